@@ -1,0 +1,52 @@
+"""What the binder is told to do, on the commands topic. Each may arrive more than once."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from headrace_schemas.base import Model
+from headrace_schemas.decisions import Reason, VolumeBinding
+
+
+class CommandId(Model):
+    log: str
+    pool: str
+    seq: int
+    """The decision that it came from."""
+    index: int
+
+
+class PodCommand(Model):
+    version: Literal[1] = 1
+    id: CommandId
+    pod: str
+    """`namespace/name`"""
+    uid: str
+
+
+class BindPod(PodCommand):
+    type: Literal["BindPod"] = "BindPod"
+    resource_version: str
+    node: str
+    cards: tuple[int, ...] = ()
+    volumes: tuple[VolumeBinding, ...] | None = None
+    expires_ms: int
+    """Later than this the cluster may have moved on, so the command fails instead of starting."""
+
+
+class ReportPending(PodCommand):
+    """Tell the pod's owner why it waits. It reserves nothing, so it has no outcome record."""
+
+    type: Literal["ReportPending"] = "ReportPending"
+    reason: Reason
+    message: str
+
+
+Command = BindPod | ReportPending
+
+_COMMAND: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
+
+
+def decode_command(value: bytes) -> Command:
+    """Read one value of the commands topic. Raises pydantic's `ValidationError`."""
+    return _COMMAND.validate_json(value)

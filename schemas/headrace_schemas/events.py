@@ -1,0 +1,110 @@
+"""Things that happened, as the informer and the binder saw them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from headrace_schemas.base import Model
+from headrace_schemas.commands import CommandId
+from headrace_schemas.objects import AnyObject, Kind
+
+Placement = Literal["binpack", "spread"]
+
+
+class Policy(Model):
+    """Every setting that can change a decision."""
+
+    scheduler_names: tuple[str, ...] = ("headrace",)
+    placement: Placement = "binpack"
+
+
+class PolicyChanged(Model):
+    type: Literal["PolicyChanged"] = "PolicyChanged"
+    policy: Policy
+
+
+class ObjectUpserted(Model):
+    """Replaces whatever had this kind and key, whichever UID that had."""
+
+    type: Literal["ObjectUpserted"] = "ObjectUpserted"
+    object: Annotated[AnyObject, Field(discriminator="kind")]
+
+
+class ObjectDeleted(Model):
+    type: Literal["ObjectDeleted"] = "ObjectDeleted"
+    kind: Kind
+    key: str
+    uid: str
+
+
+class SyncStarted(Model):
+    """A full list of this kind follows. Nothing is decided until it finishes."""
+
+    type: Literal["SyncStarted"] = "SyncStarted"
+    kind: Kind
+
+
+class ObjectsConfirmed(Model):
+    """The list holds these objects, unchanged since they were last logged."""
+
+    type: Literal["ObjectsConfirmed"] = "ObjectsConfirmed"
+    kind: Kind
+    keys: tuple[str, ...]
+
+
+class SyncFinished(Model):
+    """Objects of this kind that the list neither upserted nor confirmed are gone."""
+
+    type: Literal["SyncFinished"] = "SyncFinished"
+    kind: Kind
+
+
+class WatchLost(Model):
+    """Changes may be going unseen. Nothing is decided until the watch resumes or a list ends."""
+
+    type: Literal["WatchLost"] = "WatchLost"
+    kind: Kind
+    cause: str
+
+
+class WatchResumed(Model):
+    type: Literal["WatchResumed"] = "WatchResumed"
+    kind: Kind
+
+
+class Ticked(Model):
+    """Nothing happened, but the batch's time has come."""
+
+    type: Literal["Ticked"] = "Ticked"
+
+
+class BindSucceeded(Model):
+    type: Literal["BindSucceeded"] = "BindSucceeded"
+    command: CommandId
+    pod: str
+    node: str
+
+
+class BindFailed(Model):
+    """The command did not bind the pod and never can."""
+
+    type: Literal["BindFailed"] = "BindFailed"
+    command: CommandId
+    pod: str
+    cause: str
+
+
+Event = Annotated[
+    PolicyChanged
+    | ObjectUpserted
+    | ObjectDeleted
+    | SyncStarted
+    | ObjectsConfirmed
+    | SyncFinished
+    | WatchLost
+    | WatchResumed
+    | Ticked
+    | BindSucceeded
+    | BindFailed,
+    Field(discriminator="type"),
+]

@@ -1,0 +1,165 @@
+"""Kubernetes objects, cut down to what scheduling needs.
+
+Resource amounts are keyed by their Kubernetes names: `cpu` is in millicores, and the rest are in
+bytes or plain counts. GPUs are never among them: nodes have `cards`, and pods ask for `gpus`.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from headrace_schemas.base import Amount, Model
+from headrace_schemas.rules import HostPort, NodeRules, NodeSelector, PodRules, Selector, Taint
+
+WHOLE_CARD_MILLI = 1000
+MAX_CARDS_PER_NODE = 1024
+
+Kind = Literal["Node", "Pod", "Namespace", "VolumeClaim", "Volume", "StorageClass"]
+Phase = Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"]
+
+
+class ClusterScoped(Model):
+    name: str
+    uid: str
+
+    @property
+    def key(self) -> str:
+        """What identifies the object among those of its kind that exist now."""
+        return self.name
+
+
+class Namespaced(Model):
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def key(self) -> str:
+        """What identifies the object among those of its kind that exist now."""
+        return f"{self.namespace}/{self.name}"
+
+
+class Card(Model):
+    """One GPU. Its index is its position among the node's cards."""
+
+    id: str | None = None
+    model: str | None = None
+    memory_mib: Amount | None = None
+
+
+class Node(ClusterScoped):
+    kind: Literal["Node"] = "Node"
+    labels: dict[str, str] = Field(default_factory=dict)
+    allocatable: dict[str, Amount] = Field(default_factory=dict)
+    cards: Annotated[tuple[Card, ...], Field(max_length=MAX_CARDS_PER_NODE)] = ()
+    taints: tuple[Taint, ...] = ()
+    cordoned: bool = False
+    ready: bool = True
+    problem: str | None = None
+    """Why the node could not be read in full. It then takes no pods."""
+
+
+class GpuRequest(Model):
+    """`milli` thousandths of each of `count` different cards."""
+
+    count: Annotated[Amount, Field(ge=1)]
+    milli: Annotated[int, Field(ge=1, le=WHOLE_CARD_MILLI)] = WHOLE_CARD_MILLI
+
+
+class ClaimUse(Model):
+    name: str
+    ephemeral: bool = False
+    """An ephemeral volume's claim counts only if this very pod owns it."""
+
+
+class Obstacle(Model):
+    """Something in the pod itself that keeps it pending, whatever the cluster holds."""
+
+    reason: Literal["Unsupported", "Malformed"]
+    detail: str
+
+
+class Needs(Model):
+    """Everything that a pod asks of its place. Replicas have equal needs."""
+
+    requests: dict[str, Amount] = Field(default_factory=dict)
+    """Summed as Kubernetes does, without zeros and without the pod's own slot in `pods`."""
+    gpus: GpuRequest | None = None
+    node_rules: NodeRules | None = None
+    pod_rules: PodRules | None = None
+    host_ports: tuple[HostPort, ...] | None = None
+    claims: tuple[ClaimUse, ...] | None = None
+    gates: tuple[str, ...] | None = None
+    obstacle: Obstacle | None = None
+
+
+class Pod(Namespaced):
+    kind: Literal["Pod"] = "Pod"
+    resource_version: str = ""
+    """As of the last change that was logged; the API server's may be later."""
+    created_ms: int = 0
+    labels: dict[str, str] = Field(default_factory=dict)
+    scheduler_name: str
+    priority: int = 0
+    phase: Phase = "Pending"
+    terminating: bool = False
+    node: str | None = None
+    needs: Needs = Needs()
+
+
+class Namespace(ClusterScoped):
+    kind: Literal["Namespace"] = "Namespace"
+    labels: dict[str, str] = Field(default_factory=dict)
+
+
+class VolumeClaim(Namespaced):
+    """A PersistentVolumeClaim."""
+
+    kind: Literal["VolumeClaim"] = "VolumeClaim"
+    storage_class: str = ""
+    attributes_class: str = ""
+    size_bytes: Amount = 0
+    access_modes: tuple[str, ...] = ()
+    volume_mode: str = "Filesystem"
+    selector: Selector = ()
+    volume: str | None = None
+    bound: bool = False
+    """The volume controller has finished binding it to `volume`."""
+    lost: bool = False
+    terminating: bool = False
+    selected_node: str | None = None
+    owner_uid: str | None = None
+    problem: str | None = None
+    """Why the claim could not be read in full. Its pods then stay pending."""
+
+
+class Volume(ClusterScoped):
+    """A PersistentVolume."""
+
+    kind: Literal["Volume"] = "Volume"
+    labels: dict[str, str] = Field(default_factory=dict)
+    storage_class: str = ""
+    attributes_class: str = ""
+    size_bytes: Amount = 0
+    access_modes: tuple[str, ...] = ()
+    volume_mode: str = "Filesystem"
+    affinity: NodeSelector | None = None
+    """Null allows every node."""
+    zones: tuple[NodeSelector, ...] = ()
+    """One selector for each zone or region label; all must match once the volume is bound."""
+    available: bool = False
+    terminating: bool = False
+    claim: str | None = None
+    """The `namespace/name` of the claim that it is kept for."""
+    claim_uid: str | None = None
+
+
+class StorageClass(ClusterScoped):
+    kind: Literal["StorageClass"] = "StorageClass"
+    waits_for_consumer: bool = False
+    provisions: bool = True
+    topologies: NodeSelector | None = None
+    """Where it can provision. Null allows every node."""
+
+
+AnyObject = Node | Pod | Namespace | VolumeClaim | Volume | StorageClass

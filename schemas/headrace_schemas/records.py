@@ -1,0 +1,79 @@
+"""The three records of the log topic."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from headrace_schemas.base import Model
+from headrace_schemas.decisions import Deferral, Group
+from headrace_schemas.events import Event
+
+FORMAT_VERSION = 1
+
+
+class Claimed(Model):
+    """A worker takes over a role for this pool. The record's offset is its epoch."""
+
+    type: Literal["Claimed"] = "Claimed"
+    version: Literal[1] = 1
+    role: Literal["informer", "allocator"]
+    owner: str
+    """Unique to one run of one process."""
+
+
+class EventBatch(Model):
+    type: Literal["EventBatch"] = "EventBatch"
+    version: Literal[1] = 1
+    epoch: int | None = None
+    """The informer's epoch. The binder's outcomes have none: they hold whoever reports them."""
+    time_ms: int
+    events: tuple[Event, ...]
+
+
+class Decision(Model):
+    type: Literal["Decision"] = "Decision"
+    version: Literal[1] = 1
+    epoch: int
+    seq: int
+    basis_offset: int
+    """The last record that was folded before deciding."""
+    log_hash: str
+    """Covers every record up to the basis."""
+    state_digest: str
+    prev_hash: str
+    """The hash of the last accepted decision."""
+    engine_version: int
+    time_ms: int
+    groups: tuple[Group, ...] = ()
+    deferrals: tuple[Deferral, ...] = ()
+    wake_ms: int | None = None
+    """Something waits for this time, so the informer ticks each second until then."""
+
+
+Record = Claimed | EventBatch | Decision
+
+
+class NewerFormatError(Exception):
+    """A later release wrote this record. Reading on without it would give a wrong state."""
+
+
+class _Versioned(Model):
+    type: str
+    version: int
+
+
+_RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
+
+
+def decode_record(value: bytes) -> Record:
+    """Read one value of the log topic. Raises `NewerFormatError` or `ValidationError`."""
+    try:
+        return _RECORD.validate_json(value)
+    except ValidationError:
+        version = _Versioned.model_validate_json(value).version
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"the log has a record of format {version}, and this release reads up to "
+                f"{FORMAT_VERSION}"
+            ) from None
+        raise

@@ -1,0 +1,1 @@
+"""Headrace: an event-sourced GPU scheduler for Kubernetes."""

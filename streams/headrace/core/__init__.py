@@ -1,0 +1,1 @@
+"""The pure core: `fold` advances the state, and `decide` reads it."""

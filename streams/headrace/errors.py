@@ -1,0 +1,8 @@
+"""The one error that users see."""
+
+
+class HeadraceError(Exception):
+    """Bad input or a faulty environment, said in one line: the cause, then the remedy."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause.rstrip('.')}. {remedy}")

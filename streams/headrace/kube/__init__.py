@@ -1,0 +1,1 @@
+"""The Kubernetes edge: objects to events, and commands to API calls."""

@@ -1,0 +1,1 @@
+"""The log: one small interface, on Kafka and on an SQLite file."""

@@ -1,0 +1,1 @@
+"""The four roles, and the shells that run them."""
