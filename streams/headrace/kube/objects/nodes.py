@@ -1,0 +1,72 @@
+"""Nodes."""
+
+from collections.abc import Iterator
+
+from pydantic import Field, StrictBool
+
+from headrace.kube.objects import nvidia
+from headrace.kube.objects.metadata import Condition, Metadata, in_key_order
+from headrace.kube.objects.quantities import ResourceList, amounts
+from headrace.kube.objects.reading import Reading, main_resources, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace_schemas import Card, Node, Taint
+from headrace_schemas.rules import TaintEffect
+
+
+class RawTaint(Shape):
+    key: str = Field(min_length=1)
+    value: str = ""
+    effect: TaintEffect
+
+
+class NodeSpec(Shape):
+    unschedulable: StrictBool = False
+    taints: tuple[RawTaint, ...] = ()
+
+
+class NodeStatus(Shape):
+    capacity: ResourceList = Field(default_factory=dict)
+    allocatable: ResourceList = Field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+
+
+class RawNode(Shape):
+    metadata: Metadata
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+def read_node(raw: Raw) -> Reading:
+    findings = Findings()
+    node = salvage(RawNode, raw, findings)
+    metadata, status = node.metadata, node.status
+    allocatable = dict(status.allocatable or status.capacity)
+    path = "status.allocatable" if status.allocatable else "status.capacity"
+    cards = nvidia.take_cards(allocatable, path, metadata.labels, findings)
+    slim = Node(
+        name=metadata.name,
+        uid=metadata.uid,
+        labels=in_key_order(metadata.labels),
+        allocatable=amounts(allocatable),
+        cards=cards,
+        taints=tuple(
+            Taint(key=taint.key, value=taint.value, effect=taint.effect)
+            for taint in node.spec.taints
+        ),
+        cordoned=node.spec.unschedulable,
+        ready=all(each.status == "True" for each in status.conditions if each.type == "Ready"),
+        problem=findings.any_fault,
+    )
+    return within_limit(slim, slim.problem, _smaller_forms)
+
+
+def _smaller_forms(node: Node, problem: str) -> Iterator[Node]:
+    """Labels go last: they place the node's pods in topology domains."""
+    stages: tuple[dict[str, object], ...] = (
+        {"problem": problem, "taints": ()},
+        {"allocatable": main_resources(node.allocatable), "cards": (Card(),) * len(node.cards)},
+        {"labels": {}},
+    )
+    for shed in stages:
+        node = node.model_copy(update=shed)
+        yield node

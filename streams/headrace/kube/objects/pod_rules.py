@@ -1,0 +1,143 @@
+"""A pod's affinity to other pods, and its topology spread."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from headrace.kube.objects.metadata import Int32
+from headrace.kube.objects.node_rules import PREFERRED, REQUIRED, Weight
+from headrace.kube.objects.selectors import LabelSelector, canonical, label_selector
+from headrace.kube.objects.validation import Findings, Shape
+from headrace_schemas import PodPreference, PodRules, PodTerm, Requirement, Spread
+from headrace_schemas.rules import Operator, Selector
+
+Positive = Annotated[Int32, Field(ge=1)]
+
+
+class AffinityTerm(Shape):
+    topology_key: str = Field(min_length=1)
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+
+class WeightedAffinityTerm(Shape):
+    weight: Weight
+    pod_affinity_term: AffinityTerm
+
+
+class PodAffinity(Shape):
+    required: tuple[AffinityTerm, ...] = Field((), alias=REQUIRED)
+    preferred: tuple[WeightedAffinityTerm, ...] = Field((), alias=PREFERRED)
+
+
+class SpreadConstraint(Shape):
+    topology_key: str = Field(min_length=1)
+    max_skew: Positive
+    when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"] = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: Positive = 1
+    node_affinity_policy: Literal["Honor", "Ignore"] = "Honor"
+    node_taints_policy: Literal["Honor", "Ignore"] = "Ignore"
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """The pod whose rules are being read."""
+
+    namespace: str
+    labels: dict[str, str]
+    stored: bool
+    """It has been through an API server."""
+
+
+def pod_rules(
+    affinity: PodAffinity | None,
+    anti_affinity: PodAffinity | None,
+    constraints: tuple[SpreadConstraint, ...],
+    pod: Subject,
+    findings: Findings,
+) -> PodRules | None:
+    near, likes = _terms(affinity, "spec.affinity.podAffinity", 1, pod, findings)
+    apart, dislikes = _terms(anti_affinity, "spec.affinity.podAntiAffinity", -1, pod, findings)
+    spread = tuple(
+        _spread(raw, f"spec.topologySpreadConstraints[{index}]", pod, findings)
+        for index, raw in enumerate(constraints)
+    )
+    if not (near or apart or likes or dislikes or spread):
+        return None
+    return PodRules(affinity=near, anti_affinity=apart, preferences=likes + dislikes, spread=spread)
+
+
+def _terms(
+    raw: PodAffinity | None, path: str, sign: int, pod: Subject, findings: Findings
+) -> tuple[tuple[PodTerm, ...], tuple[PodPreference, ...]]:
+    if raw is None:
+        return (), ()
+    required = tuple(
+        _term(term, f"{path}.{REQUIRED}[{index}]", pod, findings)
+        for index, term in enumerate(raw.required)
+    )
+    preferred = []
+    for index, weighted in enumerate(raw.preferred):
+        term_path = f"{path}.{PREFERRED}[{index}].podAffinityTerm"
+        term = _term(weighted.pod_affinity_term, term_path, pod, findings)
+        preferred.append(PodPreference(weight=sign * weighted.weight, term=term))
+    return required, tuple(preferred)
+
+
+def _term(raw: AffinityTerm, path: str, pod: Subject, findings: Findings) -> PodTerm:
+    selector = label_selector(raw.label_selector, f"{path}.labelSelector", findings)
+    if selector is not None:
+        selector = canonical(
+            selector
+            + _own_labels(_unmerged(raw.match_label_keys, "In", selector, pod), "In", pod)
+            + _own_labels(_unmerged(raw.mismatch_label_keys, "NotIn", selector, pod), "NotIn", pod)
+        )
+    namespaces = tuple(sorted(set(raw.namespaces)))
+    by_label = label_selector(raw.namespace_selector, f"{path}.namespaceSelector", findings)
+    return PodTerm(
+        selector=selector,
+        namespaces=(pod.namespace,) if not namespaces and by_label is None else namespaces,
+        namespace_selector=by_label,
+        topology_key=raw.topology_key,
+    )
+
+
+def _unmerged(
+    keys: tuple[str, ...], operator: Operator, selector: Selector, pod: Subject
+) -> tuple[str, ...]:
+    """The server merges these keys once, at creation, and its value stands if the label changes."""
+    if not pod.stored:
+        return keys
+    merged = {each.key for each in selector if each.operator == operator and len(each.values) == 1}
+    return tuple(key for key in keys if key not in merged)
+
+
+def _own_labels(keys: tuple[str, ...], operator: Operator, pod: Subject) -> Selector:
+    return tuple(
+        Requirement(key=key, operator=operator, values=(pod.labels[key],))
+        for key in keys
+        if key in pod.labels
+    )
+
+
+def _spread(raw: SpreadConstraint, path: str, pod: Subject, findings: Findings) -> Spread:
+    selector = label_selector(raw.label_selector, f"{path}.labelSelector", findings)
+    if selector is not None:
+        # Here kube-scheduler adds the current labels itself, whatever the server merged.
+        selector = canonical(selector + _own_labels(raw.match_label_keys, "In", pod))
+    return Spread(
+        # Unlike everywhere else, kube-scheduler counts no pods for an empty selector.
+        selector=selector or None,
+        topology_key=raw.topology_key,
+        max_skew=raw.max_skew,
+        min_domains=raw.min_domains,
+        required=raw.when_unsatisfiable == "DoNotSchedule",
+        honors_affinity=raw.node_affinity_policy == "Honor",
+        honors_taints=raw.node_taints_policy == "Honor",
+    )

@@ -1,0 +1,167 @@
+"""Pods."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import AwareDatetime, Field, StrictBool
+
+from headrace.kube.objects import nvidia
+from headrace.kube.objects.containers import host_ports
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Metadata, Name, in_key_order
+from headrace.kube.objects.node_rules import NodeAffinity, RawToleration, node_rules
+from headrace.kube.objects.pod_rules import PodAffinity, SpreadConstraint, Subject, pod_rules
+from headrace.kube.objects.quantities import amounts
+from headrace.kube.objects.reading import Reading, main_resources, within_limit
+from headrace.kube.objects.requests import SizedSpec, SizedStatus, pod_requests
+from headrace.kube.objects.unsupported import PodAnnotations, unsupported_feature
+from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace_schemas import ClaimUse, Needs, Obstacle, Pod, PodRules
+from headrace_schemas.objects import Phase
+
+DEFAULT_SCHEDULER = "default-scheduler"
+
+
+class PodMetadata(Metadata):
+    resource_version: Name = ""
+    creation_timestamp: AwareDatetime | None = None
+    annotations: PodAnnotations | None = None
+
+
+class Affinity(Shape):
+    node_affinity: NodeAffinity | None = None
+    pod_affinity: PodAffinity | None = None
+    pod_anti_affinity: PodAffinity | None = None
+
+
+class ClaimSource(Shape):
+    claim_name: str = Field(min_length=1)
+
+
+class PodVolume(Shape):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Shape | None = None
+
+
+class Gate(Shape):
+    name: str
+
+
+class PodSpec(SizedSpec):
+    scheduler_name: Name = ""
+    node_name: Name = ""
+    priority: Int32 = 0
+    host_network: StrictBool = False
+    node_selector: dict[str, str] | None = None
+    affinity: Affinity = Affinity()
+    tolerations: tuple[RawToleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
+    scheduling_gates: tuple[Gate, ...] = ()
+    volumes: tuple[PodVolume, ...] = ()
+    resource_claims: tuple[Shape, ...] = ()
+
+
+class PodStatus(SizedStatus):
+    phase: Literal["", Phase] = ""
+
+
+class RawPod(Shape):
+    metadata: PodMetadata
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+
+def read_pod(raw: Raw) -> Reading:
+    findings = Findings()
+    pod = salvage(RawPod, raw, findings)
+    metadata, created = pod.metadata, pod.metadata.creation_timestamp
+    slim = Pod(
+        namespace=metadata.namespace or DEFAULT_NAMESPACE,
+        name=metadata.name,
+        uid=metadata.uid,
+        resource_version=metadata.resource_version,
+        created_ms=round(created.timestamp() * 1000) if created else 0,
+        labels=in_key_order(metadata.labels),
+        scheduler_name=pod.spec.scheduler_name or DEFAULT_SCHEDULER,
+        priority=pod.spec.priority,
+        phase=pod.status.phase or "Pending",
+        terminating=bool(metadata.deletion_timestamp),
+        node=pod.spec.node_name or None,
+        needs=_needs(pod, findings),
+    )
+    return within_limit(slim, findings.malformed, _smaller_forms)
+
+
+def _needs(pod: RawPod, findings: Findings) -> Needs:
+    metadata, spec = pod.metadata, pod.spec
+    if not spec.containers:
+        findings.note_malformed("spec.containers is missing or empty")
+    feature = unsupported_feature(bool(spec.resource_claims), metadata.annotations, metadata.labels)
+    if feature:
+        findings.note_unsupported(feature)
+    requests = pod_requests(spec, pod.status)
+    gpus = nvidia.take_request(requests, spec, findings)
+    if requests.pop("pods", 0):
+        findings.note_malformed("resources.requests.pods is set, but only nodes have that resource")
+    sidecars = [container for container in spec.init_containers if container.is_sidecar]
+    on_nodes = node_rules(
+        spec.node_selector, spec.affinity.node_affinity, spec.tolerations, findings
+    )
+    on_pods = _pod_rules(pod, findings)
+    return Needs(
+        requests=amounts(requests),
+        gpus=gpus,
+        node_rules=on_nodes,
+        pod_rules=on_pods,
+        host_ports=host_ports((*sidecars, *spec.containers), spec.host_network) or None,
+        claims=_claims(metadata.name, spec.volumes) or None,
+        gates=tuple([gate.name for gate in spec.scheduling_gates]) or None,
+        obstacle=_obstacle(findings),
+    )
+
+
+def _pod_rules(pod: RawPod, findings: Findings) -> PodRules | None:
+    metadata, affinity = pod.metadata, pod.spec.affinity
+    constraints = pod.spec.topology_spread_constraints
+    if not (affinity.pod_affinity or affinity.pod_anti_affinity or constraints):
+        return None
+    subject = Subject(
+        namespace=metadata.namespace or DEFAULT_NAMESPACE,
+        labels=metadata.labels,
+        stored=bool(metadata.resource_version),
+    )
+    return pod_rules(
+        affinity.pod_affinity, affinity.pod_anti_affinity, constraints, subject, findings
+    )
+
+
+def _claims(pod_name: str, volumes: tuple[PodVolume, ...]) -> tuple[ClaimUse, ...]:
+    uses = []
+    for volume in volumes:
+        if volume.persistent_volume_claim is not None:
+            uses.append(ClaimUse(name=volume.persistent_volume_claim.claim_name))
+        elif volume.ephemeral is not None:
+            uses.append(ClaimUse(name=f"{pod_name}-{volume.name}", ephemeral=True))
+    return tuple(dict.fromkeys(uses))
+
+
+def _obstacle(findings: Findings) -> Obstacle | None:
+    if findings.malformed:
+        return Obstacle(reason="Malformed", detail=findings.malformed)
+    if findings.unsupported:
+        return Obstacle(reason="Unsupported", detail=findings.unsupported)
+    return None
+
+
+def _smaller_forms(pod: Pod, problem: str) -> Iterator[Pod]:
+    """Shed first what matters only to this pod, and last the room that it holds."""
+    obstacle = Obstacle(reason="Malformed", detail=problem)
+    needs = pod.needs
+    for labels, shed in (
+        (pod.labels, {"obstacle": obstacle, "node_rules": None, "claims": None, "gates": None}),
+        (pod.labels, {"pod_rules": None}),
+        ({}, {}),
+        ({}, {"host_ports": None, "requests": main_resources(needs.requests)}),
+    ):
+        needs = needs.model_copy(update=shed)
+        yield pod.model_copy(update={"labels": labels, "needs": needs})

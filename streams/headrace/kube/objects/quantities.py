@@ -1,0 +1,73 @@
+"""Kubernetes quantities, read exactly."""
+
+import re
+from functools import lru_cache
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+from headrace_schemas.base import MAX_AMOUNT
+
+MILLI = 1000
+MAX_MILLI = MAX_AMOUNT * MILLI
+MAX_QUANTITY_CHARS = 256
+# Beyond this power of ten, any digits that fit the length limit are capped or round up to 1m.
+MAX_EXPONENT = 2 * MAX_QUANTITY_CHARS
+CACHED_QUANTITIES = 8192
+
+_POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_POWERS_OF_TWO = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
+_SPELLING = re.compile(
+    r"(?P<sign>[+-]?)(?=\.?\d)(?P<whole>\d*)(?:\.(?P<fraction>\d*))?"
+    r"(?:[eE](?P<exponent>[+-]?\d+)|(?P<suffix>[KMGTPE]i|[numkMGTPE]))?",
+    re.ASCII,
+)
+_NOT_A_QUANTITY = "should be a quantity such as 2, 500m or 16Gi"
+
+
+def parse_milli(value: object) -> int:
+    """Return a quantity in thousandths, or raise `ValueError`.
+
+    The API server rounds each entry of a resource list up to a thousandth before anything is
+    summed, so nothing finer can matter.
+    """
+    if isinstance(value, str):
+        return _parse_text(value)
+    if isinstance(value, int | float):
+        return _parse_text(repr(value))
+    raise ValueError(_NOT_A_QUANTITY)
+
+
+@lru_cache(maxsize=CACHED_QUANTITIES)
+def _parse_text(text: str) -> int:
+    if len(text) > MAX_QUANTITY_CHARS:
+        raise ValueError(f"should have at most {MAX_QUANTITY_CHARS} characters")
+    parts = _SPELLING.fullmatch(text.strip())
+    if parts is None:
+        raise ValueError(_NOT_A_QUANTITY)
+    fraction = parts["fraction"] or ""
+    digits = int(parts["whole"] + fraction) << _POWERS_OF_TWO.get(parts["suffix"], 0)
+    if digits and parts["sign"] == "-":
+        raise ValueError("should not be negative")
+    exponent = int(parts["exponent"] or _POWERS_OF_TEN.get(parts["suffix"], 0))
+    exponent = max(-MAX_EXPONENT, min(exponent, MAX_EXPONENT))
+    numerator: int = digits * MILLI * 10 ** max(exponent, 0)
+    denominator: int = 10 ** (len(fraction) + max(-exponent, 0))
+    return min(-(-numerator // denominator), MAX_MILLI)
+
+
+Milli = Annotated[int, PlainValidator(parse_milli)]
+ResourceList = dict[str, Milli]
+
+
+def whole_units(milli: int) -> int:
+    return min(-(-milli // MILLI), MAX_AMOUNT)
+
+
+def amounts(resources: ResourceList) -> dict[str, int]:
+    """Convert thousandths to the models' units, in name order and without zeros."""
+    return {
+        name: min(milli, MAX_AMOUNT) if name == "cpu" else whole_units(milli)
+        for name, milli in sorted(resources.items())
+        if milli
+    }

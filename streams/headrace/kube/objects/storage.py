@@ -1,0 +1,210 @@
+"""Claims, volumes and storage classes."""
+
+from typing import Literal
+
+from pydantic import Field, StrictBool
+
+from headrace.kube.objects.containers import Resources
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Metadata, Name, in_key_order
+from headrace.kube.objects.quantities import ResourceList, whole_units
+from headrace.kube.objects.reading import Reading, within_limit
+from headrace.kube.objects.selectors import (
+    LabelSelector,
+    SelectorTerms,
+    canonical,
+    label_selector,
+    node_selector,
+)
+from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.zones import zone_selectors
+from headrace_schemas import NodeTerm, Requirement, StorageClass, Volume, VolumeClaim
+from headrace_schemas.rules import NodeSelector
+
+BETA_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
+BIND_COMPLETED_ANNOTATION = "pv.kubernetes.io/bind-completed"
+SELECTED_NODE_ANNOTATION = "volume.kubernetes.io/selected-node"
+NO_PROVISIONER = "kubernetes.io/no-provisioner"
+
+
+class StorageAnnotations(Shape):
+    beta_class: Name | None = Field(None, alias=BETA_CLASS_ANNOTATION)
+    bind_completed: object = Field(None, alias=BIND_COMPLETED_ANNOTATION)
+    selected_node: Name = Field("", alias=SELECTED_NODE_ANNOTATION)
+
+
+class Owner(Shape):
+    uid: Name = ""
+    controller: StrictBool = False
+
+
+class StorageMetadata(Metadata):
+    annotations: StorageAnnotations = StorageAnnotations()
+    owner_references: tuple[Owner, ...] = ()
+
+
+class StorageSpec(Shape):
+    storage_class_name: Name = ""
+    volume_attributes_class_name: Name = ""
+    access_modes: tuple[str, ...] = ()
+    volume_mode: Literal["Filesystem", "Block"] = "Filesystem"
+
+
+class StorageStatus(Shape):
+    phase: str = ""
+
+
+class ClaimSpec(StorageSpec):
+    resources: Resources = Resources()
+    selector: LabelSelector | None = None
+    volume_name: Name = ""
+
+
+class RawClaim(Shape):
+    metadata: StorageMetadata
+    spec: ClaimSpec = ClaimSpec()
+    status: StorageStatus = StorageStatus()
+
+
+class ClaimReference(Shape):
+    namespace: Name = ""
+    name: Name = ""
+    uid: Name = ""
+
+
+class VolumeAffinity(Shape):
+    required: SelectorTerms | None = None
+
+
+class VolumeSpec(StorageSpec):
+    capacity: ResourceList = Field(default_factory=dict)
+    claim_ref: ClaimReference | None = None
+    node_affinity: VolumeAffinity = VolumeAffinity()
+
+
+class RawVolume(Shape):
+    metadata: StorageMetadata
+    spec: VolumeSpec = VolumeSpec()
+    status: StorageStatus = StorageStatus()
+
+
+class TopologyExpression(Shape):
+    key: str = Field(min_length=1)
+    values: tuple[str, ...] = Field(min_length=1)
+
+
+class TopologyTerm(Shape):
+    match_label_expressions: tuple[TopologyExpression, ...] = ()
+
+
+class RawClass(Shape):
+    metadata: Metadata
+    provisioner: str = ""
+    volume_binding_mode: Literal["Immediate", "WaitForFirstConsumer"] = "Immediate"
+    allowed_topologies: tuple[TopologyTerm, ...] = ()
+
+
+def read_claim(raw: Raw) -> Reading:
+    findings = Findings()
+    claim = salvage(RawClaim, raw, findings)
+    metadata, spec = claim.metadata, claim.spec
+    selector = label_selector(spec.selector, "spec.selector", findings)
+    controllers = (owner.uid for owner in metadata.owner_references if owner.controller)
+    slim = VolumeClaim(
+        namespace=metadata.namespace or DEFAULT_NAMESPACE,
+        name=metadata.name,
+        uid=metadata.uid,
+        storage_class=_class_name(metadata, spec),
+        attributes_class=spec.volume_attributes_class_name,
+        size_bytes=whole_units(spec.resources.requests.get("storage", 0)),
+        access_modes=tuple(sorted(set(spec.access_modes))),
+        volume_mode=spec.volume_mode,
+        selector=selector or (),
+        volume=spec.volume_name or None,
+        bound=bool(spec.volume_name) and metadata.annotations.bind_completed is not None,
+        lost=claim.status.phase == "Lost",
+        terminating=bool(metadata.deletion_timestamp),
+        selected_node=metadata.annotations.selected_node or None,
+        owner_uid=next(controllers, None),
+        problem=findings.any_fault,
+    )
+    return within_limit(slim, slim.problem, _smaller_claims)
+
+
+def _smaller_claims(claim: VolumeClaim, problem: str) -> list[VolumeClaim]:
+    return [claim.model_copy(update={"problem": problem, "selector": (), "access_modes": ()})]
+
+
+def read_volume(raw: Raw) -> Reading:
+    findings = Findings()
+    volume = salvage(RawVolume, raw, findings)
+    metadata, spec, claim = volume.metadata, volume.spec, volume.spec.claim_ref
+    affinity = _volume_affinity(spec.node_affinity, findings)
+    problem = findings.any_fault
+    slim = Volume(
+        name=metadata.name,
+        uid=metadata.uid,
+        labels=in_key_order(metadata.labels),
+        storage_class=_class_name(metadata, spec),
+        attributes_class=spec.volume_attributes_class_name,
+        size_bytes=whole_units(spec.capacity.get("storage", 0)),
+        access_modes=tuple(sorted(set(spec.access_modes))),
+        volume_mode=spec.volume_mode,
+        affinity=() if problem else affinity,
+        zones=zone_selectors(metadata.labels),
+        available=not problem and volume.status.phase == "Available",
+        terminating=bool(metadata.deletion_timestamp),
+        claim=f"{claim.namespace}/{claim.name}" if claim else None,
+        claim_uid=claim.uid if claim and claim.uid else None,
+    )
+    return within_limit(slim, problem, _smaller_volumes)
+
+
+def _volume_affinity(raw: VolumeAffinity, findings: Findings) -> NodeSelector | None:
+    if raw.required is None:
+        return None
+    terms = node_selector(raw.required, "spec.nodeAffinity.required", findings)
+    # kube-scheduler tries these on a nameless node, for which every matchFields passes.
+    return tuple(NodeTerm(labels=term.labels) for term in terms)
+
+
+def _smaller_volumes(volume: Volume, _problem: str) -> list[Volume]:
+    unusable = {"affinity": (), "available": False, "labels": {}, "zones": (), "access_modes": ()}
+    return [volume.model_copy(update=unusable)]
+
+
+def _class_name(metadata: StorageMetadata, spec: StorageSpec) -> str:
+    beta_class = metadata.annotations.beta_class
+    return spec.storage_class_name if beta_class is None else beta_class
+
+
+def read_class(raw: Raw) -> Reading:
+    findings = Findings()
+    storage_class = salvage(RawClass, raw, findings)
+    problem = findings.any_fault
+    slim = StorageClass(
+        name=storage_class.metadata.name,
+        uid=storage_class.metadata.uid,
+        waits_for_consumer=storage_class.volume_binding_mode == "WaitForFirstConsumer",
+        provisions=not problem and storage_class.provisioner not in ("", NO_PROVISIONER),
+        topologies=() if problem else _topologies(storage_class.allowed_topologies),
+    )
+    return within_limit(slim, problem, _smaller_classes)
+
+
+def _topologies(terms: tuple[TopologyTerm, ...]) -> NodeSelector | None:
+    if not terms:
+        return None
+    return tuple(
+        NodeTerm(
+            labels=canonical(
+                Requirement(key=each.key, operator="In", values=tuple(sorted(set(each.values))))
+                for each in term.match_label_expressions
+            )
+        )
+        for term in terms
+        if term.match_label_expressions
+    )
+
+
+def _smaller_classes(storage_class: StorageClass, _problem: str) -> list[StorageClass]:
+    return [storage_class.model_copy(update={"provisions": False, "topologies": ()})]
