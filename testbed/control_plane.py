@@ -1,0 +1,152 @@
+"""A throwaway Kubernetes control plane (etcd and kube-apiserver) on loopback."""
+
+import json
+import secrets
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import urllib3
+
+from testbed import programs
+from testbed.certificates import write_self_signed
+from testbed.ports import HOST, free_ports, is_listening
+from testbed.processes import Process, running
+
+ADMIN = "admin"  # In system:masters, so it skips RBAC and priority and fairness.
+
+
+class ControlPlane:
+    """The API server keeps its port, credentials and etcd across a kill and a start."""
+
+    etcd: Process
+    apiserver: Process
+
+    def __init__(
+        self, folder: Path, cleanup: ExitStack, users: Sequence[str], apiserver_args: Sequence[str]
+    ) -> None:
+        self._port, self._etcd_port, self._peer_port = free_ports(3)
+        self.url = f"https://{HOST}:{self._port}"
+        self.folder = folder
+        self.ca_file = folder / "tls.crt"
+        self.tokens = {user: secrets.token_hex(16) for user in (ADMIN, *users)}
+        self._cleanup = cleanup
+        self._apiserver_args = apiserver_args
+        self._key_file = folder / "tls.key"
+        self._token_file = folder / "tokens.csv"
+        write_self_signed(HOST, self.ca_file, self._key_file)
+        self._write_credentials()
+
+    @property
+    def etcd_pid(self) -> int:
+        return self.etcd.pid
+
+    @property
+    def apiserver_pid(self) -> int:
+        return self.apiserver.pid
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.kubeconfig_for(ADMIN)
+
+    def kubeconfig_for(self, user: str) -> Path:
+        if user not in self.tokens:
+            raise KeyError(f"{user} is not among this control plane's users")
+        return self.folder / f"{user.replace(':', '-')}.kubeconfig"
+
+    def connect(self, user: str = ADMIN, connections: int = 1) -> urllib3.HTTPSConnectionPool:
+        return urllib3.HTTPSConnectionPool(
+            HOST,
+            self._port,
+            ca_certs=str(self.ca_file),
+            headers={"Authorization": f"Bearer {self.tokens[user]}"},
+            maxsize=connections,
+            timeout=120,
+            retries=False,
+        )
+
+    def start_etcd(self) -> None:
+        client_url = f"http://{HOST}:{self._etcd_port}"
+        peer_url = f"http://{HOST}:{self._peer_port}"
+        self.etcd = self._run(
+            programs.etcd(),
+            f"--data-dir={self.folder / 'etcd'}",
+            f"--listen-client-urls={client_url}",
+            f"--advertise-client-urls={client_url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            "--unsafe-no-fsync",
+            # Without it, listing a quiet resource at a recent version times out.
+            "--experimental-watch-progress-notify-interval=1s",
+        )
+        self.etcd.wait_until(lambda: is_listening(self._etcd_port))
+
+    def start_apiserver(self) -> None:
+        self.apiserver = self._run(
+            programs.kube_apiserver(),
+            f"--etcd-servers=http://{HOST}:{self._etcd_port}",
+            f"--bind-address={HOST}",
+            f"--secure-port={self._port}",
+            f"--advertise-address={HOST}",
+            "--endpoint-reconciler-type=none",
+            f"--tls-cert-file={self.ca_file}",
+            f"--tls-private-key-file={self._key_file}",
+            f"--token-auth-file={self._token_file}",
+            "--authorization-mode=RBAC",
+            f"--service-account-issuer={self.url}",
+            f"--service-account-key-file={self._key_file}",
+            f"--service-account-signing-key-file={self._key_file}",
+            "--service-cluster-ip-range=10.0.0.0/24",
+            # No controller is there to make service accounts or lift the not-ready taint.
+            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            "--delete-collection-workers=16",
+            *self._apiserver_args,
+        )
+        self.apiserver.wait_until(self._is_ready)
+
+    def kill_apiserver(self) -> None:
+        self.apiserver.kill()
+
+    def _run(self, program: Path, *flags: str) -> Process:
+        log = self.folder / f"{program.name}.log"
+        return self._cleanup.enter_context(running([program, *flags], log))
+
+    def _is_ready(self) -> bool:
+        # The default namespace may appear a moment after the server reports ready.
+        paths = ("/readyz", "/api/v1/namespaces/default")
+        try:
+            with self.connect() as http:
+                return all(http.request("GET", path, timeout=5).status == 200 for path in paths)
+        except urllib3.exceptions.HTTPError:
+            return False
+
+    def _write_credentials(self) -> None:
+        cluster = {"server": self.url, "certificate-authority": str(self.ca_file)}
+        rows = []
+        for user, token in self.tokens.items():
+            groups = ",system:masters" if user == ADMIN else ""
+            rows.append(f"{token},{user},{user}{groups}\n")
+            kubeconfig = {
+                "apiVersion": "v1",
+                "kind": "Config",
+                "clusters": [{"name": "testbed", "cluster": cluster}],
+                "users": [{"name": user, "user": {"token": token}}],
+                "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": user}}],
+                "current-context": "testbed",
+            }
+            self.kubeconfig_for(user).write_text(json.dumps(kubeconfig))
+        self._token_file.write_text("".join(rows))
+
+
+@contextmanager
+def control_plane(
+    users: Sequence[str] = (), apiserver_args: Sequence[str] = ()
+) -> Iterator[ControlPlane]:
+    """Run a control plane. Each of `users` gets a token, and only what RBAC grants it."""
+    with tempfile.TemporaryDirectory(prefix="control-plane-") as folder, ExitStack() as cleanup:
+        plane = ControlPlane(Path(folder), cleanup, users, apiserver_args)
+        plane.start_etcd()
+        plane.start_apiserver()
+        yield plane
