@@ -1,0 +1,1 @@
+"""Measurements of Headrace against real servers."""

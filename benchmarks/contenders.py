@@ -1,0 +1,62 @@
+"""The schedulers in the race, and how each is started."""
+
+import sysconfig
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from testbed.broker import Broker
+from testbed.control_plane import ControlPlane
+from testbed.kube_scheduler import USER, kube_scheduler
+from testbed.processes import Process, running
+
+ROLES = ("informer", "processor", "allocator", "binder")
+
+
+@dataclass(frozen=True)
+class Headrace:
+    sqlite: bool = False
+    process_per_role: bool = False
+
+    name = "headrace"
+
+    @property
+    def needs_broker(self) -> bool:
+        return not self.sqlite
+
+    @property
+    def setup(self) -> str:
+        processes = "one process per role" if self.process_per_role else "one process"
+        return f"{processes}, on {'SQLite' if self.sqlite else 'Kafka'}"
+
+    @contextmanager
+    def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
+        log = f"kafka://{broker.address}" if broker else str(plane.folder / "headrace.db")
+        program = str(Path(sysconfig.get_path("scripts")) / "headrace")
+        # As kube-scheduler's user, so that the API server's flow control treats both alike.
+        command = [program, "run", "--log", log, "--kubeconfig", str(plane.kubeconfig_for(USER))]
+        commands = (
+            {role: [*command, "--role", role] for role in ROLES}
+            if self.process_per_role
+            else {self.name: command}
+        )
+        with ExitStack() as stack:
+            yield [
+                stack.enter_context(running(words, plane.folder / f"{name}.log"))
+                for name, words in commands.items()
+            ]
+
+
+class KubeScheduler:
+    name = "kube-scheduler"
+    needs_broker = False
+    setup = "default profile, rate limits lifted"
+
+    @contextmanager
+    def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
+        with kube_scheduler(plane, self.name) as process:
+            yield [process]
+
+
+Contender = Headrace | KubeScheduler

@@ -1,0 +1,162 @@
+"""One scheduler, one workload, on servers that nothing else has used."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from benchmarks import judge, machine
+from benchmarks.contenders import Contender
+from testbed import manifests
+from testbed.api import REQUESTS_IN_FLIGHT, Api
+from testbed.broker import Broker, kafka_broker
+from testbed.control_plane import ControlPlane, control_plane
+from testbed.kube_scheduler import USER
+from testbed.processes import Process
+
+GPUS_PER_NODE = 8
+POLL_SECONDS = 0.1
+SETTLE_SECONDS = 1
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Workload:
+    nodes: int
+    pods: int
+    steady_pods_per_s: float | None
+    timeout_s: float
+
+    @property
+    def total_pods(self) -> int:
+        """A steady workload has one more, whose bind shows that the scheduler is up."""
+        return self.pods + 1 if self.steady_pods_per_s else self.pods
+
+
+class HeatError(Exception):
+    """The scheduler did not do the whole job, so its speed means nothing."""
+
+
+def run_heat(contender: Contender, workload: Workload) -> Figures:
+    with (
+        kafka_broker() if contender.needs_broker else nullcontext() as broker,
+        control_plane(users=[USER]) as plane,
+    ):
+        return _Heat(contender, workload, plane, broker).run()
+
+
+class _Heat:
+    def __init__(
+        self, contender: Contender, workload: Workload, plane: ControlPlane, broker: Broker | None
+    ) -> None:
+        self._contender = contender
+        self._workload = workload
+        self._plane = plane
+        self._broker = broker
+        self._api = Api(plane)
+        self._schedulers: list[Process] = []
+        self._peak_mib = 0.0
+
+    def run(self) -> Figures:
+        rate = self._workload.steady_pods_per_s
+        self._api.create(manifests.grant(USER, "cluster-admin"))
+        self._api.create(
+            *(manifests.node(f"node-{i}", GPUS_PER_NODE) for i in range(self._workload.nodes))
+        )
+        pods = [
+            manifests.pod(f"pod-{i}", cpu="4", memory="32Gi", scheduler=self._contender.name)
+            for i in range(self._workload.total_pods)
+        ]
+        backlog, arrivals = (pods[:1], pods[1:]) if rate else (pods, [])
+        self._api.create(*backlog)
+        watch = judge.BindWatch(self._plane)
+
+        before, started = self._cpu_seconds(), time.monotonic()
+        with self._contender.start(self._plane, self._broker) as self._schedulers:
+            self._wait_for(len(backlog), "binds", watch.count)
+            if rate:
+                time.sleep(SETTLE_SECONDS)
+                before = self._cpu_seconds()
+                sent_at = self._submit(arrivals, rate)
+                self._wait_for(len(pods), "binds", watch.count)
+            # Events may trail the binds, but their cost counts.
+            self._wait_for(len(pods), "Events", lambda: judge.count_events(self._api))
+            after, finished = self._cpu_seconds(), time.monotonic()
+            # That count included Events of any reason.
+            self._wait_for(len(pods), "Events", lambda: judge.count_scheduled_events(self._api))
+
+        if rate:
+            figures = latency([watch.bound_at[name] - sent for name, sent in sent_at.items()])
+        else:
+            figures = throughput([bound - started for bound in watch.bound_at.values()])
+            figures["last_event_s"] = finished - started
+        # The kernel's counters are sampled, so on a quiet machine "other" can dip below zero.
+        figures |= {f"{name}_cpu_s": max(0, after[name] - before[name]) for name in after}
+        return figures | self._inspect_placement() | {"scheduler_peak_mib": self._peak_mib}
+
+    def _submit(self, pods: list[manifests.Json], rate: float) -> dict[str, float]:
+        """Create pods on a fixed schedule, so that a slow reply delays no later pod."""
+        start, sent_at, replies = time.monotonic(), {}, []
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            for index, pod in enumerate(pods):
+                time.sleep(max(0, start + index / rate - time.monotonic()))
+                sent_at[pod["metadata"]["name"]] = time.monotonic()
+                replies.append(pool.submit(self._api.request, "POST", judge.PODS, pod))
+        for reply in replies:
+            reply.result()
+        return sent_at
+
+    def _wait_for(self, wanted: int, what: str, count: Callable[[], int]) -> None:
+        deadline = time.monotonic() + self._workload.timeout_s
+        while True:
+            for process in self._schedulers:
+                if process.poll() is not None:
+                    raise HeatError(f"exit status {process.returncode}; {process.log_tail()}")
+            resident = machine.resident_mib(process.pid for process in self._schedulers)
+            self._peak_mib = max(self._peak_mib, resident)
+            if (seen := count()) >= wanted:
+                return
+            if time.monotonic() > deadline:
+                logs = "\n".join(process.log_tail() for process in self._schedulers)
+                raise HeatError(f"only {seen} of {wanted} {what} in time; {logs}")
+            time.sleep(POLL_SECONDS)
+
+    def _cpu_seconds(self) -> Figures:
+        pids = {
+            "scheduler": [process.pid for process in self._schedulers],
+            "broker": [self._broker.process.pid] if self._broker else [],
+            "apiserver": [self._plane.apiserver_pid],
+            "etcd": [self._plane.etcd_pid],
+            "judge": [os.getpid()],
+        }
+        used = {name: machine.cpu_seconds(group) for name, group in pids.items()}
+        return used | {
+            "scheduler_and_broker": used["scheduler"] + used["broker"],
+            "other": machine.busy_seconds() - sum(used.values()),
+        }
+
+    def _inspect_placement(self) -> Figures:
+        used = judge.gpus_used(self._api.list("Pod"))
+        return {
+            "nodes_used": len(used),
+            "overcommitted_nodes": len(judge.overcommitted(self._api.list("Node"), used)),
+        }
+
+
+def throughput(bound_after_s: list[float]) -> Figures:
+    first, last = min(bound_after_s), max(bound_after_s)
+    return {
+        "pods_per_s": (len(bound_after_s) - 1) / (last - first),
+        "first_bind_s": first,
+        "last_bind_s": last,
+    }
+
+
+def latency(waits_s: list[float]) -> Figures:
+    """Percentiles by nearest rank."""
+    ranked = sorted(waits_s)
+    return {f"p{p}_ms": 1000 * ranked[math.ceil(len(ranked) * p / 100) - 1] for p in (50, 99)}
