@@ -2,15 +2,21 @@
 
 from typing import Annotated
 
-from pydantic import Field, StrictInt
+from pydantic import BeforeValidator, Field, StrictInt
 
 from headrace.kube.objects.validation import Shape
 
 MAX_NAME_CHARS = 253
 DEFAULT_NAMESPACE = "default"
 
+
+def _without_point(value: object) -> object:
+    """kubectl sends 2.0 as 2."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
-Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
+Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31), BeforeValidator(_without_point)]
 
 
 class Metadata(Shape):

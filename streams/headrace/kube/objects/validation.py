@@ -100,6 +100,7 @@ def _complaint(error: ErrorDetails) -> str:
     if error["type"] == "string_type" and isinstance(value, int | float):
         expectation += ": quote it"
     if error["loc"][-1:] == ("annotations",):
+        # Whatever stands there may be an annotation that is none of our business.
         return expectation
     return f"is {quote(value)}, but {expectation}"
 
