@@ -1,0 +1,1 @@
+"""Manifests and `kubectl get` dumps, read as the cluster that they describe."""

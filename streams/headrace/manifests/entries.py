@@ -1,0 +1,225 @@
+"""Documents to the objects in them that we use, each with a name and a UID."""
+
+import hashlib
+import re
+import unicodedata
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
+
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_NAME_CHARS
+from headrace.kube.objects.validation import Raw, quote
+from headrace.manifests.remarks import Remarks
+from headrace.manifests.syntax import Document
+
+GENERATED_SUFFIX_CHARS = 5
+
+_CLUSTER_SCOPED = {"Node", "Namespace", "PersistentVolume", "StorageClass", "PriorityClass"}
+# Looser than the API server, which also refuses capitals and underscores.
+_NAME = re.compile(r"[A-Za-z0-9_.:-]+")
+# "Pods" is this much like "Pod", and no other kind that Kubernetes has comes as close to ours.
+_MISSPELLING_LIKENESS = 0.85
+_OBJECT_FIELDS = ("apiVersion", "metadata", "spec")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One object of the input. Its `raw` has a name, a UID and, if it takes one, a namespace."""
+
+    file: str
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+    raw: Raw
+    hand_written: bool
+    """It came with no UID, so no API server or controller has seen it."""
+    made_from: "Entry | None" = None
+    """For a pod that is not in the input, the workload whose template it follows."""
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self.kind, self.namespace, self.name
+
+    def says(self, remark: str) -> str:
+        if self.made_from is not None:
+            return self.made_from.says(f"in spec.template, {remark}")
+        key = f"{self.namespace}/{self.name}" if self.namespace else self.name
+        return f"{self.file}: {self.kind} {key}: {remark}"
+
+
+@dataclass(frozen=True, slots=True)
+class _Found:
+    file: str
+    place: str
+    kind: str
+    raw: Raw
+
+
+def lookup(value: object, *path: str) -> object:
+    """Follow keys into JSON that nothing has validated. None if they lead nowhere."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def make_entry(file: str, kind: str, namespace: str, name: str, raw: Raw) -> Entry:
+    """Fill in the identity. A missing UID comes out the same on every run."""
+    metadata = raw.get("metadata", {})
+    uid = metadata.get("uid") or str(uuid.uuid5(uuid.NAMESPACE_URL, f"{kind}/{namespace}/{name}"))
+    filled = {key: value for key, value in raw.items() if key not in ("kind", "apiVersion")}
+    filled["metadata"] = metadata | {"namespace": namespace, "name": name, "uid": uid}
+    return Entry(file, kind, namespace, name, uid, filled, hand_written=not metadata.get("uid"))
+
+
+def collect_entries(
+    documents: Iterable[tuple[str, Document]], versions: Mapping[str, str], remarks: Remarks
+) -> list[Entry]:
+    """Return, in order and once each, the objects whose kind and API group are in `versions`."""
+    lists = {f"{kind}List": version for kind, version in versions.items()} | {"List": "v1"}
+    versions = {**versions, **lists}
+    found = [
+        each
+        for file, (line, value) in documents
+        for each in _objects(value, file, f"line {line}", "", versions, remarks)
+        if _is_identifiable(each, remarks)
+    ]
+    taken = {(each.kind, _namespace(each), each.raw["metadata"].get("name")) for each in found}
+    generated: dict[tuple[str, str, str], Iterator[str]] = {}
+    entries: dict[tuple[str, str, str], Entry] = {}
+    for each in found:
+        namespace, name = _namespace(each), each.raw["metadata"].get("name")
+        if not name:
+            prefix = each.raw["metadata"]["generateName"]
+            names = generated.setdefault((each.kind, namespace, prefix), _generated_names(prefix))
+            name = next(new for new in names if (each.kind, namespace, new) not in taken)
+            taken.add((each.kind, namespace, name))
+        entry = make_entry(each.file, each.kind, namespace, name, each.raw)
+        first = entries.setdefault(entry.identity, entry)
+        if first is not entry and first.raw != entry.raw:
+            remarks.problems.append(
+                entry.says(f"differs from an earlier one of the same name in {first.file}")
+            )
+    return list(entries.values())
+
+
+def _objects(
+    value: object,
+    file: str,
+    place: str,
+    implied_kind: str,
+    versions: Mapping[str, str],
+    remarks: Remarks,
+) -> Iterator[_Found]:
+    if isinstance(value, list):
+        for number, item in enumerate(value, start=1):
+            item_place = f"{place}, item {number}"
+            yield from _objects(item, file, item_place, implied_kind, versions, remarks)
+    elif isinstance(value, dict):
+        kind = value.get("kind") or implied_kind
+        where = f"{file}, {place}"
+        if not kind or not isinstance(kind, str):
+            _remark_on_no_kind(value, where, remarks)
+        elif not _is_ours(kind, value, where, versions, remarks):
+            if lookup(value, "spec", "template", "spec", "containers"):
+                remarks.notes.append(f"{file}: pods are not made from the kind {quote(kind)}")
+        elif kind.endswith("List"):
+            items, item_kind = value.get("items"), kind.removesuffix("List")
+            yield from _objects(items, file, place, item_kind, versions, remarks)
+        else:
+            yield _Found(file, place, kind, dict(value))
+    elif value is not None:
+        remarks.problems.append(f"{file}, {place}: holds a bare value, not a Kubernetes object")
+
+
+def _remark_on_no_kind(raw: Raw, where: str, remarks: Remarks) -> None:
+    if any(key in raw for key in _OBJECT_FIELDS):
+        remarks.problems.append(f"{where}: {_titled('object', raw)}: kind is missing")
+    elif raw:
+        remarks.notes.append(f"{where}: skipped, since it is not a Kubernetes object")
+
+
+def _is_ours(
+    kind: str, raw: Raw, where: str, versions: Mapping[str, str], remarks: Remarks
+) -> bool:
+    """Another project's kind of the same name is skipped, but a slip in one of ours is reported."""
+    meant = kind if kind in versions else _likely_meant(kind[:MAX_NAME_CHARS], tuple(versions))
+    if meant is None:
+        return False
+    version = raw.get("apiVersion") or versions[meant]
+    group = str(version).rpartition("/")[0]
+    if group != versions[meant].rpartition("/")[0]:
+        # Only Kubernetes' own groups have no dot.
+        if "." in group:
+            return False
+        fault = f"apiVersion is {quote(version)}, but should be {versions[meant]}"
+    elif kind != meant:
+        fault = f"kind is {quote(kind)}, but should be {meant}"
+    else:
+        return True
+    remarks.problems.append(f"{where}: {_titled(meant, raw)}: {fault}")
+    return False
+
+
+@lru_cache
+def _likely_meant(kind: str, known: tuple[str, ...]) -> str | None:
+    plain = unicodedata.normalize("NFKC", kind).lower()
+    # The suffix alone would make lists of different kinds look alike.
+    alike = [each for each in known if each.endswith("List") == ("list" in plain)]
+    stems = {each.lower().replace("list", ""): each for each in alike}
+    stem = plain.replace("list", "").strip(" .")
+    close = get_close_matches(stem, stems, n=1, cutoff=_MISSPELLING_LIKENESS)
+    return stems[close[0]] if close else None
+
+
+def _titled(kind: str, raw: Raw) -> str:
+    name = lookup(raw, "metadata", "name")
+    return f"{kind} {name}" if _is_name(name) else kind
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= MAX_NAME_CHARS and bool(_NAME.fullmatch(value))
+
+
+def _is_identifiable(found: _Found, remarks: Remarks) -> bool:
+    """Report an identity that cannot be read, and mend it where the name is good."""
+    title = f"{found.file}, {found.place}: {_titled(found.kind, found.raw)}"
+    metadata = lookup(found.raw, "metadata")
+    given = dict(metadata) if isinstance(metadata, dict) else {}
+    faulty = [
+        key
+        for key in ("name", "generateName", "namespace", "uid")
+        if given.get(key) not in (None, "") and not _is_name(given[key])
+    ]
+    for key in faulty:
+        wanted = (
+            f"at most {MAX_NAME_CHARS} letters, digits, dashes and dots"
+            if isinstance(given[key], str)
+            else "a string: quote it"
+        )
+        remarks.problems.append(
+            f"{title}: metadata.{key} is {quote(given[key])}, but should be {wanted}"
+        )
+        # An unquoted number leaves no doubt about what was meant.
+        given[key] = quote(given[key]) if type(given[key]) is int else None
+    found.raw["metadata"] = given
+    if given.get("name") or given.get("generateName"):
+        return True
+    if not faulty:
+        remarks.problems.append(f"{title}: metadata.name is missing")
+    return False
+
+
+def _namespace(found: _Found) -> str:
+    if found.kind in _CLUSTER_SCOPED:
+        return ""
+    return found.raw["metadata"].get("namespace") or DEFAULT_NAMESPACE
+
+
+def _generated_names(prefix: str) -> Iterator[str]:
+    digest = prefix
+    while True:
+        digest = hashlib.sha256(digest.encode()).hexdigest()
+        yield prefix + digest[:GENERATED_SUFFIX_CHARS]
