@@ -1,0 +1,77 @@
+"""Folding a batch of events."""
+
+from typing import assert_never
+
+from headrace.core.fold import objects, pods
+from headrace.core.state import ClusterState
+from headrace_schemas.events import (
+    BindFailed,
+    BindSucceeded,
+    ObjectDeleted,
+    ObjectsConfirmed,
+    ObjectUpserted,
+    Policy,
+    PolicyChanged,
+    SyncFinished,
+    SyncStarted,
+    Ticked,
+    WatchLost,
+    WatchResumed,
+)
+from headrace_schemas.records import EventBatch
+
+WatchEvent = SyncStarted | ObjectsConfirmed | SyncFinished | WatchLost | WatchResumed
+
+
+def apply_batch(state: ClusterState, batch: EventBatch) -> None:
+    # One clock moves log time: the informer's.
+    if batch.epoch is not None:
+        state.now_ms = max(state.now_ms, batch.time_ms)
+    for event in batch.events:
+        match event:
+            case ObjectUpserted():
+                objects.upsert(state, event.object)
+            case BindSucceeded():
+                pods.confirm_bind(state, event)
+            case ObjectDeleted():
+                objects.delete(state, event.kind, event.key, event.uid)
+            case BindFailed():
+                pods.fail_bind(state, event, max(state.now_ms, batch.time_ms))
+            case PolicyChanged():
+                _change_policy(state, event.policy)
+            case Ticked():
+                pass
+            case _:
+                _track_watch(state, event)
+
+
+def _change_policy(state: ClusterState, policy: Policy) -> None:
+    state.policy = policy
+    state.revision += 1
+    state.digest.put("Policy", str(state.chain.offset))
+    for pod in state.pods.values():
+        if pod.ours != (pod.scheduler_name in policy.scheduler_names):
+            with state.editing(pod):
+                pod.ours = not pod.ours
+
+
+def _track_watch(state: ClusterState, event: WatchEvent) -> None:
+    kind = event.kind
+    state.revision += 1
+    match event:
+        case SyncStarted():
+            state.watches[kind] = False
+            state.listed[kind] = set()
+        case ObjectsConfirmed():
+            if kind in state.listed:
+                state.listed[kind].update(event.keys)
+        case SyncFinished():
+            if kind in state.listed:
+                objects.drop_all_but(state, kind, state.listed.pop(kind))
+                state.watches[kind] = True
+        case WatchLost():
+            state.watches[kind] = False
+        case WatchResumed():
+            state.watches[kind] = kind not in state.listed
+        case _:
+            assert_never(event)

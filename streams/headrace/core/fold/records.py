@@ -1,0 +1,51 @@
+"""The fold's entry point: one stored record at a time, in order."""
+
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from headrace.core.chain import Rejection
+from headrace.core.fold.decisions import apply_decision
+from headrace.core.fold.events import apply_batch
+from headrace.core.state import ClusterState
+from headrace_schemas.commands import Command
+from headrace_schemas.records import Claimed, Decision, EventBatch, Record, decode_record
+
+
+@dataclass(frozen=True, slots=True)
+class Folded:
+    record: Record | None
+    rejection: Rejection | None = None
+    """Set if the record changed nothing but the log's hash."""
+    commands: tuple[Command, ...] = ()
+    refused_groups: tuple[int, ...] = ()
+    """Positions of the groups that events since the decision's basis had overtaken."""
+
+
+def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
+    """Advance the state by the next record. It takes the stored bytes, since those are hashed."""
+    try:
+        record = decode_record(value)
+    except ValidationError:
+        record = None
+    state.chain.extend(offset, value)
+    match record:
+        case Claimed():
+            state.chain.claim(record)
+            state.revision += 1
+            if record.role == "informer":
+                state.watches.clear()
+                state.listed.clear()
+        case EventBatch():
+            if record.epoch not in (None, state.chain.informer.epoch):
+                return Folded(record, Rejection.FENCED)
+            apply_batch(state, record)
+        case Decision():
+            if rejection := state.chain.rejection(record):
+                return Folded(record, rejection)
+            state.chain.accept(value)
+            commands, refused = apply_decision(state, record)
+            return Folded(record, commands=commands, refused_groups=refused)
+        case None:
+            return Folded(None, Rejection.UNREADABLE)
+    return Folded(record)

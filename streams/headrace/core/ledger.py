@@ -1,0 +1,93 @@
+"""Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
+
+from headrace.core.journal import Journal
+from headrace.core.nodes import NodeState
+from headrace.core.pods import PodState
+from headrace.core.tally import tally
+from headrace_schemas.decisions import VolumeBinding
+from headrace_schemas.objects import Node
+from headrace_schemas.rules import PodTerm
+
+# Growing resizes every column, so it happens a block at a time.
+ROWS_PER_BLOCK = 64
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeState] = {}
+        self.rows: list[NodeState] = []
+        self.journal = Journal()
+        self.node_revision = 0
+        """Grows whenever a node's description changes."""
+        self.imposed: dict[tuple[PodTerm, int | None], int] = {}
+        """How many placed pods impose each term on later ones."""
+        self.claim_users: dict[str, dict[str, PodState]] = {}
+        self.kept_volumes: dict[str, int] = {}
+        self._spare_rows: list[int] = []
+        self._grow()
+
+    def describe(self, name: str, node: Node | None) -> NodeState:
+        """Set or, with None, remove a node's description. Its pods go on holding their room."""
+        host = self.host(name)
+        host.node = node
+        self.node_revision += 1
+        self._changed(host)
+        return host
+
+    def host(self, name: str) -> NodeState:
+        host = self.nodes.get(name)
+        if host is None:
+            if not self._spare_rows:
+                self._grow()
+            host = self.nodes[name] = self.rows[self._spare_rows.pop()]
+            host.name = name
+        return host
+
+    def book(
+        self,
+        pod: PodState,
+        host: NodeState,
+        cards: tuple[int, ...],
+        volumes: tuple[VolumeBinding, ...] = (),
+    ) -> None:
+        assert pod.node is None, f"{pod.key} is booked twice"
+        pod.node, pod.cards, pod.volumes = host.name, cards, volumes
+        host.pods[pod.key] = pod
+        for use in pod.shape.needs.claims or ():
+            self.claim_users.setdefault(f"{pod.namespace}/{use.name}", {})[pod.key] = pod
+        self._charge(pod, host, +1)
+
+    def release(self, pod: PodState) -> NodeState:
+        assert pod.node is not None, f"{pod.key} holds nothing"
+        host = self.nodes[pod.node]
+        del host.pods[pod.key]
+        for claim in {f"{pod.namespace}/{use.name}" for use in pod.shape.needs.claims or ()}:
+            del self.claim_users[claim][pod.key]
+            if not self.claim_users[claim]:
+                del self.claim_users[claim]
+        self._charge(pod, host, -1)
+        pod.node, pod.cards, pod.volumes = None, (), ()
+        return host
+
+    def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
+        host.charge(pod.shape, pod.cards, sign)
+        for term in pod.shape.imposed:
+            tally(self.imposed, term, sign)
+        for binding in pod.volumes:
+            if binding.volume is not None:
+                tally(self.kept_volumes, binding.volume, sign)
+        self._changed(host)
+
+    def _changed(self, host: NodeState) -> None:
+        self.journal.note(host.row)
+        if host.node is None and not host.pods:
+            del self.nodes[host.name]
+            self.rows[host.row] = NodeState(host.row)
+            self._spare_rows.append(host.row)
+
+    def _grow(self) -> None:
+        block = range(len(self.rows), len(self.rows) + ROWS_PER_BLOCK)
+        self.rows += map(NodeState, block)
+        self._spare_rows += reversed(block)
+        self.node_revision += 1
+        self.journal.note_all()

@@ -1,0 +1,112 @@
+"""What a node's own description says of a pod: health, taints, selectors and affinity."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from headrace.core.placement.checks import Check, Ints, Mask, passing
+from headrace.core.placement.labels import NodeLabels
+from headrace.core.selectors import tolerates
+from headrace.core.shapes import Shape
+from headrace_schemas.objects import Node
+from headrace_schemas.rules import NodeRules, Taint
+
+MAX_CACHED_SHAPES = 1024
+# Bounds a verdict's size where every node has a taint of its own.
+MAX_NAMED_TAINTS = 8
+# More than any sum of weights, so that no preference outweighs a PreferNoSchedule taint.
+SOFT_TAINT_DISLIKE = 1 << 40
+
+# The node controller turns these conditions into taints a little later, and pods may tolerate them.
+_CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
+_NOT_READY = Taint(key="node.kubernetes.io/not-ready", effect="NoSchedule")
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    checks: tuple[Check, ...]
+    """Only those that some node fails."""
+    passes: Mask
+    selected: Mask
+    """The nodes that match the selector and the required affinity."""
+    tolerated: Mask
+    dislike: Ints | None
+    """None where the pod likes every node equally."""
+
+
+class NodeFacts:
+    """Valid until any node's description changes."""
+
+    def __init__(self, nodes: Sequence[Node | None]) -> None:
+        self.labels = NodeLabels(nodes)
+        self.admission = lru_cache(MAX_CACHED_SHAPES)(self._admission)
+        by_name = sorted((node.name, row) for row, node in enumerate(nodes) if node)
+        self.name_rank = np.zeros(len(nodes), np.int64)
+        self.name_rank[[row for _, row in by_name]] = np.arange(len(by_name))
+        self._readable = np.array([not (node and node.problem) for node in nodes])
+        self._uncordoned = np.array([not (node and node.cordoned) for node in nodes])
+        self._ready = np.array([not node or node.ready for node in nodes])
+        tainted: defaultdict[Taint, list[int]] = defaultdict(list)
+        for row, node in enumerate(nodes):
+            for taint in node.taints if node else ():
+                tainted[taint].append(row)
+        self._tainted = sorted(tainted.items(), key=lambda item: _spelling(item[0]))
+
+    def _admission(self, shape: Shape) -> Admission:
+        rules, present = shape.node_rules, self.labels.present
+        taints, selectors = list(self._taint_checks(rules)), list(self._selector_checks(rules))
+        checks = [*self._health_checks(rules), *taints, *selectors]
+        return Admission(
+            checks=tuple(check for check in checks if (present & ~check.passes).any()),
+            passes=passing(present, checks),
+            selected=passing(present, selectors),
+            tolerated=passing(present, taints),
+            dislike=self._dislike(rules),
+        )
+
+    def _health_checks(self, rules: NodeRules) -> Iterator[Check]:
+        yield Check("Unreadable", "", self._readable)
+        if not tolerates(rules.tolerations, _CORDON):
+            yield Check("Cordoned", "", self._uncordoned)
+        if not tolerates(rules.tolerations, _NOT_READY):
+            yield Check("NotReady", "", self._ready)
+
+    def _taint_checks(self, rules: NodeRules) -> Iterator[Check]:
+        barring = [
+            item for item in self._untolerated(rules) if item[0].effect != "PreferNoSchedule"
+        ]
+        for taint, rows in barring[:MAX_NAMED_TAINTS]:
+            yield Check("Taint", _spelling(taint), self._all_but(rows))
+        if others := [row for _, rows in barring[MAX_NAMED_TAINTS:] for row in rows]:
+            yield Check("Taint", "", self._all_but(others))
+
+    def _selector_checks(self, rules: NodeRules) -> Iterator[Check]:
+        for requirement in rules.selector:
+            subject = f"{requirement.key}={'|'.join(requirement.values)}"
+            yield Check("NodeSelector", subject, self.labels.matching((requirement,)))
+        if rules.affinity is not None:
+            yield Check("NodeAffinity", "", self.labels.matching_any(rules.affinity))
+
+    def _dislike(self, rules: NodeRules) -> Ints | None:
+        dislike = np.zeros_like(self.name_rank)
+        for taint, rows in self._untolerated(rules):
+            if taint.effect == "PreferNoSchedule":
+                dislike[rows] += SOFT_TAINT_DISLIKE
+        for preference in rules.preferences:
+            dislike[self.labels.matching_term(preference.term)] -= preference.weight
+        return dislike if dislike.any() else None
+
+    def _untolerated(self, rules: NodeRules) -> list[tuple[Taint, list[int]]]:
+        return [item for item in self._tainted if not tolerates(rules.tolerations, item[0])]
+
+    def _all_but(self, rows: list[int]) -> Mask:
+        mask = np.ones_like(self._ready)
+        mask[rows] = False
+        return mask
+
+
+def _spelling(taint: Taint) -> str:
+    return f"{taint.key}{'=' if taint.value else ''}{taint.value}:{taint.effect}"

@@ -1,0 +1,75 @@
+"""The ledger as numpy columns, one row a node. Only rows that changed are recomputed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace.core.ledger import Ledger
+from headrace.core.nodes import NodeState
+from headrace.core.placement.admission import NodeFacts
+from headrace.core.placement.checks import Ints
+
+# At 5,000 nodes, 40 KB each.
+MAX_CACHED_COLUMNS = 2048
+
+Compute = Callable[[list[int]], ArrayLike]
+
+
+class Columns:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._cached: dict[Hashable, tuple[int, NDArray[Any]]] = {}
+        self._facts: tuple[int, NodeFacts, int] | None = None
+
+    @property
+    def facts(self) -> NodeFacts:
+        return self._described()[1]
+
+    def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
+        """The column of this name, brought up to date by `compute(changed rows)`.
+
+        A row's value must depend on the name and on that node alone. Callers never write to it.
+        """
+        journal = self._ledger.journal
+        # Taking it out and putting it back keeps the least recently used one first.
+        mark, values = self._cached.pop(name, (0, None))
+        if values is None or (rows := journal.since(mark)) is None:
+            values = np.asarray(compute(list(range(len(self._ledger.rows)))))
+        elif rows:
+            values[rows] = compute(rows)
+        self._cached[name] = journal.mark, values
+        if len(self._cached) > MAX_CACHED_COLUMNS:
+            del self._cached[next(iter(self._cached))]
+        return values
+
+    def per_node(self, name: Hashable, measure: Callable[[NodeState], Any]) -> NDArray[Any]:
+        hosts = self._ledger.rows
+        return self.column(name, lambda rows: [measure(hosts[row]) for row in rows])
+
+    def free(self, resource: str) -> Ints:
+        return self.per_node(("free", resource), lambda host: host.free(resource))
+
+    def free_gpu_milli(self) -> Ints:
+        return self.per_node("free gpus", NodeState.free_gpu_milli)
+
+    def has_cards(self) -> NDArray[np.bool_]:
+        return self.per_node("has cards", lambda host: host.card_count > 0)
+
+    def free_per_card(self) -> Ints:
+        """Rows are padded with zeros to the widest node."""
+        width = self._described()[2]
+
+        def padded(host: NodeState) -> Sequence[int]:
+            return host.free_per_card() + [0] * (width - host.card_count)
+
+        return self.per_node(("free cards", width), padded)
+
+    def _described(self) -> tuple[int, NodeFacts, int]:
+        ledger = self._ledger
+        if self._facts is None or self._facts[0] != ledger.node_revision:
+            facts = NodeFacts([host.node for host in ledger.rows])
+            width = max(1, *(host.card_count for host in ledger.rows))
+            self._facts = ledger.node_revision, facts, width
+        return self._facts

@@ -1,0 +1,44 @@
+"""Whether a node has room for a shape: GPUs, other resources and host ports."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from headrace.core.placement.checks import Check, Ints
+from headrace.core.placement.columns import Columns
+from headrace.core.shapes import Shape
+from headrace_schemas.objects import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
+from headrace_schemas.rules import HostPort
+
+Rows = Ints | slice
+ALL_ROWS = slice(None)
+
+
+def room_checks(columns: Columns, shape: Shape, rows: Rows = ALL_ROWS) -> Iterator[Check]:
+    if shape.card_count:
+        usable = _usable_gpu_milli(columns, shape, rows)
+        # No node has more, and a larger number might not fit the column's integers.
+        needed = min(shape.gpu_milli, (MAX_CARDS_PER_NODE + 1) * WHOLE_CARD_MILLI)
+        yield Check("Gpus", "", usable >= needed, shape.gpu_milli, usable)
+    for resource, amount in shape.requests:
+        free = columns.free(resource)[rows]
+        yield Check("Resource", resource, free >= amount, amount, free)
+    for port in shape.needs.host_ports or ():
+        yield _port_check(columns, port, rows)
+
+
+def _usable_gpu_milli(columns: Columns, shape: Shape, rows: Rows) -> Ints:
+    """How much of its request each node could give, on the cards that suit it best."""
+    cards = columns.free_per_card()[rows]
+    if shape.card_milli == WHOLE_CARD_MILLI:
+        usable = (cards == WHOLE_CARD_MILLI).sum(axis=1) * WHOLE_CARD_MILLI
+    else:
+        roomiest = np.sort(cards, axis=1, kind="stable")[:, -shape.card_count :]
+        usable = np.minimum(roomiest, shape.card_milli).sum(axis=1)
+    capped: Ints = np.minimum(usable, columns.free_gpu_milli()[rows])
+    return capped
+
+
+def _port_check(columns: Columns, port: HostPort, rows: Rows) -> Check:
+    taken = columns.per_node(port, lambda host: host.port_taken(port))
+    return Check("HostPort", f"{port.port}/{port.protocol}", ~taken[rows])

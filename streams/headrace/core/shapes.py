@@ -1,0 +1,54 @@
+"""Pods with equal needs share one shape, so that work done for one serves them all."""
+
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from headrace_schemas.objects import Needs
+from headrace_schemas.rules import NodeRules, PodTerm
+
+POD_SLOTS = "pods"
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class Shape:
+    needs: Needs
+    requests: tuple[tuple[str, int], ...]
+    """By resource name, with the pod's own slot."""
+    card_count: int
+    card_milli: int
+    gpu_milli: int
+    node_rules: NodeRules
+    imposed: tuple[tuple[PodTerm, int | None], ...]
+    """What a placed pod asks of later ones: a weight, or None where they must keep away."""
+
+
+class Shapes:
+    """Hands out the one shape for each distinct `Needs`, for as long as anything uses it."""
+
+    def __init__(self) -> None:
+        self._known: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
+
+    def of(self, needs: Needs) -> Shape:
+        key = needs.encode()
+        shape = self._known.get(key)
+        if shape is None:
+            shape = self._known[key] = _build(needs)
+        return shape
+
+
+def _build(needs: Needs) -> Shape:
+    requests = {name: amount for name, amount in needs.requests.items() if amount}
+    count, milli = (needs.gpus.count, needs.gpus.milli) if needs.gpus else (0, 0)
+    imposed: list[tuple[PodTerm, int | None]] = []
+    if rules := needs.pod_rules:
+        imposed += [(term, None) for term in rules.anti_affinity]
+        imposed += [(preference.term, preference.weight) for preference in rules.preferences]
+    return Shape(
+        needs=needs,
+        requests=tuple(sorted((requests | {POD_SLOTS: 1}).items())),
+        card_count=count,
+        card_milli=milli,
+        gpu_milli=count * milli,
+        node_rules=needs.node_rules or NodeRules(),
+        imposed=tuple(imposed),
+    )

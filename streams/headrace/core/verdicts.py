@@ -1,0 +1,74 @@
+"""A verdict in words. The log keeps codes and figures, so the wording is free to improve."""
+
+from headrace_schemas.decisions import Cause, Constraint, Verdict
+from headrace_schemas.objects import WHOLE_CARD_MILLI
+
+_PHRASES: dict[Constraint, str] = {
+    "Unreadable": "could not be read",
+    "Cordoned": "cordoned (unschedulable)",
+    "NotReady": "not ready",
+    "Taint": "with the untolerated taint {}",
+    "NodeSelector": "not matching the node selector on {}",
+    "NodeAffinity": "not matching the required node affinity",
+    "Gpus": "with insufficient GPUs",
+    "Resource": "with insufficient {}",
+    "HostPort": "with host port {} in use",
+    "VolumeAffinity": "outside the node affinity of the volume of claim {}",
+    "VolumeSupply": "with no volume to bind or provision for claim {}",
+    "TopologySpread": "breaking the topology spread constraint over {}",
+    "PodAffinity": "not matching the pod affinity over {}",
+    "PodAntiAffinity": "breaking the pod anti-affinity over {}",
+    "OthersAntiAffinity": "barred by other pods' anti-affinity over {}",
+}
+_BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+
+
+def same_cause(old: Verdict, new: Verdict) -> bool:
+    """Whether two verdicts differ in their figures at most."""
+    return (old.reason, old.detail, _constraints(old)) == (
+        new.reason,
+        new.detail,
+        _constraints(new),
+    )
+
+
+def wording(verdict: Verdict) -> str:
+    if verdict.reason != "NoNodeFits":
+        return verdict.detail
+    if not verdict.causes:
+        return "The cluster has no nodes"
+    total = sum(cause.nodes for cause in verdict.causes)
+    return f"0/{total} nodes fit: " + "; ".join(map(_phrase, verdict.causes))
+
+
+def quantity(resource: str, amount: int) -> str:
+    """Spell an amount exactly, the way that a manifest would."""
+    if resource == "cpu":
+        return f"{amount}m" if amount % 1000 else str(amount // 1000)
+    unit = 0
+    if resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-"):
+        while amount and amount % 1024 == 0:
+            amount, unit = amount // 1024, unit + 1
+    return f"{amount}{_BINARY_UNITS[unit]}"
+
+
+def gpus(milli: int) -> str:
+    whole, part = divmod(milli, WHOLE_CARD_MILLI)
+    return f"{whole}.{part:03}".rstrip("0").rstrip(".")
+
+
+def _constraints(verdict: Verdict) -> list[tuple[str, str]]:
+    return [(cause.constraint, cause.subject) for cause in verdict.causes]
+
+
+def _phrase(cause: Cause) -> str:
+    if cause.constraint == "Taint" and not cause.subject:
+        return f"{cause.nodes} with other untolerated taints"
+    phrase = f"{cause.nodes} {_PHRASES[cause.constraint].format(cause.subject)}"
+    if cause.needed is None or cause.most_free is None:
+        return phrase
+    needed, free = (
+        gpus(amount) if cause.constraint == "Gpus" else quantity(cause.subject, amount)
+        for amount in (cause.needed, cause.most_free)
+    )
+    return f"{phrase} ({needed} needed, at most {free} free)"
