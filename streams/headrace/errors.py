@@ -1,4 +1,7 @@
-"""The one error that users see."""
+"""The one error that users see, and the exit statuses."""
+
+FOUND_A_FAULT = 1
+BAD_INPUT = 2
 
 
 class HeadraceError(Exception):

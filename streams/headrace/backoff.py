@@ -1,0 +1,20 @@
+"""Pauses between attempts at something that is down."""
+
+import asyncio
+import random
+
+FIRST_PAUSE_S = 0.2
+MAX_PAUSE_S = 10.0
+
+
+class Backoff:
+    def __init__(self, first_s: float = FIRST_PAUSE_S) -> None:
+        self._first_s = self._next_s = first_s
+
+    async def pause(self) -> None:
+        # Jitter keeps workers that failed together from retrying together.
+        await asyncio.sleep(self._next_s * random.uniform(0.5, 1))
+        self._next_s = min(self._next_s * 2, MAX_PAUSE_S)
+
+    def reset(self) -> None:
+        self._next_s = self._first_s

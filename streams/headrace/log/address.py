@@ -1,0 +1,53 @@
+"""Opening the log that `--log` names."""
+
+import re
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.errors import HeadraceError
+from headrace.log.interface import Log
+
+DEFAULT_PREFIX = "headrace"
+MAX_PORT = 65535
+
+_SERVER = r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}"
+_KAFKA_URL = re.compile(rf"kafka://({_SERVER}(?:,{_SERVER})*)(?:/([\w.-]{{0,200}}))?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class KafkaAddress:
+    servers: tuple[str, ...]
+    prefix: str
+
+    def topic(self, name: str) -> str:
+        return f"{self.prefix}.{name}"
+
+
+Address = KafkaAddress | Path
+
+
+def parse_address(text: str) -> Address:
+    if text and "://" not in text and not text.startswith("kafka:"):
+        return Path(text).expanduser()
+    if match := _KAFKA_URL.fullmatch(text):
+        servers = tuple(match[1].split(","))
+        if all(0 < int(server.rpartition(":")[2]) <= MAX_PORT for server in servers):
+            return KafkaAddress(servers, match[2] or DEFAULT_PREFIX)
+    # What precedes an @ could be a password.
+    shown = re.sub(r"//.*@", "//...@", text)
+    raise HeadraceError(
+        f"{shown!r} is not a log's address", "Give a file path or kafka://HOST:PORT[/PREFIX]."
+    )
+
+
+def open_log(address: Address, *, write: bool = False) -> AbstractAsyncContextManager[Log]:
+    """A writer creates what is missing and waits out outages. A reader does neither."""
+    # Imported here so that a command on a file does not pay for Kafka's client.
+    if isinstance(address, KafkaAddress):
+        from headrace.log.kafka import open_kafka
+
+        return open_kafka(address, write=write)
+    from headrace.log.sqlite import open_sqlite
+
+    return open_sqlite(address, write=write)

@@ -1,0 +1,73 @@
+"""What the roles may ask of a log."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from headrace.errors import HeadraceError
+from headrace_schemas.commands import Command
+from headrace_schemas.records import Record
+
+# Under Kafka's default limit of 1 MiB, with room for its own framing.
+MAX_MESSAGE_BYTES = 1_000_000
+
+Table = Literal["nodes", "jobs", "queues"]
+TABLES: tuple[Table, ...] = ("nodes", "jobs", "queues")
+
+
+class Message(NamedTuple):
+    type: str
+    """Lets a reader pass over a value without parsing it."""
+    value: bytes
+    key: str | None = None
+
+    @classmethod
+    def of(cls, model: Record | Command, key: str | None = None) -> "Message":
+        return cls(model.type, model.encode(), key)
+
+
+class Entry(NamedTuple):
+    offset: int
+    type: str
+    value: bytes
+
+
+class Stream(Protocol):
+    """One ordered partition, with offsets that count up from 0 without gaps."""
+
+    async def append(self, messages: Sequence[Message]) -> int:
+        """Store at least one message, in order and durably. Return the offset of the last."""
+
+    async def start(self) -> int:
+        """The oldest offset that is still kept."""
+
+    async def end(self) -> int:
+        """The offset that the next message will get."""
+
+    def read(self, start: int, stop: int | None = None) -> AsyncGenerator[Entry]:
+        """Yield from `start` up to but not including `stop`, waiting for what is yet to come."""
+
+
+class Log(Protocol):
+    @property
+    def history(self) -> Stream: ...
+
+    @property
+    def commands(self) -> Stream: ...
+
+    async def binder_position(self) -> int:
+        """The offset of the first command that the binder has not finished with."""
+
+    async def commit_binder_position(self, offset: int) -> None: ...
+
+    async def rows(self, table: Table) -> dict[str, bytes]:
+        """The table as the processors last wrote it."""
+
+
+def refuse_oversized(messages: Sequence[Message]) -> None:
+    for message in messages:
+        if len(message.value) > MAX_MESSAGE_BYTES:
+            raise HeadraceError(
+                f"a {message.type} record of {len(message.value):,} bytes is over the limit of "
+                f"{MAX_MESSAGE_BYTES:,}",
+                "Nothing was written; report this as a bug.",
+            )

@@ -1,0 +1,129 @@
+"""The log in one SQLite file. One process writes, and any number may read meanwhile."""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from headrace.errors import HeadraceError
+from headrace.log.interface import Entry, Message, Table, refuse_oversized
+from headrace.log.sqlite_file import connect, explained
+
+READ_PAGE_RECORDS = 64
+# How soon a reader notices what another process appended.
+POLL_S = 0.25
+
+Result = TypeVar("Result")
+
+
+class _Database:
+    """One thread does all the work, so that a slow disk never stalls the event loop."""
+
+    def __init__(self, path: Path, connection: sqlite3.Connection, thread: ThreadPoolExecutor):
+        self.path, self._connection, self._thread = path, connection, thread
+
+    async def transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
+        def run() -> Result:
+            with explained(self.path), self._connection:
+                return work(self._connection)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+
+
+class _Stream:
+    def __init__(self, database: _Database, table: str) -> None:
+        self._database, self._table = database, table
+        self._appended = asyncio.Event()
+
+    async def append(self, messages: Sequence[Message]) -> int:
+        refuse_oversized(messages)
+
+        def insert(db: sqlite3.Connection) -> int:
+            first = self._end(db)
+            rows = ((first + i, each.type, each.value) for i, each in enumerate(messages))
+            db.executemany(f"INSERT INTO {self._table} VALUES (?, ?, ?)", rows)
+            return first + len(messages) - 1
+
+        last = await self._database.transact(insert)
+        self._appended.set()
+        self._appended = asyncio.Event()
+        return last
+
+    async def start(self) -> int:
+        query = f"SELECT coalesce(min(offset), 0) FROM {self._table}"
+        return await self._database.transact(lambda db: int(db.execute(query).fetchone()[0]))
+
+    async def end(self) -> int:
+        return await self._database.transact(self._end)
+
+    async def read(self, start: int, stop: int | None = None) -> AsyncGenerator[Entry]:
+        while stop is None or start < stop:
+            appended = self._appended
+            size = READ_PAGE_RECORDS if stop is None else min(READ_PAGE_RECORDS, stop - start)
+            page = await self._page(start, size)
+            for entry in page:
+                if entry.offset != start:
+                    raise HeadraceError(
+                        f"record {start} is missing from {self._database.path}",
+                        "Restore the file from a backup, or start a new log.",
+                    )
+                start += 1
+                yield entry
+            if len(page) < size:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_S):
+                        await appended.wait()
+
+    async def _page(self, start: int, size: int) -> list[Entry]:
+        # The cast is for a value that somebody has edited, which SQLite then holds as text.
+        query = (
+            f"SELECT offset, type, CAST(value AS BLOB) FROM {self._table} "
+            "WHERE offset >= ? ORDER BY offset LIMIT ?"
+        )
+        return await self._database.transact(
+            lambda db: [Entry(*row) for row in db.execute(query, (start, size))]
+        )
+
+    def _end(self, db: sqlite3.Connection) -> int:
+        query = f"SELECT coalesce(max(offset) + 1, 0) FROM {self._table}"
+        return int(db.execute(query).fetchone()[0])
+
+
+class SqliteLog:
+    def __init__(self, database: _Database) -> None:
+        self._database = database
+        self.history = _Stream(database, "log")
+        self.commands = _Stream(database, "commands")
+
+    async def binder_position(self) -> int:
+        query = "SELECT coalesce(max(offset), 0) FROM positions WHERE reader = 'binder'"
+        return await self._database.transact(lambda db: int(db.execute(query).fetchone()[0]))
+
+    async def commit_binder_position(self, offset: int) -> None:
+        query = "REPLACE INTO positions VALUES ('binder', ?)"
+        await self._database.transact(lambda db: db.execute(query, (offset,)))
+
+    async def rows(self, table: Table) -> dict[str, bytes]:
+        query = "SELECT key, value FROM table_rows WHERE name = ?"
+        return await self._database.transact(lambda db: dict(db.execute(query, (table,))))
+
+    async def write_rows(self, changes: Sequence[tuple[Table, str, bytes | None]]) -> None:
+        """A value of None deletes its row. On Kafka, Faust does this."""
+
+        def write(db: sqlite3.Connection) -> None:
+            for table, key, value in changes:
+                if value is None:
+                    db.execute("DELETE FROM table_rows WHERE name = ? AND key = ?", (table, key))
+                else:
+                    db.execute("REPLACE INTO table_rows VALUES (?, ?, ?)", (table, key, value))
+
+        await self._database.transact(write)
+
+
+@asynccontextmanager
+async def open_sqlite(path: Path, *, write: bool) -> AsyncIterator[SqliteLog]:
+    with connect(path, write=write) as connection, ThreadPoolExecutor(1) as thread:
+        yield SqliteLog(_Database(path, connection, thread))

@@ -1,0 +1,98 @@
+"""Opening an SQLite log: its schema, its one writer, and telling it from other files."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from headrace.errors import HeadraceError
+
+APPLICATION_ID = int.from_bytes(b"HDRC")
+SCHEMA_VERSION = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE log (offset INTEGER PRIMARY KEY, type TEXT NOT NULL, value BLOB NOT NULL);
+CREATE TABLE commands (offset INTEGER PRIMARY KEY, type TEXT NOT NULL, value BLOB NOT NULL);
+CREATE TABLE positions (reader TEXT PRIMARY KEY, offset INTEGER NOT NULL);
+CREATE TABLE table_rows (name TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (name, key));
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+
+
+@contextmanager
+def connect(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+    if path.is_dir():
+        raise HeadraceError(f"{path} is a folder, not a log", "Give --log the path of a file.")
+    if not write and not path.exists():
+        raise HeadraceError(
+            f"there is no log at {path}", "Check the path, or make one with `headrace demo`."
+        )
+    with ExitStack() as stack, explained(path):
+        # Not read-only for readers: only a connection that may write clears away the WAL files.
+        uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}"
+        connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        stack.enter_context(closing(connection))
+        # Before anything is written, so that somebody else's file is left as it was.
+        if not (write and _is_blank(connection)):
+            _check_is_log(path, connection)
+        if write:
+            stack.enter_context(_sole_writer(path))
+            connection.execute("PRAGMA journal_mode = WAL")
+            # A decision must outlast a power cut before anything acts on it.
+            connection.execute("PRAGMA synchronous = FULL")
+            if _is_blank(connection):
+                connection.executescript(_SCHEMA)
+        else:
+            connection.execute("PRAGMA query_only = ON")
+        yield connection
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+            raise _not_a_log(path) from None
+        raise HeadraceError(
+            f"cannot use the log at {path}: {error}",
+            "Check that its folder exists, is writable and has room, or restore it from a backup.",
+        ) from None
+
+
+@contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
+    # A file of its own: closing any descriptor of the database would drop SQLite's locks on it.
+    with Path(f"{path.resolve()}.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise HeadraceError(
+                f"another Headrace is writing to {path}", "Stop it first, or use another file."
+            ) from None
+        yield
+
+
+def _is_blank(connection: sqlite3.Connection) -> bool:
+    return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+
+
+def _check_is_log(path: Path, connection: sqlite3.Connection) -> None:
+    if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise _not_a_log(path)
+    version = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > SCHEMA_VERSION:
+        raise HeadraceError(
+            f"{path} has file format {version}, and this release reads up to {SCHEMA_VERSION}",
+            "Upgrade Headrace.",
+        )
+
+
+def _not_a_log(path: Path) -> HeadraceError:
+    return HeadraceError(
+        f"{path} is not a Headrace log", "Give --log a file that Headrace wrote, or a new path."
+    )
