@@ -1,0 +1,189 @@
+"""Raw calls to the API server, on the `kubernetes` package's configuration and transport.
+
+Its typed calls cost several times the CPU, and its typed bind raises after a successful bind.
+"""
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+import aiohttp
+import orjson
+import yaml
+from kubernetes import config
+from kubernetes.aio.client import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+
+from headrace.errors import HeadraceError
+
+Json = dict[str, Any]
+
+CONNECT_TIMEOUT_S = 10
+# Above the server's own limit on a call, and on the watches that we ask for.
+SILENCE_TIMEOUT_S = 75
+MAX_MESSAGE_CHARS = 500
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
+_TRY_AGAIN = (401, 429)
+
+
+class ApiError(Exception):
+    """The server could not be reached, or gave an answer that the caller has no use for."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_outage(self) -> bool:
+        """It says nothing of the call itself, which is worth making again."""
+        return self.status is None or self.status in _TRY_AGAIN
+
+    @property
+    def is_refusal(self) -> bool:
+        return not self.is_outage and (self.status or 0) < 500
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+
+    @property
+    def ok(self) -> bool:
+        return self.status < 300
+
+    @property
+    def message(self) -> str:
+        """What a refusal says. A proxy's is not a Status object."""
+        try:
+            text = str(orjson.loads(self.body)["message"])
+        except (orjson.JSONDecodeError, KeyError, TypeError):
+            text = f"HTTP {self.status}"
+        return text[:MAX_MESSAGE_CHARS]
+
+    def raise_for_status(self) -> None:
+        if not self.ok:
+            raise ApiError(self.message, self.status)
+
+    def json(self) -> Json:
+        self.raise_for_status()
+        return _decode(self.body)
+
+
+class Api:
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+        self.host = str(configuration.host).rstrip("/")
+        self.transport = RESTClientObject(configuration)
+
+    async def get(self, path: str, **query: str | int) -> Reply:
+        return await self._call("GET", f"{path}?{urlencode(query)}" if query else path)
+
+    async def find(self, path: str) -> Json | None:
+        reply = await self.get(path)
+        return None if reply.status == 404 else reply.json()
+
+    async def post(self, path: str, body: Json) -> Reply:
+        return await self._call("POST", path, body)
+
+    async def patch(self, path: str, seen: Json, changes: Json) -> bool:
+        """Change the object if it is still as it was seen. False means that it is not."""
+        unchanged = {key: seen["metadata"][key] for key in ("uid", "resourceVersion")}
+        body = changes | {"metadata": changes.get("metadata", {}) | unchanged}
+        reply = await self._call("PATCH", path, body, "application/strategic-merge-patch+json")
+        if reply.status not in (404, 409):
+            reply.raise_for_status()
+        return reply.ok
+
+    @asynccontextmanager
+    async def watch(self, path: str, **query: str | int) -> AsyncIterator[AsyncGenerator[Json]]:
+        async def events() -> AsyncGenerator[Json]:
+            async for line in response.content:
+                yield _decode(line)
+
+        with _translated():
+            response = await self._send("GET", f"{path}?{urlencode({'watch': 1} | query)}")
+            async with response:
+                if response.status != 200:
+                    Reply(response.status, await response.read()).raise_for_status()
+                yield events()
+
+    async def _call(
+        self, method: str, path: str, body: Json | None = None, content: str = "application/json"
+    ) -> Reply:
+        with _translated():
+            async with await self._send(method, path, body, {"Content-Type": content}) as response:
+                reply = Reply(response.status, await response.read())
+        if reply.status in _TRY_AGAIN:
+            reply.raise_for_status()
+        return reply
+
+    async def _send(
+        self, method: str, path: str, body: Json | None = None, extra: Mapping[str, str] = {}
+    ) -> aiohttp.ClientResponse:
+        headers = {"User-Agent": "headrace", "Accept-Encoding": "identity", **extra}
+        # Asked each time, since this is what renews a token.
+        if token := await self._configuration.get_api_key_with_prefix("BearerToken"):
+            headers["Authorization"] = token.strip()
+        sent = await self.transport.request(  # type: ignore[no-untyped-call]
+            method, self.host + path, headers=headers, body=body, _request_timeout=_TIMEOUT
+        )
+        response: aiohttp.ClientResponse = sent.response
+        return response
+
+
+@asynccontextmanager
+async def connect(kubeconfig: str | None, context: str | None) -> AsyncIterator[Api]:
+    api = _configured(kubeconfig, context)
+    try:
+        yield api
+    finally:
+        await api.transport.close()
+
+
+def _configured(kubeconfig: str | None, context: str | None) -> Api:
+    configuration = Configuration()
+    # The binder bounds its own calls, and a watch must never wait for a free connection.
+    configuration.connection_pool_maxsize = 0
+    # Otherwise aiohttp looks for a .netrc file, in a thread, on every call.
+    configuration.client_session_kwargs = {"trust_env": False}
+    files = kubeconfig or os.environ.get("KUBECONFIG")
+    in_cluster = not files and "KUBERNETES_SERVICE_HOST" in os.environ
+    files = files or str(Path("~/.kube/config").expanduser())
+    try:
+        # The synchronous loaders, because only they renew the tokens of exec plugins.
+        if in_cluster:
+            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+        else:
+            config.load_kube_config(  # type: ignore[no-untyped-call]
+                files, context, configuration, persist_config=False
+            )
+        return Api(configuration)
+    except (config.ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
+        cause = str(error)
+    except yaml.YAMLError:
+        # Its message quotes the file, which holds credentials.
+        cause = "it is not valid YAML"
+    source = "the pod's service account" if in_cluster else f"the kubeconfig {files}"
+    raise HeadraceError(
+        f"cannot use {source}: {cause}", "Give --kubeconfig a file that works with kubectl."
+    )
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, OSError) as error:
+        raise ApiError(str(error) or "it did not answer in time") from None
+
+
+def _decode(body: bytes) -> Json:
+    try:
+        decoded: Json = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        raise ApiError("its answer was cut short, or is not JSON") from None
+    return decoded

@@ -1,0 +1,127 @@
+"""Following one kind of object: list, watch, resume, and list again when that is the only way."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from hashlib import blake2b
+
+import structlog
+
+from headrace.backoff import Backoff
+from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.objects.kinds import Source
+from headrace.kube.paths import collection
+from headrace_schemas.events import (
+    Event,
+    ObjectDeleted,
+    ObjectsConfirmed,
+    ObjectUpserted,
+    SyncFinished,
+    SyncStarted,
+    WatchLost,
+    WatchResumed,
+)
+from headrace_schemas.objects import AnyObject
+
+PAGE_SIZE = 500
+# A connection that has died silently is found out when the server fails to end the watch.
+WATCH_TIMEOUT_S = 60
+# A resumed watch gets this long to deliver what was missed, or to be told that it is too late.
+SETTLE_S = 1.0
+GONE = 410
+
+logger = structlog.get_logger()
+
+
+class Reflector:
+    def __init__(self, api: Api, source: Source, emit: Callable[[Event], Awaitable[None]]) -> None:
+        self._api, self._source, self._emit = api, source, emit
+        self._path = collection(source.api_version, source.resource)
+        self._logged: dict[str, bytes] = {}
+        """A fingerprint of each object as the log last saw it."""
+        self._version: str | None = None
+        self.healthy = False
+
+    async def run(self) -> None:
+        backoff, loop = Backoff(), asyncio.get_running_loop()
+        while True:
+            try:
+                if self._version is None:
+                    await self._list()
+                opened = loop.time()
+                await self._watch()
+                if loop.time() - opened > SETTLE_S:
+                    backoff.reset()
+                    continue
+            except ApiError as error:
+                if error.status == GONE:
+                    self._version = None
+                logger.warning("lost sight of " + self._source.resource, cause=str(error))
+                if self.healthy:
+                    self.healthy = False
+                    await self._emit(WatchLost(kind=self._source.kind, cause=str(error)))
+            await backoff.pause()
+
+    async def _list(self) -> None:
+        kind, seen, token = self._source.kind, set(), ""
+        await self._emit(SyncStarted(kind=kind))
+        while True:
+            page = (await self._api.get(self._path, limit=PAGE_SIZE, **{"continue": token})).json()
+            unchanged = []
+            for raw in page["items"] or ():
+                item, changed = await self._observe(raw)
+                seen.add(item.key)
+                if not changed:
+                    unchanged.append(item.key)
+            if unchanged:
+                await self._emit(ObjectsConfirmed(kind=kind, keys=tuple(unchanged)))
+            if not (token := page["metadata"].get("continue", "")):
+                break
+        self._logged = {key: self._logged[key] for key in seen}
+        self._version, self.healthy = page["metadata"]["resourceVersion"], True
+        await self._emit(SyncFinished(kind=kind))
+
+    async def _watch(self) -> None:
+        async with self._api.watch(
+            self._path,
+            resourceVersion=self._version or "",
+            allowWatchBookmarks="true",
+            timeoutSeconds=WATCH_TIMEOUT_S,
+        ) as changes:
+            settling = asyncio.create_task(self._resume_once_settled())
+            try:
+                async for change in changes:
+                    await self._apply(change["type"], change["object"])
+            finally:
+                settling.cancel()
+
+    async def _resume_once_settled(self) -> None:
+        if not self.healthy:
+            await asyncio.sleep(SETTLE_S)
+            self.healthy = True
+            logger.info("resumed the watch of " + self._source.resource)
+            await self._emit(WatchResumed(kind=self._source.kind))
+
+    async def _apply(self, change: str, raw: Json) -> None:
+        if change == "ERROR":
+            # Whatever the code, the server cannot go on from our version.
+            raise ApiError(raw.get("message", "the watch failed"), GONE)
+        if change == "DELETED":
+            item = self._source.read(raw).object
+            self._logged.pop(item.key, None)
+            await self._emit(ObjectDeleted(kind=item.kind, key=item.key, uid=item.uid))
+        elif change != "BOOKMARK":
+            await self._observe(raw)
+        # Only now: a watch resumed from here must not skip anything that was not passed on.
+        self._version = raw["metadata"]["resourceVersion"]
+
+    async def _observe(self, raw: Json) -> tuple[AnyObject, bool]:
+        item, problem = self._source.read(raw)
+        kept = item.model_dump_json(exclude={"resource_version"}, exclude_none=True)
+        fingerprint = blake2b(kept.encode(), digest_size=16).digest()
+        if self._logged.get(item.key) == fingerprint:
+            return item, False
+        if problem:
+            logger.warning("malformed object", kind=item.kind, key=item.key, problem=problem)
+        self._logged[item.key] = fingerprint
+        await self._emit(ObjectUpserted(object=item))
+        return item, True

@@ -1,0 +1,113 @@
+"""The allocator role: claim the pool, decide, and send the commands that the fold accepts."""
+
+import asyncio
+from collections.abc import Sequence
+
+import structlog
+
+from headrace.backoff import Backoff
+from headrace.core.decide import decide, wake_is_due
+from headrace.core.fold.records import Folded
+from headrace.log.interface import Log, Message
+from headrace.pipeline.claims import new_claim
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.tasks import until_first_ends
+from headrace_schemas.commands import Command, CommandId
+from headrace_schemas.records import Decision
+
+FIRST_RECLAIM_PAUSE_S = 2.0
+# Faust may skip the last record, and then no later one shows the gap.
+GAP_POLL_S = 1.0
+OVERDUE_S = 30.0
+MAX_OVERDUE_S = 480.0
+
+logger = structlog.get_logger()
+
+
+class Allocator:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self.follower = Follower(log.history, self._on_folded)
+        self._state = self.follower.state
+        self._owner: str | None = None
+        self._outbox: list[Command] = []
+        self._news = asyncio.Event()
+
+    async def own(self) -> None:
+        """Run for as long as the pool is assigned to this worker."""
+        backoff = Backoff(FIRST_RECLAIM_PAUSE_S)
+        while True:
+            await self._claim()
+            await until_first_ends(self._serve(), self._resend_overdue(), self._poll_for_gaps())
+            logger.warning("another allocator claimed the pool; claiming it back")
+            await backoff.pause()
+
+    @property
+    def _is_owner(self) -> bool:
+        return self._state.chain.allocator.owner == self._owner
+
+    def _on_folded(self, folded: Folded) -> None:
+        if self._is_owner:
+            self._outbox += folded.commands
+        self._news.set()
+
+    async def _claim(self) -> None:
+        # The long read comes first, so that the last owner is fenced only when we can take over.
+        await self.follower.catch_up()
+        claimed = new_claim("allocator")
+        self._owner = claimed.owner
+        await self.follower.reach(await self._log.history.append([Message.of(claimed)]))
+        logger.info("allocator is active", epoch=self._state.chain.allocator.epoch)
+        self._outbox = self._possibly_unsent()
+
+    def _possibly_unsent(self) -> list[Command]:
+        state = self._state
+        binds = [pod.command for pod in state.outstanding.values() if pod.command]
+        # An owner sends one decision's commands before it makes the next.
+        reports = [
+            pod.report.command
+            for line in state.lines.values()
+            for pod in line
+            if pod.report and pod.report.command.id.seq == state.chain.seq
+        ]
+        return [*binds, *reports]
+
+    async def _serve(self) -> None:
+        state, seen_revision, last_look_ms = self._state, -1, 0
+        while self._is_owner:
+            self._news.clear()
+            if self._outbox:
+                commands, self._outbox = self._outbox, []
+                await self._send(commands)
+            elif state.revision != seen_revision or wake_is_due(state, last_look_ms):
+                seen_revision, last_look_ms = state.revision, state.now_ms
+                if decision := decide(state):
+                    await self._append(decision)
+            else:
+                await self._news.wait()
+
+    async def _append(self, decision: Decision) -> None:
+        # Nothing is reserved or sent until the fold has met the decision in its place in the log.
+        await self.follower.reach(await self._log.history.append([Message.of(decision)]))
+
+    async def _send(self, commands: Sequence[Command]) -> None:
+        await self._log.commands.append([Message.of(each, key=each.pod) for each in commands])
+
+    async def _resend_overdue(self) -> None:
+        waited: set[CommandId] = set()
+        pause_s = OVERDUE_S
+        while True:
+            await asyncio.sleep(pause_s)
+            binds = [pod.command for pod in self._state.outstanding.values() if pod.command]
+            overdue = [bind for bind in binds if bind.id in waited]
+            waited = {bind.id for bind in binds}
+            # While no binder runs, resending only fills the topic.
+            pause_s = min(pause_s * 2, MAX_OVERDUE_S) if overdue else OVERDUE_S
+            if overdue:
+                logger.warning("sending overdue binds again", count=len(overdue))
+                await self._send(overdue)
+
+    async def _poll_for_gaps(self) -> None:
+        while True:
+            await asyncio.sleep(GAP_POLL_S)
+            await self.follower.catch_up()

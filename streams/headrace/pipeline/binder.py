@@ -1,0 +1,127 @@
+"""The binder role: apply the commands, and put every outcome in the log."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+import structlog
+from pydantic import ValidationError
+
+from headrace.backoff import Backoff
+from headrace.core.chain import log_id
+from headrace.kube.api import Api, ApiError
+from headrace.kube.binding import Outcome, bind, expiry, give_up
+from headrace.kube.provisioning import supply_volumes
+from headrace.log.interface import Entry, Log
+from headrace.pipeline.announcer import Announcer
+from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.progress import Progress
+from headrace.pipeline.publisher import Publisher
+from headrace.pipeline.tasks import until_first_ends
+from headrace_schemas.commands import BindPod, Command, CommandId, decode_command
+from headrace_schemas.events import BindFailed
+
+# Past either limit, commands wait in the topic.
+MAX_OPEN_BINDS = 4_096
+MAX_OPEN_COMMANDS = 200_000
+COMMIT_INTERVAL_S = 1.0
+LAST_COMMIT_TIMEOUT_S = 2
+
+logger = structlog.get_logger()
+
+
+class Binder:
+    def __init__(self, api: Api, log: Log) -> None:
+        self._api, self._log = api, log
+        self._lanes = Lanes()
+        self._outcomes = Publisher(log.history, epoch=None)
+        self._progress = Progress(0)
+        self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
+        self._binding: set[CommandId] = set()
+        self._committed = 0
+
+    async def run(self) -> None:
+        start = await self._log.binder_position()
+        # The position outlives a topic that was made anew, and old commands expire from it.
+        if not await self._log.commands.start() <= start <= await self._log.commands.end():
+            start = await self._log.commands.start()
+        self._progress, self._committed = Progress(start), start
+        logger.info("binder is active", position=start)
+        try:
+            await until_first_ends(
+                self._read(start), self._outcomes.run(), self._announcer.run(), self._keep_place()
+            )
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._commit(), LAST_COMMIT_TIMEOUT_S)
+
+    async def _read(self, start: int) -> None:
+        (first,) = [entry async for entry in self._log.history.read(0, 1)]
+        this_log = log_id(first.value)
+        async with (
+            asyncio.TaskGroup() as binds,
+            aclosing(self._log.commands.read(start)) as entries,
+        ):
+            async for entry in entries:
+                self._progress.begin(entry.offset)
+                command = _decoded(entry)
+                if command is None or command.id.log != this_log or command.id in self._binding:
+                    self._progress.finish(entry.offset)
+                elif isinstance(command, BindPod):
+                    self._binding.add(command.id)
+                    binds.create_task(self._carry_out(entry.offset, command))
+                else:
+                    self._announcer.add(entry.offset, command)
+                await self._until_there_is_room()
+
+    async def _until_there_is_room(self) -> None:
+        while (  # noqa: ASYNC110 (only in a flood)
+            len(self._binding) >= MAX_OPEN_BINDS or len(self._progress) >= MAX_OPEN_COMMANDS
+        ):
+            await asyncio.sleep(0.05)
+
+    async def _carry_out(self, offset: int, command: BindPod) -> None:
+        outcome = await self._outcome(command)
+        await self._outcomes.publish(outcome)
+        self._binding.remove(command.id)
+        if isinstance(outcome, BindFailed):
+            logger.warning("bind failed", pod=command.pod, node=command.node, cause=outcome.cause)
+            self._progress.finish(offset)
+        else:
+            self._announcer.add(offset, command)
+
+    async def _outcome(self, command: BindPod) -> Outcome:
+        # A time-out alone frees nothing: the bind may have landed, or may yet.
+        backoff = Backoff()
+        while True:
+            try:
+                return await self._attempt(command)
+            except ApiError as error:
+                logger.warning("bind has no outcome yet", pod=command.pod, cause=str(error))
+            await backoff.pause()
+
+    async def _attempt(self, command: BindPod) -> Outcome:
+        cause = None
+        if command.volumes:
+            # Provisioning takes minutes, so it holds no lane.
+            cause = await supply_volumes(self._api, command)
+        async with self._lanes.bind():
+            cause = cause or expiry(command)
+            return await (give_up(self._api, command, cause) if cause else bind(self._api, command))
+
+    async def _keep_place(self) -> None:
+        while True:
+            await asyncio.sleep(COMMIT_INTERVAL_S)
+            await self._commit()
+
+    async def _commit(self) -> None:
+        if (position := self._progress.position) != self._committed:
+            await self._log.commit_binder_position(position)
+            self._committed = position
+
+
+def _decoded(entry: Entry) -> Command | None:
+    try:
+        return decode_command(entry.value)
+    except ValidationError:
+        logger.warning("passed over an unreadable command", offset=entry.offset)
+        return None

@@ -1,0 +1,48 @@
+"""A state that keeps up with the log, whatever Faust skips or repeats."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from headrace.core.chain import Rejection
+from headrace.core.fold.records import Folded, fold
+from headrace.core.state import ClusterState
+from headrace.log.interface import Entry, Stream
+
+logger = structlog.get_logger()
+
+
+class Follower:
+    def __init__(self, history: Stream, on_folded: Callable[[Folded], None] | None = None) -> None:
+        self.state = ClusterState()
+        self._history, self._on_folded = history, on_folded
+        self._filling = asyncio.Lock()
+
+    @property
+    def applied(self) -> int:
+        return self.state.chain.offset
+
+    async def advance(self, entry: Entry) -> None:
+        """Fold every record up to this one, once and in order."""
+        await self.reach(entry.offset - 1)
+        self._apply(entry)
+
+    async def catch_up(self) -> None:
+        await self.reach(await self._history.end() - 1)
+
+    async def reach(self, offset: int) -> None:
+        if self.applied < offset:
+            async with self._filling:
+                async for missed in self._history.read(self.applied + 1, offset + 1):
+                    self._apply(missed)
+
+    def _apply(self, entry: Entry) -> None:
+        # Several tasks deliver records, so only offsets can be trusted.
+        if entry.offset <= self.applied:
+            return
+        folded = fold(self.state, entry.offset, entry.value)
+        if folded.rejection is Rejection.UNREADABLE:
+            logger.warning("passed over an unreadable record", offset=entry.offset)
+        if self._on_folded:
+            self._on_folded(folded)

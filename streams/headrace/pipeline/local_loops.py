@@ -1,0 +1,29 @@
+"""On an SQLite file, plain loops stand where Faust would."""
+
+from contextlib import aclosing
+
+from headrace.log.interface import TABLES
+from headrace.log.sqlite import SqliteLog
+from headrace.pipeline.allocator import Allocator
+from headrace.pipeline.processor import Processor
+from headrace.pipeline.tasks import until_first_ends
+
+
+async def run_allocator(log: SqliteLog) -> None:
+    allocator = Allocator(log)
+
+    async def deliver() -> None:
+        async with aclosing(log.history.read(await log.history.end())) as entries:
+            async for entry in entries:
+                await allocator.follower.advance(entry)
+
+    await until_first_ends(deliver(), allocator.own())
+
+
+async def run_processor(log: SqliteLog) -> None:
+    processor = Processor(log.history)
+    stored = {table: await log.rows(table) for table in TABLES}
+    async with aclosing(log.history.read(max(0, await log.history.end() - 1))) as entries:
+        async for entry in entries:
+            if await processor.take(entry) and (changes := list(processor.changes(stored.pop))):
+                await log.write_rows(changes)

@@ -1,0 +1,88 @@
+"""Starting the roles in one process, and stopping them."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine, Set
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from headrace.errors import HeadraceError
+from headrace.log.address import Address, KafkaAddress, open_log
+from headrace.log.interface import Log
+from headrace.log.sqlite import SqliteLog
+from headrace.pipeline import local_loops
+from headrace.pipeline.roles import Role
+from headrace.pipeline.tasks import until_first_ends
+from headrace_schemas.events import Policy
+
+Loop = Coroutine[Any, Any, None]
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class RunSettings:
+    log: Address
+    roles: Set[Role]
+    policy: Policy
+    kubeconfig: str | None = None
+    context: str | None = None
+
+
+async def run_until_signalled(settings: RunSettings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    try:
+        await until_first_ends(run_roles(settings), stop.wait())
+    except ExceptionGroup as group:
+        # The binder's task group wraps what the command line would show as one line.
+        raise group.exceptions[0] from None
+    logger.info("stopped")
+
+
+async def run_roles(settings: RunSettings) -> None:
+    roles, address = settings.roles, settings.log
+    if not isinstance(address, KafkaAddress) and roles != set(Role):
+        raise HeadraceError(
+            "an SQLite log has one writer, so its roles cannot run apart",
+            "Leave out --role, or use a kafka:// log.",
+        )
+    async with AsyncExitStack() as stack:
+        loops: list[Loop] = []
+        if roles & {Role.INFORMER, Role.BINDER}:
+            # Each client library takes a second to import, so a role loads only its own.
+            from headrace.kube import permissions
+            from headrace.kube.api import connect
+            from headrace.pipeline.binder import Binder
+            from headrace.pipeline.informer import Informer
+
+            # The cluster comes first, so that a wrong kubeconfig leaves no empty log behind.
+            api = await stack.enter_async_context(connect(settings.kubeconfig, settings.context))
+            needed = permissions.INFORMER_PERMISSIONS if Role.INFORMER in roles else ()
+            needed += permissions.BINDER_PERMISSIONS if Role.BINDER in roles else ()
+            await permissions.require(api, needed)
+        log = await stack.enter_async_context(open_log(address, write=True))
+        if Role.INFORMER in roles:
+            informer = Informer(api, log.history, settings.policy)
+            # Before the allocator starts, or it could decide on what the last run saw.
+            await informer.claim()
+            loops.append(informer.run())
+        if Role.BINDER in roles:
+            loops.append(Binder(api, log).run())
+        await until_first_ends(*loops, *_folding_loops(address, log, roles))
+
+
+def _folding_loops(address: Address, log: Log, roles: Set[Role]) -> list[Loop]:
+    if isinstance(log, SqliteLog):
+        return [local_loops.run_allocator(log), local_loops.run_processor(log)]
+    if not roles & {Role.ALLOCATOR, Role.PROCESSOR}:
+        return []
+    from headrace.pipeline import faust_apps
+
+    assert isinstance(address, KafkaAddress)
+    apps = {Role.ALLOCATOR: faust_apps.run_allocator, Role.PROCESSOR: faust_apps.run_processor}
+    return [run(address, log) for role, run in apps.items() if role in roles]
