@@ -1,0 +1,67 @@
+"""A cluster's state, for people."""
+
+from collections.abc import Iterable, Mapping
+
+from rich.text import Text
+
+from headrace.cli.terminal import print_table, styled
+from headrace.core.rows import node_rows, queue_rows
+from headrace.core.state import ClusterState
+from headrace.core.verdicts import gpus
+from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.rows import CardRow, NodeRow, QueueRow, Share
+
+MAX_CARDS_DRAWN = 16
+MAX_PODS_NAMED = 4
+_GIB = 2**30
+
+
+def print_cluster(state: ClusterState) -> None:
+    headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
+    print_table("Nodes", headings, map(_node_cells, node_rows(state).values()))
+    print_queues(queue_rows(state))
+    waiting = (
+        (key, pod.report.command.message if pod.report else "Not considered yet")
+        for key, pod in sorted(state.pods.items())
+        if pod.stage == "pending"
+    )
+    print_table("Pending", ("Pod", "Why"), waiting)
+
+
+def print_queues(queues: Mapping[str, QueueRow]) -> None:
+    rows = (
+        (name, _share(queue.allocated), _share(queue.fair_share), _share(queue.request))
+        for name, queue in queues.items()
+    )
+    print_table("Queues (GPUs / CPUs / GiB)", ("Queue", "Allocated", "Fair share", "Request"), rows)
+
+
+def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
+    def usage(resource: str, unit: int) -> str:
+        used, total = node.used.get(resource, 0), node.allocatable.get(resource, 0)
+        return f"{_rounded(used / unit)}/{_rounded(total / unit)}"
+
+    troubles = {"unreadable": node.problem, "not ready": not node.ready, "cordoned": node.cordoned}
+    remark = "".join(f" ({trouble})" for trouble, applies in troubles.items() if applies)
+    more = len(node.pods) - MAX_PODS_NAMED
+    return (
+        Text.assemble(styled(node.name, ""), styled(remark, "red")),
+        _cards(node.cards[:MAX_CARDS_DRAWN]),
+        f"{gpus(sum(card.used_milli for card in node.cards))}/{len(node.cards)}",
+        usage("cpu", 1000),
+        usage("memory", _GIB),
+        ", ".join(node.pods[:MAX_PODS_NAMED]) + (f" and {more} more" if more > 0 else ""),
+    )
+
+
+def _cards(cards: Iterable[CardRow]) -> Text:
+    marks = {0: ("·", "dim"), WHOLE_CARD_MILLI: ("■", "green")}
+    return Text.assemble(*(marks.get(card.used_milli, ("◧", "yellow")) for card in cards))
+
+
+def _share(share: Share) -> str:
+    return " / ".join(map(_rounded, (share.gpu, share.cpu / 1000, share.memory / _GIB)))
+
+
+def _rounded(number: float) -> str:
+    return f"{number:.2f}".rstrip("0").rstrip(".")

@@ -1,0 +1,46 @@
+"""`headrace demo`"""
+
+import asyncio
+import shlex
+from itertools import count
+from pathlib import Path
+
+from headrace.cli import logs
+from headrace.cli.cluster_view import print_cluster
+from headrace.cli.options import (
+    ConfigOption,
+    NewLogOption,
+    Placement,
+    PlacementOption,
+    policy_from,
+)
+from headrace.cli.terminal import print_table, say
+from headrace.clock import now_ms, timestamp
+from headrace.simulation.cluster import Simulation
+from headrace.simulation.demo import SCENE_MS, SCENES, play_demo
+
+
+def demo(
+    log: NewLogOption = None,
+    policy: PlacementOption = Placement.BINPACK,
+    config: ConfigOption = None,
+) -> None:
+    """Schedule a built-in simulated cluster, and leave its log to explore."""
+    start_ms = (now_ms() // SCENE_MS - SCENES) * SCENE_MS
+    simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
+    scenes = [
+        (timestamp(scene.time_ms)[11:16], scene.story, str(len(scene.binds)), str(scene.pending))
+        for scene in play_demo(simulation)
+    ]
+    log = log or _unused_path()
+    asyncio.run(logs.record(log, simulation.log))
+    print_table("What happened", ("UTC", "Event", "Bound", "Pending"), scenes)
+    print_cluster(simulation.state)
+    say(f"The log holds {len(simulation.log)} records. Explore it:", "bold")
+    for command in ("events", "state --at 8", "replay"):
+        say(f"  headrace {command} --log {shlex.quote(log)}")
+
+
+def _unused_path() -> str:
+    names = (f"headrace-demo{f'-{n}' if n > 1 else ''}.db" for n in count(1))
+    return next(name for name in names if not Path(name).exists())

@@ -1,0 +1,30 @@
+"""Opening a log for a command."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from headrace.core.state import DEFAULT_POOL
+from headrace.errors import HeadraceError
+from headrace.log.address import open_log, parse_address
+from headrace.log.interface import Message, Stream
+
+RECORDS_PER_APPEND = 1_000
+
+
+@asynccontextmanager
+async def reading(address: str, pool: str | None) -> AsyncIterator[Stream]:
+    async with open_log(parse_address(address)) as log:
+        if pool not in (None, DEFAULT_POOL):
+            raise HeadraceError(f"the log has no pool {pool}", f"Its one pool is {DEFAULT_POOL}.")
+        yield log.history
+
+
+async def record(address: str, messages: Sequence[Message]) -> None:
+    """Write a simulated history, but never on top of another."""
+    async with open_log(parse_address(address), write=True) as log:
+        if await log.history.end():
+            raise HeadraceError(
+                f"{address} already holds a history", "Give --log a new file or topic prefix."
+            )
+        for start in range(0, len(messages), RECORDS_PER_APPEND):
+            await log.history.append(messages[start : start + RECORDS_PER_APPEND])

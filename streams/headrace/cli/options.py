@@ -1,0 +1,66 @@
+"""The options that commands share. Each is also a HEADRACE_* variable and a key of --config."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.config import apply_config
+from headrace.errors import HeadraceError
+from headrace.kube.objects.validation import quote
+from headrace_schemas.events import Policy
+
+
+def option(name: str, about: str, **details: Any) -> Any:
+    variable = "HEADRACE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", help=about, envvar=variable, show_envvar=False, **details)
+
+
+class Placement(StrEnum):
+    BINPACK = "binpack"
+    SPREAD = "spread"
+
+
+_LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."
+
+LogOption = Annotated[str, option("log", _LOG_HELP, metavar="LOG")]
+NewLogOption = Annotated[str | None, option("log", f"Where to record. {_LOG_HELP}", metavar="LOG")]
+PoolOption = Annotated[str | None, option("pool", "The node pool, if the log has several.")]
+JsonOption = Annotated[bool, option("json", "Print one JSON document instead of tables.")]
+PlacementOption = Annotated[Placement, option("policy", "How to choose among the nodes that fit.")]
+SchedulerNamesOption = Annotated[
+    list[str] | None,
+    option("scheduler-name", "Serve pods with this schedulerName. Repeatable. Default: headrace."),
+]
+ConfigOption = Annotated[
+    str | None,
+    option(
+        "config", "A YAML file of these options.", metavar="FILE", is_eager=True,
+        callback=apply_config,
+    ),
+]  # fmt: skip
+
+
+def words(values: list[str] | None) -> list[str]:
+    """A repeatable option's values, which may also be joined by commas."""
+    return [word for value in values or () for word in value.replace(",", " ").split()]
+
+
+def policy_from(placement: Placement, scheduler_names: list[str] | None = None) -> Policy:
+    names = tuple(sorted(set(words(scheduler_names)))) or Policy().scheduler_names
+    return Policy.model_validate({"placement": placement.value, "scheduler_names": names})
+
+
+def parse_time(text: str, flag: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        moment = None
+    # Without a zone it could be the cluster's time or the user's.
+    if moment is None or moment.tzinfo is None:
+        raise HeadraceError(
+            f"{flag} {quote(text)} is not a time with a zone",
+            "Write it as 2026-01-15T10:00:00Z or 2026-01-15T11:00:00+01:00.",
+        )
+    return moment

@@ -1,0 +1,68 @@
+"""`headrace plan`"""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from headrace.cli.cluster_view import print_queues
+from headrace.cli.options import (
+    ConfigOption,
+    JsonOption,
+    Placement,
+    PlacementOption,
+    SchedulerNamesOption,
+    option,
+    parse_time,
+    policy_from,
+)
+from headrace.cli.terminal import Cell, complain, print_json, print_table, say, styled
+from headrace.clock import now_ms, to_ms
+from headrace.errors import BAD_INPUT
+from headrace.manifests.cluster import read_cluster
+from headrace.simulation.plan import Outcome, Plan, PodPlan, make_plan
+
+_COLOURS: dict[Outcome, str] = {"bind": "green", "pending": "yellow", "ignored": "dim"}
+
+
+def plan(
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="YAML or JSON files, folders, or - for stdin."),
+    ],
+    now: Annotated[str | None, option("now", "Plan as of this time.", metavar="TIME")] = None,
+    policy: PlacementOption = Placement.BINPACK,
+    scheduler_name: SchedulerNamesOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Show what one cycle would do with these manifests or kubectl dumps."""
+    time_ms = to_ms(parse_time(now, "--now")) if now else now_ms()
+    manifests = read_cluster(files, time_ms)
+    made = make_plan(manifests.objects, policy_from(policy, scheduler_name), time_ms)
+    if json:
+        pods = {
+            key: {name: value for name, value in pod.model_dump().items() if value is not None}
+            for key, pod in made.pods.items()
+        }
+        print_json(made.model_dump(exclude={"pods"}) | {"pods": pods})
+    else:
+        _show(made)
+    for line in (*manifests.notes, *manifests.problems):
+        complain(line)
+    if manifests.problems:
+        raise typer.Exit(BAD_INPUT)
+
+
+def _show(made: Plan) -> None:
+    rows = (_cells(key, pod) for key, pod in made.pods.items())
+    print_table("Pods", ("Pod", "Outcome", "Node", "Cards", "Why"), rows)
+    print_queues(made.queues)
+    counts = Counter(pod.outcome for pod in made.pods.values())
+    say(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "No pods")
+
+
+def _cells(key: str, pod: PodPlan) -> tuple[Cell, ...]:
+    cards = ",".join(str(device.index) for device in pod.devices or ())
+    outcome = styled(pod.outcome, _COLOURS.get(pod.outcome, ""))
+    return key, outcome, pod.node or "", cards, pod.message or ""

@@ -1,0 +1,68 @@
+"""`headrace run`"""
+
+import logging
+import sys
+from typing import Annotated
+
+from headrace.cli.options import (
+    ConfigOption,
+    LogOption,
+    Placement,
+    PlacementOption,
+    SchedulerNamesOption,
+    option,
+    policy_from,
+    words,
+)
+from headrace.errors import HeadraceError
+from headrace.log.address import parse_address
+from headrace.pipeline.roles import Role
+
+_ROLES = "|".join(Role)
+
+
+def run(
+    log: LogOption,
+    kubeconfig: Annotated[
+        str | None, option("kubeconfig", "Default: where kubectl looks.", metavar="FILE")
+    ] = None,
+    context: Annotated[str | None, option("context", "The kubeconfig context to use.")] = None,
+    role: Annotated[
+        list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", metavar="ROLE")
+    ] = None,
+    policy: PlacementOption = Placement.BINPACK,
+    scheduler_name: SchedulerNamesOption = None,
+    verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Schedule a live cluster, until SIGTERM or Ctrl-C."""
+    import structlog
+    import uvloop
+
+    from headrace.pipeline.runner import RunSettings, run_until_signalled
+
+    settings = RunSettings(
+        log=parse_address(log),
+        roles=_roles(words(role)),
+        policy=policy_from(policy, scheduler_name),
+        kubeconfig=kubeconfig,
+        context=context,
+    )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            # Values are quoted, since they hold the cluster's text.
+            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True),
+        ],
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    if verbose:
+        logging.basicConfig(level=logging.INFO, force=True)
+    uvloop.run(run_until_signalled(settings))
+
+
+def _roles(names: list[str]) -> set[Role]:
+    if unknown := set(names) - set(Role):
+        raise HeadraceError(f"there is no role {min(unknown)!r}", f"Give --role {_ROLES}.")
+    return {Role(name) for name in names} or set(Role)

@@ -1,0 +1,55 @@
+"""The state at a point in the log."""
+
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from headrace.clock import timestamp, to_ms
+from headrace.core.fold.records import fold
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.log.interface import Entry, Stream
+from headrace_schemas.base import Model
+
+
+class _Stamp(Model):
+    epoch: int | None = None
+    time_ms: int = 0
+
+
+async def state_at(
+    history: Stream, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+) -> ClusterState:
+    """After the record at this offset, or the last one up to this time, or the last of all."""
+    end = await history.end()
+    if isinstance(moment, int):
+        if moment >= end:
+            raise HeadraceError(
+                f"the log has {end} records, so there is no offset {moment}",
+                "Give a lower offset, or a time such as 2026-01-15T10:00:00Z.",
+            )
+        end = moment + 1
+    state = ClusterState()
+    async with aclosing(history.read(0, end)) as entries:
+        async for entry in entries:
+            if isinstance(moment, datetime) and (time_ms := _time(state, entry)) > to_ms(moment):
+                if not state.now_ms and not state.watches:
+                    raise HeadraceError(
+                        f"the log starts at {timestamp(time_ms)}", "Give a later time."
+                    )
+                break
+            fold(state, entry.offset, entry.value)
+            on_progress(entry.offset + 1, end)
+    return state
+
+
+def _time(state: ClusterState, entry: Entry) -> int:
+    """The log's time once this record is folded."""
+    if entry.type == "EventBatch":
+        with suppress(ValidationError):
+            stamp = _Stamp.model_validate_json(entry.value)
+            if stamp.epoch == state.chain.informer.epoch:
+                return stamp.time_ms
+    return state.now_ms
