@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from headrace_schemas.base import Model
-from headrace_schemas.decisions import Reason, VolumeBinding
+from headrace_schemas.decisions import Action, Reason, VolumeBinding
 
 
 class CommandId(Model):
@@ -34,15 +34,25 @@ class BindPod(PodCommand):
     """Later than this the cluster may have moved on, so the command fails instead of starting."""
 
 
+class EvictPod(PodCommand):
+    type: Literal["EvictPod"] = "EvictPod"
+    action: Action
+    message: str
+    """For whom, and by which rule."""
+    expires_ms: int
+
+
 class ReportPending(PodCommand):
     """Tell the pod's owner why it waits. It reserves nothing, so it has no outcome record."""
 
     type: Literal["ReportPending"] = "ReportPending"
     reason: Reason
     message: str
+    marks_unschedulable: bool = True
+    """False leaves the pod's condition alone, as its group asks."""
 
 
-Command = BindPod | ReportPending
+Command = BindPod | EvictPod | ReportPending
 
 _COMMAND: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 

@@ -6,15 +6,34 @@ from pydantic import Field
 
 from headrace_schemas.base import Model
 
-Reason = Literal["NoNodeFits", "Gated", "VolumeNotReady", "BindFailed", "Unsupported", "Malformed"]
+Reason = Literal[
+    "PodSchedulingErrors",
+    "OverLimit",
+    "NonPreemptibleOverQuota",
+    "QueueDoesNotExist",
+    "InvalidQueue",
+    "InvalidGroup",
+    "NotReady",
+    "WaitingForRoom",
+    "HeldForAnother",
+    "Gated",
+    "VolumeNotReady",
+    "BindFailed",
+    "Unsupported",
+    "Malformed",
+]
+
+Action = Literal["allocate", "consolidate", "reclaim", "preempt", "evict_stale", "release"]
 
 Constraint = Literal[
     "Unreadable",
+    "NodePool",
     "Cordoned",
     "NotReady",
     "Taint",
     "NodeSelector",
     "NodeAffinity",
+    "Topology",
     "Gpus",
     "Resource",
     "HostPort",
@@ -36,19 +55,55 @@ class VolumeBinding(Model):
     """Null has one provisioned for the node."""
 
 
-class Bind(Model):
-    action: Literal["bind"] = "bind"
-    pod: str
-    uid: str
+class Seat(Model):
     node: str
     cards: tuple[Annotated[int, Field(ge=0)], ...] = ()
+
+
+class Bind(Seat):
+    step: Literal["bind"] = "bind"
+    pod: str
+    uid: str
     volumes: tuple[VolumeBinding, ...] | None = None
+    backfill_for: str | None = None
+    """It borrows room that is kept for this starving job, which may evict it at any time."""
+
+
+class Hold(Seat):
+    """Keep room for a pod until those that are leaving have left."""
+
+    step: Literal["hold"] = "hold"
+    pod: str
+    uid: str
+    backfill_for: str | None = None
+
+
+class Release(Model):
+    """Give up the room that is held for a pod, or for the replacement of one that was moved."""
+
+    step: Literal["release"] = "release"
+    pod: str
+    uid: str
+
+
+class Evict(Model):
+    step: Literal["evict"] = "evict"
+    pod: str
+    uid: str
+    move_to: Seat | None = None
+    """Room to hold for its replacement."""
+
+
+Step = Annotated[Bind | Hold | Release | Evict, Field(discriminator="step")]
 
 
 class Group(Model):
     """Steps that the fold accepts together or not at all."""
 
-    steps: tuple[Bind, ...]
+    action: Action = "allocate"
+    job: str = ""
+    """The job that it is for. Once a group is refused, so are the job's later ones."""
+    steps: tuple[Step, ...]
 
 
 class Cause(Model):
@@ -68,7 +123,11 @@ class Verdict(Model):
 
     reason: Reason
     detail: str = ""
+    """The part that changes only with the cause."""
+    figures: str | None = None
     causes: tuple[Cause, ...] = ()
+    note: str | None = None
+    """What stands in the way of evicting for it."""
 
 
 class Deferral(Model):

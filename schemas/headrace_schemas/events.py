@@ -16,6 +16,20 @@ class Policy(Model):
 
     scheduler_names: tuple[str, ...] = ("headrace",)
     placement: Placement = "binpack"
+    evictions: bool = True
+    stale_gang_grace_ms: int | None = 60_000
+    """Null never evicts a gang for being below its minimum."""
+    starvation_ms: int | None = 60_000
+    """How long a large job waits before freed room is kept for it. Null is for ever."""
+    max_moved_jobs: Annotated[int, Field(ge=0)] = 16
+    """For one consolidation. 0 turns consolidation off."""
+    saturation_multiplier_milli: Annotated[int, Field(ge=1000)] = 1000
+    reclaim_min_runtime_from: Literal["lca", "queue"] = "lca"
+    usage_window_ms: Annotated[int, Field(ge=60_000)] | None = None
+    """Null leaves past use out of fair shares."""
+    usage_half_life_ms: Annotated[int, Field(gt=0)] | None = None
+    usage_weight_milli: Annotated[int, Field(ge=0)] = 1000
+    """KAI-Scheduler's `kValue`."""
 
 
 class PolicyChanged(Model):
@@ -94,6 +108,23 @@ class BindFailed(Model):
     cause: str
 
 
+class EvictionSucceeded(Model):
+    """The pod is terminating, or already gone."""
+
+    type: Literal["EvictionSucceeded"] = "EvictionSucceeded"
+    command: CommandId
+    pod: str
+
+
+class EvictionFailed(Model):
+    """The command did not evict the pod and never can."""
+
+    type: Literal["EvictionFailed"] = "EvictionFailed"
+    command: CommandId
+    pod: str
+    cause: str
+
+
 Event = Annotated[
     PolicyChanged
     | ObjectUpserted
@@ -105,6 +136,8 @@ Event = Annotated[
     | WatchResumed
     | Ticked
     | BindSucceeded
-    | BindFailed,
+    | BindFailed
+    | EvictionSucceeded
+    | EvictionFailed,
     Field(discriminator="type"),
 ]

@@ -9,34 +9,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from headrace_schemas.base import Amount, Model
+from headrace_schemas.groups import DisruptionBudget, Membership, PodGroup, Workload
+from headrace_schemas.identity import Listed, Namespaced
+from headrace_schemas.queues import PriorityClass, Queue, Topology
 from headrace_schemas.rules import HostPort, NodeRules, NodeSelector, PodRules, Selector, Taint
 
 WHOLE_CARD_MILLI = 1000
 MAX_CARDS_PER_NODE = 1024
 
-Kind = Literal["Node", "Pod", "Namespace", "VolumeClaim", "Volume", "StorageClass"]
+# The name of a collection: `Listed.collection`.
+Kind = str
 Phase = Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"]
-
-
-class ClusterScoped(Model):
-    name: str
-    uid: str
-
-    @property
-    def key(self) -> str:
-        """What identifies the object among those of its kind that exist now."""
-        return self.name
-
-
-class Namespaced(Model):
-    namespace: str
-    name: str
-    uid: str
-
-    @property
-    def key(self) -> str:
-        """What identifies the object among those of its kind that exist now."""
-        return f"{self.namespace}/{self.name}"
 
 
 class Card(Model):
@@ -47,7 +30,7 @@ class Card(Model):
     memory_mib: Amount | None = None
 
 
-class Node(ClusterScoped):
+class Node(Listed):
     kind: Literal["Node"] = "Node"
     labels: dict[str, str] = Field(default_factory=dict)
     allocatable: dict[str, Amount] = Field(default_factory=dict)
@@ -55,6 +38,8 @@ class Node(ClusterScoped):
     taints: tuple[Taint, ...] = ()
     cordoned: bool = False
     ready: bool = True
+    pool: str | None = None
+    """Null is the default pool."""
     problem: str | None = None
     """Why the node could not be read in full. It then takes no pods."""
 
@@ -104,10 +89,12 @@ class Pod(Namespaced):
     phase: Phase = "Pending"
     terminating: bool = False
     node: str | None = None
+    started_ms: int | None = None
     needs: Needs = Needs()
+    membership: Membership | None = None
 
 
-class Namespace(ClusterScoped):
+class Namespace(Listed):
     kind: Literal["Namespace"] = "Namespace"
     labels: dict[str, str] = Field(default_factory=dict)
 
@@ -133,7 +120,7 @@ class VolumeClaim(Namespaced):
     """Why the claim could not be read in full. Its pods then stay pending."""
 
 
-class Volume(ClusterScoped):
+class Volume(Listed):
     """A PersistentVolume."""
 
     kind: Literal["Volume"] = "Volume"
@@ -154,7 +141,7 @@ class Volume(ClusterScoped):
     claim_uid: str | None = None
 
 
-class StorageClass(ClusterScoped):
+class StorageClass(Listed):
     kind: Literal["StorageClass"] = "StorageClass"
     waits_for_consumer: bool = False
     provisions: bool = True
@@ -162,4 +149,17 @@ class StorageClass(ClusterScoped):
     """Where it can provision. Null allows every node."""
 
 
-AnyObject = Node | Pod | Namespace | VolumeClaim | Volume | StorageClass
+AnyObject = (
+    Node
+    | Pod
+    | Namespace
+    | VolumeClaim
+    | Volume
+    | StorageClass
+    | Queue
+    | PriorityClass
+    | Topology
+    | PodGroup
+    | Workload
+    | DisruptionBudget
+)

@@ -6,7 +6,7 @@ from headrace_schemas.base import Model
 from headrace_schemas.decisions import Reason
 from headrace_schemas.rules import Taint
 
-Stage = Literal["pending", "reserved", "bound", "terminating", "finished", "foreign"]
+Stage = Literal["pending", "waiting", "reserved", "bound", "terminating", "finished", "foreign"]
 
 
 class CardRow(Model):
@@ -32,6 +32,8 @@ class NodeRow(Model):
     cards: tuple[CardRow, ...]
     pods: tuple[str, ...]
     """The `namespace/name` of each pod that holds room here, whoever placed it."""
+    held_for: tuple[str, ...] = ()
+    """The pods for which room is held here. `used` leaves them out."""
 
 
 class PodRow(Model):
@@ -47,6 +49,20 @@ class PodRow(Model):
     message: str | None = None
 
 
+class Share(Model):
+    """GPUs, millicores and bytes. Where a figure may be unlimited, that is -1."""
+
+    gpu: float
+    cpu: int
+    memory: int
+
+
+class Ratios(Model):
+    gpu: float
+    cpu: float
+    memory: float
+
+
 class JobRow(Model):
     """Pods that are scheduled as one. A pod outside any group is a job by itself."""
 
@@ -54,23 +70,40 @@ class JobRow(Model):
     offset: int
     namespace: str
     name: str
+    group: str | None = None
+    """The collection of the PodGroup that defines it, if one does."""
     queue: str
     priority: int
+    preemptible: bool
+    min_member: int
+    started_ms: int | None = None
+    stale_since_ms: int | None = None
+    allocated: Share
+    request: Share
     pods: tuple[PodRow, ...]
-
-
-class Share(Model):
-    """GPUs, millicores and bytes."""
-
-    gpu: float
-    cpu: int
-    memory: int
 
 
 class QueueRow(Model):
     version: Literal[1] = 1
     offset: int
     name: str
+    display_name: str | None = None
+    parent: str | None = None
+    children: tuple[str, ...] = ()
+    priority: int
+    implicit: bool = False
+    """It stands in for Queue objects in a cluster that has none."""
+    problem: str | None = None
+    """Why it is outside the tree. Its jobs stay pending, and its shares are zero."""
+    deserved: Share
+    limit: Share
+    over_quota_weight: Ratios
     fair_share: Share
     allocated: Share
+    non_preemptible: Share
     request: Share
+    requestable: Share
+    allocatable: Share
+    usage: Ratios
+    """Past use, as a part of the cluster's capacity over the same time."""
+    dominant_share: float
