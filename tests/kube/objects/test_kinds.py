@@ -1,24 +1,75 @@
 import copy
-from typing import get_args
 
 import pytest
 
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.objects.node_rules import PREFERRED, REQUIRED
 from headrace.kube.objects.validation import MAX_OBJECT_BYTES
-from headrace_schemas.objects import Kind
-from tests.kube.objects.raw import container, expression, read
+from tests.kube.objects.raw import READERS, container, expression, read
 
 SELECTOR = {"matchLabels": {"a": "b"}, "matchExpressions": [expression("c", "In", "d")]}
 TERMS = {"nodeSelectorTerms": [SELECTOR]}
 POD_TERM = {"topologyKey": "zone", "labelSelector": SELECTOR, "matchLabelKeys": ["app"]}
-# Each reader takes its own fields from this and passes over the rest.
-EVERY_KIND_AT_ONCE = {
-    "metadata": {
-        "labels": {"app": "web"},
-        "annotations": {"gpu-memory": "1"},
-        "creationTimestamp": "2025-01-01T00:00:00Z",
+MOMENT = "2025-01-01T00:00:00Z"
+PLACEMENT = {"kai.scheduler/topology": "t", "kai.scheduler/topology-required-placement": "rack"}
+METADATA = {
+    "labels": {
+        "app": "web",
+        "kai.scheduler/queue": "q",
+        "kai.scheduler/preemptibility": "preemptible",
+        "kai.scheduler/task-priority": "1",
     },
+    "annotations": PLACEMENT
+    | {
+        "gpu-memory": "1",
+        "pod-group-name": "g",
+        "kai.scheduler/last-start-timestamp": MOMENT,
+        "autoscaling.knative.dev/min-scale": "2",
+    },
+    "creationTimestamp": MOMENT,
+    "ownerReferences": [
+        {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "v", "controller": True}
+    ],
+}
+ROLES = {"Worker": {"replicas": 2}}
+SPECS = {
+    "Queue": {
+        "priority": 1,
+        "parentQueue": "p",
+        "reclaimMinRuntime": "1m",
+        "resources": {"gpu": {"quota": 1, "limit": 2.5, "overQuotaWeight": 1}},
+    },
+    "Topology": {"levels": [{"nodeLabel": "rack"}]},
+    "DisruptionBudget": {"selector": SELECTOR, "minAvailable": 1},
+    "PodGroup": {
+        "minMember": 2,
+        "schedulingBackoff": 1,
+        "subGroups": [{"name": "a", "minMember": 1, "topologyConstraint": {"topology": "t"}}],
+        "minTaskMember": {"a": 2},
+        "networkTopology": {"mode": "soft"},
+    },
+    "PyTorchJob": {"pytorchReplicaSpecs": ROLES, "elasticPolicy": {"minReplicas": 1}},
+    "TFJob": {"tfReplicaSpecs": ROLES, "runPolicy": {"schedulingPolicy": {"minAvailable": 1}}},
+    "XGBoostJob": {"xgbReplicaSpecs": ROLES},
+    "JAXJob": {"jaxReplicaSpecs": ROLES},
+    "MPIJob": {"mpiReplicaSpecs": ROLES, "launcherCreationPolicy": "WaitForWorkersReady"},
+    "RayCluster": {
+        "workerGroupSpecs": [
+            {
+                "groupName": "g",
+                "replicas": 1,
+                "suspend": False,
+                "template": {"metadata": {"annotations": PLACEMENT}},
+            }
+        ]
+    },
+    "JobSet": {"replicatedJobs": [{"name": "a", "template": {"spec": {"parallelism": 2}}}]},
+    "LeaderWorkerSet": {"leaderWorkerTemplate": {"size": 2}, "startupPolicy": "LeaderReady"},
+}
+PLACEMENT_KINDS = ["Node", "Pod", "Namespace", "VolumeClaim", "Volume", "StorageClass"]
+# Each reader takes its own fields from this and passes over the rest.
+PLACEMENT_KINDS_AT_ONCE = {
+    "metadata": METADATA,
     "spec": {
         "priority": 1,
         "containers": [container({"cpu": "1", "nvidia.com/gpu": 1}, ports=[{"hostPort": 80}])],
@@ -39,6 +90,12 @@ EVERY_KIND_AT_ONCE = {
 JUNK = [None, True, -1, 10**5000, float("nan"), "", "a\nb", "\ud800", [], [None], [[]], {}, {1: {}}]
 
 
+def sharing_sample(kind):
+    status = {"disruptionsAllowed": 1, "schedulingConditions": [{"transitionID": "1"}]}
+    spec = SPECS.get(kind.partition(".")[0], {})
+    return {"metadata": METADATA, "spec": spec, "status": status, "value": 1}
+
+
 def damaged(value):
     """Yield copies of `value` with one part replaced by junk, for every part and all junk."""
     yield from JUNK
@@ -49,34 +106,53 @@ def damaged(value):
         yield from ([each] for each in damaged(value[0]))
 
 
-def test_there_is_one_source_for_each_kind():
-    assert sorted(source.kind for source in SOURCES) == sorted(get_args(Kind))
+def test_each_source_has_a_collection_of_its_own():
+    assert len(READERS) == len(SOURCES)
+    for source in SOURCES:
+        slim = read(source.kind).object
+        assert slim.collection == source.kind
+        assert slim.key == ("team/x" if source.namespaced else "x")
 
 
-@pytest.mark.parametrize("kind", get_args(Kind))
+def test_only_kinds_from_crds_are_optional():
+    built_in = {"", "apps", "batch", "policy", "scheduling.k8s.io", "storage.k8s.io"}
+
+    assert {source.group for source in SOURCES if not source.optional} == built_in
+    assert not built_in & {source.group for source in SOURCES if source.optional}
+
+
+@pytest.mark.parametrize("kind", READERS)
 def test_no_damage_makes_a_reader_raise(kind):
-    before = copy.deepcopy(EVERY_KIND_AT_ONCE)
-    assert read(kind, **EVERY_KIND_AT_ONCE).problem is None
+    sample = PLACEMENT_KINDS_AT_ONCE if kind in PLACEMENT_KINDS else sharing_sample(kind)
+    before = copy.deepcopy(sample)
+    assert read(kind, **sample).problem is None
 
-    for field, value in EVERY_KIND_AT_ONCE.items():
+    for field, value in sample.items():
         for junk in damaged(value):
             if field == "metadata" and not isinstance(junk, dict):
                 continue
-            slim, problem = read(kind, **EVERY_KIND_AT_ONCE | {field: junk})
+            slim, problem = read(kind, **sample | {field: junk})
 
             assert type(slim).model_validate_json(slim.encode()) == slim
             assert "\n" not in (problem or "")
-    assert before == EVERY_KIND_AT_ONCE
+    assert before == sample
 
 
-@pytest.mark.parametrize("kind", get_args(Kind))
+@pytest.mark.parametrize(
+    "kind", [*PLACEMENT_KINDS, "DisruptionBudget", "Topology", "JobSet.jobset.x-k8s.io"]
+)
 def test_oversized_objects_are_cut_down(kind):
     many = [f"{number:060}" for number in range(5000)]
 
     slim, problem = read(
         kind,
         {"labels": dict.fromkeys(many, "")},
-        spec={"accessModes": many},
+        spec={
+            "accessModes": many,
+            "selector": {"matchLabels": dict.fromkeys(many, "")},
+            "levels": [{"nodeLabel": each} for each in many],
+            "replicatedJobs": [{"name": each} for each in many],
+        },
         allowedTopologies=[{"matchLabelExpressions": [{"key": "zone", "values": many}]}],
     )
 

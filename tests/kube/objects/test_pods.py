@@ -75,9 +75,14 @@ def test_claims_and_gates():
         ({"resourceClaims": [{"name": "gpu"}]}, "spec.resourceClaims is set, and DRA"),
         ({"metadata": {"annotations": {"gpu-fraction": "0.5"}}}, "gpu-fraction"),
         ({"metadata": {"annotations": {"gpu-memory": "2000"}}}, "gpu-memory"),
-        ({"metadata": {"annotations": {"pod-group-name": "g"}}}, "pod-group-name"),
-        ({"metadata": {"annotations": {"scheduling.k8s.io/group-name": "g"}}}, "io/group-name"),
-        ({"metadata": {"labels": {"scheduling.x-k8s.io/pod-group": "g"}}}, "io/pod-group"),
+        (
+            {
+                "metadata": {
+                    "annotations": {"kai.scheduler/segment-topology-required-placement": "rack"}
+                }
+            },
+            "segments are not supported",
+        ),
         ({"tolerations": [{"key": "sla", "operator": "Gt"}]}, 'tolerations[0].operator is "Gt"'),
     ],
 )

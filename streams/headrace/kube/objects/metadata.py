@@ -1,13 +1,15 @@
 """The metadata and field types that all kinds share."""
 
+from datetime import datetime
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import AwareDatetime, BeforeValidator, Field, StrictInt
 
-from headrace.kube.objects.validation import Shape
+from headrace.kube.objects.validation import Findings, Shape
 
 MAX_NAME_CHARS = 253
 DEFAULT_NAMESPACE = "default"
+POOL_LABEL = "kai.scheduler/node-pool"
 
 
 def _without_point(value: object) -> object:
@@ -17,6 +19,8 @@ def _without_point(value: object) -> object:
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
 Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31), BeforeValidator(_without_point)]
+Int64 = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63), BeforeValidator(_without_point)]
+Count = Annotated[Int32, Field(ge=0)]
 
 
 class Metadata(Shape):
@@ -27,10 +31,31 @@ class Metadata(Shape):
     deletion_timestamp: Name = ""
 
 
+class DatedMetadata(Metadata):
+    creation_timestamp: AwareDatetime | None = None
+
+    @property
+    def created_ms(self) -> int:
+        return epoch_ms(self.creation_timestamp) or 0
+
+
 class Condition(Shape):
     type: str = ""
     status: str = ""
     reason: str = ""
+
+
+def epoch_ms(moment: datetime | None) -> int | None:
+    return None if moment is None else round(moment.timestamp() * 1000)
+
+
+def name_in_label(labels: dict[str, str], key: str, findings: Findings) -> str | None:
+    """Return a label's value, or None if it is missing, empty or too long to name anything."""
+    value = labels.get(key)
+    if value and len(value) > MAX_NAME_CHARS:
+        findings.note_malformed(f"the label {key} is over the limit of {MAX_NAME_CHARS} characters")
+        return None
+    return value or None
 
 
 def in_key_order(labels: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from pydantic import Field, StrictBool
 
 from headrace.kube.objects import nvidia
-from headrace.kube.objects.metadata import Condition, Metadata, in_key_order
+from headrace.kube.objects.metadata import (
+    POOL_LABEL,
+    Condition,
+    Metadata,
+    in_key_order,
+    name_in_label,
+)
 from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.reading import Reading, main_resources, within_limit
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
@@ -55,6 +61,7 @@ def read_node(raw: Raw) -> Reading:
         ),
         cordoned=node.spec.unschedulable,
         ready=all(each.status == "True" for each in status.conditions if each.type == "Ready"),
+        pool=name_in_label(metadata.labels, POOL_LABEL, findings),
         problem=findings.any_fault,
     )
     return within_limit(slim, slim.problem, _smaller_forms)

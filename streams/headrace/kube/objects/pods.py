@@ -7,13 +7,15 @@ from pydantic import AwareDatetime, Field, StrictBool
 
 from headrace.kube.objects import nvidia
 from headrace.kube.objects.containers import host_ports
-from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Metadata, Name, in_key_order
+from headrace.kube.objects.membership import MemberAnnotations, membership
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
 from headrace.kube.objects.node_rules import NodeAffinity, RawToleration, node_rules
+from headrace.kube.objects.owners import OwnedMetadata
 from headrace.kube.objects.pod_rules import PodAffinity, SpreadConstraint, Subject, pod_rules
 from headrace.kube.objects.quantities import amounts
 from headrace.kube.objects.reading import Reading, main_resources, within_limit
 from headrace.kube.objects.requests import SizedSpec, SizedStatus, pod_requests
-from headrace.kube.objects.unsupported import PodAnnotations, unsupported_feature
+from headrace.kube.objects.unsupported import UnsupportedAnnotations, unsupported_feature
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
 from headrace_schemas import ClaimUse, Needs, Obstacle, Pod, PodRules
 from headrace_schemas.objects import Phase
@@ -21,9 +23,12 @@ from headrace_schemas.objects import Phase
 DEFAULT_SCHEDULER = "default-scheduler"
 
 
-class PodMetadata(Metadata):
+class PodAnnotations(MemberAnnotations, UnsupportedAnnotations):
+    pass
+
+
+class PodMetadata(OwnedMetadata):
     resource_version: Name = ""
-    creation_timestamp: AwareDatetime | None = None
     annotations: PodAnnotations | None = None
 
 
@@ -51,6 +56,7 @@ class PodSpec(SizedSpec):
     scheduler_name: Name = ""
     node_name: Name = ""
     priority: Int32 = 0
+    priority_class_name: Name = ""
     host_network: StrictBool = False
     node_selector: dict[str, str] | None = None
     affinity: Affinity = Affinity()
@@ -63,6 +69,7 @@ class PodSpec(SizedSpec):
 
 class PodStatus(SizedStatus):
     phase: Literal["", Phase] = ""
+    start_time: AwareDatetime | None = None
 
 
 class RawPod(Shape):
@@ -74,20 +81,24 @@ class RawPod(Shape):
 def read_pod(raw: Raw) -> Reading:
     findings = Findings()
     pod = salvage(RawPod, raw, findings)
-    metadata, created = pod.metadata, pod.metadata.creation_timestamp
+    metadata = pod.metadata
+    # Before the needs, which take their obstacle from all that was found.
+    member = membership(metadata, metadata.annotations, pod.spec.priority_class_name, findings)
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
         uid=metadata.uid,
         resource_version=metadata.resource_version,
-        created_ms=round(created.timestamp() * 1000) if created else 0,
+        created_ms=metadata.created_ms,
         labels=in_key_order(metadata.labels),
         scheduler_name=pod.spec.scheduler_name or DEFAULT_SCHEDULER,
         priority=pod.spec.priority,
         phase=pod.status.phase or "Pending",
         terminating=bool(metadata.deletion_timestamp),
         node=pod.spec.node_name or None,
+        started_ms=epoch_ms(pod.status.start_time),
         needs=_needs(pod, findings),
+        membership=member,
     )
     return within_limit(slim, findings.malformed, _smaller_forms)
 
@@ -96,7 +107,7 @@ def _needs(pod: RawPod, findings: Findings) -> Needs:
     metadata, spec = pod.metadata, pod.spec
     if not spec.containers:
         findings.note_malformed("spec.containers is missing or empty")
-    feature = unsupported_feature(bool(spec.resource_claims), metadata.annotations, metadata.labels)
+    feature = unsupported_feature(bool(spec.resource_claims), metadata.annotations)
     if feature:
         findings.note_unsupported(feature)
     requests = pod_requests(spec, pod.status)

@@ -1,0 +1,90 @@
+"""What a pod says of the job that it belongs to."""
+
+import re
+
+from pydantic import Field
+
+from headrace.kube.objects.metadata import Name, name_in_label
+from headrace.kube.objects.owners import OWNER_KINDS, OwnedMetadata, controller
+from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, VOLCANO
+from headrace.kube.objects.validation import Findings
+from headrace.kube.objects.wishes import NO_WISHES, TopologyAnnotations, annotated_rule, wishes
+from headrace_schemas.groups import Membership, Owner, Reference, TopologyRule
+
+SUBGROUP_LABEL = "kai.scheduler/subgroup-name"
+TASK_PRIORITY_LABEL = "kai.scheduler/task-priority"
+VOLCANO_TASK_KEY = "volcano.sh/task-spec"
+
+_COSCHEDULING_LABELS = (
+    "scheduling.x-k8s.io/pod-group",
+    "pod-group.scheduling.sigs.k8s.io",
+    "pod-group.scheduling.sigs.k8s.io/name",
+)
+_LEADER_LABELS = frozenset(
+    (
+        ("training.kubeflow.org/job-role", "master"),
+        ("training.kubeflow.org/job-role", "launcher"),
+        ("ray.io/node-type", "head"),
+        ("leaderworkerset.sigs.k8s.io/worker-index", "0"),
+    )
+)
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+
+
+class MemberAnnotations(TopologyAnnotations):
+    kai_group: Name = Field("", alias="pod-group-name")
+    volcano_group: Name = Field("", alias="scheduling.k8s.io/group-name")
+    volcano_own_group: Name = Field("", alias="scheduling.volcano.sh/group-name")
+    volcano_task: Name = Field("", alias=VOLCANO_TASK_KEY)
+
+
+_NO_ANNOTATIONS = MemberAnnotations()
+
+
+def membership(
+    metadata: OwnedMetadata,
+    annotations: MemberAnnotations | None,
+    priority_class_name: str,
+    findings: Findings,
+) -> Membership | None:
+    labels, annotations = metadata.labels, annotations or _NO_ANNOTATIONS
+    group = _group(labels, annotations, findings)
+    owner = controller(metadata)
+    subgroup = name_in_label(labels, SUBGROUP_LABEL, findings)
+    if group is not None and group.collection == VOLCANO:
+        subgroup = annotations.volcano_task or name_in_label(labels, VOLCANO_TASK_KEY, findings)
+    wished = wishes(labels, _job_rule(owner, annotations, findings), findings, priority_class_name)
+    leader = not _LEADER_LABELS.isdisjoint(labels.items())
+    rank = labels.get(TASK_PRIORITY_LABEL)
+    task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
+    has_wishes = wished is not NO_WISHES and wished != NO_WISHES
+    if not (group or owner or subgroup or has_wishes or leader or task_priority is not None):
+        return None
+    return Membership(
+        group=group,
+        owner=owner,
+        subgroup=subgroup,
+        wishes=wished if has_wishes else None,
+        leader=leader,
+        task_priority=task_priority,
+    )
+
+
+def _group(
+    labels: dict[str, str], annotations: MemberAnnotations, findings: Findings
+) -> Reference | None:
+    if annotations.kai_group:
+        return Reference(collection=KAI, name=annotations.kai_group)
+    for key in _COSCHEDULING_LABELS:
+        if key in labels and (name := name_in_label(labels, key, findings)):
+            return Reference(collection=COSCHEDULING, name=name)
+    if name := annotations.volcano_group or annotations.volcano_own_group:
+        return Reference(collection=VOLCANO, name=name)
+    return None
+
+
+def _job_rule(
+    owner: Owner | None, annotations: MemberAnnotations, findings: Findings
+) -> TopologyRule | None:
+    kind = OWNER_KINDS.get(owner.collection) if owner else None
+    return None if kind and kind.pods_annotate_subgroups else annotated_rule(annotations, findings)

@@ -1,0 +1,140 @@
+"""The table of the kinds that own pods, and references to owners."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache, partial
+
+from pydantic import Field, StrictBool
+
+from headrace.kube.objects import gangs
+from headrace.kube.objects.metadata import DatedMetadata, Name
+from headrace.kube.objects.validation import Findings, Raw, Shape
+from headrace_schemas.groups import Gang, Owner
+
+CACHED_OWNERS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class OwnerKind:
+    kind: str
+    group: str
+    versions: tuple[str, ...]
+    """In order of preference."""
+    _: KW_ONLY
+    gang: Callable[[Raw, Findings], Gang] | None = None
+    """None makes each pod a job of its own."""
+    transparent: bool = False
+    """It leaves grouping to the next owner down."""
+    priority_class: str = "train"
+    """For pods that name none. A transparent owner has no say."""
+    priority_class_label: str | None = None
+    """The kind's own label for the class, which wins over the usual one."""
+    mark: str | None = None
+    """A label on everything below it, where other owners stand between it and its pods."""
+    pods_annotate_subgroups: bool = False
+    """Its pods' topology annotations are about their subgroup, and not the whole job."""
+
+    @property
+    def collection(self) -> str:
+        return f"{self.kind}.{self.group}"
+
+    @property
+    def resource(self) -> str:
+        return f"{self.kind.lower()}s"
+
+    @property
+    def from_crd(self) -> bool:
+        # Kubernetes requires a dot in the group of every CRD.
+        return "." in self.group
+
+
+_KUBEFLOW = "kubeflow.org"
+_KNATIVE = "serving.knative.dev"
+_ray = partial(
+    OwnerKind,
+    group="ray.io",
+    versions=("v1", "v1alpha1"),
+    priority_class_label="ray.io/priority-class-name",
+)
+
+_TABLE = (
+    OwnerKind("Job", "batch", ("v1",)),
+    OwnerKind("CronJob", "batch", ("v1",), transparent=True),
+    OwnerKind("Deployment", "apps", ("v1",), priority_class="inference"),
+    OwnerKind("ReplicaSet", "apps", ("v1",)),
+    OwnerKind("StatefulSet", "apps", ("v1",)),
+    OwnerKind("PyTorchJob", _KUBEFLOW, ("v1",), gang=gangs.pytorch_job),
+    OwnerKind("TFJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "tf")),
+    OwnerKind("XGBoostJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "xgb")),
+    OwnerKind("JAXJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "jax")),
+    OwnerKind(
+        "MPIJob",
+        _KUBEFLOW,
+        ("v2beta1", "v1"),
+        gang=partial(gangs.training_job, "mpi"),
+        mark="training.kubeflow.org/job-name",
+    ),
+    OwnerKind("Notebook", _KUBEFLOW, ("v1", "v1beta1"), priority_class="build"),
+    OwnerKind("TrainJob", "trainer.kubeflow.org", ("v1alpha1",), transparent=True),
+    _ray("RayCluster", gang=gangs.ray_cluster, pods_annotate_subgroups=True),
+    _ray("RayJob", transparent=True),
+    _ray("RayService", transparent=True),
+    OwnerKind(
+        "JobSet",
+        "jobset.x-k8s.io",
+        ("v1alpha2",),
+        gang=gangs.job_set,
+        mark=gangs.REPLICATED_JOB_LABEL,
+    ),
+    OwnerKind(
+        "LeaderWorkerSet",
+        "leaderworkerset.x-k8s.io",
+        ("v1",),
+        gang=gangs.leader_worker_set,
+        mark="leaderworkerset.sigs.k8s.io/name",
+    ),
+    OwnerKind("Service", _KNATIVE, ("v1",), transparent=True),
+    OwnerKind("Configuration", _KNATIVE, ("v1",), transparent=True),
+    OwnerKind(
+        "Revision",
+        _KNATIVE,
+        ("v1",),
+        gang=gangs.knative_revision,
+        priority_class="inference",
+        mark="serving.knative.dev/revision",
+    ),
+    OwnerKind("Workflow", "argoproj.io", ("v1alpha1",), transparent=True),
+)
+OWNER_KINDS = {kind.collection: kind for kind in _TABLE}
+
+_MARKS = frozenset(kind.mark for kind in _TABLE if kind.mark)
+
+
+class OwnerReference(Shape):
+    api_version: Name = ""
+    kind: Name = Field(min_length=1)
+    name: Name = Field(min_length=1)
+    uid: Name = ""
+    controller: StrictBool = False
+
+
+class OwnedMetadata(DatedMetadata):
+    owner_references: tuple[OwnerReference, ...] = ()
+
+
+def controller(metadata: OwnedMetadata) -> Owner | None:
+    for each in metadata.owner_references:
+        if each.controller:
+            marked = not metadata.labels.keys().isdisjoint(_MARKS)
+            return _owner(each.api_version, each.kind, each.name, each.uid, marked)
+    return None
+
+
+@lru_cache(maxsize=CACHED_OWNERS)
+def _owner(api_version: str, kind: str, name: str, uid: str, marked: bool) -> Owner:
+    group = api_version.rpartition("/")[0]
+    collection = f"{kind}.{group}" if group else kind
+    known = OWNER_KINDS.get(collection)
+    # Watches run apart: without the mark, a JobSet's pod seen before its Job would start alone.
+    makes_gangs = known is not None and (known.gang is not None or (marked and not known.from_crd))
+    return Owner(collection=collection, name=name, uid=uid, makes_gangs=makes_gangs)

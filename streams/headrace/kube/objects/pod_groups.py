@@ -1,0 +1,259 @@
+"""The PodGroups of KAI-Scheduler, of scheduler-plugins (coscheduling) and of Volcano."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, Field, StrictBool
+
+from headrace.kube.objects import subgroups
+from headrace.kube.objects.metadata import (
+    DEFAULT_NAMESPACE,
+    Count,
+    DatedMetadata,
+    Int32,
+    Name,
+    epoch_ms,
+)
+from headrace.kube.objects.reading import Reading, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.wishes import (
+    MAX_LEVEL_CHARS,
+    PREEMPTIBILITIES,
+    TopologyAnnotations,
+    annotated_rule,
+    overruled,
+    wishes,
+)
+from headrace_schemas.groups import PodGroup, Subgroup, TopologyRule, Wishes
+
+KAI = "PodGroup.scheduling.run.ai"
+COSCHEDULING = "PodGroup.scheduling.x-k8s.io"
+VOLCANO = "PodGroup.scheduling.volcano.sh"
+
+RETRIES_FOREVER = -1
+# What a scheduling condition calls the pool of objects that have no pool label.
+DEFAULT_POOL_NAME = "default"
+# Volcano fills this in for every group that names no queue.
+VOLCANO_DEFAULT_QUEUE = "default"
+
+_TRANSITION_NUMBER = re.compile(r"[0-9]{1,18}")
+
+SubgroupName = Annotated[Name, Field(min_length=1)]
+
+
+class GroupMetadata(DatedMetadata):
+    annotations: TopologyAnnotations | None = None
+
+
+class Timestamps(Shape):
+    started: AwareDatetime | None = Field(None, alias="kai.scheduler/last-start-timestamp")
+    stale_since: AwareDatetime | None = Field(None, alias="kai.scheduler/stale-podgroup-timestamp")
+
+
+class StampedMetadata(Shape):
+    annotations: Timestamps = Timestamps()
+
+
+class SchedulingCondition(Shape):
+    node_pool: str = ""
+    transition_id: str = Field("", alias="transitionID")
+
+    @property
+    def number(self) -> int:
+        return int(self.transition_id) if _TRANSITION_NUMBER.fullmatch(self.transition_id) else -1
+
+
+class KaiStatus(Shape):
+    scheduling_conditions: tuple[SchedulingCondition, ...] = ()
+
+
+class KaiHistory(Shape):
+    """What a scheduler has written on the group."""
+
+    metadata: StampedMetadata = StampedMetadata()
+    status: KaiStatus = KaiStatus()
+
+
+class TopologyConstraint(Shape):
+    topology: Name = ""
+    required_topology_level: str = Field("", max_length=MAX_LEVEL_CHARS)
+    preferred_topology_level: str = Field("", max_length=MAX_LEVEL_CHARS)
+
+
+class RawSubgroup(Shape):
+    name: SubgroupName
+    min_member: Count = 1
+    parent: Name = ""
+    topology_constraint: TopologyConstraint = TopologyConstraint()
+
+
+class KaiSpec(Shape):
+    min_member: Count = 1
+    queue: Name = ""
+    priority_class_name: Name = ""
+    preemptibility: Literal["", "preemptible", "non-preemptible"] = ""
+    mark_unschedulable: StrictBool = True
+    scheduling_backoff: Int32 = RETRIES_FOREVER
+    topology_constraint: TopologyConstraint = TopologyConstraint()
+    sub_groups: tuple[RawSubgroup, ...] = ()
+
+
+class KaiGroup(Shape):
+    metadata: GroupMetadata
+    spec: KaiSpec = KaiSpec()
+
+
+def read_kai_group(raw: Raw) -> Reading:
+    findings = Findings()
+    group = salvage(KaiGroup, raw, findings)
+    # A fault in a scheduler's own notes is no reason to hold up the job.
+    history = salvage(KaiHistory, raw, Findings())
+    spec, stamps = group.spec, history.metadata.annotations
+    wished = overruled(
+        _wishes(group.metadata, findings),
+        queue=spec.queue,
+        priority_class=spec.priority_class_name,
+        preemptible=PREEMPTIBILITIES.get(spec.preemptibility),
+        topology=_rule(spec.topology_constraint, "", "spec", findings),
+    )
+    slim = _group(KAI, group.metadata, spec.min_member, wished).model_copy(
+        update={
+            "subgroups": _kai_subgroups(spec, findings),
+            "marks_unschedulable": spec.mark_unschedulable,
+            "gives_up": spec.scheduling_backoff != RETRIES_FOREVER
+            and _last_failed_in(history.status) == (wished.pool or DEFAULT_POOL_NAME),
+            "started_ms": epoch_ms(stamps.started),
+            "stale_since_ms": epoch_ms(stamps.stale_since),
+        }
+    )
+    return _reading(slim, findings)
+
+
+def _kai_subgroups(spec: KaiSpec, findings: Findings) -> tuple[Subgroup, ...]:
+    inherited = spec.topology_constraint.topology
+    listed = [
+        Subgroup(
+            name=raw.name,
+            min_member=max(raw.min_member, 1),
+            parent=raw.parent or None,
+            topology=_rule(
+                raw.topology_constraint, inherited, f"spec.subGroups[{index}]", findings
+            ),
+        )
+        for index, raw in enumerate(spec.sub_groups)
+    ]
+    return subgroups.checked(listed, "spec.subGroups", findings)
+
+
+def _rule(
+    raw: TopologyConstraint, inherited: str, path: str, findings: Findings
+) -> TopologyRule | None:
+    required, preferred = raw.required_topology_level, raw.preferred_topology_level
+    if topology := raw.topology or (inherited if required or preferred else ""):
+        return TopologyRule(
+            topology=topology, required=required or None, preferred=preferred or None
+        )
+    if required:
+        findings.note_malformed(
+            f"{path}.topologyConstraint requires a level, but names no topology"
+        )
+    return None
+
+
+def _last_failed_in(status: KaiStatus) -> str | None:
+    latest = max(status.scheduling_conditions, key=lambda each: each.number, default=None)
+    return latest.node_pool if latest else None
+
+
+class CoschedulingSpec(Shape):
+    min_member: Count = 1
+
+
+class CoschedulingGroup(Shape):
+    metadata: GroupMetadata
+    spec: CoschedulingSpec = CoschedulingSpec()
+
+
+def read_coscheduling_group(raw: Raw) -> Reading:
+    findings = Findings()
+    group = salvage(CoschedulingGroup, raw, findings)
+    wished = _wishes(group.metadata, findings)
+    return _reading(_group(COSCHEDULING, group.metadata, group.spec.min_member, wished), findings)
+
+
+class NetworkTopology(Shape):
+    mode: Literal["hard", "soft"] = "hard"
+
+
+class VolcanoSpec(Shape):
+    min_member: Count = 1
+    min_task_member: dict[SubgroupName, Count] = Field(default_factory=dict)
+    queue: Name = ""
+    priority_class_name: Name = ""
+    network_topology: NetworkTopology | None = None
+    sub_group_policy: tuple[Shape, ...] = ()
+
+
+class VolcanoGroup(Shape):
+    metadata: GroupMetadata
+    spec: VolcanoSpec = VolcanoSpec()
+
+
+def read_volcano_group(raw: Raw) -> Reading:
+    findings = Findings()
+    group = salvage(VolcanoGroup, raw, findings)
+    spec = group.spec
+    if spec.network_topology and spec.network_topology.mode == "hard":
+        findings.note_unsupported(
+            "spec.networkTopology is hard, and Volcano's HyperNodes are not supported"
+        )
+    if spec.sub_group_policy:
+        findings.note_unsupported("spec.subGroupPolicy is set, and is not supported")
+    wished = overruled(
+        _wishes(group.metadata, findings),
+        queue=None if spec.queue == VOLCANO_DEFAULT_QUEUE else spec.queue,
+        priority_class=spec.priority_class_name,
+    )
+    slim = _group(VOLCANO, group.metadata, spec.min_member, wished)
+    return _reading(slim.model_copy(update={"subgroups": _tasks(spec, findings)}), findings)
+
+
+def _tasks(spec: VolcanoSpec, findings: Findings) -> tuple[Subgroup, ...]:
+    total = sum(spec.min_task_member.values())
+    # Volcano itself disregards the tasks' minimums when they add up to more than the group's.
+    if not total or total > spec.min_member:
+        return ()
+    if total < spec.min_member:
+        findings.note_unsupported(
+            f"spec.minTaskMember adds up to {total} and spec.minMember is {spec.min_member}, "
+            "and a minimum beyond those of the tasks is not supported"
+        )
+        return ()
+    tasks = sorted(spec.min_task_member.items())
+    listed = [Subgroup(name=name, min_member=minimum) for name, minimum in tasks]
+    return subgroups.checked(listed, "spec.minTaskMember", findings)
+
+
+def _wishes(metadata: GroupMetadata, findings: Findings) -> Wishes:
+    return wishes(metadata.labels, annotated_rule(metadata.annotations, findings), findings)
+
+
+def _group(source: str, metadata: GroupMetadata, min_member: int, wished: Wishes) -> PodGroup:
+    return PodGroup(
+        source=source,
+        namespace=metadata.namespace or DEFAULT_NAMESPACE,
+        name=metadata.name,
+        uid=metadata.uid,
+        created_ms=metadata.created_ms,
+        wishes=wished,
+        min_member=max(min_member, 1),
+    )
+
+
+def _reading(group: PodGroup, findings: Findings) -> Reading:
+    problem = findings.any_fault
+    return within_limit(group.model_copy(update={"problem": problem}), problem, _smaller_forms)
+
+
+def _smaller_forms(group: PodGroup, problem: str) -> list[PodGroup]:
+    return [group.model_copy(update={"problem": problem, "subgroups": ()})]

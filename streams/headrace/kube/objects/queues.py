@@ -1,0 +1,170 @@
+"""Queues, priority classes and topologies: what administrators set up."""
+
+import math
+from fractions import Fraction
+from typing import Annotated, Literal
+
+from pydantic import Field, PlainValidator, StrictBool
+
+from headrace.kube.objects.durations import DurationMs
+from headrace.kube.objects.metadata import (
+    POOL_LABEL,
+    DatedMetadata,
+    Int32,
+    Int64,
+    Metadata,
+    Name,
+    name_in_label,
+)
+from headrace.kube.objects.quantities import MILLI
+from headrace.kube.objects.reading import Reading, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace_schemas.base import MAX_AMOUNT
+from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
+
+UNLIMITED = -1
+DEFAULT_QUEUE_PRIORITY = 100
+BYTES_PER_MEGABYTE = 10**6
+
+
+def _number(value: object) -> Fraction:
+    if type(value) is int:
+        return Fraction(value)
+    if isinstance(value, float) and math.isfinite(value):
+        # By way of its digits, so that 0.1 is exactly a tenth.
+        return Fraction(repr(value))
+    raise ValueError("should be a number, without quotes or a unit")
+
+
+def _weight(value: object) -> Fraction:
+    if (number := _number(value)) < 0:
+        raise ValueError("should not be negative")
+    return number
+
+
+def _bound(value: object) -> Fraction:
+    if (number := _number(value)) < 0 and number != UNLIMITED:
+        raise ValueError(f"should be at least 0, or {UNLIMITED} for unlimited")
+    return number
+
+
+Bound = Annotated[Fraction, PlainValidator(_bound)]
+
+
+class RawAllowance(Shape):
+    quota: Bound = Fraction(0)
+    limit: Bound | None = None
+    over_quota_weight: Annotated[Fraction, PlainValidator(_weight)] = Fraction(0)
+
+
+class QueueResources(Shape):
+    gpu: RawAllowance = RawAllowance()
+    cpu: RawAllowance = RawAllowance()
+    memory: RawAllowance = RawAllowance()
+
+
+class QueueSpec(Shape):
+    display_name: str = ""
+    parent_queue: Name = ""
+    priority: Int64 = DEFAULT_QUEUE_PRIORITY
+    resources: QueueResources = QueueResources()
+    preempt_min_runtime: DurationMs | None = None
+    reclaim_min_runtime: DurationMs | None = None
+
+
+class RawQueue(Shape):
+    metadata: DatedMetadata
+    spec: QueueSpec = QueueSpec()
+
+
+def read_queue(raw: Raw) -> Reading:
+    findings = Findings()
+    queue = salvage(RawQueue, raw, findings)
+    metadata, spec = queue.metadata, queue.spec
+    slim = Queue(
+        name=metadata.name,
+        uid=metadata.uid,
+        created_ms=metadata.created_ms,
+        display_name=spec.display_name or None,
+        parent=spec.parent_queue or None,
+        priority=spec.priority,
+        gpu=_allowance(spec.resources.gpu, MILLI),
+        cpu=_allowance(spec.resources.cpu, 1),
+        memory=_allowance(spec.resources.memory, BYTES_PER_MEGABYTE),
+        preempt_min_runtime_ms=spec.preempt_min_runtime,
+        reclaim_min_runtime_ms=spec.reclaim_min_runtime,
+        pool=name_in_label(metadata.labels, POOL_LABEL, findings),
+        problem=findings.any_fault,
+    )
+    return within_limit(slim, slim.problem, _smaller_queues)
+
+
+def _allowance(raw: RawAllowance, scale: int) -> Allowance:
+    return Allowance(
+        quota=_scaled(raw.quota, scale),
+        limit=None if raw.limit is None else _scaled(raw.limit, scale),
+        # Rounded up, since a weight of zero gives up all claim on surplus.
+        weight_milli=min(math.ceil(raw.over_quota_weight * MILLI), MAX_AMOUNT),
+    )
+
+
+def _scaled(bound: Fraction, scale: int) -> int:
+    return UNLIMITED if bound == UNLIMITED else min(round(bound * scale), MAX_AMOUNT)
+
+
+def _smaller_queues(queue: Queue, _problem: str) -> list[Queue]:
+    return [queue.model_copy(update={"display_name": None})]
+
+
+class RawPriorityClass(Shape):
+    metadata: Metadata
+    value: Int32 = 0
+    global_default: StrictBool = False
+    preemption_policy: Literal["PreemptLowerPriority", "Never"] = "PreemptLowerPriority"
+
+
+def read_priority_class(raw: Raw) -> Reading:
+    findings = Findings()
+    priority_class = salvage(RawPriorityClass, raw, findings)
+    slim = PriorityClass(
+        name=priority_class.metadata.name,
+        uid=priority_class.metadata.uid,
+        value=priority_class.value,
+        global_default=priority_class.global_default,
+        preempts=priority_class.preemption_policy != "Never" and not findings.any_fault,
+    )
+    return Reading(slim, findings.any_fault)
+
+
+class Level(Shape):
+    node_label: str = Field(min_length=1)
+
+
+class TopologySpec(Shape):
+    levels: tuple[Level, ...] = ()
+
+
+class RawTopology(Shape):
+    metadata: Metadata
+    spec: TopologySpec = TopologySpec()
+
+
+def read_topology(raw: Raw) -> Reading:
+    """An unreadable topology has no levels, so no job is placed by a part of it."""
+    findings = Findings()
+    topology = salvage(RawTopology, raw, findings)
+    levels = tuple(level.node_label for level in topology.spec.levels)
+    if not levels:
+        findings.note_malformed("spec.levels is missing or empty")
+    elif len(set(levels)) < len(levels):
+        findings.note_malformed("spec.levels names a node label twice")
+    slim = Topology(
+        name=topology.metadata.name,
+        uid=topology.metadata.uid,
+        levels=() if findings.any_fault else levels,
+    )
+    return within_limit(slim, findings.any_fault, _smaller_topologies)
+
+
+def _smaller_topologies(topology: Topology, _problem: str) -> list[Topology]:
+    return [topology.model_copy(update={"levels": ()})]
