@@ -27,12 +27,14 @@ def test_generated_names_differ(tmp_path):
 
 
 def test_other_kinds_are_skipped(tmp_path):
-    kinds = ["Service", "CronJob", "PodTemplate", "CSINode", "RoleList", "ServiceList", "Binding"]
+    kinds = ["Service", "DaemonSet", "PodTemplate", "CSINode", "RoleList", "ServiceList", "Binding"]
     manifests = read(
         tmp_path,
         *[manifest(kind, "x") for kind in kinds],
         manifest("Job", "x", apiVersion="batch.volcano.sh/v1alpha1"),
         manifest("Node", "x", apiVersion="longhorn.io/v1beta2"),
+        manifest("Service", "x", apiVersion="v1"),
+        manifest("Queue", "x", apiVersion="scheduling.volcano.sh/v1beta1"),
         {"replicaCount": 2},
     )
 

@@ -98,7 +98,7 @@ def test_malformed_workload_makes_no_pods(tmp_path, workload, cause):
     manifests = read(tmp_path, workload)
 
     assert cause in manifests.problems[0]
-    assert manifests.objects == []
+    assert pod_names(manifests) == []
 
 
 def test_workload_of_another_kind_gets_a_note(tmp_path):

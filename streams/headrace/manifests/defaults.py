@@ -10,7 +10,9 @@ from headrace.manifests.entries import Entry, lookup
 from headrace.manifests.priorities import Priorities
 from headrace.manifests.remarks import Remarks
 from headrace_schemas import Node, Pod, Volume, VolumeClaim
+from headrace_schemas.groups import Collected
 from headrace_schemas.objects import AnyObject
+from headrace_schemas.queues import Queue
 
 DEFAULT_MAX_PODS = 110
 HOSTNAME_LABEL = "kubernetes.io/hostname"
@@ -45,7 +47,9 @@ class Defaults:
     def fill(self, entry: Entry, slim: AnyObject, problem: str | None) -> AnyObject:
         match slim:
             case Pod():
-                changes = self._for_pod(entry)
+                changes = self._age(entry) | self._priority(entry)
+            case Queue() | Collected():
+                changes = self._age(entry)
             case Node() if entry.hand_written:
                 changes = _for_node(entry, slim)
             case VolumeClaim():
@@ -56,13 +60,13 @@ class Defaults:
                 changes = {}
         return slim.model_copy(update=changes) if changes else slim
 
-    def _for_pod(self, entry: Entry) -> dict[str, object]:
-        changes: dict[str, object] = {}
-        if entry.identity in self._created_ms:
-            changes["created_ms"] = self._created_ms[entry.identity]
-        if lookup(entry.raw, "spec", "priority") is None:
-            changes["priority"] = self._priorities.of_pod(entry)
-        return changes
+    def _age(self, entry: Entry) -> dict[str, object]:
+        created_ms = self._created_ms.get(entry.identity)
+        return {} if created_ms is None else {"created_ms": created_ms}
+
+    def _priority(self, pod: Entry) -> dict[str, object]:
+        stated = lookup(pod.raw, "spec", "priority") is not None
+        return {} if stated else {"priority": self._priorities.of_pod(pod)}
 
     def _for_claim(self, entry: Entry, claim: VolumeClaim) -> dict[str, object]:
         changes: dict[str, object] = {}

@@ -2,25 +2,22 @@
 
 import hashlib
 import re
-import unicodedata
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
-from functools import lru_cache
 
+from headrace.kube.objects.kinds import SOURCES, Source
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_NAME_CHARS
 from headrace.kube.objects.validation import Raw, quote
+from headrace.manifests.recognition import Meant, recognise
 from headrace.manifests.remarks import Remarks
 from headrace.manifests.syntax import Document
 
 GENERATED_SUFFIX_CHARS = 5
 
-_CLUSTER_SCOPED = {"Node", "Namespace", "PersistentVolume", "StorageClass", "PriorityClass"}
+_SOURCES = {source.kind: source for source in SOURCES}
 # Looser than the API server, which also refuses capitals and underscores.
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
-# "Pods" is this much like "Pod", and no other kind that Kubernetes has comes as close to ours.
-_MISSPELLING_LIKENESS = 0.85
 _OBJECT_FIELDS = ("apiVersion", "metadata", "spec")
 
 
@@ -30,6 +27,7 @@ class Entry:
 
     file: str
     kind: str
+    """The name of its collection, such as `Pod` or `Job.batch`."""
     namespace: str
     name: str
     uid: str
@@ -40,6 +38,10 @@ class Entry:
     """For a pod that is not in the input, the workload whose template it follows."""
 
     @property
+    def source(self) -> Source:
+        return _SOURCES[self.kind]
+
+    @property
     def identity(self) -> tuple[str, str, str]:
         return self.kind, self.namespace, self.name
 
@@ -47,7 +49,7 @@ class Entry:
         if self.made_from is not None:
             return self.made_from.says(f"in spec.template, {remark}")
         key = f"{self.namespace}/{self.name}" if self.namespace else self.name
-        return f"{self.file}: {self.kind} {key}: {remark}"
+        return f"{self.file}: {self.source.api_kind} {key}: {remark}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,16 +76,12 @@ def make_entry(file: str, kind: str, namespace: str, name: str, raw: Raw) -> Ent
     return Entry(file, kind, namespace, name, uid, filled, hand_written=not metadata.get("uid"))
 
 
-def collect_entries(
-    documents: Iterable[tuple[str, Document]], versions: Mapping[str, str], remarks: Remarks
-) -> list[Entry]:
-    """Return, in order and once each, the objects whose kind and API group are in `versions`."""
-    lists = {f"{kind}List": version for kind, version in versions.items()} | {"List": "v1"}
-    versions = {**versions, **lists}
+def collect_entries(documents: Iterable[tuple[str, Document]], remarks: Remarks) -> list[Entry]:
+    """Return, in order and once each, the objects of the kinds that we read."""
     found = [
         each
         for file, (line, value) in documents
-        for each in _objects(value, file, f"line {line}", "", versions, remarks)
+        for each in _objects(value, file, f"line {line}", None, remarks)
         if _is_identifiable(each, remarks)
     ]
     taken = {(each.kind, _namespace(each), each.raw["metadata"].get("name")) for each in found}
@@ -106,32 +104,42 @@ def collect_entries(
 
 
 def _objects(
-    value: object,
-    file: str,
-    place: str,
-    implied_kind: str,
-    versions: Mapping[str, str],
-    remarks: Remarks,
+    value: object, file: str, place: str, implied: Source | None, remarks: Remarks
 ) -> Iterator[_Found]:
+    """`implied` is what the enclosing list says that its items are."""
     if isinstance(value, list):
         for number, item in enumerate(value, start=1):
-            item_place = f"{place}, item {number}"
-            yield from _objects(item, file, item_place, implied_kind, versions, remarks)
+            yield from _objects(item, file, f"{place}, item {number}", implied, remarks)
     elif isinstance(value, dict):
-        kind = value.get("kind") or implied_kind
-        where = f"{file}, {place}"
-        if not kind or not isinstance(kind, str):
-            _remark_on_no_kind(value, where, remarks)
-        elif not _is_ours(kind, value, where, versions, remarks):
-            if lookup(value, "spec", "template", "spec", "containers"):
-                remarks.notes.append(f"{file}: pods are not made from the kind {quote(kind)}")
-        elif kind.endswith("List"):
-            items, item_kind = value.get("items"), kind.removesuffix("List")
-            yield from _objects(items, file, place, item_kind, versions, remarks)
-        else:
-            yield _Found(file, place, kind, dict(value))
+        meant = _ours(value, file, place, implied, remarks)
+        if meant and meant.is_list:
+            yield from _objects(value.get("items"), file, place, meant.source, remarks)
+        elif meant and meant.source:
+            yield _Found(file, place, meant.source.kind, dict(value))
     elif value is not None:
         remarks.problems.append(f"{file}, {place}: holds a bare value, not a Kubernetes object")
+
+
+def _ours(
+    raw: Raw, file: str, place: str, implied: Source | None, remarks: Remarks
+) -> Meant | None:
+    kind, version = raw.get("kind"), raw.get("apiVersion")
+    if implied and kind in (None, "", implied.api_kind):
+        kind, version = implied.api_kind, version or implied.api_version
+    if not kind or not isinstance(kind, str):
+        _remark_on_no_kind(raw, f"{file}, {place}", remarks)
+        return None
+    meant = recognise(kind, version)
+    if meant and (slip := meant.slip(kind, version)):
+        remarks.problems.append(f"{file}, {place}: {_titled(meant.kind, raw)}: {slip}")
+        return None
+    if not meant and lookup(raw, "spec", "template", "spec", "containers"):
+        remarks.notes.append(no_pods_made(file, kind))
+    return meant
+
+
+def no_pods_made(file: str, kind: str) -> str:
+    return f"{file}: pods are not made from the kind {quote(kind)}"
 
 
 def _remark_on_no_kind(raw: Raw, where: str, remarks: Remarks) -> None:
@@ -139,39 +147,6 @@ def _remark_on_no_kind(raw: Raw, where: str, remarks: Remarks) -> None:
         remarks.problems.append(f"{where}: {_titled('object', raw)}: kind is missing")
     elif raw:
         remarks.notes.append(f"{where}: skipped, since it is not a Kubernetes object")
-
-
-def _is_ours(
-    kind: str, raw: Raw, where: str, versions: Mapping[str, str], remarks: Remarks
-) -> bool:
-    """Another project's kind of the same name is skipped, but a slip in one of ours is reported."""
-    meant = kind if kind in versions else _likely_meant(kind[:MAX_NAME_CHARS], tuple(versions))
-    if meant is None:
-        return False
-    version = raw.get("apiVersion") or versions[meant]
-    group = str(version).rpartition("/")[0]
-    if group != versions[meant].rpartition("/")[0]:
-        # Only Kubernetes' own groups have no dot.
-        if "." in group:
-            return False
-        fault = f"apiVersion is {quote(version)}, but should be {versions[meant]}"
-    elif kind != meant:
-        fault = f"kind is {quote(kind)}, but should be {meant}"
-    else:
-        return True
-    remarks.problems.append(f"{where}: {_titled(meant, raw)}: {fault}")
-    return False
-
-
-@lru_cache
-def _likely_meant(kind: str, known: tuple[str, ...]) -> str | None:
-    plain = unicodedata.normalize("NFKC", kind).lower()
-    # The suffix alone would make lists of different kinds look alike.
-    alike = [each for each in known if each.endswith("List") == ("list" in plain)]
-    stems = {each.lower().replace("list", ""): each for each in alike}
-    stem = plain.replace("list", "").strip(" .")
-    close = get_close_matches(stem, stems, n=1, cutoff=_MISSPELLING_LIKENESS)
-    return stems[close[0]] if close else None
 
 
 def _titled(kind: str, raw: Raw) -> str:
@@ -185,7 +160,7 @@ def _is_name(value: object) -> bool:
 
 def _is_identifiable(found: _Found, remarks: Remarks) -> bool:
     """Report an identity that cannot be read, and mend it where the name is good."""
-    title = f"{found.file}, {found.place}: {_titled(found.kind, found.raw)}"
+    title = f"{found.file}, {found.place}: {_titled(_SOURCES[found.kind].api_kind, found.raw)}"
     metadata = lookup(found.raw, "metadata")
     given = dict(metadata) if isinstance(metadata, dict) else {}
     faulty = [
@@ -213,7 +188,7 @@ def _is_identifiable(found: _Found, remarks: Remarks) -> bool:
 
 
 def _namespace(found: _Found) -> str:
-    if found.kind in _CLUSTER_SCOPED:
+    if not _SOURCES[found.kind].namespaced:
         return ""
     return found.raw["metadata"].get("namespace") or DEFAULT_NAMESPACE
 

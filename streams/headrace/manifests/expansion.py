@@ -1,4 +1,4 @@
-"""Workloads that have no pods in the input, replaced by the pods that they would get."""
+"""Workloads that have no pods in the input, followed by the pods that they would get."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +11,7 @@ from headrace.kube.objects.selectors import equalities, label_selector
 from headrace.kube.objects.validation import Findings, Shape, salvage
 from headrace.manifests.entries import Entry, make_entry
 from headrace.manifests.ownership import Ownership
+from headrace.manifests.references import reference_to
 from headrace.manifests.remarks import Remarks
 from headrace.manifests.workloads import WORKLOAD_KINDS, Workload
 
@@ -36,7 +37,7 @@ class _Templated(Shape):
 
 
 def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
-    """Return the entries in order, with each workload's new pods in its place."""
+    """Return the entries in order, with each workload's new pods after it."""
     workloads = [entry for entry in entries if entry.kind in WORKLOAD_KINDS]
     if not workloads:
         return list(entries)
@@ -58,10 +59,9 @@ def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
     taken = {(entry.namespace, entry.name) for entry in entries if entry.kind == "Pod"}
     expanded: list[Entry] = []
     for entry in entries:
+        expanded.append(entry)
         if entry.identity in wanted:
             expanded += _pods(entry, *wanted[entry.identity], taken)
-        elif entry.kind not in WORKLOAD_KINDS:
-            expanded.append(entry)
     return expanded
 
 
@@ -69,7 +69,7 @@ def _wanted_pods(
     entry: Entry, ownership: Ownership, remarks: Remarks
 ) -> tuple[Workload, _Template] | None:
     findings = Findings()
-    workload = WORKLOAD_KINDS[entry.kind].read(entry.raw, findings)
+    workload = WORKLOAD_KINDS[entry.kind](entry.raw, findings)
     template = salvage(_Templated, entry.raw, findings).spec.template
     selector = label_selector(workload.selector, "spec.selector", findings)
     if findings.any_fault:
@@ -90,6 +90,7 @@ def _wanted_pods(
 def _pods(
     owner: Entry, workload: Workload, template: _Template, taken: set[tuple[str, str]]
 ) -> Iterator[Entry]:
+    owners = [reference_to(owner) | {"controller": True}]
     numbered = (f"{owner.name}-{number}" for number in count())
     free = (name for name in numbered if (owner.namespace, name) not in taken)
     for index, name in enumerate(islice(free, workload.count)):
@@ -97,6 +98,10 @@ def _pods(
         labels = workload.labels | template.metadata.labels
         if workload.index_label:
             labels[workload.index_label] = str(index)
-        metadata = {"labels": labels, "annotations": template.metadata.annotations}
+        metadata = {
+            "labels": labels,
+            "annotations": template.metadata.annotations,
+            "ownerReferences": owners,
+        }
         raw = {"metadata": metadata, "spec": template.spec}
         yield replace(make_entry(owner.file, "Pod", owner.namespace, name, raw), made_from=owner)

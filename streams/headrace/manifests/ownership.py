@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from headrace.kube.objects.validation import Findings, Shape, salvage
 from headrace.manifests.entries import Entry
-from headrace.manifests.workloads import TEMPLATE_HASH_LABEL
 from headrace_schemas import Requirement
 from headrace_schemas.rules import Selector
 
@@ -34,14 +33,14 @@ class Ownership:
         self._replica_sets = {
             (entry.namespace, entry.name): _metadata(entry).owner_references
             for entry in entries
-            if entry.kind == REPLICA_SET
+            if entry.source.api_kind == REPLICA_SET
         }
         for entry in entries:
             if entry.kind == "Pod":
                 self._add_pod(entry.namespace, _metadata(entry))
 
     def owns_pods(self, workload: Entry) -> bool:
-        return workload.identity in self._owners
+        return (workload.source.api_kind, workload.namespace, workload.name) in self._owners
 
     def selects_pods(self, namespace: str, selector: Selector) -> bool:
         """Whether the selector matches a pod that belongs to no other workload."""
@@ -64,7 +63,7 @@ class Ownership:
         owners = [
             (kind, namespace, name)
             for owner in pod.owner_references
-            for kind, name in self._workloads(namespace, owner, labels)
+            for kind, name in self._workloads(namespace, owner)
         ]
         self._owners.update(owners)
         if not owners:
@@ -72,16 +71,11 @@ class Ownership:
             for key, value in labels.items():
                 self._strays[namespace, key, value].append(labels)
 
-    def _workloads(
-        self, namespace: str, owner: _Owner, labels: dict[str, str]
-    ) -> list[tuple[str, str]]:
+    def _workloads(self, namespace: str, owner: _Owner) -> list[tuple[str, str]]:
         if owner.kind != REPLICA_SET:
             return [(owner.kind, owner.name)]
-        if above := self._replica_sets.get((namespace, owner.name)):
-            return [(each.kind, each.name) for each in above]
-        # Dumps often leave ReplicaSets out, but a Deployment names each after itself.
-        deployment, _, revision = owner.name.rpartition("-")
-        return [("Deployment", deployment)] if revision == labels.get(TEMPLATE_HASH_LABEL) else []
+        above = self._replica_sets.get((namespace, owner.name), ())
+        return [(each.kind, each.name) for each in above]
 
 
 def _metadata(entry: Entry) -> _OwnedMetadata:

@@ -2,39 +2,41 @@
 
 from collections.abc import Sequence
 
-from pydantic import StrictBool
-
-from headrace.kube.objects.metadata import Int32
-from headrace.kube.objects.validation import Findings, Shape, quote, salvage
-from headrace.manifests.entries import Entry, lookup
+from headrace.kube.objects.validation import quote
+from headrace.manifests.entries import Entry, lookup, make_entry
 from headrace.manifests.remarks import Remarks
+from headrace_schemas.queues import PriorityClass
 
 PRIORITY_CLASS = "PriorityClass"
 
 _SYSTEM_CLASSES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 
-class _PriorityClass(Shape):
-    value: Int32 = 0
-    global_default: StrictBool = False
+def implied_classes(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the classes that every cluster has, and that the input names but does not hold."""
+    declared = {entry.name for entry in entries if entry.kind == PRIORITY_CLASS}
+    used = {
+        name: entry.file
+        for entry in entries
+        if isinstance(name := lookup(entry.raw, "spec", "priorityClassName"), str)
+    }
+    return [
+        make_entry(used[name], PRIORITY_CLASS, "", name, {"value": value})
+        for name, value in _SYSTEM_CLASSES.items()
+        if name in used and name not in declared
+    ]
 
 
 class Priorities:
     def __init__(self, entries: Sequence[Entry], remarks: Remarks) -> None:
         self._remarks = remarks
-        self._values = dict(_SYSTEM_CLASSES)
-        defaults = []
-        for entry in entries:
-            if entry.kind == PRIORITY_CLASS:
-                findings = Findings()
-                priority_class = salvage(_PriorityClass, entry.raw, findings)
-                if findings.any_fault:
-                    remarks.problems.append(entry.says(findings.any_fault))
-                self._values[entry.name] = priority_class.value
-                if priority_class.global_default:
-                    defaults.append(priority_class.value)
+        read = (
+            each.source.read(each.raw).object for each in entries if each.kind == PRIORITY_CLASS
+        )
+        classes = [each for each in read if isinstance(each, PriorityClass)]
+        self._values = {each.name: each.value for each in classes}
         # Admission takes the lowest if several claim to be the default.
-        self._default = min(defaults, default=0)
+        self._default = min((each.value for each in classes if each.global_default), default=0)
 
     def of_pod(self, pod: Entry) -> int:
         """Return the priority for a pod that states none of its own."""

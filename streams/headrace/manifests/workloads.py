@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
 
-from pydantic import Field, StrictBool
+from pydantic import StrictBool
 
-from headrace.kube.objects.metadata import Condition, Int32, Metadata
+from headrace.kube.objects.metadata import Condition, Count, Metadata
 from headrace.kube.objects.selectors import LabelSelector
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
 
@@ -14,8 +13,6 @@ TEMPLATE_HASH_LABEL = "pod-template-hash"
 
 _JOB_PREFIX = "batch.kubernetes.io/"
 _JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
-
-Count = Annotated[Int32, Field(ge=0)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,14 +89,8 @@ def _read_deployment(raw: Raw, findings: Findings) -> Workload:
     return Workload(count, spec.selector, {TEMPLATE_HASH_LABEL: metadata.uid})
 
 
-@dataclass(frozen=True, slots=True)
-class WorkloadKind:
-    api_version: str
-    read: Callable[[Raw, Findings], Workload]
-
-
 # Each keeps its pods' template in `spec.template`.
-WORKLOAD_KINDS = {
-    "Job": WorkloadKind("batch/v1", _read_job),
-    "Deployment": WorkloadKind("apps/v1", _read_deployment),
+WORKLOAD_KINDS: dict[str, Callable[[Raw, Findings], Workload]] = {
+    "Job.batch": _read_job,
+    "Deployment.apps": _read_deployment,
 }

@@ -1,0 +1,60 @@
+"""Which of our kinds a document is, if any. Kinds of one name are told apart by API group."""
+
+import unicodedata
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import NamedTuple
+
+from headrace.kube.objects.kinds import SOURCES, Source
+from headrace.kube.objects.metadata import MAX_NAME_CHARS
+from headrace.kube.objects.validation import quote
+
+# "Pods" is this much like "Pod", and no other kind that Kubernetes has comes as close to ours.
+_MISSPELLING_LIKENESS = 0.85
+# Kubernetes has a kind of this name too, which is the one meant unless the group says otherwise.
+_SHADOWED = {"Service.serving.knative.dev"}
+
+
+class Meant(NamedTuple):
+    kind: str
+    """Spelled as it should be."""
+    source: Source | None
+    """Of the object or of a list's items. None for a `List`, which may hold any kind."""
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind.endswith("List")
+
+    def slip(self, kind: str, api_version: object) -> str | None:
+        """Say how the document's own kind or API version is wrong, if it is."""
+        wanted = self.source.api_version if self.source else "v1"
+        if api_version and _group(api_version) != _group(wanted):
+            return f"apiVersion is {quote(api_version)}, but should be {wanted}"
+        return None if kind == self.kind else f"kind is {quote(kind)}, but should be {self.kind}"
+
+
+def recognise(kind: str, api_version: object) -> Meant | None:
+    """Another project's kind of the same name is not ours, but one of ours with a slip in it is."""
+    return _recognise(kind[:MAX_NAME_CHARS], _group(api_version))
+
+
+def _group(api_version: object) -> str:
+    return api_version.rpartition("/")[0] if isinstance(api_version, str) else ""
+
+
+@lru_cache
+def _recognise(kind: str, group: str) -> Meant | None:
+    plain = unicodedata.normalize("NFKC", kind).lower()
+    # The suffix alone would make lists of different kinds look alike.
+    suffix = "List" if "list" in plain else ""
+    stem = plain.replace("list", "").strip(" .")
+    # A group without a dot cannot be another project's.
+    foreign = "." in group
+    if suffix and not stem and not foreign:
+        return Meant("List", None)
+    sources: dict[str, Source] = {}
+    for source in SOURCES:
+        if source.group == group or not (foreign or source.kind in _SHADOWED):
+            sources.setdefault(source.api_kind.lower(), source)
+    close = get_close_matches(stem, sources, n=1, cutoff=_MISSPELLING_LIKENESS)
+    return Meant(sources[close[0]].api_kind + suffix, sources[close[0]]) if close else None
