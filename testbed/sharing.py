@@ -1,0 +1,119 @@
+"""Builders of queues, groups and budgets as plain dicts. Extra keywords become fields of `spec`."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from testbed.api import Api, ApiError
+from testbed.manifests import Json
+from testbed.waiting import eventually
+
+CRD_FOLDER = Path(__file__).parent.parent / "deploy" / "crds"
+UNLIMITED = -1
+
+
+def queue(
+    name: str,
+    parent: str | None = None,
+    quota: float = 0,
+    limit: float = UNLIMITED,
+    weight: float = 1,
+    priority: int | None = None,
+    **spec: Any,
+) -> Json:
+    """The figures are for GPUs. CPU and memory are unlimited."""
+    unlimited = {"quota": UNLIMITED, "limit": UNLIMITED, "overQuotaWeight": 1}
+    gpu = {"quota": quota, "limit": limit, "overQuotaWeight": weight}
+    resources = {"gpu": gpu, "cpu": dict(unlimited), "memory": dict(unlimited)}
+    return {
+        "apiVersion": "scheduling.run.ai/v2",
+        "kind": "Queue",
+        "metadata": {"name": name},
+        "spec": _stated(parentQueue=parent, priority=priority, resources=resources) | spec,
+    }
+
+
+def pod_group(
+    name: str,
+    queue: str | None,
+    min_member: int = 1,
+    priority_class: str | None = None,
+    namespace: str = "default",
+    **spec: Any,
+) -> Json:
+    return {
+        "apiVersion": "scheduling.run.ai/v2alpha2",
+        "kind": "PodGroup",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": _stated(queue=queue, minMember=min_member, priorityClassName=priority_class) | spec,
+    }
+
+
+def member(pod_dict: Json, group: str, subgroup: str | None = None) -> Json:
+    """A copy of the pod that belongs to the PodGroup of this name."""
+    joined = deepcopy(pod_dict)
+    joined["metadata"].setdefault("annotations", {})["pod-group-name"] = group
+    if subgroup is not None:
+        joined["metadata"].setdefault("labels", {})["kai.scheduler/subgroup-name"] = subgroup
+    return joined
+
+
+def priority_class(name: str, value: int) -> Json:
+    return {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": name},
+        "value": value,
+    }
+
+
+def disruption_budget(
+    name: str, labels: Mapping[str, str], namespace: str = "default", **spec: Any
+) -> Json:
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"selector": {"matchLabels": dict(labels)}, **spec},
+    }
+
+
+def topology(name: str, *levels: str) -> Json:
+    """`levels` are node labels, widest first."""
+    return {
+        "apiVersion": "kai.scheduler/v1alpha1",
+        "kind": "Topology",
+        "metadata": {"name": name},
+        "spec": {"levels": [{"nodeLabel": level} for level in levels]},
+    }
+
+
+def install_crds(api: Api) -> None:
+    """Install the CRDs that are not there yet, and wait until `api` can use their kinds."""
+    definitions = [yaml.safe_load(path.read_bytes()) for path in sorted(CRD_FOLDER.glob("*.yaml"))]
+    for definition in definitions:
+        try:
+            api.create(definition)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+    eventually(lambda: _serves(api, [each["spec"]["names"]["kind"] for each in definitions]))
+
+
+def _serves(api: Api, kinds: list[str]) -> bool:
+    # The client asks only once which kinds there are.
+    vars(api).pop("_resources", None)
+    try:
+        for kind in kinds:
+            api.list(kind)
+    except (KeyError, ApiError):
+        return False
+    return True
+
+
+def _stated(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
