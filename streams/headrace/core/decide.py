@@ -1,25 +1,34 @@
 """One scheduling cycle, as a pure function of the state."""
 
-from headrace.core.allocate import allocate
-from headrace.core.budget import Budget
-from headrace.core.deferrals import defer
+from headrace.core.actions.allocate import allocate
+from headrace.core.actions.budget import Budget
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.deferrals import defer
+from headrace.core.actions.evictions import make_room
+from headrace.core.actions.holds import redeem_holds
+from headrace.core.actions.starvation import find_fence
 from headrace.core.state import ClusterState
-from headrace.core.trial import Trial
+from headrace_schemas.decisions import Deferral
 from headrace_schemas.records import Decision
 
 # Raise it with any change that makes the same state give another decision.
 ENGINE_VERSION = 1
 
 
-def decide(state: ClusterState) -> Decision | None:
-    """Return the next decision, or None if there is nothing to say. The state is left as it was."""
-    if not state.current:
+def decide(state: ClusterState, *, whole_cycle: bool = False) -> Decision | None:
+    """Return the next decision, or None if there is nothing to say. The state is left as it was.
+
+    A decision is cut short to fit in a log, unless the `whole_cycle` is asked for.
+    """
+    roster = state.roster
+    if not state.current or not (roster.lines or roster.holding or roster.stale):
         return None
-    budget = Budget()
-    with Trial(state.ledger) as trial:
-        groups = allocate(state, trial, budget)
-        # Reasons are worked out on the cluster as it will be, so they wait for the last bind.
-        deferrals, wake_ms = ((), None) if budget.exhausted else defer(state, budget)
+    cycle = Cycle(state, Budget(whole_cycle=whole_cycle))
+    try:
+        deferrals = _run(cycle)
+        groups, wake_ms = cycle.groups(), cycle.wake_ms
+    finally:
+        cycle.trial.roll_back()
     if not (groups or deferrals or _needs_earlier_wake(state, wake_ms)):
         return None
     chain = state.chain
@@ -32,10 +41,23 @@ def decide(state: ClusterState) -> Decision | None:
         prev_hash=chain.head_hash,
         engine_version=ENGINE_VERSION,
         time_ms=state.now_ms,
-        groups=tuple(groups),
+        groups=groups,
         deferrals=deferrals,
         wake_ms=wake_ms,
     )
+
+
+def _run(cycle: Cycle) -> tuple[Deferral, ...]:
+    fence = find_fence(cycle)
+    redeem_holds(cycle, fence)
+    # Jobs that lost their holds rejoin the lines only once that is folded, and they come first.
+    if cycle.has_let_go:
+        return ()
+    allocate(cycle, fence)
+    if cycle.state.policy.evictions:
+        make_room(cycle, fence)
+    # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
+    return () if cycle.budget.exhausted else defer(cycle, fence)
 
 
 def wake_is_due(state: ClusterState, last_look_ms: int) -> bool:

@@ -1,5 +1,6 @@
 """Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
 
+from headrace.core.amounts import NOTHING, plus
 from headrace.core.journal import Journal
 from headrace.core.nodes import NodeState
 from headrace.core.pods import PodState
@@ -23,13 +24,18 @@ class Ledger:
         """How many placed pods impose each term on later ones."""
         self.claim_users: dict[str, dict[str, PodState]] = {}
         self.kept_volumes: dict[str, int] = {}
+        self.leaving = 0
+        """How many pods are on their way out. With none, `View.LATER` is `View.NOW`."""
+        self.shareable = NOTHING
+        """What the queues divide among them."""
         self._spare_rows: list[int] = []
         self._grow()
 
     def describe(self, name: str, node: Node | None) -> NodeState:
         """Set or, with None, remove a node's description. Its pods go on holding their room."""
         host = self.host(name)
-        host.node = node
+        before, host.node = host.shareable(), node
+        self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
         self.node_revision += 1
         self._changed(host)
         return host
@@ -49,9 +55,10 @@ class Ledger:
         host: NodeState,
         cards: tuple[int, ...],
         volumes: tuple[VolumeBinding, ...] = (),
+        held: bool = False,
     ) -> None:
         assert pod.node is None, f"{pod.key} is booked twice"
-        pod.node, pod.cards, pod.volumes = host.name, cards, volumes
+        pod.node, pod.cards, pod.volumes, pod.held = host.name, cards, volumes, held
         host.pods[pod.key] = pod
         for use in pod.shape.needs.claims or ():
             self.claim_users.setdefault(f"{pod.namespace}/{use.name}", {})[pod.key] = pod
@@ -66,11 +73,22 @@ class Ledger:
             if not self.claim_users[claim]:
                 del self.claim_users[claim]
         self._charge(pod, host, -1)
-        pod.node, pod.cards, pod.volumes = None, (), ()
+        pod.node, pod.cards, pod.volumes, pod.held = None, (), (), False
         return host
 
+    def set_evicted(self, pod: PodState, evicted: bool) -> None:
+        assert pod.node is not None, f"{pod.key} holds nothing"
+        host = self.nodes[pod.node]
+        self._charge(pod, host, -1)
+        pod.evicted = evicted
+        self._charge(pod, host, +1)
+
     def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
-        host.charge(pod.shape, pod.cards, sign)
+        host.usage_of(pod).charge(pod.shape, pod.cards, sign)
+        self.leaving += sign * pod.leaving
+        if not pod.ours:
+            before, host.foreign = host.shareable(), plus(host.foreign, pod.shape.amounts, sign)
+            self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
         for term in pod.shape.imposed:
             tally(self.imposed, term, sign)
         for binding in pod.volumes:

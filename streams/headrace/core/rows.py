@@ -1,14 +1,17 @@
 """The state as table rows, for the processors and for the commands that show it."""
 
-from collections.abc import Iterable
+from collections import Counter
 
+from headrace.core.amounts import UNLIMITED, Amounts
+from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState
-from headrace.core.pods import PodState
-from headrace.core.state import DEFAULT_QUEUE, ClusterState
+from headrace.core.pods import PodState, turn
+from headrace.core.queues.division import USAGE_SCALE
+from headrace.core.queues.shares import RATIO_SCALE, QueueShares
+from headrace.core.queues.tree import IMPLICIT, QueueTree
+from headrace.core.state import ClusterState
 from headrace_schemas.objects import WHOLE_CARD_MILLI, Node
-from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Share
-
-_Amounts = tuple[int, int, int]
+from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ratios, Share
 
 
 def node_rows(state: ClusterState) -> dict[str, NodeRow]:
@@ -17,7 +20,8 @@ def node_rows(state: ClusterState) -> dict[str, NodeRow]:
 
 
 def node_row(host: NodeState, node: Node) -> NodeRow:
-    keys = sorted(host.pods)
+    keys = sorted(key for key, pod in host.pods.items() if not pod.held)
+    used = Counter(host.staying.resources) + Counter(host.leaving.resources)
     users: dict[int, list[str]] = {}
     for key in keys:
         for index in host.pods[key].cards:
@@ -28,7 +32,9 @@ def node_row(host: NodeState, node: Node) -> NodeRow:
             id=card.id,
             model=card.model,
             memory_mib=card.memory_mib,
-            used_milli=host.card_used_milli.get(index, 0),
+            used_milli=sum(
+                usage.card_milli.get(index, 0) for usage in (host.staying, host.leaving)
+            ),
             pods=tuple(users.get(index, ())),
         )
         for index, card in enumerate(node.cards)
@@ -42,9 +48,10 @@ def node_row(host: NodeState, node: Node) -> NodeRow:
         labels=node.labels,
         taints=node.taints,
         allocatable=node.allocatable,
-        used=dict(sorted(host.used.items())),
+        used=dict(sorted(used.items())),
         cards=tuple(cards),
         pods=tuple(keys),
+        held_for=tuple(sorted(p.stands_in_for or p.key for p in host.pods.values() if p.held)),
     )
 
 
@@ -62,57 +69,73 @@ def pod_row(pod: PodState) -> PodRow:
     )
 
 
-def job_row(pod: PodState) -> JobRow:
+def job_key(state: ClusterState, job: Job) -> str:
+    """`namespace/name`. A lone pod gives way to a group that has the same name."""
+    title = job.spec.title
+    return job.spec.id if job.spec.id != title and title in state.roster.jobs else title
+
+
+def job_row(job: Job) -> JobRow:
+    spec = job.spec
+    pods = sorted((pod for pod in job.pods.values() if not pod.stands_in_for), key=turn)
     return JobRow(
-        offset=pod.updated_at,
-        namespace=pod.namespace,
-        name=pod.name,
-        queue=DEFAULT_QUEUE,
-        priority=pod.priority,
-        pods=(pod_row(pod),),
+        offset=job.updated_at,
+        namespace=spec.namespace,
+        name=spec.name,
+        group=spec.group,
+        queue=spec.queue,
+        priority=spec.priority,
+        preemptible=spec.preemptible,
+        min_member=sum(pods.minimum for pods in job.sets.values()),
+        started_ms=job.started_ms,
+        stale_since_ms=job.stale_since_ms if job.is_stale else None,
+        allocated=share(job.allocated),
+        request=share(job.request),
+        pods=tuple(map(pod_row, pods)),
     )
 
 
 def queue_rows(state: ClusterState) -> dict[str, QueueRow]:
-    """The one queue's fair share is all that it asks for, up to what other schedulers leave."""
-    ours = [pod for pod in state.pods.values() if pod.ours]
-    placed = [pod for pod in ours if pod.stage in ("reserved", "bound")]
-    asking = [pod for pod in ours if pod.stage == "pending" and not pod.shape.needs.gates]
-    request = _held(placed + asking)
-    gpu_milli, cpu, memory = map(min, request, _available(state))
-    row = QueueRow(
-        offset=state.chain.offset,
-        name=DEFAULT_QUEUE,
-        fair_share=_share((gpu_milli, cpu, memory)),
-        allocated=_share(_held(placed)),
-        request=_share(request),
+    return tree_rows(state.queue_tree(), state.chain.offset)
+
+
+def tree_rows(tree: QueueTree, offset: int) -> dict[str, QueueRow]:
+    return {
+        name: _queue_row(tree.queues.get(name) or QueueShares.of(queue), tree.fault(name), offset)
+        for name, queue in tree.declared.items()
+    }
+
+
+def _queue_row(shares: QueueShares, problem: str | None, offset: int) -> QueueRow:
+    queue = shares.queue
+    return QueueRow(
+        offset=offset,
+        name=queue.name,
+        display_name=queue.display_name,
+        parent=queue.parent,
+        children=tuple(child.name for child in shares.children),
+        priority=queue.priority,
+        implicit=queue is IMPLICIT,
+        problem=problem,
+        deserved=share(shares.deserved),
+        limit=share(shares.limit),
+        over_quota_weight=_ratios(shares.weight_milli, 1000),
+        fair_share=share(shares.fair_share),
+        allocated=share(shares.allocated),
+        non_preemptible=share(shares.non_preemptible),
+        request=share(shares.request),
+        requestable=share(shares.requestable),
+        allocatable=share(shares.allocatable),
+        usage=_ratios(shares.usage, USAGE_SCALE),
+        dominant_share=shares.dominant_share(shares.allocated) / RATIO_SCALE,
     )
-    return {row.name: row}
 
 
-def _available(state: ClusterState) -> _Amounts:
-    hosts = [(host, host.node) for host in state.ledger.nodes.values() if host.node]
-    ready = [(host, node) for host, node in hosts if node.ready]
-    gpu_milli, cpu, memory = _held(
-        pod for host, _ in ready for pod in host.pods.values() if not pod.ours
-    )
-    return (
-        max(0, sum(len(node.cards) for _, node in ready) * WHOLE_CARD_MILLI - gpu_milli),
-        max(0, sum(node.allocatable.get("cpu", 0) for _, node in ready) - cpu),
-        max(0, sum(node.allocatable.get("memory", 0) for _, node in ready) - memory),
-    )
+def share(amounts: Amounts) -> Share:
+    gpu_milli, cpu, memory = (-1 if amount == UNLIMITED else amount for amount in amounts)
+    return Share(gpu=gpu_milli / WHOLE_CARD_MILLI if gpu_milli >= 0 else -1, cpu=cpu, memory=memory)
 
 
-def _held(pods: Iterable[PodState]) -> _Amounts:
-    gpu_milli = cpu = memory = 0
-    for pod in pods:
-        requests = pod.shape.needs.requests
-        gpu_milli += pod.shape.gpu_milli
-        cpu += requests.get("cpu", 0)
-        memory += requests.get("memory", 0)
-    return gpu_milli, cpu, memory
-
-
-def _share(amounts: _Amounts) -> Share:
-    gpu_milli, cpu, memory = amounts
-    return Share(gpu=gpu_milli / WHOLE_CARD_MILLI, cpu=cpu, memory=memory)
+def _ratios(amounts: Amounts, scale: int) -> Ratios:
+    gpu, cpu, memory = (amount / scale for amount in amounts)
+    return Ratios(gpu=gpu, cpu=cpu, memory=memory)

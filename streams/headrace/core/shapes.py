@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from headrace.core.amounts import Amounts
 from headrace_schemas.objects import Needs
 from headrace_schemas.rules import NodeRules, PodTerm
 
@@ -17,6 +18,8 @@ class Shape:
     card_count: int
     card_milli: int
     gpu_milli: int
+    amounts: Amounts
+    """What it costs its queue."""
     node_rules: NodeRules
     imposed: tuple[tuple[PodTerm, int | None], ...]
     """What a placed pod asks of later ones: a weight, or None where they must keep away."""
@@ -49,6 +52,7 @@ def _build(needs: Needs) -> Shape:
         card_count=count,
         card_milli=milli,
         gpu_milli=count * milli,
+        amounts=(count * milli, requests.get("cpu", 0), requests.get("memory", 0)),
         node_rules=needs.node_rules or NodeRules(),
         imposed=tuple(imposed),
     )

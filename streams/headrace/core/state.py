@@ -1,20 +1,24 @@
 """ClusterState: everything that the log has said so far."""
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from headrace.core.catalog import Catalog
 from headrace.core.chain import Chain
 from headrace.core.digest import Digest
+from headrace.core.jobs.grouping import Grouping, Source
+from headrace.core.jobs.roster import Roster
 from headrace.core.ledger import Ledger
 from headrace.core.placement.columns import Columns
-from headrace.core.pods import PodState, turn
-from headrace.core.shapes import Shape, Shapes
+from headrace.core.pods import PodState
+from headrace.core.queues.tree import QueueTree
+from headrace.core.queues.usage import UsageHistory
+from headrace.core.shapes import Shapes
+from headrace_schemas.commands import BindPod, EvictPod, ReportPending
 from headrace_schemas.events import Policy
-from headrace_schemas.objects import Kind, Namespace, StorageClass, Volume, VolumeClaim
+from headrace_schemas.objects import Kind
 
 DEFAULT_POOL = "default"
-DEFAULT_QUEUE = "default"
 
 
 class ClusterState:
@@ -33,17 +37,17 @@ class ClusterState:
         self.listed: dict[Kind, set[str]] = {}
         """The keys seen so far by each list that is under way."""
 
+        self.catalog = Catalog()
         self.ledger = Ledger()
+        self.roster = Roster()
+        self.history = UsageHistory()
         self.shapes = Shapes()
         self.pods: dict[str, PodState] = {}
-        self.lines: dict[Shape, list[PodState]] = {}
-        """Our pending pods by shape, each line in serving order."""
+        self.stand_ins: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
-        """The pods whose bind has no outcome yet, oldest command first."""
-        self.namespaces: dict[str, Namespace] = {}
-        self.claims: dict[str, VolumeClaim] = {}
-        self.volumes: dict[str, Volume] = {}
-        self.storage_classes: dict[str, StorageClass] = {}
+        """The pods with a command that has no outcome yet, oldest first."""
+        self._dependents: dict[Source, dict[str, PodState]] = {}
+        self._sources: dict[str, list[Source]] = {}
 
         self.columns = Columns(self.ledger)
         """A cache for `decide`. No result depends on what it holds."""
@@ -53,48 +57,95 @@ class ClusterState:
         """Whether the state can be trusted to describe the cluster."""
         return bool(self.watches) and all(self.watches.values())
 
-    def namespace_labels(self, name: str) -> Mapping[str, str]:
-        namespace = self.namespaces.get(name)
-        return namespace.labels if namespace else {}
+    def queue_tree(self) -> QueueTree:
+        tree = QueueTree(self.catalog.queues.values(), self.ledger.shareable)
+        tree.tally(self.roster.demand, self.history.usage)
+        tree.divide(self.policy.usage_weight_milli)
+        return tree
+
+    def open_commands(self) -> list[BindPod | EvictPod]:
+        pods = self.outstanding.values()
+        return [command for pod in pods for command in (pod.command, pod.eviction) if command]
+
+    def reports(self) -> Iterator[ReportPending]:
+        """The last word to each pod that has no place yet."""
+        return (pod.report.command for pod in self.pods.values() if pod.report)
 
     @contextmanager
     def editing(self, pod: PodState) -> Iterator[None]:
         """Every lasting change to a pod goes through here, to keep what derives from it right."""
-        self._unindex(pod)
+        self._touch_node(pod)
+        if job := pod.job:
+            self.roster.check_out(job)
+            job.count(pod, -1)
         yield
-        self._index(pod)
+        if job:
+            job.count(pod, +1)
+            self.roster.check_in(job, self.chain.offset, self.now_ms)
+        self._stamp(pod)
 
     def add_pod(self, pod: PodState) -> None:
-        self.pods[pod.key] = pod
-        self._index(pod)
+        (self.stand_ins if pod.stands_in_for else self.pods)[pod.key] = pod
+        pod.job = None
+        self.regroup(pod)
 
     def remove_pod(self, pod: PodState) -> None:
-        self._unindex(pod)
+        self._leave_job(pod)
+        self._touch_node(pod)
         if pod.node is not None:
             self.ledger.release(pod)
-        del self.pods[pod.key]
+        del (self.stand_ins if pod.stands_in_for else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
         self.digest.drop(pod.key)
 
-    def _unindex(self, pod: PodState) -> None:
+    def regroup(self, pod: PodState) -> None:
+        """Put the pod in the job that it belongs to now."""
+        grouping = Grouping(self.catalog, pod) if pod.ours else None
+        stays = grouping and pod.job and pod.job.spec.id == grouping.spec.id
+        self._leave_job(pod, keep_open=bool(stays))
+        if grouping:
+            job = pod.job = self.roster.open(grouping.spec, self.now_ms, checked_out=bool(stays))
+            pod.subgroup = grouping.subgroup
+            job.add(pod)
+            self.roster.check_in(job, self.chain.offset, self.now_ms)
+            if grouping.sources:
+                self._sources[pod.key] = grouping.sources
+                for source in grouping.sources:
+                    self._dependents.setdefault(source, {})[pod.key] = pod
+        self._stamp(pod)
+
+    def regroup_dependents(self, source: Source) -> None:
+        for _, pod in sorted(self._dependents.get(source, {}).items()):
+            self.regroup(pod)
+
+    def regroup_all(self) -> None:
+        for _, pod in sorted((self.pods | self.stand_ins).items()):
+            if pod.ours or pod.job:
+                self.regroup(pod)
+
+    def _leave_job(self, pod: PodState, keep_open: bool = False) -> None:
+        for source in set(self._sources.pop(pod.key, ())):
+            del self._dependents[source][pod.key]
+            if not self._dependents[source]:
+                del self._dependents[source]
+        if job := pod.job:
+            self.roster.check_out(job)
+            job.remove(pod)
+            pod.job = None
+            if not keep_open:
+                self.roster.check_in(job, self.chain.offset, self.now_ms)
+
+    def _touch_node(self, pod: PodState) -> None:
         if pod.node is not None:
             self.ledger.nodes[pod.node].updated_at = self.chain.offset
-        elif pod.stage == "pending":
-            line = self.lines[pod.shape]
-            del line[bisect_left(line, turn(pod), key=turn)]
-            if not line:
-                del self.lines[pod.shape]
 
-    def _index(self, pod: PodState) -> None:
+    def _stamp(self, pod: PodState) -> None:
         stage = pod.stage
         pod.updated_at = self.chain.offset
-        if pod.node is not None:
-            self.ledger.nodes[pod.node].updated_at = self.chain.offset
-        elif stage == "pending":
-            insort(self.lines.setdefault(pod.shape, []), pod, key=turn)
-        if stage != "pending":
+        self._touch_node(pod)
+        if stage not in ("pending", "waiting"):
             pod.report = None
-        if pod.command:
+        if pod.command or pod.eviction:
             self.outstanding[pod.key] = pod
         else:
             self.outstanding.pop(pod.key, None)

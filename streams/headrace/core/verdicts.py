@@ -1,15 +1,18 @@
 """A verdict in words. The log keeps codes and figures, so the wording is free to improve."""
 
-from headrace_schemas.decisions import Cause, Constraint, Verdict
+from headrace.core.jobs.spec import JobSpec
+from headrace_schemas.decisions import Action, Cause, Constraint, Seat, Verdict
 from headrace_schemas.objects import WHOLE_CARD_MILLI
 
 _PHRASES: dict[Constraint, str] = {
     "Unreadable": "could not be read",
+    "NodePool": "in another node pool",
     "Cordoned": "cordoned (unschedulable)",
     "NotReady": "not ready",
     "Taint": "with the untolerated taint {}",
     "NodeSelector": "not matching the node selector on {}",
     "NodeAffinity": "not matching the required node affinity",
+    "Topology": "outside the job's domain of {}",
     "Gpus": "with insufficient GPUs",
     "Resource": "with insufficient {}",
     "HostPort": "with host port {} in use",
@@ -19,6 +22,12 @@ _PHRASES: dict[Constraint, str] = {
     "PodAffinity": "not matching the pod affinity over {}",
     "PodAntiAffinity": "breaking the pod anti-affinity over {}",
     "OthersAntiAffinity": "barred by other pods' anti-affinity over {}",
+}
+_EVICTIONS: dict[Action, str] = {
+    "consolidate": "Moved to gather free room for job {job}",
+    "reclaim": 'Reclaimed for job {job}, since queue "{queue}" is below its share',
+    "preempt": "Preempted by job {job}, of priority {priority}",
+    "evict_stale": "Evicted because job {job} has stayed below its minimum of pods",
 }
 _BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 
@@ -33,12 +42,23 @@ def same_cause(old: Verdict, new: Verdict) -> bool:
 
 
 def wording(verdict: Verdict) -> str:
-    if verdict.reason != "NoNodeFits":
-        return verdict.detail
-    if not verdict.causes:
-        return "The cluster has no nodes"
-    total = sum(cause.nodes for cause in verdict.causes)
-    return f"0/{total} nodes fit: " + "; ".join(map(_phrase, verdict.causes))
+    lead = ": ".join(filter(None, (verdict.detail, verdict.figures)))
+    nodes = None
+    if verdict.causes:
+        total = sum(cause.nodes for cause in verdict.causes)
+        nodes = f"0/{total} nodes fit: " + "; ".join(map(_phrase, verdict.causes))
+    return ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
+
+
+def eviction_wording(action: Action, job: JobSpec | None, move_to: Seat | None) -> str:
+    text = "Evicted"
+    if job and action in _EVICTIONS:
+        text = _EVICTIONS[action].format(job=job.title, queue=job.queue, priority=job.priority)
+    return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
+
+
+def queue_amount(resource: str, amount: int) -> str:
+    return gpus(amount) if resource == "gpu" else quantity(resource, amount)
 
 
 def quantity(resource: str, amount: int) -> str:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from itertools import count
 
-from headrace.core.fold.recheck import still_holds
+from headrace.core.fold import stand_ins
+from headrace.core.fold.recheck import still_holds, subject
 from headrace.core.pods import PodState, Report
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import same_cause, wording
-from headrace_schemas.commands import BindPod, Command, CommandId, ReportPending
-from headrace_schemas.decisions import Bind, Deferral
+from headrace.core.verdicts import eviction_wording, same_cause, wording
+from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, ReportPending
+from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Hold, Release
 from headrace_schemas.records import Decision
 
 BIND_LIFETIME_MS = 5 * 60_000
+# Log time can be a minute behind the clock. Later than this, the reason may no longer hold.
+EVICTION_LIFETIME_MS = 2 * 60_000
 
 
 def apply_decision(
@@ -24,11 +27,14 @@ def apply_decision(
     )
     commands: list[Command] = []
     refused: list[int] = []
+    refused_jobs: set[str] = set()
     for position, group in enumerate(decision.groups):
-        if still_holds(state, group, decision.basis_offset):
-            commands += [_reserve(state, bind, next(ids)) for bind in group.steps]
+        if group.job not in refused_jobs and still_holds(state, group, decision.basis_offset):
+            commands += _carry_out(state, group, ids)
         else:
             refused.append(position)
+            # Its pods above the minimum would otherwise start without the minimum.
+            refused_jobs |= {group.job} - {""}
     for deferral in decision.deferrals:
         commands += _defer(state, deferral, decision.basis_offset, ids)
     state.wake_ms = decision.wake_ms
@@ -36,10 +42,40 @@ def apply_decision(
     return tuple(commands), tuple(refused)
 
 
-def _reserve(state: ClusterState, bind: Bind, command_id: CommandId) -> BindPod:
-    pod = state.pods[bind.pod]
+def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> Iterator[Command]:
+    for step in group.steps:
+        pod = subject(state, step)
+        if pod is None:
+            continue
+        match step:
+            case Release():
+                _release(state, pod)
+            case Evict():
+                yield _evict(state, pod, step, group, next(ids))
+            case Hold():
+                with state.editing(pod):
+                    state.ledger.book(pod, state.ledger.nodes[step.node], step.cards, held=True)
+                    pod.earned = group.action != "allocate" and _job_id(pod) == group.job
+                    _note_backfill(pod, step)
+            case Bind():
+                yield _reserve(state, pod, step, next(ids))
+
+
+def _release(state: ClusterState, pod: PodState) -> None:
+    if pod.stands_in_for:
+        state.remove_pod(pod)
+    elif pod.held:
+        with state.editing(pod):
+            state.ledger.release(pod)
+            pod.earned = False
+
+
+def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: CommandId) -> BindPod:
     with state.editing(pod):
         state.ledger.book(pod, state.ledger.nodes[bind.node], bind.cards, bind.volumes or ())
+        _note_backfill(pod, bind)
+        if pod.job and pod.job.started_ms is None and all(each.held for each in pod.job.placed()):
+            pod.job.started_ms = state.now_ms
         pod.command = BindPod(
             id=command_id,
             pod=pod.key,
@@ -53,17 +89,53 @@ def _reserve(state: ClusterState, bind: Bind, command_id: CommandId) -> BindPod:
     return pod.command
 
 
+def _evict(
+    state: ClusterState, pod: PodState, step: Evict, group: Group, command_id: CommandId
+) -> EvictPod:
+    job = state.roster.jobs.get(group.job)
+    # First, so that a job whose only pod is moved never looks as if it had stopped.
+    if step.move_to:
+        stand_ins.appoint(state, pod, step.move_to)
+    with state.editing(pod):
+        state.ledger.set_evicted(pod, True)
+        pod.evicted_at = state.chain.offset
+        pod.eviction = EvictPod(
+            id=command_id,
+            pod=pod.key,
+            uid=pod.uid,
+            action=group.action,
+            message=eviction_wording(group.action, job.spec if job else None, step.move_to),
+            expires_ms=state.now_ms + EVICTION_LIFETIME_MS,
+        )
+    return pod.eviction
+
+
+def _note_backfill(pod: PodState, step: Bind | Hold) -> None:
+    if pod.job and step.backfill_for:
+        pod.job.backfill_for = step.backfill_for
+
+
+def _job_id(pod: PodState) -> str | None:
+    return pod.job.spec.id if pod.job else None
+
+
 def _defer(
     state: ClusterState, deferral: Deferral, basis_offset: int, ids: Iterator[CommandId]
 ) -> Iterator[ReportPending]:
     verdict = deferral.verdict
     message = wording(verdict)
+    stage = "waiting" if verdict.reason == "WaitingForRoom" else "pending"
     for key in deferral.pods:
         pod = state.pods.get(key)
-        if pod is None or pod.stage != "pending" or pod.described_at > basis_offset:
+        if pod is None or pod.stage != stage or pod.described_at > basis_offset:
             continue
         command = ReportPending(
-            id=next(ids), pod=key, uid=pod.uid, reason=verdict.reason, message=message
+            id=next(ids),
+            pod=key,
+            uid=pod.uid,
+            reason=verdict.reason,
+            message=message,
+            marks_unschedulable=pod.job is None or pod.job.spec.marks_unschedulable,
         )
         with state.editing(pod):
             pod.report = Report(verdict, command, state.now_ms, _refreshes(pod, deferral))

@@ -2,11 +2,13 @@
 
 from typing import assert_never
 
-from headrace.core.fold import objects, pods
+from headrace.core.fold import objects, outcomes, pods
 from headrace.core.state import ClusterState
 from headrace_schemas.events import (
     BindFailed,
     BindSucceeded,
+    EvictionFailed,
+    EvictionSucceeded,
     ObjectDeleted,
     ObjectsConfirmed,
     ObjectUpserted,
@@ -27,16 +29,16 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
     # One clock moves log time: the informer's.
     if batch.epoch is not None:
         state.now_ms = max(state.now_ms, batch.time_ms)
+        demand, capacity = state.roster.demand, state.ledger.shareable
+        state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
     for event in batch.events:
         match event:
             case ObjectUpserted():
                 objects.upsert(state, event.object)
-            case BindSucceeded():
-                pods.confirm_bind(state, event)
+            case BindSucceeded() | BindFailed() | EvictionSucceeded() | EvictionFailed():
+                outcomes.apply(state, event, max(state.now_ms, batch.time_ms))
             case ObjectDeleted():
                 objects.delete(state, event.kind, event.key, event.uid)
-            case BindFailed():
-                pods.fail_bind(state, event, max(state.now_ms, batch.time_ms))
             case PolicyChanged():
                 _change_policy(state, event.policy)
             case Ticked():
@@ -51,8 +53,7 @@ def _change_policy(state: ClusterState, policy: Policy) -> None:
     state.digest.put("Policy", str(state.chain.offset))
     for pod in state.pods.values():
         if pod.ours != (pod.scheduler_name in policy.scheduler_names):
-            with state.editing(pod):
-                pod.ours = not pod.ours
+            pods.change_hands(state, pod)
 
 
 def _track_watch(state: ClusterState, event: WatchEvent) -> None:

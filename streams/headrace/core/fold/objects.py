@@ -1,7 +1,6 @@
 """Folding upserts and deletions, whatever their kind."""
 
-from collections.abc import Set
-from typing import Any
+from collections.abc import Mapping, Set
 
 from headrace.core.fold import pods
 from headrace.core.state import ClusterState
@@ -9,18 +8,22 @@ from headrace_schemas.objects import AnyObject, Kind, Node, Pod
 
 
 def upsert(state: ClusterState, item: AnyObject) -> None:
-    if item.kind in state.listed:
-        state.listed[item.kind].add(item.key)
+    kind = item.collection
+    if kind in state.listed:
+        state.listed[kind].add(item.key)
     if isinstance(item, Pod):
         pods.upsert(state, item)
         return
+    had_queues = bool(state.catalog.queues)
     if isinstance(item, Node):
         host = state.ledger.describe(item.name, item)
         host.described_at = host.updated_at = state.chain.offset
     else:
-        _store(state, item.kind)[item.key] = item
-    state.digest.put(f"{item.kind} {item.key}", f"{item.uid} {state.chain.offset}")
-    _changed(state, item.kind)
+        state.catalog.collections[kind][item.key] = item
+        if kind == "DisruptionBudget":
+            state.catalog.budget_offsets[item.key] = state.chain.offset
+    state.digest.put(f"{kind} {item.key}", f"{item.uid} {state.chain.offset}")
+    _changed(state, kind, item.key, had_queues)
 
 
 def delete(state: ClusterState, kind: Kind, key: str, uid: str) -> None:
@@ -37,40 +40,35 @@ def drop_all_but(state: ClusterState, kind: Kind, kept: Set[str]) -> None:
 
 def _uid(state: ClusterState, kind: Kind, key: str) -> str | None:
     item = _store(state, kind).get(key)
-    if item is not None and kind == "Node":
-        item = item.node
-    return None if item is None else str(item.uid)
+    return getattr(getattr(item, "node", None) if kind == "Node" else item, "uid", None)
 
 
 def _remove(state: ClusterState, kind: Kind, key: str) -> None:
+    had_queues = bool(state.catalog.queues)
     if kind == "Pod":
-        state.remove_pod(state.pods[key])
+        pods.remove(state, state.pods[key])
     elif kind == "Node":
         state.ledger.describe(key, None)
     else:
-        del _store(state, kind)[key]
+        del state.catalog.collections[kind][key]
+        if kind == "DisruptionBudget":
+            del state.catalog.budget_offsets[key]
     state.digest.drop(f"{kind} {key}")
-    _changed(state, kind)
+    _changed(state, kind, key, had_queues)
 
 
-def _changed(state: ClusterState, kind: Kind) -> None:
+def _changed(state: ClusterState, kind: Kind, key: str, had_queues: bool) -> None:
     state.revision += 1
     if kind == "Namespace":
         # Its labels decide which pods a term matches, on any node.
         state.ledger.journal.note_all()
+    elif kind in ("PriorityClass", "Topology") or had_queues != bool(state.catalog.queues):
+        state.regroup_all()
+    else:
+        state.regroup_dependents((kind, key))
 
 
-def _store(state: ClusterState, kind: Kind) -> dict[str, Any]:
-    match kind:
-        case "Pod":
-            return state.pods
-        case "Node":
-            return state.ledger.nodes
-        case "Namespace":
-            return state.namespaces
-        case "VolumeClaim":
-            return state.claims
-        case "Volume":
-            return state.volumes
-        case "StorageClass":
-            return state.storage_classes
+def _store(state: ClusterState, kind: Kind) -> Mapping[str, object]:
+    if kind == "Pod":
+        return state.pods
+    return state.ledger.nodes if kind == "Node" else state.catalog.collections.get(kind, {})

@@ -1,57 +1,59 @@
-"""A pod's life: what the informer reports of it, and how its binds end."""
+"""What the informer reports of a pod."""
 
-from headrace.core.pods import PodState, Setback
+from headrace.core.fold import stand_ins
+from headrace.core.pods import NO_MEMBERSHIP, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
-from headrace_schemas.events import BindFailed, BindSucceeded
 from headrace_schemas.objects import Pod
-
-FIRST_RETRY_MS = 1_000
-MAX_RETRY_DOUBLINGS = 6
 
 
 def upsert(state: ClusterState, seen: Pod) -> None:
     shape = state.shapes.of(seen.needs)
     pod = state.pods.get(seen.key)
     if pod is not None and pod.uid != seen.uid:
-        state.remove_pod(pod)
+        remove(state, pod)
         pod = None
     if pod is None:
         pod = _admit(state, seen, shape)
         state.add_pod(pod)
+        stand_ins.hand_over(state, pod)
         state.revision += 1
         return
+    membership = seen.membership or NO_MEMBERSHIP
+    regroups = (membership, seen.labels, seen.priority) != (
+        pod.membership,
+        pod.labels,
+        pod.priority,
+    )
     with state.editing(pod):
-        if not _in_place_and_unchanged(pod, seen, shape):
+        if regroups or not _in_place_and_unchanged(pod, seen, shape):
             _redescribe(state, pod, seen, shape)
             state.revision += 1
         pod.phase, pod.resource_version = seen.phase, seen.resource_version
+        pod.membership, pod.started_ms = membership, seen.started_ms
         pod.described_at = state.chain.offset
         if seen.node is not None or pod.finished:
             pod.command = pod.setback = None
+    if regroups:
+        state.regroup(pod)
 
 
-def confirm_bind(state: ClusterState, outcome: BindSucceeded) -> None:
-    if pod := _awaiting(state, outcome):
-        with state.editing(pod):
-            pod.command = pod.setback = None
+def remove(state: ClusterState, pod: PodState) -> None:
+    stand_ins.start_clock(state, pod)
+    state.remove_pod(pod)
 
 
-def fail_bind(state: ClusterState, outcome: BindFailed, time_ms: int) -> None:
-    if pod := _awaiting(state, outcome):
-        failures = pod.setback.failures if pod.setback else 0
-        pause_ms = FIRST_RETRY_MS << min(failures, MAX_RETRY_DOUBLINGS)
-        with state.editing(pod):
-            host = state.ledger.release(pod)
-            pod.command = None
-            pod.setback = Setback(failures + 1, host.name, outcome.cause, time_ms + pause_ms)
-        state.revision += 1
-
-
-def _awaiting(state: ClusterState, outcome: BindSucceeded | BindFailed) -> PodState | None:
-    """Outcomes repeat and come late; only that of the outstanding command counts."""
-    pod = state.outstanding.get(outcome.pod)
-    return pod if pod and pod.command and pod.command.id == outcome.command else None
+def change_hands(state: ClusterState, pod: PodState) -> None:
+    """The scheduler names have changed, and the pod is now ours, or no longer."""
+    with state.editing(pod):
+        node, cards, volumes, held = pod.node, pod.cards, pod.volumes, pod.held
+        if node is not None:
+            state.ledger.release(pod)
+        pod.ours = not pod.ours
+        if node is not None and not held:
+            state.ledger.book(pod, state.ledger.host(node), cards, volumes)
+    state.regroup(pod)
+    stand_ins.dismiss(state, pod)
 
 
 def _admit(state: ClusterState, seen: Pod, shape: Shape) -> PodState:
@@ -65,9 +67,11 @@ def _admit(state: ClusterState, seen: Pod, shape: Shape) -> PodState:
         scheduler_name=seen.scheduler_name,
         priority=seen.priority,
         created_ms=seen.created_ms,
+        started_ms=seen.started_ms,
         phase=seen.phase,
         terminating=seen.terminating,
         shape=shape,
+        membership=seen.membership or NO_MEMBERSHIP,
         ours=seen.scheduler_name in state.policy.scheduler_names,
         described_at=state.chain.offset,
     )
@@ -81,25 +85,26 @@ def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:
     """True of the commonest updates by far: our own bind coming back, and the pod starting."""
     return (
         pod.node is not None
+        and not pod.held
         and seen.node in (None, pod.node)
         and shape is pod.shape
         and seen.phase in ("Pending", "Running")
         and seen.terminating == pod.terminating
-        and seen.labels == pod.labels
     )
 
 
 def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape) -> None:
+    held = pod.held and seen.node is None and shape is pod.shape and not seen.terminating
     # A stale "pending" never undoes a reservation.
-    node = seen.node or pod.node
-    keeps_place = node == pod.node and shape.needs.gpus == pod.shape.needs.gpus
+    node = seen.node or (pod.node if held or not pod.held else None)
+    keeps_seat = node == pod.node and held == pod.held and shape.needs.gpus == pod.shape.needs.gpus
     cards, volumes = pod.cards, pod.volumes
     if pod.node is not None:
-        state.ledger.release(pod).updated_at = state.chain.offset
+        state.ledger.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority
     pod.phase, pod.terminating = seen.phase, seen.terminating
     if node is not None and not pod.finished:
         host = state.ledger.host(node)
-        if not keeps_place:
+        if not keeps_seat:
             cards, volumes = host.seats_for(shape), ()
-        state.ledger.book(pod, host, cards, volumes)
+        state.ledger.book(pod, host, cards, volumes, held)

@@ -4,45 +4,58 @@ Every reader must judge alike for ever, so this never changes for a released rec
 It leaves rules such as affinity alone: they held at the basis, for this very pod and node.
 """
 
-from headrace.core.nodes import NodeState
-from headrace.core.shapes import Shape
+from contextlib import ExitStack
+
+from headrace.core.nodes import NodeState, View
+from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
-from headrace.core.trial import Trial
-from headrace_schemas.decisions import Bind, Group
-from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.decisions import Bind, Evict, Group, Release, Seat, Step
 
 
 def still_holds(state: ClusterState, group: Group, basis_offset: int) -> bool:
-    with Trial(state.ledger) as trial:
-        for bind in group.steps:
-            if not _bind_holds(state, bind, basis_offset):
-                return False
-            if bind is not group.steps[-1]:
-                # Later steps must fit beside this one.
-                trial.book(state.pods[bind.pod], state.ledger.nodes[bind.node], bind.cards)
+    # Each step is tried on the ledger, since the later ones must fit beside it.
+    with ExitStack() as undo:
+        # Moves come last, since one may go to room that any eviction of the group frees.
+        return all(_try(state, step, basis_offset, undo) for step in group.steps) and all(
+            _seat(state, state.pods[step.pod].stand_in(), step.move_to, basis_offset, undo)
+            for step in group.steps
+            if isinstance(step, Evict) and step.move_to
+        )
+
+
+def subject(state: ClusterState, step: Step) -> PodState | None:
+    stand_in = state.stand_ins.get(step.pod) if isinstance(step, Release) else None
+    pod = stand_in or state.pods.get(step.pod)
+    return pod if pod and pod.uid == step.uid else None
+
+
+def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) -> bool:
+    ledger, pod = state.ledger, subject(state, step)
+    if isinstance(step, Release):
+        if pod and pod.held and pod.node:
+            node, cards = pod.node, pod.cards
+            ledger.release(pod)
+            undo.callback(lambda: ledger.book(pod, ledger.host(node), cards, held=True))
+        return True
+    if pod is None:
+        return False
+    if isinstance(step, Evict):
+        if pod.stage not in ("reserved", "bound") or not pod.ours:
+            return False
+        ledger.set_evicted(pod, True)
+        undo.callback(ledger.set_evicted, pod, False)
+        return True
+    unchanged = pod.stage == "pending" and pod.described_at <= basis_offset
+    return unchanged and _seat(state, pod, step, basis_offset, undo)
+
+
+def _seat(state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: ExitStack) -> bool:
+    host: NodeState | None = state.ledger.nodes.get(seat.node)
+    held = not isinstance(seat, Bind)
+    if host is None or host.node is None or host.described_at > basis:
+        return False
+    if not host.has_room(pod.shape, seat.cards, View.LATER if held else View.NOW):
+        return False
+    state.ledger.book(pod, host, seat.cards, held=held)
+    undo.callback(state.ledger.release, pod)
     return True
-
-
-def _bind_holds(state: ClusterState, bind: Bind, basis_offset: int) -> bool:
-    pod, host = state.pods.get(bind.pod), state.ledger.nodes.get(bind.node)
-    return (
-        pod is not None
-        and pod.uid == bind.uid
-        and pod.stage == "pending"
-        and pod.described_at <= basis_offset
-        and host is not None
-        and host.node is not None
-        and host.described_at <= basis_offset
-        and _has_room(host, pod.shape, bind.cards)
-    )
-
-
-def _has_room(host: NodeState, shape: Shape, cards: tuple[int, ...]) -> bool:
-    limit = WHOLE_CARD_MILLI - shape.card_milli
-    return (
-        all(amount <= host.free(resource) for resource, amount in shape.requests)
-        and len(cards) == len(set(cards)) == shape.card_count
-        and shape.gpu_milli <= host.free_gpu_milli()
-        and all(i < host.card_count and host.card_used_milli.get(i, 0) <= limit for i in cards)
-        and not any(map(host.port_taken, shape.needs.host_ports or ()))
-    )

@@ -47,6 +47,7 @@ class NodeFacts:
         self.name_rank = np.zeros(len(nodes), np.int64)
         self.name_rank[[row for _, row in by_name]] = np.arange(len(by_name))
         self._readable = np.array([not (node and node.problem) for node in nodes])
+        self._in_pool = np.array([not (node and node.pool) for node in nodes])
         self._uncordoned = np.array([not (node and node.cordoned) for node in nodes])
         self._ready = np.array([not node or node.ready for node in nodes])
         tainted: defaultdict[Taint, list[int]] = defaultdict(list)
@@ -69,6 +70,7 @@ class NodeFacts:
 
     def _health_checks(self, rules: NodeRules) -> Iterator[Check]:
         yield Check("Unreadable", "", self._readable)
+        yield Check("NodePool", "", self._in_pool)
         if not tolerates(rules.tolerations, _CORDON):
             yield Check("Cordoned", "", self._uncordoned)
         if not tolerates(rules.tolerations, _NOT_READY):

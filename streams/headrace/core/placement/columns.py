@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from headrace.core.amounts import Amounts, amounts_of
 from headrace.core.ledger import Ledger
-from headrace.core.nodes import NodeState
+from headrace.core.nodes import NodeState, View
 from headrace.core.placement.admission import NodeFacts
 from headrace.core.placement.checks import Ints
 
@@ -48,23 +49,29 @@ class Columns:
         hosts = self._ledger.rows
         return self.column(name, lambda rows: [measure(hosts[row]) for row in rows])
 
-    def free(self, resource: str) -> Ints:
-        return self.per_node(("free", resource), lambda host: host.free(resource))
+    def free(self, resource: str, view: View) -> Ints:
+        return self.per_node(("free", resource, view), lambda host: host.free(resource, view))
 
-    def free_gpu_milli(self) -> Ints:
-        return self.per_node("free gpus", NodeState.free_gpu_milli)
+    def free_gpu_milli(self, view: View) -> Ints:
+        return self.per_node(("free gpus", view), lambda host: host.free_gpu_milli(view))
+
+    def free_in_all(self, view: View) -> Amounts:
+        """Summed over the nodes, each counting for no more than would keep the sum in range."""
+        each = (self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view))
+        most = np.iinfo(np.int64).max // len(self._ledger.rows)
+        return amounts_of(int(np.minimum(column, most).sum()) for column in each)
 
     def has_cards(self) -> NDArray[np.bool_]:
         return self.per_node("has cards", lambda host: host.card_count > 0)
 
-    def free_per_card(self) -> Ints:
+    def free_per_card(self, view: View) -> Ints:
         """Rows are padded with zeros to the widest node."""
         width = self._described()[2]
 
         def padded(host: NodeState) -> Sequence[int]:
-            return host.free_per_card() + [0] * (width - host.card_count)
+            return host.free_per_card(view) + [0] * (width - host.card_count)
 
-        return self.per_node(("free cards", width), padded)
+        return self.per_node(("free cards", width, view), padded)
 
     def _described(self) -> tuple[int, NodeFacts, int]:
         ledger = self._ledger

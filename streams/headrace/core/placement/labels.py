@@ -31,12 +31,19 @@ class Domains:
     def labelled(self) -> Mask:
         return np.not_equal(self.of_row, UNLABELLED)
 
-    def totals(self, per_node: Ints) -> Ints:
-        """For each node, the sum over its domain. Unlabelled nodes are in none."""
+    def sums(self, per_node: Ints) -> Ints:
+        """The sum over each domain, by its id. Unlabelled nodes are in none."""
         sums = np.zeros(len(self.ids), np.int64)
         np.add.at(sums, self.of_row, per_node)
         sums[UNLABELLED] = 0
-        return sums[self.of_row]
+        return sums
+
+    def totals(self, per_node: Ints) -> Ints:
+        """For each node, the sum over its domain."""
+        return self.sums(per_node)[self.of_row]
+
+    def only(self, domain: int) -> Mask:
+        return np.equal(self.of_row, domain)
 
     def meeting(self, requirement: Requirement) -> Mask:
         if requirement.operator in ("Gt", "Lt"):
@@ -58,6 +65,7 @@ class NodeLabels:
         self._names = Domains.group([node.name if node else None for node in nodes])
         self.present = self._names.labelled
         self.domains = lru_cache(MAX_CACHED_LABELS)(self._domains)
+        self.nested = lru_cache(MAX_CACHED_LABELS)(self._nested)
 
     def named(self, name: str) -> Mask:
         return np.equal(self._names.of_row, self._names.ids.get(name, -1))
@@ -84,3 +92,16 @@ class NodeLabels:
 
     def _domains(self, key: str) -> Domains:
         return Domains.group([node.labels.get(key) if node else None for node in self._nodes])
+
+    def _nested(self, keys: tuple[str, ...], depth: int) -> Domains:
+        """By the first `depth` keys together, since racks in two zones may share a name.
+
+        A node that lacks any of the keys is outside the topology.
+        """
+
+        def path(node: Node | None) -> str | None:
+            if node is None or not all(key in node.labels for key in keys):
+                return None
+            return "/".join(node.labels[key] for key in keys[:depth])
+
+        return Domains.group([path(node) for node in self._nodes])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from headrace.core.nodes import View
 from headrace.core.placement.checks import Check, Ints
 from headrace.core.pods import PodState
 from headrace.core.selectors import matches
@@ -19,40 +20,40 @@ def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
 
 
 def neighbour_checks(
-    state: ClusterState, pod: PodState, rules: PodRules, imposed: list[Imposed]
+    state: ClusterState, pod: PodState, rules: PodRules, imposed: list[Imposed], view: View
 ) -> Iterator[Check]:
-    yield from _affinity_checks(state, pod, rules.affinity)
+    yield from _affinity_checks(state, pod, rules.affinity, view)
     for term in rules.anti_affinity:
-        near = _near(state, term, _selected(state, (term,)))
+        near = _near(state, term, _selected(state, (term,), view))
         yield Check("PodAntiAffinity", term.topology_key, near == 0)
     barring: dict[str, Ints] = {}
     for term, weight in imposed:
         if weight is None:
-            near = _near(state, term, _imposing(state, (term, weight)))
+            near = _near(state, term, _imposing(state, (term, weight), view))
             barring[term.topology_key] = near + barring.get(term.topology_key, 0)
     for topology_key in sorted(barring):
         yield Check("OthersAntiAffinity", topology_key, barring[topology_key] == 0)
 
 
-def attraction(state: ClusterState, rules: PodRules, imposed: list[Imposed]) -> Ints:
+def attraction(state: ClusterState, rules: PodRules, imposed: list[Imposed], view: View) -> Ints:
     """The summed weights of the preferences that each node would meet."""
     total = np.zeros(len(state.ledger.rows), np.int64)
     for preference in rules.preferences:
         term = preference.term
-        total += preference.weight * _near(state, term, _selected(state, (term,)))
+        total += preference.weight * _near(state, term, _selected(state, (term,), view))
     for term, weight in imposed:
         if weight is not None:
-            total += weight * _near(state, term, _imposing(state, (term, weight)))
+            total += weight * _near(state, term, _imposing(state, (term, weight), view))
     return total
 
 
 def _affinity_checks(
-    state: ClusterState, pod: PodState, terms: tuple[PodTerm, ...]
+    state: ClusterState, pod: PodState, terms: tuple[PodTerm, ...], view: View
 ) -> Iterator[Check]:
     if not terms:
         return
     # As in kube-scheduler, a neighbour counts only if it matches all of the terms.
-    neighbours = _selected(state, terms)
+    neighbours = _selected(state, terms, view)
     nearby = [_near(state, term, neighbours) for term in terms]
     # The first of a set of pods that want one another has nobody to join.
     is_first = not any(near.any() for near in nearby) and all(
@@ -66,23 +67,23 @@ def _affinity_checks(
 def _selects(state: ClusterState, term: PodTerm, pod: PodState) -> bool:
     return (
         pod.namespace in term.namespaces
-        or matches(term.namespace_selector, state.namespace_labels(pod.namespace))
+        or matches(term.namespace_selector, state.catalog.namespace_labels(pod.namespace))
     ) and matches(term.selector, pod.labels)
 
 
-def _selected(state: ClusterState, terms: tuple[PodTerm, ...]) -> Ints:
+def _selected(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> Ints:
     return state.columns.per_node(
-        ("selected", terms),
+        ("selected", terms, view),
         lambda host: sum(
-            all(_selects(state, term, pod) for term in terms) for pod in host.pods.values()
+            all(_selects(state, term, pod) for term in terms) for pod in host.pods_in(view)
         ),
     )
 
 
-def _imposing(state: ClusterState, imposed: Imposed) -> Ints:
+def _imposing(state: ClusterState, imposed: Imposed, view: View) -> Ints:
     return state.columns.per_node(
-        ("imposing", imposed),
-        lambda host: sum(imposed in pod.shape.imposed for pod in host.pods.values()),
+        ("imposing", imposed, view),
+        lambda host: sum(imposed in pod.shape.imposed for pod in host.pods_in(view)),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from headrace.core.nodes import View
 from headrace.core.placement.checks import Check, Ints
 from headrace.core.placement.columns import Columns
 from headrace.core.shapes import Shape
@@ -12,33 +13,48 @@ from headrace_schemas.rules import HostPort
 
 Rows = Ints | slice
 ALL_ROWS = slice(None)
+# Small enough that a sum over all nodes cannot overflow.
+_MANY = 1 << 31
 
 
-def room_checks(columns: Columns, shape: Shape, rows: Rows = ALL_ROWS) -> Iterator[Check]:
+def room_checks(
+    columns: Columns, shape: Shape, view: View, rows: Rows = ALL_ROWS
+) -> Iterator[Check]:
     if shape.card_count:
-        usable = _usable_gpu_milli(columns, shape, rows)
+        usable = _usable_gpu_milli(columns, shape, view, rows)
         # No node has more, and a larger number might not fit the column's integers.
         needed = min(shape.gpu_milli, (MAX_CARDS_PER_NODE + 1) * WHOLE_CARD_MILLI)
         yield Check("Gpus", "", usable >= needed, shape.gpu_milli, usable)
     for resource, amount in shape.requests:
-        free = columns.free(resource)[rows]
+        free = columns.free(resource, view)[rows]
         yield Check("Resource", resource, free >= amount, amount, free)
     for port in shape.needs.host_ports or ():
-        yield _port_check(columns, port, rows)
+        yield _port_check(columns, port, view, rows)
 
 
-def _usable_gpu_milli(columns: Columns, shape: Shape, rows: Rows) -> Ints:
+def slots(columns: Columns, shape: Shape, view: View) -> Ints:
+    """At most how many pods of this shape each node could take."""
+    most = columns.facts.admission(shape).passes * np.int64(_MANY)
+    for resource, amount in shape.requests:
+        most = np.minimum(most, columns.free(resource, view) // amount)
+    if shape.card_count:
+        shares = (np.maximum(columns.free_per_card(view), 0) // shape.card_milli).sum(axis=1)
+        most = np.minimum(most, shares // shape.card_count)
+    return np.asarray(most)
+
+
+def _usable_gpu_milli(columns: Columns, shape: Shape, view: View, rows: Rows) -> Ints:
     """How much of its request each node could give, on the cards that suit it best."""
-    cards = columns.free_per_card()[rows]
+    cards = columns.free_per_card(view)[rows]
     if shape.card_milli == WHOLE_CARD_MILLI:
         usable = (cards == WHOLE_CARD_MILLI).sum(axis=1) * WHOLE_CARD_MILLI
     else:
         roomiest = np.sort(cards, axis=1, kind="stable")[:, -shape.card_count :]
         usable = np.minimum(roomiest, shape.card_milli).sum(axis=1)
-    capped: Ints = np.minimum(usable, columns.free_gpu_milli()[rows])
+    capped: Ints = np.minimum(usable, columns.free_gpu_milli(view)[rows])
     return capped
 
 
-def _port_check(columns: Columns, port: HostPort, rows: Rows) -> Check:
-    taken = columns.per_node(port, lambda host: host.port_taken(port))
+def _port_check(columns: Columns, port: HostPort, view: View, rows: Rows) -> Check:
+    taken = columns.per_node((port, view), lambda host: host.port_taken(port, view))
     return Check("HostPort", f"{port.port}/{port.protocol}", ~taken[rows])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.core.nodes import NodeState
+from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Check, Ints, Mask, causes, passing
 from headrace.core.placement.neighbours import attraction, imposed_on, neighbour_checks
 from headrace.core.placement.policies import UNFIT, choose_cards, costs
@@ -30,19 +30,54 @@ class Spot:
     volumes: tuple[VolumeBinding, ...]
 
 
-def has_room_anywhere(state: ClusterState, shape: Shape) -> bool:
+@dataclass(frozen=True, slots=True, eq=False)
+class Area:
+    """The nodes that a job's topology, or room kept for another job, leaves to a pod."""
+
+    nodes: Mask | None = None
+    ranking: Ints | None = None
+    """Lower goes first, ahead of the policy."""
+    level: str = ""
+
+    def narrowed(self, nodes: Mask, level: str = "", ranking: Ints | None = None) -> "Area":
+        nodes = nodes if self.nodes is None else nodes & self.nodes
+        return Area(nodes, self.ranking if ranking is None else ranking, level or self.level)
+
+    def includes(self, host: NodeState) -> bool:
+        return self.nodes is None or bool(self.nodes[host.row])
+
+
+ANYWHERE = Area()
+
+
+def spot_on(state: ClusterState, pod: PodState, host: NodeState, view: View) -> Spot | None:
+    """As a search of that one node, but far quicker for a pod that only needs room."""
+    shape, facts = pod.shape, state.columns.facts
+    if not facts.admission(shape).passes[host.row]:
+        return None
+    cards = choose_cards(host, shape, state.policy.placement, view)
+    if not host.has_room(shape, cards, view):
+        return None
+    if shape.needs.claims or shape.needs.pod_rules or state.ledger.imposed:
+        return Search(state, pod, view, Area(facts.labels.named(host.name))).best()
+    return Spot(host, cards, ())
+
+
+def has_room_anywhere(state: ClusterState, shape: Shape, view: View) -> bool:
     """If not, no pod of this shape can be placed, whatever its labels and volumes."""
     if shape.needs.obstacle or shape.needs.gates:
         return False
-    return bool(costs(state.columns, shape, state.policy.placement).min() != UNFIT)
+    return bool(costs(state.columns, shape, state.policy.placement, view).min() != UNFIT)
 
 
 class Search:
     """Valid until the ledger next changes."""
 
-    def __init__(self, state: ClusterState, pod: PodState) -> None:
-        self._state, self._pod = state, pod
-        self._blocker = _blocker(state, pod)
+    def __init__(
+        self, state: ClusterState, pod: PodState, view: View = View.NOW, area: Area = ANYWHERE
+    ) -> None:
+        self._state, self._pod, self._view, self._area = state, pod, view, area
+        self._blocker = blocker(state, pod)
         self._volumes = VolumePlan()
         self._checks: list[Check] = []
         """Those that depend on more than the pod's shape, which the costs already cover."""
@@ -55,7 +90,7 @@ class Search:
         if self._blocker:
             return None
         state, shape, placement = self._state, self._pod.shape, self._state.policy.placement
-        cost = costs(state.columns, shape, placement)
+        cost = costs(state.columns, shape, placement, self._view)
         if self._checks or self._dislikes:
             rows, rankings = np.flatnonzero(self._feasible()), [*self._dislikes, cost]
         else:
@@ -67,7 +102,9 @@ class Search:
             values = ranking[rows]
             rows = rows[values == values.min()]
         host = state.ledger.rows[rows[state.columns.facts.name_rank[rows].argmin()]]
-        return Spot(host, choose_cards(host, shape, placement), self._volumes.bindings(host.row))
+        return Spot(
+            host, choose_cards(host, shape, placement, self._view), self._volumes.bindings(host.row)
+        )
 
     def feasible_nodes(self) -> list[str]:
         if self._blocker:
@@ -81,17 +118,21 @@ class Search:
         if self._feasible().any():
             return None
         columns, shape = self._state.columns, self._pod.shape
-        checks = [*columns.facts.admission(shape).checks, *room_checks(columns, shape)]
+        outside = [check for check in self._checks if check.constraint == "Topology"]
+        checks = [*columns.facts.admission(shape).checks, *outside]
+        checks += room_checks(columns, shape, self._view)
         found = causes(columns.facts.labels.present, checks + self._checks)
-        return Verdict(reason="NoNodeFits", causes=found[:MAX_LISTED])
+        return Verdict(reason="PodSchedulingErrors", causes=found[:MAX_LISTED])
 
     def _feasible(self) -> Mask:
-        cost = costs(self._state.columns, self._pod.shape, self._state.policy.placement)
+        cost = costs(self._state.columns, self._pod.shape, self._state.policy.placement, self._view)
         return passing(np.not_equal(cost, UNFIT), self._checks)
 
     def _judge(self) -> None:
         state, pod = self._state, self._pod
         facts, needs = state.columns.facts, pod.shape.needs
+        if self._area.nodes is not None:
+            self._checks.append(Check("Topology", self._area.level, self._area.nodes))
         if needs.claims:
             self._volumes = plan_volumes(state, pod)
             self._checks += self._volumes.checks
@@ -103,15 +144,18 @@ class Search:
         if needs.pod_rules or imposed:
             rules = needs.pod_rules or _NO_POD_RULES
             self._checks += spread_checks(state, pod, rules.spread)
-            self._checks += neighbour_checks(state, pod, rules, imposed)
-            repulsion = -attraction(state, rules, imposed)
+            self._checks += neighbour_checks(state, pod, rules, imposed, self._view)
+            repulsion = -attraction(state, rules, imposed, self._view)
             self._dislikes.append(repulsion if dislike is None else repulsion + dislike)
             self._dislikes.append(crowding(state, pod, rules.spread))
         elif dislike is not None:
             self._dislikes.append(dislike)
+        if self._area.ranking is not None:
+            self._dislikes.append(self._area.ranking)
 
 
-def _blocker(state: ClusterState, pod: PodState) -> Verdict | None:
+def blocker(state: ClusterState, pod: PodState) -> Verdict | None:
+    """What keeps the pod off every node, however much room there is."""
     needs = pod.shape.needs
     if needs.gates:
         gates = ", ".join(needs.gates[:MAX_LISTED])

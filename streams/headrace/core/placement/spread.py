@@ -58,9 +58,7 @@ def _peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
     return state.columns.per_node(
         ("peers", namespace, selector),
         lambda host: sum(
-            other.namespace == namespace
-            and not other.terminating
-            and matches(selector, other.labels)
+            other.namespace == namespace and not other.leaving and matches(selector, other.labels)
             for other in host.pods.values()
         ),
     )

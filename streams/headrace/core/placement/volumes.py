@@ -57,11 +57,11 @@ def plan_volumes(state: ClusterState, pod: PodState) -> VolumePlan:
     """Only for a pod with no unready claim."""
     labels, plan = state.columns.facts.labels, VolumePlan()
     names = {use.name for use in pod.shape.needs.claims or ()}
-    claims = [state.claims[f"{pod.namespace}/{name}"] for name in names]
+    claims = [state.catalog.claims[f"{pod.namespace}/{name}"] for name in names]
     # Small claims choose first, as in kube-scheduler.
     for claim in sorted(claims, key=lambda claim: (claim.size_bytes, claim.name)):
         if claim.bound and claim.volume:
-            volume = state.volumes[claim.volume]
+            volume = state.catalog.volumes[claim.volume]
             reach = labels.matching_any(volume.affinity)
             for zone in volume.zones:
                 reach = reach & labels.matching_any(zone)
@@ -76,17 +76,17 @@ def plan_volumes(state: ClusterState, pod: PodState) -> VolumePlan:
 
 
 def _fault(state: ClusterState, pod: PodState, use: ClaimUse) -> str | None:
-    claim = state.claims.get(f"{pod.namespace}/{use.name}")
+    claim = state.catalog.claims.get(f"{pod.namespace}/{use.name}")
     if claim is None:
         return "has not been created yet" if use.ephemeral else "does not exist"
-    storage_class = state.storage_classes.get(claim.storage_class)
+    storage_class = state.catalog.storage_classes.get(claim.storage_class)
     waits = storage_class and storage_class.waits_for_consumer and claim.volume is None
     faults = (
         (claim.problem, f"could not be read: {claim.problem}"),
         (claim.terminating, "is being deleted"),
         (use.ephemeral and claim.owner_uid != pod.uid, "was not created for this pod"),
         (
-            claim.lost or (claim.bound and claim.volume not in state.volumes),
+            claim.lost or (claim.bound and claim.volume not in state.catalog.volumes),
             f'is bound to PersistentVolume "{claim.volume}", which does not exist',
         ),
         (
@@ -105,7 +105,7 @@ def _fault(state: ClusterState, pod: PodState, use: ClaimUse) -> str | None:
 def _options(state: ClusterState, claim: VolumeClaim) -> tuple[list[Volume], Mask]:
     """The volumes that an unbound claim may take, best first, and where one can be made."""
     labels = state.columns.facts.labels
-    storage_class = state.storage_classes[claim.storage_class]
+    storage_class = state.catalog.storage_classes[claim.storage_class]
     nowhere = np.zeros_like(labels.present)
     provisionable = (
         labels.matching_any(storage_class.topologies) if storage_class.provisions else nowhere
@@ -116,7 +116,7 @@ def _options(state: ClusterState, claim: VolumeClaim) -> tuple[list[Volume], Mas
         for binding in user.volumes:
             if binding.claim_uid == claim.uid:
                 if binding.volume is not None:
-                    kept = state.volumes.get(binding.volume)
+                    kept = state.catalog.volumes.get(binding.volume)
                     return [kept] if kept else [], nowhere
                 selected_node = user.node
     if selected_node is not None:
@@ -127,7 +127,7 @@ def _options(state: ClusterState, claim: VolumeClaim) -> tuple[list[Volume], Mas
 def _candidates(state: ClusterState, claim: VolumeClaim) -> list[Volume]:
     suitable = [
         volume
-        for volume in state.volumes.values()
+        for volume in state.catalog.volumes.values()
         if volume.storage_class == claim.storage_class
         and volume.size_bytes >= claim.size_bytes
         and (volume.volume_mode, volume.attributes_class)

@@ -1,0 +1,1 @@
+"""The steps of a cycle. They change the state only through `Cycle`, which takes it all back."""

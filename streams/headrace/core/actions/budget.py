@@ -1,0 +1,56 @@
+"""How much one decision may hold. What is left over goes in the next."""
+
+from collections.abc import Sequence
+
+from headrace.core.jobs.job import Job
+from headrace.core.pods import PodState
+from headrace_schemas.decisions import Verdict
+
+# Kafka refuses records over 1 MB.
+MAX_DECISION_BYTES = 512 * 1024
+# A backlog's first binds start while the rest is still being decided. A gang may pass this.
+MAX_DECISION_BINDS = 500
+
+_HEADER_BYTES = 1024
+# Upper bounds on the JSON around the names.
+_GROUP_BYTES = 48
+_STEP_BYTES = 64
+_CARD_BYTES = 5
+
+
+class Budget:
+    def __init__(self, *, whole_cycle: bool = False) -> None:
+        """A whole cycle is never cut short, and so may not fit in a log."""
+        self._whole_cycle = whole_cycle
+        self._bytes = self._binds = 0
+        self.exhausted = False
+
+    def spend(self, size_bytes: int, binds: int = 0) -> bool:
+        """Take this much if it is there. After one refusal, everything is refused."""
+        self._bytes += size_bytes
+        full = self._binds >= MAX_DECISION_BINDS and binds > 0
+        self.exhausted |= (full or not self.could_ever_hold(self._bytes)) and not self._whole_cycle
+        self._binds += binds
+        return not self.exhausted
+
+    @staticmethod
+    def could_ever_hold(size_bytes: int) -> bool:
+        return size_bytes <= MAX_DECISION_BYTES - _HEADER_BYTES
+
+    @staticmethod
+    def size_of(job: Job, pods: Sequence[PodState]) -> int:
+        return _GROUP_BYTES + len(job.spec.id.encode()) + sum(map(_step_bytes, pods))
+
+    @staticmethod
+    def too_large(job: Job) -> Verdict:
+        return Verdict(
+            reason="Unsupported",
+            detail=f"Job {job.spec.title} and its victims have too many pods for one decision, "
+            f"which is limited to {MAX_DECISION_BYTES // 1024} KiB",
+        )
+
+
+def _step_bytes(pod: PodState) -> int:
+    names = f"{pod.key}{pod.uid}{pod.node}".encode()
+    volumes = sum(len(binding.encode()) + 1 for binding in pod.volumes)
+    return _STEP_BYTES + len(names) + _CARD_BYTES * len(pod.cards) + volumes

@@ -1,0 +1,155 @@
+"""One cycle's working state, and the groups of steps that it has arrived at."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from headrace.core.actions.budget import Budget
+from headrace.core.actions.trial import Trial, job_of
+from headrace.core.eviction.budgets import Disruptions
+from headrace.core.jobs.batches import Batch, next_batch, signature
+from headrace.core.jobs.job import Job
+from headrace.core.nodes import View
+from headrace.core.placement.neighbours import imposed_on
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+from headrace_schemas.decisions import (
+    Action,
+    Bind,
+    Evict,
+    Group,
+    Hold,
+    Release,
+    Seat,
+    Step,
+    Verdict,
+)
+
+# A watch delivers an owner within moments of its pods, unless it does not exist at all.
+OWNER_GRACE_MS = 5_000
+
+Eviction = tuple[PodState, PodState | None]
+"""A victim, and the stand-in for its replacement if it is moved."""
+
+
+@dataclass(slots=True, eq=False)
+class Episode:
+    """Becomes one group."""
+
+    action: Action
+    job: Job
+    released: Sequence[PodState] = ()
+    evicted: Sequence[Eviction] = ()
+    placed: dict[str, PodState] = field(default_factory=dict)
+
+
+class Cycle:
+    def __init__(self, state: ClusterState, budget: Budget) -> None:
+        self.state, self.budget = state, budget
+        self.tree = state.queue_tree()
+        self.trial = Trial(state.ledger, self.tree)
+        self.fresh: dict[str, Episode] = {}
+        """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
+        self.disruptions = Disruptions(state, self.fresh)
+        self.settled: set[str] = set()
+        """Pods that were evicted for, or moved, in this cycle. Nothing displaces them."""
+        self.backfill: dict[str, str] = {}
+        self.refusals: dict[str, Verdict] = {}
+        """By job, reasons that an action came upon and that could not be found again."""
+        self.notes: dict[str, str] = {}
+        """By job, what stood in the way of evicting for it."""
+        self.wake_ms: int | None = None
+        self._episodes: list[Episode] = []
+
+    @property
+    def later(self) -> View:
+        """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
+        return View.LATER if self.state.ledger.leaving else View.NOW
+
+    @property
+    def has_let_go(self) -> bool:
+        return any(episode.action == "release" for episode in self._episodes)
+
+    def wake_at(self, time_ms: int) -> None:
+        self.wake_ms = time_ms if self.wake_ms is None else min(self.wake_ms, time_ms)
+
+    def awaits_owner(self, job: Job) -> bool:
+        until_ms = job.seen_ms + OWNER_GRACE_MS
+        if job.spec.unseen_owner in self.state.watches and self.state.now_ms < until_ms:
+            self.wake_at(until_ms)
+            return True
+        return False
+
+    def batch_of(self, job: Job) -> Batch:
+        if job.spec.id in self.refusals or self.awaits_owner(job):
+            return []
+        return next_batch(job, self.state.now_ms)
+
+    def likeness(self, job: Job, batch: Batch) -> Hashable:
+        repelled = any(imposed_on(self.state, pod) for pod in batch)
+        return signature(job, batch, labels_matter=repelled)
+
+    def backfill_of(self, job: Job) -> str | None:
+        return self.backfill.get(job.spec.id) or job.backfill_for
+
+    def record(
+        self,
+        action: Action,
+        job: Job,
+        *,
+        released: Sequence[PodState] = (),
+        evicted: Sequence[Eviction] = (),
+        placed: Sequence[PodState] = (),
+    ) -> bool:
+        """Keep what the trial has just done. If there is no room to, the caller takes it back."""
+        size_bytes = self.budget.size_of(job, [*released, *(v for v, _ in evicted), *placed])
+        if not self.budget.could_ever_hold(size_bytes):
+            self.refusals[job.spec.id] = self.budget.too_large(job)
+            return False
+        if not self.budget.spend(size_bytes, len(placed)):
+            return False
+        episode = Episode(action, job, released, evicted)
+        self._episodes.append(episode)
+        for pod in placed:
+            # What was placed earlier and has moved must not be reserved before the room is made.
+            if earlier := self.fresh.get(pod.key):
+                del earlier.placed[pod.key]
+            episode.placed[pod.key] = pod
+            self.fresh[pod.key] = episode
+        return True
+
+    def wait_together(self, job: Job, pods: Iterable[PodState]) -> None:
+        """No pod of a gang is bound while another that it needs has to wait."""
+        if not job.can_run:
+            for pod in pods:
+                if pod.node is not None and not pod.held:
+                    spot = self.trial.spot_of(pod)
+                    self.trial.release(pod)
+                    self.trial.book(pod, spot, held=True)
+
+    def groups(self) -> tuple[Group, ...]:
+        return tuple(
+            Group(action=episode.action, job=episode.job.spec.id, steps=steps)
+            for episode in self._episodes
+            if (steps := tuple(self._steps(episode)))
+        )
+
+    def _steps(self, episode: Episode) -> Iterable[Step]:
+        for pod in episode.released:
+            yield Release(pod=pod.key, uid=pod.uid)
+        for victim, stand_in in episode.evicted:
+            seat = (
+                Seat(node=stand_in.node, cards=stand_in.cards)
+                if stand_in and stand_in.node
+                else None
+            )
+            yield Evict(pod=victim.key, uid=victim.uid, move_to=seat)
+        for pod in episode.placed.values():
+            if pod.node is not None:
+                yield self._placement(pod, pod.node)
+
+    def _placement(self, pod: PodState, node: str) -> Bind | Hold:
+        key, uid, cards, borrows = pod.key, pod.uid, pod.cards, self.backfill_of(job_of(pod))
+        if pod.held:
+            return Hold(pod=key, uid=uid, node=node, cards=cards, backfill_for=borrows)
+        volumes = pod.volumes or None
+        return Bind(pod=key, uid=uid, node=node, cards=cards, volumes=volumes, backfill_for=borrows)

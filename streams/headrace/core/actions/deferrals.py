@@ -1,0 +1,94 @@
+"""Giving every pod that is left over its reason, and recording those that changed."""
+
+from collections.abc import Hashable, Iterator
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.diagnosis import job_verdict, own_verdict
+from headrace.core.actions.starvation import Fence
+from headrace.core.jobs.job import Job
+from headrace.core.placement.search import has_room_anywhere
+from headrace.core.pods import PodState, turn
+from headrace.core.state import ClusterState
+from headrace.core.verdicts import same_cause
+from headrace_schemas.decisions import Deferral, Verdict
+
+# A new cause is reported at once. Figures move with every pod in a busy cluster, so a change in
+# them alone waits a second, then twice as long each time, up to about four minutes.
+FIRST_REFRESH_MS = 1_000
+MAX_REFRESH_DOUBLINGS = 8
+# Commas and quotes around a key, or the field names around a verdict.
+_FRAMING_BYTES = 32
+
+
+def defer(cycle: Cycle, fence: Fence | None) -> tuple[Deferral, ...]:
+    news: dict[Verdict, list[str]] = {}
+    for pod, verdict in [*_pending(cycle, fence), *_holding(cycle)]:
+        due_ms = _due_ms(cycle.state, pod, verdict)
+        if due_ms is None:
+            continue
+        if due_ms > cycle.state.now_ms:
+            cycle.wake_at(due_ms)
+            continue
+        size_bytes = len(pod.key.encode()) + _FRAMING_BYTES
+        if not cycle.budget.spend(size_bytes + (0 if verdict in news else len(verdict.encode()))):
+            break
+        news.setdefault(verdict, []).append(pod.key)
+    return tuple(Deferral(verdict=verdict, pods=tuple(pods)) for verdict, pods in news.items())
+
+
+def _pending(cycle: Cycle, fence: Fence | None) -> Iterator[tuple[PodState, Verdict]]:
+    for line in sorted(cycle.state.roster.lines.values(), key=lambda line: line[0].order()):
+        known: dict[Hashable, Verdict | None] = {}
+        note = None
+        for job in line:
+            # A search that failed for one job of a line would have failed for those behind it.
+            note = cycle.notes.get(job.spec.id, note)
+            for pod in _unplaced(job):
+                if own := own_verdict(cycle, job, pod):
+                    yield pod, own
+                    continue
+                likeness = _likeness(cycle, job, pod, known)
+                if likeness not in known:
+                    found = job_verdict(cycle, fence, job)
+                    known[likeness] = found.model_copy(update={"note": note}) if found else None
+                if verdict := known[likeness]:
+                    yield pod, verdict
+
+
+def _unplaced(job: Job) -> list[PodState]:
+    pods = [pod for pod in job.pods.values() if pod.stage == "pending" and not pod.stands_in_for]
+    return pods if len(pods) < 2 else sorted(pods, key=turn)
+
+
+def _likeness(
+    cycle: Cycle, job: Job, pod: PodState, known: dict[Hashable, Verdict | None]
+) -> Hashable:
+    """Equal for the pods of one line that must have the same verdict."""
+    if not job.spec.lone or None in known:
+        return None
+    if pod.shape.needs.claims or job.spec.layout.confinement:
+        return pod.key
+    if has_room_anywhere(cycle.state, pod.shape, cycle.later):
+        return (pod.namespace, *pod.labels.items())
+    return None
+
+
+def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
+    state = cycle.state
+    lasting = (pod for job in state.roster.holding.values() for pod in job.placed())
+    for key in sorted({*cycle.fresh, *(pod.key for pod in lasting if not pod.stands_in_for)}):
+        if (pod := state.pods[key]).held:
+            detail = f"Room is held for it on {pod.node}, until the pods in its way have left"
+            yield pod, Verdict(reason="WaitingForRoom", detail=detail)
+
+
+def _due_ms(state: ClusterState, pod: PodState, verdict: Verdict) -> int | None:
+    """When to tell the pod this verdict. None if it knows."""
+    report = pod.report
+    if report is None:
+        return state.now_ms
+    if report.verdict == verdict:
+        return None
+    if not same_cause(report.verdict, verdict):
+        return state.now_ms
+    return report.time_ms + (FIRST_REFRESH_MS << min(report.refreshes, MAX_REFRESH_DOUBLINGS))

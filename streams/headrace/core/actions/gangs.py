@@ -1,0 +1,148 @@
+"""Placing a batch whole or not at all, subgroup by subgroup, within its topology domains."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.jobs.batches import Batch
+from headrace.core.jobs.job import Job
+from headrace.core.jobs.spec import Confinement, Part
+from headrace.core.nodes import View
+from headrace.core.placement.checks import Ints, Mask
+from headrace.core.placement.labels import UNLABELLED, Domains
+from headrace.core.placement.room import slots
+from headrace.core.placement.search import Area, Search
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+
+# Domains that looked large enough and then failed, for one batch. Subgroups multiply them.
+MAX_FAILED_DOMAINS = 64
+
+
+class Seater(Protocol):
+    """How pods come by their room."""
+
+    honours_preferences: bool
+
+    def seat(self, pod: PodState, area: Area) -> bool: ...
+
+    def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
+        """The ids of those that might hold all of these pods, best first."""
+
+
+class FreeRoom:
+    """Room that is free, or that will be once the pods that are leaving have left."""
+
+    honours_preferences = True
+
+    def __init__(self, cycle: Cycle, *, may_wait: bool = True) -> None:
+        self._cycle = cycle
+        self.view = cycle.later if may_wait else View.NOW
+
+    def seat(self, pod: PodState, area: Area) -> bool:
+        for view in range(self.view + 1):
+            if spot := Search(self._cycle.state, pod, View(view), area).best():
+                self._cycle.trial.book(pod, spot, held=view == View.LATER)
+                return True
+        return False
+
+    def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
+        state = self._cycle.state
+        roomy = large_enough(state, pods, domains, area, self.view)
+        waits = ~large_enough(state, pods, domains, area, View.NOW)
+        room = domains.sums(_slots_in(state, pods[0], area, self.view))
+        names = list(domains.ids)
+        # The tightest first, which keeps the roomy ones for larger jobs.
+        return sorted(np.flatnonzero(roomy).tolist(), key=lambda i: (waits[i], room[i], names[i]))
+
+
+def large_enough(
+    state: ClusterState, pods: Batch, domains: Domains, area: Area, view: View
+) -> Mask:
+    """By domain id. Shapes are counted apart, so a mixed batch may still not fit."""
+    enough = np.arange(len(domains.ids)) != UNLABELLED
+    examples = {pod.shape: pod for pod in pods}
+    for shape, count in Counter(pod.shape for pod in pods).items():
+        enough &= domains.sums(_slots_in(state, examples[shape], area, view)) >= count
+    return np.asarray(enough)
+
+
+class GangPlacer:
+    def __init__(self, cycle: Cycle, job: Job, seater: Seater) -> None:
+        self._cycle, self._job, self._seater = cycle, job, seater
+        self._failed_domains = 0
+        self.unplaced_part: Part | None = None
+        """The last part for which no domain would do."""
+
+    def place(self, batch: Batch, area: Area) -> bool:
+        savepoint = self._cycle.trial.savepoint()
+        if self._place_part(self._job.spec.layout, batch, area):
+            return True
+        self._cycle.trial.roll_back(savepoint)
+        return False
+
+    def _place_part(self, part: Part, pods: Batch, area: Area) -> bool:
+        if part.confinement is None:
+            return self._fill(part, pods, area)
+        savepoint = self._cycle.trial.savepoint()
+        for domain in self._areas(part, part.confinement, pods, area):
+            if self._fill(part, pods, domain):
+                return True
+            self._cycle.trial.roll_back(savepoint)
+            self._failed_domains += 1
+        self.unplaced_part = self.unplaced_part or part
+        return False
+
+    def _fill(self, part: Part, pods: Batch, area: Area) -> bool:
+        if not part.children:
+            return all(self._seater.seat(pod, area) for pod in pods)
+        shares = []
+        for child in part.children:
+            names = {leaf.name for leaf in child.leaves()}
+            if own := [pod for pod in pods if pod.subgroup in names]:
+                shares.append((child, own))
+        # The largest pods choose first, or small ones could break up the room that they need.
+        shares.sort(key=lambda share: max(pod.shape.amounts for pod in share[1]), reverse=True)
+        return all(self._place_part(child, own, area) for child, own in shares)
+
+    def _areas(self, part: Part, rule: Confinement, pods: Batch, area: Area) -> Iterator[Area]:
+        state = self._cycle.state
+        labels = state.columns.facts.labels
+        sets = [self._job.sets[leaf.name] for leaf in part.leaves()]
+        placed = {pod.node for each in sets for pod in each.placed.values() if pod.node}
+        rows = [state.ledger.nodes[name].row for name in placed]
+        narrowest = (
+            rule.preferred_depth if self._seater.honours_preferences else rule.required_depth
+        )
+        for depth in range(narrowest, rule.required_depth - 1, -1):
+            ranking = self._roomiest(rule, pods, area) if depth < narrowest else None
+            if depth == 0:
+                yield Area(area.nodes, ranking if ranking is not None else area.ranking, area.level)
+                return
+            domains = labels.nested(rule.levels, depth)
+            # Later pods join those that are there.
+            occupied = set(domains.of_row[rows].tolist()) - {UNLABELLED}
+            for domain in self._seater.domains(pods, domains, area):
+                if self._failed_domains >= MAX_FAILED_DOMAINS:
+                    break
+                if not occupied or domain in occupied:
+                    yield area.narrowed(domains.only(domain), rule.levels[depth - 1], ranking)
+
+    def _roomiest(self, rule: Confinement, pods: Batch, area: Area) -> Ints:
+        """Ranks nodes by their preferred domain, so that the batch spans few of those."""
+        state = self._cycle.state
+        domains = state.columns.facts.labels.nested(rule.levels, rule.preferred_depth)
+        room = domains.sums(_slots_in(state, pods[0], area, self._cycle.later))
+        names = [name or "" for name in domains.ids]
+        order = sorted(range(len(names)), key=lambda i: (i == UNLABELLED, -room[i], names[i]))
+        rank = np.zeros(len(names), np.int64)
+        rank[order] = np.arange(len(names))
+        return rank[domains.of_row]
+
+
+def _slots_in(state: ClusterState, pod: PodState, area: Area, view: View) -> Ints:
+    each = slots(state.columns, pod.shape, view)
+    return each if area.nodes is None else each * area.nodes

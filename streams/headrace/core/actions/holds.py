@@ -1,0 +1,98 @@
+"""Room held from earlier cycles: bind what can start now, and give up what never will."""
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.starvation import Fence
+from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.job import Job
+from headrace.core.nodes import NodeState, View
+from headrace.core.placement.search import ANYWHERE, spot_on
+from headrace.core.pods import PodState, turn
+from headrace.core.queues.capacity import excess
+from headrace.core.queues.shares import QueueShares
+
+
+def redeem_holds(cycle: Cycle, fence: Fence | None) -> None:
+    for job in sorted(cycle.state.roster.holding.values(), key=Job.order):
+        leaf = cycle.tree.leaf(job.spec.queue)
+        _give_up(cycle, job, [pod for pod in _held(job) if _has_lapsed(cycle, pod)])
+        waiting = [pod for pod in _held(job) if not pod.stands_in_for]
+        complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
+        if leaf is None or job.spec.problem or not (complete or _has_stand_in(job)):
+            _give_up(cycle, job, _held(job))
+        elif waiting:
+            _redeem(cycle, fence, job, leaf, waiting)
+
+
+def _held(job: Job) -> Batch:
+    return sorted((pod for pod in job.placed() if pod.held), key=turn)
+
+
+def _has_stand_in(job: Job) -> bool:
+    return any(pod.stands_in_for for pod in job.placed())
+
+
+def _has_lapsed(cycle: Cycle, pod: PodState) -> bool:
+    if pod.expires_ms is not None:
+        if cycle.state.now_ms >= pod.expires_ms:
+            return True
+        cycle.wake_at(pod.expires_ms)
+    host = cycle.trial.spot_of(pod).host
+    return not cycle.state.columns.facts.admission(pod.shape).passes[host.row] or host.overpromised
+
+
+def _redeem(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, waiting: Batch) -> None:
+    core: Batch = []
+    for pods in job.sets.values():
+        lacking = pods.minimum - (len(pods.placed) - pods.held)
+        core += [pod for pod in waiting if job.set_of(pod) is pods][: max(0, lacking)]
+    if core and not _start(cycle, fence, job, leaf, core):
+        # The pods above the minimum wait for it, and share its fate.
+        if any(pod.node is None for pod in core):
+            _give_up(cycle, job, _held(job))
+        return
+    for pod in waiting:
+        if pod.held:
+            _start(cycle, fence, job, leaf, [pod])
+
+
+def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch: Batch) -> bool:
+    """Bind these pods, where their room is held or else wherever there is some."""
+    trial = cycle.trial
+    hosts = [trial.spot_of(pod).host for pod in batch]
+    savepoint = trial.savepoint()
+    for pod in batch:
+        trial.release(pod)
+    allowed = not excess(leaf, cost(batch), job.spec.preemptible)
+    placer = GangPlacer(cycle, job, FreeRoom(cycle, may_wait=False))
+    area = fence.outside(job) if fence else ANYWHERE
+    if allowed and (_seat_on(cycle, batch, hosts, View.NOW) or placer.place(batch, area)):
+        # A stand-in may still hold the place of a pod that the gang cannot start without.
+        if job.can_run and cycle.record("allocate", job, released=batch, placed=batch):
+            return True
+        trial.roll_back(savepoint)
+        return False
+    # Once nobody is leaving these nodes, something else may have come to stand in the way.
+    clearing = all(any(pod.leaving for pod in host.pods.values()) for host in set(hosts))
+    possible = allowed and (clearing or _seat_on(cycle, batch, hosts, View.LATER))
+    trial.roll_back(savepoint)
+    if not possible:
+        _give_up(cycle, job, batch)
+    return False
+
+
+def _seat_on(cycle: Cycle, batch: Batch, hosts: list[NodeState], view: View) -> bool:
+    savepoint = cycle.trial.savepoint()
+    for pod, host in zip(batch, hosts, strict=True):
+        spot = spot_on(cycle.state, pod, host, view)
+        if spot is None:
+            cycle.trial.roll_back(savepoint)
+            return False
+        cycle.trial.book(pod, spot, held=view is View.LATER)
+    return True
+
+
+def _give_up(cycle: Cycle, job: Job, pods: Batch) -> None:
+    if pods and cycle.record("release", job, released=pods):
+        for pod in pods:
+            cycle.trial.release(pod)

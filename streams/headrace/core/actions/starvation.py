@@ -1,0 +1,139 @@
+"""Keeping nodes for a large job that has waited too long, so that small ones cannot starve it."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.gangs import large_enough
+from headrace.core.amounts import plus, within
+from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.job import Fill, Job
+from headrace.core.nodes import View
+from headrace.core.placement.checks import Ints, Mask
+from headrace.core.placement.room import slots
+from headrace.core.placement.search import ANYWHERE, Area, blocker
+from headrace.core.queues.capacity import excess
+from headrace.core.queues.shares import QueueShares
+from headrace_schemas.objects import WHOLE_CARD_MILLI
+
+# Of the jobs that are overdue, how many are looked at before the cycle does without a fence.
+MAX_CANDIDATES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """One at a time, since two would split the very room that each is gathering."""
+
+    job: Job
+    nodes: Mask
+    binds_other_queues: bool
+    """False while its own queue is using the share that it needs."""
+    needs_own_quota: bool
+    """Its queue's limit or quota is in its way, wherever the queue's other jobs run."""
+
+    def outside(self, other: Job) -> Area:
+        """Where another job may go without borrowing from this one."""
+        mine, theirs = self.job.spec, other.spec
+        same_queue = mine.queue == theirs.queue
+        if (
+            other is self.job
+            or theirs.priority > mine.priority
+            or not (same_queue or self.binds_other_queues)
+            or self.job.fill is not Fill.BELOW_MINIMUM
+        ):
+            return ANYWHERE
+        return Area(~self.nodes & (not (same_queue and self.needs_own_quota)))
+
+
+def may_backfill(cycle: Cycle, fence: Fence, job: Job, batch: Batch) -> bool:
+    """Only what can be evicted at any time, and whole, may borrow the room."""
+    return (
+        cycle.state.policy.evictions
+        and fence.job.spec.preempts
+        and job.spec.preemptible
+        and (not job.is_placed or cycle.backfill_of(job) == fence.job.spec.id)
+        and not any(map(cycle.disruptions.covering, batch))
+    )
+
+
+def find_fence(cycle: Cycle) -> Fence | None:
+    state = cycle.state
+    if state.policy.starvation_ms is None:
+        return None
+    overdue_since_ms = state.now_ms - state.policy.starvation_ms
+    overdue = [
+        (-job.spec.priority, job.waiting_since_ms, job.order(), job)
+        for job in (line[0] for line in state.roster.lines.values())
+        if job.waiting_since_ms is not None
+        and job.waiting_since_ms <= overdue_since_ms
+        and (job.request[0] > WHOLE_CARD_MILLI or len(job.pods) > 1)
+    ]
+    looked_at = 0
+    for *_, job in sorted(overdue):
+        batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
+        if leaf and _is_large(batch) and _is_entitled(job, batch, leaf):
+            wanted = cost(batch)
+            if (nodes := _nodes_to_drain(cycle, job, batch)) is not None:
+                fair = within(plus(leaf.allocated, wanted), leaf.fair_share)
+                return Fence(job, nodes, fair, bool(excess(leaf, wanted, job.spec.preemptible)))
+            looked_at += 1
+            if looked_at == MAX_CANDIDATES:
+                break
+    return None
+
+
+def _is_large(batch: Batch) -> bool:
+    return len(batch) > 1 or cost(batch)[0] > WHOLE_CARD_MILLI
+
+
+def _is_entitled(job: Job, batch: Batch, leaf: QueueShares) -> bool:
+    """Whether it could start within its share if its queue ran nothing else."""
+    wanted = cost(batch)
+    return within(wanted, leaf.fair_share) and all(
+        within(wanted, queue.limit) and (job.spec.preemptible or within(wanted, queue.deserved))
+        for queue in leaf.path
+    )
+
+
+def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
+    """The freest nodes that would hold the batch once empty. They only get freer, so it sticks."""
+    state = cycle.state
+    if any(blocker(state, pod) for pod in batch):
+        return None
+    free = state.columns.free_gpu_milli(cycle.later).copy()
+    for borrower in state.roster.backfilling.values():
+        if borrower.backfill_for == job.spec.id:
+            for pod in borrower.placed():
+                free[cycle.trial.spot_of(pod).host.row] += pod.shape.gpu_milli
+    open_nodes = _best_domain(cycle, job, batch, free)
+    freest_first = np.lexsort((state.columns.facts.name_rank, -free))
+    chosen = np.zeros_like(open_nodes)
+    for shape, count in Counter(pod.shape for pod in batch).items():
+        each = (slots(state.columns, shape, View.EMPTY) * open_nodes)[freest_first]
+        if each.sum() < count:
+            return None
+        needed = (np.cumsum(each) - each < count) & (each > 0)
+        chosen[freest_first[needed]] = True
+    # Together they need at least their sum, whatever each would do with alone.
+    capacity = (state.columns.free_gpu_milli(View.EMPTY) * open_nodes)[freest_first]
+    short = cost(batch)[0] - int(capacity[chosen[freest_first]].sum())
+    spare = capacity * ~chosen[freest_first]
+    if spare.sum() < short:
+        return None
+    chosen[freest_first[(np.cumsum(spare) - spare < short) & (spare > 0)]] = True
+    return chosen
+
+
+def _best_domain(cycle: Cycle, job: Job, batch: Batch, free: Ints) -> Mask:
+    state, rule = cycle.state, job.spec.layout.confinement
+    facts = state.columns.facts
+    admitted = np.logical_or.reduce([facts.admission(s).passes for s in {p.shape for p in batch}])
+    if rule is None or not rule.required_depth:
+        return np.asarray(admitted)
+    domains = facts.labels.nested(rule.levels, rule.required_depth)
+    fitting = np.flatnonzero(large_enough(state, batch, domains, ANYWHERE, View.EMPTY)).tolist()
+    names, room = list(domains.ids), domains.sums(free)
+    best = min(fitting, key=lambda i: (-room[i], names[i]), default=-1)
+    return np.asarray(domains.only(best) & admitted)

@@ -1,0 +1,78 @@
+"""Changes that are tried out and then taken back, instead of made on a copy of the state."""
+
+from collections.abc import Callable
+from functools import partial
+
+from headrace.core.amounts import plus
+from headrace.core.jobs.job import Job
+from headrace.core.ledger import Ledger
+from headrace.core.placement.search import Spot
+from headrace.core.pods import PodState
+from headrace.core.queues.tree import QueueTree
+
+
+class Trial:
+    """Keeps the ledger, the jobs' counts and the queues' figures in step."""
+
+    def __init__(self, ledger: Ledger, tree: QueueTree) -> None:
+        self._ledger, self._tree = ledger, tree
+        self._undo: list[Callable[[], object]] = []
+
+    def savepoint(self) -> int:
+        return len(self._undo)
+
+    def roll_back(self, savepoint: int = 0) -> None:
+        while len(self._undo) > savepoint:
+            self._undo.pop()()
+
+    def on_roll_back(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def spot_of(self, pod: PodState) -> Spot:
+        assert pod.node is not None, f"{pod.key} has no place"
+        return Spot(self._ledger.nodes[pod.node], pod.cards, pod.volumes)
+
+    def book(self, pod: PodState, spot: Spot, held: bool) -> None:
+        self._book(pod, spot, held)
+        self._undo.append(partial(self._release, pod))
+
+    def release(self, pod: PodState) -> None:
+        self._undo.append(partial(self._book, pod, self.spot_of(pod), pod.held))
+        self._release(pod)
+
+    def set_evicted(self, pod: PodState, evicted: bool) -> None:
+        self._undo.append(partial(self._set_evicted, pod, pod.evicted))
+        self._set_evicted(pod, evicted)
+
+    def _book(self, pod: PodState, spot: Spot, held: bool) -> None:
+        self._count(pod, -1)
+        # By name: a missing node's row is given up with its last pod.
+        self._ledger.book(pod, self._ledger.host(spot.host.name), spot.cards, spot.volumes, held)
+        self._count(pod, +1)
+
+    def _release(self, pod: PodState) -> None:
+        self._count(pod, -1)
+        self._ledger.release(pod)
+        self._count(pod, +1)
+
+    def _set_evicted(self, pod: PodState, evicted: bool) -> None:
+        self._count(pod, -1)
+        self._ledger.set_evicted(pod, evicted)
+        self._count(pod, +1)
+
+    def _count(self, pod: PodState, sign: int) -> None:
+        job = job_of(pod)
+        # A stand-in is nothing but its place.
+        if pod.node is not None or not pod.stands_in_for:
+            job.count(pod, sign)
+        leaf = self._tree.queues.get(job.spec.queue)
+        if leaf and pod.node is not None and not pod.leaving:
+            for queue in leaf.path:
+                queue.allocated = plus(queue.allocated, pod.shape.amounts, sign)
+                if not job.spec.preemptible:
+                    queue.non_preemptible = plus(queue.non_preemptible, pod.shape.amounts, sign)
+
+
+def job_of(pod: PodState) -> Job:
+    assert pod.job is not None, f"{pod.key} is another scheduler's"
+    return pod.job

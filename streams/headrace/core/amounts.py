@@ -1,0 +1,30 @@
+"""The three resources that queues share: thousandths of a GPU, millicores and bytes."""
+
+from collections.abc import Iterable
+
+Amounts = tuple[int, int, int]
+
+RESOURCES = ("gpu", "cpu", "memory")
+NOTHING: Amounts = (0, 0, 0)
+# Above any sum of amounts, so that no comparison needs a special case.
+UNLIMITED = 1 << 100
+
+
+def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:
+    return a[0] + times * b[0], a[1] + times * b[1], a[2] + times * b[2]
+
+
+def total(parts: Iterable[Amounts]) -> Amounts:
+    gpu = cpu = memory = 0
+    for part in parts:
+        gpu, cpu, memory = gpu + part[0], cpu + part[1], memory + part[2]
+    return gpu, cpu, memory
+
+
+def within(a: Amounts, bound: Amounts) -> bool:
+    return a[0] <= bound[0] and a[1] <= bound[1] and a[2] <= bound[2]
+
+
+def amounts_of(values: Iterable[int]) -> Amounts:
+    gpu, cpu, memory = values
+    return gpu, cpu, memory

@@ -1,0 +1,154 @@
+"""Possible victims, a unit at a time, in the reverse of the order in which jobs are served."""
+
+from bisect import insort
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.trial import job_of
+from headrace.core.amounts import NOTHING, Amounts, plus
+from headrace.core.eviction.rules import Rule
+from headrace.core.jobs.batches import Batch, cost, victim_units
+from headrace.core.jobs.job import Fill, Job, JobOrder
+from headrace.core.queues.ranks import Rank
+from headrace.core.queues.shares import QueueShares
+
+# Units that can only be moved are seldom of use, and a full cluster has little else.
+MAX_UNITS_TO_MOVE = 256
+
+_Entry = tuple[JobOrder, Job]
+
+
+class Unit(NamedTuple):
+    job: Job
+    pods: Batch
+
+
+class RunningJobs:
+    """Each leaf's preemptible jobs in serving order, sorted once a cycle and only if needed."""
+
+    def __init__(self, cycle: Cycle) -> None:
+        self._cycle = cycle
+        self._sorted: dict[str, list[_Entry]] = {}
+        self._fresh: dict[str, dict[str, Job]] = {}
+        for key in cycle.fresh:
+            job = job_of(cycle.state.pods[key])
+            if job.spec.preemptible:
+                self._fresh.setdefault(job.spec.queue, {})[job.spec.id] = job
+
+    def of(self, leaf: QueueShares) -> list[_Entry]:
+        if leaf.name not in self._sorted:
+            lasting = self._cycle.state.roster.preemptible.get(leaf.name, {})
+            jobs = (lasting | self._fresh.get(leaf.name, {})).values()
+            self._sorted[leaf.name] = sorted(
+                ((job.order(), job) for job in jobs), key=itemgetter(0)
+            )
+        return self._sorted[leaf.name]
+
+    def borrowing_from(self, starving: Job) -> list[Job]:
+        cycle = self._cycle
+        fresh = (cycle.state.roster.jobs[key] for key in cycle.backfill)
+        jobs = {*cycle.state.roster.backfilling.values(), *fresh}
+        mine = (job for job in jobs if cycle.backfill_of(job) == starving.spec.id)
+        return sorted((job for job in mine if job.spec.preemptible), key=Job.order, reverse=True)
+
+
+class Candidates:
+    """Can be walked again and again; each unit is worked out when it is first reached."""
+
+    def __init__(self, rule: Rule, running: RunningJobs) -> None:
+        self._rule, self._cycle = rule, rule.cycle
+        self.borrowers = [] if rule.action == "consolidate" else running.borrowing_from(rule.job)
+        """They agreed to go whenever this job could start, so no rule protects them."""
+        self.too_young: set[Job] = set()
+        """Jobs within their minimum runtime, which lose only the pods above their minimum."""
+        self.protected_until_ms: int | None = None
+        self._stacks = {leaf: list(running.of(leaf)) for leaf in rule.leaves()}
+        self._allocated = {queue: queue.allocated for queue in rule.cycle.tree.queues.values()}
+        self._taken: dict[QueueShares, Amounts] = {}
+        self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {job: [] for job in self.borrowers}
+        self._to_move = 0
+        self._known = [Unit(j, pods) for j in self.borrowers for pods, _ in victim_units(j)]
+        self._source = self._generate()
+
+    def __iter__(self) -> Iterator[Unit]:
+        position = 0
+        while True:
+            if position == len(self._known):
+                if (unit := next(self._source, None)) is None:
+                    return
+                self._known.append(unit)
+            yield self._known[position]
+            position += 1
+
+    def _generate(self) -> Iterator[Unit]:
+        ranks: dict[QueueShares | None, list[Rank]] = {None: []}
+        for queue in reversed(self._cycle.tree.queues.values()):
+            self._rank(ranks, queue)
+        while ranks[None]:
+            leaf = ranks[None].pop().queue
+            while leaf.children:
+                leaf = ranks[leaf].pop().queue
+            self._to_move += not self._rule.may_take_from(leaf)
+            if self._to_move > MAX_UNITS_TO_MOVE and not self._rule.may_take_from(leaf):
+                self._stacks[leaf].clear()
+            else:
+                yield self._take(leaf)
+            for queue in leaf.path:
+                self._rank(ranks, queue)
+
+    def _rank(self, ranks: dict[QueueShares | None, list[Rank]], queue: QueueShares) -> None:
+        leaf = queue
+        while leaf.children and ranks.get(leaf):
+            leaf = ranks[leaf][-1].queue
+        if job := None if leaf.children else self._next_job(leaf):
+            loss = plus(self._taken.get(queue, NOTHING), cost(self._units_left[job][-1][0]))
+            insort(
+                ranks.setdefault(queue.parent, []),
+                Rank(queue, self._allocated[queue], NOTHING, loss),
+            )
+
+    def _next_job(self, leaf: QueueShares) -> Job | None:
+        stack = self._stacks.get(leaf)
+        while stack and self._rule.outranks(stack[-1][1]):
+            order, job = stack[-1]
+            if job not in self._units_left:
+                self._units_left[job] = self._units_of(job, leaf)[::-1]
+            if units := self._units_left[job]:
+                # As a job shrinks to its minimum, it falls behind those that are still above.
+                if order == (order := job.order(units[-1][1])):
+                    return job
+                stack.pop()
+                insort(stack, (order, job), key=itemgetter(0))
+            else:
+                stack.pop()
+        return None
+
+    def _take(self, leaf: QueueShares) -> Unit:
+        job = self._stacks[leaf][-1][1]
+        pods, _ = self._units_left[job].pop()
+        for queue in leaf.path:
+            self._taken[queue] = plus(self._taken.get(queue, NOTHING), cost(pods))
+        return Unit(job, pods)
+
+    def _units_of(self, job: Job, leaf: QueueShares) -> list[tuple[Batch, Fill]]:
+        if job is self._rule.job:
+            return []
+        units = victim_units(job)
+        if units and (runtime_ms := self._rule.min_runtime_ms(leaf)):
+            started_ms = started(job)
+            if started_ms is not None and self._cycle.state.now_ms < started_ms + runtime_ms:
+                self.too_young.add(job)
+                until_ms = started_ms + runtime_ms
+                self.protected_until_ms = min(until_ms, self.protected_until_ms or until_ms)
+                return [unit for unit in units if unit[1] is Fill.ABOVE_MINIMUM]
+        return units
+
+
+def started(job: Job) -> int | None:
+    """When we bound it; or else what its PodGroup says, or its pods."""
+    if job.started_ms is not None:
+        return job.started_ms
+    by_pods = min((pod.started_ms for pod in job.placed() if pod.started_ms), default=None)
+    return max(filter(None, (job.spec.started_ms, by_pods)), default=None)

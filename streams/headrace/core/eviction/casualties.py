@@ -1,0 +1,109 @@
+"""What displacing some of a job's pods means for the job, and whether that is allowed."""
+
+from collections.abc import Iterable, Iterator
+
+from headrace.core.actions.starvation import Fence
+from headrace.core.eviction.candidates import Candidates
+from headrace.core.eviction.displaced import Displaced, Victim
+from headrace.core.eviction.rules import Loss, Rule
+from headrace.core.jobs.batches import cost
+from headrace.core.jobs.job import Job
+from headrace.core.placement.search import ANYWHERE
+from headrace.core.pods import PodState
+from headrace.core.queues.capacity import over_limit
+
+
+class Casualties:
+    def __init__(self, rule: Rule, candidates: Candidates, fence: Fence | None) -> None:
+        self._rule, self._candidates, self._fence = rule, candidates, fence
+        self._cycle = rule.cycle
+        self.displaced = Displaced(rule.cycle)
+        self.objection: str | None = None
+        """What forbade an eviction that would have served."""
+
+    def is_broken(self, job: Job) -> bool:
+        """Whether it has lost a pod that it cannot do without."""
+        return any(
+            victim.lost and (job.set_of(victim.pod).missing > 0 or victim.pod.membership.leader)
+            for victim in self.displaced.by_job.get(job, {}).values()
+        )
+
+    def write_off(self, job: Job) -> bool:
+        """A broken gang goes whole. False if some of it may not."""
+        if not self.is_broken(job):
+            return True
+        for victim in self.displaced.of(job):
+            self.displaced.stay(victim)
+        rest = list(job.placed())
+        if immune := next(filter(self.displaced.is_immune, rest), None):
+            self.note_immunity(immune)
+        if immune or job in self._candidates.too_young:
+            return False
+        for pod in rest:
+            self.displaced.lift(pod)
+        return True
+
+    def note_immunity(self, pod: PodState) -> None:
+        if pod.reprieve and self._cycle.state.now_ms < pod.reprieve.retry_ms:
+            self._cycle.wake_at(pod.reprieve.retry_ms)
+            self.objection = self.objection or f"Evicting {pod.key} failed: {pod.reprieve.cause}"
+
+    def rehouse(self, job: Job) -> None:
+        """Find other places for what the job has lost: for its minimum, or else for one pod."""
+        trial, displaced = self._cycle.trial, self.displaced
+        savepoint, broken = trial.savepoint(), self.is_broken(job)
+        area = self._fence.outside(job) if self._fence else ANYWHERE
+        moved = False
+        for victim in displaced.of(job):
+            needed = job.set_of(victim.pod).missing > 0 or victim.pod.membership.leader
+            if victim.lost and (needed or not (moved or broken)):
+                step = trial.savepoint()
+                if displaced.move(victim, area) and self.within_limits():
+                    moved = True
+                else:
+                    trial.roll_back(step)
+        if self.is_broken(job):
+            trial.roll_back(savepoint)
+
+    def within_limits(self) -> bool:
+        """Whether the waiting job's queues can take it beside all that is placed now."""
+        rule = self._rule
+        unplaced = cost([pod for pod in rule.batch if pod.node is None]) if rule.is_capped else None
+        return unplaced is None or not over_limit(rule.leaf, rule.wanted, unplaced)
+
+    def acceptable(self, jobs: Iterable[Job]) -> bool:
+        """Whether these jobs' losses, on top of all others', are within the rule and budgets."""
+        jobs, disruptions = list(jobs), self._cycle.disruptions
+        if not self._rule.allows([loss for job in jobs for loss in self._losses(job)]):
+            return False
+        most = self._rule.max_moved_jobs
+        if most is not None and sum(map(bool, self.displaced.by_job.values())) > most:
+            return False
+        for job in jobs:
+            for victim in self.displaced.by_job.get(job, {}).values():
+                if victim.running and disruptions.is_breached(victim.pod):
+                    self.objection = self.objection or disruptions.objection(victim.pod)
+                    return False
+        return True
+
+    def minimum_and_rest(
+        self, job: Job, victims: list[Victim]
+    ) -> tuple[list[Victim], list[Victim]]:
+        """Split victims, in turn, into each set's first `minimum` and those beyond."""
+        seen: dict[str, int] = {}
+        first: list[Victim] = []
+        beyond: list[Victim] = []
+        for victim in victims:
+            pods = job.set_of(victim.pod)
+            seen[pods.name] = seen.get(pods.name, 0) + 1
+            (first if seen[pods.name] <= pods.minimum else beyond).append(victim)
+        return first, beyond
+
+    def _losses(self, job: Job) -> Iterator[Loss]:
+        if job in self._candidates.borrowers:
+            return
+        leaf = self._cycle.tree.queues[job.spec.queue]
+        together, singly = self.minimum_and_rest(job, [v for v in self.displaced.of(job) if v.lost])
+        yield from (Loss(leaf, victim.pod.shape.amounts) for victim in singly)
+        if together:
+            yield Loss(leaf, cost([victim.pod for victim in together]))

@@ -1,0 +1,188 @@
+"""Finding each pod of a batch a node to clear, by taking victims in order until one will do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headrace.core.actions.trial import job_of
+from headrace.core.amounts import NOTHING, Amounts, plus, total, within
+from headrace.core.eviction.candidates import Candidates, Unit
+from headrace.core.eviction.casualties import Casualties
+from headrace.core.eviction.rules import Rule
+from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.job import Job
+from headrace.core.nodes import NodeState, View
+from headrace.core.placement.labels import Domains
+from headrace.core.placement.search import Area, Search, has_room_anywhere, spot_on
+from headrace.core.pods import PodState
+from headrace.core.shapes import Shape
+
+# Nodes that could be cleared only by moving pods, and then could not, for one job and action.
+MAX_FAILED_MOVES = 32
+
+
+@dataclass(slots=True)
+class _Scan:
+    """How far the victims have been walked for one shape in one area."""
+
+    shape: Shape
+    area: Area
+    units: Iterator[Unit]
+    offered: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    untried: list[NodeState] = field(default_factory=list)
+    """Nodes with victims newly on offer, the next one last."""
+
+
+class Clearing:
+    """A `Seater` that evicts. One walk serves all alike pods, so a gang costs what it displaces."""
+
+    # Nobody is evicted for a mere preference.
+    honours_preferences = False
+
+    def __init__(self, rule: Rule, candidates: Candidates, casualties: Casualties) -> None:
+        self._rule, self._candidates, self._casualties = rule, candidates, casualties
+        self._cycle, self._displaced = rule.cycle, casualties.displaced
+        self._scan: _Scan | None = None
+        self._failed_moves = 0
+        self.areas: dict[str, Area] = {}
+        """Where each pod of the batch was allowed to go."""
+
+    def seat(self, pod: PodState, area: Area) -> bool:
+        self.areas[pod.key] = area
+        if spot := Search(self._cycle.state, pod, View.LATER, area).best():
+            self._cycle.trial.book(pod, spot, held=True)
+            return True
+        scan = self._scan
+        if scan is None or scan.shape is not pod.shape or scan.area is not area:
+            scan = self._scan = _Scan(pod.shape, area, iter(self._candidates))
+        while scan.untried or self._offer_more(scan):
+            # A node that has served one pod stays in line for the next.
+            if self._clear(pod, scan.untried[-1], scan.offered[scan.untried[-1]]):
+                return True
+            scan.untried.pop()
+        self._scan = None
+        return False
+
+    def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterator[int]:
+        """In the order in which the victims on offer make them large enough."""
+        state, wanted = self._cycle.state, cost(pods)
+        facts, rows = state.columns.facts, state.ledger.rows
+        usable = np.logical_or.reduce([facts.admission(s).passes for s in {p.shape for p in pods}])
+        usable = usable & domains.labelled & (True if area.nodes is None else area.nodes)
+        room: dict[int, Amounts] = {}
+        for row in np.flatnonzero(usable).tolist():
+            domain = int(domains.of_row[row])
+            room[domain] = plus(room.get(domain, NOTHING), rows[row].free_amounts(View.LATER))
+        names = list(domains.ids)
+        for domain in sorted(
+            (d for d in room if within(wanted, room[d])), key=lambda d: str(names[d])
+        ):
+            del room[domain]
+            yield domain
+        for unit in self._candidates:
+            for victim in filter(self._is_in_place, unit.pods):
+                row = self._cycle.trial.spot_of(victim).host.row
+                if usable[row] and (domain := int(domains.of_row[row])) in room:
+                    room[domain] = plus(room[domain], victim.shape.amounts)
+                    if within(wanted, room[domain]):
+                        del room[domain]
+                        yield domain
+
+    def _offer_more(self, scan: _Scan) -> bool:
+        admitted = self._cycle.state.columns.facts.admission(scan.shape).passes
+        nodes = self._cycle.state.ledger.nodes
+        for unit in scan.units:
+            hosts: dict[str, NodeState] = {}
+            for victim in filter(self._is_in_place, unit.pods):
+                host = nodes[victim.node or ""]
+                if admitted[host.row] and scan.area.includes(host):
+                    scan.offered.setdefault(host, []).append(victim)
+                    hosts[host.name] = host
+            if hosts:
+                scan.untried = [hosts[name] for name in sorted(hosts, reverse=True)]
+                return True
+        return False
+
+    def _clear(self, pod: PodState, host: NodeState, offered: list[PodState]) -> bool:
+        if not _could_make_room(pod, host, offered):
+            return False
+        liftable = [victim for victim in offered if self._is_liftable(victim, host)]
+        if not liftable or not _could_make_room(pod, host, liftable):
+            return False
+        trial = self._cycle.trial
+        savepoint = trial.savepoint()
+        jobs = self._make_way(pod, host, liftable)
+        if jobs is not None and self._settle(jobs):
+            return True
+        trial.roll_back(savepoint)
+        return False
+
+    def _make_way(
+        self, pod: PodState, host: NodeState, liftable: list[PodState]
+    ) -> list[Job] | None:
+        """Seat the pod at the cost of as few of these as will do. Return the jobs that pay."""
+        state, trial, displaced = self._cycle.state, self._cycle.trial, self._displaced
+        # Last offered, first spared; but before them, those whose loss might not be allowed.
+        spare_first = sorted(liftable[::-1], key=self._is_expendable)
+        victims = [displaced.lift(victim) for victim in spare_first]
+        if not spot_on(state, pod, host, View.LATER):
+            return None
+        jobs: dict[Job, None] = {}
+        for victim in victims:
+            savepoint = trial.savepoint()
+            displaced.put_back(victim)
+            if not spot_on(state, pod, host, View.LATER):
+                trial.roll_back(savepoint)
+                jobs[job_of(victim.pod)] = None
+        spot = spot_on(state, pod, host, View.LATER)
+        assert spot is not None
+        trial.book(pod, spot, held=True)
+        return list(jobs)
+
+    def _settle(self, jobs: list[Job]) -> bool:
+        """Whether these jobs may lose their displaced pods or, failing that, can move them."""
+        casualties, trial = self._casualties, self._cycle.trial
+        savepoint = trial.savepoint()
+        if all(map(casualties.write_off, jobs)) and casualties.acceptable(jobs):
+            return True
+        trial.roll_back(savepoint)
+        if self._failed_moves >= MAX_FAILED_MOVES:
+            return False
+        for job in jobs:
+            casualties.rehouse(job)
+        if all(map(casualties.write_off, jobs)) and casualties.acceptable(jobs):
+            return True
+        self._failed_moves += 1
+        return False
+
+    def _is_in_place(self, pod: PodState) -> bool:
+        return pod.node is not None and not pod.leaving and pod not in self._displaced
+
+    def _is_liftable(self, pod: PodState, host: NodeState) -> bool:
+        if pod.node != host.name or not self._is_in_place(pod):
+            return False
+        if self._displaced.is_immune(pod):
+            self._casualties.note_immunity(pod)
+            return False
+        return self._may_lose(job_of(pod)) or (
+            self._failed_moves < MAX_FAILED_MOVES
+            and has_room_anywhere(self._cycle.state, pod.shape, View.LATER)
+        )
+
+    def _is_expendable(self, pod: PodState) -> bool:
+        return self._may_lose(job_of(pod)) and not self._cycle.disruptions.is_tight(pod)
+
+    def _may_lose(self, job: Job) -> bool:
+        return job in self._candidates.borrowers or self._rule.may_take_from(
+            self._cycle.tree.queues[job.spec.queue]
+        )
+
+
+def _could_make_room(pod: PodState, host: NodeState, victims: list[PodState]) -> bool:
+    """A cheap test that rules out most nodes."""
+    gpus = host.free_gpu_milli(View.LATER) + sum(victim.shape.gpu_milli for victim in victims)
+    return gpus >= pod.shape.gpu_milli and within(
+        pod.shape.amounts,
+        plus(host.free_amounts(View.LATER), total(victim.shape.amounts for victim in victims)),
+    )

@@ -1,0 +1,154 @@
+"""Whom each action may take from, and how much."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.order import Turn
+from headrace.core.amounts import Amounts, plus, within
+from headrace.core.jobs.batches import cost
+from headrace.core.jobs.job import Job
+from headrace.core.queues.capacity import over_limit, over_quota
+from headrace.core.queues.shares import QueueShares
+from headrace_schemas.decisions import Action
+
+_MILLI = 1000
+
+
+class Loss(NamedTuple):
+    """Pods that a queue loses at one stroke, and that are not placed elsewhere."""
+
+    leaf: QueueShares
+    amounts: Amounts
+
+
+class Rule:
+    """Judges by the queues' figures as they stand in the trial."""
+
+    action: Action
+    max_moved_jobs: int | None = None
+
+    def __init__(self, cycle: Cycle, turn: Turn) -> None:
+        self.cycle, self.job, self.leaf = cycle, turn.job, turn.leaf
+        self.batch, self.wanted = turn.batch, cost(turn.batch)
+        self.is_capped = over_limit(self.leaf, self.wanted, self.wanted) is not None
+        """A limit is in the job's way, so it needs victims even where there is room."""
+
+    def applies(self) -> bool:
+        """Whether the waiting job may use this action at all."""
+        return self.job.spec.preemptible or not over_quota(self.leaf, self.wanted)
+
+    def leaves(self) -> Iterable[QueueShares]:
+        return (queue for queue in self.cycle.tree.queues.values() if not queue.children)
+
+    def outranks(self, victim: Job) -> bool:
+        return True
+
+    def may_take_from(self, leaf: QueueShares) -> bool:
+        """If not, that queue's pods can only be moved."""
+        return True
+
+    def allows(self, losses: Sequence[Loss]) -> bool:
+        return True
+
+    def min_runtime_ms(self, leaf: QueueShares) -> int:
+        return _inherited(queue.queue.preempt_min_runtime_ms for queue in leaf.path)
+
+
+class Preempt(Rule):
+    action = "preempt"
+
+    def leaves(self) -> Iterable[QueueShares]:
+        return (self.leaf,)
+
+    def outranks(self, victim: Job) -> bool:
+        return victim.spec.priority < self.job.spec.priority
+
+
+class Reclaim(Rule):
+    action = "reclaim"
+
+    def __init__(self, cycle: Cycle, turn: Turn) -> None:
+        super().__init__(cycle, turn)
+        self._claim = {queue: plus(queue.allocated, self.wanted) for queue in self.leaf.path}
+        """For each queue above the job, what it would have with it, before anybody is evicted."""
+
+    def applies(self) -> bool:
+        return within(self._claim[self.leaf], self.leaf.fair_share) and super().applies()
+
+    def leaves(self) -> Iterable[QueueShares]:
+        return (leaf for leaf in super().leaves() if leaf is not self.leaf)
+
+    def may_take_from(self, leaf: QueueShares) -> bool:
+        ours, theirs = self._split(leaf)
+        return self._has_too_much(ours, theirs, theirs.allocated)
+
+    def allows(self, losses: Sequence[Loss]) -> bool:
+        """Each queue had too much until its last loss, which may be any one of them."""
+        excused: dict[QueueShares, bool] = {}
+        for leaf, amounts in losses:
+            ours, theirs = self._split(leaf)
+            before = plus(theirs.allocated, amounts)
+            excused[theirs] = excused.get(theirs) or self._has_too_much(ours, theirs, before)
+        return all(excused.values()) and not any(map(self._oversaturates, set(losses)))
+
+    def min_runtime_ms(self, leaf: QueueShares) -> int:
+        by_split = self.cycle.state.policy.reclaim_min_runtime_from == "lca"
+        start = self._split(leaf)[1] if by_split else leaf
+        return _inherited(queue.queue.reclaim_min_runtime_ms for queue in start.path)
+
+    def _has_too_much(self, ours: QueueShares, theirs: QueueShares, allocated: Amounts) -> bool:
+        within_quota = within(self._claim[ours], ours.deserved)
+        return not within(allocated, theirs.allocatable) or (
+            within_quota and not within(allocated, theirs.deserved)
+        )
+
+    def _oversaturates(self, loss: Loss) -> bool:
+        """Whether our side would end as far over its share as theirs, who would take it back."""
+        ours, theirs = self._split(loss.leaf)
+        multiplier = self.cycle.state.policy.saturation_multiplier_milli
+        return any(
+            (self.wanted[r] or loss.amounts[r])
+            and ours.allocated[r] > ours.fair_share[r]
+            and theirs.fair_share[r] > 0
+            and ours.allocated[r] * theirs.fair_share[r] * multiplier
+            >= theirs.allocated[r] * ours.fair_share[r] * _MILLI
+            for r in range(len(self.wanted))
+        )
+
+    def _split(self, leaf: QueueShares) -> tuple[QueueShares, QueueShares]:
+        """The two queues, one above each, that are siblings."""
+        pairs = zip(reversed(self.leaf.path), reversed(leaf.path), strict=False)
+        return next(pair for pair in pairs if pair[0] is not pair[1])
+
+
+class Consolidate(Rule):
+    action = "consolidate"
+
+    def __init__(self, cycle: Cycle, turn: Turn) -> None:
+        super().__init__(cycle, turn)
+        self.max_moved_jobs = cycle.state.policy.max_moved_jobs
+
+    def applies(self) -> bool:
+        columns, view = self.cycle.state.columns, self.cycle.later
+        return (
+            bool(self.max_moved_jobs)
+            and self.job.spec.preemptible
+            and not self.is_capped
+            and within(self.wanted, columns.free_in_all(view))
+        )
+
+    def may_take_from(self, leaf: QueueShares) -> bool:
+        return False
+
+    def allows(self, losses: Sequence[Loss]) -> bool:
+        return not losses
+
+    def min_runtime_ms(self, leaf: QueueShares) -> int:
+        # A move restarts the pod, which is what both minimums are there to prevent.
+        reclaim_ms = _inherited(queue.queue.reclaim_min_runtime_ms for queue in leaf.path)
+        return max(reclaim_ms, super().min_runtime_ms(leaf))
+
+
+def _inherited(values_ms: Iterable[int | None]) -> int:
+    return next((value for value in values_ms if value is not None), 0)

@@ -1,0 +1,92 @@
+"""One job's search for victims under one rule. It evicts nobody unless the whole batch fits."""
+
+from headrace.core.actions.gangs import GangPlacer
+from headrace.core.actions.starvation import Fence
+from headrace.core.actions.trial import job_of
+from headrace.core.eviction.candidates import Candidates, RunningJobs
+from headrace.core.eviction.casualties import Casualties
+from headrace.core.eviction.clearing import Clearing
+from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.sparing import Sparing
+from headrace.core.placement.search import ANYWHERE
+from headrace.core.queues.capacity import over_limit
+
+
+class VictimSearch:
+    def __init__(self, rule: Rule, running: RunningJobs, fence: Fence | None) -> None:
+        self._rule, self._cycle = rule, rule.cycle
+        self._area = fence.outside(rule.job) if fence else ANYWHERE
+        self._candidates = Candidates(rule, running)
+        self._casualties = Casualties(rule, self._candidates, fence)
+        self._displaced = self._casualties.displaced
+
+    def run(self) -> bool:
+        savepoint = self._cycle.trial.savepoint()
+        if any(True for _ in self._candidates) and self._solve() and self._record():
+            return True
+        self._cycle.trial.roll_back(savepoint)
+        self._explain_failure()
+        return False
+
+    def _solve(self) -> bool:
+        rule, casualties = self._rule, self._casualties
+        clearing = Clearing(rule, self._candidates, casualties)
+        if rule.is_capped and not self._get_within_limits():
+            return False
+        if not GangPlacer(self._cycle, rule.job, clearing).place(rule.batch, self._area):
+            return False
+        Sparing(rule, casualties, clearing.areas).run()
+        jobs = [job for job, victims in self._displaced.by_job.items() if victims]
+        for job in reversed(jobs):
+            if all(victim.lost for victim in self._displaced.of(job)):
+                casualties.rehouse(job)
+        return casualties.acceptable(jobs)
+
+    def _get_within_limits(self) -> bool:
+        rule, casualties, trial = self._rule, self._casualties, self._cycle.trial
+        for job, pods in self._candidates:
+            found = over_limit(rule.leaf, rule.wanted, rule.wanted)
+            if found is None:
+                break
+            leaf = self._cycle.tree.queues.get(job.spec.queue)
+            pods = [pod for pod in pods if pod not in self._displaced]
+            helps = leaf and found.queue in leaf.path
+            if helps and any(pod.shape.amounts[found.resource] for pod in pods):
+                savepoint = trial.savepoint()
+                if not any(map(self._displaced.is_immune, pods)):
+                    for pod in pods:
+                        self._displaced.lift(pod)
+                if not (casualties.write_off(job) and casualties.acceptable([job])):
+                    trial.roll_back(savepoint)
+        return casualties.within_limits()
+
+    def _record(self) -> bool:
+        cycle, rule = self._cycle, self._rule
+        victims = list(self._displaced)
+        unstarted = [victim for victim in victims if not victim.running]
+        # What else those jobs were given in this cycle now stands or falls with this group.
+        jobs = dict.fromkeys(job_of(victim.pod) for victim in victims)
+        moved = [victim.pod for victim in unstarted if not victim.lost]
+        siblings = {job: [pod for pod in job.placed() if pod.key in cycle.fresh] for job in jobs}
+        for job, pods in siblings.items():
+            cycle.wait_together(job, pods)
+        placed = {pod.key: pod for pods in (rule.batch, moved, *siblings.values()) for pod in pods}
+        recorded = cycle.record(
+            rule.action,
+            rule.job,
+            released=[v.pod for v in unstarted if v.was_held and v.pod.key not in cycle.fresh],
+            evicted=[(v.pod, None if v.lost else v.traveller) for v in victims if v.running],
+            placed=list(placed.values()),
+        )
+        if recorded:
+            cycle.settled.update(pod.key for pod in (*rule.batch, *moved))
+        return recorded
+
+    def _explain_failure(self) -> None:
+        note, until_ms = self._casualties.objection, self._candidates.protected_until_ms
+        if until_ms is not None:
+            self._cycle.wake_at(until_ms)
+            if self._rule.action != "consolidate":
+                note = note or "Some jobs that could make room are within their minimum runtime"
+        if note:
+            self._cycle.notes.setdefault(self._rule.job.spec.id, note)

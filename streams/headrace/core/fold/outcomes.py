@@ -1,0 +1,57 @@
+"""How commands end. Outcomes repeat and come late; only that of the outstanding command counts."""
+
+from headrace.core.fold import stand_ins
+from headrace.core.pods import PodState, Setback
+from headrace.core.state import ClusterState
+from headrace_schemas.events import BindFailed, BindSucceeded, EvictionFailed, EvictionSucceeded
+
+FIRST_BIND_RETRY_MS = 1_000
+FIRST_EVICTION_RETRY_MS = 10_000
+MAX_RETRY_DOUBLINGS = 6
+
+Outcome = BindSucceeded | BindFailed | EvictionSucceeded | EvictionFailed
+
+
+def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
+    pod = state.outstanding.get(outcome.pod)
+    if pod is None:
+        return
+    command = pod.command if isinstance(outcome, BindSucceeded | BindFailed) else pod.eviction
+    if command is None or command.id != outcome.command:
+        return
+    with state.editing(pod):
+        match outcome:
+            case BindSucceeded():
+                pod.command = pod.setback = None
+            case EvictionSucceeded():
+                pod.eviction = None
+            case BindFailed():
+                pod.setback = _setback(
+                    pod, pod.setback, outcome.cause, time_ms, FIRST_BIND_RETRY_MS
+                )
+                state.ledger.release(pod)
+                pod.command = None
+            case EvictionFailed():
+                _spare(state, pod, outcome.cause, time_ms)
+    if isinstance(outcome, EvictionFailed):
+        stand_ins.dismiss(state, pod)
+    # A gang that lacks pods is left alone while any of its binds is open.
+    if isinstance(outcome, BindFailed | EvictionFailed) or state.roster.stale:
+        state.revision += 1
+
+
+def _spare(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
+    pod.reprieve = _setback(pod, pod.reprieve, cause, time_ms, FIRST_EVICTION_RETRY_MS)
+    pod.eviction = None
+    if pod.node is None:
+        pod.evicted = False
+    else:
+        state.ledger.set_evicted(pod, False)
+
+
+def _setback(
+    pod: PodState, last: Setback | None, cause: str, now_ms: int, first_ms: int
+) -> Setback:
+    failures = last.failures if last else 0
+    pause_ms = first_ms << min(failures, MAX_RETRY_DOUBLINGS)
+    return Setback(failures + 1, pod.node or "", cause, now_ms + pause_ms)

@@ -1,0 +1,68 @@
+"""What a job asks for next, and what it gives up next."""
+
+from collections.abc import Hashable, Iterator
+from fractions import Fraction
+from itertools import islice
+
+from headrace.core.amounts import Amounts, total
+from headrace.core.jobs.job import Fill, Job, PodSet
+from headrace.core.pods import PodState, turn
+
+Batch = list[PodState]
+
+
+def next_batch(job: Job, now_ms: int) -> Batch:
+    """The pods that bring every set to its minimum, or else one more. Empty if it must wait."""
+    if job.spec.problem or not job.is_ready:
+        return []
+    batch: Batch = []
+    for pods in job.sets.values():
+        if wanted := min(pods.missing, len(pods.pending)):
+            taken = list(islice(_available(pods, now_ms), wanted))
+            if len(taken) < wanted:
+                return []
+            batch += taken
+    if batch:
+        return batch
+    for pods in sorted((s for s in job.sets.values() if s.pending), key=_fullness):
+        for pod in _available(pods, now_ms):
+            return [pod]
+    return []
+
+
+def victim_units(job: Job) -> list[tuple[Batch, Fill]]:
+    """Pods above a minimum one by one, then all the rest; each with the job's fill before it."""
+    if job.spec.lone:
+        return [(placed, Fill.AT_MINIMUM)] if (placed := list(job.placed())) else []
+    extras, core = [], []
+    for pods in job.all_sets():
+        in_turn = sorted(pods.placed.values(), key=turn)
+        core += in_turn[: pods.minimum]
+        for size, pod in enumerate(in_turn[pods.minimum :], pods.minimum + 1):
+            extras.append((Fraction(size, max(pods.minimum, 1)), pods.name, pod.key, pod))
+    units = [([pod], Fill.ABOVE_MINIMUM) for *_, pod in sorted(extras, reverse=True)]
+    return [*units, (core, min(job.fill, Fill.AT_MINIMUM))] if core else units
+
+
+def signature(job: Job, batch: Batch, labels_matter: bool) -> Hashable:
+    """Equal for batches that the same cluster would treat alike."""
+    spec = job.spec
+    personal = (
+        labels_matter
+        or job.is_placed
+        or any(p.shape.needs.pod_rules or p.shape.needs.claims for p in batch)
+    )
+    pods = tuple((pod.subgroup, pod.shape) for pod in batch)
+    return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, personal and spec.id
+
+
+def cost(batch: Batch) -> Amounts:
+    return batch[0].shape.amounts if len(batch) == 1 else total(p.shape.amounts for p in batch)
+
+
+def _available(pods: PodSet, now_ms: int) -> Iterator[PodState]:
+    return (pod for pod in pods.pending if not pod.backing_off(now_ms))
+
+
+def _fullness(pods: PodSet) -> tuple[Fraction, str]:
+    return Fraction(len(pods.placed), max(pods.minimum, 1)), pods.name

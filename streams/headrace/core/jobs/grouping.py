@@ -1,0 +1,162 @@
+"""Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
+
+from dataclasses import replace
+from typing import Any
+
+from headrace.core.catalog import Catalog
+from headrace.core.jobs.layouts import LayoutError, lay_out
+from headrace.core.jobs.spec import NON_PREEMPTIBLE_PRIORITY, JobSpec
+from headrace.core.pods import PodState
+from headrace_schemas.decisions import Reason, Verdict
+from headrace_schemas.groups import Collected, Gang, Owner, PodGroup, Wishes, Workload
+from headrace_schemas.queues import PriorityClass
+
+# Stands in for Queue objects in a cluster that has none.
+IMPLICIT_QUEUE = "default"
+# KAI-Scheduler's, for work that names no queue or no priority class.
+DEFAULT_QUEUE = "default-queue"
+DEFAULT_PRIORITY = 50
+# Also ends a cycle of owner references.
+MAX_OWNER_DEPTH = 8
+
+_NO_WISHES = Wishes()
+_ELASTIC = Gang()
+
+Source = tuple[str, str]
+"""The collection and key of an object that was looked for, whether or not it was there."""
+
+
+class Grouping:
+    """Holds until one of `sources`, a priority class or a topology changes, or queues appear."""
+
+    def __init__(self, catalog: Catalog, pod: PodState) -> None:
+        self._catalog, self._pod = catalog, pod
+        self.sources: list[Source] = []
+        self.subgroup = pod.membership.subgroup or ""
+        self._owners: list[Workload] = []
+        """Topmost first."""
+        self._unseen = self._climb()
+        self._wishes = [owner.wishes for owner in self._owners]
+        self._wishes.append(pod.membership.wishes or _NO_WISHES)
+        self._decider = next((owner for owner in self._owners if not owner.transparent), None)
+        self.spec = self._of_group() if pod.membership.group else self._of_owner()
+        if pool := self._wish("pool"):
+            detail = f'It is for node pool "{pool}", and only the default pool is served'
+            self.spec = _refused(self.spec, "Unsupported", detail)
+
+    def _climb(self) -> Owner | None:
+        owner = self._pod.membership.owner
+        while owner is not None and len(self._owners) < MAX_OWNER_DEPTH:
+            found = self._find(owner.collection, owner.name)
+            if not isinstance(found, Workload) or found.uid != owner.uid:
+                return owner
+            self._owners.insert(0, found)
+            owner = found.owner
+        return None
+
+    def _of_group(self) -> JobSpec:
+        reference = self._pod.membership.group
+        assert reference is not None
+        group = self._find(reference.collection, reference.name)
+        if not isinstance(group, PodGroup):
+            spec = self._shared(reference.name, self._pod.created_ms)
+            return _refused(spec, "InvalidGroup", f'PodGroup "{spec.title}" does not exist')
+        self._wishes.insert(0, group.wishes)
+        spec = replace(
+            self._shared(group.name, group.created_ms),
+            group=group.source,
+            marks_unschedulable=group.marks_unschedulable,
+            started_ms=group.started_ms,
+            stale_since_ms=group.stale_since_ms,
+        )
+        if group.gives_up:
+            detail = "Its PodGroup has schedulingBackoff 1, and was already found unschedulable"
+            spec = _refused(spec, "InvalidGroup", detail)
+        return self._laid_out(spec, group, group.min_member, group)
+
+    def _of_owner(self) -> JobSpec:
+        pod, owner = self._pod, self._decider
+        # Pods that must share a domain have to be one job, even if they need not start together.
+        gang = owner and (owner.gang or (_ELASTIC if self._wish("topology") else None))
+        if owner and gang:
+            part = pod.labels.get(gang.split_by, "") if gang.split_by else ""
+            name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
+            spec = replace(self._shared(name, owner.created_ms), leader_first=gang.leader_first)
+            if gang.subgroup_label:
+                self.subgroup = pod.labels.get(gang.subgroup_label, self.subgroup)
+            minimum = gang.min_member_by_part.get(part, gang.min_member)
+            spec = self._laid_out(spec, owner, minimum, gang)
+        else:
+            spec = self._spec(f"{pod.key}/pod", pod.name, pod.created_ms)
+            if self._wish("topology") or (owner and owner.problem):
+                spec = self._laid_out(spec, owner, 1, _ELASTIC)
+        if self._unseen is None:
+            return spec
+        if self._unseen.makes_gangs:
+            kind = self._unseen.collection.partition(".")[0]
+            detail = f'Its owner, {kind} "{self._unseen.name}", has not been seen'
+            return _refused(spec, "InvalidGroup", f"{detail}, so its gang's size is unknown")
+        return replace(spec, unseen_owner=self._unseen.collection)
+
+    def _laid_out(
+        self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
+    ) -> JobSpec:
+        if source and source.problem:
+            named = f'{source.source.partition(".")[0]} "{source.key}"'
+            return _refused(spec, "InvalidGroup", f"{named} cannot be used: {source.problem}")
+        try:
+            layout = lay_out(self._catalog, minimum, shape.subgroups, self._wish("topology"))
+        except LayoutError as error:
+            return _refused(spec, "InvalidGroup", f"Job {spec.title} cannot be placed: {error}")
+        return replace(spec, layout=layout)
+
+    def _shared(self, name: str, created_ms: int) -> JobSpec:
+        return replace(self._spec(f"{self._pod.namespace}/{name}", name, created_ms), lone=False)
+
+    def _spec(self, job_id: str, name: str, created_ms: int) -> JobSpec:
+        has_queues = bool(self._catalog.queues)
+        priority_class = self._priority_class()
+        if priority_class:
+            priority = priority_class.value
+        else:
+            # Without queues this is plain Kubernetes, where work with no class has priority 0.
+            priority = self._pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
+        preemptible = self._wish("preemptible")
+        queue = self._wish("queue") or self._wish("project") or DEFAULT_QUEUE
+        return JobSpec(
+            id=job_id,
+            namespace=self._pod.namespace,
+            name=name,
+            created_ms=created_ms,
+            queue=queue if has_queues else IMPLICIT_QUEUE,
+            priority=priority,
+            preemptible=priority < NON_PREEMPTIBLE_PRIORITY if preemptible is None else preemptible,
+            preempts=priority_class is None or priority_class.preempts,
+        )
+
+    def _priority_class(self) -> PriorityClass | None:
+        classes = self._catalog.priority_classes
+        if not classes:
+            return None
+        owner = None if self._pod.membership.group else self._decider
+        named = self._wish("priority_class") or (owner and owner.default_priority_class)
+        if named in classes:
+            return classes[named]
+        if self._pod.priority:
+            return None
+        defaults = [each for each in classes.values() if each.global_default]
+        return min(defaults, key=lambda each: (each.value, each.name), default=None)
+
+    def _wish(self, name: str) -> Any:
+        for wishes in self._wishes:
+            if (wished := getattr(wishes, name)) is not None:
+                return wished
+        return None
+
+    def _find(self, collection: str, name: str) -> object | None:
+        self.sources.append((collection, f"{self._pod.namespace}/{name}"))
+        return self._catalog.find(*self.sources[-1])
+
+
+def _refused(spec: JobSpec, reason: Reason, detail: str) -> JobSpec:
+    return replace(spec, problem=Verdict(reason=reason, detail=detail))

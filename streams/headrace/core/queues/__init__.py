@@ -1,0 +1,1 @@
+"""The tree of queues, and each one's share of the cluster."""

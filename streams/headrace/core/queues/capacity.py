@@ -1,0 +1,60 @@
+"""Limits and quotas: whether a queue may have more, wherever it would go."""
+
+from typing import NamedTuple
+
+from headrace.core.amounts import NOTHING, RESOURCES, Amounts
+from headrace.core.queues.shares import QueueShares, allowances
+from headrace.core.verdicts import queue_amount
+from headrace_schemas.decisions import Verdict
+
+
+class Excess(NamedTuple):
+    queue: QueueShares
+    resource: int
+    of_quota: bool
+
+
+def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
+    """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
+    for queue in leaf.path:
+        for resource, amount in enumerate(wanted):
+            if amount and queue.allocated[resource] + extra[resource] > queue.limit[resource]:
+                return Excess(queue, resource, of_quota=False)
+    return None
+
+
+def over_quota(leaf: QueueShares, wanted: Amounts) -> Excess | None:
+    """Work that cannot be evicted has to stay within what is guaranteed."""
+    for queue in leaf.path:
+        for resource, amount in enumerate(wanted):
+            if amount and queue.non_preemptible[resource] + amount > queue.deserved[resource]:
+                return Excess(queue, resource, of_quota=True)
+    return None
+
+
+def excess(leaf: QueueShares, wanted: Amounts, preemptible: bool) -> Excess | None:
+    return over_limit(leaf, wanted, wanted) or (None if preemptible else over_quota(leaf, wanted))
+
+
+def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:
+    queue, index = found.queue, found.resource
+    resource = RESOURCES[index]
+    used, bound = (
+        (queue.non_preemptible, queue.deserved)
+        if found.of_quota
+        else (queue.allocated, queue.limit)
+    )
+    needed, used_text, bound_text = (
+        queue_amount(resource, a[index]) for a in (wanted, used, bound)
+    )
+    if found.of_quota:
+        return Verdict(
+            reason="NonPreemptibleOverQuota",
+            detail=f'Non-preemptible work would pass the {resource} quota of queue "{queue.name}"',
+            figures=f"{needed} needed, {used_text} non-preemptible in use, quota {bound_text}",
+        )
+    detail = f'It would pass the {resource} limit of queue "{queue.name}"'
+    if allowances(queue.queue)[index].limit is None:
+        detail += f", which sets no resources.{resource}.limit and so allows 0 (-1 means no limit)"
+    figures = f"{needed} needed, {used_text} allocated, limit {bound_text}"
+    return Verdict(reason="OverLimit", detail=detail, figures=figures)

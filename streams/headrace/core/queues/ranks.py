@@ -1,0 +1,35 @@
+"""Which of two sibling queues is served first."""
+
+from headrace.core.amounts import NOTHING, Amounts, plus, within
+from headrace.core.queues.shares import QueueShares
+
+
+class Rank:
+    """Lower is served first, and gives up its pods last."""
+
+    __slots__ = ("_key", "queue")
+
+    def __init__(
+        self, queue: QueueShares, allocated: Amounts, gain: Amounts, loss: Amounts = NOTHING
+    ) -> None:
+        after, fair, may = plus(allocated, gain), queue.fair_share, queue.allocatable
+        self.queue = queue
+        self._key = (
+            fair[0] < allocated[0] and fair[1] < allocated[1] and fair[2] < allocated[2],
+            not within(after, queue.deserved),
+            -queue.queue.priority,
+            any(used and not allowed for used, allowed in zip(after, may, strict=True)),
+            queue.dominant_share(plus(after, loss, -1)),
+            queue.dominant_share(allocated),
+        )
+
+    def __lt__(self, other: "Rank") -> bool:
+        if self._key != other._key:
+            return self._key < other._key
+        mine, theirs = self.queue, other.queue
+        if mine.allocatable != theirs.allocatable:
+            if within(mine.allocatable, theirs.allocatable):
+                return True
+            if within(theirs.allocatable, mine.allocatable):
+                return False
+        return (mine.queue.created_ms, mine.name) < (theirs.queue.created_ms, theirs.name)

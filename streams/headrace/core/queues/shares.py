@@ -1,0 +1,73 @@
+"""One queue's figures during a cycle."""
+
+from dataclasses import dataclass, field
+
+from headrace.core.amounts import NOTHING, UNLIMITED, Amounts, amounts_of
+from headrace_schemas.queues import Allowance, Queue
+
+# Ratios are compared as integers with this many parts to the whole.
+RATIO_SCALE = 1 << 64
+# Use of a resource with no entitlement counts a thousandfold, per GPU, millicore or byte.
+_UNENTITLED = (1, 1000, 1000)
+
+
+@dataclass(slots=True, eq=False)
+class QueueShares:
+    queue: Queue
+    deserved: Amounts
+    limit: Amounts
+    weight_milli: Amounts
+    parent: "QueueShares | None" = None
+    children: list["QueueShares"] = field(default_factory=list)
+    path: tuple["QueueShares", ...] = ()
+    """Itself, then its ancestors."""
+    allocated: Amounts = NOTHING
+    non_preemptible: Amounts = NOTHING
+    request: Amounts = NOTHING
+    usage: Amounts = NOTHING
+    fair_share: Amounts = NOTHING
+    allocatable: Amounts = NOTHING
+    _yardstick: Amounts = NOTHING
+
+    @classmethod
+    def of(cls, queue: Queue) -> "QueueShares":
+        each = allowances(queue)
+        return cls(
+            queue,
+            deserved=amounts_of(_bound(allowance.quota) for allowance in each),
+            limit=amounts_of(_bound(allowance.limit or 0) for allowance in each),
+            weight_milli=amounts_of(allowance.weight_milli for allowance in each),
+        )
+
+    @property
+    def name(self) -> str:
+        return self.queue.name
+
+    @property
+    def requestable(self) -> Amounts:
+        return amounts_of(map(min, self.request, self.limit))
+
+    def grant(self, fair_share: Amounts, cluster: Amounts) -> None:
+        self.fair_share = fair_share
+        self.allocatable = amounts_of(map(min, map(max, self.deserved, fair_share), self.limit))
+        self._yardstick = amounts_of(
+            whole if own == UNLIMITED else own
+            for own, whole in zip(self.allocatable, cluster, strict=True)
+        )
+
+    def dominant_share(self, allocated: Amounts) -> int:
+        """In parts of `RATIO_SCALE`."""
+        return max(
+            used * RATIO_SCALE // yardstick if yardstick else used * RATIO_SCALE * penalty
+            for used, yardstick, penalty in zip(
+                allocated, self._yardstick, _UNENTITLED, strict=True
+            )
+        )
+
+
+def allowances(queue: Queue) -> tuple[Allowance, Allowance, Allowance]:
+    return queue.gpu, queue.cpu, queue.memory
+
+
+def _bound(amount: int) -> int:
+    return UNLIMITED if amount < 0 else amount

@@ -1,0 +1,113 @@
+"""The tree of queues with everybody's shares, as of one cycle."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from headrace.core.amounts import Amounts, amounts_of, plus
+from headrace.core.jobs.grouping import IMPLICIT_QUEUE
+from headrace.core.jobs.roster import Demand
+from headrace.core.queues.division import Claimant, divide
+from headrace.core.queues.shares import QueueShares
+from headrace_schemas.decisions import Verdict
+from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.queues import Allowance, Queue
+
+MAX_NAMED_IN_CYCLE = 8
+
+_ALL = Allowance(quota=-1, limit=-1, weight_milli=1000)
+IMPLICIT = Queue(name=IMPLICIT_QUEUE, uid="", gpu=_ALL, cpu=_ALL, memory=_ALL)
+_UNITS = (WHOLE_CARD_MILLI, 1, 1)
+
+
+class QueueTree:
+    def __init__(self, queues: Iterable[Queue], cluster: Amounts) -> None:
+        self.cluster = cluster
+        self.declared = {queue.name: queue for queue in sorted(queues, key=lambda q: q.name)}
+        self.declared = self.declared or {IMPLICIT.name: IMPLICIT}
+        self.queues: dict[str, QueueShares] = {}
+        """Those that hang together from the top, parents before their children."""
+        below: defaultdict[str | None, list[QueueShares]] = defaultdict(list)
+        for queue in self.declared.values():
+            if not (queue.problem or queue.pool):
+                below[queue.parent].append(QueueShares.of(queue))
+        self.tops = below[None]
+        reached = list(self.tops)
+        for shares in reached:
+            shares.path = (shares, *(shares.parent.path if shares.parent else ()))
+            shares.children = below[shares.name]
+            for child in shares.children:
+                child.parent = shares
+            reached += shares.children
+            self.queues[shares.name] = shares
+
+    def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Amounts]) -> None:
+        """Add up each subtree. Pods in a queue that has since gained children still count."""
+        for shares in reversed(self.queues.values()):
+            if own := demand.get(shares.name):
+                asked = own.allocated if shares.children else own.request
+                _add(shares, own.allocated, own.non_preemptible, asked)
+            if shares.name in usage:
+                shares.usage = plus(shares.usage, usage[shares.name])
+            if parent := shares.parent:
+                _add(parent, shares.allocated, shares.non_preemptible, shares.request)
+                parent.usage = plus(parent.usage, shares.usage)
+
+    def divide(self, usage_weight_milli: int) -> None:
+        self._divide(self.cluster, self.tops, usage_weight_milli)
+        for shares in self.queues.values():
+            if shares.children:
+                self._divide(shares.fair_share, shares.children, usage_weight_milli)
+
+    def leaf(self, name: str) -> QueueShares | None:
+        shares = self.queues.get(name)
+        return shares if shares and not shares.children else None
+
+    def refusal(self, name: str) -> Verdict:
+        """Why a queue that is no leaf of the tree runs no jobs."""
+        if name not in self.declared:
+            return Verdict(reason="QueueDoesNotExist", detail=f'Queue "{name}" does not exist')
+        fault = self.fault(name) or "it has child queues, and only leaves run jobs"
+        return Verdict(reason="InvalidQueue", detail=f'Queue "{name}" runs no jobs: {fault}')
+
+    def fault(self, name: str) -> str | None:
+        """Why a declared queue is outside the tree, if it is."""
+        trail: dict[str, None] = {}
+        while name not in self.queues:
+            queue = self.declared[name]
+            if queue.problem:
+                return f'queue "{name}" could not be read: {queue.problem}'
+            if queue.pool:
+                return f'queue "{name}" belongs to node pool "{queue.pool}"'
+            if name in trail:
+                loop = list(trail)[list(trail).index(name) :][:MAX_NAMED_IN_CYCLE]
+                return f"the parent queues form a cycle: {' -> '.join([*loop, name])}"
+            if queue.parent not in self.declared:
+                return f'the parent "{queue.parent}" of queue "{name}" does not exist'
+            trail[name], name = None, queue.parent
+        return None
+
+    def _divide(self, total: Amounts, siblings: list[QueueShares], usage_weight: int) -> None:
+        requestable = [shares.requestable for shares in siblings]
+        by_resource = []
+        for resource, unit in enumerate(_UNITS):
+            claimants = [
+                Claimant(
+                    shares.deserved[resource],
+                    wanted[resource],
+                    shares.weight_milli[resource],
+                    shares.usage[resource],
+                    shares.queue.priority,
+                    (shares.queue.created_ms, shares.name),
+                )
+                for shares, wanted in zip(siblings, requestable, strict=True)
+            ]
+            divide(total[resource], claimants, unit, usage_weight)
+            by_resource.append(claimants)
+        for shares, *claims in zip(siblings, *by_resource, strict=True):
+            shares.grant(amounts_of(claim.share for claim in claims), self.cluster)
+
+
+def _add(shares: QueueShares, allocated: Amounts, firm: Amounts, request: Amounts) -> None:
+    shares.allocated = plus(shares.allocated, allocated)
+    shares.non_preemptible = plus(shares.non_preemptible, firm)
+    shares.request = plus(shares.request, request)
