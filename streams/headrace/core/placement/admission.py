@@ -23,6 +23,7 @@ SOFT_TAINT_DISLIKE = 1 << 40
 # The node controller turns these conditions into taints a little later, and pods may tolerate them.
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 _NOT_READY = Taint(key="node.kubernetes.io/not-ready", effect="NoSchedule")
+_UNREACHABLE = Taint(key="node.kubernetes.io/unreachable", effect="NoSchedule")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class NodeFacts:
         self._readable = np.array([not (node and node.problem) for node in nodes])
         self._uncordoned = np.array([not (node and node.cordoned) for node in nodes])
         self._ready = np.array([not node or node.ready for node in nodes])
+        self._unreachable = np.array([bool(node and _UNREACHABLE in node.taints) for node in nodes])
         tainted: defaultdict[Taint, list[int]] = defaultdict(list)
         for row, node in enumerate(nodes):
             for taint in node.taints if node else ():
@@ -72,7 +74,9 @@ class NodeFacts:
         if not tolerates(rules.tolerations, _CORDON):
             yield Check("Cordoned", "", self._uncordoned)
         if not tolerates(rules.tolerations, _NOT_READY):
-            yield Check("NotReady", "", self._ready)
+            # A node that has gone silent gets this taint instead of the not-ready one.
+            excused = self._unreachable & tolerates(rules.tolerations, _UNREACHABLE)
+            yield Check("NotReady", "", self._ready | excused)
 
     def _taint_checks(self, rules: NodeRules) -> Iterator[Check]:
         barring = [
