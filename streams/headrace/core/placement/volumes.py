@@ -56,10 +56,10 @@ def unready_claim(state: ClusterState, pod: PodState) -> str | None:
 def plan_volumes(state: ClusterState, pod: PodState) -> VolumePlan:
     """Only for a pod with no unready claim."""
     labels, plan = state.columns.facts.labels, VolumePlan()
-    names = {use.name for use in pod.shape.needs.claims or ()}
+    names = dict.fromkeys(use.name for use in pod.shape.needs.claims or ())
     claims = [state.claims[f"{pod.namespace}/{name}"] for name in names]
-    # Small claims choose first, as in kube-scheduler.
-    for claim in sorted(claims, key=lambda claim: (claim.size_bytes, claim.name)):
+    # Small claims choose first, and equal ones in the pod's own order, as in kube-scheduler.
+    for claim in sorted(claims, key=lambda claim: claim.size_bytes):
         if claim.bound and claim.volume:
             volume = state.volumes[claim.volume]
             reach = labels.matching_any(volume.affinity)
