@@ -1,0 +1,76 @@
+"""What the real kube-scheduler makes of each probe."""
+
+import json
+from dataclasses import dataclass
+
+from testbed import programs
+from testbed.kube_scheduler import REQUESTS_PER_SECOND, USER
+from testbed.processes import running
+from tests.differential.extender import refusing_extender
+from tests.differential.scenarios import SCHEDULER, key
+
+_VOLUME_KINDS = ("PersistentVolume", "PersistentVolumeClaim")
+_NO_RETRY_SECONDS = 600
+_VOLUME_CACHED = "Adding object to assume cache"
+
+
+@dataclass(frozen=True)
+class Opinion:
+    feasible: list[str]
+    message: str
+    """Why the other nodes were ruled out."""
+
+
+def ask_kube_scheduler(plane, api, scenario, folder):
+    """Create the probes on a cluster that is already staged."""
+    volumes = sum(item["kind"] in _VOLUME_KINDS for item in scenario.cluster)
+    # A fresh process schedules nothing until it has taken in its first lists. Only the volume
+    # binder's cache is left out of that wait, so its progress is read from the log.
+    with refusing_extender() as (extender, offers), _start(plane, extender, folder) as process:
+        process.wait_until(lambda: process.output().count(_VOLUME_CACHED) >= volumes)
+        api.create(*scenario.probes)
+        conditions = {key(probe): _condition(api, process, probe) for probe in scenario.probes}
+    for pod, condition in conditions.items():
+        assert condition["reason"] in ("Unschedulable", "SchedulingGated"), (
+            f"seed {scenario.seed}: kube-scheduler could not judge {pod}: {condition}"
+        )
+    return {pod: Opinion(offers.get(pod, []), conditions[pod]["message"]) for pod in conditions}
+
+
+def _condition(api, process, probe):
+    """PodScheduled is written after the extender was asked, if it was asked at all."""
+    name, namespace = probe["metadata"]["name"], probe["metadata"]["namespace"]
+    (scheduled,) = process.wait_until(
+        lambda: api.get("Pod", name, namespace)["status"].get("conditions")
+    )
+    return scheduled
+
+
+def _start(plane, extender, folder):
+    configuration = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {
+            "kubeconfig": str(plane.kubeconfig_for(USER)),
+            "qps": REQUESTS_PER_SECOND,
+            "burst": REQUESTS_PER_SECOND,
+        },
+        "leaderElection": {"leaderElect": False},
+        # Pods that the extender refused are tried again, which is of no use here.
+        "podInitialBackoffSeconds": _NO_RETRY_SECONDS,
+        "podMaxBackoffSeconds": _NO_RETRY_SECONDS,
+        "percentageOfNodesToScore": 100,
+        "extenders": [extender],
+        "profiles": [
+            {"schedulerName": SCHEDULER, "plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}
+        ],
+    }
+    file = folder / "kube-scheduler.json"
+    file.write_text(json.dumps(configuration))
+    flags = (
+        f"--config={file}",
+        "--secure-port=0",
+        "--vmodule=assume_cache=10",
+        "--feature-gates=SchedulerPopFromBackoffQ=false",
+    )
+    return running([programs.kube_scheduler(), *flags], folder / "kube-scheduler.log")

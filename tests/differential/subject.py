@@ -1,0 +1,60 @@
+"""What Headrace makes of each probe, read from the API server or from the manifests."""
+
+import json
+from dataclasses import dataclass
+
+from headrace.core.placement.search import Search
+from headrace.kube.objects.kinds import SOURCES
+from headrace.manifests.cluster import read_cluster
+from headrace.simulation.cluster import Simulation
+from headrace_schemas.decisions import Verdict
+from headrace_schemas.events import Policy
+from tests.differential.random_containers import RUNTIME_CLASS
+from tests.differential.random_nodes import UNREADY_TAINTS
+from tests.differential.scenarios import SCHEDULER, key
+
+
+@dataclass(frozen=True)
+class Opinion:
+    feasible: list[str]
+    verdict: Verdict | None
+
+
+def ask_through_api(api, scenario):
+    readings = [source.read(item) for source in SOURCES for item in api.list(source.api_kind)]
+    problems = [reading.problem for reading in readings if reading.problem]
+    assert not problems, f"seed {scenario.seed}"
+    return _ask([reading.object for reading in readings], scenario)
+
+
+def ask_through_manifests(scenario, folder):
+    items = [_admitted(item) for item in scenario.cluster + scenario.probes]
+    file = folder / "cluster.json"
+    file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    manifests = read_cluster([str(file)], now_ms=0)
+    assert not manifests.problems, f"seed {scenario.seed}"
+    return _ask(manifests.objects, scenario)
+
+
+def _admitted(item):
+    """Spell out what two admission plugins add, since `read_cluster` imitates neither."""
+    if item["kind"] != "Pod":
+        return item
+    spec = dict(item["spec"])
+    if "runtimeClassName" in spec:
+        spec["overhead"] = RUNTIME_CLASS["overhead"]["podFixed"]
+    spec["tolerations"] = spec.get("tolerations", []) + [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute"}
+        for taint in UNREADY_TAINTS.values()
+    ]
+    return item | {"spec": spec}
+
+
+def _ask(objects, scenario):
+    simulation = Simulation(Policy(scheduler_names=(SCHEDULER,)))
+    simulation.create(objects)
+    opinions = {}
+    for pod in map(key, scenario.probes):
+        search = Search(simulation.state, simulation.state.pods[pod])
+        opinions[pod] = Opinion(search.feasible_nodes(), search.verdict())
+    return opinions
