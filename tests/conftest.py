@@ -2,14 +2,17 @@
 
 import signal
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from headrace.kube import api as headrace_api
 from testbed.api import Api
 from testbed.broker import Broker, kafka_broker
 from testbed.control_plane import ControlPlane, control_plane
+from testbed.headrace_run import authorize
 
 # The same examples on every run, however slow the machine.
 settings.register_profile(
@@ -52,3 +55,16 @@ def api(plane: ControlPlane) -> Api:
     client = Api(plane)
     client.wipe()
     return client
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(plane: ControlPlane) -> Path:
+    """A user of the shared API server who has the role in deploy/rbac.yaml, and no other."""
+    return authorize(plane)
+
+
+@pytest.fixture
+async def client(kubeconfig: Path) -> AsyncIterator[headrace_api.Api]:
+    """Headrace's own client, as that user."""
+    async with headrace_api.connect(str(kubeconfig), None) as connected:
+        yield connected
