@@ -62,8 +62,16 @@ async def _until_led(admin: AIOKafkaAdminClient, topics: list[str]) -> None:
 
 async def _check_retention(admin: AIOKafkaAdminClient, topic: str) -> None:
     resource = ConfigResource(ConfigResourceType.TOPIC, topic, dict.fromkeys(_NEVER_EXPIRES))
-    (reply,) = await admin.describe_configs([resource])
-    for name, value, *_ in reply.resources[0][-1]:
+    while True:
+        (reply,) = await admin.describe_configs([resource])
+        code, *_, settings = reply.resources[0]
+        if for_code(code) is NoError:
+            break
+        # The broker that answers may not have heard of a new topic yet.
+        if not for_code(code).retriable:
+            raise for_code(code)(topic)
+        await asyncio.sleep(LEADER_POLL_S)
+    for name, value, *_ in settings:
         if value != _NEVER_EXPIRES[name]:
             raise HeadraceError(
                 f"{topic} has {name}={value}, so Kafka would drop history",

@@ -25,38 +25,44 @@ COMMIT;
 
 @contextmanager
 def connect(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+    with ExitStack() as stack:
+        with explained(path):
+            connection = _open(path, stack, write=write)
+        yield connection
+
+
+def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
     if path.is_dir():
         raise HeadraceError(f"{path} is a folder, not a log", "Give --log the path of a file.")
     if not write and not path.exists():
         raise HeadraceError(
             f"there is no log at {path}", "Check the path, or make one with `headrace demo`."
         )
-    with ExitStack() as stack, explained(path):
-        # Not read-only for readers: only a connection that may write clears away the WAL files.
-        uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}"
-        connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
-        stack.enter_context(closing(connection))
-        # Before anything is written, so that somebody else's file is left as it was.
-        if not (write and _is_blank(connection)):
-            _check_is_log(path, connection)
-        if write:
-            stack.enter_context(_sole_writer(path))
-            connection.execute("PRAGMA journal_mode = WAL")
-            # A decision must outlast a power cut before anything acts on it.
-            connection.execute("PRAGMA synchronous = FULL")
-            if _is_blank(connection):
-                connection.executescript(_SCHEMA)
-        else:
-            connection.execute("PRAGMA query_only = ON")
-        yield connection
+    # Not read-only for readers: only a connection that may write clears away the WAL files.
+    uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}"
+    connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
+    stack.enter_context(closing(connection))
+    # Before anything is written, so that somebody else's file is left as it was.
+    if not (write and _is_blank(connection)):
+        _check_is_log(path, connection)
+    if write:
+        stack.enter_context(_sole_writer(path))
+        connection.execute("PRAGMA journal_mode = WAL")
+        # A decision must outlast a power cut before anything acts on it.
+        connection.execute("PRAGMA synchronous = FULL")
+        if _is_blank(connection):
+            connection.executescript(_SCHEMA)
+    else:
+        connection.execute("PRAGMA query_only = ON")
+    return connection
 
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+    except (sqlite3.DatabaseError, OSError) as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             raise _not_a_log(path) from None
         raise HeadraceError(
             f"cannot use the log at {path}: {error}",
@@ -78,7 +84,8 @@ def _sole_writer(path: Path) -> Iterator[None]:
 
 
 def _is_blank(connection: sqlite3.Connection) -> bool:
-    return connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+    marked = connection.execute("PRAGMA application_id").fetchone()[0]
+    return not marked and connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
 
 
 def _check_is_log(path: Path, connection: sqlite3.Connection) -> None:

@@ -1,0 +1,131 @@
+import asyncio
+import os
+import sys
+from asyncio.subprocess import PIPE
+from contextlib import aclosing
+
+import pytest
+from aiokafka import TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from headrace.errors import HeadraceError
+from headrace.log.address import KafkaAddress, open_log, parse_address
+from headrace.log.interface import TABLES, Message
+from testbed.broker import kafka_broker
+from testbed.headrace_run import BYTECODE
+
+NOTE = Message("Note", b"note")
+RACER = """
+import asyncio, sys
+import headrace.log.kafka
+from headrace.log.address import open_log, parse_address
+from headrace.log.interface import Message
+
+async def main():
+    async with open_log(parse_address(sys.argv[1]), write=True) as log:
+        print(await log.history.append([Message("Note", b"note")]))
+
+input("ready\\n")
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def address(kafka_url):
+    return parse_address(kafka_url)
+
+
+@pytest.fixture
+async def admin(broker):
+    client = AIOKafkaAdminClient(bootstrap_servers=broker.address)
+    await client.start()
+    yield client
+    await client.close()
+
+
+async def settings(admin, topic):
+    (reply,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+    return {name: value for name, value, *_ in reply.resources[0][-1]}
+
+
+async def test_history_never_expires_and_tables_are_only_compacted(address, admin):
+    async with open_log(address, write=True):
+        history = await settings(admin, address.topic("log"))
+
+    assert history["cleanup.policy"] == "delete"
+    assert history["retention.ms"] == history["retention.bytes"] == "-1"
+    for table in TABLES:
+        assert (await settings(admin, address.topic(table)))["cleanup.policy"] == "compact"
+    topics = await admin.describe_topics([*map(address.topic, ("log", "commands", *TABLES))])
+    assert [len(topic["partitions"]) for topic in topics] == [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("retention.ms", "60000"), ("retention.bytes", "1000000"), ("cleanup.policy", "compact")],
+)
+async def test_a_topic_that_would_drop_history_is_refused(address, admin, name, value):
+    configs = {"retention.ms": "-1", name: value}
+    await admin.create_topics([NewTopic(address.topic("log"), 1, 1, topic_configs=configs)])
+
+    with pytest.raises(HeadraceError, match=f"has {name}={value}, so Kafka would drop history"):
+        async with open_log(address, write=True):
+            pass
+
+
+async def test_trimmed_records_are_never_skipped(address, admin):
+    async with open_log(address, write=True) as log:
+        await log.history.append([NOTE] * 5)
+        await admin.delete_records({TopicPartition(address.topic("log"), 0): RecordsToDelete(3)})
+
+        with pytest.raises(HeadraceError, match=r"record 0 of .* is missing"):
+            await anext(log.history.read(0, 5))
+
+        assert await log.history.start() == 3
+        assert [entry.offset async for entry in log.history.read(3, 5)] == [3, 4]
+
+
+async def test_a_wrong_prefix_is_told_of_the_logs_that_exist(address):
+    async with open_log(address, write=True):
+        with pytest.raises(HeadraceError, match=r"has no topic typo\.log.*found: (?!none)"):
+            async with open_log(KafkaAddress(address.servers, "typo")):
+                pass
+
+
+async def test_four_processes_may_create_the_topics_at_once(kafka_url):
+    options = {"stdin": PIPE, "stdout": PIPE, "env": os.environ | BYTECODE}
+    racers = [
+        await asyncio.create_subprocess_exec(sys.executable, "-c", RACER, kafka_url, **options)
+        for _ in range(4)
+    ]
+    for racer in racers:
+        await racer.stdout.readline()
+
+    outputs = await asyncio.gather(*(racer.communicate(b"\n") for racer in racers))
+
+    assert sorted(output for output, _ in outputs) == [b"0\n", b"1\n", b"2\n", b"3\n"]
+
+
+async def test_a_writer_waits_out_a_broker_restart():
+    with kafka_broker() as broker:
+        address = parse_address(f"kafka://{broker.address}")
+        async with open_log(address, write=True) as log, aclosing(log.history.read(0)) as entries:
+            await log.history.append([NOTE])
+            await log.commit_binder_position(0)
+            await anext(entries)
+
+            broker.kill()
+            waiting = asyncio.gather(
+                log.history.append([Message("Note", b"meanwhile")]),
+                anext(entries),
+                # The first reader is busy, so this one has to connect while the broker is down.
+                anext(log.history.read(0, 1)),
+                log.commands.end(),
+                log.commit_binder_position(7),
+            )
+            await asyncio.to_thread(broker.start)
+            offset, followed, first, end, _ = await waiting
+
+            assert (offset, followed.value, first.value, end) == (1, b"meanwhile", b"note", 0)
+            assert await log.binder_position() == 7

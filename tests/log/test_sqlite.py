@@ -1,0 +1,125 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from headrace.errors import HeadraceError
+from headrace.log.address import open_log
+from headrace.log.interface import Message
+from testbed.waiting import background
+
+NOTE = Message("Note", b"x" * 1000)
+
+
+@pytest.fixture
+async def path(tmp_path):
+    async with open_log(tmp_path / "log.db", write=True) as log:
+        await log.history.append([NOTE] * 100)
+    return tmp_path / "log.db"
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(statement)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+async def read_all(path, *, write):
+    async with open_log(path, write=write) as log:
+        return [entry async for entry in log.history.read(0, await log.history.end())]
+
+
+async def test_a_second_writer_is_refused_under_any_name_until_the_first_closes(path):
+    alias = path.with_name("alias.db")
+    alias.symlink_to(path)
+    async with open_log(path, write=True) as first:
+        for name in (path, alias):
+            with pytest.raises(HeadraceError, match="another Headrace is writing"):
+                await read_all(name, write=True)
+        await first.history.append([NOTE])
+
+    assert len(await read_all(alias, write=True)) == 101
+
+
+async def test_a_reader_sees_only_whole_appends_while_they_go_on(path):
+    async def keep_appending():
+        while True:
+            await writer.history.append([NOTE] * 10)
+
+    lengths = set()
+    async with open_log(path, write=True) as writer, background(keep_appending()):
+        while len(lengths) < 5:
+            lengths.add(len(await read_all(path, write=False)))
+
+    assert {length % 10 for length in lengths} == {0}
+
+
+def as_text(path):
+    path.write_text("apiVersion: v1\nkind: Pod\n" * 50)
+
+
+def as_foreign_database(path):
+    path.unlink()
+    execute(path, "CREATE TABLE log (line TEXT)")
+
+
+def as_foreign_database_without_tables(path):
+    path.unlink()
+    execute(path, "PRAGMA application_id = 7")
+
+
+def as_truncated(path):
+    path.write_bytes(path.read_bytes()[:10_000])
+
+
+def as_newer(path):
+    execute(path, "PRAGMA user_version = 99")
+
+
+@pytest.mark.parametrize("write", [False, True])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (as_text, "is not a Headrace log"),
+        (as_foreign_database, "is not a Headrace log"),
+        (as_foreign_database_without_tables, "is not a Headrace log"),
+        (as_truncated, "malformed"),
+        (as_newer, "has file format 99"),
+    ],
+)
+async def test_a_file_that_cannot_be_used_is_left_as_it_was(path, spoil, cause, write):
+    path.with_name("log.db.lock").unlink()
+    spoil(path)
+    before = contents(path.parent)
+
+    with pytest.raises(HeadraceError, match=cause):
+        await read_all(path, write=write)
+
+    assert contents(path.parent) == before
+
+
+async def test_a_deleted_record_is_never_skipped(path):
+    execute(path, "DELETE FROM log WHERE offset = 70")
+
+    with pytest.raises(HeadraceError, match="record 70 is missing"):
+        await read_all(path, write=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("blocked.db.lock", "is a folder"),
+        ("nowhere/log.db", "unable to open"),
+        ("blocked.db", "Is a directory"),
+        ("n" * 300, "too long"),
+    ],
+    ids=["folder", "no folder", "no lock", "long name"],
+)
+async def test_a_path_that_cannot_be_written_is_explained(tmp_path, name, cause):
+    (tmp_path / "blocked.db.lock").mkdir()
+
+    with pytest.raises(HeadraceError, match=cause):
+        await read_all(tmp_path / name, write=True)
