@@ -25,6 +25,8 @@ CONNECT_TIMEOUT_S = 10
 # Above the server's own limit on a call, and on the watches that we ask for.
 SILENCE_TIMEOUT_S = 75
 MAX_MESSAGE_CHARS = 500
+# A watch's line is a whole object, and JSON may take six bytes for each of etcd's 1.5 MiB.
+READ_BUFFER_BYTES = 16 * 2**20
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
 _TRY_AGAIN = (401, 429)
@@ -145,11 +147,12 @@ async def connect(kubeconfig: str | None, context: str | None) -> AsyncIterator[
 
 
 def _configured(kubeconfig: str | None, context: str | None) -> Api:
-    configuration = Configuration()
+    # Its default is localhost, which would get the token of a kubeconfig that names no server.
+    configuration = Configuration(host="")
     # The binder bounds its own calls, and a watch must never wait for a free connection.
     configuration.connection_pool_maxsize = 0
     # Otherwise aiohttp looks for a .netrc file, in a thread, on every call.
-    configuration.client_session_kwargs = {"trust_env": False}
+    configuration.client_session_kwargs = {"trust_env": False, "read_bufsize": READ_BUFFER_BYTES}
     files = kubeconfig or os.environ.get("KUBECONFIG")
     in_cluster = not files and "KUBERNETES_SERVICE_HOST" in os.environ
     files = files or str(Path("~/.kube/config").expanduser())
@@ -161,7 +164,9 @@ def _configured(kubeconfig: str | None, context: str | None) -> Api:
             config.load_kube_config(  # type: ignore[no-untyped-call]
                 files, context, configuration, persist_config=False
             )
-        return Api(configuration)
+        if configuration.host:
+            return Api(configuration)
+        cause = "its cluster has no server"
     except (config.ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
         cause = str(error)
     except yaml.YAMLError:
@@ -183,7 +188,9 @@ def _translated() -> Iterator[None]:
 
 def _decode(body: bytes) -> Json:
     try:
-        decoded: Json = orjson.loads(body)
+        decoded = orjson.loads(body)
     except orjson.JSONDecodeError:
-        raise ApiError("its answer was cut short, or is not JSON") from None
+        decoded = None
+    if not isinstance(decoded, dict):
+        raise ApiError("its answer was cut short, or is not a JSON object")
     return decoded

@@ -65,4 +65,7 @@ async def _allowed(api: Api, permission: Permission) -> bool:
     resource, _, subresource = permission.resource.partition("/")
     attributes = permission._asdict() | {"resource": resource, "subresource": subresource}
     reply = await api.post(_REVIEWS, {"spec": {"resourceAttributes": attributes}})
-    return bool(reply.json().get("status", {}).get("allowed"))
+    match reply.json():
+        case {"status": {"allowed": bool(allowed)}}:
+            return allowed
+    raise ApiError("its answer is not that of a Kubernetes API server")

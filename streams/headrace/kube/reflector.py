@@ -1,6 +1,7 @@
 """Following one kind of object: list, watch, resume, and list again when that is the only way."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from hashlib import blake2b
 
@@ -44,6 +45,7 @@ class Reflector:
     async def run(self) -> None:
         backoff, loop = Backoff(), asyncio.get_running_loop()
         while True:
+            opened = math.inf
             try:
                 if self._version is None:
                     await self._list()
@@ -53,6 +55,9 @@ class Reflector:
                     backoff.reset()
                     continue
             except ApiError as error:
+                # Only failures in a row lengthen the pause.
+                if self.healthy and loop.time() - opened > SETTLE_S:
+                    backoff.reset()
                 if error.status == GONE:
                     self._version = None
                 logger.warning("lost sight of " + self._source.resource, cause=str(error))

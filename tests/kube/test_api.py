@@ -1,0 +1,64 @@
+"""Bad kubeconfigs, and servers that are not what the kubeconfig says."""
+
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from headrace.errors import HeadraceError
+from headrace.kube.api import connect
+from headrace.kube.permissions import BINDER_PERMISSIONS, require
+
+SECRET = "s3cret"
+
+
+def kubeconfig_text(cluster, user=None):
+    return json.dumps(
+        {
+            "clusters": [{"name": "c", "cluster": cluster}],
+            "users": [{"name": "u", "user": user or {"token": SECRET}}],
+            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+            "current-context": "x",
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "just words",
+        "- a list",
+        f"token: [{SECRET}",
+        "current-context: x\ncontexts: [7]",
+        "current-context: x\ncontexts: [{}]",
+        kubeconfig_text({}),
+        kubeconfig_text({"server": "https://127.0.0.1", "certificate-authority": "missing.crt"}),
+        kubeconfig_text({"server": "https://127.0.0.1", "certificate-authority-data": "AAAA"}),
+    ],
+    ids=lambda text: text[:70],
+)
+async def test_a_bad_kubeconfig_is_explained_without_being_quoted(tmp_path, text):
+    (tmp_path / "config").write_text(text)
+
+    with pytest.raises(HeadraceError, match="cannot use the kubeconfig") as raised:
+        async with connect(str(tmp_path / "config"), None):
+            pass
+
+    assert SECRET not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [(200, "<html>"), (200, "[]"), (200, "{}"), (200, '{"status": "ok"}'), (404, ""), (502, "7")],
+)
+async def test_another_web_server_is_not_taken_for_an_api_server(tmp_path, status, body):
+    async def answer(request):
+        return web.Response(status=status, text=body)
+
+    async with RawTestServer(answer) as server:
+        (tmp_path / "config").write_text(kubeconfig_text({"server": str(server.make_url(""))}))
+        async with connect(str(tmp_path / "config"), None) as client:
+            with pytest.raises(HeadraceError, match="cannot reach the API server"):
+                await require(client, BINDER_PERMISSIONS)

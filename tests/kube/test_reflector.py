@@ -1,0 +1,148 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from headrace.backoff import FIRST_PAUSE_S, MAX_PAUSE_S
+from headrace.kube.api import connect
+from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.reflector import PAGE_SIZE, Reflector
+from testbed.api import Api
+from testbed.control_plane import ADMIN, control_plane
+from testbed.manifests import pod
+from testbed.relay import relay_to
+from testbed.waiting import background, soon
+
+PODS = next(source for source in SOURCES if source.kind == "Pod")
+
+
+class Seen(list):
+    """Each event as its type, with the keys that it names."""
+
+    async def emit(self, event):
+        match event.type:
+            case "ObjectUpserted":
+                keys = [event.object.key]
+            case "ObjectDeleted":
+                keys = [event.key]
+            case _:
+                keys = getattr(event, "keys", ())
+        self.append(" ".join([event.type, *keys]).replace("default/", ""))
+
+    async def take_through(self, last):
+        await soon(lambda: last in self)
+        end = self.index(last) + 1
+        taken, self[:end] = self[:end], []
+        return taken
+
+
+@asynccontextmanager
+async def reflecting(plane, folder):
+    seen = Seen()
+    async with (
+        relay_to(plane, ADMIN, folder) as relay,
+        connect(str(relay.kubeconfig), None) as client,
+        background(Reflector(client, PODS, seen.emit).run()),
+    ):
+        yield seen, relay
+
+
+@pytest.fixture(scope="module")
+def forgetful_plane():
+    """It keeps hardly any history, so that a watch soon has nothing to resume from."""
+    flags = ["--watch-cache-sizes=pods#0", "--etcd-compaction-interval=1s"]
+    with control_plane(apiserver_args=flags) as plane:
+        yield plane
+
+
+async def test_a_list_of_several_pages_is_bracketed_once(api, plane, tmp_path):
+    names = [f"p{i:03}" for i in range(PAGE_SIZE + 20)]
+    api.create(*map(pod, names))
+
+    async with reflecting(plane, tmp_path) as (seen, _):
+        listed = await seen.take_through("SyncFinished")
+
+    assert listed == ["SyncStarted", *(f"ObjectUpserted {name}" for name in names), "SyncFinished"]
+
+
+async def test_only_changes_to_what_we_keep_are_passed_on(api, plane, tmp_path):
+    api.create(pod("a"))
+    async with reflecting(plane, tmp_path) as (seen, _):
+        await seen.take_through("SyncFinished")
+
+        api.patch("Pod", "a", {"metadata": {"annotations": {"note": "of no interest"}}})
+        api.create(pod("b"))
+        api.patch("Pod", "a", {"metadata": {"labels": {"team": "x"}}})
+
+        taken = await seen.take_through("ObjectUpserted a")
+        assert taken == ["ObjectUpserted b", "ObjectUpserted a"]
+
+
+async def test_an_object_that_swells_in_json_does_not_stop_the_watch(api, plane, tmp_path):
+    huge = pod("huge")
+    # The server spells each of these in six bytes.
+    huge["spec"]["containers"][0]["args"] = ["<" * 1_400_000]
+    async with reflecting(plane, tmp_path) as (seen, _):
+        await seen.take_through("SyncFinished")
+
+        await asyncio.to_thread(api.create, huge)
+
+        assert await seen.take_through("ObjectUpserted huge") == ["ObjectUpserted huge"]
+
+
+async def test_a_broken_watch_resumes_with_what_it_missed_and_no_list(api, plane, tmp_path):
+    async with reflecting(plane, tmp_path) as (seen, relay):
+        await seen.take_through("SyncFinished")
+        api.create(pod("a"))
+        await seen.take_through("ObjectUpserted a")
+
+        relay.cut()
+        assert await seen.take_through("WatchLost") == ["WatchLost"]
+        api.create(pod("b"))
+        await soon(lambda: relay.refused >= 2)
+        relay.mend()
+
+        await soon(lambda: len(seen) >= 2)
+        assert sorted(seen) == ["ObjectUpserted b", "WatchResumed"]
+
+
+async def test_pauses_double_up_to_a_limit_while_the_server_is_away(plane, tmp_path, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+
+    async def note_and_skip(seconds):
+        pauses.append(seconds)
+        await sleep(0)
+
+    monkeypatch.setattr("headrace.backoff.asyncio", type("Clock", (), {"sleep": note_and_skip}))
+    async with reflecting(plane, tmp_path) as (_, relay):
+        relay.cut()
+        await soon(lambda: len(pauses) >= 9)
+
+    for attempt, pause in enumerate(pauses[:9]):
+        full = min(FIRST_PAUSE_S * 2**attempt, MAX_PAUSE_S)
+        assert full / 2 <= pause <= full
+
+
+async def test_an_expired_version_brings_a_list_that_shows_a_missed_delete(
+    forgetful_plane, tmp_path
+):
+    api = Api(forgetful_plane)
+    api.wipe()
+    api.create(pod("gone"), pod("kept"))
+    async with reflecting(forgetful_plane, tmp_path) as (seen, relay):
+        await seen.take_through("SyncFinished")
+
+        relay.cut()
+        api.delete("Pod", "gone")
+        version = api.create(pod("new"))[0]["metadata"]["resourceVersion"]
+        api.patch("Pod", "new", {"metadata": {"labels": {"moved": "on"}}})
+        at_version = f"/api/v1/pods?resourceVersion={version}&resourceVersionMatch=Exact"
+        await soon(lambda: forgetful_plane.connect().request("GET", at_version).status == 410)
+        relay.mend()
+
+        assert (await seen.take_through("SyncFinished"))[-4:] == [
+            "SyncStarted",
+            "ObjectUpserted new",
+            "ObjectsConfirmed kept",
+            "SyncFinished",
+        ]
