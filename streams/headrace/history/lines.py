@@ -1,8 +1,8 @@
 """The log as one JSON line for each event, claim or decision."""
 
+import json
 from collections.abc import Iterator
 
-import orjson
 from pydantic import ValidationError
 
 from headrace.log.interface import Entry
@@ -15,9 +15,12 @@ def lines_of(entry: Entry) -> Iterator[dict[str, object]]:
     except ValidationError:
         yield {"offset": entry.offset, "type": "Unreadable", "bytes": len(entry.value)}
         return
-    stored = orjson.loads(entry.value)
+    # As stored, so that fields which a later release adds are shown too. NaN is not JSON.
+    stored = json.loads(entry.value, parse_constant=str)
+    # Goes first on the line, and no stored field may take its place.
+    place = {"offset": entry.offset}
     if not isinstance(record, EventBatch):
-        yield {"offset": entry.offset, **stored}
+        yield place | stored | place
         return
     for event in stored["events"]:
-        yield {"offset": entry.offset, **event, "time_ms": record.time_ms, "epoch": record.epoch}
+        yield place | event | place | {"time_ms": record.time_ms, "epoch": record.epoch}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from datetime import datetime
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -15,8 +16,9 @@ from headrace_schemas.base import Model
 
 
 class _Stamp(Model):
-    epoch: int | None = None
-    time_ms: int = 0
+    type: Literal["EventBatch"]
+    epoch: int
+    time_ms: int
 
 
 async def state_at(
@@ -34,22 +36,28 @@ async def state_at(
     state = ClusterState()
     async with aclosing(history.read(0, end)) as entries:
         async for entry in entries:
-            if isinstance(moment, datetime) and (time_ms := _time(state, entry)) > to_ms(moment):
-                if not state.now_ms and not state.watches:
-                    raise HeadraceError(
-                        f"the log starts at {timestamp(time_ms)}", "Give a later time."
-                    )
-                break
+            if isinstance(moment, datetime):
+                time_ms = _time_ms(state, entry)
+                if time_ms is not None and time_ms > to_ms(moment):
+                    if not state.now_ms and not state.watches:
+                        raise _too_early(time_ms)
+                    break
             fold(state, entry.offset, entry.value)
             on_progress(entry.offset + 1, end)
     return state
 
 
-def _time(state: ClusterState, entry: Entry) -> int:
-    """The log's time once this record is folded."""
-    if entry.type == "EventBatch":
-        with suppress(ValidationError):
-            stamp = _Stamp.model_validate_json(entry.value)
-            if stamp.epoch == state.chain.informer.epoch:
-                return stamp.time_ms
-    return state.now_ms
+def _time_ms(state: ClusterState, entry: Entry) -> int | None:
+    """The record's time, if it is one that moves the log's."""
+    with suppress(ValidationError):
+        stamp = _Stamp.model_validate_json(entry.value)
+        if stamp.epoch == state.chain.informer.epoch:
+            return stamp.time_ms
+    return None
+
+
+def _too_early(start_ms: int) -> HeadraceError:
+    # Rounded up, so that the time shown is one that works.
+    return HeadraceError(
+        f"the log starts at {timestamp(start_ms + 999)}", "Give that or a later time."
+    )

@@ -28,6 +28,8 @@ class Replay:
     decisions: int = 0
     diverged: int = 0
     unreadable: int = 0
+    unsealed: int = 0
+    """Records after the latest basis. No hash covers them, so a change to one could go unseen."""
     first_divergence: Divergence | None = None
 
 
@@ -40,6 +42,8 @@ async def replay(history: Stream, on_progress: Callable[[int, int], None]) -> Re
     async for entry in history.read(0, result.records):
         if decision := _decision(entry):
             bases[decision.basis_offset] += 1
+    sealed = max((basis + 1 for basis in bases if 0 <= basis < result.records), default=0)
+    result.unsealed = result.records - sealed
     state = ClusterState()
     remade: dict[int, Decision | None] = {}
     async for entry in history.read(0, result.records):
@@ -57,8 +61,8 @@ async def replay(history: Stream, on_progress: Callable[[int, int], None]) -> Re
 
 
 def _decision(entry: Entry) -> Decision | None:
-    # The header is only a hint, but this one spares parsing nearly all of the log twice.
-    if entry.type != "EventBatch":
+    # Spares parsing nearly all of the log twice. Not by the header, which no hash covers.
+    if b'"Decision"' in entry.value:
         with suppress(ValidationError):
             if isinstance(record := decode_record(entry.value), Decision):
                 return record

@@ -1,0 +1,41 @@
+"""A state as tables of rows, and the rows in which two states differ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.core.rows import node_rows, pod_row, queue_rows
+from headrace.core.state import ClusterState
+from headrace_schemas.base import Model
+
+Row = dict[str, Any]
+Tables = dict[str, dict[str, Row | None]]
+
+
+def tables_of(state: ClusterState) -> Tables:
+    tables: dict[str, Mapping[str, Model]] = {
+        "nodes": node_rows(state),
+        "pods": {key: pod_row(pod) for key, pod in sorted(state.pods.items())},
+        "queues": queue_rows(state),
+    }
+    return {
+        name: {key: row.model_dump(exclude_none=True) for key, row in rows.items()}
+        for name, rows in tables.items()
+    }
+
+
+def changed_rows(tables: Tables, other: Tables) -> Tables:
+    """The rows that are not the same in the other tables. None for those that only it has."""
+    return {
+        name: {
+            key: rows.get(key)
+            for key in sorted(rows.keys() | other[name].keys())
+            if changed_fields(rows.get(key), other[name].get(key))
+        }
+        for name, rows in tables.items()
+    }
+
+
+def changed_fields(row: Row | None, other: Row | None) -> list[str]:
+    row, other = row or {}, other or {}
+    # A row's offset moves even when a change is undone again.
+    return [name for name in row | other if name != "offset" and row.get(name) != other.get(name)]

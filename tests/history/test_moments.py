@@ -1,0 +1,55 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from headrace.errors import HeadraceError
+from headrace.history.moments import state_at
+from headrace.simulation.cluster import Simulation
+from headrace_schemas import EventBatch, Policy
+from tests.core.fold.stories import START_MS, append, cluster, pod
+from tests.history.stored import read_with
+
+
+def at(time_ms):
+    return datetime.fromtimestamp(time_ms / 1000, UTC)
+
+
+@pytest.fixture
+def log():
+    """Pod a at offset 3, then two strays from the future, then b a second later at offset 6."""
+    sim = cluster(pod("a"))
+    append(sim, EventBatch(time_ms=START_MS + 60_000, events=()))
+    append(sim, EventBatch(epoch=99, time_ms=START_MS + 60_000, events=()))
+    sim.now_ms += 1000
+    sim.create([pod("b")])
+    return [message._replace(type="") for message in sim.log]
+
+
+@pytest.mark.parametrize(
+    ("moment", "offset", "pods"),
+    [
+        (None, 6, 2),
+        (0, 0, 0),
+        (3, 3, 1),
+        (at(START_MS + 999), 5, 1),
+        (at(START_MS + 1000), 6, 2),
+        (datetime.max.replace(tzinfo=UTC), 6, 2),
+    ],
+)
+async def test_state_includes_the_moment_itself(log, tmp_path, moment, offset, pods):
+    state = await read_with(state_at, tmp_path / "log.db", log, moment)
+
+    assert (state.chain.offset, len(state.pods)) == (offset, pods)
+
+
+async def test_offset_past_the_end_is_refused(log, tmp_path):
+    with pytest.raises(HeadraceError, match="has 7 records, so there is no offset 7"):
+        await read_with(state_at, tmp_path / "log.db", log, 7)
+
+
+@pytest.mark.parametrize("time_ms", [-5000, START_MS])
+async def test_time_before_the_start_is_told_the_first_that_works(tmp_path, time_ms):
+    sim = Simulation(Policy(), START_MS + 500, keep_log=True)
+
+    with pytest.raises(HeadraceError, match="starts at 2023-11-14T22:13:21Z"):
+        await read_with(state_at, tmp_path / "log.db", sim.log, at(time_ms))
