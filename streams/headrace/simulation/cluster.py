@@ -55,8 +55,11 @@ class Simulation:
         """Decide until there is nothing more to say. The binds are left without outcomes."""
         binds = []
         while decision := decide(self.state):
-            commands = self.append(Message.of(decision)).commands
-            binds += [command for command in commands if isinstance(command, BindPod)]
+            folded = self.append(Message.of(decision))
+            # The same decision would be made again, for ever.
+            if folded.rejection or folded.refused_groups:
+                raise AssertionError(f"the fold refused decision {decision.seq} at its own basis")
+            binds += [command for command in folded.commands if isinstance(command, BindPod)]
         return binds
 
     def schedule(self) -> list[BindPod]:

@@ -1,6 +1,7 @@
 """Cluster traces in the `openb` CSV format."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -49,6 +50,16 @@ def read_pods(path: Path) -> list[TracePod]:
         needs = shared_needs(*_cpu_and_memory(row), count, milli, _models(row) if count else ())
         pods.append(TracePod(_name(row, "name"), needs, *_lifetime(row)))
     return pods
+
+
+def wanting_absent_models(nodes: Sequence[Node], pods: Sequence[TracePod]) -> list[TracePod]:
+    """The pods whose `gpu_spec` names no model that any node has."""
+    models = {card.model for node in nodes for card in node.cards}
+    return [
+        pod
+        for pod in pods
+        if (rules := pod.needs.node_rules) and models.isdisjoint(rules.selector[0].values)
+    ]
 
 
 def _node(row: Row) -> Node:
