@@ -1,9 +1,9 @@
 """`headrace demo`"""
 
 import asyncio
+import os
 import shlex
 from itertools import count
-from pathlib import Path
 
 from headrace.cli import logs
 from headrace.cli.cluster_view import print_cluster
@@ -16,6 +16,7 @@ from headrace.cli.options import (
 )
 from headrace.cli.terminal import print_table, say
 from headrace.clock import now_ms, timestamp
+from headrace.errors import HeadraceError
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.demo import SCENE_MS, SCENES, play_demo
 
@@ -25,14 +26,14 @@ def demo(
     policy: PlacementOption = Placement.BINPACK,
     config: ConfigOption = None,
 ) -> None:
-    """Schedule a built-in simulated cluster, and leave its log to explore."""
+    """Schedule a simulated cluster, and leave its log to explore."""
     start_ms = (now_ms() // SCENE_MS - SCENES) * SCENE_MS
     simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
     scenes = [
         (timestamp(scene.time_ms)[11:16], scene.story, str(len(scene.binds)), str(scene.pending))
         for scene in play_demo(simulation)
     ]
-    log = log or _unused_path()
+    log = _unused_path() if log is None else log
     asyncio.run(logs.record(log, simulation.log))
     print_table("What happened", ("UTC", "Event", "Bound", "Pending"), scenes)
     print_cluster(simulation.state)
@@ -42,5 +43,10 @@ def demo(
 
 
 def _unused_path() -> str:
+    if not os.access(os.curdir, os.W_OK):
+        raise HeadraceError(
+            "this folder is read-only, so the demo cannot leave its log here",
+            "Run it in another, or give --log a file elsewhere.",
+        )
     names = (f"headrace-demo{f'-{n}' if n > 1 else ''}.db" for n in count(1))
-    return next(name for name in names if not Path(name).exists())
+    return next(name for name in names if not os.path.lexists(name))

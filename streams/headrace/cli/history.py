@@ -1,83 +1,93 @@
 """`headrace events`, `state` and `replay`: the commands that read a log."""
 
 import asyncio
-import json as json_module
-from collections.abc import Mapping
 from dataclasses import asdict
+from datetime import datetime
+from json import JSONEncoder
 from typing import Annotated
 
 import typer
 
 from headrace.cli import logs
+from headrace.cli.changes_view import print_changes
 from headrace.cli.cluster_view import print_cluster
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option, parse_time
-from headrace.cli.terminal import print_json, progress, say
+from headrace.cli.terminal import print_json, print_lines, progress, say
 from headrace.clock import timestamp
-from headrace.core.rows import node_rows, pod_row, queue_rows
 from headrace.core.state import ClusterState
-from headrace.errors import FOUND_A_FAULT
+from headrace.errors import FOUND_A_FAULT, HeadraceError
+from headrace.history.changes import changed_rows, tables_of
 from headrace.history.lines import lines_of
 from headrace.history.moments import state_at
 from headrace.history.replay import Replay
 from headrace.history.replay import replay as replay_history
-from headrace_schemas.base import Model
 
-MAX_OFFSET_DIGITS = 19
+MAX_OFFSET = 2**63 - 1
+MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
+
+_compact_json = JSONEncoder(separators=(",", ":")).encode
+# The first of these that differs explains the rest.
+_CAUSES_OF_DIVERGENCE = {
+    "log_hash": "A record before it has been altered, dropped or inserted.",
+    "engine_version": "Another version of the engine made it. Replay it with that release.",
+    "existence": "There was nothing to decide at the offset that it names as its basis.",
+}
 
 
 def events(
     log: LogOption,
-    start: Annotated[int, option("from", "The first offset.", min=0, max=2**62, metavar="N")] = 0,
+    start: Annotated[
+        int, option("from", "The first offset.", min=0, max=MAX_OFFSET, metavar="N")
+    ] = 0,
     follow: Annotated[bool, option("follow", "Wait for new records.")] = False,
     pool: PoolOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Print one JSON line for each event, claim and decision."""
 
-    async def print_lines() -> None:
+    async def print_all() -> None:
         async with logs.reading(log, pool) as history:
             end = await history.end()
             async for entry in history.read(min(start, end), None if follow else end):
                 if entry.offset >= start:
-                    for line in lines_of(entry):
-                        print(json_module.dumps(line, separators=(",", ":")), flush=follow)
+                    print_lines(map(_compact_json, lines_of(entry)))
 
-    asyncio.run(print_lines())
+    asyncio.run(print_all())
 
 
 def state(
     log: LogOption,
     at: Annotated[str | None, option("at", "Default: the end.", metavar="OFFSET|TIME")] = None,
+    since: Annotated[
+        str | None, option("since", "Only what changed after this.", metavar="OFFSET|TIME")
+    ] = None,
     pool: PoolOption = None,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show the nodes, cards, pods and queue shares that the log adds up to."""
-    moment = None
-    if at is not None:
-        is_offset = at.isdecimal() and len(at) <= MAX_OFFSET_DIGITS
-        moment = int(at) if is_offset else parse_time(at, "--at")
+    """Show nodes, cards, pods and queue shares at a point in the log."""
+    end, start = _moment(at, "--at"), _moment(since, "--since")
 
-    async def read() -> ClusterState:
+    async def read(moment: int | datetime | None) -> ClusterState:
         async with logs.reading(log, pool) as history:
             with progress("Reading") as on_progress:
                 return await state_at(history, moment, on_progress)
 
-    found = asyncio.run(read())
-    if json:
-        print_json(_state_document(found))
-    elif not found.now_ms and not found.watches:
-        say("No cluster has been recorded up to this point.")
+    # The earlier first, since the log may be growing.
+    earlier = None if start is None else asyncio.run(read(start))
+    found = asyncio.run(read(end))
+    if earlier:
+        _show_changes(earlier, found, json)
+    elif json:
+        print_json(_heading(found) | tables_of(found))
     else:
-        say(f"At offset {found.chain.offset}, {timestamp(found.now_ms)}")
-        say()
-        print_cluster(found)
+        _show_state(found)
 
 
 def replay(
     log: LogOption, pool: PoolOption = None, json: JsonOption = False, config: ConfigOption = None
 ) -> None:
-    """Decide again at every recorded decision, and check that the results are the same."""
+    """Make every recorded decision again, and compare the results."""
 
     async def run() -> Replay:
         async with logs.reading(log, pool) as history:
@@ -97,27 +107,54 @@ def _show_replay(result: Replay) -> None:
     if first := result.first_divergence:
         say(f"{result.diverged} of {result.decisions} decisions came out differently.", "red")
         say(f"The first, at offset {first.offset}, differs in: {', '.join(first.fields)}.")
+        if causes := [why for name, why in _CAUSES_OF_DIVERGENCE.items() if name in first.fields]:
+            say(causes[0])
     else:
         say(f"All {result.decisions} decisions in {result.records} records reproduced.", "green")
+        if result.unsealed:
+            say(f"No decision's hash covers the last {result.unsealed} of the records yet.")
     if result.unreadable:
         say(
             f"{result.unreadable} unreadable records were passed over; `events` shows where.", "red"
         )
 
 
-def _state_document(found: ClusterState) -> dict[str, object]:
-    rows: dict[str, Mapping[str, Model]] = {
-        "nodes": node_rows(found),
-        "pods": {key: pod_row(pod) for key, pod in sorted(found.pods.items())},
-        "queues": queue_rows(found),
-    }
+def _moment(text: str | None, flag: str) -> int | datetime | None:
+    if text is None:
+        return None
+    if text.strip().isdecimal() and len(text) <= MAX_OFFSET_DIGITS:
+        return int(text)
+    return parse_time(text, flag, ", or give an offset")
+
+
+def _show_state(found: ClusterState) -> None:
+    if not found.now_ms and not found.watches:
+        say("No cluster has been recorded up to this point.")
+        return
+    say(f"At offset {found.chain.offset}, {timestamp(found.now_ms)}")
+    if not found.current:
+        say("A list was under way or a watch was lost, so this may be incomplete.", "yellow")
+    say()
+    print_cluster(found)
+
+
+def _show_changes(earlier: ClusterState, later: ClusterState, json: bool) -> None:
+    if earlier.chain.offset > later.chain.offset:
+        raise HeadraceError("--since is later than --at", "Swap them.")
+    before, after = tables_of(earlier), tables_of(later)
+    if json:
+        since = _heading(earlier) | changed_rows(before, after)
+        print_json(_heading(later) | changed_rows(after, before) | {"since": since})
+    else:
+        say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
+        say()
+        print_changes(before, after)
+
+
+def _heading(found: ClusterState) -> dict[str, object]:
     return {
         "pool": found.pool,
         "offset": found.chain.offset,
         "time_ms": found.now_ms,
         "current": found.current,
-        **{
-            name: {key: row.model_dump(exclude_none=True) for key, row in table.items()}
-            for name, table in rows.items()
-        },
     }

@@ -52,7 +52,7 @@ def policy_from(placement: Placement, scheduler_names: list[str] | None = None) 
     return Policy.model_validate({"placement": placement.value, "scheduler_names": names})
 
 
-def parse_time(text: str, flag: str) -> datetime:
+def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
     try:
         moment = datetime.fromisoformat(text.strip().upper())
     except ValueError:
@@ -61,6 +61,6 @@ def parse_time(text: str, flag: str) -> datetime:
     if moment is None or moment.tzinfo is None:
         raise HeadraceError(
             f"{flag} {quote(text)} is not a time with a zone",
-            "Write it as 2026-01-15T10:00:00Z or 2026-01-15T11:00:00+01:00.",
+            f"Write it as 2026-01-15T10:00:00Z or 2026-01-15T11:00:00+01:00{alternative}.",
         )
     return moment

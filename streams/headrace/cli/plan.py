@@ -36,8 +36,8 @@ def plan(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show what one cycle would do with these manifests or kubectl dumps."""
-    time_ms = to_ms(parse_time(now, "--now")) if now else now_ms()
+    """Show what one cycle would do with manifests or kubectl dumps."""
+    time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
     manifests = read_cluster(files, time_ms)
     made = make_plan(manifests.objects, policy_from(policy, scheduler_name), time_ms)
     if json:

@@ -2,7 +2,8 @@
 
 import asyncio
 import csv
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -16,13 +17,15 @@ from headrace.cli.options import (
     option,
     policy_from,
 )
-from headrace.cli.terminal import print_json, print_table, progress
+from headrace.cli.terminal import complain, print_json, print_table, progress
 from headrace.errors import HeadraceError
+from headrace.log.address import parse_address
 from headrace.simulation import runs
 from headrace.simulation.arrivals import resample
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.trace import read_nodes, read_pods
+from headrace.simulation.trace import read_nodes, read_pods, wanting_absent_models
 from headrace_schemas.commands import BindPod
+from headrace_schemas.objects import Node
 
 MAX_DEMAND_PERCENT = 1000
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -32,7 +35,9 @@ def simulate(
     nodes: Annotated[Path, option("nodes", "The node list, in openb format.", metavar="CSV")],
     pods: Annotated[Path, option("pods", "The pod list, in openb format.", metavar="CSV")],
     fill: Annotated[bool, option("fill", "Pods come one at a time, and never leave.")] = False,
-    seed: Annotated[int | None, option("seed", "With --fill: shuffle the pods first.")] = None,
+    seed: Annotated[
+        int | None, option("seed", "With --fill: shuffle the pods first.", min=0)
+    ] = None,
     demand: Annotated[
         float | None,
         option("demand", "With --fill: resample to this share of the GPUs.", metavar="PERCENT"),
@@ -49,19 +54,23 @@ def simulate(
     _check_resampling(fill, seed, demand)
     cluster, arrivals = read_nodes(nodes), read_pods(pods)
     if seed is not None or demand is not None:
-        target_milli = None if demand is None else int(runs.capacity_milli(cluster) * demand / 100)
-        arrivals = resample(arrivals, seed or 0, target_milli)
-    if placements and placements.exists() and any(map(placements.samefile, (nodes, pods))):
-        raise HeadraceError(f"{placements} is one of the inputs", "Give --placements another file.")
-    if log:
-        # Finds out that the log is unusable before the run, not after it.
+        arrivals = resample(arrivals, seed or 0, _target_milli(cluster, demand))
+    # Finds out that an output is unusable before the run, not after it.
+    if placements:
+        _check_placements(placements, {"--nodes": nodes, "--pods": pods, "--config": config}, log)
+    if log is not None:
         asyncio.run(logs.record(log, []))
-    simulation = Simulation(policy_from(policy), keep_log=bool(log))
+    if stranded := wanting_absent_models(cluster, arrivals):
+        complain(
+            f"no node has a model in the gpu_spec of {len(stranded)} of the pods, such as "
+            f"{stranded[0].name}. Check the model column of {nodes}."
+        )
+    simulation = Simulation(policy_from(policy), keep_log=log is not None)
     with progress("Simulating") as on_progress:
         run = (runs.fill if fill else runs.timed)(simulation, cluster, arrivals, on_progress)
     if placements:
         _write_placements(placements, run.binds)
-    if log:
+    if log is not None:
         asyncio.run(logs.record(log, simulation.log))
     figures = {"policy": policy.value, **run.figures, "decisions": simulation.state.chain.seq}
     if json:
@@ -81,6 +90,26 @@ def _check_resampling(fill: bool, seed: int | None, demand: float | None) -> Non
             f"--demand {demand:g} is out of range",
             f"Give a percentage above 0 and up to {MAX_DEMAND_PERCENT}, such as 130.",
         )
+
+
+def _target_milli(cluster: Sequence[Node], demand: float | None) -> int | None:
+    if demand is None:
+        return None
+    if not (capacity := runs.capacity_milli(cluster)):
+        raise HeadraceError("--demand is a share of the GPUs, but the nodes have none", "Drop it.")
+    return int(capacity * demand / 100)
+
+
+def _check_placements(path: Path, inputs: Mapping[str, Path | str | None], log: str | None) -> None:
+    taken = [
+        flag for flag, file in inputs.items() if file and path.exists() and path.samefile(file)
+    ]
+    if log and isinstance(file := parse_address(log), Path) and file.resolve() == path.resolve():
+        taken.append("--log")
+    if taken:
+        raise HeadraceError(f"{path} is also {taken[0]}", "Give --placements another file.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise HeadraceError(f"cannot write {path}", "Give --placements a writable file.")
 
 
 def _write_placements(path: Path, binds: Iterable[BindPod]) -> None:

@@ -1,25 +1,51 @@
 """Printing. Names and messages come from the cluster, so they are never read as markup."""
 
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import typer
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
+from headrace.errors import HeadraceError
+
 # In a pipe, a row stays on one line for grep.
 PIPE_WIDTH = 100_000
+# What a shell reports of any other program whose reader has left.
+PIPE_CLOSED = 128 + signal.SIGPIPE
 
 Cell = str | Text
 
 
-def console() -> Console:
+def print_lines(lines: Iterable[str]) -> None:
+    """All standard output goes through here, so that a failed write is met in one place."""
+    try:
+        for line in lines:
+            sys.stdout.buffer.write(f"{line}\n".encode(sys.stdout.encoding, "replace"))
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        # Python flushes once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit(PIPE_CLOSED) from None
+        raise HeadraceError(
+            f"cannot write the output: {error.strerror}", "Make room, or send it elsewhere."
+        ) from None
+
+
+def _show(content: RenderableType, *, soft_wrap: bool = False) -> None:
     width = None if sys.stdout.isatty() else PIPE_WIDTH
-    return Console(markup=False, emoji=False, highlight=False, width=width)
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as drawn:
+        console.print(content, soft_wrap=soft_wrap)
+    print_lines(line.rstrip() for line in drawn.get().splitlines())
 
 
 def inert(text: str) -> str:
@@ -34,7 +60,7 @@ def styled(text: str, style: str) -> Text:
 
 
 def say(text: str = "", style: str = "") -> None:
-    console().print(styled(text, style), soft_wrap=True)
+    _show(styled(text, style), soft_wrap=True)
 
 
 def complain(text: str) -> None:
@@ -42,7 +68,7 @@ def complain(text: str) -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
+    print_lines([json.dumps(document, indent=2)])
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
@@ -52,7 +78,7 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Cel
         table.add_row(*(styled(cell, "") if isinstance(cell, str) else cell for cell in row))
     if table.row_count:
         say(title, "bold")
-        console().print(table)
+        _show(table)
         say()
 
 
