@@ -1,0 +1,59 @@
+import json
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from headrace.cli.main import main
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        """Fails unless standard output is one document and nothing else."""
+        return json.loads(self.out)
+
+    @property
+    def json_lines(self):
+        assert (self.status, self.err) == (0, "")
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def refusal(self):
+        """The one line with which bad input must be met."""
+        assert (self.status, self.out, self.err.count("\n")) == (2, "", 1), self
+        assert self.err.startswith("headrace: ")
+        return self.err
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith("HEADRACE_") or name in ("FORCE_COLOR", "COLUMNS", "PYTHONUNBUFFERED"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def headrace(monkeypatch, capsys):
+    """Runs the entry point in this process, which spares a second of loading each time."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["headrace", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def demo_log(headrace):
+    assert headrace("demo", "--log", "demo.db").status == 0
+    return "demo.db"

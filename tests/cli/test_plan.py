@@ -1,0 +1,99 @@
+import io
+import json
+
+import pytest
+
+from testbed.manifests import node, pod
+from tests.cli.inputs import EXAMPLE, manifests, write
+
+
+def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(headrace):
+    result = headrace("plan", EXAMPLE, "--json")
+
+    pods = result.json["pods"]
+    assert (result.status, result.err) == (0, "")
+    assert pods.pop("research/finetune") == {
+        "outcome": "pending",
+        "reason": "NoNodeFits",
+        "message": "0/3 nodes fit: 3 with insufficient GPUs (8 needed, at most 4 free)",
+    }
+    assert {key: (each["outcome"], each["node"]) for key, each in pods.items()} == {
+        "research/train-0": ("bind", "a100-1"),
+        "research/train-1": ("bind", "a100-1"),
+        "research/train-2": ("bind", "a100-2"),
+        "serving/chat-0": ("bind", "t4-1"),
+        "serving/chat-1": ("bind", "t4-1"),
+    }
+
+
+def test_every_pod_appears_with_its_outcome(headrace):
+    file = manifests(
+        node("n1", gpus=2),
+        pod("placed", nodeName="n1"),
+        pod("first"),
+        pod("a-second"),
+        pod("theirs", scheduler="default-scheduler"),
+        pod("done", nodeName="n1") | {"status": {"phase": "Succeeded"}},
+    )
+
+    plan = headrace("plan", file, "--json").json
+
+    assert {key: each["outcome"] for key, each in plan["pods"].items()} == {
+        "default/placed": "running",
+        "default/first": "bind",
+        "default/a-second": "pending",
+        "default/theirs": "ignored",
+        "default/done": "ignored",
+    }
+    assert plan["pods"]["default/first"]["devices"] == [
+        {"index": 1, "id": None, "memory_mib": None, "cores": 100}
+    ]
+    assert plan["queues"]["default"]["allocated"] == {"gpu": 2, "cpu": 2000, "memory": 2**31}
+    assert plan["queues"]["default"]["fair_share"]["gpu"] == 2
+    assert plan["partitions"] == {}
+
+
+def test_dump_on_standard_input_joins_the_files(headrace, monkeypatch):
+    dump = json.dumps({"kind": "List", "apiVersion": "v1", "items": [pod("a")]})
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(dump.encode())))
+
+    plan = headrace("plan", manifests(node("n1")), "-", "--json").json
+
+    assert plan["pods"]["default/a"]["node"] == "n1"
+
+
+@pytest.mark.parametrize(("year", "winner"), [(2019, "undated"), (2021, "dated")])
+def test_now_is_the_age_of_undated_pods(headrace, year, winner):
+    dated = pod("dated")
+    dated["metadata"]["creationTimestamp"] = "2020-01-01T00:00:00Z"
+    file = manifests(node("n1", gpus=1), dated, pod("undated"))
+
+    plan = headrace("plan", file, "--now", f"{year}-01-01T00:00:00Z", "--json").json
+
+    assert plan["pods"][f"default/{winner}"]["outcome"] == "bind"
+
+
+def test_malformed_pod_is_named_and_the_rest_still_planned(headrace):
+    result = headrace("plan", manifests(node("n1"), pod("bad", cpu="lots"), pod("good")), "--json")
+
+    assert result.status == 2
+    assert all(word in result.err for word in ("in.yaml", "bad", "lots"))
+    assert result.json["pods"]["default/bad"]["reason"] == "Malformed"
+    assert result.json["pods"]["default/good"]["outcome"] == "bind"
+
+
+def test_note_stays_out_of_the_json(headrace):
+    result = headrace("plan", write("empty.yaml", ""), "--json")
+
+    assert (result.status, result.json["pods"]) == (0, {})
+    assert "empty.yaml is empty" in result.err
+
+
+@pytest.mark.parametrize("file", ["missing.yaml", "."])
+def test_input_that_is_not_there(headrace, file):
+    assert f" {file}" in headrace("plan", file, "--json").refusal
+
+
+@pytest.mark.parametrize("time", ["", "noon", "2026-01-15T10:00:00", "2026-02-30T10:00:00Z", "17"])
+def test_bad_time(headrace, time):
+    assert "not a time with a zone" in headrace("plan", EXAMPLE, "--now", time).refusal
