@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from headrace.core.rows import job_row, node_row, queue_rows
+from headrace.core.rows import job_key, job_row, node_row, queue_rows
 from headrace.log.interface import Entry, Stream, Table
 from headrace.pipeline.follower import Follower
 from headrace_schemas.base import Model
@@ -47,9 +47,8 @@ class Processor:
             if host.node
         }
         jobs = {
-            key: (pod.updated_at, partial(job_row, pod))
-            for key, pod in state.pods.items()
-            if pod.ours
+            job_key(state, job): (job.updated_at, partial(job_row, job))
+            for job in state.roster.jobs.values()
         }
         queues = {
             name: (row.model_dump(exclude={"offset"}), row.model_copy)

@@ -1,4 +1,4 @@
-"""The real `fold` and `decide`, with a list for a log and binds that always succeed."""
+"""The real `fold` and `decide`, with a list for a log and commands that always succeed."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,10 +7,11 @@ from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.log.batches import batches
 from headrace.log.interface import Message
-from headrace_schemas.commands import BindPod
+from headrace_schemas.commands import BindPod, Command
 from headrace_schemas.events import (
     BindSucceeded,
     Event,
+    EvictionSucceeded,
     ObjectDeleted,
     ObjectUpserted,
     Policy,
@@ -49,22 +50,35 @@ class Simulation:
         self.publish([ObjectUpserted(object=item) for item in objects])
 
     def delete(self, objects: Iterable[AnyObject]) -> None:
-        self.publish([ObjectDeleted(kind=o.kind, key=o.key, uid=o.uid) for o in objects])
+        self.publish([ObjectDeleted(kind=o.collection, key=o.key, uid=o.uid) for o in objects])
+
+    def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
+        """Decide once and fold the decision. None if there was nothing to decide."""
+        decision = decide(self.state, whole_cycle=whole)
+        if decision is None:
+            return None
+        folded = self.append(Message.of(decision))
+        # The same decision would be made again, for ever.
+        if folded.rejection or folded.refused_groups:
+            raise AssertionError(f"the fold refused decision {decision.seq} at its own basis")
+        return folded.commands
 
     def reserve(self) -> list[BindPod]:
-        """Decide until there is nothing more to say. The binds are left without outcomes."""
+        """Decide until there is nothing more to say. The commands are left without outcomes."""
         binds = []
-        while decision := decide(self.state):
-            folded = self.append(Message.of(decision))
-            # The same decision would be made again, for ever.
-            if folded.rejection or folded.refused_groups:
-                raise AssertionError(f"the fold refused decision {decision.seq} at its own basis")
-            binds += [command for command in folded.commands if isinstance(command, BindPod)]
+        while (commands := self.cycle()) is not None:
+            binds += [command for command in commands if isinstance(command, BindPod)]
         return binds
 
     def schedule(self) -> list[BindPod]:
+        """Evicted pods go on holding their room until they are deleted."""
         binds = self.reserve()
-        outcomes = [BindSucceeded(command=b.id, pod=b.pod, node=b.node) for b in binds]
+        outcomes = [
+            BindSucceeded(command=command.id, pod=command.pod, node=command.node)
+            if isinstance(command, BindPod)
+            else EvictionSucceeded(command=command.id, pod=command.pod)
+            for command in self.state.open_commands()
+        ]
         for message in batches(outcomes, None, self.now_ms):
             self.append(message)
         return binds

@@ -37,7 +37,7 @@ def play_demo(simulation: Simulation) -> Iterator[Scene]:
     def scene(story: str, pods: Sequence[Pod] = ()) -> Scene:
         simulation.create(pod.model_copy(update={"created_ms": simulation.now_ms}) for pod in pods)
         binds = simulation.schedule()
-        pending = sum(map(len, simulation.state.lines.values()))
+        pending = sum(pod.stage == "pending" for pod in simulation.state.pods.values())
         played = Scene(simulation.now_ms, story, binds, pending)
         simulation.now_ms += SCENE_MS
         return played

@@ -13,7 +13,9 @@ from headrace_schemas.events import Policy
 from headrace_schemas.objects import WHOLE_CARD_MILLI, AnyObject, Card
 from headrace_schemas.rows import QueueRow
 
-Outcome = Literal["running", "bind", "pending", "ignored"]
+Outcome = Literal["running", "bind", "wait", "evict", "move", "pending", "ignored"]
+
+_DIVIDED = ("fair_share", "allocatable", "request", "requestable")
 
 
 class Device(Model):
@@ -27,6 +29,8 @@ class Device(Model):
 class PodPlan(Model):
     outcome: Outcome
     node: str | None = None
+    leaves: str | None = None
+    """The node that it is evicted from."""
     devices: tuple[Device, ...] | None = None
     reason: Reason | None = None
     message: str | None = None
@@ -41,27 +45,45 @@ class Plan(Model):
 def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan:
     simulation = Simulation(policy, now_ms)
     simulation.create(objects)
-    simulation.reserve()
     state = simulation.state
+    # A cycle divides the shares before it acts.
+    shares = queue_rows(state)
+    simulation.cycle(whole=True)
     pods = {key: _pod_plan(state, pod) for key, pod in state.pods.items()}
-    return Plan(pods=pods, queues=queue_rows(state), partitions={})
+    queues = {
+        name: row.model_copy(update={figure: getattr(shares[name], figure) for figure in _DIVIDED})
+        for name, row in queue_rows(state).items()
+    }
+    return Plan(pods=pods, queues=queues, partitions={})
 
 
 def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
+    told = pod.report.command if pod.report else None
+    if pod.eviction:
+        stand_in = state.stand_ins.get(pod.stand_in_key)
+        placed = _placed(state, stand_in, "move") if stand_in else PodPlan(outcome="evict")
+        return placed.model_copy(update={"message": pod.eviction.message, "leaves": pod.node})
     if pod.node is not None:
-        node = state.ledger.nodes[pod.node].node
-        cards = node.cards if node else ()
-        devices = tuple(
-            _device(index, cards[index] if index < len(cards) else Card(), pod.shape.card_milli)
-            for index in pod.cards
-        )
-        return PodPlan(outcome="bind" if pod.command else "running", node=pod.node, devices=devices)
-    if pod.report:
-        told = pod.report.command
+        placed = _placed(state, pod, "wait" if pod.held else "bind" if pod.command else "running")
+        return placed.model_copy(update={"message": told and told.message})
+    if told:
         return PodPlan(outcome="pending", reason=told.reason, message=told.message)
+    if pod.stage == "pending":
+        message = "Room opened after its turn in this cycle, so the next one can place it"
+        return PodPlan(outcome="pending", reason="WaitingForRoom", message=message)
     if pod.stage == "foreign":
         return PodPlan(outcome="ignored", message=f"Its schedulerName is {pod.scheduler_name}")
     return PodPlan(outcome="ignored", message=f"It is {pod.stage}")
+
+
+def _placed(state: ClusterState, pod: PodState, outcome: Outcome) -> PodPlan:
+    node = state.ledger.nodes[pod.node or ""].node
+    cards = node.cards if node else ()
+    devices = tuple(
+        _device(index, cards[index] if index < len(cards) else Card(), pod.shape.card_milli)
+        for index in pod.cards
+    )
+    return PodPlan(outcome=outcome, node=pod.node, devices=devices)
 
 
 def _device(index: int, card: Card, milli: int) -> Device:

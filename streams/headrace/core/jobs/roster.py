@@ -54,6 +54,7 @@ class Roster:
         elif not checked_out:
             self.check_out(job)
         if job.spec != spec:
+            job.was_whole &= job.spec.stale_since_ms == spec.stale_since_ms
             job.respecify(spec)
         return job
 
@@ -86,10 +87,11 @@ class Roster:
     def _track_staleness(self, job: Job, now_ms: int) -> None:
         if job.is_stale:
             self.stale[job.spec.id] = job
-            if job.stale_since_ms is None:
-                # A mark left by another scheduler holds only until we have seen the job recover.
-                marked = None if job.was_whole else job.spec.stale_since_ms
-                job.stale_since_ms = now_ms if marked is None else marked
+            # A mark left by another scheduler holds only until we have seen the job recover.
+            marked = None if job.was_whole else job.spec.stale_since_ms
+            job.stale_since_ms = min(
+                t for t in (job.stale_since_ms, marked, now_ms) if t is not None
+            )
         # A bind that keeps failing must not restart the clock with each attempt.
         elif job.stale_since_ms is None or not any(pod.command for pod in job.placed()):
             job.stale_since_ms = None

@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from headrace.core import decide as deciding
+from headrace.core.actions import evictions
+from headrace.core.actions.allocate import allocate
+from headrace.core.eviction.candidates import RunningJobs
+from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim
+from tests.core.actions.scenarios import expected, outcome, stages, world_of
+
+CASES = json.loads((Path(__file__).parents[2] / "cases/action-cases.json").read_text())["cases"]
+WHOLE_CARD_CASES = [
+    case
+    for case in CASES
+    if all(batch["gpus"] % 1 == 0 for job in case["jobs"] for batch in job["pods"])
+]
+
+# Where we differ on purpose: the small job reclaims, though an oversized one is ahead of it.
+DIFFERENCES = {"ac-037": {"j2": {"evicted": 1}, "j5": {"running": 1}}}
+
+
+def evicting(rule):
+    return lambda cycle: evictions.evict_for_waiting_jobs(cycle, rule, RunningJobs(cycle), None)
+
+
+ACTIONS = {
+    "allocate": lambda cycle: allocate(cycle, None),
+    "consolidation": evicting(Consolidate),
+    "reclaim": evicting(Reclaim),
+    "preempt": evicting(Preempt),
+    "stale_gang_eviction": evictions.evict_stale_gangs,
+}
+
+
+@pytest.mark.parametrize("case", WHOLE_CARD_CASES, ids=lambda case: case["id"])
+def test_an_action_ends_as_in_kai_scheduler(case, monkeypatch):
+    world = world_of(case)
+    before = stages(world)
+
+    if case["run"] == "settle":
+        world.settle()
+    else:
+        monkeypatch.setattr(deciding, "_run", lambda cycle: ACTIONS[case["run"]](cycle) or ())
+        world.cycle()
+
+    wanted = expected(case) | DIFFERENCES.get(case["id"], {})
+    assert outcome(world, case, before) == wanted, case["description"]
+
+
+def test_only_the_two_fraction_cases_are_left_out():
+    assert [case["id"] for case in CASES if case not in WHOLE_CARD_CASES] == ["ac-009", "ac-010"]
