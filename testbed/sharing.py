@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from testbed.api import Api, ApiError
+from testbed.api import Api, ApiError, Resource
 from testbed.manifests import Json
 from testbed.waiting import eventually
 
@@ -101,16 +102,20 @@ def install_crds(api: Api) -> None:
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
-    eventually(lambda: _serves(api, [each["spec"]["names"]["kind"] for each in definitions]))
+    for definition in definitions:
+        spec = definition["spec"]
+        kind, api_version = spec["names"]["kind"], f"{spec['group']}/{spec['versions'][0]['name']}"
+        # The client discovers kinds only once, and only in each group's preferred version.
+        api._resources[kind] = Resource(
+            api_version, spec["names"]["plural"], spec["scope"] == "Namespaced"
+        )
+        eventually(partial(_serves, api, kind))
 
 
-def _serves(api: Api, kinds: list[str]) -> bool:
-    # The client asks only once which kinds there are.
-    vars(api).pop("_resources", None)
+def _serves(api: Api, kind: str) -> bool:
     try:
-        for kind in kinds:
-            api.list(kind)
-    except (KeyError, ApiError):
+        api.list(kind)
+    except ApiError:
         return False
     return True
 

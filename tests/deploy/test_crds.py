@@ -1,0 +1,206 @@
+"""The manifests in deploy/, on a real API server."""
+
+from http import HTTPStatus
+
+import pytest
+import yaml
+
+from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.objects.pod_groups import KAI
+from headrace_schemas.groups import Subgroup, TopologyRule, Wishes
+from headrace_schemas.queues import Allowance
+from testbed.api import ApiError
+from testbed.sharing import CRD_FOLDER, disruption_budget, install_crds, pod_group, queue, topology
+
+READERS = {source.kind: source.read for source in SOURCES}
+MOMENT = "2025-01-01T00:00:00Z"
+AMOUNTS = {"nvidia.com/gpu": "1500m", "cpu": 2, "memory": "1Gi"}
+CONDITION = {
+    "type": "T",
+    "status": "True",
+    "reason": "R",
+    "message": "m",
+    "lastTransitionTime": MOMENT,
+}
+
+
+@pytest.fixture
+def cluster(api):
+    install_crds(api)
+    yield api
+    for kind in ("Queue", "PodGroup", "Topology"):
+        for each in api.list(kind):
+            api.delete(kind, each["metadata"]["name"], each["metadata"].get("namespace"))
+
+
+def shipped(name):
+    return list(yaml.safe_load_all((CRD_FOLDER.parent / name).read_bytes()))
+
+
+def amounts_for(*fields):
+    return dict.fromkeys(fields, AMOUNTS)
+
+
+def stored_whole(cluster, manifest, status):
+    cluster.create(manifest)
+    stored = cluster.patch(
+        manifest["kind"], manifest["metadata"]["name"], {"status": status}, subresource="status"
+    )
+    assert (stored["spec"], stored["status"]) == (manifest["spec"], status)
+    return stored
+
+
+def test_queue(cluster):
+    manifest = queue(
+        "team",
+        "org",
+        1.5,
+        4,
+        2,
+        7,
+        displayName="Team",
+        preemptMinRuntime="1m",
+        reclaimMinRuntime="1h",
+    )
+    status = {
+        **amounts_for("allocated", "allocatedNonPreemptible", "requested", "fairShare"),
+        **amounts_for("deserved", "limit", "requestable", "allocatable"),
+        "dominantShare": "0.5",
+        "childQueues": ["a"],
+        "conditions": [CONDITION | {"lastProbeTime": MOMENT}],
+    }
+
+    slim, problem = READERS["Queue"](stored_whole(cluster, manifest, status))
+
+    assert (problem, slim.parent, slim.priority, slim.display_name) == (None, "org", 7, "Team")
+    assert slim.gpu == Allowance(quota=1500, limit=4000, weight_milli=2000)
+    assert (slim.preempt_min_runtime_ms, slim.reclaim_min_runtime_ms) == (60_000, 3_600_000)
+    assert slim.created_ms > 0
+
+
+def test_server_does_not_fill_in_a_missing_limit(cluster):
+    (stored,) = cluster.create(queue("team", resources={"gpu": {"quota": 1}}))
+
+    assert READERS["Queue"](stored).object.gpu == Allowance(quota=1000, limit=None)
+
+
+def test_pod_group(cluster):
+    constraint = {
+        "topology": "t",
+        "requiredTopologyLevel": "zone",
+        "preferredTopologyLevel": "rack",
+    }
+    manifest = pod_group(
+        "job",
+        "team",
+        2,
+        "build",
+        preemptibility="preemptible",
+        markUnschedulable=False,
+        schedulingBackoff=1,
+        parallelism=2,
+        completions=2,
+        backoffLimit=3,
+        topologyConstraint=constraint,
+        subGroups=[
+            {"name": "all"},
+            {"name": "workers", "minMember": 2, "parent": "all", "topologyConstraint": constraint},
+        ],
+    )
+    figures = amounts_for(
+        "queueRequestedResources",
+        "queueDeservedResources",
+        "queueAllocatedResources",
+        "queueAllocatedNonPreemptibleResources",
+        "queueResourceLimits",
+        "podGroupRequestedResources",
+        "podGroupRequestedNonPreemptibleResources",
+    )
+    reason = {
+        "reason": "OverLimit",
+        "message": "m",
+        "details": {"queueDetails": figures | {"name": "team"}},
+    }
+    condition = CONDITION | {"transitionID": "1"}
+    status = {
+        **dict.fromkeys(("pending", "running", "succeeded", "failed"), 1),
+        "phase": "Pending",
+        "conditions": [condition],
+        "schedulingConditions": [condition | {"nodePool": "default", "reasons": [reason]}],
+        "resourcesStatus": amounts_for("requested", "allocated", "allocatedNonPreemptible"),
+    }
+
+    slim, problem = READERS[KAI](stored_whole(cluster, manifest, status))
+
+    rule = TopologyRule(topology="t", required="zone", preferred="rack")
+    assert (problem, slim.min_member, slim.marks_unschedulable, slim.gives_up) == (
+        None,
+        2,
+        False,
+        True,
+    )
+    assert slim.wishes == Wishes(
+        queue="team", priority_class="build", preemptible=True, topology=rule
+    )
+    assert slim.subgroups == (
+        Subgroup(name="all"),
+        Subgroup(name="workers", min_member=2, parent="all", topology=rule),
+    )
+
+
+def test_topology(cluster):
+    (stored,) = cluster.create(topology("t", "zone", "rack"))
+
+    assert READERS["Topology"](stored).object.levels == ("zone", "rack")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "field"),
+    [
+        (queue("q", quota="many"), "quota"),
+        (pod_group("g", "q", 0), "minMember"),
+        (topology("t"), "levels"),
+    ],
+)
+def test_server_refuses_nonsense(cluster, manifest, field):
+    with pytest.raises(ApiError, match=field) as refusal:
+        cluster.create(manifest)
+
+    assert refusal.value.status == HTTPStatus.UNPROCESSABLE_ENTITY
+
+
+def test_budget_that_no_controller_has_seen_has_no_count(api):
+    (stored,) = api.create(disruption_budget("b", {"app": "web"}, maxUnavailable=1))
+
+    budget = READERS["DisruptionBudget"](stored).object
+
+    assert (budget.max_unavailable, budget.allowed) == ("1", None)
+
+
+def test_priority_classes(api):
+    classes = [
+        READERS["PriorityClass"](each).object
+        for each in api.create(*shipped("priority-classes.yaml"))
+    ]
+
+    values = {each.name: each.value for each in classes}
+    assert values == {"train": 50, "build-preemptible": 75, "build": 100, "inference": 125}
+
+
+def test_role_allows_watching_every_source_evicting_and_writing_status():
+    (role,) = shipped("rbac.yaml")
+    allowed = {
+        (verb, group, resource)
+        for rule in role["rules"]
+        for verb in rule["verbs"]
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+    }
+
+    watched = {(verb, each.group, each.resource) for each in SOURCES for verb in ("list", "watch")}
+    assert {each for each in allowed if each[0] in ("list", "watch")} == watched
+    assert allowed >= {
+        ("create", "", "pods/eviction"),
+        ("patch", "scheduling.run.ai", "queues/status"),
+        ("patch", "scheduling.run.ai", "podgroups/status"),
+    }
