@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.core.budget import MAX_DECISION_BINDS, MAX_DECISION_BYTES
+from headrace.core.actions.budget import MAX_DECISION_BINDS, MAX_DECISION_BYTES
 from headrace.core.decide import decide
 from headrace.history.changes import tables_of
 from headrace_schemas import Decision, decode_record
@@ -101,6 +101,7 @@ def test_decision_stays_under_its_size_cap(gpus):
 
     sim.reserve()
 
-    first, second = (len(each.encode()) for each in decisions(sim))
-    assert second < first <= MAX_DECISION_BYTES
+    sizes = [len(each.encode()) for each in decisions(sim)]
+    assert len(sizes) > 1
+    assert MAX_DECISION_BYTES * 0.9 < max(sizes) <= MAX_DECISION_BYTES
     assert all(each.node or each.report for each in sim.state.pods.values())

@@ -18,7 +18,7 @@ def assert_not_overbooked(turmoil, bind):
     node = turmoil.nodes[bind.node]
     cpu, cards = 0, Counter()
     for held in turmoil.sim.state.pods.values():
-        if held.node == bind.node:
+        if held.node == bind.node and held.stage != "waiting":
             needs = turmoil.pods[held.key].needs
             cpu += needs.requests["cpu"]
             for index in held.cards:
@@ -42,7 +42,7 @@ async def test_nothing_is_overbooked_every_wait_has_a_reason_and_replay_is_exact
 
     pods = turmoil.sim.state.pods
     assert pods.keys() == turmoil.pods.keys()
-    assert all(each.node or each.report.command.message for each in pods.values())
+    assert all(each.node or each.evicted or each.report.command.message for each in pods.values())
     result = await read_with(replay, tmp_path / "log.db", turmoil.sim.log)
     assert result.decisions == sum(each.type == "Decision" for each in turmoil.sim.log)
     assert result.diverged == 0

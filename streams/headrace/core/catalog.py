@@ -10,7 +10,8 @@ from headrace_schemas.queues import PriorityClass, Queue, Topology
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(self, pods: Mapping[str, object]) -> None:
+        self._pods = pods
         self.collections: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.namespaces: dict[str, Namespace] = self.collections["Namespace"]
         self.claims: dict[str, VolumeClaim] = self.collections["VolumeClaim"]
@@ -24,7 +25,10 @@ class Catalog:
         """When each last changed. Evictions decided since are not in its status yet."""
 
     def find(self, collection: str, key: str) -> object | None:
-        return self.collections.get(collection, {}).get(key)
+        """Pods can be found too, since they may own things."""
+        return (self._pods if collection == "Pod" else self.collections.get(collection, {})).get(
+            key
+        )
 
     def namespace_labels(self, name: str) -> Mapping[str, str]:
         namespace = self.namespaces.get(name)

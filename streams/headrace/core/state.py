@@ -37,12 +37,12 @@ class ClusterState:
         self.listed: dict[Kind, set[str]] = {}
         """The keys seen so far by each list that is under way."""
 
-        self.catalog = Catalog()
+        self.pods: dict[str, PodState] = {}
+        self.catalog = Catalog(self.pods)
         self.ledger = Ledger()
         self.roster = Roster()
         self.history = UsageHistory()
         self.shapes = Shapes()
-        self.pods: dict[str, PodState] = {}
         self.stand_ins: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
         """The pods with a command that has no outcome yet, oldest first."""

@@ -74,8 +74,8 @@ def fail(sim, bind, cause="refused"):
 
 
 def places(sim):
-    """The node of each pod that holds room, by the pod's name."""
-    return {each.name: each.node for each in sim.state.pods.values() if each.node}
+    """The node of each pod that takes up room, by the pod's name."""
+    return {p.name: p.node for p in sim.state.pods.values() if p.node and not p.held}
 
 
 def tracked(sim, name):

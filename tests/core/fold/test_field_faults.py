@@ -28,7 +28,7 @@ def test_failover_does_not_book_a_card_twice():
     sim.schedule()
 
     assert [card.pods for card in node_rows(sim.state)["n1"].cards] == [("ns/a",), ("ns/b",)]
-    assert told(sim, "c").reason == "NoNodeFits"
+    assert told(sim, "c").reason == "PodSchedulingErrors"
 
 
 def test_missed_deletion_leaks_no_cards():

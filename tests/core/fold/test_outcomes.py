@@ -8,7 +8,7 @@ def test_stale_pending_never_undoes_a_reservation():
     sim = cluster(node("n1"), pod("train"))
     (bind,) = sim.reserve()
 
-    sim.create([pod("train", labels={"edited": "meanwhile"}), pod("rival", priority=9)])
+    sim.create([pod("train", labels={"edited": "meanwhile"}), pod("rival", created_ms=-1)])
 
     assert sim.reserve() == []
     assert (tracked(sim, "train").command, places(sim)) == (bind, {"train": "n1"})

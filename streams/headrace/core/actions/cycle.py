@@ -50,8 +50,8 @@ class Cycle:
         self.fresh: dict[str, Episode] = {}
         """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
         self.disruptions = Disruptions(state, self.fresh)
-        self.settled: set[str] = set()
-        """Pods that were evicted for, or moved, in this cycle. Nothing displaces them."""
+        self.settled: set[Job] = set()
+        """Jobs that gained by evictions, or by their holds, in this cycle. They lose nothing in it."""
         self.backfill: dict[str, str] = {}
         self.refusals: dict[str, Verdict] = {}
         """By job, reasons that an action came upon and that could not be found again."""

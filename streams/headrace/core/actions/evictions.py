@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.order import ServingOrder
+from headrace.core.actions.order import ServingOrder, Turn
+from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.starvation import Fence
 from headrace.core.eviction.candidates import RunningJobs
 from headrace.core.eviction.displaced import Displaced
@@ -12,7 +13,7 @@ from headrace.core.eviction.search import VictimSearch
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
-from headrace.core.placement.search import blocker, has_room_anywhere
+from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
 from headrace.core.pods import turn
 
 
@@ -38,7 +39,10 @@ def evict_for_waiting_jobs(
             order.skip_line()
             continue
         likeness = cycle.likeness(waiting.job, waiting.batch)
-        if likeness not in failed and VictimSearch(rule, running, fence).run():
+        worth_trying = likeness not in failed and (
+            rule.is_capped or not _only_fenced_out(cycle, fence, waiting)
+        )
+        if worth_trying and VictimSearch(rule, running, fence).run():
             order.after_evictions()
             continue
         order.skip_line()
@@ -73,6 +77,17 @@ def _evict_whole(cycle: Cycle, job: Job, pods: Batch) -> None:
         "evict_stale", job, evicted=[(pod, None) for pod in pods]
     ):
         cycle.trial.roll_back(savepoint)
+
+
+def _only_fenced_out(cycle: Cycle, fence: Fence | None, waiting: Turn) -> bool:
+    """Nobody is evicted for work that is itself preemptible while idle room would hold it."""
+    job, batch, _ = waiting
+    if fence is None or fence.outside(job) is ANYWHERE or not job.spec.preemptible:
+        return False
+    savepoint = cycle.trial.savepoint()
+    fits = GangPlacer(cycle, job, FreeRoom(cycle)).place(batch, ANYWHERE)
+    cycle.trial.roll_back(savepoint)
+    return fits
 
 
 def _could_ever_fit(cycle: Cycle, batch: Batch) -> bool:

@@ -69,6 +69,7 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
     if allowed and (_seat_on(cycle, batch, hosts, View.NOW) or placer.place(batch, area)):
         # A stand-in may still hold the place of a pod that the gang cannot start without.
         if job.can_run and cycle.record("allocate", job, released=batch, placed=batch):
+            cycle.settled.add(job)
             return True
         trial.roll_back(savepoint)
         return False

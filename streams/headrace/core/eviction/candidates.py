@@ -133,7 +133,7 @@ class Candidates:
         return Unit(job, pods)
 
     def _units_of(self, job: Job, leaf: QueueShares) -> list[tuple[Batch, Fill]]:
-        if job is self._rule.job:
+        if self._rule.leaves_alone(job):
             return []
         units = victim_units(job)
         if units and (runtime_ms := self._rule.min_runtime_ms(leaf)):

@@ -45,7 +45,7 @@ class Displaced:
 
     def is_immune(self, pod: PodState) -> bool:
         reprieved = pod.reprieve is not None and self._cycle.state.now_ms < pod.reprieve.retry_ms
-        return (pod.held and pod.earned) or pod.key in self._cycle.settled or reprieved
+        return (pod.held and pod.earned) or pod.job in self._cycle.settled or reprieved
 
     def lift(self, pod: PodState) -> Victim:
         running = not pod.held and pod.key not in self._cycle.fresh

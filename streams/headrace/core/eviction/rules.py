@@ -44,6 +44,9 @@ class Rule:
     def outranks(self, victim: Job) -> bool:
         return True
 
+    def leaves_alone(self, victim: Job) -> bool:
+        return victim is self.job
+
     def may_take_from(self, leaf: QueueShares) -> bool:
         """If not, that queue's pods can only be moved."""
         return True
@@ -137,6 +140,11 @@ class Consolidate(Rule):
             and not self.is_capped
             and within(self.wanted, columns.free_in_all(view))
         )
+
+    def leaves_alone(self, victim: Job) -> bool:
+        # Nothing would replace a bare pod, and without queues nobody has agreed to lose one.
+        bare = victim.spec.lone and not any(pod.membership.owner for pod in victim.pods.values())
+        return super().leaves_alone(victim) or (bare and not self.cycle.state.catalog.queues)
 
     def may_take_from(self, leaf: QueueShares) -> bool:
         return False

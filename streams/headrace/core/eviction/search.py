@@ -79,7 +79,7 @@ class VictimSearch:
             placed=list(placed.values()),
         )
         if recorded:
-            cycle.settled.update(pod.key for pod in (*rule.batch, *moved))
+            cycle.settled.update(map(job_of, (*rule.batch, *moved)))
         return recorded
 
     def _explain_failure(self) -> None:

@@ -16,6 +16,7 @@ def upsert(state: ClusterState, seen: Pod) -> None:
     if pod is None:
         pod = _admit(state, seen, shape)
         state.add_pod(pod)
+        state.regroup_dependents(("Pod", pod.key))
         stand_ins.hand_over(state, pod)
         state.revision += 1
         return

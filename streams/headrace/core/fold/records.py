@@ -36,6 +36,8 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
             if record.role == "informer":
                 state.watches.clear()
                 state.listed.clear()
+                # The new informer has not read it, so the next decision must say it again.
+                state.wake_ms = None
         case EventBatch():
             if record.epoch not in (None, state.chain.informer.epoch):
                 return Folded(record, Rejection.FENCED)

@@ -45,13 +45,20 @@ class Grouping:
             self.spec = _refused(self.spec, "Unsupported", detail)
 
     def _climb(self) -> Owner | None:
+        """Gather the owners, and return the first that is missing."""
         owner = self._pod.membership.owner
-        while owner is not None and len(self._owners) < MAX_OWNER_DEPTH:
+        for _ in range(MAX_OWNER_DEPTH):
+            if owner is None:
+                break
             found = self._find(owner.collection, owner.name)
-            if not isinstance(found, Workload) or found.uid != owner.uid:
+            if not isinstance(found, Workload | PodState) or found.uid != owner.uid:
                 return owner
-            self._owners.insert(0, found)
-            owner = found.owner
+            # A LeaderWorkerSet's workers hang from their leader pod.
+            if isinstance(found, PodState):
+                owner = found.membership.owner
+            else:
+                self._owners.insert(0, found)
+                owner = found.owner
         return None
 
     def _of_group(self) -> JobSpec:

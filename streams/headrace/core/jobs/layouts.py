@@ -23,7 +23,7 @@ def lay_out(
         return tuple(
             Part(
                 each.name,
-                max(each.min_member, 1),
+                each.min_member,
                 _confinement(catalog, each.topology),
                 children(each.name, depth + 1),
             )

@@ -1,0 +1,81 @@
+"""Over random trees and workloads. HEADRACE_TEST_WORLDS=5000 tries more of them."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from headrace.history.replay import replay
+from tests.core.actions.random_worlds import RandomWorld
+from tests.core.actions.referee import Referee
+from tests.history.stored import read_with
+
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_WORLDS", "150")))
+WAVES = 8
+MAX_ROUNDS = 60
+
+
+def come_to_rest(referee):
+    """Victims exit in any order, at any speed, and their controllers replace them."""
+    world, chance = referee.world, referee.case.chance
+    for _ in range(MAX_ROUNDS):
+        for _ in range(MAX_ROUNDS):
+            if not referee.cycle():
+                break
+        else:
+            pytest.fail("it never stops deciding")
+        world.sim.schedule()
+        if not (leaving := world.names("terminating")):
+            return
+        for name in chance.sample(leaving, chance.randint(1, len(leaving))):
+            world.exit(name)
+    pytest.fail(f"it never stops evicting: {world.evictions}")
+
+
+def play(seed):
+    case = RandomWorld(seed, starvation_ms=None if seed % 3 else 60_000)
+    referee = Referee(case)
+    for _ in range(WAVES):
+        for _ in range(case.chance.randint(1, 3)):
+            case.submit()
+        if case.chance.random() < 0.4:
+            case.finish_a_job()
+        case.world.tick(case.chance.choice([1, 40]))
+        come_to_rest(referee)
+    return referee
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_promises_hold_and_a_steady_workload_settles(seed):
+    referee = play(seed)
+    world = referee.world
+    # Past every timer, such as that of a starving gang.
+    world.tick(600)
+    come_to_rest(referee)
+    evictions = world.evictions.total()
+
+    for _ in range(3):
+        world.tick(600)
+        come_to_rest(referee)
+
+    assert world.evictions.total() == evictions
+    assert world.names("waiting") == []
+    assert all(world.told(name).message for name in world.names("pending"))
+    for queue in world.state.queue_tree().queues.values():
+        assert all(
+            share <= limit for share, limit in zip(queue.fair_share, queue.limit, strict=True)
+        )
+
+
+@pytest.mark.parametrize("seed", SEEDS[:10])
+async def test_the_history_replays(seed, tmp_path):
+    world = play(seed).world
+
+    result = await read_with(replay, tmp_path / "log.db", world.sim.log)
+    assert (result.diverged, result.decisions > 0) == (0, True)
+
+
+def test_the_worlds_reach_every_action():
+    seen = sum((play(seed).seen for seed in SEEDS[:40]), Counter())
+
+    assert {"allocate", "consolidate", "reclaim", "preempt", "move", "victim"} <= seen.keys()
