@@ -107,7 +107,7 @@ async def test_four_processes_may_create_the_topics_at_once(kafka_url):
     assert sorted(output for output, _ in outputs) == [b"0\n", b"1\n", b"2\n", b"3\n"]
 
 
-async def test_a_writer_waits_out_a_broker_restart():
+async def test_a_writer_waits_out_a_broker_restart_and_a_reader_gives_up(monkeypatch):
     with kafka_broker() as broker:
         address = parse_address(f"kafka://{broker.address}")
         async with open_log(address, write=True) as log, aclosing(log.history.read(0)) as entries:
@@ -129,3 +129,12 @@ async def test_a_writer_waits_out_a_broker_restart():
 
             assert (offset, followed.value, first.value, end) == (1, b"meanwhile", b"note", 0)
             assert await log.binder_position() == 7
+
+        async def follow_until_the_broker_dies():
+            async with open_log(address) as reader:
+                async for _ in reader.history.read(1):
+                    monkeypatch.setattr("headrace.log.kafka_clients.READER_PATIENCE_S", 1)
+                    broker.kill()
+
+        with pytest.raises(HeadraceError, match="cannot use the Kafka broker"):
+            await follow_until_the_broker_dies()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import structlog
@@ -63,9 +62,9 @@ class Clients:
 
 
 async def _stop(client: Any) -> None:
-    # A producer would otherwise wait for a dead broker for ever.
-    with suppress(TimeoutError, KafkaError):
-        await asyncio.wait_for(client.stop(), CLOSE_TIMEOUT_S)
+    # A producer would otherwise wait for a dead broker for ever. A consumer that is retrying a
+    # fetch raises a CancelledError of its own, which only `gather` can tell from ours.
+    await asyncio.gather(asyncio.wait_for(client.stop(), CLOSE_TIMEOUT_S), return_exceptions=True)
 
 
 def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
