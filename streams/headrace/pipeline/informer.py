@@ -22,6 +22,8 @@ IDLE_TICK_S = 60
 # The active informer ticks each minute, so a log that is silent for longer has none.
 TAKEOVER_SILENCE_S = IDLE_TICK_S + 15
 FAREWELL_TIMEOUT_S = 2
+# Covers the longest pause after a failed bind.
+INHERITED_WAIT_MS = 65_000
 
 logger = structlog.get_logger()
 
@@ -50,6 +52,9 @@ class Informer:
         async for entry in self._history.read(sought, await self._history.end()):
             if _heading(entry).owner == self._claimed.owner:
                 self._epoch = entry.offset
+        if sought:
+            # A decision before our claim may have asked for ticks, and will not ask again.
+            self._wake_ms = now_ms() + INHERITED_WAIT_MS
         logger.info("informer is active", epoch=self._epoch)
 
     async def run(self) -> None:
