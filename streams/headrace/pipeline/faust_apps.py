@@ -8,6 +8,7 @@ from typing import Any
 
 import faust
 import structlog
+from faust.types import TP
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
@@ -20,6 +21,7 @@ from headrace.pipeline.tasks import until_first_ends
 # The broker's minimum, and so the shortest time for which a dead worker can hold the pool.
 SESSION_TIMEOUT_S = 6
 STOP_TIMEOUT_S = 5
+REDELIVERY_S = 2
 FIRST_STALL_S = 15
 ROWS_BETWEEN_YIELDS = 50
 
@@ -57,18 +59,16 @@ class _Worker:
 
     async def run(self, handle: Callable[[Entry], Awaitable[None]]) -> None:
         failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        stopping = asyncio.Event()
 
         async def follow_log(stream: Any) -> None:
-            # Faust would acknowledge the record and carry on, past a state that is now wrong.
             try:
-                async for event in stream.events():
-                    message = event.message
-                    if message.partition == POOL_PARTITION:
-                        kind = type_header(message.headers or ())
-                        await handle(Entry(message.offset, kind, message.value or b""))
+                # Faust's stop waits for the handler, which may itself be waiting for the broker.
+                await until_first_ends(_deliver(stream, handle), stopping.wait())
             except Exception as error:
                 failure.set_exception(error)
-                await asyncio.Future()
+            # Faust would start the agent again and carry on, past a state that is now wrong.
+            await asyncio.Future()
 
         async def wait_for_failure() -> None:
             await failure
@@ -77,9 +77,16 @@ class _Worker:
         try:
             await until_first_ends(self._serve(), wait_for_failure())
         finally:
-            # Leaving the group hands the pool over at once. It can hang if the broker is down.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.app.stop(), STOP_TIMEOUT_S)
+            stopping.set()
+            # Leaving the group hands the pool over at once. It can hang if the broker is down,
+            # and Faust swallows cancellation, so a slow stop is left to finish by itself.
+            await asyncio.wait([asyncio.create_task(self.app.stop())], timeout=STOP_TIMEOUT_S)
+
+    async def deliver_again(self, offset: int) -> None:
+        if not self.app.rebalancing:
+            # A rebalance or an outage may get in the way, and the caller will ask again.
+            with suppress(RuntimeError, TimeoutError):
+                await self.app.consumer.seek_wait({TP(self._topic, POOL_PARTITION): offset})
 
     async def _serve(self) -> None:
         await self.app.start()
@@ -94,6 +101,14 @@ class _Worker:
         ours = (self._topic, POOL_PARTITION) in partitions
         (self.assigned if ours else self.unassigned).set()
         (self.unassigned if ours else self.assigned).clear()
+
+
+async def _deliver(stream: Any, handle: Callable[[Entry], Awaitable[None]]) -> None:
+    async for event in stream.events():
+        message = event.message
+        if message.partition == POOL_PARTITION:
+            kind = type_header(message.headers or ())
+            await handle(Entry(message.offset, kind, message.value or b""))
 
 
 async def run_allocator(address: KafkaAddress, log: Log) -> None:
@@ -119,7 +134,11 @@ async def run_processor(address: KafkaAddress, log: Log) -> None:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             worker = _Worker(address, "processor", folder, reset="earliest")
             writer = _TableWriter(worker, address, processor)
-            await until_first_ends(worker.run(writer.handle), writer.until_stalled(log, patience_s))
+            await until_first_ends(
+                worker.run(writer.handle),
+                writer.recall_the_last_record(log),
+                writer.until_stalled(log, patience_s),
+            )
         logger.warning("the processor stalled; starting its Faust app again", after_s=patience_s)
         # A recovery that is merely long must get to finish in the end.
         patience_s *= 2
@@ -141,9 +160,11 @@ class _TableWriter:
             for table in TABLES
         }
         self._steps = 0
+        self._written_through = -1
         self._generation: int | None = None
 
     async def handle(self, entry: Entry) -> None:
+        self._steps += 1
         if self._generation != (generation := self._worker.app.consumer_generation_id):
             self._generation = generation
             self._processor.forget_tables()
@@ -157,15 +178,24 @@ class _TableWriter:
             self._steps += 1
             if self._steps % ROWS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
+        self._written_through = self._processor.follower.applied
+
+    async def recall_the_last_record(self, log: Log) -> None:
+        """Only a delivery lets us write, and Faust may have none to make.
+
+        It can skip the last record, and it acknowledges one whose handler a stop cut short.
+        """
+        while True:
+            await self.until_stalled(log, REDELIVERY_S)
+            await self._worker.deliver_again(await log.history.end() - 1)
 
     async def until_stalled(self, log: Log, patience_s: float) -> None:
-        # What was there at the start may have been handled by the last worker.
-        known = await log.history.end() - 1
-        follower = self._processor.follower
+        follower, assigned = self._processor.follower, self._worker.assigned
         while True:
+            await assigned.wait()
             last, before = await log.history.end() - 1, (follower.applied, self._steps)
-            behind = self._worker.assigned.is_set() and last > max(known, follower.applied)
             await asyncio.sleep(patience_s)
+            behind = assigned.is_set() and self._written_through < last
             if behind and before == (follower.applied, self._steps):
                 return
 

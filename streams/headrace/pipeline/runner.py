@@ -1,7 +1,10 @@
 """Starting the roles in one process, and stopping them."""
 
 import asyncio
+import logging
+import os
 import signal
+import threading
 from collections.abc import Coroutine, Set
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -17,6 +20,9 @@ from headrace.pipeline import local_loops
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.events import Policy
+
+# Within the 10 s that Docker allows before SIGKILL.
+STOP_DEADLINE_S = 8
 
 Loop = Coroutine[Any, Any, None]
 
@@ -34,14 +40,33 @@ class RunSettings:
 
 async def run_until_signalled(settings: RunSettings) -> None:
     stop = asyncio.Event()
+
+    def on_signal() -> None:
+        stop.set()
+        # Faust's consumer thread raises if it is stopped while the broker is down.
+        threading.excepthook = _tell_only_if_verbose
+        deadline = threading.Timer(STOP_DEADLINE_S, _abandon)
+        deadline.daemon = True
+        deadline.start()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     try:
         await until_first_ends(run_roles(settings), stop.wait())
     except ExceptionGroup as group:
         # The binder's task group wraps what the command line would show as one line.
         raise group.exceptions[0] from None
     logger.info("stopped")
+
+
+def _tell_only_if_verbose(death: threading.ExceptHookArgs) -> None:
+    logging.error("a thread failed while stopping", exc_info=death.exc_value)
+
+
+def _abandon() -> None:
+    """Faust's threads wait for a dead broker for ever. Nothing is lost: the log has it all."""
+    logger.warning("gave up waiting for the connections to close")
+    os._exit(0)
 
 
 async def run_roles(settings: RunSettings) -> None:
