@@ -1,0 +1,84 @@
+"""The processor's Faust app, on a real broker, when Faust lets it down."""
+
+import asyncio
+import threading
+
+import pytest
+from faust.tables.recovery import Recovery
+from mode.threads import WorkerThread
+
+from headrace.log.address import open_log, parse_address
+from headrace.log.batches import batches
+from headrace.pipeline.faust_apps import run_processor
+from headrace.pipeline.follower import Follower
+from headrace_schemas.events import ObjectUpserted
+from headrace_schemas.objects import Node
+from testbed.waiting import background, soon
+
+
+def faust_has_stopped():
+    """Any thread that it left would keep the process from exiting."""
+    return not any(isinstance(thread, WorkerThread) for thread in threading.enumerate())
+
+
+async def add_node(log, name):
+    await log.history.append(
+        [*batches([ObjectUpserted(object=Node(name=name, uid=name))], None, 1)]
+    )
+
+
+async def test_the_watchdog_replaces_an_app_whose_recovery_hangs(kafka_url, monkeypatch):
+    hung, on_rebalance = [], Recovery.on_rebalance
+
+    async def hang_in_the_first_app(recovery, *arguments):
+        hung[:] = hung or [recovery]
+        if recovery is not hung[0]:
+            await on_rebalance(recovery, *arguments)
+
+    monkeypatch.setattr(Recovery, "on_rebalance", hang_in_the_first_app)
+    monkeypatch.setattr("headrace.pipeline.faust_apps.FIRST_STALL_S", 2)
+    address = parse_address(kafka_url)
+    async with open_log(address, write=True) as log:
+        await add_node(log, "n1")
+
+        async with background(run_processor(address, log)):
+            assert [*await soon(lambda: log.rows("nodes"))] == ["n1"]
+        await soon(faust_has_stopped)
+
+
+async def test_rows_that_a_stop_cut_short_are_written_with_no_new_record(kafka_url, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 600)
+    monkeypatch.setattr("headrace.pipeline.faust_apps.FIRST_STALL_S", 600)
+    folded = []
+    monkeypatch.setattr(
+        "headrace.pipeline.processor.Follower", lambda history: Follower(history, folded.append)
+    )
+    address = parse_address(kafka_url)
+    async with open_log(address, write=True) as log:
+        await add_node(log, "n1")
+        async with background(run_processor(address, log)):
+            await soon(lambda: log.rows("nodes"))
+            await add_node(log, "n2")
+            await soon(lambda: len(folded) == 2)
+        await soon(faust_has_stopped)
+        assert [*await log.rows("nodes")] == ["n1"]
+
+        async def has_both():
+            return sorted(await log.rows("nodes")) == ["n1", "n2"]
+
+        async with background(run_processor(address, log)):
+            await soon(has_both)
+
+
+async def test_a_fold_that_raises_stops_the_role(kafka_url, monkeypatch):
+    def broken(*_):
+        raise AssertionError("a broken invariant")
+
+    monkeypatch.setattr("headrace.pipeline.follower.fold", broken)
+    address = parse_address(kafka_url)
+    async with open_log(address, write=True) as log:
+        await add_node(log, "n1")
+
+        with pytest.raises(AssertionError, match="a broken invariant"):
+            await asyncio.wait_for(run_processor(address, log), 60)
+        await soon(faust_has_stopped)
