@@ -12,12 +12,17 @@ import psutil
 from testbed import programs
 
 
-def describe() -> dict[str, str]:
-    kubernetes = subprocess.check_output([programs.kube_scheduler(), "--version"], text=True)
+def describe_host() -> dict[str, str]:
     memory_gib = psutil.virtual_memory().total / 2**30
     return {
         "hardware": f"{len(os.sched_getaffinity(0))} cores of {_cpu_model()}, {memory_gib:.0f} GiB",
         "system": f"{platform.system()} {platform.release()}, Python {platform.python_version()}",
+    }
+
+
+def describe() -> dict[str, str]:
+    kubernetes = subprocess.check_output([programs.kube_scheduler(), "--version"], text=True)
+    return describe_host() | {
         "software": (
             f"Headrace {version('headrace')}, {kubernetes.strip()}, Kafka {programs.KAFKA_VERSION}"
         ),

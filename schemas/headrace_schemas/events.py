@@ -9,6 +9,8 @@ from headrace_schemas.commands import CommandId
 from headrace_schemas.objects import AnyObject, Kind
 
 Placement = Literal["binpack", "spread"]
+# Not null, which is left out of a record and would read back as the default.
+NEVER = -1
 
 
 class Policy(Model):
@@ -17,10 +19,10 @@ class Policy(Model):
     scheduler_names: tuple[str, ...] = ("headrace",)
     placement: Placement = "binpack"
     evictions: bool = True
-    stale_gang_grace_ms: int | None = 60_000
-    """Null never evicts a gang for being below its minimum."""
-    starvation_ms: int | None = 60_000
-    """How long a large job waits before freed room is kept for it. Null is for ever."""
+    stale_gang_grace_ms: Annotated[int, Field(ge=NEVER)] = 60_000
+    """-1 never evicts a gang for being below its minimum."""
+    starvation_ms: Annotated[int, Field(ge=NEVER)] = 60_000
+    """How long a large job waits before freed room is kept for it. -1 is for ever."""
     max_moved_jobs: Annotated[int, Field(ge=0)] = 16
     """For one consolidation. 0 turns consolidation off."""
     saturation_multiplier_milli: Annotated[int, Field(ge=1000)] = 1000

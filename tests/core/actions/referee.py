@@ -4,6 +4,7 @@ from collections import Counter
 
 from headrace.core.decide import decide
 from headrace_schemas import decode_record
+from headrace_schemas.events import NEVER
 from tests.core.actions.random_worlds import CORES_PER_NODE, job_name
 
 
@@ -63,7 +64,7 @@ class Referee:
         evictions = [step for step in group.steps if step.step == "evict"]
         assert group.action != "consolidate" or all(step.move_to for step in evictions)
         # Room that is kept for a starving job is not free to others, which these books don't know.
-        if self.world.state.policy.starvation_ms is not None:
+        if self.world.state.policy.starvation_ms != NEVER:
             return
         for unit in self._units(
             [step for step in group.steps if step.step in ("evict", "release")]

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from headrace.history.replay import replay
+from headrace_schemas.events import NEVER
 from tests.core.actions.random_worlds import RandomWorld
 from tests.core.actions.referee import Referee
 from tests.history.stored import read_with
@@ -33,7 +34,7 @@ def come_to_rest(referee):
 
 
 def play(seed):
-    case = RandomWorld(seed, starvation_ms=None if seed % 3 else 60_000)
+    case = RandomWorld(seed, starvation_ms=NEVER if seed % 3 else 60_000)
     referee = Referee(case)
     for _ in range(WAVES):
         for _ in range(case.chance.randint(1, 3)):

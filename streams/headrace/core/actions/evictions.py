@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.order import ServingOrder, Turn
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.order import ServingOrder, Turn
 from headrace.core.actions.starvation import Fence
 from headrace.core.eviction.candidates import RunningJobs
 from headrace.core.eviction.displaced import Displaced
@@ -15,6 +15,7 @@ from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
 from headrace.core.pods import turn
+from headrace_schemas.events import NEVER
 
 
 def make_room(cycle: Cycle, fence: Fence | None) -> None:
@@ -53,7 +54,7 @@ def evict_for_waiting_jobs(
 def evict_stale_gangs(cycle: Cycle) -> None:
     """A gang that stays below its minimum does no work, so it goes, preemptible or not."""
     state, grace_ms = cycle.state, cycle.state.policy.stale_gang_grace_ms
-    if grace_ms is None or cycle.budget.exhausted:
+    if grace_ms == NEVER or cycle.budget.exhausted:
         return
     for _, job in sorted(state.roster.stale.items()):
         pods = sorted(job.placed(), key=turn)

@@ -16,6 +16,7 @@ from headrace.core.placement.room import slots
 from headrace.core.placement.search import ANYWHERE, Area, blocker
 from headrace.core.queues.capacity import excess
 from headrace.core.queues.shares import QueueShares
+from headrace_schemas.events import NEVER
 from headrace_schemas.objects import WHOLE_CARD_MILLI
 
 # Of the jobs that are overdue, how many are looked at before the cycle does without a fence.
@@ -60,7 +61,7 @@ def may_backfill(cycle: Cycle, fence: Fence, job: Job, batch: Batch) -> bool:
 
 def find_fence(cycle: Cycle) -> Fence | None:
     state = cycle.state
-    if state.policy.starvation_ms is None:
+    if state.policy.starvation_ms == NEVER:
         return None
     overdue_since_ms = state.now_ms - state.policy.starvation_ms
     overdue = [

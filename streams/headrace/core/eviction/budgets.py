@@ -36,10 +36,6 @@ class Disruptions:
             self.allowed(budget)
             tally(self._spent, budget.key, count)
 
-    def is_tight(self, pod: PodState) -> bool:
-        """Whether evicting the pod would breach a budget."""
-        return self._left(pod) < 1 or len(self.covering(pod)) > 1
-
     def _left(self, pod: PodState) -> int:
         return min(
             (self.allowed(b) - self._spent.get(b.key, 0) for b in self.covering(pod)), default=1

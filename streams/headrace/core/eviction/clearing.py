@@ -123,13 +123,15 @@ class Clearing:
     ) -> list[Job] | None:
         """Seat the pod at the cost of as few of these as will do. Return the jobs that pay."""
         state, trial, displaced = self._cycle.state, self._cycle.trial, self._displaced
-        # Last offered, first spared; but before them, those whose loss might not be allowed.
-        spare_first = sorted(liftable[::-1], key=self._is_expendable)
+        # Last offered, first spared; but before them, those whose loss would not be allowed.
+        spare_first = sorted(liftable[::-1], key=lambda victim: self._may_lose(job_of(victim)))
         victims = [displaced.lift(victim) for victim in spare_first]
         if not spot_on(state, pod, host, View.LATER):
             return None
         jobs: dict[Job, None] = {}
-        for victim in victims:
+        while victims:
+            breaching = (v for v in victims if self._cycle.disruptions.is_breached(v.pod))
+            victims.remove(victim := next(breaching, victims[0]))
             savepoint = trial.savepoint()
             displaced.put_back(victim)
             if not spot_on(state, pod, host, View.LATER):
@@ -169,9 +171,6 @@ class Clearing:
             self._failed_moves < MAX_FAILED_MOVES
             and has_room_anywhere(self._cycle.state, pod.shape, View.LATER)
         )
-
-    def _is_expendable(self, pod: PodState) -> bool:
-        return self._may_lose(job_of(pod)) and not self._cycle.disruptions.is_tight(pod)
 
     def _may_lose(self, job: Job) -> bool:
         return job in self._candidates.borrowers or self._rule.may_take_from(
