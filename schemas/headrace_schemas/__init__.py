@@ -1,11 +1,32 @@
 """Models of everything on Headrace's topics. The names listed here are the public API."""
 
-from headrace_schemas.commands import BindPod, Command, CommandId, ReportPending, decode_command
-from headrace_schemas.decisions import Bind, Cause, Deferral, Group, Verdict, VolumeBinding
+from headrace_schemas.commands import (
+    BindPod,
+    Command,
+    CommandId,
+    EvictPod,
+    ReportPending,
+    decode_command,
+)
+from headrace_schemas.decisions import (
+    Bind,
+    Cause,
+    Deferral,
+    Evict,
+    Group,
+    Hold,
+    Release,
+    Seat,
+    Step,
+    Verdict,
+    VolumeBinding,
+)
 from headrace_schemas.events import (
     BindFailed,
     BindSucceeded,
     Event,
+    EvictionFailed,
+    EvictionSucceeded,
     ObjectDeleted,
     ObjectsConfirmed,
     ObjectUpserted,
@@ -16,6 +37,18 @@ from headrace_schemas.events import (
     Ticked,
     WatchLost,
     WatchResumed,
+)
+from headrace_schemas.groups import (
+    DisruptionBudget,
+    Gang,
+    Membership,
+    Owner,
+    PodGroup,
+    Reference,
+    Subgroup,
+    TopologyRule,
+    Wishes,
+    Workload,
 )
 from headrace_schemas.objects import (
     Card,
@@ -30,6 +63,7 @@ from headrace_schemas.objects import (
     Volume,
     VolumeClaim,
 )
+from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
 from headrace_schemas.records import (
     FORMAT_VERSION,
     Claimed,
@@ -39,7 +73,7 @@ from headrace_schemas.records import (
     Record,
     decode_record,
 )
-from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Share
+from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ratios, Share
 from headrace_schemas.rules import (
     HostPort,
     NodePreference,
@@ -56,6 +90,7 @@ from headrace_schemas.rules import (
 
 __all__ = [
     "FORMAT_VERSION",
+    "Allowance",
     "Bind",
     "BindFailed",
     "BindPod",
@@ -69,12 +104,20 @@ __all__ = [
     "CommandId",
     "Decision",
     "Deferral",
+    "DisruptionBudget",
     "Event",
     "EventBatch",
+    "Evict",
+    "EvictPod",
+    "EvictionFailed",
+    "EvictionSucceeded",
+    "Gang",
     "GpuRequest",
     "Group",
+    "Hold",
     "HostPort",
     "JobRow",
+    "Membership",
     "Namespace",
     "Needs",
     "NewerFormatError",
@@ -87,31 +130,45 @@ __all__ = [
     "ObjectUpserted",
     "ObjectsConfirmed",
     "Obstacle",
+    "Owner",
     "Pod",
+    "PodGroup",
     "PodPreference",
     "PodRow",
     "PodRules",
     "PodTerm",
     "Policy",
     "PolicyChanged",
+    "PriorityClass",
+    "Queue",
     "QueueRow",
+    "Ratios",
     "Record",
+    "Reference",
+    "Release",
     "ReportPending",
     "Requirement",
+    "Seat",
     "Share",
     "Spread",
+    "Step",
     "StorageClass",
+    "Subgroup",
     "SyncFinished",
     "SyncStarted",
     "Taint",
     "Ticked",
     "Toleration",
+    "Topology",
+    "TopologyRule",
     "Verdict",
     "Volume",
     "VolumeBinding",
     "VolumeClaim",
     "WatchLost",
     "WatchResumed",
+    "Wishes",
+    "Workload",
     "decode_command",
     "decode_record",
 ]

@@ -22,6 +22,21 @@ OBJECTS = [
     schemas.VolumeClaim(namespace="ns", name="data", uid="4"),
     schemas.Volume(name="disk", uid="5", affinity=()),
     schemas.StorageClass(name="fast", uid="6"),
+    # A limit of null allows nothing, and one of -1 everything.
+    schemas.Queue(name="team", uid="7", gpu=schemas.Allowance(quota=500, limit=-1)),
+    schemas.PriorityClass(name="train", uid="8", value=50),
+    schemas.Topology(name="racks", uid="9", levels=("zone", "rack")),
+    schemas.PodGroup(
+        namespace="ns",
+        name="gang",
+        uid="10",
+        source="PodGroup.scheduling.run.ai",
+        subgroups=(schemas.Subgroup(name="workers", min_member=2),),
+    ),
+    schemas.Workload(namespace="ns", name="job", uid="11", source="Job.batch", gang=schemas.Gang()),
+    schemas.DisruptionBudget(
+        namespace="ns", name="half", uid="12", selector=(), min_available="50%"
+    ),
 ]
 EVENTS = (
     *(schemas.ObjectUpserted(object=each) for each in OBJECTS),
@@ -35,9 +50,17 @@ EVENTS = (
     schemas.Ticked(),
     schemas.BindSucceeded(command=COMMAND_ID, pod="ns/a", node="n1"),
     schemas.BindFailed(command=COMMAND_ID, pod="ns/a", cause="refused"),
+    schemas.EvictionSucceeded(command=COMMAND_ID, pod="ns/a"),
+    schemas.EvictionFailed(command=COMMAND_ID, pod="ns/a", cause="refused"),
 )
 VERDICT = schemas.Verdict(
-    reason="NoNodeFits", causes=(schemas.Cause(constraint="Gpus", nodes=1, most_free=0),)
+    reason="PodSchedulingErrors", causes=(schemas.Cause(constraint="Gpus", nodes=1, most_free=0),)
+)
+STEPS = (
+    schemas.Bind(pod="ns/a", uid="2", node="n1", cards=(0,)),
+    schemas.Hold(pod="ns/c", uid="4", node="n1", cards=(1,)),
+    schemas.Release(pod="ns/d", uid="5"),
+    schemas.Evict(pod="ns/e", uid="6", move_to=schemas.Seat(node="n2")),
 )
 RECORDS = [
     schemas.Claimed(role="allocator", owner="one"),
@@ -51,7 +74,7 @@ RECORDS = [
         prev_hash="c",
         engine_version=1,
         time_ms=5,
-        groups=(schemas.Group(steps=(schemas.Bind(pod="ns/a", uid="2", node="n1", cards=(0,)),)),),
+        groups=(schemas.Group(steps=STEPS),),
         deferrals=(schemas.Deferral(verdict=VERDICT, pods=("ns/b",)),),
         wake_ms=0,
     ),
@@ -59,6 +82,9 @@ RECORDS = [
 COMMANDS = [
     schemas.BindPod(
         id=COMMAND_ID, pod="ns/a", uid="2", resource_version="7", node="n1", expires_ms=9
+    ),
+    schemas.EvictPod(
+        id=COMMAND_ID, pod="ns/e", uid="6", action="reclaim", message="For a", expires_ms=9
     ),
     schemas.ReportPending(id=COMMAND_ID, pod="ns/b", uid="3", reason="Gated", message="Waiting"),
 ]
@@ -74,7 +100,7 @@ def with_added_fields(value):
         return [with_added_fields(each) for each in value]
     if not isinstance(value, dict):
         return value
-    maps = ("labels", "allocatable", "requests")
+    maps = ("labels", "allocatable", "requests", "min_member_by_part")
     fields = {key: each if key in maps else with_added_fields(each) for key, each in value.items()}
     return fields | {"added_later": {"any": ["thing"]}}
 
@@ -84,6 +110,7 @@ def test_samples_cover_every_type():
     assert set(map(type, COMMANDS)) == set(get_args(schemas.Command))
     assert set(map(type, EVENTS)) == set(get_args(get_args(schemas.Event)[0]))
     assert set(map(type, OBJECTS)) == set(get_args(AnyObject))
+    assert set(map(type, STEPS)) == set(get_args(get_args(schemas.Step)[0]))
 
 
 @every_message
@@ -91,6 +118,15 @@ def test_round_trip_keeps_values_and_bytes(message, decode):
     decoded = decode(message.encode())
 
     assert (decoded, decoded.encode()) == (message, message.encode())
+
+
+@pytest.mark.xfail(strict=True, reason="nulls are left out, and these default to a minute")
+@pytest.mark.parametrize("field", ["stale_gang_grace_ms", "starvation_ms"])
+def test_policy_that_says_never_still_does_when_read_back(field):
+    changed = schemas.PolicyChanged(policy=schemas.Policy(**{field: None}))
+    batch = schemas.EventBatch(time_ms=0, events=(changed,))
+
+    assert schemas.decode_record(batch.encode()) == batch
 
 
 @every_message
