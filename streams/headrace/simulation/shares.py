@@ -1,0 +1,158 @@
+"""Fair shares for a simulator's input, divided by the scheduler's own tree of queues."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from headrace.clock import to_ms
+from headrace.core.amounts import RESOURCES, Amounts, amounts_of, total
+from headrace.core.queues.shares import QueueShares
+from headrace.core.queues.tree import QueueTree
+from headrace.core.rows import tree_rows
+from headrace.kube.objects.validation import quote
+from headrace.simulation.share_input import UNLIMITED, QueueInput, ShareInput
+from headrace_schemas.base import MAX_AMOUNT
+from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.queues import Allowance, Queue
+from headrace_schemas.rows import QueueRow
+
+# Of each resource, in the input's unit, as in KAI's simulator.
+DEFAULT_REQUEST = 100_000
+
+_PARTS = {"gpu": WHOLE_CARD_MILLI, "cpu": 1, "memory": 1}
+_WEIGHT_PARTS = 1000
+# After the year 9999, so that queues with no timestamp are the youngest, in file order.
+_UNDATED_MS = 10**15
+# Each figure of a queue's shares, its name in the input, and what a leaf has that states none.
+_DEMAND = (
+    ("request", "request", DEFAULT_REQUEST),
+    ("allocated", "allocated", 0),
+    ("non_preemptible", "allocated_not_preemptible", 0),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SimulatedShares:
+    queues: dict[str, QueueRow]
+    """By name, or by UID if names repeat. Figures are in the input's units."""
+    uids: dict[str, str]
+
+
+def simulate_shares(given: ShareInput, notes: list[str]) -> SimulatedShares:
+    """Add a note for each figure that is rounded. Raises `ValueError` if there is no one tree."""
+    queues = _by_key(given.queues)
+    parents = _parents(queues)
+    cluster = (_scaled(getattr(given.total_resource, r), _PARTS[r], notes) for r in RESOURCES)
+    tree = QueueTree(
+        (
+            _queue(key, queue, parents.get(key), position, notes)
+            for position, (key, queue) in enumerate(queues.items())
+        ),
+        amounts_of(cluster),
+    )
+    if fault := next(filter(None, map(tree.fault, queues)), None):
+        raise ValueError(fault)
+    if parents:
+        notes.append(
+            "each parent's share is divided among its children, as schedulers do. "
+            "KAI's simulator would treat all of the queues as siblings"
+        )
+    for shares in reversed(tree.queues.values()):
+        _set_demand(shares, queues[shares.name], notes)
+    # The input has no past use for a weight to act on.
+    tree.divide(usage_weight_milli=0)
+    rows = tree_rows(tree, offset=0)
+    return SimulatedShares(
+        queues={key: rows[key] for key in queues},
+        uids={key: queue.uid or queue.name for key, queue in queues.items()},
+    )
+
+
+def _by_key(queues: Sequence[QueueInput]) -> dict[str, QueueInput]:
+    if not queues:
+        raise ValueError("queues is empty")
+    uids = [queue.uid or queue.name for queue in queues]
+    if "" in uids:
+        raise ValueError(f"queues[{uids.index('')}] has neither a uid nor a name")
+    uid, times = Counter(uids).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"{times} queues are called {quote(uid)}, and each needs its own uid")
+    names = [queue.name or queue.uid for queue in queues]
+    return dict(zip(names if len(set(names)) == len(names) else uids, queues, strict=True))
+
+
+def _parents(queues: Mapping[str, QueueInput]) -> dict[str, str]:
+    """Either end may state the link, by UID or else by name."""
+    keys = {key: key for key in queues} | {q.uid: key for key, q in queues.items() if q.uid}
+    stated = {queue.parent_queue for queue in queues.values()}
+    # The children of one parent that is left out: the total is that parent's share.
+    siblings = len(stated) == 1 and not stated & keys.keys()
+    parents = {
+        key: keys.get(queue.parent_queue, queue.parent_queue)
+        for key, queue in queues.items()
+        if queue.parent_queue and not siblings
+    }
+    for key, queue in queues.items():
+        for child in queue.child_queues:
+            if child not in keys:
+                raise ValueError(f"the child {quote(child)} of queue {quote(key)} does not exist")
+            if (other := parents.setdefault(keys[child], key)) != key:
+                raise ValueError(
+                    f"queue {quote(child)} has two parents, {quote(other)} and {quote(key)}"
+                )
+    return parents
+
+
+def _queue(
+    key: str, given: QueueInput, parent: str | None, position: int, notes: list[str]
+) -> Queue:
+    def allowance(resource: str) -> Allowance:
+        stated, parts = getattr(given.resource_share, resource), _PARTS[resource]
+        weight = stated.over_quota_weight
+        return Allowance(
+            quota=_scaled(stated.deserved, parts, notes),
+            limit=_scaled(stated.max_allowed, parts, notes),
+            # A weight of zero would give up all claim on surplus.
+            weight_milli=_scaled(weight, _WEIGHT_PARTS, notes, least=1 if weight else 0),
+        )
+
+    created = given.creation_timestamp
+    return Queue(
+        name=key,
+        uid=given.uid,
+        parent=parent,
+        priority=given.priority,
+        created_ms=to_ms(created) if created else _UNDATED_MS + position,
+        gpu=allowance("gpu"),
+        cpu=allowance("cpu"),
+        memory=allowance("memory"),
+    )
+
+
+def _set_demand(shares: QueueShares, given: QueueInput, notes: list[str]) -> None:
+    """A parent that states no figure has the sum of its children's, which must be set already."""
+    for figure, field, default in _DEMAND:
+        unstated: Amounts = (
+            total(getattr(child, figure) for child in shares.children)
+            if shares.children
+            else amounts_of(default * _PARTS[resource] for resource in RESOURCES)
+        )
+        stated = (getattr(getattr(given.resource_share, r), field) for r in RESOURCES)
+        amounts = (
+            otherwise if number is None else _scaled(number, _PARTS[resource], notes)
+            for resource, number, otherwise in zip(RESOURCES, stated, unstated, strict=True)
+        )
+        setattr(shares, figure, amounts_of(amounts))
+
+
+def _scaled(number: Decimal, parts: int, notes: list[str], least: int = 0) -> int:
+    if number == UNLIMITED:
+        return UNLIMITED
+    scaled = max(least, min(round(number * parts), MAX_AMOUNT))
+    if scaled != number * parts:
+        notes.append(
+            f"{number} is taken as {Decimal(scaled) / parts}: GPUs and weights are counted in "
+            "thousandths, and CPU and memory in whole units"
+        )
+    return scaled
