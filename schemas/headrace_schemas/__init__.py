@@ -22,6 +22,7 @@ from headrace_schemas.decisions import (
     VolumeBinding,
 )
 from headrace_schemas.events import (
+    NEVER,
     BindFailed,
     BindSucceeded,
     Event,
@@ -90,6 +91,7 @@ from headrace_schemas.rules import (
 
 __all__ = [
     "FORMAT_VERSION",
+    "NEVER",
     "Allowance",
     "Bind",
     "BindFailed",

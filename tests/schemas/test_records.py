@@ -120,10 +120,9 @@ def test_round_trip_keeps_values_and_bytes(message, decode):
     assert (decoded, decoded.encode()) == (message, message.encode())
 
 
-@pytest.mark.xfail(strict=True, reason="nulls are left out, and these default to a minute")
 @pytest.mark.parametrize("field", ["stale_gang_grace_ms", "starvation_ms"])
 def test_policy_that_says_never_still_does_when_read_back(field):
-    changed = schemas.PolicyChanged(policy=schemas.Policy(**{field: None}))
+    changed = schemas.PolicyChanged(policy=schemas.Policy(**{field: schemas.NEVER}))
     batch = schemas.EventBatch(time_ms=0, events=(changed,))
 
     assert schemas.decode_record(batch.encode()) == batch
