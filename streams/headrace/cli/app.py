@@ -8,6 +8,7 @@ import typer
 from headrace.cli.demo import demo
 from headrace.cli.history import events, replay, state
 from headrace.cli.plan import plan
+from headrace.cli.queues import queues
 from headrace.cli.run import run
 from headrace.cli.simulate import simulate
 from headrace.cli.terminal import complain
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, plan, run, simulate, events, state, replay):
+for command in (demo, plan, run, simulate, events, state, queues, replay):
     app.command()(command)
 
 

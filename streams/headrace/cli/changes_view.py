@@ -6,7 +6,7 @@ from headrace.history.changes import Row, Tables, changed_fields, changed_rows
 
 def print_changes(before: Tables, after: Tables) -> None:
     changed = changed_rows(after, before)
-    for name in ("nodes", "queues"):
+    for name in ("nodes", "queues", "jobs"):
         rows = ((key, _summary(before[name].get(key), row)) for key, row in changed[name].items())
         print_table(name.title(), ("Name", "Change"), rows)
     pods = (

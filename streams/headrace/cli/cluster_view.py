@@ -1,15 +1,16 @@
 """A cluster's state, for people."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from headrace.cli.queue_view import print_queues
 from headrace.cli.terminal import print_table, styled
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import gpus
 from headrace_schemas.objects import WHOLE_CARD_MILLI
-from headrace_schemas.rows import CardRow, NodeRow, QueueRow, Share
+from headrace_schemas.rows import CardRow, NodeRow
 
 MAX_CARDS_DRAWN = 16
 MAX_PODS_NAMED = 4
@@ -19,21 +20,32 @@ _GIB = 2**30
 def print_cluster(state: ClusterState) -> None:
     headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
     print_table("Nodes", headings, map(_node_cells, node_rows(state).values()))
-    print_queues(queue_rows(state))
-    waiting = (
+    print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
+    print_table("Leaving", ("Pod", "Node", "Why"), _leaving(state))
+    print_table("Held room", ("For", "Node", "Cards", "Why"), _held(state))
+    pending = (
         (key, pod.report.command.message if pod.report else "Not considered yet")
         for key, pod in sorted(state.pods.items())
         if pod.stage == "pending"
     )
-    print_table("Pending", ("Pod", "Why"), waiting)
+    print_table("Pending", ("Pod", "Why"), pending)
 
 
-def print_queues(queues: Mapping[str, QueueRow]) -> None:
-    rows = (
-        (name, _share(queue.allocated), _share(queue.fair_share), _share(queue.request))
-        for name, queue in queues.items()
-    )
-    print_table("Queues (GPUs / CPUs / GiB)", ("Queue", "Allocated", "Fair share", "Request"), rows)
+def _leaving(state: ClusterState) -> Iterator[tuple[str, ...]]:
+    for key, pod in sorted(state.pods.items()):
+        if pod.stage == "terminating" and pod.node is not None:
+            done = "Evicted" if pod.evicted else "Being deleted"
+            yield key, pod.node, pod.eviction.message if pod.eviction else done
+
+
+def _held(state: ClusterState) -> Iterator[tuple[str, ...]]:
+    for key, pod in sorted((state.pods | state.stand_ins).items()):
+        if pod.held:
+            if pod.stands_in_for:
+                why = "It was moved, and its replacement is awaited"
+            else:
+                why = pod.report.command.message if pod.report else "Waiting for others to leave"
+            yield pod.stands_in_for or key, pod.node or "", ",".join(map(str, pod.cards)), why
 
 
 def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
@@ -57,10 +69,6 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
 def _cards(cards: Iterable[CardRow]) -> Text:
     marks = {0: ("·", "dim"), WHOLE_CARD_MILLI: ("■", "green")}
     return Text.assemble(*(marks.get(card.used_milli, ("◧", "yellow")) for card in cards))
-
-
-def _share(share: Share) -> str:
-    return " / ".join(map(_rounded, (share.gpu, share.cpu / 1000, share.memory / _GIB)))
 
 
 def _rounded(number: float) -> str:

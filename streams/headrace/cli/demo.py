@@ -18,7 +18,7 @@ from headrace.cli.terminal import print_table, say
 from headrace.clock import now_ms, timestamp
 from headrace.errors import HeadraceError
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.demo import SCENE_MS, SCENES, play_demo
+from headrace.simulation.demo import RECLAIM_SCENE, SCENE_MS, SCENES, play_demo
 
 
 def demo(
@@ -29,16 +29,21 @@ def demo(
     """Schedule a simulated cluster, and leave its log to explore."""
     start_ms = (now_ms() // SCENE_MS - SCENES) * SCENE_MS
     simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
+    played = list(play_demo(simulation))
     scenes = [
-        (timestamp(scene.time_ms)[11:16], scene.story, str(len(scene.binds)), str(scene.pending))
-        for scene in play_demo(simulation)
+        (
+            timestamp(scene.time_ms)[11:16],
+            scene.story,
+            *map(str, (len(scene.binds), scene.evicted, scene.waiting, scene.pending)),
+        )
+        for scene in played
     ]
     log = _unused_path() if log is None else log
     asyncio.run(logs.record(log, simulation.log))
-    print_table("What happened", ("UTC", "Event", "Bound", "Pending"), scenes)
+    print_table("What happened", ("UTC", "Event", "Bound", "Evicted", "Waiting", "Pending"), scenes)
     print_cluster(simulation.state)
     say(f"The log holds {len(simulation.log)} records. Explore it:", "bold")
-    for command in ("events", "state --at 8", "replay"):
+    for command in ("events", f"state --at {played[RECLAIM_SCENE].offset}", "queues", "replay"):
         say(f"  headrace {command} --log {shlex.quote(log)}")
 
 

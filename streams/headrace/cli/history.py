@@ -11,7 +11,15 @@ import typer
 from headrace.cli import logs
 from headrace.cli.changes_view import print_changes
 from headrace.cli.cluster_view import print_cluster
-from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option, parse_time
+from headrace.cli.options import (
+    AtOption,
+    ConfigOption,
+    JsonOption,
+    LogOption,
+    PoolOption,
+    option,
+    parse_time,
+)
 from headrace.cli.terminal import print_json, print_lines, progress, say
 from headrace.clock import timestamp
 from headrace.core.state import ClusterState
@@ -57,7 +65,7 @@ def events(
 
 def state(
     log: LogOption,
-    at: Annotated[str | None, option("at", "Default: the end.", metavar="OFFSET|TIME")] = None,
+    at: AtOption = None,
     since: Annotated[
         str | None, option("since", "Only what changed after this.", metavar="OFFSET|TIME")
     ] = None,
@@ -65,23 +73,17 @@ def state(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show nodes, cards, pods and queue shares at a point in the log."""
-    end, start = _moment(at, "--at"), _moment(since, "--since")
-
-    async def read(moment: int | datetime | None) -> ClusterState:
-        async with logs.reading(log, pool) as history:
-            with progress("Reading") as on_progress:
-                return await state_at(history, moment, on_progress)
-
+    """Show nodes, pods, jobs and queue shares at a point in the log."""
+    end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
     # The earlier first, since the log may be growing.
-    earlier = None if start is None else asyncio.run(read(start))
-    found = asyncio.run(read(end))
+    earlier = None if start is None else asyncio.run(read_state(log, pool, start))
+    found = asyncio.run(read_state(log, pool, end))
     if earlier:
         _show_changes(earlier, found, json)
     elif json:
         print_json(_heading(found) | tables_of(found))
-    else:
-        _show_state(found)
+    elif print_heading(found):
+        print_cluster(found)
 
 
 def replay(
@@ -119,7 +121,13 @@ def _show_replay(result: Replay) -> None:
         )
 
 
-def _moment(text: str | None, flag: str) -> int | datetime | None:
+async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> ClusterState:
+    async with logs.reading(log, pool) as history:
+        with progress("Reading") as on_progress:
+            return await state_at(history, moment, on_progress)
+
+
+def parse_moment(text: str | None, flag: str) -> int | datetime | None:
     if text is None:
         return None
     if text.strip().isdecimal() and len(text) <= MAX_OFFSET_DIGITS:
@@ -127,15 +135,16 @@ def _moment(text: str | None, flag: str) -> int | datetime | None:
     return parse_time(text, flag, ", or give an offset")
 
 
-def _show_state(found: ClusterState) -> None:
+def print_heading(found: ClusterState) -> bool:
+    """Say where in the log this is. False if there is no cluster to show."""
     if not found.now_ms and not found.watches:
         say("No cluster has been recorded up to this point.")
-        return
+        return False
     say(f"At offset {found.chain.offset}, {timestamp(found.now_ms)}")
     if not found.current:
         say("A list was under way or a watch was lost, so this may be incomplete.", "yellow")
     say()
-    print_cluster(found)
+    return True
 
 
 def _show_changes(earlier: ClusterState, later: ClusterState, json: bool) -> None:

@@ -13,7 +13,8 @@ from headrace_schemas.events import Policy
 
 
 def option(name: str, about: str, **details: Any) -> Any:
-    variable = "HEADRACE_" + name.upper().replace("-", "_")
+    """A switch that is on by default is named `it/--no-it`."""
+    variable = "HEADRACE_" + name.partition("/")[0].upper().replace("-", "_")
     return typer.Option(f"--{name}", help=about, envvar=variable, show_envvar=False, **details)
 
 
@@ -22,17 +23,14 @@ class Placement(StrEnum):
     SPREAD = "spread"
 
 
-_LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."
+LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."
 
-LogOption = Annotated[str, option("log", _LOG_HELP, metavar="LOG")]
-NewLogOption = Annotated[str | None, option("log", f"Where to record. {_LOG_HELP}", metavar="LOG")]
+LogOption = Annotated[str, option("log", LOG_HELP, metavar="LOG")]
+NewLogOption = Annotated[str | None, option("log", f"Where to record. {LOG_HELP}", metavar="LOG")]
 PoolOption = Annotated[str | None, option("pool", "The node pool, if the log has several.")]
 JsonOption = Annotated[bool, option("json", "Print one JSON document instead of tables.")]
 PlacementOption = Annotated[Placement, option("policy", "How to choose among the nodes that fit.")]
-SchedulerNamesOption = Annotated[
-    list[str] | None,
-    option("scheduler-name", "Serve pods with this schedulerName. Repeatable. Default: headrace."),
-]
+AtOption = Annotated[str | None, option("at", "Default: the end.", metavar="OFFSET|TIME")]
 ConfigOption = Annotated[
     str | None,
     option(
@@ -47,9 +45,8 @@ def words(values: list[str] | None) -> list[str]:
     return [word for value in values or () for word in value.replace(",", " ").split()]
 
 
-def policy_from(placement: Placement, scheduler_names: list[str] | None = None) -> Policy:
-    names = tuple(sorted(set(words(scheduler_names)))) or Policy().scheduler_names
-    return Policy.model_validate({"placement": placement.value, "scheduler_names": names})
+def policy_from(placement: Placement, *, evictions: bool = True) -> Policy:
+    return Policy.model_validate({"placement": placement.value, "evictions": evictions})
 
 
 def parse_time(text: str, flag: str, alternative: str = "") -> datetime:

@@ -5,41 +5,42 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli.cluster_view import print_queues
-from headrace.cli.options import (
-    ConfigOption,
-    JsonOption,
-    Placement,
-    PlacementOption,
-    SchedulerNamesOption,
-    option,
-    parse_time,
-    policy_from,
-)
+from headrace.cli.options import ConfigOption, JsonOption, option, parse_time
+from headrace.cli.policy import with_policy_options
+from headrace.cli.queue_view import print_queues
 from headrace.cli.terminal import Cell, complain, print_json, print_table, say, styled
 from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT
 from headrace.manifests.cluster import read_cluster
 from headrace.simulation.plan import Outcome, Plan, PodPlan, make_plan
+from headrace_schemas.events import Policy
 
-_COLOURS: dict[Outcome, str] = {"bind": "green", "pending": "yellow", "ignored": "dim"}
+_COLOURS: dict[Outcome, str] = {
+    "bind": "green",
+    "wait": "cyan",
+    "move": "magenta",
+    "evict": "red",
+    "pending": "yellow",
+    "ignored": "dim",
+}
 
 
+@with_policy_options
 def plan(
+    *,
     files: Annotated[
         list[str],
         typer.Argument(metavar="FILE...", help="YAML or JSON files, folders, or - for stdin."),
     ],
     now: Annotated[str | None, option("now", "Plan as of this time.", metavar="TIME")] = None,
-    policy: PlacementOption = Placement.BINPACK,
-    scheduler_name: SchedulerNamesOption = None,
+    policy: Policy,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Show what one cycle would do with manifests or kubectl dumps."""
     time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
     manifests = read_cluster(files, time_ms)
-    made = make_plan(manifests.objects, policy_from(policy, scheduler_name), time_ms)
+    made = make_plan(manifests.objects, policy, time_ms)
     if json:
         pods = {
             key: {name: value for name, value in pod.model_dump().items() if value is not None}
@@ -65,4 +66,7 @@ def _show(made: Plan) -> None:
 def _cells(key: str, pod: PodPlan) -> tuple[Cell, ...]:
     cards = ",".join(str(device.index) for device in pod.devices or ())
     outcome = styled(pod.outcome, _COLOURS.get(pod.outcome, ""))
-    return key, outcome, pod.node or "", cards, pod.message or ""
+    where = pod.node or ""
+    if pod.leaves:
+        where = f"{pod.leaves} → {pod.node}" if pod.node else f"leaves {pod.leaves}"
+    return key, outcome, where, cards, pod.message or ""

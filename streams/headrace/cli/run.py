@@ -4,24 +4,19 @@ import logging
 import sys
 from typing import Annotated
 
-from headrace.cli.options import (
-    ConfigOption,
-    LogOption,
-    Placement,
-    PlacementOption,
-    SchedulerNamesOption,
-    option,
-    policy_from,
-    words,
-)
+from headrace.cli.options import ConfigOption, LogOption, option, words
+from headrace.cli.policy import with_policy_options
 from headrace.errors import HeadraceError
 from headrace.log.address import parse_address
 from headrace.pipeline.roles import Role
+from headrace_schemas.events import Policy
 
 _ROLES = "|".join(Role)
 
 
+@with_policy_options
 def run(
+    *,
     log: LogOption,
     kubeconfig: Annotated[
         str | None, option("kubeconfig", "Default: where kubectl looks.", metavar="FILE")
@@ -30,8 +25,7 @@ def run(
     role: Annotated[
         list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", metavar="ROLE")
     ] = None,
-    policy: PlacementOption = Placement.BINPACK,
-    scheduler_name: SchedulerNamesOption = None,
+    policy: Policy,
     verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
     config: ConfigOption = None,
 ) -> None:
@@ -44,7 +38,7 @@ def run(
     settings = RunSettings(
         log=parse_address(log),
         roles=_roles(words(role)),
-        policy=policy_from(policy, scheduler_name),
+        policy=policy,
         kubeconfig=kubeconfig,
         context=context,
     )

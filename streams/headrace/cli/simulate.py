@@ -65,7 +65,8 @@ def simulate(
             f"no node has a model in the gpu_spec of {len(stranded)} of the pods, such as "
             f"{stranded[0].name}. Check the model column of {nodes}."
         )
-    simulation = Simulation(policy_from(policy), keep_log=log is not None)
+    # A traced pod leaves at its recorded time or not at all, so no eviction would free its room.
+    simulation = Simulation(policy_from(policy, evictions=False), keep_log=log is not None)
     with progress("Simulating") as on_progress:
         run = (runs.fill if fill else runs.timed)(simulation, cluster, arrivals, on_progress)
     if placements:

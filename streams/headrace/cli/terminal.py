@@ -21,7 +21,7 @@ PIPE_WIDTH = 100_000
 # What a shell reports of any other program whose reader has left.
 PIPE_CLOSED = 128 + signal.SIGPIPE
 
-Cell = str | Text
+Cell = str | Text | Table
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -71,9 +71,18 @@ def print_json(document: object) -> None:
     print_lines([json.dumps(document, indent=2)])
 
 
-def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    columns = (Column(heading, overflow="fold") for heading in headings)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def print_table(
+    title: str,
+    headings: Sequence[str | Column],
+    rows: Iterable[Sequence[Cell]],
+    *,
+    tight: bool = False,
+) -> None:
+    columns = (
+        Column(each, overflow="fold") if isinstance(each, str) else each for each in headings
+    )
+    padding = (0, 1, 0, 0) if tight else (0, 1)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
     for row in rows:
         table.add_row(*(styled(cell, "") if isinstance(cell, str) else cell for cell in row))
     if table.row_count:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.rows import node_rows, pod_row, queue_rows
+from headrace.core.rows import job_key, job_row, node_rows, pod_row, queue_rows
 from headrace.core.state import ClusterState
 from headrace_schemas.base import Model
 
@@ -12,9 +12,14 @@ Tables = dict[str, dict[str, Row | None]]
 
 
 def tables_of(state: ClusterState) -> Tables:
+    # Room for a moved pod's replacement may be a job of no pods, under the moved pod's own key.
+    jobs = {
+        job_key(state, job): row for job in state.roster.jobs.values() if (row := job_row(job)).pods
+    }
     tables: dict[str, Mapping[str, Model]] = {
         "nodes": node_rows(state),
         "pods": {key: pod_row(pod) for key, pod in sorted(state.pods.items())},
+        "jobs": dict(sorted(jobs.items())),
         "queues": queue_rows(state),
     }
     return {

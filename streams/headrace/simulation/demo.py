@@ -1,11 +1,14 @@
 """A morning in a small made-up cluster."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.commands import BindPod
-from headrace_schemas.objects import Card, GpuRequest, Needs, Node, Pod
+from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
+from headrace_schemas.objects import WHOLE_CARD_MILLI, Card, GpuRequest, Needs, Node, Pod
+from headrace_schemas.queues import Allowance, Queue
 from headrace_schemas.rules import (
     NodeRules,
     PodRules,
@@ -16,11 +19,13 @@ from headrace_schemas.rules import (
 )
 
 SCENE_MS = 10 * 60_000
-SCENES = 5
+SCENES = 6
+RECLAIM_SCENE = 3
 
 _GIB = 2**30
 _HOSTNAME = "kubernetes.io/hostname"
 _PRODUCT = "nvidia.com/gpu.product"
+_POD_GROUPS = "PodGroup.scheduling.run.ai"
 _A100 = Card(model="A100", memory_mib=81920)
 _T4 = Card(model="T4", memory_mib=15360)
 
@@ -30,15 +35,21 @@ class Scene:
     time_ms: int
     story: str
     binds: list[BindPod]
+    evicted: int
+    waiting: int
     pending: int
+    offset: int
+    """Of its last record."""
 
 
 def play_demo(simulation: Simulation) -> Iterator[Scene]:
     def scene(story: str, pods: Sequence[Pod] = ()) -> Scene:
         simulation.create(pod.model_copy(update={"created_ms": simulation.now_ms}) for pod in pods)
         binds = simulation.schedule()
-        pending = sum(pod.stage == "pending" for pod in simulation.state.pods.values())
-        played = Scene(simulation.now_ms, story, binds, pending)
+        state = simulation.state
+        stages = Counter(pod.stage for pod in state.pods.values())
+        counts = stages["terminating"], stages["waiting"], stages["pending"]
+        played = Scene(simulation.now_ms, story, binds, *counts, state.chain.offset)
         simulation.now_ms += SCENE_MS
         return played
 
@@ -48,27 +59,58 @@ def play_demo(simulation: Simulation) -> Iterator[Scene]:
             *(_node(f"a100-{i}", 96, (_A100,) * 8) for i in (1, 2, 3)),
             *(_node(f"t4-{i}", 32, (_T4,) * 2, serving) for i in (1, 2)),
             _node("cpu-1", 64, ()),
+            _queue("science", 24),
+            _queue("research", 16, parent="science"),
+            _queue("vision", 8, parent="science"),
+            _queue("serving", 4),
         ]
     )
     a100s = NodeRules(selector=(_is(_PRODUCT, "A100"),))
     t4s = NodeRules(selector=(_is(_PRODUCT, "T4"),), tolerations=(Toleration(key="pool"),))
     apart = PodTerm(selector=(_is("app", "chat"),), namespaces=("serving",), topology_key=_HOSTNAME)
-    pretrain = _pods("research/pretrain", 2, 8, a100s)
+    pretrain = _pods("research/pretrain", 1, 8, a100s)
+    sweep = _pods("vision/sweep", 10, 2, a100s)
 
-    yield scene("Research starts two 8-GPU trainers, and a data loader", [
-        *pretrain, *_pods("research/loader", 1, 0),
-    ])  # fmt: skip
+    yield scene(
+        "Research starts an 8-GPU trainer and a data loader",
+        [*pretrain, *_pods("research/loader", 1, 0)],
+    )
     yield scene(
         "Serving wants three replicas on T4s, no two on one node",
         _pods("serving/chat", 3, 1, t4s, PodRules(anti_affinity=(apart,))),
     )
-    yield scene("Vision starts a sweep of six 2-GPU trials", _pods("vision/sweep", 6, 2, a100s))
+    yield scene("Vision starts ten 2-GPU trials, and borrows Research's idle quota", sweep)
+    simulation.create([_gang("research/finetune", 2, simulation.now_ms)])
     yield scene(
-        "An urgent 8-GPU job arrives, and goes to the head of the line",
-        _pods("research/finetune", 1, 8, a100s, priority=100),
+        "Research reclaims its quota for a gang of two 4-GPU workers",
+        _pods("research/finetune", 2, 4, a100s, as_gang=True),
     )
-    simulation.delete(pretrain[:1])
-    yield scene("A trainer finishes, and the urgent job takes its node")
+    evicted = [pod for pod in sweep if simulation.state.pods[pod.key].evicted]
+    simulation.delete(evicted)
+    yield scene(
+        "The evicted trials exit and come back pending, and the gang starts",
+        [pod.model_copy(update={"uid": f"{pod.uid}-again"}) for pod in evicted],
+    )
+    simulation.delete(pretrain)
+    yield scene("The trainer finishes, and Vision borrows its node")
+
+
+def _queue(name: str, gpus: int, parent: str | None = None) -> Queue:
+    gpu = Allowance(quota=gpus * WHOLE_CARD_MILLI, limit=-1, weight_milli=1000)
+    rest = Allowance(quota=-1, limit=-1, weight_milli=1000)
+    return Queue(name=name, uid=f"uid-{name}", parent=parent, gpu=gpu, cpu=rest, memory=rest)
+
+
+def _gang(job: str, size: int, created_ms: int) -> PodGroup:
+    namespace, _, name = job.partition("/")
+    return PodGroup(
+        namespace=namespace,
+        name=name,
+        uid=f"uid-{name}",
+        source=_POD_GROUPS,
+        created_ms=created_ms,
+        min_member=size,
+    )
 
 
 def _node(name: str, cores: int, cards: tuple[Card, ...], *taints: Taint) -> Node:
@@ -89,9 +131,11 @@ def _pods(
     gpus: int,
     node_rules: NodeRules | None = None,
     pod_rules: PodRules | None = None,
-    priority: int = 0,
+    as_gang: bool = False,
 ) -> list[Pod]:
+    """Each team has a namespace and a queue of the same name."""
     namespace, _, app = job.partition("/")
+    group = Reference(collection=_POD_GROUPS, name=app) if as_gang else None
     cores = 8 * max(gpus, 1)
     needs = Needs(
         requests={"cpu": cores * 1000, "memory": cores * 4 * _GIB},
@@ -106,7 +150,7 @@ def _pods(
             uid=f"uid-{app}-{index}",
             labels={"app": app},
             scheduler_name="headrace",
-            priority=priority,
+            membership=Membership(group=group, wishes=Wishes(queue=namespace)),
             needs=needs,
         )
         for index in range(replicas)

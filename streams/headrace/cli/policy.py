@@ -1,0 +1,191 @@
+"""Every field of `Policy` as an option, for the commands that decide as a live scheduler does."""
+
+import inspect
+import re
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from enum import StrEnum
+from functools import wraps
+from typing import Annotated, Any
+
+from pydantic import ValidationError
+
+from headrace.cli.options import Placement, PlacementOption, option, words
+from headrace.cli.terminal import complain
+from headrace.errors import HeadraceError
+from headrace.kube.objects.durations import parse_duration_ms
+from headrace.kube.objects.validation import quote
+from headrace_schemas.events import NEVER, Policy
+
+MAX_FACTOR = 1_000_000
+MAX_MOVED_JOBS = 1_000_000
+
+_NEVER_SPELLED = "never"
+_DEFAULT = Policy()
+_MILLI = 1000
+# Go's durations stop at hours.
+_DAYS_IN = {"d": 1, "w": 7}
+_LONG_TERM = re.compile(r"(?<![0-9.])([0-9.]++)([dw])")
+_SPACE_AFTER_UNIT = re.compile(r"(?<=[a-z])\s+")
+# The option that sets each field with a lower bound, and the bound in the option's terms.
+_MINIMUMS = {
+    "saturation_multiplier_milli": ("--saturation-multiplier", "1"),
+    "usage_window_ms": ("--usage-window", "1m"),
+    "usage_half_life_ms": ("--usage-half-life", "1ms"),
+    "usage_weight_milli": ("--usage-weight", "0"),
+}
+
+
+class MinRuntimeSource(StrEnum):
+    LCA = "lca"
+    QUEUE = "queue"
+
+
+_DEFAULT_SOURCE = MinRuntimeSource(_DEFAULT.reclaim_min_runtime_from)
+
+
+def _duration_option(name: str, about: str) -> Any:
+    return option(name, about, metavar=f"DURATION|{_NEVER_SPELLED}")
+
+
+def _spelled(duration_ms: int | None) -> str:
+    return (
+        _NEVER_SPELLED
+        if duration_ms is None or duration_ms == NEVER
+        else f"{duration_ms / _MILLI:g}s"
+    )
+
+
+def _policy_of_options(
+    policy: PlacementOption = Placement.BINPACK,
+    scheduler_name: Annotated[
+        list[str] | None,
+        option(
+            "scheduler-name", "Serve pods with this schedulerName. Repeatable. Default: headrace."
+        ),
+    ] = None,
+    evictions: Annotated[
+        bool, option("evictions/--no-evictions", "Whether any pod may be evicted, for any reason.")
+    ] = _DEFAULT.evictions,
+    stale_gang_grace: Annotated[
+        str, _duration_option("stale-gang-grace", "Evict a gang that is this long below its size.")
+    ] = _spelled(_DEFAULT.stale_gang_grace_ms),
+    starvation_after: Annotated[
+        str, _duration_option("starvation-after", "Keep freed room for a job that waits this long.")
+    ] = _spelled(_DEFAULT.starvation_ms),
+    max_moved_jobs: Annotated[
+        int,
+        option(
+            "max-moved-jobs",
+            "How many jobs one consolidation may move. 0 turns it off.",
+            min=0,
+            max=MAX_MOVED_JOBS,
+            metavar="N",
+        ),
+    ] = _DEFAULT.max_moved_jobs,
+    saturation_multiplier: Annotated[
+        str,
+        option(
+            "saturation-multiplier",
+            "At least 1. Higher makes it harder to reclaim beyond a fair share.",
+            metavar="NUMBER",
+        ),
+    ] = f"{_DEFAULT.saturation_multiplier_milli / _MILLI:g}",
+    reclaim_min_runtime_from: Annotated[
+        MinRuntimeSource,
+        option(
+            "reclaim-min-runtime-from",
+            "Look for a victim's reclaimMinRuntime upward from where its branch parts from the "
+            "reclaimer's (lca), or from its own queue.",
+        ),
+    ] = _DEFAULT_SOURCE,
+    usage_window: Annotated[
+        str, _duration_option("usage-window", "Count this much past use in fair shares, as in 7d.")
+    ] = _spelled(_DEFAULT.usage_window_ms),
+    usage_half_life: Annotated[
+        str, _duration_option("usage-half-life", "Past use of this age counts half.")
+    ] = _spelled(_DEFAULT.usage_half_life_ms),
+    usage_weight: Annotated[
+        str,
+        option("usage-weight", "How much past use counts: KAI's kValue.", metavar="NUMBER"),
+    ] = f"{_DEFAULT.usage_weight_milli / _MILLI:g}",
+) -> Policy:
+    names = tuple(sorted(set(words(scheduler_name))))
+    return _validated(
+        scheduler_names=names or _DEFAULT.scheduler_names,
+        placement=policy.value,
+        evictions=evictions,
+        stale_gang_grace_ms=_duration_ms(stale_gang_grace, "--stale-gang-grace", NEVER),
+        starvation_ms=_duration_ms(starvation_after, "--starvation-after", NEVER),
+        max_moved_jobs=max_moved_jobs,
+        saturation_multiplier_milli=_thousandths(saturation_multiplier, "--saturation-multiplier"),
+        reclaim_min_runtime_from=reclaim_min_runtime_from.value,
+        usage_window_ms=_duration_ms(usage_window, "--usage-window"),
+        usage_half_life_ms=_duration_ms(usage_half_life, "--usage-half-life"),
+        usage_weight_milli=_thousandths(usage_weight, "--usage-weight"),
+    )
+
+
+def with_policy_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the options in the place of the command's `policy` parameter, and pass it the result."""
+    options = inspect.signature(_policy_of_options).parameters
+
+    @wraps(command)
+    def with_options(**given: Any) -> None:
+        policy = _policy_of_options(**{name: given.pop(name) for name in options})
+        command(policy=policy, **given)
+
+    parameters = [
+        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, own in inspect.signature(command).parameters.items()
+        for each in (options.values() if name == "policy" else [own])
+    ]
+    # Typer reads both of these.
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options
+
+
+def _validated(**fields: object) -> Policy:
+    try:
+        policy = Policy.model_validate(fields)
+    except ValidationError as failure:
+        field = str(failure.errors()[0]["loc"][0])
+        if field not in _MINIMUMS:
+            raise
+        flag, least = _MINIMUMS[field]
+        raise HeadraceError(f"{flag} is too small", f"Give at least {least}.") from None
+    tuned = policy.usage_half_life_ms or policy.usage_weight_milli != _DEFAULT.usage_weight_milli
+    if tuned and policy.usage_window_ms is None:
+        complain("--usage-half-life and --usage-weight have no effect without --usage-window")
+    return policy
+
+
+def _duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
+    written = _SPACE_AFTER_UNIT.sub("", text.strip())
+    if written.lower() == _NEVER_SPELLED:
+        return never
+    try:
+        return parse_duration_ms(_LONG_TERM.sub(_in_milliseconds, written))
+    except ValueError:
+        raise HeadraceError(
+            f"{flag} {quote(text)} is not a length of time",
+            f"Write it as 90s, 5m, 1h30m, 7d or {_NEVER_SPELLED}.",
+        ) from None
+
+
+def _in_milliseconds(term: re.Match[str]) -> str:
+    return f"{parse_duration_ms(f'{term[1]}h') * 24 * _DAYS_IN[term[2]]}ms"
+
+
+def _thousandths(text: str, flag: str) -> int:
+    try:
+        number = Decimal(text)
+        if -MAX_FACTOR <= number <= MAX_FACTOR and number == round(number, 3):
+            return int(number * _MILLI)
+    except InvalidOperation:
+        pass
+    raise HeadraceError(
+        f"{flag} {quote(text)} is not a number up to {MAX_FACTOR} with at most three decimals",
+        "Write it as 1 or 1.25.",
+    )
