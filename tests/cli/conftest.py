@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 
@@ -49,6 +50,16 @@ def headrace(monkeypatch, capsys):
         with pytest.raises(SystemExit) as stop:
             main()
         return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def on_terminal(headrace, monkeypatch):
+    def run(*arguments):
+        monkeypatch.setenv("COLUMNS", "80")
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+        return re.sub(r"\x1b\[[0-9;]*m", "", headrace(*arguments).out)
 
     return run
 

@@ -1,7 +1,7 @@
 import shlex
 from pathlib import Path
 
-from tests.cli.inputs import write
+from tests.cli.inputs import GANG_BOUND_AT, LAST_OFFSET, RECLAIMED_AT, write
 
 
 def test_commands_that_it_suggests_all_work(headrace):
@@ -9,7 +9,20 @@ def test_commands_that_it_suggests_all_work(headrace):
 
     suggested = [shlex.split(line) for line in out.splitlines() if line.startswith("  headrace ")]
 
-    assert [headrace(*words[1:]).status for words in suggested] == [0, 0, 0]
+    assert [headrace(*words[1:]).status for words in suggested] == [0, 0, 0, 0]
+
+
+def test_gang_reclaims_and_its_victims_come_back_pending(headrace, demo_log):
+    before, after = (
+        headrace("state", "--log", demo_log, "--at", offset, "--json").json["pods"]
+        for offset in (RECLAIMED_AT, GANG_BOUND_AT)
+    )
+
+    victims = [key for key, pod in before.items() if pod["stage"] == "terminating"]
+    assert [key.partition("-")[0] for key in victims] == ["vision/sweep"] * 4
+    assert {after[key]["stage"] for key in victims} == {"pending"}
+    for worker in ("research/finetune-0", "research/finetune-1"):
+        assert (before[worker]["stage"], after[worker]["stage"]) == ("waiting", "bound")
 
 
 def test_second_run_leaves_a_second_log_and_the_first_as_it_was(headrace):
@@ -44,8 +57,9 @@ def test_on_kafka(headrace, kafka_url):
     assert headrace("demo", "--log", kafka_url).status == 0
 
     replayed = headrace("replay", "--log", kafka_url, "--json").json
-    assert (replayed["decisions"], replayed["diverged"]) == (5, 0)
+    assert (replayed["decisions"], replayed["diverged"]) == (6, 0)
     assert headrace("state", "--log", kafka_url, "--at", 8, "--json").json["offset"] == 8
-    assert headrace("events", "--log", kafka_url, "--from", 17).json["type"] == "BindSucceeded"
+    last = headrace("events", "--log", kafka_url, "--from", LAST_OFFSET).json_lines
+    assert [each["type"] for each in last] == ["BindSucceeded"] * 4
     assert "already holds a history" in headrace("demo", "--log", kafka_url).refusal
     assert list(Path().iterdir()) == []

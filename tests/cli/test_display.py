@@ -1,10 +1,10 @@
 """What people see, whatever the cluster's names hold."""
 
 import re
-import sys
 
 import pytest
 
+from headrace_schemas import Queue
 from testbed.manifests import node as raw_node
 from testbed.manifests import pod as raw_pod
 from tests.cli.inputs import EXAMPLE, log_of, manifests
@@ -12,16 +12,6 @@ from tests.core.fold.stories import cluster, node, pod
 
 AWKWARD = "[red]:smile:[/x]\x1b[2J\r\n\u202e"
 SPELLED_OUT = r"[red]:smile:[/x]\x1b[2J\r\n\u202e"
-
-
-@pytest.fixture
-def on_terminal(headrace, monkeypatch):
-    def run(*arguments):
-        monkeypatch.setenv("COLUMNS", "80")
-        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-        return re.sub(r"\x1b\[[0-9;]*m", "", headrace(*arguments).out)
-
-    return run
 
 
 def scheduled(*objects):
@@ -63,6 +53,16 @@ def test_names_in_tables_stay_text(headrace, arguments):
     out = headrace("state", "--log", log, *arguments).out
 
     assert all(f"{start}{SPELLED_OUT}" in out for start in ("n", "ns/a", "ns/b"))
+    assert out.replace("\n", "").isprintable()
+
+
+def test_names_of_queues_stay_text(headrace):
+    parents = {"top": None, "child": f"top{AWKWARD}", "orphan": f"gone{AWKWARD}"}
+    log = scheduled(*(Queue(name=n + AWKWARD, uid=n, parent=p) for n, p in parents.items()))
+
+    out = headrace("queues", "--log", log).out
+
+    assert all(f"{start}{SPELLED_OUT}" in out for start in ("top", "└ child", "orphan", "gone"))
     assert out.replace("\n", "").isprintable()
 
 

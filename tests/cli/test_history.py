@@ -6,11 +6,11 @@ import pytest
 
 from headrace.clock import timestamp
 from headrace.log.interface import Message
-from headrace_schemas import WatchLost
-from tests.cli.inputs import log_of, tamper, write
-from tests.core.fold.stories import cluster, node
+from headrace_schemas import Membership, Owner, WatchLost
+from tests.cli.inputs import GANG_BOUND_AT, LAST_OFFSET, RECLAIMED_AT, log_of, tamper, write
+from tests.core.fold.stories import cluster, node, pod
 
-every_reader = pytest.mark.parametrize("command", ["events", "state", "replay"])
+every_reader = pytest.mark.parametrize("command", ["events", "state", "queues", "replay"])
 
 
 def test_events_cover_every_record_in_order(headrace, demo_log):
@@ -22,7 +22,7 @@ def test_events_cover_every_record_in_order(headrace, demo_log):
     assert {"Claimed", "ObjectUpserted", "Decision"} <= {each["type"] for each in events}
 
 
-@pytest.mark.parametrize("start", [4, 17, 18, 2**63 - 1])
+@pytest.mark.parametrize("start", [4, LAST_OFFSET, LAST_OFFSET + 1, 2**63 - 1])
 def test_events_from_an_offset(headrace, demo_log, start):
     everything = headrace("events", "--log", demo_log).json_lines
 
@@ -35,8 +35,35 @@ def test_state_has_nodes_with_cards_and_pods_and_queues(headrace, demo_log):
     state = headrace("state", "--log", demo_log, "--pool", "default", "--json").json
 
     assert [card["pods"] for card in state["nodes"]["t4-1"]["cards"]] == [["serving/chat-0"], []]
-    assert state["pods"]["serving/chat-2"]["reason"] == "NoNodeFits"
-    assert state["queues"]["default"]["allocated"]["gpu"] == 26
+    assert state["pods"]["serving/chat-2"]["reason"] == "PodSchedulingErrors"
+    assert [state["queues"][top]["allocated"]["gpu"] for top in ("science", "serving")] == [24, 2]
+    gang = state["jobs"]["research/finetune"]
+    assert (gang["queue"], gang["min_member"], gang["allocated"]["gpu"]) == ("research", 2, 8)
+
+
+def test_state_shows_who_is_leaving_and_for_whom_room_is_held(headrace, demo_log):
+    def at(offset, *arguments):
+        return headrace("state", "--log", demo_log, "--at", offset, *arguments)
+
+    decided, done = (" ".join(at(o).out.split()) for o in (RECLAIMED_AT - 1, RECLAIMED_AT))
+
+    assert "vision/sweep-7 a100-3 Reclaimed for job research/finetune" in decided
+    assert "vision/sweep-7 a100-3 Evicted" in done
+    assert "research/finetune-0 a100-3 " in done.partition("Held room")[2]
+    held_for = at(RECLAIMED_AT, "--json").json["nodes"]["a100-3"]["held_for"]
+    assert held_for == ["research/finetune-0", "research/finetune-1"]
+
+
+def test_state_shows_room_held_for_the_replacement_of_a_moved_pod(headrace):
+    owned = Membership(owner=Owner(collection="ReplicaSet.apps", name="web", uid="web"))
+    small = pod("small", node="n1", membership=owned)
+    sim = cluster(node("n1", gpus=2), node("n2"), small, pod("big", gpus=2))
+    sim.schedule()
+    log = log_of(sim.log)
+
+    assert "ns/small n2 0 It was moved" in " ".join(headrace("state", "--log", log).out.split())
+    jobs = headrace("state", "--log", log, "--json").json["jobs"]
+    assert [each["stage"] for each in jobs["ns/small"]["pods"]] == ["terminating"]
 
 
 def test_state_at_an_offset_and_at_its_time(headrace, demo_log):
@@ -50,19 +77,23 @@ def test_state_at_an_offset_and_at_its_time(headrace, demo_log):
 
 
 def test_state_since_gives_only_the_rows_that_changed(headrace, demo_log):
-    changes = headrace("state", "--log", demo_log, "--since", 14, "--json").json
+    changes = headrace("state", "--log", demo_log, "--since", GANG_BOUND_AT, "--json").json
 
-    assert changes["nodes"]["a100-1"]["pods"] == ["research/finetune-0"]
+    assert changes["nodes"]["a100-1"]["pods"] == [f"vision/sweep-{i}" for i in (4, 5, 8, 9)]
     assert changes["since"]["nodes"]["a100-1"]["pods"] == ["research/pretrain-0"]
     assert list(changes["nodes"]) == ["a100-1"]
     assert changes["pods"]["research/pretrain-0"] is None
+    assert changes["jobs"]["research/pretrain-0"] is None
+    assert changes["since"]["jobs"]["research/pretrain-0"]["allocated"]["gpu"] == 8
+    assert "research/finetune" not in changes["jobs"]
 
 
 def test_state_since_for_people(headrace, demo_log):
     def since(*arguments):
         return " ".join(headrace("state", "--log", demo_log, "--since", *arguments).out.split())
 
-    assert "research/pretrain-0 bound on a100-1 absent" in since(14)
+    assert "research/pretrain-0 bound on a100-1 absent" in since(GANG_BOUND_AT)
+    assert "research/pretrain-0 removed" in since(GANG_BOUND_AT)
     assert "cpu-1 added" in since(0, "--at", 3)
     assert "Nothing changed" in since(5, "--at", 5)
 
@@ -80,7 +111,7 @@ def test_state_says_when_it_cannot_be_trusted(headrace):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (("--at", 18), "no offset 18"),
+        (("--at", LAST_OFFSET + 1), f"no offset {LAST_OFFSET + 1}"),
         (("--at", -1), "or give an offset"),
         (("--at", "9" * 5000), "or give an offset"),
         (("--at", "2026-01-15"), "with a zone"),
@@ -97,7 +128,7 @@ def test_state_at_a_point_that_is_not_there(headrace, demo_log, arguments, cause
 def test_replay_of_an_honest_log(headrace, demo_log):
     result = headrace("replay", "--log", demo_log, "--json")
 
-    assert (result.status, result.json["decisions"], result.json["diverged"]) == (0, 5, 0)
+    assert (result.status, result.json["decisions"], result.json["diverged"]) == (0, 6, 0)
     assert "covers the last 2" in headrace("replay", "--log", demo_log).out
 
 
@@ -126,7 +157,7 @@ def test_unreadable_record_is_shown_passed_over_and_a_fault(headrace, demo_log):
 
     assert (replayed.status, replayed.json["unreadable"], replayed.json["diverged"]) == (1, 1, 0)
     assert headrace("events", "--log", demo_log).json_lines[-1]["type"] == "Unreadable"
-    assert headrace("state", "--log", demo_log, "--json").json["offset"] == 18
+    assert headrace("state", "--log", demo_log, "--json").json["offset"] == LAST_OFFSET + 1
 
 
 @every_reader

@@ -1,10 +1,12 @@
 import io
 import json
+import re
 
 import pytest
 
 from testbed.manifests import node, pod
-from tests.cli.inputs import EXAMPLE, manifests, write
+from testbed.sharing import queue
+from tests.cli.inputs import EXAMPLE, EXAMPLES, manifests, write
 
 
 def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(headrace):
@@ -14,7 +16,7 @@ def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(hea
     assert (result.status, result.err) == (0, "")
     assert pods.pop("research/finetune") == {
         "outcome": "pending",
-        "reason": "NoNodeFits",
+        "reason": "PodSchedulingErrors",
         "message": "0/3 nodes fit: 3 with insufficient GPUs (8 needed, at most 4 free)",
     }
     assert {key: (each["outcome"], each["node"]) for key, each in pods.items()} == {
@@ -24,6 +26,53 @@ def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(hea
         "serving/chat-0": ("bind", "t4-1"),
         "serving/chat-1": ("bind", "t4-1"),
     }
+
+
+def test_queues_example_reclaims_for_the_gang_within_the_budget(headrace):
+    result = headrace("plan", EXAMPLES / "queues.yaml", "--json")
+
+    pods = result.json["pods"]
+    assert (result.status, result.err) == (0, "")
+    assert {k: (p["outcome"], p.get("node"), p.get("leaves")) for k, p in pods.items()} == {
+        "vision/sweep-0": ("running", "gpu-1", None),
+        "vision/sweep-1": ("evict", None, "gpu-1"),
+        "vision/render-0": ("running", "gpu-2", None),
+        "vision/render-1": ("evict", None, "gpu-2"),
+        "research/train-0": ("wait", "gpu-2", None),
+        "research/train-1": ("wait", "gpu-1", None),
+    }
+    assert [queue["allocated"]["gpu"] for queue in result.json["queues"].values()] == [4, 4]
+    table = headrace("plan", EXAMPLES / "queues.yaml").out
+    assert re.search(r"render-1 +evict +leaves gpu-2 +Reclaimed for job research/train", table)
+    assert re.search(r"train-0 +wait +gpu-2 +2,3 +Room is held", table)
+
+
+def test_queues_example_would_lose_both_guarded_pods_without_the_budget(headrace):
+    lifted = (EXAMPLES / "queues.yaml").read_text().replace("minAvailable: 1", "minAvailable: 0")
+
+    pods = headrace("plan", write("in.yaml", lifted), "--json").json["pods"]
+
+    evicted = [key for key, each in pods.items() if each["outcome"] == "evict"]
+    assert evicted == ["vision/render-0", "vision/render-1"]
+
+
+def test_no_evictions_leaves_the_gang_pending(headrace):
+    pods = headrace("plan", EXAMPLES / "queues.yaml", "--no-evictions", "--json").json["pods"]
+
+    assert [each["outcome"] for each in pods.values()] == ["running"] * 4 + ["pending"] * 2
+
+
+def test_moved_pod_shows_both_of_its_nodes(headrace):
+    small = pod("small", nodeName="n1")
+    file = manifests(
+        node("n1", gpus=2), node("n2", gpus=1), small, pod("big", gpus=2), queue("default-queue")
+    )
+
+    moved = headrace("plan", file, "--json").json["pods"]["default/small"]
+
+    assert (moved["outcome"], moved["leaves"], moved["node"]) == ("move", "n1", "n2")
+    assert re.search(r"small +move +n1 → n2", headrace("plan", file).out)
+    assert "1 pending, 1 running" in headrace("plan", file, "--max-moved-jobs", 0).out
 
 
 def test_every_pod_appears_with_its_outcome(headrace):

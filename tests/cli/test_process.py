@@ -12,7 +12,7 @@ import pytest
 
 from headrace.log.interface import Message
 from headrace_schemas import Claimed
-from tests.cli.inputs import log_of
+from tests.cli.inputs import LAST_OFFSET, log_of
 from tests.core.fold.turmoil import turbulent_log
 
 HEADRACE = (sys.executable, "-m", "headrace")
@@ -52,8 +52,9 @@ def test_tables_survive_an_output_that_is_not_unicode():
 
 
 def test_follow_shows_new_records_until_a_quiet_ctrl_c(demo_log):
+    log_of([Message.of(Claimed(role="allocator", owner="earlier"))], demo_log)
     with subprocess.Popen(
-        [*HEADRACE, "events", "--log", demo_log, "--from", "17", "--follow"],
+        [*HEADRACE, "events", "--log", demo_log, "--from", str(LAST_OFFSET + 1), "--follow"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         # A test run in the background would hand down an ignored SIGINT.
@@ -67,7 +68,11 @@ def test_follow_shows_new_records_until_a_quiet_ctrl_c(demo_log):
             follower.send_signal(signal.SIGINT)
         rest = follower.communicate()
 
-    assert (old["offset"], new["offset"], new["owner"]) == (17, 18, "later")
+    assert (old["offset"], new["offset"], new["owner"]) == (
+        LAST_OFFSET + 1,
+        LAST_OFFSET + 2,
+        "later",
+    )
     assert (follower.returncode, rest) == (128 + signal.SIGINT, (b"", b""))
 
 

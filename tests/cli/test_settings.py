@@ -42,11 +42,11 @@ def test_repeatable_option_in_each_form(served, monkeypatch):
 
 
 def test_one_file_serves_every_command(headrace, demo_log, monkeypatch):
-    config = write("c.yaml", f"log: {demo_log}\njson: true\nat: 4\nfrom: 17\npolicy: spread")
+    config = write("c.yaml", f"log: {demo_log}\njson: true\nat: 4\nfrom: 22\npolicy: spread")
     monkeypatch.setenv("HEADRACE_CONFIG", config)
 
     assert headrace("state").json["offset"] == 4
-    assert headrace("events").json["offset"] == 17
+    assert headrace("events").json_lines[0]["offset"] == 22
     monkeypatch.setenv("HEADRACE_JSON", "false")
     assert headrace("state").out.startswith("At offset 4")
 

@@ -83,6 +83,16 @@ def test_timed_run_overcommits_nothing_at_any_moment(headrace, policy):
     assert headrace("replay", "--log", "log.db", "--json").json["diverged"] == 0
 
 
+def test_nobody_is_moved_to_make_room(headrace):
+    nodes = ("n1,8000,8192,2,T4", "n2,8000,8192,2,T4")
+    pods = ("a,1,1,1,1000,,0,9", "b,1,1,1,1000,,1,9", "big,1,1,2,1000,,2,5")
+
+    figures = headrace(*trace(nodes, pods), "--policy", "spread", "--log", "log.db", "--json").json
+
+    types = {event["type"] for event in headrace("events", "--log", "log.db").json_lines}
+    assert (figures["unplaced"], "EvictionSucceeded" in types) == (1, False)
+
+
 def test_seed_decides_the_order_and_repeats(headrace):
     def placements(seed):
         headrace(*made_up_trace(seed=1), "--fill", "--seed", seed, "--placements", "out.csv")
