@@ -28,6 +28,10 @@ MAX_MESSAGE_CHARS = 500
 # A watch's line is a whole object, and JSON may take six bytes for each of etcd's 1.5 MiB.
 READ_BUFFER_BYTES = 16 * 2**20
 
+STRATEGIC = "application/strategic-merge-patch+json"
+# The only one of the two that custom resources take. It replaces lists whole.
+MERGE = "application/merge-patch+json"
+
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
 _TRY_AGAIN = (401, 429)
 
@@ -35,9 +39,16 @@ _TRY_AGAIN = (401, 429)
 class ApiError(Exception):
     """The server could not be reached, or gave an answer that the caller has no use for."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, details: Json | None = None):
         super().__init__(message)
-        self.status = status
+        self.status, self.details = status, details or {}
+
+    def cause(self, reason: str) -> str | None:
+        """What the server says of this cause, if it gives it."""
+        for each in self.details.get("causes") or ():
+            if each.get("reason") == reason:
+                return str(each.get("message", reason))[:MAX_MESSAGE_CHARS]
+        return None
 
     @property
     def is_outage(self) -> bool:
@@ -59,16 +70,21 @@ class Reply(NamedTuple):
 
     @property
     def message(self) -> str:
-        """What a refusal says. A proxy's is not a Status object."""
+        """What a refusal says."""
+        return str(self._refusal.get("message", f"HTTP {self.status}"))[:MAX_MESSAGE_CHARS]
+
+    @property
+    def _refusal(self) -> Json:
         try:
-            text = str(orjson.loads(self.body)["message"])
-        except (orjson.JSONDecodeError, KeyError, TypeError):
-            text = f"HTTP {self.status}"
-        return text[:MAX_MESSAGE_CHARS]
+            return _decode(self.body)
+        except ApiError:
+            # A proxy's is not a Status object.
+            return {}
 
     def raise_for_status(self) -> None:
         if not self.ok:
-            raise ApiError(self.message, self.status)
+            details = self._refusal.get("details")
+            raise ApiError(self.message, self.status, details if isinstance(details, dict) else {})
 
     def json(self) -> Json:
         self.raise_for_status()
@@ -91,11 +107,11 @@ class Api:
     async def post(self, path: str, body: Json) -> Reply:
         return await self._call("POST", path, body)
 
-    async def patch(self, path: str, seen: Json, changes: Json) -> bool:
+    async def patch(self, path: str, seen: Json, changes: Json, style: str = STRATEGIC) -> bool:
         """Change the object if it is still as it was seen. False means that it is not."""
         unchanged = {key: seen["metadata"][key] for key in ("uid", "resourceVersion")}
         body = changes | {"metadata": changes.get("metadata", {}) | unchanged}
-        reply = await self._call("PATCH", path, body, "application/strategic-merge-patch+json")
+        reply = await self._call("PATCH", path, body, style)
         if reply.status not in (404, 409):
             reply.raise_for_status()
         return reply.ok

@@ -5,7 +5,8 @@ from hashlib import blake2b
 from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
 from headrace.kube.paths import cluster_scoped, namespaced
-from headrace_schemas.commands import BindPod, Command, ReportPending
+from headrace.kube.revocation import read_pod
+from headrace_schemas.commands import BindPod, Command, EvictPod, ReportPending
 from headrace_schemas.decisions import Reason
 
 COMPONENT = "headrace"
@@ -14,33 +15,52 @@ MAX_MESSAGE_CHARS = 1024
 _MAX_NAME_PREFIX = 200
 _ALREADY_EXISTS = 409
 
-# Cluster autoscalers add nodes for "Unschedulable", so it is kept from what no node would cure.
-_CONDITION_REASONS: dict[Reason, str] = {"Gated": "SchedulingGated", "BindFailed": "SchedulerError"}
+# Autoscalers add nodes for "Unschedulable", so it is kept for what a new node would cure. A reason
+# that is not here goes into the condition under its own name.
+_CONDITION_REASONS: dict[Reason, str] = {
+    "PodSchedulingErrors": "Unschedulable",
+    "HeldForAnother": "Unschedulable",
+    "Gated": "SchedulingGated",
+    "BindFailed": "SchedulerError",
+}
+# These waits are no failure, and their Events have KAI-Scheduler's names.
+_NORMAL_EVENTS: dict[Reason, str] = {"WaitingForRoom": "Pipelined", "NotReady": "NotReady"}
 
 
-async def announce_bound(api: Api, command: BindPod) -> None:
-    message = f"Successfully assigned {command.pod} to {command.node}"
-    await _record_event(api, command, "Normal", "Scheduled", message, occasion="")
+async def announce(api: Api, command: Command) -> None:
+    """Tell of a report, or of a bind or an eviction that succeeded."""
+    match command:
+        case BindPod():
+            message = f"Successfully assigned {command.pod} to {command.node}"
+            await _record_event(api, command, "Normal", "Scheduled", message)
+        case EvictPod():
+            await _record_event(api, command, "Normal", "Evict", command.message)
+        case ReportPending():
+            if await _mark_pending(api, command):
+                normal = _NORMAL_EVENTS.get(command.reason)
+                severity, reason = ("Normal", normal) if normal else ("Warning", "FailedScheduling")
+                occasion = command.id.model_dump_json()
+                await _record_event(api, command, severity, reason, command.message, occasion)
 
 
-async def announce_pending(api: Api, command: ReportPending) -> None:
-    path, message = namespaced("pods", command.pod), command.message[:MAX_MESSAGE_CHARS]
-    reason = _CONDITION_REASONS.get(command.reason, "Unschedulable")
-    condition = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
-    while True:
-        pod = await api.find(path)
-        if pod is None or pod["metadata"]["uid"] != command.uid or pod["spec"].get("nodeName"):
-            return
+async def _mark_pending(api: Api, command: ReportPending) -> bool:
+    """False if the pod no longer waits."""
+    condition = {
+        "type": "PodScheduled",
+        "status": "False",
+        "reason": _CONDITION_REASONS.get(command.reason, command.reason),
+        "message": command.message[:MAX_MESSAGE_CHARS],
+    }
+    while (pod := await read_pod(api, command)) and not pod["spec"].get("nodeName"):
         old = _scheduled_condition(pod)
-        if condition.items() <= old.items():
-            break
+        if not command.marks_unschedulable or condition.items() <= old.items():
+            return True
         since = old.get("lastTransitionTime") or timestamp(now_ms())
         status = {"conditions": [condition | {"lastTransitionTime": since}]}
         # Under a precondition, so that a pod bound meanwhile is never called unschedulable.
-        if await api.patch(f"{path}/status", pod, {"status": status}):
-            break
-    occasion = command.id.model_dump_json()
-    await _record_event(api, command, "Warning", "FailedScheduling", message, occasion)
+        if await api.patch(f"{namespaced('pods', command.pod)}/status", pod, {"status": status}):
+            return True
+    return False
 
 
 def _scheduled_condition(pod: Json) -> Json:
@@ -49,7 +69,7 @@ def _scheduled_condition(pod: Json) -> Json:
 
 
 async def _record_event(
-    api: Api, command: Command, severity: str, reason: str, message: str, occasion: str
+    api: Api, command: Command, severity: str, reason: str, message: str, occasion: str = ""
 ) -> None:
     namespace, _, name = command.pod.partition("/")
     # The same name each time, so that a command read twice gives one Event.
@@ -66,7 +86,7 @@ async def _record_event(
         },
         "type": severity,
         "reason": reason,
-        "message": message,
+        "message": message[:MAX_MESSAGE_CHARS],
         "source": {"component": COMPONENT},
         "reportingComponent": COMPONENT,
         "firstTimestamp": now,

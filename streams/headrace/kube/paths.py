@@ -3,15 +3,20 @@
 from urllib.parse import quote
 
 
+def group_version(api_version: str) -> str:
+    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}"
+
+
 def collection(api_version: str, resource: str) -> str:
-    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}/{resource}"
+    return f"{group_version(api_version)}/{resource}"
 
 
-def cluster_scoped(resource: str, name: str) -> str:
-    return f"/api/v1/{resource}/{quote(name, safe='')}"
+def cluster_scoped(resource: str, name: str, api_version: str = "v1") -> str:
+    return f"{collection(api_version, resource)}/{quote(name, safe='')}"
 
 
-def namespaced(resource: str, key: str) -> str:
+def namespaced(resource: str, key: str, api_version: str = "v1") -> str:
     """`key` is `namespace/name`."""
     namespace, _, name = key.partition("/")
-    return f"{cluster_scoped('namespaces', namespace)}/{resource}/{quote(name, safe='')}"
+    scope = cluster_scoped("namespaces", namespace, api_version)
+    return f"{scope}/{resource}/{quote(name, safe='')}"

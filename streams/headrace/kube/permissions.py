@@ -1,12 +1,16 @@
 """What each role must be allowed, checked at the start instead of at the first bind."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError
-from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.discovery import served_versions
+from headrace.kube.objects.kinds import SOURCES, Source
+from headrace.kube.objects.pod_groups import KAI
+from headrace_schemas.events import Policy
+from headrace_schemas.objects import Kind
 
 CHECK_TIMEOUT_S = 15
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -18,12 +22,7 @@ class Permission(NamedTuple):
     group: str = ""
 
 
-INFORMER_PERMISSIONS = tuple(
-    Permission(verb, source.resource, source.api_version.rpartition("/")[0])
-    for source in SOURCES
-    for verb in ("list", "watch")
-)
-BINDER_PERMISSIONS = (
+_BINDING = (
     Permission("create", "pods/binding"),
     Permission("get", "pods"),
     Permission("patch", "pods/status"),
@@ -34,12 +33,42 @@ BINDER_PERMISSIONS = (
     Permission("get", "persistentvolumes"),
     Permission("patch", "persistentvolumes"),
 )
+_WITH_STATUS = ("Queue", KAI)
+
+Needs = Callable[[Policy, Container[Kind]], list[Permission]]
+"""Of one role, given the kinds that are served."""
 
 
-async def require(api: Api, permissions: Sequence[Permission]) -> None:
+def watched_sources(policy: Policy) -> list[Source]:
+    return [each for each in SOURCES if policy.evictions or each.kind != "DisruptionBudget"]
+
+
+def informer_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
+    return [
+        Permission(verb, source.resource, source.group)
+        for source in watched_sources(policy)
+        if source.kind in served
+        for verb in ("list", "watch")
+    ]
+
+
+def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
+    evicting = [Permission("create", "pods/eviction")] if policy.evictions else []
+    reporting = [
+        Permission(verb, f"{source.resource}/status", source.group)
+        for source in SOURCES
+        if source.kind in _WITH_STATUS and source.kind in served
+        for verb in ("get", "patch")
+    ]
+    return [*_BINDING, *evicting, *reporting]
+
+
+async def require(api: Api, policy: Policy, roles: Sequence[Needs]) -> None:
     try:
         async with asyncio.timeout(CHECK_TIMEOUT_S):
-            missing = [each for each in permissions if not await _allowed(api, each)]
+            served = await served_versions(api, SOURCES)
+            needed = [each for needs in roles for each in needs(policy, served)]
+            answers = await asyncio.gather(*(_allowed(api, each) for each in needed))
     except (ApiError, TimeoutError) as error:
         if isinstance(error, ApiError) and error.status in (401, 403):
             raise HeadraceError(
@@ -50,10 +79,11 @@ async def require(api: Api, permissions: Sequence[Permission]) -> None:
             f"cannot reach the API server at {api.host}: {str(error) or 'it did not answer'}",
             "Check that it is running, and the server and certificate in the kubeconfig.",
         ) from None
-    if missing:
+    if missing := [each for each, allowed in zip(needed, answers, strict=True) if not allowed]:
         verbs: dict[str, list[str]] = {}
         for each in missing:
-            verbs.setdefault(each.resource, []).append(each.verb)
+            name = f"{each.resource} in {each.group}" if each.group else each.resource
+            verbs.setdefault(name, []).append(each.verb)
         listed = "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())
         raise HeadraceError(
             f"this user lacks permission to {listed}",

@@ -7,9 +7,10 @@ import asyncio
 
 from headrace.core.selectors import reaches
 from headrace.kube.api import Api, ApiError, Json
-from headrace.kube.binding import expiry, is_open
+from headrace.kube.binding import is_open
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.paths import cluster_scoped, namespaced
+from headrace.kube.revocation import expiry
 from headrace_schemas.commands import BindPod
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.objects import AnyObject, Kind, Node, Volume, VolumeClaim

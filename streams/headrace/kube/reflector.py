@@ -9,6 +9,7 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.discovery import Lookout, served_versions
 from headrace.kube.objects.kinds import Source
 from headrace.kube.paths import collection
 from headrace_schemas.events import (
@@ -28,15 +29,20 @@ PAGE_SIZE = 500
 WATCH_TIMEOUT_S = 60
 # A resumed watch gets this long to deliver what was missed, or to be told that it is too late.
 SETTLE_S = 1.0
+NOT_FOUND = 404
 GONE = 410
 
 logger = structlog.get_logger()
 
 
 class Reflector:
-    def __init__(self, api: Api, source: Source, emit: Callable[[Event], Awaitable[None]]) -> None:
-        self._api, self._source, self._emit = api, source, emit
-        self._path = collection(source.api_version, source.resource)
+    def __init__(
+        self, api: Api, source: Source, emit: Callable[[Event], Awaitable[None]], lookout: Lookout
+    ) -> None:
+        self._api, self._source, self._emit, self._lookout = api, source, emit, lookout
+        self._path = ""
+        self._absent = False
+        """The log last heard that the kind is not served."""
         self._logged: dict[str, bytes] = {}
         """A fingerprint of each object as the log last saw it."""
         self._version: str | None = None
@@ -48,6 +54,7 @@ class Reflector:
             opened = math.inf
             try:
                 if self._version is None:
+                    await self._locate()
                     await self._list()
                 opened = loop.time()
                 await self._watch()
@@ -58,19 +65,34 @@ class Reflector:
                 # Only failures in a row lengthen the pause.
                 if self.healthy and loop.time() - opened > SETTLE_S:
                     backoff.reset()
-                if error.status == GONE:
+                if error.status in (GONE, NOT_FOUND):
                     self._version = None
-                logger.warning("lost sight of " + self._source.resource, cause=str(error))
-                if self.healthy:
+                logger.warning("lost sight of " + self._source.kind, cause=str(error))
+                # A new CRD that we may not read must not stop all scheduling.
+                if self.healthy and not self._absent:
                     self.healthy = False
                     await self._emit(WatchLost(kind=self._source.kind, cause=str(error)))
             await backoff.pause()
 
+    async def _locate(self) -> None:
+        """Wait until the kind is served. Until then it counts as having no objects."""
+        source = self._source
+        while not (version := (await served_versions(self._api, [source])).get(source.kind)):
+            if not self._absent:
+                await self._emit(SyncStarted(kind=source.kind))
+                self._logged, self._absent, self.healthy = {}, True, True
+                await self._emit(SyncFinished(kind=source.kind))
+            await self._lookout.until_served(source)
+        self._path = collection(version, source.resource)
+
+    async def _page(self, token: str) -> Json:
+        return (await self._api.get(self._path, limit=PAGE_SIZE, **{"continue": token})).json()
+
     async def _list(self) -> None:
-        kind, seen, token = self._source.kind, set(), ""
+        kind, seen, page = self._source.kind, set(), await self._page("")
+        self._absent = self.healthy = False
         await self._emit(SyncStarted(kind=kind))
         while True:
-            page = (await self._api.get(self._path, limit=PAGE_SIZE, **{"continue": token})).json()
             unchanged = []
             for raw in page["items"] or ():
                 item, changed = await self._observe(raw)
@@ -81,6 +103,7 @@ class Reflector:
                 await self._emit(ObjectsConfirmed(kind=kind, keys=tuple(unchanged)))
             if not (token := page["metadata"].get("continue", "")):
                 break
+            page = await self._page(token)
         self._logged = {key: self._logged[key] for key in seen}
         self._version, self.healthy = page["metadata"]["resourceVersion"], True
         await self._emit(SyncFinished(kind=kind))
@@ -103,7 +126,7 @@ class Reflector:
         if not self.healthy:
             await asyncio.sleep(SETTLE_S)
             self.healthy = True
-            logger.info("resumed the watch of " + self._source.resource)
+            logger.info("resumed the watch of " + self._source.kind)
             await self._emit(WatchResumed(kind=self._source.kind))
 
     async def _apply(self, change: str, raw: Json) -> None:
@@ -113,7 +136,7 @@ class Reflector:
         if change == "DELETED":
             item = self._source.read(raw).object
             self._logged.pop(item.key, None)
-            await self._emit(ObjectDeleted(kind=item.kind, key=item.key, uid=item.uid))
+            await self._emit(ObjectDeleted(kind=item.collection, key=item.key, uid=item.uid))
         elif change != "BOOKMARK":
             await self._observe(raw)
         # Only now: a watch resumed from here must not skip anything that was not passed on.
@@ -126,7 +149,7 @@ class Reflector:
         if self._logged.get(item.key) == fingerprint:
             return item, False
         if problem:
-            logger.warning("malformed object", kind=item.kind, key=item.key, problem=problem)
+            logger.warning("malformed object", kind=item.collection, key=item.key, problem=problem)
         self._logged[item.key] = fingerprint
         await self._emit(ObjectUpserted(object=item))
         return item, True

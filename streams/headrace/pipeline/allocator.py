@@ -62,15 +62,9 @@ class Allocator:
 
     def _possibly_unsent(self) -> list[Command]:
         state = self._state
-        binds = [pod.command for pod in state.outstanding.values() if pod.command]
         # An owner sends one decision's commands before it makes the next.
-        reports = [
-            pod.report.command
-            for line in state.lines.values()
-            for pod in line
-            if pod.report and pod.report.command.id.seq == state.chain.seq
-        ]
-        return [*binds, *reports]
+        reports = [report for report in state.reports() if report.id.seq == state.chain.seq]
+        return [*state.open_commands(), *reports]
 
     async def _serve(self) -> None:
         state, seen_revision, last_look_ms = self._state, -1, 0
@@ -98,13 +92,13 @@ class Allocator:
         pause_s = OVERDUE_S
         while True:
             await asyncio.sleep(pause_s)
-            binds = [pod.command for pod in self._state.outstanding.values() if pod.command]
-            overdue = [bind for bind in binds if bind.id in waited]
-            waited = {bind.id for bind in binds}
+            commands = self._state.open_commands()
+            overdue = [command for command in commands if command.id in waited]
+            waited = {command.id for command in commands}
             # While no binder runs, resending only fills the topic.
             pause_s = min(pause_s * 2, MAX_OVERDUE_S) if overdue else OVERDUE_S
             if overdue:
-                logger.warning("sending overdue binds again", count=len(overdue))
+                logger.warning("sending overdue commands again", count=len(overdue))
                 await self._send(overdue)
 
     async def _poll_for_gaps(self) -> None:

@@ -8,35 +8,38 @@ from pydantic import ValidationError
 
 from headrace.backoff import Backoff
 from headrace.core.chain import log_id
+from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError
-from headrace.kube.binding import Outcome, bind, expiry, give_up
 from headrace.kube.provisioning import supply_volumes
+from headrace.kube.revocation import expiry
 from headrace.log.interface import Entry, Log
 from headrace.pipeline.announcer import Announcer
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.progress import Progress
 from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.tasks import until_first_ends
-from headrace_schemas.commands import BindPod, Command, CommandId, decode_command
-from headrace_schemas.events import BindFailed
+from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, decode_command
+from headrace_schemas.events import BindFailed, EvictionFailed
 
 # Past either limit, commands wait in the topic.
-MAX_OPEN_BINDS = 4_096
+MAX_AWAITED_OUTCOMES = 4_096
 MAX_OPEN_COMMANDS = 200_000
 COMMIT_INTERVAL_S = 1.0
 LAST_COMMIT_TIMEOUT_S = 2
+
+Outcome = binding.Outcome | eviction.Outcome
 
 logger = structlog.get_logger()
 
 
 class Binder:
-    def __init__(self, api: Api, log: Log) -> None:
-        self._api, self._log = api, log
+    def __init__(self, api: Api, log: Log, *, evictions: bool = True) -> None:
+        self._api, self._log, self._evictions = api, log, evictions
         self._lanes = Lanes()
         self._outcomes = Publisher(log.history, epoch=None)
         self._progress = Progress(0)
         self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
-        self._binding: set[CommandId] = set()
+        self._applying: set[CommandId] = set()
         self._committed = 0
 
     async def run(self) -> None:
@@ -58,55 +61,68 @@ class Binder:
         (first,) = [entry async for entry in self._log.history.read(0, 1)]
         this_log = log_id(first.value)
         async with (
-            asyncio.TaskGroup() as binds,
+            asyncio.TaskGroup() as tasks,
             aclosing(self._log.commands.read(start)) as entries,
         ):
             async for entry in entries:
                 self._progress.begin(entry.offset)
                 command = _decoded(entry)
-                if command is None or command.id.log != this_log or command.id in self._binding:
+                if command is None or command.id.log != this_log or command.id in self._applying:
                     self._progress.finish(entry.offset)
-                elif isinstance(command, BindPod):
-                    self._binding.add(command.id)
-                    binds.create_task(self._carry_out(entry.offset, command))
+                elif isinstance(command, BindPod | EvictPod):
+                    self._applying.add(command.id)
+                    tasks.create_task(self._carry_out(entry.offset, command))
                 else:
                     self._announcer.add(entry.offset, command)
                 await self._until_there_is_room()
 
     async def _until_there_is_room(self) -> None:
         while (  # noqa: ASYNC110 (only in a flood)
-            len(self._binding) >= MAX_OPEN_BINDS or len(self._progress) >= MAX_OPEN_COMMANDS
+            len(self._applying) >= MAX_AWAITED_OUTCOMES or len(self._progress) >= MAX_OPEN_COMMANDS
         ):
             await asyncio.sleep(0.05)
 
-    async def _carry_out(self, offset: int, command: BindPod) -> None:
+    async def _carry_out(self, offset: int, command: BindPod | EvictPod) -> None:
         outcome = await self._outcome(command)
         await self._outcomes.publish(outcome)
-        self._binding.remove(command.id)
-        if isinstance(outcome, BindFailed):
-            logger.warning("bind failed", pod=command.pod, node=command.node, cause=outcome.cause)
+        self._applying.remove(command.id)
+        if isinstance(outcome, BindFailed | EvictionFailed):
+            logger.warning(f"{command.type} failed", pod=command.pod, cause=outcome.cause)
             self._progress.finish(offset)
         else:
             self._announcer.add(offset, command)
 
-    async def _outcome(self, command: BindPod) -> Outcome:
-        # A time-out alone frees nothing: the bind may have landed, or may yet.
+    async def _outcome(self, command: BindPod | EvictPod) -> Outcome:
+        # A time-out alone settles nothing: the call may have landed, or may yet.
         backoff = Backoff()
         while True:
             try:
-                return await self._attempt(command)
+                if isinstance(command, BindPod):
+                    return await self._bind(command)
+                return await self._evict(command)
             except ApiError as error:
-                logger.warning("bind has no outcome yet", pod=command.pod, cause=str(error))
+                logger.warning(
+                    f"{command.type} has no outcome yet", pod=command.pod, cause=str(error)
+                )
             await backoff.pause()
 
-    async def _attempt(self, command: BindPod) -> Outcome:
+    async def _bind(self, command: BindPod) -> Outcome:
         cause = None
         if command.volumes:
             # Provisioning takes minutes, so it holds no lane.
             cause = await supply_volumes(self._api, command)
         async with self._lanes.bind():
-            cause = cause or expiry(command)
-            return await (give_up(self._api, command, cause) if cause else bind(self._api, command))
+            if cause := cause or expiry(command):
+                return await binding.give_up(self._api, command, cause)
+            return await binding.bind(self._api, command)
+
+    async def _evict(self, command: EvictPod) -> Outcome:
+        # A command from before a restart can outlive the setting that allowed it.
+        forbidden = None if self._evictions else "evictions are turned off"
+        async with self._lanes.bind():
+            if cause := forbidden or expiry(command):
+                return await eviction.give_up(self._api, command, cause)
+            return await eviction.evict(self._api, command)
 
     async def _keep_place(self) -> None:
         while True:

@@ -8,22 +8,29 @@ from pydantic import ValidationError
 
 from headrace.clock import now_ms
 from headrace.kube.api import Api
+from headrace.kube.discovery import Lookout
 from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
 from headrace.log.interface import Entry, Message, Stream
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.base import Model
-from headrace_schemas.events import Policy, PolicyChanged, SyncStarted, Ticked, WatchLost
+from headrace_schemas.events import (
+    Policy,
+    PolicyChanged,
+    SyncFinished,
+    SyncStarted,
+    Ticked,
+    WatchLost,
+)
 
 BUSY_TICK_S = 1
 IDLE_TICK_S = 60
 # The active informer ticks each minute, so a log that is silent for longer has none.
 TAKEOVER_SILENCE_S = IDLE_TICK_S + 15
 FAREWELL_TIMEOUT_S = 2
-# Covers the longest pause after a failed bind.
-INHERITED_WAIT_MS = 65_000
 
 logger = structlog.get_logger()
 
@@ -52,9 +59,6 @@ class Informer:
         async for entry in self._history.read(sought, await self._history.end()):
             if _heading(entry).owner == self._claimed.owner:
                 self._epoch = entry.offset
-        if sought:
-            # A decision before our claim may have asked for ticks, and will not ask again.
-            self._wake_ms = now_ms() + INHERITED_WAIT_MS
         logger.info("informer is active", epoch=self._epoch)
 
     async def run(self) -> None:
@@ -67,14 +71,19 @@ class Informer:
 
     async def _serve(self) -> None:
         publisher = Publisher(self._history, self._epoch)
-        reflectors = [Reflector(self._api, source, publisher.emit) for source in SOURCES]
+        lookout, watched = Lookout(self._api), watched_sources(self._policy)
+        reflectors = [Reflector(self._api, each, publisher.emit, lookout) for each in watched]
         await publisher.emit(PolicyChanged(policy=self._policy))
         # All kinds are named in the first batch, so that a quick list cannot pass for all of them.
         for source in SOURCES:
             await publisher.emit(SyncStarted(kind=source.kind))
+            if source not in watched:
+                # Drops what an earlier run saw of it.
+                await publisher.emit(SyncFinished(kind=source.kind))
         try:
             await until_first_ends(
                 publisher.run(),
+                lookout.run(),
                 self._tick(publisher, reflectors),
                 self._follow_until_superseded(),
                 *(reflector.run() for reflector in reflectors),

@@ -87,9 +87,9 @@ async def run_roles(settings: RunSettings) -> None:
 
             # The cluster comes first, so that a wrong kubeconfig leaves no empty log behind.
             api = await stack.enter_async_context(connect(settings.kubeconfig, settings.context))
-            needed = permissions.INFORMER_PERMISSIONS if Role.INFORMER in roles else ()
-            needed += permissions.BINDER_PERMISSIONS if Role.BINDER in roles else ()
-            await permissions.require(api, needed)
+            needs = [permissions.informer_needs] if Role.INFORMER in roles else []
+            needs += [permissions.binder_needs] if Role.BINDER in roles else []
+            await permissions.require(api, settings.policy, needs)
         log = await stack.enter_async_context(open_log(address, write=True))
         if Role.INFORMER in roles:
             informer = Informer(api, log.history, settings.policy)
@@ -97,7 +97,7 @@ async def run_roles(settings: RunSettings) -> None:
             await informer.claim()
             loops.append(informer.run())
         if Role.BINDER in roles:
-            loops.append(Binder(api, log).run())
+            loops.append(Binder(api, log, evictions=settings.policy.evictions).run())
         await until_first_ends(*loops, *_folding_loops(address, log, roles))
 
 

@@ -1,0 +1,61 @@
+"""Which of the kinds that come from CRDs the API server has, and in which version."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from headrace.kube.api import Api, ApiError
+from headrace.kube.objects.kinds import Source
+from headrace.kube.paths import group_version
+from headrace_schemas.objects import Kind
+
+POLL_S = 5.0
+
+
+async def served_versions(api: Api, sources: Sequence[Source]) -> dict[Kind, str]:
+    """The best version of each kind that is served.
+
+    Each group is asked directly: a server that is starting then says to come back later, where
+    its list of groups would just be short.
+    """
+    asked = [*{version for each in sources if each.optional for version in each.api_versions}]
+    answers = await asyncio.gather(*(_resources(api, version) for version in asked))
+    resources = dict(zip(asked, answers, strict=True))
+    return {
+        source.kind: version
+        for source in sources
+        for version in reversed(source.api_versions)
+        if not source.optional or source.resource in resources[version]
+    }
+
+
+async def _resources(api: Api, api_version: str) -> set[str]:
+    found = await api.find(group_version(api_version)) or {}
+    return {resource["name"] for resource in found.get("resources") or ()}
+
+
+class Lookout:
+    """One poll for all the kinds whose CRDs are not installed."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._awaited: dict[Source, asyncio.Event] = {}
+
+    async def until_served(self, source: Source) -> None:
+        await self._awaited.setdefault(source, asyncio.Event()).wait()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_S)
+            # The watches report an outage, and the next poll makes up for this one.
+            with suppress(ApiError):
+                await self._poll()
+
+    async def _poll(self) -> None:
+        listed = (await self._api.get("/apis")).json().get("groups") or ()
+        groups = {group["name"] for group in listed}
+        likely = [source for source in self._awaited if source.group in groups]
+        served = await served_versions(self._api, likely)
+        for source in likely:
+            if source.kind in served:
+                self._awaited.pop(source).set()
