@@ -23,14 +23,18 @@ class Referee:
         if self.world.sim.cycle() is None:
             return False
         groups = decode_record(self.world.sim.log[-1].value).groups
+        trail = [dict(self.future)]
         for group in groups:
             self._follow(group)
+            trail.append(dict(self.future))
+        for group, before, after in zip(groups, trail, trail[1:], strict=False):
+            if group.action in ("consolidate", "reclaim", "preempt"):
+                self._check_victims(group, before, after)
         self._check_gangs([step for group in groups for step in group.steps])
         return True
 
     def _follow(self, group):
         self.seen[group.action] += 1
-        before = dict(self.future)
         for step in group.steps:
             if step.step in ("release", "evict"):
                 del self.future[step.pod]
@@ -46,8 +50,6 @@ class Referee:
         assert self._fits(self.present), "a node is overcommitted"
         assert self._fits(self.future), "a node is overpromised"
         assert self._within_limits(self.future), "a limit or a quota is passed"
-        if group.action in ("consolidate", "reclaim", "preempt"):
-            self._check_victims(group, before)
 
     def _check_gangs(self, steps):
         for step in steps:
@@ -57,7 +59,7 @@ class Referee:
             if step.step == "bind":
                 assert sum(pod in self.present for pod in future) >= minimum, "a partial gang"
 
-    def _check_victims(self, group, before):
+    def _check_victims(self, group, before, after):
         job = job_name(group.job)
         batch = [s.pod for s in group.steps if s.step == "hold" and job_name(s.pod) == job]
         assert batch, "somebody was evicted for nobody"
@@ -66,22 +68,15 @@ class Referee:
         # Room that is kept for a starving job is not free to others, which these books don't know.
         if self.world.state.policy.starvation_ms != NEVER:
             return
-        for unit in self._units(
-            [step for step in group.steps if step.step in ("evict", "release")]
-        ):
-            gone = {*batch, *(f"{step.pod}#{step.uid}" for step in unit), *(s.pod for s in unit)}
-            others = {pod: node for pod, node in self.future.items() if pod not in gone}
-            back = others | {step.pod: before[step.pod] for step in unit}
-            assert not self._can_place(batch, back), f"{[s.pod for s in unit]} went needlessly"
+        for unit in _units([s for s in group.steps if s.step in ("evict", "release")], after):
+            gone = {*batch, *(f"{s.pod}#{s.uid}" for s in unit), *(s.pod for s in unit)}
+            back = {step.pod: before[step.pod] for step in unit}
+            # A later group may have taken over room that was promised when this one was planned.
+            assert not all(
+                self._can_place(batch, {p: n for p, n in places.items() if p not in gone} | back)
+                for places in (after, self.future)
+            ), f"{list(back)} went needlessly"
             self.seen["victim"] += 1
-
-    def _units(self, evictions):
-        for job in {job_name(step.pod) for step in evictions}:
-            steps = [step for step in evictions if job_name(step.pod) == job]
-            if any(job_name(pod) == job for pod in self.future):
-                yield from ([step] for step in steps)
-            else:
-                yield steps
 
     def _can_place(self, batch, places):
         if not (self._fits(places) and self._within_limits(places)):
@@ -110,3 +105,13 @@ class Referee:
 
     def _facts(self, pod):
         return self.case.jobs[job_name(pod)]
+
+
+def _units(losses, after):
+    """One pod at a time from a job that carries on, and otherwise the whole job."""
+    for job in {job_name(step.pod) for step in losses}:
+        steps = [step for step in losses if job_name(step.pod) == job]
+        if any(job_name(pod) == job for pod in after):
+            yield from ([step] for step in steps)
+        else:
+            yield steps

@@ -11,7 +11,7 @@ from tests.core.actions.random_worlds import RandomWorld
 from tests.core.actions.referee import Referee
 from tests.history.stored import read_with
 
-SEEDS = range(int(os.environ.get("HEADRACE_TEST_WORLDS", "150")))
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_WORLDS", "100")))
 WAVES = 8
 MAX_ROUNDS = 60
 

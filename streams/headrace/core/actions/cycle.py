@@ -51,7 +51,7 @@ class Cycle:
         """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
         self.disruptions = Disruptions(state, self.fresh)
         self.settled: set[Job] = set()
-        """Jobs that gained by evictions, or by their holds, in this cycle. They lose nothing in it."""
+        """Jobs that gained by evictions, or by their holds, in this cycle. They lose nothing."""
         self.backfill: dict[str, str] = {}
         self.refusals: dict[str, Verdict] = {}
         """By job, reasons that an action came upon and that could not be found again."""

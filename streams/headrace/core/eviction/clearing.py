@@ -124,8 +124,8 @@ class Clearing:
         """Seat the pod at the cost of as few of these as will do. Return the jobs that pay."""
         state, trial, displaced = self._cycle.state, self._cycle.trial, self._displaced
         # Last offered, first spared; but before them, those whose loss would not be allowed.
-        spare_first = sorted(liftable[::-1], key=lambda victim: self._may_lose(job_of(victim)))
-        victims = [displaced.lift(victim) for victim in spare_first]
+        spare_last = sorted(liftable, key=lambda victim: not self._may_lose(job_of(victim)))
+        victims = [displaced.lift(victim) for victim in reversed(spare_last)]
         if not spot_on(state, pod, host, View.LATER):
             return None
         jobs: dict[Job, None] = {}

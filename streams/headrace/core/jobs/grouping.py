@@ -94,7 +94,7 @@ class Grouping:
             minimum = gang.min_member_by_part.get(part, gang.min_member)
             spec = self._laid_out(spec, owner, minimum, gang)
         else:
-            spec = self._spec(f"{pod.key}/pod", pod.name, pod.created_ms)
+            spec = self._spec(f"{pod.namespace}/{pod.name}/pod", pod.name, pod.created_ms)
             if self._wish("topology") or (owner and owner.problem):
                 spec = self._laid_out(spec, owner, 1, _ELASTIC)
         if self._unseen is None:
