@@ -4,8 +4,9 @@ from headrace.core.actions.allocate import allocate
 from headrace.core.actions.budget import Budget
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.deferrals import defer
-from headrace.core.actions.evictions import make_room
+from headrace.core.actions.evictions import Evictions
 from headrace.core.actions.holds import redeem_holds
+from headrace.core.actions.stale import evict_stale_gangs
 from headrace.core.actions.starvation import find_fence
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral
@@ -55,7 +56,8 @@ def _run(cycle: Cycle) -> tuple[Deferral, ...]:
         return ()
     allocate(cycle, fence)
     if cycle.state.policy.evictions:
-        make_room(cycle, fence)
+        Evictions(cycle, fence).run()
+        evict_stale_gangs(cycle)
     # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
     return () if cycle.budget.exhausted else defer(cycle, fence)
 

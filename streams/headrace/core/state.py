@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from headrace.core.catalog import Catalog
 from headrace.core.chain import Chain
 from headrace.core.digest import Digest
+from headrace.core.feuds import Feuds
 from headrace.core.jobs.grouping import Grouping, Source
 from headrace.core.jobs.roster import Roster
 from headrace.core.ledger import Ledger
@@ -42,6 +43,7 @@ class ClusterState:
         self.ledger = Ledger()
         self.roster = Roster()
         self.history = UsageHistory()
+        self.feuds = Feuds()
         self.shapes = Shapes()
         self.stand_ins: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}

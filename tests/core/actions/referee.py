@@ -23,13 +23,10 @@ class Referee:
         if self.world.sim.cycle() is None:
             return False
         groups = decode_record(self.world.sim.log[-1].value).groups
-        trail = [dict(self.future)]
+        before = dict(self.future)
         for group in groups:
             self._follow(group)
-            trail.append(dict(self.future))
-        for group, before, after in zip(groups, trail, trail[1:], strict=False):
-            if group.action in ("consolidate", "reclaim", "preempt"):
-                self._check_victims(group, before, after)
+        self._check_victims(groups, before)
         self._check_gangs([step for group in groups for step in group.steps])
         return True
 
@@ -59,24 +56,29 @@ class Referee:
             if step.step == "bind":
                 assert sum(pod in self.present for pod in future) >= minimum, "a partial gang"
 
-    def _check_victims(self, group, before, after):
-        job = job_name(group.job)
-        batch = [s.pod for s in group.steps if s.step == "hold" and job_name(s.pod) == job]
-        assert batch, "somebody was evicted for nobody"
-        evictions = [step for step in group.steps if step.step == "evict"]
-        assert group.action != "consolidate" or all(step.move_to for step in evictions)
+    def _check_victims(self, groups, before):
+        evicting = [g for g in groups if g.action in ("consolidate", "reclaim", "preempt")]
+        steps = [step for group in evicting for step in group.steps]
+        losses = [step for step in steps if step.step in ("evict", "release")]
+        for group in evicting:
+            assert self._batch(group, steps), "somebody was evicted for nobody"
+            evictions = [step for step in group.steps if step.step == "evict"]
+            assert group.action != "consolidate" or all(step.move_to for step in evictions)
         # Room that is kept for a starving job is not free to others, which these books don't know.
         if self.world.state.policy.starvation_ms != NEVER:
             return
-        for unit in _units([s for s in group.steps if s.step in ("evict", "release")], after):
-            gone = {*batch, *(f"{s.pod}#{s.uid}" for s in unit), *(s.pod for s in unit)}
-            back = {step.pod: before[step.pod] for step in unit}
-            # A later group may have taken over room that was promised when this one was planned.
-            assert not all(
-                self._can_place(batch, {p: n for p, n in places.items() if p not in gone} | back)
-                for places in (after, self.future)
-            ), f"{list(back)} went needlessly"
-            self.seen["victim"] += 1
+        # A lone beneficiary may go anywhere. Several are judged where they were put.
+        batch = self._batch(evicting[0], steps) if len(evicting) == 1 else []
+        for unit in _units(losses, self.future):
+            if len(evicting) == 1 or all(step.step == "evict" for step in unit):
+                gone = {*batch, *(f"{s.pod}#{s.uid}" for s in unit), *(s.pod for s in unit)}
+                others = {pod: node for pod, node in self.future.items() if pod not in gone}
+                back = {step.pod: before[step.pod] for step in unit}
+                assert not self._can_place(batch, others | back), f"{list(back)} went needlessly"
+                self.seen["victim"] += 1
+
+    def _batch(self, group, steps):
+        return [s.pod for s in steps if s.step == "hold" and job_name(s.pod) == job_name(group.job)]
 
     def _can_place(self, batch, places):
         if not (self._fits(places) and self._within_limits(places)):

@@ -223,3 +223,49 @@ def test_anti_affinity_is_cured_by_evicting_only_the_pod_that_repels():
 
     world.settle()
     assert world.names("bound") == ["quiet-0", "urgent-0"]
+
+
+def test_victim_stays_when_another_jobs_victim_frees_enough_for_both():
+    world = World(node("n1", 5), queue("over", weight=0), queue("under", quota=5))
+    world.job("large", "over", running("n1", gpus=4))
+    world.job("small", "over", running("n1"))
+    world.job("first", "under", pending())
+    world.job("second", "under", pending(gpus=2))
+
+    world.cycle()
+
+    assert (world.evicted(), world.names("waiting")) == (["large-0"], ["first-0", "second-0"])
+
+
+def test_consolidation_does_not_shut_out_a_job_with_a_better_claim():
+    world = World(node("n1", 4), node("n2", 4), queue("over", weight=0), queue("under", quota=4))
+    world.job("a", "over", running("n1", gpus=2))
+    world.job("b", "over", running("n2", gpus=2))
+    world.job("greedy", "over", pending(gpus=3))
+    world.job("entitled", "under", pending(gpus=4), priority=100)
+
+    world.cycle()
+
+    assert world.names("waiting") == ["entitled-0"]
+
+
+def test_job_that_keeps_being_evicted_stops_evicting_until_something_changes():
+    world = World(node("n1", 1), queue("q", quota=1))
+    world.job("pawn", "q", running("n1"), priority=10)
+    world.job("knight", "q", pending(), priority=50)
+    for _ in range(3):
+        world.settle()
+        assert world.names("bound") == ["knight-0"]
+        world.job("queen", "q", pending(), priority=90)
+        world.settle()
+        # The pawn slips back in before the knight does.
+        world.remove("queen-0", "knight-0")
+        world.settle()
+        world.job("knight", "q", pending(), priority=50)
+
+    world.settle()
+    assert "keeps being evicted" in world.told("knight-0").message
+
+    world.tick(600)
+    world.settle()
+    assert world.names("bound") == ["knight-0"]

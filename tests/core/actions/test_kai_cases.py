@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from headrace.core import decide as deciding
-from headrace.core.actions import evictions
 from headrace.core.actions.allocate import allocate
-from headrace.core.eviction.candidates import RunningJobs
+from headrace.core.actions.evictions import Evictions
+from headrace.core.actions.stale import evict_stale_gangs
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim
 from tests.core.actions.scenarios import expected, outcome, stages, world_of
 
@@ -22,7 +22,7 @@ DIFFERENCES = {"ac-037": {"j2": {"evicted": 1}, "j5": {"running": 1}}}
 
 
 def evicting(rule):
-    return lambda cycle: evictions.evict_for_waiting_jobs(cycle, rule, RunningJobs(cycle), None)
+    return lambda cycle: Evictions(cycle, None).run_action(rule)
 
 
 ACTIONS = {
@@ -30,7 +30,7 @@ ACTIONS = {
     "consolidation": evicting(Consolidate),
     "reclaim": evicting(Reclaim),
     "preempt": evicting(Preempt),
-    "stale_gang_eviction": evictions.evict_stale_gangs,
+    "stale_gang_eviction": evict_stale_gangs,
 }
 
 

@@ -11,7 +11,9 @@ from tests.core.actions.random_worlds import RandomWorld
 from tests.core.actions.referee import Referee
 from tests.history.stored import read_with
 
-SEEDS = range(int(os.environ.get("HEADRACE_TEST_WORLDS", "100")))
+# Worlds in which the rules alone lead in a circle, and those where one eviction outdoes another.
+KNOWN_HARD = [148, 169, 470, 569, 594, 657, 843]
+SEEDS = sorted({*range(int(os.environ.get("HEADRACE_TEST_WORLDS", "80"))), *KNOWN_HARD})
 WAVES = 8
 MAX_ROUNDS = 60
 

@@ -39,7 +39,8 @@ class Budget:
 
     @staticmethod
     def size_of(job: Job, pods: Sequence[PodState]) -> int:
-        return _GROUP_BYTES + len(job.spec.id.encode()) + sum(map(_step_bytes, pods))
+        # Twice, since a group's evictions and its placements may yet be parted.
+        return 2 * (_GROUP_BYTES + len(job.spec.id.encode())) + sum(map(_step_bytes, pods))
 
     @staticmethod
     def too_large(job: Job) -> Verdict:

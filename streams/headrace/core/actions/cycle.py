@@ -10,6 +10,8 @@ from headrace.core.jobs.batches import Batch, next_batch, signature
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.neighbours import imposed_on
+from headrace.core.placement.policies import choose_cards
+from headrace.core.placement.search import Spot
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import (
@@ -26,6 +28,8 @@ from headrace_schemas.decisions import (
 
 # A watch delivers an owner within moments of its pods, unless it does not exist at all.
 OWNER_GRACE_MS = 5_000
+
+_FOR_ANOTHER = ("consolidate", "reclaim", "preempt")
 
 Eviction = tuple[PodState, PodState | None]
 """A victim, and the stand-in for its replacement if it is moved."""
@@ -117,6 +121,18 @@ class Cycle:
             self.fresh[pod.key] = episode
         return True
 
+    def eviction_episodes(self) -> list[Episode]:
+        return [episode for episode in self._episodes if episode.action in _FOR_ANOTHER]
+
+    def call_off(self, spared: Iterable[PodState]) -> None:
+        """Jobs may now have room that others' evictions make, so all evictions go first."""
+        keys = {pod.key for pod in spared}
+        for episode in list(self._episodes):
+            if episode.action in _FOR_ANOTHER or any(p.held for p in episode.placed.values()):
+                self._episodes.append(Episode(episode.action, episode.job, placed=episode.placed))
+                episode.evicted = [each for each in episode.evicted if each[0].key not in keys]
+                episode.placed = {}
+
     def wait_together(self, job: Job, pods: Iterable[PodState]) -> None:
         """No pod of a gang is bound while another that it needs has to wait."""
         if not job.can_run:
@@ -124,7 +140,10 @@ class Cycle:
                 if pod.node is not None and not pod.held:
                     spot = self.trial.spot_of(pod)
                     self.trial.release(pod)
-                    self.trial.book(pod, spot, held=True)
+                    # Now that it waits, it leaves the idle cards to those that need not.
+                    placement = self.state.policy.placement
+                    cards = choose_cards(spot.host, pod.shape, placement, View.LATER)
+                    self.trial.book(pod, Spot(spot.host, cards, spot.volumes), held=True)
 
     def groups(self) -> tuple[Group, ...]:
         return tuple(

@@ -1,100 +1,112 @@
-"""The actions that evict: consolidate, reclaim and preempt for waiting jobs, then stale gangs."""
+"""Evicting for waiting jobs: consolidate, then reclaim, then preempt."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.order import ServingOrder, Turn
+from headrace.core.actions.order import ServingOrder
 from headrace.core.actions.starvation import Fence
+from headrace.core.eviction.amnesty import grant_amnesty
 from headrace.core.eviction.candidates import RunningJobs
-from headrace.core.eviction.displaced import Displaced
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule
 from headrace.core.eviction.search import VictimSearch
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
-from headrace.core.pods import turn
-from headrace_schemas.events import NEVER
+
+_ACTIONS: tuple[type[Rule], ...] = (Consolidate, Reclaim, Preempt)
+_IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted in its turn"
 
 
-def make_room(cycle: Cycle, fence: Fence | None) -> None:
-    if cycle.state.roster.preemptible or cycle.fresh:
-        running = RunningJobs(cycle)
-        for kind in (Consolidate, Reclaim, Preempt):
-            evict_for_waiting_jobs(cycle, kind, running, fence)
-    evict_stale_gangs(cycle)
+class Evictions:
+    def __init__(self, cycle: Cycle, fence: Fence | None) -> None:
+        self._cycle, self._fence = cycle, fence
+        self._running = RunningJobs(cycle)
+        self._postponed: set[Job] = set()
 
+    def run(self) -> None:
+        if not (self._cycle.state.roster.preemptible or self._cycle.fresh):
+            return
+        # Room that is made for a job is safe from others, so those who could take it go first.
+        self.run_action(Consolidate, may_postpone=True)
+        for kind in _ACTIONS[1:]:
+            self.run_action(kind, lambda job: job not in self._postponed)
+        for kind in _ACTIONS if self._postponed else ():
+            self.run_action(kind, lambda job: job in self._postponed)
+        grant_amnesty(self._cycle)
 
-def evict_for_waiting_jobs(
-    cycle: Cycle, kind: type[Rule], running: RunningJobs, fence: Fence | None
-) -> None:
-    """Each job gets one batch. One that is too large holds up nobody behind it."""
-    if cycle.budget.exhausted:
-        return
-    order = ServingOrder(cycle, admits=lambda job: job.spec.preempts)
-    failed: dict[Hashable, Job] = {}
-    for waiting in order:
-        rule = kind(cycle, waiting)
-        if not (rule.applies() and _could_ever_fit(cycle, waiting.batch)):
-            order.skip_line()
-            continue
-        likeness = cycle.likeness(waiting.job, waiting.batch)
-        worth_trying = likeness not in failed and (
-            rule.is_capped or not _only_fenced_out(cycle, fence, waiting)
+    def run_action(
+        self,
+        kind: type[Rule],
+        includes: Callable[[Job], bool] = lambda job: True,
+        may_postpone: bool = False,
+    ) -> None:
+        """Each job gets one batch. One that is too large holds up nobody behind it."""
+        cycle, order = self._cycle, self._waiting()
+        failed: dict[Hashable, Job] = {}
+        for waiting in filter(lambda turn: includes(turn.job), order):
+            job, rule = waiting.job, kind(cycle, waiting)
+            if not self._is_open_to(rule):
+                order.skip_line()
+            elif cycle.state.feuds.bars(waiting.batch[0]):
+                cycle.notes[job.spec.id] = _IN_A_LOOP
+            elif (likeness := cycle.likeness(job, waiting.batch)) in failed:
+                if note := cycle.notes.get(failed[likeness].spec.id):
+                    cycle.notes.setdefault(job.spec.id, note)
+                order.skip_line()
+            elif not self._serve(rule, may_postpone):
+                failed[likeness] = job
+                order.skip_line()
+            elif job not in self._postponed or not may_postpone:
+                self._running.add(job)
+                order.after_evictions()
+
+    def _waiting(self) -> ServingOrder:
+        return ServingOrder(self._cycle, admits=lambda job: job.spec.preempts)
+
+    def _serve(self, rule: Rule, may_postpone: bool) -> bool:
+        if not rule.is_capped and self._is_only_fenced_out(rule.job, rule.batch):
+            return False
+        savepoint = self._cycle.trial.savepoint()
+        search = VictimSearch(rule, self._running, self._fence)
+        if not search.solve():
+            return False
+        if may_postpone and self._is_contested(rule):
+            self._postponed.add(rule.job)
+        elif search.record():
+            return True
+        self._cycle.trial.roll_back(savepoint)
+        return rule.job in self._postponed and may_postpone
+
+    def _is_open_to(self, rule: Rule) -> bool:
+        state = self._cycle.state
+        examples = {pod.shape: pod for pod in rule.batch}
+        return rule.applies() and all(
+            has_room_anywhere(state, shape, View.EMPTY) and not blocker(state, pod)
+            for shape, pod in examples.items()
         )
-        if worth_trying and VictimSearch(rule, running, fence).run():
-            order.after_evictions()
-            continue
-        order.skip_line()
-        if note := cycle.notes.get(failed.setdefault(likeness, waiting.job).spec.id):
-            cycle.notes.setdefault(waiting.job.spec.id, note)
 
-
-def evict_stale_gangs(cycle: Cycle) -> None:
-    """A gang that stays below its minimum does no work, so it goes, preemptible or not."""
-    state, grace_ms = cycle.state, cycle.state.policy.stale_gang_grace_ms
-    if grace_ms == NEVER or cycle.budget.exhausted:
-        return
-    for _, job in sorted(state.roster.stale.items()):
-        pods = sorted(job.placed(), key=turn)
-        # It may have been made whole in this cycle, or be about to be.
-        if job.stale_since_ms is None or not job.is_stale or any(pod.command for pod in pods):
-            continue
-        due_ms = max(
-            job.stale_since_ms + grace_ms, *(p.reprieve.retry_ms if p.reprieve else 0 for p in pods)
-        )
-        if state.now_ms < due_ms:
-            cycle.wake_at(due_ms)
-        elif not any(pod.held or pod.key in cycle.fresh for pod in pods):
-            _evict_whole(cycle, job, pods)
-
-
-def _evict_whole(cycle: Cycle, job: Job, pods: Batch) -> None:
-    savepoint, displaced = cycle.trial.savepoint(), Displaced(cycle)
-    for pod in pods:
-        displaced.lift(pod)
-    if any(map(cycle.disruptions.is_breached, pods)) or not cycle.record(
-        "evict_stale", job, evicted=[(pod, None) for pod in pods]
-    ):
+    def _is_only_fenced_out(self, job: Job, batch: Batch) -> bool:
+        """Nobody is evicted for work that is itself preemptible while idle room would hold it."""
+        cycle, fence = self._cycle, self._fence
+        if fence is None or fence.outside(job) is ANYWHERE or not job.spec.preemptible:
+            return False
+        savepoint = cycle.trial.savepoint()
+        fits = GangPlacer(cycle, job, FreeRoom(cycle)).place(batch, ANYWHERE)
         cycle.trial.roll_back(savepoint)
+        return fits
 
-
-def _only_fenced_out(cycle: Cycle, fence: Fence | None, waiting: Turn) -> bool:
-    """Nobody is evicted for work that is itself preemptible while idle room would hold it."""
-    job, batch, _ = waiting
-    if fence is None or fence.outside(job) is ANYWHERE or not job.spec.preemptible:
+    def _is_contested(self, served: Rule) -> bool:
+        """Whether another waiting job could evict this one, now that the trial has placed it."""
+        order = self._waiting()
+        for rival in order:
+            order.skip_line()
+            rule = (Preempt if rival.leaf is served.leaf else Reclaim)(self._cycle, rival)
+            if (
+                rule.outranks(served.job)
+                and rule.may_take_from(served.leaf)
+                and self._is_open_to(rule)
+            ):
+                return True
         return False
-    savepoint = cycle.trial.savepoint()
-    fits = GangPlacer(cycle, job, FreeRoom(cycle)).place(batch, ANYWHERE)
-    cycle.trial.roll_back(savepoint)
-    return fits
-
-
-def _could_ever_fit(cycle: Cycle, batch: Batch) -> bool:
-    state = cycle.state
-    examples = {pod.shape: pod for pod in batch}
-    return all(
-        has_room_anywhere(state, shape, View.EMPTY) and not blocker(state, pod)
-        for shape, pod in examples.items()
-    )

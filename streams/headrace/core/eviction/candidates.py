@@ -46,6 +46,15 @@ class RunningJobs:
             )
         return self._sorted[leaf.name]
 
+    def add(self, job: Job) -> None:
+        """Room has just been made for it."""
+        if job.spec.preemptible:
+            self._fresh.setdefault(job.spec.queue, {})[job.spec.id] = job
+            known = self._sorted.get(job.spec.queue)
+            if known is not None:
+                known[:] = [entry for entry in known if entry[1] is not job]
+                insort(known, (job.order(), job), key=itemgetter(0))
+
     def borrowing_from(self, starving: Job) -> list[Job]:
         cycle = self._cycle
         fresh = (cycle.state.roster.jobs[key] for key in cycle.backfill)
@@ -68,6 +77,7 @@ class Candidates:
         self._allocated = {queue: queue.allocated for queue in rule.cycle.tree.queues.values()}
         self._taken: dict[QueueShares, Amounts] = {}
         self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {job: [] for job in self.borrowers}
+        self._left: dict[Job, Amounts] = {}
         self._to_move = 0
         self._known = [Unit(j, pods) for j in self.borrowers for pods, _ in victim_units(j)]
         self._source = self._generate()
@@ -103,7 +113,7 @@ class Candidates:
         while leaf.children and ranks.get(leaf):
             leaf = ranks[leaf][-1].queue
         if job := None if leaf.children else self._next_job(leaf):
-            loss = plus(self._taken.get(queue, NOTHING), cost(self._units_left[job][-1][0]))
+            loss = plus(self._taken.get(queue, NOTHING), self._left[job])
             insort(
                 ranks.setdefault(queue.parent, []),
                 Rank(queue, self._allocated[queue], NOTHING, loss),
@@ -115,6 +125,7 @@ class Candidates:
             order, job = stack[-1]
             if job not in self._units_left:
                 self._units_left[job] = self._units_of(job, leaf)[::-1]
+                self._left[job] = cost([pod for pods, _ in self._units_left[job] for pod in pods])
             if units := self._units_left[job]:
                 # As a job shrinks to its minimum, it falls behind those that are still above.
                 if order == (order := job.order(units[-1][1])):
@@ -128,6 +139,7 @@ class Candidates:
     def _take(self, leaf: QueueShares) -> Unit:
         job = self._stacks[leaf][-1][1]
         pods, _ = self._units_left[job].pop()
+        self._left[job] = plus(self._left[job], cost(pods), -1)
         for queue in leaf.path:
             self._taken[queue] = plus(self._taken.get(queue, NOTHING), cost(pods))
         return Unit(job, pods)

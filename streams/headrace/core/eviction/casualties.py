@@ -18,6 +18,9 @@ class Casualties:
         self._rule, self._candidates, self._fence = rule, candidates, fence
         self._cycle = rule.cycle
         self.displaced = Displaced(rule.cycle)
+        self.first_to_pay: Job | None = None
+        self.passed_over: set[Job] = set()
+        """Jobs whose loss led an earlier attempt to a dead end."""
         self.objection: str | None = None
         """What forbade an eviction that would have served."""
 
@@ -106,4 +109,4 @@ class Casualties:
         together, singly = self.minimum_and_rest(job, [v for v in self.displaced.of(job) if v.lost])
         yield from (Loss(leaf, victim.pod.shape.amounts) for victim in singly)
         if together:
-            yield Loss(leaf, cost([victim.pod for victim in together]))
+            yield Loss(leaf, cost([victim.pod for victim in together]), self.is_broken(job))

@@ -114,6 +114,8 @@ class Clearing:
         savepoint = trial.savepoint()
         jobs = self._make_way(pod, host, liftable)
         if jobs is not None and self._settle(jobs):
+            if jobs and self._casualties.first_to_pay is None:
+                self._casualties.first_to_pay = jobs[0]
             return True
         trial.roll_back(savepoint)
         return False
@@ -163,6 +165,8 @@ class Clearing:
 
     def _is_liftable(self, pod: PodState, host: NodeState) -> bool:
         if pod.node != host.name or not self._is_in_place(pod):
+            return False
+        if job_of(pod) in self._casualties.passed_over:
             return False
         if self._displaced.is_immune(pod):
             self._casualties.note_immunity(pod)

@@ -56,7 +56,10 @@ class Displaced:
             self._trial.set_evicted(pod, True)
         else:
             self._trial.release(pod)
-        victims = self.by_job.setdefault(job_of(pod), {})
+        if job_of(pod) not in self.by_job:
+            self.by_job[job_of(pod)] = {}
+            self._trial.on_roll_back(partial(self.by_job.pop, job_of(pod)))
+        victims = self.by_job[job_of(pod)]
         victims[pod.key] = victim
         self._trial.on_roll_back(partial(victims.pop, pod.key))
         return victim

@@ -9,6 +9,7 @@ from headrace.core.amounts import Amounts, plus, within
 from headrace.core.jobs.batches import cost
 from headrace.core.jobs.job import Job
 from headrace.core.queues.capacity import over_limit, over_quota
+from headrace.core.queues.ranks import Rank
 from headrace.core.queues.shares import QueueShares
 from headrace_schemas.decisions import Action
 
@@ -20,6 +21,8 @@ class Loss(NamedTuple):
 
     leaf: QueueShares
     amounts: Amounts
+    whole: bool = False
+    """The job stops, so it will be waiting for just this much."""
 
 
 class Rule:
@@ -89,10 +92,13 @@ class Reclaim(Rule):
     def allows(self, losses: Sequence[Loss]) -> bool:
         """Each queue had too much until its last loss, which may be any one of them."""
         excused: dict[QueueShares, bool] = {}
-        for leaf, amounts in losses:
+        for leaf, amounts, whole in losses:
             ours, theirs = self._split(leaf)
             before = plus(theirs.allocated, amounts)
-            excused[theirs] = excused.get(theirs) or self._has_too_much(ours, theirs, before)
+            excused[theirs] = excused.get(theirs) or (
+                self._has_too_much(ours, theirs, before)
+                and not (whole and self._comes_first(ours, theirs, amounts))
+            )
         return all(excused.values()) and not any(map(self._oversaturates, set(losses)))
 
     def min_runtime_ms(self, leaf: QueueShares) -> int:
@@ -105,6 +111,11 @@ class Reclaim(Rule):
         return not within(allocated, theirs.allocatable) or (
             within_quota and not within(allocated, theirs.deserved)
         )
+
+    def _comes_first(self, ours: QueueShares, theirs: QueueShares, lost: Amounts) -> bool:
+        """Whether the stopped job would be served before ours, and so be owed the same room."""
+        mine = Rank(ours, plus(self._claim[ours], self.wanted, -1), self.wanted)
+        return Rank(theirs, theirs.allocated, lost).standing < mine.standing
 
     def _oversaturates(self, loss: Loss) -> bool:
         """Whether our side would end as far over its share as theirs, who would take it back."""

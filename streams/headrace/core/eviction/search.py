@@ -11,6 +11,9 @@ from headrace.core.eviction.sparing import Sparing
 from headrace.core.placement.search import ANYWHERE
 from headrace.core.queues.capacity import over_limit
 
+# For one reclaim. Each leaves out the first victim of the one before.
+MAX_ATTEMPTS = 4
+
 
 class VictimSearch:
     def __init__(self, rule: Rule, running: RunningJobs, fence: Fence | None) -> None:
@@ -20,15 +23,22 @@ class VictimSearch:
         self._casualties = Casualties(rule, self._candidates, fence)
         self._displaced = self._casualties.displaced
 
-    def run(self) -> bool:
-        savepoint = self._cycle.trial.savepoint()
-        if any(True for _ in self._candidates) and self._solve() and self._record():
-            return True
-        self._cycle.trial.roll_back(savepoint)
+    def solve(self) -> bool:
+        """On success the trial holds the result, for the caller to `record` or take back."""
+        savepoint, casualties = self._cycle.trial.savepoint(), self._casualties
+        for _ in range(MAX_ATTEMPTS if any(True for _ in self._candidates) else 0):
+            if self._attempt():
+                return True
+            self._cycle.trial.roll_back(savepoint)
+            # A small victim may have used up all that its queue can lose, where a larger would do.
+            if casualties.first_to_pay is None or self._rule.action != "reclaim":
+                break
+            casualties.passed_over.add(casualties.first_to_pay)
+            casualties.first_to_pay = None
         self._explain_failure()
         return False
 
-    def _solve(self) -> bool:
+    def _attempt(self) -> bool:
         rule, casualties = self._rule, self._casualties
         clearing = Clearing(rule, self._candidates, casualties)
         if rule.is_capped and not self._get_within_limits():
@@ -37,9 +47,6 @@ class VictimSearch:
             return False
         Sparing(rule, casualties, clearing.areas).run()
         jobs = [job for job, victims in self._displaced.by_job.items() if victims]
-        for job in reversed(jobs):
-            if all(victim.lost for victim in self._displaced.of(job)):
-                casualties.rehouse(job)
         return casualties.acceptable(jobs)
 
     def _get_within_limits(self) -> bool:
@@ -60,7 +67,7 @@ class VictimSearch:
                     trial.roll_back(savepoint)
         return casualties.within_limits()
 
-    def _record(self) -> bool:
+    def record(self) -> bool:
         cycle, rule = self._cycle, self._rule
         victims = list(self._displaced)
         unstarted = [victim for victim in victims if not victim.running]

@@ -7,6 +7,7 @@ from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.displaced import Victim
 from headrace.core.eviction.rules import Rule
 from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import Area, Search, spot_on
 
@@ -20,17 +21,22 @@ class Sparing:
         self._cycle, self._displaced = rule.cycle, casualties.displaced
 
     def run(self) -> None:
-        """The last to be taken were the least fit to go, so they are spared first."""
-        for job in reversed(list(self._displaced.by_job)):
+        """Jobs are spared, and then moved, in the order in which they are served."""
+        jobs = sorted(self._displaced.by_job, key=Job.order)
+        for job in jobs:
             victims = self._displaced.of(job)
             if self._casualties.is_broken(job):
                 # Its minimum comes back whole or not at all.
                 core, victims = self._casualties.minimum_and_rest(job, victims)
                 if not self._spare(core):
-                    self._spare_in_part(core + victims)
                     continue
             for victim in victims:
                 self._spare([victim])
+        for job in jobs:
+            if self._casualties.is_broken(job):
+                self._spare_in_part(self._displaced.of(job))
+            if all(victim.lost for victim in self._displaced.of(job)):
+                self._casualties.rehouse(job)
 
     def _spare_in_part(self, victims: list[Victim]) -> None:
         """A gang that was written off may keep enough pods, or move those that it cannot."""

@@ -57,6 +57,8 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
                     state.ledger.book(pod, state.ledger.nodes[step.node], step.cards, held=True)
                     pod.earned = group.action != "allocate" and _job_id(pod) == group.job
                     _note_backfill(pod, step)
+                if pod.earned:
+                    state.feuds.note_win(pod)
             case Bind():
                 yield _reserve(state, pod, step, next(ids))
 
@@ -93,6 +95,7 @@ def _evict(
     state: ClusterState, pod: PodState, step: Evict, group: Group, command_id: CommandId
 ) -> EvictPod:
     job = state.roster.jobs.get(group.job)
+    state.feuds.note_loss(pod, state.now_ms)
     # First, so that a job whose only pod is moved never looks as if it had stopped.
     if step.move_to:
         stand_ins.appoint(state, pod, step.move_to)

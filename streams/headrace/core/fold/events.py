@@ -31,6 +31,7 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
         state.now_ms = max(state.now_ms, batch.time_ms)
         demand, capacity = state.roster.demand, state.ledger.shareable
         state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
+        state.revision += state.feuds.forget_old(state.now_ms)
     for event in batch.events:
         match event:
             case ObjectUpserted():
@@ -49,6 +50,7 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
 
 def _change_policy(state: ClusterState, policy: Policy) -> None:
     state.policy = policy
+    state.feuds.note_change()
     state.revision += 1
     state.digest.put("Policy", str(state.chain.offset))
     for pod in state.pods.values():

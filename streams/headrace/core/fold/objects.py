@@ -59,6 +59,9 @@ def _remove(state: ClusterState, kind: Kind, key: str) -> None:
 
 def _changed(state: ClusterState, kind: Kind, key: str, had_queues: bool) -> None:
     state.revision += 1
+    # These two kinds also change because of our own evictions.
+    if kind not in ("Pod", "DisruptionBudget"):
+        state.feuds.note_change()
     if kind == "Namespace":
         # Its labels decide which pods a term matches, on any node.
         state.ledger.journal.note_all()

@@ -17,6 +17,7 @@ def upsert(state: ClusterState, seen: Pod) -> None:
         pod = _admit(state, seen, shape)
         state.add_pod(pod)
         state.regroup_dependents(("Pod", pod.key))
+        state.feuds.note_arrival(pod)
         stand_ins.hand_over(state, pod)
         state.revision += 1
         return
@@ -40,6 +41,8 @@ def upsert(state: ClusterState, seen: Pod) -> None:
 
 
 def remove(state: ClusterState, pod: PodState) -> None:
+    if not pod.evicted:
+        state.feuds.note_change()
     stand_ins.start_clock(state, pod)
     state.remove_pod(pod)
 

@@ -23,6 +23,11 @@ class Rank:
             queue.dominant_share(allocated),
         )
 
+    @property
+    def standing(self) -> tuple[bool, bool, int]:
+        """Its part that comes of fair share, quota and priority."""
+        return self._key[:3]
+
     def __lt__(self, other: "Rank") -> bool:
         if self._key != other._key:
             return self._key < other._key

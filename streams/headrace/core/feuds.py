@@ -1,0 +1,73 @@
+"""The guard against eviction loops.
+
+With several resources and priorities, the rules of reclaim and preemption can lead in a circle.
+So a job that keeps evicting others after being evicted itself has to stop, until something else
+has changed. A steady workload therefore settles after a bounded number of evictions.
+"""
+
+from dataclasses import dataclass
+
+from headrace.core.pods import PodState
+
+MAX_COMEBACKS = 2
+# A busy cluster always changes, so that alone must not be enough to start again.
+TRUCE_MS = 10 * 60_000
+SWEEP_MS = 30_000
+
+
+@dataclass(slots=True)
+class _Feud:
+    last_ms: int
+    novelty: int
+    comebacks: int = 0
+    beaten: bool = True
+    """It has been evicted since it last evicted anybody."""
+
+
+class Feuds:
+    def __init__(self) -> None:
+        self._feuds: dict[str, _Feud] = {}
+        self._novelty = self._next_sweep_ms = 0
+
+    def note_change(self) -> None:
+        """Something happened that no eviction of ours caused."""
+        self._novelty += 1
+
+    def note_arrival(self, pod: PodState) -> None:
+        self._novelty += _lineage(pod) not in self._feuds
+
+    def note_loss(self, victim: PodState, now_ms: int) -> None:
+        feud = self._feuds.setdefault(_lineage(victim), _Feud(now_ms, self._novelty))
+        feud.beaten, feud.last_ms, feud.novelty = True, now_ms, self._novelty
+
+    def note_win(self, pod: PodState) -> None:
+        if feud := self._feuds.get(_lineage(pod)):
+            feud.comebacks, feud.beaten = feud.comebacks + feud.beaten, False
+
+    def forget_old(self, now_ms: int) -> bool:
+        """Return whether any job may evict again."""
+        if now_ms < self._next_sweep_ms:
+            return False
+        self._next_sweep_ms = now_ms + SWEEP_MS
+        old = [
+            lineage
+            for lineage, feud in self._feuds.items()
+            if feud.novelty != self._novelty and now_ms >= feud.last_ms + TRUCE_MS
+        ]
+        return any([_is_spent(self._feuds.pop(lineage)) for lineage in old])  # noqa: C419
+
+    def bars(self, pod: PodState) -> bool:
+        feud = self._feuds.get(_lineage(pod))
+        return feud is not None and _is_spent(feud)
+
+
+def _is_spent(feud: _Feud) -> bool:
+    return feud.beaten and feud.comebacks >= MAX_COMEBACKS
+
+
+def _lineage(pod: PodState) -> str:
+    """The same for a pod and its replacement."""
+    spec, owner = pod.job.spec if pod.job else None, pod.membership.owner
+    if spec and not spec.lone:
+        return spec.id
+    return owner.uid if owner else f"{pod.key}/pod"
