@@ -132,6 +132,34 @@ async def test_a_table_holds_the_last_value_of_each_row_that_was_not_deleted(add
     assert await log.rows("jobs") == {"a": b"3"}
 
 
+async def test_a_follower_gets_the_table_and_then_only_its_changes(address, log):
+    await write_rows(address, log, [("jobs", key, b"0") for key in ("a", "b", "gone")])
+    await write_rows(address, log, [("jobs", "a", b"1"), ("jobs", "gone", None)])
+
+    async with open_log(address) as reader, aclosing(reader.follow("jobs")) as changes:
+        assert await anext(changes) == {"a": b"1", "b": b"0"}
+        for value in (b"2", b"3", None, b"4"):
+            await write_rows(address, log, [("nodes", "b", b"other"), ("jobs", "a", value)])
+            assert await anext(changes) == {"a": value}
+
+
+async def test_a_follower_of_an_empty_table_ends_up_with_every_last_value(address, log):
+    async with aclosing(log.follow("queues")) as changes:
+        seen = dict(await anext(changes))
+        assert seen == {}
+        await write_rows(address, log, [("queues", f"q{i % 3}", b"%d" % i) for i in range(9)])
+        await write_rows(address, log, [("queues", "q0", None), ("queues", "last", b"9")])
+        while "last" not in seen:
+            seen |= await anext(changes)
+
+    assert seen == {"q0": None, "q1": b"7", "q2": b"8", "last": b"9"}
+
+
+def test_a_home_folder_that_does_not_exist_is_explained():
+    with pytest.raises(HeadraceError, match="home folder that does not exist"):
+        parse_address("~no-such-user/log.db")
+
+
 async def test_a_reader_does_not_create_a_missing_log(address):
     for _ in range(2):
         with pytest.raises(HeadraceError, match=r"there is no log at|has no topic"):

@@ -11,7 +11,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, open_log, parse_address
-from headrace.log.interface import TABLES, Message
+from headrace.log.interface import TABLES, Message, MissingRecordError
 from testbed.broker import kafka_broker
 from testbed.headrace_run import BYTECODE
 
@@ -79,7 +79,7 @@ async def test_trimmed_records_are_never_skipped(address, admin):
         await log.history.append([NOTE] * 5)
         await admin.delete_records({TopicPartition(address.topic("log"), 0): RecordsToDelete(3)})
 
-        with pytest.raises(HeadraceError, match=r"record 0 of .* is missing"):
+        with pytest.raises(MissingRecordError, match=r"record 0 of .* is missing"):
             await anext(log.history.read(0, 5))
 
         assert await log.history.start() == 3

@@ -1,14 +1,35 @@
+import fcntl
+import os
+import shutil
 import sqlite3
+import subprocess
+import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log
-from headrace.log.interface import Message
+from headrace.log.interface import Message, MissingRecordError
+from testbed.headrace_run import BYTECODE
 from testbed.waiting import background
 
 NOTE = Message("Note", b"x" * 1000)
+UNPRIVILEGED_READER = """
+import asyncio, os, pathlib, sys
+from headrace.log.sqlite import open_sqlite
+
+async def main():
+    # Root may write anywhere.
+    if os.getuid() == 0:
+        os.setuid(65534)
+    async with open_sqlite(pathlib.Path(sys.argv[1]), write=False) as log:
+        print(await log.history.end())
+
+asyncio.run(main())
+"""
 
 
 @pytest.fixture
@@ -42,6 +63,35 @@ async def test_a_second_writer_is_refused_under_any_name_until_the_first_closes(
         await first.history.append([NOTE])
 
     assert len(await read_all(alias, write=True)) == 101
+
+
+def test_a_writer_leaves_only_the_log(path):
+    assert [*path.parent.iterdir()] == [path]
+
+
+async def test_a_lock_file_that_its_last_holder_removed_locks_nothing(path, monkeypatch):
+    flock = fcntl.flock
+
+    def remove_it_first(*arguments):
+        monkeypatch.undo()
+        path.with_name("log.db.lock").unlink()
+        flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", remove_it_first)
+    async with open_log(path, write=True):
+        with pytest.raises(HeadraceError, match="another Headrace is writing"):
+            await read_all(path, write=True)
+
+
+def test_a_log_in_a_read_only_folder_can_be_read(path):
+    # Not under tmp_path, which only its owner may enter.
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(path, folder))
+        copy.chmod(0o444)
+        copy.parent.chmod(0o555)
+        command = [sys.executable, "-c", UNPRIVILEGED_READER, copy]
+
+        assert subprocess.check_output(command, env=os.environ | BYTECODE) == b"100\n"
 
 
 async def test_a_reader_sees_only_whole_appends_while_they_go_on(path):
@@ -91,7 +141,6 @@ def as_newer(path):
     ],
 )
 async def test_a_file_that_cannot_be_used_is_left_as_it_was(path, spoil, cause, write):
-    path.with_name("log.db.lock").unlink()
     spoil(path)
     before = contents(path.parent)
 
@@ -104,7 +153,7 @@ async def test_a_file_that_cannot_be_used_is_left_as_it_was(path, spoil, cause, 
 async def test_a_deleted_record_is_never_skipped(path):
     execute(path, "DELETE FROM log WHERE offset = 70")
 
-    with pytest.raises(HeadraceError, match="record 70 is missing"):
+    with pytest.raises(MissingRecordError, match="record 70 is missing"):
         await read_all(path, write=False)
 
 

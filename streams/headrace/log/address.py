@@ -29,7 +29,7 @@ Address = KafkaAddress | Path
 
 def parse_address(text: str) -> Address:
     if text and "://" not in text and not text.startswith("kafka:"):
-        return Path(text).expanduser()
+        return _file(text)
     if match := _KAFKA_URL.fullmatch(text):
         servers = tuple(match[1].split(","))
         if all(0 < int(server.rpartition(":")[2]) <= MAX_PORT for server in servers):
@@ -39,6 +39,15 @@ def parse_address(text: str) -> Address:
     raise HeadraceError(
         f"{shown!r} is not a log's address", "Give a file path or kafka://HOST:PORT[/PREFIX]."
     )
+
+
+def _file(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise HeadraceError(
+            f"{text!r} starts with a home folder that does not exist", "Give the file's full path."
+        ) from None
 
 
 def open_log(address: Address, *, write: bool = False) -> AbstractAsyncContextManager[Log]:

@@ -1,6 +1,6 @@
 """What the roles may ask of a log."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from headrace.errors import HeadraceError
@@ -12,6 +12,10 @@ MAX_MESSAGE_BYTES = 1_000_000
 
 Table = Literal["nodes", "jobs", "queues"]
 TABLES: tuple[Table, ...] = ("nodes", "jobs", "queues")
+
+
+class MissingRecordError(HeadraceError):
+    """The log has a gap, and no state can be worked out past it."""
 
 
 class Message(NamedTuple):
@@ -61,6 +65,12 @@ class Log(Protocol):
 
     async def rows(self, table: Table) -> dict[str, bytes]:
         """The table as the processors last wrote it."""
+
+    def follow(self, table: Table) -> AsyncGenerator[Mapping[str, bytes | None]]:
+        """Yield the whole table, and then the rows that change. None deletes a row.
+
+        A value that has been replaced by the time it is read may be left out.
+        """
 
 
 def refuse_oversized(messages: Sequence[Message]) -> None:

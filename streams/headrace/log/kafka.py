@@ -1,7 +1,15 @@
 """The log on Kafka, through aiokafka."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import Any
@@ -10,9 +18,15 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPa
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
-from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
-from headrace.log.interface import TABLES, Entry, Message, Table, refuse_oversized
+from headrace.log.interface import (
+    TABLES,
+    Entry,
+    Message,
+    MissingRecordError,
+    Table,
+    refuse_oversized,
+)
 from headrace.log.kafka_clients import Clients, unusable
 from headrace.log.kafka_topics import create_topics, require_log_topic
 
@@ -95,8 +109,8 @@ class _Stream:
         offsets = await self._clients.call(partial(query, [self.partition]))
         return int(offsets[self.partition])
 
-    def _missing(self, offset: int) -> HeadraceError:
-        return HeadraceError(
+    def _missing(self, offset: int) -> MissingRecordError:
+        return MissingRecordError(
             f"record {offset} of {self.partition.topic} is missing: the topic was trimmed or lost",
             "Restore it, or start a new log under another prefix.",
         )
@@ -122,9 +136,15 @@ class KafkaLog:
 
     async def rows(self, table: Table) -> dict[str, bytes]:
         stream = self._tables[table]
-        records = stream.records(await stream.start(), await stream.end())
-        latest = {record.key.decode(): record.value async for record in records}
-        return {key: value for key, value in latest.items() if value is not None}
+        return await _rows_before(stream, await stream.end())
+
+    async def follow(self, table: Table) -> AsyncGenerator[Mapping[str, bytes | None]]:
+        stream = self._tables[table]
+        end = await stream.end()
+        yield await _rows_before(stream, end)
+        async with aclosing(stream.records(end, None)) as records:
+            async for record in records:
+                yield {record.key.decode(): record.value}
 
     async def _binder_group(self) -> AIOKafkaConsumer:
         if self._committer is None:
@@ -135,6 +155,12 @@ class KafkaLog:
             self._committer.seek(self.commands.partition, 0)
             self._committer.pause(self.commands.partition)
         return self._committer
+
+
+async def _rows_before(stream: _Stream, end: int) -> dict[str, bytes]:
+    records = stream.records(await stream.start(), end)
+    latest = {record.key.decode(): record.value async for record in records}
+    return {key: value for key, value in latest.items() if value is not None}
 
 
 def type_header(headers: Iterable[tuple[str, bytes | None]]) -> str:

@@ -2,14 +2,14 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from headrace.errors import HeadraceError
-from headrace.log.interface import Entry, Message, Table, refuse_oversized
+from headrace.log.interface import Entry, Message, MissingRecordError, Table, refuse_oversized
 from headrace.log.sqlite_file import connect, explained
 
 READ_PAGE_RECORDS = 64
@@ -66,7 +66,7 @@ class _Stream:
             page = await self._page(start, size)
             for entry in page:
                 if entry.offset != start:
-                    raise HeadraceError(
+                    raise MissingRecordError(
                         f"record {start} is missing from {self._database.path}",
                         "Restore the file from a backup, or start a new log.",
                     )
@@ -107,20 +107,34 @@ class SqliteLog:
         await self._database.transact(lambda db: db.execute(query, (offset,)))
 
     async def rows(self, table: Table) -> dict[str, bytes]:
-        query = "SELECT key, value FROM table_rows WHERE name = ?"
+        query = "SELECT key, value FROM table_rows WHERE name = ? AND length(value)"
         return await self._database.transact(lambda db: dict(db.execute(query, (table,))))
+
+    async def follow(self, table: Table) -> AsyncGenerator[Mapping[str, bytes | None]]:
+        seen, rows = await self._database.transact(partial(_written_since, table, 0))
+        yield {key: value for key, value in rows.items() if value is not None}
+        while True:
+            await asyncio.sleep(POLL_S)
+            seen, rows = await self._database.transact(partial(_written_since, table, seen))
+            if rows:
+                yield rows
 
     async def write_rows(self, changes: Sequence[tuple[Table, str, bytes | None]]) -> None:
         """A value of None deletes its row. On Kafka, Faust does this."""
+        # A deleted row stays as an empty value, for followers to see. So no rowid is used twice,
+        # and each write gets a higher one.
+        rows = [(table, key, value or b"") for table, key, value in changes]
+        query = "REPLACE INTO table_rows VALUES (?, ?, ?)"
+        await self._database.transact(lambda db: db.executemany(query, rows))
 
-        def write(db: sqlite3.Connection) -> None:
-            for table, key, value in changes:
-                if value is None:
-                    db.execute("DELETE FROM table_rows WHERE name = ? AND key = ?", (table, key))
-                else:
-                    db.execute("REPLACE INTO table_rows VALUES (?, ?, ?)", (table, key, value))
 
-        await self._database.transact(write)
+def _written_since(
+    table: Table, seen: int, db: sqlite3.Connection
+) -> tuple[int, dict[str, bytes | None]]:
+    (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM table_rows").fetchone()
+    # The plus keeps SQLite from walking the whole table by its index of names.
+    query = "SELECT key, value FROM table_rows WHERE rowid > ? AND +name = ?"
+    return last, {key: value or None for key, value in db.execute(query, (seen, table))}
 
 
 @asynccontextmanager

@@ -1,9 +1,10 @@
 """Opening an SQLite log: its schema, its one writer, and telling it from other files."""
 
 import fcntl
+import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import HeadraceError
@@ -38,8 +39,7 @@ def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
         raise HeadraceError(
             f"there is no log at {path}", "Check the path, or make one with `headrace demo`."
         )
-    # Not read-only for readers: only a connection that may write clears away the WAL files.
-    uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}"
+    uri = f"{path.resolve().as_uri()}?{'mode=rwc' if write else _reading_mode(path.resolve())}"
     connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
     stack.enter_context(closing(connection))
     # Before anything is written, so that somebody else's file is left as it was.
@@ -55,6 +55,14 @@ def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
     else:
         connection.execute("PRAGMA query_only = ON")
     return connection
+
+
+def _reading_mode(path: Path) -> str:
+    # SQLite cannot make its WAL files in a read-only folder. If none is there, nobody is writing.
+    if not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
+        return "immutable=1"
+    # Not read-only: only a connection that may write clears away the WAL files.
+    return "mode=rw"
 
 
 @contextmanager
@@ -73,14 +81,28 @@ def explained(path: Path) -> Iterator[None]:
 @contextmanager
 def _sole_writer(path: Path) -> Iterator[None]:
     # A file of its own: closing any descriptor of the database would drop SQLite's locks on it.
-    with Path(f"{path.resolve()}.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise HeadraceError(
-                f"another Headrace is writing to {path}", "Stop it first, or use another file."
-            ) from None
-        yield
+    lock_path = Path(f"{path.resolve()}.lock")
+    while True:
+        with lock_path.open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise HeadraceError(
+                    f"another Headrace is writing to {path}", "Stop it first, or use another file."
+                ) from None
+            # The last writer may have removed the file since we opened it.
+            if _is_at(lock.fileno(), lock_path):
+                try:
+                    yield
+                finally:
+                    lock_path.unlink(missing_ok=True)
+                return
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
 
 
 def _is_blank(connection: sqlite3.Connection) -> bool:
