@@ -17,6 +17,7 @@ from headrace.pipeline.announcer import Announcer
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.progress import Progress
 from headrace.pipeline.publisher import Publisher
+from headrace.pipeline.status_writer import StatusWriter
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, decode_command
 from headrace_schemas.events import BindFailed, EvictionFailed
@@ -51,7 +52,11 @@ class Binder:
         logger.info("binder is active", position=start)
         try:
             await until_first_ends(
-                self._read(start), self._outcomes.run(), self._announcer.run(), self._keep_place()
+                self._read(start),
+                self._outcomes.run(),
+                self._announcer.run(),
+                StatusWriter(self._api, self._log, self._lanes).run(),
+                self._keep_place(),
             )
         finally:
             with suppress(TimeoutError):

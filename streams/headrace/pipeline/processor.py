@@ -50,8 +50,12 @@ class Processor:
             job_key(state, job): (job.updated_at, partial(job_row, job))
             for job in state.roster.jobs.values()
         }
+        # A Queue that was made anew has lost its status, so its row must be written again.
         queues = {
-            name: (row.model_dump(exclude={"offset"}), row.model_copy)
+            name: (
+                (state.catalog.queues.get(name), row.model_dump(exclude={"offset"})),
+                row.model_copy,
+            )
             for name, row in queue_rows(state).items()
         }
         yield from self._diff("nodes", nodes, stored)

@@ -1,0 +1,122 @@
+"""The status of one of KAI-Scheduler's PodGroups, from its job's row."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from headrace.clock import now_ms, timestamp
+from headrace.kube.api import Api, Json
+from headrace.kube.notices import MAX_MESSAGE_CHARS
+from headrace.kube.objects.pod_groups import (
+    DEFAULT_POOL_NAME,
+    RETRIES_FOREVER,
+    SchedulingCondition,
+)
+from headrace.kube.paths import namespaced
+from headrace.kube.shares import resource_list
+from headrace.kube.status import conditions_of, update_status
+from headrace_schemas.decisions import Reason
+from headrace_schemas.rows import JobRow, QueueRow
+
+API_VERSION = "scheduling.run.ai/v2alpha2"
+
+_PLACED = ("waiting", "reserved", "bound")
+# The job has not been tried, or did fit. A condition would use up a schedulingBackoff of 1.
+_NO_VERDICT = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
+_QUEUE_REASONS = ("OverLimit", "NonPreemptibleOverQuota")
+_NAMED_QUEUE = re.compile(r'queue "([^"]+)"')
+
+
+async def write_group_status(
+    api: Api, key: str, job: JobRow | None, queues: Mapping[str, QueueRow]
+) -> None:
+    """`job` is None once the group has no pods."""
+    await update_status(
+        api, namespaced("podgroups", key, API_VERSION), partial(_fields, job, queues)
+    )
+
+
+def quoted_queues(job: JobRow) -> set[str]:
+    """Those whose figures go into the group's status."""
+    return {name for verdict in _verdicts(job).items() if (name := _queue_in_the_way(*verdict))}
+
+
+def _queue_in_the_way(reason: Reason, message: str) -> str | None:
+    """It may be any ancestor of the job's own, and only the message says which."""
+    named = _NAMED_QUEUE.search(message)
+    return named[1] if named and reason in _QUEUE_REASONS else None
+
+
+def _fields(job: JobRow | None, queues: Mapping[str, QueueRow], group: Json) -> Json:
+    reasons = (
+        [
+            {"reason": reason, "message": message} | _details(job, reason, message, queues)
+            for reason, message in _verdicts(job).items()
+        ]
+        if job
+        else []
+    )
+    return {
+        "resourcesStatus": _resources(job) if job else None,
+        "schedulingConditions": _conditions(group, reasons) or None,
+    }
+
+
+def _resources(job: JobRow) -> Json:
+    allocated = resource_list(job.allocated)
+    firm = {} if job.preemptible else {"allocatedNonPreemptible": allocated}
+    return {"requested": resource_list(job.request), "allocated": allocated, **firm}
+
+
+def _verdicts(job: JobRow) -> dict[Reason, str]:
+    """One message for each reason, and none once any pod has a place."""
+    if any(pod.stage in _PLACED for pod in job.pods):
+        return {}
+    return {
+        pod.reason: (pod.message or "")[:MAX_MESSAGE_CHARS]
+        for pod in job.pods
+        if pod.reason and pod.reason not in _NO_VERDICT
+    }
+
+
+def _details(job: JobRow, reason: Reason, message: str, queues: Mapping[str, QueueRow]) -> Json:
+    queue = queues.get(_queue_in_the_way(reason, message) or "")
+    if queue is None:
+        return {}
+    shares = {
+        "queueRequestedResources": queue.request,
+        "queueDeservedResources": queue.deserved,
+        "queueAllocatedResources": queue.allocated,
+        "queueAllocatedNonPreemptibleResources": queue.non_preemptible,
+        "queueResourceLimits": queue.limit,
+        "podGroupRequestedResources": job.request,
+    }
+    if not job.preemptible:
+        shares["podGroupRequestedNonPreemptibleResources"] = job.request
+    lists = {name: resource_list(share) for name, share in shares.items()}
+    return {"details": {"queueDetails": {"name": queue.name, **lists}}}
+
+
+def _conditions(group: Json, reasons: list[Json]) -> list[Json]:
+    old = conditions_of(group, "schedulingConditions")
+    others = [each for each in old if each.get("nodePool") != DEFAULT_POOL_NAME]
+    if not reasons:
+        return others
+    last = next((each for each in old if each not in others), {})
+    # A group that gives up keeps the reason why it did.
+    gave_up = group.get("spec", {}).get("schedulingBackoff", RETRIES_FOREVER) != RETRIES_FOREVER
+    numbers = [SchedulingCondition.model_validate(each).number for each in old]
+    is_latest = bool(last) and numbers[old.index(last)] == max(numbers)
+    if is_latest and (gave_up or last.get("reasons") == reasons):
+        return old
+    ours = {
+        "type": "UnschedulableOnNodePool",
+        "nodePool": DEFAULT_POOL_NAME,
+        "status": "True",
+        "reason": "Unschedulable",
+        "message": "\n".join(each["message"] for each in reasons),
+        "reasons": reasons,
+        "transitionID": str(max([0, *numbers]) + 1),
+        "lastTransitionTime": last.get("lastTransitionTime") or timestamp(now_ms()),
+    }
+    return [*others, ours]

@@ -1,0 +1,87 @@
+"""Keeping the status of Queues and PodGroups equal to the tables."""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import TypeVar
+
+import structlog
+from pydantic import ValidationError
+
+from headrace.kube.api import Api
+from headrace.kube.group_status import quoted_queues, write_group_status
+from headrace.kube.objects.pod_groups import KAI
+from headrace.kube.queue_status import write_queue_status
+from headrace.log.interface import Log, Table
+from headrace.pipeline.errands import Errands, persist
+from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.tasks import until_first_ends
+from headrace_schemas.rows import JobRow, QueueRow
+
+WRITERS = 4
+# Most rows are of lone pods, and this tells them apart unparsed. Inside a string, JSON would
+# escape its quotes.
+_GROUP_MARK = f'"group":"{KAI}"'.encode()
+
+Row = TypeVar("Row", JobRow, QueueRow)
+logger = structlog.get_logger()
+
+
+class StatusWriter:
+    def __init__(self, api: Api, log: Log, lanes: Lanes) -> None:
+        self._api, self._log = api, log
+        self._writes = Errands[Callable[[], Awaitable[None]]](lanes, lambda write: write())
+        self._queues: dict[str, QueueRow] = {}
+        self._groups: dict[str, JobRow] = {}
+        self._quoting: defaultdict[str, set[str]] = defaultdict(set)
+        """For each queue, the groups that quote its figures, whose rows may have come first."""
+
+    async def run(self) -> None:
+        await until_first_ends(
+            self._follow("queues", self._take_queue),
+            self._follow("jobs", self._take_job),
+            self._writes.run(WRITERS),
+        )
+
+    async def _follow(self, table: Table, take: Callable[[str, bytes | None], None]) -> None:
+        async with aclosing(self._log.follow(table)) as changes:
+            async for rows in changes:
+                for key, value in rows.items():
+                    take(key, value)
+
+    def _take_queue(self, name: str, value: bytes | None) -> None:
+        row = _decoded(QueueRow, name, value)
+        quoting = self._quoting.pop(name, ())
+        if row is None or row.implicit:
+            self._queues.pop(name, None)
+            return
+        self._queues[name] = row
+        self._put(f"Queue {name}", partial(write_queue_status, self._api, row))
+        # Once only: a busy queue would otherwise rewrite all its waiting groups each second.
+        for key in quoting:
+            self._put_group(key)
+
+    def _take_job(self, key: str, value: bytes | None) -> None:
+        if value and _GROUP_MARK in value and (job := _decoded(JobRow, key, value)):
+            self._groups[key] = job
+            self._put_group(key)
+            for name in quoted_queues(job):
+                self._quoting[name].add(key)
+        elif self._groups.pop(key, None):
+            self._put_group(key)
+
+    def _put_group(self, key: str) -> None:
+        job = self._groups.get(key)
+        self._put(f"PodGroup {key}", partial(write_group_status, self._api, key, job, self._queues))
+
+    def _put(self, subject: str, write: Callable[[], Awaitable[None]]) -> None:
+        self._writes.put(subject, partial(persist, write, subject))
+
+
+def _decoded(model: type[Row], key: str, value: bytes | None) -> Row | None:
+    try:
+        return model.model_validate_json(value) if value else None
+    except ValidationError:
+        logger.warning("passed over an unreadable row", key=key)
+        return None
