@@ -3,7 +3,6 @@
 import builtins
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 from http import HTTPStatus
 
 import orjson
@@ -13,7 +12,7 @@ from testbed.manifests import Json
 
 REQUESTS_IN_FLIGHT = 16
 # No kubelet is there to end a graceful deletion.
-AT_ONCE = {"gracePeriodSeconds": 0}
+AT_ONCE = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
 WIPED_KINDS = (
     "Pod",
     "PodDisruptionBudget",
@@ -22,7 +21,18 @@ WIPED_KINDS = (
     "StorageClass",
     "Node",
     "Event",
+    "Queue",
+    "PodGroup",
+    "Topology",
+    "PyTorchJob",
+    "CronJob",
+    "Job",
+    "Deployment",
+    "ReplicaSet",
+    "StatefulSet",
 )
+# Where several groups have a kind, its bare name means the one in these.
+USUAL_GROUPS = ("", "scheduling.run.ai")
 BUILT_IN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
 
 
@@ -34,9 +44,14 @@ class ApiError(Exception):
 
 @dataclass(frozen=True)
 class Resource:
+    kind: str
     api_version: str
     plural: str
     namespaced: bool
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
 
     def path(self, namespace: str | None = None, *rest: str) -> str:
         scope = ("namespaces", namespace) if self.namespaced and namespace else ()
@@ -44,41 +59,53 @@ class Resource:
 
 
 class Api:
-    """Knows every kind that the server does. `namespace` is ignored for cluster-wide kinds."""
+    """Knows every kind that the server does. `namespace` is ignored for cluster-wide kinds.
+
+    A kind may be given with its group, as in `PodGroup.scheduling.volcano.sh`.
+    """
 
     def __init__(self, plane: ControlPlane, user: str = ADMIN) -> None:
         self._http = plane.connect(user, REQUESTS_IN_FLIGHT)
+        self._known: builtins.list[Resource] = []
 
     def create(self, *objects: Json, ordered: bool = False) -> builtins.list[Json]:
         """Create objects, many at a time unless `ordered`, and return them as stored."""
-        paths = [self._resources[item["kind"]].path(_namespace(item)) for item in objects]
+        paths = [
+            self._resource(item["kind"], item.get("apiVersion")).path(_namespace(item))
+            for item in objects
+        ]
         with ThreadPoolExecutor(1 if ordered else REQUESTS_IN_FLIGHT) as pool:
             return [*pool.map(lambda path, item: self.request("POST", path, item), paths, objects)]
 
     def get(self, kind: str, name: str, namespace: str = "default") -> Json:
-        return self.request("GET", self._resources[kind].path(namespace, name))
+        return self.request("GET", self._resource(kind).path(namespace, name))
 
     def list(self, kind: str) -> builtins.list[Json]:
         """Every object of a kind, in all namespaces."""
-        resource = self._resources[kind]
-        header = {"apiVersion": resource.api_version, "kind": kind}  # Lists leave these out.
+        resource = self._resource(kind)
+        header = {
+            "apiVersion": resource.api_version,
+            "kind": resource.kind,
+        }  # Lists leave these out.
         return [header | item for item in self.request("GET", resource.path())["items"]]
 
     def patch(
         self, kind: str, name: str, body: Json, namespace: str = "default", subresource: str = ""
     ) -> Json:
         """Apply a JSON merge patch."""
-        return self.request("PATCH", self._resources[kind].path(namespace, name, subresource), body)
+        return self.request("PATCH", self._resource(kind).path(namespace, name, subresource), body)
 
     def delete(self, kind: str, name: str, namespace: str = "default", grace: int = 0) -> None:
         """Delete an object. With some `grace`, a bound pod stays terminating."""
-        path = self._resources[kind].path(namespace, name)
+        path = self._resource(kind).path(namespace, name)
         self.request("DELETE", path, {"gracePeriodSeconds": grace})
 
     def wipe(self) -> None:
         """Remove whatever a scheduler would see, so that one server can serve many tests."""
+        self.discover()
         for kind in WIPED_KINDS:
-            self._delete_all(kind)
+            for group in {each.group for each in self._known if each.kind == kind}:
+                self._delete_all(f"{kind}.{group}")
         for name in self._names("PriorityClass"):
             if not name.startswith("system-"):
                 self.delete("PriorityClass", name)
@@ -98,17 +125,35 @@ class Api:
         document: Json = orjson.loads(reply.data)
         return document
 
-    @cached_property
-    def _resources(self) -> dict[str, Resource]:
+    def discover(self) -> builtins.list[Resource]:
+        """Ask again what is served. Each group's preferred version comes first."""
         groups = self.request("GET", "/apis")["groups"]
-        # The core group goes last, so that its Event wins over the one in events.k8s.io.
-        api_versions = [*(group["preferredVersion"]["groupVersion"] for group in groups), "v1"]
-        return {
-            found["kind"]: Resource(api_version, found["name"], found["namespaced"])
-            for api_version in api_versions
-            for found in self.request("GET", _group_path(api_version))["resources"]
-            if "/" not in found["name"]
-        }
+        versions = ["v1", *(each["groupVersion"] for group in groups for each in group["versions"])]
+        found = [resource for version in versions for resource in self._served_in(version)]
+        self._known = sorted(found, key=lambda resource: resource.group not in USUAL_GROUPS)
+        return self._known
+
+    def _served_in(self, api_version: str) -> builtins.list[Resource]:
+        try:
+            listed = self.request("GET", _group_path(api_version))["resources"]
+        except ApiError as error:
+            # The list of groups lags behind a CRD that is being removed.
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return []
+        return [
+            Resource(each["kind"], api_version, each["name"], each["namespaced"])
+            for each in listed
+            if "/" not in each["name"]
+        ]
+
+    def _resource(self, kind: str, api_version: str | None = None) -> Resource:
+        for known in (lambda: self._known, self.discover):
+            for each in known():
+                named = kind in (each.kind, f"{each.kind}.{each.group}")
+                if named and api_version in (None, each.api_version):
+                    return each
+        raise KeyError(f"the server does not serve {kind}")
 
     def _names(self, kind: str) -> set[str]:
         return {item["metadata"]["name"] for item in self.list(kind)}
@@ -120,13 +165,13 @@ class Api:
                 release = {"metadata": {"finalizers": None}}
                 self.patch(kind, item["metadata"]["name"], release, _namespace(item))
         for namespace in {_namespace(item) for item in items}:
-            self.request("DELETE", self._resources[kind].path(namespace), AT_ONCE)
+            self.request("DELETE", self._resource(kind).path(namespace), AT_ONCE)
 
     def _delete_namespace(self, name: str) -> None:
         self.delete("Namespace", name)
         # The namespace controller would do this, and none is running.
         emptied: Json = self.get("Namespace", name) | {"spec": {"finalizers": []}}
-        self.request("PUT", self._resources["Namespace"].path(None, name, "finalize"), emptied)
+        self.request("PUT", self._resource("Namespace").path(None, name, "finalize"), emptied)
 
 
 def _group_path(api_version: str) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.clock import now_ms
-from headrace_schemas.commands import BindPod, CommandId, ReportPending
+from headrace_schemas.commands import BindPod, CommandId, EvictPod, ReportPending
 from testbed.manifests import Json
 
 LIFETIME_MS = 600_000
@@ -17,8 +17,16 @@ def bind_pod(pod: Json, node: str = "n1", seq: int = 1, log: str = "log", **fiel
     return BindPod(**_addressed(pod, seq, log), node=node, **usual | fields)
 
 
-def report_pending(pod: Json, message: str, seq: int = 1, log: str = "log") -> ReportPending:
-    return ReportPending(**_addressed(pod, seq, log), reason="NoNodeFits", message=message)
+def evict_pod(pod: Json, seq: int = 1, log: str = "log", **fields: Any) -> EvictPod:
+    usual = {"action": "reclaim", "message": "Reclaimed", "expires_ms": now_ms() + LIFETIME_MS}
+    return EvictPod(**_addressed(pod, seq, log), **usual | fields)
+
+
+def report_pending(
+    pod: Json, message: str, seq: int = 1, log: str = "log", **fields: Any
+) -> ReportPending:
+    usual = {"reason": "PodSchedulingErrors", "message": message}
+    return ReportPending(**_addressed(pod, seq, log), **usual | fields)
 
 
 def _addressed(pod: Json, seq: int, log: str) -> Json:

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sysconfig
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -45,9 +45,11 @@ def authorize(plane: ControlPlane) -> Path:
 
 
 @contextmanager
-def headrace_run(log: str, kubeconfig: Path, folder: Path, *roles: str) -> Iterator[list[Process]]:
+def headrace_run(
+    log: str, kubeconfig: Path, folder: Path, *roles: str, options: Sequence[str] = ()
+) -> Iterator[list[Process]]:
     """Start one process for each of `roles`, or else one that takes them all."""
-    command = [str(PROGRAM), "run", "--log", log, "--kubeconfig", str(kubeconfig)]
+    command = [str(PROGRAM), "run", "--log", log, "--kubeconfig", str(kubeconfig), *options]
     commands = {role: [*command, "--role", role] for role in roles} or {"headrace": command}
     run_id = uuid.uuid4().hex[:6]
     with ExitStack() as stack:

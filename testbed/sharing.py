@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from testbed.api import Api, ApiError, Resource
+from testbed.api import Api, ApiError
 from testbed.manifests import Json
 from testbed.waiting import eventually
 
@@ -93,31 +92,58 @@ def topology(name: str, *levels: str) -> Json:
     }
 
 
-def install_crds(api: Api) -> None:
-    """Install the CRDs that are not there yet, and wait until `api` can use their kinds."""
-    definitions = [yaml.safe_load(path.read_bytes()) for path in sorted(CRD_FOLDER.glob("*.yaml"))]
+def minimal_crd(kind: str, api_version: str) -> Json:
+    """For another project's namespaced kind. It takes any fields."""
+    group, _, version = api_version.partition("/")
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def shipped_crds() -> list[Json]:
+    return [yaml.safe_load(path.read_bytes()) for path in sorted(CRD_FOLDER.glob("*.yaml"))]
+
+
+def install_crds(api: Api, *definitions: Json) -> None:
+    """Install these CRDs, or else ours, unless they are there. Wait until they are served."""
+    definitions = definitions or tuple(shipped_crds())
     for definition in definitions:
         try:
             api.create(definition)
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
-    for definition in definitions:
-        spec = definition["spec"]
-        kind, api_version = spec["names"]["kind"], f"{spec['group']}/{spec['versions'][0]['name']}"
-        # The client discovers kinds only once, and only in each group's preferred version.
-        api._resources[kind] = Resource(
-            api_version, spec["names"]["plural"], spec["scope"] == "Namespaced"
-        )
-        eventually(partial(_serves, api, kind))
+    eventually(lambda: set(map(_name, definitions)) <= _served(api))
 
 
-def _serves(api: Api, kind: str) -> bool:
-    try:
-        api.list(kind)
-    except ApiError:
-        return False
-    return True
+def remove_crds(api: Api, *definitions: Json) -> None:
+    """Remove those that are there, with all their objects."""
+    names = set(map(_name, definitions))
+    for name in names & _installed(api):
+        api.delete("CustomResourceDefinition", name)
+    eventually(lambda: names.isdisjoint(_installed(api) | _served(api)))
+
+
+def _installed(api: Api) -> set[str]:
+    return set(map(_name, api.list("CustomResourceDefinition")))
+
+
+def _served(api: Api) -> set[str]:
+    return {f"{each.plural}.{each.group}" for each in api.discover()}
+
+
+def _name(item: Json) -> str:
+    return str(item["metadata"]["name"])
 
 
 def _stated(**fields: object) -> Json:
