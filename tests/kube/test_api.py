@@ -8,7 +8,8 @@ from aiohttp.test_utils import RawTestServer
 
 from headrace.errors import HeadraceError
 from headrace.kube.api import connect
-from headrace.kube.permissions import BINDER_PERMISSIONS, require
+from headrace.kube.permissions import binder_needs, require
+from headrace_schemas.events import Policy
 
 SECRET = "s3cret"
 
@@ -61,4 +62,4 @@ async def test_another_web_server_is_not_taken_for_an_api_server(tmp_path, statu
         (tmp_path / "config").write_text(kubeconfig_text({"server": str(server.make_url(""))}))
         async with connect(str(tmp_path / "config"), None) as client:
             with pytest.raises(HeadraceError, match="cannot reach the API server"):
-                await require(client, BINDER_PERMISSIONS)
+                await require(client, Policy(), [binder_needs])

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from headrace.kube.binding import bind, give_up
-from headrace.kube.notices import announce_pending
+from headrace.kube.notices import announce
 from testbed.commands import bind_pod, report_pending
 from testbed.manifests import pod
 from testbed.notices import node_of
@@ -17,7 +17,7 @@ def train(api):
 
 
 async def test_our_own_status_write_does_not_fail_a_bind(api, client, train):
-    await announce_pending(client, report_pending(train, "no room"))
+    await announce(client, report_pending(train, "no room"))
     assert api.get("Pod", "train")["metadata"] != train["metadata"]
 
     assert (await bind(client, bind_pod(train))).type == "BindSucceeded"
@@ -47,7 +47,7 @@ async def test_a_namesake_is_never_touched(api, client, train):
     (namesake,) = api.create(pod("train"))
 
     assert (await bind(client, bind_pod(train))).cause == "the pod is gone"
-    await announce_pending(client, report_pending(train, "no room"))
+    await announce(client, report_pending(train, "no room"))
     status = "/api/v1/namespaces/default/pods/train/status"
     assert not await client.patch(status, train, {"status": {"message": "late"}})
 

@@ -1,5 +1,7 @@
+import pytest
+
 from headrace.kube.binding import bind
-from headrace.kube.notices import announce_bound, announce_pending
+from headrace.kube.notices import announce
 from testbed.commands import bind_pod, report_pending
 from testbed.manifests import pod
 from testbed.notices import condition, events, told
@@ -7,12 +9,12 @@ from testbed.notices import condition, events, told
 
 async def test_a_command_that_is_read_twice_is_told_once(api, client):
     (train,) = api.create(pod("train"))
-    await announce_pending(client, report_pending(train, "no room"))
+    await announce(client, report_pending(train, "no room"))
     before = api.get("Pod", "train")
 
-    await announce_pending(client, report_pending(train, "no room"))
+    await announce(client, report_pending(train, "no room"))
     for _ in range(2):
-        await announce_bound(client, bind_pod(train))
+        await announce(client, bind_pod(train))
 
     assert api.get("Pod", "train") == before
     assert events(api, "train", "FailedScheduling") == ["no room"]
@@ -23,7 +25,7 @@ async def test_a_bound_pod_is_never_called_unschedulable(api, client):
     (train,) = api.create(pod("train"))
     await bind(client, bind_pod(train))
 
-    await announce_pending(client, report_pending(train, "no room"))
+    await announce(client, report_pending(train, "no room"))
 
     assert condition(api, "train")["status"] == "True"
     assert events(api, "train", "FailedScheduling") == []
@@ -33,6 +35,27 @@ async def test_the_longest_name_and_an_overlong_message_still_get_through(api, c
     name = "a" * 199 + "." + "b" * 53
     (longest,) = api.create(pod(name))
 
-    await announce_pending(client, report_pending(longest, "no room " * 1000))
+    await announce(client, report_pending(longest, "no room " * 1000))
 
     assert told(api, name, "no room")
+
+
+@pytest.mark.parametrize(
+    ("reason", "in_condition", "in_event"),
+    [
+        ("PodSchedulingErrors", "Unschedulable", "FailedScheduling"),
+        ("WaitingForRoom", "WaitingForRoom", "Pipelined"),
+        ("NotReady", "NotReady", "NotReady"),
+        ("NonPreemptibleOverQuota", "NonPreemptibleOverQuota", "FailedScheduling"),
+        ("InvalidGroup", "InvalidGroup", "FailedScheduling"),
+    ],
+)
+async def test_only_what_a_new_node_would_cure_is_called_unschedulable(
+    api, client, reason, in_condition, in_event
+):
+    (train,) = api.create(pod("train"))
+
+    await announce(client, report_pending(train, "why", reason=reason))
+
+    assert condition(api, "train")["reason"] == in_condition
+    assert events(api, "train", in_event) == ["why"]

@@ -2,14 +2,48 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.kube.api import connect
-from headrace.kube.permissions import BINDER_PERMISSIONS, INFORMER_PERMISSIONS, require
+from headrace.kube.permissions import binder_needs, informer_needs, require
+from headrace_schemas.events import Policy
+from testbed.sharing import install_crds
+
+
+@pytest.fixture
+def lacks(api, plane):
+    install_crds(api)
+
+    async def complaint(user, needs, **policy):
+        async with connect(str(plane.kubeconfig_for(user)), None) as client:
+            with pytest.raises(HeadraceError, match="lacks permission to") as raised:
+                await require(client, Policy(**policy), [needs])
+        return str(raised.value)
+
+    return complaint
 
 
 @pytest.mark.parametrize(
-    ("needed", "named"),
-    [(INFORMER_PERMISSIONS, "list, watch nodes"), (BINDER_PERMISSIONS, "create pods/binding")],
+    ("needs", "named"),
+    [(informer_needs, "list, watch nodes"), (binder_needs, "create pods/binding")],
 )
-async def test_each_role_names_what_it_lacks(plane, needed, named):
-    async with connect(str(plane.kubeconfig_for("nobody")), None) as client:
-        with pytest.raises(HeadraceError, match=f"lacks permission to {named};"):
-            await require(client, needed)
+async def test_each_role_names_what_it_lacks(lacks, needs, named):
+    assert f"lacks permission to {named};" in await lacks("nobody", needs)
+
+
+async def test_only_kinds_that_are_served_are_asked_for(lacks):
+    complaint = await lacks("nobody", informer_needs)
+
+    assert "list, watch queues in scheduling.run.ai" in complaint
+    assert "ray.io" not in complaint
+
+
+@pytest.mark.parametrize(
+    ("needs", "named"), [(informer_needs, "poddisruptionbudgets"), (binder_needs, "pods/eviction")]
+)
+async def test_what_evictions_take_is_needed_only_if_they_are_on(lacks, needs, named):
+    assert named in await lacks("nobody", needs)
+    assert named not in await lacks("nobody", needs, evictions=False)
+
+
+async def test_kube_schedulers_own_roles_do_not_suffice(lacks):
+    complaint = await lacks("system:kube-scheduler", binder_needs)
+
+    assert "permission to create pods/eviction; get, patch queues/status" in complaint

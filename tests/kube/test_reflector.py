@@ -1,19 +1,25 @@
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
+from structlog.testing import capture_logs
 
 from headrace.backoff import FIRST_PAUSE_S, MAX_PAUSE_S
 from headrace.kube.api import connect
+from headrace.kube.discovery import Lookout
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.reflector import PAGE_SIZE, Reflector
 from testbed.api import Api
 from testbed.control_plane import ADMIN, control_plane
 from testbed.manifests import pod
 from testbed.relay import relay_to
+from testbed.sharing import install_crds, minimal_crd, remove_crds
 from testbed.waiting import background, soon
 
 PODS = next(source for source in SOURCES if source.kind == "Pod")
+MPI_JOBS = next(source for source in SOURCES if source.api_kind == "MPIJob")
+EMPTY_LIST = ["SyncStarted", "SyncFinished"]
 
 
 class Seen(list):
@@ -42,7 +48,7 @@ async def reflecting(plane, folder):
     async with (
         relay_to(plane, ADMIN, folder) as relay,
         connect(str(relay.kubeconfig), None) as client,
-        background(Reflector(client, PODS, seen.emit).run()),
+        background(Reflector(client, PODS, seen.emit, Lookout(client)).run()),
     ):
         yield seen, relay
 
@@ -146,3 +152,48 @@ async def test_an_expired_version_brings_a_list_that_shows_a_missed_delete(
             "ObjectsConfirmed kept",
             "SyncFinished",
         ]
+
+
+@asynccontextmanager
+async def awaiting_crd(api, client, source, crd):
+    seen, lookout = Seen(), Lookout(client)
+    reflector = Reflector(client, source, seen.emit, lookout)
+    try:
+        async with background(lookout.run(), reflector.run()):
+            assert await seen.take_through("SyncFinished") == EMPTY_LIST
+            yield seen, reflector
+    finally:
+        remove_crds(api, crd)
+
+
+async def test_a_kind_is_empty_and_quiet_except_while_some_version_is_served(
+    api, client, monkeypatch
+):
+    monkeypatch.setattr("headrace.kube.discovery.POLL_S", 0.05)
+    older = MPI_JOBS.api_versions[-1]
+    crd, asked, get = minimal_crd("MPIJob", older), [], client.get
+    async with awaiting_crd(api, client, MPI_JOBS, crd) as (seen, reflector):
+        monkeypatch.setattr(client, "get", lambda path, **q: asked.append(path) or get(path, **q))
+        with capture_logs() as warnings:
+            await soon(lambda: len(asked) >= 3)
+        assert (set(asked), seen, warnings) == ({"/apis"}, [], [])
+
+        install_crds(api, crd)
+        api.create({"apiVersion": older, "kind": "MPIJob", "metadata": {"name": "a"}})
+        await seen.take_through("ObjectUpserted a")
+
+        remove_crds(api, crd)
+        await soon(lambda: seen[-2:] == EMPTY_LIST)
+        assert reflector.healthy
+
+
+async def test_a_new_kind_that_we_may_not_read_holds_nothing_up(api, client, monkeypatch):
+    monkeypatch.setattr("headrace.kube.discovery.POLL_S", 0.05)
+    source = replace(MPI_JOBS, api_versions=("example.com/v1",))
+    crd = minimal_crd("MPIJob", source.api_version)
+    async with awaiting_crd(api, client, source, crd) as (seen, reflector):
+        with capture_logs() as warnings:
+            install_crds(api, crd)
+            await soon(lambda: any("forbidden" in each["cause"] for each in warnings))
+
+        assert (seen, reflector.healthy) == ([], True)

@@ -10,10 +10,11 @@ from headrace.pipeline.claims import new_claim
 from headrace.pipeline.lanes import BINDS_IN_FLIGHT
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.records import decode_record
-from testbed.commands import bind_pod, report_pending
+from testbed.commands import bind_pod, evict_pod, report_pending
+from testbed.controllers import terminating
 from testbed.headrace_run import USER
 from testbed.manifests import pod
-from testbed.notices import node_of, told
+from testbed.notices import events, node_of, told
 from testbed.relay import relay_to
 from testbed.waiting import background, soon
 
@@ -138,3 +139,42 @@ async def test_reasons_wait_for_binds_and_only_the_latest_is_told(
     binds = [versions.pop(("Pod", each["metadata"]["name"])) for each in pods]
     assert len(versions) == len(pods) + 2
     assert max(binds) < min(versions.values())
+
+
+async def test_an_eviction_that_is_read_again_does_no_harm(api, client, log, ours):
+    (train,) = api.create(pod("train", nodeName="n1"))
+    command = evict_pod(train, log=ours, message="Reclaimed for another")
+    async with background(Binder(client, log).run()):
+        await send(log, command)
+        await position_reaches(log, 1)
+        assert terminating(api) == {"train"}
+        api.delete("Pod", "train")
+        (namesake,) = api.create(pod("train", nodeName="n1"))
+
+        await send(log, command)
+        await position_reaches(log, 2)
+
+    assert [each.type for each in await outcomes(log)] == ["EvictionSucceeded"] * 2
+    assert api.get("Pod", "train") == namesake
+    assert events(api, "train", "Evict") == ["Reclaimed for another"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "evictions", "cause"),
+    [({"expires_ms": 1}, True, "expired"), ({}, False, "evictions are turned off")],
+)
+async def test_an_eviction_that_may_not_start_fails_for_good(
+    api, client, log, ours, fields, evictions, cause
+):
+    (train,) = api.create(pod("train", nodeName="n1"))
+    await send(log, evict_pod(train, log=ours, **fields))
+    async with background(Binder(client, log, evictions=evictions).run()):
+        await position_reaches(log, 1)
+    await send(log, evict_pod(train, log=ours))
+    async with background(Binder(client, log).run()):
+        await position_reaches(log, 2)
+
+    refused, revived = await outcomes(log)
+    assert cause in refused.cause
+    assert "revoked" in revived.cause
+    assert (terminating(api), events(api, "train", "Evict")) == (set(), [])

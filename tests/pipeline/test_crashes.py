@@ -8,6 +8,7 @@ from testbed.headrace_run import headrace_run, report, stop_cleanly
 from testbed.manifests import node, pod
 from testbed.notices import node_of, told
 from testbed.placement import Placement
+from testbed.sharing import priority_class
 from testbed.waiting import eventually
 
 NODES, SLOTS = 40, 320
@@ -26,8 +27,7 @@ def test_a_kill_amid_a_backlog_loses_no_reservation(api, kubeconfig, tmp_path, l
         process.kill()
     promised = {key: row.get("node") for key, row in report("state", log_url)["pods"].items()}
     # They outrank the backlog, and would take its room if that had been forgotten.
-    header = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-    api.create(header | {"metadata": {"name": "high"}, "value": 10})
+    api.create(priority_class("high", 10) | {"preemptionPolicy": "Never"})
     api.create(*(pod(f"urgent{i}", priorityClassName="high") for i in range(30)))
 
     with headrace_run(log_url, kubeconfig, tmp_path) as (process,):

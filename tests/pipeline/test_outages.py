@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from testbed.api import Api
 from testbed.broker import kafka_broker
 from testbed.control_plane import control_plane
@@ -46,20 +48,20 @@ def test_roles_ride_out_restarts_of_both_servers_and_stop_while_both_are_down(tm
             stop_cleanly(*processes)
 
 
-def test_sigterm_ends_the_wait_for_a_silent_server(plane, kubeconfig, tmp_path):
+# The informer waits for the API server, and the allocator for the broker.
+@pytest.mark.parametrize("role", ["informer", "allocator"])
+def test_sigterm_ends_the_wait_for_a_silent_server(plane, kubeconfig, tmp_path, role):
     with socket.create_server((HOST, 0)) as silent:
         silent.settimeout(PATIENCE_S)
         address = f"{HOST}:{silent.getsockname()[1]}"
         misled = tmp_path / "kubeconfig"
         misled.write_text(kubeconfig.read_text().replace(plane.url, f"https://{address}"))
 
-        # The informer waits for the API server, and the allocator for the broker.
-        for role in ("informer", "allocator"):
-            with (
-                headrace_run(f"kafka://{address}", misled, tmp_path, role) as processes,
-                silent.accept()[0],
-            ):
-                stop_cleanly(*processes)
+        with (
+            headrace_run(f"kafka://{address}", misled, tmp_path, role) as processes,
+            silent.accept()[0],
+        ):
+            stop_cleanly(*processes)
 
 
 def test_sigterm_while_faust_starts(api, kubeconfig, kafka_url, tmp_path):

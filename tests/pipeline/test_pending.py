@@ -53,10 +53,11 @@ async def test_foreign_and_terminating_pods_hold_room_until_they_end(api, all_ro
     api.delete("Pod", "leaving", grace=600)
     api.create(pod("train", gpus=2))
     async with background(all_roles()):
-        await soon(lambda: told(api, "train", "at most 0 free"))
+        await soon(lambda: told(api, "train", "insufficient GPUs (2 needed, at most 1 free)"))
 
         api.patch("Pod", "theirs", {"status": {"phase": "Succeeded"}}, subresource="status")
-        await soon(lambda: told(api, "train", "at most 1 free"))
+        await soon(lambda: events(api, "train", "Pipelined"))
+        assert node_of(api, "train") is None
 
         api.delete("Pod", "leaving")
         assert await soon(lambda: node_of(api, "train")) == "n1"
@@ -77,7 +78,7 @@ async def test_a_bind_that_is_always_refused_starves_nobody_and_is_tried_again(a
 
 
 async def test_a_wait_for_time_outlasts_a_restart(api, all_roles, monkeypatch):
-    monkeypatch.setattr("headrace.core.fold.pods.FIRST_RETRY_MS", 4_000)
+    monkeypatch.setattr("headrace.core.fold.outcomes.FIRST_BIND_RETRY_MS", 4_000)
     monkeypatch.setattr("headrace.pipeline.informer.IDLE_TICK_S", 600)
     api.create(node("n1"), pod("barred"))
     with refusing_binds(api, "barred"):
@@ -87,11 +88,3 @@ async def test_a_wait_for_time_outlasts_a_restart(api, all_roles, monkeypatch):
 
     async with background(all_roles()):
         assert await soon(lambda: node_of(api, "barred"), 30) == "n1"
-
-
-async def test_kube_schedulers_own_roles_suffice(api, plane, all_roles):
-    api.create(node("n1", gpus=1), pod("a"), pod("b"), ordered=True)
-
-    async with background(all_roles(plane.kubeconfig_for("system:kube-scheduler"))):
-        assert await soon(lambda: events(api, "a", "Scheduled"))
-        assert await soon(lambda: told(api, "b", "insufficient GPUs"))

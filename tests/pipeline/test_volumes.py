@@ -2,10 +2,9 @@
 
 import pytest
 
-from testbed import programs
+from testbed.controllers import controllers
 from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
-from testbed.processes import running
 from testbed.waiting import background, soon
 
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
@@ -14,15 +13,7 @@ CLAIM = "PersistentVolumeClaim"
 
 @pytest.fixture(scope="module", autouse=True)
 def volume_controller(plane):
-    command = [
-        programs.kube_controller_manager(),
-        f"--kubeconfig={plane.kubeconfig}",
-        "--controllers=persistentvolume-binder",
-        "--pvclaimbinder-sync-period=1s",
-        "--leader-elect=false",
-        "--secure-port=0",
-    ]
-    with running(command, plane.folder / "kube-controller-manager.log"):
+    with controllers(plane, "persistentvolume-binder", "--pvclaimbinder-sync-period=1s"):
         yield
 
 
