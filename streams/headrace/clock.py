@@ -3,6 +3,9 @@
 import time
 from datetime import UTC, datetime
 
+# Of the year 9999. A record could hold any number.
+_LAST_SECOND = 253_402_300_799
+
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
@@ -10,7 +13,9 @@ def now_ms() -> int:
 
 def timestamp(time_ms: int) -> str:
     """RFC 3339 to the second, as Kubernetes writes it."""
-    return datetime.fromtimestamp(time_ms // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.fromtimestamp(min(time_ms // 1000, _LAST_SECOND), UTC).strftime(
+        "%Y-%m-%dT%H:%M:%SZ"
+    )
 
 
 def to_ms(moment: datetime) -> int:

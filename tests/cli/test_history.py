@@ -195,3 +195,7 @@ def test_what_is_no_log_is_refused_and_left_as_it_was(headrace, command, address
 
     assert cause in headrace(command, "--log", address).refusal
     assert {path.name: path.read_text() for path in Path().iterdir()} == files
+
+
+def test_time_beyond_any_calendar_is_shown_as_the_last_second():
+    assert timestamp(10**30) == "9999-12-31T23:59:59Z"

@@ -113,7 +113,11 @@ def test_headrace_ruled_nodes_out_by_every_constraint(probes):
     # kube-scheduler has no counterpart to a node that cannot be read.
     assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - {"Unreadable"}
     assert {c.subject for c in causes if c.constraint == "Resource"} == {*RESOURCES, "pods"}
-    assert {verdict.reason for verdict in verdicts} == {"PodSchedulingErrors", "Gated", "VolumeNotReady"}
+    assert {verdict.reason for verdict in verdicts} == {
+        "PodSchedulingErrors",
+        "Gated",
+        "VolumeNotReady",
+    }
 
 
 def test_kube_scheduler_ruled_nodes_out_by_every_filter(probes):

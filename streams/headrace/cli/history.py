@@ -20,7 +20,7 @@ from headrace.cli.options import (
     option,
     parse_time,
 )
-from headrace.cli.terminal import print_json, print_lines, progress, say
+from headrace.cli.terminal import complain, print_json, print_lines, progress, say
 from headrace.clock import timestamp
 from headrace.core.state import ClusterState
 from headrace.errors import FOUND_A_FAULT, HeadraceError
@@ -29,6 +29,7 @@ from headrace.history.lines import lines_of
 from headrace.history.moments import state_at
 from headrace.history.replay import Replay
 from headrace.history.replay import replay as replay_history
+from headrace.log.interface import MissingRecordError
 
 MAX_OFFSET = 2**63 - 1
 MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
@@ -96,7 +97,11 @@ def replay(
             with progress("Replaying") as on_progress:
                 return await replay_history(history, on_progress)
 
-    result = asyncio.run(run())
+    try:
+        result = asyncio.run(run())
+    except MissingRecordError as gap:
+        complain(str(gap))
+        raise typer.Exit(FOUND_A_FAULT) from None
     if json:
         print_json(asdict(result))
     else:

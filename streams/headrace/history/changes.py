@@ -12,10 +12,7 @@ Tables = dict[str, dict[str, Row | None]]
 
 
 def tables_of(state: ClusterState) -> Tables:
-    # Room for a moved pod's replacement may be a job of no pods, under the moved pod's own key.
-    jobs = {
-        job_key(state, job): row for job in state.roster.jobs.values() if (row := job_row(job)).pods
-    }
+    jobs = {job_key(state, job): job_row(job) for job in state.roster.jobs.values()}
     tables: dict[str, Mapping[str, Model]] = {
         "nodes": node_rows(state),
         "pods": {key: pod_row(pod) for key, pod in sorted(state.pods.items())},

@@ -51,6 +51,6 @@ class Priorities:
             return self._values[name]
         else:
             self._remarks.notes.append(
-                pod.says(f"the priority class {quote(name)} is not in the input, so priority is 0")
+                pod.says(f"the priority class {quote(name)} is not in the input, so it is ignored")
             )
         return 0
