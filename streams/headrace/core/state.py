@@ -9,6 +9,7 @@ from headrace.core.digest import Digest
 from headrace.core.feuds import Feuds
 from headrace.core.jobs.grouping import Grouping, Source
 from headrace.core.jobs.roster import Roster
+from headrace.core.jobs.spec import JobSpec
 from headrace.core.ledger import Ledger
 from headrace.core.placement.columns import Columns
 from headrace.core.pods import PodState
@@ -59,6 +60,14 @@ class ClusterState:
         """Whether the state can be trusted to describe the cluster."""
         return bool(self.watches) and all(self.watches.values())
 
+    @property
+    def heeds_open_commands(self) -> bool:
+        """Whether a command's mere success can alter a decision.
+
+        A stale gang is left alone while a bind is open, and a budget counts only bound pods.
+        """
+        return bool(self.roster.stale or self.catalog.budgets)
+
     def queue_tree(self) -> QueueTree:
         tree = QueueTree(self.catalog.queues.values(), self.ledger.shareable)
         tree.tally(self.roster.demand, self.history.usage)
@@ -88,8 +97,9 @@ class ClusterState:
 
     def add_pod(self, pod: PodState) -> None:
         (self.stand_ins if pod.stands_in_for else self.pods)[pod.key] = pod
-        pod.job = None
-        self.regroup(pod)
+        # A stand-in brings no news of its job, even if that job's pods disagree about it.
+        spec, pod.job = pod.job.spec if pod.job else None, None
+        self.regroup(pod, spec)
 
     def remove_pod(self, pod: PodState) -> None:
         self._leave_job(pod)
@@ -100,13 +110,14 @@ class ClusterState:
         self.outstanding.pop(pod.key, None)
         self.digest.drop(pod.key)
 
-    def regroup(self, pod: PodState) -> None:
+    def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
         """Put the pod in the job that it belongs to now."""
         grouping = Grouping(self.catalog, pod) if pod.ours else None
         stays = grouping and pod.job and pod.job.spec.id == grouping.spec.id
         self._leave_job(pod, keep_open=bool(stays))
         if grouping:
-            job = pod.job = self.roster.open(grouping.spec, self.now_ms, checked_out=bool(stays))
+            spec = spec or grouping.spec
+            job = pod.job = self.roster.open(spec, self.now_ms, checked_out=bool(stays))
             pod.subgroup = grouping.subgroup
             job.add(pod)
             self.roster.check_in(job, self.chain.offset, self.now_ms)

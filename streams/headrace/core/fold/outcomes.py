@@ -35,8 +35,7 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
                 _spare(state, pod, outcome.cause, time_ms)
     if isinstance(outcome, EvictionFailed):
         stand_ins.dismiss(state, pod)
-    # A gang that lacks pods is left alone while any of its binds is open.
-    if isinstance(outcome, BindFailed | EvictionFailed) or state.roster.stale:
+    if isinstance(outcome, BindFailed | EvictionFailed) or state.heeds_open_commands:
         state.revision += 1
 
 

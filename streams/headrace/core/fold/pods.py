@@ -27,6 +27,8 @@ def upsert(state: ClusterState, seen: Pod) -> None:
         pod.labels,
         pod.priority,
     )
+    # Asked first, since a job is out of the roster while one of its pods is edited.
+    heeded = state.heeds_open_commands
     with state.editing(pod):
         if regroups or not _in_place_and_unchanged(pod, seen, shape):
             _redescribe(state, pod, seen, shape)
@@ -35,6 +37,7 @@ def upsert(state: ClusterState, seen: Pod) -> None:
         pod.membership, pod.started_ms = membership, seen.started_ms
         pod.described_at = state.chain.offset
         if seen.node is not None or pod.finished:
+            state.revision += bool(pod.command) and heeded
             pod.command = pod.setback = None
     if regroups:
         state.regroup(pod)
