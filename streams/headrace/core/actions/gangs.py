@@ -1,7 +1,7 @@
 """Placing a batch whole or not at all, subgroup by subgroup, within its topology domains."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.jobs.spec import Confinement, Part
-from headrace.core.nodes import View
+from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Ints, Mask
 from headrace.core.placement.labels import UNLABELLED, Domains
 from headrace.core.placement.room import slots
@@ -70,6 +70,27 @@ def large_enough(
     return np.asarray(enough)
 
 
+def keeps_domains(
+    state: ClusterState, job: Job, part: Part, hosts: Mapping[PodState, NodeState]
+) -> bool:
+    """Whether these unplaced pods, on these nodes, would meet every required topology level."""
+    if (rule := part.confinement) and rule.required_depth:
+        of_row = state.columns.facts.labels.nested(rule.levels, rule.required_depth).of_row
+        sets = [job.sets[leaf.name] for leaf in part.leaves()]
+        wanted = {int(of_row[host.row]) for pod, host in hosts.items() if job.set_of(pod) in sets}
+        occupied = set(of_row[_anchor_rows(state, job, part)].tolist()) - {UNLABELLED}
+        if UNLABELLED in wanted or not (wanted <= occupied if occupied else len(wanted) <= 1):
+            return False
+    return all(keeps_domains(state, job, child, hosts) for child in part.children)
+
+
+def _anchor_rows(state: ClusterState, job: Job, part: Part) -> list[int]:
+    """The nodes of the pods that later ones join. Held room counts only if nothing has started."""
+    placed = [pod for leaf in part.leaves() for pod in job.sets[leaf.name].placed.values()]
+    anchors = [pod for pod in placed if not pod.held] or placed
+    return [state.ledger.nodes[name].row for name in {pod.node for pod in anchors} if name]
+
+
 class GangPlacer:
     def __init__(self, cycle: Cycle, job: Job, seater: Seater) -> None:
         self._cycle, self._job, self._seater = cycle, job, seater
@@ -111,9 +132,7 @@ class GangPlacer:
     def _areas(self, part: Part, rule: Confinement, pods: Batch, area: Area) -> Iterator[Area]:
         state = self._cycle.state
         labels = state.columns.facts.labels
-        sets = [self._job.sets[leaf.name] for leaf in part.leaves()]
-        placed = {pod.node for each in sets for pod in each.placed.values() if pod.node}
-        rows = [state.ledger.nodes[name].row for name in placed]
+        rows = _anchor_rows(state, self._job, part)
         narrowest = (
             rule.preferred_depth if self._seater.honours_preferences else rule.required_depth
         )
@@ -123,7 +142,6 @@ class GangPlacer:
                 yield Area(area.nodes, ranking if ranking is not None else area.ranking, area.level)
                 return
             domains = labels.nested(rule.levels, depth)
-            # Later pods join those that are there.
             occupied = set(domains.of_row[rows].tolist()) - {UNLABELLED}
             for domain in self._seater.domains(pods, domains, area):
                 if self._failed_domains >= MAX_FAILED_DOMAINS:

@@ -1,7 +1,7 @@
 """Room held from earlier cycles: bind what can start now, and give up what never will."""
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.gangs import FreeRoom, GangPlacer, keeps_domains
 from headrace.core.actions.starvation import Fence
 from headrace.core.jobs.batches import Batch, cost
 from headrace.core.jobs.job import Job
@@ -15,7 +15,7 @@ from headrace.core.queues.shares import QueueShares
 def redeem_holds(cycle: Cycle, fence: Fence | None) -> None:
     for job in sorted(cycle.state.roster.holding.values(), key=Job.order):
         leaf = cycle.tree.leaf(job.spec.queue)
-        _give_up(cycle, job, [pod for pod in _held(job) if _has_lapsed(cycle, pod)])
+        _give_up(cycle, job, [pod for pod in _held(job) if _has_lapsed(cycle, job, pod)])
         waiting = [pod for pod in _held(job) if not pod.stands_in_for]
         complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
         if leaf is None or job.spec.problem or not (complete or _has_stand_in(job)):
@@ -32,7 +32,9 @@ def _has_stand_in(job: Job) -> bool:
     return any(pod.stands_in_for for pod in job.placed())
 
 
-def _has_lapsed(cycle: Cycle, pod: PodState) -> bool:
+def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
+    if job.set_of(pod) is job.strays:
+        return True
     if pod.expires_ms is not None:
         if cycle.state.now_ms >= pod.expires_ms:
             return True
@@ -66,7 +68,7 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
     allowed = not excess(leaf, cost(batch), job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeRoom(cycle, may_wait=False))
     area = fence.outside(job) if fence else ANYWHERE
-    if allowed and (_seat_on(cycle, batch, hosts, View.NOW) or placer.place(batch, area)):
+    if allowed and (_seat_on(cycle, job, batch, hosts, View.NOW) or placer.place(batch, area)):
         # A stand-in may still hold the place of a pod that the gang cannot start without.
         if job.can_run and cycle.record("allocate", job, released=batch, placed=batch):
             cycle.settled.add(job)
@@ -75,14 +77,17 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
         return False
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
     clearing = all(any(pod.leaving for pod in host.pods.values()) for host in set(hosts))
-    possible = allowed and (clearing or _seat_on(cycle, batch, hosts, View.LATER))
+    possible = allowed and (clearing or _seat_on(cycle, job, batch, hosts, View.LATER))
     trial.roll_back(savepoint)
     if not possible:
         _give_up(cycle, job, batch)
     return False
 
 
-def _seat_on(cycle: Cycle, batch: Batch, hosts: list[NodeState], view: View) -> bool:
+def _seat_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view: View) -> bool:
+    # The job's rules, or the nodes' labels, may have changed since the room was chosen.
+    if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, hosts, strict=True))):
+        return False
     savepoint = cycle.trial.savepoint()
     for pod, host in zip(batch, hosts, strict=True):
         spot = spot_on(cycle.state, pod, host, view)

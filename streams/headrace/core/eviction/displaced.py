@@ -89,9 +89,11 @@ class Displaced:
         job = job_of(victim.pod)
         # It stays in the domains that its job requires, where the others are.
         for rule in job.spec.layout.confinements_of(job.set_of(victim.pod).name):
-            if rule.required_depth and not job.spec.lone:
+            if rule.required_depth:
                 domains = labels.nested(rule.levels, rule.required_depth)
-                area = area.narrowed(domains.only(domains.of_row[home.row]))
+                area = area.narrowed(domains.labelled)
+                if not job.spec.lone:
+                    area = area.narrowed(domains.only(domains.of_row[home.row]))
         if victim.running:
             # Restarting it on the same node would only be an eviction by another name.
             area = area.narrowed(~labels.named(home.name))
