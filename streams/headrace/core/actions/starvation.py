@@ -63,20 +63,25 @@ def find_fence(cycle: Cycle) -> Fence | None:
     state = cycle.state
     if state.policy.starvation_ms == NEVER:
         return None
-    overdue_since_ms = state.now_ms - state.policy.starvation_ms
-    overdue = [
+    waiting = [
         (-job.spec.priority, job.waiting_since_ms, job.order(), job)
         for job in (line[0] for line in state.roster.lines.values())
         if job.waiting_since_ms is not None
-        and job.waiting_since_ms <= overdue_since_ms
         and (job.request[0] > WHOLE_CARD_MILLI or len(job.pods) > 1)
     ]
     looked_at = 0
-    for *_, job in sorted(overdue):
+    next_due_ms: list[int] = []
+    for _, since_ms, _, job in sorted(waiting):
+        if (due_ms := since_ms + state.policy.starvation_ms) > state.now_ms:
+            next_due_ms.append(due_ms)
+            continue
         batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
         if leaf and _is_large(batch) and _is_entitled(job, batch, leaf):
             wanted = cost(batch)
             if (nodes := _nodes_to_drain(cycle, job, batch)) is not None:
+                # A job that outranks this one takes the fence over in time, which may open room.
+                if next_due_ms:
+                    cycle.wake_at(min(next_due_ms))
                 fair = within(plus(leaf.allocated, wanted), leaf.fair_share)
                 return Fence(job, nodes, fair, bool(excess(leaf, wanted, job.spec.preemptible)))
             looked_at += 1
