@@ -23,6 +23,17 @@ class Shape:
     node_rules: NodeRules
     imposed: tuple[tuple[PodTerm, int | None], ...]
     """What a placed pod asks of later ones: a weight, or None where they must keep away."""
+    unsized: bytes
+    """Equal for shapes that differ only in how much they ask for."""
+
+    def is_at_least(self, other: "Shape") -> bool:
+        """Whether it fits only where the other one would."""
+        return self is other or (
+            self.unsized == other.unsized
+            and self.card_count >= other.card_count
+            and self.card_milli >= other.card_milli
+            and all(self.needs.requests.get(r, 0) >= n for r, n in other.needs.requests.items())
+        )
 
 
 class Shapes:
@@ -55,4 +66,5 @@ def _build(needs: Needs) -> Shape:
         amounts=(count * milli, requests.get("cpu", 0), requests.get("memory", 0)),
         node_rules=needs.node_rules or NodeRules(),
         imposed=tuple(imposed),
+        unsized=needs.model_copy(update={"requests": {}, "gpus": None}).encode(),
     )

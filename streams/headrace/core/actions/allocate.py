@@ -1,8 +1,7 @@
 """The allocate action: give free room to waiting jobs, in their queues' order."""
 
-from collections.abc import Hashable
-
 from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.order import ServingOrder, Turn
 from headrace.core.actions.starvation import Fence, may_backfill
@@ -25,23 +24,23 @@ def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
     """Return whether a placement may have let in a job that was passed over before it."""
     order = ServingOrder(cycle)
     # Room only shrinks during a pass, so what has failed would fail again.
-    failed: set[Hashable] = set()
+    failures = Failures(cycle, fence)
     passed_over = worth_another = False
     for turn in order:
         job, batch, leaf = turn
         if excess(leaf, cost(batch), job.spec.preemptible):
             order.skip_line()
             continue
-        likeness = None if job.spec.lone else cycle.likeness(job, batch)
-        if likeness not in failed and _place(cycle, fence, turn):
+        hopeless = not job.spec.lone and failures.precedent(turn)
+        if not hopeless and _place(cycle, fence, turn):
             order.serve_again()
             worth_another = passed_over
         elif not has_room_anywhere(cycle.state, batch[0].shape, cycle.later):
             order.skip_line()
         else:
             passed_over |= any(pod.shape.needs.pod_rules for pod in batch)
-            if likeness is not None:
-                failed.add(likeness)
+            if not (hopeless or job.spec.lone):
+                failures.add(turn)
     return worth_another
 
 

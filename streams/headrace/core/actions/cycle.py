@@ -1,15 +1,14 @@
 """One cycle's working state, and the groups of steps that it has arrived at."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from headrace.core.actions.budget import Budget
 from headrace.core.actions.trial import Trial, job_of
 from headrace.core.eviction.budgets import Disruptions
-from headrace.core.jobs.batches import Batch, next_batch, signature
+from headrace.core.jobs.batches import Batch, next_batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
-from headrace.core.placement.neighbours import imposed_on
 from headrace.core.placement.policies import choose_cards
 from headrace.core.placement.search import Spot
 from headrace.core.pods import PodState
@@ -87,10 +86,6 @@ class Cycle:
         if job.spec.id in self.refusals or self.awaits_owner(job):
             return []
         return next_batch(job, self.state.now_ms)
-
-    def likeness(self, job: Job, batch: Batch) -> Hashable:
-        repelled = any(imposed_on(self.state, pod) for pod in batch)
-        return signature(job, batch, labels_matter=repelled)
 
     def backfill_of(self, job: Job) -> str | None:
         return self.backfill.get(job.spec.id) or job.backfill_for

@@ -1,8 +1,9 @@
 """Evicting for waiting jobs: consolidate, then reclaim, then preempt."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.order import ServingOrder
 from headrace.core.actions.starvation import Fence
@@ -44,19 +45,21 @@ class Evictions:
     ) -> None:
         """Each job gets one batch. One that is too large holds up nobody behind it."""
         cycle, order = self._cycle, self._waiting()
-        failed: dict[Hashable, Job] = {}
+        failures = Failures(cycle, self._fence)
         for waiting in filter(lambda turn: includes(turn.job), order):
             job, rule = waiting.job, kind(cycle, waiting)
             if not self._is_open_to(rule):
                 order.skip_line()
             elif cycle.state.feuds.bars(waiting.batch[0]):
                 cycle.notes[job.spec.id] = _IN_A_LOOP
-            elif (likeness := cycle.likeness(job, waiting.batch)) in failed:
-                if note := cycle.notes.get(failed[likeness].spec.id):
+            elif failed := failures.precedent(waiting):
+                if note := cycle.notes.get(failed.spec.id):
                     cycle.notes.setdefault(job.spec.id, note)
                 order.skip_line()
+            elif not rule.is_capped and self._is_only_fenced_out(job, waiting.batch):
+                order.skip_line()
             elif not self._serve(rule, may_postpone):
-                failed[likeness] = job
+                failures.add(waiting)
                 order.skip_line()
             elif job not in self._postponed or not may_postpone:
                 self._running.add(job)
@@ -66,8 +69,6 @@ class Evictions:
         return ServingOrder(self._cycle, admits=lambda job: job.spec.preempts)
 
     def _serve(self, rule: Rule, may_postpone: bool) -> bool:
-        if not rule.is_capped and self._is_only_fenced_out(rule.job, rule.batch):
-            return False
         savepoint = self._cycle.trial.savepoint()
         search = VictimSearch(rule, self._running, self._fence)
         if not search.solve():

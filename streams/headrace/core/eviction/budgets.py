@@ -53,6 +53,12 @@ class Disruptions:
         # The API server refuses to evict a pod that has more than one budget.
         return self._left(pod) < 0 or len(self.covering(pod)) > 1
 
+    def shields(self, pod: PodState) -> bool:
+        """Whether the pod is running, and one more eviction would breach its budget."""
+        budgets = self.covering(pod)
+        running = not pod.held and pod.key not in self._fresh
+        return bool(budgets) and running and (len(budgets) > 1 or self._left(pod) <= 0)
+
     def allowed(self, budget: DisruptionBudget) -> int:
         if budget.key not in self._allowed:
             self._allowed[budget.key] = max(0, self._work_out(budget))

@@ -16,6 +16,8 @@ from headrace.core.queues.shares import QueueShares
 
 # Units that can only be moved are seldom of use, and a full cluster has little else.
 MAX_UNITS_TO_MOVE = 256
+# Of each queue's jobs that budgets shield whole. They serve only to say what is in the way.
+MAX_SHIELDED_JOBS = 16
 
 _Entry = tuple[JobOrder, Job]
 
@@ -41,9 +43,10 @@ class RunningJobs:
         if leaf.name not in self._sorted:
             lasting = self._cycle.state.roster.preemptible.get(leaf.name, {})
             jobs = (lasting | self._fresh.get(leaf.name, {})).values()
-            self._sorted[leaf.name] = sorted(
-                ((job.order(), job) for job in jobs), key=itemgetter(0)
-            )
+            entries = sorted(((job.order(), job) for job in jobs), key=itemgetter(0))
+            shielded = [job for _, job in entries if self._is_shielded(job)]
+            left_out = set(shielded[:-MAX_SHIELDED_JOBS])
+            self._sorted[leaf.name] = [entry for entry in entries if entry[1] not in left_out]
         return self._sorted[leaf.name]
 
     def add(self, job: Job) -> None:
@@ -61,6 +64,12 @@ class RunningJobs:
         jobs = {*cycle.state.roster.backfilling.values(), *fresh}
         mine = (job for job in jobs if cycle.backfill_of(job) == starving.spec.id)
         return sorted((job for job in mine if job.spec.preemptible), key=Job.order, reverse=True)
+
+    def _is_shielded(self, job: Job) -> bool:
+        cycle = self._cycle
+        return bool(cycle.state.catalog.budgets) and all(
+            map(cycle.disruptions.shields, job.placed())
+        )
 
 
 class Candidates:

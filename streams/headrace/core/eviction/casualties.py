@@ -51,6 +51,9 @@ class Casualties:
             self._cycle.wake_at(pod.reprieve.retry_ms)
             self.objection = self.objection or f"Evicting {pod.key} failed: {pod.reprieve.cause}"
 
+    def note_budget(self, pod: PodState) -> None:
+        self.objection = self.objection or self._cycle.disruptions.objection(pod)
+
     def rehouse(self, job: Job) -> None:
         """Find other places for what the job has lost: for its minimum, or else for one pod."""
         trial, displaced = self._cycle.trial, self.displaced
@@ -85,7 +88,7 @@ class Casualties:
         for job in jobs:
             for victim in self.displaced.by_job.get(job, {}).values():
                 if victim.running and disruptions.is_breached(victim.pod):
-                    self.objection = self.objection or disruptions.objection(victim.pod)
+                    self.note_budget(victim.pod)
                     return False
         return True
 

@@ -171,10 +171,14 @@ class Clearing:
         if self._displaced.is_immune(pod):
             self._casualties.note_immunity(pod)
             return False
-        return self._may_lose(job_of(pod)) or (
+        may_go = self._may_lose(job_of(pod)) or (
             self._failed_moves < MAX_FAILED_MOVES
             and has_room_anywhere(self._cycle.state, pod.shape, View.LATER)
         )
+        if may_go and self._cycle.disruptions.shields(pod):
+            self._casualties.note_budget(pod)
+            return False
+        return may_go
 
     def _may_lose(self, job: Job) -> bool:
         return job in self._candidates.borrowers or self._rule.may_take_from(

@@ -44,15 +44,15 @@ def victim_units(job: Job) -> list[tuple[Batch, Fill]]:
     return [*units, (core, min(job.fill, Fill.AT_MINIMUM))] if core else units
 
 
-def signature(job: Job, batch: Batch, labels_matter: bool) -> Hashable:
-    """Equal for batches that the same cluster would treat alike."""
+def signature(job: Job, batch: Batch, unique: bool) -> Hashable:
+    """Equal for batches that the same cluster would treat alike, if their pods were as large."""
     spec = job.spec
     personal = (
-        labels_matter
+        unique
         or job.is_placed
         or any(p.shape.needs.pod_rules or p.shape.needs.claims for p in batch)
     )
-    pods = tuple((pod.subgroup, pod.shape) for pod in batch)
+    pods = tuple((pod.subgroup, pod.shape.unsized) for pod in batch)
     return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, personal and spec.id
 
 
