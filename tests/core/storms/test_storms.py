@@ -1,0 +1,132 @@
+"""Every feature at once, under every disturbance. HEADRACE_TEST_STORMS=2000 tries more seeds."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from headrace.core.decide import decide, wake_is_due
+from headrace.core.fold.records import fold
+from headrace.core.placement.columns import Columns
+from headrace.core.rows import job_row, node_rows, queue_rows
+from headrace.core.state import ClusterState
+from headrace_schemas import ReportPending
+from tests.core.fold import stories
+from tests.core.storms.books import assert_indexes_match_rebuilt_ones, snapshot
+from tests.core.storms.promises import Promises
+from tests.core.storms.storm import Storm
+
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_STORMS", "16")))
+ROUNDS = 40
+MAX_DECISIONS_IN_A_ROW = 20
+MAX_WAVES_OF_EVICTIONS = 40
+PAST_EVERY_TIMER_MS = 700_000
+# The replay decides less often than the allocator did, so it shows any trace that deciding leaves.
+REPLAYED_ONE_IN = 3
+
+
+class Allocator:
+    """Looks only when the live one would, and checks that it missed nothing by that."""
+
+    def __init__(self, storm):
+        self.storm, self.state = storm, storm.state
+        self.decisions = {}
+        self.seen = Counter()
+        self._revision, self._last_look_ms = -1, 0
+
+    def step(self, events_in_flight=0):
+        """Return whether it decided anything."""
+        state = self.state
+        woken = state.revision != self._revision or wake_is_due(state, self._last_look_ms)
+        if woken:
+            self._revision, self._last_look_ms = state.revision, state.now_ms
+        before, decision = snapshot(state), decide(state)
+        assert snapshot(state) == before, "deciding changed the state"
+        if decision is None:
+            return False
+        assert woken or not decision.groups, "nothing would have woken the allocator"
+        self.decisions[state.chain.offset] = decision
+        promises = Promises(state, decision)
+        for _ in range(events_in_flight):
+            self.storm.disturb()
+        folded = stories.append(self.storm.sim, decision)
+        if not events_in_flight:
+            assert (folded.rejection, folded.refused_groups) == (None, ()), "refused at its basis"
+            promises.check()
+        self.storm.commands += [c for c in folded.commands if not isinstance(c, ReportPending)]
+        self.seen.update(group.action for group in decision.groups)
+        self.seen.update(each.verdict.reason for each in decision.deferrals)
+        self.seen["refused"] += len(folded.refused_groups)
+        return True
+
+    def finish(self):
+        assert not all(self.step() for _ in range(MAX_DECISIONS_IN_A_ROW)), "it never stops"
+        for pod in self.state.pods.values():
+            if pod.stage in ("pending", "waiting") and not pod.job.spec.unseen_owner:
+                assert pod.report, f"{pod.key} has no reason"
+                held = pod.report.verdict.reason == "WaitingForRoom"
+                assert held == pod.held, f"{pod.key} has a false reason"
+
+
+def weather(seed):
+    allocator = Allocator(storm := Storm(seed))
+    for _ in range(ROUNDS):
+        storm.disturb()
+        if storm.make.sometimes(0.3):
+            allocator.finish()
+        else:
+            allocator.step(events_in_flight=storm.make.pick(0, 1, 3))
+    assert_indexes_match_rebuilt_ones(storm.state)
+    return allocator
+
+
+def assert_comes_to_rest(allocator):
+    storm, state = allocator.storm, allocator.state
+    for _ in range(MAX_WAVES_OF_EVICTIONS):
+        stories.tick(storm.sim, PAST_EVERY_TIMER_MS)
+        allocator.finish()
+        if not (storm.let_all_exit() or state.stand_ins):
+            allocator.finish()
+            if not state.open_commands():
+                assert not state.roster.holding, "room is held for ever"
+                return
+    pytest.fail("it never stops evicting")
+
+
+def assert_replays(allocator):
+    state = ClusterState()
+    sampled = dict(list(allocator.decisions.items())[::REPLAYED_ONE_IN])
+    for offset, message in enumerate(allocator.storm.sim.log):
+        fold(state, offset, message.value)
+        if offset in sampled:
+            state.columns = Columns(state.ledger)
+            assert decide(state) == sampled[offset]
+
+
+def assert_nothing_is_left(allocator):
+    storm, state = allocator.storm, allocator.state
+    storm.drop(*storm.objects.values())
+    stories.tick(storm.sim, PAST_EVERY_TIMER_MS)
+    allocator.finish()
+    assert_indexes_match_rebuilt_ones(state)
+    assert state.roster.jobs == state.ledger.nodes == state._dependents == state._sources == {}
+    assert set(state.digest._parts) == {"Policy"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_promises_hold_through_a_storm(seed):
+    allocator = weather(seed)
+    state = allocator.state
+
+    assert all(job_row(job).pods or state.stand_ins for job in state.roster.jobs.values())
+    assert node_rows(state).keys() <= state.ledger.nodes.keys()
+    assert queue_rows(state)
+    assert_comes_to_rest(allocator)
+    assert_replays(allocator)
+    assert_nothing_is_left(allocator)
+
+
+def test_storms_reach_evictions_and_races():
+    seen = sum((weather(seed).seen for seed in range(8, 14)), Counter())
+
+    assert {"consolidate", "reclaim", "preempt", "release", "refused"} <= set(+seen)
