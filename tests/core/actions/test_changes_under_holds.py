@@ -49,3 +49,18 @@ def test_a_bind_that_succeeds_wakes_the_allocator_since_a_budget_counts_it():
     assert world.state.revision > revision
     world.cycle()
     assert world.evicted() == ["web-1"]
+
+
+def test_room_for_a_replacement_lapses_though_the_moved_pod_ends_and_is_never_deleted():
+    world = World(node("a", 2), node("b", 2), queue("q", quota=-1))
+    world.job("left", "q", running("a"))
+    world.job("right", "q", running("b"))
+    world.job("wide", "q", pending(gpus=2))
+    world.sim.schedule()
+    (moved,) = world.evicted()
+
+    world.add(world.pods[moved] | {"status": {"phase": "Failed"}})
+    world.tick(60)
+    world.sim.schedule()
+
+    assert world.state.stand_ins == {}

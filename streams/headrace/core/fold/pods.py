@@ -39,6 +39,9 @@ def upsert(state: ClusterState, seen: Pod) -> None:
         if seen.node is not None or pod.finished:
             state.revision += bool(pod.command) and heeded
             pod.command = pod.setback = None
+    # A finalizer may keep it for ever, and nothing may be coming to replace it.
+    if pod.finished:
+        stand_ins.start_clock(state, pod)
     if regroups:
         state.regroup(pod)
 
