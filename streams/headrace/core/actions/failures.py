@@ -12,7 +12,7 @@ from headrace.core.placement.neighbours import imposed_on
 
 class Failures:
     def __init__(self, cycle: Cycle, fence: Fence | None) -> None:
-        self._state = cycle.state
+        self._state, self._disruptions = cycle.state, cycle.disruptions
         self._turns: dict[Hashable, list[Turn]] = {}
         # These have room, or victims, that are open to nobody else.
         self._privileged = {job.backfill_for for job in self._state.roster.backfilling.values()}
@@ -33,4 +33,6 @@ class Failures:
     def _likeness(self, turn: Turn) -> Hashable:
         job, batch, _ = turn
         repelled = any(imposed_on(self._state, pod) for pod in batch)
-        return signature(job, batch, unique=repelled or job.spec.id in self._privileged)
+        # Work that a budget covers may not borrow kept room.
+        covered = any(map(self._disruptions.covering, batch))
+        return covered, signature(job, batch, unique=repelled or job.spec.id in self._privileged)
