@@ -4,6 +4,7 @@ from headrace.kube.objects.kinds import SOURCES
 from testbed.waiting import eventually
 
 # No kubelet or controller is running, so whatever is given time to go stays for good.
+BUILT_IN = [source for source in SOURCES if not source.optional]
 GRACE_SECONDS = 3600
 
 
@@ -19,7 +20,7 @@ def stage(api, cluster):
             api.patch(kind, name, {"status": item["status"]}, namespace, "status")
         if "deletionTimestamp" in metadata:
             api.delete(kind, name, namespace, GRACE_SECONDS)
-    for source in SOURCES:
+    for source in BUILT_IN:
         _await_watch_cache(api, source)
 
 

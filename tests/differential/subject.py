@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 
 from headrace.core.placement.search import Search
-from headrace.kube.objects.kinds import SOURCES
 from headrace.manifests.cluster import read_cluster
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.decisions import Verdict
@@ -12,6 +11,7 @@ from headrace_schemas.events import Policy
 from tests.differential.random_containers import RUNTIME_CLASS
 from tests.differential.random_nodes import UNREADY_TAINTS
 from tests.differential.scenarios import SCHEDULER, key
+from tests.differential.staging import BUILT_IN
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Opinion:
 
 
 def ask_through_api(api, scenario):
-    readings = [source.read(item) for source in SOURCES for item in api.list(source.api_kind)]
+    readings = [source.read(item) for source in BUILT_IN for item in api.list(source.api_kind)]
     problems = [reading.problem for reading in readings if reading.problem]
     assert not problems, f"seed {scenario.seed}"
     return _ask([reading.object for reading in readings], scenario)

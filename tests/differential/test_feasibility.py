@@ -110,8 +110,8 @@ def test_headrace_ruled_nodes_out_by_every_constraint(probes):
     verdicts = [probe.through_api.verdict for probe in probes if probe.through_api.verdict]
     causes = [cause for verdict in verdicts for cause in verdict.causes]
 
-    # kube-scheduler has no counterpart to a node that cannot be read.
-    assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - {"Unreadable"}
+    ours_alone = {"Unreadable", "NodePool", "Topology"}
+    assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - ours_alone
     assert {c.subject for c in causes if c.constraint == "Resource"} == {*RESOURCES, "pods"}
     assert {verdict.reason for verdict in verdicts} == {
         "PodSchedulingErrors",
