@@ -39,8 +39,9 @@ class Budget:
 
     @staticmethod
     def size_of(job: Job, pods: Sequence[PodState]) -> int:
-        # Twice, since a group's evictions and its placements may yet be parted.
-        return 2 * (_GROUP_BYTES + len(job.spec.id.encode())) + sum(map(_step_bytes, pods))
+        # A group that holds room may yet be parted into its evictions and its placements.
+        groups = 2 if any(pod.held for pod in pods) else 1
+        return groups * (_GROUP_BYTES + len(job.spec.id.encode())) + sum(map(_step_bytes, pods))
 
     @staticmethod
     def too_large(job: Job) -> Verdict:
