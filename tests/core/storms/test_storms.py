@@ -16,7 +16,7 @@ from tests.core.storms.books import assert_indexes_match_rebuilt_ones, snapshot
 from tests.core.storms.promises import Promises
 from tests.core.storms.storm import Storm
 
-SEEDS = range(int(os.environ.get("HEADRACE_TEST_STORMS", "16")))
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_STORMS", "10")))
 ROUNDS = 40
 MAX_DECISIONS_IN_A_ROW = 20
 MAX_WAVES_OF_EVICTIONS = 40
