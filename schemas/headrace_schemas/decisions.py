@@ -125,6 +125,8 @@ class Verdict(Model):
     detail: str = ""
     """The part that changes only with the cause."""
     figures: str | None = None
+    queue: str | None = None
+    """The queue whose limit or quota is in the way: the job's own, or one above it."""
     causes: tuple[Cause, ...] = ()
     note: str | None = None
     """What stands in the way of evicting for it."""

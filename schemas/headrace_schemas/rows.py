@@ -47,6 +47,8 @@ class PodRow(Model):
     requests: dict[str, int]
     reason: Reason | None = None
     message: str | None = None
+    blocking_queue: str | None = None
+    """The queue whose limit or quota keeps it pending."""
 
 
 class Share(Model):

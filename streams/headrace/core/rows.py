@@ -66,6 +66,7 @@ def pod_row(pod: PodState) -> PodRow:
         requests=pod.shape.needs.requests,
         reason=pod.report.command.reason if pod.report else None,
         message=pod.report.command.message if pod.report else None,
+        blocking_queue=pod.report.verdict.queue if pod.report else None,
     )
 
 

@@ -1,6 +1,5 @@
 """The status of one of KAI-Scheduler's PodGroups, from its job's row."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 
@@ -16,15 +15,13 @@ from headrace.kube.paths import namespaced
 from headrace.kube.shares import resource_list
 from headrace.kube.status import conditions_of, update_status
 from headrace_schemas.decisions import Reason
-from headrace_schemas.rows import JobRow, QueueRow
+from headrace_schemas.rows import JobRow, PodRow, QueueRow
 
 API_VERSION = "scheduling.run.ai/v2alpha2"
 
 _PLACED = ("waiting", "reserved", "bound")
 # The job has not been tried, or did fit. A condition would use up a schedulingBackoff of 1.
 _NO_VERDICT = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
-_QUEUE_REASONS = ("OverLimit", "NonPreemptibleOverQuota")
-_NAMED_QUEUE = re.compile(r'queue "([^"]+)"')
 
 
 async def write_group_status(
@@ -38,20 +35,15 @@ async def write_group_status(
 
 def quoted_queues(job: JobRow) -> set[str]:
     """Those whose figures go into the group's status."""
-    return {name for verdict in _verdicts(job).items() if (name := _queue_in_the_way(*verdict))}
-
-
-def _queue_in_the_way(reason: Reason, message: str) -> str | None:
-    """It may be any ancestor of the job's own, and only the message says which."""
-    named = _NAMED_QUEUE.search(message)
-    return named[1] if named and reason in _QUEUE_REASONS else None
+    return {pod.blocking_queue for pod in _verdicts(job).values() if pod.blocking_queue}
 
 
 def _fields(job: JobRow | None, queues: Mapping[str, QueueRow], group: Json) -> Json:
     reasons = (
         [
-            {"reason": reason, "message": message} | _details(job, reason, message, queues)
-            for reason, message in _verdicts(job).items()
+            {"reason": reason, "message": (pod.message or "")[:MAX_MESSAGE_CHARS]}
+            | _details(job, queues.get(pod.blocking_queue or ""))
+            for reason, pod in _verdicts(job).items()
         ]
         if job
         else []
@@ -68,19 +60,14 @@ def _resources(job: JobRow) -> Json:
     return {"requested": resource_list(job.request), "allocated": allocated, **firm}
 
 
-def _verdicts(job: JobRow) -> dict[Reason, str]:
-    """One message for each reason, and none once any pod has a place."""
+def _verdicts(job: JobRow) -> dict[Reason, PodRow]:
+    """One pod for each reason, and none once any pod has a place."""
     if any(pod.stage in _PLACED for pod in job.pods):
         return {}
-    return {
-        pod.reason: (pod.message or "")[:MAX_MESSAGE_CHARS]
-        for pod in job.pods
-        if pod.reason and pod.reason not in _NO_VERDICT
-    }
+    return {pod.reason: pod for pod in job.pods if pod.reason and pod.reason not in _NO_VERDICT}
 
 
-def _details(job: JobRow, reason: Reason, message: str, queues: Mapping[str, QueueRow]) -> Json:
-    queue = queues.get(_queue_in_the_way(reason, message) or "")
+def _details(job: JobRow, queue: QueueRow | None) -> Json:
     if queue is None:
         return {}
     shares = {

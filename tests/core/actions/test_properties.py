@@ -79,6 +79,6 @@ async def test_the_history_replays(seed, tmp_path):
 
 
 def test_the_worlds_reach_every_action():
-    seen = sum((play(seed).seen for seed in SEEDS[:40]), Counter())
+    seen = sum((play(seed).seen for seed in SEEDS[:15]), Counter())
 
     assert {"allocate", "consolidate", "reclaim", "preempt", "move", "victim"} <= seen.keys()

@@ -50,6 +50,7 @@ def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:
     if found.of_quota:
         return Verdict(
             reason="NonPreemptibleOverQuota",
+            queue=queue.name,
             detail=f'Non-preemptible work would pass the {resource} quota of queue "{queue.name}"',
             figures=f"{needed} needed, {used_text} non-preemptible in use, quota {bound_text}",
         )
@@ -57,4 +58,4 @@ def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:
     if allowances(queue.queue)[index].limit is None:
         detail += f", which sets no resources.{resource}.limit and so allows 0 (-1 means no limit)"
     figures = f"{needed} needed, {used_text} allocated, limit {bound_text}"
-    return Verdict(reason="OverLimit", detail=detail, figures=figures)
+    return Verdict(reason="OverLimit", detail=detail, figures=figures, queue=queue.name)
