@@ -21,6 +21,7 @@ def kube_scheduler(
     name: str = "default-scheduler",
     profile: Json | None = None,
     flags: Sequence[str] = (),
+    settings: Json | None = None,
 ) -> Iterator[Process]:
     """Start scheduling the pods that ask for `name`. The plane must have `USER`."""
     configuration = {
@@ -33,6 +34,7 @@ def kube_scheduler(
         },
         "leaderElection": {"leaderElect": False},
         "profiles": [{"schedulerName": name, **(profile or {})}],
+        **(settings or {}),
     }
     folder = Path(tempfile.mkdtemp(prefix="kube-scheduler-", dir=plane.folder))
     config_file = folder / "config.json"

@@ -1,11 +1,8 @@
 """What the real kube-scheduler makes of each probe."""
 
-import json
 from dataclasses import dataclass
 
-from testbed import programs
-from testbed.kube_scheduler import REQUESTS_PER_SECOND, USER
-from testbed.processes import running
+from testbed.kube_scheduler import kube_scheduler
 from tests.differential.extender import refusing_extender
 from tests.differential.scenarios import SCHEDULER, key
 
@@ -21,12 +18,12 @@ class Opinion:
     """Why the other nodes were ruled out."""
 
 
-def ask_kube_scheduler(plane, api, scenario, folder):
+def ask_kube_scheduler(plane, api, scenario):
     """Create the probes on a cluster that is already staged."""
     volumes = sum(item["kind"] in _VOLUME_KINDS for item in scenario.cluster)
     # A fresh process schedules nothing until it has taken in its first lists. Only the volume
     # binder's cache is left out of that wait, so its progress is read from the log.
-    with refusing_extender() as (extender, offers), _start(plane, extender, folder) as process:
+    with refusing_extender() as (extender, offers), _start(plane, extender) as process:
         process.wait_until(lambda: process.output().count(_VOLUME_CACHED) >= volumes)
         api.create(*scenario.probes)
         conditions = {key(probe): _condition(api, process, probe) for probe in scenario.probes}
@@ -46,31 +43,14 @@ def _condition(api, process, probe):
     return scheduled
 
 
-def _start(plane, extender, folder):
-    configuration = {
-        "apiVersion": "kubescheduler.config.k8s.io/v1",
-        "kind": "KubeSchedulerConfiguration",
-        "clientConnection": {
-            "kubeconfig": str(plane.kubeconfig_for(USER)),
-            "qps": REQUESTS_PER_SECOND,
-            "burst": REQUESTS_PER_SECOND,
-        },
-        "leaderElection": {"leaderElect": False},
+def _start(plane, extender):
+    settings = {
         # Pods that the extender refused are tried again, which is of no use here.
         "podInitialBackoffSeconds": _NO_RETRY_SECONDS,
         "podMaxBackoffSeconds": _NO_RETRY_SECONDS,
         "percentageOfNodesToScore": 100,
         "extenders": [extender],
-        "profiles": [
-            {"schedulerName": SCHEDULER, "plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}
-        ],
     }
-    file = folder / "kube-scheduler.json"
-    file.write_text(json.dumps(configuration))
-    flags = (
-        f"--config={file}",
-        "--secure-port=0",
-        "--vmodule=assume_cache=10",
-        "--feature-gates=SchedulerPopFromBackoffQ=false",
-    )
-    return running([programs.kube_scheduler(), *flags], folder / "kube-scheduler.log")
+    profile = {"plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}
+    flags = ("--vmodule=assume_cache=10", "--feature-gates=SchedulerPopFromBackoffQ=false")
+    return kube_scheduler(plane, SCHEDULER, profile, flags, settings)

@@ -70,7 +70,7 @@ def run(plane, api, seed, folder):
     drawn = scenario(seed)
     stage(api, drawn.cluster)
     opinions = (
-        reference.ask_kube_scheduler(plane, api, drawn, folder),
+        reference.ask_kube_scheduler(plane, api, drawn),
         subject.ask_through_api(api, drawn),
         subject.ask_through_manifests(drawn, folder),
     )
