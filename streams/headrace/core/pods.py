@@ -109,6 +109,9 @@ class PodState:
     def backing_off(self, now_ms: int) -> bool:
         return self.setback is not None and now_ms < self.setback.retry_ms
 
+    def reprieved(self, now_ms: int) -> bool:
+        return self.reprieve is not None and now_ms < self.reprieve.retry_ms
+
     @property
     def stand_in_key(self) -> str:
         return f"{self.key}#{self.uid}"

@@ -1,6 +1,7 @@
 """Evicting for waiting jobs: consolidate, then reclaim, then preempt."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.failures import Failures
@@ -58,27 +59,28 @@ class Evictions:
                 order.skip_line()
             elif not rule.is_capped and self._is_only_fenced_out(job, waiting.batch):
                 order.skip_line()
-            elif not self._serve(rule, may_postpone):
+            elif (result := self._serve(rule, may_postpone)) == "failed":
                 failures.add(waiting)
                 order.skip_line()
-            elif job not in self._postponed or not may_postpone:
+            elif result == "postponed":
+                self._postponed.add(job)
+            else:
                 self._running.add(job)
                 order.after_evictions()
 
     def _waiting(self) -> ServingOrder:
         return ServingOrder(self._cycle, admits=lambda job: job.spec.preempts)
 
-    def _serve(self, rule: Rule, may_postpone: bool) -> bool:
+    def _serve(self, rule: Rule, may_postpone: bool) -> Literal["served", "postponed", "failed"]:
         savepoint = self._cycle.trial.savepoint()
         search = VictimSearch(rule, self._running, self._fence)
         if not search.solve():
-            return False
-        if may_postpone and self._is_contested(rule):
-            self._postponed.add(rule.job)
-        elif search.record():
-            return True
+            return "failed"
+        contested = may_postpone and self._is_contested(rule)
+        if not contested and search.record():
+            return "served"
         self._cycle.trial.roll_back(savepoint)
-        return rule.job in self._postponed and may_postpone
+        return "postponed" if contested else "failed"
 
     def _is_open_to(self, rule: Rule) -> bool:
         state = self._cycle.state

@@ -135,9 +135,9 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
 def _best_domain(cycle: Cycle, job: Job, batch: Batch, free: Ints) -> Mask:
     state, rule = cycle.state, job.spec.layout.confinement
     facts = state.columns.facts
-    admitted = np.logical_or.reduce([facts.admission(s).passes for s in {p.shape for p in batch}])
+    admitted = facts.admitting_any({pod.shape for pod in batch})
     if rule is None or not rule.required_depth:
-        return np.asarray(admitted)
+        return admitted
     domains = facts.labels.nested(rule.levels, rule.required_depth)
     fitting = np.flatnonzero(large_enough(state, batch, domains, ANYWHERE, View.EMPTY)).tolist()
     names, room = list(domains.ids), domains.sums(free)

@@ -27,7 +27,7 @@ class Casualties:
     def is_broken(self, job: Job) -> bool:
         """Whether it has lost a pod that it cannot do without."""
         return any(
-            victim.lost and (job.set_of(victim.pod).missing > 0 or victim.pod.membership.leader)
+            victim.lost and _is_needed(job, victim.pod)
             for victim in self.displaced.by_job.get(job, {}).values()
         )
 
@@ -47,7 +47,7 @@ class Casualties:
         return True
 
     def note_immunity(self, pod: PodState) -> None:
-        if pod.reprieve and self._cycle.state.now_ms < pod.reprieve.retry_ms:
+        if pod.reprieve and pod.reprieved(self._cycle.state.now_ms):
             self._cycle.wake_at(pod.reprieve.retry_ms)
             self.objection = self.objection or f"Evicting {pod.key} failed: {pod.reprieve.cause}"
 
@@ -61,8 +61,7 @@ class Casualties:
         area = self._fence.outside(job) if self._fence else ANYWHERE
         moved = False
         for victim in displaced.of(job):
-            needed = job.set_of(victim.pod).missing > 0 or victim.pod.membership.leader
-            if victim.lost and (needed or not (moved or broken)):
+            if victim.lost and (_is_needed(job, victim.pod) or not (moved or broken)):
                 step = trial.savepoint()
                 if displaced.move(victim, area) and self.within_limits():
                     moved = True
@@ -113,3 +112,7 @@ class Casualties:
         yield from (Loss(leaf, victim.pod.shape.amounts) for victim in singly)
         if together:
             yield Loss(leaf, cost([victim.pod for victim in together]), self.is_broken(job))
+
+
+def _is_needed(job: Job, displaced: PodState) -> bool:
+    return job.set_of(displaced).missing > 0 or displaced.membership.leader

@@ -68,7 +68,7 @@ class Clearing:
         """In the order in which the victims on offer make them large enough."""
         state, wanted = self._cycle.state, cost(pods)
         facts, rows = state.columns.facts, state.ledger.rows
-        usable = np.logical_or.reduce([facts.admission(s).passes for s in {p.shape for p in pods}])
+        usable = facts.admitting_any({pod.shape for pod in pods})
         usable = usable & domains.labelled & (True if area.nodes is None else area.nodes)
         room: dict[int, Amounts] = {}
         for row in np.flatnonzero(usable).tolist():

@@ -44,7 +44,7 @@ class Displaced:
         return pod.key in self.by_job.get(job_of(pod), ())
 
     def is_immune(self, pod: PodState) -> bool:
-        reprieved = pod.reprieve is not None and self._cycle.state.now_ms < pod.reprieve.retry_ms
+        reprieved = pod.reprieved(self._cycle.state.now_ms)
         return (pod.held and pod.earned) or pod.job in self._cycle.settled or reprieved
 
     def lift(self, pod: PodState) -> Victim:

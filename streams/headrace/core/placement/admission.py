@@ -1,7 +1,7 @@
 """What a node's own description says of a pod: health, taints, selectors and affinity."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -57,6 +57,9 @@ class NodeFacts:
             for taint in node.taints if node else ():
                 tainted[taint].append(row)
         self._tainted = sorted(tainted.items(), key=lambda item: _spelling(item[0]))
+
+    def admitting_any(self, shapes: Set[Shape]) -> Mask:
+        return np.asarray(np.logical_or.reduce([self.admission(each).passes for each in shapes]))
 
     def _admission(self, shape: Shape) -> Admission:
         rules, present = shape.node_rules, self.labels.present
