@@ -6,6 +6,7 @@ from pydantic import Field, TypeAdapter
 
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Action, Reason, VolumeBinding
+from headrace_schemas.devices import Dialect, Geometry, Portion
 
 
 class CommandId(Model):
@@ -29,6 +30,10 @@ class BindPod(PodCommand):
     resource_version: str
     node: str
     cards: tuple[int, ...] = ()
+    dialect: Dialect | Literal["fraction"] | None = None
+    """The protocol that delivers its GPUs. Null if binding the pod is all that it takes."""
+    portions: tuple[Portion, ...] | None = None
+    """For `hami`, `tke` and `fraction`."""
     volumes: tuple[VolumeBinding, ...] | None = None
     expires_ms: int
     """Later than this the cluster may have moved on, so the command fails instead of starting."""
@@ -52,7 +57,22 @@ class ReportPending(PodCommand):
     """False leaves the pod's condition alone, as its group asks."""
 
 
-Command = BindPod | EvictPod | ReportPending
+class PartitionNode(Model):
+    type: Literal["PartitionNode"] = "PartitionNode"
+    version: Literal[1] = 1
+    id: CommandId
+    node: str
+    uid: str
+    dialect: Literal["nos-mig", "nos-mps"]
+    cards: tuple[Geometry, ...]
+    """Of every card, with the slices that are in use."""
+    previous: tuple[Geometry, ...]
+    """A node that has neither geometry has been cut by somebody else, and is left alone."""
+    expires_ms: int
+    """A node that has not confirmed by then has failed."""
+
+
+Command = BindPod | EvictPod | PartitionNode | ReportPending
 
 _COMMAND: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 

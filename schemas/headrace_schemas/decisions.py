@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from headrace_schemas.base import Model
+from headrace_schemas.devices import Geometry, Portion
 
 Reason = Literal[
     "PodSchedulingErrors",
@@ -23,7 +24,9 @@ Reason = Literal[
     "Malformed",
 ]
 
-Action = Literal["allocate", "consolidate", "reclaim", "preempt", "evict_stale", "release"]
+Action = Literal[
+    "allocate", "consolidate", "reclaim", "preempt", "evict_stale", "release", "partition"
+]
 
 Constraint = Literal[
     "Unreadable",
@@ -34,7 +37,21 @@ Constraint = Literal[
     "NodeSelector",
     "NodeAffinity",
     "Topology",
+    "GpuProblem",
+    "GpuDialect",
+    "GpuPrice",
     "Gpus",
+    "GpuFault",
+    "GpuFilter",
+    "GpuSlots",
+    "GpuMemory",
+    "GpuCores",
+    "GpuExclusive",
+    "GpuNuma",
+    "GpuAgentChoice",
+    "MigGeometry",
+    "MpsMemory",
+    "Partitioning",
     "Resource",
     "HostPort",
     "VolumeAffinity",
@@ -58,6 +75,8 @@ class VolumeBinding(Model):
 class Seat(Model):
     node: str
     cards: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    portions: tuple[Portion, ...] | None = None
+    """On nodes whose agent is told each container's cards."""
 
 
 class Bind(Seat):
@@ -94,7 +113,17 @@ class Evict(Model):
     """Room to hold for its replacement."""
 
 
-Step = Annotated[Bind | Hold | Release | Evict, Field(discriminator="step")]
+class Partition(Model):
+    """Cut a node's cards anew, for the pods that room is held for there."""
+
+    step: Literal["partition"] = "partition"
+    node: str
+    uid: str
+    cards: tuple[Geometry, ...]
+    """Of every card, with the slices that are in use."""
+
+
+Step = Annotated[Bind | Hold | Release | Evict | Partition, Field(discriminator="step")]
 
 
 class Group(Model):
@@ -115,7 +144,7 @@ class Cause(Model):
     nodes: int
     needed: int | None = None
     most_free: int | None = None
-    """The most that any of these nodes has. For GPUs both figures are in thousandths."""
+    """The most that any of these nodes has. GPUs are in thousandths, and their memory in MiB."""
 
 
 class Verdict(Model):

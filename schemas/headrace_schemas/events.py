@@ -32,6 +32,8 @@ class Policy(Model):
     usage_half_life_ms: Annotated[int, Field(gt=0)] | None = None
     usage_weight_milli: Annotated[int, Field(ge=0)] = 1000
     """KAI-Scheduler's `kValue`."""
+    hami_scoring: Literal["2.10", "classic"] = "2.10"
+    hami_card_order: Literal["binpack", "spread"] = "spread"
 
 
 class PolicyChanged(Model):
@@ -127,6 +129,23 @@ class EvictionFailed(Model):
     cause: str
 
 
+class PartitionSucceeded(Model):
+    """The node has confirmed the geometry."""
+
+    type: Literal["PartitionSucceeded"] = "PartitionSucceeded"
+    command: CommandId
+    node: str
+
+
+class PartitionFailed(Model):
+    """The node did not reach the geometry, and the command will change it no further."""
+
+    type: Literal["PartitionFailed"] = "PartitionFailed"
+    command: CommandId
+    node: str
+    cause: str
+
+
 Event = Annotated[
     PolicyChanged
     | ObjectUpserted
@@ -140,6 +159,8 @@ Event = Annotated[
     | BindSucceeded
     | BindFailed
     | EvictionSucceeded
-    | EvictionFailed,
+    | EvictionFailed
+    | PartitionSucceeded
+    | PartitionFailed,
     Field(discriminator="type"),
 ]

@@ -1,7 +1,8 @@
 """Kubernetes objects, cut down to what scheduling needs.
 
 Resource amounts are keyed by their Kubernetes names: `cpu` is in millicores, and the rest are in
-bytes or plain counts. GPUs are never among them: nodes have `cards`, and pods ask for `gpus`.
+bytes or plain counts. `nvidia.com/gpu` is never among them: nodes have `cards`, and pods ask for
+`gpus`. Slices and TKE's resources are, since the kubelet counts them like any other.
 """
 
 from typing import Annotated, Literal
@@ -9,25 +10,24 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from headrace_schemas.base import Amount, Model
+from headrace_schemas.devices import (
+    MAX_CARDS_PER_NODE,
+    Card,
+    Dialect,
+    GpuRequest,
+    Milli,
+    Partitioning,
+    Portion,
+    Slice,
+)
 from headrace_schemas.groups import DisruptionBudget, Membership, PodGroup, Workload
 from headrace_schemas.identity import Listed, Namespaced
 from headrace_schemas.queues import PriorityClass, Queue, Topology
 from headrace_schemas.rules import HostPort, NodeRules, NodeSelector, PodRules, Selector, Taint
 
-WHOLE_CARD_MILLI = 1000
-MAX_CARDS_PER_NODE = 1024
-
 # The name of a collection: `Listed.collection`.
 Kind = str
 Phase = Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"]
-
-
-class Card(Model):
-    """One GPU. Its index is its position among the node's cards."""
-
-    id: str | None = None
-    model: str | None = None
-    memory_mib: Amount | None = None
 
 
 class Node(Listed):
@@ -35,6 +35,12 @@ class Node(Listed):
     labels: dict[str, str] = Field(default_factory=dict)
     allocatable: dict[str, Amount] = Field(default_factory=dict)
     cards: Annotated[tuple[Card, ...], Field(max_length=MAX_CARDS_PER_NODE)] = ()
+    dialect: Dialect | None = None
+    slice_milli: dict[str, Milli] | None = None
+    """By resource, the part of a GPU that a slice costs. An MPS slice goes by its memory."""
+    partitioning: Partitioning | None = None
+    gpu_problem: str | None = None
+    """Why its GPUs could not be read. It then has none, but takes other pods."""
     taints: tuple[Taint, ...] = ()
     cordoned: bool = False
     ready: bool = True
@@ -42,13 +48,6 @@ class Node(Listed):
     """Null is the default pool."""
     problem: str | None = None
     """Why the node could not be read in full. It then takes no pods."""
-
-
-class GpuRequest(Model):
-    """`milli` thousandths of each of `count` different cards."""
-
-    count: Annotated[Amount, Field(ge=1)]
-    milli: Annotated[int, Field(ge=1, le=WHOLE_CARD_MILLI)] = WHOLE_CARD_MILLI
 
 
 class ClaimUse(Model):
@@ -70,6 +69,8 @@ class Needs(Model):
     requests: dict[str, Amount] = Field(default_factory=dict)
     """Summed as Kubernetes does, without zeros and without the pod's own slot in `pods`."""
     gpus: GpuRequest | None = None
+    slices: tuple[Slice, ...] | None = None
+    """Those of its `requests` that are slices of a GPU."""
     node_rules: NodeRules | None = None
     pod_rules: PodRules | None = None
     host_ports: tuple[HostPort, ...] | None = None
@@ -92,6 +93,8 @@ class Pod(Namespaced):
     started_ms: int | None = None
     needs: Needs = Needs()
     membership: Membership | None = None
+    portions: tuple[Portion, ...] | None = None
+    """What its annotations say that it has on its node, by container, without those that ended."""
 
 
 class Namespace(Listed):

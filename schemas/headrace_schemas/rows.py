@@ -4,6 +4,7 @@ from typing import Literal
 
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Reason
+from headrace_schemas.devices import Dialect, Geometry, Portion, Slice
 from headrace_schemas.rules import Taint
 
 Stage = Literal["pending", "waiting", "reserved", "bound", "terminating", "finished", "foreign"]
@@ -14,8 +15,23 @@ class CardRow(Model):
     id: str | None = None
     model: str | None = None
     memory_mib: int | None = None
+    cores: int | None = None
+    slots: int | None = None
+    numa: int | None = None
+    fault: str | None = None
+    milli: int | None = None
+    """For a replica or an instance, the part of a GPU that it is."""
     used_milli: int
+    """Of whichever is the fuller, its memory or its cores."""
+    used_memory_mib: int | None = None
+    used_cores: int | None = None
+    used_slots: int | None = None
+    slices: tuple[Slice, ...] | None = None
+    """Its present geometry, as the node's agent reports it."""
+    wanted: Geometry | None = None
+    """The geometry that it is being cut into."""
     pods: tuple[str, ...]
+    """Pods with slices are the node's only, since the kubelet picks their card."""
 
 
 class NodeRow(Model):
@@ -25,6 +41,9 @@ class NodeRow(Model):
     ready: bool
     cordoned: bool
     problem: str | None = None
+    dialect: Dialect | None = None
+    gpu_problem: str | None = None
+    """Why its GPUs are out of use, or cannot be cut anew for now."""
     labels: dict[str, str]
     taints: tuple[Taint, ...]
     allocatable: dict[str, int]
@@ -42,8 +61,9 @@ class PodRow(Model):
     stage: Stage
     node: str | None = None
     cards: tuple[int, ...] = ()
+    portions: tuple[Portion, ...] | None = None
     gpu_milli: int = 0
-    """Over all its cards."""
+    """What it costs its queue, over all its cards. An estimate until it has a place."""
     requests: dict[str, int]
     reason: Reason | None = None
     message: str | None = None

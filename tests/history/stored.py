@@ -11,4 +11,4 @@ async def store(path, messages):
 async def read_with(reader, path, messages, *arguments):
     await store(path, messages)
     async with open_log(path) as log:
-        return await reader(log.history, *arguments, lambda done, total: None)
+        return await reader(log, *arguments, lambda done, total: None)

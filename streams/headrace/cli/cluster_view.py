@@ -9,7 +9,7 @@ from headrace.cli.terminal import print_table, styled
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import gpus
-from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import CardRow, NodeRow
 
 MAX_CARDS_DRAWN = 16

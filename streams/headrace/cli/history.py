@@ -55,9 +55,9 @@ def events(
     """Print one JSON line for each event, claim and decision."""
 
     async def print_all() -> None:
-        async with logs.reading(log, pool) as history:
-            end = await history.end()
-            async for entry in history.read(min(start, end), None if follow else end):
+        async with logs.reading(log, pool) as opened:
+            end = await opened.history.end()
+            async for entry in opened.history.read(min(start, end), None if follow else end):
                 if entry.offset >= start:
                     print_lines(map(_compact_json, lines_of(entry)))
 
@@ -93,9 +93,9 @@ def replay(
     """Make every recorded decision again, and compare the results."""
 
     async def run() -> Replay:
-        async with logs.reading(log, pool) as history:
+        async with logs.reading(log, pool) as opened:
             with progress("Replaying") as on_progress:
-                return await replay_history(history, on_progress)
+                return await replay_history(opened, on_progress)
 
     try:
         result = asyncio.run(run())
@@ -127,9 +127,9 @@ def _show_replay(result: Replay) -> None:
 
 
 async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> ClusterState:
-    async with logs.reading(log, pool) as history:
+    async with logs.reading(log, pool) as opened:
         with progress("Reading") as on_progress:
-            return await state_at(history, moment, on_progress)
+            return await state_at(opened, moment, on_progress)
 
 
 def parse_moment(text: str | None, flag: str) -> int | datetime | None:

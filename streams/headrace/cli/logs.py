@@ -6,17 +6,17 @@ from contextlib import asynccontextmanager
 from headrace.core.state import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
-from headrace.log.interface import Message, Stream
+from headrace.log.interface import Log, Message
 
 RECORDS_PER_APPEND = 1_000
 
 
 @asynccontextmanager
-async def reading(address: str, pool: str | None) -> AsyncIterator[Stream]:
+async def reading(address: str, pool: str | None) -> AsyncIterator[Log]:
     async with open_log(parse_address(address)) as log:
         if pool not in (None, DEFAULT_POOL):
             raise HeadraceError(f"the log has no pool {pool}", f"Its one pool is {DEFAULT_POOL}.")
-        yield log.history
+        yield log
 
 
 async def record(address: str, messages: Sequence[Message]) -> None:

@@ -41,6 +41,18 @@ class MinRuntimeSource(StrEnum):
     QUEUE = "queue"
 
 
+class HamiScoring(StrEnum):
+    CURRENT = "2.10"
+    CLASSIC = "classic"
+
+
+class CardOrder(StrEnum):
+    BINPACK = "binpack"
+    SPREAD = "spread"
+
+
+_DEFAULT_SCORING = HamiScoring(_DEFAULT.hami_scoring)
+_DEFAULT_CARD_ORDER = CardOrder(_DEFAULT.hami_card_order)
 _DEFAULT_SOURCE = MinRuntimeSource(_DEFAULT.reclaim_min_runtime_from)
 
 
@@ -109,6 +121,12 @@ def _policy_of_options(
         str,
         option("usage-weight", "How much past use counts: KAI's kValue.", metavar="NUMBER"),
     ] = f"{_DEFAULT.usage_weight_milli / _MILLI:g}",
+    hami_scoring: Annotated[
+        HamiScoring, option("hami-scoring", "Which of HAMi's releases to score cards as.")
+    ] = _DEFAULT_SCORING,
+    hami_card_policy: Annotated[
+        CardOrder, option("hami-card-policy", "How to choose among a HAMi node's cards.")
+    ] = _DEFAULT_CARD_ORDER,
 ) -> Policy:
     names = tuple(sorted(set(words(scheduler_name))))
     return _validated(
@@ -123,6 +141,8 @@ def _policy_of_options(
         usage_window_ms=_duration_ms(usage_window, "--usage-window"),
         usage_half_life_ms=_duration_ms(usage_half_life, "--usage-half-life"),
         usage_weight_milli=_thousandths(usage_weight, "--usage-weight"),
+        hami_scoring=hami_scoring.value,
+        hami_card_order=hami_card_policy.value,
     )
 
 

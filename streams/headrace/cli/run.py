@@ -4,9 +4,17 @@ import logging
 import sys
 from typing import Annotated
 
+from headrace.cli.agent_options import (
+    MigProfilesOption,
+    MpsConfigMapOption,
+    ReservationImageOption,
+    ReservationNamespaceOption,
+    ReservationRuntimeOption,
+)
 from headrace.cli.options import ConfigOption, LogOption, option, words
 from headrace.cli.policy import with_policy_options
 from headrace.errors import HeadraceError
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.log.address import parse_address
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
@@ -26,6 +34,11 @@ def run(
         list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", metavar="ROLE")
     ] = None,
     policy: Policy,
+    mig_profiles: MigProfilesOption = None,
+    mps_config_map: MpsConfigMapOption = DEFAULT_AGENTS.mps_config_map,
+    reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
+    reservation_image: ReservationImageOption = DEFAULT_AGENTS.reservation_image,
+    reservation_runtime_class: ReservationRuntimeOption = None,
     verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
     config: ConfigOption = None,
 ) -> None:
@@ -41,6 +54,13 @@ def run(
         policy=policy,
         kubeconfig=kubeconfig,
         context=context,
+        agents=AgentSettings(
+            mig_profiles=mig_profiles,
+            mps_config_map=mps_config_map,
+            reservation_namespace=reservation_namespace,
+            reservation_image=reservation_image,
+            reservation_runtime_class=reservation_runtime_class,
+        ),
     )
     structlog.configure(
         processors=[

@@ -9,7 +9,8 @@ from headrace.core.amounts import NOTHING, Amounts, amounts_of
 from headrace.core.pods import PodState
 from headrace.core.shapes import Shape
 from headrace.core.tally import tally
-from headrace_schemas.objects import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Node
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
+from headrace_schemas.objects import Node
 from headrace_schemas.rules import HostPort
 
 

@@ -10,7 +10,8 @@ from headrace.core.queues.division import USAGE_SCALE
 from headrace.core.queues.shares import RATIO_SCALE, QueueShares
 from headrace.core.queues.tree import IMPLICIT, QueueTree
 from headrace.core.state import ClusterState
-from headrace_schemas.objects import WHOLE_CARD_MILLI, Node
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.objects import Node
 from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ratios, Share
 
 

@@ -2,7 +2,7 @@
 
 from headrace.core.jobs.spec import JobSpec
 from headrace_schemas.decisions import Action, Cause, Constraint, Seat, Verdict
-from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 _PHRASES: dict[Constraint, str] = {
     "Unreadable": "could not be read",

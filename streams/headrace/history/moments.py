@@ -11,7 +11,7 @@ from headrace.clock import timestamp, to_ms
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.interface import Entry, Stream
+from headrace.log.interface import Entry, Log
 from headrace_schemas.base import Model
 
 
@@ -22,9 +22,10 @@ class _Stamp(Model):
 
 
 async def state_at(
-    history: Stream, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
 ) -> ClusterState:
     """After the record at this offset, or the last one up to this time, or the last of all."""
+    history = log.history
     end = await history.end()
     if isinstance(moment, int):
         if moment >= end:

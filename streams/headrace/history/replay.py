@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from headrace.core.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
-from headrace.log.interface import Entry, Stream
+from headrace.log.interface import Entry, Log
 from headrace_schemas.records import Decision, decode_record
 
 
@@ -33,8 +33,9 @@ class Replay:
     first_divergence: Divergence | None = None
 
 
-async def replay(history: Stream, on_progress: Callable[[int, int], None]) -> Replay:
+async def replay(log: Log, on_progress: Callable[[int, int], None]) -> Replay:
     """Fenced and repeated decisions are checked too: each was right for its own basis."""
+    history = log.history
     result = Replay(records=await history.end())
     # A decision is made before the records that precede it have all landed, so a first pass finds
     # the points at which to decide.

@@ -1,5 +1,6 @@
 """Binding a pod so that the outcome is final, however often and however late it is tried."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from headrace.kube.api import Api, Json, Reply
@@ -13,10 +14,13 @@ CONFLICT = 409
 Outcome = BindSucceeded | BindFailed
 
 
-async def bind(api: Api, command: BindPod) -> Outcome:
-    """Raises `ApiError` if the outcome is not known yet. Calling again is always safe."""
+async def bind(api: Api, command: BindPod, annotations: Mapping[str, str] = {}) -> Outcome:
+    """Raises `ApiError` if the outcome is not known yet. Calling again is always safe.
+
+    The annotations land on the pod in the same write as its node.
+    """
     version = command.resource_version
-    while not (reply := await _post_binding(api, command, version)).ok:
+    while not (reply := await _post_binding(api, command, version, annotations)).ok:
         pod = await read_pod(api, command)
         if pod is None or _settled(command, pod) or reply.status != CONFLICT:
             return await give_up(api, command, reply.message)
@@ -48,10 +52,17 @@ def _settled(command: BindPod, pod: Json | None) -> Outcome | None:
     return _failed(command, REVOKED) if is_revoked(command, pod) else None
 
 
-async def _post_binding(api: Api, command: BindPod, version: str) -> Reply:
+async def _post_binding(
+    api: Api, command: BindPod, version: str, annotations: Mapping[str, str]
+) -> Reply:
     name = command.pod.partition("/")[2]
     binding = {
-        "metadata": {"name": name, "uid": command.uid, "resourceVersion": version},
+        "metadata": {
+            "name": name,
+            "uid": command.uid,
+            "resourceVersion": version,
+            "annotations": dict(annotations),
+        },
         "target": {"kind": "Node", "name": command.node},
     }
     return await api.post(f"{namespaced('pods', command.pod)}/binding", binding)

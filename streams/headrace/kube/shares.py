@@ -1,7 +1,7 @@
 """Shares as Kubernetes' lists of resources."""
 
 from headrace.core.verdicts import quantity
-from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import Share
 
 GPU = "nvidia.com/gpu"

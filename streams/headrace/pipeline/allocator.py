@@ -12,7 +12,7 @@ from headrace.log.interface import Log, Message
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.tasks import until_first_ends
-from headrace_schemas.commands import Command, CommandId
+from headrace_schemas.commands import Command, CommandId, PartitionNode
 from headrace_schemas.records import Decision
 
 FIRST_RECLAIM_PAUSE_S = 2.0
@@ -85,7 +85,7 @@ class Allocator:
         await self.follower.reach(await self._log.history.append([Message.of(decision)]))
 
     async def _send(self, commands: Sequence[Command]) -> None:
-        await self._log.commands.append([Message.of(each, key=each.pod) for each in commands])
+        await self._log.commands.append([Message.of(each, key=_key(each)) for each in commands])
 
     async def _resend_overdue(self) -> None:
         waited: set[CommandId] = set()
@@ -105,3 +105,7 @@ class Allocator:
         while True:
             await asyncio.sleep(GAP_POLL_S)
             await self.follower.catch_up()
+
+
+def _key(command: Command) -> str:
+    return command.node if isinstance(command, PartitionNode) else command.pod

@@ -10,6 +10,7 @@ from headrace.backoff import Backoff
 from headrace.core.chain import log_id
 from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.provisioning import supply_volumes
 from headrace.kube.revocation import expiry
 from headrace.log.interface import Entry, Log
@@ -34,7 +35,10 @@ logger = structlog.get_logger()
 
 
 class Binder:
-    def __init__(self, api: Api, log: Log, *, evictions: bool = True) -> None:
+    def __init__(
+        self, api: Api, log: Log, *, evictions: bool = True, agents: AgentSettings = DEFAULT_AGENTS
+    ) -> None:
+        self._agents = agents
         self._api, self._log, self._evictions = api, log, evictions
         self._lanes = Lanes()
         self._outcomes = Publisher(log.history, epoch=None)

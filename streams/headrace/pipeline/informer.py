@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from headrace.clock import now_ms
 from headrace.kube.api import Api
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import Lookout
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import watched_sources
@@ -44,7 +45,10 @@ class _Heading(Model):
 
 
 class Informer:
-    def __init__(self, api: Api, history: Stream, policy: Policy) -> None:
+    def __init__(
+        self, api: Api, history: Stream, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
+    ) -> None:
+        self._agents = agents
         self._api, self._history, self._policy = api, history, policy
         self._claimed = new_claim("informer")
         self._epoch = -1

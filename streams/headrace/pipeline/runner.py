@@ -13,6 +13,7 @@ from typing import Any
 import structlog
 
 from headrace.errors import HeadraceError
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.log.address import Address, KafkaAddress, open_log
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
@@ -36,6 +37,7 @@ class RunSettings:
     policy: Policy
     kubeconfig: str | None = None
     context: str | None = None
+    agents: AgentSettings = DEFAULT_AGENTS
 
 
 async def run_until_signalled(settings: RunSettings) -> None:
@@ -92,12 +94,13 @@ async def run_roles(settings: RunSettings) -> None:
             await permissions.require(api, settings.policy, needs)
         log = await stack.enter_async_context(open_log(address, write=True))
         if Role.INFORMER in roles:
-            informer = Informer(api, log.history, settings.policy)
+            informer = Informer(api, log.history, settings.policy, settings.agents)
             # Before the allocator starts, or it could decide on what the last run saw.
             await informer.claim()
             loops.append(informer.run())
         if Role.BINDER in roles:
-            loops.append(Binder(api, log, evictions=settings.policy.evictions).run())
+            binder = Binder(api, log, evictions=settings.policy.evictions, agents=settings.agents)
+            loops.append(binder.run())
         await until_first_ends(*loops, *_folding_loops(address, log, roles))
 
 

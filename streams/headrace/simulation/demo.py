@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.commands import BindPod
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, GpuRequest
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
-from headrace_schemas.objects import WHOLE_CARD_MILLI, Card, GpuRequest, Needs, Node, Pod
+from headrace_schemas.objects import Needs, Node, Pod
 from headrace_schemas.queues import Allowance, Queue
 from headrace_schemas.rules import (
     NodeRules,

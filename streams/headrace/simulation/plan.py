@@ -9,8 +9,9 @@ from headrace.core.state import ClusterState
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Reason
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Card
 from headrace_schemas.events import Policy
-from headrace_schemas.objects import WHOLE_CARD_MILLI, AnyObject, Card
+from headrace_schemas.objects import AnyObject
 from headrace_schemas.rows import QueueRow
 
 Outcome = Literal["running", "bind", "wait", "evict", "move", "pending", "ignored"]

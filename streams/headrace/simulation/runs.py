@@ -11,7 +11,8 @@ from headrace.simulation.arrivals import gpu_milli
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.trace import TracePod
 from headrace_schemas.commands import BindPod
-from headrace_schemas.objects import WHOLE_CARD_MILLI, Node, Pod
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.objects import Node, Pod
 
 NAMESPACE = "trace"
 

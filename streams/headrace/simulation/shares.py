@@ -13,7 +13,7 @@ from headrace.core.rows import tree_rows
 from headrace.kube.objects.validation import quote
 from headrace.simulation.share_input import UNLIMITED, QueueInput, ShareInput
 from headrace_schemas.base import MAX_AMOUNT
-from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.queues import Allowance, Queue
 from headrace_schemas.rows import QueueRow
 

@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.kube.objects.nvidia import PRODUCT_LABEL
 from headrace.simulation.tables import MAX_ROWS, Row, read_table
 from headrace_schemas import Card, GpuRequest, Needs, Node, NodeRules, Requirement
-from headrace_schemas.objects import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
 
 MAX_CPU_MILLI = 10**9
 MAX_MEMORY_MIB = 2**30

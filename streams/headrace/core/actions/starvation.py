@@ -16,8 +16,8 @@ from headrace.core.placement.room import slots
 from headrace.core.placement.search import ANYWHERE, Area, blocker
 from headrace.core.queues.capacity import excess
 from headrace.core.queues.shares import QueueShares
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import NEVER
-from headrace_schemas.objects import WHOLE_CARD_MILLI
 
 # Of the jobs that are overdue, how many are looked at before the cycle does without a fence.
 MAX_CANDIDATES = 16

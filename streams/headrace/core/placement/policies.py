@@ -7,8 +7,8 @@ from headrace.core.placement.checks import Ints, passing
 from headrace.core.placement.columns import Columns
 from headrace.core.placement.room import room_checks
 from headrace.core.shapes import Shape
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Placement
-from headrace_schemas.objects import WHOLE_CARD_MILLI
 
 UNFIT = np.iinfo(np.int64).max
 

@@ -8,7 +8,7 @@ from headrace.core.nodes import View
 from headrace.core.placement.checks import Check, Ints
 from headrace.core.placement.columns import Columns
 from headrace.core.shapes import Shape
-from headrace_schemas.objects import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
 from headrace_schemas.rules import HostPort
 
 Rows = Ints | slice

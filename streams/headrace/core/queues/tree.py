@@ -9,7 +9,7 @@ from headrace.core.jobs.roster import Demand
 from headrace.core.queues.division import Claimant, divide
 from headrace.core.queues.shares import QueueShares
 from headrace_schemas.decisions import Verdict
-from headrace_schemas.objects import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.queues import Allowance, Queue
 
 MAX_NAMED_IN_CYCLE = 8

@@ -7,7 +7,7 @@ from headrace.kube.objects.quantities import MILLI, ResourceList, whole_units
 from headrace.kube.objects.requests import SizedSpec
 from headrace.kube.objects.validation import Findings
 from headrace_schemas import Card, GpuRequest
-from headrace_schemas.objects import MAX_CARDS_PER_NODE
+from headrace_schemas.devices import MAX_CARDS_PER_NODE
 
 RESOURCE = "nvidia.com/gpu"
 PRODUCT_LABEL = "nvidia.com/gpu.product"

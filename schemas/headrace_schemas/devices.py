@@ -1,0 +1,150 @@
+"""GPUs: what nodes have, what pods ask for, and who has which part of which card."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from headrace_schemas.base import Amount, Model
+
+WHOLE_CARD_MILLI = 1000
+WHOLE_CARD_CORES = 100
+MAX_CARDS_PER_NODE = 1024
+MAX_GPU_CONTAINERS = 64
+# 64 TiB, which keeps every product of card figures within 64 bits.
+MAX_CARD_FIGURE = 1 << 26
+MAX_PARTITIONED_CARDS = 64
+MAX_MIG_PROFILES = 16
+MAX_MIG_POSITIONS = 8
+
+Figure = Annotated[int, Field(ge=0, le=MAX_CARD_FIGURE)]
+Milli = Annotated[int, Field(ge=1, le=WHOLE_CARD_MILLI)]
+Index = Annotated[int, Field(ge=0)]
+
+# How a node's agent hands out its GPUs. A node without one has whole cards from NVIDIA's plugin.
+Dialect = Literal["hami", "tke", "time-slicing", "nvidia-mps", "mig-single", "nos-mig", "nos-mps"]
+CardKey = Literal["binpack", "spread", "numa"]
+
+
+class Slice(Model):
+    """MIG instances, MPS slices or renamed replicas of one size. The kubelet picks among them."""
+
+    resource: str
+    """Such as `nvidia.com/mig-1g.5gb`."""
+    count: Figure
+    used: Figure = 0
+    """On a card, how many of them its agent last reported in use."""
+    memory_mib: Figure | None = None
+    """Of each. Set for MPS slices, which can be cut to any size, and only for those."""
+
+
+class Card(Model):
+    """One GPU, or one of the equal parts that a node offers as if they were GPUs.
+
+    Its index is its position among the node's cards.
+    """
+
+    id: str | None = None
+    model: str | None = None
+    memory_mib: Amount | None = None
+    cores: Figure | None = None
+    """In percent, where the agent divides compute. Above 100 if it is oversubscribed."""
+    slots: Figure | None = None
+    """How many containers may share it. Null is any number."""
+    numa: int | None = None
+    mode: str | None = None
+    fault: str | None = None
+    """Why it takes no new pods, such as `unhealthy`."""
+    milli: Milli | None = None
+    """For a replica or an instance, the part of a GPU that it costs a queue."""
+    slices: tuple[Slice, ...] | None = None
+    """Its present geometry, on a node with `partitioning`."""
+
+
+class MigProfile(Model):
+    """An instance takes `size` positions from one of its `starts`, and none may overlap."""
+
+    resource: str
+    size: Annotated[int, Field(ge=1, le=MAX_MIG_POSITIONS)]
+    starts: tuple[Annotated[int, Field(ge=0, lt=MAX_MIG_POSITIONS)], ...]
+    max_count: Annotated[int, Field(ge=1)]
+    base: bool = True
+    """Only these fill the room that nobody has asked for."""
+    media: bool = False
+    """It takes the media engines, as only one instance of a card can."""
+
+
+class Partitioning(Model):
+    """How a node's cards can be cut anew."""
+
+    profiles: Annotated[tuple[MigProfile, ...], Field(max_length=MAX_MIG_PROFILES)] = ()
+    """For MIG. With none, its model is unknown and its present instances stay as they are."""
+    reserved_mib: Figure = 0
+    """For MPS, what the server takes of each card."""
+    settled: bool = True
+    """False while its agent has not answered the last plan."""
+
+
+class ContainerGpus(Model):
+    """What one container asks of each of `count` different cards."""
+
+    count: Annotated[int, Field(ge=1, le=MAX_CARDS_PER_NODE)]
+    memory_mib: Figure | None = None
+    memory_percent: Annotated[int, Field(ge=0, le=100)] = 100
+    """Counts only if `memory_mib` is null."""
+    cores: Annotated[int, Field(ge=0, le=WHOLE_CARD_CORES)] = WHOLE_CARD_CORES
+    passing: bool = False
+    """An init container that ends before the next one starts, unlike a sidecar."""
+
+
+class CardRules(Model):
+    """Which cards a pod accepts, and which it prefers."""
+
+    models: tuple[str, ...] = ()
+    """Parts of a model's name, in upper case. With none, any model will do."""
+    barred_models: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+    barred_ids: tuple[str, ...] = ()
+    modes: tuple[str, ...] = ()
+    one_numa_node: bool = False
+    """For the cards of each container."""
+    idle_only: bool = False
+    node_order: Literal["binpack", "spread"] | None = None
+    card_order: tuple[CardKey, ...] = ()
+    weights_milli: tuple[Figure, Figure, Figure] | None = None
+    """Of slots, cores and memory, in a card's score."""
+
+
+class GpuRequest(Model):
+    """`milli` thousandths of each of `count` different cards, unless the rest says otherwise."""
+
+    count: Annotated[Amount, Field(ge=1)]
+    milli: Milli = WHOLE_CARD_MILLI
+    memory_mib: Annotated[int, Field(ge=1, le=MAX_CARD_FIGURE)] | None = None
+    """A fraction by memory, in the place of `milli`. Only whole cards can be cut into fractions."""
+    dialect: Literal["hami", "tke"] | None = None
+    """Only such nodes understand it. `containers` then say what it needs."""
+    containers: (
+        Annotated[tuple[ContainerGpus, ...], Field(max_length=MAX_GPU_CONTAINERS)] | None
+    ) = None
+    """Those that ask for GPUs, init containers first. Null if a single one takes whole cards."""
+    rules: CardRules | None = None
+    placeholder: bool | None = None
+    """It is a reservation pod, which keeps a card for the fractions on it and goes with them."""
+
+
+class Portion(Model):
+    """One container's part of one card."""
+
+    container: Index = 0
+    """Its position among the containers that ask for GPUs."""
+    card: Index | None = None
+    card_id: str | None = None
+    """It wins over `card`. On cards without ids, fractions with the same one share a card."""
+    memory_mib: Figure | None = None
+    """Null is the whole card's."""
+    cores: Figure = 0
+    passing: bool | None = None
+
+
+Geometry = dict[str, int]
+"""How many slices of each resource a card is cut into."""

@@ -1,0 +1,1 @@
+"""The protocols of the node agents, one package each. The node decides which one applies."""

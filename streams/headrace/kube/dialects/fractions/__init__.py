@@ -1,0 +1,1 @@
+"""KAI-Scheduler's fractions of a plain NVIDIA card, which a reservation pod holds."""

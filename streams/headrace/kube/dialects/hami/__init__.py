@@ -1,0 +1,1 @@
+"""HAMi: shares by memory and cores, which its device plugin enforces."""

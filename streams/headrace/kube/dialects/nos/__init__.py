@@ -1,0 +1,1 @@
+"""nos: cards that are cut into MIG instances or MPS slices on demand."""

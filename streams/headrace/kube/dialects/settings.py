@@ -1,0 +1,16 @@
+"""What differs between installations of the node agents. None of it reaches a decision unlogged."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class AgentSettings:
+    mig_profiles: str | None = None
+    """A file of further GPU models."""
+    mps_config_map: str = "nebuly-nvidia/nos-device-plugin-configs"
+    reservation_namespace: str = "headrace-reservations"
+    reservation_image: str = "headrace"
+    reservation_runtime_class: str | None = None
+
+
+DEFAULT_AGENTS = AgentSettings()

@@ -1,0 +1,1 @@
+"""TKE's gpu-manager: shares and whole cards, by `vcuda-core` and `vcuda-memory`."""
