@@ -1,0 +1,1 @@
+"""NVIDIA's own device plugin: whole cards, replicas and static MIG instances."""
