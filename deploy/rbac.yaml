@@ -1,4 +1,5 @@
-# Everything that the informer and the binder need. The other roles never call the API server.
+# What the informer and the binder need for whole cards. The other roles never call the API server.
+# The roles after it are optional: bind only those of the node agents that you run.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -67,3 +68,45 @@ rules:
   - apiGroups: [scheduling.run.ai]
     resources: [podgroups/status, queues/status]
     verbs: [get, patch]
+---
+# HAMi: the node's lock, and the pod's label.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-hami
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [patch]
+---
+# nos: the node's plan.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-nos
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+---
+# nos with MPS. Bind it with a RoleBinding, in the namespace of --mps-config-map.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-nos-mps
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nos-device-plugin-configs]
+    verbs: [get, patch, update]
+---
+# Fractions. Bind it with a RoleBinding in --reservation-namespace, and never cluster-wide:
+# whoever can create pods in a namespace can read its secrets.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-fractions
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete, list, watch]

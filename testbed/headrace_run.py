@@ -8,6 +8,7 @@ import sysconfig
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -25,23 +26,49 @@ USER = "headrace"
 ROLES = ("informer", "processor", "allocator", "binder")
 PROGRAM = Path(sysconfig.get_path("scripts")) / "headrace"
 ROLE_FILE = Path(__file__).parent.parent / "deploy/rbac.yaml"
+ROLE_NAMESPACES = {
+    "headrace-nos-mps": "nebuly-nvidia",
+    "headrace-fractions": "headrace-reservations",
+}
 # Where the environment forbids bytecode, compiling would take most of each child's life.
 BYTECODE = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache_root() / "bytecode")}
 
 
 def authorize(plane: ControlPlane) -> Path:
-    """Give `USER` the shipped role, and return its kubeconfig. The plane must have `USER`."""
-    api, role = Api(plane), yaml.safe_load(ROLE_FILE.read_text())
-    api.create(role, grant(USER, role["metadata"]["name"]))
+    """Give `USER` every shipped role, and return its kubeconfig. The plane must have `USER`."""
+    api = Api(plane)
+    for role in api.create(*yaml.safe_load_all(ROLE_FILE.read_text())):
+        name = role["metadata"]["name"]
+        binding, scope = grant(USER, name), ROLE_NAMESPACES.get(name)
+        if scope:
+            # No controller empties a namespace here, so the binding outlives a wipe.
+            ensure_namespace(api, scope)
+            binding["kind"], binding["metadata"]["namespace"] = "RoleBinding", scope
+        api.create(binding)
+        # The authorizer learns of a grant by a watch of its own.
+        eventually(partial(_is_allowed, api, role["rules"][0], scope))
+    return plane.kubeconfig_for(USER)
+
+
+def ensure_namespace(api: Api, name: str) -> None:
+    if name not in {each["metadata"]["name"] for each in api.list("Namespace")}:
+        api.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+
+
+def _is_allowed(api: Api, rule: Json, namespace: str | None) -> bool:
+    attributes = {
+        "verb": rule["verbs"][0],
+        "resource": rule["resources"][-1],
+        "name": rule.get("resourceNames", [""])[0],
+        "namespace": namespace,
+    }
     review = {
         "apiVersion": "authorization.k8s.io/v1",
         "kind": "SubjectAccessReview",
         "metadata": {},
-        "spec": {"user": USER, "resourceAttributes": {"verb": "list", "resource": "pods"}},
+        "spec": {"user": USER, "resourceAttributes": attributes},
     }
-    # The authorizer learns of a grant by a watch of its own.
-    eventually(lambda: api.create(review)[0]["status"]["allowed"])
-    return plane.kubeconfig_for(USER)
+    return bool(api.create(review)[0]["status"]["allowed"])
 
 
 @contextmanager

@@ -188,7 +188,7 @@ def test_priority_classes(api):
 
 
 def test_role_allows_watching_every_source_evicting_and_writing_status():
-    (role,) = shipped("rbac.yaml")
+    role = shipped("rbac.yaml")[0]
     allowed = {
         (verb, group, resource)
         for rule in role["rules"]
