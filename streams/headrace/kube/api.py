@@ -3,9 +3,11 @@
 Its typed calls cost several times the CPU, and its typed bind raises after a successful bind.
 """
 
+import asyncio
+import copy
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -96,6 +98,13 @@ class Api:
         self._configuration = configuration
         self.host = str(configuration.host).rstrip("/")
         self.transport = RESTClientObject(configuration)
+        self._slot: AbstractAsyncContextManager[None] = nullcontext()
+
+    def limited(self, calls: int) -> "Api":
+        """A client on the same connections that makes no more than so many calls at once."""
+        limited = copy.copy(self)
+        limited._slot = asyncio.Semaphore(calls)
+        return limited
 
     async def get(self, path: str, **query: str | int) -> Reply:
         return await self._call("GET", f"{path}?{urlencode(query)}" if query else path)
@@ -104,6 +113,10 @@ class Api:
         reply = await self.get(path)
         return None if reply.status == 404 else reply.json()
 
+    async def items(self, path: str, **query: str | int) -> list[Json]:
+        """A list in one piece, so for selections that are known to be short."""
+        return (await self.get(path, **query)).json().get("items") or []
+
     async def post(self, path: str, body: Json) -> Reply:
         return await self._call("POST", path, body)
 
@@ -111,10 +124,15 @@ class Api:
         """Change the object if it is still as it was seen. False means that it is not."""
         unchanged = {key: seen["metadata"][key] for key in ("uid", "resourceVersion")}
         body = changes | {"metadata": changes.get("metadata", {}) | unchanged}
-        reply = await self._call("PATCH", path, body, style)
-        if reply.status not in (404, 409):
-            reply.raise_for_status()
-        return reply.ok
+        return _took_effect(await self._call("PATCH", path, body, style))
+
+    async def delete(
+        self, path: str, uid: str, version: str | None = None, grace_s: int | None = None
+    ) -> bool:
+        """Delete this very object. False means that it is gone, or no longer at that version."""
+        preconditions = {"uid": uid, "resourceVersion": version}
+        options = {"preconditions": preconditions, "gracePeriodSeconds": grace_s}
+        return _took_effect(await self._call("DELETE", path, options))
 
     @asynccontextmanager
     async def watch(self, path: str, **query: str | int) -> AsyncIterator[AsyncGenerator[Json]]:
@@ -133,7 +151,10 @@ class Api:
         self, method: str, path: str, body: Json | None = None, content: str = "application/json"
     ) -> Reply:
         with _translated():
-            async with await self._send(method, path, body, {"Content-Type": content}) as response:
+            async with (
+                self._slot,
+                await self._send(method, path, body, {"Content-Type": content}) as response,
+            ):
                 reply = Reply(response.status, await response.read())
         if reply.status in _TRY_AGAIN:
             reply.raise_for_status()
@@ -192,6 +213,12 @@ def _configured(kubeconfig: str | None, context: str | None) -> Api:
     raise HeadraceError(
         f"cannot use {source}: {cause}", "Give --kubeconfig a file that works with kubectl."
     )
+
+
+def _took_effect(reply: Reply) -> bool:
+    if reply.status not in (404, 409):
+        reply.raise_for_status()
+    return reply.ok
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What a pod's owner sees in `kubectl describe`: its PodScheduled condition and its Events."""
+"""What `kubectl describe` shows: a pod's PodScheduled condition, and Events."""
 
 from hashlib import blake2b
 
@@ -6,7 +6,7 @@ from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
 from headrace.kube.paths import cluster_scoped, namespaced
 from headrace.kube.revocation import read_pod
-from headrace_schemas.commands import BindPod, Command, EvictPod, ReportPending
+from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Reason
 
 COMPONENT = "headrace"
@@ -27,20 +27,36 @@ _CONDITION_REASONS: dict[Reason, str] = {
 _NORMAL_EVENTS: dict[Reason, str] = {"WaitingForRoom": "Pipelined", "NotReady": "NotReady"}
 
 
-async def announce(api: Api, command: Command) -> None:
-    """Tell of a report, or of a bind or an eviction that succeeded."""
+async def announce(api: Api, command: Command, failure: str | None = None) -> None:
+    """Tell of a report, of a bind or an eviction that succeeded, or of how a partition ended."""
     match command:
         case BindPod():
             message = f"Successfully assigned {command.pod} to {command.node}"
             await _record_event(api, command, "Normal", "Scheduled", message)
         case EvictPod():
             await _record_event(api, command, "Normal", "Evict", command.message)
+        case PartitionNode():
+            severity, reason, message = (
+                ("Normal", "Partitioned", f"Cut the GPUs into {_geometries(command)}")
+                if failure is None
+                else ("Warning", "FailedPartitioning", failure)
+            )
+            occasion = command.id.model_dump_json()
+            await _record_event(api, command, severity, reason, message, occasion)
         case ReportPending():
             if await _mark_pending(api, command):
                 normal = _NORMAL_EVENTS.get(command.reason)
                 severity, reason = ("Normal", normal) if normal else ("Warning", "FailedScheduling")
                 occasion = command.id.model_dump_json()
                 await _record_event(api, command, severity, reason, command.message, occasion)
+
+
+def _geometries(command: PartitionNode) -> str:
+    return "; ".join(
+        f"card {index}: {count} x {resource}"
+        for index, geometry in enumerate(command.cards)
+        for resource, count in sorted(geometry.items())
+    )
 
 
 async def _mark_pending(api: Api, command: ReportPending) -> bool:
@@ -71,19 +87,18 @@ def _scheduled_condition(pod: Json) -> Json:
 async def _record_event(
     api: Api, command: Command, severity: str, reason: str, message: str, occasion: str = ""
 ) -> None:
-    namespace, _, name = command.pod.partition("/")
+    if isinstance(command, PartitionNode):
+        # Events of objects that have no namespace go in the default one.
+        namespace, name, subject = "default", command.node, {"kind": "Node"}
+    else:
+        namespace, _, name = command.pod.partition("/")
+        subject = {"kind": "Pod", "namespace": namespace}
     # The same name each time, so that a command read twice gives one Event.
     suffix = blake2b(f"{command.uid} {reason} {occasion}".encode(), digest_size=8).hexdigest()
     now = timestamp(now_ms())
     event = {
         "metadata": {"name": f"{name[:_MAX_NAME_PREFIX].rstrip('.-')}.{suffix}"},
-        "involvedObject": {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "namespace": namespace,
-            "name": name,
-            "uid": command.uid,
-        },
+        "involvedObject": {"apiVersion": "v1", "name": name, "uid": command.uid, **subject},
         "type": severity,
         "reason": reason,
         "message": message[:MAX_MESSAGE_CHARS],

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 BINDS_IN_FLIGHT = 32
+# Talk with node agents is mostly waiting, so it takes no lane and has a limit of its own.
+AGENT_CALLS_IN_FLIGHT = 32
 # A bind that hangs on a webhook for longer than this no longer holds other writes back.
 SLOW_BIND_S = 1.0
 QUIET_POLL_S = 0.02
