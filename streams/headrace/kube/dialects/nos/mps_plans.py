@@ -8,7 +8,7 @@ from headrace.kube.api import Api, Json
 from headrace.kube.dialects.nos.marks import DIGEST_CHARS, digest
 from headrace.kube.dialects.nos.names import MPS_PREFIX
 from headrace.kube.dialects.nos.surveys import Survey, survey, tallies
-from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, PLUGIN_CONFIG_LABEL, PREFIX
+from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, PLUGIN_CONFIG_LABEL
 from headrace.kube.paths import namespaced
 from headrace_schemas.commands import PartitionNode
 
@@ -72,7 +72,7 @@ class MpsPlan:
         resources = [
             {
                 "name": GPU_RESOURCE,
-                "rename": resource.removeprefix(PREFIX),
+                "rename": resource.partition("/")[2],
                 "memoryGB": int(resource.removeprefix(MPS_PREFIX).removesuffix("gb")),
                 "devices": [str(index)],
                 "replicas": count,
