@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.kube.objects.nvidia import PRODUCT_LABEL
+from headrace.kube.dialects.nvidia.names import PRODUCT_LABEL
 from headrace.simulation.tables import MAX_ROWS, Row, read_table
 from headrace_schemas import Card, GpuRequest, Needs, Node, NodeRules, Requirement
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI

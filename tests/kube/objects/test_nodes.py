@@ -45,7 +45,6 @@ def test_taints_and_cordon():
     [
         ({"status": {"allocatable": {"cpu": "-1"}}}, 'status.allocatable.cpu is "-1"'),
         ({"status": {"capacity": {"nvidia.com/gpu": "1.5"}}}, "gpu is 1.5"),
-        ({"status": {"capacity": {"nvidia.com/gpu": "1G"}}}, "limit of 1024"),
         ({"spec": {"taints": [{"key": "a", "effect": "Never"}]}}, 'effect is "Never"'),
     ],
 )

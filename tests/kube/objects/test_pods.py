@@ -73,8 +73,6 @@ def test_claims_and_gates():
     ("fields", "named"),
     [
         ({"resourceClaims": [{"name": "gpu"}]}, "spec.resourceClaims is set, and DRA"),
-        ({"metadata": {"annotations": {"gpu-fraction": "0.5"}}}, "gpu-fraction"),
-        ({"metadata": {"annotations": {"gpu-memory": "2000"}}}, "gpu-memory"),
         (
             {
                 "metadata": {

@@ -1,6 +1,5 @@
 import pytest
 
-from headrace_schemas import GpuRequest
 from tests.kube.objects.raw import container, needs, read_pod, sidecar
 
 
@@ -64,7 +63,7 @@ def test_gpus_are_summed_apart_from_the_other_requests():
 
     asked = needs(containers=[one, one])
 
-    assert (asked.gpus, asked.requests) == (GpuRequest(count=2), {})
+    assert (asked.gpus.count, asked.requests) == (2, {})
 
 
 def test_half_gpus_are_malformed_even_if_they_add_up():
@@ -73,4 +72,4 @@ def test_half_gpus_are_malformed_even_if_they_add_up():
     pod, problem = read_pod(containers=[half, half])
 
     assert "spec.containers[0].resources.limits.nvidia.com/gpu is 0.5" in problem
-    assert pod.needs.gpus == GpuRequest(count=1)
+    assert pod.needs.gpus.count == 2

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 from pydantic import Field, StrictBool
 
-from headrace.kube.objects import nvidia
+from headrace.kube.dialects.asks import GPU_PREFIXES, note_fraction
+from headrace.kube.dialects.nvidia.mig_models import BUILT_IN_MODELS, MigModels
+from headrace.kube.dialects.offers import GpuNode
+from headrace.kube.dialects.texts import annotations_of
 from headrace.kube.objects.metadata import (
     POOL_LABEL,
     Condition,
@@ -12,9 +15,10 @@ from headrace.kube.objects.metadata import (
     in_key_order,
     name_in_label,
 )
-from headrace.kube.objects.quantities import ResourceList, amounts
+from headrace.kube.objects.node_gpus import take_offer
+from headrace.kube.objects.quantities import MILLI, ResourceList, amounts
 from headrace.kube.objects.reading import Reading, main_resources, within_limit
-from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
 from headrace_schemas import Card, Node, Taint
 from headrace_schemas.rules import TaintEffect
 
@@ -42,19 +46,30 @@ class RawNode(Shape):
     status: NodeStatus = NodeStatus()
 
 
-def read_node(raw: Raw) -> Reading:
+def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     findings = Findings()
     node = salvage(RawNode, raw, findings)
     metadata, status = node.metadata, node.status
-    allocatable = dict(status.allocatable or status.capacity)
+    stated = status.allocatable or status.capacity
     path = "status.allocatable" if status.allocatable else "status.capacity"
-    cards = nvidia.take_cards(allocatable, path, metadata.labels, findings)
+    for resource, milli in stated.items():
+        if milli % MILLI and resource.startswith(GPU_PREFIXES):
+            note_fraction(f"{path}.{quote(resource)[1:-1]}", milli, findings)
+    allocatable = amounts(stated)
+    capacity = status.capacity or stated
+    gpus = take_offer(
+        GpuNode(metadata.labels, annotations_of(raw), allocatable, capacity), mig_models
+    )
     slim = Node(
         name=metadata.name,
         uid=metadata.uid,
         labels=in_key_order(metadata.labels),
-        allocatable=amounts(allocatable),
-        cards=cards,
+        allocatable=allocatable,
+        cards=gpus.cards,
+        dialect=gpus.dialect,
+        slice_milli=gpus.slice_milli or None,
+        partitioning=gpus.partitioning,
+        gpu_problem=gpus.problem,
         taints=tuple(
             Taint(key=taint.key, value=taint.value, effect=taint.effect)
             for taint in node.spec.taints
@@ -71,7 +86,8 @@ def _smaller_forms(node: Node, problem: str) -> Iterator[Node]:
     """Labels go last: they place the node's pods in topology domains."""
     stages: tuple[dict[str, object], ...] = (
         {"problem": problem, "taints": ()},
-        {"allocatable": main_resources(node.allocatable), "cards": (Card(),) * len(node.cards)},
+        {"allocatable": main_resources(node.allocatable), "cards": (Card(),) * len(node.cards)}
+        | dict.fromkeys(("dialect", "slice_milli", "partitioning")),
         {"labels": {}},
     )
     for shed in stages:

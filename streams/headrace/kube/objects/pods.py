@@ -5,14 +5,16 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
 
-from headrace.kube.objects import nvidia
+from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.dialects.texts import Annotations, annotations_of
 from headrace.kube.objects.containers import host_ports
 from headrace.kube.objects.membership import MemberAnnotations, membership
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
 from headrace.kube.objects.node_rules import NodeAffinity, RawToleration, node_rules
 from headrace.kube.objects.owners import OwnedMetadata
+from headrace.kube.objects.pod_gpus import NO_GPUS, GpuPod, PodGpus, mentions_gpus, take_gpus
 from headrace.kube.objects.pod_rules import PodAffinity, SpreadConstraint, Subject, pod_rules
-from headrace.kube.objects.quantities import amounts
+from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.reading import Reading, main_resources, within_limit
 from headrace.kube.objects.requests import SizedSpec, SizedStatus, pod_requests
 from headrace.kube.objects.unsupported import UnsupportedAnnotations, unsupported_feature
@@ -78,12 +80,18 @@ class RawPod(Shape):
     status: PodStatus = PodStatus()
 
 
-def read_pod(raw: Raw) -> Reading:
+def read_pod(
+    raw: Raw, reservation_namespace: str = DEFAULT_AGENTS.reservation_namespace
+) -> Reading:
     findings = Findings()
     pod = salvage(RawPod, raw, findings)
     metadata = pod.metadata
     # Before the needs, which take their obstacle from all that was found.
     member = membership(metadata, metadata.annotations, pod.spec.priority_class_name, findings)
+    requests, annotations = pod_requests(pod.spec, pod.status), annotations_of(raw)
+    gpus = NO_GPUS
+    if mentions_gpus(requests, annotations):
+        gpus = take_gpus(requests, _gpu_pod(pod, annotations, reservation_namespace), findings)
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
@@ -97,21 +105,37 @@ def read_pod(raw: Raw) -> Reading:
         terminating=bool(metadata.deletion_timestamp),
         node=pod.spec.node_name or None,
         started_ms=epoch_ms(pod.status.start_time),
-        needs=_needs(pod, findings),
+        needs=_needs(pod, requests, gpus, findings),
         membership=member,
+        portions=gpus.portions,
     )
     return within_limit(slim, findings.malformed, _smaller_forms)
 
 
-def _needs(pod: RawPod, findings: Findings) -> Needs:
+def _gpu_pod(pod: RawPod, annotations: Annotations, reservation_namespace: str) -> GpuPod:
+    spec, status = pod.spec, pod.status
+    initialised = status.phase == "Running" or any(
+        each.type == "Initialized" and each.status == "True" for each in status.conditions
+    )
+    # A reservation pod is created with its node, and no queue pays for it.
+    may_reserve = spec.node_name and spec.scheduler_name in ("", DEFAULT_SCHEDULER)
+    return GpuPod(
+        pod.metadata,
+        annotations,
+        spec,
+        bound=bool(spec.node_name),
+        initialised=initialised,
+        reservation_namespace=reservation_namespace if may_reserve else None,
+    )
+
+
+def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Findings) -> Needs:
     metadata, spec = pod.metadata, pod.spec
     if not spec.containers:
         findings.note_malformed("spec.containers is missing or empty")
     feature = unsupported_feature(bool(spec.resource_claims), metadata.annotations)
     if feature:
         findings.note_unsupported(feature)
-    requests = pod_requests(spec, pod.status)
-    gpus = nvidia.take_request(requests, spec, findings)
     if requests.pop("pods", 0):
         findings.note_malformed("resources.requests.pods is set, but only nodes have that resource")
     sidecars = [container for container in spec.init_containers if container.is_sidecar]
@@ -121,7 +145,8 @@ def _needs(pod: RawPod, findings: Findings) -> Needs:
     on_pods = _pod_rules(pod, findings)
     return Needs(
         requests=amounts(requests),
-        gpus=gpus,
+        gpus=gpus.request,
+        slices=gpus.slices,
         node_rules=on_nodes,
         pod_rules=on_pods,
         host_ports=host_ports((*sidecars, *spec.containers), spec.host_network) or None,
@@ -168,11 +193,19 @@ def _smaller_forms(pod: Pod, problem: str) -> Iterator[Pod]:
     """Shed first what matters only to this pod, and last the room that it holds."""
     obstacle = Obstacle(reason="Malformed", detail=problem)
     needs = pod.needs
-    for labels, shed in (
-        (pod.labels, {"obstacle": obstacle, "node_rules": None, "claims": None, "gates": None}),
-        (pod.labels, {"pod_rules": None}),
-        ({}, {}),
-        ({}, {"host_ports": None, "requests": main_resources(needs.requests)}),
-    ):
-        needs = needs.model_copy(update=shed)
-        yield pod.model_copy(update={"labels": labels, "needs": needs})
+    gpus = needs.gpus and needs.gpus.model_copy(update={"rules": None})
+    requests = main_resources(needs.requests)
+    slices = tuple(each for each in needs.slices or () if each.resource in requests) or None
+    stages: tuple[tuple[dict[str, object], dict[str, object]], ...] = (
+        (
+            {},
+            {"obstacle": obstacle, "node_rules": None, "claims": None, "gates": None, "gpus": gpus},
+        ),
+        ({}, {"pod_rules": None}),
+        ({"labels": {}}, {}),
+        ({"portions": None}, {"host_ports": None, "requests": requests, "slices": slices}),
+    )
+    for of_pod, of_needs in stages:
+        needs = needs.model_copy(update=of_needs)
+        pod = pod.model_copy(update=of_pod | {"needs": needs})
+        yield pod

@@ -1,0 +1,123 @@
+"""Nodes whose cards nos's agents cut into MIG instances or MPS slices."""
+
+import re
+from collections import Counter
+
+from headrace.kube.dialects.nos import names
+from headrace.kube.dialects.nvidia.mig_models import MigModels, find_model
+from headrace.kube.dialects.nvidia.names import (
+    COUNT_LABEL,
+    MEMORY_LABEL,
+    MIG_PREFIX,
+    PRODUCT_LABEL,
+)
+from headrace.kube.dialects.nvidia.nodes import slice_prices
+from headrace.kube.dialects.nvidia.slices import is_slice, mps_memory_mib
+from headrace.kube.dialects.offers import GpuNode, Offer
+from headrace.kube.dialects.texts import Annotations, GarbledError, annotation, whole_number
+from headrace.kube.objects.validation import quote
+from headrace_schemas.devices import (
+    MAX_CARD_FIGURE,
+    MAX_PARTITIONED_CARDS,
+    Card,
+    MigProfile,
+    Partitioning,
+    Slice,
+)
+
+DEFAULT_MPS_RESERVED_MIB = 27
+MAX_SLICES_OF_A_SIZE = 1024
+
+_PREFIXES = {"mig": MIG_PREFIX, "mps": names.MPS_PREFIX}
+_STATUS = re.compile(re.escape(names.STATUS_PREFIX) + r"([0-9]{1,4})-(.+)-(used|free)")
+_PLAIN_PROFILE = re.compile(re.escape(MIG_PREFIX) + r"([1-9])g\.([0-9]+)gb(.*)")
+
+
+def read_offer(node: GpuNode, models: MigModels) -> Offer:
+    labels, kind = node.labels, node.labels[names.PARTITIONING_LABEL]
+    if kind not in _PREFIXES:
+        raise GarbledError(
+            f"the label {names.PARTITIONING_LABEL} is {quote(kind)}, "
+            "but nos has agents only for mig and mps"
+        )
+    count = _labelled_number(labels, COUNT_LABEL, MAX_PARTITIONED_CARDS)
+    product = _label(labels, PRODUCT_LABEL)
+    memory_mib = None
+    if kind == "mps" or MEMORY_LABEL in labels:
+        memory_mib = _labelled_number(labels, MEMORY_LABEL, MAX_CARD_FIGURE)
+    cards = tuple(
+        Card(model=product, memory_mib=memory_mib, slices=slices)
+        for slices in reported_slices(node.annotations, kind, count)
+    )
+    if kind == "mps":
+        return Offer(cards, "nos-mps", {}, Partitioning(reserved_mib=_reserved_mib(node)))
+    advertised = {each.resource for card in cards for each in card.slices or ()}
+    advertised.update(filter(is_slice, node.allocatable))
+    model = find_model(product, models)
+    profiles = _as_advertised(model.profiles, advertised) if model else ()
+    wanted_plan = annotation(node.annotations, names.SPEC_PLAN_ANNOTATION)
+    settled = wanted_plan in ("", annotation(node.annotations, names.STATUS_PLAN_ANNOTATION))
+    prices = slice_prices(advertised | {each.resource for each in profiles}, labels, models)
+    return Offer(cards, "nos-mig", prices, Partitioning(profiles=profiles, settled=settled))
+
+
+def reported_slices(annotations: Annotations, kind: str, count: int) -> list[tuple[Slice, ...]]:
+    """What the agent of a `mig` or `mps` node last reported of each of its `count` cards."""
+    totals: list[Counter[str]] = [Counter() for _ in range(count)]
+    used: Counter[tuple[int, str]] = Counter()
+    for key in sorted(key for key in map(str, annotations) if key.startswith(names.STATUS_PREFIX)):
+        parts = _STATUS.fullmatch(key)
+        if parts is None or not is_slice(resource := _PREFIXES[kind] + parts[2]):
+            raise GarbledError(f"the annotation {quote(key)} names no {kind.upper()} slice")
+        if (index := int(parts[1])) >= count:
+            raise GarbledError(f"the annotation {key} is about a card past {COUNT_LABEL}, {count}")
+        text = annotation(annotations, key)
+        number = whole_number(text, f"the annotation {key}", 0, MAX_SLICES_OF_A_SIZE)
+        totals[index][resource] += number
+        used[index, resource] += number if parts[3] == "used" else 0
+    return [
+        tuple(
+            Slice(resource=name, count=n, used=used[index, name], memory_mib=mps_memory_mib(name))
+            for name, n in sorted(total.items())
+            if n
+        )
+        for index, total in enumerate(totals)
+    ]
+
+
+def _label(labels: dict[str, str], key: str) -> str:
+    if not labels.get(key):
+        raise GarbledError(f"the label {key} is missing: nos needs GPU feature discovery")
+    return labels[key]
+
+
+def _labelled_number(labels: dict[str, str], key: str, most: int) -> int:
+    return whole_number(_label(labels, key), f"the label {key}", 1, most)
+
+
+def _reserved_mib(node: GpuNode) -> int:
+    key = names.MPS_RESERVED_ANNOTATION
+    text = annotation(node.annotations, key) or str(DEFAULT_MPS_RESERVED_MIB)
+    return whole_number(text, f"the annotation {key}", 0, MAX_CARD_FIGURE)
+
+
+def _as_advertised(
+    profiles: tuple[MigProfile, ...], advertised: set[str]
+) -> tuple[MigProfile, ...]:
+    """Drivers round a profile's memory differently, so that `7g.80gb` may be `7g.79gb`."""
+    others = sorted(advertised - {each.resource for each in profiles})
+    spelled = []
+    for profile in profiles:
+        name = next((each for each in others if _is_alike(each, profile.resource)), None)
+        if name is not None and profile.resource not in advertised:
+            others.remove(name)
+            profile = profile.model_copy(update={"resource": name})
+        spelled.append(profile)
+    return tuple(spelled)
+
+
+def _is_alike(one: str, other: str) -> bool:
+    first, second = _PLAIN_PROFILE.fullmatch(one), _PLAIN_PROFILE.fullmatch(other)
+    if first is None or second is None:
+        return False
+    return first.group(1, 3) == second.group(1, 3) and abs(int(first[2]) - int(second[2])) <= 1

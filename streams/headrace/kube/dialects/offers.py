@@ -1,0 +1,34 @@
+"""What each dialect reads of a node, and what it makes of it."""
+
+from dataclasses import dataclass, field
+
+from headrace.kube.dialects.texts import Annotations, GarbledError
+from headrace.kube.objects.quantities import ResourceList
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, Card, Dialect, Partitioning
+
+
+@dataclass(slots=True)
+class GpuNode:
+    labels: dict[str, str]
+    annotations: Annotations
+    allocatable: dict[str, int]
+    """In whole units, without zeros."""
+    capacity: ResourceList
+    """In thousandths."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    cards: tuple[Card, ...] = ()
+    dialect: Dialect | None = None
+    slice_milli: dict[str, int] = field(default_factory=dict)
+    partitioning: Partitioning | None = None
+    problem: str | None = None
+
+
+def alike(card: Card, count: int, subject: str) -> tuple[Card, ...]:
+    if count > MAX_CARDS_PER_NODE:
+        raise GarbledError(
+            f"{subject} makes {count:,} cards, over the limit of {MAX_CARDS_PER_NODE} a node"
+        )
+    return (card,) * count
