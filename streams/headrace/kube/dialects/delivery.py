@@ -1,0 +1,22 @@
+"""Who carries a command out, by its dialect.
+
+Each of them needs the node's turn, sees to the command's expiry, and raises `ApiError` while the
+outcome is not known. Calling again is always safe.
+"""
+
+from collections.abc import Awaitable, Callable
+
+from headrace.kube.api import Api
+from headrace.kube.binding import Outcome
+from headrace.kube.dialects.fractions import delivery as fractions
+from headrace.kube.dialects.fractions.sweeper import sweep_forever
+from headrace.kube.dialects.nos.delivery import partition
+from headrace.kube.dialects.settings import AgentSettings
+from headrace_schemas.commands import BindPod
+
+__all__ = ["DELIVERERS", "partition", "sweep_forever"]
+
+Deliverer = Callable[[Api, BindPod, AgentSettings], Awaitable[Outcome]]
+
+# In any other dialect, binding the pod is all that it takes.
+DELIVERERS: dict[str | None, Deliverer] = {"fraction": fractions.deliver}
