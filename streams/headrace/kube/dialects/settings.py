@@ -9,7 +9,8 @@ class AgentSettings:
     """A file of further GPU models."""
     mps_config_map: str = "nebuly-nvidia/nos-device-plugin-configs"
     reservation_namespace: str = "headrace-reservations"
-    reservation_image: str = "headrace"
+    reservation_image: str = "docker.io/library/debian:12-slim"
+    """Any image with a shell, `sleep` and glibc, which nvidia-smi needs."""
     reservation_runtime_class: str | None = None
 
 

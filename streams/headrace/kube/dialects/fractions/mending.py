@@ -1,0 +1,48 @@
+"""What to do when a reservation is lost under running sharers, and the kubelet frees their card.
+
+A new reservation may get the same GPU, but nothing can make the kubelet choose it. Evictions are
+the core's to decide, so sharers that stay without one are told in a condition, and left running.
+"""
+
+import structlog
+
+from headrace.clock import now_ms, timestamp
+from headrace.kube.api import Api
+from headrace.kube.dialects.fractions.holdings import UNRESERVED_CONDITION, Sharer
+from headrace.kube.dialects.fractions.reservations import ReservationError, Reservations
+from headrace.kube.paths import namespaced
+
+_WARNING = "Nothing reserves this pod's GPU, so another pod may get it whole. Recreate this pod."
+
+logger = structlog.get_logger()
+
+
+async def mend(api: Api, reservations: Reservations, *, again: bool) -> None:
+    """Needs the node's turn. Only `again` tries for a card whose sharers have all been warned."""
+    holdings = await reservations.holdings()
+    unwarned = {card for each in holdings.sharers if not each.warned for card in each.uuids}
+    attempts = holdings.lost() if again else holdings.lost() & unwarned
+    for card in sorted(attempts):
+        try:
+            await reservations.secure(card)
+        except ReservationError as error:
+            pods = [each.key for each in holdings.sharers if card in each.uuids]
+            logger.warning("a shared card is not reserved", pods=pods, cause=str(error))
+        await reservations.release_unused()
+        holdings = await reservations.holdings()
+    for sharer in holdings.misinformed():
+        await _tell(api, sharer, lost=not sharer.warned)
+
+
+async def _tell(api: Api, sharer: Sharer, *, lost: bool) -> None:
+    condition = {
+        "type": UNRESERVED_CONDITION,
+        "status": str(lost),
+        "reason": "ReservationLost" if lost else "Reserved",
+        "message": _WARNING if lost else "",
+        "lastTransitionTime": timestamp(now_ms()),
+    }
+    path = namespaced("pods", sharer.key)
+    while (pod := await api.find(path)) and pod["metadata"]["uid"] == sharer.uid:
+        if await api.patch(f"{path}/status", pod, {"status": {"conditions": [condition]}}):
+            return

@@ -1,0 +1,109 @@
+"""Making and removing the reservation pods of one node. Every call needs that node's turn."""
+
+import asyncio
+from hashlib import blake2b
+from itertools import count
+
+import structlog
+
+from headrace.clock import now_ms
+from headrace.kube.api import Api, Json
+from headrace.kube.binding import CONFLICT
+from headrace.kube.dialects.fractions.holdings import Holdings, read_holder
+from headrace.kube.dialects.fractions.names import RESERVED_CARD_LABEL
+from headrace.kube.dialects.fractions.reservation_pod import Reservation, manifest
+from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.paths import cluster_scoped, collection, namespaced
+from headrace_schemas.base import MAX_AMOUNT
+
+# Long enough to pull the image.
+REPORT_TIMEOUT_MS = 120_000
+POLL_S = 0.25
+PODS = collection("v1", "pods")
+
+logger = structlog.get_logger()
+
+
+class ReservationError(Exception):
+    """The card cannot be had."""
+
+
+class Reservations:
+    def __init__(self, api: Api, agents: AgentSettings, node: str) -> None:
+        self._api, self._agents, self._node = api, agents, node
+
+    async def pods(self) -> list[Json]:
+        return await self._api.items(PODS, fieldSelector=f"spec.nodeName={self._node}")
+
+    async def holdings(self) -> Holdings:
+        """Those of the node now, once each reservation has the index of the card that it holds."""
+        while True:
+            holdings = Holdings(read_holder(pod, self._agents) for pod in await self.pods())
+            if not (misnamed := holdings.misnamed()):
+                return holdings
+            await self._rename(*misnamed[0])
+
+    async def secure(self, card: int, expires_ms: int = MAX_AMOUNT) -> str:
+        """The UUID of the card, once a reservation holds it. Raises `ReservationError`."""
+        deadline_ms, created = min(now_ms() + REPORT_TIMEOUT_MS, expires_ms), None
+        while True:
+            holdings = await self.holdings()
+            reservation, news = holdings.reservation(card), "its pod has not started"
+            if reservation is None:
+                created = await self._create(card, holdings)
+            elif reservation.leaving:
+                news = f"{reservation.key} is still terminating"
+            elif reservation.ended and reservation.uid != created:
+                await self._delete(reservation)
+            elif reservation.ended or reservation.faulty:
+                raise self._failure(card, f"{reservation.key} failed, as {reservation.news}")
+            elif reservation.uuid is None:
+                news = f"{reservation.key} did not report its GPU in time, as {reservation.news}"
+            elif (shared := holdings.shared.get(card, reservation.uuid)) == reservation.uuid:
+                return shared
+            else:
+                raise self._failure(
+                    card, f"the pod that held {shared} was lost, and a new one got another GPU"
+                )
+            if now_ms() > deadline_ms:
+                raise self._failure(card, news)
+            await asyncio.sleep(POLL_S)
+
+    async def release_unused(self) -> None:
+        for reservation in (await self.holdings()).unused():
+            await self._delete(reservation)
+
+    async def node(self) -> Json:
+        if node := await self._api.find(cluster_scoped("nodes", self._node)):
+            return node
+        raise ReservationError(f"the node {self._node} is gone")
+
+    async def _create(self, card: int, holdings: Holdings) -> str | None:
+        """The new pod's UID, or None if another binder was quicker."""
+        namespace = self._agents.reservation_namespace
+        # Two binders arrive at the same name, so only one of them takes a GPU.
+        prefix = f"card-{blake2b(self._node.encode(), digest_size=8).hexdigest()}"
+        taken = {each.key.partition("/")[2] for each in holdings.reservations}
+        name = next(name for slot in count() if (name := f"{prefix}-{slot}") not in taken)
+        pod = manifest(self._agents, await self.node(), name, card)
+        reply = await self._api.post(f"{cluster_scoped('namespaces', namespace)}/pods", pod)
+        if reply.status == CONFLICT:
+            return None
+        if 400 <= reply.status < 500:
+            remedy = "Apply deploy/fractions.yaml, and bind the role headrace-fractions"
+            raise self._failure(card, f"{reply.message}. {remedy}")
+        return str(reply.json()["metadata"]["uid"])
+
+    async def _rename(self, reservation: Reservation, card: int) -> None:
+        path = namespaced("pods", reservation.key)
+        pod = await self._api.find(path)
+        if pod and pod["metadata"]["uid"] == reservation.uid:
+            labels = {RESERVED_CARD_LABEL: str(card)}
+            await self._api.patch(f"{path}/status", pod, {"metadata": {"labels": labels}})
+
+    async def _delete(self, reservation: Reservation) -> None:
+        if await self._api.delete(namespaced("pods", reservation.key), reservation.uid):
+            logger.info("released a shared card", node=self._node, card=reservation.card)
+
+    def _failure(self, card: int, cause: str) -> ReservationError:
+        return ReservationError(f"cannot reserve card {card} of {self._node}: {cause}")
