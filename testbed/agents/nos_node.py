@@ -43,6 +43,7 @@ class NosAgent(Kubelet):
         self._unpublished: deque[dict[str, str]] = deque(maxlen=ALLOCATABLE_LAG_ROUNDS)
         labels = {
             f"{NOS}gpu-partitioning": self.kind,
+            "kubernetes.io/hostname": name[-63:],
             "nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB",
             "nvidia.com/gpu.count": str(card_count),
             "nvidia.com/gpu.memory": "40960",

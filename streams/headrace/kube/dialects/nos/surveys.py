@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from headrace.kube.api import Api, Json
 from headrace.kube.dialects.nos.marks import read_mark
-from headrace.kube.dialects.nos.names import MPS_PREFIX
-from headrace.kube.dialects.nvidia.names import MIG_PREFIX
+from headrace.kube.dialects.nvidia.slices import is_slice
 from headrace.kube.node_pods import pods_on
-from headrace.kube.objects.nodes import RawNode, read_node
+from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pods import RawPod
 from headrace.kube.objects.quantities import amounts
 from headrace.kube.objects.requests import pod_requests
@@ -35,7 +34,7 @@ class Survey:
         slices = [card.slices or () for card in node.cards]
         self.cards = tallies({each.resource: each.count for each in card} for card in slices)
         self.used = tallies({each.resource: each.used for each in card} for card in slices)
-        self.allocatable = _slices(amounts(salvage(RawNode, raw, Findings()).status.allocatable))
+        self.allocatable = _slices(node.allocatable)
 
     def reports(self, cards: Sequence[Geometry]) -> bool:
         return self.cards == tallies(cards)
@@ -88,6 +87,4 @@ def _total(cards: Cards) -> Counter[str]:
 
 
 def _slices(resources: dict[str, int]) -> Counter[str]:
-    return Counter(
-        {name: n for name, n in resources.items() if name.startswith((MIG_PREFIX, MPS_PREFIX))}
-    )
+    return Counter({name: n for name, n in resources.items() if is_slice(name)})
