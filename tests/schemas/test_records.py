@@ -6,103 +6,13 @@ from pydantic import ValidationError
 
 import headrace_schemas as schemas
 from headrace_schemas.objects import AnyObject
+from tests.schemas.samples import COMMANDS, EVENTS, OBJECTS, RECORDS, STEPS, with_added_fields
 
-COMMAND_ID = schemas.CommandId(log="abc", pool="default", seq=1, index=0)
-NEEDS = schemas.Needs(
-    requests={"memory": 2**61 + 1},
-    gpus=schemas.GpuRequest(count=1, milli=250),
-    # An empty affinity matches no node, and a null one every node.
-    node_rules=schemas.NodeRules(affinity=(), tolerations=(schemas.Toleration(),)),
-    pod_rules=schemas.PodRules(affinity=(schemas.PodTerm(selector=(), topology_key="zone"),)),
-)
-OBJECTS = [
-    schemas.Node(name="n1", uid="1", cards=(schemas.Card(), schemas.Card(model="T4"))),
-    schemas.Pod(namespace="ns", name="größe", uid="2", scheduler_name="headrace", needs=NEEDS),
-    schemas.Namespace(name="ns", uid="3"),
-    schemas.VolumeClaim(namespace="ns", name="data", uid="4"),
-    schemas.Volume(name="disk", uid="5", affinity=()),
-    schemas.StorageClass(name="fast", uid="6"),
-    # A limit of null allows nothing, and one of -1 everything.
-    schemas.Queue(name="team", uid="7", gpu=schemas.Allowance(quota=500, limit=-1)),
-    schemas.PriorityClass(name="train", uid="8", value=50),
-    schemas.Topology(name="racks", uid="9", levels=("zone", "rack")),
-    schemas.PodGroup(
-        namespace="ns",
-        name="gang",
-        uid="10",
-        source="PodGroup.scheduling.run.ai",
-        subgroups=(schemas.Subgroup(name="workers", min_member=2),),
-    ),
-    schemas.Workload(namespace="ns", name="job", uid="11", source="Job.batch", gang=schemas.Gang()),
-    schemas.DisruptionBudget(
-        namespace="ns", name="half", uid="12", selector=(), min_available="50%"
-    ),
-]
-EVENTS = (
-    *(schemas.ObjectUpserted(object=each) for each in OBJECTS),
-    schemas.PolicyChanged(policy=schemas.Policy(placement="spread")),
-    schemas.ObjectDeleted(kind="Pod", key="ns/a", uid="2"),
-    schemas.SyncStarted(kind="Pod"),
-    schemas.ObjectsConfirmed(kind="Pod", keys=("ns/a",)),
-    schemas.SyncFinished(kind="Pod"),
-    schemas.WatchLost(kind="Pod", cause="reset"),
-    schemas.WatchResumed(kind="Pod"),
-    schemas.Ticked(),
-    schemas.BindSucceeded(command=COMMAND_ID, pod="ns/a", node="n1"),
-    schemas.BindFailed(command=COMMAND_ID, pod="ns/a", cause="refused"),
-    schemas.EvictionSucceeded(command=COMMAND_ID, pod="ns/a"),
-    schemas.EvictionFailed(command=COMMAND_ID, pod="ns/a", cause="refused"),
-)
-VERDICT = schemas.Verdict(
-    reason="PodSchedulingErrors", causes=(schemas.Cause(constraint="Gpus", nodes=1, most_free=0),)
-)
-STEPS = (
-    schemas.Bind(pod="ns/a", uid="2", node="n1", cards=(0,)),
-    schemas.Hold(pod="ns/c", uid="4", node="n1", cards=(1,)),
-    schemas.Release(pod="ns/d", uid="5"),
-    schemas.Evict(pod="ns/e", uid="6", move_to=schemas.Seat(node="n2")),
-)
-RECORDS = [
-    schemas.Claimed(role="allocator", owner="one"),
-    schemas.EventBatch(epoch=0, time_ms=5, events=EVENTS),
-    schemas.Decision(
-        epoch=1,
-        seq=1,
-        basis_offset=3,
-        log_hash="a",
-        state_digest="b",
-        prev_hash="c",
-        engine_version=1,
-        time_ms=5,
-        groups=(schemas.Group(steps=STEPS),),
-        deferrals=(schemas.Deferral(verdict=VERDICT, pods=("ns/b",)),),
-        wake_ms=0,
-    ),
-]
-COMMANDS = [
-    schemas.BindPod(
-        id=COMMAND_ID, pod="ns/a", uid="2", resource_version="7", node="n1", expires_ms=9
-    ),
-    schemas.EvictPod(
-        id=COMMAND_ID, pod="ns/e", uid="6", action="reclaim", message="For a", expires_ms=9
-    ),
-    schemas.ReportPending(id=COMMAND_ID, pod="ns/b", uid="3", reason="Gated", message="Waiting"),
-]
 every_message = pytest.mark.parametrize(
     ("message", "decode"),
     [pytest.param(each, schemas.decode_record, id=each.type) for each in RECORDS]
     + [pytest.param(each, schemas.decode_command, id=each.type) for each in COMMANDS],
 )
-
-
-def with_added_fields(value):
-    if isinstance(value, list):
-        return [with_added_fields(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    maps = ("labels", "allocatable", "requests", "min_member_by_part")
-    fields = {key: each if key in maps else with_added_fields(each) for key, each in value.items()}
-    return fields | {"added_later": {"any": ["thing"]}}
 
 
 def test_samples_cover_every_type():

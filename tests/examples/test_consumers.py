@@ -1,0 +1,110 @@
+"""The example consumers, on tables that the real processor writes to a real broker."""
+
+import json
+import sys
+
+import pytest
+
+from examples.consumers import chargeback, queue_shares
+from headrace.core.decide import decide
+from headrace.core.rows import queue_rows
+from headrace.log.address import open_log, parse_address
+from headrace.log.interface import Message
+from headrace.pipeline.faust_apps import run_processor
+from headrace.simulation.cluster import Simulation
+from headrace_schemas import (
+    Allowance,
+    Card,
+    Claimed,
+    GpuRequest,
+    Membership,
+    Needs,
+    Node,
+    Pod,
+    Policy,
+    Queue,
+    Wishes,
+)
+from testbed.waiting import background, soon
+from tests.pipeline.test_processor import faust_has_stopped
+
+SHARE = GpuRequest(count=1, milli=250)
+PLENTY = Allowance(quota=-1, limit=-1)
+NODE = Node(name="n1", uid="n1", allocatable={"pods": 9}, cards=(Card(),) * 4)
+
+
+def queue(name, gpus):
+    gpu = Allowance(quota=gpus * 1000, limit=-1)
+    return Queue(name=name, uid=name, gpu=gpu, cpu=PLENTY, memory=PLENTY)
+
+
+def pod(name, **needs):
+    return Pod(
+        namespace="ns",
+        name=name,
+        uid=name,
+        scheduler_name="headrace",
+        membership=Membership(wishes=Wishes(queue="team")),
+        needs=Needs(**needs),
+    )
+
+
+def story(sim):
+    """Pauses after each step that the table should show."""
+    never = pod("never", gpus=GpuRequest(count=1))
+    sim.create([NODE, queue("team", 3), queue("gone", 1), never])
+    fenced = Message.of(decide(sim.state))
+    sim.append(Message.of(Claimed(role="allocator", owner="next")))
+    assert sim.append(fenced).rejection
+    overtaken = Message.of(decide(sim.state))
+    sim.create([NODE])
+    assert sim.append(overtaken).refused_groups
+    assert sim.append(overtaken).rejection
+    yield
+    assert sim.reserve()
+    yield
+    sim.delete([never, queue("gone", 1)])
+    whole, share = pod("whole", gpus=GpuRequest(count=2)), pod("share", gpus=SHARE)
+    sim.create([whole, share])
+    assert len(sim.schedule()) == 2
+    yield
+    sim.delete([whole])
+    sim.create([share.model_copy(update={"node": "n1", "phase": "Succeeded"})])
+    sim.create([pod("last", gpus=GpuRequest(count=1))])
+    sim.schedule()
+    yield
+
+
+async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
+    monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 0)
+    address, sim = parse_address(kafka_url), Simulation(Policy(), keep_log=True)
+    monkeypatch.setattr(sys, "argv", ["example", address.servers[0], address.prefix])
+
+    async def tables_are_current():
+        jobs, queues = await log.rows("jobs"), await log.rows("queues")
+        stages = {key: json.loads(row)["pods"][0]["stage"] for key, row in jobs.items()}
+        used = {name: json.loads(row)["allocated"]["gpu"] for name, row in queues.items()}
+        return (stages, used) == (
+            {key: each.stage for key, each in sim.state.pods.items()},
+            {name: row.allocated.gpu for name, row in queue_rows(sim.state).items()},
+        )
+
+    async with open_log(address, write=True) as log, background(run_processor(address, log)):
+        for _ in story(sim):
+            await log.history.append(sim.log[await log.history.end() :])
+            await soon(tables_are_current)
+    await soon(faust_has_stopped)
+    capsys.readouterr()
+
+    await queue_shares.main()
+    assert capsys.readouterr().out.split()[5:] == ["team", "1", "1", "3"]
+
+    lines = []
+    async with background(chargeback.main()):
+        await soon(lambda: lines.extend(capsys.readouterr().out.splitlines()) or len(lines) >= 2)
+    charges = {charge["job"]: charge for charge in map(json.loads, lines)}
+    assert {job: each["gpus"] for job, each in charges.items()} == {"ns/whole": 2, "ns/share": 0.25}
+    for each in charges.values():
+        hours = (each["end_ms"] - each["start_ms"]) / 3_600_000
+        assert (each["queue"], each["gpu_hours"]) == ("team", pytest.approx(each["gpus"] * hours))
+        assert hours > 0
