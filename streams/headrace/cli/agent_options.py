@@ -3,9 +3,23 @@
 from typing import Annotated
 
 from headrace.cli.options import option
+from headrace.kube.dialects.nvidia.mig_file import load_mig_models
+
+
+def _checked_models(file: str | None) -> str | None:
+    """While the options are read, so that a bad file leaves no empty log behind."""
+    load_mig_models(file)
+    return file
+
 
 MigProfilesOption = Annotated[
-    str | None, option("mig-profiles", "MIG profiles of further GPU models.", metavar="FILE")
+    str | None,
+    option(
+        "mig-profiles",
+        "MIG profiles of further GPU models.",
+        metavar="FILE",
+        callback=_checked_models,
+    ),
 ]
 MpsConfigMapOption = Annotated[
     str, option("mps-config-map", "That of nos's device plugin.", metavar="NAMESPACE/NAME")

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
+from headrace.cli.agent_options import MigProfilesOption, ReservationNamespaceOption
 from headrace.cli.options import ConfigOption, JsonOption, option, parse_time
 from headrace.cli.policy import with_policy_options
 from headrace.cli.queue_view import print_queues
 from headrace.cli.terminal import Cell, complain, print_json, print_table, say, styled
 from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.manifests.cluster import read_cluster
 from headrace.simulation.plan import Outcome, Plan, PodPlan, make_plan
 from headrace_schemas.events import Policy
@@ -34,12 +36,15 @@ def plan(
     ],
     now: Annotated[str | None, option("now", "Plan as of this time.", metavar="TIME")] = None,
     policy: Policy,
+    mig_profiles: MigProfilesOption = None,
+    reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Show what one cycle would do with manifests or kubectl dumps."""
     time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
-    manifests = read_cluster(files, time_ms)
+    agents = AgentSettings(mig_profiles=mig_profiles, reservation_namespace=reservation_namespace)
+    manifests = read_cluster(files, time_ms, agents)
     made = make_plan(manifests.objects, policy, time_ms)
     if json:
         pods = {

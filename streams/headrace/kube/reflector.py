@@ -22,7 +22,7 @@ from headrace_schemas.events import (
     WatchLost,
     WatchResumed,
 )
-from headrace_schemas.objects import AnyObject
+from headrace_schemas.objects import AnyObject, Node
 
 PAGE_SIZE = 500
 # A connection that has died silently is found out when the server fails to end the watch.
@@ -150,6 +150,8 @@ class Reflector:
             return item, False
         if problem:
             logger.warning("malformed object", kind=item.collection, key=item.key, problem=problem)
+        if isinstance(item, Node) and item.gpu_problem:
+            logger.warning("GPUs out of use", node=item.key, problem=item.gpu_problem)
         self._logged[item.key] = fingerprint
         await self._emit(ObjectUpserted(object=item))
         return item, True

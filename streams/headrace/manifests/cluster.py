@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.objects.kinds import sources_for
 from headrace.manifests.defaults import Defaults, with_volumes_claimed
 from headrace.manifests.entries import Entry, collect_entries, make_entry
 from headrace.manifests.expansion import expand_workloads
@@ -10,7 +12,7 @@ from headrace.manifests.files import read_documents
 from headrace.manifests.priorities import implied_classes
 from headrace.manifests.references import note_childless_owners, resolve_references
 from headrace.manifests.remarks import Remarks
-from headrace_schemas.objects import AnyObject
+from headrace_schemas.objects import AnyObject, Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +25,11 @@ class Manifests:
     """Worth telling the user, but no fault."""
 
 
-def read_cluster(paths: Sequence[str], now_ms: int) -> Manifests:
+def read_cluster(
+    paths: Sequence[str], now_ms: int, agents: AgentSettings = DEFAULT_AGENTS
+) -> Manifests:
     """Read files, folders and `-`. Raises `HeadraceError` if one is missing or cannot be parsed."""
-    remarks = Remarks()
+    remarks, sources = Remarks(), sources_for(agents)
     entries = resolve_references(collect_entries(read_documents(paths, remarks), remarks))
     note_childless_owners(entries, remarks)
     entries = expand_workloads(entries, remarks)
@@ -33,9 +37,11 @@ def read_cluster(paths: Sequence[str], now_ms: int) -> Manifests:
     defaults = Defaults(entries, now_ms, remarks)
     objects = []
     for entry in entries + _implied_namespaces(entries):
-        slim, problem = entry.source.read(entry.raw)
+        slim, problem = sources[entry.kind].read(entry.raw)
         if problem:
             remarks.problems.append(entry.says(problem))
+        if isinstance(slim, Node) and slim.gpu_problem:
+            remarks.notes.append(entry.says(f"its GPUs are out of use: {slim.gpu_problem}"))
         objects.append(defaults.fill(entry, slim, problem))
     # A fault in a template is met once for each replica.
     return Manifests(

@@ -10,7 +10,7 @@ from headrace.clock import now_ms
 from headrace.kube.api import Api
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import Lookout
-from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
 from headrace.log.interface import Entry, Message, Stream
@@ -48,7 +48,7 @@ class Informer:
     def __init__(
         self, api: Api, history: Stream, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
     ) -> None:
-        self._agents = agents
+        self._sources = sources_for(agents)
         self._api, self._history, self._policy = api, history, policy
         self._claimed = new_claim("informer")
         self._epoch = -1
@@ -76,7 +76,10 @@ class Informer:
     async def _serve(self) -> None:
         publisher = Publisher(self._history, self._epoch)
         lookout, watched = Lookout(self._api), watched_sources(self._policy)
-        reflectors = [Reflector(self._api, each, publisher.emit, lookout) for each in watched]
+        reflectors = [
+            Reflector(self._api, self._sources[each.kind], publisher.emit, lookout)
+            for each in watched
+        ]
         await publisher.emit(PolicyChanged(policy=self._policy))
         # All kinds are named in the first batch, so that a quick list cannot pass for all of them.
         for source in SOURCES:

@@ -1,9 +1,11 @@
 """The kinds that we read, and where the API serves each."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
+from headrace.kube.dialects.nvidia.mig_file import load_mig_models
+from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects import pod_groups
 from headrace.kube.objects.budgets import read_budget
 from headrace.kube.objects.namespaces import read_namespace
@@ -17,7 +19,7 @@ from headrace.kube.objects.validation import Raw
 from headrace.kube.objects.workloads import read_workload
 from headrace_schemas.objects import Kind
 
-__all__ = ["SOURCES", "Reading", "Source"]
+__all__ = ["SOURCES", "Reading", "Source", "sources_for"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,3 +100,12 @@ SOURCES: tuple[Source, ...] = (
         for owner in OWNER_KINDS.values()
     ),
 )
+
+
+def sources_for(agents: AgentSettings) -> dict[Kind, Source]:
+    """`SOURCES` as this installation reads them. Raises `HeadraceError` for a bad file."""
+    readers: dict[Kind, Callable[[Raw], Reading]] = {
+        "Node": partial(read_node, mig_models=load_mig_models(agents.mig_profiles)),
+        "Pod": partial(read_pod, reservation_namespace=agents.reservation_namespace),
+    }
+    return {each.kind: replace(each, read=readers.get(each.kind, each.read)) for each in SOURCES}

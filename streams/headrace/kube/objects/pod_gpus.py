@@ -101,7 +101,7 @@ def _take_nvidia(
         containers=listed(asks, findings) if detailed else None,
         rules=rules,
     )
-    if pod.reservation_namespace is not None and request.count == 1 and not detailed:
+    if pod.reservation_namespace is not None and request.count == 1 and not shared:
         card = _if_readable(
             pod, partial(fractions.reserved_card, pod.metadata, pod.reservation_namespace)
         )

@@ -80,22 +80,32 @@ def _repair(error: ErrorDetails, findings: Findings) -> tuple[FieldPath, object]
     """Return where to mend the object and what to put there."""
     path, value = error["loc"], error["input"]
     if error["type"] == "missing":
-        findings.note_malformed(f"{_spell(path)} is missing")
+        findings.note_malformed(describe(error))
         return path[:-1], _REMOVED
     if path[-1:] == ("[key]",):
-        findings.note_malformed(f"a key of {_spell(path[:-2])} {_complaint(error)}")
+        findings.note_malformed(describe(error))
         return (*path[:-2], value), _REMOVED
     if value is None:
         # Kubernetes reads a null as the zero value of the field's type.
         return path, "" if error["type"] == "string_type" else _REMOVED
-    findings.note_malformed(f"{_spell(path)} {_complaint(error)}")
+    findings.note_malformed(describe(error))
     return path, _REMOVED
+
+
+def describe(error: ErrorDetails) -> str:
+    """Name the field, and say what is wrong with it."""
+    path = error["loc"]
+    if error["type"] == "missing":
+        return f"{_spell(path)} is missing"
+    if path[-1:] == ("[key]",):
+        return f"a key of {_spell(path[:-2])} {_complaint(error)}"
+    return f"{_spell(path) or 'it'} {_complaint(error)}"
 
 
 def _complaint(error: ErrorDetails) -> str:
     value = error["input"]
     expectation = _EXPECTATIONS.get(error["type"]) or error["msg"]
-    for preamble in ("Value error, ", "Input ", "String ", "Tuple "):
+    for preamble in ("Value error, ", "Input ", "String ", "Tuple ", "List ", "Dictionary "):
         expectation = expectation.removeprefix(preamble)
     if error["type"] == "string_type" and isinstance(value, int | float):
         expectation += ": quote it"

@@ -1,0 +1,134 @@
+"""`--mig-profiles FILE`: GPU models that extend or override the built-in ones."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from headrace.errors import HeadraceError
+from headrace.kube.dialects.nvidia.mig_models import (
+    BUILT_IN_MODELS,
+    MigModel,
+    MigModels,
+    mig_profile,
+    product_words,
+)
+from headrace.kube.dialects.nvidia.slices import compute_slices
+from headrace.kube.objects.validation import describe, quote
+from headrace_schemas.devices import MAX_MIG_POSITIONS, MAX_MIG_PROFILES
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_MODELS = 256
+MAX_PRODUCT_LABELS = 64
+
+_REMEDY = "Correct the file that --mig-profiles names."
+
+_Slices = Annotated[StrictInt, Field(ge=1, le=MAX_MIG_POSITIONS)]
+
+
+class _Profile(BaseModel):
+    name: str
+    memory_slices: _Slices
+    starts: list[Annotated[StrictInt, Field(ge=0)]] = Field(
+        min_length=1, max_length=MAX_MIG_POSITIONS
+    )
+    max_count: _Slices
+    base: StrictBool = True
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_profile(cls, name: str) -> str:
+        if compute_slices(name) is None:
+            raise ValueError("should be a name such as 1g.10gb or 1g.10gb+me")
+        return name
+
+
+class _Model(BaseModel):
+    product_labels: list[str] = Field(min_length=1, max_length=MAX_PRODUCT_LABELS)
+    compute_slices: _Slices
+    memory_slices: _Slices
+    profiles: list[_Profile] = Field(min_length=1, max_length=MAX_MIG_PROFILES)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not all(map(product_words, self.product_labels)):
+            raise ValueError("each of its product_labels should name a product")
+        if len({each.name.replace("+", ".") for each in self.profiles}) < len(self.profiles):
+            raise ValueError("its profiles should have different names")
+        for each in self.profiles:
+            if max(each.starts) + each.memory_slices > self.memory_slices:
+                raise ValueError(f"{each.name} should end within the model's memory_slices")
+            if (compute_slices(each.name) or 0) * each.max_count > self.compute_slices:
+                raise ValueError(f"max_count of {each.name} should fit the model's compute_slices")
+        return self
+
+    def as_model(self) -> MigModel:
+        profiles = (
+            mig_profile(each.name, each.memory_slices, each.starts, each.max_count, base=each.base)
+            for each in self.profiles
+        )
+        return MigModel(tuple(self.product_labels), self.compute_slices, tuple(profiles))
+
+
+class _File(BaseModel):
+    models: dict[str, _Model] = Field(min_length=1, max_length=MAX_MODELS)
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A model that was copied and not renamed would silently replace the first."""
+    for key, times in Counter(str(key) for key, _ in pairs).items():
+        if times > 1:
+            raise ValueError(f"the key {quote(key)} appears twice in one mapping")
+    return dict(pairs)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats([(key.value, value) for key, value in node.value])
+        return super().construct_mapping(node, deep)
+
+
+def load_mig_models(file: str | None) -> MigModels:
+    """Raises `HeadraceError` for a file that cannot be used in full."""
+    if file is None:
+        return BUILT_IN_MODELS
+    try:
+        stated = _File.model_validate(_parse(file)).models
+    except ValidationError as failure:
+        fault = describe(failure.errors(include_url=False)[0])
+        raise HeadraceError(f"{file}: {fault}", _REMEDY) from None
+    kept = {name: model for name, model in BUILT_IN_MODELS.items() if name not in stated}
+    return kept | {name: model.as_model() for name, model in stated.items()}
+
+
+def _parse(file: str) -> object:
+    try:
+        with Path(file).open("rb") as stream:
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_FILE_BYTES // 1024} KiB")
+        if file.lower().endswith(".json"):
+            return json.loads(content, object_pairs_hook=_without_repeats)
+        return yaml.load(content, _Loader)
+    except OSError as error:
+        cause = error.strerror
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except yaml.MarkedYAMLError as error:
+        cause = (
+            f"{error.problem} on line {error.problem_mark.line + 1 if error.problem_mark else 1}"
+        )
+    except (ValueError, yaml.YAMLError) as error:
+        cause = str(error).partition("\n")[0]
+    raise HeadraceError(f"cannot read {file}: {cause}", _REMEDY)
