@@ -1,0 +1,147 @@
+"""Reservations go with their last sharer, and come back if they are lost under one."""
+
+import asyncio
+
+import pytest
+from structlog.testing import capture_logs
+
+from headrace.kube.api import connect
+from headrace.kube.dialects.fractions.sweeper import sweep_forever
+from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.pipeline.node_turns import NodeTurns
+from testbed.agents.nvidia import reservations
+from testbed.manifests import pod
+from testbed.waiting import background, soon
+
+NAMESPACE = DEFAULT_AGENTS.reservation_namespace
+
+
+@pytest.fixture
+def turns():
+    return NodeTurns()
+
+
+@pytest.fixture
+def sweeper(client, turns):
+    return lambda: background(sweep_forever(client, DEFAULT_AGENTS, turns.turn_at))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Records the requests that a client makes from now on."""
+
+    def record(client):
+        made, request = [], client.transport.request
+
+        async def recorded(method, url, **details):
+            made.append(f"{method} {url}")
+            return await request(method, url, **details)
+
+        monkeypatch.setattr(client.transport, "request", recorded)
+        return made
+
+    return record
+
+
+def end(api, name, phase, namespace="default"):
+    api.patch("Pod", name, {"status": {"phase": phase}}, namespace, "status")
+
+
+def unreserved(api, name):
+    conditions = api.get("Pod", name)["status"].get("conditions", ())
+    return {each["type"]: each["status"] for each in conditions}.get("headrace.io/GpuUnreserved")
+
+
+async def test_a_reservation_goes_with_its_last_sharer(api, n1, share, sweeper):
+    for name, card in (("a", 0), ("b", 0), ("c", 1), ("d", 2)):
+        await share(name, card)
+    await soon(lambda: n1.cards_of("d"))
+    api.patch("Pod", "b", {"metadata": {"finalizers": ["test/slow"]}})
+    api.delete("Pod", "d")
+
+    async with sweeper():
+        await soon(lambda: reservations(api).keys() == {0, 1})
+        api.delete("Pod", "a")
+        api.delete("Pod", "b", grace=30)
+        end(api, "c", "Succeeded")
+        await soon(lambda: reservations(api).keys() == {0})
+
+        api.patch("Pod", "b", {"metadata": {"finalizers": None}})
+        await soon(lambda: reservations(api) == {})
+
+
+async def test_a_reservation_is_safe_during_the_turn_of_its_bind(api, n1, share, sweeper, turns):
+    async with sweeper():
+        async with turns.turn_at("n1"):
+            n1.paused = True
+            bind = asyncio.create_task(share("a", 0))
+            first = (await soon(lambda: reservations(api)))[0]["metadata"]["uid"]
+            n1.paused = False
+            await bind
+        await soon(lambda: n1.cards_of("a"))
+
+        async with turns.turn_at("n1"):
+            assert reservations(api)[0]["metadata"]["uid"] == first
+
+
+async def test_lost_reservations_are_made_again_whichever_gpu_comes_first(api, n1, share, sweeper):
+    await share("a", 0)
+    await share("b", 1)
+    await soon(lambda: n1.cards_of("b"))
+    first, second, spare = n1.preference
+    n1.preference = [second, first, spare]
+    evicted, deleted = (reservations(api)[card]["metadata"]["name"] for card in (0, 1))
+    end(api, evicted, "Failed", NAMESPACE)
+    api.delete("Pod", deleted, NAMESPACE)
+
+    def held():
+        return {
+            card: n1.cards_of(each["metadata"]["name"], "hold")
+            for card, each in reservations(api).items()
+            if each["status"]["phase"] == "Running"
+        }
+
+    async with sweeper():
+        await soon(lambda: held() == {0: [first], 1: [second]})
+        api.create(pod("whole", nodeName="n1"))
+        assert await soon(lambda: n1.cards_of("whole")) == [spare]
+    assert unreserved(api, "a") is unreserved(api, "b") is None
+
+
+async def test_sharers_are_warned_until_their_card_is_reserved_again(
+    api, n1, share, sweeper, monkeypatch
+):
+    monkeypatch.setattr("headrace.kube.dialects.fractions.sweeper.RETRY_S", 0.5)
+    await share("a", 0)
+    await soon(lambda: n1.cards_of("a"))
+    n1.preference.reverse()
+
+    with capture_logs() as logs:
+        async with sweeper():
+            api.delete("Pod", reservations(api)[0]["metadata"]["name"], NAMESPACE)
+            await soon(lambda: unreserved(api, "a") == "True")
+            n1.preference.reverse()
+            await soon(lambda: unreserved(api, "a") == "False")
+
+    assert n1.cards_of(reservations(api)[0]["metadata"]["name"], "hold") == n1.cards_of("a")
+    assert ["default/a"] in [each.get("pods") for each in logs if each["log_level"] == "warning"]
+
+
+async def test_other_pods_cost_it_no_calls(api, client, n1, sweeper, calls):
+    made = calls(client)
+
+    async with sweeper():
+        await soon(lambda: len(made) == 2)
+        api.create(pod("whole", nodeName="n1"))
+        await soon(lambda: n1.cards_of("whole"))
+
+    assert ["watch=1" in each for each in made] == [False, True]
+
+
+async def test_without_permission_it_waits_quietly(api, plane, turns, calls):
+    async with connect(str(plane.kubeconfig_for("nobody")), None) as nobody:
+        made = calls(nobody)
+        with capture_logs() as logs, pytest.raises(TimeoutError):
+            await asyncio.wait_for(sweep_forever(nobody, DEFAULT_AGENTS, turns.turn_at), 0.5)
+
+    assert (len(made), logs) == (1, [])
