@@ -1,11 +1,17 @@
-"""Making the API server refuse some binds, as a cluster's own policy might."""
+"""The API server's admission: a policy that refuses some binds, and Headrace's webhook."""
 
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
 
 from testbed.api import Api, ApiError
+from testbed.manifests import Json, pod
 from testbed.waiting import eventually
 
+WEBHOOK_FILE = Path(__file__).parent.parent / "deploy/webhook.yaml"
 REFUSAL = "this pod may not be bound"
 _NAME = "refuse-binds"
 _KINDS = ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
@@ -44,3 +50,33 @@ def _is_refused(api: Api, name: str) -> bool:
     except ApiError as error:
         return REFUSAL in str(error)
     return False
+
+
+@contextmanager
+def mutating_webhook(api: Api, url: str, authority: Path) -> Iterator[None]:
+    """Register the configuration in deploy/webhook.yaml, for a server at `url`."""
+    shipped = yaml.safe_load_all(WEBHOOK_FILE.read_text())
+    (configuration,) = (each for each in shipped if each["kind"] == "MutatingWebhookConfiguration")
+    (hook,) = configuration["webhooks"]
+    hook["clientConfig"] = {
+        "url": url + hook["clientConfig"]["service"]["path"],
+        "caBundle": b64encode(authority.read_bytes()).decode(),
+    }
+    api.create(configuration)
+    try:
+        eventually(lambda: _is_mutated(api))
+        yield
+    finally:
+        api.delete(configuration["kind"], configuration["metadata"]["name"])
+        eventually(lambda: not _is_mutated(api))
+
+
+def admitted(api: Api, manifest: Json) -> Json:
+    """The pod as it would be stored."""
+    return api.request("POST", "/api/v1/namespaces/default/pods?dryRun=All", manifest)
+
+
+def _is_mutated(api: Api) -> bool:
+    probe = pod("probe", gpus=0)
+    probe["metadata"]["annotations"] = {"gpu-fraction": "0.5"}
+    return "env" in admitted(api, probe)["spec"]["containers"][0]
