@@ -89,9 +89,11 @@ def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
         return None
     identify: Json = next(iter(status.get("initContainerStatuses", ())), {})
     state = identify.get("state", {})
-    report = state.get("terminated") or identify.get("lastState", {}).get("terminated")
-    said = (report or {}).get("message", "").strip()
-    uuid = said if GPU_UUID.fullmatch(said) else None
+    report = state.get("terminated") or identify.get("lastState", {}).get("terminated", {})
+    said = report.get("message", "").strip()
+    # The kubelet puts whatever the runtime has to say in front.
+    named = GPU_UUID.findall(said)
+    uuid = named[0] if len(named) == 1 and report["exitCode"] == 0 else None
     if ended := has_ended(pod):
         news = f"it ended: {status.get('reason', status['phase'])} {status.get('message', '')}"
     elif report:
