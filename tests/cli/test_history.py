@@ -1,14 +1,17 @@
 """`events`, `state` and `replay`."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from headrace.clock import timestamp
+from headrace.core.decide import decide
 from headrace.log.interface import Message
-from headrace_schemas import Membership, Owner, WatchLost
+from headrace_schemas import Bind, Group, Membership, Owner, WatchLost
 from tests.cli.inputs import GANG_BOUND_AT, LAST_OFFSET, RECLAIMED_AT, log_of, tamper, write
-from tests.core.fold.stories import cluster, node, pod
+from tests.core.fold.stories import append, cluster, node, pod
+from tests.history.stored import space_snapshots
 
 every_reader = pytest.mark.parametrize("command", ["events", "state", "queues", "replay"])
 
@@ -133,13 +136,10 @@ def test_replay_of_an_honest_log(headrace, demo_log):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "explanation"),
-    [
-        ('"priority":100', '"priority":101', "altered, dropped or inserted"),
-        ('"engine_version":', '"engine_version":9', "Another version of the engine"),
-    ],
+    ("old", "new"),
+    [('"priority":100', '"priority":101'), ('"engine_version":', '"engine_version":9')],
 )
-def test_replay_of_an_edited_log_finds_a_fault(headrace, demo_log, old, new, explanation):
+def test_replay_of_an_edited_log_finds_a_fault(headrace, demo_log, old, new):
     tamper(demo_log, f"UPDATE log SET value = replace(CAST(value AS TEXT), '{old}', '{new}')")
 
     for_scripts = headrace("replay", "--log", demo_log, "--json")
@@ -147,7 +147,66 @@ def test_replay_of_an_edited_log_finds_a_fault(headrace, demo_log, old, new, exp
 
     assert for_scripts.status == for_people.status == 1
     assert for_scripts.json["diverged"] > 0
-    assert explanation in for_people.out
+    assert "altered, dropped or inserted" in for_people.out
+
+
+def misplaced(**changes):
+    """A log whose one decision binds pod a to n2, where this engine chooses n1."""
+    sim = cluster(node("n1"), node("n2", gpus=2), pod("a"))
+    elsewhere = Group(job="ns/a/pod", steps=(Bind(pod="ns/a", uid="uid-a", node="n2", cards=(1,)),))
+    append(sim, decide(sim.state).model_copy(update={"groups": (elsewhere,), **changes}))
+    return log_of(sim.log)
+
+
+def test_replay_shows_the_recorded_decision_beside_the_remade_one(headrace):
+    log = misplaced()
+
+    for_people, for_scripts = (headrace("replay", "--log", log, *more) for more in ([], ["--json"]))
+
+    assert (for_people.status, for_scripts.status) == (1, 1)
+    assert re.search(
+        r"pod ns/a +bind.*node n2, cards \[1].* bind.*node n1, cards \[0]", for_people.out
+    )
+    (difference,) = for_scripts.json["first_divergence"]["differences"]
+    assert [difference[side][0]["node"] for side in ("recorded", "remade")] == ["n2", "n1"]
+
+
+def test_replay_does_not_call_another_engines_choice_a_fault(headrace):
+    log = misplaced(engine_version=0)
+
+    for_people, for_scripts = (headrace("replay", "--log", log, *more) for more in ([], ["--json"]))
+
+    assert (for_people.status, for_scripts.status, for_scripts.json["diverged"]) == (0, 0, 0)
+    assert for_scripts.json["other_engines"]["differed"] == 1
+    assert "differences between versions" in for_people.out
+    assert "node n2" in for_people.out
+
+
+def test_replay_of_a_range(headrace, demo_log):
+    def replay(*arguments):
+        return headrace("replay", "--log", demo_log, "--json", *arguments)
+
+    early, late = replay("--to", 9).json, replay("--from", 10).json
+
+    assert (early["records"], late["records"]) == (10, LAST_OFFSET - 9)
+    assert 0 < early["decisions"] == replay().json["decisions"] - late["decisions"]
+    assert "later than --to" in replay("--from", 3, "--to", 2).refusal
+    assert f"no offset {LAST_OFFSET + 1}" in replay("--to", LAST_OFFSET + 1).refusal
+
+
+def test_snapshots_change_no_answer_and_replay_confirms_them(headrace, monkeypatch):
+    space_snapshots(monkeypatch, 3000)
+    headrace("demo", "--log", "demo.db")
+    question = ("state", "--log", "demo.db", "--since", RECLAIMED_AT, "--json")
+
+    answer = headrace(*question).json
+
+    assert re.search(r"\d+ snapshots match", headrace("replay", "--log", "demo.db").out)
+    assert "from the snapshot" in headrace("replay", "--log", "demo.db", "--from", 20).out
+    tamper("demo.db", "UPDATE snapshot_chunks SET value = 'x'")
+    assert headrace(*question).json == answer
+    damaged = headrace("replay", "--log", "demo.db")
+    assert (damaged.status, "snapshots are damaged" in damaged.out) == (0, True)
 
 
 def test_unreadable_record_is_shown_passed_over_and_a_fault(headrace, demo_log):

@@ -1,13 +1,18 @@
+import json
 from datetime import UTC, datetime
 
 import pytest
 
 from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
+from headrace.log.address import open_log
+from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import EventBatch, Policy
 from tests.core.fold.stories import START_MS, append, cluster, pod
-from tests.history.stored import read_with
+from tests.core.fold.turmoil import turbulent_log
+from tests.core.snapshot.likeness import likeness
+from tests.history.stored import no_progress, read_with, store, store_with_snapshots
 
 
 def at(time_ms):
@@ -53,3 +58,29 @@ async def test_time_before_the_start_is_told_the_first_that_works(tmp_path, time
 
     with pytest.raises(HeadraceError, match="starts at 2023-11-14T22:13:21Z"):
         await read_with(state_at, tmp_path / "log.db", sim.log, at(time_ms))
+
+
+async def test_a_batch_that_cannot_be_read_does_not_end_the_search_by_time(log, tmp_path):
+    stamp = {"type": "EventBatch", "version": 1, "epoch": 0, "time_ms": START_MS * 2, "events": 7}
+    log.insert(4, Message("EventBatch", json.dumps(stamp).encode()))
+
+    state = await read_with(state_at, tmp_path / "log.db", log, at(START_MS + 1000))
+
+    assert len(state.pods) == 2
+
+
+async def test_every_moment_is_the_same_from_a_snapshot_and_reads_less(tmp_path, monkeypatch):
+    messages = turbulent_log(1, rounds=15)
+    await store(tmp_path / "plain.db", messages)
+    await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=4000)
+    times = {json.loads(each.value).get("time_ms", 0) + lag for each in messages for lag in (-1, 0)}
+    moments = [None, *range(0, len(messages), 4), *(at(ms) for ms in times if ms >= START_MS)]
+    to_fold = []
+
+    async with open_log(tmp_path / "plain.db") as plain, open_log(tmp_path / "log.db") as quick:
+        for moment in moments:
+            found = await state_at(quick, moment, lambda done, total: to_fold.append(done))
+
+            assert likeness(found) == likeness(await state_at(plain, moment, no_progress))
+
+    assert max(to_fold) < len(messages) / 4

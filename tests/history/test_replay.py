@@ -1,11 +1,20 @@
+from hashlib import sha256
+
 import pytest
 
+from headrace.core.chain import Chain
 from headrace.core.decide import decide
+from headrace.core.fold.records import fold
+from headrace.core.state import ClusterState
 from headrace.history.replay import replay
+from headrace.log.address import open_log
 from headrace.log.interface import Message
+from headrace.log.snapshot_writer import SnapshotWriter
+from headrace.log.snapshots import Start
 from headrace_schemas import Bind, Group, decode_record
 from tests.core.fold.stories import append, claim, cluster, node, pod, tick
-from tests.history.stored import read_with
+from tests.core.fold.turmoil import turbulent_log
+from tests.history.stored import no_progress, read_with, store_with_snapshots
 
 TICK, FIRST_DECISION, LAST_DECISION = 4, 5, 8
 
@@ -92,3 +101,116 @@ async def test_headers_are_not_trusted(log, replayed):
     result = await replayed([message._replace(type="EventBatch") for message in log])
 
     assert (result.decisions, result.diverged) == (2, 0)
+
+
+async def test_difference_names_each_pod_with_its_steps_and_verdicts(replayed):
+    sim = cluster(node("n1"), pod("a"), pod("b"), pod("c", gpus=0))
+    honest = decide(sim.state)
+    (deferral,) = honest.deferrals
+    swapped = (
+        Group(job="ns/b/pod", steps=(Bind(pod="ns/b", uid="uid-b", node="n1", cards=(0,)),)),
+        *(group for group in honest.groups if group.job == "ns/c/pod"),
+    )
+    deferrals = (deferral.model_copy(update={"pods": ("ns/a",)}),)
+    append(sim, honest.model_copy(update={"groups": swapped, "deferrals": deferrals, "wake_ms": 7}))
+
+    found = (await replayed(sim.log)).first_divergence.differences
+
+    assert [(each.kind, each.name) for each in found] == [
+        ("pod", "ns/b"),
+        ("pod", "ns/a"),
+        ("field", "wake_ms"),
+    ]
+    assert (found[0].recorded[0]["node"], found[0].recorded[0]["cards"]) == ("n1", [0])
+    assert found[0].remade[0]["verdict"]["reason"] == "PodSchedulingErrors"
+    assert (found[2].recorded, found[2].remade) == ([{"value": 7}], [{"value": None}])
+
+
+@pytest.mark.parametrize(
+    ("changes", "differed", "diverged"),
+    [
+        ({}, 0, 0),
+        ({"groups": ()}, 1, 0),
+        ({"log_hash": "0" * 64}, 0, 1),
+        ({"prev_hash": "0" * 64}, 0, 1),
+        ({"basis_offset": 0}, 0, 1),
+        ({"basis_offset": 99}, 0, 1),
+    ],
+    ids=str,
+)
+async def test_another_engine_may_decide_otherwise_but_not_break_the_chain(
+    log, replayed, changes, differed, diverged
+):
+    log[LAST_DECISION] = edited(log[LAST_DECISION], engine_version=0, **changes)
+
+    result = await replayed(log)
+
+    others = result.other_engines
+    assert (others.decisions, others.differed, result.diverged) == (1, differed, diverged)
+
+
+async def test_another_engine_may_decide_where_this_one_has_nothing_to_say(log, replayed):
+    chain = Chain()
+    for offset, message in enumerate(log):
+        chain.extend(offset, message.value)
+    links = {
+        "log_hash": chain.log_hash.hex(),
+        "prev_hash": sha256(log[LAST_DECISION].value).hexdigest(),
+    }
+    log.append(edited(log[LAST_DECISION], engine_version=0, seq=3, basis_offset=9, **links))
+
+    result = await replayed(log)
+
+    assert (result.diverged, result.other_engines.first_difference.fields) == (0, ("existence",))
+
+
+@pytest.mark.parametrize("lookahead", [1, 3])
+async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
+    replayed, monkeypatch, lookahead
+):
+    monkeypatch.setattr("headrace.history.bases.LOOKAHEAD_RECORDS", lookahead)
+    messages = turbulent_log(0, rounds=15)
+
+    result = await replayed(messages)
+
+    assert (result.decisions, result.diverged) == (sum(m.type == "Decision" for m in messages), 0)
+
+
+async def test_a_range_starts_at_a_snapshot_even_between_a_basis_and_its_decision(
+    tmp_path, monkeypatch
+):
+    messages = turbulent_log(0, rounds=12)
+    decisions = [offset for offset, each in enumerate(messages) if each.type == "Decision"]
+    await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=1)
+
+    async with open_log(tmp_path / "log.db") as opened:
+        for count, start in enumerate(reversed(decisions), 1):
+            result = await replay(opened, no_progress, start)
+
+            assert (result.from_snapshot, result.decisions, result.diverged) == (
+                start - 1,
+                count,
+                0,
+            )
+
+
+@pytest.mark.parametrize(("release", "wrong", "other"), [(None, [3], 0), ("0.0.1", [], 1)])
+async def test_full_replay_trusts_no_snapshot_and_finds_a_false_one(
+    log, tmp_path, monkeypatch, release, wrong, other
+):
+    if release:
+        monkeypatch.setattr("headrace.log.snapshot_writer.this_release", lambda: release)
+    async with open_log(tmp_path / "log.db", write=True) as opened:
+        await opened.history.append(log)
+        state = ClusterState()
+        writer = SnapshotWriter(opened, Start(state))
+        for offset in range(TICK):
+            fold(state, offset, log[offset].value)
+        state.remove_pod(state.pods["ns/a"])
+        await writer.write()
+
+        result = await replay(opened, no_progress)
+
+    assert (result.from_snapshot, result.diverged) == (None, 0)
+    assert (result.snapshots.wrong, result.snapshots.other_release) == (wrong, other)
+    assert result.found_a_fault == bool(wrong)

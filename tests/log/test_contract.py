@@ -155,6 +155,19 @@ async def test_a_follower_of_an_empty_table_ends_up_with_every_last_value(addres
     assert seen == {"q0": None, "q1": b"7", "q2": b"8", "last": b"9"}
 
 
+async def test_the_shelf_gives_back_its_labels_in_order_and_each_chunk_by_position(address, log):
+    assert await log.snapshots.labels() == []
+
+    positions = [await log.snapshots.add_chunk(chunk) for chunk in (b"\xff" * 600_000, b"b")]
+    for label in (b"2", b"1"):
+        await log.snapshots.add_label(label)
+
+    async with open_log(address) as reader:
+        assert await reader.snapshots.labels() == [b"2", b"1"]
+        chunks = [await reader.snapshots.chunk(at) for at in (*positions[::-1], 99)]
+    assert chunks == [b"b", b"\xff" * 600_000, b""]
+
+
 def test_a_home_folder_that_does_not_exist_is_explained():
     with pytest.raises(HeadraceError, match="home folder that does not exist"):
         parse_address("~no-such-user/log.db")

@@ -86,6 +86,31 @@ async def test_trimmed_records_are_never_skipped(address, admin):
         assert [entry.offset async for entry in log.history.read(3, 5)] == [3, 4]
 
 
+async def test_a_log_without_a_usable_snapshot_topic_still_opens(address, admin):
+    forever = {"retention.ms": "-1"}
+    await admin.create_topics([NewTopic(address.topic("log"), 1, 1, topic_configs=forever)])
+    async with open_log(address) as reader:
+        assert (await reader.snapshots.labels(), await reader.snapshots.chunk(0)) == ([], b"")
+    assert address.topic("snapshots") not in await admin.list_topics()
+
+    await admin.create_topics([NewTopic(address.topic("snapshots"), 1, 1)])
+    async with open_log(address, write=True) as log:
+        with pytest.raises(HeadraceError, match="snapshots with 2 partitions"):
+            await log.snapshots.add_chunk(b"x")
+
+
+async def test_snapshots_may_be_trimmed(address, admin):
+    async with open_log(address, write=True) as log:
+        for value in (b"old", b"new"):
+            await log.snapshots.add_chunk(value)
+            await log.snapshots.add_label(value)
+        partitions = (TopicPartition(address.topic("snapshots"), number) for number in (0, 1))
+        await admin.delete_records(dict.fromkeys(partitions, RecordsToDelete(1)))
+
+        assert await log.snapshots.labels() == [b"new"]
+        assert [await log.snapshots.chunk(position) for position in (0, 1)] == [b"", b"new"]
+
+
 async def test_a_wrong_prefix_is_told_of_the_logs_that_exist(address):
     async with open_log(address, write=True):
         with pytest.raises(HeadraceError, match=r"has no topic typo\.log.*found: (?!none)"):

@@ -150,6 +150,19 @@ async def test_a_file_that_cannot_be_used_is_left_as_it_was(path, spoil, cause, 
     assert contents(path.parent) == before
 
 
+async def test_a_file_without_snapshot_tables_is_read_as_it_is_and_gains_them_from_a_writer(path):
+    for table in ("snapshot_labels", "snapshot_chunks"):
+        execute(path, f"DROP TABLE {table}")
+    before = contents(path.parent)
+
+    async with open_log(path) as reader:
+        assert (await reader.snapshots.labels(), await reader.snapshots.chunk(1)) == ([], b"")
+    assert contents(path.parent) == before
+    async with open_log(path, write=True) as log:
+        await log.snapshots.add_label(b"new")
+        assert await log.snapshots.labels() == [b"new"]
+
+
 async def test_a_deleted_record_is_never_skipped(path):
     execute(path, "DELETE FROM log WHERE offset = 70")
 

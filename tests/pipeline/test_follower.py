@@ -4,9 +4,15 @@ import pytest
 
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.replay import replay
+from headrace.history.snapshot_checks import SnapshotFindings
 from headrace.log.interface import Message
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.follower import Follower
+from tests.core.fold.stories import cluster
+from tests.core.fold.turmoil import turbulent_log
+from tests.history.stored import no_progress, space_snapshots
 
 
 @pytest.mark.parametrize("at_once", [False, True])
@@ -30,3 +36,30 @@ async def test_every_record_is_folded_once_and_in_order(log, delivered, at_once)
     expected = ClusterState()
     assert folded == [fold(expected, entry.offset, entry.value) for entry in entries]
     assert follower.state.chain == expected.chain
+
+
+async def test_records_that_come_during_a_snapshot_wait_for_it(log, monkeypatch):
+    space_snapshots(monkeypatch, 1)
+    await log.history.append(turbulent_log(0, rounds=3))
+    entries = [entry async for entry in log.history.read(0, await log.history.end())]
+    follower = Follower(log.history)
+    await follower.resume(log, write_snapshots=True)
+
+    await asyncio.gather(follower.catch_up(), *map(follower.advance, entries))
+
+    assert (await replay(log, no_progress)).snapshots == SnapshotFindings(good=len(entries))
+
+
+async def test_a_snapshot_that_cannot_be_stored_stops_nothing(log, monkeypatch):
+    async def full(chunk):
+        raise HeadraceError("the disk is full", "Make room.")
+
+    space_snapshots(monkeypatch, 1)
+    monkeypatch.setattr(log.snapshots, "add_chunk", full)
+    last = await log.history.append(cluster().log)
+    follower = Follower(log.history)
+    await follower.resume(log, write_snapshots=True)
+
+    await follower.catch_up()
+
+    assert (follower.applied, await log.snapshots.labels()) == (last, [])

@@ -6,12 +6,16 @@ import sys
 import typer
 
 from headrace.cli.demo import demo
-from headrace.cli.history import events, replay, state
+from headrace.cli.events import events
+from headrace.cli.export import export, import_
 from headrace.cli.plan import plan
 from headrace.cli.queues import queues
+from headrace.cli.replay import replay
 from headrace.cli.run import run
 from headrace.cli.simulate import simulate
+from headrace.cli.state import state
 from headrace.cli.terminal import complain
+from headrace.cli.webhook import webhook
 from headrace.errors import BAD_INPUT, HeadraceError
 from headrace_schemas.records import NewerFormatError
 
@@ -24,6 +28,9 @@ app = typer.Typer(
 )
 for command in (demo, plan, run, simulate, events, state, queues, replay):
     app.command()(command)
+app.command()(webhook)
+app.command()(export)
+app.command("import")(import_)
 
 
 def exit_status_of_command() -> int:

@@ -3,10 +3,12 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from headrace.cli.terminal import progress
 from headrace.core.state import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
 from headrace.log.interface import Log, Message
+from headrace.log.snapshot_writer import write_snapshots
 
 RECORDS_PER_APPEND = 1_000
 
@@ -28,3 +30,5 @@ async def record(address: str, messages: Sequence[Message]) -> None:
             )
         for start in range(0, len(messages), RECORDS_PER_APPEND):
             await log.history.append(messages[start : start + RECORDS_PER_APPEND])
+        with progress("Taking snapshots") as on_progress:
+            await write_snapshots(log, on_progress)

@@ -25,10 +25,14 @@ Cell = str | Text | Table
 
 
 def print_lines(lines: Iterable[str]) -> None:
+    print_bytes(line.encode(sys.stdout.encoding, "replace") for line in lines)
+
+
+def print_bytes(lines: Iterable[bytes]) -> None:
     """All standard output goes through here, so that a failed write is met in one place."""
     try:
         for line in lines:
-            sys.stdout.buffer.write(f"{line}\n".encode(sys.stdout.encoding, "replace"))
+            sys.stdout.buffer.write(line + b"\n")
         sys.stdout.buffer.flush()
     except OSError as error:
         # Python flushes once more as it exits, and would complain again.

@@ -12,7 +12,9 @@ from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.interface import Entry, Log
+from headrace.log.snapshots import nearest
 from headrace_schemas.base import Model
+from headrace_schemas.records import decode_record
 
 
 class _Stamp(Model):
@@ -29,32 +31,38 @@ async def state_at(
     end = await history.end()
     if isinstance(moment, int):
         if moment >= end:
-            raise HeadraceError(
-                f"the log has {end} records, so there is no offset {moment}",
-                "Give a lower offset, or a time such as 2026-01-15T10:00:00Z.",
-            )
+            raise no_offset(moment, end, ", or a time such as 2026-01-15T10:00:00Z")
         end = moment + 1
-    state = ClusterState()
-    async with aclosing(history.read(0, end)) as entries:
+    until_ms = to_ms(moment) if isinstance(moment, datetime) else None
+    state = (await nearest(log, end, until_ms)).state
+    start = state.chain.offset + 1
+    async with aclosing(history.read(start, end)) as entries:
         async for entry in entries:
-            if isinstance(moment, datetime):
-                time_ms = _time_ms(state, entry)
-                if time_ms is not None and time_ms > to_ms(moment):
-                    if not state.now_ms and not state.watches:
-                        raise _too_early(time_ms)
-                    break
+            if until_ms is not None and (time_ms := _time_past(until_ms, state, entry)) is not None:
+                if not state.now_ms and not state.watches:
+                    raise _too_early(time_ms)
+                break
             fold(state, entry.offset, entry.value)
-            on_progress(entry.offset + 1, end)
+            on_progress(entry.offset + 1 - start, end - start)
     return state
 
 
-def _time_ms(state: ClusterState, entry: Entry) -> int | None:
-    """The record's time, if it is one that moves the log's."""
+def _time_past(until_ms: int, state: ClusterState, entry: Entry) -> int | None:
+    """The record's time, if it would move the log's past this one."""
     with suppress(ValidationError):
         stamp = _Stamp.model_validate_json(entry.value)
-        if stamp.epoch == state.chain.informer.epoch:
+        if stamp.epoch == state.chain.informer.epoch and stamp.time_ms > until_ms:
+            # One that the fold cannot read moves nothing.
+            decode_record(entry.value)
             return stamp.time_ms
     return None
+
+
+def no_offset(offset: int, end: int, alternative: str = "") -> HeadraceError:
+    return HeadraceError(
+        f"the log has {end} records, so there is no offset {offset}",
+        f"Give a lower offset{alternative}.",
+    )
 
 
 def _too_early(start_ms: int) -> HeadraceError:

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from headrace.errors import HeadraceError
+from headrace.log.shelf import Shelf
 from headrace_schemas.commands import Command
 from headrace_schemas.records import Record
 
@@ -12,6 +13,10 @@ MAX_MESSAGE_BYTES = 1_000_000
 
 Table = Literal["nodes", "jobs", "queues"]
 TABLES: tuple[Table, ...] = ("nodes", "jobs", "queues")
+
+
+class NoLogError(HeadraceError):
+    """A reader found no log at the address."""
 
 
 class MissingRecordError(HeadraceError):
@@ -57,6 +62,9 @@ class Log(Protocol):
 
     @property
     def commands(self) -> Stream: ...
+
+    @property
+    def snapshots(self) -> Shelf: ...
 
     async def binder_position(self) -> int:
         """The offset of the first command that the binder has not finished with."""

@@ -28,7 +28,14 @@ from headrace.log.interface import (
     refuse_oversized,
 )
 from headrace.log.kafka_clients import Clients, unusable
-from headrace.log.kafka_topics import create_topics, require_log_topic
+from headrace.log.kafka_shelf import KafkaShelf, NoShelf
+from headrace.log.kafka_topics import (
+    SNAPSHOT_PARTITIONS,
+    SNAPSHOTS,
+    create_topics,
+    has_snapshot_topic,
+    require_log_topic,
+)
 
 TYPE_HEADER = "type"
 POOL_PARTITION = 0
@@ -38,10 +45,15 @@ SILENCE_MS = 5_000
 
 class _Stream:
     def __init__(
-        self, clients: Clients, name: str, producer: AIOKafkaProducer, probe: AIOKafkaConsumer
+        self,
+        clients: Clients,
+        name: str,
+        producer: AIOKafkaProducer,
+        probe: AIOKafkaConsumer,
+        partition: int = POOL_PARTITION,
     ) -> None:
         self._clients, self._producer, self._probe = clients, producer, probe
-        self.partition = TopicPartition(clients.address.topic(name), POOL_PARTITION)
+        self.partition = TopicPartition(clients.address.topic(name), partition)
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
@@ -118,12 +130,17 @@ class _Stream:
 
 class KafkaLog:
     def __init__(
-        self, clients: Clients, producer: AIOKafkaProducer, probe: AIOKafkaConsumer
+        self, clients: Clients, producer: AIOKafkaProducer, probe: AIOKafkaConsumer, shelved: bool
     ) -> None:
         self._clients = clients
         self._committer: AIOKafkaConsumer | None = None
         self.history = _Stream(clients, "log", producer, probe)
         self.commands = _Stream(clients, "commands", producer, probe)
+        labels, chunks = (
+            _Stream(clients, SNAPSHOTS, producer, probe, partition)
+            for partition in range(SNAPSHOT_PARTITIONS)
+        )
+        self.snapshots = KafkaShelf(labels, chunks) if shelved else NoShelf(clients.address)
         self._tables = {table: _Stream(clients, table, producer, probe) for table in TABLES}
 
     async def binder_position(self) -> int:
@@ -174,19 +191,21 @@ async def open_kafka(address: KafkaAddress, *, write: bool) -> AsyncIterator[Kaf
         stack.push_async_callback(clients.close)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                await _prepare_topics(address, write=write)
+                shelved = await _prepare_topics(address, write=write)
                 producer = None
                 if write:
                     producer = await clients.start(AIOKafkaProducer, enable_idempotence=True)
                 probe = await clients.consumer()
         except (KafkaError, OSError) as error:
             raise unusable(address, error) from None
-        yield KafkaLog(clients, producer, probe)
+        yield KafkaLog(clients, producer, probe, shelved)
 
 
-async def _prepare_topics(address: KafkaAddress, *, write: bool) -> None:
+async def _prepare_topics(address: KafkaAddress, *, write: bool) -> bool:
+    """Return whether the log has a topic for snapshots."""
     admin = AIOKafkaAdminClient(bootstrap_servers=list(address.servers))
     async with AsyncExitStack() as stack:
         stack.push_async_callback(admin.close)
         await admin.start()
         await (create_topics if write else require_log_topic)(admin, address)
+        return await has_snapshot_topic(admin, address)

@@ -92,11 +92,42 @@ class _Stream:
         return int(db.execute(query).fetchone()[0])
 
 
+class _Shelf:
+    def __init__(self, database: _Database) -> None:
+        self._database = database
+
+    async def add_chunk(self, chunk: bytes) -> int:
+        return await self._add("snapshot_chunks", chunk)
+
+    async def add_label(self, label: bytes) -> None:
+        await self._add("snapshot_labels", label)
+
+    async def chunk(self, position: int) -> bytes:
+        return b"".join(await self._values("snapshot_chunks", "WHERE position = ?", position))
+
+    async def labels(self) -> list[bytes]:
+        return await self._values("snapshot_labels", "ORDER BY position")
+
+    async def _add(self, table: str, value: bytes) -> int:
+        query = f"INSERT INTO {table} (value) VALUES (?)"
+        return await self._database.transact(lambda db: db.execute(query, (value,)).lastrowid or 0)
+
+    async def _values(self, table: str, clause: str, *arguments: int) -> list[bytes]:
+        def select(db: sqlite3.Connection) -> list[bytes]:
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
+                return []
+            query = f"SELECT CAST(value AS BLOB) FROM {table} {clause}"
+            return [value for (value,) in db.execute(query, arguments)]
+
+        return await self._database.transact(select)
+
+
 class SqliteLog:
     def __init__(self, database: _Database) -> None:
         self._database = database
         self.history = _Stream(database, "log")
         self.commands = _Stream(database, "commands")
+        self.snapshots = _Shelf(database)
 
     async def binder_position(self) -> int:
         query = "SELECT coalesce(max(offset), 0) FROM positions WHERE reader = 'binder'"

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import HeadraceError
+from headrace.log.interface import NoLogError
 
 APPLICATION_ID = int.from_bytes(b"HDRC")
 SCHEMA_VERSION = 1
@@ -20,6 +21,13 @@ CREATE TABLE positions (reader TEXT PRIMARY KEY, offset INTEGER NOT NULL);
 CREATE TABLE table_rows (name TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (name, key));
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+# A file is a log with or without these, so adding them leaves its format as it was.
+_SNAPSHOT_SCHEMA = """
+BEGIN;
+CREATE TABLE IF NOT EXISTS snapshot_labels (position INTEGER PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS snapshot_chunks (position INTEGER PRIMARY KEY, value BLOB NOT NULL);
 COMMIT;
 """
 
@@ -36,7 +44,7 @@ def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
     if path.is_dir():
         raise HeadraceError(f"{path} is a folder, not a log", "Give --log the path of a file.")
     if not write and not path.exists():
-        raise HeadraceError(
+        raise NoLogError(
             f"there is no log at {path}", "Check the path, or make one with `headrace demo`."
         )
     uri = f"{path.resolve().as_uri()}?{'mode=rwc' if write else _reading_mode(path.resolve())}"
@@ -52,6 +60,7 @@ def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
         connection.execute("PRAGMA synchronous = FULL")
         if _is_blank(connection):
             connection.executescript(_SCHEMA)
+        connection.executescript(_SNAPSHOT_SCHEMA)
     else:
         connection.execute("PRAGMA query_only = ON")
     return connection

@@ -8,6 +8,7 @@ import structlog
 from headrace.backoff import Backoff
 from headrace.core.decide import decide, wake_is_due
 from headrace.core.fold.records import Folded
+from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.follower import Follower
@@ -28,7 +29,6 @@ class Allocator:
     def __init__(self, log: Log) -> None:
         self._log = log
         self.follower = Follower(log.history, self._on_folded)
-        self._state = self.follower.state
         self._owner: str | None = None
         self._outbox: list[Command] = []
         self._news = asyncio.Event()
@@ -41,6 +41,10 @@ class Allocator:
             await until_first_ends(self._serve(), self._resend_overdue(), self._poll_for_gaps())
             logger.warning("another allocator claimed the pool; claiming it back")
             await backoff.pause()
+
+    @property
+    def _state(self) -> ClusterState:
+        return self.follower.state
 
     @property
     def _is_owner(self) -> bool:

@@ -114,6 +114,7 @@ async def _deliver(stream: Any, handle: Callable[[Entry], Awaitable[None]]) -> N
 async def run_allocator(address: KafkaAddress, log: Log) -> None:
     """It has no tables, so that a slow or hung table recovery never stops scheduling."""
     allocator = Allocator(log)
+    await allocator.follower.resume(log)
 
     async def own_while_assigned() -> None:
         while True:
@@ -130,6 +131,7 @@ async def run_allocator(address: KafkaAddress, log: Log) -> None:
 async def run_processor(address: KafkaAddress, log: Log) -> None:
     """Table recovery can hang without a word, so a stalled app is replaced by a new one."""
     processor, patience_s = Processor(log.history), FIRST_STALL_S
+    await processor.follower.resume(log, write_snapshots=True)
     while True:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             worker = _Worker(address, "processor", folder, reset="earliest")

@@ -8,7 +8,10 @@ import structlog
 from headrace.core.chain import Rejection
 from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
-from headrace.log.interface import Entry, Stream
+from headrace.errors import HeadraceError
+from headrace.log.interface import Entry, Log, Stream
+from headrace.log.snapshot_writer import SnapshotWriter
+from headrace.log.snapshots import nearest
 
 logger = structlog.get_logger()
 
@@ -18,15 +21,26 @@ class Follower:
         self.state = ClusterState()
         self._history, self._on_folded = history, on_folded
         self._filling = asyncio.Lock()
+        self._changing = asyncio.Lock()
+        self._snapshots: SnapshotWriter | None = None
 
     @property
     def applied(self) -> int:
         return self.state.chain.offset
 
+    async def resume(self, log: Log, *, write_snapshots: bool = False) -> None:
+        """Take the state of the newest good snapshot. Call it before anything is folded."""
+        start = await nearest(log, await self._history.end())
+        self.state = start.state
+        if start.label:
+            logger.info("starting from a snapshot", offset=self.applied)
+        if write_snapshots:
+            self._snapshots = SnapshotWriter(log, start)
+
     async def advance(self, entry: Entry) -> None:
         """Fold every record up to this one, once and in order."""
         await self.reach(entry.offset - 1)
-        self._apply(entry)
+        await self._apply(entry)
 
     async def catch_up(self) -> None:
         await self.reach(await self._history.end() - 1)
@@ -35,12 +49,21 @@ class Follower:
         if self.applied < offset:
             async with self._filling:
                 async for missed in self._history.read(self.applied + 1, offset + 1):
-                    self._apply(missed)
+                    await self._apply(missed)
 
-    def _apply(self, entry: Entry) -> None:
-        # Several tasks deliver records, so only offsets can be trusted.
-        if entry.offset <= self.applied:
-            return
+    async def _apply(self, entry: Entry) -> None:
+        async with self._changing:
+            # Several tasks deliver records, so only offsets can be trusted.
+            if entry.offset <= self.applied:
+                return
+            self._fold(entry)
+            if self._snapshots and self._snapshots.is_due_after(entry):
+                try:
+                    await self._snapshots.write()
+                except HeadraceError as error:
+                    logger.warning("a snapshot was not stored", cause=str(error))
+
+    def _fold(self, entry: Entry) -> None:
         folded = fold(self.state, entry.offset, entry.value)
         if folded.rejection is Rejection.UNREADABLE:
             logger.warning("passed over an unreadable record", offset=entry.offset)

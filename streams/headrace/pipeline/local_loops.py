@@ -11,6 +11,7 @@ from headrace.pipeline.tasks import until_first_ends
 
 async def run_allocator(log: SqliteLog) -> None:
     allocator = Allocator(log)
+    await allocator.follower.resume(log)
 
     async def deliver() -> None:
         async with aclosing(log.history.read(await log.history.end())) as entries:
@@ -22,6 +23,7 @@ async def run_allocator(log: SqliteLog) -> None:
 
 async def run_processor(log: SqliteLog) -> None:
     processor = Processor(log.history)
+    await processor.follower.resume(log, write_snapshots=True)
     stored = {table: await log.rows(table) for table in TABLES}
     async with aclosing(log.history.read(max(0, await log.history.end() - 1))) as entries:
         async for entry in entries:

@@ -1,0 +1,105 @@
+"""`headrace export` and `headrace import`"""
+
+import asyncio
+import io
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headrace.cli import logs
+from headrace.cli.history import FromOption, ToOption, check_range
+from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption
+from headrace.cli.terminal import complain, print_bytes, print_json, progress, say
+from headrace.history.export import export_lines
+from headrace.history.export_file import ExportFile
+from headrace.history.importing import gap, import_records
+from headrace.log.address import Address, open_log, parse_address
+from headrace.log.interface import NoLogError
+from headrace.log.snapshot_writer import write_snapshots
+from headrace_schemas.records import NewerFormatError
+
+
+def export(
+    log: LogOption,
+    start: FromOption = 0,
+    last: ToOption = None,
+    pool: PoolOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Print the log's records as JSON Lines, for `import`."""
+    check_range(start, last)
+
+    async def print_all() -> None:
+        async with logs.reading(log, pool) as opened:
+            # A bar would be drawn across the lines.
+            bar = nullcontext(lambda *_: None) if sys.stdout.isatty() else progress("Exporting")
+            with bar as on_progress:
+                async for line in export_lines(opened.history, start, last, on_progress):
+                    print_bytes([line])
+
+    asyncio.run(print_all())
+
+
+def import_(
+    file: Annotated[
+        str, typer.Argument(help="From `export`. - is standard input.", metavar="FILE")
+    ],
+    log: LogOption,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Add an export's records to a new log, or to one that holds those before them."""
+    address = parse_address(log)
+    with _checked(file) as checked:
+        added, end = asyncio.run(_import(checked, address))
+    present = checked.heading.records - added
+    if json:
+        print_json({"imported": added, "already_present": present, "records": end})
+    else:
+        were_there = f"; {present} were there already" if present else ""
+        say(f"Imported {added} records{were_there}. The log holds {end}.")
+
+
+@contextmanager
+def _checked(file: str) -> Iterator[ExportFile]:
+    """Reads it all once before the log is touched. A pipe is copied to a temporary file."""
+    name = "standard input" if file == "-" else file
+    with ExitStack() as stack:
+        source = sys.stdin.buffer if file == "-" else stack.enter_context(Path(file).open("rb"))
+        text = io.TextIOWrapper(source, encoding="utf-8-sig")
+        stack.callback(text.detach)
+        copy = None
+        if file == "-" or not text.seekable():
+            copy = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8"))
+        trial = ExportFile(text, name, copy)
+        with progress("Checking") as on_progress:
+            for done, _ in enumerate(trial.entries(), 1):
+                on_progress(done, trial.heading.records)
+        (copy or text).seek(0)
+        yield ExportFile(copy or text, name)
+
+
+async def _import(file: ExportFile, address: Address) -> tuple[int, int]:
+    if start := file.heading.start:
+        # As a reader first, so that a refusal leaves no empty log behind.
+        try:
+            async with open_log(address):
+                pass
+        except NoLogError:
+            raise gap(start, "the log does not exist") from None
+    async with open_log(address, write=True) as log:
+        with progress("Importing") as on_progress:
+            added = await import_records(log.history, file, on_progress)
+        # The records are safe as they are, for a later release to read.
+        with suppress(NewerFormatError), progress("Taking snapshots") as on_progress:
+            if commands := (await write_snapshots(log, on_progress)).open_commands():
+                complain(
+                    f"{len(commands)} of the log's commands have no outcome. None was sent, but "
+                    "`headrace run` on this log would take them over."
+                )
+        return added, await log.history.end()

@@ -1,0 +1,65 @@
+"""`headrace state`"""
+
+import asyncio
+from typing import Annotated
+
+from headrace.cli.changes_view import print_changes
+from headrace.cli.cluster_view import print_cluster
+from headrace.cli.history import parse_moment, print_heading, read_state
+from headrace.cli.options import (
+    AtOption,
+    ConfigOption,
+    JsonOption,
+    LogOption,
+    PoolOption,
+    option,
+)
+from headrace.cli.terminal import print_json, say
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.changes import changed_rows, tables_of
+
+
+def state(
+    log: LogOption,
+    at: AtOption = None,
+    since: Annotated[
+        str | None, option("since", "Only what changed after this.", metavar="OFFSET|TIME")
+    ] = None,
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Show nodes, pods, jobs and queue shares at a point in the log."""
+    end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
+    # The earlier first, since the log may be growing.
+    earlier = None if start is None else asyncio.run(read_state(log, pool, start))
+    found = asyncio.run(read_state(log, pool, end))
+    if earlier:
+        _show_changes(earlier, found, json)
+    elif json:
+        print_json(_heading(found) | tables_of(found))
+    elif print_heading(found):
+        print_cluster(found)
+
+
+def _show_changes(earlier: ClusterState, later: ClusterState, json: bool) -> None:
+    if earlier.chain.offset > later.chain.offset:
+        raise HeadraceError("--since is later than --at", "Swap them.")
+    before, after = tables_of(earlier), tables_of(later)
+    if json:
+        since = _heading(earlier) | changed_rows(before, after)
+        print_json(_heading(later) | changed_rows(after, before) | {"since": since})
+    else:
+        say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
+        say()
+        print_changes(before, after)
+
+
+def _heading(found: ClusterState) -> dict[str, object]:
+    return {
+        "pool": found.pool,
+        "offset": found.chain.offset,
+        "time_ms": found.now_ms,
+        "current": found.current,
+    }

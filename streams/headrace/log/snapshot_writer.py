@@ -1,0 +1,100 @@
+"""Storing snapshots of a state that follows the log."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from hashlib import sha256
+from importlib.metadata import version
+
+from headrace.core.fold.records import fold
+from headrace.core.snapshot.encode import encode
+from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
+from headrace.core.state import ClusterState
+from headrace.log.interface import Entry, Log
+from headrace.log.snapshot_labels import Label, labels_on
+from headrace.log.snapshots import Start, good_lines, nearest
+
+# About 15,000 events, which is all that a reader then has to fold.
+MIN_SPACING_BYTES = 4 * 2**20
+# A large state spaces its snapshots further, so that they stay a small part of the whole.
+LOG_BYTES_PER_SNAPSHOT_BYTE = 5
+# Reading a record costs as much as this many bytes of events, however short it is.
+RECORD_OVERHEAD_BYTES = 200
+CHUNK_BYTES = 512 * 1024
+COMPRESSION_LEVEL = 3
+
+
+class SnapshotWriter:
+    def __init__(self, log: Log, start: Start) -> None:
+        self._log, self._state = log, start.state
+        self._begin_span(start.label.stored_bytes if start.label else 0)
+
+    def is_due_after(self, entry: Entry) -> bool:
+        """Call once for each record that is folded."""
+        self._bytes_to_go -= len(entry.value) + RECORD_OVERHEAD_BYTES
+        return self._bytes_to_go <= 0
+
+    async def write(self) -> None:
+        """Nothing may be folded into the state until this returns."""
+        stored_bytes = 0
+        try:
+            stored_bytes = (await self._already_there() or await self._store()).stored_bytes
+        finally:
+            self._begin_span(stored_bytes)
+
+    def _begin_span(self, stored_bytes: int) -> None:
+        chain = self._state.chain
+        self._span_start, self._span_hash = chain.offset + 1, chain.log_hash
+        self._bytes_to_go = max(MIN_SPACING_BYTES, stored_bytes * LOG_BYTES_PER_SNAPSHOT_BYTE)
+
+    async def _already_there(self) -> Label | None:
+        """A worker that takes the pool over comes by the same points as the last one did."""
+        here = self._state.chain.offset, self._state.chain.log_hash.hex()
+        for label in await labels_on(self._log.snapshots):
+            if (label.offset, label.log_hash) == here and await good_lines(self._log, label):
+                return label
+        return None
+
+    async def _store(self) -> Label:
+        state, shelf = self._state, self._log.snapshots
+        state_hash, packer, packed = sha256(), zlib.compressobj(COMPRESSION_LEVEL), bytearray()
+        for line in encode(state):
+            state_hash.update(line)
+            packed += packer.compress(line)
+            # The allocator may share this process.
+            await asyncio.sleep(0)
+        packed += packer.flush()
+        starts = range(0, len(packed), CHUNK_BYTES)
+        chunks = [await shelf.add_chunk(bytes(packed[at : at + CHUNK_BYTES])) for at in starts]
+        label = Label(
+            format=SNAPSHOT_FORMAT,
+            release=this_release(),
+            log=state.chain.log_id,
+            offset=state.chain.offset,
+            time_ms=state.now_ms,
+            log_hash=state.chain.log_hash.hex(),
+            span_start=self._span_start,
+            span_hash=self._span_hash.hex(),
+            state_hash=state_hash.hexdigest(),
+            chunks=tuple(chunks),
+            stored_bytes=len(packed),
+        )
+        await shelf.add_label(label.encode())
+        return label
+
+
+async def write_snapshots(log: Log, on_progress: Callable[[int, int], None]) -> ClusterState:
+    """For a log that no processor has followed. Returns the state at its end."""
+    end = await log.history.end()
+    start = await nearest(log, end)
+    writer = SnapshotWriter(log, start)
+    async for entry in log.history.read(start.state.chain.offset + 1, end):
+        fold(start.state, entry.offset, entry.value)
+        if writer.is_due_after(entry):
+            await writer.write()
+        on_progress(entry.offset + 1, end)
+    return start.state
+
+
+def this_release() -> str:
+    return version("headrace")

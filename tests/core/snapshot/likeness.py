@@ -1,0 +1,65 @@
+"""Everything that can be reached from a state, as plain values, whatever its classes' fields."""
+
+from collections.abc import Mapping
+from enum import Enum
+
+from pydantic import BaseModel
+
+from headrace.core.jobs.job import Job
+from headrace.core.nodes import NodeState
+from headrace.core.pods import PodState
+from headrace.core.shapes import Shape
+from headrace.core.state import ClusterState
+
+# Caches and their counters. No result may depend on these.
+NOT_KEPT = {
+    "ClusterState": {"revision", "columns", "shapes"},
+    "Ledger": {"rows", "journal", "node_revision", "_spare_rows"},
+    "NodeState": {"row"},
+}
+_VALUES = (str, int, bytes, Enum, BaseModel, type(None))
+
+
+def fields_of(thing):
+    slots = (name for kind in type(thing).__mro__ for name in getattr(kind, "__slots__", ()))
+    names = {*slots, *getattr(thing, "__dict__", ())} - {"__weakref__"}
+    return sorted(names - NOT_KEPT.get(type(thing).__name__, set()))
+
+
+def likeness(state: ClusterState):
+    """Pods and jobs stand in full once, and elsewhere by name if they are the state's own."""
+    pods, jobs = state.pods | state.stand_ins, state.roster.jobs
+
+    def plain(thing):
+        if isinstance(thing, _VALUES):
+            return thing
+        if isinstance(thing, PodState):
+            return "pod", thing.key, pods.get(thing.key) is thing
+        if isinstance(thing, Job):
+            return "job", thing.spec.id, jobs.get(thing.spec.id) is thing
+        if isinstance(thing, Shape):
+            return thing.needs.encode(), state.shapes.of(thing.needs) is thing
+        if isinstance(thing, Mapping):
+            return {plain(key): plain(value) for key, value in thing.items() if value != {}}
+        if isinstance(thing, list | tuple | set | frozenset):
+            return type(thing)(map(plain, thing))
+        return tuple(in_full(thing).items())
+
+    def in_full(thing):
+        return {name: plain(getattr(thing, name)) for name in fields_of(thing)} | _unused(thing)
+
+    return {
+        "state": in_full(state),
+        "pods": [in_full(pod) for pod in pods.values()],
+        "jobs": [in_full(job) for job in jobs.values()],
+        "oldest command first": list(state.outstanding),
+    }
+
+
+def _unused(thing):
+    """Fields that have outlived their use. Nothing reads them until they are set again."""
+    if isinstance(thing, NodeState) and thing.node is None:
+        return {"described_at": 0, "updated_at": 0}
+    if isinstance(thing, Job) and thing.strays not in map(thing.set_of, thing.pods.values()):
+        return {"strays": None}
+    return {}

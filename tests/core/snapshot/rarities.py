@@ -1,0 +1,64 @@
+"""Short histories that between them pass through every part of the state."""
+
+import headrace_schemas as schemas
+from headrace.simulation.cluster import Simulation
+from testbed import manifests, sharing
+from tests.core.actions.world import World, pending, running
+from tests.core.fold import stories
+from tests.core.fold.stories import node, pod
+
+
+def a_move_that_first_fails():
+    policy = schemas.Policy(usage_window_ms=3_600_000, usage_half_life_ms=600_000)
+    sim = Simulation(policy, stories.START_MS, keep_log=True)
+    owner = schemas.Owner(collection="ReplicaSet.apps", name="web", uid="web")
+    small = pod("small", node="n1", started_ms=5, membership=schemas.Membership(owner=owner))
+    sim.create([node("n1", gpus=2), node("n2"), small, pod("big", gpus=2)])
+    sim.reserve()
+    (eviction,) = sim.state.open_commands()
+    refusal = schemas.EvictionFailed(command=eviction.id, pod=eviction.pod, cause="no")
+    stories.append(sim, schemas.EventBatch(time_ms=sim.now_ms, events=(refusal,)))
+    stories.tick(sim, 70_000)
+    sim.schedule()
+    sim.delete([small])
+    stories.fail(sim, *sim.reserve())
+    stories.tick(sim, 70_000)
+    sim.schedule()
+    return sim.log
+
+
+def a_starving_gang_and_a_stale_one():
+    firm = {"priority": 50, "preemptibility": "non-preemptible"}
+    world = World(manifests.node("n1", 4), sharing.queue("q", quota=4), sharing.queue("o", quota=4))
+    world.add(sharing.disruption_budget("guard", {"app": "web"}, minAvailable=1))
+    world.job("old", "o", running("n1", 3, labels={"app": "web"}), minimum=3, **firm)
+    world.job("gang", "q", pending(4, subgroup="x"), minimum=4, priority=90)
+    world.settle()
+    world.tick(60)
+    world.job("loose", "o", pending())
+    world.settle()
+    world.remove("old-0")
+    world.tick(61)
+    world.settle(recreate=False)
+    return world.sim.log
+
+
+def a_volume_a_stranger_and_a_list_cut_short():
+    storage = schemas.StorageClass(name="late", uid="late", waits_for_consumer=True)
+    claim = schemas.VolumeClaim(namespace="ns", name="data", uid="data", storage_class="late")
+    needs = schemas.Needs(claims=(schemas.ClaimUse(name="data"),))
+    marks = {"terminating": True, "priority": 3, "resource_version": "9"}
+    stranger = pod("stranger", node="absent", scheduler_name="other", **marks)
+    sim = stories.cluster(node("n1"), storage, claim, pod("user", needs=needs), stranger)
+    sim.reserve()
+    seen = schemas.ObjectsConfirmed(kind="Pod", keys=("ns/user", "ns/gone"))
+    sim.publish([schemas.SyncStarted(kind="Pod"), seen])
+    sim.publish([schemas.SyncFinished(kind="Pod")])
+    return sim.log
+
+
+RARITIES = (
+    a_move_that_first_fails,
+    a_starving_gang_and_a_stale_one,
+    a_volume_a_stranger_and_a_list_cut_short,
+)

@@ -1,0 +1,45 @@
+"""Every field of the state is either stored in a snapshot or rebuilt from it.
+
+When this fails for a new field: store it (core/snapshot/lines.py), or, if restoring rebuilds it,
+name it here. A cache goes in `NOT_KEPT`.
+"""
+
+import pytest
+
+from headrace.core.snapshot.lines import SavedJob, SavedNode, SavedPod, SavedState
+from tests.core.fold.stories import cluster, node, pod
+from tests.core.snapshot.likeness import fields_of
+
+STATE = cluster(node("n1"), pod("a")).state
+(JOB,) = STATE.roster.jobs.values()
+
+# An instance, its fields that are stored, and those that are rebuilt or have a row of their own.
+ACCOUNTS = [
+    (
+        STATE,
+        [*SavedState.model_fields, "listed", "pods", "stand_ins", "outstanding", "_sources"],
+        "_dependents catalog digest feuds history ledger roster",
+    ),
+    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job"),
+    (JOB, [*SavedJob.model_fields, "pods"], "allocated request sets strays"),
+    (JOB.sets[""], [], "gated held leaving minimum name pending placed succeeded"),
+    (STATE.ledger.nodes["n1"], SavedNode.model_fields, "foreign held leaving name pods staying"),
+    (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving shareable"),
+    (STATE.roster, ["jobs"], "_line_of backfilling demand holding lines preemptible stale"),
+    (
+        STATE.catalog,
+        ["collections", "budget_offsets"],
+        "_pods budgets claims namespaces priority_classes queues storage_classes topologies "
+        "volumes",
+    ),
+    (STATE.digest, ["_parts"], "_total"),
+    (STATE.feuds, ["_feuds", "_next_sweep_ms", "_novelty"], ""),
+    (STATE.history, ["_bucket_ms", "_buckets", "_sampled_ms", "usage"], ""),
+]
+
+
+@pytest.mark.parametrize(
+    ("thing", "stored", "rebuilt"), ACCOUNTS, ids=[type(each).__name__ for each, *_ in ACCOUNTS]
+)
+def test_no_field_is_left_out_of_snapshots(thing, stored, rebuilt):
+    assert fields_of(thing) == sorted([*stored, *rebuilt.split()])

@@ -1,0 +1,81 @@
+"""A restored state is the folded one. HEADRACE_TEST_RESTORES=200 tries more seeds."""
+
+import json
+import os
+from collections import defaultdict
+
+import pytest
+
+from headrace.core.decide import decide
+from headrace.core.fold.records import fold
+from headrace.core.snapshot.encode import encode
+from headrace.core.snapshot.lines import Line, SavedJob, SavedPod
+from headrace.core.snapshot.restore import restore
+from headrace.core.state import ClusterState
+from headrace.history.changes import tables_of
+from headrace_schemas import Decision, decode_record
+from tests.core.actions.test_properties import play
+from tests.core.fold.turmoil import turbulent_log
+from tests.core.snapshot.likeness import likeness
+from tests.core.snapshot.rarities import RARITIES
+from tests.core.storms.test_storms import weather
+
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_RESTORES", "2")))
+RESTORED_ONE_IN = 5
+LOGS = {
+    "storm": lambda seed: weather(8 + seed).storm.sim.log,
+    "world": lambda seed: play(seed).world.sim.log,
+    "turmoil": lambda seed: turbulent_log(seed, rounds=25),
+}
+
+
+def assert_restores(log, one_in):
+    """One state is never restored and never decides. The other is restored again and again."""
+    values = [message.value for message in log]
+    decisions = (each for each in map(decode_record, values) if isinstance(each, Decision))
+    made_at = {decision.basis_offset: decision for decision in decisions}
+    folded, restored = ClusterState(), ClusterState()
+    for offset, value in enumerate(values):
+        assert fold(restored, offset, value) == fold(folded, offset, value)
+        if offset % one_in == 0:
+            lines = list(encode(restored))
+            assert lines == list(encode(folded))
+            restored = restore(lines)
+            assert likeness(restored) == likeness(folded), offset
+        if offset in made_at:
+            assert decide(restored) == made_at[offset]
+    assert tables_of(restored) == tables_of(folded)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", LOGS)
+def test_a_restored_state_folds_and_decides_like_the_folded_one(kind, seed, monkeypatch):
+    monkeypatch.setattr("headrace.core.snapshot.encode.ENTRIES_PER_LINE", 7)
+
+    assert_restores(LOGS[kind](seed), RESTORED_ONE_IN)
+
+
+@pytest.mark.parametrize("story", RARITIES)
+def test_so_does_one_with_what_random_logs_seldom_have(story):
+    assert_restores(story(), 1)
+
+
+def test_the_rare_stories_vary_every_section_and_field():
+    sections, values = set(), defaultdict(set)
+    for line in map(json.loads, lines_of_rare_states()):
+        sections |= line.keys()
+        for name, model in (("pods", SavedPod), ("jobs", SavedJob)):
+            for saved, *_ in line.get(name, ()):
+                for field in model.model_fields:
+                    values[name, field].add(str(saved.get(field)))
+
+    assert sections == Line.model_fields.keys()
+    assert [field for field, seen in values.items() if len(seen) < 2] == []
+
+
+def lines_of_rare_states():
+    for story in RARITIES:
+        state = ClusterState()
+        for offset, message in enumerate(story()):
+            fold(state, offset, message.value)
+            yield from encode(state)
