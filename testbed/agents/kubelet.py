@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from testbed.api import Api, ApiError
@@ -57,6 +58,11 @@ class Kubelet:
     def tick(self) -> None:
         """Called in every round, for an agent's own loops. It must not wait for anything."""
 
+    def violation(self, what: str) -> AllocateError:
+        """Record it. The result is for a caller that must also fail the pod."""
+        self.violations.append(what)
+        return AllocateError(what)
+
     def pods(self) -> list[Json]:
         path = f"/api/v1/pods?fieldSelector=spec.nodeName%3D{self.node}"
         return list(self.api.request("GET", path)["items"])
@@ -75,7 +81,7 @@ class Kubelet:
                 self._finish_deleting(pod)
         self.tick()
         for pod in sorted(live.values(), key=lambda pod: pod["metadata"]["creationTimestamp"]):
-            with _unless_gone():
+            with unless_gone():
                 self._advance(pod)
 
     def _advance(self, pod: Json) -> None:
@@ -108,6 +114,7 @@ class Kubelet:
                     grant = self.allocate(resource, count)
                     grants[container["name"]] = grants.get(container["name"], {}) | grant
         self.admitted[_uid(pod)] = pod
+        self._set_status(pod, startTime=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
 
     def _check_room(self, pod: Json) -> None:
         allocatable = self.api.get("Node", self.node)["status"]["allocatable"]
@@ -118,14 +125,13 @@ class Kubelet:
                 shortage = (
                     f"{pod['metadata']['name']} wants {count} {resource}, and {free} are free"
                 )
-                self.violations.append(shortage)
-                raise AllocateError(shortage)
+                raise self.violation(shortage)
 
     def _finish_deleting(self, pod: Json) -> None:
         metadata = pod["metadata"]
         path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": _uid(pod)}}
-        with _unless_gone():
+        with unless_gone():
             self.api.request("DELETE", path, options)
 
     def _set_status(self, pod: Json, **status: object) -> None:
@@ -192,7 +198,8 @@ def _is_live(pod: Json) -> bool:
 
 
 @contextmanager
-def _unless_gone() -> Iterator[None]:
+def unless_gone() -> Iterator[None]:
+    """Pass over a write to an object that is no longer there, or no longer as it was read."""
     try:
         yield
     except ApiError as error:

@@ -1,5 +1,7 @@
 """The binder alone, given commands that the test writes."""
 
+from unittest.mock import AsyncMock
+
 import pytest
 
 from headrace.core.chain import log_id
@@ -8,12 +10,17 @@ from headrace.log.interface import Message
 from headrace.pipeline.binder import Binder
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.lanes import BINDS_IN_FLIGHT
+from headrace_schemas.commands import CommandId, PartitionNode
 from headrace_schemas.decisions import VolumeBinding
+from headrace_schemas.devices import Portion
+from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 from headrace_schemas.records import decode_record
+from testbed.agents.hami import HamiAgent, hami_pod
+from testbed.agents.kubelet import kubelets
 from testbed.commands import bind_pod, evict_pod, report_pending
 from testbed.controllers import terminating
 from testbed.headrace_run import USER
-from testbed.manifests import pod
+from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
 from testbed.relay import relay_to
 from testbed.waiting import background, soon
@@ -178,3 +185,80 @@ async def test_an_eviction_that_may_not_start_fails_for_good(
     assert cause in refused.cause
     assert "revoked" in revived.cause
     assert (terminating(api), events(api, "train", "Evict")) == (set(), [])
+
+
+def hami_bind(created, node, log):
+    share = Portion(card=0, card_id=f"GPU-{node}-0", memory_mib=4096, cores=25)
+    return bind_pod(created, node, log=log, dialect="hami", portions=(share,))
+
+
+async def test_a_line_at_a_stuck_node_keeps_its_order_and_holds_nobody_up(
+    api, client, log, ours, monkeypatch
+):
+    monkeypatch.setattr("headrace.pipeline.binder.MAX_AWAITED_OUTCOMES", 2)
+    monkeypatch.setattr("headrace.pipeline.lanes.BINDS_IN_FLIGHT", 1)
+    stuck, free = HamiAgent(api, "stuck"), HamiAgent(api, "free")
+    stuck.paused = True
+    *line, other, sliced, plain = api.create(*map(hami_pod, "dbcae"), pod("sliced"), pod("plain"))
+    await send(log, *(hami_bind(each, "stuck", ours) for each in line))
+    await send(log, bind_pod(sliced, "stuck", log=ours, dialect="nos-mig"))
+    await send(log, hami_bind(other, "free", ours), bind_pod(plain, log=ours))
+
+    with kubelets(stuck, free):
+        async with background(Binder(client, log).run()):
+            await soon(lambda: node_of(api, "d") and node_of(api, "e") and node_of(api, "plain"))
+            assert [each["metadata"]["name"] for each in stuck.pods()] == ["d"]
+
+            stuck.rejects.add("sliced")
+            stuck.paused = False
+            await position_reaches(log, 7)
+
+    assert [each.pod[8:] for each in await outcomes(log) if each.node == "stuck"] == [
+        *"dbca",
+        "sliced",
+    ]
+    assert stuck.violations + free.violations == []
+
+
+async def test_a_rejected_pods_lock_is_freed_even_across_a_restart(api, client, log, ours):
+    agent = HamiAgent(api)
+    await send(log, hami_bind(*api.create(hami_pod("train")), "n1", ours))
+    async with background(Binder(client, log).run()):
+        await soon(lambda: events(api, "train", "Scheduled"))
+    agent.rejects.add("train")
+    agent.step()
+    assert agent.lock.endswith(",default,train")
+
+    async with background(Binder(client, log).run()):
+        await position_reaches(log, 1)
+
+    assert agent.lock is None
+
+
+@pytest.mark.parametrize(
+    ("cause", "news"),
+    [
+        (None, ("Normal", "Partitioned", "Cut the GPUs into card 0: 7 x nvidia.com/mig-1g.5gb")),
+        ("it timed out", ("Warning", "FailedPartitioning", "it timed out")),
+    ],
+)
+async def test_how_a_partition_ended_is_told_on_its_node(
+    api, client, log, ours, monkeypatch, cause, news
+):
+    uid = api.create(node("n1"))[0]["metadata"]["uid"]
+    about = {"command": CommandId(log=ours, pool="default", seq=1, index=0), "node": "n1"}
+    outcome = PartitionFailed(**about, cause=cause) if cause else PartitionSucceeded(**about)
+    monkeypatch.setattr(
+        "headrace.kube.dialects.delivery.partition", AsyncMock(return_value=outcome)
+    )
+    geometries = {"cards": ({"nvidia.com/mig-1g.5gb": 7},), "previous": ({},)}
+    fields = {"node": "n1", "uid": uid, "dialect": "nos-mig", "expires_ms": 1, **geometries}
+    await send(log, PartitionNode(id=about["command"], **fields))
+
+    async with background(Binder(client, log).run()):
+        await position_reaches(log, 1)
+
+    (event,) = api.list("Event")
+    assert (event["type"], event["reason"], event["message"]) == news
+    assert event["involvedObject"] == {"apiVersion": "v1", "kind": "Node", "name": "n1", "uid": uid}
+    assert await outcomes(log) == [outcome]

@@ -19,28 +19,38 @@ async def bind(api: Api, command: BindPod, annotations: Mapping[str, str] = {}) 
 
     The annotations land on the pod in the same write as its node.
     """
-    version = command.resource_version
-    while not (reply := await _post_binding(api, command, version, annotations)).ok:
-        pod = await read_pod(api, command)
-        if pod is None or _settled(command, pod) or reply.status != CONFLICT:
-            return await give_up(api, command, reply.message)
+    result: Outcome | str = command.resource_version
+    while isinstance(result, str):
+        result = await bind_version(api, command, result, annotations)
+    return result
+
+
+async def bind_version(
+    api: Api, command: BindPod, version: str, annotations: Mapping[str, str]
+) -> Outcome | str:
+    """One attempt. A pod that has changed and still waits gives its new version."""
+    if (reply := await _post_binding(api, command, version, annotations)).ok:
+        return _succeeded(command)
+    pod = await read_pod(api, command)
+    if pod and not settled(command, pod) and reply.status == CONFLICT:
         # Our own status writes move the version. If it has not moved, the conflict is real.
-        if version == (version := pod["metadata"]["resourceVersion"]):
-            return await give_up(api, command, reply.message)
-    return _succeeded(command)
+        latest: str = pod["metadata"]["resourceVersion"]
+        if latest != version:
+            return latest
+    return await give_up(api, command, reply.message)
 
 
 async def give_up(api: Api, command: BindPod, cause: str) -> Outcome:
     """Make sure that this command can never bind the pod, unless it already has."""
-    return await revoke(api, command, partial(_settled, command)) or _failed(command, cause)
+    return await revoke(api, command, partial(settled, command)) or _failed(command, cause)
 
 
 async def is_open(api: Api, command: BindPod) -> bool:
     """Whether the command could still bind its pod."""
-    return _settled(command, await read_pod(api, command)) is None
+    return settled(command, await read_pod(api, command)) is None
 
 
-def _settled(command: BindPod, pod: Json | None) -> Outcome | None:
+def settled(command: BindPod, pod: Json | None) -> Outcome | None:
     if pod is None:
         return _failed(command, "the pod is gone")
     if node := pod["spec"].get("nodeName"):

@@ -59,6 +59,8 @@ class Binder:
         self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
         self._applying: set[CommandId] = set()
         self._taking_turns = 0
+        self._following: set[int] = set()
+        """The offsets of binds whose follow-up a restart would have to make again."""
         self._committed = 0
 
     async def run(self) -> None:
@@ -126,6 +128,10 @@ class Binder:
             self._announcer.add(offset, command, outcome.cause)
         else:
             self._announcer.add(offset, command)
+            if isinstance(command, BindPod) and command.dialect in delivery.FOLLOW_UPS:
+                self._following.add(offset)
+                await delivery.FOLLOW_UPS[command.dialect](self._agent_api, command)
+                self._following.remove(offset)
 
     async def _outcome(self, command: Order) -> Outcome:
         # A time-out alone settles nothing: the call may have landed, or may yet.
@@ -169,7 +175,7 @@ class Binder:
             await self._commit()
 
     async def _commit(self) -> None:
-        if (position := self._progress.position) != self._committed:
+        if (position := min([self._progress.position, *self._following])) != self._committed:
             await self._log.commit_binder_position(position)
             self._committed = position
 

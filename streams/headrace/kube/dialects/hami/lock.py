@@ -1,0 +1,121 @@
+"""HAMi's node lock, which tells the device plugin whose cards to hand out next.
+
+The lock and the Binding are two writes, and a binder may pause between them. So a pod is marked
+with its node before the lock is taken, and is bound at the version that has the mark. Whoever takes
+the lock from an unbound pod removes the mark first, and so fails that Binding's precondition.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from headrace.kube.api import Api, Json
+from headrace.kube.dialects.hami.names import (
+    BIND_PHASE_ANNOTATION,
+    LOCK_ANNOTATION,
+    NODE_ANNOTATION,
+)
+from headrace.kube.dialects.handover import NotYetError, awaits_kubelet, key_of
+from headrace.kube.dialects.texts import annotation, annotations_of
+from headrace.kube.node_pods import pods_on
+from headrace.kube.paths import cluster_scoped, namespaced
+
+LIFETIME = timedelta(minutes=5)
+ALLOCATING = "allocating"
+MAX_LABEL_CHARS = 63
+
+
+class Lock(NamedTuple):
+    taken: datetime
+    pod: str | None
+    """`namespace/name`. A legacy lock names nobody."""
+
+    @property
+    def has_lapsed(self) -> bool:
+        # One from the far future would otherwise close the node until then.
+        return abs(datetime.now(UTC) - self.taken) > LIFETIME
+
+
+def read_lock(node: Json) -> Lock | None:
+    """A garbled lock guards nothing, since the plugin fails every pod while it is there."""
+    taken, *names = annotation(annotations_of(node), LOCK_ANNOTATION).split(",")
+    try:
+        moment = datetime.fromisoformat(taken)
+    except ValueError:
+        return None
+    if moment.tzinfo is None or len(names) not in (0, 2):
+        return None
+    return Lock(moment, "/".join(names) if names and all(names) else None)
+
+
+async def acquire(api: Api, node: Json, pod: str) -> None:
+    """Raises `NotYetError` until the node is free. The pod must have its mark."""
+    name, lock = node["metadata"]["name"], read_lock(node)
+    if lock and lock.pod != pod:
+        await _dislodge(api, name, lock)
+    # A lock can be lost: older plugins remove it whoever holds it.
+    for other in await pods_on(api, name):
+        _wait_if_in_flight(other)
+    # Finer than HAMi's seconds, so that taking our own lock again moves the node's version.
+    taken = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    await _write(api, node, f"{taken},{pod.replace('/', ',')}")
+
+
+async def release(api: Api, node_name: str, pod: str) -> None:
+    """Remove the lock if it names this pod. Raises `NotYetError` while the pod needs it."""
+    node = await api.find(cluster_scoped("nodes", node_name))
+    if node and (lock := read_lock(node)) and lock.pod == pod:
+        await _dislodge(api, node_name, lock)
+        await _write(api, node, None)
+
+
+def is_expected(pod: Json, node: str) -> bool:
+    """HAMi's scheduler also marks a pod before it locks, so this tells a holder from a namesake."""
+    leaving = "deletionTimestamp" in pod["metadata"]
+    waiting = awaits_kubelet(pod) and not (leaving or pod["spec"].get("nodeName"))
+    return waiting and annotations_of(pod).get(NODE_ANNOTATION) == node
+
+
+def is_marked(pod: Json, node: str) -> bool:
+    metadata = pod["metadata"]
+    return all(
+        metadata.get(part, {}).get(NODE_ANNOTATION) == value for part, value in _marks(node).items()
+    )
+
+
+async def mark(api: Api, pod: Json, node: str | None) -> bool:
+    """False if the pod has changed meanwhile."""
+    metadata = {part: {NODE_ANNOTATION: value} for part, value in _marks(node).items()}
+    return await api.patch(f"{namespaced('pods', key_of(pod))}/status", pod, {"metadata": metadata})
+
+
+def _marks(node: str | None) -> dict[str, str | None]:
+    # HAMi's monitor selects pods by the label.
+    return {"annotations": node, "labels": node if len(node or "") <= MAX_LABEL_CHARS else None}
+
+
+async def _dislodge(api: Api, node: str, lock: Lock) -> None:
+    """Return once nobody can make use of the lock."""
+    if lock.pod is None:
+        if not lock.has_lapsed:
+            raise NotYetError(f"the lock on {node}, which names no pod")
+        return
+    holder = await api.find(namespaced("pods", lock.pod))
+    if holder and holder["spec"].get("nodeName") == node:
+        # However old the lock is: a kubelet that comes back would swap two pods' cards.
+        _wait_if_in_flight(holder)
+    elif holder and is_expected(holder, node):
+        if lock.has_lapsed and await mark(api, holder, None):
+            return
+        raise NotYetError(f"the lock on {node}, which {lock.pod} holds")
+
+
+def _wait_if_in_flight(pod: Json) -> None:
+    if awaits_kubelet(pod) and annotations_of(pod).get(BIND_PHASE_ANNOTATION) == ALLOCATING:
+        raise NotYetError(f"HAMi's device plugin to serve {key_of(pod)}")
+
+
+async def _write(api: Api, node: Json, lock: str | None) -> None:
+    name = node["metadata"]["name"]
+    changes = {"metadata": {"annotations": {LOCK_ANNOTATION: lock}}}
+    if not await api.patch(cluster_scoped("nodes", name), node, changes):
+        raise NotYetError(f"the lock on {name}, which kept changing")
