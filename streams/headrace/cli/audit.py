@@ -1,0 +1,118 @@
+"""`headrace audit`: check a log's chain and invariants, or list what it holds."""
+
+import asyncio
+import re
+from enum import StrEnum
+from typing import Annotated, get_args
+
+import typer
+
+from headrace.cli import logs
+from headrace.cli.audit_lists import Format, print_decisions, print_gpu_hours
+from headrace.cli.audit_view import audit_document, print_audit
+from headrace.cli.history import MAX_OFFSET_DIGITS, parse_moment
+from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option, words
+from headrace.cli.terminal import print_json, progress
+from headrace.errors import FOUND_A_FAULT, HeadraceError
+from headrace.history.audit.checks import Audit
+from headrace.history.audit.checks import audit as audit_log
+from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.seals import Head
+from headrace.kube.objects.validation import quote
+from headrace_schemas.decisions import Action
+
+_HEAD = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{64}})")
+_ACTIONS = sorted({*get_args(Action), "bind", "hold", "evict"})
+_MOMENT = "OFFSET|TIME"
+
+
+class Listing(StrEnum):
+    DECISIONS = "decisions"
+    GPU_HOURS = "gpu-hours"
+
+
+def _filter(name: str, about: str) -> object:
+    return option(name, f"For --list: {about} Repeatable.", metavar="NAME")
+
+
+def audit(
+    log: LogOption,
+    head: Annotated[
+        str | None, option("head", "What an earlier audit printed.", metavar="OFFSET:HASH")
+    ] = None,
+    listing: Annotated[Listing | None, option("list", "List these, and check nothing.")] = None,
+    queue: Annotated[list[str] | None, _filter("queue", "this queue and those below.")] = None,
+    namespace: Annotated[list[str] | None, _filter("namespace", "pods in this one.")] = None,
+    node: Annotated[list[str] | None, _filter("node", "what is on this node.")] = None,
+    action: Annotated[list[str] | None, _filter("action", f"{', '.join(_ACTIONS)}.")] = None,
+    since: Annotated[str | None, option("since", "For --list: from then.", metavar=_MOMENT)] = None,
+    until: Annotated[str | None, option("until", "For --list: to then.", metavar=_MOMENT)] = None,
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    csv: Annotated[bool, option("csv", "For --list: print CSV instead of a table.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Check the hash chain and the invariants, or list decisions or GPU-hours."""
+    if listing is None:
+        given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
+        _refuse_without_list(given | {"since": since, "until": until, "csv": csv})
+        _check(log, pool, None if head is None else _parse_head(head), json)
+        return
+    if head is not None:
+        raise HeadraceError("--list checks nothing, so it takes no --head", "Drop one of them.")
+    if json and csv:
+        raise HeadraceError("--json and --csv are both given", "Drop one of them.")
+    selection = Selection(*(frozenset(words(each)) for each in (queue, namespace, node, action)))
+    _check_actions(selection.actions, listing)
+    show = print_decisions if listing is Listing.DECISIONS else print_gpu_hours
+    form: Format = "json" if json else "csv" if csv else "table"
+    asyncio.run(show(logs.reading(log, pool), _parse_period(since, until), selection, form))
+
+
+def _check(log: str, pool: str | None, kept: Head | None, json: bool) -> None:
+    async def run() -> Audit:
+        async with logs.reading(log, pool) as opened:
+            with progress("Auditing") as on_progress:
+                return await audit_log(opened, kept, on_progress)
+
+    result = asyncio.run(run())
+    if json:
+        print_json(audit_document(result))
+    else:
+        print_audit(result, kept)
+    if result.report.violations.counts:
+        raise typer.Exit(FOUND_A_FAULT)
+
+
+def _refuse_without_list(options: dict[str, object]) -> None:
+    if name := next((name for name, value in options.items() if value), None):
+        raise HeadraceError(
+            f"--{name} is for listings, and the checks always cover the whole log",
+            "Add --list decisions or --list gpu-hours, or drop it.",
+        )
+
+
+def _parse_head(text: str) -> Head:
+    if found := _HEAD.fullmatch(text.strip().lower()):
+        return Head(int(found[1]), found[2])
+    raise HeadraceError(
+        f"--head {quote(text)} is not an offset, a colon and 64 hex digits",
+        "Give the head just as `headrace audit` printed it.",
+    )
+
+
+def _parse_period(since: str | None, until: str | None) -> Period:
+    period = Period(parse_moment(since, "--since"), parse_moment(until, "--until"))
+    for ends in ((period.since, period.until), (period.since_ms, period.until_ms)):
+        if isinstance(ends[0], int) and isinstance(ends[1], int) and ends[0] > ends[1]:
+            raise HeadraceError("--since is later than --until", "Swap them.")
+    return period
+
+
+def _check_actions(actions: frozenset[str], listing: Listing) -> None:
+    if actions and listing is Listing.GPU_HOURS:
+        raise HeadraceError("GPU-hours do not go by action", "Drop --action.")
+    if unknown := sorted(actions.difference(_ACTIONS)):
+        raise HeadraceError(
+            f"there is no action {quote(unknown[0])}", f"Give one of {', '.join(_ACTIONS)}."
+        )

@@ -1,0 +1,167 @@
+"""The audit's own account of who has what. It records, and leaves judging to others."""
+
+from collections.abc import Callable, Mapping
+
+from headrace.history.audit.accounts import Host, JobAccount, Moment, Tenant
+from headrace.history.audit.footprints import footprint, is_portioned
+from headrace.history.audit.queues import QueueAccounts
+from headrace.history.audit.witness import Member, Terms
+from headrace_schemas.decisions import Seat
+from headrace_schemas.events import Policy
+from headrace_schemas.groups import DisruptionBudget
+from headrace_schemas.identity import Listed
+from headrace_schemas.objects import Kind, Node
+
+
+class Books:
+    def __init__(self, on_occupy: Callable[[Tenant, int], None] | None = None) -> None:
+        """`on_occupy` hears of each pod as it takes up room, with +1, and gives it up, with -1."""
+        self.now = Moment(-1, 0)
+        self.policy = Policy()
+        self.policy_ms = 0
+        self.tenants: dict[str, Tenant] = {}
+        self.moves: dict[str, Tenant] = {}
+        self.nodes: dict[str, Node] = {}
+        self.hosts: dict[str, Host] = {}
+        self.jobs: dict[str, JobAccount] = {}
+        self.queues = QueueAccounts()
+        self.budgets: dict[str, DisruptionBudget] = {}
+        self._on_occupy = on_occupy
+
+    def find(self, key: str, uid: str) -> Tenant | None:
+        tenant = self.tenants.get(key) or self.moves.get(key)
+        return tenant if tenant and tenant.uid == uid else None
+
+    def collection(self, kind: Kind) -> Mapping[str, Listed | Tenant]:
+        """Empty for the kinds that the books do without."""
+        kept: dict[Kind, Mapping[str, Listed | Tenant]] = {
+            "Pod": self.tenants,
+            "Node": self.nodes,
+            "Queue": self.queues.declared,
+            "DisruptionBudget": self.budgets,
+        }
+        return kept.get(kind, {})
+
+    def drop(self, kind: Kind, key: str) -> None:
+        if kind == "Pod":
+            self.remove(self.tenants[key])
+        elif kind == "Node":
+            self.describe(key, None)
+        elif kind == "Queue":
+            self.queues.declare(self.now.offset, key, None)
+        else:
+            del self.budgets[key]
+
+    def host(self, name: str) -> Host:
+        return self.hosts.get(name) or self.hosts.setdefault(name, Host(name))
+
+    def count(self, tenant: Tenant, sign: int) -> None:
+        """Call with -1 before a tenant changes, and with +1 after."""
+        job, seat, standing = tenant.job, tenant.seat, tenant.standing
+        if job and job.terms.minimums:
+            job.counts[None, standing] += sign
+            job.counts[tenant.subgroup, standing] += sign
+            job.changed = self.now
+        if seat is None:
+            return
+        host = self.host(seat.node)
+        if sign > 0:
+            host.tenants[tenant.key] = tenant
+            tenant.footprint = footprint(tenant.needs, seat, host.node)
+        else:
+            del host.tenants[tenant.key]
+        assert tenant.footprint is not None
+        if not tenant.held:
+            host.charge(tenant.footprint.takes, sign)
+            if self._on_occupy:
+                self._on_occupy(tenant, sign)
+        if standing == "leaving":
+            host.cleared_ms = self.now.time_ms
+        elif job:
+            self.queues.charge(self.now.offset, job.terms, tenant.footprint.cost, sign)
+        self._forget_if_empty(host)
+
+    def seat(self, tenant: Tenant, seat: Seat | None, *, held: bool = False) -> None:
+        self.count(tenant, -1)
+        tenant.seat, tenant.held, tenant.seated = seat, held, self.now
+        self.count(tenant, +1)
+
+    def mark_evicted(self, tenant: Tenant, evicted: bool) -> None:
+        self.count(tenant, -1)
+        tenant.evicted = evicted
+        self.count(tenant, +1)
+
+    def remove(self, tenant: Tenant) -> None:
+        self.count(tenant, -1)
+        self._leave_job(tenant)
+        del (self.moves if tenant.moves_from else self.tenants)[tenant.key]
+
+    def describe(self, name: str, node: Node | None) -> None:
+        host, before = self.host(name), self.nodes.pop(name, None)
+        if before is None or node is None or before.uid != node.uid:
+            host.partition = None
+        host.node = node
+        if node:
+            self.nodes[name] = node
+        if node and not _same_gpus(before, node):
+            for tenant in list(host.tenants.values()):
+                self.count(tenant, -1)
+                self.count(tenant, +1)
+            self.forget_cards(host)
+        self._forget_if_empty(host)
+
+    def forget_cards(self, host: Host) -> None:
+        """Where the kubelet picks cards, an index that no annotation pins is only a way to count.
+
+        The scheduler counts afresh when the cards change, or when a pod turns up on one.
+        """
+        if not is_portioned(host.node):
+            for tenant in list(host.tenants.values()):
+                if tenant.seat and tenant.seat.cards and not tenant.seat.portions:
+                    self.count(tenant, -1)
+                    tenant.seat = Seat(node=host.name)
+                    self.count(tenant, +1)
+
+    def regroup(self, members: list[Member]) -> None:
+        for key, uid, subgroup, terms in members:
+            if terms and (job := self.jobs.get(terms.job)) and job.terms != terms:
+                self._change_terms(job, terms)
+            tenant = self.find(key, uid)
+            job = self.jobs.get(terms.job) if terms else None
+            settled = tenant and (tenant.job, tenant.subgroup) == (job, subgroup)
+            if tenant and not (settled and (job or not terms)):
+                self._join(tenant, subgroup, terms)
+
+    def _join(self, tenant: Tenant, subgroup: str, terms: Terms | None) -> None:
+        self.count(tenant, -1)
+        self._leave_job(tenant)
+        tenant.subgroup = subgroup
+        if terms:
+            job = self.jobs.get(terms.job) or self.jobs.setdefault(terms.job, JobAccount(terms))
+            tenant.job, job.tenants[tenant.key] = job, tenant
+        elif tenant.held:
+            tenant.seat, tenant.held = None, False
+        self.count(tenant, +1)
+
+    def _change_terms(self, job: JobAccount, terms: Terms) -> None:
+        for tenant in job.tenants.values():
+            self.count(tenant, -1)
+        job.terms = terms
+        for tenant in job.tenants.values():
+            self.count(tenant, +1)
+
+    def _leave_job(self, tenant: Tenant) -> None:
+        if job := tenant.job:
+            tenant.job = None
+            del job.tenants[tenant.key]
+            if not job.tenants:
+                del self.jobs[job.terms.job]
+
+    def _forget_if_empty(self, host: Host) -> None:
+        if host.node is None and not host.tenants:
+            self.hosts.pop(host.name, None)
+
+
+def _same_gpus(one: Node | None, other: Node) -> bool:
+    names = ("cards", "dialect", "slice_milli")
+    return one is not None and all(getattr(one, name) == getattr(other, name) for name in names)

@@ -1,0 +1,145 @@
+"""What a placed pod takes of its node, and what it costs its queue."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from headrace_schemas.decisions import Seat
+from headrace_schemas.devices import (
+    WHOLE_CARD_CORES,
+    WHOLE_CARD_MILLI,
+    Card,
+    GpuRequest,
+    Portion,
+    Slice,
+)
+from headrace_schemas.objects import Needs, Node
+
+Measure = tuple[int | None, str]
+"""A card's index and one of its figures, or None and one of the node's resources."""
+Cost = tuple[int, int, int]
+"""Thousandths of a GPU, millicores and bytes."""
+
+GPU_MILLI = "gpu_milli"
+_UNLISTED = Card()
+
+
+class Footprint(NamedTuple):
+    takes: dict[Measure, int]
+    cost: Cost
+
+
+def capacity(node: Node | None, measure: Measure) -> int | None:
+    """None if there is no bound."""
+    index, name = measure
+    if node is None:
+        return 0
+    if index is None:
+        whole = len(node.cards) * WHOLE_CARD_MILLI
+        return whole if name == GPU_MILLI else node.allocatable.get(name, 0)
+    if index >= len(node.cards):
+        return 0
+    card = node.cards[index]
+    if name == "slots":
+        return card.slots
+    return WHOLE_CARD_MILLI if name == GPU_MILLI else int(getattr(card, name) or 0)
+
+
+def is_portioned(node: Node | None) -> bool:
+    """Whether its agent is told each container's cards, memory and cores."""
+    return node is not None and node.dialect in ("hami", "tke")
+
+
+def footprint(needs: Needs, seat: Seat, node: Node | None) -> Footprint:
+    takes: dict[Measure, int] = {(None, name): n for name, n in needs.requests.items() if n}
+    takes[None, "pods"] = 1
+    gpus, cards, milli = needs.gpus, node.cards if node else (), 0
+    if gpus and not gpus.placeholder:
+        if gpus.dialect or is_portioned(node):
+            milli = _take_portions(takes, seat.portions or _whole(gpus, seat), cards)
+            if not (seat.portions or gpus.dialect):
+                milli = gpus.count * gpus.milli
+        else:
+            milli = _take_cards(takes, gpus, seat.cards, cards)
+    if needs.slices and node:
+        milli += sum(each.count * _slice_price(each, node) for each in needs.slices)
+    return Footprint(takes, (milli, needs.requests.get("cpu", 0), needs.requests.get("memory", 0)))
+
+
+def _take_cards(
+    takes: dict[Measure, int], gpus: GpuRequest, chosen: Sequence[int], cards: Sequence[Card]
+) -> int:
+    """A pod whose cards nobody named still counts in the node's total."""
+    card = _card(cards, chosen[0] if chosen else 0)
+    room, price = gpus.milli, card.milli or gpus.milli
+    if gpus.memory_mib:
+        room = gpus.memory_mib * WHOLE_CARD_MILLI // (card.memory_mib or gpus.memory_mib)
+        price = _share_price(card, gpus.memory_mib, 0)
+    takes[None, GPU_MILLI] = gpus.count * room
+    for index in chosen:
+        takes[index, GPU_MILLI] = takes.get((index, GPU_MILLI), 0) + room
+        if gpus.memory_mib:
+            takes[index, "memory_mib"] = takes.get((index, "memory_mib"), 0) + gpus.memory_mib
+    return gpus.count * price
+
+
+def _whole(gpus: GpuRequest, seat: Seat) -> list[Portion]:
+    """Cards that are given with no figures are given whole."""
+    return [Portion(card=index, cores=WHOLE_CARD_CORES) for index in seat.cards[: gpus.count]]
+
+
+def _take_portions(
+    takes: dict[Measure, int], portions: Iterable[Portion], cards: Sequence[Card]
+) -> int:
+    uses: defaultdict[Measure, list[tuple[int, bool]]] = defaultdict(list)
+    prices: dict[int, tuple[int, bool]] = {}
+    for portion in sorted(portions, key=lambda portion: portion.container):
+        index, passing = _index(portion, cards), bool(portion.passing)
+        card = _card(cards, index)
+        memory_mib = (card.memory_mib or 0) if portion.memory_mib is None else portion.memory_mib
+        uses[index, "slots"].append((1, passing))
+        uses[index, "cores"].append((portion.cores, passing))
+        uses[index, "memory_mib"].append((memory_mib, passing))
+        so_far = prices.get(portion.container, (0, passing))[0]
+        prices[portion.container] = so_far + _share_price(card, memory_mib, portion.cores), passing
+    for measure, containers in uses.items():
+        if amount := max(_moments(containers)):
+            takes[measure] = amount
+    return max(_moments(prices.values()), default=0)
+
+
+def _moments(containers: Iterable[tuple[int, bool]]) -> Iterator[int]:
+    """What is in use as each container starts. Init containers have ended by the next start."""
+    lasting = 0
+    for amount, passing in containers:
+        yield lasting + amount
+        if not passing:
+            lasting += amount
+
+
+def _index(portion: Portion, cards: Sequence[Card]) -> int:
+    """Past the last card for one that the node does not list."""
+    if portion.card_id:
+        return next((i for i, card in enumerate(cards) if card.id == portion.card_id), len(cards))
+    return len(cards) if portion.card is None else portion.card
+
+
+def _card(cards: Sequence[Card], index: int) -> Card:
+    return cards[index] if index < len(cards) else _UNLISTED
+
+
+def _share_price(card: Card, memory_mib: int, cores: int) -> int:
+    by_memory = 0
+    if card.memory_mib:
+        by_memory = memory_mib * WHOLE_CARD_MILLI // card.memory_mib
+        # A percentage of the card was rounded down to whole MiB, and still costs that percentage.
+        percent = (by_memory + 10) // 10
+        if by_memory % 10 and card.memory_mib * percent // 100 == memory_mib:
+            by_memory = percent * 10
+    return max(1, by_memory, cores * WHOLE_CARD_MILLI // (card.cores or WHOLE_CARD_CORES))
+
+
+def _slice_price(wanted: Slice, node: Node) -> int:
+    if wanted.memory_mib and node.dialect == "nos-mps":
+        return _share_price(_card(node.cards, 0), wanted.memory_mib, 0)
+    return (node.slice_milli or {}).get(wanted.resource, 0)

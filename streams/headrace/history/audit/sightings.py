@@ -1,0 +1,184 @@
+"""Entering in the books what the informer and the binder have seen."""
+
+from headrace.history.audit.accounts import Errand, Tenant
+from headrace.history.audit.books import Books
+from headrace.history.audit.findings import Report
+from headrace.history.audit.footprints import capacity
+from headrace.history.audit.loose_ends import late_outcome
+from headrace.history.audit.room import overcommits
+from headrace.history.audit.witness import Witness
+from headrace_schemas import events
+from headrace_schemas.commands import CommandId
+from headrace_schemas.decisions import Seat
+from headrace_schemas.groups import DisruptionBudget
+from headrace_schemas.objects import AnyObject, Node, Pod
+from headrace_schemas.queues import Queue
+from headrace_schemas.records import EventBatch
+
+
+class Sightings:
+    def __init__(self, books: Books, witness: Witness, report: Report) -> None:
+        self._books, self._witness, self._report = books, witness, report
+        self.listed: dict[str, set[str]] = {}
+        """The keys seen so far by each list that is under way."""
+        self._arrivals: list[Tenant] = []
+
+    def enter(self, batch: EventBatch) -> None:
+        for event in batch.events:
+            if isinstance(event, events.ObjectUpserted):
+                self.upsert(event.object)
+            elif isinstance(event, events.ObjectDeleted):
+                # A late deletion must not take the object's namesake with it.
+                found = self._books.collection(event.kind).get(event.key)
+                if found and found.uid == event.uid:
+                    self._books.drop(event.kind, event.key)
+            elif not isinstance(event, events.Ticked):
+                self._enter_other(event)
+        self._books.regroup(self._witness.regrouped())
+        if self._books.moves:
+            self._end_moves()
+        self._arrivals.clear()
+
+    def upsert(self, item: AnyObject) -> None:
+        books = self._books
+        if self.listed and item.collection in self.listed:
+            self.listed[item.collection].add(item.key)
+        if isinstance(item, Pod):
+            self._see_pod(item)
+        elif isinstance(item, Node):
+            self._see_node(item)
+        elif isinstance(item, Queue):
+            books.queues.declare(books.now.offset, item.name, item)
+        elif isinstance(item, DisruptionBudget):
+            books.budgets[item.key] = item
+
+    def _enter_other(self, event: events.Event) -> None:
+        books = self._books
+        match event:
+            case events.BindSucceeded() | events.BindFailed():
+                self._end_bind(event)
+            case events.EvictionSucceeded() | events.EvictionFailed():
+                self._end_eviction(event)
+            case events.PartitionSucceeded() | events.PartitionFailed():
+                host = books.hosts.get(event.node)
+                if host and self._answers(host.partition, event.command):
+                    host.partition, host.cleared_ms = None, books.now.time_ms
+            case events.PolicyChanged():
+                books.policy, books.policy_ms = event.policy, books.now.time_ms
+            case events.SyncStarted():
+                self.listed[event.kind] = set()
+            case events.ObjectsConfirmed() if event.kind in self.listed:
+                self.listed[event.kind].update(event.keys)
+            case events.SyncFinished() if event.kind in self.listed:
+                for key in books.collection(event.kind).keys() - self.listed.pop(event.kind):
+                    books.drop(event.kind, key)
+
+    def _see_node(self, node: Node) -> None:
+        books = self._books
+        before = books.host(node.name).node
+        books.describe(node.name, node)
+        host = books.host(node.name)
+        shrunk = {
+            measure: used
+            for measure, used in host.used.items()
+            if used and (before is None or capacity(before, measure) != capacity(node, measure))
+        }
+        for finding in overcommits(books.now.offset, host, shrunk, None):
+            self._report.add(finding, "the node came or changed after its pods")
+
+    def _see_pod(self, seen: Pod) -> None:
+        books, key = self._books, seen.key
+        tenant = books.tenants.get(key)
+        if tenant and tenant.uid != seen.uid:
+            books.remove(tenant)
+            tenant = None
+        if tenant is None:
+            owner = seen.membership.owner if seen.membership else None
+            owner_uid = owner.uid if owner else None
+            tenant = books.tenants[key] = Tenant(key, seen.uid, seen.needs, owner_uid)
+            self._arrivals.append(tenant)
+        finished = seen.phase in ("Succeeded", "Failed")
+        if seen.node or finished:
+            tenant.bind = tenant.unconfirmed_ms = tenant.denied = None
+        elif tenant.unconfirmed_ms is not None:
+            tenant.denied = books.now
+        seat, held = (None, False) if finished else _place(tenant, seen)
+        # Most sightings are of our own bind coming back, and of the pod starting.
+        if (
+            seat is not tenant.seat
+            or finished
+            or tenant.finished
+            or seen.terminating != tenant.terminating
+            or (seen.needs is not tenant.needs and seen.needs != tenant.needs)
+        ):
+            self._change(tenant, seen, seat, held)
+
+    def _change(self, tenant: Tenant, seen: Pod, seat: Seat | None, held: bool) -> None:
+        books, old = self._books, tenant.seat
+        stays = old and seat and old.node == seat.node and not tenant.held
+        before = tenant.footprint.takes if stays and tenant.footprint else {}
+        books.count(tenant, -1)
+        tenant.needs, tenant.phase, tenant.terminating = seen.needs, seen.phase, seen.terminating
+        tenant.seat, tenant.held = seat, held
+        books.count(tenant, +1)
+        if seat is None or held or (host := books.host(seat.node)).node is None:
+            return
+        if seat.portions and not stays:
+            books.forget_cards(host)
+        assert tenant.footprint is not None
+        grown = {m: n for m, n in tenant.footprint.takes.items() if n > before.get(m, 0)}
+        for finding in overcommits(books.now.offset, host, grown, tenant.key):
+            self._report.add(finding, "no decision gave it that")
+
+    def _end_bind(self, outcome: events.BindSucceeded | events.BindFailed) -> None:
+        tenant = self._books.tenants.get(outcome.pod)
+        if tenant and self._answers(tenant.bind, outcome.command):
+            tenant.bind = None
+            if isinstance(outcome, events.BindFailed):
+                self._books.seat(tenant, None)
+            else:
+                tenant.unconfirmed_ms = self._books.now.time_ms
+
+    def _end_eviction(self, outcome: events.EvictionSucceeded | events.EvictionFailed) -> None:
+        tenant = self._books.tenants.get(outcome.pod)
+        if tenant and self._answers(tenant.eviction, outcome.command):
+            tenant.eviction = None
+            if isinstance(outcome, events.EvictionFailed):
+                self._books.mark_evicted(tenant, False)
+
+    def _answers(self, errand: Errand | None, command: CommandId) -> bool:
+        """Outcomes repeat and come late, and only that of the open command counts."""
+        if errand is None or errand.command.id != command:
+            return False
+        if finding := late_outcome(errand, self._books.now):
+            self._report.notices.add(finding)
+        return True
+
+    def _end_moves(self) -> None:
+        """Which new pod takes over a move's room is the fold's choice, like the pod's job."""
+        books, witness = self._books, self._witness
+        for move in [move for key, move in books.moves.items() if not witness.keeps_room_for(key)]:
+            books.remove(move)
+        for tenant in self._arrivals:
+            booking = witness.booking(tenant.key)
+            if booking and booking.held and books.find(booking.pod, booking.uid) is tenant:
+                books.seat(tenant, booking.seat, held=True)
+
+
+def _place(tenant: Tenant, seen: Pod) -> tuple[Seat | None, bool]:
+    """Its seat after this sighting, and whether that is only held."""
+    seat = tenant.seat
+    if seen.node is None:
+        if tenant.held and (seen.terminating or seen.needs != tenant.needs):
+            return None, False
+        # A stale "pending" never undoes a reservation.
+        return seat, tenant.held
+    ours = seat and seat.node == seen.node and not tenant.held
+    if ours and seat and seen.needs.gpus == tenant.needs.gpus:
+        if seen.portions is None or seen.portions == seat.portions:
+            return seat, False
+        # Init containers end, and some agents choose other cards than they were given.
+        return Seat(node=seen.node, cards=seat.cards, portions=seen.portions), False
+    named = (each.card for each in seen.portions or () if not each.card_id)
+    cards = tuple(index for index in named if index is not None)
+    return Seat(node=seen.node, cards=cards, portions=seen.portions), False

@@ -1,0 +1,175 @@
+"""Entering a decision's steps in the books, and judging each."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from headrace.history.audit.accounts import Errand, Host, JobAccount, Tenant
+from headrace.history.audit.books import Books
+from headrace.history.audit.findings import Finding, Report
+from headrace.history.audit.footprints import Measure, footprint
+from headrace.history.audit.gangs import partial_gang
+from headrace.history.audit.geometries import partition_faults
+from headrace.history.audit.loops import Loops
+from headrace.history.audit.room import overcommits, untimely_slices
+from headrace.history.audit.witness import Folded, Witness
+from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release
+from headrace_schemas.records import Decision
+
+_RACED = "events overtook the decision"
+
+
+class Steps:
+    def __init__(self, books: Books, witness: Witness, report: Report) -> None:
+        self._books, self._witness, self._report = books, witness, report
+        self._loops = Loops()
+        self._charged: list[Tenant] = []
+        self._released: set[str] = set()
+        self._started: dict[JobAccount, bool] = {}
+        """The gangs that this decision binds or evicts pods of, and whether it binds any."""
+
+    def enter(self, decision: Decision, folded: Folded) -> None:
+        """Room is judged where the decision landed. Limits and gangs were judged at its basis."""
+        books, basis, refused = self._books, decision.basis_offset, folded.refused_groups
+        limits_raced = bool(refused) or books.queues.tightened_at > basis
+        gangs = self._gangs_of(decision.groups)
+        raced = {job for job in gangs if refused or job.changed.offset > basis}
+        whole = {job for job in gangs if not job.shortfall("running")}
+        self._charged, self._released, self._started = [], set(), {}
+        for position, group in enumerate(decision.groups):
+            if position not in refused:
+                self._carry_out(group)
+            elif position == refused[0] and basis == books.now.offset - 1:
+                self._add(self._faults_of_refused(group))
+        books.regroup(self._witness.regrouped())
+        self.open(folded.commands)
+        self._check_queues(_RACED if limits_raced else None)
+        for job, starts in self._started.items():
+            if (starts or job in whole) and (found := partial_gang(books.now.offset, job, starts)):
+                self._report.add(found, _RACED if job in raced else None)
+
+    def open(self, commands: Iterable[Command]) -> None:
+        books = self._books
+        for command in commands:
+            if isinstance(command, PartitionNode):
+                books.host(command.node).partition = Errand(command, books.now)
+            elif tenant := books.find(command.pod, command.uid):
+                if isinstance(command, BindPod):
+                    tenant.bind = Errand(command, books.now)
+                elif isinstance(command, EvictPod):
+                    tenant.eviction = Errand(command, books.now)
+
+    def _gangs_of(self, groups: Iterable[Group]) -> set[JobAccount]:
+        steps = (step for group in groups for step in group.steps if isinstance(step, Bind | Evict))
+        tenants = (self._books.tenants.get(step.pod) for step in steps)
+        return {each.job for each in tenants if each and each.job and each.job.terms.minimums}
+
+    def _carry_out(self, group: Group) -> None:
+        books = self._books
+        for step in group.steps:
+            if isinstance(step, Partition):
+                self._add(partition_faults(books.now.offset, books.host(step.node), step.cards))
+            elif tenant := books.find(step.pod, step.uid):
+                match step:
+                    case Bind():
+                        self._bind(tenant, step)
+                    case Hold():
+                        self._hold(tenant, step)
+                    case Release():
+                        self._release(tenant)
+                    case Evict():
+                        self._evict(tenant, step, group)
+        job = books.jobs.get(group.job)
+        if job and group.action != "evict_stale" and any(isinstance(s, Evict) for s in group.steps):
+            lineage = next(iter(job.tenants.values())).lineage
+            self._add(self._loops.note_win(books.now, lineage, group.job))
+
+    def _bind(self, tenant: Tenant, step: Bind) -> None:
+        books = self._books
+        books.seat(tenant, step)
+        host = books.host(step.node)
+        assert tenant.footprint is not None
+        self._add(overcommits(books.now.offset, host, tenant.footprint.takes, tenant.key))
+        self._add(untimely_slices(books.now.offset, host, tenant))
+        self._loops.note_bind(tenant.lineage)
+        self._charged.append(tenant)
+        if tenant.job and tenant.job.terms.minimums:
+            self._started[tenant.job] = True
+
+    def _hold(self, tenant: Tenant, step: Hold) -> None:
+        self._books.seat(tenant, step, held=True)
+        # Room that only moves was within the limits when it was first given.
+        if tenant.key not in self._released:
+            self._charged.append(tenant)
+
+    def _release(self, tenant: Tenant) -> None:
+        if tenant.moves_from:
+            self._books.remove(tenant)
+        elif tenant.held:
+            self._books.seat(tenant, None)
+            self._released.add(tenant.key)
+
+    def _evict(self, tenant: Tenant, step: Evict, group: Group) -> None:
+        books = self._books
+        if step.move_to and tenant.seat:
+            key, origin = f"{tenant.key}#{tenant.uid}", books.host(tenant.seat.node)
+            move = books.moves[key] = Tenant(key, tenant.uid, tenant.needs, moves_from=origin)
+            books.seat(move, step.move_to, held=True)
+        books.mark_evicted(tenant, True)
+        if tenant.job and tenant.job.terms.minimums:
+            self._started.setdefault(tenant.job, False)
+        stale = group.action == "evict_stale"
+        for finding in self._loops.note_loss(
+            books.now, tenant.lineage, tenant.key, self._cause(group)
+        ):
+            self._report.add(finding, "its gang keeps losing pods" if stale else None)
+
+    def _cause(self, group: Group) -> str:
+        """The oldest pod that waits in the job. Held room may come in a later group."""
+        job = self._books.jobs.get(group.job)
+        if job is None or group.action == "evict_stale":
+            return group.job
+        waiting = (t.uid for t in job.tenants.values() if t.standing in ("unplaced", "held"))
+        return next(waiting, group.job)
+
+    def _check_queues(self, excuse: str | None) -> None:
+        books, asked, told = self._books, set(), set()
+        for tenant in reversed(self._charged):
+            if not (tenant.job and tenant.seat and tenant.footprint):
+                continue
+            terms, cost = tenant.job.terms, tenant.footprint.cost
+            if (question := (terms.queue, terms.preemptible, *map(bool, cost))) in asked:
+                continue
+            asked.add(question)
+            for finding in books.queues.breaches(books.now.offset, tenant.key, terms, cost):
+                if (
+                    news := (finding.kind, finding.subject, finding.figures["resource"])
+                ) not in told:
+                    told.add(news)
+                    self._report.add(finding, excuse)
+
+    def _faults_of_refused(self, group: Group) -> list[Finding]:
+        """Nothing had happened since the basis, so the allocator alone was wrong."""
+        books, offset = self._books, self._books.now.offset
+        faults: list[Finding] = []
+        tried: list[tuple[Host, dict[Measure, int]]] = []
+        for step in group.steps:
+            if isinstance(step, Partition) and step.node in books.nodes:
+                faults += partition_faults(offset, books.host(step.node), step.cards)
+            elif isinstance(step, Bind) and (tenant := books.find(step.pod, step.uid)):
+                host = books.hosts.get(step.node) or Host(step.node)
+                takes = footprint(tenant.needs, step, host.node).takes
+                host.charge(takes, +1)
+                tried.append((host, takes))
+                faults += overcommits(offset, host, takes, tenant.key)
+                faults += untimely_slices(offset, host, tenant)
+        for host, takes in tried:
+            host.charge(takes, -1)
+        message = f"Its {group.action} group does not fit the very state that it was decided on"
+        faults = faults or [Finding(offset, "RefusedGroup", group.job, message, {})]
+        refusal = "the fold refused the group, so no command was sent"
+        return [replace(each, message=f"{each.message}; {refusal}") for each in faults]
+
+    def _add(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self._report.add(finding)

@@ -1,0 +1,162 @@
+"""The audit's one door to the core.
+
+It passes on what the log's format defines: which records and groups count, the ids of commands,
+and which job a pod is in. No amount, sum or judgement of room comes through it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import NamedTuple
+
+from headrace.core.fold.records import Folded, fold
+from headrace.core.jobs.job import Job
+from headrace.core.jobs.spec import JobSpec
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.moments import state_at
+from headrace.log.interface import Entry, Log
+from headrace_schemas.commands import Command
+from headrace_schemas.decisions import Seat
+from headrace_schemas.objects import AnyObject, Pod
+from headrace_schemas.queues import Queue
+
+__all__ = ["Booking", "Folded", "Member", "Terms", "Witness", "witness_at"]
+
+
+class Terms(NamedTuple):
+    job: str
+    queue: str
+    preemptible: bool
+    minimums: tuple[tuple[str | None, int], ...]
+    """By subgroup, or under None for the whole job. Empty for a job that is always one pod."""
+    leader_first: bool
+
+
+class Member(NamedTuple):
+    pod: str
+    uid: str
+    subgroup: str
+    terms: Terms | None
+    """None for another scheduler's pod."""
+
+
+class Booking(NamedTuple):
+    pod: str
+    uid: str
+    seat: Seat
+    held: bool
+    offset: int
+
+
+class _Watched(ClusterState):
+    """Notes the pods that change jobs, which would otherwise take a scan of them all."""
+
+    def __init__(self, start: ClusterState) -> None:
+        vars(self).update(vars(start))
+        pods = (*self.pods.values(), *self.stand_ins.values())
+        self.regrouped: list[tuple[PodState, Job | None]] = [(pod, pod.job) for pod in pods]
+
+    def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
+        super().regroup(pod, spec)
+        self.regrouped.append((pod, pod.job))
+
+
+class Witness:
+    def __init__(self, start: ClusterState | None = None) -> None:
+        self._state = _Watched(start or ClusterState())
+
+    @property
+    def next_offset(self) -> int:
+        return self._state.chain.offset + 1
+
+    @property
+    def now_ms(self) -> int:
+        return self._state.now_ms
+
+    @property
+    def has_time(self) -> bool:
+        return bool(self._state.now_ms or self._state.watches)
+
+    @property
+    def queues(self) -> dict[str, Queue]:
+        return self._state.catalog.queues
+
+    def queue_of(self, key: str) -> str | None:
+        pod = self._state.pods.get(key)
+        return pod.job.spec.queue if pod and pod.job else None
+
+    def hear(self, entry: Entry) -> Folded:
+        return fold(self._state, entry.offset, entry.value)
+
+    def regrouped(self) -> list[Member]:
+        """The pods whose job may have changed since the last call."""
+        changes, self._state.regrouped = self._state.regrouped, []
+        return [
+            Member(pod.key, pod.uid, pod.subgroup, _terms(job.spec) if job else None)
+            for pod, job in changes
+        ]
+
+    def forget_regrouped(self) -> None:
+        self._state.regrouped.clear()
+
+    def booking(self, key: str) -> Booking | None:
+        pod = self._state.pods.get(key) or self._state.stand_ins.get(key)
+        if pod is None or pod.node is None:
+            return None
+        seat = Seat(node=pod.node, cards=pod.cards)
+        return Booking(key, pod.uid, seat, pod.held, pod.updated_at)
+
+    def keeps_room_for(self, move: str) -> bool:
+        return move in self._state.stand_ins
+
+    def bookings(self) -> Iterator[Booking]:
+        return filter(None, map(self.booking, (*self._state.pods, *self._state.stand_ins)))
+
+    def objects(self) -> Iterator[AnyObject]:
+        """For a listing that starts late: the nodes, queues and pods, the last without places."""
+        state = self._state
+        yield from (host.node for host in state.ledger.nodes.values() if host.node)
+        yield from state.catalog.queues.values()
+        for pod in state.pods.values():
+            yield Pod(
+                namespace=pod.namespace,
+                name=pod.name,
+                uid=pod.uid,
+                scheduler_name=pod.scheduler_name,
+                phase=pod.phase,
+                terminating=pod.terminating,
+                needs=pod.shape.needs,
+            )
+
+    def open_commands(self) -> list[Command]:
+        return [*self._state.open_commands()]
+
+    def lists_under_way(self) -> dict[str, set[str]]:
+        return {kind: set(keys) for kind, keys in self._state.listed.items()}
+
+
+async def witness_at(
+    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+) -> Witness:
+    """One that has heard every record up to then, or a snapshot of them. None is the start."""
+    if isinstance(moment, datetime):
+        # It may be before the log begins. Any other fault recurs in reading from there.
+        with suppress(HeadraceError):
+            return Witness(await state_at(log, moment, on_progress))
+    elif moment is not None and (end := await log.history.end()):
+        return Witness(await state_at(log, min(moment, end - 1), on_progress))
+    return Witness()
+
+
+def _terms(spec: JobSpec) -> Terms:
+    layout = spec.layout
+    minimums = (
+        ()
+        if spec.lone
+        else tuple(
+            (part.name if layout.children else None, part.minimum) for part in layout.leaves()
+        )
+    )
+    return Terms(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)
