@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from headrace.cli.audit import audit
 from headrace.cli.demo import demo
 from headrace.cli.events import events
 from headrace.cli.export import export, import_
@@ -29,6 +30,7 @@ app = typer.Typer(
 for command in (demo, plan, run, simulate, events, state, queues, replay):
     app.command()(command)
 app.command()(webhook)
+app.command()(audit)
 app.command()(export)
 app.command("import")(import_)
 
