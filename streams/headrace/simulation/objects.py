@@ -1,0 +1,53 @@
+"""Objects and their events, for whatever stands in for an informer."""
+
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+from headrace_schemas.events import ObjectDeleted
+from headrace_schemas.objects import AnyObject, Kind, Pod
+
+_UNPLACED = {
+    "phase": "Pending",
+    "terminating": False,
+    "node": None,
+    "started_ms": None,
+    "portions": None,
+}
+
+
+def deletion(item: AnyObject) -> ObjectDeleted:
+    return ObjectDeleted(kind=item.collection, key=item.key, uid=item.uid)
+
+
+def unplaced(pod: Pod, **changes: object) -> Pod:
+    """The pod as it was created."""
+    return pod.model_copy(update={**_UNPLACED, **changes})
+
+
+def described(pod: PodState) -> Pod:
+    """An upsert of this changes nothing. It names no node, and so leaves the pod where it is."""
+    return Pod(
+        namespace=pod.namespace,
+        name=pod.name,
+        uid=pod.uid,
+        resource_version=pod.resource_version,
+        created_ms=pod.created_ms,
+        labels=pod.labels,
+        scheduler_name=pod.scheduler_name,
+        priority=pod.priority,
+        phase=pod.phase,
+        terminating=pod.terminating,
+        started_ms=pod.started_ms,
+        needs=pod.shape.needs,
+        membership=pod.membership,
+    )
+
+
+def objects_of_kind(state: ClusterState, kind: Kind) -> dict[str, AnyObject]:
+    if kind == "Node":
+        return {name: host.node for name, host in state.ledger.nodes.items() if host.node}
+    return state.catalog.collections.get(kind, {})
+
+
+def objects_besides_pods(state: ClusterState) -> list[AnyObject]:
+    kinds = ("Node", *sorted(state.catalog.collections))
+    return [item for kind in kinds for _, item in sorted(objects_of_kind(state, kind).items())]

@@ -1,0 +1,60 @@
+"""Running the made-up cluster through the real core, to make a log of any length."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from headrace.core.fold.records import Folded
+from headrace.core.state import ClusterState
+from headrace.log.interface import Message
+from headrace.simulation.tapped import TappedSimulation
+from headrace.simulation.workload.fleet import FAMILY_LABEL, Family, make_nodes, make_queues
+from headrace.simulation.workload.traffic import STEP_MS, Traffic
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.events import Policy, Ticked
+from headrace_schemas.queues import Queue
+from headrace_schemas.records import EventBatch
+
+# 2026-01-05T00:00:00Z
+START_MS = 1_767_571_200_000
+
+_DEFAULT_POLICY = Policy()
+
+
+def generate(
+    sink: Callable[[Message], None],
+    *,
+    seed: int,
+    nodes: int,
+    events: int,
+    policy: Policy = _DEFAULT_POLICY,
+    queues: Sequence[Queue] = (),
+) -> ClusterState:
+    """Pass each record to the sink until there are at least this many events. Return the state.
+
+    A node carries about twelve pods. `queues` take the place of the built-in ones of their names.
+    """
+    fleet = make_nodes(nodes)
+    capacity_milli: Counter[Family] = Counter()
+    for node in fleet:
+        family = cast(Family, node.labels[FAMILY_LABEL])
+        capacity_milli[family] += len(node.cards) * WHOLE_CARD_MILLI
+    traffic = Traffic(seed, capacity_milli, policy.scheduler_names[0])
+    written = 0
+
+    def tap(message: Message, folded: Folded) -> None:
+        nonlocal written
+        sink(message)
+        if isinstance(folded.record, EventBatch):
+            written += len(folded.record.events)
+        for command in folded.commands:
+            traffic.obey(command)
+
+    simulation = TappedSimulation(policy, START_MS, tap)
+    by_name = {queue.name: queue for queue in (*make_queues(capacity_milli.total()), *queues)}
+    simulation.create([*fleet, *by_name.values()])
+    while written < events:
+        simulation.now_ms += STEP_MS
+        simulation.publish(traffic.step(simulation.now_ms) or [Ticked()])
+        simulation.schedule()
+    return simulation.state
