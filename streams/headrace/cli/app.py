@@ -13,10 +13,12 @@ from headrace.cli.plan import plan
 from headrace.cli.queues import queues
 from headrace.cli.replay import replay
 from headrace.cli.run import run
+from headrace.cli.shadow import shadow
 from headrace.cli.simulate import simulate
 from headrace.cli.state import state
 from headrace.cli.terminal import complain
 from headrace.cli.webhook import webhook
+from headrace.cli.what_if import what_if
 from headrace.errors import BAD_INPUT, HeadraceError
 from headrace_schemas.records import NewerFormatError
 
@@ -31,6 +33,8 @@ for command in (demo, plan, run, simulate, events, state, queues, replay):
     app.command()(command)
 app.command()(webhook)
 app.command()(audit)
+app.command()(what_if)
+app.command()(shadow)
 app.command()(export)
 app.command("import")(import_)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from enum import StrEnum
 from functools import wraps
@@ -60,12 +60,8 @@ def _duration_option(name: str, about: str) -> Any:
     return option(name, about, metavar=f"DURATION|{_NEVER_SPELLED}")
 
 
-def _spelled(duration_ms: int | None) -> str:
-    return (
-        _NEVER_SPELLED
-        if duration_ms is None or duration_ms == NEVER
-        else f"{duration_ms / _MILLI:g}s"
-    )
+def _spelled(length_ms: int | None) -> str:
+    return _NEVER_SPELLED if length_ms is None or length_ms == NEVER else f"{length_ms / _MILLI:g}s"
 
 
 def _policy_of_options(
@@ -73,7 +69,9 @@ def _policy_of_options(
     scheduler_name: Annotated[
         list[str] | None,
         option(
-            "scheduler-name", "Serve pods with this schedulerName. Repeatable. Default: headrace."
+            "scheduler-name",
+            "Serve pods with this schedulerName. Repeatable. Default: headrace; for run --shadow, "
+            "default-scheduler; for what-if, as recorded.",
         ),
     ] = None,
     evictions: Annotated[
@@ -130,35 +128,78 @@ def _policy_of_options(
 ) -> Policy:
     names = tuple(sorted(set(words(scheduler_name))))
     return _validated(
-        scheduler_names=names or _DEFAULT.scheduler_names,
+        # Left unset if none is given, since some commands have a default of their own.
+        **({"scheduler_names": names} if names else {}),
         placement=policy.value,
         evictions=evictions,
-        stale_gang_grace_ms=_duration_ms(stale_gang_grace, "--stale-gang-grace", NEVER),
-        starvation_ms=_duration_ms(starvation_after, "--starvation-after", NEVER),
+        stale_gang_grace_ms=duration_ms(stale_gang_grace, "--stale-gang-grace", NEVER),
+        starvation_ms=duration_ms(starvation_after, "--starvation-after", NEVER),
         max_moved_jobs=max_moved_jobs,
         saturation_multiplier_milli=_thousandths(saturation_multiplier, "--saturation-multiplier"),
         reclaim_min_runtime_from=reclaim_min_runtime_from.value,
-        usage_window_ms=_duration_ms(usage_window, "--usage-window"),
-        usage_half_life_ms=_duration_ms(usage_half_life, "--usage-half-life"),
+        usage_window_ms=duration_ms(usage_window, "--usage-window"),
+        usage_half_life_ms=duration_ms(usage_half_life, "--usage-half-life"),
         usage_weight_milli=_thousandths(usage_weight, "--usage-weight"),
         hami_scoring=hami_scoring.value,
         hami_card_order=hami_card_policy.value,
     )
 
 
+_OPTIONS = list(inspect.signature(_policy_of_options).parameters.values())
+# The field that each option sets, where their names differ.
+_FIELDS = {
+    "policy": "placement",
+    "scheduler_name": "scheduler_names",
+    "stale_gang_grace": "stale_gang_grace_ms",
+    "starvation_after": "starvation_ms",
+    "saturation_multiplier": "saturation_multiplier_milli",
+    "usage_window": "usage_window_ms",
+    "usage_half_life": "usage_half_life_ms",
+    "usage_weight": "usage_weight_milli",
+    "hami_card_policy": "hami_card_order",
+}
+
+
 def with_policy_options(command: Callable[..., None]) -> Callable[..., None]:
     """Put the options in the place of the command's `policy` parameter, and pass it the result."""
-    options = inspect.signature(_policy_of_options).parameters
 
+    def whole(given: dict[str, Any]) -> Policy:
+        policy = _policy_of_options(**given)
+        tuned = (
+            policy.usage_half_life_ms or policy.usage_weight_milli != _DEFAULT.usage_weight_milli
+        )
+        if tuned and policy.usage_window_ms is None:
+            complain("--usage-half-life and --usage-weight have no effect without --usage-window")
+        return policy
+
+    return _with_options(command, _OPTIONS, whole)
+
+
+def with_policy_changes(command: Callable[..., None]) -> Callable[..., None]:
+    """Likewise, but no option has a default, and `policy` is a dict of the fields that were set."""
+
+    def changes(given: dict[str, Any]) -> dict[str, object]:
+        given = {name: value for name, value in given.items() if value is not None}
+        fields = {_FIELDS.get(name, name) for name in given}
+        return _policy_of_options(**given).model_dump(include=fields, exclude_unset=True)
+
+    return _with_options(command, [each.replace(default=None) for each in _OPTIONS], changes)
+
+
+def _with_options(
+    command: Callable[..., None],
+    options: Sequence[inspect.Parameter],
+    build: Callable[[dict[str, Any]], object],
+) -> Callable[..., None]:
     @wraps(command)
     def with_options(**given: Any) -> None:
-        policy = _policy_of_options(**{name: given.pop(name) for name in options})
+        policy = build({each.name: given.pop(each.name) for each in options})
         command(policy=policy, **given)
 
     parameters = [
         each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for name, own in inspect.signature(command).parameters.items()
-        for each in (options.values() if name == "policy" else [own])
+        for each in (options if name == "policy" else [own])
     ]
     # Typer reads both of these.
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -168,20 +209,16 @@ def with_policy_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _validated(**fields: object) -> Policy:
     try:
-        policy = Policy.model_validate(fields)
+        return Policy.model_validate(fields)
     except ValidationError as failure:
         field = str(failure.errors()[0]["loc"][0])
         if field not in _MINIMUMS:
             raise
         flag, least = _MINIMUMS[field]
         raise HeadraceError(f"{flag} is too small", f"Give at least {least}.") from None
-    tuned = policy.usage_half_life_ms or policy.usage_weight_milli != _DEFAULT.usage_weight_milli
-    if tuned and policy.usage_window_ms is None:
-        complain("--usage-half-life and --usage-weight have no effect without --usage-window")
-    return policy
 
 
-def _duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
+def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
     written = _SPACE_AFTER_UNIT.sub("", text.strip())
     if written.lower() == _NEVER_SPELLED:
         return never

@@ -15,6 +15,7 @@ from headrace.cli.options import ConfigOption, LogOption, option, words
 from headrace.cli.policy import with_policy_options
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.objects.pods import DEFAULT_SCHEDULER
 from headrace.log.address import parse_address
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
@@ -33,6 +34,9 @@ def run(
     role: Annotated[
         list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", metavar="ROLE")
     ] = None,
+    shadow: Annotated[
+        bool, option("shadow", "Only watch another scheduler, and tell where we would differ.")
+    ] = False,
     policy: Policy,
     mig_profiles: MigProfilesOption = None,
     mps_config_map: MpsConfigMapOption = DEFAULT_AGENTS.mps_config_map,
@@ -48,9 +52,14 @@ def run(
 
     from headrace.pipeline.runner import RunSettings, run_until_signalled
 
+    if shadow and words(role):
+        raise HeadraceError("--shadow runs as one process, with no binder", "Leave out --role.")
+    if shadow and "scheduler_names" not in policy.model_fields_set:
+        policy = policy.model_copy(update={"scheduler_names": (DEFAULT_SCHEDULER,)})
     settings = RunSettings(
         log=parse_address(log),
         roles=_roles(words(role)),
+        shadow=shadow,
         policy=policy,
         kubeconfig=kubeconfig,
         context=context,

@@ -63,7 +63,9 @@ def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
     return [*_BINDING, *evicting, *reporting]
 
 
-async def require(api: Api, policy: Policy, roles: Sequence[Needs]) -> None:
+async def require(
+    api: Api, policy: Policy, roles: Sequence[Needs], role_file: str = "deploy/rbac.yaml"
+) -> None:
     try:
         async with asyncio.timeout(CHECK_TIMEOUT_S):
             served = await served_versions(api, SOURCES)
@@ -87,13 +89,14 @@ async def require(api: Api, policy: Policy, roles: Sequence[Needs]) -> None:
         listed = "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())
         raise HeadraceError(
             f"this user lacks permission to {listed}",
-            "Bind it to the ClusterRole in deploy/rbac.yaml.",
+            f"Bind it to the ClusterRole in {role_file}.",
         )
 
 
 async def _allowed(api: Api, permission: Permission) -> bool:
     resource, _, subresource = permission.resource.partition("/")
     attributes = permission._asdict() | {"resource": resource, "subresource": subresource}
+    # A question in the form of a POST. Any user may ask it, and the server stores nothing.
     reply = await api.post(_REVIEWS, {"spec": {"resourceAttributes": attributes}})
     match reply.json():
         case {"status": {"allowed": bool(allowed)}}:

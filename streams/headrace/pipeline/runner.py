@@ -38,6 +38,7 @@ class RunSettings:
     kubeconfig: str | None = None
     context: str | None = None
     agents: AgentSettings = DEFAULT_AGENTS
+    shadow: bool = False
 
 
 async def run_until_signalled(settings: RunSettings) -> None:
@@ -53,8 +54,9 @@ async def run_until_signalled(settings: RunSettings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    run = run_shadow if settings.shadow else run_roles
     try:
-        await until_first_ends(run_roles(settings), stop.wait())
+        await until_first_ends(run(settings), stop.wait())
     except ExceptionGroup as group:
         # The binder's task group wraps what the command line would show as one line.
         raise group.exceptions[0] from None
@@ -104,9 +106,35 @@ async def run_roles(settings: RunSettings) -> None:
         await until_first_ends(*loops, *_folding_loops(address, log, roles))
 
 
+async def run_shadow(settings: RunSettings) -> None:
+    """Only the informer is given the API server, and no allocator runs: there are no commands."""
+    from headrace.history.shadow.marking import marked
+    from headrace.kube import permissions
+    from headrace.kube.api import connect
+    from headrace.pipeline.informer import Informer
+    from headrace.pipeline.shadow.commentary import comment
+    from headrace.pipeline.shadow.guard import refuse_foreign_log
+
+    policy, needs = marked(settings.policy), [permissions.informer_needs]
+    async with connect(settings.kubeconfig, settings.context) as api:
+        await permissions.require(api, policy, needs, "deploy/rbac-shadow.yaml")
+        async with open_log(settings.log, write=True) as log:
+            await refuse_foreign_log(log)
+            start = await log.history.end()
+            informer = Informer(api, log.history, policy, settings.agents)
+            await informer.claim()
+            logger.info("shadowing", schedulers=",".join(settings.policy.scheduler_names))
+            tables = _folding_loops(settings.log, log, {Role.PROCESSOR})
+            await until_first_ends(informer.run(), comment(log.history, start), *tables)
+
+
 def _folding_loops(address: Address, log: Log, roles: Set[Role]) -> list[Loop]:
     if isinstance(log, SqliteLog):
-        return [local_loops.run_allocator(log), local_loops.run_processor(log)]
+        loops = {
+            Role.ALLOCATOR: local_loops.run_allocator,
+            Role.PROCESSOR: local_loops.run_processor,
+        }
+        return [run(log) for role, run in loops.items() if role in roles]
     if not roles & {Role.ALLOCATOR, Role.PROCESSOR}:
         return []
     from headrace.pipeline import faust_apps

@@ -48,12 +48,12 @@ def fill(
             allocated += gpu_milli(traced)
         else:
             simulation.delete([pod])
-        at_demand[round(_percent(arrived, capacity))].append(_percent(allocated, capacity))
+        at_demand[round(percent(arrived, capacity))].append(percent(allocated, capacity))
         on_progress(done, len(pods))
     run.figures = _counts(nodes, pods, run) | {
-        "demand_percent": round(_percent(arrived, capacity), 2),
+        "demand_percent": round(percent(arrived, capacity), 2),
         "allocated_gpus": allocated / WHOLE_CARD_MILLI,
-        "allocation_percent": round(_percent(allocated, capacity), 2),
+        "allocation_percent": round(percent(allocated, capacity), 2),
         "allocation_at_demand": {at: round(fmean(steps), 2) for at, steps in at_demand.items()},
     }
     return run
@@ -94,9 +94,9 @@ def timed(
         on_progress(done, len(times_s))
     run.figures = _counts(nodes, pods, run) | {
         "peak_allocated_gpus": peak / WHOLE_CARD_MILLI,
-        "peak_allocation_percent": round(_percent(peak, capacity_milli(nodes)), 2),
-        "wait_p50_s": _percentile(waits_s, 50),
-        "wait_p95_s": _percentile(waits_s, 95),
+        "peak_allocation_percent": round(percent(peak, capacity_milli(nodes)), 2),
+        "wait_p50_s": percentile(waits_s, 50),
+        "wait_p95_s": percentile(waits_s, 95),
     }
     return run
 
@@ -138,9 +138,9 @@ def _counts(nodes: Sequence[Node], pods: Sequence[TracePod], run: Run) -> Figure
     }
 
 
-def _percent(part: int, whole: int) -> float:
+def percent(part: int, whole: int) -> float:
     return 100 * part / whole if whole else 0.0
 
 
-def _percentile(values: list[int], rank: int) -> int | None:
+def percentile(values: list[int], rank: int) -> int | None:
     return sorted(values)[math.ceil(len(values) * rank / 100) - 1] if values else None

@@ -1,0 +1,92 @@
+"""`headrace what-if`"""
+
+import asyncio
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from headrace.cli import logs
+from headrace.cli.history import parse_moment
+from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option
+from headrace.cli.policy import with_policy_changes
+from headrace.cli.terminal import complain, print_json, progress
+from headrace.cli.what_if_view import print_comparison
+from headrace.errors import HeadraceError
+from headrace.history.what_if import comparison
+from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
+from headrace.kube.objects.validation import quote
+from headrace.manifests.cluster import read_cluster
+from headrace_schemas.objects import AnyObject, Kind
+
+_KINDS = ", ".join(CHANGEABLE_KINDS)
+# An added queue is younger than every recorded one, whenever the command is run.
+_APPLIED_MS = 2**53
+
+
+@with_policy_changes
+def what_if(
+    *,
+    log: LogOption,
+    apply: Annotated[
+        list[str] | None,
+        option("apply", f"Manifests to add or replace: {_KINDS}. Repeatable.", metavar="FILE"),
+    ] = None,
+    remove: Annotated[
+        list[str] | None,
+        option("remove", "Such as node/gpu-7 or 'node/t4-*'. Repeatable.", metavar="KIND/NAME"),
+    ] = None,
+    since: Annotated[
+        str | None, option("since", "Start from the state here.", metavar="OFFSET|TIME")
+    ] = None,
+    until: Annotated[
+        str | None, option("until", "Default: the end.", metavar="OFFSET|TIME")
+    ] = None,
+    policy: dict[str, Any],
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Rerun a history under other queues, nodes or policy. What is not given stays as recorded."""
+    start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
+    scenario = Scenario(
+        applied=_read(apply) if apply else (),
+        removed=[_kind_and_name(each) for each in remove or ()],
+        scheduler_names=policy.pop("scheduler_names", None),
+        policy=policy,
+    )
+
+    async def run() -> comparison.Comparison:
+        async with logs.reading(log, pool) as opened:
+            return await comparison.what_if(opened, scenario, start, end, progress)
+
+    result = asyncio.run(run())
+    if json:
+        print_json(asdict(result))
+    else:
+        print_comparison(result)
+
+
+def _read(files: list[str]) -> list[AnyObject]:
+    manifests = read_cluster(files, _APPLIED_MS)
+    # A rerun with a half-read queue would give figures that look like an answer.
+    if manifests.problems:
+        raise HeadraceError(manifests.problems[0], "Correct it; `headrace plan` lists every fault.")
+    for item in manifests.objects:
+        if item.collection not in CHANGEABLE_KINDS:
+            raise HeadraceError(
+                f"--apply cannot change {item.collection} {item.key}", f"Give only {_KINDS}."
+            )
+    for note in manifests.notes:
+        complain(note)
+    if not manifests.objects:
+        raise HeadraceError("--apply found nothing to change", f"Give manifests of {_KINDS}.")
+    return manifests.objects
+
+
+def _kind_and_name(text: str) -> tuple[Kind, str]:
+    written, _, name = text.strip().partition("/")
+    kind = next((each for each in CHANGEABLE_KINDS if each.lower() == written.lower()), None)
+    if not (kind and name):
+        raise HeadraceError(
+            f"--remove {quote(text)} is not KIND/NAME", f"The kinds are {_KINDS}, as in node/gpu-7."
+        )
+    return kind, name

@@ -1,0 +1,1 @@
+"""Rerunning a recorded history under other queues, nodes or policy."""

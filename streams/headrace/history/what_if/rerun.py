@@ -1,0 +1,183 @@
+"""Playing a script through the real fold and `decide`."""
+
+from collections.abc import Callable
+
+from headrace.core.decide import wake_is_due
+from headrace.core.fold.records import Folded
+from headrace.core.state import ClusterState
+from headrace.history.what_if.agenda import LAST, Agenda
+from headrace.history.what_if.controllers import Controllers
+from headrace.history.what_if.geometry import with_present_geometry
+from headrace.history.what_if.lives import Lives, News
+from headrace.history.what_if.meter import Meter, Outcome
+from headrace.history.what_if.retention import Retention
+from headrace.history.what_if.scenario import Recorded, Scenario
+from headrace.history.what_if.script import Alteration, Arrival, Cue, Decided, Script
+from headrace.log.interface import Message
+from headrace.simulation.objects import deletion, objects_besides_pods, unplaced
+from headrace.simulation.tapped import TappedSimulation
+from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted, PolicyChanged, Ticked
+from headrace_schemas.objects import AnyObject, Node, Pod
+
+
+class Rerun:
+    def __init__(
+        self, state: ClusterState, script: Script, scenario: Scenario, *, keeps_time: bool
+    ) -> None:
+        """The state is used up. With `keeps_time` the allocator is woken whenever it asks to be.
+
+        A live informer does that. A simulation's clock stops only where something happens.
+        """
+        self._state, self._script, self._scenario = state, script, scenario
+        self._keeps_time = keeps_time
+        self._lives, self._meter = Lives(state, scenario.scheduler_names), Meter(state)
+        self._agenda, self._retention = Agenda(), Retention()
+        self._controllers = Controllers(script, self._agenda, self._retention, self._emit)
+        self._simulation = TappedSimulation.resuming(state, self._tap)
+        self._unsent: list[Event] = []
+        self._looked_at_ms, self._seen_revision = -1, -1
+        self._alarm_ms: int | None = None
+        self._unlooked = True
+        """Whether anything has happened since the allocator last ran."""
+
+    def play(
+        self, start_ms: int, overridden: Recorded, on_progress: Callable[[int, int], None]
+    ) -> Outcome:
+        self._simulation.now_ms = start_ms
+        self._set_stage(overridden)
+        for done, cue in enumerate(self._script.cues(), 1):
+            self._catch_up(cue.time_ms, cue.serial)
+            self._take(cue)
+            on_progress(done, self._script.length)
+        while self._catch_up(self._simulation.now_ms, LAST + 1) or self._end_instant():
+            pass
+        return self._meter.close()
+
+    def _set_stage(self, overridden: Recorded) -> None:
+        state, scenario = self._state, self._scenario
+        # The script says what these lists drop.
+        state.listed.clear()
+        for news in self._lives.inherit():
+            self._meter.count(news)
+            if not news.life.followed and self._is_on_removed_node(news.life.pod):
+                self._emit(deletion(news.life.pod))
+        for item in objects_besides_pods(state):
+            self._retention.upsert(item)
+            if scenario.removes(item.collection, item.key):
+                self._emit(deletion(item))
+        if (policy := scenario.policy_from(state.policy)) != state.policy:
+            self._emit(PolicyChanged(policy=policy))
+        for item in scenario.objects(overridden):
+            self._emit(ObjectUpserted(object=item))
+
+    def _catch_up(self, time_ms: int, serial: int) -> bool:
+        """Do all that comes before this place. Return whether there was anything."""
+        busy = False
+        while True:
+            place = self._agenda.next_place
+            due = place if place and place < (time_ms, serial) else None
+            if (next_ms := due[0] if due else time_ms) > self._simulation.now_ms:
+                # What the allocator does now may bring a chore that is sooner still.
+                if not self._end_instant():
+                    self._simulation.now_ms = next_ms
+                    self._emit(Ticked())
+            elif due:
+                self._agenda.do_next()
+                busy = True
+            else:
+                return busy
+
+    def _end_instant(self) -> bool:
+        """Let the allocator run if a live one would. Return whether anything was left to do."""
+        if self._unsent:
+            self._flush()
+            return True
+        state = self._state
+        wanted = state.revision != self._seen_revision or wake_is_due(state, self._looked_at_ms)
+        return wanted and self._schedule()
+
+    def _schedule(self) -> bool:
+        self._flush()
+        if not self._unlooked:
+            return False
+        state = self._state
+        self._simulation.schedule()
+        self._unlooked, self._looked_at_ms, self._seen_revision = (
+            False,
+            state.now_ms,
+            state.revision,
+        )
+        wake_ms = state.wake_ms
+        if self._keeps_time and wake_ms and wake_ms > state.now_ms and wake_ms != self._alarm_ms:
+            self._alarm_ms = wake_ms
+            self._agenda.add(wake_ms, LAST, self._flush)
+        return True
+
+    def _emit(self, event: Event) -> None:
+        self._unsent.append(event)
+        self._unlooked = True
+
+    def _flush(self) -> None:
+        events, self._unsent = self._unsent, []
+        self._simulation.publish(events)
+
+    def _tap(self, _: Message, folded: Folded) -> None:
+        self._meter.advance()
+        for news in self._lives.read(folded):
+            if isinstance(news, News):
+                self._meter.count(news)
+                if news.turn == "started":
+                    self._controllers.on_start(news.life.pod, self._state.now_ms)
+                elif news.turn == "evicted":
+                    self._controllers.on_eviction(news.life.pod, self._state.now_ms)
+
+    def _take(self, cue: Cue) -> None:
+        match what := cue.what:
+            case Decided():
+                self._schedule()
+            case Arrival():
+                self._arrive(what)
+            case Alteration():
+                self._controllers.alter(what.work, what.pod)
+            case PolicyChanged():
+                self._emit(PolicyChanged(policy=self._scenario.policy_from(what.policy)))
+                # The next batch starts the clock of past use, as it did in the record.
+                self._flush()
+            case ObjectUpserted():
+                self._upsert(what.object)
+            case ObjectDeleted():
+                if not self._scenario.overrides(what.kind, what.key):
+                    for due in self._retention.delete(what):
+                        self._emit(due)
+            case _:
+                self._emit(what)
+
+    def _arrive(self, arrival: Arrival) -> None:
+        work, pod, inherited = arrival
+        if self._is_on_removed_node(pod):
+            self._controllers.create(work, unplaced(pod, uid=f"{pod.uid}-rerun"))
+        elif not inherited:
+            self._controllers.create(work, pod)
+        else:
+            self._controllers.adopt(work, pod)
+            if pod.node:
+                self._controllers.on_start(pod, self._simulation.now_ms)
+
+    def _upsert(self, item: AnyObject) -> None:
+        if self._scenario.overrides(item.collection, item.key):
+            return
+        if isinstance(item, Pod):
+            homeless = self._is_on_removed_node(item)
+            self._emit(deletion(item) if homeless else ObjectUpserted(object=item))
+            return
+        if isinstance(item, Node) and item.partitioning:
+            self._flush()
+            host = self._state.ledger.nodes.get(item.name)
+            present = host.node if host else None
+            if (item := with_present_geometry(item, present)) == present:
+                return
+        self._retention.upsert(item)
+        self._emit(ObjectUpserted(object=item))
+
+    def _is_on_removed_node(self, pod: Pod) -> bool:
+        return pod.node is not None and self._scenario.removes("Node", pod.node)

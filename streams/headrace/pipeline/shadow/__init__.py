@@ -1,0 +1,1 @@
+"""Following a cluster that another scheduler runs."""
