@@ -6,6 +6,7 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.deferrals import defer
 from headrace.core.actions.evictions import Evictions
 from headrace.core.actions.holds import redeem_holds
+from headrace.core.actions.partitions import partition_for_holds
 from headrace.core.actions.stale import evict_stale_gangs
 from headrace.core.actions.starvation import find_fence
 from headrace.core.state import ClusterState
@@ -58,6 +59,7 @@ def _run(cycle: Cycle) -> tuple[Deferral, ...]:
     if cycle.state.policy.evictions:
         Evictions(cycle, fence).run()
         evict_stale_gangs(cycle)
+    partition_for_holds(cycle)
     # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
     return () if cycle.budget.exhausted else defer(cycle, fence)
 

@@ -1,6 +1,8 @@
 """Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
 
 from headrace.core.amounts import NOTHING, plus
+from headrace.core.devices.grants import NO_GRANT, Grant
+from headrace.core.devices.price_list import PriceList
 from headrace.core.journal import Journal
 from headrace.core.nodes import NodeState
 from headrace.core.pods import PodState
@@ -25,16 +27,23 @@ class Ledger:
         self.claim_users: dict[str, dict[str, PodState]] = {}
         self.kept_volumes: dict[str, int] = {}
         self.leaving = 0
-        """How many pods are on their way out. With none, `View.LATER` is `View.NOW`."""
+        """How many pods are on their way out."""
         self.shareable = NOTHING
         """What the queues divide among them."""
+        self.prices = PriceList()
         self._spare_rows: list[int] = []
         self._grow()
 
     def describe(self, name: str, node: Node | None) -> NodeState:
         """Set or, with None, remove a node's description. Its pods go on holding their room."""
         host = self.host(name)
-        before, host.node = host.shareable(), node
+        before, was, tariff = host.shareable(), host.node, host.tariff
+        host.describe(node)
+        # In this order, so that a tariff that stays is never seen to go.
+        if node:
+            self.prices.count(host.tariff, +1)
+        if was:
+            self.prices.count(tariff, -1)
         self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
         self.node_revision += 1
         self._changed(host)
@@ -53,12 +62,14 @@ class Ledger:
         self,
         pod: PodState,
         host: NodeState,
-        cards: tuple[int, ...],
+        grant: Grant,
         volumes: tuple[VolumeBinding, ...] = (),
         held: bool = False,
     ) -> None:
         assert pod.node is None, f"{pod.key} is booked twice"
-        pod.node, pod.cards, pod.volumes, pod.held = host.name, cards, volumes, held
+        pod.node, pod.grant, pod.volumes, pod.held = host.name, grant, volumes, held
+        bulk = pod.shape.bulk
+        pod.amounts = bulk if grant.price == bulk[0] else (grant.price, bulk[1], bulk[2])
         host.pods[pod.key] = pod
         for use in pod.shape.needs.claims or ():
             self.claim_users.setdefault(f"{pod.namespace}/{use.name}", {})[pod.key] = pod
@@ -73,7 +84,8 @@ class Ledger:
             if not self.claim_users[claim]:
                 del self.claim_users[claim]
         self._charge(pod, host, -1)
-        pod.node, pod.cards, pod.volumes, pod.held = None, (), (), False
+        pod.node, pod.grant, pod.volumes, pod.held = None, NO_GRANT, (), False
+        pod.amounts = self.prices.estimate(pod.shape)
         return host
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
@@ -84,10 +96,10 @@ class Ledger:
         self._charge(pod, host, +1)
 
     def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
-        host.usage_of(pod).charge(pod.shape, pod.cards, sign)
-        self.leaving += sign * pod.leaving
+        host.usage_of(pod).charge(pod.shape, pod.grant, sign)
+        self.leaving += sign * pod.is_passing
         if not pod.ours:
-            before, host.foreign = host.shareable(), plus(host.foreign, pod.shape.amounts, sign)
+            before, host.foreign = host.shareable(), plus(host.foreign, pod.amounts, sign)
             self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
         for term in pod.shape.imposed:
             tally(self.imposed, term, sign)

@@ -1,15 +1,18 @@
 """A node, and what its pods hold of it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import count, islice
 
 from headrace.core.amounts import NOTHING, Amounts, amounts_of
+from headrace.core.devices.grants import Grant
+from headrace.core.devices.loads import NO_LOAD, Load
+from headrace.core.devices.partitioning import PartitioningState
+from headrace.core.devices.prices import PORTIONED, Tariff
+from headrace.core.node_usage import Usage
 from headrace.core.pods import PodState
 from headrace.core.shapes import Shape
-from headrace.core.tally import tally
-from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, Dialect
 from headrace_schemas.objects import Node
 from headrace_schemas.rules import HostPort
 
@@ -20,26 +23,13 @@ class View(IntEnum):
     NOW = 0
     """For a bind: it must fit both today and once the pods that wait have come."""
     LATER = 1
-    """For a hold: once the pods that are leaving have left."""
+    """For a hold: once the pods that are leaving have left, and cards have been cut anew."""
     EMPTY = 2
     """Nobody's."""
 
 
-@dataclass(slots=True)
-class Usage:
-    resources: dict[str, int] = field(default_factory=dict)
-    card_milli: dict[int, int] = field(default_factory=dict)
-    gpu_milli: int = 0
-
-    def charge(self, shape: Shape, cards: Iterable[int], sign: int) -> None:
-        for resource, amount in shape.requests:
-            tally(self.resources, resource, sign * amount)
-        for index in cards:
-            tally(self.card_milli, index, sign * shape.card_milli)
-        self.gpu_milli += sign * shape.gpu_milli
-
-
 _UNUSED = Usage()
+_NO_TARIFF = Tariff()
 
 
 @dataclass(slots=True, eq=False)
@@ -57,25 +47,51 @@ class NodeState:
     held: Usage = field(default_factory=Usage)
     """Promised. It may overlap `leaving`, whose place it takes."""
     foreign: Amounts = NOTHING
+    partitioning: PartitioningState | None = None
+
+    # These follow from `node`.
+    cards: tuple[Card, ...] = ()
+    dialect: Dialect | None = None
+    tariff: Tariff = _NO_TARIFF
+    worth_milli: int = 0
+    """All its GPUs that can be used, at the prices that queues pay."""
+
+    def describe(self, node: Node | None) -> None:
+        self.node, self.tariff = node, Tariff.of(node)
+        self.cards, self.dialect = (node.cards, node.dialect) if node else ((), None)
+        self.worth_milli = sum(c.milli or WHOLE_CARD_MILLI for c in self.cards if not c.fault)
+        if node and node.partitioning:
+            self.partitioning = self.partitioning or PartitioningState()
+            self.partitioning.describe(node)
+        else:
+            self.partitioning = None
+            for resource, milli in self.tariff.slice_milli:
+                self.worth_milli += milli * self.free(resource, View.EMPTY)
 
     @property
     def card_count(self) -> int:
-        return len(self.node.cards) if self.node else 0
+        return len(self.cards)
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether room may be held here for slices that are yet to be made."""
+        state = self.partitioning
+        if state is None or state.resting or self.staying.card_milli or self.leaving.card_milli:
+            return False
+        return state.steady or state.wanted is not None
 
     @property
     def overpromised(self) -> bool:
-        """Whether the pods that stay leave less than has been promised to those that wait."""
+        """Whether the pods that stay leave less than has been promised. Slices to cut aside."""
         staying, held = self.staying, self.held
         allocatable = self.node.allocatable if self.node else {}
         return (
             any(
                 n + staying.resources.get(r, 0) > allocatable.get(r, 0)
                 for r, n in held.resources.items()
+                if not (self.partitioning and r in held.slices)
             )
-            or any(
-                n + staying.card_milli.get(i, 0) > WHOLE_CARD_MILLI
-                for i, n in held.card_milli.items()
-            )
+            or not all(self._holds(i, View.LATER) for i in held.card_milli.keys() | held.loads)
             or bool(
                 held.gpu_milli
                 and held.gpu_milli + staying.gpu_milli > self.card_count * WHOLE_CARD_MILLI
@@ -83,35 +99,62 @@ class NodeState:
         )
 
     def usage_of(self, pod: PodState) -> Usage:
-        return self.held if pod.held else self.leaving if pod.leaving else self.staying
+        return self.held if pod.held else self.leaving if pod.is_passing else self.staying
 
     def pods_in(self, view: View) -> Iterator[PodState]:
         if view is not View.EMPTY:
             yield from (pod for pod in self.pods.values() if view is View.NOW or not pod.leaving)
 
     def free(self, resource: str, view: View) -> int:
-        staying, leaving, held = self._counted(view)
-        used = staying.resources.get(resource, 0) + max(
-            leaving.resources.get(resource, 0), held.resources.get(resource, 0)
-        )
-        return max(0, self.node.allocatable.get(resource, 0) - used) if self.node else 0
+        if self.node is None:
+            return 0
+        return max(0, self.node.allocatable.get(resource, 0) - self._used(resource, view))
+
+    def free_slices(self, resource: str, view: View) -> int:
+        """Of those that are there, on a node that is cut on demand."""
+        assert self.partitioning is not None
+        return max(0, self.partitioning.supply(resource) - self._used(resource, view))
 
     def free_gpu_milli(self, view: View) -> int:
         """Less than the cards' sum when pods hold cards that the node no longer has."""
+        if self.partitioning:
+            return 0
         staying, leaving, held = self._counted(view)
         used = staying.gpu_milli + max(leaving.gpu_milli, held.gpu_milli)
-        return max(0, self.card_count * WHOLE_CARD_MILLI - used)
+        free = max(0, self.card_count * WHOLE_CARD_MILLI - used)
+        if staying.loads or leaving.loads or held.loads:
+            return min(free, sum(max(0, each) for each in self.free_per_card(view)))
+        return free
 
     def free_amounts(self, view: View) -> Amounts:
         return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
 
     def free_per_card(self, view: View) -> list[int]:
-        staying, leaving, held = (usage.card_milli for usage in self._counted(view))
-        free = [WHOLE_CARD_MILLI - staying.get(index, 0) for index in range(self.card_count)]
-        for index in leaving.keys() | held.keys():
+        """In thousandths. Only a card that nobody has any part of has all of them."""
+        staying, leaving, held = self._counted(view)
+        free = [WHOLE_CARD_MILLI - staying.card_milli.get(i, 0) for i in range(len(self.cards))]
+        for index in leaving.card_milli.keys() | held.card_milli.keys():
             if index < len(free):
-                free[index] -= max(leaving.get(index, 0), held.get(index, 0))
+                free[index] -= max(leaving.card_milli.get(index, 0), held.card_milli.get(index, 0))
+        if staying.loads or leaving.loads or held.loads:
+            for index, load in enumerate(self.card_loads(view)):
+                if load != NO_LOAD:
+                    left = free[index] - load.milli_of(self.cards[index])
+                    free[index] = min(left, WHOLE_CARD_MILLI - 1)
         return free
+
+    def free_mib_per_card(self, view: View) -> list[int]:
+        return [self._free_mib(index, view) for index in range(len(self.cards))]
+
+    def card_loads(self, view: View) -> list[Load]:
+        return [self._load(index, view) for index in range(len(self.cards))]
+
+    def actual_loads(self) -> list[Load]:
+        """Without what is only promised."""
+        staying, leaving = self.staying.loads, self.leaving.loads
+        return [
+            staying.get(i, NO_LOAD).plus(leaving.get(i, NO_LOAD)) for i in range(self.card_count)
+        ]
 
     def port_taken(self, wanted: HostPort, view: View) -> bool:
         return any(
@@ -122,30 +165,76 @@ class NodeState:
             for held in pod.shape.needs.host_ports or ()
         )
 
-    def has_room(self, shape: Shape, cards: tuple[int, ...], view: View) -> bool:
-        free = self.free_per_card(view) if cards else []
-        return (
-            shape.gpu_milli <= self.free_gpu_milli(view)
-            and len(cards) == len(set(cards)) == shape.card_count
-            and all(index < len(free) and free[index] >= shape.card_milli for index in cards)
-            and all(amount <= self.free(resource, view) for resource, amount in shape.requests)
-            and not any(self.port_taken(port, view) for port in shape.needs.host_ports or ())
+    def has_room(self, shape: Shape, grant: Grant, view: View) -> bool:
+        """Whether slices that are yet to be made ever can be is not judged here."""
+        cut = {each.resource for each in shape.slices} if self.partitioning else ()
+        for resource, amount in shape.requests:
+            if resource not in cut:
+                if amount > self.free(resource, view):
+                    return False
+            elif view is View.NOW and amount > self.free_slices(resource, view):
+                return False
+        return self._has_cards(shape, grant, view) and not any(
+            self.port_taken(port, view) for port in shape.needs.host_ports or ()
         )
-
-    def seats_for(self, shape: Shape) -> tuple[int, ...]:
-        """Cards for a pod that came already bound. Past the last card, if the node is too full."""
-        staying, leaving = self.staying.card_milli, self.leaving.card_milli
-        limit = WHOLE_CARD_MILLI - shape.card_milli
-        open_cards = (i for i in count() if staying.get(i, 0) + leaving.get(i, 0) <= limit)
-        return tuple(islice(open_cards, min(shape.card_count, MAX_CARDS_PER_NODE)))
 
     def shareable(self) -> Amounts:
         """What it adds to the total that queues divide."""
         node = self.node
         if node is None or not node.ready or node.cordoned or node.problem or node.pool:
             return NOTHING
-        whole = self.free_amounts(View.EMPTY)
+        whole = self.worth_milli, self.free("cpu", View.EMPTY), self.free("memory", View.EMPTY)
         return amounts_of(max(0, a - b) for a, b in zip(whole, self.foreign, strict=True))
+
+    def _has_cards(self, shape: Shape, grant: Grant, view: View) -> bool:
+        cards = grant.cards
+        if not (cards or shape.card_count):
+            return True
+        if any(index >= self.card_count for index in cards):
+            return False
+        if self.dialect in PORTIONED:
+            placed = sum(portion.card is not None for portion in grant.portions or ())
+            return placed == sum(ask.count for ask in shape.containers) and all(
+                self._load(index, view).plus(load).fits(self.cards[index])
+                for index, load in zip(cards, grant.loads, strict=True)
+            )
+        free = self.free_mib_per_card(view) if shape.card_mib else self.free_per_card(view)
+        return (
+            shape.gpu_milli <= self.free_gpu_milli(view)
+            and len(cards) == len(set(cards)) == shape.card_count
+            and all(free[index] >= (shape.card_mib or shape.card_milli) for index in cards)
+        )
+
+    def _holds(self, index: int, view: View) -> bool:
+        """Whether the card has all that is booked on it."""
+        load = self._load(index, view)
+        if index >= self.card_count:
+            return load == NO_LOAD and self._milli(index, view) <= WHOLE_CARD_MILLI
+        if self.dialect in PORTIONED:
+            return load.fits(self.cards[index])
+        return self._milli(index, view) + load.milli_of(self.cards[index]) <= WHOLE_CARD_MILLI
+
+    def _free_mib(self, index: int, view: View) -> int:
+        left = (self.cards[index].memory_mib or 0) * (WHOLE_CARD_MILLI - self._milli(index, view))
+        return left // WHOLE_CARD_MILLI - self._load(index, view).memory_mib
+
+    def _used(self, resource: str, view: View) -> int:
+        staying, leaving, held = self._counted(view)
+        return staying.resources.get(resource, 0) + max(
+            leaving.resources.get(resource, 0), held.resources.get(resource, 0)
+        )
+
+    def _milli(self, index: int, view: View) -> int:
+        staying, leaving, held = (each.card_milli.get(index, 0) for each in self._counted(view))
+        return staying + max(leaving, held)
+
+    def _load(self, index: int, view: View) -> Load:
+        staying, leaving, held = self._counted(view)
+        load = staying.loads.get(index, NO_LOAD)
+        if index in leaving.loads or index in held.loads:
+            passing = leaving.loads.get(index, NO_LOAD)
+            return load.plus(passing.at_least(held.loads.get(index, NO_LOAD)))
+        return load
 
     def _counted(self, view: View) -> tuple[Usage, Usage, Usage]:
         if view is View.NOW:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from headrace.core.amounts import Amounts
+from headrace.core.devices.grants import NO_GRANT, Grant
 from headrace.core.shapes import Shape
 from headrace_schemas.commands import BindPod, EvictPod, ReportPending
 from headrace_schemas.decisions import Verdict, VolumeBinding
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Portion
 from headrace_schemas.groups import Membership
 from headrace_schemas.objects import Phase
 from headrace_schemas.rows import Stage
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from headrace.core.jobs.job import Job
 
 NO_MEMBERSHIP = Membership()
+MAX_RETRY_DOUBLINGS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +33,21 @@ class Report:
 
 @dataclass(frozen=True, slots=True)
 class Setback:
-    """The pod's last failed bind or eviction."""
+    """The last failed bind, eviction or partition."""
 
     failures: int
     node: str
     cause: str
     retry_ms: int
+
+
+def next_setback(
+    last: Setback | None, node: str, cause: str, now_ms: int, first_ms: int
+) -> Setback:
+    failures = last.failures if last else 0
+    return Setback(
+        failures + 1, node, cause, now_ms + (first_ms << min(failures, MAX_RETRY_DOUBLINGS))
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -56,12 +69,16 @@ class PodState:
     ours: bool
     described_at: int
     """The offset at which the informer last changed it."""
+    amounts: Amounts
+    """What it costs its queue: by its grant, or by an estimate until it has one."""
+    portions: tuple[Portion, ...] | None = None
+    """What its annotations say that it has."""
     updated_at: int = 0
     """The offset at which anything last changed it."""
 
     # Set and cleared by the ledger alone.
     node: str | None = None
-    cards: tuple[int, ...] = ()
+    grant: Grant = NO_GRANT
     volumes: tuple[VolumeBinding, ...] = ()
     held: bool = False
     """Its room on `node` is promised, but not free yet."""
@@ -97,6 +114,21 @@ class PodState:
         return self.terminating or self.evicted
 
     @property
+    def is_passing(self) -> bool:
+        """Whether its room can be promised to others. A reservation goes with its fractions."""
+        return self.terminating or self.evicted or self.shape.is_placeholder
+
+    @property
+    def cards(self) -> tuple[int, ...]:
+        return self.grant.cards
+
+    @property
+    def frees(self) -> Amounts:
+        """The most room that its going could open. A share may be all that keeps a card busy."""
+        bulk, grant = self.shape.bulk, self.grant
+        return (len(grant.cards) * WHOLE_CARD_MILLI, *bulk[1:]) if grant.loads else bulk
+
+    @property
     def stage(self) -> Stage:
         if self.finished:
             return "finished"
@@ -124,7 +156,8 @@ class PodState:
             phase="Pending",
             started_ms=None,
             node=None,
-            cards=(),
+            portions=None,
+            grant=NO_GRANT,
             volumes=(),
             evicted=False,
             earned=True,

@@ -3,6 +3,9 @@
 from collections import Counter
 
 from headrace.core.amounts import UNLIMITED, Amounts
+from headrace.core.devices.loads import NO_LOAD
+from headrace.core.devices.prices import PORTIONED, slices_price
+from headrace.core.devices.scores import summed
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState
 from headrace.core.pods import PodState, turn
@@ -27,25 +30,15 @@ def node_row(host: NodeState, node: Node) -> NodeRow:
     for key in keys:
         for index in host.pods[key].cards:
             users.setdefault(index, []).append(key)
-    cards = (
-        CardRow(
-            index=index,
-            id=card.id,
-            model=card.model,
-            memory_mib=card.memory_mib,
-            used_milli=sum(
-                usage.card_milli.get(index, 0) for usage in (host.staying, host.leaving)
-            ),
-            pods=tuple(users.get(index, ())),
-        )
-        for index, card in enumerate(node.cards)
-    )
+    cards = (_card_row(host, index, users.get(index, [])) for index in range(host.card_count))
     return NodeRow(
         offset=host.updated_at,
         name=node.name,
         ready=node.ready,
         cordoned=node.cordoned,
         problem=node.problem,
+        dialect=node.dialect,
+        gpu_problem=node.gpu_problem or _partitioning_problem(host),
         labels=node.labels,
         taints=node.taints,
         allocatable=node.allocatable,
@@ -56,6 +49,45 @@ def node_row(host: NodeState, node: Node) -> NodeRow:
     )
 
 
+def _card_row(host: NodeState, index: int, users: list[str]) -> CardRow:
+    card, usages = host.cards[index], (host.staying, host.leaving)
+    load = summed([usage.loads.get(index, NO_LOAD) for usage in usages])
+    milli = sum(usage.card_milli.get(index, 0) for usage in usages)
+    used_mib = load.memory_mib + (card.memory_mib or 0) * milli // WHOLE_CARD_MILLI
+    portioned = host.dialect in PORTIONED
+    wanted = host.partitioning and host.partitioning.wanted
+    in_use = tuple(each.model_copy(update={"count": each.used}) for each in card.slices or ())
+    return CardRow(
+        index=index,
+        id=card.id,
+        model=card.model,
+        memory_mib=card.memory_mib,
+        cores=card.cores,
+        slots=card.slots,
+        numa=card.numa,
+        fault=card.fault,
+        milli=card.milli,
+        used_milli=milli
+        + load.milli_of(card)
+        + sum(slices_price(host.tariff, (each,)) or 0 for each in in_use),
+        used_memory_mib=used_mib if card.memory_mib and card.slices is None else None,
+        used_cores=load.cores if portioned else None,
+        used_slots=load.slots if portioned else None,
+        slices=card.slices,
+        wanted=wanted.cards[index] if wanted and index < len(wanted.cards) else None,
+        pods=tuple(users),
+    )
+
+
+def _partitioning_problem(host: NodeState) -> str | None:
+    cutting = host.partitioning
+    if cutting and cutting.resting and cutting.setback:
+        return f"partitioning failed: {cutting.setback.cause}"
+    if cutting and not (cutting.steady or cutting.wanted):
+        return "its agent has not finished its last plan, or the kubelet lacks some of its slices"
+    return None
+
+
 def pod_row(pod: PodState) -> PodRow:
     return PodRow(
         name=pod.name,
@@ -63,7 +95,8 @@ def pod_row(pod: PodState) -> PodRow:
         stage=pod.stage,
         node=pod.node,
         cards=pod.cards,
-        gpu_milli=pod.shape.gpu_milli,
+        portions=pod.grant.portions,
+        gpu_milli=pod.amounts[0],
         requests=pod.shape.needs.requests,
         reason=pod.report.command.reason if pod.report else None,
         message=pod.report.command.message if pod.report else None,

@@ -11,12 +11,13 @@ from headrace.core.jobs.grouping import Grouping, Source
 from headrace.core.jobs.roster import Roster
 from headrace.core.jobs.spec import JobSpec
 from headrace.core.ledger import Ledger
+from headrace.core.nodes import NodeState
 from headrace.core.placement.columns import Columns
 from headrace.core.pods import PodState
 from headrace.core.queues.tree import QueueTree
 from headrace.core.queues.usage import UsageHistory
 from headrace.core.shapes import Shapes
-from headrace_schemas.commands import BindPod, EvictPod, ReportPending
+from headrace_schemas.commands import BindPod, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind
 
@@ -28,7 +29,6 @@ class ClusterState:
         self.pool = pool
         self.chain = Chain()
         self.digest = Digest()
-        self.policy = Policy()
         self.now_ms = 0
         self.wake_ms: int | None = None
         self.revision = 0
@@ -49,11 +49,21 @@ class ClusterState:
         self.stand_ins: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
         """The pods with a command that has no outcome yet, oldest first."""
+        self.partitioning: dict[str, NodeState] = {}
+        """The nodes that are being cut, or that rest after a failure."""
         self._dependents: dict[Source, dict[str, PodState]] = {}
         self._sources: dict[str, list[Source]] = {}
 
-        self.columns = Columns(self.ledger)
+        self.columns = Columns(self.ledger, Policy())
         """A cache for `decide`. No result depends on what it holds."""
+
+    @property
+    def policy(self) -> Policy:
+        return self.columns.policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.columns = Columns(self.ledger, policy)
 
     @property
     def current(self) -> bool:
@@ -74,9 +84,14 @@ class ClusterState:
         tree.divide(self.policy.usage_weight_milli)
         return tree
 
-    def open_commands(self) -> list[BindPod | EvictPod]:
+    def open_commands(self) -> list[BindPod | EvictPod | PartitionNode]:
+        """Partitions last, since each waits for the binds to its node."""
         pods = self.outstanding.values()
-        return [command for pod in pods for command in (pod.command, pod.eviction) if command]
+        cutting = (host.partitioning for _, host in sorted(self.partitioning.items()))
+        return [
+            *(command for pod in pods for command in (pod.command, pod.eviction) if command),
+            *(each.wanted for each in cutting if each and each.wanted and not each.answered),
+        ]
 
     def reports(self) -> Iterator[ReportPending]:
         """The last word to each pod that has no place yet."""
@@ -162,4 +177,7 @@ class ClusterState:
             self.outstanding[pod.key] = pod
         else:
             self.outstanding.pop(pod.key, None)
-        self.digest.put(pod.key, f"{pod.uid} {pod.updated_at} {stage} {pod.node} {pod.cards}")
+        loads = f" {[tuple(load) for load in pod.grant.loads]}" if pod.grant.loads else ""
+        self.digest.put(
+            pod.key, f"{pod.uid} {pod.updated_at} {stage} {pod.node} {pod.cards}{loads}"
+        )

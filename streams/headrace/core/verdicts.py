@@ -13,7 +13,21 @@ _PHRASES: dict[Constraint, str] = {
     "NodeSelector": "not matching the node selector on {}",
     "NodeAffinity": "not matching the required node affinity",
     "Topology": "outside the job's domain of {}",
+    "GpuProblem": "whose GPUs could not be read",
+    "GpuDialect": "{}",
+    "GpuPrice": "whose GPUs would take its queue past its limit or quota",
     "Gpus": "with insufficient GPUs",
+    "GpuFault": "with too few healthy cards",
+    "GpuFilter": "with too few cards of a model, UUID or mode that it accepts",
+    "GpuSlots": "with insufficient free slots on their cards",
+    "GpuMemory": "with insufficient GPU memory",
+    "GpuCores": "with insufficient GPU cores",
+    "GpuExclusive": "with no idle card, which it needs to itself",
+    "GpuNuma": "without enough cards on one NUMA node",
+    "GpuAgentChoice": "whose agent would give it a card that is promised to another pod",
+    "MigGeometry": "where no MIG geometry adds {} beside the slices that are in use or promised",
+    "MpsMemory": "with insufficient GPU memory beside the {} MiB reserved for the MPS server",
+    "Partitioning": "whose GPUs cannot be partitioned anew for now",
     "Resource": "with insufficient {}",
     "HostPort": "with host port {} in use",
     "VolumeAffinity": "outside the node affinity of the volume of claim {}",
@@ -22,6 +36,15 @@ _PHRASES: dict[Constraint, str] = {
     "PodAffinity": "not matching the pod affinity over {}",
     "PodAntiAffinity": "breaking the pod anti-affinity over {}",
     "OthersAntiAffinity": "barred by other pods' anti-affinity over {}",
+}
+# By what the pod asks for.
+_DIALECT_PHRASES = {
+    "hami": "without HAMi",
+    "tke": "without TKE's gpu-manager",
+    "fraction": "without plain whole cards to take a fraction of",
+    "whole": "that offer no nvidia.com/gpu",
+    "several": "that give a container at most one MPS replica",
+    "memory": "whose cards' memory is not known (label nvidia.com/gpu.memory)",
 }
 _EVICTIONS: dict[Action, str] = {
     "consolidate": "Moved to gather free room for job {job}",
@@ -57,6 +80,11 @@ def eviction_wording(action: Action, job: JobSpec | None, move_to: Seat | None) 
     return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
 
 
+def profile_name(resource: str) -> str:
+    """`1g.5gb` for `nvidia.com/mig-1g.5gb`, and `10gb` for `nvidia.com/gpu-10gb`."""
+    return resource.rpartition("/")[2].removeprefix("mig-").removeprefix("gpu-")
+
+
 def queue_amount(resource: str, amount: int) -> str:
     return gpus(amount) if resource == "gpu" else quantity(resource, amount)
 
@@ -84,11 +112,17 @@ def _constraints(verdict: Verdict) -> list[tuple[str, str]]:
 def _phrase(cause: Cause) -> str:
     if cause.constraint == "Taint" and not cause.subject:
         return f"{cause.nodes} with other untolerated taints"
-    phrase = f"{cause.nodes} {_PHRASES[cause.constraint].format(cause.subject)}"
+    subject = cause.subject
+    if cause.constraint == "GpuDialect":
+        subject = _DIALECT_PHRASES.get(subject, subject)
+    phrase = f"{cause.nodes} {_PHRASES[cause.constraint].format(subject)}"
     if cause.needed is None or cause.most_free is None:
         return phrase
-    needed, free = (
-        gpus(amount) if cause.constraint == "Gpus" else quantity(cause.subject, amount)
-        for amount in (cause.needed, cause.most_free)
-    )
+    needed, free = (_figure(cause, amount) for amount in (cause.needed, cause.most_free))
     return f"{phrase} ({needed} needed, at most {free} free)"
+
+
+def _figure(cause: Cause, amount: int) -> str:
+    if cause.constraint in ("GpuMemory", "MpsMemory"):
+        return f"{amount} MiB"
+    return gpus(amount) if cause.constraint == "Gpus" else quantity(cause.subject, amount)

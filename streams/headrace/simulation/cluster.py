@@ -7,13 +7,15 @@ from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.log.batches import batches
 from headrace.log.interface import Message
-from headrace_schemas.commands import BindPod, Command
+from headrace.simulation.partitioner import next_report
+from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.events import (
     BindSucceeded,
     Event,
     EvictionSucceeded,
     ObjectDeleted,
     ObjectUpserted,
+    PartitionSucceeded,
     Policy,
     PolicyChanged,
     SyncFinished,
@@ -31,6 +33,7 @@ class Simulation:
         self.now_ms = now_ms
         self.log: list[Message] = []
         self._keep_log = keep_log
+        self._reported_at = -1
         self.append(Message.of(Claimed(role="informer", owner=OWNER)))
         self.append(Message.of(Claimed(role="allocator", owner=OWNER)))
         self.publish(
@@ -71,14 +74,35 @@ class Simulation:
         return binds
 
     def schedule(self) -> list[BindPod]:
-        """Evicted pods go on holding their room until they are deleted."""
-        binds = self.reserve()
-        outcomes = [
-            BindSucceeded(command=command.id, pod=command.pod, node=command.node)
-            if isinstance(command, BindPod)
-            else EvictionSucceeded(command=command.id, pod=command.pod)
-            for command in self.state.open_commands()
-        ]
-        for message in batches(outcomes, None, self.now_ms):
-            self.append(message)
-        return binds
+        """Evicted pods go on holding their room until they are deleted. Partitions are instant."""
+        binds: list[BindPod] = []
+        self._report_slices()
+        while True:
+            binds += self.reserve()
+            for message in batches(
+                list(map(_success, self.state.open_commands())), None, self.now_ms
+            ):
+                self.append(message)
+            if not self._report_slices():
+                return binds
+
+    def _report_slices(self) -> bool:
+        """Play the agents of the nodes that are cut on demand. False if they have no news."""
+        ledger, since = self.state.ledger, self._reported_at
+        if not ledger.prices.has_partitioning:
+            return False
+        self._reported_at = self.state.chain.offset
+        changed = (h for h in ledger.nodes.values() if h.partitioning and h.updated_at > since)
+        reports = list(filter(None, map(next_report, sorted(changed, key=lambda h: h.name))))
+        self.create(reports)
+        return bool(reports)
+
+
+def _success(command: BindPod | EvictPod | PartitionNode) -> Event:
+    match command:
+        case BindPod():
+            return BindSucceeded(command=command.id, pod=command.pod, node=command.node)
+        case EvictPod():
+            return EvictionSucceeded(command=command.id, pod=command.pod)
+        case PartitionNode():
+            return PartitionSucceeded(command=command.id, node=command.node)

@@ -1,15 +1,17 @@
 """What one cycle would do with a set of objects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from headrace.core.pods import PodState
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.verdicts import profile_name
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.base import Model
+from headrace_schemas.commands import PartitionNode
 from headrace_schemas.decisions import Reason
-from headrace_schemas.devices import WHOLE_CARD_MILLI, Card
+from headrace_schemas.devices import WHOLE_CARD_CORES, WHOLE_CARD_MILLI, Card
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject
 from headrace_schemas.rows import QueueRow
@@ -25,6 +27,8 @@ class Device(Model):
     memory_mib: int | None
     cores: int
     """Percent of the card."""
+    container: int | None = None
+    """Its position among the containers that ask for GPUs, where the agent is told that."""
 
 
 class PodPlan(Model):
@@ -33,6 +37,10 @@ class PodPlan(Model):
     leaves: str | None = None
     """The node that it is evicted from."""
     devices: tuple[Device, ...] | None = None
+    slices: dict[str, int] | None = None
+    """By resource. The kubelet picks their cards."""
+    gpus: float | None = None
+    """What it costs its queue."""
     reason: Reason | None = None
     message: str | None = None
 
@@ -55,7 +63,18 @@ def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan
         name: row.model_copy(update={figure: getattr(shares[name], figure) for figure in _DIVIDED})
         for name, row in queue_rows(state).items()
     }
-    return Plan(pods=pods, queues=queues, partitions={})
+    return Plan(pods=pods, queues=queues, partitions=_partitions(state))
+
+
+def _partitions(state: ClusterState) -> dict[str, dict[int, dict[str, int]]]:
+    return {
+        command.node: {
+            index: {profile_name(resource): count for resource, count in geometry.items()}
+            for index, geometry in enumerate(command.cards)
+        }
+        for command in state.open_commands()
+        if isinstance(command, PartitionNode)
+    }
 
 
 def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
@@ -78,19 +97,33 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
 
 
 def _placed(state: ClusterState, pod: PodState, outcome: Outcome) -> PodPlan:
-    node = state.ledger.nodes[pod.node or ""].node
-    cards = node.cards if node else ()
-    devices = tuple(
-        _device(index, cards[index] if index < len(cards) else Card(), pod.shape.card_milli)
-        for index in pod.cards
+    cards = state.ledger.nodes[pod.node or ""].cards
+    return PodPlan(
+        outcome=outcome,
+        node=pod.node,
+        devices=tuple(_devices(pod, dict(enumerate(cards)))),
+        slices={profile_name(each.resource): each.count for each in pod.shape.slices} or None,
+        gpus=pod.amounts[0] / WHOLE_CARD_MILLI,
     )
-    return PodPlan(outcome=outcome, node=pod.node, devices=devices)
 
 
-def _device(index: int, card: Card, milli: int) -> Device:
-    return Device(
-        index=index,
-        id=card.id,
-        memory_mib=card.memory_mib and card.memory_mib * milli // WHOLE_CARD_MILLI,
-        cores=100 * milli // WHOLE_CARD_MILLI,
-    )
+def _devices(pod: PodState, cards: Mapping[int, Card]) -> Iterator[Device]:
+    for portion in pod.grant.portions or ():
+        if portion.card is not None:
+            yield Device(
+                index=portion.card,
+                id=portion.card_id,
+                memory_mib=portion.memory_mib,
+                cores=portion.cores,
+                container=portion.container,
+            )
+    for index in () if pod.grant.portions else pod.cards:
+        card = cards.get(index, Card())
+        milli = pod.grant.price // len(pod.cards) if pod.grant.loads else pod.grant.milli
+        memory_mib = card.memory_mib and card.memory_mib * milli // WHOLE_CARD_MILLI
+        yield Device(
+            index=index,
+            id=card.id,
+            memory_mib=pod.shape.card_mib or memory_mib,
+            cores=WHOLE_CARD_CORES * milli // WHOLE_CARD_MILLI,
+        )

@@ -31,7 +31,7 @@ def assert_indexes_match_rebuilt_ones(state):
         if pod.node:
             twin = copy(pod)
             twin.node = None
-            ledger.book(twin, ledger.host(pod.node), pod.cards, pod.volumes, pod.held)
+            ledger.book(twin, ledger.host(pod.node), pod.grant, pod.volumes, pod.held)
         if pod.job:
             assert state.roster.jobs[pod.job.spec.id] is pod.job
             job = roster.jobs.setdefault(pod.job.spec.id, Job(pod.job.spec, 0))

@@ -5,7 +5,6 @@ from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.order import ServingOrder, Turn
 from headrace.core.actions.starvation import Fence, may_backfill
-from headrace.core.jobs.batches import cost
 from headrace.core.placement.search import ANYWHERE, has_room_anywhere
 from headrace.core.queues.capacity import excess
 
@@ -28,7 +27,7 @@ def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
     passed_over = worth_another = False
     for turn in order:
         job, batch, leaf = turn
-        if excess(leaf, cost(batch), job.spec.preemptible):
+        if excess(leaf, cycle.prices.least_cost(batch), job.spec.preemptible):
             order.skip_line()
             continue
         hopeless = not job.spec.lone and failures.precedent(turn)

@@ -16,13 +16,15 @@ _HEADER_BYTES = 1024
 _GROUP_BYTES = 48
 _STEP_BYTES = 64
 _CARD_BYTES = 5
+# On top of that, since partitions come last and belong with the holds that call for them.
+_PARTITIONS_BYTES = 64 * 1024
 
 
 class Budget:
     def __init__(self, *, whole_cycle: bool = False) -> None:
         """A whole cycle is never cut short, and so may not fit in a log."""
         self._whole_cycle = whole_cycle
-        self._bytes = self._binds = 0
+        self._bytes = self._binds = self._partition_bytes = 0
         self.exhausted = False
 
     def spend(self, size_bytes: int, binds: int = 0) -> bool:
@@ -32,6 +34,10 @@ class Budget:
         self.exhausted |= (full or not self.could_ever_hold(self._bytes)) and not self._whole_cycle
         self._binds += binds
         return not self.exhausted
+
+    def spend_on_partition(self, size_bytes: int) -> bool:
+        self._partition_bytes += size_bytes + _GROUP_BYTES
+        return self._whole_cycle or self._partition_bytes <= _PARTITIONS_BYTES
 
     @staticmethod
     def could_ever_hold(size_bytes: int) -> bool:
@@ -54,5 +60,10 @@ class Budget:
 
 def _step_bytes(pod: PodState) -> int:
     names = f"{pod.key}{pod.uid}{pod.node}".encode()
-    volumes = sum(len(binding.encode()) + 1 for binding in pod.volumes)
-    return _STEP_BYTES + len(names) + _CARD_BYTES * len(pod.cards) + volumes
+    details = sum(len(each.encode()) + 1 for each in (*pod.volumes, *(pod.grant.portions or ())))
+    return (
+        _STEP_BYTES * (1 + bool(pod.grant.portions))
+        + len(names)
+        + _CARD_BYTES * len(pod.cards)
+        + details
+    )

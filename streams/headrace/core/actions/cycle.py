@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from headrace.core.actions.affordability import Affordability
 from headrace.core.actions.budget import Budget
 from headrace.core.actions.trial import Trial, job_of
+from headrace.core.devices.grants import Grant
+from headrace.core.devices.offers import offer
 from headrace.core.eviction.budgets import Disruptions
 from headrace.core.jobs.batches import Batch, next_batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
-from headrace.core.placement.policies import choose_cards
 from headrace.core.placement.search import Spot
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
@@ -19,6 +22,7 @@ from headrace_schemas.decisions import (
     Evict,
     Group,
     Hold,
+    Partition,
     Release,
     Seat,
     Step,
@@ -50,6 +54,7 @@ class Cycle:
         self.state, self.budget = state, budget
         self.tree = state.queue_tree()
         self.trial = Trial(state.ledger, self.tree)
+        self.prices = Affordability(state, self.tree)
         self.fresh: dict[str, Episode] = {}
         """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
         self.disruptions = Disruptions(state, self.fresh)
@@ -62,11 +67,13 @@ class Cycle:
         """By job, what stood in the way of evicting for it."""
         self.wake_ms: int | None = None
         self._episodes: list[Episode] = []
+        self._partitions: list[Partition] = []
 
     @property
     def later(self) -> View:
         """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
-        return View.LATER if self.state.ledger.leaving else View.NOW
+        ledger = self.state.ledger
+        return View.LATER if ledger.leaving or ledger.prices.has_partitioning else View.NOW
 
     @property
     def has_let_go(self) -> bool:
@@ -116,6 +123,16 @@ class Cycle:
             self.fresh[pod.key] = episode
         return True
 
+    def record_partition(self, step: Partition) -> None:
+        if self.budget.spend_on_partition(len(step.encode())):
+            self._partitions.append(step)
+
+    def held_pods(self) -> list[PodState]:
+        """Stand-ins too, apart from those of this cycle."""
+        lasting = (pod for job in self.state.roster.holding.values() for pod in job.placed())
+        pods = {*lasting, *(self.state.pods[key] for key in self.fresh)}
+        return sorted((pod for pod in pods if pod.held), key=lambda pod: pod.key)
+
     def eviction_episodes(self) -> list[Episode]:
         return [episode for episode in self._episodes if episode.action in _FOR_ANOTHER]
 
@@ -136,23 +153,24 @@ class Cycle:
                     spot = self.trial.spot_of(pod)
                     self.trial.release(pod)
                     # Now that it waits, it leaves the idle cards to those that need not.
-                    placement = self.state.policy.placement
-                    cards = choose_cards(spot.host, pod.shape, placement, View.LATER)
-                    self.trial.book(pod, Spot(spot.host, cards, spot.volumes), held=True)
+                    other = offer(spot.host, pod.shape, self.state.policy, View.LATER)
+                    grant = other if isinstance(other, Grant) else spot.grant
+                    self.trial.book(pod, Spot(spot.host, grant, spot.volumes), held=True)
 
     def groups(self) -> tuple[Group, ...]:
-        return tuple(
+        groups = [
             Group(action=episode.action, job=episode.job.spec.id, steps=steps)
             for episode in self._episodes
             if (steps := tuple(self._steps(episode)))
-        )
+        ]
+        return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)
 
     def _steps(self, episode: Episode) -> Iterable[Step]:
         for pod in episode.released:
             yield Release(pod=pod.key, uid=pod.uid)
         for victim, stand_in in episode.evicted:
             seat = (
-                Seat(node=stand_in.node, cards=stand_in.cards)
+                Seat(node=stand_in.node, cards=stand_in.cards, portions=stand_in.grant.portions)
                 if stand_in and stand_in.node
                 else None
             )
@@ -162,8 +180,12 @@ class Cycle:
                 yield self._placement(pod, pod.node)
 
     def _placement(self, pod: PodState, node: str) -> Bind | Hold:
-        key, uid, cards, borrows = pod.key, pod.uid, pod.cards, self.backfill_of(job_of(pod))
-        if pod.held:
-            return Hold(pod=key, uid=uid, node=node, cards=cards, backfill_for=borrows)
-        volumes = pod.volumes or None
-        return Bind(pod=key, uid=uid, node=node, cards=cards, volumes=volumes, backfill_for=borrows)
+        fields: dict[str, Any] = {
+            "pod": pod.key,
+            "uid": pod.uid,
+            "node": node,
+            "cards": pod.cards,
+            "portions": pod.grant.portions,
+            "backfill_for": self.backfill_of(job_of(pod)),
+        }
+        return Hold(**fields) if pod.held else Bind(**fields, volumes=pod.volumes or None)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.diagnosis import job_verdict, own_verdict
 from headrace.core.actions.starvation import Fence
+from headrace.core.devices.slices import needs_cutting
 from headrace.core.jobs.job import Job
 from headrace.core.placement.search import has_room_anywhere
 from headrace.core.pods import PodState, turn
@@ -74,11 +75,14 @@ def _likeness(
 
 
 def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
-    state = cycle.state
-    lasting = (pod for job in state.roster.holding.values() for pod in job.placed())
-    for key in sorted({*cycle.fresh, *(pod.key for pod in lasting if not pod.stands_in_for)}):
-        if (pod := state.pods[key]).held:
-            detail = f"Room is held for it on {pod.node}, until the pods in its way have left"
+    for pod in cycle.held_pods():
+        if not pod.stands_in_for:
+            host = cycle.trial.spot_of(pod).host
+            cutting = host.partitioning if pod.shape.slices else None
+            until = "the pods in its way have left"
+            if cutting and (cutting.wanted or needs_cutting(host)):
+                until = "its GPUs have been partitioned anew"
+            detail = f"Room is held for it on {pod.node}, until {until}"
             yield pod, Verdict(reason="WaitingForRoom", detail=detail)
 
 

@@ -3,7 +3,7 @@
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.starvation import Fence
-from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.jobs.spec import Part
 from headrace.core.placement.search import ANYWHERE, Area, Search, blocker
@@ -37,8 +37,9 @@ def job_verdict(cycle: Cycle, fence: Fence | None, job: Job) -> Verdict | None:
     batch = cycle.batch_of(job)
     if not batch:
         return None if cycle.awaits_owner(job) else _not_ready(job)
-    if over := excess(leaf, cost(batch), spec.preemptible):
-        return excess_verdict(over, cost(batch))
+    wanted = cycle.prices.least_cost(batch)
+    if over := excess(leaf, wanted, spec.preemptible):
+        return excess_verdict(over, wanted)
     if found := _misfit(cycle, job, batch):
         return found
     if fence and fence.outside(job) is not ANYWHERE:
@@ -74,6 +75,7 @@ class _Witness(FreeRoom):
     def seat(self, pod: PodState, area: Area) -> bool:
         if super().seat(pod, area):
             return True
+        area = self._cycle.prices.narrow(area, pod)
         placed = sum(each.node is not None for each in self._batch)
         if placed > self.placed and (found := Search(self._state, pod, self.view, area).verdict()):
             self.placed, self.failure = placed, (pod, found)

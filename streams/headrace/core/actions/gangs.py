@@ -43,6 +43,7 @@ class FreeRoom:
         self.view = cycle.later if may_wait else View.NOW
 
     def seat(self, pod: PodState, area: Area) -> bool:
+        area = self._cycle.prices.narrow(area, pod)
         for view in range(self.view + 1):
             if spot := Search(self._cycle.state, pod, View(view), area).best():
                 self._cycle.trial.book(pod, spot, held=view == View.LATER)
@@ -126,7 +127,7 @@ class GangPlacer:
             if own := [pod for pod in pods if pod.subgroup in names]:
                 shares.append((child, own))
         # The largest pods choose first, or small ones could break up the room that they need.
-        shares.sort(key=lambda share: max(pod.shape.amounts for pod in share[1]), reverse=True)
+        shares.sort(key=lambda share: max(pod.amounts for pod in share[1]), reverse=True)
         return all(self._place_part(child, own, area) for child, own in shares)
 
     def _areas(self, part: Part, rule: Confinement, pods: Batch, area: Area) -> Iterator[Area]:

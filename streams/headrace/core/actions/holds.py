@@ -3,7 +3,8 @@
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import FreeRoom, GangPlacer, keeps_domains
 from headrace.core.actions.starvation import Fence
-from headrace.core.jobs.batches import Batch, cost
+from headrace.core.devices.slices import keeps_its_promises
+from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.search import ANYWHERE, spot_on
@@ -40,7 +41,16 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
             return True
         cycle.wake_at(pod.expires_ms)
     host = cycle.trial.spot_of(pod).host
-    return not cycle.state.columns.facts.admission(pod.shape).passes[host.row] or host.overpromised
+    if not cycle.state.columns.facts.admission(pod.shape).passes[host.row]:
+        return True
+    return host.overpromised or not (_has_its_cards(host, pod) and keeps_its_promises(host))
+
+
+def _has_its_cards(host: NodeState, pod: PodState) -> bool:
+    if pod.shape.wants_gpus and host.node and host.node.gpu_problem:
+        return False
+    cards = (portion.card for portion in pod.grant.portions or ())
+    return all(i is not None and i < host.card_count and not host.cards[i].fault for i in cards)
 
 
 def _redeem(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, waiting: Batch) -> None:
@@ -65,7 +75,7 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
     savepoint = trial.savepoint()
     for pod in batch:
         trial.release(pod)
-    allowed = not excess(leaf, cost(batch), job.spec.preemptible)
+    allowed = not excess(leaf, cycle.prices.least_cost(batch), job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeRoom(cycle, may_wait=False))
     area = fence.outside(job) if fence else ANYWHERE
     if allowed and (_seat_on(cycle, job, batch, hosts, View.NOW) or placer.place(batch, area)):
@@ -91,7 +101,7 @@ def _seat_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view:
     savepoint = cycle.trial.savepoint()
     for pod, host in zip(batch, hosts, strict=True):
         spot = spot_on(cycle.state, pod, host, view)
-        if spot is None:
+        if spot is None or not cycle.prices.narrow(ANYWHERE, pod).includes(host):
             cycle.trial.roll_back(savepoint)
             return False
         cycle.trial.book(pod, spot, held=view is View.LATER)

@@ -7,8 +7,8 @@ import numpy as np
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import large_enough
-from headrace.core.amounts import plus, within
-from headrace.core.jobs.batches import Batch, cost
+from headrace.core.amounts import Amounts, plus, within
+from headrace.core.jobs.batches import Batch, bulk, cost
 from headrace.core.jobs.job import Fill, Job
 from headrace.core.nodes import View
 from headrace.core.placement.checks import Ints, Mask
@@ -76,8 +76,8 @@ def find_fence(cycle: Cycle) -> Fence | None:
             next_due_ms.append(due_ms)
             continue
         batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
-        if leaf and _is_large(batch) and _is_entitled(job, batch, leaf):
-            wanted = cost(batch)
+        wanted = cycle.prices.least_cost(batch)
+        if leaf and _is_large(batch) and _is_entitled(job, wanted, leaf):
             if (nodes := _nodes_to_drain(cycle, job, batch)) is not None:
                 # A job that outranks this one takes the fence over in time, which may open room.
                 if next_due_ms:
@@ -94,9 +94,8 @@ def _is_large(batch: Batch) -> bool:
     return len(batch) > 1 or cost(batch)[0] > WHOLE_CARD_MILLI
 
 
-def _is_entitled(job: Job, batch: Batch, leaf: QueueShares) -> bool:
+def _is_entitled(job: Job, wanted: Amounts, leaf: QueueShares) -> bool:
     """Whether it could start within its share if its queue ran nothing else."""
-    wanted = cost(batch)
     return within(wanted, leaf.fair_share) and all(
         within(wanted, queue.limit) and (job.spec.preemptible or within(wanted, queue.deserved))
         for queue in leaf.path
@@ -112,7 +111,7 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
     for borrower in state.roster.backfilling.values():
         if borrower.backfill_for == job.spec.id:
             for pod in borrower.placed():
-                free[cycle.trial.spot_of(pod).host.row] += pod.shape.gpu_milli
+                free[cycle.trial.spot_of(pod).host.row] += max(pod.shape.gpu_milli, pod.amounts[0])
     open_nodes = _best_domain(cycle, job, batch, free)
     freest_first = np.lexsort((state.columns.facts.name_rank, -free))
     chosen = np.zeros_like(open_nodes)
@@ -124,7 +123,7 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
         chosen[freest_first[needed]] = True
     # Together they need at least their sum, whatever each would do with alone.
     capacity = (state.columns.free_gpu_milli(View.EMPTY) * open_nodes)[freest_first]
-    short = cost(batch)[0] - int(capacity[chosen[freest_first]].sum())
+    short = bulk(batch)[0] - int(capacity[chosen[freest_first]].sum())
     spare = capacity * ~chosen[freest_first]
     if spare.sum() < short:
         return None

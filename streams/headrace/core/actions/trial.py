@@ -30,7 +30,7 @@ class Trial:
 
     def spot_of(self, pod: PodState) -> Spot:
         assert pod.node is not None, f"{pod.key} has no place"
-        return Spot(self._ledger.nodes[pod.node], pod.cards, pod.volumes)
+        return Spot(self._ledger.nodes[pod.node], pod.grant, pod.volumes)
 
     def book(self, pod: PodState, spot: Spot, held: bool) -> None:
         self._book(pod, spot, held)
@@ -47,7 +47,7 @@ class Trial:
     def _book(self, pod: PodState, spot: Spot, held: bool) -> None:
         self._count(pod, -1)
         # By name: a missing node's row is given up with its last pod.
-        self._ledger.book(pod, self._ledger.host(spot.host.name), spot.cards, spot.volumes, held)
+        self._ledger.book(pod, self._ledger.host(spot.host.name), spot.grant, spot.volumes, held)
         self._count(pod, +1)
 
     def _release(self, pod: PodState) -> None:
@@ -68,9 +68,9 @@ class Trial:
         leaf = self._tree.queues.get(job.spec.queue)
         if leaf and pod.node is not None and not pod.leaving:
             for queue in leaf.path:
-                queue.allocated = plus(queue.allocated, pod.shape.amounts, sign)
+                queue.allocated = plus(queue.allocated, pod.amounts, sign)
                 if not job.spec.preemptible:
-                    queue.non_preemptible = plus(queue.non_preemptible, pod.shape.amounts, sign)
+                    queue.non_preemptible = plus(queue.non_preemptible, pod.amounts, sign)
 
 
 def job_of(pod: PodState) -> Job:

@@ -54,11 +54,11 @@ def _can_stay(cycle: Cycle, pod: PodState, stand_in: PodState | None) -> bool:
     holds = [each for each in host.pods.values() if each.held and each.key in cycle.fresh]
     for each in holds:
         trial.release(each)
-    if host.has_room(pod.shape, pod.cards, View.LATER):
+    if host.has_room(pod.shape, pod.grant, View.LATER):
         trial.set_evicted(pod, False)
         leaf = cycle.tree.queues.get(job_of(pod).spec.queue)
         if all(_hold_again(cycle, each, host) for each in sorted(holds, key=turn)) and not (
-            leaf and over_limit(leaf, pod.shape.amounts)
+            leaf and over_limit(leaf, pod.amounts)
         ):
             return True
     trial.roll_back(savepoint)

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from headrace.core.actions.starvation import Fence
+from headrace.core.amounts import total
 from headrace.core.eviction.candidates import Candidates
 from headrace.core.eviction.displaced import Displaced, Victim
 from headrace.core.eviction.rules import Loss, Rule
-from headrace.core.jobs.batches import cost
 from headrace.core.jobs.job import Job
 from headrace.core.placement.search import ANYWHERE
 from headrace.core.pods import PodState
-from headrace.core.queues.capacity import over_limit
+from headrace.core.queues.capacity import gpu_headroom, over_limit
 
 
 class Casualties:
@@ -73,8 +73,12 @@ class Casualties:
     def within_limits(self) -> bool:
         """Whether the waiting job's queues can take it beside all that is placed now."""
         rule = self._rule
-        unplaced = cost([pod for pod in rule.batch if pod.node is None]) if rule.is_capped else None
-        return unplaced is None or not over_limit(rule.leaf, rule.wanted, unplaced)
+        if not (rule.is_capped or rule.price_varies):
+            return True
+        unplaced = self._cycle.prices.least_cost([pod for pod in rule.batch if pod.node is None])
+        if rule.price_varies and unplaced[0] > gpu_headroom(rule.leaf, rule.job.spec.preemptible):
+            return False
+        return not over_limit(rule.leaf, rule.wanted, unplaced)
 
     def acceptable(self, jobs: Iterable[Job]) -> bool:
         """Whether these jobs' losses, on top of all others', are within the rule and budgets."""
@@ -109,9 +113,9 @@ class Casualties:
             return
         leaf = self._cycle.tree.queues[job.spec.queue]
         together, singly = self.minimum_and_rest(job, [v for v in self.displaced.of(job) if v.lost])
-        yield from (Loss(leaf, victim.pod.shape.amounts) for victim in singly)
+        yield from (Loss(leaf, victim.amounts) for victim in singly)
         if together:
-            yield Loss(leaf, cost([victim.pod for victim in together]), self.is_broken(job))
+            yield Loss(leaf, total(victim.amounts for victim in together), self.is_broken(job))
 
 
 def _is_needed(job: Job, displaced: PodState) -> bool:

@@ -10,7 +10,7 @@ from headrace.core.amounts import NOTHING, Amounts, plus, total, within
 from headrace.core.eviction.candidates import Candidates, Unit
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.rules import Rule
-from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.batches import Batch, bulk
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.labels import Domains
@@ -49,7 +49,9 @@ class Clearing:
         """Where each pod of the batch was allowed to go."""
 
     def seat(self, pod: PodState, area: Area) -> bool:
-        self.areas[pod.key] = area
+        self.areas[pod.key] = area = self._cycle.prices.narrow(
+            area, pod, self._rule.gpu_allowance()
+        )
         if spot := Search(self._cycle.state, pod, View.LATER, area).best():
             self._cycle.trial.book(pod, spot, held=True)
             return True
@@ -66,7 +68,7 @@ class Clearing:
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterator[int]:
         """In the order in which the victims on offer make them large enough."""
-        state, wanted = self._cycle.state, cost(pods)
+        state, wanted = self._cycle.state, bulk(pods)
         facts, rows = state.columns.facts, state.ledger.rows
         usable = facts.admitting_any({pod.shape for pod in pods})
         usable = usable & domains.labelled & (True if area.nodes is None else area.nodes)
@@ -84,7 +86,7 @@ class Clearing:
             for victim in filter(self._is_in_place, unit.pods):
                 row = self._cycle.trial.spot_of(victim).host.row
                 if usable[row] and (domain := int(domains.of_row[row])) in room:
-                    room[domain] = plus(room[domain], victim.shape.amounts)
+                    room[domain] = plus(room[domain], victim.frees)
                     if within(wanted, room[domain]):
                         del room[domain]
                         yield domain
@@ -188,8 +190,5 @@ class Clearing:
 
 def _could_make_room(pod: PodState, host: NodeState, victims: list[PodState]) -> bool:
     """A cheap test that rules out most nodes."""
-    gpus = host.free_gpu_milli(View.LATER) + sum(victim.shape.gpu_milli for victim in victims)
-    return gpus >= pod.shape.gpu_milli and within(
-        pod.shape.amounts,
-        plus(host.free_amounts(View.LATER), total(victim.shape.amounts for victim in victims)),
-    )
+    freed = total(victim.frees for victim in victims)
+    return within(pod.shape.bulk, plus(host.free_amounts(View.LATER), freed))

@@ -6,6 +6,7 @@ from functools import partial
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.trial import job_of
+from headrace.core.amounts import Amounts
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import Area, Search, Spot, spot_on
@@ -21,6 +22,11 @@ class Victim:
     """If not, it has only been promised its place, and losing that costs no eviction."""
     traveller: PodState
     """What is booked elsewhere if it moves: a stand-in if it is running, and else itself."""
+
+    @property
+    def amounts(self) -> Amounts:
+        """What it cost its queue at home."""
+        return self.home.grant.price, *self.pod.shape.bulk[1:]
 
     @property
     def lost(self) -> bool:
@@ -81,7 +87,7 @@ class Displaced:
         """Only room is judged. Whether its return breaks another pod's rules is for the caller."""
         # A pod that is to be bound at once also needs the room of those that are still leaving.
         view = View.LATER if victim.running or victim.was_held else View.NOW
-        return victim.home.host.has_room(victim.pod.shape, victim.home.cards, view)
+        return victim.home.host.has_room(victim.pod.shape, victim.home.grant, view)
 
     def move(self, victim: Victim, area: Area) -> bool:
         state, home = self._cycle.state, victim.home.host
@@ -94,15 +100,17 @@ class Displaced:
                 area = area.narrowed(domains.labelled)
                 if not job.spec.lone:
                     area = area.narrowed(domains.only(domains.of_row[home.row]))
+        area = self._cycle.prices.narrow(area, victim.traveller)
         if victim.running:
             # Restarting it on the same node would only be an eviction by another name.
             area = area.narrowed(~labels.named(home.name))
             spot = None
         else:
-            spot = spot_on(state, victim.traveller, home, View.LATER)
+            affordable = area.affordable is None or area.affordable[home.row]
+            spot = spot_on(state, victim.traveller, home, View.LATER) if affordable else None
         spot = spot or Search(state, victim.traveller, View.LATER, area).best()
         if spot:
-            self._trial.book(victim.traveller, Spot(spot.host, spot.cards, ()), held=True)
+            self._trial.book(victim.traveller, Spot(spot.host, spot.grant, ()), held=True)
         return spot is not None
 
     def stay(self, victim: Victim) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.order import Turn
-from headrace.core.amounts import Amounts, plus, within
-from headrace.core.jobs.batches import cost
+from headrace.core.amounts import UNLIMITED, Amounts, plus, within
+from headrace.core.jobs.batches import bulk
 from headrace.core.jobs.job import Job
 from headrace.core.queues.capacity import over_limit, over_quota
 from headrace.core.queues.ranks import Rank
@@ -33,13 +33,18 @@ class Rule:
 
     def __init__(self, cycle: Cycle, turn: Turn) -> None:
         self.cycle, self.job, self.leaf = cycle, turn.job, turn.leaf
-        self.batch, self.wanted = turn.batch, cost(turn.batch)
+        self.batch, self.wanted = turn.batch, cycle.prices.least_cost(turn.batch)
+        self.price_varies = cycle.prices.varies(turn.batch)
         self.is_capped = over_limit(self.leaf, self.wanted, self.wanted) is not None
         """A limit is in the job's way, so it needs victims even where there is room."""
 
     def applies(self) -> bool:
         """Whether the waiting job may use this action at all."""
         return self.job.spec.preemptible or not over_quota(self.leaf, self.wanted)
+
+    def gpu_allowance(self) -> int:
+        """How much more the job may come to cost by this action, whatever its limits allow."""
+        return UNLIMITED
 
     def leaves(self) -> Iterable[QueueShares]:
         return (queue for queue in self.cycle.tree.queues.values() if not queue.children)
@@ -81,6 +86,9 @@ class Reclaim(Rule):
 
     def applies(self) -> bool:
         return within(self._claim[self.leaf], self.leaf.fair_share) and super().applies()
+
+    def gpu_allowance(self) -> int:
+        return self.leaf.fair_share[0] - self.leaf.allocated[0]
 
     def leaves(self) -> Iterable[QueueShares]:
         return (leaf for leaf in super().leaves() if leaf is not self.leaf)
@@ -149,7 +157,7 @@ class Consolidate(Rule):
             bool(self.max_moved_jobs)
             and self.job.spec.preemptible
             and not self.is_capped
-            and within(self.wanted, columns.free_in_all(view))
+            and within(bulk(self.batch), columns.free_in_all(view))
         )
 
     def leaves_alone(self, victim: Job) -> bool:

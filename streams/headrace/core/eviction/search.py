@@ -58,7 +58,7 @@ class VictimSearch:
             leaf = self._cycle.tree.queues.get(job.spec.queue)
             pods = [pod for pod in pods if pod not in self._displaced]
             helps = leaf and found.queue in leaf.path
-            if helps and any(pod.shape.amounts[found.resource] for pod in pods):
+            if helps and any(pod.amounts[found.resource] for pod in pods):
                 savepoint = trial.savepoint()
                 if not any(map(self._displaced.is_immune, pods)):
                     for pod in pods:

@@ -6,7 +6,7 @@ from headrace.core.amounts import within
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.displaced import Victim
 from headrace.core.eviction.rules import Rule
-from headrace.core.jobs.batches import Batch, cost
+from headrace.core.jobs.batches import Batch, bulk
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import Area, Search, spot_on
@@ -51,7 +51,7 @@ class Sparing:
     def _spare(self, victims: list[Victim]) -> bool:
         trial, columns = self._cycle.trial, self._cycle.state.columns
         lost = [victim.pod for victim in victims if victim.lost]
-        if not within(cost(lost), columns.free_in_all(View.LATER)):
+        if not within(bulk(lost), columns.free_in_all(View.LATER)):
             return False
         homes = {victim.home.host for victim in victims}
         batch = self._rule.batch

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from itertools import count
 
-from headrace.core.fold import stand_ins
+from headrace.core.devices.delivery import delivery
+from headrace.core.devices.offers import grant_at
+from headrace.core.fold import partitions, stand_ins
 from headrace.core.fold.recheck import still_holds, subject
 from headrace.core.pods import PodState, Report
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import eviction_wording, same_cause, wording
 from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, ReportPending
-from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Hold, Release
+from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Hold, Partition, Release
 from headrace_schemas.records import Decision
 
 BIND_LIFETIME_MS = 5 * 60_000
@@ -44,6 +46,9 @@ def apply_decision(
 
 def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> Iterator[Command]:
     for step in group.steps:
+        if isinstance(step, Partition):
+            yield partitions.begin(state, step, next(ids))
+            continue
         pod = subject(state, step)
         if pod is None:
             continue
@@ -53,8 +58,9 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
             case Evict():
                 yield _evict(state, pod, step, group, next(ids))
             case Hold():
+                host = state.ledger.nodes[step.node]
                 with state.editing(pod):
-                    state.ledger.book(pod, state.ledger.nodes[step.node], step.cards, held=True)
+                    state.ledger.book(pod, host, grant_at(host, pod.shape, step), held=True)
                     pod.earned = group.action != "allocate" and _job_id(pod) == group.job
                     _note_backfill(pod, step)
                 if pod.earned:
@@ -73,8 +79,10 @@ def _release(state: ClusterState, pod: PodState) -> None:
 
 
 def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: CommandId) -> BindPod:
+    host = state.ledger.nodes[bind.node]
     with state.editing(pod):
-        state.ledger.book(pod, state.ledger.nodes[bind.node], bind.cards, bind.volumes or ())
+        state.ledger.book(pod, host, grant_at(host, pod.shape, bind), bind.volumes or ())
+        dialect, portions = delivery(host, pod)
         _note_backfill(pod, bind)
         if pod.job and pod.job.started_ms is None and all(each.held for each in pod.job.placed()):
             pod.job.started_ms = state.now_ms
@@ -85,6 +93,8 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
             resource_version=pod.resource_version,
             node=bind.node,
             cards=bind.cards,
+            dialect=dialect,
+            portions=portions,
             volumes=bind.volumes,
             expires_ms=state.now_ms + BIND_LIFETIME_MS,
         )

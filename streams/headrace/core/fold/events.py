@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from headrace.core.fold import objects, outcomes, pods
+from headrace.core.fold import objects, outcomes, partitions, pods
 from headrace.core.state import ClusterState
 from headrace_schemas.events import (
     BindFailed,
@@ -12,6 +12,8 @@ from headrace_schemas.events import (
     ObjectDeleted,
     ObjectsConfirmed,
     ObjectUpserted,
+    PartitionFailed,
+    PartitionSucceeded,
     Policy,
     PolicyChanged,
     SyncFinished,
@@ -32,6 +34,7 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
         demand, capacity = state.roster.demand, state.ledger.shareable
         state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
         state.revision += state.feuds.forget_old(state.now_ms)
+        partitions.pass_time(state)
     for event in batch.events:
         match event:
             case ObjectUpserted():
@@ -40,6 +43,8 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
                 outcomes.apply(state, event, max(state.now_ms, batch.time_ms))
             case ObjectDeleted():
                 objects.delete(state, event.kind, event.key, event.uid)
+            case PartitionSucceeded() | PartitionFailed():
+                partitions.apply_outcome(state, event, max(state.now_ms, batch.time_ms))
             case PolicyChanged():
                 _change_policy(state, event.policy)
             case Ticked():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Set
 
-from headrace.core.fold import pods
+from headrace.core.fold import nodes, pods
 from headrace.core.state import ClusterState
 from headrace_schemas.objects import AnyObject, Kind, Node, Pod
 
@@ -16,8 +16,7 @@ def upsert(state: ClusterState, item: AnyObject) -> None:
         return
     had_queues = bool(state.catalog.queues)
     if isinstance(item, Node):
-        host = state.ledger.describe(item.name, item)
-        host.described_at = host.updated_at = state.chain.offset
+        nodes.describe(state, item.name, item)
     else:
         state.catalog.collections[kind][item.key] = item
         if kind == "DisruptionBudget":
@@ -48,7 +47,7 @@ def _remove(state: ClusterState, kind: Kind, key: str) -> None:
     if kind == "Pod":
         pods.remove(state, state.pods[key])
     elif kind == "Node":
-        state.ledger.describe(key, None)
+        nodes.describe(state, key, None)
     else:
         del state.catalog.collections[kind][key]
         if kind == "DisruptionBudget":

@@ -1,13 +1,12 @@
 """How commands end. Outcomes repeat and come late; only that of the outstanding command counts."""
 
 from headrace.core.fold import stand_ins
-from headrace.core.pods import PodState, Setback
+from headrace.core.pods import PodState, next_setback
 from headrace.core.state import ClusterState
 from headrace_schemas.events import BindFailed, BindSucceeded, EvictionFailed, EvictionSucceeded
 
 FIRST_BIND_RETRY_MS = 1_000
 FIRST_EVICTION_RETRY_MS = 10_000
-MAX_RETRY_DOUBLINGS = 6
 
 Outcome = BindSucceeded | BindFailed | EvictionSucceeded | EvictionFailed
 
@@ -26,8 +25,8 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
             case EvictionSucceeded():
                 pod.eviction = None
             case BindFailed():
-                pod.setback = _setback(
-                    pod, pod.setback, outcome.cause, time_ms, FIRST_BIND_RETRY_MS
+                pod.setback = next_setback(
+                    pod.setback, pod.node or "", outcome.cause, time_ms, FIRST_BIND_RETRY_MS
                 )
                 state.ledger.release(pod)
                 pod.command = None
@@ -40,17 +39,11 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
 
 
 def _spare(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
-    pod.reprieve = _setback(pod, pod.reprieve, cause, time_ms, FIRST_EVICTION_RETRY_MS)
+    pod.reprieve = next_setback(
+        pod.reprieve, pod.node or "", cause, time_ms, FIRST_EVICTION_RETRY_MS
+    )
     pod.eviction = None
     if pod.node is None:
         pod.evicted = False
     else:
         state.ledger.set_evicted(pod, False)
-
-
-def _setback(
-    pod: PodState, last: Setback | None, cause: str, now_ms: int, first_ms: int
-) -> Setback:
-    failures = last.failures if last else 0
-    pause_ms = first_ms << min(failures, MAX_RETRY_DOUBLINGS)
-    return Setback(failures + 1, pod.node or "", cause, now_ms + pause_ms)

@@ -1,6 +1,8 @@
 """What the informer reports of a pod."""
 
-from headrace.core.fold import stand_ins
+from headrace.core.devices.grants import NO_GRANT
+from headrace.core.devices.seating import is_pinned, seat_on
+from headrace.core.fold import partitions, stand_ins
 from headrace.core.pods import NO_MEMBERSHIP, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
@@ -16,6 +18,7 @@ def upsert(state: ClusterState, seen: Pod) -> None:
     if pod is None:
         pod = _admit(state, seen, shape)
         state.add_pod(pod)
+        _make_way(state, pod)
         state.regroup_dependents(("Pod", pod.key))
         state.feuds.note_arrival(pod)
         stand_ins.hand_over(state, pod)
@@ -29,16 +32,22 @@ def upsert(state: ClusterState, seen: Pod) -> None:
     )
     # Asked first, since a job is out of the roster while one of its pods is edited.
     heeded = state.heeds_open_commands
+    renamed = seen.portions is not None and seen.portions != pod.portions
     with state.editing(pod):
+        pod.portions = seen.portions or pod.portions
         if regroups or not _in_place_and_unchanged(pod, seen, shape):
-            _redescribe(state, pod, seen, shape)
+            _redescribe(state, pod, seen, shape, renamed)
             state.revision += 1
+        elif renamed:
+            state.revision += _seat_again(state, pod)
         pod.phase, pod.resource_version = seen.phase, seen.resource_version
         pod.membership, pod.started_ms = membership, seen.started_ms
         pod.described_at = state.chain.offset
         if seen.node is not None or pod.finished:
             state.revision += bool(pod.command) and heeded
             pod.command = pod.setback = None
+    if renamed:
+        _make_way(state, pod)
     # A finalizer may keep it for ever, and nothing may be coming to replace it.
     if pod.finished:
         stand_ins.start_clock(state, pod)
@@ -56,12 +65,12 @@ def remove(state: ClusterState, pod: PodState) -> None:
 def change_hands(state: ClusterState, pod: PodState) -> None:
     """The scheduler names have changed, and the pod is now ours, or no longer."""
     with state.editing(pod):
-        node, cards, volumes, held = pod.node, pod.cards, pod.volumes, pod.held
+        node, grant, volumes, held = pod.node, pod.grant, pod.volumes, pod.held
         if node is not None:
             state.ledger.release(pod)
         pod.ours = not pod.ours
         if node is not None and not held:
-            state.ledger.book(pod, state.ledger.host(node), cards, volumes)
+            state.ledger.book(pod, state.ledger.host(node), grant, volumes)
     state.regroup(pod)
     stand_ins.dismiss(state, pod)
 
@@ -84,10 +93,13 @@ def _admit(state: ClusterState, seen: Pod, shape: Shape) -> PodState:
         membership=seen.membership or NO_MEMBERSHIP,
         ours=seen.scheduler_name in state.policy.scheduler_names,
         described_at=state.chain.offset,
+        amounts=state.ledger.prices.estimate(shape),
+        portions=seen.portions,
     )
     if seen.node is not None and not pod.finished:
         host = state.ledger.host(seen.node)
-        state.ledger.book(pod, host, host.seats_for(shape))
+        state.ledger.book(pod, host, seat_on(host, pod, state.policy))
+        partitions.note_arrival(host, pod)
     return pod
 
 
@@ -103,18 +115,50 @@ def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:
     )
 
 
-def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape) -> None:
+def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, renamed: bool) -> None:
     held = pod.held and seen.node is None and shape is pod.shape and not seen.terminating
     # A stale "pending" never undoes a reservation.
     node = seen.node or (pod.node if held or not pod.held else None)
-    keeps_seat = node == pod.node and held == pod.held and shape.needs.gpus == pod.shape.needs.gpus
-    cards, volumes = pod.cards, pod.volumes
+    keeps_seat = node == pod.node and held == pod.held and shape.gpu_needs == pod.shape.gpu_needs
+    grant, volumes = pod.grant, pod.volumes
     if pod.node is not None:
         state.ledger.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority
     pod.phase, pod.terminating = seen.phase, seen.terminating
+    pod.amounts = state.ledger.prices.estimate(shape)
     if node is not None and not pod.finished:
         host = state.ledger.host(node)
         if not keeps_seat:
-            cards, volumes = host.seats_for(shape), ()
-        state.ledger.book(pod, host, cards, volumes, held)
+            grant, volumes = NO_GRANT, ()
+        if renamed or not keeps_seat:
+            grant = seat_on(host, pod, state.policy, grant)
+        state.ledger.book(pod, host, grant, volumes, held)
+
+
+def _seat_again(state: ClusterState, pod: PodState) -> bool:
+    """Return whether it has other GPUs now. Our own annotations, coming back, change nothing."""
+    assert pod.node is not None
+    node, before, volumes = pod.node, pod.grant, pod.volumes
+    state.ledger.release(pod)
+    host = state.ledger.host(node)
+    state.ledger.book(pod, host, seat_on(host, pod, state.policy, before), volumes)
+    return pod.grant._replace(portions=None) != before._replace(portions=None)
+
+
+def _make_way(state: ClusterState, pod: PodState) -> None:
+    """The pod names its cards, so those that were only guessed to be on them are elsewhere."""
+    if not (pod.portions and pod.node and is_pinned(pod)):
+        return
+    host, cards = state.ledger.nodes[pod.node], set(pod.cards)
+    others = (each for _, each in sorted(host.pods.items()) if not (each.held or is_pinned(each)))
+    intruders = [each for each in others if not cards.isdisjoint(each.cards)]
+    # Those that share a card under one name find each other again only if all of them move.
+    for each in intruders:
+        with state.editing(each):
+            volumes = each.volumes
+            state.ledger.release(each)
+            state.ledger.book(each, host, NO_GRANT, volumes)
+    for each in intruders:
+        with state.editing(each):
+            _seat_again(state, each)
+    state.revision += bool(intruders)

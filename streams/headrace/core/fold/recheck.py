@@ -6,10 +6,12 @@ It leaves rules such as affinity alone: they held at the basis, for this very po
 
 from contextlib import ExitStack
 
+from headrace.core.devices.offers import grant_at
+from headrace.core.fold import partitions
 from headrace.core.nodes import NodeState, View
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import Bind, Evict, Group, Release, Seat, Step
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release, Seat, Step
 
 
 def still_holds(state: ClusterState, group: Group, basis_offset: int) -> bool:
@@ -23,19 +25,21 @@ def still_holds(state: ClusterState, group: Group, basis_offset: int) -> bool:
         )
 
 
-def subject(state: ClusterState, step: Step) -> PodState | None:
+def subject(state: ClusterState, step: Bind | Hold | Release | Evict) -> PodState | None:
     stand_in = state.stand_ins.get(step.pod) if isinstance(step, Release) else None
     pod = stand_in or state.pods.get(step.pod)
     return pod if pod and pod.uid == step.uid else None
 
 
 def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) -> bool:
+    if isinstance(step, Partition):
+        return partitions.may_begin(state, step, basis_offset)
     ledger, pod = state.ledger, subject(state, step)
     if isinstance(step, Release):
         if pod and pod.held and pod.node:
-            node, cards = pod.node, pod.cards
+            node, grant = pod.node, pod.grant
             ledger.release(pod)
-            undo.callback(lambda: ledger.book(pod, ledger.host(node), cards, held=True))
+            undo.callback(lambda: ledger.book(pod, ledger.host(node), grant, held=True))
         return True
     if pod is None:
         return False
@@ -54,8 +58,9 @@ def _seat(state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: Exit
     held = not isinstance(seat, Bind)
     if host is None or host.node is None or host.described_at > basis:
         return False
-    if not host.has_room(pod.shape, seat.cards, View.LATER if held else View.NOW):
+    grant = grant_at(host, pod.shape, seat)
+    if not host.has_room(pod.shape, grant, View.LATER if held else View.NOW):
         return False
-    state.ledger.book(pod, host, seat.cards, held=held)
+    state.ledger.book(pod, host, grant, held=held)
     undo.callback(state.ledger.release, pod)
     return True

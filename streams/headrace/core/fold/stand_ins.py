@@ -1,5 +1,6 @@
 """Room that is held for the replacement of a pod that was moved."""
 
+from headrace.core.devices.offers import grant_at
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Seat
@@ -9,8 +10,8 @@ REPLACEMENT_WAIT_MS = 60_000
 
 
 def appoint(state: ClusterState, moved: PodState, seat: Seat) -> None:
-    stand_in = moved.stand_in()
-    state.ledger.book(stand_in, state.ledger.nodes[seat.node], seat.cards, held=True)
+    stand_in, host = moved.stand_in(), state.ledger.nodes[seat.node]
+    state.ledger.book(stand_in, host, grant_at(host, moved.shape, seat), held=True)
     state.add_pod(stand_in)
 
 
@@ -31,10 +32,10 @@ def hand_over(state: ClusterState, pod: PodState) -> None:
     keys = [key for key, stand_in in state.stand_ins.items() if _replaces(pod, stand_in)]
     if keys:
         stand_in = state.stand_ins[min(keys)]
-        node, cards, job = stand_in.node, stand_in.cards, stand_in.job
+        node, grant, job = stand_in.node, stand_in.grant, stand_in.job
         assert node is not None
         with state.editing(pod):
-            state.ledger.book(pod, state.ledger.nodes[node], cards, held=True)
+            state.ledger.book(pod, state.ledger.nodes[node], grant, held=True)
             pod.earned = True
             if job and pod.job:
                 pod.job.backfill_for = job.backfill_for

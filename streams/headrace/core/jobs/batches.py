@@ -57,7 +57,12 @@ def signature(job: Job, batch: Batch, unique: bool) -> Hashable:
 
 
 def cost(batch: Batch) -> Amounts:
-    return batch[0].shape.amounts if len(batch) == 1 else total(p.shape.amounts for p in batch)
+    return batch[0].amounts if len(batch) == 1 else total(pod.amounts for pod in batch)
+
+
+def bulk(batch: Batch) -> Amounts:
+    """The least room that these pods take."""
+    return total(pod.shape.bulk for pod in batch)
 
 
 def _available(pods: PodSet, now_ms: int) -> Iterator[PodState]:

@@ -95,8 +95,8 @@ class Job:
             else:
                 del pods.placed[pod.key]
             pods.held += sign * pod.held
-            self.allocated = plus(self.allocated, pod.shape.amounts, sign)
-            self.request = plus(self.request, pod.shape.amounts, sign)
+            self.allocated = plus(self.allocated, pod.amounts, sign)
+            self.request = plus(self.request, pod.amounts, sign)
         elif pod.shape.needs.gates:
             pods.gated += sign
         else:
@@ -105,7 +105,7 @@ class Job:
             else:
                 del pods.pending[bisect_left(pods.pending, turn(pod), key=turn)]
             if pods is not self.strays:
-                self.request = plus(self.request, pod.shape.amounts, sign)
+                self.request = plus(self.request, pod.amounts, sign)
 
     def all_sets(self) -> list[PodSet]:
         return [*self.sets.values(), self.strays] if self.strays else list(self.sets.values())

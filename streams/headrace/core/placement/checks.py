@@ -17,8 +17,9 @@ class Check:
     constraint: Constraint
     subject: str
     passes: Mask
-    needed: int | None = None
+    needed: int | Ints | None = None
     free: Ints | None = None
+    """Negative where there is no figure."""
 
 
 def passing(nodes: Mask, checks: Iterable[Check]) -> Mask:
@@ -33,14 +34,26 @@ def causes(nodes: Mask, checks: Iterable[Check]) -> tuple[Cause, ...]:
     for check in checks:
         failing = nodes & ~check.passes
         if count := int(np.count_nonzero(failing)):
+            needed, most_free = _figures(check, failing)
             found.append(
                 Cause(
                     constraint=check.constraint,
                     subject=check.subject,
                     nodes=count,
-                    needed=check.needed,
-                    most_free=None if check.free is None else int(check.free[failing].max()),
+                    needed=needed,
+                    most_free=most_free,
                 )
             )
             nodes = nodes & check.passes
     return tuple(found)
+
+
+def _figures(check: Check, failing: Mask) -> tuple[int | None, int | None]:
+    """Of the node that has the most."""
+    if check.free is None or check.needed is None:
+        return None, None
+    most = int(check.free[failing].max())
+    if isinstance(check.needed, int):
+        return check.needed, most
+    needed = int(check.needed[failing & (check.free == most)].min())
+    return (None, None) if needed < 0 else (needed, max(0, most))

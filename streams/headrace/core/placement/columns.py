@@ -11,6 +11,8 @@ from headrace.core.ledger import Ledger
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.admission import NodeFacts
 from headrace.core.placement.checks import Ints
+from headrace_schemas.decisions import Constraint
+from headrace_schemas.events import Policy
 
 # At 5,000 nodes, 40 KB each.
 MAX_CACHED_COLUMNS = 2048
@@ -19,14 +21,20 @@ Compute = Callable[[list[int]], ArrayLike]
 
 
 class Columns:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+        self._ledger, self.hosts, self.policy = ledger, ledger.rows, policy
+        self.misfit_codes: dict[tuple[Constraint, str], int] = {}
+        """Stand for reasons in a column. Their values mean nothing."""
         self._cached: dict[Hashable, tuple[int, NDArray[Any]]] = {}
         self._facts: tuple[int, NodeFacts, int] | None = None
 
     @property
     def facts(self) -> NodeFacts:
         return self._described()[1]
+
+    @property
+    def has_only_plain_cards(self) -> bool:
+        return not (self._ledger.prices.has_dialects or self.facts.has_gpu_problems)
 
     def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
         """The column of this name, brought up to date by `compute(changed rows)`.
@@ -46,7 +54,7 @@ class Columns:
         return values
 
     def per_node(self, name: Hashable, measure: Callable[[NodeState], Any]) -> NDArray[Any]:
-        hosts = self._ledger.rows
+        hosts = self.hosts
         return self.column(name, lambda rows: [measure(hosts[row]) for row in rows])
 
     def free(self, resource: str, view: View) -> Ints:
@@ -62,7 +70,10 @@ class Columns:
         return amounts_of(int(np.minimum(column, most).sum()) for column in each)
 
     def has_cards(self) -> NDArray[np.bool_]:
-        return self.per_node("has cards", lambda host: host.card_count > 0)
+        return self.per_node("has cards", lambda host: bool(host.cards or host.worth_milli))
+
+    def is_partitioned(self) -> NDArray[np.bool_]:
+        return self.per_node("is partitioned", lambda host: host.partitioning is not None)
 
     def free_per_card(self, view: View) -> Ints:
         """Rows are padded with zeros to the widest node."""

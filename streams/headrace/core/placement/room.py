@@ -1,12 +1,15 @@
 """Whether a node has room for a shape: GPUs, other resources and host ports."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from headrace.core.devices.offers import most_pods
 from headrace.core.nodes import View
 from headrace.core.placement.checks import Check, Ints
 from headrace.core.placement.columns import Columns
+from headrace.core.placement.gpus import needs_offers, offer_checks, offers
 from headrace.core.shapes import Shape
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
 from headrace_schemas.rules import HostPort
@@ -20,14 +23,19 @@ _MANY = 1 << 31
 def room_checks(
     columns: Columns, shape: Shape, view: View, rows: Rows = ALL_ROWS
 ) -> Iterator[Check]:
-    if shape.card_count:
+    if needs_offers(columns, shape):
+        yield from offer_checks(columns, offers(columns, shape, view)[rows])
+    elif shape.card_count:
         usable = _usable_gpu_milli(columns, shape, view, rows)
         # No node has more, and a larger number might not fit the column's integers.
         needed = min(shape.gpu_milli, (MAX_CARDS_PER_NODE + 1) * WHOLE_CARD_MILLI)
         yield Check("Gpus", "", usable >= needed, shape.gpu_milli, usable)
     for resource, amount in shape.requests:
         free = columns.free(resource, view)[rows]
-        yield Check("Resource", resource, free >= amount, amount, free)
+        passes = free >= amount
+        if _is_slice(shape, resource):
+            passes |= columns.is_partitioned()[rows]
+        yield Check("Resource", resource, passes, amount, free)
     for port in shape.needs.host_ports or ():
         yield _port_check(columns, port, view, rows)
 
@@ -36,11 +44,22 @@ def slots(columns: Columns, shape: Shape, view: View) -> Ints:
     """At most how many pods of this shape each node could take."""
     most = columns.facts.admission(shape).passes * np.int64(_MANY)
     for resource, amount in shape.requests:
-        most = np.minimum(most, columns.free(resource, view) // amount)
-    if shape.card_count:
+        each = columns.free(resource, view) // amount
+        if _is_slice(shape, resource):
+            each = np.where(columns.is_partitioned(), _MANY, each)
+        most = np.minimum(most, each)
+    if needs_offers(columns, shape):
+        measure = partial(most_pods, shape=shape, policy=columns.policy, view=view)
+        most = np.minimum(most, columns.per_node(("most pods", shape.gpu_needs, view), measure))
+    elif shape.card_count:
         shares = (np.maximum(columns.free_per_card(view), 0) // shape.card_milli).sum(axis=1)
         most = np.minimum(most, shares // shape.card_count)
     return np.asarray(most)
+
+
+def _is_slice(shape: Shape, resource: str) -> bool:
+    """On a node that is cut on demand, its offer speaks for those, and not its allocatable."""
+    return bool(shape.slices) and any(each.resource == resource for each in shape.slices)
 
 
 def _usable_gpu_milli(columns: Columns, shape: Shape, view: View, rows: Rows) -> Ints:

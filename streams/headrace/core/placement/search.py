@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.core.devices.grants import Grant, Misfit
+from headrace.core.devices.offers import offer
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Check, Ints, Mask, causes, passing
 from headrace.core.placement.neighbours import attraction, imposed_on, neighbour_checks
-from headrace.core.placement.policies import UNFIT, choose_cards, costs
+from headrace.core.placement.policies import UNFIT, costs
 from headrace.core.placement.room import room_checks
 from headrace.core.placement.spread import crowding, spread_checks
 from headrace.core.placement.volumes import VolumePlan, plan_volumes, unready_claim
@@ -26,7 +28,7 @@ _NO_POD_RULES = PodRules()
 @dataclass(frozen=True, slots=True)
 class Spot:
     host: NodeState
-    cards: tuple[int, ...]
+    grant: Grant
     volumes: tuple[VolumeBinding, ...]
 
 
@@ -38,13 +40,16 @@ class Area:
     ranking: Ints | None = None
     """Lower goes first, ahead of the policy."""
     level: str = ""
+    affordable: Mask | None = None
+    """Where its queue can pay for it."""
 
     def narrowed(self, nodes: Mask, level: str = "", ranking: Ints | None = None) -> "Area":
         nodes = nodes if self.nodes is None else nodes & self.nodes
-        return Area(nodes, self.ranking if ranking is None else ranking, level or self.level)
+        ranking = self.ranking if ranking is None else ranking
+        return Area(nodes, ranking, level or self.level, self.affordable)
 
     def includes(self, host: NodeState) -> bool:
-        return self.nodes is None or bool(self.nodes[host.row])
+        return all(mask is None or mask[host.row] for mask in (self.nodes, self.affordable))
 
 
 ANYWHERE = Area()
@@ -55,19 +60,19 @@ def spot_on(state: ClusterState, pod: PodState, host: NodeState, view: View) -> 
     shape, facts = pod.shape, state.columns.facts
     if not facts.admission(shape).passes[host.row]:
         return None
-    cards = choose_cards(host, shape, state.policy.placement, view)
-    if not host.has_room(shape, cards, view):
+    grant = offer(host, shape, state.policy, view)
+    if isinstance(grant, Misfit) or not host.has_room(shape, grant, view):
         return None
     if shape.needs.claims or shape.needs.pod_rules or state.ledger.imposed:
         return Search(state, pod, view, Area(facts.labels.named(host.name))).best()
-    return Spot(host, cards, ())
+    return Spot(host, grant, ())
 
 
 def has_room_anywhere(state: ClusterState, shape: Shape, view: View) -> bool:
     """If not, no pod of this shape can be placed, whatever its labels and volumes."""
     if shape.needs.obstacle or shape.needs.gates:
         return False
-    return bool(costs(state.columns, shape, state.policy.placement, view).min() != UNFIT)
+    return bool(costs(state.columns, shape, view).min() != UNFIT)
 
 
 class Search:
@@ -89,8 +94,8 @@ class Search:
     def best(self) -> Spot | None:
         if self._blocker:
             return None
-        state, shape, placement = self._state, self._pod.shape, self._state.policy.placement
-        cost = costs(state.columns, shape, placement, self._view)
+        state, shape = self._state, self._pod.shape
+        cost = costs(state.columns, shape, self._view)
         if self._checks or self._dislikes:
             rows, rankings = np.flatnonzero(self._feasible()), [*self._dislikes, cost]
         else:
@@ -102,9 +107,9 @@ class Search:
             values = ranking[rows]
             rows = rows[values == values.min()]
         host = state.ledger.rows[rows[state.columns.facts.name_rank[rows].argmin()]]
-        return Spot(
-            host, choose_cards(host, shape, placement, self._view), self._volumes.bindings(host.row)
-        )
+        grant = offer(host, shape, state.policy, self._view)
+        assert isinstance(grant, Grant), f"{host.name} has a cost for {self._pod.key}, but {grant}"
+        return Spot(host, grant, self._volumes.bindings(host.row))
 
     def feasible_nodes(self) -> list[str]:
         if self._blocker:
@@ -125,7 +130,7 @@ class Search:
         return Verdict(reason="PodSchedulingErrors", causes=found[:MAX_LISTED])
 
     def _feasible(self) -> Mask:
-        cost = costs(self._state.columns, self._pod.shape, self._state.policy.placement, self._view)
+        cost = costs(self._state.columns, self._pod.shape, self._view)
         return passing(np.not_equal(cost, UNFIT), self._checks)
 
     def _judge(self) -> None:
@@ -133,6 +138,8 @@ class Search:
         facts, needs = state.columns.facts, pod.shape.needs
         if self._area.nodes is not None:
             self._checks.append(Check("Topology", self._area.level, self._area.nodes))
+        if self._area.affordable is not None:
+            self._checks.append(Check("GpuPrice", "", self._area.affordable))
         if needs.claims:
             self._volumes = plan_volumes(state, pod)
             self._checks += self._volumes.checks

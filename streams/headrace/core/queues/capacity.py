@@ -32,6 +32,14 @@ def over_quota(leaf: QueueShares, wanted: Amounts) -> Excess | None:
     return None
 
 
+def gpu_headroom(leaf: QueueShares, preemptible: bool) -> int:
+    """Negative if the queue has too much already."""
+    rooms = [queue.limit[0] - queue.allocated[0] for queue in leaf.path]
+    if not preemptible:
+        rooms += (queue.deserved[0] - queue.non_preemptible[0] for queue in leaf.path)
+    return min(rooms)
+
+
 def excess(leaf: QueueShares, wanted: Amounts, preemptible: bool) -> Excess | None:
     return over_limit(leaf, wanted, wanted) or (None if preemptible else over_quota(leaf, wanted))
 

@@ -1,0 +1,48 @@
+"""Keeping a pod within its queue's GPU limit and quota, where its price depends on its node."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from headrace.core.actions.trial import job_of
+from headrace.core.amounts import UNLIMITED, Amounts, total
+from headrace.core.placement.gpus import NO_QUOTE, quotes
+from headrace.core.placement.search import Area
+from headrace.core.pods import PodState
+from headrace.core.queues.capacity import gpu_headroom
+from headrace.core.queues.tree import QueueTree
+from headrace.core.state import ClusterState
+
+
+class Affordability:
+    def __init__(self, state: ClusterState, tree: QueueTree) -> None:
+        self._state, self._tree, self._prices = state, tree, state.ledger.prices
+
+    def varies(self, pods: Iterable[PodState]) -> bool:
+        return any(self._prices.varies(pod.shape) for pod in pods)
+
+    def least_cost(self, pods: list[PodState]) -> Amounts:
+        """Of pods that have no place, if each got the cheapest node that it may go to."""
+        if len(pods) == 1:
+            return self._least(pods[0])
+        return total(map(self._least, pods))
+
+    def narrow(self, area: Area, pod: PodState, allowance: int = UNLIMITED) -> Area:
+        """To the nodes at whose price its queue can still pay for the rest of its gang."""
+        if not self._prices.varies(pod.shape):
+            return area
+        job = job_of(pod)
+        if leaf := self._tree.queues.get(job.spec.queue):
+            allowance = min(allowance, gpu_headroom(leaf, job.spec.preemptible))
+        allowance -= max(0, job.set_of(pod).missing - 1) * self._least(pod)[0]
+        if allowance >= max(self._prices.estimate(pod.shape)[0], pod.shape.bulk[0]):
+            return area
+        prices = quotes(self._state.columns, pod.shape)
+        return replace(area, affordable=(prices <= max(-1, allowance)) | (prices == NO_QUOTE))
+
+    def _least(self, pod: PodState) -> Amounts:
+        if not self._prices.varies(pod.shape):
+            return pod.amounts
+        columns = self._state.columns
+        admitted = columns.facts.admission(pod.shape).passes
+        price = int(quotes(columns, pod.shape).min(where=admitted, initial=NO_QUOTE))
+        return pod.amounts if price == NO_QUOTE else (price, *pod.amounts[1:])

@@ -1,0 +1,52 @@
+"""Where a node that is cut on demand stands: its present geometry, and the one that is wanted."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from headrace.core.pods import Setback
+from headrace_schemas.commands import PartitionNode
+from headrace_schemas.devices import Card, Geometry
+from headrace_schemas.objects import Node
+
+
+@dataclass(slots=True)
+class PartitioningState:
+    present: tuple[Geometry, ...] = ()
+    """By card."""
+    usable: dict[str, int] = field(default_factory=dict)
+    """Over all cards, the slices that the kubelet has too. None while the agent is at work."""
+    steady: bool = False
+    """The agent has finished, and the kubelet has all that it made."""
+    wanted: PartitionNode | None = None
+    """Until the node shows it, or it fails."""
+    answered: bool = False
+    """The binder has reported its success, so it is not sent again."""
+    setback: Setback | None = None
+    resting: bool = False
+    """It is not cut again until the setback's time."""
+    unclaimed: dict[str, int] = field(default_factory=dict)
+    """Slices that were in use when the node was first seen, by no pod that has been."""
+
+    def describe(self, node: Node) -> None:
+        assert node.partitioning is not None
+        self.present = tuple(
+            {each.resource: each.count for each in card.slices or () if each.count}
+            for card in node.cards
+        )
+        made = sum(map(Counter, self.present), Counter[str]())
+        settled = node.partitioning.settled
+        self.usable = dict(made & Counter(node.allocatable)) if settled else {}
+        self.steady = settled and self.usable == made
+
+    def supply(self, resource: str) -> int:
+        """How many such slices pods can be bound to now."""
+        if self.wanted:
+            return 0
+        return self.usable.get(resource, 0) - self.unclaimed.get(resource, 0)
+
+
+def reported_in_use(cards: tuple[Card, ...]) -> Counter[str]:
+    used = Counter[str]()
+    for card in cards:
+        used.update({each.resource: each.used for each in card.slices or ()})
+    return used

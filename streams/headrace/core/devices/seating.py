@@ -1,0 +1,99 @@
+"""The GPUs of a pod that came already bound: what its annotations say, or else a guess."""
+
+from itertools import count, islice
+
+from headrace.core.devices.grants import NO_GRANT, Grant, Misfit, grant_of_cards, grant_of_portions
+from headrace.core.devices.loads import NO_LOAD, Load
+from headrace.core.devices.portioned import choose_portions
+from headrace.core.devices.prices import PORTIONED
+from headrace.core.nodes import NodeState, View
+from headrace.core.pods import PodState
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Card, Portion
+from headrace_schemas.events import Policy
+
+
+def seat_on(host: NodeState, pod: PodState, policy: Policy, before: Grant = NO_GRANT) -> Grant:
+    """The pod holds nothing meanwhile. What it had `before` stands, where it was our own choice."""
+    shape = pod.shape
+    if not shape.wants_gpus:
+        return NO_GRANT
+    if shape.card_count and host.dialect in PORTIONED and not shape.is_fraction:
+        portions = pod.portions or before.portions or _guessed_portions(host, pod, policy)
+        return grant_of_portions(host.cards, portions)
+    if shape.dialect and (host.node is None or not host.cards):
+        return grant_of_portions((), pod.portions or before.portions or ())
+    cards = (
+        _named_cards(host, pod) if is_named(pod) else before.cards if not before.portions else ()
+    )
+    return grant_of_cards(host.cards, host.tariff, shape, cards or _open_cards(host, pod))
+
+
+def is_named(pod: PodState) -> bool:
+    """Whether it says which of a plain node's cards it shares."""
+    return bool(pod.portions) and (pod.shape.is_fraction or pod.shape.is_placeholder)
+
+
+def is_pinned(pod: PodState) -> bool:
+    """Whether its cards' indexes name their reservations. Any other index is only our own count."""
+    by_index = is_named(pod) and not any(portion.card_id for portion in pod.portions or ())
+    return by_index or (pod.command is not None and pod.command.dialect == "fraction")
+
+
+def groups_by_card(host: NodeState) -> dict[int, str]:
+    """The names under which another scheduler shares cards here."""
+    return {
+        index: portion.card_id
+        for _, pod in sorted(item for item in host.pods.items() if is_named(item[1]))
+        for index, portion in zip(pod.grant.cards, pod.portions or (), strict=False)
+        if portion.card_id
+    }
+
+
+def _named_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
+    """In the order of its portions."""
+    known = {group: index for index, group in groups_by_card(host).items()}
+    portions = (pod.portions or ())[:MAX_CARDS_PER_NODE]
+    named = [known.get(each.card_id) if each.card_id else each.card for each in portions]
+    idle = (index for index in count() if index not in named and _used(host, index) == (0, NO_LOAD))
+    return tuple(dict.fromkeys(next(idle) if index is None else index for index in named))
+
+
+def _open_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
+    """Past the last card, if the node is too full."""
+    shape = pod.shape
+
+    def is_open(index: int) -> bool:
+        milli, load = _used(host, index)
+        if (milli, load) == (0, NO_LOAD):
+            return True
+        card = host.cards[index] if index < len(host.cards) else Card()
+        wanted = load.plus(Load(memory_mib=shape.card_mib)).milli_of(card) + shape.card_milli
+        return shape.is_fraction and milli + wanted <= WHOLE_CARD_MILLI
+
+    return tuple(islice(filter(is_open, count()), min(shape.card_count, MAX_CARDS_PER_NODE)))
+
+
+def _used(host: NodeState, index: int) -> tuple[int, Load]:
+    staying, leaving = host.staying, host.leaving
+    return (
+        staying.card_milli.get(index, 0) + leaving.card_milli.get(index, 0),
+        staying.loads.get(index, NO_LOAD).plus(leaving.loads.get(index, NO_LOAD)),
+    )
+
+
+def _guessed_portions(host: NodeState, pod: PodState, policy: Policy) -> list[Portion]:
+    found = choose_portions(host, pod.shape, policy, View.NOW)
+    if not isinstance(found, Misfit):
+        return found
+    # It runs there all the same, so the first cards are booked beyond what they have.
+    return [
+        Portion(
+            container=position,
+            card=index,
+            memory_mib=ask.memory_mib,
+            cores=ask.cores,
+            passing=ask.passing or None,
+        )
+        for position, ask in enumerate(pod.shape.containers)
+        for index in range(ask.count)
+    ]

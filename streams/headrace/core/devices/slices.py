@@ -1,0 +1,150 @@
+"""Whether a node that is cut on demand can give a pod its slices, and how it must be cut.
+
+The kubelet picks each pod's slices, and the agent reports only how many are used on each card.
+So a slice that might be in use counts as if it were.
+"""
+
+from collections import Counter
+
+from headrace.core.devices.grants import Misfit
+from headrace.core.devices.mig import counts_of, mig_model
+from headrace.core.devices.partitioning import reported_in_use
+from headrace.core.devices.reshape import (
+    MAX_MPS_SLICES,
+    Blank,
+    Order,
+    any_cut,
+    mig_blank,
+    smallest_cut,
+)
+from headrace.core.nodes import NodeState, View
+from headrace_schemas.devices import Geometry, Partitioning, Slice
+
+
+def slices_misfit(host: NodeState, slices: tuple[Slice, ...], view: View) -> Misfit | None:
+    lacking = next((s for s in slices if s.count > host.free_slices(s.resource, view)), None)
+    if lacking and (view is View.NOW or not host.can_be_cut):
+        if view is not View.NOW and _has_profiles_for(host, slices):
+            return Misfit("Partitioning")
+        free = host.free_slices(lacking.resource, view)
+        return Misfit("Resource", lacking.resource, lacking.count, free)
+    if not _has_profiles_for(host, slices):
+        return Misfit("Resource", lacking.resource, lacking.count, 0) if lacking else None
+    # Even a slice that is there may be in the way of those that are promised.
+    if host.can_be_cut and (lacking or needs_cutting(host, view)):
+        order = _order(host, view, slices)
+        if any_cut(order) is None:
+            return _why_not(host, order, lacking or slices[0])
+    return None
+
+
+def needs_cutting(host: NodeState, view: View = View.LATER) -> bool:
+    """Whether slices are promised that the present geometry lacks."""
+    if host.partitioning is None or not host.held.slices or view is View.EMPTY:
+        return False
+    present = sum(map(Counter, host.partitioning.present), Counter[str]())
+    return not _occupied(host, leaving=False) + Counter(host.held.slices) <= present
+
+
+def keeps_its_promises(host: NodeState) -> bool:
+    if host.partitioning is None or not host.held.slices:
+        return True
+    if host.can_be_cut:
+        return not needs_cutting(host) or any_cut(_order(host, View.LATER)) is not None
+    promised = Counter(host.staying.slices) + Counter(host.held.slices)
+    return all(promised[r] <= host.partitioning.supply(r) for r in host.held.slices)
+
+
+def cut_for_holds(host: NodeState) -> tuple[Geometry, ...] | None:
+    """None while slices that are still in use stand in the way."""
+    cuts = smallest_cut(_order(host, View.NOW, spares_leaving=True))
+    return tuple(map(dict, cuts)) if cuts else None
+
+
+def most_slices(host: NodeState, wanted: Slice, view: View) -> int:
+    """At most how many more of them the node could give."""
+    if view is View.NOW or not (host.can_be_cut and _has_profiles_for(host, (wanted,))):
+        return host.free_slices(wanted.resource, view)
+    order = _order(host, view, (wanted,))
+    sizes = dict(order.sizes)
+    each = order.model.profiles[wanted.resource].max_count if order.model else MAX_MPS_SLICES
+    possible = sum(
+        max(
+            min(each, blank.room // sizes[wanted.resource]),
+            dict(blank.present).get(wanted.resource, 0),
+        )
+        for blank in order.blanks
+    )
+    return max(0, possible - dict(order.demand)[wanted.resource] + wanted.count)
+
+
+def _means(host: NodeState) -> Partitioning:
+    assert host.node is not None
+    assert host.node.partitioning is not None
+    return host.node.partitioning
+
+
+def _has_profiles_for(host: NodeState, slices: tuple[Slice, ...]) -> bool:
+    if host.dialect == "nos-mps":
+        return all(each.memory_mib for each in slices)
+    known = {profile.resource for profile in _means(host).profiles}
+    return all(each.resource in known for each in slices)
+
+
+def _occupied(host: NodeState, *, leaving: bool) -> Counter[str]:
+    assert host.partitioning is not None
+    occupied = Counter(host.partitioning.unclaimed) + Counter(host.staying.slices)
+    return occupied + Counter(host.leaving.slices) if leaving else occupied
+
+
+def _order(
+    host: NodeState, view: View, more: tuple[Slice, ...] = (), spares_leaving: bool = False
+) -> Order:
+    """In `View.NOW` the pod that asks for `more` is bound, and so may take any that are free."""
+    means = _means(host)
+    asked = Counter({each.resource: each.count for each in more})
+    taking = asked if view is View.NOW else Counter[str]()
+    unreported = _occupied(host, leaving=True) + taking - reported_in_use(host.cards)
+    staying = _occupied(host, leaving=False) + taking
+    demand = _occupied(host, leaving=False) + Counter(host.held.slices) + asked
+    if view is View.EMPTY:
+        staying, demand = Counter(), asked
+
+    model = mig_model(means.profiles) if host.dialect == "nos-mig" else None
+    blanks = []
+    for card in host.cards:
+        slices = card.slices or ()
+        used = Counter({s.resource: min(s.count, s.used + unreported[s.resource]) for s in slices})
+        present = counts_of({each.resource: each.count for each in slices})
+        pinned = counts_of(used if spares_leaving else used & staying)
+        room = max(0, (card.memory_mib or 0) - means.reserved_mib)
+        blanks.append(mig_blank(present, pinned) if model else Blank(present, pinned, room))
+
+    known = [*more, *(s for pod in host.pods.values() for s in pod.shape.slices)]
+    known += (each for card in host.cards for each in card.slices or ())
+    sizes = {each.resource: each.memory_mib or 1 for each in known}
+    if model:
+        sizes |= {resource: profile.size for resource, profile in model.profiles.items()}
+    # A pod that others bound may have a slice that the node never had, and never will.
+    possible = {r: n for r, n in demand.items() if r in asked or r in host.held.slices}
+    present_in_all = sum((Counter(dict(blank.present)) for blank in blanks), Counter[str]())
+    return Order(
+        tuple(blanks),
+        counts_of(demand & present_in_all | Counter(possible)),
+        counts_of(sizes),
+        model,
+    )
+
+
+def _why_not(host: NodeState, order: Order, wanted: Slice) -> Misfit:
+    if order.model:
+        return Misfit("MigGeometry", wanted.resource)
+    others = Counter(dict(order.demand)) - Counter({wanted.resource: wanted.count})
+    cuts = any_cut(order._replace(demand=counts_of(others))) or ()
+    sizes, free = dict(order.sizes), 0
+    for blank, cut in zip(order.blanks, cuts, strict=False):
+        taken = (Counter(dict(cut)) & others) | Counter(dict(blank.pinned))
+        others -= taken
+        free = max(free, blank.room - sum(sizes[r] * count for r, count in taken.items()))
+    reserved = str(_means(host).reserved_mib)
+    return Misfit("MpsMemory", reserved, sizes[wanted.resource] * wanted.count, free)

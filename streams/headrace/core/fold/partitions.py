@@ -1,0 +1,125 @@
+"""How a node's partitioning advances: a plan is made, and is then shown, fails or lapses."""
+
+from collections import Counter
+
+from headrace.core.devices.partitioning import reported_in_use
+from headrace.core.nodes import NodeState
+from headrace.core.pods import PodState, next_setback
+from headrace.core.state import ClusterState
+from headrace_schemas.commands import CommandId, PartitionNode
+from headrace_schemas.decisions import Partition
+from headrace_schemas.events import PartitionFailed, PartitionSucceeded
+from headrace_schemas.objects import Node
+
+PARTITION_LIFETIME_MS = 5 * 60_000
+FIRST_REST_MS = 2 * 60_000
+
+
+def may_begin(state: ClusterState, step: Partition, basis_offset: int) -> bool:
+    host = state.ledger.nodes.get(step.node)
+    return bool(
+        host
+        and host.node
+        and host.node.uid == step.uid
+        and host.described_at <= basis_offset
+        and host.partitioning
+        and host.partitioning.wanted is None
+        and len(step.cards) == host.card_count
+    )
+
+
+def begin(state: ClusterState, step: Partition, command_id: CommandId) -> PartitionNode:
+    host = state.ledger.nodes[step.node]
+    assert host.partitioning is not None
+    command = PartitionNode(
+        id=command_id,
+        node=step.node,
+        uid=step.uid,
+        dialect="nos-mps" if host.dialect == "nos-mps" else "nos-mig",
+        cards=step.cards,
+        previous=host.partitioning.present,
+        expires_ms=state.now_ms + PARTITION_LIFETIME_MS,
+    )
+    host.partitioning.wanted, host.partitioning.answered = command, False
+    _changed(state, host)
+    return command
+
+
+def note_description(state: ClusterState, host: NodeState, before: Node | None) -> None:
+    """Call once the host has its new description, or none."""
+    cutting, node = host.partitioning, host.node
+    if cutting and node:
+        reported = reported_in_use(node.cards)
+        if before is None or before.partitioning is None or before.uid != node.uid:
+            cutting.wanted = None
+            cutting.unclaimed = dict(reported - _slices_of(host, running_only=False))
+        else:
+            # Later use is by pods that the log shows. A report lags behind them as they end.
+            unexplained = reported - _slices_of(host, running_only=True)
+            cutting.unclaimed = dict(Counter(cutting.unclaimed) & unexplained)
+        if cutting.wanted and cutting.steady and cutting.present == cutting.wanted.cards:
+            cutting.wanted = cutting.setback = None
+    _index(state, host)
+
+
+def note_arrival(host: NodeState, pod: PodState) -> None:
+    """It came already bound, so it may be who uses the slices that nobody was known to."""
+    if host.partitioning and host.partitioning.unclaimed:
+        its = Counter({each.resource: each.count for each in pod.shape.slices})
+        host.partitioning.unclaimed = dict(Counter(host.partitioning.unclaimed) - its)
+
+
+def apply_outcome(
+    state: ClusterState, outcome: PartitionSucceeded | PartitionFailed, time_ms: int
+) -> None:
+    host = state.partitioning.get(outcome.node)
+    cutting = host and host.partitioning
+    if not (host and cutting and cutting.wanted and cutting.wanted.id == outcome.command):
+        return
+    if isinstance(outcome, PartitionSucceeded):
+        # The informer may be behind the binder, and its last geometry must not be bound to.
+        cutting.answered = True
+    else:
+        cutting.setback = next_setback(
+            cutting.setback, host.name, outcome.cause, time_ms, FIRST_REST_MS
+        )
+        cutting.wanted, cutting.resting = None, True
+    _changed(state, host)
+
+
+def pass_time(state: ClusterState) -> None:
+    for host in list(state.partitioning.values()):
+        cutting = host.partitioning
+        assert cutting is not None
+        if cutting.wanted and cutting.answered and state.now_ms > cutting.wanted.expires_ms:
+            cutting.wanted = None
+        elif cutting.resting and cutting.setback and state.now_ms >= cutting.setback.retry_ms:
+            cutting.resting = False
+        else:
+            continue
+        _changed(state, host)
+
+
+def _slices_of(host: NodeState, *, running_only: bool) -> Counter[str]:
+    slices = Counter[str]()
+    for pod in host.pods.values():
+        if not pod.held and (pod.phase == "Running" or not running_only):
+            slices.update({each.resource: each.count for each in pod.shape.slices})
+    return slices
+
+
+def _changed(state: ClusterState, host: NodeState) -> None:
+    host.updated_at = state.chain.offset
+    state.ledger.journal.note(host.row)
+    state.revision += 1
+    _index(state, host)
+
+
+def _index(state: ClusterState, host: NodeState) -> None:
+    cutting = host.partitioning
+    if cutting and (cutting.wanted or cutting.resting):
+        state.partitioning[host.name] = host
+        plan = cutting.wanted and cutting.wanted.id.seq
+        state.digest.put(f"Partitioning {host.name}", f"{plan} {cutting.answered}")
+    elif state.partitioning.pop(host.name, None):
+        state.digest.drop(f"Partitioning {host.name}")
