@@ -1,5 +1,6 @@
 """Opening a log for a command."""
 
+import gc
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -11,10 +12,13 @@ from headrace.log.interface import Log, Message
 from headrace.log.snapshot_writer import write_snapshots
 
 RECORDS_PER_APPEND = 1_000
+# At Python's default, looking for garbage takes longer than restoring a large state.
+ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 @asynccontextmanager
 async def reading(address: str, pool: str | None) -> AsyncIterator[Log]:
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     async with open_log(parse_address(address)) as log:
         if pool not in (None, DEFAULT_POOL):
             raise HeadraceError(f"the log has no pool {pool}", f"Its one pool is {DEFAULT_POOL}.")

@@ -3,6 +3,8 @@
 import asyncio
 from typing import Annotated
 
+from pydantic_core import to_json
+
 from headrace.cli.changes_view import print_changes
 from headrace.cli.cluster_view import print_cluster
 from headrace.cli.history import parse_moment, print_heading, read_state
@@ -14,7 +16,7 @@ from headrace.cli.options import (
     PoolOption,
     option,
 )
-from headrace.cli.terminal import print_json, say
+from headrace.cli.terminal import print_bytes, say
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.changes import changed_rows, tables_of
@@ -38,7 +40,7 @@ def state(
     if earlier:
         _show_changes(earlier, found, json)
     elif json:
-        print_json(_heading(found) | tables_of(found))
+        _print_tables(_heading(found) | tables_of(found))
     elif print_heading(found):
         print_cluster(found)
 
@@ -49,11 +51,16 @@ def _show_changes(earlier: ClusterState, later: ClusterState, json: bool) -> Non
     before, after = tables_of(earlier), tables_of(later)
     if json:
         since = _heading(earlier) | changed_rows(before, after)
-        print_json(_heading(later) | changed_rows(after, before) | {"since": since})
+        _print_tables(_heading(later) | changed_rows(after, before) | {"since": since})
     else:
         say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
         say()
         print_changes(before, after)
+
+
+def _print_tables(document: dict[str, object]) -> None:
+    # Python's own encoder takes a second to indent ten thousand pods.
+    print_bytes([to_json(document, indent=2, ensure_ascii=True)])
 
 
 def _heading(found: ClusterState) -> dict[str, object]:

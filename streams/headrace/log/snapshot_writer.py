@@ -14,10 +14,10 @@ from headrace.log.interface import Entry, Log
 from headrace.log.snapshot_labels import Label, labels_on
 from headrace.log.snapshots import Start, good_lines, nearest
 
-# About 15,000 events, which is all that a reader then has to fold.
-MIN_SPACING_BYTES = 4 * 2**20
+# About 6,000 events, which is all that a reader then has to fold.
+MIN_SPACING_BYTES = 2 * 2**20
 # A large state spaces its snapshots further, so that they stay a small part of the whole.
-LOG_BYTES_PER_SNAPSHOT_BYTE = 5
+LOG_BYTES_PER_SNAPSHOT_BYTE = 3
 # Reading a record costs as much as this many bytes of events, however short it is.
 RECORD_OVERHEAD_BYTES = 200
 CHUNK_BYTES = 512 * 1024
