@@ -1,5 +1,6 @@
 """A fingerprint of the state that costs only what changes."""
 
+from collections.abc import Iterator
 from hashlib import blake2b
 
 DIGEST_BYTES = 16
@@ -13,12 +14,17 @@ class Digest:
         self._total = 0
 
     def put(self, name: str, content: str) -> None:
-        part = _hash(f"{name}\n{content}")
+        self.put_hash(name, _hash(f"{name}\n{content}"))
+
+    def put_hash(self, name: str, part: int) -> None:
         self._total ^= self._parts.get(name, 0) ^ part
         self._parts[name] = part
 
     def drop(self, name: str) -> None:
         self._total ^= self._parts.pop(name, 0)
+
+    def hashes(self) -> Iterator[tuple[str, int]]:
+        return ((name, self._parts[name]) for name in sorted(self._parts))
 
     def hex(self) -> str:
         return self._total.to_bytes(DIGEST_BYTES).hex()

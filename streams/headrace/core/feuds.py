@@ -16,7 +16,7 @@ SWEEP_MS = 30_000
 
 
 @dataclass(slots=True)
-class _Feud:
+class Feud:
     last_ms: int
     novelty: int
     comebacks: int = 0
@@ -26,42 +26,42 @@ class _Feud:
 
 class Feuds:
     def __init__(self) -> None:
-        self._feuds: dict[str, _Feud] = {}
-        self._novelty = self._next_sweep_ms = 0
+        self.by_lineage: dict[str, Feud] = {}
+        self.novelty = self.next_sweep_ms = 0
 
     def note_change(self) -> None:
         """Something happened that no eviction of ours caused."""
-        self._novelty += 1
+        self.novelty += 1
 
     def note_arrival(self, pod: PodState) -> None:
-        self._novelty += _lineage(pod) not in self._feuds
+        self.novelty += _lineage(pod) not in self.by_lineage
 
     def note_loss(self, victim: PodState, now_ms: int) -> None:
-        feud = self._feuds.setdefault(_lineage(victim), _Feud(now_ms, self._novelty))
-        feud.beaten, feud.last_ms, feud.novelty = True, now_ms, self._novelty
+        feud = self.by_lineage.setdefault(_lineage(victim), Feud(now_ms, self.novelty))
+        feud.beaten, feud.last_ms, feud.novelty = True, now_ms, self.novelty
 
     def note_win(self, pod: PodState) -> None:
-        if feud := self._feuds.get(_lineage(pod)):
+        if feud := self.by_lineage.get(_lineage(pod)):
             feud.comebacks, feud.beaten = feud.comebacks + feud.beaten, False
 
     def forget_old(self, now_ms: int) -> bool:
         """Return whether any job may evict again."""
-        if now_ms < self._next_sweep_ms:
+        if now_ms < self.next_sweep_ms:
             return False
-        self._next_sweep_ms = now_ms + SWEEP_MS
+        self.next_sweep_ms = now_ms + SWEEP_MS
         old = [
             lineage
-            for lineage, feud in self._feuds.items()
-            if feud.novelty != self._novelty and now_ms >= feud.last_ms + TRUCE_MS
+            for lineage, feud in self.by_lineage.items()
+            if feud.novelty != self.novelty and now_ms >= feud.last_ms + TRUCE_MS
         ]
-        return any([_is_spent(self._feuds.pop(lineage)) for lineage in old])  # noqa: C419
+        return any([_is_spent(self.by_lineage.pop(lineage)) for lineage in old])  # noqa: C419
 
     def bars(self, pod: PodState) -> bool:
-        feud = self._feuds.get(_lineage(pod))
+        feud = self.by_lineage.get(_lineage(pod))
         return feud is not None and _is_spent(feud)
 
 
-def _is_spent(feud: _Feud) -> bool:
+def _is_spent(feud: Feud) -> bool:
     return feud.beaten and feud.comebacks >= MAX_COMEBACKS
 
 

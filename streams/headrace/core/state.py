@@ -136,11 +136,18 @@ class ClusterState:
             pod.subgroup = grouping.subgroup
             job.add(pod)
             self.roster.check_in(job, self.chain.offset, self.now_ms)
-            if grouping.sources:
-                self._sources[pod.key] = grouping.sources
-                for source in grouping.sources:
-                    self._dependents.setdefault(source, {})[pod.key] = pod
+            self.note_sources(pod, grouping.sources)
         self._stamp(pod)
+
+    def note_sources(self, pod: PodState, sources: list[Source]) -> None:
+        if sources:
+            self._sources[pod.key] = sources
+            for source in sources:
+                self._dependents.setdefault(source, {})[pod.key] = pod
+
+    def sources_of(self, pod: PodState) -> list[Source]:
+        """The objects that decided its job."""
+        return self._sources.get(pod.key, [])
 
     def regroup_dependents(self, source: Source) -> None:
         for _, pod in sorted(self._dependents.get(source, {}).items()):

@@ -17,6 +17,7 @@ MAX_LINE_CHARS = 8 * MAX_MESSAGE_BYTES
 MAX_TYPE_CHARS = 200
 
 _EXPORT_AGAIN = "Export the log again."
+_UNEDITED = "Export the log again, and leave its values and the order of its keys alone."
 _NOT_AN_EXPORT = "Give a file that `headrace export` wrote, with one JSON object on each line."
 
 
@@ -82,7 +83,7 @@ class ExportFile:
             )
         chain.extend(offset, value)
         if chain.log_hash.hex() != line.hash:
-            raise self._fault(f"record {offset} does not match its hash", _EXPORT_AGAIN)
+            raise self._fault(f"record {offset} does not match its hash", _UNEDITED)
         return Entry(offset, line.type, value)
 
     def _filled_lines(self) -> Iterator[str]:

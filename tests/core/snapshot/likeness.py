@@ -1,6 +1,6 @@
 """Everything that can be reached from a state, as plain values, whatever its classes' fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from enum import Enum
 
 from pydantic import BaseModel
@@ -15,6 +15,7 @@ from headrace.core.state import ClusterState
 NOT_KEPT = {
     "ClusterState": {"revision", "columns", "shapes"},
     "Ledger": {"rows", "journal", "node_revision", "_spare_rows"},
+    "PriceList": {"revision", "_estimates"},
     "NodeState": {"row"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))
@@ -42,7 +43,8 @@ def likeness(state: ClusterState):
         if isinstance(thing, Mapping):
             return {plain(key): plain(value) for key, value in thing.items() if value != {}}
         if isinstance(thing, list | tuple | set | frozenset):
-            return type(thing)(map(plain, thing))
+            members = map(plain, thing)
+            return type(thing), frozenset(members) if isinstance(thing, Set) else tuple(members)
         return tuple(in_full(thing).items())
 
     def in_full(thing):
@@ -50,6 +52,7 @@ def likeness(state: ClusterState):
 
     return {
         "state": in_full(state),
+        "policy": state.policy,
         "pods": [in_full(pod) for pod in pods.values()],
         "jobs": [in_full(job) for job in jobs.values()],
         "oldest command first": list(state.outstanding),

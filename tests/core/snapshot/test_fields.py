@@ -6,7 +6,14 @@ name it here. A cache goes in `NOT_KEPT`.
 
 import pytest
 
-from headrace.core.snapshot.lines import SavedJob, SavedNode, SavedPod, SavedState
+from headrace.core.snapshot.lines import (
+    SavedFeuds,
+    SavedHistory,
+    SavedJob,
+    SavedNode,
+    SavedPod,
+    SavedState,
+)
 from tests.core.fold.stories import cluster, node, pod
 from tests.core.snapshot.likeness import fields_of
 
@@ -17,14 +24,27 @@ STATE = cluster(node("n1"), pod("a")).state
 ACCOUNTS = [
     (
         STATE,
-        [*SavedState.model_fields, "listed", "pods", "stand_ins", "outstanding", "_sources"],
+        [
+            *SavedState.model_fields.keys() - {"policy"},
+            "listed",
+            "pods",
+            "stand_ins",
+            "outstanding",
+            "partitioning",
+            "_sources",
+        ],
         "_dependents catalog digest feuds history ledger roster",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job"),
     (JOB, [*SavedJob.model_fields, "pods"], "allocated request sets strays"),
     (JOB.sets[""], [], "gated held leaving minimum name pending placed succeeded"),
-    (STATE.ledger.nodes["n1"], SavedNode.model_fields, "foreign held leaving name pods staying"),
-    (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving shareable"),
+    (
+        STATE.ledger.nodes["n1"],
+        SavedNode.model_fields,
+        "cards dialect foreign held leaving name pods staying tariff worth_milli",
+    ),
+    (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving prices shareable"),
+    (STATE.ledger.prices, [], "has_dialects has_partitioning has_subdivided tariffs"),
     (STATE.roster, ["jobs"], "_line_of backfilling demand holding lines preemptible stale"),
     (
         STATE.catalog,
@@ -33,8 +53,8 @@ ACCOUNTS = [
         "volumes",
     ),
     (STATE.digest, ["_parts"], "_total"),
-    (STATE.feuds, ["_feuds", "_next_sweep_ms", "_novelty"], ""),
-    (STATE.history, ["_bucket_ms", "_buckets", "_sampled_ms", "usage"], ""),
+    (STATE.feuds, [*SavedFeuds.model_fields, "by_lineage"], ""),
+    (STATE.history, [*SavedHistory.model_fields, "buckets", "usage"], ""),
 ]
 
 

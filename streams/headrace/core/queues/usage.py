@@ -21,9 +21,9 @@ _CAPACITY = ""
 
 class UsageHistory:
     def __init__(self) -> None:
-        self._buckets: dict[int, dict[str, Amounts]] = {}
-        self._bucket_ms = 0
-        self._sampled_ms: int | None = None
+        self.buckets: dict[int, dict[str, Amounts]] = {}
+        self.bucket_ms = 0
+        self.sampled_ms: int | None = None
         self.usage: dict[str, Amounts] = {}
         """By queue, in millionths of the cluster's capacity over the same time."""
 
@@ -32,31 +32,31 @@ class UsageHistory:
     ) -> bool:
         """Charge the time since the last sample at today's allocation. True if usage changed."""
         before, bucket_ms = self.usage, (policy.usage_window_ms or 0) // BUCKETS
-        if bucket_ms != self._bucket_ms:
-            self._buckets, self._bucket_ms, self._sampled_ms, self.usage = {}, bucket_ms, None, {}
-        if self._sampled_ms is None:
-            self._sampled_ms = now_ms
-        elif bucket_ms and now_ms - self._sampled_ms >= SAMPLE_MS:
+        if bucket_ms != self.bucket_ms:
+            self.buckets, self.bucket_ms, self.sampled_ms, self.usage = {}, bucket_ms, None, {}
+        if self.sampled_ms is None:
+            self.sampled_ms = now_ms
+        elif bucket_ms and now_ms - self.sampled_ms >= SAMPLE_MS:
             sample = {name: each.allocated for name, each in demand.items()}
-            self._charge(self._sampled_ms, now_ms, sample | {_CAPACITY: capacity})
-            self._sampled_ms = now_ms
+            self._charge(self.sampled_ms, now_ms, sample | {_CAPACITY: capacity})
+            self.sampled_ms = now_ms
             self.usage = self._weighed(now_ms // bucket_ms, policy.usage_half_life_ms)
         return self.usage != before
 
     def _charge(self, start_ms: int, end_ms: int, sample: Mapping[str, Amounts]) -> None:
-        size, last = self._bucket_ms, end_ms // self._bucket_ms
+        size, last = self.bucket_ms, end_ms // self.bucket_ms
         oldest = last - BUCKETS
-        self._buckets = {at: bucket for at, bucket in self._buckets.items() if at >= oldest}
+        self.buckets = {at: bucket for at, bucket in self.buckets.items() if at >= oldest}
         for at in range(max(start_ms // size, oldest), last + 1):
             span_ms = min(end_ms, (at + 1) * size) - max(start_ms, at * size)
-            bucket = self._buckets.setdefault(at, {})
+            bucket = self.buckets.setdefault(at, {})
             for name, amounts in sample.items():
                 bucket[name] = plus(bucket.get(name, NOTHING), amounts, span_ms)
 
     def _weighed(self, newest: int, half_life_ms: int | None) -> dict[str, Amounts]:
         totals: dict[str, Amounts] = {}
-        for at, bucket in self._buckets.items():
-            weight = _decay((newest - at) * self._bucket_ms, half_life_ms) if half_life_ms else 1
+        for at, bucket in self.buckets.items():
+            weight = _decay((newest - at) * self.bucket_ms, half_life_ms) if half_life_ms else 1
             for name, amounts in bucket.items():
                 totals[name] = plus(totals.get(name, NOTHING), amounts, weight)
         capacity = totals.pop(_CAPACITY)

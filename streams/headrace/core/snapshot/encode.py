@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from headrace.core.snapshot.lines import Line, SavedClocks
+from headrace.core.snapshot.lines import Line
 from headrace.core.state import ClusterState
 
 # A line takes a few milliseconds to make, and its caller can do other work before the next.
@@ -23,13 +23,7 @@ def encode(state: ClusterState) -> Iterator[bytes]:
 
 def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     feuds, history, catalog = state.feuds, state.history, state.catalog
-    clocks = SavedClocks(
-        novelty=feuds._novelty,
-        next_sweep_ms=feuds._next_sweep_ms,
-        bucket_ms=history._bucket_ms,
-        sampled_ms=history._sampled_ms,
-    )
-    yield "state", [(state, clocks)]
+    yield "state", [(state, feuds, history)]
     yield "listed", ((kind, sorted(keys)) for kind, keys in state.listed.items())
     collections = (items.values() for _, items in sorted(catalog.collections.items()))
     yield "objects", chain.from_iterable(collections)
@@ -38,11 +32,11 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     pods = [*state.pods.values(), *state.stand_ins.values()]
     shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
     yield "needs", (shape.needs for shape in shapes)
-    yield "pods", ((pod, shapes[pod.shape], state._sources.get(pod.key, ())) for pod in pods)
+    yield "pods", ((pod, shapes[pod.shape], state.sources_of(pod)) for pod in pods)
     yield "jobs", ((job, tuple(job.pods)) for job in state.roster.jobs.values())
     yield "outstanding", state.outstanding
-    yield "feuds", feuds._feuds.items()
-    yield "buckets", history._buckets.items()
+    yield "partitioning", state.partitioning
+    yield "feuds", feuds.by_lineage.items()
+    yield "buckets", history.buckets.items()
     yield "usage", history.usage.items()
-    parts = state.digest._parts
-    yield "digest", ((name, parts[name]) for name in sorted(parts))
+    yield "digest", state.digest.hashes()

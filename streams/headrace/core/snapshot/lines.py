@@ -6,13 +6,16 @@ from pydantic import ConfigDict, Field
 
 from headrace.core.amounts import Amounts
 from headrace.core.chain import Chain
-from headrace.core.feuds import _Feud as Feud
+from headrace.core.devices.grants import Grant
+from headrace.core.devices.partitioning import PartitioningState
+from headrace.core.feuds import Feud
 from headrace.core.jobs.grouping import Source
 from headrace.core.jobs.spec import JobSpec
 from headrace.core.pods import NO_MEMBERSHIP, Report, Setback
 from headrace_schemas.base import Model
 from headrace_schemas.commands import BindPod, EvictPod
 from headrace_schemas.decisions import VolumeBinding
+from headrace_schemas.devices import Portion
 from headrace_schemas.events import Policy
 from headrace_schemas.groups import Membership
 from headrace_schemas.objects import AnyObject, Kind, Needs, Node, Phase
@@ -35,9 +38,12 @@ class SavedState(Saved):
     watches: dict[Kind, bool]
 
 
-class SavedClocks(Saved):
+class SavedFeuds(Saved):
     novelty: int
     next_sweep_ms: int
+
+
+class SavedHistory(Saved):
     bucket_ms: int
     sampled_ms: int | None = None
 
@@ -46,6 +52,7 @@ class SavedNode(Saved):
     node: Node
     described_at: int
     updated_at: int
+    partitioning: PartitioningState | None = None
 
 
 class SavedPod(Saved):
@@ -63,10 +70,12 @@ class SavedPod(Saved):
     terminating: bool
     membership: Membership = NO_MEMBERSHIP
     ours: bool
+    amounts: Amounts
+    portions: tuple[Portion, ...] | None = None
     described_at: int
     updated_at: int
     node: str | None = None
-    cards: tuple[int, ...]
+    grant: Grant
     volumes: tuple[VolumeBinding, ...]
     held: bool
     evicted: bool
@@ -96,17 +105,18 @@ class SavedJob(Saved):
 class Line(Saved):
     """One of these fields, or a part of one. What an entry refers to comes on an earlier line."""
 
-    state: tuple[tuple[SavedState, SavedClocks], ...] | None = None
+    state: tuple[tuple[SavedState, SavedFeuds, SavedHistory], ...] | None = None
     listed: tuple[tuple[Kind, tuple[str, ...]], ...] | None = None
     objects: tuple[Annotated[AnyObject, Field(discriminator="kind")], ...] | None = None
     budget_offsets: tuple[tuple[str, int], ...] | None = None
     nodes: tuple[SavedNode, ...] | None = None
     needs: tuple[Needs, ...] | None = None
-    pods: tuple[tuple[SavedPod, int, tuple[Source, ...]], ...] | None = None
+    pods: tuple[tuple[SavedPod, int, list[Source]], ...] | None = None
     """Each with its position among the `needs`, and the objects that decide its job."""
     jobs: tuple[tuple[SavedJob, tuple[str, ...]], ...] | None = None
     """Each with the keys of its pods."""
     outstanding: tuple[str, ...] | None = None
+    partitioning: tuple[str, ...] | None = None
     feuds: tuple[tuple[str, Feud], ...] | None = None
     buckets: tuple[tuple[int, dict[str, Amounts]], ...] | None = None
     usage: tuple[tuple[str, Amounts], ...] | None = None

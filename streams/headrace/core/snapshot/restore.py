@@ -6,7 +6,7 @@ from headrace.core.jobs.grouping import Source
 from headrace.core.jobs.job import Job
 from headrace.core.pods import PodState
 from headrace.core.shapes import Shape
-from headrace.core.snapshot.lines import Line, Saved, SavedClocks, SavedJob, SavedPod, SavedState
+from headrace.core.snapshot.lines import Line, Saved, SavedJob, SavedPod
 from headrace.core.state import ClusterState
 
 
@@ -16,8 +16,10 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
     shapes: list[Shape] = []
     for text in lines:
         line = Line.model_validate_json(text)
-        for saved, clocks in line.state or ():
-            _restore_whole(state, saved, clocks)
+        for saved, feuds, history in line.state or ():
+            _copy_fields(saved, state)
+            _copy_fields(feuds, state.feuds)
+            _copy_fields(history, state.history)
         _restore_objects(state, line)
         shapes += map(state.shapes.of, line.needs or ())
         for pod, position, sources in line.pods or ():
@@ -28,12 +30,6 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
     return state
 
 
-def _restore_whole(state: ClusterState, saved: SavedState, clocks: SavedClocks) -> None:
-    _copy_fields(saved, state)
-    state.feuds._novelty, state.feuds._next_sweep_ms = clocks.novelty, clocks.next_sweep_ms
-    state.history._bucket_ms, state.history._sampled_ms = clocks.bucket_ms, clocks.sampled_ms
-
-
 def _restore_objects(state: ClusterState, line: Line) -> None:
     for item in line.objects or ():
         state.catalog.collections[item.collection][item.key] = item
@@ -41,18 +37,13 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
         _copy_fields(saved, state.ledger.describe(saved.node.name, saved.node))
 
 
-def _restore_pod(
-    state: ClusterState, saved: SavedPod, shape: Shape, sources: tuple[Source, ...]
-) -> None:
+def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
     pod = PodState(**vars(saved), shape=shape)
     (state.stand_ins if pod.stands_in_for else state.pods)[pod.key] = pod
     if saved.node is not None:
         pod.node = None
-        state.ledger.book(pod, state.ledger.host(saved.node), pod.cards, pod.volumes, pod.held)
-    if sources:
-        state._sources[pod.key] = list(sources)
-        for source in sources:
-            state._dependents.setdefault(source, {})[pod.key] = pod
+        state.ledger.book(pod, state.ledger.host(saved.node), pod.grant, pod.volumes, pod.held)
+    state.note_sources(pod, sources)
 
 
 def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:
@@ -71,12 +62,12 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.listed.update((kind, set(keys)) for kind, keys in line.listed or ())
     state.catalog.budget_offsets.update(line.budget_offsets or ())
     state.outstanding.update((key, state.pods[key]) for key in line.outstanding or ())
-    state.feuds._feuds.update(line.feuds or ())
-    state.history._buckets.update(line.buckets or ())
+    state.partitioning.update((name, state.ledger.nodes[name]) for name in line.partitioning or ())
+    state.feuds.by_lineage.update(line.feuds or ())
+    state.history.buckets.update(line.buckets or ())
     state.history.usage.update(line.usage or ())
     for name, part in line.digest or ():
-        state.digest._parts[name] = part
-        state.digest._total ^= part
+        state.digest.put_hash(name, part)
 
 
 def _copy_fields(saved: Saved, target: object) -> None:
