@@ -4,12 +4,15 @@ import re
 
 import pytest
 
+from headrace.manifests.cluster import read_cluster
 from headrace_schemas import Queue
 from testbed.manifests import node as raw_node
 from testbed.manifests import pod as raw_pod
-from tests.cli.inputs import EXAMPLE, log_of, manifests
+from tests.cli.inputs import EXAMPLE, EXAMPLES, log_of, manifests
 from tests.core.fold.stories import cluster, node, pod
+from tests.kube.dialects.readings import hami_node, slim_node
 
+SHARING = EXAMPLES / "gpu-sharing.yaml"
 AWKWARD = "[red]:smile:[/x]\x1b[2J\r\n\u202e"
 SPELLED_OUT = r"[red]:smile:[/x]\x1b[2J\r\n\u202e"
 
@@ -83,3 +86,43 @@ def test_reasons_stay_text(headrace):
 
 def test_errors_stay_text(headrace):
     assert SPELLED_OUT in headrace("state", "--log", AWKWARD).refusal
+
+
+def test_plan_shows_dialects_shares_and_partitions(headrace):
+    out = headrace("plan", SHARING).out
+
+    for line in (
+        r"hami +hami +1 +NVIDIA L4 +unhealthy: 24000 MiB, 100 cores, 10 slots",
+        r"replicas +time-slicing +0-3 +Tesla-T4-SHARED +0.25 GPU",
+        r"default/hami-share +bind +hami +0 \(6000 MiB, 25%\)",
+        r"default/replica +bind +replicas +0",
+        r"default/mig-ready +bind +static-mig +1 x 2g.12gb",
+        r"nos-mps +0 +uncut +1 x 4gb",
+    ):
+        assert re.search(f"^{line}$", out, re.MULTILINE), line
+
+
+def test_state_shows_what_is_used_of_each_shared_card(headrace):
+    sim = cluster(*read_cluster([str(SHARING)], 0).objects)
+    sim.reserve()
+
+    out = headrace("state", "--log", log_of(sim.log)).out
+
+    for line in (
+        r"hami +◧✗ +0.25/2 ",
+        r"replicas +■··· +0.25/1 ",
+        r"hami +hami +0 +NVIDIA L4 +6000/24000 MiB, 25/100 cores, 1/10 slots$",
+        r"plain +fractions +0 +NVIDIA-A10 +0.75/1 GPU, 18000/24000 MiB$",
+        r"static-mig +static +2 x 2g.12gb \(1 used\)$",
+        r"nos-mig +nos-mig +0 .* 1 x 7g.80gb → .*3g.40gb",
+    ):
+        assert re.search(f"^{line}", out, re.MULTILINE), line
+
+
+def test_models_and_gpu_problems_stay_text(headrace):
+    garbled = node("n2").model_copy(update={"cards": (), "gpu_problem": f"why{AWKWARD}"})
+    log = scheduled(slim_node(hami_node({"type": f"NVIDIA{AWKWARD}"})), garbled)
+
+    out = headrace("state", "--log", log).out
+
+    assert all(f"{start}{SPELLED_OUT}" in out for start in ("NVIDIA", "why"))

@@ -95,7 +95,7 @@ def test_every_pod_appears_with_its_outcome(headrace):
         "default/done": "ignored",
     }
     assert plan["pods"]["default/first"]["devices"] == [
-        {"index": 1, "id": None, "memory_mib": None, "cores": 100}
+        {"index": 1, "id": None, "memory_mib": None, "cores": 100, "container": None}
     ]
     assert plan["queues"]["default"]["allocated"] == {"gpu": 2, "cpu": 2000, "memory": 2**31}
     assert plan["queues"]["default"]["fair_share"]["gpu"] == 2

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from headrace.cli.gpu_view import print_gpus
 from headrace.cli.queue_view import print_queues
 from headrace.cli.terminal import print_table, styled
 from headrace.core.rows import node_rows, queue_rows
@@ -19,7 +20,9 @@ _GIB = 2**30
 
 def print_cluster(state: ClusterState) -> None:
     headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
-    print_table("Nodes", headings, map(_node_cells, node_rows(state).values()))
+    nodes = list(node_rows(state).values())
+    print_table("Nodes", headings, map(_node_cells, nodes))
+    print_gpus(nodes)
     print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
     print_table("Leaving", ("Pod", "Node", "Why"), _leaving(state))
     print_table("Held room", ("For", "Node", "Cards", "Why"), _held(state))
@@ -56,10 +59,13 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
     troubles = {"unreadable": node.problem, "not ready": not node.ready, "cordoned": node.cordoned}
     remark = "".join(f" ({trouble})" for trouble, applies in troubles.items() if applies)
     more = len(node.pods) - MAX_PODS_NAMED
+    # A replica or an instance is only a part of a GPU.
+    sizes = [(card.used_milli, card.milli or WHOLE_CARD_MILLI) for card in node.cards]
+    used_milli = sum(used * size // WHOLE_CARD_MILLI for used, size in sizes)
     return (
         Text.assemble(styled(node.name, ""), styled(remark, "red")),
         _cards(node.cards[:MAX_CARDS_DRAWN]),
-        f"{gpus(sum(card.used_milli for card in node.cards))}/{len(node.cards)}",
+        f"{gpus(used_milli)}/{gpus(sum(size for _, size in sizes))}",
         usage("cpu", 1000),
         usage("memory", _GIB),
         ", ".join(node.pods[:MAX_PODS_NAMED]) + (f" and {more} more" if more > 0 else ""),
@@ -68,7 +74,10 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
 
 def _cards(cards: Iterable[CardRow]) -> Text:
     marks = {0: ("·", "dim"), WHOLE_CARD_MILLI: ("■", "green")}
-    return Text.assemble(*(marks.get(card.used_milli, ("◧", "yellow")) for card in cards))
+    shared, faulty = ("◧", "yellow"), ("✗", "red")
+    return Text.assemble(
+        *(faulty if card.fault else marks.get(card.used_milli, shared) for card in cards)
+    )
 
 
 def _rounded(number: float) -> str:

@@ -85,7 +85,7 @@ def survives_the_log(slim):
 
 
 @seed(5)
-@settings(max_examples=100, deadline=None, database=None)
+@settings(max_examples=100)
 @given(st.data())
 def test_garbled_node_has_cards_or_a_problem_but_never_both(data):
     raw = copy.deepcopy(data.draw(st.sampled_from(NODES)))
@@ -99,7 +99,7 @@ def test_garbled_node_has_cards_or_a_problem_but_never_both(data):
 
 
 @seed(5)
-@settings(max_examples=100, deadline=None, database=None)
+@settings(max_examples=100)
 @given(st.data())
 def test_garbled_pod_is_read(data):
     raw = copy.deepcopy(data.draw(st.sampled_from(PODS)))

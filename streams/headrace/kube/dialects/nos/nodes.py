@@ -47,7 +47,7 @@ def read_offer(node: GpuNode, models: MigModels) -> Offer:
         memory_mib = _labelled_number(labels, MEMORY_LABEL, MAX_CARD_FIGURE)
     cards = tuple(
         Card(model=product, memory_mib=memory_mib, slices=slices)
-        for slices in reported_slices(node.annotations, kind, count)
+        for slices in _reported_slices(node.annotations, kind, count)
     )
     if kind == "mps":
         return Offer(cards, "nos-mps", {}, Partitioning(reserved_mib=_reserved_mib(node)))
@@ -61,7 +61,7 @@ def read_offer(node: GpuNode, models: MigModels) -> Offer:
     return Offer(cards, "nos-mig", prices, Partitioning(profiles=profiles, settled=settled))
 
 
-def reported_slices(annotations: Annotations, kind: str, count: int) -> list[tuple[Slice, ...]]:
+def _reported_slices(annotations: Annotations, kind: str, count: int) -> list[tuple[Slice, ...]]:
     """What the agent of a `mig` or `mps` node last reported of each of its `count` cards."""
     totals: list[Counter[str]] = [Counter() for _ in range(count)]
     used: Counter[tuple[int, str]] = Counter()
