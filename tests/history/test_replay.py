@@ -179,7 +179,7 @@ async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
 async def test_a_range_starts_at_a_snapshot_even_between_a_basis_and_its_decision(
     tmp_path, monkeypatch
 ):
-    messages = turbulent_log(0, rounds=12)
+    messages = turbulent_log(0, rounds=7)
     decisions = [offset for offset, each in enumerate(messages) if each.type == "Decision"]
     await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=1)
 

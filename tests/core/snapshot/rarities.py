@@ -2,6 +2,7 @@
 
 import headrace_schemas as schemas
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.workload.fleet import make_nodes
 from testbed import manifests, sharing
 from tests.core.actions.world import World, pending, running
 from tests.core.fold import stories
@@ -57,7 +58,30 @@ def a_volume_a_stranger_and_a_list_cut_short():
     return sim.log
 
 
+def a_share_and_a_partition_that_first_fails():
+    _, hami, _, mig, _ = make_nodes(5)
+    resource = "nvidia.com/mig-1g.5gb"
+    cut = schemas.Needs(requests={resource: 1}, slices=(schemas.Slice(resource=resource, count=1),))
+    container = schemas.ContainerGpus(count=1, memory_mib=4096, cores=30)
+    share = schemas.Needs(gpus=schemas.GpuRequest(count=1, dialect="hami", containers=(container,)))
+    portion = schemas.Portion(card_id=hami.cards[1].id, memory_mib=4096, cores=30)
+    settled = pod("settled", needs=share, node=hami.name, portions=(portion,))
+    sim = stories.cluster(hami, mig, settled, pod("sliced", needs=cut), pod("sharer", needs=share))
+    for outcome, more in (
+        (schemas.PartitionFailed, {"cause": "no"}),
+        (schemas.PartitionSucceeded, {}),
+    ):
+        sim.reserve()
+        command = sim.state.open_commands()[-1]
+        event = outcome(command=command.id, node=command.node, **more)
+        stories.append(sim, schemas.EventBatch(time_ms=sim.now_ms, events=(event,)))
+        sim.reserve()
+        stories.tick(sim, 400_000)
+    return sim.log
+
+
 RARITIES = (
+    a_share_and_a_partition_that_first_fails,
     a_move_that_first_fails,
     a_starving_gang_and_a_stale_one,
     a_volume_a_stranger_and_a_list_cut_short,

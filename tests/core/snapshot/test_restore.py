@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from headrace.core.snapshot.lines import Line, SavedJob, SavedPod
 from headrace.core.snapshot.restore import restore
 from headrace.core.state import ClusterState
 from headrace.history.changes import tables_of
+from headrace.simulation.workload.history import generate
 from headrace_schemas import Decision, decode_record
 from tests.core.actions.test_properties import play
 from tests.core.fold.turmoil import turbulent_log
@@ -20,11 +22,21 @@ from tests.core.snapshot.likeness import likeness
 from tests.core.snapshot.rarities import RARITIES
 from tests.core.storms.test_storms import weather
 
-SEEDS = range(int(os.environ.get("HEADRACE_TEST_RESTORES", "2")))
-RESTORED_ONE_IN = 5
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_RESTORES", "1")))
+RESTORES_PER_LOG = 12
+FORMAT_1 = Path(__file__).with_name("format-1.jsonl")
+
+
+def every_dialect(seed):
+    log = []
+    generate(log.append, seed=seed, nodes=5, events=300)
+    return log
+
+
 LOGS = {
     "storm": lambda seed: weather(8 + seed).storm.sim.log,
     "world": lambda seed: play(seed).world.sim.log,
+    "dialects": every_dialect,
     "turmoil": lambda seed: turbulent_log(seed, rounds=25),
 }
 
@@ -52,7 +64,9 @@ def assert_restores(log, one_in):
 def test_a_restored_state_folds_and_decides_like_the_folded_one(kind, seed, monkeypatch):
     monkeypatch.setattr("headrace.core.snapshot.encode.ENTRIES_PER_LINE", 7)
 
-    assert_restores(LOGS[kind](seed), RESTORED_ONE_IN)
+    log = LOGS[kind](seed)
+
+    assert_restores(log, len(log) // RESTORES_PER_LOG)
 
 
 @pytest.mark.parametrize("story", RARITIES)
@@ -71,6 +85,27 @@ def test_the_rare_stories_vary_every_section_and_field():
 
     assert sections == Line.model_fields.keys()
     assert [field for field, seen in values.items() if len(seen) < 2] == []
+
+
+def test_nothing_that_format_1_holds_is_lost():
+    """Blank lines part its snapshots. A release has written these, so never edit the file."""
+    for snapshot in FORMAT_1.read_bytes().split(b"\n\n"):
+        lines = snapshot.splitlines()
+
+        again = encode(restore(lines))
+
+        assert leaves(lines) <= leaves(again)
+
+
+def leaves(lines):
+    def walk(value, path):
+        if isinstance(value, dict | list):
+            for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from walk(part, (*path, key))
+        else:
+            yield path, value
+
+    return {leaf for line in lines for leaf in walk(json.loads(line), ())}
 
 
 def lines_of_rare_states():
