@@ -3,7 +3,6 @@
 import ast
 import inspect
 import json
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -68,10 +67,10 @@ class _Draft7(GenerateJsonSchema):
         return {"items" if key == "prefixItems" else key: value for key, value in made.items()}
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        made = super().model_schema(schema)
+        made, docs = super().model_schema(schema), _field_docs(schema["cls"])
         for name, field in made["properties"].items():
-            if about := _field_docs(schema["cls"]).get(name):
-                field["description"] = about
+            if name in docs:
+                field["description"] = docs[name]
             # A tag has a default only so that writers need not repeat it.
             if "const" in field and "default" in field:
                 del field["default"]
@@ -79,14 +78,13 @@ class _Draft7(GenerateJsonSchema):
         return made
 
 
-@cache
 def _field_docs(model: type) -> dict[str, str]:
     """pydantic can read these too, but would do so at every import."""
     if model is Model:
         return {}
     (definition,) = ast.parse(inspect.getsource(model)).body
     assert isinstance(definition, ast.ClassDef)
-    docs = dict(_field_docs(model.__mro__[1]))
+    docs = _field_docs(model.__mro__[1])
     for pair in pairwise(definition.body):
         match pair:
             case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):

@@ -8,6 +8,7 @@ import typer
 from headrace.cli.audit import audit
 from headrace.cli.demo import demo
 from headrace.cli.events import events
+from headrace.cli.explain import explain
 from headrace.cli.export import export, import_
 from headrace.cli.plan import plan
 from headrace.cli.queues import queues
@@ -32,6 +33,7 @@ app = typer.Typer(
 for command in (demo, plan, run, simulate, events, state, queues, replay):
     app.command()(command)
 app.command()(webhook)
+app.command()(explain)
 app.command()(audit)
 app.command()(what_if)
 app.command()(shadow)

@@ -1,0 +1,1 @@
+"""Why a pod or a job was placed where it was, evicted, or left waiting."""

@@ -1,0 +1,126 @@
+"""Putting an explanation together from as few states as will do."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from headrace.core.pods import turn
+from headrace.history.explain.chronicle import MAX_NOTES, Chronicle, Life
+from headrace.history.explain.eviction import explain_eviction
+from headrace.history.explain.model import Explanation, PodStatus, Waiting
+from headrace.history.explain.notes import Act, Note, entries_of
+from headrace.history.explain.placement import explain_placement
+from headrace.history.explain.subjects import find_subject
+from headrace.history.explain.waiting import explain_waiting
+from headrace.history.explain.walker import Walker
+from headrace.log.interface import Log
+from headrace_schemas.decisions import Bind, Evict, Hold
+
+MAX_TIMELINE_ENTRIES = 200
+# Groups that left no trace of their fate. Each may cost a state.
+MAX_GROUPS_FOLDED = 4
+
+
+async def explain(
+    log: Log,
+    name: str,
+    moment: int | datetime | None,
+    on_progress: Callable[[int, int], None],
+    *,
+    as_job: bool = False,
+) -> Explanation:
+    """Raises `UnknownNameError` if the log has no such pod or job up to the moment."""
+    is_job, chronicle, end = await find_subject(log, name, moment, on_progress, as_job)
+    walker = Walker(log, on_progress)
+    await _settle_doubts(walker, chronicle.notes)
+    steps = [note for note in chronicle.notes if note.step and note.happened]
+    evicted = next((note for note in reversed(steps) if isinstance(note.step, Evict)), None)
+    placed = _deciding_step(chronicle, steps)
+
+    eviction = placement = None
+    for note in sorted(filter(None, (evicted, placed)), key=lambda note: note.offset):
+        assert note.act is not None
+        decision = await walker.decision(note.offset)
+        state = await walker.to(decision.basis_offset)
+        if note is evicted:
+            eviction = explain_eviction(state, decision, note)
+        else:
+            placement = explain_placement(state, decision, note.act, note.pod)
+
+    pods = [await _status(walker, life, end.offset) for _, life in sorted(chronicle.lives.items())]
+    timeline = list(entries_of(chronicle.notes))
+    return Explanation(
+        name=name,
+        kind="job" if is_job else "pod",
+        offset=end.offset,
+        time_ms=end.time_ms,
+        pods=tuple(pods),
+        timeline=tuple(timeline[-MAX_TIMELINE_ENTRIES:]),
+        timeline_truncated=len(timeline) > MAX_TIMELINE_ENTRIES
+        or len(chronicle.notes) == MAX_NOTES,
+        eviction=eviction,
+        placement=placement,
+        waiting=await _waiting(walker, chronicle, pods, end.offset, on_progress),
+    )
+
+
+async def _settle_doubts(walker: Walker, notes: Iterable[Note]) -> None:
+    doubts: dict[int, list[Act]] = {}
+    for note in notes:
+        if note.act and note.act.took_effect is None:
+            doubts.setdefault(note.offset, []).append(note.act)
+    for offset, acts in list(doubts.items())[-MAX_GROUPS_FOLDED:]:
+        folded = await walker.over(offset)
+        for act in acts:
+            act.took_effect = not (folded.rejection or act.position in folded.refused_groups)
+
+
+def _deciding_step(chronicle: Chronicle, steps: list[Note]) -> Note | None:
+    """The one that chose the node which a pod has or last had. Of a job's, the earliest."""
+    chose: dict[str, Note] = {}
+    for note in steps:
+        life, step = chronicle.lives.get(note.pod), note.step
+        if life is None or note.uid != life.seen.uid or isinstance(step, Evict):
+            continue
+        earlier = chose[note.pod].step if note.pod in chose else None
+        # A release, or a bind that failed.
+        if not isinstance(step, Bind | Hold) or note.answer:
+            chose.pop(note.pod, None)
+        elif not (note.was_held and isinstance(earlier, Hold) and earlier.node == step.node):
+            chose[note.pod] = note
+    return min(chose.values(), key=lambda note: note.offset, default=None)
+
+
+async def _status(walker: Walker, life: Life, offset: int) -> PodStatus:
+    """A state is restored only for a pod whose own records leave it open."""
+    seen, last = life.seen, life.last_step
+    status = PodStatus(name=seen.key, uid=seen.uid, stage="bound", node=life.node)
+    if life.deleted_at is not None:
+        return status.model_copy(update={"stage": "deleted"})
+    if seen.phase in ("Succeeded", "Failed"):
+        return status.model_copy(update={"stage": "finished"})
+    if life.node and not (seen.terminating or (last and isinstance(last.step, Evict))):
+        return status
+    pod = (await walker.to(offset)).pods[seen.key]
+    return status.model_copy(update={"stage": pod.stage, "node": pod.node})
+
+
+async def _waiting(
+    walker: Walker,
+    chronicle: Chronicle,
+    pods: list[PodStatus],
+    offset: int,
+    on_progress: Callable[[int, int], None],
+) -> Waiting | None:
+    """Now or, if all its pods were deleted before they were bound, just before that."""
+    keys = [pod.name for pod in pods if pod.stage in ("pending", "waiting")]
+    if all(pod.stage == "deleted" and pod.node is None for pod in pods):
+        keys = [pod.name for pod in pods]
+        ends = (life.terminating_at or life.deleted_at for life in chronicle.lives.values())
+        offset = min(filter(None, ends), default=offset + 1) - 1
+    if not keys:
+        return None
+    state = await walker.to(offset)
+    present = (state.pods[key] for key in keys if key in state.pods)
+    unplaced = [pod for pod in present if pod.stage in ("pending", "waiting")]
+    first = min(unplaced, key=lambda pod: (pod.held, turn(pod)), default=None)
+    return explain_waiting(state, first, on_progress) if first else None

@@ -1,0 +1,157 @@
+"""Why a decision gave a pod this node and these cards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.starvation import find_fence
+from headrace.core.actions.trial import job_of
+from headrace.core.nodes import View
+from headrace.core.placement.search import ANYWHERE, Area
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+from headrace.history.explain import scene
+from headrace.history.explain.cards import card_choice
+from headrace.history.explain.model import NodeOption, Placement
+from headrace.history.explain.notes import Act, some_of
+from headrace.history.explain.survey import Survey
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Seat
+from headrace_schemas.records import Decision
+
+_REASONS = {
+    "only_fit": "it was the only node that fitted",
+    "held": "room had been held for it there",
+    "unknown": "the engine that made this decision ranked the nodes otherwise than this one",
+    "failed_bind": "a bind to {other} had failed",
+    "preferences": "it met the pod's preferences better than {other}",
+    "spread_constraint": "it kept the pod's preferred spread more even than {other}",
+    "topology": "its topology domain had more room for the job than that of {other}",
+    "kind_of_gpu": "plain cards go before HAMi's, and those before parts of a GPU, as on {other}",
+    "has_gpus": "work without GPUs keeps off nodes that have them, as {other} does",
+    "needs_partition": "it had the slices ready, and {other} would have had to be cut anew",
+    "free_on_card": "a share fills the fullest card: {ours:g} free, against {theirs:g} on {other}",
+    "free_gpu_cores": "TKE takes the fewest free cores: {ours:g}, against {theirs:g} on {other}",
+    "free_gpu_memory_mib": "TKE takes the least free memory: {ours:.0f} MiB, against "
+    "{theirs:.0f} on {other}",
+    "hami_score": "{policy} goes by HAMi's score: {ours:.2f}, against {theirs:.2f} on {other}",
+    "spare_gpus": "{policy} takes the {fewest} spare GPUs: {ours:g}, against {theirs:g} on {other}",
+    "free_gpus": "{policy} takes the {fewest} free GPUs: {ours:g}, against {theirs:g} on {other}",
+    "free_cpu": "{policy} takes the {fewest} free CPUs among otherwise equal nodes: {ours:g}, "
+    "against {theirs:g} on {other}",
+    "policy": "the policy gave it a lower cost than {other}",
+    "name": "it tied with {other} on every measure, and its name comes first",
+}
+
+
+def explain_placement(state: ClusterState, decision: Decision, act: Act, key: str) -> Placement:
+    """The state is that at the decision's basis."""
+    group, pod = decision.groups[act.position], state.pods[key]
+    with scene.trial_cycle(state) as cycle:
+        fence = find_fence(cycle)
+        scene.enact(cycle, decision.groups[: act.position])
+        seats, held_on = scene.seats_in(state, group), pod.node
+        step, job = seats[pod], job_of(pod)
+        scene.release(cycle, group)
+        heading = scene.heading(cycle, pod)
+        area = fence.outside(job) if fence and not step.backfill_for else ANYWHERE
+        onlooker = _Onlooker(cycle, seats, pod, held_on)
+        if group.action != "allocate":
+            onlooker.watch_evictions(decision, group, area)
+        elif not GangPlacer(cycle, job, onlooker).place(list(seats), area):
+            onlooker.look(ANYWHERE)
+    return Placement(
+        **heading,
+        **onlooker.findings,
+        offset=act.offset,
+        action=group.action,
+        held=isinstance(step, Hold),
+        seat=Seat(node=step.node, cards=step.cards, portions=step.portions),
+    )
+
+
+class _Onlooker(FreeRoom):
+    """Seats each pod where the decision did, and so learns the area that the placer gave it."""
+
+    def __init__(
+        self,
+        cycle: Cycle,
+        seats: Mapping[PodState, Bind | Hold],
+        pod: PodState,
+        held_on: str | None,
+    ) -> None:
+        super().__init__(cycle)
+        self._seats, self._pod, self._held_on = seats, pod, held_on
+        self._host = cycle.state.ledger.nodes[seats[pod].node]
+        self.findings: dict[str, Any] = {}
+
+    def seat(self, pod: PodState, area: Area) -> bool:
+        if not area.includes(self._cycle.state.ledger.nodes[self._seats[pod].node]):
+            return False
+        if pod is self._pod:
+            self.look(area)
+        scene.book(self._cycle, pod, self._seats[pod])
+        return True
+
+    def watch_evictions(self, decision: Decision, group: Group, area: Area) -> None:
+        """Nodes are cleared in the order of their victims, so no ranking of nodes explains it."""
+        cycle, host = self._cycle, self._host
+        before = Survey(cycle.state, self._pod, cycle.later, area).count()
+        scene.evict(cycle, group)
+        for pod, seat in self._seats.items():
+            if pod is self._pod:
+                break
+            scene.book(cycle, pod, seat)
+        self.look(area)
+        victims = [
+            step.pod
+            for each in decision.groups
+            for step in each.steps
+            if each.job == group.job and isinstance(step, Evict) and step.pod in host.pods
+        ]
+        how = (
+            f"cleared for it by evicting {some_of(sorted(victims))}"
+            if victims
+            else "the one with room"
+        )
+        self.findings |= {
+            "nodes": before,
+            "decided_by": "eviction",
+            "message": f"{host.name} was {how} ({group.action})",
+            "options": [self.findings["options"][0]],
+        }
+
+    def look(self, area: Area) -> None:
+        cycle, pod, host = self._cycle, self._pod, self._host
+        area = cycle.prices.narrow(area, pod)
+        # Room that is free now goes before room that will be.
+        view, survey = View.NOW, Survey(cycle.state, pod, View.NOW, area)
+        if isinstance(self._seats[pod], Hold) and host.name not in survey.feasible_nodes():
+            view, survey = View.LATER, Survey(cycle.state, pod, View.LATER, area)
+        ranked = survey.best_first()
+        options = [survey.option(host)]
+        if self._held_on == host.name:
+            decided_by = "held"
+        elif ranked[:1] != [host]:
+            decided_by = "unknown"
+        else:
+            options += (survey.option(other, host) for other in ranked[1:])
+            decided_by = (options[1].lost_on if ranked[1:] else None) or "only_fit"
+        self.findings = {
+            "nodes": survey.count(),
+            "decided_by": decided_by,
+            "message": f"{host.name} was chosen because {_reason(decided_by, options, survey)}",
+            "options": options,
+            **card_choice(cycle.state.policy, host, pod.shape, self._seats[pod], view),
+        }
+
+
+def _reason(decided_by: str, options: list[NodeOption], survey: Survey) -> str:
+    chosen, other = options[0], options[:2][-1]
+    return _REASONS[decided_by].format(
+        other=other.node,
+        ours=chosen.figures.get(decided_by),
+        theirs=other.figures.get(decided_by),
+        policy="binpack" if survey.packs else "spread",
+        fewest="fewest" if survey.packs else "most",
+    )

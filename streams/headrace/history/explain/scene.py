@@ -1,0 +1,79 @@
+"""The cluster as the allocator had it at some point within a decision."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from headrace.core.actions.budget import Budget
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.trial import job_of
+from headrace.core.devices.offers import grant_at
+from headrace.core.fold.recheck import subject
+from headrace.core.placement.search import Spot
+from headrace.core.pods import PodState
+from headrace.core.rows import tree_rows
+from headrace.core.state import ClusterState
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
+
+
+@contextmanager
+def trial_cycle(state: ClusterState) -> Iterator[Cycle]:
+    cycle = Cycle(state, Budget(whole_cycle=True))
+    try:
+        yield cycle
+    finally:
+        cycle.trial.roll_back()
+
+
+def enact(cycle: Cycle, groups: Iterable[Group]) -> None:
+    """Even those that the fold went on to refuse, since the allocator counted on them."""
+    for group in groups:
+        release(cycle, group)
+        evict(cycle, group)
+        for pod, seat in seats_in(cycle.state, group).items():
+            book(cycle, pod, seat)
+
+
+def release(cycle: Cycle, group: Group) -> None:
+    for step in group.steps:
+        if isinstance(step, Release) and (pod := subject(cycle.state, step)) and pod.held:
+            cycle.trial.release(pod)
+
+
+def evict(cycle: Cycle, group: Group) -> None:
+    for step in group.steps:
+        if isinstance(step, Evict) and (pod := subject(cycle.state, step)) and pod.node:
+            cycle.trial.set_evicted(pod, True)
+            if step.move_to:
+                book(cycle, pod.stand_in(), step.move_to)
+
+
+def seats_in(state: ClusterState, group: Group) -> dict[PodState, Bind | Hold]:
+    return {
+        pod: step
+        for step in group.steps
+        if isinstance(step, Bind | Hold) and (pod := subject(state, step))
+    }
+
+
+def book(cycle: Cycle, pod: PodState, seat: Seat) -> None:
+    host = cycle.state.ledger.nodes[seat.node]
+    volumes = seat.volumes if isinstance(seat, Bind) else None
+    spot = Spot(host, grant_at(host, pod.shape, seat), volumes or ())
+    cycle.trial.book(pod, spot, held=not isinstance(seat, Bind))
+
+
+def heading(cycle: Cycle, pod: PodState) -> dict[str, Any]:
+    """The fields that every `Finding` has, with the queues' figures as they stand in the trial."""
+    state, spec = cycle.state, job_of(pod).spec
+    rows = tree_rows(cycle.tree, state.chain.offset)
+    shares = cycle.tree.queues.get(spec.queue)
+    path = [queue.name for queue in shares.path] if shares else [spec.queue]
+    return {
+        "pod": pod.key,
+        "job": spec.title,
+        "priority": spec.priority,
+        "basis_offset": state.chain.offset,
+        "time_ms": state.now_ms,
+        "queues": [rows[name] for name in path if name in rows],
+    }

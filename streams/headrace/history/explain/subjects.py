@@ -1,0 +1,82 @@
+"""Finding the pod or the job that a name stands for, and its notes."""
+
+from collections.abc import Callable, Set
+from datetime import datetime
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from headrace.clock import to_ms
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.explain.chronicle import Chronicle
+from headrace.history.explain.notes import MAX_NAMED
+from headrace.history.explain.scan import Needles, Point, Scan
+from headrace.history.moments import no_offset, state_at
+from headrace.log.interface import Log
+
+# A namespace, a slash, and a job's name made of two objects' names and a UID.
+MAX_NAME_CHARS = 1024
+MIN_LIKENESS = 0.75
+
+
+class UnknownNameError(HeadraceError):
+    """No pod or job of this name is in the log."""
+
+
+class Subject(NamedTuple):
+    is_job: bool
+    chronicle: Chronicle
+    end: Point
+
+
+async def find_subject(
+    log: Log,
+    name: str,
+    moment: int | datetime | None,
+    on_progress: Callable[[int, int], None],
+    as_job: bool,
+) -> Subject:
+    if len(name) > MAX_NAME_CHARS or not name.isprintable():
+        raise HeadraceError("that cannot be a pod's or a job's name", "Give it as NAMESPACE/NAME.")
+    namespace, stop = name.partition("/")[0], await log.history.end()
+    if isinstance(moment, int):
+        if moment >= stop:
+            raise no_offset(moment, stop, ", or a time such as 2026-01-15T10:00:00Z")
+        stop = moment + 1
+    until_ms = to_ms(moment) if isinstance(moment, datetime) else None
+
+    async def follow(keys: Set[str], stop: int) -> tuple[Chronicle, Point]:
+        chronicle = Chronicle(keys)
+        needles = Needles(namespace, [key.partition("/")[2] for key in keys])
+        return chronicle, await Scan(needles, chronicle, until_ms).run(
+            log.history, stop, on_progress
+        )
+
+    found, end = await follow({name}, stop if "/" in name else 0)
+    if found.lives and not as_job:
+        return Subject(False, found, end)
+    members = found.members
+    if not members:
+        # An owner's pods do not name their job. Only the state knows those that were never placed.
+        state = await state_at(log, moment, on_progress)
+        job = state.roster.jobs.get(name) if "/" in name else None
+        members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
+        if not members:
+            raise _unknown(state, name, as_job, moment is not None)
+    return Subject(True, *await follow(members, end.offset + 1))
+
+
+def _unknown(state: ClusterState, name: str, as_job: bool, is_past: bool) -> UnknownNameError:
+    gangs = [job.spec.title for job in state.roster.jobs.values() if not job.spec.lone]
+    known = sorted({*gangs, *(() if as_job else state.pods)})
+    namespace, _, bare = name.rpartition("/")
+    near = [key for key in known if key.partition("/")[2] == bare]
+    near += [key for key in known if key.startswith(namespace) and bare in key.partition("/")[2]]
+    near = near or get_close_matches(name, known, MAX_NAMED, MIN_LIKENESS)
+    if near:
+        remedy = f"Did you mean {', '.join(list(dict.fromkeys(near))[:MAX_NAMED])}?"
+    else:
+        remedy = "Give it as NAMESPACE/NAME; `headrace state` lists the pods."
+    what = "job" if as_job else "pod or job"
+    where = f" up to offset {state.chain.offset}" if is_past else ""
+    return UnknownNameError(f"the log has no {what} {name}{where}", remedy)

@@ -1,0 +1,90 @@
+"""Why a pod has no place, where it stands in line, and what would get it one."""
+
+from collections.abc import Callable
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.order import ServingOrder
+from headrace.core.actions.trial import job_of
+from headrace.core.decide import decide
+from headrace.core.fold.records import fold
+from headrace.core.jobs.job import Job
+from headrace.core.placement.search import ANYWHERE, blocker
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+from headrace.core.verdicts import wording
+from headrace.history.explain import scene
+from headrace.history.explain.model import Line, Waiting
+from headrace.history.explain.notes import MAX_NAMED, some_of
+from headrace.history.explain.remedies import Experiments
+from headrace.history.explain.survey import Survey
+
+# A cycle that gives up held room ends there, and only the next one places anything.
+MAX_CATCH_UP_DECISIONS = 3
+
+
+def explain_waiting(
+    state: ClusterState, pod: PodState, on_progress: Callable[[int, int], None]
+) -> Waiting:
+    """It spoils the state, which goes on past the log."""
+    told = pod.report.verdict if pod.report else None
+    with scene.trial_cycle(state) as cycle:
+        found = Waiting(
+            **scene.heading(cycle, pod),
+            reason=told.reason if told else None,
+            message=wording(told) if told else "The allocator has not given it a reason yet",
+        )
+        if pod.held:
+            return _held(state, pod, found)
+        area = cycle.prices.narrow(ANYWHERE, pod)
+        nodes = None if blocker(state, pod) else Survey(state, pod, cycle.later, area).count()
+        found = found.model_copy(update={"nodes": nodes, "line": _line(cycle, job_of(pod))})
+    if not state.current:
+        stalled = "Nothing is decided while a list is under way or a watch is lost"
+        return found.model_copy(update={"message": f"{found.message}. {stalled}"})
+    # A pod that has not been told a reason is given one at once, with the latest figures.
+    pod.report = None
+    for _ in range(MAX_CATCH_UP_DECISIONS):
+        if (decision := decide(state, whole_cycle=True)) is None:
+            break
+        fold(state, state.chain.offset + 1, decision.encode())
+        if pod.node:
+            message = f"Nothing is in its way: the allocator's next decision gives it {pod.node}"
+            return found.model_copy(update={"reason": None, "message": message})
+        if not decision.groups:
+            break
+    if (report := pod.report) is None:
+        return found
+    verdict, pod.report = report.verdict, None
+    remedies, tried = Experiments(state, pod, on_progress).search(verdict)
+    update = {"reason": verdict.reason, "message": wording(verdict)}
+    return found.model_copy(update=update | {"remedies": remedies, "tried": tried})
+
+
+def _held(state: ClusterState, pod: PodState, found: Waiting) -> Waiting:
+    host = state.ledger.nodes[pod.node or ""]
+    message = found.message if pod.report else f"Room is held for it on {host.name}"
+    if leaving := sorted(key for key, each in host.pods.items() if each.leaving):
+        message += f". Still leaving: {some_of(leaving)}"
+    return found.model_copy(update={"reason": "WaitingForRoom", "message": message})
+
+
+def _line(cycle: Cycle, job: Job) -> Line | None:
+    """Among the jobs that are ready to be placed. None if this one is not."""
+    queues: dict[str, None] = {}
+    ours: list[Job] = []
+    order = ServingOrder(cycle)
+    for turn in order:
+        queues[turn.leaf.name] = None
+        if turn.leaf.name == job.spec.queue:
+            ours.append(turn.job)
+        else:
+            order.skip_line()
+    if job not in ours:
+        return None
+    position, names = ours.index(job), list(queues)
+    return Line(
+        position=position + 1,
+        length=len(ours),
+        ahead=tuple(each.spec.title for each in ours[: min(position, MAX_NAMED)]),
+        queues_ahead=tuple(names[: names.index(job.spec.queue)]),
+    )
