@@ -1,0 +1,77 @@
+"""From pending to running on NVIDIA's plugin, through the informer, allocator and binder."""
+
+import pytest
+
+from headrace.log.address import open_log, parse_address
+from headrace.pipeline.binder import Binder
+from headrace.pipeline.informer import Informer
+from headrace.pipeline.local_loops import run_allocator
+from headrace_schemas.events import Policy
+from testbed.agents.kubelet import kubelets
+from testbed.agents.nvidia import NvidiaNode, fraction_pod, nvidia_node, reservations
+from testbed.manifests import pod
+from testbed.notices import node_of, told
+from testbed.waiting import background, soon
+
+
+@pytest.fixture
+async def kafka_log(kafka_url):
+    async with open_log(parse_address(kafka_url), write=True) as opened:
+        yield opened
+
+
+def running(api):
+    pods = (each for each in api.list("Pod") if each["metadata"]["namespace"] == "default")
+    return {each["metadata"]["name"] for each in pods if each["status"]["phase"] == "Running"}
+
+
+async def test_fractions_share_cards_and_then_leave_them_to_a_whole_card_pod(
+    api, client, kafka_log
+):
+    informer = Informer(client, kafka_log.history, Policy())
+    await informer.claim()
+    sharers = {
+        "half": {"gpu-fraction": "0.5"},
+        "by-memory": {"gpu-memory": "20000"},
+        "pair": {"gpu-fraction": "0.5", "gpu-fraction-num-devices": "2"},
+    }
+
+    with nvidia_node(api, cards=2) as n1:
+        api.create(fraction_pod("pair", sharers["pair"]))
+        async with background(
+            informer.run(), run_allocator(kafka_log), Binder(client, kafka_log).run()
+        ):
+            await soon(lambda: running(api) == {"pair"})
+            api.create(*(fraction_pod(name, sharers[name]) for name in ("half", "by-memory")))
+            await soon(lambda: running(api) == set(sharers))
+            assert sorted(n1.cards_of("pair")) == sorted(n1.uuids)
+            assert sorted(n1.cards_of("half") + n1.cards_of("by-memory")) == sorted(n1.uuids)
+
+            api.create(pod("whole"))
+            await soon(lambda: told(api, "whole", "GPU"))
+            api.delete("Pod", "pair")
+            api.delete("Pod", "half")
+            assert await soon(lambda: n1.cards_of("whole")) == n1.cards_of("half")
+            assert len(reservations(api)) == 1
+
+
+async def test_replicas_and_static_mig_instances_are_counted(api, all_roles):
+    agents = (
+        NvidiaNode(api, "sliced", cards=1, replicas=2),
+        NvidiaNode(api, "mig", 1, mig={"3g.20gb": 2}),
+    )
+    instance = {
+        "name": "main",
+        "image": "none",
+        "resources": {"limits": {"nvidia.com/mig-3g.20gb": 1}},
+    }
+    api.create(*(pod(f"replica{n}") for n in range(3)), ordered=True)
+    api.create(*(pod(f"mig{n}", containers=[instance]) for n in range(3)), ordered=True)
+
+    with kubelets(*agents):
+        async with background(all_roles()):
+            await soon(lambda: len(running(api)) == 4)
+            await soon(lambda: told(api, "replica2", "GPU") and told(api, "mig2", "mig-3g.20gb"))
+
+    assert [node_of(api, name) for name in sorted(running(api))] == ["mig"] * 2 + ["sliced"] * 2
+    assert [each.violations for each in agents] == [[], []]
