@@ -13,7 +13,7 @@ from headrace.kube.dialects.hami.names import (
     PRIORITY_RESOURCE,
     SHARE_RESOURCES,
 )
-from headrace.kube.dialects.hami.rules import read_rules
+from headrace.kube.dialects.hami.rules import RULE_ANNOTATIONS, read_rules
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
 from headrace.kube.dialects.nvidia.slices import asked_slices
 from headrace.kube.dialects.texts import Annotations, GarbledError
@@ -48,6 +48,7 @@ class PodGpus:
 
 NO_GPUS = PodGpus()
 _PLACEHOLDER = GpuRequest(count=1, placeholder=True)
+_READ_ANNOTATIONS = (*RULE_ANNOTATIONS, *fractions.ASKING_ANNOTATIONS, ALLOCATED_ANNOTATION)
 
 
 def mentions_gpus(requests: ResourceList, annotations: Annotations) -> bool:
@@ -59,6 +60,8 @@ def mentions_gpus(requests: ResourceList, annotations: Annotations) -> bool:
 
 def take_gpus(requests: ResourceList, pod: GpuPod, findings: Findings) -> PodGpus:
     """Read the GPUs, and leave in `requests` only what the kubelet sums like any resource."""
+    if _is_one_bare_count(requests, pod):
+        return PodGpus(GpuRequest(count=whole_units(requests.pop(GPU_RESOURCE))))
     containers = askers(pod.spec, findings)
     fraction = fractions.asking_annotation(pod.annotations)
     slices = asked_slices(requests, containers, findings)
@@ -74,6 +77,20 @@ def take_gpus(requests: ResourceList, pod: GpuPod, findings: Findings) -> PodGpu
     gpus = gpus or PodGpus()
     gpus.slices = slices or None
     return gpus
+
+
+def _is_one_bare_count(requests: ResourceList, pod: GpuPod) -> bool:
+    """Most GPU pods are, and reading every dialect would double what they cost the informer."""
+    spec, milli = pod.spec, requests.get(GPU_RESOURCE, 0)
+    return (
+        len(spec.containers) == 1
+        and not (spec.init_containers or spec.overhead)
+        and pod.reservation_namespace is None
+        and milli > 0
+        and milli % MILLI == 0
+        and [name for name in requests if name.startswith(GPU_PREFIXES)] == [GPU_RESOURCE]
+        and pod.annotations.keys().isdisjoint(_READ_ANNOTATIONS)
+    )
 
 
 def _take_nvidia(

@@ -23,13 +23,13 @@ from headrace_schemas.devices import (
     Portion,
 )
 
-_ASKING = (names.FRACTION_ANNOTATION, names.MEMORY_ANNOTATION, names.DEVICES_ANNOTATION)
+ASKING_ANNOTATIONS = (names.FRACTION_ANNOTATION, names.MEMORY_ANNOTATION, names.DEVICES_ANNOTATION)
 _DECIMAL = re.compile(r"\+?(?=\.?[0-9])[0-9]{0,32}(?:\.[0-9]{0,32})?(?:[eE][+-]?[0-9]{1,2})?")
 
 
 def asking_annotation(annotations: Annotations) -> str | None:
     """Return the first annotation by which the pod asks for a fraction."""
-    for key in _ASKING:
+    for key in ASKING_ANNOTATIONS:
         if annotations.get(key) not in (None, ""):
             return key
     return None

@@ -17,7 +17,7 @@ from headrace_schemas.devices import CardKey, CardRules
 MAX_LISTED = 1024
 MAX_WEIGHT = 10_000
 
-_ANNOTATIONS = (
+RULE_ANNOTATIONS = (
     names.USE_TYPE_ANNOTATION,
     names.NO_USE_TYPE_ANNOTATION,
     names.USE_UUID_ANNOTATION,
@@ -37,7 +37,7 @@ _NO_RULES = CardRules()
 
 
 def read_rules(annotations: Annotations) -> CardRules | None:
-    if annotations.keys().isdisjoint(_ANNOTATIONS):
+    if annotations.keys().isdisjoint(RULE_ANNOTATIONS):
         return None
     policies = dict.fromkeys(comma_list(annotation(annotations, names.CARD_POLICY_ANNOTATION)))
     rules = CardRules(
