@@ -37,6 +37,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "outstanding", state.outstanding
     yield "partitioning", state.partitioning
     yield "feuds", feuds.by_lineage.items()
-    yield "buckets", history.buckets.items()
-    yield "usage", history.usage.items()
+    # These take their order from an index, and a rebuilt index has another.
+    yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
+    yield "usage", sorted(history.usage.items())
     yield "digest", state.digest.hashes()
