@@ -26,6 +26,17 @@ def world_of(case):
 
 
 def _pods(batch):
+    if batch["gpus"] % 1 == 0:
+        return _whole_card_pods(batch)
+    pods = _whole_card_pods(batch | {"gpus": 0})
+    for pod in pods:
+        pod["metadata"]["annotations"] = {"gpu-fraction": str(batch["gpus"])}
+        if "device" in batch:
+            pod["metadata"]["labels"]["runai-gpu-group"] = batch["device"]
+    return pods
+
+
+def _whole_card_pods(batch):
     ranked = "task_priority" in batch
     labels = {"kai.scheduler/task-priority": str(batch["task_priority"])} if ranked else {}
     details = {"memory": "1G", "subgroup": batch.get("subgroup"), "labels": labels}

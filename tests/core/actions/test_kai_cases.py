@@ -11,14 +11,14 @@ from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim
 from tests.core.actions.scenarios import expected, outcome, stages, world_of
 
 CASES = json.loads((Path(__file__).parents[2] / "cases/action-cases.json").read_text())["cases"]
-WHOLE_CARD_CASES = [
-    case
-    for case in CASES
-    if all(batch["gpus"] % 1 == 0 for job in case["jobs"] for batch in job["pods"])
-]
 
-# Where we differ on purpose: the small job reclaims, though an oversized one is ahead of it.
-DIFFERENCES = {"ac-037": {"j2": {"evicted": 1}, "j5": {"running": 1}}}
+# Where we differ on purpose.
+DIFFERENCES = {
+    # The fraction starts on the idle card, instead of waiting for room on the shared one.
+    "ac-010": {"j3": {"running": 1}},
+    # The small job reclaims, though an oversized one is ahead of it.
+    "ac-037": {"j2": {"evicted": 1}, "j5": {"running": 1}},
+}
 
 
 def evicting(rule):
@@ -34,7 +34,7 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("case", WHOLE_CARD_CASES, ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_an_action_ends_as_in_kai_scheduler(case, monkeypatch):
     world = world_of(case)
     before = stages(world)
@@ -47,7 +47,3 @@ def test_an_action_ends_as_in_kai_scheduler(case, monkeypatch):
 
     wanted = expected(case) | DIFFERENCES.get(case["id"], {})
     assert outcome(world, case, before) == wanted, case["description"]
-
-
-def test_only_the_two_fraction_cases_are_left_out():
-    assert [case["id"] for case in CASES if case not in WHOLE_CARD_CASES] == ["ac-009", "ac-010"]

@@ -32,6 +32,8 @@ def assert_indexes_match_rebuilt_ones(state):
             twin = copy(pod)
             twin.node = None
             ledger.book(twin, ledger.host(pod.node), pod.grant, pod.volumes, pod.held)
+        else:
+            assert pod.amounts == ledger.prices.estimate(pod.shape), f"{pod.key} has a stale price"
         if pod.job:
             assert state.roster.jobs[pod.job.spec.id] is pod.job
             job = roster.jobs.setdefault(pod.job.spec.id, Job(pod.job.spec, 0))
@@ -57,7 +59,13 @@ def _ledger(ledger):
 
 
 def _usage(usage):
-    return dict(usage.resources), dict(usage.card_milli), usage.gpu_milli
+    return (
+        dict(usage.resources),
+        dict(usage.card_milli),
+        usage.gpu_milli,
+        dict(usage.loads),
+        dict(usage.slices),
+    )
 
 
 def _roster(roster):

@@ -7,6 +7,7 @@ from collections import Counter
 
 from headrace.core.selectors import matches
 from tests.core.storms.books import bodies
+from tests.core.storms.device_promises import check_cards, check_partition, check_slices
 from tests.core.storms.makers import PARENT
 
 
@@ -25,6 +26,8 @@ class Promises:
         for _, step in self._steps:
             if step.step == "evict" and step.move_to:
                 self._check_room(state.stand_ins[f"{step.pod}#{step.uid}"])
+            elif step.step == "partition":
+                check_partition(state.ledger.nodes[step.node], step)
             elif step.step in ("bind", "hold"):
                 pod = state.pods[step.pod]
                 self._check_room(pod)
@@ -70,21 +73,21 @@ class Promises:
         for pods in [later] if pod.held else [later, now]:
             used = sum((Counter(dict(each.shape.requests)) for each in pods), Counter())
             assert all(used[name] <= host.node.allocatable[name] for name in ("cpu", "pods"))
-            for card in pod.cards:
-                assert card < len(host.node.cards)
-                assert sum(each.shape.card_milli for each in pods if card in each.cards) <= 1000
+            check_cards(host.node, pod, pods)
+            if not (pod.held and host.node.partitioning):
+                check_slices(host.node, pod, pods)
             if pod.shape.needs.host_ports:
                 assert sum(bool(each.shape.needs.host_ports) for each in pods) == 1
 
     def _check_limits(self, pod):
         queues, spec = self._state.catalog.queues, pod.job.spec
-        if not (queues and pod.shape.gpu_milli):
+        if not (queues and pod.amounts[0]):
             return
         placed = [p for p in bodies(self._state) if p.job and p.node and not p.leaving]
         for name in {spec.queue, PARENT} & set(_path(queues, spec.queue)):
             below = [p for p in placed if name in _path(queues, p.job.spec.queue)]
-            used = sum(p.shape.gpu_milli for p in below)
-            firm = sum(p.shape.gpu_milli for p in below if not p.job.spec.preemptible)
+            used = sum(p.amounts[0] for p in below)
+            firm = sum(p.amounts[0] for p in below if not p.job.spec.preemptible)
             gpu = queues[name].gpu
             assert gpu.limit < 0 or used <= gpu.limit, f"{pod.key} passes a limit"
             assert spec.preemptible or firm <= gpu.quota, f"{pod.key} passes a quota"

@@ -7,8 +7,10 @@ from tests.core.storms import makers
 
 
 class Storm:
+    maker = makers.Maker
+
     def __init__(self, seed):
-        self.make = make = makers.Maker(seed)
+        self.make = make = self.maker(seed)
         self.sim = Simulation(make.policy(), stories.START_MS, keep_log=True)
         self.state = self.sim.state
         self.objects = {}
@@ -20,7 +22,7 @@ class Storm:
         for _ in makers.JOBS:
             self._submit_group()
             self._submit_pod()
-        self.sim.schedule()
+        self._schedule_all()
         make.humble = False
 
     def put(self, *objects):
@@ -59,6 +61,9 @@ class Storm:
             self._replace(pod)
         return bool(leaving)
 
+    def _schedule_all(self):
+        self.sim.schedule()
+
     def _settings(self):
         make = self.make
         yield [make.node(name) for name in makers.NODES]
@@ -88,7 +93,7 @@ class Storm:
     def _intrude(self):
         held = [host.name for host in self.state.ledger.rows if host.held.resources]
         node = self.make.pick(*held or makers.NODES)
-        self.put(_edited(self.make.lone_pod(), scheduler_name="other", node=node))
+        self.put(edited(self.make.lone_pod(), scheduler_name="other", node=node))
 
     def _edit_pod(self):
         make = self.make
@@ -98,11 +103,11 @@ class Storm:
                 {"phase": make.pick("Succeeded", "Failed")},
                 {"terminating": True},
                 {"labels": {"app": make.pick(*makers.APPS)}},
-                {"needs": _edited(needs, gates=None)},
-                {"needs": _edited(needs, requests={"cpu": make.pick(500, 3000)})},
+                {"needs": edited(needs, gates=None)},
+                {"needs": edited(needs, requests=needs.requests | {"cpu": make.pick(500, 3000)})},
                 {"node": pod.node or make.pick(*makers.NODES)},
             )
-            self.put(_edited(pod, **change))
+            self.put(edited(pod, **change))
 
     def _delete_pod(self):
         self.drop(*self._one_of(self.pods()))
@@ -121,7 +126,7 @@ class Storm:
         if self.make.sometimes(0.8):
             self.drop(pod)
         unborn = {"node": None, "phase": "Pending", "terminating": False, "started_ms": None}
-        self.put(_edited(pod, **unborn, **self.make.fresh_identity()))
+        self.put(edited(pod, **unborn, portions=None, **self.make.fresh_identity()))
 
     def _edit_setting(self):
         self.put(self.make.pick(*self.make.pick(*self._settings())))
@@ -152,9 +157,10 @@ class Storm:
             pod = self.objects["Pod", command.pod]
             if binds:
                 now_ms = self.sim.now_ms
-                self.put(_edited(pod, node=command.node, phase="Running", started_ms=now_ms))
+                bound = {"node": command.node, "portions": command.portions}
+                self.put(edited(pod, **bound, phase="Running", started_ms=now_ms))
             else:
-                self.put(_edited(pod, terminating=True))
+                self.put(edited(pod, terminating=True))
 
     def _relist(self):
         kind = self.make.pick("Pod", "Node", "Queue", makers.GROUPS)
@@ -172,5 +178,5 @@ class Storm:
 _UNFINISHED = ("Pending", "Running")
 
 
-def _edited(model, **changes):
+def edited(model, **changes):
     return model.model_copy(update=changes)

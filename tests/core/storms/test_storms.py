@@ -13,6 +13,7 @@ from headrace.core.state import ClusterState
 from headrace_schemas import ReportPending
 from tests.core.fold import stories
 from tests.core.storms.books import assert_indexes_match_rebuilt_ones, snapshot
+from tests.core.storms.devices import DeviceStorm
 from tests.core.storms.promises import Promises
 from tests.core.storms.storm import Storm
 
@@ -68,8 +69,8 @@ class Allocator:
                 assert held == pod.held, f"{pod.key} has a false reason"
 
 
-def weather(seed):
-    allocator = Allocator(storm := Storm(seed))
+def weather(seed, kind=Storm):
+    allocator = Allocator(storm := kind(seed))
     for _ in range(ROUNDS):
         storm.disturb()
         if storm.make.sometimes(0.3):
@@ -99,7 +100,7 @@ def assert_replays(allocator):
     for offset, message in enumerate(allocator.storm.sim.log):
         fold(state, offset, message.value)
         if offset in sampled:
-            state.columns = Columns(state.ledger)
+            state.columns = Columns(state.ledger, state.policy)
             assert decide(state) == sampled[offset]
 
 
@@ -114,8 +115,9 @@ def assert_nothing_is_left(allocator):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_promises_hold_through_a_storm(seed):
-    allocator = weather(seed)
+@pytest.mark.parametrize("kind", [Storm, DeviceStorm])
+def test_promises_hold_through_a_storm(kind, seed):
+    allocator = weather(seed, kind)
     state = allocator.state
 
     assert all(job_row(job).pods or state.stand_ins for job in state.roster.jobs.values())
@@ -130,3 +132,9 @@ def test_storms_reach_evictions_and_races():
     seen = sum((weather(seed).seen for seed in range(8, 14)), Counter())
 
     assert {"consolidate", "reclaim", "preempt", "release", "refused"} <= set(+seen)
+
+
+def test_device_storms_reach_partitions_and_evictions():
+    seen = sum((weather(seed, DeviceStorm).seen for seed in range(6)), Counter())
+
+    assert {"partition", "reclaim", "preempt", "release", "refused"} <= set(+seen)

@@ -17,11 +17,12 @@ def seat_on(host: NodeState, pod: PodState, policy: Policy, before: Grant = NO_G
     shape = pod.shape
     if not shape.wants_gpus:
         return NO_GRANT
+    known = before.portions if pod.portions is None else pod.portions
     if shape.card_count and host.dialect in PORTIONED and not shape.is_fraction:
-        portions = pod.portions or before.portions or _guessed_portions(host, pod, policy)
+        portions = _guessed_portions(host, pod, policy) if known is None else known
         return grant_of_portions(host.cards, portions)
     if shape.dialect and (host.node is None or not host.cards):
-        return grant_of_portions((), pod.portions or before.portions or ())
+        return grant_of_portions((), known or ())
     cards = (
         _named_cards(host, pod) if is_named(pod) else before.cards if not before.portions else ()
     )

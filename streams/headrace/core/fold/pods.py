@@ -34,7 +34,7 @@ def upsert(state: ClusterState, seen: Pod) -> None:
     heeded = state.heeds_open_commands
     renamed = seen.portions is not None and seen.portions != pod.portions
     with state.editing(pod):
-        pod.portions = seen.portions or pod.portions
+        pod.portions = seen.portions if renamed else pod.portions
         if regroups or not _in_place_and_unchanged(pod, seen, shape):
             _redescribe(state, pod, seen, shape, renamed)
             state.revision += 1
