@@ -84,6 +84,8 @@ class Host:
     partition: Errand | None = None
     cleared_ms: int = 0
     """When a pod last finished leaving it, or a partition ended."""
+    intruded_at: int = -1
+    """The last record in which a pod took room here that no decision had given it."""
 
     def charge(self, takes: dict[Measure, int], sign: int) -> None:
         used = self.used

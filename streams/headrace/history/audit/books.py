@@ -1,12 +1,13 @@
 """The audit's own account of who has what. It records, and leaves judging to others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from headrace.history.audit.accounts import Host, JobAccount, Moment, Tenant
 from headrace.history.audit.footprints import footprint, is_portioned
 from headrace.history.audit.queues import QueueAccounts
 from headrace.history.audit.witness import Member, Terms
 from headrace_schemas.decisions import Seat
+from headrace_schemas.devices import MAX_CARDS_PER_NODE
 from headrace_schemas.events import Policy
 from headrace_schemas.groups import DisruptionBudget
 from headrace_schemas.identity import Listed
@@ -26,6 +27,8 @@ class Books:
         self.jobs: dict[str, JobAccount] = {}
         self.queues = QueueAccounts()
         self.budgets: dict[str, DisruptionBudget] = {}
+        self.slice_mib: dict[str, int] = {}
+        """By resource. Only the pods know the size of an MPS slice that no card has yet."""
         self._on_occupy = on_occupy
 
     def find(self, key: str, uid: str) -> Tenant | None:
@@ -98,7 +101,9 @@ class Books:
 
     def describe(self, name: str, node: Node | None) -> None:
         host, before = self.host(name), self.nodes.pop(name, None)
-        if before is None or node is None or before.uid != node.uid:
+        if host.partition and not (
+            before and node and before.uid == node.uid and node.partitioning
+        ):
             host.partition = None
         host.node = node
         if node:
@@ -107,20 +112,22 @@ class Books:
             for tenant in list(host.tenants.values()):
                 self.count(tenant, -1)
                 self.count(tenant, +1)
-            self.forget_cards(host)
+            self.forget_cards(host, range(MAX_CARDS_PER_NODE))
         self._forget_if_empty(host)
 
-    def forget_cards(self, host: Host) -> None:
+    def forget_cards(self, host: Host, indexes: Container[int]) -> None:
         """Where the kubelet picks cards, an index that no annotation pins is only a way to count.
 
-        The scheduler counts afresh when the cards change, or when a pod turns up on one.
+        The scheduler counts afresh when the cards change, or when a pod says that it is on one.
         """
-        if not is_portioned(host.node):
-            for tenant in list(host.tenants.values()):
-                if tenant.seat and tenant.seat.cards and not tenant.seat.portions:
-                    self.count(tenant, -1)
-                    tenant.seat = Seat(node=host.name)
-                    self.count(tenant, +1)
+        if is_portioned(host.node):
+            return
+        for tenant in list(host.tenants.values()):
+            seat = tenant.seat
+            if seat and not seat.portions and any(index in indexes for index in seat.cards):
+                self.count(tenant, -1)
+                tenant.seat = Seat(node=host.name)
+                self.count(tenant, +1)
 
     def regroup(self, members: list[Member]) -> None:
         for key, uid, subgroup, terms in members:

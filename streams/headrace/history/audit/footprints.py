@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from headrace_schemas.decisions import Seat
 from headrace_schemas.devices import (
+    MAX_CARDS_PER_NODE,
     WHOLE_CARD_CORES,
     WHOLE_CARD_MILLI,
     Card,
+    ContainerGpus,
     GpuRequest,
     Portion,
     Slice,
@@ -55,12 +57,14 @@ def footprint(needs: Needs, seat: Seat, node: Node | None) -> Footprint:
     takes[None, "pods"] = 1
     gpus, cards, milli = needs.gpus, node.cards if node else (), 0
     if gpus and not gpus.placeholder:
-        if gpus.dialect or is_portioned(node):
-            milli = _take_portions(takes, seat.portions or _whole(gpus, seat), cards)
-            if not (seat.portions or gpus.dialect):
-                milli = gpus.count * gpus.milli
-        else:
+        is_fraction = gpus.memory_mib or gpus.milli < WHOLE_CARD_MILLI
+        if not gpus.dialect and (is_fraction or not is_portioned(node)):
             milli = _take_cards(takes, gpus, seat.cards, cards)
+        elif seat.portions:
+            milli = _take_portions(takes, seat.portions, cards)
+        else:
+            # With no cards named either, it is paid for but cannot be held against any.
+            milli = _take_portions(takes if seat.cards else {}, _as_asked(gpus, seat, cards), cards)
     if needs.slices and node:
         milli += sum(each.count * _slice_price(each, node) for each in needs.slices)
     return Footprint(takes, (milli, needs.requests.get("cpu", 0), needs.requests.get("memory", 0)))
@@ -83,9 +87,18 @@ def _take_cards(
     return gpus.count * price
 
 
-def _whole(gpus: GpuRequest, seat: Seat) -> list[Portion]:
-    """Cards that are given with no figures are given whole."""
-    return [Portion(card=index, cores=WHOLE_CARD_CORES) for index in seat.cards[: gpus.count]]
+def _as_asked(gpus: GpuRequest, seat: Seat, cards: Sequence[Card]) -> Iterator[Portion]:
+    asks = gpus.containers or (ContainerGpus(count=min(gpus.count, MAX_CARDS_PER_NODE)),)
+    for position, ask in enumerate(asks):
+        for index in seat.cards[: ask.count] or [0] * ask.count:
+            by_percent = (_card(cards, index).memory_mib or 0) * ask.memory_percent // 100
+            yield Portion.model_construct(
+                container=position,
+                card=index,
+                memory_mib=by_percent if ask.memory_mib is None else ask.memory_mib,
+                cores=ask.cores,
+                passing=ask.passing,
+            )
 
 
 def _take_portions(

@@ -5,19 +5,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from headrace.history.audit.accounts import Host
+from headrace.history.audit.books import Books
 from headrace.history.audit.findings import Finding, Kind
+from headrace_schemas.commands import Command, PartitionNode
 from headrace_schemas.devices import MAX_MIG_POSITIONS, Card, Geometry, MigProfile
 from headrace_schemas.objects import Node
 
 _Fault = tuple[Kind, str, Mapping[str, object]]
 
 
-def partition_faults(offset: int, host: Host, wanted: Sequence[Geometry]) -> Iterator[Finding]:
-    for kind, message, figures in _faults(host, wanted):
-        yield Finding(offset, kind, host.name, message, figures)
+def partition_faults(books: Books, host: Host, wanted: Sequence[Geometry]) -> Iterator[Finding]:
+    for kind, message, figures in _faults(host, wanted, books.slice_mib):
+        yield Finding(books.now.offset, kind, host.name, message, figures)
 
 
-def _faults(host: Host, wanted: Sequence[Geometry]) -> Iterator[_Fault]:
+def shows(node: Node, command: Command) -> bool:
+    """Whether its agent has finished that partition."""
+    settled = node.partitioning is not None and node.partitioning.settled
+    present = tuple(map(_present, node.cards))
+    return settled and isinstance(command, PartitionNode) and present == command.cards
+
+
+def _faults(host: Host, wanted: Sequence[Geometry], slice_mib: dict[str, int]) -> Iterator[_Fault]:
     node = host.node
     if node is None or node.partitioning is None or len(wanted) != len(node.cards):
         count = len(node.cards) if node and node.partitioning else 0
@@ -26,11 +35,11 @@ def _faults(host: Host, wanted: Sequence[Geometry]) -> Iterator[_Fault]:
         return
     for index, (card, geometry) in enumerate(zip(node.cards, wanted, strict=True)):
         cut = {resource: count for resource, count in geometry.items() if count}
-        if cut != _present(card) and (why := _impossibility(host, node, card, cut)):
+        if cut != _present(card) and (why := _impossibility(node, card, cut, slice_mib)):
             spelt = ", ".join(f"{count} {resource}" for resource, count in cut.items())
             yield "IllegalPartition", f"Card {index} cannot be {spelt}: {why}", {"card": index}
         for each in card.slices or ():
-            if (kept := cut.get(each.resource, 0)) < min(each.used, each.count):
+            if 0 <= (kept := cut.get(each.resource, 0)) < min(each.used, each.count):
                 yield _dropped(index, each.resource, each.used, kept)
     # The agent's report lags, so the pods that are bound there count too.
     for resource, count in sum(map(Counter, map(_present, node.cards)), Counter[str]()).items():
@@ -51,15 +60,13 @@ def _present(card: Card) -> Geometry:
     return {each.resource: each.count for each in card.slices or () if each.count}
 
 
-def _impossibility(host: Host, node: Node, card: Card, cut: Geometry) -> str | None:
+def _impossibility(node: Node, card: Card, cut: Geometry, slice_mib: dict[str, int]) -> str | None:
     assert node.partitioning is not None
     if min(cut.values(), default=0) < 0:
         return "a count is negative"
     if node.dialect != "nos-mps":
         return _mig_impossibility(node.partitioning.profiles, cut)
-    # A size that no card has yet is known from the pods that wait for it.
-    known = [*(c.slices for c in node.cards), *(t.needs.slices for t in host.tenants.values())]
-    sizes = {each.resource: each.memory_mib or 0 for slices in known for each in slices or ()}
+    sizes = slice_mib | {s.resource: s.memory_mib or 0 for c in node.cards for s in c.slices or ()}
     needed = sum(sizes.get(resource, 0) * count for resource, count in cut.items())
     room = (card.memory_mib or 0) - node.partitioning.reserved_mib
     return f"that is {needed:,} MiB, and the MPS server leaves {room:,}" if needed > room else None

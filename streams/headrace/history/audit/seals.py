@@ -56,6 +56,7 @@ class _Break:
     first: int
     last: int
     noticed_at: int
+    seq: int
     altered_decision: int | None = None
 
 
@@ -90,13 +91,19 @@ class Seals:
             if not linked:
                 message = "Its prev_hash and seq follow no earlier decision"
                 self._add(offset, message, offset, offset)
-        elif decision.basis_offset < 0 or self._threads[-1].predates(decision.basis_offset):
+        elif self._can_judge(decision):
             self._note_break(offset, decision, parents, linked)
             self._start_again(offset, decision)
         self._remember(offset, decision, value)
 
     def finish(self) -> None:
         self._close_break(None)
+
+    def _can_judge(self, decision: Decision) -> bool:
+        """Not if it is a late copy from before the hashes that are at hand."""
+        follows_break = self._break is not None and decision.seq > self._break.seq
+        basis = decision.basis_offset
+        return follows_break or basis < 0 or self._threads[-1].predates(basis)
 
     def _go_on_with(self, thread: _Thread, decision: Decision) -> None:
         if (covered := decision.basis_offset + thread.shift) > self.sealed:
@@ -112,7 +119,7 @@ class Seals:
         last = min(decision.basis_offset + self._trusted.shift, offset)
         if first > last:
             first = last = offset
-        found = self._break = self._break or _Break(first, last, offset)
+        found = self._break = self._break or _Break(first, last, offset, decision.seq)
         found.last = max(found.last, last)
         if not linked and found.altered_decision is None and decision.seq > 1:
             found.altered_decision = min(parents.values(), default=None)

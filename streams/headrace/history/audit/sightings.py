@@ -4,6 +4,7 @@ from headrace.history.audit.accounts import Errand, Tenant
 from headrace.history.audit.books import Books
 from headrace.history.audit.findings import Report
 from headrace.history.audit.footprints import capacity
+from headrace.history.audit.geometries import shows
 from headrace.history.audit.loose_ends import late_outcome
 from headrace.history.audit.room import overcommits
 from headrace.history.audit.witness import Witness
@@ -78,6 +79,8 @@ class Sightings:
         before = books.host(node.name).node
         books.describe(node.name, node)
         host = books.host(node.name)
+        if host.partition and shows(node, host.partition.command):
+            host.partition, host.cleared_ms = None, books.now.time_ms
         shrunk = {
             measure: used
             for measure, used in host.used.items()
@@ -97,6 +100,8 @@ class Sightings:
             owner_uid = owner.uid if owner else None
             tenant = books.tenants[key] = Tenant(key, seen.uid, seen.needs, owner_uid)
             self._arrivals.append(tenant)
+            for each in seen.needs.slices or ():
+                books.slice_mib[each.resource] = each.memory_mib or 0
         finished = seen.phase in ("Succeeded", "Failed")
         if seen.node or finished:
             tenant.bind = tenant.unconfirmed_ms = tenant.denied = None
@@ -123,10 +128,12 @@ class Sightings:
         books.count(tenant, +1)
         if seat is None or held or (host := books.host(seat.node)).node is None:
             return
-        if seat.portions and not stays:
-            books.forget_cards(host)
+        if seat.portions and seat is not old:
+            books.forget_cards(host, seat.cards)
         assert tenant.footprint is not None
         grown = {m: n for m, n in tenant.footprint.takes.items() if n > before.get(m, 0)}
+        if grown:
+            host.intruded_at = books.now.offset
         for finding in overcommits(books.now.offset, host, grown, tenant.key):
             self._report.add(finding, "no decision gave it that")
 
@@ -173,12 +180,11 @@ def _place(tenant: Tenant, seen: Pod) -> tuple[Seat | None, bool]:
             return None, False
         # A stale "pending" never undoes a reservation.
         return seat, tenant.held
-    ours = seat and seat.node == seen.node and not tenant.held
-    if ours and seat and seen.needs.gpus == tenant.needs.gpus:
-        if seen.portions is None or seen.portions == seat.portions:
-            return seat, False
-        # Init containers end, and some agents choose other cards than they were given.
-        return Seat(node=seen.node, cards=seat.cards, portions=seen.portions), False
+    stays = seat and seat.node == seen.node and not tenant.held
+    same = seat and seen.portions in (None, seat.portions) and seen.needs.gpus == tenant.needs.gpus
+    if stays and same:
+        return seat, False
+    # Its annotations win: init containers end, and some agents choose the cards themselves.
     named = (each.card for each in seen.portions or () if not each.card_id)
     cards = tuple(index for index in named if index is not None)
     return Seat(node=seen.node, cards=cards, portions=seen.portions), False

@@ -38,7 +38,7 @@ class Steps:
         self._charged, self._released, self._started = [], set(), {}
         for position, group in enumerate(decision.groups):
             if position not in refused:
-                self._carry_out(group)
+                self._carry_out(group, basis)
             elif position == refused[0] and basis == books.now.offset - 1:
                 self._add(self._faults_of_refused(group))
         books.regroup(self._witness.regrouped())
@@ -64,11 +64,11 @@ class Steps:
         tenants = (self._books.tenants.get(step.pod) for step in steps)
         return {each.job for each in tenants if each and each.job and each.job.terms.minimums}
 
-    def _carry_out(self, group: Group) -> None:
+    def _carry_out(self, group: Group, basis: int) -> None:
         books = self._books
         for step in group.steps:
             if isinstance(step, Partition):
-                self._add(partition_faults(books.now.offset, books.host(step.node), step.cards))
+                self._partition(step, basis)
             elif tenant := books.find(step.pod, step.uid):
                 match step:
                     case Bind():
@@ -83,6 +83,12 @@ class Steps:
         if job and group.action != "evict_stale" and any(isinstance(s, Evict) for s in group.steps):
             lineage = next(iter(job.tenants.values())).lineage
             self._add(self._loops.note_win(books.now, lineage, group.job))
+
+    def _partition(self, step: Partition, basis: int) -> None:
+        host = self._books.host(step.node)
+        for finding in partition_faults(self._books, host, step.cards):
+            raced = finding.kind == "UsedSliceDropped" and host.intruded_at > basis
+            self._report.add(finding, _RACED if raced else None)
 
     def _bind(self, tenant: Tenant, step: Bind) -> None:
         books = self._books
@@ -155,7 +161,7 @@ class Steps:
         tried: list[tuple[Host, dict[Measure, int]]] = []
         for step in group.steps:
             if isinstance(step, Partition) and step.node in books.nodes:
-                faults += partition_faults(offset, books.host(step.node), step.cards)
+                faults += partition_faults(books, books.host(step.node), step.cards)
             elif isinstance(step, Bind) and (tenant := books.find(step.pod, step.uid)):
                 host = books.hosts.get(step.node) or Host(step.node)
                 takes = footprint(tenant.needs, step, host.node).takes

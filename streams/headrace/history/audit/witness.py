@@ -105,7 +105,7 @@ class Witness:
         pod = self._state.pods.get(key) or self._state.stand_ins.get(key)
         if pod is None or pod.node is None:
             return None
-        seat = Seat(node=pod.node, cards=pod.cards)
+        seat = Seat(node=pod.node, cards=pod.cards, portions=pod.grant.portions)
         return Booking(key, pod.uid, seat, pod.held, pod.updated_at)
 
     def keeps_room_for(self, move: str) -> bool:

@@ -1,0 +1,53 @@
+"""No false alarms. HEADRACE_TEST_AUDITS=300 tries more seeds."""
+
+import os
+
+import pytest
+
+from headrace.core.decide import decide
+from tests.core.actions import test_properties as worlds
+from tests.core.fold import stories
+from tests.core.storms.storm import Storm
+from tests.history.audit.device_storm import DeviceStorm
+from tests.history.audit.planting import HOUR_MS, auditor_of
+
+SEEDS = range(int(os.environ.get("HEADRACE_TEST_AUDITS", "4")))
+ROUNDS = 60
+
+
+def assert_clean_and_in_step(sim):
+    auditor = auditor_of(sim.log)
+    assert auditor.finish().report.violations.in_order() == []
+    # Books that had lost track of the pods would find nothing either.
+    ours = {key: pod.seat.node for key, pod in auditor.books.tenants.items() if pod.seat}
+    assert ours == {key: pod.node for key, pod in sim.state.pods.items() if pod.node}
+    for key, pod in auditor.books.tenants.items():
+        if pod.seat and pod.seat.node in auditor.books.nodes and pod.seated:
+            assert pod.footprint.cost == sim.state.pods[key].amounts, key
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("brew", [Storm, DeviceStorm])
+def test_a_storm_of_races_and_failures_is_clean(brew, seed):
+    storm = brew(seed)
+    for _ in range(ROUNDS):
+        storm.disturb()
+        if decision := decide(storm.state):
+            for _ in range(storm.make.pick(0, 1, 3)):
+                storm.disturb()
+            stories.append(storm.sim, decision)
+    storm.sim.schedule()
+    stories.tick(storm.sim, HOUR_MS)
+    storm.sim.schedule()
+
+    assert_clean_and_in_step(storm.sim)
+
+
+# In the first the rules lead in a circle, until the scheduler's own guard stops it.
+@pytest.mark.parametrize("seed", [worlds.KNOWN_HARD[1], *SEEDS[::4]])
+def test_a_random_world_is_clean(seed):
+    world = worlds.play(seed).world
+    world.tick(3600)
+    world.settle()
+
+    assert_clean_and_in_step(world.sim)

@@ -1,0 +1,133 @@
+import pytest
+
+from headrace_schemas import (
+    Card,
+    EventBatch,
+    MigProfile,
+    Needs,
+    Node,
+    Partition,
+    PartitionFailed,
+    Partitioning,
+    Slice,
+)
+from tests.core.fold.stories import append, cluster, pod, tick
+from tests.history.audit.device_storm import A100, FOUR, MIG_MILLI, ONE, THREE
+from tests.history.audit.planting import (
+    HOUR_MS,
+    bind,
+    decision,
+    notices,
+    plant,
+    the_violation,
+    violations,
+)
+
+MEDIA = "nvidia.com/mig-1g.5gb.me"
+PROFILES = (*A100, MigProfile(resource=MEDIA, size=1, starts=range(7), max_count=2, media=True))
+MPS = "nvidia.com/gpu-4gb"
+
+
+def mig_node(resource=ONE, count=7, used=0, settled=True):
+    return Node(
+        name="n",
+        uid="n",
+        allocatable={"pods": 99, resource: count},
+        cards=[Card(slices=[Slice(resource=resource, count=count, used=used)])],
+        dialect="nos-mig",
+        slice_milli=MIG_MILLI,
+        partitioning=Partitioning(profiles=PROFILES, settled=settled),
+    )
+
+
+def sliced(name, resource=ONE, memory_mib=None, **fields):
+    slices = [Slice(resource=resource, count=1, memory_mib=memory_mib)]
+    return pod(name, needs=Needs(requests={resource: 1}, slices=slices), **fields)
+
+
+def cut(*cards):
+    return Partition(node="n", uid="n", cards=cards)
+
+
+@pytest.mark.parametrize(
+    ("cards", "why"),
+    [
+        ([{ONE: 4, THREE: 1}], None),
+        ([{FOUR: 1, THREE: 1}], None),
+        ([{ONE: 5, THREE: 1}], "overlap"),
+        # Eight positions would hold them, but no 1g instance starts at the last.
+        ([{ONE: 4, FOUR: 1}], "overlap"),
+        ([{ONE: 8}], "7 nvidia.com/mig-1g.5gb at most"),
+        ([{MEDIA: 2}], "media engines"),
+        ([{MPS: 1}], "no profile"),
+        ([{ONE: -1}], "negative"),
+        ([{ONE: 7}, {ONE: 7}], "It cuts 2 cards"),
+    ],
+)
+def test_a_mig_geometry_must_be_one_that_the_card_can_have(cards, why):
+    sim = cluster(mig_node())
+
+    offset = plant(sim, cut(*cards), action="partition")
+
+    assert violations(sim) == ([(offset, "IllegalPartition", "n")] if why else [])
+    assert why is None or why in the_violation(sim).message
+
+
+@pytest.mark.parametrize(("reserved_mib", "legal"), [(0, True), (1, False)])
+def test_mps_slices_must_leave_the_server_its_memory(reserved_mib, legal):
+    partitioning = Partitioning(reserved_mib=reserved_mib)
+    cards = [Card(memory_mib=16_384)]
+    host = Node(name="n", uid="n", cards=cards, dialect="nos-mps", partitioning=partitioning)
+    sim = cluster(host, sliced("a", MPS, 4096))
+
+    offset = plant(sim, cut({MPS: 4}), action="partition")
+
+    assert violations(sim) == ([] if legal else [(offset, "IllegalPartition", "n")])
+
+
+@pytest.mark.parametrize("reported", [True, False])
+def test_a_partition_drops_a_slice_that_is_reported_in_use_or_has_just_been_bound(reported):
+    sim = cluster(mig_node(used=int(reported)), sliced("a", node="n"))
+
+    offset = plant(sim, cut({THREE: 2}), action="partition")
+
+    found = the_violation(sim)
+    assert (found.offset, found.kind, found.subject) == (offset, "UsedSliceDropped", "n")
+    assert found.figures == {"card": 0 if reported else None, "resource": ONE, "used": 1, "kept": 0}
+
+
+def test_a_slice_that_another_scheduler_takes_meanwhile_is_shown_apart():
+    sim = cluster(mig_node())
+    late = decision(sim, cut({THREE: 2}), action="partition")
+    sim.create([sliced("a", node="n", scheduler_name="other")])
+    append(sim, late)
+
+    assert notices(sim) == [(sim.state.chain.offset, "UsedSliceDropped", "n")]
+
+
+@pytest.mark.usefixtures("any_fold")
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_slice_is_bound_while_its_node_is_being_cut(ours):
+    sim = cluster(mig_node(settled=ours), sliced("a"))
+    started = plant(sim, cut({ONE: 4, THREE: 1}), action="partition") if ours else None
+
+    offset = plant(sim, bind("a"))
+
+    found = the_violation(sim)
+    assert (found.offset, found.kind, found.subject) == (offset, "SliceDuringPartition", "n")
+    assert found.figures == {"pod": "ns/a", "partition_offset": started}
+
+
+@pytest.mark.parametrize("ending", [None, "shown", "failed"])
+def test_a_partition_needs_an_outcome_unless_the_node_shows_it(ending):
+    sim = cluster(mig_node())
+    (command,) = append(sim, decision(sim, cut({THREE: 2}), action="partition")).commands
+    offset = sim.state.chain.offset
+    if ending == "shown":
+        sim.create([mig_node(THREE, 2)])
+    elif ending == "failed":
+        outcome = PartitionFailed(command=command.id, node="n", cause="stuck")
+        append(sim, EventBatch(time_ms=sim.now_ms, events=(outcome,)))
+    tick(sim, HOUR_MS)
+
+    assert violations(sim) == ([] if ending else [(offset, "NoOutcome", "n")])
