@@ -264,6 +264,20 @@ async def test_a_stuck_agent_finds_nothing_to_do_when_it_wakes(
     assert (agent.geometry(), agent.violations) == ([before], [])
 
 
+async def test_an_echo_that_comes_before_the_new_slices_is_no_failure(api, apply, monkeypatch):
+    monkeypatch.setattr(f"{DELIVERY}.PATIENCE_S", 60)
+    agent = MigAgent(api, "n1", WHOLE)
+    applying = apply(cut(agent, SMALL))
+    await soon(lambda: spec(agent) == {"0-1g.5gb": 7})
+    echo = {f"{NOS}status-partitioning-plan": plan_of(agent)}
+    api.patch("Node", "n1", {"metadata": {"annotations": echo}})
+
+    done, _ = await asyncio.wait([applying], timeout=0.1)
+    assert not done
+    with kubelets(agent):
+        assert (await applying).type == SUCCEEDED
+
+
 async def test_a_plan_is_not_done_before_the_kubelet_offers_it(api, apply, expire):
     with mig_node(api, "n1", WHOLE) as agent:
         agent.publishing = False
@@ -276,11 +290,12 @@ async def test_a_plan_is_not_done_before_the_kubelet_offers_it(api, apply, expir
 
 async def test_somebody_elses_plan_is_left_alone(api, apply):
     agent = MigAgent(api, "n1", WHOLE)
-    applying = apply(cut(agent, SMALL))
+    crashing = apply(command := cut(agent, SMALL))
     await soon(lambda: spec(agent) == {"0-1g.5gb": 7})
+    crashing.cancel()
     api.patch("Node", "n1", {"metadata": {"annotations": {f"{NOS}spec-partitioning-plan": "7"}}})
 
-    assert (await applying).cause == "somebody else has given the node another plan"
+    assert (await apply(command)).cause == "somebody else has given the node another plan"
     assert (plan_of(agent), spec(agent)) == ("7", {"0-1g.5gb": 7})
 
 

@@ -20,8 +20,6 @@ CONFIG_DELAY_S = 5.0
 # Three of the agent's reports. The first after an answer may predate the plugin's restart.
 PATIENCE_S = 30.0
 
-_REPLACED = "somebody else has given the node another plan"
-
 Outcome = PartitionSucceeded | PartitionFailed
 
 
@@ -73,10 +71,12 @@ class _Delivery:
 
     async def confirm(self) -> None:
         answer, answered_s = None, 0.0
-        while lack := self._lack(seen := await self._look()):
-            if self._plan.named_by(seen) != self._plan.name:
-                raise _StopError(_REPLACED)
-            if now_ms() > self._command.expires_ms:
+        while True:
+            # Before the look, so that a node that confirmed in time never fails.
+            is_late = now_ms() > self._command.expires_ms
+            if not (lack := self._lack(seen := await self._look())):
+                return
+            if is_late:
                 raise _StopError(f"the command expired: {lack}")
             is_wrong = self._plan.is_answered(seen) and not seen.reports(self._command.cards)
             if not is_wrong or seen.cards != answer:
@@ -132,6 +132,8 @@ class _Delivery:
             raise _StopError(f"the node's GPUs cannot be read: {problem}")
         if seen.node.dialect != self._command.dialect:
             raise _StopError(f"the node is no longer a {self._command.dialect} node")
+        if seen.mark and self._plan.named_by(seen) not in (self._plan.name, seen.mark.replaced):
+            raise _StopError("somebody else has given the node another plan")
         return seen
 
     def _lack(self, seen: Survey) -> str | None:
@@ -147,8 +149,6 @@ class _Delivery:
 
     def _check_fit(self, seen: Survey) -> None:
         command = self._command
-        if seen.mark and self._plan.named_by(seen) != seen.mark.replaced:
-            raise _StopError(_REPLACED)
         if not seen.reports(command.previous) and not seen.reports(command.cards):
             raise _StopError(f"somebody else has cut the node, into {spell_cards(seen.cards)}")
         if any(dropped := seen.dropped_by(command.cards)):
