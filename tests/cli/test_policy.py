@@ -16,6 +16,8 @@ SETTINGS = {
     "usage-window": "7d",
     "usage-half-life": "90s",
     "usage-weight": "0.5",
+    "hami-scoring": "classic",
+    "hami-card-policy": "binpack",
 }
 CHANGED = Policy(
     placement="spread",
@@ -29,6 +31,8 @@ CHANGED = Policy(
     usage_window_ms=604_800_000,
     usage_half_life_ms=90_000,
     usage_weight_milli=500,
+    hami_scoring="classic",
+    hami_card_order="binpack",
 )
 
 
@@ -60,6 +64,27 @@ def test_never_for_each_duration(policy_of_run):
 
 def test_defaults_are_the_policys_own(policy_of_run):
     assert policy_of_run() == Policy()
+
+
+def test_a_shadow_follows_the_default_scheduler_unless_told_otherwise(policy_of_run):
+    assert policy_of_run("--shadow").scheduler_names == ("default-scheduler",)
+    assert policy_of_run("--shadow", "--scheduler-name=headrace").scheduler_names == ("headrace",)
+
+
+def test_a_shadow_takes_no_roles(headrace):
+    assert "--role" in headrace("run", "--log=log.db", "--shadow", "--role=binder").refusal
+
+
+def test_what_if_changes_the_fields_that_are_given_and_no_others(headrace, demo_log):
+    def changes(*flags):
+        return headrace("what-if", "--log", demo_log, "--json", *flags).json["changes"]
+
+    flags = [f"--{name}={value}" for name, value in SETTINGS.items()]
+    every = [f"set {field} to {value}" for field, value in CHANGED if field != "scheduler_names"]
+
+    assert changes("--no-evictions", *flags) == every
+    assert changes("--policy=binpack") == ["set placement to binpack"]
+    assert changes("--usage-window=never") == ["set usage_window_ms to None"]
 
 
 def test_every_field_has_a_flag_a_key_and_a_variable(policy_of_run, monkeypatch):

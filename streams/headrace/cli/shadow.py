@@ -46,7 +46,7 @@ def shadow(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Report from the log of `run --shadow` where Headrace would have decided otherwise."""
+    """Show where `run --shadow` would have decided otherwise."""
     patience_ms = duration_ms(pending_for, "--pending-for")
     if not patience_ms:
         raise HeadraceError("--pending-for must be a time above zero", "Write it as 15s or 2m.")

@@ -75,10 +75,11 @@ def _read(files: list[str]) -> list[AnyObject]:
             raise HeadraceError(
                 f"--apply cannot change {item.collection} {item.key}", f"Give only {_KINDS}."
             )
+    if not manifests.objects:
+        cause = "; ".join(["--apply found nothing to change", *manifests.notes[:1]])
+        raise HeadraceError(cause, f"Give manifests of {_KINDS}.")
     for note in manifests.notes:
         complain(note)
-    if not manifests.objects:
-        raise HeadraceError("--apply found nothing to change", f"Give manifests of {_KINDS}.")
     return manifests.objects
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from tempfile import TemporaryFile
 
 from headrace.core.state import ClusterState
@@ -46,6 +46,9 @@ async def what_if(
 
     state = await read_state(since)
     start = state.chain.offset + 1
+    if isinstance(until, int):
+        # A rerun cannot stop between an event and the decision that answers it.
+        until = datetime.fromtimestamp((await read_state(until)).now_ms / 1000, UTC)
     end = await log.history.end() if until is None else (await read_state(until)).chain.offset + 1
     if start > end:
         raise HeadraceError("--since is later than --until", "Swap them.")

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from headrace.core.fold.records import Folded
 from headrace.core.jobs.grouping import Grouping
-from headrace.core.rows import pod_row
 from headrace.core.state import ClusterState
 from headrace.history.shadow.marking import unmarked
 from headrace.simulation.objects import deletion, described
@@ -125,7 +124,7 @@ class Lives:
     def _arrive(self, pod: Pod) -> Iterator[News]:
         names = self._names or unmarked(self._state.policy).scheduler_names
         over = pod.terminating or pod.phase in ("Succeeded", "Failed")
-        followed = pod.scheduler_name in names and not over
+        followed = pod.scheduler_name in names and not over and not is_reservation(pod)
         life = self.by_key[pod.key] = Life(pod, self._state.now_ms, followed, pod.node is not None)
         self._look_up(life)
         yield News(life, "arrived")
@@ -156,7 +155,12 @@ class Lives:
         if life.followed and pod and pod.uid == life.pod.uid:
             life.queue = (pod.job or Grouping(self._state.catalog, pod)).spec.queue
             if pod.node and not pod.held:
-                life.gpu_milli = pod_row(pod).gpu_milli
+                life.gpu_milli = pod.amounts[0]
+
+
+def is_reservation(pod: Pod) -> bool:
+    """It keeps a card for the fractions that were put there, so it follows from a decision."""
+    return bool(pod.needs.gpus and pod.needs.gpus.placeholder)
 
 
 def _asks(pod: Pod) -> tuple[object, ...]:

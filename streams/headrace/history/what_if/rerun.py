@@ -8,7 +8,7 @@ from headrace.core.state import ClusterState
 from headrace.history.what_if.agenda import LAST, Agenda
 from headrace.history.what_if.controllers import Controllers
 from headrace.history.what_if.geometry import with_present_geometry
-from headrace.history.what_if.lives import Lives, News
+from headrace.history.what_if.lives import Lives, News, is_reservation
 from headrace.history.what_if.meter import Meter, Outcome
 from headrace.history.what_if.retention import Retention
 from headrace.history.what_if.scenario import Recorded, Scenario
@@ -59,7 +59,7 @@ class Rerun:
         state.listed.clear()
         for news in self._lives.inherit():
             self._meter.count(news)
-            if not news.life.followed and self._is_on_removed_node(news.life.pod):
+            if not news.life.followed and self._is_left_out(news.life.pod):
                 self._emit(deletion(news.life.pod))
         for item in objects_besides_pods(state):
             self._retention.upsert(item)
@@ -167,8 +167,7 @@ class Rerun:
         if self._scenario.overrides(item.collection, item.key):
             return
         if isinstance(item, Pod):
-            homeless = self._is_on_removed_node(item)
-            self._emit(deletion(item) if homeless else ObjectUpserted(object=item))
+            self._emit(deletion(item) if self._is_left_out(item) else ObjectUpserted(object=item))
             return
         if isinstance(item, Node) and item.partitioning:
             self._flush()
@@ -178,6 +177,9 @@ class Rerun:
                 return
         self._retention.upsert(item)
         self._emit(ObjectUpserted(object=item))
+
+    def _is_left_out(self, pod: Pod) -> bool:
+        return is_reservation(pod) or self._is_on_removed_node(pod)
 
     def _is_on_removed_node(self, pod: Pod) -> bool:
         return pod.node is not None and self._scenario.removes("Node", pod.node)

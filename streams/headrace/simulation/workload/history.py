@@ -1,7 +1,7 @@
 """Running the made-up cluster through the real core, to make a log of any length."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import cast
 
 from headrace.core.fold.records import Folded
@@ -12,7 +12,6 @@ from headrace.simulation.workload.fleet import FAMILY_LABEL, Family, make_nodes,
 from headrace.simulation.workload.traffic import STEP_MS, Traffic
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy, Ticked
-from headrace_schemas.queues import Queue
 from headrace_schemas.records import EventBatch
 
 # 2026-01-05T00:00:00Z
@@ -28,11 +27,10 @@ def generate(
     nodes: int,
     events: int,
     policy: Policy = _DEFAULT_POLICY,
-    queues: Sequence[Queue] = (),
 ) -> ClusterState:
     """Pass each record to the sink until there are at least this many events. Return the state.
 
-    A node carries about twelve pods. `queues` take the place of the built-in ones of their names.
+    A node carries about ten pods.
     """
     fleet = make_nodes(nodes)
     capacity_milli: Counter[Family] = Counter()
@@ -51,8 +49,7 @@ def generate(
             traffic.obey(command)
 
     simulation = TappedSimulation(policy, START_MS, tap)
-    by_name = {queue.name: queue for queue in (*make_queues(capacity_milli.total()), *queues)}
-    simulation.create([*fleet, *by_name.values()])
+    simulation.create([*fleet, *make_queues(capacity_milli.total())])
     while written < events:
         simulation.now_ms += STEP_MS
         simulation.publish(traffic.step(simulation.now_ms) or [Ticked()])

@@ -21,11 +21,13 @@ STEP_MS = 60_000
 _RUN = (3, 25)
 _GRACE = 2
 _RETENTION = 2
-_PATIENCE = 15
-_SEASON = 10
-# In turn, for a season each: how much of the cluster the teams ask for.
-_LOAD_PERCENT = (80, 105, 75, 85)
-_BUSY_TEAM_WEIGHT = 6
+_PATIENCE = 5
+# Searching for victims costs far more than anything else, so the whole cards run short only in
+# the rush that opens each season, and only by this much. The other families never do.
+_SEASON = 20
+_RUSH = 3
+_RUSH_EXCESS_MILLI = 8000
+_USUAL_LOAD_PERCENT = 70
 # Ordinary, urgent, and too high to be preempted.
 _PRIORITIES = (50,) * 16 + (75,) * 3 + (125,)
 _POD_GROUPS = "PodGroup.scheduling.run.ai"
@@ -64,11 +66,17 @@ class Traffic:
         """All that an informer would report in the next `STEP_MS`."""
         self._step, self._now_ms = self._step + 1, now_ms
         events = [event for chore in self._agenda.pop(self._step, ()) for event in chore()]
-        season = self._step // _SEASON
+        season, age = divmod(self._step, _SEASON)
+        busy = TEAMS[season % len(TEAMS)]
         for family, capacity in self._capacity_milli.items():
-            wanted = capacity * _LOAD_PERCENT[season % len(_LOAD_PERCENT)] // 100
+            wanted = capacity * _USUAL_LOAD_PERCENT // 100
+            teams: tuple[str, ...] = TEAMS
+            if family == "whole" and season and age < _RUSH:
+                # One team borrows all that is idle, and then everybody wants more.
+                wanted = capacity + (_RUSH_EXCESS_MILLI if age else 0)
+                teams = TEAMS if age else (busy,)
             while self._asked_milli[family] < wanted:
-                events += self._submit(family, season)
+                events += self._submit(family, self._chance.choice(teams))
         return events
 
     def obey(self, command: Command) -> None:
@@ -86,11 +94,9 @@ class Traffic:
     def _later(self, steps: int, chore: _Chore) -> None:
         self._agenda[self._step + steps].append(chore)
 
-    def _submit(self, family: Family, season: int) -> Iterator[Event]:
+    def _submit(self, family: Family, team: str) -> Iterator[Event]:
         chance, kinds = self._chance, MENU[family]
         (kind,) = chance.choices(kinds, [each.weight for each in kinds])
-        # A busy team borrows, so the next season's has something to reclaim.
-        team = chance.choice(TEAMS + (TEAMS[season % len(TEAMS)],) * _BUSY_TEAM_WEIGHT)
         name, priority = f"{kind.name}-{next(self._numbers)}", chance.choice(_PRIORITIES)
         group = reference = None
         if kind.pods > 1:
