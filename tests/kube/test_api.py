@@ -8,8 +8,10 @@ from aiohttp.test_utils import RawTestServer
 
 from headrace.errors import HeadraceError
 from headrace.kube.api import connect
+from headrace.kube.paths import namespaced
 from headrace.kube.permissions import binder_needs, require
 from headrace_schemas.events import Policy
+from testbed.manifests import pod
 
 SECRET = "s3cret"
 
@@ -63,3 +65,14 @@ async def test_another_web_server_is_not_taken_for_an_api_server(tmp_path, statu
         async with connect(str(tmp_path / "config"), None) as client:
             with pytest.raises(HeadraceError, match="cannot reach the API server"):
                 await require(client, Policy(), [binder_needs])
+
+
+async def test_a_deletion_spares_a_namesake(api, plane):
+    (holder,) = api.create(pod("holder"))
+    path = namespaced("pods", "default/holder")
+
+    async with connect(str(plane.kubeconfig), None) as client:
+        assert not await client.delete(path, "an-earlier-uid")
+        assert api.list("Pod") == [holder]
+        assert await client.delete(path, holder["metadata"]["uid"])
+        assert not await client.delete(path, holder["metadata"]["uid"])

@@ -126,13 +126,9 @@ class Api:
         body = changes | {"metadata": changes.get("metadata", {}) | unchanged}
         return _took_effect(await self._call("PATCH", path, body, style))
 
-    async def delete(
-        self, path: str, uid: str, version: str | None = None, grace_s: int | None = None
-    ) -> bool:
-        """Delete this very object. False means that it is gone, or no longer at that version."""
-        preconditions = {"uid": uid, "resourceVersion": version}
-        options = {"preconditions": preconditions, "gracePeriodSeconds": grace_s}
-        return _took_effect(await self._call("DELETE", path, options))
+    async def delete(self, path: str, uid: str) -> bool:
+        """Delete this very object, and never a namesake. False means that it is gone."""
+        return _took_effect(await self._call("DELETE", path, {"preconditions": {"uid": uid}}))
 
     @asynccontextmanager
     async def watch(self, path: str, **query: str | int) -> AsyncIterator[AsyncGenerator[Json]]:
