@@ -14,6 +14,9 @@ from headrace.log.address import KafkaAddress
 
 READER_PATIENCE_S = 30
 CLOSE_TIMEOUT_S = 2
+# A consumer that has met a partition's end cannot turn to another until its fetch has waited.
+FETCH_WAIT_MS = 500
+READER_FETCH_WAIT_MS = 50
 
 Result = TypeVar("Result")
 logger = structlog.get_logger()
@@ -40,6 +43,7 @@ class Clients:
             AIOKafkaConsumer,
             group_id=group,
             enable_auto_commit=False,
+            fetch_max_wait_ms=FETCH_WAIT_MS if self._patient else READER_FETCH_WAIT_MS,
             # Any other choice would skip trimmed records silently.
             auto_offset_reset="none",
         )
