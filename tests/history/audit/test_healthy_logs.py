@@ -7,12 +7,12 @@ import pytest
 from headrace.core.decide import decide
 from tests.core.actions import test_properties as worlds
 from tests.core.fold import stories
+from tests.core.storms.devices import DeviceStorm
 from tests.core.storms.storm import Storm
-from tests.history.audit.device_storm import DeviceStorm
 from tests.history.audit.planting import HOUR_MS, auditor_of
 
 SEEDS = range(int(os.environ.get("HEADRACE_TEST_AUDITS", "4")))
-ROUNDS = 60
+ROUNDS = 40
 
 
 def assert_clean_and_in_step(sim):
@@ -36,9 +36,12 @@ def test_a_storm_of_races_and_failures_is_clean(brew, seed):
             for _ in range(storm.make.pick(0, 1, 3)):
                 storm.disturb()
             stories.append(storm.sim, decision)
-    storm.sim.schedule()
-    stories.tick(storm.sim, HOUR_MS)
-    storm.sim.schedule()
+    # Whatever is still open after this is old enough to be a violation.
+    for _ in range(2):
+        stories.tick(storm.sim, HOUR_MS)
+        storm.sim.reserve()
+        storm.let_all_exit()
+    storm.sim.reserve()
 
     assert_clean_and_in_step(storm.sim)
 

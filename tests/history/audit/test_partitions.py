@@ -1,18 +1,14 @@
 import pytest
 
 from headrace_schemas import (
-    Card,
     EventBatch,
     MigProfile,
-    Needs,
-    Node,
     Partition,
     PartitionFailed,
     Partitioning,
-    Slice,
 )
+from tests.core.devices import gear
 from tests.core.fold.stories import append, cluster, pod, tick
-from tests.history.audit.device_storm import A100, FOUR, MIG_MILLI, ONE, THREE
 from tests.history.audit.planting import (
     HOUR_MS,
     bind,
@@ -23,26 +19,18 @@ from tests.history.audit.planting import (
     violations,
 )
 
-MEDIA = "nvidia.com/mig-1g.5gb.me"
-PROFILES = (*A100, MigProfile(resource=MEDIA, size=1, starts=range(7), max_count=2, media=True))
-MPS = "nvidia.com/gpu-4gb"
+ONE, MEDIA, THREE, FOUR = (
+    gear.MIG + each for each in ("1g.5gb", "1g.5gb.me", "3g.20gb", "4g.20gb")
+)
+MPS = gear.MPS + "4gb"
 
 
-def mig_node(resource=ONE, count=7, used=0, settled=True):
-    return Node(
-        name="n",
-        uid="n",
-        allocatable={"pods": 99, resource: count},
-        cards=[Card(slices=[Slice(resource=resource, count=count, used=used)])],
-        dialect="nos-mig",
-        slice_milli=MIG_MILLI,
-        partitioning=Partitioning(profiles=PROFILES, settled=settled),
-    )
+def mig_node(profile="1g.5gb", count=7, used=0, settled=True):
+    return gear.mig_node("n", {profile: (count, used)}, settled=settled)
 
 
-def sliced(name, resource=ONE, memory_mib=None, **fields):
-    slices = [Slice(resource=resource, count=1, memory_mib=memory_mib)]
-    return pod(name, needs=Needs(requests={resource: 1}, slices=slices), **fields)
+def sliced(name, profile="1g.5gb", **fields):
+    return pod(name, needs=gear.slices(profile), **fields)
 
 
 def cut(*cards):
@@ -58,7 +46,7 @@ def cut(*cards):
         # Eight positions would hold them, but no 1g instance starts at the last.
         ([{ONE: 4, FOUR: 1}], "overlap"),
         ([{ONE: 8}], "7 nvidia.com/mig-1g.5gb at most"),
-        ([{MEDIA: 2}], "media engines"),
+        ([{MEDIA: 2}], "1 nvidia.com/mig-1g.5gb.me at most"),
         ([{MPS: 1}], "no profile"),
         ([{ONE: -1}], "negative"),
         ([{ONE: 7}, {ONE: 7}], "It cuts 2 cards"),
@@ -73,12 +61,20 @@ def test_a_mig_geometry_must_be_one_that_the_card_can_have(cards, why):
     assert why is None or why in the_violation(sim).message
 
 
-@pytest.mark.parametrize(("reserved_mib", "legal"), [(0, True), (1, False)])
-def test_mps_slices_must_leave_the_server_its_memory(reserved_mib, legal):
-    partitioning = Partitioning(reserved_mib=reserved_mib)
-    cards = [Card(memory_mib=16_384)]
-    host = Node(name="n", uid="n", cards=cards, dialect="nos-mps", partitioning=partitioning)
-    sim = cluster(host, sliced("a", MPS, 4096))
+def test_only_one_instance_has_the_media_engines():
+    profiles = [
+        MigProfile(resource=name, size=1, starts=(0, 1), max_count=1, media=True) for name in "ab"
+    ]
+    sim = cluster(mig_node().model_copy(update={"partitioning": Partitioning(profiles=profiles)}))
+    plant(sim, cut({"a": 1, "b": 1}), action="partition")
+
+    assert "media engines" in the_violation(sim).message
+
+
+@pytest.mark.parametrize("legal", [True, False])
+def test_mps_slices_must_leave_the_server_its_memory(legal):
+    mib = 4 * 4096 + gear.MPS_SERVER_MIB - (not legal)
+    sim = cluster(gear.mps_node("n", {}, mib=mib), sliced("a", "4gb"))
 
     offset = plant(sim, cut({MPS: 4}), action="partition")
 
@@ -124,7 +120,7 @@ def test_a_partition_needs_an_outcome_unless_the_node_shows_it(ending):
     (command,) = append(sim, decision(sim, cut({THREE: 2}), action="partition")).commands
     offset = sim.state.chain.offset
     if ending == "shown":
-        sim.create([mig_node(THREE, 2)])
+        sim.create([mig_node("3g.20gb", 2)])
     elif ending == "failed":
         outcome = PartitionFailed(command=command.id, node="n", cause="stuck")
         append(sim, EventBatch(time_ms=sim.now_ms, events=(outcome,)))

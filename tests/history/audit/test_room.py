@@ -5,13 +5,10 @@ from headrace.history.audit.footprints import footprint
 from headrace_schemas import (
     Card,
     ContainerGpus,
-    GpuRequest,
-    Needs,
-    Node,
     Portion,
     Seat,
-    Slice,
 )
+from tests.core.devices import gear
 from tests.core.fold.stories import append, cluster, fail, node, pod
 from tests.history.audit.planting import (
     bind,
@@ -28,23 +25,20 @@ SLICE = "nvidia.com/mig-1g.5gb"
 
 
 def node_with(*cards, **fields):
-    fields = {"allocatable": {"pods": 99}} | fields
-    return Node(name="n", uid="n", cards=cards, **fields)
-
-
-def hami_node(slots=10):
-    cards = (Card(id=f"GPU-{i}", memory_mib=10_000, cores=100, slots=slots) for i in range(2))
-    return node_with(*cards, dialect="hami")
+    return gear.gpu_node("n", cards, **fields)
 
 
 def share(name, *containers):
     """Each container is its MiB, its cores and whether it passes. Returns a pod and its bind."""
     asks = [{"memory_mib": mib, "cores": cores, "passing": init} for mib, cores, init in containers]
-    request = GpuRequest(
-        count=1, dialect="hami", containers=[ContainerGpus(count=1, **ask) for ask in asks]
-    )
+    needs = gear.shares(*(ContainerGpus(count=1, **ask) for ask in asks))
     portions = [Portion(container=i, card=1, card_id="GPU-1", **ask) for i, ask in enumerate(asks)]
-    return pod(name, needs=Needs(gpus=request)), bind(name, 1, portions=portions)
+    return pod(name, needs=needs), bind(name, 1, portions=portions)
+
+
+def hami_node(slots):
+    cards = [gear.hami_card(f"GPU-{index}", 10_000, slots=slots) for index in range(2)]
+    return gear.hami_node("n", cards=cards)
 
 
 def assert_overcommit(sim, offset, card, resource, used, capacity):
@@ -54,14 +48,6 @@ def assert_overcommit(sim, offset, card, resource, used, capacity):
     assert found.figures == {"pod": "ns/b"} | figures
 
 
-def by_memory(mib):
-    return {"needs": Needs(gpus=GpuRequest(count=1, memory_mib=mib))}
-
-
-def sliced(count):
-    return {"needs": Needs(requests={SLICE: count}, slices=[Slice(resource=SLICE, count=count)])}
-
-
 @pytest.mark.usefixtures("any_fold")
 @pytest.mark.parametrize(
     ("asks", "cards", "excess"),
@@ -69,8 +55,8 @@ def sliced(count):
         ({"gpus": 0, "cpu": 3000}, (), (None, "cpu", 6000, 4000)),
         ({}, (0,), (0, "gpu_milli", 2000, 1000)),
         ({"milli": 501}, (1,), (1, "gpu_milli", 1002, 1000)),
-        (by_memory(5001), (0,), (0, "memory_mib", 10_002, 10_000)),
-        (sliced(2), (), (None, SLICE, 4, 3)),
+        ({"needs": gear.fraction(mib=5001)}, (0,), (0, "memory_mib", 10_002, 10_000)),
+        ({"needs": gear.slices("1g.5gb", 2)}, (), (None, SLICE, 4, 3)),
     ],
 )
 def test_a_bind_to_what_is_taken(asks, cards, excess):
@@ -181,28 +167,28 @@ def test_a_flood_is_counted_in_full_and_kept_in_part():
 
 
 T4 = Card(memory_mib=15_109, cores=100)
-MPS = Slice(resource="nvidia.com/gpu-4gb", count=1, memory_mib=4096)
 
 
 @pytest.mark.parametrize(
     ("host", "needs", "portions", "milli"),
     [
-        (node_with(T4, T4), Needs(gpus=GpuRequest(count=2)), None, 2000),
-        (node_with(Card(milli=250)), Needs(gpus=GpuRequest(count=1)), None, 250),
-        (node_with(T4, T4), Needs(gpus=GpuRequest(count=2, milli=300)), None, 600),
-        (node_with(T4), by_memory(4000)["needs"], None, 264),
-        (node_with(T4), by_memory(4532)["needs"], None, 300),
-        (node_with(T4), by_memory(4531)["needs"], None, 299),
-        (node_with(T4), by_memory(1)["needs"], None, 1),
-        (node_with(T4), Needs(gpus=GpuRequest(count=1, placeholder=True)), None, 0),
-        (node_with(slice_milli={SLICE: 142}), sliced(3)["needs"], None, 426),
-        (node_with(T4, dialect="nos-mps"), Needs(slices=[MPS]), None, 271),
+        (node_with(T4, T4), gear.whole(2), None, 2000),
+        (node_with(Card(milli=250)), gear.whole(), None, 250),
+        (node_with(T4, T4), gear.fraction(300, count=2), None, 600),
+        (node_with(T4), gear.fraction(mib=4000), None, 264),
+        (node_with(T4), gear.fraction(mib=4532), None, 300),
+        (node_with(T4), gear.fraction(mib=4531), None, 299),
+        (node_with(T4), gear.fraction(mib=1), None, 1),
+        (node_with(T4), gear.placeholder(), None, 0),
+        (node_with(slice_milli={SLICE: 142}), gear.slices("1g.5gb", 3), None, 426),
+        (node_with(T4, dialect="nos-mps"), gear.slices("4gb"), None, 271),
         (
             node_with(T4, T4, dialect="hami"),
-            Needs(gpus=GpuRequest(count=2, dialect="hami")),
+            gear.shares(gear.ask(count=2)),
             [Portion(card=0, memory_mib=1000, cores=40), Portion(card=1, cores=40)],
             1400,
         ),
+        (node_with(T4, dialect="hami"), gear.shares(gear.ask(cores=10, percent=30)), None, 300),
     ],
 )
 def test_what_a_pod_costs_its_queue(host, needs, portions, milli):
