@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from headrace.clock import now_ms
 from headrace.kube.dialects.fractions.delivery import deliver
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace_schemas.events import BindFailed, BindSucceeded
@@ -16,11 +15,7 @@ from testbed.notices import node_of
 from testbed.waiting import soon
 
 NAMESPACE = DEFAULT_AGENTS.reservation_namespace
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("headrace.kube.dialects.fractions.reservations.REPORT_TIMEOUT_MS", 200)
+TIMEOUT = "headrace.kube.dialects.fractions.reservations.REPORT_TIMEOUT_MS"
 
 
 def metadata(api, name):
@@ -86,16 +81,16 @@ async def test_a_pod_that_would_not_get_its_card_is_told_how_to(api, n1, share, 
 @pytest.mark.parametrize(
     ("switch", "cause"),
     [
-        ("paused", "did not report its GPU in time, as it is still Pending"),
+        ("paused", "did not report its GPU in time"),
         ("broken_driver", 'it said "NVIDIA-SMI has failed" instead of one GPU\'s UUID'),
     ],
 )
 async def test_a_reservation_that_does_not_report_fails_the_bind_for_good(
-    api, client, n1, command_for, request, switch, cause
+    api, client, n1, command_for, monkeypatch, switch, cause
 ):
     setattr(n1, switch, True)
     if n1.paused:
-        request.getfixturevalue("impatient")
+        monkeypatch.setattr(TIMEOUT, 100)
     command = command_for("a", 0)
 
     assert cause in (await deliver(client, command, DEFAULT_AGENTS)).cause
@@ -127,7 +122,7 @@ async def test_a_refused_bind_frees_only_the_cards_that_nobody_shares(api, n1, s
     assert reservations(api).keys() == {0}
 
 
-async def test_a_terminating_reservation_is_waited_out(api, n1, share):
+async def test_a_terminating_reservation_is_waited_out(api, n1, share, monkeypatch):
     await share("a", 0)
     await soon(lambda: n1.cards_of("a"))
     old = reservations(api)[0]["metadata"]
@@ -135,9 +130,12 @@ async def test_a_terminating_reservation_is_waited_out(api, n1, share):
     api.delete("Pod", "a")
     api.delete("Pod", old["name"], NAMESPACE)
 
+    with monkeypatch.context() as impatient:
+        impatient.setattr(TIMEOUT, 0)
+        assert "is still terminating" in (await share("c", 0)).cause
     waiting = asyncio.create_task(share("b", 0))
-    assert "is still terminating" in (await share("c", 0, expires_ms=now_ms() + 500)).cause
-    assert not waiting.done()
+    await asyncio.sleep(0)
+    await soon(lambda: metadata(api, "b").get("labels"))
     api.patch("Pod", old["name"], {"metadata": {"finalizers": None}}, NAMESPACE)
 
     assert isinstance(await waiting, BindSucceeded)

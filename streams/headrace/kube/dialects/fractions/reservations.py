@@ -48,7 +48,7 @@ class Reservations:
         deadline_ms, created = min(now_ms() + REPORT_TIMEOUT_MS, expires_ms), None
         while True:
             holdings = await self.holdings()
-            reservation, news = holdings.reservation(card), "its pod has not started"
+            reservation, news = holdings.reservation(card), "its pod did not report its GPU in time"
             if reservation is None:
                 created = await self._create(card, holdings)
             elif reservation.leaving:
