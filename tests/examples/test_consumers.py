@@ -23,12 +23,15 @@ from headrace_schemas import (
     Pod,
     Policy,
     Queue,
+    Slice,
     Wishes,
 )
 from testbed.waiting import background, soon
 from tests.pipeline.test_processor import faust_has_stopped
 
 SHARE = GpuRequest(count=1, milli=250)
+MIG = "nvidia.com/mig-3g.20gb"
+MIG_NODE = Node(name="n2", uid="n2", allocatable={"pods": 9, MIG: 2}, slice_milli={MIG: 429})
 PLENTY = Allowance(quota=-1, limit=-1)
 NODE = Node(name="n1", uid="n1", allocatable={"pods": 9}, cards=(Card(),) * 4)
 
@@ -65,10 +68,11 @@ def story(sim):
     yield
     sim.delete([never, queue("gone", 1)])
     whole, share = pod("whole", gpus=GpuRequest(count=2)), pod("share", gpus=SHARE)
-    sim.create([whole, share])
-    assert len(sim.schedule()) == 2
+    sliced = pod("slice", requests={MIG: 1}, slices=(Slice(resource=MIG, count=1),))
+    sim.create([MIG_NODE, whole, share, sliced])
+    assert len(sim.schedule()) == 3
     yield
-    sim.delete([whole])
+    sim.delete([whole, sliced])
     sim.create([share.model_copy(update={"node": "n1", "phase": "Succeeded"})])
     sim.create([pod("last", gpus=GpuRequest(count=1))])
     sim.schedule()
@@ -101,9 +105,13 @@ async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
 
     lines = []
     async with background(chargeback.main()):
-        await soon(lambda: lines.extend(capsys.readouterr().out.splitlines()) or len(lines) >= 2)
+        await soon(lambda: lines.extend(capsys.readouterr().out.splitlines()) or len(lines) >= 3)
     charges = {charge["job"]: charge for charge in map(json.loads, lines)}
-    assert {job: each["gpus"] for job, each in charges.items()} == {"ns/whole": 2, "ns/share": 0.25}
+    assert {job: each["gpus"] for job, each in charges.items()} == {
+        "ns/whole": 2,
+        "ns/share": 0.25,
+        "ns/slice": 0.429,
+    }
     for each in charges.values():
         hours = (each["end_ms"] - each["start_ms"]) / 3_600_000
         assert (each["queue"], each["gpu_hours"]) == ("team", pytest.approx(each["gpus"] * hours))

@@ -148,6 +148,8 @@ def _print_waiting(found: Waiting) -> None:
         say("No remedy was found that makes the allocator place it", "bold")
     for change in found.tried:
         say(f"  Not enough: {change.message}.", "dim")
+    if found.search_cut_short:
+        say("  The search stopped at its limit, with changes left untried.", "dim")
 
 
 def _place_in_line(line: Line, queue: str) -> str:

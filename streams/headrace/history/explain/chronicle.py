@@ -175,7 +175,7 @@ class Chronicle:
         released = {step.pod for step in ours if isinstance(step, Release)}
         # Of a release and the bind that follows it, only the bind is news.
         for step in {step.pod: step for step in ours}.values():
-            event, message = describe(step, group)
+            event, message = describe(step, group, _cut_nodes(decision))
             note = self._note(event, step, message)
             note.act, note.step, note.was_held = act, step, step.pod in released
             if not rejection:
@@ -214,3 +214,8 @@ class Chronicle:
         key = subject.key if isinstance(subject, Pod) else subject.pod
         self.notes.append(Note(self._offset, self._time_ms, event, key, subject.uid, message))
         return self.notes[-1]
+
+
+def _cut_nodes(decision: Decision) -> set[str]:
+    groups = (group for group in decision.groups if group.action == "partition")
+    return {step.node for group in groups for step in group.steps if isinstance(step, Partition)}

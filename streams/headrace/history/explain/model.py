@@ -160,6 +160,7 @@ class Waiting(Finding):
     remedies: tuple[Remedy, ...] = ()
     tried: tuple[Change, ...] = ()
     """Changes after which the allocator still did not place it."""
+    search_cut_short: bool = False
 
 
 class Explanation(Model):

@@ -1,12 +1,12 @@
 """What the log says of a pod, a note at a time, and the timeline that the notes add up to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
 from headrace.core.chain import Rejection
 from headrace.history.explain.model import Happening, TimelineEntry
-from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release, Seat
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
 
 MAX_NAMED = 4
 
@@ -52,14 +52,15 @@ class Note:
         return self.act is None or bool(self.act.took_effect)
 
 
-def describe(step: PodStep, group: Group) -> tuple[Happening, str]:
+def describe(step: PodStep, group: Group, cut_nodes: Container[str]) -> tuple[Happening, str]:
     if isinstance(step, Release):
         return "released", "give up the room that is held for it"
     if isinstance(step, Bind):
         borrowed = f", in room kept for {job_title(step.backfill_for)}" if step.backfill_for else ""
         return "placed", f"bind to {seat_wording(step)}{borrowed}"
     if isinstance(step, Hold):
-        return "held", f"hold room on {seat_wording(step)}{_until(group)}"
+        cutting = ", while its cards are cut anew" if step.node in cut_nodes else ""
+        return "held", f"hold room on {seat_wording(step)}{_evictions(group)}{cutting}"
     why = f"for {job_title(group.job)} ({group.action})"
     if group.action == "evict_stale":
         why = "since its gang has stayed below its minimum"
@@ -110,9 +111,7 @@ def _told(note: Note) -> tuple[Happening, str]:
     return "ignored", f"A proposal to {text} had no effect: {_WHY_IGNORED[act.rejection]}"
 
 
-def _until(group: Group) -> str:
+def _evictions(group: Group) -> str:
     if victims := [step.pod for step in group.steps if isinstance(step, Evict)]:
         return f", evicting {some_of(sorted(victims))} ({group.action})"
-    if any(isinstance(step, Partition) for step in group.steps):
-        return ", while its cards are cut anew"
     return ""

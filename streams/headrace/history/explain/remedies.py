@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from headrace.core.decide import decide
 from headrace.core.fold import objects
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
@@ -13,11 +12,15 @@ from headrace.history.explain.edits import Case, Edit, Ladder, description_of
 from headrace.history.explain.model import Change, Remedy
 from headrace.history.explain.pod_edits import pod_edits
 from headrace.history.explain.queue_edits import queue_edits
-from headrace_schemas.decisions import Bind, Evict, Hold, Verdict
+from headrace.history.explain.reruns import Success, rerun, rerun_alone
+from headrace_schemas.decisions import Verdict
 from headrace_schemas.objects import AnyObject
 
-# Each is a whole cycle of the allocator.
-MAX_RUNS = 24
+MAX_TRIALS = 24
+# A trial that gets as far as a whole cycle costs in step with the cluster's pods. These many are
+# shared among them, but allow at least `MIN_WHOLE_CYCLES`.
+PODS_IN_WHOLE_CYCLES = 30_000
+MIN_WHOLE_CYCLES = 2
 MAX_REMEDIES = 4
 MAX_CHANGES_TOGETHER = 3
 
@@ -32,19 +35,23 @@ class Experiments:
         self._state, self._pod, self._on_progress = state, pod, on_progress
         self._remedies: list[Remedy] = []
         self._tried: list[Change] = []
-        self._runs: set[frozenset[Change]] = set()
+        self._trials: set[frozenset[Change]] = set()
+        self._cycles_left = max(MIN_WHOLE_CYCLES, PODS_IN_WHOLE_CYCLES // len(state.pods))
+        self._cut_short = False
 
-    def search(self, verdict: Verdict) -> tuple[tuple[Remedy, ...], tuple[Change, ...]]:
-        """Return the remedies with the fewest changes, and the changes that failed alone."""
+    def search(self, verdict: Verdict) -> dict[str, object]:
+        """The fields of `Waiting`. Changes are combined only if none works by itself."""
         leads: list[Lead] = [((), verdict)]
         for _ in range(MAX_CHANGES_TOGETHER):
             if not self._remedies:
                 leads = [further for lead in leads for further in self._follow(*lead)]
-        return tuple(self._remedies), tuple(self._tried)
+        return {
+            "remedies": tuple(self._remedies),
+            "tried": tuple(self._tried),
+            "search_cut_short": self._cut_short,
+        }
 
     def _follow(self, made: tuple[Edit, ...], verdict: Verdict) -> list[Lead]:
-        if self._is_over:
-            return []
         with self._changed(made):
             with scene.trial_cycle(self._state) as cycle:
                 case = Case(cycle, self._pod, verdict)
@@ -55,14 +62,14 @@ class Experiments:
         lead, failed = None, []
         for edit in ladder:
             changes = tuple(each.change for each in (*made, edit))
-            if self._is_over or frozenset(changes) in self._runs:
+            if frozenset(changes) in self._trials or not self._may_go_on():
                 continue
-            self._runs.add(frozenset(changes))
+            self._trials.add(frozenset(changes))
             with self._changed([edit]):
-                result = self._run(changes) or verdict
-            self._on_progress(len(self._runs), MAX_RUNS)
-            if isinstance(result, Remedy):
-                self._remedies.append(result)
+                result = self._run() or verdict
+            self._on_progress(len(self._trials), MAX_TRIALS)
+            if isinstance(result, Success):
+                self._remedies.append(Remedy(changes=changes, **result._asdict()))
                 return None
             failed = [edit.change]
             if lead is None and not same_cause(result, verdict):
@@ -70,21 +77,19 @@ class Experiments:
         self._tried += [] if made else failed
         return lead
 
-    @property
-    def _is_over(self) -> bool:
-        return len(self._runs) >= MAX_RUNS or len(self._remedies) >= MAX_REMEDIES
+    def _may_go_on(self) -> bool:
+        self._cut_short = (
+            len(self._trials) >= MAX_TRIALS
+            or len(self._remedies) >= MAX_REMEDIES
+            or not self._cycles_left
+        )
+        return not self._cut_short
 
-    def _run(self, changes: tuple[Change, ...]) -> Remedy | Verdict | None:
-        key, job = self._pod.key, self._pod.job
-        decision = decide(self._state, whole_cycle=True)
-        if decision is None or job is None:
-            return None
-        steps = [(group.job, step) for group in decision.groups for step in group.steps]
-        for _, step in steps:
-            if isinstance(step, Bind | Hold) and step.pod == key:
-                evicts = (s.pod for of, s in steps if isinstance(s, Evict) and of == job.spec.id)
-                return Remedy(changes=changes, node=step.node, evicts=tuple(sorted(evicts)))
-        return next((each.verdict for each in decision.deferrals if key in each.pods), None)
+    def _run(self) -> Success | Verdict | None:
+        if isinstance(alone := rerun_alone(self._state, self._pod), Verdict):
+            return alone
+        self._cycles_left -= 1
+        return rerun(self._state, self._pod)
 
     @contextmanager
     def _changed(self, edits: Sequence[Edit]) -> Iterator[None]:

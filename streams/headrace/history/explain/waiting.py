@@ -16,7 +16,9 @@ from headrace.history.explain import scene
 from headrace.history.explain.model import Line, Waiting
 from headrace.history.explain.notes import MAX_NAMED, some_of
 from headrace.history.explain.remedies import Experiments
+from headrace.history.explain.reruns import Success, rerun, rerun_alone
 from headrace.history.explain.survey import Survey
+from headrace_schemas.decisions import Verdict
 
 # A cycle that gives up held room ends there, and only the next one places anything.
 MAX_CATCH_UP_DECISIONS = 3
@@ -41,23 +43,24 @@ def explain_waiting(
     if not state.current:
         stalled = "Nothing is decided while a list is under way or a watch is lost"
         return found.model_copy(update={"message": f"{found.message}. {stalled}"})
-    # A pod that has not been told a reason is given one at once, with the latest figures.
-    pod.report = None
-    for _ in range(MAX_CATCH_UP_DECISIONS):
-        if (decision := decide(state, whole_cycle=True)) is None:
-            break
-        fold(state, state.chain.offset + 1, decision.encode())
-        if pod.node:
-            message = f"Nothing is in its way: the allocator's next decision gives it {pod.node}"
-            return found.model_copy(update={"reason": None, "message": message})
-        if not decision.groups:
-            break
-    if (report := pod.report) is None:
+    result = _present_outlook(state, pod)
+    if isinstance(result, Success):
+        message = f"Nothing is in its way: the allocator's next decision gives it {result.node}"
+        return found.model_copy(update={"reason": None, "message": message})
+    if result is None:
         return found
-    verdict, pod.report = report.verdict, None
-    remedies, tried = Experiments(state, pod, on_progress).search(verdict)
-    update = {"reason": verdict.reason, "message": wording(verdict)}
-    return found.model_copy(update=update | {"remedies": remedies, "tried": tried})
+    update = {"reason": result.reason, "message": wording(result)}
+    return found.model_copy(update=Experiments(state, pod, on_progress).search(result) | update)
+
+
+def _present_outlook(state: ClusterState, pod: PodState) -> Success | Verdict | None:
+    if isinstance(alone := rerun_alone(state, pod), Verdict):
+        return alone
+    for _ in range(MAX_CATCH_UP_DECISIONS):
+        if (result := rerun(state, pod)) or not (decision := decide(state, whole_cycle=True)):
+            return result
+        fold(state, state.chain.offset + 1, decision.encode())
+    return None
 
 
 def _held(state: ClusterState, pod: PodState, found: Waiting) -> Waiting:

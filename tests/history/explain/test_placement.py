@@ -1,0 +1,163 @@
+import pytest
+
+from headrace.simulation.workload.fleet import make_nodes
+from headrace_schemas import (
+    Card,
+    ContainerGpus,
+    GpuRequest,
+    Needs,
+    NodePreference,
+    NodeRules,
+    NodeTerm,
+    Requirement,
+    Slice,
+    Taint,
+)
+from testbed import manifests, sharing
+from tests.core.actions.world import World, pending, running
+from tests.core.fold.stories import cluster, fail, node, pod, tick
+
+MIG = "nvidia.com/mig-3g.20gb"
+
+
+def ranking(found):
+    return [(option.node, option.lost_on) for option in found.placement.options]
+
+
+def shared(name, dialect, cards=2):
+    card = {"memory_mib": 16_384, "cores": 100, "slots": 10 if dialect == "hami" else None}
+    own = tuple(Card(id=f"{name}-{index}", **card) for index in range(cards))
+    return node(name).model_copy(update={"dialect": dialect, "cards": own})
+
+
+def share(name, dialect, memory_mib=4096, cores=25):
+    ask = ContainerGpus(count=1, memory_mib=memory_mib, cores=cores)
+    return pod(name, needs=Needs(gpus=GpuRequest(count=1, dialect=dialect, containers=(ask,))))
+
+
+async def test_nodes_are_as_the_earlier_steps_of_the_same_decision_left_them(ask):
+    tainted = node("n4", 8, taints=(Taint(key="k", effect="NoSchedule"),))
+    nodes = node("n0", 1), node("n1", 4), node("n2", 4), node("n3", 2, cpu=500), tainted
+    sim = cluster(*nodes, pod("a", gpus=2), pod("b", gpus=2))
+    sim.schedule()
+
+    first, second = await ask(sim, "ns/a"), await ask(sim, "ns/b")
+
+    assert first.placement.offset == second.placement.offset
+    assert ranking(first) == [("n1", None), ("n2", "name")]
+    assert second.placement.message == (
+        "n1 was chosen because binpack takes the fewest free GPUs: 2, against 4 on n2"
+    )
+    assert second.placement.queues[0].allocated.gpu == 2
+    assert [(each.nodes, each.message) for each in second.placement.nodes.failed] == [
+        (1, "with the untolerated taint k:NoSchedule"),
+        (1, "with insufficient GPUs (2 needed, at most 1 free)"),
+        (1, "with insufficient cpu (1 needed, at most 500m free)"),
+    ]
+
+
+async def test_each_runner_up_has_the_measure_that_it_lost_on(ask):
+    fast = NodeTerm(labels=(Requirement(key="fast", operator="Exists"),))
+    rules = NodeRules(preferences=(NodePreference(weight=1, term=fast),))
+    sizes = {"n1": (4, 8000), "n2": (4, 9000), "n3": (2, 9000)}
+    liked = (node(name, *size, labels={"fast": ""}) for name, size in sizes.items())
+    wanted = pod("a", needs=Needs(gpus=GpuRequest(count=1), node_rules=rules))
+    sim = cluster(node("n0", 8), *liked, wanted, placement="spread")
+    sim.schedule()
+
+    assert ranking(await ask(sim, "ns/a")) == [
+        ("n2", None),
+        ("n1", "free_cpu"),
+        ("n3", "free_gpus"),
+        ("n0", "preferences"),
+    ]
+
+
+async def test_a_node_whose_bind_failed_comes_last(ask):
+    sim = cluster(node("n1"), node("n2"), pod("a"))
+    fail(sim, *sim.reserve())
+    tick(sim, 5000)
+    sim.schedule()
+
+    assert ranking(await ask(sim, "ns/a")) == [("n2", None), ("n1", "failed_bind")]
+
+
+async def test_a_gang_is_compared_within_the_domain_that_it_was_given(ask):
+    racks = {"n1": ("a", 1), "n2": ("b", 2), "n3": ("b", 2)}
+    nodes = (manifests.node(n, gpus, labels={"rack": rack}) for n, (rack, gpus) in racks.items())
+    world = World(*nodes, sharing.topology("t", "rack"))
+    rule = {"topology": "t", "requiredTopologyLevel": "rack"}
+    world.job("g", None, pending(3), minimum=3, topologyConstraint=rule)
+    world.settle()
+
+    found = await ask(world.sim, "default/g")
+
+    assert ranking(found) == [("n2", None), ("n3", "name")]
+    assert found.placement.nodes.failed[0].message == "outside the job's domain of rack"
+
+
+async def test_a_pod_that_waited_is_explained_by_its_hold(ask):
+    world = World(manifests.node("n1", 1))
+    world.job("low", None, running("n1"), priority=10)
+    world.job("high", None, pending(), priority=90)
+    world.settle()
+
+    placement = (await ask(world.sim, "default/high-0")).placement
+
+    assert (placement.held, placement.decided_by, placement.nodes.fitting) == (True, "eviction", 0)
+    assert placement.message == "n1 was cleared for it by evicting default/low-0 (preempt)"
+
+
+async def test_a_fraction_goes_by_the_fullest_card(ask):
+    sim = cluster(node("n1", 2), node("n2", 1), pod("a", milli=600), pod("b", milli=300))
+    sim.schedule()
+
+    found = await ask(sim, "ns/b")
+
+    assert ranking(found) == [("n2", None), ("n1", "free_on_card")]
+    assert [(each.chosen, each.free_milli) for each in found.placement.cards] == [(True, 400)]
+
+
+async def test_hami_nodes_and_cards_go_by_their_scores(ask):
+    sim = cluster(
+        shared("h1", "hami"), shared("h2", "hami"), share("a", "hami"), share("b", "hami")
+    )
+    sim.schedule()
+
+    placement = (await ask(sim, "ns/b")).placement
+
+    # 10 x (1 of 20 slots + 25 of 200 cores + 4 of 32 GiB), and twice that for one card.
+    assert [each.figures for each in placement.options] == [{"hami_score": 3}, {"hami_score": 0}]
+    assert placement.decided_by == "hami_score"
+    assert [(each.chosen, each.score) for each in placement.cards] == [(False, 6), (True, 0)]
+    assert placement.card_message.endswith("spread goes by the lowest score")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "lost_on"),
+    [
+        ((shared("a", "tke", 3), shared("b", "tke")), share("p", "tke"), "free_gpu_cores"),
+        ((shared("a", "hami", 1), node("b", 8)), pod("p"), "kind_of_gpu"),
+        ((node("a", 1), node("b", 0)), pod("p", gpus=0), "has_gpus"),
+    ],
+)
+async def test_other_measures_are_named(ask, nodes, wanted, lost_on):
+    sim = cluster(*nodes, wanted)
+    sim.schedule()
+
+    assert ranking(await ask(sim, "ns/p")) == [("b", None), ("a", lost_on)]
+
+
+async def test_a_slice_waits_for_its_node_to_be_cut(ask):
+    (mig,) = (each for each in make_nodes(5) if each.dialect == "nos-mig")
+    needs = Needs(requests={MIG: 1}, slices=(Slice(resource=MIG, count=1),))
+    sim = cluster(mig, pod("a", needs=needs))
+    sim.reserve()
+    assert "partitioned anew" in (await ask(sim, "ns/a")).waiting.message
+    sim.schedule()
+
+    found = await ask(sim, "ns/a")
+
+    assert [each.event for each in found.timeline] == ["created", "held", "placed", "bound"]
+    assert found.timeline[1].message.endswith("while its cards are cut anew")
+    assert found.placement.options[0].figures["needs_partition"] == 1
