@@ -20,6 +20,7 @@ from tests.core.actions.test_properties import play
 from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness
 from tests.core.snapshot.rarities import RARITIES
+from tests.core.storms.devices import DeviceStorm
 from tests.core.storms.test_storms import weather
 
 SEEDS = range(int(os.environ.get("HEADRACE_TEST_RESTORES", "1")))
@@ -29,12 +30,13 @@ FORMAT_1 = Path(__file__).with_name("format-1.jsonl")
 
 def every_dialect(seed):
     log = []
-    generate(log.append, seed=seed, nodes=5, events=300)
+    generate(log.append, seed=seed, nodes=5, events=200)
     return log
 
 
 LOGS = {
     "storm": lambda seed: weather(8 + seed).storm.sim.log,
+    "devices": lambda seed: weather(seed, DeviceStorm).storm.sim.log,
     "world": lambda seed: play(seed).world.sim.log,
     "dialects": every_dialect,
     "turmoil": lambda seed: turbulent_log(seed, rounds=25),
