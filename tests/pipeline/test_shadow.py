@@ -1,5 +1,6 @@
 """`headrace run --shadow` beside the real kube-scheduler."""
 
+import asyncio
 import json
 
 import pytest
@@ -36,6 +37,11 @@ def audited_plane(tmp_path):
     flags = [f"--audit-policy-file={tmp_path}/audit.json", f"--audit-log-path={tmp_path}/requests"]
     with control_plane([USER, kube_scheduler.USER], flags) as plane:
         yield plane
+
+
+async def count_commands(path):
+    async with open_log(path) as log:
+        return await log.commands.end()
 
 
 def test_it_judges_kube_scheduler_and_writes_nothing(audited_plane, tmp_path, headrace):  # noqa: F811
@@ -85,6 +91,9 @@ def test_it_judges_kube_scheduler_and_writes_nothing(audited_plane, tmp_path, he
     replayed = headrace("replay", "--log", log, "--json")
     assert (replayed.status, replayed.json["diverged"], replayed.json["decisions"]) == (0, 0, 0)
     assert headrace("audit", "--log", log, "--json").json["violations"] == []
+    assert asyncio.run(count_commands(log)) == 0
+    rerun = headrace("what-if", "--log", log, "--json").json
+    assert [rerun[run]["total"]["never_started"] for run in ("recorded", "baseline")] == [0, 1]
 
 
 def test_the_role_only_reads_and_covers_every_kind():

@@ -35,6 +35,8 @@ def print_comparison(result: Comparison) -> None:
             "evictions at the same times.",
             "green",
         )
+    elif result.other_scheduler:
+        say("Another scheduler made the record. The baseline is Headrace in its place.", "yellow")
     else:
         say(
             "The baseline is a rerun with no change. Its distance from the record is the model's "

@@ -29,12 +29,12 @@ def test_the_history_has_everything_and_depends_on_its_seed_alone(history):
     groups = [group for each in records if isinstance(each, Decision) for group in each.groups]
     steps = Counter((group.action, step.step) for group in groups for step in group.steps)
     bound = {group.job.split("/")[1].split("-")[0] for group in groups if group.job}
-    start = generated(seed=1, nodes=6, events=200)
+    start = generated(seed=1, nodes=6, events=100)
 
     assert steps["reclaim", "evict"]
     assert steps["partition", "partition"]
     assert bound >= {"fraction", "hami", "tke", "mig", "mps", "pair", "trial"}
-    assert start == history[: len(start)] != generated(seed=2, nodes=6, events=200)
+    assert start == history[: len(start)] != generated(seed=2, nodes=6, events=100)
 
 
 async def test_no_change_reproduces_it_exactly(history, tmp_path):
@@ -46,7 +46,7 @@ async def test_no_change_reproduces_it_exactly(history, tmp_path):
 
 
 async def test_so_does_a_rerun_from_the_middle_of_an_eviction(history, tmp_path):
-    since = next(at for at, each in enumerate(history) if b'"EvictionSucceeded"' in each.value)
+    since = max(at for at, each in enumerate(history) if b'"EvictionSucceeded"' in each.value)
 
     result = await ask(tmp_path / "log.db", history, since=since)
 

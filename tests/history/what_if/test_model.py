@@ -228,6 +228,8 @@ async def test_a_shadow_log_is_rerun_as_if_we_had_been_the_scheduler(asked):
 
     assert summary(result.recorded) == (1, 0, 1, 0, 2)
     assert summary(result.baseline) == (1, 0, 0, 0, 2)
+    assert result.recorded.allocation_percent == result.baseline.allocation_percent == 66.67
+    assert result.other_scheduler
 
 
 async def test_the_baseline_shows_what_the_model_leaves_out(asked):
@@ -242,7 +244,7 @@ async def test_the_baseline_shows_what_the_model_leaves_out(asked):
 
     result = await asked(history)
 
-    assert not result.reproduced
+    assert (result.reproduced, result.other_scheduler) == (False, False)
     assert summary(result.recorded) == (1, 0, 1, 0, 1)
     assert summary(result.baseline) == (1, 0, 0, 0, 1)
 

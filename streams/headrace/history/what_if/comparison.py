@@ -28,6 +28,8 @@ class Comparison:
     changes: list[str]
     reproduced: bool
     """The baseline has the record's placements and evictions, at their times, and its figures."""
+    other_scheduler: bool
+    """Another scheduler made the record, so the baseline is what Headrace would have done."""
     recorded: Outcome
     baseline: Outcome
     """Rerun with no change. How far it is from the record is the model's error."""
@@ -77,11 +79,13 @@ async def what_if(
 
         baseline = await rerun("Rerunning", Scenario(scheduler_names=scenario.scheduler_names))
         changed = scenario.changes_anything
+        followed = scenario.policy_from(state.policy).scheduler_names
         return Comparison(
             since_ms=since_ms,
             until_ms=state.now_ms,
             changes=scenario.in_words(recording.overridden),
             reproduced=baseline == recorded,
+            other_scheduler=not set(followed) <= set(state.policy.scheduler_names),
             recorded=recorded,
             baseline=baseline,
             rerun=await rerun("Rerunning with the changes", scenario) if changed else baseline,

@@ -32,7 +32,7 @@ class Outcome:
     total: Figures
     queues: dict[str, Figures]
     allocation_percent: float
-    """The mean over time, of the GPUs that the queues divide."""
+    """The mean over time, of all the nodes' GPUs."""
     final_allocation_percent: float
     placements_hash: str
     """Covers the time, pod, node and cards of every start, and the time of every eviction."""
@@ -54,14 +54,18 @@ class Meter:
         self._running: dict[Life, tuple[int, int]] = {}
         """Since when each holds how much."""
         self._placements = sha256()
-        self._last_ms, self._capacity_milli = state.now_ms, state.ledger.shareable[0]
-        self._capacity_milli_ms = 0
+        self._last_ms, self._node_revision = state.now_ms, -1
+        self._capacity_milli = self._capacity_milli_ms = 0
+        self.advance()
 
     def advance(self) -> None:
         """Call after every record."""
-        state = self._state
-        self._capacity_milli_ms += self._capacity_milli * (state.now_ms - self._last_ms)
-        self._last_ms, self._capacity_milli = state.now_ms, state.ledger.shareable[0]
+        now_ms, ledger = self._state.now_ms, self._state.ledger
+        self._capacity_milli_ms += self._capacity_milli * (now_ms - self._last_ms)
+        self._last_ms = now_ms
+        if ledger.node_revision != self._node_revision:
+            self._node_revision = ledger.node_revision
+            self._capacity_milli = sum(host.worth_milli for host in ledger.nodes.values())
 
     def count(self, news: News) -> None:
         life, turn = news
