@@ -11,7 +11,7 @@ from headrace.log.address import open_log, parse_address
 from headrace.log.interface import Message
 from tests.core.fold import stories
 from tests.history.audit.planting import auditor_of, bind, decision, the_violation, violations
-from tests.history.stored import read_with, store
+from tests.history.stored import no_progress, read_with, store
 
 ROUNDS = 6
 
@@ -150,7 +150,7 @@ async def test_a_gap_ends_the_audit(log, tmp_path):
         db.execute("DELETE FROM log WHERE offset = 12")
 
     async with open_log(path) as opened:
-        result = await audit(opened, None, lambda done, total: None)
+        result = await audit(opened, None, no_progress)
 
     assert (breaks(result), result.head) == ([(12, "MissingRecord", {})], None)
 

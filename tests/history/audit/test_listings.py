@@ -9,19 +9,15 @@ from headrace.log.address import open_log
 from headrace_schemas import Seat
 from tests.core.fold.stories import START_MS, append, cluster, fail, node, pod, relist, tick
 from tests.history.audit.planting import HOUR_MS, bind, decision, evict, hold, plant, queue, queued
-from tests.history.stored import store
+from tests.history.stored import no_progress, store_with_snapshots
 
 
 def at(hours):
     return datetime.fromtimestamp(START_MS / 1000 + hours * 3600, UTC)
 
 
-def ignore(done, total):
-    pass
-
-
 @pytest.fixture
-async def log(tmp_path):
+async def log(tmp_path, monkeypatch):
     """Queue x has 2 GPUs from hour 0 to 3. Queue y has a quarter from 1 to 4, and 2 from 3 to 4."""
     queues = queue("top"), queue("x", parent="top"), queue("y", parent="top"), queue("idle")
     a, b, c = queued("a", "x", gpus=2), queued("b", "y", milli=250), queued("c", "y", gpus=2)
@@ -41,25 +37,25 @@ async def log(tmp_path):
     relist(sim, "Pod", b, c, other)
     sim.schedule()
     tick(sim, HOUR_MS)
-    await store(tmp_path / "log.db", sim.log)
+    await store_with_snapshots(tmp_path / "log.db", sim.log, monkeypatch, spacing=1000)
     async with open_log(tmp_path / "log.db") as opened:
         yield opened
 
 
 async def steps(log, since=None, until=None, **sets):
     selection = Selection(**{name: frozenset(value.split()) for name, value in sets.items()})
-    rows = list_decisions(log, Period(since, until), selection, ignore)
+    rows = list_decisions(log, Period(since, until), selection, no_progress)
     return [f"{row.offset} {row.step} {row.pod[3:]}" async for row in rows]
 
 
 async def hours(log, since=None, until=None, **sets):
     selection = Selection(**{name: frozenset(value.split()) for name, value in sets.items()})
-    found = await gpu_hours(log, Period(since, until), selection, ignore)
+    found = await gpu_hours(log, Period(since, until), selection, no_progress)
     return {row.queue: row.gpu_hours for row in found.queues if row.gpu_hours}
 
 
 async def test_a_row_says_who_where_and_for_whom(log):
-    rows = [row async for row in list_decisions(log, Period(11, 13), Selection(), ignore)]
+    rows = [row async for row in list_decisions(log, Period(11, 13), Selection(), no_progress)]
 
     head = 11, "2023-11-15T00:13:20Z", 4, "consolidate"
     assert rows[:2] == [
@@ -94,6 +90,14 @@ async def test_a_pod_is_charged_while_it_takes_up_room_and_a_hold_is_not(log):
     assert await hours(log) == await hours(log, at(-5), at(9)) == {"x": 6, "y": 2.75}
     assert await hours(log, nodes="m") == {"y": 0.75}
     assert await hours(log, queues="x idle") == {"x": 6}
+
+
+async def test_a_late_period_starts_from_a_snapshot(log):
+    totals = []
+
+    await gpu_hours(log, Period(since=14), Selection(), lambda done, total: totals.append(total))
+
+    assert 0 < len(totals) < await log.history.end() / 2
 
 
 async def test_periods_add_up(log):

@@ -114,6 +114,16 @@ def test_a_slice_is_bound_while_its_node_is_being_cut(ours):
     assert found.figures == {"pod": "ns/a", "partition_offset": started}
 
 
+def test_a_slice_may_be_bound_before_a_partition_in_one_decision_but_not_after_it():
+    steps = bind("a"), cut({ONE: 4, THREE: 1}), bind("b")
+    sim = cluster(mig_node(), sliced("a"), sliced("b"))
+
+    offset = plant(sim, *steps, action="partition")
+
+    found = the_violation(sim)
+    assert found.figures == {"pod": "ns/b", "partition_offset": offset}
+
+
 @pytest.mark.parametrize("ending", [None, "shown", "failed"])
 def test_a_partition_needs_an_outcome_unless_the_node_shows_it(ending):
     sim = cluster(mig_node())

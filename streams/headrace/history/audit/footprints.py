@@ -74,7 +74,7 @@ def _take_cards(
     takes: dict[Measure, int], gpus: GpuRequest, chosen: Sequence[int], cards: Sequence[Card]
 ) -> int:
     """A pod whose cards nobody named still counts in the node's total."""
-    card = _card(cards, chosen[0] if chosen else 0)
+    card = _card(cards, chosen[0] if chosen and chosen[0] < len(cards) else 0)
     room, price = gpus.milli, card.milli or gpus.milli
     if gpus.memory_mib:
         room = gpus.memory_mib * WHOLE_CARD_MILLI // (card.memory_mib or gpus.memory_mib)

@@ -114,7 +114,7 @@ class Sightings:
             or finished
             or tenant.finished
             or seen.terminating != tenant.terminating
-            or (seen.needs is not tenant.needs and seen.needs != tenant.needs)
+            or seen.needs != tenant.needs
         ):
             self._change(tenant, seen, seat, held)
 

@@ -1,15 +1,14 @@
 """Entering a decision's steps in the books, and judging each."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
-from headrace.history.audit.accounts import Errand, Host, JobAccount, Tenant
+from headrace.history.audit.accounts import Errand, JobAccount, Tenant
 from headrace.history.audit.books import Books
 from headrace.history.audit.findings import Finding, Report
-from headrace.history.audit.footprints import Measure, footprint
 from headrace.history.audit.gangs import partial_gang
 from headrace.history.audit.geometries import partition_faults
 from headrace.history.audit.loops import Loops
+from headrace.history.audit.refusals import faults_of_refused
 from headrace.history.audit.room import overcommits, untimely_slices
 from headrace.history.audit.witness import Folded, Witness
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
@@ -38,9 +37,9 @@ class Steps:
         self._charged, self._released, self._started = [], set(), {}
         for position, group in enumerate(decision.groups):
             if position not in refused:
-                self._carry_out(group, basis)
+                self._carry_out(group, basis, folded)
             elif position == refused[0] and basis == books.now.offset - 1:
-                self._add(self._faults_of_refused(group))
+                self._add(faults_of_refused(books, group))
         books.regroup(self._witness.regrouped())
         self.open(folded.commands)
         self._check_queues(_RACED if limits_raced else None)
@@ -64,11 +63,14 @@ class Steps:
         tenants = (self._books.tenants.get(step.pod) for step in steps)
         return {each.job for each in tenants if each and each.job and each.job.terms.minimums}
 
-    def _carry_out(self, group: Group, basis: int) -> None:
+    def _carry_out(self, group: Group, basis: int, folded: Folded) -> None:
         books = self._books
         for step in group.steps:
             if isinstance(step, Partition):
                 self._partition(step, basis)
+                # At once, since a later step of this very decision may bind a slice there.
+                commands = (each for each in folded.commands if isinstance(each, PartitionNode))
+                self.open(each for each in commands if each.node == step.node)
             elif tenant := books.find(step.pod, step.uid):
                 match step:
                     case Bind():
@@ -124,11 +126,10 @@ class Steps:
         books.mark_evicted(tenant, True)
         if tenant.job and tenant.job.terms.minimums:
             self._started.setdefault(tenant.job, False)
-        stale = group.action == "evict_stale"
-        for finding in self._loops.note_loss(
-            books.now, tenant.lineage, tenant.key, self._cause(group)
-        ):
-            self._report.add(finding, "its gang keeps losing pods" if stale else None)
+        excuse = "its gang keeps losing pods" if group.action == "evict_stale" else None
+        cause = self._cause(group)
+        for finding in self._loops.note_loss(books.now, tenant.lineage, tenant.key, cause):
+            self._report.add(finding, excuse)
 
     def _cause(self, group: Group) -> str:
         """The oldest pod that waits in the job. Held room may come in a later group."""
@@ -148,33 +149,10 @@ class Steps:
                 continue
             asked.add(question)
             for finding in books.queues.breaches(books.now.offset, tenant.key, terms, cost):
-                if (
-                    news := (finding.kind, finding.subject, finding.figures["resource"])
-                ) not in told:
+                news = finding.kind, finding.subject, finding.figures["resource"]
+                if news not in told:
                     told.add(news)
                     self._report.add(finding, excuse)
-
-    def _faults_of_refused(self, group: Group) -> list[Finding]:
-        """Nothing had happened since the basis, so the allocator alone was wrong."""
-        books, offset = self._books, self._books.now.offset
-        faults: list[Finding] = []
-        tried: list[tuple[Host, dict[Measure, int]]] = []
-        for step in group.steps:
-            if isinstance(step, Partition) and step.node in books.nodes:
-                faults += partition_faults(books, books.host(step.node), step.cards)
-            elif isinstance(step, Bind) and (tenant := books.find(step.pod, step.uid)):
-                host = books.hosts.get(step.node) or Host(step.node)
-                takes = footprint(tenant.needs, step, host.node).takes
-                host.charge(takes, +1)
-                tried.append((host, takes))
-                faults += overcommits(offset, host, takes, tenant.key)
-                faults += untimely_slices(offset, host, tenant)
-        for host, takes in tried:
-            host.charge(takes, -1)
-        message = f"Its {group.action} group does not fit the very state that it was decided on"
-        faults = faults or [Finding(offset, "RefusedGroup", group.job, message, {})]
-        refusal = "the fold refused the group, so no command was sent"
-        return [replace(each, message=f"{each.message}; {refusal}") for each in faults]
 
     def _add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
