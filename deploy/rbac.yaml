@@ -76,7 +76,7 @@ metadata:
   name: headrace-hami
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes]
     verbs: [patch]
 ---
 # nos: the node's plan.

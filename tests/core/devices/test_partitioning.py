@@ -178,3 +178,10 @@ def test_a_higher_priority_evicts_small_slices_and_then_has_the_card_cut():
     assert (partitions(sim), tracked(sim, "big").stage) == ([], "waiting")
     sim.schedule()
     assert places(sim) == {"big": "n1"}
+
+
+def test_an_mps_size_that_is_in_use_keeps_its_count_if_another_cut_will_do():
+    shared = {"8gb": (3, 1)}
+    sim = cluster(mps_node("n1", shared, {"10gb": 3}), *wanting("16gb", "a"))
+
+    assert geometry(*partitions(sim)) == [{"8gb": 3}, {"10gb": 1, "16gb": 1}]

@@ -128,22 +128,21 @@ async def test_times_rise_even_after_a_binder_whose_clock_was_ahead(api, run, ag
     assert int(annotations(api, "b")[TIME]) > ahead_ns
 
 
-async def test_a_choice_that_an_ended_pod_has_overtaken_fails_the_bind(api, run, send):
+async def test_the_agent_picks_once_an_ended_pod_has_overtaken_the_choice(api, run):
     await run("a", 80, 0)
     api.delete("Pod", "a")
 
-    outcome = await send("b", 30, 1)
+    await run("b", 30, 1)
 
-    assert "would now pick card 0 and not card 1" in outcome.cause
-    assert node_of(api, "b") is None
+    assert state(api, "b") == ("Running", "0")
 
 
 async def test_the_agents_own_indexes_count_for_an_exclusive_pod(api, run, send):
     await run("whole", 200, 0, 1)
     assert state(api, "whole") == ("Running", "1,2")
 
-    assert "would now pick card 0 and not card 2" in (await send("stale", 30, 2)).cause
-    await run("fresh", 30, 0)
+    await run("stale", 30, 2)
+    assert state(api, "stale") == ("Running", "0")
     assert "no idle card" in (await send("another", 100, 0)).cause
     assert "no card with room" in (await send("large", 80, 0)).cause
 

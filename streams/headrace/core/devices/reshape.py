@@ -100,7 +100,11 @@ class _Search:
     def _cuts(self, blank: Blank, lacking: Counts) -> set[Counts]:
         model = self._order.model
         if model is None:
-            return {blank.present, *islice(self._fillings(blank, lacking), MAX_MPS_FILLINGS)}
+            # The plugin numbers a size's slices from 0, so having fewer may drop a used one's id.
+            in_use = dict(blank.pinned)
+            kept = tuple(each for each in blank.present if each[0] in in_use)
+            base = blank._replace(pinned=kept) if self._only_sure else blank
+            return {blank.present, *islice(self._fillings(base, lacking), MAX_MPS_FILLINGS)}
         asked = dict(lacking)
         return {blank.present} | {
             cut

@@ -48,12 +48,7 @@ class Forecast:
         picks = [card for card, free in enumerate(self._free) if free == best]
         # The agent breaks a tie by the number of processes, which only an idle card does not hide.
         picks = picks[:1] if best == self._idle else picks
-        if self._exact and portion.card not in picks:
-            raise UndeliverableError(
-                f"gpu-manager would now pick card {picks[0]} and not card {portion.card}, "
-                "and fail the pod for the difference"
-            )
-        self._exact &= len(picks) == 1
+        self._exact &= picks == [portion.card]
         self.is_sure &= self._exact
         self._charge(picks[0], portion)
 
