@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator
 from hashlib import blake2b
+from typing import Protocol
 
 DIGEST_BYTES = 16
+
+
+class Part(Protocol):
+    def fingerprint(self) -> str: ...
 
 
 class Digest:
@@ -12,6 +17,8 @@ class Digest:
     def __init__(self) -> None:
         self._parts: dict[str, int] = {}
         self._total = 0
+        self.changed: dict[str, Part] = {}
+        """Hashed only when the digest is read, since most change again, or go, before that."""
 
     def put(self, name: str, content: str) -> None:
         self.put_hash(name, _hash(f"{name}\n{content}"))
@@ -21,13 +28,21 @@ class Digest:
         self._parts[name] = part
 
     def drop(self, name: str) -> None:
+        self.changed.pop(name, None)
         self._total ^= self._parts.pop(name, 0)
 
     def hashes(self) -> Iterator[tuple[str, int]]:
+        self._catch_up()
         return ((name, self._parts[name]) for name in sorted(self._parts))
 
     def hex(self) -> str:
+        self._catch_up()
         return self._total.to_bytes(DIGEST_BYTES).hex()
+
+    def _catch_up(self) -> None:
+        for name, part in self.changed.items():
+            self.put(name, part.fingerprint())
+        self.changed.clear()
 
 
 def _hash(text: str) -> int:

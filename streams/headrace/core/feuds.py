@@ -34,7 +34,7 @@ class Feuds:
         self.novelty += 1
 
     def note_arrival(self, pod: PodState) -> None:
-        self.novelty += _lineage(pod) not in self.by_lineage
+        self.novelty += not self.by_lineage or _lineage(pod) not in self.by_lineage
 
     def note_loss(self, victim: PodState, now_ms: int) -> None:
         feud = self.by_lineage.setdefault(_lineage(victim), Feud(now_ms, self.novelty))

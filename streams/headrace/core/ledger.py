@@ -71,18 +71,19 @@ class Ledger:
         bulk = pod.shape.bulk
         pod.amounts = bulk if grant.price == bulk[0] else (grant.price, bulk[1], bulk[2])
         host.pods[pod.key] = pod
+        self._charge(pod, host, +1)
         for use in pod.shape.needs.claims or ():
             self.claim_users.setdefault(f"{pod.namespace}/{use.name}", {})[pod.key] = pod
-        self._charge(pod, host, +1)
 
     def release(self, pod: PodState) -> NodeState:
         assert pod.node is not None, f"{pod.key} holds nothing"
         host = self.nodes[pod.node]
         del host.pods[pod.key]
-        for claim in {f"{pod.namespace}/{use.name}" for use in pod.shape.needs.claims or ()}:
-            del self.claim_users[claim][pod.key]
-            if not self.claim_users[claim]:
-                del self.claim_users[claim]
+        if uses := pod.shape.needs.claims:
+            for claim in {f"{pod.namespace}/{use.name}" for use in uses}:
+                del self.claim_users[claim][pod.key]
+                if not self.claim_users[claim]:
+                    del self.claim_users[claim]
         self._charge(pod, host, -1)
         pod.node, pod.grant, pod.volumes, pod.held = None, NO_GRANT, (), False
         pod.amounts = self.prices.estimate(pod.shape)
@@ -96,8 +97,11 @@ class Ledger:
         self._charge(pod, host, +1)
 
     def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
-        host.usage_of(pod).charge(pod.shape, pod.grant, sign)
-        self.leaving += sign * pod.is_passing
+        # A reservation pod goes by itself, once the fractions on its card have.
+        leaves = pod.terminating or pod.evicted or pod.shape.is_placeholder
+        usage = host.held if pod.held else host.leaving if leaves else host.staying
+        usage.charge(pod.shape, pod.grant, sign)
+        self.leaving += sign * leaves
         if not pod.ours:
             before, host.foreign = host.shareable(), plus(host.foreign, pod.amounts, sign)
             self.shareable = plus(plus(self.shareable, before, -1), host.shareable())

@@ -19,8 +19,13 @@ class Usage:
     """By card, of the pods that are not counted in thousandths."""
 
     def charge(self, shape: Shape, grant: Grant, sign: int) -> None:
+        resources = self.resources
+        # `tally`, written out, since this is the fold's innermost loop.
         for resource, amount in shape.requests:
-            tally(self.resources, resource, sign * amount)
+            if total := resources.get(resource, 0) + sign * amount:
+                resources[resource] = total
+            else:
+                del resources[resource]
         for each in shape.slices:
             tally(self.slices, each.resource, sign * each.count)
         if not grant.loads:
@@ -29,6 +34,6 @@ class Usage:
             self.gpu_milli += sign * grant.milli * len(grant.cards)
             return
         for index, load in zip(grant.cards, grant.loads, strict=True):
-            self.loads[index] = total = self.loads.get(index, NO_LOAD).plus(load, sign)
-            if total == NO_LOAD:
+            self.loads[index] = left = self.loads.get(index, NO_LOAD).plus(load, sign)
+            if left == NO_LOAD:
                 del self.loads[index]

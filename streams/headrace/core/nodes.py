@@ -98,9 +98,6 @@ class NodeState:
             )
         )
 
-    def usage_of(self, pod: PodState) -> Usage:
-        return self.held if pod.held else self.leaving if pod.is_passing else self.staying
-
     def pods_in(self, view: View) -> Iterator[PodState]:
         if view is not View.EMPTY:
             yield from (pod for pod in self.pods.values() if view is View.NOW or not pod.leaving)
@@ -174,9 +171,10 @@ class NodeState:
                     return False
             elif view is View.NOW and amount > self.free_slices(resource, view):
                 return False
-        return self._has_cards(shape, grant, view) and not any(
-            self.port_taken(port, view) for port in shape.needs.host_ports or ()
-        )
+        ports = shape.needs.host_ports
+        if ports and any(self.port_taken(port, view) for port in ports):
+            return False
+        return self._has_cards(shape, grant, view)
 
     def shareable(self) -> Amounts:
         """What it adds to the total that queues divide."""
@@ -190,7 +188,7 @@ class NodeState:
         cards = grant.cards
         if not (cards or shape.card_count):
             return True
-        if any(index >= self.card_count for index in cards):
+        if not cards or max(cards) >= len(self.cards):
             return False
         if self.dialect in PORTIONED:
             placed = sum(portion.card is not None for portion in grant.portions or ())
@@ -219,6 +217,8 @@ class NodeState:
         return left // WHOLE_CARD_MILLI - self._load(index, view).memory_mib
 
     def _used(self, resource: str, view: View) -> int:
+        if view is not View.EMPTY and not (self.leaving.resources or self.held.resources):
+            return self.staying.resources.get(resource, 0)
         staying, leaving, held = self._counted(view)
         return staying.resources.get(resource, 0) + max(
             leaving.resources.get(resource, 0), held.resources.get(resource, 0)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 NO_MEMBERSHIP = Membership()
 MAX_RETRY_DOUBLINGS = 6
+FINISHED: frozenset[Phase] = frozenset(("Succeeded", "Failed"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,16 +108,11 @@ class PodState:
 
     @property
     def finished(self) -> bool:
-        return self.phase in ("Succeeded", "Failed")
+        return self.phase in FINISHED
 
     @property
     def leaving(self) -> bool:
         return self.terminating or self.evicted
-
-    @property
-    def is_passing(self) -> bool:
-        """Whether its room can be promised to others. A reservation goes with its fractions."""
-        return self.terminating or self.evicted or self.shape.is_placeholder
 
     @property
     def cards(self) -> tuple[int, ...]:
@@ -130,13 +126,18 @@ class PodState:
 
     @property
     def stage(self) -> Stage:
-        if self.finished:
+        if self.phase in FINISHED:
             return "finished"
         if self.terminating or self.evicted:
             return "terminating"
         if self.node is None:
             return "pending" if self.ours else "foreign"
         return "waiting" if self.held else "reserved" if self.command else "bound"
+
+    def fingerprint(self) -> str:
+        cards, loads = self.grant.cards, self.grant.loads
+        shares = f" {[tuple(load) for load in loads]}" if loads else ""
+        return f"{self.uid} {self.updated_at} {self.stage} {self.node} {cards}{shares}"
 
     def backing_off(self, now_ms: int) -> bool:
         return self.setback is not None and now_ms < self.setback.retry_ms

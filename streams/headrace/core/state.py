@@ -1,16 +1,17 @@
 """ClusterState: everything that the log has said so far."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from headrace.core.catalog import Catalog
 from headrace.core.chain import Chain
 from headrace.core.digest import Digest
 from headrace.core.feuds import Feuds
 from headrace.core.jobs.grouping import Grouping, Source
+from headrace.core.jobs.job import Job
 from headrace.core.jobs.roster import Roster
 from headrace.core.jobs.spec import JobSpec
 from headrace.core.ledger import Ledger
+from headrace.core.memberships import Memberships
 from headrace.core.nodes import NodeState
 from headrace.core.placement.columns import Columns
 from headrace.core.pods import PodState
@@ -46,6 +47,7 @@ class ClusterState:
         self.history = UsageHistory()
         self.feuds = Feuds()
         self.shapes = Shapes()
+        self.memberships = Memberships()
         self.stand_ins: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
         """The pods with a command that has no outcome yet, oldest first."""
@@ -97,18 +99,29 @@ class ClusterState:
         """The last word to each pod that has no place yet."""
         return (pod.report.command for pod in self.pods.values() if pod.report)
 
-    @contextmanager
-    def editing(self, pod: PodState) -> Iterator[None]:
-        """Every lasting change to a pod goes through here, to keep what derives from it right."""
-        self._touch_node(pod)
+    def editing(self, pod: PodState) -> "_Editing":
+        """Every lasting change to a pod's place, size or stage is made within this."""
+        return _Editing(self, pod)
+
+    def touch(self, pod: PodState) -> None:
+        """Call after a change that leaves the pod where it was in its job and on its node."""
         if job := pod.job:
-            self.roster.check_out(job)
-            job.count(pod, -1)
-        yield
-        if job:
-            job.count(pod, +1)
-            self.roster.check_in(job, self.chain.offset, self.now_ms)
-        self._stamp(pod)
+            job.updated_at = self.chain.offset
+            if job.stale_since_ms is not None:
+                self.roster.update(job, self.chain.offset, self.now_ms)
+        self.stamp(pod)
+
+    def stamp(self, pod: PodState) -> None:
+        key, pod.updated_at = pod.key, self.chain.offset
+        if pod.node is not None:
+            self.ledger.nodes[pod.node].updated_at = pod.updated_at
+        if pod.report and pod.stage not in ("pending", "waiting"):
+            pod.report = None
+        if pod.command or pod.eviction:
+            self.outstanding[key] = pod
+        elif key in self.outstanding:
+            del self.outstanding[key]
+        self.digest.changed[key] = pod
 
     def add_pod(self, pod: PodState) -> None:
         (self.stand_ins if pod.stands_in_for else self.pods)[pod.key] = pod
@@ -117,9 +130,10 @@ class ClusterState:
         self.regroup(pod, spec)
 
     def remove_pod(self, pod: PodState) -> None:
-        self._leave_job(pod)
-        self._touch_node(pod)
+        if job := self._leave_job(pod):
+            self.roster.update(job, self.chain.offset, self.now_ms)
         if pod.node is not None:
+            self.ledger.nodes[pod.node].updated_at = self.chain.offset
             self.ledger.release(pod)
         del (self.stand_ins if pod.stands_in_for else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
@@ -128,16 +142,16 @@ class ClusterState:
     def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
         """Put the pod in the job that it belongs to now."""
         grouping = Grouping(self.catalog, pod) if pod.ours else None
-        stays = grouping and pod.job and pod.job.spec.id == grouping.spec.id
-        self._leave_job(pod, keep_open=bool(stays))
+        left = self._leave_job(pod)
+        if left and not (grouping and left.spec.id == grouping.spec.id):
+            self.roster.update(left, self.chain.offset, self.now_ms)
         if grouping:
-            spec = spec or grouping.spec
-            job = pod.job = self.roster.open(spec, self.now_ms, checked_out=bool(stays))
+            job = pod.job = self.roster.open(spec or grouping.spec, self.now_ms)
             pod.subgroup = grouping.subgroup
             job.add(pod)
-            self.roster.check_in(job, self.chain.offset, self.now_ms)
+            self.roster.update(job, self.chain.offset, self.now_ms)
             self.note_sources(pod, grouping.sources)
-        self._stamp(pod)
+        self.stamp(pod)
 
     def note_sources(self, pod: PodState, sources: list[Source]) -> None:
         if sources:
@@ -150,41 +164,46 @@ class ClusterState:
         return self._sources.get(pod.key, [])
 
     def regroup_dependents(self, source: Source) -> None:
-        for _, pod in sorted(self._dependents.get(source, {}).items()):
-            self.regroup(pod)
+        if source in self._dependents:
+            for _, pod in sorted(self._dependents[source].items()):
+                self.regroup(pod)
 
     def regroup_all(self) -> None:
         for _, pod in sorted((self.pods | self.stand_ins).items()):
             if pod.ours or pod.job:
                 self.regroup(pod)
 
-    def _leave_job(self, pod: PodState, keep_open: bool = False) -> None:
-        for source in set(self._sources.pop(pod.key, ())):
-            del self._dependents[source][pod.key]
-            if not self._dependents[source]:
-                del self._dependents[source]
-        if job := pod.job:
-            self.roster.check_out(job)
+    def _leave_job(self, pod: PodState) -> Job | None:
+        """Return the job that it has left, which the roster has yet to hear of."""
+        if pod.key in self._sources:
+            for source in set(self._sources.pop(pod.key)):
+                del self._dependents[source][pod.key]
+                if not self._dependents[source]:
+                    del self._dependents[source]
+        job, pod.job = pod.job, None
+        if job:
             job.remove(pod)
-            pod.job = None
-            if not keep_open:
-                self.roster.check_in(job, self.chain.offset, self.now_ms)
+        return job
 
-    def _touch_node(self, pod: PodState) -> None:
+
+class _Editing:
+    """A class, because a generator's context manager costs more than most edits."""
+
+    __slots__ = ("_pod", "_state")
+
+    def __init__(self, state: ClusterState, pod: PodState) -> None:
+        self._state, self._pod = state, pod
+
+    def __enter__(self) -> None:
+        state, pod = self._state, self._pod
         if pod.node is not None:
-            self.ledger.nodes[pod.node].updated_at = self.chain.offset
+            state.ledger.nodes[pod.node].updated_at = state.chain.offset
+        if pod.job:
+            pod.job.count(pod, -1)
 
-    def _stamp(self, pod: PodState) -> None:
-        stage = pod.stage
-        pod.updated_at = self.chain.offset
-        self._touch_node(pod)
-        if stage not in ("pending", "waiting"):
-            pod.report = None
-        if pod.command or pod.eviction:
-            self.outstanding[pod.key] = pod
-        else:
-            self.outstanding.pop(pod.key, None)
-        loads = f" {[tuple(load) for load in pod.grant.loads]}" if pod.grant.loads else ""
-        self.digest.put(
-            pod.key, f"{pod.uid} {pod.updated_at} {stage} {pod.node} {pod.cards}{loads}"
-        )
+    def __exit__(self, *failure: object) -> None:
+        state, pod = self._state, self._pod
+        if job := pod.job:
+            job.count(pod, +1)
+            state.roster.update(job, state.chain.offset, state.now_ms)
+        state.stamp(pod)

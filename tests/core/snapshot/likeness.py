@@ -13,7 +13,7 @@ from headrace.core.state import ClusterState
 
 # Caches and their counters. No result may depend on these.
 NOT_KEPT = {
-    "ClusterState": {"revision", "columns", "shapes"},
+    "ClusterState": {"revision", "columns", "shapes", "memberships"},
     "Ledger": {"rows", "journal", "node_revision", "_spare_rows"},
     "PriceList": {"revision", "_estimates"},
     "NodeState": {"row"},
@@ -30,6 +30,8 @@ def fields_of(thing):
 def likeness(state: ClusterState):
     """Pods and jobs stand in full once, and elsewhere by name if they are the state's own."""
     pods, jobs = state.pods | state.stand_ins, state.roster.jobs
+    # Reading the digest brings it up to date.
+    state.digest.hex()
 
     def plain(thing):
         if isinstance(thing, _VALUES):

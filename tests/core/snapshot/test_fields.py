@@ -36,7 +36,11 @@ ACCOUNTS = [
         "_dependents catalog digest feuds history ledger roster",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job"),
-    (JOB, [*SavedJob.model_fields, "pods"], "allocated request sets strays"),
+    (
+        JOB,
+        [*SavedJob.model_fields, "pods"],
+        "allocated held_count listed_demand listed_line listed_order only_set placed_count request sets strays unplaced_count",
+    ),
     (JOB.sets[""], [], "gated held leaving minimum name pending placed succeeded"),
     (
         STATE.ledger.nodes["n1"],
@@ -45,14 +49,14 @@ ACCOUNTS = [
     ),
     (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving prices shareable"),
     (STATE.ledger.prices, [], "has_dialects has_partitioning has_subdivided tariffs"),
-    (STATE.roster, ["jobs"], "_line_of backfilling demand holding lines preemptible stale"),
+    (STATE.roster, ["jobs"], "backfilling demand holding lines preemptible stale"),
     (
         STATE.catalog,
         ["collections", "budget_offsets"],
         "_pods budgets claims namespaces priority_classes queues storage_classes topologies "
         "volumes",
     ),
-    (STATE.digest, ["_parts"], "_total"),
+    (STATE.digest, ["_parts"], "_total changed"),
     (STATE.feuds, [*SavedFeuds.model_fields, "by_lineage"], ""),
     (STATE.history, [*SavedHistory.model_fields, "buckets", "usage"], ""),
 ]

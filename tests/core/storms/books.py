@@ -40,7 +40,7 @@ def assert_indexes_match_rebuilt_ones(state):
             job.backfill_for = pod.job.backfill_for
             job.add(pod)
     for job in roster.jobs.values():
-        roster.check_in(job, 0, 0)
+        roster.update(job, 0, 0)
 
     assert _ledger(state.ledger) == _ledger(ledger)
     assert _roster(state.roster) == _roster(roster)

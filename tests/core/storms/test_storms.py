@@ -111,7 +111,7 @@ def assert_nothing_is_left(allocator):
     allocator.finish()
     assert_indexes_match_rebuilt_ones(state)
     assert state.roster.jobs == state.ledger.nodes == state._dependents == state._sources == {}
-    assert set(state.digest._parts) == {"Policy"}
+    assert [name for name, _ in state.digest.hashes()] == ["Policy"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

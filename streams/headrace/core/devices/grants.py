@@ -72,7 +72,9 @@ def grant_of_portions(cards: Sequence[Card], portions: Sequence[Portion]) -> Gra
         else:
             price = share_price(card, load)
             by_card[index].append((load, passing))
-            resolved.append(portion.model_copy(update={"card": index, "memory_mib": memory_mib}))
+            if (portion.card, portion.memory_mib) != (index, memory_mib):
+                portion = portion.model_copy(update={"card": index, "memory_mib": memory_mib})
+            resolved.append(portion)
         prices[portion.container] = prices.get(portion.container, (0,))[0] + price, passing
     chosen = tuple(sorted(by_card))
     loads = tuple(_peak_load(by_card[index]) for index in chosen)
@@ -80,6 +82,8 @@ def grant_of_portions(cards: Sequence[Card], portions: Sequence[Portion]) -> Gra
 
 
 def _peak_load(containers: list[tuple[Load, bool]]) -> Load:
+    if len(containers) == 1:
+        return containers[0][0]
     figures = range(len(Load._fields))
     return Load(*(peak((load[i], passing) for load, passing in containers) for i in figures))
 

@@ -29,6 +29,19 @@ def seat_on(host: NodeState, pod: PodState, policy: Policy, before: Grant = NO_G
     return grant_of_cards(host.cards, host.tariff, shape, cards or _open_cards(host, pod))
 
 
+def confirms(pod: PodState) -> bool:
+    """Whether its annotations only say what it was granted, as our own do when they come back."""
+    said, grant = pod.portions or (), pod.grant
+    if grant.portions is None:
+        return tuple(None if each.card_id else each.card for each in said) == grant.cards
+    return len(said) == len(grant.portions) and all(
+        (a.card_id == b.card_id if a.card_id else a.card == b.card)
+        and (a.container, a.cores, a.memory_mib, a.passing)
+        == (b.container, b.cores, b.memory_mib, b.passing)
+        for a, b in zip(said, grant.portions, strict=True)
+    )
+
+
 def is_named(pod: PodState) -> bool:
     """Whether it says which of a plain node's cards it shares."""
     return bool(pod.portions) and (pod.shape.is_fraction or pod.shape.is_placeholder)
@@ -42,12 +55,17 @@ def is_pinned(pod: PodState) -> bool:
 
 def groups_by_card(host: NodeState) -> dict[int, str]:
     """The names under which another scheduler shares cards here."""
+    named = [pod for pod in host.pods.values() if pod.portions and _has_group(pod.portions)]
     return {
         index: portion.card_id
-        for _, pod in sorted(item for item in host.pods.items() if is_named(item[1]))
+        for pod in sorted(filter(is_named, named), key=lambda pod: pod.key)
         for index, portion in zip(pod.grant.cards, pod.portions or (), strict=False)
         if portion.card_id
     }
+
+
+def _has_group(portions: tuple[Portion, ...]) -> bool:
+    return bool(portions[0].card_id) or (len(portions) > 1 and any(p.card_id for p in portions))
 
 
 def _named_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:

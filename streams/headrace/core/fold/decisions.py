@@ -11,7 +11,7 @@ from headrace.core.pods import PodState, Report
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import eviction_wording, same_cause, wording
 from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, ReportPending
-from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Hold, Partition, Release
+from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Hold
 from headrace_schemas.records import Decision
 
 BIND_LIFETIME_MS = 5 * 60_000
@@ -46,18 +46,18 @@ def apply_decision(
 
 def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> Iterator[Command]:
     for step in group.steps:
-        if isinstance(step, Partition):
+        if step.step == "partition":
             yield partitions.begin(state, step, next(ids))
             continue
         pod = subject(state, step)
         if pod is None:
             continue
-        match step:
-            case Release():
+        match step.step:
+            case "release":
                 _release(state, pod)
-            case Evict():
+            case "evict":
                 yield _evict(state, pod, step, group, next(ids))
-            case Hold():
+            case "hold":
                 host = state.ledger.nodes[step.node]
                 with state.editing(pod):
                     state.ledger.book(pod, host, grant_at(host, pod.shape, step), held=True)
@@ -65,7 +65,7 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
                     _note_backfill(pod, step)
                 if pod.earned:
                     state.feuds.note_win(pod)
-            case Bind():
+            case "bind":
                 yield _reserve(state, pod, step, next(ids))
 
 
@@ -84,7 +84,7 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
         state.ledger.book(pod, host, grant_at(host, pod.shape, bind), bind.volumes or ())
         dialect, portions = delivery(host, pod)
         _note_backfill(pod, bind)
-        if pod.job and pod.job.started_ms is None and all(each.held for each in pod.job.placed()):
+        if pod.job and pod.job.started_ms is None and pod.job.placed_count == pod.job.held_count:
             pod.job.started_ms = state.now_ms
         pod.command = BindPod(
             id=command_id,
@@ -150,8 +150,8 @@ def _defer(
             message=message,
             marks_unschedulable=pod.job is None or pod.job.spec.marks_unschedulable,
         )
-        with state.editing(pod):
-            pod.report = Report(verdict, command, state.now_ms, _refreshes(pod, deferral))
+        pod.report = Report(verdict, command, state.now_ms, _refreshes(pod, deferral))
+        state.touch(pod)
         yield command
 
 

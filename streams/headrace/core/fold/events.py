@@ -5,20 +5,10 @@ from typing import assert_never
 from headrace.core.fold import objects, outcomes, partitions, pods
 from headrace.core.state import ClusterState
 from headrace_schemas.events import (
-    BindFailed,
-    BindSucceeded,
-    EvictionFailed,
-    EvictionSucceeded,
-    ObjectDeleted,
     ObjectsConfirmed,
-    ObjectUpserted,
-    PartitionFailed,
-    PartitionSucceeded,
     Policy,
-    PolicyChanged,
     SyncFinished,
     SyncStarted,
-    Ticked,
     WatchLost,
     WatchResumed,
 )
@@ -35,19 +25,21 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
         state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
         state.revision += state.feuds.forget_old(state.now_ms)
         partitions.pass_time(state)
+    time_ms = max(state.now_ms, batch.time_ms)
+    # By their tags, since asking for a model's class is several times slower.
     for event in batch.events:
-        match event:
-            case ObjectUpserted():
+        match event.type:
+            case "ObjectUpserted":
                 objects.upsert(state, event.object)
-            case BindSucceeded() | BindFailed() | EvictionSucceeded() | EvictionFailed():
-                outcomes.apply(state, event, max(state.now_ms, batch.time_ms))
-            case ObjectDeleted():
+            case "BindSucceeded" | "BindFailed" | "EvictionSucceeded" | "EvictionFailed":
+                outcomes.apply(state, event, time_ms)
+            case "ObjectDeleted":
                 objects.delete(state, event.kind, event.key, event.uid)
-            case PartitionSucceeded() | PartitionFailed():
-                partitions.apply_outcome(state, event, max(state.now_ms, batch.time_ms))
-            case PolicyChanged():
+            case "PartitionSucceeded" | "PartitionFailed":
+                partitions.apply_outcome(state, event, time_ms)
+            case "PolicyChanged":
                 _change_policy(state, event.policy)
-            case Ticked():
+            case "Ticked":
                 pass
             case _:
                 _track_watch(state, event)

@@ -4,18 +4,17 @@ from collections.abc import Mapping, Set
 
 from headrace.core.fold import nodes, pods
 from headrace.core.state import ClusterState
-from headrace_schemas.objects import AnyObject, Kind, Node, Pod
+from headrace_schemas.objects import AnyObject, Kind
 
 
 def upsert(state: ClusterState, item: AnyObject) -> None:
-    kind = item.collection
-    if kind in state.listed:
-        state.listed[kind].add(item.key)
-    if isinstance(item, Pod):
+    if state.listed and item.collection in state.listed:
+        state.listed[item.collection].add(item.key)
+    if item.kind == "Pod":
         pods.upsert(state, item)
         return
-    had_queues = bool(state.catalog.queues)
-    if isinstance(item, Node):
+    kind, had_queues = item.collection, bool(state.catalog.queues)
+    if item.kind == "Node":
         nodes.describe(state, item.name, item)
     else:
         state.catalog.collections[kind][item.key] = item
@@ -38,15 +37,20 @@ def drop_all_but(state: ClusterState, kind: Kind, kept: Set[str]) -> None:
 
 
 def _uid(state: ClusterState, kind: Kind, key: str) -> str | None:
+    if kind == "Pod":
+        return state.pods[key].uid if key in state.pods else None
     item = _store(state, kind).get(key)
     return getattr(getattr(item, "node", None) if kind == "Node" else item, "uid", None)
 
 
 def _remove(state: ClusterState, kind: Kind, key: str) -> None:
-    had_queues = bool(state.catalog.queues)
     if kind == "Pod":
         pods.remove(state, state.pods[key])
-    elif kind == "Node":
+        state.regroup_dependents((kind, key))
+        state.revision += 1
+        return
+    had_queues = bool(state.catalog.queues)
+    if kind == "Node":
         nodes.describe(state, key, None)
     else:
         del state.catalog.collections[kind][key]
@@ -58,8 +62,8 @@ def _remove(state: ClusterState, kind: Kind, key: str) -> None:
 
 def _changed(state: ClusterState, kind: Kind, key: str, had_queues: bool) -> None:
     state.revision += 1
-    # These two kinds also change because of our own evictions.
-    if kind not in ("Pod", "DisruptionBudget"):
+    # Budgets also change because of our own evictions.
+    if kind != "DisruptionBudget":
         state.feuds.note_change()
     if kind == "Namespace":
         # Its labels decide which pods a term matches, on any node.

@@ -15,27 +15,30 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
     pod = state.outstanding.get(outcome.pod)
     if pod is None:
         return
-    command = pod.command if isinstance(outcome, BindSucceeded | BindFailed) else pod.eviction
-    if command is None or command.id != outcome.command:
+    command = pod.command if outcome.type in ("BindSucceeded", "BindFailed") else pod.eviction
+    if command is None or vars(command.id) != vars(outcome.command):
         return
-    with state.editing(pod):
-        match outcome:
-            case BindSucceeded():
-                pod.command = pod.setback = None
-            case EvictionSucceeded():
-                pod.eviction = None
-            case BindFailed():
-                pod.setback = next_setback(
-                    pod.setback, pod.node or "", outcome.cause, time_ms, FIRST_BIND_RETRY_MS
-                )
-                state.ledger.release(pod)
-                pod.command = None
-            case EvictionFailed():
+    match outcome.type:
+        case "BindSucceeded":
+            pod.command = pod.setback = None
+            state.touch(pod)
+        case "EvictionSucceeded":
+            pod.eviction = None
+            state.touch(pod)
+        case "BindFailed":
+            with state.editing(pod):
+                _unbind(state, pod, outcome.cause, time_ms)
+        case "EvictionFailed":
+            with state.editing(pod):
                 _spare(state, pod, outcome.cause, time_ms)
-    if isinstance(outcome, EvictionFailed):
-        stand_ins.dismiss(state, pod)
-    if isinstance(outcome, BindFailed | EvictionFailed) or state.heeds_open_commands:
-        state.revision += 1
+            stand_ins.dismiss(state, pod)
+    state.revision += outcome.type in ("BindFailed", "EvictionFailed") or state.heeds_open_commands
+
+
+def _unbind(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
+    pod.setback = next_setback(pod.setback, pod.node or "", cause, time_ms, FIRST_BIND_RETRY_MS)
+    pod.command = None
+    state.ledger.release(pod)
 
 
 def _spare(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:

@@ -1,55 +1,58 @@
 """What the informer reports of a pod."""
 
 from headrace.core.devices.grants import NO_GRANT
-from headrace.core.devices.seating import is_pinned, seat_on
+from headrace.core.devices.seating import confirms, is_pinned, seat_on
 from headrace.core.fold import partitions, stand_ins
-from headrace.core.pods import NO_MEMBERSHIP, PodState
+from headrace.core.pods import FINISHED, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
+from headrace_schemas.devices import Portion
+from headrace_schemas.groups import Membership
 from headrace_schemas.objects import Pod
 
 
 def upsert(state: ClusterState, seen: Pod) -> None:
-    shape = state.shapes.of(seen.needs)
-    pod = state.pods.get(seen.key)
+    key = f"{seen.namespace}/{seen.name}"
+    shape, membership = state.shapes.of(seen.needs), state.memberships.of(seen.membership)
+    pod = state.pods.get(key)
     if pod is not None and pod.uid != seen.uid:
         remove(state, pod)
         pod = None
     if pod is None:
-        pod = _admit(state, seen, shape)
-        state.add_pod(pod)
-        _make_way(state, pod)
-        state.regroup_dependents(("Pod", pod.key))
-        state.feuds.note_arrival(pod)
-        stand_ins.hand_over(state, pod)
-        state.revision += 1
-        return
-    membership = seen.membership or NO_MEMBERSHIP
-    regroups = (membership, seen.labels, seen.priority) != (
-        pod.membership,
-        pod.labels,
-        pod.priority,
-    )
-    # Asked first, since a job is out of the roster while one of its pods is edited.
-    heeded = state.heeds_open_commands
-    renamed = seen.portions is not None and seen.portions != pod.portions
-    with state.editing(pod):
-        pod.portions = seen.portions if renamed else pod.portions
-        if regroups or not _in_place_and_unchanged(pod, seen, shape):
+        _admit(state, key, seen, shape, membership)
+    else:
+        _update(state, pod, seen, shape, membership)
+
+
+def _update(
+    state: ClusterState, pod: PodState, seen: Pod, shape: Shape, membership: Membership
+) -> None:
+    said = membership, seen.labels, seen.priority
+    regroups = said != (pod.membership, pod.labels, pod.priority)
+    renamed = seen.portions is not None and not _same_portions(seen.portions, pod.portions)
+    if renamed:
+        pod.portions = seen.portions
+    if seen.node is not None or seen.phase in FINISHED:
+        state.revision += pod.command is not None and state.heeds_open_commands
+        pod.command = pod.setback = None
+    pod.resource_version, pod.started_ms = seen.resource_version, seen.started_ms
+    pod.described_at = state.chain.offset
+    if regroups or not _in_place_and_unchanged(pod, seen, shape):
+        with state.editing(pod):
             _redescribe(state, pod, seen, shape, renamed)
-            state.revision += 1
-        elif renamed:
+            pod.membership = membership
+        state.revision += 1
+    elif renamed and not confirms(pod):
+        with state.editing(pod):
+            pod.phase = seen.phase
             state.revision += _seat_again(state, pod)
-        pod.phase, pod.resource_version = seen.phase, seen.resource_version
-        pod.membership, pod.started_ms = membership, seen.started_ms
-        pod.described_at = state.chain.offset
-        if seen.node is not None or pod.finished:
-            state.revision += bool(pod.command) and heeded
-            pod.command = pod.setback = None
+    else:
+        pod.phase, renamed = seen.phase, False
+        state.touch(pod)
     if renamed:
         _make_way(state, pod)
     # A finalizer may keep it for ever, and nothing may be coming to replace it.
-    if pod.finished:
+    if pod.phase in FINISHED:
         stand_ins.start_clock(state, pod)
     if regroups:
         state.regroup(pod)
@@ -75,9 +78,9 @@ def change_hands(state: ClusterState, pod: PodState) -> None:
     stand_ins.dismiss(state, pod)
 
 
-def _admit(state: ClusterState, seen: Pod, shape: Shape) -> PodState:
+def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: Membership) -> None:
     pod = PodState(
-        key=seen.key,
+        key=key,
         namespace=seen.namespace,
         name=seen.name,
         uid=seen.uid,
@@ -90,7 +93,7 @@ def _admit(state: ClusterState, seen: Pod, shape: Shape) -> PodState:
         phase=seen.phase,
         terminating=seen.terminating,
         shape=shape,
-        membership=seen.membership or NO_MEMBERSHIP,
+        membership=membership,
         ours=seen.scheduler_name in state.policy.scheduler_names,
         described_at=state.chain.offset,
         amounts=state.ledger.prices.estimate(shape),
@@ -100,7 +103,18 @@ def _admit(state: ClusterState, seen: Pod, shape: Shape) -> PodState:
         host = state.ledger.host(seen.node)
         state.ledger.book(pod, host, seat_on(host, pod, state.policy))
         partitions.note_arrival(host, pod)
-    return pod
+    state.add_pod(pod)
+    if pod.portions:
+        _make_way(state, pod)
+    state.regroup_dependents(("Pod", key))
+    state.feuds.note_arrival(pod)
+    if state.stand_ins:
+        stand_ins.hand_over(state, pod)
+    state.revision += 1
+
+
+def _same_portions(seen: tuple[Portion, ...], known: tuple[Portion, ...] | None) -> bool:
+    return known is not None and list(map(vars, seen)) == list(map(vars, known))
 
 
 def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:

@@ -6,36 +6,42 @@ It leaves rules such as affinity alone: they held at the basis, for this very po
 
 from contextlib import ExitStack
 
+from headrace.core.devices.grants import Grant
 from headrace.core.devices.offers import grant_at
 from headrace.core.fold import partitions
 from headrace.core.nodes import NodeState, View
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release, Seat, Step
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat, Step
 
 
 def still_holds(state: ClusterState, group: Group, basis_offset: int) -> bool:
+    if len(group.steps) == 1 and (only := group.steps[0]).step == "bind":
+        pod = subject(state, only)
+        return bool(
+            pod and _is_unchanged(pod, basis_offset) and _room_at(state, pod, only, basis_offset)
+        )
     # Each step is tried on the ledger, since the later ones must fit beside it.
     with ExitStack() as undo:
         # Moves come last, since one may go to room that any eviction of the group frees.
         return all(_try(state, step, basis_offset, undo) for step in group.steps) and all(
             _seat(state, state.pods[step.pod].stand_in(), step.move_to, basis_offset, undo)
             for step in group.steps
-            if isinstance(step, Evict) and step.move_to
+            if step.step == "evict" and step.move_to
         )
 
 
 def subject(state: ClusterState, step: Bind | Hold | Release | Evict) -> PodState | None:
-    stand_in = state.stand_ins.get(step.pod) if isinstance(step, Release) else None
+    stand_in = state.stand_ins.get(step.pod) if step.step == "release" else None
     pod = stand_in or state.pods.get(step.pod)
     return pod if pod and pod.uid == step.uid else None
 
 
 def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) -> bool:
-    if isinstance(step, Partition):
+    if step.step == "partition":
         return partitions.may_begin(state, step, basis_offset)
     ledger, pod = state.ledger, subject(state, step)
-    if isinstance(step, Release):
+    if step.step == "release":
         if pod and pod.held and pod.node:
             node, grant = pod.node, pod.grant
             ledger.release(pod)
@@ -43,24 +49,31 @@ def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) ->
         return True
     if pod is None:
         return False
-    if isinstance(step, Evict):
+    if step.step == "evict":
         if pod.stage not in ("reserved", "bound") or not pod.ours:
             return False
         ledger.set_evicted(pod, True)
         undo.callback(ledger.set_evicted, pod, False)
         return True
-    unchanged = pod.stage == "pending" and pod.described_at <= basis_offset
-    return unchanged and _seat(state, pod, step, basis_offset, undo)
+    return _is_unchanged(pod, basis_offset) and _seat(state, pod, step, basis_offset, undo)
+
+
+def _is_unchanged(pod: PodState, basis_offset: int) -> bool:
+    return pod.stage == "pending" and pod.described_at <= basis_offset
 
 
 def _seat(state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: ExitStack) -> bool:
-    host: NodeState | None = state.ledger.nodes.get(seat.node)
-    held = not isinstance(seat, Bind)
+    if found := _room_at(state, pod, seat, basis):
+        state.ledger.book(pod, *found, held=type(seat) is not Bind)
+        undo.callback(state.ledger.release, pod)
+    return found is not None
+
+
+def _room_at(
+    state: ClusterState, pod: PodState, seat: Seat, basis: int
+) -> tuple[NodeState, Grant] | None:
+    host = state.ledger.nodes.get(seat.node)
     if host is None or host.node is None or host.described_at > basis:
-        return False
-    grant = grant_at(host, pod.shape, seat)
-    if not host.has_room(pod.shape, grant, View.LATER if held else View.NOW):
-        return False
-    state.ledger.book(pod, host, grant, held=held)
-    undo.callback(state.ledger.release, pod)
-    return True
+        return None
+    grant, view = grant_at(host, pod.shape, seat), View.NOW if type(seat) is Bind else View.LATER
+    return (host, grant) if host.has_room(pod.shape, grant, view) else None

@@ -16,7 +16,7 @@ def appoint(state: ClusterState, moved: PodState, seat: Seat) -> None:
 
 
 def start_clock(state: ClusterState, gone: PodState) -> None:
-    if stand_in := state.stand_ins.get(gone.stand_in_key):
+    if state.stand_ins and (stand_in := state.stand_ins.get(gone.stand_in_key)):
         stand_in.expires_ms = state.now_ms + REPLACEMENT_WAIT_MS
 
 
@@ -27,7 +27,7 @@ def dismiss(state: ClusterState, staying: PodState) -> None:
 
 def hand_over(state: ClusterState, pod: PodState) -> None:
     """If a new pod replaces one that was moved, the room is now held for it."""
-    if not state.stand_ins or pod.stage != "pending" or pod.shape.needs.gates:
+    if pod.stage != "pending" or pod.shape.needs.gates:
         return
     keys = [key for key, stand_in in state.stand_ins.items() if _replaces(pod, stand_in)]
     if keys:

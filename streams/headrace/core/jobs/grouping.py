@@ -1,8 +1,5 @@
 """Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
 
-from dataclasses import replace
-from typing import Any
-
 from headrace.core.catalog import Catalog
 from headrace.core.jobs.layouts import LayoutError, lay_out
 from headrace.core.jobs.spec import NON_PREEMPTIBLE_PRIORITY, JobSpec
@@ -35,12 +32,14 @@ class Grouping:
         self.subgroup = pod.membership.subgroup or ""
         self._owners: list[Workload] = []
         """Topmost first."""
-        self._unseen = self._climb()
-        self._wishes = [owner.wishes for owner in self._owners]
-        self._wishes.append(pod.membership.wishes or _NO_WISHES)
-        self._decider = next((owner for owner in self._owners if not owner.transparent), None)
+        self._unseen = self._climb() if pod.membership.owner else None
+        self._wishes = pod.membership.wishes or _NO_WISHES
+        self._decider: Workload | None = None
+        for owner in reversed(self._owners):
+            self._wishes = _over(owner.wishes, self._wishes)
+            self._decider = self._decider if owner.transparent else owner
         self.spec = self._of_group() if pod.membership.group else self._of_owner()
-        if pool := self._wish("pool"):
+        if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
 
@@ -68,14 +67,10 @@ class Grouping:
         if not isinstance(group, PodGroup):
             spec = self._shared(reference.name, self._pod.created_ms)
             return _refused(spec, "InvalidGroup", f'PodGroup "{spec.title}" does not exist')
-        self._wishes.insert(0, group.wishes)
-        spec = replace(
-            self._shared(group.name, group.created_ms),
-            group=group.source,
-            marks_unschedulable=group.marks_unschedulable,
-            started_ms=group.started_ms,
-            stale_since_ms=group.stale_since_ms,
-        )
+        self._wishes = _over(group.wishes, self._wishes)
+        spec = self._shared(group.name, group.created_ms)
+        spec.group, spec.marks_unschedulable = group.source, group.marks_unschedulable
+        spec.started_ms, spec.stale_since_ms = group.started_ms, group.stale_since_ms
         if group.gives_up:
             detail = "Its PodGroup has schedulingBackoff 1, and was already found unschedulable"
             spec = _refused(spec, "InvalidGroup", detail)
@@ -84,18 +79,19 @@ class Grouping:
     def _of_owner(self) -> JobSpec:
         pod, owner = self._pod, self._decider
         # Pods that must share a domain have to be one job, even if they need not start together.
-        gang = owner and (owner.gang or (_ELASTIC if self._wish("topology") else None))
+        gang = owner and (owner.gang or (_ELASTIC if self._wishes.topology else None))
         if owner and gang:
             part = pod.labels.get(gang.split_by, "") if gang.split_by else ""
             name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
-            spec = replace(self._shared(name, owner.created_ms), leader_first=gang.leader_first)
+            spec = self._shared(name, owner.created_ms)
+            spec.leader_first = gang.leader_first
             if gang.subgroup_label:
                 self.subgroup = pod.labels.get(gang.subgroup_label, self.subgroup)
             minimum = gang.min_member_by_part.get(part, gang.min_member)
             spec = self._laid_out(spec, owner, minimum, gang)
         else:
             spec = self._spec(f"{pod.namespace}/{pod.name}/pod", pod.name, pod.created_ms)
-            if self._wish("topology") or (owner and owner.problem):
+            if self._wishes.topology or (owner and owner.problem):
                 spec = self._laid_out(spec, owner, 1, _ELASTIC)
         if self._unseen is None:
             return spec
@@ -103,7 +99,8 @@ class Grouping:
             kind = self._unseen.collection.partition(".")[0]
             detail = f'Its owner, {kind} "{self._unseen.name}", has not been seen'
             return _refused(spec, "InvalidGroup", f"{detail}, so its gang's size is unknown")
-        return replace(spec, unseen_owner=self._unseen.collection)
+        spec.unseen_owner = self._unseen.collection
+        return spec
 
     def _laid_out(
         self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
@@ -112,13 +109,15 @@ class Grouping:
             named = f'{source.source.partition(".")[0]} "{source.key}"'
             return _refused(spec, "InvalidGroup", f"{named} cannot be used: {source.problem}")
         try:
-            layout = lay_out(self._catalog, minimum, shape.subgroups, self._wish("topology"))
+            spec.layout = lay_out(self._catalog, minimum, shape.subgroups, self._wishes.topology)
         except LayoutError as error:
             return _refused(spec, "InvalidGroup", f"Job {spec.title} cannot be placed: {error}")
-        return replace(spec, layout=layout)
+        return spec
 
     def _shared(self, name: str, created_ms: int) -> JobSpec:
-        return replace(self._spec(f"{self._pod.namespace}/{name}", name, created_ms), lone=False)
+        spec = self._spec(f"{self._pod.namespace}/{name}", name, created_ms)
+        spec.lone = False
+        return spec
 
     def _spec(self, job_id: str, name: str, created_ms: int) -> JobSpec:
         has_queues = bool(self._catalog.queues)
@@ -128,8 +127,8 @@ class Grouping:
         else:
             # Without queues this is plain Kubernetes, where work with no class has priority 0.
             priority = self._pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
-        preemptible = self._wish("preemptible")
-        queue = self._wish("queue") or self._wish("project") or DEFAULT_QUEUE
+        preemptible = self._wishes.preemptible
+        queue = self._wishes.queue or self._wishes.project or DEFAULT_QUEUE
         return JobSpec(
             id=job_id,
             namespace=self._pod.namespace,
@@ -146,19 +145,13 @@ class Grouping:
         if not classes:
             return None
         owner = None if self._pod.membership.group else self._decider
-        named = self._wish("priority_class") or (owner and owner.default_priority_class)
-        if named in classes:
+        named = self._wishes.priority_class or (owner and owner.default_priority_class)
+        if named and named in classes:
             return classes[named]
         if self._pod.priority:
             return None
         defaults = [each for each in classes.values() if each.global_default]
         return min(defaults, key=lambda each: (each.value, each.name), default=None)
-
-    def _wish(self, name: str) -> Any:
-        for wishes in self._wishes:
-            if (wished := getattr(wishes, name)) is not None:
-                return wished
-        return None
 
     def _find(self, collection: str, name: str) -> object | None:
         self.sources.append((collection, f"{self._pod.namespace}/{name}"))
@@ -166,4 +159,11 @@ class Grouping:
 
 
 def _refused(spec: JobSpec, reason: Reason, detail: str) -> JobSpec:
-    return replace(spec, problem=Verdict(reason=reason, detail=detail))
+    spec.problem = Verdict(reason=reason, detail=detail)
+    return spec
+
+
+def _over(first: Wishes, second: Wishes) -> Wishes:
+    """The first to say a thing wins."""
+    said = {name: wish for name, wish in vars(first).items() if wish is not None}
+    return second.model_copy(update=said) if said else second

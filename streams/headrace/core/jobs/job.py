@@ -1,13 +1,13 @@
 """A job, and how many of its pods stand where."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from headrace.core.amounts import NOTHING, plus
 from headrace.core.jobs.spec import JobSpec
-from headrace.core.pods import PodState, turn
+from headrace.core.pods import FINISHED, PodState, turn
 
 
 class Fill(IntEnum):
@@ -17,6 +17,8 @@ class Fill(IntEnum):
 
 
 JobOrder = tuple[int, Fill, int, str, str, str]
+
+_NO_DEMAND = NOTHING, NOTHING
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +43,7 @@ class PodSet:
     @property
     def ready(self) -> bool:
         # A pod that has done its part is not coming back, and is not waited for.
-        return len(self.pending) + self.succeeded >= self.missing
+        return len(self.pending) + self.succeeded + len(self.placed) >= self.minimum
 
 
 class Job:
@@ -54,56 +56,72 @@ class Job:
         self.was_whole = False
         self.backfill_for: str | None = None
         self.updated_at = 0
+
+        # How the roster has it filed.
+        self.listed_line: Hashable | None = None
+        self.listed_order: JobOrder | None = None
+        self.listed_demand = _NO_DEMAND
         self.respecify(spec)
 
     def respecify(self, spec: JobSpec) -> None:
-        self.spec = spec
-        self.sets = {part.name: PodSet(part.name, part.minimum) for part in spec.layout.leaves()}
+        self.spec, layout = spec, spec.layout
+        self.only_set = None if layout.children else PodSet(layout.name, layout.minimum)
+        self.sets = (
+            {layout.name: self.only_set}
+            if self.only_set
+            else {part.name: PodSet(part.name, part.minimum) for part in layout.leaves()}
+        )
         self.strays: PodSet | None = None
         """The pods that name no leaf subgroup. They are charged, but never placed."""
         self.allocated = self.request = NOTHING
+        self.placed_count = self.held_count = self.unplaced_count = 0
         for pod in self.pods.values():
             self.count(pod, +1)
-        self._let_leader_start_alone()
+        if spec.leader_first:
+            self._let_leader_start_alone()
 
     def add(self, pod: PodState) -> None:
         self.pods[pod.key] = pod
         self.count(pod, +1)
-        self._let_leader_start_alone()
+        if self.spec.leader_first:
+            self._let_leader_start_alone()
 
     def remove(self, pod: PodState) -> None:
         self.count(pod, -1)
         del self.pods[pod.key]
-        self._let_leader_start_alone()
+        if self.spec.leader_first:
+            self._let_leader_start_alone()
 
     def set_of(self, pod: PodState) -> PodSet:
-        found = self.sets.get(pod.subgroup if self.spec.layout.children else "")
+        found = self.only_set or self.sets.get(pod.subgroup)
         if found is None:
             found = self.strays = self.strays or PodSet("", 0)
         return found
 
     def count(self, pod: PodState, sign: int) -> None:
         """Call with -1 before a pod changes, and with +1 after."""
-        pods = self.set_of(pod)
-        if pod.finished:
+        pods = self.only_set or self.set_of(pod)
+        if pod.phase in FINISHED:
             pods.succeeded += sign * (pod.phase == "Succeeded")
-        elif pod.leaving:
+        elif pod.terminating or pod.evicted:
             pods.leaving += sign * (pod.node is not None)
         elif pod.node is not None:
             if sign > 0:
                 pods.placed[pod.key] = pod
             else:
                 del pods.placed[pod.key]
-            pods.held += sign * pod.held
+            self.placed_count += sign
+            if pod.held:
+                pods.held += sign
+                self.held_count += sign
             self.allocated = plus(self.allocated, pod.amounts, sign)
             self.request = plus(self.request, pod.amounts, sign)
         elif pod.shape.needs.gates:
             pods.gated += sign
+            self.unplaced_count += sign
         else:
-            if sign > 0:
-                insort(pods.pending, pod, key=turn)
-            else:
-                del pods.pending[bisect_left(pods.pending, turn(pod), key=turn)]
+            (_enqueue if sign > 0 else _dequeue)(pods.pending, pod)
+            self.unplaced_count += sign
             if pods is not self.strays:
                 self.request = plus(self.request, pod.amounts, sign)
 
@@ -116,29 +134,32 @@ class Job:
 
     @property
     def is_placed(self) -> bool:
-        return any(pods.placed for pods in self.all_sets())
+        return self.placed_count > 0
 
     @property
     def is_ready(self) -> bool:
+        if self.only_set:
+            return self.only_set.ready
         return all(pods.ready for pods in self.sets.values())
 
     @property
     def can_run(self) -> bool:
         """Whether its minimum is there without any pod that has to wait."""
-        return all(
-            len(pods.placed) - pods.held + pods.succeeded >= pods.minimum
-            for pods in self.sets.values()
-        )
+        for pods in self.sets.values():
+            if len(pods.placed) - pods.held + pods.succeeded < pods.minimum:
+                return False
+        return True
 
     @property
     def is_stale(self) -> bool:
         """Whether it takes up room while it lacks pods that it cannot do without."""
-        sets = self.sets.values()
-        return (
-            any(len(pods.placed) > pods.held for pods in sets)
-            and any(len(pods.placed) + pods.leaving < pods.minimum for pods in sets)
-            and not any(pods.succeeded for pods in sets)
-        )
+        runs = lacks = False
+        for pods in self.sets.values():
+            if pods.succeeded:
+                return False
+            runs |= len(pods.placed) > pods.held
+            lacks |= len(pods.placed) + pods.leaving < pods.minimum
+        return runs and lacks
 
     @property
     def fill(self) -> Fill:
@@ -156,8 +177,18 @@ class Job:
         return -spec.priority, fill, spec.created_ms, spec.namespace, spec.name, spec.id
 
     def _let_leader_start_alone(self) -> None:
-        if self.spec.leader_first:
-            only = next(iter(self.pods.values())) if len(self.pods) == 1 else None
-            for part in self.spec.layout.leaves():
-                pods = self.sets[part.name]
-                pods.minimum = part.minimum if only is None else int(pods is self.set_of(only))
+        only = next(iter(self.pods.values())) if len(self.pods) == 1 else None
+        for part in self.spec.layout.leaves():
+            pods = self.sets[part.name]
+            pods.minimum = part.minimum if only is None else int(pods is self.set_of(only))
+
+
+def _enqueue(pending: list[PodState], pod: PodState) -> None:
+    if pending:
+        insort(pending, pod, key=turn)
+    else:
+        pending.append(pod)
+
+
+def _dequeue(pending: list[PodState], pod: PodState) -> None:
+    del pending[0 if pending[0] is pod else bisect_left(pending, turn(pod), key=turn)]

@@ -16,6 +16,9 @@ class LayoutError(Exception):
 def lay_out(
     catalog: Catalog, minimum: int, subgroups: Sequence[Subgroup], rule: TopologyRule | None
 ) -> Part:
+    if not subgroups:
+        return Part("", max(minimum, 1), _confinement(catalog, rule))
+
     def children(parent: str | None, depth: int) -> tuple[Part, ...]:
         found = sorted((each for each in subgroups if each.parent == parent), key=lambda s: s.name)
         if found and depth > MAX_SUBGROUP_DEPTH:

@@ -4,10 +4,13 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import attrgetter
 
-from headrace.core.amounts import NOTHING, Amounts, plus
+from headrace.core.amounts import NOTHING, Amounts
 from headrace.core.jobs.job import Fill, Job
-from headrace.core.jobs.spec import JobSpec
+from headrace.core.jobs.spec import ONE_POD, JobSpec
+
+_LISTED_ORDER = attrgetter("listed_order")
 
 
 @dataclass(slots=True)
@@ -30,63 +33,68 @@ class Roster:
         self.holding: dict[str, Job] = {}
         self.stale: dict[str, Job] = {}
         self.backfilling: dict[str, Job] = {}
-        self._line_of: dict[str, Hashable] = {}
 
-    def check_out(self, job: Job) -> None:
-        """Call before the job or any of its pods changes, and `check_in` after."""
-        spec = job.spec
-        if (signature := self._line_of.pop(spec.id, None)) is not None:
-            line = self.lines[signature]
-            del line[bisect_left(line, job.order(), key=Job.order)]
-            if not line:
-                del self.lines[signature]
-        for index in (self.holding, self.stale, self.backfilling, self.preemptible[spec.queue]):
-            index.pop(spec.id, None)
-        if not self.preemptible[spec.queue]:
-            del self.preemptible[spec.queue]
-        self._charge(job, -1)
-
-    def open(self, spec: JobSpec, now_ms: int, checked_out: bool) -> Job:
-        """Check out the job, made or changed to be as specified."""
+    def open(self, spec: JobSpec, now_ms: int) -> Job:
+        """The job, made or changed to be as specified. Call `update` once it has its pods."""
         job = self.jobs.get(spec.id)
         if job is None:
             job = self.jobs[spec.id] = Job(spec, now_ms)
-        elif not checked_out:
-            self.check_out(job)
-        if job.spec != spec:
+        elif job.spec != spec:
+            self._charge(job, NOTHING, NOTHING)
+            self._unlist_preemptible(job)
             job.was_whole &= job.spec.stale_since_ms == spec.stale_since_ms
             job.respecify(spec)
         return job
 
-    def check_in(self, job: Job, offset: int, now_ms: int) -> None:
-        spec, sets = job.spec, job.all_sets()
+    def update(self, job: Job, offset: int, now_ms: int) -> None:
+        """Call after the job or any of its pods has changed."""
+        spec, job.updated_at = job.spec, offset
+        # A job that cannot be placed as it stands must not earn its queue a share.
+        self._charge(job, job.allocated, job.allocated if spec.problem else job.request)
+        if job.listed_line is not None or job.unplaced_count:
+            self._line_up(job, now_ms)
+        if not job.placed_count:
+            job.backfill_for = job.started_ms = None
+            self._unlist_preemptible(job)
+        elif spec.preemptible:
+            self.preemptible[spec.queue][spec.id] = job
+        if job.backfill_for or self.backfilling:
+            _index(self.backfilling, job, bool(job.backfill_for))
+        if job.held_count or self.holding:
+            _index(self.holding, job, job.held_count > 0)
         if not job.pods:
             del self.jobs[spec.id]
-            return
-        job.updated_at = offset
-        self._charge(job, +1)
-        waits = any(pods.pending or pods.gated for pods in sets)
-        if waits:
-            signature = self._line_of[spec.id] = _signature(job)
-            insort(self.lines.setdefault(signature, []), job, key=Job.order)
-        if not (waits and job.fill is Fill.BELOW_MINIMUM and job.is_ready):
+            self.stale.pop(spec.id, None)
+        elif not spec.lone:
+            self._track_staleness(job, now_ms)
+
+    def _line_up(self, job: Job, now_ms: int) -> None:
+        fill = job.fill
+        signature, order = (
+            (_signature(job), job.order(fill)) if job.unplaced_count else (None, None)
+        )
+        if signature != job.listed_line or order != job.listed_order:
+            if job.listed_order is not None:
+                line = self.lines[job.listed_line]
+                del line[bisect_left(line, job.listed_order, key=_LISTED_ORDER)]
+                if not line:
+                    del self.lines[job.listed_line]
+            job.listed_line, job.listed_order = signature, order
+            if signature is not None:
+                insort(self.lines.setdefault(signature, []), job, key=_LISTED_ORDER)
+        if not (order and fill is Fill.BELOW_MINIMUM and job.is_ready):
             job.waiting_since_ms = None
         elif job.waiting_since_ms is None:
             job.waiting_since_ms = now_ms
-        if not job.is_placed:
-            job.backfill_for = job.started_ms = None
-        elif spec.preemptible:
-            self.preemptible[spec.queue][spec.id] = job
-        if job.backfill_for:
-            self.backfilling[spec.id] = job
-        if any(pods.held for pods in sets):
-            self.holding[spec.id] = job
-        if not spec.lone:
-            self._track_staleness(job, now_ms)
+
+    def _unlist_preemptible(self, job: Job) -> None:
+        jobs = self.preemptible.get(job.spec.queue)
+        if jobs and jobs.pop(job.spec.id, None) and not jobs:
+            del self.preemptible[job.spec.queue]
 
     def _track_staleness(self, job: Job, now_ms: int) -> None:
-        if job.is_stale:
-            self.stale[job.spec.id] = job
+        _index(self.stale, job, is_stale := job.is_stale)
+        if is_stale:
             # A mark left by another scheduler holds only until we have seen the job recover.
             marked = None if job.was_whole else job.spec.stale_since_ms
             job.stale_since_ms = min(
@@ -95,18 +103,34 @@ class Roster:
         # A bind that keeps failing must not restart the clock with each attempt.
         elif job.stale_since_ms is None or not any(pod.command for pod in job.placed()):
             job.stale_since_ms = None
-            job.was_whole |= job.fill is not Fill.BELOW_MINIMUM
+            job.was_whole = job.was_whole or job.fill is not Fill.BELOW_MINIMUM
 
-    def _charge(self, job: Job, sign: int) -> None:
-        demand = self.demand.setdefault(job.spec.queue, Demand())
-        demand.allocated = plus(demand.allocated, job.allocated, sign)
-        if not job.spec.preemptible:
-            demand.non_preemptible = plus(demand.non_preemptible, job.allocated, sign)
-        # A job that cannot be placed as it stands must not earn its queue a share.
-        asked = job.allocated if job.spec.problem else job.request
-        demand.request = plus(demand.request, asked, sign)
-        if demand.request == NOTHING:
-            del self.demand[job.spec.queue]
+    def _charge(self, job: Job, allocated: Amounts, request: Amounts) -> None:
+        """Make its queue's demand count this much for it, in the place of what it last did."""
+        (old_allocated, old_request), spec = job.listed_demand, job.spec
+        if allocated == old_allocated and request == old_request:
+            return
+        job.listed_demand = allocated, request
+        demand = self.demand.get(spec.queue) or self.demand.setdefault(spec.queue, Demand())
+        if allocated != old_allocated:
+            demand.allocated = _swap(demand.allocated, old_allocated, allocated)
+            if not spec.preemptible:
+                demand.non_preemptible = _swap(demand.non_preemptible, old_allocated, allocated)
+        if request != old_request:
+            demand.request = _swap(demand.request, old_request, request)
+            if demand.request == NOTHING:
+                del self.demand[spec.queue]
+
+
+def _swap(whole: Amounts, old: Amounts, new: Amounts) -> Amounts:
+    return whole[0] - old[0] + new[0], whole[1] - old[1] + new[1], whole[2] - old[2] + new[2]
+
+
+def _index(jobs: dict[str, Job], job: Job, belongs: bool) -> None:
+    if belongs:
+        jobs[job.spec.id] = job
+    else:
+        jobs.pop(job.spec.id, None)
 
 
 def _signature(job: Job) -> Hashable:
@@ -114,4 +138,5 @@ def _signature(job: Job) -> Hashable:
     if not spec.lone or spec.problem or spec.unseen_owner or len(job.pods) > 1:
         return spec.id
     (pod,) = job.pods.values()
-    return spec.queue, spec.priority, spec.preemptible, spec.preempts, spec.layout, pod.shape
+    layout = None if spec.layout is ONE_POD or spec.layout == ONE_POD else spec.layout
+    return spec.queue, spec.priority, spec.preemptible, spec.preempts, layout, pod.shape

@@ -45,8 +45,10 @@ class Part:
 ONE_POD = Part()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class JobSpec:
+    """Never changed once a job has it. Not frozen, which would triple the cost of making one."""
+
     id: str
     namespace: str
     name: str

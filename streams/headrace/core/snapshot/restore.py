@@ -39,6 +39,7 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
 
 def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
     pod = PodState(**vars(saved), shape=shape)
+    pod.membership = state.memberships.of(pod.membership)
     (state.stand_ins if pod.stands_in_for else state.pods)[pod.key] = pod
     if saved.node is not None:
         pod.node = None
@@ -53,8 +54,8 @@ def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) ->
         pod.job = job
         job.add(pod)
     job.backfill_for = saved.backfill_for
-    state.roster.check_in(job, saved.updated_at, state.now_ms)
-    # Last, since checking in starts the job's clocks.
+    state.roster.update(job, saved.updated_at, state.now_ms)
+    # Last, since the roster starts the job's clocks.
     _copy_fields(saved, job)
 
 
