@@ -1,7 +1,5 @@
 import asyncio
 
-import pytest
-
 from headrace.cli import logs
 from tests.core.fold.stories import cluster, fail, node, pod, tick
 
@@ -58,9 +56,8 @@ def test_cards_and_runners_up_are_shown_and_the_clusters_text_stays_text(headrac
     assert "Cards of n2 then. binpack takes the fullest card" in shown
 
 
-@pytest.mark.parametrize(
-    ("arguments", "complaint"),
-    [
+def test_what_cannot_be_explained_is_refused(headrace, demo_log):
+    for arguments, complaint in (
         (["vision/swep-3"], "no pod or job vision/swep-3. Did you mean vision/sweep-3,"),
         (["chat-1"], "Did you mean serving/chat-1?"),
         (["vision/chat-1"], "Did you mean serving/chat-1?"),
@@ -71,7 +68,5 @@ def test_cards_and_runners_up_are_shown_and_the_clusters_text_stays_text(headrac
         (["vision/sweep-3", "--job"], "no job vision/sweep-3"),
         (["a/" + "b" * 2000], "cannot be a pod's or a job's name"),
         (["a/\udcff"], "cannot be a pod's or a job's name"),
-    ],
-)
-def test_what_cannot_be_explained_is_refused(headrace, demo_log, arguments, complaint):
-    assert complaint in headrace("explain", *arguments, "--log", demo_log).refusal
+    ):
+        assert complaint in headrace("explain", *arguments, "--log", demo_log).refusal

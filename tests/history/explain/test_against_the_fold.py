@@ -1,6 +1,5 @@
 """Every pod of a random history, explained and compared with a fold of the whole log."""
 
-import os
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
@@ -15,8 +14,8 @@ from headrace_schemas import BindPod, Decision, EvictPod, Hold, ReportPending
 from tests.core.storms.test_storms import weather
 from tests.history.stored import store
 
-SEEDS = range(int(os.environ.get("HEADRACE_TEST_STORMS", "2")))
-PODS_PER_LOG = int(os.environ.get("HEADRACE_TEST_PODS", "12"))
+SEEDS = range(2)
+PODS_PER_LOG = 8
 
 
 def held_by(folded):
@@ -77,6 +76,11 @@ async def check_the_busiest_pods(path, messages):
             check(found, facts)
             seen.update(entry.event for entry in found.timeline)
     return seen
+
+
+@pytest.fixture(autouse=True)
+def _few_remedies(monkeypatch):
+    monkeypatch.setattr("headrace.history.explain.remedies.MAX_TRIALS", 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -108,6 +108,19 @@ async def test_a_pod_that_waited_is_explained_by_its_hold(ask):
     assert placement.message == "n1 was cleared for it by evicting default/low-0 (preempt)"
 
 
+async def test_a_pod_that_the_cycle_displaced_later_still_counts_where_it_first_was(ask):
+    world = World(manifests.node("n1", 1), manifests.node("n2", 2), sharing.queue("q", quota=3))
+    world.job("first", "q", pending())
+    world.job("second", "q", pending())
+    world.job("picky", "q", pending(nodeSelector={"kubernetes.io/hostname": "n1"}))
+    world.cycle()
+
+    second, first = await ask(world.sim, "default/second"), await ask(world.sim, "default/first")
+
+    assert (second.placement.seat.node, second.placement.decided_by) == ("n2", "only_fit")
+    assert "n2 was where it went to make way for job default/picky" in first.placement.message
+
+
 async def test_a_fraction_goes_by_the_fullest_card(ask):
     sim = cluster(node("n1", 2), node("n2", 1), pod("a", milli=600), pod("b", milli=300))
     sim.schedule()

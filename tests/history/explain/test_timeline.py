@@ -3,6 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from headrace.core.decide import decide
+from headrace.errors import HeadraceError
 from headrace.history.explain.scan import Needles
 from headrace.history.explain.subjects import UnknownNameError
 from headrace.log.interface import Message
@@ -109,6 +110,15 @@ async def test_a_replaced_informers_news_and_damage_are_passed_over(ask):
     sim.append(Message("EventBatch", b'{"type":"EventBatch","version":1,"time_ms":1,"ns/a"'))
 
     assert events(await ask(sim, "ns/a")) == ["created", "placed", "bound"]
+
+
+async def test_a_decision_is_not_explained_from_altered_records(ask):
+    sim = cluster(node("n1"), pod("a"))
+    sim.schedule()
+    sim.log[3] = sim.log[3]._replace(value=sim.log[3].value.replace(b"n1", b"n2"))
+
+    with pytest.raises(HeadraceError, match="offset 4 was not made from the records before it"):
+        await ask(sim, "ns/a")
 
 
 async def test_a_list_deletes_only_the_pod_that_it_lacks(ask):

@@ -39,12 +39,13 @@ async def explain(
     eviction = placement = None
     for note in sorted(filter(None, (evicted, placed)), key=lambda note: note.offset):
         assert note.act is not None
-        decision = await walker.decision(note.offset)
-        state = await walker.to(decision.basis_offset)
+        state, decision = await walker.to_basis(note.offset)
         if note is evicted:
             eviction = explain_eviction(state, decision, note)
         else:
             placement = explain_placement(state, decision, note.act, note.pod)
+        # Or the walker could not let go of it before it restores the next.
+        del state
 
     pods = [await _status(walker, life, end.offset) for _, life in sorted(chronicle.lives.items())]
     timeline = list(entries_of(chronicle.notes))

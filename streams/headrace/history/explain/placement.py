@@ -1,10 +1,12 @@
 """Why a decision gave a pod this node and these cards."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from headrace.core.actions.allocate import allocate
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.holds import redeem_holds
 from headrace.core.actions.starvation import find_fence
 from headrace.core.actions.trial import job_of
 from headrace.core.nodes import View
@@ -14,7 +16,7 @@ from headrace.core.state import ClusterState
 from headrace.history.explain import scene
 from headrace.history.explain.cards import card_choice
 from headrace.history.explain.model import NodeOption, Placement
-from headrace.history.explain.notes import Act, some_of
+from headrace.history.explain.notes import Act, job_title, some_of
 from headrace.history.explain.survey import Survey
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Seat
 from headrace_schemas.records import Decision
@@ -22,7 +24,7 @@ from headrace_schemas.records import Decision
 _REASONS = {
     "only_fit": "it was the only node that fitted",
     "held": "room had been held for it there",
-    "unknown": "the engine that made this decision ranked the nodes otherwise than this one",
+    "unknown": "of something that the present engine does not reproduce",
     "failed_bind": "a bind to {other} had failed",
     "preferences": "it met the pod's preferences better than {other}",
     "spread_constraint": "it kept the pod's preferred spread more even than {other}",
@@ -46,28 +48,49 @@ _REASONS = {
 
 def explain_placement(state: ClusterState, decision: Decision, act: Act, key: str) -> Placement:
     """The state is that at the decision's basis."""
-    group, pod = decision.groups[act.position], state.pods[key]
-    with scene.trial_cycle(state) as cycle:
-        fence = find_fence(cycle)
-        scene.enact(cycle, decision.groups[: act.position])
-        seats, held_on = scene.seats_in(state, group), pod.node
-        step, job = seats[pod], job_of(pod)
-        scene.release(cycle, group)
-        heading = scene.heading(cycle, pod)
-        area = fence.outside(job) if fence and not step.backfill_for else ANYWHERE
-        onlooker = _Onlooker(cycle, seats, pod, held_on)
-        if group.action != "allocate":
-            onlooker.watch_evictions(decision, group, area)
-        elif not GangPlacer(cycle, job, onlooker).place(list(seats), area):
-            onlooker.look(ANYWHERE)
+    pod, group = state.pods[key], decision.groups[act.position]
+    step = scene.seats_in(state, group)[pod]
+    findings = _retrace(state, decision.groups, act.position, pod)
+    if findings["decided_by"] == "unknown":
+        # Pods that the cycle placed and then displaced again left no steps where they had been.
+        groups = _before_evictions(state)
+        for position, each in enumerate(groups):
+            if (seat := scene.seats_in(state, each).get(pod)) and seat.node == step.node:
+                findings = _retrace(state, groups, position, pod)
     return Placement(
-        **heading,
-        **onlooker.findings,
+        **findings,
         offset=act.offset,
         action=group.action,
         held=isinstance(step, Hold),
         seat=Seat(node=step.node, cards=step.cards, portions=step.portions),
     )
+
+
+def _retrace(
+    state: ClusterState, groups: Sequence[Group], position: int, pod: PodState
+) -> dict[str, Any]:
+    group, job = groups[position], job_of(pod)
+    with scene.trial_cycle(state) as cycle:
+        fence = find_fence(cycle)
+        scene.enact(cycle, groups[:position])
+        seats, held_on = scene.seats_in(state, group), pod.node
+        scene.release(cycle, group)
+        heading = scene.heading(cycle, pod)
+        area = fence.outside(job) if fence and not seats[pod].backfill_for else ANYWHERE
+        onlooker = _Onlooker(cycle, seats, pod, held_on)
+        if group.action != "allocate":
+            onlooker.watch_evictions(groups, group, area)
+        elif not GangPlacer(cycle, job, onlooker).place(list(seats), area):
+            onlooker.look(ANYWHERE)
+    return heading | onlooker.findings
+
+
+def _before_evictions(state: ClusterState) -> tuple[Group, ...]:
+    with scene.trial_cycle(state) as cycle:
+        fence = find_fence(cycle)
+        redeem_holds(cycle, fence)
+        allocate(cycle, fence)
+        return cycle.groups()
 
 
 class _Onlooker(FreeRoom):
@@ -93,7 +116,7 @@ class _Onlooker(FreeRoom):
         scene.book(self._cycle, pod, self._seats[pod])
         return True
 
-    def watch_evictions(self, decision: Decision, group: Group, area: Area) -> None:
+    def watch_evictions(self, groups: Sequence[Group], group: Group, area: Area) -> None:
         """Nodes are cleared in the order of their victims, so no ranking of nodes explains it."""
         cycle, host = self._cycle, self._host
         before = Survey(cycle.state, self._pod, cycle.later, area).count()
@@ -105,15 +128,16 @@ class _Onlooker(FreeRoom):
         self.look(area)
         victims = [
             step.pod
-            for each in decision.groups
+            for each in groups
             for step in each.steps
             if each.job == group.job and isinstance(step, Evict) and step.pod in host.pods
         ]
-        how = (
-            f"cleared for it by evicting {some_of(sorted(victims))}"
-            if victims
-            else "the one with room"
-        )
+        if job_of(self._pod).spec.id != group.job:
+            how = f"where it went to make way for job {job_title(group.job)}"
+        elif victims:
+            how = f"cleared for it by evicting {some_of(sorted(victims))}"
+        else:
+            how = "free for it once its job had displaced others"
         self.findings |= {
             "nodes": before,
             "decided_by": "eviction",

@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
 from headrace.log.interface import Entry, Log
 from headrace_schemas.records import Decision, decode_record
@@ -33,10 +34,18 @@ class Walker:
         """What the fold makes of this record."""
         return fold(await self.to(offset - 1), offset, await self._value(offset))
 
-    async def decision(self, offset: int) -> Decision:
-        record = decode_record(await self._value(offset))
-        assert isinstance(record, Decision)
-        return record
+    async def to_basis(self, offset: int) -> tuple[ClusterState, Decision]:
+        """The decision at this offset, and the state that it was made from."""
+        decision = decode_record(await self._value(offset))
+        assert isinstance(decision, Decision)
+        if 0 <= decision.basis_offset < offset:
+            state = await self.to(decision.basis_offset)
+            if state.chain.log_hash.hex() == decision.log_hash:
+                return state, decision
+        raise HeadraceError(
+            f"the decision at offset {offset} was not made from the records before it",
+            "The log has been altered; `headrace audit` shows where.",
+        )
 
     async def _value(self, offset: int) -> bytes:
         (entry,) = [entry async for entry in self._log.history.read(offset, offset + 1)]
