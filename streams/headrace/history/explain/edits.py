@@ -9,9 +9,10 @@ from headrace.core.placement.search import ANYWHERE, blocker
 from headrace.core.pods import PodState
 from headrace.history.explain.model import Change
 from headrace.history.explain.survey import Survey
+from headrace.simulation.objects import described
 from headrace_schemas.decisions import Cause, Verdict
 from headrace_schemas.groups import PodGroup, Wishes
-from headrace_schemas.objects import AnyObject, Needs, Pod
+from headrace_schemas.objects import AnyObject, Needs
 
 
 class Edit(NamedTuple):
@@ -49,7 +50,7 @@ class Case:
     def with_needs(self, kind: str, message: str, change: Callable[[Needs], Needs]) -> Ladder:
         """Of all the job's pending pods. Empty if that would change none of them."""
         pods = [
-            description_of(pod).model_copy(update={"needs": needs})
+            described(pod).model_copy(update={"needs": needs})
             for pod in self.pending
             if (needs := change(pod.shape.needs)) != pod.shape.needs
         ]
@@ -64,21 +65,5 @@ class Case:
         for pod in self.pending:
             changed = (pod.membership.wishes or Wishes()).model_copy(update=wishes)
             membership = pod.membership.model_copy(update={"wishes": changed})
-            pods.append(description_of(pod).model_copy(update={"membership": membership}))
+            pods.append(described(pod).model_copy(update={"membership": membership}))
         return Edit.of(kind, message, *pods)
-
-
-def description_of(pod: PodState) -> Pod:
-    """Of a pending pod, as the informer would give it."""
-    return Pod(
-        namespace=pod.namespace,
-        name=pod.name,
-        uid=pod.uid,
-        resource_version=pod.resource_version,
-        created_ms=pod.created_ms,
-        labels=pod.labels,
-        scheduler_name=pod.scheduler_name,
-        priority=pod.priority,
-        needs=pod.shape.needs,
-        membership=pod.membership,
-    )

@@ -8,11 +8,12 @@ from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import same_cause
 from headrace.history.explain import scene
-from headrace.history.explain.edits import Case, Edit, Ladder, description_of
+from headrace.history.explain.edits import Case, Edit, Ladder
 from headrace.history.explain.model import Change, Remedy
 from headrace.history.explain.pod_edits import pod_edits
 from headrace.history.explain.queue_edits import queue_edits
 from headrace.history.explain.reruns import Success, rerun, rerun_alone
+from headrace.simulation.objects import described, objects_of_kind
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.objects import AnyObject
 
@@ -107,8 +108,5 @@ class Experiments:
 
 def _present(state: ClusterState, item: AnyObject) -> AnyObject | None:
     if item.collection == "Pod":
-        return description_of(state.pods[item.key])
-    if item.collection == "Node":
-        host = state.ledger.nodes.get(item.key)
-        return host.node if host else None
-    return state.catalog.collections[item.collection].get(item.key)
+        return described(state.pods[item.key])
+    return objects_of_kind(state, item.collection).get(item.key)
