@@ -8,7 +8,7 @@ from headrace_schemas.base import Model
 from headrace_schemas.commands import CommandId
 from headrace_schemas.objects import AnyObject, Kind
 
-Placement = Literal["binpack", "spread"]
+Placement = Literal["binpack", "spread", "value"]
 # Not null, which is left out of a record and would read back as the default.
 NEVER = -1
 

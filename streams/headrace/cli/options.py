@@ -21,6 +21,7 @@ def option(name: str, about: str, **details: Any) -> Any:
 class Placement(StrEnum):
     BINPACK = "binpack"
     SPREAD = "spread"
+    VALUE = "value"
 
 
 LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."

@@ -14,6 +14,7 @@ from headrace.core.ledger import Ledger
 from headrace.core.memberships import Memberships
 from headrace.core.nodes import NodeState
 from headrace.core.placement.columns import Columns
+from headrace.core.placement.value.learner import Learner
 from headrace.core.pods import PodState
 from headrace.core.queues.tree import QueueTree
 from headrace.core.queues.usage import UsageHistory
@@ -46,6 +47,7 @@ class ClusterState:
         self.roster = Roster()
         self.history = UsageHistory()
         self.feuds = Feuds()
+        self.learner: Learner | None = None
         self.shapes = Shapes()
         self.memberships = Memberships()
         self.stand_ins: dict[str, PodState] = {}

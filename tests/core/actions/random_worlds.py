@@ -30,7 +30,9 @@ class RandomWorld:
         self.chance = chance = random.Random(seed)
         self.nodes = {f"n{i}": chance.choice([2, 4, 4, 8]) for i in range(chance.randint(2, 5))}
         nodes = (manifests.node(n, gpus, str(CORES_PER_NODE)) for n, gpus in self.nodes.items())
-        self.world = World(*nodes, placement=chance.choice(["binpack", "spread"]), **policy)
+        self.world = World(
+            *nodes, placement=chance.choice(["binpack", "spread", "value"]), **policy
+        )
         self.queues, self.jobs = {}, {}
         for index in range(chance.randint(2, 7)):
             self._add_queue(f"q{index}")

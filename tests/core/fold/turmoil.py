@@ -17,7 +17,7 @@ class Turmoil:
 
     def __init__(self, seed):
         self.chance = random.Random(seed)
-        self.sim = stories.cluster(placement=self.chance.choice(["binpack", "spread"]))
+        self.sim = stories.cluster(placement=self.chance.choice(["binpack", "spread", "value"]))
         self.nodes, self.pods, self.binds = {}, {}, []
         self.tally = Counter()
         for _ in NODE_NAMES:

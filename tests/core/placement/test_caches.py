@@ -80,10 +80,10 @@ def feasible_nodes(state):
     return {key: Search(state, each).feasible_nodes() for key, each in state.pods.items()}
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_long_lived_state_decides_like_a_fresh_one(seed):
+@pytest.mark.parametrize(("seed", "placement"), list(enumerate(["binpack", "spread", "value"] * 2)))
+def test_long_lived_state_decides_like_a_fresh_one(seed, placement):
     random = Random(seed)
-    cluster = Cluster(placement=random.choice(("binpack", "spread")))
+    cluster = Cluster(placement=placement)
     simulation, binds = cluster.simulation, 0
 
     for step in range(STEPS):

@@ -16,6 +16,7 @@ NOT_KEPT = {
     "ClusterState": {"revision", "columns", "shapes", "memberships"},
     "Ledger": {"rows", "journal", "node_revision", "_spare_rows"},
     "PriceList": {"revision", "_estimates"},
+    "Learner": {"_appraiser"},
     "NodeState": {"row"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))

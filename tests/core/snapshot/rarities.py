@@ -80,7 +80,17 @@ def a_share_and_a_partition_that_first_fails():
     return sim.log
 
 
+def a_mix_that_is_learned():
+    fraction = schemas.Needs(gpus=schemas.GpuRequest(count=1, milli=300), requests={"cpu": 1})
+    sim = stories.cluster(node("n1", gpus=4), pod("pair", gpus=2), placement="value")
+    for number in range(3):
+        sim.create([pod(f"share-{number}", needs=fraction)])
+        sim.schedule()
+    return sim.log
+
+
 RARITIES = (
+    a_mix_that_is_learned,
     a_share_and_a_partition_that_first_fails,
     a_move_that_first_fails,
     a_starving_gang_and_a_stale_one,

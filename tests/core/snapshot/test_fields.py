@@ -10,6 +10,7 @@ from headrace.core.snapshot.lines import (
     SavedFeuds,
     SavedHistory,
     SavedJob,
+    SavedLearner,
     SavedNode,
     SavedPod,
     SavedState,
@@ -17,7 +18,7 @@ from headrace.core.snapshot.lines import (
 from tests.core.fold.stories import cluster, node, pod
 from tests.core.snapshot.likeness import fields_of
 
-STATE = cluster(node("n1"), pod("a")).state
+STATE = cluster(node("n1"), pod("a"), placement="value").state
 (JOB,) = STATE.roster.jobs.values()
 
 # An instance, its fields that are stored, and those that are rebuilt or have a row of their own.
@@ -33,7 +34,7 @@ ACCOUNTS = [
             "partitioning",
             "_sources",
         ],
-        "_dependents catalog digest feuds history ledger roster",
+        "_dependents catalog digest feuds history learner ledger roster",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job"),
     (
@@ -57,6 +58,7 @@ ACCOUNTS = [
         "volumes",
     ),
     (STATE.digest, ["_parts"], "_total changed"),
+    (STATE.learner, SavedLearner.model_fields, ""),
     (STATE.feuds, [*SavedFeuds.model_fields, "by_lineage"], ""),
     (STATE.history, [*SavedHistory.model_fields, "buckets", "usage"], ""),
 ]

@@ -53,7 +53,7 @@ class Maker:
     def policy(self):
         return schemas.Policy(
             scheduler_names=self.pick(*[("headrace",)] * 12, ("headrace", "other"), ("other",)),
-            placement=self.pick("binpack", "spread"),
+            placement=self.pick("binpack", "spread", "value"),
             evictions=self.sometimes(0.97),
             stale_gang_grace_ms=self.pick(NEVER, 0, 60_000),
             starvation_ms=self.pick(NEVER, 0, 20_000),

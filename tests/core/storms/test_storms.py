@@ -8,6 +8,7 @@ import pytest
 from headrace.core.decide import decide, wake_is_due
 from headrace.core.fold.records import fold
 from headrace.core.placement.columns import Columns
+from headrace.core.placement.value.learner import DIGEST_PARTS
 from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace_schemas import ReportPending
@@ -111,7 +112,7 @@ def assert_nothing_is_left(allocator):
     allocator.finish()
     assert_indexes_match_rebuilt_ones(state)
     assert state.roster.jobs == state.ledger.nodes == state._dependents == state._sources == {}
-    assert [name for name, _ in state.digest.hashes()] == ["Policy"]
+    assert [name for name, _ in state.digest.hashes() if name not in DIGEST_PARTS] == ["Policy"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -5,7 +5,7 @@ from itertools import count
 
 from headrace.core.devices.delivery import delivery
 from headrace.core.devices.offers import grant_at
-from headrace.core.fold import partitions, stand_ins
+from headrace.core.fold import learning, partitions, stand_ins
 from headrace.core.fold.recheck import still_holds, subject
 from headrace.core.pods import PodState, Report
 from headrace.core.state import ClusterState
@@ -98,6 +98,7 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
             volumes=bind.volumes,
             expires_ms=state.now_ms + BIND_LIFETIME_MS,
         )
+    learning.note(state, pod, arrived=False)
     return pod.command
 
 

@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from headrace.core.fold import objects, outcomes, partitions, pods
+from headrace.core.fold import learning, objects, outcomes, partitions, pods
 from headrace.core.state import ClusterState
 from headrace_schemas.events import (
     ObjectsConfirmed,
@@ -53,6 +53,7 @@ def _change_policy(state: ClusterState, policy: Policy) -> None:
     for pod in state.pods.values():
         if pod.ours != (pod.scheduler_name in policy.scheduler_names):
             pods.change_hands(state, pod)
+    learning.follow_policy(state)
 
 
 def _track_watch(state: ClusterState, event: WatchEvent) -> None:
@@ -69,6 +70,7 @@ def _track_watch(state: ClusterState, event: WatchEvent) -> None:
             if kind in state.listed:
                 objects.drop_all_but(state, kind, state.listed.pop(kind))
                 state.watches[kind] = True
+                learning.review(state)
         case WatchLost():
             state.watches[kind] = False
         case WatchResumed():

@@ -2,7 +2,7 @@
 
 from headrace.core.devices.grants import NO_GRANT
 from headrace.core.devices.seating import confirms, is_pinned, seat_on
-from headrace.core.fold import partitions, stand_ins
+from headrace.core.fold import learning, partitions, stand_ins
 from headrace.core.pods import FINISHED, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
@@ -110,6 +110,7 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
     state.feuds.note_arrival(pod)
     if state.stand_ins:
         stand_ins.hand_over(state, pod)
+    learning.note(state, pod, arrived=True)
     state.revision += 1
 
 

@@ -1,4 +1,4 @@
-"""`binpack` and `spread`: which of the nodes that fit is best."""
+"""`binpack` and `spread`: which of the nodes that fit is best. Ties under `value` go by it."""
 
 import numpy as np
 

@@ -12,6 +12,7 @@ from headrace.core.placement.neighbours import attraction, imposed_on, neighbour
 from headrace.core.placement.policies import UNFIT, costs
 from headrace.core.placement.room import room_checks
 from headrace.core.placement.spread import crowding, spread_checks
+from headrace.core.placement.value.choice import best_card, losses
 from headrace.core.placement.volumes import VolumePlan, plan_volumes, unready_claim
 from headrace.core.pods import PodState
 from headrace.core.shapes import Shape
@@ -96,19 +97,23 @@ class Search:
             return None
         state, shape = self._state, self._pod.shape
         cost = costs(state.columns, shape, self._view)
-        if self._checks or self._dislikes:
+        if self._checks or self._dislikes or state.learner:
             rows, rankings = np.flatnonzero(self._feasible()), [*self._dislikes, cost]
         else:
             lowest = cost.min()
             rows, rankings = np.flatnonzero((cost == lowest) & (lowest != UNFIT)), []
         if not len(rows):
             return None
+        if (loss := losses(state, shape, self._view)) is not None:
+            rankings.insert(-1, loss)
         for ranking in rankings:
             values = ranking[rows]
             rows = rows[values == values.min()]
         host = state.ledger.rows[rows[state.columns.facts.name_rank[rows].argmin()]]
         grant = offer(host, shape, state.policy, self._view)
         assert isinstance(grant, Grant), f"{host.name} has a cost for {self._pod.key}, but {grant}"
+        if loss is not None:
+            grant = best_card(host, shape, self._view, int(loss[host.row]), grant)
         return Spot(host, grant, self._volumes.bindings(host.row))
 
     def feasible_nodes(self) -> list[str]:

@@ -40,4 +40,5 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     # These take their order from an index, and a rebuilt index has another.
     yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
     yield "usage", sorted(history.usage.items())
+    yield "learner", filter(None, [state.learner])
     yield "digest", state.digest.hashes()

@@ -11,6 +11,8 @@ from headrace.core.devices.partitioning import PartitioningState
 from headrace.core.feuds import Feud
 from headrace.core.jobs.grouping import Source
 from headrace.core.jobs.spec import JobSpec
+from headrace.core.placement.value.lesson import Lesson
+from headrace.core.placement.value.mix import Mix
 from headrace.core.pods import NO_MEMBERSHIP, Report, Setback
 from headrace_schemas.base import Model
 from headrace_schemas.commands import BindPod, EvictPod
@@ -46,6 +48,13 @@ class SavedFeuds(Saved):
 class SavedHistory(Saved):
     bucket_ms: int
     sampled_ms: int | None = None
+
+
+class SavedLearner(Saved):
+    mix: Mix
+    lesson: Lesson
+    capacity_milli: int
+    news: int
 
 
 class SavedNode(Saved):
@@ -120,4 +129,5 @@ class Line(Saved):
     feuds: tuple[tuple[str, Feud], ...] | None = None
     buckets: tuple[tuple[int, dict[str, Amounts]], ...] | None = None
     usage: tuple[tuple[str, Amounts], ...] | None = None
+    learner: tuple[SavedLearner, ...] | None = None
     digest: tuple[tuple[str, int], ...] | None = None

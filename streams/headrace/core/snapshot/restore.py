@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from headrace.core.jobs.grouping import Source
 from headrace.core.jobs.job import Job
+from headrace.core.placement.value.learner import Learner
 from headrace.core.pods import PodState
 from headrace.core.shapes import Shape
 from headrace.core.snapshot.lines import Line, Saved, SavedJob, SavedPod
@@ -67,6 +68,8 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.feuds.by_lineage.update(line.feuds or ())
     state.history.buckets.update(line.buckets or ())
     state.history.usage.update(line.usage or ())
+    for saved in line.learner or ():
+        state.learner = Learner(**vars(saved))
     for name, part in line.digest or ():
         state.digest.put_hash(name, part)
 

@@ -50,6 +50,8 @@ def _rule(policy: Policy, host: NodeState, shape: Shape) -> str | None:
         if by_numa and chain in (("binpack",), ("spread",)):
             keys = f"NUMA node, then {keys}"
         return f"Among the cards that fit, HAMi's {','.join(chain)} goes by {keys}"
+    if shape.is_fraction and shape.card_count == 1 and policy.placement == "value":
+        return "value takes the card that loses the least worth to later pods"
     if shape.is_fraction:
         which = "emptiest" if policy.placement == "spread" else "fullest"
         return f"{policy.placement} takes the {which} card that fits, then the lowest index"

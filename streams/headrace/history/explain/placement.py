@@ -30,6 +30,8 @@ _REASONS = {
     "spread_constraint": "it kept the pod's preferred spread more even than {other}",
     "topology": "its topology domain had more room for the job than that of {other}",
     "kind_of_gpu": "plain cards go before HAMi's, and those before parts of a GPU, as on {other}",
+    "worth_lost": "value takes the node that loses the least worth to later pods: {ours:g} GPUs, "
+    "against {theirs:g} on {other}",
     "has_gpus": "work without GPUs keeps off nodes that have them, as {other} does",
     "needs_partition": "it had the slices ready, and {other} would have had to be cut anew",
     "free_on_card": "a share fills the fullest card: {ours:g} free, against {theirs:g} on {other}",

@@ -12,6 +12,8 @@ from headrace.core.placement.checks import Ints, causes
 from headrace.core.placement.policies import costs
 from headrace.core.placement.room import room_checks
 from headrace.core.placement.search import MAX_LISTED, Search
+from headrace.core.placement.value.appraiser import UNVALUED, cards_lost
+from headrace.core.placement.value.choice import losses
 from headrace.core.verdicts import wording
 from headrace.history.explain.model import Failure, NodeCount, NodeOption
 from headrace_schemas.decisions import Cause, Verdict
@@ -47,12 +49,12 @@ class Survey(Search):
         rankings = self._rankings()
         lost_on = next(name for name, r in rankings.items() if r[host.row] != r[winner.row])
         if (
-            lost_on == "policy"
+            lost_on in ("worth_lost", "policy")
             and self._pod.shape.wants_gpus
             and _kind_of(host) != _kind_of(winner)
         ):
             lost_on = "kind_of_gpu"
-        elif lost_on == "policy":
+        elif lost_on in ("worth_lost", "policy"):
             best = self._figures(winner)
             lost_on = next((name for name in best if best[name] != figures.get(name)), lost_on)
         return NodeOption(node=host.name, figures=figures, lost_on=lost_on)
@@ -67,16 +69,24 @@ class Survey(Search):
         columns, dislikes = self._state.columns, list(self._dislikes)
         first = {"failed_bind": dislikes.pop(0)} if self._pod.setback and dislikes else {}
         last = {"topology": dislikes.pop()} if self._area.ranking is not None and dislikes else {}
+        loss = losses(self._state, self._pod.shape, self._view)
         return {
             **first,
             **dict(zip(("preferences", "spread_constraint"), dislikes, strict=False)),
             **last,
+            **({} if loss is None else {"worth_lost": loss}),
             "policy": costs(columns, self._pod.shape, self._view),
             "name": columns.facts.name_rank,
         }
 
     def _figures(self, host: NodeState) -> dict[str, float]:
         """What goes into the policy's cost of this node, weightiest first."""
+        loss = losses(self._state, self._pod.shape, self._view)
+        if loss is None or loss[host.row] == UNVALUED:
+            return self._packing_figures(host)
+        return {"worth_lost": cards_lost(int(loss[host.row]))} | self._packing_figures(host)
+
+    def _packing_figures(self, host: NodeState) -> dict[str, float]:
         shape, view = self._pod.shape, self._view
         gpus = {"free_gpus": host.free_gpu_milli(view) / WHOLE_CARD_MILLI}
         cpu = {"free_cpu": host.free("cpu", view) / 1000}

@@ -1,0 +1,32 @@
+"""Where the fold tells the `value` policy what has happened.
+
+Lessons fall due by counts of pods, and never at the end of a record, so that the same events
+teach the same however they are batched.
+"""
+
+from headrace.core.placement.value.learner import DIGEST_PARTS, Learner, teaches
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+
+
+def follow_policy(state: ClusterState) -> None:
+    if state.policy.placement != "value":
+        state.learner = None
+        for part in DIGEST_PARTS:
+            state.digest.drop(part)
+    elif state.learner is None:
+        pods = state.pods.values()
+        state.learner = Learner.starting_from(pods, state.ledger, state.columns, state.digest)
+
+
+def note(state: ClusterState, pod: PodState, *, arrived: bool) -> None:
+    if state.learner is None:
+        return
+    if teaches(pod):
+        state.learner.note(pod, arrived, state.digest)
+    review(state)
+
+
+def review(state: ClusterState) -> None:
+    if state.learner:
+        state.revision += state.learner.review(state.ledger, state.columns, state.digest)

@@ -1,0 +1,86 @@
+"""What the `value` policy has learned from the log. It exists only under that policy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from headrace.core.digest import Digest
+from headrace.core.ledger import Ledger
+from headrace.core.placement.columns import Columns
+from headrace.core.placement.value.appraiser import Appraiser
+from headrace.core.placement.value.lesson import Lesson, draw_lesson
+from headrace.core.placement.value.mix import Mix
+from headrace.core.pods import PodState
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+
+DIGEST_PARTS = _MIX, _LESSON = "Value mix", "Value lesson"
+# A lesson costs in proportion to the cluster, so a larger one has them less often.
+CARDS_PER_NEWS = 16
+MIN_NEWS_PER_LESSON = 256
+# A lesson is also due once the cluster has grown or shrunk by this part.
+_RESIZED_ONE_IN = 8
+
+
+@dataclass(slots=True, eq=False)
+class Learner:
+    mix: Mix
+    lesson: Lesson
+    capacity_milli: int
+    """Of the cluster that the lesson was drawn from."""
+    news: int = 0
+    """Arrivals and binds since then."""
+    _appraiser: Appraiser | None = field(default=None, init=False)
+
+    @classmethod
+    def starting_from(
+        cls, pods: Iterable[PodState], ledger: Ledger, columns: Columns, digest: Digest
+    ) -> "Learner":
+        """The pods that are there stand for all that came before."""
+        mix = Mix()
+        for pod in sorted(filter(teaches, pods), key=lambda pod: (pod.created_ms, pod.key)):
+            mix.add(pod.shape, _card_milli(pod))
+        mix.trim()
+        learner = cls(mix, draw_lesson(mix, columns, {}), ledger.shareable[0])
+        learner._sign(digest)
+        return learner
+
+    def note(self, pod: PodState, arrived: bool, digest: Digest) -> None:
+        """A bind teaches nothing of the mix, but it takes room that the lesson counted on."""
+        self.news += 1
+        if arrived:
+            self.mix.add(pod.shape, _card_milli(pod))
+        digest.put(_MIX, f"{self.news} {self.mix.pods} {self.mix.demand}")
+
+    def review(self, ledger: Ledger, columns: Columns, digest: Digest) -> bool:
+        """Draw a new lesson if one is due, and return whether it was."""
+        capacity = ledger.shareable[0]
+        period = max(MIN_NEWS_PER_LESSON, capacity // (WHOLE_CARD_MILLI * CARDS_PER_NEWS))
+        resized = abs(capacity - self.capacity_milli) * _RESIZED_ONE_IN > self.capacity_milli
+        # The first few pods say the most.
+        if not (resized or self.news >= max(1, min(self.mix.pods, period))):
+            return False
+        self.mix.trim()
+        self.lesson = draw_lesson(self.mix, columns, self.lesson.prices)
+        self.capacity_milli, self.news, self._appraiser = capacity, 0, None
+        self._sign(digest)
+        return True
+
+    def appraiser(self, ledger: Ledger, columns: Columns) -> Appraiser:
+        if self._appraiser is None or self._appraiser.columns is not columns:
+            self._appraiser = Appraiser(self.lesson, columns, Columns(ledger, columns.policy))
+        return self._appraiser
+
+    def _sign(self, digest: Digest) -> None:
+        digest.put(_MIX, repr(self.mix))
+        digest.put(_LESSON, f"{self.capacity_milli} {self.lesson!r}")
+
+
+def teaches(pod: PodState) -> bool:
+    """Whether it is ours, and could use plain cards."""
+    shape = pod.shape
+    return pod.ours and bool(shape.card_count) and not (shape.dialect or shape.is_placeholder)
+
+
+def _card_milli(pod: PodState) -> int:
+    """A fraction by memory counts for what its queue is charged."""
+    shape = pod.shape
+    return shape.card_milli or max(1, min(pod.amounts[0] // shape.card_count, WHOLE_CARD_MILLI))
