@@ -17,9 +17,10 @@ from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
 from headrace.log.interface import Entry, Log
+from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
 from headrace_schemas.decisions import Seat
-from headrace_schemas.objects import AnyObject, Pod
+from headrace_schemas.objects import AnyObject
 from headrace_schemas.queues import Queue
 
 __all__ = ["Booking", "Folded", "Member", "Terms", "Witness", "witness_at"]
@@ -119,16 +120,7 @@ class Witness:
         state = self._state
         yield from (host.node for host in state.ledger.nodes.values() if host.node)
         yield from state.catalog.queues.values()
-        for pod in state.pods.values():
-            yield Pod(
-                namespace=pod.namespace,
-                name=pod.name,
-                uid=pod.uid,
-                scheduler_name=pod.scheduler_name,
-                phase=pod.phase,
-                terminating=pod.terminating,
-                needs=pod.shape.needs,
-            )
+        yield from map(described, state.pods.values())
 
     def open_commands(self) -> list[Command]:
         return [*self._state.open_commands()]
