@@ -166,3 +166,11 @@ class Deferral(Model):
 
     verdict: Verdict
     pods: tuple[str, ...]
+
+
+class Pause(Model):
+    """Until this time, victims and reasons are sought only for pods that are new."""
+
+    until_ms: int
+    reviewed_offset: int
+    """The basis of the last decision that sought them for all."""

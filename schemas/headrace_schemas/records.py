@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from headrace_schemas.base import Model
-from headrace_schemas.decisions import Deferral, Group
+from headrace_schemas.decisions import Deferral, Group, Pause
 from headrace_schemas.events import Event
 
 FORMAT_VERSION = 1
@@ -48,6 +48,7 @@ class Decision(Model):
     deferrals: tuple[Deferral, ...] = ()
     wake_ms: int | None = None
     """Something waits for this time, so the informer ticks each second until then."""
+    pause: Pause | None = None
 
 
 Record = Claimed | EventBatch | Decision

@@ -114,6 +114,7 @@ class Ledger:
 
     def _changed(self, host: NodeState) -> None:
         self.journal.note(host.row)
+        host.rooms.clear()
         if host.node is None and not host.pods:
             del self.nodes[host.name]
             self.rows[host.row] = NodeState(host.row)

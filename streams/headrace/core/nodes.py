@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from headrace.core.amounts import NOTHING, Amounts, amounts_of
 from headrace.core.devices.grants import Grant
@@ -26,6 +27,15 @@ class View(IntEnum):
     """For a hold: once the pods that are leaving have left, and cards have been cut anew."""
     EMPTY = 2
     """Nobody's."""
+
+
+class Room(NamedTuple):
+    resources: dict[str, int]
+    """Negative where others have taken more than there is."""
+    gpu_milli: int
+    per_card: list[int]
+    ascending: list[int]
+    """`per_card`, sorted."""
 
 
 _UNUSED = Usage()
@@ -56,8 +66,12 @@ class NodeState:
     worth_milli: int = 0
     """All its GPUs that can be used, at the prices that queues pay."""
 
+    rooms: dict[View, Room] = field(default_factory=dict)
+    """A cache, which the ledger empties at every change."""
+
     def describe(self, node: Node | None) -> None:
         self.node, self.tariff = node, Tariff.of(node)
+        self.rooms.clear()
         self.cards, self.dialect = (node.cards, node.dialect) if node else ((), None)
         self.worth_milli = sum(c.milli or WHOLE_CARD_MILLI for c in self.cards if not c.fault)
         if node and node.partitioning:
@@ -112,33 +126,19 @@ class NodeState:
         assert self.partitioning is not None
         return max(0, self.partitioning.supply(resource) - self._used(resource, view))
 
+    def room(self, view: View) -> Room:
+        return self.rooms.get(view) or self.rooms.setdefault(view, self._room(view))
+
     def free_gpu_milli(self, view: View) -> int:
         """Less than the cards' sum when pods hold cards that the node no longer has."""
-        if self.partitioning:
-            return 0
-        staying, leaving, held = self._counted(view)
-        used = staying.gpu_milli + max(leaving.gpu_milli, held.gpu_milli)
-        free = max(0, self.card_count * WHOLE_CARD_MILLI - used)
-        if staying.loads or leaving.loads or held.loads:
-            return min(free, sum(max(0, each) for each in self.free_per_card(view)))
-        return free
+        return self.room(view).gpu_milli
 
     def free_amounts(self, view: View) -> Amounts:
         return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
 
     def free_per_card(self, view: View) -> list[int]:
         """In thousandths. Only a card that nobody has any part of has all of them."""
-        staying, leaving, held = self._counted(view)
-        free = [WHOLE_CARD_MILLI - staying.card_milli.get(i, 0) for i in range(len(self.cards))]
-        for index in leaving.card_milli.keys() | held.card_milli.keys():
-            if index < len(free):
-                free[index] -= max(leaving.card_milli.get(index, 0), held.card_milli.get(index, 0))
-        if staying.loads or leaving.loads or held.loads:
-            for index, load in enumerate(self.card_loads(view)):
-                if load != NO_LOAD:
-                    left = free[index] - load.milli_of(self.cards[index])
-                    free[index] = min(left, WHOLE_CARD_MILLI - 1)
-        return free
+        return self.room(view).per_card
 
     def free_mib_per_card(self, view: View) -> list[int]:
         return [self._free_mib(index, view) for index in range(len(self.cards))]
@@ -184,6 +184,26 @@ class NodeState:
         whole = self.worth_milli, self.free("cpu", View.EMPTY), self.free("memory", View.EMPTY)
         return amounts_of(max(0, a - b) for a, b in zip(whole, self.foreign, strict=True))
 
+    def _room(self, view: View) -> Room:
+        staying, leaving, held = self._counted(view)
+        allocatable, count = self.node.allocatable if self.node else {}, len(self.cards)
+        if leaving.resources or held.resources:
+            free = {name: n - self._used(name, view) for name, n in allocatable.items()}
+            cards = [WHOLE_CARD_MILLI - self._milli(index, view) for index in range(count)]
+        else:
+            used, milli = staying.resources, staying.card_milli
+            free = {name: n - used.get(name, 0) for name, n in allocatable.items()}
+            cards = [WHOLE_CARD_MILLI - milli.get(index, 0) for index in range(count)]
+        taken_milli = staying.gpu_milli + max(leaving.gpu_milli, held.gpu_milli)
+        gpu_milli = 0 if self.partitioning else max(0, count * WHOLE_CARD_MILLI - taken_milli)
+        if staying.loads or leaving.loads or held.loads:
+            for index, load in enumerate(self.card_loads(view)):
+                if load != NO_LOAD:
+                    left = cards[index] - load.milli_of(self.cards[index])
+                    cards[index] = min(left, WHOLE_CARD_MILLI - 1)
+            gpu_milli = min(gpu_milli, sum(max(0, each) for each in cards))
+        return Room(free, gpu_milli, cards, sorted(cards))
+
     def _has_cards(self, shape: Shape, grant: Grant, view: View) -> bool:
         cards = grant.cards
         if not (cards or shape.card_count):
@@ -196,12 +216,23 @@ class NodeState:
                 self._load(index, view).plus(load).fits(self.cards[index])
                 for index, load in zip(cards, grant.loads, strict=True)
             )
+        if len(cards) == shape.card_count == 1 and not shape.card_mib and self._is_calm(view):
+            # The fold's commonest question, which needs no look at the other cards.
+            milli, staying = shape.card_milli, self.staying
+            return staying.card_milli.get(cards[0], 0) + milli <= WHOLE_CARD_MILLI and (
+                staying.gpu_milli + shape.bulk[0] <= len(self.cards) * WHOLE_CARD_MILLI
+            )
         free = self.free_mib_per_card(view) if shape.card_mib else self.free_per_card(view)
         return (
             shape.gpu_milli <= self.free_gpu_milli(view)
             and len(cards) == len(set(cards)) == shape.card_count
             and all(free[index] >= (shape.card_mib or shape.card_milli) for index in cards)
         )
+
+    def _is_calm(self, view: View) -> bool:
+        """Whether the pods that stay, in thousandths of cards, are all that counts."""
+        passing = self.leaving.resources or self.held.resources
+        return not (view is View.EMPTY or passing or self.staying.loads or self.partitioning)
 
     def _holds(self, index: int, view: View) -> bool:
         """Whether the card has all that is booked on it."""
@@ -217,7 +248,7 @@ class NodeState:
         return left // WHOLE_CARD_MILLI - self._load(index, view).memory_mib
 
     def _used(self, resource: str, view: View) -> int:
-        if view is not View.EMPTY and not (self.leaving.resources or self.held.resources):
+        if not (view is View.EMPTY or self.leaving.resources or self.held.resources):
             return self.staying.resources.get(resource, 0)
         staying, leaving, held = self._counted(view)
         return staying.resources.get(resource, 0) + max(
@@ -225,8 +256,9 @@ class NodeState:
         )
 
     def _milli(self, index: int, view: View) -> int:
-        staying, leaving, held = (each.card_milli.get(index, 0) for each in self._counted(view))
-        return staying + max(leaving, held)
+        staying, leaving, held = self._counted(view)
+        passing = max(leaving.card_milli.get(index, 0), held.card_milli.get(index, 0))
+        return staying.card_milli.get(index, 0) + passing
 
     def _load(self, index: int, view: View) -> Load:
         staying, leaving, held = self._counted(view)

@@ -20,6 +20,7 @@ from headrace.core.queues.tree import QueueTree
 from headrace.core.queues.usage import UsageHistory
 from headrace.core.shapes import Shapes
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode, ReportPending
+from headrace_schemas.decisions import Pause
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind
 
@@ -33,6 +34,9 @@ class ClusterState:
         self.digest = Digest()
         self.now_ms = 0
         self.wake_ms: int | None = None
+        self.pause: Pause | None = None
+        self.changed_at = 0
+        """The offset of the last record that did more than give reasons or let time pass."""
         self.revision = 0
         """Grows with every change that could alter a decision, apart from time passing."""
 
@@ -53,6 +57,8 @@ class ClusterState:
         self.stand_ins: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
         """The pods with a command that has no outcome yet, oldest first."""
+        self.untold: dict[str, PodState] = {}
+        """Our pending pods that have been given no reason since they last had a place."""
         self.partitioning: dict[str, NodeState] = {}
         """The nodes that are being cut, or that rest after a failure."""
         self._dependents: dict[Source, dict[str, PodState]] = {}
@@ -82,8 +88,13 @@ class ClusterState:
         """
         return bool(self.roster.stale or self.catalog.budgets)
 
-    def queue_tree(self) -> QueueTree:
-        tree = QueueTree(self.catalog.queues.values(), self.ledger.shareable)
+    def queue_tree(self, *, reuse: bool = False) -> QueueTree:
+        """One that is reused is divided only where something changed, and spoils the last one."""
+        queues, tree = tuple(self.catalog.queues.values()), self.columns.tree if reuse else None
+        if tree is None or tree.made_from != queues:
+            tree = QueueTree(queues, self.ledger.shareable)
+        if reuse:
+            tree.cluster, self.columns.tree = self.ledger.shareable, tree
         tree.tally(self.roster.demand, self.history.usage)
         tree.divide(self.policy.usage_weight_milli)
         return tree
@@ -124,6 +135,15 @@ class ClusterState:
         elif key in self.outstanding:
             del self.outstanding[key]
         self.digest.changed[key] = pod
+        if pod.node is None or key in self.untold:
+            self.note_if_untold(pod)
+
+    def note_if_untold(self, pod: PodState) -> None:
+        told = pod.report and pod.report.verdict.reason != "WaitingForRoom"
+        if pod.stage == "pending" and not told:
+            self.untold[pod.key] = pod
+        else:
+            self.untold.pop(pod.key, None)
 
     def add_pod(self, pod: PodState) -> None:
         (self.stand_ins if pod.stands_in_for else self.pods)[pod.key] = pod
@@ -139,6 +159,7 @@ class ClusterState:
             self.ledger.release(pod)
         del (self.stand_ins if pod.stands_in_for else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
+        self.untold.pop(pod.key, None)
         self.digest.drop(pod.key)
 
     def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:

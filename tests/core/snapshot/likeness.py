@@ -17,7 +17,7 @@ NOT_KEPT = {
     "Ledger": {"rows", "journal", "node_revision", "_spare_rows"},
     "PriceList": {"revision", "_estimates"},
     "Learner": {"_appraiser"},
-    "NodeState": {"row"},
+    "NodeState": {"row", "rooms"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))
 

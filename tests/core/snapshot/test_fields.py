@@ -34,13 +34,14 @@ ACCOUNTS = [
             "partitioning",
             "_sources",
         ],
-        "_dependents catalog digest feuds history learner ledger roster",
+        "_dependents catalog digest feuds history learner ledger roster untold",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job"),
     (
         JOB,
         [*SavedJob.model_fields, "pods"],
-        "allocated held_count listed_demand listed_line listed_order only_set placed_count request sets strays unplaced_count",
+        "allocated held_count listed_demand listed_line listed_order only_set "
+        "placed_count request sets strays unplaced_count",
     ),
     (JOB.sets[""], [], "gated held leaving minimum name pending placed succeeded"),
     (

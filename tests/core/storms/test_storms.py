@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from headrace.core.actions import reviews
 from headrace.core.decide import decide, wake_is_due
 from headrace.core.fold.records import fold
 from headrace.core.placement.columns import Columns
@@ -25,6 +26,8 @@ MAX_WAVES_OF_EVICTIONS = 40
 PAST_EVERY_TIMER_MS = 700_000
 # The replay decides less often than the allocator did, so it shows any trace that deciding leaves.
 REPLAYED_ONE_IN = 3
+# These pause between reviews, as only a large cluster otherwise would.
+PAUSED_ONE_IN = 3
 
 
 class Allocator:
@@ -117,7 +120,10 @@ def assert_nothing_is_left(allocator):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", [Storm, DeviceStorm])
-def test_promises_hold_through_a_storm(kind, seed):
+def test_promises_hold_through_a_storm(kind, seed, monkeypatch):
+    if seed % PAUSED_ONE_IN == 1:
+        monkeypatch.setattr(reviews, "MIN_EFFORT_FOR_PAUSE", 1)
+        monkeypatch.setattr(reviews, "EFFORT_PER_MS", 1)
     allocator = weather(seed, kind)
     state = allocator.state
 

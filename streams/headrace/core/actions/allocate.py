@@ -3,7 +3,7 @@
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.order import ServingOrder, Turn
+from headrace.core.actions.order import ServingOrder, Turn, lines_with_room
 from headrace.core.actions.starvation import Fence, may_backfill
 from headrace.core.placement.search import ANYWHERE, has_room_anywhere
 from headrace.core.queues.capacity import excess
@@ -21,7 +21,9 @@ def allocate(cycle: Cycle, fence: Fence | None) -> None:
 
 def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
     """Return whether a placement may have let in a job that was passed over before it."""
-    order = ServingOrder(cycle)
+    order = ServingOrder(
+        cycle, lines_with_room(cycle, cycle.state.roster.lines.values(), cycle.later)
+    )
     # Room only shrinks during a pass, so what has failed would fail again.
     failures = Failures(cycle, fence)
     passed_over = worth_another = False

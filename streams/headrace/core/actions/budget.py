@@ -46,8 +46,10 @@ class Budget:
     @staticmethod
     def size_of(job: Job, pods: Sequence[PodState]) -> int:
         # A group that holds room may yet be parted into its evictions and its placements.
-        groups = 2 if any(pod.held for pod in pods) else 1
-        return groups * (_GROUP_BYTES + len(job.spec.id.encode())) + sum(map(_step_bytes, pods))
+        groups, size_bytes = 1, 0
+        for pod in pods:
+            groups, size_bytes = 2 if pod.held else groups, size_bytes + _step_bytes(pod)
+        return groups * (_GROUP_BYTES + len(job.spec.id.encode())) + size_bytes
 
     @staticmethod
     def too_large(job: Job) -> Verdict:
@@ -59,11 +61,9 @@ class Budget:
 
 
 def _step_bytes(pod: PodState) -> int:
-    names = f"{pod.key}{pod.uid}{pod.node}".encode()
-    details = sum(len(each.encode()) + 1 for each in (*pod.volumes, *(pod.grant.portions or ())))
-    return (
-        _STEP_BYTES * (1 + bool(pod.grant.portions))
-        + len(names)
-        + _CARD_BYTES * len(pod.cards)
-        + details
-    )
+    names, grant = f"{pod.key}{pod.uid}{pod.node}".encode(), pod.grant
+    size_bytes = _STEP_BYTES + len(names) + _CARD_BYTES * len(grant.cards)
+    if pod.volumes or grant.portions:
+        details = *pod.volumes, *(grant.portions or ())
+        return size_bytes + _STEP_BYTES + sum(len(each.encode()) + 1 for each in details)
+    return size_bytes

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 from headrace.core.actions.affordability import Affordability
 from headrace.core.actions.budget import Budget
@@ -15,6 +15,7 @@ from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import Spot
 from headrace.core.pods import PodState
+from headrace.core.queues.tree import QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import (
     Action,
@@ -50,9 +51,11 @@ class Episode:
 
 
 class Cycle:
-    def __init__(self, state: ClusterState, budget: Budget) -> None:
+    def __init__(self, state: ClusterState, budget: Budget, tree: QueueTree | None = None) -> None:
         self.state, self.budget = state, budget
-        self.tree = state.queue_tree()
+        self.tree = tree or state.queue_tree()
+        self.effort = 0
+        """Spent on victims and reasons, in the steps of `reviews`."""
         self.trial = Trial(state.ledger, self.tree)
         self.prices = Affordability(state, self.tree)
         self.fresh: dict[str, Episode] = {}
@@ -90,7 +93,7 @@ class Cycle:
         return False
 
     def batch_of(self, job: Job) -> Batch:
-        if job.spec.id in self.refusals or self.awaits_owner(job):
+        if job.spec.id in self.refusals or (job.spec.unseen_owner and self.awaits_owner(job)):
             return []
         return next_batch(job, self.state.now_ms)
 
@@ -107,7 +110,7 @@ class Cycle:
         placed: Sequence[PodState] = (),
     ) -> bool:
         """Keep what the trial has just done. If there is no room to, the caller takes it back."""
-        size_bytes = self.budget.size_of(job, [*released, *(v for v, _ in evicted), *placed])
+        size_bytes = self.budget.size_of(job, [*released, *[v for v, _ in evicted], *placed])
         if not self.budget.could_ever_hold(size_bytes):
             self.refusals[job.spec.id] = self.budget.too_large(job)
             return False
@@ -180,12 +183,12 @@ class Cycle:
                 yield self._placement(pod, pod.node)
 
     def _placement(self, pod: PodState, node: str) -> Bind | Hold:
-        fields: dict[str, Any] = {
-            "pod": pod.key,
-            "uid": pod.uid,
-            "node": node,
-            "cards": pod.cards,
-            "portions": pod.grant.portions,
-            "backfill_for": self.backfill_of(job_of(pod)),
-        }
-        return Hold(**fields) if pod.held else Bind(**fields, volumes=pod.volumes or None)
+        step = Hold if pod.held else partial(Bind, volumes=pod.volumes or None)
+        return step(
+            pod=pod.key,
+            uid=pod.uid,
+            node=node,
+            cards=pod.grant.cards,
+            portions=pod.grant.portions,
+            backfill_for=self.backfill_of(job_of(pod)),
+        )

@@ -1,9 +1,12 @@
 """Giving every pod that is left over its reason, and recording those that changed."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.diagnosis import job_verdict, own_verdict
+from headrace.core.actions.order import Line
+from headrace.core.actions.reviews import POD_EFFORT, VERDICT_EFFORT
 from headrace.core.actions.starvation import Fence
 from headrace.core.devices.slices import needs_cutting
 from headrace.core.jobs.job import Job
@@ -21,35 +24,47 @@ MAX_REFRESH_DOUBLINGS = 8
 _FRAMING_BYTES = 32
 
 
-def defer(cycle: Cycle, fence: Fence | None) -> tuple[Deferral, ...]:
+def defer(cycle: Cycle, fence: Fence | None, lines: Iterable[Line]) -> tuple[Deferral, ...]:
     news: dict[Verdict, list[str]] = {}
-    for pod, verdict in [*_pending(cycle, fence), *_holding(cycle)]:
-        due_ms = _due_ms(cycle.state, pod, verdict)
+    # A line's pods share their verdict, and mostly their last report's too.
+    last, due_ms, told = None, None, list[str]()
+    for pod, verdict in chain(_pending(cycle, fence, lines), _holding(cycle)):
+        report = pod.report
+        case = id(verdict), report and (id(report.verdict), report.time_ms, report.refreshes)
+        if last is None or case != last[0]:
+            last, due_ms = (case, verdict), _due_ms(cycle.state, pod, verdict)
+            told = news.get(verdict, []) if due_ms is not None else told
         if due_ms is None:
             continue
         if due_ms > cycle.state.now_ms:
             cycle.wake_at(due_ms)
             continue
         size_bytes = len(pod.key.encode()) + _FRAMING_BYTES
-        if not cycle.budget.spend(size_bytes + (0 if verdict in news else len(verdict.encode()))):
+        if not cycle.budget.spend(size_bytes + (0 if told else len(verdict.encode()))):
             break
-        news.setdefault(verdict, []).append(pod.key)
+        if not told:
+            news[verdict] = told
+        told.append(pod.key)
     return tuple(Deferral(verdict=verdict, pods=tuple(pods)) for verdict, pods in news.items())
 
 
-def _pending(cycle: Cycle, fence: Fence | None) -> Iterator[tuple[PodState, Verdict]]:
-    for line in sorted(cycle.state.roster.lines.values(), key=lambda line: line[0].order()):
+def _pending(
+    cycle: Cycle, fence: Fence | None, lines: Iterable[Line]
+) -> Iterator[tuple[PodState, Verdict]]:
+    for line in sorted(lines, key=lambda line: line[0].order()):
         known: dict[Hashable, Verdict | None] = {}
         note = None
         for job in line:
             # A search that failed for one job of a line would have failed for those behind it.
             note = cycle.notes.get(job.spec.id, note)
             for pod in _unplaced(job):
+                cycle.effort += POD_EFFORT
                 if own := own_verdict(cycle, job, pod):
                     yield pod, own
                     continue
                 likeness = _likeness(cycle, job, pod, known)
                 if likeness not in known:
+                    cycle.effort += VERDICT_EFFORT
                     found = job_verdict(cycle, fence, job)
                     known[likeness] = found.model_copy(update={"note": note}) if found else None
                 if verdict := known[likeness]:

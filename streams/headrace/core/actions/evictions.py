@@ -1,12 +1,13 @@
 """Evicting for waiting jobs: consolidate, then reclaim, then preempt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.order import ServingOrder
+from headrace.core.actions.order import Line, ServingOrder, lines_with_room
+from headrace.core.actions.reviews import SEARCH_EFFORT, TURN_EFFORT
 from headrace.core.actions.starvation import Fence
 from headrace.core.eviction.amnesty import grant_amnesty
 from headrace.core.eviction.candidates import RunningJobs
@@ -22,13 +23,18 @@ _IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted in its turn
 
 
 class Evictions:
-    def __init__(self, cycle: Cycle, fence: Fence | None) -> None:
+    def __init__(
+        self, cycle: Cycle, fence: Fence | None, lines: Iterable[Line] | None = None
+    ) -> None:
+        """For the jobs of these lines, or else for all."""
         self._cycle, self._fence = cycle, fence
+        self._lines = self._hopeful(lines)
         self._running = RunningJobs(cycle)
         self._postponed: set[Job] = set()
 
     def run(self) -> None:
-        if not (self._cycle.state.roster.preemptible or self._cycle.fresh):
+        anybody_waits = any(job.unplaced_count for line in self._lines for job in line)
+        if not (anybody_waits and (self._cycle.state.roster.preemptible or self._cycle.fresh)):
             return
         # Room that is made for a job is safe from others, so those who could take it go first.
         self.run_action(Consolidate, may_postpone=True)
@@ -45,10 +51,11 @@ class Evictions:
         may_postpone: bool = False,
     ) -> None:
         """Each job gets one batch. One that is too large holds up nobody behind it."""
-        cycle, order = self._cycle, self._waiting()
+        cycle, order = self._cycle, ServingOrder(self._cycle, self._lines)
         failures = Failures(cycle, self._fence)
         for waiting in filter(lambda turn: includes(turn.job), order):
             job, rule = waiting.job, kind(cycle, waiting)
+            cycle.effort += TURN_EFFORT
             if not self._is_open_to(rule):
                 order.skip_line()
             elif cycle.state.feuds.bars(waiting.batch[0]):
@@ -68,11 +75,14 @@ class Evictions:
                 self._running.add(job)
                 order.after_evictions()
 
-    def _waiting(self) -> ServingOrder:
-        return ServingOrder(self._cycle, admits=lambda job: job.spec.preempts)
+    def _hopeful(self, lines: Iterable[Line] | None) -> list[Line]:
+        lines = self._cycle.state.roster.lines.values() if lines is None else lines
+        evicting = (line for line in lines if line[0].spec.preempts)
+        return lines_with_room(self._cycle, evicting, View.EMPTY)
 
     def _serve(self, rule: Rule, may_postpone: bool) -> Literal["served", "postponed", "failed"]:
         savepoint = self._cycle.trial.savepoint()
+        self._cycle.effort += SEARCH_EFFORT
         search = VictimSearch(rule, self._running, self._fence)
         if not search.solve():
             return "failed"
@@ -102,7 +112,7 @@ class Evictions:
 
     def _is_contested(self, served: Rule) -> bool:
         """Whether another waiting job could evict this one, now that the trial has placed it."""
-        order = self._waiting()
+        order = ServingOrder(self._cycle, self._hopeful(None))
         for rival in order:
             order.skip_line()
             rule = (Preempt if rival.leaf is served.leaf else Reclaim)(self._cycle, rival)

@@ -44,8 +44,8 @@ class FreeRoom:
 
     def seat(self, pod: PodState, area: Area) -> bool:
         area = self._cycle.prices.narrow(area, pod)
-        for view in range(self.view + 1):
-            if spot := Search(self._cycle.state, pod, View(view), area).best():
+        for view in (View.NOW,) if self.view is View.NOW else (View.NOW, View.LATER):
+            if spot := Search(self._cycle.state, pod, view, area).best():
                 self._cycle.trial.book(pod, spot, held=view == View.LATER)
                 return True
         return False
@@ -100,8 +100,11 @@ class GangPlacer:
         """The last part for which no domain would do."""
 
     def place(self, batch: Batch, area: Area) -> bool:
+        layout = self._job.spec.layout
+        if len(batch) == 1 and not (layout.children or layout.confinement):
+            return self._seater.seat(batch[0], area)
         savepoint = self._cycle.trial.savepoint()
-        if self._place_part(self._job.spec.layout, batch, area):
+        if self._place_part(layout, batch, area):
             return True
         self._cycle.trial.roll_back(savepoint)
         return False

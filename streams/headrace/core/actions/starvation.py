@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import large_enough
+from headrace.core.actions.order import lines_with_room
 from headrace.core.amounts import Amounts, plus, within
 from headrace.core.jobs.batches import Batch, bulk, cost
 from headrace.core.jobs.job import Fill, Job
@@ -63,11 +64,15 @@ def find_fence(cycle: Cycle) -> Fence | None:
     state = cycle.state
     if state.policy.starvation_ms == NEVER:
         return None
+    large = (
+        line
+        for line in state.roster.lines.values()
+        if line[0].waiting_since_ms is not None
+        and (line[0].request[0] > WHOLE_CARD_MILLI or len(line[0].pods) > 1)
+    )
     waiting = [
-        (-job.spec.priority, job.waiting_since_ms, job.order(), job)
-        for job in (line[0] for line in state.roster.lines.values())
-        if job.waiting_since_ms is not None
-        and (job.request[0] > WHOLE_CARD_MILLI or len(job.pods) > 1)
+        (-job.spec.priority, job.waiting_since_ms or 0, job.listed_order, job)
+        for job in (line[0] for line in lines_with_room(cycle, large, View.EMPTY))
     ]
     looked_at = 0
     next_due_ms: list[int] = []

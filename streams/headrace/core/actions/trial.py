@@ -45,28 +45,30 @@ class Trial:
         self._set_evicted(pod, evicted)
 
     def _book(self, pod: PodState, spot: Spot, held: bool) -> None:
-        self._count(pod, -1)
-        # By name: a missing node's row is given up with its last pod.
-        self._ledger.book(pod, self._ledger.host(spot.host.name), spot.grant, spot.volumes, held)
-        self._count(pod, +1)
-
-    def _release(self, pod: PodState) -> None:
-        self._count(pod, -1)
-        self._ledger.release(pod)
-        self._count(pod, +1)
-
-    def _set_evicted(self, pod: PodState, evicted: bool) -> None:
-        self._count(pod, -1)
-        self._ledger.set_evicted(pod, evicted)
-        self._count(pod, +1)
-
-    def _count(self, pod: PodState, sign: int) -> None:
         job = job_of(pod)
         # A stand-in is nothing but its place.
-        if pod.node is not None or not pod.stands_in_for:
-            job.count(pod, sign)
+        if not pod.stands_in_for:
+            job.count(pod, -1)
+        # By name: a missing node's row is given up with its last pod.
+        self._ledger.book(pod, self._ledger.host(spot.host.name), spot.grant, spot.volumes, held)
+        self._count_placed(job, pod, +1)
+
+    def _release(self, pod: PodState) -> None:
+        job = job_of(pod)
+        self._count_placed(job, pod, -1)
+        self._ledger.release(pod)
+        if not pod.stands_in_for:
+            job.count(pod, +1)
+
+    def _set_evicted(self, pod: PodState, evicted: bool) -> None:
+        self._count_placed(job_of(pod), pod, -1)
+        self._ledger.set_evicted(pod, evicted)
+        self._count_placed(job_of(pod), pod, +1)
+
+    def _count_placed(self, job: Job, pod: PodState, sign: int) -> None:
+        job.count(pod, sign)
         leaf = self._tree.queues.get(job.spec.queue)
-        if leaf and pod.node is not None and not pod.leaving:
+        if leaf and not (pod.terminating or pod.evicted):
             for queue in leaf.path:
                 queue.allocated = plus(queue.allocated, pod.amounts, sign)
                 if not job.spec.preemptible:

@@ -1,5 +1,7 @@
 """Choosing cards, or fractions of them, on nodes whose kubelet only counts."""
 
+from bisect import bisect_left
+
 from headrace.core.devices.filters import accepts
 from headrace.core.devices.grants import Misfit
 from headrace.core.nodes import NodeState, View
@@ -17,6 +19,10 @@ def choose_cards(
     needed = shape.card_mib or shape.card_milli
     free = host.free_mib_per_card(view) if shape.card_mib else host.free_per_card(view)
     direction = -1 if policy.placement == "spread" else 1
+    if shape.card_count == 1 and direction > 0 and not (host.leaving.resources or shape.card_mib):
+        _, gpu_milli, _, ascending = host.room(view)
+        if ascending and ascending[-1] >= needed and shape.bulk[0] <= gpu_milli:
+            return (free.index(ascending[bisect_left(ascending, needed)]),)
     # A pod that has to wait anyway takes the cards being vacated, and leaves the idle ones.
     vacated = host.leaving.card_milli.keys() | host.leaving.loads.keys()
     best_first = sorted(

@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.reviews import POD_EFFORT, VICTIM_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus
 from headrace.core.eviction.rules import Rule
@@ -43,6 +44,7 @@ class RunningJobs:
         if leaf.name not in self._sorted:
             lasting = self._cycle.state.roster.preemptible.get(leaf.name, {})
             jobs = (lasting | self._fresh.get(leaf.name, {})).values()
+            self._cycle.effort += POD_EFFORT * len(jobs)
             entries = sorted(((job.order(), job) for job in jobs), key=itemgetter(0))
             shielded = [job for _, job in entries if self._is_shielded(job)]
             left_out = set(shielded[:-MAX_SHIELDED_JOBS])
@@ -148,6 +150,7 @@ class Candidates:
     def _take(self, leaf: QueueShares) -> Unit:
         job = self._stacks[leaf][-1][1]
         pods, _ = self._units_left[job].pop()
+        self._cycle.effort += VICTIM_EFFORT
         self._left[job] = plus(self._left[job], cost(pods), -1)
         for queue in leaf.path:
             self._taken[queue] = plus(self._taken.get(queue, NOTHING), cost(pods))

@@ -39,7 +39,9 @@ def apply_decision(
             refused_jobs |= {group.job} - {""}
     for deferral in decision.deferrals:
         commands += _defer(state, deferral, decision.basis_offset, ids)
-    state.wake_ms = decision.wake_ms
+    state.wake_ms, state.pause = decision.wake_ms, decision.pause
+    if decision.groups:
+        state.changed_at = state.chain.offset
     state.revision += 1
     return tuple(commands), tuple(refused)
 

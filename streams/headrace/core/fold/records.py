@@ -33,6 +33,7 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
         case Claimed():
             state.chain.claim(record)
             state.revision += 1
+            state.changed_at = offset
             if record.role == "informer":
                 state.watches.clear()
                 state.listed.clear()
@@ -41,7 +42,10 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
         case EventBatch():
             if record.epoch not in (None, state.chain.informer.epoch):
                 return Folded(record, Rejection.FENCED)
+            revision = state.revision
             apply_batch(state, record)
+            if state.revision != revision:
+                state.changed_at = offset
         case Decision():
             if rejection := state.chain.rejection(record):
                 return Folded(record, rejection)

@@ -48,6 +48,7 @@ class NodeFacts:
         self.name_rank = np.zeros(len(nodes), np.int64)
         self.name_rank[[row for _, row in by_name]] = np.arange(len(by_name))
         self.has_gpu_problems = any(node and node.gpu_problem for node in nodes)
+        self.rows_by_name = np.array([row for _, row in by_name], np.intp)
         self._readable = np.array([not (node and node.problem) for node in nodes])
         self._in_pool = np.array([not (node and node.pool) for node in nodes])
         self._uncordoned = np.array([not (node and node.cordoned) for node in nodes])

@@ -11,18 +11,24 @@ from headrace.core.ledger import Ledger
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.admission import NodeFacts
 from headrace.core.placement.checks import Ints
+from headrace.core.queues.tree import QueueTree
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.events import Policy
 
 # At 5,000 nodes, 40 KB each.
 MAX_CACHED_COLUMNS = 2048
 
+# Up to this many, numpy's cost for each call outweighs its speed.
+FEW_ROWS = 64
+
 Compute = Callable[[list[int]], ArrayLike]
+Few = Callable[[int], int]
 
 
 class Columns:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger, self.hosts, self.policy = ledger, ledger.rows, policy
+        self.tree: QueueTree | None = None
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
         """Stand for reasons in a column. Their values mean nothing."""
         self._cached: dict[Hashable, tuple[int, NDArray[Any]]] = {}
@@ -36,16 +42,20 @@ class Columns:
     def has_only_plain_cards(self) -> bool:
         return not (self._ledger.prices.has_dialects or self.facts.has_gpu_problems)
 
-    def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
+    def column(self, name: Hashable, compute: Compute, few: Few | None = None) -> NDArray[Any]:
         """The column of this name, brought up to date by `compute(changed rows)`.
 
         A row's value must depend on the name and on that node alone. Callers never write to it.
+        `few`, if given, does the work of `compute` when that is little.
         """
         journal = self._ledger.journal
         # Taking it out and putting it back keeps the least recently used one first.
         mark, values = self._cached.pop(name, (0, None))
         if values is None or (rows := journal.since(mark)) is None:
             values = np.asarray(compute(list(range(len(self._ledger.rows)))))
+        elif few and len(rows) <= FEW_ROWS:
+            for row in rows:
+                values[row] = few(row)
         elif rows:
             values[rows] = compute(rows)
         self._cached[name] = journal.mark, values
@@ -80,7 +90,7 @@ class Columns:
         width = self._described()[2]
 
         def padded(host: NodeState) -> Sequence[int]:
-            return host.free_per_card(view) + [0] * (width - host.card_count)
+            return host.free_per_card(view) + [0] * (width - len(host.cards))
 
         return self.per_node(("free cards", width, view), padded)
 

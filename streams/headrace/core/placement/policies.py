@@ -7,11 +7,12 @@ from headrace.core.placement import gpus
 from headrace.core.placement.checks import Ints, passing
 from headrace.core.placement.columns import Columns
 from headrace.core.placement.gpus import CARD_SHIFT, CPU_BITS
+from headrace.core.placement.quick_costs import MOST_CPU, quick_cost
 from headrace.core.placement.room import room_checks
 from headrace.core.shapes import Shape
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
-UNFIT = np.iinfo(np.int64).max
+UNFIT = int(np.iinfo(np.int64).max)
 
 
 def costs(columns: Columns, shape: Shape, view: View) -> Ints:
@@ -23,12 +24,21 @@ def costs(columns: Columns, shape: Shape, view: View) -> Ints:
         fits = passing(admitted, room_checks(columns, shape, view, rows))
         return np.where(fits, _cost(columns, shape, view, rows), UNFIT)
 
-    return columns.column((shape, view), compute)
+    if shape.needs.host_ports or gpus.needs_offers(columns, shape):
+        return columns.column((shape, view), compute)
+    hosts, spread = columns.hosts, columns.policy.placement == "spread"
+    admitted = columns.facts.admission(shape).passes
+
+    def compute_one(row: int) -> int:
+        cost = quick_cost(hosts[row], shape, view, spread) if admitted[row] else None
+        return UNFIT if cost is None else cost
+
+    return columns.column((shape, view), compute, compute_one)
 
 
 def _cost(columns: Columns, shape: Shape, view: View, rows: Ints) -> Ints:
     spread = (shape.card_rules.node_order or columns.policy.placement) == "spread"
-    cpu: Ints = np.minimum(columns.free("cpu", view)[rows], (1 << CPU_BITS) - 1)
+    cpu: Ints = np.minimum(columns.free("cpu", view)[rows], MOST_CPU)
     room: Ints = (columns.free_gpu_milli(view)[rows] << CPU_BITS) + cpu
     if not shape.wants_gpus:
         # Under either policy, work without GPUs keeps off the nodes that have them.

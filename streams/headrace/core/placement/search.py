@@ -1,6 +1,7 @@
 """One pod against the whole cluster: its best place, or the reason that it has none."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,10 +25,10 @@ from headrace_schemas.rules import PodRules
 MAX_LISTED = 32
 
 _NO_POD_RULES = PodRules()
+_NO_VOLUMES = VolumePlan()
 
 
-@dataclass(frozen=True, slots=True)
-class Spot:
+class Spot(NamedTuple):
     host: NodeState
     grant: Grant
     volumes: tuple[VolumeBinding, ...]
@@ -84,7 +85,7 @@ class Search:
     ) -> None:
         self._state, self._pod, self._view, self._area = state, pod, view, area
         self._blocker = blocker(state, pod)
-        self._volumes = VolumePlan()
+        self._volumes = _NO_VOLUMES
         self._checks: list[Check] = []
         """Those that depend on more than the pod's shape, which the costs already cover."""
         self._dislikes: list[Ints] = []
@@ -97,24 +98,17 @@ class Search:
             return None
         state, shape = self._state, self._pod.shape
         cost = costs(state.columns, shape, self._view)
-        if self._checks or self._dislikes or state.learner:
-            rows, rankings = np.flatnonzero(self._feasible()), [*self._dislikes, cost]
-        else:
-            lowest = cost.min()
-            rows, rankings = np.flatnonzero((cost == lowest) & (lowest != UNFIT)), []
-        if not len(rows):
+        loss = losses(state, shape, self._view) if state.learner else None
+        rankings = self._dislikes if loss is None else [*self._dislikes, loss]
+        row = self._best_row(cost, rankings) if self._checks or rankings else self._cheapest(cost)
+        if row is None:
             return None
-        if (loss := losses(state, shape, self._view)) is not None:
-            rankings.insert(-1, loss)
-        for ranking in rankings:
-            values = ranking[rows]
-            rows = rows[values == values.min()]
-        host = state.ledger.rows[rows[state.columns.facts.name_rank[rows].argmin()]]
+        host = state.ledger.rows[row]
         grant = offer(host, shape, state.policy, self._view)
         assert isinstance(grant, Grant), f"{host.name} has a cost for {self._pod.key}, but {grant}"
         if loss is not None:
-            grant = best_card(host, shape, self._view, int(loss[host.row]), grant)
-        return Spot(host, grant, self._volumes.bindings(host.row))
+            grant = best_card(host, shape, self._view, int(loss[row]), grant)
+        return Spot(host, grant, self._volumes.bindings(row) if shape.needs.claims else ())
 
     def feasible_nodes(self) -> list[str]:
         if self._blocker:
@@ -134,6 +128,21 @@ class Search:
         found = causes(columns.facts.labels.present, checks + self._checks)
         return Verdict(reason="PodSchedulingErrors", causes=found[:MAX_LISTED])
 
+    def _cheapest(self, cost: Ints) -> int | None:
+        by_name = self._state.columns.facts.rows_by_name
+        if len(by_name) and cost[row := by_name[cost.take(by_name).argmin()]] != UNFIT:
+            return int(row)
+        return None
+
+    def _best_row(self, cost: Ints, rankings: list[Ints]) -> int | None:
+        rows = np.flatnonzero(passing(np.not_equal(cost, UNFIT), self._checks))
+        if not len(rows):
+            return None
+        for ranking in (*rankings, cost):
+            values = ranking[rows]
+            rows = rows[values == values.min()]
+        return int(rows[self._state.columns.facts.name_rank[rows].argmin()])
+
     def _feasible(self) -> Mask:
         cost = costs(self._state.columns, self._pod.shape, self._view)
         return passing(np.not_equal(cost, UNFIT), self._checks)
@@ -152,7 +161,7 @@ class Search:
             # Whatever failed there may fail again, so any other node comes first.
             self._dislikes.append(facts.labels.named(pod.setback.node).astype(np.int64))
         dislike = facts.admission(pod.shape).dislike
-        imposed = imposed_on(state, pod)
+        imposed = imposed_on(state, pod) if state.ledger.imposed else []
         if needs.pod_rules or imposed:
             rules = needs.pod_rules or _NO_POD_RULES
             self._checks += spread_checks(state, pod, rules.spread)
@@ -174,6 +183,6 @@ def blocker(state: ClusterState, pod: PodState) -> Verdict | None:
         return Verdict(reason="Gated", detail=f"Waiting for its scheduling gates: {gates}")
     if needs.obstacle:
         return Verdict(reason=needs.obstacle.reason, detail=needs.obstacle.detail)
-    if detail := unready_claim(state, pod):
+    if needs.claims and (detail := unready_claim(state, pod)):
         return Verdict(reason="VolumeNotReady", detail=detail)
     return None

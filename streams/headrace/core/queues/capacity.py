@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from headrace.core.amounts import NOTHING, RESOURCES, Amounts
+from headrace.core.amounts import NOTHING, RESOURCES, UNLIMITED, Amounts
 from headrace.core.queues.shares import QueueShares, allowances
 from headrace.core.verdicts import queue_amount
 from headrace_schemas.decisions import Verdict
+
+_NO_LIMITS = (UNLIMITED,) * len(RESOURCES)
 
 
 class Excess(NamedTuple):
@@ -17,7 +19,7 @@ class Excess(NamedTuple):
 def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
     """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
     for queue in leaf.path:
-        for resource, amount in enumerate(wanted):
+        for resource, amount in () if queue.limit == _NO_LIMITS else enumerate(wanted):
             if amount and queue.allocated[resource] + extra[resource] > queue.limit[resource]:
                 return Excess(queue, resource, of_quota=False)
     return None

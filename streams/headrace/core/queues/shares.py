@@ -8,7 +8,8 @@ from headrace_schemas.queues import Allowance, Queue
 # Ratios are compared as integers with this many parts to the whole.
 RATIO_SCALE = 1 << 64
 # Use of a resource with no entitlement counts a thousandfold, per GPU, millicore or byte.
-_UNENTITLED = (1, 1000, 1000)
+_UNENTITLED_GPU = RATIO_SCALE
+_UNENTITLED = 1000 * RATIO_SCALE
 
 
 @dataclass(slots=True, eq=False)
@@ -57,11 +58,11 @@ class QueueShares:
 
     def dominant_share(self, allocated: Amounts) -> int:
         """In parts of `RATIO_SCALE`."""
+        (gpu, cpu, memory), (gpu_part, cpu_part, memory_part) = allocated, self._yardstick
         return max(
-            used * RATIO_SCALE // yardstick if yardstick else used * RATIO_SCALE * penalty
-            for used, yardstick, penalty in zip(
-                allocated, self._yardstick, _UNENTITLED, strict=True
-            )
+            gpu * RATIO_SCALE // gpu_part if gpu_part else gpu * _UNENTITLED_GPU,
+            cpu * RATIO_SCALE // cpu_part if cpu_part else cpu * _UNENTITLED,
+            memory * RATIO_SCALE // memory_part if memory_part else memory * _UNENTITLED,
         )
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from headrace.core.amounts import Amounts, amounts_of, plus
+from headrace.core.amounts import NOTHING, Amounts, amounts_of, plus
 from headrace.core.jobs.grouping import IMPLICIT_QUEUE
 from headrace.core.jobs.roster import Demand
 from headrace.core.queues.division import Claimant, divide
@@ -21,8 +21,12 @@ _UNITS = (WHOLE_CARD_MILLI, 1, 1)
 
 class QueueTree:
     def __init__(self, queues: Iterable[Queue], cluster: Amounts) -> None:
-        self.cluster = cluster
-        self.declared = {queue.name: queue for queue in sorted(queues, key=lambda q: q.name)}
+        self.cluster, self.made_from = cluster, tuple(queues)
+        self._divided: dict[str, object] = {}
+        """For each set of siblings, all that their present shares were worked out from."""
+        self.declared = {
+            queue.name: queue for queue in sorted(self.made_from, key=lambda q: q.name)
+        }
         self.declared = self.declared or {IMPLICIT.name: IMPLICIT}
         self.queues: dict[str, QueueShares] = {}
         """Those that hang together from the top, parents before their children."""
@@ -42,6 +46,8 @@ class QueueTree:
 
     def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Amounts]) -> None:
         """Add up each subtree. Pods in a queue that has since gained children still count."""
+        for shares in self.queues.values():
+            shares.allocated = shares.non_preemptible = shares.request = shares.usage = NOTHING
         for shares in reversed(self.queues.values()):
             if own := demand.get(shares.name):
                 asked = own.allocated if shares.children else own.request
@@ -50,7 +56,7 @@ class QueueTree:
                 shares.usage = plus(shares.usage, usage[shares.name])
             if parent := shares.parent:
                 _add(parent, shares.allocated, shares.non_preemptible, shares.request)
-                parent.usage = plus(parent.usage, shares.usage)
+                parent.usage = plus(parent.usage, shares.usage) if usage else NOTHING
 
     def divide(self, usage_weight_milli: int) -> None:
         self._divide(self.cluster, self.tops, usage_weight_milli)
@@ -87,6 +93,10 @@ class QueueTree:
         return None
 
     def _divide(self, total: Amounts, siblings: list[QueueShares], usage_weight: int) -> None:
+        given = total, self.cluster, usage_weight, [(each.request, each.usage) for each in siblings]
+        if not siblings or self._divided.get(siblings[0].name) == given:
+            return
+        self._divided[siblings[0].name] = given
         requestable = [shares.requestable for shares in siblings]
         by_resource = []
         for resource, unit in enumerate(_UNITS):
@@ -109,5 +119,6 @@ class QueueTree:
 
 def _add(shares: QueueShares, allocated: Amounts, firm: Amounts, request: Amounts) -> None:
     shares.allocated = plus(shares.allocated, allocated)
-    shares.non_preemptible = plus(shares.non_preemptible, firm)
+    if firm != NOTHING:
+        shares.non_preemptible = plus(shares.non_preemptible, firm)
     shares.request = plus(shares.request, request)

@@ -16,7 +16,7 @@ from headrace.core.placement.value.mix import Mix
 from headrace.core.pods import NO_MEMBERSHIP, Report, Setback
 from headrace_schemas.base import Model
 from headrace_schemas.commands import BindPod, EvictPod
-from headrace_schemas.decisions import VolumeBinding
+from headrace_schemas.decisions import Pause, VolumeBinding
 from headrace_schemas.devices import Portion
 from headrace_schemas.events import Policy
 from headrace_schemas.groups import Membership
@@ -37,6 +37,8 @@ class SavedState(Saved):
     policy: Policy
     now_ms: int
     wake_ms: int | None = None
+    pause: Pause | None = None
+    changed_at: int = 0
     watches: dict[Kind, bool]
 
 

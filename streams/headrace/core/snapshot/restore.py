@@ -46,6 +46,7 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
         pod.node = None
         state.ledger.book(pod, state.ledger.host(saved.node), pod.grant, pod.volumes, pod.held)
     state.note_sources(pod, sources)
+    state.note_if_untold(pod)
 
 
 def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:
