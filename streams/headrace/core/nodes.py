@@ -133,6 +133,12 @@ class NodeState:
         """Less than the cards' sum when pods hold cards that the node no longer has."""
         return self.room(view).gpu_milli
 
+    def has_gpus_in_all(self, shape: Shape, view: View) -> bool:
+        # Memory is counted exactly on each card, but that cannot tell which one the node has lost.
+        unsure = shape.card_mib and self._lost_cards(view)
+        needed = shape.card_count * WHOLE_CARD_MILLI if unsure else shape.gpu_milli
+        return needed <= self.free_gpu_milli(view)
+
     def free_amounts(self, view: View) -> Amounts:
         return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
 
@@ -201,7 +207,8 @@ class NodeState:
                 if load != NO_LOAD:
                     left = cards[index] - load.milli_of(self.cards[index])
                     cards[index] = min(left, WHOLE_CARD_MILLI - 1)
-            gpu_milli = min(gpu_milli, sum(max(0, each) for each in cards))
+            left = sum(max(0, each) for each in cards) - self._lost_cards(view) * WHOLE_CARD_MILLI
+            gpu_milli = max(0, min(gpu_milli, left))
         return Room(free, gpu_milli, cards, sorted(cards))
 
     def _has_cards(self, shape: Shape, grant: Grant, view: View) -> bool:
@@ -224,10 +231,15 @@ class NodeState:
             )
         free = self.free_mib_per_card(view) if shape.card_mib else self.free_per_card(view)
         return (
-            shape.gpu_milli <= self.free_gpu_milli(view)
+            self.has_gpus_in_all(shape, view)
             and len(cards) == len(set(cards)) == shape.card_count
             and all(free[index] >= (shape.card_mib or shape.card_milli) for index in cards)
         )
+
+    def _lost_cards(self, view: View) -> int:
+        """How many cards that pods have are past the last one. Others stand for them."""
+        used = {index for each in self._counted(view) for index in (*each.card_milli, *each.loads)}
+        return sum(index >= len(self.cards) for index in used)
 
     def _is_calm(self, view: View) -> bool:
         """Whether the pods that stay, in thousandths of cards, are all that counts."""

@@ -224,3 +224,10 @@ def test_an_init_containers_share_is_freed_once_it_has_ended():
     sim.create([pod("p", needs=needs, node="n1", phase="Running", portions=())])
 
     assert (used_milli(sim), tracked(sim, "p").amounts[0]) == ([0], 0)
+
+
+def test_a_fraction_on_a_card_that_the_node_has_lost_still_takes_one():
+    sim = cluster(gear.plain_node("n1", 2), bound("f", fraction(mib=7000), Portion(card=2)))
+    sim.create([pod("two", needs=whole(2)), pod("one", needs=whole())])
+
+    assert [bind.pod for bind in sim.reserve()] == ["ns/one"]

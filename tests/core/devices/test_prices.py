@@ -127,3 +127,15 @@ def test_a_whole_card_is_cleared_of_shares_and_no_other(node):
 
     victims = [tracked(sim, name) for name in "abcdef" if tracked(sim, name).evicted]
     assert [victim.cards for victim in victims] == [tracked(sim, "p").cards] * 3
+
+
+@pytest.mark.parametrize("share_first", [True, False])
+def test_a_gang_of_unlike_pods_stays_within_its_limit(share_first):
+    nodes = gear.hami_node("small", mib=8000), gear.hami_node("tall", 2)
+    group, *pods = gang("g", whole(), 2)
+    pods[not share_first] = pods[not share_first].model_copy(update={"needs": shares(ask(7000))})
+    sim = cluster(*nodes, queue("q", limit=1500), group, *pods)
+
+    sim.schedule()
+
+    assert queue_rows(sim.state)["q"].allocated.gpu == 1.437

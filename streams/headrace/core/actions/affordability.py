@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import UNLIMITED, Amounts, total
+from headrace.core.jobs.batches import next_batch
+from headrace.core.jobs.job import Fill, Job
 from headrace.core.placement.gpus import NO_QUOTE, quotes
 from headrace.core.placement.search import Area
 from headrace.core.pods import PodState
@@ -24,7 +26,9 @@ class Affordability:
         """Of pods that have no place, if each got the cheapest node that it may go to."""
         if len(pods) == 1:
             return self._least(pods[0])
-        return total(map(self._least, pods))
+        alike = {pod.shape: pod for pod in pods}
+        least = {shape: self._least(pod) for shape, pod in alike.items()}
+        return total(least[pod.shape] for pod in pods)
 
     def narrow(self, area: Area, pod: PodState, allowance: int = UNLIMITED) -> Area:
         """To the nodes at whose price its queue can still pay for the rest of its gang."""
@@ -33,11 +37,25 @@ class Affordability:
         job = job_of(pod)
         if leaf := self._tree.queues.get(job.spec.queue):
             allowance = min(allowance, gpu_headroom(leaf, job.spec.preemptible))
-        allowance -= max(0, job.set_of(pod).missing - 1) * self._least(pod)[0]
+        if allowance > UNLIMITED // 2:
+            return area
+        allowance -= self.least_cost(self._rest_of_gang(job, pod))[0]
         if allowance >= max(self._prices.estimate(pod.shape)[0], pod.shape.bulk[0]):
             return area
         prices = quotes(self._state.columns, pod.shape)
         return replace(area, affordable=(prices <= max(-1, allowance)) | (prices == NO_QUOTE))
+
+    def is_within_bounds(self, job: Job, placed: list[PodState]) -> bool:
+        leaf = self._tree.queues.get(job.spec.queue)
+        return (
+            leaf is None or not self.varies(placed) or gpu_headroom(leaf, job.spec.preemptible) >= 0
+        )
+
+    def _rest_of_gang(self, job: Job, pod: PodState) -> list[PodState]:
+        if job.fill is not Fill.BELOW_MINIMUM:
+            return []
+        batch = next_batch(job, self._state.now_ms)
+        return [each for each in batch if each is not pod] if pod in batch else []
 
     def _least(self, pod: PodState) -> Amounts:
         if not self._prices.varies(pod.shape):

@@ -80,7 +80,8 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
     area = fence.outside(job) if fence else ANYWHERE
     if allowed and (_seat_on(cycle, job, batch, hosts, View.NOW) or placer.place(batch, area)):
         # A stand-in may still hold the place of a pod that the gang cannot start without.
-        if job.can_run and cycle.record("allocate", job, released=batch, placed=batch):
+        may_start = job.can_run and cycle.prices.is_within_bounds(job, batch)
+        if may_start and cycle.record("allocate", job, released=batch, placed=batch):
             cycle.settled.add(job)
             return True
         trial.roll_back(savepoint)
@@ -101,10 +102,12 @@ def _seat_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view:
     savepoint = cycle.trial.savepoint()
     for pod, host in zip(batch, hosts, strict=True):
         spot = spot_on(cycle.state, pod, host, view)
-        if spot is None or not cycle.prices.narrow(ANYWHERE, pod).includes(host):
-            cycle.trial.roll_back(savepoint)
-            return False
+        if spot is None:
+            break
         cycle.trial.book(pod, spot, held=view is View.LATER)
+    if batch[-1].node is None or not cycle.prices.is_within_bounds(job, batch):
+        cycle.trial.roll_back(savepoint)
+        return False
     return True
 
 

@@ -30,7 +30,7 @@ def choose_cards(
         for index, left in enumerate(free)
         if left >= needed
     )
-    if len(best_first) >= shape.card_count and shape.gpu_milli <= host.free_gpu_milli(view):
+    if len(best_first) >= shape.card_count and host.has_gpus_in_all(shape, view):
         return tuple(sorted(index for *_, index in best_first[: shape.card_count]))
     return _shortage(host, shape, view, free)
 
@@ -49,7 +49,7 @@ def _refusal(host: NodeState, shape: Shape) -> Misfit | None:
 def _shortage(host: NodeState, shape: Shape, view: View, free: list[int]) -> Misfit:
     roomiest = sorted(free)[-shape.card_count :]
     if shape.card_mib:
-        if len(roomiest) < shape.card_count:
+        if len(roomiest) < shape.card_count or roomiest[0] >= shape.card_mib:
             return Misfit("Gpus")
         return Misfit("GpuMemory", "", shape.card_mib, max(0, roomiest[0]))
     least = 0 if shape.is_fraction else shape.card_milli
