@@ -174,3 +174,14 @@ async def test_a_slice_waits_for_its_node_to_be_cut(ask):
     assert [each.event for each in found.timeline] == ["created", "held", "placed", "bound"]
     assert found.timeline[1].message.endswith("while its cards are cut anew")
     assert found.placement.options[0].figures["needs_partition"] == 1
+
+
+async def test_value_says_how_much_worth_each_node_would_lose(ask):
+    nodes = node("lean", 2, cpu=16_000), node("rich", 2, cpu=96_000)
+    sim = cluster(*nodes, pod("a", gpus=0, cpu=15_000), placement="value")
+    sim.schedule()
+
+    found = await ask(sim, "ns/a")
+
+    assert ranking(found) == [("rich", None), ("lean", "worth_lost")]
+    assert "value takes the node that loses the least worth" in found.placement.message

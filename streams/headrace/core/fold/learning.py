@@ -27,6 +27,12 @@ def note(state: ClusterState, pod: PodState, *, arrived: bool) -> None:
     review(state)
 
 
+def note_departure(state: ClusterState, pod: PodState) -> None:
+    """Call it while the pod still has its place."""
+    if state.learner and pod.node is not None and not pod.held and teaches(pod):
+        state.learner.note_departure(state.digest)
+
+
 def review(state: ClusterState) -> None:
     if state.learner:
         state.revision += state.learner.review(state.ledger, state.columns, state.digest)

@@ -62,6 +62,7 @@ def remove(state: ClusterState, pod: PodState) -> None:
     if not pod.evicted:
         state.feuds.note_change()
     stand_ins.start_clock(state, pod)
+    learning.note_departure(state, pod)
     state.remove_pod(pod)
 
 
@@ -136,6 +137,8 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
     node = seen.node or (pod.node if held or not pod.held else None)
     keeps_seat = node == pod.node and held == pod.held and shape.gpu_needs == pod.shape.gpu_needs
     grant, volumes = pod.grant, pod.volumes
+    if seen.phase in FINISHED:
+        learning.note_departure(state, pod)
     if pod.node is not None:
         state.ledger.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority

@@ -36,8 +36,12 @@ class Appraiser:
         # Half a card takes more than half the CPU of a whole one.
         appetites = [(isqrt(4 * PARTS**2 * each // CARD_WORTH) + 1) // 2 for each in worths]
         self._appetite = np.array(appetites)[levels]
-        self._short_of_cpu = lesson.cpu.losses(lesson.widest)
-        self._short_of_memory = lesson.memory.losses(lesson.widest)
+        draining = lesson.draining * np.arange(lesson.widest * PARTS + 1) ** 2 // PARTS**2
+        # Both go by appetite, and by the steps that are left.
+        self._with_cpu = np.outer(draining, range(STEPS)) // STEPS - lesson.cpu.losses(
+            lesson.widest
+        )
+        self._with_memory = -lesson.memory.losses(lesson.widest)
         self._sought = [(shape_of(key), n) for key, n in lesson.surcharges.items()]
         self._demanded: tuple[NodeFacts, Ints] | None = None
 
@@ -110,7 +114,7 @@ class Appraiser:
     def _worth(self, cpu: Ints, memory: Ints, idle: Ints, appetite: Ints, welcome: Ints) -> Ints:
         """Apart from that of the cards, each taken alone."""
         cpu, memory = self.lesson.cpu.steps_in(cpu), self.lesson.memory.steps_in(memory)
-        appetite = np.minimum(appetite, len(self._short_of_cpu) - 1)
+        appetite = np.minimum(appetite, self.lesson.widest * PARTS)
         hosted = welcome & self._by_cpu[cpu] & self._by_memory[memory] & self._by_cards[idle]
-        stranded = self._short_of_cpu[appetite, cpu] + self._short_of_memory[appetite, memory]
-        return np.asarray(self._set_worth[hosted] - stranded)
+        fed = self._with_cpu[appetite, cpu] + self._with_memory[appetite, memory]
+        return np.asarray(self._set_worth[hosted] + fed)

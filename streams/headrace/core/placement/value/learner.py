@@ -12,7 +12,7 @@ from headrace.core.placement.value.mix import Mix
 from headrace.core.pods import PodState
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
-DIGEST_PARTS = _MIX, _LESSON = "Value mix", "Value lesson"
+DIGEST_PARTS = _COUNTS, _LESSON = "Value counts", "Value lesson"
 # A lesson costs in proportion to the cluster, so a larger one has them less often.
 CARDS_PER_NEWS = 16
 MIN_NEWS_PER_LESSON = 256
@@ -48,7 +48,11 @@ class Learner:
         self.news += 1
         if arrived:
             self.mix.add(pod.shape, _card_milli(pod))
-        digest.put(_MIX, f"{self.news} {self.mix.pods} {self.mix.demand}")
+        self._sign_counts(digest)
+
+    def note_departure(self, digest: Digest) -> None:
+        self.mix.departures += 1
+        self._sign_counts(digest)
 
     def review(self, ledger: Ledger, columns: Columns, digest: Digest) -> bool:
         """Draw a new lesson if one is due, and return whether it was."""
@@ -56,7 +60,7 @@ class Learner:
         period = max(MIN_NEWS_PER_LESSON, capacity // (WHOLE_CARD_MILLI * CARDS_PER_NEWS))
         resized = abs(capacity - self.capacity_milli) * _RESIZED_ONE_IN > self.capacity_milli
         # The first few pods say the most.
-        if not (resized or self.news >= max(1, min(self.mix.pods, period))):
+        if not (resized or self.news >= max(1, min(self.mix.pods // 2, period))):
             return False
         self.mix.trim()
         self.lesson = draw_lesson(self.mix, columns, self.lesson.prices)
@@ -70,8 +74,12 @@ class Learner:
         return self._appraiser
 
     def _sign(self, digest: Digest) -> None:
-        digest.put(_MIX, repr(self.mix))
-        digest.put(_LESSON, f"{self.capacity_milli} {self.lesson!r}")
+        digest.put(_LESSON, f"{self.capacity_milli} {self.mix!r} {self.lesson!r}")
+        self._sign_counts(digest)
+
+    def _sign_counts(self, digest: Digest) -> None:
+        mix = self.mix
+        digest.put(_COUNTS, f"{self.news} {mix.pods} {mix.departures} {mix.demand}")
 
 
 def teaches(pod: PodState) -> bool:

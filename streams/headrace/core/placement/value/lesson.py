@@ -31,14 +31,17 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import Needs
 
 # Pods are expected for the room that is free, and for this part of all room besides.
-TURNOVER_PERCENT = 5
+HORIZON_PERCENT = 5
 # Beside the pods seen, so many cards are taken to want CPU and memory as the nodes have them.
-ASSUMED_MILLI = 16 * WHOLE_CARD_MILLI
+ASSUMED_MILLI = 128 * WHOLE_CARD_MILLI
 # And one pod is taken to want this much of the largest node.
 LARGEST_POD_PERCENT = 90
 MAX_VALUED_SHAPES = 16
 # Of a node's room for a large shape, if all demand had that shape and all nodes could host it.
 LARGE_ROOM_WORTH = CARD_WORTH * 3 // 2
+# Times the square of a node's free cards, times its free CPU as a part of the largest node's.
+# It counts in full once half as many pods leave as come.
+DRAINING_WORTH = CARD_WORTH // 5
 # For a thousandth of a card, where confined pods alone would just fill the nodes.
 SURCHARGE = WORTH_PER_MILLI // 5
 MAX_SURCHARGE = 2 * SURCHARGE
@@ -52,6 +55,8 @@ class Lesson:
     """The most cards on a node, as far as stranding counts them."""
     cpu: Hunger
     memory: Hunger
+    draining: int
+    """Where pods leave, a node that is nearly free may soon be whole, if it is let alone."""
     large: dict[str, int]
     """The worth of a node's room for each large shape."""
     surcharges: dict[str, int]
@@ -70,7 +75,7 @@ def shape_of(encoded: str) -> Shape:
 
 def draw_lesson(mix: Mix, columns: Columns, last_prices: dict[int, int]) -> Lesson:
     whole, now = _Room(columns, View.EMPTY), _Room(columns, View.NOW)
-    to_come = int(now.milli.sum()) + int(whole.milli.sum()) * TURNOVER_PERCENT // 100
+    to_come = int(now.milli.sum()) + int(whole.milli.sum()) * HORIZON_PERCENT // 100
     expected = {
         level: 1 + ONE * pods * to_come // (POD_WEIGHT * mix.demand)
         for level, pods in mix.shares.items()
@@ -83,6 +88,7 @@ def draw_lesson(mix: Mix, columns: Columns, last_prices: dict[int, int]) -> Less
         widest=min(int(whole.idle_cards.max(initial=1)), MAX_FED_CARDS),
         cpu=_hunger(mix.cpu, whole.cpu, whole),
         memory=_hunger(mix.memory, whole.memory, whole),
+        draining=DRAINING_WORTH * min(2 * mix.departures, mix.pods) // max(1, mix.pods),
         large=_large_room_worths(mix, whole),
         surcharges=_surcharges(mix, now, np.array(remainder_worths(prices))[levels].sum(axis=1)),
     )

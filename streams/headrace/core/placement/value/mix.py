@@ -24,6 +24,8 @@ Key = TypeVar("Key", int, str)
 @dataclass(slots=True)
 class Mix:
     pods: int = 0
+    departures: int = 0
+    """Of pods that had a place."""
     demand: int = 0
     """In thousandths of a card, as are all tallies but `shares`."""
     shares: dict[int, int] = field(default_factory=dict)
@@ -49,7 +51,8 @@ class Mix:
         elif cards > 1:
             _add(self.large, large_key(cards, cpu, memory, rules), demand)
         if self.pods >= MEMORY_PODS:
-            self.pods, self.demand = self.pods // 2, self.demand // 2
+            self.pods, self.departures = self.pods // 2, self.departures // 2
+            self.demand //= 2
             self.shares, self.cpu, self.memory = map(_halved, (self.shares, self.cpu, self.memory))
             self.rules, self.large = _halved(self.rules), _halved(self.large)
 
