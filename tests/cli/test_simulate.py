@@ -1,11 +1,13 @@
 import csv
 import random
+import sys
 from collections import Counter
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from tests.cli.inputs import trace
+from tests.cli.inputs import POD_HEADER, trace, write
 
 
 def made_up_trace(seed):
@@ -49,7 +51,7 @@ def assert_fits(placements):
     return sum(amount for (_, part), amount in used.items() if isinstance(part, int)) / 1000
 
 
-@pytest.mark.parametrize("policy", ["binpack", "spread"])
+@pytest.mark.parametrize("policy", ["binpack", "spread", "value"])
 @pytest.mark.parametrize("order", [(), ("--seed", 1, "--demand", 130), ("--demand", 900)])
 def test_fill_overcommits_nothing_and_its_figures_add_up(headrace, policy, order):
     arguments = ("--fill", *order, "--policy", policy, "--placements", "out.csv", "--json")
@@ -61,7 +63,7 @@ def test_fill_overcommits_nothing_and_its_figures_add_up(headrace, policy, order
     assert len(placements) == figures["placed"] < figures["pods"]
 
 
-@pytest.mark.parametrize("policy", ["binpack", "spread"])
+@pytest.mark.parametrize("policy", ["binpack", "spread", "value"])
 def test_timed_run_overcommits_nothing_at_any_moment(headrace, policy):
     arguments = ("--policy", policy, "--placements", "out.csv", "--log", "log.db", "--json")
 
@@ -91,6 +93,32 @@ def test_nobody_is_moved_to_make_room(headrace):
 
     types = {event["type"] for event in headrace("events", "--log", "log.db").json_lines}
     assert (figures["unplaced"], "EvictionSucceeded" in types) == (1, False)
+
+
+def test_qos_counts_only_with_preempt(headrace):
+    command = trace()
+    write("pods.csv", f"{POD_HEADER},qos\na,1,1,2,1000,,0,9,BE\nb,1,1,1,1000,,2,5,LS")
+
+    plain = headrace(*command, "--json").json
+    preempting = headrace(*command, "--preempt", "--log", "log.db", "--json").json
+
+    assert (plain["evictions"], plain["unplaced"]) == (0, 1)
+    assert (preempting["evictions"], preempting["unplaced"]) == (1, 0)
+    assert headrace("audit", "--log", "log.db", "--json").json["violations"] == []
+
+
+@pytest.mark.parametrize(("mode", "label"), [((), "Pods waiting"), (("--fill",), "Demand, %")])
+def test_plot_is_drawn(headrace, mode, label):
+    assert headrace(*trace(), *mode, "--plot", "run.svg").status == 0
+
+    assert ElementTree.parse("run.svg").getroot().tag.endswith("svg")
+    assert label in Path("run.svg").read_text()
+
+
+def test_plot_without_its_library_is_refused(headrace, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+    assert "`plot` extra" in headrace(*trace(), "--plot", "run.svg").refusal
 
 
 def test_seed_decides_the_order_and_repeats(headrace):
@@ -124,6 +152,10 @@ def test_formulas_in_names_stay_text(headrace, name):
         ("--demand 130", "Add --fill"),
         ("--fill --seed -1", "--seed"),
         *((f"--fill --demand {bad}", "demand") for bad in ("0", "-5", "nan", "inf", "1e99", "9%")),
+        ("--fill --preempt", "Drop --fill or --preempt"),
+        ("--plot run.txt --log log.db", "End its name in .svg"),
+        ("--plot missing/run.svg", "cannot write missing/run.svg"),
+        ("--plot out.svg --placements out.svg", "is also --placements"),
         ("--nodes missing.csv", "cannot read missing.csv"),
         ("--pods .", "cannot read ."),
         ("--pods nodes.csv", "has no header"),

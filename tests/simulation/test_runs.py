@@ -3,6 +3,7 @@ import pytest
 from headrace.errors import HeadraceError
 from headrace.simulation import runs
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.timed import timed
 from headrace.simulation.trace import TracePod
 from headrace_schemas import GpuRequest, Needs, Policy
 from tests.core.fold.stories import node
@@ -13,7 +14,9 @@ def traced(name, gpus, created_s=None, deleted_s=None):
 
 
 def on_four_cards(mode, *pods):
-    run = mode(Simulation(Policy()), [node("n1", gpus=4)], pods, lambda done, total: None)
+    run = mode(
+        Simulation(Policy(evictions=False)), [node("n1", gpus=4)], pods, lambda done, total: None
+    )
     return [bind.pod.removeprefix("trace/") for bind in run.binds], run.figures
 
 
@@ -29,7 +32,7 @@ def test_fill_goes_by_file_order_frees_nothing_and_drops_misfits():
 
 def test_timed_pod_waits_for_room_unless_it_leaves_first():
     placed, figures = on_four_cards(
-        runs.timed, traced("patient", 3, 20), traced("hasty", 3, 10, 99), traced("first", 2, 0, 100)
+        timed, traced("patient", 3, 20), traced("hasty", 3, 10, 99), traced("first", 2, 0, 100)
     )
 
     assert placed == ["first", "patient"]
@@ -39,7 +42,7 @@ def test_timed_pod_waits_for_room_unless_it_leaves_first():
 
 def test_room_freed_in_one_second_serves_that_seconds_arrivals():
     placed, figures = on_four_cards(
-        runs.timed, traced("a", 4, 0, 10), traced("fleeting", 4, 10, 10), traced("z", 4, 10)
+        timed, traced("a", 4, 0, 10), traced("fleeting", 4, 10, 10), traced("z", 4, 10)
     )
 
     assert (placed, figures["wait_p95_s"]) == (["a", "fleeting", "z"], 0)
@@ -47,10 +50,10 @@ def test_room_freed_in_one_second_serves_that_seconds_arrivals():
 
 def test_timed_run_needs_times():
     with pytest.raises(HeadraceError, match="pod a has no creation_time"):
-        on_four_cards(runs.timed, traced("a", 1))
+        on_four_cards(timed, traced("a", 1))
 
 
-@pytest.mark.parametrize("mode", [runs.fill, runs.timed])
+@pytest.mark.parametrize("mode", [runs.fill, timed])
 def test_trace_without_pods(mode):
     placed, figures = on_four_cards(mode)
 

@@ -3,7 +3,8 @@
 import asyncio
 import csv
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -17,18 +18,19 @@ from headrace.cli.options import (
     option,
     policy_from,
 )
+from headrace.cli.spreadsheets import as_text
 from headrace.cli.terminal import complain, print_json, print_table, progress
 from headrace.errors import HeadraceError
 from headrace.log.address import parse_address
-from headrace.simulation import runs
+from headrace.simulation import plots, runs
 from headrace.simulation.arrivals import resample
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.timed import timed
 from headrace.simulation.trace import read_nodes, read_pods, wanting_absent_models
 from headrace_schemas.commands import BindPod
 from headrace_schemas.objects import Node
 
 MAX_DEMAND_PERCENT = 1000
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def simulate(
@@ -42,9 +44,15 @@ def simulate(
         float | None,
         option("demand", "With --fill: resample to this share of the GPUs.", metavar="PERCENT"),
     ] = None,
+    preempt: Annotated[
+        bool, option("preempt", "Take the qos column for priority, and let pods evict lower ones.")
+    ] = False,
     policy: PlacementOption = Placement.BINPACK,
     placements: Annotated[
         Path | None, option("placements", "Write pod,node,gpus for each placed pod.", metavar="CSV")
+    ] = None,
+    plot: Annotated[
+        Path | None, option("plot", "Draw the run, as SVG, PNG or PDF.", metavar="FILE")
     ] = None,
     log: NewLogOption = None,
     json: JsonOption = False,
@@ -52,12 +60,16 @@ def simulate(
 ) -> None:
     """Run a trace through the real scheduler core."""
     _check_resampling(fill, seed, demand)
+    if fill and preempt:
+        raise HeadraceError("with --fill no pod ever leaves", "Drop --fill or --preempt.")
     cluster, arrivals = read_nodes(nodes), read_pods(pods)
     if seed is not None or demand is not None:
         arrivals = resample(arrivals, seed or 0, _target_milli(cluster, demand))
     # Finds out that an output is unusable before the run, not after it.
-    if placements:
-        _check_placements(placements, {"--nodes": nodes, "--pods": pods, "--config": config}, log)
+    inputs = {"--nodes": nodes, "--pods": pods, "--config": config}
+    _check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
+    if plot:
+        plots.check_drawable(plot)
     if log is not None:
         asyncio.run(logs.record(log, []))
     if stranded := wanting_absent_models(cluster, arrivals):
@@ -65,14 +77,17 @@ def simulate(
             f"no node has a model in the gpu_spec of {len(stranded)} of the pods, such as "
             f"{stranded[0].name}. Check the model column of {nodes}."
         )
-    # A traced pod leaves at its recorded time or not at all, so no eviction would free its room.
-    simulation = Simulation(policy_from(policy, evictions=False), keep_log=log is not None)
+    # Nothing in a trace says which pods could be moved.
+    settings = policy_from(policy, evictions=preempt).model_copy(update={"max_moved_jobs": 0})
+    simulation = Simulation(settings, keep_log=log is not None)
     with progress("Simulating") as on_progress:
-        run = (runs.fill if fill else runs.timed)(simulation, cluster, arrivals, on_progress)
+        run = (runs.fill if fill else timed)(simulation, cluster, arrivals, on_progress)
     if placements:
         _write_placements(placements, run.binds)
     if log is not None:
         asyncio.run(logs.record(log, simulation.log))
+    if plot:
+        _draw(plot, policy.value, run)
     figures = {"policy": policy.value, **run.figures, "decisions": simulation.state.chain.seq}
     if json:
         print_json(figures)
@@ -101,37 +116,47 @@ def _target_milli(cluster: Sequence[Node], demand: float | None) -> int | None:
     return int(capacity * demand / 100)
 
 
-def _check_placements(path: Path, inputs: Mapping[str, Path | str | None], log: str | None) -> None:
-    taken = [
-        flag for flag, file in inputs.items() if file and path.exists() and path.samefile(file)
-    ]
-    if log and isinstance(file := parse_address(log), Path) and file.resolve() == path.resolve():
-        taken.append("--log")
-    if taken:
-        raise HeadraceError(f"{path} is also {taken[0]}", "Give --placements another file.")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise HeadraceError(f"cannot write {path}", "Give --placements a writable file.")
+def _check_outputs(
+    outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | str | None], log: str | None
+) -> None:
+    taken = {flag: Path(file) for flag, file in inputs.items() if file}
+    if log and isinstance(log_file := parse_address(log), Path):
+        taken["--log"] = log_file
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        for other, file in taken.items():
+            exist = path.exists() and file.exists()
+            if path.samefile(file) if exist else path.resolve() == file.resolve():
+                raise HeadraceError(f"{path} is also {other}", f"Give {flag} another file.")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise HeadraceError(f"cannot write {path}", f"Give {flag} a writable file.")
+        taken[flag] = path
 
 
-def _write_placements(path: Path, binds: Iterable[BindPod]) -> None:
+@contextmanager
+def _writing(path: Path, flag: str) -> Iterator[None]:
     try:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(("pod", "node", "gpus"))
-            writer.writerows(
-                (
-                    _text(bind.pod.partition("/")[2]),
-                    _text(bind.node),
-                    "|".join(map(str, bind.cards)),
-                )
-                for bind in binds
-            )
+        yield
     except OSError as error:
         raise HeadraceError(
-            f"cannot write {path}: {error.strerror}", "Give --placements a writable path."
+            f"cannot write {path}: {error.strerror}", f"Give {flag} a writable path."
         ) from None
 
 
-def _text(cell: str) -> str:
-    """A spreadsheet would otherwise run a name such as =SUM(A1) as a formula."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+def _write_placements(path: Path, binds: Iterable[BindPod]) -> None:
+    with _writing(path, "--placements"), path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(("pod", "node", "gpus"))
+        for bind in binds:
+            name, cards = bind.pod.partition("/")[2], "|".join(map(str, bind.cards))
+            writer.writerow((as_text(name), as_text(bind.node), cards))
+
+
+def _draw(path: Path, policy: str, run: runs.Run) -> None:
+    title = f"{run.figures['pods']:,} pods on {run.figures['gpus']:,} GPUs, under {policy}"
+    with _writing(path, "--plot"):
+        if isinstance(curve := run.figures.get("allocation_at_demand"), dict):
+            plots.draw_fill(path, title, {policy: curve})
+        else:
+            plots.draw_timed(path, title, run)

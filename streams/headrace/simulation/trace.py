@@ -21,7 +21,7 @@ PODS_PER_NODE = MAX_ROWS
 _MIB = 2**20
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
-_OPTIONAL_POD_COLUMNS = ("gpu_spec", "creation_time", "deletion_time")
+_OPTIONAL_POD_COLUMNS = ("gpu_spec", "qos", "creation_time", "deletion_time")
 _NAME = re.compile(r"[^/\x00-\x1f]{1,253}")
 
 
@@ -31,6 +31,7 @@ class TracePod:
     needs: Needs
     created_s: int | None
     deleted_s: int | None
+    qos: str = ""
 
 
 def read_nodes(path: Path) -> list[Node]:
@@ -48,7 +49,7 @@ def read_pods(path: Path) -> list[TracePod]:
     for row in read_table(path, _POD_COLUMNS, _OPTIONAL_POD_COLUMNS):
         count, milli = _gpus(row)
         needs = shared_needs(*_cpu_and_memory(row), count, milli, _models(row) if count else ())
-        pods.append(TracePod(_name(row, "name"), needs, *_lifetime(row)))
+        pods.append(TracePod(_name(row, "name"), needs, *_lifetime(row), row.text("qos") or ""))
     return pods
 
 
