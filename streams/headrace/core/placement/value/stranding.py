@@ -37,7 +37,8 @@ class Hunger:
         return cls(step, {steps: weight * ONE // total for steps, weight in weights.items()})
 
     def steps_in(self, amounts: Ints) -> Ints:
-        return np.minimum(np.maximum(amounts, 0) // self.step, STEPS - 1)
+        steps: Ints = np.minimum(np.maximum(amounts, 0) // self.step, STEPS - 1)
+        return steps
 
     def losses(self, cards: int) -> Ints:
         """By appetite, up to that of so many cards, and by the steps that are left."""
