@@ -54,6 +54,9 @@ class Shape:
     def gpu_milli(self) -> int:
         return self.bulk[0]
 
+    def has_slice(self, resource: str) -> bool:
+        return bool(self.slices) and any(each.resource == resource for each in self.slices)
+
     def is_at_least(self, other: "Shape") -> bool:
         """Whether it fits only where the other one would."""
         return self is other or (

@@ -19,7 +19,7 @@ from headrace_schemas.events import Policy
 MAX_CACHED_COLUMNS = 2048
 
 # Up to this many, numpy's cost for each call outweighs its speed.
-FEW_ROWS = 64
+FEW_ROWS = 256
 
 Compute = Callable[[list[int]], ArrayLike]
 Few = Callable[[int], int]

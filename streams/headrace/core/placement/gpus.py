@@ -15,6 +15,7 @@ from headrace.core.placement.checks import Check, Ints
 from headrace.core.placement.columns import Columns
 from headrace.core.shapes import Shape
 from headrace_schemas.decisions import Constraint
+from headrace_schemas.events import Policy
 
 # A cost's fields, compared in turn: the kind of node, the card, free GPUs and free CPU.
 CPU_BITS = 30
@@ -36,12 +37,15 @@ def needs_offers(columns: Columns, shape: Shape) -> bool:
     return shape.wants_gpus and not (shape.is_simple and columns.has_only_plain_cards)
 
 
+def spreads(shape: Shape, policy: Policy) -> bool:
+    return (shape.card_rules.node_order or policy.placement) == "spread"
+
+
 def offers(columns: Columns, shape: Shape, view: View) -> Ints:
     def row(host: NodeState) -> tuple[int, ...]:
         found = offer(host, shape, columns.policy, view)
         if isinstance(found, Grant):
-            spread = (shape.card_rules.node_order or columns.policy.placement) == "spread"
-            return _FITS, 0, 0, *_rank(host, shape, found, view, -1 if spread else 1)
+            return _FITS, 0, 0, *rank_of(host, shape, found, view, spreads(shape, columns.policy))
         code = columns.misfit_codes.setdefault(found[:2], len(columns.misfit_codes))
         return code, _figure(found.needed), _figure(found.free), 0, 0
 
@@ -73,13 +77,14 @@ def _figure(value: int | None) -> int:
     return _NO_FIGURE if value is None else min(value, _MOST)
 
 
-def _rank(
-    host: NodeState, shape: Shape, grant: Grant, view: View, direction: int
+def rank_of(
+    host: NodeState, shape: Shape, grant: Grant, view: View, spread: bool
 ) -> tuple[int, bool]:
     """Its part of the node's cost, and whether the node's free GPUs and CPU add nothing to that.
 
     A pod that would do with any GPU goes to plain cards first, and to mere parts of one last.
     """
+    direction = -1 if spread else 1
     if host.dialect == "tke":
         free = summed([capacity_of(c) for c in host.cards]).plus(summed(host.card_loads(view)), -1)
         return (free.cores << _TKE_CORES_SHIFT) + min(

@@ -24,20 +24,20 @@ def costs(columns: Columns, shape: Shape, view: View) -> Ints:
         fits = passing(admitted, room_checks(columns, shape, view, rows))
         return np.where(fits, _cost(columns, shape, view, rows), UNFIT)
 
-    if shape.needs.host_ports or gpus.needs_offers(columns, shape):
+    if shape.needs.host_ports:
         return columns.column((shape, view), compute)
-    hosts, spread = columns.hosts, columns.policy.placement == "spread"
+    hosts, policy = columns.hosts, columns.policy
     admitted = columns.facts.admission(shape).passes
 
     def compute_one(row: int) -> int:
-        cost = quick_cost(hosts[row], shape, view, spread) if admitted[row] else None
+        cost = quick_cost(hosts[row], shape, policy, view) if admitted[row] else None
         return UNFIT if cost is None else cost
 
     return columns.column((shape, view), compute, compute_one)
 
 
 def _cost(columns: Columns, shape: Shape, view: View, rows: Ints) -> Ints:
-    spread = (shape.card_rules.node_order or columns.policy.placement) == "spread"
+    spread = gpus.spreads(shape, columns.policy)
     cpu: Ints = np.minimum(columns.free("cpu", view)[rows], MOST_CPU)
     room: Ints = (columns.free_gpu_milli(view)[rows] << CPU_BITS) + cpu
     if not shape.wants_gpus:

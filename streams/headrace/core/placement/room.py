@@ -33,7 +33,8 @@ def room_checks(
     for resource, amount in shape.requests:
         free = columns.free(resource, view)[rows]
         passes = free >= amount
-        if _is_slice(shape, resource):
+        # On a node that is cut on demand, its offer speaks for slices, and not its allocatable.
+        if shape.has_slice(resource):
             passes |= columns.is_partitioned()[rows]
         yield Check("Resource", resource, passes, amount, free)
     for port in shape.needs.host_ports or ():
@@ -45,7 +46,7 @@ def slots(columns: Columns, shape: Shape, view: View) -> Ints:
     most = columns.facts.admission(shape).passes * np.int64(_MANY)
     for resource, amount in shape.requests:
         each = columns.free(resource, view) // amount
-        if _is_slice(shape, resource):
+        if shape.has_slice(resource):
             each = np.where(columns.is_partitioned(), _MANY, each)
         most = np.minimum(most, each)
     if needs_offers(columns, shape):
@@ -55,11 +56,6 @@ def slots(columns: Columns, shape: Shape, view: View) -> Ints:
         shares = (np.maximum(columns.free_per_card(view), 0) // shape.card_milli).sum(axis=1)
         most = np.minimum(most, shares // shape.card_count)
     return np.asarray(most)
-
-
-def _is_slice(shape: Shape, resource: str) -> bool:
-    """On a node that is cut on demand, its offer speaks for those, and not its allocatable."""
-    return bool(shape.slices) and any(each.resource == resource for each in shape.slices)
 
 
 def _usable_gpu_milli(columns: Columns, shape: Shape, view: View, rows: Rows) -> Ints:
