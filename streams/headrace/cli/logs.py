@@ -1,9 +1,9 @@
 """Opening a log for a command."""
 
-import gc
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from headrace.cli.collector import collect_seldom
 from headrace.cli.terminal import progress
 from headrace.core.state import DEFAULT_POOL
 from headrace.errors import HeadraceError
@@ -12,13 +12,11 @@ from headrace.log.interface import Log, Message
 from headrace.log.snapshot_writer import write_snapshots
 
 RECORDS_PER_APPEND = 1_000
-# At Python's default, looking for garbage takes longer than restoring a large state.
-ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 @asynccontextmanager
 async def reading(address: str, pool: str | None) -> AsyncIterator[Log]:
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    collect_seldom()
     async with open_log(parse_address(address)) as log:
         if pool not in (None, DEFAULT_POOL):
             raise HeadraceError(f"the log has no pool {pool}", f"Its one pool is {DEFAULT_POOL}.")

@@ -1,7 +1,6 @@
 """`headrace run`"""
 
 import logging
-import sys
 from typing import Annotated
 
 from headrace.cli.agent_options import (
@@ -11,8 +10,10 @@ from headrace.cli.agent_options import (
     ReservationNamespaceOption,
     ReservationRuntimeOption,
 )
+from headrace.cli.collector import collect_seldom
 from headrace.cli.options import ConfigOption, LogOption, option, words
 from headrace.cli.policy import with_policy_options
+from headrace.cli.service_logs import log_to_stderr
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.pods import DEFAULT_SCHEDULER
@@ -47,7 +48,6 @@ def run(
     config: ConfigOption = None,
 ) -> None:
     """Schedule a live cluster, until SIGTERM or Ctrl-C."""
-    import structlog
     import uvloop
 
     from headrace.pipeline.runner import RunSettings, run_until_signalled
@@ -71,15 +71,8 @@ def run(
             reservation_runtime_class=reservation_runtime_class,
         ),
     )
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            # Values are quoted, since they hold the cluster's text.
-            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True),
-        ],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+    log_to_stderr()
+    collect_seldom()
     if verbose:
         logging.basicConfig(level=logging.INFO, force=True)
     uvloop.run(run_until_signalled(settings))
