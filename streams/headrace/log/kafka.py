@@ -79,9 +79,7 @@ class _Stream:
         if stop is not None and start >= stop:
             return
         clients = self._clients
-        idle = clients.idle_readers
-        reader = idle.pop() if idle else await clients.call(clients.consumer)
-        try:
+        async with clients.follower() if stop is None else clients.reader() as reader:
             if reader.assignment() != {self.partition}:
                 reader.assign([self.partition])
             reader.seek(self.partition, start)
@@ -91,8 +89,6 @@ class _Stream:
                         return
                     start = record.offset + 1
                     yield record
-        finally:
-            idle.append(reader)
 
     async def _fetch(self, reader: AIOKafkaConsumer, start: int) -> list[ConsumerRecord]:
         try:

@@ -1,7 +1,9 @@
 """The connections to one Kafka cluster, and what to do when it does not answer."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -15,8 +17,11 @@ from headrace.log.address import KafkaAddress
 READER_PATIENCE_S = 30
 CLOSE_TIMEOUT_S = 2
 # A consumer that has met a partition's end cannot turn to another until its fetch has waited.
-FETCH_WAIT_MS = 500
-READER_FETCH_WAIT_MS = 50
+FETCH_WAIT_MS = 50
+# One that only follows a partition is woken by the next record, however long it waits.
+FOLLOWER_FETCH_WAIT_MS = 5_000
+# aiokafka's fetcher is woken whenever it has work, and by default five times a second besides.
+FETCHER_POLL_MS = 5_000
 
 Result = TypeVar("Result")
 logger = structlog.get_logger()
@@ -26,7 +31,7 @@ class Clients:
     def __init__(self, address: KafkaAddress, *, patient: bool) -> None:
         self.address, self._patient = address, patient
         self._started: list[Any] = []
-        self.idle_readers: list[AIOKafkaConsumer] = []
+        self._idle_readers: list[AIOKafkaConsumer] = []
 
     async def start(self, kind: Callable[..., Any], **options: Any) -> Any:
         client = kind(bootstrap_servers=list(self.address.servers), client_id="headrace", **options)
@@ -38,15 +43,39 @@ class Clients:
         self._started.append(client)
         return client
 
-    async def consumer(self, group: str | None = None) -> AIOKafkaConsumer:
+    async def consumer(
+        self, group: str | None = None, wait_ms: int = FETCH_WAIT_MS
+    ) -> AIOKafkaConsumer:
         return await self.start(
             AIOKafkaConsumer,
             group_id=group,
             enable_auto_commit=False,
-            fetch_max_wait_ms=FETCH_WAIT_MS if self._patient else READER_FETCH_WAIT_MS,
+            fetch_max_wait_ms=wait_ms,
+            consumer_timeout_ms=FETCHER_POLL_MS,
             # Any other choice would skip trimmed records silently.
             auto_offset_reset="none",
         )
+
+    @asynccontextmanager
+    async def reader(self) -> AsyncIterator[AIOKafkaConsumer]:
+        """Lend a consumer for a read that has an end. Between loans it fetches nothing."""
+        idle = self._idle_readers
+        reader = idle.pop() if idle else await self.call(self.consumer)
+        try:
+            reader.resume(*reader.assignment())
+            yield reader
+        finally:
+            reader.pause(*reader.assignment())
+            idle.append(reader)
+
+    @asynccontextmanager
+    async def follower(self) -> AsyncIterator[AIOKafkaConsumer]:
+        follower = await self.call(partial(self.consumer, wait_ms=FOLLOWER_FETCH_WAIT_MS))
+        try:
+            yield follower
+        finally:
+            self._started.remove(follower)
+            await _stop(follower)
 
     async def call(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         backoff = Backoff()
