@@ -1,4 +1,4 @@
-"""Raw calls to the API server, on the `kubernetes` package's configuration and transport.
+"""Raw calls to the API server, on the `kubernetes` package's configuration.
 
 Its typed calls cost several times the CPU, and its typed bind raises after a successful bind.
 """
@@ -6,7 +6,7 @@ Its typed calls cost several times the CPU, and its typed bind raises after a su
 import asyncio
 import copy
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,11 +30,13 @@ MAX_MESSAGE_CHARS = 500
 # A watch's line is a whole object, and JSON may take six bytes for each of etcd's 1.5 MiB.
 READ_BUFFER_BYTES = 16 * 2**20
 
+JSON = "application/json"
 STRATEGIC = "application/strategic-merge-patch+json"
 # The only one of the two that custom resources take. It replaces lists whole.
 MERGE = "application/merge-patch+json"
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
+_CALL_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, total=SILENCE_TIMEOUT_S)
 _TRY_AGAIN = (401, 429)
 
 
@@ -97,7 +99,14 @@ class Api:
     def __init__(self, configuration: Configuration) -> None:
         self._configuration = configuration
         self.host = str(configuration.host).rstrip("/")
-        self.transport = RESTClientObject(configuration)
+        # The binder bounds its own calls, and a watch must never wait for a free connection.
+        connector = aiohttp.TCPConnector(limit=0, ssl=RESTClientObject(configuration).ssl_context)
+        self.transport = aiohttp.ClientSession(
+            connector=connector,
+            proxy=configuration.proxy,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=READ_BUFFER_BYTES,
+        )
         self._slot: AbstractAsyncContextManager[None] = nullcontext()
 
     def limited(self, calls: int) -> "Api":
@@ -137,19 +146,21 @@ class Api:
                 yield _decode(line)
 
         with _translated():
-            response = await self._send("GET", f"{path}?{urlencode({'watch': 1} | query)}")
+            response = await self._send(
+                "GET", f"{path}?{urlencode({'watch': 1} | query)}", _WATCH_TIMEOUT
+            )
             async with response:
                 if response.status != 200:
                     Reply(response.status, await response.read()).raise_for_status()
                 yield events()
 
     async def _call(
-        self, method: str, path: str, body: Json | None = None, content: str = "application/json"
+        self, method: str, path: str, body: Json | None = None, content: str = JSON
     ) -> Reply:
         with _translated():
             async with (
                 self._slot,
-                await self._send(method, path, body, {"Content-Type": content}) as response,
+                await self._send(method, path, _CALL_TIMEOUT, body, content) as response,
             ):
                 reply = Reply(response.status, await response.read())
         if reply.status in _TRY_AGAIN:
@@ -157,17 +168,25 @@ class Api:
         return reply
 
     async def _send(
-        self, method: str, path: str, body: Json | None = None, extra: Mapping[str, str] = {}
+        self,
+        method: str,
+        path: str,
+        limit: aiohttp.ClientTimeout,
+        body: Json | None = None,
+        content: str = JSON,
     ) -> aiohttp.ClientResponse:
-        headers = {"User-Agent": "headrace", "Accept-Encoding": "identity", **extra}
+        headers = {"User-Agent": "headrace", "Accept-Encoding": "identity", "Content-Type": content}
         # Asked each time, since this is what renews a token.
         if token := await self._configuration.get_api_key_with_prefix("BearerToken"):
             headers["Authorization"] = token.strip()
-        sent = await self.transport.request(  # type: ignore[no-untyped-call]
-            method, self.host + path, headers=headers, body=body, _request_timeout=_TIMEOUT
+        return await self.transport.request(
+            method,
+            self.host + path,
+            headers=headers,
+            data=None if body is None else orjson.dumps(body),
+            timeout=limit,
+            server_hostname=self._configuration.tls_server_name,
         )
-        response: aiohttp.ClientResponse = sent.response
-        return response
 
 
 @asynccontextmanager
@@ -182,10 +201,6 @@ async def connect(kubeconfig: str | None, context: str | None) -> AsyncIterator[
 def _configured(kubeconfig: str | None, context: str | None) -> Api:
     # Its default is localhost, which would get the token of a kubeconfig that names no server.
     configuration = Configuration(host="")
-    # The binder bounds its own calls, and a watch must never wait for a free connection.
-    configuration.connection_pool_maxsize = 0
-    # Otherwise aiohttp looks for a .netrc file, in a thread, on every call.
-    configuration.client_session_kwargs = {"trust_env": False, "read_bufsize": READ_BUFFER_BYTES}
     files = kubeconfig or os.environ.get("KUBECONFIG")
     in_cluster = not files and "KUBERNETES_SERVICE_HOST" in os.environ
     files = files or str(Path("~/.kube/config").expanduser())
