@@ -11,6 +11,8 @@ from headrace.log.address import open_log, parse_address
 from headrace.log.batches import batches
 from headrace.pipeline.faust_apps import run_processor
 from headrace.pipeline.follower import Follower
+from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.processor import Processor
 from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.objects import Node
 from testbed.waiting import background, soon
@@ -68,6 +70,35 @@ async def test_rows_that_a_stop_cut_short_are_written_with_no_new_record(kafka_u
 
         async with background(run_processor(address, log)):
             await soon(has_both)
+
+
+async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.lanes.SLOW_BIND_S", 600)
+    monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 0)
+    lanes = Lanes()
+    async with open_log(parse_address(str(tmp_path / "log.db")), write=True) as log:
+        processor = Processor(log.history, lanes)
+
+        async def write_node(name):
+            await add_node(log, name)
+            end = await log.history.end()
+            (entry,) = [entry async for entry in log.history.read(end - 1, end)]
+            await processor.take(entry)
+            changes = processor.changes(lambda _: {})
+            return [key async for table, key, _ in changes if table == "nodes"]
+
+        async def is_deferring():
+            return processor.spare_time.deferring
+
+        async with lanes.bind():
+            writing = asyncio.create_task(write_node("n1"))
+            await soon(is_deferring)
+            assert not writing.done()
+        assert await writing == ["n1"]
+
+        monkeypatch.setattr("headrace.pipeline.spare_time.MAX_DEFERRAL_S", 0.01)
+        async with lanes.bind():
+            assert await write_node("n2") == ["n2"]
 
 
 async def test_a_fold_that_raises_stops_the_role(kafka_url, monkeypatch):

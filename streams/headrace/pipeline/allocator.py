@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 import structlog
 
@@ -19,6 +20,8 @@ from headrace_schemas.records import Decision
 FIRST_RECLAIM_PAUSE_S = 2.0
 # Faust may skip the last record, and then no later one shows the gap.
 GAP_POLL_S = 1.0
+# Our own decision is as a rule delivered sooner than a read of our own could fetch it.
+DELIVERY_PATIENCE_S = 0.05
 OVERDUE_S = 30.0
 MAX_OVERDUE_S = 480.0
 
@@ -86,7 +89,13 @@ class Allocator:
 
     async def _append(self, decision: Decision) -> None:
         # Nothing is reserved or sent until the fold has met the decision in its place in the log.
-        await self.follower.reach(await self._log.history.append([Message.of(decision)]))
+        offset = await self._log.history.append([Message.of(decision)])
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DELIVERY_PATIENCE_S):
+                while self.follower.applied < offset:
+                    self._news.clear()
+                    await self._news.wait()
+        await self.follower.reach(offset)
 
     async def _send(self, commands: Sequence[Command]) -> None:
         await self._log.commands.append([Message.of(each, key=_key(each)) for each in commands])

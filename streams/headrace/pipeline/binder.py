@@ -31,7 +31,14 @@ from headrace_schemas.commands import (
     ReportPending,
     decode_command,
 )
-from headrace_schemas.events import BindFailed, EvictionFailed, PartitionFailed, PartitionSucceeded
+from headrace_schemas.events import (
+    BindFailed,
+    BindSucceeded,
+    Event,
+    EvictionFailed,
+    PartitionFailed,
+    PartitionSucceeded,
+)
 
 # Past either limit, commands wait in the topic. Those that take turns count only towards the
 # second, so that a line at a stuck node holds no other node up.
@@ -48,13 +55,19 @@ logger = structlog.get_logger()
 
 class Binder:
     def __init__(
-        self, api: Api, log: Log, *, evictions: bool = True, agents: AgentSettings = DEFAULT_AGENTS
+        self,
+        api: Api,
+        log: Log,
+        *,
+        evictions: bool = True,
+        agents: AgentSettings = DEFAULT_AGENTS,
+        lanes: Lanes | None = None,
     ) -> None:
         self._agents = agents
         self._api, self._log, self._evictions = api, log, evictions
-        self._lanes, self._turns = Lanes(), NodeTurns()
+        self._lanes, self._turns = lanes or Lanes(), NodeTurns()
         self._agent_api = api.limited(AGENT_CALLS_IN_FLIGHT)
-        self._outcomes = Publisher(log.history, epoch=None)
+        self._outcomes = Publisher(log.history, epoch=None, can_linger=_confirms_a_bind)
         self._progress = Progress(0)
         self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
         self._applying: set[CommandId] = set()
@@ -178,6 +191,11 @@ class Binder:
         if (position := min([self._progress.position, *self._following])) != self._committed:
             await self._log.commit_binder_position(position)
             self._committed = position
+
+
+def _confirms_a_bind(outcome: Event) -> bool:
+    """Its room has been reserved since the decision, so nothing waits for it."""
+    return isinstance(outcome, BindSucceeded)
 
 
 def _turn_of(command: Order) -> str | None:

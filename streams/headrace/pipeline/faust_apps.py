@@ -2,12 +2,13 @@
 
 import asyncio
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import faust
 import structlog
+from faust.transport.drivers.aiokafka import Consumer
 from faust.types import TP
 
 from headrace.errors import HeadraceError
@@ -15,6 +16,7 @@ from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Log, Table
 from headrace.log.kafka import POOL_PARTITION, type_header
 from headrace.pipeline.allocator import Allocator
+from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
 from headrace.pipeline.tasks import until_first_ends
 
@@ -23,7 +25,8 @@ SESSION_TIMEOUT_S = 6
 STOP_TIMEOUT_S = 5
 REDELIVERY_S = 2
 FIRST_STALL_S = 15
-ROWS_BETWEEN_YIELDS = 50
+FETCH_PAUSE_S = 0.5
+ROW_LINGER_S = 0.05
 
 logger = structlog.get_logger()
 
@@ -46,6 +49,7 @@ class _Worker:
             topic_disable_leader=True,
             topic_partitions=1,
             table_standby_replicas=0,
+            producer_linger=ROW_LINGER_S,
             consumer_auto_offset_reset=reset,
             broker_session_timeout=SESSION_TIMEOUT_S,
             broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
@@ -103,6 +107,18 @@ class _Worker:
         (self.unassigned if ours else self.assigned).clear()
 
 
+class _UnhurriedConsumer(Consumer):
+    """Lets records gather once it has met a topic's end. Faust has no setting for that."""
+
+    async def getmany(self, timeout: float) -> AsyncIterator[Any]:  # noqa: ASYNC109
+        at_end = False
+        async for partition, message in super().getmany(timeout):
+            at_end = message.offset + 1 >= (self.highwater(partition) or 0)
+            yield partition, message
+        if at_end:
+            await self.sleep(FETCH_PAUSE_S)
+
+
 async def _deliver(stream: Any, handle: Callable[[Entry], Awaitable[None]]) -> None:
     async for event in stream.events():
         message = event.message
@@ -128,13 +144,14 @@ async def run_allocator(address: KafkaAddress, log: Log) -> None:
         await until_first_ends(worker.run(allocator.follower.advance), own_while_assigned())
 
 
-async def run_processor(address: KafkaAddress, log: Log) -> None:
+async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = None) -> None:
     """Table recovery can hang without a word, so a stalled app is replaced by a new one."""
-    processor, patience_s = Processor(log.history), FIRST_STALL_S
+    processor, patience_s = Processor(log.history, lanes), FIRST_STALL_S
     await processor.follower.resume(log, write_snapshots=True)
     while True:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             worker = _Worker(address, "processor", folder, reset="earliest")
+            worker.app.transport.Consumer = _UnhurriedConsumer
             writer = _TableWriter(worker, address, processor)
             await until_first_ends(
                 worker.run(writer.handle),
@@ -172,14 +189,12 @@ class _TableWriter:
             self._processor.forget_tables()
         if not await self._processor.take(entry):
             return
-        for table, key, value in self._processor.changes(self._stored):
+        async for table, key, value in self._processor.changes(self._stored):
             if value is None:
                 self._tables[table].pop(key.encode(), None)
             else:
                 self._tables[table][key.encode()] = value
             self._steps += 1
-            if self._steps % ROWS_BETWEEN_YIELDS == 0:
-                await asyncio.sleep(0)
         self._written_through = self._processor.follower.applied
 
     async def recall_the_last_record(self, log: Log) -> None:
@@ -198,7 +213,11 @@ class _TableWriter:
             last, before = await log.history.end() - 1, (follower.applied, self._steps)
             await asyncio.sleep(patience_s)
             behind = assigned.is_set() and self._written_through < last
-            if behind and before == (follower.applied, self._steps):
+            at_work = self._processor.spare_time.deferring or before != (
+                follower.applied,
+                self._steps,
+            )
+            if behind and not at_work:
                 return
 
     def _stored(self, table: Table) -> Mapping[str, bytes]:

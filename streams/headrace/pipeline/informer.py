@@ -19,6 +19,8 @@ from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.base import Model
 from headrace_schemas.events import (
+    Event,
+    ObjectUpserted,
     Policy,
     PolicyChanged,
     SyncFinished,
@@ -26,12 +28,15 @@ from headrace_schemas.events import (
     Ticked,
     WatchLost,
 )
+from headrace_schemas.objects import Pod
 
 BUSY_TICK_S = 1
 IDLE_TICK_S = 60
 # The active informer ticks each minute, so a log that is silent for longer has none.
 TAKEOVER_SILENCE_S = IDLE_TICK_S + 15
 FAREWELL_TIMEOUT_S = 2
+# Nothing that it reads back is urgent, and a fetch for each record would be paid for each pod.
+READ_PAUSE_S = 0.5
 
 logger = structlog.get_logger()
 
@@ -74,7 +79,7 @@ class Informer:
             await self.claim()
 
     async def _serve(self) -> None:
-        publisher = Publisher(self._history, self._epoch)
+        publisher = Publisher(self._history, self._epoch, self._echoes_a_bind)
         lookout, watched = Lookout(self._api), watched_sources(self._policy)
         reflectors = [
             Reflector(self._api, self._sources[each.kind], publisher.emit, lookout)
@@ -99,6 +104,17 @@ class Informer:
             await _bid_farewell(self._history, self._epoch)
             raise
 
+    def _echoes_a_bind(self, event: Event) -> bool:
+        """One of our own pods has its node, which the state has known since the decision."""
+        pod = event.object if isinstance(event, ObjectUpserted) else None
+        return (
+            isinstance(pod, Pod)
+            and pod.scheduler_name in self._policy.scheduler_names
+            and pod.node is not None
+            and pod.phase == "Pending"
+            and not pod.terminating
+        )
+
     async def _tick(self, publisher: Publisher, reflectors: list[Reflector]) -> None:
         last_ms = now_ms()
         while True:
@@ -110,6 +126,7 @@ class Informer:
                 await publisher.emit(Ticked())
 
     async def _follow_until_superseded(self) -> None:
+        end = 0
         async with aclosing(self._history.read(self._epoch + 1)) as entries:
             async for entry in entries:
                 heading = _heading(entry)
@@ -117,6 +134,9 @@ class Informer:
                     return
                 if heading.wake_ms is not None:
                     self._wake_ms = heading.wake_ms
+                if entry.offset + 1 >= end:
+                    await asyncio.sleep(READ_PAUSE_S)
+                    end = await self._history.end()
 
     async def _until_silence(self) -> None:
         end = None

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from headrace.log.interface import TABLES
 from headrace.log.sqlite import SqliteLog
 from headrace.pipeline.allocator import Allocator
+from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
 from headrace.pipeline.tasks import until_first_ends
 
@@ -21,11 +22,13 @@ async def run_allocator(log: SqliteLog) -> None:
     await until_first_ends(deliver(), allocator.own())
 
 
-async def run_processor(log: SqliteLog) -> None:
-    processor = Processor(log.history)
+async def run_processor(log: SqliteLog, lanes: Lanes | None = None) -> None:
+    processor = Processor(log.history, lanes)
     await processor.follower.resume(log, write_snapshots=True)
     stored = {table: await log.rows(table) for table in TABLES}
     async with aclosing(log.history.read(max(0, await log.history.end() - 1))) as entries:
         async for entry in entries:
-            if await processor.take(entry) and (changes := list(processor.changes(stored.pop))):
+            if not await processor.take(entry):
+                continue
+            if changes := [change async for change in processor.changes(stored.pop)]:
                 await log.write_rows(changes)

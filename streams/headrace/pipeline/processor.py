@@ -1,23 +1,28 @@
 """The processor role: fold the log, and keep the tables equal to the result."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing
 
 from headrace.core.rows import job_key, job_row, node_row, queue_rows
 from headrace.log.interface import Entry, Stream, Table
 from headrace.pipeline.follower import Follower
+from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.spare_time import SpareTime
 from headrace_schemas.base import Model
 
 # A row that changes many times in a rush is written once.
 WRITE_INTERVAL_S = 1.0
 
 Change = tuple[Table, str, bytes | None]
+Stored = Callable[[Table], Mapping[str, bytes]]
 
 
 class Processor:
-    def __init__(self, history: Stream) -> None:
-        self.follower = Follower(history)
+    def __init__(self, history: Stream, lanes: Lanes | None = None) -> None:
+        """The tables are views, so they wait for the binds in `lanes`."""
+        self._history, self.follower = history, Follower(history)
+        self.spare_time = SpareTime(lanes or Lanes())
         self._written: dict[Table, dict[str, object]] = {}
         """For each row, a stamp that differs whenever the row would."""
         self._next_write = 0.0
@@ -34,47 +39,50 @@ class Processor:
         # Waiting here, not on a timer, because Faust lets only an agent's handler write to a table.
         loop = asyncio.get_running_loop()
         await asyncio.sleep(max(0, self._next_write - loop.time()))
-        await self.follower.catch_up()
+        self.spare_time.begin()
+        await self._catch_up()
         self._next_write = loop.time() + WRITE_INTERVAL_S
         return True
 
-    def changes(self, stored: Callable[[Table], Mapping[str, bytes]]) -> Iterator[Change]:
+    async def _catch_up(self) -> None:
+        await self.spare_time.give_way()
+        unread = self._history.read(self.follower.applied + 1, await self._history.end())
+        async with aclosing(unread) as entries:
+            async for entry in entries:
+                await self.follower.advance(entry)
+                await self.spare_time.give_way()
+
+    async def changes(self, stored: Stored) -> AsyncIterator[Change]:
         """What to write. `stored` is asked for a table's rows only when they are not known."""
         state = self.follower.state
-        nodes = {
-            name: (host.updated_at, partial(node_row, host, host.node))
-            for name, host in state.ledger.nodes.items()
-            if host.node
-        }
-        jobs = {
-            job_key(state, job): (job.updated_at, partial(job_row, job))
-            for job in state.roster.jobs.values()
-        }
+        hosts, queues = state.ledger.nodes, queue_rows(state)
+        jobs = {job_key(state, job): job for job in state.roster.jobs.values()}
+        nodes = {name: host.node for name, host in hosts.items() if host.node}
         # A Queue that was made anew has lost its status, so its row must be written again.
-        queues = {
-            name: (
-                (state.catalog.queues.get(name), row.model_dump(exclude={"offset"})),
-                row.model_copy,
-            )
-            for name, row in queue_rows(state).items()
+        queue_stamps = {
+            name: (state.catalog.queues.get(name), row.model_dump(exclude={"offset"}))
+            for name, row in queues.items()
         }
-        yield from self._diff("nodes", nodes, stored)
-        yield from self._diff("jobs", jobs, stored)
-        yield from self._diff("queues", queues, stored)
-
-    def _diff(
-        self,
-        table: Table,
-        rows: Mapping[str, tuple[object, Callable[[], Model]]],
-        stored: Callable[[Table], Mapping[str, bytes]],
-    ) -> Iterator[Change]:
-        recovered = {} if table in self._written else stored(table)
-        written = self._written.setdefault(table, dict.fromkeys(recovered))
-        for key in sorted(written.keys() - rows.keys()):
-            yield table, key, None
-            del written[key]
-        for key, (stamp, build) in rows.items():
-            if written.get(key) != stamp:
-                if (value := build().encode()) != recovered.get(key):
+        tables: dict[Table, tuple[Mapping[str, object], Callable[[str], Model]]] = {
+            "nodes": (
+                {name: hosts[name].updated_at for name in nodes},
+                lambda name: node_row(hosts[name], nodes[name]),
+            ),
+            "jobs": (
+                {key: job.updated_at for key, job in jobs.items()},
+                lambda key: job_row(jobs[key]),
+            ),
+            "queues": (queue_stamps, queues.__getitem__),
+        }
+        for table, (stamps, row) in tables.items():
+            recovered = {} if table in self._written else stored(table)
+            written = self._written.setdefault(table, dict.fromkeys(recovered))
+            for key in sorted(written.keys() - stamps.keys()):
+                await self.spare_time.give_way()
+                yield table, key, None
+                del written[key]
+            for key in [key for key, stamp in stamps.items() if written.get(key) != stamp]:
+                await self.spare_time.give_way()
+                if (value := row(key).encode()) != recovered.get(key):
                     yield table, key, value
-                written[key] = stamp
+                written[key] = stamps[key]

@@ -1,21 +1,31 @@
 """Events go to the log in batches: whatever arrived during the previous append."""
 
 import asyncio
+from collections.abc import Callable
 
 from headrace.clock import now_ms
-from headrace.log.batches import batches
+from headrace.log.batches import MAX_BATCH_EVENTS, batches
 from headrace.log.interface import Stream
 from headrace_schemas.events import Event
 
 MAX_QUEUED_EVENTS = 2_000
 # A lone event goes at once. In a rush, fuller batches save more than this pause costs.
 RUSH_PAUSE_S = 0.02
+# Every reader pays for each record, so what no decision waits for looks for company this long.
+LINGER_S = 0.25
 
 
 class Publisher:
-    def __init__(self, history: Stream, epoch: int | None) -> None:
-        self._history, self._epoch = history, epoch
+    def __init__(
+        self,
+        history: Stream,
+        epoch: int | None,
+        can_linger: Callable[[Event], bool] = lambda _: False,
+    ) -> None:
+        self._history, self._epoch, self._can_linger = history, epoch, can_linger
         self._queued: list[Event] = []
+        self._pressing = 0
+        self._linger: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
         self._landed = asyncio.Event()
         """Set once all that is now queued is in the log."""
@@ -33,19 +43,26 @@ class Publisher:
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
-            if await self.flush() > 1:
+            rush = self._pressing > 1
+            await self.flush()
+            if rush:
                 await asyncio.sleep(RUSH_PAUSE_S)
 
-    async def flush(self) -> int:
+    async def flush(self) -> None:
         events, landed = self._queued, self._landed
-        self._queued, self._landed = [], asyncio.Event()
+        self._queued, self._pressing, self._landed = [], 0, asyncio.Event()
         self._wanted.clear()
+        if self._linger:
+            self._linger.cancel()
         for message in batches(events, self._epoch, now_ms()):
             await self._history.append([message])
         landed.set()
-        return len(events)
 
     def _queue(self, event: Event) -> asyncio.Event:
         self._queued.append(event)
-        self._wanted.set()
+        if not self._can_linger(event) or len(self._queued) >= MAX_BATCH_EVENTS:
+            self._pressing += 1
+            self._wanted.set()
+        elif len(self._queued) == 1:
+            self._linger = asyncio.get_running_loop().call_later(LINGER_S, self._wanted.set)
         return self._landed

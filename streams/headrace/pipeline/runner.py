@@ -5,9 +5,10 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Coroutine, Set
+from collections.abc import Callable, Coroutine, Set
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import structlog
@@ -18,6 +19,7 @@ from headrace.log.address import Address, KafkaAddress, open_log
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
 from headrace.pipeline import local_loops
+from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.events import Policy
@@ -82,6 +84,7 @@ async def run_roles(settings: RunSettings) -> None:
         )
     async with AsyncExitStack() as stack:
         loops: list[Loop] = []
+        lanes = Lanes()
         if roles & {Role.INFORMER, Role.BINDER}:
             # Each client library takes a second to import, so a role loads only its own.
             from headrace.kube import permissions
@@ -101,9 +104,11 @@ async def run_roles(settings: RunSettings) -> None:
             await informer.claim()
             loops.append(informer.run())
         if Role.BINDER in roles:
-            binder = Binder(api, log, evictions=settings.policy.evictions, agents=settings.agents)
+            binder = Binder(
+                api, log, evictions=settings.policy.evictions, agents=settings.agents, lanes=lanes
+            )
             loops.append(binder.run())
-        await until_first_ends(*loops, *_folding_loops(address, log, roles))
+        await until_first_ends(*loops, *_folding_loops(address, log, roles, lanes))
 
 
 async def run_shadow(settings: RunSettings) -> None:
@@ -124,21 +129,25 @@ async def run_shadow(settings: RunSettings) -> None:
             informer = Informer(api, log.history, policy, settings.agents)
             await informer.claim()
             logger.info("shadowing", schedulers=",".join(settings.policy.scheduler_names))
-            tables = _folding_loops(settings.log, log, {Role.PROCESSOR})
+            tables = _folding_loops(settings.log, log, {Role.PROCESSOR}, Lanes())
             await until_first_ends(informer.run(), comment(log.history, start), *tables)
 
 
-def _folding_loops(address: Address, log: Log, roles: Set[Role]) -> list[Loop]:
-    if isinstance(log, SqliteLog):
-        loops = {
-            Role.ALLOCATOR: local_loops.run_allocator,
-            Role.PROCESSOR: local_loops.run_processor,
-        }
-        return [run(log) for role, run in loops.items() if role in roles]
+def _folding_loops(address: Address, log: Log, roles: Set[Role], lanes: Lanes) -> list[Loop]:
     if not roles & {Role.ALLOCATOR, Role.PROCESSOR}:
         return []
-    from headrace.pipeline import faust_apps
+    loops: dict[Role, Callable[[], Loop]]
+    if isinstance(log, SqliteLog):
+        loops = {
+            Role.ALLOCATOR: partial(local_loops.run_allocator, log),
+            Role.PROCESSOR: partial(local_loops.run_processor, log, lanes),
+        }
+    else:
+        from headrace.pipeline import faust_apps
 
-    assert isinstance(address, KafkaAddress)
-    apps = {Role.ALLOCATOR: faust_apps.run_allocator, Role.PROCESSOR: faust_apps.run_processor}
-    return [run(address, log) for role, run in apps.items() if role in roles]
+        assert isinstance(address, KafkaAddress)
+        loops = {
+            Role.ALLOCATOR: partial(faust_apps.run_allocator, address, log),
+            Role.PROCESSOR: partial(faust_apps.run_processor, address, log, lanes),
+        }
+    return [run() for role, run in loops.items() if role in roles]
