@@ -1,6 +1,7 @@
 """The schedulers in the race, and how each is started."""
 
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from testbed.kube_scheduler import USER, kube_scheduler
 from testbed.processes import Process, running
 
 ROLES = ("informer", "processor", "allocator", "binder")
+# Both answer to it, so that they can be given the very same pods.
+SCHEDULER_NAME = "headrace"
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Headrace:
 
     @contextmanager
     def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
-        log = f"kafka://{broker.address}" if broker else str(plane.folder / "headrace.db")
+        folder = Path(tempfile.mkdtemp(prefix="headrace-", dir=plane.folder))
+        log = f"kafka://{broker.address}" if broker else str(folder / "headrace.db")
         program = str(Path(sysconfig.get_path("scripts")) / "headrace")
         # As kube-scheduler's user, so that the API server's flow control treats both alike.
         command = [program, "run", "--log", log, "--kubeconfig", str(plane.kubeconfig_for(USER))]
@@ -43,7 +47,7 @@ class Headrace:
         )
         with ExitStack() as stack:
             yield [
-                stack.enter_context(running(words, plane.folder / f"{name}.log"))
+                stack.enter_context(running(words, folder / f"{name}.log"))
                 for name, words in commands.items()
             ]
 
@@ -55,7 +59,7 @@ class KubeScheduler:
 
     @contextmanager
     def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
-        with kube_scheduler(plane, self.name) as process:
+        with kube_scheduler(plane, SCHEDULER_NAME) as process:
             yield [process]
 
 

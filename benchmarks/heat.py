@@ -6,55 +6,42 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from benchmarks import judge, machine
 from benchmarks.contenders import Contender
+from benchmarks.course import Course
 from testbed import manifests
 from testbed.api import REQUESTS_IN_FLIGHT, Api
 from testbed.broker import Broker, kafka_broker
-from testbed.control_plane import ControlPlane, control_plane
-from testbed.kube_scheduler import USER
+from testbed.control_plane import ControlPlane
 from testbed.processes import Process
 
-GPUS_PER_NODE = 8
 POLL_SECONDS = 0.1
 SETTLE_SECONDS = 1
+WIND_DOWN_SECONDS = 4
+IDLE_SECONDS = 10
 
 Figures = dict[str, float]
-
-
-@dataclass(frozen=True)
-class Workload:
-    nodes: int
-    pods: int
-    steady_pods_per_s: float | None
-    timeout_s: float
-
-    @property
-    def total_pods(self) -> int:
-        """A steady workload has one more, whose bind shows that the scheduler is up."""
-        return self.pods + 1 if self.steady_pods_per_s else self.pods
 
 
 class HeatError(Exception):
     """The scheduler did not do the whole job, so its speed means nothing."""
 
 
-def run_heat(contender: Contender, workload: Workload) -> Figures:
+def run_heat(contender: Contender, course: Course) -> Figures:
     with (
         kafka_broker() if contender.needs_broker else nullcontext() as broker,
-        control_plane(users=[USER]) as plane,
+        course.afresh() as plane,
     ):
-        return _Heat(contender, workload, plane, broker).run()
+        return _Heat(contender, course, plane, broker).run()
 
 
 class _Heat:
     def __init__(
-        self, contender: Contender, workload: Workload, plane: ControlPlane, broker: Broker | None
+        self, contender: Contender, course: Course, plane: ControlPlane, broker: Broker | None
     ) -> None:
         self._contender = contender
-        self._workload = workload
+        self._course, self._workload = course, course.workload
         self._plane = plane
         self._broker = broker
         self._api = Api(plane)
@@ -62,32 +49,23 @@ class _Heat:
         self._peak_mib = 0.0
 
     def run(self) -> Figures:
-        rate = self._workload.steady_pods_per_s
-        self._api.create(manifests.grant(USER, "cluster-admin"))
-        self._api.create(
-            *(manifests.node(f"node-{i}", GPUS_PER_NODE) for i in range(self._workload.nodes))
-        )
-        pods = [
-            manifests.pod(f"pod-{i}", cpu="4", memory="32Gi", scheduler=self._contender.name)
-            for i in range(self._workload.total_pods)
-        ]
-        backlog, arrivals = (pods[:1], pods[1:]) if rate else (pods, [])
-        self._api.create(*backlog)
+        rate, pods = self._workload.steady_pods_per_s, self._workload.total_pods
         watch = judge.BindWatch(self._plane)
 
         before, started = self._cpu_seconds(), time.monotonic()
         with self._contender.start(self._plane, self._broker) as self._schedulers:
-            self._wait_for(len(backlog), "binds", watch.count)
+            self._wait_for(len(self._course.backlog), "binds", watch.count)
             if rate:
                 time.sleep(SETTLE_SECONDS)
                 before = self._cpu_seconds()
-                sent_at = self._submit(arrivals, rate)
-                self._wait_for(len(pods), "binds", watch.count)
+                sent_at = self._submit(self._course.arrivals, rate)
+                self._wait_for(pods, "binds", watch.count)
             # Events may trail the binds, but their cost counts.
-            self._wait_for(len(pods), "Events", lambda: judge.count_events(self._api))
+            self._wait_for(pods, "Events", lambda: judge.count_events(self._api))
             after, finished = self._cpu_seconds(), time.monotonic()
             # That count included Events of any reason.
-            self._wait_for(len(pods), "Events", lambda: judge.count_scheduled_events(self._api))
+            self._wait_for(pods, "Events", lambda: judge.count_scheduled_events(self._api))
+            idle = self._idle_load() if rate else {}
 
         if rate:
             figures = latency([watch.bound_at[name] - sent for name, sent in sent_at.items()])
@@ -96,7 +74,7 @@ class _Heat:
             figures["last_event_s"] = finished - started
         # The kernel's counters are sampled, so on a quiet machine "other" can dip below zero.
         figures |= {f"{name}_cpu_s": max(0, after[name] - before[name]) for name in after}
-        return figures | self._inspect_placement() | {"scheduler_peak_mib": self._peak_mib}
+        return figures | idle | self._inspect_placement() | {"scheduler_peak_mib": self._peak_mib}
 
     def _submit(self, pods: list[manifests.Json], rate: float) -> dict[str, float]:
         """Create pods on a fixed schedule, so that a slow reply delays no later pod."""
@@ -109,6 +87,17 @@ class _Heat:
         for reply in replies:
             reply.result()
         return sent_at
+
+    def _idle_load(self) -> Figures:
+        """Percent of one core, once the last pod has been dealt with."""
+        time.sleep(WIND_DOWN_SECONDS)
+        before = self._cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        after = self._cpu_seconds()
+        return {
+            f"{name}_idle_percent": 100 * (after[name] - before[name]) / IDLE_SECONDS
+            for name in ("scheduler", "broker")
+        }
 
     def _wait_for(self, wanted: int, what: str, count: Callable[[], int]) -> None:
         deadline = time.monotonic() + self._workload.timeout_s

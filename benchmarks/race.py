@@ -11,14 +11,20 @@ from typer import Option
 
 from benchmarks import machine, summary
 from benchmarks.contenders import Contender, Headrace, KubeScheduler
-from benchmarks.heat import GPUS_PER_NODE, Figures, HeatError, Workload, run_heat
+from benchmarks.course import GPUS_PER_NODE, Workload, course_for
+from benchmarks.heat import Figures, HeatError, run_heat
 
 BACKLOG_PODS = 5000
 STEADY_PODS = 500
+NODES = 1000
+# Nodes, pods and pods a second.
+WHOLE_TABLE = ((NODES, BACKLOG_PODS, None), (5000, 10_000, None), (NODES, STEADY_PODS, 20))
 
 
 def main(
-    nodes: Annotated[int, Option(min=1, help=f"Nodes of {GPUS_PER_NODE} GPUs.")] = 1000,
+    nodes: Annotated[
+        int | None, Option(min=1, help=f"Nodes of {GPUS_PER_NODE} GPUs: {NODES}.")
+    ] = None,
     pods: Annotated[
         int | None,
         Option(min=2, help=f"One-GPU pods: {BACKLOG_PODS}, or {STEADY_PODS} with --steady."),
@@ -27,7 +33,7 @@ def main(
         float | None,
         Option(min=0.1, help="Create this many pods a second, instead of a backlog beforehand."),
     ] = None,
-    rounds: Annotated[int, Option(min=1, help="Heats for each scheduler.")] = 3,
+    rounds: Annotated[int, Option(min=1, help="Heats for each scheduler.")] = 2,
     process_per_role: Annotated[
         bool, Option("--process-per-role", help="Run Headrace as four processes.")
     ] = False,
@@ -40,42 +46,55 @@ def main(
 ) -> None:
     """Race Headrace against a tuned kube-scheduler, each heat on a fresh control plane.
 
+    With none of --nodes, --pods and --steady, it runs two backlogs and a steady flow.
     Fails if a pod is left unbound or without its Event, or if a node is overcommitted.
     """
-    workload = Workload(nodes, pods or (STEADY_PODS if steady else BACKLOG_PODS), steady, timeout)
-    if workload.total_pods > nodes * GPUS_PER_NODE:
-        raise typer.BadParameter(f"{workload.total_pods} pods do not fit on {nodes} nodes")
+    pods_by_default = STEADY_PODS if steady else BACKLOG_PODS
+    chosen = [(nodes or NODES, pods or pods_by_default, steady)]
+    workloads = [
+        Workload(*each, timeout) for each in (chosen if nodes or pods or steady else WHOLE_TABLE)
+    ]
+    if any(each.total_pods > each.nodes * GPUS_PER_NODE for each in workloads):
+        raise typer.BadParameter(f"the pods do not fit on nodes of {GPUS_PER_NODE} GPUs")
     if sqlite and process_per_role:
         raise typer.BadParameter("on SQLite, one process runs all roles")
     both: list[Contender] = [Headrace(sqlite, process_per_role), KubeScheduler()]
     contenders = [contender for contender in both if only in (None, contender.name)]
     conditions = machine.describe() | {each.name: each.setup for each in contenders}
 
-    heats = race(contenders, workload, rounds)
-
-    spreads = summary.summarise(heats)
-    if as_json:
-        report = {"conditions": conditions, "workload": asdict(workload)}
-        print(json.dumps(report | {"summary": spreads, "heats": heats}, indent=2))
-    else:
-        arrival = f"arriving at {steady:g} a second" if steady else "as a backlog"
-        print(f"workload: {nodes:,} nodes, {workload.pods:,} pods {arrival}; rounds: {rounds}")
+    if not as_json:
         print(*(f"{key}: {value}" for key, value in conditions.items()), sep="\n")
-        Console(width=110).print(summary.table(spreads))
-    if any(heat["overcommitted_nodes"] for figures in heats.values() for heat in figures):
+
+    races, overcommitted = [], False
+    for workload in workloads:
+        heats = race(contenders, workload, rounds)
+        spreads = summary.summarise(heats)
+        races.append({"workload": asdict(workload), "summary": spreads, "heats": heats})
+        overcommitted |= any(
+            heat["overcommitted_nodes"] for each in heats.values() for heat in each
+        )
+        if not as_json:
+            print(f"workload: {workload.title}; rounds: {rounds}")
+            Console(width=110).print(summary.table(spreads))
+    if as_json:
+        report = races[0] if len(races) == 1 else {"races": races}
+        print(json.dumps({"conditions": conditions} | report, indent=2))
+    if overcommitted:
         raise SystemExit("A node was overcommitted.")
 
 
 def race(contenders: list[Contender], workload: Workload, rounds: int) -> dict[str, list[Figures]]:
     heats: dict[str, list[Figures]] = {contender.name: [] for contender in contenders}
-    for index in range(rounds):
-        # They take turns to go first, so that a drift in the machine's speed favours neither.
-        for contender in reversed(contenders) if index % 2 else contenders:
-            typer.echo(f"Round {index + 1} of {rounds}: {contender.name}", err=True)
-            try:
-                heats[contender.name].append(run_heat(contender, workload))
-            except HeatError as failure:
-                raise SystemExit(f"{contender.name} did not finish: {failure}") from failure
+    typer.echo(f"Creating {workload.title}", err=True)
+    with course_for(workload) as course:
+        for index in range(rounds):
+            # They take turns to go first, so that a drift in the machine's speed favours neither.
+            for contender in reversed(contenders) if index % 2 else contenders:
+                typer.echo(f"Round {index + 1} of {rounds}: {contender.name}", err=True)
+                try:
+                    heats[contender.name].append(run_heat(contender, course))
+                except HeatError as failure:
+                    raise SystemExit(f"{contender.name} did not finish: {failure}") from failure
     return heats
 
 

@@ -21,6 +21,8 @@ LABELS = {
     "scheduler_cpu_s": "Scheduler CPU s",
     "broker_cpu_s": "Broker CPU s",
     "scheduler_and_broker_cpu_s": "Scheduler and broker CPU s",
+    "scheduler_idle_percent": "Scheduler when idle, % of a core",
+    "broker_idle_percent": "Broker when idle, % of a core",
     "apiserver_cpu_s": "API server CPU s",
     "etcd_cpu_s": "etcd CPU s",
     "judge_cpu_s": "Benchmark's own CPU s",
