@@ -14,6 +14,7 @@ from headrace.core.actions.partitions import partition_for_holds
 from headrace.core.actions.stale import evict_stale_gangs
 from headrace.core.actions.starvation import find_fence
 from headrace.core.actions.trial import job_of
+from headrace.core.jobs.job import Job
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Pause
 from headrace_schemas.records import Decision
@@ -22,15 +23,18 @@ from headrace_schemas.records import Decision
 ENGINE_VERSION = 2
 
 
-def decide(state: ClusterState, *, whole_cycle: bool = False) -> Decision | None:
+def decide(
+    state: ClusterState, *, whole_cycle: bool = False, only: Job | None = None
+) -> Decision | None:
     """Return the next decision, or None if there is nothing to say. The state is left as it was.
 
-    A decision is cut short to fit in a log, unless the `whole_cycle` is asked for.
+    A decision is cut short to fit in a log, unless the `whole_cycle` is asked for. With
+    `only`, no other waiting job has a turn, and the answer is given even on a stale view.
     """
     roster = state.roster
-    if not state.current or not (roster.lines or roster.holding or roster.stale):
+    if not (state.current or only) or not (roster.lines or roster.holding or roster.stale):
         return None
-    cycle = Cycle(state, Budget(whole_cycle=whole_cycle), state.queue_tree(reuse=True))
+    cycle = Cycle(state, Budget(whole_cycle=whole_cycle), state.queue_tree(reuse=True), only)
     pause = None if whole_cycle or reviews.is_review_due(state) else state.pause
     try:
         deferrals = _run(cycle, reviewing=pause is None)
@@ -68,7 +72,7 @@ def _run(cycle: Cycle, reviewing: bool) -> tuple[Deferral, ...]:
     if cycle.has_let_go:
         return ()
     allocate(cycle, fence)
-    every = cycle.state.roster.lines
+    every = cycle.lines
     new = {} if reviewing else _new_jobs_by_line(cycle.state)
     if cycle.state.policy.evictions and not cycle.budget.exhausted:
         # Behind a job that was found no victims, a new one would find none either.

@@ -21,9 +21,7 @@ def allocate(cycle: Cycle, fence: Fence | None) -> None:
 
 def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
     """Return whether a placement may have let in a job that was passed over before it."""
-    order = ServingOrder(
-        cycle, lines_with_room(cycle, cycle.state.roster.lines.values(), cycle.later)
-    )
+    order = ServingOrder(cycle, lines_with_room(cycle, cycle.lines.values(), cycle.later))
     # Room only shrinks during a pass, so what has failed would fail again.
     failures = Failures(cycle, fence)
     passed_over = worth_another = False

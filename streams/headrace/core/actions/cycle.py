@@ -1,6 +1,6 @@
 """One cycle's working state, and the groups of steps that it has arrived at."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -51,9 +51,19 @@ class Episode:
 
 
 class Cycle:
-    def __init__(self, state: ClusterState, budget: Budget, tree: QueueTree | None = None) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        budget: Budget,
+        tree: QueueTree | None = None,
+        only: Job | None = None,
+    ) -> None:
         self.state, self.budget = state, budget
         self.tree = tree or state.queue_tree()
+        self.only = only
+        self.lines: dict[Hashable, list[Job]] = (
+            {only.spec.id: [only]} if only else state.roster.lines
+        )
         self.effort = 0
         """Spent on victims and reasons, in the steps of `reviews`."""
         self.trial = Trial(state.ledger, self.tree)
@@ -87,7 +97,8 @@ class Cycle:
 
     def awaits_owner(self, job: Job) -> bool:
         until_ms = job.seen_ms + OWNER_GRACE_MS
-        if job.spec.unseen_owner in self.state.watches and self.state.now_ms < until_ms:
+        watched = job.spec.unseen_owner in self.state.watches
+        if watched and self.state.now_ms < until_ms and not self.only:
             self.wake_at(until_ms)
             return True
         return False

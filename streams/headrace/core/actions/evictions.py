@@ -76,7 +76,7 @@ class Evictions:
                 order.after_evictions()
 
     def _hopeful(self, lines: Iterable[Line] | None) -> list[Line]:
-        lines = self._cycle.state.roster.lines.values() if lines is None else lines
+        lines = self._cycle.lines.values() if lines is None else lines
         evicting = (line for line in lines if line[0].spec.preempts)
         return lines_with_room(self._cycle, evicting, View.EMPTY)
 

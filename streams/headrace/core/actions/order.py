@@ -54,7 +54,7 @@ class ServingOrder:
         """Each with its key, which settles nearly every comparison without calling Python."""
         self._position, self._disturbed = 0, False
         self._resume: int | None = None
-        for line in cycle.state.roster.lines.values() if lines is None else lines:
+        for line in cycle.lines.values() if lines is None else lines:
             if leaf := cycle.tree.leaf(line[0].spec.queue):
                 earliest = line[0].order(Fill.BELOW_MINIMUM)
                 self._heads.setdefault(leaf, []).append((earliest, 0, line, None))

@@ -10,7 +10,7 @@ from headrace_schemas.events import NEVER
 
 def evict_stale_gangs(cycle: Cycle) -> None:
     state, grace_ms = cycle.state, cycle.state.policy.stale_gang_grace_ms
-    if grace_ms == NEVER or cycle.budget.exhausted:
+    if grace_ms == NEVER or cycle.budget.exhausted or cycle.only:
         return
     for _, job in sorted(state.roster.stale.items()):
         pods = sorted(job.placed(), key=turn)

@@ -66,7 +66,7 @@ def find_fence(cycle: Cycle) -> Fence | None:
         return None
     large = (
         line
-        for line in state.roster.lines.values()
+        for line in cycle.lines.values()
         if line[0].waiting_since_ms is not None
         and (line[0].request[0] > WHOLE_CARD_MILLI or len(line[0].pods) > 1)
     )

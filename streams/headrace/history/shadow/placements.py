@@ -1,20 +1,19 @@
 """What the core would do with one pod that another scheduler is about to place."""
 
 from headrace.core.decide import decide
-from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import gpus, wording
 from headrace.history.shadow.findings import Difference
 from headrace_schemas.decisions import Bind, Evict, Hold, Partition, Step
-from headrace_schemas.records import Decision
 
 
 def judge_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:
     """None if the core agrees. The pod must be pending."""
     assert pod.job is not None
-    decision = _decide_for(state, pod.job)
+    # Room that we would give to other jobs is in truth still free, so they get no turn.
+    decision = decide(state, whole_cycle=True, only=pod.job)
     groups = decision.groups if decision else ()
     steps = [step for group in groups if group.job == pod.job.spec.id for step in group.steps]
     binds = [step for step in steps if isinstance(step, Bind)]
@@ -34,21 +33,6 @@ def judge_placement(state: ClusterState, pod: PodState, node: str) -> Difference
             return Difference("left_pending", pod.key, wording(verdict), node, None, verdict.reason)
     message = "It would wait for a later cycle"
     return Difference("left_pending", pod.key, message, node, None, "WaitingForRoom")
-
-
-def _decide_for(state: ClusterState, job: Job) -> Decision | None:
-    """A cycle in which only this job has a turn.
-
-    Room that we would give to the others is in truth still free, so it must not count as taken.
-    Nor is there any waiting for an owner that has not been seen, which `watches` would allow.
-    """
-    roster = state.roster
-    kept = roster.lines, roster.stale, state.watches
-    roster.lines, roster.stale, state.watches = {job.spec.id: [job]}, {}, {"": True}
-    try:
-        return decide(state, whole_cycle=True)
-    finally:
-        roster.lines, roster.stale, state.watches = kept
 
 
 def _are_alike(one: PodState, other: PodState) -> bool:
