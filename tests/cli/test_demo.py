@@ -9,7 +9,7 @@ def test_commands_that_it_suggests_all_work(headrace):
 
     suggested = [shlex.split(line) for line in out.splitlines() if line.startswith("  headrace ")]
 
-    assert [headrace(*words[1:]).status for words in suggested] == [0, 0, 0, 0]
+    assert [headrace(*words[1:]).status for words in suggested] == [0] * 6
 
 
 def test_gang_reclaims_and_its_victims_come_back_pending(headrace, demo_log):

@@ -52,7 +52,7 @@ def audit(
     csv: Annotated[bool, option("csv", "For --list: print CSV instead of a table.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Check the hash chain and the invariants, or list decisions or GPU-hours."""
+    """Check a log, or list its decisions or GPU-hours."""
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
         _refuse_without_list(given | {"since": since, "until": until, "csv": csv})

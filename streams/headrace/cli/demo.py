@@ -43,7 +43,9 @@ def demo(
     print_table("What happened", ("UTC", "Event", "Bound", "Evicted", "Waiting", "Pending"), scenes)
     print_cluster(simulation.state)
     say(f"The log holds {len(simulation.log)} records. Explore it:", "bold")
-    for command in ("events", f"state --at {played[RECLAIM_SCENE].offset}", "queues", "replay"):
+    waiting = max(key for key, pod in simulation.state.pods.items() if pod.stage == "pending")
+    reclaim = f"state --at {played[RECLAIM_SCENE].offset}"
+    for command in ("events", reclaim, "queues", f"explain {waiting}", "replay", "audit"):
         say(f"  headrace {command} --log {shlex.quote(log)}")
 
 

@@ -23,7 +23,7 @@ def explain(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Say why a pod or a gang was placed where it was, was evicted, or is pending."""
+    """Say why a pod or a gang was placed, was evicted or is pending."""
     moment = parse_moment(at, "--at")
 
     async def run() -> Explanation:

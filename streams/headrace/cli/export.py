@@ -53,7 +53,7 @@ def import_(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Add an export's records to a new log, or to one that holds those before them."""
+    """Start or continue a log with an export's records."""
     address = parse_address(log)
     with _checked(file) as checked:
         added, end = asyncio.run(_import(checked, address))
