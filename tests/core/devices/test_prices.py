@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.core.rows import queue_rows
-from headrace_schemas import Allowance, Membership, PodGroup, Queue, Reference, Wishes
+from headrace_schemas import Allowance, Membership, Needs, PodGroup, Queue, Reference, Wishes
 from tests.core.devices import gear
 from tests.core.devices.gear import ask, fraction, shares, slices, whole
 from tests.core.fold.stories import cluster, places, pod, told, tracked
@@ -30,12 +30,12 @@ def member(name, needs, queue="q", **fields):
     return pod(name, needs=needs, membership=Membership(wishes=Wishes(queue=queue)), **fields)
 
 
-def gang(name, needs, size, queue="q"):
+def gang(name, *members, queue="q"):
     wishes, joins = Wishes(queue=queue), Membership(group=Reference(collection=GROUPS, name=name))
     yield PodGroup(
-        source=GROUPS, namespace="ns", name=name, uid=name, min_member=size, wishes=wishes
+        source=GROUPS, namespace="ns", name=name, uid=name, min_member=len(members), wishes=wishes
     )
-    yield from (pod(f"{name}-{index}", needs=needs, membership=joins) for index in range(size))
+    yield from (pod(f"{name}-{i}", needs=each, membership=joins) for i, each in enumerate(members))
 
 
 @pytest.mark.parametrize(
@@ -75,12 +75,22 @@ def test_a_pending_pod_asks_for_what_it_would_cost_on_the_smallest_card_that_hol
 
 def test_a_pod_goes_to_the_cards_on_which_its_queue_can_afford_it():
     nodes = gear.hami_node("large", mib=40_000), gear.hami_node("small", 4, mib=8000)
-    sim = cluster(*nodes, queue("q", limit=400), *gang("g", shares(ask(4000)), 4))
+    sim = cluster(*nodes, queue("q", limit=400), *gang("g", *[shares(ask(4000))] * 4))
 
     sim.schedule()
 
     assert set(places(sim).values()) == {"large"}
     assert queue_rows(sim.state)["q"].allocated.gpu == 0.4
+
+
+@pytest.mark.parametrize("worker", [shares(ask(4000)), Needs()], ids=["smaller", "without GPUs"])
+def test_a_gang_of_unlike_pods_may_use_all_of_its_limit(worker):
+    members = gang("g", shares(ask(8000)), worker, worker)
+    sim = cluster(gear.hami_node("n1", 2), queue("q", limit=1000), *members)
+
+    sim.schedule()
+
+    assert len(places(sim)) == 3
 
 
 def test_a_pod_is_told_when_only_dear_cards_are_free():
@@ -94,7 +104,7 @@ def test_a_pod_is_told_when_only_dear_cards_are_free():
 
 @pytest.mark.parametrize(("node", "half"), HALVES)
 def test_a_gang_of_shares_starts_whole_or_not_at_all(node, half):
-    sim = cluster(node, queue("q"), *gang("three", half, 3), *gang("two", half, 2))
+    sim = cluster(node, queue("q"), *gang("three", half, half, half), *gang("two", half, half))
 
     sim.schedule()
 
@@ -132,10 +142,24 @@ def test_a_whole_card_is_cleared_of_shares_and_no_other(node):
 @pytest.mark.parametrize("share_first", [True, False])
 def test_a_gang_of_unlike_pods_stays_within_its_limit(share_first):
     nodes = gear.hami_node("small", mib=8000), gear.hami_node("tall", 2)
-    group, *pods = gang("g", whole(), 2)
-    pods[not share_first] = pods[not share_first].model_copy(update={"needs": shares(ask(7000))})
-    sim = cluster(*nodes, queue("q", limit=1500), group, *pods)
+    members = [shares(ask(7000)), whole()][:: 1 if share_first else -1]
+    sim = cluster(*nodes, queue("q", limit=1500), *gang("g", *members))
 
     sim.schedule()
 
     assert queue_rows(sim.state)["q"].allocated.gpu == 1.437
+
+
+@pytest.mark.parametrize("node", [gear.hami_node("n1", 2), gear.plain_node("n1", 2)])
+def test_a_share_moves_to_another_card_of_its_node_to_free_a_whole_one(node):
+    quarter = shares(ask(4000)) if node.dialect else fraction(250)
+    running = [member(name, quarter) for name in "ab"]
+    sim = cluster(node, queue("q", quota=2000), *running, placement="spread")
+    sim.schedule()
+    sim.create([member("p", whole())])
+
+    sim.schedule()
+
+    (moved,) = sim.state.stand_ins.values()
+    assert [tracked(sim, name).stage for name in "abp"] == ["bound", "terminating", "waiting"]
+    assert moved.cards == tracked(sim, "a").cards != tracked(sim, "p").cards

@@ -102,8 +102,10 @@ class Displaced:
                     area = area.narrowed(domains.only(domains.of_row[home.row]))
         area = self._cycle.prices.narrow(area, victim.traveller)
         if victim.running:
-            # Restarting it on the same node would only be an eviction by another name.
-            area = area.narrowed(~labels.named(home.name))
+            # Restarting it on the same node would only be an eviction by another name,
+            # unless it is a share, which can make way by going to another card.
+            if not (victim.pod.shape.is_fraction or victim.pod.shape.dialect):
+                area = area.narrowed(~labels.named(home.name))
             spot = None
         else:
             affordable = area.affordable is None or area.affordable[home.row]
