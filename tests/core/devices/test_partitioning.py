@@ -5,7 +5,7 @@ import pytest
 from headrace.core.fold.partitions import FIRST_REST_MS, PARTITION_LIFETIME_MS
 from headrace.core.rows import node_rows
 from headrace_schemas import BindPod, EventBatch, PartitionFailed, PartitionNode, PartitionSucceeded
-from tests.core.devices.gear import mig_node, mps_node, profiles_of, slices
+from tests.core.devices.gear import mig_node, mps_node, plain_node, profiles_of, slices
 from tests.core.fold import stories
 from tests.core.fold.stories import cluster, places, pod, tick, told, tracked
 
@@ -185,3 +185,70 @@ def test_an_mps_size_that_is_in_use_keeps_its_count_if_another_cut_will_do():
     sim = cluster(mps_node("n1", shared, {"10gb": 3}), *wanting("16gb", "a"))
 
     assert geometry(*partitions(sim)) == [{"8gb": 3}, {"10gb": 1, "16gb": 1}]
+
+
+def test_cards_that_have_no_instance_yet_get_a_whole_one():
+    sim = cluster(mig_node("n1", {}, {}), *wanting("3g.20gb", "a"))
+
+    assert geometry(*partitions(sim)) == [{"3g.20gb": 2}, WHOLE]
+
+
+def test_a_slice_of_no_known_profile_is_not_taken_from_a_card_that_is_promised():
+    sim = cluster(mig_node("n1", {"1c.3g.20gb": 1, "3g.20gb": 1}), *wanting("7g.40gb", "a"))
+    sim.create(wanting("1c.3g.20gb", "b"))
+
+    assert (geometry(*partitions(sim)), places(sim)) == ([WHOLE], {})
+
+
+def test_nodes_of_two_kinds_that_lack_a_slice_are_one_cause():
+    sim = cluster(mig_node("n1", WHOLE), plain_node("n2"), *wanting("1g.7gb", "a"))
+
+    sim.reserve()
+
+    assert told(sim, "a").message == (
+        "0/2 nodes fit: 2 with insufficient nvidia.com/mig-1g.7gb (1 needed, at most 0 free)"
+    )
+
+
+@pytest.mark.parametrize(("profile", "victims"), [("2g.10gb", 5), ("7g.40gb", 25)])
+def test_no_more_slices_are_evicted_than_clear_one_card_however_they_are_spread(profile, victims):
+    small = wanting("1g.5gb", *(f"s{index}" for index in range(28)), priority=10)
+    sim = cluster(mig_node("n1", *[{"1g.5gb": 7}] * 4), *small)
+    sim.schedule()
+    sim.create(wanting(profile, "big", priority=50))
+
+    sim.schedule()
+    evicted = [each for each in small if tracked(sim, each.name).evicted]
+    sim.delete(evicted)
+    sim.schedule()
+
+    assert (len(evicted), len(places(sim))) == (victims, 28 - victims + 1)
+
+
+@pytest.mark.parametrize("finishes", [False, True], ids=["deleted", "finished"])
+def test_a_pod_stops_waiting_for_an_agent_that_never_reports_a_slice_free(finishes):
+    old = wanting("3g.20gb", "old", node="a", phase="Running")
+    sim = cluster(mig_node("a", {"3g.20gb": (2, 1)}), *old)
+    if finishes:
+        sim.create(wanting("3g.20gb", "old", node="a", phase="Succeeded"))
+    else:
+        sim.delete(old)
+    sim.create(wanting("7g.40gb", "p"))
+    sim.reserve()
+    sim.create([mig_node("b", {"1g.5gb": 7})])
+    tick(sim, PARTITION_LIFETIME_MS)
+    assert (partitions(sim), tracked(sim, "p").node) == ([], "a")
+
+    tick(sim, 1)
+
+    assert [each.node for each in partitions(sim)] == ["b"]
+    sim.create([mig_node("a", {"3g.20gb": 2}), *wanting("3g.20gb", "x", "y")])
+    assert [each.node for each in sim.reserve()] == ["a", "a"]
+
+
+def test_an_mps_server_with_all_its_clients_is_not_said_to_lack_memory():
+    sim = cluster(mps_node("n1", {"1gb": (48, 48)}, mib=81_920), *wanting("1gb", "a"))
+
+    sim.reserve()
+
+    assert told(sim, "a").message.endswith("1 with insufficient free slots on their cards")

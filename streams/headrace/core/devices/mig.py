@@ -32,6 +32,7 @@ class MigModel:
                 full.add(counts)
         self.geometries = sorted(full)
         """Those with a layout that has no room left for any base profile."""
+        self.coarsest = min(self.geometries, key=lambda cut: sum(n for _, n in cut), default=())
         self.surely_reaches = lru_cache(4096)(self._surely_reaches)
 
     def _surely_reaches(self, present: Counts, pinned: Counts, target: Counts) -> bool:

@@ -25,7 +25,9 @@ class PartitioningState:
     resting: bool = False
     """It is not cut again until the setback's time."""
     unclaimed: dict[str, int] = field(default_factory=dict)
-    """Slices that were in use when the node was first seen, by no pod that has been."""
+    """Slices in use by no known pod: since the node was first seen, or in an overdue report."""
+    report_due_ms: int | None = None
+    """By when the agent should have noticed that a pod has given up its slices."""
 
     def describe(self, node: Node) -> None:
         assert node.partitioning is not None

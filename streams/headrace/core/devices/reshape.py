@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
+from math import gcd
 from typing import NamedTuple
 
 from headrace.core.devices.mig import Counts, MigModel, counts_of
@@ -65,6 +66,13 @@ class _Search:
             range(len(order.blanks)), key=lambda i: -self._bulk(dict(order.blanks[i].pinned))
         )
         self._blanks = [order.blanks[index] for index in self._indexes]
+        # Memory that is less than any sum of slices is no room, and would prolong lost searches.
+        grain = gcd(*self._sizes.values()) or 1
+        self._rooms = [
+            # Others may have cut it more generously than we would.
+            max(blank.room // grain * grain, self._bulk(dict(blank.present)))
+            for blank in self._blanks
+        ]
         self._failed: set[tuple[int, Counts, int]] = set()
         self._steps = 0
 
@@ -78,7 +86,7 @@ class _Search:
         short = _less(lacking, *(blank.present for blank in rest))
         if not short:
             return tuple(blank.present for blank in rest)
-        rooms = sorted((self._room(blank) for blank in rest), reverse=True)
+        rooms = sorted(self._rooms[at:], reverse=True)
         if (
             self._bulk(dict(short)) > sum(rooms[:changes])
             or self._bulk(dict(lacking)) > sum(rooms)
@@ -143,10 +151,6 @@ class _Search:
     def _takes(self, blank: Blank, cut: dict[str, int], resource: str) -> int:
         by_memory = (blank.room - self._bulk(cut)) // self._sizes[resource]
         return max(0, min(by_memory, MAX_MPS_SLICES - sum(cut.values())))
-
-    def _room(self, blank: Blank) -> int:
-        # Others may have cut it more generously than we would.
-        return max(blank.room, self._bulk(dict(blank.present)))
 
     def _bulk(self, counts: dict[str, int]) -> int:
         return sum(self._sizes[resource] * count for resource, count in counts.items())

@@ -28,8 +28,9 @@ def slices_misfit(host: NodeState, slices: tuple[Slice, ...], view: View) -> Mis
             return Misfit("Partitioning")
         free = host.free_slices(lacking.resource, view)
         return Misfit("Resource", lacking.resource, lacking.count, free)
-    if not _has_profiles_for(host, slices):
-        return Misfit("Resource", lacking.resource, lacking.count, 0) if lacking else None
+    if lacking and not _has_profiles_for(host, slices):
+        free = host.free_slices(lacking.resource, view)
+        return Misfit("Resource", lacking.resource, lacking.count, free)
     # Even a slice that is there may be in the way of those that are promised.
     if host.can_be_cut and (lacking or needs_cutting(host, view)):
         order = _order(host, view, slices)
@@ -57,8 +58,11 @@ def keeps_its_promises(host: NodeState) -> bool:
 
 def cut_for_holds(host: NodeState) -> tuple[Geometry, ...] | None:
     """None while slices that are still in use stand in the way."""
-    cuts = smallest_cut(_order(host, View.NOW, spares_leaving=True))
-    return tuple(map(dict, cuts)) if cuts else None
+    order = _order(host, View.NOW, spares_leaving=True)
+    cuts = smallest_cut(order)
+    # NVIDIA's plugin may refuse to start while a card in MIG mode has no instance at all.
+    uncut = order.model.coarsest if order.model else ()
+    return tuple(dict(cut or uncut) for cut in cuts) if cuts else None
 
 
 def most_slices(host: NodeState, wanted: Slice, view: View) -> int:
@@ -104,27 +108,33 @@ def _order(
     means = _means(host)
     asked = Counter({each.resource: each.count for each in more})
     taking = asked if view is View.NOW else Counter[str]()
-    unreported = _occupied(host, leaving=True) + taking - reported_in_use(host.cards)
+    reported = reported_in_use(host.cards)
+    unreported = _occupied(host, leaving=True) + taking - reported
     staying = _occupied(host, leaving=False) + taking
     demand = _occupied(host, leaving=False) + Counter(host.held.slices) + asked
     if view is View.EMPTY:
         staying, demand = Counter(), asked
 
     model = mig_model(means.profiles) if host.dialect == "nos-mig" else None
-    blanks = []
-    for card in host.cards:
-        slices = card.slices or ()
-        used = Counter({s.resource: min(s.count, s.used + unreported[s.resource]) for s in slices})
-        present = counts_of({each.resource: each.count for each in slices})
-        pinned = counts_of(used if spares_leaving else used & staying)
-        room = max(0, (card.memory_mib or 0) - means.reserved_mib)
-        blanks.append(mig_blank(present, pinned) if model else Blank(present, pinned, room))
-
     known = [*more, *(s for pod in host.pods.values() for s in pod.shape.slices)]
     known += (each for card in host.cards for each in card.slices or ())
     sizes = {each.resource: each.memory_mib or 1 for each in known}
     if model:
         sizes |= {resource: profile.size for resource, profile in model.profiles.items()}
+
+    in_use = [
+        Counter({s.resource: min(s.count, s.used + unreported[s.resource]) for s in slices})
+        for slices in (card.slices or () for card in host.cards)
+    ]
+    if not spares_leaving and staying:
+        _vacate(in_use, reported - staying, sizes)
+    blanks = []
+    for card, used in zip(host.cards, in_use, strict=True):
+        present = counts_of({each.resource: each.count for each in card.slices or ()})
+        pinned = counts_of(used if spares_leaving else used & staying)
+        room = max(0, (card.memory_mib or 0) - means.reserved_mib)
+        blanks.append(mig_blank(present, pinned) if model else Blank(present, pinned, room))
+
     # A pod that others bound may have a slice that the node never had, and never will.
     possible = {r: n for r, n in demand.items() if r in asked or r in host.held.slices}
     present_in_all = sum((Counter(dict(blank.present)) for blank in blanks), Counter[str]())
@@ -134,6 +144,18 @@ def _order(
         counts_of(sizes),
         model,
     )
+
+
+def _vacate(in_use: list[Counter[str]], going: Counter[str], sizes: dict[str, int]) -> None:
+    """Take the slices that are given up from the fullest cards, where that opens the least room."""
+    bulks = [sum(sizes[resource] * count for resource, count in used.items()) for used in in_use]
+    for resource in sorted(going, key=lambda resource: (-sizes[resource], resource)):
+        for _ in range(going[resource]):
+            holders = (index for index, used in enumerate(in_use) if used[resource])
+            if (fullest := max(holders, key=bulks.__getitem__, default=None)) is None:
+                break
+            in_use[fullest][resource] -= 1
+            bulks[fullest] -= sizes[resource]
 
 
 def _why_not(host: NodeState, order: Order, wanted: Slice) -> Misfit:
@@ -146,5 +168,7 @@ def _why_not(host: NodeState, order: Order, wanted: Slice) -> Misfit:
         taken = (Counter(dict(cut)) & others) | Counter(dict(blank.pinned))
         others -= taken
         free = max(free, blank.room - sum(sizes[r] * count for r, count in taken.items()))
-    reserved = str(_means(host).reserved_mib)
-    return Misfit("MpsMemory", reserved, sizes[wanted.resource] * wanted.count, free)
+    needed = sizes[wanted.resource] * wanted.count
+    if needed <= free:
+        return Misfit("GpuSlots")
+    return Misfit("MpsMemory", str(_means(host).reserved_mib), needed, free)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from headrace.core.devices.partitioning import reported_in_use
+from headrace.core.devices.slices import needs_cutting
 from headrace.core.nodes import NodeState
 from headrace.core.pods import PodState, next_setback
 from headrace.core.state import ClusterState
@@ -57,6 +58,10 @@ def note_description(state: ClusterState, host: NodeState, before: Node | None) 
             # Later use is by pods that the log shows. A report lags behind them as they end.
             unexplained = reported - _slices_of(host, running_only=True)
             cutting.unclaimed = dict(Counter(cutting.unclaimed) & unexplained)
+            if cutting.report_due_ms is not None and before.cards != node.cards:
+                cutting.report_due_ms = (
+                    state.now_ms + PARTITION_LIFETIME_MS if _lags(host) else None
+                )
         if cutting.wanted and cutting.steady and cutting.present == cutting.wanted.cards:
             cutting.wanted = cutting.setback = None
     _index(state, host)
@@ -67,6 +72,14 @@ def note_arrival(host: NodeState, pod: PodState) -> None:
     if host.partitioning and host.partitioning.unclaimed:
         its = Counter({each.resource: each.count for each in pod.shape.slices})
         host.partitioning.unclaimed = dict(Counter(host.partitioning.unclaimed) - its)
+
+
+def note_departure(state: ClusterState, pod: PodState) -> None:
+    """Call before it gives up its place."""
+    host = state.ledger.nodes[pod.node] if pod.shape.slices and pod.node and not pod.held else None
+    if host and host.partitioning and host.partitioning.report_due_ms is None:
+        host.partitioning.report_due_ms = state.now_ms + PARTITION_LIFETIME_MS
+        _index(state, host)
 
 
 def apply_outcome(
@@ -95,9 +108,23 @@ def pass_time(state: ClusterState) -> None:
             cutting.wanted = None
         elif cutting.resting and cutting.setback and state.now_ms >= cutting.setback.retry_ms:
             cutting.resting = False
+        elif cutting.report_due_ms is not None and state.now_ms > cutting.report_due_ms:
+            if lagging := _lags(host):
+                if not needs_cutting(host):
+                    continue
+                # The agent is stuck. Pods that wait for these slices to be free go elsewhere.
+                cutting.unclaimed = dict(Counter(cutting.unclaimed) + lagging)
+            cutting.report_due_ms = None
         else:
             continue
         _changed(state, host)
+
+
+def _lags(host: NodeState) -> Counter[str]:
+    """The slices that are reported in use by pods that have ended."""
+    assert host.partitioning is not None
+    known = _slices_of(host, running_only=False) + Counter(host.partitioning.unclaimed)
+    return reported_in_use(host.cards) - known
 
 
 def _slices_of(host: NodeState, *, running_only: bool) -> Counter[str]:
@@ -117,7 +144,7 @@ def _changed(state: ClusterState, host: NodeState) -> None:
 
 def _index(state: ClusterState, host: NodeState) -> None:
     cutting = host.partitioning
-    if cutting and (cutting.wanted or cutting.resting):
+    if cutting and (cutting.wanted or cutting.resting or cutting.report_due_ms is not None):
         state.partitioning[host.name] = host
         plan = cutting.wanted and cutting.wanted.id.seq
         state.digest.put(f"Partitioning {host.name}", f"{plan} {cutting.answered}")

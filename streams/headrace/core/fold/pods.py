@@ -61,6 +61,7 @@ def _update(
 def remove(state: ClusterState, pod: PodState) -> None:
     if not pod.evicted:
         state.feuds.note_change()
+    partitions.note_departure(state, pod)
     stand_ins.start_clock(state, pod)
     learning.note_departure(state, pod)
     state.remove_pod(pod)
@@ -139,6 +140,7 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
     grant, volumes = pod.grant, pod.volumes
     if seen.phase in FINISHED:
         learning.note_departure(state, pod)
+        partitions.note_departure(state, pod)
     if pod.node is not None:
         state.ledger.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority

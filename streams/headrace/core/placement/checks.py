@@ -30,22 +30,25 @@ def passing(nodes: Mask, checks: Iterable[Check]) -> Mask:
 
 def causes(nodes: Mask, checks: Iterable[Check]) -> tuple[Cause, ...]:
     """Blame each of these nodes on the first check that it fails."""
-    found = []
+    found: dict[tuple[Constraint, str], Cause] = {}
     for check in checks:
         failing = nodes & ~check.passes
         if count := int(np.count_nonzero(failing)):
             needed, most_free = _figures(check, failing)
-            found.append(
-                Cause(
-                    constraint=check.constraint,
-                    subject=check.subject,
-                    nodes=count,
-                    needed=needed,
-                    most_free=most_free,
-                )
+            # Nodes of two kinds may lack the same thing, by checks of their own.
+            if alike := found.get(key := (check.constraint, check.subject)):
+                count += alike.nodes
+                if (alike.most_free or 0) >= (most_free or 0):
+                    needed, most_free = alike.needed, alike.most_free
+            found[key] = Cause(
+                constraint=check.constraint,
+                subject=check.subject,
+                nodes=count,
+                needed=needed,
+                most_free=most_free,
             )
             nodes = nodes & check.passes
-    return tuple(found)
+    return tuple(found.values())
 
 
 def _figures(check: Check, failing: Mask) -> tuple[int | None, int | None]:
