@@ -1,6 +1,7 @@
 import pytest
 
 from headrace.kube.dialects.hami.codec import decode_allocation, decode_register, encode_allocation
+from headrace.kube.objects.pods import read_pod
 from headrace_schemas import Card, CardRules, ContainerGpus, GpuRequest, Portion
 from tests.kube.dialects.readings import (
     ALLOCATED,
@@ -11,6 +12,7 @@ from tests.kube.dialects.readings import (
     REGISTER,
     cases,
     gpu_node,
+    gpu_pod,
     gpu_problem,
     hami_node,
     refused,
@@ -145,6 +147,15 @@ def test_defaults_and_caps(limits, expected):
     container = ContainerGpus(count=2, **expected)
     assert needs.gpus == GpuRequest(count=2, dialect="hami", containers=(container,))
     assert needs.requests == {"cpu": 1000}
+
+
+def test_a_limit_wins_over_a_request():
+    manifest = gpu_pod({GPU: 1, MEMORY: 4000})
+    manifest["spec"]["containers"][0]["resources"]["requests"] = {MEMORY: 2000, CORES: 30}
+
+    (asked,) = read_pod(manifest).object.needs.gpus.containers
+
+    assert (asked.memory_mib, asked.cores) == (4000, 30)
 
 
 def test_count_is_the_peak_and_only_ordinary_init_containers_pass():

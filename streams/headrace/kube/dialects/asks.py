@@ -25,14 +25,12 @@ class Asker:
 
     def amount(self, resource: str) -> int | None:
         """Null if it is not stated."""
-        milli = self.resources.requests.get(resource, self.resources.limits.get(resource))
+        milli = self.resources.limits.get(resource, self.resources.requests.get(resource))
         return None if milli is None else whole_units(milli)
 
     def field(self, resource: str) -> str:
-        limits, requests = self.resources.limits, self.resources.requests
-        as_limited = resource not in requests or requests[resource] == limits.get(resource)
         listed = "initContainers" if self.init else "containers"
-        side = "limits" if as_limited else "requests"
+        side = "limits" if resource in self.resources.limits else "requests"
         return f"spec.{listed}[{self.position}].resources.{side}.{quote(resource)[1:-1]}"
 
     def cards(self, count: int, resource: str, findings: Findings) -> int:
