@@ -8,6 +8,7 @@ from headrace.core.nodes import NodeState
 from headrace.core.pods import PodState
 from headrace.core.tally import tally
 from headrace_schemas.decisions import VolumeBinding
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import Node
 from headrace_schemas.rules import PodTerm
 
@@ -28,6 +29,8 @@ class Ledger:
         self.kept_volumes: dict[str, int] = {}
         self.leaving = 0
         """How many pods are on their way out."""
+        self.sharing = 0
+        """How many pods pay for a part of a GPU."""
         self.shareable = NOTHING
         """What the queues divide among them."""
         self.prices = PriceList()
@@ -102,6 +105,8 @@ class Ledger:
         usage = host.held if pod.held else host.leaving if leaves else host.staying
         usage.charge(pod.shape, pod.grant, sign)
         self.leaving += sign * leaves
+        if pod.grant.price % WHOLE_CARD_MILLI:
+            self.sharing += sign
         if not pod.ours:
             before, host.foreign = host.shareable(), plus(host.foreign, pod.amounts, sign)
             self.shareable = plus(plus(self.shareable, before, -1), host.shareable())

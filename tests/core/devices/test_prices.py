@@ -6,7 +6,7 @@ from headrace.core.rows import queue_rows
 from headrace_schemas import Allowance, Membership, Needs, PodGroup, Queue, Reference, Wishes
 from tests.core.devices import gear
 from tests.core.devices.gear import ask, fraction, shares, slices, whole
-from tests.core.fold.stories import cluster, places, pod, told, tracked
+from tests.core.fold.stories import cluster, places, pod, tick, told, tracked
 
 FREE = Allowance(quota=-1, limit=-1, weight_milli=1000)
 GROUPS = "PodGroup.scheduling.run.ai"
@@ -163,3 +163,32 @@ def test_a_share_moves_to_another_card_of_its_node_to_free_a_whole_one(node):
     (moved,) = sim.state.stand_ins.values()
     assert [tracked(sim, name).stage for name in "abp"] == ["bound", "terminating", "waiting"]
     assert moved.cards == tracked(sim, "a").cards != tracked(sim, "p").cards
+
+
+@pytest.mark.parametrize(
+    ("node", "half"), [each for each in HALVES if each.id in ("fraction", "hami", "mig")]
+)
+def test_a_stream_of_shares_does_not_starve_a_pod_that_needs_the_whole_card(node, half):
+    entire = slices("7g.40gb") if node.partitioning else whole()
+    stream = [member(f"s{index}", half, created_ms=index) for index in range(5)]
+    sim = cluster(node, queue("q", quota=1000), *stream[:2])
+    sim.schedule()
+    sim.create([member("p", entire, created_ms=1)])
+    sim.schedule()
+
+    for ending, coming in zip(stream, stream[2:], strict=False):
+        tick(sim, sim.state.policy.starvation_ms)
+        sim.delete([ending])
+        sim.create([coming])
+        sim.schedule()
+
+    assert tracked(sim, "p").node == "n1"
+
+
+def test_a_pod_whose_slice_is_free_is_told_that_it_waits_for_its_gang():
+    nodes = gear.mig_node("cut", {"7g.40gb": 1}), gear.mig_node("free", {"3g.20gb": 2})
+    sim = cluster(*nodes, queue("q"), *gang("g", *[slices("3g.20gb")] * 3))
+
+    sim.reserve()
+
+    assert told(sim, "g-0").message.endswith("on free, until the rest of its gang can start")

@@ -49,7 +49,7 @@ ACCOUNTS = [
         SavedNode.model_fields,
         "cards dialect foreign held leaving name pods staying tariff worth_milli",
     ),
-    (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving prices shareable"),
+    (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving prices shareable sharing"),
     (STATE.ledger.prices, [], "has_dialects has_partitioning has_subdivided tariffs"),
     (STATE.roster, ["jobs"], "backfilling demand holding lines preemptible stale"),
     (

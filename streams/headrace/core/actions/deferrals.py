@@ -8,6 +8,7 @@ from headrace.core.actions.diagnosis import job_verdict, own_verdict
 from headrace.core.actions.order import Line
 from headrace.core.actions.reviews import POD_EFFORT, VERDICT_EFFORT
 from headrace.core.actions.starvation import Fence
+from headrace.core.actions.trial import job_of
 from headrace.core.devices.slices import needs_cutting
 from headrace.core.jobs.job import Job
 from headrace.core.placement.search import has_room_anywhere
@@ -95,6 +96,8 @@ def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
             host = cycle.trial.spot_of(pod).host
             cutting = host.partitioning if pod.shape.slices else None
             until = "the pods in its way have left"
+            if not host.leaving.resources and job_of(pod).held_count > 1:
+                until = "the rest of its gang can start"
             if cutting and (cutting.wanted or needs_cutting(host)):
                 until = "its GPUs have been partitioned anew"
             detail = f"Room is held for it on {pod.node}, until {until}"

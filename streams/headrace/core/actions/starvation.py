@@ -64,11 +64,13 @@ def find_fence(cycle: Cycle) -> Fence | None:
     state = cycle.state
     if state.policy.starvation_ms == NEVER:
         return None
+    # One whole card is large only beside shares, which can keep every card partly taken.
+    small_milli = WHOLE_CARD_MILLI - bool(state.ledger.sharing)
     large = (
         line
         for line in cycle.lines.values()
         if line[0].waiting_since_ms is not None
-        and (line[0].request[0] > WHOLE_CARD_MILLI or len(line[0].pods) > 1)
+        and (line[0].request[0] > small_milli or len(line[0].pods) > 1)
     )
     waiting = [
         (-job.spec.priority, job.waiting_since_ms or 0, job.listed_order, job)
@@ -82,7 +84,7 @@ def find_fence(cycle: Cycle) -> Fence | None:
             continue
         batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
         wanted = cycle.prices.least_cost(batch)
-        if leaf and _is_large(batch) and _is_entitled(job, wanted, leaf):
+        if leaf and _is_large(batch, small_milli) and _is_entitled(job, wanted, leaf):
             if (nodes := _nodes_to_drain(cycle, job, batch)) is not None:
                 # A job that outranks this one takes the fence over in time, which may open room.
                 if next_due_ms:
@@ -95,8 +97,8 @@ def find_fence(cycle: Cycle) -> Fence | None:
     return None
 
 
-def _is_large(batch: Batch) -> bool:
-    return len(batch) > 1 or cost(batch)[0] > WHOLE_CARD_MILLI
+def _is_large(batch: Batch, small_milli: int) -> bool:
+    return len(batch) > 1 or cost(batch)[0] > small_milli
 
 
 def _is_entitled(job: Job, wanted: Amounts, leaf: QueueShares) -> bool:
