@@ -126,7 +126,8 @@ def _order(
         Counter({s.resource: min(s.count, s.used + unreported[s.resource]) for s in slices})
         for slices in (card.slices or () for card in host.cards)
     ]
-    if not spares_leaving and staying:
+    # For several slices, an even spread of those that go is not the worst that can happen.
+    if not spares_leaving and staying and asked.total() + sum(host.held.slices.values()) == 1:
         _vacate(in_use, reported - staying, sizes)
     blanks = []
     for card, used in zip(host.cards, in_use, strict=True):
