@@ -5,7 +5,9 @@ from hashlib import sha256
 
 import pytest
 
-from headrace.core.placement.value import mix
+from headrace.core.nodes import View
+from headrace.core.placement.value import appraiser, mix
+from headrace.core.placement.value.choice import losses
 from headrace.core.placement.value.fixed_point import ONE, STEPS_PER_DOUBLING, logarithm, power
 from headrace_schemas import Needs, NodeRules, Policy, PolicyChanged, Requirement
 from tests.core.devices import gear
@@ -134,7 +136,28 @@ def test_lessons_are_the_same_on_every_machine_however_events_are_batched():
     lesson = repr(at_once.state.learner.lesson)
     assert lesson == repr(singly.state.learner.lesson)
     # Logs hold digests of lessons, so a change here is a change of their format.
-    assert sha256(lesson.encode()).hexdigest()[:16] == "44152beff0100ce8"
+    assert sha256(lesson.encode()).hexdigest()[:16] == "fba6945355ed583d"
+
+
+def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
+    nodes = [node(f"n{n}", n, cpu=9000 * n, labels={"model": f"m{n}"}) for n in range(20)]
+    others = [gear.hami_node("hami"), gear.plain_node("sized", 3), gear.sliced_node("parts")]
+    sim = cluster(*nodes, *others, *varied(90), placement="value")
+    sim.schedule()
+    sim.delete(varied(30))
+    sim.create(seen(90, gpus=4))
+    state = sim.state
+    asks = [pod("none", gpus=0).needs, gear.fraction(mib=4000), gear.fraction(300, count=2)]
+    shapes = [state.shapes.of(needs) for needs in (*asks, *(each.needs for each in varied(12)))]
+
+    def computed(few_nodes):
+        monkeypatch.setattr(appraiser, "FEW_NODES", few_nodes)
+        state.learner._appraiser = None
+        return [losses(state, shape, View.NOW).tolist() for shape in shapes]
+
+    at_once = computed(0)
+    assert at_once == computed(1000)
+    assert len({loss for column in at_once for loss in column}) > 50
 
 
 def test_what_is_learned_stays_bounded_and_fades(monkeypatch):

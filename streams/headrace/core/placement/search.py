@@ -98,7 +98,7 @@ class Search:
             return None
         state, shape = self._state, self._pod.shape
         cost = costs(state.columns, shape, self._view)
-        loss = losses(state, shape, self._view) if state.learner else None
+        loss = losses(state, shape, self._view) if state.learner and cost.min() != UNFIT else None
         rankings = self._dislikes if loss is None else [*self._dislikes, loss]
         row = self._best_row(cost, rankings) if self._checks or rankings else self._cheapest(cost)
         if row is None:

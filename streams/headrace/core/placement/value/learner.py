@@ -14,7 +14,7 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 DIGEST_PARTS = _COUNTS, _LESSON = "Value counts", "Value lesson"
 # A lesson costs in proportion to the cluster, so a larger one has them less often.
-CARDS_PER_NEWS = 16
+CARDS_PER_NEWS = 8
 MIN_NEWS_PER_LESSON = 256
 # A lesson is also due once the cluster has grown or shrunk by this part.
 _RESIZED_ONE_IN = 8

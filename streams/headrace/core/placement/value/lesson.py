@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from headrace.core.nodes import View
+from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Ints, Mask
 from headrace.core.placement.columns import Columns
 from headrace.core.placement.value.fixed_point import CARD_WORTH, ONE, WORTH_PER_MILLI
@@ -34,11 +34,11 @@ from headrace_schemas.objects import Needs
 HORIZON_PERCENT = 5
 # Beside the pods seen, so many cards are taken to want CPU and memory as the nodes have them.
 ASSUMED_MILLI = 128 * WHOLE_CARD_MILLI
-# And one pod is taken to want this much of the largest node.
+# And two pods are taken to want this much of the largest node.
 LARGEST_POD_PERCENT = 90
 MAX_VALUED_SHAPES = 16
 # Of a node's room for a large shape, if all demand had that shape and all nodes could host it.
-LARGE_ROOM_WORTH = CARD_WORTH * 3 // 2
+LARGE_ROOM_WORTH = CARD_WORTH * 3 // 4
 # Times the square of a node's free cards, times its free CPU as a part of the largest node's.
 # It counts in full once half as many pods leave as come.
 DRAINING_WORTH = CARD_WORTH // 5
@@ -63,8 +63,12 @@ class Lesson:
     """By rules, for each thousandth of a card on the nodes that they admit."""
 
 
+def has_plain_cards(host: NodeState) -> bool:
+    return bool(host.cards) and host.dialect is None
+
+
 def is_plain(columns: Columns) -> Mask:
-    return columns.per_node("is plain", lambda host: bool(host.cards) and host.dialect is None)
+    return columns.per_node("is plain", has_plain_cards)
 
 
 @lru_cache(2 * (MAX_RULES + MAX_LARGE_SHAPES))
@@ -139,7 +143,7 @@ def _largest_pod(mix: Mix, whole: _Room) -> dict[str, int]:
     if cards < 2:
         return {}
     cpu, memory = (amount * LARGEST_POD_PERCENT // 100 for amount in (cpu, memory))
-    return {large_key(cards, cpu, memory, usual.needs.node_rules): cards * WHOLE_CARD_MILLI}
+    return {large_key(cards, cpu, memory, usual.needs.node_rules): 2 * cards * WHOLE_CARD_MILLI}
 
 
 def _surcharges(mix: Mix, now: _Room, worth: Ints) -> dict[str, int]:

@@ -12,7 +12,6 @@ STEPS = 384
 # A node's appetite is its cards that are still to be filled, in 16ths.
 PARTS = 16
 MAX_FED_CARDS = 16
-STRANDED_WORTH = CARD_WORTH // 2
 # A poor node draws the frugal pods: each mean request more makes a pod e times less likely there.
 THRIFT = 92
 
@@ -36,10 +35,6 @@ class Hunger:
         total = sum(weights.values())
         return cls(step, {steps: weight * ONE // total for steps, weight in weights.items()})
 
-    def steps_in(self, amounts: Ints) -> Ints:
-        steps: Ints = np.minimum(np.maximum(amounts, 0) // self.step, STEPS - 1)
-        return steps
-
     def losses(self, cards: int) -> Ints:
         """By appetite, up to that of so many cards, and by the steps that are left."""
         one = np.zeros(STEPS + 1, np.int64)
@@ -50,4 +45,4 @@ class Hunger:
             stranded.append(ONE - together.cumsum())
             together = np.convolve(together, one)[:STEPS] >> FRACTION_BITS
         by_part = np.repeat([np.zeros(STEPS, np.int64), *stranded], PARTS, axis=0)[PARTS - 1 :]
-        return np.asarray(by_part.cumsum(axis=0) * STRANDED_WORTH // PARTS >> FRACTION_BITS)
+        return np.asarray(by_part.cumsum(axis=0) * CARD_WORTH // PARTS >> FRACTION_BITS)
