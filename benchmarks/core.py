@@ -14,15 +14,15 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from os import getpid
 
-from headrace.cli.collector import collect_seldom
 from rich.console import Console
 from rich.table import Table
 
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
+from headrace.cli.collector import collect_seldom
 from headrace.core.decide import decide
 from headrace.log.interface import Message
-from headrace_schemas import BindPod, Pod, Policy
+from headrace_schemas import BindPod, ObjectDeleted, Pod, Policy
 
 QUEUES = 100
 PODS_PER_NODE = 10
@@ -74,6 +74,10 @@ def one_new_pod(nodes: int, policy: Policy, unfit: str) -> list[Row]:
     waiting = nodes * UNFIT_PER_NODE
     simulation.create(cluster.pod(cards, cpu=1000 + i % 3 * 1000) for i in range(waiting))
     simulation.schedule()
+    # Queues that happen to be below their share reclaim, and their victims exit.
+    while victims := [pod for pod in state.pods.values() if pod.evicted]:
+        simulation.publish([ObjectDeleted(kind="Pod", key=p.key, uid=p.uid) for p in victims])
+        simulation.schedule()
     spent_ms = []
     for _ in range(ARRIVALS):
         simulation.now_ms += ARRIVAL_GAP_MS

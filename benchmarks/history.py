@@ -13,11 +13,11 @@ import subprocess
 import time
 from pathlib import Path
 
-from headrace.cli.collector import collect_seldom
 from rich.console import Console
 from rich.table import Table
 
 from benchmarks import long_logs, machine
+from headrace.cli.collector import collect_seldom
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.log.interface import Entry

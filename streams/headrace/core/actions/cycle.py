@@ -16,6 +16,7 @@ from headrace.core.nodes import View
 from headrace.core.placement.search import Spot
 from headrace.core.pods import PodState
 from headrace.core.queues.tree import QueueTree
+from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import (
     Action,
@@ -78,6 +79,8 @@ class Cycle:
         """By job, reasons that an action came upon and that could not be found again."""
         self.notes: dict[str, str] = {}
         """By job, what stood in the way of evicting for it."""
+        self.shortages: dict[Shape, Verdict | None] = {}
+        """Filled only once nothing more will be placed."""
         self.wake_ms: int | None = None
         self._episodes: list[Episode] = []
         self._partitions: list[Partition] = []

@@ -6,7 +6,7 @@ from headrace.core.actions.starvation import Fence
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.jobs.spec import Part
-from headrace.core.placement.search import ANYWHERE, Area, Search, blocker
+from headrace.core.placement.search import ANYWHERE, Area, Search, blocker, has_room_anywhere
 from headrace.core.pods import PodState
 from headrace.core.queues.capacity import excess, excess_verdict
 from headrace_schemas.decisions import Verdict
@@ -40,12 +40,23 @@ def job_verdict(cycle: Cycle, fence: Fence | None, job: Job) -> Verdict | None:
     wanted = cycle.prices.least_cost(batch)
     if over := excess(leaf, wanted, spec.preemptible):
         return excess_verdict(over, wanted)
-    if found := _misfit(cycle, job, batch):
+    if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
         return found
     if fence and fence.outside(job) is not ANYWHERE:
         detail = f"The room that it would fit is kept for job {fence.job.spec.title}"
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
     return None
+
+
+def _shortage(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
+    """For a lone pod that no node has room for. It holds for all of its shape, in any queue."""
+    shape = pod.shape
+    if not job.spec.lone or job.spec.layout.confinement or shape.needs.claims:
+        return None
+    if shape not in cycle.shortages:
+        fits = has_room_anywhere(cycle.state, shape, cycle.later)
+        cycle.shortages[shape] = None if fits else Search(cycle.state, pod, cycle.later).verdict()
+    return cycle.shortages[shape]
 
 
 def _not_ready(job: Job) -> Verdict:
