@@ -81,11 +81,15 @@ def test_init_shifts_quota(plan, init, share):
     assert outcomes(enough) == ["bind"]
 
 
-def test_quantity_suffix(plan):
-    made = plan(hami_node({"devmem": 24576}), running(mib(24576)), gpu_pod(mib("16Gi")))
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [("16Gi", "17,179,869,184"), ("1Mi", "1,048,576"), ("64Mi", "67,108,864"), ("8M", "8,000,000")],
+)
+def test_quantity_suffix(plan, written, read):
+    made = plan(hami_node({"devmem": 24576}), running(mib(24576)), gpu_pod(mib(written)))
 
     assert outcomes(made) == ["running", "pending"]
-    assert f"{MEMORY} is 17,179,869,184 MiB" in made["pods"]["p"]["message"]
+    assert f"{MEMORY} is {read} MiB" in made["pods"]["p"]["message"]
 
 
 @pytest.mark.parametrize(("policy", "card"), [("spread", 3), ("binpack", 0)])

@@ -9,6 +9,8 @@ from headrace.kube.objects.validation import Findings
 from headrace_schemas.devices import MAX_CARD_FIGURE, WHOLE_CARD_CORES, ContainerGpus, Portion
 
 _ALL_MEMORY_PERCENT = 100
+# What the suffixes M and Mi multiply by. No card comes near that many MiB.
+_SUFFIX_FACTORS = (10**6, 2**20)
 
 
 def read_asks(containers: list[Asker], findings: Findings) -> Asks:
@@ -33,7 +35,7 @@ def _ask(container: Asker, findings: Findings) -> ContainerGpus | None:
     cores = container.amount(names.CORES_RESOURCE)
     if cores is None:
         cores = WHOLE_CARD_CORES if not memory_mib and percent == _ALL_MEMORY_PERCENT else 0
-    if memory_mib and memory_mib > MAX_CARD_FIGURE:
+    if memory_mib and _had_a_unit(memory_mib):
         findings.note_unsupported(
             f"{container.field(names.MEMORY_RESOURCE)} is {memory_mib:,} MiB, but it counts MiB "
             "and takes no unit: write 16384 for 16Gi"
@@ -46,6 +48,10 @@ def _ask(container: Asker, findings: Findings) -> ContainerGpus | None:
         cores=min(cores, WHOLE_CARD_CORES),
         passing=container.passing,
     )
+
+
+def _had_a_unit(memory_mib: int) -> bool:
+    return memory_mib > MAX_CARD_FIGURE or any(memory_mib % each == 0 for each in _SUFFIX_FACTORS)
 
 
 def read_portions(
