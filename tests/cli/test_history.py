@@ -97,6 +97,8 @@ def test_state_since_for_people(headrace, demo_log):
 
     assert "research/pretrain-0 bound on a100-1 absent" in since(GANG_BOUND_AT)
     assert "research/pretrain-0 removed" in since(GANG_BOUND_AT)
+    assert "a100-1 used, cards, pods 1 → 4" in since(GANG_BOUND_AT)
+    assert "vision fair share 9 → 17, allocated 8 → 16," in since(GANG_BOUND_AT)
     assert "cpu-1 added" in since(0, "--at", 3)
     assert "Nothing changed" in since(5, "--at", 5)
 

@@ -1,5 +1,6 @@
 """What changed between two states, for people."""
 
+from headrace.cli.queue_view import figure
 from headrace.cli.terminal import print_table, say
 from headrace.history.changes import Row, Tables, changed_fields, changed_rows
 
@@ -21,7 +22,28 @@ def print_changes(before: Tables, after: Tables) -> None:
 def _summary(before: Row | None, after: Row | None) -> str:
     if before is None or after is None:
         return "added" if after else "removed"
-    return ", ".join(changed_fields(before, after)).replace("_", " ")
+    names = changed_fields(before, after)
+    return ", ".join(_change(name, before.get(name), after.get(name)) for name in names)
+
+
+def _change(field: str, before: object, after: object) -> str:
+    label = field.removesuffix("_ms").replace("_", " ")
+    old, new = _in_brief(before), _in_brief(after)
+    return label if old == new or field.endswith("_ms") else f"{label} {old} → {new}"
+
+
+def _in_brief(value: object) -> str:
+    """Shares by their GPUs, and lists by their length."""
+    match value:
+        case {"gpu": float(amount)} | float(amount):
+            return figure(amount)
+        case dict():
+            return ""
+        case tuple():
+            return str(len(value))
+        case bool():
+            return "yes" if value else "no"
+    return "none" if value is None else str(value)
 
 
 def _standing(pod: Row | None) -> str:

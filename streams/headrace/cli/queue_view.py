@@ -82,7 +82,7 @@ def _print_resource(
         yield _label(lines, queue.name)
         yield _bar(allocated, fair, quota, limit, full)
         for share in (*shares, queue.request, queue.non_preemptible):
-            yield _figure(getattr(share, scale.resource) / scale.unit)
+            yield figure(getattr(share, scale.resource) / scale.unit)
         if with_usage:
             yield f"{getattr(queue.usage, scale.resource):.0%}"
 
@@ -120,7 +120,7 @@ def _bar(allocated: float, fair: float, quota: float, limit: float, full: float)
     return Text.assemble(*marks)
 
 
-def _figure(amount: float) -> str:
+def figure(amount: float) -> str:
     if amount < 0:
         return "∞"
     suffixes = iter("kMGTPEZY")
