@@ -33,7 +33,7 @@ from headrace_schemas.objects import Pod
 POLICIES = ("binpack", "value")
 TIMED_TRACES = (("default", 32), ("default", 48), ("gpushare60", 32))
 GANG_NODES = 20
-GANG_EVENTS = 30_000
+GANG_EVENTS = 8_000
 
 Figures = dict[str, float]
 
