@@ -176,6 +176,14 @@ channels:
           schemaFormat: application/schema+json;version=draft-07
           schema:
             $ref: ./json/NodeRow.json
+        headers:
+          type: object
+          properties:
+            type:
+              type: string
+              const: NodeRow
+          required:
+          - type
         bindings:
           kafka:
             key:
@@ -203,6 +211,14 @@ channels:
           schemaFormat: application/schema+json;version=draft-07
           schema:
             $ref: ./json/JobRow.json
+        headers:
+          type: object
+          properties:
+            type:
+              type: string
+              const: JobRow
+          required:
+          - type
         bindings:
           kafka:
             key:
@@ -230,6 +246,14 @@ channels:
           schemaFormat: application/schema+json;version=draft-07
           schema:
             $ref: ./json/QueueRow.json
+        headers:
+          type: object
+          properties:
+            type:
+              type: string
+              const: QueueRow
+          required:
+          - type
         bindings:
           kafka:
             key:

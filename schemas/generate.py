@@ -137,9 +137,8 @@ def _message(model: type[Model], topic: Topic) -> dict[str, Any]:
             "schema": {"$ref": f"./json/{name}.json"},
         },
     }
-    if "type" in model.model_fields:
-        header = {"type": {"type": "string", "const": name}}
-        message["headers"] = {"type": "object", "properties": header, "required": ["type"]}
+    header = {"type": {"type": "string", "const": name}}
+    message["headers"] = {"type": "object", "properties": header, "required": ["type"]}
     if topic.key:
         message["bindings"] = {"kafka": {"key": {"type": "string", "description": topic.key}}}
     return message

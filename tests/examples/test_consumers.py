@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from aiokafka import AIOKafkaConsumer
 
 from examples.consumers import chargeback, queue_shares
 from headrace.core.decide import decide
@@ -99,6 +100,11 @@ async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
             await soon(tables_are_current)
     await soon(faust_has_stopped)
     capsys.readouterr()
+
+    async with AIOKafkaConsumer(
+        address.topic("jobs"), bootstrap_servers=address.servers[0], auto_offset_reset="earliest"
+    ) as consumer:
+        assert (await consumer.getone()).headers == (("type", b"JobRow"),)
 
     await queue_shares.main()
     assert capsys.readouterr().out.split()[5:] == ["team", "1", "1", "3"]

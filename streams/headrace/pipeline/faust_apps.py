@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import faust
@@ -14,7 +15,7 @@ from faust.types import TP
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Log, Table
-from headrace.log.kafka import POOL_PARTITION, type_header
+from headrace.log.kafka import POOL_PARTITION, TYPE_HEADER, type_header
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
@@ -27,6 +28,8 @@ REDELIVERY_S = 2
 FIRST_STALL_S = 15
 FETCH_PAUSE_S = 0.5
 ROW_LINGER_S = 0.05
+
+_ROW_TYPES: dict[Table, bytes] = {"nodes": b"NodeRow", "jobs": b"JobRow", "queues": b"QueueRow"}
 
 logger = structlog.get_logger()
 
@@ -163,21 +166,19 @@ async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = N
         patience_s *= 2
 
 
+def _table(worker: _Worker, address: KafkaAddress, table: Table) -> Any:
+    topic = worker.topic(address.topic(table), acks=False, allow_empty=True, maxsize=1 << 17)
+    # Faust's tables take no headers.
+    topic.send_soon = partial(topic.send_soon, headers={TYPE_HEADER: _ROW_TYPES[table]})
+    return worker.app.Table(
+        table, key_type=bytes, value_type=bytes, partitions=1, changelog_topic=topic
+    )
+
+
 class _TableWriter:
     def __init__(self, worker: _Worker, address: KafkaAddress, processor: Processor) -> None:
         self._worker, self._processor = worker, processor
-        self._tables = {
-            table: worker.app.Table(
-                table,
-                key_type=bytes,
-                value_type=bytes,
-                partitions=1,
-                changelog_topic=worker.topic(
-                    address.topic(table), acks=False, allow_empty=True, maxsize=1 << 17
-                ),
-            )
-            for table in TABLES
-        }
+        self._tables = {table: _table(worker, address, table) for table in TABLES}
         self._steps = 0
         self._written_through = -1
         self._generation: int | None = None
