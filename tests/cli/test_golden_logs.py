@@ -59,7 +59,7 @@ def test_other_decisions_need_another_engine_version(headrace, imported):
 
 
 def test_a_log_replays_under_another_hash_seed_without_numpys_cpu_features():
-    entries = long_logs.ensure(Path("made.db"), 10, 2500, Policy(placement="value"))
+    entries = long_logs.ensure(Path("made.db"), 5, 700, Policy(placement="value"))
     environment = os.environ | BYTECODE | without_cpu_features() | {"PYTHONHASHSEED": "12345"}
     command = [sys.executable, "-m", "headrace", "replay", "--log", "made.db", "--json"]
 

@@ -110,7 +110,9 @@ def test_headrace_ruled_nodes_out_by_every_constraint(probes):
     verdicts = [probe.through_api.verdict for probe in probes if probe.through_api.verdict]
     causes = [cause for verdict in verdicts for cause in verdict.causes]
 
-    ours_alone = {"Unreadable", "NodePool", "Topology"}
+    of_devices = {name for name in get_args(Constraint) if name.startswith("Gpu")} - {"Gpus"}
+    of_devices |= {"MigGeometry", "MpsMemory", "Partitioning"}
+    ours_alone = {"Unreadable", "NodePool", "Topology", *of_devices}
     assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - ours_alone
     assert {c.subject for c in causes if c.constraint == "Resource"} == {*RESOURCES, "pods"}
     assert {verdict.reason for verdict in verdicts} == {

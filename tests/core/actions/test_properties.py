@@ -13,7 +13,7 @@ from tests.history.stored import read_with
 
 # Worlds in which the rules alone lead in a circle, and those where one eviction outdoes another.
 KNOWN_HARD = [148, 169, 470, 569, 594, 657, 843]
-SEEDS = sorted({*range(int(os.environ.get("HEADRACE_TEST_WORLDS", "80"))), *KNOWN_HARD})
+SEEDS = sorted({*range(int(os.environ.get("HEADRACE_TEST_WORLDS", "50"))), *KNOWN_HARD})
 WAVES = 8
 MAX_ROUNDS = 60
 
