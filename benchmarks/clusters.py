@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, cycle
 
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
@@ -43,6 +43,7 @@ class Cluster:
         self._serials = count()
         departments = queues // (TEAMS_PER_DEPARTMENT + 1)
         self._teams = [f"team-{i}" for i in range(departments * TEAMS_PER_DEPARTMENT)]
+        self._turns = cycle(self._teams), cycle(self._teams)
         quota = nodes * GPUS_PER_NODE * 1000 // len(self._teams)
         self.simulation.create(
             _queue(f"department-{i}", None, quota * TEAMS_PER_DEPARTMENT)
@@ -61,7 +62,8 @@ class Cluster:
             yield self.pod(cards, milli, chance.choice(_CPUS), chance.choice(_MEMORIES))
 
     def pod(self, cards: int, milli: int = 1000, cpu: int = 1000, memory: int = 4 * GIB) -> Pod:
-        serial, team = next(self._serials), self._chance.choice(self._teams)
+        """The teams take turns, so that none falls below its share by chance."""
+        serial, team = next(self._serials), next(self._turns[cards > 0])
         return Pod(
             namespace=team,
             name=f"worker-{serial}",

@@ -14,15 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from os import getpid
 
-from rich.console import Console
-from rich.table import Table
-
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
 from headrace.cli.collector import collect_seldom
 from headrace.core.decide import decide
 from headrace.log.interface import Message
-from headrace_schemas import BindPod, ObjectDeleted, Pod, Policy
+from headrace_schemas import BindPod, Pod, Policy
 
 QUEUES = 100
 PODS_PER_NODE = 10
@@ -74,10 +71,6 @@ def one_new_pod(nodes: int, policy: Policy, unfit: str) -> list[Row]:
     waiting = nodes * UNFIT_PER_NODE
     simulation.create(cluster.pod(cards, cpu=1000 + i % 3 * 1000) for i in range(waiting))
     simulation.schedule()
-    # Queues that happen to be below their share reclaim, and their victims exit.
-    while victims := [pod for pod in state.pods.values() if pod.evicted]:
-        simulation.publish([ObjectDeleted(kind="Pod", key=p.key, uid=p.uid) for p in victims])
-        simulation.schedule()
     spent_ms = []
     for _ in range(ARRIVALS):
         simulation.now_ms += ARRIVAL_GAP_MS
@@ -127,9 +120,10 @@ def memory(nodes: int, policy: Policy) -> list[Row]:
     return [(subject, " / ".join(f"{each:.0f}" for each in resident[::12]))]
 
 
-def _alone(measure: Callable[..., list[Row]], *arguments: object) -> list[Row]:
+def _alone(measure: Callable[..., list[Row]], *arguments: object) -> None:
     with ProcessPoolExecutor(1, get_context("spawn"), initializer=collect_seldom) as process:
-        return process.submit(measure, *arguments).result()
+        for subject, result in process.submit(measure, *arguments).result():
+            print(f"{subject}: {result}", flush=True)
 
 
 def main() -> None:
@@ -138,16 +132,12 @@ def main() -> None:
     parser.add_argument("--policy", default="binpack")
     arguments = parser.parse_args()
     nodes, policy = arguments.nodes, Policy(placement=arguments.policy)
-    rows = _alone(backlog, nodes, policy)
+    print(*machine.describe_host().values(), sep="\n")
+    _alone(backlog, nodes, policy)
     for unfit in ("too large", "crowded out"):
         for size in (nodes, nodes // 10):
-            rows += _alone(one_new_pod, size, policy, unfit)
-    rows += _alone(memory, nodes, policy)
-    table = Table("Measure", "Result", box=None)
-    for row in rows:
-        table.add_row(*row)
-    print(*machine.describe_host().values(), sep="\n")
-    Console(width=120).print(table)
+            _alone(one_new_pod, size, policy, unfit)
+    _alone(memory, nodes, policy)
 
 
 if __name__ == "__main__":
