@@ -1,0 +1,1 @@
+"""The read-only dashboard, and the JSON API behind it."""
