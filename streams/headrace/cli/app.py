@@ -1,44 +1,42 @@
-"""The commands, and how their errors reach the user."""
+"""The program's own options, and how errors reach the user."""
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
-from headrace.cli.audit import audit
-from headrace.cli.demo import demo
-from headrace.cli.events import events
-from headrace.cli.explain import explain
-from headrace.cli.export import export, import_
-from headrace.cli.plan import plan
-from headrace.cli.queues import queues
-from headrace.cli.replay import replay
-from headrace.cli.run import run
-from headrace.cli.shadow import shadow
-from headrace.cli.simulate import simulate
-from headrace.cli.state import state
-from headrace.cli.terminal import complain
-from headrace.cli.webhook import webhook
-from headrace.cli.what_if import what_if
+from headrace.cli.commands import Commands
+from headrace.cli.terminal import complain, print_lines
 from headrace.errors import BAD_INPUT, HeadraceError
-from headrace_schemas.records import NewerFormatError
 
 app = typer.Typer(
+    cls=Commands,
     help="A GPU scheduler for Kubernetes whose every decision can be replayed.",
-    epilog="Every option is also a HEADRACE_* variable, and a key in --config FILE.",
+    epilog="Start with `headrace demo`. `headrace COMMAND --help` has examples. Every option of a "
+    "command is also a HEADRACE_* variable, and a key in --config FILE.",
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, plan, run, simulate, events, state, queues, replay):
-    app.command()(command)
-app.command()(webhook)
-app.command()(explain)
-app.command()(audit)
-app.command()(what_if)
-app.command()(shadow)
-app.command()(export)
-app.command("import")(import_)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print_lines([f"headrace {version('headrace')}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", is_eager=True, callback=_print_version),
+    ] = False,
+) -> None:
+    pass
 
 
 def exit_status_of_command() -> int:
@@ -50,8 +48,6 @@ def exit_status_of_command() -> int:
         return (status or 0) if arguments else BAD_INPUT
     except HeadraceError as error:
         complain(str(error))
-    except NewerFormatError as error:
-        complain(f"{error}. Upgrade Headrace.")
     except typer.TyperException as error:
         complain(_usage_fault(error))
     except OSError as error:
@@ -59,6 +55,13 @@ def exit_status_of_command() -> int:
         complain(
             f"cannot use {error.filename or 'a file or connection'}: {error.strerror or error}"
         )
+    except Exception as error:
+        # Only now, since the schemas take long to load.
+        from headrace_schemas.records import NewerFormatError
+
+        if not isinstance(error, NewerFormatError):
+            raise
+        complain(f"{error}. Upgrade Headrace.")
     return BAD_INPUT
 
 

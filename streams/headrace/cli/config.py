@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from headrace.cli.commands import load
 from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import quote
 
@@ -15,13 +16,11 @@ MAX_CONFIG_BYTES = 2**20
 def apply_config(context: typer.Context, file: str | None) -> str | None:
     if file is None:
         return None
-    # One file may serve every command, so a key is wrong only if none of them has it.
-    commands = getattr(context.find_root().command, "commands", {}).values()
-    known = {key for command in commands for key in _options(command)} - {"config"}
     mine, defaults = _options(context.command), {}
     for written, value in _read(file).items():
         key = str(written).replace("_", "-")
-        if key not in known:
+        # One file may serve every command, so a key is wrong only if none of them has it.
+        if key not in mine and key not in (known := _every_key(context)):
             hints = get_close_matches(key, known, 1)
             raise HeadraceError(
                 f"{file}: there is no setting {quote(written)}",
@@ -34,7 +33,13 @@ def apply_config(context: typer.Context, file: str | None) -> str | None:
 
 
 def _options(command: Any) -> dict[str, Any]:
-    return {p.opts[0][2:]: p for p in command.params if p.opts[0].startswith("--")}
+    flags = {p.opts[0]: p for p in command.params if p.name != "config"}
+    return {flag[2:]: each for flag, each in flags.items() if flag.startswith("--")}
+
+
+def _every_key(context: typer.Context) -> set[str]:
+    names = getattr(context.find_root().command, "commands", {})
+    return {key for name in names for key in _options(load(name))}
 
 
 def _as_typed(file: str, key: str, value: object, repeatable: bool) -> str | list[str]:

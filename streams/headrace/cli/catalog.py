@@ -1,0 +1,152 @@
+"""Every command's help. It imports none of them, so that listing them is quick."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    code: str
+    """The module in this package, a dot, and the function."""
+    summary: str
+    examples: dict[str, str]
+    """What it does, and the line to type."""
+
+
+_KAFKA = "--log kafka://localhost:9092"
+_DEMO = "--log headrace-demo.db"
+
+COMMANDS = {
+    "demo": Entry(
+        "demo.demo",
+        "Schedule a simulated cluster, and leave its log to explore.",
+        {
+            "Play it, and leave headrace-demo.db": "headrace demo",
+            "Play it under another policy": "headrace demo --policy spread --log spread.db",
+        },
+    ),
+    "plan": Entry(
+        "plan.plan",
+        "Show what one cycle would do with manifests or kubectl dumps.",
+        {
+            "Plan the manifests in a file": "headrace plan examples/cluster.yaml",
+            "Plan a live cluster's pending pods, and change nothing": (
+                "kubectl get nodes,pods -A -o json | "
+                "headrace plan - --scheduler-name default-scheduler"
+            ),
+        },
+    ),
+    "run": Entry(
+        "run.run",
+        "Schedule a live cluster, until SIGTERM or Ctrl-C.",
+        {
+            "Schedule kubectl's current cluster, with no broker": "headrace run --log cluster.db",
+            "Run two of the roles, on Kafka": f"headrace run {_KAFKA} --role informer,binder",
+            "Only watch the default scheduler": "headrace run --shadow --log shadow.db",
+        },
+    ),
+    "ui": Entry(
+        "ui.ui",
+        "Serve a read-only dashboard of a live or recorded log.",
+        {
+            "Look at the demo": f"headrace ui {_DEMO}",
+            "Follow a live cluster": f"headrace ui {_KAFKA} --port 8080",
+        },
+    ),
+    "state": Entry(
+        "state.state",
+        "Show nodes, pods, jobs and queue shares at a point in the log.",
+        {
+            "The cluster as it is": f"headrace state {_DEMO}",
+            "As it was at a time": f"headrace state {_KAFKA} --at 2026-01-15T10:00:00Z",
+            "What changed between two offsets": f"headrace state {_DEMO} --since 5 --at 12",
+        },
+    ),
+    "queues": Entry(
+        "queues.queues",
+        "Show the tree of queues with their shares.",
+        {
+            "Each team's quota, share and use": f"headrace queues {_DEMO}",
+            "Try quotas, with no cluster": "headrace queues --simulate examples/fair-share.json",
+        },
+    ),
+    "explain": Entry(
+        "explain.explain",
+        "Say why a pod or a gang was placed, was evicted or is pending.",
+        {
+            "Why a pod waits, and what would help": f"headrace explain vision/sweep-7 {_DEMO}",
+            "The same, for a script": f"headrace explain vision/sweep-7 {_DEMO} --json",
+        },
+    ),
+    "events": Entry(
+        "events.events",
+        "Print one JSON line for each event, claim and decision.",
+        {
+            "Everything from an offset on": f"headrace events {_DEMO} --from 10",
+            "Wait for new records": f"headrace events {_KAFKA} --follow",
+        },
+    ),
+    "replay": Entry(
+        "replay.replay",
+        "Make every recorded decision again, and compare the results.",
+        {
+            "The whole log": f"headrace replay {_DEMO}",
+            "A stretch of it": f"headrace replay {_DEMO} --from 5 --to 12 --json",
+        },
+    ),
+    "audit": Entry(
+        "audit.audit",
+        "Check a log, or list its decisions or GPU-hours.",
+        {
+            "Check the chain and the invariants": f"headrace audit {_DEMO}",
+            "List the evictions": f"headrace audit {_DEMO} --list decisions --action evict",
+            "GPU-hours for a spreadsheet": f"headrace audit {_DEMO} --list gpu-hours --csv",
+        },
+    ),
+    "what-if": Entry(
+        "what_if.what_if",
+        "Rerun a history under other queues, nodes or policy.",
+        {
+            "Another policy, and all else as recorded": f"headrace what-if {_DEMO} --policy spread",
+            "Other quotas": f"headrace what-if {_KAFKA} --apply quotas.yaml",
+            "Fewer nodes": f"headrace what-if {_DEMO} --remove 'node/t4-*'",
+        },
+    ),
+    "shadow": Entry(
+        "shadow.shadow",
+        "Show where `run --shadow` would have decided otherwise.",
+        {"The last ten differences": "headrace shadow --log shadow.db --latest 10"},
+    ),
+    "simulate": Entry(
+        "simulate.simulate",
+        "Run a trace through the real scheduler core.",
+        {
+            "Pods come and go as recorded": "headrace simulate --nodes nodes.csv --pods pods.csv",
+            "See how tightly a policy packs": (
+                "headrace simulate --nodes nodes.csv --pods pods.csv --fill --policy value"
+            ),
+        },
+    ),
+    "export": Entry(
+        "export.export",
+        "Print the log's records as JSON Lines, for `import`.",
+        {"Keep a copy": f"headrace export {_DEMO} > demo.jsonl"},
+    ),
+    "import": Entry(
+        "export.import_",
+        "Start or continue a log with an export's records.",
+        {
+            "From a file": "headrace import demo.jsonl --log copy.db",
+            "From a broker": f"headrace export {_KAFKA} | headrace import - --log cluster.db",
+        },
+    ),
+    "trim": Entry(
+        "trim.trim",
+        "Archive a log's old records, and then delete them from it.",
+        {"Keep thirty days": f"headrace trim {_KAFKA} --archive archive --keep 30d"},
+    ),
+    "webhook": Entry(
+        "webhook.webhook",
+        "Give new pods what fractions and HAMi need.",
+        {"Serve on 127.0.0.1:8443": "headrace webhook --tls-cert tls.crt --tls-key tls.key"},
+    ),
+}

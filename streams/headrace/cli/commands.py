@@ -1,0 +1,42 @@
+"""The commands. Only the one that is asked for is loaded, since each brings large libraries."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from headrace.cli.catalog import COMMANDS, Entry
+
+
+class Commands(TyperGroup):
+    def __init__(self, **details: Any) -> None:
+        # These stand in wherever commands are only listed: in help, hints and completion.
+        listed = [
+            TyperCommand(name, short_help=each.summary)
+            for name, each in COMMANDS.items()
+            if find_spec(f"headrace.cli.{each.code.partition('.')[0]}")
+        ]
+        super().__init__(**details | {"commands": listed})
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load(name) if name else None, rest
+
+
+@cache
+def load(name: str) -> Any:
+    entry = COMMANDS[name]
+    module, _, function = entry.code.partition(".")
+    alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+    register = alone.command(name, help=entry.summary, epilog=_examples(entry))
+    register(getattr(import_module(f"headrace.cli.{module}"), function))
+    return typer.main.get_command(alone)
+
+
+def _examples(entry: Entry) -> str:
+    # A paragraph that starts with \b is not wrapped.
+    paragraphs = [f"  # {about}\n  {line}" for about, line in entry.examples.items()]
+    return "\b\nExamples:\n" + "\n\n\b\n".join(paragraphs)
