@@ -1,25 +1,20 @@
-"""Raw calls to the API server, on the `kubernetes` package's configuration.
+"""Raw calls to the API server.
 
-Its typed calls cost several times the CPU, and its typed bind raises after a successful bind.
+The `kubernetes` package's typed calls cost several times the CPU, and its bind raises on success.
 """
 
 import asyncio
 import copy
-import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import aiohttp
 import orjson
-import yaml
-from kubernetes import config
-from kubernetes.aio.client import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
 
-from headrace.errors import HeadraceError
+from headrace.kube.credentials import Credentials
+from headrace.kube.kubeconfig import Access, Kubeconfig
 
 Json = dict[str, Any]
 
@@ -96,14 +91,13 @@ class Reply(NamedTuple):
 
 
 class Api:
-    def __init__(self, configuration: Configuration) -> None:
-        self._configuration = configuration
-        self.host = str(configuration.host).rstrip("/")
-        # The binder bounds its own calls, and a watch must never wait for a free connection.
-        connector = aiohttp.TCPConnector(limit=0, ssl=RESTClientObject(configuration).ssl_context)
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials, access = credentials, credentials.current()
+        self.host, self.namespace = access.host, access.namespace
         self.transport = aiohttp.ClientSession(
-            connector=connector,
-            proxy=configuration.proxy,
+            # The binder bounds its own calls, and a watch must never wait for a free connection.
+            connector=aiohttp.TCPConnector(limit=0),
+            proxy=access.proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=READ_BUFFER_BYTES,
         )
@@ -176,54 +170,36 @@ class Api:
         content: str = JSON,
     ) -> aiohttp.ClientResponse:
         headers = {"User-Agent": "headrace", "Accept-Encoding": "identity", "Content-Type": content}
-        # Asked each time, since this is what renews a token.
-        if token := await self._configuration.get_api_key_with_prefix("BearerToken"):
-            headers["Authorization"] = token.strip()
-        return await self.transport.request(
-            method,
-            self.host + path,
-            headers=headers,
-            data=None if body is None else orjson.dumps(body),
-            timeout=limit,
-            server_hostname=self._configuration.tls_server_name,
-        )
+
+        async def attempt(access: Access) -> aiohttp.ClientResponse:
+            if access.authorization:
+                headers["Authorization"] = access.authorization
+            return await self.transport.request(
+                method,
+                self.host + path,
+                headers=headers,
+                data=None if body is None else orjson.dumps(body),
+                timeout=limit,
+                ssl=access.tls,
+                server_hostname=access.tls_server_name,
+            )
+
+        response = await attempt(access := self._credentials.current())
+        if response.status == 401:
+            await response.read()
+            # The call was refused at the door, so making it again is safe.
+            if await self._credentials.replace(access):
+                return await attempt(self._credentials.current())
+        return response
 
 
 @asynccontextmanager
 async def connect(kubeconfig: str | None, context: str | None) -> AsyncIterator[Api]:
-    api = _configured(kubeconfig, context)
+    api = Api(Credentials(Kubeconfig(kubeconfig, context)))
     try:
         yield api
     finally:
         await api.transport.close()
-
-
-def _configured(kubeconfig: str | None, context: str | None) -> Api:
-    # Its default is localhost, which would get the token of a kubeconfig that names no server.
-    configuration = Configuration(host="")
-    files = kubeconfig or os.environ.get("KUBECONFIG")
-    in_cluster = not files and "KUBERNETES_SERVICE_HOST" in os.environ
-    files = files or str(Path("~/.kube/config").expanduser())
-    try:
-        # The synchronous loaders, because only they renew the tokens of exec plugins.
-        if in_cluster:
-            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-        else:
-            config.load_kube_config(  # type: ignore[no-untyped-call]
-                files, context, configuration, persist_config=False
-            )
-        if configuration.host:
-            return Api(configuration)
-        cause = "its cluster has no server"
-    except (config.ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
-        cause = str(error)
-    except yaml.YAMLError:
-        # Its message quotes the file, which holds credentials.
-        cause = "it is not valid YAML"
-    source = "the pod's service account" if in_cluster else f"the kubeconfig {files}"
-    raise HeadraceError(
-        f"cannot use {source}: {cause}", "Give --kubeconfig a file that works with kubectl."
-    )
 
 
 def _took_effect(reply: Reply) -> bool:

@@ -1,0 +1,97 @@
+"""Finding the API server and a way in, as kubectl does."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from ssl import SSLContext
+
+import yaml
+from kubernetes import config
+from kubernetes.aio.client import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+
+from headrace.errors import HeadraceError
+
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    host: str
+    authorization: str | None = field(repr=False)
+    tls: SSLContext
+    tls_server_name: str | None
+    proxy: str | None
+    namespace: str
+    """The pod's own, or the context's."""
+
+
+class Kubeconfig:
+    def __init__(self, files: str | None, context: str | None) -> None:
+        named = files or os.environ.get("KUBECONFIG")
+        usual = Path("~/.kube/config").expanduser()
+        self._in_pod = not (named or usual.exists()) and "KUBERNETES_SERVICE_HOST" in os.environ
+        self._files, self._context = named or str(usual), context
+
+    def load(self) -> Access:
+        """Read the files anew, and run the exec plugin if there is one. It blocks."""
+        # Its default is localhost, which would get the token of a kubeconfig that names no server.
+        found = Configuration(host="")
+        try:
+            namespace = self._load_pod(found) if self._in_pod else self._load_files(found)
+            if found.host:
+                return Access(
+                    host=str(found.host).rstrip("/"),
+                    authorization=found.api_key.get("BearerToken", "").strip() or None,
+                    tls=RESTClientObject(found).ssl_context,
+                    tls_server_name=found.tls_server_name,
+                    proxy=found.proxy,
+                    namespace=namespace,
+                )
+            cause = "its cluster has no server"
+        except (config.ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
+            cause = str(error)
+        except yaml.YAMLError:
+            # Its message quotes the file, which holds credentials.
+            cause = "it is not valid YAML"
+        source = "the pod's service account" if self._in_pod else f"the kubeconfig {self._files}"
+        raise HeadraceError(
+            f"cannot use {source}: {cause}", "Give --kubeconfig a file that works with kubectl."
+        )
+
+    def _load_pod(self, found: Configuration) -> str:
+        config.load_incluster_config(found)  # type: ignore[no-untyped-call]
+        return _POD_NAMESPACE.read_text().strip()
+
+    def _load_files(self, found: Configuration) -> str:
+        with _plugin_failures_raised():
+            config.load_kube_config(  # type: ignore[no-untyped-call]
+                self._files, self._context, found, persist_config=False
+            )
+        merged = config.kube_config.KubeConfigMerger(self._files).config  # type: ignore[no-untyped-call]
+        # Kept, so that `kubectl config use-context` cannot move a scheduler that is running.
+        self._context = self._context or merged["current-context"]
+        chosen = merged["contexts"].get_with_name(self._context)["context"]
+        return str(chosen.safe_get("namespace") or "default")
+
+
+@contextmanager
+def _plugin_failures_raised() -> Iterator[None]:
+    """The loader only logs them, and goes on as the anonymous user."""
+    failures: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if ours := record.module == "kube_config":
+            failures.append(record.getMessage().removeprefix("exec: "))
+        return not ours
+
+    logging.getLogger().addFilter(note)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeFilter(note)
+    if failures:
+        raise ValueError(f"its credential plugin failed: {failures[0]}")
