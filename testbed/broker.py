@@ -1,9 +1,10 @@
-"""A throwaway Apache Kafka broker (KRaft, one node) on loopback."""
+"""Throwaway Apache Kafka brokers (KRaft) on loopback."""
 
 import base64
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,47 +13,67 @@ from testbed.ports import HOST, free_ports, is_listening
 from testbed.processes import Process, running
 
 
+class Quorum:
+    """What the brokers of one cluster agree on beforehand. Each is a controller too."""
+
+    def __init__(self, size: int) -> None:
+        self.id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        self.ports = dict(enumerate(free_ports(size), 1))
+
+
 class Broker:
     """Keeps its ports and data across `kill` and `start`, so that tests can crash it."""
 
     process: Process
 
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self._port, controller_port = free_ports(2)
-        self.address = f"{HOST}:{self._port}"
+    def __init__(
+        self,
+        folder: Path,
+        cleanup: ExitStack,
+        quorum: Quorum,
+        node_id: int = 1,
+        *,
+        protocols: Sequence[str] = (),
+        settings: Mapping[str, object] = {},
+        format_options: Sequence[str] = (),
+    ) -> None:
+        """Beside its plain listener, it has one for each of `protocols`."""
+        names = ("PLAINTEXT", *protocols)
+        self._ports = free_ports(len(names))
+        self.addresses = {name: f"{HOST}:{self._ports[i]}" for i, name in enumerate(names)}
+        self.address, self.node_id = self.addresses["PLAINTEXT"], node_id
         self._cleanup = cleanup
-        self._log = folder / "kafka.log"
-        self._config = folder / "server.properties"
+        self._log = folder / f"kafka-{node_id}.log"
+        self._config = folder / f"server-{node_id}.properties"
+        listeners = ",".join(f"{name}://{address}" for name, address in self.addresses.items())
+        voters = (f"{voter}@{HOST}:{port}" for voter, port in quorum.ports.items())
         settings = {
             "process.roles": "broker,controller",
-            "node.id": 1,
-            "controller.quorum.voters": f"1@{HOST}:{controller_port}",
+            "node.id": node_id,
+            "controller.quorum.voters": ",".join(voters),
             "controller.listener.names": "CONTROLLER",
-            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{HOST}:{controller_port}",
-            "advertised.listeners": f"PLAINTEXT://{self.address}",
-            "log.dirs": folder / "data",
+            "listeners": f"{listeners},CONTROLLER://{HOST}:{quorum.ports[node_id]}",
+            "advertised.listeners": listeners,
+            "log.dirs": folder / f"data-{node_id}",
             "auto.create.topics.enable": "false",
-            "offsets.topic.replication.factor": 1,
+            "offsets.topic.replication.factor": len(quorum.ports),
             "offsets.topic.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
+            **settings,
         }
         self._config.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-        self._format_storage()
+        self._format_storage(f"--cluster-id={quorum.id}", *format_options)
 
     def start(self) -> None:
         self.process = self._run_java("kafka.Kafka", str(self._config))
-        self.process.wait_until(lambda: is_listening(self._port))
+        self.process.wait_until(lambda: all(map(is_listening, self._ports)), timeout=120)
 
     def kill(self) -> None:
         self.process.kill()
 
-    def _format_storage(self) -> None:
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+    def _format_storage(self, *options: str) -> None:
         tool = self._run_java(
-            "kafka.tools.StorageTool",
-            "format",
-            f"--cluster-id={cluster_id}",
-            f"--config={self._config}",
+            "kafka.tools.StorageTool", "format", f"--config={self._config}", *options
         )
         if tool.wait() != 0:
             raise RuntimeError(f"Kafka's storage was not formatted; {tool.log_tail()}")
@@ -72,8 +93,17 @@ class Broker:
 
 
 @contextmanager
-def kafka_broker() -> Iterator[Broker]:
+def kafka_cluster(size: int, **options) -> Iterator[list[Broker]]:
     with tempfile.TemporaryDirectory(prefix="kafka-") as folder, ExitStack() as cleanup:
-        broker = Broker(Path(folder), cleanup)
-        broker.start()
+        quorum = Quorum(size)
+        brokers = [Broker(Path(folder), cleanup, quorum, id_, **options) for id_ in quorum.ports]
+        # None listens until most of them are up.
+        with ThreadPoolExecutor(size) as threads:
+            list(threads.map(Broker.start, brokers))
+        yield brokers
+
+
+@contextmanager
+def kafka_broker(**options) -> Iterator[Broker]:
+    with kafka_cluster(1, **options) as (broker,):
         yield broker

@@ -45,3 +45,12 @@ def write_java_trust_store(pem_bundle: Path, store: Path) -> None:
         for index, authority in enumerate(authorities)
     ]
     store.write_bytes(pkcs12.serialize_java_truststore(entries, serialization.NoEncryption()))
+
+
+def write_java_key_store(certificate_file: Path, key_file: Path, store: Path) -> None:
+    """Java reads only PKCS #8, and the API server finds no public key in that."""
+    key = serialization.load_pem_private_key(key_file.read_bytes(), None)
+    pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    store.write_bytes(pem + certificate_file.read_bytes())

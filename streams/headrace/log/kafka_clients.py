@@ -1,6 +1,7 @@
 """The connections to one Kafka cluster, and what to do when it does not answer."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -8,11 +9,23 @@ from typing import Any, TypeVar
 
 import structlog
 from aiokafka import AIOKafkaConsumer
-from aiokafka.errors import KafkaError, KafkaTimeoutError
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import (
+    ClusterAuthorizationFailedError,
+    GroupAuthorizationFailedError,
+    IllegalSaslStateError,
+    KafkaConnectionError,
+    KafkaError,
+    KafkaTimeoutError,
+    SaslAuthenticationFailed,
+    TopicAuthorizationFailedError,
+    UnsupportedSaslMechanismError,
+)
 
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
+from headrace.log.kafka_security import in_use
 
 READER_PATIENCE_S = 30
 CLOSE_TIMEOUT_S = 2
@@ -22,6 +35,14 @@ FETCH_WAIT_MS = 50
 FOLLOWER_FETCH_WAIT_MS = 5_000
 # aiokafka's fetcher is woken whenever it has work, and by default five times a second besides.
 FETCHER_POLL_MS = 5_000
+PROBE_TIMEOUT_MS = 2_000
+
+_LOGIN_ERRORS = (SaslAuthenticationFailed, UnsupportedSaslMechanismError, IllegalSaslStateError)
+_ACL_ERRORS = (
+    TopicAuthorizationFailedError,
+    GroupAuthorizationFailedError,
+    ClusterAuthorizationFailedError,
+)
 
 Result = TypeVar("Result")
 logger = structlog.get_logger()
@@ -34,11 +55,14 @@ class Clients:
         self._idle_readers: list[AIOKafkaConsumer] = []
 
     async def start(self, kind: Callable[..., Any], **options: Any) -> Any:
+        options |= in_use().client_options()
         client = kind(bootstrap_servers=list(self.address.servers), client_id="headrace", **options)
         try:
             await client.start()
-        except BaseException:
+        except BaseException as error:
             await _stop(client)
+            if isinstance(error, KafkaConnectionError):
+                await _raise_if_refused(self.address)
             raise
         self._started.append(client)
         return client
@@ -100,9 +124,32 @@ async def _stop(client: Any) -> None:
     await asyncio.gather(asyncio.wait_for(client.stop(), CLOSE_TIMEOUT_S), return_exceptions=True)
 
 
+async def _raise_if_refused(address: KafkaAddress) -> None:
+    """aiokafka reports a wrong password or certificate as it does a broker that is down."""
+    for host, port, _ in collect_hosts(list(address.servers)):
+        try:
+            connection = await create_conn(
+                host, port, request_timeout_ms=PROBE_TIMEOUT_MS, **in_use().client_options()
+            )
+        except (ssl.SSLError, *_LOGIN_ERRORS) as error:
+            raise HeadraceError(
+                f"cannot log in to the Kafka broker at {host}:{port}: {error}",
+                "Check --kafka-config against the broker's listener.",
+            ) from None
+        except (KafkaError, OSError):
+            continue
+        connection.close()
+        return
+
+
 def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
     cause = "it did not answer" if isinstance(error, TimeoutError) else str(error)
+    remedy = (
+        "Grant the ACLs in docs/security.md."
+        if isinstance(error, _ACL_ERRORS)
+        else "Check the address, that the broker is running and advertises a reachable listener, "
+        "and whether it needs --kafka-config."
+    )
     return HeadraceError(
-        f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}",
-        "Check the address, and that the broker is running and advertises a reachable listener.",
+        f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}", remedy
     )
