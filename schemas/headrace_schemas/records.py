@@ -19,6 +19,8 @@ class Claimed(Model):
     role: Literal["informer", "allocator"]
     owner: str
     """Unique to one run of one process."""
+    pool: str | None = None
+    """Null is the default pool."""
 
 
 class EventBatch(Model):

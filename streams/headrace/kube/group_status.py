@@ -6,6 +6,7 @@ from functools import partial
 from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
 from headrace.kube.notices import MAX_MESSAGE_CHARS
+from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.kube.objects.pod_groups import (
     DEFAULT_POOL_NAME,
     RETRIES_FOREVER,
@@ -25,11 +26,15 @@ _NO_VERDICT = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
 
 
 async def write_group_status(
-    api: Api, key: str, job: JobRow | None, queues: Mapping[str, QueueRow]
+    api: Api,
+    key: str,
+    job: JobRow | None,
+    queues: Mapping[str, QueueRow],
+    pool: str = DEFAULT_POOL_NAME,
 ) -> None:
-    """`job` is None once the group has no pods."""
+    """`job` is None once the group has no pods in this pool."""
     await update_status(
-        api, namespaced("podgroups", key, API_VERSION), partial(_fields, job, queues)
+        api, namespaced("podgroups", key, API_VERSION), partial(_fields, job, queues, pool)
     )
 
 
@@ -38,7 +43,7 @@ def quoted_queues(job: JobRow) -> set[str]:
     return {pod.blocking_queue for pod in _verdicts(job).values() if pod.blocking_queue}
 
 
-def _fields(job: JobRow | None, queues: Mapping[str, QueueRow], group: Json) -> Json:
+def _fields(job: JobRow | None, queues: Mapping[str, QueueRow], pool: str, group: Json) -> Json:
     reasons = (
         [
             {"reason": reason, "message": (pod.message or "")[:MAX_MESSAGE_CHARS]}
@@ -48,10 +53,12 @@ def _fields(job: JobRow | None, queues: Mapping[str, QueueRow], group: Json) -> 
         if job
         else []
     )
-    return {
-        "resourcesStatus": _resources(job) if job else None,
-        "schedulingConditions": _conditions(group, reasons) or None,
-    }
+    conditions = {"schedulingConditions": _conditions(group, pool, reasons) or None}
+    if job:
+        return {"resourcesStatus": _resources(job)} | conditions
+    # A group that has moved on has its figures from its new pool.
+    moved_on = (group["metadata"].get("labels", {}).get(POOL_LABEL) or pool) != pool
+    return conditions if moved_on else {"resourcesStatus": None} | conditions
 
 
 def _resources(job: JobRow) -> Json:
@@ -84,9 +91,9 @@ def _details(job: JobRow, queue: QueueRow | None) -> Json:
     return {"details": {"queueDetails": {"name": queue.name, **lists}}}
 
 
-def _conditions(group: Json, reasons: list[Json]) -> list[Json]:
+def _conditions(group: Json, pool: str, reasons: list[Json]) -> list[Json]:
     old = conditions_of(group, "schedulingConditions")
-    others = [each for each in old if each.get("nodePool") != DEFAULT_POOL_NAME]
+    others = [each for each in old if each.get("nodePool") != pool]
     if not reasons:
         return others
     last = next((each for each in old if each not in others), {})
@@ -98,7 +105,7 @@ def _conditions(group: Json, reasons: list[Json]) -> list[Json]:
         return old
     ours = {
         "type": "UnschedulableOnNodePool",
-        "nodePool": DEFAULT_POOL_NAME,
+        "nodePool": pool,
         "status": "True",
         "reason": "Unschedulable",
         "message": "\n".join(each["message"] for each in reasons),

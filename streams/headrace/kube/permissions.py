@@ -20,6 +20,8 @@ class Permission(NamedTuple):
     verb: str
     resource: str
     group: str = ""
+    namespace: str = ""
+    name: str = ""
 
 
 _BINDING = (
@@ -70,7 +72,7 @@ async def require(
         async with asyncio.timeout(CHECK_TIMEOUT_S):
             served = await served_versions(api, SOURCES)
             needed = [each for needs in roles for each in needs(policy, served)]
-            answers = await asyncio.gather(*(_allowed(api, each) for each in needed))
+            answers = await asyncio.gather(*(is_allowed(api, each) for each in needed))
     except (ApiError, TimeoutError) as error:
         if isinstance(error, ApiError) and error.status in (401, 403):
             raise HeadraceError(
@@ -93,7 +95,7 @@ async def require(
         )
 
 
-async def _allowed(api: Api, permission: Permission) -> bool:
+async def is_allowed(api: Api, permission: Permission) -> bool:
     resource, _, subresource = permission.resource.partition("/")
     attributes = permission._asdict() | {"resource": resource, "subresource": subresource}
     # A question in the form of a POST. Any user may ask it, and the server stores nothing.

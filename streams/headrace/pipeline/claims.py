@@ -4,8 +4,10 @@ import socket
 import uuid
 from typing import Literal
 
+from headrace.core.state import DEFAULT_POOL
 from headrace_schemas.records import Claimed
 
 
-def new_claim(role: Literal["informer", "allocator"]) -> Claimed:
-    return Claimed(role=role, owner=f"{socket.gethostname()}-{uuid.uuid4().hex[:12]}")
+def new_claim(role: Literal["informer", "allocator"], pool: str = DEFAULT_POOL) -> Claimed:
+    owner = f"{socket.gethostname()}-{uuid.uuid4().hex[:12]}"
+    return Claimed(role=role, owner=owner, pool=None if pool == DEFAULT_POOL else pool)

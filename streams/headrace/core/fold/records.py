@@ -32,6 +32,7 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
     match record:
         case Claimed():
             state.chain.claim(record)
+            state.pool = record.pool or state.pool
             state.revision += 1
             state.changed_at = offset
             if record.role == "informer":
