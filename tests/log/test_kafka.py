@@ -94,7 +94,7 @@ async def test_a_log_without_a_usable_snapshot_topic_still_opens(address, admin)
     assert address.topic("snapshots") not in await admin.list_topics()
 
     await admin.create_topics([NewTopic(address.topic("snapshots"), 1, 1)])
-    async with open_log(address, write=True) as log:
+    async with open_log(address) as log:
         with pytest.raises(HeadraceError, match="snapshots with 2 partitions"):
             await log.snapshots.add_chunk(b"x")
 

@@ -50,13 +50,14 @@ def import_(
         str, typer.Argument(help="From `export`. - is standard input.", metavar="FILE")
     ],
     log: LogOption,
+    pool: PoolOption = None,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Start or continue a log with an export's records."""
     address = parse_address(log)
     with _checked(file) as checked:
-        added, end = asyncio.run(_import(checked, address))
+        added, end = asyncio.run(_import(checked, address, pool))
     present = checked.heading.records - added
     if json:
         print_json({"imported": added, "already_present": present, "records": end})
@@ -84,15 +85,19 @@ def _checked(file: str) -> Iterator[ExportFile]:
         yield ExportFile(copy or text, name)
 
 
-async def _import(file: ExportFile, address: Address) -> tuple[int, int]:
-    if start := file.heading.start:
-        # As a reader first, so that a refusal leaves no empty log behind.
-        try:
-            async with open_log(address):
-                pass
-        except NoLogError:
-            raise gap(start, "the log does not exist") from None
-    async with open_log(address, write=True) as log:
+async def _import(file: ExportFile, address: Address, pool: str | None) -> tuple[int, int]:
+    pools: tuple[str, ...] = ()
+    # As a reader first, so that a refusal leaves no empty log or pool behind.
+    if file.heading.start or pool:
+        with suppress(NoLogError):
+            async with open_log(address) as log:
+                pools = log.pools
+    if file.heading.start and not (pool in pools if pool else pools):
+        raise gap(file.heading.start, f"the {'pool' if pools else 'log'} does not exist")
+    if pool and pool not in pools:
+        pools += (pool,)
+    async with open_log(address, write=True, pools=pools) as whole:
+        log = logs.chosen_pool(whole, pool)
         with progress("Importing") as on_progress:
             added = await import_records(log.history, file, on_progress)
         # The records are safe as they are, for a later release to read.

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 
 from headrace.cli.collector import collect_seldom
 from headrace.cli.terminal import progress
-from headrace.core.state import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
 from headrace.log.interface import Log, Message
@@ -18,9 +17,15 @@ RECORDS_PER_APPEND = 1_000
 async def reading(address: str, pool: str | None) -> AsyncIterator[Log]:
     collect_seldom()
     async with open_log(parse_address(address)) as log:
-        if pool not in (None, DEFAULT_POOL):
-            raise HeadraceError(f"the log has no pool {pool}", f"Its one pool is {DEFAULT_POOL}.")
-        yield log
+        yield chosen_pool(log, pool)
+
+
+def chosen_pool(log: Log, pool: str | None) -> Log:
+    if pool is None and len(log.pools) > 1:
+        raise HeadraceError(
+            f"the log has the pools {', '.join(log.pools)}", "Choose one with --pool."
+        )
+    return log if pool is None else log.pool(pool)
 
 
 async def record(address: str, messages: Sequence[Message]) -> None:

@@ -57,6 +57,18 @@ class Stream(Protocol):
 
 
 class Log(Protocol):
+    """One pool's part of a log. `open_log` gives the first pool's."""
+
+    @property
+    def name(self) -> str:
+        """This pool's."""
+
+    @property
+    def pools(self) -> tuple[str, ...]:
+        """In the order of their partitions, as they were when the log was opened."""
+
+    def pool(self, name: str) -> "Log": ...
+
     @property
     def history(self) -> Stream: ...
 

@@ -1,143 +1,62 @@
 """The log on Kafka, through aiokafka."""
 
 import asyncio
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterable,
-    Mapping,
-    Sequence,
-)
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka.errors import KafkaError
 
+from headrace.core.state import DEFAULT_POOL
 from headrace.log.address import KafkaAddress
-from headrace.log.interface import (
-    TABLES,
-    Entry,
-    Message,
-    MissingRecordError,
-    Table,
-    refuse_oversized,
-)
+from headrace.log.interface import TABLES, Table
 from headrace.log.kafka_clients import Clients, unusable
+from headrace.log.kafka_pools import settle_pools, stored_pools
 from headrace.log.kafka_shelf import KafkaShelf, NoShelf
-from headrace.log.kafka_topics import (
-    SNAPSHOT_PARTITIONS,
-    SNAPSHOTS,
-    create_topics,
-    has_snapshot_topic,
-    require_log_topic,
-)
+from headrace.log.kafka_stream import TYPE_HEADER as TYPE_HEADER
+from headrace.log.kafka_stream import KafkaStream
+from headrace.log.kafka_stream import type_header as type_header
+from headrace.log.kafka_topics import SNAPSHOT_PARTITIONS, SNAPSHOTS, Topics
+from headrace.log.pools import partition_of
 
-TYPE_HEADER = "type"
 POOL_PARTITION = 0
 CONNECT_TIMEOUT_S = 15
-SILENCE_MS = 5_000
 
 
-class _Stream:
-    def __init__(
-        self,
-        clients: Clients,
-        name: str,
-        producer: AIOKafkaProducer,
-        probe: AIOKafkaConsumer,
-        partition: int = POOL_PARTITION,
-    ) -> None:
-        self._clients, self._producer, self._probe = clients, producer, probe
-        self.partition = TopicPartition(clients.address.topic(name), partition)
+@dataclass(frozen=True, slots=True)
+class _Shared:
+    """What the views of one log's pools have in common."""
 
-    async def append(self, messages: Sequence[Message]) -> int:
-        refuse_oversized(messages)
-        offset = await self._clients.call(partial(self._send, messages))
-        # A broker that has seen a retry before may acknowledge it without saying where it went.
-        return offset if offset >= 0 else await self.end() - 1
-
-    async def start(self) -> int:
-        return await self._offset(self._probe.beginning_offsets)
-
-    async def end(self) -> int:
-        return await self._offset(self._probe.end_offsets)
-
-    async def read(self, start: int, stop: int | None = None) -> AsyncGenerator[Entry]:
-        async with aclosing(self.records(start, stop)) as records:
-            async for record in records:
-                if record.offset != start:
-                    raise self._missing(start)
-                start += 1
-                yield Entry(record.offset, type_header(record.headers), record.value or b"")
-
-    async def records(self, start: int, stop: int | None) -> AsyncGenerator[ConsumerRecord]:
-        if stop is not None and start >= stop:
-            return
-        clients = self._clients
-        async with clients.follower() if stop is None else clients.reader() as reader:
-            if reader.assignment() != {self.partition}:
-                reader.assign([self.partition])
-            reader.seek(self.partition, start)
-            while stop is None or start < stop:
-                for record in await clients.call(partial(self._fetch, reader, start)):
-                    if stop is not None and record.offset >= stop:
-                        return
-                    start = record.offset + 1
-                    yield record
-
-    async def _fetch(self, reader: AIOKafkaConsumer, start: int) -> list[ConsumerRecord]:
-        try:
-            while not (fetched := await reader.getmany(timeout_ms=SILENCE_MS)):
-                # Silence is either a quiet log or a dead broker, and only a question tells which.
-                if start >= await self.end():
-                    return []
-        except OffsetOutOfRangeError:
-            raise self._missing(start) from None
-        return list(fetched[self.partition])
-
-    async def _send(self, messages: Sequence[Message]) -> int:
-        receipts = [
-            await self._producer.send(
-                self.partition.topic,
-                message.value,
-                key=message.key.encode() if message.key else None,
-                partition=self.partition.partition,
-                headers=[(TYPE_HEADER, message.type.encode())],
-            )
-            for message in messages
-        ]
-        return int((await asyncio.gather(*receipts))[-1].offset)
-
-    async def _offset(self, query: Callable[[list[TopicPartition]], Awaitable[Any]]) -> int:
-        offsets = await self._clients.call(partial(query, [self.partition]))
-        return int(offsets[self.partition])
-
-    def _missing(self, offset: int) -> MissingRecordError:
-        return MissingRecordError(
-            f"record {offset} of {self.partition.topic} is missing: the topic was trimmed or lost",
-            "Restore it, or start a new log under another prefix.",
-        )
+    clients: Clients
+    producer: AIOKafkaProducer
+    probe: AIOKafkaConsumer
+    pools: tuple[str, ...]
+    snapshot_partitions: int
+    views: dict[str, "KafkaLog"] = field(default_factory=dict)
 
 
 class KafkaLog:
-    def __init__(
-        self, clients: Clients, producer: AIOKafkaProducer, probe: AIOKafkaConsumer, shelved: bool
-    ) -> None:
-        self._clients = clients
+    def __init__(self, shared: _Shared, name: str) -> None:
+        self._shared, self._clients = shared, shared.clients
+        self.pools, self.name = shared.pools, name
+        self.partition = partition_of(name, shared.pools)
+        """Of the log, the commands and the tables."""
+        shared.views[name] = self
         self._committer: AIOKafkaConsumer | None = None
-        self.history = _Stream(clients, "log", producer, probe)
-        self.commands = _Stream(clients, "commands", producer, probe)
-        labels, chunks = (
-            _Stream(clients, SNAPSHOTS, producer, probe, partition)
-            for partition in range(SNAPSHOT_PARTITIONS)
+        self.history = self._stream("log", self.partition)
+        self.commands = self._stream("commands", self.partition)
+        self._tables = {table: self._stream(table, self.partition) for table in TABLES}
+        first = self.partition * SNAPSHOT_PARTITIONS
+        self.snapshots = (
+            KafkaShelf(self._stream(SNAPSHOTS, first), self._stream(SNAPSHOTS, first + 1))
+            if first + SNAPSHOT_PARTITIONS <= shared.snapshot_partitions
+            else NoShelf(self._clients.address, len(self.pools) * SNAPSHOT_PARTITIONS)
         )
-        self.snapshots = KafkaShelf(labels, chunks) if shelved else NoShelf(clients.address)
-        self._tables = {table: _Stream(clients, table, producer, probe) for table in TABLES}
+
+    def pool(self, name: str) -> "KafkaLog":
+        return self._shared.views.get(name) or KafkaLog(self._shared, name)
 
     async def binder_position(self) -> int:
         group = await self._binder_group()
@@ -159,6 +78,10 @@ class KafkaLog:
             async for record in records:
                 yield {record.key.decode(): record.value}
 
+    def _stream(self, name: str, partition: int) -> KafkaStream:
+        shared = self._shared
+        return KafkaStream(shared.clients, name, partition, shared.producer, shared.probe)
+
     async def _binder_group(self) -> AIOKafkaConsumer:
         if self._committer is None:
             group = f"{self._clients.address.prefix}-binder"
@@ -170,38 +93,45 @@ class KafkaLog:
         return self._committer
 
 
-async def _rows_before(stream: _Stream, end: int) -> dict[str, bytes]:
+async def _rows_before(stream: KafkaStream, end: int) -> dict[str, bytes]:
     records = stream.records(await stream.start(), end)
     latest = {record.key.decode(): record.value async for record in records}
     return {key: value for key, value in latest.items() if value is not None}
 
 
-def type_header(headers: Iterable[tuple[str, bytes | None]]) -> str:
-    return (dict(headers).get(TYPE_HEADER) or b"").decode(errors="replace")
-
-
 @asynccontextmanager
-async def open_kafka(address: KafkaAddress, *, write: bool) -> AsyncIterator[KafkaLog]:
+async def open_kafka(
+    address: KafkaAddress, *, write: bool, pools: Sequence[str]
+) -> AsyncIterator[KafkaLog]:
     clients = Clients(address, patient=write)
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(clients.close)
+    try:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                shelved = await _prepare_topics(address, write=write)
+                names, snapshot_partitions = await _prepare_topics(address, pools, write=write)
                 producer = None
                 if write:
                     producer = await clients.start(AIOKafkaProducer, enable_idempotence=True)
                 probe = await clients.consumer()
         except (KafkaError, OSError) as error:
             raise unusable(address, error) from None
-        yield KafkaLog(clients, producer, probe, shelved)
+        yield KafkaLog(_Shared(clients, producer, probe, names, snapshot_partitions), names[0])
+    finally:
+        await clients.close()
 
 
-async def _prepare_topics(address: KafkaAddress, *, write: bool) -> bool:
-    """Return whether the log has a topic for snapshots."""
-    admin = AIOKafkaAdminClient(bootstrap_servers=list(address.servers))
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(admin.close)
-        await admin.start()
-        await (create_topics if write else require_log_topic)(admin, address)
-        return await has_snapshot_topic(admin, address)
+async def _prepare_topics(
+    address: KafkaAddress, wanted: Sequence[str], *, write: bool
+) -> tuple[tuple[str, ...], int]:
+    """Return the pools, and how many partitions there are for snapshots."""
+    # Clients of its own, since they remember how many partitions a topic had.
+    clients = Clients(address, patient=write)
+    try:
+        topics = await Topics.of(clients)
+        if write and wanted:
+            pools = await settle_pools(clients, topics, wanted)
+        else:
+            pools = await stored_pools(clients, topics) or (DEFAULT_POOL,)
+        await (topics.create_for(len(pools)) if write else topics.require_log())
+        return pools, await topics.partitions(SNAPSHOTS)
+    finally:
+        await clients.close()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Message, MissingRecordError, Stream
-from headrace.log.kafka_topics import SNAPSHOT_PARTITIONS, SNAPSHOTS
+from headrace.log.kafka_topics import SNAPSHOTS
 
 
 class KafkaShelf:
@@ -30,12 +30,12 @@ class KafkaShelf:
 class NoShelf:
     """The topic is not there, or has too few partitions."""
 
-    def __init__(self, address: KafkaAddress) -> None:
-        self._topic = address.topic(SNAPSHOTS)
+    def __init__(self, address: KafkaAddress, partitions: int) -> None:
+        self._topic, self._partitions = address.topic(SNAPSHOTS), partitions
 
     async def add_chunk(self, chunk: bytes) -> int:
         raise HeadraceError(
-            f"there is no topic {self._topic} with {SNAPSHOT_PARTITIONS} partitions",
+            f"there is no topic {self._topic} with {self._partitions} partitions",
             "Create it as docs/history.md says.",
         )
 

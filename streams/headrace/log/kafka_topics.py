@@ -1,84 +1,128 @@
 """Creating a log's topics, and checking those that are there."""
 
 import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
 
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    BrokerResponseError,
+    InvalidPartitionsError,
+    NoError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, NoLogError
+from headrace.log.kafka_clients import Clients
 
 FULL_REPLICATION = 3
 TABLE_SEGMENT_BYTES = 16 * 2**20
 LEADER_POLL_S = 0.05
+POOLS = "pools"
 SNAPSHOTS = "snapshots"
-# The labels, and then the chunks: a search for the nearest snapshot reads the first alone.
+# For each pool, the labels and then the chunks: a search for a snapshot reads the first alone.
 SNAPSHOT_PARTITIONS = 2
 
 _NEVER_EXPIRES = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 # Compaction alone, and soon: Faust's recovery can hang on a changelog that was trimmed.
 _COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(TABLE_SEGMENT_BYTES)}
 _SETTINGS: dict[str, dict[str, str]] = {"log": _NEVER_EXPIRES, "commands": {}}
-_SETTINGS.update(dict.fromkeys(TABLES, _COMPACTED))
+_SETTINGS.update(dict.fromkeys((*TABLES, POOLS), _COMPACTED))
 _SETTINGS[SNAPSHOTS] = _NEVER_EXPIRES
-_PARTITIONS = {SNAPSHOTS: SNAPSHOT_PARTITIONS}
 
 
-async def create_topics(admin: AIOKafkaAdminClient, address: KafkaAddress) -> None:
-    existing = set(await admin.list_topics())
-    # The client refuses to leave the replication factor to the broker.
-    replicas = min(FULL_REPLICATION, len((await admin.describe_cluster())["brokers"]))
-    in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
-    missing = [
-        NewTopic(
-            address.topic(name),
-            _PARTITIONS.get(name, 1),
-            replicas,
-            topic_configs=settings | in_sync,
-        )
-        for name, settings in _SETTINGS.items()
-        if address.topic(name) not in existing
-    ]
-    if missing:
-        for topic, code, *detail in (await admin.create_topics(missing)).topic_errors:
-            if for_code(code) in (NoError, TopicAlreadyExistsError):
-                existing.add(topic)
-            # A client that may not create topics can still schedule, without snapshots.
-            elif topic != address.topic(SNAPSHOTS):
-                raise HeadraceError(
-                    f"Kafka would not create {topic}: {next(filter(None, detail), for_code(code))}",
-                    "Allow this client to create topics, or create them as docs/topics.md says.",
-                )
-    await _until_led(admin, [*existing.intersection(map(address.topic, _SETTINGS))])
-    await _check_retention(admin, address.topic("log"))
+class _Admin(AIOKafkaAdminClient):  # type: ignore[misc]
+    async def stop(self) -> None:
+        """The name that the other clients have for it."""
+        await self.close()
 
 
-async def require_log_topic(admin: AIOKafkaAdminClient, address: KafkaAddress) -> None:
-    topics = await admin.list_topics()
-    if address.topic("log") not in topics:
-        others = sorted(topic.removesuffix(".log") for topic in topics if topic.endswith(".log"))
-        raise NoLogError(
-            f"Kafka at {','.join(address.servers)} has no topic {address.topic('log')}",
-            f"Check the prefix (found: {', '.join(others[:5]) or 'none'}), or use `headrace run`.",
-        )
+class Topics:
+    """Its methods take a topic's name without the prefix."""
+
+    def __init__(self, admin: AIOKafkaAdminClient, address: KafkaAddress) -> None:
+        self._admin, self._address = admin, address
+
+    @classmethod
+    async def of(cls, clients: Clients) -> "Topics":
+        return cls(await clients.start(_Admin), clients.address)
+
+    async def partitions(self, name: str) -> int:
+        """Zero if there is no such topic."""
+        # Listed first, since a broker may create a topic that it is asked about by name.
+        if self._address.topic(name) not in await self._admin.list_topics():
+            return 0
+        (topic,) = await self._admin.describe_topics([self._address.topic(name)])
+        return len(topic["partitions"])
+
+    async def create_for(self, pools: int) -> None:
+        await self.create(dict.fromkeys(("log", "commands", *TABLES), pools))
+        # A client that may not create topics can still schedule, without snapshots.
+        with suppress(HeadraceError):
+            await self.create({SNAPSHOTS: pools * SNAPSHOT_PARTITIONS})
+        await _check_retention(self._admin, self._address.topic("log"))
+
+    async def create(self, partitions: Mapping[str, int]) -> None:
+        """Create what is missing, and give each topic at least this many partitions."""
+        existing = await self._admin.list_topics()
+        missing = {
+            name: count
+            for name, count in partitions.items()
+            if self._address.topic(name) not in existing
+        }
+        if missing:
+            await self._create(missing)
+        wanted = {self._address.topic(name): count for name, count in partitions.items()}
+        while not all([await self._is_ready(*each) for each in wanted.items()]):  # noqa: ASYNC110
+            await asyncio.sleep(LEADER_POLL_S)
+
+    async def require_log(self) -> None:
+        address, topics = self._address, await self._admin.list_topics()
+        if address.topic("log") not in topics:
+            others = sorted(each.removesuffix(".log") for each in topics if each.endswith(".log"))
+            found = ", ".join(others[:5]) or "none"
+            raise NoLogError(
+                f"Kafka at {','.join(address.servers)} has no topic {address.topic('log')}",
+                f"Check the prefix (found: {found}), or use `headrace run`.",
+            )
+
+    async def _create(self, partitions: Mapping[str, int]) -> None:
+        # The client refuses to leave the replication factor to the broker.
+        replicas = min(FULL_REPLICATION, len((await self._admin.describe_cluster())["brokers"]))
+        in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
+        topics = [
+            NewTopic(
+                self._address.topic(name), count, replicas, topic_configs=_SETTINGS[name] | in_sync
+            )
+            for name, count in partitions.items()
+        ]
+        for topic, code, *detail in (await self._admin.create_topics(topics)).topic_errors:
+            if for_code(code) not in (NoError, TopicAlreadyExistsError):
+                raise _refusal(f"create {topic}", next(filter(None, detail), for_code(code)))
+
+    async def _is_ready(self, topic: str, count: int) -> bool:
+        """Asks for the partitions that it lacks."""
+        (described,) = await self._admin.describe_topics([topic])
+        parts = described["partitions"]
+        if 0 < len(parts) < count:
+            try:
+                # Another writer may have added them meanwhile.
+                with suppress(InvalidPartitionsError):
+                    await self._admin.create_partitions({topic: NewPartitions(count)})
+            except BrokerResponseError as error:
+                raise _refusal(f"give {topic} {count} partitions", error) from None
+        return len(parts) >= count and any(part["leader"] >= 0 for part in parts)
 
 
-async def has_snapshot_topic(admin: AIOKafkaAdminClient, address: KafkaAddress) -> bool:
-    # Listed first, since a broker may create a topic that it is asked about by name.
-    if address.topic(SNAPSHOTS) not in await admin.list_topics():
-        return False
-    (topic,) = await admin.describe_topics([address.topic(SNAPSHOTS)])
-    return len(topic["partitions"]) >= SNAPSHOT_PARTITIONS
-
-
-async def _until_led(admin: AIOKafkaAdminClient, topics: list[str]) -> None:
-    while True:
-        described = await admin.describe_topics(topics)
-        if all(any(part["leader"] >= 0 for part in topic["partitions"]) for topic in described):
-            return
-        await asyncio.sleep(LEADER_POLL_S)
+def _refusal(deed: str, cause: object) -> HeadraceError:
+    return HeadraceError(
+        f"Kafka would not {deed}: {cause}",
+        "Allow this client to create and alter topics, or create them as docs/topics.md says.",
+    )
 
 
 async def _check_retention(admin: AIOKafkaAdminClient, topic: str) -> None:

@@ -37,7 +37,7 @@ async def nearest(log: Log, stop: int, time_ms: int | None = None) -> Start:
             early_enough = label.offset < stop and (time_ms is None or label.time_ms <= time_ms)
             if early_enough and (state := await _restored(log, label)):
                 return Start(state, label)
-    return Start(ClusterState())
+    return Start(ClusterState(log.name))
 
 
 async def good_lines(log: Log, label: Label) -> bytes | None:

@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from headrace.core.state import DEFAULT_POOL
 from headrace.log.interface import Entry, Message, MissingRecordError, Table, refuse_oversized
+from headrace.log.pools import partition_of
 from headrace.log.sqlite_file import connect, explained
 
 READ_PAGE_RECORDS = 64
@@ -123,11 +125,18 @@ class _Shelf:
 
 
 class SqliteLog:
+    name = DEFAULT_POOL
+    pools: tuple[str, ...] = (DEFAULT_POOL,)
+
     def __init__(self, database: _Database) -> None:
         self._database = database
         self.history = _Stream(database, "log")
         self.commands = _Stream(database, "commands")
         self.snapshots = _Shelf(database)
+
+    def pool(self, name: str) -> "SqliteLog":
+        partition_of(name, self.pools)
+        return self
 
     async def binder_position(self) -> int:
         query = "SELECT coalesce(max(offset), 0) FROM positions WHERE reader = 'binder'"
