@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import re
@@ -6,7 +7,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from headrace.cli import logs
 from headrace.cli.main import main
+from tests.cli.morning import morning_log
 
 
 @dataclass
@@ -65,6 +68,6 @@ def on_terminal(headrace, monkeypatch):
 
 
 @pytest.fixture
-def demo_log(headrace):
-    assert headrace("demo", "--log", "demo.db").status == 0
+def demo_log():
+    asyncio.run(logs.record("demo.db", morning_log()))
     return "demo.db"

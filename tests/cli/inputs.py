@@ -11,7 +11,7 @@ from tests.history.stored import store
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE = EXAMPLES / "cluster.yaml"
-# Offsets in the demo's log: the gang's victims are evicted, the gang is bound, and the end.
+# Offsets in `demo_log`: the gang's victims are evicted, the gang is bound, and the end.
 RECLAIMED_AT, GANG_BOUND_AT, LAST_OFFSET = 16, 20, 23
 NODE_HEADER = "sn,cpu_milli,memory_mib,gpu,model"
 POD_HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,creation_time,deletion_time"

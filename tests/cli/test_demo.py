@@ -1,28 +1,51 @@
 import shlex
 from pathlib import Path
 
-from tests.cli.inputs import GANG_BOUND_AT, LAST_OFFSET, RECLAIMED_AT, write
+import pytest
+
+from headrace.simulation import demo_story
+from tests.cli.inputs import write
 
 
 def test_commands_that_it_suggests_all_work(headrace):
     out = headrace("demo", "--log", "my demo.db").out
 
-    suggested = [shlex.split(line) for line in out.splitlines() if line.startswith("  headrace ")]
+    lines = [line for line in out.splitlines() if line.startswith("  headrace ")]
+    dashboard, *rest = (shlex.split(line)[1:] for line in lines)
+    results = {words[0]: headrace(*words) for words in rest}
 
-    assert [headrace(*words[1:]).status for words in suggested] == [0] * 6
+    assert dashboard == ["ui", "--log", "my demo.db"]
+    assert [each.status for each in results.values()] == [0] * 5
+    assert "reproduces the record exactly" in results["what-if"].out
+    assert "Reclaimed for job research/finetune" in results["state"].out
+    for part in ("Pod vision/sweep-7: pending", "Evicted: vision/sweep-7", "Add 1 node like a100"):
+        assert part in results["explain"].out
 
 
-def test_gang_reclaims_and_its_victims_come_back_pending(headrace, demo_log):
-    before, after = (
-        headrace("state", "--log", demo_log, "--at", offset, "--json").json["pods"]
-        for offset in (RECLAIMED_AT, GANG_BOUND_AT)
-    )
+@pytest.mark.parametrize("policy", ["binpack", "spread", "value"])
+def test_it_tells_the_whole_story(headrace, policy):
+    out = headrace("demo", "--policy", policy).out
 
-    victims = [key for key, pod in before.items() if pod["stage"] == "terminating"]
-    assert [key.partition("-")[0] for key in victims] == ["vision/sweep"] * 4
-    assert {after[key]["stage"] for key in victims} == {"pending"}
-    for worker in ("research/finetune-0", "research/finetune-1"):
-        assert (before[worker]["stage"], after[worker]["stage"]) == ("waiting", "bound")
+    for part in (
+        "Queue vision borrows: it has 16 GPUs, on a quota of 8.",
+        "Reclaimed for job research/finetune",
+        "Bound 2 pods together to a100-",
+        "Bound 6 pods to a10-1, sharing",
+        "Bound 6 pods to t4-1",
+        "from 1 x 7g.80gb into 7 x 1g.10gb.",
+        "Bound 3 pods to mig-1.",
+        "insufficient GPU memory (20000 MiB needed",
+    ):
+        assert part in out
+
+
+def test_it_tells_what_happened_and_not_what_was_meant_to(headrace, monkeypatch):
+    without_mig = [each for each in demo_story.cluster() if each.name != "mig-1"]
+    monkeypatch.setattr("headrace.simulation.demo.cluster", lambda: without_mig)
+
+    out = headrace("demo").out
+
+    assert ("Left 7 pods pending." in out, "Cut card" in out) == (True, False)
 
 
 def test_second_run_leaves_a_second_log_and_the_first_as_it_was(headrace):
@@ -57,9 +80,8 @@ def test_on_kafka(headrace, kafka_url):
     assert headrace("demo", "--log", kafka_url).status == 0
 
     replayed = headrace("replay", "--log", kafka_url, "--json").json
-    assert (replayed["decisions"], replayed["diverged"]) == (6, 0)
+    assert (replayed["decisions"] > 50, replayed["diverged"]) == (True, 0)
     assert headrace("state", "--log", kafka_url, "--at", 8, "--json").json["offset"] == 8
-    last = headrace("events", "--log", kafka_url, "--from", LAST_OFFSET).json_lines
-    assert [each["type"] for each in last] == ["BindSucceeded"] * 4
+    assert headrace("events", "--log", kafka_url, "--from", 99).json_lines[0]["offset"] == 99
     assert "already holds a history" in headrace("demo", "--log", kafka_url).refusal
     assert list(Path().iterdir()) == []

@@ -1,6 +1,7 @@
 import asyncio
 
 from headrace.cli import logs
+from tests.cli.morning import morning_log
 from tests.core.fold.stories import cluster, fail, node, pod, tick
 
 
@@ -28,7 +29,7 @@ def test_a_gang_fits_a_narrow_terminal(on_terminal, demo_log):
 
 
 def test_json_of_the_past_comes_from_a_file_or_from_kafka(headrace, demo_log, kafka_url):
-    assert headrace("demo", "--log", kafka_url).status == 0
+    asyncio.run(logs.record(kafka_url, morning_log()))
 
     found = [
         headrace("explain", "vision/sweep-7", "--log", log, "--at", 12, "--json").json

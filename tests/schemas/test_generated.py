@@ -34,7 +34,7 @@ def validators(channels):
 
 def demo_messages():
     simulation, state = Simulation(Policy(), keep_log=True), ClusterState()
-    list(play_demo(simulation))
+    play_demo(simulation)
     for offset, message in enumerate(simulation.log):
         yield "log", message.type, message.value
         for command in fold(state, offset, message.value).commands:

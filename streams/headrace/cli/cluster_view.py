@@ -18,11 +18,15 @@ MAX_PODS_NAMED = 4
 _GIB = 2**30
 
 
-def print_cluster(state: ClusterState) -> None:
+def print_nodes(state: ClusterState) -> None:
     headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
     nodes = list(node_rows(state).values())
     print_table("Nodes", headings, map(_node_cells, nodes))
     print_gpus(nodes)
+
+
+def print_cluster(state: ClusterState) -> None:
+    print_nodes(state)
     print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
     print_table("Leaving", ("Pod", "Node", "Why"), _leaving(state))
     print_table("Held room", ("For", "Node", "Cards", "Why"), _held(state))

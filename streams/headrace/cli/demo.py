@@ -1,52 +1,48 @@
 """`headrace demo`"""
 
-import asyncio
 import os
-import shlex
 from itertools import count
+from typing import Annotated
 
-from headrace.cli import logs
-from headrace.cli.cluster_view import print_cluster
 from headrace.cli.options import (
     ConfigOption,
     NewLogOption,
     Placement,
     PlacementOption,
+    option,
     policy_from,
 )
-from headrace.cli.terminal import print_table, say
-from headrace.clock import now_ms, timestamp
+from headrace.clock import now_ms
 from headrace.errors import HeadraceError
-from headrace.simulation.cluster import Simulation
-from headrace.simulation.demo import RECLAIM_SCENE, SCENE_MS, SCENES, play_demo
+
+_ROUND_TIME_MS = 10 * 60_000
 
 
 def demo(
     log: NewLogOption = None,
     policy: PlacementOption = Placement.BINPACK,
+    ui: Annotated[bool, option("ui", "Then open the dashboard on it, until Ctrl-C.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Schedule a simulated cluster, and leave its log to explore."""
-    start_ms = (now_ms() // SCENE_MS - SCENES) * SCENE_MS
-    simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
-    played = list(play_demo(simulation))
-    scenes = [
-        (
-            timestamp(scene.time_ms)[11:16],
-            scene.story,
-            *map(str, (len(scene.binds), scene.evicted, scene.waiting, scene.pending)),
-        )
-        for scene in played
-    ]
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.demo_view import print_demo
+    from headrace.simulation.cluster import Simulation
+    from headrace.simulation.demo import MINUTE_MS, play_demo
+    from headrace.simulation.demo_narration import narrate
+    from headrace.simulation.demo_story import DAY_MINUTES
+
     log = _unused_path() if log is None else log
+    start_ms = now_ms() // _ROUND_TIME_MS * _ROUND_TIME_MS - DAY_MINUTES * MINUTE_MS
+    simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
+    play_demo(simulation)
     asyncio.run(logs.record(log, simulation.log))
-    print_table("What happened", ("UTC", "Event", "Bound", "Evicted", "Waiting", "Pending"), scenes)
-    print_cluster(simulation.state)
-    say(f"The log holds {len(simulation.log)} records. Explore it:", "bold")
-    waiting = max(key for key, pod in simulation.state.pods.items() if pod.stage == "pending")
-    reclaim = f"state --at {played[RECLAIM_SCENE].offset}"
-    for command in ("events", reclaim, "queues", f"explain {waiting}", "replay", "audit"):
-        say(f"  headrace {command} --log {shlex.quote(log)}")
+    print_demo(narrate(simulation.log, start_ms), simulation.state, log)
+    if ui:
+        from headrace.cli.ui import serve_dashboard
+
+        serve_dashboard(log, open_browser=True)
 
 
 def _unused_path() -> str:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from headrace.cli.terminal import Cell, print_table, styled
-from headrace.core.verdicts import gpus, profile_name
+from headrace.core.verdicts import gpus
 from headrace.kube.dialects.nvidia.slices import is_slice
+from headrace.simulation.geometries import spell_slices
 from headrace_schemas import Card, CardRow, Node, NodeRow
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 
@@ -27,11 +28,6 @@ def print_partitions(nodes: Iterable[Node], wanted: Mapping[str, Mapping[int, Ge
             if before != after:
                 rows.append((node.name, str(index), before, styled(after, "cyan")))
     print_table("Partitions", ("Node", "Card", "Now", "Cut into"), rows)
-
-
-def spell_slices(geometry: Geometry) -> str:
-    counts = sorted((profile_name(resource), count) for resource, count in geometry.items())
-    return ", ".join(f"{count} x {profile}" for profile, count in counts) or "uncut"
 
 
 def _node_rows(node: Node | NodeRow) -> Iterator[tuple[Cell, ...]]:

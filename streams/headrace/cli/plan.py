@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from headrace.cli.agent_options import MigProfilesOption, ReservationNamespaceOption
-from headrace.cli.gpu_view import print_gpus, print_partitions, spell_slices
+from headrace.cli.gpu_view import print_gpus, print_partitions
 from headrace.cli.options import ConfigOption, JsonOption, option, parse_time
 from headrace.cli.policy import with_policy_options
 from headrace.cli.queue_view import print_queues
@@ -16,6 +16,7 @@ from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.manifests.cluster import read_cluster
+from headrace.simulation.geometries import spell_slices
 from headrace.simulation.plan import Device, Outcome, Plan, PodPlan, make_plan
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy
