@@ -62,10 +62,13 @@ class Binder:
         evictions: bool = True,
         agents: AgentSettings = DEFAULT_AGENTS,
         lanes: Lanes | None = None,
+        turns: NodeTurns | None = None,
+        sweeps: bool = True,
     ) -> None:
-        self._agents = agents
+        """The binders of one process share `lanes` and `turns`, and only one of them `sweeps`."""
+        self._agents, self._sweeps = agents, sweeps
         self._api, self._log, self._evictions = api, log, evictions
-        self._lanes, self._turns = lanes or Lanes(), NodeTurns()
+        self._lanes, self._turns = lanes or Lanes(), turns or NodeTurns()
         self._agent_api = api.limited(AGENT_CALLS_IN_FLIGHT)
         self._outcomes = Publisher(log.history, epoch=None, can_linger=_confirms_a_bind)
         self._progress = Progress(0)
@@ -90,11 +93,14 @@ class Binder:
                 self._announcer.run(),
                 StatusWriter(self._api, self._log, self._lanes).run(),
                 self._keep_place(),
-                delivery.sweep_forever(self._agent_api, self._agents, self._turns.turn_at),
+                *([self._sweep()] if self._sweeps else []),
             )
         finally:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._commit(), LAST_COMMIT_TIMEOUT_S)
+
+    async def _sweep(self) -> None:
+        await delivery.sweep_forever(self._agent_api, self._agents, self._turns.turn_at)
 
     async def _read(self, start: int) -> None:
         (first,) = [entry async for entry in self._log.history.read(0, 1)]

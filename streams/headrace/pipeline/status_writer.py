@@ -73,7 +73,8 @@ class StatusWriter:
 
     def _put_group(self, key: str) -> None:
         job = self._groups.get(key)
-        self._put(f"PodGroup {key}", partial(write_group_status, self._api, key, job, self._queues))
+        write = partial(write_group_status, self._api, key, job, self._queues, self._log.name)
+        self._put(f"PodGroup {key}", write)
 
     def _put(self, subject: str, write: Callable[[], Awaitable[None]]) -> None:
         self._writes.put(subject, partial(persist, write, subject))
