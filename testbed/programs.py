@@ -55,6 +55,10 @@ def docker_compose() -> Path:
     return _conda_prefix("compose", "docker-compose>=2") / "bin/docker-compose"
 
 
+def helm() -> Path:
+    return _conda_prefix("helm", "kubernetes-helm>=3.14") / "bin/helm"
+
+
 def java() -> Path:
     return _installed_java() or _conda_java_home() / "bin/java"
 
@@ -143,6 +147,7 @@ if __name__ == "__main__":
         kube_scheduler,
         kube_controller_manager,
         docker_compose,
+        helm,
         java,
         kafka_jars,
     ):
