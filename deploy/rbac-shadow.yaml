@@ -1,6 +1,7 @@
+# Generated from the chart by deploy/generate.py.
 # Everything that `headrace run --shadow` needs. It can change nothing.
-# The check of these rights at the start posts SelfSubjectAccessReviews, which any user may do and
-# the API server does not store.
+# The check of these rights at the start posts SelfSubjectAccessReviews, which any user may
+# do and the API server does not store.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,5 +1,5 @@
-# What the informer and the binder need for whole cards. The other roles never call the API server.
-# The roles after it are optional: bind only those of the node agents that you run.
+# Generated from the chart by deploy/generate.py.
+# What the informer and the binder need for whole cards. The others are optional.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -27,7 +27,7 @@ rules:
   - apiGroups: [kai.scheduler]
     resources: [topologies]
     verbs: [list, watch]
-  # The informer, for the owners of pods.
+  # The owners of pods.
   - apiGroups: [apps]
     resources: [deployments, replicasets, statefulsets]
     verbs: [list, watch]
@@ -69,27 +69,37 @@ rules:
     resources: [podgroups/status, queues/status]
     verbs: [get, patch]
 ---
-# HAMi: the node's lock, and the pod's label.
+# For HAMi.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: headrace-hami
 rules:
+  # The other pods of a node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  # The node's lock.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
 ---
-# nos: the node's plan.
+# For nos.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: headrace-nos
 rules:
+  # The other pods of a node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  # The node's plan.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
 ---
-# nos with MPS. Bind it with a RoleBinding, in the namespace of --mps-config-map.
+# For nos with MPS. Bind it with a RoleBinding beside --mps-config-map.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -97,11 +107,11 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [nos-device-plugin-configs]
-    verbs: [get, patch, update]
+    resourceNames: ["nos-device-plugin-configs"]
+    verbs: [get, patch]
 ---
-# Fractions. Bind it with a RoleBinding in --reservation-namespace, and never cluster-wide:
-# whoever can create pods in a namespace can read its secrets.
+# For fractions. Bind it with a RoleBinding in --reservation-namespace,
+# and never cluster-wide: whoever can create pods in a namespace can read its secrets.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -109,4 +119,4 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, delete, list, watch]
+    verbs: [create, delete]

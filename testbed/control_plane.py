@@ -55,6 +55,20 @@ class ControlPlane:
             raise KeyError(f"{user} is not among this control plane's users")
         return self.folder / f"{user.replace(':', '-')}.kubeconfig"
 
+    def remember(self, user: str, token: str) -> None:
+        """From now on `user` stands for this token, such as one of a service account."""
+        self.tokens[user] = token
+        cluster = {"server": self.url, "certificate-authority": str(self.ca_file)}
+        kubeconfig = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "testbed", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": token}}],
+            "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": user}}],
+            "current-context": "testbed",
+        }
+        self.kubeconfig_for(user).write_text(json.dumps(kubeconfig))
+
     def connect(self, user: str = ADMIN, connections: int = 1) -> urllib3.HTTPSConnectionPool:
         return urllib3.HTTPSConnectionPool(
             HOST,
@@ -123,20 +137,11 @@ class ControlPlane:
             return False
 
     def _write_credentials(self) -> None:
-        cluster = {"server": self.url, "certificate-authority": str(self.ca_file)}
         rows = []
         for user, token in self.tokens.items():
             groups = ",system:masters" if user == ADMIN else ""
             rows.append(f"{token},{user},{user}{groups}\n")
-            kubeconfig = {
-                "apiVersion": "v1",
-                "kind": "Config",
-                "clusters": [{"name": "testbed", "cluster": cluster}],
-                "users": [{"name": user, "user": {"token": token}}],
-                "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": user}}],
-                "current-context": "testbed",
-            }
-            self.kubeconfig_for(user).write_text(json.dumps(kubeconfig))
+            self.remember(user, token)
         self._token_file.write_text("".join(rows))
 
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 from headrace.kube import api as headrace_api
 from testbed.api import Api
 from testbed.broker import Broker, kafka_broker
+from testbed.chart import authorize
 from testbed.control_plane import ControlPlane, control_plane
-from testbed.headrace_run import authorize
 
 # The same examples on every run, however slow the machine.
 settings.register_profile(
@@ -59,7 +59,7 @@ def api(plane: ControlPlane) -> Api:
 
 @pytest.fixture(scope="session")
 def kubeconfig(plane: ControlPlane) -> Path:
-    """A user of the shared API server who has the role in deploy/rbac.yaml, and no other."""
+    """The chart's account for all roles in one process. Those of the single roles lie beside it."""
     return authorize(plane)
 
 

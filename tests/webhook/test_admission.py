@@ -6,7 +6,8 @@ import yaml
 from testbed.admission import WEBHOOK_FILE, admitted, mutating_webhook
 from testbed.api import Api, ApiError
 from testbed.certificates import write_self_signed
-from testbed.headrace_run import BYTECODE, PROGRAM, ensure_namespace, stop_cleanly
+from testbed.chart import ensure_namespace
+from testbed.headrace_run import BYTECODE, PROGRAM, stop_cleanly
 from testbed.manifests import GPU, pod
 from testbed.ports import HOST, free_ports, is_listening
 from testbed.processes import running

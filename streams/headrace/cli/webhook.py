@@ -27,7 +27,6 @@ def webhook(
     cdi: Annotated[bool, option("cdi", "Give fractions their cards by CDI name.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Give new pods what fractions and HAMi need."""
     import uvloop
 
     from headrace.webhook.certificate import Certificate

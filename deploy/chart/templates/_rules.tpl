@@ -1,0 +1,132 @@
+{{- define "headrace.rules.informer" -}}
+- apiGroups: [""]
+  resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods]
+  verbs: [list, watch]
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses]
+  verbs: [list, watch]
+- apiGroups: [scheduling.k8s.io]
+  resources: [priorityclasses]
+  verbs: [list, watch]
+{{- if .Values.evictions }}
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list, watch]
+{{- end }}
+- apiGroups: [scheduling.run.ai]
+  resources: [podgroups, queues]
+  verbs: [list, watch]
+- apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+  resources: [podgroups]
+  verbs: [list, watch]
+- apiGroups: [kai.scheduler]
+  resources: [topologies]
+  verbs: [list, watch]
+# The owners of pods.
+- apiGroups: [apps]
+  resources: [deployments, replicasets, statefulsets]
+  verbs: [list, watch]
+- apiGroups: [batch]
+  resources: [cronjobs, jobs]
+  verbs: [list, watch]
+- apiGroups: [kubeflow.org]
+  resources: [jaxjobs, mpijobs, notebooks, pytorchjobs, tfjobs, xgboostjobs]
+  verbs: [list, watch]
+- apiGroups: [trainer.kubeflow.org]
+  resources: [trainjobs]
+  verbs: [list, watch]
+- apiGroups: [ray.io]
+  resources: [rayclusters, rayjobs, rayservices]
+  verbs: [list, watch]
+- apiGroups: [jobset.x-k8s.io]
+  resources: [jobsets]
+  verbs: [list, watch]
+- apiGroups: [leaderworkerset.x-k8s.io]
+  resources: [leaderworkersets]
+  verbs: [list, watch]
+- apiGroups: [serving.knative.dev]
+  resources: [configurations, revisions, services]
+  verbs: [list, watch]
+- apiGroups: [argoproj.io]
+  resources: [workflows]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "headrace.rules.binder" -}}
+- apiGroups: [""]
+  resources: [nodes, persistentvolumeclaims, persistentvolumes, pods]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [events, pods/binding{{ if .Values.evictions }}, pods/eviction{{ end }}]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims, persistentvolumes, pods/status]
+  verbs: [patch]
+- apiGroups: [scheduling.run.ai]
+  resources: [podgroups/status, queues/status]
+  verbs: [get, patch]
+{{- end }}
+
+{{- define "headrace.rules.scheduler" -}}
+# The informer.
+{{ include "headrace.rules.informer" . }}
+# The binder.
+{{ include "headrace.rules.binder" . }}
+{{- end }}
+
+{{- define "headrace.rules.shadow" -}}
+{{ include "headrace.rules.informer" . }}
+{{- end }}
+
+{{- define "headrace.rules.leases" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create, get, patch]
+{{- end }}
+
+{{- define "headrace.nodePods" -}}
+# The other pods of a node.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+{{- end }}
+
+{{- define "headrace.rules.tke" -}}
+{{ include "headrace.nodePods" . }}
+{{- end }}
+
+{{- define "headrace.rules.hami" -}}
+{{ include "headrace.nodePods" . }}
+# The node's lock.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [patch]
+{{- end }}
+
+{{- define "headrace.rules.nos" -}}
+{{ include "headrace.nodePods" . }}
+# The node's plan.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [patch]
+{{- end }}
+
+{{- define "headrace.rules.nos-mps" -}}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [{{ base .Values.gpuSharing.mpsConfigMap | quote }}]
+  verbs: [get, patch]
+{{- end }}
+
+{{- define "headrace.rules.sharers" -}}
+# For fractions: who shares each card, and which reservations are left over.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "headrace.rules.fractions" -}}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [create, delete]
+{{- end }}

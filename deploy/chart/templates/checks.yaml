@@ -1,0 +1,76 @@
+{{- /* What values.schema.json cannot say, or would say badly. It renders nothing. */}}
+{{- $sharing := .Values.gpuSharing }}
+{{- $certificate := .Values.webhook.certificate }}
+
+{{- if not .Values.image }}
+{{- fail "image is required. None is published: build deploy/Dockerfile, push it, and give --set image=REGISTRY/headrace:TAG." }}
+{{- end }}
+{{- if gt (len (include "headrace.name" .)) 42 }}
+{{- fail "the release's name is too long for the names of its objects. Use at most 33 characters." }}
+{{- end }}
+{{- if and (has "informer" (include "headrace.callers" . | splitList " ")) (hasPrefix "kube-" .Release.Namespace) }}
+{{- fail "the informer and the binder may write their namespace's Leases, and Kubernetes keeps its own here. Give another --namespace." }}
+{{- end }}
+
+{{- if not .Values.kafka.brokers }}
+{{- range $key, $value := pick .Values.kafka "pools" "configSecret" "configSecretOf" }}
+{{- if $value }}
+{{- fail (printf "kafka.%s needs kafka.brokers. Without them the log is an SQLite file." $key) }}
+{{- end }}
+{{- end }}
+{{- if .Values.trim.enabled }}
+{{- fail "trim.enabled needs kafka.brokers. An SQLite log has one writer, and its volume one pod." }}
+{{- end }}
+{{- end }}
+
+{{- if .Values.shadow }}
+{{- if .Values.webhook.enabled }}
+{{- fail "a shadow changes nothing, but the webhook changes pods. Turn off shadow or webhook.enabled." }}
+{{- end }}
+{{- range $key, $value := pick $sharing "hami" "tke" "nos" "nosMps" "fractions" }}
+{{- if $value }}
+{{- fail (printf "a shadow changes nothing, and reads shared GPUs without gpuSharing.%s. Turn it off." $key) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if and $sharing.nosMps (not $sharing.nos) }}
+{{- fail "gpuSharing.nosMps needs gpuSharing.nos." }}
+{{- end }}
+{{- if and $sharing.fractions (has $sharing.reservationNamespace (list .Release.Namespace "kube-system" "default")) }}
+{{- fail "gpuSharing.reservationNamespace must hold nothing else: the binder may create and delete pods there." }}
+{{- end }}
+
+{{- if and .Values.dashboard.enabled (not .Values.dashboard.tokenSecret) }}
+{{- fail "dashboard.enabled needs dashboard.tokenSecret, a Secret with the key `token`." }}
+{{- end }}
+{{- if and .Values.dashboard.enabled (not .Values.kafka.brokers) (eq (int .Values.metrics.port) 8080) }}
+{{- fail "metrics.port 8080 is the dashboard's, in the same pod. Choose another." }}
+{{- end }}
+{{- if and .Values.trim.enabled (not .Values.trim.archiveClaim) }}
+{{- fail "trim.enabled needs trim.archiveClaim, a PersistentVolumeClaim for what is trimmed." }}
+{{- end }}
+
+{{- if eq $certificate.source "secret" }}
+{{- if not (and $certificate.secretName (contains "BEGIN CERTIFICATE" $certificate.caBundle)) }}
+{{- fail "webhook.certificate.source=secret needs secretName, and the authority's PEM text in caBundle." }}
+{{- end }}
+{{- else if or $certificate.secretName $certificate.caBundle }}
+{{- fail "webhook.certificate.secretName and caBundle need webhook.certificate.source=secret." }}
+{{- end }}
+
+{{- /* The rights, mounts and probes follow the values, and would not follow these. */}}
+{{- $valueOf := dict
+  "--log" "kafka.brokers" "--role" "kafka.brokers" "--pools" "kafka.pools"
+  "--kafka-config" "kafka.configSecret" "--shadow" "shadow" "--scheduler-name" "schedulerNames"
+  "--evictions" "evictions" "--no-evictions" "evictions" "--metrics-address" "metrics.port"
+  "--log-format" "logFormat" "--mig-profiles" "gpuSharing.migProfiles"
+  "--mps-config-map" "gpuSharing.mpsConfigMap"
+  "--reservation-namespace" "gpuSharing.reservationNamespace"
+}}
+{{- range .Values.extraArgs }}
+{{- $flag := regexFind "^[^= ]*" . }}
+{{- with get $valueOf $flag }}
+{{- fail (printf "extraArgs has %s, which the chart sets. Use the value %s." $flag .) }}
+{{- end }}
+{{- end }}

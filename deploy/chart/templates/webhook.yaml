@@ -1,0 +1,127 @@
+{{- if .Values.webhook.enabled }}
+{{- $it := list . "webhook" }}
+{{- $name := include "headrace.nameOf" $it }}
+{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
+{{- $names := .Values.schedulerNames | default (list "headrace") }}
+{{- $certificate := .Values.webhook.certificate }}
+{{- $issued := eq $certificate.source "certManager" }}
+{{- $secret := $certificate.secretName | default (print $name (ternary "-issued" "-tls" $issued)) }}
+{{- $authority := b64enc $certificate.caBundle }}
+{{- if eq $certificate.source "generated" }}
+{{- /* A new authority would not match the old pods, and pods would go unmutated meanwhile. */}}
+{{- $files := (lookup "v1" "Secret" .Release.Namespace $secret).data }}
+{{- if not $files }}
+{{- $ca := genCA (print $name "-authority") 3650 }}
+{{- $leaf := genSignedCert $name nil (list $host) 3650 $ca }}
+{{- $files = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $leaf.Cert) "tls.key" (b64enc $leaf.Key) }}
+{{- end }}
+{{- $authority = get $files "ca.crt" }}
+apiVersion: v1
+kind: Secret
+{{ include "headrace.metadata" (list . "webhook-tls") }}
+type: kubernetes.io/tls
+data: {{ toJson $files }}
+---
+{{- else if $issued }}
+apiVersion: cert-manager.io/v1
+kind: Issuer
+{{ include "headrace.metadata" $it }}
+spec:
+  selfSigned: {}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+{{ include "headrace.metadata" $it }}
+spec:
+  secretName: {{ $secret }}
+  dnsNames: [{{ $host }}]
+  issuerRef: {name: {{ $name }}}
+---
+{{- end }}
+{{ include "headrace.account" $it }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "headrace.metadata" $it }}
+spec:
+  replicas: {{ int .Values.webhook.replicas }}
+  selector:
+    matchLabels:
+      {{- include "headrace.labels" $it | nindent 6 }}
+  template:
+    {{- include "headrace.podMetadata" $it | nindent 4 }}
+    spec:
+      {{- include "headrace.podBasics" $it | nindent 6 }}
+      {{- include "headrace.apart" $it | nindent 6 }}
+      containers:
+        - name: webhook
+          {{- include "headrace.containerBasics" (list . .Values.webhook.resources) | nindent 10 }}
+          args:
+            - webhook
+            - {{ print "--host=" .Values.listenAddress | quote }}
+            - --tls-cert=/tls/tls.crt
+            - --tls-key=/tls/tls.key
+            {{- range $names }}
+            - --scheduler-name={{ . }}
+            {{- end }}
+            {{- with .Values.webhook.runtimeClass }}
+            - --runtime-class={{ . }}
+            {{- end }}
+            {{- if .Values.webhook.cdi }}
+            - --cdi
+            {{- end }}
+          ports:
+            - {name: https, containerPort: 8443}
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: tls, mountPath: /tls, readOnly: true}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - name: tls
+          secret: {secretName: {{ quote $secret }}}
+---
+{{ include "headrace.budget" $it }}
+---
+apiVersion: v1
+kind: Service
+{{ include "headrace.metadata" $it }}
+spec:
+  selector:
+    {{- include "headrace.labels" $it | nindent 4 }}
+  ports:
+    - {port: 443, targetPort: https}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: {{ include "headrace.name" . }}
+  {{- if $issued }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
+  {{- end }}
+webhooks:
+  - name: pods.headrace.io
+    clientConfig:
+      service: {namespace: {{ quote .Release.Namespace }}, name: {{ $name }}, path: /mutate}
+      {{- with $authority }}
+      caBundle: {{ . }}
+      {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    matchConditions:
+      # The same names as --scheduler-name.
+      - name: ours
+        expression: object.spec.schedulerName in {{ toJson $names }}
+    failurePolicy: Ignore
+    # A later webhook may put a container of its own first.
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 5
+{{- end }}
