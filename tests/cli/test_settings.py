@@ -4,7 +4,7 @@ import pytest
 import typer
 
 from headrace.cli.app import app
-from headrace.cli.commands import load
+from headrace.cli.commands import Commands
 from headrace.cli.config import MAX_CONFIG_BYTES
 from testbed.manifests import node, pod
 from tests.cli.inputs import EXAMPLE, manifests, write
@@ -54,7 +54,7 @@ def test_one_file_serves_every_command(headrace, demo_log, monkeypatch):
 
 def test_every_option_has_its_variable():
     for name in typer.main.get_command(app).commands:
-        for parameter in load(name).params:
+        for parameter in Commands.load(name).params:
             if (flag := parameter.opts[0]).startswith("--"):
                 assert parameter.envvar == "HEADRACE_" + flag[2:].upper().replace("-", "_")
 

@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from headrace.errors import HeadraceError
-from headrace.manifests import files, yaml_documents
+from headrace.kube.documents import yaml_documents
+from headrace.manifests import files
 from headrace.manifests.cluster import read_cluster
 from tests.manifests.inputs import NOW_MS, of_kind, pod, pod_names, read_file
 

@@ -55,6 +55,8 @@ def exit_status_of_command() -> int:
         complain(
             f"cannot use {error.filename or 'a file or connection'}: {error.strerror or error}"
         )
+    except MemoryError:
+        complain("there is not enough memory for this input. Allow more, or use part of it.")
     except Exception as error:
         # Only now, since the schemas take long to load.
         from headrace_schemas.records import NewerFormatError

@@ -1,5 +1,6 @@
 """The commands. Only the one that is asked for is loaded, since each brings large libraries."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from headrace.cli.catalog import COMMANDS, Entry
+from headrace.cli.options import KafkaConfigOption
 
 
 class Commands(TyperGroup):
@@ -23,16 +25,29 @@ class Commands(TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)
-        return name, load(name) if name else None, rest
+        return name, self.load(name) if name else None, rest
+
+    @staticmethod
+    @cache
+    def load(name: str) -> Any:
+        entry = COMMANDS[name]
+        module, _, function = entry.code.partition(".")
+        code = getattr(import_module(f"headrace.cli.{module}"), function)
+        command = _command(code, name=name, help=entry.summary, epilog=_examples(entry))
+        flags = [each.opts[0] for each in command.params]
+        if "--log" in flags:
+            after = flags.index("--log") + 1
+            command.params[after:after] = _command(_beside_a_log).params
+        return command
 
 
-@cache
-def load(name: str) -> Any:
-    entry = COMMANDS[name]
-    module, _, function = entry.code.partition(".")
+def _beside_a_log(kafka_config: KafkaConfigOption = None) -> None:
+    """The options of every command that takes --log. Each acts through its callback."""
+
+
+def _command(code: Callable[..., None], **details: Any) -> Any:
     alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-    register = alone.command(name, help=entry.summary, epilog=_examples(entry))
-    register(getattr(import_module(f"headrace.cli.{module}"), function))
+    alone.command(**details)(code)
     return typer.main.get_command(alone)
 
 

@@ -1,14 +1,11 @@
 """`--config FILE`: defaults for any option. Flags and variables both win over it."""
 
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 import typer
 
-from headrace.cli.commands import load
 from headrace.errors import HeadraceError
-from headrace.kube.objects.validation import quote
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -16,9 +13,16 @@ MAX_CONFIG_BYTES = 2**20
 def apply_config(context: typer.Context, file: str | None) -> str | None:
     if file is None:
         return None
-    mine, defaults = _options(context.command), {}
-    for written, value in _read(file).items():
+    from headrace.kube.documents.files import read_mapping
+    from headrace.kube.objects.validation import quote
+
+    remedy = "Give --config a file with a line such as `policy: spread` for each setting."
+    mine, defaults, seen = _options(context.command), {}, set()
+    for written, value in read_mapping(file, MAX_CONFIG_BYTES, remedy).items():
         key = str(written).replace("_", "-")
+        if key in seen:
+            raise HeadraceError(f"{file} sets {key} twice", "Keep one of them.")
+        seen.add(key)
         # One file may serve every command, so a key is wrong only if none of them has it.
         if key not in mine and key not in (known := _every_key(context)):
             hints = get_close_matches(key, known, 1)
@@ -38,8 +42,8 @@ def _options(command: Any) -> dict[str, Any]:
 
 
 def _every_key(context: typer.Context) -> set[str]:
-    names = getattr(context.find_root().command, "commands", {})
-    return {key for name in names for key in _options(load(name))}
+    group: Any = context.find_root().command
+    return {key for name in group.commands for key in _options(group.load(name))}
 
 
 def _as_typed(file: str, key: str, value: object, repeatable: bool) -> str | list[str]:
@@ -48,23 +52,3 @@ def _as_typed(file: str, key: str, value: object, repeatable: bool) -> str | lis
     if any(isinstance(each, list | dict) for each in values):
         raise HeadraceError(f"{file}: {key} takes a plain value", "Write it on the key's own line.")
     return [str(each) for each in values] if repeatable else str(value)
-
-
-def _read(file: str) -> dict[object, object]:
-    from headrace.manifests.yaml_documents import parse_yaml
-
-    try:
-        with Path(file).open("rb") as stream:
-            content = stream.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise HeadraceError(f"cannot read {file}: {error.strerror}", "Check --config.") from None
-    if len(content) > MAX_CONFIG_BYTES:
-        raise HeadraceError(f"{file} is over the limit of 1 MiB", "Check --config.")
-    match [each.value for each in parse_yaml(content, file) if each.value is not None]:
-        case []:
-            return {}
-        case [dict(settings)]:
-            return settings
-    raise HeadraceError(
-        f"{file} is not one YAML mapping", "Write a line such as `policy: spread` for each setting."
-    )

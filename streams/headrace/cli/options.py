@@ -2,14 +2,15 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from headrace.cli.config import apply_config
 from headrace.errors import HeadraceError
-from headrace.kube.objects.validation import quote
-from headrace_schemas.events import Policy
+
+if TYPE_CHECKING:
+    from headrace_schemas.events import Policy
 
 
 def option(name: str, about: str, **details: Any) -> Any:
@@ -41,16 +42,36 @@ ConfigOption = Annotated[
 ]  # fmt: skip
 
 
+def _use_kafka_config(context: typer.Context, file: str | None) -> None:
+    if not context.resilient_parsing:
+        from headrace.log.kafka_security import use_config
+
+        use_config(file)
+
+
+KafkaConfigOption = Annotated[
+    str | None,
+    option(
+        "kafka-config", "TLS and SASL settings for Kafka.", metavar="FILE", expose_value=False,
+        callback=_use_kafka_config,
+    ),
+]  # fmt: skip
+
+
 def words(values: list[str] | None) -> list[str]:
     """A repeatable option's values, which may also be joined by commas."""
     return [word for value in values or () for word in value.replace(",", " ").split()]
 
 
-def policy_from(placement: Placement, *, evictions: bool = True) -> Policy:
+def policy_from(placement: Placement, *, evictions: bool = True) -> "Policy":
+    from headrace_schemas.events import Policy
+
     return Policy.model_validate({"placement": placement.value, "evictions": evictions})
 
 
 def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
+    from headrace.kube.objects.validation import quote
+
     try:
         moment = datetime.fromisoformat(text.strip().upper())
     except ValueError:

@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from headrace.kube.documents.syntax import Document
 from headrace.kube.objects.kinds import SOURCES, Source
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_NAME_CHARS
 from headrace.kube.objects.validation import Raw, quote
 from headrace.manifests.recognition import Meant, recognise
 from headrace.manifests.remarks import Remarks
-from headrace.manifests.syntax import Document
 
 GENERATED_SUFFIX_CHARS = 5
 

@@ -10,12 +10,15 @@ from headrace.errors import HeadraceError
 from headrace.kube.objects.selectors import equalities, label_selector
 from headrace.kube.objects.validation import Findings, Shape, salvage
 from headrace.manifests.entries import Entry, make_entry
+from headrace.manifests.files import MAX_FILE_BYTES
 from headrace.manifests.ownership import Ownership
 from headrace.manifests.references import reference_to
 from headrace.manifests.remarks import Remarks
 from headrace.manifests.workloads import WORKLOAD_KINDS, Workload
 
 MAX_EXPANDED_PODS = 100_000
+# No more than a dump of those pods may hold.
+MAX_EXPANDED_BYTES = MAX_FILE_BYTES
 
 
 class _TemplateMetadata(Shape):
@@ -43,19 +46,14 @@ def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
         return list(entries)
     ownership = Ownership(entries)
     wanted = {}
-    total = 0
+    total, size = 0, 0
     for entry in workloads:
         if (plan := _wanted_pods(entry, ownership, remarks)) is not None:
             wanted[entry.identity] = plan
             total += plan[0].count
-            if total > MAX_EXPANDED_PODS:
-                raise HeadraceError(
-                    entry.says(
-                        f"brings the pods made from workloads to {total:,}, over the limit of "
-                        f"{MAX_EXPANDED_PODS:,}"
-                    ),
-                    "Lower its replicas or parallelism.",
-                )
+            size += plan[0].count * len(repr(plan[1]))
+            _check_limit(entry, total, MAX_EXPANDED_PODS, "")
+            _check_limit(entry, size, MAX_EXPANDED_BYTES, " bytes")
     taken = {(entry.namespace, entry.name) for entry in entries if entry.kind == "Pod"}
     expanded: list[Entry] = []
     for entry in entries:
@@ -63,6 +61,17 @@ def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
         if entry.identity in wanted:
             expanded += _pods(entry, *wanted[entry.identity], taken)
     return expanded
+
+
+def _check_limit(entry: Entry, amount: int, limit: int, unit: str) -> None:
+    if amount > limit:
+        raise HeadraceError(
+            entry.says(
+                f"brings the pods made from workloads to {amount:,}{unit}, over the limit of "
+                f"{limit:,}"
+            ),
+            "Lower its replicas or parallelism.",
+        )
 
 
 def _wanted_pods(

@@ -1,18 +1,22 @@
 """CSV tables, as programs, spreadsheets and people save them."""
 
 import csv
-import io
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
 from headrace.errors import HeadraceError
+from headrace.kube.documents.files import read_bytes
 from headrace.kube.objects.validation import quote
 
 MAX_FILE_BYTES = 128 * 2**20
 MAX_ROWS = 1_000_000
+# With blank ones and comments.
+MAX_LINES = 2 * MAX_ROWS
+MAX_LINE_BYTES = 64 * 2**10
 MAX_LINES_ABOVE_HEADER = 20
 MAX_NUMBER_CHARS = 32
 
@@ -97,7 +101,7 @@ class Row:
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
     """Yield the rows under the header. The first required column names each row, uniquely."""
-    lines = io.StringIO(_text(path), newline="").readlines()
+    lines = _lines(path)
     above, delimiter, header = _find_header(path, lines, required)
     positions = _positions(path, above + 1, header, (*required, *optional))
     named_on: dict[str, int] = {}
@@ -113,24 +117,25 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str]) -> 
         yield row
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
+def _lines(path: Path) -> list[str]:
+    content = read_bytes(path, MAX_FILE_BYTES, "Use part of it.")
+    # Counted before they are split, which takes many times their size.
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise HeadraceError(f"{path} is over the limit of {MAX_LINES:,} lines", "Use part of it.")
+    lines = []
+    for number, line in enumerate(content.removeprefix(BOM_UTF8).splitlines(keepends=True), 1):
+        try:
+            lines.append(line.decode())
+        except UnicodeDecodeError:
             raise HeadraceError(
-                f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB", "Use part of it."
+                f"{path}, line {number}: not UTF-8 text", "Save it as CSV in UTF-8."
+            ) from None
+        if len(line) > MAX_LINE_BYTES:
+            raise HeadraceError(
+                f"{path}, line {number}: over the limit of {MAX_LINE_BYTES // 1024} KiB a line",
+                "Check that it is the right file.",
             )
-        return content.decode("utf-8-sig")
-    except OSError as error:
-        raise HeadraceError(
-            f"cannot read {path}: {error.strerror}", "Check the path and its permissions."
-        ) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise HeadraceError(
-            f"{path}, line {line}: not UTF-8 text", "Save it as CSV in UTF-8."
-        ) from None
+    return lines
 
 
 def _column_name(cell: str) -> str:

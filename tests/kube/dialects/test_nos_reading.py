@@ -126,11 +126,12 @@ def with_model(**changes):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("", "should be a mapping"),
+        ("", "models is missing"),
+        ("[a]", "not one YAML mapping"),
         ("kind: Node", "models is missing"),
         ("models:\n  m: {}\n  m: {}", '"m" appears twice'),
         ("models:\n\tm:", "line 2"),
-        ("- " * 3000, "nested too deeply"),
+        ("- " * 3000, "nested deeper"),
         ("#" * 300_000, "limit of 256 KiB"),
         (with_model(product_labels=["NVIDIA"]), "product_labels"),
         (with_model(profiles=[HALF, HALF]), "different names"),

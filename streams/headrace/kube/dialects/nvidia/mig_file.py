@@ -1,11 +1,7 @@
 """`--mig-profiles FILE`: GPU models that extend or override the built-in ones."""
 
-import json
-from collections import Counter
-from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     Field,
@@ -25,7 +21,8 @@ from headrace.kube.dialects.nvidia.mig_models import (
     product_words,
 )
 from headrace.kube.dialects.nvidia.slices import compute_slices
-from headrace.kube.objects.validation import describe, quote
+from headrace.kube.documents.files import read_mapping
+from headrace.kube.objects.validation import describe
 from headrace_schemas.devices import MAX_MIG_POSITIONS, MAX_MIG_PROFILES
 
 MAX_FILE_BYTES = 256 * 1024
@@ -85,50 +82,14 @@ class _File(BaseModel):
     models: dict[str, _Model] = Field(min_length=1, max_length=MAX_MODELS)
 
 
-def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """A model that was copied and not renamed would silently replace the first."""
-    for key, times in Counter(str(key) for key, _ in pairs).items():
-        if times > 1:
-            raise ValueError(f"the key {quote(key)} appears twice in one mapping")
-    return dict(pairs)
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_repeats([(key.value, value) for key, value in node.value])
-        return super().construct_mapping(node, deep)
-
-
 def load_mig_models(file: str | None) -> MigModels:
     """Raises `HeadraceError` for a file that cannot be used in full."""
     if file is None:
         return BUILT_IN_MODELS
     try:
-        stated = _File.model_validate(_parse(file)).models
+        stated = _File.model_validate(read_mapping(file, MAX_FILE_BYTES, _REMEDY)).models
     except ValidationError as failure:
         fault = describe(failure.errors(include_url=False)[0])
         raise HeadraceError(f"{file}: {fault}", _REMEDY) from None
     kept = {name: model for name, model in BUILT_IN_MODELS.items() if name not in stated}
     return kept | {name: model.as_model() for name, model in stated.items()}
-
-
-def _parse(file: str) -> object:
-    try:
-        with Path(file).open("rb") as stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_FILE_BYTES // 1024} KiB")
-        if file.lower().endswith(".json"):
-            return json.loads(content, object_pairs_hook=_without_repeats)
-        return yaml.load(content, _Loader)
-    except OSError as error:
-        cause = error.strerror
-    except RecursionError:
-        cause = "it is nested too deeply"
-    except yaml.MarkedYAMLError as error:
-        cause = (
-            f"{error.problem} on line {error.problem_mark.line + 1 if error.problem_mark else 1}"
-        )
-    except (ValueError, yaml.YAMLError) as error:
-        cause = str(error).partition("\n")[0]
-    raise HeadraceError(f"cannot read {file}: {cause}", _REMEDY)

@@ -16,7 +16,7 @@ class Document(NamedTuple):
 def too_deep(file: str, line: int) -> HeadraceError:
     return HeadraceError(
         f"{file}, line {line}: nested deeper than the limit of {MAX_NESTING} levels",
-        "Check that this file is a Kubernetes manifest.",
+        "Check that it is the right file.",
     )
 
 

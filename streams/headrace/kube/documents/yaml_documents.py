@@ -1,4 +1,4 @@
-"""YAML files, read as kubectl reads them and within limits."""
+"""YAML files."""
 
 from dataclasses import dataclass, field
 
@@ -7,11 +7,12 @@ from yaml.constructor import ConstructorError
 from yaml.reader import ReaderError
 
 from headrace.errors import HeadraceError
-from headrace.manifests.syntax import MAX_NESTING, Document, repeated_key, too_deep
+from headrace.kube.documents.syntax import MAX_NESTING, Document, repeated_key, too_deep
 
 # YAML takes many times the time and memory of JSON.
 MAX_YAML_BYTES = 64 * 2**20
 MAX_ALIASED_VALUES = 1_000_000
+MAX_ALIASED_CHARS = 16 * 2**20
 MAX_NUMBER_CHARS = 256
 
 _TAG = "tag:yaml.org,2002:"
@@ -83,6 +84,7 @@ class _Extent:
 
     values: int = 1
     levels: int = 0
+    chars: int = 0
 
 
 @dataclass(slots=True)
@@ -105,7 +107,7 @@ class _Survey:
         self._file = file
         self._open: list[_OpenCollection] = []
         self._anchors: dict[str, _Extent] = {}
-        self._aliased_values = 0
+        self._aliased = _Extent(values=0)
 
     def first_lines(self, content: bytes) -> list[int]:
         """Return the line on which each document starts."""
@@ -125,7 +127,7 @@ class _Survey:
     def _begin(self, event: yaml.NodeEvent, line: int) -> None:
         if isinstance(event, yaml.ScalarEvent):
             self._check_key(event.value, line)
-            self._finish(event.anchor, _Extent())
+            self._finish(event.anchor, _Extent(chars=len(event.value)))
         elif isinstance(event, yaml.AliasEvent):
             self._finish(None, self._expand(event.anchor or "", line))
         elif len(self._open) >= MAX_NESTING:
@@ -151,11 +153,12 @@ class _Survey:
             )
         if len(self._open) + extent.levels > MAX_NESTING:
             raise too_deep(self._file, line)
-        self._aliased_values += extent.values
-        if self._aliased_values > MAX_ALIASED_VALUES:
+        self._aliased.values += extent.values
+        self._aliased.chars += extent.chars
+        if self._aliased.values > MAX_ALIASED_VALUES or self._aliased.chars > MAX_ALIASED_CHARS:
             raise HeadraceError(
                 f"{self._file}, line {line}: aliases expand past the limit of "
-                f"{MAX_ALIASED_VALUES:,} values",
+                f"{MAX_ALIASED_VALUES:,} values or {MAX_ALIASED_CHARS:,} characters",
                 "Use fewer aliases, or split the file.",
             )
         return extent
@@ -167,4 +170,5 @@ class _Survey:
             parent = self._open[-1]
             parent.children += 1
             parent.extent.values += extent.values
+            parent.extent.chars += extent.chars
             parent.extent.levels = max(parent.extent.levels, extent.levels + 1)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.manifests.syntax import MAX_NESTING, Document, repeated_key, too_deep
+from headrace.kube.documents.syntax import MAX_NESTING, Document, repeated_key, too_deep
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _STRUCTURE = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|[][{}]')

@@ -1,0 +1,1 @@
+"""YAML and JSON files, read as kubectl reads them and within limits."""
