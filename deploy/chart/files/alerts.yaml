@@ -1,0 +1,73 @@
+# docs/operations.md says what to do about each.
+groups:
+  - name: headrace
+    rules:
+      - alert: HeadraceIsGone
+        expr: absent(headrace_log_reachable)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No Headrace process is being scraped.
+      - alert: HeadraceRoleIsVacant
+        # The second half finds a role whose processes have all gone, and their series with them.
+        expr: >-
+          max by (namespace, role, pool) (headrace_active) == 0
+          or (max by (namespace, role, pool) (max_over_time(headrace_active[1d]))
+          unless max by (namespace, role, pool) (headrace_active))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has no active {{ $labels.role }}.
+      - alert: HeadraceLogIsUnreachable
+        expr: headrace_log_reachable == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its log."
+      - alert: HeadraceViewIsStale
+        expr: headrace_view_current == 0 or time() - headrace_log_time_seconds > 180
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has no current view of the cluster.
+      - alert: HeadraceIsBehind
+        expr: headrace_lag_records > 500
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} of pool {{ $labels.pool }} is behind the log.
+      - alert: HeadraceCyclesAreSlow
+        expr: rate(headrace_cycle_seconds_sum[5m]) > 0.8
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The allocator of pool {{ $labels.pool }} does little but decide.
+      - alert: HeadraceCommandsAreStuck
+        expr: >-
+          max by (namespace, pool) (headrace_open_commands) > 0
+          unless sum by (namespace, pool) (rate(headrace_outcomes_total[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has open commands, and none is ending.
+      - alert: HeadraceCommandsAreFailing
+        expr: >-
+          sum by (namespace, pool, outcome)
+          (increase(headrace_outcomes_total{outcome=~"BindFailed|PartitionFailed"}[15m])) > 5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.outcome }} keeps happening in pool {{ $labels.pool }}."
+      - alert: HeadraceQueueIsShortOfItsQuota
+        expr: >-
+          headrace_queue_allocated{resource="gpu"} < 0.5 * headrace_queue_deserved
+          and headrace_queue_request >= headrace_queue_deserved
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Queue {{ $labels.queue }} wants its whole quota, and has under half.
+      - alert: HeadraceRecordsAreUnreadable
+        expr: increase(headrace_unreadable_records_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something else is writing to the log of pool {{ $labels.pool }}.
