@@ -1,0 +1,96 @@
+"""`headrace ui`"""
+
+import asyncio
+import os
+import re
+import signal
+import threading
+import webbrowser
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from headrace.cli.options import ConfigOption, LogOption, PoolOption, option
+from headrace.cli.terminal import say
+from headrace.errors import HeadraceError
+from headrace.kube.objects.containers import MAX_PORT
+from headrace.web.access import is_loopback
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 8642
+# No flag gives the token itself, since anybody on the machine can read a command line.
+TOKEN_VARIABLE = "HEADRACE_TOKEN"
+MIN_TOKEN_CHARS = 16
+MAX_TOKEN_CHARS = 1024
+
+
+def ui(
+    log: LogOption,
+    pool: PoolOption = None,
+    host: Annotated[
+        str, option("host", "The address to listen on. Any but loopback needs a token.")
+    ] = LOOPBACK,
+    port: Annotated[
+        int, option("port", "The port to listen on. 0 picks a free one.", min=0, max=MAX_PORT)
+    ] = DEFAULT_PORT,
+    token_file: Annotated[
+        Path | None,
+        option("token-file", f"Holds the token. Or set {TOKEN_VARIABLE}.", metavar="FILE"),
+    ] = None,
+    open_browser: Annotated[bool, option("open", "Open the page in a browser.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    token = _token(token_file)
+    if token is None and not is_loopback(host):
+        raise HeadraceError(
+            f"other machines could reach --host {host!r}, so it needs a token",
+            f"Give --token-file or set {TOKEN_VARIABLE}; `openssl rand -hex 16` makes one.",
+        )
+    asyncio.run(_serve(log, pool, host, port, token, open_browser))
+
+
+def serve_dashboard(log: str, *, open_browser: bool) -> None:
+    """On loopback until it is interrupted, and on any port if the usual one is in use."""
+    from headrace.web.server import PortInUseError
+
+    try:
+        asyncio.run(_serve(log, None, LOOPBACK, DEFAULT_PORT, None, open_browser))
+    except PortInUseError:
+        asyncio.run(_serve(log, None, LOOPBACK, 0, None, open_browser))
+
+
+async def _serve(
+    log: str, pool: str | None, host: str, port: int, token: str | None, open_browser: bool
+) -> None:
+    from headrace.cli import logs
+    from headrace.web.server import serving
+
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(partial(logs.reading, log, pool), host, port, token) as url:
+        say(f"The dashboard is at {url}", "bold")
+        if token:
+            say("Sign in with any name, and the token as the password.")
+        say("Ctrl-C stops it.")
+        if open_browser:
+            # Some browsers do not return until they are closed.
+            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        await stop.wait()
+
+
+def _token(file: Path | None) -> str | None:
+    if file is None:
+        text = os.environ.get(TOKEN_VARIABLE)
+        if not text:
+            return None
+    else:
+        with file.expanduser().open(encoding="utf-8-sig", errors="replace") as stream:
+            text = stream.read(2 * MAX_TOKEN_CHARS)
+    if not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_CHARS},{MAX_TOKEN_CHARS}}}", text.strip()):
+        raise HeadraceError(
+            f"{file or TOKEN_VARIABLE} does not hold a token",
+            f"Give one line of {MIN_TOKEN_CHARS} to {MAX_TOKEN_CHARS} ASCII characters without "
+            "spaces, saved as UTF-8.",
+        )
+    return text.strip()

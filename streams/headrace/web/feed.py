@@ -1,0 +1,123 @@
+"""Decisions, newest first. They are read from the log for each request, so none is kept."""
+
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, suppress
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from headrace.core.verdicts import profile_name, wording
+from headrace.history.explain.notes import describe, job_title
+from headrace.log.interface import Entry, Log
+from headrace.web.extent import Extent
+from headrace.web.queries import DecisionsQuery, Kind
+from headrace_schemas.decisions import Bind, Deferral, Group, Hold, Partition
+from headrace_schemas.records import Decision, decode_record
+
+RECORDS_PER_READ = 128
+# A request that has looked this far answers with what it has, and says where to go on.
+MAX_RECORDS_SEARCHED = 10_000
+MAX_DECISION_BYTES_SEARCHED = 4 * 2**20
+MAX_STEPS_SHOWN = 8
+
+# A group is known by the weightiest of its steps.
+_KINDS: tuple[Kind, ...] = ("evict", "partition", "bind", "hold", "release")
+
+
+class _Step(NamedTuple):
+    step: Kind
+    pod: str | None
+    node: str | None
+    message: str
+
+
+async def decisions(
+    log: Log, extent: Extent, query: DecisionsQuery, took_effect: Callable[[int, int], bool | None]
+) -> dict[str, object]:
+    """From the extent's last offset back. A cursor is an offset, and a position in its decision."""
+    start, skip = extent.last, 0
+    if query.cursor and (cursor := tuple(map(int, query.cursor.split("."))))[0] <= start:
+        start, skip = cursor
+    first, size_bytes = max(extent.first, start + 1 - MAX_RECORDS_SEARCHED), 0
+    rows: list[dict[str, object]] = []
+    async with aclosing(_backwards(log, first, start)) as entries:
+        async for offset, _, value in entries:
+            if size_bytes > MAX_DECISION_BYTES_SEARCHED:
+                return {"decisions": rows, "cursor": f"{offset}.0"}
+            size_bytes += len(value)
+            for position, row in _rows(value, query, skip if offset == start else 0):
+                if len(rows) == query.limit:
+                    return {"decisions": rows, "cursor": f"{offset}.{position}"}
+                rows.append({"offset": offset, "took_effect": took_effect(offset, position)} | row)
+    return {"decisions": rows, "cursor": f"{first - 1}.0" if first > extent.first else None}
+
+
+async def neighbour(log: Log, extent: Extent, offset: int, *, later: bool) -> int:
+    """The next or the previous decision. With none near, the farthest record that was read."""
+    if later:
+        limit = min(extent.last, offset + MAX_RECORDS_SEARCHED)
+        entries = log.history.read(offset + 1, limit + 1)
+    else:
+        limit = max(extent.first, offset - MAX_RECORDS_SEARCHED)
+        entries = _backwards(log, limit, offset - 1)
+    async with aclosing(entries):
+        return await anext((each.offset async for each in entries if _is_decision(each)), limit)
+
+
+def _is_decision(entry: Entry) -> bool:
+    return entry.type == "Decision"
+
+
+async def _backwards(log: Log, first: int, last: int) -> AsyncGenerator[Entry]:
+    for stop in range(last + 1, first, -RECORDS_PER_READ):
+        async with aclosing(log.history.read(max(first, stop - RECORDS_PER_READ), stop)) as entries:
+            page = [entry async for entry in entries if _is_decision(entry)]
+        for entry in reversed(page):
+            yield entry
+
+
+def _rows(
+    value: bytes, query: DecisionsQuery, skip: int
+) -> Iterator[tuple[int, dict[str, object]]]:
+    decision = None
+    with suppress(ValidationError):
+        decision = decode_record(value)
+    if not isinstance(decision, Decision):
+        return
+    cut = {s.node for group in decision.groups for s in group.steps if isinstance(s, Partition)}
+    parts: tuple[Group | Deferral, ...] = (*decision.groups, *decision.deferrals)
+    for position, part in enumerate(parts[skip:], skip):
+        if isinstance(part, Group):
+            steps, action, job = list(_steps(part, cut)), str(part.action), job_title(part.job)
+            kind = next((k for k in _KINDS if any(each.step == k for each in steps)), "release")
+        else:
+            message, action, job, kind = wording(part.verdict), part.verdict.reason, "", "pending"
+            steps = [_Step(kind, pod, None, message) for pod in part.pods]
+        has_kind = query.kind is None or any(each.step == query.kind for each in steps)
+        if has_kind and query.finds((action, job, *(text for each in steps for text in each))):
+            # So that what was searched for is among the steps that are shown.
+            steps.sort(key=lambda each: not query.finds(each))
+            yield position, {
+                "time_ms": decision.time_ms,
+                "kind": kind,
+                "action": action,
+                "job": job or None,
+                "step_count": len(steps),
+                "steps": [each._asdict() for each in steps[:MAX_STEPS_SHOWN]],
+            }  # fmt: skip
+
+
+def _steps(group: Group, cut_nodes: set[str]) -> Iterator[_Step]:
+    """A pod that is given a place gives up the room held for it, which goes without saying."""
+    seated = {step.pod for step in group.steps if isinstance(step, Bind | Hold)}
+    for step in group.steps:
+        if isinstance(step, Partition):
+            cards = (
+                ", ".join(f"{count} x {profile_name(name)}" for name, count in card.items())
+                for card in step.cards
+            )
+            cuts = "; ".join(f"card {n} into {text}" for n, text in enumerate(cards) if text)
+            yield _Step("partition", None, step.node, f"cut {cuts}")
+        elif not (step.step == "release" and step.pod in seated):
+            message = describe(step, group, cut_nodes)[1]
+            yield _Step(step.step, step.pod, getattr(step, "node", None), message)

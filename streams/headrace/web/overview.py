@@ -1,0 +1,36 @@
+"""The cluster's totals and its queues, at one moment."""
+
+from collections import Counter
+
+from headrace.core.amounts import NOTHING, Amounts, plus
+from headrace.core.rows import share, tree_rows
+from headrace.core.state import ClusterState
+from headrace.web.colours import Colours
+from headrace.web.nodes import fault_of
+
+
+def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
+    tree = state.queue_tree()
+    nodes = [host.node for host in state.ledger.nodes.values() if host.node]
+    allocated, request = totals(state)
+    return {
+        "pool": state.pool,
+        "current": state.current,
+        "placement": state.policy.placement,
+        "nodes": len(nodes),
+        "faulty_nodes": sum(fault_of(node) is not None for node in nodes),
+        "pods": Counter(pod.stage for pod in state.pods.values()),
+        "capacity": share(state.ledger.shareable),
+        "allocated": share(allocated),
+        "request": share(request),
+        "queues": list(tree_rows(tree, state.chain.offset).values()),
+        "colours": colours.of(tree),
+    }
+
+
+def totals(state: ClusterState) -> tuple[Amounts, Amounts]:
+    """What all jobs have, and what they ask for."""
+    allocated = request = NOTHING
+    for demand in state.roster.demand.values():
+        allocated, request = plus(allocated, demand.allocated), plus(request, demand.request)
+    return allocated, request

@@ -1,0 +1,42 @@
+// Making elements. A string only ever becomes a text node, so the cluster's text stays text.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+export const byId = (id) => document.getElementById(id);
+
+/** `html("a.quiet", {href}, "text")`. The attributes may be left out. */
+export function html(selector, ...rest) {
+  return build((tag) => document.createElement(tag), selector, rest);
+}
+
+export function svg(selector, ...rest) {
+  return build((tag) => document.createElementNS(SVG, tag), selector, rest);
+}
+
+/** Replace the children, and keep the focus on the one that has the same `data-key`. */
+export function fill(parent, ...children) {
+  const withKey = (key) => [...parent.querySelectorAll(`[data-key="${CSS.escape(key)}"]`)];
+  const focused = document.activeElement;
+  const key = parent.contains(focused) ? focused.dataset.key : undefined;
+  const rank = key && withKey(key).indexOf(focused);
+  parent.replaceChildren(...present(children));
+  if (key) withKey(key)[rank]?.focus({ preventScroll: true });
+}
+
+function build(create, selector, rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = create(tag);
+  if (classes.length) element.classList.add(...classes);
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name === "style") Object.assign(element.style, value);
+    else if (typeof value === "function") element.addEventListener(name.slice(2), value);
+    else if (value != null) element.setAttribute(name, value);
+  }
+  element.append(...present(rest));
+  return element;
+}
+
+function present(children) {
+  return children.flat(Infinity).filter((child) => child != null && child !== false);
+}

@@ -1,0 +1,152 @@
+// Painting nodes' tiles on a canvas.
+
+import { queueVariable } from "../colours.js";
+import { Palette } from "./palette.js";
+import { SIZES, cardBoxes, partBoxes } from "./tiles.js";
+
+const DIMMED = 0.15;
+const MIN_LABEL_WIDTH = 24;
+const MIN_NAME_WIDTH = 46;
+const MIN_CHARS_KEPT = 5;
+const HATCH_SPACING = 5;
+
+export class Painter {
+  #palette = new Palette();
+  #context;
+  #size;
+  #state;
+  #picked;
+
+  /** `picked` is the set of queues that stand out, or null for all. */
+  constructor(context, size, state, picked) {
+    [this.#context, this.#size, this.#state, this.#picked] = [context, size, state, picked];
+    context.textBaseline = "middle";
+  }
+
+  node(node, cards, tile) {
+    const size = this.#size;
+    if (size !== SIZES.small) this.#frame(node, cards, tile);
+    else if (!cards.length) this.#outline(tile, "--line");
+    cardBoxes(size, tile, cards.length).forEach((box, index) => this.#card(cards[index], box));
+    if (size === SIZES.small && node.fault) this.#outline(tile, "--bad", 1.5);
+  }
+
+  ring({ x, y, width, height }, variable) {
+    this.#outline({ x: x - 2, y: y - 2, width: width + 4, height: height + 4 }, variable, 2, this.#size.radius * 2.5);
+  }
+
+  #frame(node, cards, tile) {
+    const { padding, isLabelled, radius, top } = this.#size;
+    this.#fill(tile, "--tile", radius * 2);
+    this.#outline(tile, node.fault ? "--bad" : "--line", 1, radius * 2);
+    const [left, y, room] = [tile.x + padding, tile.y + top / 2 + 1, tile.width - 2 * padding];
+    const font = isLabelled ? this.#palette.font(13, 600) : this.#palette.font(11, 500);
+    const taken = this.#text(node.name, left, y, room, font, this.#palette.of("--ink")) + 12;
+    if (!isLabelled) return;
+    const kind = [cards.length && `${cards.length} × ${node.model ?? "GPU"}`, node.dialect].filter(Boolean).join(" · ");
+    const [small, quiet] = [this.#palette.font(11), this.#palette.of("--quiet")];
+    this.#text(node.fault ?? kind, left + room, y, room - taken, small, node.fault ? this.#palette.of("--bad") : quiet, "right");
+    if (!cards.length) this.#text("No GPUs", left + room / 2, tile.y + tile.height / 2, room, small, quiet, "center");
+    const [base, half] = [tile.y + tile.height - 13, (room + 12) / 2];
+    [["CPU", node.cpu], ["Mem", node.memory]].forEach(([name, used], index) => {
+      const bar = { x: left + index * half + 32, y: base - 2, width: half - 44, height: 4 };
+      this.#text(name, left + index * half, base, 32, this.#palette.font(10), quiet);
+      this.#fill(bar, "--free", 2);
+      this.#fill({ ...bar, width: (bar.width * Math.min(100, used)) / 100 }, "--queue-other", 2);
+    });
+  }
+
+  #card(card, box) {
+    const { radius, isLabelled } = this.#size;
+    const isCut = card.parts.some((part) => part.state === "free");
+    this.#fill(box, "--free", radius);
+    const seam = card.parts.length > 1 || isCut ? radius / 3 : 0;
+    for (const { part, box: whole } of partBoxes(card, box, isLabelled)) {
+      const shorter = (length) => Math.max(1, length - seam);
+      this.#part(part, isLabelled ? { ...whole, width: shorter(whole.width) } : { ...whole, height: shorter(whole.height) });
+    }
+    if (card.fault) this.#hatch(box, "--bad");
+    if (card.cutting) {
+      this.#context.setLineDash([4, 3]);
+      this.#outline(box, "--ink", 1.5, radius);
+      this.#context.setLineDash([]);
+    }
+  }
+
+  #part(part, box) {
+    const [context, { radius, isLabelled }] = [this.#context, this.#size];
+    const variable = queueVariable(this.#state, part.queue);
+    const alpha = this.#picked && part.state !== "free" && !this.#picked.has(part.queue) ? DIMMED : 1;
+    context.globalAlpha = part.state === "leaving" ? alpha * 0.3 : alpha;
+    if (part.state === "free") {
+      this.#fill(box, "--slice", radius);
+      if (radius) this.#outline(box, "--slice-edge", 1, radius);
+    } else if (part.state !== "held") this.#fill(box, variable, radius);
+    context.globalAlpha = alpha;
+    if (part.state === "held") this.#outline(box, variable, isLabelled ? 3 : 1.5, radius);
+    if (part.state === "leaving" && radius) this.#hatch(box, variable);
+    context.globalAlpha = 1;
+    if (isLabelled && alpha === 1 && part.state !== "leaving") this.#label(part, box, variable);
+  }
+
+  #label(part, box, variable) {
+    if (box.width < MIN_LABEL_WIDTH) return;
+    const palette = this.#palette;
+    const ink = part.state === "used" ? palette.inkOn(palette.of(variable)) : palette.of(part.state === "held" ? "--ink" : "--quiet");
+    const profile = box.width < MIN_NAME_WIDTH ? part.profile?.split(".")[0] : part.profile;
+    const size = profile ?? (part.milli < 1000 && `${Math.round(part.milli / 10)}%`);
+    const name = box.width >= MIN_NAME_WIDTH && part.pod?.slice(part.pod.indexOf("/") + 1);
+    const lines = [name, size].filter(Boolean);
+    lines.forEach((line, index) => {
+      const y = box.y + box.height / 2 + (index - (lines.length - 1) / 2) * 13 + 0.5;
+      this.#text(line, box.x + box.width / 2, y, box.width - 5, line === size ? palette.font(10) : palette.font(11, 500), ink, "center");
+    });
+  }
+
+  /** It loses its middle if it must, since names differ most at their ends. Returns its width. */
+  #text(text, x, y, room, font, colour, align = "left") {
+    const context = Object.assign(this.#context, { font, fillStyle: colour, textAlign: align });
+    let shown = text;
+    for (let kept = Math.min(text.length - 1, Math.floor(room / 4)); context.measureText(shown).width > room; kept--) {
+      if (kept < MIN_CHARS_KEPT) return 0;
+      shown = `${text.slice(0, Math.ceil(kept / 2))}…${text.slice(-Math.floor(kept / 2))}`;
+    }
+    context.fillText(shown, x, y);
+    return context.measureText(shown).width;
+  }
+
+  #fill({ x, y, width, height }, variable, radius) {
+    const context = this.#context;
+    context.fillStyle = this.#palette.of(variable);
+    // On whole pixels, or the smallest map would be a blur.
+    const [left, top] = [Math.round(x), Math.round(y)];
+    const edges = [left, top, Math.round(x + width) - left, Math.round(y + height) - top];
+    if (!radius) return context.fillRect(...edges);
+    context.beginPath();
+    context.roundRect(...edges, radius);
+    context.fill();
+  }
+
+  #outline({ x, y, width, height }, variable, thickness = 1, radius = 0) {
+    const context = Object.assign(this.#context, { strokeStyle: this.#palette.of(variable), lineWidth: thickness });
+    const [left, top] = [Math.round(x), Math.round(y)];
+    context.beginPath();
+    context.roundRect(left + thickness / 2, top + thickness / 2, Math.round(x + width) - left - thickness, Math.round(y + height) - top - thickness, radius);
+    context.stroke();
+  }
+
+  #hatch({ x, y, width, height }, variable) {
+    const context = Object.assign(this.#context, { strokeStyle: this.#palette.of(variable), lineWidth: 1.2 });
+    context.save();
+    context.beginPath();
+    context.rect(x, y, width, height);
+    context.clip();
+    context.beginPath();
+    for (let start = -height; start < width; start += HATCH_SPACING) {
+      context.moveTo(x + start, y + height);
+      context.lineTo(x + start + height, y);
+    }
+    context.stroke();
+    context.restore();
+  }
+}

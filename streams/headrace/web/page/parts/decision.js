@@ -1,0 +1,30 @@
+// One row of the feed in words, for the feed itself and for the latest few beside the map.
+
+import { html } from "../dom.js";
+import { count, label, sentence } from "../format.js";
+import { podLink, someOf, tag } from "./pieces.js";
+
+const KINDS = {
+  bind: ["good", "Bind"],
+  evict: ["bad", "Evict"],
+  hold: ["info", "Hold"],
+  release: ["plain", "Release"],
+  partition: ["info", "Reshape"],
+  pending: ["warn", "Pending"],
+};
+
+export function kindTag({ kind, action, took_effect: tookEffect }) {
+  const [tone, name] = KINDS[kind];
+  const text = kind === "evict" ? label(action) : name;
+  return tookEffect === false ? html("s", { title: "It had no effect" }, tag("plain", text)) : tag(tone, text);
+}
+
+/** Steps that say the same of several pods share a line. */
+export function stepLines({ steps, step_count: total }, most = steps.length) {
+  const shown = steps.slice(0, most);
+  const lines = [...Map.groupBy(shown, (step) => `${step.node} ${step.message}`).values()].map((alike) => {
+    const names = alike.map(({ pod, node }) => (pod ? podLink(pod) : node));
+    return html("p.step", html("span.names", someOf(names)), " ", html("span.quiet", sentence(alike[0].message)));
+  });
+  return [lines, total > shown.length && html("p.quiet", `and ${count(total - shown.length, "more step")}`)];
+}

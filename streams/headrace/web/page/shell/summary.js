@@ -1,0 +1,28 @@
+// The row of totals above every view.
+
+import { byId, fill, html } from "../dom.js";
+import { amount, number, percent } from "../format.js";
+import { tag } from "../parts/pieces.js";
+
+export function showSummary(state) {
+  const pods = (...stages) => stages.reduce((sum, stage) => sum + (state.pods[stage] ?? 0), 0);
+  const used = (title, resource) => {
+    const [part, whole] = [state.allocated[resource], state.capacity[resource]];
+    return figure(title, amount(resource, part), `of ${amount(resource, whole)} · ${percent(part, whole)}`);
+  };
+  const faulty = state.faulty_nodes ? tag("warn", `${number(state.faulty_nodes)} with faults`) : `pool ${state.pool}`;
+  const leaving = pods("terminating") ? `${number(pods("terminating"))} leaving` : "";
+  const unmet = amount("gpu", Math.max(0, state.request.gpu - state.allocated.gpu));
+  fill(
+    byId("summary"),
+    used("GPUs allocated", "gpu"),
+    used("CPU cores", "cpu"),
+    figure("Nodes", number(state.nodes), state.current ? faulty : tag("warn", "may be incomplete")),
+    figure("Pods placed", number(pods("bound", "reserved")), leaving),
+    figure("Pods pending", number(pods("pending", "waiting")), pods("pending") ? `${unmet} GPUs wanted` : ""),
+  );
+}
+
+function figure(title, value, note) {
+  return html("div", html("dt", title), html("dd", html("strong", value), " ", html("span", note)));
+}

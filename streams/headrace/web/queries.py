@@ -1,0 +1,114 @@
+"""The parameters that each route takes, and their limits."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from http import HTTPStatus
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from headrace.history.explain.subjects import MAX_NAME_CHARS
+from headrace.kube.objects.validation import quote
+from headrace.web.refusals import RefusalError
+from headrace_schemas.decisions import Reason
+
+MAX_SEARCH_CHARS = 200
+MAX_PAGE_ROWS = 200
+
+Resource = Literal["gpu", "cpu", "memory"]
+Kind = Literal["bind", "evict", "hold", "release", "partition", "pending"]
+
+
+def _moment(text: str) -> int | datetime:
+    if re.fullmatch("[0-9]{1,18}", text):
+        return int(text)
+    try:
+        # An unescaped plus arrives as a space.
+        time = datetime.fromisoformat(re.sub(r" (?=\d\d:\d\d$)", "+", text.upper()))
+    except ValueError:
+        time = None
+    if time is None or time.tzinfo is None:
+        raise ValueError("it should be an offset, or a time such as 2026-01-15T10:00:00Z")
+    return time
+
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{C}*$")]
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_ROWS)]
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def read(cls, pairs: Iterable[tuple[str, str]]) -> Self:
+        given: dict[str, str] = {}
+        for name, text in pairs:
+            if name in given:
+                raise cls._refusal(f"the parameter {quote(name)} is given twice")
+            given[name] = text
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        if name not in cls.model_fields:
+            raise cls._refusal(f"there is no parameter {quote(name)}")
+        if name not in given:
+            raise cls._refusal(f"the parameter {name} is missing")
+        why = fault["msg"].removeprefix("Value error, ")
+        raise cls._refusal(f"{name} cannot be {quote(given[name])}: {why[0].lower()}{why[1:]}")
+
+    @classmethod
+    def _refusal(cls, cause: str) -> RefusalError:
+        taken = ", ".join(cls.model_fields) or "no parameters"
+        return RefusalError(HTTPStatus.BAD_REQUEST, cause, f"This route takes {taken}.")
+
+
+class MomentQuery(Query):
+    at: Annotated[int | datetime | None, BeforeValidator(_moment)] = None
+
+
+class SearchQuery(MomentQuery):
+    q: Annotated[str, Field(max_length=MAX_SEARCH_CHARS)] = ""
+
+    def finds(self, texts: Iterable[str | None]) -> bool:
+        """Whether each word of the search is in one of these, in any case."""
+        if not self.q:
+            return True
+        text = "\n".join(filter(None, texts)).lower()
+        return all(word in text for word in self.q.lower().split())
+
+
+class NodesQuery(SearchQuery):
+    only: Literal["free", "shared", "changing", "faulty"] | None = None
+
+
+class NodeQuery(MomentQuery):
+    name: Name
+
+
+class PendingQuery(SearchQuery):
+    reason: Reason | None = None
+    skip: Annotated[int, Field(ge=0, le=2**31)] = 0
+    limit: Limit = 50
+
+
+class DecisionsQuery(SearchQuery):
+    kind: Kind | None = None
+    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,18}\.[0-9]{1,9}$")] | None = None
+    limit: Limit = 50
+
+
+class StepQuery(MomentQuery):
+    to: Literal["next", "previous"]
+
+
+class ExplainQuery(MomentQuery):
+    name: Name
+    job: bool = False
+
+
+class HistoryQuery(Query):
+    resource: Resource = "gpu"
+    queue: Name | None = None

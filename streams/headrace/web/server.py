@@ -1,0 +1,134 @@
+"""Serving the page and its API over HTTP. No route changes anything."""
+
+import errno
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+import orjson
+from aiohttp import web
+
+from headrace.errors import HeadraceError
+from headrace.history.explain.subjects import UnknownNameError
+from headrace.log.interface import MissingRecordError
+from headrace.web.access import check_host, check_token
+from headrace.web.api import ROUTES, Api, open_api
+from headrace.web.refusals import RefusalError
+from headrace.web.workers import Opener
+from headrace_schemas.records import NewerFormatError
+
+PAGE_FOLDER = Path(__file__).parent / "page"
+STOP_DEADLINE_S = 0.5
+MIN_COMPRESSED_BYTES = 4096
+
+# Not from the system's table of types, in which a wrong entry would stop modules from loading.
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class PortInUseError(HeadraceError):
+    """Another program listens there."""
+
+
+@asynccontextmanager
+async def serving(opener: Opener, host: str, port: int, token: str | None) -> AsyncIterator[str]:
+    """Yield the page's URL."""
+    async with open_api(opener) as api:
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", partial(_respond, api, _page_files(), token))
+        # When the page drops a request that is stale, the work for it stops too.
+        runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=STOP_DEADLINE_S, handler_cancellation=True
+        )
+        await runner.setup()
+        try:
+            await _listen(runner, host, port)
+            bound, port = runner.addresses[0][:2]
+            yield f"http://{f'[{bound}]' if ':' in bound else bound}:{port}/"
+        finally:
+            await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
+    try:
+        await web.TCPSite(runner, host, port).start()
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise PortInUseError(
+                f"port {port} of {host} is in use", "Give another --port, or 0 for any free one."
+            ) from None
+        raise HeadraceError(
+            f"cannot listen on {host} port {port}: {error}", "Check --host and --port."
+        ) from None
+
+
+def _page_files() -> dict[str, tuple[bytes, str]]:
+    files = {
+        f"/{path.relative_to(PAGE_FOLDER).as_posix()}": (path.read_bytes(), _TYPES[path.suffix])
+        for path in PAGE_FOLDER.rglob("*")
+        if path.suffix in _TYPES
+    }
+    return files | {"/": files["/index.html"], "/healthz": (b"ok\n", "text/plain")}
+
+
+async def _respond(
+    api: Api, files: dict[str, tuple[bytes, str]], token: str | None, call: web.Request
+) -> web.Response:
+    status, headers, kind = HTTPStatus.OK, _HEADERS, "application/json"
+    try:
+        _admit(call, token)
+        if call.path in files:
+            body, kind = files[call.path]
+        elif call.path in ROUTES:
+            body = await api.answer(call.path, call.query.items())
+        else:
+            routes = ", ".join(ROUTES)
+            raise RefusalError(HTTPStatus.NOT_FOUND, "there is no such route", f"Try {routes}.")
+    except (HeadraceError, NewerFormatError) as error:
+        status, body = _status_of(error), orjson.dumps({"error": str(error)})
+        if status == HTTPStatus.UNAUTHORIZED:
+            headers = headers | {"WWW-Authenticate": 'Basic realm="Headrace"'}
+    response = web.Response(
+        status=status, body=body, content_type=kind, charset="utf-8", headers=headers
+    )
+    if len(body) >= MIN_COMPRESSED_BYTES:
+        response.enable_compression()
+    return response
+
+
+def _admit(call: web.Request, token: str | None) -> None:
+    if call.path != "/healthz":
+        if token is None:
+            check_host(call.headers.get("Host", ""))
+        else:
+            check_token(call.headers.get("Authorization", ""), token)
+    if call.method not in ("GET", "HEAD"):
+        raise RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "the dashboard is read-only", "Use GET.")
+
+
+def _status_of(error: Exception) -> HTTPStatus:
+    match error:
+        case RefusalError():
+            return error.status
+        case UnknownNameError():
+            return HTTPStatus.NOT_FOUND
+        case MissingRecordError():
+            return HTTPStatus.GONE
+    return HTTPStatus.SERVICE_UNAVAILABLE

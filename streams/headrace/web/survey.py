@@ -1,0 +1,76 @@
+"""Folding the whole log behind the scenes, and then following it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+
+from headrace.core.chain import Rejection
+from headrace.core.fold.records import fold
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.moments import state_at
+from headrace.log.interface import Log
+from headrace.web.extent import extent_of
+from headrace.web.states import unwatched
+from headrace.web.timeline import Timeline
+from headrace_schemas.records import Decision, NewerFormatError
+
+POLL_S = 0.25
+GIVE_WAY_S = 0.02
+RETRY_S = 2
+MAX_REFUSALS = 100_000
+
+
+class Survey:
+    """It fills the timeline, and learns which decisions took effect, as only a fold can."""
+
+    def __init__(self, timeline: Timeline, is_somebody_waiting: Callable[[], bool]) -> None:
+        self._timeline, self._is_somebody_waiting = timeline, is_somebody_waiting
+        self._state: ClusterState | None = None
+        self._refusals: dict[int, Rejection | frozenset[int]] = {}
+        self._known_after = -1
+        self.offset = -1
+        """How far it has come."""
+        self.problem: str | None = None
+
+    def took_effect(self, offset: int, position: int) -> bool | None:
+        """Of a decision's group. None if that is not known."""
+        refusal = self._refusals.get(offset, frozenset())
+        if not self._known_after < offset <= self.offset:
+            return None
+        return not isinstance(refusal, Rejection) and position not in refusal
+
+    async def run(self, log: Log) -> None:
+        while True:
+            try:
+                await self._catch_up(log)
+                self.problem = None
+            except (HeadraceError, NewerFormatError) as error:
+                self.problem = str(error)
+            await asyncio.sleep(RETRY_S if self.problem else POLL_S)
+
+    async def _catch_up(self, log: Log) -> None:
+        first, last = await extent_of(log)
+        if last <= self.offset:
+            return
+        self._timeline.cover(last + 1 - first)
+        if self._state is None or self.offset < first:
+            self._state = await state_at(log, first, unwatched)
+            self._timeline.add(self._state)
+            self._known_after = self.offset = first
+        async with aclosing(log.history.read(self.offset + 1, last + 1)) as entries:
+            async for offset, _, value in entries:
+                self._take(self._state, offset, value)
+                if offset == last or self._timeline.is_due(offset):
+                    self._timeline.add(self._state)
+                self.offset = offset
+                # Threads share one interpreter, so this one would halve the other's speed.
+                await asyncio.sleep(GIVE_WAY_S if self._is_somebody_waiting() else 0)
+
+    def _take(self, state: ClusterState, offset: int, value: bytes) -> None:
+        folded = fold(state, offset, value)
+        if isinstance(folded.record, Decision) and (folded.rejection or folded.refused_groups):
+            self._refusals[offset] = folded.rejection or frozenset(folded.refused_groups)
+            if len(self._refusals) > MAX_REFUSALS:
+                self._known_after = next(iter(self._refusals))
+                del self._refusals[self._known_after]
