@@ -2,7 +2,8 @@ import pytest
 
 from headrace.log.address import open_log
 from headrace.pipeline.roles import Role
-from headrace.pipeline.runner import RunSettings, run_roles
+from headrace.pipeline.runner import run_roles
+from headrace.pipeline.settings import RunSettings
 from headrace_schemas.events import Policy
 
 

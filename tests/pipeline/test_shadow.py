@@ -11,7 +11,8 @@ from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import informer_needs
 from headrace.log.address import open_log
 from headrace.pipeline.roles import Role
-from headrace.pipeline.runner import RunSettings, run_shadow
+from headrace.pipeline.runner import run_shadow
+from headrace.pipeline.settings import RunSettings
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Policy
 from testbed import kube_scheduler

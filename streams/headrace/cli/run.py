@@ -38,6 +38,18 @@ def run(
     shadow: Annotated[
         bool, option("shadow", "Only watch another scheduler, and tell where we would differ.")
     ] = False,
+    pools: Annotated[
+        list[str] | None,
+        option(
+            "pools", "The node pools, always in the same order. Default: the log's.", metavar="A,B"
+        ),
+    ] = None,
+    lease_namespace: Annotated[
+        str | None,
+        option(
+            "lease-namespace", "Where replicas elect a leader. Default: our own.", metavar="NAME"
+        ),
+    ] = None,
     policy: Policy,
     mig_profiles: MigProfilesOption = None,
     mps_config_map: MpsConfigMapOption = DEFAULT_AGENTS.mps_config_map,
@@ -50,16 +62,21 @@ def run(
     """Schedule a live cluster, until SIGTERM or Ctrl-C."""
     import uvloop
 
-    from headrace.pipeline.runner import RunSettings, run_until_signalled
+    from headrace.pipeline.runner import run_until_signalled
+    from headrace.pipeline.settings import RunSettings
 
     if shadow and words(role):
         raise HeadraceError("--shadow runs as one process, with no binder", "Leave out --role.")
+    if shadow and words(pools):
+        raise HeadraceError("--shadow judges the default pool alone", "Leave out --pools.")
     if shadow and "scheduler_names" not in policy.model_fields_set:
         policy = policy.model_copy(update={"scheduler_names": (DEFAULT_SCHEDULER,)})
     settings = RunSettings(
         log=parse_address(log),
         roles=_roles(words(role)),
         shadow=shadow,
+        pools=words(pools),
+        lease_namespace=lease_namespace,
         policy=policy,
         kubeconfig=kubeconfig,
         context=context,

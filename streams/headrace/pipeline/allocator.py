@@ -45,6 +45,11 @@ class Allocator:
             logger.warning("another allocator claimed the pool; claiming it back")
             await backoff.pause()
 
+    async def stand_by(self) -> None:
+        """Keep folding while another has the pool, so that taking over has nothing to read."""
+        self._owner = None
+        await self._poll_for_gaps()
+
     @property
     def _state(self) -> ClusterState:
         return self.follower.state
@@ -61,10 +66,12 @@ class Allocator:
     async def _claim(self) -> None:
         # The long read comes first, so that the last owner is fenced only when we can take over.
         await self.follower.catch_up()
-        claimed = new_claim("allocator")
+        claimed = new_claim("allocator", self._log.name)
         self._owner = claimed.owner
         await self.follower.reach(await self._log.history.append([Message.of(claimed)]))
-        logger.info("allocator is active", epoch=self._state.chain.allocator.epoch)
+        logger.info(
+            "allocator is active", pool=self._log.name, epoch=self._state.chain.allocator.epoch
+        )
         self._outbox = self._possibly_unsent()
 
     def _possibly_unsent(self) -> list[Command]:

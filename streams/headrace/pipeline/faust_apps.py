@@ -1,8 +1,8 @@
-"""The two Faust apps. Faust assigns the pool and delivers records; the roles do the rest."""
+"""The two Faust apps. Faust assigns the pools and delivers records; the roles do the rest."""
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,9 +13,10 @@ from faust.transport.drivers.aiokafka import Consumer
 from faust.types import TP
 
 from headrace.errors import HeadraceError
+from headrace.log import kafka_security
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Log, Table
-from headrace.log.kafka import POOL_PARTITION, TYPE_HEADER, type_header
+from headrace.log.kafka_stream import TYPE_HEADER, type_header
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
@@ -34,14 +35,31 @@ _ROW_TYPES: dict[Table, bytes] = {"nodes": b"NodeRow", "jobs": b"JobRow", "queue
 logger = structlog.get_logger()
 
 
+Handler = Callable[[Entry], Awaitable[None]]
+
+
+class _Assignment:
+    """Whether one pool is this worker's."""
+
+    def __init__(self) -> None:
+        self.ours, self.not_ours = asyncio.Event(), asyncio.Event()
+
+    def set(self, ours: bool) -> None:
+        (self.ours if ours else self.not_ours).set()
+        (self.not_ours if ours else self.ours).clear()
+
+
 class _Worker:
     """One Faust app with one agent on the log topic."""
 
-    def __init__(self, address: KafkaAddress, role: str, folder: str, reset: str) -> None:
-        self._role = role
+    def __init__(
+        self, address: KafkaAddress, pools: Sequence[str], role: str, folder: str, reset: str
+    ) -> None:
+        self._role, self.pools = role, pools
         app: Any = faust.App(
             f"{address.prefix}-{role}",
             broker=[f"kafka://{server}" for server in address.servers],
+            broker_credentials=_credentials(),
             loop=asyncio.get_running_loop(),
             datadir=folder,
             store="memory://",
@@ -50,7 +68,7 @@ class _Worker:
             value_serializer="raw",
             topic_allow_declare=False,
             topic_disable_leader=True,
-            topic_partitions=1,
+            topic_partitions=len(pools),
             table_standby_replicas=0,
             producer_linger=ROW_LINGER_S,
             consumer_auto_offset_reset=reset,
@@ -58,20 +76,21 @@ class _Worker:
             broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
         )
         self.app, self._topic = app, address.topic("log")
-        self.assigned, self.unassigned = asyncio.Event(), asyncio.Event()
+        self.assignments = {pool: _Assignment() for pool in pools}
         self.app.on_partitions_assigned.connect(self._on_assigned)
 
     def topic(self, name: str, **options: Any) -> Any:
-        return self.app.topic(name, key_type=bytes, value_type=bytes, partitions=1, **options)
+        return self.app.topic(name, key_type=bytes, value_type=bytes, **options)
 
-    async def run(self, handle: Callable[[Entry], Awaitable[None]]) -> None:
+    async def run(self, handlers: Sequence[Handler]) -> None:
+        """`handlers` are in the order of the pools."""
         failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         stopping = asyncio.Event()
 
         async def follow_log(stream: Any) -> None:
             try:
                 # Faust's stop waits for the handler, which may itself be waiting for the broker.
-                await until_first_ends(_deliver(stream, handle), stopping.wait())
+                await until_first_ends(_deliver(stream, handlers), stopping.wait())
             except Exception as error:
                 failure.set_exception(error)
             # Faust would start the agent again and carry on, past a state that is now wrong.
@@ -89,11 +108,11 @@ class _Worker:
             # and Faust swallows cancellation, so a slow stop is left to finish by itself.
             await asyncio.wait([asyncio.create_task(self.app.stop())], timeout=STOP_TIMEOUT_S)
 
-    async def deliver_again(self, offset: int) -> None:
+    async def deliver_again(self, pool: str, offset: int) -> None:
         if not self.app.rebalancing:
             # A rebalance or an outage may get in the way, and the caller will ask again.
             with suppress(RuntimeError, TimeoutError):
-                await self.app.consumer.seek_wait({TP(self._topic, POOL_PARTITION): offset})
+                await self.app.consumer.seek_wait({TP(self._topic, self.pools.index(pool)): offset})
 
     async def _serve(self) -> None:
         await self.app.start()
@@ -105,9 +124,20 @@ class _Worker:
 
     async def _on_assigned(self, app: Any, partitions: set[Any], **_: Any) -> None:
         # This fires on every rebalance, even when nothing has moved.
-        ours = (self._topic, POOL_PARTITION) in partitions
-        (self.assigned if ours else self.unassigned).set()
-        (self.unassigned if ours else self.assigned).clear()
+        for partition, pool in enumerate(self.pools):
+            self.assignments[pool].set((self._topic, partition) in partitions)
+
+
+def _credentials() -> Any:
+    security = kafka_security.in_use()
+    if security.username:
+        return faust.SASLCredentials(
+            username=security.username,
+            password=security.password,
+            ssl_context=security.tls,
+            mechanism=security.mechanism,
+        )
+    return faust.SSLCredentials(security.tls) if security.tls else None
 
 
 class _UnhurriedConsumer(Consumer):
@@ -122,44 +152,56 @@ class _UnhurriedConsumer(Consumer):
             await self.sleep(FETCH_PAUSE_S)
 
 
-async def _deliver(stream: Any, handle: Callable[[Entry], Awaitable[None]]) -> None:
+async def _deliver(stream: Any, handlers: Sequence[Handler]) -> None:
     async for event in stream.events():
         message = event.message
-        if message.partition == POOL_PARTITION:
+        if message.partition < len(handlers):
             kind = type_header(message.headers or ())
-            await handle(Entry(message.offset, kind, message.value or b""))
+            await handlers[message.partition](Entry(message.offset, kind, message.value or b""))
 
 
 async def run_allocator(address: KafkaAddress, log: Log) -> None:
     """It has no tables, so that a slow or hung table recovery never stops scheduling."""
-    allocator = Allocator(log)
-    await allocator.follower.resume(log)
+    allocators = {pool: Allocator(log.pool(pool)) for pool in log.pools}
+    for pool, allocator in allocators.items():
+        await allocator.follower.resume(log.pool(pool))
+        # Before joining the group, which may take a pool from a worker that is serving it.
+        await allocator.follower.catch_up()
 
-    async def own_while_assigned() -> None:
+    async def own_while_assigned(pool: str) -> None:
+        allocator, assignment = allocators[pool], worker.assignments[pool]
         while True:
-            await worker.assigned.wait()
-            await until_first_ends(allocator.own(), worker.unassigned.wait())
-            logger.info("the pool has moved to another allocator")
+            await until_first_ends(allocator.stand_by(), assignment.ours.wait())
+            await until_first_ends(allocator.own(), assignment.not_ours.wait())
+            logger.info("the pool has moved to another allocator", pool=pool)
 
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         # Catching up is far quicker without Faust, so it need only deliver what is new.
-        worker = _Worker(address, "allocator", folder, reset="latest")
-        await until_first_ends(worker.run(allocator.follower.advance), own_while_assigned())
+        worker = _Worker(address, log.pools, "allocator", folder, reset="latest")
+        handlers = [allocator.follower.advance for allocator in allocators.values()]
+        await until_first_ends(worker.run(handlers), *map(own_while_assigned, log.pools))
 
 
 async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = None) -> None:
     """Table recovery can hang without a word, so a stalled app is replaced by a new one."""
-    processor, patience_s = Processor(log.history, lanes), FIRST_STALL_S
-    await processor.follower.resume(log, write_snapshots=True)
+    processors = {pool: Processor(log.pool(pool).history, lanes, log.pools) for pool in log.pools}
+    for pool, processor in processors.items():
+        await processor.follower.resume(log.pool(pool), write_snapshots=True)
+    patience_s = FIRST_STALL_S
     while True:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-            worker = _Worker(address, "processor", folder, reset="earliest")
+            worker = _Worker(address, log.pools, "processor", folder, reset="earliest")
             worker.app.transport.Consumer = _UnhurriedConsumer
-            writer = _TableWriter(worker, address, processor)
+            tables = {table: _table(worker, address, table) for table in TABLES}
+            writers = [
+                _TableWriter(worker, tables, log.pool(pool), processor)
+                for pool, processor in processors.items()
+            ]
             await until_first_ends(
-                worker.run(writer.handle),
-                writer.recall_the_last_record(log),
-                writer.until_stalled(log, patience_s),
+                worker.run([writer.handle for writer in writers]),
+                *(writer.recall_the_last_record() for writer in writers),
+                # One agent serves every pool, so a pool may be waiting for another's turn to end.
+                *(writer.until_stalled(patience_s, writers) for writer in writers),
             )
         logger.warning("the processor stalled; starting its Faust app again", after_s=patience_s)
         # A recovery that is merely long must get to finish in the end.
@@ -171,55 +213,63 @@ def _table(worker: _Worker, address: KafkaAddress, table: Table) -> Any:
     # Faust's tables take no headers.
     topic.send_soon = partial(topic.send_soon, headers={TYPE_HEADER: _ROW_TYPES[table]})
     return worker.app.Table(
-        table, key_type=bytes, value_type=bytes, partitions=1, changelog_topic=topic
+        table, key_type=bytes, value_type=bytes, partitions=len(worker.pools), changelog_topic=topic
     )
 
 
 class _TableWriter:
-    def __init__(self, worker: _Worker, address: KafkaAddress, processor: Processor) -> None:
-        self._worker, self._processor = worker, processor
-        self._tables = {table: _table(worker, address, table) for table in TABLES}
+    """Writes one pool's rows. Faust sends each to the partition of the record in hand."""
+
+    def __init__(
+        self, worker: _Worker, tables: Mapping[Table, Any], log: Log, processor: Processor
+    ) -> None:
+        self._worker, self._tables, self._log, self._processor = worker, tables, log, processor
         self._steps = 0
         self._written_through = -1
         self._generation: int | None = None
+        self._stored: dict[Table, dict[str, bytes]] = {}
 
     async def handle(self, entry: Entry) -> None:
         self._steps += 1
         if self._generation != (generation := self._worker.app.consumer_generation_id):
+            # Faust's own copy has one row to a key, and two pools may each have that key.
+            await self._worker.app.producer.flush()
+            self._stored = {table: await self._log.rows(table) for table in TABLES}
             self._generation = generation
             self._processor.forget_tables()
         if not await self._processor.take(entry):
             return
-        async for table, key, value in self._processor.changes(self._stored):
+        async for table, key, value in self._processor.changes(self._stored.pop):
+            rows = self._tables[table]
             if value is None:
-                self._tables[table].pop(key.encode(), None)
+                rows.data.pop(key.encode(), None)
+                rows.on_key_del(key.encode())
             else:
-                self._tables[table][key.encode()] = value
+                rows[key.encode()] = value
             self._steps += 1
         self._written_through = self._processor.follower.applied
 
-    async def recall_the_last_record(self, log: Log) -> None:
+    async def recall_the_last_record(self) -> None:
         """Only a delivery lets us write, and Faust may have none to make.
 
         It can skip the last record, and it acknowledges one whose handler a stop cut short.
         """
         while True:
-            await self.until_stalled(log, REDELIVERY_S)
-            await self._worker.deliver_again(await log.history.end() - 1)
+            await self.until_stalled(REDELIVERY_S, [self])
+            await self._worker.deliver_again(self._log.name, await self._log.history.end() - 1)
 
-    async def until_stalled(self, log: Log, patience_s: float) -> None:
-        follower, assigned = self._processor.follower, self._worker.assigned
+    async def until_stalled(self, patience_s: float, writers: Sequence["_TableWriter"]) -> None:
+        """Return when this pool is behind, and none of `writers` is getting anywhere."""
+        assigned = self._worker.assignments[self._log.name].ours
         while True:
             await assigned.wait()
-            last, before = await log.history.end() - 1, (follower.applied, self._steps)
+            last, before = await self._log.history.end() - 1, [each._progress for each in writers]
             await asyncio.sleep(patience_s)
             behind = assigned.is_set() and self._written_through < last
-            at_work = self._processor.spare_time.deferring or before != (
-                follower.applied,
-                self._steps,
-            )
-            if behind and not at_work:
+            deferring = any(each._processor.spare_time.deferring for each in writers)
+            if behind and not deferring and before == [each._progress for each in writers]:
                 return
 
-    def _stored(self, table: Table) -> Mapping[str, bytes]:
-        return {key.decode(): value for key, value in self._tables[table].items() if value}
+    @property
+    def _progress(self) -> tuple[int, int]:
+        return self._processor.follower.applied, self._steps

@@ -1,7 +1,7 @@
 """The processor role: fold the log, and keep the tables equal to the result."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Mapping
 from contextlib import aclosing
 
 from headrace.core.rows import job_key, job_row, node_row, queue_rows
@@ -19,8 +19,11 @@ Stored = Callable[[Table], Mapping[str, bytes]]
 
 
 class Processor:
-    def __init__(self, history: Stream, lanes: Lanes | None = None) -> None:
+    def __init__(
+        self, history: Stream, lanes: Lanes | None = None, pools: Container[str] = ()
+    ) -> None:
         """The tables are views, so they wait for the binds in `lanes`."""
+        self._pools = pools
         self._history, self.follower = history, Follower(history)
         self.spare_time = SpareTime(lanes or Lanes())
         self._written: dict[Table, dict[str, object]] = {}
@@ -56,6 +59,10 @@ class Processor:
         """What to write. `stored` is asked for a table's rows only when they are not known."""
         state = self.follower.state
         hosts, queues = state.ledger.nodes, queue_rows(state)
+        for name, queue in state.catalog.queues.items():
+            # Its row, and so its status, is for its own pool to write.
+            if queue.pool and queue.pool in self._pools:
+                del queues[name]
         jobs = {job_key(state, job): job for job in state.roster.jobs.values()}
         nodes = {name: host.node for name, host in hosts.items() if host.node}
         # A Queue that was made anew has lost its status, so its row must be written again.

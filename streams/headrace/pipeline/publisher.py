@@ -32,13 +32,22 @@ class Publisher:
 
     async def emit(self, event: Event) -> None:
         """Queue an event. Waits only when the log has fallen too far behind."""
-        landed = self._queue(event)
+        self.queue(event)
+        await self.until_there_is_room()
+
+    async def until_there_is_room(self) -> None:
         if len(self._queued) >= MAX_QUEUED_EVENTS:
-            await landed.wait()
+            await self._landed.wait()
+
+    async def until_landed(self) -> None:
+        """Return once all that has been queued so far is in the log."""
+        self._wanted.set()
+        await self._landed.wait()
 
     async def publish(self, event: Event) -> None:
         """Return once the event is in the log."""
-        await self._queue(event).wait()
+        self.queue(event)
+        await self._landed.wait()
 
     async def run(self) -> None:
         while True:
@@ -58,11 +67,10 @@ class Publisher:
             await self._history.append([message])
         landed.set()
 
-    def _queue(self, event: Event) -> asyncio.Event:
+    def queue(self, event: Event) -> None:
         self._queued.append(event)
         if not self._can_linger(event) or len(self._queued) >= MAX_BATCH_EVENTS:
             self._pressing += 1
             self._wanted.set()
         elif len(self._queued) == 1:
             self._linger = asyncio.get_running_loop().call_later(LINGER_S, self._wanted.set)
-        return self._landed

@@ -5,42 +5,26 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Set
+from collections.abc import Callable, Set
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import structlog
 
 from headrace.errors import HeadraceError
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.log.address import Address, KafkaAddress, open_log
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
 from headrace.pipeline import local_loops
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.roles import Role
-from headrace.pipeline.tasks import until_first_ends
-from headrace_schemas.events import Policy
+from headrace.pipeline.settings import RunSettings
+from headrace.pipeline.tasks import Loop, until_first_ends
 
 # Within the 10 s that Docker allows before SIGKILL.
 STOP_DEADLINE_S = 8
 
-Loop = Coroutine[Any, Any, None]
-
 logger = structlog.get_logger()
-
-
-@dataclass(frozen=True, slots=True)
-class RunSettings:
-    log: Address
-    roles: Set[Role]
-    policy: Policy
-    kubeconfig: str | None = None
-    context: str | None = None
-    agents: AgentSettings = DEFAULT_AGENTS
-    shadow: bool = False
 
 
 async def run_until_signalled(settings: RunSettings) -> None:
@@ -83,31 +67,18 @@ async def run_roles(settings: RunSettings) -> None:
             "Leave out --role, or use a kafka:// log.",
         )
     async with AsyncExitStack() as stack:
-        loops: list[Loop] = []
         lanes = Lanes()
+        api = None
         if roles & {Role.INFORMER, Role.BINDER}:
             # Each client library takes a second to import, so a role loads only its own.
-            from headrace.kube import permissions
             from headrace.kube.api import connect
-            from headrace.pipeline.binder import Binder
-            from headrace.pipeline.informer import Informer
+            from headrace.pipeline import cluster_roles
 
             # The cluster comes first, so that a wrong kubeconfig leaves no empty log behind.
             api = await stack.enter_async_context(connect(settings.kubeconfig, settings.context))
-            needs = [permissions.informer_needs] if Role.INFORMER in roles else []
-            needs += [permissions.binder_needs] if Role.BINDER in roles else []
-            await permissions.require(api, settings.policy, needs)
-        log = await stack.enter_async_context(open_log(address, write=True))
-        if Role.INFORMER in roles:
-            informer = Informer(api, log.history, settings.policy, settings.agents)
-            # Before the allocator starts, or it could decide on what the last run saw.
-            await informer.claim()
-            loops.append(informer.run())
-        if Role.BINDER in roles:
-            binder = Binder(
-                api, log, evictions=settings.policy.evictions, agents=settings.agents, lanes=lanes
-            )
-            loops.append(binder.run())
+            elections = await cluster_roles.check(api, settings)
+        log = await stack.enter_async_context(open_log(address, write=True, pools=settings.pools))
+        loops = await cluster_roles.start(api, log, settings, elections, lanes) if api else []
         await until_first_ends(*loops, *_folding_loops(address, log, roles, lanes))
 
 

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
+Loop = Coroutine[Any, Any, None]
+
 
 async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
     """When one returns or raises, stop the others, wait for them, and do as it did."""

@@ -1,0 +1,78 @@
+"""Starting the roles that call the API server, each behind a Lease where there can be one."""
+
+from functools import partial
+
+import structlog
+
+from headrace.kube import permissions
+from headrace.kube.api import Api
+from headrace.kube.leases import GROUP, VERBS, Lease, lease_name
+from headrace.log.address import KafkaAddress
+from headrace.log.interface import Log
+from headrace.pipeline.binder import Binder
+from headrace.pipeline.informer import informer_for
+from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.leadership import Leadership
+from headrace.pipeline.node_turns import NodeTurns
+from headrace.pipeline.roles import Role
+from headrace.pipeline.settings import RunSettings
+from headrace.pipeline.tasks import Loop, until_first_ends
+
+_NEEDS = {Role.INFORMER: permissions.informer_needs, Role.BINDER: permissions.binder_needs}
+
+logger = structlog.get_logger()
+
+
+async def check(api: Api, settings: RunSettings) -> dict[Role, Leadership]:
+    """Require the roles' permissions. Return a way to elect each role that can have a Lease."""
+    roles = [role for role in _NEEDS if role in settings.roles]
+    await permissions.require(api, settings.policy, [_NEEDS[role] for role in roles])
+    if not isinstance(settings.log, KafkaAddress):
+        return {}
+    namespace, elections = settings.lease_namespace or api.namespace, {}
+    for role in roles:
+        lease = Lease(api, namespace, lease_name(settings.log.prefix, role))
+        if await lease.is_permitted():
+            elections[role] = Leadership(lease, role)
+        else:
+            logger.warning(
+                f"the {role} runs without a Lease, so its replicas cannot elect a leader",
+                needs=f"{', '.join(VERBS)} leases in {GROUP}",
+                namespace=namespace,
+            )
+    return elections
+
+
+async def start(
+    api: Api, log: Log, settings: RunSettings, elections: dict[Role, Leadership], lanes: Lanes
+) -> list[Loop]:
+    """Call before an allocator starts, or it could decide on what the last run saw."""
+    loops: list[Loop] = []
+    if Role.INFORMER in settings.roles:
+        informer = informer_for(api, log, settings.policy, settings.agents)
+        election = elections.get(Role.INFORMER)
+        if election is None or await election.contend():
+            await informer.claim()
+        loops.append(election.run(informer.serve) if election else informer.run())
+    if Role.BINDER in settings.roles:
+        bind, election = partial(_bind, api, log, settings, lanes), elections.get(Role.BINDER)
+        loops.append(election.run(bind) if election else bind())
+    return loops
+
+
+async def _bind(api: Api, log: Log, settings: RunSettings, lanes: Lanes) -> None:
+    # The sweeper covers the whole cluster, and must take turns with every pool's binds.
+    turns = NodeTurns()
+    binders = (
+        Binder(
+            api,
+            log.pool(pool),
+            evictions=settings.policy.evictions,
+            agents=settings.agents,
+            lanes=lanes,
+            turns=turns,
+            sweeps=pool == log.pools[0],
+        )
+        for pool in log.pools
+    )
+    await until_first_ends(*(binder.run() for binder in binders))

@@ -1,0 +1,1 @@
+"""One informer for several node pools, each with a log of its own."""

@@ -1,0 +1,123 @@
+"""Turning the one stream of the cluster's events into one for each pool."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from headrace.core.state import ClusterState
+from headrace.pipeline.pools.custody import Custody, Send
+from headrace.pipeline.pools.guises import shown_to
+from headrace.pipeline.pools.sightings import Sightings
+from headrace_schemas.events import (
+    Event,
+    ObjectDeleted,
+    ObjectsConfirmed,
+    ObjectUpserted,
+    SyncFinished,
+    SyncStarted,
+    WatchLost,
+    WatchResumed,
+)
+from headrace_schemas.groups import Collected
+from headrace_schemas.objects import AnyObject, Kind, Node, Pod
+
+# Every pool is told of all other kinds.
+DIVIDED: tuple[Kind, ...] = ("Node", "Pod")
+
+
+class Router:
+    def __init__(
+        self,
+        states: Mapping[str, ClusterState],
+        scheduler_names: Sequence[str],
+        kinds: Iterable[Kind],
+        send: Send,
+    ) -> None:
+        self._pools, self._send, self._seen = tuple(states), send, Sightings()
+        self.custody = Custody(states, scheduler_names, self._seen, send)
+        self._listed: dict[Kind, set[str]] = {}
+        self._unlisted = set(kinds)
+        """A pod's pool is not known until all of these have been listed once."""
+        self._withheld: dict[Kind, list[Event]] = {kind: [] for kind in DIVIDED}
+        """News of their watches, which must follow the nodes and pods that wait for that."""
+
+    def route(self, event: Event) -> None:
+        match event:
+            case ObjectUpserted():
+                self._upsert(event.object)
+            case ObjectDeleted():
+                self._forget(event.kind, event.key)
+                if event.kind not in DIVIDED:
+                    self._tell_all(event)
+            case SyncStarted():
+                self._listed[event.kind] = set()
+                self._withheld.get(event.kind, []).clear()
+                self._tell_all(event)
+            case ObjectsConfirmed():
+                self._listed[event.kind].update(event.keys)
+                self._tell_all(event)
+            case SyncFinished():
+                self._finish_list(event)
+            case WatchLost() | WatchResumed():
+                self._tell_of_watch(event)
+            case _:
+                self._tell_all(event)
+
+    def _upsert(self, item: AnyObject) -> None:
+        kind, key = item.collection, item.key
+        if kind in self._listed:
+            self._listed[kind].add(key)
+        if isinstance(item, Node | Pod | Collected):
+            known = self._seen.collections[kind]
+            if isinstance(item, Pod) and key in known and known[key].uid != item.uid:
+                self._forget(kind, key)
+            known[key] = item
+            if not self._unlisted:
+                self._place(item)
+        # Only now, or a pod could start in the pool that its group is taking it out of.
+        if kind not in DIVIDED:
+            for pool in self._pools:
+                self._send(pool, ObjectUpserted(object=shown_to(pool, item)))
+
+    def _place(self, item: Node | Pod | Collected) -> None:
+        if isinstance(item, Node):
+            self.custody.place_node(item)
+            return
+        if isinstance(item, Pod):
+            self.custody.place_pod(item, changed=True)
+        self.custody.place_dependents(item.collection, item.key)
+
+    def _forget(self, kind: Kind, key: str) -> None:
+        item = self._seen.collections[kind].pop(key, None)
+        if item is None or self._unlisted:
+            return
+        if isinstance(item, Node):
+            self.custody.drop_node(item)
+            return
+        if isinstance(item, Pod):
+            self.custody.drop_pod(item)
+        self.custody.place_dependents(kind, key)
+
+    def _finish_list(self, event: SyncFinished) -> None:
+        kind = event.kind
+        for key in sorted(self._seen.collections[kind].keys() - self._listed.pop(kind)):
+            self._forget(kind, key)
+        self._tell_of_watch(event)
+        if self._unlisted == {kind}:
+            for node in self._seen.nodes.values():
+                self.custody.place_node(node)
+            for pod in self._seen.pods.values():
+                self.custody.place_pod(pod, changed=True)
+            for withheld in self._withheld.values():
+                for each in withheld:
+                    self._tell_all(each)
+            self._withheld = {}
+        self._unlisted.discard(kind)
+
+    def _tell_of_watch(self, event: SyncFinished | WatchLost | WatchResumed) -> None:
+        if event.kind in self._withheld:
+            self._withheld[event.kind].append(event)
+        else:
+            self._tell_all(event)
+
+    def _tell_all(self, event: Event) -> None:
+        for pool in self._pools:
+            self._send(pool, event)
