@@ -40,15 +40,11 @@ def run(
     ] = False,
     pools: Annotated[
         list[str] | None,
-        option(
-            "pools", "The node pools, always in the same order. Default: the log's.", metavar="A,B"
-        ),
+        option("pools", "Node pools, in a fixed order. Default: the log's.", metavar="A,B"),
     ] = None,
     lease_namespace: Annotated[
         str | None,
-        option(
-            "lease-namespace", "Where replicas elect a leader. Default: our own.", metavar="NAME"
-        ),
+        option("lease-namespace", "Where the Leases go. Default: our own.", metavar="NAME"),
     ] = None,
     policy: Policy,
     mig_profiles: MigProfilesOption = None,
@@ -59,7 +55,6 @@ def run(
     verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Schedule a live cluster, until SIGTERM or Ctrl-C."""
     import uvloop
 
     from headrace.pipeline.runner import run_until_signalled

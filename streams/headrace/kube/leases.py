@@ -42,7 +42,7 @@ class Lease:
             )
             for verb in VERBS
         )
-        return all(await asyncio.gather(*(permissions.is_allowed(self._api, n) for n in needed)))
+        return await permissions.permits(self._api, needed)
 
     async def take(self) -> bool:
         """Acquire or renew it. False means that another has it, or was quicker."""

@@ -1,7 +1,8 @@
 """What each role must be allowed, checked at the start instead of at the first bind."""
 
 import asyncio
-from collections.abc import Callable, Container, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from headrace.errors import HeadraceError
@@ -65,14 +66,11 @@ def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
     return [*_BINDING, *evicting, *reporting]
 
 
-async def require(
-    api: Api, policy: Policy, roles: Sequence[Needs], role_file: str = "deploy/rbac.yaml"
-) -> None:
+@asynccontextmanager
+async def _asking(api: Api) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(CHECK_TIMEOUT_S):
-            served = await served_versions(api, SOURCES)
-            needed = [each for needs in roles for each in needs(policy, served)]
-            answers = await asyncio.gather(*(is_allowed(api, each) for each in needed))
+            yield
     except (ApiError, TimeoutError) as error:
         if isinstance(error, ApiError) and error.status in (401, 403):
             raise HeadraceError(
@@ -83,6 +81,20 @@ async def require(
             f"cannot reach the API server at {api.host}: {str(error) or 'it did not answer'}",
             "Check that it is running, and the server and certificate in the kubeconfig.",
         ) from None
+
+
+async def permits(api: Api, wanted: Iterable[Permission]) -> bool:
+    async with _asking(api):
+        return all(await asyncio.gather(*(_allowed(api, each) for each in wanted)))
+
+
+async def require(
+    api: Api, policy: Policy, roles: Sequence[Needs], role_file: str = "deploy/rbac.yaml"
+) -> None:
+    async with _asking(api):
+        served = await served_versions(api, SOURCES)
+        needed = [each for needs in roles for each in needs(policy, served)]
+        answers = await asyncio.gather(*(_allowed(api, each) for each in needed))
     if missing := [each for each, allowed in zip(needed, answers, strict=True) if not allowed]:
         verbs: dict[str, list[str]] = {}
         for each in missing:
@@ -95,7 +107,7 @@ async def require(
         )
 
 
-async def is_allowed(api: Api, permission: Permission) -> bool:
+async def _allowed(api: Api, permission: Permission) -> bool:
     resource, _, subresource = permission.resource.partition("/")
     attributes = permission._asdict() | {"resource": resource, "subresource": subresource}
     # A question in the form of a POST. Any user may ask it, and the server stores nothing.

@@ -81,8 +81,9 @@ class Allocator:
         return [*state.open_commands(), *reports]
 
     async def _serve(self) -> None:
-        state, seen_revision, last_look_ms = self._state, -1, 0
+        seen_revision, last_look_ms = -1, 0
         while self._is_owner:
+            state = self._state
             self._news.clear()
             if self._outbox:
                 commands, self._outbox = self._outbox, []

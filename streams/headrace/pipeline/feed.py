@@ -12,17 +12,16 @@ from headrace.pipeline.claims import new_claim
 from headrace.pipeline.publisher import Publisher
 from headrace_schemas.base import Model
 from headrace_schemas.events import Event, WatchLost
+from headrace_schemas.records import decode_record
 
 FAREWELL_TIMEOUT_S = 2
 # Nothing that it reads back is urgent, and a fetch for each record would be paid for each pod.
 READ_PAUSE_S = 0.5
 
 
-class _Heading(Model):
-    """The little that the informer needs of other workers' records."""
+class _Wake(Model):
+    """The little that the informer needs of a decision, which is costly to read in full."""
 
-    role: str | None = None
-    owner: str | None = None
     wake_ms: int | None = None
 
 
@@ -36,11 +35,12 @@ class Feed:
         end = 0
         async with aclosing(self._history.read(self.epoch + 1)) as entries:
             async for entry in entries:
-                heading = _heading(entry)
-                if heading.role == "informer":
+                if entry.type == "Decision":
+                    with suppress(ValidationError):
+                        wake_ms = _Wake.model_validate_json(entry.value).wake_ms
+                        self.wake_ms = wake_ms or self.wake_ms
+                elif _claimant(entry):
                     return
-                if heading.wake_ms is not None:
-                    self.wake_ms = heading.wake_ms
                 if entry.offset + 1 >= end:
                     await asyncio.sleep(READ_PAUSE_S)
                     end = await self._history.end()
@@ -60,13 +60,16 @@ async def claim_epoch(history: Stream, pool: str) -> int:
     await history.append([Message.of(claimed)])
     # Read back, because a retried append may have landed twice, and the last one counts.
     async for entry in history.read(sought, await history.end()):
-        if _heading(entry).owner == claimed.owner:
+        if _claimant(entry) == claimed.owner:
             epoch = entry.offset
     return epoch
 
 
-def _heading(entry: Entry) -> _Heading:
-    if entry.type != "EventBatch":
+def _claimant(entry: Entry) -> str | None:
+    """The informer whose claim this is, as the fold would read it."""
+    if entry.type not in ("EventBatch", "Decision"):
         with suppress(ValidationError):
-            return _Heading.model_validate_json(entry.value)
-    return _Heading()
+            record = decode_record(entry.value)
+            if record.type == "Claimed" and record.role == "informer":
+                return record.owner
+    return None

@@ -53,7 +53,8 @@ class Router:
                 self._tell_all(event)
             case ObjectsConfirmed():
                 self._listed[event.kind].update(event.keys)
-                self._tell_all(event)
+                if event.kind not in self._withheld:
+                    self._tell_all(event)
             case SyncFinished():
                 self._finish_list(event)
             case WatchLost() | WatchResumed():
