@@ -15,8 +15,9 @@ from benchmarks import judge
 from testbed import manifests
 from testbed.api import Api
 from testbed.broker import kafka_broker
+from testbed.chart import USER, authorize
 from testbed.control_plane import control_plane
-from testbed.headrace_run import ROLES, USER, authorize, headrace_run, report, stop_cleanly, table
+from testbed.headrace_run import ROLES, headrace_run, report, stop_cleanly, table
 from testbed.manifests import GPU, Json
 from testbed.placement import Placement
 from testbed.processes import Process

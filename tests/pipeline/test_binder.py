@@ -17,9 +17,9 @@ from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 from headrace_schemas.records import decode_record
 from testbed.agents.hami import HamiAgent, hami_pod
 from testbed.agents.kubelet import kubelets
+from testbed.chart import USER
 from testbed.commands import bind_pod, evict_pod, report_pending
 from testbed.controllers import terminating
-from testbed.headrace_run import USER
 from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
 from testbed.relay import relay_to

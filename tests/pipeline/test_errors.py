@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from testbed.headrace_run import USER, headrace_run
+from testbed.chart import USER
+from testbed.headrace_run import headrace_run
 from testbed.ports import HOST, free_ports
 
 WEB_PAGE = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\nConnection: close\r\n\r\n<html>"

@@ -6,8 +6,9 @@ import pytest
 
 from testbed.api import Api
 from testbed.broker import kafka_broker
+from testbed.chart import USER, authorize
 from testbed.control_plane import control_plane
-from testbed.headrace_run import ROLES, USER, authorize, headrace_run, stop_cleanly, table
+from testbed.headrace_run import ROLES, headrace_run, stop_cleanly, table
 from testbed.manifests import node, pod
 from testbed.notices import node_of
 from testbed.placement import Placement

@@ -223,7 +223,7 @@ def test_a_watch_lost_during_the_first_lists_still_stops_decisions():
 NODES, PODS = ("n0", "n1", "n2"), tuple(f"p{i}" for i in range(8))
 
 
-def disturb(pools, dice, decisions, step):
+def disturb(pools, dice, decisions, step):  # noqa: C901 (a case for each mishap)
     pool, label, name = dice.choice(POOLS), dice.choice((None, "a100")), dice.choice(PODS)
     known = pools.cluster.get(("Pod", f"ns/{name}"))
     match dice.choices(range(12), (3, 4, 1, 1, 6, 8, 5, 6, 4, 5, 1, 1))[0]:

@@ -17,15 +17,16 @@ from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Policy
 from testbed import kube_scheduler
 from testbed.api import Api
+from testbed.chart import CHART
 from testbed.control_plane import control_plane
-from testbed.headrace_run import ROLE_FILE, headrace_run, stop_cleanly
+from testbed.headrace_run import headrace_run, stop_cleanly
 from testbed.manifests import grant, node, pod
 from testbed.sharing import install_crds, queue
 from testbed.waiting import eventually
 from tests.cli.conftest import headrace  # noqa: F401 (a fixture)
 from tests.history.stored import store
 
-ROLE = yaml.safe_load(ROLE_FILE.with_name("rbac-shadow.yaml").read_text())
+ROLE = yaml.safe_load(CHART.with_name("rbac-shadow.yaml").read_text())
 USER = "shadow"
 
 

@@ -9,7 +9,7 @@ from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace_schemas.events import BindFailed, BindSucceeded
 from testbed.admission import REFUSAL, refusing_binds
 from testbed.agents.nvidia import fraction_pod, reservations
-from testbed.headrace_run import ensure_namespace
+from testbed.chart import ensure_namespace
 from testbed.manifests import pod
 from testbed.notices import node_of
 from testbed.waiting import soon
