@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sysconfig
 import uuid
@@ -44,6 +45,13 @@ def headrace_run(
             for process in processes:
                 failure.add_note(f"status {process.poll()}; {process.log_tail()}")
             raise
+
+
+def pools_of(process: Process) -> set[str]:
+    """Those that its allocator says it has claimed, and has not given up."""
+    news = re.findall(r"(allocator is active|pool has moved).* pool=(\S+)", process.output())
+    latest = {pool: what for what, pool in news}
+    return {pool for pool, what in latest.items() if what == "allocator is active"}
 
 
 def stop_cleanly(*processes: Process) -> None:

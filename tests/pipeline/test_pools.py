@@ -1,7 +1,5 @@
 """Two node pools and two replicas, on real Kafka and the real API server."""
 
-import re
-
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
 from headrace.pipeline.allocator import Allocator
@@ -9,7 +7,7 @@ from headrace.pipeline.binder import Binder
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.informer import RoutingInformer
 from headrace_schemas.events import Policy
-from testbed.headrace_run import headrace_run, report, stop_cleanly, table
+from testbed.headrace_run import headrace_run, pools_of, report, stop_cleanly, table
 from testbed.manifests import GPU, node, pod
 from testbed.notices import events, node_of, told
 from testbed.placement import Placement
@@ -24,13 +22,6 @@ FAST = A100 | {"kai.scheduler/queue": "fast"}
 def in_a100(item):
     item["metadata"]["labels"] = A100
     return item
-
-
-def pools_of(process):
-    """Those that its allocator has claimed and not given up."""
-    news = re.findall(r"(allocator is active|pool has moved).* pool=(\w+)", process.output())
-    latest = {pool: what for what, pool in news}
-    return {pool for pool, what in latest.items() if what == "allocator is active"}
 
 
 def status(api, kind, name):
@@ -74,7 +65,7 @@ def test_two_workers_share_the_pools_until_one_is_killed(api, kubeconfig, tmp_pa
     for pool, rows in zip(POOLS, (["default-queue"], ["fast"]), strict=True):
         assert [*table(kafka_url, "queues", pool)] == rows
         assert report("replay", kafka_url, "--pool", pool)["diverged"] == 0
-        assert report("audit", kafka_url, "--pool", pool)["ok"]
+        assert report("audit", kafka_url, "--pool", pool)["violations"] == []
 
 
 async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url):
@@ -112,7 +103,7 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
     assert (node_of(api, "old"), Placement(api).overcommitted()) == ("n1", [])
     for pool in POOLS:
         assert report("replay", kafka_url, "--pool", pool)["diverged"] == 0
-        assert report("audit", kafka_url, "--pool", pool)["ok"]
+        assert report("audit", kafka_url, "--pool", pool)["violations"] == []
 
 
 async def reserves(follower, key):
