@@ -49,7 +49,7 @@ def headrace_run(
 
 def pools_of(process: Process) -> set[str]:
     """Those that its allocator says it has claimed, and has not given up."""
-    news = re.findall(r"(allocator is active|pool has moved).* pool=(\S+)", process.output())
+    news = re.findall(r"(allocator is active|pool has moved).* pool='?([\w.-]+)", process.output())
     latest = {pool: what for what, pool in news}
     return {pool for pool, what in latest.items() if what == "allocator is active"}
 
