@@ -1,27 +1,29 @@
 """Which nodes changed lately, so that a cache can recompute those alone."""
 
-MAX_ENTRIES = 1 << 15
-
 
 class Journal:
     def __init__(self) -> None:
         self.mark = 0
         """Grows with every change. A reader keeps the one that it has caught up with."""
-        self._rows: list[int] = []
+        self._all_changed_at = 0
+        self._changed_at: dict[int, int] = {}
+        """By row, the latest last."""
 
     def note(self, row: int) -> None:
         self.mark += 1
-        self._rows.append(row)
-        if len(self._rows) > MAX_ENTRIES:
-            del self._rows[: MAX_ENTRIES // 2]
+        self._changed_at.pop(row, None)
+        self._changed_at[row] = self.mark
 
     def note_all(self) -> None:
-        self.mark += 1
-        self._rows.clear()
+        self.mark = self._all_changed_at = self.mark + 1
 
     def since(self, mark: int) -> list[int] | None:
-        """The rows changed after `mark`, or None if that is no longer known."""
-        behind = self.mark - mark
-        if behind > len(self._rows):
+        """The rows changed after `mark`, or None if all have."""
+        if mark < self._all_changed_at:
             return None
-        return list(set(self._rows[len(self._rows) - behind :]))
+        rows = []
+        for row, changed_at in reversed(self._changed_at.items()):
+            if changed_at <= mark:
+                break
+            rows.append(row)
+        return rows

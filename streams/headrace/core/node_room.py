@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
 
 from headrace.core.amounts import Amounts
 from headrace.core.devices.grants import Grant
@@ -26,7 +25,12 @@ class View(IntEnum):
     """Nobody's."""
 
 
-class Room(NamedTuple):
+# Python 3.11 takes as long to look a member up in its enum as to call a function.
+NOW, LATER, EMPTY = View
+
+
+@dataclass(slots=True)
+class Room:
     resources: dict[str, int]
     """Negative where others have taken more than there is."""
     gpu_milli: int
@@ -44,6 +48,8 @@ class NodeRoom:
     """None in a spare row, and while pods name a node that is not there."""
     cards: tuple[Card, ...] = ()
     dialect: Dialect | None = None
+    is_only_counted: bool = False
+    """Whether counting thousandths is all that there is to its cards."""
     partitioning: PartitioningState | None = None
 
     staying: Usage = field(default_factory=Usage)
@@ -106,20 +112,30 @@ class NodeRoom:
         if leaving.resources or held.resources:
             free = {name: n - self._used(name, view) for name, n in allocatable.items()}
             cards = [WHOLE_CARD_MILLI - self._milli(index, view) for index in range(count)]
+            taken_milli = staying.gpu_milli + max(leaving.gpu_milli, held.gpu_milli)
         else:
-            used, milli = staying.resources, staying.card_milli
-            free = {name: n - used.get(name, 0) for name, n in allocatable.items()}
-            cards = [WHOLE_CARD_MILLI - milli.get(index, 0) for index in range(count)]
-        taken_milli = staying.gpu_milli + max(leaving.gpu_milli, held.gpu_milli)
+            # Plain loops, since this runs once for each pod placed.
+            free, cards = allocatable.copy(), [WHOLE_CARD_MILLI] * count
+            for name, used in staying.resources.items():
+                if name in free:
+                    free[name] -= used
+            for index, used in staying.card_milli.items():
+                if index < count:
+                    cards[index] -= used
+            taken_milli = staying.gpu_milli
         gpu_milli = 0 if self.partitioning else max(0, count * WHOLE_CARD_MILLI - taken_milli)
         if staying.loads or leaving.loads or held.loads:
-            for index, load in enumerate(self.card_loads(view)):
-                if load != NO_LOAD:
-                    left = cards[index] - load.milli_of(self.cards[index])
-                    cards[index] = min(left, WHOLE_CARD_MILLI - 1)
-            left = sum(max(0, each) for each in cards) - self._lost_cards(view) * WHOLE_CARD_MILLI
-            gpu_milli = max(0, min(gpu_milli, left))
+            gpu_milli = min(gpu_milli, self._take_loads(cards, view))
         return Room(free, gpu_milli, cards, sorted(cards))
+
+    def _take_loads(self, cards: list[int], view: View) -> int:
+        """Lower what is free on each card by its load, and return what that leaves in all."""
+        for index, load in enumerate(self.card_loads(view)):
+            if load != NO_LOAD:
+                left = cards[index] - load.milli_of(self.cards[index])
+                cards[index] = min(left, WHOLE_CARD_MILLI - 1)
+        left = sum(max(0, each) for each in cards) - self._lost_cards(view) * WHOLE_CARD_MILLI
+        return max(0, left)
 
     def _has_cards(self, shape: Shape, grant: Grant, view: View) -> bool:
         cards = grant.cards
@@ -154,7 +170,7 @@ class NodeRoom:
     def _is_calm(self, view: View) -> bool:
         """Whether the pods that stay, in thousandths of cards, are all that counts."""
         passing = self.leaving.resources or self.held.resources
-        return not (view is View.EMPTY or passing or self.staying.loads or self.partitioning)
+        return not (view is EMPTY or passing or self.staying.loads or self.partitioning)
 
     def _holds(self, index: int, view: View) -> bool:
         """Whether the card has all that is booked on it."""
@@ -170,7 +186,7 @@ class NodeRoom:
         return left // WHOLE_CARD_MILLI - self._load(index, view).memory_mib
 
     def _used(self, resource: str, view: View) -> int:
-        if not (view is View.EMPTY or self.leaving.resources or self.held.resources):
+        if not (view is EMPTY or self.leaving.resources or self.held.resources):
             return self.staying.resources.get(resource, 0)
         staying, leaving, held = self._counted(view)
         return staying.resources.get(resource, 0) + max(
@@ -191,6 +207,6 @@ class NodeRoom:
         return load
 
     def _counted(self, view: View) -> tuple[Usage, Usage, Usage]:
-        if view is View.NOW:
+        if view is NOW:
             return self.staying, self.leaving, self.held
-        return (self.staying, _UNUSED, self.held) if view is View.LATER else (_UNUSED,) * 3
+        return (self.staying, _UNUSED, self.held) if view is LATER else (_UNUSED,) * 3

@@ -36,6 +36,7 @@ class NodeState(NodeRoom):
         self.node, self.tariff = node, Tariff.of(node)
         self.rooms.clear()
         self.cards, self.dialect = (node.cards, node.dialect) if node else ((), None)
+        self.is_only_counted = bool(node and not (node.dialect or node.gpu_problem))
         self.worth_milli = sum(c.milli or WHOLE_CARD_MILLI for c in self.cards if not c.fault)
         if node and node.partitioning:
             self.partitioning = self.partitioning or PartitioningState()

@@ -47,11 +47,11 @@ ACCOUNTS = [
     (
         STATE.ledger.nodes["n1"],
         SavedNode.model_fields,
-        "cards dialect foreign held leaving name pods staying tariff worth_milli",
+        "cards dialect foreign held is_only_counted leaving name pods staying tariff worth_milli",
     ),
     (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving prices shareable sharing"),
     (STATE.ledger.prices, [], "has_dialects has_partitioning has_subdivided tariffs"),
-    (STATE.roster, ["jobs"], "backfilling demand holding lines preemptible stale"),
+    (STATE.roster, ["jobs"], "_lines backfilling demand fronts holding preemptible stale"),
     (
         STATE.catalog,
         ["collections", "budget_offsets"],

@@ -3,7 +3,7 @@
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.order import ServingOrder, Turn, lines_with_room
+from headrace.core.actions.order import ServingOrder, Turn
 from headrace.core.actions.starvation import Fence, may_backfill
 from headrace.core.placement.search import ANYWHERE, has_room_anywhere
 from headrace.core.queues.capacity import excess
@@ -21,9 +21,10 @@ def allocate(cycle: Cycle, fence: Fence | None) -> None:
 
 def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
     """Return whether a placement may have let in a job that was passed over before it."""
-    order = ServingOrder(cycle, lines_with_room(cycle, cycle.lines.values(), cycle.later))
+    order = ServingOrder(cycle, room_in=cycle.later)
     # Room only shrinks during a pass, so what has failed would fail again.
     failures = Failures(cycle, fence)
+    free_room = FreeRoom(cycle)
     passed_over = worth_another = False
     for turn in order:
         job, batch, leaf = turn
@@ -31,7 +32,7 @@ def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
             order.skip_line()
             continue
         hopeless = not job.spec.lone and failures.precedent(turn)
-        if not hopeless and _place(cycle, fence, turn):
+        if not hopeless and _place(cycle, fence, turn, free_room):
             order.serve_again()
             worth_another = passed_over
         elif not has_room_anywhere(cycle.state, batch[0].shape, cycle.later):
@@ -43,14 +44,14 @@ def _one_pass(cycle: Cycle, fence: Fence | None) -> bool:
     return worth_another
 
 
-def _place(cycle: Cycle, fence: Fence | None, turn: Turn) -> bool:
+def _place(cycle: Cycle, fence: Fence | None, turn: Turn, free_room: FreeRoom) -> bool:
     job, batch, _ = turn
     savepoint = cycle.trial.savepoint()
     area = fence.outside(job) if fence else ANYWHERE
     borrows = False
-    if not GangPlacer(cycle, job, FreeRoom(cycle)).place(batch, area):
+    if not GangPlacer(cycle, job, free_room).place(batch, area):
         borrows = bool(fence and area is not ANYWHERE and may_backfill(cycle, fence, job, batch))
-        if not (borrows and GangPlacer(cycle, job, FreeRoom(cycle)).place(batch, ANYWHERE)):
+        if not (borrows and GangPlacer(cycle, job, free_room).place(batch, ANYWHERE)):
             return False
     cycle.wait_together(job, batch)
     if not cycle.record("allocate", job, placed=batch):

@@ -12,6 +12,7 @@ from headrace.core.devices.offers import offer
 from headrace.core.eviction.budgets import Disruptions
 from headrace.core.jobs.batches import Batch, next_batch
 from headrace.core.jobs.job import Job
+from headrace.core.jobs.lines import Fronts, Line
 from headrace.core.nodes import View
 from headrace.core.placement.search import Spot
 from headrace.core.pods import PodState
@@ -62,9 +63,8 @@ class Cycle:
         self.state, self.budget = state, budget
         self.tree = tree or state.queue_tree()
         self.only = only
-        self.lines: dict[Hashable, list[Job]] = (
-            {only.spec.id: [only]} if only else state.roster.lines
-        )
+        self.lines: dict[Hashable, Line] = {only.spec.id: [only]} if only else state.roster.lines
+        self.fronts = Fronts(self.lines.values()) if only else state.roster.fronts
         self.effort = 0
         """Spent on victims and reasons, in the steps of `reviews`."""
         self.trial = Trial(state.ledger, self.tree)
@@ -124,7 +124,8 @@ class Cycle:
         placed: Sequence[PodState] = (),
     ) -> bool:
         """Keep what the trial has just done. If there is no room to, the caller takes it back."""
-        size_bytes = self.budget.size_of(job, [*released, *[v for v, _ in evicted], *placed])
+        pods = [*released, *[v for v, _ in evicted], *placed] if released or evicted else placed
+        size_bytes = self.budget.size_of(job, pods)
         if not self.budget.could_ever_hold(size_bytes):
             self.refusals[job.spec.id] = self.budget.too_large(job)
             return False
@@ -197,8 +198,8 @@ class Cycle:
                 yield self._placement(pod, pod.node)
 
     def _placement(self, pod: PodState, node: str) -> Bind | Hold:
-        step = Hold if pod.held else partial(Bind, volumes=pod.volumes or None)
-        return step(
+        step = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
+        return (Hold if pod.held else step)(
             pod=pod.key,
             uid=pod.uid,
             node=node,

@@ -10,6 +10,7 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.jobs.spec import Confinement, Part
+from headrace.core.node_room import LATER, NOW
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Ints, Mask
 from headrace.core.placement.labels import UNLABELLED, Domains
@@ -40,20 +41,20 @@ class FreeRoom:
 
     def __init__(self, cycle: Cycle, *, may_wait: bool = True) -> None:
         self._cycle = cycle
-        self.view = cycle.later if may_wait else View.NOW
+        self.view = cycle.later if may_wait else NOW
 
     def seat(self, pod: PodState, area: Area) -> bool:
         area = self._cycle.prices.narrow(area, pod)
-        for view in (View.NOW,) if self.view is View.NOW else (View.NOW, View.LATER):
+        for view in (NOW,) if self.view is NOW else (NOW, LATER):
             if spot := Search(self._cycle.state, pod, view, area).best():
-                self._cycle.trial.book(pod, spot, held=view == View.LATER)
+                self._cycle.trial.book(pod, spot, held=view is LATER)
                 return True
         return False
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
         state = self._cycle.state
         roomy = large_enough(state, pods, domains, area, self.view)
-        waits = ~large_enough(state, pods, domains, area, View.NOW)
+        waits = ~large_enough(state, pods, domains, area, NOW)
         room = domains.sums(_slots_in(state, pods[0], area, self.view))
         names = list(domains.ids)
         # The tightest first, which keeps the roomy ones for larger jobs.

@@ -17,11 +17,13 @@ def choose_cards(
     if host.dialect == "nvidia-mps" and any(ask.count > 1 for ask in shape.containers):
         return Misfit("GpuDialect", "several")
     needed = shape.card_mib or shape.card_milli
-    free = host.free_mib_per_card(view) if shape.card_mib else host.free_per_card(view)
+    room = host.room(view)
+    free = host.free_mib_per_card(view) if shape.card_mib else room.per_card
+    # A pod's own order is one of nodes. Among a node's cards, the policy alone counts.
     direction = -1 if policy.placement == "spread" else 1
     if shape.card_count == 1 and direction > 0 and not (host.leaving.resources or shape.card_mib):
-        _, gpu_milli, _, ascending = host.room(view)
-        if ascending and ascending[-1] >= needed and shape.bulk[0] <= gpu_milli:
+        ascending = room.ascending
+        if ascending and ascending[-1] >= needed and shape.bulk[0] <= room.gpu_milli:
             return (free.index(ascending[bisect_left(ascending, needed)]),)
     # A pod that has to wait anyway takes the cards being vacated, and leaves the idle ones.
     vacated = host.leaving.card_milli.keys() | host.leaving.loads.keys()

@@ -67,9 +67,8 @@ def most_pods(host: NodeState, shape: Shape, policy: Policy, view: View) -> int:
 def _most_containers(host: NodeState, shape: Shape, view: View) -> list[int]:
     loads, bounds = host.card_loads(view), []
     for ask in shape.containers:
-        places = 0
+        places, one = 0, ask.model_copy(update={"count": 1})
         for index, card in enumerate(host.cards):
-            one = ask.model_copy(update={"count": 1})
             if not isinstance(pick(host.cards, loads, [index], one, shape.card_rules), Misfit):
                 left, each = capacity_of(card).plus(loads[index], -1), load_of(ask, card)
                 figures = zip(left, each, strict=True)

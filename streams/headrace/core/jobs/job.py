@@ -16,6 +16,9 @@ class Fill(IntEnum):
     ABOVE_MINIMUM = 2
 
 
+# Python 3.11 takes as long to look a member up in its enum as to call a function.
+BELOW_MINIMUM, AT_MINIMUM, ABOVE_MINIMUM = Fill
+
 JobOrder = tuple[int, Fill, int, str, str, str]
 
 _NO_DEMAND = NOTHING, NOTHING
@@ -163,12 +166,12 @@ class Job:
 
     @property
     def fill(self) -> Fill:
-        fill = Fill.AT_MINIMUM
+        fill = AT_MINIMUM
         for pods in self.sets.values():
             if len(pods.placed) < pods.minimum:
-                return Fill.BELOW_MINIMUM
+                return BELOW_MINIMUM
             if len(pods.placed) > pods.minimum:
-                fill = Fill.ABOVE_MINIMUM
+                fill = ABOVE_MINIMUM
         return fill
 
     def order(self, fill: Fill | None = None) -> JobOrder:

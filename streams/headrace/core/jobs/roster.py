@@ -1,16 +1,13 @@
 """All of our jobs, indexed so that a cycle looks only at those that matter to it."""
 
-from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from headrace.core.amounts import NOTHING, Amounts
-from headrace.core.jobs.job import Fill, Job
-from headrace.core.jobs.spec import ONE_POD, JobSpec
-
-_LISTED_ORDER = attrgetter("listed_order")
+from headrace.core.jobs.job import BELOW_MINIMUM, Job
+from headrace.core.jobs.lines import Fronts, Line, line_up
+from headrace.core.jobs.spec import JobSpec
 
 
 @dataclass(slots=True)
@@ -25,14 +22,22 @@ class Demand:
 class Roster:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
-        self.lines: dict[Hashable, list[Job]] = {}
-        """Jobs with pods to place, in order. If a line's first has no room, none of it has."""
+        self.lines = {}
         self.demand: dict[str, Demand] = {}
         self.preemptible: defaultdict[str, dict[str, Job]] = defaultdict(dict)
         """By queue, those with pods in place."""
         self.holding: dict[str, Job] = {}
         self.stale: dict[str, Job] = {}
         self.backfilling: dict[str, Job] = {}
+
+    @property
+    def lines(self) -> dict[Hashable, Line]:
+        """Jobs with pods to place, in order. If a line's first has no room, none of it has."""
+        return self._lines
+
+    @lines.setter
+    def lines(self, lines: dict[Hashable, Line]) -> None:
+        self._lines, self.fronts = lines, Fronts(lines.values())
 
     def open(self, spec: JobSpec, now_ms: int) -> Job:
         """The job, made or changed to be as specified. Call `update` once it has its pods."""
@@ -69,20 +74,8 @@ class Roster:
             self._track_staleness(job, now_ms)
 
     def _line_up(self, job: Job, now_ms: int) -> None:
-        fill = job.fill
-        signature, order = (
-            (_signature(job), job.order(fill)) if job.unplaced_count else (None, None)
-        )
-        if signature != job.listed_line or order != job.listed_order:
-            if job.listed_order is not None:
-                line = self.lines[job.listed_line]
-                del line[bisect_left(line, job.listed_order, key=_LISTED_ORDER)]
-                if not line:
-                    del self.lines[job.listed_line]
-            job.listed_line, job.listed_order = signature, order
-            if signature is not None:
-                insort(self.lines.setdefault(signature, []), job, key=_LISTED_ORDER)
-        if not (order and fill is Fill.BELOW_MINIMUM and job.is_ready):
+        line_up(self._lines, self.fronts, job)
+        if not (job.listed_order and job.listed_order[1] is BELOW_MINIMUM and job.is_ready):
             job.waiting_since_ms = None
         elif job.waiting_since_ms is None:
             job.waiting_since_ms = now_ms
@@ -103,7 +96,7 @@ class Roster:
         # A bind that keeps failing must not restart the clock with each attempt.
         elif job.stale_since_ms is None or not any(pod.command for pod in job.placed()):
             job.stale_since_ms = None
-            job.was_whole = job.was_whole or job.fill is not Fill.BELOW_MINIMUM
+            job.was_whole = job.was_whole or job.fill is not BELOW_MINIMUM
 
     def _charge(self, job: Job, allocated: Amounts, request: Amounts) -> None:
         """Make its queue's demand count this much for it, in the place of what it last did."""
@@ -131,12 +124,3 @@ def _index(jobs: dict[str, Job], job: Job, belongs: bool) -> None:
         jobs[job.spec.id] = job
     else:
         jobs.pop(job.spec.id, None)
-
-
-def _signature(job: Job) -> Hashable:
-    spec = job.spec
-    if not spec.lone or spec.problem or spec.unseen_owner or len(job.pods) > 1:
-        return spec.id
-    (pod,) = job.pods.values()
-    layout = None if spec.layout is ONE_POD or spec.layout == ONE_POD else spec.layout
-    return spec.queue, spec.priority, spec.preemptible, spec.preempts, layout, pod.shape

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -43,12 +42,15 @@ class NodeFacts:
 
     def __init__(self, nodes: Sequence[Node | None]) -> None:
         self.labels = NodeLabels(nodes)
-        self.admission = lru_cache(MAX_CACHED_SHAPES)(self._admission)
+        self._admissions: dict[bytes, Admission] = {}
         by_name = sorted((node.name, row) for row, node in enumerate(nodes) if node)
-        self.name_rank = np.zeros(len(nodes), np.int64)
-        self.name_rank[[row for _, row in by_name]] = np.arange(len(by_name))
+        spare = (row for row, node in enumerate(nodes) if node is None)
+        self.rows_by_name = np.array([*(row for _, row in by_name), *spare], np.int64)
+        """Those without a node come last."""
+        self.name_rank = np.empty_like(self.rows_by_name)
+        self.name_rank[self.rows_by_name] = np.arange(len(nodes))
         self.has_gpu_problems = any(node and node.gpu_problem for node in nodes)
-        self.rows_by_name = np.array([row for _, row in by_name], np.intp)
+        self.most_cards = max((len(node.cards) for node in nodes if node), default=0) or 1
         self._readable = np.array([not (node and node.problem) for node in nodes])
         self._in_pool = np.array([not (node and node.pool) for node in nodes])
         self._uncordoned = np.array([not (node and node.cordoned) for node in nodes])
@@ -59,6 +61,15 @@ class NodeFacts:
             for taint in node.taints if node else ():
                 tainted[taint].append(row)
         self._tainted = sorted(tainted.items(), key=lambda item: _spelling(item[0]))
+
+    def admission(self, shape: Shape) -> Admission:
+        # Not `lru_cache`, whose reference to us would leave old columns to the garbage collector.
+        known = self._admissions
+        if shape.unsized not in known:
+            if len(known) >= MAX_CACHED_SHAPES:
+                del known[next(iter(known))]
+            known[shape.unsized] = self._admission(shape)
+        return known[shape.unsized]
 
     def admitting_any(self, shapes: Set[Shape]) -> Mask:
         return np.asarray(np.logical_or.reduce([self.admission(each).passes for each in shapes]))

@@ -18,49 +18,49 @@ from headrace_schemas.events import Policy
 # At 5,000 nodes, 40 KB each.
 MAX_CACHED_COLUMNS = 2048
 
-# Up to this many, numpy's cost for each call outweighs its speed.
-FEW_ROWS = 256
-
 Compute = Callable[[list[int]], ArrayLike]
-Few = Callable[[int], int]
 
 
 class Columns:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger, self.hosts, self.policy = ledger, ledger.rows, policy
+        self.journal = ledger.journal
         self.tree: QueueTree | None = None
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
         """Stand for reasons in a column. Their values mean nothing."""
-        self._cached: dict[Hashable, tuple[int, NDArray[Any]]] = {}
-        self._facts: tuple[int, NodeFacts, int] | None = None
+        self.cached: dict[Hashable, Any] = {}
+        """Taking one out, to `keep` it again, leaves the least recently used one first."""
+        self._facts: NodeFacts
+        self._facts_revision = -1
 
     @property
     def facts(self) -> NodeFacts:
-        return self._described()[1]
+        if self._facts_revision != self._ledger.node_revision:
+            self._facts = NodeFacts([host.node for host in self.hosts])
+            self._facts_revision = self._ledger.node_revision
+        return self._facts
 
     @property
     def has_only_plain_cards(self) -> bool:
         return not (self._ledger.prices.has_dialects or self.facts.has_gpu_problems)
 
-    def column(self, name: Hashable, compute: Compute, few: Few | None = None) -> NDArray[Any]:
+    def keep(self, name: Hashable, entry: object) -> None:
+        self.cached[name] = entry
+        if len(self.cached) > MAX_CACHED_COLUMNS:
+            del self.cached[next(iter(self.cached))]
+
+    def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
         """The column of this name, brought up to date by `compute(changed rows)`.
 
         A row's value must depend on the name and on that node alone. Callers never write to it.
-        `few`, if given, does the work of `compute` when that is little.
         """
-        journal = self._ledger.journal
-        # Taking it out and putting it back keeps the least recently used one first.
-        mark, values = self._cached.pop(name, (0, None))
-        if values is None or (rows := journal.since(mark)) is None:
-            values = np.asarray(compute(list(range(len(self._ledger.rows)))))
-        elif few and len(rows) <= FEW_ROWS:
-            for row in rows:
-                values[row] = few(row)
+        values: NDArray[Any] | None
+        mark, values = self.cached.pop(name, (0, None))
+        if values is None or (rows := self.journal.since(mark)) is None:
+            values = np.asarray(compute(list(range(len(self.hosts)))))
         elif rows:
             values[rows] = compute(rows)
-        self._cached[name] = journal.mark, values
-        if len(self._cached) > MAX_CACHED_COLUMNS:
-            del self._cached[next(iter(self._cached))]
+        self.keep(name, (self.journal.mark, values))
         return values
 
     def per_node(self, name: Hashable, measure: Callable[[NodeState], Any]) -> NDArray[Any]:
@@ -87,17 +87,9 @@ class Columns:
 
     def free_per_card(self, view: View) -> Ints:
         """Rows are padded with zeros to the widest node."""
-        width = self._described()[2]
+        width = self.facts.most_cards
 
         def padded(host: NodeState) -> Sequence[int]:
             return host.free_per_card(view) + [0] * (width - len(host.cards))
 
         return self.per_node(("free cards", width, view), padded)
-
-    def _described(self) -> tuple[int, NodeFacts, int]:
-        ledger = self._ledger
-        if self._facts is None or self._facts[0] != ledger.node_revision:
-            facts = NodeFacts([host.node for host in ledger.rows])
-            width = max(1, *(host.card_count for host in ledger.rows))
-            self._facts = ledger.node_revision, facts, width
-        return self._facts

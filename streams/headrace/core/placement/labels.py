@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -61,11 +61,11 @@ class NodeLabels:
     """Valid until any node's description changes."""
 
     def __init__(self, nodes: Sequence[Node | None]) -> None:
-        self._nodes = nodes
         self._names = Domains.group([node.name if node else None for node in nodes])
         self.present = self._names.labelled
-        self.domains = lru_cache(MAX_CACHED_LABELS)(self._domains)
-        self.nested = lru_cache(MAX_CACHED_LABELS)(self._nested)
+        # Not of methods, whose reference to us would leave old columns to the garbage collector.
+        self.domains = lru_cache(MAX_CACHED_LABELS)(partial(_domains, nodes))
+        self.nested = lru_cache(MAX_CACHED_LABELS)(partial(_nested, nodes))
 
     def named(self, name: str) -> Mask:
         return np.equal(self._names.of_row, self._names.ids.get(name, -1))
@@ -90,18 +90,20 @@ class NodeLabels:
             mask |= self.matching_term(term)
         return mask
 
-    def _domains(self, key: str) -> Domains:
-        return Domains.group([node.labels.get(key) if node else None for node in self._nodes])
 
-    def _nested(self, keys: tuple[str, ...], depth: int) -> Domains:
-        """By the first `depth` keys together, since racks in two zones may share a name.
+def _domains(nodes: Sequence[Node | None], key: str) -> Domains:
+    return Domains.group([node.labels.get(key) if node else None for node in nodes])
 
-        A node that lacks any of the keys is outside the topology.
-        """
 
-        def path(node: Node | None) -> str | None:
-            if node is None or not all(key in node.labels for key in keys):
-                return None
-            return "/".join(node.labels[key] for key in keys[:depth])
+def _nested(nodes: Sequence[Node | None], keys: tuple[str, ...], depth: int) -> Domains:
+    """By the first `depth` keys together, since racks in two zones may share a name.
 
-        return Domains.group([path(node) for node in self._nodes])
+    A node that lacks any of the keys is outside the topology.
+    """
+
+    def path(node: Node | None) -> str | None:
+        if node is None or not all(key in node.labels for key in keys):
+            return None
+        return "/".join(node.labels[key] for key in keys[:depth])
+
+    return Domains.group([path(node) for node in nodes])

@@ -1,56 +1,89 @@
-"""`binpack` and `spread`: which of the nodes that fit is best. Ties under `value` go by it."""
+"""Which of the nodes that fit is best: each one's cost for a shape, kept from pod to pod."""
 
 import numpy as np
 
 from headrace.core.nodes import View
-from headrace.core.placement import gpus
-from headrace.core.placement.checks import Ints, passing
+from headrace.core.placement.checks import Ints
+from headrace.core.placement.column_costs import UNFIT, column_of_costs
 from headrace.core.placement.columns import Columns
-from headrace.core.placement.gpus import CARD_SHIFT, CPU_BITS
-from headrace.core.placement.quick_costs import MOST_CPU, quick_cost
-from headrace.core.placement.room import room_checks
+from headrace.core.placement.quick_costs import QuickCost
 from headrace.core.shapes import Shape
-from headrace_schemas.devices import WHOLE_CARD_MILLI
 
-UNFIT = int(np.iinfo(np.int64).max)
+# Up to this many, numpy's cost for each call outweighs its speed.
+FEW_ROWS = 256
+
+
+class Costs:
+    """A cache. Lowest is best, and `UNFIT` stands where the shape is barred or has no room."""
+
+    def __init__(self, columns: Columns, shape: Shape, view: View) -> None:
+        self._columns, self._shape, self._view = columns, shape, view
+        self._quick = None if shape.needs.host_ports else QuickCost(shape, columns.policy, view)
+        self._mark = -1
+        self._by_name = np.zeros(0, np.int64)
+        """In the order of the nodes' names, so that the first of the least is the best."""
+        self._name_rank = self._by_name
+        self._roomy_row: int | None = None
+        """The last that was found to have room."""
+
+    @classmethod
+    def of(cls, columns: Columns, shape: Shape, view: View) -> "Costs":
+        key = shape, view
+        found: Costs = columns.cached.pop(key, None) or cls(columns, shape, view)
+        columns.keep(key, found)
+        return found
+
+    def by_row(self) -> Ints:
+        self._catch_up()
+        return self._by_name.take(self._name_rank)
+
+    def cheapest_row(self) -> int | None:
+        self._catch_up()
+        rank = self._by_name.argmin()
+        return None if self._by_name.item(rank) == UNFIT else self._rows_by_name[rank]
+
+    def has_room(self) -> bool:
+        row, columns = self._roomy_row, self._columns
+        # A node that still has room settles it, however many others have changed.
+        if (
+            row is None
+            or self._quick is None
+            or self._name_rank is not columns.facts.name_rank
+            or self._quick.of(columns.hosts[row]) == UNFIT
+        ):
+            self._roomy_row = self.cheapest_row()
+        return self._roomy_row is not None
+
+    def _catch_up(self) -> None:
+        columns = self._columns
+        if self._mark == columns.journal.mark:
+            return
+        facts, rows = columns.facts, columns.journal.since(self._mark)
+        self._mark = columns.journal.mark
+        if rows is None or self._name_rank is not facts.name_rank:
+            self._follow_descriptions(keep=rows is not None)
+        if rows is None or self._quick is None or len(rows) > FEW_ROWS:
+            changed = np.arange(len(columns.hosts)) if rows is None else np.array(rows, np.intp)
+            found = column_of_costs(columns, self._shape, self._view, changed)
+            self._by_name[self._name_rank[changed]] = found
+            return
+        quick, hosts, admits = self._quick, columns.hosts, self._admits
+        cells, ranks = self._cells, self._ranks
+        for row in rows:
+            cells[ranks[row]] = quick.of(hosts[row]) if admits[row] else UNFIT
+
+    def _follow_descriptions(self, keep: bool) -> None:
+        facts = self._columns.facts
+        self._by_name = (
+            self._by_name.take(self._name_rank).take(facts.rows_by_name)
+            if keep
+            else np.empty_like(facts.name_rank)
+        )
+        self._name_rank, self._roomy_row = facts.name_rank, None
+        # Python reads and writes single cells of these views twice as fast as those of arrays.
+        self._cells, self._admits = self._by_name.data, facts.admission(self._shape).passes.data
+        self._ranks, self._rows_by_name = facts.name_rank.data, facts.rows_by_name.data
 
 
 def costs(columns: Columns, shape: Shape, view: View) -> Ints:
-    """Each node's cost for this shape, lowest best. `UNFIT` where it is barred or has no room."""
-
-    def compute(changed: list[int]) -> Ints:
-        rows = np.array(changed, np.int64)
-        admitted = columns.facts.admission(shape).passes[rows]
-        fits = passing(admitted, room_checks(columns, shape, view, rows))
-        return np.where(fits, _cost(columns, shape, view, rows), UNFIT)
-
-    if shape.needs.host_ports:
-        return columns.column((shape, view), compute)
-    hosts, policy = columns.hosts, columns.policy
-    admitted = columns.facts.admission(shape).passes
-
-    def compute_one(row: int) -> int:
-        cost = quick_cost(hosts[row], shape, policy, view) if admitted[row] else None
-        return UNFIT if cost is None else cost
-
-    return columns.column((shape, view), compute, compute_one)
-
-
-def _cost(columns: Columns, shape: Shape, view: View, rows: Ints) -> Ints:
-    spread = gpus.spreads(shape, columns.policy)
-    cpu: Ints = np.minimum(columns.free("cpu", view)[rows], MOST_CPU)
-    room: Ints = (columns.free_gpu_milli(view)[rows] << CPU_BITS) + cpu
-    if not shape.wants_gpus:
-        # Under either policy, work without GPUs keeps off the nodes that have them.
-        on_gpu_node = columns.has_cards()[rows].astype(np.int64) << CARD_SHIFT
-        return on_gpu_node + (-cpu if spread else room)
-    room = -room if spread else room
-    if gpus.needs_offers(columns, shape):
-        table = gpus.offers(columns, shape, view)[rows]
-        return table[:, gpus.RANK] + np.where(table[:, gpus.RANK_IS_ALL], 0, room)
-    if spread or not shape.is_fraction:
-        return room
-    # A share fills the tightest card anywhere before it opens a fresh one.
-    cards = columns.free_per_card(view)[rows]
-    tightest: Ints = np.where(cards >= shape.card_milli, cards, WHOLE_CARD_MILLI).min(axis=1)
-    return (tightest << CARD_SHIFT) + room
+    return Costs.of(columns, shape, view).by_row()

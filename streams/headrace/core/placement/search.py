@@ -9,8 +9,9 @@ from headrace.core.devices.grants import Grant, Misfit
 from headrace.core.devices.offers import offer
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Check, Ints, Mask, causes, passing
+from headrace.core.placement.column_costs import UNFIT
 from headrace.core.placement.neighbours import attraction, imposed_on, neighbour_checks
-from headrace.core.placement.policies import UNFIT, costs
+from headrace.core.placement.policies import Costs, costs
 from headrace.core.placement.room import room_checks
 from headrace.core.placement.spread import crowding, spread_checks
 from headrace.core.placement.value.choice import best_card, losses
@@ -74,7 +75,7 @@ def has_room_anywhere(state: ClusterState, shape: Shape, view: View) -> bool:
     """If not, no pod of this shape can be placed, whatever its labels and volumes."""
     if shape.needs.obstacle or shape.needs.gates:
         return False
-    return bool(costs(state.columns, shape, view).min() != UNFIT)
+    return Costs.of(state.columns, shape, view).has_room()
 
 
 class Search:
@@ -97,14 +98,19 @@ class Search:
         if self._blocker:
             return None
         state, shape = self._state, self._pod.shape
-        cost = costs(state.columns, shape, self._view)
-        loss = losses(state, shape, self._view) if state.learner and cost.min() != UNFIT else None
-        rankings = self._dislikes if loss is None else [*self._dislikes, loss]
-        row = self._best_row(cost, rankings) if self._checks or rankings else self._cheapest(cost)
+        columns = state.columns
+        known = Costs.of(columns, shape, self._view)
+        loss = losses(state, shape, self._view) if state.learner and known.has_room() else None
+        if loss is not None:
+            row = self._best_row(known.by_row(), [*self._dislikes, loss])
+        elif self._checks or self._dislikes:
+            row = self._best_row(known.by_row(), self._dislikes)
+        else:
+            row = known.cheapest_row()
         if row is None:
             return None
         host = state.ledger.rows[row]
-        grant = offer(host, shape, state.policy, self._view)
+        grant = offer(host, shape, columns.policy, self._view)
         assert isinstance(grant, Grant), f"{host.name} has a cost for {self._pod.key}, but {grant}"
         if loss is not None:
             grant = best_card(host, shape, self._view, int(loss[row]), grant)
@@ -127,12 +133,6 @@ class Search:
         checks += room_checks(columns, shape, self._view)
         found = causes(columns.facts.labels.present, checks + self._checks)
         return Verdict(reason="PodSchedulingErrors", causes=found[:MAX_LISTED])
-
-    def _cheapest(self, cost: Ints) -> int | None:
-        by_name = self._state.columns.facts.rows_by_name
-        if len(by_name) and cost[row := by_name[cost.take(by_name).argmin()]] != UNFIT:
-            return int(row)
-        return None
 
     def _best_row(self, cost: Ints, rankings: list[Ints]) -> int | None:
         rows = np.flatnonzero(passing(np.not_equal(cost, UNFIT), self._checks))

@@ -19,7 +19,9 @@ class Excess(NamedTuple):
 def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
     """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
     for queue in leaf.path:
-        for resource, amount in () if queue.limit == _NO_LIMITS else enumerate(wanted):
+        if queue.limit == _NO_LIMITS:
+            continue
+        for resource, amount in enumerate(wanted):
             if amount and queue.allocated[resource] + extra[resource] > queue.limit[resource]:
                 return Excess(queue, resource, of_quota=False)
     return None

@@ -7,21 +7,24 @@ from headrace.core.queues.shares import QueueShares
 class Rank:
     """Lower is served first, and gives up its pods last."""
 
-    __slots__ = ("key", "queue")
+    __slots__ = ("gain", "key", "queue")
 
     def __init__(
         self, queue: QueueShares, allocated: Amounts, gain: Amounts, loss: Amounts = NOTHING
     ) -> None:
-        after, fair, may = plus(allocated, gain), queue.fair_share, queue.allocatable
-        self.queue = queue
+        gpu, cpu, memory = allocated
+        after = gpu + gain[0], cpu + gain[1], memory + gain[2]
+        fair, deserved, may = queue.fair_share, queue.deserved, queue.allocatable
+        # In this order, since what a queue has now is mostly what it was last to have after.
+        share_now = queue.dominant_share(allocated)
+        self.queue, self.gain = queue, gain
         self.key = (
-            fair[0] < allocated[0] and fair[1] < allocated[1] and fair[2] < allocated[2],
-            not within(after, queue.deserved),
-            -queue.queue.priority,
-            0 in may
-            and any(used and not allowed for used, allowed in zip(after, may, strict=True)),
+            fair[0] < gpu and fair[1] < cpu and fair[2] < memory,
+            after[0] > deserved[0] or after[1] > deserved[1] or after[2] > deserved[2],
+            -queue.priority,
+            0 in may and _uses_any_barred(after, may),
             queue.dominant_share(after if loss is NOTHING else plus(after, loss, -1)),
-            queue.dominant_share(allocated),
+            share_now,
         )
 
     @property
@@ -38,4 +41,8 @@ class Rank:
                 return True
             if within(theirs.allocatable, mine.allocatable):
                 return False
-        return (mine.queue.created_ms, mine.name) < (theirs.queue.created_ms, theirs.name)
+        return mine.seniority < theirs.seniority
+
+
+def _uses_any_barred(used: Amounts, allowed: Amounts) -> bool:
+    return any(amount and not most for amount, most in zip(used, allowed, strict=True))

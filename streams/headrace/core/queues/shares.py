@@ -15,6 +15,9 @@ _UNENTITLED = 1000 * RATIO_SCALE
 @dataclass(slots=True, eq=False)
 class QueueShares:
     queue: Queue
+    name: str
+    priority: int
+    seniority: tuple[int, str]
     deserved: Amounts
     limit: Amounts
     weight_milli: Amounts
@@ -29,27 +32,27 @@ class QueueShares:
     fair_share: Amounts = NOTHING
     allocatable: Amounts = NOTHING
     _yardstick: Amounts = NOTHING
+    _last_measured: tuple[Amounts, int] = (NOTHING, 0)
 
     @classmethod
     def of(cls, queue: Queue) -> "QueueShares":
         each = allowances(queue)
         return cls(
             queue,
+            queue.name,
+            queue.priority,
+            seniority=(queue.created_ms, queue.name),
             deserved=amounts_of(_bound(allowance.quota) for allowance in each),
             limit=amounts_of(_bound(allowance.limit or 0) for allowance in each),
             weight_milli=amounts_of(allowance.weight_milli for allowance in each),
         )
 
     @property
-    def name(self) -> str:
-        return self.queue.name
-
-    @property
     def requestable(self) -> Amounts:
         return amounts_of(map(min, self.request, self.limit))
 
     def grant(self, fair_share: Amounts, cluster: Amounts) -> None:
-        self.fair_share = fair_share
+        self.fair_share, self._last_measured = fair_share, (NOTHING, 0)
         self.allocatable = amounts_of(map(min, map(max, self.deserved, fair_share), self.limit))
         self._yardstick = amounts_of(
             whole if own == UNLIMITED else own
@@ -58,12 +61,16 @@ class QueueShares:
 
     def dominant_share(self, allocated: Amounts) -> int:
         """In parts of `RATIO_SCALE`."""
+        if allocated == self._last_measured[0]:
+            return self._last_measured[1]
         (gpu, cpu, memory), (gpu_part, cpu_part, memory_part) = allocated, self._yardstick
-        return max(
+        share = max(
             gpu * RATIO_SCALE // gpu_part if gpu_part else gpu * _UNENTITLED_GPU,
             cpu * RATIO_SCALE // cpu_part if cpu_part else cpu * _UNENTITLED,
             memory * RATIO_SCALE // memory_part if memory_part else memory * _UNENTITLED,
         )
+        self._last_measured = allocated, share
+        return share
 
 
 def allowances(queue: Queue) -> tuple[Allowance, Allowance, Allowance]:

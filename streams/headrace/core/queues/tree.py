@@ -106,8 +106,8 @@ class QueueTree:
                     wanted[resource],
                     shares.weight_milli[resource],
                     shares.usage[resource],
-                    shares.queue.priority,
-                    (shares.queue.created_ms, shares.name),
+                    shares.priority,
+                    shares.seniority,
                 )
                 for shares, wanted in zip(siblings, requestable, strict=True)
             ]

@@ -58,7 +58,8 @@ class Appraiser:
 
     def _one(self, shape: Shape, view: View, host: NodeState, welcome: int, surcharge: int) -> int:
         (_, cpu_used, memory_used), count, worths = shape.bulk, shape.card_count, self._worths
-        resources, _, _, cards = host.room(view)
+        room = host.room(view)
+        resources, cards = room.resources, room.ascending
         cpu, memory = max(0, resources.get("cpu", 0)), max(0, resources.get("memory", 0))
         if cpu < cpu_used or memory < memory_used or (count and not has_plain_cards(host)):
             return UNVALUED
