@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from headrace.core.chain import Chain
 from headrace.errors import HeadraceError
 from headrace.history.export_file import ExportFile
 from headrace.history.importing import import_records
@@ -204,7 +205,7 @@ def test_import_stops_when_something_else_writes_to_the_log(exported, monkeypatc
         async with open_log(Path("copy.db"), write=True) as log:
             append = log.history.append
             log.history.append = lambda messages: append([Message("Claimed", b"{}"), *messages])
-            await import_records(log.history, file, no_progress)
+            await import_records(log.history, file, Chain(), no_progress)
 
     with pytest.raises(HeadraceError, match="something else wrote to the log"):
         asyncio.run(race())

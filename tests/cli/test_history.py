@@ -223,13 +223,13 @@ def test_unreadable_record_is_shown_passed_over_and_a_fault(headrace, demo_log):
 
 @every_reader
 def test_missing_record(headrace, demo_log, command):
-    tamper(demo_log, "DELETE FROM log WHERE offset = 0")
+    tamper(demo_log, "DELETE FROM log WHERE offset = 1")
 
-    result = headrace(command, "--log", demo_log)
+    result = headrace(command, "--log", demo_log, *(["--from", 1] if command == "events" else []))
 
     # To replay it is a fault found, and to the others an unusable input.
     assert (result.status, result.out) == (1 if command == "replay" else 2, "")
-    assert ("record 0 is missing" in result.err, result.err.count("\n")) == (True, 1)
+    assert ("record 1 is missing" in result.err, result.err.count("\n")) == (True, 1)
 
 
 @every_reader

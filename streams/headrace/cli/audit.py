@@ -52,7 +52,6 @@ def audit(
     csv: Annotated[bool, option("csv", "For --list: print CSV instead of a table.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Check a log, or list its decisions or GPU-hours."""
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
         _refuse_without_list(given | {"since": since, "until": until, "csv": csv})
@@ -66,7 +65,8 @@ def audit(
     _check_actions(selection.actions, listing)
     show = print_decisions if listing is Listing.DECISIONS else print_gpu_hours
     form: Format = "json" if json else "csv" if csv else "table"
-    asyncio.run(show(logs.reading(log, pool), _parse_period(since, until), selection, form))
+    opened = logs.reading(log, pool) if since else logs.reading_from_origin(log, pool)
+    asyncio.run(show(opened, _parse_period(since, until), selection, form))
 
 
 def _check(log: str, pool: str | None, kept: Head | None, json: bool) -> None:

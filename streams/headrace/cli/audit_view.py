@@ -15,6 +15,7 @@ def audit_document(result: Audit) -> dict[str, object]:
         "violation_counts": violations.counts,
         "notices": [asdict(each) for each in notices.in_order()],
         "notice_counts": notices.counts,
+        "first_offset": result.first_offset,
         "records": result.records,
         "decisions": result.decisions,
         "passed_over": result.passed_over,
@@ -34,6 +35,8 @@ def print_audit(result: Audit, kept: Head | None) -> None:
         say(f"No violations {scope}.", "green")
         if kept:
             say(f"Up to offset {kept.offset}, it is the log that the kept head was taken of.")
+    if result.first_offset:
+        say(f"It starts at offset {result.first_offset}: the rest was trimmed or lost.", "yellow")
     if "BrokenChain" in violations.counts:
         say("What was found after a break in the chain may only follow from the break.")
     if result.passed_over:

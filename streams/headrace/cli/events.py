@@ -14,24 +14,28 @@ from headrace.cli.options import (
 )
 from headrace.cli.terminal import print_lines
 from headrace.history.lines import lines_of
+from headrace.log.interface import TrimmedError
 
 _compact_json = JSONEncoder(separators=(",", ":")).encode
 
 
 def events(
     log: LogOption,
-    start: FromOption = 0,
+    start: FromOption = None,
     follow: Annotated[bool, option("follow", "Wait for new records.")] = False,
     pool: PoolOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Print one JSON line for each event, claim and decision."""
-
     async def print_all() -> None:
         async with logs.reading(log, pool) as opened:
-            end = await opened.history.end()
-            async for entry in opened.history.read(min(start, end), None if follow else end):
-                if entry.offset >= start:
+            oldest, end = await opened.history.start(), await opened.history.end()
+            if start is None:
+                logs.say_origin(oldest)
+            elif start < oldest:
+                raise TrimmedError(oldest)
+            first = start or oldest
+            async for entry in opened.history.read(min(first, end), None if follow else end):
+                if entry.offset >= first:
                     print_lines(map(_compact_json, lines_of(entry)))
 
     asyncio.run(print_all())

@@ -21,44 +21,48 @@ from headrace.history.importing import gap, import_records
 from headrace.log.address import Address, open_log, parse_address
 from headrace.log.interface import NoLogError
 from headrace.log.snapshot_writer import write_snapshots
+from headrace.log.snapshots import oldest_chain
 from headrace_schemas.records import NewerFormatError
 
 
 def export(
     log: LogOption,
-    start: FromOption = 0,
+    start: FromOption = None,
     last: ToOption = None,
     pool: PoolOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Print the log's records as JSON Lines, for `import`."""
     check_range(start, last)
 
     async def print_all() -> None:
         async with logs.reading(log, pool) as opened:
+            if start is None and await opened.history.start():
+                logs.say_origin((await oldest_chain(opened)).offset + 1)
             # A bar would be drawn across the lines.
             bar = nullcontext(lambda *_: None) if sys.stdout.isatty() else progress("Exporting")
             with bar as on_progress:
-                async for line in export_lines(opened.history, start, last, on_progress):
+                async for line in export_lines(opened, start, last, on_progress):
                     print_bytes([line])
 
     asyncio.run(print_all())
 
 
 def import_(
-    file: Annotated[
-        str, typer.Argument(help="From `export`. - is standard input.", metavar="FILE")
+    files: Annotated[
+        list[str],
+        typer.Argument(help="From `export` or `trim`. - is standard input.", metavar="FILE..."),
     ],
     log: LogOption,
     pool: PoolOption = None,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Start or continue a log with an export's records."""
     address = parse_address(log)
-    with _checked(file) as checked:
+    with ExitStack() as stack:
+        checked = [stack.enter_context(_checked(file)) for file in files]
+        checked.sort(key=lambda file: file.heading.start)
         added, end = asyncio.run(_import(checked, address, pool))
-    present = checked.heading.records - added
+    present = sum(file.heading.records for file in checked) - added
     if json:
         print_json({"imported": added, "already_present": present, "records": end})
     else:
@@ -85,21 +89,24 @@ def _checked(file: str) -> Iterator[ExportFile]:
         yield ExportFile(copy or text, name)
 
 
-async def _import(file: ExportFile, address: Address, pool: str | None) -> tuple[int, int]:
+async def _import(files: list[ExportFile], address: Address, pool: str | None) -> tuple[int, int]:
+    start = files[0].heading.start
     pools: tuple[str, ...] = ()
     # As a reader first, so that a refusal leaves no empty log or pool behind.
-    if file.heading.start or pool:
+    if start or pool:
         with suppress(NoLogError):
             async with open_log(address) as log:
                 pools = log.pools
-    if file.heading.start and not (pool in pools if pool else pools):
-        raise gap(file.heading.start, f"the {'pool' if pools else 'log'} does not exist")
+    if start and not (pool in pools if pool else pools):
+        raise gap(start, f"the {'pool' if pools else 'log'} does not exist")
     if pool and pool not in pools:
         pools += (pool,)
     async with open_log(address, write=True, pools=pools) as whole:
         log = logs.chosen_pool(whole, pool)
-        with progress("Importing") as on_progress:
-            added = await import_records(log.history, file, on_progress)
+        chain, added = await oldest_chain(log), 0
+        for file in files:
+            with progress("Importing") as on_progress:
+                added += await import_records(log.history, file, chain, on_progress)
         # The records are safe as they are, for a later release to read.
         with suppress(NewerFormatError), progress("Taking snapshots") as on_progress:
             if commands := (await write_snapshots(log, on_progress)).open_commands():

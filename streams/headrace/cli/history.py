@@ -17,14 +17,16 @@ from headrace.history.moments import state_at
 MAX_OFFSET = 2**63 - 1
 MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
 
-FromOption = Annotated[int, option("from", "The first offset.", min=0, max=MAX_OFFSET, metavar="N")]
+FromOption = Annotated[
+    int | None, option("from", "The first offset.", min=0, max=MAX_OFFSET, metavar="N")
+]
 ToOption = Annotated[
     int | None, option("to", "The last offset.", min=0, max=MAX_OFFSET, metavar="N")
 ]
 
 
-def check_range(start: int, last: int | None) -> None:
-    if last is not None and start > last:
+def check_range(start: int | None, last: int | None) -> None:
+    if last is not None and (start or 0) > last:
         raise HeadraceError("--from is later than --to", "Swap them.")
 
 

@@ -4,11 +4,12 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from headrace.cli.collector import collect_seldom
-from headrace.cli.terminal import progress
+from headrace.cli.terminal import complain, progress
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
 from headrace.log.interface import Log, Message
 from headrace.log.snapshot_writer import write_snapshots
+from headrace.log.snapshots import origin
 
 RECORDS_PER_APPEND = 1_000
 
@@ -26,6 +27,19 @@ def chosen_pool(log: Log, pool: str | None) -> Log:
             f"the log has the pools {', '.join(log.pools)}", "Choose one with --pool."
         )
     return log if pool is None else log.pool(pool)
+
+
+@asynccontextmanager
+async def reading_from_origin(address: str, pool: str | None) -> AsyncIterator[Log]:
+    """For a command that goes through the whole history."""
+    async with reading(address, pool) as log:
+        say_origin((await origin(log)).first_offset)
+        yield log
+
+
+def say_origin(first_offset: int) -> None:
+    if first_offset:
+        complain(f"The history starts at offset {first_offset}: the rest was trimmed or lost.")
 
 
 async def record(address: str, messages: Sequence[Message]) -> None:

@@ -18,13 +18,12 @@ from headrace.log.interface import MissingRecordError
 
 def replay(
     log: LogOption,
-    start: FromOption = 0,
+    start: FromOption = None,
     last: ToOption = None,
     pool: PoolOption = None,
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Make every recorded decision again, and compare the results."""
     check_range(start, last)
 
     async def run() -> Replay:

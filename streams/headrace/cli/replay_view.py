@@ -20,6 +20,8 @@ def print_replay(result: Replay) -> None:
     others = result.other_engines
     if result.from_snapshot is not None:
         say(f"Started from the snapshot at offset {result.from_snapshot}.")
+    elif result.first_offset:
+        say(f"Started at offset {result.first_offset}.")
     if first := result.first_divergence:
         say(f"{result.diverged} of {result.decisions} decisions came out differently.", "red")
         _print_divergence(first)
@@ -35,6 +37,8 @@ def print_replay(result: Replay) -> None:
         _print_divergence(first, f" by version {first.engine_version},")
     if result.unsealed and not result.diverged:
         say(f"No decision's hash covers the last {result.unsealed} of the records yet.")
+    if result.unchecked:
+        say(f"{result.unchecked} decisions go back to trimmed records, and were not checked.")
     if result.unreadable:
         say(
             f"{result.unreadable} unreadable records were passed over; `events` shows where.", "red"

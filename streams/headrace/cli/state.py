@@ -32,7 +32,6 @@ def state(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show nodes, pods, jobs and queue shares at a point in the log."""
     end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
     # The earlier first, since the log may be growing.
     earlier = None if start is None else asyncio.run(read_state(log, pool, start))

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from headrace.core.chain import Chain
 from headrace.errors import HeadraceError
 from headrace.history.export_lines import EXPORT_FORMAT, Heading, RecordLine
-from headrace.log.interface import MAX_MESSAGE_BYTES, Entry
+from headrace.log.hashes import extend
+from headrace.log.interface import MAX_MESSAGE_BYTES, MAX_TYPE_CHARS, Entry
 from headrace_schemas.base import Model
 
 # Room for the largest record, even after a tool has escaped or spaced it out.
 MAX_LINE_CHARS = 8 * MAX_MESSAGE_BYTES
-MAX_TYPE_CHARS = 200
 
 _EXPORT_AGAIN = "Export the log again."
 _UNEDITED = "Export the log again, and leave its values and the order of its keys alone."
@@ -33,11 +33,12 @@ class ExportFile:
         self._text, self._name, self._copy = text, name, copy
         self._line_number = 0
         self._lines = self._filled_lines()
-        self.heading = self._heading()
+        self.heading = heading = self._heading()
+        self.chain = Chain(offset=heading.start - 1, log_hash=bytes.fromhex(heading.hash_before))
+        """Up to the last record that was read."""
 
     def entries(self) -> Iterator[Entry]:
         heading = self.heading
-        chain = Chain(offset=heading.start - 1, log_hash=bytes.fromhex(heading.hash_before))
         for offset in range(heading.start, heading.start + heading.records):
             if (text := next(self._lines, None)) is None:
                 raise HeadraceError(
@@ -45,7 +46,7 @@ class ExportFile:
                     f"{heading.records} records",
                     _EXPORT_AGAIN,
                 )
-            yield self._entry(text, chain)
+            yield self._entry(text, self.chain)
         if next(self._lines, None) is not None:
             raise self._fault(
                 f"more follows the {heading.records} records that the heading announces",
@@ -81,10 +82,10 @@ class ExportFile:
                 f"over {MAX_TYPE_CHARS} characters",
                 "No log can take it.",
             )
-        chain.extend(offset, value)
+        extend(chain, entry := Entry(offset, line.type, value))
         if chain.log_hash.hex() != line.hash:
             raise self._fault(f"record {offset} does not match its hash", _UNEDITED)
-        return Entry(offset, line.type, value)
+        return entry
 
     def _filled_lines(self) -> Iterator[str]:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from headrace.core.chain import Chain
+from headrace.core.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export_file import ExportFile
 from headrace.log.hashes import extend_to
@@ -15,14 +15,24 @@ _ELSEWHERE = "Nothing was written. Give --log a new file or topic prefix, or a c
 
 
 async def import_records(
-    history: Stream, file: ExportFile, on_progress: Callable[[int, int], None]
+    history: Stream, file: ExportFile, chain: Chain, on_progress: Callable[[int, int], None]
 ) -> int:
-    """Return how many were new. Those that the log holds already must be the same."""
+    """Return how many were new. Those that the log holds already must be the same.
+
+    `chain` is the log's, from no later than the file's start.
+    """
     heading, end = file.heading, await history.end()
     stop = heading.start + heading.records
     if end < heading.start:
         raise gap(heading.start, f"the log has only {end} records")
-    if (await extend_to(Chain(), history, heading.start)).log_hash.hex() != heading.hash_before:
+    if heading.start <= chain.offset:
+        raise HeadraceError(
+            f"the log was trimmed, and its records before {chain.offset + 1} cannot be put back",
+            "Nothing was written. Import them into a new file or topic prefix.",
+        )
+    await extend_to(chain, history, heading.start)
+    # What follows a loss starts from no hash.
+    if heading.hash_before not in (chain.log_hash.hex(), GENESIS.hex()):
         raise HeadraceError(
             f"the export is of another log: the {heading.start} records before it differ",
             "Nothing was written. Import it into a copy of the log that it came from.",
@@ -47,7 +57,7 @@ async def import_records(
 def gap(start: int, cause: str) -> HeadraceError:
     return HeadraceError(
         f"the export starts at record {start}, but {cause}",
-        "Nothing was written. Import the records before it first.",
+        "Nothing of it was written. Import the records before it first.",
     )
 
 

@@ -11,8 +11,9 @@ from headrace.clock import timestamp, to_ms
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.interface import Entry, Log
-from headrace.log.snapshots import nearest
+from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.interface import Entry, Log, TrimmedError
+from headrace.log.snapshots import afresh, nearest
 from headrace_schemas.base import Model
 from headrace_schemas.records import decode_record
 
@@ -34,14 +35,18 @@ async def state_at(
             raise no_offset(moment, end, ", or a time such as 2026-01-15T10:00:00Z")
         end = moment + 1
     until_ms = to_ms(moment) if isinstance(moment, datetime) else None
-    state = (await nearest(log, end, until_ms)).state
-    start = state.chain.offset + 1
+    found = await nearest(log, end, until_ms)
+    state, start = found.state, found.first_offset
     async with aclosing(history.read(start, end)) as entries:
         async for entry in entries:
             if until_ms is not None and (time_ms := _time_past(until_ms, state, entry)) is not None:
-                if not state.now_ms and not state.watches:
-                    raise _too_early(time_ms)
-                break
+                if state.now_ms or state.watches:
+                    break
+                if found.began_at:
+                    raise TrimmedError(found.began_at, f", at {timestamp(time_ms + 999)}")
+                raise _too_early(time_ms)
+            if is_fresh_start(entry):
+                state = (found := afresh(log, entry)).state
             fold(state, entry.offset, entry.value)
             on_progress(entry.offset + 1 - start, end - start)
     return state

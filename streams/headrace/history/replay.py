@@ -14,9 +14,9 @@ from headrace.history.bases import Bases
 from headrace.history.decision_differences import Difference, differences
 from headrace.history.moments import no_offset
 from headrace.history.snapshot_checks import SnapshotChecks, SnapshotFindings
-from headrace.log.interface import Log
+from headrace.log.interface import Log, TrimmedError
 from headrace.log.snapshot_labels import labels_on
-from headrace.log.snapshots import nearest
+from headrace.log.snapshots import nearest, origin
 from headrace_schemas.records import Decision
 
 
@@ -51,6 +51,9 @@ class Replay:
     first_divergence: Divergence | None = None
     engine_version: int = ENGINE_VERSION
     other_engines: OtherEngines = field(default_factory=OtherEngines)
+    first_offset: int = 0
+    unchecked: int = 0
+    """Decisions that were made in the part of the log that was trimmed or lost."""
     from_snapshot: int | None = None
     """The offset of the snapshot that was trusted, if one was."""
     snapshots: SnapshotFindings = field(default_factory=SnapshotFindings)
@@ -70,24 +73,36 @@ class _Remade(NamedTuple):
 
 
 async def replay(
-    log: Log, on_progress: Callable[[int, int], None], start: int = 0, last: int | None = None
+    log: Log,
+    on_progress: Callable[[int, int], None],
+    start: int | None = None,
+    last: int | None = None,
 ) -> Replay:
-    """Check the records from `start` to `last`. From the log's start, no snapshot is trusted.
+    """Check the records from `start` to `last`. From offset 0, no snapshot is trusted.
 
     Fenced and repeated decisions are checked too: each was right for its own basis.
     """
     history = log.history
     end = await history.end()
-    if (start or last is not None) and (furthest := max(start, last or 0)) >= end:
+    if (start or last is not None) and (furthest := max(start or 0, last or 0)) >= end:
         raise no_offset(furthest, end)
     stop = end if last is None else last + 1
-    state, label = await nearest(log, start)
-    first = state.chain.offset + 1
+    found = await origin(log, stop)
+    oldest = found.first_offset
+    earliest_basis = found.label.offset if found.label else oldest
+    start = oldest if start is None else start
+    if start < oldest or stop < oldest:
+        raise TrimmedError(oldest)
+    if start > oldest:
+        found = await nearest(log, start)
+    state, label, first = found.state, found.label, found.first_offset
     checks = SnapshotChecks(log, [e for e in await labels_on(log.snapshots) if e.offset >= start])
-    result = Replay(stop - start, snapshots=checks.findings)
+    result = Replay(stop - start, first_offset=start, snapshots=checks.findings)
     result.from_snapshot = label.offset if label else None
     remade: dict[int, _Remade] = {}
     sealed = start
+    # A fold from before a fresh start would not lead here.
+    trusted_before = max(start, found.began_at + 1) if found.began_at else start
     async with aclosing(history.read(start, stop)) as ahead:
         bases = Bases(ahead, first)
         async for entry in history.read(first, stop):
@@ -98,10 +113,13 @@ async def replay(
             result.unreadable += record is None and entry.offset >= start
             if isinstance(record, Decision) and entry.offset >= start:
                 basis, again = record.basis_offset, None
+                if 0 <= basis < earliest_basis:
+                    result.unchecked += 1
+                    continue
                 if bases.foresees(entry.offset, record):
                     again = remade.pop(basis) if bases.meet(record) else remade[basis]
                 elif 0 <= basis < entry.offset:
-                    again = await _remade_afresh(log, basis, start)
+                    again = await _remade_afresh(log, basis, trusted_before)
                 sealed = max(sealed, basis + 1 if again else 0)
                 _compare(result, entry.offset, record, again)
             on_progress(entry.offset + 1 - first, stop - first)

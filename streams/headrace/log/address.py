@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.log.interface import Log
+from headrace.log.interface import Log, TrimmableLog
 from headrace.log.pools import check_pool_names
 
 DEFAULT_PREFIX = "headrace"
@@ -73,3 +73,14 @@ def open_log(
             f"an SQLite log has the one pool {SqliteLog.name}", "Use a kafka:// log for others."
         )
     return open_sqlite(address, write=write)
+
+
+def open_for_trimming(address: Address) -> AbstractAsyncContextManager[TrimmableLog]:
+    """As a reader that may also delete."""
+    if isinstance(address, KafkaAddress):
+        from headrace.log.kafka import open_kafka
+
+        return open_kafka(address, write=False, pools=())
+    from headrace.log.sqlite import open_sqlite
+
+    return open_sqlite(address, write=False, trim=True)

@@ -10,6 +10,7 @@ from headrace_schemas.records import Record
 
 # Under Kafka's default limit of 1 MiB, with room for its own framing.
 MAX_MESSAGE_BYTES = 1_000_000
+MAX_TYPE_CHARS = 200
 
 Table = Literal["nodes", "jobs", "queues"]
 TABLES: tuple[Table, ...] = ("nodes", "jobs", "queues")
@@ -21,6 +22,27 @@ class NoLogError(HeadraceError):
 
 class MissingRecordError(HeadraceError):
     """The log has a gap, and no state can be worked out past it."""
+
+
+class LostLogError(MissingRecordError):
+    """A pool's present state cannot be worked out from what is left."""
+
+    def __init__(self, pool: str, cause: str) -> None:
+        self.pool, self.cause = pool, cause
+        super().__init__(
+            f"the log of the pool {pool} was trimmed or lost: {cause}",
+            "`headrace run` rebuilds the state from the cluster. For the past, import an archive.",
+        )
+
+
+class TrimmedError(HeadraceError):
+    """A question about the part of a log that is no longer kept."""
+
+    def __init__(self, first_offset: int, detail: str = "") -> None:
+        super().__init__(
+            f"the log was trimmed, and its history now starts at offset {first_offset}{detail}",
+            "For what came before, import its archive into a new log, and ask that.",
+        )
 
 
 class Message(NamedTuple):
@@ -38,6 +60,13 @@ class Entry(NamedTuple):
     offset: int
     type: str
     value: bytes
+
+    def within_limits(self) -> "Entry":
+        """What every reader makes of a foreign record that no log of ours would have taken."""
+        if len(self.value) <= MAX_MESSAGE_BYTES and len(self.type) <= MAX_TYPE_CHARS:
+            return self
+        value = self.value if len(self.value) <= MAX_MESSAGE_BYTES else b""
+        return Entry(self.offset, self.type[:MAX_TYPE_CHARS], value)
 
 
 class Stream(Protocol):
@@ -91,6 +120,18 @@ class Log(Protocol):
 
         A value that has been replaced by the time it is read may be left out.
         """
+
+
+class TrimmableLog(Log, Protocol):
+    def pool(self, name: str) -> "TrimmableLog": ...
+
+    async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
+        """Records go first, so that an interruption leaves none without its snapshot."""
+
+
+async def entry_at(stream: Stream, offset: int) -> Entry:
+    (entry,) = [each async for each in stream.read(offset, offset + 1)]
+    return entry
 
 
 def refuse_oversized(messages: Sequence[Message]) -> None:

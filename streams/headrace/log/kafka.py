@@ -76,7 +76,18 @@ class KafkaLog:
         yield await _rows_before(stream, end)
         async with aclosing(stream.records(end, None)) as records:
             async for record in records:
-                yield {record.key.decode(): record.value}
+                if record.key is not None:
+                    yield {record.key.decode(errors="replace"): record.value}
+
+    async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
+        cuts = [("log", self.partition, record), ("commands", self.partition, command)]
+        if isinstance(self.snapshots, KafkaShelf):
+            first = self.partition * SNAPSHOT_PARTITIONS
+            kept = (e.offset for e in await self.snapshots.label_entries() if e.value == label)
+            cuts += [(SNAPSHOTS, first, next(kept, 0)), (SNAPSHOTS, first + 1, chunk)]
+        topics = await self._clients.call(partial(Topics.of, self._clients))
+        for cut in cuts:
+            await self._clients.call(partial(topics.delete_records, *cut))
 
     def _stream(self, name: str, partition: int) -> KafkaStream:
         shared = self._shared
@@ -95,8 +106,10 @@ class KafkaLog:
 
 async def _rows_before(stream: KafkaStream, end: int) -> dict[str, bytes]:
     records = stream.records(await stream.start(), end)
-    latest = {record.key.decode(): record.value async for record in records}
-    return {key: value for key, value in latest.items() if value is not None}
+    latest = {record.key: record.value async for record in records if record.key is not None}
+    return {
+        key.decode(errors="replace"): value for key, value in latest.items() if value is not None
+    }
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
-from headrace.log.interface import Message, MissingRecordError, Stream
+from headrace.log.interface import Entry, Message, MissingRecordError, Stream
 from headrace.log.kafka_topics import SNAPSHOTS
 
 
@@ -21,10 +21,20 @@ class KafkaShelf:
     async def chunk(self, position: int) -> bytes:
         # A read past the end would wait.
         stop = min(position + 1, await self._chunks.end())
-        return b"".join(await _values(self._chunks, position, stop))
+        with suppress(MissingRecordError):
+            return b"".join([entry.value async for entry in self._chunks.read(position, stop)])
+        return b""
 
     async def labels(self) -> list[bytes]:
-        return await _values(self._labels, await self._labels.start(), await self._labels.end())
+        return [entry.value for entry in await self.label_entries()]
+
+    async def label_entries(self) -> list[Entry]:
+        labels = self._labels
+        while True:
+            # A trim may come between the question and the read.
+            with suppress(MissingRecordError):
+                start, end = await labels.start(), await labels.end()
+                return [entry async for entry in labels.read(start, end)]
 
 
 class NoShelf:
@@ -47,10 +57,3 @@ class NoShelf:
 
     async def labels(self) -> list[bytes]:
         return []
-
-
-async def _values(stream: Stream, start: int, stop: int) -> list[bytes]:
-    # The operator may trim this topic at any time.
-    with suppress(MissingRecordError):
-        return [entry.value async for entry in stream.read(start, stop)]
-    return []

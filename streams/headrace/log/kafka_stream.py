@@ -13,7 +13,11 @@ from headrace.log.interface import Entry, Message, MissingRecordError, refuse_ov
 from headrace.log.kafka_clients import Clients
 
 TYPE_HEADER = "type"
-SILENCE_MS = 5_000
+FOLLOWER_SILENCE_MS = 5_000
+READER_SILENCE_MS = 500
+
+# Records, and the offset to go on from.
+_Page = tuple[list[ConsumerRecord], int]
 
 
 class KafkaStream:
@@ -41,14 +45,27 @@ class KafkaStream:
         return await self._offset(self._probe.end_offsets)
 
     async def read(self, start: int, stop: int | None = None) -> AsyncGenerator[Entry]:
-        async with aclosing(self.records(start, stop)) as records:
-            async for record in records:
-                if record.offset != start:
-                    raise self._missing(start)
-                start += 1
-                yield Entry(record.offset, type_header(record.headers), record.value or b"")
+        async with aclosing(self._pages(start, stop)) as pages:
+            async for records, after in pages:
+                found = {record.offset: record for record in records}
+                for offset in range(start, after):
+                    if record := found.get(offset):
+                        kind = type_header(record.headers)
+                        yield Entry(offset, kind, record.value or b"").within_limits()
+                    else:
+                        # The end of a foreign transaction takes an offset, and holds no record.
+                        yield Entry(offset, "", b"")
+                start = after
 
     async def records(self, start: int, stop: int | None) -> AsyncGenerator[ConsumerRecord]:
+        """For a compacted topic, where most offsets may be unused."""
+        async with aclosing(self._pages(start, stop)) as pages:
+            async for records, after in pages:
+                for record in records:
+                    if record.offset < after:
+                        yield record
+
+    async def _pages(self, start: int, stop: int | None) -> AsyncGenerator[_Page]:
         if stop is not None and start >= stop:
             return
         clients = self._clients
@@ -57,21 +74,21 @@ class KafkaStream:
                 reader.assign([self.partition])
             reader.seek(self.partition, start)
             while stop is None or start < stop:
-                for record in await clients.call(partial(self._fetch, reader, start)):
-                    if stop is not None and record.offset >= stop:
-                        return
-                    start = record.offset + 1
-                    yield record
+                records, start = await clients.call(partial(self._fetch, reader, start, stop))
+                yield records, start if stop is None else min(start, stop)
 
-    async def _fetch(self, reader: AIOKafkaConsumer, start: int) -> list[ConsumerRecord]:
+    async def _fetch(self, reader: AIOKafkaConsumer, start: int, stop: int | None) -> _Page:
+        silence_ms = FOLLOWER_SILENCE_MS if stop is None else READER_SILENCE_MS
         try:
-            while not (fetched := await reader.getmany(timeout_ms=SILENCE_MS)):
+            while not (fetched := await reader.getmany(timeout_ms=silence_ms)):
+                if (position := await reader.position(self.partition)) > start:
+                    return [], position
                 # Silence is either a quiet log or a dead broker, and only a question tells which.
                 if start >= await self.end():
-                    return []
+                    return [], start
         except OffsetOutOfRangeError:
             raise self._missing(start) from None
-        return list(fetched[self.partition])
+        return fetched[self.partition], fetched[self.partition][-1].offset + 1
 
     async def _send(self, messages: Sequence[Message]) -> int:
         receipts = [
@@ -93,7 +110,7 @@ class KafkaStream:
     def _missing(self, offset: int) -> MissingRecordError:
         return MissingRecordError(
             f"record {offset} of {self.partition.topic} is missing: the topic was trimmed or lost",
-            "Restore it, or start a new log under another prefix.",
+            "Ask again, or for a trimmed record, import the archive into a new log.",
         )
 
 

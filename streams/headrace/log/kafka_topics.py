@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 
-from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
+from aiokafka import TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     BrokerResponseError,
@@ -79,6 +80,10 @@ class Topics:
         wanted = {self._address.topic(name): count for name, count in partitions.items()}
         while not all([await self._is_ready(*each) for each in wanted.items()]):  # noqa: ASYNC110
             await asyncio.sleep(LEADER_POLL_S)
+
+    async def delete_records(self, name: str, partition: int, before: int) -> None:
+        place = TopicPartition(self._address.topic(name), partition)
+        await self._admin.delete_records({place: RecordsToDelete(before)})
 
     async def require_log(self) -> None:
         address, topics = self._address, await self._admin.list_topics()

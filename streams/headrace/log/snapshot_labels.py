@@ -17,6 +17,8 @@ class Label(Model):
     format: int
     release: str
     log: str
+    began_at: Amount = 0
+    """The offset of the record that `log` is the id of: zero, or a fresh start's."""
     offset: Amount
     """The last record that was folded into it."""
     time_ms: int

@@ -10,9 +10,10 @@ from headrace.core.fold.records import fold
 from headrace.core.snapshot.encode import encode
 from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
 from headrace.core.state import ClusterState
+from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log
 from headrace.log.snapshot_labels import Label, labels_on
-from headrace.log.snapshots import Start, good_lines, nearest
+from headrace.log.snapshots import Start, afresh, good_lines, nearest
 
 # About 6,000 events, which is all that a reader then has to fold.
 MIN_SPACING_BYTES = 2 * 2**20
@@ -26,8 +27,15 @@ COMPRESSION_LEVEL = 3
 
 class SnapshotWriter:
     def __init__(self, log: Log, start: Start) -> None:
-        self._log, self._state = log, start.state
+        self._log = log
+        self.begin(start)
+
+    def begin(self, start: Start) -> None:
+        self._state, self._began_at = start.state, start.began_at
         self._begin_span(start.label.stored_bytes if start.label else 0)
+        if start.began_at and not start.label:
+            # Readers find a fresh start by the label of its first snapshot.
+            self._bytes_to_go = 0
 
     def is_due_after(self, entry: Entry) -> bool:
         """Call once for each record that is folded."""
@@ -70,6 +78,7 @@ class SnapshotWriter:
             format=SNAPSHOT_FORMAT,
             release=this_release(),
             log=state.chain.log_id,
+            began_at=self._began_at,
             offset=state.chain.offset,
             time_ms=state.now_ms,
             log_hash=state.chain.log_hash.hex(),
@@ -89,6 +98,8 @@ async def write_snapshots(log: Log, on_progress: Callable[[int, int], None]) -> 
     start = await nearest(log, end)
     writer = SnapshotWriter(log, start)
     async for entry in log.history.read(start.state.chain.offset + 1, end):
+        if is_fresh_start(entry):
+            writer.begin(start := afresh(log, entry))
         fold(start.state, entry.offset, entry.value)
         if writer.is_due_after(entry):
             await writer.write()

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +18,9 @@ from headrace.log.sqlite_file import connect, explained
 READ_PAGE_RECORDS = 64
 # How soon a reader notices what another process appended.
 POLL_S = 0.25
+DELETE_TURN_S = 0.05
+# A writer that finds the file busy tries again at least every 100 ms.
+DELETE_PAUSE_S = 0.11
 
 Result = TypeVar("Result")
 
@@ -86,7 +90,7 @@ class _Stream:
             "WHERE offset >= ? ORDER BY offset LIMIT ?"
         )
         return await self._database.transact(
-            lambda db: [Entry(*row) for row in db.execute(query, (start, size))]
+            lambda db: [Entry(*row).within_limits() for row in db.execute(query, (start, size))]
         )
 
     def _end(self, db: sqlite3.Connection) -> int:
@@ -159,6 +163,15 @@ class SqliteLog:
             if rows:
                 yield rows
 
+    async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
+        find = "SELECT coalesce(min(position), 0) FROM snapshot_labels WHERE value = ?"
+        kept = await self._database.transact(lambda db: db.execute(find, (label,)).fetchone()[0])
+        cuts = {"log": record, "commands": command}
+        for table, before in (cuts | {"snapshot_labels": kept, "snapshot_chunks": chunk}).items():
+            # In short transactions with gaps between them, since a scheduler may be waiting.
+            while await self._database.transact(partial(_delete_some, table, before)):  # noqa: ASYNC110
+                await asyncio.sleep(DELETE_PAUSE_S)
+
     async def write_rows(self, changes: Sequence[tuple[Table, str, bytes | None]]) -> None:
         """A value of None deletes its row. On Kafka, Faust does this."""
         # A deleted row stays as an empty value, for followers to see. So no rowid is used twice,
@@ -166,6 +179,16 @@ class SqliteLog:
         rows = [(table, key, value or b"") for table, key, value in changes]
         query = "REPLACE INTO table_rows VALUES (?, ?, ?)"
         await self._database.transact(lambda db: db.executemany(query, rows))
+
+
+def _delete_some(table: str, before: int, db: sqlite3.Connection) -> bool:
+    """Return whether there may be more."""
+    deadline = time.monotonic() + DELETE_TURN_S
+    oldest = f"SELECT rowid FROM {table} WHERE rowid < ? ORDER BY rowid LIMIT {READ_PAGE_RECORDS}"
+    while db.execute(f"DELETE FROM {table} WHERE rowid IN ({oldest})", (before,)).rowcount:
+        if time.monotonic() > deadline:
+            return True
+    return False
 
 
 def _written_since(
@@ -178,6 +201,6 @@ def _written_since(
 
 
 @asynccontextmanager
-async def open_sqlite(path: Path, *, write: bool) -> AsyncIterator[SqliteLog]:
-    with connect(path, write=write) as connection, ThreadPoolExecutor(1) as thread:
+async def open_sqlite(path: Path, *, write: bool, trim: bool = False) -> AsyncIterator[SqliteLog]:
+    with connect(path, write=write, trim=trim) as connection, ThreadPoolExecutor(1) as thread:
         yield SqliteLog(_Database(path, connection, thread))

@@ -33,10 +33,12 @@ COMMIT;
 
 
 @contextmanager
-def connect(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+def connect(path: Path, *, write: bool, trim: bool = False) -> Iterator[sqlite3.Connection]:
+    """A trim appends nothing, so it may work beside the one writer."""
     with ExitStack() as stack:
         with explained(path):
             connection = _open(path, stack, write=write)
+            connection.execute(f"PRAGMA query_only = {not (write or trim)}")
         yield connection
 
 
@@ -61,8 +63,6 @@ def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
         if _is_blank(connection):
             connection.executescript(_SCHEMA)
         connection.executescript(_SNAPSHOT_SCHEMA)
-    else:
-        connection.execute("PRAGMA query_only = ON")
     return connection
 
 

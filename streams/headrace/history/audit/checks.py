@@ -1,4 +1,4 @@
-"""The audit itself: one pass from the first record, trusting no snapshot."""
+"""The audit itself: one pass from the first record, trusting no snapshot unless it was trimmed."""
 
 from collections.abc import Callable
 from contextlib import aclosing
@@ -9,15 +9,17 @@ from headrace.history.audit.books import Books
 from headrace.history.audit.clerk import Clerk
 from headrace.history.audit.findings import Finding, Kind, Report
 from headrace.history.audit.loose_ends import report_loose_ends
-from headrace.history.audit.seals import GENESIS, Head, Seals
+from headrace.history.audit.seals import Head, Seals
 from headrace.history.audit.witness import Witness
-from headrace.log.interface import Entry, Log, MissingRecordError
+from headrace.log.interface import Entry, Log, MissingRecordError, TrimmedError
+from headrace.log.snapshots import origin
 from headrace_schemas.records import Claimed, Decision, Record
 
 
 @dataclass(frozen=True, slots=True)
 class Audit:
     report: Report
+    first_offset: int
     records: int
     decisions: int
     passed_over: int
@@ -30,25 +32,32 @@ class Audit:
 
 async def audit(log: Log, kept: Head | None, on_progress: Callable[[int, int], None]) -> Audit:
     """`kept` is a head from an earlier audit."""
-    auditor, end = Auditor(kept), await log.history.end()
+    auditor = Auditor(kept)
     try:
-        async with aclosing(log.history.read(0, end)) as entries:
+        start = await origin(log)
+        first, end = start.first_offset, await log.history.end()
+        if kept and kept.offset < first:
+            raise TrimmedError(first, ", after the head that was given")
+        auditor = Auditor(kept, Witness(start.state))
+        async with aclosing(log.history.read(first, end)) as entries:
             async for entry in entries:
                 auditor.read(entry)
-                on_progress(entry.offset + 1, end)
+                on_progress(entry.offset + 1 - first, end - first)
     except MissingRecordError:
         return auditor.finish(missing=True)
     return auditor.finish()
 
 
 class Auditor:
-    def __init__(self, kept: Head | None = None) -> None:
+    def __init__(self, kept: Head | None = None, witness: Witness | None = None) -> None:
         self._kept, self._report = kept, Report()
-        self._witness, self.books = Witness(), Books()
+        self._witness, self.books = witness or Witness(), Books()
         self._clerk = Clerk(self.books, self._witness, self._report)
-        self._seals = Seals(self._report)
-        self._records = self._decisions = self._passed_over = 0
-        self._epoch, self._last_accepted = -1, GENESIS.hex()
+        opening = self._witness.links()
+        self._seals = Seals(self._report, opening)
+        self._first = self._end = opening.offset + 1
+        self._decisions = self._passed_over = 0
+        self._epoch, self._last_accepted = opening.epoch, opening.last_accepted
         self._vouched = -1
 
     def read(self, entry: Entry) -> None:
@@ -64,13 +73,13 @@ class Auditor:
         elif isinstance(record, Claimed) and record.role == "allocator":
             self._epoch = offset
         self._seals.extend(entry.value)
-        self._records += 1
+        self._end += 1
         if self._kept and self._kept.offset == offset:
             self._check_head(self._kept)
         self._clerk.enter(offset, folded)
 
     def finish(self, *, missing: bool = False) -> Audit:
-        end, kept = self._records, self._kept
+        end, kept = self._end, self._kept
         self._seals.finish()
         if missing:
             self._add(end, "MissingRecord", "It is missing, so nothing after it could be checked")
@@ -82,7 +91,8 @@ class Auditor:
         unsealed = max(self._seals.sealed, self._vouched) + 1
         return Audit(
             self._report,
-            records=end,
+            first_offset=self._first,
+            records=end - self._first,
             decisions=self._decisions,
             passed_over=self._passed_over,
             head=self._seals.head if end and not missing else None,

@@ -1,6 +1,6 @@
 """Keeping the books, one record at a time."""
 
-from headrace.history.audit.accounts import Moment
+from headrace.history.audit.accounts import Host, Moment, Tenant
 from headrace.history.audit.books import Books
 from headrace.history.audit.findings import Report
 from headrace.history.audit.sightings import Sightings
@@ -11,7 +11,7 @@ from headrace_schemas.records import Claimed, Decision, EventBatch
 
 class Clerk:
     def __init__(self, books: Books, witness: Witness, report: Report) -> None:
-        """The books open with whatever the witness has heard already, which a check never uses."""
+        """The books open with whatever the witness has heard already, and take that on trust."""
         self._books = books
         self._sightings = Sightings(books, witness, report)
         self._steps = Steps(books, witness, report)
@@ -38,9 +38,14 @@ class Clerk:
         books = self._books
         for item in witness.objects():
             self._sightings.upsert(item)
+        books.policy, books.policy_ms = witness.policy, witness.now_ms
+        for pod, key, node in witness.moves():
+            left = books.host(node) if node else Host("")
+            books.moves[key] = Tenant(key, pod.uid, pod.needs, moves_from=left)
         books.regroup(witness.regrouped())
         for booking in witness.bookings():
             if tenant := books.find(booking.pod, booking.uid):
                 books.seat(tenant, booking.seat, held=booking.held)
+                books.mark_evicted(tenant, booking.evicted)
         self._steps.open(witness.open_commands())
         self._sightings.listed.update(witness.lists_under_way())

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from headrace.clock import to_ms
 from headrace.history.audit.queues import ancestry
 from headrace.history.audit.witness import Folded, Witness
-from headrace.log.interface import Log
+from headrace.log.interface import Log, TrimmedError
 from headrace_schemas.queues import Queue
 
 OnProgress = Callable[[int, int], None]
@@ -62,10 +62,16 @@ async def hear_out(
     end, until_ms = await log.history.end(), period.until_ms
     if isinstance(period.until, int):
         end = min(end, period.until + 1)
+    if period.since is None and (end < witness.next_offset or _is_past(until_ms, witness)):
+        raise TrimmedError(witness.next_offset)
     async with aclosing(log.history.read(witness.next_offset, end)) as entries:
         async for entry in entries:
             folded = witness.hear(entry)
-            if until_ms is not None and witness.now_ms > until_ms:
+            if _is_past(until_ms, witness):
                 return
             yield entry.offset, folded
             on_progress(entry.offset + 1, end)
+
+
+def _is_past(until_ms: int | None, witness: Witness) -> bool:
+    return until_ms is not None and witness.has_time and witness.now_ms > until_ms

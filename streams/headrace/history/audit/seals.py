@@ -11,9 +11,9 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from headrace.history.audit.findings import Finding, Report
+from headrace.history.audit.witness import Links
 from headrace_schemas.records import Decision
 
-GENESIS = bytes(32)
 # A decision whose basis or parent is further back than this seals nothing. The next one does.
 MAX_LOOK_BACK = 100_000
 # How far before a decision its basis is looked for, once offsets may have shifted.
@@ -61,16 +61,18 @@ class _Break:
 
 
 class Seals:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, opening: Links) -> None:
         self._report = report
-        self._stored = self._trusted = _Thread(-1, GENESIS, 0)
+        self._stored = self._trusted = _Thread(opening.offset, opening.log_hash, 0)
         # A scheduler that restarts on a damaged log hashes what is stored, so that stays in.
         self._threads = [self._stored]
         self._recent: deque[bytes] = deque(maxlen=MAX_RECORDS_IN_FLIGHT)
-        self._offsets_by_seq: dict[int, dict[str, int]] = {0: {GENESIS.hex(): -1}}
-        self._forgotten_seq = -1
+        self._offsets_by_seq: dict[int, dict[str, int]] = {
+            opening.seq: {opening.last_accepted: opening.offset}
+        }
+        self._forgotten_seq = opening.seq - 1
         self._break: _Break | None = None
-        self.sealed = -1
+        self.sealed = opening.offset
         """The last record that a hash covers."""
 
     @property

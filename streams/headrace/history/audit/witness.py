@@ -5,7 +5,6 @@ and which job a pod is in. No amount, sum or judgement of room comes through it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
@@ -16,14 +15,16 @@ from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
-from headrace.log.interface import Entry, Log
+from headrace.log.interface import Entry, Log, TrimmedError
+from headrace.log.snapshots import origin
 from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
 from headrace_schemas.decisions import Seat
-from headrace_schemas.objects import AnyObject
+from headrace_schemas.events import Policy
+from headrace_schemas.objects import AnyObject, Pod
 from headrace_schemas.queues import Queue
 
-__all__ = ["Booking", "Folded", "Member", "Terms", "Witness", "witness_at"]
+__all__ = ["Booking", "Folded", "Links", "Member", "Terms", "Witness", "witness_at"]
 
 
 class Terms(NamedTuple):
@@ -49,6 +50,17 @@ class Booking(NamedTuple):
     seat: Seat
     held: bool
     offset: int
+    evicted: bool
+
+
+class Links(NamedTuple):
+    """What the next records must follow on from."""
+
+    offset: int
+    log_hash: bytes
+    epoch: int
+    seq: int
+    last_accepted: str
 
 
 class _Watched(ClusterState):
@@ -84,6 +96,16 @@ class Witness:
     def queues(self) -> dict[str, Queue]:
         return self._state.catalog.queues
 
+    @property
+    def policy(self) -> Policy:
+        return self._state.policy
+
+    def links(self) -> Links:
+        chain = self._state.chain
+        return Links(
+            chain.offset, chain.log_hash, chain.allocator.epoch, chain.seq, chain.head_hash
+        )
+
     def queue_of(self, key: str) -> str | None:
         pod = self._state.pods.get(key)
         return pod.job.spec.queue if pod and pod.job else None
@@ -107,7 +129,7 @@ class Witness:
         if pod is None or pod.node is None:
             return None
         seat = Seat(node=pod.node, cards=pod.cards, portions=pod.grant.portions)
-        return Booking(key, pod.uid, seat, pod.held, pod.updated_at)
+        return Booking(key, pod.uid, seat, pod.held, pod.updated_at, pod.evicted)
 
     def keeps_room_for(self, move: str) -> bool:
         return move in self._state.stand_ins
@@ -116,11 +138,18 @@ class Witness:
         return filter(None, map(self.booking, (*self._state.pods, *self._state.stand_ins)))
 
     def objects(self) -> Iterator[AnyObject]:
-        """For a listing that starts late: the nodes, queues and pods, the last without places."""
+        """For books that open late. The pods come without their places."""
         state = self._state
         yield from (host.node for host in state.ledger.nodes.values() if host.node)
         yield from state.catalog.queues.values()
+        yield from state.catalog.budgets.values()
         yield from map(described, state.pods.values())
+
+    def moves(self) -> Iterator[tuple[Pod, str, str | None]]:
+        """Each moved pod as it was, the key of the room held for it, and the node it leaves."""
+        for key, stand_in in self._state.stand_ins.items():
+            moved = self._state.pods.get(stand_in.stands_in_for or "")
+            yield described(stand_in), key, moved.node if moved else None
 
     def open_commands(self) -> list[Command]:
         return [*self._state.open_commands()]
@@ -135,11 +164,15 @@ async def witness_at(
     """One that has heard every record up to then, or a snapshot of them. None is the start."""
     if isinstance(moment, datetime):
         # It may be before the log begins. Any other fault recurs in reading from there.
-        with suppress(HeadraceError):
+        try:
             return Witness(await state_at(log, moment, on_progress))
+        except TrimmedError:
+            raise
+        except HeadraceError:
+            pass
     elif moment is not None and (end := await log.history.end()):
         return Witness(await state_at(log, min(moment, end - 1), on_progress))
-    return Witness()
+    return Witness((await origin(log)).state)
 
 
 def _terms(spec: JobSpec) -> Terms:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from headrace.errors import HeadraceError
 from headrace.history.shadow.findings import Difference
 from headrace.history.shadow.judge import Judge
-from headrace.log.interface import Log
+from headrace.log.interface import Log, TrimmedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +28,16 @@ async def report(
     judge, end, total = Judge(patience_ms), await log.history.end(), 0
     latest: deque[Difference] = deque(maxlen=limit)
     reasons: Counter[str] = Counter()
-    async with aclosing(log.history.read(0, end)) as entries:
+    start = await log.history.start()
+    async with aclosing(log.history.read(start, end)) as entries:
         async for entry in entries:
             found = judge.read(entry)
             latest += found
             total += len(found)
             reasons.update(each.reason for each in found if each.reason)
             on_progress(entry.offset + 1, end)
+    if start and not judge.scheduler_names:
+        raise TrimmedError(start, ", after the shadow last listed the cluster")
     if not judge.scheduler_names:
         raise HeadraceError("no shadow has written to this log", "Start `headrace run --shadow`.")
     return ShadowReport(

@@ -15,6 +15,7 @@ from headrace.history.what_if.rerun import Rerun
 from headrace.history.what_if.scenario import Scenario
 from headrace.history.what_if.script import Script
 from headrace.log.interface import Log
+from headrace.log.snapshots import origin
 from headrace.simulation.cluster import OWNER
 
 Moment = int | datetime | None
@@ -42,7 +43,7 @@ async def what_if(
 ) -> Comparison:
     async def read_state(moment: Moment) -> ClusterState:
         if moment is None:
-            return ClusterState()
+            return (await origin(log)).state
         with progress("Reading") as on_progress:
             return await state_at(log, moment, on_progress)
 
@@ -55,7 +56,7 @@ async def what_if(
     if start > end:
         raise HeadraceError("--since is later than --until", "Swap them.")
     # The log may be growing, so a time could mean another offset when it is asked for again.
-    origin = None if since is None else state.chain.offset
+    start_point = None if since is None else state.chain.offset
     with TemporaryFile() as cues, TemporaryFile() as fates:
         script = Script(cues, fates)
         recording = Recording(state, scenario, script)
@@ -73,7 +74,7 @@ async def what_if(
         keeps_time = state.chain.informer.owner != OWNER
 
         async def rerun(label: str, under: Scenario) -> Outcome:
-            player = Rerun(await read_state(origin), script, under, keeps_time=keeps_time)
+            player = Rerun(await read_state(start_point), script, under, keeps_time=keeps_time)
             with progress(label) as on_progress:
                 return player.play(since_ms, recording.overridden, on_progress)
 

@@ -1,0 +1,93 @@
+"""Retention: archive a log's old records, and then delete them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from headrace.core.chain import GENESIS, Chain
+from headrace.errors import HeadraceError
+from headrace.history.archive import Archive
+from headrace.history.moments import state_at
+from headrace.log.interface import Log, TrimmableLog
+from headrace.log.snapshot_labels import Label
+from headrace.log.snapshots import labels_before, oldest_chain, restored
+
+
+@dataclass(slots=True)
+class Trimmed:
+    pool: str
+    start: int
+    """The oldest record that is kept."""
+    records: int = 0
+    """How many were deleted."""
+    snapshot: int | None = None
+    """The offset of the oldest snapshot that is kept. None if no good one was old enough."""
+    snapshots: int = 0
+    commands: int = 0
+    files: list[str] = field(default_factory=list)
+    """Those that this trim wrote."""
+    archived_from: int | None = None
+    """From here the folder's files lead on to the log without a gap."""
+
+
+async def trim(
+    log: TrimmableLog, folder: Path, keep_ms: int, on_progress: Callable[[int, int], None]
+) -> Trimmed:
+    """Keep the log's last `keep_ms`, by its own clock."""
+    start = await log.history.start()
+    if not (kept := await _snapshot_to_keep(log, keep_ms)):
+        return Trimmed(log.name, start)
+    # The records since the snapshot before it stay, since readers check it against them.
+    cut = max(start, kept.span_start)
+    archive = Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
+    await _archive(log, archive, start, kept)
+    labels = await log.snapshots.labels()
+    dropped = next(place for place, text in enumerate(labels) if _label(text) == kept)
+    remaining = filter(None, map(_label, labels[dropped:]))
+    first_chunk = min(position for label in remaining for position in label.chunks)
+    finished = await _finished_commands(log)
+    await log.drop_before(cut, finished.stop, labels[dropped], first_chunk)
+    files = [str(path) for path in archive.written]
+    return Trimmed(
+        log.name, cut, cut - start, kept.offset, dropped, len(finished), files, archive.whole_from
+    )
+
+
+async def _snapshot_to_keep(log: Log, keep_ms: int) -> Label | None:
+    present = await state_at(log, None, lambda done, total: None)
+    for label in await labels_before(log, present.chain.offset + 1):
+        if label.time_ms <= present.now_ms - keep_ms and await restored(log, label):
+            return label
+    return None
+
+
+async def _archive(log: Log, archive: Archive, start: int, kept: Label) -> None:
+    if start >= (cut := kept.span_start):
+        return
+    chain = await oldest_chain(log)
+    # Somebody else's trim may have left records whose hash nothing tells.
+    await archive.store(Chain(offset=start - 1), min(chain.offset + 1, cut), most=cut)
+    archive.check_leads_to(chain)
+    await archive.store(chain, cut)
+    if chain.offset + 1 == cut and kept.span_hash not in (chain.log_hash.hex(), GENESIS.hex()):
+        raise HeadraceError(
+            f"the records before offset {cut} are not those that its snapshots were taken of",
+            "Nothing was trimmed. Run `headrace audit`.",
+        )
+    archive.make_durable()
+
+
+async def _finished_commands(log: Log) -> range:
+    position, commands = await log.binder_position(), log.commands
+    start, end = await commands.start(), await commands.end()
+    # The last one stays: it tells a lost log's commands from this one's, and SQLite its end.
+    return range(start, max(start, min(position, end - 1)) if position <= end else start)
+
+
+def _label(text: bytes) -> Label | None:
+    with suppress(ValidationError):
+        return Label.model_validate_json(text)
+    return None
