@@ -3,13 +3,11 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from headrace.core.chain import log_id
+from headrace.log.commands import command_in
 from headrace.log.fresh_starts import fenced_id, is_fresh_start
 from headrace.log.interface import Log, MissingRecordError, entry_at
 from headrace.log.snapshots import good_lines, labels_before
-from headrace_schemas.commands import decode_command
 
 
 class Identity(NamedTuple):
@@ -42,11 +40,11 @@ async def id_of(log: Log) -> str:
 
 async def last_commanded(log: Log) -> tuple[str, int] | None:
     """The log and the decision's `seq` that the latest command came from."""
-    with suppress(MissingRecordError, ValidationError):
+    with suppress(MissingRecordError):
         if (end := await log.commands.end()) > await log.commands.start():
             entry = await entry_at(log.commands, end - 1)
             if fenced := fenced_id(entry):
                 return fenced, 0
-            command = decode_command(entry.value)
-            return command.id.log, command.id.seq
+            if command := command_in(entry):
+                return command.id.log, command.id.seq
     return None

@@ -15,13 +15,10 @@ from headrace.log.interface import TABLES, Table
 from headrace.log.kafka_clients import Clients, unusable
 from headrace.log.kafka_pools import settle_pools, stored_pools
 from headrace.log.kafka_shelf import KafkaShelf, NoShelf
-from headrace.log.kafka_stream import TYPE_HEADER as TYPE_HEADER
 from headrace.log.kafka_stream import KafkaStream
-from headrace.log.kafka_stream import type_header as type_header
 from headrace.log.kafka_topics import SNAPSHOT_PARTITIONS, SNAPSHOTS, Topics
 from headrace.log.pools import partition_of
 
-POOL_PARTITION = 0
 CONNECT_TIMEOUT_S = 15
 
 
