@@ -5,7 +5,7 @@ from headrace.log.address import open_log, parse_address
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.binder import Binder
 from headrace.pipeline.follower import Follower
-from headrace.pipeline.informer import RoutingInformer
+from headrace.pipeline.informer import LogInformer
 from headrace_schemas.events import Policy
 from testbed.headrace_run import headrace_run, pools_of, report, stop_cleanly, table
 from testbed.manifests import GPU, node, pod
@@ -88,12 +88,12 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
             return await described() == [None, "open"]
 
         async with background(*(Allocator(each).own() for each in logs)):
-            async with background(RoutingInformer(client, log, Policy()).serve()):
+            async with background(LogInformer(client, log, Policy()).serve()):
                 await soon(lambda: reserves(followers[0], "default/old"))
                 api.patch("Node", "n1", {"metadata": {"labels": A100}})
                 await soon(is_closed)
 
-            async with background(RoutingInformer(client, log, Policy()).serve()):
+            async with background(LogInformer(client, log, Policy()).serve()):
                 await soon(is_closed)
                 async with background(*(Binder(client, each).run() for each in logs)):
                     await soon(has_moved)

@@ -10,7 +10,7 @@ from headrace.kube.leases import GROUP, VERBS, Lease, lease_name
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
 from headrace.pipeline.binder import Binder
-from headrace.pipeline.informer import informer_for
+from headrace.pipeline.informer import LogInformer
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.leadership import Leadership
 from headrace.pipeline.node_turns import NodeTurns
@@ -49,7 +49,7 @@ async def start(
     """Call before an allocator starts, or it could decide on what the last run saw."""
     loops: list[Loop] = []
     if Role.INFORMER in settings.roles:
-        informer = informer_for(api, log, settings.policy, settings.agents)
+        informer = LogInformer(api, log, settings.policy, settings.agents)
         election = elections.get(Role.INFORMER)
         if election is None or await election.contend():
             await informer.claim()

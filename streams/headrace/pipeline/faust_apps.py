@@ -1,163 +1,21 @@
 """The two Faust apps. Faust assigns the pools and delivers records; the roles do the rest."""
 
-import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
 
-import faust
 import structlog
-from faust.transport.drivers.aiokafka import Consumer
-from faust.types import TP
 
-from headrace.errors import HeadraceError
-from headrace.log import kafka_security
 from headrace.log.address import KafkaAddress
-from headrace.log.interface import TABLES, Entry, Log, Table
-from headrace.log.kafka_stream import TYPE_HEADER, type_header
+from headrace.log.interface import Log
 from headrace.pipeline.allocator import Allocator
+from headrace.pipeline.faust_worker import Worker
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
+from headrace.pipeline.table_writer import TableWriter
 from headrace.pipeline.tasks import until_first_ends
 
-# The broker's minimum, and so the shortest time for which a dead worker can hold the pool.
-SESSION_TIMEOUT_S = 6
-STOP_TIMEOUT_S = 5
-REDELIVERY_S = 2
 FIRST_STALL_S = 15
-FETCH_PAUSE_S = 0.5
-ROW_LINGER_S = 0.05
-
-_ROW_TYPES: dict[Table, bytes] = {"nodes": b"NodeRow", "jobs": b"JobRow", "queues": b"QueueRow"}
 
 logger = structlog.get_logger()
-
-
-Handler = Callable[[Entry], Awaitable[None]]
-
-
-class _Assignment:
-    """Whether one pool is this worker's."""
-
-    def __init__(self) -> None:
-        self.ours, self.not_ours = asyncio.Event(), asyncio.Event()
-
-    def set(self, ours: bool) -> None:
-        (self.ours if ours else self.not_ours).set()
-        (self.not_ours if ours else self.ours).clear()
-
-
-class _Worker:
-    """One Faust app with one agent on the log topic."""
-
-    def __init__(
-        self, address: KafkaAddress, pools: Sequence[str], role: str, folder: str, reset: str
-    ) -> None:
-        self._role, self.pools = role, pools
-        app: Any = faust.App(
-            f"{address.prefix}-{role}",
-            broker=[f"kafka://{server}" for server in address.servers],
-            broker_credentials=_credentials(),
-            loop=asyncio.get_running_loop(),
-            datadir=folder,
-            store="memory://",
-            web_enabled=False,
-            key_serializer="raw",
-            value_serializer="raw",
-            topic_allow_declare=False,
-            topic_disable_leader=True,
-            topic_partitions=len(pools),
-            table_standby_replicas=0,
-            producer_linger=ROW_LINGER_S,
-            consumer_auto_offset_reset=reset,
-            broker_session_timeout=SESSION_TIMEOUT_S,
-            broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
-        )
-        self.app, self._topic = app, address.topic("log")
-        self.assignments = {pool: _Assignment() for pool in pools}
-        self.app.on_partitions_assigned.connect(self._on_assigned)
-
-    def topic(self, name: str, **options: Any) -> Any:
-        return self.app.topic(name, key_type=bytes, value_type=bytes, **options)
-
-    async def run(self, handlers: Sequence[Handler]) -> None:
-        """`handlers` are in the order of the pools."""
-        failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        stopping = asyncio.Event()
-
-        async def follow_log(stream: Any) -> None:
-            try:
-                # Faust's stop waits for the handler, which may itself be waiting for the broker.
-                await until_first_ends(_deliver(stream, handlers), stopping.wait())
-            except Exception as error:
-                failure.set_exception(error)
-            # Faust would start the agent again and carry on, past a state that is now wrong.
-            await asyncio.Future()
-
-        async def wait_for_failure() -> None:
-            await failure
-
-        self.app.agent(self.topic(self._topic, allow_empty=True), name=self._role)(follow_log)
-        try:
-            await until_first_ends(self._serve(), wait_for_failure())
-        finally:
-            stopping.set()
-            # Leaving the group hands the pool over at once. It can hang if the broker is down,
-            # and Faust swallows cancellation, so a slow stop is left to finish by itself.
-            await asyncio.wait([asyncio.create_task(self.app.stop())], timeout=STOP_TIMEOUT_S)
-
-    async def deliver_again(self, pool: str, offset: int) -> None:
-        if not self.app.rebalancing:
-            # A rebalance or an outage may get in the way, and the caller will ask again.
-            with suppress(RuntimeError, TimeoutError):
-                await self.app.consumer.seek_wait({TP(self._topic, self.pools.index(pool)): offset})
-
-    async def _serve(self) -> None:
-        await self.app.start()
-        await self.app.wait_until_stopped()
-        raise HeadraceError(
-            f"the {self._role}'s Faust app stopped: {self.app.crash_reason!r}",
-            "Start it again, with --verbose if this repeats.",
-        )
-
-    async def _on_assigned(self, app: Any, partitions: set[Any], **_: Any) -> None:
-        # This fires on every rebalance, even when nothing has moved.
-        for partition, pool in enumerate(self.pools):
-            self.assignments[pool].set((self._topic, partition) in partitions)
-
-
-def _credentials() -> Any:
-    security = kafka_security.in_use()
-    if security.username:
-        return faust.SASLCredentials(
-            username=security.username,
-            password=security.password,
-            ssl_context=security.tls,
-            mechanism=security.mechanism,
-        )
-    return faust.SSLCredentials(security.tls) if security.tls else None
-
-
-class _UnhurriedConsumer(Consumer):
-    """Lets records gather once it has met a topic's end. Faust has no setting for that."""
-
-    async def getmany(self, timeout: float) -> AsyncIterator[Any]:  # noqa: ASYNC109
-        at_end = False
-        async for partition, message in super().getmany(timeout):
-            at_end = message.offset + 1 >= (self.highwater(partition) or 0)
-            yield partition, message
-        if at_end:
-            await self.sleep(FETCH_PAUSE_S)
-
-
-async def _deliver(stream: Any, handlers: Sequence[Handler]) -> None:
-    async for event in stream.events():
-        message = event.message
-        if message.partition < len(handlers):
-            kind = type_header(message.headers or ())
-            await handlers[message.partition](Entry(message.offset, kind, message.value or b""))
 
 
 async def run_allocator(address: KafkaAddress, log: Log) -> None:
@@ -177,7 +35,7 @@ async def run_allocator(address: KafkaAddress, log: Log) -> None:
 
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         # Catching up is far quicker without Faust, so it need only deliver what is new.
-        worker = _Worker(address, log.pools, "allocator", folder, reset="latest")
+        worker = Worker(address, log.pools, "allocator", folder, reset="latest")
         handlers = [allocator.follower.advance for allocator in allocators.values()]
         await until_first_ends(worker.run(handlers), *map(own_while_assigned, log.pools))
 
@@ -190,11 +48,10 @@ async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = N
     patience_s = FIRST_STALL_S
     while True:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-            worker = _Worker(address, log.pools, "processor", folder, reset="earliest")
-            worker.app.transport.Consumer = _UnhurriedConsumer
-            tables = {table: _table(worker, address, table) for table in TABLES}
+            worker = Worker(address, log.pools, "processor", folder, reset="earliest")
+            tables = worker.tables(address)
             writers = [
-                _TableWriter(worker, tables, log.pool(pool), processor)
+                TableWriter(worker, tables, log.pool(pool), processor)
                 for pool, processor in processors.items()
             ]
             await until_first_ends(
@@ -206,70 +63,3 @@ async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = N
         logger.warning("the processor stalled; starting its Faust app again", after_s=patience_s)
         # A recovery that is merely long must get to finish in the end.
         patience_s *= 2
-
-
-def _table(worker: _Worker, address: KafkaAddress, table: Table) -> Any:
-    topic = worker.topic(address.topic(table), acks=False, allow_empty=True, maxsize=1 << 17)
-    # Faust's tables take no headers.
-    topic.send_soon = partial(topic.send_soon, headers={TYPE_HEADER: _ROW_TYPES[table]})
-    return worker.app.Table(
-        table, key_type=bytes, value_type=bytes, partitions=len(worker.pools), changelog_topic=topic
-    )
-
-
-class _TableWriter:
-    """Writes one pool's rows. Faust sends each to the partition of the record in hand."""
-
-    def __init__(
-        self, worker: _Worker, tables: Mapping[Table, Any], log: Log, processor: Processor
-    ) -> None:
-        self._worker, self._tables, self._log, self._processor = worker, tables, log, processor
-        self._steps = 0
-        self._written_through = -1
-        self._generation: int | None = None
-        self._stored: dict[Table, dict[str, bytes]] = {}
-
-    async def handle(self, entry: Entry) -> None:
-        self._steps += 1
-        if self._generation != (generation := self._worker.app.consumer_generation_id):
-            # Faust's own copy has one row to a key, and two pools may each have that key.
-            await self._worker.app.producer.flush()
-            self._stored = {table: await self._log.rows(table) for table in TABLES}
-            self._generation = generation
-            self._processor.forget_tables()
-        if not await self._processor.take(entry):
-            return
-        async for table, key, value in self._processor.changes(self._stored.pop):
-            rows = self._tables[table]
-            if value is None:
-                rows.data.pop(key.encode(), None)
-                rows.on_key_del(key.encode())
-            else:
-                rows[key.encode()] = value
-            self._steps += 1
-        self._written_through = self._processor.follower.applied
-
-    async def recall_the_last_record(self) -> None:
-        """Only a delivery lets us write, and Faust may have none to make.
-
-        It can skip the last record, and it acknowledges one whose handler a stop cut short.
-        """
-        while True:
-            await self.until_stalled(REDELIVERY_S, [self])
-            await self._worker.deliver_again(self._log.name, await self._log.history.end() - 1)
-
-    async def until_stalled(self, patience_s: float, writers: Sequence["_TableWriter"]) -> None:
-        """Return when this pool is behind, and none of `writers` is getting anywhere."""
-        assigned = self._worker.assignments[self._log.name].ours
-        while True:
-            await assigned.wait()
-            last, before = await self._log.history.end() - 1, [each._progress for each in writers]
-            await asyncio.sleep(patience_s)
-            behind = assigned.is_set() and self._written_through < last
-            deferring = any(each._processor.spare_time.deferring for each in writers)
-            if behind and not deferring and before == [each._progress for each in writers]:
-                return
-
-    @property
-    def _progress(self) -> tuple[int, int]:
-        return self._processor.follower.applied, self._steps

@@ -16,6 +16,7 @@ from headrace.kube.reflector import Reflector
 from headrace.log.interface import Log, Stream
 from headrace.pipeline.feed import Feed, claim_epoch
 from headrace.pipeline.pools.switchboard import Switchboard
+from headrace.pipeline.recovery import old_commands_settled
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace_schemas.events import (
     Event,
@@ -115,7 +116,7 @@ class Informer:
             await asyncio.sleep(TAKEOVER_SILENCE_S)
 
 
-class RoutingInformer(Informer):
+class LogInformer(Informer):
     """Watches once, for every pool of a log."""
 
     def __init__(
@@ -126,15 +127,14 @@ class RoutingInformer(Informer):
         self._histories = {pool: log.pool(pool).history for pool in log.pools}
 
     async def _feed(self) -> None:
+        for pool in self._log.pools:
+            await old_commands_settled(self._log.pool(pool))
+        if self._log.pools == (DEFAULT_POOL,):
+            await super()._feed()
+            return
         switchboard = Switchboard(self._log, self._feeds)
         if await switchboard.open(self._policy):
             await self._watch(switchboard.emit, switchboard.run())
-
-
-def informer_for(api: Api, log: Log, policy: Policy, agents: AgentSettings) -> Informer:
-    if log.pools == (DEFAULT_POOL,):
-        return Informer(api, log.history, policy, agents)
-    return RoutingInformer(api, log, policy, agents)
 
 
 async def _tick(feed: Feed, reflectors: list[Reflector]) -> None:

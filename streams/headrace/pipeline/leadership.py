@@ -44,6 +44,7 @@ class Leadership:
                 logger.warning(f"another {self._role} has taken over")
                 await backoff.pause()
         finally:
+            self._is_ours = False
             with suppress(ApiError, TimeoutError):
                 await asyncio.wait_for(self._lease.release(), RELEASE_TIMEOUT_S)
 

@@ -26,7 +26,8 @@ async def run_processor(log: SqliteLog, lanes: Lanes | None = None) -> None:
     processor = Processor(log.history, lanes)
     await processor.follower.resume(log, write_snapshots=True)
     stored = {table: await log.rows(table) for table in TABLES}
-    async with aclosing(log.history.read(max(0, await log.history.end() - 1))) as entries:
+    last = max(await log.history.start(), await log.history.end() - 1)
+    async with aclosing(log.history.read(last)) as entries:
         async for entry in entries:
             if not await processor.take(entry):
                 continue

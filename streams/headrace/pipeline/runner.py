@@ -6,17 +6,17 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Set
-from contextlib import AsyncExitStack
 from functools import partial
 
 import structlog
 
 from headrace.errors import HeadraceError
-from headrace.log.address import Address, KafkaAddress, open_log
+from headrace.log.address import Address, KafkaAddress
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
 from headrace.pipeline import local_loops
 from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.recovery import run_on_log
 from headrace.pipeline.roles import Role
 from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import Loop, until_first_ends
@@ -66,20 +66,26 @@ async def run_roles(settings: RunSettings) -> None:
             "an SQLite log has one writer, so its roles cannot run apart",
             "Leave out --role, or use a kafka:// log.",
         )
-    async with AsyncExitStack() as stack:
-        lanes = Lanes()
-        api = None
-        if roles & {Role.INFORMER, Role.BINDER}:
-            # Each client library takes a second to import, so a role loads only its own.
-            from headrace.kube.api import connect
-            from headrace.pipeline import cluster_roles
+    if not roles & {Role.INFORMER, Role.BINDER}:
+        await run_on_log(
+            address,
+            settings.pools,
+            lambda log: until_first_ends(*_folding_loops(address, log, roles, Lanes())),
+        )
+        return
+    # Each client library takes a second to import, so a role loads only its own.
+    from headrace.kube.api import connect
+    from headrace.pipeline import cluster_roles
 
-            # The cluster comes first, so that a wrong kubeconfig leaves no empty log behind.
-            api = await stack.enter_async_context(connect(settings.kubeconfig, settings.context))
-            elections = await cluster_roles.check(api, settings)
-        log = await stack.enter_async_context(open_log(address, write=True, pools=settings.pools))
-        loops = await cluster_roles.start(api, log, settings, elections, lanes) if api else []
+    async def serve(log: Log) -> None:
+        lanes = Lanes()
+        loops = await cluster_roles.start(api, log, settings, elections, lanes)
         await until_first_ends(*loops, *_folding_loops(address, log, roles, lanes))
+
+    # The cluster comes first, so that a wrong kubeconfig leaves no empty log behind.
+    async with connect(settings.kubeconfig, settings.context) as api:
+        elections = await cluster_roles.check(api, settings)
+        await run_on_log(address, settings.pools, serve)
 
 
 async def run_shadow(settings: RunSettings) -> None:
@@ -92,16 +98,19 @@ async def run_shadow(settings: RunSettings) -> None:
     from headrace.pipeline.shadow.guard import refuse_foreign_log
 
     policy, needs = marked(settings.policy), [permissions.informer_needs]
+
+    async def serve(log: Log) -> None:
+        await refuse_foreign_log(log)
+        start = await log.history.end()
+        informer = Informer(api, log.history, policy, settings.agents)
+        await informer.claim()
+        logger.info("shadowing", schedulers=",".join(settings.policy.scheduler_names))
+        tables = _folding_loops(settings.log, log, {Role.PROCESSOR}, Lanes())
+        await until_first_ends(informer.run(), comment(log.history, start), *tables)
+
     async with connect(settings.kubeconfig, settings.context) as api:
         await permissions.require(api, policy, needs, "deploy/rbac-shadow.yaml")
-        async with open_log(settings.log, write=True) as log:
-            await refuse_foreign_log(log)
-            start = await log.history.end()
-            informer = Informer(api, log.history, policy, settings.agents)
-            await informer.claim()
-            logger.info("shadowing", schedulers=",".join(settings.policy.scheduler_names))
-            tables = _folding_loops(settings.log, log, {Role.PROCESSOR}, Lanes())
-            await until_first_ends(informer.run(), comment(log.history, start), *tables)
+        await run_on_log(settings.log, None, serve)
 
 
 def _folding_loops(address: Address, log: Log, roles: Set[Role], lanes: Lanes) -> list[Loop]:
