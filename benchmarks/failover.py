@@ -16,8 +16,8 @@ from typer import Option
 from benchmarks import machine
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
-from headrace.log.interface import Message
-from headrace_schemas.objects import Pod
+from headrace.log.batches import batches
+from headrace_schemas.events import Event
 from headrace_schemas.records import EventBatch, decode_record
 from testbed import manifests
 from testbed.api import Api
@@ -99,10 +99,13 @@ async def lengthen(address: str, copies: int) -> None:
     async with open_log(parse_address(address), write=True) as log:
         async for entry in log.history.read(0, await log.history.end()):
             if isinstance(batch := decode_record(entry.value), EventBatch):
-                pods = (getattr(event, "object", None) for event in batch.events)
-                if all(isinstance(pod, Pod) and pod.node for pod in pods):
-                    for _ in range(copies):
-                        await log.history.append([Message(entry.type, entry.value)])
+                running = [event for event in batch.events if _is_of_a_bound_pod(event)]
+                for message in batches(running * copies, batch.epoch, batch.time_ms):
+                    await log.history.append([message])
+
+
+def _is_of_a_bound_pod(event: Event) -> bool:
+    return event.type == "ObjectUpserted" and event.object.kind == "Pod" and bool(event.object.node)
 
 
 async def megabytes_in(address: str) -> float:
