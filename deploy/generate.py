@@ -13,6 +13,7 @@ NOTICE = "# Generated from the chart by deploy/generate.py.\n"
 # Without the chart one user runs every role, so these are all ClusterRoles for it to be bound to.
 ROLES = {
     "headrace": "What the informer and the binder need for whole cards. The others are optional.",
+    "headrace-leases": "For standbys, on Kafka. Bind it with a RoleBinding in --lease-namespace.",
     "headrace-hami": "For HAMi.",
     "headrace-nos": "For nos.",
     "headrace-nos-mps": "For nos with MPS. Bind it with a RoleBinding beside --mps-config-map.",

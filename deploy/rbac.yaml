@@ -69,6 +69,16 @@ rules:
     resources: [podgroups/status, queues/status]
     verbs: [get, patch]
 ---
+# For standbys, on Kafka. Bind it with a RoleBinding in --lease-namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-leases
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, get, patch]
+---
 # For HAMi.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
