@@ -56,7 +56,7 @@ def docker_compose() -> Path:
 
 
 def helm() -> Path:
-    return _conda_prefix("helm", "kubernetes-helm>=3.14") / "bin/helm"
+    return _conda_prefix("helm", "kubernetes-helm=4") / "bin/helm"
 
 
 def java() -> Path:

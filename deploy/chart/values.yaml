@@ -117,8 +117,10 @@ webhook:
 
 dashboard:
   enabled: false
-  # Required: a Secret with the key `token`.
+  # Required: a Secret with the key `token`, of at least 16 characters. It is the password.
   tokenSecret: ""
+  # Which of kafka.pools it shows. Empty means the first.
+  pool: ""
   resources:
     requests: {cpu: 100m, memory: 1Gi}
 

@@ -37,3 +37,11 @@ metadata:
 {{- define "headrace.callers" -}}
 {{ without (include "headrace.runners" . | splitList " ") "processor" "allocator" | join " " }}
 {{- end }}
+
+{{/* Which log decides, or nothing for a shadow. Brokers may come and go under the same log. */}}
+{{- define "headrace.decidingLog" -}}
+{{- if .Values.shadow }}
+{{- else if .Values.kafka.brokers }}the Kafka prefix {{ .Values.kafka.prefix }}
+{{- else }}SQLite
+{{- end }}
+{{- end }}

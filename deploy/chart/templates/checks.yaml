@@ -19,11 +19,21 @@
 {{- end }}
 {{- end }}
 {{- if .Values.trim.enabled }}
-{{- fail "trim.enabled needs kafka.brokers. An SQLite log has one writer, and its volume one pod." }}
+{{- fail "trim.enabled needs kafka.brokers. An SQLite log's volume belongs to the scheduler's pod." }}
 {{- end }}
 {{- end }}
 
+{{- $service := lookup "v1" "Service" .Release.Namespace (include "headrace.nameOf" (list . "metrics")) }}
+{{- $before := dig "metadata" "annotations" "headrace.io/deciding-log" "" $service }}
+{{- $after := include "headrace.decidingLog" . }}
+{{- if and $before $after (ne $before $after) }}
+{{- fail (printf "the log cannot move from %s to %s in an upgrade: old and new pods would book the same GPUs. Run `helm uninstall --cascade foreground --wait`, then install." $before $after) }}
+{{- end }}
+
 {{- if .Values.shadow }}
+{{- if .Values.kafka.pools }}
+{{- fail "a shadow judges the default pool alone. Leave out kafka.pools." }}
+{{- end }}
 {{- if .Values.webhook.enabled }}
 {{- fail "a shadow changes nothing, but the webhook changes pods. Turn off shadow or webhook.enabled." }}
 {{- end }}
@@ -43,6 +53,9 @@
 
 {{- if and .Values.dashboard.enabled (not .Values.dashboard.tokenSecret) }}
 {{- fail "dashboard.enabled needs dashboard.tokenSecret, a Secret with the key `token`." }}
+{{- end }}
+{{- if and .Values.dashboard.pool (not (has .Values.dashboard.pool .Values.kafka.pools)) }}
+{{- fail "dashboard.pool must be one of kafka.pools." }}
 {{- end }}
 {{- if and .Values.dashboard.enabled (not .Values.kafka.brokers) (eq (int .Values.metrics.port) 8080) }}
 {{- fail "metrics.port 8080 is the dashboard's, in the same pod. Choose another." }}

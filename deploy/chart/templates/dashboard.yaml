@@ -6,12 +6,16 @@ args:
   - ui
   {{- include "headrace.logArgs" $it | nindent 2 }}
   - {{ print "--host=" .Values.listenAddress | quote }}
+  {{- with .Values.dashboard.pool | default (first .Values.kafka.pools) }}
+  - --pool={{ . }}
+  {{- end }}
   - --port=8080
   - --token-file=/etc/headrace/dashboard/token
 ports:
   - {name: dashboard, containerPort: 8080}
 readinessProbe:
-  tcpSocket: {port: dashboard}
+  httpGet: {path: /healthz, port: dashboard}
+  timeoutSeconds: 5
 volumeMounts:
   {{- include "headrace.logMounts" $it | nindent 2 }}
   - {name: dashboard, mountPath: /etc/headrace/dashboard, readOnly: true}

@@ -3,6 +3,9 @@
 apiVersion: v1
 kind: Service
 {{ include "headrace.metadata" $it }}
+  annotations:
+    # For the next upgrade to check. Every mode has this Service.
+    headrace.io/deciding-log: {{ include "headrace.decidingLog" . | quote }}
 spec:
   # Each pod is scraped by itself, and most of all when it is not ready.
   clusterIP: None
