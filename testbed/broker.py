@@ -58,6 +58,9 @@ class Broker:
             "auto.create.topics.enable": "false",
             "offsets.topic.replication.factor": len(quorum.ports),
             "offsets.topic.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
             **settings,
         }
