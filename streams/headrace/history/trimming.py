@@ -69,7 +69,7 @@ async def _archive(log: Log, archive: Archive, start: int, kept: Label) -> None:
         return
     chain = await oldest_chain(log)
     # Somebody else's trim may have left records whose hash nothing tells.
-    await archive.store(Chain(offset=start - 1), min(chain.offset + 1, cut), most=cut)
+    await archive.store(Chain(offset=start - 1), min(chain.offset + 1, cut), split=False)
     archive.check_leads_to(chain)
     await archive.store(chain, cut)
     if chain.offset + 1 == cut and kept.span_hash not in (chain.log_hash.hex(), GENESIS.hex()):
