@@ -58,7 +58,9 @@ class Archive:
         """See that the records between the chain and `stop` are in files, and extend it by them."""
         while (first := chain.offset + 1) < stop:
             part = next((each for each in self._parts if each.first <= first <= each.last), None)
-            part = part or await self._write(chain, min(stop, first + MAX_FILE_RECORDS) if split else stop)
+            part = part or await self._write(
+                chain, min(stop, first + MAX_FILE_RECORDS) if split else stop
+            )
             await self._compare(part, chain, min(stop, part.last + 1))
 
     async def _write(self, chain: Chain, stop: int) -> _Part:

@@ -31,12 +31,12 @@ SNAPSHOT_PARTITIONS = 2
 _NEVER_EXPIRES = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 # Compaction alone, and soon: Faust's recovery can hang on a changelog that was trimmed.
 _COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(TABLE_SEGMENT_BYTES)}
-_SETTINGS: dict[str, dict[str, str]] = {"log": _NEVER_EXPIRES, "commands": {}}
-_SETTINGS.update(dict.fromkeys((*TABLES, POOLS), _COMPACTED))
-_SETTINGS[SNAPSHOTS] = _NEVER_EXPIRES
+SETTINGS: dict[str, dict[str, str]] = {"log": _NEVER_EXPIRES, "commands": {}}
+SETTINGS.update(dict.fromkeys((*TABLES, POOLS), _COMPACTED))
+SETTINGS[SNAPSHOTS] = _NEVER_EXPIRES
 
 
-class _Admin(AIOKafkaAdminClient):  # type: ignore[misc]
+class Admin(AIOKafkaAdminClient):  # type: ignore[misc]
     async def stop(self) -> None:
         """The name that the other clients have for it."""
         await self.close()
@@ -50,7 +50,7 @@ class Topics:
 
     @classmethod
     async def of(cls, clients: Clients) -> "Topics":
-        return cls(await clients.start(_Admin), clients.address)
+        return cls(await clients.start(Admin), clients.address)
 
     async def partitions(self, name: str) -> int:
         """Zero if there is no such topic."""
@@ -101,7 +101,7 @@ class Topics:
         in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
         topics = [
             NewTopic(
-                self._address.topic(name), count, replicas, topic_configs=_SETTINGS[name] | in_sync
+                self._address.topic(name), count, replicas, topic_configs=SETTINGS[name] | in_sync
             )
             for name, count in partitions.items()
         ]

@@ -1,0 +1,223 @@
+"""Which faults of a log make a pool start afresh, and what readers see afterwards."""
+
+import asyncio
+import sqlite3
+from contextlib import closing, nullcontext
+
+import pytest
+
+from headrace.history.audit.checks import audit
+from headrace.history.moments import state_at
+from headrace.history.replay import replay
+from headrace.history.trimming import trim
+from headrace.log.fresh_starts import fenced_id, is_fresh_start
+from headrace.log.identity import id_of
+from headrace.log.interface import LostLogError, Message
+from headrace.log.snapshot_labels import labels_on
+from headrace.log.snapshot_writer import write_snapshots
+from headrace.log.snapshots import nearest, origin
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.log_watch import LogWatch
+from headrace.pipeline.recovery import old_commands_settled, run_on_log
+from headrace.pipeline.tasks import until_first_ends
+from testbed.waiting import background, soon
+from tests.core.fold.stories import cluster, node, pod, tick
+from tests.history.stored import no_progress, space_snapshots
+
+
+@pytest.fixture
+def sql(tmp_path):
+    def run(script):
+        with closing(sqlite3.connect(tmp_path / "log.db")) as db:
+            db.executescript(script)
+
+    return run
+
+
+@pytest.fixture
+async def sim(log, monkeypatch):
+    """Its log is stored, with snapshots and with the commands of its six decisions."""
+    space_snapshots(monkeypatch, 4000)
+    sim, commands = cluster(node("n1", gpus=8)), []
+    for name in "abcdef":
+        tick(sim, 1000)
+        sim.create([pod(name)])
+        sim.reserve()
+        commands.append(Message.of(sim.state.open_commands()[-1]))
+    await log.history.append(sim.log)
+    await log.commands.append(commands)
+    await write_snapshots(log, no_progress)
+    return sim
+
+
+async def fresh_starts(log):
+    entries = log.history.read(await log.history.start(), await log.history.end())
+    return [entry.offset async for entry in entries if is_fresh_start(entry)]
+
+
+NO_SNAPSHOTS = "DELETE FROM snapshot_labels;"
+LOSSES = {
+    "trimmed": f"{NO_SNAPSHOTS} DELETE FROM log WHERE offset < 5",
+    "trimmed, with damaged snapshots": (
+        "UPDATE snapshot_chunks SET value = 'x'; DELETE FROM log WHERE offset < 5"
+    ),
+    "emptied": "DELETE FROM log",
+    "cut short before a snapshot": "DELETE FROM log WHERE offset > 4",
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+async def test_replicas_that_start_after_a_loss_agree_on_one_empty_state(log, sim, sql, loss):
+    sql(LOSSES[loss])
+    offset = await log.history.end()
+
+    chains = []
+    for _ in range(2):
+        await LogWatch().repair(log)
+        await (follower := Follower(log.history)).resume(log)
+        await follower.catch_up()
+        chains.append(follower.state.chain)
+
+    assert await fresh_starts(log) == [offset]
+    assert chains == [(await state_at(log, None, no_progress)).chain] * 2
+    assert (follower.state.pods, follower.state.current) == ({}, False)
+    assert await id_of(log) == chains[0].log_id != sim.state.chain.log_id
+    fences = [fenced_id(entry) async for entry in log.commands.read(6, await log.commands.end())]
+    assert fences == [chains[0].log_id]
+    checked = await audit(log, None, no_progress)
+    assert (checked.first_offset, checked.report.violations.counts) == (offset, {})
+    assert (await replay(log, no_progress)).first_offset == offset
+
+
+async def test_a_follower_that_still_has_the_old_state_drops_it_too(log, sim, sql):
+    await (follower := Follower(log.history)).catch_up()
+    sql(LOSSES["trimmed"])
+    with pytest.raises(LostLogError, match="before offset 5 are missing"):
+        await state_at(log, None, no_progress)
+
+    await LogWatch().repair(log)
+    await follower.catch_up()
+    sql(NO_SNAPSHOTS)
+
+    assert follower.state.chain == (await state_at(log, None, no_progress)).chain
+    assert not follower.state.pods
+
+
+async def test_a_foreign_trim_that_a_snapshot_covers_loses_nothing(log, sim, sql):
+    oldest = (await labels_on(log.snapshots))[-1]
+    sql(f"DELETE FROM log WHERE offset <= {oldest.offset}")
+    sql("DELETE FROM snapshot_labels WHERE position > 1")
+
+    await LogWatch().repair(log)
+
+    assert await fresh_starts(log) == []
+    assert (await state_at(log, None, no_progress)).chain == sim.state.chain
+
+
+async def test_another_logs_snapshot_does_not_cover_a_trim(log, sim, sql):
+    oldest = (await labels_on(log.snapshots))[-1]
+    sql(f"DELETE FROM log WHERE offset <= {oldest.offset}")
+    sql("""UPDATE log SET value = replace(CAST(value AS TEXT), 'log_hash":"', 'log_hash":"0')""")
+
+    with pytest.raises(LostLogError):
+        await nearest(log, await log.history.end())
+
+
+async def test_what_was_kept_from_before_a_fresh_start_is_archived_too(log, sim, sql, tmp_path):
+    sql(LOSSES["trimmed"])
+    await LogWatch().repair(log)
+
+    result = await trim(log, tmp_path, 0, no_progress)
+
+    assert (result.archived_from, result.start) == (5, len(sim.log))
+    assert (await origin(log)).first_offset == len(sim.log)
+
+
+CHANGES = {
+    "trimmed": LOSSES["trimmed"],
+    "cut short": f"{NO_SNAPSHOTS} DELETE FROM commands; DELETE FROM log WHERE offset > 4",
+    "replaced": "UPDATE log SET value = '{}' WHERE offset = (SELECT max(offset) FROM log)",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+async def test_two_watches_notice_a_loss_and_start_afresh_once(log, sim, sql, change):
+    watches = LogWatch(), LogWatch()
+    for watch in watches:
+        await watch.repair(log)
+        await watch.check(log)
+    sql(CHANGES[change])
+
+    for watch in watches:
+        with pytest.raises(LostLogError):
+            await watch.check(log)
+    for watch in watches:
+        await watch.repair(log)
+        await watch.check(log)
+
+    assert len(await fresh_starts(log)) == 1
+
+
+class TestRoles:
+    @pytest.fixture
+    def run(self, log, tmp_path, monkeypatch):
+        """Gives the followers that were started, and the loop. `pause` holds the first one up."""
+        monkeypatch.setattr(
+            "headrace.pipeline.recovery.open_log", lambda *_, **__: nullcontext(log)
+        )
+        monkeypatch.setattr("headrace.pipeline.recovery.WATCH_INTERVAL_S", 60)
+        followers = []
+
+        def loop(pause):
+            async def serve(log):
+                followers.append(follower := Follower(log.history))
+                await follower.resume(log)
+                await pause()
+                await follower.catch_up()
+                await asyncio.Future()
+
+            return run_on_log(tmp_path / "log.db", None, serve)
+
+        return followers, loop
+
+    async def test_a_follower_that_falls_below_the_start_resumes(self, log, sim, run, tmp_path):
+        followers, loop = run
+
+        async def fall_behind():
+            if len(followers) == 1:
+                for _ in range(60):
+                    tick(sim, 1000)
+                await log.history.append(sim.log[await log.history.end() :])
+                await write_snapshots(log, no_progress)
+                await trim(log, tmp_path, 0, no_progress)
+
+        async with background(loop(fall_behind)):
+            await soon(lambda: followers[1:] and followers[1].state.chain == sim.state.chain)
+
+        assert await fresh_starts(log) == []
+
+    async def test_commands_of_a_decision_that_is_gone_mean_a_loss(self, log, sim, sql, run):
+        followers, loop = run
+        sql(f"{NO_SNAPSHOTS} DELETE FROM log WHERE offset >= {len(sim.log) - 1}")
+
+        async with background(loop(lambda: asyncio.sleep(0))):
+            assert await soon(lambda: fresh_starts(log)) == [len(sim.log) - 1]
+            await soon(lambda: followers[1:] and followers[1].applied == len(sim.log) - 1)
+
+        assert not followers[1].state.pods
+
+
+async def test_the_cluster_is_not_listed_until_a_binder_has_passed_the_fence(log, sim, sql):
+    await old_commands_settled(log)
+    sql(LOSSES["emptied"])
+    await LogWatch().repair(log)
+
+    async def binder():
+        for position in range(8):
+            await log.commit_binder_position(position)
+            await asyncio.sleep(0.05)
+        await asyncio.Future()
+
+    await until_first_ends(old_commands_settled(log), binder())
+
+    assert await log.binder_position() == 7
