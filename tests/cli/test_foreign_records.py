@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from aiokafka import AIOKafkaProducer
+from structlog.testing import capture_logs
 
 from headrace.log.address import open_log, parse_address
 from headrace.log.commands import command_in
@@ -60,11 +61,12 @@ def test_all_readers_agree_on_what_is_unreadable(headrace, kafka_url):
             await follower.reach(end - 1)
             return follower
 
-    follower = asyncio.run(follow())
+    with capture_logs() as warnings:
+        follower = asyncio.run(follow())
     Path("all.jsonl").write_text(headrace("export", "--log", kafka_url).out)
     assert headrace("import", "all.jsonl", "--log", "copy.db", "--json").json["records"] == end
 
-    assert follower.unreadable == FOREIGN
+    assert follower.unreadable == len(warnings) == FOREIGN
     audit = headrace("audit", "--log", kafka_url, "--json").json
     assert audit["violation_counts"] == {"UnreadableRecord": FOREIGN}
     assert audit["head"] == f"{end - 1}:{follower.state.chain.log_hash.hex()}"
