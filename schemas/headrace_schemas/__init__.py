@@ -11,6 +11,7 @@ from headrace_schemas.commands import (
 )
 from headrace_schemas.decisions import (
     Bind,
+    Bookmark,
     Cause,
     Deferral,
     Evict,
@@ -110,6 +111,7 @@ __all__ = [
     "BindFailed",
     "BindPod",
     "BindSucceeded",
+    "Bookmark",
     "Card",
     "CardRow",
     "CardRules",

@@ -168,9 +168,28 @@ class Deferral(Model):
     pods: tuple[str, ...]
 
 
+class Bookmark(Model):
+    """How far a review has got that takes more than one decision."""
+
+    stage: int
+    """The action that it has reached, or the giving of reasons. Only the engine knows which."""
+    passed: dict[str, tuple[int, int, int, str, str, str]] = Field(default_factory=dict)
+    """By queue, the place in serving order of the last job that has had its turn in this stage."""
+    postponed: tuple[str, ...] = ()
+    """Jobs that others could evict, and that therefore have their turns last."""
+    notes: dict[str, str] = Field(default_factory=dict)
+    """By job, what has been found to stand in the way of evicting for it."""
+    began_ms: int
+    effort: int
+    """In logical steps."""
+    evicted: bool = False
+
+
 class Pause(Model):
     """Until this time, victims and reasons are sought only for pods that are new."""
 
     until_ms: int
     reviewed_offset: int
-    """The basis of the last decision that sought them for all."""
+    """The basis of the last decision that sought them for all, or began to."""
+    bookmark: Bookmark | None = None
+    """Set while that review is unfinished. The next decision then goes on with it."""

@@ -1,26 +1,11 @@
 """Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
 
-import pytest
-
-from headrace.core.eviction.candidates import MAX_SHIELDED_JOBS, Candidates
+from headrace.core.eviction.candidates import MAX_SHIELDED_JOBS
 from testbed.manifests import node
 from testbed.sharing import disruption_budget, queue
 from tests.core.actions.world import World, pending, running
 
 NODES = 3 * MAX_SHIELDED_JOBS
-
-
-@pytest.fixture
-def offered(monkeypatch):
-    """Every victim unit that any search has drawn."""
-    units, take = [], Candidates._take
-
-    def counting(self, leaf):
-        units.append(take(self, leaf))
-        return units[-1]
-
-    monkeypatch.setattr(Candidates, "_take", counting)
-    return units
 
 
 def test_one_short_search_answers_for_all_larger_jobs_that_a_budget_keeps_out(offered):

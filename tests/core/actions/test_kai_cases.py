@@ -6,6 +6,7 @@ import pytest
 from headrace.core import decide as deciding
 from headrace.core.actions.allocate import allocate
 from headrace.core.actions.evictions import Evictions
+from headrace.core.actions.rounds import Round
 from headrace.core.actions.stale import evict_stale_gangs
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim
 from tests.core.actions.scenarios import expected, outcome, stages, world_of
@@ -22,7 +23,9 @@ DIFFERENCES = {
 
 
 def evicting(rule):
-    return lambda cycle: Evictions(cycle, None).run_action(rule)
+    return lambda cycle: Evictions(cycle, None).run_action(
+        rule, list(cycle.lines.values()), Round(cycle)
+    )
 
 
 ACTIONS = {

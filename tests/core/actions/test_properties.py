@@ -9,6 +9,7 @@ from headrace.history.replay import replay
 from headrace_schemas.events import NEVER
 from tests.core.actions.random_worlds import RandomWorld
 from tests.core.actions.referee import Referee
+from tests.core.actions.world import as_if_large
 from tests.history.stored import read_with
 
 # Worlds in which the rules alone lead in a circle, and those where one eviction outdoes another.
@@ -16,6 +17,7 @@ KNOWN_HARD = [148, 169, 470, 569, 594, 657, 843]
 SEEDS = sorted({*range(int(os.environ.get("HEADRACE_TEST_WORLDS", "50"))), *KNOWN_HARD})
 WAVES = 8
 MAX_ROUNDS = 60
+AS_IF_LARGE_ONE_IN = 3
 
 
 def come_to_rest(referee):
@@ -49,7 +51,9 @@ def play(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_promises_hold_and_a_steady_workload_settles(seed):
+def test_promises_hold_and_a_steady_workload_settles(seed, monkeypatch):
+    if seed % AS_IF_LARGE_ONE_IN == 2 and seed not in KNOWN_HARD:
+        as_if_large(monkeypatch)
     referee = play(seed)
     world = referee.world
     # Past every timer, such as that of a starving gang.

@@ -4,6 +4,8 @@ from collections import Counter
 from copy import deepcopy
 
 from headrace.clock import timestamp
+from headrace.core.actions import rounds
+from headrace.core.eviction import shortlist
 from headrace.kube.objects.kinds import SOURCES
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import Policy, Ticked
@@ -111,6 +113,14 @@ class World:
         if manifest["kind"] == "Pod":
             self.pods[metadata["name"]] = manifest
         return slim
+
+
+def as_if_large(monkeypatch):
+    """Searches choose among nodes, and reviews take several decisions."""
+    monkeypatch.setattr(shortlist, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(shortlist, "MAX_WALKED_IN_VAIN", 1)
+    monkeypatch.setattr(rounds, "MAX_REVIEW_EFFORT", 400)
+    monkeypatch.setattr(rounds, "MAX_NEWCOMER_EFFORT", 400)
 
 
 def pending(count=1, gpus=1, subgroup=None, labels=None, **details):

@@ -13,6 +13,7 @@ from headrace.core.placement.value.learner import DIGEST_PARTS
 from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace_schemas import ReportPending
+from tests.core.actions.world import as_if_large
 from tests.core.fold import stories
 from tests.core.storms.books import assert_indexes_match_rebuilt_ones, snapshot
 from tests.core.storms.devices import DeviceStorm
@@ -26,7 +27,7 @@ MAX_WAVES_OF_EVICTIONS = 40
 PAST_EVERY_TIMER_MS = 700_000
 # The replay decides less often than the allocator did, so it shows any trace that deciding leaves.
 REPLAYED_ONE_IN = 3
-# These pause between reviews, as only a large cluster otherwise would.
+# These pause between reviews, as only a large cluster otherwise would. As many search like one.
 PAUSED_ONE_IN = 3
 
 
@@ -124,6 +125,8 @@ def test_promises_hold_through_a_storm(kind, seed, monkeypatch):
     if seed % PAUSED_ONE_IN == 1:
         monkeypatch.setattr(reviews, "MIN_EFFORT_FOR_PAUSE", 1)
         monkeypatch.setattr(reviews, "EFFORT_PER_MS", 1)
+    if seed % PAUSED_ONE_IN == 2:
+        as_if_large(monkeypatch)
     allocator = weather(seed, kind)
     state = allocator.state
 

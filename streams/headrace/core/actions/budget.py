@@ -23,7 +23,7 @@ _PARTITIONS_BYTES = 64 * 1024
 class Budget:
     def __init__(self, *, whole_cycle: bool = False) -> None:
         """A whole cycle is never cut short, and so may not fit in a log."""
-        self._whole_cycle = whole_cycle
+        self.whole_cycle = whole_cycle
         self._bytes = self._binds = self._partition_bytes = 0
         self.exhausted = False
 
@@ -31,13 +31,13 @@ class Budget:
         """Take this much if it is there. After one refusal, everything is refused."""
         self._bytes += size_bytes
         full = self._binds >= MAX_DECISION_BINDS and binds > 0
-        self.exhausted |= (full or not self.could_ever_hold(self._bytes)) and not self._whole_cycle
+        self.exhausted |= (full or not self.could_ever_hold(self._bytes)) and not self.whole_cycle
         self._binds += binds
         return not self.exhausted
 
     def spend_on_partition(self, size_bytes: int) -> bool:
         self._partition_bytes += size_bytes + _GROUP_BYTES
-        return self._whole_cycle or self._partition_bytes <= _PARTITIONS_BYTES
+        return self.whole_cycle or self._partition_bytes <= _PARTITIONS_BYTES
 
     @staticmethod
     def could_ever_hold(size_bytes: int) -> bool:

@@ -67,6 +67,8 @@ class Cycle:
         self.fronts = Fronts(self.lines.values()) if only else state.roster.fronts
         self.effort = 0
         """Spent on victims and reasons, in the steps of `reviews`."""
+        self.shared_effort = 0
+        """Spent once for all searches. It is no part of their budget, which it might use up."""
         self.trial = Trial(state.ledger, self.tree)
         self.prices = Affordability(state, self.tree)
         self.fresh: dict[str, Episode] = {}
@@ -79,6 +81,8 @@ class Cycle:
         """By job, reasons that an action came upon and that could not be found again."""
         self.notes: dict[str, str] = {}
         """By job, what stood in the way of evicting for it."""
+        self.put_off: dict[str, str] = {}
+        """As `notes`, for the jobs of a search that this cycle could not finish."""
         self.shortages: dict[Shape, Verdict | None] = {}
         """Filled only once nothing more will be placed."""
         self.wake_ms: int | None = None

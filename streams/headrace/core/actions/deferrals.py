@@ -52,10 +52,15 @@ def defer(cycle: Cycle, fence: Fence | None, lines: Iterable[Line]) -> tuple[Def
 def _pending(
     cycle: Cycle, fence: Fence | None, lines: Iterable[Line]
 ) -> Iterator[tuple[PodState, Verdict]]:
-    for line in sorted(lines, key=lambda line: line[0].order()):
+    for line in lines:
         known: dict[Hashable, Verdict | None] = {}
-        note = None
+        note = cycle.put_off.get(line[0].spec.id)
         for job in line:
+            # In a long line nearly every job is one pod, with the same verdict as the first.
+            if (shared := known.get(None)) and (plain := _plain_pod(job)):
+                cycle.effort += POD_EFFORT
+                yield plain, shared
+                continue
             # A search that failed for one job of a line would have failed for those behind it.
             note = cycle.notes.get(job.spec.id, note)
             for pod in _unplaced(job):
@@ -70,6 +75,14 @@ def _pending(
                     known[likeness] = found.model_copy(update={"note": note}) if found else None
                 if verdict := known[likeness]:
                     yield pod, verdict
+
+
+def _plain_pod(job: Job) -> PodState | None:
+    """Its only pod, if that waits and has no reason of its own that another of its shape lacks."""
+    pods = job.only_set
+    if pods and len(job.pods) == len(pods.pending) == 1 and pods.pending[0].setback is None:
+        return pods.pending[0]
+    return None
 
 
 def _unplaced(job: Job) -> list[PodState]:
@@ -101,7 +114,8 @@ def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
             if cutting and (cutting.wanted or needs_cutting(host)):
                 until = "its GPUs have been partitioned anew"
             detail = f"Room is held for it on {pod.node}, until {until}"
-            yield pod, Verdict(reason="WaitingForRoom", detail=detail)
+            if not (pod.report and pod.report.verdict.detail == detail):
+                yield pod, Verdict(reason="WaitingForRoom", detail=detail)
 
 
 def _due_ms(state: ClusterState, pod: PodState, verdict: Verdict) -> int | None:

@@ -2,6 +2,7 @@
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.reviews import SEAT_EFFORT
 from headrace.core.actions.starvation import Fence
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
@@ -84,6 +85,7 @@ class _Witness(FreeRoom):
         self.failure: tuple[PodState, Verdict] | None = None
 
     def seat(self, pod: PodState, area: Area) -> bool:
+        self._cycle.effort += SEAT_EFFORT
         if super().seat(pod, area):
             return True
         area = self._cycle.prices.narrow(area, pod)

@@ -1,59 +1,63 @@
 """Evicting for waiting jobs: consolidate, then reclaim, then preempt."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.failures import Failures
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.order import Line, ServingOrder, lines_with_room
-from headrace.core.actions.reviews import SEARCH_EFFORT, TURN_EFFORT
+from headrace.core.actions.order import Line, ServingOrder, Turn, lines_with_room
+from headrace.core.actions.reviews import (
+    POD_EFFORT,
+    QUEUE_EFFORT,
+    SEARCH_EFFORT,
+    SEAT_EFFORT,
+    TURN_EFFORT,
+)
+from headrace.core.actions.rounds import Round
 from headrace.core.actions.starvation import Fence
-from headrace.core.eviction.amnesty import grant_amnesty
-from headrace.core.eviction.candidates import RunningJobs
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule
 from headrace.core.eviction.search import VictimSearch
+from headrace.core.eviction.shortlist import Scouting
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
 
-_ACTIONS: tuple[type[Rule], ...] = (Consolidate, Reclaim, Preempt)
+# Room that is made for a job is safe from others, so those who could take it go first. The first
+# stage finds the jobs that must wait for them, and the last three are for those jobs.
+_STAGES: tuple[type[Rule], ...] = (Consolidate, Reclaim, Preempt) * 2
+_POSTPONING_STAGE = 0
+_FIRST_FOR_POSTPONED = 3
+REASONS_STAGE = len(_STAGES)
+
 _IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted in its turn"
+_PUT_OFF = "Victims are still being sought for the waiting jobs, each in its turn"
 
 
 class Evictions:
-    def __init__(
-        self, cycle: Cycle, fence: Fence | None, lines: Iterable[Line] | None = None
-    ) -> None:
-        """For the jobs of these lines, or else for all."""
+    def __init__(self, cycle: Cycle, fence: Fence | None) -> None:
         self._cycle, self._fence = cycle, fence
-        self._lines = self._hopeful(lines)
-        self._running = RunningJobs(cycle)
-        self._postponed: set[Job] = set()
+        self._scouting = Scouting(cycle)
 
-    def run(self) -> None:
-        anybody_waits = any(job.unplaced_count for line in self._lines for job in line)
-        if not (anybody_waits and (self._cycle.state.roster.preemptible or self._cycle.fresh)):
+    def run(self, lines: Iterable[Line], turns: Round) -> None:
+        cycle, lines = self._cycle, self._hopeful(lines)
+        anybody_waits = any(job.unplaced_count for line in lines for job in line)
+        if not (anybody_waits and (cycle.state.roster.preemptible or cycle.fresh)):
             return
-        # Room that is made for a job is safe from others, so those who could take it go first.
-        self.run_action(Consolidate, may_postpone=True)
-        for kind in _ACTIONS[1:]:
-            self.run_action(kind, lambda job: job not in self._postponed)
-        for kind in _ACTIONS if self._postponed else ():
-            self.run_action(kind, lambda job: job in self._postponed)
-        grant_amnesty(self._cycle)
+        for stage, kind in enumerate(_STAGES):
+            if turns.enter(stage):
+                theirs = lines if stage < _FIRST_FOR_POSTPONED else _only(lines, turns.postponed)
+                self.run_action(kind, theirs, turns)
+        if turns.is_cut_short:
+            cycle.put_off.update((line[0].spec.id, _PUT_OFF) for line in lines)
 
-    def run_action(
-        self,
-        kind: type[Rule],
-        includes: Callable[[Job], bool] = lambda job: True,
-        may_postpone: bool = False,
-    ) -> None:
+    def run_action(self, kind: type[Rule], lines: list[Line], turns: Round) -> None:
         """Each job gets one batch. One that is too large holds up nobody behind it."""
-        cycle, order = self._cycle, ServingOrder(self._cycle, self._lines)
-        failures = Failures(cycle, self._fence)
-        for waiting in filter(lambda turn: includes(turn.job), order):
+        cycle, failures = self._cycle, Failures(self._cycle, self._fence)
+        lines = [line for line in lines if len(line) > 1 or not turns.has_passed(line[0])]
+        order = ServingOrder(cycle, lines)
+        for waiting in self._due(order, turns):
             job, rule = waiting.job, kind(cycle, waiting)
             cycle.effort += TURN_EFFORT
             if not self._is_open_to(rule):
@@ -66,27 +70,41 @@ class Evictions:
                 order.skip_line()
             elif not rule.is_capped and self._is_only_fenced_out(job, waiting.batch):
                 order.skip_line()
-            elif (result := self._serve(rule, may_postpone)) == "failed":
+            elif (result := self._serve(rule, turns.stage)) == "failed":
                 failures.add(waiting)
                 order.skip_line()
             elif result == "postponed":
-                self._postponed.add(job)
+                turns.postponed.add(job.spec.id)
             else:
-                self._running.add(job)
+                cycle.effort += QUEUE_EFFORT * len(cycle.tree.queues)
                 order.after_evictions()
 
-    def _hopeful(self, lines: Iterable[Line] | None) -> list[Line]:
-        lines = self._cycle.lines.values() if lines is None else lines
+    def _due(self, order: ServingOrder, turns: Round) -> Iterator[Turn]:
+        for waiting in order:
+            job = waiting.job
+            if turns.stage < _FIRST_FOR_POSTPONED and job.spec.id in turns.postponed:
+                continue
+            if not turns.has_passed(job):
+                if not turns.take(job):
+                    return
+                yield waiting
+            # It still waits, so it has failed, and those behind it would too.
+            elif not self._cycle.state.feuds.bars(waiting.batch[0]):
+                order.skip_line()
+
+    def _hopeful(self, lines: Iterable[Line]) -> list[Line]:
         evicting = (line for line in lines if line[0].spec.preempts)
         return lines_with_room(self._cycle, evicting, View.EMPTY)
 
-    def _serve(self, rule: Rule, may_postpone: bool) -> Literal["served", "postponed", "failed"]:
+    def _serve(self, rule: Rule, stage: int) -> Literal["served", "postponed", "failed"]:
         savepoint = self._cycle.trial.savepoint()
+        if self._scouting.finds_nobody(rule):
+            return "failed"
         self._cycle.effort += SEARCH_EFFORT
-        search = VictimSearch(rule, self._running, self._fence)
+        search = VictimSearch(rule, self._scouting, self._fence)
         if not search.solve():
             return "failed"
-        contested = may_postpone and self._is_contested(rule)
+        contested = stage == _POSTPONING_STAGE and self._is_contested(rule)
         if not contested and search.record():
             return "served"
         self._cycle.trial.roll_back(savepoint)
@@ -105,6 +123,7 @@ class Evictions:
         cycle, fence = self._cycle, self._fence
         if fence is None or fence.outside(job) is ANYWHERE or not job.spec.preemptible:
             return False
+        cycle.effort += SEAT_EFFORT * len(batch)
         savepoint = cycle.trial.savepoint()
         fits = GangPlacer(cycle, job, FreeRoom(cycle)).place(batch, ANYWHERE)
         cycle.trial.roll_back(savepoint)
@@ -112,8 +131,10 @@ class Evictions:
 
     def _is_contested(self, served: Rule) -> bool:
         """Whether another waiting job could evict this one, now that the trial has placed it."""
-        order = ServingOrder(self._cycle, self._hopeful(None))
+        self._cycle.effort += POD_EFFORT * len(self._cycle.lines)
+        order = ServingOrder(self._cycle, self._hopeful(self._cycle.lines.values()))
         for rival in order:
+            self._cycle.effort += TURN_EFFORT
             order.skip_line()
             rule = (Preempt if rival.leaf is served.leaf else Reclaim)(self._cycle, rival)
             if (
@@ -123,3 +144,8 @@ class Evictions:
             ):
                 return True
         return False
+
+
+def _only(lines: list[Line], ids: set[str]) -> list[Line]:
+    kept = ([job for job in line if job.spec.id in ids] for line in lines)
+    return list(filter(None, kept)) if ids else []

@@ -3,21 +3,25 @@
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import FreeRoom, GangPlacer, keeps_domains
 from headrace.core.actions.starvation import Fence
+from headrace.core.amounts import within
 from headrace.core.devices.slices import keeps_its_promises
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
-from headrace.core.placement.search import ANYWHERE, spot_on
+from headrace.core.placement.search import ANYWHERE, has_room_anywhere, spot_on
 from headrace.core.pods import PodState, turn
 from headrace.core.queues.capacity import excess
 from headrace.core.queues.shares import QueueShares
+from headrace.core.shapes import Shape
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 
 def redeem_holds(cycle: Cycle, fence: Fence | None) -> None:
     for job in sorted(cycle.state.roster.holding.values(), key=Job.order):
         leaf = cycle.tree.leaf(job.spec.queue)
-        _give_up(cycle, job, [pod for pod in _held(job) if _has_lapsed(cycle, job, pod)])
-        waiting = [pod for pod in _held(job) if not pod.stands_in_for]
+        held = _held(job)
+        _give_up(cycle, job, [pod for pod in held if _has_lapsed(cycle, job, pod)])
+        waiting = [pod for pod in held if pod.held and not pod.stands_in_for]
         complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
         if leaf is None or job.spec.problem or not (complete or _has_stand_in(job)):
             _give_up(cycle, job, _held(job))
@@ -72,6 +76,10 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
     """Bind these pods, where their room is held or else wherever there is some."""
     trial = cycle.trial
     hosts = [trial.spot_of(pod).host for pod in batch]
+    # Once nobody is leaving these nodes, something else may have come to stand in the way.
+    clearing = all(any(pod.leaving for pod in host.pods.values()) for host in set(hosts))
+    if clearing and _plainly_waits(cycle, job, leaf, batch[0].shape, hosts):
+        return False
     savepoint = trial.savepoint()
     for pod in batch:
         trial.release(pod)
@@ -86,13 +94,35 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
             return True
         trial.roll_back(savepoint)
         return False
-    # Once nobody is leaving these nodes, something else may have come to stand in the way.
-    clearing = all(any(pod.leaving for pod in host.pods.values()) for host in set(hosts))
     possible = allowed and (clearing or _seat_on(cycle, job, batch, hosts, View.LATER))
     trial.roll_back(savepoint)
     if not possible:
         _give_up(cycle, job, batch)
     return False
+
+
+def _plainly_waits(
+    cycle: Cycle, job: Job, leaf: QueueShares, shape: Shape, hosts: list[NodeState]
+) -> bool:
+    """Whether a trial would neither start the job nor give it up. Most cycles need none."""
+    for queue in leaf.path:
+        within_quota = job.spec.preemptible or within(queue.non_preemptible, queue.deserved)
+        if not (within_quota and within(queue.allocated, queue.limit)):
+            return False
+    taken = all(_is_still_taken(host, shape) for host in hosts)
+    return taken and not has_room_anywhere(cycle.state, shape, View.NOW)
+
+
+def _is_still_taken(host: NodeState, shape: Shape) -> bool:
+    """Whether the pods that are on it today leave too little, whatever is held there."""
+    staying, leaving = host.staying, host.leaving
+    gpu_milli = staying.gpu_milli + leaving.gpu_milli + shape.gpu_milli
+    return bool(shape.gpu_milli and gpu_milli > host.card_count * WHOLE_CARD_MILLI) or any(
+        staying.resources.get(name, 0) + leaving.resources.get(name, 0) + amount
+        > host.free(name, View.EMPTY)
+        for name, amount in shape.requests
+        if not shape.has_slice(name)
+    )
 
 
 def _seat_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view: View) -> bool:

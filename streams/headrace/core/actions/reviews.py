@@ -2,7 +2,8 @@
 
 A review looks at every waiting job, for victims and for its reason. One that was long and evicted
 nobody is followed by a pause in proportion. Meanwhile every job is still placed as soon as it fits,
-but victims and reasons are sought only for new ones.
+but victims and reasons are sought only for new ones. So it is during a review that is too long for
+one decision: see `rounds`.
 """
 
 from headrace.core.state import ClusterState
@@ -10,10 +11,17 @@ from headrace_schemas.decisions import Pause
 
 # Effort is counted in steps of about the same cost, never in time.
 POD_EFFORT = 1
+JOB_EFFORT = 3
 VICTIM_EFFORT = 10
 TURN_EFFORT = 10
+SEAT_EFFORT = 25
 VERDICT_EFFORT = 40
+LIFT_EFFORT = 60
 SEARCH_EFFORT = 100
+# Of every search, and of the ranking that follows a success, for each queue.
+QUEUE_EFFORT = 4
+PODS_GLANCED_PER_EFFORT = 5
+PODS_RANKED_PER_EFFORT = 100
 
 MIN_EFFORT_FOR_PAUSE = 5_000
 # Makes a pause about ten times as long as its review.
@@ -23,14 +31,17 @@ MAX_PAUSE_MS = 10_000
 
 def is_review_due(state: ClusterState) -> bool:
     pause = state.pause
-    return pause is None or (state.now_ms >= pause.until_ms and _is_wanted(state, pause))
+    if pause is None or pause.bookmark:
+        return True
+    return state.now_ms >= pause.until_ms and _is_wanted(state, pause)
 
 
-def pause_after(state: ClusterState, effort: int) -> Pause | None:
-    if effort < MIN_EFFORT_FOR_PAUSE:
+def pause_after(state: ClusterState, effort: int, began_at: int) -> Pause | None:
+    # After several decisions there is always a pause, or the next would begin all over again.
+    if effort < MIN_EFFORT_FOR_PAUSE and began_at == state.chain.offset:
         return None
     until_ms = state.now_ms + min(effort // EFFORT_PER_MS, MAX_PAUSE_MS)
-    return Pause(reviewed_offset=state.chain.offset, until_ms=until_ms)
+    return Pause(reviewed_offset=began_at, until_ms=until_ms)
 
 
 def next_review_ms(state: ClusterState, pause: Pause) -> int | None:

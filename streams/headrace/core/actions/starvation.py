@@ -64,6 +64,10 @@ def find_fence(cycle: Cycle) -> Fence | None:
     state = cycle.state
     if state.policy.starvation_ms == NEVER:
         return None
+    overdue_since_ms = state.now_ms - state.policy.starvation_ms
+    waits = [line[0].waiting_since_ms for line in cycle.lines.values()]
+    if not any(since_ms is not None and since_ms <= overdue_since_ms for since_ms in waits):
+        return None
     # One whole card is large only beside shares, which can keep every card partly taken.
     small_milli = WHOLE_CARD_MILLI - bool(state.ledger.sharing)
     large = (

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from headrace.core.actions.cycle import Cycle, Eviction
 from headrace.core.actions.trial import job_of
+from headrace.core.amounts import within
 from headrace.core.jobs.job import Fill, Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.search import spot_on
@@ -44,6 +45,8 @@ def _spare(cycle: Cycle, job: Job, evictions: list[Eviction]) -> list[PodState]:
 
 def _can_stay(cycle: Cycle, pod: PodState, stand_in: PodState | None) -> bool:
     trial, host = cycle.trial, cycle.trial.spot_of(pod).host
+    if _is_full_for(host, pod):
+        return False
     # Another pod's move is part of an eviction, and cannot wait for a later one to make its room.
     if any(each.stands_in_for for each in host.pods.values()):
         return False
@@ -63,6 +66,11 @@ def _can_stay(cycle: Cycle, pod: PodState, stand_in: PodState | None) -> bool:
             return True
     trial.roll_back(savepoint)
     return False
+
+
+def _is_full_for(host: NodeState, pod: PodState) -> bool:
+    """A cheap test. Loads are left to the full one, since they take less if they share cards."""
+    return not host.held.loads and not within(pod.shape.bulk, host.free_amounts(View.LATER))
 
 
 def _hold_again(cycle: Cycle, pod: PodState, host: NodeState) -> bool:

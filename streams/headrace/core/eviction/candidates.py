@@ -6,7 +6,13 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.reviews import POD_EFFORT, VICTIM_EFFORT
+from headrace.core.actions.reviews import (
+    JOB_EFFORT,
+    POD_EFFORT,
+    PODS_GLANCED_PER_EFFORT,
+    QUEUE_EFFORT,
+    VICTIM_EFFORT,
+)
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus
 from headrace.core.eviction.rules import Rule
@@ -34,6 +40,8 @@ class RunningJobs:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
         self._sorted: dict[str, list[_Entry]] = {}
+        self._pod_counts: dict[str, int] = {}
+        self._lowest: dict[str, int] = {}
         self._fresh: dict[str, dict[str, Job]] = {}
         for key in cycle.fresh:
             job = job_of(cycle.state.pods[key])
@@ -42,14 +50,37 @@ class RunningJobs:
 
     def of(self, leaf: QueueShares) -> list[_Entry]:
         if leaf.name not in self._sorted:
-            lasting = self._cycle.state.roster.preemptible.get(leaf.name, {})
-            jobs = (lasting | self._fresh.get(leaf.name, {})).values()
-            self._cycle.effort += POD_EFFORT * len(jobs)
-            entries = sorted(((job.order(), job) for job in jobs), key=itemgetter(0))
-            shielded = [job for _, job in entries if self._is_shielded(job)]
-            left_out = set(shielded[:-MAX_SHIELDED_JOBS])
-            self._sorted[leaf.name] = [entry for entry in entries if entry[1] not in left_out]
+            jobs = (self._lasting(leaf) | self._fresh.get(leaf.name, {})).values()
+            self._cycle.shared_effort += POD_EFFORT * len(jobs)
+            entries = sorted([(job.order(), job) for job in jobs], key=itemgetter(0))
+            self._sorted[leaf.name] = self._with_few_shielded(entries)
         return self._sorted[leaf.name]
+
+    def has_outranked(self, leaf: QueueShares, rule: Rule) -> bool:
+        """If not, the rule has nobody to take there."""
+        lasting, ceiling = self._lasting(leaf), rule.only_below_priority
+        if any(map(rule.outranks, self._fresh.get(leaf.name, {}).values())):
+            return True
+        if ceiling is None or not lasting:
+            return bool(lasting)
+        if leaf.name not in self._lowest:
+            self._cycle.shared_effort += len(lasting) // PODS_GLANCED_PER_EFFORT
+            self._lowest[leaf.name] = min([job.spec.priority for job in lasting.values()])
+        return self._lowest[leaf.name] < ceiling
+
+    def job_count(self, leaf: QueueShares) -> int:
+        return len(self._lasting(leaf))
+
+    def pod_count(self, leaf: QueueShares) -> int:
+        if leaf.name not in self._pod_counts:
+            self._pod_counts[leaf.name] = sum([job.placed_count for _, job in self.of(leaf)])
+        return self._pod_counts[leaf.name]
+
+    def drop_stopped(self, victim: Job) -> None:
+        """From the end of its queue, where every later search would have to step over them."""
+        known = self._sorted.get(victim.spec.queue)
+        while known and not known[-1][1].is_placed:
+            known.pop()
 
     def add(self, job: Job) -> None:
         """Room has just been made for it."""
@@ -67,11 +98,16 @@ class RunningJobs:
         mine = (job for job in jobs if cycle.backfill_of(job) == starving.spec.id)
         return sorted((job for job in mine if job.spec.preemptible), key=Job.order, reverse=True)
 
-    def _is_shielded(self, job: Job) -> bool:
-        cycle = self._cycle
-        return bool(cycle.state.catalog.budgets) and all(
-            map(cycle.disruptions.shields, job.placed())
-        )
+    def _lasting(self, leaf: QueueShares) -> dict[str, Job]:
+        return self._cycle.state.roster.preemptible.get(leaf.name, {})
+
+    def _with_few_shielded(self, entries: list[_Entry]) -> list[_Entry]:
+        if not self._cycle.state.catalog.budgets:
+            return entries
+        shields = self._cycle.disruptions.shields
+        shielded = [job for _, job in entries if all(map(shields, job.placed()))]
+        left_out = set(shielded[:-MAX_SHIELDED_JOBS])
+        return [entry for entry in entries if entry[1] not in left_out]
 
 
 class Candidates:
@@ -84,7 +120,8 @@ class Candidates:
         self.too_young: set[Job] = set()
         """Jobs within their minimum runtime, which lose only the pods above their minimum."""
         self.protected_until_ms: int | None = None
-        self._stacks = {leaf: list(running.of(leaf)) for leaf in rule.leaves()}
+        self._stacks = {leaf: running.of(leaf) for leaf in rule.leaves()}
+        self.pod_count = sum(map(running.pod_count, self._stacks))
         self._allocated = {queue: queue.allocated for queue in rule.cycle.tree.queues.values()}
         self._taken: dict[QueueShares, Amounts] = {}
         self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {job: [] for job in self.borrowers}
@@ -103,8 +140,14 @@ class Candidates:
             yield self._known[position]
             position += 1
 
+    def note_protection(self, until_ms: int) -> None:
+        self.protected_until_ms = min(until_ms, self.protected_until_ms or until_ms)
+
     def _generate(self) -> Iterator[Unit]:
+        # Copied only now, since many searches never walk.
+        self._stacks = {leaf: list(stack) for leaf, stack in self._stacks.items()}
         ranks: dict[QueueShares | None, list[Rank]] = {None: []}
+        self._cycle.effort += QUEUE_EFFORT * len(self._stacks)
         for queue in reversed(self._cycle.tree.queues.values()):
             self._rank(ranks, queue)
         while ranks[None]:
@@ -135,6 +178,7 @@ class Candidates:
         while stack and self._rule.outranks(stack[-1][1]):
             order, job = stack[-1]
             if job not in self._units_left:
+                self._cycle.effort += JOB_EFFORT
                 self._units_left[job] = self._units_of(job, leaf)[::-1]
                 self._left[job] = cost([pod for pods, _ in self._units_left[job] for pod in pods])
             if units := self._units_left[job]:
@@ -164,8 +208,7 @@ class Candidates:
             started_ms = started(job)
             if started_ms is not None and self._cycle.state.now_ms < started_ms + runtime_ms:
                 self.too_young.add(job)
-                until_ms = started_ms + runtime_ms
-                self.protected_until_ms = min(until_ms, self.protected_until_ms or until_ms)
+                self.note_protection(started_ms + runtime_ms)
                 return [unit for unit in units if unit[1] is Fill.ABOVE_MINIMUM]
         return units
 

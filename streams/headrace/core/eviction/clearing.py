@@ -1,15 +1,21 @@
-"""Finding each pod of a batch a node to clear, by taking victims in order until one will do."""
+"""Finding each pod of a batch a node to clear, by taking victims in order until one will do.
+
+Among many victims that can take very long, so there the walk soon gives way to a `Shortlist`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
+from headrace.core.actions.reviews import POD_EFFORT, SEAT_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus, total, within
 from headrace.core.eviction.candidates import Candidates, Unit
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.shortlist import Shortlist
 from headrace.core.jobs.batches import Batch, bulk
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
@@ -20,6 +26,8 @@ from headrace.core.shapes import Shape
 
 # Nodes that could be cleared only by moving pods, and then could not, for one job and action.
 MAX_FAILED_MOVES = 32
+# Shortlisted nodes that fail in a row. Past this many, ever more are skipped, to sample the rest.
+MAX_FAILED_NODES = 32
 
 
 @dataclass(slots=True)
@@ -32,6 +40,10 @@ class _Scan:
     offered: dict[NodeState, list[PodState]] = field(default_factory=dict)
     untried: list[NodeState] = field(default_factory=list)
     """Nodes with victims newly on offer, the next one last."""
+    walked_in_vain: int = 0
+    """Pods, since the last seat."""
+    shortlisted: Iterator[tuple[NodeState, Batch]] | None = None
+    """Set once the walk has been given up."""
 
 
 class Clearing:
@@ -40,15 +52,23 @@ class Clearing:
     # Nobody is evicted for a mere preference.
     honours_preferences = False
 
-    def __init__(self, rule: Rule, candidates: Candidates, casualties: Casualties) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        candidates: Candidates,
+        casualties: Casualties,
+        shortlist: Shortlist | None,
+    ) -> None:
         self._rule, self._candidates, self._casualties = rule, candidates, casualties
         self._cycle, self._displaced = rule.cycle, casualties.displaced
+        self._shortlist = shortlist
         self._scan: _Scan | None = None
-        self._failed_moves = 0
+        self._failed_moves = self._failed_nodes = 0
         self.areas: dict[str, Area] = {}
         """Where each pod of the batch was allowed to go."""
 
     def seat(self, pod: PodState, area: Area) -> bool:
+        self._cycle.effort += SEAT_EFFORT
         self.areas[pod.key] = area = self._cycle.prices.narrow(
             area, pod, self._rule.gpu_allowance()
         )
@@ -58,7 +78,8 @@ class Clearing:
         scan = self._scan
         if scan is None or scan.shape is not pod.shape or scan.area is not area:
             scan = self._scan = _Scan(pod.shape, area, iter(self._candidates))
-        while scan.untried or self._offer_more(scan):
+        self._failed_nodes = scan.walked_in_vain = 0
+        while scan.untried or self._offer_more(scan) or self._offer_node(scan, pod):
             # A node that has served one pod stays in line for the next.
             if self._clear(pod, scan.untried[-1], scan.offered[scan.untried[-1]]):
                 return True
@@ -73,6 +94,7 @@ class Clearing:
         usable = facts.admitting_any({pod.shape for pod in pods})
         usable = usable & domains.labelled & (True if area.nodes is None else area.nodes)
         room: dict[int, Amounts] = {}
+        self._cycle.effort += POD_EFFORT * int(usable.sum())
         for row in np.flatnonzero(usable).tolist():
             domain = int(domains.of_row[row])
             room[domain] = plus(room.get(domain, NOTHING), rows[row].free_amounts(View.LATER))
@@ -82,6 +104,9 @@ class Clearing:
         ):
             del room[domain]
             yield domain
+        if self._shortlist:
+            yield from self._shortlist.domains(domains, usable, wanted, room)
+            return
         for unit in self._candidates:
             for victim in filter(self._is_in_place, unit.pods):
                 row = self._cycle.trial.spot_of(victim).host.row
@@ -94,7 +119,9 @@ class Clearing:
     def _offer_more(self, scan: _Scan) -> bool:
         admitted = self._cycle.state.columns.facts.admission(scan.shape).passes
         nodes = self._cycle.state.ledger.nodes
-        for unit in scan.units:
+        while self._walks_on(scan) and (unit := next(scan.units, None)):
+            self._cycle.effort += POD_EFFORT * len(unit.pods)
+            scan.walked_in_vain += len(unit.pods)
             hosts: dict[str, NodeState] = {}
             for victim in filter(self._is_in_place, unit.pods):
                 host = nodes[victim.node or ""]
@@ -106,7 +133,25 @@ class Clearing:
                 return True
         return False
 
+    def _walks_on(self, scan: _Scan) -> bool:
+        return self._shortlist is None or (
+            scan.shortlisted is None and scan.walked_in_vain < self._shortlist.patience(scan.shape)
+        )
+
+    def _offer_node(self, scan: _Scan, pod: PodState) -> bool:
+        if self._shortlist is None:
+            return False
+        if scan.shortlisted is None:
+            scan.shortlisted, self._failed_nodes = self._shortlist.nodes(pod, scan.area), 0
+        skipped = max(0, self._failed_nodes - MAX_FAILED_NODES) ** 2
+        if found := next(islice(scan.shortlisted, skipped, None), None):
+            host, victims = found
+            scan.offered[host] = list(dict.fromkeys([*scan.offered.get(host, ()), *victims]))
+            scan.untried = [host]
+        return found is not None
+
     def _clear(self, pod: PodState, host: NodeState, offered: list[PodState]) -> bool:
+        self._cycle.effort += POD_EFFORT * len(offered)
         if not _could_make_room(pod, host, offered):
             return False
         liftable = [victim for victim in offered if self._is_liftable(victim, host)]
@@ -120,6 +165,7 @@ class Clearing:
                 self._casualties.first_to_pay = jobs[0]
             return True
         trial.roll_back(savepoint)
+        self._failed_nodes += 1
         return False
 
     def _make_way(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.reviews import LIFT_EFFORT, SEAT_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import Amounts
 from headrace.core.jobs.job import Job
@@ -54,6 +55,7 @@ class Displaced:
         return (pod.held and pod.earned) or pod.job in self._cycle.settled or reprieved
 
     def lift(self, pod: PodState) -> Victim:
+        self._cycle.effort += LIFT_EFFORT
         running = not pod.held and pod.key not in self._cycle.fresh
         traveller = pod.stand_in() if running else pod
         victim = Victim(pod, self._trial.spot_of(pod), pod.held, running, traveller)
@@ -91,6 +93,7 @@ class Displaced:
 
     def move(self, victim: Victim, area: Area) -> bool:
         state, home = self._cycle.state, victim.home.host
+        self._cycle.effort += SEAT_EFFORT
         labels = state.columns.facts.labels
         job = job_of(victim.pod)
         # It stays in the domains that its job requires, where the others are.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.order import Turn
-from headrace.core.amounts import UNLIMITED, Amounts, plus, within
+from headrace.core.amounts import NOTHING, UNLIMITED, Amounts, plus, within
 from headrace.core.jobs.batches import bulk
 from headrace.core.jobs.job import Job
 from headrace.core.queues.capacity import over_limit, over_quota
@@ -30,6 +30,7 @@ class Rule:
 
     action: Action
     max_moved_jobs: int | None = None
+    only_below_priority: int | None = None
 
     def __init__(self, cycle: Cycle, turn: Turn) -> None:
         self.cycle, self.job, self.leaf = cycle, turn.job, turn.leaf
@@ -50,7 +51,7 @@ class Rule:
         return (queue for queue in self.cycle.tree.queues.values() if not queue.children)
 
     def outranks(self, victim: Job) -> bool:
-        return True
+        return self.only_below_priority is None or victim.spec.priority < self.only_below_priority
 
     def leaves_alone(self, victim: Job) -> bool:
         return victim is self.job
@@ -58,6 +59,10 @@ class Rule:
     def may_take_from(self, leaf: QueueShares) -> bool:
         """If not, that queue's pods can only be moved."""
         return True
+
+    def is_promising(self, leaf: QueueShares) -> bool:
+        """If not, that queue's losses are so seldom allowed that a large search looks elsewhere."""
+        return self.may_take_from(leaf)
 
     def allows(self, losses: Sequence[Loss]) -> bool:
         return True
@@ -69,11 +74,12 @@ class Rule:
 class Preempt(Rule):
     action = "preempt"
 
+    def __init__(self, cycle: Cycle, turn: Turn) -> None:
+        super().__init__(cycle, turn)
+        self.only_below_priority = turn.job.spec.priority
+
     def leaves(self) -> Iterable[QueueShares]:
         return (self.leaf,)
-
-    def outranks(self, victim: Job) -> bool:
-        return victim.spec.priority < self.job.spec.priority
 
 
 class Reclaim(Rule):
@@ -96,6 +102,9 @@ class Reclaim(Rule):
     def may_take_from(self, leaf: QueueShares) -> bool:
         ours, theirs = self._split(leaf)
         return self._has_too_much(ours, theirs, theirs.allocated)
+
+    def is_promising(self, leaf: QueueShares) -> bool:
+        return self.may_take_from(leaf) and not self._oversaturates(Loss(leaf, NOTHING))
 
     def allows(self, losses: Sequence[Loss]) -> bool:
         """Each queue had too much until its last loss, which may be any one of them."""
@@ -140,8 +149,10 @@ class Reclaim(Rule):
 
     def _split(self, leaf: QueueShares) -> tuple[QueueShares, QueueShares]:
         """The two queues, one above each, that are siblings."""
-        pairs = zip(reversed(self.leaf.path), reversed(leaf.path), strict=False)
-        return next(pair for pair in pairs if pair[0] is not pair[1])
+        ours, theirs, depth = self.leaf.path, leaf.path, -1
+        while ours[depth] is theirs[depth]:
+            depth -= 1
+        return ours[depth], theirs[depth]
 
 
 class Consolidate(Rule):

@@ -3,35 +3,44 @@
 from headrace.core.actions.gangs import GangPlacer
 from headrace.core.actions.starvation import Fence
 from headrace.core.actions.trial import job_of
-from headrace.core.eviction.candidates import Candidates, RunningJobs
+from headrace.core.eviction.candidates import Candidates
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.clearing import Clearing
 from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.shortlist import Scouting
 from headrace.core.eviction.sparing import Sparing
 from headrace.core.placement.search import ANYWHERE
 from headrace.core.queues.capacity import over_limit
 
 # For one reclaim. Each leaves out the first victim of the one before.
 MAX_ATTEMPTS = 4
+# An attempt is never cut short, but none follows once the search has cost this much.
+MAX_EFFORT_FOR_RETRY = 50_000
+# Jobs in a row that could not go for a limit's sake, where there are too many to try them all.
+MAX_FAILED_FOR_LIMIT = 64
 
 
 class VictimSearch:
-    def __init__(self, rule: Rule, running: RunningJobs, fence: Fence | None) -> None:
+    def __init__(self, rule: Rule, scouting: Scouting, fence: Fence | None) -> None:
         self._rule, self._cycle = rule, rule.cycle
         self._area = fence.outside(rule.job) if fence else ANYWHERE
-        self._candidates = Candidates(rule, running)
+        self._candidates = Candidates(rule, scouting.running)
+        self._scouting, self._shortlist = scouting, scouting.shortlist(rule, self._candidates)
         self._casualties = Casualties(rule, self._candidates, fence)
         self._displaced = self._casualties.displaced
 
     def solve(self) -> bool:
         """On success the trial holds the result, for the caller to `record` or take back."""
         savepoint, casualties = self._cycle.trial.savepoint(), self._casualties
-        for _ in range(MAX_ATTEMPTS if any(True for _ in self._candidates) else 0):
+        last_retry_at = self._cycle.effort + MAX_EFFORT_FOR_RETRY
+        for _ in range(MAX_ATTEMPTS if self._shortlist or any(self._candidates) else 0):
             if self._attempt():
                 return True
             self._cycle.trial.roll_back(savepoint)
             # A small victim may have used up all that its queue can lose, where a larger would do.
             if casualties.first_to_pay is None or self._rule.action != "reclaim":
+                break
+            if self._cycle.effort > last_retry_at:
                 break
             casualties.passed_over.add(casualties.first_to_pay)
             casualties.first_to_pay = None
@@ -40,7 +49,7 @@ class VictimSearch:
 
     def _attempt(self) -> bool:
         rule, casualties = self._rule, self._casualties
-        clearing = Clearing(rule, self._candidates, casualties)
+        clearing = Clearing(rule, self._candidates, casualties, self._shortlist)
         if rule.is_capped and not self._get_within_limits():
             return False
         if not GangPlacer(self._cycle, rule.job, clearing).place(rule.batch, self._area):
@@ -51,9 +60,10 @@ class VictimSearch:
 
     def _get_within_limits(self) -> bool:
         rule, casualties, trial = self._rule, self._casualties, self._cycle.trial
-        for job, pods in self._candidates:
+        failed = 0
+        for job, pods in self._shortlist.for_limits() if self._shortlist else self._candidates:
             found = over_limit(rule.leaf, rule.wanted, rule.wanted)
-            if found is None:
+            if found is None or (self._shortlist and failed == MAX_FAILED_FOR_LIMIT):
                 break
             leaf = self._cycle.tree.queues.get(job.spec.queue)
             pods = [pod for pod in pods if pod not in self._displaced]
@@ -63,7 +73,10 @@ class VictimSearch:
                 if not any(map(self._displaced.is_immune, pods)):
                     for pod in pods:
                         self._displaced.lift(pod)
-                if not (casualties.write_off(job) and casualties.acceptable([job])):
+                if casualties.write_off(job) and casualties.acceptable([job]):
+                    failed = 0
+                else:
+                    failed += 1
                     trial.roll_back(savepoint)
         return casualties.within_limits()
 
@@ -87,6 +100,7 @@ class VictimSearch:
         )
         if recorded:
             cycle.settled.update(map(job_of, (*rule.batch, *moved)))
+            self._scouting.note_success(rule.job, victims)
         return recorded
 
     def _explain_failure(self) -> None:

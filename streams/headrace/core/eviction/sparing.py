@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from headrace.core.actions.reviews import SEAT_EFFORT
 from headrace.core.amounts import within
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.displaced import Victim
@@ -53,13 +54,13 @@ class Sparing:
         lost = [victim.pod for victim in victims if victim.lost]
         if not within(bulk(lost), columns.free_in_all(View.LATER)):
             return False
-        homes = {victim.home.host for victim in victims}
+        homes = {victim.home.host.name for victim in victims}
         batch = self._rule.batch
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.
         far_reaching = self._cycle.state.ledger.imposed or any(
             p.shape.needs.pod_rules for p in batch
         )
-        concerned = batch if far_reaching else [p for p in batch if trial.spot_of(p).host in homes]
+        concerned = batch if far_reaching else [pod for pod in batch if pod.node in homes]
         attempts = [(concerned, True)]
         if 1 < len(batch) <= MAX_REPACKED_PODS:
             attempts.append((batch, False))
@@ -72,6 +73,7 @@ class Sparing:
 
     def _reseat_around(self, victims: list[Victim], pods: Batch, stay_if_possible: bool) -> bool:
         state, trial = self._cycle.state, self._cycle.trial
+        self._cycle.effort += SEAT_EFFORT * len(pods)
         hosts = [trial.spot_of(pod).host for pod in pods]
         for pod in pods:
             trial.release(pod)
