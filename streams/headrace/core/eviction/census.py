@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain
 from operator import itemgetter
 
 import numpy as np
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.reviews import POD_EFFORT
-from headrace.core.amounts import NOTHING
+from headrace.core.amounts import NOTHING, Amounts
 from headrace.core.eviction.candidates import RunningJobs, started
 from headrace.core.eviction.displaced import Victim
 from headrace.core.jobs.batches import victim_units
@@ -48,9 +47,10 @@ class Census:
         self.above_minimum = np.isin(np.arange(len(pods)), extras)
         self.most_amount = np.iinfo(np.int64).max // (len(pods) + len(cycle.state.pods) + 1)
         """Amounts are cut down to this, so that no sum of them overflows."""
-        each = chain.from_iterable([pod.frees for pod in pods])
-        frees = np.fromiter(each, np.int64).reshape(-1, len(NOTHING))
-        self.frees: Ints = np.minimum(frees, self.most_amount).T.copy()
+        kinds: dict[Amounts, int] = {NOTHING: 0}
+        kind = [kinds.setdefault(pod.frees, len(kinds)) for pod in pods]
+        frees = np.array([[min(amount, self.most_amount) for amount in each] for each in kinds])
+        self.frees: Ints = frees.T.take(np.array(kind, np.intp), axis=1)
         """A line for each resource."""
         position = np.arange(len(pods)) - np.array(ends)[self.leaf]
         self._place = (position + 1) * _PLACES // sizes[self.leaf]
@@ -80,7 +80,7 @@ class Census:
             for leaf in self.leaves
         ]
         tier = np.array([tiers[path] for path in paths], np.int64)
-        return tier[self.leaf] + np.array(shares, np.int64)[self.leaf] * self._place
+        return np.asarray(tier[self.leaf] + np.array(shares, np.int64)[self.leaf] * self._place)
 
     def strike_off(self, victims: Iterable[Victim]) -> None:
         homes = {victim.pod: victim.home.host.row for victim in victims}

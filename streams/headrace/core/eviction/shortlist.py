@@ -26,9 +26,10 @@ from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Ints, Mask, passing
+from headrace.core.placement.column_costs import UNFIT
 from headrace.core.placement.labels import Domains
 from headrace.core.placement.neighbours import neighbour_checks
-from headrace.core.placement.policies import UNFIT, costs
+from headrace.core.placement.policies import costs
 from headrace.core.placement.search import Area
 from headrace.core.placement.volumes import plan_volumes
 from headrace.core.pods import PodState
@@ -147,7 +148,7 @@ class Shortlist:
         freed = np.zeros_like(lacking)
         for sums, frees in zip(freed, census.frees, strict=True):
             np.add.at(sums, groups, frees[picks])
-        picks = picks[(freed >= lacking).all(axis=0)[groups]]
+        picks = picks[np.logical_and.reduce(freed >= lacking)[groups]]
         if not len(picks):
             return
         picks = self._in_order(picks)
