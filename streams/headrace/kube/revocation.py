@@ -16,6 +16,8 @@ from headrace_schemas.commands import BindPod, EvictPod, PodCommand
 REVOKED_ANNOTATION = "headrace.io/revoked"
 REVOKED = "an earlier attempt failed, and revoked the command"
 _MAX_SEQ_DIGITS = 20
+# Dozens of marks. The pod's owner can write the annotation too.
+_MAX_MARKS_CHARS = 4096
 
 Outcome = TypeVar("Outcome")
 
@@ -28,22 +30,17 @@ async def revoke(
     `settled` must give one for a pod that is gone, and for a command that is already revoked.
     """
     path = f"{namespaced('pods', command.pod)}/status"
-    mark = {REVOKED_ANNOTATION: f"{_scope(command)}/{command.id.seq}"}
     while not (outcome := settled(pod := await read_pod(api, command))):
         assert pod is not None
-        if await api.patch(path, pod, {"metadata": {"annotations": mark}}):
+        marks = {**_marks(pod), _scope(command): command.id.seq}
+        text = ",".join(f"{scope}/{seq}" for scope, seq in marks.items())
+        if await api.patch(path, pod, {"metadata": {"annotations": {REVOKED_ANNOTATION: text}}}):
             return None
     return outcome
 
 
 def is_revoked(command: PodCommand, pod: Json) -> bool:
-    mark = pod["metadata"].get("annotations", {}).get(REVOKED_ANNOTATION, "")
-    scope, _, seq = mark.rpartition("/")
-    return (
-        scope == _scope(command)
-        and seq.isdecimal()
-        and int(seq[:_MAX_SEQ_DIGITS]) >= command.id.seq
-    )
+    return _marks(pod).get(_scope(command), -1) >= command.id.seq
 
 
 def expiry(command: BindPod | EvictPod) -> str | None:
@@ -56,6 +53,13 @@ async def read_pod(api: Api, command: PodCommand) -> Json | None:
     """The very pod that the command is for, and never a namesake."""
     pod = await api.find(namespaced("pods", command.pod))
     return pod if pod and pod["metadata"]["uid"] == command.uid else None
+
+
+def _marks(pod: Json) -> dict[str, int]:
+    """One for each log and pool, since a pod that moves on must stay closed to the last."""
+    text = pod["metadata"].get("annotations", {}).get(REVOKED_ANNOTATION, "")
+    marks = (mark.rpartition("/") for mark in text[-_MAX_MARKS_CHARS:].split(","))
+    return {scope: int(seq[:_MAX_SEQ_DIGITS]) for scope, _, seq in marks if seq.isdecimal()}
 
 
 def _scope(command: PodCommand) -> str:
