@@ -63,13 +63,22 @@ class StatusWriter:
             self._put_group(key)
 
     def _take_job(self, key: str, value: bytes | None) -> None:
-        if value and _GROUP_MARK in value and (job := _decoded(JobRow, key, value)):
+        if old := self._groups.pop(key, None):
+            self._unquote(key, old)
+        job = _decoded(JobRow, key, value) if value and _GROUP_MARK in value else None
+        if job:
             self._groups[key] = job
-            self._put_group(key)
             for name in quoted_queues(job):
                 self._quoting[name].add(key)
-        elif self._groups.pop(key, None):
+        if job or old:
             self._put_group(key)
+
+    def _unquote(self, key: str, job: JobRow) -> None:
+        """A queue's row may never change again, and its groups come and go."""
+        for name in quoted_queues(job):
+            self._quoting[name].discard(key)
+            if not self._quoting[name]:
+                del self._quoting[name]
 
     def _put_group(self, key: str) -> None:
         job = self._groups.get(key)
