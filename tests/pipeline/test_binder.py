@@ -6,6 +6,9 @@ import pytest
 
 from headrace.core.chain import log_id
 from headrace.kube.api import connect
+from headrace.kube.binding import bind
+from headrace.kube.revocation import REVOKED
+from headrace.log.fresh_starts import Fence
 from headrace.log.interface import Message
 from headrace.pipeline.binder import Binder
 from headrace.pipeline.claims import new_claim
@@ -51,17 +54,30 @@ async def position_reaches(log, offset):
     assert await log.binder_position() == offset
 
 
-async def test_foreign_and_unreadable_commands_are_passed_over(api, client, log, ours):
+async def test_a_lost_logs_commands_are_revoked_and_unreadable_ones_skipped(api, client, log, ours):
     stray, train = api.create(pod("stray"), pod("train"))
     await log.commands.append([Message("BindPod", b"{")])
-    await send(log, bind_pod(stray, log="another"), bind_pod(train, log=ours))
+    lost = bind_pod(stray, log="another")
+    await send(log, lost, bind_pod(train, log=ours))
 
-    async with background(Binder(client, log).run()):
+    async with background((binder := Binder(client, log)).run()):
         await position_reaches(log, 3)
 
     assert [(each.type, each.pod) for each in await outcomes(log)] == [
         ("BindSucceeded", "default/train")
     ]
+    assert (binder.unreadable, (await bind(client, lost)).cause) == (1, REVOKED)
+
+
+async def test_after_a_fence_only_the_new_logs_commands_count(api, client, log, ours):
+    stray, train = api.create(pod("stray"), pod("train"))
+    await log.commands.append([Message("Fence", Fence(type="Fence", log="fresh").encode())])
+    await send(log, bind_pod(stray, log=ours), bind_pod(train, log="fresh"))
+
+    async with background(Binder(client, log).run()):
+        await position_reaches(log, 3)
+
+    assert [each.pod for each in await outcomes(log)] == ["default/train"]
     assert api.get("Pod", "stray") == stray
 
 

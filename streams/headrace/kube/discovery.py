@@ -18,7 +18,7 @@ async def served_versions(api: Api, sources: Sequence[Source]) -> dict[Kind, str
     Each group is asked directly: a server that is starting then says to come back later, where
     its list of groups would just be short.
     """
-    asked = [*{version for each in sources if each.optional for version in each.api_versions}]
+    asked = sorted({name for each in sources if each.optional for name in each.api_versions})
     answers = await asyncio.gather(*(_resources(api, version) for version in asked))
     resources = dict(zip(asked, answers, strict=True))
     return {

@@ -29,6 +29,8 @@ PAGE_SIZE = 500
 WATCH_TIMEOUT_S = 60
 # A resumed watch gets this long to deliver what was missed, or to be told that it is too late.
 SETTLE_S = 1.0
+# A change that waits this long for the log has others behind it, which the state lacks.
+HELD_UP_S = 5.0
 NOT_FOUND = 404
 GONE = 410
 
@@ -109,6 +111,7 @@ class Reflector:
         await self._emit(SyncFinished(kind=kind))
 
     async def _watch(self) -> None:
+        loop = asyncio.get_running_loop()
         async with self._api.watch(
             self._path,
             resourceVersion=self._version or "",
@@ -118,7 +121,10 @@ class Reflector:
             settling = asyncio.create_task(self._resume_once_settled())
             try:
                 async for change in changes:
+                    taken = loop.time()
                     await self._apply(change["type"], change["object"])
+                    if loop.time() - taken > HELD_UP_S:
+                        raise ApiError("the watch fell behind while the log took no events")
             finally:
                 settling.cancel()
 

@@ -4,20 +4,18 @@ import asyncio
 from contextlib import aclosing, suppress
 
 import structlog
-from pydantic import ValidationError
 
-from headrace.backoff import Backoff
-from headrace.core.chain import log_id
-from headrace.kube import binding, eviction
-from headrace.kube.api import Api, ApiError
+from headrace.kube.api import Api
 from headrace.kube.dialects import delivery
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.provisioning import supply_volumes
-from headrace.kube.revocation import expiry
+from headrace.log.commands import command_in
+from headrace.log.fresh_starts import fenced_id
+from headrace.log.identity import id_of
 from headrace.log.interface import Entry, Log
 from headrace.pipeline.announcer import Announcer
-from headrace.pipeline.lanes import AGENT_CALLS_IN_FLIGHT, Lanes
+from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.node_turns import NodeTurns
+from headrace.pipeline.orders import Order, Orders, subject
 from headrace.pipeline.progress import Progress
 from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.status_writer import StatusWriter
@@ -27,9 +25,7 @@ from headrace_schemas.commands import (
     Command,
     CommandId,
     EvictPod,
-    PartitionNode,
     ReportPending,
-    decode_command,
 )
 from headrace_schemas.events import (
     BindFailed,
@@ -37,7 +33,6 @@ from headrace_schemas.events import (
     Event,
     EvictionFailed,
     PartitionFailed,
-    PartitionSucceeded,
 )
 
 # Past either limit, commands wait in the topic. Those that take turns count only towards the
@@ -46,9 +41,6 @@ MAX_AWAITED_OUTCOMES = 4_096
 MAX_OPEN_COMMANDS = 200_000
 COMMIT_INTERVAL_S = 1.0
 LAST_COMMIT_TIMEOUT_S = 2
-
-Order = BindPod | EvictPod | PartitionNode
-Outcome = binding.Outcome | eviction.Outcome | PartitionSucceeded | PartitionFailed
 
 logger = structlog.get_logger()
 
@@ -67,9 +59,9 @@ class Binder:
     ) -> None:
         """The binders of one process share `lanes` and `turns`, and only one of them `sweeps`."""
         self._agents, self._sweeps = agents, sweeps
-        self._api, self._log, self._evictions = api, log, evictions
+        self._api, self._log = api, log
         self._lanes, self._turns = lanes or Lanes(), turns or NodeTurns()
-        self._agent_api = api.limited(AGENT_CALLS_IN_FLIGHT)
+        self._orders = Orders(api, self._lanes, agents, evictions)
         self._outcomes = Publisher(log.history, epoch=None, can_linger=_confirms_a_bind)
         self._progress = Progress(0)
         self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
@@ -78,6 +70,8 @@ class Binder:
         self._following: set[int] = set()
         """The offsets of binds whose follow-up a restart would have to make again."""
         self._committed = 0
+        self.unreadable = 0
+        """How many commands were passed over for that reason."""
 
     async def run(self) -> None:
         start = await self._log.binder_position()
@@ -100,28 +94,50 @@ class Binder:
                 await asyncio.wait_for(self._commit(), LAST_COMMIT_TIMEOUT_S)
 
     async def _sweep(self) -> None:
-        await delivery.sweep_forever(self._agent_api, self._agents, self._turns.turn_at)
+        await delivery.sweep_forever(self._orders.agent_api, self._agents, self._turns.turn_at)
 
     async def _read(self, start: int) -> None:
-        (first,) = [entry async for entry in self._log.history.read(0, 1)]
-        this_log = log_id(first.value)
+        this_log, fenced = await id_of(self._log), False
         async with (
             asyncio.TaskGroup() as tasks,
             aclosing(self._log.commands.read(start)) as entries,
         ):
             async for entry in entries:
                 self._progress.begin(entry.offset)
-                command = _decoded(entry)
-                if command is None or command.id.log != this_log or command.id in self._applying:
+                if fresh := fenced_id(entry):
+                    this_log, fenced = fresh, True
                     self._progress.finish(entry.offset)
-                elif isinstance(command, ReportPending):
-                    self._announcer.add(entry.offset, command)
-                else:
+                elif (command := self._decoded(entry)) and command.id.log == this_log:
+                    self._take(entry.offset, command, tasks)
+                elif isinstance(command, BindPod | EvictPod) and not fenced:
                     self._applying.add(command.id)
-                    self._taking_turns += _turn_of(command) is not None
-                    # Tasks start in the order in which they are made, and so join the lines in it.
-                    tasks.create_task(self._carry_out(entry.offset, command))
+                    tasks.create_task(self._revoke(entry.offset, command))
+                else:
+                    self._progress.finish(entry.offset)
                 await self._until_there_is_room()
+
+    def _decoded(self, entry: Entry) -> Command | None:
+        if (command := command_in(entry)) is None:
+            self.unreadable += 1
+            logger.warning("passed over an unreadable command", offset=entry.offset)
+        return command
+
+    def _take(self, offset: int, command: Command, tasks: asyncio.TaskGroup) -> None:
+        if command.id in self._applying:
+            self._progress.finish(offset)
+        elif isinstance(command, ReportPending):
+            self._announcer.add(offset, command)
+        else:
+            self._applying.add(command.id)
+            self._taking_turns += _turn_of(command) is not None
+            # Tasks start in the order in which they are made, and so join the lines in it.
+            tasks.create_task(self._carry_out(offset, command))
+
+    async def _revoke(self, offset: int, command: BindPod | EvictPod) -> None:
+        """Its log is lost, and a paused binder of that log could still carry it out."""
+        await self._orders.revoke(command)
+        self._applying.discard(command.id)
+        self._progress.finish(offset)
 
     async def _until_there_is_room(self) -> None:
         while (  # noqa: ASYNC110 (only in a flood)
@@ -133,60 +149,24 @@ class Binder:
     async def _carry_out(self, offset: int, command: Order) -> None:
         if node := _turn_of(command):
             async with self._turns.turn_at(node):
-                outcome = await self._outcome(command)
+                outcome = await self._orders.outcome(command)
         else:
-            outcome = await self._outcome(command)
+            outcome = await self._orders.outcome(command)
         await self._outcomes.publish(outcome)
         self._applying.remove(command.id)
         self._taking_turns -= node is not None
         if isinstance(outcome, BindFailed | EvictionFailed):
-            logger.warning(f"{command.type} failed", **_subject(command), cause=outcome.cause)
+            logger.warning(f"{command.type} failed", **subject(command), cause=outcome.cause)
             self._progress.finish(offset)
         elif isinstance(outcome, PartitionFailed):
-            logger.warning(f"{command.type} failed", **_subject(command), cause=outcome.cause)
+            logger.warning(f"{command.type} failed", **subject(command), cause=outcome.cause)
             self._announcer.add(offset, command, outcome.cause)
         else:
             self._announcer.add(offset, command)
             if isinstance(command, BindPod) and command.dialect in delivery.FOLLOW_UPS:
                 self._following.add(offset)
-                await delivery.FOLLOW_UPS[command.dialect](self._agent_api, command)
+                await delivery.FOLLOW_UPS[command.dialect](self._orders.agent_api, command)
                 self._following.remove(offset)
-
-    async def _outcome(self, command: Order) -> Outcome:
-        # A time-out alone settles nothing: the call may have landed, or may yet.
-        backoff = Backoff()
-        while True:
-            try:
-                if isinstance(command, BindPod):
-                    return await self._bind(command)
-                if isinstance(command, EvictPod):
-                    return await self._evict(command)
-                return await delivery.partition(self._agent_api, command, self._agents)
-            except ApiError as error:
-                logger.warning(
-                    f"{command.type} has no outcome yet", **_subject(command), cause=str(error)
-                )
-            await backoff.pause()
-
-    async def _bind(self, command: BindPod) -> Outcome:
-        cause = None
-        if command.volumes:
-            # Provisioning takes minutes, so it holds no lane.
-            cause = await supply_volumes(self._api, command)
-        if not cause and (deliver := delivery.DELIVERERS.get(command.dialect)):
-            return await deliver(self._agent_api, command, self._agents)
-        async with self._lanes.bind():
-            if cause := cause or expiry(command):
-                return await binding.give_up(self._api, command, cause)
-            return await binding.bind(self._api, command)
-
-    async def _evict(self, command: EvictPod) -> Outcome:
-        # A command from before a restart can outlive the setting that allowed it.
-        forbidden = None if self._evictions else "evictions are turned off"
-        async with self._lanes.bind():
-            if cause := forbidden or expiry(command):
-                return await eviction.give_up(self._api, command, cause)
-            return await eviction.evict(self._api, command)
 
     async def _keep_place(self) -> None:
         while True:
@@ -207,15 +187,3 @@ def _confirms_a_bind(outcome: Event) -> bool:
 def _turn_of(command: Order) -> str | None:
     """The node whose turn it must wait for."""
     return None if isinstance(command, EvictPod) or command.dialect is None else command.node
-
-
-def _subject(command: Order) -> dict[str, str]:
-    return {"node": command.node} if isinstance(command, PartitionNode) else {"pod": command.pod}
-
-
-def _decoded(entry: Entry) -> Command | None:
-    try:
-        return decode_command(entry.value)
-    except ValidationError:
-        logger.warning("passed over an unreadable command", offset=entry.offset)
-        return None
