@@ -10,6 +10,7 @@ from testbed.manifests import GPU, Json, node, pod
 
 LOCK = "hami.io/mutex.lock"
 NODE = "hami.io/vgpu-node"
+REGISTER = "hami.io/node-nvidia-register"
 PHASE = "hami.io/bind-phase"
 TO_ALLOCATE = "hami.io/vgpu-devices-to-allocate"
 ALLOCATED = "hami.io/vgpu-devices-allocated"
@@ -33,6 +34,17 @@ def hami_pod(name: str, cards: int = 1, mib: int = 4096, cores: int = 25) -> Jso
     return pod(name, containers=[hami_container("main", cards, mib, cores)])
 
 
+def hami_node(name: str, cards: int) -> Json:
+    alike = {"count": CARD_SLOTS, "devmem": CARD_MIB, "devcore": 100, "health": True}
+    register = [
+        {"id": uuid, "index": index, "type": "NVIDIA-Tesla T4", "mode": "hami-core", **alike}
+        for index, uuid in enumerate(_uuids(name, cards))
+    ]
+    manifest = node(name, gpus=cards * CARD_SLOTS)
+    manifest["metadata"]["annotations"] = {REGISTER: json.dumps(register)}
+    return manifest
+
+
 class HamiAgent(Kubelet):
     """Creates its node, whose cards are `GPU-<node>-<index>`."""
 
@@ -40,16 +52,9 @@ class HamiAgent(Kubelet):
         super().__init__(api, name)
         self.fails: set[str] = set()
         """The names of pods for which the plugin meets an error of its own."""
-        self.uuids = [f"GPU-{name}-{index}" for index in range(cards)]
+        self.uuids = _uuids(name, cards)
         self._booked: dict[str, list[Share]] = {}
-        alike = {"count": CARD_SLOTS, "devmem": CARD_MIB, "devcore": 100, "health": True}
-        register = [
-            {"id": uuid, "index": index, "type": "NVIDIA-Tesla T4", "mode": "hami-core", **alike}
-            for index, uuid in enumerate(self.uuids)
-        ]
-        manifest = node(name, gpus=cards * CARD_SLOTS)
-        manifest["metadata"]["annotations"] = {"hami.io/node-nvidia-register": json.dumps(register)}
-        api.create(manifest)
+        api.create(hami_node(name, cards))
 
     @property
     def lock(self) -> str | None:
@@ -67,7 +72,7 @@ class HamiAgent(Kubelet):
         holder = self._holder()
         entries = holder["metadata"].get("annotations", {}).get(TO_ALLOCATE, "").split(";")
         position = next((position for position, entry in enumerate(entries) if entry), None)
-        shares = [] if position is None else _shares(entries[position])
+        shares = [] if position is None else shares_in(entries[position])
         if position is None or len(shares) != count:
             self._finish(holder, "failed")
             raise self.violation(f"{count} cards are asked for, and the annotation has {shares}")
@@ -95,7 +100,7 @@ class HamiAgent(Kubelet):
                 shares = grant["shares"]
                 if grant["for"] != (metadata["uid"], position):
                     self.violation(f"{name} got the cards of another container")
-                elif shares != _shares(annotations[ALLOCATED].split(";")[position]):
+                elif shares != shares_in(annotations[ALLOCATED].split(";")[position]):
                     self.violation(f"{name} got other cards than it is charged for")
                 self._check_request(name, limits(container), shares)
                 self._check_cards(lasting + shares)
@@ -144,6 +149,10 @@ class HamiAgent(Kubelet):
                 self.violation(f"{uuid} is overbooked: {on_card}")
 
 
-def _shares(entry: str) -> list[Share]:
+def _uuids(node: str, cards: int) -> list[str]:
+    return [f"GPU-{node}-{index}" for index in range(cards)]
+
+
+def shares_in(entry: str) -> list[Share]:
     cards = [card.split(",") for card in entry.split(":") if card]
     return [(uuid, int(mib), int(cores)) for uuid, kind, mib, cores in cards if kind == "NVIDIA"]

@@ -1,0 +1,33 @@
+"""`python -m testbed.faults`: run many seeds, or trace one."""
+
+import traceback
+from argparse import ArgumentParser
+from collections import Counter
+
+from headrace.errors import FOUND_A_FAULT
+from testbed.faults.storm import run_seed
+
+
+def main() -> int:
+    parser = ArgumentParser("python -m testbed.faults", description="Run seeded faults.")
+    parser.add_argument("--seeds", type=int, default=200, help="how many to run")
+    parser.add_argument("--first", type=int, default=0, help="the seed to start from")
+    parser.add_argument("--seed", type=int, help="run only this one, and print all that happens")
+    options = parser.parse_args()
+    if options.seed is not None:
+        print(f"The log's hash is {run_seed(options.seed, print).log_hash}")
+        return 0
+    counts, failed = Counter[str](), 0
+    for seed in range(options.first, options.first + options.seeds):
+        try:
+            counts += run_seed(seed).counts
+        except Exception as error:
+            failed += 1
+            print(*traceback.format_exception_only(error), sep="", flush=True)
+    for name, count in sorted(counts.items()):
+        print(f"{count:10,} {name}")
+    print(f"{failed:,} of {options.seeds:,} seeds failed")
+    return FOUND_A_FAULT if failed else 0
+
+
+raise SystemExit(main())

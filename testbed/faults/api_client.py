@@ -1,0 +1,75 @@
+"""Headrace's own client, with the simulated network where its HTTP would be."""
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from http import HTTPStatus
+
+import orjson
+
+from headrace.kube.api import Api
+from testbed.faults.api_server import ApiServer, Request
+from testbed.faults.network import Network
+from testbed.faults.store import Change, merged
+from testbed.manifests import Json
+
+
+class SimulatedApi(Api):
+    def __init__(self, server: ApiServer, network: Network) -> None:
+        self._server, self._store, self._network = server, server.store, network
+        self._slot = nullcontext()
+
+    async def _send(self, method, path, limit, body=None, content=None) -> "_Response":
+        request = Request.of(method, path, body)
+        if "watch" in request.query:
+            oldest = await self._network.call(self._store, lambda: self._store.oldest_version)
+            return _Response(HTTPStatus.OK, {}, self._watch(request, oldest))
+        act = partial(self._server.answer, request)
+        return _Response(*await self._network.call(self._store, act, write=method != "GET"))
+
+    async def _watch(self, request: Request, oldest: int) -> AsyncIterator[bytes]:
+        store, loop = self._store, asyncio.get_running_loop()
+        version, history = int(request.query["resourceVersion"]), store.history[request.resource]
+        if version < oldest:
+            store.expired_watches += 1
+            yield _line("ERROR", {"code": HTTPStatus.GONE, "message": "too old resource version"})
+            return
+        ends = loop.time() + int(request.query["timeoutSeconds"])
+        loop.after(ends - loop.time(), store.announce, request.resource)
+        sent = bisect_right(history, version, key=lambda change: change.version)
+        while loop.time() < ends - 1e-6:
+            if sent == len(history):
+                await store.news(request.resource)
+            version, changes = await self._network.call(
+                store, lambda start=sent: (store.version, history[start:])
+            )
+            sent += len(changes)
+            for change in changes:
+                if request.selects(change.new or change.old):
+                    yield _told(change)
+        yield _line("BOOKMARK", {"metadata": {"resourceVersion": str(version)}})
+
+
+class _Response(AbstractAsyncContextManager):
+    def __init__(self, status: int, body: Json, content: AsyncIterator[bytes] | None = None):
+        self.status, self._body, self.content = status, body, content
+
+    async def read(self) -> bytes:
+        return orjson.dumps(self._body)
+
+    async def __aexit__(self, *_: object) -> None:
+        if self.content:
+            await self.content.aclose()
+
+
+def _told(change: Change) -> bytes:
+    if change.new:
+        return _line("MODIFIED" if change.old else "ADDED", change.new)
+    last = merged(change.old, {"metadata": {"resourceVersion": str(change.version)}})
+    return _line("DELETED", last)
+
+
+def _line(change: str, item: Json) -> bytes:
+    return orjson.dumps({"type": change, "object": item})

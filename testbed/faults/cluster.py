@@ -1,0 +1,80 @@
+"""The rest of Kubernetes: kubelets, HAMi's device plugin, and the controllers of pods."""
+
+from collections.abc import Callable
+from random import Random
+
+from headrace.clock import now_ms, timestamp
+from testbed.agents.hami import LOCK, PHASE
+from testbed.faults.loop import VirtualLoop
+from testbed.faults.network import spread
+from testbed.faults.referee import Violation
+from testbed.faults.store import Change, Store, is_leaving, name_of, node_of, uid_of
+from testbed.manifests import Json
+
+ORPHAN_PATIENCE_S = 10
+
+
+class Cluster:
+    def __init__(self, loop: VirtualLoop, chance: Random, store: Store) -> None:
+        self._loop, self._chance, self._store = loop, chance, store
+        self.wanted: dict[str, Json] = {}
+        """The pods that are made again, under the same name, whenever they are gone."""
+        self.exit_s: dict[str, float] = {}
+        """How long these pods take to terminate."""
+        self.rejects: set[str] = set()
+        """The pods that their kubelet turns away before any plugin is called."""
+        store.observers.append(self._observe)
+
+    def keep(self, *pods: Json) -> None:
+        for pod in pods:
+            self.wanted[name_of(pod)] = pod
+            self._replace(name_of(pod))
+
+    def _observe(self, change: Change) -> None:
+        old, new = change.old, change.new
+        if change.resource == "nodes" and new is None:
+            for pod in self._store.pods.values():
+                if node_of(pod) == name_of(old):
+                    self._later(ORPHAN_PATIENCE_S, self._remove, pod)
+        elif change.resource == "pods":
+            if new is None:
+                self._loop.after(spread(self._chance, 0.001, 2), self._replace, name_of(old))
+            elif node_of(new) and not node_of(old):
+                self._later(spread(self._chance, 0.05, 2), self._admit, new)
+            elif is_leaving(new) and not is_leaving(old):
+                exit_s = self.exit_s.get(name_of(new)) or spread(self._chance, 0.1, 15)
+                self._later(exit_s, self._remove, new)
+
+    def _later(self, seconds: float, act: Callable[[Json], None], pod: Json) -> None:
+        def if_still_there() -> None:
+            if (current := self._store.pods.get(name_of(pod))) and uid_of(current) == uid_of(pod):
+                act(current)
+
+        self._loop.after(seconds, if_still_there)
+
+    def _replace(self, name: str) -> None:
+        if name in self.wanted and name not in self._store.pods:
+            self._store.create(self.wanted[name])
+
+    def _remove(self, pod: Json) -> None:
+        self._store.remove("pods", name_of(pod))
+
+    def _admit(self, pod: Json) -> None:
+        name, node = name_of(pod), self._store.nodes.get(node_of(pod))
+        if node is None:
+            self._later(ORPHAN_PATIENCE_S, self._remove, pod)
+        elif name in self.rejects:
+            self._store.update("pods", name, {"status": {"phase": "Failed"}})
+        elif pod["status"]["phase"] == "Pending" and not is_leaving(pod):
+            if PHASE in pod["metadata"].get("annotations", {}):
+                self._allocate(name, node)
+            running = {"phase": "Running", "startTime": timestamp(now_ms())}
+            self._store.update("pods", name, {"status": running})
+
+    def _allocate(self, name: str, node: Json) -> None:
+        """The plugin hands out the cards of whichever pod the node's lock names."""
+        lock = node["metadata"]["annotations"].get(LOCK, "")
+        if not lock.endswith(f",{name}"):
+            raise Violation(f"{name} came to {name_of(node)} while its lock was {lock!r}")
+        self._store.update("pods", name, {"metadata": {"annotations": {PHASE: "success"}}})
+        self._store.update("nodes", name_of(node), {"metadata": {"annotations": {LOCK: None}}})

@@ -1,0 +1,61 @@
+"""What nodes have and pods take, from the API server's objects alone."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import orjson
+
+from testbed.agents.hami import ALLOCATED, CORES, MEMORY, REGISTER, shares_in
+from testbed.faults.store import ENDED, name_of, node_of
+from testbed.manifests import GPU, Json
+
+Amounts = Counter[str]
+
+
+def free_room(node: Json, pods: Iterable[Json]) -> Amounts:
+    """Below zero where it is overbooked. A terminating pod still has its room."""
+    allocatable, cards = node["status"]["allocatable"], _cards(node)
+    free = Counter(cpu=int(allocatable["cpu"]), gpus=0 if cards else int(allocatable.get(GPU, 0)))
+    for card in cards:
+        free.update(_on_card(card["id"], card["devmem"], card["devcore"]))
+    for pod in pods:
+        if node_of(pod) == name_of(node) and pod["status"]["phase"] not in ENDED:
+            free.subtract(_taken(pod, by_card=bool(cards)))
+    return free
+
+
+def places_for(pod: Json, node: Json, free: Amounts) -> int:
+    """How many pods like this one the node could take. A share is of one card."""
+    asked = _asked(pod)
+    if asked[MEMORY]:
+        wants = [_on_card(card["id"], asked[MEMORY], asked[CORES]) for card in _cards(node)]
+        by_gpus = sum(min(free[key] // amount for key, amount in want.items()) for want in wants)
+    elif cards := _cards(node):
+        idle = [card for card in cards if free[f"MiB of {card['id']}"] == card["devmem"]]
+        by_gpus = len(idle) // asked[GPU]
+    else:
+        by_gpus = free["gpus"] // asked[GPU]
+    return min(by_gpus, free["cpu"] // asked["cpu"]) if asked["cpu"] else by_gpus
+
+
+def _taken(pod: Json, by_card: bool) -> Amounts:
+    asked = _asked(pod)
+    taken = Counter(cpu=asked["cpu"], gpus=0 if by_card else asked[GPU])
+    if by_card:
+        for share in shares_in(pod["metadata"]["annotations"][ALLOCATED].rstrip(";")):
+            taken.update(_on_card(*share))
+    return taken
+
+
+def _asked(pod: Json) -> Amounts:
+    (container,) = pod["spec"]["containers"]
+    stated = container["resources"].get("requests", {}) | container["resources"]["limits"]
+    return Counter({name: int(text) for name, text in stated.items() if name != "memory"})
+
+
+def _cards(node: Json) -> list[Json]:
+    return orjson.loads(node["metadata"].get("annotations", {}).get(REGISTER, "[]"))
+
+
+def _on_card(card: str, mib: int, cores: int) -> dict[str, int]:
+    return {f"MiB of {card}": mib, f"cores of {card}": cores}

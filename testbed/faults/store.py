@@ -1,0 +1,115 @@
+"""The API server's objects, their versions and their history."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from headrace.clock import now_ms, timestamp
+from headrace.core.state import DEFAULT_POOL
+from headrace.kube.objects.metadata import POOL_LABEL
+from testbed.faults.network import Server
+from testbed.manifests import Json
+
+ENDED = ("Succeeded", "Failed")
+
+
+class Change(NamedTuple):
+    version: int
+    resource: str
+    old: Json | None
+    new: Json | None
+
+
+class Store(Server):
+    """Objects are found by their resource and name, and never changed in place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.objects: defaultdict[str, dict[str, Json]] = defaultdict(dict)
+        self.history: defaultdict[str, list[Change]] = defaultdict(list)
+        self.version = self.oldest_version = 1
+        self.expired_watches = 0
+        self.observers: list[Callable[[Change], None]] = []
+
+    @property
+    def pods(self) -> dict[str, Json]:
+        return self.objects["pods"]
+
+    @property
+    def nodes(self) -> dict[str, Json]:
+        return self.objects["nodes"]
+
+    def create(self, manifest: Json, resource: str | None = None) -> Json:
+        resource = resource or _plural(manifest["kind"])
+        born = {"uid": f"uid-{self.version + 1}", "creationTimestamp": timestamp(now_ms())}
+        status = {"status": {"phase": "Pending"}} if resource == "pods" else {}
+        return self.put(resource, merged(status | manifest, {"metadata": born}))
+
+    def update(self, resource: str, name: str, changes: Json) -> Json:
+        return self.put(resource, merged(self.objects[resource][name], changes))
+
+    def put(self, resource: str, item: Json) -> Json:
+        old = self.objects[resource].get(name_of(item))
+        if item == old:
+            return old
+        self.version += 1
+        new = merged(item, {"metadata": {"resourceVersion": str(self.version)}})
+        self.objects[resource][name_of(item)] = new
+        self._record(resource, old, new)
+        return new
+
+    def remove(self, resource: str, name: str) -> None:
+        self.version += 1
+        self._record(resource, self.objects[resource].pop(name), None)
+
+    def delete_pod(self, name: str) -> None:
+        """Gracefully: a pod that may be running stays until its kubelet removes it."""
+        if not is_leaving(pod := self.pods[name]):
+            self.update("pods", name, {"metadata": {"deletionTimestamp": timestamp(now_ms())}})
+        if not node_of(pod) or pod["status"]["phase"] in ENDED:
+            self.remove("pods", name)
+
+    def compact(self) -> None:
+        """A watch that starts from an earlier version is told that it is too late."""
+        self.oldest_version = self.version
+
+    def _record(self, resource: str, old: Json | None, new: Json | None) -> None:
+        self.history[resource].append(change := Change(self.version, resource, old, new))
+        self.announce(resource)
+        for observe in self.observers:
+            observe(change)
+
+
+def merged(item: Json, changes: Json) -> Json:
+    """A JSON merge patch."""
+    result = dict(item)
+    for key, value in changes.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(item.get(key, {}), value) if isinstance(value, dict) else value
+    return result
+
+
+def name_of(item: Json) -> str:
+    return item["metadata"]["name"]
+
+
+def uid_of(item: Json) -> str:
+    return item["metadata"]["uid"]
+
+
+def node_of(pod: Json | None) -> str | None:
+    return pod["spec"].get("nodeName") if pod else None
+
+
+def pool_of(item: Json) -> str:
+    return item["metadata"].get("labels", {}).get(POOL_LABEL, DEFAULT_POOL)
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def _plural(kind: str) -> str:
+    return kind.lower() + ("es" if kind.endswith("s") else "s")

@@ -1,0 +1,134 @@
+"""A small, crowded cluster, and the things that its users and operators do to it."""
+
+from itertools import count, product
+
+from headrace.core.state import DEFAULT_POOL
+from headrace.kube.objects.metadata import POOL_LABEL
+from testbed.agents.hami import hami_node, hami_pod
+from testbed.faults.store import merged, name_of, node_of
+from testbed.faults.world import World
+from testbed.manifests import Json, node, pod
+from testbed.sharing import member, pod_group, priority_class, queue
+
+QUEUES = ("a", "b")
+# All below 100: a job that cannot be preempted may rightly wait for quota beside free room.
+PRIORITIES = {"low": 10, "usual": 50, "high": 90}
+MAX_JOBS = 7
+
+
+class Workload:
+    def __init__(self, world: World) -> None:
+        self._world, self._store, self._chance = world, world.store, world.chance
+        self._numbers = count()
+        self._jobs: dict[str, list[str]] = {}
+        chance = world.chance
+        # A node comes back as it was, so that a bind under way still fits.
+        self._plain = [
+            node(f"n{index}", gpus=chance.choice((2, 4)), cpu="8")
+            for index in range(chance.randint(1, 3))
+        ]
+        self._shares = chance.random() < 0.35
+        world.create(*self._plain, *[hami_node("shared", cards=2)] * self._shares)
+        for pool, letter in product(world.pools, QUEUES):
+            world.create(merged(queue(f"{pool}-{letter}", quota=chance.randint(0, 4)), _in(pool)))
+        self._move_node()
+        world.create(*(priority_class(name, value) for name, value in PRIORITIES.items()))
+
+    def act(self) -> None:
+        deeds = {
+            self.submit: 10,
+            self._end_job: 3,
+            self._delete_pod: 2,
+            self._recreate_pod: 3,
+            self._churn_node: 1,
+            self._cordon: 1,
+            self._change_quota: 1,
+            self._move_node: 5 * (len(self._world.pools) - 1),
+            self._move_job: 3 * (len(self._world.pools) - 1),
+        }
+        self._chance.choices(list(deeds), list(deeds.values()))[0]()
+
+    def submit(self) -> None:
+        if len(self._jobs) >= MAX_JOBS:
+            self._end_job()
+        chance, name = self._chance, f"j{next(self._numbers)}"
+        pool, priority = chance.choice(self._world.pools), chance.choice(list(PRIORITIES))
+        in_queue = f"{pool}-{chance.choice(QUEUES)}"
+        template = pod(name, gpus=chance.choice((1, 1, 2)), cpu=chance.choice("123"))
+        if self._shares and chance.random() < 0.6:
+            template = hami_pod(name, mib=chance.choice((4096, 8192, 12288)))
+        if size := chance.choice((0, 0, 0, 2, 3)):
+            self._world.create(merged(pod_group(name, in_queue, size, priority), _in(pool)))
+            pods = [member(_named(template, f"{name}-{index}"), name) for index in range(size)]
+        else:
+            template = merged(template, {"spec": {"priorityClassName": priority}})
+            pods = [merged(template, _in(pool, in_queue))]
+        self._jobs[name] = [name_of(each) for each in pods]
+        self._world.cluster.keep(*pods)
+
+    def _end_job(self) -> None:
+        if not self._jobs:
+            return
+        names = self._jobs.pop(self._chance.choice(list(self._jobs)))
+        phases = {self._store.pods.get(name, {}).get("status", {}).get("phase") for name in names}
+        succeeds = phases == {"Running"} and self._chance.random() < 0.5
+        for name in names:
+            del self._world.cluster.wanted[name]
+            if succeeds:
+                self._store.update("pods", name, {"status": {"phase": "Succeeded"}})
+            elif name in self._store.pods:
+                self._store.delete_pod(name)
+
+    def _delete_pod(self) -> None:
+        if name := self._some_pod():
+            self._store.delete_pod(name)
+
+    def _recreate_pod(self) -> None:
+        """By force and at once, best of all while a bind may be on its way."""
+        if name := self._some_pod(unbound=True) or self._some_pod():
+            self._store.remove("pods", name)
+            self._store.create(self._world.cluster.wanted[name])
+
+    def _some_pod(self, unbound: bool = False) -> str | None:
+        pods = self._store.pods
+        names = [name for name in self._world.cluster.wanted if name in pods]
+        if unbound:
+            names = [name for name in names if not node_of(pods[name])]
+        return self._chance.choice(names) if names else None
+
+    def _churn_node(self) -> None:
+        manifest = self._chance.choice(self._plain)
+        if name_of(manifest) in self._store.nodes:
+            self._store.remove("nodes", name_of(manifest))
+        else:
+            self._store.create(manifest)
+
+    def _cordon(self) -> None:
+        if nodes := self._store.nodes:
+            name = self._chance.choice(list(nodes))
+            cordoned = not nodes[name]["spec"].get("unschedulable")
+            self._store.update("nodes", name, {"spec": {"unschedulable": cordoned}})
+
+    def _change_quota(self) -> None:
+        name = self._chance.choice(list(self._store.objects["queues"]))
+        self._store.update("queues", name, queue(name, quota=self._chance.randint(0, 6)))
+
+    def _move_node(self) -> None:
+        if nodes := self._store.nodes:
+            pool = self._chance.choice(self._world.pools)
+            self._store.update("nodes", self._chance.choice(list(nodes)), _in(pool))
+
+    def _move_job(self) -> None:
+        """Only a lone pod, since a gang that is moved as it starts is in two pools."""
+        if (name := self._some_pod(unbound=True)) in self._jobs:
+            pool = self._chance.choice(self._world.pools)
+            self._store.update("pods", name, _in(pool, f"{pool}-{QUEUES[0]}"))
+
+
+def _in(pool: str, in_queue: str | None = None) -> Json:
+    labels = {POOL_LABEL: None if pool == DEFAULT_POOL else pool, "kai.scheduler/queue": in_queue}
+    return {"metadata": {"labels": labels}}
+
+
+def _named(manifest: Json, name: str) -> Json:
+    return merged(manifest, {"metadata": {"name": name}})
