@@ -1,6 +1,6 @@
 """`headrace run`"""
 
-import logging
+import re
 from typing import Annotated
 
 from headrace.cli.agent_options import (
@@ -13,15 +13,16 @@ from headrace.cli.agent_options import (
 from headrace.cli.collector import collect_seldom
 from headrace.cli.options import ConfigOption, LogOption, option, words
 from headrace.cli.policy import with_policy_options
-from headrace.cli.service_logs import log_to_stderr
+from headrace.cli.service_logs import LogFormat, LogFormatOption, log_to_stderr
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.pods import DEFAULT_SCHEDULER
-from headrace.log.address import parse_address
+from headrace.log.address import MAX_PORT, parse_address
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
 
 _ROLES = "|".join(Role)
+_ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})", re.ASCII)
 
 
 @with_policy_options
@@ -52,6 +53,11 @@ def run(
     reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
     reservation_image: ReservationImageOption = DEFAULT_AGENTS.reservation_image,
     reservation_runtime_class: ReservationRuntimeOption = None,
+    metrics_address: Annotated[
+        str | None,
+        option("metrics-address", "Serve /metrics, /healthz and /readyz.", metavar="[HOST:]PORT"),
+    ] = None,
+    log_format: LogFormatOption = LogFormat.TEXT,
     verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
     config: ConfigOption = None,
 ) -> None:
@@ -72,6 +78,7 @@ def run(
         shadow=shadow,
         pools=words(pools),
         lease_namespace=lease_namespace,
+        metrics_address=_host_and_port(metrics_address) if metrics_address else None,
         policy=policy,
         kubeconfig=kubeconfig,
         context=context,
@@ -83,11 +90,19 @@ def run(
             reservation_runtime_class=reservation_runtime_class,
         ),
     )
-    log_to_stderr()
+    log_to_stderr(log_format, verbose=verbose)
     collect_seldom()
-    if verbose:
-        logging.basicConfig(level=logging.INFO, force=True)
     uvloop.run(run_until_signalled(settings))
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or int(match["port"]) > MAX_PORT:
+        raise HeadraceError(
+            f"--metrics-address {text!r} is not [HOST:]PORT",
+            "Give 9090 for loopback, or 0.0.0.0:9090 for every interface.",
+        )
+    return (match["host"] or "127.0.0.1").strip("[]"), int(match["port"])
 
 
 def _roles(names: list[str]) -> set[Role]:

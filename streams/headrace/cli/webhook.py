@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from headrace.cli.options import ConfigOption, option, words
-from headrace.cli.service_logs import log_to_stderr
+from headrace.cli.service_logs import LogFormat, LogFormatOption, log_to_stderr
 from headrace.kube.objects.containers import MAX_PORT
 from headrace_schemas.events import Policy
 
@@ -25,6 +25,7 @@ def webhook(
         str | None, option("runtime-class", "For GPU pods that name none.", metavar="NAME")
     ] = None,
     cdi: Annotated[bool, option("cdi", "Give fractions their cards by CDI name.")] = False,
+    log_format: LogFormatOption = LogFormat.TEXT,
     config: ConfigOption = None,
 ) -> None:
     import uvloop
@@ -35,5 +36,5 @@ def webhook(
 
     names = tuple(words(scheduler_name)) or Policy().scheduler_names
     mutation, certificate = Mutation(names, runtime_class, cdi), Certificate(tls_cert, tls_key)
-    log_to_stderr()
+    log_to_stderr(log_format)
     uvloop.run(serve_until_signalled(mutation, certificate, host, port))

@@ -13,7 +13,10 @@ from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.follower import Follower
+from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry import meters
+from headrace.pipeline.telemetry.vitals import VITALS
 from headrace_schemas.commands import Command, CommandId, PartitionNode
 from headrace_schemas.records import Decision
 
@@ -41,7 +44,8 @@ class Allocator:
         backoff = Backoff(FIRST_RECLAIM_PAUSE_S)
         while True:
             await self._claim()
-            await until_first_ends(self._serve(), self._resend_overdue(), self._poll_for_gaps())
+            with VITALS.on_duty(Role.ALLOCATOR, self._log.name):
+                await until_first_ends(self._serve(), self._resend_overdue(), self._poll_for_gaps())
             logger.warning("another allocator claimed the pool; claiming it back")
             await backoff.pause()
 
@@ -61,6 +65,7 @@ class Allocator:
     def _on_folded(self, folded: Folded) -> None:
         if self._is_owner:
             self._outbox += folded.commands
+            meters.count_evictions(self._log.name, folded.commands)
         self._news.set()
 
     async def _claim(self) -> None:
@@ -90,7 +95,9 @@ class Allocator:
                 await self._send(commands)
             elif state.revision != seen_revision or wake_is_due(state, last_look_ms):
                 seen_revision, last_look_ms = state.revision, state.now_ms
-                if decision := decide(state):
+                with meters.CYCLE_SECONDS.labels(self._log.name).time():
+                    decision = decide(state)
+                if decision:
                     await self._append(decision)
             else:
                 await self._news.wait()

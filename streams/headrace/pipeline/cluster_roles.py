@@ -17,6 +17,7 @@ from headrace.pipeline.node_turns import NodeTurns
 from headrace.pipeline.roles import Role
 from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import Loop, until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 
 _NEEDS = {Role.INFORMER: permissions.informer_needs, Role.BINDER: permissions.binder_needs}
 
@@ -75,4 +76,5 @@ async def _bind(api: Api, log: Log, settings: RunSettings, lanes: Lanes) -> None
         )
         for pool in log.pools
     )
-    await until_first_ends(*(binder.run() for binder in binders))
+    with VITALS.on_duty(Role.BINDER, *log.pools):
+        await until_first_ends(*(binder.run() for binder in binders))

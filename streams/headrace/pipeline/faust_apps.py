@@ -10,8 +10,10 @@ from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.faust_worker import Worker
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
+from headrace.pipeline.roles import Role
 from headrace.pipeline.table_writer import TableWriter
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 
 FIRST_STALL_S = 15
 
@@ -25,6 +27,7 @@ async def run_allocator(address: KafkaAddress, log: Log) -> None:
         await allocator.follower.resume(log.pool(pool))
         # Before joining the group, which may take a pool from a worker that is serving it.
         await allocator.follower.catch_up()
+        VITALS.followers[Role.ALLOCATOR, pool] = allocator.follower
 
     async def own_while_assigned(pool: str) -> None:
         allocator, assignment = allocators[pool], worker.assignments[pool]
@@ -45,6 +48,14 @@ async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = N
     processors = {pool: Processor(log.pool(pool).history, lanes, log.pools) for pool in log.pools}
     for pool, processor in processors.items():
         await processor.follower.resume(log.pool(pool), write_snapshots=True)
+        VITALS.followers[Role.PROCESSOR, pool] = processor.follower
+
+    async def report_turns(pool: str) -> None:
+        while True:
+            await worker.assignments[pool].ours.wait()
+            with VITALS.on_duty(Role.PROCESSOR, pool):
+                await worker.assignments[pool].not_ours.wait()
+
     patience_s = FIRST_STALL_S
     while True:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
@@ -56,6 +67,7 @@ async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = N
             ]
             await until_first_ends(
                 worker.run([writer.handle for writer in writers]),
+                *map(report_turns, log.pools),
                 *(writer.recall_the_last_record() for writer in writers),
                 # One agent serves every pool, so a pool may be waiting for another's turn to end.
                 *(writer.until_stalled(patience_s, writers) for writer in writers),

@@ -17,7 +17,9 @@ from headrace.log.interface import Log, Stream
 from headrace.pipeline.feed import Feed, claim_epoch
 from headrace.pipeline.pools.switchboard import Switchboard
 from headrace.pipeline.recovery import old_commands_settled
+from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import Loop, until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 from headrace_schemas.events import (
     Event,
     ObjectUpserted,
@@ -67,7 +69,8 @@ class Informer:
         if not self._feeds:
             await self.claim()
         try:
-            await self._feed()
+            with VITALS.on_duty(Role.INFORMER, *self._feeds):
+                await self._feed()
         except asyncio.CancelledError:
             await asyncio.gather(*(feed.bid_farewell() for feed in self._feeds.values()))
             raise

@@ -7,12 +7,16 @@ from headrace.log.sqlite import SqliteLog
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
+from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 
 
 async def run_allocator(log: SqliteLog) -> None:
     allocator = Allocator(log)
     await allocator.follower.resume(log)
+    await allocator.follower.catch_up()
+    VITALS.followers[Role.ALLOCATOR, log.name] = allocator.follower
 
     async def deliver() -> None:
         async with aclosing(log.history.read(await log.history.end())) as entries:
@@ -25,11 +29,13 @@ async def run_allocator(log: SqliteLog) -> None:
 async def run_processor(log: SqliteLog, lanes: Lanes | None = None) -> None:
     processor = Processor(log.history, lanes)
     await processor.follower.resume(log, write_snapshots=True)
+    VITALS.followers[Role.PROCESSOR, log.name] = processor.follower
     stored = {table: await log.rows(table) for table in TABLES}
     last = max(await log.history.start(), await log.history.end() - 1)
-    async with aclosing(log.history.read(last)) as entries:
-        async for entry in entries:
-            if not await processor.take(entry):
-                continue
-            if changes := [change async for change in processor.changes(stored.pop)]:
-                await log.write_rows(changes)
+    with VITALS.on_duty(Role.PROCESSOR, log.name):
+        async with aclosing(log.history.read(last)) as entries:
+            async for entry in entries:
+                if not await processor.take(entry):
+                    continue
+                if changes := [change async for change in processor.changes(stored.pop)]:
+                    await log.write_rows(changes)

@@ -16,6 +16,7 @@ from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Log, LostLogError, MissingRecordError
 from headrace.pipeline.log_watch import LogWatch
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 
 WATCH_INTERVAL_S = 1.0
 # Kafka's client meets a deleted topic as it does a dead broker: it waits.
@@ -42,9 +43,10 @@ async def run_on_log(
                 await watches[pool.name].repair(pool)
                 checks.append(partial(watches[pool.name].check, pool))
             try:
-                return await until_first_ends(
-                    serve(log), *(_keep_checking(address, check) for check in checks)
-                )
+                with VITALS.running(log):
+                    return await until_first_ends(
+                        serve(log), *(_keep_checking(address, check) for check in checks)
+                    )
             except (HeadraceError, ExceptionGroup) as error:
                 if not (gap := _gap_in(error) or await _gap_found_by(checks)):
                     raise

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Set
+from contextlib import AsyncExitStack
 from functools import partial
 
 import structlog
@@ -20,6 +21,7 @@ from headrace.pipeline.recovery import run_on_log
 from headrace.pipeline.roles import Role
 from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import Loop, until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 
 # Within the 10 s that Docker allows before SIGKILL.
 STOP_DEADLINE_S = 8
@@ -40,13 +42,22 @@ async def run_until_signalled(settings: RunSettings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    run = run_shadow if settings.shadow else run_roles
     try:
-        await until_first_ends(run(settings), stop.wait())
+        await until_first_ends(_run_in_view(settings), stop.wait())
     except ExceptionGroup as group:
         # The binder's task group wraps what the command line would show as one line.
         raise group.exceptions[0] from None
     logger.info("stopped")
+
+
+async def _run_in_view(settings: RunSettings) -> None:
+    async with AsyncExitStack() as stack:
+        VITALS.roles = {Role.INFORMER, Role.PROCESSOR} if settings.shadow else settings.roles
+        if settings.metrics_address:
+            from headrace.pipeline.telemetry.server import serving
+
+            await stack.enter_async_context(serving(*settings.metrics_address))
+        await (run_shadow if settings.shadow else run_roles)(settings)
 
 
 def _tell_only_if_verbose(death: threading.ExceptHookArgs) -> None:

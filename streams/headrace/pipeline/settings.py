@@ -21,3 +21,4 @@ class RunSettings:
     pools: Sequence[str] = ()
     """With none, the log keeps those that it has."""
     lease_namespace: str | None = None
+    metrics_address: tuple[str, int] | None = None

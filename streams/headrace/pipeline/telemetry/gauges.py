@@ -1,0 +1,134 @@
+"""The metrics that are read off the state at each scrape, and so cost nothing in between."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from headrace.core.rows import queue_rows
+from headrace.core.state import ClusterState
+from headrace.pipeline.roles import Role
+from headrace.pipeline.telemetry.vitals import Vitals
+from headrace_schemas.rows import QueueRow
+
+_SHARES = {
+    "deserved": "The queue's quota",
+    "fair_share": "The queue's fair share",
+    "allocated": "What the queue's pods have",
+    "request": "What the queue's pods have or ask for",
+}
+
+Sample = tuple[tuple[str, ...], float]
+
+
+class Gauges:
+    """One scrape's view, for a registry to collect."""
+
+    def __init__(self, vitals: Vitals, log_ends: Mapping[str, int]) -> None:
+        self._vitals, self._ends = vitals, log_ends
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_the_process()
+        # Only the allocator that has a pool speaks for it, so that sums over replicas are right.
+        yield from _of_the_cluster(
+            {
+                pool: follower.state
+                for (role, pool), follower in self._vitals.followers.items()
+                if role is Role.ALLOCATOR and self._vitals.duties[role, pool]
+            }
+        )
+
+    def _of_the_process(self) -> Iterator[Metric]:
+        vitals, ends = self._vitals, self._ends
+        pools = vitals.log.pools if vitals.log else ()
+        posts = [(role, pool) for role in sorted(vitals.roles) for pool in pools]
+        yield _gauge("log_reachable", "1 if the log answers.", (), [((), bool(ends))])
+        yield _gauge(
+            "active",
+            "1 if this process has the role's turn, and 0 if it stands by.",
+            ("role", "pool"),
+            ((post, bool(vitals.duties[post])) for post in posts),
+        )
+        yield _gauge(
+            "lag_records",
+            "Records that the role has yet to fold.",
+            ("role", "pool"),
+            (
+                ((role, pool), max(0, ends[pool] - 1 - follower.applied))
+                for (role, pool), follower in vitals.followers.items()
+                # A processor that stands by folds nothing.
+                if pool in ends and (role is Role.ALLOCATOR or vitals.duties[role, pool])
+            ),
+        )
+        unreadable = CounterMetricFamily(
+            "headrace_unreadable_records", "Records that were passed over.", labels=("role", "pool")
+        )
+        for post, follower in vitals.followers.items():
+            unreadable.add_metric(post, follower.unreadable)
+        yield unreadable
+
+
+def _of_the_cluster(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
+    yield _gauge(
+        "view_current",
+        "1 if every watch is whole. Nothing is decided otherwise.",
+        ("pool",),
+        (((pool,), state.current) for pool, state in states.items()),
+    )
+    yield _gauge(
+        "log_time_seconds",
+        "The informer's clock in its last record.",
+        ("pool",),
+        (((pool,), state.now_ms / 1000) for pool, state in states.items()),
+    )
+    yield _gauge(
+        "open_commands",
+        "Binds, evictions and partitions that have no outcome yet.",
+        ("pool",),
+        (((pool,), len(state.open_commands())) for pool, state in states.items()),
+    )
+    yield _gauge(
+        "pending_pods",
+        "Pods that are not bound or being bound.",
+        ("pool", "reason"),
+        (
+            ((pool, reason), count)
+            for pool, state in states.items()
+            for reason, count in sorted(_pending(state).items())
+        ),
+    )
+    queues = [(pool, row) for pool, state in states.items() for row in queue_rows(state).values()]
+    for name, about in _SHARES.items():
+        yield _gauge(
+            f"queue_{name}",
+            f"{about}, in GPUs, cores and bytes.",
+            ("pool", "queue", "resource"),
+            (sample for pool, row in queues for sample in _shares(pool, row, name)),
+        )
+
+
+def _pending(state: ClusterState) -> Counter[str]:
+    return Counter(
+        pod.report.command.reason if pod.report else "Undecided"
+        for pod in state.pods.values()
+        if pod.stage in ("pending", "waiting")
+    )
+
+
+def _shares(pool: str, row: QueueRow, name: str) -> Iterator[Sample]:
+    share = getattr(row, name)
+    for resource, amount in (
+        ("gpu", share.gpu),
+        ("cpu", share.cpu / 1000),
+        ("memory", share.memory),
+    ):
+        # Below zero is unlimited.
+        if amount >= 0:
+            yield (pool, row.name, resource), amount
+
+
+def _gauge(name: str, about: str, labels: tuple[str, ...], samples: Iterable[Sample]) -> Metric:
+    family = GaugeMetricFamily(f"headrace_{name}", about, labels=labels)
+    for values, amount in samples:
+        family.add_metric(values, amount)
+    return family
