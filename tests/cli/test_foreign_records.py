@@ -77,8 +77,9 @@ def test_all_readers_agree_on_what_is_unreadable(headrace, kafka_url):
     assert unreadable == list(range(len(sim.log), end))
     replay = headrace("replay", *copy, "--json").json
     assert (replay["unreadable"], replay["diverged"]) == (FOREIGN, 0)
-    state = headrace("state", *copy, "--json").json
-    assert (state["offset"], state["current"]) == (end - 1, True)
+    state = headrace("state", *copy, "--json")
+    assert (state.json["offset"], state.json["current"]) == (end - 1, True)
+    assert f"{FOREIGN} unreadable records" in state.err
     assert "n1" in headrace("explain", "ns/a", *copy).out
     assert headrace("what-if", *copy, "--json").json["reproduced"]
 

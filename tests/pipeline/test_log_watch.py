@@ -6,7 +6,10 @@ from contextlib import closing, nullcontext
 
 import pytest
 
+from headrace.errors import HeadraceError
 from headrace.history.audit.checks import audit
+from headrace.history.audit.gpu_hours import gpu_hours
+from headrace.history.audit.periods import Period, Selection
 from headrace.history.moments import state_at
 from headrace.history.replay import replay
 from headrace.history.trimming import trim
@@ -133,10 +136,22 @@ async def test_what_was_kept_from_before_a_fresh_start_is_archived_too(log, sim,
     assert (await origin(log)).first_offset == len(sim.log)
 
 
+async def test_a_listing_does_not_run_across_a_fresh_start(log, sim, sql):
+    sql(LOSSES["cut short before a snapshot"])
+    await LogWatch().repair(log)
+
+    with pytest.raises(HeadraceError, match="starts afresh at offset 5"):
+        await gpu_hours(log, Period(since=3), Selection(), no_progress)
+    assert (await replay(log, no_progress, last=4)).records == 5
+
+
 CHANGES = {
     "trimmed": LOSSES["trimmed"],
     "cut short": f"{NO_SNAPSHOTS} DELETE FROM commands; DELETE FROM log WHERE offset > 4",
-    "replaced": "UPDATE log SET value = '{}' WHERE offset = (SELECT max(offset) FROM log)",
+    "replaced": (
+        "UPDATE log SET value = '{}' WHERE offset = (SELECT max(offset) FROM log);"
+        "INSERT INTO log SELECT max(offset) + 1, '', '' FROM log"
+    ),
 }
 
 

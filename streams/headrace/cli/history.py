@@ -8,7 +8,7 @@ from headrace.cli.options import (
     option,
     parse_time,
 )
-from headrace.cli.terminal import progress, say
+from headrace.cli.terminal import complain, progress, say
 from headrace.clock import timestamp
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
@@ -31,9 +31,13 @@ def check_range(start: int | None, last: int | None) -> None:
 
 
 async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> ClusterState:
+    unreadable: list[int] = []
     async with logs.reading(log, pool) as opened:
         with progress("Reading") as on_progress:
-            return await state_at(opened, moment, on_progress)
+            state = await state_at(opened, moment, on_progress, unreadable)
+    if unreadable:
+        complain(f"Passed over {len(unreadable)} unreadable records, from offset {unreadable[0]}.")
+    return state
 
 
 def parse_moment(text: str | None, flag: str) -> int | datetime | None:

@@ -25,9 +25,15 @@ class _Stamp(Model):
 
 
 async def state_at(
-    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+    log: Log,
+    moment: int | datetime | None,
+    on_progress: Callable[[int, int], None],
+    unreadable: list[int] | None = None,
 ) -> ClusterState:
-    """After the record at this offset, or the last one up to this time, or the last of all."""
+    """After the record at this offset, or the last one up to this time, or the last of all.
+
+    `unreadable` gains the offsets that were passed over since the snapshot.
+    """
     history = log.history
     end = await history.end()
     if isinstance(moment, int):
@@ -47,7 +53,8 @@ async def state_at(
                 raise _too_early(time_ms)
             if is_fresh_start(entry):
                 state = (found := afresh(log, entry)).state
-            fold(state, entry.offset, entry.value)
+            if not fold(state, entry.offset, entry.value).record and unreadable is not None:
+                unreadable.append(entry.offset)
             on_progress(entry.offset + 1 - start, end - start)
     return state
 

@@ -14,6 +14,7 @@ from headrace.history.bases import Bases
 from headrace.history.decision_differences import Difference, differences
 from headrace.history.moments import no_offset
 from headrace.history.snapshot_checks import SnapshotChecks, SnapshotFindings
+from headrace.log.fresh_starts import refuse_to_cross
 from headrace.log.interface import Log, TrimmedError
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshots import nearest, origin
@@ -106,6 +107,7 @@ async def replay(
     async with aclosing(history.read(start, stop)) as ahead:
         bases = Bases(ahead, first)
         async for entry in history.read(first, stop):
+            refuse_to_cross(state.chain, entry)
             record = fold(state, entry.offset, entry.value).record
             await checks.check(state)
             if await bases.is_basis(entry.offset):

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from headrace.core.chain import Chain, log_id
 from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
 from headrace.log.interface import Entry
 from headrace_schemas.base import Model
 from headrace_schemas.records import Claimed
@@ -41,6 +42,15 @@ def state_before(fresh_start: Entry, pool: str) -> ClusterState:
     state = ClusterState(pool)
     state.chain = Chain(offset=fresh_start.offset - 1, log_id=log_id(fresh_start.value))
     return state
+
+
+def refuse_to_cross(chain: Chain, entry: Entry) -> None:
+    """For a reader whose answer is about one unbroken history."""
+    if entry.offset and is_fresh_start(entry) and chain.log_id != log_id(entry.value):
+        raise HeadraceError(
+            f"the log starts afresh at offset {entry.offset}, after a loss",
+            "Ask about a period that ends before that, or begins after it.",
+        )
 
 
 def fenced_id(command: Entry) -> str | None:

@@ -40,7 +40,7 @@ class TrimmedError(HeadraceError):
 
     def __init__(self, first_offset: int, detail: str = "") -> None:
         super().__init__(
-            f"the log was trimmed, and its history now starts at offset {first_offset}{detail}",
+            f"the log was trimmed or lost, and now starts at offset {first_offset}{detail}",
             "For what came before, import its archive into a new log, and ask that.",
         )
 

@@ -60,12 +60,15 @@ class LogWatch:
         start, end = await history.start(), await history.end()
         # Only so that a deleted topic holds the check up, and is made anew.
         await log.commands.end()
+        following = self._last.offset + 1 if self._last else 0
+        if (start, end) == (self._start, following):
+            return
         if change := await self._change(log, end):
             raise LostLogError(log.name, change)
         if start != self._start and not await identity_of(log, end):
             raise LostLogError(log.name, f"no snapshot covers its trim to offset {start}")
         self._start = start
-        async with aclosing(history.read(self._last.offset + 1 if self._last else 0, end)) as news:
+        async with aclosing(history.read(following, end)) as news:
             async for entry in news:
                 if is_fresh_start(entry):
                     raise MissingRecordError(

@@ -25,6 +25,8 @@ ANSWER_PATIENCE_S = 5.0
 MAX_SETTLING_S = 330
 SETTLING_POLL_S = 0.2
 
+Check = Callable[[], Coroutine[Any, Any, None]]
+
 logger = structlog.get_logger()
 
 
@@ -45,7 +47,7 @@ async def run_on_log(
             try:
                 with VITALS.running(log):
                     return await until_first_ends(
-                        serve(log), *(_keep_checking(address, check) for check in checks)
+                        serve(log), *(_keep_checking(address, pools, check) for check in checks)
                     )
             except (HeadraceError, ExceptionGroup) as error:
                 if not (gap := _gap_in(error) or await _gap_found_by(checks)):
@@ -73,15 +75,12 @@ async def old_commands_settled(log: Log) -> None:
                     await asyncio.sleep(SETTLING_POLL_S)
 
 
-Check = Callable[[], Coroutine[Any, Any, None]]
-
-
-async def _keep_checking(address: Address, check: Check) -> None:
+async def _keep_checking(address: Address, pools: Sequence[str] | None, check: Check) -> None:
     async def remake_missing_topics() -> None:
         while True:
             await asyncio.sleep(ANSWER_PATIENCE_S)
             with suppress(HeadraceError):
-                async with open_log(address, write=True):
+                async with open_log(address, write=True, pools=pools):
                     pass
 
     while True:

@@ -5,6 +5,11 @@ import os
 import pytest
 
 from headrace.core.decide import decide
+from headrace.core.fold.records import fold
+from headrace.core.state import ClusterState
+from headrace.history.audit.checks import Auditor
+from headrace.history.audit.witness import Witness
+from headrace.log.interface import Entry
 from headrace_schemas import Bind
 from tests.core.actions import test_properties as worlds
 from tests.core.fold import stories
@@ -16,9 +21,20 @@ SEEDS = range(int(os.environ.get("HEADRACE_TEST_AUDITS", "2")))
 ROUNDS = 40
 
 
+def violations_after_a_trim(messages):
+    state, half = ClusterState(), len(messages) // 2
+    for offset, message in enumerate(messages[:half]):
+        fold(state, offset, message.value)
+    auditor = Auditor(None, Witness(state))
+    for offset, message in enumerate(messages[half:], half):
+        auditor.read(Entry(offset, message.type, message.value))
+    return auditor.finish().report.violations.in_order()
+
+
 def assert_clean_and_in_step(sim):
     auditor = auditor_of(sim.log)
     assert auditor.finish().report.violations.in_order() == []
+    assert violations_after_a_trim(sim.log) == []
     # Books that had lost track of the pods would find nothing either.
     ours = {key: pod.seat.node for key, pod in auditor.books.tenants.items() if pod.seat}
     assert ours == {key: pod.node for key, pod in sim.state.pods.items() if pod.node}

@@ -15,6 +15,7 @@ from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
+from headrace.log.fresh_starts import refuse_to_cross
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.snapshots import origin
 from headrace.simulation.objects import described
@@ -111,6 +112,7 @@ class Witness:
         return pod.job.spec.queue if pod and pod.job else None
 
     def hear(self, entry: Entry) -> Folded:
+        refuse_to_cross(self._state.chain, entry)
         return fold(self._state, entry.offset, entry.value)
 
     def regrouped(self) -> list[Member]:

@@ -14,6 +14,7 @@ from headrace.history.what_if.recording import Recording
 from headrace.history.what_if.rerun import Rerun
 from headrace.history.what_if.scenario import Scenario
 from headrace.history.what_if.script import Script
+from headrace.log.fresh_starts import refuse_to_cross
 from headrace.log.interface import Log
 from headrace.log.snapshots import origin
 from headrace.simulation.cluster import OWNER
@@ -63,6 +64,7 @@ async def what_if(
         with progress("Reading") as on_progress:
             async with aclosing(log.history.read(start, end)) as entries:
                 async for entry in entries:
+                    refuse_to_cross(state.chain, entry)
                     recording.read(entry)
                     on_progress(entry.offset + 1 - start, end - start)
         recorded, since_ms = recording.close(), recording.start_ms
