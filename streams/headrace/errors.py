@@ -8,4 +8,5 @@ class HeadraceError(Exception):
     """Bad input or a faulty environment, said in one line: the cause, then the remedy."""
 
     def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(f"{cause.rstrip('.')}. {remedy}")
+        self.cause, self.remedy = cause.rstrip("."), remedy
+        super().__init__(f"{self.cause}. {remedy}")

@@ -1,5 +1,8 @@
+import os
 import shlex
+import signal
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -85,3 +88,21 @@ def test_on_kafka(headrace, kafka_url):
     assert headrace("events", "--log", kafka_url, "--from", 99).json_lines[0]["offset"] == 99
     assert "already holds a history" in headrace("demo", "--log", kafka_url).refusal
     assert list(Path().iterdir()) == []
+
+
+def test_ui_opens_the_dashboard_on_its_log(headrace, monkeypatch):
+    def browse(url):
+        try:
+            with build_opener(ProxyHandler({})).open(url) as page:
+                pages.append(page.read())
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    pages = []
+    monkeypatch.setattr("webbrowser.open", browse)
+    monkeypatch.setattr("headrace.cli.ui.DEFAULT_PORT", 0)
+
+    result = headrace("demo", "--ui")
+
+    assert (result.status, b"Headrace" in pages[0]) == (0, True)
+    assert result.out.index("Explore it") < result.out.index("The dashboard is at")

@@ -52,6 +52,14 @@ def test_one_file_serves_every_command(headrace, demo_log, monkeypatch):
     assert headrace("state").out.startswith("At offset 4")
 
 
+@pytest.mark.parametrize("name", ["2.10", "007", "no", "1e3", "1_0"])
+def test_values_in_the_file_stay_as_they_were_typed(headrace, name):
+    file = manifests(node("n1"), pod("a", scheduler=name))
+    config = write("c.yaml", f"scheduler-name: {name}\nhami-scoring: 2.10\njson: yes\nnow:")
+
+    assert headrace("plan", file, "--config", config).json["pods"]["default/a"]["outcome"] == "bind"
+
+
 def test_every_option_has_its_variable():
     for name in typer.main.get_command(app).commands:
         for parameter in Commands.load(name).params:
@@ -66,6 +74,7 @@ def test_every_option_has_its_variable():
         ("policy: tightest", "'tightest' is not one of"),
         ("policy: [spread]", "takes a plain value"),
         ("policy: spread\npolicy: binpack", "line 2"),
+        ("usage-window: 1d\nusage_window: 2d", "sets usage-window twice"),
         ("policy=spread", "not one YAML mapping"),
         ("policy: 'spread", "not valid YAML"),
         ("config: other.yaml", "no setting"),

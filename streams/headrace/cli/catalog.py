@@ -21,6 +21,7 @@ COMMANDS = {
         "Schedule a simulated cluster, and leave its log to explore.",
         {
             "Play it, and leave headrace-demo.db": "headrace demo",
+            "Play it, and open the dashboard": "headrace demo --ui",
             "Play it under another policy": "headrace demo --policy spread --log spread.db",
         },
     ),
@@ -42,6 +43,14 @@ COMMANDS = {
             "Schedule kubectl's current cluster, with no broker": "headrace run --log cluster.db",
             "Run two of the roles, on Kafka": f"headrace run {_KAFKA} --role informer,binder",
             "Only watch the default scheduler": "headrace run --shadow --log shadow.db",
+        },
+    ),
+    "doctor": Entry(
+        "doctor.doctor",
+        "Check the log, the cluster and the permissions, and change nothing.",
+        {
+            "Before the first run": f"headrace doctor {_KAFKA}",
+            "One role's account": f"headrace doctor {_KAFKA} --role binder --context binder",
         },
     ),
     "ui": Entry(
@@ -143,6 +152,15 @@ COMMANDS = {
         "trim.trim",
         "Archive a log's old records, and then delete them from it.",
         {"Keep thirty days": f"headrace trim {_KAFKA} --archive archive --keep 30d"},
+    ),
+    "completion": Entry(
+        "completion.completion",
+        "Print the script that completes commands and options in a shell.",
+        {
+            "In ~/.bashrc": "source <(headrace completion bash)",
+            "In ~/.zshrc, after compinit": "source <(headrace completion zsh)",
+            "In ~/.config/fish/config.fish": "headrace completion fish | source",
+        },
     ),
     "webhook": Entry(
         "webhook.webhook",

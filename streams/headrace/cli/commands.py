@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import typer
@@ -16,11 +15,7 @@ from headrace.cli.options import KafkaConfigOption
 class Commands(TyperGroup):
     def __init__(self, **details: Any) -> None:
         # These stand in wherever commands are only listed: in help, hints and completion.
-        listed = [
-            TyperCommand(name, short_help=each.summary)
-            for name, each in COMMANDS.items()
-            if find_spec(f"headrace.cli.{each.code.partition('.')[0]}")
-        ]
+        listed = [TyperCommand(name, short_help=each.summary) for name, each in COMMANDS.items()]
         super().__init__(**details | {"commands": listed})
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:

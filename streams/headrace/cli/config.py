@@ -18,7 +18,7 @@ def apply_config(context: typer.Context, file: str | None) -> str | None:
 
     remedy = "Give --config a file with a line such as `policy: spread` for each setting."
     mine, defaults, seen = _options(context.command), {}, set()
-    for written, value in read_mapping(file, MAX_CONFIG_BYTES, remedy).items():
+    for written, value in read_mapping(file, MAX_CONFIG_BYTES, remedy, verbatim=True).items():
         key = str(written).replace("_", "-")
         if key in seen:
             raise HeadraceError(f"{file} sets {key} twice", "Keep one of them.")

@@ -23,11 +23,10 @@ def explain(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Say why a pod or a gang was placed, was evicted or is pending."""
     moment = parse_moment(at, "--at")
 
     async def run() -> Explanation:
-        async with logs.reading(log, pool) as opened:
+        async with logs.reading_from_origin(log, pool) as opened:
             with progress("Explaining") as on_progress:
                 return await explain_history(opened, name.strip(), moment, on_progress, as_job=job)
 

@@ -46,7 +46,6 @@ def plan(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show what one cycle would do with manifests or kubectl dumps."""
     time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
     agents = AgentSettings(mig_profiles=mig_profiles, reservation_namespace=reservation_namespace)
     manifests = read_cluster(files, time_ms, agents)

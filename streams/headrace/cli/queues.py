@@ -41,7 +41,6 @@ def queues(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show the tree of queues with their shares."""
     # Variables and --config serve other commands too, so they give way to what was typed.
     typed = [name for name in ("log", "at", "pool") if _was_typed(context, name)]
     if typed and _was_typed(context, "simulate"):

@@ -46,13 +46,12 @@ def shadow(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Show where `run --shadow` would have decided otherwise."""
     patience_ms = duration_ms(pending_for, "--pending-for")
     if not patience_ms:
         raise HeadraceError("--pending-for must be a time above zero", "Write it as 15s or 2m.")
 
     async def read(patience_ms: int) -> ShadowReport:
-        async with logs.reading(log, pool) as opened:
+        async with logs.reading_from_origin(log, pool) as opened:
             with progress("Judging") as on_progress:
                 return await report(opened, patience_ms, latest, on_progress)
 

@@ -58,7 +58,6 @@ def simulate(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Run a trace through the real scheduler core."""
     _check_resampling(fill, seed, demand)
     if fill and preempt:
         raise HeadraceError("with --fill no pod ever leaves", "Drop --fill or --preempt.")

@@ -45,7 +45,6 @@ def what_if(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Rerun a history under other queues, nodes or policy. What is not given stays as recorded."""
     start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
     scenario = Scenario(
         applied=_read(apply) if apply else (),
@@ -55,7 +54,8 @@ def what_if(
     )
 
     async def run() -> comparison.Comparison:
-        async with logs.reading(log, pool) as opened:
+        reading = logs.reading_from_origin if start is None else logs.reading
+        async with reading(log, pool) as opened:
             return await comparison.what_if(opened, scenario, start, end, progress)
 
     result = asyncio.run(run())

@@ -38,7 +38,7 @@ def read_bytes(path: Path | None, limit: int, remedy: str) -> bytes:
     return b"".join(chunks)
 
 
-def parse_documents(content: bytes, file: str) -> list[Document]:
+def parse_documents(content: bytes, file: str, *, verbatim: bool = False) -> list[Document]:
     """JSON goes first: it is much faster, and YAML cannot read every JSON file."""
     try:
         return parse_json(content, file)
@@ -53,13 +53,15 @@ def parse_documents(content: bytes, file: str) -> list[Document]:
     except ValueError:
         # Bytes that are no text, or a number of absurd length: the YAML parser can say where.
         pass
-    return parse_yaml(content, file)
+    return parse_yaml(content, file, verbatim=verbatim)
 
 
-def read_mapping(file: str, limit: int, remedy: str) -> dict[object, object]:
+def read_mapping(
+    file: str, limit: int, remedy: str, *, verbatim: bool = False
+) -> dict[object, object]:
     """A file of settings. One with nothing in it has none."""
-    content = read_bytes(Path(file), limit, remedy)
-    match [each.value for each in parse_documents(content, file) if each.value is not None]:
+    documents = parse_documents(read_bytes(Path(file), limit, remedy), file, verbatim=verbatim)
+    match [each.value for each in documents if each.value is not None]:
         case []:
             return {}
         case [dict(settings)]:

@@ -45,7 +45,15 @@ for _name in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _name, _number_or_boolean)
 
 
-def parse_yaml(content: bytes, file: str) -> list[Document]:
+class _Verbatim(_Loader):
+    """Keeps 2.10, 007 and no as they were typed."""
+
+
+for _name in ("int", "float", "bool"):
+    _Verbatim.add_constructor(_TAG + _name, _text)
+
+
+def parse_yaml(content: bytes, file: str, *, verbatim: bool = False) -> list[Document]:
     if len(content) > MAX_YAML_BYTES:
         raise HeadraceError(
             f"{file} is over the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML",
@@ -53,7 +61,7 @@ def parse_yaml(content: bytes, file: str) -> list[Document]:
         )
     try:
         lines = _Survey(file).first_lines(content)
-        values = yaml.load_all(content, _Loader)
+        values = yaml.load_all(content, _Verbatim if verbatim else _Loader)
         return [Document(line, value) for line, value in zip(lines, values, strict=True)]
     except ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1

@@ -1,0 +1,1 @@
+"""Whether the roles could run: checks that change nothing, each with its remedy."""

@@ -1,0 +1,143 @@
+"""The API server, its CRDs and nodes, and what this user may do there."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Container, Set
+from dataclasses import dataclass
+
+from headrace.doctor.findings import Finding, failed
+from headrace.doctor.grants import Grant, dialect_grants, lease_grant, role_grants
+from headrace.errors import HeadraceError
+from headrace.kube.api import Api, ApiError, connect
+from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.discovery import served_versions
+from headrace.kube.objects.kinds import SOURCES, sources_for
+from headrace.kube.objects.pod_groups import KAI
+from headrace.kube.paths import collection
+from headrace.kube.permissions import CHECK_TIMEOUT_S, permits, require
+from headrace.kube.reflector import PAGE_SIZE
+from headrace.pipeline.roles import Role
+from headrace_schemas.events import Policy
+from headrace_schemas.objects import Kind, Node
+
+_WITHOUT = {
+    "Queue": "all jobs share one queue",
+    KAI: "gangs come only from other kinds of PodGroup and from workloads",
+    "Topology": "no job can ask for a rack or a zone",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    """How `headrace run` is to be started."""
+
+    kubeconfig: str | None
+    context: str | None
+    roles: Set[Role]
+    policy: Policy
+    agents: AgentSettings
+    shadow: bool
+    lease_prefix: str | None
+    """None where one process runs alone."""
+    lease_namespace: str | None
+
+
+async def check_cluster(intent: Intent) -> AsyncIterator[Finding]:
+    if intent.roles.isdisjoint((Role.INFORMER, Role.BINDER)):
+        yield Finding("api server", "skipped", "these roles never call it")
+        return
+    try:
+        async with connect(intent.kubeconfig, intent.context) as api:
+            await require(api, intent.policy, ())
+            async for finding in _check_within(api, intent):
+                yield finding
+    except HeadraceError as error:
+        yield failed("api server", error)
+        yield Finding("permissions", "skipped", "they, the CRDs and the nodes need the API server")
+
+
+async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
+    served: dict[Kind, str] = {}
+    nodes: list[Node] = []
+    yield await _attempt("api server", _server(api, served))
+    if not served:
+        return
+    for finding in _crds(served):
+        yield finding
+    yield await _attempt("nodes", _nodes(api, intent.agents, nodes))
+    grants = role_grants(intent.roles, intent.policy, served, shadow=intent.shadow)
+    if intent.lease_prefix is not None:
+        namespace = intent.lease_namespace or api.namespace
+        grants.append(lease_grant(intent.roles, intent.lease_prefix, namespace))
+    if Role.BINDER in intent.roles:
+        grants += dialect_grants(nodes, intent.agents)
+    for grant in grants:
+        yield await _attempt(grant.check, _permissions(api, grant))
+
+
+async def _attempt(check: str, finding: Awaitable[Finding]) -> Finding:
+    try:
+        async with asyncio.timeout(CHECK_TIMEOUT_S):
+            return await finding
+    except HeadraceError as error:
+        return failed(check, error)
+    except (ApiError, TimeoutError) as error:
+        cause = str(error) or "the API server did not answer in time"
+        return Finding(check, "fault", cause, "Check the API server's health, and try again.")
+
+
+async def _server(api: Api, served: dict[Kind, str]) -> Finding:
+    version = (await api.get("/version")).json().get("gitVersion")
+    served |= await served_versions(api, SOURCES)
+    return Finding("api server", "ok", f"{api.host} answers; Kubernetes {version}")
+
+
+def _crds(served: Container[Kind]) -> list[Finding]:
+    findings = []
+    for source in SOURCES:
+        if source.kind in _WITHOUT:
+            check = f"crd {source.resource}.{source.group}"
+            lack = f"{source.api_version} is not served, so {_WITHOUT[source.kind]}"
+            findings.append(
+                Finding(check, "ok", f"{source.api_version} is served")
+                if source.kind in served
+                else Finding(check, "warning", lack, "kubectl apply -f deploy/crds")
+            )
+    return findings
+
+
+async def _nodes(api: Api, agents: AgentSettings, nodes: list[Node]) -> Finding:
+    read, query = sources_for(agents)["Node"].read, {"continue": ""}
+    while True:
+        reply = await api.get(collection("v1", "nodes"), limit=PAGE_SIZE, **query)
+        if reply.status == 403:
+            return Finding("nodes", "skipped", "this user may not list them to see their dialects")
+        page = reply.json()
+        nodes += [n for raw in page["items"] or () if isinstance(n := read(raw).object, Node)]
+        query["continue"] = page["metadata"].get("continue", "")
+        if not query["continue"]:
+            return _gpus(nodes)
+
+
+def _gpus(nodes: list[Node]) -> Finding:
+    if troubled := [each for each in nodes if each.problem or each.gpu_problem]:
+        first = troubled[0]
+        return Finding(
+            "nodes",
+            "warning",
+            f"{len(troubled)} of {len(nodes)} cannot be read in full, such as {first.name}: "
+            f"{first.problem or first.gpu_problem}",
+            "Check the GPU agent there. See docs/gpu-sharing.md.",
+        )
+    with_gpus = [each for each in nodes if each.cards or each.slice_milli]
+    if not with_gpus:
+        remedy = "Install NVIDIA's device plugin, HAMi, TKE's agent or nos on the GPU nodes."
+        return Finding("nodes", "warning", f"none of {len(nodes)} offers a GPU", remedy)
+    counts = sorted(Counter(each.dialect or "nvidia" for each in with_gpus).items())
+    kinds = ", ".join(f"{count} {dialect}" for dialect, count in counts)
+    return Finding("nodes", "ok", f"{len(with_gpus)} of {len(nodes)} have GPUs: {kinds}")
+
+
+async def _permissions(api: Api, grant: Grant) -> Finding:
+    answers = await asyncio.gather(*(permits(api, [each]) for each in grant.needed))
+    return grant.finding([each for each, ok in zip(grant.needed, answers, strict=True) if not ok])
