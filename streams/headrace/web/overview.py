@@ -16,7 +16,6 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
     return {
         "pool": state.pool,
         "current": state.current,
-        "placement": state.policy.placement,
         "nodes": len(nodes),
         "faulty_nodes": sum(fault_of(node) is not None for node in nodes),
         "pods": Counter(pod.stage for pod in state.pods.values()),

@@ -6,7 +6,7 @@ from datetime import datetime
 from http import HTTPStatus
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from headrace.history.explain.subjects import MAX_NAME_CHARS
 from headrace.kube.objects.validation import quote
@@ -33,7 +33,13 @@ def _moment(text: str) -> int | datetime:
     return time
 
 
-Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{C}*$")]
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("no name has such characters")
+    return text
+
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS), AfterValidator(_printable)]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_ROWS)]
 
 

@@ -83,7 +83,8 @@ class Timeline:
 
         names = sorted({name for leaves in {each.leaves for each in samples} for name in leaves})
         used = {name: of_queue(name, 0) for name in names}
-        largest = sorted(names, key=lambda name: -sum(filter(None, used[name])))
+        ever_used = (name for name in names if any(used[name]))
+        largest = sorted(ever_used, key=lambda name: -sum(filter(None, used[name])))
         queue = query.queue
         return {
             "offset": [each.offset for each in samples],

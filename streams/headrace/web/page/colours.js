@@ -5,7 +5,7 @@ const PALETTE_SIZE = 10;
 export const OTHER = "--queue-other";
 
 export function variableOf(number) {
-  return number == null ? OTHER : `--queue-${(Math.max(0, number - 1) % PALETTE_SIZE) + 1}`;
+  return number == null ? OTHER : `--queue-${number && ((number - 1) % PALETTE_SIZE) + 1}`;
 }
 
 /** The CSS variable of a queue in this state. */

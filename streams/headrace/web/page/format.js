@@ -16,7 +16,7 @@ export const scaled = (resource, value) => value / UNITS[resource];
 
 export const amount = (resource, value) => (value < 0 ? "∞" : number(scaled(resource, value)));
 
-export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const count = (n, noun) => `${number(n)} ${noun}${number(n) === "1" ? "" : "s"}`;
 
 export const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
 

@@ -34,7 +34,7 @@ const backdrop = new Latest(
 async function load(signal) {
   const [asked, view] = [address, currentView()];
   const state = await get("state", { at: asked.at }, signal);
-  const isBlank = !state.time_ms && !state.nodes && !view.outlivesState;
+  const isBlank = !state.time_ms && !state.nodes;
   const render = isBlank ? null : await view.load(asked, state, signal);
   failure = null;
   byId("main").ariaBusy = String(asked !== address);

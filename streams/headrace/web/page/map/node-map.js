@@ -27,7 +27,10 @@ export class NodeMap {
       "aria-label": "Map of nodes. Arrows choose a node, and Enter opens it.",
       onscroll: () => this.#paint(),
       onfocus: () => this.#announce(),
-      onblur: () => this.#paint(),
+      onblur: () => {
+        hideTip();
+        this.#paint();
+      },
       onkeydown: (event) => this.#press(event),
       onpointermove: (event) => this.#point(event),
       onpointerleave: hideTip,
@@ -43,12 +46,14 @@ export class NodeMap {
   }
 
   show({ nodes, cards }, state, { zoom, queue, node }) {
-    const name = this.#nodes[this.#cursor]?.name;
+    const isNewlyOpened = node && node !== this.#view?.opened;
+    const name = isNewlyOpened ? node : this.#nodes[this.#cursor]?.name;
     [this.#nodes, this.#cards] = [nodes, cards];
     this.#cursor = Math.max(0, nodes.findIndex((each) => each.name === name));
     this.#view = { state, size: sizeFor(zoom, nodes.length), picked: queue ? subtree(state, queue) : null, opened: node };
     this.element.hidden = !nodes.length;
     this.#paint();
+    if (isNewlyOpened && nodes[this.#cursor]?.name === node) this.#reveal();
   }
 
   #grid() {
@@ -129,12 +134,16 @@ export class NodeMap {
     if (!Object.hasOwn(moves, event.key) || event.altKey || event.metaKey) return;
     event.preventDefault();
     this.#cursor = Math.max(0, Math.min(all - 1, this.#cursor + moves[event.key]));
-    const [{ y, height }, { scrollTop, clientHeight }] = [this.#tile(this.#cursor), this.element];
-    this.element.scrollTop = Math.min(y - MARGIN, Math.max(scrollTop, y + height + MARGIN - clientHeight));
+    this.#reveal();
     this.#announce();
     const [{ left, top }, tile] = [this.#sheet.getBoundingClientRect(), this.#tile(this.#cursor)];
     // The smallest tiles have no names on them.
     if (!this.#view.size.padding) showTip({ clientX: left + tile.x, clientY: top + tile.y }, this.#spoken.textContent);
+  }
+
+  #reveal() {
+    const [{ y, height }, { scrollTop, clientHeight }] = [this.#tile(this.#cursor), this.element];
+    this.element.scrollTop = Math.min(y - MARGIN, Math.max(scrollTop, y + height + MARGIN - clientHeight));
   }
 
   #announce() {

@@ -29,7 +29,7 @@ export function explanation(found, state) {
 function waiting(found, isJob, state) {
   const { line, remedies, tried, reason } = found;
   const remedy = ({ changes, node, evicts }) =>
-    html("li", sentence(changes.map((change) => change.message).join("; and ")), ": it gets ", nodeLink(node), evicts.length > 0 && [", evicting ", named(evicts)], ".");
+    html("li", sentence(changes.map((change) => change.message).join("; and ")), `: it gets ${node}`, evicts.length > 0 && [", evicting ", named(evicts)], ".");
   const isStuck = !remedies.length && reason && reason !== "WaitingForRoom";
   return section(
     "Why it waits",

@@ -32,7 +32,7 @@ function cardRow(card, index, state) {
   });
   const slices = [...Map.groupBy(card.parts.filter((part) => part.profile), (part) => part.profile)];
   const taken = card.parts.reduce((sum, part) => sum + (["used", "leaving"].includes(part.state) ? part.milli : 0), 0);
-  const cut = slices.map(([profile, alike]) => `${alike.length} × ${profile}`).join(", ");
+  const cut = slices.map(([profile, alike]) => `${alike.length}\u00a0×\u00a0${profile}`).join(", ");
   const note = card.fault ? tag("bad", card.fault) : [card.cutting && "Becoming ", cut || (taken ? `${number(taken / 10)}% in use` : "Free")];
   return html("li", html("span.quiet", String(index)), html("span.strip", parts), html("span.quiet", note));
 }

@@ -18,11 +18,12 @@ export function stacked(history) {
   return rest.some((value) => value > DUST) ? [...bands, band("Other queues", OTHER, rest)] : bands;
 }
 
-/** A null leaves a gap. */
+/** A null leaves a gap. Of the samples of one instant only the last counts, or each would be a spike. */
 export function linePath(xs, end, values, y) {
-  const steps = values.map((value, at) => {
-    const start = values[at - 1] == null ? `M${xs[at]},` : "V";
-    return value == null ? "" : `${start}${y(value)}H${xs[at + 1] ?? end}`;
+  const lasting = [...xs.keys()].filter((at) => xs[at + 1] !== xs[at]);
+  const steps = lasting.map((at, index) => {
+    const start = values[lasting[index - 1]] == null ? `M${xs[at]},` : "V";
+    return values[at] == null ? "" : `${start}${y(values[at])}H${xs[at + 1] ?? end}`;
   });
   return steps.join("");
 }

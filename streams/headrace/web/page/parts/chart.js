@@ -10,6 +10,7 @@ import { hideTip, showTip } from "./tip.js";
 const MARGIN = { left: 56, right: 16, top: 12, bottom: 24 };
 // The last sample holds for a while too, or it could not be seen.
 const OVERHANG = 0.04;
+const HEADROOM = 1.08;
 const MIN_TICK_WIDTH = 96;
 const TIME_STEPS_S = [1, 5, 15, 30, 60, 300, 600, 900, 1800, 3600, 10800, 21600, 43200, 86400, 604800];
 
@@ -44,11 +45,12 @@ export class Chart {
     const span = Math.max(times.at(-1), state.time_ms) - start || 1000;
     const x = (time) => MARGIN.left + ((right - MARGIN.left) * (time - start)) / (span * (1 + OVERHANG));
     const peaks = [...bands.map((band) => band.upper), ...lines.map((line) => line.values)];
-    const levels = levelsUpTo(scale(Math.max(0, ...peaks.map((values) => Math.max(...values)))), height);
-    const level = (value) => bottom - ((bottom - MARGIN.top) * value) / levels.at(-1);
+    const lasting = (values) => values.filter((_, at) => times[at + 1] !== times[at]);
+    const top = HEADROOM * scale(Math.max(0, ...peaks.map((values) => Math.max(...lasting(values))))) || 1;
+    const level = (value) => bottom - ((bottom - MARGIN.top) * value) / top;
     const y = (value) => level(scale(value));
     const xs = times.map(x);
-    const end = history.offset.at(-1) >= state.offset || state.time_ms <= times.at(-1) ? right : xs.at(-1);
+    const end = state.time_ms <= times.at(-1) ? right : xs.at(-1);
     const upright = (name, at) => svg(`line.${name}`, { x1: at, x2: at, y1: MARGIN.top - 6, y2: bottom });
     const sampleAt = (event) => {
       const pointer = event.clientX - this.#plot.getBoundingClientRect().left;
@@ -68,7 +70,7 @@ export class Chart {
       svg(
         "svg",
         attributes,
-        levels.map((value) => [
+        levelsUpTo(top, height).map((value) => [
           svg("line.grid", { x1: MARGIN.left, x2: right, y1: level(value), y2: level(value) }),
           svg("text.level", { x: MARGIN.left - 8, y: level(value) + 4 }, number(value)),
         ]),
@@ -94,12 +96,11 @@ function mark({ colour, stroke }) {
   return colour ? swatch(colour) : svg("svg.stroke", { width: 18, height: 8 }, svg(`path.line.${stroke}`, { d: "M0,4H18" }));
 }
 
-/** Round figures from 0 to just past the peak. */
-function levelsUpTo(peak, height) {
-  const rough = (peak || 1) / Math.max(2, Math.min(6, Math.floor(height / 50)));
+function levelsUpTo(top, height) {
+  const rough = top / Math.max(3, Math.min(8, Math.floor(height / 36)));
   const power = 10 ** Math.floor(Math.log10(rough));
-  const step = Math.max(peak > 1 ? 1 : 0, [1, 2, 5, 10].find((each) => each * power >= rough) * power);
-  return Array.from({ length: Math.ceil((peak || 1) / step) + 1 }, (_, index) => index * step);
+  const step = Math.max(top > 2 ? 1 : 0, [1, 2, 5, 10].find((each) => each * power >= rough) * power);
+  return Array.from({ length: Math.floor(top / step) + 1 }, (_, index) => index * step);
 }
 
 function timesWithin(start, span, width) {

@@ -2,7 +2,7 @@
 
 import { html } from "../dom.js";
 import { count, label, sentence } from "../format.js";
-import { podLink, someOf, tag } from "./pieces.js";
+import { nodeLink, podLink, someOf, tag } from "./pieces.js";
 
 const KINDS = {
   bind: ["good", "Bind"],
@@ -23,7 +23,7 @@ export function kindTag({ kind, action, took_effect: tookEffect }) {
 export function stepLines({ steps, step_count: total }, most = steps.length) {
   const shown = steps.slice(0, most);
   const lines = [...Map.groupBy(shown, (step) => `${step.node} ${step.message}`).values()].map((alike) => {
-    const names = alike.map(({ pod, node }) => (pod ? podLink(pod) : node));
+    const names = alike.map(({ pod, node }) => (pod ? podLink(pod) : nodeLink(node)));
     return html("p.step", html("span.names", someOf(names)), " ", html("span.quiet", sentence(alike[0].message)));
   });
   return [lines, total > shown.length && html("p.quiet", `and ${count(total - shown.length, "more step")}`)];

@@ -1,7 +1,7 @@
 // The row of totals above every view.
 
 import { byId, fill, html } from "../dom.js";
-import { amount, number, percent } from "../format.js";
+import { amount, count, number, percent } from "../format.js";
 import { tag } from "../parts/pieces.js";
 
 export function showSummary(state) {
@@ -12,14 +12,16 @@ export function showSummary(state) {
   };
   const faulty = state.faulty_nodes ? tag("warn", `${number(state.faulty_nodes)} with faults`) : `pool ${state.pool}`;
   const leaving = pods("terminating") ? `${number(pods("terminating"))} leaving` : "";
-  const unmet = amount("gpu", Math.max(0, state.request.gpu - state.allocated.gpu));
+  const wanted = state.request.gpu - state.allocated.gpu;
+  const unmet = wanted > 0 && `for ${count(wanted, "GPU")}`;
+  const held = pods("waiting") && `${number(pods("waiting"))} more with room held`;
   fill(
     byId("summary"),
     used("GPUs allocated", "gpu"),
     used("CPU cores", "cpu"),
     figure("Nodes", number(state.nodes), state.current ? faulty : tag("warn", "may be incomplete")),
     figure("Pods placed", number(pods("bound", "reserved")), leaving),
-    figure("Pods pending", number(pods("pending", "waiting")), pods("pending") ? `${unmet} GPUs wanted` : ""),
+    figure("Pods pending", number(pods("pending")), [unmet, held].filter(Boolean).join(" · ")),
   );
 }
 

@@ -44,7 +44,7 @@ function cells(job, state) {
     job.lone ? podLink(job.pods[0]) : [jobLink(job.name), html("p.members", pods)],
     queueName(state, job.queue),
     number(job.pod_count),
-    amount("gpu", job.wanted.gpu),
+    job.wanted.gpu ? amount("gpu", job.wanted.gpu) : "–",
     number(job.priority),
     duration(state.time_ms - job.since_ms),
     job.reason ? [tag(job.reason === "WaitingForRoom" ? "info" : "warn", job.reason), " ", job.message] : html("span.quiet", "Not yet considered"),

@@ -1,0 +1,95 @@
+"""A dashboard on a thread of its own, since Playwright keeps the test's thread to itself."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
+from http.client import HTTPConnection
+from threading import Thread
+from typing import NamedTuple
+from urllib.parse import urlencode, urlsplit
+
+from headrace.log.address import open_log, parse_address
+from headrace.web.server import serving
+from testbed.ports import HOST
+from testbed.waiting import eventually
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def error(self):
+        return self.status, json.loads(self.body)["error"]
+
+
+def fetch(url, path, method="GET", **headers):
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=120)
+    try:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        return Answer(response.status, dict(response.headers), response.read())
+    finally:
+        connection.close()
+
+
+class Dashboard:
+    def __init__(self, loop, address, token):
+        self._loop, self._address, self._token = loop, parse_address(str(address)), token
+        self._writer, self._server = AsyncExitStack(), AsyncExitStack()
+        self.log = self.run(self._writer.enter_async_context(open_log(self._address, write=True)))
+        self.url = f"http://{HOST}:0/"
+
+    def run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def start(self):
+        """On the port that it had, if it had one."""
+        port = urlsplit(self.url).port
+        server = serving(partial(open_log, self._address), HOST, port, self._token)
+        self.url = self.run(self._server.enter_async_context(server))
+
+    def stop(self):
+        self.run(self._server.aclose())
+
+    def close(self):
+        self.stop()
+        self.run(self._writer.aclose())
+
+    def record(self, messages):
+        """Bring the log up to these, which begin with what it holds."""
+        if news := messages[self.run(self.log.history.end()) :]:
+            self.run(self.log.history.append(news))
+
+    def ask(self, route, **query):
+        return fetch(self.url, f"/api/{route}?{urlencode(query)}")
+
+    def get(self, route, **query):
+        answer = self.ask(route, **query)
+        assert answer.status == 200, answer.body
+        return json.loads(answer.body)
+
+    def surveyed(self):
+        eventually(lambda: (log := self.get("log"))["surveyed"] == log["last"])
+        return self
+
+
+@contextmanager
+def dashboard(address, messages=(), token=None):
+    loop = asyncio.new_event_loop()
+    thread = Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        served = Dashboard(loop, address, token)
+        try:
+            served.record(messages)
+            served.start()
+            yield served
+        finally:
+            served.close()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

@@ -1,0 +1,244 @@
+"""The page in a real browser. Any console error or outside request fails the test."""
+
+import re
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from testbed.browser import headless_browser
+from testbed.waiting import eventually
+from tests.web.story import MARKUP, crowd, story, submit
+
+DEADLINE_MS = 60_000
+# The colours of the story's two queues.
+RESEARCH, VISION = "0,114,178", "230,159,0"
+COLOURS_ON_THE_MAP = """canvas => {
+  const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const seen = new Set();
+  for (let at = 0; at < data.length; at += 4 * 97) seen.add(data.slice(at, at + 3).join());
+  return [...seen];
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=DEADLINE_MS)
+    with headless_browser() as started:
+        yield started
+
+
+@pytest.fixture
+def faults():
+    """A test that causes some on purpose takes them out with `expected`."""
+    found = []
+    yield found
+    assert found == []
+
+
+@pytest.fixture
+def visit(browser, faults):
+    def open_page(served, query="", **options):
+        page = browser.new_page(**{"viewport": {"width": 1400, "height": 900}} | options)
+        page.set_default_timeout(DEADLINE_MS)
+        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("request", lambda call: call.url.startswith(served.url) or faults.append(call.url))
+        page.goto(served.url + query)
+        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        return page
+
+    yield open_page
+    for context in browser.contexts:
+        context.close()
+
+
+def expected(faults, pattern):
+    assert faults
+    faults[:] = [fault for fault in faults if not re.search(pattern, fault)]
+
+
+def address(page):
+    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))
+
+
+def shows_offset(page, offset):
+    expect(page.locator("#slider")).to_have_attribute("aria-valuetext", re.compile(rf" {offset},"))
+
+
+def queues_on_the_map(page):
+    return {RESEARCH, VISION} & set(page.locator("canvas").evaluate(COLOURS_ON_THE_MAP))
+
+
+def test_the_slider_moves_every_view_and_back_undoes_it(visit, shown, told):
+    page = visit(shown)
+    assert queues_on_the_map(page) == {RESEARCH, VISION}
+    track = page.locator("#slider").bounding_box()
+    middle = track["y"] + track["height"] / 2
+
+    page.mouse.move(track["x"] + track["width"] - 5, middle)
+    page.mouse.down()
+    page.mouse.move(track["x"] + track["width"] * told.borrowed / told.settled, middle, steps=8)
+    page.mouse.up()
+
+    shows_offset(page, told.borrowed)
+    expect(page.locator("#time")).to_have_text("2026-01-05 00:10:00 UTC")
+    assert queues_on_the_map(page) == {VISION}
+    page.get_by_role("link", name="Queues").click()
+    vision = page.get_by_role("row", name="vision").get_by_role("cell")
+    expect(vision.nth(2)).to_have_text("16")
+    page.get_by_role("link", name="Pending", exact=True).click()
+    expect(page.locator(".pending tbody tr")).to_have_count(1)
+    page.get_by_role("link", name="Decisions").click()
+    expect(page.locator(".feed")).to_contain_text("vision/sweep-0")
+    expect(page.locator(".feed")).not_to_contain_text("research/tune")
+
+    page.locator("#slider").fill(str(told.settled))
+    expect(page.locator(".feed")).to_contain_text("research/tune")
+    eventually(lambda: address(page)["at"] == str(told.settled))
+    page.go_back()
+    shows_offset(page, told.borrowed)
+    page.go_forward()
+    shows_offset(page, told.settled)
+
+
+def test_a_search_leads_to_an_explanation_whose_url_can_be_shared(visit, shown):
+    page = visit(shown, "?view=decisions")
+
+    page.get_by_role("searchbox", name="Search pods").fill("reclaim")
+    expect(page.locator(".feed tbody tr")).to_have_count(1)
+    page.locator(".feed tbody a").first.click()
+    page.locator(".step", has_text="Evict for research/tune").get_by_role("link").first.click()
+
+    expect(page.locator("#panel")).to_contain_text("Why it is being evicted")
+    expect(page.locator("#panel .lead").first).to_contain_text("research/tune")
+    assert address(page).keys() == {"view", "q", "at", "pod"}
+    other = visit(shown, f"?{urlsplit(page.url).query}")
+    expect(other.get_by_role("searchbox", name="Search pods")).to_have_value("reclaim")
+    for part in ("#panel", ".feed", "#summary", "#time"):
+        expect(other.locator(part)).to_have_text(page.locator(part).text_content())
+
+
+def test_markup_from_the_cluster_stays_text(visit, shown):
+    page = visit(shown, "?view=pending")
+    expect(page.locator(".pending tbody tr").first).to_contain_text(MARKUP)
+
+    page.get_by_role("link", name="vision/sweep-8").click()
+    expect(page.locator("#panel .lead")).to_contain_text(MARKUP)
+    expect(page.locator("#panel")).to_contain_text("What would place it")
+    page.get_by_role("link", name="Decisions").click()
+    expect(page.locator(".feed")).to_contain_text(MARKUP)
+    assert page.locator(".middle img, b:text('bold')").count() == 0
+
+    page.goto(f"{shown.url}?node=odd")
+    expect(page.locator("#panel")).to_contain_text(f"{MARKUP}:NoSchedule")
+    assert (page.locator(".middle img").count(), page.title()) == (0, "Cluster · Headrace")
+
+
+def test_the_pointer_reads_the_map_and_the_charts(visit, shown, told):
+    page = visit(shown)
+
+    page.locator(".map").hover(position={"x": 40, "y": 60})
+    expect(page.get_by_role("tooltip")).to_contain_text("vision/sweep-0")
+    page.locator(".map").click(position={"x": 40, "y": 60})
+    expect(page.locator("#panel")).to_contain_text("Why it was placed there")
+    page.get_by_role("button", name="research").click()
+    eventually(lambda: queues_on_the_map(page) == {RESEARCH})
+
+    page.get_by_role("link", name="Allocation").click()
+    chart = page.get_by_role("img", name="GPUs allocated to each queue")
+    chart.click(position={"x": chart.bounding_box()["width"] / 2, "y": 100})
+    shows_offset(page, told.borrowed)
+
+
+def test_the_keyboard_reaches_everything(visit, shown, told):
+    page = visit(shown, color_scheme="dark")
+    press, panel = page.keyboard.press, page.locator("#panel")
+    decisions = [at for at, message in enumerate(told.sim.log) if message.type == "Decision"]
+    earlier = [at for at in decisions if at < told.settled]
+
+    for key in ("[", "[", "[", "]"):
+        press(key)
+    eventually(lambda: page.evaluate("history.length") == 6)
+    shows_offset(page, earlier[-2])
+
+    press("g")
+    page.keyboard.type("2026-01-05 00:15\n")
+    shows_offset(page, told.borrowed)
+
+    for key in ("Escape", "m", "ArrowRight"):
+        press(key)
+    expect(page.locator(".map [role=status]")).to_have_text("n2: 8 of 8 GPUs in use · A100")
+    press("Enter")
+    expect(panel).to_contain_text("vision/sweep-4")
+    for key in ("Tab", "Tab", "Enter"):
+        press(key)
+    expect(panel).to_contain_text("Why it was placed there")
+    press("Escape")
+    expect(page.locator(".map")).to_be_focused()
+
+    for key in ("l", "e"):
+        press(key)
+    page.keyboard.type("research/tune\n")
+    expect(panel.get_by_role("row", name="research/tune-1 Bound")).to_be_visible()
+
+    press("4")
+    expect(page.locator(".pending tbody tr")).to_have_count(3)
+    press("/")
+    page.keyboard.type("sweep-8")
+    expect(page.locator(".pending tbody tr")).to_have_count(1)
+
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    for key in ("Escape", "t", "?"):
+        press(key)
+    expect(page.locator("html")).to_have_attribute("data-theme", "light")
+    expect(page.get_by_role("dialog")).to_be_visible()
+
+
+def test_live_mode_follows_a_log_from_empty_and_through_an_outage(visit, serve, faults):
+    sim, served = story().sim, serve()
+    page = visit(served)
+    expect(page.locator("#notice")).to_contain_text("The log is empty")
+
+    served.record(sim.log)
+    shows_offset(page, paused := len(sim.log) - 1)
+    page.get_by_role("button", name="Live").click()
+    served.record(submit(sim, "vision/late"))
+    expect(page.locator("#offset")).to_have_text(f"Offset {paused} of {len(sim.log) - 1}")
+    expect(page.locator(".latest")).not_to_contain_text("vision/late")
+    page.get_by_role("button", name="Live").click()
+    expect(page.locator(".latest")).to_contain_text("vision/late")
+
+    served.stop()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    served.record(submit(sim, "vision/meanwhile"))
+    served.start()
+    expect(page.locator(".latest")).to_contain_text("vision/meanwhile")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expected(faults, "net::ERR_")
+
+
+def test_what_is_not_there_is_said_plainly(visit, shown, told, faults):
+    page = visit(shown, "?pod=vision/sweap-1&q=nothing")
+    expect(page.locator("#panel")).to_contain_text("Did you mean vision/sweep-1")
+    expect(page.locator("#view")).to_contain_text("No node matches")
+
+    page.goto(f"{shown.url}?at=9999")
+    expect(page.locator("#notice")).to_contain_text("there is no offset 9999")
+    page.locator("#slider").fill("0")
+    expect(page.locator("#notice")).to_contain_text("No cluster has been recorded yet")
+    expected(faults, "status of (400|404)")
+
+
+def test_the_last_of_5000_nodes_can_be_reached(visit, serve):
+    page = visit(serve(crowd(5000)), "?zoom=large")
+
+    for key in ("m", "End", "Enter"):
+        page.keyboard.press(key)
+
+    expect(page.locator("#panel-title")).to_have_text("n4999")
+    assert (
+        page.locator("canvas").bounding_box()["height"]
+        < 900
+        < page.locator(".map").evaluate("map => map.scrollTop")
+    )
