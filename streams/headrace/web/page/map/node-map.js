@@ -5,20 +5,20 @@ import { html } from "../dom.js";
 import { count, number, sentence } from "../format.js";
 import { queueName } from "../parts/pieces.js";
 import { hideTip, showTip } from "../parts/tip.js";
+import { Layout, MARGIN } from "./layout.js";
 import { Painter } from "./painter.js";
-import { cardBoxes, contains, partBoxes, sizeFor } from "./tiles.js";
+import { SIZES, cardBoxes, contains, partBoxes, sizeFor } from "./tiles.js";
+import { gpusIn, usedParts } from "./use.js";
 
-const MARGIN = 12;
 const STATES = { used: "", leaving: ", leaving", held: ", held for it", free: ", free" };
 
 export class NodeMap {
   #canvas = html("canvas");
   #sheet = html("div.sheet", this.#canvas);
   #spoken = html("span.spoken", { role: "status" });
-  #nodes = [];
-  #cards = [];
-  #cursor = 0;
   #view = null;
+  #layout = null;
+  #cursorName = null;
   element = html(
     "div.map",
     {
@@ -41,123 +41,129 @@ export class NodeMap {
   );
 
   constructor() {
-    new ResizeObserver(() => this.#paint()).observe(this.element);
+    new ResizeObserver(() => this.#arrange()).observe(this.element);
     addEventListener("themechange", () => this.#paint());
   }
 
-  show({ nodes, cards }, state, { zoom, queue, node }) {
-    const isNewlyOpened = node && node !== this.#view?.opened;
-    const name = isNewlyOpened ? node : this.#nodes[this.#cursor]?.name;
-    [this.#nodes, this.#cards] = [nodes, cards];
-    this.#cursor = Math.max(0, nodes.findIndex((each) => each.name === name));
-    this.#view = { state, size: sizeFor(zoom, nodes.length), picked: queue ? subtree(state, queue) : null, opened: node };
+  show({ nodes, cards }, state, { zoom, queue, node: opened }) {
+    const isNewlyOpened = opened !== this.#view?.opened && nodes.some((node) => node.name === opened);
+    this.#view = {
+      nodes: nodes.map((node) => ({ ...node, cards: node.cards.map((index) => cards[index]) })),
+      size: sizeFor(zoom, nodes.length),
+      picked: queue ? subtree(state, queue) : null,
+      state,
+      opened,
+    };
     this.element.hidden = !nodes.length;
+    this.#arrange();
+    if (isNewlyOpened) this.#moveTo(this.#tileOf(opened));
+  }
+
+  #tileOf(name) {
+    return this.#layout.tiles.find((tile) => tile.node.name === name);
+  }
+
+  get #cursor() {
+    return this.#tileOf(this.#cursorName) ?? this.#layout.tiles[0];
+  }
+
+  #arrange() {
+    if (!this.#view) return;
+    this.#layout = new Layout(this.#view.nodes, this.#view.size, this.element.clientWidth);
+    // Out of sight it has no width, and so would be one column.
+    if (this.element.clientWidth) this.#sheet.style.height = `${this.#layout.height}px`;
     this.#paint();
-    if (isNewlyOpened && nodes[this.#cursor]?.name === node) this.#reveal();
-  }
-
-  #grid() {
-    const { width, height, gap, padding } = this.#view.size;
-    const room = this.element.clientWidth - 2 * MARGIN + gap;
-    const columns = Math.max(1, Math.floor(room / (width + gap)));
-    return { columns, across: padding ? room / columns : width + gap, down: height + gap };
-  }
-
-  #tile(index, { columns, across, down } = this.#grid()) {
-    const { height, gap } = this.#view.size;
-    return { x: MARGIN + (index % columns) * across, y: MARGIN + Math.floor(index / columns) * down, width: across - gap, height };
-  }
-
-  #cardsOf(node) {
-    return node.cards.map((index) => this.#cards[index]);
   }
 
   #paint() {
-    if (!this.#view || !this.element.clientWidth) return;
-    const { size, state, picked, opened } = this.#view;
-    const rows = Math.ceil(this.#nodes.length / this.#grid().columns);
-    this.#sheet.style.height = `${rows * this.#grid().down - size.gap + 2 * MARGIN}px`;
-    const [grid, { clientWidth: width, scrollTop: top }] = [this.#grid(), this.element];
-    const height = Math.min(this.element.clientHeight, this.#sheet.offsetHeight);
+    const { clientWidth: width, clientHeight, scrollTop: top } = this.element;
+    if (!this.#view || !width) return;
+    const [{ size, state, picked, opened }, layout] = [this.#view, this.#layout];
+    const height = Math.min(clientHeight, layout.height);
     Object.assign(this.#canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     Object.assign(this.#canvas.style, { width: `${width}px`, height: `${height}px` });
     const context = this.#canvas.getContext("2d");
     context.scale(devicePixelRatio, devicePixelRatio);
     context.translate(0, -Math.round(top));
     const painter = new Painter(context, size, state, picked);
-    const first = Math.max(0, Math.floor((top - MARGIN) / grid.down)) * grid.columns;
-    const stop = Math.min(this.#nodes.length, Math.ceil((top + height) / grid.down) * grid.columns);
-    for (let index = first; index < stop; index++) {
-      painter.node(this.#nodes[index], this.#cardsOf(this.#nodes[index]), this.#tile(index, grid));
+    for (const heading of layout.headings) {
+      if (heading.y > top - MARGIN && heading.y < top + height + MARGIN) painter.heading(heading, MARGIN, width - 2 * MARGIN);
     }
-    const open = this.#nodes.findIndex((node) => node.name === opened);
-    if (open >= 0) painter.ring(this.#tile(open), "--ink");
-    if (this.element.matches(":focus-visible")) painter.ring(this.#tile(this.#cursor), "--accent");
+    for (const tile of layout.between(top, top + height)) {
+      painter.tile(tile);
+      if (tile.node.name === opened) painter.ring(tile, "--ink");
+    }
+    if (this.element.matches(":focus-visible")) painter.ring(this.#cursor, "--accent");
   }
 
   /** The node under the pointer, and the part of a card if the map is large enough to aim at one. */
   #hit({ clientX, clientY }) {
     const sheet = this.#sheet.getBoundingClientRect();
     const point = { x: clientX - sheet.left, y: clientY - sheet.top };
-    const [{ columns, across, down }, { size }] = [this.#grid(), this.#view];
-    const column = Math.floor((point.x - MARGIN) / across);
-    const index = Math.floor((point.y - MARGIN) / down) * columns + column;
-    const node = column >= 0 && column < columns ? this.#nodes[index] : undefined;
-    if (!node || !size.isLabelled) return { index, node };
-    const cards = this.#cardsOf(node);
-    const parts = cardBoxes(size, this.#tile(index), cards.length).flatMap((box, at) => partBoxes(cards[at], box, true));
-    return { index, node, part: parts.find(({ box }) => contains(box, point))?.part };
+    const [tile, { size }] = [this.#layout.at(point), this.#view];
+    if (!tile || !size.isLabelled) return { node: tile?.node };
+    const { cards } = tile.node;
+    const parts = cardBoxes(size, tile, cards.length).flatMap((box, at) => partBoxes(cards[at], box, true));
+    return { node: tile.node, part: parts.find(({ box }) => contains(box, point))?.part };
   }
 
   #point(event) {
     const { node, part } = this.#hit(event);
     this.element.style.cursor = node ? "pointer" : "";
     if (!node) return hideTip();
-    if (!part) return showTip(event, html("strong", node.name), html("p", this.#describe(node)));
-    const size = part.profile ?? `${number(part.milli / 1000)} GPU`;
+    if (!part) return showTip(event, html("strong", node.name), html("p", describe(node)));
+    const size = part.profile ?? `${number(gpusIn([part]))} GPU`;
     const owner = part.state !== "free" && html("p", queueName(this.#view.state, part.queue));
     showTip(event, html("strong", part.pod ?? node.name), html("p", size + STATES[part.state]), owner);
   }
 
   #click(event) {
-    const { index, node, part } = this.#hit(event);
+    const { node, part } = this.#hit(event);
     if (!node) return;
-    this.#cursor = index;
+    this.#cursorName = node.name;
     go(part?.pod ? subject("pod", part.pod) : subject("node", node.name));
   }
 
   #press(event) {
-    const [{ columns, down }, all] = [this.#grid(), this.#nodes.length];
-    const page = columns * Math.max(1, Math.floor(this.element.clientHeight / down));
-    const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns, PageUp: -page, PageDown: page, Home: -all, End: all };
-    if (event.key === "Enter") return go(subject("node", this.#nodes[this.#cursor].name));
-    if (!Object.hasOwn(moves, event.key) || event.altKey || event.metaKey) return;
+    const page = Math.ceil(this.element.clientHeight / (this.#view.size.height + this.#view.size.gap));
+    const move = new Map([
+      ["ArrowLeft", [-1, 0]],
+      ["ArrowRight", [1, 0]],
+      ["ArrowUp", [0, -1]],
+      ["ArrowDown", [0, 1]],
+      ["PageUp", [0, -page]],
+      ["PageDown", [0, page]],
+      ["Home", [-Infinity, 0]],
+      ["End", [Infinity, 0]],
+    ]).get(event.key);
+    if (event.key === "Enter") return go(subject("node", this.#cursor.node.name));
+    if (!move || event.altKey || event.metaKey) return;
     event.preventDefault();
-    this.#cursor = Math.max(0, Math.min(all - 1, this.#cursor + moves[event.key]));
-    this.#reveal();
+    this.#moveTo(this.#layout.moved(this.#cursor, ...move));
     this.#announce();
-    const [{ left, top }, tile] = [this.#sheet.getBoundingClientRect(), this.#tile(this.#cursor)];
     // The smallest tiles have no names on them.
-    if (!this.#view.size.padding) showTip({ clientX: left + tile.x, clientY: top + tile.y }, this.#spoken.textContent);
+    if (this.#view.size === SIZES.small) {
+      const [{ left, top }, { x, y }] = [this.#sheet.getBoundingClientRect(), this.#cursor];
+      showTip({ clientX: left + x, clientY: top + y }, this.#spoken.textContent);
+    }
   }
 
-  #reveal() {
-    const [{ y, height }, { scrollTop, clientHeight }] = [this.#tile(this.#cursor), this.element];
-    this.element.scrollTop = Math.min(y - MARGIN, Math.max(scrollTop, y + height + MARGIN - clientHeight));
+  #moveTo({ node, row, y, height }) {
+    const { scrollTop, clientHeight } = this.element;
+    this.#cursorName = node.name;
+    this.element.scrollTop = row && Math.min(y - MARGIN, Math.max(scrollTop, y + height + MARGIN - clientHeight));
   }
 
   #announce() {
-    const node = this.#nodes[this.#cursor];
-    this.#spoken.textContent = `${node.name}: ${this.#describe(node)}`;
+    const { node } = this.#cursor;
+    this.#spoken.textContent = `${node.name}: ${describe(node)}`;
     this.#paint();
   }
+}
 
-  #describe(node) {
-    const parts = this.#cardsOf(node).flatMap((card) => card.parts);
-    const used = parts.reduce((sum, part) => sum + (["used", "leaving"].includes(part.state) ? part.milli : 0), 0);
-    const gpus = node.cards.length ? `${number(used / 1000)} of ${count(node.cards.length, "GPU")} in use` : "No GPUs";
-    return [node.fault && sentence(node.fault), gpus, node.model, node.dialect].filter(Boolean).join(" · ");
-  }
+function describe({ cards, fault, model, dialect }) {
+  const gpus = cards.length ? `${number(gpusIn(usedParts(cards)))} of ${count(cards.length, "GPU")} in use` : "No GPUs";
+  return [fault && sentence(fault), gpus, model, dialect].filter(Boolean).join(" · ");
 }
 
 function subtree(state, name) {

@@ -1,8 +1,11 @@
 // Painting nodes' tiles on a canvas.
 
 import { queueVariable } from "../colours.js";
+import { count, percent } from "../format.js";
+import { kindOf } from "./layout.js";
 import { Palette } from "./palette.js";
 import { SIZES, cardBoxes, partBoxes } from "./tiles.js";
+import { WHOLE_MILLI, asOneCard, gpusIn, usedParts } from "./use.js";
 
 const DIMMED = 0.15;
 const MIN_LABEL_WIDTH = 24;
@@ -23,19 +26,30 @@ export class Painter {
     context.textBaseline = "middle";
   }
 
-  node(node, cards, tile) {
-    const size = this.#size;
-    if (size !== SIZES.small) this.#frame(node, cards, tile);
-    else if (!cards.length) this.#outline(tile, "--line");
-    cardBoxes(size, tile, cards.length).forEach((box, index) => this.#card(cards[index], box));
-    if (size === SIZES.small && node.fault) this.#outline(tile, "--bad", 1.5);
+  heading({ kind, nodes, y }, x, room) {
+    const [palette, cards] = [this.#palette, nodes.flatMap((node) => node.cards)];
+    const use = cards.length ? ` · ${percent(gpusIn(usedParts(cards)), cards.length)} in use` : "";
+    const taken = this.#text(kind || "No GPUs", x, y, room, palette.font(12, 600), palette.of("--ink")) + 10;
+    this.#text(count(nodes.length, "node") + use, x + taken, y, room - taken, palette.font(12), palette.of("--quiet"));
+  }
+
+  tile(tile) {
+    const { cards, fault } = tile.node;
+    if (this.#size === SIZES.small) {
+      this.#card(asOneCard(cards), tile);
+      if (fault) this.#outline(tile, "--bad", 2);
+    } else {
+      this.#frame(tile);
+      cardBoxes(this.#size, tile, cards.length).forEach((box, index) => this.#card(cards[index], box));
+    }
   }
 
   ring({ x, y, width, height }, variable) {
     this.#outline({ x: x - 2, y: y - 2, width: width + 4, height: height + 4 }, variable, 2, this.#size.radius * 2.5);
   }
 
-  #frame(node, cards, tile) {
+  #frame(tile) {
+    const { node } = tile;
     const { padding, isLabelled, radius, top } = this.#size;
     this.#fill(tile, "--tile", radius * 2);
     this.#outline(tile, node.fault ? "--bad" : "--line", 1, radius * 2);
@@ -43,10 +57,9 @@ export class Painter {
     const font = isLabelled ? this.#palette.font(13, 600) : this.#palette.font(11, 500);
     const taken = this.#text(node.name, left, y, room, font, this.#palette.of("--ink")) + 12;
     if (!isLabelled) return;
-    const kind = [cards.length && `${cards.length} × ${node.model ?? "GPU"}`, node.dialect].filter(Boolean).join(" · ");
     const [small, quiet] = [this.#palette.font(11), this.#palette.of("--quiet")];
-    this.#text(node.fault ?? kind, left + room, y, room - taken, small, node.fault ? this.#palette.of("--bad") : quiet, "right");
-    if (!cards.length) this.#text("No GPUs", left + room / 2, tile.y + tile.height / 2, room, small, quiet, "center");
+    this.#text(node.fault ?? kindOf(node), left + room, y, room - taken, small, node.fault ? this.#palette.of("--bad") : quiet, "right");
+    if (!node.cards.length) this.#text("No GPUs", left + room / 2, tile.y + tile.height / 2, room, small, quiet, "center");
     const [base, half] = [tile.y + tile.height - 13, (room + 12) / 2];
     [["CPU", node.cpu], ["Mem", node.memory]].forEach(([name, used], index) => {
       const bar = { x: left + index * half + 32, y: base - 2, width: half - 44, height: 4 };
@@ -80,11 +93,11 @@ export class Painter {
     context.globalAlpha = part.state === "leaving" ? alpha * 0.3 : alpha;
     if (part.state === "free") {
       this.#fill(box, "--slice", radius);
-      if (radius) this.#outline(box, "--slice-edge", 1, radius);
+      this.#outline(box, "--slice-edge", 1, radius);
     } else if (part.state !== "held") this.#fill(box, variable, radius);
     context.globalAlpha = alpha;
     if (part.state === "held") this.#outline(box, variable, isLabelled ? 3 : 1.5, radius);
-    if (part.state === "leaving" && radius) this.#hatch(box, variable);
+    if (part.state === "leaving") this.#hatch(box, variable);
     context.globalAlpha = 1;
     if (isLabelled && alpha === 1 && part.state !== "leaving") this.#label(part, box, variable);
   }
@@ -94,7 +107,7 @@ export class Painter {
     const palette = this.#palette;
     const ink = part.state === "used" ? palette.inkOn(palette.of(variable)) : palette.of(part.state === "held" ? "--ink" : "--quiet");
     const profile = box.width < MIN_NAME_WIDTH ? part.profile?.split(".")[0] : part.profile;
-    const size = profile ?? (part.milli < 1000 && `${Math.round(part.milli / 10)}%`);
+    const size = profile ?? (part.milli < WHOLE_MILLI && percent(part.milli, WHOLE_MILLI));
     const name = box.width >= MIN_NAME_WIDTH && part.pod?.slice(part.pod.indexOf("/") + 1);
     const lines = [name, size].filter(Boolean);
     lines.forEach((line, index) => {

@@ -1,13 +1,14 @@
 // Where things go in a node's tile, at each size of the map. Boxes are `{x, y, width, height}`.
 
-const WHOLE_MILLI = 1000;
-const USUAL_CARDS = 8;
+import { WHOLE_MILLI } from "./use.js";
+
+const MAX_CARDS_SPACED = 16;
 
 /** A tile is at least `width` wide, and grows to fill its row. */
 export const SIZES = {
   large: { width: 264, height: 132, gap: 10, padding: 10, top: 30, bottom: 26, cardGap: 4, radius: 3, isLabelled: true },
-  medium: { width: 104, height: 56, gap: 6, padding: 6, top: 22, bottom: 6, cardGap: 2, radius: 1.5 },
-  small: { width: 16, height: 9, gap: 2, padding: 0, top: 0, bottom: 0, cardGap: 0, radius: 0 },
+  medium: { width: 104, height: 56, gap: 6, padding: 6, top: 22, bottom: 6, cardGap: 3, radius: 1.5 },
+  small: { width: 10, height: 10, gap: 2, padding: 0, top: 0, bottom: 0, cardGap: 0, radius: 0 },
 };
 
 export function sizeFor(zoom, nodes) {
@@ -18,8 +19,8 @@ export function sizeFor(zoom, nodes) {
 /** Large cards lie in two rows and fill from the left. Smaller ones stand, and fill from below. */
 export function cardBoxes(size, tile, count) {
   const rows = size.isLabelled && count > 1 ? 2 : 1;
-  const columns = size === SIZES.medium ? Math.max(count, USUAL_CARDS) : Math.ceil(count / rows);
-  const gap = count > 2 * USUAL_CARDS ? 0 : size.cardGap;
+  const columns = Math.ceil(count / rows);
+  const gap = count > MAX_CARDS_SPACED ? 0 : size.cardGap;
   const across = (tile.width - 2 * size.padding + gap) / columns;
   const down = (tile.height - size.top - size.bottom + gap) / rows;
   return Array.from({ length: count }, (_, index) => ({

@@ -4,6 +4,7 @@ import { queueColour } from "../colours.js";
 import { html } from "../dom.js";
 import { amount, number, sentence } from "../format.js";
 import { partBoxes } from "../map/tiles.js";
+import { WHOLE_MILLI, gpusIn, usedParts } from "../map/use.js";
 import { podLink, queueName, stageTag, table, tag } from "../parts/pieces.js";
 import { facts, section } from "./sections.js";
 
@@ -31,12 +32,12 @@ function cardRow(card, index, state) {
     return html(`span.part.${part.state}`, { style, title: [part.pod, part.profile, part.state].filter(Boolean).join(", ") });
   });
   const slices = [...Map.groupBy(card.parts.filter((part) => part.profile), (part) => part.profile)];
-  const taken = card.parts.reduce((sum, part) => sum + (["used", "leaving"].includes(part.state) ? part.milli : 0), 0);
+  const taken = gpusIn(usedParts([card]));
   const cut = slices.map(([profile, alike]) => `${alike.length}\u00a0×\u00a0${profile}`).join(", ");
-  const note = card.fault ? tag("bad", card.fault) : [card.cutting && "Becoming ", cut || (taken ? `${number(taken / 10)}% in use` : "Free")];
+  const note = card.fault ? tag("bad", card.fault) : [card.cutting && "Becoming ", cut || (taken ? `${number(100 * taken)}% in use` : "Free")];
   return html("li", html("span.quiet", String(index)), html("span.strip", parts), html("span.quiet", note));
 }
 
 function podCells(pod, state) {
-  return [podLink(pod.name), queueName(state, pod.queue), number(pod.gpu_milli / 1000), stageTag(pod.stage)];
+  return [podLink(pod.name), queueName(state, pod.queue), number(pod.gpu_milli / WHOLE_MILLI), stageTag(pod.stage)];
 }

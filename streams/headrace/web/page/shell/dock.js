@@ -48,9 +48,9 @@ export function showBackdrop(history, { first, last, surveyed }) {
     const offset = first + ((last - first) * tick) / TICKS;
     const sample = Math.max(0, history.offset.findLastIndex((each) => each <= offset));
     const isKnown = history.offset.length && (!isBehind || offset <= surveyed);
-    return html("span", isKnown ? tickTime(history.time_ms[sample], span) : "");
+    return isKnown ? tickTime(history.time_ms[sample], span) : "";
   });
-  fill(byId("ticks"), ticks);
+  fill(byId("ticks"), ticks.map((text, tick) => html("span", text !== ticks[tick - 1] && text)));
 }
 
 /** Presses queue up, so that each moves by one decision however quickly they come. */
