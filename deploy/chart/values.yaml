@@ -124,7 +124,7 @@ dashboard:
   resources:
     requests: {cpu: 100m, memory: 1Gi}
 
-# Archive and trim a Kafka log on a schedule.
+# Archive and trim the log on a schedule.
 trim:
   enabled: false
   schedule: 17 3 * * *

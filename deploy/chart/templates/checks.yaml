@@ -18,9 +18,6 @@
 {{- fail (printf "kafka.%s needs kafka.brokers. Without them the log is an SQLite file." $key) }}
 {{- end }}
 {{- end }}
-{{- if .Values.trim.enabled }}
-{{- fail "trim.enabled needs kafka.brokers. An SQLite log's volume belongs to the scheduler's pod." }}
-{{- end }}
 {{- end }}
 
 {{- $service := lookup "v1" "Service" .Release.Namespace (include "headrace.nameOf" (list . "metrics")) }}
