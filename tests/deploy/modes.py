@@ -8,6 +8,7 @@ from testbed.manifests import Json
 
 WORKLOADS = ("Deployment", "StatefulSet", "CronJob")
 DASHBOARD = {"dashboard": {"enabled": True, "tokenSecret": "token"}}
+TRIM = {"trim": {"enabled": True, "archiveClaim": "archive"}}
 AUTHORITY = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
 MIG_PROFILES = """\
 models:
@@ -27,6 +28,7 @@ MODES: dict[str, Json] = {
     "sqlite": {},
     "sqlite with extras": {
         **DASHBOARD,
+        **TRIM,
         **webhook(source="secret", secretName="mine", caBundle=AUTHORITY),
         "evictions": False,
         "listenAddress": "::",
@@ -35,6 +37,7 @@ MODES: dict[str, Json] = {
     "kafka": KAFKA,
     "kafka with everything": {
         **DASHBOARD,
+        **TRIM,
         "kafka": {
             "brokers": ["a.example:9093", "[fd00::1]:9093"],
             "configSecret": "kafka",
@@ -44,7 +47,6 @@ MODES: dict[str, Json] = {
         "gpuSharing": ALL_SHARING["gpuSharing"] | {"migProfiles": MIG_PROFILES},
         "webhook": webhook(source="certManager")["webhook"]
         | {"cdi": True, "runtimeClass": "nvidia"},
-        "trim": {"enabled": True, "archiveClaim": "archive"},
         "metrics": {"podMonitor": True, "prometheusRule": True, "labels": {"release": "watch"}},
         "schedulerNames": ["headrace", "kai-scheduler"],
         "extraArgs": ["--policy=value", "--usage-window", "7d"],

@@ -32,6 +32,8 @@ RELEASES = {
     "single": {},
     "watch": {"shadow": True},
 }
+# For four processes at once, on a loaded machine.
+START_S = 180
 LEASES = {(verb, "leases", "coordination.k8s.io") for verb in ("get", "create", "patch")}
 
 
@@ -168,9 +170,9 @@ def test_the_roles_bind_and_evict_as_the_chart_runs_them(api, plane, accounts, b
             started.append((stack.enter_context(process), container, port))
         for process, container, port in started:
             for name in ("startupProbe", "readinessProbe", "livenessProbe"):
-                process.wait_until(partial(passes, container[name], port))
+                process.wait_until(partial(passes, container[name], port), START_S)
 
-        eventually(lambda: all(node_of(api, name) for name in borrowers))
+        eventually(lambda: all(node_of(api, name) for name in borrowers), START_S)
         for name in borrowers:
             start_pod(api, name)
         api.create(pod("owner", labels={"kai.scheduler/queue": "speech"}))

@@ -154,6 +154,19 @@ def test_a_component_may_have_kafka_credentials_of_its_own():
     assert secrets == dict.fromkeys([*ROLES, "trim"], "kafka") | {"dashboard": "kafka-reader"}
 
 
+def test_trim_runs_beside_an_sqlite_log():
+    objects = render(MODES["sqlite with extras"])
+    trim, [writer] = pods(objects)["trim"]["spec"], of_kind(objects, "StatefulSet")
+    [[rule]], [claim] = (
+        trim["affinity"]["podAffinity"].values(),
+        writer["spec"]["volumeClaimTemplates"],
+    )
+
+    assert selected(objects, rule["labelSelector"]["matchLabels"]) == {"scheduler"}
+    name = f"{claim['metadata']['name']}-{writer['metadata']['name']}-0"
+    assert {"name": "log", "persistentVolumeClaim": {"claimName": name}} in trim["volumes"]
+
+
 def test_the_shared_objects_can_be_left_out():
     kinds = ("CustomResourceDefinition", "PriorityClass")
 
@@ -203,7 +216,6 @@ def test_text_stays_text(tmp_path):
         ({"kafka": {"brokers": ["kafka://a:9092"]}}, "brokers"),
         ({"roles": {"binder": {"replicas": 0}}}, "replicas"),
         ({"kafka": {"pools": ["a"]}}, "kafka.pools needs kafka.brokers"),
-        ({"trim": {"enabled": True, "archiveClaim": "a"}}, "trim.enabled needs kafka.brokers"),
         (KAFKA | {"trim": {"enabled": True}}, "needs trim.archiveClaim"),
         ({"shadow": True} | webhook(), "the webhook changes pods"),
         ({"shadow": True, "gpuSharing": {"hami": True}}, "without gpuSharing.hami"),

@@ -47,7 +47,8 @@ def test_the_server_accepts_every_object_and_restricted_pod(plane, rendered):
         for name, pod in pods(rendered).items()
     ]
     # The StatefulSet controller would add this volume.
-    for pod in made if of_kind(rendered, "StatefulSet") else ():
+    owned = [each["spec"]["template"]["spec"] for each in of_kind(rendered, "StatefulSet")]
+    for pod in (each for each in made if each["spec"] in owned):
         claim = {"name": "log", "persistentVolumeClaim": {"claimName": "log"}}
         pod["spec"] = pod["spec"] | {"volumes": [*pod["spec"]["volumes"], claim]}
 
