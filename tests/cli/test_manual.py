@@ -1,0 +1,59 @@
+"""The pages on commands and configuration say what the program does."""
+
+import re
+
+import pytest
+
+from headrace.cli.catalog import COMMANDS
+from headrace.cli.commands import Commands
+from tests.cli.inputs import EXAMPLES, write
+
+DOCS = EXAMPLES.parent / "docs"
+CONFIGURATION = (DOCS / "configuration.md").read_text()
+
+
+def defaults_of(command):
+    def spelled(default):
+        return str(default).lower() if isinstance(default, bool) else str(default or "")
+
+    return {each.opts[0]: spelled(each.default) for each in Commands.load(command).params}
+
+
+def documented(command):
+    """A table headed `Option of NAME` is for that command alone."""
+    defaults = {"--config": ""}
+    for only, rows in re.findall(r"\| Option(?: of `(.+?)`)? \|.*\n((?:\|.*\n)+)", CONFIGURATION):
+        if only in ("", command):
+            for _, flags, default, *_ in (row.split("|") for row in rows.splitlines()):
+                defaults |= dict.fromkeys(re.findall(r"`(--.+?)`", flags), default.strip(" `"))
+    return defaults
+
+
+@pytest.mark.parametrize("command", ["run", "doctor", "ui", "webhook", "trim"])
+def test_every_setting_is_there_with_its_default(command):
+    actual = {flag: default for flag, default in defaults_of(command).items() if flag != "--json"}
+
+    assert {flag: documented(command).get(flag) for flag in actual} == actual
+
+
+@pytest.mark.parametrize("page", ["commands.md", "configuration.md"])
+def test_every_option_that_it_names_exists(page):
+    existing = {"--help", "--no-evictions"}.union(*map(defaults_of, COMMANDS))
+
+    assert set(re.findall(r"--[a-z][a-z-]+", (DOCS / page).read_text())) <= existing
+
+
+def test_every_command_is_listed():
+    table = (DOCS / "commands.md").read_text().split("\n\n")[1]
+
+    assert set(re.findall(r"(?:\| |, )`([a-z-]+)", table)) == set(COMMANDS)
+
+
+def test_the_sample_file_is_read(headrace):
+    sample = write("c.yaml", re.search(r"```yaml\n(.*?)```", CONFIGURATION, re.S)[1])
+
+    def outcomes(*options):
+        pods = headrace("plan", EXAMPLES / "queues.yaml", "--json", *options).json["pods"]
+        return {each["outcome"] for each in pods.values()}
+
+    assert ("evict" in outcomes(), "evict" in outcomes("--config", sample)) == (True, False)
