@@ -1,9 +1,11 @@
 """Large made-up clusters for the core alone: two levels of queues, and pods of mixed shapes."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import count, cycle
 
+from headrace.core.pods import PodState
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
     Allowance,
@@ -12,6 +14,7 @@ from headrace_schemas import (
     Membership,
     Needs,
     Node,
+    ObjectDeleted,
     Pod,
     Policy,
     Queue,
@@ -32,6 +35,7 @@ _GPUS = (
     (4, 1000, 2),
     (8, 1000, 1),
 )
+_NODES_PER_BATCH = 50
 _CPUS = (1000, 2000, 4000)
 _MEMORIES = (4 * GIB, 16 * GIB)
 
@@ -53,17 +57,37 @@ class Cluster:
             _queue(name, f"department-{i // TEAMS_PER_DEPARTMENT}", quota)
             for i, name in enumerate(self._teams)
         )
-        self.simulation.create(map(_node, range(nodes)))
+        self.nodes = list(map(_node, range(nodes)))
+        self.simulation.create(self.nodes)
+
+    def fill(self, pods_per_node: int, gpus_per_node: int) -> None:
+        """With running pods of one GPU or none, as an informer's first list would."""
+        for start in range(0, len(self.nodes), _NODES_PER_BATCH):
+            self.simulation.create(
+                self.pod(int(index < gpus_per_node), node=node.name)
+                for node in self.nodes[start : start + _NODES_PER_BATCH]
+                for index in range(pods_per_node)
+            )
+
+    def replace(self, pods: Sequence[PodState]) -> list[Pod]:
+        """Delete these, and create pending ones like them."""
+        successors = [self._pod(pod.namespace, pod.shape.needs) for pod in pods]
+        self.simulation.publish([ObjectDeleted(kind="Pod", key=p.key, uid=p.uid) for p in pods])
+        self.simulation.create(successors)
+        return successors
 
     def mixed_pods(self, number: int) -> Iterator[Pod]:
         """They ask for 0.61 GPUs on average."""
-        chance = self._chance
-        for cards, milli, _ in chance.choices(_GPUS, [each[2] for each in _GPUS], k=number):
-            yield self.pod(cards, milli, chance.choice(_CPUS), chance.choice(_MEMORIES))
+        for cards, milli, _ in self._chance.choices(_GPUS, [each[2] for each in _GPUS], k=number):
+            yield self.pod(cards, milli)
 
-    def pod(self, cards: int, milli: int = 1000, cpu: int = 1000, memory: int = 4 * GIB) -> Pod:
+    def pod(self, cards: int, milli: int = 1000, node: str | None = None) -> Pod:
         """The teams take turns, so that none falls below its share by chance."""
-        serial, team = next(self._serials), next(self._turns[cards > 0])
+        needs = _needs(cards, milli, self._chance.choice(_CPUS), self._chance.choice(_MEMORIES))
+        return self._pod(next(self._turns[cards > 0]), needs, node)
+
+    def _pod(self, team: str, needs: Needs, node: str | None = None) -> Pod:
+        serial = next(self._serials)
         return Pod(
             namespace=team,
             name=f"worker-{serial}",
@@ -72,12 +96,22 @@ class Cluster:
             created_ms=self.simulation.now_ms,
             labels={"app": f"app-{serial % 100}", "team": team},
             scheduler_name="headrace",
-            needs=Needs(
-                requests={"cpu": cpu, "memory": memory},
-                gpus=GpuRequest(count=cards, milli=milli) if cards else None,
-            ),
-            membership=Membership(wishes=Wishes(queue=team)),
+            node=node,
+            phase="Running" if node else "Pending",
+            needs=needs,
+            membership=_membership(team),
         )
+
+
+@cache
+def _needs(cards: int, milli: int, cpu: int, memory: int) -> Needs:
+    gpus = GpuRequest(count=cards, milli=milli) if cards else None
+    return Needs(requests={"cpu": cpu, "memory": memory}, gpus=gpus)
+
+
+@cache
+def _membership(team: str) -> Membership:
+    return Membership(wishes=Wishes(queue=team))
 
 
 def _queue(name: str, parent: str | None, quota: int) -> Queue:
