@@ -11,6 +11,11 @@ UNLIMITED = 1 << 100
 
 
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:
+    # A job of one pod then shares that pod's amounts, which saves both time and memory.
+    if times == 1:
+        return b if a is NOTHING else (a[0] + b[0], a[1] + b[1], a[2] + b[2])
+    if times == -1:
+        return NOTHING if a is b else (a[0] - b[0], a[1] - b[1], a[2] - b[2])
     return a[0] + times * b[0], a[1] + times * b[1], a[2] + times * b[2]
 
 

@@ -6,6 +6,9 @@ from typing import Protocol
 
 DIGEST_BYTES = 16
 
+# Quicker to copy than to make.
+_UNFED = blake2b(digest_size=DIGEST_BYTES)
+
 
 class Part(Protocol):
     def fingerprint(self) -> str: ...
@@ -21,7 +24,9 @@ class Digest:
         """Hashed only when the digest is read, since most change again, or go, before that."""
 
     def put(self, name: str, content: str) -> None:
-        self.put_hash(name, _hash(f"{name}\n{content}"))
+        hasher = _UNFED.copy()
+        hasher.update(f"{name}\n{content}".encode())
+        self.put_hash(name, int.from_bytes(hasher.digest()))
 
     def put_hash(self, name: str, part: int) -> None:
         self._total ^= self._parts.get(name, 0) ^ part
@@ -43,7 +48,3 @@ class Digest:
         for name, part in self.changed.items():
             self.put(name, part.fingerprint())
         self.changed.clear()
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(), digest_size=DIGEST_BYTES).digest())

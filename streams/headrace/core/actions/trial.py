@@ -22,8 +22,9 @@ class Trial:
         return len(self._undo)
 
     def roll_back(self, savepoint: int = 0) -> None:
-        while len(self._undo) > savepoint:
-            self._undo.pop()()
+        undo = self._undo
+        while len(undo) > savepoint:
+            undo.pop()()
 
     def on_roll_back(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)

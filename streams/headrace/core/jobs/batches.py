@@ -13,10 +13,13 @@ Batch = list[PodState]
 
 def next_batch(job: Job, now_ms: int) -> Batch:
     """The pods that bring every set to its minimum, or else one more. Empty if it must wait."""
-    if job.spec.problem or not (job.unplaced_count and job.is_ready):
+    if job.spec.problem or not job.unplaced_count:
         return []
-    if (only := job.only_set) and len(only.pending) == 1 and only.pending[0].setback is None:
+    only = job.only_set
+    if only and only.minimum == len(only.pending) == 1 and only.pending[0].setback is None:
         return only.pending[:]
+    if not job.is_ready:
+        return []
     batch: Batch = []
     for pods in job.sets.values():
         if wanted := min(pods.missing, len(pods.pending)):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from headrace.core.amounts import NOTHING, Amounts, amounts_of, plus
+from headrace.core.amounts import NOTHING, Amounts, amounts_of, total
 from headrace.core.jobs.grouping import IMPLICIT_QUEUE
 from headrace.core.jobs.roster import Demand
 from headrace.core.queues.division import Claimant, divide
@@ -16,6 +16,7 @@ MAX_NAMED_IN_CYCLE = 8
 
 _ALL = Allowance(quota=-1, limit=-1, weight_milli=1000)
 IMPLICIT = Queue(name=IMPLICIT_QUEUE, uid="", gpu=_ALL, cpu=_ALL, memory=_ALL)
+_NO_DEMAND = Demand()
 _UNITS = (WHOLE_CARD_MILLI, 1, 1)
 
 
@@ -46,17 +47,18 @@ class QueueTree:
 
     def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Amounts]) -> None:
         """Add up each subtree. Pods in a queue that has since gained children still count."""
-        for shares in self.queues.values():
-            shares.allocated = shares.non_preemptible = shares.request = shares.usage = NOTHING
         for shares in reversed(self.queues.values()):
-            if own := demand.get(shares.name):
-                asked = own.allocated if shares.children else own.request
-                _add(shares, own.allocated, own.non_preemptible, asked)
-            if shares.name in usage:
-                shares.usage = plus(shares.usage, usage[shares.name])
-            if parent := shares.parent:
-                _add(parent, shares.allocated, shares.non_preemptible, shares.request)
-                parent.usage = plus(parent.usage, shares.usage) if usage else NOTHING
+            own, used = demand.get(shares.name, _NO_DEMAND), usage.get(shares.name, NOTHING)
+            if below := shares.children:
+                shares.allocated = total([own.allocated, *[each.allocated for each in below]])
+                shares.non_preemptible = total(
+                    [own.non_preemptible, *[each.non_preemptible for each in below]]
+                )
+                shares.request = total([own.allocated, *[each.request for each in below]])
+                shares.usage = total([used, *[each.usage for each in below]])
+            else:
+                shares.allocated, shares.non_preemptible = own.allocated, own.non_preemptible
+                shares.request, shares.usage = own.request, used
 
     def divide(self, usage_weight_milli: int) -> None:
         self._divide(self.cluster, self.tops, usage_weight_milli)
@@ -92,8 +94,8 @@ class QueueTree:
             trail[name], name = None, queue.parent
         return None
 
-    def _divide(self, total: Amounts, siblings: list[QueueShares], usage_weight: int) -> None:
-        given = total, self.cluster, usage_weight, [(each.request, each.usage) for each in siblings]
+    def _divide(self, whole: Amounts, siblings: list[QueueShares], usage_weight: int) -> None:
+        given = whole, self.cluster, usage_weight, [(each.request, each.usage) for each in siblings]
         if not siblings or self._divided.get(siblings[0].name) == given:
             return
         self._divided[siblings[0].name] = given
@@ -111,14 +113,7 @@ class QueueTree:
                 )
                 for shares, wanted in zip(siblings, requestable, strict=True)
             ]
-            divide(total[resource], claimants, unit, usage_weight)
+            divide(whole[resource], claimants, unit, usage_weight)
             by_resource.append(claimants)
         for shares, *claims in zip(siblings, *by_resource, strict=True):
             shares.grant(amounts_of(claim.share for claim in claims), self.cluster)
-
-
-def _add(shares: QueueShares, allocated: Amounts, firm: Amounts, request: Amounts) -> None:
-    shares.allocated = plus(shares.allocated, allocated)
-    if firm != NOTHING:
-        shares.non_preemptible = plus(shares.non_preemptible, firm)
-    shares.request = plus(shares.request, request)
