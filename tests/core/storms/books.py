@@ -72,10 +72,16 @@ def _roster(roster):
     return (
         {key: _job(job) for key, job in roster.jobs.items()},
         {key: [job.spec.id for job in line] for key, line in roster.lines.items()},
+        {queue: list(map(_front, fronts)) for queue, fronts in roster.fronts.by_queue.items()},
+        dict(roster.fronts.shapes),
         {queue: copy(demand) for queue, demand in roster.demand.items()},
         {queue: set(jobs) for queue, jobs in roster.preemptible.items()},
         [set(index) for index in (roster.holding, roster.stale, roster.backfilling)],
     )
+
+
+def _front(front):
+    return front.earliest, front.shape, [job.spec.id for job in front.line]
 
 
 def _job(job):

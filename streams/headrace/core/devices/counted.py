@@ -1,7 +1,5 @@
 """Choosing cards, or fractions of them, on nodes whose kubelet only counts."""
 
-from bisect import bisect_left
-
 from headrace.core.devices.filters import accepts
 from headrace.core.devices.grants import Misfit
 from headrace.core.nodes import NodeState, View
@@ -17,23 +15,15 @@ def choose_cards(
     if host.dialect == "nvidia-mps" and any(ask.count > 1 for ask in shape.containers):
         return Misfit("GpuDialect", "several")
     needed = shape.card_mib or shape.card_milli
-    room = host.room(view)
-    free = host.free_mib_per_card(view) if shape.card_mib else room.per_card
-    # A pod's own order is one of nodes. Among a node's cards, the policy alone counts.
-    direction = -1 if policy.placement == "spread" else 1
-    if shape.card_count == 1 and direction > 0 and not (host.leaving.resources or shape.card_mib):
-        ascending = room.ascending
-        if ascending and ascending[-1] >= needed and shape.bulk[0] <= room.gpu_milli:
-            return (free.index(ascending[bisect_left(ascending, needed)]),)
-    # A pod that has to wait anyway takes the cards being vacated, and leaves the idle ones.
-    vacated = host.leaving.card_milli.keys() | host.leaving.loads.keys()
-    best_first = sorted(
-        (direction * left, index not in vacated, index)
-        for index, left in enumerate(free)
-        if left >= needed
-    )
-    if len(best_first) >= shape.card_count and host.has_gpus_in_all(shape, view):
-        return tuple(sorted(index for *_, index in best_first[: shape.card_count]))
+    free = host.free_mib_per_card(view) if shape.card_mib else host.free_per_card(view)
+    fitting = [index for index, left in enumerate(free) if left >= needed]
+    if len(fitting) >= shape.card_count and host.has_gpus_in_all(shape, view):
+        # A pod that has to wait anyway takes the cards being vacated, and leaves the idle ones.
+        if (vacated := host.leaving).resources:
+            fitting.sort(key=lambda i: i not in vacated.card_milli and i not in vacated.loads)
+        # A pod's own order is one of nodes. Among a node's cards, the policy alone counts.
+        fitting.sort(key=free.__getitem__, reverse=policy.placement == "spread")
+        return tuple(sorted(fitting[: shape.card_count]))
     return _shortage(host, shape, view, free)
 
 

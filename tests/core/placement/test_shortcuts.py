@@ -1,0 +1,121 @@
+"""Each quick way to an answer agrees with the plain way, in whatever state a storm leaves."""
+
+import gc
+import weakref
+from itertools import product
+
+import numpy as np
+import pytest
+
+from headrace.core.actions.budget import Budget
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.order import ServingOrder, lines_with_room
+from headrace.core.devices.grants import grant_of_cards
+from headrace.core.devices.offers import offer
+from headrace.core.node_room import NodeRoom
+from headrace.core.nodes import View
+from headrace.core.placement.column_costs import UNFIT, column_of_costs
+from headrace.core.placement.columns import Columns
+from headrace.core.placement.policies import Costs
+from tests.core.devices import gear
+from tests.core.fold import stories
+from tests.core.storms.devices import DeviceStorm
+from tests.core.storms.storm import Storm
+
+STORMS = pytest.mark.parametrize(("kind", "seed"), list(product([Storm, DeviceStorm], range(4))))
+ROUNDS = 6
+DISTURBANCES_PER_ROUND = 8
+MOST_SHAPES = 6
+
+
+def states_of(storm):
+    for _ in range(ROUNDS):
+        for _ in range(DISTURBANCES_PER_ROUND):
+            storm.disturb()
+        yield storm.state
+        storm.sim.cycle()
+
+
+def assert_costs_are_right(state, shape, view):
+    plain = Columns(state.ledger, state.policy)
+    expected = column_of_costs(plain, shape, view, np.arange(len(plain.hosts))).tolist()
+    fitting = [
+        (cost, plain.hosts[row].name, row) for row, cost in enumerate(expected) if cost != UNFIT
+    ]
+    kept = Costs.of(state.columns, shape, view)
+
+    assert kept.has_room() == bool(fitting)
+    assert kept.cheapest_row() == (min(fitting)[-1] if fitting else None)
+    assert kept.by_row().tolist() == expected
+
+
+@STORMS
+def test_costs_kept_node_by_node_equal_those_of_all_nodes_at_once(kind, seed):
+    storm = kind(seed)
+    shapes = list(dict.fromkeys(pod.shape for pod in storm.state.pods.values()))[:MOST_SHAPES]
+
+    for state in states_of(storm):
+        for shape, view in product(shapes, View):
+            assert_costs_are_right(state, shape, view)
+
+
+def test_a_node_that_keeps_its_cards_while_they_cannot_be_read_has_no_room():
+    sim = stories.cluster(stories.node("n1"))
+    shape = sim.state.shapes.of(gear.whole())
+    assert Costs.of(sim.state.columns, shape, View.NOW).has_room()
+
+    sim.create([stories.node("n1", gpu_problem="garbled")])
+
+    assert not Costs.of(sim.state.columns, shape, View.NOW).has_room()
+
+
+@STORMS
+def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
+    def answers(state):
+        shapes = [state.shapes.of(gear.fraction(milli)) for milli in (300, 500, 1000)]
+        return [
+            host.has_room(shape, grant_of_cards(host.cards, host.tariff, shape, (card,)), view)
+            for host, shape, view in product(state.ledger.nodes.values(), shapes, View)
+            for card in range(host.card_count + 1)
+        ]
+
+    for state in states_of(kind(seed)):
+        with monkeypatch.context() as patch:
+            patch.setattr(NodeRoom, "_is_calm", lambda *_: False)
+            expected = answers(state)
+        assert answers(state) == expected
+
+
+@STORMS
+def test_fronts_give_the_turns_that_a_look_at_every_line_would(kind, seed):
+    for state in states_of(kind(seed)):
+        cycle = Cycle(state, Budget())
+        looked_at = lines_with_room(cycle, cycle.lines.values(), View.NOW)
+
+        assert list(ServingOrder(cycle, room_in=View.NOW)) == list(ServingOrder(cycle, looked_at))
+
+
+@pytest.mark.parametrize(
+    ("placement", "own", "card"), [("binpack", "spread", 0), ("spread", "binpack", 1)]
+)
+def test_a_pods_own_order_of_nodes_does_not_choose_among_plain_cards(placement, own, card):
+    sim = stories.cluster(stories.node("n1", 2), stories.pod("a", milli=300), placement=placement)
+    sim.schedule()
+    share = gear.whole(node_order=own).gpus.model_copy(update={"milli": 300})
+    shape = sim.state.shapes.of(gear.whole().model_copy(update={"gpus": share}))
+
+    assert offer(sim.state.ledger.nodes["n1"], shape, sim.state.policy, View.NOW).cards == (card,)
+
+
+def test_what_was_known_of_the_nodes_is_freed_without_the_garbage_collector():
+    sim = stories.cluster(stories.node("n1"), stories.pod("a"))
+    sim.schedule()
+    known = weakref.ref(sim.state.columns.facts), weakref.ref(sim.state.columns.facts.labels)
+
+    gc.disable()
+    try:
+        sim.create([stories.node("n2"), stories.pod("b")])
+        sim.schedule()
+        assert [each() for each in known] == [None, None]
+    finally:
+        gc.enable()
