@@ -108,6 +108,7 @@ spec:
             - "--host=0.0.0.0"
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
+            - --log-format=json
             - --scheduler-name=headrace
           ports:
             - {name: https, containerPort: 8443}

@@ -61,6 +61,7 @@ spec:
             - {{ print "--host=" .Values.listenAddress | quote }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
+            - --log-format={{ .Values.logFormat }}
             {{- range $names }}
             - --scheduler-name={{ . }}
             {{- end }}
