@@ -59,6 +59,10 @@ def helm() -> Path:
     return _conda_prefix("helm", "kubernetes-helm=4") / "bin/helm"
 
 
+def prometheus() -> Path:
+    return _conda_prefix("prometheus", "prometheus>=2.34") / "bin/prometheus"
+
+
 def java() -> Path:
     return _installed_java() or _conda_java_home() / "bin/java"
 
@@ -148,6 +152,7 @@ if __name__ == "__main__":
         kube_controller_manager,
         docker_compose,
         helm,
+        prometheus,
         java,
         kafka_jars,
     ):

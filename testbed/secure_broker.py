@@ -39,6 +39,9 @@ def secure_broker(folder: Path, users: Sequence[str]) -> Iterator[Broker]:
     with kafka_broker(
         protocols=("SASL_SSL", "SSL"),
         settings={
+            "listener.security.protocol.map": (
+                "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL"
+            ),
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": store,
             "ssl.truststore.type": "PEM",

@@ -1,6 +1,7 @@
 """How a command that runs until it is stopped tells what it does."""
 
 import logging
+import os
 import sys
 from enum import StrEnum
 from typing import Annotated
@@ -31,7 +32,7 @@ def log_to_stderr(form: LogFormat = LogFormat.TEXT, *, verbose: bool = False) ->
         # Values are quoted, since they hold the cluster's text.
         else [
             structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(),
+                colors=sys.stderr.isatty() and not os.environ.get("NO_COLOR"),
                 repr_native_str=True,
                 exception_formatter=structlog.dev.plain_traceback,
             )

@@ -11,14 +11,13 @@ import orjson
 import structlog
 from aiohttp import web
 
-from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import Raw
+from headrace.listening import listening
 from headrace.webhook.certificate import Certificate
 from headrace.webhook.mutation import Mutation
 
 # The API server takes bodies of up to 3 MiB, and adds its defaults.
 MAX_REVIEW_BYTES = 8 * 2**20
-STOP_DEADLINE_S = 2
 
 logger = structlog.get_logger()
 
@@ -40,19 +39,9 @@ async def serving(
 ) -> AsyncIterator[None]:
     app = web.Application(client_max_size=MAX_REVIEW_BYTES)
     app.add_routes([web.get("/healthz", _health), web.post("/mutate", partial(_review, mutation))])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_DEADLINE_S)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port, ssl_context=certificate.context).start()
-        except (OSError, UnicodeError) as error:
-            raise HeadraceError(
-                f"cannot listen on {host} port {port}: {error}", "Check --host and --port."
-            ) from None
+    async with listening(app, host, port, "--host and --port", certificate.context):
         logger.info("webhook is listening", host=host, port=port)
         yield
-    finally:
-        await runner.cleanup()
 
 
 async def _health(_: web.Request) -> web.Response:
