@@ -48,6 +48,12 @@ def test_no_commands_help_loads_a_client():
     assert loaded_by(*(f"{name} --help" for name in COMMANDS)).isdisjoint(CLIENTS)
 
 
+def test_help_of_commands_with_many_options_does_not_load_the_core():
+    names = "demo plan run doctor queues explain what-if shadow simulate webhook completion"
+
+    assert "numpy" not in loaded_by(*(f"{name} --help" for name in names.split()))
+
+
 def test_version(headrace):
     project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
 

@@ -3,11 +3,12 @@
 from typing import Annotated
 
 from headrace.cli.options import option
-from headrace.kube.dialects.nvidia.mig_file import load_mig_models
 
 
 def _checked_models(file: str | None) -> str | None:
     """While the options are read, so that a bad file leaves no empty log behind."""
+    from headrace.kube.dialects.nvidia.mig_file import load_mig_models
+
     load_mig_models(file)
     return file
 

@@ -1,17 +1,11 @@
 """`headrace explain`"""
 
-import asyncio
 from typing import Annotated
 
 import typer
 
-from headrace.cli import logs
-from headrace.cli.explain_view import print_explanation
-from headrace.cli.history import parse_moment
 from headrace.cli.options import AtOption, ConfigOption, JsonOption, LogOption, PoolOption, option
 from headrace.cli.terminal import print_json, progress
-from headrace.history.explain.explanation import explain as explain_history
-from headrace.history.explain.model import Explanation
 
 
 def explain(
@@ -23,6 +17,14 @@ def explain(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.explain_view import print_explanation
+    from headrace.cli.history import parse_moment
+    from headrace.history.explain.explanation import explain as explain_history
+    from headrace.history.explain.model import Explanation
+
     moment = parse_moment(at, "--at")
 
     async def run() -> Explanation:

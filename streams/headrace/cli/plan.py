@@ -1,35 +1,17 @@
 """`headrace plan`"""
 
-from collections import Counter
-from itertools import groupby
 from typing import Annotated
 
 import typer
 
 from headrace.cli.agent_options import MigProfilesOption, ReservationNamespaceOption
-from headrace.cli.gpu_view import print_gpus, print_partitions
 from headrace.cli.options import ConfigOption, JsonOption, option, parse_time
 from headrace.cli.policy import with_policy_options
-from headrace.cli.queue_view import print_queues
-from headrace.cli.terminal import Cell, complain, print_json, print_table, say, styled
+from headrace.cli.terminal import complain, print_json, progress
 from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.manifests.cluster import read_cluster
-from headrace.simulation.geometries import spell_slices
-from headrace.simulation.plan import Device, Outcome, Plan, PodPlan, make_plan
-from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy
-from headrace_schemas.objects import AnyObject, Needs, Node, Pod
-
-_COLOURS: dict[Outcome, str] = {
-    "bind": "green",
-    "wait": "cyan",
-    "move": "magenta",
-    "evict": "red",
-    "pending": "yellow",
-    "ignored": "dim",
-}
 
 
 @with_policy_options
@@ -46,10 +28,16 @@ def plan(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.cli.plan_view import print_plan
+    from headrace.manifests.cluster import read_cluster
+    from headrace.simulation.plan import make_plan
+
     time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
     agents = AgentSettings(mig_profiles=mig_profiles, reservation_namespace=reservation_namespace)
-    manifests = read_cluster(files, time_ms, agents)
-    made = make_plan(manifests.objects, policy, time_ms)
+    with progress("Reading"):
+        manifests = read_cluster(files, time_ms, agents)
+    with progress("Planning"):
+        made = make_plan(manifests.objects, policy, time_ms)
     if json:
         pods = {
             key: {name: value for name, value in pod.model_dump().items() if value is not None}
@@ -57,48 +45,8 @@ def plan(
         }
         print_json(made.model_dump(exclude={"pods"}) | {"pods": pods})
     else:
-        _show(made, manifests.objects)
+        print_plan(made, manifests.objects)
     for line in (*manifests.notes, *manifests.problems):
         complain(line)
     if manifests.problems:
         raise typer.Exit(BAD_INPUT)
-
-
-def _show(made: Plan, objects: list[AnyObject]) -> None:
-    nodes = [each for each in objects if isinstance(each, Node)]
-    needs = {each.key: each.needs for each in objects if isinstance(each, Pod)}
-    print_gpus(nodes)
-    rows = (_cells(key, pod, needs[key]) for key, pod in made.pods.items())
-    print_table("Pods", ("Pod", "Outcome", "Node", "Cards", "Why"), rows)
-    print_partitions(nodes, made.partitions)
-    print_queues(made.queues)
-    counts = Counter(pod.outcome for pod in made.pods.values())
-    say(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "No pods")
-
-
-def _cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:
-    cards = _holdings(pod, needs)
-    outcome = styled(pod.outcome, _COLOURS.get(pod.outcome, ""))
-    where = pod.node or ""
-    if pod.leaves:
-        where = f"{pod.leaves} → {pod.node}" if pod.node else f"leaves {pod.leaves}"
-    return key, outcome, where, cards, pod.message or ""
-
-
-def _holdings(pod: PodPlan, needs: Needs) -> str:
-    asked = needs.gpus
-    shares = asked and (asked.dialect or asked.memory_mib or asked.milli < WHOLE_CARD_MILLI)
-    parts = [
-        ",".join(str(device.index) for device in alike) + share
-        for share, alike in groupby(
-            pod.devices or (), lambda device: _share(device) if shares else ""
-        )
-    ]
-    if pod.slices:
-        parts.append(spell_slices(pod.slices))
-    return "; ".join(parts)
-
-
-def _share(device: Device) -> str:
-    memory = f"{device.memory_mib} MiB, " if device.memory_mib else ""
-    return f" ({memory}{device.cores}%)"

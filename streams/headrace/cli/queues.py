@@ -1,20 +1,13 @@
 """`headrace queues`"""
 
-import asyncio
 from typing import Annotated
 
 import typer
 
-from headrace.cli.history import parse_moment, print_heading, read_state
 from headrace.cli.options import LOG_HELP, AtOption, ConfigOption, JsonOption, PoolOption, option
 from headrace.cli.queue_view import Scale, print_queues
 from headrace.cli.terminal import complain, print_json
-from headrace.core.rows import queue_rows
 from headrace.errors import HeadraceError
-from headrace.manifests.files import read_documents
-from headrace.manifests.remarks import Remarks
-from headrace.simulation.share_input import read_share_input
-from headrace.simulation.shares import simulate_shares
 
 _INPUT_SCALES = (
     Scale("gpu", "GPUs"),
@@ -59,6 +52,11 @@ def _was_typed(context: typer.Context, name: str) -> bool:
 
 
 def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None:
+    import asyncio
+
+    from headrace.cli.history import parse_moment, print_heading, read_state
+    from headrace.core.rows import queue_rows
+
     state = asyncio.run(read_state(log, pool, parse_moment(at, "--at")))
     rows = queue_rows(state)
     if json:
@@ -68,6 +66,11 @@ def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None
 
 
 def _show_simulated(path: str, json: bool) -> None:
+    from headrace.manifests.files import read_documents
+    from headrace.manifests.remarks import Remarks
+    from headrace.simulation.share_input import read_share_input
+    from headrace.simulation.shares import simulate_shares
+
     documents = [each for each in read_documents([path], Remarks()) if each[1].value is not None]
     if len(documents) != 1:
         raise HeadraceError(

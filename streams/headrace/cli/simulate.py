@@ -1,14 +1,8 @@
 """`headrace simulate`"""
 
-import asyncio
-import csv
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from headrace.cli import logs
 from headrace.cli.options import (
     ConfigOption,
     JsonOption,
@@ -18,17 +12,8 @@ from headrace.cli.options import (
     option,
     policy_from,
 )
-from headrace.cli.spreadsheets import as_text
 from headrace.cli.terminal import complain, print_json, print_table, progress
 from headrace.errors import HeadraceError
-from headrace.log.address import parse_address
-from headrace.simulation import plots, runs
-from headrace.simulation.arrivals import resample
-from headrace.simulation.cluster import Simulation
-from headrace.simulation.timed import timed
-from headrace.simulation.trace import read_nodes, read_pods, wanting_absent_models
-from headrace_schemas.commands import BindPod
-from headrace_schemas.objects import Node
 
 MAX_DEMAND_PERCENT = 1000
 
@@ -58,15 +43,27 @@ def simulate(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.simulate_files import check_outputs, draw, write_placements
+    from headrace.simulation import plots, runs
+    from headrace.simulation.arrivals import resample
+    from headrace.simulation.cluster import Simulation
+    from headrace.simulation.timed import timed
+    from headrace.simulation.trace import read_nodes, read_pods, wanting_absent_models
+
     _check_resampling(fill, seed, demand)
     if fill and preempt:
         raise HeadraceError("with --fill no pod ever leaves", "Drop --fill or --preempt.")
     cluster, arrivals = read_nodes(nodes), read_pods(pods)
     if seed is not None or demand is not None:
-        arrivals = resample(arrivals, seed or 0, _target_milli(cluster, demand))
+        arrivals = resample(
+            arrivals, seed or 0, _target_milli(runs.capacity_milli(cluster), demand)
+        )
     # Finds out that an output is unusable before the run, not after it.
     inputs = {"--nodes": nodes, "--pods": pods, "--config": config}
-    _check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
+    check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
     if plot:
         plots.check_drawable(plot)
     if log is not None:
@@ -82,11 +79,11 @@ def simulate(
     with progress("Simulating") as on_progress:
         run = (runs.fill if fill else timed)(simulation, cluster, arrivals, on_progress)
     if placements:
-        _write_placements(placements, run.binds)
+        write_placements(placements, run.binds)
     if log is not None:
         asyncio.run(logs.record(log, simulation.log))
     if plot:
-        _draw(plot, policy.value, run)
+        draw(plot, policy.value, run)
     figures = {"policy": policy.value, **run.figures, "decisions": simulation.state.chain.seq}
     if json:
         print_json(figures)
@@ -107,55 +104,9 @@ def _check_resampling(fill: bool, seed: int | None, demand: float | None) -> Non
         )
 
 
-def _target_milli(cluster: Sequence[Node], demand: float | None) -> int | None:
+def _target_milli(capacity_milli: int, demand: float | None) -> int | None:
     if demand is None:
         return None
-    if not (capacity := runs.capacity_milli(cluster)):
+    if not capacity_milli:
         raise HeadraceError("--demand is a share of the GPUs, but the nodes have none", "Drop it.")
-    return int(capacity * demand / 100)
-
-
-def _check_outputs(
-    outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | str | None], log: str | None
-) -> None:
-    taken = {flag: Path(file) for flag, file in inputs.items() if file}
-    if log and isinstance(log_file := parse_address(log), Path):
-        taken["--log"] = log_file
-    for flag, path in outputs.items():
-        if path is None:
-            continue
-        for other, file in taken.items():
-            exist = path.exists() and file.exists()
-            if path.samefile(file) if exist else path.resolve() == file.resolve():
-                raise HeadraceError(f"{path} is also {other}", f"Give {flag} another file.")
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise HeadraceError(f"cannot write {path}", f"Give {flag} a writable file.")
-        taken[flag] = path
-
-
-@contextmanager
-def _writing(path: Path, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise HeadraceError(
-            f"cannot write {path}: {error.strerror}", f"Give {flag} a writable path."
-        ) from None
-
-
-def _write_placements(path: Path, binds: Iterable[BindPod]) -> None:
-    with _writing(path, "--placements"), path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(("pod", "node", "gpus"))
-        for bind in binds:
-            name, cards = bind.pod.partition("/")[2], "|".join(map(str, bind.cards))
-            writer.writerow((as_text(name), as_text(bind.node), cards))
-
-
-def _draw(path: Path, policy: str, run: runs.Run) -> None:
-    title = f"{run.figures['pods']:,} pods on {run.figures['gpus']:,} GPUs, under {policy}"
-    with _writing(path, "--plot"):
-        if isinstance(curve := run.figures.get("allocation_at_demand"), dict):
-            plots.draw_fill(path, title, {policy: curve})
-        else:
-            plots.draw_timed(path, title, run)
+    return int(capacity_milli * demand / 100)

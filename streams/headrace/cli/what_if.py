@@ -1,20 +1,14 @@
 """`headrace what-if`"""
 
-import asyncio
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from headrace.cli import logs
-from headrace.cli.history import parse_moment
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option
 from headrace.cli.policy import with_policy_changes
 from headrace.cli.terminal import complain, print_json, progress
-from headrace.cli.what_if_view import print_comparison
 from headrace.errors import HeadraceError
-from headrace.history.what_if import comparison
 from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
 from headrace.kube.objects.validation import quote
-from headrace.manifests.cluster import read_cluster
 from headrace_schemas.objects import AnyObject, Kind
 
 _KINDS = ", ".join(CHANGEABLE_KINDS)
@@ -45,6 +39,13 @@ def what_if(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.history import parse_moment
+    from headrace.cli.what_if_view import print_comparison
+    from headrace.history.what_if import comparison
+
     start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
     scenario = Scenario(
         applied=_read(apply) if apply else (),
@@ -66,6 +67,8 @@ def what_if(
 
 
 def _read(files: list[str]) -> list[AnyObject]:
+    from headrace.manifests.cluster import read_cluster
+
     manifests = read_cluster(files, _APPLIED_MS)
     # A rerun with a half-read queue would give figures that look like an answer.
     if manifests.problems:

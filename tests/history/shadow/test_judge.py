@@ -1,7 +1,8 @@
 import pytest
 
 from headrace.core.decide import decide
-from headrace.history.shadow.judge import DEFAULT_PATIENCE_MS, Judge
+from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS
+from headrace.history.shadow.judge import Judge
 from headrace.history.shadow.marking import marked
 from headrace.log.interface import Entry, Message
 from headrace.simulation.cluster import Simulation

@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from headrace_schemas.decisions import Reason
 
+# kube-scheduler backs off from a pod for up to 10 s.
+DEFAULT_PATIENCE_MS = 15_000
+
 DifferenceKind = Literal[
     "other_node", "left_pending", "would_place", "would_evict", "would_partition"
 ]

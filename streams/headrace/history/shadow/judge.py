@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from headrace.history.shadow.findings import Difference, Tally
+from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
 from headrace.history.shadow.marking import is_marked, unmarked
 from headrace.history.shadow.placements import judge_placement
 from headrace.history.shadow.survey import Survey
@@ -19,9 +19,6 @@ from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Event, ObjectUpserted, Policy, PolicyChanged, Ticked
 from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, EventBatch, decode_record
-
-# kube-scheduler backs off from a pod for up to 10 s.
-DEFAULT_PATIENCE_MS = 15_000
 
 # For the stretches of a log in which Headrace itself was the scheduler.
 _NOBODY = Policy(scheduler_names=())
