@@ -1,18 +1,15 @@
 """Retention: archive a log's old records, and then delete them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from headrace.core.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.archive import Archive
 from headrace.history.moments import state_at
 from headrace.log.interface import Log, TrimmableLog
-from headrace.log.snapshot_labels import Label
+from headrace.log.snapshot_labels import Label, label_in
 from headrace.log.snapshots import labels_before, oldest_chain, restored
 
 
@@ -45,8 +42,8 @@ async def trim(
     archive = Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
     await _archive(log, archive, start, kept)
     labels = await log.snapshots.labels()
-    dropped = next(place for place, text in enumerate(labels) if _label(text) == kept)
-    remaining = filter(None, map(_label, labels[dropped:]))
+    dropped = next(place for place, text in enumerate(labels) if label_in(text) == kept)
+    remaining = filter(None, map(label_in, labels[dropped:]))
     first_chunk = min(position for label in remaining for position in label.chunks)
     finished = await _finished_commands(log)
     await log.drop_before(cut, finished.stop, labels[dropped], first_chunk)
@@ -85,9 +82,3 @@ async def _finished_commands(log: Log) -> range:
     start, end = await commands.start(), await commands.end()
     # The last one stays: it tells a lost log's commands from this one's, and SQLite its end.
     return range(start, max(start, min(position, end - 1)) if position <= end else start)
-
-
-def _label(text: bytes) -> Label | None:
-    with suppress(ValidationError):
-        return Label.model_validate_json(text)
-    return None

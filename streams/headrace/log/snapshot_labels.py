@@ -32,10 +32,13 @@ class Label(Model):
     stored_bytes: Amount
 
 
+def label_in(text: bytes) -> Label | None:
+    with suppress(ValidationError):
+        return Label.model_validate_json(text)
+    return None
+
+
 async def labels_on(shelf: Shelf) -> list[Label]:
     """Those that can be read, newest in the log first."""
-    labels = []
-    for text in await shelf.labels():
-        with suppress(ValidationError):
-            labels.append(Label.model_validate_json(text))
+    labels = filter(None, map(label_in, await shelf.labels()))
     return sorted(labels, key=lambda label: label.offset)[::-1]

@@ -10,9 +10,8 @@ from headrace.history.audit.clerk import Clerk
 from headrace.history.audit.findings import Finding, Kind, Report
 from headrace.history.audit.loose_ends import report_loose_ends
 from headrace.history.audit.seals import Head, Seals
-from headrace.history.audit.witness import Witness
+from headrace.history.audit.witness import Witness, witness_at
 from headrace.log.interface import Entry, Log, MissingRecordError, TrimmedError
-from headrace.log.snapshots import origin
 from headrace_schemas.records import Claimed, Decision, Record
 
 
@@ -34,11 +33,11 @@ async def audit(log: Log, kept: Head | None, on_progress: Callable[[int, int], N
     """`kept` is a head from an earlier audit."""
     auditor = Auditor(kept)
     try:
-        start = await origin(log)
-        first, end = start.first_offset, await log.history.end()
+        witness = await witness_at(log, None, on_progress)
+        first, end = witness.next_offset, await log.history.end()
         if kept and kept.offset < first:
             raise TrimmedError(first, ", after the head that was given")
-        auditor = Auditor(kept, Witness(start.state))
+        auditor = Auditor(kept, witness)
         async with aclosing(log.history.read(first, end)) as entries:
             async for entry in entries:
                 auditor.read(entry)
