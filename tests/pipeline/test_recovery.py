@@ -1,4 +1,4 @@
-"""A running scheduler on Kafka, whose log is trimmed and then deleted beneath it."""
+"""A running scheduler whose log is trimmed, or deleted, beneath it."""
 
 from functools import partial
 
@@ -9,7 +9,8 @@ from structlog.testing import capture_logs
 
 from headrace.history.audit.checks import audit
 from headrace.history.replay import replay
-from headrace.log.address import open_log, parse_address
+from headrace.history.trimming import trim
+from headrace.log.address import open_for_trimming, open_log, parse_address
 from headrace.pipeline.roles import Role
 from headrace.pipeline.runner import RunSettings, run_roles
 from headrace_schemas.events import Policy
@@ -17,7 +18,7 @@ from testbed.manifests import node, pod
 from testbed.notices import node_of, told
 from testbed.placement import Placement
 from testbed.waiting import background, soon
-from tests.history.stored import no_progress
+from tests.history.stored import no_progress, space_snapshots
 from tests.pipeline.test_processor import faust_has_stopped
 
 REBUILDING = "the log was trimmed or lost; rebuilding the state from the cluster"
@@ -80,3 +81,27 @@ async def test_the_state_is_rebuilt_from_the_cluster(
         replayed = await replay(log, no_progress)
         assert (replayed.decisions > 0, replayed.found_a_fault) == (True, False)
         assert (await audit(log, None, no_progress)).report.violations.in_order() == []
+
+
+async def test_retention_costs_a_scheduler_nothing(api, all_roles, tmp_path, monkeypatch):
+    space_snapshots(monkeypatch, 1)
+    api.create(node("n1", gpus=3), pod("before", gpus=1))
+
+    async def trimmed():
+        async with open_for_trimming(tmp_path / "log.db") as log:
+            return (await trim(log, tmp_path, 0, no_progress)).start
+
+    with capture_logs() as said:
+        async with background(all_roles()):
+            await soon(partial(node_of, api, "before"))
+            await soon(trimmed)
+            api.create(pod("meanwhile", gpus=1))
+            await soon(partial(node_of, api, "meanwhile"))
+        api.create(pod("after", gpus=1))
+        async with background(all_roles()):
+            await soon(partial(node_of, api, "after"))
+
+    assert REBUILDING not in [each["event"] for each in said]
+    async with open_log(tmp_path / "log.db") as log:
+        replayed = await replay(log, no_progress)
+    assert (replayed.first_offset > 0, replayed.found_a_fault) == (True, False)
