@@ -1,11 +1,14 @@
 """What the binder must tell a node's agent, for a pod to get the GPUs that it was granted."""
 
+from functools import lru_cache
 from typing import Literal
 
 from headrace.core.devices.seating import groups_by_card
 from headrace.core.nodes import NodeState
 from headrace.core.pods import PodState
 from headrace_schemas.devices import MAX_CARD_FIGURE, WHOLE_CARD_MILLI, Dialect, Portion
+
+MAX_CACHED_PORTIONS = 1024
 
 
 def delivery(
@@ -14,12 +17,17 @@ def delivery(
     if pod.shape.is_fraction:
         groups = groups_by_card(host)
         return "fraction", tuple(
-            Portion(card=index, card_id=groups.get(index), memory_mib=_memory_mib(host, pod, index))
-            for index in pod.cards
+            _portion(index, groups.get(index), _memory_mib(host, pod, index)) for index in pod.cards
         )
     if pod.grant.portions or (pod.shape.slices and host.partitioning):
         return host.dialect, pod.grant.portions
     return None, None
+
+
+@lru_cache(MAX_CACHED_PORTIONS)
+def _portion(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
+    """The same few recur, and validating one is slow."""
+    return Portion(card=card, card_id=card_id, memory_mib=memory_mib)
 
 
 def _memory_mib(host: NodeState, pod: PodState, index: int) -> int | None:

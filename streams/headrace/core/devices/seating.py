@@ -85,18 +85,21 @@ def _open_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
         milli, load = _used(host, index)
         if (milli, load) == (0, NO_LOAD):
             return True
+        if not shape.is_fraction:
+            return False
         card = host.cards[index] if index < len(host.cards) else Card()
         wanted = load.plus(Load(memory_mib=shape.card_mib)).milli_of(card) + shape.card_milli
-        return shape.is_fraction and milli + wanted <= WHOLE_CARD_MILLI
+        return milli + wanted <= WHOLE_CARD_MILLI
 
     return tuple(islice(filter(is_open, count()), min(shape.card_count, MAX_CARDS_PER_NODE)))
 
 
 def _used(host: NodeState, index: int) -> tuple[int, Load]:
     staying, leaving = host.staying, host.leaving
+    load = staying.loads.get(index, NO_LOAD)
     return (
         staying.card_milli.get(index, 0) + leaving.card_milli.get(index, 0),
-        staying.loads.get(index, NO_LOAD).plus(leaving.loads.get(index, NO_LOAD)),
+        load.plus(leaving.loads[index]) if index in leaving.loads else load,
     )
 
 
