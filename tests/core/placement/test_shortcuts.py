@@ -17,6 +17,7 @@ from headrace.core.nodes import View
 from headrace.core.placement.column_costs import UNFIT, column_of_costs
 from headrace.core.placement.columns import Columns
 from headrace.core.placement.policies import Costs
+from headrace_schemas import Needs
 from tests.core.devices import gear
 from tests.core.fold import stories
 from tests.core.storms.devices import DeviceStorm
@@ -105,6 +106,15 @@ def test_a_pods_own_order_of_nodes_does_not_choose_among_plain_cards(placement, 
     shape = sim.state.shapes.of(gear.whole().model_copy(update={"gpus": share}))
 
     assert offer(sim.state.ledger.nodes["n1"], shape, sim.state.policy, View.NOW).cards == (card,)
+
+
+def test_a_line_of_gated_pods_is_passed_over_without_a_look_at_each(monkeypatch):
+    gated = Needs(gates=("example.com/admission",))
+    sim = stories.cluster(stories.node("n1"), *(stories.pod(name, needs=gated) for name in "abc"))
+    looked_at = []
+    monkeypatch.setattr(Cycle, "batch_of", lambda _, job: looked_at.append(job))
+
+    assert list(ServingOrder(Cycle(sim.state, Budget()), room_in=View.NOW)) == looked_at == []
 
 
 def test_what_was_known_of_the_nodes_is_freed_without_the_garbage_collector():

@@ -27,9 +27,10 @@ class Front(NamedTuple):
 
     @classmethod
     def of(cls, line: Line) -> "Front":
-        job = line[0]
-        pods = job.only_set.pending if job.only_set and job.spec.lone else None
-        shape = pods[0].shape if pods and pods[0].setback is None and len(job.pods) == 1 else None
+        job, shape = line[0], None
+        if job.spec.lone and len(job.pods) == 1 and not job.spec.unseen_owner:
+            (pod,) = job.pods.values()
+            shape = None if pod.setback else pod.shape
         return cls(job.order(BELOW_MINIMUM), job.spec.queue, line, shape)
 
 
