@@ -26,8 +26,9 @@ class Story(NamedTuple):
 def story():
     sim = Simulation(Policy(), START_MS, keep_log=True)
 
-    def scene(created):
+    def scene(created, deleted=()):
         sim.now_ms += SCENE_MS
+        sim.delete(deleted)
         sim.create(created)
         sim.schedule()
         return sim.state.chain.offset
@@ -43,8 +44,8 @@ def story():
     workers = pods("research/tune", 2, whole(2), sim.now_ms, as_gang=True)
     reclaimed = scene([gang("research/tune", 2, sim.now_ms), *workers])
     evicted = [pod for pod in sweeps if sim.state.pods[pod.key].evicted]
-    sim.delete(evicted)
-    return Story(sim, borrowed, reclaimed, scene([replacement(pod, sim.now_ms) for pod in evicted]))
+    again = [replacement(pod, sim.now_ms + SCENE_MS) for pod in evicted]
+    return Story(sim, borrowed, reclaimed, scene(again, evicted))
 
 
 def submit(sim, job):

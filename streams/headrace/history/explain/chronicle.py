@@ -5,9 +5,12 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from headrace.core.chain import Rejection
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
 from headrace.core.verdicts import same_cause, wording
 from headrace.history.explain.model import Happening
 from headrace.history.explain.notes import Act, Note, PodStep, describe
+from headrace.simulation.objects import described
 from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Partition, Release, Verdict
 from headrace_schemas.events import (
     BindFailed,
@@ -43,7 +46,7 @@ class Life:
 
 
 class Chronicle:
-    def __init__(self, keys: Set[str]) -> None:
+    def __init__(self, keys: Set[str], start: ClusterState) -> None:
         self.keys = keys
         self.lives: dict[str, Life] = {}
         self.notes: deque[Note] = deque(maxlen=MAX_NOTES)
@@ -55,7 +58,13 @@ class Chronicle:
         """Those with no outcome yet: by pod, decision, and whether it is a bind."""
         self._alive: dict[str, Life] = {}
         self._listed: set[str] | None = None
-        self._offset = self._time_ms = 0
+        self._offset, self._time_ms = start.chain.offset, start.now_ms
+        self.start_offset = start.chain.offset
+        """Of the oldest state that the log still has."""
+        for pod in start.pods.values():
+            if pod.key in keys or pod.membership.group:
+                self._inherit(pod)
+        self._listed = set(start.listed["Pod"] & keys) if "Pod" in start.listed else None
 
     @property
     def needs_lists(self) -> bool:
@@ -76,6 +85,19 @@ class Chronicle:
         for deferral in () if rejection else record.deferrals:
             self._take_deferral(deferral, record.basis_offset)
 
+    def _inherit(self, pod: PodState) -> None:
+        """Of a pod whose first records were trimmed."""
+        node = None if pod.held or pod.command else pod.node
+        seen = described(pod).model_copy(update={"node": node, "terminating": pod.leaving})
+        self._note_membership(seen)
+        if pod.key in self.keys:
+            self.lives[pod.key] = self._alive[pod.key] = Life(seen, pod.described_at, node)
+            where = f", on {node}" if node else ""
+            self._note("created", seen, f"Already there when the kept history starts{where}")
+            if pod.report:
+                deferral = Deferral(verdict=pod.report.verdict, pods=(pod.key,))
+                self._take_deferral(deferral, self._offset)
+
     def _take_event(self, event: Event) -> None:
         match event:
             case ObjectUpserted(object=Pod() as seen):
@@ -94,10 +116,13 @@ class Chronicle:
                     self._delete(self._alive[key], "Found to be gone when pods were listed again")
                 self._listed = None
 
-    def _upsert(self, seen: Pod) -> None:
+    def _note_membership(self, seen: Pod) -> None:
         group = seen.membership and seen.membership.group
         if group and f"{seen.namespace}/{group.name}" in self.keys:
             self.members.add(seen.key)
+
+    def _upsert(self, seen: Pod) -> None:
+        self._note_membership(seen)
         if seen.key not in self.keys:
             return
         if self._listed is not None:

@@ -1,6 +1,7 @@
 """Putting an explanation together from as few states as will do."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from datetime import datetime
 
 from headrace.core.pods import turn
@@ -9,7 +10,7 @@ from headrace.history.explain.eviction import explain_eviction
 from headrace.history.explain.model import Explanation, PodStatus, Waiting
 from headrace.history.explain.notes import Act, Note, entries_of
 from headrace.history.explain.placement import explain_placement
-from headrace.history.explain.subjects import find_subject
+from headrace.history.explain.subjects import Subject, find_subject
 from headrace.history.explain.waiting import explain_waiting
 from headrace.history.explain.walker import Walker
 from headrace.log.interface import Log
@@ -29,8 +30,15 @@ async def explain(
     as_job: bool = False,
 ) -> Explanation:
     """Raises `UnknownNameError` if the log has no such pod or job up to the moment."""
-    is_job, chronicle, end = await find_subject(log, name, moment, on_progress, as_job)
-    walker = Walker(log, on_progress)
+    subject = await find_subject(log, name, moment, on_progress, as_job)
+    with closing(Walker(log, on_progress)) as walker:
+        return await _explain(walker, name, subject, on_progress)
+
+
+async def _explain(
+    walker: Walker, name: str, subject: Subject, on_progress: Callable[[int, int], None]
+) -> Explanation:
+    is_job, chronicle, end = subject
     await _settle_doubts(walker, chronicle.notes)
     steps = [note for note in chronicle.notes if note.step and note.happened]
     evicted = next((note for note in reversed(steps) if isinstance(note.step, Evict)), None)
@@ -39,6 +47,9 @@ async def explain(
     eviction = placement = None
     for note in sorted(filter(None, (evicted, placed)), key=lambda note: note.offset):
         assert note.act is not None
+        # The state that it was decided from has been trimmed.
+        if 0 <= note.act.basis_offset < chronicle.start_offset:
+            continue
         state, decision = await walker.to_basis(note.offset)
         if note is evicted:
             eviction = explain_eviction(state, decision, note)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import aclosing, suppress
+from copy import copy
 from itertools import groupby
 from os.path import commonprefix
 from typing import NamedTuple, Protocol
@@ -10,7 +11,9 @@ from typing import NamedTuple, Protocol
 import orjson
 from pydantic import ValidationError
 
-from headrace.core.chain import Chain, Rejection
+from headrace.core.chain import Rejection, log_id
+from headrace.core.state import ClusterState
+from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Stream
 from headrace_schemas.records import Claimed, Decision, EventBatch, Record, decode_record
 
@@ -60,17 +63,23 @@ class Needles:
 class Scan:
     """Keeps the fold's own chain, so that it knows which records every reader ignores."""
 
-    def __init__(self, needles: Needles, reader: Reader, until_ms: int | None = None) -> None:
+    def __init__(
+        self, needles: Needles, reader: Reader, start: ClusterState, until_ms: int | None
+    ) -> None:
         self._needles, self._reader, self._until_ms = needles, reader, until_ms
-        self._chain, self._now_ms = Chain(), 0
+        self._chain, self._now_ms = copy(start.chain), start.now_ms
+        self.fresh_start: Entry | None = None
+        """Set if it stopped at one, after which nothing that it has read counts."""
 
     async def run(
         self, history: Stream, end: int, on_progress: Callable[[int, int], None]
     ) -> Point:
         """Return the last record read: the one before `end`, or the last up to the time."""
-        async with aclosing(history.read(0, end)) as entries:
+        async with aclosing(history.read(self._chain.offset + 1, end)) as entries:
             async for entry in entries:
-                if not self._take(entry):
+                if is_fresh_start(entry) and log_id(entry.value) != self._chain.log_id:
+                    self.fresh_start = entry
+                if self.fresh_start or not self._take(entry):
                     break
                 self._chain.offset = entry.offset
                 if entry.offset % RECORDS_PER_PROGRESS == 0:

@@ -1,6 +1,7 @@
 """Finding the pod or the job that a name stands for, and its notes."""
 
 from collections.abc import Callable, Set
+from contextlib import ExitStack
 from datetime import datetime
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -8,11 +9,13 @@ from typing import NamedTuple
 from headrace.clock import to_ms
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
+from headrace.history.dismantling import dismantle
 from headrace.history.explain.chronicle import Chronicle
 from headrace.history.explain.notes import MAX_NAMED
 from headrace.history.explain.scan import Needles, Point, Scan
 from headrace.history.moments import no_offset, state_at
-from headrace.log.interface import Log
+from headrace.log.interface import Log, TrimmedError
+from headrace.log.snapshots import afresh, origin
 
 # A namespace, a slash, and a job's name made of two objects' names and a UID.
 MAX_NAME_CHARS = 1024
@@ -38,32 +41,54 @@ async def find_subject(
 ) -> Subject:
     if len(name) > MAX_NAME_CHARS or not name.isprintable():
         raise HeadraceError("that cannot be a pod's or a job's name", "Give it as NAMESPACE/NAME.")
-    namespace, stop = name.partition("/")[0], await log.history.end()
+    start, stop, until_ms = await _span(log, moment, on_progress)
+
+    async def follow(keys: Set[str], stop: int, oldest: ClusterState) -> tuple[Chronicle, Point]:
+        chronicle = Chronicle(keys, oldest)
+        needles = Needles(name.partition("/")[0], [key.partition("/")[2] for key in keys])
+        scan = Scan(needles, chronicle, oldest, until_ms)
+        end = await scan.run(log.history, stop, on_progress)
+        if scan.fresh_start:
+            return await follow(keys, stop, afresh(log, scan.fresh_start).state)
+        return chronicle, end
+
+    with ExitStack() as states:
+        states.callback(dismantle, start)
+        found, end = await follow({name}, stop if "/" in name else 0, start)
+        if found.lives and not as_job:
+            return Subject(False, found, end)
+        members = found.members
+        if not members:
+            # An owner's pods do not name their job. Only the state knows those never placed.
+            state = await state_at(log, moment, on_progress)
+            states.callback(dismantle, state)
+            job = state.roster.jobs.get(name) if "/" in name else None
+            members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
+            if not members:
+                raise _unknown(state, name, as_job, moment is not None)
+        return Subject(True, *await follow(members, end.offset + 1, start))
+
+
+async def _span(
+    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+) -> tuple[ClusterState, int, int | None]:
+    """The oldest state that leads to the moment, and the offset and the time at which to stop."""
+    stop = await log.history.end()
     if isinstance(moment, int):
         if moment >= stop:
             raise no_offset(moment, stop, ", or a time such as 2026-01-15T10:00:00Z")
         stop = moment + 1
-    until_ms = to_ms(moment) if isinstance(moment, datetime) else None
-
-    async def follow(keys: Set[str], stop: int) -> tuple[Chronicle, Point]:
-        chronicle = Chronicle(keys)
-        needles = Needles(namespace, [key.partition("/")[2] for key in keys])
-        return chronicle, await Scan(needles, chronicle, until_ms).run(
-            log.history, stop, on_progress
+    start = await origin(log, stop)
+    if stop < start.first_offset:
+        raise TrimmedError(start.first_offset)
+    if not isinstance(moment, datetime):
+        return start.state, stop, None
+    if start.first_offset:
+        # Only a fold tells whether the time is before a trim or a fresh start.
+        return await _span(
+            log, (await state_at(log, moment, on_progress)).chain.offset, on_progress
         )
-
-    found, end = await follow({name}, stop if "/" in name else 0)
-    if found.lives and not as_job:
-        return Subject(False, found, end)
-    members = found.members
-    if not members:
-        # An owner's pods do not name their job. Only the state knows those that were never placed.
-        state = await state_at(log, moment, on_progress)
-        job = state.roster.jobs.get(name) if "/" in name else None
-        members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
-        if not members:
-            raise _unknown(state, name, as_job, moment is not None)
-    return Subject(True, *await follow(members, end.offset + 1))
+    return start.state, stop, to_ms(moment)
 
 
 def _unknown(state: ClusterState, name: str, as_job: bool, is_past: bool) -> UnknownNameError:

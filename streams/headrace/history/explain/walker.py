@@ -6,7 +6,9 @@ from contextlib import aclosing
 from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
+from headrace.history.dismantling import dismantle
 from headrace.history.moments import state_at
+from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log
 from headrace_schemas.records import Decision, decode_record
 
@@ -26,9 +28,14 @@ class Walker:
                 fold(self._state, entry.offset, entry.value)
         else:
             # Let go first, so that two states are never in memory.
-            self._state = None
+            self.close()
             self._state = await state_at(self._log, offset, self._on_progress)
         return self._state
+
+    def close(self) -> None:
+        if self._state:
+            dismantle(self._state)
+        self._state = None
 
     async def over(self, offset: int) -> Folded:
         """What the fold makes of this record."""
@@ -59,6 +66,6 @@ class Walker:
             async for entry in entries:
                 stride.append(entry)
                 size_bytes += len(entry.value)
-                if size_bytes > MAX_STRIDE_BYTES:
+                if size_bytes > MAX_STRIDE_BYTES or is_fresh_start(entry):
                     return None
         return stride
