@@ -1,10 +1,16 @@
 import json
 import re
+import sqlite3
+import weakref
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from headrace.core.decide import decide
+from headrace.core.snapshot.encode import encode
+from headrace.core.snapshot.restore import restore
+from headrace.history.dismantling import dismantle
 from headrace.history.explain.explanation import explain
 from headrace.log.interface import Message
 from headrace.log.snapshot_writer import write_snapshots
@@ -12,6 +18,7 @@ from headrace.simulation.demo_objects import pods, queue, whole
 from headrace.web.api import ROUTES
 from headrace_schemas import Claimed
 from testbed.waiting import eventually
+from tests.history.explain.shortened import afresh, trim_to
 from tests.history.stored import no_progress, space_snapshots
 from tests.web.dashboard import fetch
 from tests.web.story import MARKUP, SCENE_MS, START_MS, crowd, story, submit
@@ -242,6 +249,66 @@ def test_a_record_of_a_newer_format_stops_only_what_follows_it(serve, told):
     assert shown.ask("state").error[0] == 503
     assert shown.get("state", at=told.settled)["nodes"] == 3
     assert "format 2" in eventually(lambda: shown.get("log")["problem"])
+
+
+def test_a_log_that_is_trimmed_is_shown_from_its_oldest_state(serve, told, tmp_path, monkeypatch):
+    shown = serve(told.sim.log).surveyed()
+    space_snapshots(monkeypatch, 1)
+    kept = shown.get("nodes", at=told.reclaimed)
+
+    assert shown.run(trim_to(shown.log, tmp_path, SCENE_MS)) == told.reclaimed
+
+    for _ in ("while it runs", "and once it is started again"):
+        assert shown.surveyed().get("log")["first"] == told.reclaimed
+        assert shown.get("nodes", at=told.reclaimed) == kept
+        assert shown.get("history")["offset"] == list(range(told.reclaimed, told.settled + 1))
+        assert min(row["offset"] for row in pages(shown)) >= told.reclaimed
+        assert shown.get("step", at=told.reclaimed, to="previous")["offset"] == told.reclaimed
+        assert {shown.ask("state", at=at).status for at in (0, "2026-01-05T00:10:00Z")} == {410}
+        shown.stop()
+        shown.start()
+
+
+def test_a_fresh_start_empties_the_cluster(serve):
+    sim = story().sim
+    shown = serve(sim.log).surveyed()
+    assert shown.get("state")["nodes"] == 3
+
+    afresh(sim)
+    shown.record(sim.log)
+
+    assert shown.get("state")["nodes"] == shown.surveyed().get("history")["capacity"][-1] == 0
+
+
+def test_nothing_is_answered_from_a_log_that_was_cut_short(serve, told, tmp_path):
+    shown = serve(told.sim.log).surveyed()
+    with closing(sqlite3.connect(tmp_path / "log.db")) as db, db:
+        db.execute("DELETE FROM log WHERE offset > 4")
+
+    assert "cut short or replaced" in shown.ask("log").error[1]
+    shown.record(told.sim.log)
+    assert shown.ask("state").status == 410
+
+
+def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
+    monkeypatch.setattr("headrace.web.survey.SAMPLES_PER_PREVIEW", told.borrowed)
+    shown = serve(told.sim.log).surveyed()
+    monkeypatch.delattr("headrace.web.states.States.at_offset")
+
+    assert told.borrowed in shown.get("log")["previews"]
+    assert shown.get("state", at=told.borrowed)["pods"] == {"bound": 8, "pending": 1}
+    assert names(shown.get("nodes", at=told.borrowed)) == ["n1", "n2", "odd"]
+    assert shown.get("pending", at=told.borrowed, limit=50)["total"] == 1
+
+
+def test_a_state_that_is_let_go_leaves_nothing_for_the_collector():
+    state = restore(encode(story().sim.state))
+    job = weakref.ref(state.pods["vision/sweep-0"].job)
+
+    dismantle(state)
+    del state
+
+    assert job() is None
 
 
 def test_a_growing_log_on_kafka_is_followed(serve, kafka_url):

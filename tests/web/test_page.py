@@ -8,7 +8,9 @@ from playwright.sync_api import expect
 
 from testbed.browser import headless_browser
 from testbed.waiting import eventually
-from tests.web.story import MARKUP, crowd, story, submit
+from tests.history.explain.shortened import trim_to
+from tests.history.stored import space_snapshots
+from tests.web.story import MARKUP, SCENE_MS, crowd, story, submit
 
 DEADLINE_MS = 60_000
 # The colours of the story's two queues.
@@ -37,7 +39,9 @@ def faults():
 
 
 @pytest.fixture
-def visit(browser, faults):
+def visit(browser, faults, serve):
+    """It takes `serve`, so that pages close before their servers stop."""
+
     def open_page(served, query="", **options):
         page = browser.new_page(**{"viewport": {"width": 1400, "height": 900}} | options)
         page.set_default_timeout(DEADLINE_MS)
@@ -218,7 +222,23 @@ def test_live_mode_follows_a_log_from_empty_and_through_an_outage(visit, serve, 
     expected(faults, "net::ERR_")
 
 
-def test_what_is_not_there_is_said_plainly(visit, shown, told, faults):
+def test_a_preview_stands_in_while_a_moment_is_slow_to_come(visit, serve, told, monkeypatch):
+    monkeypatch.setattr("headrace.web.survey.SAMPLES_PER_PREVIEW", told.borrowed)
+    page, held = visit(serve(told.sim.log).surveyed()), []
+    wanted = told.borrowed + 1
+    expect(page.locator("#slider")).to_be_enabled()
+    page.route(f"**/api/state?at={wanted}", lambda route: held.append(route))
+
+    page.locator("#slider").fill(str(wanted))
+
+    expect(page.locator("#offset")).to_have_text(f"Offset {told.borrowed}, reading {wanted}…")
+    assert queues_on_the_map(page) == {VISION}
+    held.pop().continue_()
+    expect(page.locator("#offset")).to_have_text(f"Offset {wanted} of {told.settled}")
+
+
+def test_what_is_not_there_is_said_plainly(visit, serve, told, faults, tmp_path, monkeypatch):
+    shown = serve(told.sim.log)
     page = visit(shown, "?pod=vision/sweap-1&q=nothing")
     expect(page.locator("#panel")).to_contain_text("Did you mean vision/sweep-1")
     expect(page.locator("#view")).to_contain_text("No node matches")
@@ -227,7 +247,14 @@ def test_what_is_not_there_is_said_plainly(visit, shown, told, faults):
     expect(page.locator("#notice")).to_contain_text("there is no offset 9999")
     page.locator("#slider").fill("0")
     expect(page.locator("#notice")).to_contain_text("No cluster has been recorded yet")
-    expected(faults, "status of (400|404)")
+
+    space_snapshots(monkeypatch, 1)
+    first = shown.run(trim_to(shown.log, tmp_path, SCENE_MS))
+    page.reload()
+    expect(page.locator("#notice")).to_contain_text("That part of the log is gone")
+    page.get_by_role("link", name="Go to the start").click()
+    shows_offset(page, first)
+    expected(faults, "status of (400|404|410)")
 
 
 def test_the_last_of_5000_nodes_can_be_reached(visit, serve):

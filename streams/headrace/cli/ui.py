@@ -51,7 +51,7 @@ def ui(
 
 def serve_dashboard(log: str, *, open_browser: bool) -> None:
     """On loopback until it is interrupted, and on any port if the usual one is in use."""
-    from headrace.web.server import PortInUseError
+    from headrace.listening import PortInUseError
 
     try:
         asyncio.run(_serve(log, None, LOOPBACK, DEFAULT_PORT, None, open_browser))

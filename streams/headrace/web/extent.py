@@ -3,8 +3,8 @@
 from http import HTTPStatus
 from typing import NamedTuple
 
-from headrace.log.interface import Log
-from headrace.log.snapshot_labels import labels_on
+from headrace.log.interface import Log, TrimmedError
+from headrace.log.snapshots import labels_before
 from headrace.web.refusals import RefusalError
 
 
@@ -25,17 +25,13 @@ class Extent(NamedTuple):
                 "Give a lower offset.",
             )
         if offset < self.first:
-            raise RefusalError(
-                HTTPStatus.GONE,
-                f"the log has been trimmed, and now starts at offset {self.first}",
-                "Give that or a later offset, or import the archive to see what came before.",
-            )
+            raise TrimmedError(self.first)
         return offset
 
 
 async def extent_of(log: Log) -> Extent:
+    """It goes by the snapshots' labels, since it is asked too often to restore one."""
     start, end = await log.history.start(), await log.history.end()
-    if start:
-        labels = await labels_on(log.snapshots)
-        start = min((each.offset for each in labels if each.span_start >= start), default=start)
-    return Extent(start, end - 1)
+    labels = await labels_before(log, end) if start else []
+    starts = (each.began_at if each.began_at >= start else each.offset for each in labels)
+    return Extent(min(starts, default=start), end - 1)

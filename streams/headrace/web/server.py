@@ -1,6 +1,5 @@
 """Serving the page and its API over HTTP. No route changes anything."""
 
-import errno
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -12,7 +11,8 @@ from aiohttp import web
 
 from headrace.errors import HeadraceError
 from headrace.history.explain.subjects import UnknownNameError
-from headrace.log.interface import MissingRecordError
+from headrace.listening import listening
+from headrace.log.interface import MissingRecordError, TrimmedError
 from headrace.web.access import check_host, check_token
 from headrace.web.api import ROUTES, Api, open_api
 from headrace.web.refusals import RefusalError
@@ -20,7 +20,6 @@ from headrace.web.workers import Opener
 from headrace_schemas.records import NewerFormatError
 
 PAGE_FOLDER = Path(__file__).parent / "page"
-STOP_DEADLINE_S = 0.5
 MIN_COMPRESSED_BYTES = 4096
 
 # Not from the system's table of types, in which a wrong entry would stop modules from loading.
@@ -43,40 +42,14 @@ _HEADERS = {
 }
 
 
-class PortInUseError(HeadraceError):
-    """Another program listens there."""
-
-
 @asynccontextmanager
 async def serving(opener: Opener, host: str, port: int, token: str | None) -> AsyncIterator[str]:
     """Yield the page's URL."""
     async with open_api(opener) as api:
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", partial(_respond, api, _page_files(), token))
-        # When the page drops a request that is stale, the work for it stops too.
-        runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=STOP_DEADLINE_S, handler_cancellation=True
-        )
-        await runner.setup()
-        try:
-            await _listen(runner, host, port)
-            bound, port = runner.addresses[0][:2]
-            yield f"http://{f'[{bound}]' if ':' in bound else bound}:{port}/"
-        finally:
-            await runner.cleanup()
-
-
-async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
-    try:
-        await web.TCPSite(runner, host, port).start()
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise PortInUseError(
-                f"port {port} of {host} is in use", "Give another --port, or 0 for any free one."
-            ) from None
-        raise HeadraceError(
-            f"cannot listen on {host} port {port}: {error}", "Check --host and --port."
-        ) from None
+        async with listening(app, host, port, "--host and --port") as url:
+            yield url
 
 
 def _page_files() -> dict[str, tuple[bytes, str]]:
@@ -129,6 +102,6 @@ def _status_of(error: Exception) -> HTTPStatus:
             return error.status
         case UnknownNameError():
             return HTTPStatus.NOT_FOUND
-        case MissingRecordError():
+        case MissingRecordError() | TrimmedError():
             return HTTPStatus.GONE
     return HTTPStatus.SERVICE_UNAVAILABLE

@@ -1,6 +1,5 @@
 """The last few states that were asked for, each of which can be folded on to a later moment."""
 
-from collections import deque
 from contextlib import aclosing
 from datetime import datetime
 from http import HTTPStatus
@@ -8,14 +7,16 @@ from http import HTTPStatus
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
+from headrace.history.dismantling import dismantle
 from headrace.history.moments import state_at
-from headrace.log.interface import Log, MissingRecordError
+from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.interface import Log, MissingRecordError, TrimmedError
 from headrace.log.snapshot_labels import labels_on
 from headrace.web.refusals import RefusalError
 
 MAX_STATES = 3
-# Folding past more snapshots than this takes longer than restoring the last of them.
-MAX_SNAPSHOTS_PASSED = 2
+# Folding from one snapshot to the next takes about as long as restoring one.
+MAX_SNAPSHOTS_PASSED = 1
 
 
 def unwatched(done: int, total: int) -> None:
@@ -26,38 +27,47 @@ class States:
     """A state that it returns is valid until the next call."""
 
     def __init__(self) -> None:
-        self._kept: deque[ClusterState] = deque(maxlen=MAX_STATES)
+        self._kept: list[ClusterState] = []
+        """The one that was used last comes last."""
 
     async def at_offset(self, log: Log, offset: int) -> ClusterState:
         earlier = (state for state in self._kept if state.chain.offset <= offset)
         state = max(earlier, key=lambda state: state.chain.offset, default=None)
-        if state is None or await _is_far(log, state.chain.offset, offset):
+        if state is None or not await _fold_on(state, log, offset):
             return await self._restore(log, offset)
         self._kept.remove(state)
         self._kept.append(state)
-        # A request that is dropped half way leaves the state nearer to the next one.
-        async with aclosing(log.history.read(state.chain.offset + 1, offset + 1)) as entries:
-            async for entry in entries:
-                fold(state, entry.offset, entry.value)
         return state
 
     async def offset_at(self, log: Log, time: datetime) -> int:
         try:
             return (await self._restore(log, time)).chain.offset
+        except (MissingRecordError, TrimmedError):
+            raise
         except HeadraceError as error:
-            is_gone = isinstance(error, MissingRecordError)
+            # The caller has just read the log, so the fault is the time's: it is before the start.
             cause, _, remedy = str(error).partition(". ")
-            status = HTTPStatus.GONE if is_gone else HTTPStatus.BAD_REQUEST
-            raise RefusalError(status, cause, remedy) from None
+            raise RefusalError(HTTPStatus.BAD_REQUEST, cause, remedy) from None
 
     async def _restore(self, log: Log, moment: int | datetime) -> ClusterState:
-        state = await state_at(log, moment, unwatched)
-        self._kept.append(state)
-        return state
+        if len(self._kept) == MAX_STATES:
+            dismantle(self._kept.pop(0))
+        self._kept.append(await state_at(log, moment, unwatched))
+        return self._kept[-1]
 
 
-async def _is_far(log: Log, start: int, offset: int) -> bool:
-    if start == offset:
+async def _fold_on(state: ClusterState, log: Log, offset: int) -> bool:
+    """False if a snapshot is the quicker way there, or the only one."""
+    start = state.chain.offset + 1
+    if start > offset:
+        return True
+    passed = sum(start <= label.offset <= offset for label in await labels_on(log.snapshots))
+    if passed > MAX_SNAPSHOTS_PASSED or start < await log.history.start():
         return False
-    passed = sum(start < label.offset <= offset for label in await labels_on(log.snapshots))
-    return passed > MAX_SNAPSHOTS_PASSED or start + 1 < await log.history.start()
+    # A request that is dropped half way leaves the state nearer to the next one.
+    async with aclosing(log.history.read(start, offset + 1)) as entries:
+        async for entry in entries:
+            if is_fresh_start(entry):
+                return False
+            fold(state, entry.offset, entry.value)
+    return True

@@ -8,10 +8,11 @@ from headrace.core.chain import Rejection
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.moments import state_at
-from headrace.log.interface import Log
+from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.interface import Entry, Log
+from headrace.log.snapshots import afresh, origin
+from headrace.web.answers import Answers
 from headrace.web.extent import extent_of
-from headrace.web.states import unwatched
 from headrace.web.timeline import Timeline
 from headrace_schemas.records import Decision, NewerFormatError
 
@@ -19,13 +20,17 @@ POLL_S = 0.25
 GIVE_WAY_S = 0.02
 RETRY_S = 2
 MAX_REFUSALS = 100_000
+SAMPLES_PER_PREVIEW = 16
 
 
 class Survey:
-    """It fills the timeline, and learns which decisions took effect, as only a fold can."""
+    """It fills in the timeline and the previews, and learns which decisions took effect."""
 
-    def __init__(self, timeline: Timeline, is_somebody_waiting: Callable[[], bool]) -> None:
-        self._timeline, self._is_somebody_waiting = timeline, is_somebody_waiting
+    def __init__(
+        self, timeline: Timeline, answers: Answers, is_somebody_waiting: Callable[[], bool]
+    ) -> None:
+        self._timeline, self._answers = timeline, answers
+        self._is_somebody_waiting = is_somebody_waiting
         self._state: ClusterState | None = None
         self._refusals: dict[int, Rejection | frozenset[int]] = {}
         self._known_after = -1
@@ -54,23 +59,31 @@ class Survey:
         if last <= self.offset:
             return
         self._timeline.cover(last + 1 - first)
-        if self._state is None or self.offset < first:
-            self._state = await state_at(log, first, unwatched)
+        if self._state is None or self.offset + 1 < await log.history.start():
+            self._state = (await origin(log)).state
+            self._known_after = self.offset = self._state.chain.offset
             self._timeline.add(self._state)
-            self._known_after = self.offset = first
         async with aclosing(log.history.read(self.offset + 1, last + 1)) as entries:
-            async for offset, _, value in entries:
-                self._take(self._state, offset, value)
-                if offset == last or self._timeline.is_due(offset):
-                    self._timeline.add(self._state)
-                self.offset = offset
+            async for entry in entries:
+                if is_fresh_start(entry):
+                    self._state = afresh(log, entry).state
+                self._take(self._state, entry, is_last=entry.offset == last)
                 # Threads share one interpreter, so this one would halve the other's speed.
                 await asyncio.sleep(GIVE_WAY_S if self._is_somebody_waiting() else 0)
 
-    def _take(self, state: ClusterState, offset: int, value: bytes) -> None:
-        folded = fold(state, offset, value)
+    def _take(self, state: ClusterState, entry: Entry, *, is_last: bool) -> None:
+        offset = entry.offset
+        folded = fold(state, offset, entry.value)
         if isinstance(folded.record, Decision) and (folded.rejection or folded.refused_groups):
             self._refusals[offset] = folded.rejection or frozenset(folded.refused_groups)
             if len(self._refusals) > MAX_REFUSALS:
                 self._known_after = next(iter(self._refusals))
                 del self._refusals[self._known_after]
+        if is_last or self._timeline.is_due(offset):
+            self._timeline.add(state)
+        if self._has_preview(offset):
+            self._answers.add_preview(state, self._has_preview)
+        self.offset = offset
+
+    def _has_preview(self, offset: int) -> bool:
+        return self._timeline.is_due(offset, SAMPLES_PER_PREVIEW)

@@ -44,8 +44,8 @@ class Timeline:
         while records > self._stride * MAX_SAMPLES:
             self._stride *= 2
 
-    def is_due(self, offset: int) -> bool:
-        return offset % self._stride == 0
+    def is_due(self, offset: int, every: int = 1) -> bool:
+        return offset % (self._stride * every) == 0
 
     def add(self, state: ClusterState) -> None:
         """One that is not due stays only until the next comes."""

@@ -8,7 +8,9 @@ export const RESOURCES = { gpu: "GPUs", cpu: "CPU cores", memory: "Memory, GiB" 
 
 export function number(value) {
   const size = Math.abs(value);
-  return value.toLocaleString("en", { maximumFractionDigits: size >= 1000 ? 0 : size >= 100 ? 1 : 2 });
+  return value.toLocaleString("en", {
+    maximumFractionDigits: size >= 1000 ? 0 : size >= 100 ? 1 : 2,
+  });
 }
 
 /** In GPUs, cores or GiB. */
@@ -21,7 +23,10 @@ export const count = (n, noun) => `${number(n)} ${noun}${number(n) === "1" ? "" 
 export const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
 
 export function timestamp(timeMs) {
-  return new Date(Math.max(0, Math.min(timeMs, LAST_TIME_MS))).toISOString().slice(0, 19).replace("T", " ");
+  return new Date(Math.max(0, Math.min(timeMs, LAST_TIME_MS)))
+    .toISOString()
+    .slice(0, 19)
+    .replace("T", " ");
 }
 
 export const clock = (timeMs) => timestamp(timeMs).slice(11);
@@ -43,4 +48,10 @@ export function duration(ms) {
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 /** `free_gpus` becomes `Free GPUs`. */
-export const label = (name) => sentence(name.split("_").map((word) => WORDS[word] ?? word).join(" "));
+export const label = (name) =>
+  sentence(
+    name
+      .split("_")
+      .map((word) => WORDS[word] ?? word)
+      .join(" "),
+  );

@@ -11,10 +11,20 @@ import { showSummary } from "./shell/summary.js";
 import { currentView, showTabs } from "./shell/tabs.js";
 
 const POLL_MS = 1000;
-const TITLES = { 0: "No connection", 400: "That cannot be shown", 410: "That part of the log is gone" };
+// A server that has taken this long is given previews to serve while the slider moves.
+const SLOW_MS = 400;
+const STILL_MS = 200;
+const TITLES = {
+  0: "No connection",
+  400: "That cannot be shown",
+  410: "That part of the log is gone",
+};
 
 let log = null;
 let failure = null;
+let onShow = Infinity;
+let isSlow = false;
+let stillness = null;
 
 const page = new Latest(load, (error) => {
   failure = error;
@@ -23,8 +33,16 @@ const page = new Latest(load, (error) => {
   if (error.status === 0 && !byId("view").hidden && byId("view").firstChild) return;
   const start = error.status === 410 && log && link(moment(log.first), "Go to the start");
   const reset = Object.fromEntries(Object.keys(address).map((name) => [name, null]));
-  notify(TITLES[error.status] ?? "The log cannot be read", error.message, start, link(reset, "Show the latest"));
+  notify(
+    TITLES[error.status] ?? "The log cannot be read",
+    error.message,
+    start,
+    link(reset, "Show the latest"),
+  );
 });
+
+// If a preview fails, so will the moment itself, which then says why.
+const preview = new Latest(loadPreview, () => {});
 
 const backdrop = new Latest(
   async (signal) => showBackdrop(await get("history", {}, signal), log),
@@ -32,24 +50,65 @@ const backdrop = new Latest(
 );
 
 async function load(signal) {
-  const [asked, view] = [address, currentView()];
-  const state = await get("state", { at: asked.at }, signal);
-  const isBlank = !state.time_ms && !state.nodes;
-  const render = isBlank ? null : await view.load(asked, state, signal);
+  const asked = address;
+  const patience = setTimeout(() => {
+    isSlow = true;
+    preview.now();
+  }, SLOW_MS);
+  const { state, render } = await read(asked, asked.at, signal).finally(() =>
+    clearTimeout(patience),
+  );
+  if (isSlow && asked.at !== address.at) return;
   failure = null;
   byId("main").ariaBusy = String(asked !== address);
   showMoment(state, asked === address);
   showPanel(state);
+  show(state, render);
+}
+
+/** The nearest moment that the server has ready, if it is nearer than the one on show. */
+async function loadPreview(signal) {
+  const [asked, wanted] = [address, Number(address.at)];
+  const isNearer = (offset, other) => Math.abs(offset - wanted) < Math.abs(other - wanted);
+  const nearest =
+    log?.previews.reduce((best, offset) => (isNearer(offset, best) ? offset : best), onShow) ??
+    onShow;
+  if (nearest === onShow || asked.q || asked.only || asked.reason) return;
+  const { state, render } = await read(asked, nearest, signal);
+  if (byId("main").ariaBusy === "false" || asked.view !== address.view) return;
+  showMoment(state, false);
+  show(state, render);
+}
+
+async function read(asked, at, signal) {
+  const view = currentView();
+  const state = await get("state", { at }, signal);
+  if (!state.time_ms && !state.nodes) return { state };
+  const draw = await view.load(asked, state, signal);
+  const render = () => {
+    if (byId("view").firstChild !== view.element) fill(byId("view"), view.element);
+    draw();
+  };
+  return { state, render };
+}
+
+function show(state, render) {
+  onShow = state.offset;
   if (state.offset < 0) {
-    return notify("The log is empty", "The cluster will appear here once `headrace run` records it.");
+    return notify(
+      "The log is empty",
+      "The cluster will appear here once `headrace run` records it.",
+    );
   }
-  if (isBlank) {
-    return notify("No cluster has been recorded yet", "Move the slider on, or wait for the first list of nodes.");
+  if (!render) {
+    return notify(
+      "No cluster has been recorded yet",
+      "Move the slider on, or wait for the first list of nodes.",
+    );
   }
   showSummary(state);
   byId("notice").hidden = true;
   byId("summary").hidden = byId("view").hidden = false;
-  if (byId("view").firstChild !== view.element) fill(byId("view"), view.element);
   render();
 }
 
@@ -60,7 +119,9 @@ function notify(title, text, ...actions) {
 }
 
 function showBanner(error) {
-  const text = error ? `${error.message} Trying again…` : log.problem && `History stops short: ${log.problem}`;
+  const text = error
+    ? `${error.message} Trying again…`
+    : log.problem && `History stops short: ${log.problem}`;
   byId("banner").hidden = !text;
   if (byId("banner").textContent !== (text ?? "")) byId("banner").textContent = text;
   document.body.classList.toggle("offline", Boolean(error));
@@ -74,9 +135,10 @@ async function poll() {
     showExtent(log);
     const isSurveyed = log.surveyed !== before?.surveyed;
     const hasGrown = before?.last !== log.last;
-    if (isSurveyed || hasGrown) backdrop.soon();
+    if (isSurveyed || hasGrown || before.first !== log.first) backdrop.soon();
     const mayHavePassed = failure && (hasGrown || ![400, 404, 410].includes(failure.status));
-    if (mayHavePassed || (hasGrown && !address.at) || (isSurveyed && currentView().followsSurvey)) page.soon();
+    if (mayHavePassed || (hasGrown && !address.at) || (isSurveyed && currentView().followsSurvey))
+      page.soon();
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
     showBanner(error);
@@ -85,12 +147,16 @@ async function poll() {
   }
 }
 
-function move() {
+function move(before) {
   byId("main").ariaBusy = "true";
   showTabs();
-  page.now();
+  clearTimeout(stillness);
+  if (!isSlow || before.at === address.at) return page.now();
+  // Restoring a state cannot be cut short, so it waits for the slider to rest.
+  preview.now();
+  stillness = setTimeout(() => page.now(), STILL_MS);
 }
 
 onMove(move);
-move();
+move(address);
 poll();

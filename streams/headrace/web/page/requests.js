@@ -17,7 +17,10 @@ export async function get(route, parameters = {}, signal = undefined) {
   // An empty log's last offset is -1, which is no offset to ask for.
   const given = Object.entries(parameters).filter(([, value]) => value != null && value !== -1);
   // Without the credentials of a URL that has them, which `fetch` would refuse.
-  const url = new URL(`api/${route}?${new URLSearchParams(given)}`, location.origin + location.pathname);
+  const url = new URL(
+    `api/${route}?${new URLSearchParams(given)}`,
+    location.origin + location.pathname,
+  );
   let response, text;
   try {
     response = await fetch(url, { signal });

@@ -7,7 +7,9 @@ const HEADING_HEIGHT = 24;
 const GROUP_GAP = 6;
 
 export function kindOf({ cards, model, dialect }) {
-  return cards.length ? [`${cards.length} × ${model ?? "GPU"}`, dialect].filter(Boolean).join(" · ") : "";
+  return cards.length
+    ? [`${cards.length} × ${model ?? "GPU"}`, dialect].filter(Boolean).join(" · ")
+    : "";
 }
 
 export class Layout {
@@ -25,11 +27,19 @@ export class Layout {
     const isGrouped = size !== SIZES.large;
     let y = isGrouped ? GROUP_GAP : MARGIN;
     for (const [kind, alike] of isGrouped ? Map.groupBy(nodes, kindOf) : [["", nodes]]) {
-      if (isGrouped) this.headings.push({ kind, nodes: alike, y: (y += HEADING_HEIGHT) - HEADING_HEIGHT / 2 });
+      if (isGrouped)
+        this.headings.push({ kind, nodes: alike, y: (y += HEADING_HEIGHT) - HEADING_HEIGHT / 2 });
       for (let start = 0; start < alike.length; start += columns, y += height + gap) {
-        const row = alike.slice(start, start + columns).map((node, column) => (
-          { node, row: this.#rows.length, x: MARGIN + column * across, y, width: across - gap, height }
-        ));
+        const row = alike
+          .slice(start, start + columns)
+          .map((node, column) => ({
+            node,
+            row: this.#rows.length,
+            x: MARGIN + column * across,
+            y,
+            width: across - gap,
+            height,
+          }));
         this.#rows.push(row);
         this.tiles.push(...row);
       }
@@ -40,7 +50,9 @@ export class Layout {
   }
 
   between(top, bottom) {
-    return this.#rows.filter(([{ y, height }]) => y + height + this.gap > top && y <= bottom).flat();
+    return this.#rows
+      .filter(([{ y, height }]) => y + height + this.gap > top && y <= bottom)
+      .flat();
   }
 
   at({ x, y }) {

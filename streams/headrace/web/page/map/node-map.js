@@ -46,7 +46,8 @@ export class NodeMap {
   }
 
   show({ nodes, cards }, state, { zoom, queue, node: opened }) {
-    const isNewlyOpened = opened !== this.#view?.opened && nodes.some((node) => node.name === opened);
+    const isNewlyOpened =
+      opened !== this.#view?.opened && nodes.some((node) => node.name === opened);
     this.#view = {
       nodes: nodes.map((node) => ({ ...node, cards: node.cards.map((index) => cards[index]) })),
       size: sizeFor(zoom, nodes.length),
@@ -80,14 +81,18 @@ export class NodeMap {
     if (!this.#view || !width) return;
     const [{ size, state, picked, opened }, layout] = [this.#view, this.#layout];
     const height = Math.min(clientHeight, layout.height);
-    Object.assign(this.#canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+    Object.assign(this.#canvas, {
+      width: width * devicePixelRatio,
+      height: height * devicePixelRatio,
+    });
     Object.assign(this.#canvas.style, { width: `${width}px`, height: `${height}px` });
     const context = this.#canvas.getContext("2d");
     context.scale(devicePixelRatio, devicePixelRatio);
     context.translate(0, -Math.round(top));
     const painter = new Painter(context, size, state, picked);
     for (const heading of layout.headings) {
-      if (heading.y > top - MARGIN && heading.y < top + height + MARGIN) painter.heading(heading, MARGIN, width - 2 * MARGIN);
+      if (heading.y > top - MARGIN && heading.y < top + height + MARGIN)
+        painter.heading(heading, MARGIN, width - 2 * MARGIN);
     }
     for (const tile of layout.between(top, top + height)) {
       painter.tile(tile);
@@ -103,7 +108,9 @@ export class NodeMap {
     const [tile, { size }] = [this.#layout.at(point), this.#view];
     if (!tile || !size.isLabelled) return { node: tile?.node };
     const { cards } = tile.node;
-    const parts = cardBoxes(size, tile, cards.length).flatMap((box, at) => partBoxes(cards[at], box, true));
+    const parts = cardBoxes(size, tile, cards.length).flatMap((box, at) =>
+      partBoxes(cards[at], box, true),
+    );
     return { node: tile.node, part: parts.find(({ box }) => contains(box, point))?.part };
   }
 
@@ -114,7 +121,12 @@ export class NodeMap {
     if (!part) return showTip(event, html("strong", node.name), html("p", describe(node)));
     const size = part.profile ?? `${number(gpusIn([part]))} GPU`;
     const owner = part.state !== "free" && html("p", queueName(this.#view.state, part.queue));
-    showTip(event, html("strong", part.pod ?? node.name), html("p", size + STATES[part.state]), owner);
+    showTip(
+      event,
+      html("strong", part.pod ?? node.name),
+      html("p", size + STATES[part.state]),
+      owner,
+    );
   }
 
   #click(event) {
@@ -125,7 +137,9 @@ export class NodeMap {
   }
 
   #press(event) {
-    const page = Math.ceil(this.element.clientHeight / (this.#view.size.height + this.#view.size.gap));
+    const page = Math.ceil(
+      this.element.clientHeight / (this.#view.size.height + this.#view.size.gap),
+    );
     const move = new Map([
       ["ArrowLeft", [-1, 0]],
       ["ArrowRight", [1, 0]],
@@ -151,7 +165,8 @@ export class NodeMap {
   #moveTo({ node, row, y, height }) {
     const { scrollTop, clientHeight } = this.element;
     this.#cursorName = node.name;
-    this.element.scrollTop = row && Math.min(y - MARGIN, Math.max(scrollTop, y + height + MARGIN - clientHeight));
+    this.element.scrollTop =
+      row && Math.min(y - MARGIN, Math.max(scrollTop, y + height + MARGIN - clientHeight));
   }
 
   #announce() {
@@ -162,12 +177,17 @@ export class NodeMap {
 }
 
 function describe({ cards, fault, model, dialect }) {
-  const gpus = cards.length ? `${number(gpusIn(usedParts(cards)))} of ${count(cards.length, "GPU")} in use` : "No GPUs";
+  const gpus = cards.length
+    ? `${number(gpusIn(usedParts(cards)))} of ${count(cards.length, "GPU")} in use`
+    : "No GPUs";
   return [fault && sentence(fault), gpus, model, dialect].filter(Boolean).join(" · ");
 }
 
 function subtree(state, name) {
   const names = new Set([name]);
-  for (const each of names) state.queues.find((queue) => queue.name === each)?.children.forEach((child) => names.add(child));
+  for (const each of names)
+    state.queues
+      .find((queue) => queue.name === each)
+      ?.children.forEach((child) => names.add(child));
   return names;
 }

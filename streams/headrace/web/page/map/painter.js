@@ -29,8 +29,16 @@ export class Painter {
   heading({ kind, nodes, y }, x, room) {
     const [palette, cards] = [this.#palette, nodes.flatMap((node) => node.cards)];
     const use = cards.length ? ` · ${percent(gpusIn(usedParts(cards)), cards.length)} in use` : "";
-    const taken = this.#text(kind || "No GPUs", x, y, room, palette.font(12, 600), palette.of("--ink")) + 10;
-    this.#text(count(nodes.length, "node") + use, x + taken, y, room - taken, palette.font(12), palette.of("--quiet"));
+    const taken =
+      this.#text(kind || "No GPUs", x, y, room, palette.font(12, 600), palette.of("--ink")) + 10;
+    this.#text(
+      count(nodes.length, "node") + use,
+      x + taken,
+      y,
+      room - taken,
+      palette.font(12),
+      palette.of("--quiet"),
+    );
   }
 
   tile(tile) {
@@ -40,12 +48,19 @@ export class Painter {
       if (fault) this.#outline(tile, "--bad", 2);
     } else {
       this.#frame(tile);
-      cardBoxes(this.#size, tile, cards.length).forEach((box, index) => this.#card(cards[index], box));
+      cardBoxes(this.#size, tile, cards.length).forEach((box, index) =>
+        this.#card(cards[index], box),
+      );
     }
   }
 
   ring({ x, y, width, height }, variable) {
-    this.#outline({ x: x - 2, y: y - 2, width: width + 4, height: height + 4 }, variable, 2, this.#size.radius * 2.5);
+    this.#outline(
+      { x: x - 2, y: y - 2, width: width + 4, height: height + 4 },
+      variable,
+      2,
+      this.#size.radius * 2.5,
+    );
   }
 
   #frame(tile) {
@@ -58,10 +73,30 @@ export class Painter {
     const taken = this.#text(node.name, left, y, room, font, this.#palette.of("--ink")) + 12;
     if (!isLabelled) return;
     const [small, quiet] = [this.#palette.font(11), this.#palette.of("--quiet")];
-    this.#text(node.fault ?? kindOf(node), left + room, y, room - taken, small, node.fault ? this.#palette.of("--bad") : quiet, "right");
-    if (!node.cards.length) this.#text("No GPUs", left + room / 2, tile.y + tile.height / 2, room, small, quiet, "center");
+    this.#text(
+      node.fault ?? kindOf(node),
+      left + room,
+      y,
+      room - taken,
+      small,
+      node.fault ? this.#palette.of("--bad") : quiet,
+      "right",
+    );
+    if (!node.cards.length)
+      this.#text(
+        "No GPUs",
+        left + room / 2,
+        tile.y + tile.height / 2,
+        room,
+        small,
+        quiet,
+        "center",
+      );
     const [base, half] = [tile.y + tile.height - 13, (room + 12) / 2];
-    [["CPU", node.cpu], ["Mem", node.memory]].forEach(([name, used], index) => {
+    [
+      ["CPU", node.cpu],
+      ["Mem", node.memory],
+    ].forEach(([name, used], index) => {
       const bar = { x: left + index * half + 32, y: base - 2, width: half - 44, height: 4 };
       this.#text(name, left + index * half, base, 32, this.#palette.font(10), quiet);
       this.#fill(bar, "--free", 2);
@@ -76,7 +111,12 @@ export class Painter {
     const seam = card.parts.length > 1 || isCut ? radius / 3 : 0;
     for (const { part, box: whole } of partBoxes(card, box, isLabelled)) {
       const shorter = (length) => Math.max(1, length - seam);
-      this.#part(part, isLabelled ? { ...whole, width: shorter(whole.width) } : { ...whole, height: shorter(whole.height) });
+      this.#part(
+        part,
+        isLabelled
+          ? { ...whole, width: shorter(whole.width) }
+          : { ...whole, height: shorter(whole.height) },
+      );
     }
     if (card.fault) this.#hatch(box, "--bad");
     if (card.cutting) {
@@ -89,7 +129,8 @@ export class Painter {
   #part(part, box) {
     const [context, { radius, isLabelled }] = [this.#context, this.#size];
     const variable = queueVariable(this.#state, part.queue);
-    const alpha = this.#picked && part.state !== "free" && !this.#picked.has(part.queue) ? DIMMED : 1;
+    const alpha =
+      this.#picked && part.state !== "free" && !this.#picked.has(part.queue) ? DIMMED : 1;
     context.globalAlpha = part.state === "leaving" ? alpha * 0.3 : alpha;
     if (part.state === "free") {
       this.#fill(box, "--slice", radius);
@@ -105,14 +146,25 @@ export class Painter {
   #label(part, box, variable) {
     if (box.width < MIN_LABEL_WIDTH) return;
     const palette = this.#palette;
-    const ink = part.state === "used" ? palette.inkOn(palette.of(variable)) : palette.of(part.state === "held" ? "--ink" : "--quiet");
+    const ink =
+      part.state === "used"
+        ? palette.inkOn(palette.of(variable))
+        : palette.of(part.state === "held" ? "--ink" : "--quiet");
     const profile = box.width < MIN_NAME_WIDTH ? part.profile?.split(".")[0] : part.profile;
     const size = profile ?? (part.milli < WHOLE_MILLI && percent(part.milli, WHOLE_MILLI));
     const name = box.width >= MIN_NAME_WIDTH && part.pod?.slice(part.pod.indexOf("/") + 1);
     const lines = [name, size].filter(Boolean);
     lines.forEach((line, index) => {
       const y = box.y + box.height / 2 + (index - (lines.length - 1) / 2) * 13 + 0.5;
-      this.#text(line, box.x + box.width / 2, y, box.width - 5, line === size ? palette.font(10) : palette.font(11, 500), ink, "center");
+      this.#text(
+        line,
+        box.x + box.width / 2,
+        y,
+        box.width - 5,
+        line === size ? palette.font(10) : palette.font(11, 500),
+        ink,
+        "center",
+      );
     });
   }
 
@@ -120,7 +172,11 @@ export class Painter {
   #text(text, x, y, room, font, colour, align = "left") {
     const context = Object.assign(this.#context, { font, fillStyle: colour, textAlign: align });
     let shown = text;
-    for (let kept = Math.min(text.length - 1, Math.floor(room / 4)); context.measureText(shown).width > room; kept--) {
+    for (
+      let kept = Math.min(text.length - 1, Math.floor(room / 4));
+      context.measureText(shown).width > room;
+      kept--
+    ) {
       if (kept < MIN_CHARS_KEPT) return 0;
       shown = `${text.slice(0, Math.ceil(kept / 2))}…${text.slice(-Math.floor(kept / 2))}`;
     }
@@ -141,15 +197,27 @@ export class Painter {
   }
 
   #outline({ x, y, width, height }, variable, thickness = 1, radius = 0) {
-    const context = Object.assign(this.#context, { strokeStyle: this.#palette.of(variable), lineWidth: thickness });
+    const context = Object.assign(this.#context, {
+      strokeStyle: this.#palette.of(variable),
+      lineWidth: thickness,
+    });
     const [left, top] = [Math.round(x), Math.round(y)];
     context.beginPath();
-    context.roundRect(left + thickness / 2, top + thickness / 2, Math.round(x + width) - left - thickness, Math.round(y + height) - top - thickness, radius);
+    context.roundRect(
+      left + thickness / 2,
+      top + thickness / 2,
+      Math.round(x + width) - left - thickness,
+      Math.round(y + height) - top - thickness,
+      radius,
+    );
     context.stroke();
   }
 
   #hatch({ x, y, width, height }, variable) {
-    const context = Object.assign(this.#context, { strokeStyle: this.#palette.of(variable), lineWidth: 1.2 });
+    const context = Object.assign(this.#context, {
+      strokeStyle: this.#palette.of(variable),
+      lineWidth: 1.2,
+    });
     context.save();
     context.beginPath();
     context.rect(x, y, width, height);

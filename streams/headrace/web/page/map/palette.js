@@ -8,7 +8,8 @@ export class Palette {
   #colours = new Map();
 
   of(variable) {
-    if (!this.#colours.has(variable)) this.#colours.set(variable, this.#style.getPropertyValue(variable).trim());
+    if (!this.#colours.has(variable))
+      this.#colours.set(variable, this.#style.getPropertyValue(variable).trim());
     return this.#colours.get(variable);
   }
 

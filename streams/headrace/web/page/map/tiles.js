@@ -6,8 +6,27 @@ const MAX_CARDS_SPACED = 16;
 
 /** A tile is at least `width` wide, and grows to fill its row. */
 export const SIZES = {
-  large: { width: 264, height: 132, gap: 10, padding: 10, top: 30, bottom: 26, cardGap: 4, radius: 3, isLabelled: true },
-  medium: { width: 104, height: 56, gap: 6, padding: 6, top: 22, bottom: 6, cardGap: 3, radius: 1.5 },
+  large: {
+    width: 264,
+    height: 132,
+    gap: 10,
+    padding: 10,
+    top: 30,
+    bottom: 26,
+    cardGap: 4,
+    radius: 3,
+    isLabelled: true,
+  },
+  medium: {
+    width: 104,
+    height: 56,
+    gap: 6,
+    padding: 6,
+    top: 22,
+    bottom: 6,
+    cardGap: 3,
+    radius: 1.5,
+  },
   small: { width: 10, height: 10, gap: 2, padding: 0, top: 0, bottom: 0, cardGap: 0, radius: 0 },
 };
 
@@ -37,14 +56,16 @@ export function partBoxes(card, box, isLying) {
   const laid = card.parts.reduce((sum, part) => sum + (isOverlay(part) ? 0 : part.milli), 0);
   const whole = Math.max(WHOLE_MILLI, laid);
   let [near, far] = [0, 1];
-  return card.parts.toSorted((a, b) => isOverlay(a) - isOverlay(b)).map((part) => {
-    const length = Math.min(part.milli / whole, isOverlay(part) ? far : 1);
-    const start = isOverlay(part) ? (far -= length) : (near += length) - length;
-    const place = isLying
-      ? { x: box.x + start * box.width, width: length * box.width }
-      : { y: box.y + (1 - start - length) * box.height, height: length * box.height };
-    return { part, box: { ...box, ...place } };
-  });
+  return card.parts
+    .toSorted((a, b) => isOverlay(a) - isOverlay(b))
+    .map((part) => {
+      const length = Math.min(part.milli / whole, isOverlay(part) ? far : 1);
+      const start = isOverlay(part) ? (far -= length) : (near += length) - length;
+      const place = isLying
+        ? { x: box.x + start * box.width, width: length * box.width }
+        : { y: box.y + (1 - start - length) * box.height, height: length * box.height };
+      return { part, box: { ...box, ...place } };
+    });
 }
 
 export function contains({ x, y, width, height }, point) {

@@ -3,13 +3,19 @@
 export const WHOLE_MILLI = 1000;
 
 export const usedParts = (cards) =>
-  cards.flatMap((card) => card.parts).filter((part) => part.state === "used" || part.state === "leaving");
+  cards
+    .flatMap((card) => card.parts)
+    .filter((part) => part.state === "used" || part.state === "leaving");
 
 export const gpusIn = (parts) => parts.reduce((sum, part) => sum + part.milli, 0) / WHOLE_MILLI;
 
 /** A whole node as one card with a part for each queue, for where single cards would be specks. */
 export function asOneCard(cards) {
-  const byQueue = [...Map.groupBy(usedParts(cards), (part) => part.queue)].sort(([a], [b]) => (a < b ? -1 : 1));
+  const byQueue = [...Map.groupBy(usedParts(cards), (part) => part.queue)].sort(([a], [b]) =>
+    a < b ? -1 : 1,
+  );
   const milliOf = (parts) => (WHOLE_MILLI * gpusIn(parts)) / cards.length;
-  return { parts: byQueue.map(([queue, parts]) => ({ queue, state: "used", milli: milliOf(parts) })) };
+  return {
+    parts: byQueue.map(([queue, parts]) => ({ queue, state: "used", milli: milliOf(parts) })),
+  };
 }

@@ -2,34 +2,66 @@
 
 import { html } from "../dom.js";
 import { amount, count, duration, label, number, sentence, timestamp } from "../format.js";
-import { jobLink, nodeLink, offsetLink, podLink, queueName, someOf, stageTag, table, tag } from "../parts/pieces.js";
+import {
+  jobLink,
+  nodeLink,
+  offsetLink,
+  podLink,
+  queueName,
+  someOf,
+  stageTag,
+  table,
+  tag,
+} from "../parts/pieces.js";
 import { facts, section } from "./sections.js";
 
 const MAX_NAMED = 6;
 const MAX_PODS_LISTED = 50;
-const OUTCOMES = { evicted: "Why it was evicted", failed: "Why its eviction was tried", open: "Why it is being evicted" };
+const OUTCOMES = {
+  evicted: "Why it was evicted",
+  failed: "Why its eviction was tried",
+  open: "Why it is being evicted",
+};
 
 const lead = (text) => html("p.lead", `${text}.`);
-const named = (names, make = podLink) => names.length > 0 && someOf(names.slice(0, MAX_NAMED).map(make), names.length);
+const named = (names, make = podLink) =>
+  names.length > 0 && someOf(names.slice(0, MAX_NAMED).map(make), names.length);
 const decided = (found) => [`${timestamp(found.time_ms)}, offset `, offsetLink(found.offset)];
 
 export function explanation(found, state) {
   const isJob = found.kind === "job";
   const [pod] = found.pods;
   return [
-    !isJob && html("p.status", stageTag(pod.stage), pod.node && pod.stage !== "deleted" && html("span", "on ", nodeLink(pod.node))),
+    !isJob &&
+      html(
+        "p.status",
+        stageTag(pod.stage),
+        pod.node && pod.stage !== "deleted" && html("span", "on ", nodeLink(pod.node)),
+      ),
     found.waiting && waiting(found.waiting, isJob, state),
     found.eviction && eviction(found.eviction, isJob, state),
     found.placement && placement(found.placement, isJob, state),
     isJob && members(found.pods),
-    section(found.timeline_truncated ? "Timeline, without its start" : "Timeline", html("ol.timeline", found.timeline.map((entry) => happening(entry, isJob)))),
+    section(
+      found.timeline_truncated ? "Timeline, without its start" : "Timeline",
+      html(
+        "ol.timeline",
+        found.timeline.map((entry) => happening(entry, isJob)),
+      ),
+    ),
   ];
 }
 
 function waiting(found, isJob, state) {
   const { line, remedies, tried, reason } = found;
   const remedy = ({ changes, node, evicts }) =>
-    html("li", sentence(changes.map((change) => change.message).join("; and ")), `: it gets ${node}`, evicts.length > 0 && [", evicting ", named(evicts)], ".");
+    html(
+      "li",
+      sentence(changes.map((change) => change.message).join("; and ")),
+      `: it gets ${node}`,
+      evicts.length > 0 && [", evicting ", named(evicts)],
+      ".",
+    );
   const isStuck = !remedies.length && reason && reason !== "WaitingForRoom";
   return section(
     "Why it waits",
@@ -41,10 +73,14 @@ function waiting(found, isJob, state) {
       Behind: line && named(line.ahead, jobLink),
       "Served first": line && named(line.queues_ahead, String),
     }),
-    remedies.length > 0 && [html("h4", "What would place it"), html("ul.remedies", remedies.map(remedy))],
+    remedies.length > 0 && [
+      html("h4", "What would place it"),
+      html("ul.remedies", remedies.map(remedy)),
+    ],
     isStuck && html("p.quiet", "No remedy was found that makes the allocator place it."),
     tried.map((change) => html("p.quiet", `Not enough: ${change.message}.`)),
-    found.search_cut_short && html("p.quiet", "The search stopped at its limit, with changes left untried."),
+    found.search_cut_short &&
+      html("p.quiet", "The search stopped at its limit, with changes left untried."),
     found.nodes && nodeCounts(found.nodes),
     shares(found, state),
   );
@@ -88,32 +124,67 @@ function placement(found, isJob, state) {
     nodeCounts(found.nodes),
     found.options.length > 1 && [
       html("h4", "The best nodes"),
-      html("div.wide", table(["Node", ...measures.map((name) => `#${label(name)}`), "Lost on"], found.options.map(option))),
+      html(
+        "div.wide",
+        table(
+          ["Node", ...measures.map((name) => `#${label(name)}`), "Lost on"],
+          found.options.map(option),
+        ),
+      ),
     ],
     shares(found, state),
   );
 }
 
 function nodeCounts({ total, fitting, failed }) {
-  const rows = [{ nodes: fitting, message: "fit", tone: "fits" }, ...failed].map(({ nodes, message, tone = "fails" }) =>
-    html("li", html("b", number(nodes)), html(`span.meter.${tone}`, html("span", { style: { width: `${(100 * nodes) / (total || 1)}%` } })), html("span", message)),
+  const rows = [{ nodes: fitting, message: "fit", tone: "fits" }, ...failed].map(
+    ({ nodes, message, tone = "fails" }) =>
+      html(
+        "li",
+        html("b", number(nodes)),
+        html(
+          `span.meter.${tone}`,
+          html("span", { style: { width: `${(100 * nodes) / (total || 1)}%` } }),
+        ),
+        html("span", message),
+      ),
   );
   return [html("h4", `Of ${count(total, "node")}`), html("ul.counts", rows)];
 }
 
 function shares({ queues }, state) {
   const figures = ["allocated", "request", "fair_share", "deserved", "limit"];
-  const rows = queues.map((queue) => [queueName(state, queue.name), ...figures.map((name) => amount("gpu", queue[name].gpu))]);
-  return rows.length > 0 && [html("h4", "Its queue's GPUs then"), table(["Queue", "#In use", "#Demand", "#Fair", "#Quota", "#Limit"], rows)];
+  const rows = queues.map((queue) => [
+    queueName(state, queue.name),
+    ...figures.map((name) => amount("gpu", queue[name].gpu)),
+  ]);
+  return (
+    rows.length > 0 && [
+      html("h4", "Its queue's GPUs then"),
+      table(["Queue", "#In use", "#Demand", "#Fair", "#Quota", "#Limit"], rows),
+    ]
+  );
 }
 
 function members(pods) {
-  const rows = pods.slice(0, MAX_PODS_LISTED).map((pod) => [podLink(pod.name), stageTag(pod.stage), pod.node && nodeLink(pod.node)]);
+  const rows = pods
+    .slice(0, MAX_PODS_LISTED)
+    .map((pod) => [podLink(pod.name), stageTag(pod.stage), pod.node && nodeLink(pod.node)]);
   const rest = pods.length - rows.length;
-  return section("Pods", table(["Pod", "Stage", "Node"], rows), rest > 0 && html("p.quiet", `and ${count(rest, "more pod")}`));
+  return section(
+    "Pods",
+    table(["Pod", "Stage", "Node"], rows),
+    rest > 0 && html("p.quiet", `and ${count(rest, "more pod")}`),
+  );
 }
 
 function happening(entry, isJob) {
   const when = html("p.quiet", timestamp(entry.time_ms), " · offset ", offsetLink(entry.offset));
-  return html("li", { "data-event": entry.event }, when, html("p", entry.message), isJob && html("p", named(entry.pods)));
+  return html(
+    "li",
+    { "data-event": entry.event },
+    when,
+    html("p", entry.message),
+    isJob && html("p", named(entry.pods)),
+  );
 }

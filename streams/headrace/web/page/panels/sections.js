@@ -7,5 +7,8 @@ export const section = (title, ...content) => html("section", html("h3", title),
 /** Those without a value are left out. */
 export function facts(values) {
   const known = Object.entries(values).filter(([, value]) => value);
-  return html("dl.facts", known.map(([name, value]) => [html("dt", name), html("dd", [value])]));
+  return html(
+    "dl.facts",
+    known.map(([name, value]) => [html("dt", name), html("dd", [value])]),
+  );
 }

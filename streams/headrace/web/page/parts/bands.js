@@ -9,11 +9,19 @@ const DUST = 1e-6;
 export function stacked(history) {
   let lower = history.offset.map(() => 0);
   const band = (name, variable, values) => {
-    const made = { name, colour: `var(${variable})`, values, lower, upper: lower.map((base, at) => base + values[at]) };
+    const made = {
+      name,
+      colour: `var(${variable})`,
+      values,
+      lower,
+      upper: lower.map((base, at) => base + values[at]),
+    };
     lower = made.upper;
     return made;
   };
-  const bands = history.queues.map((queue) => band(queue.name, variableOf(queue.colour), queue.allocated));
+  const bands = history.queues.map((queue) =>
+    band(queue.name, variableOf(queue.colour), queue.allocated),
+  );
   const rest = history.allocated.map((all, at) => Math.max(0, all - lower[at]));
   return rest.some((value) => value > DUST) ? [...bands, band("Other queues", OTHER, rest)] : bands;
 }

@@ -16,15 +16,27 @@ const KINDS = {
 export function kindTag({ kind, action, took_effect: tookEffect }) {
   const [tone, name] = KINDS[kind];
   const text = kind === "evict" ? label(action) : name;
-  return tookEffect === false ? html("s", { title: "It had no effect" }, tag("plain", text)) : tag(tone, text);
+  return tookEffect === false
+    ? html("s", { title: "It had no effect" }, tag("plain", text))
+    : tag(tone, text);
 }
 
 /** Steps that say the same of several pods share a line. */
 export function stepLines({ steps, step_count: total }, most = steps.length) {
   const shown = steps.slice(0, most);
-  const lines = [...Map.groupBy(shown, (step) => `${step.node} ${step.message}`).values()].map((alike) => {
-    const names = alike.map(({ pod, node }) => (pod ? podLink(pod) : nodeLink(node)));
-    return html("p.step", html("span.names", someOf(names)), " ", html("span.quiet", sentence(alike[0].message)));
-  });
-  return [lines, total > shown.length && html("p.quiet", `and ${count(total - shown.length, "more step")}`)];
+  const lines = [...Map.groupBy(shown, (step) => `${step.node} ${step.message}`).values()].map(
+    (alike) => {
+      const names = alike.map(({ pod, node }) => (pod ? podLink(pod) : nodeLink(node)));
+      return html(
+        "p.step",
+        html("span.names", someOf(names)),
+        " ",
+        html("span.quiet", sentence(alike[0].message)),
+      );
+    },
+  );
+  return [
+    lines,
+    total > shown.length && html("p.quiet", `and ${count(total - shown.length, "more step")}`),
+  ];
 }

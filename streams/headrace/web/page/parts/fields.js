@@ -24,10 +24,15 @@ export function searchField(placeholder) {
 export function choice(parameter, title, options) {
   const [usual] = Object.keys(options);
   const buttons = Object.entries(options).map(([value, text]) =>
-    html("button", { value, onclick: () => go({ [parameter]: value === usual ? null : value, ...FIRST_PAGE }) }, text),
+    html(
+      "button",
+      { value, onclick: () => go({ [parameter]: value === usual ? null : value, ...FIRST_PAGE }) },
+      text,
+    ),
   );
   return synced(html("div.choice", { role: "group", "aria-label": title }, buttons), () => {
-    for (const button of buttons) button.ariaPressed = String(button.value === (address[parameter] ?? usual));
+    for (const button of buttons)
+      button.ariaPressed = String(button.value === (address[parameter] ?? usual));
   });
 }
 

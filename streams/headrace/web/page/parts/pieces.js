@@ -21,7 +21,11 @@ export function link(changes, ...children) {
     event.preventDefault();
     go(changes);
   };
-  return html("a", { href: hrefOf(changes), "data-key": JSON.stringify(changes), onclick }, children);
+  return html(
+    "a",
+    { href: hrefOf(changes), "data-key": JSON.stringify(changes), onclick },
+    children,
+  );
 }
 
 export const podLink = (name) => link(subject("pod", name), name);
@@ -39,7 +43,8 @@ export function queueName(state, name) {
 }
 
 /** An entry of a legend. The mark is an element, or the class of one. */
-export const key = (mark, text) => html("li", typeof mark === "string" ? html(`span.swatch.${mark}`) : mark, text);
+export const key = (mark, text) =>
+  html("li", typeof mark === "string" ? html(`span.swatch.${mark}`) : mark, text);
 
 /** Some of a longer list, with commas between. */
 export function someOf(items, total = items.length) {
@@ -49,17 +54,34 @@ export function someOf(items, total = items.length) {
 
 /** For an empty, a waiting or a failed state. Backquotes in the text mark code. */
 export function message(title, text = "", ...actions) {
-  const words = sentence(text).split("`").map((part, index) => (index % 2 ? html("code", part) : part));
+  const words = sentence(text)
+    .split("`")
+    .map((part, index) => (index % 2 ? html("code", part) : part));
   return html("div.message", html("h2", title), html("p", words), html("p.actions", actions));
 }
 
 /** A heading that starts with `#` is that of a column of figures. A row is its cells. */
 export function table(headings, rows) {
-  const cell = (name, index, content) => html(headings[index].startsWith("#") ? `${name}.figure` : name, content);
+  const cell = (name, index, content) =>
+    html(headings[index].startsWith("#") ? `${name}.figure` : name, content);
   return html(
     "table",
-    html("thead", html("tr", headings.map((text, index) => cell("th", index, [text.replace(/^#/, "")])))),
-    html("tbody", rows.map((row) => html("tr", row.map((content, index) => cell("td", index, [content]))))),
+    html(
+      "thead",
+      html(
+        "tr",
+        headings.map((text, index) => cell("th", index, [text.replace(/^#/, "")])),
+      ),
+    ),
+    html(
+      "tbody",
+      rows.map((row) =>
+        html(
+          "tr",
+          row.map((content, index) => cell("td", index, [content])),
+        ),
+      ),
+    ),
   );
 }
 

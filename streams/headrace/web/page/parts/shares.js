@@ -9,18 +9,31 @@ import { key } from "./pieces.js";
 export function inTreeOrder(queues) {
   const byName = new Map(queues.map((queue) => [queue.name, queue]));
   const ordered = [];
-  const stack = queues.filter((queue) => !queue.parent && !queue.problem).map((queue) => ({ queue, depth: 0 })).reverse();
+  const stack = queues
+    .filter((queue) => !queue.parent && !queue.problem)
+    .map((queue) => ({ queue, depth: 0 }))
+    .reverse();
   while (stack.length) {
     const { queue, depth } = stack.pop();
     ordered.push({ queue, depth });
-    stack.push(...queue.children.map((name) => ({ queue: byName.get(name), depth: depth + 1 })).reverse());
+    stack.push(
+      ...queue.children.map((name) => ({ queue: byName.get(name), depth: depth + 1 })).reverse(),
+    );
   }
-  return [...ordered, ...queues.filter((queue) => queue.problem).map((queue) => ({ queue, depth: 0 }))];
+  return [
+    ...ordered,
+    ...queues.filter((queue) => queue.problem).map((queue) => ({ queue, depth: 0 })),
+  ];
 }
 
 /** One scale for all bars, which a vast demand cannot squash. */
 export function barScale(state, resource) {
-  const figures = state.queues.flatMap((queue) => [queue.allocated, queue.fair_share, queue.deserved, queue.request]);
+  const figures = state.queues.flatMap((queue) => [
+    queue.allocated,
+    queue.fair_share,
+    queue.deserved,
+    queue.request,
+  ]);
   const most = figures.reduce((largest, figure) => Math.max(largest, figure[resource]), 0);
   return Math.min(most, state.capacity[resource] || most) || 1;
 }
@@ -41,5 +54,11 @@ export function shareBar(state, queue, resource, scale) {
 }
 
 export function shareLegend() {
-  return html("ul.legend", key("use", "In use"), key("demand", "Demand"), key("fair", "Fair share"), key("quota", "Quota"));
+  return html(
+    "ul.legend",
+    key("use", "In use"),
+    key("demand", "Demand"),
+    key("fair", "Fair share"),
+    key("quota", "Quota"),
+  );
 }

@@ -10,7 +10,8 @@ const tip = document.body.appendChild(html("div.tip", { role: "tooltip", hidden:
 export function showTip({ clientX, clientY }, ...content) {
   fill(tip, content);
   tip.hidden = false;
-  const beside = (pointer, size, room) => Math.max(0, pointer + GAP + size > room ? pointer - GAP - size : pointer + GAP);
+  const beside = (pointer, size, room) =>
+    Math.max(0, pointer + GAP + size > room ? pointer - GAP - size : pointer + GAP);
   tip.style.left = `${beside(clientX, tip.offsetWidth, innerWidth)}px`;
   tip.style.top = `${beside(clientY, tip.offsetHeight, innerHeight)}px`;
 }

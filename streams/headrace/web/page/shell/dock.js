@@ -12,6 +12,7 @@ const WIDTH = 1000;
 const slider = byId("slider");
 let extent = { first: 0, last: -1 };
 let shown = null;
+let drawn = null;
 let steps = Promise.resolve();
 
 const askedOffset = () => (/^\d+$/.test(address.at ?? "") ? Number(address.at) : null);
@@ -24,6 +25,7 @@ export function showExtent(log) {
 /** The moment on show may trail the one that the address names. */
 export function showMoment(state, isLatest) {
   if (isLatest) shown = state.offset;
+  drawn = state.offset;
   byId("time").textContent = state.time_ms ? `${timestamp(state.time_ms)} UTC` : "No time yet";
   slider.ariaValueText = `Offset ${state.offset}, ${byId("time").textContent}`;
   place();
@@ -34,7 +36,10 @@ export function showBackdrop(history, { first, last, surveyed }) {
   const xs = history.offset.map((offset) => (WIDTH * (offset - first)) / Math.max(1, last - first));
   const most = Math.max(...history.capacity, ...history.allocated) || 1;
   const bands = stacked(history).map(({ colour, lower, upper }) =>
-    svg("path", { d: bandPath(xs, xs.at(-1), lower, upper, (value) => 100 - (100 * value) / most), style: { fill: colour } }),
+    svg("path", {
+      d: bandPath(xs, xs.at(-1), lower, upper, (value) => 100 - (100 * value) / most),
+      style: { fill: colour },
+    }),
   );
   const read = percent(surveyed + 1 - first, last + 1 - first);
   const isBehind = last - surveyed > (last - first) / 50 + 10;
@@ -46,11 +51,17 @@ export function showBackdrop(history, { first, last, surveyed }) {
   const span = history.time_ms.at(-1) - history.time_ms[0];
   const ticks = Array.from({ length: TICKS + 1 }, (_, tick) => {
     const offset = first + ((last - first) * tick) / TICKS;
-    const sample = Math.max(0, history.offset.findLastIndex((each) => each <= offset));
+    const sample = Math.max(
+      0,
+      history.offset.findLastIndex((each) => each <= offset),
+    );
     const isKnown = history.offset.length && (!isBehind || offset <= surveyed);
     return isKnown ? tickTime(history.time_ms[sample], span) : "";
   });
-  fill(byId("ticks"), ticks.map((text, tick) => html("span", text !== ticks[tick - 1] && text)));
+  fill(
+    byId("ticks"),
+    ticks.map((text, tick) => html("span", text !== ticks[tick - 1] && text)),
+  );
 }
 
 /** Presses queue up, so that each moves by one decision however quickly they come. */
@@ -74,8 +85,20 @@ export function toggleLive() {
 function place() {
   const { first, last } = extent;
   const offset = askedOffset() ?? (address.at ? shown : null) ?? last;
-  Object.assign(slider, { min: first, max: Math.max(first, last), value: offset, disabled: last <= first });
-  byId("offset").textContent = last < 0 ? "No records" : `Offset ${number(address.at ? offset : (shown ?? last))} of ${number(Math.max(last, shown))}`;
+  Object.assign(slider, {
+    min: first,
+    max: Math.max(first, last),
+    value: offset,
+    disabled: last <= first,
+  });
+  const isOnItsWay =
+    askedOffset() !== null &&
+    drawn !== null &&
+    drawn !== offset &&
+    offset >= first &&
+    offset <= last;
+  const rest = isOnItsWay ? `, reading ${number(offset)}…` : ` of ${number(Math.max(last, drawn))}`;
+  byId("offset").textContent = last < 0 ? "No records" : `Offset ${number(drawn ?? offset)}${rest}`;
   byId("live").ariaPressed = String(!address.at);
 }
 

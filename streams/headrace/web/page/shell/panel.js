@@ -19,7 +19,13 @@ const nameOf = (place) => `${kindOf(place)} ${place[kindOf(place)]}`;
 const loader = new Latest(load, (error) => {
   body.ariaBusy = "false";
   if (error.status === 0) wanted = null;
-  fill(body, message(error.status === 404 ? "Not found at this moment" : "That cannot be shown", error.message));
+  fill(
+    body,
+    message(
+      error.status === 404 ? "Not found at this moment" : "That cannot be shown",
+      error.message,
+    ),
+  );
 });
 
 /** Call with each state that the page shows. */

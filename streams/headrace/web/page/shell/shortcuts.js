@@ -26,7 +26,8 @@ const ACTIONS = new Map([
 
 addEventListener("keydown", (event) => {
   // Many layouts need AltGr for a bracket, which some systems report as Ctrl and Alt.
-  const isChord = (event.ctrlKey || event.altKey || event.metaKey) && !event.getModifierState("AltGraph");
+  const isChord =
+    (event.ctrlKey || event.altKey || event.metaKey) && !event.getModifierState("AltGraph");
   if (isChord || dialog.open) return;
   const isTyping = event.target.matches("input:not([type=range]), select");
   const leave = event.key === "Escape" ? () => event.target.blur() : null;

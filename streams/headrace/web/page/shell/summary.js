@@ -8,9 +8,15 @@ export function showSummary(state) {
   const pods = (...stages) => stages.reduce((sum, stage) => sum + (state.pods[stage] ?? 0), 0);
   const used = (title, resource) => {
     const [part, whole] = [state.allocated[resource], state.capacity[resource]];
-    return figure(title, amount(resource, part), `of ${amount(resource, whole)} · ${percent(part, whole)}`);
+    return figure(
+      title,
+      amount(resource, part),
+      `of ${amount(resource, whole)} · ${percent(part, whole)}`,
+    );
   };
-  const faulty = state.faulty_nodes ? tag("warn", `${number(state.faulty_nodes)} with faults`) : `pool ${state.pool}`;
+  const faulty = state.faulty_nodes
+    ? tag("warn", `${number(state.faulty_nodes)} with faults`)
+    : `pool ${state.pool}`;
   const leaving = pods("terminating") ? `${number(pods("terminating"))} leaving` : "";
   const wanted = state.request.gpu - state.allocated.gpu;
   const unmet = wanted > 0 && `for ${count(wanted, "GPU")}`;

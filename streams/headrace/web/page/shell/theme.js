@@ -11,7 +11,8 @@ export function toggleTheme() {
 }
 
 function apply() {
-  document.documentElement.dataset.theme = localStorage.getItem(KEY) ?? (system.matches ? "dark" : "light");
+  document.documentElement.dataset.theme =
+    localStorage.getItem(KEY) ?? (system.matches ? "dark" : "light");
   // A canvas does not follow the style sheet by itself.
   dispatchEvent(new Event("themechange"));
 }

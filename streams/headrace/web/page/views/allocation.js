@@ -38,7 +38,15 @@ export async function load({ resource = "gpu" }, state, signal) {
       title: "Pods pending over time",
       history,
       state,
-      bands: [{ name: "Pods pending", colour: "var(--queue-other)", values, lower: values.map(() => 0), upper: values }],
+      bands: [
+        {
+          name: "Pods pending",
+          colour: "var(--queue-other)",
+          values,
+          lower: values.map(() => 0),
+          upper: values,
+        },
+      ],
     });
   };
 }

@@ -28,7 +28,13 @@ export const element = html(
     [
       tally,
       searchField("Filter by node, label, model, queue or pod"),
-      choice("only", "Which nodes", { all: "All", free: "Free card", shared: "Shared", changing: "Changing", faulty: "Faulty" }),
+      choice("only", "Which nodes", {
+        all: "All",
+        free: "Free card",
+        shared: "Shared",
+        changing: "Changing",
+        faulty: "Faulty",
+      }),
       choice("zoom", "Size", { auto: "Auto", large: "L", medium: "M", small: "S" }),
     ],
     nothing,
@@ -44,7 +50,11 @@ export const element = html(
       key("fault", "Out of use"),
     ),
   ),
-  html("div.rail", card("Queues", html("span.quiet", "GPUs in use / quota"), queues, shareLegend()), card("Latest decisions", null, latest)),
+  html(
+    "div.rail",
+    card("Queues", html("span.quiet", "GPUs in use / quota"), queues, shareLegend()),
+    card("Latest decisions", null, latest),
+  ),
 );
 
 export async function load({ q, only, zoom, queue, node }, state, signal) {
@@ -55,13 +65,22 @@ export async function load({ q, only, zoom, queue, node }, state, signal) {
   ]);
   return () => {
     const shown = found.nodes.length;
-    tally.textContent = shown === found.total ? number(shown) : `${number(shown)} of ${number(found.total)}`;
-    const why = found.total ? ["No node matches", `The filter rules out all ${count(found.total, "node")}.`] : ["No nodes", "The cluster has none at this moment."];
+    tally.textContent =
+      shown === found.total ? number(shown) : `${number(shown)} of ${number(found.total)}`;
+    const why = found.total
+      ? ["No node matches", `The filter rules out all ${count(found.total, "node")}.`]
+      : ["No nodes", "The cluster has none at this moment."];
     fill(nothing, !shown && message(...why));
     map.show(found, state, { zoom, queue, node });
     const scale = barScale(state, "gpu");
-    fill(queues, inTreeOrder(state.queues).map((each) => queueRow(state, each, scale)));
-    fill(latest, feed.decisions.length ? feed.decisions.map(decisionRow) : html("li.quiet", "None so far."));
+    fill(
+      queues,
+      inTreeOrder(state.queues).map((each) => queueRow(state, each, scale)),
+    );
+    fill(
+      latest,
+      feed.decisions.length ? feed.decisions.map(decisionRow) : html("li.quiet", "None so far."),
+    );
   };
 }
 
@@ -75,12 +94,25 @@ function queueRow(state, { queue, depth }, scale) {
       title: "Pick out its pods on the map",
       onclick: () => go({ queue: isChosen ? null : queue.name }),
     },
-    html("span.queue", { style: { paddingLeft: `${Math.min(depth, 4) * 12}px` } }, !queue.children.length && swatch(queueColour(state, queue.name)), queue.name),
+    html(
+      "span.queue",
+      { style: { paddingLeft: `${Math.min(depth, 4) * 12}px` } },
+      !queue.children.length && swatch(queueColour(state, queue.name)),
+      queue.name,
+    ),
     shareBar(state, queue, "gpu", scale),
-    html("span.figure", amount("gpu", queue.allocated.gpu), html("span.quiet", ` / ${amount("gpu", queue.deserved.gpu)}`)),
+    html(
+      "span.figure",
+      amount("gpu", queue.allocated.gpu),
+      html("span.quiet", ` / ${amount("gpu", queue.deserved.gpu)}`),
+    ),
   );
 }
 
 function decisionRow(row) {
-  return html("li", html("div", kindTag(row), html("time.quiet", clock(row.time_ms))), html("div", stepLines(row, STEPS_SHOWN)));
+  return html(
+    "li",
+    html("div", kindTag(row), html("time.quiet", clock(row.time_ms))),
+    html("div", stepLines(row, STEPS_SHOWN)),
+  );
 }

@@ -10,7 +10,14 @@ import { get } from "../requests.js";
 const PAGE = 50;
 // The server searches only so far for one request. After this many, the user says whether to go on.
 const MAX_REQUESTS = 8;
-const KINDS = { all: "All", bind: "Bind", evict: "Evict", hold: "Hold", partition: "Reshape", pending: "Pending" };
+const KINDS = {
+  all: "All",
+  bind: "Bind",
+  evict: "Evict",
+  hold: "Hold",
+  partition: "Reshape",
+  pending: "Pending",
+};
 const HEADINGS = ["#Offset", "Time, UTC", "Decision", "For", "Steps"];
 
 const list = html("div.scroll.feed");
@@ -22,26 +29,42 @@ export const title = "Decisions";
 export let followsSurvey = false;
 export const element = html(
   "div.stack",
-  card("Decisions", [searchField("Search pods, jobs, nodes and reasons"), choice("kind", "Kind", KINDS)], list, pager),
+  card(
+    "Decisions",
+    [searchField("Search pods, jobs, nodes and reasons"), choice("kind", "Kind", KINDS)],
+    list,
+    pager,
+  ),
 );
 
 export async function load({ q, kind, cursor }, state, signal) {
   const rows = [];
   let next = cursor;
   for (let made = 0; made < MAX_REQUESTS && rows.length < PAGE && next !== null; made++) {
-    const found = await get("decisions", { at: state.offset, q, kind, cursor: next, limit: PAGE - rows.length }, signal);
+    const found = await get(
+      "decisions",
+      { at: state.offset, q, kind, cursor: next, limit: PAGE - rows.length },
+      signal,
+    );
     rows.push(...found.decisions);
     next = found.cursor;
   }
   return () => {
     followsSurvey = rows.some((row) => row.took_effect === null);
     const reach = next ? `back to offset ${number(parseInt(next))}` : "back to the log's start";
-    const empty = q || kind ? ["No decision matches", `The search went ${reach}.`] : ["No decisions", `There are none from this moment ${reach}.`];
+    const empty =
+      q || kind
+        ? ["No decision matches", `The search went ${reach}.`]
+        : ["No decisions", `There are none from this moment ${reach}.`];
     fill(list, rows.length ? table(HEADINGS, rows.map(cells)) : message(...empty));
     if (shownPage !== (shownPage = String([q, kind, cursor]))) list.scrollTop = 0;
     fill(
       pager,
-      html("span.quiet", `${count(rows.length, "row")}, ${reach}`, followsSurvey && ". Whether they took effect is still being checked"),
+      html(
+        "span.quiet",
+        `${count(rows.length, "row")}, ${reach}`,
+        followsSurvey && ". Whether they took effect is still being checked",
+      ),
       cursor && link({ cursor: null }, "Newest"),
       next && link({ cursor: next }, "Older"),
     );
@@ -54,7 +77,11 @@ function cells(row) {
     offsetLink(row.offset),
     html("time", timestamp(row.time_ms)),
     [kindTag(row), row.took_effect === false && html("span.quiet", " no effect")],
-    row.kind === "pending" ? html("span.quiet", row.action) : isLone ? row.job : row.job && jobLink(row.job),
+    row.kind === "pending"
+      ? html("span.quiet", row.action)
+      : isLone
+        ? row.job
+        : row.job && jobLink(row.job),
     stepLines(row),
   ];
 }

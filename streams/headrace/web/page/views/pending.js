@@ -4,7 +4,17 @@ import { go } from "../address.js";
 import { fill, html } from "../dom.js";
 import { amount, count, duration, number } from "../format.js";
 import { searchField } from "../parts/fields.js";
-import { card, jobLink, link, message, podLink, queueName, someOf, table, tag } from "../parts/pieces.js";
+import {
+  card,
+  jobLink,
+  link,
+  message,
+  podLink,
+  queueName,
+  someOf,
+  table,
+  tag,
+} from "../parts/pieces.js";
 import { get } from "../requests.js";
 
 const PAGE = 50;
@@ -16,19 +26,48 @@ const list = html("div.scroll.pending");
 const pager = html("footer.pager");
 
 export const title = "Pending";
-export const element = html("div.stack", card("Pending jobs", [searchField("Search jobs, queues and reasons"), reasons], list, pager));
+export const element = html(
+  "div.stack",
+  card("Pending jobs", [searchField("Search jobs, queues and reasons"), reasons], list, pager),
+);
 
 export async function load({ q, reason, skip }, state, signal) {
   const found = await get("pending", { at: state.offset, q, reason, skip, limit: PAGE }, signal);
   return () => {
     const counts = { ...(reason && { [reason]: 0 }), ...found.reasons };
     const button = (value, text) =>
-      html("button", { "aria-pressed": value === reason, "data-key": value ?? "all", onclick: () => go({ reason: value, skip: null }) }, text);
-    fill(reasons, button(undefined, "All"), Object.keys(counts).sort().map((name) => button(name, `${name} ${number(counts[name])}`)));
-    const empty = q || reason || skip ? ["No pending job matches", "Try other words, or another moment."] : ["Nothing is pending", "Every pod has a place at this moment."];
-    fill(list, found.jobs.length ? table(HEADINGS, found.jobs.map((job) => cells(job, state))) : message(...empty));
+      html(
+        "button",
+        {
+          "aria-pressed": value === reason,
+          "data-key": value ?? "all",
+          onclick: () => go({ reason: value, skip: null }),
+        },
+        text,
+      );
+    fill(
+      reasons,
+      button(undefined, "All"),
+      Object.keys(counts)
+        .sort()
+        .map((name) => button(name, `${name} ${number(counts[name])}`)),
+    );
+    const empty =
+      q || reason || skip
+        ? ["No pending job matches", "Try other words, or another moment."]
+        : ["Nothing is pending", "Every pod has a place at this moment."];
+    fill(
+      list,
+      found.jobs.length
+        ? table(
+            HEADINGS,
+            found.jobs.map((job) => cells(job, state)),
+          )
+        : message(...empty),
+    );
     const first = Number(skip ?? 0);
-    const range = found.total > PAGE && `${number(first + 1)} to ${number(first + found.jobs.length)} of `;
+    const range =
+      found.total > PAGE && `${number(first + 1)} to ${number(first + found.jobs.length)} of `;
     fill(
       pager,
       html("span.quiet", range, count(found.total, "job"), ", the oldest first"),
@@ -47,6 +86,8 @@ function cells(job, state) {
     job.wanted.gpu ? amount("gpu", job.wanted.gpu) : "–",
     number(job.priority),
     duration(state.time_ms - job.since_ms),
-    job.reason ? [tag(job.reason === "WaitingForRoom" ? "info" : "warn", job.reason), " ", job.message] : html("span.quiet", "Not yet considered"),
+    job.reason
+      ? [tag(job.reason === "WaitingForRoom" ? "info" : "warn", job.reason), " ", job.message]
+      : html("span.quiet", "Not yet considered"),
   ];
 }

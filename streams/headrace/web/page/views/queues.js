@@ -9,7 +9,17 @@ import { card, link, swatch, table, tag } from "../parts/pieces.js";
 import { barScale, inTreeOrder, shareBar, shareLegend } from "../parts/shares.js";
 import { get } from "../requests.js";
 
-const HEADINGS = ["Queue", "Share", "#In use", "#Demand", "#Fair share", "#Quota", "#Limit", "#Weight", "Standing"];
+const HEADINGS = [
+  "Queue",
+  "Share",
+  "#In use",
+  "#Demand",
+  "#Fair share",
+  "#Quota",
+  "#Limit",
+  "#Weight",
+  "Standing",
+];
 
 const tree = html("div.scroll.tree");
 const heading = html("span");
@@ -29,8 +39,16 @@ export async function load({ resource = "gpu", queue }, state, signal) {
   const history = await get("history", { resource, queue: name }, signal);
   return () => {
     const scale = barScale(state, resource);
-    fill(tree, table(HEADINGS, rows.map((row) => cells(state, row, resource, scale))));
-    tree.querySelector("tbody").rows[rows.findIndex((row) => row.queue.name === name)]?.classList.add("chosen");
+    fill(
+      tree,
+      table(
+        HEADINGS,
+        rows.map((row) => cells(state, row, resource, scale)),
+      ),
+    );
+    tree
+      .querySelector("tbody")
+      .rows[rows.findIndex((row) => row.queue.name === name)]?.classList.add("chosen");
     heading.textContent = `History of ${name}`;
     const { allocated, request, fair_share: fair, deserved } = history.queue;
     const upper = allocated.map((value) => value ?? 0);
@@ -39,7 +57,15 @@ export async function load({ resource = "gpu", queue }, state, signal) {
       history,
       state,
       scale: (value) => scaled(resource, value),
-      bands: [{ name: "In use", colour: queueColour(state, name), values: allocated, lower: upper.map(() => 0), upper }],
+      bands: [
+        {
+          name: "In use",
+          colour: queueColour(state, name),
+          values: allocated,
+          lower: upper.map(() => 0),
+          upper,
+        },
+      ],
       lines: [
         { name: "Demand", stroke: "dotted", values: request },
         { name: "Fair share", stroke: "solid", values: fair },
@@ -70,7 +96,12 @@ function cells(state, { queue, depth }, resource, scale) {
 }
 
 function standing(queue, resource) {
-  const [use, demand, fair, quota] = [queue.allocated, queue.request, queue.fair_share, queue.deserved].map((each) => each[resource]);
+  const [use, demand, fair, quota] = [
+    queue.allocated,
+    queue.request,
+    queue.fair_share,
+    queue.deserved,
+  ].map((each) => each[resource]);
   if (queue.problem) return [tag("bad", "Invalid"), " ", queue.problem];
   return [
     use > Math.max(fair, quota) && quota >= 0 && tag("bad", "Over fair share"),
