@@ -3,6 +3,7 @@
 from unittest.mock import AsyncMock
 
 import pytest
+from prometheus_client import REGISTRY
 
 from headrace.core.chain import log_id
 from headrace.kube.api import connect
@@ -46,6 +47,15 @@ async def outcomes(log):
     return [event async for entry in entries for event in decode_record(entry.value).events]
 
 
+def counted():
+    samples = (
+        ("headrace_outcomes_total", {"outcome": "Unreadable"}),
+        ("headrace_outcomes_total", {"outcome": "BindSucceeded"}),
+        ("headrace_bind_seconds_count", {}),
+    )
+    return [REGISTRY.get_sample_value(name, {"pool": "default"} | by) or 0 for name, by in samples]
+
+
 async def position_reaches(log, offset):
     async def reached():
         return await log.binder_position() >= offset
@@ -59,14 +69,16 @@ async def test_a_lost_logs_commands_are_revoked_and_unreadable_ones_skipped(api,
     await log.commands.append([Message("BindPod", b"{")])
     lost = bind_pod(stray, log="another")
     await send(log, lost, bind_pod(train, log=ours))
+    before = counted()
 
-    async with background((binder := Binder(client, log)).run()):
+    async with background(Binder(client, log).run()):
         await position_reaches(log, 3)
 
     assert [(each.type, each.pod) for each in await outcomes(log)] == [
         ("BindSucceeded", "default/train")
     ]
-    assert (binder.unreadable, (await bind(client, lost)).cause) == (1, REVOKED)
+    assert (await bind(client, lost)).cause == REVOKED
+    assert counted() == [count + 1 for count in before]
 
 
 async def test_after_a_fence_only_the_new_logs_commands_count(api, client, log, ours):

@@ -1,6 +1,7 @@
 """The binder role: apply the commands, and put every outcome in the log."""
 
 import asyncio
+import time
 from contextlib import aclosing, suppress
 
 import structlog
@@ -20,6 +21,7 @@ from headrace.pipeline.progress import Progress
 from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.status_writer import StatusWriter
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry import meters
 from headrace_schemas.commands import (
     BindPod,
     Command,
@@ -70,8 +72,6 @@ class Binder:
         self._following: set[int] = set()
         """The offsets of binds whose follow-up a restart would have to make again."""
         self._committed = 0
-        self.unreadable = 0
-        """How many commands were passed over for that reason."""
 
     async def run(self) -> None:
         start = await self._log.binder_position()
@@ -118,7 +118,7 @@ class Binder:
 
     def _decoded(self, entry: Entry) -> Command | None:
         if (command := command_in(entry)) is None:
-            self.unreadable += 1
+            meters.OUTCOMES.labels(self._log.name, "Unreadable").inc()
             logger.warning("passed over an unreadable command", offset=entry.offset)
         return command
 
@@ -147,11 +147,15 @@ class Binder:
             await asyncio.sleep(0.05)
 
     async def _carry_out(self, offset: int, command: Order) -> None:
+        began = time.monotonic()
         if node := _turn_of(command):
             async with self._turns.turn_at(node):
                 outcome = await self._orders.outcome(command)
         else:
             outcome = await self._orders.outcome(command)
+        meters.OUTCOMES.labels(self._log.name, outcome.type).inc()
+        if isinstance(outcome, BindSucceeded):
+            meters.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)
         await self._outcomes.publish(outcome)
         self._applying.remove(command.id)
         self._taking_turns -= node is not None
