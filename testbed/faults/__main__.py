@@ -5,12 +5,12 @@ from argparse import ArgumentParser
 from collections import Counter
 
 from headrace.errors import FOUND_A_FAULT
-from testbed.faults.storm import run_seed
+from testbed.faults.storm import QUICK_SEEDS, run_seed
 
 
 def main() -> int:
     parser = ArgumentParser("python -m testbed.faults", description="Run seeded faults.")
-    parser.add_argument("--seeds", type=int, default=200, help="how many to run")
+    parser.add_argument("--seeds", type=int, default=QUICK_SEEDS, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--seed", type=int, help="run only this one, and print all that happens")
     options = parser.parse_args()

@@ -13,7 +13,7 @@ from testbed.sharing import member, pod_group, priority_class, queue
 QUEUES = ("a", "b")
 # All below 100: a job that cannot be preempted may rightly wait for quota beside free room.
 PRIORITIES = {"low": 10, "usual": 50, "high": 90}
-MAX_JOBS = 7
+MAX_JOBS = 6
 
 
 class Workload:

@@ -15,7 +15,8 @@ from testbed.faults.storm import run_seed
 from testbed.faults.world import simulate
 from testbed.manifests import node, pod
 
-SEEDS = 200
+# A planted bug shows in a few seeds of each hundred, and the search stops at the first.
+SEEDS = 1000
 
 
 def first_violation():
