@@ -110,6 +110,6 @@ async def test_a_port_in_use_is_named(tls_files):
     settings = MUTATION, Certificate(*tls_files), HOST, *free_ports(1)
 
     async with serving(*settings):
-        with pytest.raises(HeadraceError, match=f"cannot listen on {HOST} port .* in use"):
+        with pytest.raises(HeadraceError, match=f"port .* of {HOST} is in use"):
             async with serving(*settings):
                 pass
