@@ -4,6 +4,7 @@ from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.binder import Binder
+from headrace.pipeline.feed import claim_epoch
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.informer import LogInformer
 from headrace_schemas.events import Policy
@@ -104,6 +105,18 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
     for pool in POOLS:
         assert report("replay", kafka_url, "--pool", pool)["diverged"] == 0
         assert report("audit", kafka_url, "--pool", pool)["violations"] == []
+
+
+async def test_an_informer_that_is_fenced_in_one_pool_writes_to_none(api, client, kafka_url):
+    api.create(node("n1"))
+    async with open_log(parse_address(kafka_url), write=True, pools=POOLS) as log:
+        informer = LogInformer(client, log, Policy())
+        await informer.claim()
+        await claim_epoch(log.pool("a100").history, "a100")
+
+        await informer.serve()
+
+        assert await log.history.end() == 1
 
 
 async def reserves(follower, key):

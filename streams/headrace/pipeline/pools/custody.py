@@ -138,10 +138,9 @@ class Custody:
         if not homes:
             homes.add(target)
         stays = self._note_move(("Pod", pod.key), homes == {target})
+        barred = None if stays else f'It is moving to node pool "{wanted}"'
         if wanted != target:
             barred = f'It is for node pool "{wanted}", which is not served'
-        else:
-            barred = None if stays else f'It is moving to node pool "{wanted}"'
         return dict.fromkeys(sorted(homes), Guise(barred=barred))
 
     def _note_move(self, move: Move, stays: bool) -> bool:

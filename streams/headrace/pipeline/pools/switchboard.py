@@ -20,6 +20,7 @@ class Switchboard:
     def __init__(self, log: Log, feeds: Mapping[str, Feed]) -> None:
         self._log, self._feeds = log, feeds
         self._followers: dict[str, Follower] = {}
+        self._moving = asyncio.Event()
         self._router: Router
 
     async def open(self, policy: Policy) -> bool:
@@ -36,19 +37,22 @@ class Switchboard:
     async def emit(self, event: Event) -> None:
         # All that it leads to is queued before any wait, so no other event can come between.
         self._router.route(event)
+        if self._router.custody.moves:
+            self._moving.set()
         for feed in self._feeds.values():
             await feed.publisher.until_there_is_room()
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        last_move = loop.time()
         while True:
-            await asyncio.sleep(MOVE_POLL_S)
-            if self._router.custody.moves:
-                await self._release_what_has_drained()
-                last_move = loop.time()
-            elif loop.time() - last_move > KEEP_STATES_S:
+            try:
+                async with asyncio.timeout(KEEP_STATES_S):
+                    await self._moving.wait()
+            except TimeoutError:
                 self._followers.clear()
+            while self._router.custody.moves:
+                await asyncio.sleep(MOVE_POLL_S)
+                await self._release_what_has_drained()
+            self._moving.clear()
 
     async def _release_what_has_drained(self) -> None:
         custody = self._router.custody
