@@ -25,6 +25,7 @@ class Publisher:
         self._history, self._epoch, self._can_linger = history, epoch, can_linger
         self._queued: list[Event] = []
         self._pressing = 0
+        self._filled_ms: int | None = None
         self._linger: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
         self._landed = asyncio.Event()
@@ -60,15 +61,19 @@ class Publisher:
     async def flush(self) -> None:
         events, landed = self._queued, self._landed
         self._queued, self._pressing, self._landed = [], 0, asyncio.Event()
+        # A full queue has stopped the watches, so it shows the cluster as it was then.
+        time_ms, self._filled_ms = self._filled_ms or now_ms(), None
         self._wanted.clear()
         if self._linger:
             self._linger.cancel()
-        for message in batches(events, self._epoch, now_ms()):
+        for message in batches(events, self._epoch, time_ms):
             await self._history.append([message])
         landed.set()
 
     def queue(self, event: Event) -> None:
         self._queued.append(event)
+        if len(self._queued) == MAX_QUEUED_EVENTS:
+            self._filled_ms = now_ms()
         if not self._can_linger(event) or len(self._queued) >= MAX_BATCH_EVENTS:
             self._pressing += 1
             self._wanted.set()
