@@ -13,15 +13,20 @@ from headrace.cli.agent_options import (
 from headrace.cli.collector import collect_seldom
 from headrace.cli.options import ConfigOption, LogOption, option, words
 from headrace.cli.policy import with_policy_options
+from headrace.cli.role_options import (
+    ContextOption,
+    KubeconfigOption,
+    LeaseNamespaceOption,
+    RoleOption,
+    roles_named,
+)
 from headrace.cli.service_logs import LogFormat, LogFormatOption, log_to_stderr
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.pods import DEFAULT_SCHEDULER
 from headrace.log.address import MAX_PORT, parse_address
-from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
 
-_ROLES = "|".join(Role)
 _ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})", re.ASCII)
 
 
@@ -29,13 +34,9 @@ _ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{
 def run(
     *,
     log: LogOption,
-    kubeconfig: Annotated[
-        str | None, option("kubeconfig", "Default: where kubectl looks.", metavar="FILE")
-    ] = None,
-    context: Annotated[str | None, option("context", "The kubeconfig context to use.")] = None,
-    role: Annotated[
-        list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", metavar="ROLE")
-    ] = None,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+    role: RoleOption = None,
     shadow: Annotated[
         bool, option("shadow", "Only watch another scheduler, and tell where we would differ.")
     ] = False,
@@ -43,10 +44,7 @@ def run(
         list[str] | None,
         option("pools", "Node pools, in a fixed order. Default: the log's.", metavar="A,B"),
     ] = None,
-    lease_namespace: Annotated[
-        str | None,
-        option("lease-namespace", "Where the Leases go. Default: our own.", metavar="NAME"),
-    ] = None,
+    lease_namespace: LeaseNamespaceOption = None,
     policy: Policy,
     mig_profiles: MigProfilesOption = None,
     mps_config_map: MpsConfigMapOption = DEFAULT_AGENTS.mps_config_map,
@@ -74,7 +72,7 @@ def run(
         policy = policy.model_copy(update={"scheduler_names": (DEFAULT_SCHEDULER,)})
     settings = RunSettings(
         log=parse_address(log),
-        roles=_roles(words(role)),
+        roles=roles_named(role),
         shadow=shadow,
         pools=words(pools),
         lease_namespace=lease_namespace,
@@ -103,9 +101,3 @@ def _host_and_port(text: str) -> tuple[str, int]:
             "Give 9090 for loopback, or 0.0.0.0:9090 for every interface.",
         )
     return (match["host"] or "127.0.0.1").strip("[]"), int(match["port"])
-
-
-def _roles(names: list[str]) -> set[Role]:
-    if unknown := set(names) - set(Role):
-        raise HeadraceError(f"there is no role {min(unknown)!r}", f"Give --role {_ROLES}.")
-    return {Role(name) for name in names} or set(Role)
