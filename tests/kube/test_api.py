@@ -76,3 +76,15 @@ async def test_a_deletion_spares_a_namesake(api, plane):
         assert api.list("Pod") == [holder]
         assert await client.delete(path, holder["metadata"]["uid"])
         assert not await client.delete(path, holder["metadata"]["uid"])
+
+
+async def test_the_first_current_context_in_a_list_of_files_wins(tmp_path, monkeypatch):
+    (tmp_path / "empty").touch()
+    for name in ("first", "second"):
+        text = kubeconfig_text({"server": f"https://127.0.0.1/{name}"})
+        (tmp_path / name).write_text(text.replace('"c"', f'"{name}"').replace('"x"', f'"{name}"'))
+    files = (str(tmp_path / name) for name in ("missing", "empty", "first", "second"))
+    monkeypatch.setenv("KUBECONFIG", ":".join(files))
+
+    async with connect(None, None) as client:
+        assert (client.host, client.namespace) == ("https://127.0.0.1/first", "default")

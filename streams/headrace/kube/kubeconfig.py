@@ -52,7 +52,14 @@ class Kubeconfig:
                     namespace=namespace,
                 )
             cause = "its cluster has no server"
-        except (config.ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
+        except (
+            config.ConfigException,
+            OSError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            KeyError,
+        ) as error:
             cause = str(error)
         except yaml.YAMLError:
             # Its message quotes the file, which holds credentials.
@@ -67,15 +74,20 @@ class Kubeconfig:
         return _POD_NAMESPACE.read_text().strip()
 
     def _load_files(self, found: Configuration) -> str:
+        paths = (Path(name).expanduser() for name in self._files.split(os.pathsep) if name)
+        files = {str(path): yaml.safe_load(path.read_bytes()) for path in paths if path.exists()}
+        files = {name: content for name, content in files.items() if content is not None}
+        # The loader would take the last file's, and kubectl takes the first's. It is then kept,
+        # so that `kubectl config use-context` cannot move a scheduler that is running.
+        currents = (content.get("current-context") for content in files.values())
+        self._context = self._context or next(filter(None, currents), None)
         with _plugin_failures_raised():
             config.load_kube_config(  # type: ignore[no-untyped-call]
-                self._files, self._context, found, persist_config=False
+                os.pathsep.join(files), self._context, found, persist_config=False
             )
-        merged = config.kube_config.KubeConfigMerger(self._files).config  # type: ignore[no-untyped-call]
-        # Kept, so that `kubectl config use-context` cannot move a scheduler that is running.
-        self._context = self._context or merged["current-context"]
-        chosen = merged["contexts"].get_with_name(self._context)["context"]
-        return str(chosen.safe_get("namespace") or "default")
+        contexts = (each for content in files.values() for each in content.get("contexts") or ())
+        chosen = next(each["context"] for each in contexts if each["name"] == self._context)
+        return str(chosen.get("namespace") or "default")
 
 
 @contextmanager
