@@ -63,9 +63,8 @@ def test_a_job_that_is_put_off_is_told_so_until_the_review_ends(world):
     assert not any("sought" in world.told(name).message for name in world.names("pending"))
 
 
-def test_a_new_job_is_placed_or_evicted_for_in_the_next_decision(world):
-    while world.sim.cycle() is not None and world.state.untold:
-        pass
+def test_a_new_job_is_placed_or_evicted_for_in_the_next_decision(world, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_NEWCOMER_EFFORT", 100)
     world.sim.schedule()
     world.tick(10)
     world.add(node("changed", 0))
@@ -74,10 +73,7 @@ def test_a_new_job_is_placed_or_evicted_for_in_the_next_decision(world):
     world.job("fits", "q", pending(gpus=0))
     world.job("urgent", "q", pending(), priority=95)
 
-    # Its turn to reclaim has used up the newcomers' steps, as a real search might.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rounds, "MAX_NEWCOMER_EFFORT", 100)
-        world.sim.cycle()
+    world.sim.cycle()
 
     assert (world.pod("fits-0").stage, world.pod("urgent-0").stage) == ("reserved", "waiting")
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from headrace.core.eviction import clearing, shortlist
+from headrace.core.eviction import clearing, scouting, shortlist
+from headrace.core.eviction.candidates import Candidates
 from testbed.manifests import node
 from testbed.sharing import queue
 from tests.core.actions.world import World, pending, running
@@ -12,7 +13,7 @@ NODES = 6
 
 @pytest.fixture(autouse=True)
 def never_walk(monkeypatch):
-    monkeypatch.setattr(shortlist, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(scouting, "MAX_PODS_TO_WALK", 0)
     monkeypatch.setattr(shortlist, "MAX_WALKED_IN_VAIN", 0)
 
 
@@ -58,6 +59,17 @@ def test_a_search_that_no_node_would_serve_lifts_nobody(monkeypatch):
     assert "insufficient GPUs" in world.told("large-0").message
 
 
+def test_a_pod_that_claims_absurdly_many_gpus_stops_nothing():
+    world = striped(queue("a"), queue("b", quota=2))
+    world.job("absurd", "a", running("n0", gpus=2**60))
+    assert world.pod("absurd-0").frees[0] > 2**63
+    world.job("large", "b", pending(gpus=2))
+
+    world.cycle()
+
+    assert world.names("waiting") == ["large-0"]
+
+
 def test_later_searches_of_a_cycle_take_other_nodes():
     world = striped(queue("a"), queue("b", quota=6))
     for index in range(3):
@@ -80,13 +92,17 @@ def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypat
     assert world.evicted() == ["small11-0"]
 
 
-def test_young_jobs_are_spared_until_their_minimum_runtime_is_over():
+def test_young_jobs_are_spared_until_their_minimum_runtime_is_over(monkeypatch):
+    monkeypatch.setattr(shortlist, "MAX_WALKED_IN_VAIN", 2)
+    monkeypatch.setattr(shortlist, "MAX_TOO_YOUNG_TO_WALK", 0)
     world = World(node("n", 2), queue("q", quota=-1, preemptMinRuntime="5m"), starvation_ms=-1)
     world.job("young", "q", pending(2))
     world.sim.schedule()
     world.job("urgent", "q", pending(gpus=2), priority=75)
 
-    world.sim.schedule()
+    with monkeypatch.context() as patch:
+        patch.setattr(Candidates, "_next_job", lambda *_: pytest.fail("it walked"))
+        world.sim.schedule()
     assert (world.evicted(), world.state.wake_ms) == ([], world.state.now_ms + 300_000)
     assert "minimum runtime" in world.told("urgent-0").message
     world.tick(300)

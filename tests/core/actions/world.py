@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from headrace.clock import timestamp
 from headrace.core.actions import rounds
-from headrace.core.eviction import shortlist
+from headrace.core.eviction import scouting, shortlist
 from headrace.kube.objects.kinds import SOURCES
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import Policy, Ticked
@@ -117,7 +117,7 @@ class World:
 
 def as_if_large(monkeypatch):
     """Searches choose among nodes, and reviews take several decisions."""
-    monkeypatch.setattr(shortlist, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(scouting, "MAX_PODS_TO_WALK", 0)
     monkeypatch.setattr(shortlist, "MAX_WALKED_IN_VAIN", 1)
     monkeypatch.setattr(rounds, "MAX_REVIEW_EFFORT", 400)
     monkeypatch.setattr(rounds, "MAX_NEWCOMER_EFFORT", 400)

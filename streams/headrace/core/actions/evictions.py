@@ -17,8 +17,8 @@ from headrace.core.actions.reviews import (
 from headrace.core.actions.rounds import Round
 from headrace.core.actions.starvation import Fence
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule
+from headrace.core.eviction.scouting import Scouting
 from headrace.core.eviction.search import VictimSearch
-from headrace.core.eviction.shortlist import Scouting
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
@@ -97,9 +97,9 @@ class Evictions:
         return lines_with_room(self._cycle, evicting, View.EMPTY)
 
     def _serve(self, rule: Rule, stage: int) -> Literal["served", "postponed", "failed"]:
-        savepoint = self._cycle.trial.savepoint()
         if self._scouting.finds_nobody(rule):
             return "failed"
+        savepoint = self._cycle.trial.savepoint()
         self._cycle.effort += SEARCH_EFFORT
         search = VictimSearch(rule, self._scouting, self._fence)
         if not search.solve():

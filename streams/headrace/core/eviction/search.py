@@ -7,7 +7,7 @@ from headrace.core.eviction.candidates import Candidates
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.clearing import Clearing
 from headrace.core.eviction.rules import Rule
-from headrace.core.eviction.shortlist import Scouting
+from headrace.core.eviction.scouting import Scouting
 from headrace.core.eviction.sparing import Sparing
 from headrace.core.placement.search import ANYWHERE
 from headrace.core.queues.capacity import over_limit

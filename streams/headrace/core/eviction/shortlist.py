@@ -4,12 +4,11 @@ Nodes come in the order in which a walk over the victims would complete them, or
 victims that may be evicted count, and none that could merely be moved.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.reviews import (
     POD_EFFORT,
     PODS_GLANCED_PER_EFFORT,
@@ -18,12 +17,10 @@ from headrace.core.actions.reviews import (
 )
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus
-from headrace.core.eviction.candidates import Candidates, RunningJobs, Unit
+from headrace.core.eviction.candidates import Candidates, Unit
 from headrace.core.eviction.census import Census
-from headrace.core.eviction.displaced import Victim
 from headrace.core.eviction.rules import Rule
 from headrace.core.jobs.batches import Batch
-from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Ints, Mask, passing
 from headrace.core.placement.column_costs import UNFIT
@@ -37,10 +34,10 @@ from headrace.core.queues.capacity import over_limit
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
 
-# Up to this many possible victims, a search walks them all.
-MAX_PODS_TO_WALK = 512
-# Among more, it walks this many for one pod before it turns to the shortlist.
+# Victims that a search walks for one pod, before it turns to the shortlist.
 MAX_WALKED_IN_VAIN = 32
+# A walk begins by stepping over those that are within their minimum runtime.
+MAX_TOO_YOUNG_TO_WALK = 512
 
 
 class _Completed(NamedTuple):
@@ -50,55 +47,33 @@ class _Completed(NamedTuple):
     needed: int
 
 
-class Scouting:
-    """What one cycle's searches share."""
-
-    def __init__(self, cycle: Cycle) -> None:
-        self._cycle, self.running = cycle, RunningJobs(cycle)
-        self._census: Census | None = None
-        self.walked_in_vain: set[tuple[str, Shape]] = set()
-        """By action. Later searches for these shapes do not walk at all."""
-
-    def finds_nobody(self, rule: Rule) -> bool:
-        """A cheap test, which spares the sorting of all running jobs."""
-        if rule.action == "consolidate" or self.running.borrowing_from(rule.job):
-            return False
-        leaves = [leaf for leaf in rule.leaves() if self.running.has_outranked(leaf, rule)]
-        self._cycle.effort += POD_EFFORT * len(leaves)
-        many = sum(map(self.running.job_count, leaves)) > MAX_PODS_TO_WALK
-        return not leaves or (many and not any(map(rule.is_promising, leaves)))
-
-    def shortlist(self, rule: Rule, candidates: Candidates) -> "Shortlist | None":
-        # A walk over victims that can only be moved is short already.
-        if rule.action == "consolidate" or candidates.pod_count <= MAX_PODS_TO_WALK:
-            return None
-        return Shortlist(rule, candidates, self)
-
-    def census(self) -> Census:
-        """Taken before the trial holds any part of the search that asks for it."""
-        if self._census is None:
-            self._census = Census(self._cycle, self.running)
-        return self._census
-
-    def note_success(self, job: Job, victims: list[Victim]) -> None:
-        for victim in victims:
-            self.running.drop_stopped(job_of(victim.pod))
-        self.running.add(job)
-        if self._census:
-            self._census.strike_off(victims)
-
-
 class Shortlist:
-    def __init__(self, rule: Rule, candidates: Candidates, scouting: Scouting) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        candidates: Candidates,
+        take_census: Callable[[], Census],
+        walked_in_vain: set[tuple[str, Shape]],
+    ) -> None:
         self._rule, self._cycle, self._candidates = rule, rule.cycle, candidates
-        self._census, self._walked_in_vain = scouting.census(), scouting.walked_in_vain
+        self._take_census, self._walked_in_vain = take_census, walked_in_vain
         self._too_young: Mask | None = None
+        # Only a lone pod's search can take the census later, and still find the trial untouched.
+        if len(rule.batch) > 1 or rule.is_capped:
+            take_census()
+        if any(map(rule.min_runtime_ms, rule.leaves())):
+            self._takeable()
+        self._may_walk = self._too_young is None or self._too_young.sum() <= MAX_TOO_YOUNG_TO_WALK
+
+    @property
+    def _census(self) -> Census:
+        return self._take_census()
 
     def patience(self, shape: Shape) -> int:
         """How many pods to walk for one of this shape. The walk begins with the borrowers."""
-        known = (self._rule.action, shape) in self._walked_in_vain
+        walks = self._may_walk and (self._rule.action, shape) not in self._walked_in_vain
         borrowed = sum(len(job.pods) for job in self._candidates.borrowers)
-        return borrowed + (0 if known else MAX_WALKED_IN_VAIN)
+        return borrowed + (MAX_WALKED_IN_VAIN if walks else 0)
 
     def nodes(self, pod: PodState, area: Area) -> Iterator[tuple[NodeState, Batch]]:
         """Each with the first of its victims that might do, and then again with all of them."""
