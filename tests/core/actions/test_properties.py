@@ -30,10 +30,15 @@ def come_to_rest(referee):
         else:
             pytest.fail("it never stops deciding")
         world.sim.schedule()
-        if not (leaving := world.names("terminating")):
+        state, pause = world.state, world.state.pause
+        if leaving := world.names("terminating"):
+            for name in chance.sample(leaving, chance.randint(1, len(leaving))):
+                world.exit(name)
+        elif pause and state.changed_at > pause.reviewed_offset and state.now_ms < pause.until_ms:
+            # An older job's reclaim may be waiting for the next review.
+            world.tick((pause.until_ms - state.now_ms) / 1000)
+        else:
             return
-        for name in chance.sample(leaving, chance.randint(1, len(leaving))):
-            world.exit(name)
     pytest.fail(f"it never stops evicting: {world.evictions}")
 
 
