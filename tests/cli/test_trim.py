@@ -139,6 +139,9 @@ def test_every_reader_starts_at_the_kept_snapshot_and_says_so(headrace, whole, t
         result = headrace(command, "--log", LOG)
         assert (result.status, f"offset {trimmed['start']}:" in result.err) == (0, True)
     assert headrace("what-if", "--log", LOG, "--json").json["reproduced"]
+    for name in ("p0", f"p{HOURS - 1}"):
+        explained = headrace("explain", f"ns/{name}", "--log", LOG)
+        assert ("n1" in explained.out, f"offset {first}:" in explained.err) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +158,7 @@ def test_every_reader_starts_at_the_kept_snapshot_and_says_so(headrace, whole, t
         "audit --list gpu-hours --since 2023-11-14T23:30:00Z",
         "audit --list decisions --since 3 --json",
         "what-if --since 3",
+        "explain ns/p0 --at 3",
     ],
 )
 def test_a_question_about_the_trimmed_part_is_sent_to_the_archive(headrace, trimmed, question):
