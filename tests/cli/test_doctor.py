@@ -8,13 +8,15 @@ import pytest
 import yaml
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
+from headrace.doctor.topic_checks import check_topics
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
+from headrace.log.kafka_survey import Partition, Survey, Topic
 from testbed.chart import kubeconfig_of
 from testbed.manifests import node
 from testbed.sharing import install_crds, remove_crds, shipped_crds
 from tests.cli.inputs import write
-from tests.kube.dialects.readings import hami_node, nos_node
+from tests.kube.dialects.readings import REGISTER, hami_node, nos_node
 
 
 @pytest.fixture
@@ -145,6 +147,34 @@ def test_topics_that_would_lose_records(doctor, broker, kafka_url):
     assert "warning: it has unclean.leader.election.enable=true" in named["log"]
     assert "fault: it has max.message.bytes=1000" in named["nodes"]
     assert "--add-config cleanup.policy=compact" in named["jobs"]
+
+
+@pytest.mark.parametrize(
+    ("partition", "pools", "said"),
+    [
+        (Partition(True, 3, 3), 1, "ok: its settings"),
+        (Partition(True, 3, 3), 2, "warning: it has 1 of the 2 partitions"),
+        (Partition(True, 3, 2), 1, "warning: some of its replicas are out of sync"),
+        (Partition(True, 3, 1), 1, "fault: fewer than 2 replicas are in sync"),
+        (Partition(False, 3, 0), 1, "fault: a partition has no leader"),
+        (Partition(True, 2, 2), 1, "warning: it has fewer replicas than the 3 brokers allow"),
+    ],
+)
+def test_partitions_on_three_brokers(partition, pools, said):
+    survey = Survey(3, {"log": Topic([partition], {"min.insync.replicas": "2"})})
+
+    log, *others = check_topics(parse_address("kafka://127.0.0.1:1"), survey, pools)
+
+    assert f"{log.status}: {log.message}".startswith(said)
+    assert [each.message for each in others] == ["it is missing"] * 5
+
+
+def test_nodes_whose_gpus_cannot_be_read(doctor, api):
+    garbled = hami_node(annotations={REGISTER: "[{"})
+    garbled["metadata"]["uid"] = None
+    api.create(garbled, node("n2"))
+
+    assert "warning: 1 of 2 cannot be read in full, such as n1" in doctor("new.db")[1]["nodes"]
 
 
 def test_it_goes_on_past_a_broker_that_is_down(doctor, api, closed_port):

@@ -6,6 +6,7 @@ HEADRACE_TEST_FUZZ=5000 tries that many of each.
 import copy
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -52,6 +53,7 @@ EXAMPLE_CLUSTERS = [
     for path in sorted(EXAMPLES.glob("*.yaml"))
 ]
 VALUES = [None, True, 0, -1, 3, 1.5, 2**31, 2**63, 1e308, [], [None], [{}], {}, {"": None}, "9Ei"]
+NUMBERS = ["0", "2", "64", "1024", "1025", "65536", "67108864", "0.001", "0.9999", "1e-9"]
 SYNTAX = [*PIECES, "&a ", "*a", "<<: ", "!!set ", "!!omap ", "!!int ", "? ", "- ", "\n---\n", "\0"]
 SYNTAX += ["~", ".inf", ".nan", "0x", "0o9", "|\n", "#", "'", "\t", "\r", "%YAML 9.9\n", "\ufeff"]
 
@@ -78,11 +80,13 @@ def with_damaged_values(random):
     cluster = a_cluster(random)
     for _ in range(random.randint(1, 3)):
         found = list(places(cluster))
-        (parent, key), (other, other_key) = random.choice(found), random.choice(found)
+        of_gpus = [each for each in found if re.search("gpu|cuda|mig|hami|nos", str(each[1]))]
+        parent, key = random.choice(random.choice([found, of_gpus or found]))
+        other, other_key = random.choice(found)
         if isinstance(parent[key], str) and random.randint(0, 2):
             parent[key] = spliced(random, parent[key], PIECES)
         else:
-            parent[key] = copy.deepcopy(random.choice([*VALUES, other[other_key]]))
+            parent[key] = copy.deepcopy(random.choice([*VALUES, *NUMBERS, other[other_key]]))
     return json.dumps(cluster).encode()
 
 

@@ -15,8 +15,8 @@ from headrace.cli.options import KafkaConfigOption
 class Commands(TyperGroup):
     def __init__(self, **details: Any) -> None:
         # These stand in wherever commands are only listed: in help, hints and completion.
-        listed = [TyperCommand(name, short_help=each.summary) for name, each in COMMANDS.items()]
-        super().__init__(**details | {"commands": listed})
+        details["commands"] = [TyperCommand(n, short_help=e.summary) for n, e in COMMANDS.items()]
+        super().__init__(**details)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Container, Set
+from collections.abc import AsyncIterator, Container, Set
 from dataclasses import dataclass
+from http import HTTPStatus
 
 from headrace.doctor.findings import Finding, failed
 from headrace.doctor.grants import Grant, dialect_grants, lease_grant, role_grants
@@ -14,12 +15,13 @@ from headrace.kube.discovery import served_versions
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.paths import collection
-from headrace.kube.permissions import CHECK_TIMEOUT_S, permits, require
+from headrace.kube.permissions import permits, require
 from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind, Node
 
+_TRY_AGAIN = "Check the API server's health, and try again."
 _WITHOUT = {
     "Queue": "all jobs share one queue",
     KAI: "gangs come only from other kinds of PodGroup and from workloads",
@@ -48,23 +50,34 @@ async def check_cluster(intent: Intent) -> AsyncIterator[Finding]:
         return
     try:
         async with connect(intent.kubeconfig, intent.context) as api:
+            # With no role, it says only whether the server answers and accepts us.
             await require(api, intent.policy, ())
             async for finding in _check_within(api, intent):
                 yield finding
+        return
     except HeadraceError as error:
         yield failed("api server", error)
-        yield Finding("permissions", "skipped", "they, the CRDs and the nodes need the API server")
+    except ApiError as error:
+        yield Finding("api server", "fault", str(error), _TRY_AGAIN)
+    yield Finding("permissions", "skipped", "they, the CRDs and the nodes need the API server")
 
 
 async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
-    served: dict[Kind, str] = {}
-    nodes: list[Node] = []
-    yield await _attempt("api server", _server(api, served))
-    if not served:
-        return
+    version = (await api.get("/version")).json().get("gitVersion")
+    served = await served_versions(api, SOURCES)
+    yield Finding("api server", "ok", f"{api.host} answers; Kubernetes {version}")
     for finding in _crds(served):
         yield finding
-    yield await _attempt("nodes", _nodes(api, intent.agents, nodes))
+    nodes = []
+    try:
+        nodes = await _nodes(api, intent.agents)
+        yield _gpus(nodes)
+    except ApiError as error:
+        yield (
+            Finding("nodes", "skipped", "this user may not list them to see their dialects")
+            if error.status == HTTPStatus.FORBIDDEN
+            else Finding("nodes", "fault", str(error), _TRY_AGAIN)
+        )
     grants = role_grants(intent.roles, intent.policy, served, shadow=intent.shadow)
     if intent.lease_prefix is not None:
         namespace = intent.lease_namespace or api.namespace
@@ -72,24 +85,7 @@ async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
     if Role.BINDER in intent.roles:
         grants += dialect_grants(nodes, intent.agents)
     for grant in grants:
-        yield await _attempt(grant.check, _permissions(api, grant))
-
-
-async def _attempt(check: str, finding: Awaitable[Finding]) -> Finding:
-    try:
-        async with asyncio.timeout(CHECK_TIMEOUT_S):
-            return await finding
-    except HeadraceError as error:
-        return failed(check, error)
-    except (ApiError, TimeoutError) as error:
-        cause = str(error) or "the API server did not answer in time"
-        return Finding(check, "fault", cause, "Check the API server's health, and try again.")
-
-
-async def _server(api: Api, served: dict[Kind, str]) -> Finding:
-    version = (await api.get("/version")).json().get("gitVersion")
-    served |= await served_versions(api, SOURCES)
-    return Finding("api server", "ok", f"{api.host} answers; Kubernetes {version}")
+        yield await _permissions(api, grant)
 
 
 def _crds(served: Container[Kind]) -> list[Finding]:
@@ -106,17 +102,15 @@ def _crds(served: Container[Kind]) -> list[Finding]:
     return findings
 
 
-async def _nodes(api: Api, agents: AgentSettings, nodes: list[Node]) -> Finding:
+async def _nodes(api: Api, agents: AgentSettings) -> list[Node]:
     read, query = sources_for(agents)["Node"].read, {"continue": ""}
+    nodes: list[Node] = []
     while True:
-        reply = await api.get(collection("v1", "nodes"), limit=PAGE_SIZE, **query)
-        if reply.status == 403:
-            return Finding("nodes", "skipped", "this user may not list them to see their dialects")
-        page = reply.json()
+        page = (await api.get(collection("v1", "nodes"), limit=PAGE_SIZE, **query)).json()
         nodes += [n for raw in page["items"] or () if isinstance(n := read(raw).object, Node)]
         query["continue"] = page["metadata"].get("continue", "")
         if not query["continue"]:
-            return _gpus(nodes)
+            return nodes
 
 
 def _gpus(nodes: list[Node]) -> Finding:
@@ -139,5 +133,8 @@ def _gpus(nodes: list[Node]) -> Finding:
 
 
 async def _permissions(api: Api, grant: Grant) -> Finding:
-    answers = await asyncio.gather(*(permits(api, [each]) for each in grant.needed))
+    try:
+        answers = await asyncio.gather(*(permits(api, [each]) for each in grant.needed))
+    except HeadraceError as error:
+        return failed(grant.check, error)
     return grant.finding([each for each, ok in zip(grant.needed, answers, strict=True) if not ok])
