@@ -8,6 +8,7 @@ from headrace.core.rows import job_row, queue_rows
 from headrace.pipeline.errands import Errands
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.progress import Progress
+from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.status_writer import StatusWriter
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.loop import Process
@@ -93,6 +94,37 @@ async def test_a_bind_from_before_an_outage_spares_a_node_that_has_closed(world,
     await world.settle()
 
     assert [each.cause for each in events(world, "BindFailed")] == [f"the node n1 is {closure}"]
+    assert not world.referee.binds
+
+
+@story
+async def test_an_informer_that_the_log_holds_up_stops_reading_and_says_so(
+    world, made, monkeypatch
+):
+    monkeypatch.setattr("headrace.pipeline.publisher.MAX_QUEUED_EVENTS", QUEUE_LIMIT)
+    publishers = made(Publisher)
+    world.create(node("n1"), node("n2"))
+    informer = world.start_all()["informer"]
+    await world.settle()
+
+    world.broker.cut()
+    for index in range(2 * QUEUE_LIMIT):
+        world.create(pod(f"p{index}"))
+        await asyncio.sleep(0.2)
+    cordon(world, "n1")
+    cordon(world, "n2")
+    await asyncio.sleep(60)
+    # Each watch, and the clock, may add one to a full queue.
+    assert 0 <= max(len(each._queued) for each in publishers) - QUEUE_LIMIT <= 2
+    world.broker.mend()
+    # The full batch lands, and the allocator has time to decide on it alone.
+    history = world.partition.history
+    while f'"p{QUEUE_LIMIT // 2}"'.encode() not in history[-1].value:
+        await world.broker.news(id(history))
+    world.freeze(informer, 15)
+    await world.settle()
+
+    assert {each.kind for each in events(world, "WatchLost")} == {"Node", "Pod"}
     assert not world.referee.binds
 
 
