@@ -1,7 +1,7 @@
 """The informer role: the cluster's changes, and the passing of time, go into the log."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import structlog
 
@@ -96,7 +96,7 @@ class Informer:
         await until_first_ends(
             *(feed.publisher.run() for feed in feeds),
             lookout.run(),
-            *(_tick(feed, reflectors) for feed in feeds),
+            *(_tick(feed, feeds, reflectors) for feed in feeds),
             *(feed.follow_until_superseded() for feed in feeds),
             *(reflector.run() for reflector in reflectors),
             *beside,
@@ -140,12 +140,14 @@ class LogInformer(Informer):
             await self._watch(switchboard.emit, switchboard.run())
 
 
-async def _tick(feed: Feed, reflectors: list[Reflector]) -> None:
+async def _tick(feed: Feed, feeds: Collection[Feed], reflectors: list[Reflector]) -> None:
     last_ms = now_ms()
     while True:
         await asyncio.sleep(BUSY_TICK_S)
         awaited = feed.wake_ms is not None and last_ms < feed.wake_ms
         due = awaited or now_ms() - last_ms >= IDLE_TICK_S * 1000
-        if due and all(reflector.healthy for reflector in reflectors):
+        # One pool's full queue stops the watches for all, and no tick may call their view fresh.
+        stalled = any(each.publisher.is_full for each in feeds)
+        if due and not stalled and all(reflector.healthy for reflector in reflectors):
             last_ms = now_ms()
             await feed.publisher.emit(Ticked())

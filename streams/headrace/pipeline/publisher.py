@@ -36,8 +36,12 @@ class Publisher:
         self.queue(event)
         await self.until_there_is_room()
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._queued) >= MAX_QUEUED_EVENTS
+
     async def until_there_is_room(self) -> None:
-        if len(self._queued) >= MAX_QUEUED_EVENTS:
+        if self.is_full:
             await self._landed.wait()
 
     async def until_landed(self) -> None:
