@@ -146,3 +146,19 @@ def test_input_that_is_not_there(headrace, file):
 @pytest.mark.parametrize("time", ["", "noon", "2026-01-15T10:00:00", "2026-02-30T10:00:00Z", "17"])
 def test_bad_time(headrace, time):
     assert "not a time with a zone" in headrace("plan", EXAMPLE, "--now", time).refusal
+
+
+def test_the_default_pool_may_be_named(headrace):
+    named = {"kai.scheduler/node-pool": "default"}
+    unlimited = {each: {"quota": -1, "limit": -1} for each in ("gpu", "cpu", "memory")}
+    queue = {
+        "apiVersion": "scheduling.run.ai/v2",
+        "kind": "Queue",
+        "metadata": {"name": "q", "labels": named},
+        "spec": {"resources": unlimited},
+    }
+    asking = pod("a", labels=named | {"kai.scheduler/queue": "q"})
+
+    plan = headrace("plan", manifests(node("n1", labels=named), queue, asking), "--json").json
+
+    assert plan["pods"]["default/a"]["outcome"] == "bind"

@@ -10,6 +10,7 @@ from headrace.kube.objects.validation import Findings, Shape
 MAX_NAME_CHARS = 253
 DEFAULT_NAMESPACE = "default"
 POOL_LABEL = "kai.scheduler/node-pool"
+DEFAULT_POOL_NAME = "default"
 
 
 def _without_point(value: object) -> object:
@@ -56,6 +57,12 @@ def name_in_label(labels: dict[str, str], key: str, findings: Findings) -> str |
         findings.note_malformed(f"the label {key} is over the limit of {MAX_NAME_CHARS} characters")
         return None
     return value or None
+
+
+def pool_in_label(labels: dict[str, str], findings: Findings) -> str | None:
+    """None is the default pool, which may also be named."""
+    pool = name_in_label(labels, POOL_LABEL, findings)
+    return None if pool == DEFAULT_POOL_NAME else pool
 
 
 def in_key_order(labels: dict[str, str]) -> dict[str, str]:

@@ -9,11 +9,10 @@ from headrace.kube.dialects.nvidia.mig_models import BUILT_IN_MODELS, MigModels
 from headrace.kube.dialects.offers import GpuNode
 from headrace.kube.dialects.texts import annotations_of
 from headrace.kube.objects.metadata import (
-    POOL_LABEL,
     Condition,
     Metadata,
     in_key_order,
-    name_in_label,
+    pool_in_label,
 )
 from headrace.kube.objects.node_gpus import take_offer
 from headrace.kube.objects.quantities import MILLI, ResourceList, amounts
@@ -76,7 +75,7 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
         ),
         cordoned=node.spec.unschedulable,
         ready=all(each.status == "True" for each in status.conditions if each.type == "Ready"),
-        pool=name_in_label(metadata.labels, POOL_LABEL, findings),
+        pool=pool_in_label(metadata.labels, findings),
         problem=findings.any_fault,
     )
     return within_limit(slim, slim.problem, _smaller_forms)

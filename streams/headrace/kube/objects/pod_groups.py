@@ -8,6 +8,7 @@ from pydantic import AwareDatetime, Field, StrictBool
 from headrace.kube.objects import subgroups
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
+    DEFAULT_POOL_NAME,
     Count,
     DatedMetadata,
     Int32,
@@ -32,7 +33,6 @@ VOLCANO = "PodGroup.scheduling.volcano.sh"
 
 RETRIES_FOREVER = -1
 # What a scheduling condition calls the pool of objects that have no pool label.
-DEFAULT_POOL_NAME = "default"
 # Volcano fills this in for every group that names no queue.
 VOLCANO_DEFAULT_QUEUE = "default"
 

@@ -8,13 +8,12 @@ from pydantic import Field, PlainValidator, StrictBool
 
 from headrace.kube.objects.durations import DurationMs
 from headrace.kube.objects.metadata import (
-    POOL_LABEL,
     DatedMetadata,
     Int32,
     Int64,
     Metadata,
     Name,
-    name_in_label,
+    pool_in_label,
 )
 from headrace.kube.objects.quantities import MILLI
 from headrace.kube.objects.reading import Reading, within_limit
@@ -93,7 +92,7 @@ def read_queue(raw: Raw) -> Reading:
         memory=_allowance(spec.resources.memory, BYTES_PER_MEGABYTE),
         preempt_min_runtime_ms=spec.preempt_min_runtime,
         reclaim_min_runtime_ms=spec.reclaim_min_runtime,
-        pool=name_in_label(metadata.labels, POOL_LABEL, findings),
+        pool=pool_in_label(metadata.labels, findings),
         problem=findings.any_fault,
     )
     return within_limit(slim, slim.problem, _smaller_queues)

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from headrace.kube.objects.metadata import POOL_LABEL, Name, name_in_label
+from headrace.kube.objects.metadata import POOL_LABEL, Name, name_in_label, pool_in_label
 from headrace.kube.objects.validation import Findings, Shape, quote
 from headrace_schemas.groups import TopologyRule, Wishes
 
@@ -62,7 +62,7 @@ def wishes(
         priority_class=labelled_class or unlabelled_class or None,
         preemptible=_preemptible(labels.get(PREEMPTIBILITY_LABEL, ""), findings),
         topology=topology,
-        pool=name_in_label(labels, POOL_LABEL, findings),
+        pool=pool_in_label(labels, findings),
     )
 
 
