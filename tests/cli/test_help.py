@@ -44,14 +44,8 @@ def test_listing_the_commands_loads_no_large_library():
     assert loaded_by("--help", "--version").isdisjoint(CLIENTS | {"numpy", "pydantic"})
 
 
-def test_no_commands_help_loads_a_client():
-    assert loaded_by(*(f"{name} --help" for name in COMMANDS)).isdisjoint(CLIENTS)
-
-
-def test_help_of_commands_with_many_options_does_not_load_the_core():
-    names = "demo plan run doctor queues explain what-if shadow simulate webhook completion"
-
-    assert "numpy" not in loaded_by(*(f"{name} --help" for name in names.split()))
+def test_no_commands_help_loads_a_client_or_the_core():
+    assert loaded_by(*(f"{name} --help" for name in COMMANDS)).isdisjoint(CLIENTS | {"numpy"})
 
 
 def test_version(headrace):

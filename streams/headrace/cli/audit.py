@@ -3,23 +3,20 @@
 import asyncio
 import re
 from enum import StrEnum
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from headrace.cli import logs
-from headrace.cli.audit_lists import Format, print_decisions, print_gpu_hours
-from headrace.cli.audit_view import audit_document, print_audit
 from headrace.cli.history import MAX_OFFSET_DIGITS, parse_moment
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option, words
 from headrace.cli.terminal import print_json, progress
 from headrace.errors import FOUND_A_FAULT, HeadraceError
-from headrace.history.audit.checks import Audit
-from headrace.history.audit.checks import audit as audit_log
-from headrace.history.audit.periods import Period, Selection
-from headrace.history.audit.seals import Head
 from headrace.kube.objects.validation import quote
 from headrace_schemas.decisions import Action
+
+if TYPE_CHECKING:
+    from headrace.history.audit.periods import Period
+    from headrace.history.audit.seals import Head
 
 _HEAD = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{64}})")
 _ACTIONS = sorted({*get_args(Action), "bind", "hold", "evict"})
@@ -52,6 +49,10 @@ def audit(
     csv: Annotated[bool, option("csv", "For --list: print CSV instead of a table.")] = False,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.cli import logs
+    from headrace.cli.audit_lists import Format, print_decisions, print_gpu_hours
+    from headrace.history.audit.periods import Selection
+
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
         _refuse_without_list(given | {"since": since, "until": until, "csv": csv})
@@ -69,7 +70,12 @@ def audit(
     asyncio.run(show(opened, _parse_period(since, until), selection, form))
 
 
-def _check(log: str, pool: str | None, kept: Head | None, json: bool) -> None:
+def _check(log: str, pool: str | None, kept: "Head | None", json: bool) -> None:
+    from headrace.cli import logs
+    from headrace.cli.audit_view import audit_document, print_audit
+    from headrace.history.audit.checks import Audit
+    from headrace.history.audit.checks import audit as audit_log
+
     async def run() -> Audit:
         async with logs.reading(log, pool) as opened:
             with progress("Auditing") as on_progress:
@@ -92,7 +98,9 @@ def _refuse_without_list(options: dict[str, object]) -> None:
         )
 
 
-def _parse_head(text: str) -> Head:
+def _parse_head(text: str) -> "Head":
+    from headrace.history.audit.seals import Head
+
     if found := _HEAD.fullmatch(text.strip().lower()):
         return Head(int(found[1]), found[2])
     raise HeadraceError(
@@ -101,7 +109,9 @@ def _parse_head(text: str) -> Head:
     )
 
 
-def _parse_period(since: str | None, until: str | None) -> Period:
+def _parse_period(since: str | None, until: str | None) -> "Period":
+    from headrace.history.audit.periods import Period
+
     period = Period(parse_moment(since, "--since"), parse_moment(until, "--until"))
     for ends in ((period.since, period.until), (period.since_ms, period.until_ms)):
         if isinstance(ends[0], int) and isinstance(ends[1], int) and ends[0] > ends[1]:

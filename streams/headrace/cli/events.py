@@ -4,7 +4,6 @@ import asyncio
 from json import JSONEncoder
 from typing import Annotated
 
-from headrace.cli import logs
 from headrace.cli.history import FromOption
 from headrace.cli.options import (
     ConfigOption,
@@ -13,8 +12,6 @@ from headrace.cli.options import (
     option,
 )
 from headrace.cli.terminal import print_lines
-from headrace.history.lines import lines_of
-from headrace.log.interface import TrimmedError
 
 _compact_json = JSONEncoder(separators=(",", ":")).encode
 
@@ -26,6 +23,10 @@ def events(
     pool: PoolOption = None,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.cli import logs
+    from headrace.history.lines import lines_of
+    from headrace.log.interface import TrimmedError
+
     async def print_all() -> None:
         async with logs.reading(log, pool) as opened:
             oldest, end = await opened.history.start(), await opened.history.end()

@@ -7,22 +7,18 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.cli import logs
 from headrace.cli.history import FromOption, ToOption, check_range
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption
 from headrace.cli.terminal import complain, print_bytes, print_json, progress, say
-from headrace.history.export import export_lines
-from headrace.history.export_file import ExportFile
-from headrace.history.importing import gap, import_records
-from headrace.log.address import Address, open_log, parse_address
-from headrace.log.interface import NoLogError
-from headrace.log.snapshot_writer import write_snapshots
-from headrace.log.snapshots import oldest_chain
 from headrace_schemas.records import NewerFormatError
+
+if TYPE_CHECKING:
+    from headrace.history.export_file import ExportFile
+    from headrace.log.address import Address
 
 
 def export(
@@ -32,6 +28,10 @@ def export(
     pool: PoolOption = None,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.cli import logs
+    from headrace.history.export import export_lines
+    from headrace.log.snapshots import oldest_chain
+
     check_range(start, last)
 
     async def print_all() -> None:
@@ -57,6 +57,8 @@ def import_(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.log.address import parse_address
+
     address = parse_address(log)
     with ExitStack() as stack:
         checked = [stack.enter_context(_checked(file)) for file in files]
@@ -71,8 +73,10 @@ def import_(
 
 
 @contextmanager
-def _checked(file: str) -> Iterator[ExportFile]:
+def _checked(file: str) -> "Iterator[ExportFile]":
     """Reads it all once before the log is touched. A pipe is copied to a temporary file."""
+    from headrace.history.export_file import ExportFile
+
     name = "standard input" if file == "-" else file
     with ExitStack() as stack:
         source = sys.stdin.buffer if file == "-" else stack.enter_context(Path(file).open("rb"))
@@ -89,7 +93,16 @@ def _checked(file: str) -> Iterator[ExportFile]:
         yield ExportFile(copy or text, name)
 
 
-async def _import(files: list[ExportFile], address: Address, pool: str | None) -> tuple[int, int]:
+async def _import(
+    files: "list[ExportFile]", address: "Address", pool: str | None
+) -> tuple[int, int]:
+    from headrace.cli import logs
+    from headrace.history.importing import gap, import_records
+    from headrace.log.address import open_log
+    from headrace.log.interface import NoLogError
+    from headrace.log.snapshot_writer import write_snapshots
+    from headrace.log.snapshots import oldest_chain
+
     start = files[0].heading.start
     pools: tuple[str, ...] = ()
     # As a reader first, so that a refusal leaves no empty log or pool behind.

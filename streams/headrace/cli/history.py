@@ -1,18 +1,18 @@
 """What the commands that read a log share."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from headrace.cli import logs
 from headrace.cli.options import (
     option,
     parse_time,
 )
 from headrace.cli.terminal import complain, progress, say
 from headrace.clock import timestamp
-from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.moments import state_at
+
+if TYPE_CHECKING:
+    from headrace.core.state import ClusterState
 
 MAX_OFFSET = 2**63 - 1
 MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
@@ -30,7 +30,10 @@ def check_range(start: int | None, last: int | None) -> None:
         raise HeadraceError("--from is later than --to", "Swap them.")
 
 
-async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> ClusterState:
+async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> "ClusterState":
+    from headrace.cli import logs
+    from headrace.history.moments import state_at
+
     unreadable: list[int] = []
     async with logs.reading(log, pool) as opened:
         with progress("Reading") as on_progress:
@@ -48,7 +51,7 @@ def parse_moment(text: str | None, flag: str) -> int | datetime | None:
     return parse_time(text, flag, ", or give an offset")
 
 
-def print_heading(found: ClusterState) -> bool:
+def print_heading(found: "ClusterState") -> bool:
     """Say where in the log this is. False if there is no cluster to show."""
     if not found.now_ms and not found.watches:
         say("No cluster has been recorded up to this point.")

@@ -5,15 +5,10 @@ from dataclasses import asdict
 
 import typer
 
-from headrace.cli import logs
 from headrace.cli.history import FromOption, ToOption, check_range
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption
-from headrace.cli.replay_view import print_replay
 from headrace.cli.terminal import complain, print_json, progress
 from headrace.errors import FOUND_A_FAULT
-from headrace.history.replay import Replay
-from headrace.history.replay import replay as replay_history
-from headrace.log.interface import MissingRecordError
 
 
 def replay(
@@ -24,6 +19,12 @@ def replay(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.cli import logs
+    from headrace.cli.replay_view import print_replay
+    from headrace.history.replay import Replay
+    from headrace.history.replay import replay as replay_history
+    from headrace.log.interface import MissingRecordError
+
     check_range(start, last)
 
     async def run() -> Replay:

@@ -1,12 +1,10 @@
 """`headrace state`"""
 
 import asyncio
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic_core import to_json
 
-from headrace.cli.changes_view import print_changes
-from headrace.cli.cluster_view import print_cluster
 from headrace.cli.history import parse_moment, print_heading, read_state
 from headrace.cli.options import (
     AtOption,
@@ -17,9 +15,10 @@ from headrace.cli.options import (
     option,
 )
 from headrace.cli.terminal import print_bytes, say
-from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.changes import changed_rows, tables_of
+
+if TYPE_CHECKING:
+    from headrace.core.state import ClusterState
 
 
 def state(
@@ -32,6 +31,9 @@ def state(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.cli.cluster_view import print_cluster
+    from headrace.history.changes import tables_of
+
     end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
     # The earlier first, since the log may be growing.
     earlier = None if start is None else asyncio.run(read_state(log, pool, start))
@@ -44,7 +46,10 @@ def state(
         print_cluster(found)
 
 
-def _show_changes(earlier: ClusterState, later: ClusterState, json: bool) -> None:
+def _show_changes(earlier: "ClusterState", later: "ClusterState", json: bool) -> None:
+    from headrace.cli.changes_view import print_changes
+    from headrace.history.changes import changed_rows, tables_of
+
     if earlier.chain.offset > later.chain.offset:
         raise HeadraceError("--since is later than --at", "Swap them.")
     before, after = tables_of(earlier), tables_of(later)
@@ -62,7 +67,7 @@ def _print_tables(document: dict[str, object]) -> None:
     print_bytes([to_json(document, indent=2, ensure_ascii=True)])
 
 
-def _heading(found: ClusterState) -> dict[str, object]:
+def _heading(found: "ClusterState") -> dict[str, object]:
     return {
         "pool": found.pool,
         "offset": found.chain.offset,

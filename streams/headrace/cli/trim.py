@@ -3,15 +3,15 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, option
 from headrace.cli.policy import duration_ms
 from headrace.cli.terminal import print_json, progress, say
 from headrace.errors import HeadraceError
-from headrace.history import trimming
-from headrace.history.archive import locked
-from headrace.log.address import open_for_trimming, parse_address
+
+if TYPE_CHECKING:
+    from headrace.history import trimming
 
 
 def trim(
@@ -24,6 +24,10 @@ def trim(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
+    from headrace.history import trimming
+    from headrace.history.archive import locked
+    from headrace.log.address import open_for_trimming, parse_address
+
     if (keep_ms := duration_ms(keep, "--keep")) is None:
         raise HeadraceError("--keep needs a length of time", "Write it as 12h or 30d.")
     if not archive:
@@ -45,7 +49,7 @@ def trim(
         print_json({"pools": [asdict(each) for each in results]})
 
 
-def _print_result(result: trimming.Trimmed, folder: str) -> None:
+def _print_result(result: "trimming.Trimmed", folder: str) -> None:
     if result.snapshot is None:
         say(f"Pool {result.pool}: nothing was trimmed, since no good snapshot is that old.")
         return
