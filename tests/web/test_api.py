@@ -299,6 +299,10 @@ def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
     assert shown.get("state", at=told.borrowed)["pods"] == {"bound": 8, "pending": 1}
     assert names(shown.get("nodes", at=told.borrowed)) == ["n1", "n2", "odd"]
     assert shown.get("pending", at=told.borrowed, limit=50)["total"] == 1
+    assert shown.ask("nodes", at=told.borrowed, q="n1").error == (
+        500,
+        "an internal error, AttributeError. Report it, with the server's output.",
+    )
 
 
 def test_a_state_that_is_let_go_leaves_nothing_for_the_collector():

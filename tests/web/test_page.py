@@ -243,8 +243,9 @@ def test_what_is_not_there_is_said_plainly(visit, serve, told, faults, tmp_path,
     expect(page.locator("#panel")).to_contain_text("Did you mean vision/sweep-1")
     expect(page.locator("#view")).to_contain_text("No node matches")
 
-    page.goto(f"{shown.url}?at=9999")
+    page.goto(f"{shown.url}?at=9999&node=n1")
     expect(page.locator("#notice")).to_contain_text("there is no offset 9999")
+    expect(page.locator("#panel")).to_contain_text("there is no offset 9999")
     page.locator("#slider").fill("0")
     expect(page.locator("#notice")).to_contain_text("No cluster has been recorded yet")
 
@@ -257,8 +258,10 @@ def test_what_is_not_there_is_said_plainly(visit, serve, told, faults, tmp_path,
     expected(faults, "status of (400|404|410)")
 
 
-def test_the_last_of_5000_nodes_can_be_reached(visit, serve):
-    page = visit(serve(crowd(5000)), "?zoom=large")
+def test_the_last_of_5000_nodes_can_be_reached_behind_a_token(visit, serve):
+    signed_in = {"username": "anyone", "password": "0123456789abcdef"}
+    served = serve(crowd(5000), token=signed_in["password"])
+    page = visit(served, "?zoom=medium", http_credentials=signed_in)
 
     for key in ("m", "End", "Enter"):
         page.keyboard.press(key)

@@ -1,6 +1,7 @@
 """`headrace ui`"""
 
 import asyncio
+import gc
 import os
 import re
 import signal
@@ -77,6 +78,8 @@ async def _serve(
             # Some browsers do not return until they are closed.
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
         await stop.wait()
+    # Or Python would take seconds to collect large states, only to exit.
+    gc.freeze()
 
 
 def _token(file: Path | None) -> str | None:

@@ -14,7 +14,7 @@ from headrace.web.queries import DecisionsQuery, Kind
 from headrace_schemas.decisions import Bind, Deferral, Group, Hold, Partition
 from headrace_schemas.records import Decision, decode_record
 
-RECORDS_PER_READ = 128
+RECORDS_PER_READ = 32
 # A request that has looked this far answers with what it has, and says where to go on.
 MAX_RECORDS_SEARCHED = 10_000
 MAX_DECISION_BYTES_SEARCHED = 4 * 2**20
@@ -92,7 +92,7 @@ def _rows(
             kind = next((k for k in _KINDS if any(each.step == k for each in steps)), "release")
         else:
             message, action, job, kind = wording(part.verdict), part.verdict.reason, "", "pending"
-            steps = [_Step(kind, pod, None, message) for pod in part.pods]
+            steps = [_Step("pending", pod, None, message) for pod in part.pods]
         has_kind = query.kind is None or any(each.step == query.kind for each in steps)
         if has_kind and query.finds((action, job, *(text for each in steps for text in each))):
             # So that what was searched for is among the steps that are shown.

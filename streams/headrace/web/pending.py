@@ -45,7 +45,8 @@ def _waiter(job: Job) -> _Waiter | None:
         return None
     since_ms = min(pod.created_ms or job.seen_ms for pod in pods)
     told = next((pod.report.command for pod in pods if pod.report), None)
-    return _Waiter(job, pods, since_ms, told.reason if told else None, told and told.message)
+    reason, message = (told.reason, told.message) if told else (None, None)
+    return _Waiter(job, pods, since_ms, reason, message)
 
 
 def _row(waiter: _Waiter) -> dict[str, object]:

@@ -15,7 +15,7 @@ from headrace.listening import listening
 from headrace.log.interface import MissingRecordError, TrimmedError
 from headrace.web.access import check_host, check_token
 from headrace.web.api import ROUTES, Api, open_api
-from headrace.web.refusals import RefusalError
+from headrace.web.refusals import RefusalError, report_bug
 from headrace.web.workers import Opener
 from headrace_schemas.records import NewerFormatError
 
@@ -78,6 +78,8 @@ async def _respond(
         status, body = _status_of(error), orjson.dumps({"error": str(error)})
         if status == HTTPStatus.UNAUTHORIZED:
             headers = headers | {"WWW-Authenticate": 'Basic realm="Headrace"'}
+    except Exception as error:
+        status, body = HTTPStatus.INTERNAL_SERVER_ERROR, orjson.dumps({"error": report_bug(error)})
     response = web.Response(
         status=status, body=body, content_type=kind, charset="utf-8", headers=headers
     )

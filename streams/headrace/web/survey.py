@@ -1,6 +1,7 @@
 """Folding the whole log behind the scenes, and then following it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 
@@ -12,12 +13,13 @@ from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log
 from headrace.log.snapshots import afresh, origin
 from headrace.web.answers import Answers
-from headrace.web.extent import extent_of
+from headrace.web.refusals import report_bug
 from headrace.web.timeline import Timeline
 from headrace_schemas.records import Decision, NewerFormatError
 
 POLL_S = 0.25
-GIVE_WAY_S = 0.02
+# Threads share one interpreter, so without rests this one would halve the others' speed.
+REST_PER_WORK = 9
 RETRY_S = 2
 MAX_REFUSALS = 100_000
 SAMPLES_PER_PREVIEW = 16
@@ -52,14 +54,17 @@ class Survey:
                 self.problem = None
             except (HeadraceError, NewerFormatError) as error:
                 self.problem = str(error)
+            except Exception as error:
+                self.problem = report_bug(error)
+                return
             await asyncio.sleep(RETRY_S if self.problem else POLL_S)
 
     async def _catch_up(self, log: Log) -> None:
-        first, last = await extent_of(log)
+        start, last = await log.history.start(), await log.history.end() - 1
         if last <= self.offset:
             return
-        self._timeline.cover(last + 1 - first)
-        if self._state is None or self.offset + 1 < await log.history.start():
+        self._timeline.cover(last + 1 - start)
+        if self._state is None or self.offset + 1 < start:
             self._state = (await origin(log)).state
             self._known_after = self.offset = self._state.chain.offset
             self._timeline.add(self._state)
@@ -67,9 +72,10 @@ class Survey:
             async for entry in entries:
                 if is_fresh_start(entry):
                     self._state = afresh(log, entry).state
+                began_s = time.thread_time()
                 self._take(self._state, entry, is_last=entry.offset == last)
-                # Threads share one interpreter, so this one would halve the other's speed.
-                await asyncio.sleep(GIVE_WAY_S if self._is_somebody_waiting() else 0)
+                rest_s = REST_PER_WORK * (time.thread_time() - began_s)
+                await asyncio.sleep(rest_s if self._is_somebody_waiting() else 0)
 
     def _take(self, state: ClusterState, entry: Entry, *, is_last: bool) -> None:
         offset = entry.offset

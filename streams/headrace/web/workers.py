@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from http import HTTPStatus
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from headrace.log.interface import Log
 from headrace.web.refusals import RefusalError
@@ -64,11 +64,13 @@ async def working(opener: Opener) -> AsyncIterator[Worker]:
             started.set_result(worker)
             await worker.until_stopped()
 
-    thread = asyncio.create_task(asyncio.to_thread(asyncio.run, live()))
-    try:
-        await asyncio.wait([thread, asyncio.wrap_future(started)], return_when="FIRST_COMPLETED")
-        if not thread.done():
-            yield started.result()
-    finally:
-        started.add_done_callback(lambda _: started.result().stop())
-        await thread
+    with ThreadPoolExecutor(1) as thread:
+        life = asyncio.wrap_future(thread.submit(asyncio.run, live()))
+        either: list[asyncio.Future[Any]] = [life, asyncio.wrap_future(started)]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not life.done():
+                yield started.result()
+        finally:
+            started.add_done_callback(lambda _: started.result().stop())
+            await life

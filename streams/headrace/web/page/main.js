@@ -5,7 +5,7 @@ import { byId, fill } from "./dom.js";
 import { link, message } from "./parts/pieces.js";
 import { ApiError, Latest, get } from "./requests.js";
 import { showBackdrop, showExtent, showMoment } from "./shell/dock.js";
-import { showPanel } from "./shell/panel.js";
+import { showPanel, showPanelError } from "./shell/panel.js";
 import "./shell/shortcuts.js";
 import { showSummary } from "./shell/summary.js";
 import { currentView, showTabs } from "./shell/tabs.js";
@@ -14,6 +14,7 @@ const POLL_MS = 1000;
 // A server that has taken this long is given previews to serve while the slider moves.
 const SLOW_MS = 400;
 const STILL_MS = 200;
+const PREVIEW_PATIENCE_MS = 3000;
 const TITLES = {
   0: "No connection",
   400: "That cannot be shown",
@@ -31,6 +32,7 @@ const page = new Latest(load, (error) => {
   byId("main").ariaBusy = "false";
   // What is on show is still true of its moment, and the banner says that the server is gone.
   if (error.status === 0 && !byId("view").hidden && byId("view").firstChild) return;
+  showPanelError(error);
   const start = error.status === 410 && log && link(moment(log.first), "Go to the start");
   const reset = Object.fromEntries(Object.keys(address).map((name) => [name, null]));
   notify(
@@ -42,7 +44,7 @@ const page = new Latest(load, (error) => {
 });
 
 // If a preview fails, so will the moment itself, which then says why.
-const preview = new Latest(loadPreview, () => {});
+const preview = new Latest(loadPreview, () => {}, PREVIEW_PATIENCE_MS);
 
 const backdrop = new Latest(
   async (signal) => showBackdrop(await get("history", {}, signal), log),

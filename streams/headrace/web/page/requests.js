@@ -39,12 +39,14 @@ export async function get(route, parameters = {}, signal = undefined) {
 export class Latest {
   #task;
   #onError;
+  #patienceMs;
   #controller = null;
   #isWanted = false;
   #timer = null;
   #restUntil = 0;
 
-  constructor(task, onError) {
+  constructor(task, onError, patienceMs = PATIENCE_MS) {
+    this.#patienceMs = patienceMs;
     this.#task = task;
     this.#onError = onError;
   }
@@ -54,7 +56,7 @@ export class Latest {
     this.#isWanted = true;
     this.#restUntil = 0;
     const running = this.#controller;
-    if (running) setTimeout(() => running.abort(), PATIENCE_MS);
+    if (running) setTimeout(() => running.abort(), this.#patienceMs);
     else this.#run();
   }
 

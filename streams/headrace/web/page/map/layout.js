@@ -30,16 +30,14 @@ export class Layout {
       if (isGrouped)
         this.headings.push({ kind, nodes: alike, y: (y += HEADING_HEIGHT) - HEADING_HEIGHT / 2 });
       for (let start = 0; start < alike.length; start += columns, y += height + gap) {
-        const row = alike
-          .slice(start, start + columns)
-          .map((node, column) => ({
-            node,
-            row: this.#rows.length,
-            x: MARGIN + column * across,
-            y,
-            width: across - gap,
-            height,
-          }));
+        const row = alike.slice(start, start + columns).map((node, column) => ({
+          node,
+          row: this.#rows.length,
+          x: MARGIN + column * across,
+          y,
+          width: across - gap,
+          height,
+        }));
         this.#rows.push(row);
         this.tiles.push(...row);
       }

@@ -1,7 +1,7 @@
 // One row of the feed in words, for the feed itself and for the latest few beside the map.
 
 import { html } from "../dom.js";
-import { count, label, sentence } from "../format.js";
+import { count, sentence } from "../format.js";
 import { nodeLink, podLink, someOf, tag } from "./pieces.js";
 
 const KINDS = {
@@ -12,10 +12,11 @@ const KINDS = {
   partition: ["info", "Reshape"],
   pending: ["warn", "Pending"],
 };
+const EVICTIONS = { reclaim: "Reclaim", preempt: "Preempt", consolidate: "Move" };
 
 export function kindTag({ kind, action, took_effect: tookEffect }) {
   const [tone, name] = KINDS[kind];
-  const text = kind === "evict" ? label(action) : name;
+  const text = (kind === "evict" && EVICTIONS[action]) || name;
   return tookEffect === false
     ? html("s", { title: "It had no effect" }, tag("plain", text))
     : tag(tone, text);

@@ -16,17 +16,13 @@ let opener = null;
 const kindOf = (place) => ["pod", "job", "node"].find((kind) => place[kind]);
 const nameOf = (place) => `${kindOf(place)} ${place[kindOf(place)]}`;
 
-const loader = new Latest(load, (error) => {
+const loader = new Latest(load, showPanelError);
+
+export function showPanelError({ status, message: cause }) {
   body.ariaBusy = "false";
-  if (error.status === 0) wanted = null;
-  fill(
-    body,
-    message(
-      error.status === 404 ? "Not found at this moment" : "That cannot be shown",
-      error.message,
-    ),
-  );
-});
+  wanted = null;
+  fill(body, message(status === 404 ? "Not found at this moment" : "That cannot be shown", cause));
+}
 
 /** Call with each state that the page shows. */
 export function showPanel(shown) {

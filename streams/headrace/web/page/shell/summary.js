@@ -17,7 +17,7 @@ export function showSummary(state) {
   const faulty = state.faulty_nodes
     ? tag("warn", `${number(state.faulty_nodes)} with faults`)
     : `pool ${state.pool}`;
-  const leaving = pods("terminating") ? `${number(pods("terminating"))} leaving` : "";
+  const leaving = pods("terminating") ? `and ${number(pods("terminating"))} leaving` : "";
   const wanted = state.request.gpu - state.allocated.gpu;
   const unmet = wanted > 0 && `for ${count(wanted, "GPU")}`;
   const held = pods("waiting") && `${number(pods("waiting"))} more with room held`;
