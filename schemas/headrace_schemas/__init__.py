@@ -1,6 +1,7 @@
 """Models of everything on Headrace's topics. The names listed here are the public API."""
 
 from headrace_schemas.commands import (
+    FENCE_POD,
     BindPod,
     Command,
     CommandId,
@@ -104,6 +105,7 @@ from headrace_schemas.rules import (
 )
 
 __all__ = [
+    "FENCE_POD",
     "FORMAT_VERSION",
     "NEVER",
     "Allowance",

@@ -8,12 +8,15 @@ from headrace_schemas.base import Model
 from headrace_schemas.decisions import Action, Reason, VolumeBinding
 from headrace_schemas.devices import Dialect, Geometry, Portion
 
+# No pod can have this name.
+FENCE_POD = "-/-"
+
 
 class CommandId(Model):
     log: str
     pool: str
     seq: int
-    """The decision that it came from."""
+    """The decision that it came from. Zero in a fence."""
     index: int
 
 
@@ -48,7 +51,11 @@ class EvictPod(PodCommand):
 
 
 class ReportPending(PodCommand):
-    """Tell the pod's owner why it waits. It reserves nothing, so it has no outcome record."""
+    """Tell the pod's owner why it waits. It reserves nothing, so it has no outcome record.
+
+    One for the pod `-/-` is a fence. It follows the loss of a log: from there on, only commands
+    with its `id.log` count.
+    """
 
     type: Literal["ReportPending"] = "ReportPending"
     reason: Reason

@@ -21,6 +21,10 @@ class Claimed(Model):
     """Unique to one run of one process."""
     pool: str | None = None
     """Null is the default pool."""
+    cause: str | None = None
+    """With `afresh`: how the log was found to be lost."""
+    afresh: bool | None = None
+    """True after a loss. No earlier record counts any more, and the log's hash starts again."""
 
 
 class EventBatch(Model):

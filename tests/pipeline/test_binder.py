@@ -9,7 +9,7 @@ from headrace.core.chain import log_id
 from headrace.kube.api import connect
 from headrace.kube.binding import bind
 from headrace.kube.revocation import REVOKED
-from headrace.log.fresh_starts import Fence
+from headrace.log.fresh_starts import fence
 from headrace.log.interface import Message
 from headrace.pipeline.binder import Binder
 from headrace.pipeline.claims import new_claim
@@ -83,7 +83,7 @@ async def test_a_lost_logs_commands_are_revoked_and_unreadable_ones_skipped(api,
 
 async def test_after_a_fence_only_the_new_logs_commands_count(api, client, log, ours):
     stray, train = api.create(pod("stray"), pod("train"))
-    await log.commands.append([Message("Fence", Fence(type="Fence", log="fresh").encode())])
+    await log.commands.append([fence("fresh", "default")])
     await send(log, bind_pod(stray, log=ours), bind_pod(train, log="fresh"))
 
     async with background(Binder(client, log).run()):

@@ -23,6 +23,7 @@ from headrace.pipeline.follower import Follower
 from headrace.pipeline.log_watch import LogWatch
 from headrace.pipeline.recovery import old_commands_settled, run_on_log
 from headrace.pipeline.tasks import until_first_ends
+from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod, tick
 from tests.history.stored import no_progress, space_snapshots
@@ -85,8 +86,8 @@ async def test_replicas_that_start_after_a_loss_agree_on_one_empty_state(log, si
     assert chains == [(await state_at(log, None, no_progress)).chain] * 2
     assert (follower.state.pods, follower.state.current) == ({}, False)
     assert await id_of(log) == chains[0].log_id != sim.state.chain.log_id
-    fences = [fenced_id(entry) async for entry in log.commands.read(6, await log.commands.end())]
-    assert fences == [chains[0].log_id]
+    (fence,) = [entry async for entry in log.commands.read(6, await log.commands.end())]
+    assert fenced_id(fence) == decode_command(fence.value).id.log == chains[0].log_id
     checked = await audit(log, None, no_progress)
     assert (checked.first_offset, checked.report.violations.counts) == (offset, {})
     assert (await replay(log, no_progress)).first_offset == offset

@@ -5,36 +5,27 @@ and a new hash. Nothing is decided until an informer has claimed and listed the 
 """
 
 from contextlib import suppress
-from typing import Literal
 
 from pydantic import ValidationError
 
-from headrace.core.chain import Chain, log_id
+from headrace.core.chain import GENESIS, Chain, log_id
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.interface import Entry
-from headrace_schemas.base import Model
+from headrace.log.commands import command_in
+from headrace.log.interface import Entry, Message
+from headrace_schemas.commands import FENCE_POD, CommandId, ReportPending
 from headrace_schemas.records import Claimed
 
-
-class FreshStart(Claimed):
-    cause: str
-    afresh: Literal[True]
-
-
-class Fence(Model):
-    """In the commands topic: from here on, only this log's commands count."""
-
-    type: Literal["Fence"]
-    version: Literal[1] = 1
-    log: str
+_FENCE_MARK = f'"pod":"{FENCE_POD}"'.encode()
 
 
 def is_fresh_start(entry: Entry) -> bool:
-    # Asked of every record, so nearly all are told by their last bytes.
-    if entry.value.endswith(b'"afresh":true}'):
+    # Asked of every record, so nearly all are told without parsing.
+    if b'"afresh"' in entry.value:
         with suppress(ValidationError):
-            return "type" in FreshStart.model_validate_json(entry.value).model_fields_set
+            claim = Claimed.model_validate_json(entry.value)
+            # The model has a default type, but the fold reads no record that lacks one.
+            return bool(claim.afresh) and "type" in claim.model_fields_set
     return False
 
 
@@ -46,15 +37,31 @@ def state_before(fresh_start: Entry, pool: str) -> ClusterState:
 
 def refuse_to_cross(chain: Chain, entry: Entry) -> None:
     """For a reader whose answer is about one unbroken history."""
-    if entry.offset and is_fresh_start(entry) and chain.log_id != log_id(entry.value):
+    if chain.log_hash != GENESIS and is_fresh_start(entry):
         raise HeadraceError(
             f"the log starts afresh at offset {entry.offset}, after a loss",
             "Ask about a period that ends before that, or begins after it.",
         )
 
 
-def fenced_id(command: Entry) -> str | None:
-    if command.type == "Fence":
-        with suppress(ValidationError):
-            return Fence.model_validate_json(command.value).log
-    return None
+def fence(log: str, pool: str) -> Message:
+    """For the commands topic: from here on, only this log's commands count.
+
+    It is a report about no pod, since the topic's consumers refuse a type that they do not know.
+    """
+    report = ReportPending(
+        id=CommandId(log=log, pool=pool, seq=0, index=0),
+        pod=FENCE_POD,
+        uid="",
+        reason="NotReady",
+        message="The log was lost, and the state is being rebuilt from the cluster",
+        marks_unschedulable=False,
+    )
+    return Message.of(report, key=FENCE_POD)
+
+
+def fenced_id(entry: Entry) -> str | None:
+    """The log that a fence names. None for any other command."""
+    command = command_in(entry) if _FENCE_MARK in entry.value else None
+    is_fence = isinstance(command, ReportPending) and command.pod == FENCE_POD
+    return command.id.log if command and is_fence else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace.core.chain import log_id
 from headrace.log.commands import command_in
-from headrace.log.fresh_starts import fenced_id, is_fresh_start
+from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Log, MissingRecordError, entry_at
 from headrace.log.snapshots import good_lines, labels_before
 
@@ -43,8 +43,6 @@ async def last_commanded(log: Log) -> tuple[str, int] | None:
     with suppress(MissingRecordError):
         if (end := await log.commands.end()) > await log.commands.start():
             entry = await entry_at(log.commands, end - 1)
-            if fenced := fenced_id(entry):
-                return fenced, 0
             if command := command_in(entry):
                 return command.id.log, command.id.seq
     return None

@@ -6,7 +6,7 @@ import structlog
 
 from headrace.core.fold.records import fold
 from headrace.errors import HeadraceError
-from headrace.log.fresh_starts import Fence, FreshStart, is_fresh_start
+from headrace.log.fresh_starts import fence, is_fresh_start
 from headrace.log.identity import Identity, identity_of, last_commanded
 from headrace.log.interface import Entry, Log, LostLogError, Message, MissingRecordError, entry_at
 from headrace.log.snapshot_labels import labels_on
@@ -49,8 +49,7 @@ class LogWatch:
             found = await _start_afresh(log, loss)
             end = found.began_at + 1
         if found and (loss or (commanded and commanded[0] != found.id)):
-            fence = Fence(type="Fence", log=found.id)
-            await log.commands.append([Message(fence.type, fence.encode())])
+            await log.commands.append([fence(found.id, log.name)])
         self.loss, self._id = None, found.id if found else None
         self._last = await entry_at(history, end - 1) if end else None
 
@@ -90,7 +89,7 @@ class LogWatch:
 
 
 async def _start_afresh(log: Log, cause: str) -> Identity:
-    claim = FreshStart(**dict(new_claim("informer", log.name)), cause=cause, afresh=True)
+    claim = new_claim("informer", log.name).model_copy(update={"cause": cause, "afresh": True})
     entry = await entry_at(log.history, await log.history.append([Message.of(claim)]))
     logger.error(
         "the log was trimmed or lost; rebuilding the state from the cluster",

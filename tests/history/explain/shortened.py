@@ -1,7 +1,7 @@
 """Logs that have lost their start."""
 
 from headrace.history.trimming import trim
-from headrace.log.fresh_starts import FreshStart, state_before
+from headrace.log.fresh_starts import state_before
 from headrace.log.interface import Entry, Message
 from headrace.log.snapshot_writer import write_snapshots
 from headrace_schemas import SyncFinished, SyncStarted
@@ -19,7 +19,7 @@ async def trim_to(log, folder, keep_ms):
 
 def afresh(sim):
     """The simulation goes on in the same log, but with an empty cluster."""
-    claim = FreshStart(role="informer", owner="successor", cause="lost", afresh=True)
+    claim = Claimed(role="informer", owner="successor", cause="lost", afresh=True)
     message = Message.of(claim)
     sim.state = state_before(Entry(len(sim.log), message.type, message.value), "default")
     sim.append(message)
