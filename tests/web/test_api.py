@@ -56,6 +56,16 @@ def test_the_state_is_that_of_the_offset_or_the_time(shown, told):
         assert shown.get("state", at=time) == borrowed
 
 
+def test_a_time_that_is_yet_to_come_moves_with_the_log(serve):
+    sim, shown = story().sim, serve()
+    assert shown.get("state", at="2026-01-05T00:31:30Z")["offset"] == -1
+
+    for job in ("vision/at-31", "vision/at-32"):
+        shown.record(submit(sim, job))
+
+        assert shown.get("state", at="2026-01-05T00:31:30Z")["time_ms"] == START_MS + 31 * 60_000
+
+
 def test_any_order_of_moves_gives_the_same_states(shown, told, serve, monkeypatch):
     offsets = range(told.settled + 1)
     forwards = {at: shown.get("nodes", at=at) for at in offsets}

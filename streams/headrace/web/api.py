@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from headrace.history.explain.explanation import explain
 from headrace.log.interface import Log
 from headrace.web import queries
-from headrace.web.answers import Answers, encode, view_of
+from headrace.web.answers import MAX_RECENT, Answers, encode, view_of
 from headrace.web.colours import Colours
 from headrace.web.extent import Extent, extent_of
 from headrace.web.feed import decisions, neighbour
@@ -28,6 +28,8 @@ class Api:
         self._log, self._folder, self._searcher, self._explainer = log, folder, searcher, explainer
         self._colours, self._states = Colours(), States()
         self._timeline, self._answers = Timeline(self._colours), Answers(self._colours)
+        self._times: dict[datetime, tuple[int, int]] = {}
+        """The offset that each was found at, and the log's last one then."""
         self._has_shrunk = False
         self.survey = Survey(
             self._timeline, self._answers, lambda: bool(folder.jobs or explainer.jobs)
@@ -92,8 +94,20 @@ class Api:
     async def _locate(self, query: MomentQuery) -> tuple[Extent, int]:
         extent, at = await self._extent(), query.at
         if isinstance(at, datetime):
-            return extent, await self._folder.run(partial(self._states.offset_at, time=at))
+            offset = await self._offset_at(at, extent.last)
+            # It is past the extent if the log has grown meanwhile.
+            at = offset if offset < extent.last else None
         return extent, extent.checked(at)
+
+    async def _offset_at(self, time: datetime, last: int) -> int:
+        """A time that the log has not passed yet may still move to a later record."""
+        offset, end_then = self._times.get(time, (None, None))
+        if offset is None or offset == end_then != last:
+            offset = await self._folder.run(partial(self._states.offset_at, time=time))
+            if len(self._times) >= MAX_RECENT:
+                self._times.clear()
+            self._times[time] = offset, max(offset, last)
+        return offset
 
     async def _extent(self) -> Extent:
         surveyed = self.survey.offset
