@@ -21,6 +21,6 @@ def shown(told, tmp_path_factory):
 @pytest.fixture
 def serve(tmp_path):
     with ExitStack() as stack:
-        yield lambda messages=(), address=tmp_path / "log.db", token=None: stack.enter_context(
-            dashboard(address, messages, token)
+        yield lambda messages=(), address=tmp_path / "log.db", **options: stack.enter_context(
+            dashboard(address, messages, **options)
         )

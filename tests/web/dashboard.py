@@ -9,6 +9,7 @@ from threading import Thread
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
+from headrace.cli.logs import reading
 from headrace.log.address import open_log, parse_address
 from headrace.web.server import serving
 from testbed.ports import HOST
@@ -36,10 +37,14 @@ def fetch(url, path, method="GET", **headers):
 
 
 class Dashboard:
-    def __init__(self, loop, address, token):
-        self._loop, self._address, self._token = loop, parse_address(str(address)), token
+    """Of the last of the log's pools."""
+
+    def __init__(self, loop, address, token, pools):
+        self._loop, self._address, self._token = loop, str(address), token
         self._writer, self._server = AsyncExitStack(), AsyncExitStack()
-        self.log = self.run(self._writer.enter_async_context(open_log(self._address, write=True)))
+        opening = open_log(parse_address(self._address), write=True, pools=pools)
+        whole = self.run(self._writer.enter_async_context(opening))
+        self.log = whole.pool(whole.pools[-1])
         self.url = f"http://{HOST}:0/"
 
     def run(self, work):
@@ -48,7 +53,7 @@ class Dashboard:
     def start(self):
         """On the port that it had, if it had one."""
         port = urlsplit(self.url).port
-        server = serving(partial(open_log, self._address), HOST, port, self._token)
+        server = serving(partial(reading, self._address, self.log.name), HOST, port, self._token)
         self.url = self.run(self._server.enter_async_context(server))
 
     def stop(self):
@@ -77,12 +82,12 @@ class Dashboard:
 
 
 @contextmanager
-def dashboard(address, messages=(), token=None):
+def dashboard(address, messages=(), token=None, pools=None):
     loop = asyncio.new_event_loop()
     thread = Thread(target=loop.run_forever)
     thread.start()
     try:
-        served = Dashboard(loop, address, token)
+        served = Dashboard(loop, address, token, pools)
         try:
             served.record(messages)
             served.start()

@@ -79,7 +79,7 @@ def test_a_token_file_is_read_as_people_save_it(tmp_path, monkeypatch, saved):
 
 
 @pytest.mark.parametrize(
-    "saved", [b"", b"0123456789", f"{TOKEN}\n{TOKEN}".encode(), TOKEN.encode("utf-16"), b"0" * 5000]
+    "saved", [b"", b"0123456789", f"{TOKEN}\n{TOKEN}".encode(), TOKEN.encode("utf-16"), b"0" * 1025]
 )
 def test_a_file_that_holds_no_token_is_refused_without_showing_it(tmp_path, saved):
     (file := tmp_path / "token").write_bytes(saved)

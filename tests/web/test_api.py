@@ -325,16 +325,16 @@ def test_a_state_that_is_let_go_leaves_nothing_for_the_collector():
     assert job() is None
 
 
-def test_a_growing_log_on_kafka_is_followed(serve, kafka_url):
+def test_a_growing_pool_on_kafka_is_followed(serve, kafka_url):
     sim = story().sim
-    shown = serve(sim.log, kafka_url)
-    before = shown.get("state")["pods"]["bound"]
+    shown = serve(sim.log, kafka_url, pools=["default", "a100"])
+    assert shown.get("state")["pool"] == "a100"
 
     shown.record(submit(sim, "vision/late"))
 
-    assert shown.get("state")["pods"]["bound"] == before + 1
+    assert shown.get("state")["offset"] == len(sim.log) - 1
     assert shown.surveyed().get("history")["offset"][-1] == len(sim.log) - 1
-    assert pages(shown, q="vision/late")[0]["took_effect"]
+    assert [row["job"] for row in pages(shown, q="vision/late")] == ["vision/late-0"]
     assert shown.get("explain", name="vision/late-0")["pods"][0]["stage"] == "bound"
 
 

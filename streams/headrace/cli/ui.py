@@ -23,6 +23,7 @@ DEFAULT_PORT = 8642
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 MIN_TOKEN_CHARS = 16
 MAX_TOKEN_CHARS = 1024
+MAX_TOKEN_FILE_BYTES = 4096
 
 
 def ui(
@@ -83,13 +84,14 @@ async def _serve(
 
 
 def _token(file: Path | None) -> str | None:
-    if file is None:
-        text = os.environ.get(TOKEN_VARIABLE)
-        if not text:
-            return None
-    else:
-        with file.expanduser().open(encoding="utf-8-sig", errors="replace") as stream:
-            text = stream.read(2 * MAX_TOKEN_CHARS)
+    from headrace.kube.documents.files import read_bytes
+
+    text = os.environ.get(TOKEN_VARIABLE, "")
+    if file is not None:
+        content = read_bytes(file.expanduser(), MAX_TOKEN_FILE_BYTES, "Check --token-file.")
+        text = content.decode("utf-8-sig", "replace")
+    elif not text:
+        return None
     if not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_CHARS},{MAX_TOKEN_CHARS}}}", text.strip()):
         raise HeadraceError(
             f"{file or TOKEN_VARIABLE} does not hold a token",
