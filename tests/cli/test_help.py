@@ -2,20 +2,18 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-import typer
 
-from headrace.cli.app import app
 from headrace.cli.catalog import COMMANDS
 from headrace.cli.commands import Commands
 from testbed.headrace_run import PROGRAM
-from tests.cli.inputs import EXAMPLES, trace, write
+from tests.cli import shell
+from tests.cli.inputs import EXAMPLES, trace
 
 LOADED = """
 import sys
@@ -26,18 +24,12 @@ for line in sys.argv[1:]:
 print(*sys.modules, file=sys.stderr)
 """
 CLIENTS = {"aiohttp", "aiokafka", "faust", "kubernetes", "matplotlib"}
-# These never end, or need a cluster's history, so they are only parsed.
-SERVING = ("run", "doctor", "ui", "webhook", "shadow")
 
 
 def loaded_by(*lines):
     result = subprocess.run([sys.executable, "-c", LOADED, *lines], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return set(result.stderr.split())
-
-
-def calls_in(line):
-    return [shlex.split(each) for each in re.findall(r"\bheadrace ([^|>)]+)", line)]
 
 
 def test_listing_the_commands_loads_no_large_library():
@@ -56,14 +48,13 @@ def test_version(headrace):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_shows_examples_whole_and_they_parse(headrace, name):
-    shown, root = headrace(name, "--help").out, typer.Context(typer.main.get_command(app))
+    shown = headrace(name, "--help").out
 
     assert COMMANDS[name].examples
     for line in COMMANDS[name].examples.values():
         assert f"\n    {line}\n" in shown
-        assert name in [words[0] for words in calls_in(line)]
-        for command, *arguments in calls_in(line):
-            Commands.load(command).make_context(command, arguments, root)
+        assert name in [words[0] for words in shell.calls_in(line)]
+        shell.parse(line)
 
 
 def test_examples_that_need_no_server_work_in_order(headrace):
@@ -71,17 +62,15 @@ def test_examples_that_need_no_server_work_in_order(headrace):
     trace()
     lines = [
         line
-        for name, entry in COMMANDS.items()
+        for entry in COMMANDS.values()
         for line in entry.examples.values()
-        if name not in SERVING and not re.search("kafka:|kubectl|--ui", line)
+        if line.startswith("headrace") and "| source" not in line and not shell.needs_a_server(line)
     ]
 
     assert len(lines) > len(COMMANDS)
     for line in lines:
-        result = headrace(*calls_in(line)[0])
-        assert (result.status, result.err, bool(result.out)) == (0, "", True), line
-        if " > " in line:
-            write(line.partition(" > ")[2], result.out)
+        (result,) = shell.run(line, headrace)
+        assert (result.err, bool(result.out)) == ("", True), line
 
 
 def test_every_command_with_a_log_reads_the_kafka_config(headrace):
@@ -115,9 +104,9 @@ def test_bash_completes(typed, offered):
     assert (result.stdout.split(), result.stderr) == (offered, "")
 
 
-@pytest.mark.parametrize("shell", ["zsh", "fish"])
-def test_other_shells_get_an_answer_to_what_their_script_asks(headrace, monkeypatch, shell):
-    asked = re.search(r"(_HEADRACE_COMPLETE)=(\w+)", headrace("completion", shell).out)
+@pytest.mark.parametrize("name", ["zsh", "fish"])
+def test_other_shells_get_an_answer_to_what_their_script_asks(headrace, monkeypatch, name):
+    asked = re.search(r"(_HEADRACE_COMPLETE)=(\w+)", headrace("completion", name).out)
     monkeypatch.setenv(*asked.groups())
     monkeypatch.setenv("_TYPER_COMPLETE_ARGS", "headrace wh")
     monkeypatch.setenv("_TYPER_COMPLETE_FISH_ACTION", "get-args")

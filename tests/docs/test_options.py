@@ -1,4 +1,4 @@
-"""The pages on commands and configuration say what the program does."""
+"""The manual names the options that the program has, with their defaults."""
 
 import re
 
@@ -7,8 +7,9 @@ import pytest
 from headrace.cli.catalog import COMMANDS
 from headrace.cli.commands import Commands
 from tests.cli.inputs import EXAMPLES, write
+from tests.docs.pages import PAGES, ROOT, spans
 
-DOCS = EXAMPLES.parent / "docs"
+DOCS = ROOT / "docs"
 CONFIGURATION = (DOCS / "configuration.md").read_text()
 
 
@@ -41,6 +42,18 @@ def test_every_option_that_it_names_exists(page):
     existing = {"--help", "--no-evictions"}.union(*map(defaults_of, COMMANDS))
 
     assert set(re.findall(r"--[a-z][a-z-]+", (DOCS / page).read_text())) <= existing
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_command_is_shown_only_with_its_own_options(page):
+    shown = re.findall(
+        r"^(?:uv run )?headrace ([a-z][a-z-]*)([^|\n]*)", "\n".join(spans(page)), re.M
+    )
+
+    for command, rest in shown:
+        assert command in COMMANDS
+        own = {flag for p in Commands.load(command).params for flag in (*p.opts, *p.secondary_opts)}
+        assert set(re.findall(r"--[a-z][a-z-]+", rest)) <= own | {"--help"}, command
 
 
 def test_every_command_is_listed():
