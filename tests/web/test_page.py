@@ -77,6 +77,7 @@ def queues_on_the_map(page):
 def test_the_slider_moves_every_view_and_back_undoes_it(visit, shown, told):
     page = visit(shown)
     assert queues_on_the_map(page) == {RESEARCH, VISION}
+    expect(page.locator("#slider")).to_be_enabled()
     track = page.locator("#slider").bounding_box()
     middle = track["y"] + track["height"] / 2
 
@@ -233,7 +234,8 @@ def test_a_preview_stands_in_while_a_moment_is_slow_to_come(visit, serve, told, 
 
     expect(page.locator("#offset")).to_have_text(f"Offset {told.borrowed}, reading {wanted}…")
     assert queues_on_the_map(page) == {VISION}
-    held.pop().continue_()
+    # Playwright calls its handlers only while it is being asked something.
+    eventually(lambda: page.title() and held).pop().continue_()
     expect(page.locator("#offset")).to_have_text(f"Offset {wanted} of {told.settled}")
 
 

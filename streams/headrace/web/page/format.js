@@ -13,6 +13,10 @@ export function number(value) {
   });
 }
 
+/** For an axis, where 5,000,000 has no room. */
+export const brief = (value) =>
+  value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
+
 /** In GPUs, cores or GiB. */
 export const scaled = (resource, value) => value / UNITS[resource];
 

@@ -2,7 +2,7 @@
 
 import { go, moment } from "../address.js";
 import { fill, html, svg } from "../dom.js";
-import { number, tickTime, timestamp } from "../format.js";
+import { brief, number, tickTime, timestamp } from "../format.js";
 import { bandPath, linePath } from "./bands.js";
 import { key, message, swatch } from "./pieces.js";
 import { hideTip, showTip } from "./tip.js";
@@ -53,9 +53,8 @@ export class Chart {
       MARGIN.left + ((right - MARGIN.left) * (time - start)) / (span * (1 + OVERHANG));
     const peaks = [...bands.map((band) => band.upper), ...lines.map((line) => line.values)];
     const lasting = (values) => values.filter((_, at) => times[at + 1] !== times[at]);
-    const top =
-      HEADROOM * scale(Math.max(0, ...peaks.map((values) => Math.max(...lasting(values))))) || 1;
-    const level = (value) => bottom - ((bottom - MARGIN.top) * value) / top;
+    const peak = scale(Math.max(0, ...peaks.map((values) => Math.max(...lasting(values))))) || 1;
+    const level = (value) => bottom - ((bottom - MARGIN.top) * value) / (HEADROOM * peak);
     const y = (value) => level(scale(value));
     const xs = times.map(x);
     const end = state.time_ms <= times.at(-1) ? right : xs.at(-1);
@@ -82,9 +81,9 @@ export class Chart {
       svg(
         "svg",
         attributes,
-        levelsUpTo(top, height).map((value) => [
+        levelsUpTo(peak, height).map((value) => [
           svg("line.grid", { x1: MARGIN.left, x2: right, y1: level(value), y2: level(value) }),
-          svg("text.level", { x: MARGIN.left - 8, y: level(value) + 4 }, number(value)),
+          svg("text.level", { x: MARGIN.left - 8, y: level(value) + 4 }, brief(value)),
         ]),
         timesWithin(start, span, width).map((time) =>
           svg("text.time", { x: x(time), y: height - 6 }, tickTime(time, span)),
@@ -121,11 +120,12 @@ function mark({ colour, stroke }) {
     : svg("svg.stroke", { width: 18, height: 8 }, svg(`path.line.${stroke}`, { d: "M0,4H18" }));
 }
 
-function levelsUpTo(top, height) {
+function levelsUpTo(peak, height) {
+  const top = HEADROOM * peak;
   const rough = top / Math.max(3, Math.min(8, Math.floor(height / 36)));
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(
-    top > 2 ? 1 : 0,
+    peak > 2 || Number.isInteger(peak) ? 1 : 0,
     [1, 2, 5, 10].find((each) => each * power >= rough) * power,
   );
   return Array.from({ length: Math.floor(top / step) + 1 }, (_, index) => index * step);
