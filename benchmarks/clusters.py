@@ -7,8 +7,8 @@ from itertools import count, cycle
 
 from headrace.core.pods import PodState
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.objects import gpu_queue
 from headrace_schemas import (
-    Allowance,
     Card,
     GpuRequest,
     Membership,
@@ -17,7 +17,6 @@ from headrace_schemas import (
     ObjectDeleted,
     Pod,
     Policy,
-    Queue,
     Wishes,
 )
 
@@ -50,11 +49,10 @@ class Cluster:
         self._turns = cycle(self._teams), cycle(self._teams)
         quota = nodes * GPUS_PER_NODE * 1000 // len(self._teams)
         self.simulation.create(
-            _queue(f"department-{i}", None, quota * TEAMS_PER_DEPARTMENT)
-            for i in range(departments)
+            gpu_queue(f"department-{i}", quota * TEAMS_PER_DEPARTMENT) for i in range(departments)
         )
         self.simulation.create(
-            _queue(name, f"department-{i // TEAMS_PER_DEPARTMENT}", quota)
+            gpu_queue(name, quota, f"department-{i // TEAMS_PER_DEPARTMENT}")
             for i, name in enumerate(self._teams)
         )
         self.nodes = list(map(_node, range(nodes)))
@@ -112,12 +110,6 @@ def _needs(cards: int, milli: int, cpu: int, memory: int) -> Needs:
 @cache
 def _membership(team: str) -> Membership:
     return Membership(wishes=Wishes(queue=team))
-
-
-def _queue(name: str, parent: str | None, quota: int) -> Queue:
-    free = Allowance(quota=-1, limit=-1, weight_milli=1000)
-    gpu = Allowance(quota=quota, limit=-1, weight_milli=1000)
-    return Queue(name=name, uid=name, parent=parent, gpu=gpu, cpu=free, memory=free)
 
 
 def _node(index: int) -> Node:

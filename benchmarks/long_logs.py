@@ -8,9 +8,9 @@ from pathlib import Path
 from headrace.cli import logs
 from headrace.log.address import open_log
 from headrace.log.interface import Entry, Message
-from headrace.simulation.workload.history import generate
 from headrace_schemas import Decision, EventBatch, Policy, decode_record
 from headrace_schemas.devices import WHOLE_CARD_MILLI
+from testbed.workload.history import generate
 
 
 def ensure(path: Path, nodes: int, events: int, policy: Policy) -> list[Entry]:

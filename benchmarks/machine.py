@@ -1,4 +1,4 @@
-"""The machine that a race runs on, and what processes use of it."""
+"""The machine that a benchmark runs on, and what processes use of it."""
 
 import os
 import platform

@@ -17,14 +17,14 @@ from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
 from headrace.cli.collector import collect_seldom
 from headrace.core.decide import decide
+from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.objects import gpu_queue
 from headrace_schemas import Card, GpuRequest, Needs, Node, Pod, Policy
 from headrace_schemas.commands import EvictPod
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
-from headrace_schemas.queues import Allowance, Queue
 
-GROUPS = "PodGroup.scheduling.run.ai"
 QUEUES = 100
 WAITING_PER_NODE = 0.6
 # A team's use is drawn between these, against its quota, and then scaled to fill the cluster.
@@ -36,12 +36,6 @@ class Timing(NamedTuple):
     decide_s: float
     fold_s: float
     size_bytes: int
-
-
-def queue(name: str, quota_gpus: int) -> Queue:
-    free = Allowance(quota=-1, limit=-1, weight_milli=1000)
-    gpu = Allowance(quota=quota_gpus * 1000, limit=-1, weight_milli=1000)
-    return Queue(name=name, uid=name, gpu=gpu, cpu=free, memory=free)
 
 
 def pod(name: str, gpus: int, membership: Membership, node: str | None = None, age: int = 0) -> Pod:
@@ -63,7 +57,9 @@ def full_cluster(nodes: int, gang_gpus: int, pod_gpus: int, seed: int) -> Simula
     simulation, gpus = Simulation(Policy()), nodes * GPUS_PER_NODE
     room = {"cpu": 96_000, "memory": 1 << 40, "pods": 110}
     cards = (Card(),) * GPUS_PER_NODE
-    simulation.create([queue("borrower", gpus - gang_gpus), queue("owner", gang_gpus)])
+    simulation.create(
+        [gpu_queue("borrower", (gpus - gang_gpus) * 1000), gpu_queue("owner", gang_gpus * 1000)]
+    )
     simulation.create(
         Node(name=f"n{i}", uid=f"n{i}", allocatable=room, cards=cards) for i in range(nodes)
     )
@@ -73,8 +69,8 @@ def full_cluster(nodes: int, gang_gpus: int, pod_gpus: int, seed: int) -> Simula
         pod(f"small-{i}", 1, borrows, f"n{i % nodes}", age) for i, age in enumerate(ages)
     )
     size, wishes = gang_gpus // pod_gpus, Wishes(queue="owner")
-    named = {"namespace": "default", "name": "gang", "uid": "gang", "source": GROUPS}
-    member = Membership(group=Reference(collection=GROUPS, name="gang"))
+    named = {"namespace": "default", "name": "gang", "uid": "gang", "source": KAI}
+    member = Membership(group=Reference(collection=KAI, name="gang"))
     simulation.create([PodGroup(**named, min_member=size, wishes=wishes)])
     simulation.create(pod(f"gang-{i}", pod_gpus, member) for i in range(size))
     return simulation

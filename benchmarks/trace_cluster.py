@@ -12,6 +12,8 @@ from typing import Annotated
 import typer
 
 from benchmarks import judge
+from benchmarks.packing import NODE_LIST
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 from testbed import manifests
 from testbed.api import Api
 from testbed.broker import kafka_broker
@@ -22,24 +24,22 @@ from testbed.manifests import GPU, Json
 from testbed.placement import Placement
 from testbed.processes import Process
 
-NODE_FILE = "openb_node_list_gpu_node.csv"
 POD_FILE = "openb_pod_list_default.csv"
 PODS = 2_000
-WHOLE_CARD_MILLI = 1000
 BIND_TIMEOUT_S = 180
 TABLE_TIMEOUT_S = 30
 POLL_S = 0.5
 
 
 def main(
-    traces: Annotated[Path, typer.Argument(help=f"The folder of {NODE_FILE} and {POD_FILE}.")],
+    traces: Annotated[Path, typer.Argument(help=f"The folder of {NODE_LIST} and {POD_FILE}.")],
 ) -> None:
     """Bind the trace's first 2,000 whole-GPU and CPU-only pods, on Kafka and then on SQLite.
 
     Fails if a pod is left unbound, a node is overcommitted, the nodes table disagrees with the
     API server, or replay does not reproduce every decision.
     """
-    nodes = [_node(row) for row in _rows(traces / NODE_FILE)]
+    nodes = [_node(row) for row in _rows(traces / NODE_LIST)]
     pods = [_pod(row) for row in islice(filter(_shares_no_card, _rows(traces / POD_FILE)), PODS)]
     if len(pods) < PODS:
         raise typer.BadParameter(f"{POD_FILE} has only {len(pods)} whole-GPU and CPU-only pods")

@@ -25,10 +25,10 @@ from headrace.simulation.cluster import Simulation
 from headrace.simulation.runs import percentile
 from headrace.simulation.timed import timed
 from headrace.simulation.trace import read_nodes, read_pods
-from headrace.simulation.workload.history import generate
 from headrace_schemas import EventBatch, Policy, decode_record
 from headrace_schemas.events import BindSucceeded, EvictionSucceeded, ObjectDeleted, ObjectUpserted
 from headrace_schemas.objects import Pod
+from testbed.workload.history import generate
 
 POLICIES = ("binpack", "value")
 TIMED_TRACES = (("default", 32), ("default", 48), ("gpushare60", 32))

@@ -14,7 +14,7 @@ from headrace.history.dismantling import dismantle
 from headrace.history.explain.explanation import explain
 from headrace.log.interface import Message
 from headrace.log.snapshot_writer import write_snapshots
-from headrace.simulation.demo_objects import pods, queue, whole
+from headrace.simulation.demo.objects import pods, queue, whole
 from headrace.web.api import ROUTES
 from headrace_schemas import Claimed
 from testbed.waiting import eventually

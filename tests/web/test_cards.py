@@ -4,9 +4,9 @@ import pytest
 
 from headrace.core.rows import node_row
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.workload.history import generate
 from headrace.web.cards import drawings
 from headrace_schemas import Card, Pod, Policy
+from testbed.workload.history import generate
 from tests.core.devices import gear
 
 

@@ -11,7 +11,7 @@ from headrace.cli.terminal import print_table, say, styled
 from headrace.clock import timestamp
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
-from headrace.simulation.demo_narration import Scene
+from headrace.simulation.demo.narration import Scene
 from headrace_schemas.commands import EvictPod
 
 

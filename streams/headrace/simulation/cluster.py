@@ -7,13 +7,13 @@ from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.log.batches import batches
 from headrace.log.interface import Message
+from headrace.simulation.objects import deletion
 from headrace.simulation.partitioner import next_report
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.events import (
     BindSucceeded,
     Event,
     EvictionSucceeded,
-    ObjectDeleted,
     ObjectUpserted,
     PartitionSucceeded,
     Policy,
@@ -53,7 +53,7 @@ class Simulation:
         self.publish([ObjectUpserted(object=item) for item in objects])
 
     def delete(self, objects: Iterable[AnyObject]) -> None:
-        self.publish([ObjectDeleted(kind=o.collection, key=o.key, uid=o.uid) for o in objects])
+        self.publish([deletion(item) for item in objects])
 
     def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
         """Decide once and fold the decision. None if there was nothing to decide."""

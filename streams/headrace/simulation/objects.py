@@ -4,6 +4,7 @@ from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.events import ObjectDeleted
 from headrace_schemas.objects import AnyObject, Kind, Pod
+from headrace_schemas.queues import Allowance, Queue
 
 _UNPLACED = {
     "phase": "Pending",
@@ -12,6 +13,15 @@ _UNPLACED = {
     "started_ms": None,
     "portions": None,
 }
+
+
+def gpu_queue(
+    name: str, quota_milli: int, parent: str | None = None, limit_milli: int = -1
+) -> Queue:
+    """One that rations nothing but GPUs."""
+    gpu = Allowance(quota=quota_milli, limit=limit_milli, weight_milli=1000)
+    rest = Allowance(quota=-1, limit=-1, weight_milli=1000)
+    return Queue(name=name, uid=f"uid-{name}", parent=parent, gpu=gpu, cpu=rest, memory=rest)
 
 
 def deletion(item: AnyObject) -> ObjectDeleted:

@@ -2,8 +2,8 @@
 
 import headrace_schemas as schemas
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.workload.fleet import make_nodes
 from testbed import manifests, sharing
+from testbed.workload.fleet import make_nodes
 from tests.core.actions.world import World, pending, running
 from tests.core.fold import stories
 from tests.core.fold.stories import node, pod

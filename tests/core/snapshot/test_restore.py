@@ -14,8 +14,8 @@ from headrace.core.snapshot.lines import Line, SavedJob, SavedPod
 from headrace.core.snapshot.restore import restore
 from headrace.core.state import ClusterState
 from headrace.history.changes import tables_of
-from headrace.simulation.workload.history import generate
 from headrace_schemas import Decision, decode_record
+from testbed.workload.history import generate
 from tests.core.actions.test_properties import play
 from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness

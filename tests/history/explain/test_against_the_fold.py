@@ -9,8 +9,8 @@ from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.explain.explanation import explain
 from headrace.log.address import open_log
-from headrace.simulation.workload.history import generate
 from headrace_schemas import BindPod, Decision, EvictPod, Hold, ReportPending
+from testbed.workload.history import generate
 from tests.core.storms.test_storms import weather
 from tests.history.stored import store
 

@@ -8,7 +8,7 @@ from headrace.history.explain.explanation import explain
 from headrace.history.explain.subjects import UnknownNameError
 from headrace.log.address import open_log
 from headrace.log.interface import TrimmedError
-from headrace.simulation.demo_objects import node
+from headrace.simulation.demo.objects import node
 from tests.history.explain.shortened import afresh, trim_to
 from tests.history.stored import no_progress, space_snapshots
 from tests.web.story import SCENE_MS, START_MS, story, submit

@@ -1,6 +1,5 @@
 import pytest
 
-from headrace.simulation.workload.fleet import make_nodes
 from headrace_schemas import (
     Card,
     ContainerGpus,
@@ -14,6 +13,7 @@ from headrace_schemas import (
     Taint,
 )
 from testbed import manifests, sharing
+from testbed.workload.fleet import make_nodes
 from tests.core.actions.world import World, pending, running
 from tests.core.fold.stories import cluster, fail, node, pod, tick
 

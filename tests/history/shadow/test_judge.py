@@ -6,8 +6,6 @@ from headrace.history.shadow.judge import Judge
 from headrace.history.shadow.marking import marked
 from headrace.log.interface import Entry, Message
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.workload.fleet import make_nodes
-from headrace.simulation.workload.menu import MENU
 from headrace_schemas import (
     Claimed,
     EventBatch,
@@ -19,6 +17,8 @@ from headrace_schemas import (
 )
 from headrace_schemas.groups import Membership, Owner, PodGroup, Reference
 from headrace_schemas.queues import Allowance, Queue
+from testbed.workload.fleet import make_nodes
+from testbed.workload.menu import MENU
 from tests.history.small_objects import GROUPS, changed, node, pod
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from headrace.simulation.workload.history import generate
 from headrace_schemas import Decision, Policy
 from headrace_schemas.records import decode_record
+from testbed.workload.history import generate
 from tests.history.what_if.asking import ask
 
 # Moving one job at a time keeps the searches short.

@@ -4,10 +4,11 @@ from headrace.kube.dialects.nos.names import PARTITIONING_LABEL, STATUS_PREFIX
 from headrace.kube.dialects.nvidia.names import COUNT_LABEL, MIG_PREFIX, PRODUCT_LABEL
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pod_groups import KAI
+from headrace.simulation.objects import gpu_queue
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuRequest, Slice
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
-from headrace_schemas.queues import Allowance, Queue
+from headrace_schemas.queues import Queue
 from headrace_schemas.rules import NodeRules, Requirement, Taint, Toleration
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -17,9 +18,7 @@ _GIB = 2**30
 
 
 def queue(name: str, gpus: int, parent: str | None = None) -> Queue:
-    gpu = Allowance(quota=gpus * WHOLE_CARD_MILLI, limit=-1, weight_milli=1000)
-    rest = Allowance(quota=-1, limit=-1, weight_milli=1000)
-    return Queue(name=name, uid=f"uid-{name}", parent=parent, gpu=gpu, cpu=rest, memory=rest)
+    return gpu_queue(name, gpus * WHOLE_CARD_MILLI, parent)
 
 
 def node(name: str, cores: int, cards: tuple[Card, ...], *taints: Taint) -> Node:

@@ -3,16 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from headrace.simulation.workload.fleet import (
-    CARD_MIB,
-    FAMILY_LABEL,
-    GIB,
-    MIG_PROFILES,
-    TKE_BLOCK_MIB,
-    TKE_CORES,
-    TKE_MEMORY,
-    Family,
-)
 from headrace_schemas.devices import (
     WHOLE_CARD_CORES,
     WHOLE_CARD_MILLI,
@@ -22,6 +12,16 @@ from headrace_schemas.devices import (
 )
 from headrace_schemas.objects import Needs
 from headrace_schemas.rules import NodeRules, Requirement
+from testbed.workload.fleet import (
+    CARD_MIB,
+    FAMILY_LABEL,
+    GIB,
+    MIG_PROFILES,
+    TKE_BLOCK_MIB,
+    TKE_CORES,
+    TKE_MEMORY,
+    Family,
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from headrace.core.fold.records import fold
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
-from headrace.simulation.demo import MINUTE_MS
-from headrace.simulation.demo_story import Job, jobs
+from headrace.simulation.demo.play import MINUTE_MS
+from headrace.simulation.demo.story import Job, jobs
 from headrace.simulation.geometries import spell_slices
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.records import EventBatch, decode_record

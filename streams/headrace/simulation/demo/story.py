@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from headrace.simulation.demo_objects import (
+from headrace.simulation.demo.objects import (
     SERVING_ONLY,
     fraction,
     hami_node,

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.demo_objects import gang, pods, replacement
-from headrace.simulation.demo_story import DAY_MINUTES, Job, cluster, jobs
+from headrace.simulation.demo.objects import gang, pods, replacement
+from headrace.simulation.demo.story import DAY_MINUTES, Job, cluster, jobs
 from headrace_schemas.objects import Pod
 
 MINUTE_MS = 60_000

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+from headrace.kube.objects.pod_groups import KAI
 from headrace.simulation.objects import deletion, unplaced
-from headrace.simulation.workload.fleet import TEAMS, Family
-from headrace.simulation.workload.menu import MENU, JobKind
 from headrace_schemas.commands import BindPod, Command, EvictPod
 from headrace_schemas.events import Event, ObjectUpserted
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import Pod
+from testbed.workload.fleet import TEAMS, Family
+from testbed.workload.menu import MENU, JobKind
 
 STEP_MS = 60_000
 
@@ -30,7 +31,6 @@ _RUSH_EXCESS_MILLI = 8000
 _USUAL_LOAD_PERCENT = 70
 # Ordinary, urgent, and too high to be preempted.
 _PRIORITIES = (50,) * 16 + (75,) * 3 + (125,)
-_POD_GROUPS = "PodGroup.scheduling.run.ai"
 
 _Chore = Callable[[], Iterable[Event]]
 
@@ -100,12 +100,12 @@ class Traffic:
         name, priority = f"{kind.name}-{next(self._numbers)}", chance.choice(_PRIORITIES)
         group = reference = None
         if kind.pods > 1:
-            reference = Reference(collection=_POD_GROUPS, name=name)
+            reference = Reference(collection=KAI, name=name)
             group = PodGroup(
                 namespace=team,
                 name=name,
                 uid=f"uid-{name}",
-                source=_POD_GROUPS,
+                source=KAI,
                 created_ms=self._now_ms,
                 min_member=kind.pods,
             )

@@ -3,9 +3,10 @@
 from itertools import cycle, islice
 from typing import Any, Literal
 
+from headrace.simulation.objects import gpu_queue
 from headrace_schemas.devices import WHOLE_CARD_CORES, Card, MigProfile, Partitioning
 from headrace_schemas.objects import Node
-from headrace_schemas.queues import Allowance, Queue
+from headrace_schemas.queues import Queue
 
 Family = Literal["whole", "hami", "tke", "nos-mig", "nos-mps"]
 
@@ -44,16 +45,10 @@ def make_queues(gpu_milli: int) -> list[Queue]:
         queue
         for department, teams in departments.items()
         for queue in (
-            _queue(department, None, quota * len(teams), -1),
-            *(_queue(team, department, quota, gpu_milli // 2) for team in teams),
+            gpu_queue(department, quota * len(teams)),
+            *(gpu_queue(team, quota, department, gpu_milli // 2) for team in teams),
         )
     ]
-
-
-def _queue(name: str, parent: str | None, quota: int, limit: int) -> Queue:
-    gpu = Allowance(quota=quota, limit=limit, weight_milli=1000)
-    rest = Allowance(quota=-1, limit=-1, weight_milli=1000)
-    return Queue(name=name, uid=f"uid-{name}", parent=parent, gpu=gpu, cpu=rest, memory=rest)
 
 
 def _node(name: str, family: Family) -> Node:

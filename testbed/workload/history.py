@@ -8,11 +8,11 @@ from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
 from headrace.simulation.tapped import TappedSimulation
-from headrace.simulation.workload.fleet import FAMILY_LABEL, Family, make_nodes, make_queues
-from headrace.simulation.workload.traffic import STEP_MS, Traffic
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy, Ticked
 from headrace_schemas.records import EventBatch
+from testbed.workload.fleet import FAMILY_LABEL, Family, make_nodes, make_queues
+from testbed.workload.traffic import STEP_MS, Traffic
 
 # 2026-01-05T00:00:00Z
 START_MS = 1_767_571_200_000
