@@ -15,7 +15,8 @@ def test_an_evicted_and_recreated_pod_is_told_by_whom_and_what_would_help(headra
         'queue "vision" had 16 gpu, above its fair share of 9',
         'number 2 of 2 waiting in queue "vision", after vision/sweep-6',
         "Add 1 node like a100-1: it gets a100-1-new-1.",
-        "Not enough: Tolerate the taint pool=serving:NoSchedule.",
+        "Tried too, and not enough",
+        "Tolerate the taint pool=serving:NoSchedule.",
     ):
         assert text in shown.out
 

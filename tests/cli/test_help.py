@@ -40,6 +40,13 @@ def test_no_commands_help_loads_a_client_or_the_core():
     assert loaded_by(*(f"{name} --help" for name in COMMANDS)).isdisjoint(CLIENTS | {"numpy"})
 
 
+def test_help_offers_one_way_to_completion(headrace):
+    shown = headrace("--help").out
+
+    assert "--version" in shown
+    assert re.findall(r"\S*completion", shown) == ["completion"]
+
+
 def test_version(headrace):
     project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from headrace.cli.gpu_view import print_gpus
 from headrace.cli.queue_view import print_queues
-from headrace.cli.terminal import print_table, styled
+from headrace.cli.terminal import print_table, rounded, styled
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import gpus
@@ -58,7 +58,7 @@ def _held(state: ClusterState) -> Iterator[tuple[str, ...]]:
 def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
     def usage(resource: str, unit: int) -> str:
         used, total = node.used.get(resource, 0), node.allocatable.get(resource, 0)
-        return f"{_rounded(used / unit)}/{_rounded(total / unit)}"
+        return f"{rounded(used / unit, 2)}/{rounded(total / unit, 2)}"
 
     troubles = {"unreadable": node.problem, "not ready": not node.ready, "cordoned": node.cordoned}
     remark = "".join(f" ({trouble})" for trouble, applies in troubles.items() if applies)
@@ -82,7 +82,3 @@ def _cards(cards: Iterable[CardRow]) -> Text:
     return Text.assemble(
         *(faulty if card.fault else marks.get(card.used_milli, shared) for card in cards)
     )
-
-
-def _rounded(number: float) -> str:
-    return f"{number:.2f}".rstrip("0").rstrip(".")

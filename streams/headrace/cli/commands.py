@@ -18,6 +18,13 @@ class Commands(TyperGroup):
         details["commands"] = [TyperCommand(n, short_help=e.summary) for n, e in COMMANDS.items()]
         super().__init__(**details)
 
+    def get_params(self, ctx: Any) -> Any:
+        params = super().get_params(ctx)
+        for each in params:
+            # Typer's own two options still work, but help shows only our `completion` command.
+            each.hidden = each.name in ("install_completion", "show_completion")  # type: ignore[attr-defined]
+        return params
+
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)
         return name, self.load(name) if name else None, rest

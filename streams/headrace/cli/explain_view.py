@@ -5,7 +5,7 @@ from collections import Counter
 from rich.table import Column
 
 from headrace.cli.queue_view import CLUSTER_SCALES
-from headrace.cli.terminal import print_table, say
+from headrace.cli.terminal import print_table, rounded, say
 from headrace.clock import timestamp
 from headrace.history.explain.model import (
     CardOption,
@@ -141,13 +141,15 @@ def _print_waiting(found: Waiting) -> None:
         _print_nodes(found.nodes, " this pod by itself")
     _print_shares(found)
     if found.remedies:
-        say("Remedies. With each, the allocator was run again and placed it", "bold")
+        say("What would place it, as found by running the allocator again", "bold")
         for remedy in found.remedies:
             say(f"  {_remedy(remedy)}.", "green")
     elif found.reason not in (None, "WaitingForRoom"):
         say("No remedy was found that makes the allocator place it", "bold")
+    if found.tried:
+        say("Tried too, and not enough", "bold")
     for change in found.tried:
-        say(f"  Not enough: {change.message}.", "dim")
+        say(f"  {change.message}.", "dim")
     if found.search_cut_short:
         say("  The search stopped at its limit, with changes left untried.", "dim")
 
@@ -190,7 +192,7 @@ def _print_shares(found: Finding) -> None:
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}".rstrip("0").rstrip(".")
+    return "" if value is None else rounded(value, 3)
 
 
 def _label(name: str) -> str:

@@ -1,9 +1,7 @@
 """Every field of `Policy` as an option, for the commands that decide as a live scheduler does."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal, InvalidOperation
 from enum import StrEnum
 from functools import wraps
 from typing import Annotated, Any
@@ -11,22 +9,14 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 
 from headrace.cli.options import Placement, PlacementOption, option, words
+from headrace.cli.quantities import MILLI, NEVER_SPELLED, duration_ms, thousandths
 from headrace.cli.terminal import complain
 from headrace.errors import HeadraceError
-from headrace.kube.objects.durations import parse_duration_ms
-from headrace.kube.objects.validation import quote
 from headrace_schemas.events import NEVER, Policy
 
-MAX_FACTOR = 1_000_000
 MAX_MOVED_JOBS = 1_000_000
 
-_NEVER_SPELLED = "never"
 _DEFAULT = Policy()
-_MILLI = 1000
-# Go's durations stop at hours.
-_DAYS_IN = {"d": 1, "w": 7}
-_LONG_TERM = re.compile(r"(?<![0-9.])([0-9.]++)([dw])")
-_SPACE_AFTER_UNIT = re.compile(r"(?<=[a-z])\s+")
 # The option that sets each field with a lower bound, and the bound in the option's terms.
 _MINIMUMS = {
     "saturation_multiplier_milli": ("--saturation-multiplier", "1"),
@@ -57,11 +47,11 @@ _DEFAULT_SOURCE = MinRuntimeSource(_DEFAULT.reclaim_min_runtime_from)
 
 
 def _duration_option(name: str, about: str) -> Any:
-    return option(name, about, metavar=f"DURATION|{_NEVER_SPELLED}")
+    return option(name, about, metavar=f"DURATION|{NEVER_SPELLED}")
 
 
 def _spelled(length_ms: int | None) -> str:
-    return _NEVER_SPELLED if length_ms is None or length_ms == NEVER else f"{length_ms / _MILLI:g}s"
+    return NEVER_SPELLED if length_ms is None or length_ms == NEVER else f"{length_ms / MILLI:g}s"
 
 
 def _policy_of_options(
@@ -100,7 +90,7 @@ def _policy_of_options(
             "At least 1. Higher makes it harder to reclaim beyond a fair share.",
             metavar="NUMBER",
         ),
-    ] = f"{_DEFAULT.saturation_multiplier_milli / _MILLI:g}",
+    ] = f"{_DEFAULT.saturation_multiplier_milli / MILLI:g}",
     reclaim_min_runtime_from: Annotated[
         MinRuntimeSource,
         option(
@@ -118,7 +108,7 @@ def _policy_of_options(
     usage_weight: Annotated[
         str,
         option("usage-weight", "How much past use counts: KAI's kValue.", metavar="NUMBER"),
-    ] = f"{_DEFAULT.usage_weight_milli / _MILLI:g}",
+    ] = f"{_DEFAULT.usage_weight_milli / MILLI:g}",
     hami_scoring: Annotated[
         HamiScoring, option("hami-scoring", "Which of HAMi's releases to score cards as.")
     ] = _DEFAULT_SCORING,
@@ -135,11 +125,11 @@ def _policy_of_options(
         stale_gang_grace_ms=duration_ms(stale_gang_grace, "--stale-gang-grace", NEVER),
         starvation_ms=duration_ms(starvation_after, "--starvation-after", NEVER),
         max_moved_jobs=max_moved_jobs,
-        saturation_multiplier_milli=_thousandths(saturation_multiplier, "--saturation-multiplier"),
+        saturation_multiplier_milli=thousandths(saturation_multiplier, "--saturation-multiplier"),
         reclaim_min_runtime_from=reclaim_min_runtime_from.value,
         usage_window_ms=duration_ms(usage_window, "--usage-window"),
         usage_half_life_ms=duration_ms(usage_half_life, "--usage-half-life"),
-        usage_weight_milli=_thousandths(usage_weight, "--usage-weight"),
+        usage_weight_milli=thousandths(usage_weight, "--usage-weight"),
         hami_scoring=hami_scoring.value,
         hami_card_order=hami_card_policy.value,
     )
@@ -216,33 +206,3 @@ def _validated(**fields: object) -> Policy:
             raise
         flag, least = _MINIMUMS[field]
         raise HeadraceError(f"{flag} is too small", f"Give at least {least}.") from None
-
-
-def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
-    written = _SPACE_AFTER_UNIT.sub("", text.strip())
-    if written.lower() == _NEVER_SPELLED:
-        return never
-    try:
-        return parse_duration_ms(_LONG_TERM.sub(_in_milliseconds, written))
-    except ValueError:
-        raise HeadraceError(
-            f"{flag} {quote(text)} is not a length of time",
-            f"Write it as 90s, 5m, 1h30m, 7d or {_NEVER_SPELLED}.",
-        ) from None
-
-
-def _in_milliseconds(term: re.Match[str]) -> str:
-    return f"{parse_duration_ms(f'{term[1]}h') * 24 * _DAYS_IN[term[2]]}ms"
-
-
-def _thousandths(text: str, flag: str) -> int:
-    try:
-        number = Decimal(text)
-        if -MAX_FACTOR <= number <= MAX_FACTOR and number == round(number, 3):
-            return int(number * _MILLI)
-    except InvalidOperation:
-        pass
-    raise HeadraceError(
-        f"{flag} {quote(text)} is not a number up to {MAX_FACTOR} with at most three decimals",
-        "Write it as 1 or 1.25.",
-    )

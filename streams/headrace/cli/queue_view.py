@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.table import Column, Table
 from rich.text import Text
 
-from headrace.cli.terminal import Cell, print_table, say, styled
+from headrace.cli.terminal import Cell, print_table, rounded, say, styled
 from headrace_schemas.rows import QueueRow
 
 BAR_CELLS = 10
@@ -128,5 +128,4 @@ def figure(amount: float) -> str:
     while amount >= (1000 if suffix else 10**MAX_DIGITS_SHOWN):
         amount, suffix = amount / 1000, next(suffixes)
     decimals = min(3, MAX_DIGITS_SHOWN - 1 - len(suffix) - len(str(int(amount))))
-    digits = f"{amount:.{max(decimals, 0)}f}"
-    return (digits.rstrip("0").rstrip(".") if "." in digits else digits) + suffix
+    return rounded(amount, max(decimals, 0)) + suffix

@@ -23,8 +23,6 @@ from headrace.cli.role_options import (
 from headrace.cli.service_logs import LogFormat, LogFormatOption, log_to_stderr
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.objects.pods import DEFAULT_SCHEDULER
-from headrace.log.address import MAX_PORT, parse_address
 from headrace_schemas.events import Policy
 
 _ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})", re.ASCII)
@@ -61,6 +59,8 @@ def run(
 ) -> None:
     import uvloop
 
+    from headrace.kube.objects.pods import DEFAULT_SCHEDULER
+    from headrace.log.address import parse_address
     from headrace.pipeline.runner import run_until_signalled
     from headrace.pipeline.settings import RunSettings
 
@@ -94,6 +94,8 @@ def run(
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
+    from headrace.log.address import MAX_PORT
+
     match = _ADDRESS.fullmatch(text.strip())
     if not match or int(match["port"]) > MAX_PORT:
         raise HeadraceError(

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Annotated
 
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option
-from headrace.cli.policy import duration_ms
+from headrace.cli.quantities import duration_ms
 from headrace.cli.terminal import print_json, progress
 from headrace.errors import HeadraceError
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS

@@ -59,6 +59,11 @@ def inert(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def rounded(number: float, decimals: int) -> str:
+    digits = f"{number:.{decimals}f}"
+    return digits.rstrip("0").rstrip(".") if decimals else digits
+
+
 def styled(text: str, style: str) -> Text:
     return Text(inert(text), style)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, option
-from headrace.cli.policy import duration_ms
+from headrace.cli.quantities import duration_ms
 from headrace.cli.terminal import print_json, progress, say
 from headrace.errors import HeadraceError
 
