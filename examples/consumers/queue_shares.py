@@ -1,4 +1,4 @@
-"""Print each queue's GPU shares as they are now: python queue_shares.py HOST:PORT [PREFIX]"""
+"""Print the GPU shares of the first pool's queues: python queue_shares.py HOST:PORT [PREFIX]"""
 
 import asyncio
 import sys

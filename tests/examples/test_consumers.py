@@ -28,7 +28,7 @@ from headrace_schemas import (
     Wishes,
 )
 from testbed.waiting import background, soon
-from tests.pipeline.test_processor import faust_has_stopped
+from tests.pipeline.faust_threads import faust_has_stopped
 
 SHARE = GpuRequest(count=1, milli=250)
 MIG = "nvidia.com/mig-3g.20gb"

@@ -1,11 +1,9 @@
 """The processor's Faust app, on a real broker, when Faust lets it down."""
 
 import asyncio
-import threading
 
 import pytest
 from faust.tables.recovery import Recovery
-from mode.threads import WorkerThread
 
 from headrace.log.address import open_log, parse_address
 from headrace.log.batches import batches
@@ -16,11 +14,7 @@ from headrace.pipeline.processor import Processor
 from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.objects import Node
 from testbed.waiting import background, soon
-
-
-def faust_has_stopped():
-    """Any thread that it left would keep the process from exiting."""
-    return not any(isinstance(thread, WorkerThread) for thread in threading.enumerate())
+from tests.pipeline.faust_threads import faust_has_stopped
 
 
 async def add_node(log, name):

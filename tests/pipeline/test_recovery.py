@@ -19,7 +19,7 @@ from testbed.notices import node_of, told
 from testbed.placement import Placement
 from testbed.waiting import background, soon
 from tests.history.stored import no_progress, space_snapshots
-from tests.pipeline.test_processor import faust_has_stopped
+from tests.pipeline.faust_threads import faust_has_stopped
 
 REBUILDING = "the log was trimmed or lost; rebuilding the state from the cluster"
 

@@ -12,7 +12,7 @@ from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod
 from tests.history.stored import no_progress, space_snapshots
-from tests.pipeline.test_processor import faust_has_stopped
+from tests.pipeline.faust_threads import faust_has_stopped
 
 
 @pytest.mark.parametrize("log_url", ["sqlite", "kafka"], indirect=True)
