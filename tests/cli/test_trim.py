@@ -1,55 +1,20 @@
 """`trim`, and what every reader makes of a trimmed log."""
 
 import asyncio
-import sqlite3
-from contextlib import closing
-from functools import cache
+import errno
 from pathlib import Path
 
 import pytest
 
+from headrace.errors import HeadraceError
+from headrace.history import trimming
 from headrace.history.archive import locked
-from headrace.log.address import open_log, parse_address
 from headrace.log.interface import Message
 from headrace.log.snapshot_labels import labels_on
-from headrace.log.snapshot_writer import write_snapshots
-from tests.core.fold.stories import cluster, node, pod, tick
-from tests.history.stored import no_progress, space_snapshots
-
-HOURS = 12
-LOG = "log.db"
-
-
-@cache
-def history(prefix="p"):
-    """A pod comes each hour, and is bound."""
-    sim = cluster(node("n1", gpus=HOURS))
-    for hour in range(HOURS):
-        tick(sim, 3_600_000)
-        sim.create([pod(f"{prefix}{hour}")])
-        sim.schedule()
-    return sim.log
-
-
-def on_log(address, work, **options):
-    async def run():
-        async with open_log(parse_address(address), write=True, **options) as log:
-            return await work(log.pool(log.pools[-1]))
-
-    return asyncio.run(run())
-
-
-def fill(address, messages, **options):
-    async def work(log):
-        await log.history.append(messages)
-        await write_snapshots(log, no_progress)
-
-    on_log(address, work, **options)
-
-
-def sql(statement, *arguments):
-    with closing(sqlite3.connect(LOG)) as db, db:
-        return db.execute(statement, arguments).fetchall()
+from headrace.pipeline.log_watch import LogWatch
+from headrace_schemas import Claimed, EventBatch, Ticked
+from tests.cli.hourly import HOURS, LOG, fill, history, on_log, sql
+from tests.history.stored import space_snapshots
 
 
 def archives():
@@ -132,7 +97,7 @@ def test_every_reader_starts_at_the_kept_snapshot_and_says_so(headrace, whole, t
         found = [result.json[name] for name in ("first_offset", "records", "decisions")]
         assert (result.status, found) == (0, [first, whole - first, decisions])
     assert f"snapshot at offset {first - 1}" in headrace("replay", "--log", LOG).out
-    assert f"starts at offset {first}" in headrace("audit", "--log", LOG).out
+    assert f"snapshot at offset {first - 1}" in headrace("audit", "--log", LOG).out
     listing = headrace("audit", "--log", LOG, "--list", "decisions", "--csv")
     assert (listing.out.count("\n") - 1, f"offset {first}:" in listing.err) == (decisions, True)
     for command in ("events", "export"):
@@ -157,6 +122,7 @@ def test_every_reader_starts_at_the_kept_snapshot_and_says_so(headrace, whole, t
         f"audit --head 3:{'0' * 64}",
         "audit --list gpu-hours --since 2023-11-14T23:30:00Z",
         "audit --list decisions --since 3 --json",
+        "audit --list decisions --since 0",
         "what-if --since 3",
         "explain ns/p0 --at 3",
     ],
@@ -231,6 +197,61 @@ def test_nothing_is_deleted_unless_the_archive_is_sound(whole, trim, fault, caus
     assert sql("SELECT count(*) FROM log") == count
 
 
+def test_a_damaged_archive_is_not_blamed_on_an_export(trimmed, trim):
+    cut_the_last_archive_short()
+
+    assert "Nothing was trimmed. Restore" in trim("0s").refusal
+
+
+def test_a_full_disk_costs_no_record_and_is_not_left_full(whole, trim, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("headrace.history.archive.os.fsync", no_room)
+
+    assert "No space left on device. Nothing was trimmed" in trim("0s").refusal
+    assert (sql("SELECT count(*) FROM log"), [*Path("archive").iterdir()]) == ([(whole,)], [])
+
+
+def test_a_trim_that_another_overtakes_deletes_nothing_more(headrace, whole, trim, monkeypatch):
+    archive, left = trimming._archive, []
+
+    async def overtaken(log, *arguments):
+        monkeypatch.setattr(trimming, "_archive", archive)
+        await archive(log, *arguments)
+        await trimming.trim(log, Path(), 0, lambda *_: None)
+        left.extend(sql("SELECT * FROM snapshot_labels"))
+
+    monkeypatch.setattr(trimming, "_archive", overtaken)
+
+    assert trim("6h").status == 0
+    assert sql("SELECT * FROM snapshot_labels") == left
+    assert headrace("audit", "--log", LOG).status == 0
+
+
+def test_a_fresh_start_does_not_make_the_records_before_it_old(whole, trim):
+    fill(LOG, [Message.of(Claimed(role="informer", owner="heir", cause="lost", afresh=True))])
+    fill(LOG, [Message.of(EventBatch(epoch=whole, time_ms=2 * 10**12, events=(Ticked(),)))])
+    sql("DELETE FROM snapshot_labels WHERE position < (SELECT max(position) FROM snapshot_labels)")
+
+    assert "nothing was trimmed" in trim("30d").out
+
+
+def test_snapshots_of_a_later_release_are_no_loss(headrace, trimmed):
+    newer = """replace(CAST(value AS TEXT), '"format":', '"format":9')"""
+    sql(f"UPDATE snapshot_labels SET value = {newer}")
+
+    assert "Upgrade Headrace" in headrace("state", "--log", LOG).refusal
+    with pytest.raises(HeadraceError, match="Upgrade Headrace"):
+        on_log(LOG, LogWatch().repair)
+
+
+def test_a_folder_that_lacks_the_newer_files_is_told_of(trimmed, trim):
+    archives()[-1].unlink()
+
+    assert trim("4h", "--json").json["pools"][0]["archived_from"] == trimmed["start"]
+
+
 def test_a_folder_that_lacks_the_older_files_is_told_of(trimmed, trim):
     for path in archives():
         path.unlink()
@@ -249,11 +270,13 @@ def test_a_file_is_trimmed_beside_its_writer_and_its_space_is_reused(whole, trim
     on_log(LOG, work)
 
 
-def test_bad_arguments_and_a_second_trim_are_refused(whole, trim):
+def test_bad_arguments_and_a_second_trim_are_refused(headrace, whole, trim):
     assert "not a length of time" in trim("soon").refusal
     assert "needs a length of time" in trim("never").refusal
     assert "no pool a100" in trim("1d", "--pool", "a100").refusal
     assert "there is no log" in trim("1d", log="absent.db").refusal
+    unmounted = headrace("trim", "--log", LOG, "--archive", "mnt/archive", "--keep", "0s")
+    assert "there is no folder mnt" in unmounted.refusal
     with locked(Path("archive")):
         assert "another trim" in trim("1d").refusal
 

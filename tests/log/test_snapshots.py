@@ -118,7 +118,7 @@ async def test_a_faulty_one_is_passed_over_for_the_one_before(path, db, fault):
 
 
 async def test_one_that_unpacks_past_the_limit_is_passed_over(path, monkeypatch):
-    monkeypatch.setattr("headrace.log.snapshots.MAX_STATE_BYTES", 100)
+    monkeypatch.setattr("headrace.log.snapshot_reader.MAX_STATE_BYTES", 100)
 
     assert await start_of(path) == -1
 

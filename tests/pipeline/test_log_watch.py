@@ -89,7 +89,8 @@ async def test_replicas_that_start_after_a_loss_agree_on_one_empty_state(log, si
     (fence,) = [entry async for entry in log.commands.read(6, await log.commands.end())]
     assert fenced_id(fence) == decode_command(fence.value).id.log == chains[0].log_id
     checked = await audit(log, None, no_progress)
-    assert (checked.first_offset, checked.report.violations.counts) == (offset, {})
+    assert checked.report.violations.counts == {}
+    assert [each.offset for each in checked.report.notices.in_order()] == [offset]
     assert (await replay(log, no_progress)).first_offset == offset
 
 

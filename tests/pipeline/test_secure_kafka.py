@@ -16,7 +16,7 @@ from testbed.notices import node_of
 from testbed.ports import HOST
 from testbed.secure_broker import PASSWORD, allow, secure_broker
 from testbed.waiting import eventually
-from tests.cli.test_trim import fill, history
+from tests.cli.hourly import fill, history
 from tests.history.stored import space_snapshots
 
 MANUAL = Path(__file__).parents[2] / "docs/security.md"

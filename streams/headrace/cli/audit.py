@@ -73,7 +73,7 @@ def audit(
 def _check(log: str, pool: str | None, kept: "Head | None", json: bool) -> None:
     from headrace.cli import logs
     from headrace.cli.audit_view import audit_document, print_audit
-    from headrace.history.audit.checks import Audit
+    from headrace.history.audit.auditor import Audit
     from headrace.history.audit.checks import audit as audit_log
 
     async def run() -> Audit:

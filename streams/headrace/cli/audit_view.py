@@ -3,9 +3,15 @@
 from dataclasses import asdict
 
 from headrace.cli.terminal import print_table, say
-from headrace.history.audit.checks import Audit
+from headrace.history.audit.auditor import Audit
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND, Findings
 from headrace.history.audit.seals import Head
+
+_WHY = {
+    "trimmed": "which were trimmed or lost",
+    "no_state": "which are in the log, but have no state before them",
+    "gap": "which begin with a gap",
+}
 
 
 def audit_document(result: Audit) -> dict[str, object]:
@@ -16,6 +22,8 @@ def audit_document(result: Audit) -> dict[str, object]:
         "notices": [asdict(each) for each in notices.in_order()],
         "notice_counts": notices.counts,
         "first_offset": result.first_offset,
+        "from_snapshot": result.from_snapshot,
+        "unchecked": [asdict(each) for each in result.unchecked],
         "records": result.records,
         "decisions": result.decisions,
         "passed_over": result.passed_over,
@@ -35,8 +43,10 @@ def print_audit(result: Audit, kept: Head | None) -> None:
         say(f"No violations {scope}.", "green")
         if kept:
             say(f"Up to offset {kept.offset}, it is the log that the kept head was taken of.")
-    if result.first_offset:
-        say(f"It starts at offset {result.first_offset}: the rest was trimmed or lost.", "yellow")
+    for each in result.unchecked:
+        say(f"Not checked: offsets {each.first} to {each.last}, {_WHY[each.why]}.", "yellow")
+    if result.from_snapshot is not None:
+        say(f"The snapshot at offset {result.from_snapshot} was taken on trust.", "yellow")
     if "BrokenChain" in violations.counts:
         say("What was found after a break in the chain may only follow from the break.")
     if result.passed_over:

@@ -30,14 +30,13 @@ def export(
 ) -> None:
     from headrace.cli import logs
     from headrace.history.export import export_lines
-    from headrace.log.snapshots import oldest_chain
 
     check_range(start, last)
 
     async def print_all() -> None:
         async with logs.reading(log, pool) as opened:
-            if start is None and await opened.history.start():
-                logs.say_origin((await oldest_chain(opened)).offset + 1)
+            if start is None:
+                logs.say_origin(await opened.history.start())
             # A bar would be drawn across the lines.
             bar = nullcontext(lambda *_: None) if sys.stdout.isatty() else progress("Exporting")
             with bar as on_progress:

@@ -39,7 +39,7 @@ async def reading_from_origin(address: str, pool: str | None) -> AsyncIterator[L
 
 def say_origin(first_offset: int) -> None:
     if first_offset:
-        complain(f"The history starts at offset {first_offset}: the rest was trimmed or lost.")
+        complain(f"Starting at offset {first_offset}: the rest precedes a trim or a fresh start.")
 
 
 async def record(address: str, messages: Sequence[Message]) -> None:

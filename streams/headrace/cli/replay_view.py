@@ -18,10 +18,10 @@ _CAUSES_OF_DIVERGENCE = {
 
 def print_replay(result: Replay) -> None:
     others = result.other_engines
+    if result.first_offset:
+        say(f"The records before offset {result.first_offset} were not checked.", "yellow")
     if result.from_snapshot is not None:
         say(f"Started from the snapshot at offset {result.from_snapshot}.")
-    elif result.first_offset:
-        say(f"Started at offset {result.first_offset}.")
     if first := result.first_divergence:
         say(f"{result.diverged} of {result.decisions} decisions came out differently.", "red")
         _print_divergence(first)

@@ -4,16 +4,16 @@ import fcntl
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from headrace.core.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import lines_after
 from headrace.history.export_file import ExportFile
 from headrace.log.hashes import extend
-from headrace.log.interface import Log
+from headrace.log.interface import Entry, Log
 
 # As much as an interruption can cost.
 MAX_FILE_RECORDS = 100_000
@@ -35,12 +35,12 @@ class Archive:
         self._parts = sorted(_Part(int(at[1]), int(at[2]), path) for at, path in found if at)
         self.written: list[Path] = []
 
-    @property
-    def whole_from(self) -> int | None:
-        """The first offset of the unbroken run of files that ends with the last."""
-        first = None
+    def whole_from(self, stop: int) -> int:
+        """The first offset of the unbroken run of files that leads up to `stop`, by their names."""
+        first = stop
         for part in reversed(self._parts):
-            first = part.first if first is None or first <= part.last + 1 else first
+            if part.first < first <= part.last + 1:
+                first = part.first
         return first
 
     def check_leads_to(self, chain: Chain) -> None:
@@ -48,7 +48,7 @@ class Archive:
         for part in self._parts:
             if part.last == chain.offset and chain.log_hash != GENESIS:
                 with _opened(part) as file:
-                    for _ in file.entries():
+                    for _ in _entries(file):
                         pass
                 unanchored = part.first and file.heading.hash_before == GENESIS.hex()
                 if not unanchored and file.chain.log_hash != chain.log_hash:
@@ -66,14 +66,10 @@ class Archive:
     async def _write(self, chain: Chain, stop: int) -> _Part:
         first, pool = chain.offset + 1, self._log.name
         part = _Part(first, stop - 1, self._folder / f"{pool}.{first:012}-{stop - 1:012}.jsonl")
-        unfinished = self._folder / f".{pool}.partial"
         before = Chain(offset=chain.offset, log_hash=chain.log_hash)
-        with unfinished.open("wb") as file:
+        with _written_whole(part.path, self._folder / f".{pool}.partial") as file:
             async for line in lines_after(before, self._log.history, stop):
                 file.write(line + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(part.path)
         self._parts = sorted([*self._parts, part])
         self.written.append(part.path)
         return part
@@ -82,7 +78,7 @@ class Archive:
         """Read the file back as `import` would, beside the records that are to be deleted."""
         async with aclosing(self._log.history.read(chain.offset + 1, stop)) as held:
             with _opened(part) as file:
-                for entry in file.entries():
+                for entry in _entries(file):
                     if chain.offset < entry.offset < stop:
                         if entry != await anext(held):
                             raise _of_another_log(part)
@@ -100,7 +96,10 @@ class Archive:
 def locked(folder: Path) -> Iterator[None]:
     if folder.is_file():
         raise HeadraceError(f"{folder} is a file", "Give --archive a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
+    # A volume that is not mounted must not be taken for a new archive.
+    if not folder.parent.is_dir():
+        raise HeadraceError(f"there is no folder {folder.parent}", "Check --archive, or create it.")
+    folder.mkdir(exist_ok=True)
     with _descriptor_of(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -121,15 +120,50 @@ def _descriptor_of(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
+def _written_whole(path: Path, unfinished: Path) -> Iterator[BinaryIO]:
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise HeadraceError(
+            f"cannot write {path}: {error.strerror or error}",
+            "Nothing was trimmed. See that the folder is writable and has room.",
+        ) from None
+    finally:
+        # The log may be on the same disk.
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+@contextmanager
 def _opened(part: _Part) -> Iterator[ExportFile]:
     with part.path.open(encoding="utf-8-sig") as text:
-        file = ExportFile(text, str(part.path))
+        with _damage_explained():
+            file = ExportFile(text, str(part.path))
         if (file.heading.start, file.heading.records) != (part.first, part.last + 1 - part.first):
             raise HeadraceError(
                 f"{part.path} does not hold the records that its name says",
                 "Nothing was trimmed. Move it out of the folder.",
             )
         yield file
+
+
+def _entries(file: ExportFile) -> Iterator[Entry]:
+    with _damage_explained():
+        yield from file.entries()
+
+
+@contextmanager
+def _damage_explained() -> Iterator[None]:
+    """An export can be made again, but the records of an archive may be gone from the log."""
+    try:
+        yield
+    except HeadraceError as error:
+        remedy = "Nothing was trimmed. Restore the file from a backup, or move it elsewhere."
+        raise HeadraceError(error.cause, remedy) from None
 
 
 def _of_another_log(part: _Part) -> HeadraceError:

@@ -6,12 +6,10 @@ basis before it meets the decision.
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import suppress
-
-from pydantic import ValidationError
 
 from headrace.log.interface import Entry
-from headrace_schemas.records import Decision, decode_record
+from headrace.log.records import record_in
+from headrace_schemas.records import Decision
 
 # Only a paused allocator's decision lands further than this from its basis.
 LOOKAHEAD_RECORDS = 50_000
@@ -48,8 +46,6 @@ class Bases:
 def _decision(entry: Entry) -> Decision | None:
     # Spares parsing nearly all of the log twice. Not by the header, which no hash covers.
     # An escape could spell the word too.
-    if b'"Decision"' in entry.value or b"\\u" in entry.value:
-        with suppress(ValidationError):
-            if isinstance(record := decode_record(entry.value), Decision):
-                return record
-    return None
+    could_be = b'"Decision"' in entry.value or b"\\u" in entry.value
+    record = record_in(entry.value) if could_be else None
+    return record if isinstance(record, Decision) else None

@@ -3,16 +3,13 @@
 import json
 from collections.abc import Iterator
 
-from pydantic import ValidationError
-
 from headrace.log.interface import Entry
-from headrace_schemas.records import EventBatch, decode_record
+from headrace.log.records import record_in
+from headrace_schemas.records import EventBatch
 
 
 def lines_of(entry: Entry) -> Iterator[dict[str, object]]:
-    try:
-        record = decode_record(entry.value)
-    except ValidationError:
+    if (record := record_in(entry.value)) is None:
         yield {"offset": entry.offset, "type": "Unreadable", "bytes": len(entry.value)}
         return
     # As stored, so that fields which a later release adds are shown too. NaN is not JSON.

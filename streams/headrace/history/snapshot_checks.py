@@ -9,8 +9,8 @@ from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log
 from headrace.log.snapshot_labels import Label
+from headrace.log.snapshot_reader import stored_lines
 from headrace.log.snapshot_writer import this_release
-from headrace.log.snapshots import stored_lines
 
 
 @dataclass(slots=True)

@@ -42,23 +42,37 @@ async def trim(
     archive = Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
     await _archive(log, archive, start, kept)
     labels = await log.snapshots.labels()
-    dropped = next(place for place, text in enumerate(labels) if label_in(text) == kept)
+    dropped = _count_older(labels, kept)
     remaining = filter(None, map(label_in, labels[dropped:]))
     first_chunk = min(position for label in remaining for position in label.chunks)
     finished = await _finished_commands(log)
     await log.drop_before(cut, finished.stop, labels[dropped], first_chunk)
     files = [str(path) for path in archive.written]
+    whole_from = archive.whole_from(cut)
     return Trimmed(
-        log.name, cut, cut - start, kept.offset, dropped, len(finished), files, archive.whole_from
+        log.name, cut, cut - start, kept.offset, dropped, len(finished), files, whole_from
     )
 
 
 async def _snapshot_to_keep(log: Log, keep_ms: int) -> Label | None:
     present = await state_at(log, None, lambda done, total: None)
     for label in await labels_before(log, present.chain.offset + 1):
-        if label.time_ms <= present.now_ms - keep_ms and await restored(log, label):
+        # One taken at a fresh start has no time yet, and may be a moment old.
+        age_ms = present.now_ms - label.time_ms if label.time_ms else 0
+        if age_ms >= keep_ms and await restored(log, label):
             return label
     return None
+
+
+def _count_older(labels: list[bytes], kept: Label) -> int:
+    """How many to drop from the shelf's front. Another trim may depend on any newer one."""
+    for place, label in enumerate(map(label_in, labels)):
+        if label and label.log == kept.log and label.offset >= kept.offset:
+            return place
+    raise HeadraceError(
+        f"the snapshot at offset {kept.offset} was deleted meanwhile",
+        "Nothing was trimmed. Run it again.",
+    )
 
 
 async def _archive(log: Log, archive: Archive, start: int, kept: Label) -> None:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from headrace.log.interface import Entry
+from headrace.log.records import record_in
 from headrace_schemas.commands import Command, decode_command
-from headrace_schemas.records import decode_record
 
 
 def command_in(entry: Entry) -> Command | None:
@@ -14,6 +14,5 @@ def command_in(entry: Entry) -> Command | None:
     with suppress(ValidationError):
         return decode_command(entry.value)
     # Commands have the records' version, so this tells a later release's from a damaged one.
-    with suppress(ValidationError):
-        decode_record(entry.value)
+    record_in(entry.value)
     return None

@@ -6,27 +6,30 @@ and a new hash. Nothing is decided until an informer has claimed and listed the 
 
 from contextlib import suppress
 
-from pydantic import ValidationError
-
 from headrace.core.chain import GENESIS, Chain, log_id
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.commands import command_in
 from headrace.log.interface import Entry, Message
+from headrace.log.records import record_in
 from headrace_schemas.commands import FENCE_POD, CommandId, ReportPending
-from headrace_schemas.records import Claimed
+from headrace_schemas.records import Claimed, NewerFormatError
 
 _FENCE_MARK = f'"pod":"{FENCE_POD}"'.encode()
 
 
 def is_fresh_start(entry: Entry) -> bool:
     # Asked of every record, so nearly all are told without parsing.
-    if b'"afresh"' in entry.value:
-        with suppress(ValidationError):
-            claim = Claimed.model_validate_json(entry.value)
-            # The model has a default type, but the fold reads no record that lacks one.
-            return bool(claim.afresh) and "type" in claim.model_fields_set
-    return False
+    claim = claim_in(entry) if b'"afresh"' in entry.value else None
+    return bool(claim and claim.afresh)
+
+
+def claim_in(entry: Entry) -> Claimed | None:
+    # A later release's record can be hashed and exported without being understood.
+    with suppress(NewerFormatError):
+        if isinstance(record := record_in(entry.value), Claimed):
+            return record
+    return None
 
 
 def state_before(fresh_start: Entry, pool: str) -> ClusterState:
@@ -62,6 +65,7 @@ def fence(log: str, pool: str) -> Message:
 
 def fenced_id(entry: Entry) -> str | None:
     """The log that a fence names. None for any other command."""
-    command = command_in(entry) if _FENCE_MARK in entry.value else None
-    is_fence = isinstance(command, ReportPending) and command.pod == FENCE_POD
-    return command.id.log if command and is_fence else None
+    match command_in(entry) if _FENCE_MARK in entry.value else None:
+        case ReportPending(pod=pod, id=fenced) if pod == FENCE_POD:
+            return fenced.log
+    return None

@@ -7,7 +7,8 @@ from headrace.core.chain import log_id
 from headrace.log.commands import command_in
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Log, MissingRecordError, entry_at
-from headrace.log.snapshots import good_lines, labels_before
+from headrace.log.snapshot_reader import good_lines, refuse_newer
+from headrace.log.snapshots import labels_before
 
 
 class Identity(NamedTuple):
@@ -19,7 +20,8 @@ class Identity(NamedTuple):
 async def identity_of(log: Log, end: int) -> Identity | None:
     """None if the log is empty, or no state can be worked out for `end`."""
     found, start = None, await log.history.start()
-    for label in await labels_before(log, end):
+    labels = await labels_before(log, end)
+    for label in labels:
         if await good_lines(log, label):
             found, start = Identity(label.log, label.began_at), label.offset + 1
             break
@@ -27,6 +29,8 @@ async def identity_of(log: Log, end: int) -> Identity | None:
         async for entry in log.history.read(start, end):
             if entry.offset == 0 or is_fresh_start(entry):
                 found = Identity(log_id(entry.value), entry.offset)
+        if start and not found:
+            refuse_newer(labels)
         return found
     return None
 

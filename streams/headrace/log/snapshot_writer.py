@@ -13,7 +13,8 @@ from headrace.core.state import ClusterState
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log
 from headrace.log.snapshot_labels import Label, labels_on
-from headrace.log.snapshots import Start, afresh, good_lines, nearest
+from headrace.log.snapshot_reader import good_lines
+from headrace.log.snapshots import Start, afresh, nearest
 
 # About 6,000 events, which is all that a reader then has to fold.
 MIN_SPACING_BYTES = 2 * 2**20

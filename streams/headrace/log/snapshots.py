@@ -1,21 +1,15 @@
 """Finding the nearest good snapshot of a log's state, and the oldest state that it still has."""
 
-import zlib
 from contextlib import aclosing, suppress
 from copy import copy
-from hashlib import sha256
 from typing import NamedTuple
-
-from pydantic import ValidationError
 
 from headrace.clock import timestamp
 from headrace.core.chain import Chain, log_id
-from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
 from headrace.core.snapshot.restore import restore
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.fresh_starts import is_fresh_start, state_before
-from headrace.log.hashes import extend, extend_to
+from headrace.log.fresh_starts import claim_in, is_fresh_start, state_before
 from headrace.log.interface import (
     Entry,
     Log,
@@ -25,10 +19,7 @@ from headrace.log.interface import (
     entry_at,
 )
 from headrace.log.snapshot_labels import Label, labels_on
-from headrace_schemas.records import Decision, decode_record
-
-# About a million pods.
-MAX_STATE_BYTES = 2**30
+from headrace.log.snapshot_reader import before_span, good_lines, refuse_newer
 
 
 class Start(NamedTuple):
@@ -54,9 +45,9 @@ async def nearest(log: Log, stop: int, time_ms: int | None = None) -> Start:
     # If the fault is the log's and not just the shelf's, the fold will meet it too.
     with suppress(HeadraceError):
         for label in await labels_before(log, stop):
-            if (time_ms is None or label.time_ms <= time_ms) and (
-                found := await restored(log, label)
-            ):
+            # One taken at a fresh start has no time yet, and may be later than any that is asked.
+            is_in_time = time_ms is None or 0 < label.time_ms <= time_ms
+            if is_in_time and (found := await restored(log, label)):
                 return found
     if not await log.history.start():
         return Start(ClusterState(log.name))
@@ -75,29 +66,47 @@ async def origin(log: Log, stop: int | None = None) -> Start:
     for began_at, named in sorted({(each.began_at, each.log) for each in labels}, reverse=True):
         if max(start, 1) <= began_at < end:
             with suppress(MissingRecordError):
-                if log_id((entry := await entry_at(history, began_at)).value) == named:
+                entry = await entry_at(history, began_at)
+                if log_id(entry.value) == named and is_fresh_start(entry):
                     return afresh(log, entry)
     if not start:
         return Start(ClusterState(log.name))
-    for label in reversed(labels):
-        if found := await restored(log, label):
-            return found
+    if found := await _oldest_restored(log, labels):
+        return found
     if stop is not None:
         return await origin(log)
     if fresh_starts := [each async for each in history.read(start, end) if is_fresh_start(each)]:
         return afresh(log, fresh_starts[-1])
-    raise LostLogError(
-        log.name, f"its records before offset {start} are missing, and no snapshot covers them"
-    )
+    refuse_newer(labels)
+    raise _lost(log, start)
+
+
+async def earliest(log: Log) -> Start:
+    """The oldest state that can be worked out. Unlike the origin, it may precede a fresh start."""
+    history = log.history
+    start, end = await history.start(), await history.end()
+    # A topic that was made anew may open with what the lost log's writers still had to say.
+    if not start and (not end or claim_in(await entry_at(history, 0))):
+        return Start(ClusterState(log.name))
+    labels = await labels_before(log, end)
+    found = await _oldest_restored(log, labels) if start else None
+    async with aclosing(history.read(start, found.first_offset if found else end)) as entries:
+        async for entry in entries:
+            if is_fresh_start(entry):
+                return afresh(log, entry)
+    if found or not start:
+        return found or Start(ClusterState(log.name))
+    refuse_newer(labels)
+    raise _lost(log, start)
 
 
 async def oldest_chain(log: Log) -> Chain:
     """The earliest hash that is known, among those that the kept records lead on from."""
     if not (start := await log.history.start()):
         return Chain()
-    oldest = await origin(log)
+    oldest = await earliest(log)
     if oldest.label and oldest.label.span_start >= start:
-        return _before_span(oldest.label)
+        return before_span(oldest.label)
     return copy(oldest.state.chain)
 
 
@@ -116,62 +125,20 @@ async def restored(log: Log, label: Label) -> Start | None:
     if lines := await good_lines(log, label):
         with suppress(ValueError, LookupError):
             state = restore(lines.splitlines())
-            found = state.chain.offset, state.chain.log_hash.hex(), state.now_ms
-            if found == (label.offset, label.log_hash, label.time_ms):
+            chain = state.chain
+            found = chain.log_id, chain.offset, chain.log_hash.hex(), state.now_ms
+            if found == (label.log, label.offset, label.log_hash, label.time_ms):
                 return Start(state, label, label.began_at)
     return None
 
 
-async def good_lines(log: Log, label: Label) -> bytes | None:
-    """None if they are another log's, or cannot be read."""
-    with suppress(MissingRecordError):
-        if await _belongs(log, label):
-            return await stored_lines(log, label)
+async def _oldest_restored(log: Log, newest_first: list[Label]) -> Start | None:
+    for label in reversed(newest_first):
+        if found := await restored(log, label):
+            return found
     return None
 
 
-async def stored_lines(log: Log, label: Label) -> bytes | None:
-    """None if they are damaged, incomplete or of a newer format."""
-    if label.format > SNAPSHOT_FORMAT:
-        return None
-    packed = b"".join([await log.snapshots.chunk(position) for position in label.chunks])
-    with suppress(zlib.error):
-        lines = zlib.decompressobj().decompress(packed, MAX_STATE_BYTES)
-        if sha256(lines).hexdigest() == label.state_hash:
-            return lines
-    return None
-
-
-async def _belongs(log: Log, label: Label) -> bool:
-    history, start = log.history, await log.history.start()
-    if not label.began_at <= label.span_start <= label.offset + 1:
-        return False
-    if label.span_start < start:
-        return await _next_decision_agrees(log, label)
-    first = await entry_at(history, label.began_at) if label.began_at >= start else None
-    if first and log_id(first.value) != label.log:
-        return False
-    # Any decision in the span holds the hash of all before it, so those need not be read.
-    chain = await extend_to(_before_span(label), history, label.offset + 1)
-    return chain.log_hash.hex() == label.log_hash
-
-
-async def _next_decision_agrees(log: Log, label: Label) -> bool:
-    """For a snapshot whose own records were trimmed."""
-    chain = Chain(offset=label.offset, log_hash=bytes.fromhex(label.log_hash))
-    hashes = {chain.offset: label.log_hash}
-    async with aclosing(log.history.read(label.offset + 1, await log.history.end())) as entries:
-        async for entry in entries:
-            if is_fresh_start(entry):
-                break
-            with suppress(ValidationError):
-                record = decode_record(entry.value) if entry.type == "Decision" else None
-                if isinstance(record, Decision) and record.basis_offset in hashes:
-                    return hashes[record.basis_offset] == record.log_hash
-            extend(chain, entry)
-            hashes[chain.offset] = chain.log_hash.hex()
-    return False
-
-
-def _before_span(label: Label) -> Chain:
-    return Chain(offset=label.span_start - 1, log_hash=bytes.fromhex(label.span_hash))
+def _lost(log: Log, start: int) -> LostLogError:
+    cause = f"its records before offset {start} are missing, and no snapshot covers them"
+    return LostLogError(log.name, cause)

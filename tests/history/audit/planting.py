@@ -1,7 +1,7 @@
 """Writing decisions that no allocator would, with a valid chain, and auditing the result."""
 
 from headrace.core.decide import ENGINE_VERSION
-from headrace.history.audit.checks import Auditor
+from headrace.history.audit.auditor import Auditor
 from headrace.log.interface import Entry
 from headrace_schemas import (
     Allowance,

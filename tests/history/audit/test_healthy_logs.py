@@ -7,7 +7,7 @@ import pytest
 from headrace.core.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
-from headrace.history.audit.checks import Auditor
+from headrace.history.audit.auditor import Auditor
 from headrace.history.audit.witness import Witness
 from headrace.log.interface import Entry
 from headrace_schemas import Bind

@@ -15,6 +15,7 @@ Kind = Literal[
     "WrongHeader",
     "HeadMismatch",
     "Truncated",
+    "FreshStart",
     "Unfenced",
     "RefusedGroup",
     "Overcommit",

@@ -25,8 +25,8 @@ class Period:
     def eve(self) -> int | datetime | None:
         """The last moment before it."""
         if isinstance(self.since, datetime):
-            return self.since - timedelta(milliseconds=1) if to_ms(self.since) > 0 else None
-        return self.since - 1 if self.since else None
+            return self.since - timedelta(milliseconds=1) if to_ms(self.since) > 0 else -1
+        return None if self.since is None else self.since - 1
 
     @property
     def since_ms(self) -> int | None:

@@ -15,9 +15,9 @@ from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
-from headrace.log.fresh_starts import refuse_to_cross
+from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
 from headrace.log.interface import Entry, Log, TrimmedError
-from headrace.log.snapshots import origin
+from headrace.log.snapshots import earliest, origin
 from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
 from headrace_schemas.decisions import Seat
@@ -25,7 +25,16 @@ from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Pod
 from headrace_schemas.queues import Queue
 
-__all__ = ["Booking", "Folded", "Links", "Member", "Terms", "Witness", "witness_at"]
+__all__ = [
+    "Booking",
+    "Folded",
+    "Links",
+    "Member",
+    "Terms",
+    "Witness",
+    "earliest_witness",
+    "witness_at",
+]
 
 
 class Terms(NamedTuple):
@@ -115,6 +124,10 @@ class Witness:
         refuse_to_cross(self._state.chain, entry)
         return fold(self._state, entry.offset, entry.value)
 
+    def heir_at(self, entry: Entry) -> "Witness | None":
+        """If this record is a fresh start, one that has heard nothing and is ready for it."""
+        return Witness(state_before(entry, self._state.pool)) if is_fresh_start(entry) else None
+
     def regrouped(self) -> list[Member]:
         """The pods whose job may have changed since the last call."""
         changes, self._state.regrouped = self._state.regrouped, []
@@ -160,10 +173,18 @@ class Witness:
         return {kind: set(keys) for kind, keys in self._state.listed.items()}
 
 
+async def earliest_witness(log: Log) -> tuple[Witness, int | None]:
+    """With the offset of the snapshot that it trusts, if it needs one."""
+    start = await earliest(log)
+    return Witness(start.state), start.label.offset if start.label else None
+
+
 async def witness_at(
     log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
 ) -> Witness:
-    """One that has heard every record up to then, or a snapshot of them. None is the start."""
+    """One that has heard every record up to then, or a snapshot of them. None is the origin."""
+    if moment is None:
+        return Witness((await origin(log)).state)
     if isinstance(moment, datetime):
         # It may be before the log begins. Any other fault recurs in reading from there.
         try:
@@ -172,9 +193,11 @@ async def witness_at(
             raise
         except HeadraceError:
             pass
-    elif moment is not None and (end := await log.history.end()):
+    elif moment >= 0 and (end := await log.history.end()):
         return Witness(await state_at(log, min(moment, end - 1), on_progress))
-    return Witness((await origin(log)).state)
+    if start := await log.history.start():
+        raise TrimmedError(start)
+    return Witness(ClusterState(log.name))
 
 
 def _terms(spec: JobSpec) -> Terms:

@@ -5,20 +5,18 @@ decide, but no decision is ever folded, so it only ever describes what really ha
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
-
-from pydantic import ValidationError
 
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
 from headrace.history.shadow.marking import is_marked, unmarked
 from headrace.history.shadow.placements import judge_placement
 from headrace.history.shadow.survey import Survey
 from headrace.log.interface import Entry, Message
+from headrace.log.records import record_in
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Event, ObjectUpserted, Policy, PolicyChanged, Ticked
 from headrace_schemas.objects import Pod
-from headrace_schemas.records import Claimed, EventBatch, decode_record
+from headrace_schemas.records import Claimed, EventBatch
 
 # For the stretches of a log in which Headrace itself was the scheduler.
 _NOBODY = Policy(scheduler_names=())
@@ -35,9 +33,7 @@ class Judge:
         self.scheduler_names: set[str] = set()
 
     def read(self, entry: Entry) -> list[Difference]:
-        record = None
-        with suppress(ValidationError):
-            record = decode_record(entry.value)
+        record = record_in(entry.value)
         if isinstance(record, Claimed) and record.role == "informer":
             self._epoch = entry.offset
             self._mirror.append(Message(entry.type, entry.value))

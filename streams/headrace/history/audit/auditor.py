@@ -1,0 +1,151 @@
+"""Checking a log's records one by one, and what that comes to."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Literal
+
+from headrace.history.audit.books import Books
+from headrace.history.audit.clerk import Clerk
+from headrace.history.audit.findings import Finding, Kind, Report
+from headrace.history.audit.loose_ends import report_loose_ends
+from headrace.history.audit.seals import Head, Seals
+from headrace.history.audit.witness import Witness
+from headrace.log.interface import Entry
+from headrace_schemas.records import Claimed, Decision, Record
+
+MAX_CAUSE_CHARS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Unchecked:
+    first: int
+    last: int
+    why: Literal["trimmed", "no_state", "gap"]
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    report: Report
+    first_offset: int
+    records: int
+    decisions: int
+    passed_over: int
+    """Fenced and resent decisions."""
+    head: Head | None
+    """None if the log is empty, or could not be read to its end."""
+    unsealed_from: int | None
+    """From here on no hash covers the records, so a change to one could go unseen."""
+    unchecked: tuple[Unchecked, ...] = ()
+    from_snapshot: int | None = None
+    """The offset of the snapshot that was taken on trust, if one was."""
+
+
+class Auditor:
+    def __init__(self, kept: Head | None = None, witness: Witness | None = None) -> None:
+        self._kept, self._report = kept, Report()
+        self._records = self._decisions = self._passed_over = 0
+        self._vouched = -1
+        self.open(witness or Witness())
+        self._first = self.next_offset
+
+    def open(self, witness: Witness) -> None:
+        """Begin new books, with whatever this witness has heard."""
+        self._witness, self.books = witness, Books()
+        self._clerk = Clerk(self.books, witness, self._report)
+        opening = witness.links()
+        self._seals = Seals(self._report, opening)
+        self._epoch, self._last_accepted = opening.epoch, opening.last_accepted
+        self._at_gap = False
+
+    @property
+    def next_offset(self) -> int:
+        return self._witness.next_offset
+
+    def read(self, entry: Entry) -> None:
+        if heir := self._witness.heir_at(entry):
+            self._note_fresh_start(entry)
+            self.open(heir)
+        offset, folded = entry.offset, self._witness.hear(entry)
+        self._check_form(entry, record := folded.record)
+        if isinstance(record, Decision):
+            self._seals.check(offset, record, entry.value)
+            self._decisions += 1
+            if folded.rejection:
+                self._passed_over += 1
+            else:
+                self._check_fence(entry, record)
+        elif isinstance(record, Claimed) and record.role == "allocator":
+            self._epoch = offset
+        self._seals.extend(entry.value)
+        self._records += 1
+        if self._kept and self._kept.offset == offset:
+            self._check_head(self._kept)
+        self._clerk.enter(offset, folded)
+
+    def meet_gap(self) -> None:
+        self._seals.finish()
+        self._add(self.next_offset, "MissingRecord", "It is missing, so what follows has no state")
+        self._at_gap = True
+
+    def finish(self) -> Audit:
+        end, kept = self.next_offset, self._kept
+        if not self._at_gap:
+            self._close_books()
+            if kept and kept.offset >= end:
+                message = f"The log has {end:,} records, and once reached offset {kept.offset}"
+                self._add(end, "Truncated", message, head=kept.offset)
+        return Audit(
+            self._report,
+            first_offset=self._first,
+            records=self._records,
+            decisions=self._decisions,
+            passed_over=self._passed_over,
+            head=self._seals.head if end and not self._at_gap else None,
+            unsealed_from=self._unsealed_from(),
+        )
+
+    def _close_books(self) -> None:
+        self._seals.finish()
+        report_loose_ends(self.books, self._witness, self._report)
+
+    def _unsealed_from(self) -> int | None:
+        first = max(self._seals.sealed, self._vouched) + 1
+        return first if first < self.next_offset else None
+
+    def _note_fresh_start(self, entry: Entry) -> None:
+        """Whoever can append can write one, so it excuses nothing that came before it."""
+        self._close_books()
+        cause = (Claimed.model_validate_json(entry.value).cause or "none")[:MAX_CAUSE_CHARS]
+        message = (
+            "The state was dropped here, and no later hash or head covers an earlier record. "
+            f"The cause given: {cause}"
+        )
+        figures = {"cause": cause, "unsealed_from": self._unsealed_from()}
+        self._report.notices.add(Finding(entry.offset, "FreshStart", "log", message, figures))
+
+    def _check_form(self, entry: Entry, record: Record | None) -> None:
+        if record is None:
+            message = f"Its {len(entry.value):,} bytes are no record, and every reader skips them"
+            self._add(entry.offset, "UnreadableRecord", message, bytes=len(entry.value))
+        elif entry.type and entry.type != record.type:
+            # No hash covers the header, and consumers pass over records by it.
+            message = f"Its type header does not say {record.type}, as its value does"
+            self._add(entry.offset, "WrongHeader", message, type=record.type)
+
+    def _check_fence(self, entry: Entry, accepted: Decision) -> None:
+        if (accepted.epoch, accepted.prev_hash) != (self._epoch, self._last_accepted):
+            message = (
+                "The fold accepted a decision that is fenced, or follows another than the last"
+            )
+            self._add(entry.offset, "Unfenced", message, epoch=accepted.epoch, owner=self._epoch)
+        self._last_accepted = sha256(entry.value).hexdigest()
+
+    def _check_head(self, kept: Head) -> None:
+        if (found := self._seals.head) == kept:
+            self._vouched = kept.offset
+        else:
+            message = "The records up to here are not those that the kept head was taken of"
+            self._add(kept.offset, "HeadMismatch", message, kept=kept.hash, found=found.hash)
+
+    def _add(self, offset: int, kind: Kind, message: str, **figures: int | str | None) -> None:
+        self._report.add(Finding(offset, kind, "log", message, figures))
