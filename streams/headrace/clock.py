@@ -18,5 +18,14 @@ def timestamp(time_ms: int) -> str:
     )
 
 
+def zoned_time(text: str) -> datetime | None:
+    """None unless it is a time with a zone. Without one it could be the cluster's or the user's."""
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        return None
+    return moment if moment.tzinfo else None
+
+
 def to_ms(moment: datetime) -> int:
     return round(moment.timestamp() * 1000)

@@ -108,3 +108,21 @@ def test_help_describes_each_command_in_full(headrace, arguments, status):
 
     commands = result.out.partition("Commands:")[2]
     assert (result.status, "replay" in commands, "..." in commands) == (status, True, False)
+
+
+@pytest.mark.parametrize("name", ["gpu\udcff", "gpu\u200b"])
+def test_a_name_with_bytes_that_cannot_be_seen_is_refused(headrace, name):
+    assert "is not a name" in headrace("plan", EXAMPLE, "--scheduler-name", name).refusal
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--mps-config-map", "configs"),
+        ("--mps-config-map", "nos/configs/more"),
+        ("--reservation-namespace", "Held Cards"),
+        ("--reservation-namespace", ""),
+    ],
+)
+def test_an_agents_object_that_cannot_exist_is_refused_at_the_start(headrace, flag, value):
+    assert flag in headrace("doctor", "--log", "log.db", "--role", "allocator", flag, value).refusal

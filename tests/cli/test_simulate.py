@@ -187,3 +187,12 @@ def test_model_that_no_node_has_is_pointed_out(headrace):
 
     assert (result.status, result.json["placed"]) == (0, 1)
     assert "1 of the pods, such as misspelled" in result.err
+
+
+@pytest.mark.parametrize(
+    ("pod", "options", "cause"),
+    [("a,1,1,0,0,,,", (), "no creation_time"), ("a,1,1,0,0,,0,9", ("--preempt",), "no qos")],
+)
+def test_a_trace_that_cannot_be_timed_leaves_no_log(headrace, pod, options, cause):
+    assert cause in headrace(*trace(pods=[pod]), "--log", "left.db", *options).refusal
+    assert not Path("left.db").exists()

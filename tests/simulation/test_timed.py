@@ -7,7 +7,7 @@ from headrace.simulation.cluster import Simulation
 from headrace.simulation.timed import timed
 from headrace_schemas import Policy
 from tests.core.fold.stories import node
-from tests.simulation.test_runs import on_four_cards, traced
+from tests.simulation.traced import on_four_cards, traced
 
 
 def preempting(*pods):

@@ -1,8 +1,26 @@
 """The options that say how the node agents are installed."""
 
+import re
+from collections.abc import Callable
 from typing import Annotated
 
+import typer
+
 from headrace.cli.options import option
+
+_NAMESPACE = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+
+
+def _of_form(pattern: str, form: str) -> Callable[[str], str]:
+    """Or the slip would show only when the first such pod fails to bind."""
+
+    def checked(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise typer.BadParameter(f"give {form}, in small letters, digits and dashes")
+        return text
+
+    return checked
 
 
 def _checked_models(file: str | None) -> str | None:
@@ -23,12 +41,21 @@ MigProfilesOption = Annotated[
     ),
 ]
 MpsConfigMapOption = Annotated[
-    str, option("mps-config-map", "That of nos's device plugin.", metavar="NAMESPACE/NAME")
+    str,
+    option(
+        "mps-config-map",
+        "That of nos's device plugin.",
+        metavar="NAMESPACE/NAME",
+        callback=_of_form(f"{_NAMESPACE}/{_NAME}", "NAMESPACE/NAME"),
+    ),
 ]
 ReservationNamespaceOption = Annotated[
     str,
     option(
-        "reservation-namespace", "For the pods that hold cards for fractions.", metavar="NAMESPACE"
+        "reservation-namespace",
+        "For the pods that hold cards for fractions.",
+        metavar="NAMESPACE",
+        callback=_of_form(_NAMESPACE, "a namespace"),
     ),
 ]
 ReservationImageOption = Annotated[

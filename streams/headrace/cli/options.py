@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from headrace.cli.config import apply_config
+from headrace.clock import zoned_time
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
@@ -60,7 +61,11 @@ KafkaConfigOption = Annotated[
 
 def words(values: list[str] | None) -> list[str]:
     """A repeatable option's values, which may also be joined by commas."""
-    return [word for value in values or () for word in value.replace(",", " ").split()]
+    found = [word for value in values or () for word in value.replace(",", " ").split()]
+    for word in found:
+        if not word.isprintable():
+            raise HeadraceError(f"{word!a} is not a name", "Type it again, in plain characters.")
+    return found
 
 
 def policy_from(placement: Placement, *, evictions: bool = True) -> "Policy":
@@ -72,12 +77,7 @@ def policy_from(placement: Placement, *, evictions: bool = True) -> "Policy":
 def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
     from headrace.kube.objects.validation import quote
 
-    try:
-        moment = datetime.fromisoformat(text.strip().upper())
-    except ValueError:
-        moment = None
-    # Without a zone it could be the cluster's time or the user's.
-    if moment is None or moment.tzinfo is None:
+    if (moment := zoned_time(text)) is None:
         raise HeadraceError(
             f"{flag} {quote(text)} is not a time with a zone",
             f"Write it as 2026-01-15T10:00:00Z or 2026-01-15T11:00:00+01:00{alternative}.",

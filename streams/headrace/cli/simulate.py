@@ -50,13 +50,13 @@ def simulate(
     from headrace.simulation import plots, runs
     from headrace.simulation.arrivals import resample
     from headrace.simulation.cluster import Simulation
-    from headrace.simulation.timed import timed
+    from headrace.simulation.timed import check_timed, timed
     from headrace.simulation.trace import read_nodes, read_pods, wanting_absent_models
 
-    _check_resampling(fill, seed, demand)
-    if fill and preempt:
-        raise HeadraceError("with --fill no pod ever leaves", "Drop --fill or --preempt.")
+    _check_mode(fill, preempt, seed, demand)
     cluster, arrivals = read_nodes(nodes), read_pods(pods)
+    if not fill:
+        check_timed(arrivals, evictions=preempt)
     if seed is not None or demand is not None:
         arrivals = resample(
             arrivals, seed or 0, _target_milli(runs.capacity_milli(cluster), demand)
@@ -94,7 +94,9 @@ def simulate(
         )
 
 
-def _check_resampling(fill: bool, seed: int | None, demand: float | None) -> None:
+def _check_mode(fill: bool, preempt: bool, seed: int | None, demand: float | None) -> None:
+    if fill and preempt:
+        raise HeadraceError("with --fill no pod ever leaves", "Drop --fill or --preempt.")
     if not fill and (seed is not None or demand is not None):
         raise HeadraceError("--seed and --demand would lose the recorded times", "Add --fill.")
     if demand is not None and not 0 < demand <= MAX_DEMAND_PERCENT:

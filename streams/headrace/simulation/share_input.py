@@ -1,6 +1,5 @@
 """The input of KAI-Scheduler's fair-share simulator, with its defaults."""
 
-from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from difflib import get_close_matches
@@ -17,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from headrace.clock import zoned_time
 from headrace.kube.objects.validation import Shape, quote
 from headrace_schemas.base import MAX_AMOUNT
 
@@ -52,9 +52,8 @@ def _no_boolean(value: object) -> object:
 
 
 def _moment(value: object) -> datetime:
-    with suppress(ValueError):
-        if (moment := datetime.fromisoformat(str(value).strip().upper())).tzinfo:
-            return moment
+    if moment := zoned_time(str(value)):
+        return moment
     raise ValueError("should be a time with a zone, such as 2026-01-15T10:00:00Z")
 
 

@@ -71,6 +71,13 @@ def timed(
     return run
 
 
+def check_timed(pods: Sequence[TracePod], *, evictions: bool) -> None:
+    """Raise what `timed` would for these pods, before anything is written."""
+    _timetable(pods)
+    if evictions:
+        _priorities(pods)
+
+
 class _Stage:
     """The pods that are there at one moment."""
 
