@@ -41,11 +41,12 @@ def shadow(
         raise HeadraceError("--pending-for must be a time above zero", "Write it as 15s or 2m.")
 
     async def read(patience_ms: int) -> ShadowReport:
-        async with logs.reading_from_origin(log, pool) as opened:
+        async with logs.reading(log, pool) as opened:
             with progress("Judging") as on_progress:
                 return await report(opened, patience_ms, latest, on_progress)
 
     found = asyncio.run(read(patience_ms))
+    logs.say_origin(found.first_offset)
     if json:
         print_json(asdict(found))
     else:

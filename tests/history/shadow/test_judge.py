@@ -4,6 +4,8 @@ from headrace.core.decide import decide
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS
 from headrace.history.shadow.judge import Judge
 from headrace.history.shadow.marking import marked
+from headrace.history.shadow.report import report
+from headrace.log.address import open_log
 from headrace.log.interface import Entry, Message
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
@@ -19,7 +21,9 @@ from headrace_schemas.groups import Membership, Owner, PodGroup, Reference
 from headrace_schemas.queues import Allowance, Queue
 from testbed.workload.fleet import make_nodes
 from testbed.workload.menu import MENU
+from tests.history.explain.shortened import trim_to
 from tests.history.small_objects import GROUPS, changed, node, pod
+from tests.history.stored import no_progress, space_snapshots
 
 
 class Watched(Simulation):
@@ -55,6 +59,24 @@ def test_each_pod_of_a_batch_is_judged_on_the_state_just_before_it():
     assert (found.subject, found.their_node, found.our_node) == ("ns/b", "n2", "n1")
     assert found.message == "n2 had 4 GPUs free, and n1 had 3 GPUs free"
     assert found.offset == len(cluster.log) - 1
+
+
+async def test_a_trimmed_log_is_judged_from_its_snapshot(tmp_path, monkeypatch):
+    space_snapshots(monkeypatch, 1)
+    cluster = Watched(node("n1", 4), node("n2", 4), pod("b"))
+    cluster.place((pod("a"), "n1"))
+    cluster.wait(1)
+    async with open_log(tmp_path / "log.db", write=True) as log:
+        await log.history.append(cluster.log)
+        kept = await trim_to(log, tmp_path, 0)
+        cluster.create([changed(pod("b"), node="n2")])
+        await log.history.append(cluster.log[-1:])
+
+        found = await report(log, DEFAULT_PATIENCE_MS, 10, no_progress)
+
+    assert (found.first_offset, found.counts["placed"]) == (kept + 1, 1)
+    assert found.differences == cluster.judged()[0][-1:]
+    assert found.differences[0].message == "n2 had 4 GPUs free, and n1 had 3 GPUs free"
 
 
 def test_a_pod_over_its_queues_limit_would_have_stayed_pending():

@@ -7,6 +7,7 @@ decide, but no decision is ever folded, so it only ever describes what really ha
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from headrace.core.state import ClusterState
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
 from headrace.history.shadow.marking import is_marked, unmarked
 from headrace.history.shadow.placements import judge_placement
@@ -31,6 +32,13 @@ class Judge:
         self._has_had_sight = False
         self.tally = Tally()
         self.scheduler_names: set[str] = set()
+
+    def resume(self, state: ClusterState) -> None:
+        """Go on from a snapshot, which is used up. Call it before anything is read."""
+        self._mirror.state = self._state = state
+        self._mirror.now_ms, self._epoch = state.now_ms, state.chain.informer.epoch
+        self._has_had_sight = state.current
+        self._mirror.publish([self._following(state.policy)])
 
     def read(self, entry: Entry) -> list[Difference]:
         record = record_in(entry.value)
@@ -58,9 +66,7 @@ class Judge:
         for event in events:
             match event:
                 case PolicyChanged(policy=policy):
-                    followed = unmarked(policy) if is_marked(policy) else _NOBODY
-                    self.scheduler_names.update(followed.scheduler_names)
-                    event = PolicyChanged(policy=followed)
+                    event = self._following(policy)
                 case ObjectUpserted(object=Pod(node=str(node)) as pod):
                     if not self._is_placed(pod):
                         self._mirror.publish(run)
@@ -68,6 +74,11 @@ class Judge:
                         yield from self._judge(pod, node)
             run.append(event)
         self._mirror.publish(run)
+
+    def _following(self, recorded: Policy) -> PolicyChanged:
+        followed = unmarked(recorded) if is_marked(recorded) else _NOBODY
+        self.scheduler_names.update(followed.scheduler_names)
+        return PolicyChanged(policy=followed)
 
     def _is_placed(self, seen: Pod) -> bool:
         pod = self._state.pods.get(seen.key)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from headrace.errors import HeadraceError
 from headrace.history.shadow.findings import Difference
 from headrace.history.shadow.judge import Judge
-from headrace.log.interface import Log, TrimmedError
+from headrace.log.interface import Log
+from headrace.log.snapshots import earliest
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class ShadowReport:
     differences: list[Difference]
     """The latest ones."""
     left_out: int
+    first_offset: int
 
 
 async def report(
@@ -28,7 +30,10 @@ async def report(
     judge, end, total = Judge(patience_ms), await log.history.end(), 0
     latest: deque[Difference] = deque(maxlen=limit)
     reasons: Counter[str] = Counter()
-    start = await log.history.start()
+    oldest = await earliest(log)
+    start = oldest.first_offset
+    if oldest.label:
+        judge.resume(oldest.state)
     async with aclosing(log.history.read(start, end)) as entries:
         async for entry in entries:
             found = judge.read(entry)
@@ -36,8 +41,6 @@ async def report(
             total += len(found)
             reasons.update(each.reason for each in found if each.reason)
             on_progress(entry.offset + 1, end)
-    if start and not judge.scheduler_names:
-        raise TrimmedError(start, ", after the shadow last listed the cluster")
     if not judge.scheduler_names:
         raise HeadraceError("no shadow has written to this log", "Start `headrace run --shadow`.")
     return ShadowReport(
@@ -46,4 +49,5 @@ async def report(
         pending_reasons=dict(reasons.most_common()),
         differences=list(latest),
         left_out=total - len(latest),
+        first_offset=start,
     )
