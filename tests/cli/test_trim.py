@@ -167,6 +167,21 @@ def test_an_interrupted_trim_goes_on_where_it_stopped(whole, trim, monkeypatch):
     assert trim("2h", "--json").json["pools"][0]["records"] == 0
 
 
+def test_a_trim_that_stopped_among_its_deletions_loses_nothing(headrace, whole, trim, monkeypatch):
+    async def power_cut(log, record, *_):
+        sql("DELETE FROM log WHERE offset < ?", record // 2)
+        raise OSError("power cut")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("headrace.log.sqlite.SqliteLog.drop_before", power_cut)
+        assert "power cut" in trim("2h").refusal
+
+    assert trim("0s").status == 0
+    Path("tail.jsonl").write_text(headrace("export", "--log", LOG).out)
+    headrace("import", "tail.jsonl", *archives(), "--log", "copy.db")
+    assert headrace("audit", "--log", "copy.db", "--json").json["records"] == whole
+
+
 def cut_the_last_archive_short():
     archives()[-1].write_text(archives()[-1].read_text()[:-50])
 

@@ -34,12 +34,7 @@ async def state_at(
 
     `unreadable` gains the offsets that were passed over since the snapshot.
     """
-    history = log.history
-    end = await history.end()
-    if isinstance(moment, int):
-        if moment >= end:
-            raise no_offset(moment, end, ", or a time such as 2026-01-15T10:00:00Z")
-        end = moment + 1
+    history, end = log.history, await stop_after(log, moment)
     until_ms = to_ms(moment) if isinstance(moment, datetime) else None
     found = await nearest(log, end, until_ms)
     state, start = found.state, found.first_offset
@@ -57,6 +52,16 @@ async def state_at(
                 unreadable.append(entry.offset)
             on_progress(entry.offset + 1 - start, end - start)
     return state
+
+
+async def stop_after(log: Log, moment: int | datetime | None) -> int:
+    """The offset at which to stop reading: the next, or for a time, the log's end."""
+    end = await log.history.end()
+    if not isinstance(moment, int):
+        return end
+    if moment >= end:
+        raise no_offset(moment, end, ", or a time such as 2026-01-15T10:00:00Z")
+    return moment + 1
 
 
 def _time_past(until_ms: int, state: ClusterState, entry: Entry) -> int | None:

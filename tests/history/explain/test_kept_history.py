@@ -43,6 +43,16 @@ async def test_what_is_kept_is_explained_as_the_whole_log_would(
                 await explain(log, "vision/sweep-0", moment, no_progress)
 
 
+async def test_a_fresh_start_that_is_appended_again_starts_again(ask):
+    sim, *_ = story()
+    afresh(sim)
+    submit(sim, "vision/late")
+    afresh(sim)
+
+    with pytest.raises(UnknownNameError):
+        await ask(sim, "vision/late-0")
+
+
 async def test_a_fresh_start_forgets_the_pods_before_it(ask):
     sim, _, _, before = story()
     afresh(sim)

@@ -1,8 +1,6 @@
 import pytest
 
 from headrace_schemas import (
-    Card,
-    ContainerGpus,
     GpuRequest,
     Needs,
     NodePreference,
@@ -16,23 +14,13 @@ from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
 from tests.core.actions.world import World, pending, running
 from tests.core.fold.stories import cluster, fail, node, pod, tick
+from tests.history.explain.sharing import share, shared
 
 MIG = "nvidia.com/mig-3g.20gb"
 
 
 def ranking(found):
     return [(option.node, option.lost_on) for option in found.placement.options]
-
-
-def shared(name, dialect, cards=2):
-    card = {"memory_mib": 16_384, "cores": 100, "slots": 10 if dialect == "hami" else None}
-    own = tuple(Card(id=f"{name}-{index}", **card) for index in range(cards))
-    return node(name).model_copy(update={"dialect": dialect, "cards": own})
-
-
-def share(name, dialect, memory_mib=4096, cores=25):
-    ask = ContainerGpus(count=1, memory_mib=memory_mib, cores=cores)
-    return pod(name, needs=Needs(gpus=GpuRequest(count=1, dialect=dialect, containers=(ask,))))
 
 
 async def test_nodes_are_as_the_earlier_steps_of_the_same_decision_left_them(ask):

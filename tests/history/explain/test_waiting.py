@@ -4,7 +4,7 @@ from headrace_schemas import WatchLost
 from testbed import manifests, sharing
 from tests.core.actions.world import World, pending, running
 from tests.core.fold.stories import cluster, node, pod
-from tests.history.explain.test_placement import share, shared
+from tests.history.explain.sharing import share, shared
 
 TAINT = {"key": "pool", "value": "x", "effect": "NoSchedule"}
 NOWHERE = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}

@@ -57,7 +57,6 @@ class Chronicle:
         self._commands: dict[tuple[str, int, bool], Note] = {}
         """Those with no outcome yet: by pod, decision, and whether it is a bind."""
         self._alive: dict[str, Life] = {}
-        self._listed: set[str] | None = None
         self._offset, self._time_ms = start.chain.offset, start.now_ms
         self.start_offset = start.chain.offset
         """Of the oldest state that the log still has."""

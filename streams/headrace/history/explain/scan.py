@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from copy import copy
 from itertools import groupby
 from os.path import commonprefix
 from typing import NamedTuple, Protocol
 
 import orjson
-from pydantic import ValidationError
 
-from headrace.core.chain import Rejection, log_id
+from headrace.core.chain import GENESIS, Rejection
 from headrace.core.state import ClusterState
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Stream
-from headrace_schemas.records import Claimed, Decision, EventBatch, Record, decode_record
+from headrace.log.records import record_in
+from headrace_schemas.records import Claimed, Decision, EventBatch, Record
 
 # Names that agree this far are searched for as one.
 MIN_STEM_CHARS = 4
@@ -68,6 +68,8 @@ class Scan:
     ) -> None:
         self._needles, self._reader, self._until_ms = needles, reader, until_ms
         self._chain, self._now_ms = copy(start.chain), start.now_ms
+        self._opening = start.chain.offset + 1 if start.chain.log_hash == GENESIS else None
+        """The record that an empty state was made for."""
         self.fresh_start: Entry | None = None
         """Set if it stopped at one, after which nothing that it has read counts."""
 
@@ -77,7 +79,7 @@ class Scan:
         """Return the last record read: the one before `end`, or the last up to the time."""
         async with aclosing(history.read(self._chain.offset + 1, end)) as entries:
             async for entry in entries:
-                if is_fresh_start(entry) and log_id(entry.value) != self._chain.log_id:
+                if is_fresh_start(entry) and entry.offset != self._opening:
                     self.fresh_start = entry
                 if self.fresh_start or not self._take(entry):
                     break
@@ -91,7 +93,7 @@ class Scan:
         if batch := _BATCH_HEAD.match(value):
             return self._take_batch(entry, int(batch[1]) if batch[1] else None, int(batch[2]))
         head = _DECISION_HEAD.match(value)
-        match _decoded(head[0] + b"}" if head else value):
+        match record_in(head[0] + b"}" if head else value):
             case EventBatch(epoch=epoch, time_ms=time_ms):
                 return self._take_batch(entry, epoch, time_ms)
             case Claimed() as claimed:
@@ -120,14 +122,8 @@ class Scan:
         return True
 
     def _hand_over(self, entry: Entry, rejection: Rejection | None) -> None:
-        if record := _decoded(entry.value):
+        if record := record_in(entry.value):
             self._reader.take(entry.offset, record, rejection)
-
-
-def _decoded(value: bytes) -> Record | None:
-    with suppress(ValidationError):
-        return decode_record(value)
-    return None
 
 
 def _spelling(text: str) -> bytes:

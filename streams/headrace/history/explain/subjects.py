@@ -13,7 +13,7 @@ from headrace.history.dismantling import dismantle
 from headrace.history.explain.chronicle import Chronicle
 from headrace.history.explain.notes import MAX_NAMED
 from headrace.history.explain.scan import Needles, Point, Scan
-from headrace.history.moments import no_offset, state_at
+from headrace.history.moments import state_at, stop_after
 from headrace.log.interface import Log, TrimmedError
 from headrace.log.snapshots import afresh, origin
 
@@ -73,11 +73,7 @@ async def _span(
     log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
 ) -> tuple[ClusterState, int, int | None]:
     """The oldest state that leads to the moment, and the offset and the time at which to stop."""
-    stop = await log.history.end()
-    if isinstance(moment, int):
-        if moment >= stop:
-            raise no_offset(moment, stop, ", or a time such as 2026-01-15T10:00:00Z")
-        stop = moment + 1
+    stop = await stop_after(log, moment)
     start = await origin(log, stop)
     if stop < start.first_offset:
         raise TrimmedError(start.first_offset)

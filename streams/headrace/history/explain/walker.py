@@ -9,7 +9,7 @@ from headrace.errors import HeadraceError
 from headrace.history.dismantling import dismantle
 from headrace.history.moments import state_at
 from headrace.log.fresh_starts import is_fresh_start
-from headrace.log.interface import Entry, Log
+from headrace.log.interface import Entry, Log, entry_at
 from headrace_schemas.records import Decision, decode_record
 
 # Folding this much takes about as long as restoring a large cluster's snapshot.
@@ -55,8 +55,7 @@ class Walker:
         )
 
     async def _value(self, offset: int) -> bytes:
-        (entry,) = [entry async for entry in self._log.history.read(offset, offset + 1)]
-        return entry.value
+        return (await entry_at(self._log.history, offset)).value
 
     async def _stride(self, state: ClusterState, offset: int) -> list[Entry] | None:
         if offset < state.chain.offset:
