@@ -6,12 +6,8 @@ from functools import partial
 from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
 from headrace.kube.notices import MAX_MESSAGE_CHARS
-from headrace.kube.objects.metadata import POOL_LABEL
-from headrace.kube.objects.pod_groups import (
-    DEFAULT_POOL_NAME,
-    RETRIES_FOREVER,
-    SchedulingCondition,
-)
+from headrace.kube.objects.metadata import DEFAULT_POOL_NAME, POOL_LABEL
+from headrace.kube.objects.pod_groups import RETRIES_FOREVER, SchedulingCondition
 from headrace.kube.paths import namespaced
 from headrace.kube.shares import resource_list
 from headrace.kube.status import conditions_of, update_status

@@ -5,13 +5,11 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Int64, Metadata
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_COUNT, Int32, Int64, Metadata
 from headrace.kube.objects.reading import Reading, within_limit
 from headrace.kube.objects.selectors import LabelSelector, label_selector
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
 from headrace_schemas.groups import DisruptionBudget
-
-MAX_COUNT = 2**31 - 1
 
 _PERCENTAGE = re.compile(r"(100|0?[0-9]{1,2})%")
 _ALLOWS_NOTHING = {"min_available": None, "max_unavailable": "0", "allowed": 0}

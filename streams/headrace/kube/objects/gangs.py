@@ -9,12 +9,10 @@ from typing import Generic, Literal, TypeVar
 from pydantic import AliasChoices, Field, StrictBool
 
 from headrace.kube.objects import subgroups
-from headrace.kube.objects.metadata import Count, Name
+from headrace.kube.objects.metadata import MAX_COUNT, Count, Name
 from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
 from headrace.kube.objects.wishes import TopologyAnnotations, annotated_rule
 from headrace_schemas.groups import Gang, Subgroup
-
-MAX_MINIMUM = 2**31 - 1
 
 REPLICA_TYPE_LABEL = "training.kubeflow.org/replica-type"
 RAY_GROUP_LABEL = "ray.io/group"
@@ -37,9 +35,9 @@ def _spec(shape: type[SpecT], raw: Raw, findings: Findings) -> SpecT:
 
 
 def _capped(pods: int, findings: Findings) -> int:
-    if pods > MAX_MINIMUM:
-        findings.note_malformed(f"spec needs {pods:,} pods, over the limit of {MAX_MINIMUM:,}")
-    return min(pods, MAX_MINIMUM)
+    if pods > MAX_COUNT:
+        findings.note_malformed(f"spec needs {pods:,} pods, over the limit of {MAX_COUNT:,}")
+    return min(pods, MAX_COUNT)
 
 
 def _minimum(pods: int, findings: Findings) -> int:
@@ -131,7 +129,7 @@ class RayWorkers(RayGroup):
     group_name: Name = Field(min_length=1)
     replicas: Count = 0
     min_replicas: Count = 0
-    max_replicas: Count = MAX_MINIMUM
+    max_replicas: Count = MAX_COUNT
     num_of_hosts: Count = 1
     # KubeRay has the first spelling, and KAI-Scheduler reads the second.
     suspend: StrictBool = Field(False, validation_alias=AliasChoices("suspend", "suspended"))
@@ -171,7 +169,7 @@ def ray_cluster(raw: Raw, findings: Findings) -> Gang:
 
 class JobSpec(Shape):
     parallelism: Count = 1
-    completions: Count = MAX_MINIMUM
+    completions: Count = MAX_COUNT
 
 
 class JobTemplate(Shape):

@@ -8,8 +8,10 @@ from pydantic import AwareDatetime, BeforeValidator, Field, StrictInt
 from headrace.kube.objects.validation import Findings, Shape
 
 MAX_NAME_CHARS = 253
+MAX_COUNT = 2**31 - 1
 DEFAULT_NAMESPACE = "default"
 POOL_LABEL = "kai.scheduler/node-pool"
+# What a label or a scheduling condition calls the pool of objects that have no pool label.
 DEFAULT_POOL_NAME = "default"
 
 

@@ -8,12 +8,7 @@ from headrace.kube.dialects.asks import GPU_PREFIXES, note_fraction
 from headrace.kube.dialects.nvidia.mig_models import BUILT_IN_MODELS, MigModels
 from headrace.kube.dialects.offers import GpuNode
 from headrace.kube.dialects.texts import annotations_of
-from headrace.kube.objects.metadata import (
-    Condition,
-    Metadata,
-    in_key_order,
-    pool_in_label,
-)
+from headrace.kube.objects.metadata import Condition, Metadata, in_key_order, pool_in_label
 from headrace.kube.objects.node_gpus import take_offer
 from headrace.kube.objects.quantities import MILLI, ResourceList, amounts
 from headrace.kube.objects.reading import Reading, main_resources, within_limit

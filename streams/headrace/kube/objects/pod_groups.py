@@ -8,13 +8,13 @@ from pydantic import AwareDatetime, Field, StrictBool
 from headrace.kube.objects import subgroups
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
+    DEFAULT_POOL_NAME,
     Count,
     DatedMetadata,
     Int32,
     Name,
     epoch_ms,
 )
-from headrace.kube.objects.metadata import DEFAULT_POOL_NAME as DEFAULT_POOL_NAME
 from headrace.kube.objects.reading import Reading, within_limit
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
 from headrace.kube.objects.wishes import (
@@ -32,7 +32,6 @@ COSCHEDULING = "PodGroup.scheduling.x-k8s.io"
 VOLCANO = "PodGroup.scheduling.volcano.sh"
 
 RETRIES_FOREVER = -1
-# What a scheduling condition calls the pool of objects that have no pool label.
 # Volcano fills this in for every group that names no queue.
 VOLCANO_DEFAULT_QUEUE = "default"
 
