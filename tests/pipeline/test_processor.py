@@ -1,6 +1,7 @@
 """The processor's Faust app, on a real broker, when Faust lets it down."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from faust.tables.recovery import Recovery
@@ -11,6 +12,7 @@ from headrace.pipeline.faust_apps import run_processor
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor import Processor
+from headrace.pipeline.spare_time import MAX_DEFERRAL_S, SpareTime
 from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.objects import Node
 from testbed.waiting import background, soon
@@ -93,6 +95,20 @@ async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
         monkeypatch.setattr("headrace.pipeline.spare_time.MAX_DEFERRAL_S", 0.01)
         async with lanes.bind():
             assert await write_node("n2") == ["n2"]
+
+
+async def test_time_spent_working_is_not_taken_from_the_binds(monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.lanes.SLOW_BIND_S", 600)
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("headrace.pipeline.spare_time.time", clock)
+    lanes = Lanes()
+    spare_time = SpareTime(lanes)
+    spare_time.begin()
+    clock.monotonic = lambda: 2 * MAX_DEFERRAL_S
+
+    async with lanes.bind():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(spare_time.give_way(), 0.05)
 
 
 async def test_a_fold_that_raises_stops_the_role(kafka_url, monkeypatch):
