@@ -1,6 +1,5 @@
 """The schedulers in the race, and how each is started."""
 
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,10 +8,10 @@ from pathlib import Path
 
 from testbed.broker import Broker
 from testbed.control_plane import ControlPlane
+from testbed.headrace_run import BYTECODE, PROGRAM, ROLES
 from testbed.kube_scheduler import USER, kube_scheduler
 from testbed.processes import Process, running
 
-ROLES = ("informer", "processor", "allocator", "binder")
 # Both answer to it, so that they can be given the very same pods.
 SCHEDULER_NAME = "headrace"
 
@@ -37,9 +36,9 @@ class Headrace:
     def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
         folder = Path(tempfile.mkdtemp(prefix="headrace-", dir=plane.folder))
         log = f"kafka://{broker.address}" if broker else str(folder / "headrace.db")
-        program = str(Path(sysconfig.get_path("scripts")) / "headrace")
         # As kube-scheduler's user, so that the API server's flow control treats both alike.
-        command = [program, "run", "--log", log, "--kubeconfig", str(plane.kubeconfig_for(USER))]
+        kubeconfig = plane.kubeconfig_for(USER)
+        command = [str(PROGRAM), "run", "--log", log, "--kubeconfig", str(kubeconfig)]
         commands = (
             {role: [*command, "--role", role] for role in ROLES}
             if self.process_per_role
@@ -47,7 +46,7 @@ class Headrace:
         )
         with ExitStack() as stack:
             yield [
-                stack.enter_context(running(words, folder / f"{name}.log"))
+                stack.enter_context(running(words, folder / f"{name}.log", BYTECODE))
                 for name, words in commands.items()
             ]
 
