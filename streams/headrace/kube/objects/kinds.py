@@ -19,8 +19,6 @@ from headrace.kube.objects.validation import Raw
 from headrace.kube.objects.workloads import read_workload
 from headrace_schemas.objects import Kind
 
-__all__ = ["SOURCES", "Reading", "Source", "sources_for"]
-
 
 @dataclass(frozen=True, slots=True)
 class Source:
