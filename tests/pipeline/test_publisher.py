@@ -6,7 +6,7 @@ import pytest
 
 from headrace.log.address import open_log, parse_address
 from headrace.log.batches import MAX_BATCH_EVENTS
-from headrace.pipeline.publisher import Publisher
+from headrace.pipeline.publisher import CROWD_EVENTS, Publisher
 from headrace_schemas.events import SyncFinished, Ticked
 from headrace_schemas.records import decode_record
 from testbed.waiting import background, soon
@@ -51,7 +51,20 @@ async def test_a_lingering_event_goes_alone_in_the_end(history, publisher, monke
     assert await records(history) == [(PATIENT,), (PATIENT,)]
 
 
+async def test_a_crowd_lingers_for_its_own_time(history, publisher, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.publisher.LINGER_S", 0)
+    monkeypatch.setattr("headrace.pipeline.publisher.CROWD_LINGER_S", 600)
+    for _ in range(CROWD_EVENTS):
+        publisher.queue(PATIENT)
+    await asyncio.sleep(0.01)
+
+    await publisher.publish(PRESSING)
+
+    assert await records(history) == [(*[PATIENT] * CROWD_EVENTS, PRESSING)]
+
+
 async def test_a_full_batch_does_not_linger(history, publisher, monkeypatch):
+    monkeypatch.setattr("headrace.pipeline.publisher.CROWD_LINGER_S", 600)
     monkeypatch.setattr("headrace.pipeline.publisher.LINGER_S", 600)
 
     for _ in range(MAX_BATCH_EVENTS):

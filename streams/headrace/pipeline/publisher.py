@@ -13,6 +13,9 @@ MAX_QUEUED_EVENTS = 2_000
 RUSH_PAUSE_S = 0.02
 # Every reader pays for each record, so what no decision waits for looks for company this long.
 LINGER_S = 0.25
+# So many in that time mean that a backlog is draining, and they wait on for a fuller record.
+CROWD_EVENTS = 50
+CROWD_LINGER_S = 0.75
 
 
 class Publisher:
@@ -82,4 +85,11 @@ class Publisher:
             self._pressing += 1
             self._wanted.set()
         elif len(self._queued) == 1:
-            self._linger = asyncio.get_running_loop().call_later(LINGER_S, self._wanted.set)
+            self._linger_for(LINGER_S)
+        elif len(self._queued) == CROWD_EVENTS:
+            self._linger_for(CROWD_LINGER_S)
+
+    def _linger_for(self, pause_s: float) -> None:
+        if self._linger:
+            self._linger.cancel()
+        self._linger = asyncio.get_running_loop().call_later(pause_s, self._wanted.set)
