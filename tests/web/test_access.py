@@ -43,6 +43,23 @@ def test_without_a_token_only_loopback_names_are_answered(shown, host, status):
     assert fetch(shown.url, "/healthz", Host=host).body == b"ok\n"
 
 
+@pytest.mark.parametrize(
+    ("site", "destination", "status"),
+    [
+        ("same-origin", "empty", 200),
+        ("none", "document", 200),
+        ("cross-site", "document", 200),
+        ("cross-site", "image", 403),
+        ("cross-site", "iframe", 403),
+        ("same-site", "empty", 403),
+    ],
+)
+def test_another_site_may_only_link_to_it(shown, site, destination, status):
+    headers = {"Sec-Fetch-Site": site, "Sec-Fetch-Dest": destination}
+
+    assert fetch(shown.url, "/api/state", **headers).status == status
+
+
 def test_a_token_guards_all_but_the_health_check(serve):
     url = serve(token=TOKEN).url
     right = (f"Bearer {TOKEN}", f"basic {b64encode(f'anyone:{TOKEN}'.encode()).decode()}")

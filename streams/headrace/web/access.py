@@ -30,6 +30,17 @@ def check_host(header: str) -> None:
         )
 
 
+def check_site(site: str, destination: str) -> None:
+    """Another site's page cannot read our answers, but could time them, or keep us busy.
+
+    Browsers say where a request comes from and what it is for. A link may lead here from anywhere.
+    """
+    if site in ("cross-site", "same-site") and destination != "document":
+        raise RefusalError(
+            HTTPStatus.FORBIDDEN, "other sites' pages may not call the dashboard", "Link to it."
+        )
+
+
 def check_token(header: str, token: str) -> None:
     scheme, _, given = header.encode(errors="replace").partition(b" ")
     offered = b""

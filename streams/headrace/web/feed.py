@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from headrace.core.verdicts import profile_name, wording
+from headrace.core.verdicts import wording
 from headrace.history.explain.notes import describe, job_title
 from headrace.log.interface import Entry, Log
+from headrace.simulation.geometries import spell_slices
 from headrace.web.extent import Extent
 from headrace.web.queries import DecisionsQuery, Kind
 from headrace_schemas.decisions import Bind, Deferral, Group, Hold, Partition
@@ -112,11 +113,8 @@ def _steps(group: Group, cut_nodes: set[str]) -> Iterator[_Step]:
     seated = {step.pod for step in group.steps if isinstance(step, Bind | Hold)}
     for step in group.steps:
         if isinstance(step, Partition):
-            cards = (
-                ", ".join(f"{count} x {profile_name(name)}" for name, count in card.items())
-                for card in step.cards
-            )
-            cuts = "; ".join(f"card {n} into {text}" for n, text in enumerate(cards) if text)
+            cards = ((n, card) for n, card in enumerate(step.cards) if card)
+            cuts = "; ".join(f"card {n} into {spell_slices(card)}" for n, card in cards)
             yield _Step("partition", None, step.node, f"cut {cuts}")
         elif not (step.step == "release" and step.pod in seated):
             message = describe(step, group, cut_nodes)[1]

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from headrace.clock import zoned_time
 from headrace.history.explain.subjects import MAX_NAME_CHARS
 from headrace.kube.objects.validation import quote
 from headrace.web.refusals import RefusalError
@@ -23,12 +24,8 @@ Kind = Literal["bind", "evict", "hold", "release", "partition", "pending"]
 def _moment(text: str) -> int | datetime:
     if re.fullmatch("[0-9]{1,18}", text):
         return int(text)
-    try:
-        # An unescaped plus arrives as a space.
-        time = datetime.fromisoformat(re.sub(r" (?=\d\d:\d\d$)", "+", text.upper()))
-    except ValueError:
-        time = None
-    if time is None or time.tzinfo is None:
+    # An unescaped plus arrives as a space.
+    if (time := zoned_time(re.sub(r" (?=\d\d:\d\d$)", "+", text))) is None:
         raise ValueError("it should be an offset, or a time such as 2026-01-15T10:00:00Z")
     return time
 

@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.history.explain.subjects import UnknownNameError
 from headrace.listening import listening
 from headrace.log.interface import MissingRecordError, TrimmedError
-from headrace.web.access import check_host, check_token
+from headrace.web.access import check_host, check_site, check_token
 from headrace.web.api import ROUTES, Api, open_api
 from headrace.web.refusals import RefusalError, report_bug
 from headrace.web.workers import Opener
@@ -90,6 +90,7 @@ async def _respond(
 
 def _admit(call: web.Request, token: str | None) -> None:
     if call.path != "/healthz":
+        check_site(call.headers.get("Sec-Fetch-Site", ""), call.headers.get("Sec-Fetch-Dest", ""))
         if token is None:
             check_host(call.headers.get("Host", ""))
         else:

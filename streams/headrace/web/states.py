@@ -46,8 +46,7 @@ class States:
             raise
         except HeadraceError as error:
             # The caller has just read the log, so the fault is the time's: it is before the start.
-            cause, _, remedy = str(error).partition(". ")
-            raise RefusalError(HTTPStatus.BAD_REQUEST, cause, remedy) from None
+            raise RefusalError(HTTPStatus.BAD_REQUEST, error.cause, error.remedy) from None
 
     async def _restore(self, log: Log, moment: int | datetime) -> ClusterState:
         if len(self._kept) == MAX_STATES:
