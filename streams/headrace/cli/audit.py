@@ -50,7 +50,7 @@ def audit(
     config: ConfigOption = None,
 ) -> None:
     from headrace.cli import logs
-    from headrace.cli.audit_lists import Format, print_decisions, print_gpu_hours
+    from headrace.cli.views.audit_lists import Format, print_decisions, print_gpu_hours
     from headrace.history.audit.periods import Selection
 
     if listing is None:
@@ -72,7 +72,7 @@ def audit(
 
 def _check(log: str, pool: str | None, kept: "Head | None", json: bool) -> None:
     from headrace.cli import logs
-    from headrace.cli.audit_view import audit_document, print_audit
+    from headrace.cli.views.audit import audit_document, print_audit
     from headrace.history.audit.auditor import Audit
     from headrace.history.audit.checks import audit as audit_log
 

@@ -27,7 +27,7 @@ def demo(
     import asyncio
 
     from headrace.cli import logs
-    from headrace.cli.demo_view import print_demo
+    from headrace.cli.views.demo import print_demo
     from headrace.simulation.cluster import Simulation
     from headrace.simulation.demo.narration import narrate
     from headrace.simulation.demo.play import MINUTE_MS, play_demo

@@ -20,8 +20,8 @@ def explain(
     import asyncio
 
     from headrace.cli import logs
-    from headrace.cli.explain_view import print_explanation
     from headrace.cli.history import parse_moment
+    from headrace.cli.views.explain import print_explanation
     from headrace.history.explain.explanation import explain as explain_history
     from headrace.history.explain.model import Explanation
 

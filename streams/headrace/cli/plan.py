@@ -28,7 +28,7 @@ def plan(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    from headrace.cli.plan_view import print_plan
+    from headrace.cli.views.plan import print_plan
     from headrace.manifests.cluster import read_cluster
     from headrace.simulation.plan import make_plan
 

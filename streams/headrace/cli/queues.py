@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from headrace.cli.options import LOG_HELP, AtOption, ConfigOption, JsonOption, PoolOption, option
-from headrace.cli.queue_view import Scale, print_queues
 from headrace.cli.terminal import complain, print_json
+from headrace.cli.views.queues import Scale, print_queues
 from headrace.errors import HeadraceError
 
 _INPUT_SCALES = (

@@ -20,7 +20,7 @@ def replay(
     config: ConfigOption = None,
 ) -> None:
     from headrace.cli import logs
-    from headrace.cli.replay_view import print_replay
+    from headrace.cli.views.replay import print_replay
     from headrace.history.replay import Replay
     from headrace.history.replay import replay as replay_history
     from headrace.log.interface import MissingRecordError

@@ -33,7 +33,7 @@ def shadow(
     import asyncio
 
     from headrace.cli import logs
-    from headrace.cli.shadow_view import print_shadow
+    from headrace.cli.views.shadow import print_shadow
     from headrace.history.shadow.report import ShadowReport, report
 
     patience_ms = duration_ms(pending_for, "--pending-for")

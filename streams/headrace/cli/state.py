@@ -31,7 +31,7 @@ def state(
     json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    from headrace.cli.cluster_view import print_cluster
+    from headrace.cli.views.cluster import print_cluster
     from headrace.history.changes import tables_of
 
     end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
@@ -47,7 +47,7 @@ def state(
 
 
 def _show_changes(earlier: "ClusterState", later: "ClusterState", json: bool) -> None:
-    from headrace.cli.changes_view import print_changes
+    from headrace.cli.views.changes import print_changes
     from headrace.history.changes import changed_rows, tables_of
 
     if earlier.chain.offset > later.chain.offset:

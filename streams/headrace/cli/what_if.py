@@ -43,7 +43,7 @@ def what_if(
 
     from headrace.cli import logs
     from headrace.cli.history import parse_moment
-    from headrace.cli.what_if_view import print_comparison
+    from headrace.cli.views.what_if import print_comparison
     from headrace.history.what_if import comparison
 
     start, end = parse_moment(since, "--since"), parse_moment(until, "--until")

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
-from headrace.cli.gpu_view import print_gpus
-from headrace.cli.queue_view import print_queues
 from headrace.cli.terminal import print_table, rounded, styled
+from headrace.cli.views.gpus import print_gpus
+from headrace.cli.views.queues import print_queues
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import gpus

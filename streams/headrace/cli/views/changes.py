@@ -1,7 +1,7 @@
 """What changed between two states, for people."""
 
-from headrace.cli.queue_view import figure
 from headrace.cli.terminal import print_table, say
+from headrace.cli.views.queues import figure
 from headrace.history.changes import Row, Tables, changed_fields, changed_rows
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from rich.table import Column
 
-from headrace.cli.queue_view import CLUSTER_SCALES
 from headrace.cli.terminal import print_table, rounded, say
+from headrace.cli.views.queues import CLUSTER_SCALES
 from headrace.clock import timestamp
 from headrace.history.explain.model import (
     CardOption,

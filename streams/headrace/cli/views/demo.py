@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from headrace.cli.cluster_view import print_nodes
-from headrace.cli.queue_view import CLUSTER_SCALES, print_queues
 from headrace.cli.terminal import print_table, say, styled
+from headrace.cli.views.cluster import print_nodes
+from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
 from headrace.clock import timestamp
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState

@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import groupby
 
-from headrace.cli.gpu_view import print_gpus, print_partitions
-from headrace.cli.queue_view import print_queues
 from headrace.cli.terminal import Cell, print_table, say, styled
+from headrace.cli.views.gpus import print_gpus, print_partitions
+from headrace.cli.views.queues import print_queues
 from headrace.simulation.geometries import spell_slices
 from headrace.simulation.plan import Device, Outcome, Plan, PodPlan
 from headrace_schemas.devices import WHOLE_CARD_MILLI
