@@ -95,7 +95,7 @@ def quantity(resource: str, amount: int) -> str:
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
     unit = 0
     if resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-"):
-        while amount and amount % 1024 == 0:
+        while amount and amount % 1024 == 0 and unit < len(_BINARY_UNITS) - 1:
             amount, unit = amount // 1024, unit + 1
     return f"{amount}{_BINARY_UNITS[unit]}"
 

@@ -148,3 +148,14 @@ def test_gang_whose_bind_keeps_failing_is_rolled_back():
         world.tick(1)
 
     assert world.evicted() == ["gang-0"]
+
+
+def test_a_gang_that_adds_up_past_the_largest_unit_is_told_its_limit():
+    capped = queue("q", quota=-1)
+    capped["spec"]["resources"]["memory"]["limit"] = 1000
+    world = World(node("n1", 1), capped)
+    world.job("vast", "q", pending(512, memory="2Ei"), minimum=512)
+
+    world.cycle()
+
+    assert "1024Ei needed" in world.told("vast-0").message
