@@ -21,6 +21,27 @@ def snapshot(state):
     return pods, _ledger(state.ledger), _roster(state.roster), state.digest.hex(), state.revision
 
 
+def reverse_indexes(state):
+    """Those whose order comes of earlier trials, or of a restore, and so must mean nothing."""
+    ledger, roster = state.ledger, state.roster
+    for index in (
+        state.untold,
+        ledger.nodes,
+        ledger.imposed,
+        roster.lines,
+        roster.fronts.by_queue,
+        roster.holding,
+        roster.stale,
+        roster.backfilling,
+        *roster.preemptible.values(),
+        *ledger.claim_users.values(),
+        *(host.pods for host in ledger.rows),
+        *(pods.placed for job in roster.jobs.values() for pods in job.all_sets()),
+    ):
+        for key in list(reversed(index)):
+            index[key] = index.pop(key)
+
+
 def assert_indexes_match_rebuilt_ones(state):
     ledger, roster = Ledger(), Roster()
     for name, host in state.ledger.nodes.items():

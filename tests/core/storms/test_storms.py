@@ -15,7 +15,7 @@ from headrace.core.state import ClusterState
 from headrace_schemas import ReportPending
 from tests.core.actions.world import as_if_large
 from tests.core.fold import stories
-from tests.core.storms.books import assert_indexes_match_rebuilt_ones, snapshot
+from tests.core.storms.books import assert_indexes_match_rebuilt_ones, reverse_indexes, snapshot
 from tests.core.storms.devices import DeviceStorm
 from tests.core.storms.promises import Promises
 from tests.core.storms.storm import Storm
@@ -106,6 +106,7 @@ def assert_replays(allocator):
         fold(state, offset, message.value)
         if offset in sampled:
             state.columns = Columns(state.ledger, state.policy)
+            reverse_indexes(state)
             assert decide(state) == sampled[offset]
 
 

@@ -9,7 +9,7 @@ from headrace.core.eviction.displaced import Displaced, Victim
 from headrace.core.eviction.rules import Loss, Rule
 from headrace.core.jobs.job import Job
 from headrace.core.placement.search import ANYWHERE
-from headrace.core.pods import PodState
+from headrace.core.pods import PodState, turn
 from headrace.core.queues.capacity import gpu_headroom, over_limit
 
 
@@ -37,7 +37,7 @@ class Casualties:
             return True
         for victim in self.displaced.of(job):
             self.displaced.stay(victim)
-        rest = list(job.placed())
+        rest = sorted(job.placed(), key=turn)
         if immune := next(filter(self.displaced.is_immune, rest), None):
             self.note_immunity(immune)
         if immune or job in self._candidates.too_young:

@@ -132,6 +132,7 @@ class Job:
         return [*self.sets.values(), self.strays] if self.strays else list(self.sets.values())
 
     def placed(self) -> Iterator[PodState]:
+        """In an order that earlier trials and restores have left, so no result may show it."""
         for pods in self.all_sets():
             yield from pods.placed.values()
 
