@@ -5,15 +5,21 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from headrace.kube.api import connect
-from headrace.kube.dialects.fractions.sweeper import sweep_forever
+from headrace.kube.api import ApiError, connect
+from headrace.kube.dialects.fractions.sweeper import _Sweeper, sweep_forever
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.pipeline.node_turns import NodeTurns
 from testbed.agents.nvidia import reservations
-from testbed.manifests import pod
+from testbed.manifests import grant, pod
 from testbed.waiting import background, soon
 
 NAMESPACE = DEFAULT_AGENTS.reservation_namespace
+WATCHER = {
+    "apiVersion": "rbac.authorization.k8s.io/v1",
+    "kind": "ClusterRole",
+    "metadata": {"name": "pod-watcher"},
+    "rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}],
+}
 
 
 @pytest.fixture
@@ -138,10 +144,40 @@ async def test_other_pods_cost_it_no_calls(api, client, n1, sweeper, calls):
     assert ["watch=1" in each for each in made] == [False, True]
 
 
-async def test_without_permission_it_waits_quietly(api, plane, turns, calls):
+async def test_once_refused_it_waits_quietly_for_permission(api, plane, turns, calls, monkeypatch):
+    monkeypatch.setattr("headrace.kube.dialects.fractions.sweeper.RETRY_S", 0.03)
+    granted = WATCHER, grant("nobody", "pod-watcher")
+
     async with connect(str(plane.kubeconfig_for("nobody")), None) as nobody:
         made = calls(nobody)
-        with capture_logs() as logs, pytest.raises(TimeoutError):
-            await asyncio.wait_for(sweep_forever(nobody, DEFAULT_AGENTS, turns.turn_at), 0.5)
+        with capture_logs() as logs:
+            async with background(sweep_forever(nobody, DEFAULT_AGENTS, turns.turn_at)):
+                await soon(lambda: len(made) > 4)
+                assert (sum("/pods" in each for each in made), logs) == (1, [])
 
-    assert (len(made), logs) == (1, [])
+                api.create(*granted)
+                try:
+                    await soon(lambda: any("watch=1" in each for each in made))
+                finally:
+                    for each in granted:
+                        api.delete(each["kind"], each["metadata"]["name"])
+
+
+async def test_it_stops_though_news_comes_in_the_same_moment(monkeypatch):
+    attempts = []
+
+    def refused(node):
+        attempts.append(node)
+        raise ApiError("forbidden", 403)
+
+    monkeypatch.setattr(_Sweeper, "_needs_care", lambda self, node: len(attempts) < 2)
+
+    with pytest.raises(ExceptionGroup):  # noqa: PT012
+        async with asyncio.TaskGroup() as tasks:
+            sweeper = _Sweeper(None, DEFAULT_AGENTS, refused, tasks)
+            sweeper._consider("n1")
+            await soon(lambda: attempts)
+            sweeper._consider("n1")
+            raise RuntimeError("the binder stops")
+
+    assert attempts == ["n1"]

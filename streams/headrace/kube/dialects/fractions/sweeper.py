@@ -10,16 +10,19 @@ from contextlib import AbstractAsyncContextManager, suppress
 import structlog
 
 from headrace.backoff import Backoff
+from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.dialects.fractions.holdings import Holder, Holdings, read_holder
 from headrace.kube.dialects.fractions.mending import mend
 from headrace.kube.dialects.fractions.reservation_pod import WATCHED_LABEL
 from headrace.kube.dialects.fractions.reservations import PODS, Reservations
 from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.permissions import Permission, permits
 from headrace.kube.reflector import GONE, PAGE_SIZE, SETTLE_S, WATCH_TIMEOUT_S
 
 # How long until another try at a lost card, or at a call that was refused.
 RETRY_S = 60.0
+_FOLLOWING = Permission("list", "pods"), Permission("watch", "pods")
 
 TurnAt = Callable[[str], AbstractAsyncContextManager[object]]
 
@@ -51,12 +54,20 @@ class _Sweeper:
                 version = None
                 # The informer tells of outages, and a bind tells of a missing permission.
                 if error.is_refusal and error.status != GONE:
-                    await asyncio.sleep(RETRY_S)
+                    await self._await_permission()
             else:
                 if loop.time() - started > SETTLE_S:
                     backoff.reset()
                     continue
             await backoff.pause()
+
+    async def _await_permission(self) -> None:
+        """By asking whether it has it, since every refused call is an alarm in an audit log."""
+        while True:
+            await asyncio.sleep(RETRY_S)
+            with suppress(HeadraceError):
+                if await permits(self._api, _FOLLOWING):
+                    return
 
     async def _list(self) -> str:
         self._seen.clear()
@@ -129,6 +140,8 @@ class _Sweeper:
                 if not error.is_refusal:
                     await backoff.pause()
                     continue
+            # Not `wait_for`, which in Python 3.11 loses a cancellation that comes with the news.
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), max(retry_at - loop.time(), 0))
+                async with asyncio.timeout_at(retry_at):
+                    await changed.wait()
         del self._changed[node]
