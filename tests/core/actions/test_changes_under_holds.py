@@ -2,7 +2,7 @@
 
 from testbed.manifests import node
 from testbed.sharing import disruption_budget, pod_group, queue
-from tests.core.actions.test_topology import racks, rule
+from tests.core.actions.racks import racks, rule
 from tests.core.actions.world import World, pending, running, terminating
 
 

@@ -16,12 +16,12 @@ from headrace.core.state import ClusterState
 from headrace.history.changes import tables_of
 from headrace_schemas import Decision, decode_record
 from testbed.workload.history import generate
-from tests.core.actions.test_properties import play
+from tests.core.actions.play import play
 from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness
 from tests.core.snapshot.rarities import RARITIES
 from tests.core.storms.devices import DeviceStorm
-from tests.core.storms.test_storms import weather
+from tests.core.storms.weather import weather
 
 SEEDS = range(int(os.environ.get("HEADRACE_TEST_RESTORES", "1")))
 RESTORES_PER_LOG = 12

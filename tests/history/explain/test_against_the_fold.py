@@ -11,7 +11,7 @@ from headrace.history.explain.explanation import explain
 from headrace.log.address import open_log
 from headrace_schemas import BindPod, Decision, EvictPod, Hold, ReportPending
 from testbed.workload.history import generate
-from tests.core.storms.test_storms import weather
+from tests.core.storms.weather import weather
 from tests.history.stored import store
 
 SEEDS = range(2)
