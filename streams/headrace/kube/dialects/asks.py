@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
+from headrace.core.devices.loads import peak
 from headrace.kube.objects.containers import Resources
 from headrace.kube.objects.quantities import MILLI, whole_units
 from headrace.kube.objects.requests import SizedSpec
@@ -74,14 +75,11 @@ def listed(asks: Asks, findings: Findings) -> tuple[ContainerGpus, ...]:
             f"with GPUs, over the limit of {MAX_GPU_CONTAINERS}"
         )
         last = MAX_GPU_CONTAINERS - 1
-        containers[last:] = [ContainerGpus(count=min(peak(containers[last:]), MAX_CARDS_PER_NODE))]
+        most = min(peak_cards(containers[last:]), MAX_CARDS_PER_NODE)
+        containers[last:] = [ContainerGpus(count=most)]
     return tuple(containers)
 
 
-def peak(containers: Sequence[ContainerGpus]) -> int:
+def peak_cards(containers: Sequence[ContainerGpus]) -> int:
     """The most cards that the containers use at one time, counted as Kubernetes counts."""
-    most = lasting = 0
-    for each in containers:
-        most = max(most, lasting + each.count)
-        lasting += 0 if each.passing else each.count
-    return most
+    return peak((each.count, each.passing) for each in containers)

@@ -77,12 +77,3 @@ def check_portions(command: BindPod, asks: Asks) -> None:
     wanted = [position for position, (_, gpus) in enumerate(asks) for _ in range(gpus.count)]
     if not wanted or [each.container for each in command.portions or ()] != wanted:
         raise UndeliverableError("the command's cards are not those that the containers ask for")
-
-
-def awaits_kubelet(pod: Json) -> bool:
-    """A kubelet writes no status until it has admitted the pod, and Allocate is part of that."""
-    return pod["status"]["phase"] == "Pending" and "startTime" not in pod["status"]
-
-
-def key_of(pod: Json) -> str:
-    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"

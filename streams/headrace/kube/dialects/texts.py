@@ -8,6 +8,8 @@ from headrace_schemas.devices import MAX_CARDS_PER_NODE
 
 Annotations = Mapping[str, object]
 
+MAX_LABEL_CHARS = 63
+
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from headrace.kube.dialects.asks import GPU_PREFIXES, Asker, askers, listed, note_fraction, peak
+from headrace.kube.dialects.asks import (
+    GPU_PREFIXES,
+    Asker,
+    askers,
+    listed,
+    note_fraction,
+    peak_cards,
+)
 from headrace.kube.dialects.fractions import pods as fractions
 from headrace.kube.dialects.hami import pods as hami
 from headrace.kube.dialects.hami.names import (
@@ -113,7 +120,7 @@ def _take_nvidia(
     except GarbledError as error:
         findings.note_unsupported(str(error))
     request = GpuRequest(
-        count=max(whole_units(milli), peak([gpus for _, gpus in asks])),
+        count=max(whole_units(milli), peak_cards([gpus for _, gpus in asks])),
         dialect="hami" if shared else None,
         containers=listed(asks, findings) if detailed else None,
         rules=rules,
@@ -134,7 +141,7 @@ def _tke(pod: GpuPod, containers: list[Asker], findings: Findings) -> PodGpus | 
     if not (asks := tke.read_asks(containers, findings)):
         return None
     each = listed(asks, findings)
-    request = GpuRequest(count=peak(each), dialect="tke", containers=each)
+    request = GpuRequest(count=peak_cards(each), dialect="tke", containers=each)
     if len(asks) > MAX_GPU_CONTAINERS:
         return PodGpus(request)
     read = partial(tke.read_portions, pod.annotations, asks)

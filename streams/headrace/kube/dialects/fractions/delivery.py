@@ -5,8 +5,12 @@ import structlog
 from headrace.kube import binding, revocation
 from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.dialects.fractions import environment
-from headrace.kube.dialects.fractions.kai_groups import group_labels, group_uuid, is_group_label
-from headrace.kube.dialects.fractions.names import CARDS_ANNOTATION, GROUPS_ANNOTATION
+from headrace.kube.dialects.fractions.kai_groups import group_labels, group_uuid
+from headrace.kube.dialects.fractions.names import (
+    CARDS_ANNOTATION,
+    GROUPS_ANNOTATION,
+    is_group_label,
+)
 from headrace.kube.dialects.fractions.reservation_pod import WATCHED_LABEL
 from headrace.kube.dialects.fractions.reservations import ReservationError, Reservations
 from headrace.kube.dialects.settings import AgentSettings

@@ -7,12 +7,8 @@ from itertools import zip_longest
 from headrace.kube.api import Json
 from headrace.kube.dialects.fractions.environment import UUIDS_ANNOTATION
 from headrace.kube.dialects.fractions.names import CARDS_ANNOTATION, GROUPS_ANNOTATION
-from headrace.kube.dialects.fractions.reservation_pod import (
-    Reservation,
-    has_ended,
-    pod_key,
-    read_reservation,
-)
+from headrace.kube.dialects.fractions.reservation_pod import Reservation, read_reservation
+from headrace.kube.dialects.raw_pods import has_ended, key_of
 from headrace.kube.dialects.settings import AgentSettings
 
 UNRESERVED_CONDITION = "headrace.io/GpuUnreserved"
@@ -54,7 +50,7 @@ def _read_sharer(pod: Json) -> Sharer | None:
         (each["type"], each["status"]) == (UNRESERVED_CONDITION, "True")
         for each in pod["status"].get("conditions", ())
     )
-    return Sharer(pod_key(pod), pod["metadata"]["uid"], uuids, warned)
+    return Sharer(key_of(pod), pod["metadata"]["uid"], uuids, warned)
 
 
 class Holdings:

@@ -11,8 +11,9 @@ from headrace.kube.dialects.fractions.names import (
     KAI_RESERVATION_NAMESPACE,
     KAI_UUID_ANNOTATION,
 )
-from headrace.kube.dialects.fractions.reservation_pod import GPU_UUID, has_ended
+from headrace.kube.dialects.fractions.reservation_pod import GPU_UUID
 from headrace.kube.dialects.fractions.reservations import ReservationError
+from headrace.kube.dialects.raw_pods import has_ended
 from headrace.kube.objects.validation import quote
 
 
@@ -23,10 +24,6 @@ def group_labels(groups: Sequence[str]) -> dict[str, str]:
         for group in groups
         if group
     }
-
-
-def is_group_label(key: str) -> bool:
-    return key.partition("/")[0] == KAI_GROUP_LABEL
 
 
 def group_uuid(node_pods: Iterable[Json], group: str) -> str:

@@ -16,3 +16,7 @@ RESERVED_CARD_LABEL = "headrace.io/reserved-card"
 KAI_GROUP_LABEL = "runai-gpu-group"
 KAI_RESERVATION_NAMESPACE = "kai-resource-reservation"
 KAI_UUID_ANNOTATION = "run.ai/reserve_for_gpu_index"
+
+
+def is_group_label(key: str) -> bool:
+    return key.partition("/")[0] == KAI_GROUP_LABEL

@@ -91,11 +91,7 @@ def read_portions(
             Portion(card=card, card_id=group or None)
             for card, group in zip(cards, groups, strict=True)
         )
-    kais = {
-        group
-        for key, group in labels.items()
-        if group and key.partition("/")[0] == names.KAI_GROUP_LABEL
-    }
+    kais = {group for key, group in labels.items() if group and names.is_group_label(key)}
     return tuple(Portion(card_id=group) for group in sorted(kais)) if len(kais) == count else None
 
 

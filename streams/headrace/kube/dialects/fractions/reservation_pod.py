@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from headrace.kube.api import Json
 from headrace.kube.dialects.fractions.names import RESERVED_CARD_LABEL
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
+from headrace.kube.dialects.raw_pods import has_ended, key_of
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects.validation import quote
 
@@ -101,7 +102,7 @@ def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
     else:
         news = f"it is still {state.get('waiting', {}).get('reason', status['phase'])}"
     return Reservation(
-        key=pod_key(pod),
+        key=key_of(pod),
         uid=metadata["uid"],
         card=int(card),
         uuid=uuid,
@@ -110,11 +111,3 @@ def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
         news=news.strip(),
         faulty=bool(report) and uuid is None,
     )
-
-
-def has_ended(pod: Json) -> bool:
-    return pod["status"]["phase"] in ("Succeeded", "Failed")
-
-
-def pod_key(pod: Json) -> str:
-    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"

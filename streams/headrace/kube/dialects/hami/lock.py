@@ -14,14 +14,14 @@ from headrace.kube.dialects.hami.names import (
     LOCK_ANNOTATION,
     NODE_ANNOTATION,
 )
-from headrace.kube.dialects.handover import NotYetError, awaits_kubelet, key_of
-from headrace.kube.dialects.texts import annotation, annotations_of
+from headrace.kube.dialects.handover import NotYetError
+from headrace.kube.dialects.raw_pods import awaits_kubelet, key_of
+from headrace.kube.dialects.texts import MAX_LABEL_CHARS, annotation, annotations_of
 from headrace.kube.node_pods import pods_on
 from headrace.kube.paths import cluster_scoped, namespaced
 
 LIFETIME = timedelta(minutes=5)
 ALLOCATING = "allocating"
-MAX_LABEL_CHARS = 63
 
 
 class Lock(NamedTuple):

@@ -7,6 +7,7 @@ from headrace.kube.api import Api, Json
 from headrace.kube.binding import Outcome
 from headrace.kube.dialects import handover
 from headrace.kube.dialects.handover import NotYetError, Ready, UndeliverableError
+from headrace.kube.dialects.raw_pods import awaits_kubelet, key_of
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.dialects.texts import annotation, annotations_of
 from headrace.kube.dialects.tke import names
@@ -33,7 +34,7 @@ async def _prepare(api: Api, command: BindPod, pod: Json) -> Ready:
     others = await pods_on(api, command.node)
     for other in others:
         if _is_in_flight(other):
-            raise NotYetError(f"gpu-manager to serve {handover.key_of(other)}")
+            raise NotYetError(f"gpu-manager to serve {key_of(other)}")
     forecast = _forecast(await handover.node_of(api, command), others)
     for portion in portions:
         forecast.place(portion)
@@ -57,7 +58,7 @@ async def _prepare(api: Api, command: BindPod, pod: Json) -> Ready:
 def _is_in_flight(pod: Json) -> bool:
     """Whoever bound it. `gpu-assigned` alone would have us wait for its images to be pulled."""
     return (
-        handover.awaits_kubelet(pod)
+        awaits_kubelet(pod)
         and annotations_of(pod).get(names.ASSIGNED_ANNOTATION) != "true"
         and bool(handover.asks_of(pod, read_asks))
     )

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from headrace.kube.api import Json
-from headrace.kube.dialects.handover import NotYetError, UndeliverableError, asks_of, key_of
+from headrace.kube.dialects.handover import NotYetError, UndeliverableError, asks_of
+from headrace.kube.dialects.raw_pods import key_of
 from headrace.kube.dialects.texts import GarbledError, annotations_of
 from headrace.kube.dialects.tke.names import ASSIGNED_ANNOTATION
 from headrace.kube.dialects.tke.pods import read_asks, read_portions
