@@ -9,7 +9,6 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.deferrals import defer
 from headrace.core.actions.evictions import REASONS_STAGE, Evictions
 from headrace.core.actions.holds import redeem_holds
-from headrace.core.actions.order import Line
 from headrace.core.actions.partitions import partition_for_holds
 from headrace.core.actions.rounds import Review, Round
 from headrace.core.actions.stale import evict_stale_gangs
@@ -17,6 +16,7 @@ from headrace.core.actions.starvation import Fence, find_fence
 from headrace.core.actions.trial import job_of
 from headrace.core.eviction.amnesty import grant_amnesty
 from headrace.core.jobs.job import Job
+from headrace.core.jobs.lines import Line
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral
 from headrace_schemas.records import Decision

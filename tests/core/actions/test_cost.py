@@ -1,6 +1,6 @@
 """Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
 
-from headrace.core.eviction.candidates import MAX_SHIELDED_JOBS
+from headrace.core.eviction.running_jobs import MAX_SHIELDED_JOBS
 from testbed.manifests import node
 from testbed.sharing import disruption_budget, queue
 from tests.core.actions.world import World, pending, running

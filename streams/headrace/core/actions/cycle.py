@@ -1,12 +1,11 @@
 """One cycle's working state, and the groups of steps that it has arrived at."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 
 from headrace.core.actions.affordability import Affordability
 from headrace.core.actions.budget import Budget
-from headrace.core.actions.trial import Trial, job_of
+from headrace.core.actions.episodes import Episode, Eviction
+from headrace.core.actions.trial import Trial
 from headrace.core.devices.grants import Grant
 from headrace.core.devices.offers import offer
 from headrace.core.eviction.budgets import Disruptions
@@ -19,37 +18,12 @@ from headrace.core.pods import PodState
 from headrace.core.queues.tree import QueueTree
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import (
-    Action,
-    Bind,
-    Evict,
-    Group,
-    Hold,
-    Partition,
-    Release,
-    Seat,
-    Step,
-    Verdict,
-)
+from headrace_schemas.decisions import Action, Group, Partition, Verdict
 
 # A watch delivers an owner within moments of its pods, unless it does not exist at all.
 OWNER_GRACE_MS = 5_000
 
 _FOR_ANOTHER = ("consolidate", "reclaim", "preempt")
-
-Eviction = tuple[PodState, PodState | None]
-"""A victim, and the stand-in for its replacement if it is moved."""
-
-
-@dataclass(slots=True, eq=False)
-class Episode:
-    """Becomes one group."""
-
-    action: Action
-    job: Job
-    released: Sequence[PodState] = ()
-    evicted: Sequence[Eviction] = ()
-    placed: dict[str, PodState] = field(default_factory=dict)
 
 
 class Cycle:
@@ -66,7 +40,7 @@ class Cycle:
         self.lines: dict[Hashable, Line] = {only.spec.id: [only]} if only else state.roster.lines
         self.fronts = Fronts(self.lines.values()) if only else state.roster.fronts
         self.effort = 0
-        """Spent on victims and reasons, in the steps of `reviews`."""
+        """Spent on victims and reasons, in the steps of `effort`."""
         self.shared_effort = 0
         """Spent once for all searches. It is no part of their budget, which it might use up."""
         self.trial = Trial(state.ledger, self.tree)
@@ -183,31 +157,6 @@ class Cycle:
         groups = [
             Group(action=episode.action, job=episode.job.spec.id, steps=steps)
             for episode in self._episodes
-            if (steps := tuple(self._steps(episode)))
+            if (steps := tuple(episode.steps(self.backfill_of)))
         ]
         return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)
-
-    def _steps(self, episode: Episode) -> Iterable[Step]:
-        for pod in episode.released:
-            yield Release(pod=pod.key, uid=pod.uid)
-        for victim, stand_in in episode.evicted:
-            seat = (
-                Seat(node=stand_in.node, cards=stand_in.cards, portions=stand_in.grant.portions)
-                if stand_in and stand_in.node
-                else None
-            )
-            yield Evict(pod=victim.key, uid=victim.uid, move_to=seat)
-        for pod in episode.placed.values():
-            if pod.node is not None:
-                yield self._placement(pod, pod.node)
-
-    def _placement(self, pod: PodState, node: str) -> Bind | Hold:
-        step = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
-        return (Hold if pod.held else step)(
-            pod=pod.key,
-            uid=pod.uid,
-            node=node,
-            cards=pod.grant.cards,
-            portions=pod.grant.portions,
-            backfill_for=self.backfill_of(job_of(pod)),
-        )

@@ -5,12 +5,12 @@ from itertools import chain
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.diagnosis import job_verdict, own_verdict
-from headrace.core.actions.order import Line
-from headrace.core.actions.reviews import POD_EFFORT, VERDICT_EFFORT
+from headrace.core.actions.effort import POD_EFFORT, VERDICT_EFFORT
 from headrace.core.actions.starvation import Fence
 from headrace.core.actions.trial import job_of
 from headrace.core.devices.slices import needs_cutting
 from headrace.core.jobs.job import Job
+from headrace.core.jobs.lines import Line
 from headrace.core.placement.search import has_room_anywhere
 from headrace.core.pods import PodState, turn
 from headrace.core.state import ClusterState

@@ -1,8 +1,8 @@
 """Why a job that the cycle has left waiting has no place."""
 
 from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.effort import SEAT_EFFORT
 from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.reviews import SEAT_EFFORT
 from headrace.core.actions.starvation import Fence
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.failures import Failures
-from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.order import Line, ServingOrder, Turn, lines_with_room
-from headrace.core.actions.reviews import (
+from headrace.core.actions.effort import (
     POD_EFFORT,
     QUEUE_EFFORT,
     SEARCH_EFFORT,
     SEAT_EFFORT,
     TURN_EFFORT,
 )
+from headrace.core.actions.failures import Failures
+from headrace.core.actions.gangs import FreeRoom, GangPlacer
+from headrace.core.actions.order import ServingOrder, Turn, lines_with_room
 from headrace.core.actions.rounds import Round
 from headrace.core.actions.starvation import Fence
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule
@@ -21,6 +21,7 @@ from headrace.core.eviction.scouting import Scouting
 from headrace.core.eviction.search import VictimSearch
 from headrace.core.jobs.batches import Batch
 from headrace.core.jobs.job import Job
+from headrace.core.jobs.lines import Line
 from headrace.core.nodes import View
 from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
 

@@ -15,8 +15,6 @@ from headrace.core.queues.ranks import Rank
 from headrace.core.queues.shares import QueueShares
 from headrace.core.shapes import Shape
 
-__all__ = ["Line", "ServingOrder", "Turn", "lines_with_room"]
-
 
 class Turn(NamedTuple):
     job: Job

@@ -9,20 +9,6 @@ one decision: see `rounds`.
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Pause
 
-# Effort is counted in steps of about the same cost, never in time.
-POD_EFFORT = 1
-JOB_EFFORT = 3
-VICTIM_EFFORT = 10
-TURN_EFFORT = 10
-SEAT_EFFORT = 25
-VERDICT_EFFORT = 40
-LIFT_EFFORT = 60
-SEARCH_EFFORT = 100
-# Of every search, and of the ranking that follows a success, for each queue.
-QUEUE_EFFORT = 4
-PODS_GLANCED_PER_EFFORT = 5
-PODS_RANKED_PER_EFFORT = 100
-
 MIN_EFFORT_FOR_PAUSE = 5_000
 # Makes a pause about ten times as long as its review.
 EFFORT_PER_MS = 25

@@ -10,8 +10,8 @@ from itertools import islice
 
 from headrace.core.actions import reviews
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.order import Line
 from headrace.core.jobs.job import Job
+from headrace.core.jobs.lines import Line
 from headrace_schemas.decisions import Bookmark, Pause
 
 MAX_REVIEW_EFFORT = 100_000

@@ -14,7 +14,7 @@ class PartitioningState:
     present: tuple[Geometry, ...] = ()
     """By card."""
     usable: dict[str, int] = field(default_factory=dict)
-    """Over all cards, the slices that the kubelet has too. None while the agent is at work."""
+    """Over all cards, the slices that the kubelet has too. Empty while the agent is at work."""
     steady: bool = False
     """The agent has finished, and the kubelet has all that it made."""
     wanted: PartitionNode | None = None

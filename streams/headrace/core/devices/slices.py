@@ -23,14 +23,11 @@ from headrace_schemas.devices import Geometry, Partitioning, Slice
 
 def slices_misfit(host: NodeState, slices: tuple[Slice, ...], view: View) -> Misfit | None:
     lacking = next((s for s in slices if s.count > host.free_slices(s.resource, view)), None)
-    if lacking and (view is View.NOW or not host.can_be_cut):
-        if view is not View.NOW and _has_profiles_for(host, slices):
-            return Misfit("Partitioning")
+    if lacking and (view is View.NOW or not _has_profiles_for(host, slices)):
         free = host.free_slices(lacking.resource, view)
         return Misfit("Resource", lacking.resource, lacking.count, free)
-    if lacking and not _has_profiles_for(host, slices):
-        free = host.free_slices(lacking.resource, view)
-        return Misfit("Resource", lacking.resource, lacking.count, free)
+    if lacking and not host.can_be_cut:
+        return Misfit("Partitioning")
     # Even a slice that is there may be in the way of those that are promised.
     if host.can_be_cut and (lacking or needs_cutting(host, view)):
         order = _order(host, view, slices)

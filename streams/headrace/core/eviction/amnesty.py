@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from headrace.core.actions.cycle import Cycle, Eviction
+from headrace.core.actions.cycle import Cycle
+from headrace.core.actions.episodes import Eviction
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import within
 from headrace.core.jobs.job import Fill, Job

@@ -7,10 +7,11 @@ from operator import itemgetter
 import numpy as np
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.reviews import POD_EFFORT
+from headrace.core.actions.effort import POD_EFFORT
 from headrace.core.amounts import NOTHING, Amounts
-from headrace.core.eviction.candidates import RunningJobs, started
+from headrace.core.eviction.candidates import started
 from headrace.core.eviction.displaced import Victim
+from headrace.core.eviction.running_jobs import RunningJobs
 from headrace.core.jobs.batches import victim_units
 from headrace.core.jobs.job import Fill
 from headrace.core.placement.checks import Ints

@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from headrace.core.actions.reviews import POD_EFFORT, SEAT_EFFORT
+from headrace.core.actions.effort import POD_EFFORT, SEAT_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus, total, within
 from headrace.core.eviction.candidates import Candidates, Unit

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.reviews import LIFT_EFFORT, SEAT_EFFORT
+from headrace.core.actions.effort import LIFT_EFFORT, SEAT_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import Amounts
 from headrace.core.jobs.job import Job

@@ -1,12 +1,13 @@
 """What one cycle's searches for victims share."""
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.reviews import POD_EFFORT
+from headrace.core.actions.effort import POD_EFFORT
 from headrace.core.actions.trial import job_of
-from headrace.core.eviction.candidates import Candidates, RunningJobs
+from headrace.core.eviction.candidates import Candidates
 from headrace.core.eviction.census import Census
 from headrace.core.eviction.displaced import Victim
 from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.running_jobs import RunningJobs
 from headrace.core.eviction.shortlist import Shortlist
 from headrace.core.jobs.job import Job
 from headrace.core.shapes import Shape

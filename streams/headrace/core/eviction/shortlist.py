@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.actions.reviews import (
+from headrace.core.actions.effort import (
     POD_EFFORT,
     PODS_GLANCED_PER_EFFORT,
     PODS_RANKED_PER_EFFORT,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from headrace.core.actions.reviews import SEAT_EFFORT
+from headrace.core.actions.effort import SEAT_EFFORT
 from headrace.core.amounts import within
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.displaced import Victim

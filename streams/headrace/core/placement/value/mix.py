@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from headrace.core.placement.value.remainders import MILLI_PER_LEVEL
 from headrace.core.shapes import Shape
+from headrace.core.tally import tally
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, GpuRequest
 from headrace_schemas.objects import Needs
 from headrace_schemas.rules import NodeRules
@@ -43,13 +44,13 @@ class Mix:
         demand, (_, cpu, memory) = cards * card_milli, shape.bulk
         self.pods += 1
         self.demand += demand
-        _add(self.cpu, _rounded(cpu // cards), demand)
-        _add(self.memory, _rounded(memory // cards), demand)
-        _add(self.rules, Needs(node_rules=rules).encode().decode() if rules else NO_RULES, demand)
+        tally(self.cpu, _rounded(cpu // cards), demand)
+        tally(self.memory, _rounded(memory // cards), demand)
+        tally(self.rules, Needs(node_rules=rules).encode().decode() if rules else NO_RULES, demand)
         if card_milli < WHOLE_CARD_MILLI:
-            _add(self.shares, max(1, card_milli // MILLI_PER_LEVEL), cards * POD_WEIGHT)
+            tally(self.shares, max(1, card_milli // MILLI_PER_LEVEL), cards * POD_WEIGHT)
         elif cards > 1:
-            _add(self.large, large_key(cards, cpu, memory, rules), demand)
+            tally(self.large, large_key(cards, cpu, memory, rules), demand)
         if self.pods >= MEMORY_PODS:
             self.pods, self.departures = self.pods // 2, self.departures // 2
             self.demand //= 2
@@ -68,16 +69,12 @@ def large_key(cards: int, cpu: int, memory: int, rules: NodeRules | None) -> str
     )
 
 
-def heaviest(tally: dict[str, int], most: int) -> dict[str, int]:
-    return dict(sorted(tally.items(), key=lambda item: (-item[1], item[0]))[:most])
+def heaviest(totals: dict[str, int], most: int) -> dict[str, int]:
+    return dict(sorted(totals.items(), key=lambda item: (-item[1], item[0]))[:most])
 
 
-def _add(tally: dict[Key, int], key: Key, amount: int) -> None:
-    tally[key] = tally.get(key, 0) + amount
-
-
-def _halved(tally: dict[Key, int]) -> dict[Key, int]:
-    return {key: amount // 2 for key, amount in tally.items() if amount > 1}
+def _halved(totals: dict[Key, int]) -> dict[Key, int]:
+    return {key: amount // 2 for key, amount in totals.items() if amount > 1}
 
 
 def _rounded(amount: int) -> int:
