@@ -1,19 +1,23 @@
 import asyncio
+import itertools
 import os
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.cluster import ClusterMetadata
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, open_log, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
 from testbed.broker import kafka_broker
 from testbed.headrace_run import BYTECODE
+from testbed.waiting import soon
 
 NOTE = Message("Note", b"note")
 RACER = """
@@ -130,6 +134,31 @@ async def test_four_processes_may_create_the_topics_at_once(kafka_url):
     outputs = await asyncio.gather(*(racer.communicate(b"\n") for racer in racers))
 
     assert sorted(output for output, _ in outputs) == [b"0\n", b"1\n", b"2\n", b"3\n"]
+
+
+async def test_an_append_outlasts_a_long_time_without_a_leader(address, monkeypatch):
+    asked = []
+    async with open_log(address, write=True) as log:
+        await log.history.append([NOTE])
+        with monkeypatch.context() as outage:
+            hours = SimpleNamespace(monotonic=itertools.count(step=3600).__next__)
+            outage.setattr("aiokafka.producer.message_accumulator.time", hours)
+            outage.setattr(ClusterMetadata, "leader_for_partition", lambda *_: asked.append(1))
+            appending = asyncio.create_task(log.history.append([NOTE]))
+            await soon(lambda: len(asked) > 2)
+
+        assert await appending == 1
+
+
+async def test_pools_that_cannot_be_file_names_are_passed_over(address, broker):
+    async with (
+        open_log(address, write=True, pools=("default", "a")),
+        AIOKafkaProducer(bootstrap_servers=broker.address) as stranger,
+    ):
+        await stranger.send_and_wait(address.topic("pools"), b'["default","a","../b"]', b"key")
+
+    async with open_log(address) as log:
+        assert log.pools == ("default", "a")
 
 
 async def test_a_writer_waits_out_a_broker_restart_and_a_reader_gives_up(monkeypatch):

@@ -15,7 +15,7 @@ from headrace.history.replay import replay
 from headrace.history.trimming import trim
 from headrace.log.fresh_starts import fenced_id, is_fresh_start
 from headrace.log.identity import id_of
-from headrace.log.interface import LostLogError, Message
+from headrace.log.interface import LostLogError, Message, MissingRecordError, UnreachableLogError
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import nearest, origin
@@ -212,6 +212,26 @@ class TestRoles:
             await soon(lambda: followers[1:] and followers[1].state.chain == sim.state.chain)
 
         assert await fresh_starts(log) == []
+
+    async def test_only_the_first_opening_needs_the_log_to_answer(self, log, sim, run, monkeypatch):
+        followers, loop = run
+        answers = [False, True, False, True]
+
+        def open_unless_down(*_, **__):
+            if not answers.pop(0):
+                raise UnreachableLogError("it is down", "Wait.")
+            return nullcontext(log)
+
+        async def meet_a_gap():
+            if len(followers) == 1:
+                raise MissingRecordError("it was trimmed", "Resume.")
+
+        monkeypatch.setattr("headrace.pipeline.recovery.open_log", open_unless_down)
+        with pytest.raises(UnreachableLogError):
+            await loop(meet_a_gap)
+
+        async with background(loop(meet_a_gap)):
+            await soon(lambda: followers[1:])
 
     async def test_commands_of_a_decision_that_is_gone_mean_a_loss(self, log, sim, sql, run):
         followers, loop = run

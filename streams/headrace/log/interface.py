@@ -20,6 +20,10 @@ class NoLogError(HeadraceError):
     """A reader found no log at the address."""
 
 
+class UnreachableLogError(HeadraceError):
+    """The log's server is down, and may come back."""
+
+
 class MissingRecordError(HeadraceError):
     """The log has a gap, and no state can be worked out past it."""
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka.errors import KafkaError
 
 from headrace.core.state import DEFAULT_POOL
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Table
-from headrace.log.kafka_clients import Clients, unusable
+from headrace.log.kafka_clients import Clients, first_contact
 from headrace.log.kafka_pools import settle_pools, stored_pools
 from headrace.log.kafka_shelf import KafkaShelf, NoShelf
 from headrace.log.kafka_stream import KafkaStream
@@ -114,17 +113,16 @@ async def open_kafka(
     address: KafkaAddress, *, write: bool, pools: Sequence[str]
 ) -> AsyncIterator[KafkaLog]:
     clients = Clients(address, patient=write)
+
+    async def connect() -> KafkaLog:
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            names, snapshot_partitions = await _prepare_topics(address, pools, write=write)
+            producer = await clients.producer() if write else None
+            probe = await clients.consumer()
+        return KafkaLog(_Shared(clients, producer, probe, names, snapshot_partitions), names[0])
+
     try:
-        try:
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                names, snapshot_partitions = await _prepare_topics(address, pools, write=write)
-                producer = None
-                if write:
-                    producer = await clients.start(AIOKafkaProducer, enable_idempotence=True)
-                probe = await clients.consumer()
-        except (KafkaError, OSError) as error:
-            raise unusable(address, error) from None
-        yield KafkaLog(_Shared(clients, producer, probe, names, snapshot_partitions), names[0])
+        yield await first_contact(address, connect)
     finally:
         await clients.close()
 

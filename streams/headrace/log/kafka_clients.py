@@ -1,14 +1,16 @@
 """The connections to one Kafka cluster, and what to do when it does not answer."""
 
 import asyncio
+import math
 import ssl
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import structlog
-from aiokafka import AIOKafkaConsumer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import (
     ClusterAuthorizationFailedError,
@@ -25,8 +27,11 @@ from aiokafka.errors import (
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
+from headrace.log.interface import UnreachableLogError
 from headrace.log.kafka_security import in_use
 
+# The others go on naming a dead broker to their clients until its session ends, by default in 9 s.
+DEAD_BROKER_PATIENCE_S = 30
 READER_PATIENCE_S = 30
 CLOSE_TIMEOUT_S = 2
 # A consumer that has met a partition's end cannot turn to another until its fetch has waited.
@@ -62,10 +67,17 @@ class Clients:
         except BaseException as error:
             await _stop(client)
             if isinstance(error, KafkaConnectionError):
-                await _raise_if_refused(self.address)
+                await _lets_us_in(self.address)
             raise
         self._started.append(client)
         return client
+
+    async def producer(self) -> AIOKafkaProducer:
+        producer = await self.start(AIOKafkaProducer, enable_idempotence=True)
+        # A batch that expires for want of a leader uses up its sequence numbers, and the broker
+        # then refuses every later one. The client has no setting for this alone.
+        producer._message_accumulator._batch_ttl = math.inf
+        return producer
 
     async def consumer(
         self, group: str | None = None, wait_ms: int = FETCH_WAIT_MS
@@ -108,8 +120,7 @@ class Clients:
                 async with asyncio.timeout(None if self._patient else READER_PATIENCE_S):
                     return await attempt()
             except (KafkaError, OSError) as error:
-                passing = isinstance(error, KafkaTimeoutError | OSError) or error.retriable
-                if not (self._patient and passing):
+                if not (self._patient and _is_passing(error)):
                     raise unusable(self.address, error) from None
                 logger.warning("Kafka is not answering; retrying", cause=repr(error))
             await backoff.pause()
@@ -118,14 +129,33 @@ class Clients:
         await asyncio.gather(*map(_stop, self._started))
 
 
+async def first_contact(address: KafkaAddress, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Fails at once if no broker is there, but not for one of several that has just died."""
+    backoff, deadline = Backoff(), time.monotonic() + DEAD_BROKER_PATIENCE_S
+    while True:
+        try:
+            return await attempt()
+        except (KafkaError, OSError) as error:
+            in_time = time.monotonic() < deadline
+            if not (in_time and _is_passing(error) and await _lets_us_in(address)):
+                raise unusable(address, error) from None
+        await backoff.pause()
+
+
+def _is_passing(error: Exception) -> bool:
+    if isinstance(error, KafkaError):
+        return isinstance(error, KafkaTimeoutError) or bool(error.retriable)
+    return isinstance(error, OSError)
+
+
 async def _stop(client: Any) -> None:
     # A producer would otherwise wait for a dead broker for ever. A consumer that is retrying a
     # fetch raises a CancelledError of its own, which only `gather` can tell from ours.
     await asyncio.gather(asyncio.wait_for(client.stop(), CLOSE_TIMEOUT_S), return_exceptions=True)
 
 
-async def _raise_if_refused(address: KafkaAddress) -> None:
-    """aiokafka reports a wrong password or certificate as it does a broker that is down."""
+async def _lets_us_in(address: KafkaAddress) -> bool:
+    """Raises for a wrong password or certificate, which aiokafka reports as it does an outage."""
     for host, port, _ in collect_hosts(list(address.servers)):
         try:
             connection = await create_conn(
@@ -139,7 +169,8 @@ async def _raise_if_refused(address: KafkaAddress) -> None:
         except (KafkaError, OSError):
             continue
         connection.close()
-        return
+        return True
+    return False
 
 
 def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
@@ -150,6 +181,5 @@ def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
         else "Check the address, that the broker is running and advertises a reachable listener, "
         "and whether it needs --kafka-config."
     )
-    return HeadraceError(
-        f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}", remedy
-    )
+    kind = UnreachableLogError if _is_passing(error) else HeadraceError
+    return kind(f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}", remedy)

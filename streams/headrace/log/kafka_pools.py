@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
-from aiokafka import AIOKafkaProducer
 from pydantic import TypeAdapter, ValidationError
 
 from headrace.core.state import DEFAULT_POOL
@@ -17,6 +16,7 @@ from headrace.log.interface import Message
 from headrace.log.kafka_clients import Clients
 from headrace.log.kafka_stream import KafkaStream
 from headrace.log.kafka_topics import POOLS, Topics
+from headrace.log.pools import check_pool_names
 
 _NAMES = TypeAdapter(tuple[str, ...])
 
@@ -27,8 +27,10 @@ async def stored_pools(clients: Clients, topics: Topics) -> tuple[str, ...]:
     if await topics.partitions(POOLS):
         stream = KafkaStream(clients, POOLS, 0, None, await clients.consumer())
         async for record in stream.records(await stream.start(), await stream.end()):
-            with suppress(ValidationError):
+            with suppress(ValidationError, HeadraceError):
                 proposed = _NAMES.validate_json(record.value or b"")
+                # They become the names of files.
+                check_pool_names(proposed)
                 pools = proposed if _starts_with(proposed, pools) else pools
     return pools
 
@@ -39,7 +41,7 @@ async def settle_pools(clients: Clients, topics: Topics, wanted: Sequence[str]) 
     pools = await stored_pools(clients, topics) or unnamed
     if _starts_with(wanted, pools) and tuple(wanted) not in (pools, (DEFAULT_POOL,)):
         await topics.create({POOLS: 1})
-        producer = await clients.start(AIOKafkaProducer, enable_idempotence=True)
+        producer = await clients.producer()
         stream = KafkaStream(clients, POOLS, 0, producer, await clients.consumer())
         # The topic is compacted, which no trim can touch, and no key is used twice.
         await stream.append([Message("Pools", _NAMES.dump_json(tuple(wanted)), uuid.uuid4().hex)])

@@ -10,6 +10,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     BrokerResponseError,
     InvalidPartitionsError,
+    InvalidReplicationFactorError,
     NoError,
     TopicAlreadyExistsError,
     for_code,
@@ -76,7 +77,7 @@ class Topics:
             if self._address.topic(name) not in existing
         }
         if missing:
-            await self._create(missing)
+            await self._create(missing, FULL_REPLICATION)
         wanted = {self._address.topic(name): count for name, count in partitions.items()}
         while not all([await self._is_ready(*each) for each in wanted.items()]):  # noqa: ASYNC110
             await asyncio.sleep(LEADER_POLL_S)
@@ -95,9 +96,7 @@ class Topics:
                 f"Check the prefix (found: {found}), or use `headrace run`.",
             )
 
-    async def _create(self, partitions: Mapping[str, int]) -> None:
-        # The client refuses to leave the replication factor to the broker.
-        replicas = min(FULL_REPLICATION, len((await self._admin.describe_cluster())["brokers"]))
+    async def _create(self, partitions: Mapping[str, int], replicas: int) -> None:
         in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
         topics = [
             NewTopic(
@@ -106,6 +105,12 @@ class Topics:
             for name, count in partitions.items()
         ]
         for topic, code, *detail in (await self._admin.create_topics(topics)).topic_errors:
+            # Asking, and not counting, since only the controller knows of a broker that is down.
+            if for_code(code) is InvalidReplicationFactorError and replicas > 1:
+                await self._create(partitions, replicas - 1)
+                return
+            if for_code(code).retriable:
+                raise for_code(code)(topic)
             if for_code(code) not in (NoError, TopicAlreadyExistsError):
                 raise _refusal(f"create {topic}", next(filter(None, detail), for_code(code)))
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.log.address import Address, open_log
 from headrace.log.fresh_starts import fenced_id
-from headrace.log.interface import Log, LostLogError, MissingRecordError
+from headrace.log.interface import Log, LostLogError, MissingRecordError, UnreachableLogError
 from headrace.pipeline.log_watch import LogWatch
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
@@ -39,7 +39,16 @@ async def run_on_log(
     watches: defaultdict[str, LogWatch] = defaultdict(LogWatch)
     backoff = Backoff()
     while True:
-        async with open_log(address, write=True, pools=pools) as log:
+        async with AsyncExitStack() as stack:
+            try:
+                log = await stack.enter_async_context(open_log(address, write=True, pools=pools))
+            except UnreachableLogError as error:
+                # Only at the start can it be a wrong address.
+                if not watches:
+                    raise
+                logger.warning("cannot open the log again; retrying", cause=str(error))
+                await backoff.pause()
+                continue
             checks = []
             for pool in map(log.pool, log.pools):
                 await watches[pool.name].repair(pool)
