@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from headrace.core.decide import decide
 from headrace.history.replay import replay
 from tests.core.actions.play import come_to_rest, play
 from tests.core.actions.world import as_if_large
@@ -33,6 +34,8 @@ def test_promises_hold_and_a_steady_workload_settles(seed, monkeypatch):
 
     assert world.evictions.total() == evictions
     assert world.names("waiting") == []
+    unbounded = decide(world.state, whole_cycle=True)
+    assert not (unbounded and unbounded.groups), "a job never had its turn"
     assert all(world.told(name).message for name in world.names("pending"))
     for queue in world.state.queue_tree().queues.values():
         assert all(
