@@ -56,6 +56,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         (TLS + f"ssl.ca.location={SECRET}", "ssl.ca.location names no file"),
         (TLS + "ssl.ca.location=kafka.properties", "certificates or key cannot be read"),
         (TLS + "ssl.key.location=kafka.properties", "needs ssl.certificate.location"),
+        (TLS + f"ssl.key.password={SECRET}", "password needs ssl.certificate.location"),
+        (TLS + f"ssl.ca.location=~{SECRET}/ca.pem", "ssl.ca.location names no file"),
+        (TLS + f"ssl.key.location={SECRET * 200}", "ssl.key.location names no file"),
+        (
+            TLS + f"ssl.certificate.location=kafka.properties\nssl.key.password={SECRET * 200}",
+            "certificates or key cannot be read",
+        ),
+        ('security.protocol="SSL"', "no quotes"),
     ],
     ids=lambda each: str(each)[-30:],
 )

@@ -3,6 +3,7 @@
 Messages here name lines and keys but never values, since any of them could be a password.
 """
 
+import os
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -55,7 +56,7 @@ _in_use = Security()
 def use_config(file: str | None) -> None:
     """A process speaks to one Kafka cluster, so every client that it makes from now on follows."""
     global _in_use
-    _in_use = Security() if file is None else read_config(Path(file).expanduser())
+    _in_use = Security() if file is None else read_config(_expanded(file))
 
 
 def in_use() -> Security:
@@ -81,7 +82,9 @@ def read_config(file: Path) -> Security:
 
 def _one_of(choices: tuple[str, ...], key: str, settings: dict[str, str], file: Path) -> str:
     if (chosen := settings.get(key, "").upper()) not in choices:
-        raise HeadraceError(f"{file}: {key} must be one of {', '.join(choices)}", _REMEDY)
+        raise HeadraceError(
+            f"{file}: {key} must be one of {', '.join(choices)}, with no quotes or comment", _REMEDY
+        )
     return chosen
 
 
@@ -89,26 +92,33 @@ def _tls(settings: dict[str, str], file: Path) -> ssl.SSLContext:
     def path(key: str) -> Path | None:
         if key not in settings:
             return None
-        if not (found := file.parent / Path(settings[key]).expanduser()).is_file():
+        # Path's own raises for a name that is too long, such as a pasted key, and would show it.
+        if not os.path.isfile(found := file.parent / _expanded(settings[key])):  # noqa: PTH113
             raise HeadraceError(f"{file}: {key} names no file", "Paths start at its own folder.")
         return found
 
     authority, certificate, key = (
         path(f"ssl.{name}.location") for name in ("ca", "certificate", "key")
     )
-    if key and not certificate:
-        raise HeadraceError(f"{file}: ssl.key.location needs ssl.certificate.location", _REMEDY)
+    for name in ("ssl.key.location", "ssl.key.password"):
+        if name in settings and not certificate:
+            raise HeadraceError(f"{file}: {name} needs ssl.certificate.location", _REMEDY)
     try:
         context = ssl.create_default_context(cafile=authority)
         if certificate:
             # Without a password, OpenSSL would ask for one at the terminal.
             context.load_cert_chain(certificate, key, settings.get("ssl.key.password", ""))
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise HeadraceError(
-            f"{file}: its certificates or key cannot be read ({error.strerror})",
+            f"{file}: its certificates or key cannot be read ({error.args[-1]})",
             "Give PEM files, and ssl.key.password if the key has one.",
         ) from None
     return context
+
+
+def _expanded(name: str) -> Path:
+    """Path's own raises for `~nobody`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _settings(file: Path) -> dict[str, str]:
