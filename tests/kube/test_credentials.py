@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import threading
 import uuid
 
 import pytest
@@ -124,6 +125,22 @@ async def test_a_plugin_that_fails_is_named_and_is_waited_out_later(plane, token
         assert raised.value.is_outage
         user = issue()
         assert await whoami(client) == user
+
+
+async def test_a_renewal_that_hangs_does_not_stop_the_next(plane, token, issue, monkeypatch):
+    token.write_text("no-longer-valid")
+    async with connect(write_kubeconfig(plane, token, "file"), None) as client:
+        user, end = issue(), threading.Event()
+        try:
+            with monkeypatch.context() as hanging:
+                hanging.setattr(kubeconfig.Kubeconfig, "load", lambda _: end.wait())
+                hanging.setattr(credentials, "PLUGIN_HUNG_S", 0.05)
+                with pytest.raises(ApiError, match="Unauthorized"):
+                    await whoami(client)
+
+            assert await whoami(client) == user
+        finally:
+            end.set()
 
 
 async def test_a_change_of_current_context_does_not_change_who_we_are(plane, token, issue):

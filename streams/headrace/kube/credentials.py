@@ -6,6 +6,7 @@ it would run an exec plugin on the event loop.
 
 import asyncio
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
@@ -16,6 +17,8 @@ from headrace.kube.kubeconfig import Access, Kubeconfig
 MAX_AGE_S = 300
 MIN_PAUSE_S = 2
 PLUGIN_PATIENCE_S = 30
+# A plugin cannot be stopped from here. After this long another is started beside it.
+PLUGIN_HUNG_S = 300
 
 logger = structlog.get_logger()
 
@@ -47,12 +50,17 @@ class Credentials:
         self._renewal = self._renewal or asyncio.create_task(self._renew())
 
     async def _renew(self) -> None:
+        # The loop's own few threads also resolve names, so none of them may be left hanging.
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
         try:
-            renewed = await asyncio.to_thread(self._kubeconfig.load)
+            async with asyncio.timeout(PLUGIN_HUNG_S):
+                renewed = await loop.run_in_executor(thread, self._kubeconfig.load)
             if renewed.host != self._access.host:
                 raise HeadraceError("the kubeconfig names another server now", "Restart to move.")
             self._access = renewed
-        except HeadraceError as error:
-            logger.warning("the credentials were not renewed", cause=str(error))
+        except (HeadraceError, TimeoutError) as error:
+            cause = str(error) or "the credential plugin did not answer"
+            logger.warning("the credentials were not renewed", cause=cause)
         finally:
-            self._loaded_at, self._renewal = asyncio.get_running_loop().time(), None
+            thread.shutdown(wait=False)
+            self._loaded_at, self._renewal = loop.time(), None

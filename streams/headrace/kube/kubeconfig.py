@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ class Kubeconfig:
             TypeError,
             AttributeError,
             KeyError,
+            RuntimeError,
         ) as error:
             cause = str(error)
         except yaml.YAMLError:
@@ -94,9 +96,11 @@ class Kubeconfig:
 def _plugin_failures_raised() -> Iterator[None]:
     """The loader only logs them, and goes on as the anonymous user."""
     failures: list[str] = []
+    thread = threading.get_ident()
 
     def note(record: logging.LogRecord) -> bool:
-        if ours := record.module == "kube_config":
+        # A load that hangs keeps its filter, which must not take the failures of later ones.
+        if ours := record.module == "kube_config" and record.thread == thread:
             failures.append(record.getMessage().removeprefix("exec: "))
         return not ours
 
