@@ -6,6 +6,10 @@ from collections import Counter
 import pytest
 
 from headrace.core.decide import decide
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.roles import Role
+from headrace.pipeline.telemetry.gauges import Gauges
+from headrace.pipeline.telemetry.vitals import Vitals
 from headrace_schemas import SyncFinished, WatchLost
 from headrace_schemas.groups import Membership, Owner, PodGroup, Reference, Wishes, Workload
 from headrace_schemas.queues import Allowance, Queue
@@ -81,6 +85,19 @@ def test_a_queue_serves_its_own_pool_alone():
 
     assert (pools.node_of("p"), pools.node_of("q")) == ("fast", None)
     assert 'belongs to node pool "default"' in told(pools, "a100", "q")
+
+
+def test_only_its_own_pool_reports_a_queues_metrics():
+    quota = dict.fromkeys(("gpu", "cpu", "memory"), Allowance(quota=1000, limit=-1))
+    pools, vitals = RoutedPools(Queue(name="q", uid="1", pool="a100", **quota)), Vitals()
+    for pool, state in pools.states.items():
+        follower = vitals.followers[Role.ALLOCATOR, pool] = Follower(history=None)
+        follower.state = state
+
+    with vitals.on_duty(Role.ALLOCATOR, *POOLS):
+        samples = [each for family in Gauges(vitals, {}).collect() for each in family.samples]
+
+    assert {each.labels["pool"] for each in samples if each.labels.get("queue") == "q"} == {"a100"}
 
 
 @pytest.mark.parametrize("scheduler", ["headrace", "another"])

@@ -97,7 +97,7 @@ def _of_the_cluster(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
             for reason, count in sorted(_pending(state).items())
         ),
     )
-    queues = [(pool, row) for pool, state in states.items() for row in queue_rows(state).values()]
+    queues = [(pool, row) for pool, state in states.items() for row in _own_queues(state)]
     for name, about in _SHARES.items():
         yield _gauge(
             f"queue_{name}",
@@ -105,6 +105,12 @@ def _of_the_cluster(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
             ("pool", "queue", "resource"),
             (sample for pool, row in queues for sample in _shares(pool, row, name)),
         )
+
+
+def _own_queues(state: ClusterState) -> Iterator[QueueRow]:
+    """Every pool is told of every queue."""
+    foreign = {name for name, queue in state.catalog.queues.items() if queue.pool}
+    return (row for name, row in queue_rows(state).items() if name not in foreign)
 
 
 def _pending(state: ClusterState) -> Counter[str]:
