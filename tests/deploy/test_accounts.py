@@ -3,15 +3,19 @@
 from contextlib import ExitStack
 from functools import partial
 from http import HTTPStatus
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import urllib3
 
+from headrace.doctor.grants import dialect_grants
+from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import binder_needs, informer_needs
 from headrace_schemas.events import Policy
 from testbed.api import Api, ApiError
-from testbed.chart import ALL_SHARING, KAFKA, create_accounts, may, render
+from testbed.chart import ALL_SHARING, KAFKA, create_accounts, may, of_kind, render
 from testbed.controllers import start_pod, terminating
 from testbed.headrace_run import BYTECODE, PROGRAM
 from testbed.manifests import node, pod
@@ -32,6 +36,13 @@ RELEASES = {
     "single": {},
     "watch": {"shadow": True},
 }
+DIALECTS = {
+    "hami": ["hami"],
+    "tke": ["tke"],
+    "nos-mig": ["nos"],
+    "nos-mps": ["nos", "nosMps"],
+    None: ["fractions"],
+}
 # For four processes at once, on a loaded machine.
 START_S = 180
 LEASES = {(verb, "leases", "coordination.k8s.io") for verb in ("get", "create", "patch")}
@@ -40,6 +51,11 @@ LEASES = {(verb, "leases", "coordination.k8s.io") for verb in ("get", "create", 
 def needs(*roles, **policy):
     needed = (each for role in roles for each in role(Policy(**policy), KINDS))
     return {(each.verb, each.resource, each.group) for each in needed}
+
+
+def sharing_needs(*dialects):
+    nodes = [SimpleNamespace(dialect=dialect, cards=1) for dialect in dialects]
+    return {each for grant in dialect_grants(nodes, DEFAULT_AGENTS) for each in grant.needed}
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +108,30 @@ def test_an_account_may_do_what_it_needs_and_no_more(rights, account, anywhere, 
 def test_sharing_lets_the_binder_make_pods_in_one_namespace_only(rights, accounts):
     anywhere, binder = rights("sharing-binder"), accounts("sharing-binder")
 
-    more = {("list", "pods", ""), ("watch", "pods", ""), ("patch", "nodes", "")}
-    assert anywhere == needs(binder_needs) | more
+    assert anywhere == needs(binder_needs) | {
+        each[:3] for each in sharing_needs(*DIALECTS) if not each.namespace
+    }
     reserving = rights("sharing-binder", "headrace-reservations") - anywhere
     assert reserving == {("create", "pods", ""), ("delete", "pods", "")}
     plugin = {"verb": "patch", "resource": "configmaps", "namespace": "nebuly-nvidia"}
     assert may(binder, name="nos-device-plugin-configs", **plugin)
     assert not may(binder, name="another", **plugin)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_sharing_value_grants_just_what_the_doctor_asks_for(dialect):
+    objects = render(KAFKA | {"gpuSharing": dict.fromkeys(DIALECTS[dialect], True)})
+    usual = ("headrace-informer", "headrace-binder", "headrace-leases")
+
+    assert sharing_needs(dialect) == {
+        (verb, resource, group, role["metadata"].get("namespace", ""), name)
+        for role in of_kind(objects, "Role", "ClusterRole")
+        if role["metadata"]["name"] not in usual
+        for rule in role["rules"]
+        for verb, resource, group, name in product(
+            rule["verbs"], rule["resources"], rule["apiGroups"], rule.get("resourceNames", [""])
+        )
+    }
 
 
 def test_a_shadow_reads_and_cannot_write(api, accounts, rights):

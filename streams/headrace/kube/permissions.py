@@ -56,6 +56,7 @@ def informer_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
 
 
 def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
+    """For whole cards. What shared ones need depends on the nodes, and `doctor` checks that."""
     evicting = [Permission("create", "pods/eviction")] if policy.evictions else []
     reporting = [
         Permission(verb, f"{source.resource}/status", source.group)
