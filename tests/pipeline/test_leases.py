@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from headrace.errors import HeadraceError
 from headrace.kube.api import connect
 from headrace.kube.leases import Lease, lease_name
-from headrace.log.address import parse_address
+from headrace.log.address import open_log, parse_address
 from headrace.pipeline import cluster_roles
 from headrace.pipeline.leadership import Leadership
 from headrace.pipeline.roles import Role
@@ -37,7 +37,13 @@ def lease(admin, monkeypatch):
     return lambda identity, api=admin: Lease(api, "default", name, identity)
 
 
-def replica(lease, working):
+@pytest.fixture
+async def any_log(tmp_path):
+    async with open_log(tmp_path / "log.db", write=True) as opened:
+        yield opened
+
+
+def replica(lease, working, log):
     async def work():
         working.append(lease.identity)
         try:
@@ -45,16 +51,16 @@ def replica(lease, working):
         finally:
             working.remove(lease.identity)
 
-    return Leadership(lease, "binder").run(work)
+    return Leadership(lease, "binder").run(log, work)
 
 
-async def test_a_standby_waits_for_the_holder_and_takes_over_when_it_stops(lease):
+async def test_a_standby_waits_for_the_holder_and_takes_over_when_it_stops(lease, any_log):
     working, second = [], lease("second")
-    first = asyncio.create_task(replica(lease("first"), working))
+    first = asyncio.create_task(replica(lease("first"), working, any_log))
     await soon(lambda: working)
-    assert not await Leadership(lease("third"), "binder").contend()
+    assert not await Leadership(lease("third"), "binder").contend(any_log)
 
-    async with background(replica(second, working)):
+    async with background(replica(second, working, any_log)):
         await soon(lambda: second.rival_is_alive)
         assert working == ["first"]
         first.cancel()
@@ -76,12 +82,14 @@ async def test_expiry_is_judged_without_the_holders_clock(api, lease, its_clock)
     assert api.get("Lease", dead.name)["spec"]["leaseTransitions"] == 1
 
 
-async def test_a_holder_that_is_cut_off_works_on_until_it_sees_another(api, plane, lease, tmp_path):
+async def test_a_holder_that_is_cut_off_works_on_until_it_sees_another(
+    api, plane, lease, any_log, tmp_path
+):
     working = []
     async with (
         relay_to(plane, "admin", tmp_path) as relay,
         connect(str(relay.kubeconfig), None) as relayed,
-        background(replica(first := lease("first", relayed), working)),
+        background(replica(first := lease("first", relayed), working, any_log)),
     ):
         await soon(lambda: working)
         relay.cut()

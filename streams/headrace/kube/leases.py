@@ -33,7 +33,7 @@ class Lease:
 
     @property
     def holder(self) -> str:
-        return str(_spec(self._seen).get("holderIdentity", ""))
+        return _holder(self._seen)
 
     async def is_permitted(self) -> bool:
         needed = (
@@ -66,10 +66,15 @@ class Lease:
         changes = {"spec": self._ours(_spec(found))}
         return free and await self._api.patch(self._path, found, changes, MERGE)
 
+    async def is_still_ours(self) -> bool:
+        """Only look. What keeps us from taking it may keep its holder from renewing it, too."""
+        self._seen_at = time.monotonic()
+        return _holder(await self._api.find(self._path)) == self.identity
+
     async def release(self) -> None:
         # Read again, since a renewal that was cut short may have landed.
         found = await self._api.find(self._path)
-        if found and _spec(found).get("holderIdentity") == self.identity:
+        if found and _holder(found) == self.identity:
             await self._api.patch(self._path, found, {"spec": {"holderIdentity": ""}}, MERGE)
 
     async def _create(self) -> bool:
@@ -98,6 +103,10 @@ class Lease:
 
 def _spec(lease: Json | None) -> Json:
     return (lease or {}).get("spec") or {}
+
+
+def _holder(lease: Json | None) -> str:
+    return str(_spec(lease).get("holderIdentity", ""))
 
 
 def _was_killed_here(holder: str) -> bool:

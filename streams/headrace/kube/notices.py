@@ -1,6 +1,7 @@
 """What `kubectl describe` shows: a pod's PodScheduled condition, and Events."""
 
 from hashlib import blake2b
+from http import HTTPStatus
 
 from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
@@ -13,7 +14,9 @@ COMPONENT = "headrace"
 MAX_MESSAGE_CHARS = 1024
 # Leaves room for the suffix within Kubernetes' 253 characters.
 _MAX_NAME_PREFIX = 200
-_ALREADY_EXISTS = 409
+# The pool that a pod is leaving says this just as the next gives its own reason, and either may
+# come last. So it is only ever an Event.
+MOVING = "It is moving to node pool"
 
 # Autoscalers add nodes for "Unschedulable", so it is kept for what a new node would cure. A reason
 # that is not here goes into the condition under its own name.
@@ -67,9 +70,10 @@ async def _mark_pending(api: Api, command: ReportPending) -> bool:
         "reason": _CONDITION_REASONS.get(command.reason, command.reason),
         "message": command.message[:MAX_MESSAGE_CHARS],
     }
+    marks = command.marks_unschedulable and not command.message.startswith(MOVING)
     while (pod := await read_pod(api, command)) and not pod["spec"].get("nodeName"):
         old = _scheduled_condition(pod)
-        if not command.marks_unschedulable or condition.items() <= old.items():
+        if not marks or condition.items() <= old.items():
             return True
         since = old.get("lastTransitionTime") or timestamp(now_ms())
         status = {"conditions": [condition | {"lastTransitionTime": since}]}
@@ -109,5 +113,5 @@ async def _record_event(
         "count": 1,
     }
     reply = await api.post(f"{cluster_scoped('namespaces', namespace)}/events", event)
-    if reply.status != _ALREADY_EXISTS:
+    if reply.status != HTTPStatus.CONFLICT:
         reply.raise_for_status()

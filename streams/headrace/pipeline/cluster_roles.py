@@ -52,12 +52,12 @@ async def start(
     if Role.INFORMER in settings.roles:
         informer = LogInformer(api, log, settings.policy, settings.agents)
         election = elections.get(Role.INFORMER)
-        if election is None or await election.contend():
+        if election is None or await election.contend(log):
             await informer.claim()
-        loops.append(election.run(informer.serve) if election else informer.run())
+        loops.append(election.run(log, informer.serve) if election else informer.run())
     if Role.BINDER in settings.roles:
         bind, election = partial(_bind, api, log, settings, lanes), elections.get(Role.BINDER)
-        loops.append(election.run(bind) if election else bind())
+        loops.append(election.run(log, bind) if election else bind())
     return loops
 
 

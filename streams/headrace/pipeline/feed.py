@@ -30,6 +30,7 @@ class Feed:
         self._history, self.epoch = history, epoch
         self.publisher = Publisher(history, epoch, can_linger)
         self.wake_ms: int | None = None
+        self._superseded = False
 
     async def follow_until_superseded(self) -> None:
         end = 0
@@ -40,6 +41,7 @@ class Feed:
                         wake_ms = _Wake.model_validate_json(entry.value).wake_ms
                         self.wake_ms = wake_ms or self.wake_ms
                 elif _claimant(entry):
+                    self._superseded = True
                     return
                 if entry.offset + 1 >= end:
                     await asyncio.sleep(READ_PAUSE_S)
@@ -47,6 +49,8 @@ class Feed:
 
     async def bid_farewell(self) -> None:
         """Tell an allocator that outlives us not to decide on what we last saw."""
+        if self._superseded:
+            return
         publisher = Publisher(self._history, self.epoch)
         for source in SOURCES:
             await publisher.emit(WatchLost(kind=source.kind, cause="the informer stopped"))

@@ -1,7 +1,7 @@
 """The informer role: the cluster's changes, and the passing of time, go into the log."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 
 import structlog
 
@@ -72,18 +72,35 @@ class Informer:
             with VITALS.on_duty(Role.INFORMER, *self._feeds):
                 await self._feed()
         except asyncio.CancelledError:
-            await asyncio.gather(*(feed.bid_farewell() for feed in self._feeds.values()))
+            await self._bid_farewell()
             raise
         finally:
             self._feeds = {}
+
+    async def _bid_farewell(self) -> None:
+        await asyncio.gather(*(feed.bid_farewell() for feed in self._feeds.values()))
 
     async def _feed(self) -> None:
         await self._watch(self._feeds[DEFAULT_POOL].publisher.emit)
 
     async def _watch(self, emit: Callable[[Event], Awaitable[None]], *beside: Loop) -> None:
         lookout, watched = Lookout(self._api), watched_sources(self._policy)
+        held_up = 0
+
+        async def pass_on(event: Event) -> None:
+            nonlocal held_up
+            held_up += 1
+            try:
+                await emit(event)
+            finally:
+                held_up -= 1
+
+        def view_is_fresh() -> bool:
+            # A watch that waits for room in one pool's queue brings no news for any pool.
+            return not held_up and all(reflector.healthy for reflector in reflectors)
+
         reflectors = [
-            Reflector(self._api, self._sources[each.kind], emit, lookout) for each in watched
+            Reflector(self._api, self._sources[each.kind], pass_on, lookout) for each in watched
         ]
         await emit(PolicyChanged(policy=self._policy))
         # All kinds are named in the first batch, so that a quick list cannot pass for all of them.
@@ -96,11 +113,13 @@ class Informer:
         await until_first_ends(
             *(feed.publisher.run() for feed in feeds),
             lookout.run(),
-            *(_tick(feed, feeds, reflectors) for feed in feeds),
+            *(_tick(feed, view_is_fresh) for feed in feeds),
             *(feed.follow_until_superseded() for feed in feeds),
             *(reflector.run() for reflector in reflectors),
             *beside,
         )
+        # The rival that has claimed one pool may die before it claims the others.
+        await self._bid_farewell()
 
     def _echoes_a_bind(self, event: Event) -> bool:
         """One of our own pods has its node, which the state has known since the decision."""
@@ -140,14 +159,12 @@ class LogInformer(Informer):
             await self._watch(switchboard.emit, switchboard.run())
 
 
-async def _tick(feed: Feed, feeds: Collection[Feed], reflectors: list[Reflector]) -> None:
+async def _tick(feed: Feed, view_is_fresh: Callable[[], bool]) -> None:
     last_ms = now_ms()
     while True:
         await asyncio.sleep(BUSY_TICK_S)
         awaited = feed.wake_ms is not None and last_ms < feed.wake_ms
         due = awaited or now_ms() - last_ms >= IDLE_TICK_S * 1000
-        # One pool's full queue stops the watches for all, and no tick may call their view fresh.
-        stalled = any(each.publisher.is_full for each in feeds)
-        if due and not stalled and all(reflector.healthy for reflector in reflectors):
+        if due and view_is_fresh():
             last_ms = now_ms()
             await feed.publisher.emit(Ticked())

@@ -14,6 +14,7 @@ import structlog
 
 from headrace.core.nodes import NodeState
 from headrace.core.state import DEFAULT_POOL, ClusterState
+from headrace.kube.notices import MOVING
 from headrace.pipeline.pools.guises import PLAIN, Guise, shown_pod
 from headrace.pipeline.pools.sightings import Sightings
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
@@ -138,7 +139,7 @@ class Custody:
         if not homes:
             homes.add(target)
         stays = self._note_move(("Pod", pod.key), homes == {target})
-        barred = None if stays else f'It is moving to node pool "{wanted}"'
+        barred = None if stays else f'{MOVING} "{wanted}"'
         if wanted != target:
             barred = f'It is for node pool "{wanted}", which is not served'
         return dict.fromkeys(sorted(homes), Guise(barred=barred))

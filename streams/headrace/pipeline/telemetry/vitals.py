@@ -1,17 +1,14 @@
 """What this process is doing, as its roles report it."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
-from headrace.errors import HeadraceError
 from headrace.log.interface import Log
 from headrace.pipeline.follower import Follower
+from headrace.pipeline.log_ends import log_ends
 from headrace.pipeline.roles import Role
 from headrace.pipeline.telemetry.meters import start_at_zero
-
-LOG_PATIENCE_S = 2
 
 
 class Vitals:
@@ -44,13 +41,7 @@ class Vitals:
 
     async def log_ends(self) -> dict[str, int]:
         """By pool. Empty if the log is not open, or does not answer."""
-        if (log := self.log) is None:
-            return {}
-        try:
-            async with asyncio.timeout(LOG_PATIENCE_S):
-                return {pool: await log.pool(pool).history.end() for pool in log.pools}
-        except (TimeoutError, HeadraceError):
-            return {}
+        return await log_ends(self.log) if self.log else {}
 
     async def why_not_ready(self) -> str | None:
         """A standby is ready, or a rolling update would wait for it for ever."""
