@@ -31,7 +31,7 @@ async def test_each_role_names_what_it_lacks(lacks, needs, named):
 async def test_only_kinds_that_are_served_are_asked_for(lacks):
     complaint = await lacks("nobody", informer_needs)
 
-    assert "list, watch queues in scheduling.run.ai" in complaint
+    assert "list, watch queues.scheduling.run.ai" in complaint
     assert "ray.io" not in complaint
 
 

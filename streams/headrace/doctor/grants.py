@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable, Set
 from dataclasses import dataclass
 
 from headrace.doctor.findings import Finding
-from headrace.kube import leases
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.permissions import Permission, binder_needs, informer_needs
+from headrace.kube.leases import lease_name, lease_needs
+from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, spell_permissions
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind, Node
@@ -29,7 +29,7 @@ class Grant:
     def finding(self, missing: list[Permission]) -> Finding:
         if not missing:
             return Finding(self.check, "ok", "all are granted")
-        lack = f"this user may not {_spelled(missing)}"
+        lack = f"this user may not {spell_permissions(missing)}"
         if self.loss:
             return Finding(self.check, "warning", f"{lack}, so {self.loss}", self.remedy)
         return Finding(self.check, "fault", lack, self.remedy)
@@ -39,19 +39,16 @@ def role_grants(
     roles: Set[Role], policy: Policy, served: Container[Kind], *, shadow: bool
 ) -> list[Grant]:
     remedy = f"Bind it to the ClusterRole in deploy/rbac{'-shadow' * shadow}.yaml."
-    needs = {Role.INFORMER: informer_needs, Role.BINDER: binder_needs}
-    return [Grant(role, needs[role](policy, served), remedy) for role in needs if role in roles]
+    return [
+        Grant(role, needs(policy, served), remedy)
+        for role, needs in NEEDS_OF_ROLE.items()
+        if role in roles
+    ]
 
 
 def lease_grant(roles: Set[Role], prefix: str, namespace: str) -> Grant:
-    names = [
-        leases.lease_name(prefix, role) for role in (Role.INFORMER, Role.BINDER) if role in roles
-    ]
-    needed = [
-        Permission(verb, "leases", leases.GROUP, namespace, "" if verb == "create" else name)
-        for name in names
-        for verb in leases.VERBS
-    ]
+    names = [lease_name(prefix, role) for role in NEEDS_OF_ROLE if role in roles]
+    needed = [each for name in names for each in lease_needs(namespace, name)]
     remedy = f"Grant them with a Role in {namespace}, as the chart does, or give --lease-namespace."
     return Grant("leases", needed, remedy, "only one informer and one binder may run")
 
@@ -87,12 +84,3 @@ def _remedy(value: str, role: str, namespace: str = "") -> str:
         f"Set gpuSharing.{value}=true in the chart, or bind headrace-{role} of "
         f"deploy/rbac.yaml{where}."
     )
-
-
-def _spelled(permissions: Iterable[Permission]) -> str:
-    verbs: dict[str, dict[str, None]] = {}
-    for each in permissions:
-        resource = ".".join(filter(None, (each.resource, each.group)))
-        where = f" in {each.namespace}" if each.namespace else ""
-        verbs.setdefault(resource + where, {})[each.verb] = None
-    return "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())

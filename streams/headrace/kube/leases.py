@@ -11,18 +11,17 @@ from hashlib import sha256
 from http import HTTPStatus
 
 from headrace.errors import HeadraceError
-from headrace.kube import permissions
 from headrace.kube.api import MERGE, Api, ApiError, Json
 from headrace.kube.paths import namespaced
+from headrace.kube.permissions import Permission
 
 GROUP = "coordination.k8s.io"
 DURATION_S = 8
-VERBS = ("get", "create", "patch")
 
 
 class Lease:
     def __init__(self, api: Api, namespace: str, name: str, identity: str | None = None) -> None:
-        self._api, self.namespace, self.name = api, namespace, name
+        self._api, self.name = api, name
         self._path = namespaced("leases", f"{namespace}/{name}", f"{GROUP}/v1")
         self.identity = identity or f"{socket.gethostname()}_{os.getpid()}_{uuid.uuid4().hex[:8]}"
         self._seen: Json | None = None
@@ -34,15 +33,6 @@ class Lease:
     @property
     def holder(self) -> str:
         return _holder(self._seen)
-
-    async def is_permitted(self) -> bool:
-        needed = (
-            permissions.Permission(
-                verb, "leases", GROUP, self.namespace, "" if verb == "create" else self.name
-            )
-            for verb in VERBS
-        )
-        return await permissions.permits(self._api, needed)
 
     async def take(self) -> bool:
         """Acquire or renew it. False means that another has it, or was quicker."""
@@ -120,6 +110,13 @@ def _was_killed_here(holder: str) -> bool:
         return isinstance(error, ProcessLookupError)
     # In a container, each run has the same process id.
     return int(match[2]) == os.getpid()
+
+
+def lease_needs(namespace: str, name: str) -> list[Permission]:
+    return [
+        Permission(verb, "leases", GROUP, namespace, "" if verb == "create" else name)
+        for verb in ("get", "create", "patch")
+    ]
 
 
 def lease_name(prefix: str, role: str) -> str:

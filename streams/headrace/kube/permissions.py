@@ -67,6 +67,18 @@ def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
     return [*_BINDING, *evicting, *reporting]
 
 
+NEEDS_OF_ROLE: dict[str, Needs] = {"informer": informer_needs, "binder": binder_needs}
+
+
+def spell_permissions(permissions: Iterable[Permission]) -> str:
+    verbs: dict[str, dict[str, None]] = {}
+    for each in permissions:
+        resource = ".".join(filter(None, (each.resource, each.group)))
+        where = f" in {each.namespace}" if each.namespace else ""
+        verbs.setdefault(resource + where, {})[each.verb] = None
+    return "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())
+
+
 @asynccontextmanager
 async def _asking(api: Api) -> AsyncIterator[None]:
     try:
@@ -97,13 +109,8 @@ async def require(
         needed = [each for needs in roles for each in needs(policy, served)]
         answers = await asyncio.gather(*(_allowed(api, each) for each in needed))
     if missing := [each for each, allowed in zip(needed, answers, strict=True) if not allowed]:
-        verbs: dict[str, list[str]] = {}
-        for each in missing:
-            name = f"{each.resource} in {each.group}" if each.group else each.resource
-            verbs.setdefault(name, []).append(each.verb)
-        listed = "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())
         raise HeadraceError(
-            f"this user lacks permission to {listed}",
+            f"this user lacks permission to {spell_permissions(missing)}",
             f"Bind it to the ClusterRole in {role_file}.",
         )
 

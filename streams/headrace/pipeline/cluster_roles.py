@@ -4,9 +4,9 @@ from functools import partial
 
 import structlog
 
-from headrace.kube import permissions
 from headrace.kube.api import Api
-from headrace.kube.leases import GROUP, VERBS, Lease, lease_name
+from headrace.kube.leases import Lease, lease_name, lease_needs
+from headrace.kube.permissions import NEEDS_OF_ROLE, permits, require, spell_permissions
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
 from headrace.pipeline.binder import Binder
@@ -19,27 +19,24 @@ from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 
-_NEEDS = {Role.INFORMER: permissions.informer_needs, Role.BINDER: permissions.binder_needs}
-
 logger = structlog.get_logger()
 
 
 async def check(api: Api, settings: RunSettings) -> dict[Role, Leadership]:
     """Require the roles' permissions. Return a way to elect each role that can have a Lease."""
-    roles = [role for role in _NEEDS if role in settings.roles]
-    await permissions.require(api, settings.policy, [_NEEDS[role] for role in roles])
+    roles = [Role(role) for role in NEEDS_OF_ROLE if role in settings.roles]
+    await require(api, settings.policy, [NEEDS_OF_ROLE[role] for role in roles])
     if not isinstance(settings.log, KafkaAddress):
         return {}
     namespace, elections = settings.lease_namespace or api.namespace, {}
     for role in roles:
-        lease = Lease(api, namespace, lease_name(settings.log.prefix, role))
-        if await lease.is_permitted():
-            elections[role] = Leadership(lease, role)
+        name = lease_name(settings.log.prefix, role)
+        if await permits(api, needed := lease_needs(namespace, name)):
+            elections[role] = Leadership(Lease(api, namespace, name), role)
         else:
             logger.warning(
                 f"the {role} runs without a Lease, so its replicas cannot elect a leader",
-                needs=f"{', '.join(VERBS)} leases in {GROUP}",
-                namespace=namespace,
+                needs=spell_permissions(needed),
             )
     return elections
 
