@@ -62,6 +62,9 @@ class Broker:
             "transaction.state.log.min.isr": 1,
             "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
+            # On a busy machine the default of 2 s has the controllers elect without end.
+            "controller.quorum.fetch.timeout.ms": 6000,
+            "controller.quorum.request.timeout.ms": 6000,
             **settings,
         }
         self._config.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))

@@ -118,10 +118,19 @@ class ControlPlane:
             "--delete-collection-workers=16",
             *self._apiserver_args,
         )
-        self.apiserver.wait_until(self._is_ready)
+        self.apiserver.wait_until(self._is_ready, timeout=180)
 
     def kill_apiserver(self) -> None:
         self.apiserver.kill()
+
+    @contextmanager
+    def apiserver_down(self) -> Iterator[None]:
+        """It comes back even if the block fails, since other tests may share it."""
+        self.kill_apiserver()
+        try:
+            yield
+        finally:
+            self.start_apiserver()
 
     def _run(self, program: Path, *flags: str) -> Process:
         log = self.folder / f"{program.name}.log"

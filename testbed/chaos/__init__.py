@@ -1,0 +1,1 @@
+"""Real processes on real servers, under a load, for tests that break them."""
