@@ -6,12 +6,12 @@ from random import Random
 
 from headrace.kube.api import Api
 from headrace.kube.leases import Lease
-from headrace.pipeline import cluster_roles
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.leadership import Leadership
+from headrace.pipeline.process import cluster_roles
+from headrace.pipeline.process.leadership import Leadership
+from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
-from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.events import Policy
 from testbed.faults.log import MemoryLog

@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from headrace.log.address import open_log, parse_address
 from headrace.log.commands import command_in
 from headrace.log.interface import MAX_MESSAGE_BYTES, Entry, Message
-from headrace.pipeline.follower import Follower
+from headrace.pipeline.following.follower import Follower
 from headrace_schemas.records import NewerFormatError
 from tests.core.fold.stories import cluster, node, pod
 

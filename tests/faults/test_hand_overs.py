@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from headrace.kube.objects.metadata import POOL_LABEL
-from headrace.pipeline.feed import claim_epoch
-from headrace.pipeline.informer import IDLE_TICK_S
+from headrace.pipeline.informer.feed import claim_epoch
+from headrace.pipeline.informer.role import IDLE_TICK_S
 from testbed.faults.log import MemoryLog
 from testbed.faults.world import simulate
 from testbed.manifests import node, pod

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from headrace.core.rows import job_row, queue_rows
-from headrace.pipeline.errands import Errands
+from headrace.pipeline.binder.errands import Errands
+from headrace.pipeline.binder.progress import Progress
+from headrace.pipeline.binder.status_writer import StatusWriter
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.progress import Progress
 from headrace.pipeline.publisher import Publisher
-from headrace.pipeline.status_writer import StatusWriter
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.loop import Process
 from testbed.manifests import node, pod
@@ -134,7 +134,7 @@ async def test_commands_wait_in_the_topic_while_the_api_server_is_down(
     world, made, monkeypatch, room
 ):
     limit = "MAX_AWAITED_OUTCOMES" if room else "MAX_OPEN_COMMANDS"
-    monkeypatch.setattr(f"headrace.pipeline.binder.{limit}", LIMIT)
+    monkeypatch.setattr(f"headrace.pipeline.binder.role.{limit}", LIMIT)
     progress = made(Progress)
     world.create(node("n1", gpus=room), *(pod(f"p{index}") for index in range(3 * LIMIT)))
     world.store.cut(binder := world.start_all()["binder"])

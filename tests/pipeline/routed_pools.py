@@ -6,7 +6,7 @@ from headrace.core.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.pipeline.claims import new_claim
-from headrace.pipeline.pools.router import Router
+from headrace.pipeline.informer.pools.router import Router
 from headrace_schemas import (
     BindFailed,
     BindSucceeded,

@@ -4,9 +4,9 @@ import pytest
 
 from headrace.log.interface import Message
 from headrace.pipeline.claims import new_claim
-from headrace.pipeline.follower import Follower
-from headrace.pipeline.informer import Informer
-from headrace.pipeline.local_loops import run_allocator
+from headrace.pipeline.delivery.local_loops import run_allocator
+from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.manifests import node, pod
 from testbed.waiting import background, soon

@@ -11,7 +11,7 @@ from headrace.kube.binding import bind
 from headrace.kube.revocation import REVOKED
 from headrace.log.fresh_starts import fence
 from headrace.log.interface import Message
-from headrace.pipeline.binder import Binder
+from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.lanes import BINDS_IN_FLIGHT
 from headrace_schemas.commands import CommandId, PartitionNode
@@ -223,7 +223,7 @@ def hami_bind(created, node, log):
 async def test_a_line_at_a_stuck_node_keeps_its_order_and_holds_nobody_up(
     api, client, log, ours, monkeypatch
 ):
-    monkeypatch.setattr("headrace.pipeline.binder.MAX_AWAITED_OUTCOMES", 2)
+    monkeypatch.setattr("headrace.pipeline.binder.role.MAX_AWAITED_OUTCOMES", 2)
     monkeypatch.setattr("headrace.pipeline.lanes.BINDS_IN_FLIGHT", 1)
     stuck, free = HamiAgent(api, "stuck"), HamiAgent(api, "free")
     stuck.paused = True

@@ -3,9 +3,9 @@
 import pytest
 
 from headrace.log.address import open_log, parse_address
-from headrace.pipeline.binder import Binder
-from headrace.pipeline.informer import Informer
-from headrace.pipeline.local_loops import run_allocator
+from headrace.pipeline.binder.role import Binder
+from headrace.pipeline.delivery.local_loops import run_allocator
+from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.agents.kubelet import kubelets
 from testbed.agents.nvidia import NvidiaNode, fraction_pod, nvidia_node, reservations

@@ -12,10 +12,10 @@ from headrace.errors import HeadraceError
 from headrace.kube.api import connect
 from headrace.kube.leases import Lease, lease_name
 from headrace.log.address import open_log, parse_address
-from headrace.pipeline import cluster_roles
-from headrace.pipeline.leadership import Leadership
+from headrace.pipeline.process import cluster_roles
+from headrace.pipeline.process.leadership import Leadership
+from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
-from headrace.pipeline.settings import RunSettings
 from headrace_schemas.events import Policy
 from testbed.relay import relay_to
 from testbed.waiting import background, soon
@@ -30,8 +30,8 @@ async def admin(plane):
 @pytest.fixture
 def lease(admin, monkeypatch):
     """Makes each replica's view of one Lease, which does not expire unless the test says so."""
-    monkeypatch.setattr("headrace.pipeline.leadership.RENEW_S", 0.05)
-    monkeypatch.setattr("headrace.pipeline.leadership.POLL_S", 0.05)
+    monkeypatch.setattr("headrace.pipeline.process.leadership.RENEW_S", 0.05)
+    monkeypatch.setattr("headrace.pipeline.process.leadership.POLL_S", 0.05)
     monkeypatch.setattr("headrace.kube.leases.DURATION_S", 600)
     name = f"test-{uuid.uuid4().hex}"
     return lambda identity, api=admin: Lease(api, "default", name, identity)

@@ -19,9 +19,9 @@ from headrace.log.interface import LostLogError, Message, MissingRecordError, Un
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import nearest, origin
-from headrace.pipeline.follower import Follower
-from headrace.pipeline.log_watch import LogWatch
-from headrace.pipeline.recovery import old_commands_settled, run_on_log
+from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.following.log_watch import LogWatch
+from headrace.pipeline.following.recovery import old_commands_settled, run_on_log
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon
@@ -180,9 +180,9 @@ class TestRoles:
     def run(self, log, tmp_path, monkeypatch):
         """Gives the followers that were started, and the loop. `pause` holds the first one up."""
         monkeypatch.setattr(
-            "headrace.pipeline.recovery.open_log", lambda *_, **__: nullcontext(log)
+            "headrace.pipeline.following.recovery.open_log", lambda *_, **__: nullcontext(log)
         )
-        monkeypatch.setattr("headrace.pipeline.recovery.WATCH_INTERVAL_S", 60)
+        monkeypatch.setattr("headrace.pipeline.following.recovery.WATCH_INTERVAL_S", 60)
         followers = []
 
         def loop(pause):
@@ -226,7 +226,7 @@ class TestRoles:
             if len(followers) == 1:
                 raise MissingRecordError("it was trimmed", "Resume.")
 
-        monkeypatch.setattr("headrace.pipeline.recovery.open_log", open_unless_down)
+        monkeypatch.setattr("headrace.pipeline.following.recovery.open_log", open_unless_down)
         with pytest.raises(UnreachableLogError):
             await loop(meet_a_gap)
 

@@ -8,9 +8,9 @@ from headrace.clock import now_ms
 from headrace.core.fold.partitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
 from headrace.log.address import open_log, parse_address
-from headrace.pipeline.binder import Binder
-from headrace.pipeline.informer import Informer
-from headrace.pipeline.local_loops import run_allocator
+from headrace.pipeline.binder.role import Binder
+from headrace.pipeline.delivery.local_loops import run_allocator
+from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.agents.kubelet import kubelets
 from testbed.agents.nos_mig import MigAgent, mig_node

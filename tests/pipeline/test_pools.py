@@ -3,10 +3,10 @@
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
 from headrace.pipeline.allocator import Allocator
-from headrace.pipeline.binder import Binder
-from headrace.pipeline.feed import claim_epoch
-from headrace.pipeline.follower import Follower
-from headrace.pipeline.informer import LogInformer
+from headrace.pipeline.binder.role import Binder
+from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.informer.feed import claim_epoch
+from headrace.pipeline.informer.role import LogInformer
 from headrace_schemas.events import Policy
 from testbed.headrace_run import headrace_run, pools_of, report, stop_cleanly, table
 from testbed.manifests import GPU, node, pod

@@ -10,9 +10,9 @@ from headrace.errors import HeadraceError
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import informer_needs
 from headrace.log.address import open_log
+from headrace.pipeline.process.runner import run_shadow
+from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
-from headrace.pipeline.runner import run_shadow
-from headrace.pipeline.settings import RunSettings
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Policy
 from testbed import kube_scheduler

@@ -7,7 +7,7 @@ import pytest
 from headrace.core.fold.records import fold
 from headrace.history.replay import replay
 from headrace.log.address import KafkaAddress, open_log, parse_address
-from headrace.pipeline import faust_apps, local_loops
+from headrace.pipeline.delivery import faust_apps, local_loops
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod
@@ -36,7 +36,7 @@ async def test_an_allocator_goes_on_from_the_processors_snapshot(log_url, monkey
         await log.history.append(sim.log)
         async with background(loop("run_processor", log)):
             await soon(partial(log.rows, "nodes"))
-        monkeypatch.setattr("headrace.pipeline.follower.fold", noting)
+        monkeypatch.setattr("headrace.pipeline.following.follower.fold", noting)
         async with background(loop("run_allocator", log)):
             commands = [decode_command(entry.value) async for entry in log.commands.read(0, 2)]
         result = await replay(log, no_progress)

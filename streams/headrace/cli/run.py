@@ -61,8 +61,8 @@ def run(
 
     from headrace.kube.objects.pods import DEFAULT_SCHEDULER
     from headrace.log.address import parse_address
-    from headrace.pipeline.runner import run_until_signalled
-    from headrace.pipeline.settings import RunSettings
+    from headrace.pipeline.process.runner import run_until_signalled
+    from headrace.pipeline.process.settings import RunSettings
 
     if shadow and words(role):
         raise HeadraceError("--shadow runs as one process, with no binder", "Leave out --role.")

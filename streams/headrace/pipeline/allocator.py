@@ -12,7 +12,7 @@ from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message
 from headrace.pipeline.claims import new_claim
-from headrace.pipeline.follower import Follower
+from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry import meters

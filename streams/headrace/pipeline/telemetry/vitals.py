@@ -5,8 +5,8 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
 from headrace.log.interface import Log
-from headrace.pipeline.follower import Follower
-from headrace.pipeline.log_ends import log_ends
+from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.following.log_ends import log_ends
 from headrace.pipeline.roles import Role
 from headrace.pipeline.telemetry.meters import start_at_zero
 

@@ -9,13 +9,13 @@ from headrace.kube.leases import Lease, lease_name, lease_needs
 from headrace.kube.permissions import NEEDS_OF_ROLE, permits, require, spell_permissions
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
-from headrace.pipeline.binder import Binder
-from headrace.pipeline.informer import LogInformer
+from headrace.pipeline.binder.node_turns import NodeTurns
+from headrace.pipeline.binder.role import Binder
+from headrace.pipeline.informer.role import LogInformer
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.leadership import Leadership
-from headrace.pipeline.node_turns import NodeTurns
+from headrace.pipeline.process.leadership import Leadership
+from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
-from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 

@@ -13,13 +13,13 @@ from headrace.log.commands import command_in
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.identity import id_of
 from headrace.log.interface import Entry, Log
-from headrace.pipeline.announcer import Announcer
+from headrace.pipeline.binder.announcer import Announcer
+from headrace.pipeline.binder.node_turns import NodeTurns
+from headrace.pipeline.binder.orders import Order, Orders, subject
+from headrace.pipeline.binder.progress import Progress
+from headrace.pipeline.binder.status_writer import StatusWriter
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.node_turns import NodeTurns
-from headrace.pipeline.orders import Order, Orders, subject
-from headrace.pipeline.progress import Progress
 from headrace.pipeline.publisher import Publisher
-from headrace.pipeline.status_writer import StatusWriter
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry import meters
 from headrace_schemas.commands import (

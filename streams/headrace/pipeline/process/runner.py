@@ -15,11 +15,11 @@ from headrace.errors import HeadraceError
 from headrace.log.address import Address, KafkaAddress
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
-from headrace.pipeline import local_loops
+from headrace.pipeline.delivery import local_loops
+from headrace.pipeline.following.recovery import run_on_log
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.recovery import run_on_log
+from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
-from headrace.pipeline.settings import RunSettings
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 
@@ -86,7 +86,7 @@ async def run_roles(settings: RunSettings) -> None:
         return
     # Each client library takes a second to import, so a role loads only its own.
     from headrace.kube.api import connect
-    from headrace.pipeline import cluster_roles
+    from headrace.pipeline.process import cluster_roles
 
     async def serve(log: Log) -> None:
         lanes = Lanes()
@@ -104,7 +104,7 @@ async def run_shadow(settings: RunSettings) -> None:
     from headrace.history.shadow.marking import marked
     from headrace.kube import permissions
     from headrace.kube.api import connect
-    from headrace.pipeline.informer import Informer
+    from headrace.pipeline.informer.role import Informer
     from headrace.pipeline.shadow.commentary import comment
     from headrace.pipeline.shadow.guard import refuse_foreign_log
 
@@ -134,7 +134,7 @@ def _folding_loops(address: Address, log: Log, roles: Set[Role], lanes: Lanes) -
             Role.PROCESSOR: partial(local_loops.run_processor, log, lanes),
         }
     else:
-        from headrace.pipeline import faust_apps
+        from headrace.pipeline.delivery import faust_apps
 
         assert isinstance(address, KafkaAddress)
         loops = {

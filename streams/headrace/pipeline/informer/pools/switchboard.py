@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from headrace.core.state import ClusterState
 from headrace.kube.objects.kinds import SOURCES
 from headrace.log.interface import Log
-from headrace.pipeline.feed import Feed
-from headrace.pipeline.follower import Follower
-from headrace.pipeline.pools.router import Router
+from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.informer.feed import Feed
+from headrace.pipeline.informer.pools.router import Router
 from headrace_schemas.events import Event, Policy
 
 MOVE_POLL_S = 0.25

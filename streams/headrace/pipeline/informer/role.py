@@ -14,9 +14,9 @@ from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
 from headrace.log.interface import Log, Stream
-from headrace.pipeline.feed import Feed, claim_epoch
-from headrace.pipeline.pools.switchboard import Switchboard
-from headrace.pipeline.recovery import old_commands_settled
+from headrace.pipeline.following.recovery import old_commands_settled
+from headrace.pipeline.informer.feed import Feed, claim_epoch
+from headrace.pipeline.informer.pools.switchboard import Switchboard
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS

@@ -14,7 +14,7 @@ from headrace.kube.group_status import quoted_queues, write_group_status
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.queue_status import write_queue_status
 from headrace.log.interface import Log, Table
-from headrace.pipeline.errands import Errands, persist
+from headrace.pipeline.binder.errands import Errands, persist
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.rows import JobRow, QueueRow

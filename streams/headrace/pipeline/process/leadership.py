@@ -12,7 +12,7 @@ from headrace.backoff import Backoff
 from headrace.kube.api import ApiError
 from headrace.kube.leases import DURATION_S, Lease
 from headrace.log.interface import Log
-from headrace.pipeline.log_ends import log_ends
+from headrace.pipeline.following.log_ends import log_ends
 from headrace.pipeline.tasks import Loop, until_first_ends
 
 RENEW_S = 2.0

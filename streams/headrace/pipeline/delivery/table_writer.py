@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.log.interface import TABLES, Entry, Log, Table
-from headrace.pipeline.faust_worker import Worker
-from headrace.pipeline.processor import Processor
+from headrace.pipeline.delivery.faust_worker import Worker
+from headrace.pipeline.processor.role import Processor
 
 REDELIVERY_S = 2
 

@@ -7,11 +7,11 @@ import structlog
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
 from headrace.pipeline.allocator import Allocator
-from headrace.pipeline.faust_worker import Worker
+from headrace.pipeline.delivery.faust_worker import Worker
+from headrace.pipeline.delivery.table_writer import TableWriter
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.processor import Processor
+from headrace.pipeline.processor.role import Processor
 from headrace.pipeline.roles import Role
-from headrace.pipeline.table_writer import TableWriter
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 

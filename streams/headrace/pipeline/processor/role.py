@@ -6,9 +6,9 @@ from contextlib import aclosing
 
 from headrace.core.rows import job_key, job_row, node_row, queue_rows
 from headrace.log.interface import Entry, Stream, Table
-from headrace.pipeline.follower import Follower
+from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.spare_time import SpareTime
+from headrace.pipeline.processor.spare_time import SpareTime
 from headrace_schemas.base import Model
 
 # A row that changes many times in a rush is written once.

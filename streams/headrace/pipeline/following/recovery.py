@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError
 from headrace.log.address import Address, open_log
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Log, LostLogError, MissingRecordError, UnreachableLogError
-from headrace.pipeline.log_watch import LogWatch
+from headrace.pipeline.following.log_watch import LogWatch
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace.kube.api import Api
 from headrace.kube.notices import announce
-from headrace.pipeline.errands import Errands, persist
+from headrace.pipeline.binder.errands import Errands, persist
 from headrace.pipeline.lanes import Lanes
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from headrace.core.state import ClusterState
-from headrace.pipeline.pools.custody import Custody, Send
-from headrace.pipeline.pools.guises import shown_to
-from headrace.pipeline.pools.sightings import Sightings
+from headrace.pipeline.informer.pools.custody import Custody, Send
+from headrace.pipeline.informer.pools.guises import shown_to
+from headrace.pipeline.informer.pools.sightings import Sightings
 from headrace_schemas.events import (
     Event,
     ObjectDeleted,

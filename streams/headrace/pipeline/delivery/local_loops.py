@@ -6,7 +6,7 @@ from headrace.log.interface import TABLES
 from headrace.log.sqlite import SqliteLog
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.processor import Processor
+from headrace.pipeline.processor.role import Processor
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS

@@ -15,8 +15,8 @@ import structlog
 from headrace.core.nodes import NodeState
 from headrace.core.state import DEFAULT_POOL, ClusterState
 from headrace.kube.notices import MOVING
-from headrace.pipeline.pools.guises import PLAIN, Guise, shown_pod
-from headrace.pipeline.pools.sightings import Sightings
+from headrace.pipeline.informer.pools.guises import PLAIN, Guise, shown_pod
+from headrace.pipeline.informer.pools.sightings import Sightings
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
 from headrace_schemas.objects import Node, Pod
 

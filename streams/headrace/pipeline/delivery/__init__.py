@@ -1,0 +1,1 @@
+"""Bringing records to the allocator and the processor: by Faust, or by plain loops."""

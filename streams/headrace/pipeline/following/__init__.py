@@ -1,0 +1,1 @@
+"""Keeping up with a log that may be trimmed or lost."""

@@ -1,0 +1,1 @@
+"""The informer: from the API server's watches to each pool's log."""
