@@ -1,5 +1,8 @@
 """Two node pools and two replicas, on real Kafka and the real API server."""
 
+import asyncio
+from functools import partial
+
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
 from headrace.pipeline.allocator import Allocator
@@ -67,6 +70,25 @@ def test_two_workers_share_the_pools_until_one_is_killed(api, kubeconfig, tmp_pa
         assert [*table(kafka_url, "queues", pool)] == rows
         assert report("replay", kafka_url, "--pool", pool)["diverged"] == 0
         assert report("audit", kafka_url, "--pool", pool)["violations"] == []
+
+
+def test_a_standby_that_missed_a_new_pool_does_not_take_over(api, kubeconfig, tmp_path, kafka_url):
+    async def add_pool():
+        async with open_log(parse_address(kafka_url), write=True, pools=POOLS):
+            pass
+
+    informer = partial(headrace_run, kafka_url, kubeconfig, tmp_path, "informer")
+    with informer() as (first,):
+        first.wait_until(lambda: "informer is active" in first.output())
+        with informer(options=("--pools", "default")) as (standby,):
+            standby.wait_until(lambda: "standing by" in standby.output())
+            asyncio.run(add_pool())
+
+            stop_cleanly(first)
+
+            assert standby.wait(60) == 2
+    assert "the log's pools are default,a100" in standby.output()
+    assert "informer is active" not in standby.output()
 
 
 async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url):

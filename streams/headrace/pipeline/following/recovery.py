@@ -67,6 +67,19 @@ async def run_on_log(
         await backoff.pause()
 
 
+async def require_same_pools(address: Address, log: Log) -> None:
+    """Have the roles start again if a pool was added after the log was opened."""
+    backoff, pools = Backoff(), None
+    while pools is None:
+        try:
+            async with open_log(address) as reopened:
+                pools = reopened.pools
+        except UnreachableLogError:
+            await backoff.pause()
+    if pools != log.pools:
+        raise MissingRecordError(f"the log's pools are now {','.join(pools)}", "Open it again.")
+
+
 async def old_commands_settled(log: Log) -> None:
     """A list made sooner could miss a bind from before a fresh start, and its room be rebooked."""
     commands = log.commands

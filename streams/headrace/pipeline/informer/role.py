@@ -48,6 +48,10 @@ class Informer:
         self._histories = {DEFAULT_POOL: history}
         self._feeds: dict[str, Feed] = {}
 
+    @property
+    def has_claimed(self) -> bool:
+        return bool(self._feeds)
+
     async def claim(self) -> None:
         """From here until its lists finish, nothing is decided."""
         self._feeds = {
@@ -66,7 +70,7 @@ class Informer:
 
     async def serve(self) -> None:
         """One tenure, until another informer claims the log. It claims unless `claim` just has."""
-        if not self._feeds:
+        if not self.has_claimed:
             await self.claim()
         try:
             with VITALS.on_duty(Role.INFORMER, *self._feeds):

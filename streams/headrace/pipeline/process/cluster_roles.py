@@ -11,6 +11,7 @@ from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
 from headrace.pipeline.binder.node_turns import NodeTurns
 from headrace.pipeline.binder.role import Binder
+from headrace.pipeline.following.recovery import require_same_pools
 from headrace.pipeline.informer.role import LogInformer
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.process.leadership import Leadership
@@ -51,7 +52,14 @@ async def start(
         election = elections.get(Role.INFORMER)
         if election is None or await election.contend(log):
             await informer.claim()
-        loops.append(election.run(log, informer.serve) if election else informer.run())
+
+        async def tenure() -> None:
+            # A standby that missed a new pool could open one of its nodes in an old pool too.
+            if not informer.has_claimed:
+                await require_same_pools(settings.log, log)
+            await informer.serve()
+
+        loops.append(election.run(log, tenure) if election else informer.run())
     if Role.BINDER in settings.roles:
         bind, election = partial(_bind, api, log, settings, lanes), elections.get(Role.BINDER)
         loops.append(election.run(log, bind) if election else bind())
