@@ -8,7 +8,7 @@ import yaml
 
 from headrace.errors import HeadraceError
 from headrace.kube.objects.kinds import SOURCES
-from headrace.kube.permissions import informer_needs
+from headrace.kube.permissions import Permission, informer_needs
 from headrace.log.address import open_log
 from headrace.pipeline.process.runner import run_shadow
 from headrace.pipeline.process.settings import RunSettings
@@ -100,14 +100,14 @@ def test_it_judges_kube_scheduler_and_writes_nothing(audited_plane, tmp_path, he
 
 def test_the_role_only_reads_and_covers_every_kind():
     granted = {
-        (verb, resource, group)
+        Permission(verb, resource, group)
         for rule in ROLE["rules"]
         for verb in rule["verbs"]
         for resource in rule["resources"]
         for group in rule["apiGroups"]
     }
 
-    assert {verb for verb, _, _ in granted} == {"list", "watch"}
+    assert {each.verb for each in granted} == {"list", "watch"}
     assert granted >= set(informer_needs(Policy(), {source.kind for source in SOURCES}))
 
 

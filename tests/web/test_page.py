@@ -152,7 +152,7 @@ def test_the_pointer_reads_the_map_and_the_charts(visit, shown, told):
 
     page.get_by_role("link", name="Allocation").click()
     chart = page.get_by_role("img", name="GPUs allocated to each queue")
-    chart.click(position={"x": chart.bounding_box()["width"] / 2, "y": 100})
+    chart.click()
     shows_offset(page, told.borrowed)
 
 
