@@ -18,7 +18,8 @@ from headrace.pipeline.following.log_watch import LogWatch
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 
-WATCH_INTERVAL_S = 1.0
+# Each look is three calls, which an idle process would notice.
+WATCH_INTERVAL_S = 4.0
 # Kafka's client meets a deleted topic as it does a dead broker: it waits.
 ANSWER_PATIENCE_S = 5.0
 # Longer than any command takes to expire.
