@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import faust
-from faust.transport.drivers.aiokafka import Consumer
+from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread, Consumer
 from faust.types import TP
 
 from headrace.errors import HeadraceError
@@ -22,6 +22,7 @@ SESSION_TIMEOUT_S = 6
 STOP_TIMEOUT_S = 5
 FETCH_PAUSE_S = 0.5
 ROW_LINGER_S = 0.05
+FETCHER_POLL_S = 1.0
 
 _ROW_TYPES: dict[Table, bytes] = {"nodes": b"NodeRow", "jobs": b"JobRow", "queues": b"QueueRow"}
 
@@ -63,6 +64,7 @@ class Worker:
             broker_session_timeout=SESSION_TIMEOUT_S,
             broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
         )
+        app.transport.Consumer = _CalmConsumer
         self.app, self._topic = app, address.topic("log")
         self.assignments = {pool: _Assignment() for pool in pools}
         self.app.on_partitions_assigned.connect(self._on_assigned)
@@ -142,7 +144,21 @@ def _credentials() -> Any:
     return faust.SSLCredentials(security.tls) if security.tls else None
 
 
-class _UnhurriedConsumer(Consumer):
+class _CalmThread(AIOKafkaConsumerThread):
+    def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> Any:
+        consumer = super()._create_consumer(loop)
+        # The fetcher is woken when it has work, and five times a second besides. Faust has no
+        # setting for that.
+        consumer._consumer_timeout = FETCHER_POLL_S
+        return consumer
+
+
+class _CalmConsumer(Consumer):
+    def _new_consumer_thread(self) -> AIOKafkaConsumerThread:
+        return _CalmThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _UnhurriedConsumer(_CalmConsumer):
     """Lets records gather once it has met a topic's end. Faust has no setting for that."""
 
     async def getmany(self, timeout: float) -> AsyncIterator[Any]:  # noqa: ASYNC109
