@@ -11,7 +11,7 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
-from headrace.log.address import Address, open_log
+from headrace.log.address import Address, KafkaAddress, open_log
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Log, LostLogError, MissingRecordError, UnreachableLogError
 from headrace.pipeline.following.log_watch import LogWatch
@@ -70,6 +70,8 @@ async def run_on_log(
 
 async def require_same_pools(address: Address, log: Log) -> None:
     """Have the roles start again if a pool was added after the log was opened."""
+    if not isinstance(address, KafkaAddress):
+        return
     backoff, pools = Backoff(), None
     while pools is None:
         try:
