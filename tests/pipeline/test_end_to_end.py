@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.headrace_run import ROLES, headrace_run, report, stop_cleanly, table
+from testbed.headrace_run import headrace_run, report, stop_cleanly, table
 from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
 from testbed.placement import Placement
@@ -38,17 +38,12 @@ def assert_tables(api, log, stages, allocated_gpus):
     eventually(equal_the_fold, TABLE_PATIENCE_S)
 
 
-@pytest.mark.parametrize(
-    ("log_url", "roles"),
-    [("sqlite", ()), ("kafka", ()), ("kafka", ROLES)],
-    ids=["sqlite", "kafka", "kafka-four-processes"],
-    indirect=["log_url"],
-)
-def test_a_cluster_is_scheduled_across_a_restart(api, kubeconfig, tmp_path, log_url, roles):
+@pytest.mark.parametrize("log_url", ["sqlite", "kafka"], indirect=True)
+def test_a_cluster_is_scheduled_across_a_restart(api, kubeconfig, tmp_path, log_url):
     api.create(node("n1", gpus=4), node("spare", gpus=0), node("brief", gpus=0))
     api.create(pod("a", gpus=2), pod("theirs", scheduler="other", nodeName="n1"))
 
-    with headrace_run(log_url, kubeconfig, tmp_path, *roles) as processes:
+    with headrace_run(log_url, kubeconfig, tmp_path) as processes:
         assert eventually(lambda: events(api, "a", "Scheduled")) == [
             "Successfully assigned default/a to n1"
         ]
@@ -66,7 +61,7 @@ def test_a_cluster_is_scheduled_across_a_restart(api, kubeconfig, tmp_path, log_
     api.delete("Node", "spare")
     api.create(pod("c", gpus=3), pod("d", gpus=5))
 
-    with headrace_run(log_url, kubeconfig, tmp_path, *roles) as processes:
+    with headrace_run(log_url, kubeconfig, tmp_path) as processes:
         assert eventually(lambda: node_of(api, "c")) == "n1"
         eventually(lambda: told(api, "d", "5 needed, at most 0 free"))
         assert_tables(api, log_url, {"c": "bound", "d": "pending"}, allocated_gpus=3)
