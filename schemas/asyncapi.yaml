@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Headrace
-  version: '1'
+  version: '2'
   description: The topics of a Headrace log. Null fields are left out of a value,
     and readers must ignore fields that they do not know. Generated from headrace_schemas.
 defaultContentType: application/json

@@ -72,7 +72,7 @@ class _Draft7(GenerateJsonSchema):
             if name in docs:
                 field["description"] = docs[name]
             # A tag has a default only so that writers need not repeat it.
-            if "const" in field and "default" in field:
+            if ("const" in field or name == "version") and "default" in field:
                 del field["default"]
                 made.setdefault("required", []).append(name)
         return made

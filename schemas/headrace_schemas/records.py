@@ -1,6 +1,6 @@
 """The three records of the log topic."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -8,14 +8,18 @@ from headrace_schemas.base import Model
 from headrace_schemas.decisions import Deferral, Group, Pause
 from headrace_schemas.events import Event
 
-FORMAT_VERSION = 1
+# The format level that this release writes at. A claim raises a log to its own version, and no
+# record of that version comes before it.
+FORMAT_VERSION: Final = 2
+Version = Literal[1, 2]
 
 
 class Claimed(Model):
     """A worker takes over a role for this pool. The record's offset is its epoch."""
 
     type: Literal["Claimed"] = "Claimed"
-    version: Literal[1] = 1
+    version: Version = 1
+    """The log's format level from here on, if that was lower."""
     role: Literal["informer", "allocator"]
     owner: str
     """Unique to one run of one process."""
@@ -29,7 +33,7 @@ class Claimed(Model):
 
 class EventBatch(Model):
     type: Literal["EventBatch"] = "EventBatch"
-    version: Literal[1] = 1
+    version: Version = 1
     epoch: int | None = None
     """The informer's epoch. The binder's outcomes have none: they hold whoever reports them."""
     time_ms: int
@@ -38,7 +42,7 @@ class EventBatch(Model):
 
 class Decision(Model):
     type: Literal["Decision"] = "Decision"
-    version: Literal[1] = 1
+    version: Version = 1
     epoch: int
     seq: int
     basis_offset: int
@@ -65,7 +69,9 @@ class NewerFormatError(Exception):
 
 
 class _Versioned(Model):
-    type: str
+    """A new type follows a claim of its version, so an unknown one is another program's."""
+
+    type: Literal["Claimed", "EventBatch", "Decision"]
     version: int
 
 
@@ -77,10 +83,13 @@ def decode_record(value: bytes) -> Record:
     try:
         return _RECORD.validate_json(value)
     except ValidationError:
-        version = _Versioned.model_validate_json(value).version
-        if version > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"the log has a record of format {version}, and this release reads up to "
-                f"{FORMAT_VERSION}"
-            ) from None
+        require_known_format(_Versioned.model_validate_json(value).version)
         raise
+
+
+def require_known_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"the log has a record of format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}"
+        ) from None

@@ -28,7 +28,7 @@ JUNK = [
 CODECS = ("gzip", "snappy", "lz4", "zstd")
 # Two transactions of one record, and the mark that ends each.
 FOREIGN = len(JUNK) + len(CODECS) + 4
-NEWER = b'{"type":"Prophecy","version":2}'
+NEWER = b'{"type":"Claimed","version":3}'
 
 
 async def write_foreign_records(address):
@@ -102,4 +102,4 @@ def test_a_newer_format_stops_the_reader(headrace, command):
 def test_junk_is_no_command_and_a_newer_one_stops_the_binder():
     assert [command_in(Entry(0, "BindPod", value or b"")) for value in JUNK] == [None] * len(JUNK)
     with pytest.raises(NewerFormatError):
-        command_in(Entry(0, "Prophecy", NEWER))
+        command_in(Entry(0, "BindPod", b'{"type":"BindPod","version":3}'))

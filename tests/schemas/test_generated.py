@@ -81,7 +81,7 @@ def test_every_type_is_valid_with_added_fields(validators):
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ('"version":1', '"version":2'),
+        ('"version":1', '"version":3'),
         ('"version":1,', ""),
         ('"type":"Ticked"', '"type":"Tocked"'),
         ('"kind":"Namespace",', ""),

@@ -45,7 +45,7 @@ def test_added_fields_are_tolerated_at_every_depth(message, decode):
     assert decode(json.dumps(later).encode()) == message
 
 
-@pytest.mark.parametrize("kind", ["Claimed", "NotYetInvented"])
+@pytest.mark.parametrize("kind", ["Claimed", "EventBatch", "Decision"])
 def test_newer_format_is_told_from_damage(kind):
     value = {"type": kind, "version": schemas.FORMAT_VERSION + 1, "role": "informer", "owner": "x"}
 
@@ -53,7 +53,10 @@ def test_newer_format_is_told_from_damage(kind):
         schemas.decode_record(json.dumps(value).encode())
 
 
-@pytest.mark.parametrize("value", [b"", b"null", b"{}", b'{"type":"Claimed","version":1}'])
+@pytest.mark.parametrize(
+    "value",
+    [b"", b"null", b"{}", b'{"type":"Claimed","version":1}', b'{"type":"order","version":9}'],
+)
 def test_damage_is_a_validation_error(value):
     with pytest.raises(ValidationError):
         schemas.decode_record(value)

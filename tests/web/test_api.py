@@ -253,12 +253,12 @@ def test_an_empty_log_has_empty_answers(serve):
 
 
 def test_a_record_of_a_newer_format_stops_only_what_follows_it(serve, told):
-    newer = Message("Future", b'{"type":"Future","version":2}')
+    newer = Message("Claimed", b'{"type":"Claimed","version":3}')
     shown = serve([*told.sim.log, newer])
 
     assert shown.ask("state").error[0] == 503
     assert shown.get("state", at=told.settled)["nodes"] == 3
-    assert "format 2" in eventually(lambda: shown.get("log")["problem"])
+    assert "format 3" in eventually(lambda: shown.get("log")["problem"])
 
 
 def test_a_log_that_is_trimmed_is_shown_from_its_oldest_state(serve, told, tmp_path, monkeypatch):

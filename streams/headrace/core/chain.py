@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from hashlib import sha256
 
-from headrace_schemas.records import Claimed, Decision
+from headrace_schemas.records import Claimed, Decision, Version
 
 GENESIS = bytes(32)
 LOG_ID_DIGITS = 16
@@ -20,6 +20,7 @@ class Rejection(StrEnum):
 class Tenure:
     epoch: int = -1
     owner: str = ""
+    version: int = 1
 
 
 @dataclass(slots=True)
@@ -27,6 +28,8 @@ class Chain:
     offset: int = -1
     """The last record folded."""
     log_id: str = ""
+    format: Version = 1
+    """The level that records are folded at. It only rises, and only with a claim."""
     log_hash: bytes = GENESIS
     informer: Tenure = Tenure()
     allocator: Tenure = Tenure()
@@ -43,7 +46,8 @@ class Chain:
             self.log_id = log_id(value)
 
     def claim(self, claimed: Claimed) -> None:
-        tenure = Tenure(self.offset, claimed.owner)
+        tenure = Tenure(self.offset, claimed.owner, claimed.version)
+        self.format = max(self.format, claimed.version)
         if claimed.role == "informer":
             self.informer = tenure
         else:

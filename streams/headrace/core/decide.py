@@ -22,7 +22,7 @@ from headrace_schemas.decisions import Deferral
 from headrace_schemas.records import Decision
 
 # Raise it with any change that makes the same state give another decision.
-ENGINE_VERSION = 3
+ENGINE_VERSION = 4
 
 
 def decide(
@@ -53,6 +53,7 @@ def decide(
         return None
     chain = state.chain
     return Decision(
+        version=chain.format,
         epoch=chain.allocator.epoch,
         seq=chain.seq + 1,
         basis_offset=chain.offset,

@@ -78,7 +78,9 @@ class ClusterState:
     @property
     def current(self) -> bool:
         """Whether the state can be trusted to describe the cluster."""
-        return bool(self.watches) and all(self.watches.values())
+        # An informer of an older format leaves out what this one's decisions depend on.
+        complete = self.chain.informer.version == self.chain.format
+        return complete and bool(self.watches) and all(self.watches.values())
 
     @property
     def heeds_open_commands(self) -> bool:

@@ -22,7 +22,7 @@ from headrace_schemas.events import (
     SyncStarted,
 )
 from headrace_schemas.objects import AnyObject
-from headrace_schemas.records import Claimed
+from headrace_schemas.records import FORMAT_VERSION, Claimed
 
 OWNER = "simulation"
 
@@ -34,8 +34,8 @@ class Simulation:
         self.log: list[Message] = []
         self._keep_log = keep_log
         self._reported_at = -1
-        self.append(Message.of(Claimed(role="informer", owner=OWNER)))
-        self.append(Message.of(Claimed(role="allocator", owner=OWNER)))
+        self.append(Message.of(Claimed(version=FORMAT_VERSION, role="informer", owner=OWNER)))
+        self.append(Message.of(Claimed(version=FORMAT_VERSION, role="allocator", owner=OWNER)))
         self.publish(
             [PolicyChanged(policy=policy), SyncStarted(kind="Node"), SyncFinished(kind="Node")]
         )

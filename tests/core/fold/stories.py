@@ -4,6 +4,7 @@ from headrace.core.decide import decide
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
+    FORMAT_VERSION,
     BindFailed,
     BindSucceeded,
     Card,
@@ -46,7 +47,8 @@ def append(sim, record):
 
 
 def claim(sim, role):
-    append(sim, Claimed(role=role, owner=f"{role}-after-{sim.state.chain.offset}"))
+    owner = f"{role}-after-{sim.state.chain.offset}"
+    append(sim, Claimed(version=FORMAT_VERSION, role=role, owner=owner))
 
 
 def cycle(sim):

@@ -98,7 +98,7 @@ def test_newer_format_stops_the_fold_where_it_is():
     offset = state.chain.offset
 
     with pytest.raises(NewerFormatError):
-        fold(state, offset + 1, b'{"type":"Snapshot","version":2}')
+        fold(state, offset + 1, b'{"type":"Claimed","version":3}')
 
     assert state.chain.offset == offset
 

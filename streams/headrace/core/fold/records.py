@@ -31,7 +31,10 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
     state.chain.extend(offset, value)
     match record:
         case Claimed():
+            level = state.chain.format
             state.chain.claim(record)
+            if state.chain.format != level:
+                state.regroup_all()
             state.pool = record.pool or state.pool
             state.revision += 1
             state.changed_at = offset

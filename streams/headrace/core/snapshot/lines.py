@@ -24,7 +24,7 @@ from headrace_schemas.objects import AnyObject, Kind, Needs, Node, Phase
 
 # Raise it with any change to these models, or to the classes in them, once a release has it.
 # Lines of every older format must still read: give a new field the default that it had then.
-SNAPSHOT_FORMAT = 1
+SNAPSHOT_FORMAT = 2
 
 
 class Saved(Model):
