@@ -31,18 +31,7 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
     state.chain.extend(offset, value)
     match record:
         case Claimed():
-            level = state.chain.format
-            state.chain.claim(record)
-            if state.chain.format != level:
-                state.regroup_all()
-            state.pool = record.pool or state.pool
-            state.revision += 1
-            state.changed_at = offset
-            if record.role == "informer":
-                state.watches.clear()
-                state.listed.clear()
-                # The new informer has not read it, so the next decision must say it again.
-                state.wake_ms = None
+            _apply_claim(state, record)
         case EventBatch():
             if record.epoch not in (None, state.chain.informer.epoch):
                 return Folded(record, Rejection.FENCED)
@@ -59,3 +48,18 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
         case None:
             return Folded(None, Rejection.UNREADABLE)
     return Folded(record)
+
+
+def _apply_claim(state: ClusterState, record: Claimed) -> None:
+    level = state.chain.format
+    state.chain.claim(record)
+    if state.chain.format != level:
+        state.regroup_all()
+    state.pool = record.pool or state.pool
+    state.revision += 1
+    state.changed_at = state.chain.offset
+    if record.role == "informer":
+        state.watches.clear()
+        state.listed.clear()
+        # The new informer has not read it, so the next decision must say it again.
+        state.wake_ms = None
