@@ -32,6 +32,8 @@ class BindPod(PodCommand):
     type: Literal["BindPod"] = "BindPod"
     resource_version: str
     node: str
+    node_uid: str | None = None
+    """Null at format level 1."""
     cards: tuple[int, ...] = ()
     dialect: Dialect | Literal["fraction"] | None = None
     """The protocol that delivers its GPUs. Null if binding the pod is all that it takes."""
@@ -39,7 +41,7 @@ class BindPod(PodCommand):
     """For `hami`, `tke` and `fraction`."""
     volumes: tuple[VolumeBinding, ...] | None = None
     expires_ms: int
-    """Later than this the cluster may have moved on, so the command fails instead of starting."""
+    """In log time. Later than this the command fails instead of starting."""
 
 
 class EvictPod(PodCommand):
@@ -47,6 +49,8 @@ class EvictPod(PodCommand):
     action: Action
     message: str
     """For whom, and by which rule."""
+    job: str | None = None
+    """The job that it is for, as its group names it. Null at format level 1."""
     expires_ms: int
 
 

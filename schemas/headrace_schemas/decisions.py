@@ -133,6 +133,8 @@ class Group(Model):
     job: str = ""
     """The job that it is for. Once a group is refused, so are the job's later ones."""
     steps: tuple[Step, ...]
+    joins_previous: bool | None = None
+    """True if it is accepted or refused together with the group before it."""
 
 
 class Cause(Model):

@@ -24,6 +24,7 @@ class Referee:
             return False
         groups = decode_record(self.world.sim.log[-1].value).groups
         before = dict(self.future)
+        self._check_evictions_have_their_holds(groups)
         for group in groups:
             self._follow(group)
         self._check_victims(groups, before)
@@ -47,6 +48,18 @@ class Referee:
         assert self._fits(self.present), "a node is overcommitted"
         assert self._fits(self.future), "a node is overpromised"
         assert self._within_limits(self.future), "a limit or a quota is passed"
+
+    def _check_evictions_have_their_holds(self, groups):
+        """In what the fold accepts as one, so that no race can part them."""
+        runs = []
+        for group in groups:
+            runs += [] if group.joins_previous else [[]]
+            runs[-1].append(group)
+        for run in runs:
+            steps = [step for group in run for step in group.steps]
+            for group in run:
+                if group.action != "evict_stale" and any(s.step == "evict" for s in group.steps):
+                    assert self._batch(group, steps), "an eviction could land without its hold"
 
     def _check_gangs(self, steps):
         for step in steps:

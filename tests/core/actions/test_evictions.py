@@ -237,6 +237,24 @@ def test_victim_stays_when_another_jobs_victim_frees_enough_for_both():
     assert (world.evicted(), world.names("waiting")) == (["large-0"], ["first-0", "second-0"])
 
 
+@pytest.mark.parametrize("overtaken", ["first-0", "second-0", "large-0"])
+def test_evictions_that_serve_two_jobs_fall_with_either_hold_and_leave_the_rest(overtaken):
+    world = World(node("n1", 5), node("n2", 8), queue("over", weight=0), queue("under", quota=13))
+    world.job("large", "over", running("n1", gpus=4), priority=20)
+    world.job("small", "over", running("n1"), priority=10)
+    world.job("elsewhere", "over", running("n2", gpus=8))
+    world.job("first", "under", pending())
+    world.job("second", "under", pending(gpus=2))
+    world.job("third", "under", pending(gpus=8))
+    decision = decide(world.state)
+    world.remove(overtaken)
+
+    folded = append(world.sim, decision)
+
+    assert [command.pod for command in evictions(folded.commands)] == ["default/elsewhere-0"]
+    assert world.names("waiting") == ["third-0"]
+
+
 def test_consolidation_does_not_shut_out_a_job_with_a_better_claim():
     world = World(node("n1", 4), node("n2", 4), queue("over", weight=0), queue("under", quota=4))
     world.job("a", "over", running("n1", gpus=2))

@@ -1,7 +1,19 @@
 """From a reservation to its end."""
 
 from headrace.core.decide import decide, wake_is_due
-from tests.core.fold.stories import cluster, fail, node, places, pod, succeed, tick, told, tracked
+from headrace_schemas import BindFailed, EventBatch
+from tests.core.fold.stories import (
+    append,
+    cluster,
+    fail,
+    node,
+    places,
+    pod,
+    succeed,
+    tick,
+    told,
+    tracked,
+)
 
 
 def test_stale_pending_never_undoes_a_reservation():
@@ -97,6 +109,17 @@ def test_failed_bind_is_retried_at_the_wake_time_and_no_sooner():
     tick(sim, 1)
     assert wake_is_due(sim.state, failed_ms)
     assert (len(sim.reserve()), sim.state.wake_ms) == (1, None)
+
+
+def test_the_time_on_an_outcome_moves_no_timer():
+    sim = cluster(node("n1"), pod("train"))
+    (bind,) = sim.reserve()
+    failure = BindFailed(command=bind.id, pod=bind.pod, cause="refused")
+
+    append(sim, EventBatch(time_ms=sim.now_ms + 86_400_000, events=(failure,)))
+    tick(sim, 1000)
+
+    assert [each.pod for each in sim.reserve()] == ["ns/train"]
 
 
 def test_back_off_doubles_up_to_a_limit():

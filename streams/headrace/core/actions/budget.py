@@ -13,7 +13,7 @@ MAX_DECISION_BINDS = 500
 
 _HEADER_BYTES = 1024
 # Upper bounds on the JSON around the names.
-_GROUP_BYTES = 48
+_GROUP_BYTES = 72
 _STEP_BYTES = 64
 _CARD_BYTES = 5
 # On top of that, since partitions come last and belong with the holds that call for them.

@@ -132,14 +132,37 @@ class Cycle:
     def eviction_episodes(self) -> list[Episode]:
         return [episode for episode in self._episodes if episode.action in _FOR_ANOTHER]
 
-    def call_off(self, spared: Iterable[PodState]) -> None:
-        """Jobs may now have room that others' evictions make, so all evictions go first."""
-        keys = {pod.key for pod in spared}
-        for episode in list(self._episodes):
-            if episode.action in _FOR_ANOTHER or any(p.held for p in episode.placed.values()):
-                self._episodes.append(Episode(episode.action, episode.job, placed=episode.placed))
-                episode.evicted = [each for each in episode.evicted if each[0].key not in keys]
-                episode.placed = {}
+    def call_off(self, spared: Sequence[PodState]) -> None:
+        """Jobs may now have room that others' evictions make.
+
+        So the episodes concerned become joint, and all their evictions go before their placements.
+        """
+        keys, joint = {pod.key for pod in spared}, self._entangled_with(spared)
+        placements = [Episode(e.action, e.job, placed=e.placed, is_joint=True) for e in joint]
+        for episode in joint:
+            episode.evicted = [each for each in episode.evicted if each[0].key not in keys]
+            episode.placed, episode.is_joint = {}, True
+        apart = [episode for episode in self._episodes if not episode.is_joint]
+        self._episodes = [
+            *(episode for episode in apart if episode.action not in _FOR_ANOTHER),
+            *joint,
+            *placements,
+            *(episode for episode in apart if episode.action in _FOR_ANOTHER),
+        ]
+
+    def _entangled_with(self, spared: Sequence[PodState]) -> list[Episode]:
+        """Those that evict or hold on these pods' nodes, or share a node or job with such a one."""
+        concerns = {
+            episode: episode.concerns()
+            for episode in self._episodes
+            if episode.action in _FOR_ANOTHER or any(pod.held for pod in episode.placed.values())
+        }
+        reached: set[str | Job] = {pod.node for pod in spared if pod.node}
+        apart = dict(concerns)
+        # Where a released pod was is no longer known, and any later episode may use that room.
+        while found := [e for e in apart if e.released or not reached.isdisjoint(apart[e])]:
+            reached.update(*map(apart.pop, found))
+        return [episode for episode in concerns if episode not in apart]
 
     def wait_together(self, job: Job, pods: Iterable[PodState]) -> None:
         """No pod of a gang is bound while another that it needs has to wait."""
@@ -154,9 +177,13 @@ class Cycle:
                     self.trial.book(pod, Spot(spot.host, grant, spot.volumes), held=True)
 
     def groups(self) -> tuple[Group, ...]:
-        groups = [
-            Group(action=episode.action, job=episode.job.spec.id, steps=steps)
-            for episode in self._episodes
-            if (steps := tuple(episode.steps(self.backfill_of)))
-        ]
+        groups: list[Group] = []
+        follows_joint = False
+        for episode in self._episodes:
+            if steps := tuple(episode.steps(self.backfill_of)):
+                job, joins = episode.job.spec.id, (follows_joint and episode.is_joint) or None
+                groups.append(
+                    Group(action=episode.action, job=job, steps=steps, joins_previous=joins)
+                )
+                follows_joint = episode.is_joint
         return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)

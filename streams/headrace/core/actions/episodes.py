@@ -22,6 +22,14 @@ class Episode:
     released: Sequence[PodState] = ()
     evicted: Sequence[Eviction] = ()
     placed: dict[str, PodState] = field(default_factory=dict)
+    is_joint: bool = False
+    """It is accepted or refused together with the cycle's other joint episodes."""
+
+    def concerns(self) -> set[str | Job]:
+        """The nodes and the jobs whose room it changes, apart from what it releases."""
+        victims = (pod for eviction in self.evicted for pod in eviction if pod)
+        nodes = (pod.node for pod in (*victims, *self.placed.values()) if pod.node)
+        return {self.job, *map(job_of, self.placed.values()), *nodes}
 
     def steps(self, backfill_of: Callable[[Job], str | None]) -> Iterator[Step]:
         for pod in self.released:

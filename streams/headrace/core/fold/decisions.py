@@ -1,7 +1,7 @@
 """Folding a decision that the chain has accepted: recheck, reserve, and derive its commands."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, pairwise
 
 from headrace.core.devices.delivery import delivery
 from headrace.core.devices.offers import grant_at
@@ -30,13 +30,15 @@ def apply_decision(
     commands: list[Command] = []
     refused: list[int] = []
     refused_jobs: set[str] = set()
-    for position, group in enumerate(decision.groups):
-        if group.job not in refused_jobs and still_holds(state, group, decision.basis_offset):
-            commands += _carry_out(state, group, ids)
+    for start, groups in _joined(decision.groups):
+        jobs, steps = {group.job for group in groups}, [s for g in groups for s in g.steps]
+        if jobs.isdisjoint(refused_jobs) and still_holds(state, steps, decision.basis_offset):
+            for group in groups:
+                commands += _carry_out(state, group, ids)
         else:
-            refused.append(position)
+            refused += range(start, start + len(groups))
             # Its pods above the minimum would otherwise start without the minimum.
-            refused_jobs |= {group.job} - {""}
+            refused_jobs |= jobs - {""}
     for deferral in decision.deferrals:
         commands += _defer(state, deferral, decision.basis_offset, ids)
     state.wake_ms, state.pause = decision.wake_ms, decision.pause
@@ -44,6 +46,12 @@ def apply_decision(
         state.changed_at = state.chain.offset
     state.revision += 1
     return tuple(commands), tuple(refused)
+
+
+def _joined(groups: tuple[Group, ...]) -> Iterator[tuple[int, tuple[Group, ...]]]:
+    """The runs of groups that are accepted as one, each with the position of its first."""
+    starts = [i for i, group in enumerate(groups) if not (i and group.joins_previous)]
+    return ((start, groups[start:end]) for start, end in pairwise([*starts, len(groups)]))
 
 
 def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> Iterator[Command]:
@@ -94,6 +102,7 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
             uid=pod.uid,
             resource_version=pod.resource_version,
             node=bind.node,
+            node_uid=host.node.uid if host.node and state.chain.format >= 2 else None,
             cards=bind.cards,
             dialect=dialect,
             portions=portions,
@@ -121,6 +130,7 @@ def _evict(
             uid=pod.uid,
             action=group.action,
             message=eviction_wording(group.action, job.spec if job else None, step.move_to),
+            job=group.job if state.chain.format >= 2 else None,
             expires_ms=state.now_ms + EVICTION_LIFETIME_MS,
         )
     return pod.eviction

@@ -25,7 +25,8 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
         state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
         state.revision += state.feuds.forget_old(state.now_ms)
         partitions.pass_time(state)
-    time_ms = max(state.now_ms, batch.time_ms)
+    # At level 1 the binder's clock dated the pause after a failure.
+    time_ms = state.now_ms if state.chain.format >= 2 else max(state.now_ms, batch.time_ms)
     # By their tags, since asking for a model's class is several times slower.
     for event in batch.events:
         match event.type:

@@ -4,6 +4,7 @@ Every reader must judge alike for ever, so this never changes for a released rec
 It leaves rules such as affinity alone: they held at the basis, for this very pod and node.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from headrace.core.devices.grants import Grant
@@ -12,11 +13,11 @@ from headrace.core.fold import partitions
 from headrace.core.nodes import NodeState, View
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat, Step
+from headrace_schemas.decisions import Bind, Evict, Hold, Release, Seat, Step
 
 
-def still_holds(state: ClusterState, group: Group, basis_offset: int) -> bool:
-    if len(group.steps) == 1 and (only := group.steps[0]).step == "bind":
+def still_holds(state: ClusterState, steps: Sequence[Step], basis_offset: int) -> bool:
+    if len(steps) == 1 and (only := steps[0]).step == "bind":
         pod = subject(state, only)
         return bool(
             pod and _is_unchanged(pod, basis_offset) and _room_at(state, pod, only, basis_offset)
@@ -24,9 +25,9 @@ def still_holds(state: ClusterState, group: Group, basis_offset: int) -> bool:
     # Each step is tried on the ledger, since the later ones must fit beside it.
     with ExitStack() as undo:
         # Moves come last, since one may go to room that any eviction of the group frees.
-        return all(_try(state, step, basis_offset, undo) for step in group.steps) and all(
+        return all(_try(state, step, basis_offset, undo) for step in steps) and all(
             _seat(state, state.pods[step.pod].stand_in(), step.move_to, basis_offset, undo)
-            for step in group.steps
+            for step in steps
             if step.step == "evict" and step.move_to
         )
 
