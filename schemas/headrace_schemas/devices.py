@@ -26,7 +26,10 @@ CardKey = Literal["binpack", "spread", "numa"]
 
 
 class Slice(Model):
-    """MIG instances, MPS slices or renamed replicas of one size. The kubelet picks among them."""
+    """Devices of one size, among which the kubelet picks.
+
+    They are MIG instances, MPS slices, renamed replicas, or another vendor's GPUs than NVIDIA's.
+    """
 
     resource: str
     """Such as `nvidia.com/mig-1g.5gb`."""
@@ -130,6 +133,8 @@ class GpuRequest(Model):
     rules: CardRules | None = None
     placeholder: bool | None = None
     """It is a reservation pod, which keeps a card for the fractions on it and goes with them."""
+    unverified: bool | None = None
+    """A bound fraction of which no binder left a record. It has only cards that are reserved."""
 
 
 class Portion(Model):
@@ -141,9 +146,12 @@ class Portion(Model):
     card_id: str | None = None
     """It wins over `card`. On cards without ids, fractions with the same one share a card."""
     memory_mib: Figure | None = None
-    """Null is the whole card's."""
+    """Null is the whole card's, or `memory_percent` of it."""
+    memory_percent: Annotated[int, Field(ge=0, le=100)] | None = None
     cores: Figure = 0
     passing: bool | None = None
+    reservation: str | None = None
+    """The GPU's UUID, or KAI-Scheduler's group: what ties a fraction to its reservation pod."""
 
 
 Geometry = dict[str, int]

@@ -14,6 +14,7 @@ _PHRASES: dict[Constraint, str] = {
     "NodeAffinity": "not matching the required node affinity",
     "Topology": "outside the job's domain of {}",
     "GpuProblem": "whose GPUs could not be read",
+    "GpuUnreserved": "where a shared card has lost its reservation pod",
     "GpuDialect": "{}",
     "GpuPrice": "whose GPUs would take its queue past its limit or quota",
     "Gpus": "with insufficient GPUs",
@@ -28,6 +29,7 @@ _PHRASES: dict[Constraint, str] = {
     "MigGeometry": "where no MIG geometry adds {} beside the slices that are in use or promised",
     "MpsMemory": "with insufficient GPU memory beside the {} MiB reserved for the MPS server",
     "Partitioning": "whose GPUs cannot be partitioned anew for now",
+    "ReservationSlot": "with too few pod slots for it and the reservation pods of shared cards",
     "Resource": "with insufficient {}",
     "HostPort": "with host port {} in use",
     "VolumeAffinity": "outside the node affinity of the volume of claim {}",
@@ -81,8 +83,11 @@ def eviction_wording(action: Action, job: JobSpec | None, move_to: Seat | None) 
 
 
 def profile_name(resource: str) -> str:
-    """`1g.5gb` for `nvidia.com/mig-1g.5gb`, and `10gb` for `nvidia.com/gpu-10gb`."""
-    return resource.rpartition("/")[2].removeprefix("mig-").removeprefix("gpu-")
+    """`1g.5gb` for `nvidia.com/mig-1g.5gb`, and `10gb` for `nvidia.com/gpu-10gb`.
+
+    Other vendors' resources keep their names.
+    """
+    return resource.removeprefix("nvidia.com/").removeprefix("mig-").removeprefix("gpu-")
 
 
 def queue_amount(resource: str, amount: int) -> str:
