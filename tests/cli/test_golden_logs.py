@@ -13,14 +13,12 @@ import pytest
 
 from benchmarks import long_logs
 from benchmarks.determinism import NEEDED, without_cpu_features
-from headrace.core.decide import ENGINE_VERSION
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
-from headrace_schemas import FORMAT_VERSION, Decision, Policy
+from headrace_schemas import Decision, Policy
 from testbed.headrace_run import BYTECODE
-
-GOLDEN = Path(__file__).parents[1] / "golden"
-CURRENT = GOLDEN / f"format-{FORMAT_VERSION}-engine-{ENGINE_VERSION}.jsonl"
+from tests.golden.record_engine import CURRENT
+from tests.golden.recordings import GOLDEN
 
 
 @pytest.fixture
@@ -32,7 +30,7 @@ def imported(headrace):
     return entries_of
 
 
-@pytest.mark.parametrize("file", sorted(GOLDEN.iterdir()), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(GOLDEN.glob("*.jsonl")), ids=lambda file: file.stem)
 def test_an_old_log_folds_to_the_states_that_it_was_decided_on(headrace, imported, file):
     state, digests, recorded = ClusterState(), {}, {}
     for entry in imported(file):
