@@ -1,5 +1,6 @@
 """`python -m testbed.faults`: run many seeds, or trace one."""
 
+import gc
 import traceback
 from argparse import ArgumentParser
 from collections import Counter
@@ -17,6 +18,8 @@ def main() -> int:
     if options.seed is not None:
         print(f"The log's hash is {run_seed(options.seed, print).log_hash}")
         return 0
+    # Or every full collection would walk all that the imports have made.
+    gc.freeze()
     counts, failed = Counter[str](), 0
     for seed in range(options.first, options.first + options.seeds):
         try:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from http import HTTPStatus
+from operator import attrgetter
 
 import orjson
 
@@ -14,6 +15,8 @@ from testbed.faults.api_server import ApiServer, Request
 from testbed.faults.network import Network
 from testbed.faults.store import Change, merged
 from testbed.manifests import Json
+
+_VERSION = attrgetter("version")
 
 
 class SimulatedApi(Api):
@@ -24,32 +27,39 @@ class SimulatedApi(Api):
     async def _send(self, method, path, limit, body=None, content=None) -> "_Response":
         request = Request.of(method, path, body)
         if "watch" in request.query:
-            oldest = await self._network.call(self._store, lambda: self._store.oldest_version)
-            return _Response(HTTPStatus.OK, {}, self._watch(request, oldest))
+            store = self._store
+            opened = await self._network.call(store, lambda: (store.oldest_version, store.restarts))
+            return _Response(HTTPStatus.OK, {}, self._watch(request, *opened))
         act = partial(self._server.answer, request)
         return _Response(*await self._network.call(self._store, act, write=method != "GET"))
 
-    async def _watch(self, request: Request, oldest: int) -> AsyncIterator[bytes]:
+    async def _watch(self, request: Request, oldest: int, restarts: int) -> AsyncIterator[bytes]:
+        """From a version that is yet to come, it is silent until then, as the watch cache is."""
         store, loop = self._store, asyncio.get_running_loop()
         version, history = int(request.query["resourceVersion"]), store.history[request.resource]
         if version < oldest:
             store.expired_watches += 1
             yield _line("ERROR", {"code": HTTPStatus.GONE, "message": "too old resource version"})
             return
+
+        def changes_since() -> tuple[int, list[Change]]:
+            return store.version, history[bisect_right(history, version, key=_VERSION) :]
+
         ends = loop.time() + int(request.query["timeoutSeconds"])
         loop.after(ends - loop.time(), store.announce, request.resource)
-        sent = bisect_right(history, version, key=lambda change: change.version)
+        reached = 0
         while loop.time() < ends - 1e-6:
-            if sent == len(history):
+            if store.restarts == restarts and not changes_since()[1]:
                 await store.news(request.resource)
-            version, changes = await self._network.call(
-                store, lambda start=sent: (store.version, history[start:])
-            )
-            sent += len(changes)
+            if store.restarts != restarts:
+                raise ConnectionError("the server has restarted")
+            reached, changes = await self._network.call(store, changes_since)
+            version = max(version, reached)
             for change in changes:
                 if request.selects(change.new or change.old):
                     yield _told(change)
-        yield _line("BOOKMARK", {"metadata": {"resourceVersion": str(version)}})
+        if reached == version:
+            yield _line("BOOKMARK", {"metadata": {"resourceVersion": str(version)}})
 
 
 class _Response(AbstractAsyncContextManager):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import parse_qsl
@@ -30,9 +31,8 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, method: str, url: str, body: Json | None) -> "Request":
-        path, _, query = url.partition("?")
-        parts = {} if path == "/apis" else _PATH.fullmatch(path).groupdict()
-        return cls(method, dict(parse_qsl(query)), body or {}, **parts)
+        query, parts = _parsed(url)
+        return cls(method, query, body or {}, **parts)
 
     def selects(self, item: Json) -> bool:
         """The binder asks for pods that have some label, and for the live pods of a node."""
@@ -81,6 +81,9 @@ class ApiServer:
         raise NotImplementedError(f"the simulation has no answer to {request}")
 
     def _list(self, request: Request) -> Answer:
+        if int(request.query.get("resourceVersion") or 0) > self.store.version:
+            status, body = _refusal(HTTPStatus.GATEWAY_TIMEOUT, "Too large resource version")
+            return status, body | {"details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}}
         stored = self.store.objects[request.resource]
         items = [item for _, item in sorted(stored.items()) if request.selects(item)]
         metadata = {"resourceVersion": str(self.store.version)}
@@ -101,6 +104,12 @@ class ApiServer:
         }
         self.store.update("pods", name_of(pod), changes)
         return HTTPStatus.CREATED, {}
+
+
+@lru_cache(maxsize=1024)
+def _parsed(url: str) -> tuple[dict[str, str], dict[str, str]]:
+    path, _, query = url.partition("?")
+    return dict(parse_qsl(query)), {} if path == "/apis" else _PATH.fullmatch(path).groupdict()
 
 
 def _meets_preconditions(item: Json, body: Json) -> bool:

@@ -30,8 +30,20 @@ class Cluster:
             self.wanted[name_of(pod)] = pod
             self._replace(name_of(pod))
 
+    def resync(self) -> None:
+        """After a restore, kubelets and controllers take up whatever they find."""
+        for pod in self._store.pods.values():
+            if is_leaving(pod):
+                self._later(spread(self._chance, 0.1, 5), self._remove, pod)
+            elif node_of(pod):
+                self._later(spread(self._chance, 0.05, 2), self._admit, pod)
+        for name in self.wanted:
+            self._loop.after(spread(self._chance, 0.001, 2), self._replace, name)
+
     def _observe(self, change: Change) -> None:
         old, new = change.old, change.new
+        if change.restored:
+            return
         if change.resource == "nodes" and new is None:
             for pod in self._store.pods.values():
                 if node_of(pod) == name_of(old):
@@ -46,8 +58,11 @@ class Cluster:
                 self._later(exit_s, self._remove, new)
 
     def _later(self, seconds: float, act: Callable[[Json], None], pod: Json) -> None:
+        restarts = self._store.restarts
+
         def if_still_there() -> None:
-            if (current := self._store.pods.get(name_of(pod))) and uid_of(current) == uid_of(pod):
+            current = self._store.pods.get(name_of(pod))
+            if current and uid_of(current) == uid_of(pod) and self._store.restarts == restarts:
                 act(current)
 
         self._loop.after(seconds, if_still_there)

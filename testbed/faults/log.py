@@ -1,12 +1,13 @@
 """A log in memory, and a client of it that behaves as ours does on Kafka."""
 
-from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 from headrace.backoff import Backoff
 from headrace.core.state import DEFAULT_POOL
 from headrace.log.interface import TABLES, Entry, Message, Table, refuse_oversized
+from testbed.faults.loop import delayed
 from testbed.faults.network import Network, Server
 
 Answer = TypeVar("Answer")
@@ -41,13 +42,15 @@ class Broker(Server):
     def __init__(self, pools: Sequence[str], on_record: Callable[[str, Entry], None]) -> None:
         super().__init__()
         self.partitions = {pool: Partition(self, partial(on_record, pool)) for pool in pools}
+        self.intercept: Callable[[Message], Awaitable[Message]] | None = None
+        """May hold up or alter what a process appends, to either topic."""
 
 
 class MemoryLog:
     """One process's connection. With no network, it reads the broker directly."""
 
     def __init__(self, broker: Broker, network: Network | None, name: str = DEFAULT_POOL) -> None:
-        self._broker, self._network, self.partition = broker, network, broker.partitions[name]
+        self.broker, self._network, self.partition = broker, network, broker.partitions[name]
         self.name, self.pools = name, tuple(broker.partitions)
         self.history = _Stream(self, self.partition.history)
         self.commands = _Stream(self, self.partition.commands)
@@ -55,7 +58,7 @@ class MemoryLog:
         self._views = {name: self}
 
     def pool(self, name: str) -> "MemoryLog":
-        return self._views.setdefault(name, MemoryLog(self._broker, self._network, name))
+        return self._views.setdefault(name, MemoryLog(self.broker, self._network, name))
 
     async def call(self, act: Callable[[], Answer], line: Hashable | None = None) -> Answer:
         """It tries until it is answered, so a lost reply makes a duplicate.
@@ -67,9 +70,10 @@ class MemoryLog:
         backoff = Backoff()
         while True:
             try:
-                return await self._network.call(self._broker, act, write=bool(line), line=line)
+                return await self._network.call(self.broker, act, write=bool(line), line=line)
             except ConnectionError:
-                await backoff.pause()
+                with delayed():
+                    await backoff.pause()
 
     async def binder_position(self) -> int:
         return await self.call(lambda: self.partition.binder_position)
@@ -83,7 +87,7 @@ class MemoryLog:
     async def tail(self, items: list[Item], start: int, stop: int | None) -> AsyncGenerator[Item]:
         while stop is None or start < stop:
             if start >= len(items):
-                await self._broker.news(id(items))
+                await self.broker.news(id(items))
             for item in await self.call(partial(items.__getitem__, slice(start, stop))):
                 start += 1
                 yield item
@@ -95,6 +99,8 @@ class _Stream:
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
+        if intercept := self._log.broker.intercept:
+            messages = [await intercept(message) for message in messages]
         write = partial(self._log.partition.append, self._entries, messages)
         return await self._log.call(write, line=self)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import math
 import random
 import socket
 import time
@@ -9,6 +10,7 @@ import uuid
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from typing import Any
@@ -20,6 +22,12 @@ from headrace.kube.dialects.hami import lock
 START_S = 1_800_000_000
 
 
+@dataclass(slots=True)
+class Period:
+    start: float
+    end: float = math.inf
+
+
 class Process:
     """Tasks that stop together. While frozen they run no line, not even a `finally`."""
 
@@ -27,9 +35,26 @@ class Process:
         self.name = name
         self.frozen = self.killed = False
         self.held: list[asyncio.Handle] = []
+        self.skew_s = 0.0
+        """How far its wall clock is ahead of the true time, which the API server keeps."""
+        self.delays: list[Period] = []
+        """While it was frozen, or one of its calls was held up."""
 
 
 PROCESS: ContextVar[Process | None] = ContextVar("process", default=None)
+
+
+@contextmanager
+def delayed() -> Iterator[None]:
+    """The current process is held up meanwhile, through no fault of its own."""
+    loop = asyncio.get_running_loop()
+    period = Period(loop.time())
+    if process := PROCESS.get():
+        process.delays.append(period)
+    try:
+        yield
+    finally:
+        period.end = loop.time()
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
@@ -123,7 +148,8 @@ def sealed_off(loop: VirtualLoop, seed: int) -> Iterator[None]:
     """Make clocks, chance and names follow from the loop and the seed alone."""
 
     def wall_s() -> float:
-        return START_S + loop.time()
+        process = PROCESS.get()
+        return START_S + loop.time() + (process.skew_s if process else 0)
 
     class VirtualDatetime(datetime):
         @classmethod

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from random import Random
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from testbed.faults.loop import PROCESS, Process, VirtualLoop
+from testbed.faults.loop import PROCESS, Period, Process, VirtualLoop
 
 Answer = TypeVar("Answer")
 
@@ -30,12 +30,20 @@ class Weather:
     """The caller is killed or frozen, just before it sends or just after."""
 
 
+class Call(NamedTuple):
+    process: Process | None
+    sent_at: float
+
+
 class Server:
     """Whether it can be reached, and who waits for its news."""
 
     def __init__(self) -> None:
         self.cuts = Counter[Process | None]()
         """The processes that cannot reach it. None stands for all of them."""
+        self.restarts = 0
+        """A restart ends every watch, and loses the calls that are on their way."""
+        self.serving: Call | None = None
         self._waiting: dict[Hashable, list[asyncio.Future]] = {}
 
     def is_cut_off(self, process: Process | None) -> bool:
@@ -52,11 +60,25 @@ class Server:
 
     def cut(self, process: Process | None = None) -> None:
         self.cuts[process] += 1
-        for topic in list(self._waiting):
-            self.announce(topic)
+        self._wake_all()
 
     def mend(self, process: Process | None = None) -> None:
         self.cuts[process] -= 1
+
+    def restart(self) -> None:
+        self.restarts += 1
+        self._wake_all()
+
+    def serve(self, call: Call, act: Callable[[], Answer]) -> Answer:
+        self.serving = call
+        try:
+            return act()
+        finally:
+            self.serving = None
+
+    def _wake_all(self) -> None:
+        for topic in list(self._waiting):
+            self.announce(topic)
 
 
 class Network:
@@ -84,7 +106,9 @@ class Network:
             await asyncio.sleep(0)
             fault = None
         reply = loop.create_future()
-        delay_s = self._delay_s(fault)
+        call, restarts, delay_s = Call(process, loop.time()), server.restarts, self._delay_s(fault)
+        if process and fault not in (None, "lost_reply"):
+            process.delays.append(Period(call.sent_at, call.sent_at + delay_s))
         landing = loop.time() + self._chance.uniform(0.001, 0.01)
         landing += delay_s if fault in ("slow_request", "late_landing", "strike") else 0
         if line:
@@ -93,7 +117,10 @@ class Network:
 
         def land() -> None:
             lost = fault == "lost_request" or server.is_cut_off(process)
-            answer = ConnectionError("the server cannot be reached") if lost else act()
+            if lost or server.restarts != restarts:
+                answer = ConnectionError("the server cannot be reached")
+            else:
+                answer = server.serve(call, act)
             if fault in ("slow_reply", "lost_request"):
                 loop.after(delay_s, _settle, reply, answer)
             else:

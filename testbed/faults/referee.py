@@ -63,10 +63,16 @@ class Referee:
                     self._warrants[step["pod"]][pool, decision["seq"]] = step["uid"], node
 
     def _see_change(self, change: Change) -> None:
-        _, resource, old, new = change
+        _, resource, old, new, restored = change
         if resource == "nodes" and new:
             self._nodes[name_of(new)] = new
-        elif resource == "pods" and old and not node_of(old) and (node := node_of(new)):
+        elif (
+            resource == "pods"
+            and not restored
+            and old
+            and not node_of(old)
+            and (node := node_of(new))
+        ):
             free = free_room(self._nodes[node], self._store.pods.values())
             if short := -free:
                 raise Violation(f"{node} is overbooked by {dict(short)}, with {name_of(new)}")

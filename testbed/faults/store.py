@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import count
 from typing import NamedTuple
 
 from headrace.clock import now_ms, timestamp
@@ -11,6 +12,8 @@ from testbed.faults.network import Server
 from testbed.manifests import Json
 
 ENDED = ("Succeeded", "Failed")
+# For `etcdutl snapshot restore --bump-revision`: past any version that a client has seen.
+REVISION_BUMP = 1_000_000_000
 
 
 class Change(NamedTuple):
@@ -18,6 +21,13 @@ class Change(NamedTuple):
     resource: str
     old: Json | None
     new: Json | None
+    restored: bool = False
+    """A restore made it, so no watch tells of it."""
+
+
+class Backup(NamedTuple):
+    version: int
+    objects: dict[str, dict[str, Json]]
 
 
 class Store(Server):
@@ -30,6 +40,7 @@ class Store(Server):
         self.version = self.oldest_version = 1
         self.expired_watches = 0
         self.observers: list[Callable[[Change], None]] = []
+        self._uids = count(1)
 
     @property
     def pods(self) -> dict[str, Json]:
@@ -41,7 +52,7 @@ class Store(Server):
 
     def create(self, manifest: Json, resource: str | None = None) -> Json:
         resource = resource or _plural(manifest["kind"])
-        born = {"uid": f"uid-{self.version + 1}", "creationTimestamp": timestamp(now_ms())}
+        born = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": timestamp(now_ms())}
         status = {"status": {"phase": "Pending"}} if resource == "pods" else {}
         return self.put(resource, merged(status | manifest, {"metadata": born}))
 
@@ -73,9 +84,28 @@ class Store(Server):
         """A watch that starts from an earlier version is told that it is too late."""
         self.oldest_version = self.version
 
+    def back_up(self) -> Backup:
+        return Backup(self.version, {key: dict(items) for key, items in self.objects.items()})
+
+    def restore(self, backup: Backup, bump: bool = False) -> None:
+        """As etcd is restored while the API servers are stopped. Versions are then used again."""
+        before = self.objects
+        self.objects = defaultdict(dict, {key: dict(each) for key, each in backup.objects.items()})
+        self.version = self.oldest_version = backup.version + REVISION_BUMP * bump
+        self.history = defaultdict(list)
+        self.restart()
+        for resource, items in before.items():
+            for name in sorted(items.keys() | self.objects[resource].keys()):
+                old, new = items.get(name), self.objects[resource].get(name)
+                if old is not new:
+                    self._tell(Change(self.version, resource, old, new, restored=True))
+
     def _record(self, resource: str, old: Json | None, new: Json | None) -> None:
         self.history[resource].append(change := Change(self.version, resource, old, new))
         self.announce(resource)
+        self._tell(change)
+
+    def _tell(self, change: Change) -> None:
         for observe in self.observers:
             observe(change)
 

@@ -19,12 +19,12 @@ from testbed.faults.api_client import SimulatedApi
 from testbed.faults.api_server import ApiServer
 from testbed.faults.cluster import Cluster
 from testbed.faults.log import Broker, MemoryLog
-from testbed.faults.loop import PROCESS, Process, VirtualLoop, sealed_off
+from testbed.faults.loop import PROCESS, Period, Process, VirtualLoop, sealed_off
 from testbed.faults.loose_ends import loose_ends
 from testbed.faults.network import Network
 from testbed.faults.referee import Referee, Violation
 from testbed.faults.roles import ROLES, run_allocator, run_informer_or_binder
-from testbed.faults.store import Change, Store, is_leaving, name_of, node_of, uid_of
+from testbed.faults.store import Backup, Change, Store, is_leaving, name_of, node_of, uid_of
 from testbed.manifests import Json
 
 # Past the longest back-off, which is that of a pod whose evictions were refused.
@@ -90,12 +90,19 @@ class World:
 
     def kill(self, process: Process) -> None:
         process.frozen = process.killed = True
+        process.delays.append(Period(self.loop.time()))
         self.note_fault(f"killed {self.running.pop(process)}", process.name)
 
     def freeze(self, process: Process, seconds: float) -> None:
         process.frozen = True
+        process.delays.append(Period(self.loop.time(), self.loop.time() + seconds))
         self.note_fault(f"frozen {self.running[process]}", f"{process.name} for {seconds:.2f} s")
         self.loop.after(seconds, self.loop.thaw, process)
+
+    def restore(self, backup: Backup, bump: bool = False) -> None:
+        self.note_fault("restore", f"to version {backup.version}" + ", bumped" * bump)
+        self.store.restore(backup, bump)
+        self.cluster.resync()
 
     async def settle(self, limit_s: float = SETTLE_LIMIT_S) -> None:
         """Wait until nothing is left to do at two looks in a row."""
