@@ -1,10 +1,12 @@
 """Headrace's own client, with the simulated network where its HTTP would be."""
 
 import asyncio
+import time
 from bisect import bisect_right
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import partial
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
 from operator import attrgetter
 
@@ -26,12 +28,14 @@ class SimulatedApi(Api):
 
     async def _send(self, method, path, limit, body=None, content=None) -> "_Response":
         request = Request.of(method, path, body)
-        if "watch" in request.query:
-            store = self._store
-            opened = await self._network.call(store, lambda: (store.oldest_version, store.restarts))
-            return _Response(HTTPStatus.OK, {}, self._watch(request, *opened))
-        act = partial(self._server.answer, request)
-        return _Response(*await self._network.call(self._store, act, write=method != "GET"))
+
+        def respond() -> _Response:
+            if "watch" not in request.query:
+                return _Response(*self._server.answer(request))
+            watch = self._watch(request, self._store.oldest_version, self._store.restarts)
+            return _Response(HTTPStatus.OK, {}, watch)
+
+        return await self._network.call(self._store, respond, write=method != "GET")
 
     async def _watch(self, request: Request, oldest: int, restarts: int) -> AsyncIterator[bytes]:
         """From a version that is yet to come, it is silent until then, as the watch cache is."""
@@ -65,6 +69,7 @@ class SimulatedApi(Api):
 class _Response(AbstractAsyncContextManager):
     def __init__(self, status: int, body: Json, content: AsyncIterator[bytes] | None = None):
         self.status, self._body, self.content = status, body, content
+        self.headers = {"Date": _http_date(int(time.time()))}
 
     async def read(self) -> bytes:
         return orjson.dumps(self._body)
@@ -72,6 +77,11 @@ class _Response(AbstractAsyncContextManager):
     async def __aexit__(self, *_: object) -> None:
         if self.content:
             await self.content.aclose()
+
+
+@lru_cache(maxsize=1)
+def _http_date(seconds: int) -> str:
+    return formatdate(seconds, usegmt=True)
 
 
 def _told(change: Change) -> bytes:
