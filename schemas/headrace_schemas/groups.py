@@ -66,6 +66,12 @@ class Membership(Model):
     leader: bool = False
     """A master, launcher or head: placed first, and its job is nothing without it."""
     task_priority: int | None = None
+    gang_size: Minimum | None = None
+    """The size that its gang was made with, which its owner may have changed since."""
+    never_preempts: bool | None = None
+    """Its `preemptionPolicy` is `Never`."""
+    do_not_disrupt: bool | None = None
+    """It asks autoscalers not to move it, and so is not moved for another job either."""
 
 
 class Collected(Namespaced):
@@ -107,6 +113,8 @@ class Gang(Model):
     """The pod label whose value is the name of its subgroup."""
     leader_first: bool = False
     """The other pods are created only once the leader runs, so it may start alone."""
+    runs_in_part: bool | None = None
+    """Its pods work without one another, so its minimum only counts for starting."""
 
 
 class Workload(Collected):
@@ -119,6 +127,10 @@ class Workload(Collected):
     transparent: bool = False
     """It leaves grouping to the next owner down. Its wishes still count."""
     default_priority_class: str | None = None
+    succeeded: Minimum | None = None
+    """Of a Job's pods, by its status, which still counts those that have been deleted."""
+    part: str | None = None
+    """For a Job of a JobSet, the name of its replicated job."""
 
 
 class DisruptionBudget(Namespaced):

@@ -89,6 +89,10 @@ class Pod(Namespaced):
     priority: int = 0
     phase: Phase = "Pending"
     terminating: bool = False
+    deletion_ms: int | None = None
+    """Its `deletionTimestamp`: when it should be gone."""
+    grace_ms: int | None = None
+    """Its `deletionGracePeriodSeconds`."""
     node: str | None = None
     started_ms: int | None = None
     needs: Needs = Needs()

@@ -29,6 +29,10 @@ class Ledger:
         self.kept_volumes: dict[str, int] = {}
         self.leaving = 0
         """How many pods are on their way out."""
+        self.terminating: dict[str, PodState] = {}
+        """The placed pods that are being deleted."""
+        self.foreign_victims: dict[str, PodState] = {}
+        """Other schedulers' placed pods of negative priority."""
         self.sharing = 0
         """How many pods pay for a part of a GPU."""
         self.shareable = NOTHING
@@ -75,6 +79,10 @@ class Ledger:
         pod.amounts = bulk if grant.price == bulk[0] else (grant.price, bulk[1], bulk[2])
         host.pods[pod.key] = pod
         self._charge(pod, host, +1)
+        if pod.terminating:
+            self.terminating[pod.key] = pod
+        if not pod.ours and pod.priority < 0:
+            self.foreign_victims[pod.key] = pod
         for use in pod.shape.needs.claims or ():
             self.claim_users.setdefault(f"{pod.namespace}/{use.name}", {})[pod.key] = pod
 
@@ -82,6 +90,8 @@ class Ledger:
         assert pod.node is not None, f"{pod.key} holds nothing"
         host = self.nodes[pod.node]
         del host.pods[pod.key]
+        self.terminating.pop(pod.key, None)
+        self.foreign_victims.pop(pod.key, None)
         if uses := pod.shape.needs.claims:
             for claim in {f"{pod.namespace}/{use.name}" for use in uses}:
                 del self.claim_users[claim][pod.key]
@@ -99,9 +109,15 @@ class Ledger:
         pod.evicted = evicted
         self._charge(pod, host, +1)
 
+    def set_stuck(self, pod: PodState, stuck: bool) -> None:
+        host = self.nodes[pod.node or ""]
+        self._charge(pod, host, -1)
+        pod.stuck = stuck
+        self._charge(pod, host, +1)
+
     def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
         # A reservation pod goes by itself, once the fractions on its card have.
-        leaves = pod.terminating or pod.evicted or pod.shape.is_placeholder
+        leaves = (pod.terminating or pod.evicted or pod.shape.is_placeholder) and not pod.stuck
         usage = host.held if pod.held else host.leaving if leaves else host.staying
         usage.charge(pod.shape, pod.grant, sign)
         self.leaving += sign * leaves

@@ -74,7 +74,7 @@ class NodeState(NodeRoom):
 
     def pods_in(self, view: View) -> Iterator[PodState]:
         if view is not View.EMPTY:
-            yield from (pod for pod in self.pods.values() if view is View.NOW or not pod.leaving)
+            yield from (pod for pod in self.pods.values() if view is View.NOW or not pod.vacates)
 
     def port_taken(self, wanted: HostPort, view: View) -> bool:
         return any(

@@ -74,6 +74,8 @@ class PodState:
     """What it costs its queue: by its grant, or by an estimate until it has one."""
     portions: tuple[Portion, ...] | None = None
     """What its annotations say that it has."""
+    deletion_ms: int | None = None
+    """When it should be gone, in the log's time."""
     updated_at: int = 0
     """The offset at which anything last changed it."""
 
@@ -84,6 +86,8 @@ class PodState:
     held: bool = False
     """Its room on `node` is promised, but not free yet."""
     evicted: bool = False
+    stuck: bool = False
+    """Within a cycle: it is long past `deletion_ms`, so its room is not counted on."""
 
     # Set by the roster. Another scheduler's pod has no job.
     job: "Job | None" = None
@@ -113,6 +117,10 @@ class PodState:
     @property
     def leaving(self) -> bool:
         return self.terminating or self.evicted
+
+    @property
+    def vacates(self) -> bool:
+        return (self.terminating or self.evicted) and not self.stuck
 
     @property
     def cards(self) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """ClusterState: everything that the log has said so far."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from headrace.core.catalog import Catalog
 from headrace.core.chain import Chain
@@ -155,6 +155,7 @@ class ClusterState:
 
     def remove_pod(self, pod: PodState) -> None:
         if job := self._leave_job(pod):
+            job.note_deletion(pod)
             self.roster.update(job, self.chain.offset, self.now_ms)
         if pod.node is not None:
             self.ledger.nodes[pod.node].updated_at = self.chain.offset
@@ -163,10 +164,15 @@ class ClusterState:
         self.outstanding.pop(pod.key, None)
         self.untold.pop(pod.key, None)
         self.digest.drop(pod.key)
+        if job:
+            self.respecify(job)
+
+    def grouping_of(self, pod: PodState) -> Grouping:
+        return Grouping(self.catalog, pod, self.chain.format)
 
     def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
         """Put the pod in the job that it belongs to now."""
-        grouping = Grouping(self.catalog, pod) if pod.ours else None
+        grouping = self.grouping_of(pod) if pod.ours else None
         left = self._leave_job(pod)
         if left and not (grouping and left.spec.id == grouping.spec.id):
             self.roster.update(left, self.chain.offset, self.now_ms)
@@ -174,9 +180,26 @@ class ClusterState:
             job = pod.job = self.roster.open(spec or grouping.spec, self.now_ms)
             pod.subgroup = grouping.subgroup
             job.add(pod)
+            grouping.report_successes(job)
             self.roster.update(job, self.chain.offset, self.now_ms)
             self.note_sources(pod, grouping.sources)
         self.stamp(pod)
+        if left and left is not pod.job:
+            self.respecify(left)
+        if pod.job and (pod.terminating or pod.finished):
+            self.respecify(pod.job)
+
+    def respecify(self, job: Job) -> None:
+        """Where a gang's pods disagree the last one decides, of those that have not ended."""
+        if not (job.progress and (job.placed_count or job.unplaced_count)):
+            return
+        for pod in reversed(job.pods.values()):
+            if not (pod.terminating or pod.finished or pod.stands_in_for):
+                spec = self.grouping_of(pod).spec
+                # With another id, it has yet to be regrouped for the change that led here.
+                if spec.id == job.spec.id and spec != job.spec:
+                    self.regroup(pod)
+                return
 
     def note_sources(self, pod: PodState, sources: list[Source]) -> None:
         if sources:
@@ -187,6 +210,9 @@ class ClusterState:
     def sources_of(self, pod: PodState) -> list[Source]:
         """The objects that decided its job."""
         return self._sources.get(pod.key, [])
+
+    def dependents_of(self, source: Source) -> Iterable[PodState]:
+        return self._dependents.get(source, {}).values()
 
     def regroup_dependents(self, source: Source) -> None:
         if source in self._dependents:

@@ -9,6 +9,8 @@ from headrace_schemas.queues import Allowance, Queue
 _UNPLACED = {
     "phase": "Pending",
     "terminating": False,
+    "deletion_ms": None,
+    "grace_ms": None,
     "node": None,
     "started_ms": None,
     "portions": None,
@@ -46,6 +48,7 @@ def described(pod: PodState) -> Pod:
         priority=pod.priority,
         phase=pod.phase,
         terminating=pod.terminating,
+        deletion_ms=pod.deletion_ms,
         started_ms=pod.started_ms,
         needs=pod.shape.needs,
         membership=pod.membership,

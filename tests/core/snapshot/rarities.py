@@ -48,7 +48,7 @@ def a_volume_a_stranger_and_a_list_cut_short():
     storage = schemas.StorageClass(name="late", uid="late", waits_for_consumer=True)
     claim = schemas.VolumeClaim(namespace="ns", name="data", uid="data", storage_class="late")
     needs = schemas.Needs(claims=(schemas.ClaimUse(name="data"),))
-    marks = {"terminating": True, "priority": 3, "resource_version": "9"}
+    marks = {"terminating": True, "deletion_ms": 7, "priority": 3, "resource_version": "9"}
     stranger = pod("stranger", node="absent", scheduler_name="other", **marks)
     sim = stories.cluster(node("n1"), storage, claim, pod("user", needs=needs), stranger)
     sim.reserve()

@@ -36,27 +36,36 @@ ACCOUNTS = [
         ],
         "_dependents catalog digest feuds history learner ledger roster untold",
     ),
-    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job"),
+    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job stuck"),
     (
         JOB,
         [*SavedJob.model_fields, "pods"],
-        "allocated held_count listed_demand listed_line listed_order only_set "
+        "allocated evicting_count held_count listed_demand listed_line listed_order only_set "
         "placed_count request sets strays unplaced_count",
     ),
-    (JOB.sets[""], [], "gated held leaving minimum name pending placed succeeded"),
+    (
+        JOB.sets[""],
+        [],
+        "blocked collected gated held leaving minimum name pending placed reported succeeded_here",
+    ),
     (
         STATE.ledger.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign held is_only_counted leaving name pods staying tariff worth_milli",
     ),
-    (STATE.ledger, ["nodes"], "claim_users imposed kept_volumes leaving prices shareable sharing"),
+    (
+        STATE.ledger,
+        ["nodes"],
+        "claim_users foreign_victims imposed kept_volumes leaving prices shareable sharing "
+        "terminating",
+    ),
     (STATE.ledger.prices, [], "has_dialects has_partitioning has_subdivided tariffs"),
     (STATE.roster, ["jobs"], "_lines backfilling demand fronts holding preemptible stale"),
     (
         STATE.catalog,
         ["collections", "budget_offsets"],
         "_pods budgets claims namespaces priority_classes queues storage_classes topologies "
-        "volumes",
+        "progressed volumes",
     ),
     (STATE.digest, ["_parts"], "_total changed"),
     (STATE.learner, SavedLearner.model_fields, ""),

@@ -24,6 +24,7 @@ def test_plain_pod_has_its_identity_and_no_optional_needs():
         priority=-3,
         phase="Running",
         terminating=True,
+        deletion_ms=1_735_689_600_000,
         node="n1",
         needs=Needs(),
     )

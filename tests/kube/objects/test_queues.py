@@ -10,7 +10,7 @@ def gpu(**allowance):
     return {"resources": {"gpu": allowance}}
 
 
-def test_amounts_are_converted_and_a_missing_limit_is_kept_apart_from_zero():
+def test_amounts_are_converted_and_a_missing_limit_is_none():
     resources = {
         "gpu": {"quota": 1.1, "limit": -1, "overQuotaWeight": 0.0001},
         "cpu": {"quota": -1.0, "limit": 0},
@@ -22,8 +22,16 @@ def test_amounts_are_converted_and_a_missing_limit_is_kept_apart_from_zero():
     assert problem is None
     assert queue.gpu == Allowance(quota=1100, limit=-1, weight_milli=1)
     assert queue.cpu == Allowance(quota=-1, limit=0)
-    assert queue.memory == Allowance(quota=1_500_000, limit=None, weight_milli=2000)
+    assert queue.memory == Allowance(quota=1_500_000, limit=-1, weight_milli=2000)
     assert (queue.priority, queue.parent, queue.preempt_min_runtime_ms) == (100, None, None)
+
+
+@pytest.mark.parametrize("resources", [{}, {"gpu": {}, "cpu": {}, "memory": None}])
+def test_unnamed_gpus_are_refused_and_unnamed_cpu_and_memory_are_ungoverned(resources):
+    queue, _ = read("Queue", spec={"resources": resources})
+
+    assert queue.gpu == Allowance(quota=0, limit=None)
+    assert queue.cpu == queue.memory == Allowance(quota=-1, limit=-1)
 
 
 @pytest.mark.parametrize("kind", ["Queue", "Node"])

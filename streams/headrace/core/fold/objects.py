@@ -4,6 +4,7 @@ from collections.abc import Mapping, Set
 
 from headrace.core.fold import nodes, pods
 from headrace.core.state import ClusterState
+from headrace_schemas.groups import Workload
 from headrace_schemas.objects import AnyObject, Kind
 
 
@@ -13,15 +14,39 @@ def upsert(state: ClusterState, item: AnyObject) -> None:
     if item.kind == "Pod":
         pods.upsert(state, item)
         return
-    kind, had_queues = item.collection, bool(state.catalog.queues)
+    kind, had_queues, before = item.collection, bool(state.catalog.queues), None
     if item.kind == "Node":
         nodes.describe(state, item.name, item)
     else:
-        state.catalog.collections[kind][item.key] = item
+        before = state.catalog.put(item)
         if kind == "DisruptionBudget":
             state.catalog.budget_offsets[item.key] = state.chain.offset
     state.digest.put(f"{kind} {item.key}", f"{item.uid} {state.chain.offset}")
+    if isinstance(before, Workload) and before.uid != item.uid:
+        _count_successes(state, before, is_gone=True)
+    if item.kind == "Workload" and item.succeeded:
+        _count_successes(state, item)
+        # A Job of many pods says this many times, and its pods stay in the jobs that they are in.
+        if before == item.model_copy(update={"succeeded": getattr(before, "succeeded", None)}):
+            return
     _changed(state, kind, item.key, had_queues)
+
+
+def _count_successes(state: ClusterState, owner: Workload, *, is_gone: bool = False) -> None:
+    """In the gangs of its own pods and, in a JobSet, of the other Jobs' pods."""
+    sources = [(owner.collection, owner.key)]
+    if owner.part and owner.owner:
+        sources.append((owner.owner.collection, f"{owner.namespace}/{owner.owner.name}"))
+    for source in sources:
+        pods = [pod for pod in state.dependents_of(source) if pod.job and pod.job.progress]
+        for job, pod in {pod.job: pod for pod in sorted(pods, key=lambda pod: pod.key)}.items():
+            assert job is not None
+            if is_gone:
+                job.forget_successes(owner.uid)
+            else:
+                state.grouping_of(pod).report_successes(job)
+            state.roster.update(job, state.chain.offset, state.now_ms)
+            state.revision += 1
 
 
 def delete(state: ClusterState, kind: Kind, key: str, uid: str) -> None:
@@ -53,7 +78,8 @@ def _remove(state: ClusterState, kind: Kind, key: str) -> None:
     if kind == "Node":
         nodes.describe(state, key, None)
     else:
-        del state.catalog.collections[kind][key]
+        if isinstance(item := state.catalog.remove(kind, key), Workload):
+            _count_successes(state, item, is_gone=True)
         if kind == "DisruptionBudget":
             del state.catalog.budget_offsets[key]
     state.digest.drop(f"{kind} {key}")

@@ -37,6 +37,9 @@ def _update(
         pod.command = pod.setback = None
     pod.resource_version, pod.started_ms = seen.resource_version, seen.started_ms
     pod.described_at = state.chain.offset
+    if seen.deletion_ms is not None:
+        _note_deadline(state, pod, seen, seen.deletion_ms)
+    was_live = not (pod.terminating or pod.finished)
     if regroups or not _in_place_and_unchanged(pod, seen, shape):
         with state.editing(pod):
             _redescribe(state, pod, seen, shape, renamed)
@@ -56,6 +59,19 @@ def _update(
         stand_ins.start_clock(state, pod)
     if regroups:
         state.regroup(pod)
+    elif was_live and pod.job and (pod.terminating or pod.finished):
+        state.respecify(pod.job)
+
+
+def _note_deadline(state: ClusterState, pod: PodState, seen: Pod, stated_ms: int) -> None:
+    """Counted from now if the deletion is news, since the API server's clock may not be ours."""
+    before = pod.deletion_ms
+    if seen.grace_ms is None or (before is None and pod.terminating):
+        pod.deletion_ms = stated_ms
+    else:
+        due_ms = state.now_ms + seen.grace_ms
+        pod.deletion_ms = due_ms if before is None else min(before, due_ms)
+    state.revision += pod.deletion_ms != before
 
 
 def remove(state: ClusterState, pod: PodState) -> None:
@@ -100,6 +116,7 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         described_at=state.chain.offset,
         amounts=state.ledger.prices.estimate(shape),
         portions=seen.portions,
+        deletion_ms=seen.deletion_ms,
     )
     if seen.node is not None and not pod.finished:
         host = state.ledger.host(seen.node)

@@ -1,6 +1,7 @@
 """Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
 
 from headrace.core.catalog import Catalog
+from headrace.core.jobs.job import Job
 from headrace.core.jobs.layouts import LayoutError, lay_out
 from headrace.core.jobs.spec import NON_PREEMPTIBLE_PRIORITY, JobSpec
 from headrace.core.pods import PodState
@@ -13,6 +14,7 @@ IMPLICIT_QUEUE = "default"
 # KAI-Scheduler's, for work that names no queue or no priority class.
 DEFAULT_QUEUE = "default-queue"
 DEFAULT_PRIORITY = 50
+SYSTEM_CLASS_PREFIX = "system-"
 # Also ends a cycle of owner references.
 MAX_OWNER_DEPTH = 8
 
@@ -26,8 +28,8 @@ Source = tuple[str, str]
 class Grouping:
     """Holds until one of `sources`, a priority class or a topology changes, or queues appear."""
 
-    def __init__(self, catalog: Catalog, pod: PodState) -> None:
-        self._catalog, self._pod = catalog, pod
+    def __init__(self, catalog: Catalog, pod: PodState, log_format: int) -> None:
+        self._catalog, self._pod, self._format = catalog, pod, log_format
         self.sources: list[Source] = []
         self.subgroup = pod.membership.subgroup or ""
         self._owners: list[Workload] = []
@@ -42,6 +44,19 @@ class Grouping:
         if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
+
+    def report_successes(self, job: Job) -> None:
+        """Tell a gang what the pod's Job has completed, and the other Jobs of its JobSet."""
+        if not (job.progress and self._owners):
+            return
+        own, gang = self._owners[-1], self._decider and self._decider.gang
+        jobs = [own]
+        if own.owner and gang and not self._pod.membership.group:
+            others = sorted(self._catalog.progressed.get(own.owner.uid, {}).items())
+            jobs += (each for _, each in others if not gang.split_by or each.part == own.part)
+        for each in jobs:
+            if each.succeeded:
+                job.note_reported(each.uid, self._pod, each.succeeded)
 
     def _climb(self) -> Owner | None:
         """Gather the owners, and return the first that is missing."""
@@ -84,11 +99,11 @@ class Grouping:
             part = pod.labels.get(gang.split_by, "") if gang.split_by else ""
             name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
             spec = self._shared(name, owner.created_ms)
-            spec.leader_first = gang.leader_first
+            spec.leader_first, spec.runs_in_part = gang.leader_first, bool(gang.runs_in_part)
             if gang.subgroup_label:
                 self.subgroup = pod.labels.get(gang.subgroup_label, self.subgroup)
             minimum = gang.min_member_by_part.get(part, gang.min_member)
-            spec = self._laid_out(spec, owner, minimum, gang)
+            spec = self._laid_out(spec, owner, pod.membership.gang_size or minimum, gang)
         else:
             spec = self._spec(f"{pod.namespace}/{pod.name}/pod", pod.name, pod.created_ms)
             if self._wishes.topology or (owner and owner.problem):
@@ -116,28 +131,33 @@ class Grouping:
 
     def _shared(self, name: str, created_ms: int) -> JobSpec:
         spec = self._spec(f"{self._pod.namespace}/{name}", name, created_ms)
-        spec.lone = False
+        spec.lone, spec.has_progress = False, self._format > 1
         return spec
 
     def _spec(self, job_id: str, name: str, created_ms: int) -> JobSpec:
-        has_queues = bool(self._catalog.queues)
-        priority_class = self._priority_class()
-        if priority_class:
-            priority = priority_class.value
+        pod, wishes, has_queues = self._pod, self._wishes, bool(self._catalog.queues)
+        preempts = not pod.membership.never_preempts
+        if has_queues or self._format == 1:
+            priority_class = self._priority_class()
+            if priority_class:
+                priority, preempts = priority_class.value, preempts and priority_class.preempts
+            else:
+                priority = pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
+            below = priority < NON_PREEMPTIBLE_PRIORITY
+            preemptible = below if wishes.preemptible is None else wishes.preemptible
         else:
-            # Without queues this is plain Kubernetes, where work with no class has priority 0.
-            priority = self._pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
-        preemptible = self._wishes.preemptible
-        queue = self._wishes.queue or self._wishes.project or DEFAULT_QUEUE
+            # Nobody has chosen KAI-Scheduler's rules, so kube-scheduler's hold.
+            priority, preemptible = pod.priority, True
+        queue = wishes.queue or wishes.project or DEFAULT_QUEUE
         return JobSpec(
             id=job_id,
-            namespace=self._pod.namespace,
+            namespace=pod.namespace,
             name=name,
             created_ms=created_ms,
             queue=queue if has_queues else IMPLICIT_QUEUE,
             priority=priority,
-            preemptible=priority < NON_PREEMPTIBLE_PRIORITY if preemptible is None else preemptible,
-            preempts=priority_class is None or priority_class.preempts,
+            preemptible=preemptible,
+            preempts=preempts,
         )
 
     def _priority_class(self) -> PriorityClass | None:
@@ -146,12 +166,20 @@ class Grouping:
             return None
         owner = None if self._pod.membership.group else self._decider
         named = self._wishes.priority_class or (owner and owner.default_priority_class)
-        if named and named in classes:
+        if named and named in classes and self._may_have(classes[named]):
             return classes[named]
         if self._pod.priority:
             return None
         defaults = [each for each in classes.values() if each.global_default]
         return min(defaults, key=lambda each: (each.value, each.name), default=None)
+
+    def _may_have(self, priority_class: PriorityClass) -> bool:
+        """A system class counts only in the pod's spec, where admission and quotas guard it."""
+        return (
+            self._format == 1
+            or not priority_class.name.startswith(SYSTEM_CLASS_PREFIX)
+            or priority_class.value == self._pod.priority
+        )
 
     def _find(self, collection: str, name: str) -> object | None:
         self.sources.append((collection, f"{self._pod.namespace}/{name}"))

@@ -36,8 +36,18 @@ class PodSet:
     """Bound, being bound or holding room, and not leaving."""
     held: int = 0
     gated: int = 0
+    blocked: int = 0
+    """Those of the `pending` that no node could ever take as they are."""
     leaving: int = 0
-    succeeded: int = 0
+    succeeded_here: int = 0
+    collected: int = 0
+    """Those that succeeded, and have since been deleted."""
+    reported: int = 0
+    """Those that succeeded by their Jobs' own count, which may be ahead of ours or behind it."""
+
+    @property
+    def succeeded(self) -> int:
+        return max(self.succeeded_here + self.collected, self.reported)
 
     @property
     def missing(self) -> int:
@@ -49,9 +59,29 @@ class PodSet:
         return len(self.pending) + self.succeeded + len(self.placed) >= self.minimum
 
 
+@dataclass(slots=True)
+class Successes:
+    """Of the pods of one owner, in one subgroup."""
+
+    collected: int = 0
+    reported: int = 0
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a gang's present pods do not show."""
+
+    started_with: dict[str, int] | None = None
+    """By subgroup, the minimum of the gang that is running."""
+    successes: dict[str, dict[str, Successes]] = field(default_factory=dict)
+    """By the owner's UID, and then by subgroup."""
+
+
 class Job:
-    def __init__(self, spec: JobSpec, now_ms: int) -> None:
+    def __init__(self, spec: JobSpec, now_ms: int, progress: Progress | None = None) -> None:
         self.pods: dict[str, PodState] = {}
+        """The one that was grouped last comes last."""
+        self.progress = progress
         self.seen_ms = now_ms
         self.started_ms: int | None = None
         self.waiting_since_ms: int | None = None
@@ -77,23 +107,26 @@ class Job:
         self.strays: PodSet | None = None
         """The pods that name no leaf subgroup. They are charged, but never placed."""
         self.allocated = self.request = NOTHING
-        self.placed_count = self.held_count = self.unplaced_count = 0
+        self.placed_count = self.held_count = self.unplaced_count = self.evicting_count = 0
         for pod in self.pods.values():
             self.count(pod, +1)
-        if spec.leader_first:
-            self._let_leader_start_alone()
+        if spec.has_progress:
+            self.progress = self.progress or Progress()
+            self._count_successes()
+        if spec.has_progress or spec.leader_first:
+            self._set_minimums()
 
     def add(self, pod: PodState) -> None:
         self.pods[pod.key] = pod
         self.count(pod, +1)
         if self.spec.leader_first:
-            self._let_leader_start_alone()
+            self._set_minimums()
 
     def remove(self, pod: PodState) -> None:
         self.count(pod, -1)
         del self.pods[pod.key]
         if self.spec.leader_first:
-            self._let_leader_start_alone()
+            self._set_minimums()
 
     def set_of(self, pod: PodState) -> PodSet:
         found = self.only_set or self.sets.get(pod.subgroup)
@@ -105,9 +138,10 @@ class Job:
         """Call with -1 before a pod changes, and with +1 after."""
         pods = self.only_set or self.set_of(pod)
         if pod.phase in FINISHED:
-            pods.succeeded += sign * (pod.phase == "Succeeded")
+            pods.succeeded_here += sign * (pod.phase == "Succeeded")
         elif pod.terminating or pod.evicted:
             pods.leaving += sign * (pod.node is not None)
+            self.evicting_count += sign * (not pod.terminating)
         elif pod.node is not None:
             if sign > 0:
                 pods.placed[pod.key] = pod
@@ -125,7 +159,9 @@ class Job:
         else:
             (_enqueue if sign > 0 else _dequeue)(pods.pending, pod)
             self.unplaced_count += sign
-            if pods is not self.strays:
+            if pod.shape.needs.obstacle:
+                pods.blocked += sign
+            elif pods is not self.strays:
                 self.request = plus(self.request, pod.amounts, sign)
 
     def all_sets(self) -> list[PodSet]:
@@ -145,6 +181,15 @@ class Job:
         if self.only_set:
             return self.only_set.ready
         return all(pods.ready for pods in self.sets.values())
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it cannot be placed as it stands, however much room there is."""
+        return self.spec.problem is not None or any(
+            len(pods.pending) - pods.blocked + len(pods.placed) + pods.succeeded < pods.minimum
+            for pods in self.sets.values()
+            if pods.blocked
+        )
 
     @property
     def can_run(self) -> bool:
@@ -180,11 +225,81 @@ class Job:
         spec, fill = self.spec, self.fill if fill is None else fill
         return -spec.priority, fill, spec.created_ms, spec.namespace, spec.name, spec.id
 
-    def _let_leader_start_alone(self) -> None:
-        only = next(iter(self.pods.values())) if len(self.pods) == 1 else None
-        for part in self.spec.layout.leaves():
+    def track_start(self, progress: Progress) -> None:
+        """Call after any change. A gang keeps the minimum that it started with until it stops."""
+        # An eviction may yet be refused.
+        if self.placed_count == self.held_count and not self.evicting_count:
+            if progress.started_with is not None:
+                progress.started_with = None
+                self._set_minimums()
+        elif progress.started_with is None and not self.spec.problem:
+            parts = self.spec.layout.leaves()
+            needed = {each.name: 1 if self.spec.runs_in_part else each.minimum for each in parts}
+            if all(
+                len(pods.placed) - pods.held + pods.succeeded >= needed[name]
+                for name, pods in self.sets.items()
+            ):
+                progress.started_with = needed
+                self._set_minimums()
+
+    def note_deletion(self, pod: PodState) -> None:
+        """Call once it has been removed."""
+        if self.progress is None:
+            return
+        if not (self.placed_count or self.unplaced_count or self._has_leaving_pods()):
+            # The run is over, and another may use the same group.
+            for each in self._successes():
+                each.collected = 0
+        elif pod.phase == "Succeeded":
+            owner = pod.membership.owner
+            self._successes_of(owner.uid if owner else "", pod).collected += 1
+        self._count_successes()
+
+    def note_reported(self, owner_uid: str, beside: PodState, succeeded: int) -> None:
+        """A Job's count of its pods, which are in the same subgroup as the one `beside`."""
+        successes = self._successes_of(owner_uid, beside)
+        if successes.reported != succeeded:
+            successes.reported = succeeded
+            self._count_successes()
+
+    def forget_successes(self, owner_uid: str) -> None:
+        if self.progress and self.progress.successes.pop(owner_uid, None):
+            self._count_successes()
+
+    def _has_leaving_pods(self) -> bool:
+        return any(pods.leaving for pods in self.sets.values())
+
+    def _successes_of(self, owner_uid: str, beside: PodState) -> Successes:
+        assert self.progress is not None
+        by_subgroup = self.progress.successes.setdefault(owner_uid, {})
+        return by_subgroup.setdefault(beside.subgroup, Successes())
+
+    def _successes(self) -> Iterator[Successes]:
+        assert self.progress is not None
+        return (each for owner in self.progress.successes.values() for each in owner.values())
+
+    def _count_successes(self) -> None:
+        assert self.progress is not None
+        for pods in self.sets.values():
+            pods.collected = pods.reported = 0
+        for by_subgroup in self.progress.successes.values():
+            for subgroup, each in by_subgroup.items():
+                if theirs := self.only_set or self.sets.get(subgroup):
+                    theirs.collected += each.collected
+                    theirs.reported += each.reported
+
+    def _set_minimums(self) -> None:
+        spec, started_with = self.spec, self.progress and self.progress.started_with
+        alone = spec.leader_first and len(self.pods) == 1
+        leader = next(iter(self.pods.values())) if alone else None
+        for part in spec.layout.leaves():
             pods = self.sets[part.name]
-            pods.minimum = part.minimum if only is None else int(pods is self.set_of(only))
+            pods.minimum = part.minimum
+            if started_with is not None and not spec.problem:
+                pods.minimum = min(part.minimum, started_with.get(part.name, 0))
+                started_with[part.name] = pods.minimum
+            if leader:
+                pods.minimum = int(pods is self.set_of(leader))
 
 
 def _enqueue(pending: list[PodState], pod: PodState) -> None:

@@ -54,8 +54,11 @@ class Roster:
     def update(self, job: Job, offset: int, now_ms: int) -> None:
         """Call after the job or any of its pods has changed."""
         spec, job.updated_at = job.spec, offset
+        if job.progress:
+            job.track_start(job.progress)
         # A job that cannot be placed as it stands must not earn its queue a share.
-        self._charge(job, job.allocated, job.allocated if spec.problem else job.request)
+        blocked = spec.problem if spec.lone else job.is_blocked
+        self._charge(job, job.allocated, job.allocated if blocked else job.request)
         if job.listed_line is not None or job.unplaced_count:
             self._line_up(job, now_ms)
         if not job.placed_count:

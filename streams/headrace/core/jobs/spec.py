@@ -61,6 +61,9 @@ class JobSpec:
     lone: bool = True
     """It is one pod, and never more."""
     leader_first: bool = False
+    has_progress: bool = False
+    """It is a gang whose start and successes are remembered, as they are from format 2."""
+    runs_in_part: bool = False
     group: str | None = None
     """The collection of its PodGroup."""
     marks_unschedulable: bool = True

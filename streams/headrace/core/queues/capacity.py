@@ -68,6 +68,6 @@ def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:
         )
     detail = f'It would pass the {resource} limit of queue "{queue.name}"'
     if allowances(queue.queue)[index].limit is None:
-        detail += f", which sets no resources.{resource}.limit and so allows 0 (-1 means no limit)"
+        detail += f", which has no resources.{resource} with a quota or a limit, and so allows 0"
     figures = f"{needed} needed, {used_text} allocated, limit {bound_text}"
     return Verdict(reason="OverLimit", detail=detail, figures=figures, queue=queue.name)

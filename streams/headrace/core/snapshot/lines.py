@@ -10,6 +10,7 @@ from headrace.core.devices.grants import Grant
 from headrace.core.devices.partitioning import PartitioningState
 from headrace.core.feuds import Feud
 from headrace.core.jobs.grouping import Source
+from headrace.core.jobs.job import Progress
 from headrace.core.jobs.spec import JobSpec
 from headrace.core.placement.value.lesson import Lesson
 from headrace.core.placement.value.mix import Mix
@@ -83,6 +84,7 @@ class SavedPod(Saved):
     ours: bool
     amounts: Amounts
     portions: tuple[Portion, ...] | None = None
+    deletion_ms: int | None = None
     described_at: int
     updated_at: int
     node: str | None = None
@@ -104,6 +106,7 @@ class SavedPod(Saved):
 
 class SavedJob(Saved):
     spec: JobSpec
+    progress: Progress | None = None
     seen_ms: int
     started_ms: int | None = None
     waiting_since_ms: int | None = None

@@ -33,7 +33,7 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
 
 def _restore_objects(state: ClusterState, line: Line) -> None:
     for item in line.objects or ():
-        state.catalog.collections[item.collection][item.key] = item
+        state.catalog.put(item)
     for saved in line.nodes or ():
         _copy_fields(saved, state.ledger.describe(saved.node.name, saved.node))
 
@@ -50,7 +50,7 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
 
 
 def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:
-    job = state.roster.jobs[saved.spec.id] = Job(saved.spec, saved.seen_ms)
+    job = state.roster.jobs[saved.spec.id] = Job(saved.spec, saved.seen_ms, saved.progress)
     for key in keys:
         pod = state.pods.get(key) or state.stand_ins[key]
         pod.job = job

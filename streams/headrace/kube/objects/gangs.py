@@ -134,13 +134,14 @@ class RayWorkers(RayGroup):
     # KubeRay has the first spelling, and KAI-Scheduler reads the second.
     suspend: StrictBool = Field(False, validation_alias=AliasChoices("suspend", "suspended"))
 
-    @property
-    def least_pods(self) -> int:
-        replicas = self.min_replicas or min(self.replicas, self.max_replicas)
+    def least_pods(self, autoscaled: bool) -> int:
+        # The autoscaler edits `replicas`, which then says what is wanted and not what is needed.
+        replicas = self.min_replicas or (0 if autoscaled else min(self.replicas, self.max_replicas))
         return 0 if self.suspend else replicas * self.num_of_hosts
 
 
 class RaySpec(Shape):
+    enable_in_tree_autoscaling: StrictBool = False
     head_group_spec: RayGroup = RayGroup()
     worker_group_specs: tuple[RayWorkers, ...] = ()
 
@@ -150,7 +151,10 @@ def ray_cluster(raw: Raw, findings: Findings) -> Gang:
     # Idle groups are listed too, since the autoscaler's pods may be seen before the new spec is.
     groups: list[tuple[str, int, RayGroup]] = [
         (RAY_HEAD_GROUP, 1, spec.head_group_spec),
-        *((each.group_name, each.least_pods, each) for each in spec.worker_group_specs),
+        *(
+            (each.group_name, each.least_pods(spec.enable_in_tree_autoscaling), each)
+            for each in spec.worker_group_specs
+        ),
     ]
     listed = [
         Subgroup(
@@ -250,4 +254,4 @@ def knative_revision(raw: Raw, findings: Findings) -> Gang:
             f"the annotation {MIN_SCALE_ANNOTATION} is {quote(scale)}, but should be a whole number"
         )
         return Gang()
-    return Gang(min_member=_minimum(int(scale), findings))
+    return Gang(min_member=_minimum(int(scale), findings), runs_in_part=True)

@@ -29,6 +29,7 @@ _LEADER_LABELS = frozenset(
     )
 )
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+_SIZE = re.compile(r"[1-9][0-9]{0,8}")
 
 
 class MemberAnnotations(TopologyAnnotations):
@@ -36,6 +37,16 @@ class MemberAnnotations(TopologyAnnotations):
     volcano_group: Name = Field("", alias="scheduling.k8s.io/group-name")
     volcano_own_group: Name = Field("", alias="scheduling.volcano.sh/group-name")
     volcano_task: Name = Field("", alias=VOLCANO_TASK_KEY)
+    gang_size: Name = Field("", alias="leaderworkerset.sigs.k8s.io/size")
+    karpenter_do_not_disrupt: Name = Field("", alias="karpenter.sh/do-not-disrupt")
+    karpenter_do_not_evict: Name = Field("", alias="karpenter.sh/do-not-evict")
+    safe_to_evict: Name = Field("", alias="cluster-autoscaler.kubernetes.io/safe-to-evict")
+
+    @property
+    def do_not_disrupt(self) -> bool:
+        # Karpenter also takes a duration, which is honoured here for the pod's whole life.
+        said = {self.karpenter_do_not_disrupt.lower(), self.karpenter_do_not_evict.lower()}
+        return bool(said - {"", "false"}) or self.safe_to_evict.lower() == "false"
 
 
 _NO_ANNOTATIONS = MemberAnnotations()
@@ -45,6 +56,7 @@ def membership(
     metadata: OwnedMetadata,
     annotations: MemberAnnotations | None,
     priority_class_name: str,
+    never_preempts: bool,
     findings: Findings,
 ) -> Membership | None:
     labels, annotations = metadata.labels, annotations or _NO_ANNOTATIONS
@@ -58,8 +70,11 @@ def membership(
     rank = labels.get(TASK_PRIORITY_LABEL)
     task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
     has_wishes = wished is not NO_WISHES and wished != NO_WISHES
-    if not (group or owner or subgroup or has_wishes or leader or task_priority is not None):
+    # Only a pod with an owner is ever moved, so the annotations of the rest say nothing.
+    says_more = has_wishes or leader or never_preempts or task_priority is not None
+    if not (group or owner or subgroup or says_more):
         return None
+    size = annotations.gang_size
     return Membership(
         group=group,
         owner=owner,
@@ -67,6 +82,9 @@ def membership(
         wishes=wished if has_wishes else None,
         leader=leader,
         task_priority=task_priority,
+        gang_size=int(size) if _SIZE.fullmatch(size) else None,
+        never_preempts=never_preempts or None,
+        do_not_disrupt=annotations.do_not_disrupt or None,
     )
 
 

@@ -9,7 +9,14 @@ from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.kube.dialects.texts import Annotations, annotations_of
 from headrace.kube.objects.containers import host_ports
 from headrace.kube.objects.membership import MemberAnnotations, membership
-from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
+from headrace.kube.objects.metadata import (
+    DEFAULT_NAMESPACE,
+    Int32,
+    Int64,
+    Name,
+    epoch_ms,
+    in_key_order,
+)
 from headrace.kube.objects.node_rules import NodeAffinity, RawToleration, node_rules
 from headrace.kube.objects.owners import OwnedMetadata
 from headrace.kube.objects.pod_gpus import NO_GPUS, GpuPod, PodGpus, mentions_gpus, take_gpus
@@ -31,6 +38,8 @@ class PodAnnotations(MemberAnnotations, UnsupportedAnnotations):
 
 class PodMetadata(OwnedMetadata):
     resource_version: Name = ""
+    deletion_deadline: AwareDatetime | None = Field(None, alias="deletionTimestamp")
+    deletion_grace_period_seconds: Int64 | None = None
     annotations: PodAnnotations | None = None
 
 
@@ -59,6 +68,7 @@ class PodSpec(SizedSpec):
     node_name: Name = ""
     priority: Int32 = 0
     priority_class_name: Name = ""
+    preemption_policy: Literal["", "PreemptLowerPriority", "Never"] = ""
     host_network: StrictBool = False
     node_selector: dict[str, str] | None = None
     affinity: Affinity = Affinity()
@@ -87,11 +97,18 @@ def read_pod(
     pod = salvage(RawPod, raw, findings)
     metadata = pod.metadata
     # Before the needs, which take their obstacle from all that was found.
-    member = membership(metadata, metadata.annotations, pod.spec.priority_class_name, findings)
+    member = membership(
+        metadata,
+        metadata.annotations,
+        pod.spec.priority_class_name,
+        pod.spec.preemption_policy == "Never",
+        findings,
+    )
     requests, annotations = pod_requests(pod.spec, pod.status), annotations_of(raw)
     gpus = NO_GPUS
     if mentions_gpus(requests, annotations):
         gpus = take_gpus(requests, _gpu_pod(pod, annotations, reservation_namespace), findings)
+    grace_s = metadata.deletion_grace_period_seconds
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
@@ -103,6 +120,8 @@ def read_pod(
         priority=pod.spec.priority,
         phase=pod.status.phase or "Pending",
         terminating=bool(metadata.deletion_timestamp),
+        deletion_ms=epoch_ms(metadata.deletion_deadline),
+        grace_ms=None if grace_s is None else grace_s * 1000,
         node=pod.spec.node_name or None,
         started_ms=epoch_ms(pod.status.start_time),
         needs=_needs(pod, requests, gpus, findings),

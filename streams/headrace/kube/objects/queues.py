@@ -24,6 +24,9 @@ from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
 UNLIMITED = -1
 DEFAULT_QUEUE_PRIORITY = 100
 BYTES_PER_MEGABYTE = 10**6
+# What a queue gets of a resource that it does not name.
+_NONE = Allowance()
+_UNGOVERNED = Allowance(quota=UNLIMITED, limit=UNLIMITED)
 
 
 def _number(value: object) -> Fraction:
@@ -87,9 +90,9 @@ def read_queue(raw: Raw) -> Reading:
         display_name=spec.display_name or None,
         parent=spec.parent_queue or None,
         priority=spec.priority,
-        gpu=_allowance(spec.resources.gpu, MILLI),
-        cpu=_allowance(spec.resources.cpu, 1),
-        memory=_allowance(spec.resources.memory, BYTES_PER_MEGABYTE),
+        gpu=_allowance(spec.resources.gpu, MILLI, _NONE),
+        cpu=_allowance(spec.resources.cpu, 1, _UNGOVERNED),
+        memory=_allowance(spec.resources.memory, BYTES_PER_MEGABYTE, _UNGOVERNED),
         preempt_min_runtime_ms=spec.preempt_min_runtime,
         reclaim_min_runtime_ms=spec.reclaim_min_runtime,
         pool=pool_in_label(metadata.labels, findings),
@@ -98,10 +101,12 @@ def read_queue(raw: Raw) -> Reading:
     return within_limit(slim, slim.problem, _smaller_queues)
 
 
-def _allowance(raw: RawAllowance, scale: int) -> Allowance:
+def _allowance(raw: RawAllowance, scale: int, unnamed: Allowance) -> Allowance:
+    if not raw.model_fields_set:
+        return unnamed
     return Allowance(
         quota=_scaled(raw.quota, scale),
-        limit=None if raw.limit is None else _scaled(raw.limit, scale),
+        limit=UNLIMITED if raw.limit is None else _scaled(raw.limit, scale),
         # Rounded up, since a weight of zero gives up all claim on surplus.
         weight_milli=min(math.ceil(raw.over_quota_weight * MILLI), MAX_AMOUNT),
     )
