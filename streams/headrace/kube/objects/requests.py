@@ -37,21 +37,21 @@ class SizedStatus(Shape):
 
 def pod_requests(spec: SizedSpec, status: SizedStatus) -> ResourceList:
     resizable = bool(status.container_statuses or status.init_container_statuses)
-    total = _peak(spec, _held_during_resize(status) if resizable else _requested)
+    total = peak(spec, _held_during_resize(status) if resizable else requested)
     if spec.resources is not None:
-        total.update(_pod_level_requests(spec, spec.resources))
+        total.update(pod_level_requests(spec, spec.resources))
     if spec.overhead:
         _add(total, spec.overhead)
     return total
 
 
-def _requested(container: Container) -> ResourceList:
+def requested(container: Container) -> ResourceList:
     if container.resources is None:
         return {}
     return container.resources.limits | container.resources.requests
 
 
-def _limited(container: Container) -> ResourceList:
+def limited(container: Container) -> ResourceList:
     return container.resources.limits if container.resources else {}
 
 
@@ -67,8 +67,8 @@ def _held_during_resize(status: SizedStatus) -> Callable[[Container], ResourceLi
     def held(container: Container) -> ResourceList:
         report = reports.get(container.name)
         if report is None or report.resources is None:
-            return _requested(container)
-        largest = {} if refused else _requested(container)
+            return requested(container)
+        largest = {} if refused else requested(container)
         _raise_to(largest, report.resources.requests)
         _raise_to(largest, report.allocated_resources)
         return largest
@@ -76,10 +76,10 @@ def _held_during_resize(status: SizedStatus) -> Callable[[Container], ResourceLi
     return held
 
 
-def _peak(
+def peak(
     spec: SizedSpec,
     of_lasting: Callable[[Container], ResourceList],
-    of_passing: Callable[[Container], ResourceList] = _requested,
+    of_passing: Callable[[Container], ResourceList] = requested,
 ) -> ResourceList:
     """Return the most that the containers need at any one time."""
     running: ResourceList = {}
@@ -98,15 +98,15 @@ def _peak(
     return running
 
 
-def _pod_level_requests(spec: SizedSpec, own: Resources) -> ResourceList:
+def pod_level_requests(spec: SizedSpec, own: Resources) -> ResourceList:
     """Return the figures that replace the containers' sum, with the API server's defaults."""
     if not own.requests and not own.limits:
         return {}
-    limits = _huge_pages(_peak(spec, _limited, _limited)) | own.limits
+    limits = _huge_pages(peak(spec, limited, limited)) | own.limits
     if not limits:
         return _settable_for_pod(own.requests)
     # Huge pages cannot be overcommitted, so for them alone a limit beats the containers' sum.
-    defaults = limits | _peak(spec, _requested) | _huge_pages(limits)
+    defaults = limits | peak(spec, requested) | _huge_pages(limits)
     return _settable_for_pod(defaults | own.requests)
 
 

@@ -96,10 +96,10 @@ def describe(error: ErrorDetails) -> str:
     """Name the field, and say what is wrong with it."""
     path = error["loc"]
     if error["type"] == "missing":
-        return f"{_spell(path)} is missing"
+        return f"{spell_path(path)} is missing"
     if path[-1:] == ("[key]",):
-        return f"a key of {_spell(path[:-2])} {_complaint(error)}"
-    return f"{_spell(path) or 'it'} {_complaint(error)}"
+        return f"a key of {spell_path(path[:-2])} {_complaint(error)}"
+    return f"{spell_path(path) or 'it'} {_complaint(error)}"
 
 
 def _complaint(error: ErrorDetails) -> str:
@@ -128,7 +128,7 @@ def quote(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def _spell(path: FieldPath) -> str:
+def spell_path(path: FieldPath) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else "." + quote(step)[1:-1] for step in path)
     return "".join(steps).removeprefix(".")
 
