@@ -97,7 +97,6 @@ class Api:
         self.transport = aiohttp.ClientSession(
             # The binder bounds its own calls, and a watch must never wait for a free connection.
             connector=aiohttp.TCPConnector(limit=0),
-            proxy=access.proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=READ_BUFFER_BYTES,
         )
@@ -172,14 +171,13 @@ class Api:
         headers = {"User-Agent": "headrace", "Accept-Encoding": "identity", "Content-Type": content}
 
         async def attempt(access: Access) -> aiohttp.ClientResponse:
-            if access.authorization:
-                headers["Authorization"] = access.authorization
             return await self.transport.request(
                 method,
                 self.host + path,
-                headers=headers,
+                headers=[*headers.items(), *access.headers],
                 data=None if body is None else orjson.dumps(body),
                 timeout=limit,
+                proxy=access.proxy,
                 ssl=access.tls,
                 server_hostname=access.tls_server_name,
             )

@@ -11,14 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import structlog
 
 from headrace.errors import HeadraceError
+from headrace.kube.exec_plugin import PLUGIN_HUNG_S
 from headrace.kube.kubeconfig import Access, Kubeconfig
 
 # The kubelet replaces a token after 48 minutes, and the old one may be honoured for long after.
 MAX_AGE_S = 300
 MIN_PAUSE_S = 2
 PLUGIN_PATIENCE_S = 30
-# A plugin cannot be stopped from here. After this long another is started beside it.
-PLUGIN_HUNG_S = 300
 
 logger = structlog.get_logger()
 
