@@ -21,6 +21,11 @@ COLOURS_ON_THE_MAP = """canvas => {
   for (let at = 0; at < data.length; at += 4 * 97) seen.add(data.slice(at, at + 3).join());
   return [...seen];
 }"""
+DRAG = """(slider, offsets) => offsets.map(offset => {
+  slider.value = offset;
+  slider.dispatchEvent(new Event("input"));
+  return new URLSearchParams(location.search).get("at");
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +110,20 @@ def test_the_slider_moves_every_view_and_back_undoes_it(visit, shown, told):
     shows_offset(page, told.borrowed)
     page.go_forward()
     shows_offset(page, told.settled)
+
+
+def test_the_address_keeps_up_with_a_drag_which_is_one_step_back(visit, shown, told):
+    page = visit(shown, f"?at={told.settled}")
+    slider = page.locator("#slider")
+    expect(slider).to_be_enabled()
+
+    # More moves than a browser lets a page write to its history.
+    addresses = slider.evaluate(DRAG, [1, 2, 3] * 100 + [told.borrowed])
+
+    assert addresses[:3] == ["1", "2", "3"]
+    eventually(lambda: address(page)["at"] == str(told.borrowed))
+    page.go_back()
+    assert address(page)["at"] == str(told.settled)
 
 
 def test_a_search_leads_to_an_explanation_whose_url_can_be_shared(visit, shown):

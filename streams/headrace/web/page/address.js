@@ -1,10 +1,17 @@
 // The URL holds all that the page shows, so any sight can be shared, and Back undoes any move.
 
-// Typing and dragging make one entry in the browser's history, once they pause this long.
+// Typing and dragging share one entry in the browser's history, until they pause this long.
 const SETTLE_MS = 400;
+// Browsers refuse writes to their history beyond a rate, of which 100 in 10 s is the lowest.
+const RATE_WINDOW_MS = 10_000;
+const MAX_PROMPT_WRITES = 50;
+const SLOWED_WRITE_MS = 250;
 
 const listeners = [];
-let unsettled = null;
+let recentWrites = 0;
+let slowedWrite = null;
+let lastFleetingMs = -Infinity;
+let hasEntry = false;
 
 export let address = fromLocation();
 
@@ -14,12 +21,16 @@ export function onMove(listener) {
 
 /** An empty value removes its parameter. */
 export function go(changes, { fleeting = false } = {}) {
-  if (!fleeting && unsettled) record();
-  clearTimeout(unsettled);
+  if (!fleeting || performance.now() - lastFleetingMs > SETTLE_MS) {
+    if (slowedWrite) record();
+    hasEntry = false;
+  }
+  lastFleetingMs = fleeting ? performance.now() : -Infinity;
   const before = address;
   address = changed(changes);
-  if (fleeting) unsettled = setTimeout(record, SETTLE_MS);
-  else record();
+  // At once, or a reload or a copied link would bring back the sight before.
+  if (!fleeting || recentWrites < MAX_PROMPT_WRITES) record();
+  else slowedWrite ??= setTimeout(record, SLOWED_WRITE_MS);
   for (const listener of listeners) listener(before);
 }
 
@@ -41,9 +52,13 @@ function changed(changes) {
 }
 
 function record() {
-  clearTimeout(unsettled);
-  unsettled = null;
-  if (hrefOf({}) !== location.pathname + location.search) history.pushState(null, "", hrefOf({}));
+  clearTimeout(slowedWrite);
+  slowedWrite = null;
+  if (hrefOf({}) === location.pathname + location.search) return;
+  history[hasEntry ? "replaceState" : "pushState"](null, "", hrefOf({}));
+  hasEntry = true;
+  recentWrites += 1;
+  setTimeout(() => (recentWrites -= 1), RATE_WINDOW_MS);
 }
 
 function fromLocation() {
@@ -51,8 +66,9 @@ function fromLocation() {
 }
 
 addEventListener("popstate", () => {
-  clearTimeout(unsettled);
-  unsettled = null;
+  clearTimeout(slowedWrite);
+  slowedWrite = null;
+  lastFleetingMs = -Infinity;
   const before = address;
   address = fromLocation();
   for (const listener of listeners) listener(before);
