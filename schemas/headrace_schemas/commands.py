@@ -33,7 +33,8 @@ class BindPod(PodCommand):
     resource_version: str
     node: str
     node_uid: str | None = None
-    """Null at format level 1."""
+    offset: int | None = None
+    """Of its decision, in the log. This and `node_uid` are null at format level 1."""
     cards: tuple[int, ...] = ()
     dialect: Dialect | Literal["fraction"] | None = None
     """The protocol that delivers its GPUs. Null if binding the pod is all that it takes."""

@@ -18,15 +18,19 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 def redeem_holds(cycle: Cycle, fence: Fence | None) -> None:
     for job in sorted(cycle.state.roster.holding.values(), key=Job.order):
-        leaf = cycle.tree.leaf(job.spec.queue)
-        held = _held(job)
-        _give_up(cycle, job, [pod for pod in held if _has_lapsed(cycle, job, pod)])
-        waiting = [pod for pod in held if pod.held and not pod.stands_in_for]
-        complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
-        if leaf is None or job.spec.problem or not (complete or _has_stand_in(job)):
-            _give_up(cycle, job, _held(job))
-        elif waiting:
-            _redeem(cycle, fence, job, leaf, waiting)
+        redeem_holds_of(cycle, fence, job)
+
+
+def redeem_holds_of(cycle: Cycle, fence: Fence | None, job: Job) -> None:
+    leaf = cycle.tree.leaf(job.spec.queue)
+    held = _held(job)
+    _give_up(cycle, job, [pod for pod in held if _has_lapsed(cycle, job, pod)])
+    waiting = [pod for pod in held if pod.held and not pod.stands_in_for]
+    complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
+    if leaf is None or job.spec.problem or not (complete or _has_stand_in(job)):
+        _give_up(cycle, job, _held(job))
+    elif waiting:
+        _redeem(cycle, fence, job, leaf, waiting)
 
 
 def _held(job: Job) -> Batch:

@@ -103,6 +103,7 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
             resource_version=pod.resource_version,
             node=bind.node,
             node_uid=host.node.uid if host.node and state.chain.format >= 2 else None,
+            offset=state.chain.offset if state.chain.format >= 2 else None,
             cards=bind.cards,
             dialect=dialect,
             portions=portions,
