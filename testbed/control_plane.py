@@ -2,6 +2,8 @@
 
 import json
 import secrets
+import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -131,6 +133,30 @@ class ControlPlane:
             yield
         finally:
             self.start_apiserver()
+
+    def back_up_etcd(self) -> Path:
+        backup = self.folder / "backup.db"
+        self._etcdctl(f"--endpoints=http://{HOST}:{self._etcd_port}", "snapshot", "save", backup)
+        return backup
+
+    def restore_etcd(self, backup: Path) -> None:
+        """Its revisions go back with it. Kubernetes asks that the API server be down meanwhile."""
+        self.etcd.kill()
+        shutil.rmtree(data := self.folder / "etcd")
+        peer_url = f"http://{HOST}:{self._peer_port}"
+        self._etcdctl(
+            "snapshot",
+            "restore",
+            backup,
+            f"--data-dir={data}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+        )
+        self.start_etcd()
+
+    def _etcdctl(self, *words: str | Path) -> None:
+        program = programs.etcd().with_name("etcdctl")
+        subprocess.run([program, *words], check=True, capture_output=True)
 
     def _run(self, program: Path, *flags: str) -> Process:
         log = self.folder / f"{program.name}.log"

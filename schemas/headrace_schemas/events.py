@@ -83,6 +83,8 @@ class WatchLost(Model):
     type: Literal["WatchLost"] = "WatchLost"
     kind: Kind
     cause: str
+    isolated: bool | None = None
+    """True if only the pods that depend on this kind wait. That lasts until `WatchResumed`."""
 
 
 class WatchResumed(Model):
@@ -145,6 +147,16 @@ class PartitionFailed(Model):
     node: str
     cause: str
 
+
+# All that a batch with no epoch may hold.
+OUTCOMES = (
+    BindSucceeded,
+    BindFailed,
+    EvictionSucceeded,
+    EvictionFailed,
+    PartitionSucceeded,
+    PartitionFailed,
+)
 
 Event = Annotated[
     PolicyChanged

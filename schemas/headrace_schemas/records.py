@@ -29,6 +29,8 @@ class Claimed(Model):
     """With `afresh`: how the log was found to be lost."""
     afresh: bool | None = None
     """True after a loss. No earlier record counts any more, and the log's hash starts again."""
+    relist: bool | None = None
+    """True if the allocator finds that the log lacks something. The informer then claims again."""
 
 
 class EventBatch(Model):
@@ -36,7 +38,11 @@ class EventBatch(Model):
     version: Version = 1
     epoch: int | None = None
     """The informer's epoch. The binder's outcomes have none: they hold whoever reports them."""
+    seq: Annotated[int, Field(ge=0)] | None = None
+    """An informer numbers the batches of its epoch from 0, so that a lost one shows."""
     time_ms: int
+    stepped_ms: int | None = None
+    """So much of the change in `time_ms` is the clock being set, and not time that has passed."""
     events: tuple[Event, ...]
 
 

@@ -1,19 +1,27 @@
 """Hashes and epochs: what makes a zombie's record, or a resend, a no-op for every reader."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from hashlib import sha256
 
-from headrace_schemas.records import Claimed, Decision, Version
+from pydantic import ValidationError
+
+from headrace_schemas.base import Model
+from headrace_schemas.events import OUTCOMES
+from headrace_schemas.records import Claimed, Decision, EventBatch, Version
 
 GENESIS = bytes(32)
 LOG_ID_DIGITS = 16
+# After a record has proved to be another program's, its like raise no doubt for so many batches.
+STRAY_MEMORY_BATCHES = 100
 
 
 class Rejection(StrEnum):
     FENCED = "Fenced"
     STALE_PARENT = "StaleParent"
     UNREADABLE = "Unreadable"
+    RESENT = "Resent"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +29,22 @@ class Tenure:
     epoch: int = -1
     owner: str = ""
     version: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Batches:
+    """Whether all that the informer has written in its epoch has been read."""
+
+    next_seq: int = 0
+    lost: bool = False
+    """One was not. Only a new epoch, with its lists, makes up for that."""
+    in_doubt: bool = False
+    """An unreadable record may have been one. The next one's number will tell."""
+    strays_until_seq: int = 0
+
+    @property
+    def whole(self) -> bool:
+        return not (self.lost or self.in_doubt)
 
 
 @dataclass(slots=True)
@@ -32,6 +56,7 @@ class Chain:
     """The level that records are folded at. It only rises, and only with a claim."""
     log_hash: bytes = GENESIS
     informer: Tenure = Tenure()
+    batches: Batches = Batches()
     allocator: Tenure = Tenure()
     seq: int = 0
     """The last decision accepted."""
@@ -49,9 +74,46 @@ class Chain:
         tenure = Tenure(self.offset, claimed.owner, claimed.version)
         self.format = max(self.format, claimed.version)
         if claimed.role == "informer":
-            self.informer = tenure
+            self.informer, self.batches = tenure, Batches()
         else:
             self.allocator = tenure
+
+    def admit(self, batch: EventBatch) -> Rejection | None:
+        """Count the batch, or say why its events do not count."""
+        if batch.epoch is not None:
+            return self.admit_numbered(batch.epoch, batch.seq)
+        if self.format >= 2 and not all(isinstance(event, OUTCOMES) for event in batch.events):
+            return Rejection.FENCED
+        return None
+
+    def admit_numbered(self, epoch: int, seq: int | None) -> Rejection | None:
+        seen = self.batches
+        if epoch != self.informer.epoch:
+            # Its claim is missing, so the last informer that we know of has stopped.
+            if seq is not None and self.informer.epoch < epoch < self.offset:
+                self.batches = replace(seen, lost=True)
+            return Rejection.FENCED
+        # Neither level 1 nor a simulation numbers its batches.
+        if seq is None or self.format < 2:
+            return Rejection.FENCED if seen.next_seq else None
+        if seq < seen.next_seq:
+            return Rejection.RESENT
+        until_seq = seq + STRAY_MEMORY_BATCHES if seen.in_doubt else seen.strays_until_seq
+        self.batches = Batches(seq + 1, seen.lost or seq > seen.next_seq, False, until_seq)
+        return None
+
+    def pass_over(self, unreadable: bytes) -> None:
+        seen = self.batches
+        if not seen.next_seq or _is_of_another_type(unreadable):
+            return
+        our_epoch = rb'"epoch":\s*%d\b' % self.informer.epoch
+        if b'"EventBatch"' in unreadable and re.search(our_epoch, unreadable):
+            self.batches = replace(seen, lost=True)
+        elif seen.next_seq < seen.strays_until_seq:
+            # Or a stream of them would stop all decisions. A loss still shows in the numbers.
+            self.batches = replace(seen, strays_until_seq=seen.next_seq + STRAY_MEMORY_BATCHES)
+        else:
+            self.batches = replace(seen, in_doubt=True)
 
     def rejection(self, decision: Decision) -> Rejection | None:
         """Say why a decision does not extend the chain, if it does not."""
@@ -65,6 +127,17 @@ class Chain:
     def accept(self, value: bytes) -> None:
         self.seq += 1
         self.head_hash = sha256(value).hexdigest()
+
+
+class _Typed(Model):
+    type: str
+
+
+def _is_of_another_type(value: bytes) -> bool:
+    try:
+        return _Typed.model_validate_json(value).type not in ("EventBatch", "Claimed")
+    except ValidationError:
+        return False
 
 
 def log_id(first_value: bytes) -> str:

@@ -33,6 +33,8 @@ class ClusterState:
         self.chain = Chain()
         self.digest = Digest()
         self.now_ms = 0
+        self.stepped_ms = 0
+        """By how much the clock has been set, in all. `now_ms` less this only ever passes."""
         self.wake_ms: int | None = None
         self.pause: Pause | None = None
         self.changed_at = 0
@@ -44,6 +46,10 @@ class ClusterState:
         """Whether the informer's view of each kind is complete and current."""
         self.listed: dict[Kind, set[str]] = {}
         """The keys seen so far by each list that is under way."""
+        self.unavailable: dict[Kind, str] = {}
+        """The kinds that cannot be followed, and why. Only the pods that depend on them wait."""
+        self.unconfirmed: dict[str, int] = {}
+        """By pod, the offset of a success that no list has checked and no watch has shown."""
 
         self.pods: dict[str, PodState] = {}
         self.catalog = Catalog(self.pods)
@@ -79,8 +85,21 @@ class ClusterState:
     def current(self) -> bool:
         """Whether the state can be trusted to describe the cluster."""
         # An informer of an older format leaves out what this one's decisions depend on.
-        complete = self.chain.informer.version == self.chain.format
-        return complete and bool(self.watches) and all(self.watches.values())
+        complete = self.chain.informer.version == self.chain.format and self.chain.batches.whole
+        followed = (healthy or kind in self.unavailable for kind, healthy in self.watches.items())
+        return complete and bool(self.watches) and all(followed)
+
+    @property
+    def charges_are_unknown(self) -> bool:
+        """Whether a kind that is unavailable leaves it open what the queues use or deserve."""
+        if "Queue" in self.unavailable:
+            return True
+        return bool(self.unavailable and self.catalog.queues) and any(
+            source[0] in self.unavailable
+            and self.catalog.find(*source) is None
+            and any(pod.node for pod in pods.values())
+            for source, pods in self._dependents.items()
+        )
 
     @property
     def heeds_open_commands(self) -> bool:
@@ -163,12 +182,13 @@ class ClusterState:
         del (self.stand_ins if pod.stands_in_for else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
         self.untold.pop(pod.key, None)
+        self.unconfirmed.pop(pod.key, None)
         self.digest.drop(pod.key)
         if job:
             self.respecify(job)
 
     def grouping_of(self, pod: PodState) -> Grouping:
-        return Grouping(self.catalog, pod, self.chain.format)
+        return Grouping(self.catalog, pod, self.chain.format, self.unavailable)
 
     def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
         """Put the pod in the job that it belongs to now."""

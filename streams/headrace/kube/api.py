@@ -7,6 +7,7 @@ import asyncio
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -62,6 +63,13 @@ class ApiError(Exception):
 class Reply(NamedTuple):
     status: int
     body: bytes
+    date: str = ""
+
+    @property
+    def date_ms(self) -> int | None:
+        """The server's clock as it answered, to the second below."""
+        parts = parsedate_tz(self.date)
+        return mktime_tz(parts) * 1000 if parts else None
 
     @property
     def ok(self) -> bool:
@@ -155,7 +163,8 @@ class Api:
                 self._slot,
                 await self._send(method, path, _CALL_TIMEOUT, body, content) as response,
             ):
-                reply = Reply(response.status, await response.read())
+                date = response.headers.get("Date", "")
+                reply = Reply(response.status, await response.read(), date)
         if reply.status in _TRY_AGAIN:
             reply.raise_for_status()
         return reply

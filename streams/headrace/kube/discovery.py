@@ -10,6 +10,7 @@ from headrace.kube.paths import group_version
 from headrace_schemas.objects import Kind
 
 POLL_S = 5.0
+ANSWER_PATIENCE_S = 10.0
 
 
 async def served_versions(api: Api, sources: Sequence[Source]) -> dict[Kind, str]:
@@ -54,8 +55,11 @@ class Lookout:
     async def _poll(self) -> None:
         listed = (await self._api.get("/apis")).json().get("groups") or ()
         groups = {group["name"] for group in listed}
-        likely = [source for source in self._awaited if source.group in groups]
-        served = await served_versions(self._api, likely)
-        for source in likely:
-            if source.kind in served:
-                self._awaited.pop(source).set()
+        await asyncio.gather(*(self._ask(each) for each in self._awaited if each.group in groups))
+
+    async def _ask(self, source: Source) -> None:
+        # One group that fails, or is slow, must not hide another's new kind.
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(ANSWER_PATIENCE_S):
+                if await served_versions(self._api, [source]):
+                    self._awaited.pop(source).set()

@@ -10,14 +10,31 @@ MAX_BATCH_EVENTS = 500
 MAX_BATCH_BYTES = 512 * 1024
 
 
-def batches(events: Sequence[Event], epoch: int | None, time_ms: int) -> Iterator[Message]:
+def batches(
+    events: Sequence[Event],
+    epoch: int | None,
+    time_ms: int,
+    seq: int | None = None,
+    stepped_ms: int | None = None,
+) -> Iterator[Message]:
+    """`seq` and `stepped_ms` are the first one's."""
     # The binder claims nothing, so its outcomes may come before the format is raised.
     version: Version = 1 if epoch is None else FORMAT_VERSION
-    for start in range(0, len(events), MAX_BATCH_EVENTS):
-        part = tuple(events[start : start + MAX_BATCH_EVENTS])
-        message = Message.of(EventBatch(version=version, epoch=epoch, time_ms=time_ms, events=part))
+    starts = range(0, len(events), MAX_BATCH_EVENTS)
+    parts = [tuple(events[start : start + MAX_BATCH_EVENTS]) for start in reversed(starts)]
+    while parts:
+        part = parts.pop()
+        batch = EventBatch(
+            version=version,
+            epoch=epoch,
+            seq=seq,
+            time_ms=time_ms,
+            stepped_ms=stepped_ms,
+            events=part,
+        )
+        message = Message.of(batch)
         if len(message.value) <= MAX_BATCH_BYTES or len(part) == 1:
             yield message
+            seq, stepped_ms = None if seq is None else seq + 1, None
         else:
-            yield from batches(part[: len(part) // 2], epoch, time_ms)
-            yield from batches(part[len(part) // 2 :], epoch, time_ms)
+            parts += part[len(part) // 2 :], part[: len(part) // 2]

@@ -27,6 +27,9 @@ GAP_POLL_S = 1.0
 DELIVERY_PATIENCE_S = 0.05
 OVERDUE_S = 30.0
 MAX_OVERDUE_S = 480.0
+RELIST_POLL_S = 2.0
+# In log time, which passes only while an informer is at work and has nothing left to tell.
+CONFIRMATION_PATIENCE_MS = 30_000
 
 logger = structlog.get_logger()
 
@@ -45,7 +48,12 @@ class Allocator:
         while True:
             await self._claim()
             with VITALS.on_duty(Role.ALLOCATOR, self._log.name):
-                await until_first_ends(self._serve(), self._resend_overdue(), self._poll_for_gaps())
+                await until_first_ends(
+                    self._serve(),
+                    self._resend_overdue(),
+                    self._poll_for_gaps(),
+                    self._ask_for_lists(),
+                )
             logger.warning("another allocator claimed the pool; claiming it back")
             await backoff.pause()
 
@@ -128,6 +136,28 @@ class Allocator:
             if overdue:
                 logger.warning("sending overdue commands again", count=len(overdue))
                 await self._send(overdue)
+
+    async def _ask_for_lists(self) -> None:
+        """For what only a fold can notice. The informer reads back, but has no state."""
+        asked_of = was_lost = None
+        # The offset that had been reached, and when.
+        mark = -1, 0
+        while True:
+            await asyncio.sleep(RELIST_POLL_S)
+            state, cause = self._state, None
+            epoch, steady_ms = state.chain.informer.epoch, state.now_ms - state.stepped_ms
+            if state.chain.batches.lost and was_lost == epoch:
+                cause = "a batch is lost, and the informer has not noticed"
+            was_lost = epoch if state.chain.batches.lost else None
+            if not state.current or steady_ms - mark[1] >= CONFIRMATION_PATIENCE_MS:
+                if state.current and any(at <= mark[0] for at in state.unconfirmed.values()):
+                    cause = "a bind or an eviction has succeeded, and no watch has shown it"
+                mark = state.chain.offset, steady_ms
+            if cause and asked_of != epoch and self._is_owner:
+                logger.warning("asking the informer to list the cluster again", cause=cause)
+                asked_of, again = epoch, {"owner": self._owner, "relist": True}
+                claimed = new_claim("allocator", self._log.name).model_copy(update=again)
+                await self._log.history.append([Message.of(claimed)])
 
     async def _poll_for_gaps(self) -> None:
         while True:

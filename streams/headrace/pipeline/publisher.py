@@ -24,8 +24,12 @@ class Publisher:
         history: Stream,
         epoch: int | None,
         can_linger: Callable[[Event], bool] = lambda _: False,
+        clock: Callable[[], int] = now_ms,
     ) -> None:
         self._history, self._epoch, self._can_linger = history, epoch, can_linger
+        self._clock, self._stepped_ms = clock, 0
+        self._next_seq = 0
+        self.landed_batches = 0
         self._queued: list[Event] = []
         self._pressing = 0
         self._filled_ms: int | None = None
@@ -69,18 +73,37 @@ class Publisher:
         events, landed = self._queued, self._landed
         self._queued, self._pressing, self._landed = [], 0, asyncio.Event()
         # A full queue has stopped the watches, so it shows the cluster as it was then.
-        time_ms, self._filled_ms = self._filled_ms or now_ms(), None
+        time_ms, self._filled_ms = self._filled_ms or self._clock(), None
         self._wanted.clear()
         if self._linger:
             self._linger.cancel()
-        for message in batches(events, self._epoch, time_ms):
-            await self._history.append([message])
+        if events:
+            await self._append(events, time_ms)
         landed.set()
+
+    async def _append(self, events: list[Event], time_ms: int) -> None:
+        stepped_ms, self._stepped_ms = self._stepped_ms or None, 0
+        seq = None if self._epoch is None else self._next_seq
+        for message in batches(events, self._epoch, time_ms, seq, stepped_ms):
+            # First, since an append that is cancelled may land.
+            self._next_seq += 1
+            await self._history.append([message])
+            self.landed_batches = self._next_seq
+
+    def discard(self) -> None:
+        """Drop what is queued. Only for one that has stopped running."""
+        self._queued, self._filled_ms = [], None
+
+    def note_step(self, by_ms: int) -> None:
+        """The clock was set, and the next batch must say that this was not time passing."""
+        self._stepped_ms += by_ms
+        if self._filled_ms:
+            self._filled_ms += by_ms
 
     def queue(self, event: Event) -> None:
         self._queued.append(event)
         if len(self._queued) == MAX_QUEUED_EVENTS:
-            self._filled_ms = now_ms()
+            self._filled_ms = self._clock()
         if not self._can_linger(event) or len(self._queued) >= MAX_BATCH_EVENTS:
             self._pressing += 1
             self._wanted.set()

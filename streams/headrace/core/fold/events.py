@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from headrace.core.fold import learning, objects, outcomes, partitions, pods
+from headrace.core.fold import clock, learning, objects, outcomes, partitions, pods, restores
 from headrace.core.state import ClusterState
 from headrace_schemas.events import (
     ObjectsConfirmed,
@@ -12,6 +12,7 @@ from headrace_schemas.events import (
     WatchLost,
     WatchResumed,
 )
+from headrace_schemas.objects import Kind
 from headrace_schemas.records import EventBatch
 
 WatchEvent = SyncStarted | ObjectsConfirmed | SyncFinished | WatchLost | WatchResumed
@@ -20,7 +21,7 @@ WatchEvent = SyncStarted | ObjectsConfirmed | SyncFinished | WatchLost | WatchRe
 def apply_batch(state: ClusterState, batch: EventBatch) -> None:
     # One clock moves log time: the informer's.
     if batch.epoch is not None:
-        state.now_ms = max(state.now_ms, batch.time_ms)
+        clock.advance(state, batch)
         demand, capacity = state.roster.demand, state.ledger.shareable
         state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
         state.revision += state.feuds.forget_old(state.now_ms)
@@ -64,17 +65,32 @@ def _track_watch(state: ClusterState, event: WatchEvent) -> None:
         case SyncStarted():
             state.watches[kind] = False
             state.listed[kind] = set()
+            if kind == "Pod":
+                state.unconfirmed.clear()
         case ObjectsConfirmed():
             if kind in state.listed:
                 state.listed[kind].update(event.keys)
         case SyncFinished():
-            if kind in state.listed:
-                objects.drop_all_but(state, kind, state.listed.pop(kind))
-                state.watches[kind] = True
-                learning.review(state)
+            _finish_list(state, kind)
         case WatchLost():
             state.watches[kind] = False
+            if event.isolated:
+                state.unavailable[kind] = event.cause or "no cause was given"
+                state.regroup_all()
         case WatchResumed():
             state.watches[kind] = kind not in state.listed
+            if state.unavailable.pop(kind, None):
+                state.regroup_all()
         case _:
             assert_never(event)
+
+
+def _finish_list(state: ClusterState, kind: Kind) -> None:
+    # What the list seems to lack may have been in the batch that was lost.
+    if kind not in state.listed or state.chain.batches.lost:
+        return
+    if kind == "Pod":
+        restores.revive_victims(state)
+    objects.drop_all_but(state, kind, state.listed.pop(kind))
+    state.watches[kind] = True
+    learning.review(state)

@@ -1,6 +1,6 @@
 """How commands end. Outcomes repeat and come late; only that of the outstanding command counts."""
 
-from headrace.core.fold import stand_ins
+from headrace.core.fold import restores, stand_ins
 from headrace.core.pods import PodState, next_setback
 from headrace.core.state import ClusterState
 from headrace_schemas.events import BindFailed, BindSucceeded, EvictionFailed, EvictionSucceeded
@@ -21,9 +21,12 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
     match outcome.type:
         case "BindSucceeded":
             pod.command = pod.setback = None
+            restores.note_success(state, pod)
             state.touch(pod)
         case "EvictionSucceeded":
             pod.eviction = None
+            if not (pod.terminating or pod.finished):
+                restores.note_success(state, pod)
             state.touch(pod)
         case "BindFailed":
             with state.editing(pod):

@@ -2,7 +2,7 @@
 
 from headrace.core.devices.grants import NO_GRANT
 from headrace.core.devices.seating import confirms, is_pinned, seat_on
-from headrace.core.fold import learning, partitions, stand_ins
+from headrace.core.fold import learning, partitions, restores, stand_ins
 from headrace.core.pods import FINISHED, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
@@ -21,6 +21,7 @@ def upsert(state: ClusterState, seen: Pod) -> None:
     if pod is None:
         _admit(state, key, seen, shape, membership)
     else:
+        restores.note_sighting(state, pod, seen)
         _update(state, pod, seen, shape, membership)
 
 

@@ -16,7 +16,7 @@ from headrace_schemas.records import Claimed, Decision, EventBatch, Record, deco
 class Folded:
     record: Record | None
     rejection: Rejection | None = None
-    """Set if the record changed nothing but the log's hash."""
+    """Set if the record changed nothing but the chain."""
     commands: tuple[Command, ...] = ()
     refused_groups: tuple[int, ...] = ()
     """Positions of the groups that events since the decision's basis had overtaken."""
@@ -29,16 +29,24 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
     except ValidationError:
         record = None
     state.chain.extend(offset, value)
+    was_whole = state.chain.batches.whole
+    folded = _apply(state, record, value)
+    if state.chain.batches.whole != was_whole:
+        state.revision += 1
+    return folded
+
+
+def _apply(state: ClusterState, record: Record | None, value: bytes) -> Folded:
     match record:
         case Claimed():
             _apply_claim(state, record)
         case EventBatch():
-            if record.epoch not in (None, state.chain.informer.epoch):
-                return Folded(record, Rejection.FENCED)
+            if rejection := state.chain.admit(record):
+                return Folded(record, rejection)
             revision = state.revision
             apply_batch(state, record)
             if state.revision != revision:
-                state.changed_at = offset
+                state.changed_at = state.chain.offset
         case Decision():
             if rejection := state.chain.rejection(record):
                 return Folded(record, rejection)
@@ -46,6 +54,7 @@ def fold(state: ClusterState, offset: int, value: bytes) -> Folded:
             commands, refused = apply_decision(state, record)
             return Folded(record, commands=commands, refused_groups=refused)
         case None:
+            state.chain.pass_over(value)
             return Folded(None, Rejection.UNREADABLE)
     return Folded(record)
 
@@ -61,5 +70,8 @@ def _apply_claim(state: ClusterState, record: Claimed) -> None:
     if record.role == "informer":
         state.watches.clear()
         state.listed.clear()
+        if state.unavailable:
+            state.unavailable.clear()
+            state.regroup_all()
         # The new informer has not read it, so the next decision must say it again.
         state.wake_ms = None

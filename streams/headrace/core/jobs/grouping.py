@@ -1,5 +1,7 @@
 """Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
 
+from collections.abc import Iterator, Mapping
+
 from headrace.core.catalog import Catalog
 from headrace.core.jobs.job import Job
 from headrace.core.jobs.layouts import LayoutError, lay_out
@@ -28,7 +30,10 @@ Source = tuple[str, str]
 class Grouping:
     """Holds until one of `sources`, a priority class or a topology changes, or queues appear."""
 
-    def __init__(self, catalog: Catalog, pod: PodState, log_format: int) -> None:
+    def __init__(
+        self, catalog: Catalog, pod: PodState, log_format: int, unavailable: Mapping[str, str]
+    ) -> None:
+        self._needs_topology = False
         self._catalog, self._pod, self._format = catalog, pod, log_format
         self.sources: list[Source] = []
         self.subgroup = pod.membership.subgroup or ""
@@ -44,6 +49,18 @@ class Grouping:
         if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
+        if unavailable and (kind := next(filter(unavailable.get, self._kinds()), None)):
+            detail = f"It depends on {kind}, which cannot be read: {unavailable[kind]}"
+            self.spec = _refused(self.spec, "NotReady", detail)
+            self.spec.unavailable = True
+
+    def _kinds(self) -> Iterator[str]:
+        """Those whose objects have a say in the job, or would have if they were there."""
+        yield from (collection for collection, _ in self.sources)
+        if self._needs_topology:
+            yield "Topology"
+        if self._catalog.queues or self._wishes.queue or self._wishes.project:
+            yield "Queue"
 
     def report_successes(self, job: Job) -> None:
         """Tell a gang what the pod's Job has completed, and the other Jobs of its JobSet."""
@@ -120,6 +137,7 @@ class Grouping:
     def _laid_out(
         self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
     ) -> JobSpec:
+        self._needs_topology = any(each.topology for each in (self._wishes, *shape.subgroups))
         if source and source.problem:
             named = f'{source.source.partition(".")[0]} "{source.key}"'
             return _refused(spec, "InvalidGroup", f"{named} cannot be used: {source.problem}")

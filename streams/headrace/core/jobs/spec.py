@@ -72,6 +72,8 @@ class JobSpec:
     unseen_owner: str | None = None
     """The collection of an owner whose own event may be just behind the pod's."""
     problem: Verdict | None = None
+    unavailable: bool = False
+    """It depends on a kind that cannot be followed, so it is neither placed nor evicted."""
 
     @property
     def title(self) -> str:

@@ -37,10 +37,13 @@ class SavedState(Saved):
     chain: Chain
     policy: Policy
     now_ms: int
+    stepped_ms: int = 0
     wake_ms: int | None = None
     pause: Pause | None = None
     changed_at: int = 0
     watches: dict[Kind, bool]
+    unavailable: dict[Kind, str] = Field(default_factory=dict)
+    unconfirmed: dict[str, int] = Field(default_factory=dict)
 
 
 class SavedFeuds(Saved):

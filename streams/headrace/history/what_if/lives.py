@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from headrace.core.fold.records import Folded
-from headrace.core.jobs.grouping import Grouping
 from headrace.core.state import ClusterState
 from headrace.history.shadow.marking import unmarked
 from headrace.simulation.objects import deletion, described
@@ -153,7 +152,7 @@ class Lives:
         """Its owner may come after it, and what it costs depends on its place."""
         pod = self._state.pods.get(life.pod.key)
         if life.followed and pod and pod.uid == life.pod.uid:
-            life.queue = (pod.job or Grouping(self._state.catalog, pod)).spec.queue
+            life.queue = (pod.job or self._state.grouping_of(pod)).spec.queue
             if pod.node and not pod.held:
                 life.gpu_milli = pod.amounts[0]
 

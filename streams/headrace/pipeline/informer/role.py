@@ -1,21 +1,26 @@
 """The informer role: the cluster's changes, and the passing of time, go into the log."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import structlog
 
-from headrace.clock import now_ms
+from headrace.backoff import Backoff
 from headrace.core.state import DEFAULT_POOL
-from headrace.kube.api import Api
+from headrace.kube.api import Api, ApiError
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import Lookout
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
+from headrace.kube.server_probe import Probe, as_revision, cached_revision, is_behind, probe
 from headrace.log.interface import Log, Stream
 from headrace.pipeline.following.recovery import old_commands_settled
-from headrace.pipeline.informer.feed import Feed, claim_epoch
+from headrace.pipeline.informer.feed import Feed, MustListAgainError, claim_epoch
+from headrace.pipeline.informer.isolation import Isolation
+from headrace.pipeline.informer.log_clock import LogClock
 from headrace.pipeline.informer.pools.switchboard import Switchboard
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import Loop, until_first_ends
@@ -28,6 +33,7 @@ from headrace_schemas.events import (
     SyncFinished,
     SyncStarted,
     Ticked,
+    WatchLost,
 )
 from headrace_schemas.objects import Pod
 
@@ -35,6 +41,10 @@ BUSY_TICK_S = 1
 IDLE_TICK_S = 60
 # The active informer ticks each minute, so a log that is silent for longer has none.
 TAKEOVER_SILENCE_S = IDLE_TICK_S + 15
+PROBE_S = 5
+STALE_CACHE = (
+    "the API server's cache is ahead of etcd, as after a restore; restart every API server"
+)
 
 logger = structlog.get_logger()
 
@@ -47,6 +57,7 @@ class Informer:
         self._api, self._history, self._policy = api, history, policy
         self._histories = {DEFAULT_POOL: history}
         self._feeds: dict[str, Feed] = {}
+        self._clock = LogClock()
 
     @property
     def has_claimed(self) -> bool:
@@ -55,7 +66,9 @@ class Informer:
     async def claim(self) -> None:
         """From here until its lists finish, nothing is decided."""
         self._feeds = {
-            pool: Feed(history, await claim_epoch(history, pool), self._echoes_a_bind)
+            pool: Feed(
+                history, await claim_epoch(history, pool), self._echoes_a_bind, self._clock.now_ms
+            )
             for pool, history in self._histories.items()
         }
         epochs = ",".join(str(feed.epoch) for feed in self._feeds.values())
@@ -74,12 +87,26 @@ class Informer:
             await self.claim()
         try:
             with VITALS.on_duty(Role.INFORMER, *self._feeds):
-                await self._feed()
+                await self._feed_until_superseded()
         except asyncio.CancelledError:
             await self._bid_farewell()
             raise
         finally:
             self._feeds = {}
+
+    async def _feed_until_superseded(self) -> None:
+        backoff = Backoff()
+        while True:
+            began = time.monotonic()
+            try:
+                return await self._feed()
+            except MustListAgainError as error:
+                logger.warning("listing the cluster again", cause=str(error))
+            # The claim stops all decisions, so it does not wait for the pause.
+            await self.claim()
+            if time.monotonic() - began > IDLE_TICK_S:
+                backoff.reset()
+            await backoff.pause()
 
     async def _bid_farewell(self) -> None:
         await asyncio.gather(*(feed.bid_farewell() for feed in self._feeds.values()))
@@ -89,23 +116,36 @@ class Informer:
 
     async def _watch(self, emit: Callable[[Event], Awaitable[None]], *beside: Loop) -> None:
         lookout, watched = Lookout(self._api), watched_sources(self._policy)
-        held_up = 0
+        feeds, held_up = self._feeds.values(), 0
 
         async def pass_on(event: Event) -> None:
             nonlocal held_up
             held_up += 1
             try:
                 await emit(event)
+                # The fold takes the list for younger than every outcome before this event.
+                if isinstance(event, SyncStarted) and event.kind == "Pod":
+                    await asyncio.gather(*(feed.publisher.until_landed() for feed in feeds))
             finally:
                 held_up -= 1
 
         def view_is_fresh() -> bool:
             # A watch that waits for room in one pool's queue brings no news for any pool.
-            return not held_up and all(reflector.healthy for reflector in reflectors)
+            return not held_up and isolation.all_others_are_healthy
 
         reflectors = [
             Reflector(self._api, self._sources[each.kind], pass_on, lookout) for each in watched
         ]
+        isolation = Isolation(reflectors, pass_on)
+        pods = next(each for each in reflectors if each.source.kind == "Pod")
+
+        async def reflect() -> None:
+            await self._until_watches_can_be_trusted(emit)
+            await until_first_ends(
+                *(each.run() for each in reflectors), isolation.run(), self._keep_probing(pods)
+            )
+
+        self._note_step(self._clock.start(await self._first_probe()))
         await emit(PolicyChanged(policy=self._policy))
         # All kinds are named in the first batch, so that a quick list cannot pass for all of them.
         for source in SOURCES:
@@ -113,17 +153,65 @@ class Informer:
             if source not in watched:
                 # Drops what an earlier run saw of it.
                 await emit(SyncFinished(kind=source.kind))
-        feeds = self._feeds.values()
         await until_first_ends(
             *(feed.publisher.run() for feed in feeds),
             lookout.run(),
-            *(_tick(feed, view_is_fresh) for feed in feeds),
+            *(_tick(feed, self._clock, view_is_fresh) for feed in feeds),
             *(feed.follow_until_superseded() for feed in feeds),
-            *(reflector.run() for reflector in reflectors),
+            self._clock.report_own_clock(),
+            reflect(),
             *beside,
         )
         # The rival that has claimed one pool may die before it claims the others.
         await self._bid_farewell()
+
+    async def _first_probe(self) -> Probe:
+        backoff = Backoff()
+        while True:
+            try:
+                return await probe(self._api)
+            except ApiError as error:
+                logger.warning("cannot reach the API server", cause=str(error))
+            await backoff.pause()
+
+    async def _until_watches_can_be_trusted(self, emit: Callable[[Event], Awaitable[None]]) -> None:
+        """A server that ran on through a restore would replay the changes that were undone."""
+        backoff, has_told = Backoff(), False
+        while True:
+            try:
+                cached = await cached_revision(self._api)
+                if not is_behind((await probe(self._api)).revision, cached):
+                    return
+            except ApiError as error:
+                logger.warning("cannot reach the API server", cause=str(error))
+            else:
+                logger.error(STALE_CACHE)
+                if not has_told:
+                    await emit(WatchLost(kind="Pod", cause=STALE_CACHE))
+                    has_told = True
+            await backoff.pause()
+
+    async def _keep_probing(self, pods: Reflector) -> None:
+        highest = 0
+        while True:
+            await asyncio.sleep(PROBE_S)
+            highest = max(highest, as_revision(pods.version) or 0)
+            # The watches report an outage.
+            with suppress(ApiError):
+                found = await probe(self._api)
+                if is_behind(found.revision, highest):
+                    raise MustListAgainError(
+                        f"etcd has gone back from revision {highest} to {found.revision}"
+                    )
+                highest = found.revision or 0
+                if by_ms := self._clock.compare(found):
+                    self._note_step(by_ms)
+                    for feed in self._feeds.values():
+                        feed.publisher.queue(Ticked())
+
+    def _note_step(self, by_ms: int) -> None:
+        for feed in self._feeds.values():
+            feed.note_step(by_ms)
 
     def _echoes_a_bind(self, event: Event) -> bool:
         """One of our own pods has its node, which the state has known since the decision."""
@@ -163,12 +251,12 @@ class LogInformer(Informer):
             await self._watch(switchboard.emit, switchboard.run())
 
 
-async def _tick(feed: Feed, view_is_fresh: Callable[[], bool]) -> None:
-    last_ms = now_ms()
+async def _tick(feed: Feed, clock: LogClock, view_is_fresh: Callable[[], bool]) -> None:
+    last = time.monotonic()
     while True:
         await asyncio.sleep(BUSY_TICK_S)
-        awaited = feed.wake_ms is not None and last_ms < feed.wake_ms
-        due = awaited or now_ms() - last_ms >= IDLE_TICK_S * 1000
-        if due and view_is_fresh():
-            last_ms = now_ms()
+        silent_s = time.monotonic() - last
+        awaited = feed.wake_ms is not None and clock.now_ms() - silent_s * 1000 < feed.wake_ms + 1
+        if (awaited or silent_s >= IDLE_TICK_S) and view_is_fresh():
+            last = time.monotonic()
             await feed.publisher.emit(Ticked())

@@ -57,6 +57,10 @@ class Router:
                     self._tell_all(event)
             case SyncFinished():
                 self._finish_list(event)
+            case WatchLost(isolated=True):
+                self._tell_of_watch(event)
+                # Its pods wait in whichever pool they are put, and move once it has been listed.
+                self._stop_waiting_for(event.kind)
             case WatchLost() | WatchResumed():
                 self._tell_of_watch(event)
             case _:
@@ -102,6 +106,9 @@ class Router:
         for key in sorted(self._seen.collections[kind].keys() - self._listed.pop(kind)):
             self._forget(kind, key)
         self._tell_of_watch(event)
+        self._stop_waiting_for(kind)
+
+    def _stop_waiting_for(self, kind: Kind) -> None:
         if self._unlisted == {kind}:
             for node in self._seen.nodes.values():
                 self.custody.place_node(node)

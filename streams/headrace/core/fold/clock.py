@@ -1,0 +1,107 @@
+"""Log time. It passes with the informer's batches, and now and then its clock is set."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from headrace.core.jobs.job import Job
+from headrace.core.pods import PodState, Setback
+from headrace.core.state import ClusterState
+from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
+from headrace_schemas.records import EventBatch
+
+Move = Callable[[int], int]
+Expiring = TypeVar("Expiring", BindPod, EvictPod, PartitionNode)
+
+
+def step_of(batch: EventBatch, now_ms: int) -> int:
+    """By how much an informer's batch sets the clock. The rest of its advance is time passing."""
+    if batch.seq is None:
+        return 0
+    return min(batch.stepped_ms or 0, batch.time_ms - now_ms)
+
+
+def advance(state: ClusterState, batch: EventBatch) -> None:
+    if state.chain.format >= 2 and (by_ms := step_of(batch, state.now_ms)):
+        # Nobody has said that the clock was set back, so a former informer's was ahead.
+        if by_ms < 0 <= (batch.stepped_ms or 0):
+            _take_back(state, by_ms)
+        else:
+            _shift(state, by_ms)
+        state.now_ms += by_ms
+        state.stepped_ms += by_ms
+        state.revision += 1
+    state.now_ms = max(state.now_ms, batch.time_ms)
+
+
+def _shift(state: ClusterState, by_ms: int) -> None:
+    """Every timer has as long to run as it had."""
+    for job in state.roster.jobs.values():
+        _adopt_start(job)
+    _move_times(state, lambda time_ms: time_ms + by_ms)
+    history = state.history
+    history.buckets = {
+        at + by_ms // history.bucket_ms: bucket for at, bucket in history.buckets.items()
+    }
+
+
+def _take_back(state: ClusterState, by_ms: int) -> None:
+    """A time that is not in the future may be from before that clock went wrong, and stays."""
+    now_ms, history = state.now_ms + by_ms, state.history
+    _move_times(state, lambda time_ms: time_ms + by_ms if time_ms > now_ms else time_ms)
+    history.buckets = {
+        at: bucket for at, bucket in history.buckets.items() if at <= now_ms // history.bucket_ms
+    }
+
+
+def _adopt_start(job: Job) -> None:
+    """Objects keep the timestamps of the old clock, so the job's start must become our own."""
+    if job.started_ms is None and job.placed_count:
+        by_pods = min((pod.started_ms for pod in job.placed() if pod.started_ms), default=None)
+        job.started_ms = max(filter(None, (job.spec.started_ms, by_pods)), default=None)
+
+
+def _move_times(state: ClusterState, move: Move) -> None:
+    _move_fields(state, move, "wake_ms")
+    _move_fields(state.history, move, "sampled_ms")
+    _move_fields(state.feuds, move, "next_sweep_ms")
+    if pause := state.pause:
+        mark = pause.bookmark
+        mark = mark and mark.model_copy(update={"began_ms": move(mark.began_ms)})
+        state.pause = pause.model_copy(update={"until_ms": move(pause.until_ms), "bookmark": mark})
+    for feud in state.feuds.by_lineage.values():
+        _move_fields(feud, move, "last_ms")
+    for job in state.roster.jobs.values():
+        _move_fields(job, move, "seen_ms", "started_ms", "waiting_since_ms", "stale_since_ms")
+        job.updated_at = state.chain.offset
+    for pod in (state.pods | state.stand_ins).values():
+        _move_pod(pod, move)
+    for host in state.ledger.nodes.values():
+        if cutting := host.partitioning:
+            _move_fields(cutting, move, "report_due_ms")
+            cutting.wanted = cutting.wanted and _moved_command(cutting.wanted, move)
+            cutting.setback = _moved_setback(cutting.setback, move)
+    state.ledger.journal.note_all()
+
+
+def _move_pod(pod: PodState, move: Move) -> None:
+    _move_fields(pod, move, "expires_ms", "deletion_ms")
+    pod.command = pod.command and _moved_command(pod.command, move)
+    pod.eviction = pod.eviction and _moved_command(pod.eviction, move)
+    pod.setback = _moved_setback(pod.setback, move)
+    pod.reprieve = _moved_setback(pod.reprieve, move)
+    pod.report = pod.report and replace(pod.report, time_ms=move(pod.report.time_ms))
+
+
+def _move_fields(holder: object, move: Move, *names: str) -> None:
+    for name in names:
+        if (time_ms := getattr(holder, name)) is not None:
+            setattr(holder, name, move(time_ms))
+
+
+def _moved_command(command: Expiring, move: Move) -> Expiring:
+    return command.model_copy(update={"expires_ms": move(command.expires_ms)})
+
+
+def _moved_setback(setback: Setback | None, move: Move) -> Setback | None:
+    return setback and replace(setback, retry_ms=move(setback.retry_ms))
