@@ -29,6 +29,10 @@ class Claimed(Model):
     """With `afresh`: how the log was found to be lost."""
     afresh: bool | None = None
     """True after a loss. No earlier record counts any more, and the log's hash starts again."""
+    engine_version: int | None = None
+    """An allocator's, which each decision of this epoch must name too. Null at level 1."""
+    release: str | None = None
+    """The release of Headrace that has that engine."""
     relist: bool | None = None
     """True if the allocator finds that the log lacks something. The informer then claims again."""
 

@@ -173,17 +173,6 @@ def test_replay_shows_the_recorded_decision_beside_the_remade_one(headrace):
     assert [difference[side][0]["node"] for side in ("recorded", "remade")] == ["n2", "n1"]
 
 
-def test_replay_does_not_call_another_engines_choice_a_fault(headrace):
-    log = misplaced(engine_version=0)
-
-    for_people, for_scripts = (headrace("replay", "--log", log, *more) for more in ([], ["--json"]))
-
-    assert (for_people.status, for_scripts.status, for_scripts.json["diverged"]) == (0, 0, 0)
-    assert for_scripts.json["other_engines"]["differed"] == 1
-    assert "differences between versions" in for_people.out
-    assert "node n2" in for_people.out
-
-
 def test_replay_of_a_range(headrace, demo_log):
     def replay(*arguments):
         return headrace("replay", "--log", demo_log, "--json", *arguments)

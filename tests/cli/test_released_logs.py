@@ -107,7 +107,7 @@ def test_replay_finds_nothing_new(said):
 
     for name in ("records", "decisions", "diverged", "unreadable", "unchecked", "first_offset"):
         assert now[name] == then[name], name
-    assert now["snapshots"]["wrong"] == []
+    assert now["snapshots"] == then["snapshots"]
 
 
 def test_an_archive_and_its_trimmed_log_make_the_whole_log_again(headrace):

@@ -1,5 +1,6 @@
 """No fresh start or snapshot, real or forged, makes a check pass over records in silence."""
 
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from headrace.core.chain import log_id
 from headrace.log.interface import Message
 from headrace.log.snapshot_labels import label_in
-from headrace_schemas import Claimed
+from headrace_schemas import Claimed, EventBatch, decode_record
 from tests.cli.hourly import HOURS, LOG, fill, history, on_log, sql
 from tests.history.stored import space_snapshots
 
@@ -49,6 +50,49 @@ def test_a_fresh_start_hides_no_altered_record(audit, whole, with_snapshot):
     assert result.json["violation_counts"] == {"BrokenChain": 1, "HeadMismatch": 1}
     assert [(n["offset"], n["kind"]) for n in result.json["notices"]] == [(whole, "FreshStart")]
     assert (result.json["records"], result.json["decisions"]) == (whole + 1, HOURS)
+
+
+def test_a_fresh_start_fails_the_audit_until_it_is_acknowledged(audit, whole, monkeypatch):
+    fill(LOG, [FRESH_START])
+    name = f"{whole}:{log_id(FRESH_START.value)}"
+
+    assert (audit().status, audit("--json").json["unacknowledged"]) == (1, [name])
+    assert f"--acknowledge {name}" in audit().out
+    assert audit("--head", audit("--json").json["head"]).status == 1
+    assert audit("--acknowledge", f"{whole}:{'0' * 16}").status == 1
+    assert "16 hex digits" in audit("--acknowledge", whole).refusal
+
+    monkeypatch.setenv("HEADRACE_ACKNOWLEDGE", name)
+    assert (audit().status, audit("--json").json["notice_counts"]) == (0, {"FreshStart": 1})
+
+    fill(LOG, [FRESH_START])
+    again = f"{whole + 1}:{log_id(FRESH_START.value)}"
+    assert (audit().status, audit("--json").json["unacknowledged"]) == (1, [again])
+    assert audit("--acknowledge", f"{name},{again}").status == 0
+
+
+def test_a_trim_acknowledges_no_fresh_start(headrace, audit, whole):
+    fill(LOG, [FRESH_START, *[Message.of(EventBatch(time_ms=1, events=()))] * 50])
+    headrace("trim", "--log", LOG, "--archive", "archive", "--keep", "0s")
+
+    result = audit("--json")
+
+    assert result.json["first_offset"] > whole + 1
+    assert (result.status, result.json["notices"]) == (1, [])
+    assert audit("--acknowledge", *result.json["unacknowledged"]).status == 0
+
+
+def test_a_basis_that_was_trimmed_excuses_no_later_decision(headrace, audit):
+    headrace("trim", "--log", LOG, "--archive", "archive", "--keep", "4h")
+    last = [each for each in history() if each.type == "Decision"][-1]
+    made = decode_record(last.value)
+    links = {"seq": made.seq + 1, "prev_hash": sha256(last.value).hexdigest(), "basis_offset": 2}
+    fill(LOG, [Message.of(made.model_copy(update=links))])
+
+    replayed = headrace("replay", "--log", LOG, "--json")
+
+    assert (replayed.status, replayed.json["diverged"]) == (1, 1)
+    assert audit("--json").json["violation_counts"] == {"Unfenced": 1}
 
 
 def test_a_fresh_start_in_an_emptied_log_is_told_of(audit):

@@ -1,8 +1,5 @@
-from hashlib import sha256
-
 import pytest
 
-from headrace.core.chain import Chain
 from headrace.core.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
@@ -10,7 +7,7 @@ from headrace.history.replay import replay
 from headrace.log.address import open_log
 from headrace.log.interface import Message
 from headrace.log.snapshot_writer import SnapshotWriter
-from headrace.log.snapshots import Start
+from headrace.log.snapshots import Start, nearest
 from headrace_schemas import Bind, Group, decode_record
 from tests.core.fold.stories import append, claim, cluster, node, pod, tick
 from tests.core.fold.turmoil import turbulent_log
@@ -126,44 +123,6 @@ async def test_difference_names_each_pod_with_its_steps_and_verdicts(replayed):
     assert (found[2].recorded, found[2].remade) == ([{"value": 7}], [{"value": None}])
 
 
-@pytest.mark.parametrize(
-    ("changes", "differed", "diverged"),
-    [
-        ({}, 0, 0),
-        ({"groups": ()}, 1, 0),
-        ({"log_hash": "0" * 64}, 0, 1),
-        ({"prev_hash": "0" * 64}, 0, 1),
-        ({"basis_offset": 0}, 0, 1),
-        ({"basis_offset": 99}, 0, 1),
-    ],
-    ids=str,
-)
-async def test_another_engine_may_decide_otherwise_but_not_break_the_chain(
-    log, replayed, changes, differed, diverged
-):
-    log[LAST_DECISION] = edited(log[LAST_DECISION], engine_version=0, **changes)
-
-    result = await replayed(log)
-
-    others = result.other_engines
-    assert (others.decisions, others.differed, result.diverged) == (1, differed, diverged)
-
-
-async def test_another_engine_may_decide_where_this_one_has_nothing_to_say(log, replayed):
-    chain = Chain()
-    for offset, message in enumerate(log):
-        chain.extend(offset, message.value)
-    links = {
-        "log_hash": chain.log_hash.hex(),
-        "prev_hash": sha256(log[LAST_DECISION].value).hexdigest(),
-    }
-    log.append(edited(log[LAST_DECISION], engine_version=0, seq=3, basis_offset=9, **links))
-
-    result = await replayed(log)
-
-    assert (result.diverged, result.other_engines.first_difference.fields) == (0, ("existence",))
-
-
 @pytest.mark.parametrize("lookahead", [1, 3])
 async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
     replayed, monkeypatch, lookahead
@@ -194,23 +153,26 @@ async def test_a_range_starts_at_a_snapshot_even_between_a_basis_and_its_decisio
             )
 
 
-@pytest.mark.parametrize(("release", "wrong", "other"), [(None, [3], 0), ("0.0.1", [], 1)])
+@pytest.mark.parametrize("disguise", [None, "another release", "another hash"])
 async def test_full_replay_trusts_no_snapshot_and_finds_a_false_one(
-    log, tmp_path, monkeypatch, release, wrong, other
+    log, tmp_path, monkeypatch, disguise
 ):
-    if release:
-        monkeypatch.setattr("headrace.log.snapshot_writer.this_release", lambda: release)
+    if disguise == "another release":
+        monkeypatch.setattr("headrace.log.snapshot_writer.this_release", lambda: "0.0.1")
     async with open_log(tmp_path / "log.db", write=True) as opened:
         await opened.history.append(log)
         state = ClusterState()
+        fold(state, 0, log[0].value)
+        if disguise == "another hash":
+            state.chain.log_hash = bytes(reversed(state.chain.log_hash))
         writer = SnapshotWriter(opened, Start(state))
-        for offset in range(TICK):
+        for offset in range(1, TICK):
             fold(state, offset, log[offset].value)
         state.remove_pod(state.pods["ns/a"])
         await writer.write()
 
+        assert (await nearest(opened, TICK)).state.pods == {}
         result = await replay(opened, no_progress)
 
     assert (result.from_snapshot, result.diverged) == (None, 0)
-    assert (result.snapshots.wrong, result.snapshots.other_release) == (wrong, other)
-    assert result.found_a_fault == bool(wrong)
+    assert (result.snapshots.wrong, result.found_a_fault) == ([3], True)

@@ -15,10 +15,12 @@ from headrace.kube.objects.validation import quote
 from headrace_schemas.decisions import Action
 
 if TYPE_CHECKING:
+    from headrace.history.audit.auditor import FreshStart
     from headrace.history.audit.periods import Period
     from headrace.history.audit.seals import Head
 
 _HEAD = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{64}})")
+_FRESH_START = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{16}})")
 _ACTIONS = sorted({*get_args(Action), "bind", "hold", "evict"})
 _MOMENT = "OFFSET|TIME"
 
@@ -36,6 +38,10 @@ def audit(
     log: LogOption,
     head: Annotated[
         str | None, option("head", "What an earlier audit printed.", metavar="OFFSET:HASH")
+    ] = None,
+    acknowledge: Annotated[
+        list[str] | None,
+        option("acknowledge", "A fresh start that you know of. Repeatable.", metavar="OFFSET:ID"),
     ] = None,
     listing: Annotated[Listing | None, option("list", "List these, and check nothing.")] = None,
     queue: Annotated[list[str] | None, _filter("queue", "this queue and those below.")] = None,
@@ -56,7 +62,8 @@ def audit(
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
         _refuse_without_list(given | {"since": since, "until": until, "csv": csv})
-        _check(log, pool, None if head is None else _parse_head(head), json)
+        acknowledged = {_parse_fresh_start(each) for each in words(acknowledge)}
+        _check(log, pool, None if head is None else _parse_head(head), acknowledged, json)
         return
     if head is not None:
         raise HeadraceError("--list checks nothing, so it takes no --head", "Drop one of them.")
@@ -70,7 +77,9 @@ def audit(
     asyncio.run(show(opened, _parse_period(since, until), selection, form))
 
 
-def _check(log: str, pool: str | None, kept: "Head | None", json: bool) -> None:
+def _check(
+    log: str, pool: str | None, kept: "Head | None", acknowledged: "set[FreshStart]", json: bool
+) -> None:
     from headrace.cli import logs
     from headrace.cli.views.audit import audit_document, print_audit
     from headrace.history.audit.auditor import Audit
@@ -79,14 +88,14 @@ def _check(log: str, pool: str | None, kept: "Head | None", json: bool) -> None:
     async def run() -> Audit:
         async with logs.reading(log, pool) as opened:
             with progress("Auditing") as on_progress:
-                return await audit_log(opened, kept, on_progress)
+                return await audit_log(opened, kept, on_progress, acknowledged)
 
     result = asyncio.run(run())
     if json:
         print_json(audit_document(result))
     else:
         print_audit(result, kept)
-    if result.report.violations.counts:
+    if result.found_a_fault:
         raise typer.Exit(FOUND_A_FAULT)
 
 
@@ -106,6 +115,17 @@ def _parse_head(text: str) -> "Head":
     raise HeadraceError(
         f"--head {quote(text)} is not an offset, a colon and 64 hex digits",
         "Give the head just as `headrace audit` printed it.",
+    )
+
+
+def _parse_fresh_start(text: str) -> "FreshStart":
+    from headrace.history.audit.auditor import FreshStart
+
+    if found := _FRESH_START.fullmatch(text.lower()):
+        return FreshStart(int(found[1]), found[2])
+    raise HeadraceError(
+        f"--acknowledge {quote(text)} is not an offset, a colon and 16 hex digits",
+        "Give the fresh start just as `headrace audit` printed it.",
     )
 
 

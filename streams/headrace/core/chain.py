@@ -29,6 +29,8 @@ class Tenure:
     epoch: int = -1
     owner: str = ""
     version: int = 1
+    engine_version: int | None = None
+    release: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,9 @@ class Chain:
             self.log_id = log_id(value)
 
     def claim(self, claimed: Claimed) -> None:
-        tenure = Tenure(self.offset, claimed.owner, claimed.version)
+        tenure = Tenure(
+            self.offset, claimed.owner, claimed.version, claimed.engine_version, claimed.release
+        )
         self.format = max(self.format, claimed.version)
         if claimed.role == "informer":
             self.informer, self.batches = tenure, Batches()

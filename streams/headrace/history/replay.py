@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import aclosing
-from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.chain import Chain
 from headrace.core.decide import ENGINE_VERSION, decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.bases import Bases
 from headrace.history.decision_differences import Difference, differences
+from headrace.history.engines import ENGINES, Claim, EngineCheck
 from headrace.history.moments import no_offset
 from headrace.history.snapshot_checks import SnapshotChecks, SnapshotFindings
 from headrace.log.fresh_starts import refuse_to_cross
@@ -30,6 +29,8 @@ class Divergence:
     engine_version: int
     """Of the engine that made the recorded one."""
     differences: list[Difference]
+    engine_fault: str | None = None
+    """Why it cannot have been made by the engine that it names."""
 
 
 @dataclass(slots=True)
@@ -42,9 +43,24 @@ class OtherEngines:
 
 
 @dataclass(slots=True)
+class Unverified:
+    """Decisions of one earlier engine. Their hashes are sound, but only it can make them again."""
+
+    engine_version: int
+    release: str | None
+    """The one whose `replay --to` the last offset verifies them. None if there is none."""
+    first_offset: int
+    last_offset: int
+    decisions: int = 1
+
+
+@dataclass(slots=True)
 class Replay:
     records: int = 0
     decisions: int = 0
+    verified: int = 0
+    """Decisions of this very engine that came out the same."""
+    unverified: list[Unverified] = field(default_factory=list)
     diverged: int = 0
     unreadable: int = 0
     unsealed: int = 0
@@ -65,12 +81,31 @@ class Replay:
 
 
 class _Remade(NamedTuple):
-    chain: Chain
+    links: dict[str, int | str]
+    """The fields of a decision that follow from the log alone, whichever engine decides."""
     decision: Decision | None
 
     @classmethod
     def of(cls, state: ClusterState) -> "_Remade":
-        return cls(copy(state.chain), decide(state))
+        chain = state.chain
+        links: dict[str, int | str] = {
+            "version": chain.format,
+            "epoch": chain.allocator.epoch,
+            "seq": chain.seq + 1,
+            "log_hash": chain.log_hash.hex(),
+            "state_digest": state.digest.hex(),
+            "prev_hash": chain.head_hash,
+            "time_ms": state.now_ms,
+        }
+        return cls(links, decide(state))
+
+
+class _Recorded(NamedTuple):
+    offset: int
+    decision: Decision
+    level: int
+    """The log's format level where it landed."""
+    engine_fault: str | None
 
 
 async def replay(
@@ -84,10 +119,7 @@ async def replay(
     Fenced and repeated decisions are checked too: each was right for its own basis.
     """
     history = log.history
-    end = await history.end()
-    if (start or last is not None) and (furthest := max(start or 0, last or 0)) >= end:
-        raise no_offset(furthest, end)
-    stop = end if last is None else last + 1
+    stop = _stop_of(await history.end(), start, last)
     found = await origin(log, stop)
     oldest = found.first_offset
     earliest_basis = found.label.offset if found.label else oldest
@@ -102,31 +134,44 @@ async def replay(
     result.from_snapshot = label.offset if label else None
     remade: dict[int, _Remade] = {}
     sealed = start
+    engines, last_accepted = _engine_check(state), -1
     # A fold from before a fresh start would not lead here.
     trusted_before = max(start, found.began_at + 1) if found.began_at else start
     async with aclosing(history.read(start, stop)) as ahead:
         bases = Bases(ahead, first)
         async for entry in history.read(first, stop):
             refuse_to_cross(state.chain, entry)
-            record = fold(state, entry.offset, entry.value).record
+            folded = fold(state, entry.offset, entry.value)
+            record, engine_fault = folded.record, engines.read(entry.offset, folded.record)
             await checks.check(state)
             if await bases.is_basis(entry.offset):
                 remade[entry.offset] = _Remade.of(state)
             result.unreadable += record is None and entry.offset >= start
             if isinstance(record, Decision) and entry.offset >= start:
                 basis, again = record.basis_offset, None
-                if 0 <= basis < earliest_basis:
-                    result.unchecked += 1
-                    continue
                 if bases.foresees(entry.offset, record):
                     again = remade.pop(basis) if bases.meet(record) else remade[basis]
-                elif 0 <= basis < entry.offset:
+                elif earliest_basis <= basis < entry.offset:
                     again = await _remade_afresh(log, basis, trusted_before)
                 sealed = max(sealed, basis + 1 if again else 0)
-                _compare(result, entry.offset, record, again)
+                # An allocator has folded its claim and its last decision before it makes the next.
+                is_possible = folded.rejection or basis >= max(record.epoch, last_accepted)
+                if 0 <= basis < earliest_basis and is_possible and not engine_fault:
+                    result.unchecked += 1
+                else:
+                    level = state.chain.format
+                    _compare(result, _Recorded(entry.offset, record, level, engine_fault), again)
+            if isinstance(record, Decision) and not folded.rejection:
+                last_accepted = entry.offset
             on_progress(entry.offset + 1 - first, stop - first)
     result.unsealed = stop - sealed
     return result
+
+
+def _stop_of(end: int, start: int | None, last: int | None) -> int:
+    if (start or last is not None) and (furthest := max(start or 0, last or 0)) >= end:
+        raise no_offset(furthest, end)
+    return end if last is None else last + 1
 
 
 async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
@@ -136,40 +181,53 @@ async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
     return _Remade.of(state)
 
 
-def _compare(result: Replay, offset: int, recorded: Decision, again: _Remade | None) -> None:
+def _engine_check(state: ClusterState) -> EngineCheck:
+    chain, owner = state.chain, state.chain.allocator
+    claim = Claim(owner.epoch, owner.engine_version, owner.release)
+    return EngineCheck(chain.offset, chain.format, claim)
+
+
+def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None:
+    offset, decision, _, engine_fault = recorded
     result.decisions += 1
-    other_engine = recorded.engine_version != ENGINE_VERSION
-    result.other_engines.decisions += other_engine
     remade = again and again.decision
     if remade:
-        remade = remade.model_copy(update={"engine_version": recorded.engine_version})
-        fields = tuple(name for name, value in recorded if value != getattr(remade, name))
+        remade = remade.model_copy(update={"engine_version": decision.engine_version})
+        fields = [name for name, value in decision if value != getattr(remade, name)]
     else:
-        fields = ("existence",)
-    broken = _broken_links(recorded, again.chain) if again else ()
-    if not fields:
-        return
+        fields = ["existence"]
+    links = again.links if again else {}
+    faults = [name for name, value in links.items() if getattr(decision, name) != value]
+    faults += ["engine_version"] if engine_fault else []
+    is_ours = decision.engine_version == ENGINE_VERSION
 
     def divergence() -> Divergence:
-        named = fields if remade or not other_engine else (*fields, *broken)
-        found = differences(recorded, remade)
-        return Divergence(offset, recorded.seq, named, recorded.engine_version, found)
+        named = dict.fromkeys(fields if is_ours and not engine_fault else fields + faults)
+        found = differences(decision, remade)
+        return Divergence(
+            offset, decision.seq, tuple(named), decision.engine_version, found, engine_fault
+        )
 
-    if other_engine and again and not broken:
-        others = result.other_engines
-        others.differed += 1
-        others.first_difference = others.first_difference or divergence()
-    else:
+    if faults or not again or (is_ours and fields):
         result.diverged += 1
         result.first_divergence = result.first_divergence or divergence()
+    elif is_ours:
+        result.verified += 1
+    else:
+        _note_unverified(result.unverified, recorded)
+        others = result.other_engines
+        others.decisions += 1
+        if fields:
+            others.differed += 1
+            others.first_difference = others.first_difference or divergence()
 
 
-def _broken_links(decision: Decision, chain: Chain) -> tuple[str, ...]:
-    """The fields that follow from the log alone, whichever engine decides."""
-    right = {
-        "epoch": chain.allocator.epoch,
-        "seq": chain.seq + 1,
-        "log_hash": chain.log_hash.hex(),
-        "prev_hash": chain.head_hash,
-    }
-    return tuple(name for name, value in right.items() if getattr(decision, name) != value)
+def _note_unverified(unverified: list[Unverified], recorded: _Recorded) -> None:
+    engine = ENGINES[version := recorded.decision.engine_version]
+    # A release stops at the claim that raises the level, and a decision in flight lands after it.
+    release = engine.release if recorded.level == engine.format else None
+    for each in unverified:
+        if (each.engine_version, each.release) == (version, release):
+            each.decisions, each.last_offset = each.decisions + 1, recorded.offset
+            return
+    unverified.append(Unverified(version, release, recorded.offset, recorded.offset))

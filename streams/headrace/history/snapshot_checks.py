@@ -9,8 +9,7 @@ from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log
 from headrace.log.snapshot_labels import Label
-from headrace.log.snapshot_reader import stored_lines
-from headrace.log.snapshot_writer import this_release
+from headrace.log.snapshots import restored
 
 
 @dataclass(slots=True)
@@ -19,7 +18,7 @@ class SnapshotFindings:
     unusable: int = 0
     """Damaged or another log's. Readers pass over them."""
     other_release: int = 0
-    """In a newer format, or not what this release would write."""
+    """In a newer format. Readers pass over them."""
     wrong: list[int] = field(default_factory=list)
     """The offsets of those that readers would trust, although they hold another state."""
 
@@ -35,14 +34,16 @@ class SnapshotChecks:
     async def check(self, state: ClusterState) -> None:
         findings = self.findings
         for label in self._labels_at.pop(state.chain.offset, ()):
-            ours = label.log_hash == state.chain.log_hash.hex()
-            if ours and label.format > SNAPSHOT_FORMAT:
+            if label.format > SNAPSHOT_FORMAT:
                 findings.other_release += 1
-            elif not (ours and await stored_lines(self._log, label)):
+            # As a reader would. Its label proves nothing, and releases write a state differently.
+            elif (found := await restored(self._log, label)) is None:
                 findings.unusable += 1
-            elif sha256(b"".join(encode(state))).hexdigest() == label.state_hash:
+            elif _hash_of(found.state) == _hash_of(state):
                 findings.good += 1
-            elif label.release != this_release():
-                findings.other_release += 1
             else:
                 findings.wrong.append(label.offset)
+
+
+def _hash_of(state: ClusterState) -> str:
+    return sha256(b"".join(encode(state))).hexdigest()

@@ -4,12 +4,12 @@ import asyncio
 import zlib
 from collections.abc import Callable
 from hashlib import sha256
-from importlib.metadata import version
 
 from headrace.core.fold.records import fold
 from headrace.core.snapshot.encode import encode
 from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
 from headrace.core.state import ClusterState
+from headrace.log.claims import this_release
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log
 from headrace.log.snapshot_labels import Label, labels_on
@@ -106,7 +106,3 @@ async def write_snapshots(log: Log, on_progress: Callable[[int, int], None]) -> 
             await writer.write()
         on_progress(entry.offset + 1, end)
     return start.state
-
-
-def this_release() -> str:
-    return version("headrace")

@@ -5,10 +5,10 @@ import uuid
 from typing import Literal
 
 from headrace.core.state import DEFAULT_POOL
-from headrace_schemas.records import FORMAT_VERSION, Claimed
+from headrace.log.claims import claim_by
+from headrace_schemas.records import Claimed
 
 
 def new_claim(role: Literal["informer", "allocator"], pool: str = DEFAULT_POOL) -> Claimed:
     owner = f"{socket.gethostname()}-{uuid.uuid4().hex[:12]}"
-    named = None if pool == DEFAULT_POOL else pool
-    return Claimed(version=FORMAT_VERSION, role=role, owner=owner, pool=named)
+    return claim_by(owner, role, None if pool == DEFAULT_POOL else pool)

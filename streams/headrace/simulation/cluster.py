@@ -6,6 +6,7 @@ from headrace.core.decide import decide
 from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.log.batches import batches
+from headrace.log.claims import claim_by
 from headrace.log.interface import Message
 from headrace.simulation.objects import deletion
 from headrace.simulation.partitioner import next_report
@@ -22,7 +23,6 @@ from headrace_schemas.events import (
     SyncStarted,
 )
 from headrace_schemas.objects import AnyObject
-from headrace_schemas.records import FORMAT_VERSION, Claimed
 
 OWNER = "simulation"
 
@@ -34,8 +34,8 @@ class Simulation:
         self.log: list[Message] = []
         self._keep_log = keep_log
         self._reported_at = -1
-        self.append(Message.of(Claimed(version=FORMAT_VERSION, role="informer", owner=OWNER)))
-        self.append(Message.of(Claimed(version=FORMAT_VERSION, role="allocator", owner=OWNER)))
+        self.append(Message.of(claim_by(OWNER, "informer")))
+        self.append(Message.of(claim_by(OWNER, "allocator")))
         self.publish(
             [PolicyChanged(policy=policy), SyncStarted(kind="Node"), SyncFinished(kind="Node")]
         )

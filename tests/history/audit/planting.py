@@ -25,6 +25,7 @@ GROUPS = "PodGroup.scheduling.run.ai"
 def decision(sim, *steps, action="allocate", job=""):
     chain = sim.state.chain
     return Decision(
+        version=chain.format,
         epoch=chain.allocator.epoch,
         seq=chain.seq + 1,
         basis_offset=chain.offset,

@@ -21,6 +21,7 @@ def audit_document(result: Audit) -> dict[str, object]:
         "violation_counts": violations.counts,
         "notices": [asdict(each) for each in notices.in_order()],
         "notice_counts": notices.counts,
+        "unacknowledged": [str(each) for each in result.unacknowledged],
         "first_offset": result.first_offset,
         "from_snapshot": result.from_snapshot,
         "unchecked": [asdict(each) for each in result.unchecked],
@@ -40,9 +41,13 @@ def print_audit(result: Audit, kept: Head | None) -> None:
     if count := violations.counts.total():
         say(f"{count:,} violation{'s' * (count > 1)} {scope}.", "red")
     else:
-        say(f"No violations {scope}.", "green")
+        say(f"No violations {scope}.", "" if result.unacknowledged else "green")
         if kept:
             say(f"Up to offset {kept.offset}, it is the log that the kept head was taken of.")
+    for fresh_start in result.unacknowledged:
+        say(f"Nobody has acknowledged the fresh start at offset {fresh_start.offset}.", "red")
+        say("If the scheduler's own logs tell of that loss, give this and every later audit:")
+        say(f"--acknowledge {fresh_start}")
     for each in result.unchecked:
         say(f"Not checked: offsets {each.first} to {each.last}, {_WHY[each.why]}.", "yellow")
     if result.from_snapshot is not None:

@@ -3,7 +3,7 @@
 from headrace.cli.terminal import print_table, say
 from headrace.core.verdicts import wording
 from headrace.history.decision_differences import Part
-from headrace.history.replay import Divergence, Replay
+from headrace.history.replay import Divergence, Replay, Unverified
 from headrace.history.snapshot_checks import SnapshotFindings
 from headrace_schemas.decisions import Verdict
 
@@ -25,15 +25,20 @@ def print_replay(result: Replay) -> None:
     if first := result.first_divergence:
         say(f"{result.diverged} of {result.decisions} decisions came out differently.", "red")
         _print_divergence(first)
-    elif not others.differed:
+    elif result.unverified or result.unchecked:
+        total = result.decisions + result.unchecked
+        say(f"{result.verified} of {total} decisions in {result.records} records reproduced.")
+    else:
         say(f"All {result.decisions} decisions in {result.records} records reproduced.", "green")
+    for each in result.unverified:
+        _print_unverified(each)
     if first := others.first_difference:
         say(
             f"{others.differed} of the {others.decisions} decisions that other versions of the "
             f"engine made differ from this one's, version {result.engine_version}.",
             "yellow",
         )
-        say("Their hashes are sound, so these are differences between versions.")
+        say("Their hashes are sound, so these may be differences between versions.")
         _print_divergence(first, f" by version {first.engine_version},")
     if result.unsealed and not result.diverged:
         say(f"No decision's hash covers the last {result.unsealed} of the records yet.")
@@ -43,14 +48,27 @@ def print_replay(result: Replay) -> None:
         say(
             f"{result.unreadable} unreadable records were passed over; `events` shows where.", "red"
         )
-    _print_snapshots(result.snapshots)
+    _print_snapshots(result.snapshots, is_log_sound=not result.diverged)
+
+
+def _print_unverified(found: Unverified) -> None:
+    how = "No release can verify them."
+    if found.release:
+        how = f"To verify them, run `replay --to {found.last_offset}` with release {found.release}."
+    say(
+        f"Not verified: {found.decisions} decisions of engine {found.engine_version}, at offsets "
+        f"{found.first_offset} to {found.last_offset}. {how}",
+        "yellow",
+    )
 
 
 def _print_divergence(first: Divergence, maker: str = "") -> None:
     say(f"The first, at offset {first.offset},{maker} differs in: {', '.join(first.fields)}.")
     if causes := [why for name, why in _CAUSES_OF_DIVERGENCE.items() if name in first.fields]:
         say(causes[0])
-    if not first.differences and "existence" not in first.fields:
+    if first.engine_fault:
+        say(f"{first.engine_fault}.")
+    elif not first.differences and "existence" not in first.fields:
         say("It says the same of every pod and node, in another order or grouping.")
     say()
     rows = (
@@ -76,11 +94,13 @@ def _phrase(part: Part) -> str:
     return f"{part['step']}: {', '.join(details)}"
 
 
-def _print_snapshots(found: SnapshotFindings) -> None:
+def _print_snapshots(found: SnapshotFindings, *, is_log_sound: bool) -> None:
     if found.wrong:
+        # If a record was altered, the snapshots may be all that is left of the truth.
+        advice = " Delete the snapshots, as docs/history.md says." if is_log_sound else ""
         say(
             f"{len(found.wrong)} snapshots do not hold the log's state, the first at offset "
-            f"{found.wrong[0]}. Delete the snapshots, as docs/history.md says.",
+            f"{found.wrong[0]}.{advice}",
             "red",
         )
     if found.good:
@@ -88,4 +108,4 @@ def _print_snapshots(found: SnapshotFindings) -> None:
     if found.unusable:
         say(f"{found.unusable} snapshots are damaged or another log's, and are not used.", "yellow")
     if found.other_release:
-        say(f"{found.other_release} snapshots by another release could not be confirmed.", "yellow")
+        say(f"{found.other_release} snapshots are of a newer format, and are not used.", "yellow")

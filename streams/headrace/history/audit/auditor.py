@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from headrace.history.audit.books import Books
 from headrace.history.audit.clerk import Clerk
@@ -10,6 +10,7 @@ from headrace.history.audit.findings import Finding, Kind, Report
 from headrace.history.audit.loose_ends import report_loose_ends
 from headrace.history.audit.seals import Head, Seals
 from headrace.history.audit.witness import Witness
+from headrace.history.engines import EngineCheck
 from headrace.log.interface import Entry
 from headrace_schemas.records import Claimed, Decision, Record
 
@@ -21,6 +22,16 @@ class Unchecked:
     first: int
     last: int
     why: Literal["trimmed", "no_state", "gap"]
+
+
+class FreshStart(NamedTuple):
+    """With its offset, since the same record could be appended again."""
+
+    offset: int
+    log_id: str
+
+    def __str__(self) -> str:
+        return f"{self.offset}:{self.log_id}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +46,14 @@ class Audit:
     """None if the log is empty, or could not be read to its end."""
     unsealed_from: int | None
     """From here on no hash covers the records, so a change to one could go unseen."""
+    unacknowledged: tuple[FreshStart, ...]
     unchecked: tuple[Unchecked, ...] = ()
     from_snapshot: int | None = None
     """The offset of the snapshot that was taken on trust, if one was."""
+
+    @property
+    def found_a_fault(self) -> bool:
+        return bool(self.report.violations.counts or self.unacknowledged)
 
 
 class Auditor:
@@ -45,6 +61,7 @@ class Auditor:
         self._kept, self._report = kept, Report()
         self._records = self._decisions = self._passed_over = 0
         self._vouched = -1
+        self._fresh_starts: list[FreshStart] = []
         self.open(witness or Witness())
         self._first = self.next_offset
 
@@ -54,7 +71,9 @@ class Auditor:
         self._clerk = Clerk(self.books, witness, self._report)
         opening = witness.links()
         self._seals = Seals(self._report, opening)
-        self._epoch, self._last_accepted = opening.epoch, opening.last_accepted
+        self._epoch, self._last_accepted = opening.claim.epoch, opening.last_accepted
+        self._last_accepted_offset = -1
+        self._engines = EngineCheck(opening.offset, opening.level, opening.claim)
         self._at_gap = False
 
     @property
@@ -64,10 +83,14 @@ class Auditor:
     def read(self, entry: Entry) -> None:
         if heir := self._witness.heir_at(entry):
             self._note_fresh_start(entry)
+            self._fresh_starts.append(FreshStart(entry.offset, heir.log_id))
             self.open(heir)
         offset, folded = entry.offset, self._witness.hear(entry)
         self._check_form(entry, record := folded.record)
+        engine_fault = self._engines.read(offset, record)
         if isinstance(record, Decision):
+            if engine_fault:
+                self._add(offset, "WrongEngine", engine_fault, engine_version=record.engine_version)
             self._seals.check(offset, record, entry.value)
             self._decisions += 1
             if folded.rejection:
@@ -102,6 +125,7 @@ class Auditor:
             passed_over=self._passed_over,
             head=self._seals.head if end and not self._at_gap else None,
             unsealed_from=self._unsealed_from(),
+            unacknowledged=tuple(self._fresh_starts),
         )
 
     def _close_books(self) -> None:
@@ -138,7 +162,12 @@ class Auditor:
                 "The fold accepted a decision that is fenced, or follows another than the last"
             )
             self._add(entry.offset, "Unfenced", message, epoch=accepted.epoch, owner=self._epoch)
+        elif 0 <= accepted.basis_offset < max(self._epoch, self._last_accepted_offset):
+            # An old basis would escape the hashes, and have its faults excused as races.
+            message = "Its basis precedes its allocator's claim, or the decision that it follows"
+            self._add(entry.offset, "Unfenced", message, basis_offset=accepted.basis_offset)
         self._last_accepted = sha256(entry.value).hexdigest()
+        self._last_accepted_offset = entry.offset
 
     def _check_head(self, kept: Head) -> None:
         if (found := self._seals.head) == kept:

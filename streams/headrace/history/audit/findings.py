@@ -17,6 +17,7 @@ Kind = Literal[
     "Truncated",
     "FreshStart",
     "Unfenced",
+    "WrongEngine",
     "RefusedGroup",
     "Overcommit",
     "SliceDuringPartition",

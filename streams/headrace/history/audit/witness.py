@@ -14,9 +14,11 @@ from headrace.core.jobs.spec import JobSpec
 from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
+from headrace.history.engines import Claim
 from headrace.history.moments import state_at
 from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
 from headrace.log.interface import Entry, Log, TrimmedError
+from headrace.log.snapshot_labels import Label
 from headrace.log.snapshots import earliest, origin
 from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
@@ -68,7 +70,8 @@ class Links(NamedTuple):
 
     offset: int
     log_hash: bytes
-    epoch: int
+    level: int
+    claim: Claim
     seq: int
     last_accepted: str
 
@@ -95,6 +98,10 @@ class Witness:
         return self._state.chain.offset + 1
 
     @property
+    def log_id(self) -> str:
+        return self._state.chain.log_id
+
+    @property
     def now_ms(self) -> int:
         return self._state.now_ms
 
@@ -111,10 +118,9 @@ class Witness:
         return self._state.policy
 
     def links(self) -> Links:
-        chain = self._state.chain
-        return Links(
-            chain.offset, chain.log_hash, chain.allocator.epoch, chain.seq, chain.head_hash
-        )
+        chain, owner = self._state.chain, self._state.chain.allocator
+        claim = Claim(owner.epoch, owner.engine_version, owner.release)
+        return Links(chain.offset, chain.log_hash, chain.format, claim, chain.seq, chain.head_hash)
 
     def queue_of(self, key: str) -> str | None:
         pod = self._state.pods.get(key)
@@ -173,10 +179,10 @@ class Witness:
         return {kind: set(keys) for kind, keys in self._state.listed.items()}
 
 
-async def earliest_witness(log: Log) -> tuple[Witness, int | None]:
-    """With the offset of the snapshot that it trusts, if it needs one."""
+async def earliest_witness(log: Log) -> tuple[Witness, Label | None]:
+    """With the label of the snapshot that it trusts, if it needs one."""
     start = await earliest(log)
-    return Witness(start.state), start.label.offset if start.label else None
+    return Witness(start.state), start.label
 
 
 async def witness_at(
