@@ -53,6 +53,8 @@ class NodeRow(Model):
     """The `namespace/name` of each pod that holds room here, whoever placed it."""
     held_for: tuple[str, ...] = ()
     """The pods for which room is held here. `used` leaves them out."""
+    omitted: dict[str, int] | None = None
+    """In a row that would be too large for its table: by field, how many entries were left out."""
 
 
 class PodRow(Model):
@@ -69,6 +71,11 @@ class PodRow(Model):
     message: str | None = None
     blocking_queue: str | None = None
     """The queue whose limit or quota keeps it pending."""
+    count: int | None = None
+    """Set if the entry is the sum of this many pods, in a row too large to list them all.
+
+    They share `stage` and `reason`. `name`, `uid` and any `node` are `*`.
+    """
 
 
 class Share(Model):
@@ -129,3 +136,5 @@ class QueueRow(Model):
     usage: Ratios
     """Past use, as a part of the cluster's capacity over the same time."""
     dominant_share: float
+    omitted: dict[str, int] | None = None
+    """In a row that would be too large for its table: by field, how many entries were left out."""

@@ -27,6 +27,7 @@ from aiokafka.errors import (
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
+from headrace.log.health import Appends
 from headrace.log.interface import UnreachableLogError
 from headrace.log.kafka_security import in_use
 
@@ -56,6 +57,7 @@ logger = structlog.get_logger()
 class Clients:
     def __init__(self, address: KafkaAddress, *, patient: bool) -> None:
         self.address, self._patient = address, patient
+        self.appends = Appends()
         self._started: list[Any] = []
         self._idle_readers: list[AIOKafkaConsumer] = []
 
@@ -120,7 +122,7 @@ class Clients:
                 async with asyncio.timeout(None if self._patient else READER_PATIENCE_S):
                     return await attempt()
             except (KafkaError, OSError) as error:
-                if not (self._patient and _is_passing(error)):
+                if not (self._patient and is_passing(error)):
                     raise unusable(self.address, error) from None
                 logger.warning("Kafka is not answering; retrying", cause=repr(error))
             await backoff.pause()
@@ -137,12 +139,12 @@ async def first_contact(address: KafkaAddress, attempt: Callable[[], Awaitable[R
             return await attempt()
         except (KafkaError, OSError) as error:
             in_time = time.monotonic() < deadline
-            if not (in_time and _is_passing(error) and await _lets_us_in(address)):
+            if not (in_time and is_passing(error) and await _lets_us_in(address)):
                 raise unusable(address, error) from None
         await backoff.pause()
 
 
-def _is_passing(error: Exception) -> bool:
+def is_passing(error: Exception) -> bool:
     if isinstance(error, KafkaError):
         return isinstance(error, KafkaTimeoutError) or bool(error.retriable)
     return isinstance(error, OSError)
@@ -181,5 +183,5 @@ def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
         else "Check the address, that the broker is running and advertises a reachable listener, "
         "and whether it needs --kafka-config."
     )
-    kind = UnreachableLogError if _is_passing(error) else HeadraceError
+    kind = UnreachableLogError if is_passing(error) else HeadraceError
     return kind(f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}", remedy)

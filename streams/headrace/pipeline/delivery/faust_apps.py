@@ -44,7 +44,10 @@ async def run_allocator(address: KafkaAddress, log: Log) -> None:
 
 
 async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = None) -> None:
-    """Table recovery can hang without a word, so a stalled app is replaced by a new one."""
+    """Table recovery can hang without a word, so a stalled app is replaced by a new one.
+
+    So is one that lost a row in an outage: the next compares every row with what is stored.
+    """
     processors = {pool: Processor(log.pool(pool).history, lanes, log.pools) for pool in log.pools}
     for pool, processor in processors.items():
         await processor.follower.resume(log.pool(pool), write_snapshots=True)
@@ -67,6 +70,7 @@ async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = N
             ]
             await until_first_ends(
                 worker.run([writer.handle for writer in writers]),
+                worker.until_a_row_is_lost(),
                 *map(report_turns, log.pools),
                 *(writer.recall_the_last_record() for writer in writers),
                 # One agent serves every pool, so a pool may be waiting for another's turn to end.

@@ -14,6 +14,7 @@ from headrace.errors import HeadraceError
 from headrace.log import kafka_security
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Table
+from headrace.log.kafka_clients import is_passing
 from headrace.log.kafka_stream import TYPE_HEADER, type_header
 from headrace.pipeline.tasks import until_first_ends
 
@@ -68,6 +69,7 @@ class Worker:
         self.app, self._topic = app, address.topic("log")
         self.assignments = {pool: _Assignment() for pool in pools}
         self.app.on_partitions_assigned.connect(self._on_assigned)
+        self._sends = _Sends()
 
     def _topic_named(self, name: str, **options: Any) -> Any:
         return self.app.topic(name, key_type=bytes, value_type=bytes, allow_empty=True, **options)
@@ -75,6 +77,7 @@ class Worker:
     def tables(self, address: KafkaAddress) -> dict[Table, Any]:
         """Call once, before `run`. Rows are not urgent, so the log is then read at leisure."""
         self.app.transport.Consumer = _UnhurriedConsumer
+        self.app.sensors.add(self._sends)
         return {table: self._table(table, address.topic(table)) for table in TABLES}
 
     def _table(self, table: Table, topic_name: str) -> Any:
@@ -112,6 +115,15 @@ class Worker:
             # and Faust swallows cancellation, so a slow stop is left to finish by itself.
             await asyncio.wait([asyncio.create_task(self.app.stop())], timeout=STOP_TIMEOUT_S)
 
+    async def until_a_row_is_lost(self) -> None:
+        """Return if that was an outage, which a new app makes up for. Raise for a refusal."""
+        topic, error = await self._sends.failure
+        if not (isinstance(error, Exception) and is_passing(error)):
+            raise HeadraceError(
+                f"Kafka refused a row of {topic}: {error}",
+                "Run `headrace doctor`, and check the ACLs in docs/security.md.",
+            )
+
     async def deliver_again(self, pool: str, offset: int) -> None:
         if not self.app.rebalancing:
             # A rebalance or an outage may get in the way, and the caller will ask again.
@@ -130,6 +142,22 @@ class Worker:
         # This fires on every rebalance, even when nothing has moved.
         for partition, pool in enumerate(self.pools):
             self.assignments[pool].set((self._topic, partition) in partitions)
+
+
+class _Sends(faust.Sensor):
+    """Faust would only note a row that was not stored, and leave the table wrong."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failure: asyncio.Future[tuple[str, BaseException]]
+        self.failure = asyncio.get_running_loop().create_future()
+
+    def on_send_initiated(self, producer: Any, topic: str, *_: Any, **__: Any) -> str:
+        return topic
+
+    def on_send_error(self, producer: Any, exc: BaseException, state: str) -> None:
+        if not self.failure.done():
+            self.failure.set_result((state, exc))
 
 
 def _credentials() -> Any:

@@ -8,8 +8,8 @@ from headrace.core.rows import job_key, job_row, node_row, queue_rows
 from headrace.log.interface import Entry, Stream, Table
 from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.processor.row_limits import Row, row_value
 from headrace.pipeline.processor.spare_time import SpareTime
-from headrace_schemas.base import Model
 
 # A row that changes many times in a rush is written once.
 WRITE_INTERVAL_S = 1.0
@@ -70,7 +70,7 @@ class Processor:
             name: (state.catalog.queues.get(name), row.model_dump(exclude={"offset"}))
             for name, row in queues.items()
         }
-        tables: dict[Table, tuple[Mapping[str, object], Callable[[str], Model]]] = {
+        tables: dict[Table, tuple[Mapping[str, object], Callable[[str], Row]]] = {
             "nodes": (
                 {name: hosts[name].updated_at for name in nodes},
                 lambda name: node_row(hosts[name], nodes[name]),
@@ -90,6 +90,6 @@ class Processor:
                 del written[key]
             for key in [key for key, stamp in stamps.items() if written.get(key) != stamp]:
                 await self.spare_time.give_way()
-                if (value := row(key).encode()) != recovered.get(key):
+                if (value := row_value(row(key))) != recovered.get(key):
                     yield table, key, value
                 written[key] = stamps[key]
