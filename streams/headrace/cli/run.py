@@ -57,11 +57,9 @@ def run(
     verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    import uvloop
-
     from headrace.kube.objects.pods import DEFAULT_SCHEDULER
     from headrace.log.address import parse_address
-    from headrace.pipeline.process.runner import run_until_signalled
+    from headrace.pipeline.process.runner import run_process
     from headrace.pipeline.process.settings import RunSettings
 
     if shadow and words(role):
@@ -90,7 +88,7 @@ def run(
     )
     log_to_stderr(log_format, verbose=verbose)
     collect_seldom()
-    uvloop.run(run_until_signalled(settings))
+    run_process(settings)
 
 
 def _host_and_port(text: str) -> tuple[str, int]:

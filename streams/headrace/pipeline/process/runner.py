@@ -4,14 +4,17 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Set
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
 import structlog
+import uvloop
 
-from headrace.errors import HeadraceError
+from headrace.errors import BAD_INPUT, HeadraceError
 from headrace.log.address import Address, KafkaAddress
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
@@ -22,6 +25,7 @@ from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
+from headrace_schemas.records import NewerFormatError
 
 # Within the 10 s that Docker allows before SIGKILL.
 STOP_DEADLINE_S = 8
@@ -29,25 +33,60 @@ STOP_DEADLINE_S = 8
 logger = structlog.get_logger()
 
 
+def run_process(settings: RunSettings) -> None:
+    """Returns or raises soon after the roles have ended, or else ends the process itself."""
+    deadlines = ExitStack()
+
+    async def run() -> None:
+        try:
+            await run_until_signalled(settings)
+        except Exception as error:
+            failure = _first_in(error)
+            # The loop is yet to wait for the tasks that are left.
+            deadlines.callback(_start_deadline(failure).cancel)
+            raise failure from failure.__cause__
+
+    with deadlines:
+        uvloop.run(run())
+
+
 async def run_until_signalled(settings: RunSettings) -> None:
     stop = asyncio.Event()
 
     def on_signal() -> None:
         stop.set()
-        # Faust's consumer thread raises if it is stopped while the broker is down.
-        threading.excepthook = _tell_only_if_verbose
-        deadline = threading.Timer(STOP_DEADLINE_S, _abandon)
-        deadline.daemon = True
-        deadline.start()
+        _start_deadline(None)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    try:
-        await until_first_ends(_run_in_view(settings), stop.wait())
-    except ExceptionGroup as group:
-        # The binder's task group wraps what the command line would show as one line.
-        raise group.exceptions[0] from None
+    await until_first_ends(_run_in_view(settings), stop.wait())
+    if not stop.is_set():
+        raise AssertionError("a role ended although nobody stopped it")
     logger.info("stopped")
+
+
+def _start_deadline(failure: Exception | None) -> threading.Timer:
+    # Faust's consumer thread raises if it is stopped while the broker is down.
+    threading.excepthook = _tell_only_if_verbose
+    deadline = threading.Timer(STOP_DEADLINE_S, _abandon, [failure])
+    deadline.daemon = True
+    deadline.start()
+    return deadline
+
+
+def _abandon(failure: Exception | None) -> None:
+    """Faust's threads wait for a dead broker for ever. Nothing is lost: the log has it all."""
+    logger.warning("gave up waiting for the connections to close")
+    if isinstance(failure, HeadraceError | NewerFormatError):
+        print(f"headrace: {failure}", file=sys.stderr)
+    elif failure:
+        traceback.print_exception(failure)
+    os._exit(BAD_INPUT if failure else 0)
+
+
+def _first_in(error: Exception) -> Exception:
+    """Task groups wrap what the command line would show as one line."""
+    return _first_in(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 async def _run_in_view(settings: RunSettings) -> None:
@@ -62,12 +101,6 @@ async def _run_in_view(settings: RunSettings) -> None:
 
 def _tell_only_if_verbose(death: threading.ExceptHookArgs) -> None:
     logging.error("a thread failed while stopping", exc_info=death.exc_value)
-
-
-def _abandon() -> None:
-    """Faust's threads wait for a dead broker for ever. Nothing is lost: the log has it all."""
-    logger.warning("gave up waiting for the connections to close")
-    os._exit(0)
 
 
 async def run_roles(settings: RunSettings) -> None:

@@ -1,0 +1,59 @@
+"""A role's failure ends the process with its cause, whatever the others do about it."""
+
+import sys
+
+import pytest
+
+from testbed.headrace_run import BYTECODE
+from testbed.processes import running
+
+PROGRAM = """
+import asyncio, contextlib, threading
+from headrace.cli.main import main
+from headrace.errors import HeadraceError
+from headrace.pipeline import tasks
+from headrace.pipeline.process import runner
+
+tasks.STOP_PATIENCE_S = runner.STOP_DEADLINE_S = 0.2
+
+async def deaf():
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Future()
+
+async def stuck_thread():
+    threading.Thread(target=threading.Event().wait).start()
+    await asyncio.Future()
+
+async def fails(error):
+    await asyncio.sleep(0.01)
+    raise error
+
+async def within_groups(loop):
+    async with asyncio.TaskGroup() as outer, asyncio.TaskGroup() as inner:
+        inner.create_task(loop)
+
+FAULT = HeadraceError("the disk broke", "Mend it.")
+runner.run_roles = lambda _: tasks.until_first_ends(%s)
+main()
+"""
+PLAIN = "headrace: the disk broke. Mend it."
+
+
+@pytest.mark.parametrize(
+    ("roles", "cause"),
+    [
+        ("fails(FAULT), deaf()", PLAIN),
+        ("fails(FAULT), stuck_thread()", PLAIN),
+        ("within_groups(fails(FAULT))", PLAIN),
+        ("fails(KeyError('a bug')), deaf(), stuck_thread()", "KeyError: 'a bug'"),
+        ("fails(asyncio.CancelledError())", "was cancelled from within"),
+        ("asyncio.sleep(0)", "a role ended although nobody stopped it"),
+    ],
+)
+def test_the_cause_is_the_last_line(tmp_path, roles, cause):
+    command = [sys.executable, "-c", PROGRAM % roles, "run", "--log", tmp_path / "log.db"]
+    with running(command, tmp_path / "out", BYTECODE) as run:
+        assert run.wait(60) != 0
+
+    assert run.output().splitlines()[-1].endswith(cause)
