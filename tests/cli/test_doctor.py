@@ -158,6 +158,7 @@ def test_topics_that_would_lose_records(doctor, broker, kafka_url):
         (Partition(True, 3, 1), 1, "fault: fewer than 2 replicas are in sync"),
         (Partition(False, 3, 0), 1, "fault: a partition has no leader"),
         (Partition(True, 2, 2), 1, "warning: it has fewer replicas than the 3 brokers allow"),
+        (Partition(True, 1, 1), 1, "fault: it has one replica on 3 brokers"),
     ],
 )
 def test_partitions_on_three_brokers(partition, pools, said):

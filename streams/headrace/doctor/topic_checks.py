@@ -68,8 +68,14 @@ def _partitions(check: str, topic: Topic, needed: int, brokers: int) -> Iterator
         yield fault(f"fewer than {least} replicas are in sync, so it takes no records", restart)
     elif any(each.in_sync < each.replicas for each in parts):
         yield warning("some of its replicas are out of sync", restart)
-    if any(each.replicas < min(brokers, FULL_REPLICATION) for each in parts):
+    replicas = min((each.replicas for each in parts), default=FULL_REPLICATION)
+    add = "Add some with kafka-reassign-partitions.sh."
+    if replicas == 1 < brokers:
+        yield fault(f"it has one replica on {brokers} brokers, and is lost with that one", add)
+    elif replicas < min(brokers, FULL_REPLICATION):
+        yield warning(f"it has fewer replicas than the {brokers} brokers allow", add)
+    elif replicas >= FULL_REPLICATION and least == 1:
         yield warning(
-            f"it has fewer replicas than the {brokers} brokers allow",
-            "Add some with kafka-reassign-partitions.sh.",
+            "it has min.insync.replicas=1, so a record may be accepted with no second copy",
+            "Set min.insync.replicas=2 on the topic.",
         )

@@ -9,20 +9,23 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, Records
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     BrokerResponseError,
+    InvalidConfigurationError,
     InvalidPartitionsError,
     InvalidReplicationFactorError,
     NoError,
+    PolicyViolationError,
     TopicAlreadyExistsError,
     for_code,
 )
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
-from headrace.log.interface import TABLES, NoLogError
+from headrace.log.interface import TABLES, NoLogError, UnreachableLogError
 from headrace.log.kafka_clients import Clients
 
 FULL_REPLICATION = 3
-TABLE_SEGMENT_BYTES = 16 * 2**20
+# Confluent Cloud refuses less than 50 MiB.
+TABLE_SEGMENT_BYTES = 64 * 2**20
 LEADER_POLL_S = 0.05
 POOLS = "pools"
 SNAPSHOTS = "snapshots"
@@ -35,6 +38,13 @@ _COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(TABLE_SEGMENT_BY
 SETTINGS: dict[str, dict[str, str]] = {"log": _NEVER_EXPIRES, "commands": {}}
 SETTINGS.update(dict.fromkeys((*TABLES, POOLS), _COMPACTED))
 SETTINGS[SNAPSHOTS] = _NEVER_EXPIRES
+# Kafka's own default, for brokers that have a lower one.
+_MESSAGE_LIMIT = {"max.message.bytes": "1048588"}
+# A managed Kafka may fix these itself. They are left to it one by one, the least missed first.
+_DISPENSABLE = ("segment.bytes", "max.message.bytes", "min.insync.replicas")
+_REFUSED_SETTING = (InvalidConfigurationError, PolicyViolationError)
+# What its administrator asks of other topics tells how many brokers a cluster is meant to have.
+_USUAL_REPLICAS = ("offsets.topic.replication.factor", "default.replication.factor")
 
 
 class Admin(AIOKafkaAdminClient):  # type: ignore[misc]
@@ -48,6 +58,7 @@ class Topics:
 
     def __init__(self, admin: AIOKafkaAdminClient, address: KafkaAddress) -> None:
         self._admin, self._address = admin, address
+        self._replicas, self._settings_left_out = FULL_REPLICATION, 0
 
     @classmethod
     async def of(cls, clients: Clients) -> "Topics":
@@ -71,13 +82,9 @@ class Topics:
     async def create(self, partitions: Mapping[str, int]) -> None:
         """Create what is missing, and give each topic at least this many partitions."""
         existing = await self._admin.list_topics()
-        missing = {
-            name: count
-            for name, count in partitions.items()
-            if self._address.topic(name) not in existing
-        }
-        if missing:
-            await self._create(missing, FULL_REPLICATION)
+        for name, count in partitions.items():
+            if self._address.topic(name) not in existing:
+                await self._create(name, count)
         wanted = {self._address.topic(name): count for name, count in partitions.items()}
         while not all([await self._is_ready(*each) for each in wanted.items()]):  # noqa: ASYNC110
             await asyncio.sleep(LEADER_POLL_S)
@@ -96,23 +103,44 @@ class Topics:
                 f"Check the prefix (found: {found}), or use `headrace run`.",
             )
 
-    async def _create(self, partitions: Mapping[str, int], replicas: int) -> None:
-        in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
-        topics = [
-            NewTopic(
-                self._address.topic(name), count, replicas, topic_configs=SETTINGS[name] | in_sync
-            )
-            for name, count in partitions.items()
-        ]
-        for topic, code, *detail in (await self._admin.create_topics(topics)).topic_errors:
-            # Asking, and not counting, since only the controller knows of a broker that is down.
-            if for_code(code) is InvalidReplicationFactorError and replicas > 1:
-                await self._create(partitions, replicas - 1)
+    async def _create(self, name: str, partitions: int) -> None:
+        topic = self._address.topic(name)
+        while True:
+            replicas, left_out = self._replicas, _DISPENSABLE[: self._settings_left_out]
+            in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
+            wanted = (SETTINGS[name] | _MESSAGE_LIMIT | in_sync).items()
+            settings = {key: value for key, value in wanted if key not in left_out}
+            request = NewTopic(topic, partitions, replicas, topic_configs=settings)
+            ((_, code, *detail),) = (await self._admin.create_topics([request])).topic_errors
+            error = for_code(code)
+            if error in (NoError, TopicAlreadyExistsError):
                 return
-            if for_code(code).retriable:
-                raise for_code(code)(topic)
-            if for_code(code) not in (NoError, TopicAlreadyExistsError):
-                raise _refusal(f"create {topic}", next(filter(None, detail), for_code(code)))
+            # Asking, and not counting, since only the controller knows of a broker that is down.
+            if error is InvalidReplicationFactorError and replicas > 1:
+                await self._refuse_if_brokers_are_missing(topic, replicas)
+                self._replicas -= 1
+            elif error in _REFUSED_SETTING and left_out != _DISPENSABLE:
+                self._settings_left_out += 1
+            elif error.retriable:
+                raise error(topic)
+            else:
+                raise _refusal(f"create {topic}", next(filter(None, detail), error))
+
+    async def _refuse_if_brokers_are_missing(self, topic: str, replicas: int) -> None:
+        """A topic that is made while a cluster is starting would lack replicas for good."""
+        broker = (await self._admin.describe_cluster())["brokers"][0]["node_id"]
+        asked = dict.fromkeys(_USUAL_REPLICAS)
+        (reply,) = await self._admin.describe_configs(
+            [ConfigResource(ConfigResourceType.BROKER, str(broker), asked)]
+        )
+        # There are none for a client that may not see the brokers' settings.
+        for key, value, *_ in reply.resources[0][-1]:
+            if int(value) >= replicas:
+                raise UnreachableLogError(
+                    f"Kafka has too few brokers for {replicas} replicas of {topic}, although it "
+                    f"has {key}={value}",
+                    "Start the other brokers. If there are none, lower that setting.",
+                )
 
     async def _is_ready(self, topic: str, count: int) -> bool:
         """Asks for the partitions that it lacks."""
