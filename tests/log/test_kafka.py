@@ -4,6 +4,8 @@ import os
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import aclosing
+from shutil import disk_usage
+from tempfile import gettempdir
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +17,8 @@ from aiokafka.cluster import ClusterMetadata
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, open_log, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
+from headrace.log.kafka_survey import survey
+from headrace.log.kafka_topics import SETTINGS
 from testbed.broker import kafka_broker
 from testbed.headrace_run import BYTECODE
 from testbed.waiting import soon
@@ -63,6 +67,43 @@ async def test_history_never_expires_and_tables_are_only_compacted(address, admi
         assert (await settings(admin, address.topic(table)))["cleanup.policy"] == "compact"
     topics = await admin.describe_topics([*map(address.topic, ("log", "commands", *TABLES))])
     assert [len(topic["partitions"]) for topic in topics] == [1] * 5
+
+
+async def test_segments_are_as_large_as_managed_brokers_demand(address, admin):
+    async with open_log(address, write=True):
+        assert int((await settings(admin, address.topic("jobs")))["segment.bytes"]) >= 50 * 2**20
+
+
+async def test_a_tuning_that_the_broker_refuses_is_left_to_it(address, admin, monkeypatch):
+    monkeypatch.setitem(SETTINGS["jobs"], "segment.bytes", "1")
+
+    async with open_log(address, write=True):
+        jobs = await settings(admin, address.topic("jobs"))
+
+    assert (jobs["segment.bytes"], jobs["cleanup.policy"]) == (str(2**30), "compact")
+
+
+async def test_a_cluster_that_lacks_brokers_gets_no_topic_with_one_replica():
+    # As the first broker of three is while the others are starting.
+    with kafka_broker(settings={"offsets.topic.replication.factor": 3}) as broker:
+        address = parse_address(f"kafka://{broker.address}")
+
+        with pytest.raises(HeadraceError, match="too few brokers for 3 replicas"):
+            async with open_log(address, write=True):
+                pass
+
+        assert (await survey(address)).topics == {}
+
+
+async def test_the_brokers_tell_of_their_disk(address):
+    async with open_log(address, write=True) as log:
+        await log.history.append([Message("Note", b"x" * 500_000)])
+
+        disk = await log.health.disk()
+
+        assert 500_000 < disk.used_bytes < 510_000
+        assert disk.free_bytes == pytest.approx(disk_usage(gettempdir()).free, abs=2**30)
+        assert (await log.health.replicas(), await log.health.has_allocator()) == (1, False)
 
 
 @pytest.mark.parametrize(

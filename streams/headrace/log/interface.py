@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from headrace.errors import HeadraceError
+from headrace.log.health import Health
 from headrace.log.shelf import Shelf
 from headrace_schemas.commands import Command
 from headrace_schemas.records import Record
@@ -110,6 +111,10 @@ class Log(Protocol):
 
     @property
     def snapshots(self) -> Shelf: ...
+
+    @property
+    def health(self) -> Health:
+        """Of the whole log, with all its pools."""
 
     async def binder_position(self) -> int:
         """The offset of the first command that the binder has not finished with."""

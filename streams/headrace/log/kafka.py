@@ -12,6 +12,7 @@ from headrace.core.state import DEFAULT_POOL
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Table
 from headrace.log.kafka_clients import Clients, first_contact
+from headrace.log.kafka_health import KafkaHealth
 from headrace.log.kafka_pools import settle_pools, stored_pools
 from headrace.log.kafka_shelf import KafkaShelf, NoShelf
 from headrace.log.kafka_stream import KafkaStream
@@ -40,6 +41,7 @@ class KafkaLog:
         self.partition = partition_of(name, shared.pools)
         """Of the log, the commands and the tables."""
         shared.views[name] = self
+        self.health = KafkaHealth(shared.clients)
         self._committer: AIOKafkaConsumer | None = None
         self.history = self._stream("log", self.partition)
         self.commands = self._stream("commands", self.partition)

@@ -34,7 +34,8 @@ class KafkaStream:
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
-        offset = await self._clients.call(partial(self._send, messages))
+        with self._clients.appends.under_way():
+            offset = await self._clients.call(partial(self._send, messages))
         # A broker that has seen a retry before may acknowledge it without saying where it went.
         return offset if offset >= 0 else await self.end() - 1
 

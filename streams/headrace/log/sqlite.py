@@ -11,16 +11,28 @@ from pathlib import Path
 from typing import TypeVar
 
 from headrace.core.state import DEFAULT_POOL
+from headrace.errors import HeadraceError
+from headrace.log.health import Appends, Disk
 from headrace.log.interface import Entry, Message, MissingRecordError, Table, refuse_oversized
 from headrace.log.pools import partition_of
-from headrace.log.sqlite_file import connect, explained
+from headrace.log.snapshot_labels import label_in
+from headrace.log.sqlite_file import connect, disk_of, explained, has_table, has_writer
+from headrace.log.sqlite_records import READ_PAGE_RECORDS, Records, delete_oldest_rows
 
-READ_PAGE_RECORDS = 64
 # How soon a reader notices what another process appended.
 POLL_S = 0.25
 DELETE_TURN_S = 0.05
 # A writer that finds the file busy tries again at least every 100 ms.
 DELETE_PAUSE_S = 0.11
+# The newest snapshots are all kept, up to either limit. They would take a third of what the
+# records did before compression, so of the older ones only a few are.
+DENSE_SNAPSHOTS = 1_000
+DENSE_SNAPSHOT_BYTES = 512 * 2**20
+OLD_SNAPSHOTS_FOR_ONE_KEPT = 32
+MAX_SNAPSHOTS_DROPPED_AT_ONCE = 16
+# The one follower of the tables is in the writer's process, and never this far behind.
+TOMBSTONE_WRITES = 100_000
+MAX_ROWS_SWEPT_AT_ONCE = 10_000
 
 Result = TypeVar("Result")
 
@@ -30,6 +42,7 @@ class _Database:
 
     def __init__(self, path: Path, connection: sqlite3.Connection, thread: ThreadPoolExecutor):
         self.path, self._connection, self._thread = path, connection, thread
+        self.appends = Appends()
 
     async def transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         def run() -> Result:
@@ -41,35 +54,28 @@ class _Database:
 
 class _Stream:
     def __init__(self, database: _Database, table: str) -> None:
-        self._database, self._table = database, table
+        self._database, self.records = database, Records(table)
         self._appended = asyncio.Event()
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
-
-        def insert(db: sqlite3.Connection) -> int:
-            first = self._end(db)
-            rows = ((first + i, each.type, each.value) for i, each in enumerate(messages))
-            db.executemany(f"INSERT INTO {self._table} VALUES (?, ?, ?)", rows)
-            return first + len(messages) - 1
-
-        last = await self._database.transact(insert)
+        with self._database.appends.under_way():
+            last = await self._database.transact(partial(self.records.append, messages))
         self._appended.set()
         self._appended = asyncio.Event()
         return last
 
     async def start(self) -> int:
-        query = f"SELECT coalesce(min(offset), 0) FROM {self._table}"
-        return await self._database.transact(lambda db: int(db.execute(query).fetchone()[0]))
+        return await self._database.transact(self.records.start)
 
     async def end(self) -> int:
-        return await self._database.transact(self._end)
+        return await self._database.transact(self.records.end)
 
     async def read(self, start: int, stop: int | None = None) -> AsyncGenerator[Entry]:
         while stop is None or start < stop:
             appended = self._appended
             size = READ_PAGE_RECORDS if stop is None else min(READ_PAGE_RECORDS, stop - start)
-            page = await self._page(start, size)
+            page = await self._database.transact(partial(self.records.page, start, size))
             for entry in page:
                 if entry.offset != start:
                     raise MissingRecordError(
@@ -83,20 +89,6 @@ class _Stream:
                     async with asyncio.timeout(POLL_S):
                         await appended.wait()
 
-    async def _page(self, start: int, size: int) -> list[Entry]:
-        # The cast is for a value that somebody has edited, which SQLite then holds as text.
-        query = (
-            f"SELECT offset, type, CAST(value AS BLOB) FROM {self._table} "
-            "WHERE offset >= ? ORDER BY offset LIMIT ?"
-        )
-        return await self._database.transact(
-            lambda db: [Entry(*row).within_limits() for row in db.execute(query, (start, size))]
-        )
-
-    def _end(self, db: sqlite3.Connection) -> int:
-        query = f"SELECT coalesce(max(offset) + 1, 0) FROM {self._table}"
-        return int(db.execute(query).fetchone()[0])
-
 
 class _Shelf:
     def __init__(self, database: _Database) -> None:
@@ -107,6 +99,7 @@ class _Shelf:
 
     async def add_label(self, label: bytes) -> None:
         await self._add("snapshot_labels", label)
+        await self._database.transact(_thin_snapshots)
 
     async def chunk(self, position: int) -> bytes:
         return b"".join(await self._values("snapshot_chunks", "WHERE position = ?", position))
@@ -120,12 +113,46 @@ class _Shelf:
 
     async def _values(self, table: str, clause: str, *arguments: int) -> list[bytes]:
         def select(db: sqlite3.Connection) -> list[bytes]:
-            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
+            if not has_table(db, table):
                 return []
             query = f"SELECT CAST(value AS BLOB) FROM {table} {clause}"
             return [value for (value,) in db.execute(query, arguments)]
 
         return await self._database.transact(select)
+
+
+def _thin_snapshots(db: sqlite3.Connection) -> None:
+    stored = db.execute("SELECT position, CAST(value AS BLOB) FROM snapshot_labels ORDER BY 1")
+    labels = {position: label for position, value in stored if (label := label_in(value))}
+    # The first of each history tells where it begins, and in a trimmed log holds its oldest state.
+    firsts = {(label.log, label.began_at): position for position, label in reversed(labels.items())}
+    needed, newer_bytes, spare = set(firsts.values()), 0, []
+    for newer, (position, label) in enumerate(reversed(labels.items())):
+        is_old = newer >= DENSE_SNAPSHOTS or newer_bytes >= DENSE_SNAPSHOT_BYTES
+        if is_old and position % OLD_SNAPSHOTS_FOR_ONE_KEPT and position not in needed:
+            spare.append(position)
+        newer_bytes += label.stored_bytes
+    for position in spare[-MAX_SNAPSHOTS_DROPPED_AT_ONCE:]:
+        db.execute("DELETE FROM snapshot_labels WHERE position = ?", (position,))
+        chunks = [(chunk,) for chunk in labels[position].chunks]
+        db.executemany("DELETE FROM snapshot_chunks WHERE position = ?", chunks)
+
+
+class _Health:
+    def __init__(self, database: _Database) -> None:
+        self._database, self.appends = database, database.appends
+
+    async def disk(self) -> Disk | None:
+        with suppress(HeadraceError):
+            return await self._database.transact(partial(disk_of, self._database.path))
+        return None
+
+    async def replicas(self) -> None:
+        """They are the volume's business."""
+
+    async def has_allocator(self) -> bool | None:
+        """The one writer has every role."""
+        return has_writer(self._database.path)
 
 
 class SqliteLog:
@@ -137,6 +164,8 @@ class SqliteLog:
         self.history = _Stream(database, "log")
         self.commands = _Stream(database, "commands")
         self.snapshots = _Shelf(database)
+        self.health = _Health(database)
+        self._swept_to = 0
 
     def pool(self, name: str) -> "SqliteLog":
         partition_of(name, self.pools)
@@ -166,26 +195,46 @@ class SqliteLog:
     async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
         find = "SELECT coalesce(min(position), 0) FROM snapshot_labels WHERE value = ?"
         kept = await self._database.transact(lambda db: db.execute(find, (label,)).fetchone()[0])
-        cuts = {"log": record, "commands": command}
-        for table, before in (cuts | {"snapshot_labels": kept, "snapshot_chunks": chunk}).items():
+        for delete in (
+            partial(self.history.records.delete_oldest, record),
+            partial(self.commands.records.delete_oldest, command),
+            partial(delete_oldest_rows, "snapshot_labels", kept),
+            partial(delete_oldest_rows, "snapshot_chunks", chunk),
+        ):
             # In short transactions with gaps between them, since a scheduler may be waiting.
-            while await self._database.transact(partial(_delete_some, table, before)):  # noqa: ASYNC110
+            while await self._database.transact(partial(_delete_some, delete)):  # noqa: ASYNC110
                 await asyncio.sleep(DELETE_PAUSE_S)
 
     async def write_rows(self, changes: Sequence[tuple[Table, str, bytes | None]]) -> None:
         """A value of None deletes its row. On Kafka, Faust does this."""
-        # A deleted row stays as an empty value, for followers to see. So no rowid is used twice,
-        # and each write gets a higher one.
+        # A deleted row stays for a while as an empty value, for followers to see. The last one
+        # always does, so each write gets a higher rowid.
         rows = [(table, key, value or b"") for table, key, value in changes]
-        query = "REPLACE INTO table_rows VALUES (?, ?, ?)"
-        await self._database.transact(lambda db: db.executemany(query, rows))
+
+        def write(db: sqlite3.Connection) -> None:
+            self._drop_old_tombstones(db)
+            db.executemany("REPLACE INTO table_rows VALUES (?, ?, ?)", rows)
+
+        await self._database.transact(write)
+
+    def _drop_old_tombstones(self, db: sqlite3.Connection) -> None:
+        """A stretch at a time, since an earlier release has left all of them."""
+        (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM table_rows").fetchone()
+        (first,) = db.execute(
+            "SELECT coalesce(min(rowid), 0) FROM table_rows WHERE rowid >= ?", (self._swept_to,)
+        ).fetchone()
+        stop = min(first + MAX_ROWS_SWEPT_AT_ONCE, last - TOMBSTONE_WRITES)
+        if stop > first:
+            query = "DELETE FROM table_rows WHERE rowid >= ? AND rowid < ? AND NOT length(value)"
+            db.execute(query, (first, stop))
+            self._swept_to = stop
 
 
-def _delete_some(table: str, before: int, db: sqlite3.Connection) -> bool:
+def _delete_some(delete: Callable[[sqlite3.Connection], bool], db: sqlite3.Connection) -> bool:
     """Return whether there may be more."""
+    db.execute("BEGIN IMMEDIATE")
     deadline = time.monotonic() + DELETE_TURN_S
-    oldest = f"SELECT rowid FROM {table} WHERE rowid < ? ORDER BY rowid LIMIT {READ_PAGE_RECORDS}"
-    while db.execute(f"DELETE FROM {table} WHERE rowid IN ({oldest})", (before,)).rowcount:
+    while delete(db):
         if time.monotonic() > deadline:
             return True
     return False

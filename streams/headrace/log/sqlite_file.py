@@ -2,16 +2,25 @@
 
 import fcntl
 import os
+import shutil
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import HeadraceError
+from headrace.log.health import Disk
 from headrace.log.interface import NoLogError
 
 APPLICATION_ID = int.from_bytes(b"HDRC")
-SCHEMA_VERSION = 1
+# A file has version 1 until its first records are compressed. A release that knows no other would
+# take those for lost.
+SCHEMA_VERSION = 2
+MAX_IDLE_WAL_BYTES = 16 * 2**20
+# Somebody who only asks whether there is a writer holds the lock for a moment.
+LOCK_ATTEMPTS = 5
+LOCK_PAUSE_S = 0.02
 
 _SCHEMA = f"""
 BEGIN;
@@ -20,12 +29,18 @@ CREATE TABLE commands (offset INTEGER PRIMARY KEY, type TEXT NOT NULL, value BLO
 CREATE TABLE positions (reader TEXT PRIMARY KEY, offset INTEGER NOT NULL);
 CREATE TABLE table_rows (name TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (name, key));
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {SCHEMA_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
 # A file is a log with or without these, so adding them leaves its format as it was.
-_SNAPSHOT_SCHEMA = """
+_LATER_SCHEMA = """
 BEGIN;
+CREATE TABLE IF NOT EXISTS log_segments (
+    first INTEGER PRIMARY KEY, last INTEGER NOT NULL, value BLOB NOT NULL
+);
+CREATE TABLE IF NOT EXISTS commands_segments (
+    first INTEGER PRIMARY KEY, last INTEGER NOT NULL, value BLOB NOT NULL
+);
 CREATE TABLE IF NOT EXISTS snapshot_labels (position INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS snapshot_chunks (position INTEGER PRIMARY KEY, value BLOB NOT NULL);
 COMMIT;
@@ -60,9 +75,12 @@ def _open(path: Path, stack: ExitStack, *, write: bool) -> sqlite3.Connection:
         connection.execute("PRAGMA journal_mode = WAL")
         # A decision must outlast a power cut before anything acts on it.
         connection.execute("PRAGMA synchronous = FULL")
+        connection.execute(f"PRAGMA journal_size_limit = {MAX_IDLE_WAL_BYTES}")
+        # Some builds would write zeros over all that is deleted, which a full disk has no room for.
+        connection.execute("PRAGMA secure_delete = FAST")
         if _is_blank(connection):
             connection.executescript(_SCHEMA)
-        connection.executescript(_SNAPSHOT_SCHEMA)
+        connection.executescript(_LATER_SCHEMA)
     return connection
 
 
@@ -81,31 +99,84 @@ def explained(path: Path) -> Iterator[None]:
     except (sqlite3.DatabaseError, OSError) as error:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             raise _not_a_log(path) from None
+        if _is_for_want_of_room(error, path):
+            raise HeadraceError(
+                f"the disk of the log at {path} is full ({error})",
+                "Grow the volume, and start again. Nothing that was stored is lost.",
+            ) from None
         raise HeadraceError(
             f"cannot use the log at {path}: {error}",
             "Check that its folder exists, is writable and has room, or restore it from a backup.",
         ) from None
 
 
+def _is_for_want_of_room(error: Exception, path: Path) -> bool:
+    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        return True
+    # SQLite has other words for it when it cannot make the files beside the log.
+    with suppress(OSError):
+        return shutil.disk_usage(path.resolve().parent).free < 2**16
+    return False
+
+
+def has_table(connection: sqlite3.Connection, name: str) -> bool:
+    """Only a writer adds those that later releases brought."""
+    found = connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone()
+    return found is not None
+
+
+def disk_of(path: Path, connection: sqlite3.Connection) -> Disk:
+    """The file never shrinks, so its unused pages count as free."""
+    query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+    (unused,), path, size = connection.execute(query).fetchone(), path.resolve(), 0
+    for suffix in ("", "-wal", "-shm"):
+        with suppress(FileNotFoundError):
+            size += Path(f"{path}{suffix}").stat().st_size
+    return Disk(max(0, size - unused), shutil.disk_usage(path.parent).free + unused)
+
+
+def has_writer(path: Path) -> bool | None:
+    """None if this user may not ask."""
+    try:
+        with _lock_path(path).open() as lock:
+            return not _locks(lock.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        return None
+
+
 @contextmanager
 def _sole_writer(path: Path) -> Iterator[None]:
-    # A file of its own: closing any descriptor of the database would drop SQLite's locks on it.
-    lock_path = Path(f"{path.resolve()}.lock")
-    while True:
+    lock_path, attempts = _lock_path(path), 0
+    while attempts < LOCK_ATTEMPTS:
         with lock_path.open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise HeadraceError(
-                    f"another Headrace is writing to {path}", "Stop it first, or use another file."
-                ) from None
+            if not _locks(lock.fileno(), fcntl.LOCK_EX):
+                attempts += 1
+                time.sleep(LOCK_PAUSE_S)
             # The last writer may have removed the file since we opened it.
-            if _is_at(lock.fileno(), lock_path):
+            elif _is_at(lock.fileno(), lock_path):
                 try:
                     yield
                 finally:
                     lock_path.unlink(missing_ok=True)
                 return
+    raise HeadraceError(
+        f"another Headrace is writing to {path}", "Stop it first, or use another file."
+    )
+
+
+def _lock_path(path: Path) -> Path:
+    # A file of its own: closing any descriptor of the database would drop SQLite's locks on it.
+    return Path(f"{path.resolve()}.lock")
+
+
+def _locks(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
