@@ -17,6 +17,7 @@ from benchmarks import machine
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
 from headrace.log.batches import batches
+from headrace.pipeline.informer.feed import claim_epoch
 from headrace_schemas.events import Event
 from headrace_schemas.records import EventBatch, decode_record
 from testbed import manifests
@@ -43,8 +44,14 @@ class Deployment:
     def __init__(self, api: Api, log: str, kubeconfig: Path, stack: ExitStack) -> None:
         self._api, self._log, self._kubeconfig, self._stack = api, log, kubeconfig, stack
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="failover-")))
-        self._start("informer", "binder")
+        self._informer, _ = self._start("informer", "binder")
         self._allocators = self._start("allocator")
+
+    def lengthen(self, copies: int) -> None:
+        """No informer runs meanwhile, since only one may write."""
+        self._informer.stop()
+        asyncio.run(lengthen(self._log, copies))
+        (self._informer,) = self._start("informer")
 
     def add_standby(self) -> None:
         """Return when each allocator has one pool, and is binding in it."""
@@ -97,10 +104,11 @@ def cluster(nodes: int, pods: int) -> Iterator[manifests.Json]:
 async def lengthen(address: str, copies: int) -> None:
     """Log the running pods again, as updates that change nothing."""
     async with open_log(parse_address(address), write=True) as log:
-        async for entry in log.history.read(0, await log.history.end()):
+        epoch = await claim_epoch(log.history, log.name)
+        async for entry in log.history.read(0, epoch):
             if isinstance(batch := decode_record(entry.value), EventBatch):
                 running = [event for event in batch.events if _is_of_a_bound_pod(event)]
-                for message in batches(running * copies, batch.epoch, batch.time_ms):
+                for message in batches(running * copies, epoch, batch.time_ms):
                     await log.history.append([message])
 
 
@@ -141,7 +149,7 @@ def main(
         for victim, copies in ((LARGE, 0), (SMALL, 0), (LARGE, longer - 1)):
             if copies:
                 say("lengthening the log")
-                asyncio.run(lengthen(log, copies))
+                deployment.lengthen(copies)
             say("starting a second allocator")
             deployment.add_standby()
             size = asyncio.run(megabytes_in(log))

@@ -7,6 +7,9 @@ from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
 from headrace.log.interface import Message
 from headrace.log.snapshots import nearest
+from headrace.pipeline.claims import new_claim
+
+CLAIM = Message.of(new_claim("informer"))
 
 
 async def pools_of(address, **options):
@@ -18,7 +21,7 @@ async def test_a_log_of_one_pool_gains_others_that_share_nothing_with_it(kafka_u
     address = parse_address(kafka_url)
     async with open_log(address, write=True) as log:
         assert log.pools == ("default",)
-        await log.history.append([Message("Note", b"old")])
+        await log.history.append([CLAIM])
     with pytest.raises(HeadraceError, match="pools are default, and a100,default would move"):
         await pools_of(address, write=True, pools=["a100", "default"])
 

@@ -34,7 +34,7 @@ class ClusterState:
         self.digest = Digest()
         self.now_ms = 0
         self.stepped_ms = 0
-        """By how much the clock has been set, in all. `now_ms` less this only ever passes."""
+        """By how much the clock has been set, in all."""
         self.wake_ms: int | None = None
         self.pause: Pause | None = None
         self.changed_at = 0
@@ -80,6 +80,11 @@ class ClusterState:
     @policy.setter
     def policy(self, policy: Policy) -> None:
         self.columns = Columns(self.ledger, policy)
+
+    @property
+    def steady_ms(self) -> int:
+        """For measuring durations: it only ever passes, whatever the clock is set to."""
+        return self.now_ms - self.stepped_ms
 
     @property
     def current(self) -> bool:

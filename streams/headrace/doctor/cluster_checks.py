@@ -2,16 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Container, Set
+from collections.abc import AsyncIterator, Container, Mapping, Set
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from headrace.doctor.findings import Finding, failed
 from headrace.doctor.grants import Grant, dialect_grants, lease_grant, role_grants
 from headrace.errors import HeadraceError
-from headrace.kube.api import Api, ApiError, connect
+from headrace.kube.api import Api, ApiError, Json, connect
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.discovery import served_versions
+from headrace.kube.discovery import discover
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.paths import collection
@@ -21,6 +21,7 @@ from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind, Node
 
+PAGE_TIMEOUT_S = 15
 _TRY_AGAIN = "Check the API server's health, and try again."
 _WITHOUT = {
     "Queue": "all jobs share one queue",
@@ -64,9 +65,11 @@ async def check_cluster(intent: Intent) -> AsyncIterator[Finding]:
 
 async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
     version = (await api.get("/version")).json().get("gitVersion")
-    served = await served_versions(api, SOURCES)
+    served, failures = await discover(api, SOURCES)
     yield Finding("api server", "ok", f"{api.host} answers; Kubernetes {version}")
-    for finding in _crds(served):
+    if Role.INFORMER in intent.roles:
+        failures |= await _list_failures(api, served)
+    for finding in _crds(served, failures):
         yield finding
     nodes = []
     try:
@@ -88,11 +91,46 @@ async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
         yield await _permissions(api, grant)
 
 
-def _crds(served: Container[Kind]) -> list[Finding]:
+async def _list_failures(api: Api, served: Mapping[Kind, str]) -> dict[Kind, str]:
+    custom = [each for each in SOURCES if each.optional and each.kind in served]
+    paths = (collection(served[each.kind], each.resource) for each in custom)
+    causes = await asyncio.gather(*(_list_failure(api, path) for path in paths))
+    return {each.kind: cause for each, cause in zip(custom, causes, strict=True) if cause}
+
+
+async def _list_failure(api: Api, path: str) -> str | None:
+    """It reads every page, since a single object that cannot be converted fails the list."""
+    try:
+        async for _ in _pages(api, path):
+            pass
+    except ApiError as error:
+        return str(error)
+    return None
+
+
+async def _pages(api: Api, path: str) -> AsyncIterator[Json]:
+    query = {"continue": ""}
+    while True:
+        try:
+            async with asyncio.timeout(PAGE_TIMEOUT_S):
+                page = (await api.get(path, limit=PAGE_SIZE, **query)).json()
+        except TimeoutError:
+            raise ApiError(f"the API server did not answer in {PAGE_TIMEOUT_S} s") from None
+        yield page
+        query["continue"] = page["metadata"].get("continue", "")
+        if not query["continue"]:
+            return
+
+
+def _crds(served: Container[Kind], failures: Mapping[Kind, str]) -> list[Finding]:
     findings = []
     for source in SOURCES:
-        if source.kind in _WITHOUT:
-            check = f"crd {source.resource}.{source.group}"
+        check = f"crd {source.resource}.{source.group}"
+        if cause := failures.get(source.kind):
+            message = f"{source.kind} cannot be listed, so the pods that depend on it wait: {cause}"
+            remedy = "Check its conversion webhook, and that this user may list and watch it."
+            findings.append(Finding(check, "fault", message, remedy))
+        elif source.kind in _WITHOUT:
             lack = f"{source.api_version} is not served, so {_WITHOUT[source.kind]}"
             findings.append(
                 Finding(check, "ok", f"{source.api_version} is served")
@@ -103,14 +141,11 @@ def _crds(served: Container[Kind]) -> list[Finding]:
 
 
 async def _nodes(api: Api, agents: AgentSettings) -> list[Node]:
-    read, query = sources_for(agents)["Node"].read, {"continue": ""}
+    read = sources_for(agents)["Node"].read
     nodes: list[Node] = []
-    while True:
-        page = (await api.get(collection("v1", "nodes"), limit=PAGE_SIZE, **query)).json()
+    async for page in _pages(api, collection("v1", "nodes")):
         nodes += [n for raw in page["items"] or () if isinstance(n := read(raw).object, Node)]
-        query["continue"] = page["metadata"].get("continue", "")
-        if not query["continue"]:
-            return nodes
+    return nodes
 
 
 def _gpus(nodes: list[Node]) -> Finding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from copy import copy
 from datetime import datetime
 from typing import Literal
 
@@ -69,9 +70,10 @@ def _time_past(until_ms: int, state: ClusterState, entry: Entry) -> int | None:
     with suppress(ValidationError):
         stamp = _Stamp.model_validate_json(entry.value)
         if stamp.epoch == state.chain.informer.epoch and stamp.time_ms > until_ms:
-            # One that the fold cannot read moves nothing.
-            decode_record(entry.value)
-            return stamp.time_ms
+            # One that the fold cannot read, or does not admit, moves nothing.
+            batch = decode_record(entry.value)
+            if batch.type == "EventBatch" and not copy(state.chain).admit(batch):
+                return stamp.time_ms
     return None
 
 

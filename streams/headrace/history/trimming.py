@@ -8,6 +8,7 @@ from headrace.core.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.archive import Archive
 from headrace.history.moments import state_at
+from headrace.log.identity import last_command
 from headrace.log.interface import Log, TrimmableLog
 from headrace.log.snapshot_labels import Label, label_in
 from headrace.log.snapshots import labels_before, oldest_chain, restored
@@ -95,4 +96,5 @@ async def _finished_commands(log: Log) -> range:
     position, commands = await log.binder_position(), log.commands
     start, end = await commands.start(), await commands.end()
     # The last one stays: it tells a lost log's commands from this one's, and SQLite its end.
-    return range(start, max(start, min(position, end - 1)) if position <= end else start)
+    last = found[0] if (found := await last_command(commands)) else end - 1
+    return range(start, max(start, min(position, last)) if position <= end else start)

@@ -30,6 +30,24 @@ async def served_versions(api: Api, sources: Sequence[Source]) -> dict[Kind, str
     }
 
 
+async def discover(api: Api, sources: Sequence[Source]) -> tuple[dict[Kind, str], dict[Kind, str]]:
+    """The version of each kind that is served, and for each that may be, why that is not known."""
+    served: dict[Kind, str] = {}
+    failures: dict[Kind, str] = {}
+
+    async def ask(of_group: list[Source]) -> None:
+        try:
+            async with asyncio.timeout(ANSWER_PATIENCE_S):
+                served.update(await served_versions(api, of_group))
+        except (ApiError, TimeoutError) as error:
+            cause = str(error) or "the API server did not answer in time"
+            failures.update((each.kind, cause) for each in of_group)
+
+    groups = sorted({each.group for each in sources})
+    await asyncio.gather(*(ask([s for s in sources if s.group == name]) for name in groups))
+    return served, failures
+
+
 async def _resources(api: Api, api_version: str) -> set[str]:
     found = await api.find(group_version(api_version)) or {}
     return {resource["name"] for resource in found.get("resources") or ()}
@@ -55,11 +73,8 @@ class Lookout:
     async def _poll(self) -> None:
         listed = (await self._api.get("/apis")).json().get("groups") or ()
         groups = {group["name"] for group in listed}
-        await asyncio.gather(*(self._ask(each) for each in self._awaited if each.group in groups))
-
-    async def _ask(self, source: Source) -> None:
-        # One group that fails, or is slow, must not hide another's new kind.
-        with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(ANSWER_PATIENCE_S):
-                if await served_versions(self._api, [source]):
-                    self._awaited.pop(source).set()
+        likely = [source for source in self._awaited if source.group in groups]
+        served, _ = await discover(self._api, likely)
+        for source in likely:
+            if source.kind in served:
+                self._awaited.pop(source).set()

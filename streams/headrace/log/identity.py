@@ -6,9 +6,10 @@ from typing import NamedTuple
 from headrace.core.chain import log_id
 from headrace.log.commands import command_in
 from headrace.log.fresh_starts import is_fresh_start
-from headrace.log.interface import Log, MissingRecordError, entry_at
+from headrace.log.interface import Log, MissingRecordError, Stream, entry_at
 from headrace.log.snapshot_reader import good_lines, refuse_newer
 from headrace.log.snapshots import labels_before
+from headrace_schemas.commands import Command
 
 
 class Identity(NamedTuple):
@@ -44,9 +45,18 @@ async def id_of(log: Log) -> str:
 
 async def last_commanded(log: Log) -> tuple[str, int] | None:
     """The log and the decision's `seq` that the latest command came from."""
+    found = await last_command(log.commands)
+    return (found[1].id.log, found[1].id.seq) if found else None
+
+
+async def last_command(commands: Stream) -> tuple[int, Command] | None:
+    """With its offset. Any number of another program's records may follow it."""
     with suppress(MissingRecordError):
-        if (end := await log.commands.end()) > await log.commands.start():
-            entry = await entry_at(log.commands, end - 1)
-            if command := command_in(entry):
-                return command.id.log, command.id.seq
+        oldest, stop, span, found = await commands.start(), await commands.end(), 1, None
+        while stop > oldest and not found:
+            async for entry in commands.read(start := max(oldest, stop - span), stop):
+                if command := command_in(entry):
+                    found = entry.offset, command
+            stop, span = start, span * 4
+        return found
     return None

@@ -17,6 +17,7 @@ from headrace.log.kafka_clients import Clients
 from headrace.log.kafka_stream import KafkaStream
 from headrace.log.kafka_topics import POOLS, Topics
 from headrace.log.pools import check_pool_names
+from headrace.log.records import is_unused
 
 _NAMES = TypeAdapter(tuple[str, ...])
 
@@ -57,8 +58,8 @@ async def settle_pools(clients: Clients, topics: Topics, wanted: Sequence[str]) 
 async def _only_the_first_has_records(clients: Clients, topics: Topics) -> bool:
     probe = await clients.consumer()
     numbers = range(await topics.partitions("log"))
-    ends = [await KafkaStream(clients, "log", number, None, probe).end() for number in numbers]
-    return any(ends[:1]) and not any(ends[1:])
+    used = [not await is_unused(KafkaStream(clients, "log", each, None, probe)) for each in numbers]
+    return any(used[:1]) and not any(used[1:])
 
 
 def _starts_with(pools: Sequence[str], first: tuple[str, ...]) -> bool:

@@ -1,10 +1,11 @@
 """Reading the log topic, which anybody may have written to."""
 
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from pydantic import ValidationError
 
-from headrace_schemas.records import Record, decode_record
+from headrace.log.interface import Entry, Stream
+from headrace_schemas.records import NewerFormatError, Record, decode_record
 
 
 def record_in(value: bytes) -> Record | None:
@@ -12,3 +13,19 @@ def record_in(value: bytes) -> Record | None:
     with suppress(ValidationError):
         return decode_record(value)
     return None
+
+
+async def first_record(history: Stream) -> Entry | None:
+    """The oldest that is kept, of those that some release of Headrace wrote."""
+    async with aclosing(history.read(await history.start(), await history.end())) as entries:
+        async for entry in entries:
+            try:
+                if record_in(entry.value):
+                    return entry
+            except NewerFormatError:
+                return entry
+    return None
+
+
+async def is_unused(history: Stream) -> bool:
+    return not await history.start() and not await first_record(history)

@@ -33,6 +33,7 @@ class SnapshotWriter:
 
     def begin(self, start: Start) -> None:
         self._state, self._began_at = start.state, start.began_at
+        self._stepped_ms = start.state.stepped_ms
         self._begin_span(start.label.stored_bytes if start.label else 0)
         if start.began_at and not start.label:
             # Readers find a fresh start by the label of its first snapshot.
@@ -41,7 +42,9 @@ class SnapshotWriter:
     def is_due_after(self, entry: Entry) -> bool:
         """Call once for each record that is folded."""
         self._bytes_to_go -= len(entry.value) + RECORD_OVERHEAD_BYTES
-        return self._bytes_to_go <= 0
+        was_ms, self._stepped_ms = self._stepped_ms, self._state.stepped_ms
+        # A search by time stops at the first record that is later, so it must start after those.
+        return self._bytes_to_go <= 0 or self._stepped_ms < was_ms
 
     async def write(self) -> None:
         """Nothing may be folded into the state until this returns."""

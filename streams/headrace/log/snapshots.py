@@ -18,6 +18,7 @@ from headrace.log.interface import (
     TrimmedError,
     entry_at,
 )
+from headrace.log.records import first_record
 from headrace.log.snapshot_labels import Label, labels_on
 from headrace.log.snapshot_reader import before_span, good_lines, refuse_newer
 
@@ -45,9 +46,9 @@ async def nearest(log: Log, stop: int, time_ms: int | None = None) -> Start:
     # If the fault is the log's and not just the shelf's, the fold will meet it too.
     with suppress(HeadraceError):
         for label in await labels_before(log, stop):
-            # One taken at a fresh start has no time yet, and may be later than any that is asked.
-            is_in_time = time_ms is None or 0 < label.time_ms <= time_ms
-            if is_in_time and (found := await restored(log, label)):
+            if (time_ms is None or _is_by(label, time_ms)) and (
+                found := await restored(log, label)
+            ):
                 return found
     if not await log.history.start():
         return Start(ClusterState(log.name))
@@ -56,6 +57,17 @@ async def nearest(log: Log, stop: int, time_ms: int | None = None) -> Start:
         since = f", at {timestamp(oldest.state.now_ms + 999)}" if oldest.label else ""
         raise TrimmedError(oldest.first_offset, since)
     return oldest
+
+
+async def reached_by(log: Log, time_ms: int) -> int:
+    """An offset that is not after this time, whatever a clock that was ahead wrote before it."""
+    labels = await labels_before(log, await log.history.end())
+    return next((label.offset for label in labels if _is_by(label, time_ms)), -1)
+
+
+def _is_by(label: Label, time_ms: int) -> bool:
+    # One taken at a fresh start has no time yet, and may be later than any that is asked.
+    return 0 < label.time_ms <= time_ms
 
 
 async def origin(log: Log, stop: int | None = None) -> Start:
@@ -86,7 +98,9 @@ async def earliest(log: Log) -> Start:
     history = log.history
     start, end = await history.start(), await history.end()
     # A topic that was made anew may open with what the lost log's writers still had to say.
-    if not start and (not end or claim_in(await entry_at(history, 0))):
+    first = None if start else await first_record(history)
+    claim = first and claim_in(first)
+    if not start and (not first or (claim and not (claim.afresh and first.offset))):
         return Start(ClusterState(log.name))
     labels = await labels_before(log, end)
     found = await _oldest_restored(log, labels) if start else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+from headrace.core.chain import Batches
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
@@ -22,6 +23,8 @@ class TappedSimulation(Simulation):
         """Go on from this state, under the epochs that it has."""
         simulation = cls(state.policy, state.now_ms, lambda message, folded: None)
         simulation.state, simulation._tap = state, tap
+        # Its own batches have no numbers.
+        state.chain.batches = Batches()
         return simulation
 
     def append(self, message: Message) -> Folded:

@@ -40,7 +40,7 @@ class History(Simulation):
         self.schedule()
 
     def go_live(self):
-        self.append(Message.of(Claimed(role="informer", owner="host-1")))
+        self.append(Message.of(Claimed(version=2, role="informer", owner="host-1")))
         self.publish([SyncStarted(kind="Topology"), SyncFinished(kind="Topology")])
 
 

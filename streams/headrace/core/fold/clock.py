@@ -16,13 +16,13 @@ Expiring = TypeVar("Expiring", BindPod, EvictPod, PartitionNode)
 
 def step_of(batch: EventBatch, now_ms: int) -> int:
     """By how much an informer's batch sets the clock. The rest of its advance is time passing."""
-    if batch.seq is None:
+    if batch.seq is None or not now_ms:
         return 0
     return min(batch.stepped_ms or 0, batch.time_ms - now_ms)
 
 
 def advance(state: ClusterState, batch: EventBatch) -> None:
-    if state.chain.format >= 2 and (by_ms := step_of(batch, state.now_ms)):
+    if by_ms := step_of(batch, state.now_ms):
         # Nobody has said that the clock was set back, so a former informer's was ahead.
         if by_ms < 0 <= (batch.stepped_ms or 0):
             _take_back(state, by_ms)

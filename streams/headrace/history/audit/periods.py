@@ -9,6 +9,7 @@ from headrace.clock import to_ms
 from headrace.history.audit.queues import ancestry
 from headrace.history.audit.witness import Folded, Witness
 from headrace.log.interface import Log, TrimmedError
+from headrace.log.snapshots import reached_by
 from headrace_schemas.queues import Queue
 
 OnProgress = Callable[[int, int], None]
@@ -64,10 +65,11 @@ async def hear_out(
         end = min(end, period.until + 1)
     if period.since is None and (end < witness.next_offset or _is_past(until_ms, witness)):
         raise TrimmedError(witness.next_offset)
+    reached = -1 if until_ms is None else await reached_by(log, until_ms)
     async with aclosing(log.history.read(witness.next_offset, end)) as entries:
         async for entry in entries:
             folded = witness.hear(entry)
-            if _is_past(until_ms, witness):
+            if entry.offset > reached and _is_past(until_ms, witness):
                 return
             yield entry.offset, folded
             on_progress(entry.offset + 1, end)

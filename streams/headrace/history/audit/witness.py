@@ -106,6 +106,10 @@ class Witness:
         return self._state.now_ms
 
     @property
+    def steady_ms(self) -> int:
+        return self._state.steady_ms
+
+    @property
     def has_time(self) -> bool:
         return bool(self._state.now_ms or self._state.watches)
 

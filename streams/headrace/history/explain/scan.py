@@ -22,8 +22,13 @@ MIN_STEM_CHARS = 4
 RECORDS_PER_PROGRESS = 64
 
 # Enough of a record, as Headrace writes it, to tell whether it counts. Any other is parsed whole.
-_BATCH_HEAD = re.compile(rb'\{"type":"EventBatch","version":1,(?:"epoch":(\d+),)?"time_ms":(\d+),')
-_DECISION_HEAD = re.compile(rb'\{"type":"Decision","version":1,[^\[]*"time_ms":\d+(?=,"groups":)')
+_BATCH_HEAD = re.compile(
+    rb'\{"type":"EventBatch","version":[12],'
+    rb'(?:"epoch":(\d+),)?(?:"seq":(\d+),)?"time_ms":(\d+),'
+)
+_DECISION_HEAD = re.compile(
+    rb'\{"type":"Decision","version":[12],[^\[]*"time_ms":\d+(?=,"groups":)'
+)
 _LIST_MARK = b'{"type":"Sync'
 
 
@@ -91,11 +96,12 @@ class Scan:
     def _take(self, entry: Entry) -> bool:
         value, chain = entry.value, self._chain
         if batch := _BATCH_HEAD.match(value):
-            return self._take_batch(entry, int(batch[1]) if batch[1] else None, int(batch[2]))
+            epoch, seq = (int(each) if each else None for each in batch.group(1, 2))
+            return self._take_batch(entry, epoch, seq, int(batch[3]))
         head = _DECISION_HEAD.match(value)
         match record_in(head[0] + b"}" if head else value):
-            case EventBatch(epoch=epoch, time_ms=time_ms):
-                return self._take_batch(entry, epoch, time_ms)
+            case EventBatch(epoch=epoch, seq=seq, time_ms=time_ms):
+                return self._take_batch(entry, epoch, seq, time_ms)
             case Claimed() as claimed:
                 chain.offset = entry.offset
                 chain.claim(claimed)
@@ -109,20 +115,23 @@ class Scan:
                     self._hand_over(entry, rejection)
         return True
 
-    def _take_batch(self, entry: Entry, epoch: int | None, time_ms: int) -> bool:
-        if epoch == self._chain.informer.epoch:
+    def _take_batch(self, entry: Entry, epoch: int | None, seq: int | None, time_ms: int) -> bool:
+        if epoch is not None:
+            if self._chain.admit_numbered(epoch, seq):
+                return True
             if self._until_ms is not None and time_ms > self._until_ms:
                 return False
-            self._now_ms = max(self._now_ms, time_ms)
-        elif epoch is not None:
-            return True
+            self._now_ms = max(self._now_ms, time_ms) if seq is None else time_ms
         value = entry.value
         if self._needles.found_in(value) or (self._reader.needs_lists and _LIST_MARK in value):
             self._hand_over(entry, None)
         return True
 
     def _hand_over(self, entry: Entry, rejection: Rejection | None) -> None:
-        if record := record_in(entry.value):
+        record = record_in(entry.value)
+        if isinstance(record, EventBatch) and record.epoch is None and self._chain.admit(record):
+            return
+        if record:
             self._reader.take(entry.offset, record, rejection)
 
 

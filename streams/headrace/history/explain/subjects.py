@@ -15,7 +15,7 @@ from headrace.history.explain.notes import MAX_NAMED
 from headrace.history.explain.scan import Needles, Point, Scan
 from headrace.history.moments import state_at, stop_after
 from headrace.log.interface import Log, TrimmedError
-from headrace.log.snapshots import afresh, origin
+from headrace.log.snapshots import afresh, origin, reached_by
 
 # A namespace, a slash, and a job's name made of two objects' names and a UID.
 MAX_NAME_CHARS = 1024
@@ -79,8 +79,8 @@ async def _span(
         raise TrimmedError(start.first_offset)
     if not isinstance(moment, datetime):
         return start.state, stop, None
-    if start.first_offset:
-        # Only a fold tells whether the time is before a trim or a fresh start.
+    if start.first_offset or await reached_by(log, to_ms(moment)) >= 0:
+        # Only a fold tells whether the time is before a trim, a fresh start or a clock's step.
         return await _span(
             log, (await state_at(log, moment, on_progress)).chain.offset, on_progress
         )

@@ -5,8 +5,11 @@ decide, but no decision is ever folded, so it only ever describes what really ha
 """
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import replace
 
+from headrace.core.chain import Batches, Chain
+from headrace.core.fold.clock import step_of
 from headrace.core.state import ClusterState
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
 from headrace.history.shadow.marking import is_marked, unmarked
@@ -28,7 +31,9 @@ class Judge:
         self._mirror = Simulation(_NOBODY)
         self._state = self._mirror.state
         self._survey = Survey(patience_ms)
-        self._epoch: int | None = None
+        self._chain = Chain()
+        self._now_ms = 0
+        """The log's. The mirror's clock is never set, so its own time may differ."""
         self._has_had_sight = False
         self.tally = Tally()
         self.scheduler_names: set[str] = set()
@@ -36,26 +41,32 @@ class Judge:
     def resume(self, state: ClusterState) -> None:
         """Go on from a snapshot, which is used up. Call it before anything is read."""
         self._mirror.state = self._state = state
-        self._mirror.now_ms, self._epoch = state.now_ms, state.chain.informer.epoch
+        self._mirror.now_ms = self._now_ms = state.now_ms
         self._has_had_sight = state.current
+        self._chain, state.chain.batches = copy(state.chain), Batches()
         self._mirror.publish([self._following(state.policy)])
 
     def read(self, entry: Entry) -> list[Difference]:
-        record = record_in(entry.value)
+        record, chain = record_in(entry.value), self._chain
+        chain.offset = entry.offset
         if isinstance(record, Claimed) and record.role == "informer":
-            self._epoch = entry.offset
+            chain.claim(record)
             self._mirror.append(Message(entry.type, entry.value))
-        if not isinstance(record, EventBatch) or self._epoch is None or record.epoch != self._epoch:
+        if not isinstance(record, EventBatch) or record.epoch is None:
             return []
-        found = [*self._pass_time(record.time_ms), *self._take(record.events)]
+        if chain.admit(record) or chain.batches.lost:
+            return []
+        set_to_ms = self._now_ms + step_of(record, self._now_ms)
+        self._now_ms = max(set_to_ms, record.time_ms)
+        found = [*self._pass_time(self._now_ms - set_to_ms), *self._take(record.events)]
         self._has_had_sight |= self._state.current
         for difference in found:
             self.tally.count(difference)
-        return [replace(each, offset=entry.offset, time_ms=self._state.now_ms) for each in found]
+        return [replace(each, offset=entry.offset, time_ms=self._now_ms) for each in found]
 
-    def _pass_time(self, time_ms: int) -> Iterator[Difference]:
+    def _pass_time(self, elapsed_ms: int) -> Iterator[Difference]:
         unchanged_since_ms = self._state.now_ms
-        self._mirror.now_ms = max(unchanged_since_ms, time_ms)
+        self._mirror.now_ms = unchanged_since_ms + elapsed_ms
         if self._survey.is_due(self._mirror.now_ms):
             self._mirror.publish([Ticked()])
             yield from self._survey.look(self._state, unchanged_since_ms)

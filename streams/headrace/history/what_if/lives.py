@@ -124,7 +124,9 @@ class Lives:
         names = self._names or unmarked(self._state.policy).scheduler_names
         over = pod.terminating or pod.phase in ("Succeeded", "Failed")
         followed = pod.scheduler_name in names and not over and not is_reservation(pod)
-        life = self.by_key[pod.key] = Life(pod, self._state.now_ms, followed, pod.node is not None)
+        life = self.by_key[pod.key] = Life(
+            pod, self._state.steady_ms, followed, pod.node is not None
+        )
         self._look_up(life)
         yield News(life, "arrived")
         if pod.node:
@@ -132,7 +134,7 @@ class Lives:
 
     def _start(self, life: Life) -> Iterator[News]:
         if life.followed and life.started_ms is None and not life.ending:
-            life.started_ms = self._state.now_ms
+            life.started_ms = self._state.steady_ms
             self._look_up(life)
             yield News(life, "started")
 

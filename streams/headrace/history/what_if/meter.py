@@ -54,13 +54,13 @@ class Meter:
         self._running: dict[Life, tuple[int, int]] = {}
         """Since when each holds how much."""
         self._placements = sha256()
-        self._last_ms, self._node_revision = state.now_ms, -1
+        self._last_ms, self._node_revision = state.steady_ms, -1
         self._capacity_milli = self._capacity_milli_ms = 0
         self.advance()
 
     def advance(self) -> None:
         """Call after every record."""
-        now_ms, ledger = self._state.now_ms, self._state.ledger
+        now_ms, ledger = self._state.steady_ms, self._state.ledger
         self._capacity_milli_ms += self._capacity_milli * (now_ms - self._last_ms)
         self._last_ms = now_ms
         if ledger.node_revision != self._node_revision:
@@ -74,7 +74,7 @@ class Meter:
         if turn == "arrived" and not life.came_placed:
             self._waiting.add(life)
         elif turn == "started":
-            self._running[life] = self._state.now_ms, life.gpu_milli
+            self._running[life] = self._state.steady_ms, life.gpu_milli
             if life in self._waiting:
                 self._stop_waiting(life)
                 self._note(life, (life.bind.node, life.bind.cards) if life.bind else life.pod.node)
@@ -106,19 +106,19 @@ class Meter:
         return self._tallies[life.queue or _UNKNOWN_QUEUE]
 
     def _note(self, life: Life, what: object) -> None:
-        self._placements.update(f"{self._state.now_ms} {life.pod.uid} {what}\n".encode())
+        self._placements.update(f"{self._state.steady_ms} {life.pod.uid} {what}\n".encode())
 
     def _stop_waiting(self, life: Life) -> None:
         if life in self._waiting:
             self._waiting.remove(life)
             tally = self._tally(life)
-            tally.waits_ms.append(self._state.now_ms - life.arrived_ms)
+            tally.waits_ms.append(self._state.steady_ms - life.arrived_ms)
             tally.never_started += life.started_ms is None
 
     def _release(self, life: Life) -> None:
         if held := self._running.pop(life, None):
             since_ms, milli = held
-            self._tally(life).gpu_milli_ms += milli * (self._state.now_ms - since_ms)
+            self._tally(life).gpu_milli_ms += milli * (self._state.steady_ms - since_ms)
 
 
 def _figures(parts: Iterable[_Tally]) -> Figures:

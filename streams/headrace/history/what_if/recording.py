@@ -34,8 +34,9 @@ class Recording:
         self._serials = count()
         self._uids: dict[Kind, dict[str, str]] = {}
         """Of the objects other than pods, to tell which of them a list has dropped."""
-        self._watches = dict(state.watches)
-        self._now_ms = state.now_ms
+        self._watches, self._unavailable = dict(state.watches), dict(state.unavailable)
+        self._now_ms, self._stepped_ms = state.now_ms, state.stepped_ms
+        """A rerun's clock is never set."""
         self.start_ms = state.now_ms if state.watches else None
         self.overridden: dict[tuple[Kind, str], AnyObject] = {}
         """The first version of each object that the scenario replaces or removes."""
@@ -47,8 +48,8 @@ class Recording:
     def read(self, entry: Entry) -> None:
         folded = fold(self._state, entry.offset, entry.value)
         self._meter.advance()
-        if self._state.now_ms != self._now_ms:
-            self._now_ms = self._state.now_ms
+        if (now_ms := self._state.steady_ms + self._stepped_ms) != self._now_ms:
+            self._now_ms = now_ms
             self._cue(Ticked())
         self._read_folded(folded)
         for event in self._changes_of_sight():
@@ -114,9 +115,18 @@ class Recording:
     def _changes_of_sight(self) -> Iterator[Event]:
         """A rerun is blind whenever the record was, without repeating its lists."""
         state = self._state
+        for kind in self._unavailable | state.unavailable:
+            if (cause := state.unavailable.get(kind)) != self._unavailable.get(kind):
+                self._watches[kind] = not cause
+                yield (
+                    WatchLost(kind=kind, cause=cause, isolated=True)
+                    if cause
+                    else WatchResumed(kind=kind)
+                )
+        self._unavailable = dict(state.unavailable)
         for kind in self._watches | state.watches:
             # A new informer forgets the old one's kinds, and may not watch them all.
-            seen = state.watches.get(kind, state.current)
-            if seen != self._watches.get(kind):
+            seen = state.watches.get(kind, state.current) and state.chain.batches.whole
+            if seen != self._watches.get(kind) and kind not in state.unavailable:
                 self._watches[kind] = seen
                 yield WatchResumed(kind=kind) if seen else WatchLost(kind=kind, cause="as recorded")

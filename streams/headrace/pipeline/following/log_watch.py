@@ -9,6 +9,7 @@ from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import fence, is_fresh_start
 from headrace.log.identity import Identity, identity_of, last_commanded
 from headrace.log.interface import Entry, Log, LostLogError, Message, MissingRecordError, entry_at
+from headrace.log.records import is_unused
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import afresh
@@ -36,7 +37,7 @@ class LogWatch:
         found = await identity_of(log, end)
         if found is None and end:
             loss: str | None = "records are missing, and no snapshot covers them"
-        elif found is None and (commanded or labels):
+        elif (commanded or labels) and (found is None or await is_unused(history)):
             loss = "it is empty, but has commands or snapshots"
         elif found and any(each.log == found.id and each.offset >= end for each in labels):
             loss = f"it ends at offset {end}, before one of its snapshots"

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import structlog
 
@@ -17,6 +17,7 @@ from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
 from headrace.kube.server_probe import Probe, as_revision, cached_revision, is_behind, probe
 from headrace.log.interface import Log, Stream
+from headrace.log.records import record_in
 from headrace.pipeline.following.recovery import old_commands_settled
 from headrace.pipeline.informer.feed import Feed, MustListAgainError, claim_epoch
 from headrace.pipeline.informer.isolation import Isolation
@@ -36,6 +37,7 @@ from headrace_schemas.events import (
     WatchLost,
 )
 from headrace_schemas.objects import Pod
+from headrace_schemas.records import Claimed, EventBatch
 
 BUSY_TICK_S = 1
 IDLE_TICK_S = 60
@@ -225,9 +227,12 @@ class Informer:
         )
 
     async def _until_silence(self) -> None:
-        end = None
-        while end != (end := await self._history.end()):  # noqa: ASYNC110 (another process writes)
+        end = await self._history.end()
+        while True:
             await asyncio.sleep(TAKEOVER_SILENCE_S)
+            start, end = end, await self._history.end()
+            if not await _has_informers_record(self._history, start, end):
+                return
 
 
 class LogInformer(Informer):
@@ -249,6 +254,15 @@ class LogInformer(Informer):
         switchboard = Switchboard(self._log, self._feeds)
         if await switchboard.open(self._policy):
             await self._watch(switchboard.emit, switchboard.run())
+
+
+async def _has_informers_record(history: Stream, start: int, stop: int) -> bool:
+    async with aclosing(history.read(start, stop)) as entries:
+        async for entry in entries:
+            match record_in(entry.value):
+                case EventBatch(epoch=int()) | Claimed(role="informer"):
+                    return True
+    return False
 
 
 async def _tick(feed: Feed, clock: LogClock, view_is_fresh: Callable[[], bool]) -> None:
