@@ -4,6 +4,7 @@ import os
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import aclosing
+from functools import partialmethod
 from shutil import disk_usage
 from tempfile import gettempdir
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.cluster import ClusterMetadata
 
+from headrace.clock import now_ms
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, open_log, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
@@ -67,6 +69,19 @@ async def test_history_never_expires_and_tables_are_only_compacted(address, admi
         assert (await settings(admin, address.topic(table)))["cleanup.policy"] == "compact"
     topics = await admin.describe_topics([*map(address.topic, ("log", "commands", *TABLES))])
     assert [len(topic["partitions"]) for topic in topics] == [1] * 5
+
+
+async def test_a_clock_a_day_ahead_can_write_and_an_older_topic_names_it(
+    address, admin, monkeypatch
+):
+    tomorrow = partialmethod(AIOKafkaProducer.send, timestamp_ms=now_ms() + 86_400_000)
+    monkeypatch.setattr(AIOKafkaProducer, "send", tomorrow)
+    await admin.create_topics([NewTopic(address.topic("commands"), 1, 1)])
+
+    async with open_log(address, write=True) as log:
+        assert await log.history.append([NOTE]) == 0
+        with pytest.raises(HeadraceError, match="this host's clock"):
+            await log.commands.append([NOTE])
 
 
 async def test_segments_are_as_large_as_managed_brokers_demand(address, admin):

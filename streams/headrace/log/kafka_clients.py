@@ -16,6 +16,7 @@ from aiokafka.errors import (
     ClusterAuthorizationFailedError,
     GroupAuthorizationFailedError,
     IllegalSaslStateError,
+    InvalidTimestampError,
     KafkaConnectionError,
     KafkaError,
     KafkaTimeoutError,
@@ -183,5 +184,8 @@ def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
         else "Check the address, that the broker is running and advertises a reachable listener, "
         "and whether it needs --kafka-config."
     )
+    if isinstance(error, InvalidTimestampError):
+        cause = "it refuses our records, since this host's clock is too far from its own"
+        remedy = "Set the clock, or message.timestamp.type=LogAppendTime on the log's topics."
     kind = UnreachableLogError if is_passing(error) else HeadraceError
     return kind(f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}", remedy)

@@ -40,8 +40,10 @@ SETTINGS.update(dict.fromkeys((*TABLES, POOLS), _COMPACTED))
 SETTINGS[SNAPSHOTS] = _NEVER_EXPIRES
 # Kafka's own default, for brokers that have a lower one.
 _MESSAGE_LIMIT = {"max.message.bytes": "1048588"}
+# Kafka 4 refuses a record that its writer's clock puts over an hour ahead.
+_BROKER_TIME = {"message.timestamp.type": "LogAppendTime"}
 # A managed Kafka may fix these itself. They are left to it one by one, the least missed first.
-_DISPENSABLE = ("segment.bytes", "max.message.bytes", "min.insync.replicas")
+_DISPENSABLE = ("segment.bytes", "max.message.bytes", *_BROKER_TIME, "min.insync.replicas")
 _REFUSED_SETTING = (InvalidConfigurationError, PolicyViolationError)
 # What its administrator asks of other topics tells how many brokers a cluster is meant to have.
 _USUAL_REPLICAS = ("offsets.topic.replication.factor", "default.replication.factor")
@@ -108,7 +110,7 @@ class Topics:
         while True:
             replicas, left_out = self._replicas, _DISPENSABLE[: self._settings_left_out]
             in_sync = {"min.insync.replicas": "2" if replicas == FULL_REPLICATION else "1"}
-            wanted = (SETTINGS[name] | _MESSAGE_LIMIT | in_sync).items()
+            wanted = (SETTINGS[name] | _MESSAGE_LIMIT | _BROKER_TIME | in_sync).items()
             settings = {key: value for key, value in wanted if key not in left_out}
             request = NewTopic(topic, partitions, replicas, topic_configs=settings)
             ((_, code, *detail),) = (await self._admin.create_topics([request])).topic_errors
