@@ -28,6 +28,8 @@ Action = Literal[
     "allocate", "consolidate", "reclaim", "preempt", "evict_stale", "release", "partition"
 ]
 
+VictimRule = Literal["backfill", "negative_priority", "stale_gang"]
+
 Constraint = Literal[
     "Unreadable",
     "NodePool",
@@ -113,6 +115,8 @@ class Evict(Model):
     uid: str
     move_to: Seat | None = None
     """Room to hold for its replacement."""
+    rule: VictimRule | None = None
+    """Why it may be evicted, if not by the group's `action`."""
 
 
 class Partition(Model):

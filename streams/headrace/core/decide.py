@@ -11,8 +11,8 @@ from headrace.core.actions.evictions import REASONS_STAGE, Evictions
 from headrace.core.actions.holds import redeem_holds
 from headrace.core.actions.partitions import partition_for_holds
 from headrace.core.actions.rounds import Review, Round
-from headrace.core.actions.stale import evict_stale_gangs
 from headrace.core.actions.starvation import Fence, find_fence
+from headrace.core.actions.terminating import mark_stuck_pods
 from headrace.core.actions.trial import job_of
 from headrace.core.eviction.amnesty import grant_amnesty
 from headrace.core.jobs.job import Job
@@ -34,7 +34,7 @@ def decide(
     With `only`, no other waiting job has a turn, and the answer is given even on a stale view.
     """
     roster = state.roster
-    if not (state.current or only) or not (roster.lines or roster.holding or roster.stale):
+    if not (state.current or only) or not (roster.lines or roster.holding):
         return None
     cycle = Cycle(state, Budget(whole_cycle=whole_cycle), state.queue_tree(reuse=True), only)
     pause = None if whole_cycle else state.pause
@@ -70,13 +70,15 @@ def decide(
 
 
 def _run(cycle: Cycle, review: Review | None) -> tuple[Deferral, ...]:
+    mark_stuck_pods(cycle)
     fence = find_fence(cycle)
     redeem_holds(cycle, fence)
     # Jobs that lost their holds rejoin the lines only once that is folded, and they come first.
     if cycle.has_let_go:
         return ()
     allocate(cycle, fence)
-    if cycle.state.policy.evictions and not cycle.budget.exhausted:
+    state = cycle.state
+    if state.policy.evictions and not (cycle.budget.exhausted or state.charges_are_unknown):
         _evict(cycle, fence, review)
     partition_for_holds(cycle)
     # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
@@ -95,7 +97,6 @@ def _evict(cycle: Cycle, fence: Fence | None, review: Review | None) -> None:
     if review:
         evictions.run(every.values(), review)
     grant_amnesty(cycle)
-    evict_stale_gangs(cycle)
 
 
 def _lines_to_tell(cycle: Cycle, review: Review | None) -> Iterator[Line]:

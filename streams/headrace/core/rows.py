@@ -135,9 +135,12 @@ def queue_rows(state: ClusterState) -> dict[str, QueueRow]:
 
 
 def tree_rows(tree: QueueTree, offset: int) -> dict[str, QueueRow]:
+    """Also of the queues that are gone, for as long as pods run in them."""
     return {
-        name: _queue_row(tree.queues.get(name) or QueueShares.of(queue), tree.fault(name), offset)
-        for name, queue in tree.declared.items()
+        name: _queue_row(
+            tree.queues.get(name) or QueueShares.of(tree.declared[name]), tree.fault(name), offset
+        )
+        for name in (*tree.declared, *tree.closed)
     }
 
 
@@ -148,7 +151,7 @@ def _queue_row(shares: QueueShares, problem: str | None, offset: int) -> QueueRo
         name=queue.name,
         display_name=queue.display_name,
         parent=queue.parent,
-        children=tuple(child.name for child in shares.children),
+        children=tuple(child.name for child in shares.children if not child.is_closed),
         priority=queue.priority,
         implicit=queue is IMPLICIT,
         problem=problem,

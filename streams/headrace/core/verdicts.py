@@ -1,7 +1,7 @@
 """A verdict in words. The log keeps codes and figures, so the wording is free to improve."""
 
 from headrace.core.jobs.spec import JobSpec
-from headrace_schemas.decisions import Action, Cause, Constraint, Seat, Verdict
+from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 _PHRASES: dict[Constraint, str] = {
@@ -54,6 +54,11 @@ _EVICTIONS: dict[Action, str] = {
     "preempt": "Preempted by job {job}, of priority {priority}",
     "evict_stale": "Evicted because job {job} has stayed below its minimum of pods",
 }
+_BY_VICTIM_RULE: dict[VictimRule, str] = {
+    "backfill": "Evicted for job {job}, since it ran in room that was kept for that job",
+    "negative_priority": "Preempted by job {job}, since its own priority is negative",
+    "stale_gang": "Evicted for job {job}, since its own gang has stayed below its minimum of pods",
+}
 _BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 
 
@@ -75,10 +80,10 @@ def wording(verdict: Verdict) -> str:
     return ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
 
 
-def eviction_wording(action: Action, job: JobSpec | None, move_to: Seat | None) -> str:
-    text = "Evicted"
-    if job and action in _EVICTIONS:
-        text = _EVICTIONS[action].format(job=job.title, queue=job.queue, priority=job.priority)
+def eviction_wording(action: Action, job: JobSpec | None, step: Evict) -> str:
+    text, move_to = "Evicted", step.move_to
+    if job and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
+        text = form.format(job=job.title, queue=job.queue, priority=job.priority)
     return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
 
 

@@ -13,9 +13,11 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import keeps_domains
 from headrace.core.actions.holds import redeem_holds_of
 from headrace.core.actions.starvation import find_fence
+from headrace.core.actions.terminating import mark_stuck_pods
 from headrace.core.actions.trial import job_of
 from headrace.core.devices.delivery import delivery
 from headrace.core.devices.prices import serves
+from headrace.core.eviction.unprotected import lend_job
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.checks import Check
@@ -59,7 +61,7 @@ class Withdrawals:
             if pod.job not in self._binds:
                 self._binds[pod.job] = _gang_faults(state, pod.job)
             return self._binds[pod.job].get(pod)
-        if command.action == "evict_stale" or state.changed_at <= pod.evicted_at:
+        if state.changed_at <= pod.evicted_at:
             return None
         if command.job not in self._needless:
             self._needless[command.job] = _needless_victims(state, command.job)
@@ -169,18 +171,19 @@ def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
 
 def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
     """Of the open evictions for this job. One from a level 1 log does not say for which."""
-    by_job: dict[Job, list[PodState]] = {}
-    needless = set()
-    for _, pod in sorted(state.outstanding.items()):
-        if pod.eviction and pod.eviction.job == job_id and not pod.terminating:
-            if pod.node and pod.job:
-                by_job.setdefault(pod.job, []).append(pod)
-            else:
-                needless.add(pod)
-    victims = [pod for pods in by_job.values() for pod in pods]
+    theirs = [
+        pod
+        for _, pod in sorted(state.outstanding.items())
+        if pod.eviction and pod.eviction.job == job_id and not pod.terminating
+    ]
+    needless, victims = {pod for pod in theirs if not pod.node}, [pod for pod in theirs if pod.node]
     gainer = state.roster.jobs.get(job_id or "")
     cycle = Cycle(state, Budget(whole_cycle=True), state.queue_tree(reuse=True))
     try:
+        by_job: dict[Job, list[PodState]] = {}
+        for pod in victims:
+            by_job.setdefault(pod.job or lend_job(cycle, pod), []).append(pod)
+        mark_stuck_pods(cycle)
         # As the allocator would, if it is down: it may start in other room, or give its own up.
         if gainer and gainer.held_count:
             redeem_holds_of(cycle, find_fence(cycle), gainer)
@@ -221,9 +224,8 @@ def _passes_a_limit(cycle: Cycle, victim: PodState, gainer: Job | None) -> bool:
 
 def _is_lost(job: Job) -> bool:
     """Whether evictions that go ahead, or have, leave the rest of it with nothing to do."""
-    return not job.can_run or any(
-        pod.evicted and pod.membership.leader for pod in job.pods.values()
-    )
+    evicted = [pod for pod in job.pods.values() if pod.evicted]
+    return any(pod.membership.leader for pod in evicted) or bool(evicted and not job.can_run)
 
 
 def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> bool:

@@ -7,8 +7,7 @@ from headrace.core import decide as deciding
 from headrace.core.actions.allocate import allocate
 from headrace.core.actions.evictions import Evictions
 from headrace.core.actions.rounds import Round
-from headrace.core.actions.stale import evict_stale_gangs
-from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim
+from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, TakeUnprotected
 from tests.core.actions.scenarios import expected, outcome, stages, world_of
 
 CASES = json.loads((Path(__file__).parents[2] / "cases/action-cases.json").read_text())["cases"]
@@ -19,6 +18,9 @@ DIFFERENCES = {
     "ac-010": {"j3": {"running": 1}},
     # The small job reclaims, though an oversized one is ahead of it.
     "ac-037": {"j2": {"evicted": 1}, "j5": {"running": 1}},
+    # No job waits for the broken gang's room.
+    "ac-048": {"j1": {"running": 1}},
+    "ac-049": {"j1": {"running": 3}},
 }
 
 
@@ -33,7 +35,7 @@ ACTIONS = {
     "consolidation": evicting(Consolidate),
     "reclaim": evicting(Reclaim),
     "preempt": evicting(Preempt),
-    "stale_gang_eviction": evict_stale_gangs,
+    "stale_gang_eviction": evicting(TakeUnprotected),
 }
 
 

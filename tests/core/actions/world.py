@@ -47,6 +47,8 @@ class World:
         for index, each in enumerate(pod for some in pods for pod in some):
             members.append(sharing.member(each, name))
             members[-1]["metadata"]["name"] = f"{name}-{index}"
+            members[-1]["metadata"].setdefault("ownerReferences", [owner("StatefulSet", name)])
+            members[-1]["spec"].setdefault("priority", priority)
         self.add(group, *members)
         return group
 
@@ -121,6 +123,10 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(shortlist, "MAX_WALKED_IN_VAIN", 1)
     monkeypatch.setattr(rounds, "MAX_REVIEW_EFFORT", 400)
     monkeypatch.setattr(rounds, "MAX_NEWCOMER_EFFORT", 400)
+
+
+def owner(kind, name, api_version="apps/v1"):
+    return {"apiVersion": api_version, "kind": kind, "name": name, "uid": name, "controller": True}
 
 
 def pending(count=1, gpus=1, subgroup=None, labels=None, **details):

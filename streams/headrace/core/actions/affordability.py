@@ -35,7 +35,7 @@ class Affordability:
         if not self._prices.varies(pod.shape):
             return area
         job = job_of(pod)
-        if leaf := self._tree.queues.get(job.spec.queue):
+        if leaf := self._tree.charged_for(job):
             allowance = min(allowance, gpu_headroom(leaf, job.spec.preemptible))
         if allowance > UNLIMITED // 2:
             return area
@@ -46,7 +46,7 @@ class Affordability:
         return replace(area, affordable=(prices <= max(-1, allowance)) | (prices == NO_QUOTE))
 
     def is_within_bounds(self, job: Job, placed: list[PodState]) -> bool:
-        leaf = self._tree.queues.get(job.spec.queue)
+        leaf = self._tree.charged_for(job)
         return (
             leaf is None or not self.varies(placed) or gpu_headroom(leaf, job.spec.preemptible) >= 0
         )

@@ -15,6 +15,7 @@ _HEADER_BYTES = 1024
 # Upper bounds on the JSON around the names.
 _GROUP_BYTES = 72
 _STEP_BYTES = 64
+_RULE_BYTES = 32
 _CARD_BYTES = 5
 # On top of that, since partitions come last and belong with the holds that call for them.
 _PARTITIONS_BYTES = 64 * 1024
@@ -63,6 +64,7 @@ class Budget:
 def _step_bytes(pod: PodState) -> int:
     names, grant = f"{pod.key}{pod.uid}{pod.node}".encode(), pod.grant
     size_bytes = _STEP_BYTES + len(names) + _CARD_BYTES * len(grant.cards)
+    size_bytes += _RULE_BYTES * pod.evicted
     if pod.volumes or grant.portions:
         details = *pod.volumes, *(grant.portions or ())
         return size_bytes + _STEP_BYTES + sum(len(each.encode()) + 1 for each in details)

@@ -18,12 +18,12 @@ from headrace.core.pods import PodState
 from headrace.core.queues.tree import QueueTree
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import Action, Group, Partition, Verdict
+from headrace_schemas.decisions import Action, Group, Partition, Verdict, VictimRule
 
 # A watch delivers an owner within moments of its pods, unless it does not exist at all.
 OWNER_GRACE_MS = 5_000
 
-_FOR_ANOTHER = ("consolidate", "reclaim", "preempt")
+_FOR_ANOTHER = ("consolidate", "reclaim", "preempt", "evict_stale")
 
 
 class Cycle:
@@ -51,6 +51,9 @@ class Cycle:
         self.settled: set[Job] = set()
         """Jobs that gained by evictions, or by their holds, in this cycle. They lose nothing."""
         self.backfill: dict[str, str] = {}
+        self.stuck: list[PodState] = []
+        self.victim_rules: dict[Job, VictimRule] = {}
+        """For the jobs that are evicted by another rule than their group's action."""
         self.refusals: dict[str, Verdict] = {}
         """By job, reasons that an action came upon and that could not be found again."""
         self.notes: dict[str, str] = {}
@@ -180,7 +183,7 @@ class Cycle:
         groups: list[Group] = []
         follows_joint = False
         for episode in self._episodes:
-            if steps := tuple(episode.steps(self.backfill_of)):
+            if steps := tuple(episode.steps(self.backfill_of, self.victim_rules)):
                 job, joins = episode.job.spec.id, (follows_joint and episode.is_joint) or None
                 groups.append(
                     Group(action=episode.action, job=job, steps=steps, joins_previous=joins)

@@ -7,6 +7,7 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.diagnosis import job_verdict, own_verdict
 from headrace.core.actions.effort import POD_EFFORT, VERDICT_EFFORT
 from headrace.core.actions.starvation import Fence
+from headrace.core.actions.terminating import stuck_note
 from headrace.core.actions.trial import job_of
 from headrace.core.devices.slices import needs_cutting
 from headrace.core.jobs.job import Job
@@ -72,7 +73,9 @@ def _pending(
                 if likeness not in known:
                     cycle.effort += VERDICT_EFFORT
                     found = job_verdict(cycle, fence, job)
-                    known[likeness] = found.model_copy(update={"note": note}) if found else None
+                    lacks_room = found and found.reason == "PodSchedulingErrors"
+                    said = {"note": note or (stuck_note(cycle, pod) if lacks_room else None)}
+                    known[likeness] = found.model_copy(update=said) if found else None
                 if verdict := known[likeness]:
                     yield pod, verdict
 

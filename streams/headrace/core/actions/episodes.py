@@ -1,13 +1,13 @@
 """What a cycle has done for one job, and the steps that say so in a decision."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from headrace.core.actions.trial import job_of
 from headrace.core.jobs.job import Job
 from headrace.core.pods import PodState
-from headrace_schemas.decisions import Action, Bind, Evict, Hold, Release, Seat, Step
+from headrace_schemas.decisions import Action, Bind, Evict, Hold, Release, Seat, Step, VictimRule
 
 Eviction = tuple[PodState, PodState | None]
 """A victim, and the stand-in for its replacement if it is moved."""
@@ -31,7 +31,9 @@ class Episode:
         nodes = (pod.node for pod in (*victims, *self.placed.values()) if pod.node)
         return {self.job, *map(job_of, self.placed.values()), *nodes}
 
-    def steps(self, backfill_of: Callable[[Job], str | None]) -> Iterator[Step]:
+    def steps(
+        self, backfill_of: Callable[[Job], str | None], rules: Mapping[Job, VictimRule]
+    ) -> Iterator[Step]:
         for pod in self.released:
             yield Release(pod=pod.key, uid=pod.uid)
         for victim, stand_in in self.evicted:
@@ -40,7 +42,9 @@ class Episode:
                 if stand_in and stand_in.node
                 else None
             )
-            yield Evict(pod=victim.key, uid=victim.uid, move_to=seat)
+            yield Evict(
+                pod=victim.key, uid=victim.uid, move_to=seat, rule=rules.get(job_of(victim))
+            )
         for pod in self.placed.values():
             if pod.node is not None:
                 yield _placement(pod, pod.node, backfill_of(job_of(pod)))

@@ -1,4 +1,4 @@
-"""Evicting for waiting jobs: consolidate, then reclaim, then preempt."""
+"""Evicting for waiting jobs: the unprotected first, then consolidate, reclaim and preempt."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -16,7 +16,7 @@ from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.order import ServingOrder, Turn, lines_with_room
 from headrace.core.actions.rounds import Round
 from headrace.core.actions.starvation import Fence
-from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule
+from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule, TakeUnprotected
 from headrace.core.eviction.scouting import Scouting
 from headrace.core.eviction.search import VictimSearch
 from headrace.core.jobs.batches import Batch
@@ -26,10 +26,10 @@ from headrace.core.nodes import View
 from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
 
 # Room that is made for a job is safe from others, so those who could take it go first. The first
-# stage finds the jobs that must wait for them, and the last three are for those jobs.
-_STAGES: tuple[type[Rule], ...] = (Consolidate, Reclaim, Preempt) * 2
-_POSTPONING_STAGE = 0
-_FIRST_FOR_POSTPONED = 3
+# two stages find the jobs that must wait for them, and the last four are for those jobs.
+_STAGES: tuple[type[Rule], ...] = (TakeUnprotected, Consolidate, Reclaim, Preempt) * 2
+_POSTPONING_STAGES = (0, 1)
+_FIRST_FOR_POSTPONED = 4
 REASONS_STAGE = len(_STAGES)
 
 _IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted in its turn"
@@ -43,11 +43,13 @@ class Evictions:
 
     def run(self, lines: Iterable[Line], turns: Round) -> None:
         cycle, lines = self._cycle, self._hopeful(lines)
-        anybody_waits = any(job.unplaced_count for line in lines for job in line)
-        if not (anybody_waits and (cycle.state.roster.preemptible or cycle.fresh)):
+        if not any(job.unplaced_count for line in lines for job in line):
+            return
+        has_unprotected = self._scouting.unprotected.any()
+        if not (has_unprotected or cycle.state.roster.preemptible or cycle.fresh):
             return
         for stage, kind in enumerate(_STAGES):
-            if turns.enter(stage):
+            if turns.enter(stage) and (has_unprotected or kind is not TakeUnprotected):
                 theirs = lines if stage < _FIRST_FOR_POSTPONED else _only(lines, turns.postponed)
                 self.run_action(kind, theirs, turns)
         if turns.is_cut_short:
@@ -105,7 +107,7 @@ class Evictions:
         search = VictimSearch(rule, self._scouting, self._fence)
         if not search.solve():
             return "failed"
-        contested = stage == _POSTPONING_STAGE and self._is_contested(rule)
+        contested = stage in _POSTPONING_STAGES and self._is_contested(rule)
         if not contested and search.record():
             return "served"
         self._cycle.trial.roll_back(savepoint)
@@ -114,6 +116,8 @@ class Evictions:
     def _is_open_to(self, rule: Rule) -> bool:
         state = self._cycle.state
         examples = {pod.shape: pod for pod in rule.batch}
+        if any(pod.membership.never_preempts for pod in rule.batch):
+            return False
         return rule.applies() and all(
             has_room_anywhere(state, shape, View.EMPTY) and not blocker(state, pod)
             for shape, pod in examples.items()

@@ -44,6 +44,9 @@ def _has_stand_in(job: Job) -> bool:
 def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
     if job.set_of(pod) is job.strays:
         return True
+    # Some controllers make no replacement until the moved pod is gone.
+    if pod.stands_in_for and any(each.stand_in_key == pod.key for each in cycle.stuck):
+        return True
     if pod.expires_ms is not None:
         if cycle.state.now_ms >= pod.expires_ms:
             return True
@@ -81,7 +84,7 @@ def _start(cycle: Cycle, fence: Fence | None, job: Job, leaf: QueueShares, batch
     trial = cycle.trial
     hosts = [trial.spot_of(pod).host for pod in batch]
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
-    clearing = all(any(pod.leaving for pod in host.pods.values()) for host in set(hosts))
+    clearing = all(any(pod.vacates for pod in host.pods.values()) for host in set(hosts))
     if clearing and _plainly_waits(cycle, job, leaf, batch[0].shape, hosts):
         return False
     savepoint = trial.savepoint()

@@ -8,14 +8,14 @@ import numpy as np
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.gangs import large_enough
 from headrace.core.actions.order import lines_with_room
-from headrace.core.amounts import Amounts, plus, within
+from headrace.core.amounts import UNLIMITED, Amounts, plus, within
 from headrace.core.jobs.batches import Batch, bulk, cost
 from headrace.core.jobs.job import Fill, Job
 from headrace.core.nodes import View
 from headrace.core.placement.checks import Ints, Mask
 from headrace.core.placement.room import slots
 from headrace.core.placement.search import ANYWHERE, Area, blocker
-from headrace.core.queues.capacity import excess
+from headrace.core.queues.capacity import excess, within_share
 from headrace.core.queues.shares import QueueShares
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import NEVER
@@ -51,11 +51,17 @@ class Fence:
 
 def may_backfill(cycle: Cycle, fence: Fence, job: Job, batch: Batch) -> bool:
     """Only what can be evicted at any time, and whole, may borrow the room."""
+    leaf, theirs = cycle.tree.leaf(job.spec.queue), fence.job.spec
+    if leaf is None or leaf.longest_min_runtime_ms:
+        return False
+    wanted = cycle.prices.least_cost(batch)
+    outranked = job.spec.queue == theirs.queue and job.spec.priority < theirs.priority
     return (
         cycle.state.policy.evictions
-        and fence.job.spec.preempts
+        and theirs.preempts
         and job.spec.preemptible
-        and (not job.is_placed or cycle.backfill_of(job) == fence.job.spec.id)
+        and (outranked or not within_share(wanted, plus(leaf.allocated, wanted), leaf.deserved))
+        and (not job.is_placed or cycle.backfill_of(job) == theirs.id)
         and not any(map(cycle.disruptions.covering, batch))
     )
 
@@ -70,6 +76,9 @@ def find_fence(cycle: Cycle) -> Fence | None:
         return None
     # One whole card is large only beside shares, which can keep every card partly taken.
     small_milli = WHOLE_CARD_MILLI - bool(state.ledger.sharing)
+    if not state.catalog.queues:
+        # As under kube-scheduler, no single pod keeps others off a node.
+        small_milli = UNLIMITED
     large = (
         line
         for line in cycle.lines.values()
@@ -93,7 +102,7 @@ def find_fence(cycle: Cycle) -> Fence | None:
                 # A job that outranks this one takes the fence over in time, which may open room.
                 if next_due_ms:
                     cycle.wake_at(min(next_due_ms))
-                fair = within(plus(leaf.allocated, wanted), leaf.fair_share)
+                fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
                 return Fence(job, nodes, fair, bool(excess(leaf, wanted, job.spec.preemptible)))
             looked_at += 1
             if looked_at == MAX_CANDIDATES:
@@ -107,7 +116,7 @@ def _is_large(batch: Batch, small_milli: int) -> bool:
 
 def _is_entitled(job: Job, wanted: Amounts, leaf: QueueShares) -> bool:
     """Whether it could start within its share if its queue ran nothing else."""
-    return within(wanted, leaf.fair_share) and all(
+    return within_share(wanted, wanted, leaf.fair_share) and all(
         within(wanted, queue.limit) and (job.spec.preemptible or within(wanted, queue.deserved))
         for queue in leaf.path
     )

@@ -45,6 +45,15 @@ class Trial:
         self._undo.append(partial(self._set_evicted, pod, pod.evicted))
         self._set_evicted(pod, evicted)
 
+    def set_stuck(self, pod: PodState) -> None:
+        self._undo.append(partial(self._ledger.set_stuck, pod, False))
+        self._ledger.set_stuck(pod, True)
+
+    def join(self, pod: PodState, job: Job) -> None:
+        self._undo.append(partial(setattr, pod, "job", None))
+        pod.job = job
+        job.add(pod)
+
     def _book(self, pod: PodState, spot: Spot, held: bool) -> None:
         job = job_of(pod)
         # A stand-in is nothing but its place.
@@ -62,13 +71,15 @@ class Trial:
             job.count(pod, +1)
 
     def _set_evicted(self, pod: PodState, evicted: bool) -> None:
-        self._count_placed(job_of(pod), pod, -1)
+        if pod.job:
+            self._count_placed(pod.job, pod, -1)
         self._ledger.set_evicted(pod, evicted)
-        self._count_placed(job_of(pod), pod, +1)
+        if pod.job:
+            self._count_placed(pod.job, pod, +1)
 
     def _count_placed(self, job: Job, pod: PodState, sign: int) -> None:
         job.count(pod, sign)
-        leaf = self._tree.queues.get(job.spec.queue)
+        leaf = self._tree.charged_for(job)
         if leaf and not (pod.terminating or pod.evicted):
             for queue in leaf.path:
                 queue.allocated = plus(queue.allocated, pod.amounts, sign)

@@ -60,7 +60,7 @@ def _can_stay(cycle: Cycle, pod: PodState, stand_in: PodState | None) -> bool:
         trial.release(each)
     if host.has_room(pod.shape, pod.grant, View.LATER):
         trial.set_evicted(pod, False)
-        leaf = cycle.tree.queues.get(job_of(pod).spec.queue)
+        leaf = cycle.tree.charged_for(job_of(pod))
         if all(_hold_again(cycle, each, host) for each in sorted(holds, key=turn)) and not (
             leaf and over_limit(leaf, pod.amounts)
         ):

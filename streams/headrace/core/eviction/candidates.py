@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from headrace.core.actions.effort import JOB_EFFORT, QUEUE_EFFORT, VICTIM_EFFORT
 from headrace.core.amounts import NOTHING, Amounts, plus
-from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.rules import Rule, is_daemon, started
 from headrace.core.eviction.running_jobs import RunningJobs
 from headrace.core.jobs.batches import Batch, cost, victim_units
 from headrace.core.jobs.job import Fill, Job
 from headrace.core.queues.ranks import Rank
 from headrace.core.queues.shares import QueueShares
+from headrace_schemas.decisions import VictimRule
 
 # Units that can only be moved are seldom of use, and a full cluster has little else.
 MAX_UNITS_TO_MOVE = 256
@@ -26,10 +27,11 @@ class Unit(NamedTuple):
 class Candidates:
     """Can be walked again and again; each unit is worked out when it is first reached."""
 
-    def __init__(self, rule: Rule, running: RunningJobs) -> None:
+    def __init__(
+        self, rule: Rule, running: RunningJobs, unprotected: dict[Job, VictimRule]
+    ) -> None:
         self._rule, self._cycle = rule, rule.cycle
-        self.borrowers = [] if rule.action == "consolidate" else running.borrowing_from(rule.job)
-        """They agreed to go whenever this job could start, so no rule protects them."""
+        self.unprotected = unprotected
         self.too_young: set[Job] = set()
         """Jobs within their minimum runtime, which lose only the pods above their minimum."""
         self.protected_until_ms: int | None = None
@@ -37,11 +39,11 @@ class Candidates:
         self.pod_count = sum(map(running.pod_count, self._stacks))
         self._allocated = {queue: queue.allocated for queue in rule.cycle.tree.queues.values()}
         self._taken: dict[QueueShares, Amounts] = {}
-        self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {job: [] for job in self.borrowers}
+        self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {job: [] for job in unprotected}
         self._left: dict[Job, Amounts] = {}
         self._to_move = 0
-        self._known = [Unit(j, pods) for j in self.borrowers for pods, _ in victim_units(j)]
-        self._source = self._generate()
+        self._known = [Unit(j, pods) for j in unprotected for pods, _ in victim_units(j)]
+        self._source = _daemons_last(self._generate())
 
     def __iter__(self) -> Iterator[Unit]:
         position = 0
@@ -126,9 +128,12 @@ class Candidates:
         return units
 
 
-def started(job: Job) -> int | None:
-    """When we bound it; or else what its PodGroup says, or its pods."""
-    if job.started_ms is not None:
-        return job.started_ms
-    by_pods = min((pod.started_ms for pod in job.placed() if pod.started_ms), default=None)
-    return max(filter(None, (job.spec.started_ms, by_pods)), default=None)
+def _daemons_last(units: Iterator[Unit]) -> Iterator[Unit]:
+    """A DaemonSet's pod serves its whole node, and can run nowhere else."""
+    daemons = []
+    for unit in units:
+        if is_daemon(unit.pods[0]):
+            daemons.append(unit)
+        else:
+            yield unit
+    yield from daemons

@@ -17,7 +17,7 @@ class Casualties:
     def __init__(self, rule: Rule, candidates: Candidates, fence: Fence | None) -> None:
         self._rule, self._candidates, self._fence = rule, candidates, fence
         self._cycle = rule.cycle
-        self.displaced = Displaced(rule.cycle)
+        self.displaced, self.unprotected = Displaced(rule.cycle), candidates.unprotected
         self.first_to_pay: Job | None = None
         self.passed_over: set[Job] = set()
         """Jobs whose loss led an earlier attempt to a dead end."""
@@ -109,9 +109,9 @@ class Casualties:
         return first, beyond
 
     def _losses(self, job: Job) -> Iterator[Loss]:
-        if job in self._candidates.borrowers:
+        leaf = self._cycle.tree.charged_for(job)
+        if leaf is None or job in self.unprotected:
             return
-        leaf = self._cycle.tree.queues[job.spec.queue]
         together, singly = self.minimum_and_rest(job, [v for v in self.displaced.of(job) if v.lost])
         yield from (Loss(leaf, victim.amounts) for victim in singly)
         if together:

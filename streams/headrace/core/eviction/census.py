@@ -9,12 +9,12 @@ import numpy as np
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.effort import POD_EFFORT
 from headrace.core.amounts import NOTHING, Amounts
-from headrace.core.eviction.candidates import started
 from headrace.core.eviction.displaced import Victim
+from headrace.core.eviction.rules import is_daemon, started
 from headrace.core.eviction.running_jobs import RunningJobs
 from headrace.core.jobs.batches import victim_units
 from headrace.core.jobs.job import Fill
-from headrace.core.placement.checks import Ints
+from headrace.core.placement.checks import Ints, Mask
 from headrace.core.pods import PodState, turn
 from headrace.core.queues.ranks import Rank
 from headrace.core.queues.shares import RATIO_SCALE, QueueShares
@@ -67,6 +67,10 @@ class Census:
         each = (times[job] for job in jobs)
         return np.array([NEVER_STARTED if ms is None else ms for ms in each], np.int64)
 
+    @cached_property
+    def _is_daemon(self) -> Mask:
+        return np.array([is_daemon(pod) for pod in self.pods], np.bool_)
+
     def exposure(self) -> Ints:
         """The higher, the sooner it goes: roughly the share that its queue has up to this pod.
 
@@ -81,7 +85,8 @@ class Census:
             for leaf in self.leaves
         ]
         tier = np.array([tiers[path] for path in paths], np.int64)
-        return np.asarray(tier[self.leaf] + np.array(shares, np.int64)[self.leaf] * self._place)
+        exposure = tier[self.leaf] + np.array(shares, np.int64)[self.leaf] * self._place
+        return np.where(self._is_daemon, -1, exposure)
 
     def strike_off(self, victims: Iterable[Victim]) -> None:
         homes = {victim.pod: victim.home.host.row for victim in victims}

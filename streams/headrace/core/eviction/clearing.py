@@ -14,7 +14,7 @@ from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus, total, within
 from headrace.core.eviction.candidates import Candidates, Unit
 from headrace.core.eviction.casualties import Casualties
-from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.rules import Rule, may_move
 from headrace.core.eviction.shortlist import Shortlist
 from headrace.core.jobs.batches import Batch, bulk
 from headrace.core.jobs.job import Job
@@ -214,13 +214,17 @@ class Clearing:
     def _is_liftable(self, pod: PodState, host: NodeState) -> bool:
         if pod.node != host.name or not self._is_in_place(pod):
             return False
-        if job_of(pod) in self._casualties.passed_over:
+        job = job_of(pod)
+        if job in self._casualties.passed_over:
+            return False
+        if job not in self._candidates.unprotected and self._rule.leaves_alone(job):
             return False
         if self._displaced.is_immune(pod):
             self._casualties.note_immunity(pod)
             return False
-        may_go = self._may_lose(job_of(pod)) or (
+        may_go = self._may_lose(job) or (
             self._failed_moves < MAX_FAILED_MOVES
+            and may_move(self._cycle, pod)
             and has_room_anywhere(self._cycle.state, pod.shape, View.LATER)
         )
         if may_go and self._cycle.disruptions.shields(pod):
@@ -229,8 +233,9 @@ class Clearing:
         return may_go
 
     def _may_lose(self, job: Job) -> bool:
-        return job in self._candidates.borrowers or self._rule.may_take_from(
-            self._cycle.tree.queues[job.spec.queue]
+        leaf = self._cycle.tree.charged_for(job)
+        return job in self._candidates.unprotected or (
+            leaf is not None and self._rule.may_take_from(leaf, job)
         )
 
 

@@ -8,6 +8,7 @@ from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.effort import LIFT_EFFORT, SEAT_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import Amounts
+from headrace.core.eviction.rules import has_started, may_move
 from headrace.core.jobs.job import Job
 from headrace.core.nodes import View
 from headrace.core.placement.search import Area, Search, Spot, spot_on
@@ -20,7 +21,6 @@ class Victim:
     home: Spot
     was_held: bool
     running: bool
-    """If not, it has only been promised its place, and losing that costs no eviction."""
     traveller: PodState
     """What is booked elsewhere if it moves: a stand-in if it is running, and else itself."""
 
@@ -52,11 +52,13 @@ class Displaced:
 
     def is_immune(self, pod: PodState) -> bool:
         reprieved = pod.reprieved(self._cycle.state.now_ms)
-        return (pod.held and pod.earned) or pod.job in self._cycle.settled or reprieved
+        job = job_of(pod)
+        is_safe = job in self._cycle.settled or job.spec.unavailable
+        return (pod.held and pod.earned) or is_safe or reprieved
 
     def lift(self, pod: PodState) -> Victim:
         self._cycle.effort += LIFT_EFFORT
-        running = not pod.held and pod.key not in self._cycle.fresh
+        running = has_started(self._cycle, pod)
         traveller = pod.stand_in() if running else pod
         victim = Victim(pod, self._trial.spot_of(pod), pod.held, running, traveller)
         if running:
@@ -92,6 +94,8 @@ class Displaced:
         return victim.home.host.has_room(victim.pod.shape, victim.home.grant, view)
 
     def move(self, victim: Victim, area: Area) -> bool:
+        if victim.running and not may_move(self._cycle, victim.pod):
+            return False
         state, home = self._cycle.state, victim.home.host
         self._cycle.effort += SEAT_EFFORT
         labels = state.columns.facts.labels

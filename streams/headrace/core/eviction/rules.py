@@ -5,15 +5,27 @@ from typing import NamedTuple
 
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.order import Turn
-from headrace.core.amounts import NOTHING, UNLIMITED, Amounts, plus, within
+from headrace.core.actions.trial import job_of
+from headrace.core.amounts import NOTHING, UNLIMITED, Amounts, amounts_of, plus, within
 from headrace.core.jobs.batches import bulk
 from headrace.core.jobs.job import Job
-from headrace.core.queues.capacity import over_limit, over_quota
+from headrace.core.pods import PodState
+from headrace.core.queues.capacity import over_limit, over_quota, within_share
 from headrace.core.queues.ranks import Rank
 from headrace.core.queues.shares import QueueShares
 from headrace_schemas.decisions import Action
 
 _MILLI = 1000
+# The controllers that make a new pod for one that was evicted, and let it go to any node.
+_REPLACING_OWNERS = frozenset(
+    (
+        "ReplicationController",
+        *(f"{kind}.apps" for kind in ("Deployment", "ReplicaSet", "StatefulSet")),
+        "Job.batch",
+        *(f"{kind}Job.kubeflow.org" for kind in ("JAX", "MPI", "PyTorch", "TF", "XGBoost")),
+        "RayCluster.ray.io",
+    )
+)
 
 
 class Loss(NamedTuple):
@@ -31,6 +43,7 @@ class Rule:
     action: Action
     max_moved_jobs: int | None = None
     only_below_priority: int | None = None
+    takes_backfill = True
 
     def __init__(self, cycle: Cycle, turn: Turn) -> None:
         self.cycle, self.job, self.leaf = cycle, turn.job, turn.leaf
@@ -56,8 +69,8 @@ class Rule:
     def leaves_alone(self, victim: Job) -> bool:
         return victim is self.job
 
-    def may_take_from(self, leaf: QueueShares) -> bool:
-        """If not, that queue's pods can only be moved."""
+    def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
+        """If not, that queue's pods, or this job's, can only be moved."""
         return True
 
     def is_promising(self, leaf: QueueShares) -> bool:
@@ -68,7 +81,17 @@ class Rule:
         return True
 
     def min_runtime_ms(self, leaf: QueueShares) -> int:
-        return _inherited(queue.queue.preempt_min_runtime_ms for queue in leaf.path)
+        return leaf.preempt_min_runtime_ms
+
+
+class TakeUnprotected(Rule):
+    """Nobody's work is disturbed while a broken gang or a placeholder could go instead."""
+
+    action = "preempt"
+    takes_backfill = False
+
+    def leaves(self) -> Iterable[QueueShares]:
+        return ()
 
 
 class Preempt(Rule):
@@ -76,7 +99,16 @@ class Preempt(Rule):
 
     def __init__(self, cycle: Cycle, turn: Turn) -> None:
         super().__init__(cycle, turn)
-        self.only_below_priority = turn.job.spec.priority
+        self._by_pod = not cycle.state.catalog.queues
+        """Without queues each pod has its own priority, even in a gang."""
+        own = min(pod.priority for pod in turn.batch) if self._by_pod and turn.batch else None
+        self.only_below_priority = self._priority = turn.job.spec.priority if own is None else own
+        self._has_equal: dict[Job, bool] = {}
+
+    def leaves_alone(self, victim: Job) -> bool:
+        if self._by_pod and not victim.spec.lone and victim not in self._has_equal:
+            self._has_equal[victim] = any(p.priority >= self._priority for p in victim.placed())
+        return super().leaves_alone(victim) or self._has_equal.get(victim, False)
 
     def leaves(self) -> Iterable[QueueShares]:
         return (self.leaf,)
@@ -91,7 +123,8 @@ class Reclaim(Rule):
         """For each queue above the job, what it would have with it, before anybody is evicted."""
 
     def applies(self) -> bool:
-        return within(self._claim[self.leaf], self.leaf.fair_share) and super().applies()
+        fair = within_share(self.wanted, self._claim[self.leaf], self.leaf.fair_share)
+        return fair and super().applies()
 
     def gpu_allowance(self) -> int:
         return self.leaf.fair_share[0] - self.leaf.allocated[0]
@@ -99,38 +132,50 @@ class Reclaim(Rule):
     def leaves(self) -> Iterable[QueueShares]:
         return (leaf for leaf in super().leaves() if leaf is not self.leaf)
 
-    def may_take_from(self, leaf: QueueShares) -> bool:
+    def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         ours, theirs = self._split(leaf)
-        return self._has_too_much(ours, theirs, theirs.allocated)
+        with_gpus = victim is not None and any(p.shape.wants_gpus for p in victim.pods.values())
+        return self._has_too_much(ours, theirs, theirs.allocated, with_gpus)
 
     def is_promising(self, leaf: QueueShares) -> bool:
         return self.may_take_from(leaf) and not self._oversaturates(Loss(leaf, NOTHING))
 
     def allows(self, losses: Sequence[Loss]) -> bool:
         """Each queue had too much until its last loss, which may be any one of them."""
-        excused: dict[QueueShares, bool] = {}
+        excused: dict[tuple[QueueShares, bool], bool] = {}
         for leaf, amounts, whole in losses:
             ours, theirs = self._split(leaf)
-            before = plus(theirs.allocated, amounts)
-            excused[theirs] = excused.get(theirs) or (
-                self._has_too_much(ours, theirs, before)
+            before, with_gpus = plus(theirs.allocated, amounts), amounts[0] > 0
+            excused[theirs, with_gpus] = excused.get((theirs, with_gpus)) or (
+                self._has_too_much(ours, theirs, before, with_gpus)
                 and not (whole and self._comes_first(ours, theirs, amounts))
             )
         return all(excused.values()) and not any(map(self._oversaturates, set(losses)))
 
     def min_runtime_ms(self, leaf: QueueShares) -> int:
         by_split = self.cycle.state.policy.reclaim_min_runtime_from == "lca"
-        start = self._split(leaf)[1] if by_split else leaf
-        return _inherited(queue.queue.reclaim_min_runtime_ms for queue in start.path)
+        return (self._split(leaf)[1] if by_split else leaf).reclaim_min_runtime_ms
 
-    def _has_too_much(self, ours: QueueShares, theirs: QueueShares, allocated: Amounts) -> bool:
-        within_quota = within(self._claim[ours], ours.deserved)
-        return not within(allocated, theirs.allocatable) or (
-            within_quota and not within(allocated, theirs.deserved)
-        )
+    def _is_guaranteed(self, ours: QueueShares) -> bool:
+        return within_share(self.wanted, self._claim[ours], ours.deserved)
+
+    def _has_too_much(
+        self, ours: QueueShares, theirs: QueueShares, allocated: Amounts, with_gpus: bool
+    ) -> bool:
+        """Work with GPUs is only ever taken from a queue that has too many GPUs."""
+        bound = theirs.allocatable
+        if self._is_guaranteed(ours):
+            bound = amounts_of(map(min, bound, theirs.deserved))
+        gpus = allocated[0] > bound[0]
+        others = allocated[1] > bound[1] or allocated[2] > bound[2]
+        if with_gpus and not gpus:
+            return False
+        return others or (gpus and self.wanted[0] > 0)
 
     def _comes_first(self, ours: QueueShares, theirs: QueueShares, lost: Amounts) -> bool:
         """Whether the stopped job would be served before ours, and so be owed the same room."""
+        if theirs.is_closed or (self.wanted[0] and self._is_guaranteed(ours)):
+            return False
         mine = Rank(ours, plus(self._claim[ours], self.wanted, -1), self.wanted)
         return Rank(theirs, theirs.allocated, lost).standing < mine.standing
 
@@ -144,7 +189,7 @@ class Reclaim(Rule):
             and theirs.fair_share[r] > 0
             and ours.allocated[r] * theirs.fair_share[r] * multiplier
             >= theirs.allocated[r] * ours.fair_share[r] * _MILLI
-            for r in range(len(self.wanted))
+            for r in range(1 if self.wanted[0] else len(self.wanted))
         )
 
     def _split(self, leaf: QueueShares) -> tuple[QueueShares, QueueShares]:
@@ -165,18 +210,17 @@ class Consolidate(Rule):
     def applies(self) -> bool:
         columns, view = self.cycle.state.columns, self.cycle.later
         return (
-            bool(self.max_moved_jobs)
+            bool(self.max_moved_jobs and self.cycle.state.catalog.queues)
             and self.job.spec.preemptible
             and not self.is_capped
             and within(bulk(self.batch), columns.free_in_all(view))
         )
 
     def leaves_alone(self, victim: Job) -> bool:
-        # Nothing would replace a bare pod, and without queues nobody has agreed to lose one.
-        bare = victim.spec.lone and not any(pod.membership.owner for pod in victim.pods.values())
-        return super().leaves_alone(victim) or (bare and not self.cycle.state.catalog.queues)
+        movable = (may_move(self.cycle, pod) for pod in victim.placed())
+        return super().leaves_alone(victim) or not any(movable)
 
-    def may_take_from(self, leaf: QueueShares) -> bool:
+    def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         return False
 
     def allows(self, losses: Sequence[Loss]) -> bool:
@@ -184,9 +228,37 @@ class Consolidate(Rule):
 
     def min_runtime_ms(self, leaf: QueueShares) -> int:
         # A move restarts the pod, which is what both minimums are there to prevent.
-        reclaim_ms = _inherited(queue.queue.reclaim_min_runtime_ms for queue in leaf.path)
-        return max(reclaim_ms, super().min_runtime_ms(leaf))
+        return max(leaf.reclaim_min_runtime_ms, leaf.preempt_min_runtime_ms)
 
 
-def _inherited(values_ms: Iterable[int | None]) -> int:
-    return next((value for value in values_ms if value is not None), 0)
+def has_started(cycle: Cycle, pod: PodState) -> bool:
+    """If not, it has only been promised its place, and losing that costs no eviction."""
+    return not pod.held and pod.key not in cycle.fresh
+
+
+def may_move(cycle: Cycle, pod: PodState) -> bool:
+    """A move is an eviction, which needs queues, and a replacement that can start."""
+    if not has_started(cycle, pod):
+        return True
+    job, owner = job_of(pod), pod.membership.owner
+    return (
+        bool(cycle.state.catalog.queues and cycle.tree.leaf(job.spec.queue))
+        and job.spec.problem is None
+        and job.stale_since_ms is None
+        and owner is not None
+        and owner.collection in _REPLACING_OWNERS
+        and not pod.membership.do_not_disrupt
+    )
+
+
+def is_daemon(pod: PodState) -> bool:
+    owner = pod.membership.owner
+    return owner is not None and owner.collection == "DaemonSet.apps"
+
+
+def started(job: Job) -> int | None:
+    """When we bound it; or else what its PodGroup says, or its pods."""
+    if job.started_ms is not None:
+        return job.started_ms
+    by_pods = min((pod.started_ms for pod in job.placed() if pod.started_ms), default=None)
+    return max(filter(None, (job.spec.started_ms, by_pods)), default=None)

@@ -71,13 +71,6 @@ class RunningJobs:
                 known[:] = [entry for entry in known if entry[1] is not job]
                 insort(known, (job.order(), job), key=itemgetter(0))
 
-    def borrowing_from(self, starving: Job) -> list[Job]:
-        cycle = self._cycle
-        fresh = (cycle.state.roster.jobs[key] for key in cycle.backfill)
-        jobs = {*cycle.state.roster.backfilling.values(), *fresh}
-        mine = (job for job in jobs if cycle.backfill_of(job) == starving.spec.id)
-        return sorted((job for job in mine if job.spec.preemptible), key=Job.order, reverse=True)
-
     def _lasting(self, leaf: QueueShares) -> dict[str, Job]:
         return self._cycle.state.roster.preemptible.get(leaf.name, {})
 

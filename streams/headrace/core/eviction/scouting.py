@@ -9,6 +9,7 @@ from headrace.core.eviction.displaced import Victim
 from headrace.core.eviction.rules import Rule
 from headrace.core.eviction.running_jobs import RunningJobs
 from headrace.core.eviction.shortlist import Shortlist
+from headrace.core.eviction.unprotected import Unprotected
 from headrace.core.jobs.job import Job
 from headrace.core.shapes import Shape
 
@@ -19,13 +20,14 @@ MAX_PODS_TO_WALK = 512
 class Scouting:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle, self.running = cycle, RunningJobs(cycle)
+        self.unprotected = Unprotected(cycle)
         self._census: Census | None = None
         self._walked_in_vain: set[tuple[str, Shape]] = set()
         """By action. Later searches for these shapes do not walk at all."""
 
     def finds_nobody(self, rule: Rule) -> bool:
         """A cheap test, which spares the sorting of all running jobs."""
-        if rule.action == "consolidate" or self.running.borrowing_from(rule.job):
+        if rule.action == "consolidate" or self.unprotected.open_to(rule):
             return False
         leaves = [leaf for leaf in rule.leaves() if self.running.has_outranked(leaf, rule)]
         self._cycle.effort += POD_EFFORT * len(leaves)

@@ -24,7 +24,7 @@ class VictimSearch:
     def __init__(self, rule: Rule, scouting: Scouting, fence: Fence | None) -> None:
         self._rule, self._cycle = rule, rule.cycle
         self._area = fence.outside(rule.job) if fence else ANYWHERE
-        self._candidates = Candidates(rule, scouting.running)
+        self._candidates = Candidates(rule, scouting.running, scouting.unprotected.open_to(rule))
         self._scouting, self._shortlist = scouting, scouting.shortlist(rule, self._candidates)
         self._casualties = Casualties(rule, self._candidates, fence)
         self._displaced = self._casualties.displaced
@@ -65,7 +65,7 @@ class VictimSearch:
             found = over_limit(rule.leaf, rule.wanted, rule.wanted)
             if found is None or (self._shortlist and failed == MAX_FAILED_FOR_LIMIT):
                 break
-            leaf = self._cycle.tree.queues.get(job.spec.queue)
+            leaf = self._cycle.tree.charged_for(job)
             pods = [pod for pod in pods if pod not in self._displaced]
             helps = leaf and found.queue in leaf.path
             if helps and any(pod.amounts[found.resource] for pod in pods):
@@ -91,14 +91,16 @@ class VictimSearch:
         for job, pods in siblings.items():
             cycle.wait_together(job, pods)
         placed = {pod.key: pod for pods in (rule.batch, moved, *siblings.values()) for pod in pods}
+        rules = {job: self._candidates.unprotected.get(job) for job in jobs}
         recorded = cycle.record(
-            rule.action,
+            "evict_stale" if set(rules.values()) == {"stale_gang"} else rule.action,
             rule.job,
             released=[v.pod for v in unstarted if v.was_held and v.pod.key not in cycle.fresh],
             evicted=[(v.pod, None if v.lost else v.traveller) for v in victims if v.running],
             placed=list(placed.values()),
         )
         if recorded:
+            cycle.victim_rules.update((job, each) for job, each in rules.items() if each)
             cycle.settled.update(map(job_of, (*rule.batch, *moved)))
             self._scouting.note_success(rule.job, victims)
         return recorded

@@ -70,10 +70,10 @@ class Shortlist:
         return self._take_census()
 
     def patience(self, shape: Shape) -> int:
-        """How many pods to walk for one of this shape. The walk begins with the borrowers."""
+        """How many pods to walk for one of this shape. The walk begins with the unprotected."""
         walks = self._may_walk and (self._rule.action, shape) not in self._walked_in_vain
-        borrowed = sum(len(job.pods) for job in self._candidates.borrowers)
-        return borrowed + (MAX_WALKED_IN_VAIN if walks else 0)
+        unprotected = sum(len(job.pods) for job in self._candidates.unprotected)
+        return unprotected + (MAX_WALKED_IN_VAIN if walks else 0)
 
     def nodes(self, pod: PodState, area: Area) -> Iterator[tuple[NodeState, Batch]]:
         """Each with the first of its victims that might do, and then again with all of them."""
@@ -144,7 +144,7 @@ class Shortlist:
     def _in_order(self, picks: Ints) -> Ints:
         self._cycle.effort += len(picks) // PODS_RANKED_PER_EFFORT
         exposure = self._census.exposure()[picks]
-        exposure[self._borrowed()[picks]] = np.iinfo(np.int64).max
+        exposure[self._unprotected()[picks]] = np.iinfo(np.int64).max
         return picks[np.argsort(exposure, kind="stable")[::-1]]
 
     def _takeable(self) -> Mask:
@@ -158,23 +158,25 @@ class Shortlist:
         if rule.only_below_priority is not None:
             takeable &= census.priority < rule.only_below_priority
         runtimes_ms = [rule.min_runtime_ms(q) if q in open_leaves else 0 for q in census.leaves]
-        borrowed = self._borrowed() & census.in_place
+        unprotected = self._unprotected() & census.in_place
         if any(runtimes_ms):
             runtime_ms = np.array(runtimes_ms, np.int64)[census.leaf]
             until_ms = census.started_ms + runtime_ms
-            young = takeable & ~borrowed & (runtime_ms > 0) & (until_ms > self._cycle.state.now_ms)
+            young = (
+                takeable & ~unprotected & (runtime_ms > 0) & (until_ms > self._cycle.state.now_ms)
+            )
             if young.any():
                 self._candidates.note_protection(int(until_ms[young].min()))
             self._too_young = young if self._too_young is None else young | self._too_young
             takeable &= ~young | census.above_minimum
-        return np.asarray(takeable | borrowed)
+        return np.asarray(takeable | unprotected)
 
-    def _borrowed(self) -> Mask:
-        pods, borrowers = self._census.pods, set(self._candidates.borrowers)
-        if not borrowers:
+    def _unprotected(self) -> Mask:
+        pods, jobs = self._census.pods, set(self._candidates.unprotected)
+        if not jobs:
             return np.zeros(len(pods), np.bool_)
         self._cycle.effort += len(pods) // PODS_GLANCED_PER_EFFORT
-        return np.array([pod.job in borrowers for pod in pods], np.bool_)
+        return np.array([pod.job in jobs for pod in pods], np.bool_)
 
     def _offer(self, index: int) -> PodState:
         pod = self._census.pods[index]

@@ -6,9 +6,9 @@ from headrace.core.actions.effort import SEAT_EFFORT
 from headrace.core.amounts import within
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.displaced import Victim
-from headrace.core.eviction.rules import Rule
+from headrace.core.eviction.rules import Rule, is_daemon
 from headrace.core.jobs.batches import Batch, bulk
-from headrace.core.jobs.job import Job
+from headrace.core.jobs.job import Job, JobOrder
 from headrace.core.nodes import View
 from headrace.core.placement.search import Area, Search, spot_on
 
@@ -23,7 +23,7 @@ class Sparing:
 
     def run(self) -> None:
         """Jobs are spared, and then moved, in the order in which they are served."""
-        jobs = sorted(self._displaced.by_job, key=Job.order)
+        jobs = sorted(self._displaced.by_job, key=self._order)
         for job in jobs:
             victims = self._displaced.of(job)
             if self._casualties.is_broken(job):
@@ -38,6 +38,10 @@ class Sparing:
                 self._spare_in_part(self._displaced.of(job))
             if all(victim.lost for victim in self._displaced.of(job)):
                 self._casualties.rehouse(job)
+
+    def _order(self, job: Job) -> tuple[bool, bool, JobOrder]:
+        daemon = any(map(is_daemon, job.pods.values()))
+        return not daemon, job in self._casualties.unprotected, job.order()
 
     def _spare_in_part(self, victims: list[Victim]) -> None:
         """A gang that was written off may keep enough pods, or move those that it cannot."""

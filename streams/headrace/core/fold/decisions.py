@@ -129,8 +129,8 @@ def _evict(
             id=command_id,
             pod=pod.key,
             uid=pod.uid,
-            action=group.action,
-            message=eviction_wording(group.action, job.spec if job else None, step.move_to),
+            action="evict_stale" if step.rule == "stale_gang" else group.action,
+            message=eviction_wording(group.action, job.spec if job else None, step),
             job=group.job if state.chain.format >= 2 else None,
             expires_ms=state.now_ms + EVICTION_LIFETIME_MS,
         )

@@ -51,7 +51,8 @@ def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) ->
     if pod is None:
         return False
     if step.step == "evict":
-        if pod.stage not in ("reserved", "bound") or not pod.ours:
+        may_go = pod.ours or (step.rule == "negative_priority" and pod.priority < 0)
+        if pod.stage not in ("reserved", "bound") or not may_go:
             return False
         ledger.set_evicted(pod, True)
         undo.callback(ledger.set_evicted, pod, False)

@@ -289,7 +289,7 @@ class Job:
                     theirs.reported += each.reported
 
     def _set_minimums(self) -> None:
-        spec, started_with = self.spec, self.progress and self.progress.started_with
+        spec, started_with = self.spec, self.progress.started_with if self.progress else None
         alone = spec.leader_first and len(self.pods) == 1
         leader = next(iter(self.pods.values())) if alone else None
         for part in spec.layout.leaves():

@@ -16,6 +16,13 @@ class Excess(NamedTuple):
     of_quota: bool
 
 
+def within_share(job: Amounts, allocated: Amounts, share: Amounts) -> bool:
+    """Work with GPUs is judged by GPUs alone, and other work by CPU and memory."""
+    if job[0]:
+        return allocated[0] <= share[0]
+    return allocated[1] <= share[1] and allocated[2] <= share[2]
+
+
 def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
     """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
     for queue in leaf.path:

@@ -1,5 +1,6 @@
 """One queue's figures during a cycle."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from headrace.core.amounts import NOTHING, UNLIMITED, Amounts, amounts_of
@@ -25,6 +26,8 @@ class QueueShares:
     children: list["QueueShares"] = field(default_factory=list)
     path: tuple["QueueShares", ...] = ()
     """Itself, then its ancestors."""
+    is_closed: bool = False
+    """It only accounts for pods that are left in a queue that can no longer run jobs."""
     allocated: Amounts = NOTHING
     non_preemptible: Amounts = NOTHING
     request: Amounts = NOTHING
@@ -51,6 +54,20 @@ class QueueShares:
     def requestable(self) -> Amounts:
         return amounts_of(map(min, self.request, self.limit))
 
+    @property
+    def preempt_min_runtime_ms(self) -> int:
+        return _inherited(each.queue.preempt_min_runtime_ms for each in self.path)
+
+    @property
+    def reclaim_min_runtime_ms(self) -> int:
+        return _inherited(each.queue.reclaim_min_runtime_ms for each in self.path)
+
+    @property
+    def longest_min_runtime_ms(self) -> int:
+        """Of any that could protect its jobs, whoever wants their room."""
+        reclaim_ms = max(each.reclaim_min_runtime_ms for each in self.path)
+        return max(self.preempt_min_runtime_ms, reclaim_ms)
+
     def grant(self, fair_share: Amounts, cluster: Amounts) -> None:
         self.fair_share, self._last_measured = fair_share, (NOTHING, 0)
         self.allocatable = amounts_of(map(min, map(max, self.deserved, fair_share), self.limit))
@@ -75,6 +92,10 @@ class QueueShares:
 
 def allowances(queue: Queue) -> tuple[Allowance, Allowance, Allowance]:
     return queue.gpu, queue.cpu, queue.memory
+
+
+def _inherited(values_ms: Iterable[int | None]) -> int:
+    return next((value for value in values_ms if value is not None), 0)
 
 
 def _bound(amount: int) -> int:

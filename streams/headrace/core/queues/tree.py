@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from headrace.core.amounts import NOTHING, Amounts, amounts_of, total
 from headrace.core.jobs.grouping import IMPLICIT_QUEUE
+from headrace.core.jobs.job import Job
 from headrace.core.jobs.roster import Demand
 from headrace.core.queues.division import Claimant, divide
 from headrace.core.queues.shares import QueueShares
@@ -16,6 +17,7 @@ MAX_NAMED_IN_CYCLE = 8
 
 _ALL = Allowance(quota=-1, limit=-1, weight_milli=1000)
 IMPLICIT = Queue(name=IMPLICIT_QUEUE, uid="", gpu=_ALL, cpu=_ALL, memory=_ALL)
+_NO_QUOTA = Allowance(limit=-1)
 _NO_DEMAND = Demand()
 _UNITS = (WHOLE_CARD_MILLI, 1, 1)
 
@@ -23,14 +25,17 @@ _UNITS = (WHOLE_CARD_MILLI, 1, 1)
 class QueueTree:
     def __init__(self, queues: Iterable[Queue], cluster: Amounts) -> None:
         self.cluster, self.made_from = cluster, tuple(queues)
-        self._divided: dict[str, object] = {}
-        """For each set of siblings, all that their present shares were worked out from."""
         self.declared = {
             queue.name: queue for queue in sorted(self.made_from, key=lambda q: q.name)
         }
         self.declared = self.declared or {IMPLICIT.name: IMPLICIT}
-        self.queues: dict[str, QueueShares] = {}
-        """Those that hang together from the top, parents before their children."""
+        self._link(closed=[])
+
+    def _link(self, closed: list[str]) -> None:
+        self._divided: dict[str, object] = {}
+        """For each set of siblings, all that their present shares were worked out from."""
+        self._rooted: dict[str, QueueShares] = {}
+        """Those that hang together from the top."""
         below: defaultdict[str | None, list[QueueShares]] = defaultdict(list)
         for queue in self.declared.values():
             if not (queue.problem or queue.pool):
@@ -43,22 +48,47 @@ class QueueTree:
             for child in shares.children:
                 child.parent = shares
             reached += shares.children
-            self.queues[shares.name] = shares
+            self._rooted[shares.name] = shares
+        self.closed = {name: self._close(name) for name in closed}
+        self.queues = self._rooted | {
+            f"{name}/" if name in self._rooted else name: each for name, each in self.closed.items()
+        }
+        """Parents before their children."""
+
+    def _close(self, name: str) -> QueueShares:
+        """A leaf for the pods that still run in a queue that is gone, cut off or now a parent."""
+        parent, queue = self._rooted.get(name), self.declared.get(name)
+        if parent or queue is None:
+            queue = Queue(name=name, uid="", gpu=_NO_QUOTA, cpu=_NO_QUOTA, memory=_NO_QUOTA)
+        elif queue.problem:
+            # Its guarantee is unknown, so nothing is taken from it.
+            queue = queue.model_copy(update={"gpu": _ALL, "cpu": _ALL, "memory": _ALL})
+        shares = QueueShares.of(queue)
+        shares.is_closed, shares.parent = True, parent
+        shares.path = (shares, *(parent.path if parent else ()))
+        (parent.children if parent else self.tops).append(shares)
+        return shares
 
     def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Amounts]) -> None:
-        """Add up each subtree. Pods in a queue that has since gained children still count."""
+        """Add up each subtree."""
+        closed = sorted(
+            name
+            for name, own in demand.items()
+            if own.allocated != NOTHING and self.leaf(name) is None
+        )
+        if closed != list(self.closed):
+            self._link(closed)
         for shares in reversed(self.queues.values()):
             own, used = demand.get(shares.name, _NO_DEMAND), usage.get(shares.name, NOTHING)
             if below := shares.children:
-                shares.allocated = total([own.allocated, *[each.allocated for each in below]])
-                shares.non_preemptible = total(
-                    [own.non_preemptible, *[each.non_preemptible for each in below]]
-                )
-                shares.request = total([own.allocated, *[each.request for each in below]])
-                shares.usage = total([used, *[each.usage for each in below]])
+                shares.allocated = total([each.allocated for each in below])
+                shares.non_preemptible = total([each.non_preemptible for each in below])
+                shares.request = total([each.request for each in below])
+                shares.usage = total([used, *[each.usage for each in below if not each.is_closed]])
             else:
                 shares.allocated, shares.non_preemptible = own.allocated, own.non_preemptible
-                shares.request, shares.usage = own.request, used
+                shares.request = own.allocated if shares.is_closed else own.request
+                shares.usage = used
 
     def divide(self, usage_weight_milli: int) -> None:
         self._divide(self.cluster, self.tops, usage_weight_milli)
@@ -67,8 +97,13 @@ class QueueTree:
                 self._divide(shares.fair_share, shares.children, usage_weight_milli)
 
     def leaf(self, name: str) -> QueueShares | None:
-        shares = self.queues.get(name)
+        """The queue of this name, if it may start jobs."""
+        shares = self._rooted.get(name)
         return shares if shares and not shares.children else None
+
+    def charged_for(self, job: Job) -> QueueShares | None:
+        """The leaf that its placed pods count in."""
+        return self.closed.get(job.spec.queue) or self._rooted.get(job.spec.queue)
 
     def refusal(self, name: str) -> Verdict:
         """Why a queue that is no leaf of the tree runs no jobs."""
@@ -78,9 +113,11 @@ class QueueTree:
         return Verdict(reason="InvalidQueue", detail=f'Queue "{name}" runs no jobs: {fault}')
 
     def fault(self, name: str) -> str | None:
-        """Why a declared queue is outside the tree, if it is."""
+        """Why a queue is outside the tree, if it is."""
+        if name not in self.declared:
+            return f'queue "{name}" does not exist, so it guarantees its pods nothing'
         trail: dict[str, None] = {}
-        while name not in self.queues:
+        while name not in self._rooted:
             queue = self.declared[name]
             if queue.problem:
                 return f'queue "{name}" could not be read: {queue.problem}'

@@ -189,7 +189,8 @@ class Chronicle:
     ) -> None:
         steps = [step for step in group.steps if not isinstance(step, Partition)]
         # A group that evicts for a job may also place others' pods.
-        if group.job in self.keys and group.action in ("allocate", "evict_stale"):
+        own = ("allocate", "evict_stale") if decision.version == 1 else ("allocate",)
+        if group.job in self.keys and group.action in own:
             self.decided_for.update(step.pod for step in steps)
         # With no record since its basis, the fold finds what the allocator did.
         certain = True if decision.basis_offset == self._offset - 1 else None

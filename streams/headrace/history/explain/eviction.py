@@ -5,10 +5,10 @@ from typing import Any
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.order import Turn
 from headrace.core.actions.trial import job_of
-from headrace.core.amounts import RESOURCES, Amounts, plus, total, within
-from headrace.core.eviction.candidates import started
-from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim
+from headrace.core.amounts import RESOURCES, Amounts, plus, total
+from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, started
 from headrace.core.jobs.job import Job
+from headrace.core.queues.capacity import within_share
 from headrace.core.queues.shares import QueueShares
 from headrace.core.rows import share
 from headrace.core.state import ClusterState
@@ -39,10 +39,17 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
     with scene.trial_cycle(state) as cycle:
         scene.enact(cycle, decision.groups[: act.position])
         heading = scene.heading(cycle, pod)
-        if group.action == "evict_stale":
+        if step.rule == "negative_priority":
+            message = f"Preempted by job {job_title(group.job)}: another scheduler placed it, with"
+            message += f" the negative priority {pod.priority}"
+            grounds = {"rule": "priority", "message": message, "for_job": job_title(group.job)}
+        elif step.rule == "stale_gang":
+            grounds = _stale(state, job_of(pod)) | {"for_job": job_title(group.job)}
+            grounds["message"] += f". Job {job_title(group.job)} was waiting for its room"
+        elif group.action == "evict_stale":
             grounds = _stale(state, job_of(pod))
         else:
-            grounds = _for_another(cycle, group, job_of(pod), step)
+            grounds = _for_another(cycle, decision, group, job_of(pod), step)
     return Eviction(
         **heading,
         **grounds,
@@ -67,10 +74,12 @@ def _stale(state: ClusterState, job: Job) -> Fields:
     }
 
 
-def _for_another(cycle: Cycle, group: Group, victim: Job, step: Evict) -> Fields:
+def _for_another(
+    cycle: Cycle, decision: Decision, group: Group, victim: Job, step: Evict
+) -> Fields:
     job, title = cycle.state.roster.jobs.get(group.job), job_title(group.job)
     leaf = cycle.tree.leaf(job.spec.queue) if job else None
-    victims_leaf = cycle.tree.queues.get(victim.spec.queue)
+    victims_leaf = cycle.tree.charged_for(victim)
     unknown = {"rule": "unknown", "message": f"Evicted for job {title} ({group.action})"}
     if not (job and leaf and victims_leaf and group.action in _RULES):
         return unknown | {"for_job": title}
@@ -83,7 +92,9 @@ def _for_another(cycle: Cycle, group: Group, victim: Job, step: Evict) -> Fields
         "wanted": share(rule.wanted),
         "ran_ms": None if started_ms is None else cycle.state.now_ms - started_ms,
     }
-    if victim.backfill_for == group.job and group.action != "consolidate":
+    # Format 1 did not record the rule.
+    borrowed = victim.backfill_for == group.job and group.action != "consolidate"
+    if step.rule == "backfill" or (borrowed and decision.version == 1):
         message = f"It ran in room that was kept for job {title}, and so had to go when that could"
         return fields | {"rule": "backfill", "message": f"{message} start"}
     fields["min_runtime_ms"] = rule.min_runtime_ms(victims_leaf)
@@ -110,8 +121,8 @@ def _reclaimed(rule: _Reclaim, group: Group, victim: Job, victims_leaf: QueueSha
         "giver": _side(giver, gave_from, giver.allocated),
     }
     # A queue may be taken below its fair share, down to its quota, only for another's quota.
-    by_quota = within(claim, taker.deserved) and within(
-        plus(giver.allocated, lost), giver.allocatable
+    by_quota = within_share(rule.wanted, claim, taker.deserved) and within_share(
+        lost, plus(giver.allocated, lost), giver.allocatable
     )
     bound, due = giver.allocatable, taker.fair_share
     if by_quota:

@@ -62,7 +62,9 @@ def describe(step: PodStep, group: Group, cut_nodes: Container[str]) -> tuple[Ha
         cutting = ", while its cards are cut anew" if step.node in cut_nodes else ""
         return "held", f"hold room on {seat_wording(step)}{_evictions(group)}{cutting}"
     why = f"for {job_title(group.job)} ({group.action})"
-    if group.action == "evict_stale":
+    if step.rule == "stale_gang":
+        why = f"for {job_title(group.job)}, since its own gang has stayed below its minimum"
+    elif group.action == "evict_stale":
         why = "since its gang has stayed below its minimum"
     if step.move_to:
         return "moving", f"move to {step.move_to.node} {why}"

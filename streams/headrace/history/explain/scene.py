@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.core.actions.budget import Budget
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.trial import job_of
+from headrace.core.actions.terminating import mark_stuck_pods
 from headrace.core.devices.offers import grant_at
 from headrace.core.fold.recheck import subject
 from headrace.core.placement.search import Spot
@@ -20,6 +20,7 @@ from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
 def trial_cycle(state: ClusterState) -> Iterator[Cycle]:
     cycle = Cycle(state, Budget(whole_cycle=True))
     try:
+        mark_stuck_pods(cycle)
         yield cycle
     finally:
         cycle.trial.roll_back()
@@ -65,14 +66,15 @@ def book(cycle: Cycle, pod: PodState, seat: Seat) -> None:
 
 def heading(cycle: Cycle, pod: PodState) -> dict[str, Any]:
     """The fields that every `Finding` has, with the queues' figures as they stand in the trial."""
-    state, spec = cycle.state, job_of(pod).spec
+    state, spec = cycle.state, pod.job and pod.job.spec
     rows = tree_rows(cycle.tree, state.chain.offset)
-    shares = cycle.tree.queues.get(spec.queue)
-    path = [queue.name for queue in shares.path] if shares else [spec.queue]
+    path = [spec.queue] if spec else []
+    if spec and (shares := cycle.tree.queues.get(spec.queue)):
+        path = [queue.name for queue in shares.path]
     return {
         "pod": pod.key,
-        "job": spec.title,
-        "priority": spec.priority,
+        "job": spec.title if spec else pod.key,
+        "priority": spec.priority if spec else pod.priority,
         "basis_offset": state.chain.offset,
         "time_ms": state.now_ms,
         "queues": [rows[name] for name in path if name in rows],

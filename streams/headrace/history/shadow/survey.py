@@ -51,7 +51,7 @@ def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Diffe
                 message = f"It stays pending, but would start on {step.node} {when}"
                 yield step.uid, Difference("would_place", step.pod, message, our_node=step.node)
             case Evict():
-                message = eviction_wording(group.action, job.spec if job else None, step.move_to)
+                message = eviction_wording(group.action, job.spec if job else None, step)
                 there = state.pods[step.pod].node
                 moved_to = step.move_to.node if step.move_to else None
                 yield step.uid, Difference("would_evict", step.pod, message, there, moved_to)

@@ -1,0 +1,36 @@
+"""Pods that do not finish terminating. Whoever waited for their room would wait for ever."""
+
+from headrace.core.actions.cycle import Cycle
+from headrace.core.pods import PodState
+
+# Past its deadline. A kubelet that has killed the containers may take a while to say so.
+STUCK_AFTER_MS = 2 * 60_000
+
+
+def mark_stuck_pods(cycle: Cycle) -> None:
+    """For this cycle they count as staying, so holds on their room lapse."""
+    state = cycle.state
+    for pod in state.ledger.terminating.values():
+        if pod.deletion_ms is None:
+            continue
+        if state.now_ms >= (due_ms := pod.deletion_ms + STUCK_AFTER_MS):
+            cycle.trial.set_stuck(pod)
+            cycle.stuck.append(pod)
+        elif cycle.trial.spot_of(pod).host.held.resources or pod.stand_in_key in state.stand_ins:
+            cycle.wake_at(due_ms)
+    cycle.stuck.sort(key=lambda pod: pod.key)
+
+
+def stuck_note(cycle: Cycle, waiting: PodState) -> str | None:
+    """Names the first that has what the pod needs, on a node that the pod could use."""
+    if not cycle.stuck:
+        return None
+    admitted = cycle.state.columns.facts.admission(waiting.shape).passes
+    for pod in cycle.stuck:
+        host = cycle.trial.spot_of(pod).host
+        if admitted[host.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
+            return (
+                f"Pod {pod.key} on {host.name} is still terminating long after its deadline, "
+                "so its room is not counted on"
+            )
+    return None
