@@ -60,6 +60,9 @@ rules:
     resources: [nodes, persistentvolumeclaims, persistentvolumes, pods]
     verbs: [get]
   - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
     resources: [events, pods/binding, pods/eviction]
     verbs: [create]
   - apiGroups: [""]
@@ -68,6 +71,13 @@ rules:
   - apiGroups: [scheduling.run.ai]
     resources: [podgroups/status, queues/status]
     verbs: [get, patch]
+  # To evict a pod without failing its job.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
 ---
 # For standbys, on Kafka. Bind it with a RoleBinding in --lease-namespace.
 apiVersion: rbac.authorization.k8s.io/v1

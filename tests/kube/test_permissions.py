@@ -36,7 +36,13 @@ async def test_only_kinds_that_are_served_are_asked_for(lacks):
 
 
 @pytest.mark.parametrize(
-    ("needs", "named"), [(informer_needs, "poddisruptionbudgets"), (binder_needs, "pods/eviction")]
+    ("needs", "named"),
+    [
+        (informer_needs, "poddisruptionbudgets"),
+        (binder_needs, "pods/eviction"),
+        (binder_needs, "get jobs.batch"),
+        (binder_needs, "list poddisruptionbudgets"),
+    ],
 )
 async def test_what_evictions_take_is_needed_only_if_they_are_on(lacks, needs, named):
     assert named in await lacks("nobody", needs)
@@ -46,4 +52,6 @@ async def test_what_evictions_take_is_needed_only_if_they_are_on(lacks, needs, n
 async def test_kube_schedulers_own_roles_do_not_suffice(lacks):
     complaint = await lacks("system:kube-scheduler", binder_needs)
 
-    assert "permission to create pods/eviction; get, patch queues/status" in complaint
+    assert (
+        "permission to create pods/eviction; get jobs.batch; get, patch queues/status" in complaint
+    )

@@ -57,6 +57,9 @@
   resources: [nodes, persistentvolumeclaims, persistentvolumes, pods]
   verbs: [get]
 - apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+- apiGroups: [""]
   resources: [events, pods/binding{{ if .Values.evictions }}, pods/eviction{{ end }}]
   verbs: [create]
 - apiGroups: [""]
@@ -65,6 +68,15 @@
 - apiGroups: [scheduling.run.ai]
   resources: [podgroups/status, queues/status]
   verbs: [get, patch]
+{{- if .Values.evictions }}
+# To evict a pod without failing its job.
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list]
+{{- end }}
 {{- end }}
 
 {{- define "headrace.rules.scheduler" -}}

@@ -3,36 +3,69 @@
 from functools import partial
 from http import HTTPStatus
 
+from headrace.core.pods import FINISHED
 from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.detachment import (
+    HarmfulEvictionError,
+    detach,
+    detachment_of,
+    plan_detachment,
+    reattach,
+)
 from headrace.kube.paths import namespaced
 from headrace.kube.revocation import REVOKED, is_revoked, read_pod, revoke
 from headrace_schemas.commands import EvictPod
 from headrace_schemas.events import EvictionFailed, EvictionSucceeded
 
 _BUDGET_CAUSE = "DisruptionBudget"
+# One to detach the pod, one to evict it, and one in case it changes meanwhile.
+_MAX_READS = 3
 
 Outcome = EvictionSucceeded | EvictionFailed
 
 
 async def evict(api: Api, command: EvictPod) -> Outcome:
     """Raises `ApiError` if the outcome is not known yet. Calling again is always safe."""
-    # Read first: the server charges the budget before it looks at the preconditions.
-    pod = await read_pod(api, command)
-    if outcome := _settled(command, pod):
-        return outcome
-    assert pod is not None
-    try:
-        await _post_eviction(api, command, pod["metadata"]["resourceVersion"])
-    except ApiError as error:
-        if (cause := _refusal(error)) is None:
-            raise
-        return await give_up(api, command, cause)
-    return _succeeded(command)
+    for _ in range(_MAX_READS):
+        # Read first: the server charges the budget before it looks at the preconditions.
+        pod = await read_pod(api, command)
+        if outcome := _settled(command, pod):
+            await _reattach(api, command, pod)
+            return outcome
+        assert pod is not None
+        try:
+            plan = await plan_detachment(api, pod)
+            # Only a version of the pod that needs no detaching is ever evicted. For any other, a
+            # dry run finds most refusals while there is still nothing to undo.
+            await _post_eviction(api, command, pod, dry_run=plan is not None)
+            if plan is None:
+                return _succeeded(command)
+            await detach(api, pod, plan)
+        except HarmfulEvictionError as error:
+            return await give_up(api, command, str(error))
+        except ApiError as error:
+            if (cause := _refusal(error)) is None:
+                raise
+            return await give_up(api, command, cause)
+    raise ApiError("the pod keeps changing", HTTPStatus.CONFLICT)
 
 
 async def give_up(api: Api, command: EvictPod, cause: str) -> Outcome:
     """Make sure that this command can never evict the pod, unless that is already leaving."""
-    return await revoke(api, command, partial(_settled, command)) or _failed(command, cause)
+    outcome = await revoke(api, command, partial(_settled, command)) or _failed(command, cause)
+    await _reattach(api, command, await read_pod(api, command))
+    return outcome
+
+
+async def _reattach(api: Api, command: EvictPod, pod: Json | None) -> None:
+    """It comes before the outcome, so that the next binder does it if this one dies.
+
+    It is safe whoever detached the pod: it moves the version, so their eviction starts again.
+    """
+    while pod and not _is_leaving(pod) and (taken := detachment_of(pod)):
+        if await reattach(api, pod, taken):
+            return
+        pod = await read_pod(api, command)
 
 
 def _refusal(error: ApiError) -> str | None:
@@ -49,19 +82,26 @@ def _refusal(error: ApiError) -> str | None:
 def _settled(command: EvictPod, pod: Json | None) -> Outcome | None:
     if pod and is_revoked(command, pod):
         return _failed(command, REVOKED)
-    if pod is None or pod["metadata"].get("deletionTimestamp"):
+    # A pod that has finished holds nothing, and its owner has yet to see how it ended.
+    if pod is None or _is_leaving(pod) or pod["status"].get("phase") in FINISHED:
         return _succeeded(command)
     return None
 
 
-async def _post_eviction(api: Api, command: EvictPod, version: str) -> None:
+def _is_leaving(pod: Json) -> bool:
+    return bool(pod["metadata"].get("deletionTimestamp"))
+
+
+async def _post_eviction(api: Api, command: EvictPod, pod: Json, *, dry_run: bool) -> None:
+    version = pod["metadata"]["resourceVersion"]
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"name": command.pod.partition("/")[2]},
         "deleteOptions": {"preconditions": {"uid": command.uid, "resourceVersion": version}},
     }
-    (await api.post(f"{namespaced('pods', command.pod)}/eviction", eviction)).raise_for_status()
+    path = f"{namespaced('pods', command.pod)}/eviction{'?dryRun=All' if dry_run else ''}"
+    (await api.post(path, eviction)).raise_for_status()
 
 
 def _succeeded(command: EvictPod) -> EvictionSucceeded:

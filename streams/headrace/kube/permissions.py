@@ -28,6 +28,7 @@ class Permission(NamedTuple):
 _BINDING = (
     Permission("create", "pods/binding"),
     Permission("get", "pods"),
+    Permission("list", "pods"),
     Permission("patch", "pods/status"),
     Permission("create", "events"),
     Permission("get", "nodes"),
@@ -35,6 +36,11 @@ _BINDING = (
     Permission("patch", "persistentvolumeclaims"),
     Permission("get", "persistentvolumes"),
     Permission("patch", "persistentvolumes"),
+)
+_EVICTING = (
+    Permission("create", "pods/eviction"),
+    Permission("get", "jobs", "batch"),
+    Permission("list", "poddisruptionbudgets", "policy"),
 )
 _WITH_STATUS = ("Queue", KAI)
 
@@ -57,7 +63,7 @@ def informer_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
 
 def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
     """For whole cards. What shared ones need depends on the nodes, and `doctor` checks that."""
-    evicting = [Permission("create", "pods/eviction")] if policy.evictions else []
+    evicting = _EVICTING if policy.evictions else ()
     reporting = [
         Permission(verb, f"{source.resource}/status", source.group)
         for source in SOURCES
