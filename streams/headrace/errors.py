@@ -9,4 +9,5 @@ class HeadraceError(Exception):
 
     def __init__(self, cause: str, remedy: str) -> None:
         self.cause, self.remedy = cause.rstrip("."), remedy
-        super().__init__(f"{self.cause}. {remedy}")
+        stop = "" if self.cause.endswith("?") else "."
+        super().__init__(f"{self.cause}{stop} {remedy}")

@@ -131,6 +131,20 @@ def test_malformed_pod_is_named_and_the_rest_still_planned(headrace):
     assert result.json["pods"]["default/good"]["outcome"] == "bind"
 
 
+def test_misspelt_field_is_named_and_its_pod_is_not_placed(headrace):
+    misspelt = pod("bad")
+    misspelt["spec"]["containers"][0]["resources"] = {"limit": {"nvidia.com/gpu": 8}}
+
+    result = headrace("plan", manifests(node("n1"), misspelt), "--json")
+
+    assert result.status == 2
+    assert result.err == (
+        "headrace: in.yaml: Pod default/bad: spec.containers[0].resources.limit is an unknown "
+        "field. Did you mean limits?\n"
+    )
+    assert result.json["pods"]["default/bad"]["reason"] == "Malformed"
+
+
 def test_note_stays_out_of_the_json(headrace):
     result = headrace("plan", write("empty.yaml", ""), "--json")
 

@@ -83,3 +83,14 @@ def test_manifests_that_would_mislead_are_refused(what_if):
     assert "cannot change Pod default/a" in what_if("--apply", manifests(pod("a"))).refusal
     assert "quota" in what_if("--apply", manifests(queue("vision", quota="many"))).refusal
     assert "nothing to change" in what_if("--apply", write("empty.yaml", "# later\n")).refusal
+
+
+def test_a_misspelt_field_and_rules_of_admission_are_refused_by_name(what_if):
+    misspelt = queue("vision") | {"spec": {"resources": {"gpu": {"qouta": 8}}}}
+    runtime = {"kind": "RuntimeClass", "metadata": {"name": "kata"}, "handler": "kata"}
+
+    slip = what_if("--json", "--apply", manifests(misspelt)).refusal
+    rule = what_if("--apply", manifests(queue("vision"), runtime)).refusal
+
+    assert "gpu.qouta is an unknown field. Did you mean quota? Correct" in slip
+    assert "cannot add the RuntimeClass kata" in rule

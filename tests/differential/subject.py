@@ -9,7 +9,6 @@ from headrace.simulation.cluster import Simulation
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import Policy
 from tests.differential.random_containers import RUNTIME_CLASS
-from tests.differential.random_nodes import UNREADY_TAINTS
 from tests.differential.scenarios import SCHEDULER, key
 from tests.differential.staging import BUILT_IN
 
@@ -28,26 +27,12 @@ def ask_through_api(api, scenario):
 
 
 def ask_through_manifests(scenario, folder):
-    items = [_admitted(item) for item in scenario.cluster + scenario.probes]
+    items = [RUNTIME_CLASS, *scenario.cluster, *scenario.probes]
     file = folder / "cluster.json"
     file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     manifests = read_cluster([str(file)], now_ms=0)
     assert not manifests.problems, f"seed {scenario.seed}"
     return _ask(manifests.objects, scenario)
-
-
-def _admitted(item):
-    """Spell out what two admission plugins add, since `read_cluster` imitates neither."""
-    if item["kind"] != "Pod":
-        return item
-    spec = dict(item["spec"])
-    if "runtimeClassName" in spec:
-        spec["overhead"] = RUNTIME_CLASS["overhead"]["podFixed"]
-    spec["tolerations"] = spec.get("tolerations", []) + [
-        {"key": taint, "operator": "Exists", "effect": "NoExecute"}
-        for taint in UNREADY_TAINTS.values()
-    ]
-    return item | {"spec": spec}
 
 
 def _ask(objects, scenario):

@@ -72,7 +72,15 @@ def _read(files: list[str]) -> list[AnyObject]:
     manifests = read_cluster(files, _APPLIED_MS)
     # A rerun with a half-read queue would give figures that look like an answer.
     if manifests.problems:
-        raise HeadraceError(manifests.problems[0], "Correct it; `headrace plan` lists every fault.")
+        for problem in manifests.problems[:-1]:
+            complain(problem)
+        raise HeadraceError(manifests.problems[-1], "Correct the input of --apply.")
+    if manifests.admission_rules:
+        raise HeadraceError(
+            f"--apply cannot add the {manifests.admission_rules[0]}, since the log holds pods as "
+            "they were admitted",
+            f"Give only {_KINDS}. `headrace plan` applies it to new pods.",
+        )
     for item in manifests.objects:
         if item.collection not in CHANGEABLE_KINDS:
             raise HeadraceError(

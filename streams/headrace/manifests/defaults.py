@@ -7,7 +7,6 @@ from pydantic import AwareDatetime, Field
 from headrace.kube.objects.storage import BETA_CLASS_ANNOTATION
 from headrace.kube.objects.validation import Findings, Shape, salvage
 from headrace.manifests.entries import Entry, lookup
-from headrace.manifests.priorities import Priorities
 from headrace.manifests.remarks import Remarks
 from headrace_schemas import Node, Pod, Volume, VolumeClaim
 from headrace_schemas.groups import Collected
@@ -34,7 +33,6 @@ class _StorageClass(Shape):
 
 class Defaults:
     def __init__(self, entries: Sequence[Entry], now_ms: int, remarks: Remarks) -> None:
-        self._priorities = Priorities(entries, remarks)
         # A millisecond apart, so that file order is age order and the last was created now.
         undated = [
             entry.identity
@@ -46,9 +44,7 @@ class Defaults:
 
     def fill(self, entry: Entry, slim: AnyObject, problem: str | None) -> AnyObject:
         match slim:
-            case Pod():
-                changes = self._age(entry) | self._priority(entry)
-            case Queue() | Collected():
+            case Pod() | Queue() | Collected():
                 changes = self._age(entry)
             case Node() if entry.hand_written:
                 changes = _for_node(entry, slim)
@@ -63,10 +59,6 @@ class Defaults:
     def _age(self, entry: Entry) -> dict[str, object]:
         created_ms = self._created_ms.get(entry.identity)
         return {} if created_ms is None else {"created_ms": created_ms}
-
-    def _priority(self, pod: Entry) -> dict[str, object]:
-        stated = lookup(pod.raw, "spec", "priority") is not None
-        return {} if stated else {"priority": self._priorities.of_pod(pod)}
 
     def _for_claim(self, entry: Entry, claim: VolumeClaim) -> dict[str, object]:
         changes: dict[str, object] = {}

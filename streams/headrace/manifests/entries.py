@@ -3,22 +3,25 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+from headrace.kube.documents.spelling import closest
 from headrace.kube.documents.syntax import Document
-from headrace.kube.objects.kinds import SOURCES, Source
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_NAME_CHARS
 from headrace.kube.objects.validation import Raw, quote
+from headrace.manifests.fields import unknown_fields
+from headrace.manifests.kinds import KINDS, ApiKind
 from headrace.manifests.recognition import Meant, recognise
 from headrace.manifests.remarks import Remarks
 
 GENERATED_SUFFIX_CHARS = 5
 
-_SOURCES = {source.kind: source for source in SOURCES}
+_SOURCES = {source.kind: source for source in KINDS}
 # Looser than the API server, which also refuses capitals and underscores.
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _OBJECT_FIELDS = ("apiVersion", "metadata", "spec")
+_LIKE_KIND = 0.75
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +39,11 @@ class Entry:
     """It came with no UID, so no API server or controller has seen it."""
     made_from: "Entry | None" = None
     """For a pod that is not in the input, the workload whose template it follows."""
+    fault: str | None = None
+    """Why the API server would refuse it, where its reader cannot tell."""
 
     @property
-    def source(self) -> Source:
+    def source(self) -> ApiKind:
         return _SOURCES[self.kind]
 
     @property
@@ -65,6 +70,14 @@ def lookup(value: object, *path: str) -> object:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def is_stored(raw: Raw) -> bool:
+    """Whether it was read from an API server. People write a UID or an age, but seldom both."""
+    version, uid, created = (
+        lookup(raw, "metadata", key) for key in ("resourceVersion", "uid", "creationTimestamp")
+    )
+    return bool(version or (uid and created))
 
 
 def make_entry(file: str, kind: str, namespace: str, name: str, raw: Raw) -> Entry:
@@ -95,6 +108,8 @@ def collect_entries(documents: Iterable[tuple[str, Document]], remarks: Remarks)
             name = next(new for new in names if (each.kind, namespace, new) not in taken)
             taken.add((each.kind, namespace, name))
         entry = make_entry(each.file, each.kind, namespace, name, each.raw)
+        if fault := _check_fields(entry.source, each.raw, entry.says, entry.file, remarks):
+            entry = replace(entry, fault=fault)
         first = entries.setdefault(entry.identity, entry)
         if first is not entry and first.raw != entry.raw:
             remarks.problems.append(
@@ -103,8 +118,22 @@ def collect_entries(documents: Iterable[tuple[str, Document]], remarks: Remarks)
     return list(entries.values())
 
 
+def _check_fields(
+    kind: ApiKind | None, raw: Raw, says: Callable[[str], str], file: str, remarks: Remarks
+) -> str | None:
+    """Report the unknown fields, and return the first that could have changed the plan."""
+    fault = None
+    for remark, is_fault in unknown_fields(kind, raw, stored=is_stored(raw)):
+        if is_fault:
+            fault = fault or remark
+            remarks.problems.append(says(remark))
+        else:
+            remarks.note_once((file, kind, remark), says(remark))
+    return fault
+
+
 def _objects(
-    value: object, file: str, place: str, implied: Source | None, remarks: Remarks
+    value: object, file: str, place: str, implied: ApiKind | None, remarks: Remarks
 ) -> Iterator[_Found]:
     """`implied` is what the enclosing list says that its items are."""
     if isinstance(value, list):
@@ -113,6 +142,8 @@ def _objects(
     elif isinstance(value, dict):
         meant = _ours(value, file, place, implied, remarks)
         if meant and meant.is_list:
+            title = f"{file}, {place}: {meant.kind}"
+            _check_fields(None, value, lambda remark: f"{title}: {remark}", file, remarks)
             yield from _objects(value.get("items"), file, place, meant.source, remarks)
         elif meant and meant.source:
             yield _Found(file, place, meant.source.kind, dict(value))
@@ -121,7 +152,7 @@ def _objects(
 
 
 def _ours(
-    raw: Raw, file: str, place: str, implied: Source | None, remarks: Remarks
+    raw: Raw, file: str, place: str, implied: ApiKind | None, remarks: Remarks
 ) -> Meant | None:
     kind, version = raw.get("kind"), raw.get("apiVersion")
     if implied and kind in (None, "", implied.api_kind):
@@ -144,7 +175,9 @@ def no_pods_made(file: str, kind: str) -> str:
 
 def _remark_on_no_kind(raw: Raw, where: str, remarks: Remarks) -> None:
     if any(key in raw for key in _OBJECT_FIELDS):
-        remarks.problems.append(f"{where}: {_titled('object', raw)}: kind is missing")
+        written = closest("kind", map(str, raw.keys() - {"kind"}), _LIKE_KIND)
+        hint = f". Is {quote(written)} meant to be kind?" if written else ""
+        remarks.problems.append(f"{where}: {_titled('object', raw)}: kind is missing{hint}")
     elif raw:
         remarks.notes.append(f"{where}: skipped, since it is not a Kubernetes object")
 
@@ -179,9 +212,11 @@ def _is_identifiable(found: _Found, remarks: Remarks) -> bool:
         )
         # An unquoted number leaves no doubt about what was meant.
         given[key] = quote(given[key]) if type(given[key]) is int else None
-    found.raw["metadata"] = given
     if given.get("name") or given.get("generateName"):
+        found.raw["metadata"] = given
         return True
+    kind = _SOURCES[found.kind]
+    _check_fields(kind, found.raw, lambda remark: f"{title}: {remark}", found.file, remarks)
     if not faulty:
         remarks.problems.append(f"{title}: metadata.name is missing")
     return False

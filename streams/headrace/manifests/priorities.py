@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from headrace.kube.objects.validation import quote
+from headrace.kube.objects.queues import read_priority_class
+from headrace.kube.objects.validation import Raw, quote
 from headrace.manifests.entries import Entry, lookup, make_entry
 from headrace.manifests.remarks import Remarks
 from headrace_schemas.queues import PriorityClass
@@ -31,26 +32,33 @@ class Priorities:
     def __init__(self, entries: Sequence[Entry], remarks: Remarks) -> None:
         self._remarks = remarks
         read = (
-            each.source.read(each.raw).object for each in entries if each.kind == PRIORITY_CLASS
+            read_priority_class(each.raw).object for each in entries if each.kind == PRIORITY_CLASS
         )
-        classes = [each for each in read if isinstance(each, PriorityClass)]
-        self._values = {each.name: each.value for each in classes}
+        self._classes = {each.name: each for each in read if isinstance(each, PriorityClass)}
         # Admission takes the lowest if several claim to be the default.
-        self._default = min((each.value for each in classes if each.global_default), default=0)
+        defaults = (each for each in self._classes.values() if each.global_default)
+        self._default = min(defaults, key=lambda each: each.value, default=None)
 
-    def of_pod(self, pod: Entry) -> int:
-        """Return the priority for a pod that states none of its own."""
-        name = lookup(pod.raw, "spec", "priorityClassName")
+    def with_priority(self, pod: Entry, spec: Raw) -> Raw:
+        """What the pod states itself is kept, so that an input can do without classes."""
+        name, stated = spec.get("priorityClassName"), spec.get("priority")
         if name in (None, ""):
-            return self._default
-        if not isinstance(name, str):
-            self._remarks.problems.append(
-                pod.says(f"spec.priorityClassName is {quote(name)}, but should be a string")
-            )
-        elif name in self._values:
-            return self._values[name]
+            given = self._default
+            if given and stated not in (None, given.value):
+                return spec
         else:
-            self._remarks.notes.append(
-                pod.says(f"the priority class {quote(name)} is not in the input, so it is ignored")
-            )
-        return 0
+            given = self._classes.get(name) if isinstance(name, str) else None
+            if given is None and stated is None:
+                self._remarks.notes.append(
+                    pod.says(
+                        f"the priority class {quote(name)} is not in the input, so it is ignored"
+                    )
+                )
+        if given is None:
+            return spec
+        policy = "PreemptLowerPriority" if given.preempts else "Never"
+        return spec | {
+            "priorityClassName": given.name,
+            "priority": given.value if stated is None else stated,
+            "preemptionPolicy": spec.get("preemptionPolicy") or policy,
+        }

@@ -5,9 +5,10 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import NamedTuple
 
-from headrace.kube.objects.kinds import SOURCES, Source
+from headrace.kube.documents.spelling import closest
 from headrace.kube.objects.metadata import MAX_NAME_CHARS
 from headrace.kube.objects.validation import quote
+from headrace.manifests.kinds import KINDS, ApiKind
 
 # "Pods" is this much like "Pod", and no other kind that Kubernetes has comes as close to ours.
 _MISSPELLING_LIKENESS = 0.85
@@ -18,7 +19,7 @@ _SHADOWED = {"Service.serving.knative.dev"}
 class Meant(NamedTuple):
     kind: str
     """Spelled as it should be."""
-    source: Source | None
+    source: ApiKind | None
     """Of the object or of a list's items. None for a `List`, which may hold any kind."""
 
     @property
@@ -42,6 +43,13 @@ def _group(api_version: object) -> str:
     return api_version.rpartition("/")[0] if isinstance(api_version, str) else ""
 
 
+def _is_like(group: str, ours: str) -> bool:
+    # Kubernetes' own groups are much alike, such as scheduling.k8s.io and scheduling.x-k8s.io.
+    return group == ours or (
+        not group.endswith(".k8s.io") and closest(group, [ours], _MISSPELLING_LIKENESS) is not None
+    )
+
+
 @lru_cache
 def _recognise(kind: str, group: str) -> Meant | None:
     plain = unicodedata.normalize("NFKC", kind).lower()
@@ -52,9 +60,9 @@ def _recognise(kind: str, group: str) -> Meant | None:
     foreign = "." in group
     if suffix and not stem and not foreign:
         return Meant("List", None)
-    sources: dict[str, Source] = {}
-    for source in SOURCES:
-        if source.group == group or not (foreign or source.kind in _SHADOWED):
+    sources: dict[str, ApiKind] = {}
+    for source in KINDS:
+        if _is_like(group, source.group) or not (foreign or source.kind in _SHADOWED):
             sources.setdefault(source.api_kind.lower(), source)
     close = get_close_matches(stem, sources, n=1, cutoff=_MISSPELLING_LIKENESS)
     return Meant(sources[close[0]].api_kind + suffix, sources[close[0]]) if close else None

@@ -1,0 +1,142 @@
+"""What the API server's admission would add to new pods and claims, and which it would refuse."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic import Field
+
+from headrace.kube.objects.node_rules import RawToleration
+from headrace.kube.objects.quantities import ResourceList
+from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
+from headrace.manifests.entries import Entry, is_stored, lookup
+from headrace.manifests.kinds import LIMIT_RANGE, RUNTIME_CLASS
+from headrace.manifests.limit_ranges import LimitRanges
+from headrace.manifests.priorities import Priorities
+from headrace.manifests.remarks import Remarks
+
+_TOLERATED_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+
+class _Overhead(Shape):
+    pod_fixed: ResourceList = Field(default_factory=dict)
+
+
+class _Scheduling(Shape):
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    tolerations: tuple[RawToleration, ...] = ()
+
+
+class _RuntimeClass(Shape):
+    overhead: _Overhead = _Overhead()
+    scheduling: _Scheduling = _Scheduling()
+
+
+class _PodSpec(_Scheduling):
+    runtime_class_name: str = ""
+    overhead: ResourceList = Field(default_factory=dict)
+
+
+def admit(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
+    """Return the entries as they would be stored, without the kinds that only admission reads."""
+    admission = _Admission(entries, remarks)
+    return [
+        admission.admit(entry)
+        for entry in entries
+        if entry.kind not in (LIMIT_RANGE, RUNTIME_CLASS)
+    ]
+
+
+class _Admission:
+    def __init__(self, entries: Sequence[Entry], remarks: Remarks) -> None:
+        self._remarks = remarks
+        self._priorities = Priorities(entries, remarks)
+        self._runtime_classes: dict[str, _RuntimeClass] = {}
+        ranges = defaultdict(list)
+        for entry in entries:
+            if entry.kind == LIMIT_RANGE:
+                ranges[entry.namespace].append(entry)
+            elif entry.kind == RUNTIME_CLASS:
+                findings = Findings()
+                self._runtime_classes[entry.name] = salvage(_RuntimeClass, entry.raw, findings)
+                if findings.any_fault:
+                    remarks.problems.append(entry.says(findings.any_fault))
+        self._ranges = {name: LimitRanges(found, remarks) for name, found in ranges.items()}
+        self._templates: dict[tuple[str, str, str], tuple[Raw, str | None]] = {}
+
+    def admit(self, entry: Entry) -> Entry:
+        spec, refusal = entry.raw.get("spec"), None
+        if entry.kind == "Pod" and isinstance(spec, dict):
+            if entry.made_from is None:
+                spec, refusal = self._admit_pod(entry, spec)
+            else:
+                template = entry.made_from.identity
+                if template not in self._templates:
+                    self._templates[template] = self._admit_pod(entry, spec)
+                spec, refusal = self._templates[template]
+            entry = replace(entry, raw=entry.raw | {"spec": spec})
+        elif entry.kind == "VolumeClaim" and entry.namespace in self._ranges and _is_new(entry):
+            refusal = self._ranges[entry.namespace].refuse_claim(entry.raw)
+        if refusal is None:
+            return entry
+        fault = f"the API server would refuse it: {refusal}"
+        self._remarks.problems.append(entry.says(fault))
+        return replace(entry, fault=entry.fault or fault)
+
+    def _admit_pod(self, pod: Entry, spec: Raw) -> tuple[Raw, str | None]:
+        # Every stored pod has a priority, unless its dump was cut down.
+        if _is_new(pod) or spec.get("priority") is None:
+            spec = self._priorities.with_priority(pod, spec)
+        if not _is_new(pod):
+            return spec, None
+        spec, refusal = self._with_runtime_class(pod, spec)
+        if refusal is None and pod.namespace in self._ranges:
+            return self._ranges[pod.namespace].admit_pod(spec)
+        return spec, refusal
+
+    def _with_runtime_class(self, pod: Entry, spec: Raw) -> tuple[Raw, str | None]:
+        """The tolerations that every pod gets come first, as they do in the API server."""
+        findings = Findings()
+        stated = salvage(_PodSpec, spec, findings)
+        if findings.any_fault:
+            self._remarks.problems.append(pod.says(f"spec.{findings.any_fault}"))
+            return spec, None
+        tolerations = [*(spec.get("tolerations") or ()), *_default_tolerations(stated)]
+        spec = spec | {"tolerations": tolerations}
+        name = stated.runtime_class_name
+        runtime = self._runtime_classes.get(name)
+        if runtime is None:
+            if name:
+                remark = f"the RuntimeClass {quote(name)} is not in the input, so it is ignored"
+                self._remarks.notes.append(pod.says(remark))
+            return spec, None
+        overhead, scheduling = runtime.overhead.pod_fixed, runtime.scheduling
+        if stated.overhead and stated.overhead != overhead:
+            return spec, f"spec.overhead differs from that of the RuntimeClass {name}"
+        for key, value in scheduling.node_selector.items():
+            if (own := stated.node_selector.get(key, value)) != value:
+                return spec, (
+                    f"spec.nodeSelector has {quote(own)} for {quote(key)}, "
+                    f"but the RuntimeClass {name} has {quote(value)}"
+                )
+        added = [each for each in scheduling.tolerations if each not in stated.tolerations]
+        return spec | {
+            "overhead": {resource: f"{milli}m" for resource, milli in overhead.items()},
+            "nodeSelector": stated.node_selector | scheduling.node_selector,
+            "tolerations": tolerations + [each.model_dump() for each in added],
+        }, None
+
+
+def _is_new(entry: Entry) -> bool:
+    """One that was admitted keeps what it got then, whatever has been created or changed since."""
+    placed = not entry.hand_written and lookup(entry.raw, "spec", "nodeName")
+    return not (placed or is_stored(entry.raw))
+
+
+def _default_tolerations(pod: _PodSpec) -> list[Raw]:
+    keys = {each.key for each in pod.tolerations if each.effect in ("", "NoExecute")}
+    return [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute"}
+        for taint in _TOLERATED_TAINTS
+        if keys.isdisjoint((taint, ""))
+    ]
