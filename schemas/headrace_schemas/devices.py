@@ -133,8 +133,6 @@ class GpuRequest(Model):
     rules: CardRules | None = None
     placeholder: bool | None = None
     """It is a reservation pod, which keeps a card for the fractions on it and goes with them."""
-    unverified: bool | None = None
-    """A bound fraction of which no binder left a record. It has only cards that are reserved."""
 
 
 class Portion(Model):

@@ -39,6 +39,8 @@ class Node(Listed):
     slice_milli: dict[str, Milli] | None = None
     """By resource, the part of a GPU that a slice costs. An MPS slice goes by its memory."""
     partitioning: Partitioning | None = None
+    gpu_slots: Amount | None = None
+    """The kubelet's `nvidia.com/gpu`, if that is less than the slots of its cards."""
     gpu_problem: str | None = None
     """Why its GPUs could not be read. It then has none, but takes other pods."""
     taints: tuple[Taint, ...] = ()
@@ -99,6 +101,11 @@ class Pod(Namespaced):
     membership: Membership | None = None
     portions: tuple[Portion, ...] | None = None
     """What its annotations say that it has on its node, by container, without those that ended."""
+    unverified: bool | None = None
+    """It is a bound fraction of which no binder left a record.
+
+    It holds and costs no GPU until a reservation pod of its node has been seen for each portion.
+    """
 
 
 class Namespace(Listed):

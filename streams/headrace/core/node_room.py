@@ -9,7 +9,7 @@ from headrace.core.devices.loads import NO_LOAD, Load
 from headrace.core.devices.partitioning import PartitioningState
 from headrace.core.devices.prices import PORTIONED
 from headrace.core.node_usage import Usage
-from headrace.core.shapes import Shape
+from headrace.core.shapes import POD_SLOTS, Shape
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, Dialect
 from headrace_schemas.objects import Node
 
@@ -51,6 +51,8 @@ class NodeRoom:
     is_only_counted: bool = False
     """Whether counting thousandths is all that there is to its cards."""
     partitioning: PartitioningState | None = None
+    unreserved: bool = False
+    """The kubelet may take a shared card for a free one. Only the fold sets this, no trial."""
 
     staying: Usage = field(default_factory=Usage)
     leaving: Usage = field(default_factory=Usage)
@@ -72,6 +74,10 @@ class NodeRoom:
         """Of those that are there, on a node that is cut on demand."""
         assert self.partitioning is not None
         return max(0, self.partitioning.supply(resource) - self._used(resource, view))
+
+    def is_short_of_slots(self, view: View) -> bool:
+        """If not, a pod's slot leaves one for a reservation pod on each card."""
+        return bool(self.cards) and self.free(POD_SLOTS, view) <= len(self.cards)
 
     def room(self, view: View) -> Room:
         return self.rooms.get(view) or self.rooms.setdefault(view, self._room(view))

@@ -74,6 +74,8 @@ class PodState:
     """What it costs its queue: by its grant, or by an estimate until it has one."""
     portions: tuple[Portion, ...] | None = None
     """What its annotations say that it has."""
+    unverified: bool = False
+    """Only its annotations say that it has a fraction."""
     deletion_ms: int | None = None
     """When it should be gone, in the log's time."""
     updated_at: int = 0

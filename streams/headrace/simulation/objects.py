@@ -14,6 +14,7 @@ _UNPLACED = {
     "node": None,
     "started_ms": None,
     "portions": None,
+    "unverified": None,
 }
 
 

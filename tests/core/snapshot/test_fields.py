@@ -51,7 +51,8 @@ ACCOUNTS = [
     (
         STATE.ledger.nodes["n1"],
         SavedNode.model_fields,
-        "cards dialect foreign held is_only_counted leaving name pods staying tariff worth_milli",
+        "cards dialect foreign held is_only_counted leaving name pods staying tariff "
+        "unreserved worth_milli",
     ),
     (
         STATE.ledger,

@@ -173,8 +173,8 @@ def test_count_is_the_peak_and_only_ordinary_init_containers_pass():
         ({GPU: 1, MEMORY: "16Gi"}, f"{MEMORY} is 17,179,869,184 MiB", None),
     ],
 )
-def test_refused_request_names_its_field_and_still_holds_room(limits, named, held_mib):
-    needs = refused({}, limits, nodeName="n1")
+def test_refused_request_names_its_field(limits, named, held_mib):
+    needs = refused({}, limits)
 
     assert f"spec.containers[1].resources.limits.{named}" in needs.obstacle.detail
     [held] = needs.gpus.containers
@@ -230,7 +230,8 @@ def test_weights_that_hami_refuses_are_refused(text):
 
 
 INIT = Portion(card_id="a", memory_mib=500, passing=True)
-APP = Portion(container=1, card_id="b", memory_mib=700, cores=5)
+# Its size is what it requests, whatever the annotation says.
+APP = Portion(container=1, card_id="b", memory_mib=500)
 INITIALISED = {"conditions": [{"type": "Initialized", "status": "True"}]}
 
 
@@ -242,7 +243,7 @@ INITIALISED = {"conditions": [{"type": "Initialized", "status": "True"}]}
         ("a,NVIDIA,500,0:;;b,NVIDIA,700,5:;", {"phase": "Running"}, (APP,)),
         ("a,NVIDIA,500,0:;;b,NVIDIA,700,5:;", INITIALISED, (APP,)),
         (",,0,0:;b,NVIDIA,700,5:;", {}, (APP,)),
-        ("b,NVIDIA,0,5:;", {}, (APP.model_copy(update={"memory_mib": None}),)),
+        ("b,NVIDIA,0,5:;", {}, (APP,)),
         ("a,NVIDIA,500,0:b,NVIDIA,700,5:;", {}, None),
         ("b,NVIDIA,lots,5:;", {}, None),
         (";;", {}, None),

@@ -2,6 +2,7 @@
 
 from headrace.core.devices.filters import accepts
 from headrace.core.devices.grants import Misfit
+from headrace.core.devices.reservations import shared_cards
 from headrace.core.nodes import NodeState, View
 from headrace.core.shapes import Shape
 from headrace_schemas.events import Policy
@@ -23,6 +24,9 @@ def choose_cards(
             fitting.sort(key=lambda i: i not in vacated.card_milli and i not in vacated.loads)
         # A pod's own order is one of nodes. Among a node's cards, the policy alone counts.
         fitting.sort(key=free.__getitem__, reverse=policy.placement == "spread")
+        if shape.is_fraction and host.is_short_of_slots(view):
+            shared = shared_cards(host.pods_in(view))
+            fitting.sort(key=lambda index: index not in shared)
         return tuple(sorted(fitting[: shape.card_count]))
     return _shortage(host, shape, view, free)
 

@@ -63,6 +63,8 @@ def grant_of_portions(cards: Sequence[Card], portions: Sequence[Portion]) -> Gra
         index = index_of.get(portion.card_id) if portion.card_id else portion.card
         card, passing = _card(cards, index), bool(portion.passing)
         memory_mib = card.memory_mib if portion.memory_mib is None else portion.memory_mib
+        if portion.memory_mib is None and portion.memory_percent and memory_mib:
+            memory_mib = memory_mib * portion.memory_percent // 100
         load = Load(1, portion.cores, memory_mib or 0)
         if card is _UNKNOWN_CARD or index is None:
             price = max(1, portion.cores * WHOLE_CARD_MILLI // WHOLE_CARD_CORES)

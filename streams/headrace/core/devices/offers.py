@@ -5,6 +5,7 @@ from headrace.core.devices.grants import NO_GRANT, Grant, Misfit, grant_of_cards
 from headrace.core.devices.loads import load_of
 from headrace.core.devices.portioned import choose_portions, pick
 from headrace.core.devices.prices import PORTIONED, serves
+from headrace.core.devices.reservations import slot_misfit
 from headrace.core.devices.scores import capacity_of
 from headrace.core.devices.slices import most_slices, slices_misfit
 from headrace.core.nodes import NodeState, View
@@ -16,8 +17,13 @@ from headrace_schemas.events import Policy
 
 def offer(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | Misfit:
     """Slices that are never cut anew are left to the count of the node's resources."""
-    if not shape.wants_gpus:
-        return NO_GRANT
+    found = _gpus(host, shape, policy, view) if shape.wants_gpus else NO_GRANT
+    if isinstance(found, Misfit):
+        return found
+    return slot_misfit(host, found.cards if shape.is_fraction else (), view) or found
+
+
+def _gpus(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | Misfit:
     if host.node and host.node.gpu_problem:
         return Misfit("GpuProblem")
     if shape.slices and host.partitioning and (misfit := slices_misfit(host, shape.slices, view)):
@@ -26,8 +32,12 @@ def offer(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | 
         return grant_of_cards(host.cards, host.tariff, shape, ())
     if not serves(host.dialect, shape):
         return Misfit("GpuDialect", shape.dialect or ("fraction" if shape.is_fraction else "whole"))
+    if host.unreserved and view is not View.EMPTY:
+        return Misfit("GpuUnreserved")
     if host.dialect in PORTIONED:
         portions = choose_portions(host, shape, policy, view)
+        if not isinstance(portions, Misfit) and (misfit := _kubelets_refusal(host, shape, view)):
+            return misfit
         return portions if isinstance(portions, Misfit) else grant_of_portions(host.cards, portions)
     cards = choose_cards(host, shape, policy, view)
     return (
@@ -35,6 +45,22 @@ def offer(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | 
         if isinstance(cards, Misfit)
         else grant_of_cards(host.cards, host.tariff, shape, cards)
     )
+
+
+def _kubelets_refusal(host: NodeState, shape: Shape, view: View) -> Misfit | None:
+    """It counts devices over the whole node, whatever slots the agent has registered."""
+    if host.node is None or host.node.gpu_slots is None:
+        return None
+    staying = leaving = held = 0
+    for pod in host.pods_in(view):
+        if pod.held:
+            held += pod.shape.card_count
+        elif pod.vacates:
+            leaving += pod.shape.card_count
+        else:
+            staying += pod.shape.card_count
+    free = max(0, host.node.gpu_slots - staying - max(leaving, held))
+    return Misfit("GpuSlots", "", shape.card_count, free) if shape.card_count > free else None
 
 
 def grant_at(host: NodeState, shape: Shape, seat: Seat) -> Grant:

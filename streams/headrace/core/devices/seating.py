@@ -6,6 +6,7 @@ from headrace.core.devices.grants import NO_GRANT, Grant, Misfit, grant_of_cards
 from headrace.core.devices.loads import NO_LOAD, Load
 from headrace.core.devices.portioned import choose_portions
 from headrace.core.devices.prices import PORTIONED
+from headrace.core.devices.reservations import is_backed
 from headrace.core.nodes import NodeState, View
 from headrace.core.pods import PodState
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Card, Portion
@@ -17,6 +18,10 @@ def seat_on(host: NodeState, pod: PodState, policy: Policy, before: Grant = NO_G
     shape = pod.shape
     if not shape.wants_gpus:
         return NO_GRANT
+    # A manifest that no API server has stored need not list the reservations of our own pods.
+    if pod.unverified and (pod.resource_version or not pod.ours) and not is_backed(host, pod):
+        kept = before.cards
+        return grant_of_cards(host.cards, host.tariff, shape, kept) if kept else NO_GRANT
     known = before.portions if pod.portions is None else pod.portions
     if shape.card_count and host.dialect in PORTIONED and not shape.is_fraction:
         portions = _guessed_portions(host, pod, policy) if known is None else known

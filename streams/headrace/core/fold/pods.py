@@ -2,7 +2,7 @@
 
 from headrace.core.devices.grants import NO_GRANT
 from headrace.core.devices.seating import confirms, is_pinned, seat_on
-from headrace.core.fold import learning, partitions, restores, stand_ins
+from headrace.core.fold import learning, partitions, reservations, restores, stand_ins
 from headrace.core.pods import FINISHED, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
@@ -22,7 +22,11 @@ def upsert(state: ClusterState, seen: Pod) -> None:
         _admit(state, key, seen, shape, membership)
     else:
         restores.note_sighting(state, pod, seen)
+        if seen.node is not None and pod.unverified != bool(seen.unverified):
+            reservations.note_verification(state, pod, not pod.unverified)
         _update(state, pod, seen, shape, membership)
+    if seen.node is not None:
+        reservations.review(state, seen.node, state.pods[key])
 
 
 def _update(
@@ -81,7 +85,9 @@ def remove(state: ClusterState, pod: PodState) -> None:
     partitions.note_departure(state, pod)
     stand_ins.start_clock(state, pod)
     learning.note_departure(state, pod)
+    node = pod.node
     state.remove_pod(pod)
+    reservations.review(state, node, pod)
 
 
 def change_hands(state: ClusterState, pod: PodState) -> None:
@@ -117,6 +123,7 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         described_at=state.chain.offset,
         amounts=state.ledger.prices.estimate(shape),
         portions=seen.portions,
+        unverified=bool(seen.unverified),
         deletion_ms=seen.deletion_ms,
     )
     if seen.node is not None and not pod.finished:

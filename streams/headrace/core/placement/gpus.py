@@ -62,6 +62,19 @@ def offer_checks(columns: Columns, table: Ints) -> Iterator[Check]:
         yield Check(constraint, subject, passes, table[:, NEEDED], table[:, FREE])
 
 
+def reservation_checks(
+    columns: Columns, shape: Shape, view: View, rows: Ints | slice
+) -> Iterator[Check]:
+    """What counting cards cannot see. Most clusters have no node that it concerns."""
+    guarded = columns.per_node(
+        ("guarded", view), lambda host: host.unreserved or host.is_short_of_slots(view)
+    )
+    if guarded[rows].any():
+        for check in offer_checks(columns, offers(columns, shape, view)[rows]):
+            if check.constraint in ("GpuUnreserved", "ReservationSlot"):
+                yield check
+
+
 def quotes(columns: Columns, shape: Shape) -> Ints:
     """The most that it could cost on each node, or `NO_QUOTE`."""
 

@@ -10,7 +10,7 @@ from headrace.core.devices.offers import offer
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.column_costs import MOST_CPU, UNFIT
 from headrace.core.placement.gpus import CARD_SHIFT, CPU_BITS, rank_of, spreads
-from headrace.core.shapes import Shape
+from headrace.core.shapes import POD_SLOTS, Shape
 from headrace_schemas.events import Policy
 
 
@@ -34,6 +34,10 @@ class QuickCost:
         for name, amount in shape.requests:
             if free.get(name, 0) < amount and not (host.partitioning and shape.has_slice(name)):
                 return UNFIT
+        # `is_short_of_slots`, written out, since this runs for every node that changes.
+        guarded = host.unreserved or (cards and free[POD_SLOTS] <= len(cards))
+        if guarded and isinstance(offer(host, shape, self._policy, self._view), Misfit):
+            return UNFIT
         cpu = free.get("cpu", 0)
         cpu = 0 if cpu < 0 else cpu if cpu < MOST_CPU else MOST_CPU
         room = (left.gpu_milli << CPU_BITS) + cpu

@@ -9,7 +9,7 @@ from headrace.core.devices.offers import most_pods
 from headrace.core.nodes import View
 from headrace.core.placement.checks import Check, Ints
 from headrace.core.placement.columns import Columns
-from headrace.core.placement.gpus import needs_offers, offer_checks, offers
+from headrace.core.placement.gpus import needs_offers, offer_checks, offers, reservation_checks
 from headrace.core.shapes import Shape
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
 from headrace_schemas.rules import HostPort
@@ -30,6 +30,8 @@ def room_checks(
         # No node has more, and a larger number might not fit the column's integers.
         needed = min(shape.gpu_milli, (MAX_CARDS_PER_NODE + 1) * WHOLE_CARD_MILLI)
         yield Check("Gpus", "", usable >= needed, shape.gpu_milli, usable)
+    if not needs_offers(columns, shape):
+        yield from reservation_checks(columns, shape, view, rows)
     for resource, amount in shape.requests:
         free = columns.free(resource, view)[rows]
         passes = free >= amount

@@ -87,6 +87,7 @@ class SavedPod(Saved):
     ours: bool
     amounts: Amounts
     portions: tuple[Portion, ...] | None = None
+    unverified: bool = False
     deletion_ms: int | None = None
     described_at: int
     updated_at: int

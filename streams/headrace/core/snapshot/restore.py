@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from headrace.core.devices.reservations import lacks_reservation
 from headrace.core.jobs.grouping import Source
 from headrace.core.jobs.job import Job
 from headrace.core.placement.value.learner import Learner
@@ -28,6 +29,8 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         for job, keys in line.jobs or ():
             _restore_job(state, job, keys)
         _restore_tallies(state, line)
+    for host in state.ledger.nodes.values():
+        host.unreserved = lacks_reservation(host)
     return state
 
 

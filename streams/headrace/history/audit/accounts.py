@@ -42,6 +42,8 @@ class Tenant:
 
     seat: Seat | None = None
     held: bool = False
+    unbacked: bool = False
+    """Its fraction is only an annotation, which no reservation backs."""
     footprint: Footprint | None = None
     seated: Moment | None = None
     """When a decision gave it its place. None if it was found there."""

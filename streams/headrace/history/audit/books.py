@@ -70,7 +70,9 @@ class Books:
         host = self.host(seat.node)
         if sign > 0:
             host.tenants[tenant.key] = tenant
-            tenant.footprint = footprint(tenant.needs, seat, host.node)
+            needs = tenant.needs
+            needs = needs.model_copy(update={"gpus": None}) if tenant.unbacked else needs
+            tenant.footprint = footprint(needs, seat, host.node)
         else:
             del host.tenants[tenant.key]
         assert tenant.footprint is not None

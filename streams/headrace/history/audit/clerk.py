@@ -45,6 +45,8 @@ class Clerk:
         books.regroup(witness.regrouped())
         for booking in witness.bookings():
             if tenant := books.find(booking.pod, booking.uid):
+                gpus, seat = tenant.needs.gpus, booking.seat
+                tenant.unbacked = bool(gpus and not (gpus.dialect or seat.cards or seat.portions))
                 books.seat(tenant, booking.seat, held=booking.held)
                 books.mark_evicted(tenant, booking.evicted)
         self._steps.open(witness.open_commands())

@@ -109,7 +109,8 @@ def _take_portions(
     for portion in sorted(portions, key=lambda portion: portion.container):
         index, passing = _index(portion, cards), bool(portion.passing)
         card = _card(cards, index)
-        memory_mib = (card.memory_mib or 0) if portion.memory_mib is None else portion.memory_mib
+        by_percent = (card.memory_mib or 0) * (portion.memory_percent or 100) // 100
+        memory_mib = by_percent if portion.memory_mib is None else portion.memory_mib
         uses[index, "slots"].append((1, passing))
         uses[index, "cores"].append((portion.cores, passing))
         uses[index, "memory_mib"].append((memory_mib, passing))

@@ -108,6 +108,8 @@ class Sightings:
         elif tenant.unconfirmed_ms is not None:
             tenant.denied = books.now
         seat, held = (None, False) if finished else _place(tenant, seen)
+        if tenant.unbacked or seen.unverified:
+            self._note_backing(tenant)
         # Most sightings are of our own bind coming back, and of the pod starting.
         if (
             seat is not tenant.seat
@@ -117,6 +119,18 @@ class Sightings:
             or seen.needs != tenant.needs
         ):
             self._change(tenant, seen, seat, held)
+        if seat and seen.needs.gpus and seen.needs.gpus.placeholder:
+            for other in [each for each in books.host(seat.node).tenants.values() if each.unbacked]:
+                self._note_backing(other)
+
+    def _note_backing(self, tenant: Tenant) -> None:
+        """Which reservation backs a fraction is the fold's finding, like the pod's job."""
+        booking = self._witness.booking(tenant.key)
+        unbacked = not (booking and booking.seat.cards)
+        if unbacked != tenant.unbacked:
+            self._books.count(tenant, -1)
+            tenant.unbacked = unbacked
+            self._books.count(tenant, +1)
 
     def _change(self, tenant: Tenant, seen: Pod, seat: Seat | None, held: bool) -> None:
         books, old = self._books, tenant.seat

@@ -14,7 +14,7 @@ from headrace.history.what_if.retention import Retention
 from headrace.history.what_if.scenario import Recorded, Scenario
 from headrace.history.what_if.script import Alteration, Arrival, Cue, Decided, Script
 from headrace.log.interface import Message
-from headrace.simulation.objects import deletion, objects_besides_pods, unplaced
+from headrace.simulation.objects import deletion, described, objects_besides_pods, unplaced
 from headrace.simulation.tapped import TappedSimulation
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted, PolicyChanged, Ticked
 from headrace_schemas.objects import AnyObject, Node, Pod
@@ -61,6 +61,10 @@ class Rerun:
             self._meter.count(news)
             if not news.life.followed and self._is_left_out(news.life.pod):
                 self._emit(deletion(news.life.pod))
+        for _, pod in sorted(state.pods.items()):
+            if pod.cards and any(each.reservation for each in pod.portions or ()):
+                placed = {"node": pod.node, "portions": pod.portions}
+                self._emit(ObjectUpserted(object=described(pod).model_copy(update=placed)))
         for item in objects_besides_pods(state):
             self._retention.upsert(item)
             if scenario.removes(item.collection, item.key):
@@ -114,6 +118,8 @@ class Rerun:
         return True
 
     def _emit(self, event: Event) -> None:
+        if isinstance(event, ObjectUpserted) and isinstance(pod := event.object, Pod):
+            event = ObjectUpserted(object=_without_reservations(pod)) if pod.portions else event
         self._unsent.append(event)
         self._unlooked = True
 
@@ -183,3 +189,9 @@ class Rerun:
 
     def _is_on_removed_node(self, pod: Pod) -> bool:
         return pod.node is not None and self._scenario.removes("Node", pod.node)
+
+
+def _without_reservations(pod: Pod) -> Pod:
+    """A rerun has no reservation pods, so it takes the cards that a fraction names as reserved."""
+    portions = tuple(each.model_copy(update={"reservation": None}) for each in pod.portions or ())
+    return pod.model_copy(update={"portions": portions, "unverified": None})

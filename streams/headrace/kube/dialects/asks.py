@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from headrace.core.devices.loads import peak
+from headrace.kube.dialects.other_vendors import is_other_gpu
 from headrace.kube.objects.containers import Resources
 from headrace.kube.objects.quantities import MILLI, whole_units
 from headrace.kube.objects.requests import SizedSpec
 from headrace.kube.objects.validation import Findings, quote
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, MAX_GPU_CONTAINERS, ContainerGpus
 
-GPU_PREFIXES = ("nvidia.com/", "tencent.com/vcuda-")
+_GPU_PREFIXES = ("nvidia.com/", "tencent.com/vcuda-")
+
+
+def is_gpu_resource(resource: str) -> bool:
+    return "/" in resource and (resource.startswith(_GPU_PREFIXES) or is_other_gpu(resource))
 
 
 @dataclass(slots=True)
@@ -57,7 +62,7 @@ def askers(spec: SizedSpec, findings: Findings) -> list[Asker]:
     # Two halves add up to a whole, so the pod's sum alone would hide them.
     for asker in found:
         for resource, milli in (asker.resources.limits | asker.resources.requests).items():
-            if milli % MILLI and resource.startswith(GPU_PREFIXES):
+            if milli % MILLI and is_gpu_resource(resource):
                 note_fraction(asker.field(resource), milli, findings)
     return found
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from headrace.kube.dialects.texts import Annotations, GarbledError
-from headrace.kube.objects.quantities import ResourceList
+from headrace.kube.objects.quantities import ResourceList, whole_units
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, Card, Dialect, Partitioning
 
 
@@ -16,6 +16,10 @@ class GpuNode:
     capacity: ResourceList
     """In thousandths."""
 
+    def count(self, resource: str) -> int:
+        """How many devices its plugin has listed, healthy or not."""
+        return whole_units(self.capacity.get(resource, 0)) or self.allocatable.get(resource, 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Offer:
@@ -23,6 +27,7 @@ class Offer:
     dialect: Dialect | None = None
     slice_milli: dict[str, int] = field(default_factory=dict)
     partitioning: Partitioning | None = None
+    slots: int | None = None
     problem: str | None = None
 
 

@@ -12,6 +12,8 @@ class AgentSettings:
     reservation_image: str = "docker.io/library/debian:12-slim"
     """Any image with a shell, `sleep` and glibc, which nvidia-smi needs."""
     reservation_runtime_class: str | None = None
+    delivers_fractions: bool = True
+    """False where another scheduler's binder does, which needs none of our variables."""
 
 
 DEFAULT_AGENTS = AgentSettings()

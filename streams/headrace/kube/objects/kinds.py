@@ -104,6 +104,6 @@ def sources_for(agents: AgentSettings) -> dict[Kind, Source]:
     """`SOURCES` as this installation reads them. Raises `HeadraceError` for a bad file."""
     readers: dict[Kind, Callable[[Raw], Reading]] = {
         "Node": partial(read_node, mig_models=load_mig_models(agents.mig_profiles)),
-        "Pod": partial(read_pod, reservation_namespace=agents.reservation_namespace),
+        "Pod": partial(read_pod, agents=agents),
     }
     return {each.kind: replace(each, read=readers.get(each.kind, each.read)) for each in SOURCES}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import Field, StrictBool
 
-from headrace.kube.dialects.asks import GPU_PREFIXES, note_fraction
+from headrace.kube.dialects.asks import is_gpu_resource, note_fraction
 from headrace.kube.dialects.nvidia.mig_models import BUILT_IN_MODELS, MigModels
 from headrace.kube.dialects.offers import GpuNode
 from headrace.kube.dialects.texts import annotations_of
@@ -47,7 +47,7 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     stated = status.allocatable or status.capacity
     path = "status.allocatable" if status.allocatable else "status.capacity"
     for resource, milli in stated.items():
-        if milli % MILLI and resource.startswith(GPU_PREFIXES):
+        if milli % MILLI and is_gpu_resource(resource):
             note_fraction(f"{path}.{quote(resource)[1:-1]}", milli, findings)
     allocatable = amounts(stated)
     capacity = status.capacity or stated
@@ -63,6 +63,7 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
         dialect=gpus.dialect,
         slice_milli=gpus.slice_milli or None,
         partitioning=gpus.partitioning,
+        gpu_slots=gpus.slots,
         gpu_problem=gpus.problem,
         taints=tuple(
             Taint(key=taint.key, value=taint.value, effect=taint.effect)

@@ -6,14 +6,16 @@ from functools import partial
 from typing import TypeVar
 
 from headrace.kube.dialects.asks import (
-    GPU_PREFIXES,
     Asker,
     askers,
+    is_gpu_resource,
     listed,
     note_fraction,
     peak_cards,
 )
 from headrace.kube.dialects.fractions import pods as fractions
+from headrace.kube.dialects.fractions.names import ASKING_ANNOTATIONS
+from headrace.kube.dialects.fractions.statuses import is_verified
 from headrace.kube.dialects.hami import pods as hami
 from headrace.kube.dialects.hami.names import (
     ALLOCATED_ANNOTATION,
@@ -29,7 +31,7 @@ from headrace.kube.dialects.tke.names import CORES_RESOURCE, MEMORY_RESOURCE
 from headrace.kube.objects.metadata import Metadata
 from headrace.kube.objects.quantities import MILLI, ResourceList, whole_units
 from headrace.kube.objects.requests import SizedSpec
-from headrace.kube.objects.validation import Findings
+from headrace.kube.objects.validation import Findings, Raw
 from headrace_schemas.devices import MAX_GPU_CONTAINERS, GpuRequest, Portion, Slice
 
 HeldT = TypeVar("HeldT")
@@ -37,11 +39,15 @@ HeldT = TypeVar("HeldT")
 
 @dataclass(slots=True)
 class GpuPod:
+    raw: Raw
     metadata: Metadata
     annotations: Annotations
     spec: SizedSpec
     bound: bool
+    stored: bool
+    """An API server has admitted it, so any webhook has had its turn."""
     initialised: bool
+    needs_our_variables: bool
     reservation_namespace: str | None
     """Null if it cannot be a reservation pod, whatever its namespace."""
 
@@ -51,16 +57,17 @@ class PodGpus:
     request: GpuRequest | None = None
     slices: tuple[Slice, ...] | None = None
     portions: tuple[Portion, ...] | None = None
+    unverified: bool | None = None
 
 
 NO_GPUS = PodGpus()
 _PLACEHOLDER = GpuRequest(count=1, placeholder=True)
-_READ_ANNOTATIONS = (*RULE_ANNOTATIONS, *fractions.ASKING_ANNOTATIONS, ALLOCATED_ANNOTATION)
+_READ_ANNOTATIONS = (*RULE_ANNOTATIONS, *ASKING_ANNOTATIONS, ALLOCATED_ANNOTATION)
 
 
 def mentions_gpus(requests: ResourceList, annotations: Annotations) -> bool:
     for resource in requests:
-        if resource.startswith(GPU_PREFIXES):
+        if is_gpu_resource(resource):
             return True
     return bool(annotations and fractions.asking_annotation(annotations))
 
@@ -78,9 +85,7 @@ def take_gpus(requests: ResourceList, pod: GpuPod, findings: Findings) -> PodGpu
     if gpus is None and (CORES_RESOURCE in requests or MEMORY_RESOURCE in requests):
         gpus = _tke(pod, containers, findings)
     if gpus is None and fraction:
-        request = fractions.read_request(pod.annotations, pod.spec, findings)
-        read = partial(fractions.read_portions, pod.annotations, pod.metadata.labels, request.count)
-        gpus = PodGpus(request, portions=_if_readable(pod, read))
+        gpus = _fraction(pod, findings)
     gpus = gpus or PodGpus()
     gpus.slices = slices or None
     return gpus
@@ -95,7 +100,7 @@ def _is_one_bare_count(requests: ResourceList, pod: GpuPod) -> bool:
         and pod.reservation_namespace is None
         and milli > 0
         and milli % MILLI == 0
-        and [name for name in requests if name.startswith(GPU_PREFIXES)] == [GPU_RESOURCE]
+        and list(filter(is_gpu_resource, requests)) == [GPU_RESOURCE]
         and pod.annotations.keys().isdisjoint(_READ_ANNOTATIONS)
     )
 
@@ -110,6 +115,9 @@ def _take_nvidia(
     for resource in (*SHARE_RESOURCES, PRIORITY_RESOURCE):
         requests.pop(resource, None)
     asks = hami.read_asks(containers, findings)
+    if pod.bound:
+        # Without a count the kubelet has not asked the plugin for a card.
+        asks = [(asker, gpus) for asker, gpus in asks if asker.amount(GPU_RESOURCE)]
     if not (milli or asks):
         return None
     shared = shared and bool(asks)
@@ -127,7 +135,7 @@ def _take_nvidia(
     )
     if pod.reservation_namespace is not None and request.count == 1 and not shared:
         card = _if_readable(
-            pod, partial(fractions.reserved_card, pod.metadata, pod.reservation_namespace)
+            pod, partial(fractions.reserved_card, pod.raw, pod.metadata, pod.reservation_namespace)
         )
         if card is not None:
             return PodGpus(_PLACEHOLDER, portions=(card,))
@@ -146,6 +154,19 @@ def _tke(pod: GpuPod, containers: list[Asker], findings: Findings) -> PodGpus | 
         return PodGpus(request)
     read = partial(tke.read_portions, pod.annotations, asks)
     return PodGpus(request, portions=_if_readable(pod, read))
+
+
+def _fraction(pod: GpuPod, findings: Findings) -> PodGpus:
+    request = fractions.read_request(pod.annotations, pod.spec, findings)
+    if not pod.bound:
+        if pod.stored and pod.needs_our_variables:
+            fractions.check_environment(pod.raw, findings)
+        return PodGpus(request)
+    read = partial(
+        fractions.read_portions, pod.annotations, pod.metadata, request.count, stored=pod.stored
+    )
+    unverified = None if is_verified(pod.raw) else True
+    return PodGpus(request, portions=_if_readable(pod, read), unverified=unverified)
 
 
 def _if_readable(pod: GpuPod, read: Callable[[], HeldT]) -> HeldT | None:

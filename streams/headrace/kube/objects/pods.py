@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
 
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
-from headrace.kube.dialects.texts import Annotations, annotations_of
+from headrace.kube.dialects.fractions.statuses import annotations_as_granted
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.dialects.texts import Annotations
 from headrace.kube.objects.containers import host_ports
 from headrace.kube.objects.membership import MemberAnnotations, membership
 from headrace.kube.objects.metadata import (
@@ -90,9 +91,7 @@ class RawPod(Shape):
     status: PodStatus = PodStatus()
 
 
-def read_pod(
-    raw: Raw, reservation_namespace: str = DEFAULT_AGENTS.reservation_namespace
-) -> Reading:
+def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     findings = Findings()
     pod = salvage(RawPod, raw, findings)
     metadata = pod.metadata
@@ -104,10 +103,10 @@ def read_pod(
         pod.spec.preemption_policy == "Never",
         findings,
     )
-    requests, annotations = pod_requests(pod.spec, pod.status), annotations_of(raw)
+    requests, annotations = pod_requests(pod.spec, pod.status), annotations_as_granted(raw)
     gpus = NO_GPUS
     if mentions_gpus(requests, annotations):
-        gpus = take_gpus(requests, _gpu_pod(pod, annotations, reservation_namespace), findings)
+        gpus = take_gpus(requests, _gpu_pod(raw, pod, annotations, agents), findings)
     grace_s = metadata.deletion_grace_period_seconds
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
@@ -127,11 +126,12 @@ def read_pod(
         needs=_needs(pod, requests, gpus, findings),
         membership=member,
         portions=gpus.portions,
+        unverified=gpus.unverified,
     )
     return within_limit(slim, findings.malformed, _smaller_forms)
 
 
-def _gpu_pod(pod: RawPod, annotations: Annotations, reservation_namespace: str) -> GpuPod:
+def _gpu_pod(raw: Raw, pod: RawPod, annotations: Annotations, agents: AgentSettings) -> GpuPod:
     spec, status = pod.spec, pod.status
     initialised = status.phase == "Running" or any(
         each.type == "Initialized" and each.status == "True" for each in status.conditions
@@ -139,12 +139,15 @@ def _gpu_pod(pod: RawPod, annotations: Annotations, reservation_namespace: str) 
     # A reservation pod is created with its node, and no queue pays for it.
     may_reserve = spec.node_name and spec.scheduler_name in ("", DEFAULT_SCHEDULER)
     return GpuPod(
+        raw,
         pod.metadata,
         annotations,
         spec,
         bound=bool(spec.node_name),
+        stored=bool(pod.metadata.resource_version),
         initialised=initialised,
-        reservation_namespace=reservation_namespace if may_reserve else None,
+        needs_our_variables=agents.delivers_fractions,
+        reservation_namespace=agents.reservation_namespace if may_reserve else None,
     )
 
 

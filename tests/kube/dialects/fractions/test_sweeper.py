@@ -120,17 +120,55 @@ async def test_sharers_are_warned_until_their_card_is_reserved_again(
     monkeypatch.setattr("headrace.kube.dialects.fractions.sweeper.RETRY_S", 0.5)
     await share("a", 0)
     await soon(lambda: n1.cards_of("a"))
-    n1.preference.reverse()
+    api.delete("Pod", reservations(api)[0]["metadata"]["name"], NAMESPACE)
+    api.create(pod("theirs", nodeName="n1"))
+    assert await soon(lambda: n1.cards_of("theirs")) == n1.cards_of("a")
+    assert "both shared and used whole" in await soon(lambda: n1.violations and n1.violations.pop())
 
     with capture_logs() as logs:
         async with sweeper():
-            api.delete("Pod", reservations(api)[0]["metadata"]["name"], NAMESPACE)
             await soon(lambda: unreserved(api, "a") == "True")
-            n1.preference.reverse()
+            api.delete("Pod", "theirs")
             await soon(lambda: unreserved(api, "a") == "False")
 
     assert n1.cards_of(reservations(api)[0]["metadata"]["name"], "hold") == n1.cards_of("a")
     assert ["default/a"] in [each.get("pods") for each in logs if each["log_level"] == "warning"]
+
+
+async def test_annotations_alone_neither_get_a_reservation_nor_lose_one(api, n1, share, sweeper):
+    await share("a", 0)
+    await share("b", 1)
+    await soon(lambda: n1.cards_of("b"))
+    before = {card: each["metadata"]["uid"] for card, each in reservations(api).items()}
+    claims = {"headrace.io/gpu-cards": "0,2", "headrace.io/gpu-uuids": "GPU-0,GPU-2"}
+    copy = pod("copy", gpus=0, nodeName="n1", labels={"headrace.io/gpu-fractions": "1"})
+    copy["metadata"]["annotations"] = claims
+    api.create(copy)
+    api.patch("Pod", "a", {"metadata": {"annotations": dict.fromkeys(claims)}})
+
+    async with sweeper():
+        api.delete("Pod", "b")
+        await soon(lambda: 1 not in reservations(api))
+
+    assert {card: each["metadata"]["uid"] for card, each in reservations(api).items()} == {
+        0: before[0]
+    }
+    assert unreserved(api, "copy") is None
+
+
+async def test_a_sharer_with_no_record_gets_one_while_its_card_is_reserved(api, n1, share, sweeper):
+    def record():
+        conditions = api.get("Pod", "a")["status"].get("conditions") or ()
+        return [each["message"] for each in conditions if each["type"] == "headrace.io/GpuGranted"]
+
+    await share("a", 0)
+    await soon(lambda: n1.cards_of("a"))
+    at_the_bind = record()
+    api.patch("Pod", "a", {"status": {"conditions": None}}, "default", "status")
+    assert record() == []
+
+    async with sweeper():
+        assert await soon(record) == at_the_bind
 
 
 async def test_other_pods_cost_it_no_calls(api, client, n1, sweeper, calls):

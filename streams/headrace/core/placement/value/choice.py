@@ -19,6 +19,8 @@ def best_card(host: NodeState, shape: Shape, view: View, loss: int, offered: Gra
     """Move a share to the card that its node's loss was for. One of several cards stays put."""
     if not shape.is_fraction or shape.card_count > 1 or loss == UNVALUED:
         return offered
+    if host.is_short_of_slots(view):
+        return offered
     free, wanted = host.free_per_card(view), loss % (1 << CARD_BITS)
     if free[offered.cards[0]] == wanted:
         return offered

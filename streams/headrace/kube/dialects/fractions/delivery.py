@@ -4,7 +4,7 @@ import structlog
 
 from headrace.kube import binding, revocation
 from headrace.kube.api import Api, ApiError, Json
-from headrace.kube.dialects.fractions import environment
+from headrace.kube.dialects.fractions import environment, statuses
 from headrace.kube.dialects.fractions.kai_groups import group_labels, group_uuid
 from headrace.kube.dialects.fractions.names import (
     CARDS_ANNOTATION,
@@ -70,6 +70,10 @@ async def _prepare(api: Api, command: BindPod, reservations: Reservations) -> di
     # A pod that was copied from a bound one has that one's groups.
     if any(groups) or GROUPS_ANNOTATION in pod["metadata"].get("annotations", {}):
         annotations[GROUPS_ANNOTATION] = ",".join(groups)
+    # Before the Binding, so that the pod is never seen bound without it.
+    record = statuses.granted_condition(pod["metadata"].get("annotations", {}) | annotations)
+    while not await _set_condition(api, command, await _open_pod(api, command), record):
+        pass
     return annotations
 
 
@@ -109,6 +113,21 @@ async def _label(api: Api, command: BindPod, pod: Json, labels: dict[str, str]) 
     return present == labels or await api.patch(path, pod, changes)
 
 
+async def _set_condition(api: Api, command: BindPod, pod: Json, condition: Json) -> bool:
+    """False if the pod has changed meanwhile."""
+    path = f"{namespaced('pods', command.pod)}/status"
+    return await api.patch(path, pod, {"status": {"conditions": [condition]}})
+
+
+async def _take_back(api: Api, command: BindPod, pod: Json) -> bool:
+    """Remove the record and then the labels. False until both are gone."""
+    if statuses.true_condition(pod, statuses.GRANTED_CONDITION) is None:
+        return await _label(api, command, pod, {})
+    removal = {"type": statuses.GRANTED_CONDITION, "$patch": "delete"}
+    await _set_condition(api, command, pod, removal)
+    return False
+
+
 async def _clean_up(api: Api, command: BindPod, reservations: Reservations) -> None:
     """Before the failure is reported, since the core then gives the cards to others."""
     try:
@@ -118,7 +137,7 @@ async def _clean_up(api: Api, command: BindPod, reservations: Reservations) -> N
             and not pod["spec"].get("nodeName")
             # An old command that is read again must leave a later one's labels alone.
             and pod["metadata"].get("labels", {}).get(WATCHED_LABEL) == str(command.id.seq)
-            and not await _label(api, command, pod, {})
+            and not await _take_back(api, command, pod)
         ):
             pass
     except ApiError as error:

@@ -5,14 +5,13 @@ The kubelet resolves them when it starts the container, which is after the Bindi
 
 from collections.abc import Sequence
 
-from headrace.kube.dialects.fractions.names import CONTAINER_ANNOTATION
+from headrace.kube.dialects.fractions.names import CONTAINER_ANNOTATION, UUIDS_ANNOTATION
 from headrace.kube.objects.validation import Raw
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 PORTION_VARIABLE = "GPU_PORTION"
 
-UUIDS_ANNOTATION = "headrace.io/gpu-uuids"
 CDI_DEVICES_ANNOTATION = "headrace.io/gpu-cdi-devices"
 PORTION_ANNOTATION = "headrace.io/gpu-portion"
 
@@ -57,9 +56,9 @@ def unreachable(pod: Raw) -> str | None:
     if source in (_field(UUIDS_ANNOTATION), _field(CDI_DEVICES_ANNOTATION)):
         return None
     return (
-        f'container "{container["name"]}" would not get its GPU. Install `headrace webhook`, or '
-        f"set {DEVICES_VARIABLE} from the fieldRef {_field(UUIDS_ANNOTATION)}. "
-        "Then create the pod again"
+        f'container "{container["name"]}" would not get its GPU. Install `headrace webhook` or '
+        f"bring it back up, or set {DEVICES_VARIABLE} from the fieldRef "
+        f"{_field(UUIDS_ANNOTATION)}. Then create the pod again"
     )
 
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from headrace.kube.api import Json
-from headrace.kube.dialects.fractions.environment import UUIDS_ANNOTATION
-from headrace.kube.dialects.fractions.names import CARDS_ANNOTATION, GROUPS_ANNOTATION
+from headrace.kube.dialects.fractions import statuses
+from headrace.kube.dialects.fractions.names import (
+    CARDS_ANNOTATION,
+    GROUPS_ANNOTATION,
+    UUIDS_ANNOTATION,
+)
 from headrace.kube.dialects.fractions.reservation_pod import Reservation, read_reservation
 from headrace.kube.dialects.raw_pods import has_ended, key_of
 from headrace.kube.dialects.settings import AgentSettings
 
-UNRESERVED_CONDITION = "headrace.io/GpuUnreserved"
 _MAX_INDEX_DIGITS = 4
 
 
@@ -24,6 +27,8 @@ class Sharer:
     uuids: dict[int, str]
     """By card, without those that KAI-Scheduler's reservations hold."""
     warned: bool
+    recorded: bool
+    """Its status has a binder's record of its fraction."""
 
 
 Holder = Reservation | Sharer
@@ -36,9 +41,9 @@ def read_holder(pod: Json, agents: AgentSettings) -> Holder | None:
 
 
 def _read_sharer(pod: Json) -> Sharer | None:
-    annotations = pod["metadata"].get("annotations", {})
+    annotations = statuses.annotations_as_granted(pod)
     keys = (CARDS_ANNOTATION, UUIDS_ANNOTATION, GROUPS_ANNOTATION)
-    columns = (annotations.get(key, "").split(",") for key in keys)
+    columns = (str(annotations.get(key, "")).split(",") for key in keys)
     uuids = {
         int(card): uuid
         for card, uuid, group in zip_longest(*columns, fillvalue="")
@@ -46,24 +51,29 @@ def _read_sharer(pod: Json) -> Sharer | None:
     }
     if not uuids or has_ended(pod):
         return None
-    warned = any(
-        (each["type"], each["status"]) == (UNRESERVED_CONDITION, "True")
-        for each in pod["status"].get("conditions", ())
-    )
-    return Sharer(key_of(pod), pod["metadata"]["uid"], uuids, warned)
+    recorded = statuses.true_condition(pod, statuses.GRANTED_CONDITION) is not None
+    return Sharer(key_of(pod), pod["metadata"]["uid"], uuids, statuses.is_warned(pod), recorded)
 
 
 class Holdings:
     def __init__(self, holders: Iterable[Holder | None]) -> None:
         holders = list(holders)
         self.reservations = [each for each in holders if isinstance(each, Reservation)]
-        self.sharers = [each for each in holders if isinstance(each, Sharer)]
+        live = {(r.card, r.uuid) for r in self.reservations if not (r.ended or r.leaving)}
+        # Anybody can write annotations, so by themselves they count only where they are borne out.
+        self.sharers = [
+            each
+            for each in holders
+            if isinstance(each, Sharer)
+            and (each.recorded or each.warned or live.issuperset(each.uuids.items()))
+        ]
         self.shared = {card: uuid for each in self.sharers for card, uuid in each.uuids.items()}
         """The UUID of each card that has sharers."""
 
-    def reservation(self, card: int) -> Reservation | None:
+    def reservation(self, card: int, newest: str | None) -> Reservation | None:
+        """The one that serves the card, or else the one with the UID `newest`, or else any."""
         named = [each for each in self.reservations if each.card == card]
-        return max(named, key=self._serves, default=None)
+        return max(named, key=lambda each: (self._serves(each), each.uid == newest), default=None)
 
     def misnamed(self) -> list[tuple[Reservation, int]]:
         """Those that were given the GPU of another card's sharers, each with that card."""
@@ -86,6 +96,9 @@ class Holdings:
         """Those that have lost a card and were not warned, or were warned and have it back."""
         lost = self.lost()
         return [each for each in self.sharers if each.warned == lost.isdisjoint(each.uuids)]
+
+    def unrecorded(self) -> list[Sharer]:
+        return [each for each in self.sharers if not each.recorded]
 
     def _serves(self, reservation: Reservation) -> bool:
         return (

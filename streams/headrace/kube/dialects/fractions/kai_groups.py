@@ -11,8 +11,8 @@ from headrace.kube.dialects.fractions.names import (
     KAI_RESERVATION_NAMESPACE,
     KAI_UUID_ANNOTATION,
 )
-from headrace.kube.dialects.fractions.reservation_pod import GPU_UUID
 from headrace.kube.dialects.fractions.reservations import ReservationError
+from headrace.kube.dialects.fractions.statuses import GPU_UUID
 from headrace.kube.dialects.raw_pods import has_ended
 from headrace.kube.objects.validation import quote
 

@@ -5,10 +5,12 @@ FRACTION_ANNOTATION = "gpu-fraction"
 MEMORY_ANNOTATION = "gpu-memory"
 DEVICES_ANNOTATION = "gpu-fraction-num-devices"
 CONTAINER_ANNOTATION = "gpu-fraction-container-name"
+ASKING_ANNOTATIONS = (FRACTION_ANNOTATION, MEMORY_ANNOTATION, DEVICES_ANNOTATION)
 
 # On pods, by our binder: comma lists of equal length. A group may be empty.
 CARDS_ANNOTATION = "headrace.io/gpu-cards"
 GROUPS_ANNOTATION = "headrace.io/gpu-groups"
+UUIDS_ANNOTATION = "headrace.io/gpu-uuids"
 # On our reservation pods: the card's index.
 RESERVED_CARD_LABEL = "headrace.io/reserved-card"
 

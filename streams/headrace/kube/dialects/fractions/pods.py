@@ -4,7 +4,7 @@ import math
 import re
 from fractions import Fraction
 
-from headrace.kube.dialects.fractions import names
+from headrace.kube.dialects.fractions import environment, names, statuses
 from headrace.kube.dialects.texts import (
     Annotations,
     GarbledError,
@@ -14,7 +14,7 @@ from headrace.kube.dialects.texts import (
 )
 from headrace.kube.objects.metadata import MAX_NAME_CHARS, Metadata
 from headrace.kube.objects.requests import SizedSpec
-from headrace.kube.objects.validation import Findings, quote
+from headrace.kube.objects.validation import Findings, Raw, quote
 from headrace_schemas.devices import (
     MAX_CARD_FIGURE,
     MAX_CARDS_PER_NODE,
@@ -23,13 +23,12 @@ from headrace_schemas.devices import (
     Portion,
 )
 
-ASKING_ANNOTATIONS = (names.FRACTION_ANNOTATION, names.MEMORY_ANNOTATION, names.DEVICES_ANNOTATION)
 _DECIMAL = re.compile(r"\+?(?=\.?[0-9])[0-9]{0,32}(?:\.[0-9]{0,32})?(?:[eE][+-]?[0-9]{1,2})?")
 
 
 def asking_annotation(annotations: Annotations) -> str | None:
     """Return the first annotation by which the pod asks for a fraction."""
-    for key in ASKING_ANNOTATIONS:
+    for key in names.ASKING_ANNOTATIONS:
         if annotations.get(key) not in (None, ""):
             return key
     return None
@@ -78,29 +77,54 @@ def _check_container(name: str, spec: SizedSpec) -> None:
         )
 
 
+def check_environment(pod: Raw, findings: Findings) -> None:
+    """A pod's variables cannot be changed, so one that lacks ours can never be given a card."""
+    try:
+        if cause := environment.unreachable(pod):
+            findings.note_unsupported(cause)
+    except (AttributeError, KeyError, TypeError):
+        findings.note_malformed("the names or the env of its containers cannot be read")
+
+
 def read_portions(
-    annotations: Annotations, labels: dict[str, str], count: int
+    annotations: Annotations, metadata: Metadata, count: int, *, stored: bool
 ) -> tuple[Portion, ...] | None:
-    if text := annotation(annotations, names.CARDS_ANNOTATION):
-        cards = card_indexes(text, names.CARDS_ANNOTATION, count)
-        listed = annotation(annotations, names.GROUPS_ANNOTATION)
-        groups = [each.strip() for each in listed.split(",")] if listed else [""] * count
-        if len(groups) != count or max(map(len, groups)) > MAX_NAME_CHARS:
-            return None
-        return tuple(
-            Portion(card=card, card_id=group or None)
-            for card, group in zip(cards, groups, strict=True)
+    """A manifest that no API server has `stored` may name a group and leave out its reservation."""
+    if not (text := annotation(annotations, names.CARDS_ANNOTATION)):
+        labels = metadata.labels.items()
+        kais = sorted({group for key, group in labels if group and names.is_group_label(key)})
+        portions = (Portion(card_id=group, reservation=group if stored else None) for group in kais)
+        return tuple(portions) if len(kais) == count else None
+    return tuple(
+        Portion(
+            card=card,
+            card_id=group or None,
+            reservation=(group if stored else None) if group else uuid or None,
         )
-    kais = {group for key, group in labels.items() if group and names.is_group_label(key)}
-    return tuple(Portion(card_id=group) for group in sorted(kais)) if len(kais) == count else None
+        for card, group, uuid in zip(
+            card_indexes(text, names.CARDS_ANNOTATION, count),
+            _column(annotations, names.GROUPS_ANNOTATION, count),
+            _column(annotations, names.UUIDS_ANNOTATION, count),
+            strict=True,
+        )
+    )
 
 
-def reserved_card(metadata: Metadata, our_namespace: str) -> Portion | None:
+def _column(annotations: Annotations, key: str, count: int) -> list[str]:
+    listed = annotation(annotations, key)
+    items = [each.strip() for each in listed.split(",")] if listed else [""] * count
+    if len(items) != count or max(map(len, items)) > MAX_NAME_CHARS:
+        raise GarbledError(f"the annotation {key} should have one item for each card")
+    return items
+
+
+def reserved_card(pod: Raw, metadata: Metadata, our_namespace: str) -> Portion | None:
     """Anybody can set a label, so it counts only in a namespace that users cannot write to."""
     if metadata.namespace == our_namespace and (
         index := metadata.labels.get(names.RESERVED_CARD_LABEL)
     ):
-        return Portion(card=card_indexes(index, names.RESERVED_CARD_LABEL, 1)[0])
+        [card] = card_indexes(index, names.RESERVED_CARD_LABEL, 1)
+        return Portion(card=card, reservation=statuses.reported_uuid(pod))
     if metadata.namespace == names.KAI_RESERVATION_NAMESPACE and (
         group := metadata.labels.get(names.KAI_GROUP_LABEL)
     ):

@@ -4,10 +4,10 @@ Its init container leaves the card's UUID as its termination message, which the 
 the pod's status. So the pod needs no credentials, and the binder no access to logs.
 """
 
-import re
 from dataclasses import dataclass
 
 from headrace.kube.api import Json
+from headrace.kube.dialects.fractions import statuses
 from headrace.kube.dialects.fractions.names import RESERVED_CARD_LABEL
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
 from headrace.kube.dialects.raw_pods import has_ended, key_of
@@ -18,7 +18,6 @@ from headrace.kube.objects.validation import quote
 # value is the number of the decision that bound it.
 WATCHED_LABEL = "headrace.io/gpu-fractions"
 PRIORITY_CLASS = "headrace-reservation"
-GPU_UUID = re.compile(r"GPU-[0-9a-f-]{1,64}")
 
 # The container runtime mounts nvidia-smi. The plugin's own variable is no guide: it may hold an
 # index or a path, and CDI leaves it out.
@@ -88,17 +87,12 @@ def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
     card = metadata.get("labels", {}).get(RESERVED_CARD_LABEL, "")
     if metadata["namespace"] != agents.reservation_namespace or not card.isdecimal():
         return None
-    identify: Json = next(iter(status.get("initContainerStatuses", ())), {})
-    state = identify.get("state", {})
-    report = state.get("terminated") or identify.get("lastState", {}).get("terminated", {})
-    said = report.get("message", "").strip()
-    # The kubelet puts whatever the runtime has to say in front.
-    named = GPU_UUID.findall(said)
-    uuid = named[0] if len(named) == 1 and report["exitCode"] == 0 else None
+    state = statuses.identification(pod).get("state", {})
+    report, uuid = statuses.report(pod), statuses.reported_uuid(pod)
     if ended := has_ended(pod):
         news = f"it ended: {status.get('reason', status['phase'])} {status.get('message', '')}"
     elif report:
-        news = f"it said {quote(said)} instead of one GPU's UUID"
+        news = f"it said {quote(report.get('message', '').strip())} instead of one GPU's UUID"
     else:
         news = f"it is still {state.get('waiting', {}).get('reason', status['phase'])}"
     return Reservation(

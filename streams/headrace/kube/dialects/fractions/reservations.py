@@ -12,7 +12,13 @@ from headrace.kube.binding import CONFLICT
 from headrace.kube.dialects.fractions.holdings import Holdings, read_holder
 from headrace.kube.dialects.fractions.names import RESERVED_CARD_LABEL
 from headrace.kube.dialects.fractions.reservation_pod import Reservation, manifest
+from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
 from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.node_pods import pods_on
+from headrace.kube.objects.pods import RawPod
+from headrace.kube.objects.quantities import parse_milli
+from headrace.kube.objects.requests import pod_requests
+from headrace.kube.objects.validation import Findings, salvage
 from headrace.kube.paths import cluster_scoped, collection, namespaced
 from headrace_schemas.base import MAX_AMOUNT
 
@@ -44,11 +50,16 @@ class Reservations:
             await self._rename(*misnamed[0])
 
     async def secure(self, card: int, expires_ms: int = MAX_AMOUNT) -> str:
-        """The UUID of the card, once a reservation holds it. Raises `ReservationError`."""
+        """The UUID of the card, once a reservation holds it. Raises `ReservationError`.
+
+        Nothing can make the kubelet choose the GPU of a card that has lost its reservation. So
+        those that get another GPU stay until it runs out of others.
+        """
         deadline_ms, created = min(now_ms() + REPORT_TIMEOUT_MS, expires_ms), None
         while True:
             holdings = await self.holdings()
-            reservation, news = holdings.reservation(card), "its pod did not report its GPU in time"
+            reservation = holdings.reservation(card, created)
+            news = "its pod did not report its GPU in time"
             if reservation is None:
                 created = await self._create(card, holdings)
             elif reservation.leaving:
@@ -60,11 +71,10 @@ class Reservations:
             elif reservation.uuid is None:
                 news = f"{reservation.key} did not report its GPU in time, as {reservation.news}"
             elif (shared := holdings.shared.get(card, reservation.uuid)) == reservation.uuid:
+                await self._release_spares(holdings, card)
                 return shared
             else:
-                raise self._failure(
-                    card, f"the pod that held {shared} was lost, and a new one got another GPU"
-                )
+                created = await self._create_another(card, holdings)
             if now_ms() > deadline_ms:
                 raise self._failure(card, news)
             await asyncio.sleep(POLL_S)
@@ -77,6 +87,21 @@ class Reservations:
         if node := await self._api.find(cluster_scoped("nodes", self._node)):
             return node
         raise ReservationError(f"the node {self._node} is gone")
+
+    async def _release_spares(self, holdings: Holdings, card: int) -> None:
+        for each in holdings.unused() if card in holdings.shared else ():
+            if each.card == card:
+                await self._delete(each)
+
+    async def _create_another(self, card: int, holdings: Holdings) -> str | None:
+        """Only while the kubelet has a GPU left, since it would reject the pod."""
+        offered = (await self.node())["status"].get("allocatable", {}).get(GPU_RESOURCE, "0")
+        pods = (salvage(RawPod, pod, Findings()) for pod in await pods_on(self._api, self._node))
+        taken = sum(pod_requests(pod.spec, pod.status).get(GPU_RESOURCE, 0) for pod in pods)
+        if taken >= parse_milli(offered):
+            cause = f"the pod that held {holdings.shared[card]} was lost, and that GPU is not free"
+            raise self._failure(card, cause)
+        return await self._create(card, holdings)
 
     async def _create(self, card: int, holdings: Holdings) -> str | None:
         """The new pod's UID, or None if another binder was quicker."""

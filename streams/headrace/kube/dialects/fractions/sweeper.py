@@ -113,7 +113,8 @@ class _Sweeper:
 
     def _needs_care(self, node: str) -> bool:
         holdings = Holdings(self._seen.get(node, {}).values())
-        return bool(holdings.unused() or holdings.lost() or holdings.misinformed())
+        out_of_step = holdings.unused() or holdings.lost()
+        return bool(out_of_step or holdings.misinformed() or holdings.unrecorded())
 
     def _consider(self, node: str) -> None:
         if node in self._changed:

@@ -5,14 +5,15 @@ from collections import Counter
 from headrace.kube.dialects.hami import names
 from headrace.kube.dialects.hami.codec import DEFAULT_MODE, Registered, decode_register
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
+from headrace.kube.dialects.nvidia.nodes import has_replicas
 from headrace.kube.dialects.offers import GpuNode, Offer
 from headrace.kube.dialects.texts import GarbledError, annotation, comma_list
 from headrace.kube.objects.validation import quote
 from headrace_schemas.devices import Card
 
 
-def read_offer(node: GpuNode) -> Offer:
-    """The handshake is not read: newer plugins never answer it."""
+def read_offer(node: GpuNode) -> Offer | None:
+    """None if the annotation is left over. The handshake is no guide: newer plugins ignore it."""
     registered = decode_register(annotation(node.annotations, names.REGISTER_ANNOTATION))
     if not registered:
         raise GarbledError(f"the annotation {names.REGISTER_ANNOTATION} lists no cards")
@@ -21,6 +22,9 @@ def read_offer(node: GpuNode) -> Offer:
         raise GarbledError(
             f"the annotation {names.REGISTER_ANNOTATION} lists {quote(commonest)} more than once"
         )
+    slots = sum(each.slots for each in registered)
+    if _is_nvidias_plugin(node, len(registered), slots):
+        return None
     cordoned = set(comma_list(annotation(node.annotations, names.CORDON_ANNOTATION)))
     cards = tuple(
         Card(
@@ -36,7 +40,14 @@ def read_offer(node: GpuNode) -> Offer:
         # The plugin lists them in a different order from one scan to the next.
         for each in sorted(registered, key=lambda each: (each.index, each.id))
     )
-    return Offer(cards, "hami")
+    offered = node.allocatable.get(GPU_RESOURCE, 0)
+    return Offer(cards, "hami", slots=offered if offered < slots else None)
+
+
+def _is_nvidias_plugin(node: GpuNode, cards: int, slots: int) -> bool:
+    """HAMi's plugin lists a device for each slot, and NVIDIA's one for each card or replica."""
+    devices = node.count(GPU_RESOURCE)
+    return 0 < devices != slots and (devices <= cards or has_replicas(node))
 
 
 def _fault(card: Registered, cordoned: set[str], node: GpuNode) -> str | None:

@@ -57,7 +57,10 @@ def _had_a_unit(memory_mib: int) -> bool:
 def read_portions(
     annotations: Annotations, asks: Asks, initialised: bool
 ) -> tuple[Portion, ...] | None:
-    """Null unless the annotation gives each container as many cards as it asks for."""
+    """Null unless the annotation gives each container as many cards as it asks for.
+
+    A pod's author can write the annotation, so it says which cards, and the requests how much.
+    """
     text = annotation(annotations, names.ALLOCATED_ANNOTATION)
     entries = [entry for entry in decode_allocation(text) if entry]
     served = list(enumerate(asks))
@@ -70,8 +73,9 @@ def read_portions(
         Portion(
             container=position,
             card_id=card.card_id,
-            memory_mib=card.memory_mib or None,
-            cores=card.cores,
+            memory_mib=gpus.memory_mib,
+            memory_percent=gpus.memory_percent % _ALL_MEMORY_PERCENT or None,
+            cores=gpus.cores,
             passing=gpus.passing or None,
         )
         for (position, (_, gpus)), entry in zip(served, entries, strict=True)

@@ -7,6 +7,7 @@ from headrace.kube.dialects.nos import names
 from headrace.kube.dialects.nvidia.mig_models import MigModels, find_model
 from headrace.kube.dialects.nvidia.names import (
     COUNT_LABEL,
+    GPU_RESOURCE,
     MEMORY_LABEL,
     MIG_PREFIX,
     PRODUCT_LABEL,
@@ -31,6 +32,16 @@ MAX_SLICES_OF_A_SIZE = 1024
 _PREFIXES = {"mig": MIG_PREFIX, "mps": names.MPS_PREFIX}
 _STATUS = re.compile(re.escape(names.STATUS_PREFIX) + r"([0-9]{1,4})-(.+)-(used|free)")
 _PLAIN_PROFILE = re.compile(re.escape(MIG_PREFIX) + r"([1-9])g\.([0-9]+)gb(.*)")
+
+
+def is_out_of_mig_mode(node: GpuNode) -> bool:
+    """NVIDIA's plugin offers a card whole only if it is, and the mig-agent cannot turn MIG on."""
+    return (
+        node.labels[names.PARTITIONING_LABEL] == "mig"
+        and str(node.count(GPU_RESOURCE)) == node.labels.get(COUNT_LABEL)
+        and GPU_RESOURCE in node.allocatable
+        and not any(map(is_slice, node.allocatable))
+    )
 
 
 def read_offer(node: GpuNode, models: MigModels) -> Offer:

@@ -40,7 +40,7 @@ def read_offer(node: GpuNode, models: MigModels) -> Offer:
     prices = slice_prices(node.allocatable, labels, models)
     if renamed:
         prices[SHARED_RESOURCE] = part_milli(part, whole * replicas)
-    elif replicas > 1:
+    elif has_replicas(node):
         whole *= replicas
         if (sharing := _sharing(labels)) == "nvidia-mps":
             dialect, memory_mib = sharing, memory_mib and memory_mib // replicas
@@ -52,6 +52,12 @@ def read_offer(node: GpuNode, models: MigModels) -> Offer:
     )
     cards = alike(card, node.allocatable.get(names.GPU_RESOURCE, 0), names.GPU_RESOURCE)
     return Offer(cards, dialect if cards else None, prices)
+
+
+def has_replicas(node: GpuNode) -> bool:
+    """The label is left over if the kubelet has just one device for each GPU."""
+    one_each = str(node.count(names.GPU_RESOURCE)) == node.labels.get(names.COUNT_LABEL)
+    return _replicas(node.labels, names.GPU_RESOURCE) > 1 and not one_each
 
 
 def slice_prices(

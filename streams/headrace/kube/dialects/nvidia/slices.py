@@ -5,6 +5,7 @@ import re
 from headrace.kube.dialects.asks import Asker
 from headrace.kube.dialects.nos.names import MPS_GB_MIB, MPS_PREFIX
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, MIG_PREFIX, SHARED_SUFFIX
+from headrace.kube.dialects.other_vendors import is_other_gpu
 from headrace.kube.objects.quantities import ResourceList, whole_units
 from headrace.kube.objects.validation import Findings, quote
 from headrace_schemas.devices import MAX_CARD_FIGURE, WHOLE_CARD_MILLI, Slice
@@ -44,7 +45,7 @@ def asked_slices(
 ) -> tuple[Slice, ...]:
     slices = []
     for resource, milli in sorted(requests.items()):
-        if milli and is_slice(resource):
+        if milli and (is_slice(resource) or is_other_gpu(resource)):
             if (count := whole_units(milli)) > MAX_CARD_FIGURE:
                 findings.note_unsupported(
                     f"the pod's total of {resource} is over the limit of {MAX_CARD_FIGURE:,}"

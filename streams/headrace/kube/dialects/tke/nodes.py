@@ -4,13 +4,11 @@ from headrace.kube.dialects.nvidia.names import PRODUCT_LABEL
 from headrace.kube.dialects.offers import GpuNode, Offer, alike
 from headrace.kube.dialects.texts import GarbledError
 from headrace.kube.dialects.tke.names import CORES_RESOURCE, MEMORY_RESOURCE, MEMORY_UNIT_MIB
-from headrace.kube.objects.quantities import whole_units
 from headrace_schemas.devices import MAX_CARD_FIGURE, WHOLE_CARD_CORES, Card
 
 
 def read_offer(node: GpuNode) -> Offer:
-    cores = whole_units(node.capacity[CORES_RESOURCE])
-    units = whole_units(node.capacity.get(MEMORY_RESOURCE, 0))
+    cores, units = node.count(CORES_RESOURCE), node.count(MEMORY_RESOURCE)
     count = cores // WHOLE_CARD_CORES
     if not count:
         raise GarbledError(f"{CORES_RESOURCE} is {cores}, but one card has {WHOLE_CARD_CORES}")
@@ -21,6 +19,9 @@ def read_offer(node: GpuNode) -> Offer:
             f"in units of {MEMORY_UNIT_MIB} MiB"
         )
     card = Card(
-        model=node.labels.get(PRODUCT_LABEL) or None, memory_mib=memory_mib, cores=WHOLE_CARD_CORES
+        model=node.labels.get(PRODUCT_LABEL) or None,
+        memory_mib=memory_mib,
+        cores=WHOLE_CARD_CORES,
+        fault=None if CORES_RESOURCE in node.allocatable else "not offered by the device plugin",
     )
     return Offer(alike(card, count, CORES_RESOURCE), "tke")

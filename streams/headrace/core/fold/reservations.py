@@ -1,0 +1,41 @@
+"""Keeping fractions in step with the reservation pods of their node, whichever comes first."""
+
+from headrace.core.devices.reservations import is_backed, lacks_reservation
+from headrace.core.devices.seating import seat_on
+from headrace.core.pods import PodState
+from headrace.core.state import ClusterState
+
+
+def note_verification(state: ClusterState, pod: PodState, unverified: bool) -> None:
+    """The informer has changed its mind about a bound pod, whose cards are judged afresh."""
+    pod.unverified = unverified
+    if pod.node and not pod.held and pod.shape.is_fraction and (unverified or not pod.cards):
+        _seat_afresh(state, pod.node, pod)
+
+
+def review(state: ClusterState, node: str | None, changed: PodState) -> None:
+    """Call after a pod of this node has come, changed or gone."""
+    host = state.ledger.nodes.get(node) if node else None
+    if host is None or not (host.unreserved or _is_tied_to_a_reservation(changed)):
+        return
+    waiting = (key for key, pod in host.pods.items() if pod.unverified and not pod.cards)
+    for pod in [host.pods[key] for key in sorted(waiting)]:
+        if is_backed(host, pod):
+            _seat_afresh(state, host.name, pod)
+    if host.unreserved != lacks_reservation(host):
+        host.unreserved = not host.unreserved
+        state.ledger.journal.note(host.row)
+        state.revision += state.chain.format >= 2
+
+
+def _is_tied_to_a_reservation(pod: PodState) -> bool:
+    return pod.shape.is_placeholder or any(each.reservation for each in pod.portions or ())
+
+
+def _seat_afresh(state: ClusterState, node: str, pod: PodState) -> None:
+    with state.editing(pod):
+        volumes = pod.volumes
+        state.ledger.release(pod)
+        host = state.ledger.host(node)
+        state.ledger.book(pod, host, seat_on(host, pod, state.policy), volumes)
+    state.revision += 1
