@@ -1,3 +1,5 @@
+import pytest
+
 from headrace.core.actions.budget import MAX_DECISION_BINDS
 from headrace.core.decide import decide
 from headrace_schemas import BindPod
@@ -122,25 +124,43 @@ def test_room_is_given_up_when_its_node_is_cordoned():
     assert world.placed() == ["small-0"]
 
 
-def test_broken_gang_goes_after_the_grace_period_unless_it_recovers():
-    world = cluster(4)
-    for name in ("doomed", "mended"):
-        world.job(name, "q", running("n1", 2), minimum=2, priority=125)
+def test_broken_gang_goes_for_a_waiting_job_after_the_grace_period_unless_it_recovers():
+    world = cluster(2, 2)
+    for name, host in (("doomed", "n1"), ("mended", "n2")):
+        world.job(name, "q", running(host, 2), minimum=2, priority=125)
         world.remove(f"{name}-1")
+    world.job("new", "q", pending(2, gpus=2))
     world.sim.schedule()
     world.tick(59)
-    world.job("mended", "q", running("n1"), pending(), minimum=2, priority=125)
+    world.job("mended", "q", running("n2", 2), minimum=2, priority=125)
     world.sim.schedule()
     assert world.evicted() == []
 
     world.tick(1)
-    world.sim.schedule()
-    assert world.evicted() == ["doomed-0"]
+    (eviction, *_) = world.cycle()
+
+    assert (world.evicted(), world.names("waiting")) == (["doomed-0"], ["new-0"])
+    assert (eviction.action, eviction.job) == ("evict_stale", "default/new")
 
 
-def test_gang_whose_bind_keeps_failing_is_rolled_back():
+@pytest.mark.parametrize(
+    "waiting", [[], pending(gpus=3), pending(preemptionPolicy="Never", gpus=2)]
+)
+def test_broken_gang_stays_while_nobody_would_gain(waiting):
+    world = cluster(2)
+    world.job("broken", "q", running("n1"), minimum=2)
+    world.job("new", "q", waiting)
+
+    world.tick(3600)
+    world.settle()
+
+    assert world.placed() == ["broken-0"]
+
+
+def test_gang_whose_bind_keeps_failing_makes_way_for_a_waiting_job():
     world = cluster(2)
     world.job("gang", "q", pending(2), minimum=2)
+    world.job("next", "q", pending(gpus=2))
     for _ in range(70):
         for command in world.cycle():
             if isinstance(command, BindPod):

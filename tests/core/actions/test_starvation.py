@@ -52,6 +52,12 @@ def after_a_minute(**policy):
     return world
 
 
+def over_quota(world):
+    """The next job of the queue "other" then has no guarantee."""
+    world.add(queue("other", quota=7))
+    return world
+
+
 def test_only_preemptible_work_backfills():
     world = after_a_minute()
     world.job("firm", "other", pending(), **FIRM)
@@ -59,7 +65,7 @@ def test_only_preemptible_work_backfills():
     told = world.told("firm-0")
     assert (told.reason, "default/gang" in told.message) == ("HeldForAnother", True)
 
-    world.job("loose", "other", pending())
+    over_quota(world).job("loose", "other", pending())
     world.settle()
     assert world.nodes_of("loose") == ["n1"]
 
@@ -68,10 +74,27 @@ def test_nothing_backfills_that_could_not_be_evicted_again():
     guarded, frozen = after_a_minute(), after_a_minute(evictions=False)
     guarded.add(disruption_budget("guard", {"app": "web"}, minAvailable=1))
     for world in (guarded, frozen):
-        world.job("loose", "other", pending(labels={"app": "web"}))
+        over_quota(world).job("loose", "other", pending(labels={"app": "web"}))
         world.settle()
 
         assert world.told("loose-0").reason == "HeldForAnother"
+
+
+@pytest.mark.parametrize("guarantee", [{"quota": 8}, {"reclaimMinRuntime": "1h"}])
+@pytest.mark.parametrize("given", ["before", "after"])
+def test_a_guarantee_is_never_broken_for_having_borrowed(guarantee, given):
+    world = over_quota(after_a_minute())
+    if given == "before":
+        world.add(queue("other", **guarantee))
+    world.job("loose", "other", pending())
+    world.settle()
+    world.add(queue("other", **guarantee))
+
+    world.remove(*(f"old{index}-0" for index in range(1, 8)))
+    world.settle()
+
+    assert world.evictions.total() == 0
+    assert len(world.placed()) == (8 if given == "before" else 1)
 
 
 def test_higher_priority_work_is_not_held_back():

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.core.rows import queue_rows
-from headrace_schemas import Allowance, Membership, Needs, PodGroup, Queue, Reference, Wishes
+from headrace_schemas import Allowance, Membership, Needs, Owner, PodGroup, Queue, Reference, Wishes
 from tests.core.devices import gear
 from tests.core.devices.gear import ask, fraction, shares, slices, whole
 from tests.core.fold.stories import cluster, places, pod, tick, told, tracked
@@ -27,7 +27,9 @@ def queue(name, quota=0, limit=-1):
 
 
 def member(name, needs, queue="q", **fields):
-    return pod(name, needs=needs, membership=Membership(wishes=Wishes(queue=queue)), **fields)
+    owner = Owner(collection="ReplicaSet.apps", name=name, uid=name)
+    membership = Membership(owner=owner, wishes=Wishes(queue=queue))
+    return pod(name, needs=needs, membership=membership, **fields)
 
 
 def gang(name, *members, queue="q"):

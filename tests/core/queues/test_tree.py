@@ -8,8 +8,8 @@ from tests.core.actions.world import World, pending, running
 HOUR_S = 3600
 
 
-def without_limit(made):
-    del made["spec"]["resources"]["gpu"]["limit"]
+def without_gpus(made):
+    del made["spec"]["resources"]["gpu"]
     return made
 
 
@@ -21,7 +21,7 @@ def without_limit(made):
         ([queue("q", "a"), queue("a", "b"), queue("b", "a")], "InvalidQueue", "cycle: a -> b -> a"),
         ([queue("q", "q")], "InvalidQueue", "cycle: q -> q"),
         ([queue("q"), queue("child", "q")], "InvalidQueue", "only leaves run jobs"),
-        ([without_limit(queue("q", quota=4))], "OverLimit", "sets no resources.gpu.limit"),
+        ([without_gpus(queue("q", quota=4))], "OverLimit", "has no resources.gpu"),
         ([queue("q", "top"), queue("top", limit=1)], "OverLimit", "2 needed, 0 allocated, limit 1"),
         ([queue("q", quota=1)], "NonPreemptibleOverQuota", "2 needed, 0 non-preemptible in use"),
     ],

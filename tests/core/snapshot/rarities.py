@@ -2,6 +2,7 @@
 
 import headrace_schemas as schemas
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.objects import gpu_queue
 from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
 from tests.core.actions.world import World, pending, running
@@ -15,6 +16,7 @@ def a_move_that_first_fails():
     owner = schemas.Owner(collection="ReplicaSet.apps", name="web", uid="web")
     small = pod("small", node="n1", started_ms=5, membership=schemas.Membership(owner=owner))
     sim.create([node("n1", gpus=2), node("n2"), small, pod("big", gpus=2)])
+    sim.create([gpu_queue("default-queue", 3000)])
     sim.reserve()
     (eviction,) = sim.state.open_commands()
     refusal = schemas.EvictionFailed(command=eviction.id, pod=eviction.pod, cause="no")
@@ -30,7 +32,7 @@ def a_move_that_first_fails():
 
 def a_starving_gang_and_a_stale_one():
     firm = {"priority": 50, "preemptibility": "non-preemptible"}
-    world = World(manifests.node("n1", 4), sharing.queue("q", quota=4), sharing.queue("o", quota=4))
+    world = World(manifests.node("n1", 4), sharing.queue("q", quota=4), sharing.queue("o", quota=3))
     world.add(sharing.disruption_budget("guard", {"app": "web"}, minAvailable=1))
     world.job("old", "o", running("n1", 3, labels={"app": "web"}), minimum=3, **firm)
     world.job("gang", "q", pending(4, subgroup="x"), minimum=4, priority=90)

@@ -1,6 +1,6 @@
 """The state's indexes as plain values, to compare with an earlier self or with rebuilt ones."""
 
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import fields
 from operator import attrgetter
 
@@ -57,7 +57,9 @@ def assert_indexes_match_rebuilt_ones(state):
             assert pod.amounts == ledger.prices.estimate(pod.shape), f"{pod.key} has a stale price"
         if pod.job:
             assert state.roster.jobs[pod.job.spec.id] is pod.job
-            job = roster.jobs.setdefault(pod.job.spec.id, Job(pod.job.spec, 0))
+            job = roster.jobs.setdefault(
+                pod.job.spec.id, Job(pod.job.spec, 0, deepcopy(pod.job.progress))
+            )
             job.backfill_for = pod.job.backfill_for
             job.add(pod)
     for job in roster.jobs.values():

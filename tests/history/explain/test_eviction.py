@@ -74,17 +74,30 @@ async def test_a_move_says_where_to_and_its_replacement_why_there(ask):
 async def test_a_stale_gang_is_told_how_short_it_was(ask):
     world = World(manifests.node("n1", 2))
     world.job("gang", None, running("n1", 2), minimum=3)
+    world.job("new", None, pending())
     world.tick(70)
     world.cycle()
 
     assert (await ask(world.sim, "default/gang-0")).eviction.message == (
         "Job default/gang had been below its minimum for 70 s, with 2 of 3 pods, "
-        "and a gang is allowed 60 s"
+        "and a gang is allowed 60 s. Job default/new was waiting for its room"
     )
 
 
+async def test_another_schedulers_pod_is_told_of_its_negative_priority(ask):
+    spare = manifests.pod("spare", nodeName="n1", scheduler="default-scheduler", priority=-1)
+    world = World(manifests.node("n1", 1), spare, manifests.pod("new"))
+    world.cycle()
+
+    found = await ask(world.sim, "default/spare")
+
+    assert (found.eviction.for_job, found.eviction.priority) == ("default/new", -1)
+    assert "negative priority -1" in found.eviction.message
+    assert (await ask(world.sim, "default/new")).placement.pod == "default/new"
+
+
 async def test_a_borrower_goes_when_the_starving_job_can_start(ask):
-    world = World(manifests.node("n1", 2), sharing.queue("q", quota=2))
+    world = World(manifests.node("n1", 2), sharing.queue("q", quota=0))
     world.job("old", "q", running("n1"))
     world.job("big", "q", pending(gpus=2))
     world.tick(70)

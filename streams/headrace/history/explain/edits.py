@@ -13,6 +13,7 @@ from headrace.simulation.objects import described
 from headrace_schemas.decisions import Cause, Verdict
 from headrace_schemas.groups import PodGroup, Wishes
 from headrace_schemas.objects import AnyObject, Needs
+from headrace_schemas.queues import PriorityClass
 
 
 class Edit(NamedTuple):
@@ -56,6 +57,14 @@ class Case:
         ]
         each = f", in {len(pods)} pods of the job" if len(pods) > 1 else ""
         return [Edit.of(kind, message + each, *pods)] if pods else []
+
+    def with_priority(self, priority_class: PriorityClass) -> Edit:
+        name, value = priority_class.name, priority_class.value
+        message = f'Use priority class "{name}" ({value})'
+        if self.state.catalog.queues:
+            return self.with_wishes("priority", message, priority_class=name)
+        pods = (described(pod).model_copy(update={"priority": value}) for pod in self.pending)
+        return Edit.of("priority", message, *pods)
 
     def with_wishes(self, kind: str, message: str, **wishes: object) -> Edit:
         if self.group:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from headrace.core.amounts import RESOURCES, Amounts, plus, total
+from headrace.core.jobs.grouping import SYSTEM_CLASS_PREFIX
 from headrace.core.queues.shares import QueueShares, allowances
 from headrace.core.verdicts import gpus, queue_amount
 from headrace.history.explain.edits import Case, Edit, Ladder
@@ -80,9 +81,7 @@ def _higher_priorities(case: Case) -> Ladder:
         (each.value, name)
         for name, each in case.state.catalog.priority_classes.items()
         # Kubernetes keeps these for its own pods.
-        if each.value > max(lowest, spec.priority) and not name.startswith("system-")
+        if each.value > max(lowest, spec.priority) and not name.startswith(SYSTEM_CLASS_PREFIX)
     )
-    return [
-        case.with_wishes("priority", f'Use priority class "{name}" ({value})', priority_class=name)
-        for value, name in classes[:MAX_PRIORITY_CLASSES]
-    ]
+    known = case.state.catalog.priority_classes
+    return [case.with_priority(known[name]) for _, name in classes[:MAX_PRIORITY_CLASSES]]

@@ -1,0 +1,75 @@
+# Expected: claim reclaims its queue's 8 guaranteed GPUs from borrower. CPU is plentiful, and its queue has no
+#   CPU limit.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata: {name: p50}
+value: 50
+---
+apiVersion: v1
+kind: Node
+metadata: {name: n1}
+status:
+  allocatable: {cpu: '64', memory: 512Gi, pods: '110', nvidia.com/gpu: '8'}
+  conditions:
+  - {type: Ready, status: 'True'}
+---
+apiVersion: scheduling.run.ai/v2
+kind: Queue
+metadata: {name: owner}
+spec:
+  resources:
+    gpu: {quota: 8, limit: -1, overQuotaWeight: 1}
+    cpu: {quota: 0, limit: -1, overQuotaWeight: 0}
+    memory: {quota: -1, limit: -1, overQuotaWeight: 1}
+---
+apiVersion: scheduling.run.ai/v2
+kind: Queue
+metadata: {name: guest}
+spec:
+  resources:
+    gpu: {quota: 0, limit: -1, overQuotaWeight: 1}
+    cpu: {quota: -1, limit: -1, overQuotaWeight: 1}
+    memory: {quota: -1, limit: -1, overQuotaWeight: 1}
+---
+apiVersion: scheduling.run.ai/v2alpha2
+kind: PodGroup
+metadata: {name: borrower}
+spec: {queue: guest, priorityClassName: p50, minMember: 1}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: borrower
+  labels: {kai.scheduler/queue: guest}
+  annotations: {pod-group-name: borrower}
+spec:
+  schedulerName: headrace
+  containers:
+  - name: main
+    image: none
+    resources:
+      limits: {cpu: '1', memory: 1G, nvidia.com/gpu: '8'}
+      requests: {cpu: '1', memory: 1G, nvidia.com/gpu: '8'}
+  nodeName: n1
+status: {phase: Running}
+---
+apiVersion: scheduling.run.ai/v2alpha2
+kind: PodGroup
+metadata: {name: claim}
+spec: {queue: owner, priorityClassName: p50, minMember: 1}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: claim
+  labels: {kai.scheduler/queue: owner}
+  annotations: {pod-group-name: claim}
+spec:
+  schedulerName: headrace
+  containers:
+  - name: main
+    image: none
+    resources:
+      limits: {cpu: '1', memory: 1G, nvidia.com/gpu: '8'}
+      requests: {cpu: '1', memory: 1G, nvidia.com/gpu: '8'}
+status: {phase: Pending}

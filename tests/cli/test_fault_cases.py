@@ -1,0 +1,75 @@
+"""Manifests that once lost work or kept wrong books. Each says on top what is right, and why."""
+
+from pathlib import Path
+
+import pytest
+
+CASES = Path(__file__).parents[1] / "cases/faults"
+RUNNING = "running"
+
+OUTCOMES = {
+    "implied-class-without-queues": {"bare": RUNNING, "c-0": "pending"},
+    "priority-above-100": {"batch": "evict", "urgent": "wait n1"},
+    "move-without-queues": {"a-0": RUNNING, "b-0": RUNNING, "c-0": "pending"},
+    "never-on-pod": {"low": RUNNING, "polite": "pending"},
+    "placeholder-of-another-scheduler": {"placeholder": "evict", "real": "wait n1"},
+    "move-of-a-bare-pod": {"bare": RUNNING, "web-0": RUNNING, "new": "pending"},
+    "ray-autoscaler-all-or-nothing": {
+        **dict.fromkeys(("head", "w-0"), RUNNING),
+        "w-1": "bind n1",
+        **dict.fromkeys(("w-2", "w-3"), "pending"),
+    },
+    "ray-autoscaler-evicts-cluster": {
+        **dict.fromkeys(("head", "w-0", "w-1"), RUNNING),
+        "w-2": "pending",
+    },
+    "knative-one-replica-pending": {"s0": RUNNING, "s1": RUNNING, "s2": "pending"},
+    "lws-resize-evicts-old-groups": {"llm-0": RUNNING, "llm-0-1": RUNNING},
+    "jobset-last-wave": {"sweep-w-0-2": "bind n1"},
+    "queue-with-only-a-quota": {"p": "bind n1"},
+    "cpu-share-voids-gpu-quota": {"borrower": "evict", "claim": "wait n1"},
+    "deleted-queue-keeps-gpus": {"old": "evict", "new": "wait n1"},
+    "system-class-by-label": {"old": RUNNING, "new": "pending"},
+    "stuck-terminating": {"stuck": RUNNING, "low": "evict", "urgent": "wait n2"},
+}
+# It could use any GPU, so a gang that counted as broken would be evicted for it.
+RIVAL = """
+apiVersion: v1
+kind: Pod
+metadata: {name: rival}
+spec:
+  schedulerName: headrace
+  containers: [{name: c, resources: {limits: {nvidia.com/gpu: %d}}}]
+"""
+
+
+def outcomes(headrace, case, *more):
+    options = "--now", "2026-06-01T12:00:00Z", "--stale-gang-grace", "0s", "--json"
+    pods = headrace("plan", CASES / f"{case}.yaml", *more, *options).json["pods"]
+    return {
+        key.removeprefix("default/"): (
+            f"{pod['outcome']} {pod['node']}"
+            if pod["outcome"] in ("bind", "wait")
+            else pod["outcome"]
+        )
+        for key, pod in pods.items()
+    }
+
+
+@pytest.mark.parametrize("case", OUTCOMES)
+def test_the_plan_is_right(headrace, case):
+    assert outcomes(headrace, case) == OUTCOMES[case]
+
+
+@pytest.mark.parametrize(
+    ("case", "gpus"),
+    [
+        ("ray-autoscaler-evicts-cluster", 2),
+        ("knative-one-replica-pending", 2),
+        ("lws-resize-evicts-old-groups", 8),
+    ],
+)
+def test_a_gang_that_still_works_is_not_evicted_for_a_waiting_job(headrace, case, gpus):
+    Path("rival.yaml").write_text(RIVAL % gpus)
+
+    assert outcomes(headrace, case, "rival.yaml") == OUTCOMES[case] | {"rival": "pending"}
