@@ -72,6 +72,8 @@ class Membership(Model):
     """Its `preemptionPolicy` is `Never`."""
     do_not_disrupt: bool | None = None
     """It asks autoscalers not to move it, and so is not moved for another job either."""
+    eviction_fails_owner: bool | None = None
+    """Its owner would fail as a whole if it were evicted, and so it never is."""
 
 
 class Collected(Namespaced):

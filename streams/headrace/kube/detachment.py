@@ -22,10 +22,10 @@ from headrace.kube.objects.evictions import (
     Detached,
     JobLabel,
     TrainingLabel,
-    failed_owner,
+    eviction_fails,
     read_detached,
 )
-from headrace.kube.objects.owners import OwnerReference
+from headrace.kube.objects.owners import OwnerReference, controller_reference
 from headrace.kube.paths import cluster_scoped, namespaced
 from headrace_schemas.groups import DisruptionBudget
 
@@ -52,8 +52,8 @@ async def plan_detachment(api: Api, pod: Json) -> Detached | None:
     """What to take off the pod. None means that it can be evicted as it is."""
     if detachment_of(pod) or (owner := _controller(pod)) is None:
         return None
-    if failed := failed_owner(owner, _annotations(pod).get(SAFE_TO_EVICT_ANNOTATION)):
-        raise HarmfulEvictionError(f"it would fail {failed}")
+    if eviction_fails(owner, _annotations(pod).get(SAFE_TO_EVICT_ANNOTATION, "")):
+        raise HarmfulEvictionError(f"it would fail {owner.kind} {owner.name}")
     if (owner.api_version, owner.kind) == ("batch/v1", "Job"):
         return await _from_job(api, pod, owner)
     keys = [key for key in get_args(TrainingLabel) if key in pod["metadata"].get("labels", {})]
@@ -160,8 +160,8 @@ async def _patch(api: Api, pod: Json, metadata: Json) -> bool:
 
 
 def _controller(pod: Json) -> OwnerReference | None:
-    references = map(OwnerReference.model_validate, pod["metadata"].get("ownerReferences", ()))
-    return next((each for each in references if each.controller), None)
+    references = pod["metadata"].get("ownerReferences", ())
+    return controller_reference(map(OwnerReference.model_validate, references))
 
 
 def _annotations(pod: Json) -> dict[str, str]:

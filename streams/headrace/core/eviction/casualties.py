@@ -47,7 +47,10 @@ class Casualties:
         return True
 
     def note_immunity(self, pod: PodState) -> None:
-        if pod.reprieve and pod.reprieved(self._cycle.state.now_ms):
+        if self.displaced.fails_owner(pod) and (owner := pod.membership.owner):
+            kind = owner.collection.partition(".")[0]
+            self.objection = self.objection or f"Evicting {pod.key} would fail {kind} {owner.name}"
+        elif pod.reprieve and pod.reprieved(self._cycle.state.now_ms):
             self._cycle.wake_at(pod.reprieve.retry_ms)
             self.objection = self.objection or f"Evicting {pod.key} failed: {pod.reprieve.cause}"
 

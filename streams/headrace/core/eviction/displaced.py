@@ -54,7 +54,10 @@ class Displaced:
         reprieved = pod.reprieved(self._cycle.state.now_ms)
         job = job_of(pod)
         is_safe = job in self._cycle.settled or job.spec.unavailable
-        return (pod.held and pod.earned) or is_safe or reprieved
+        return (pod.held and pod.earned) or is_safe or reprieved or self.fails_owner(pod)
+
+    def fails_owner(self, pod: PodState) -> bool:
+        return bool(pod.membership.eviction_fails_owner) and has_started(self._cycle, pod)
 
     def lift(self, pod: PodState) -> Victim:
         self._cycle.effort += LIFT_EFFORT

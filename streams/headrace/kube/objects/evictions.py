@@ -42,8 +42,7 @@ def read_detached(annotation: str | None) -> Detached | None:
         return None
 
 
-def failed_owner(owner: OwnerReference | None, safe_to_evict: str | None) -> str | None:
-    """The owner that evicting this pod is sure to fail, unless the pod's author accepts that."""
-    if owner and (owner.api_version, owner.kind) in _FAILED_BY_EVICTION and safe_to_evict != "true":
-        return f"{owner.kind} {owner.name}"
-    return None
+def eviction_fails(owner: OwnerReference | None, safe_to_evict: str) -> bool:
+    """Whether evicting a pod would fail this owner, and the pod's author has not accepted that."""
+    is_fragile = owner is not None and (owner.api_version, owner.kind) in _FAILED_BY_EVICTION
+    return is_fragile and safe_to_evict.lower() != "true"

@@ -4,8 +4,19 @@ import re
 
 from pydantic import Field
 
+from headrace.kube.objects.evictions import (
+    DETACHED_ANNOTATION,
+    SAFE_TO_EVICT_ANNOTATION,
+    eviction_fails,
+    read_detached,
+)
 from headrace.kube.objects.metadata import Name, name_in_label
-from headrace.kube.objects.owners import OWNER_KINDS, OwnedMetadata, controller
+from headrace.kube.objects.owners import (
+    OWNER_KINDS,
+    OwnedMetadata,
+    controller,
+    controller_reference,
+)
 from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, VOLCANO
 from headrace.kube.objects.validation import Findings
 from headrace.kube.objects.wishes import NO_WISHES, TopologyAnnotations, annotated_rule, wishes
@@ -40,7 +51,8 @@ class MemberAnnotations(TopologyAnnotations):
     gang_size: Name = Field("", alias="leaderworkerset.sigs.k8s.io/size")
     karpenter_do_not_disrupt: Name = Field("", alias="karpenter.sh/do-not-disrupt")
     karpenter_do_not_evict: Name = Field("", alias="karpenter.sh/do-not-evict")
-    safe_to_evict: Name = Field("", alias="cluster-autoscaler.kubernetes.io/safe-to-evict")
+    safe_to_evict: Name = Field("", alias=SAFE_TO_EVICT_ANNOTATION)
+    detached: str = Field("", alias=DETACHED_ANNOTATION)
 
     @property
     def do_not_disrupt(self) -> bool:
@@ -61,7 +73,9 @@ def membership(
 ) -> Membership | None:
     labels, annotations = metadata.labels, annotations or _NO_ANNOTATIONS
     group = _group(labels, annotations, findings)
-    owner = controller(metadata)
+    # A pod that its Job has released for our eviction is that Job's until it is gone.
+    detached = read_detached(annotations.detached)
+    owner = controller(metadata, detached.released_by if detached else None)
     subgroup = name_in_label(labels, SUBGROUP_LABEL, findings)
     if group is not None and group.collection == VOLCANO:
         subgroup = annotations.volcano_task or name_in_label(labels, VOLCANO_TASK_KEY, findings)
@@ -75,6 +89,7 @@ def membership(
     if not (group or owner or subgroup or says_more):
         return None
     size = annotations.gang_size
+    reference = controller_reference(metadata.owner_references)
     return Membership(
         group=group,
         owner=owner,
@@ -85,6 +100,7 @@ def membership(
         gang_size=int(size) if _SIZE.fullmatch(size) else None,
         never_preempts=never_preempts or None,
         do_not_disrupt=annotations.do_not_disrupt or None,
+        eviction_fails_owner=eviction_fails(reference, annotations.safe_to_evict) or None,
     )
 
 

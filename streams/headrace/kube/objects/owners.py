@@ -1,6 +1,6 @@
 """The table of the kinds that own pods, and references to owners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, partial
 
@@ -122,12 +122,16 @@ class OwnedMetadata(DatedMetadata):
     owner_references: tuple[OwnerReference, ...] = ()
 
 
-def controller(metadata: OwnedMetadata) -> Owner | None:
-    for each in metadata.owner_references:
-        if each.controller:
-            marked = not metadata.labels.keys().isdisjoint(_MARKS)
-            return _owner(each.api_version, each.kind, each.name, each.uid, marked)
-    return None
+def controller_reference(references: Iterable[OwnerReference]) -> OwnerReference | None:
+    return next((each for each in references if each.controller), None)
+
+
+def controller(metadata: OwnedMetadata, former: OwnerReference | None = None) -> Owner | None:
+    """`former` stands for it if there is none."""
+    if (found := controller_reference(metadata.owner_references) or former) is None:
+        return None
+    marked = not metadata.labels.keys().isdisjoint(_MARKS)
+    return _owner(found.api_version, found.kind, found.name, found.uid, marked)
 
 
 @lru_cache(maxsize=CACHED_OWNERS)

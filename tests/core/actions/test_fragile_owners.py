@@ -1,0 +1,60 @@
+"""No eviction is planned that would fail a pod's whole owner, so no other victim goes in vain."""
+
+import json
+
+import pytest
+
+from testbed.manifests import node
+from testbed.sharing import queue
+from tests.core.actions.world import World, owner, pending, running
+
+STEP = owner("Workflow", "etl", "argoproj.io/v1alpha1")
+OLD_MPI = owner("MPIJob", "etl", "kubeflow.org/v1")
+NEW_MPI = owner("MPIJob", "etl", "kubeflow.org/v2beta1")
+ACCEPTED = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+
+
+def reclaiming(gpus, reference, annotations=None):
+    world = World(node("n1", gpus=2), queue("vision"), queue("speech", quota=2))
+    (pod,) = running("n1")
+    pod["metadata"] |= {"ownerReferences": [reference], "annotations": annotations or {}}
+    world.job("plain", "vision", running("n1"))
+    # The younger, and so the first to go.
+    world.job("fragile", "vision", [pod])
+    world.job("owner", "speech", pending(gpus=gpus))
+    world.sim.schedule()
+    return world
+
+
+@pytest.mark.parametrize("reference", [STEP, OLD_MPI])
+def test_another_victim_is_taken_instead(reference):
+    assert reclaiming(1, reference).evicted() == ["plain-0"]
+
+
+@pytest.mark.parametrize("reference", [STEP, OLD_MPI])
+def test_nobody_goes_if_that_is_not_enough_and_the_waiting_pod_says_why(reference):
+    world = reclaiming(2, reference)
+
+    assert world.evicted() == []
+    cause = f"Evicting default/fragile-0 would fail {reference['kind']} etl"
+    assert cause in world.told("owner-0").message
+
+
+@pytest.mark.parametrize(("reference", "annotations"), [(STEP, ACCEPTED), (NEW_MPI, None)])
+def test_it_goes_if_that_is_accepted_or_harmless(reference, annotations):
+    assert reclaiming(1, reference, annotations).evicted() == ["fragile-0"]
+
+
+def test_a_pod_that_its_job_has_released_for_an_eviction_stays_in_that_jobs_queue():
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": "etl", "uid": "etl", "labels": {"kai.scheduler/queue": "vision"}},
+    }
+    detached = {"finalizer": True, "releasedBy": owner("Job", "etl", "batch/v1")}
+    (pod,) = running("n1")
+    pod["metadata"] |= {"name": "p", "annotations": {"headrace.io/detached": json.dumps(detached)}}
+
+    world = World(node("n1"), queue("vision", quota=1), job, pod)
+
+    assert world.pod("p").job.spec.queue == "vision"
