@@ -94,7 +94,9 @@ class Kubelet:
                 self._started.add(uid)
                 self.start(pod)
                 ready = [{"type": kind, "status": "True"} for kind in ("PodScheduled", "Ready")]
-                self._set_status(pod, phase="Running", conditions=ready)
+                # A kubelet keeps the conditions that are not its own.
+                others = [c for c in pod["status"].get("conditions", ()) if "/" in c["type"]]
+                self._set_status(pod, phase="Running", conditions=ready + others)
         except AllocateError as error:
             message = f"Allocate failed due to {error}, which is unexpected"
             self._set_status(

@@ -111,7 +111,7 @@ def test_headrace_ruled_nodes_out_by_every_constraint(probes):
     causes = [cause for verdict in verdicts for cause in verdict.causes]
 
     of_devices = {name for name in get_args(Constraint) if name.startswith("Gpu")} - {"Gpus"}
-    of_devices |= {"MigGeometry", "MpsMemory", "Partitioning"}
+    of_devices |= {"MigGeometry", "MpsMemory", "Partitioning", "ReservationSlot"}
     ours_alone = {"Unreadable", "NodePool", "Topology", *of_devices}
     assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - ours_alone
     assert {c.subject for c in causes if c.constraint == "Resource"} == {*RESOURCES, "pods"}

@@ -11,6 +11,7 @@ from testbed.agents.kubelet import kubelets
 from testbed.agents.nvidia import NvidiaNode, fraction_pod, nvidia_node, reservations
 from testbed.manifests import pod
 from testbed.notices import node_of, told
+from testbed.sharing import priority_class
 from testbed.waiting import background, soon
 
 
@@ -53,6 +54,46 @@ async def test_fractions_share_cards_and_then_leave_them_to_a_whole_card_pod(
             api.delete("Pod", "half")
             assert await soon(lambda: n1.cards_of("whole")) == n1.cards_of("half")
             assert len(reservations(api)) == 1
+
+
+async def test_a_whole_card_pod_waits_until_a_lost_reservation_is_back(api, all_roles):
+    def reservation_pods():
+        return [each for each in api.list("Pod") if each["metadata"]["namespace"] != "default"]
+
+    with nvidia_node(api, cards=3) as n1:
+        api.create(fraction_pod("half", {"gpu-fraction": "0.5"}))
+        async with background(all_roles()):
+            [shared] = await soon(lambda: n1.cards_of("half"))
+            # A pod with two cards would get the shared one, and the next reservation would not.
+            first, second = (each for each in n1.uuids if each != shared)
+            n1.preference, n1.paused = [first, shared, second], True
+            lost = reservations(api)[0]["metadata"]
+            api.delete("Pod", lost["name"], lost["namespace"])
+            api.create(pod("whole", gpus=2))
+            await soon(lambda: told(api, "whole", "a shared card has lost its reservation pod"))
+
+            n1.paused = False
+            assert await soon(lambda: n1.cards_of("whole")) == [first, second]
+            [kept] = reservation_pods()
+            assert n1.cards_of(kept["metadata"]["name"], "hold") == [shared]
+
+
+async def test_a_fraction_that_the_webhook_missed_is_told_so_and_evicts_nobody(api, all_roles):
+    missed = fraction_pod("missed", {"gpu-fraction": "0.5"}, priorityClassName="urgent")
+    del missed["spec"]["containers"][0]["env"]
+    prepared = fraction_pod("prepared", {"gpu-fraction": "0.5"}, priorityClassName="urgent")
+
+    with nvidia_node(api, cards=1):
+        api.create(priority_class("urgent", 90), pod("low"), ordered=True)
+        async with background(all_roles()):
+            await soon(lambda: running(api) == {"low"})
+            api.create(missed)
+            await soon(lambda: told(api, "missed", "Then create the pod again"))
+            assert "deletionTimestamp" not in api.get("Pod", "low")["metadata"]
+
+            api.create(prepared)
+            await soon(lambda: running(api) == {"prepared"})
+            assert node_of(api, "missed") is None
 
 
 async def test_replicas_and_static_mig_instances_are_counted(api, all_roles):

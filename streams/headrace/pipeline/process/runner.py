@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Set
 from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -146,7 +147,8 @@ async def run_shadow(settings: RunSettings) -> None:
     async def serve(log: Log) -> None:
         await refuse_foreign_log(log)
         start = await log.history.end()
-        informer = Informer(api, log.history, policy, settings.agents)
+        agents = replace(settings.agents, delivers_fractions=False)
+        informer = Informer(api, log.history, policy, agents)
         await informer.claim()
         logger.info("shadowing", schedulers=",".join(settings.policy.scheduler_names))
         tables = _folding_loops(settings.log, log, {Role.PROCESSOR}, Lanes())
