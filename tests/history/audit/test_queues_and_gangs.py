@@ -1,9 +1,20 @@
 import pytest
 
-from headrace_schemas import NEVER, Policy, PolicyChanged, Seat, Subgroup
-from tests.core.fold.stories import append, cluster, node, tick
+from headrace.log.interface import Message
+from headrace_schemas import (
+    NEVER,
+    Claimed,
+    EventBatch,
+    ObjectUpserted,
+    Policy,
+    PolicyChanged,
+    Seat,
+    Subgroup,
+)
+from tests.core.fold.stories import append, cluster, node, pod, tick
 from tests.history.audit.planting import (
     HOUR_MS,
+    auditor_of,
     bind,
     decision,
     evict,
@@ -108,10 +119,8 @@ def test_a_minimum_that_rises_while_the_decision_is_in_flight_is_shown_apart():
     assert notices(sim) == [(sim.state.chain.offset, "PartialGang", "ns/g")]
 
 
-@pytest.mark.parametrize("grace_ms", [60_000, NEVER])
-def test_a_gang_is_left_below_its_minimum(grace_ms):
+def test_a_broken_gang_that_nobody_waits_for_is_shown_apart():
     sim = cluster(node("n", gpus=2), *(objects := gang(2)))
-    sim.publish([PolicyChanged(policy=Policy(stale_gang_grace_ms=grace_ms))])
     sim.schedule()
     sim.delete(objects[-1:])
     expected = [(sim.state.chain.offset, "PartialGang", "ns/g")]
@@ -120,4 +129,60 @@ def test_a_gang_is_left_below_its_minimum(grace_ms):
 
     tick(sim, HOUR_MS)
 
-    assert (notices if grace_ms == NEVER else violations)(sim) == expected
+    assert notices(sim) == expected
+
+
+@pytest.mark.parametrize("grace_ms", [60_000, NEVER])
+def test_at_level_1_a_gang_may_not_be_left_below_its_minimum(grace_ms):
+    group, first, _ = gang(2, node="n")
+    policy = PolicyChanged(policy=Policy(stale_gang_grace_ms=grace_ms))
+    upserts = (ObjectUpserted(object=each) for each in (node("n", gpus=2), group, first))
+    records = (
+        Claimed(role="informer", owner="released"),
+        EventBatch(epoch=0, time_ms=1, events=(policy, *upserts)),
+        EventBatch(epoch=0, time_ms=HOUR_MS, events=()),
+    )
+
+    report = auditor_of(map(Message.of, records)).finish().report
+
+    found = report.notices if grace_ms == NEVER else report.violations
+    assert found.counts == {"PartialGang": 1}
+
+
+def test_a_running_gang_is_judged_by_the_minimum_that_it_started_with():
+    sim = cluster(node("n", gpus=3), *gang(2))
+    sim.schedule()
+    group, _, _, *more = gang(5)
+    sim.create([group, *more])
+    plant(sim, bind("g2", 2))
+    sim.schedule()
+    tick(sim, HOUR_MS)
+    assert notices(sim) == []
+
+    offset = plant(sim, evict("g1"), evict("g2"), action="preempt")
+
+    found = the_violation(sim)
+    assert (found.offset, found.figures["present"], found.figures["minimum"]) == (offset, 1, 2)
+
+
+def test_a_gangs_succeeded_pods_count_after_they_are_collected():
+    sim = cluster(node("n", gpus=3), *(objects := gang(3)))
+    sim.schedule()
+    _, done, lost, _ = objects
+    sim.create([done.model_copy(update={"node": "n", "phase": "Succeeded"})])
+    sim.delete([done, lost])
+    tick(sim, HOUR_MS)
+    sim.create([lost])
+
+    assert [each.pod for each in sim.schedule()] == ["ns/g1"]
+    assert notices(sim) == []
+
+
+@pytest.mark.usefixtures("lax_fold")
+@pytest.mark.parametrize("priority", [-1, 0])
+def test_another_schedulers_pod_may_be_evicted_only_if_its_priority_is_negative(priority):
+    sim = cluster(node("n"), pod("theirs", node="n", scheduler_name="other", priority=priority))
+
+    offset = plant(sim, evict("theirs", rule="negative_priority"), action="preempt")
+
+    assert violations(sim) == [(offset, "ForbiddenEviction", "ns/theirs")] * (priority == 0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from headrace.history.audit.footprints import Footprint, Measure, capacity
-from headrace.history.audit.witness import Terms
+from headrace.history.audit.witness import Progress, Terms
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.decisions import Seat
 from headrace_schemas.objects import Needs, Node, Phase
@@ -34,6 +34,7 @@ class Tenant:
     uid: str
     needs: Needs
     owner_uid: str | None = None
+    priority: int = 0
     phase: Phase = "Pending"
     terminating: bool = False
     evicted: bool = False
@@ -50,6 +51,8 @@ class Tenant:
     moves_from: "Host | None" = None
 
     bind: Errand | None = None
+    overtaken: Moment | None = None
+    """When its node was last shown to have no room for it, while its bind was open."""
     eviction: Errand | None = None
     unconfirmed_ms: int | None = None
     """When the binder said that it was bound, until the informer says so too."""
@@ -115,13 +118,20 @@ class JobAccount:
     counts: Counter[tuple[str | None, Standing]] = field(default_factory=Counter)
     """For a gang: by subgroup, and under None in all."""
     changed: Moment = Moment(-1, 0)  # noqa: RUF009 (immutable)
+    progress: dict[str | None, Progress] = field(default_factory=dict)
+    """As of when it was last judged."""
 
     def shortfall(self, *standings: Standing) -> Shortfall | None:
         """The first subgroup with too few pods that stand so."""
         if self.terms.leader_first and len(self.tenants) == 1:
             return None
-        for subgroup, minimum in self.terms.minimums:
-            present = sum(self.counts[subgroup, standing] for standing in standings)
+        for subgroup, stated in self.terms.minimums:
+            seen = Progress(stated, self.counts[subgroup, "succeeded"])
+            minimum, succeeded = self.progress.get(subgroup, seen)
+            present = sum(
+                succeeded if standing == "succeeded" else self.counts[subgroup, standing]
+                for standing in standings
+            )
             if present < minimum:
                 return Shortfall(subgroup, present, minimum)
         return None

@@ -89,6 +89,7 @@ class Books:
     def seat(self, tenant: Tenant, seat: Seat | None, *, held: bool = False) -> None:
         self.count(tenant, -1)
         tenant.seat, tenant.held, tenant.seated = seat, held, self.now
+        tenant.overtaken = None
         self.count(tenant, +1)
 
     def mark_evicted(self, tenant: Tenant, evicted: bool) -> None:

@@ -59,6 +59,8 @@ def _row(
     if isinstance(step, Evict):
         if (booking := witness.booking(pod)) and booking.uid == step.uid:
             row = row._replace(node=booking.seat.node, cards=booking.seat.cards)
+        if step.rule == "stale_gang":
+            row = row._replace(action="evict_stale")
         return row._replace(moves_to=step.move_to.node if step.move_to else None)
     return row
 

@@ -26,6 +26,7 @@ Kind = Literal[
     "PassedLimit",
     "PassedQuota",
     "PartialGang",
+    "ForbiddenEviction",
     "LeakedReservation",
     "LeakedHold",
     "NoOutcome",

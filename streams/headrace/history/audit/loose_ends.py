@@ -29,7 +29,7 @@ def report_loose_ends(books: Books, witness: Witness, report: Report) -> None:
             report.add(finding)
     for finding in _phantoms(books, witness):
         report.add(finding)
-    for finding, excuse in _stale_gangs(books):
+    for finding, excuse in _stale_gangs(books, witness):
         report.add(finding, excuse)
 
 
@@ -99,10 +99,11 @@ def _has_ties(pod: Tenant) -> bool:
     return bool(pod.needs.pod_rules or pod.needs.claims)
 
 
-def _stale_gangs(books: Books) -> Iterator[tuple[Finding, str | None]]:
+def _stale_gangs(books: Books, witness: Witness) -> Iterator[tuple[Finding, str | None]]:
     policy = books.policy
     guarded = {budget.namespace for budget in books.budgets.values()}
     for job in books.jobs.values():
+        job.progress = witness.progress_of(job.terms.job)
         short = job.shortfall("running", "held", "leaving") if runs(job) else None
         age_ms = books.now.time_ms - max(job.changed.time_ms, books.policy_ms)
         if short is None or age_ms <= policy.stale_gang_grace_ms + PATIENCE_MS:
@@ -110,8 +111,12 @@ def _stale_gangs(books: Books) -> Iterator[tuple[Finding, str | None]]:
         # A gang is winding down once a pod has succeeded. Open binds and holds are judged apart.
         if any(pod.standing == "succeeded" or pod.bind or pod.held for pod in job.tenants.values()):
             continue
+        if any(each.succeeded for each in job.progress.values()):
+            continue
         excuse = None
-        if not policy.evictions or policy.stale_gang_grace_ms == NEVER:
+        if witness.level >= 2:
+            excuse = "it is evicted only if a waiting job gains by that"
+        elif not policy.evictions or policy.stale_gang_grace_ms == NEVER:
             excuse = "the settings forbid evicting it"
         elif job.terms.job.partition("/")[0] in guarded:
             excuse = "a disruption budget may forbid evicting it"

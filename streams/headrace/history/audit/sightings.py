@@ -1,10 +1,11 @@
 """Entering in the books what the informer and the binder have seen."""
 
-from headrace.history.audit.accounts import Errand, Tenant
+from headrace.history.audit.accounts import Errand, Host, Tenant
 from headrace.history.audit.books import Books
 from headrace.history.audit.findings import Report
-from headrace.history.audit.footprints import capacity
+from headrace.history.audit.footprints import Measure, capacity
 from headrace.history.audit.geometries import shows
+from headrace.history.audit.late_binds import LateBinds
 from headrace.history.audit.loose_ends import late_outcome
 from headrace.history.audit.room import overcommits
 from headrace.history.audit.witness import Witness
@@ -23,6 +24,7 @@ class Sightings:
         self.listed: dict[str, set[str]] = {}
         """The keys seen so far by each list that is under way."""
         self._arrivals: list[Tenant] = []
+        self._late_binds = LateBinds(books, report)
 
     def enter(self, batch: EventBatch) -> None:
         for event in batch.events:
@@ -34,6 +36,7 @@ class Sightings:
                 if found and found.uid == event.uid:
                     self._books.drop(event.kind, event.key)
             elif not isinstance(event, events.Ticked):
+                self._late_binds.note(event)
                 self._enter_other(event)
         self._books.regroup(self._witness.regrouped())
         if self._books.moves:
@@ -86,8 +89,16 @@ class Sightings:
             for measure, used in host.used.items()
             if used and (before is None or capacity(before, measure) != capacity(node, measure))
         }
-        for finding in overcommits(books.now.offset, host, shrunk, None):
-            self._report.add(finding, "the node came or changed after its pods")
+        self._check_room(host, shrunk, None, "the node came or changed after its pods")
+
+    def _check_room(
+        self, host: Host, measures: dict[Measure, int], pod: str | None, excuse: str
+    ) -> None:
+        # From level 2 an open bind is withdrawn, so it is judged only if it lands.
+        if self._witness.level >= 2:
+            host = self._late_binds.overtake(host, measures)
+        for finding in overcommits(self._books.now.offset, host, measures, pod):
+            self._report.add(finding, excuse)
 
     def _see_pod(self, seen: Pod) -> None:
         books, key = self._books, seen.key
@@ -98,13 +109,17 @@ class Sightings:
         if tenant is None:
             owner = seen.membership.owner if seen.membership else None
             owner_uid = owner.uid if owner else None
-            tenant = books.tenants[key] = Tenant(key, seen.uid, seen.needs, owner_uid)
+            tenant = books.tenants[key] = Tenant(
+                key, seen.uid, seen.needs, owner_uid, seen.priority
+            )
             self._arrivals.append(tenant)
             for each in seen.needs.slices or ():
                 books.slice_mib[each.resource] = each.memory_mib or 0
         finished = seen.phase in ("Succeeded", "Failed")
         if seen.node or finished:
+            was_open = tenant.bind is not None
             tenant.bind = tenant.unconfirmed_ms = tenant.denied = None
+            self._late_binds.judge(tenant, seen.node, is_first_news=was_open)
         elif tenant.unconfirmed_ms is not None:
             tenant.denied = books.now
         seat, held = (None, False) if finished else _place(tenant, seen)
@@ -148,8 +163,7 @@ class Sightings:
         grown = {m: n for m, n in tenant.footprint.takes.items() if n > before.get(m, 0)}
         if grown:
             host.intruded_at = books.now.offset
-        for finding in overcommits(books.now.offset, host, grown, tenant.key):
-            self._report.add(finding, "no decision gave it that")
+        self._check_room(host, grown, tenant.key, "no decision gave it that")
 
     def _end_bind(self, outcome: events.BindSucceeded | events.BindFailed) -> None:
         tenant = self._books.tenants.get(outcome.pod)
@@ -159,6 +173,7 @@ class Sightings:
                 self._books.seat(tenant, None)
             else:
                 tenant.unconfirmed_ms = self._books.now.time_ms
+                self._late_binds.judge(tenant, outcome.node, is_first_news=True)
 
     def _end_eviction(self, outcome: events.EvictionSucceeded | events.EvictionFailed) -> None:
         tenant = self._books.tenants.get(outcome.pod)

@@ -32,6 +32,8 @@ class Steps:
         books, basis, refused = self._books, decision.basis_offset, folded.refused_groups
         limits_raced = bool(refused) or books.queues.tightened_at > basis
         gangs = self._gangs_of(decision.groups)
+        for job in gangs:
+            job.progress = self._witness.progress_of(job.terms.job)
         raced = {job for job in gangs if refused or job.changed.offset > basis}
         whole = {job for job in gangs if not job.shortfall("running")}
         self._charged, self._released, self._started = [], set(), {}
@@ -119,6 +121,12 @@ class Steps:
 
     def _evict(self, tenant: Tenant, step: Evict, group: Group) -> None:
         books = self._books
+        if tenant.job is None and tenant.priority >= 0:
+            message = "It is another scheduler's pod, and its priority is not negative"
+            figures = {"priority": tenant.priority}
+            self._add(
+                [Finding(books.now.offset, "ForbiddenEviction", tenant.key, message, figures)]
+            )
         if step.move_to and tenant.seat:
             key, origin = f"{tenant.key}#{tenant.uid}", books.host(tenant.seat.node)
             move = books.moves[key] = Tenant(key, tenant.uid, tenant.needs, moves_from=origin)
@@ -126,7 +134,8 @@ class Steps:
         books.mark_evicted(tenant, True)
         if tenant.job and tenant.job.terms.minimums:
             self._started.setdefault(tenant.job, False)
-        excuse = "its gang keeps losing pods" if group.action == "evict_stale" else None
+        is_stale = group.action == "evict_stale" or step.rule == "stale_gang"
+        excuse = "its gang keeps losing pods" if is_stale else None
         cause = self._cause(group)
         for finding in self._loops.note_loss(books.now, tenant.lineage, tenant.key, cause):
             self._report.add(finding, excuse)

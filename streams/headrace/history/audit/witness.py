@@ -1,7 +1,8 @@
 """The audit's one door to the core.
 
 It passes on what the log's format defines: which records and groups count, the ids of commands,
-and which job a pod is in. No amount, sum or judgement of room comes through it.
+which job a pod is in, and how far a gang has come.
+No amount, sum or judgement of room comes through it.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ __all__ = [
     "Folded",
     "Links",
     "Member",
+    "Progress",
     "Terms",
     "Witness",
     "earliest_witness",
@@ -46,6 +48,15 @@ class Terms(NamedTuple):
     minimums: tuple[tuple[str | None, int], ...]
     """By subgroup, or under None for the whole job. Empty for a job that is always one pod."""
     leader_first: bool
+
+
+class Progress(NamedTuple):
+    """What the present pods of a gang's subgroup do not show."""
+
+    minimum: int
+    """For a running gang, the one that it started with."""
+    succeeded: int
+    """With those that have been deleted since."""
 
 
 class Member(NamedTuple):
@@ -102,6 +113,10 @@ class Witness:
         return self._state.chain.log_id
 
     @property
+    def level(self) -> int:
+        return self._state.chain.format
+
+    @property
     def now_ms(self) -> int:
         return self._state.now_ms
 
@@ -129,6 +144,16 @@ class Witness:
     def queue_of(self, key: str) -> str | None:
         pod = self._state.pods.get(key)
         return pod.job.spec.queue if pod and pod.job else None
+
+    def progress_of(self, job_id: str) -> dict[str | None, Progress]:
+        """Keyed as the minimums are. Empty at level 1."""
+        job = self._state.roster.jobs.get(job_id)
+        if not (job and job.spec.has_progress):
+            return {}
+        return {
+            None if job.only_set else name: Progress(pods.minimum, pods.succeeded)
+            for name, pods in job.sets.items()
+        }
 
     def hear(self, entry: Entry) -> Folded:
         refuse_to_cross(self._state.chain, entry)
