@@ -210,19 +210,29 @@ def test_nodes_of_two_kinds_that_lack_a_slice_are_one_cause():
     )
 
 
-@pytest.mark.parametrize(("profile", "victims"), [("2g.10gb", 5), ("7g.40gb", 25)])
-def test_no_more_slices_are_evicted_than_clear_one_card_however_they_are_spread(profile, victims):
-    small = wanting("1g.5gb", *(f"s{index}" for index in range(28)), priority=10)
-    sim = cluster(mig_node("n1", *[{"1g.5gb": 7}] * 4), *small)
+def preempting_small_slices(profile, cards):
+    small = wanting("1g.5gb", *(f"s{index}" for index in range(7 * cards)), priority=10)
+    sim = cluster(mig_node("n1", *[{"1g.5gb": 7}] * cards), *small)
     sim.schedule()
     sim.create(wanting(profile, "big", priority=50))
-
     sim.schedule()
-    evicted = [each for each in small if tracked(sim, each.name).evicted]
+    return sim, [each for each in small if tracked(sim, each.name).evicted]
+
+
+@pytest.mark.parametrize(("profile", "cards", "victims"), [("2g.10gb", 4, 5), ("7g.40gb", 1, 7)])
+def test_enough_slices_are_evicted_however_they_are_spread(profile, cards, victims):
+    sim, evicted = preempting_small_slices(profile, cards)
     sim.delete(evicted)
     sim.schedule()
 
-    assert (len(evicted), len(places(sim))) == (victims, 28 - victims + 1)
+    assert (len(evicted), len(places(sim))) == (victims, 7 * cards - victims + 1)
+
+
+def test_most_of_a_node_is_not_evicted_to_be_sure_of_one_card():
+    sim, evicted = preempting_small_slices("7g.40gb", 4)
+
+    assert evicted == []
+    assert "Clearing a card of n1 would take 25 pods" in told(sim, "big").message
 
 
 @pytest.mark.parametrize("finishes", [False, True], ids=["deleted", "finished"])

@@ -18,7 +18,7 @@ from headrace.core.devices.reshape import (
     smallest_cut,
 )
 from headrace.core.nodes import NodeState, View
-from headrace_schemas.devices import Geometry, Partitioning, Slice
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry, Partitioning, Slice
 
 
 def slices_misfit(host: NodeState, slices: tuple[Slice, ...], view: View) -> Misfit | None:
@@ -42,6 +42,17 @@ def needs_cutting(host: NodeState, view: View = View.LATER) -> bool:
         return False
     present = sum(map(Counter, host.partitioning.present), Counter[str]())
     return not _occupied(host, leaving=False) + Counter(host.held.slices) <= present
+
+
+def empties_other_cards(host: NodeState, wanted_milli: int, lost_milli: list[int]) -> bool:
+    """Whether a cut is to cost more pods than fill the cards that it needs.
+
+    To be sure of one empty card, most of a node must go when nobody knows which pod is where.
+    """
+    if host.card_count < 2 or not lost_milli or not needs_cutting(host):
+        return False
+    cards = -(-wanted_milli // WHOLE_CARD_MILLI)
+    return sum(lost_milli) - max(lost_milli) >= cards * WHOLE_CARD_MILLI
 
 
 def keeps_its_promises(host: NodeState) -> bool:

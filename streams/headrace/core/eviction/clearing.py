@@ -12,6 +12,7 @@ import numpy as np
 from headrace.core.actions.effort import POD_EFFORT, SEAT_EFFORT
 from headrace.core.actions.trial import job_of
 from headrace.core.amounts import NOTHING, Amounts, plus, total, within
+from headrace.core.devices.slices import empties_other_cards
 from headrace.core.eviction.candidates import Candidates, Unit
 from headrace.core.eviction.casualties import Casualties
 from headrace.core.eviction.rules import Rule, may_move
@@ -179,6 +180,7 @@ class Clearing:
         if not spot_on(state, pod, host, View.LATER):
             return None
         jobs: dict[Job, None] = {}
+        lost_milli: list[int] = []
         while victims:
             breaching = (v for v in victims if self._cycle.disruptions.is_breached(v.pod))
             victims.remove(victim := next(breaching, victims[0]))
@@ -186,10 +188,18 @@ class Clearing:
             displaced.put_back(victim)
             if not spot_on(state, pod, host, View.LATER):
                 trial.roll_back(savepoint)
-                jobs[job_of(victim.pod)] = None
+                jobs[job := job_of(victim.pod)] = None
+                if job not in self._candidates.unprotected:
+                    lost_milli.append(victim.home.grant.price)
         spot = spot_on(state, pod, host, View.LATER)
         assert spot is not None
         trial.book(pod, spot, held=True)
+        if empties_other_cards(host, spot.grant.price, lost_milli):
+            self._casualties.objection = self._casualties.objection or (
+                f"Clearing a card of {host.name} would take {len(lost_milli)} pods, "
+                "since its agent does not say which of them are on which card"
+            )
+            return None
         return list(jobs)
 
     def _settle(self, jobs: list[Job]) -> bool:
