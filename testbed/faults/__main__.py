@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 from collections import Counter
 
 from headrace.errors import FOUND_A_FAULT
+from testbed.faults.mishaps import KINDS
 from testbed.faults.storm import QUICK_SEEDS, run_seed
 
 
@@ -14,21 +15,28 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=QUICK_SEEDS, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--seed", type=int, help="run only this one, and print all that happens")
+    parser.add_argument(
+        "--only", nargs="*", choices=KINDS, help="give every seed these mishaps, and no others"
+    )
     options = parser.parse_args()
     if options.seed is not None:
-        print(f"The log's hash is {run_seed(options.seed, print).log_hash}")
+        print(f"The log's hash is {run_seed(options.seed, print, options.only).log_hash}")
         return 0
     # Or every full collection would walk all that the imports have made.
     gc.freeze()
-    counts, failed = Counter[str](), 0
+    counts, seeds_with, failed = Counter[str](), Counter[str](), 0
     for seed in range(options.first, options.first + options.seeds):
         try:
-            counts += run_seed(seed).counts
+            report = run_seed(seed, only=options.only)
         except Exception as error:
             failed += 1
             print(*traceback.format_exception_only(error), sep="", flush=True)
+        else:
+            counts += report.counts
+            seeds_with.update(report.counts.keys())
+    print(f"{'times':>10} {'seeds':>7}")
     for name, count in sorted(counts.items()):
-        print(f"{count:10,} {name}")
+        print(f"{count:10,} {seeds_with[name]:7,} {name}")
     print(f"{failed:,} of {options.seeds:,} seeds failed")
     return FOUND_A_FAULT if failed else 0
 

@@ -1,7 +1,6 @@
 """Headrace's own client, with the simulated network where its HTTP would be."""
 
 import asyncio
-import time
 from bisect import bisect_right
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -27,15 +26,17 @@ class SimulatedApi(Api):
         self._slot = nullcontext()
 
     async def _send(self, method, path, limit, body=None, content=None) -> "_Response":
-        request = Request.of(method, path, body)
+        request, store = Request.of(method, path, body), self._store
+        if method == "POST" and request.part and self._server.intercept:
+            await self._server.intercept(request)
 
         def respond() -> _Response:
             if "watch" not in request.query:
-                return _Response(*self._server.answer(request))
-            watch = self._watch(request, self._store.oldest_version, self._store.restarts)
-            return _Response(HTTPStatus.OK, {}, watch)
+                return _Response(*self._server.answer(request), store.now_s())
+            watch = self._watch(request, store.oldest_version, store.restarts)
+            return _Response(HTTPStatus.OK, {}, store.now_s(), watch)
 
-        return await self._network.call(self._store, respond, write=method != "GET")
+        return await self._network.call(store, respond, write=method != "GET")
 
     async def _watch(self, request: Request, oldest: int, restarts: int) -> AsyncIterator[bytes]:
         """From a version that is yet to come, it is silent until then, as the watch cache is."""
@@ -67,9 +68,11 @@ class SimulatedApi(Api):
 
 
 class _Response(AbstractAsyncContextManager):
-    def __init__(self, status: int, body: Json, content: AsyncIterator[bytes] | None = None):
+    def __init__(
+        self, status: int, body: Json, date_s: int, content: AsyncIterator[bytes] | None = None
+    ):
         self.status, self._body, self.content = status, body, content
-        self.headers = {"Date": _http_date(int(time.time()))}
+        self.headers = {"Date": _http_date(date_s)}
 
     async def read(self) -> bytes:
         return orjson.dumps(self._body)

@@ -1,7 +1,7 @@
 """The calls that the roles make, answered as a real API server would. It has one namespace."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from http import HTTPStatus
 from typing import NamedTuple
@@ -49,6 +49,8 @@ class ApiServer:
         self.store, self._on_eviction = store, on_eviction
         self.webhook: Callable[[Request], str | None] = lambda _: None
         """Why a Binding or an Eviction is denied, if it is."""
+        self.intercept: Callable[[Request], Awaitable[None]] | None = None
+        """May hold a process up as it is about to send one."""
 
     def answer(self, request: Request) -> Answer:
         if request.resource is None:

@@ -8,6 +8,7 @@ from testbed.agents.hami import LOCK, PHASE
 from testbed.faults.loop import VirtualLoop
 from testbed.faults.network import spread
 from testbed.faults.referee import Violation
+from testbed.faults.room import shortage
 from testbed.faults.store import Change, Store, is_leaving, name_of, node_of, uid_of
 from testbed.manifests import Json
 
@@ -33,7 +34,7 @@ class Cluster:
     def resync(self) -> None:
         """After a restore, kubelets and controllers take up whatever they find."""
         for pod in self._store.pods.values():
-            if is_leaving(pod):
+            if is_leaving(pod) or pod["status"]["phase"] == "Failed":
                 self._later(spread(self._chance, 0.1, 5), self._remove, pod)
             elif node_of(pod):
                 self._later(spread(self._chance, 0.05, 2), self._admit, pod)
@@ -53,7 +54,9 @@ class Cluster:
                 self._loop.after(spread(self._chance, 0.001, 2), self._replace, name_of(old))
             elif node_of(new) and not node_of(old):
                 self._later(spread(self._chance, 0.05, 2), self._admit, new)
-            elif is_leaving(new) and not is_leaving(old):
+            elif new["status"]["phase"] == "Failed" and name_of(new) in self.wanted:
+                self._later(spread(self._chance, 0.1, 2), self._remove, new)
+            elif old and is_leaving(new) and not is_leaving(old):
                 exit_s = self.exit_s.get(name_of(new)) or spread(self._chance, 0.1, 15)
                 self._later(exit_s, self._remove, new)
 
@@ -78,9 +81,11 @@ class Cluster:
         name, node = name_of(pod), self._store.nodes.get(node_of(pod))
         if node is None:
             self._later(ORPHAN_PATIENCE_S, self._remove, pod)
-        elif name in self.rejects:
-            self._store.update("pods", name, {"status": {"phase": "Failed"}})
         elif pod["status"]["phase"] == "Pending" and not is_leaving(pod):
+            started = [each for each in self._store.pods.values() if "startTime" in each["status"]]
+            if name in self.rejects or shortage(pod, node, [*started, pod]):
+                self._store.update("pods", name, {"status": {"phase": "Failed"}})
+                return
             if PHASE in pod["metadata"].get("annotations", {}):
                 self._allocate(name, node)
             running = {"phase": "Running", "startTime": timestamp(now_ms())}

@@ -36,7 +36,7 @@ class Process:
         self.frozen = self.killed = False
         self.held: list[asyncio.Handle] = []
         self.skew_s = 0.0
-        """How far its wall clock is ahead of the true time, which the API server keeps."""
+        """How far its wall clock is ahead of the true time."""
         self.delays: list[Period] = []
         """While it was frozen, or one of its calls was held up."""
 

@@ -4,8 +4,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from headrace.core.state import ClusterState
-from testbed.faults.room import free_room, places_for
-from testbed.faults.store import ENDED, Store, is_leaving, name_of, node_of, pool_of, uid_of
+from testbed.faults.room import closure, free_room, gpus_of, places_for
+from testbed.faults.store import (
+    ENDED,
+    Store,
+    group_of,
+    is_leaving,
+    is_ours,
+    job_of,
+    name_of,
+    node_of,
+    pool_of,
+    priority_of,
+    queue_of,
+    quota_of,
+    uid_of,
+)
 from testbed.manifests import Json
 
 
@@ -19,7 +33,13 @@ def loose_ends(store: Store, states: Collection[ClusterState]) -> Iterator[str]:
         yield from (f"{command.type} has no outcome" for command in state.open_commands())
         yield from (f"room is held for the heir of {key}" for key in state.stand_ins)
     yield from _disagreements(live, states)
-    yield from _idle_jobs(store, live)
+    kept_out = {
+        pod.name
+        for state in states
+        for pod in state.pods.values()
+        if pod.report and pod.report.verdict.reason == "HeldForAnother"
+    }
+    yield from _idle_jobs(store, live, kept_out)
 
 
 def _disagreements(live: list[Json], states: Collection[ClusterState]) -> Iterator[str]:
@@ -31,22 +51,62 @@ def _disagreements(live: list[Json], states: Collection[ClusterState]) -> Iterat
         yield f"only {'the API server' if place in actual else 'the scheduler'} has {place}"
 
 
-def _idle_jobs(store: Store, live: list[Json]) -> Iterator[str]:
+def _idle_jobs(store: Store, live: list[Json], kept_out: Collection[str]) -> Iterator[str]:
+    """`kept_out` have been told that the room is for a starving job, which needs one to wait."""
     jobs = defaultdict(list)
-    for pod in live:
-        jobs[pod["metadata"].get("annotations", {}).get("pod-group-name", name_of(pod))].append(pod)
-    rooms = [(node, free_room(node, live)) for node in store.nodes.values() if _is_open(node)]
-    for job, pods in jobs.items():
-        waiting = [pod for pod in pods if not node_of(pod)]
-        if len(waiting) == len(pods):
-            pool = pool_of(store.objects["podgroups"].get(job, pods[0]))
-            places = (places_for(pods[0], *room) for room in rooms if pool_of(room[0]) == pool)
-            if sum(places) >= len(pods):
-                yield f"{job} fits, and is not bound"
-        elif waiting:
-            yield f"the gang {job} is partly bound"
+    for pod in filter(is_ours, live):
+        jobs[job_of(pod)].append(pod)
+    waiting = {job: [pod for pod in pods if not node_of(pod)] for job, pods in jobs.items()}
+    broken = {job for job, pods in jobs.items() if 0 < len(waiting[job]) < len(pods)}
+    for job, pods in waiting.items():
+        if not pods or (store.objects["queues"] and not _queue(store, pods[0])):
+            continue
+        rivals = (each[0] for other, each in waiting.items() if each and other != job)
+        may_starve = any(priority_of(each) >= priority_of(pods[0]) for each in rivals)
+        if may_starve and name_of(pods[0]) in kept_out:
+            continue
+        if _fits(store, pods, live):
+            yield f"{job} fits, and is not bound"
+        elif len(jobs[job]) == 1:
+            for victims, staying in _without_victims(store, pods[0], live, broken):
+                if _fits(store, pods, staying):
+                    yield f"{job} could evict {victims}, and is not bound"
 
 
-def _is_open(node: Json) -> bool:
-    (ready,) = node["status"]["conditions"]
-    return ready["status"] == "True" and not node["spec"].get("unschedulable")
+def _fits(store: Store, pods: list[Json], others: list[Json]) -> bool:
+    pool = _pool(store, pods[0])
+    nodes = (each for each in store.nodes.values() if pool_of(each) == pool and not closure(each))
+    places = (max(0, places_for(pods[0], each, free_room(each, others))) for each in nodes)
+    return sum(places) >= len(pods)
+
+
+def _without_victims(
+    store: Store, pod: Json, live: list[Json], broken: Collection[str]
+) -> Iterator[tuple[str, list[Json]]]:
+    """For each rule that needs no fair share to judge by, the pods that it would leave."""
+    queue, pool = _queue(store, pod), _pool(store, pod)
+    ours = [each for each in live if is_ours(each) and _pool(store, each) == pool]
+    fellows = [each for each in ours if node_of(each) and _queue(store, each) is queue]
+    rules = {
+        "lower priorities": [each for each in fellows if priority_of(each) < priority_of(pod)],
+        "a broken gang": [each for each in ours if job_of(each) in broken],
+        "a placeholder": [each for each in live if priority_of(each) < 0],
+    }
+    if queue and sum(map(gpus_of, [*fellows, pod])) <= quota_of(queue):
+        rules["the pods of a deleted queue"] = [each for each in ours if not _queue(store, each)]
+    for name, victims in rules.items():
+        if victims:
+            yield name, [each for each in live if each not in victims]
+
+
+def _queue(store: Store, pod: Json) -> Json | None:
+    group = _group(store, pod)
+    return store.objects["queues"].get(group["spec"].get("queue") if group else queue_of(pod))
+
+
+def _pool(store: Store, pod: Json) -> str:
+    return pool_of(_group(store, pod) or pod)
+
+
+def _group(store: Store, pod: Json) -> Json | None:
+    return store.objects["podgroups"].get(group_of(pod))

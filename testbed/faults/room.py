@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import orjson
 
-from testbed.agents.hami import ALLOCATED, CORES, MEMORY, REGISTER, shares_in
+from testbed.agents.hami import ALLOCATED, CARD_MIB, CORES, MEMORY, REGISTER, shares_in
 from testbed.faults.store import ENDED, name_of, node_of
 from testbed.manifests import GPU, Json
 
@@ -24,9 +24,38 @@ def free_room(node: Json, pods: Iterable[Json]) -> Amounts:
     return free
 
 
+def shortage(pod: Json, node: Json, pods: Iterable[Json]) -> Amounts:
+    """By how much the node is overbooked in what this pod, which is among `pods`, takes there."""
+    return Counter(
+        {
+            name: amount
+            for name, amount in (-free_room(node, pods)).items()
+            if _taken(pod, by_card=bool(_cards(node)))[name]
+        }
+    )
+
+
+def closure(node: Json) -> str | None:
+    """Why it takes no new pods. None of them tolerates a taint."""
+    (ready,) = node["status"]["conditions"]
+    if ready["status"] != "True":
+        return "is not ready"
+    if node["spec"].get("unschedulable"):
+        return "is cordoned"
+    return "is tainted" if node["spec"].get("taints") else None
+
+
+def gpus_of(pod: Json) -> float:
+    """What it costs its queue."""
+    asked = _asked(pod)
+    return max(asked[MEMORY] / CARD_MIB, asked[CORES] / 100) if asked[MEMORY] else asked[GPU]
+
+
 def places_for(pod: Json, node: Json, free: Amounts) -> int:
     """How many pods like this one the node could take. A share is of one card."""
     asked = _asked(pod)
+    if not asked[GPU]:
+        return free["cpu"] // asked["cpu"]
     if asked[MEMORY]:
         wants = [_on_card(card["id"], asked[MEMORY], asked[CORES]) for card in _cards(node)]
         by_gpus = sum(min(free[key] // amount for key, amount in want.items()) for want in wants)
@@ -41,7 +70,7 @@ def places_for(pod: Json, node: Json, free: Amounts) -> int:
 def _taken(pod: Json, by_card: bool) -> Amounts:
     asked = _asked(pod)
     taken = Counter(cpu=asked["cpu"], gpus=0 if by_card else asked[GPU])
-    if by_card:
+    if by_card and asked[GPU]:
         for share in shares_in(pod["metadata"]["annotations"][ALLOCATED].rstrip(";")):
             taken.update(_on_card(*share))
     return taken

@@ -1,17 +1,19 @@
 """The API server's objects, their versions and their history."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
-from headrace.clock import now_ms, timestamp
+from headrace.clock import timestamp
 from headrace.core.state import DEFAULT_POOL
 from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.faults.network import Server
 from testbed.manifests import Json
 
 ENDED = ("Succeeded", "Failed")
+QUEUE_LABEL = "kai.scheduler/queue"
 # For `etcdutl snapshot restore --bump-revision`: past any version that a client has seen.
 REVISION_BUMP = 1_000_000_000
 
@@ -40,6 +42,8 @@ class Store(Server):
         self.version = self.oldest_version = 1
         self.expired_watches = 0
         self.observers: list[Callable[[Change], None]] = []
+        self.skew_s = 0.0
+        """How far its clock is ahead of the true time."""
         self._uids = count(1)
 
     @property
@@ -52,7 +56,7 @@ class Store(Server):
 
     def create(self, manifest: Json, resource: str | None = None) -> Json:
         resource = resource or _plural(manifest["kind"])
-        born = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": timestamp(now_ms())}
+        born = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": self._timestamp()}
         status = {"status": {"phase": "Pending"}} if resource == "pods" else {}
         return self.put(resource, merged(status | manifest, {"metadata": born}))
 
@@ -76,7 +80,7 @@ class Store(Server):
     def delete_pod(self, name: str) -> None:
         """Gracefully: a pod that may be running stays until its kubelet removes it."""
         if not is_leaving(pod := self.pods[name]):
-            self.update("pods", name, {"metadata": {"deletionTimestamp": timestamp(now_ms())}})
+            self.update("pods", name, {"metadata": {"deletionTimestamp": self._timestamp()}})
         if not node_of(pod) or pod["status"]["phase"] in ENDED:
             self.remove("pods", name)
 
@@ -99,6 +103,12 @@ class Store(Server):
                 old, new = items.get(name), self.objects[resource].get(name)
                 if old is not new:
                     self._tell(Change(self.version, resource, old, new, restored=True))
+
+    def now_s(self) -> int:
+        return int(time.time() + self.skew_s)
+
+    def _timestamp(self) -> str:
+        return timestamp(self.now_s() * 1000)
 
     def _record(self, resource: str, old: Json | None, new: Json | None) -> None:
         self.history[resource].append(change := Change(self.version, resource, old, new))
@@ -135,6 +145,31 @@ def node_of(pod: Json | None) -> str | None:
 
 def pool_of(item: Json) -> str:
     return item["metadata"].get("labels", {}).get(POOL_LABEL, DEFAULT_POOL)
+
+
+def group_of(pod: Json) -> str | None:
+    return pod["metadata"].get("annotations", {}).get("pod-group-name")
+
+
+def job_of(pod: Json) -> str:
+    return group_of(pod) or name_of(pod)
+
+
+def queue_of(pod: Json) -> str:
+    """As its label says. A PodGroup names that of its pods."""
+    return pod["metadata"].get("labels", {}).get(QUEUE_LABEL, "")
+
+
+def priority_of(pod: Json) -> int:
+    return pod["spec"].get("priority", 0)
+
+
+def quota_of(queue: Json | None) -> float:
+    return queue["spec"]["resources"]["gpu"]["quota"] if queue else 0
+
+
+def is_ours(pod: Json) -> bool:
+    return pod["spec"]["schedulerName"] == "headrace"
 
 
 def is_leaving(pod: Json) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from hashlib import sha256
 from typing import NamedTuple
@@ -12,17 +12,21 @@ from headrace.log.interface import Message
 from headrace_schemas.events import Policy
 from testbed.faults.api_server import Request
 from testbed.faults.loop import Process
+from testbed.faults.mishaps import KINDS, Mishaps
 from testbed.faults.network import Server, Weather, spread
+from testbed.faults.probe import probe
 from testbed.faults.roles import ROLES
 from testbed.faults.workload import Workload
 from testbed.faults.world import Trace, World, simulate
 
 TWO_POOLS_EVERY = 4
 # The seeds that the tests run must be quick. Later ones go on for longer.
-QUICK_SEEDS = 200
+QUICK_SEEDS = 100
 QUICK_STEPS, STEPS = 11, 25
 MEAN_STEP_S = 2
-FAULT_CHANCE = 0.3
+FAULT_CHANCE = 0.25
+MISHAP_CHANCE = 0.3
+DEFAULT_MISHAPS = ("races",)
 LONG_S = 15
 # Past the lifetime of every command, and of HAMi's lock.
 VERY_LONG_S = 330
@@ -35,14 +39,15 @@ class Report(NamedTuple):
     """Of each kind of fault, and of what the scheduler did."""
 
 
-def run_seed(seed: int, trace: Trace | None = None) -> Report:
-    """Whatever it raises has a note that says how to see it again."""
+def run_seed(seed: int, trace: Trace | None = None, only: Collection[str] | None = None) -> Report:
+    """`only` names the kinds of mishap. What it raises has a note on how to see it again."""
     pools = (DEFAULT_POOL, "other") if seed % TWO_POOLS_EVERY == 0 else (DEFAULT_POOL,)
     steps = QUICK_STEPS if seed < QUICK_SEEDS else STEPS
     try:
-        return simulate(lambda world: Storm(world).run(steps), seed, pools, trace)
+        return simulate(lambda world: Storm(world).run(steps, only), seed, pools, trace)
     except Exception as error:
-        error.add_note(f"Seed {seed} failed. Reproduce it: python -m testbed.faults --seed {seed}")
+        options = f"--seed {seed}" + ("" if only is None else " ".join(["", "--only", *only]))
+        error.add_note(f"Seed {seed} failed. Reproduce it: python -m testbed.faults {options}")
         raise
 
 
@@ -52,7 +57,7 @@ class Storm:
         self._calm_at = 0.0
         self._denial = self._chance.choice((0, 0.1, 0.3))
 
-    async def run(self, steps: int) -> Report:
+    async def run(self, steps: int, only: Collection[str] | None) -> Report:
         world, chance = self._world, self._chance
         world.policy = Policy(
             placement=chance.choice(("binpack", "spread")),
@@ -61,25 +66,35 @@ class Storm:
         )
         world.leases = chance.random() < 0.5
         workload = Workload(world)
-        for _ in range(3):
-            workload.submit()
+        for _ in range(4):
+            workload.submit(chance.choice(("low", "usual")))
         world.start_all()
+        # Half of the seeds begin with a full cluster, and the others with faults in the start.
+        await asyncio.sleep(chance.choice((0, 1)))
         # Each seed lacks some kinds of fault, since one kind can hide what another would show.
         risks = {each.name: chance.choice((0, 0.01, 0.04)) for each in fields(Weather)}
         world.network.weather, world.network.strike = Weather(**risks), self._strike
         world.api_server.webhook = self._deny
+        kinds = [kind for kind in KINDS if chance.random() < 0.5 and kind in DEFAULT_MISHAPS]
+        kinds = kinds if only is None else only
+        self._mishaps = mishaps = Mishaps(world, workload, kinds, self._later)
         for _ in range(steps):
             await asyncio.sleep(chance.expovariate(1 / MEAN_STEP_S))
             if world.running and chance.random() < FAULT_CHANCE:
                 self._do_harm()
+            if chance.random() < MISHAP_CHANCE:
+                mishaps.strike()
             workload.act()
+        mishaps.stop()
         world.network.weather, self._denial = None, 0
         while (left_s := max(self._calm_at, world.network.quiet_at) - self._loop.time()) > 0:
             world.note(f"waiting {left_s:.2f} s for the last fault to end")
             await asyncio.sleep(left_s + 0.001)
         world.note("the faults have stopped")
         await world.settle()
-        return _report(world)
+        counts = _counts(world)
+        await probe(world, chance.choice(world.pools))
+        return Report(_log_hash(world), counts)
 
     def _do_harm(self) -> None:
         world, chance = self._world, self._chance
@@ -99,26 +114,22 @@ class Storm:
         world, role, seconds = self._world, self._world.running[process], self._duration_s()
         if self._chance.random() < 0.5:
             world.kill(process)
-            self._later(spread(self._chance, 0.01, 3), self._replace, role)
+            self._later(spread(self._chance, 0.01, 3), world.replace, role)
         else:
             world.freeze(process, seconds)
             # As a standby takes over from a process that has fallen silent.
             overlap_s = spread(self._chance, 0.1, 10)
             self._later(seconds / 2, self._add_rival, role, seconds / 2 + overlap_s)
 
-    def _replace(self, role: str) -> None:
-        if role not in self._world.running.values():
-            self._world.start(role)
-
     def _add_rival(self, role: str, seconds: float) -> None:
-        if len(self._of_role(role)) < 2:
+        if len(self._world.of_role(role)) < 2:
             self._world.note_fault(f"second {role}")
             self._world.start(role)
         self._later(seconds, self._thin_out, role)
 
     def _thin_out(self, role: str) -> None:
         """Kafka leaves a pool with one allocator in the end. Other rivals may stay."""
-        rivals = self._of_role(role)
+        rivals = self._world.of_role(role)
         if len(rivals) > 1 and (role == "allocator" or self._chance.random() < 0.5):
             self._world.kill(self._chance.choice(rivals))
 
@@ -139,13 +150,10 @@ class Storm:
                 partition.append(sent, [Message(each.type, each.value) for each in again])
 
     def _deny(self, request: Request) -> str | None:
-        if self._chance.random() >= self._denial:
+        if self._chance.random() >= self._denial and request.name not in self._mishaps.denied:
             return None
         self._world.note_fault(f"denied {request.part}", request.name)
         return "a webhook denied the request"
-
-    def _of_role(self, role: str) -> list[Process]:
-        return [process for process, its in self._world.running.items() if its == role]
 
     def _duration_s(self) -> float:
         if self._chance.random() < VERY_LONG_CHANCE:
@@ -157,15 +165,17 @@ class Storm:
         self._loop.after(seconds, act, *arguments)
 
 
-def _report(world: World) -> Report:
-    referee, partitions = world.referee, world.broker.partitions.values()
-    records = [entry.value for partition in partitions for entry in partition.history]
+def _counts(world: World) -> Counter[str]:
+    referee = world.referee
     done = {
-        "records": len(records),
+        "records": sum(len(each.history) for each in world.broker.partitions.values()),
         "binds": referee.binds.total(),
         "evictions": referee.evictions.total(),
-        "fenced decisions": referee.fenced_decisions,
         "expired watches": world.store.expired_watches,
     }
-    log_hash = sha256(b"\n".join(records)).hexdigest()
-    return Report(log_hash, world.faults + Counter(done))
+    return world.faults + referee.counts + Counter(done)
+
+
+def _log_hash(world: World) -> str:
+    partitions = world.broker.partitions.values()
+    return sha256(b"\n".join(each.value for one in partitions for each in one.history)).hexdigest()

@@ -1,11 +1,13 @@
 """A small, crowded cluster, and the things that its users and operators do to it."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import count, product
 
 from headrace.core.state import DEFAULT_POOL
 from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.agents.hami import hami_node, hami_pod
-from testbed.faults.store import merged, name_of, node_of
+from testbed.faults.store import QUEUE_LABEL, merged, name_of, node_of, pool_of, uid_of
 from testbed.faults.world import World
 from testbed.manifests import Json, node, pod
 from testbed.sharing import member, pod_group, priority_class, queue
@@ -13,7 +15,9 @@ from testbed.sharing import member, pod_group, priority_class, queue
 QUEUES = ("a", "b")
 # All below 100: a job that cannot be preempted may rightly wait for quota beside free room.
 PRIORITIES = {"low": 10, "usual": 50, "high": 90}
-MAX_JOBS = 6
+MAX_JOBS = 7
+OWNED_CHANCE = 0.8
+MIN_RUNTIMES_S = (0, 0, 0, 8, 15)
 
 
 class Workload:
@@ -25,19 +29,41 @@ class Workload:
         # A node comes back as it was, so that a bind under way still fits.
         self._plain = [
             node(f"n{index}", gpus=chance.choice((2, 4)), cpu="8")
-            for index in range(chance.randint(1, 3))
+            for index in range(chance.choice((1, 2, 2, 3)))
         ]
         self._shares = chance.random() < 0.35
         world.create(*self._plain, *[hami_node("shared", cards=2)] * self._shares)
         for pool, letter in product(world.pools, QUEUES):
-            world.create(merged(queue(f"{pool}-{letter}", quota=chance.randint(0, 4)), _in(pool)))
+            self.add_queue(pool, letter)
         self._move_node()
         world.create(*(priority_class(name, value) for name, value in PRIORITIES.items()))
 
+    def add_queue(self, pool: str, letter: str) -> None:
+        runtime = f"{self._chance.choice(MIN_RUNTIMES_S)}s"
+        manifest = queue(
+            f"{pool}-{letter}",
+            quota=self._chance.randint(0, 4),
+            preemptMinRuntime=runtime,
+            reclaimMinRuntime=runtime,
+        )
+        self._world.create(merged(manifest, labelled(pool)))
+
+    def back_up(self) -> Callable[[bool], None]:
+        """Returns what restores it. Controllers keep what they want in the API server too."""
+        backup, jobs, cluster = self._store.back_up(), dict(self._jobs), self._world.cluster
+        wanted = dict(cluster.wanted)
+
+        def restore(bump: bool) -> None:
+            self._jobs, cluster.wanted = dict(jobs), dict(wanted)
+            self._world.restore(backup, bump)
+
+        return restore
+
     def act(self) -> None:
         deeds = {
-            self.submit: 10,
-            self._end_job: 3,
+            self.submit: 7,
+            partial(self.submit, "high"): 4,
+            self._end_job: 2,
             self._delete_pod: 2,
             self._recreate_pod: 3,
             self._churn_node: 1,
@@ -48,23 +74,37 @@ class Workload:
         }
         self._chance.choices(list(deeds), list(deeds.values()))[0]()
 
-    def submit(self) -> None:
+    def submit(self, priority: str | None = None) -> None:
         if len(self._jobs) >= MAX_JOBS:
             self._end_job()
         chance, name = self._chance, f"j{next(self._numbers)}"
-        pool, priority = chance.choice(self._world.pools), chance.choice(list(PRIORITIES))
-        in_queue = f"{pool}-{chance.choice(QUEUES)}"
+        pool = chance.choice(self._world.pools)
+        priority, in_queue = priority or chance.choice(list(PRIORITIES)), self._some_queue(pool)
         template = pod(name, gpus=chance.choice((1, 1, 2)), cpu=chance.choice("123"))
         if self._shares and chance.random() < 0.6:
             template = hami_pod(name, mib=chance.choice((4096, 8192, 12288)))
+        # The API server's admission copies the value from the class.
+        ranked = {"priorityClassName": priority, "priority": PRIORITIES[priority]}
+        template = merged(template, {"spec": ranked})
+        if chance.random() < OWNED_CHANCE:
+            template = merged(template, {"metadata": {"ownerReferences": [self._owner(name)]}})
         if size := chance.choice((0, 0, 0, 2, 3)):
-            self._world.create(merged(pod_group(name, in_queue, size, priority), _in(pool)))
+            self._world.create(merged(pod_group(name, in_queue, size, priority), labelled(pool)))
             pods = [member(_named(template, f"{name}-{index}"), name) for index in range(size)]
         else:
-            template = merged(template, {"spec": {"priorityClassName": priority}})
-            pods = [merged(template, _in(pool, in_queue))]
+            pods = [merged(template, labelled(pool, in_queue))]
         self._jobs[name] = [name_of(each) for each in pods]
         self._world.cluster.keep(*pods)
+
+    def _owner(self, name: str) -> Json:
+        kind = {"apiVersion": "apps/v1", "kind": "StatefulSet"}
+        owner = self._store.create(kind | {"metadata": {"name": name, "namespace": "default"}})
+        return kind | {"name": name, "uid": uid_of(owner), "controller": True}
+
+    def _some_queue(self, pool: str) -> str:
+        queues = self._store.objects["queues"]
+        names = [name for name, each in queues.items() if pool_of(each) == pool]
+        return self._chance.choice(names or [f"{pool}-{QUEUES[0]}"])
 
     def _end_job(self) -> None:
         if not self._jobs:
@@ -110,23 +150,24 @@ class Workload:
             self._store.update("nodes", name, {"spec": {"unschedulable": cordoned}})
 
     def _change_quota(self) -> None:
-        name = self._chance.choice(list(self._store.objects["queues"]))
-        self._store.update("queues", name, queue(name, quota=self._chance.randint(0, 6)))
+        if queues := self._store.objects["queues"]:
+            name = self._chance.choice(list(queues))
+            self._store.update("queues", name, queue(name, quota=self._chance.randint(0, 6)))
 
     def _move_node(self) -> None:
         if nodes := self._store.nodes:
             pool = self._chance.choice(self._world.pools)
-            self._store.update("nodes", self._chance.choice(list(nodes)), _in(pool))
+            self._store.update("nodes", self._chance.choice(list(nodes)), labelled(pool))
 
     def _move_job(self) -> None:
         """Only a lone pod, since a gang that is moved as it starts is in two pools."""
         if (name := self._some_pod(unbound=True)) in self._jobs:
             pool = self._chance.choice(self._world.pools)
-            self._store.update("pods", name, _in(pool, f"{pool}-{QUEUES[0]}"))
+            self._store.update("pods", name, labelled(pool, self._some_queue(pool)))
 
 
-def _in(pool: str, in_queue: str | None = None) -> Json:
-    labels = {POOL_LABEL: None if pool == DEFAULT_POOL else pool, "kai.scheduler/queue": in_queue}
+def labelled(pool: str, in_queue: str | None = None) -> Json:
+    labels = {POOL_LABEL: None if pool == DEFAULT_POOL else pool, QUEUE_LABEL: in_queue}
     return {"metadata": {"labels": labels}}
 
 

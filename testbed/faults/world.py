@@ -4,9 +4,11 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from random import Random
 from typing import TypeVar
 
+import orjson
 import structlog
 
 from headrace.core.fold.records import fold
@@ -42,7 +44,7 @@ class World:
         self.store = Store()
         if trace:
             self.store.observers.append(self._trace_change)
-        self.referee = Referee(self.store)
+        self.referee = Referee(loop, self.store)
         self.api_server = ApiServer(self.store, self.referee.see_eviction)
         self.broker = Broker(pools, self._see_record)
         self.partition = self.broker.partitions[DEFAULT_POOL]
@@ -51,15 +53,16 @@ class World:
         self.faults = Counter[str]()
         self.running: dict[Process, str] = {}
         """Each living process, with its role."""
+        self.skews_s: dict[str, float] = {}
+        """By role, how far the clock of the host that its next process starts on is ahead."""
+        self.strays: set[bytes] = set()
+        """Values in the topics that no role wrote, or not as they stand."""
         self._started = Counter[str]()
         self._states = {pool: ClusterState() for pool in pools}
 
     def state(self, pool: str = DEFAULT_POOL) -> ClusterState:
         """The fold of the pool's whole log."""
-        state = self._states[pool]
-        for entry in self.broker.partitions[pool].history[state.chain.offset + 1 :]:
-            fold(state, entry.offset, entry.value)
-        return state
+        return self._states[pool]
 
     def connect(self) -> tuple[SimulatedApi, MemoryLog]:
         return SimulatedApi(self.api_server, self.network), MemoryLog(self.broker, self.network)
@@ -74,7 +77,7 @@ class World:
     def start(self, role: str) -> Process:
         self._started[role] += 1
         process = Process(f"{role}-{self._started[role]}")
-        self.running[process] = role
+        self.running[process], process.skew_s = role, self.skews_s.get(role, 0)
         self.note(f"{process.name} starts")
         api, log = self.connect()
         if role == "allocator":
@@ -87,6 +90,13 @@ class World:
 
     def start_all(self) -> dict[str, Process]:
         return {role: self.start(role) for role in ROLES}
+
+    def replace(self, role: str) -> None:
+        if not self.of_role(role):
+            self.start(role)
+
+    def of_role(self, role: str) -> list[Process]:
+        return [process for process, its in self.running.items() if its == role]
 
     def kill(self, process: Process) -> None:
         process.frozen = process.killed = True
@@ -117,9 +127,12 @@ class World:
     async def check_logs(self) -> None:
         for pool in self.pools:
             log = MemoryLog(self.broker, None, pool)
-            if findings := (await audit(log, None, lambda *_: None)).report.violations.in_order():
+            strays = {each.offset for each in log.partition.history if each.value in self.strays}
+            found = (await audit(log, None, lambda *_: None)).report.violations.in_order()
+            if findings := [each for each in found if each.offset not in strays]:
                 raise Violation(f"the audit of the pool {pool} finds {findings}")
-            if (replayed := await replay(log, lambda *_: None)).found_a_fault:
+            replayed = await replay(log, lambda *_: None)
+            if replayed.unreadable > len(strays) or replace(replayed, unreadable=0).found_a_fault:
                 raise Violation(f"the replay of the pool {pool} is not exact: {replayed}")
 
     def note_fault(self, kind: str, detail: str = "") -> None:
@@ -133,8 +146,11 @@ class World:
 
     def _see_record(self, pool: str, entry: Entry) -> None:
         if self._trace:
-            self.note(f"log {pool} {entry.offset}: {entry.value.decode()}")
-        self.referee.see_record(pool, entry)
+            self.note(f"log {pool} {entry.offset}: {entry.value.decode(errors='replace')}")
+        fold(self._states[pool], entry.offset, entry.value)
+        record = None if entry.value in self.strays else orjson.loads(entry.value)
+        writer = self.broker.serving and self.broker.serving.process
+        self.referee.see_record(pool, record, writer, self._states[pool])
 
     def _trace_change(self, change: Change) -> None:
         item = change.new or change.old

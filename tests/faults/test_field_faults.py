@@ -7,7 +7,7 @@ from headrace.core.rows import queue_rows
 from testbed.agents.hami import ALLOCATED, CARD_MIB, LOCK, hami_node, hami_pod, shares_in
 from testbed.faults.network import Weather
 from testbed.manifests import node, pod
-from testbed.sharing import member, pod_group, priority_class
+from testbed.sharing import UNLIMITED, member, pod_group, priority_class, queue
 from tests.faults.stories import events, ranked, story, told
 
 
@@ -125,6 +125,8 @@ async def test_doomed_bind_starves(world):
 
 @story
 async def test_big_gang_starvation(world):
+    # With a Queue, priority 100 cannot be preempted.
+    world.create(queue("default-queue", quota=UNLIMITED))
     world.create(node("n1", gpus=8), *(ranked(f"old-{index}", 100) for index in range(8)))
     world.start_all()
     await world.settle()

@@ -1,4 +1,4 @@
-"""Hundreds of seeded storms break no promise. `python -m testbed.faults` runs more."""
+"""A hundred seeded storms break no promise. `python -m testbed.faults` runs more."""
 
 from collections import Counter
 from dataclasses import fields

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,12 @@ from testbed.faults.world import simulate
 from testbed.manifests import node, pod
 
 # A planted bug shows in a few seeds of each hundred, and the search stops at the first.
-SEEDS = 1000
+SEEDS = 100
 
 
 def first_violation():
     with pytest.raises(Violation) as caught:
-        list(map(run_seed, range(SEEDS)))
+        list(map(partial(run_seed, only=["races"]), range(SEEDS)))
     return caught.value
 
 
@@ -52,7 +53,7 @@ def test_without_fencing_a_zombie_binds_and_the_seed_shows_it_again(monkeypatch)
     assert "by no decision in force" in str(violation) or "Unfenced" in str(violation)
     (note,) = violation.__notes__
     with pytest.raises(Violation) as again:
-        run_seed(int(note.partition("python -m testbed.faults --seed ")[2]))
+        run_seed(int(re.search("testbed.faults --seed (.*) --only races", note)[1]), only=["races"])
     assert str(again.value) == str(violation)
 
 
