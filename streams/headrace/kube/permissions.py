@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequen
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+import structlog
+
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError
-from headrace.kube.discovery import served_versions
+from headrace.kube.discovery import discover
 from headrace.kube.objects.kinds import SOURCES, Source
 from headrace.kube.objects.pod_groups import KAI
 from headrace_schemas.events import Policy
@@ -15,6 +17,8 @@ from headrace_schemas.objects import Kind
 
 CHECK_TIMEOUT_S = 15
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+logger = structlog.get_logger()
 
 
 class Permission(NamedTuple):
@@ -42,6 +46,7 @@ _EVICTING = (
     Permission("get", "jobs", "batch"),
     Permission("list", "poddisruptionbudgets", "policy"),
 )
+_CRD_GROUPS = {each.group for each in SOURCES if each.optional}
 _WITH_STATUS = ("Queue", KAI)
 
 Needs = Callable[[Policy, Container[Kind]], list[Permission]]
@@ -111,14 +116,16 @@ async def require(
     api: Api, policy: Policy, roles: Sequence[Needs], role_file: str = "deploy/rbac.yaml"
 ) -> None:
     async with _asking(api):
-        served = await served_versions(api, SOURCES)
+        served, _ = await discover(api, SOURCES)
         needed = [each for needs in roles for each in needs(policy, served)]
         answers = await asyncio.gather(*(_allowed(api, each) for each in needed))
     if missing := [each for each, allowed in zip(needed, answers, strict=True) if not allowed]:
-        raise HeadraceError(
-            f"this user lacks permission to {spell_permissions(missing)}",
-            f"Bind it to the ClusterRole in {role_file}.",
-        )
+        lack = f"this user lacks permission to {spell_permissions(missing)}"
+        remedy = f"Bind it to the ClusterRole in {role_file}."
+        # Anybody may install a CRD, and that must not keep the scheduler from starting.
+        if any(each.group not in _CRD_GROUPS for each in missing):
+            raise HeadraceError(lack, remedy)
+        logger.error(lack, remedy=remedy)
 
 
 async def _allowed(api: Api, permission: Permission) -> bool:

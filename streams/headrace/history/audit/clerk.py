@@ -6,39 +6,57 @@ from headrace.history.audit.findings import Report
 from headrace.history.audit.sightings import Sightings
 from headrace.history.audit.steps import Steps
 from headrace.history.audit.witness import Folded, Witness
+from headrace_schemas.events import ObjectUpserted, SyncFinished
+from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, Decision, EventBatch
 
 
 class Clerk:
     def __init__(self, books: Books, witness: Witness, report: Report) -> None:
         """The books open with whatever the witness has heard already, and take that on trust."""
-        self._books = books
+        self._books, self._witness = books, witness
         self._sightings = Sightings(books, witness, report)
         self._steps = Steps(books, witness, report)
-        books.now = Moment(witness.next_offset - 1, witness.now_ms)
+        books.now = Moment(witness.next_offset - 1, witness.steady_ms)
         self._copy_from(witness)
 
     def enter(self, offset: int, folded: Folded) -> None:
         books, record = self._books, folded.record
         if folded.rejection:
             return
-        time_ms = books.now.time_ms
-        # One clock moves log time: the informer's.
-        if isinstance(record, EventBatch) and record.epoch is not None:
-            time_ms = max(time_ms, record.time_ms)
-        books.now = Moment(offset, time_ms)
+        # The books measure only durations, and a clock that is set must not change those.
+        books.now = Moment(offset, self._witness.steady_ms)
         if isinstance(record, EventBatch):
+            if record.seq is not None and "Pod" in self._sightings.listed:
+                self._enter_what_was_undone(record)
             self._sightings.enter(record)
         elif isinstance(record, Decision):
             self._steps.enter(record, folded)
         elif isinstance(record, Claimed) and record.role == "informer":
             self._sightings.listed.clear()
 
+    def _enter_what_was_undone(self, batch: EventBatch) -> None:
+        """By a restore of etcd. The list must show it, and the fold must find the list younger."""
+        books, witness = self._books, self._witness
+        for event in batch.events:
+            match event:
+                case ObjectUpserted(object=Pod(node=None) as seen):
+                    pod = books.find(seen.key, seen.uid)
+                    is_bound = pod and pod.seat and not (pod.held or pod.bind)
+                    if pod and is_bound and not witness.booking(pod.key):
+                        pod.unconfirmed_ms = pod.denied = None
+                        books.seat(pod, None)
+                case SyncFinished(kind="Pod"):
+                    for pod in books.tenants.values():
+                        if pod.evicted and not (pod.eviction or pod.terminating):
+                            booking = witness.booking(pod.key)
+                            books.mark_evicted(pod, bool(booking and booking.evicted))
+
     def _copy_from(self, witness: Witness) -> None:
         books = self._books
         for item in witness.objects():
             self._sightings.upsert(item)
-        books.policy, books.policy_ms = witness.policy, witness.now_ms
+        books.policy, books.policy_ms = witness.policy, witness.steady_ms
         for pod, key, node in witness.moves():
             left = books.host(node) if node else Host("")
             books.moves[key] = Tenant(key, pod.uid, pod.needs, moves_from=left)

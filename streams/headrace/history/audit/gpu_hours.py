@@ -14,6 +14,8 @@ from headrace.log.interface import Log
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 HOUR_MS = 3_600_000
+# An informer writes each minute, so a longer leap is an outage, or a clock that jumped.
+LEAP_MS = 2 * 60_000
 
 
 class QueueHours(NamedTuple):
@@ -31,6 +33,12 @@ class GpuHours:
     queues: list[QueueHours]
 
 
+class _Leap(NamedTuple):
+    from_ms: int
+    to_ms: int
+    milli: Counter[str]
+
+
 class _Meter:
     """A cost that begins at one time counts until the end, and one that stops counts against it."""
 
@@ -39,6 +47,17 @@ class _Meter:
         self.books = Books(self._note)
         self._milli = Counter[str]()
         self._milli_ms = Counter[str]()
+        self._leaps: list[_Leap] = []
+
+    def note_time(self, from_ms: int, to_ms: int, passed_ms: int) -> None:
+        """If log time is set back into a leap, then that much of the leap never passed."""
+        if passed_ms > LEAP_MS:
+            self._leaps.append(_Leap(from_ms, from_ms + passed_ms, self._milli.copy()))
+        while to_ms < from_ms and self._leaps and to_ms < self._leaps[-1].to_ms:
+            leap = self._leaps.pop()
+            if leap.from_ms <= to_ms:
+                for name, milli in leap.milli.items():
+                    self._milli_ms[name] -= milli * min(from_ms - to_ms, leap.to_ms - leap.from_ms)
 
     def _note(self, tenant: Tenant, sign: int) -> None:
         job, seat, footprint = tenant.job, tenant.seat, tenant.footprint
@@ -64,13 +83,16 @@ async def gpu_hours(
 ) -> GpuHours:
     witness = await witness_at(log, period.since, on_progress)
     since_ms = (period.since_ms or witness.now_ms) if witness.has_time else None
-    meter = _Meter(selection, since_ms)
+    now_ms, stepped_ms = witness.now_ms, witness.now_ms - witness.steady_ms
+    meter = _Meter(selection, since_ms and since_ms - stepped_ms)
     clerk = Clerk(meter.books, witness, Report())
     async for offset, folded in hear_out(log, witness, period, on_progress):
+        meter.note_time(now_ms, witness.now_ms, witness.steady_ms - meter.books.now.time_ms)
+        now_ms, stepped_ms = witness.now_ms, witness.now_ms - witness.steady_ms
         clerk.enter(offset, folded)
         if since_ms is None and witness.has_time:
             since_ms = witness.now_ms
     until_ms = witness.now_ms if period.until_ms is None else min(witness.now_ms, period.until_ms)
     if since_ms is None or since_ms > until_ms:
         return GpuHours(None, None, [])
-    return GpuHours(since_ms, until_ms, meter.read(until_ms))
+    return GpuHours(since_ms, until_ms, meter.read(min(until_ms - stepped_ms, witness.steady_ms)))

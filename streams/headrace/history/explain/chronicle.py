@@ -144,6 +144,9 @@ class Chronicle:
             self._note("changed", seen, "Its requests, constraints or gates changed")
         if seen.node:
             self._bind(life, seen.node)
+        elif before.node:
+            life.node = None
+            self._note("changed", seen, f"No longer on {before.node}, as after a restore of etcd")
         if seen.phase != before.phase and seen.phase == "Running":
             self._note("started", seen, "Running")
         if seen.terminating and not before.terminating:
