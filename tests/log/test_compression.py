@@ -164,7 +164,7 @@ async def test_old_snapshots_are_thinned_but_for_the_first_of_each_history(path,
             await log.snapshots.add_label(label.encode())
 
         kept = (await labels_on(log.snapshots))[::-1]
-        assert [label.offset for label in kept] == [1, 32, 40, 64, 96, 97, 98, 99, 100]
+        assert [label.offset for label in kept] == [1, 40, 64, 96, 97, 98, 99, 100]
         for label in kept:
             assert await log.snapshots.chunk(*label.chunks) == b"%d" % label.offset
     assert sql(path, "SELECT count(*) FROM snapshot_chunks") == [(len(kept),)]

@@ -28,7 +28,7 @@ DELETE_PAUSE_S = 0.11
 # records did before compression, so of the older ones only a few are.
 DENSE_SNAPSHOTS = 1_000
 DENSE_SNAPSHOT_BYTES = 512 * 2**20
-OLD_SNAPSHOTS_FOR_ONE_KEPT = 32
+OLD_SNAPSHOTS_FOR_ONE_KEPT = 64
 MAX_SNAPSHOTS_DROPPED_AT_ONCE = 16
 # The one follower of the tables is in the writer's process, and never this far behind.
 TOMBSTONE_WRITES = 100_000
