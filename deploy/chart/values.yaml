@@ -27,7 +27,8 @@ kafka:
   # The order is the partition number, so only ever append.
   pools: []
 
-# The volume of the SQLite log. Kubernetes does not let an upgrade change these.
+# The volume of the SQLite log. 20Gi holds a year of 100,000 pods a day. Kubernetes does not let an
+# upgrade change these.
 storage:
   size: 20Gi
   # Empty means the cluster's default.

@@ -1,6 +1,8 @@
 """`headrace doctor`, on the real broker and API server."""
 
 import asyncio
+import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -8,9 +10,11 @@ import pytest
 import yaml
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
+from headrace.doctor.disk_checks import DAY_MS, judge_disk
 from headrace.doctor.topic_checks import check_topics
 from headrace.errors import HeadraceError
 from headrace.log.address import open_log, parse_address
+from headrace.log.health import Disk
 from headrace.log.kafka_survey import Partition, Survey, Topic
 from testbed.chart import kubeconfig_of
 from testbed.manifests import node
@@ -82,7 +86,8 @@ def test_a_sound_installation(doctor, sharing_nodes, kafka_url):
 
     status, found = doctor(kafka_url)
 
-    assert (status, troubles(found)) == (0, set())
+    assert (status, troubles(found)) == (0, {"broker"})
+    assert "one broker, so the history has no replica" in found["broker"]
     assert "pool a100 has 0 records" in found["log"]
     assert "1 hami, 1 nos-mps, 1 nvidia" in found["nodes"]
     asked = {check.removeprefix("permissions for ") for check in found if "permissions" in check}
@@ -168,6 +173,32 @@ def test_partitions_on_three_brokers(partition, pools, said):
 
     assert f"{log.status}: {log.message}".startswith(said)
     assert [each.message for each in others] == ["it is missing"] * 5
+
+
+@pytest.mark.parametrize(
+    ("used_gib", "free_gib", "days", "said"),
+    [
+        (1, 19, 20, "ok: the log takes 1.0 GiB, and 19.0 GiB are free, which is 380 days"),
+        (1, 19, 0.5, "ok: the log takes 1.0 GiB, and 19.0 GiB are free$"),
+        (5, 15, 5, "warning: .* which is 15 days"),
+        (17, 3, 340, "warning: .* which is 60 days"),
+        (0, 0.01, 0, "fault: it is full"),
+    ],
+)
+def test_a_disk_is_judged_by_how_long_it_will_last(used_gib, free_gib, days, said):
+    found = judge_disk(Disk(int(used_gib * 2**30), int(free_gib * 2**30)), int(days * DAY_MS))
+
+    assert re.match(said, f"{found.status}: {found.message}")
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_full_disk_is_a_fault(doctor, demo_log, monkeypatch, exists):
+    full = shutil.disk_usage(".")._replace(free=4096)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+
+    status, found = doctor(demo_log if exists else "new.db", "--role", "allocator")
+
+    assert (status, found["disk"][:17]) == (1, "fault: it is full")
 
 
 def test_nodes_whose_gpus_cannot_be_read(doctor, api):

@@ -3,8 +3,12 @@
 import json
 import re
 import socket
+import time
+from contextlib import contextmanager
 from pathlib import Path
+from struct import pack
 
+import cramjam
 import psutil
 import pytest
 import urllib3
@@ -70,6 +74,9 @@ def test_a_run_tells_what_it_has_done_and_the_rules_alert_on_it(
         )
         assert metric(url, "queue_allocated", resource="gpu") == 1
         assert metric(url, "queue_request", resource="gpu") == 9
+        assert metric(url, "stalled") == 0
+        eventually(lambda: metric(url, "log_free_bytes") > 0)
+        assert "too few replicas" in run.output()
         listeners = [c.laddr.ip for c in psutil.Process(run.pid).net_connections() if not c.raddr]
         assert listeners == [HOST]
 
@@ -84,32 +91,39 @@ def test_a_run_tells_what_it_has_done_and_the_rules_alert_on_it(
     assert any("faust" in json.loads(line).get("logger", "") for line in run.output().splitlines())
 
 
-def check_the_rules(target, run, folder):
+@contextmanager
+def prometheus(folder, settings):
     (port,) = free_ports(1)
-    job = {"job_name": "ours", "static_configs": [{"targets": [target.removeprefix("http://")]}]}
-    settings = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [job],
-    }
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(settings))
     command = [
         programs.prometheus(),
         f"--config.file={folder / 'prometheus.yaml'}",
         f"--storage.tsdb.path={folder / 'series'}",
         f"--web.listen-address={HOST}:{port}",
+        "--web.enable-remote-write-receiver",
     ]
-
-    def ask(path, **fields):
-        return get(f"http://{HOST}:{port}/api/v1/{path}", **fields).json()["data"]
-
-    def raised():
-        return {alert["labels"]["alertname"] for alert in ask("alerts")["alerts"]}
-
     with running(command, folder / "prometheus.out") as server:
         server.wait_until(
             lambda: is_listening(port) and get(f"http://{HOST}:{port}/-/ready").status == 200
         )
+        yield server, f"http://{HOST}:{port}/api/v1"
+
+
+def check_the_rules(target, run, folder):
+    job = {"job_name": "ours", "static_configs": [{"targets": [target.removeprefix("http://")]}]}
+    settings = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [job],
+    }
+
+    def ask(path, **fields):
+        return get(f"{api}/{path}", **fields).json()["data"]
+
+    def raised():
+        return {alert["labels"]["alertname"] for alert in ask("alerts")["alerts"]}
+
+    with prometheus(folder, settings) as (server, api):
         server.wait_until(lambda: ask("query", query="headrace_active")["result"] and not raised())
 
         run.kill()
@@ -117,6 +131,52 @@ def check_the_rules(target, run, folder):
         server.wait_until(lambda: raised() == {"HeadraceIsGone", "HeadraceRoleIsVacant"})
         (group,) = ask("rules")["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def series(labels, points):
+    """A `TimeSeries` of Prometheus's remote write, in protobuf."""
+
+    def field(number, *parts):
+        return bytes([number << 3 | 2]) + varint(sum(map(len, parts))) + b"".join(parts)
+
+    named = (field(1, field(1, k.encode()), field(2, v.encode())) for k, v in labels.items())
+    timed = (field(2, b"\x09", pack("<d", y), b"\x10", varint(s * 1000)) for s, y in points)
+    return field(1, *named, *timed)
+
+
+def test_the_disk_alerts_come_long_before_the_end(tmp_path):
+    # The GB that are used and free now, and that each day takes.
+    disks = {
+        "young": (1, 20, 0.05),
+        "four-fifths": (17, 4, 0.05),
+        "three-weeks": (2, 19, 0.9),
+        "two-days": (2, 19, 9),
+        "full": (1, 0.1, 0),
+    }
+    now_s, request = int(time.time()), b""
+    for name, (used, free, daily) in disks.items():
+        for gauge, amount, rate in ("used", used, daily), ("free", free, -daily):
+            labels = {"__name__": f"headrace_log_{gauge}_bytes", "namespace": name}
+            ages_s = range(86_400, -1, -240)
+            points = [(now_s - age, (amount - rate * age / 86_400) * 1e9) for age in ages_s]
+            request += series(labels, points)
+    (group,) = yaml.safe_load(ALERTS.read_text())["groups"]
+    rules = {rule["alert"]: rule["expr"] for rule in group["rules"]}
+
+    def alerted(alert):
+        found = get(f"{api}/query", query=rules[alert], time=now_s).json()["data"]["result"]
+        return {each["metric"]["namespace"] for each in found}
+
+    with prometheus(tmp_path, {}) as (_, api):
+        body = bytes(cramjam.snappy.compress_raw(request))
+        assert urllib3.request("POST", f"{api}/write", body=body).status == 204
+
+        assert alerted("HeadraceLogDiskIsFilling") == disks.keys() - {"young"}
+        assert alerted("HeadraceLogDiskIsAlmostFull") == {"two-days", "full"}
 
 
 def test_a_process_that_cannot_start_yet_is_alive_and_not_ready(kubeconfig, tmp_path):

@@ -30,6 +30,36 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Pool {{ $labels.pool }} has no current view of the cluster.
+      - alert: HeadraceSchedulingHasStopped
+        expr: max by (namespace, pool, cause) (headrace_stalled) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Scheduling has stopped in pool {{ $labels.pool }}: {{ $labels.cause }}."
+      - alert: HeadraceKindIsUnavailable
+        expr: headrace_kind_unavailable == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} cannot be listed, so the pods that depend on it wait."
+      - alert: HeadraceLogDiskIsFilling
+        # By namespace, since a restart of the pod begins another series.
+        expr: >-
+          predict_linear(min by (namespace) (headrace_log_free_bytes)[1d:10m], 30 * 86400) < 0
+          or min by (namespace) (headrace_log_free_bytes / headrace_log_used_bytes) < 1 / 4
+        # The newest records are not compressed, so a new log's first hours are no guide.
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: The log's disk is 80% used, or will be full within 30 days.
+      - alert: HeadraceLogDiskIsAlmostFull
+        expr: >-
+          predict_linear(min by (namespace) (headrace_log_free_bytes)[6h:10m], 3 * 86400) < 0
+          or min by (namespace) (headrace_log_free_bytes) < 256 * 2^20
+        for: 1h
+        labels: {severity: critical}
+        annotations:
+          summary: The log's disk will be full within 3 days, and scheduling will then stop.
       - alert: HeadraceIsBehind
         expr: headrace_lag_records > 500
         for: 10m

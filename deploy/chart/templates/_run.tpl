@@ -48,7 +48,8 @@ livenessProbe:
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: {path: /readyz, port: metrics}
+  {{- /* A Deployment waits for its new pods, so they overlook a stall at first. */}}
+  httpGet: {path: {{ ternary "/readyz" "/readyz?rollout" (empty $role) | quote }}, port: metrics}
   timeoutSeconds: 5
 volumeMounts:
   {{- include "headrace.logMounts" . | nindent 2 }}

@@ -35,6 +35,10 @@ apiVersion: v1
 kind: Service
 {{ include "headrace.metadata" $it }}
 spec:
+  {{- if not .Values.kafka.brokers }}
+  # Its pod is the scheduler's, which a stall makes unready just when the dashboard is wanted.
+  publishNotReadyAddresses: true
+  {{- end }}
   selector:
     {{- include "headrace.labels" $host | nindent 4 }}
   ports:

@@ -47,6 +47,7 @@ def doctor(
     import asyncio
 
     from headrace.doctor.cluster_checks import Intent, check_cluster
+    from headrace.doctor.lease_checks import check_leases
     from headrace.doctor.log_checks import check_log
     from headrace.log.address import KafkaAddress, parse_address
     from headrace_schemas.events import Policy
@@ -65,7 +66,7 @@ def doctor(
     findings: list[Finding] = []
 
     async def examine() -> None:
-        for checks in (check_log(address), check_cluster(intent)):
+        for checks in (check_log(address), check_cluster(intent), check_leases(intent)):
             async for finding in checks:
                 findings.append(finding)
                 if not json:

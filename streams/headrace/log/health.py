@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
+FULL_REPLICATION = 3
 # The write-ahead file, a record and a snapshot's chunk need about this much between them.
 FULL_BELOW_BYTES = 16 * 2**20
 LOW_ABOVE_PERCENT = 80
@@ -42,8 +43,8 @@ class Appends:
             self._began.remove(began)
 
     @property
-    def longest_wait_s(self) -> float:
-        return time.monotonic() - self._began[0] if self._began else 0.0
+    def oldest_began(self) -> float | None:
+        return self._began[0] if self._began else None
 
 
 class Health(Protocol):

@@ -15,6 +15,7 @@ from headrace.log.identity import last_commanded
 from headrace.log.interface import Entry, Log, LostLogError, Stream
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import Start, nearest
+from headrace.pipeline.telemetry.stalls import has_outcomes
 
 logger = structlog.get_logger()
 
@@ -33,6 +34,8 @@ class Follower:
         """A fresh start replaces it."""
         self.unreadable = 0
         """How many records it has passed over."""
+        self.outcomes_at = -1
+        """The offset of the binder's last record."""
         self._history, self._on_folded = history, on_folded
         self._filling = asyncio.Lock()
         self._changing = asyncio.Lock()
@@ -91,6 +94,8 @@ class Follower:
         if folded.rejection is Rejection.UNREADABLE:
             self.unreadable += 1
             logger.warning("passed over an unreadable record", offset=entry.offset)
+        if has_outcomes(folded):
+            self.outcomes_at = entry.offset
         if self._on_folded:
             self._on_folded(folded)
 

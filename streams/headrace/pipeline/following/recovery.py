@@ -16,6 +16,7 @@ from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Log, LostLogError, MissingRecordError, UnreachableLogError
 from headrace.pipeline.following.log_watch import LogWatch
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry.monitor import Monitor
 from headrace.pipeline.telemetry.vitals import VITALS
 
 # Each look is three calls, which an idle process would notice.
@@ -57,7 +58,9 @@ async def run_on_log(
             try:
                 with VITALS.running(log):
                     return await until_first_ends(
-                        serve(log), *(_keep_checking(address, pools, check) for check in checks)
+                        serve(log),
+                        Monitor(log).run(),
+                        *(_keep_checking(address, pools, check) for check in checks),
                     )
             except (HeadraceError, ExceptionGroup) as error:
                 if not (gap := _gap_in(error) or await _gap_found_by(checks)):

@@ -155,15 +155,16 @@ class Informer:
             if source not in watched:
                 # Drops what an earlier run saw of it.
                 await emit(SyncFinished(kind=source.kind))
-        await until_first_ends(
-            *(feed.publisher.run() for feed in feeds),
-            lookout.run(),
-            *(_tick(feed, self._clock, view_is_fresh) for feed in feeds),
-            *(feed.follow_until_superseded() for feed in feeds),
-            self._clock.report_own_clock(),
-            reflect(),
-            *beside,
-        )
+        with VITALS.watching(view_is_fresh):
+            await until_first_ends(
+                *(feed.publisher.run() for feed in feeds),
+                lookout.run(),
+                *(_tick(feed, self._clock, view_is_fresh) for feed in feeds),
+                *(feed.follow_until_superseded() for feed in feeds),
+                self._clock.report_own_clock(),
+                reflect(),
+                *beside,
+            )
         # The rival that has claimed one pool may die before it claims the others.
         await self._bid_farewell()
 

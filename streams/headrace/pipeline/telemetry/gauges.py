@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
 from headrace.pipeline.roles import Role
+from headrace.pipeline.telemetry.stalls import Cause
 from headrace.pipeline.telemetry.vitals import Vitals
 from headrace_schemas.rows import QueueRow
 
@@ -60,6 +61,26 @@ class Gauges:
                 if pool in ends and (role is Role.ALLOCATOR or vitals.duties[role, pool])
             ),
         )
+        yield _gauge(
+            "stalled",
+            "1 if this process sees that the pool's scheduling has stopped for this cause.",
+            ("pool", "cause"),
+            (
+                ((pool, cause), cause in vitals.stalls.get(pool, ()))
+                for pool in pools
+                for cause in Cause
+            ),
+        )
+        disks = [vitals.disk] if vitals.disk else []
+        yield _gauge(
+            "log_used_bytes",
+            "What the log takes of its disk.",
+            (),
+            [((), d.used_bytes) for d in disks],
+        )
+        yield _gauge(
+            "log_free_bytes", "What is left of that disk.", (), [((), d.free_bytes) for d in disks]
+        )
         unreadable = CounterMetricFamily(
             "headrace_unreadable_records", "Records that were passed over.", labels=("role", "pool")
         )
@@ -74,6 +95,12 @@ def _of_the_cluster(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
         "1 if every watch is whole. Nothing is decided otherwise.",
         ("pool",),
         (((pool,), state.current) for pool, state in states.items()),
+    )
+    yield _gauge(
+        "kind_unavailable",
+        "1 for a kind that cannot be listed or watched. The pods that depend on it wait.",
+        ("pool", "kind"),
+        (((pool, kind), 1) for pool, state in states.items() for kind in state.unavailable),
     )
     yield _gauge(
         "log_time_seconds",

@@ -37,6 +37,6 @@ async def _alive(_: web.Request) -> web.Response:
     return web.Response(text="ok\n")
 
 
-async def _ready(_: web.Request) -> web.Response:
-    cause = await VITALS.why_not_ready()
+async def _ready(request: web.Request) -> web.Response:
+    cause = await VITALS.why_not_ready(in_rollout="rollout" in request.query)
     return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
