@@ -52,7 +52,8 @@ class Reflector:
         """The log last heard that the kind is not served."""
         self._logged: dict[str, bytes] = {}
         """A fingerprint of each object as the log last saw it."""
-        self._watching_since = math.inf
+        self.watching_since = math.inf
+        """Since when one watch has followed another without a break."""
         self.version = ""
         self.healthy = False
         self.failure: str | None = None
@@ -60,11 +61,11 @@ class Reflector:
 
     @property
     def is_watching(self) -> bool:
-        return self._watching_since < math.inf
+        return self.watching_since < math.inf
 
     @property
     def is_settled(self) -> bool:
-        return asyncio.get_running_loop().time() - self._watching_since > SETTLE_S
+        return asyncio.get_running_loop().time() - self.watching_since > SETTLE_S
 
     async def run(self) -> None:
         backoff = Backoff()
@@ -77,7 +78,7 @@ class Reflector:
                 # Only failures in a row lengthen the pause.
                 if self.is_settled:
                     backoff.reset()
-                self.failure, self._watching_since, self._absent = str(error), math.inf, False
+                self.failure, self.watching_since, self._absent = str(error), math.inf, False
                 logger.warning("lost sight of " + self.source.kind, cause=self.failure)
                 if self.healthy:
                     self.healthy = False
@@ -92,9 +93,9 @@ class Reflector:
                 await self._emit(SyncStarted(kind=source.kind))
                 self._logged, self._absent, self.healthy = {}, True, True
                 await self._emit(SyncFinished(kind=source.kind))
-            self._watching_since = -math.inf
+            self.watching_since = -math.inf
             await self._lookout.until_served(source)
-            self._watching_since, self.failure = math.inf, None
+            self.watching_since, self.failure = math.inf, None
         self._path = collection(version, source.resource)
 
     async def _page(self, token: str, size: int = PAGE_SIZE) -> Json:
@@ -135,7 +136,7 @@ class Reflector:
                 if loop.time() > due + MAX_GAP_S:
                     raise ApiError("too long passed between one watch and the next")
                 due = loop.time() + WATCH_TIMEOUT_S
-                self._watching_since = min(self._watching_since, loop.time())
+                self.watching_since = min(self.watching_since, loop.time())
                 async for change in changes:
                     taken = loop.time()
                     await self._apply(change["type"], change["object"])

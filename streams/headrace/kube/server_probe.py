@@ -30,15 +30,5 @@ async def probe(api: Api) -> Probe:
     return Probe(reply.date_ms, reply.date_ms + _DATE_RESOLUTION_MS + took_ms, revision)
 
 
-async def cached_revision(api: Api) -> int | None:
-    """That of the cache from which the server feeds watches."""
-    listed = (await api.get(_PODS, fieldSelector=_NO_POD, resourceVersion="0")).json()
-    return as_revision(listed["metadata"].get("resourceVersion"))
-
-
 def as_revision(resource_version: str | None) -> int | None:
     return int(resource_version) if resource_version and resource_version.isdecimal() else None
-
-
-def is_behind(revision: int | None, earlier: int | None) -> bool:
-    return revision is not None and earlier is not None and revision < earlier

@@ -3,19 +3,19 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 import structlog
 
 from headrace.backoff import Backoff
 from headrace.core.state import DEFAULT_POOL
-from headrace.kube.api import Api, ApiError
+from headrace.kube.api import Api
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import Lookout
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
-from headrace.kube.server_probe import Probe, as_revision, cached_revision, is_behind, probe
+from headrace.kube.server_probe import Probe
 from headrace.log.interface import Log, Stream
 from headrace.log.records import record_in
 from headrace.pipeline.following.recovery import old_commands_settled
@@ -23,6 +23,7 @@ from headrace.pipeline.informer.feed import Feed, MustListAgainError, claim_epoc
 from headrace.pipeline.informer.isolation import Isolation
 from headrace.pipeline.informer.log_clock import LogClock
 from headrace.pipeline.informer.pools.switchboard import Switchboard
+from headrace.pipeline.informer.probing import first_probe, keep_probing
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import Loop, until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
@@ -34,7 +35,6 @@ from headrace_schemas.events import (
     SyncFinished,
     SyncStarted,
     Ticked,
-    WatchLost,
 )
 from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, EventBatch
@@ -43,10 +43,6 @@ BUSY_TICK_S = 1
 IDLE_TICK_S = 60
 # The active informer ticks each minute, so a log that is silent for longer has none.
 TAKEOVER_SILENCE_S = IDLE_TICK_S + 15
-PROBE_S = 5
-STALE_CACHE = (
-    "the API server's cache is ahead of etcd, as after a restore; restart every API server"
-)
 
 logger = structlog.get_logger()
 
@@ -141,13 +137,7 @@ class Informer:
         isolation = Isolation(reflectors, pass_on)
         pods = next(each for each in reflectors if each.source.kind == "Pod")
 
-        async def reflect() -> None:
-            await self._until_watches_can_be_trusted(emit)
-            await until_first_ends(
-                *(each.run() for each in reflectors), isolation.run(), self._keep_probing(pods)
-            )
-
-        self._note_step(self._clock.start(await self._first_probe()))
+        self._note_step(self._clock.start(await first_probe(self._api)))
         await emit(PolicyChanged(policy=self._policy))
         # All kinds are named in the first batch, so that a quick list cannot pass for all of them.
         for source in SOURCES:
@@ -162,55 +152,19 @@ class Informer:
                 *(_tick(feed, self._clock, view_is_fresh) for feed in feeds),
                 *(feed.follow_until_superseded() for feed in feeds),
                 self._clock.report_own_clock(),
-                reflect(),
+                *(reflector.run() for reflector in reflectors),
+                isolation.run(),
+                keep_probing(self._api, pods, self._compare_clocks, pass_on),
                 *beside,
             )
         # The rival that has claimed one pool may die before it claims the others.
         await self._bid_farewell()
 
-    async def _first_probe(self) -> Probe:
-        backoff = Backoff()
-        while True:
-            try:
-                return await probe(self._api)
-            except ApiError as error:
-                logger.warning("cannot reach the API server", cause=str(error))
-            await backoff.pause()
-
-    async def _until_watches_can_be_trusted(self, emit: Callable[[Event], Awaitable[None]]) -> None:
-        """A server that ran on through a restore would replay the changes that were undone."""
-        backoff, has_told = Backoff(), False
-        while True:
-            try:
-                cached = await cached_revision(self._api)
-                if not is_behind((await probe(self._api)).revision, cached):
-                    return
-            except ApiError as error:
-                logger.warning("cannot reach the API server", cause=str(error))
-            else:
-                logger.error(STALE_CACHE)
-                if not has_told:
-                    await emit(WatchLost(kind="Pod", cause=STALE_CACHE))
-                    has_told = True
-            await backoff.pause()
-
-    async def _keep_probing(self, pods: Reflector) -> None:
-        highest = 0
-        while True:
-            await asyncio.sleep(PROBE_S)
-            highest = max(highest, as_revision(pods.version) or 0)
-            # The watches report an outage.
-            with suppress(ApiError):
-                found = await probe(self._api)
-                if is_behind(found.revision, highest):
-                    raise MustListAgainError(
-                        f"etcd has gone back from revision {highest} to {found.revision}"
-                    )
-                highest = found.revision or 0
-                if by_ms := self._clock.compare(found):
-                    self._note_step(by_ms)
-                    for feed in self._feeds.values():
-                        feed.publisher.queue(Ticked())
+    def _compare_clocks(self, probe: Probe) -> None:
+        if by_ms := self._clock.compare(probe):
+            self._note_step(by_ms)
+            for feed in self._feeds.values():
+                feed.publisher.queue(Ticked())
 
     def _note_step(self, by_ms: int) -> None:
         for feed in self._feeds.values():
