@@ -38,6 +38,8 @@ class Slice(Model):
     """On a card, how many of them its agent last reported in use."""
     memory_mib: Figure | None = None
     """Of each. Set for MPS slices, which can be cut to any size, and only for those."""
+    milli: Milli | None = None
+    """The part of a GPU that each is. Set for other vendors' GPUs, where no node changes that."""
 
 
 class Card(Model):

@@ -118,6 +118,12 @@ def test_one_node_may_have_two_vendors_cards(plan):
     assert made["queues"]["q"]["allocated"]["gpu"] == 3
 
 
+def test_hami_cards_do_not_bring_other_gpus_for_free(plan):
+    made = plan(advertising(hami_node({}), {AMD: 1}), gpu_pod({GPU: 1, AMD: 1}))
+
+    assert "cannot be had together with other GPUs" in made["pods"]["p"]["message"]
+
+
 def test_a_pod_pays_while_its_plugin_restarts(plan):
     node = advertising(gpu_node({}), {AMD: 8}, {AMD: 0})
 

@@ -10,7 +10,7 @@ from headrace.core.devices.partitioning import PartitioningState
 from headrace.core.devices.prices import PORTIONED
 from headrace.core.node_usage import Usage
 from headrace.core.shapes import POD_SLOTS, Shape
-from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, Dialect
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Card, Dialect
 from headrace_schemas.objects import Node
 
 
@@ -34,12 +34,16 @@ class Room:
     resources: dict[str, int]
     """Negative where others have taken more than there is."""
     gpu_milli: int
+    """Of every vendor."""
+    cards_milli: int
+    """Less than the cards' sum when pods hold cards that the node no longer has."""
     per_card: list[int]
     ascending: list[int]
     """`per_card`, sorted."""
 
 
 _UNUSED = Usage()
+_MOST_MILLI = MAX_CARDS_PER_NODE * WHOLE_CARD_MILLI
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -47,6 +51,8 @@ class NodeRoom:
     node: Node | None = None
     """None in a spare row, and while pods name a node that is not there."""
     cards: tuple[Card, ...] = ()
+    other_gpus: tuple[tuple[str, int], ...] = ()
+    """The resources of other vendors than NVIDIA, each with the part of a GPU that it is."""
     dialect: Dialect | None = None
     is_only_counted: bool = False
     """Whether counting thousandths is all that there is to its cards."""
@@ -83,14 +89,13 @@ class NodeRoom:
         return self.rooms.get(view) or self.rooms.setdefault(view, self._room(view))
 
     def free_gpu_milli(self, view: View) -> int:
-        """Less than the cards' sum when pods hold cards that the node no longer has."""
         return self.room(view).gpu_milli
 
     def has_gpus_in_all(self, shape: Shape, view: View) -> bool:
         # Memory is counted exactly on each card, but that cannot tell which one the node has lost.
         unsure = shape.card_mib and self._lost_cards(view)
         needed = shape.card_count * WHOLE_CARD_MILLI if unsure else shape.gpu_milli
-        return needed <= self.free_gpu_milli(view)
+        return needed <= self.room(view).cards_milli
 
     def free_amounts(self, view: View) -> Amounts:
         return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
@@ -132,7 +137,10 @@ class NodeRoom:
         gpu_milli = 0 if self.partitioning else max(0, count * WHOLE_CARD_MILLI - taken_milli)
         if staying.loads or leaving.loads or held.loads:
             gpu_milli = min(gpu_milli, self._take_loads(cards, view))
-        return Room(free, gpu_milli, cards, sorted(cards))
+        in_all = gpu_milli
+        for name, milli in self.other_gpus:
+            in_all = min(in_all + milli * max(0, free.get(name, 0)), _MOST_MILLI)
+        return Room(free, in_all, gpu_milli, cards, sorted(cards))
 
     def _take_loads(self, cards: list[int], view: View) -> int:
         """Lower what is free on each card by its load, and return what that leaves in all."""

@@ -36,6 +36,8 @@ class NodeState(NodeRoom):
         self.node, self.tariff = node, Tariff.of(node)
         self.rooms.clear()
         self.cards, self.dialect = (node.cards, node.dialect) if node else ((), None)
+        prices = self.tariff.slice_milli
+        self.other_gpus = tuple(sorted(p for p in prices if not p[0].startswith("nvidia.com/")))
         self.is_only_counted = bool(node and not (node.dialect or node.gpu_problem))
         self.worth_milli = sum(c.milli or WHOLE_CARD_MILLI for c in self.cards if not c.fault)
         if node and node.partitioning:

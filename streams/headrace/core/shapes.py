@@ -90,10 +90,11 @@ def _build(needs: Needs) -> Shape:
     if rules := needs.pod_rules:
         imposed += [(term, None) for term in rules.anti_affinity]
         imposed += [(preference.term, preference.weight) for preference in rules.preferences]
+    other_milli = sum(each.count * (each.milli or 0) for each in slices)
     shape = Shape(
         needs=needs,
         requests=tuple(sorted((requests | {POD_SLOTS: 1}).items())),
-        bulk=(0, requests.get("cpu", 0), requests.get("memory", 0)),
+        bulk=(other_milli, requests.get("cpu", 0), requests.get("memory", 0)),
         node_rules=needs.node_rules or NodeRules(),
         imposed=tuple(imposed),
         unsized=needs.model_copy(update={"requests": {}, "gpus": None}).encode(),

@@ -45,6 +45,7 @@ _DIALECT_PHRASES = {
     "tke": "without TKE's gpu-manager",
     "fraction": "without plain whole cards to take a fraction of",
     "whole": "that offer no nvidia.com/gpu",
+    "mixed": "whose agent's cards cannot be had together with other GPUs",
     "several": "that give a container at most one MPS replica",
     "memory": "whose cards' memory is not known (label nvidia.com/gpu.memory)",
 }

@@ -51,7 +51,7 @@ def a_volume_a_stranger_and_a_list_cut_short():
     claim = schemas.VolumeClaim(namespace="ns", name="data", uid="data", storage_class="late")
     needs = schemas.Needs(claims=(schemas.ClaimUse(name="data"),))
     marks = {"terminating": True, "deletion_ms": 7, "priority": 3, "resource_version": "9"}
-    stranger = pod("stranger", node="absent", scheduler_name="other", **marks)
+    stranger = pod("stranger", node="absent", scheduler_name="other", unverified=True, **marks)
     sim = stories.cluster(node("n1"), storage, claim, pod("user", needs=needs), stranger)
     sim.reserve()
     seen = schemas.ObjectsConfirmed(kind="Pod", keys=("ns/user", "ns/gone"))

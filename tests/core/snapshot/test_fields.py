@@ -52,7 +52,7 @@ ACCOUNTS = [
         STATE.ledger.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign held is_only_counted leaving name pods staying tariff "
-        "unreserved worth_milli",
+        "other_gpus unreserved worth_milli",
     ),
     (
         STATE.ledger,

@@ -10,6 +10,7 @@ from headrace.cli.views.queues import print_queues
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.core.verdicts import gpus
+from headrace.kube.dialects.other_vendors import is_other_gpu, price_milli
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import CardRow, NodeRow
 
@@ -66,10 +67,14 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
     # A replica or an instance is only a part of a GPU.
     sizes = [(card.used_milli, card.milli or WHOLE_CARD_MILLI) for card in node.cards]
     used_milli = sum(used * size // WHOLE_CARD_MILLI for used, size in sizes)
+    total_milli = sum(size for _, size in sizes)
+    for resource in filter(is_other_gpu, node.allocatable):
+        used_milli += price_milli(resource) * node.used.get(resource, 0)
+        total_milli += price_milli(resource) * node.allocatable[resource]
     return (
         Text.assemble(styled(node.name, ""), styled(remark, "red")),
         _cards(node.cards[:MAX_CARDS_DRAWN]),
-        f"{gpus(used_milli)}/{gpus(sum(size for _, size in sizes))}",
+        f"{gpus(used_milli)}/{gpus(total_milli)}",
         usage("cpu", 1000),
         usage("memory", _GIB),
         ", ".join(node.pods[:MAX_PODS_NAMED]) + (f" and {more} more" if more > 0 else ""),

@@ -124,7 +124,8 @@ def _is_still_taken(host: NodeState, shape: Shape) -> bool:
     """Whether the pods that are on it today leave too little, whatever is held there."""
     staying, leaving = host.staying, host.leaving
     gpu_milli = staying.gpu_milli + leaving.gpu_milli + shape.gpu_milli
-    return bool(shape.gpu_milli and gpu_milli > host.card_count * WHOLE_CARD_MILLI) or any(
+    counted = bool(shape.card_count and shape.gpu_milli)
+    return (counted and gpu_milli > host.card_count * WHOLE_CARD_MILLI) or any(
         staying.resources.get(name, 0) + leaving.resources.get(name, 0) + amount
         > host.free(name, View.EMPTY)
         for name, amount in shape.requests

@@ -50,4 +50,4 @@ def _shortage(host: NodeState, shape: Shape, view: View, free: list[int]) -> Mis
         return Misfit("GpuMemory", "", shape.card_mib, max(0, roomiest[0]))
     least = 0 if shape.is_fraction else shape.card_milli
     usable = sum(min(left, shape.card_milli) for left in roomiest if left >= least)
-    return Misfit("Gpus", "", shape.gpu_milli, min(usable, host.free_gpu_milli(view)))
+    return Misfit("Gpus", "", shape.gpu_milli, min(usable, host.room(view).cards_milli))

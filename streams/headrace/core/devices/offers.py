@@ -35,6 +35,8 @@ def _gpus(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | 
     if host.unreserved and view is not View.EMPTY:
         return Misfit("GpuUnreserved")
     if host.dialect in PORTIONED:
+        if shape.slices:
+            return Misfit("GpuDialect", "mixed")
         portions = choose_portions(host, shape, policy, view)
         if not isinstance(portions, Misfit) and (misfit := _kubelets_refusal(host, shape, view)):
             return misfit

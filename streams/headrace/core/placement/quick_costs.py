@@ -25,7 +25,7 @@ class QuickCost:
         shape, left = self._shape, host.rooms.get(self._view) or host.room(self._view)
         counted, cards = shape.is_simple and host.is_only_counted, left.ascending
         if counted and (
-            left.gpu_milli < shape.bulk[0]
+            left.cards_milli < shape.bulk[0]
             or len(cards) < shape.card_count
             or cards[-shape.card_count] < shape.card_milli
         ):

@@ -68,7 +68,8 @@ def _usable_gpu_milli(columns: Columns, shape: Shape, view: View, rows: Rows) ->
     else:
         roomiest = np.sort(cards, axis=1, kind="stable")[:, -shape.card_count :]
         usable = np.minimum(roomiest, shape.card_milli).sum(axis=1)
-    capped: Ints = np.minimum(usable, columns.free_gpu_milli(view)[rows])
+    in_all = columns.per_node(("cards in all", view), lambda host: host.room(view).cards_milli)
+    capped: Ints = np.minimum(usable, in_all[rows])
     return capped
 
 

@@ -5,7 +5,7 @@ import re
 from headrace.kube.dialects.asks import Asker
 from headrace.kube.dialects.nos.names import MPS_GB_MIB, MPS_PREFIX
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, MIG_PREFIX, SHARED_SUFFIX
-from headrace.kube.dialects.other_vendors import is_other_gpu
+from headrace.kube.dialects.other_vendors import is_other_gpu, price_milli
 from headrace.kube.objects.quantities import ResourceList, whole_units
 from headrace.kube.objects.validation import Findings, quote
 from headrace_schemas.devices import MAX_CARD_FIGURE, WHOLE_CARD_MILLI, Slice
@@ -50,9 +50,13 @@ def asked_slices(
                 findings.note_unsupported(
                     f"the pod's total of {resource} is over the limit of {MAX_CARD_FIGURE:,}"
                 )
-            memory_mib = mps_memory_mib(resource)
             slices.append(
-                Slice(resource=resource, count=min(count, MAX_CARD_FIGURE), memory_mib=memory_mib)
+                Slice(
+                    resource=resource,
+                    count=min(count, MAX_CARD_FIGURE),
+                    memory_mib=mps_memory_mib(resource),
+                    milli=None if is_slice(resource) else price_milli(resource),
+                )
             )
     if any(each.memory_mib for each in slices):
         for container in containers:
