@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from headrace.kube.api import ApiError, connect
-from headrace.kube.eviction import evict, give_up
+from headrace.kube.eviction import evict, give_up, prepare
 from testbed.chart import create_accounts, render
 from testbed.commands import evict_pod
 from testbed.controllers import allow_disruptions, start_pod, terminating
@@ -278,6 +278,26 @@ async def test_a_pod_that_succeeds_while_its_binder_is_down_is_counted(api, clie
     kinds = "no-retries", "indexed", "fails-on-signals"
 
     assert await asyncio.gather(*map(story, kinds)) == [(COMPLETE, 2, 0)] * 3
+
+
+async def test_a_pod_that_dies_with_the_rest_of_its_gang_is_not_counted(api, client, jobs):
+    async def story(kind, answer):
+        name = f"{kind}-{answer}"
+        first, second = map(evict_pod, await started(api, name, 2, **SPECS[kind]))
+        assert [await prepare(client, each) for each in (first, second)] == [None, None]
+        await until_outcome(client, first)
+        for each in (first, second):
+            end_pod(api, each.pod.partition("/")[2], 143)
+        await running(api, name, 2)
+
+        late = give_up(client, second, "expired") if answer == "late" else evict(client, second)
+
+        assert (await late).type == "EvictionSucceeded"
+        return await completed(api, name, 2)
+
+    stories = itertools.product(("no-retries", "fails-on-signals"), ("soon", "late"))
+
+    assert await asyncio.gather(*itertools.starmap(story, stories)) == [(COMPLETE, 2, 0)] * 4
 
 
 def owned(api, name, api_version, kind, uid="1", labels=None, **metadata):

@@ -24,48 +24,67 @@ _MAX_READS = 3
 Outcome = EvictionSucceeded | EvictionFailed
 
 
+async def prepare(api: Api, command: EvictPod) -> Outcome | None:
+    """Go as far as `evict` would without stopping the pod. One of the two below must follow."""
+    return await _advance(api, command, may_evict=False)
+
+
 async def evict(api: Api, command: EvictPod) -> Outcome:
     """Raises `ApiError` if the outcome is not known yet. Calling again is always safe."""
     for _ in range(_MAX_READS):
-        # Read first: the server charges the budget before it looks at the preconditions.
-        pod = await read_pod(api, command)
-        if outcome := _settled(command, pod):
-            await _reattach(api, command, pod)
+        if outcome := await _advance(api, command, may_evict=True):
             return outcome
-        assert pod is not None
-        try:
-            plan = await plan_detachment(api, pod)
-            # Only a version of the pod that needs no detaching is ever evicted. For any other, a
-            # dry run finds most refusals while there is still nothing to undo.
-            await _post_eviction(api, command, pod, dry_run=plan is not None)
-            if plan is None:
-                return _succeeded(command)
-            await detach(api, pod, plan)
-        except HarmfulEvictionError as error:
-            return await give_up(api, command, str(error))
-        except ApiError as error:
-            if (cause := _refusal(error)) is None:
-                raise
-            return await give_up(api, command, cause)
     raise ApiError("the pod keeps changing", HTTPStatus.CONFLICT)
 
 
 async def give_up(api: Api, command: EvictPod, cause: str) -> Outcome:
     """Make sure that this command can never evict the pod, unless that is already leaving."""
     outcome = await revoke(api, command, partial(_settled, command)) or _failed(command, cause)
-    await _reattach(api, command, await read_pod(api, command))
+    await _leave_attached_or_gone(api, command, await read_pod(api, command))
     return outcome
 
 
-async def _reattach(api: Api, command: EvictPod, pod: Json | None) -> None:
+async def _advance(api: Api, command: EvictPod, *, may_evict: bool) -> Outcome | None:
+    # Read first: the server charges the budget before it looks at the preconditions.
+    pod = await read_pod(api, command)
+    if outcome := _settled(command, pod):
+        await _leave_attached_or_gone(api, command, pod)
+        return outcome
+    assert pod is not None
+    try:
+        if plan := await plan_detachment(api, pod):
+            # This finds most refusals while there is still nothing to undo.
+            await _post_eviction(api, command, pod, dry_run=True)
+            await detach(api, pod, plan)
+        elif may_evict:
+            await _post_eviction(api, command, pod)
+            return _succeeded(command)
+    except HarmfulEvictionError as error:
+        return await give_up(api, command, str(error))
+    except ApiError as error:
+        if (cause := _refusal(error)) is None:
+            raise
+        return await give_up(api, command, cause)
+    return None
+
+
+async def _leave_attached_or_gone(api: Api, command: EvictPod, pod: Json | None) -> None:
     """It comes before the outcome, so that the next binder does it if this one dies.
 
     It is safe whoever detached the pod: it moves the version, so their eviction starts again.
     """
     while pod and not _is_leaving(pod) and (taken := detachment_of(pod)):
+        # It was about to go, and may well have died because the rest of its gang went first.
+        if pod["status"].get("phase") == "Failed" and not is_revoked(command, pod):
+            try:
+                return await _post_eviction(api, command, pod)
+            except ApiError as error:
+                if _refusal(error) is None:
+                    raise
         if await reattach(api, pod, taken):
-            return
+            break
         pod = await read_pod(api, command)
+    return None
 
 
 def _refusal(error: ApiError) -> str | None:
@@ -92,7 +111,7 @@ def _is_leaving(pod: Json) -> bool:
     return bool(pod["metadata"].get("deletionTimestamp"))
 
 
-async def _post_eviction(api: Api, command: EvictPod, pod: Json, *, dry_run: bool) -> None:
+async def _post_eviction(api: Api, command: EvictPod, pod: Json, *, dry_run: bool = False) -> None:
     version = pod["metadata"]["resourceVersion"]
     eviction = {
         "apiVersion": "policy/v1",
