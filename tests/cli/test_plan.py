@@ -7,6 +7,7 @@ import pytest
 from testbed.manifests import node, pod
 from testbed.sharing import queue
 from tests.cli.inputs import EXAMPLE, EXAMPLES, manifests, write
+from tests.core.actions.world import owner
 
 
 def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(headrace):
@@ -64,6 +65,7 @@ def test_no_evictions_leaves_the_gang_pending(headrace):
 
 def test_moved_pod_shows_both_of_its_nodes(headrace):
     small = pod("small", nodeName="n1")
+    small["metadata"]["ownerReferences"] = [owner("ReplicaSet", "web")]
     file = manifests(
         node("n1", gpus=2), node("n2", gpus=1), small, pod("big", gpus=2), queue("default-queue")
     )
