@@ -130,6 +130,8 @@ def _card_fault(host: NodeState, pod: PodState, command: BindPod) -> str | None:
     shape = pod.shape
     if shape.wants_gpus and host.node and host.node.gpu_problem:
         return f"has GPUs that cannot be read: {host.node.gpu_problem}"
+    if shape.card_count and host.unreserved:
+        return "has a shared card that has lost its reservation pod"
     # The agent is told which cards, so no others will do.
     if command.portions and (
         pod.cards != command.cards

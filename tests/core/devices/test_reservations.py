@@ -6,7 +6,10 @@ import pytest
 
 from headrace.core.snapshot.encode import encode
 from headrace.core.snapshot.restore import restore
+from headrace.core.withdrawals import Withdrawals
 from headrace.kube.dialects.fractions.statuses import granted_condition
+from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.objects.pods import read_pod
 from testbed import manifests
 from testbed.agents.nvidia import fraction_pod
 from testbed.sharing import queue
@@ -145,6 +148,16 @@ def test_a_node_opens_when_the_sharer_has_ended(ending):
     assert world.names("pending") == []
 
 
+def test_an_open_bind_is_withdrawn_when_a_reservation_is_lost():
+    world = World(node(), reservation(), sharer(), manifests.pod("whole"))
+    [bind] = world.sim.reserve()
+    assert Withdrawals(world.state).cause(world.pod("whole"), bind) is None
+
+    world.remove("kept")
+
+    assert "lost its reservation" in Withdrawals(world.state).cause(world.pod("whole"), bind)
+
+
 def test_nobody_is_evicted_from_a_node_that_gives_out_no_card():
     world = World(node(), sharer(priority=1), manifests.pod("urgent", priority=90))
 
@@ -215,6 +228,15 @@ def test_a_fraction_without_the_webhooks_variables_asks_nothing_of_anybody():
     assert (world.evictions, world.names("pending")) == ({}, ["unprepared"])
     assert "Then create the pod again" in world.told("unprepared").message
     assert world.state.queue_tree().queues["owed"].request == (0, 0, 0)
+
+
+def test_a_shadow_asks_for_no_variables_since_it_binds_nothing():
+    pod = stored(fraction_pod("theirs", HALF))
+    pod["metadata"]["uid"] = "theirs"
+    del pod["spec"]["containers"][0]["env"]
+
+    assert read_pod(pod).object.needs.obstacle.reason == "Unsupported"
+    assert read_pod(pod, AgentSettings(delivers_fractions=False)).object.needs.obstacle is None
 
 
 @pytest.mark.parametrize("placement", ["binpack", "spread", "value"])
