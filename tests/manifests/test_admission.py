@@ -6,9 +6,6 @@ import random
 import pytest
 
 from headrace.kube.objects.pods import read_pod
-from headrace.manifests.admission import admit
-from headrace.manifests.entries import make_entry
-from headrace.manifests.remarks import Remarks
 from headrace.simulation.plan import make_plan
 from headrace_schemas import Policy
 from testbed.api import ApiError
@@ -101,10 +98,11 @@ def stored_or_refused(api, item):
 
 
 def essentials(slim):
-    """The API server drops a toleration that another one covers."""
-    rules = slim.needs.node_rules
-    needs = slim.needs.model_copy(update={"node_rules": None})
-    return slim.priority, slim.membership, needs, rules.selector, set(rules.tolerations)
+    """The order of tolerations means nothing."""
+    fields = slim.model_dump(exclude={"uid", "created_ms"})
+    rules = fields["needs"]["node_rules"]
+    rules["tolerations"] = set(slim.needs.node_rules.tolerations)
+    return fields
 
 
 @pytest.fixture
@@ -145,14 +143,7 @@ def test_pods_are_admitted_as_by_the_api_server(api, ruled, tmp_path):
     for name, result in stored.items():
         assert essentials(ours[name]) == essentials(read_pod(result).object), name
 
-    entries = [
-        make_entry("", each["kind"], each["metadata"].get("namespace", ""), name, each)
-        for each in ruled + pods
-        if (name := each["metadata"]["name"])
-    ]
-    for entry in admit(entries, Remarks()):
-        for field in ("preemptionPolicy", "priorityClassName") if entry.name in stored else ():
-            assert entry.raw["spec"][field] == stored[entry.name]["spec"][field]
+    assert {ours[name].membership.never_preempts for name in stored} == {True, None}
 
     # Rules that are made after a pod was admitted do not reach it.
     later = [limit_range([{"type": "Container", "max": {"cpu": "1m"}}], name) for name in RANGES]

@@ -22,6 +22,7 @@ from headrace_schemas import Policy
 from tests.cli.inputs import EXAMPLES
 from tests.kube.dialects.garbage import NODES, PIECES, PODS, survives_the_log
 from tests.manifests.inputs import NOW_MS, manifest, pod, read_file
+from tests.manifests.test_admission import KATA, RANGES, SANDBOX, limit_range
 
 RUNS = int(os.environ.get("HEADRACE_TEST_FUZZ", "100"))
 TEMPLATE = {"metadata": {"labels": {"a": "b"}}, "spec": pod("a", schedulerName="headrace")["spec"]}
@@ -33,6 +34,9 @@ WORKLOADS = [
     manifest("Job", "j", apiVersion="batch/v1", spec={"parallelism": 2, "template": TEMPLATE}),
     manifest("PodDisruptionBudget", "b", spec={"minAvailable": "50%", "selector": SELECTOR}),
     manifest("PriorityClass", "high", value=10, globalDefault=True),
+    limit_range(RANGES["pod"]),
+    KATA,
+    pod("c", runtimeClassName="kata", resources={"limits": {"cpu": 1}}, tolerations=[SANDBOX]),
     {"kind": "List", "items": [pod("b", {"ownerReferences": [OWNER]}, priorityClassName="high")]},
 ]
 

@@ -37,6 +37,10 @@ class _PodSpec(_Scheduling):
     overhead: ResourceList = Field(default_factory=dict)
 
 
+class _Pod(Shape):
+    spec: _PodSpec
+
+
 def admit(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
     """Return the entries as they would be stored, without the kinds that only admission reads."""
     admission = _Admission(entries, remarks)
@@ -97,9 +101,9 @@ class _Admission:
     def _with_runtime_class(self, pod: Entry, spec: Raw) -> tuple[Raw, str | None]:
         """The tolerations that every pod gets come first, as they do in the API server."""
         findings = Findings()
-        stated = salvage(_PodSpec, spec, findings)
+        stated = salvage(_Pod, {"spec": spec}, findings).spec
         if findings.any_fault:
-            self._remarks.problems.append(pod.says(f"spec.{findings.any_fault}"))
+            self._remarks.problems.append(pod.says(findings.any_fault))
             return spec, None
         tolerations = [*(spec.get("tolerations") or ()), *_default_tolerations(stated)]
         spec = spec | {"tolerations": tolerations}
