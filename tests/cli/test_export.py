@@ -104,6 +104,14 @@ def test_import_from_a_pipe_warns_of_open_commands_and_takes_snapshots(
     assert headrace("replay", "--log", "copy.db", "--json").json["snapshots"]["good"] == 5
 
 
+def test_an_edited_type_is_named_since_no_hash_covers_it(exported, imported):
+    text = Path(exported()).read_text()
+    edited = text.replace('"type":"Decision","hash"', '"type":"decision","hash"')
+
+    assert "another type" not in imported(write("same.jsonl", text), "same.db").err
+    assert "the first at the offset 4, have another type" in imported(write("e.jsonl", edited)).err
+
+
 def test_ranges_add_up_and_what_is_there_already_is_passed_over(exported, imported):
     ranges = [("--to", 1), ("--from", 2, "--to", 2), (), ("--from", 1, "--to", 3), ("--from", 5)]
 

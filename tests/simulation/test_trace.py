@@ -122,3 +122,11 @@ def test_size_limits(saved, monkeypatch, limit):
 
     with pytest.raises(HeadraceError, match="over the limit"):
         read_pods(saved(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("right", "written"), [("gpu_spec", "gpuSpec"), ("deletion_time", "deleton_time")]
+)
+def test_a_misspelt_optional_column_is_refused(saved, right, written):
+    with pytest.raises(HeadraceError, match=f'"{written.lower()}" is unknown. Name it {right} '):
+        read_pods(saved(CLEAN.replace(right, written)))

@@ -88,6 +88,12 @@ def _checked(file: str) -> "Iterator[ExportFile]":
         with progress("Checking") as on_progress:
             for done, _ in enumerate(trial.entries(), 1):
                 on_progress(done, trial.heading.records)
+        if trial.wrong_types:
+            complain(
+                f"{name}: {len(trial.wrong_types):,} of its lines, the first at the offset "
+                f"{trial.wrong_types[0]}, have another type than their record. They are imported "
+                "so, and readers that go by the type will pass over them."
+            )
         (copy or text).seek(0)
         yield ExportFile(copy or text, name)
 

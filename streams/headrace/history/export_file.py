@@ -32,6 +32,8 @@ class ExportFile:
     def __init__(self, text: TextIO, name: str, copy: TextIO | None = None) -> None:
         self._text, self._name, self._copy = text, name, copy
         self._line_number = 0
+        self.wrong_types: list[int] = []
+        """The offsets whose `type` is not their record's. No hash covers it, so it is kept."""
         self._lines = self._filled_lines()
         self.heading = heading = self._heading()
         self.chain = Chain(offset=heading.start - 1, log_hash=bytes.fromhex(heading.hash_before))
@@ -85,6 +87,8 @@ class ExportFile:
         extend(chain, entry := Entry(offset, line.type, value))
         if chain.log_hash.hex() != line.hash:
             raise self._fault(f"record {offset} does not match its hash", _UNEDITED)
+        if line.record and line.record.get("type", line.type) != line.type:
+            self.wrong_types.append(offset)
         return entry
 
     def _filled_lines(self) -> Iterator[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from headrace.errors import HeadraceError
 from headrace.kube.documents.files import read_bytes
+from headrace.kube.documents.spelling import closest
 from headrace.kube.objects.validation import quote
 from headrace.simulation.table_rows import Row
 
@@ -19,6 +20,7 @@ MAX_LINE_BYTES = 64 * 2**10
 MAX_LINES_ABOVE_HEADER = 20
 
 _DELIMITERS = ",;\t|"
+_MISSPELT = 0.8
 _SUMMARY_TITLES = frozenset(("total", "totals", "grand total", "subtotal", "sum"))
 # A spreadsheet's error value, such as #N/A or #REF!, starts the same way.
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
@@ -94,6 +96,13 @@ def _positions(path: Path, line: int, header: list[str], wanted: Sequence[str]) 
         if header.count(name) > 1:
             raise HeadraceError(
                 f"{path}, line {line}: the column {name} appears twice", "Remove or rename one."
+            )
+        # Other columns are passed over, and so would a misspelt optional one be.
+        others = (each for each in header if each not in wanted)
+        if name not in header and (written := closest(name, others, _MISSPELT)):
+            raise HeadraceError(
+                f"{path}, line {line}: the column {quote(written)} is unknown",
+                f"Name it {name} or, if it holds something else, remove it.",
             )
     return {name: header.index(name) for name in wanted if name in header}
 

@@ -138,6 +138,7 @@ def with_model(**changes):
         (with_model(profiles=[HALF | {"name": "half"}]), 'models.m.profiles[0].name is "half"'),
         (with_model(profiles=[HALF | {"starts": [3]}]), "end within"),
         (with_model(profiles=[HALF | {"max_count": 3}]), "max_count"),
+        (with_model(profiles=[HALF | {"bsae": False}]), 'base in the place of "bsae"'),
     ],
     ids=lambda value: value[:20],
 )

@@ -82,7 +82,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> HeadraceError:
         context = f", {error.context} from line {error.context_mark.line + 1}"
     return HeadraceError(
         f"{file}, line {line}: not valid YAML ({error.problem}{context})",
-        "Check the quotes and the indentation, which takes no tabs, and render templates first.",
+        "Check the quotes and the indentation, use no tabs or no-break spaces, and render "
+        "templates first.",
     )
 
 

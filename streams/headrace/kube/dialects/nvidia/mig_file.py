@@ -22,13 +22,15 @@ from headrace.kube.dialects.nvidia.mig_models import (
 )
 from headrace.kube.dialects.nvidia.slices import compute_slices
 from headrace.kube.documents.files import read_mapping
-from headrace.kube.objects.validation import describe
+from headrace.kube.documents.spelling import closest
+from headrace.kube.objects.validation import describe, quote
 from headrace_schemas.devices import MAX_MIG_POSITIONS, MAX_MIG_PROFILES
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_MODELS = 256
 MAX_PRODUCT_LABELS = 64
 
+_MISSPELT = 0.75
 _REMEDY = "Correct the file that --mig-profiles names."
 
 _Slices = Annotated[StrictInt, Field(ge=1, le=MAX_MIG_POSITIONS)]
@@ -42,6 +44,17 @@ class _Profile(BaseModel):
     )
     max_count: _Slices
     base: StrictBool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_slip(cls, given: object) -> object:
+        """Remarks may stand beside the fields, but a misspelt `base` must not pass for one."""
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields and (
+                meant := closest(str(key), cls.model_fields, _MISSPELT)
+            ):
+                raise ValueError(f"should have {meant} in the place of {quote(key)}")
+        return given
 
     @field_validator("name")
     @classmethod
