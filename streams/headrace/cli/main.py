@@ -3,31 +3,34 @@
 import os
 import signal
 import sys
-import traceback
+import threading
+import time
 
 INTERRUPTED = 128 + signal.SIGINT
+THREAD_PATIENCE_S = 2
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["run"]:
-        sys.exit(_exit_status())
-    # Until the roles take the signal over, there is nothing to stop.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    status = 1
-    try:
-        status = _exit_status()
-    except Exception:
-        traceback.print_exc()
-    sys.stdout.flush()
-    # Python would wait for Faust's threads, and they for a dead broker.
-    os._exit(status)
-
-
-def _exit_status() -> int:
+    if sys.argv[1:2] == ["run"]:
+        # Until the roles take the signal over, there is nothing to stop.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    status, earlier = 1, set(threading.enumerate())
     try:
         # Loading takes long enough for a Ctrl-C to land in it.
         from headrace.cli.app import exit_status_of_command
 
-        return exit_status_of_command()
+        status = exit_status_of_command()
     except KeyboardInterrupt:
-        return INTERRUPTED
+        status = INTERRUPTED
+    finally:
+        if left := [each for each in threading.enumerate() if not (each.daemon or each in earlier)]:
+            threading.Thread(target=_exit_despite, args=(left, status), daemon=True).start()
+    sys.exit(status)
+
+
+def _exit_despite(threads: list[threading.Thread], status: int) -> None:
+    """Python waits for its threads as it exits, and Faust's wait for a dead broker for ever."""
+    threading.main_thread().join()
+    time.sleep(THREAD_PATIENCE_S)
+    if any(each.is_alive() for each in threads):
+        os._exit(status)
