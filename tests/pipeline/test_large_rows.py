@@ -26,6 +26,7 @@ from headrace_schemas import (
     Needs,
     Node,
     NodeRow,
+    Obstacle,
     Pod,
     PodGroup,
     Policy,
@@ -157,3 +158,15 @@ async def test_a_row_that_an_outage_lost_is_written_again(kafka_url, monkeypatch
             assert [*await soon(lambda: log.rows("nodes"))] == ["n1"]
     assert lost
     await soon(faust_has_stopped)
+
+
+def test_a_reason_of_any_size_is_given_and_holds_up_no_other():
+    sim = Simulation(Policy())
+    # In JSON each of these takes six bytes.
+    obstacle = Obstacle(reason="Malformed", detail="\x01" * 100_000)
+    sim.create([pod(0, needs=Needs(obstacle=obstacle)), pod(1)])
+
+    sim.schedule()
+
+    long, plain = (each.message for each in sorted(sim.state.reports(), key=lambda r: r.pod))
+    assert (len(long), plain) == (2003, "The cluster has no nodes")

@@ -22,6 +22,8 @@ from headrace_schemas.decisions import Deferral, Verdict
 # them alone waits a second, then twice as long each time, up to about four minutes.
 FIRST_REFRESH_MS = 1_000
 MAX_REFRESH_DOUBLINGS = 8
+# A verdict is repeated in a command and a row for each of its pods.
+MAX_TEXT_CHARS = 2_000
 # Commas and quotes around a key, or the field names around a verdict.
 _FRAMING_BYTES = 32
 
@@ -30,11 +32,12 @@ def defer(cycle: Cycle, fence: Fence | None, lines: Iterable[Line]) -> tuple[Def
     news: dict[Verdict, list[str]] = {}
     # A line's pods share their verdict, and mostly their last report's too.
     last, due_ms, told = None, None, list[str]()
-    for pod, verdict in chain(_pending(cycle, fence, lines), _holding(cycle)):
+    for pod, found in chain(_pending(cycle, fence, lines), _holding(cycle)):
         report = pod.report
-        case = id(verdict), report and (id(report.verdict), report.time_ms, report.refreshes)
+        case = id(found), report and (id(report.verdict), report.time_ms, report.refreshes)
         if last is None or case != last[0]:
-            last, due_ms = (case, verdict), _due_ms(cycle.state, pod, verdict)
+            last, verdict = (case, found), _within_limits(found)
+            due_ms = _due_ms(cycle.state, pod, verdict)
             told = news.get(verdict, []) if due_ms is not None else told
         if due_ms is None:
             continue
@@ -48,6 +51,14 @@ def defer(cycle: Cycle, fence: Fence | None, lines: Iterable[Line]) -> tuple[Def
             news[verdict] = told
         told.append(pod.key)
     return tuple(Deferral(verdict=verdict, pods=tuple(pods)) for verdict, pods in news.items())
+
+
+def _within_limits(verdict: Verdict) -> Verdict:
+    """One that no decision could hold would keep the pods behind it from their reasons too."""
+    texts = {"detail": verdict.detail, "figures": verdict.figures, "note": verdict.note}
+    long = {name: text for name, text in texts.items() if text and len(text) > MAX_TEXT_CHARS}
+    cut = {name: f"{text[:MAX_TEXT_CHARS]}..." for name, text in long.items()}
+    return verdict.model_copy(update=cut) if cut else verdict
 
 
 def _pending(
