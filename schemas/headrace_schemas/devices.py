@@ -40,6 +40,8 @@ class Slice(Model):
     """Of each. Set for MPS slices, which can be cut to any size, and only for those."""
     milli: Milli | None = None
     """The part of a GPU that each is. Set for other vendors' GPUs, where no node changes that."""
+    several: bool | None = None
+    """Some container of the pod asks for more than one replica."""
 
 
 class Card(Model):

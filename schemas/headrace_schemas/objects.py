@@ -38,6 +38,8 @@ class Node(Listed):
     dialect: Dialect | None = None
     slice_milli: dict[str, Milli] | None = None
     """By resource, the part of a GPU that a slice costs. An MPS slice goes by its memory."""
+    single_replicas: bool | None = None
+    """Its plugin fails a container that asks for several renamed replicas, as it does with MPS."""
     partitioning: Partitioning | None = None
     gpu_slots: Amount | None = None
     """The kubelet's `nvidia.com/gpu`, if that is less than the slots of its cards."""

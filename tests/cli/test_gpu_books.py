@@ -229,6 +229,19 @@ def test_pods_on_an_unhealthy_hami_card_still_use_up_the_kubelets_devices(plan):
     assert outcomes(plan(node, old, *pods(2, SHARE))) == ["running", "bind", "pending"]
 
 
+def test_a_container_gets_one_renamed_mps_replica_at_most(plan):
+    assert "at most one MPS replica" in plan("mps-renamed-two-replicas")["pods"]["p"]["message"]
+
+
+@pytest.mark.parametrize(("strategy", "counts"), [("mps", [1, 1]), ("time-slicing", [2])])
+def test_a_pod_may_have_several_renamed_replicas_otherwise(plan, strategy, counts):
+    node = gpu_node({f"{GPU}.shared": 4}, gfd("T4", replicas=4, sharing_strategy=strategy))
+
+    made = plan(node, gpu_pod(*({f"{GPU}.shared": count} for count in counts)))
+
+    assert (outcomes(made), made["pods"]["p"]["gpus"]) == (["bind"], 0.5)
+
+
 def test_only_a_stored_fraction_needs_the_webhooks_variables(plan):
     plain, made = (gpu_pod(name=name, annotations={"gpu-fraction": "0.5"}) for name in "ab")
 

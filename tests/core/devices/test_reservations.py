@@ -16,6 +16,7 @@ from testbed.sharing import queue
 from tests.core.actions.world import World
 from tests.history.audit.planting import auditor_of
 from tests.history.what_if.asking import ask
+from tests.kube.dialects.readings import ALLOCATED, GPU, MEMORY, gpu_pod, hami_node
 
 HALF = {"gpu-fraction": "0.5"}
 LOST = "1 where a shared card has lost its reservation pod"
@@ -191,6 +192,19 @@ def test_editing_a_bound_pod_changes_nothing_that_it_has(edit):
     world.add(edited)
 
     assert (world.pod("sharer").cards, world.pod("sharer").amounts[0]) == ((0,), 500)
+
+
+@pytest.mark.parametrize("other", ["GPU-1", "GPU-unknown"])
+def test_a_hami_pod_stays_on_the_card_that_it_first_named(other):
+    def on(card):
+        said = {ALLOCATED: f"{card},NVIDIA,8000,0:;"}
+        return gpu_pod({GPU: 1, MEMORY: 8000}, annotations=said, nodeName="n1")
+
+    world = World(hami_node({}, {"devmem": 8000}), on("GPU-0"))
+
+    world.add(on(other))
+
+    assert (world.pod("p").cards, audited(world)) == ((0,), {"p": 500})
 
 
 def test_a_running_pod_gets_no_card_by_being_annotated():

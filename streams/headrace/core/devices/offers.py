@@ -26,6 +26,8 @@ def offer(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | 
 def _gpus(host: NodeState, shape: Shape, policy: Policy, view: View) -> Grant | Misfit:
     if host.node and host.node.gpu_problem:
         return Misfit("GpuProblem")
+    if host.node and host.node.single_replicas and any(each.several for each in shape.slices):
+        return Misfit("GpuDialect", "several")
     if shape.slices and host.partitioning and (misfit := slices_misfit(host, shape.slices, view)):
         return misfit
     if not shape.card_count:

@@ -47,6 +47,12 @@ def confirms(pod: PodState) -> bool:
     )
 
 
+def names_other_cards(pod: PodState, said: tuple[Portion, ...] | None) -> bool:
+    """No agent moves a pod from the cards that it names by id, so this is its author's edit."""
+    ids = {each.card_id for each in pod.portions or ()}
+    return bool(ids) and None not in ids and any(each.card_id not in ids for each in said or ())
+
+
 def is_named(pod: PodState) -> bool:
     """Whether it says which of a plain node's cards it shares."""
     return bool(pod.portions) and (pod.shape.is_fraction or pod.shape.is_placeholder)

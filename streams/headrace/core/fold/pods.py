@@ -1,7 +1,7 @@
 """What the informer reports of a pod."""
 
 from headrace.core.devices.grants import NO_GRANT
-from headrace.core.devices.seating import confirms, is_pinned, seat_on
+from headrace.core.devices.seating import confirms, is_pinned, names_other_cards, seat_on
 from headrace.core.fold import learning, partitions, reservations, restores, stand_ins
 from headrace.core.pods import FINISHED, PodState
 from headrace.core.shapes import Shape
@@ -35,6 +35,7 @@ def _update(
     said = membership, seen.labels, seen.priority
     regroups = said != (pod.membership, pod.labels, pod.priority)
     renamed = seen.portions is not None and not _same_portions(seen.portions, pod.portions)
+    renamed = renamed and not (state.chain.format >= 2 and names_other_cards(pod, seen.portions))
     if renamed:
         pod.portions = seen.portions
     if seen.node is not None or seen.phase in FINISHED:

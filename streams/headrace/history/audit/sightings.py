@@ -122,6 +122,7 @@ class Sightings:
             self._late_binds.judge(tenant, seen.node, is_first_news=was_open)
         elif tenant.unconfirmed_ms is not None:
             tenant.denied = books.now
+        seen = _unedited(seen, tenant.seat) if seen.portions and self._witness.level >= 2 else seen
         seat, held = (None, False) if finished else _place(tenant, seen)
         if tenant.unbacked or seen.unverified:
             self._note_backing(tenant)
@@ -199,6 +200,14 @@ class Sightings:
             booking = witness.booking(tenant.key)
             if booking and booking.held and books.find(booking.pod, booking.uid) is tenant:
                 books.seat(tenant, booking.seat, held=True)
+
+
+def _unedited(seen: Pod, seat: Seat | None) -> Pod:
+    """The card ids that a bound pod's annotations first named stand, unlike a decision's."""
+    first = [each.card_id for each in seat.portions or ()] if type(seat) is Seat else []
+    if first and all(first) and any(each.card_id not in first for each in seen.portions or ()):
+        return seen.model_copy(update={"portions": None})
+    return seen
 
 
 def _place(tenant: Tenant, seen: Pod) -> tuple[Seat | None, bool]:

@@ -28,6 +28,7 @@ class Offer:
     slice_milli: dict[str, int] = field(default_factory=dict)
     partitioning: Partitioning | None = None
     slots: int | None = None
+    single_replicas: bool = False
     problem: str | None = None
 
 

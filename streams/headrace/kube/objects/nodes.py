@@ -63,6 +63,7 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
         dialect=gpus.dialect,
         slice_milli=gpus.slice_milli or None,
         partitioning=gpus.partitioning,
+        single_replicas=gpus.single_replicas or None,
         gpu_slots=gpus.slots,
         gpu_problem=gpus.problem,
         taints=tuple(

@@ -51,7 +51,8 @@ def read_offer(node: GpuNode, models: MigModels) -> Offer:
         milli=part_milli(part, whole) if dialect else None,
     )
     cards = alike(card, node.allocatable.get(names.GPU_RESOURCE, 0), names.GPU_RESOURCE)
-    return Offer(cards, dialect if cards else None, prices)
+    single = renamed and labels.get(names.SHARING_LABEL) == "mps"
+    return Offer(cards, dialect if cards else None, prices, single_replicas=single)
 
 
 def has_replicas(node: GpuNode) -> bool:

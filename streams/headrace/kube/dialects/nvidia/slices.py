@@ -50,12 +50,16 @@ def asked_slices(
                 findings.note_unsupported(
                     f"the pod's total of {resource} is over the limit of {MAX_CARD_FIGURE:,}"
                 )
+            several = resource == SHARED_RESOURCE and any(
+                (each.amount(resource) or 0) > 1 for each in containers
+            )
             slices.append(
                 Slice(
                     resource=resource,
                     count=min(count, MAX_CARD_FIGURE),
                     memory_mib=mps_memory_mib(resource),
                     milli=None if is_slice(resource) else price_milli(resource),
+                    several=several or None,
                 )
             )
     if any(each.memory_mib for each in slices):
