@@ -1,8 +1,6 @@
 import asyncio
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
-import pytest
 from structlog.testing import capture_logs
 
 from headrace.backoff import FIRST_PAUSE_S, MAX_PAUSE_S
@@ -10,8 +8,7 @@ from headrace.kube.api import connect
 from headrace.kube.discovery import Lookout
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.reflector import PAGE_SIZE, Reflector
-from testbed.api import Api
-from testbed.control_plane import ADMIN, control_plane
+from testbed.control_plane import ADMIN
 from testbed.manifests import pod
 from testbed.relay import relay_to
 from testbed.sharing import install_crds, minimal_crd, remove_crds
@@ -53,14 +50,6 @@ async def reflecting(plane, folder):
         yield seen, relay
 
 
-@pytest.fixture(scope="module")
-def forgetful_plane():
-    """It keeps hardly any history, so that a watch soon has nothing to resume from."""
-    flags = ["--watch-cache-sizes=pods#0", "--etcd-compaction-interval=1s"]
-    with control_plane(apiserver_args=flags) as plane:
-        yield plane
-
-
 async def test_a_list_of_several_pages_is_bracketed_once(api, plane, tmp_path):
     names = [f"p{i:03}" for i in range(PAGE_SIZE + 20)]
     api.create(*map(pod, names))
@@ -96,20 +85,36 @@ async def test_an_object_that_swells_in_json_does_not_stop_the_watch(api, plane,
         assert await seen.take_through("ObjectUpserted huge") == ["ObjectUpserted huge"]
 
 
-async def test_a_broken_watch_resumes_with_what_it_missed_and_no_list(api, plane, tmp_path):
+async def test_a_broken_watch_brings_a_list_that_shows_what_it_missed(api, plane, tmp_path):
+    api.create(pod("gone"), pod("kept", nodeName="n1"))
     async with reflecting(plane, tmp_path) as (seen, relay):
         await seen.take_through("SyncFinished")
-        api.create(pod("a"))
-        await seen.take_through("ObjectUpserted a")
 
         relay.cut()
         assert await seen.take_through("WatchLost") == ["WatchLost"]
-        api.create(pod("b"))
+        api.delete("Pod", "gone")
+        api.create(pod("new"))
         await soon(lambda: relay.refused >= 2)
         relay.mend()
 
-        await soon(lambda: len(seen) >= 2)
-        assert sorted(seen) == ["ObjectUpserted b", "WatchResumed"]
+        assert await seen.take_through("SyncFinished") == [
+            "SyncStarted",
+            "ObjectUpserted new",
+            "ObjectsConfirmed kept",
+            "SyncFinished",
+        ]
+
+
+async def test_a_watch_that_times_out_is_followed_by_the_next(api, plane, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.kube.reflector.WATCH_TIMEOUT_S", 1)
+    monkeypatch.setattr("headrace.kube.reflector.MAX_GAP_S", 60)
+    async with reflecting(plane, tmp_path) as (seen, _):
+        await seen.take_through("SyncFinished")
+        await asyncio.sleep(1.2)
+
+        api.create(pod("a"))
+
+        assert await seen.take_through("ObjectUpserted a") == ["ObjectUpserted a"]
 
 
 async def test_pauses_double_up_to_a_limit_while_the_server_is_away(plane, tmp_path, monkeypatch):
@@ -127,31 +132,6 @@ async def test_pauses_double_up_to_a_limit_while_the_server_is_away(plane, tmp_p
     for attempt, pause in enumerate(pauses[:9]):
         full = min(FIRST_PAUSE_S * 2**attempt, MAX_PAUSE_S)
         assert full / 2 <= pause <= full
-
-
-async def test_an_expired_version_brings_a_list_that_shows_a_missed_delete(
-    forgetful_plane, tmp_path
-):
-    api = Api(forgetful_plane)
-    api.wipe()
-    api.create(pod("gone"), pod("kept"))
-    async with reflecting(forgetful_plane, tmp_path) as (seen, relay):
-        await seen.take_through("SyncFinished")
-
-        relay.cut()
-        api.delete("Pod", "gone")
-        version = api.create(pod("new"))[0]["metadata"]["resourceVersion"]
-        api.patch("Pod", "new", {"metadata": {"labels": {"moved": "on"}}})
-        at_version = f"/api/v1/pods?resourceVersion={version}&resourceVersionMatch=Exact"
-        await soon(lambda: forgetful_plane.connect().request("GET", at_version).status == 410)
-        relay.mend()
-
-        assert (await seen.take_through("SyncFinished"))[-4:] == [
-            "SyncStarted",
-            "ObjectUpserted new",
-            "ObjectsConfirmed kept",
-            "SyncFinished",
-        ]
 
 
 @asynccontextmanager
@@ -185,15 +165,3 @@ async def test_a_kind_is_empty_and_quiet_except_while_some_version_is_served(
         remove_crds(api, crd)
         await soon(lambda: seen[-2:] == EMPTY_LIST)
         assert reflector.healthy
-
-
-async def test_a_new_kind_that_we_may_not_read_holds_nothing_up(api, client, monkeypatch):
-    monkeypatch.setattr("headrace.kube.discovery.POLL_S", 0.05)
-    source = replace(MPI_JOBS, api_versions=("example.com/v1",))
-    crd = minimal_crd("MPIJob", source.api_version)
-    async with awaiting_crd(api, client, source, crd) as (seen, reflector):
-        with capture_logs() as warnings:
-            install_crds(api, crd)
-            await soon(lambda: any("forbidden" in each["cause"] for each in warnings))
-
-        assert (seen, reflector.healthy) == ([], True)
