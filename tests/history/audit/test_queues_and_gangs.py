@@ -78,6 +78,16 @@ def test_a_lowered_limit_is_no_violation_even_while_a_decision_is_in_flight():
     assert notices(sim) == [(raced, "PassedLimit", "q")]
 
 
+def test_a_pod_that_changes_queues_while_its_decision_is_in_flight_is_shown_apart():
+    group, member = gang(1)
+    sim = cluster(node("n"), queue("x", limit=0), queue("default-queue"), group, member)
+    late = decision(sim, bind("g0", 0))
+    sim.create([group.model_copy(update={"wishes": queued("", "x").membership.wishes})])
+    append(sim, late)
+
+    assert notices(sim) == [(sim.state.chain.offset, "PassedLimit", "x")]
+
+
 def test_a_gang_is_started_without_its_minimum():
     sim = cluster(node("n", gpus=4), *gang(3))
 

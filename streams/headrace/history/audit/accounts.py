@@ -40,6 +40,8 @@ class Tenant:
     evicted: bool = False
     job: "JobAccount | None" = None
     subgroup: str = ""
+    regrouped_at: int = -1
+    """The last record that gave it another job, or its job other terms."""
 
     seat: Seat | None = None
     held: bool = False

@@ -145,7 +145,7 @@ class Books:
     def _join(self, tenant: Tenant, subgroup: str, terms: Terms | None) -> None:
         self.count(tenant, -1)
         self._leave_job(tenant)
-        tenant.subgroup = subgroup
+        tenant.subgroup, tenant.regrouped_at = subgroup, self.now.offset
         if terms:
             job = self.jobs.get(terms.job) or self.jobs.setdefault(terms.job, JobAccount(terms))
             tenant.job, job.tenants[tenant.key] = job, tenant
@@ -158,6 +158,7 @@ class Books:
             self.count(tenant, -1)
         job.terms = terms
         for tenant in job.tenants.values():
+            tenant.regrouped_at = self.now.offset
             self.count(tenant, +1)
 
     def _leave_job(self, tenant: Tenant) -> None:

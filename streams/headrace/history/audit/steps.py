@@ -31,7 +31,11 @@ class Steps:
         """Room is judged where the decision landed. Limits and gangs were judged at its basis."""
         books, basis, refused = self._books, decision.basis_offset, folded.refused_groups
         limits_raced = bool(refused) or books.queues.tightened_at > basis
-        gangs = self._gangs_of(decision.groups)
+        subjects = self._subjects_of(decision.groups)
+        # The findings in a log of level 1 stay those that its release gave.
+        if self._witness.level >= 2:
+            limits_raced |= any(each.regrouped_at > basis for each in subjects)
+        gangs = {each.job for each in subjects if each.job and each.job.terms.minimums}
         for job in gangs:
             job.progress = self._witness.progress_of(job.terms.job)
         raced = {job for job in gangs if refused or job.changed.offset > basis}
@@ -60,10 +64,10 @@ class Steps:
                 elif isinstance(command, EvictPod):
                     tenant.eviction = Errand(command, books.now)
 
-    def _gangs_of(self, groups: Iterable[Group]) -> set[JobAccount]:
-        steps = (step for group in groups for step in group.steps if isinstance(step, Bind | Evict))
-        tenants = (self._books.tenants.get(step.pod) for step in steps)
-        return {each.job for each in tenants if each and each.job and each.job.terms.minimums}
+    def _subjects_of(self, groups: Iterable[Group]) -> list[Tenant]:
+        steps = (step for group in groups for step in group.steps)
+        keys = (step.pod for step in steps if isinstance(step, Bind | Hold | Evict))
+        return list(filter(None, map(self._books.tenants.get, keys)))
 
     def _carry_out(self, group: Group, basis: int, folded: Folded) -> None:
         books = self._books
