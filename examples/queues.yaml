@@ -17,18 +17,14 @@ kind: Queue
 metadata: {name: research}
 spec:
   resources:
-    gpu: {quota: 4, limit: -1, overQuotaWeight: 1}
-    cpu: {quota: -1, limit: -1, overQuotaWeight: 1}
-    memory: {quota: -1, limit: -1, overQuotaWeight: 1}
+    gpu: {quota: 4, overQuotaWeight: 1}
 ---
 apiVersion: scheduling.run.ai/v2
 kind: Queue
 metadata: {name: vision}
 spec:
   resources:
-    gpu: {quota: 4, limit: -1, overQuotaWeight: 1}
-    cpu: {quota: -1, limit: -1, overQuotaWeight: 1}
-    memory: {quota: -1, limit: -1, overQuotaWeight: 1}
+    gpu: {quota: 4, overQuotaWeight: 1}
 ---
 apiVersion: v1
 kind: Pod

@@ -11,7 +11,7 @@ class Allowance(Model):
 
     quota: Amount | Literal[-1] = 0
     limit: Amount | Literal[-1] | None = None
-    """Null if the queue states none, which allows nothing."""
+    """Null allows nothing. From format 2 it is only that of a queue that names no GPUs."""
     weight_milli: Amount = 0
 
 

@@ -68,7 +68,7 @@ def _policy_of_options(
         bool, option("evictions/--no-evictions", "Whether any pod may be evicted, for any reason.")
     ] = _DEFAULT.evictions,
     stale_gang_grace: Annotated[
-        str, _duration_option("stale-gang-grace", "Evict a gang that is this long below its size.")
+        str, _duration_option("stale-gang-grace", "After this, a broken gang yields its room.")
     ] = _spelled(_DEFAULT.stale_gang_grace_ms),
     starvation_after: Annotated[
         str, _duration_option("starvation-after", "Keep freed room for a job that waits this long.")

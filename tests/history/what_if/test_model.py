@@ -256,12 +256,12 @@ async def test_a_live_rerun_wakes_when_the_allocator_asks(asked):
     history = History(node("n1", 2), policy=never)
     history.go_live()
     history.at(0, group, pod("g-0", membership=member), pod("g-1", membership=member))
-    history.at(1, gone=[pod("g-1")])
+    history.at(1, pod("next", 2), gone=[pod("g-1")])
     history.at(9, gone=[pod("g-0")])
 
     result = await asked(history, policy={"stale_gang_grace_ms": HOUR_S * 1000 - 30_000})
 
-    assert (result.recorded.total.gpu_hours, result.rerun.total.gpu_hours) == (10, 3)
+    assert (summary(result.recorded)[2:4], summary(result.rerun)[2:4]) == ((8, 0), (59.5 / 60, 1))
 
 
 async def test_what_a_list_drops_is_gone_in_the_rerun_too(asked):

@@ -58,7 +58,7 @@ spec:
                           description: What is guaranteed. -1 is unlimited.
                           type: number
                         limit:
-                          description: The most that may be used. -1 is no cap; left out, it is 0.
+                          description: The most that may be used. -1, or left out, is no cap.
                           type: number
                         overQuotaWeight:
                           description: Its claim on surplus, against its siblings'. 0 is none.
