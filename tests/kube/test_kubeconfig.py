@@ -3,13 +3,17 @@
 import asyncio
 import base64
 import json
+import ssl
 import sys
 from contextlib import suppress
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from headrace.errors import HeadraceError
 from headrace.kube.api import ApiError, connect
+from testbed.certificates import write_self_signed
 from testbed.control_plane import ADMIN
 from testbed.ports import HOST
 from testbed.relay import Relay
@@ -156,6 +160,33 @@ async def test_a_plugin_beside_the_file_is_told_of_the_cluster(
             "config": {"audience": "x"},
         },
     }
+
+
+@pytest.mark.parametrize("source", ["files", "plugin"])
+async def test_a_client_certificate_is_shown_along_with_a_token(tmp_path, source):
+    """The shared API server takes no client certificates, so a plain TLS server stands in."""
+    certificate, key = tmp_path / "tls.crt", tmp_path / "tls.key"
+    write_self_signed(HOST, certificate, key)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+    tls.load_cert_chain(certificate, key)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    pems = {"clientCertificateData": certificate.read_text(), "clientKeyData": key.read_text()}
+    answer = json.dumps({"apiVersion": EXEC_VERSION, "status": pems | {"token": SECRET}})
+    users = {
+        "files": {"client-certificate": "tls.crt", "client-key": "tls.key", "token": SECRET},
+        "plugin": {"exec": {"apiVersion": EXEC_VERSION, "command": "echo", "args": [answer]}},
+    }
+
+    async def echo(request):
+        return web.json_response({"sent": request.headers["Authorization"]})
+
+    server = RawTestServer(echo)
+    await server.start_server(ssl=tls)
+    async with server:
+        cluster = {"server": str(server.make_url("")), "certificate-authority": "tls.crt"}
+        (tmp_path / "config").write_text(kubeconfig_text(cluster, users[source]))
+        async with connect(str(tmp_path / "config"), None) as client:
+            assert (await client.get("/")).json() == {"sent": f"Bearer {SECRET}"}
 
 
 def with_user(**user):

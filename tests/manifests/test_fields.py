@@ -102,6 +102,12 @@ def test_a_slip_is_named_with_what_was_meant(tmp_path, metadata, kind, text, pat
             container("securityContext: {resources: {}}"),
             "Did you mean spec.containers.resources?",
         ),
+        ("Job", "spec: {suspend: true, nodeSelector: {}}", "mean spec.template.spec.nodeSelector?"),
+        (
+            "Queue",
+            "spec: {quota: 1}",
+            "cpu.quota or spec.resources.gpu.quota or spec.resources.memory.quota?",
+        ),
         ("Node", "spec: {allocatable: {}}", "Did you mean status.allocatable?"),
         ("Queue", "spec: {resources: {gpu: {max: 1}}}", "are limit, overQuotaWeight, quota"),
         ("PodDisruptionBudget", "spec: {selector: {app: a}}", "matchExpressions, matchLabels"),

@@ -26,8 +26,8 @@ _MAX_LISTED_FIELDS = 6
 _MAX_ADDED_CHARS = 2
 # Their fields have such common names that a stray one is seldom meant for them.
 _UNLIKELY_HOMES = frozenset(("ownerReferences", "managedFields"))
-# The kinds from these groups are defined in deploy/crds. Other projects add fields at any time.
-_SETTLED_GROUPS = ("scheduling.run.ai", "kai.scheduler")
+# We know these CRDs in full. Operators add fields to theirs at any time.
+_SETTLED_KINDS = ("Queue", "Topology", "PodGroup")
 _READERS = ("headrace.kube.objects.", "headrace.kube.dialects.", "headrace.manifests.")
 _READ_WITHOUT_A_SHAPE = ("generateName", "items")
 
@@ -85,7 +85,7 @@ def struct_of(kind: ApiKind | None) -> Struct:
 def unknown_fields(kind: ApiKind | None, raw: Raw, *, stored: bool) -> Iterator[UnknownField]:
     """`stored` objects come from an API server, which may be newer than our tables."""
     root = struct_of(kind)
-    settled = not stored and (kind is None or kind.built_in or kind.group in _SETTLED_GROUPS)
+    settled = not stored and (kind is None or kind.built_in or kind.api_kind in _SETTLED_KINDS)
     for place in islice(_unknown(root, raw, (), ()), MAX_NAMED_FIELDS):
         guess = _guess(root, place.names, str(place.key))
         is_fault = place.mapping[place.key] is not None and (
@@ -171,16 +171,18 @@ def _guess(root: Struct, names: _Names, key: str) -> _Guess:
         and _UNLIKELY_HOMES.isdisjoint(path)
     ]
     homes = [(far, (*path, key)) for far, path in nearby if key in places[path].names]
-    # A right name that is one level off is likelier than a wrong one in the right place.
-    if misspelt and not any(far == 1 and _is_read(home) for far, home in homes):
+    # A right name that is a little astray is likelier than a wrong one in the right place.
+    if misspelt and not any(far <= 2 and _is_read(home) for far, home in homes):
         return _Guess(f". Did you mean {misspelt}?", (*names, misspelt))
     for far, path in () if homes else nearby:
         if far == 1 and (near := closest(key, sorted(places[path].names), _MISSPELT)):
             homes.append((far, (*path, near)))
     if homes:
-        far, home = min(homes, key=lambda each: (not _is_read(each[1]), *each))
+        ranked = sorted(((not _is_read(home), far), home) for far, home in homes)
+        (_, far), home = ranked[0]
+        best = " or ".join(".".join(each) for rank, each in ranked if rank == ranked[0][0])
         level = "" if len(home) > 1 else ", at the top level"
-        return _Guess(f". Did you mean {'.'.join(home)}{level}?", home, far)
+        return _Guess(f". Did you mean {best}{level}?", home, far)
     if guessed := closest(key, beside, _GUESSED):
         return _Guess(f". Did you mean {guessed}?")
     listed = f". The fields there are {', '.join(beside)}"
