@@ -261,7 +261,8 @@ async def test_a_live_rerun_wakes_when_the_allocator_asks(asked):
 
     result = await asked(history, policy={"stale_gang_grace_ms": HOUR_S * 1000 - 30_000})
 
-    assert (summary(result.recorded)[2:4], summary(result.rerun)[2:4]) == ((8, 0), (59.5 / 60, 1))
+    # The gang has three GPU-hours, and the pod that waited for it both GPUs for the other seven.
+    assert (result.recorded.total.gpu_hours, round(result.rerun.total.gpu_hours)) == (10, 3 + 14)
 
 
 async def test_what_a_list_drops_is_gone_in_the_rerun_too(asked):
