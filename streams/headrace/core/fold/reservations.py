@@ -15,7 +15,7 @@ def note_verification(state: ClusterState, pod: PodState, unverified: bool) -> N
 
 def review(state: ClusterState, node: str | None, changed: PodState) -> None:
     """Call after a pod of this node has come, changed or gone."""
-    host = state.ledger.nodes.get(node) if node else None
+    host = state.ledger.nodes.get(node) if node and changed.portions else None
     if host is None or not (host.unreserved or _is_tied_to_a_reservation(changed)):
         return
     waiting = (key for key, pod in host.pods.items() if pod.unverified and not pod.cards)
