@@ -116,6 +116,8 @@ async def require(
     api: Api, policy: Policy, roles: Sequence[Needs], role_file: str = "deploy/rbac.yaml"
 ) -> None:
     async with _asking(api):
+        # Only this failure is the server's. A group that fails holds up just its own pods.
+        (await api.get("/apis")).json()
         served, _ = await discover(api, SOURCES)
         needed = [each for needs in roles for each in needs(policy, served)]
         answers = await asyncio.gather(*(_allowed(api, each) for each in needed))

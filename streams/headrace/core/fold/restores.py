@@ -6,7 +6,7 @@ than every outcome before that.
 """
 
 from headrace.core.fold import partitions, stand_ins
-from headrace.core.pods import PodState
+from headrace.core.pods import FINISHED, PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.objects import Pod
 
@@ -19,8 +19,10 @@ def note_success(state: ClusterState, pod: PodState) -> None:
 
 def note_sighting(state: ClusterState, pod: PodState, seen: Pod) -> None:
     """Call before the pod is updated."""
+    if not seen.terminating:
+        pod.deletion_ms = None
     if pod.key in state.unconfirmed:
-        has_ended = seen.terminating or seen.phase in ("Succeeded", "Failed")
+        has_ended = seen.terminating or seen.phase in FINISHED
         if has_ended or (seen.node and not (pod.evicted and pod.eviction is None)):
             del state.unconfirmed[pod.key]
     elif seen.node is None and _is_bound(pod) and _list_can_tell(state):

@@ -59,7 +59,8 @@ class Switchboard:
         closed = dict(custody.moves)
         for pool in sorted({pool for move in closed for pool in custody.pools_to_leave(move)}):
             await self._feeds[pool].publisher.until_landed()
-            if state := await self._state_if_ours(pool):
+            # The batch that closed it must not be a lost one.
+            if (state := await self._state_if_ours(pool)) and state.chain.batches.whole:
                 custody.release(pool, state, closed)
 
     async def _state_if_ours(self, pool: str) -> ClusterState | None:
