@@ -7,9 +7,8 @@ from datetime import datetime, timedelta
 
 from headrace.clock import to_ms
 from headrace.history.audit.queues import ancestry
-from headrace.history.audit.witness import Folded, Witness
+from headrace.history.audit.witness import Folded, Witness, reached_by
 from headrace.log.interface import Log, TrimmedError
-from headrace.log.snapshots import reached_by
 from headrace_schemas.queues import Queue
 
 OnProgress = Callable[[int, int], None]

@@ -20,7 +20,7 @@ from headrace.history.moments import state_at
 from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.snapshot_labels import Label
-from headrace.log.snapshots import earliest, origin
+from headrace.log.snapshots import earliest, origin, reached_by
 from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
 from headrace_schemas.decisions import Seat
@@ -37,6 +37,7 @@ __all__ = [
     "Terms",
     "Witness",
     "earliest_witness",
+    "reached_by",
     "witness_at",
 ]
 
