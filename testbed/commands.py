@@ -3,7 +3,8 @@
 from typing import Any
 
 from headrace.clock import now_ms
-from headrace_schemas.commands import BindPod, CommandId, EvictPod, ReportPending
+from headrace.kube.revocation import EXPIRED, Recheck
+from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNode, ReportPending
 from testbed.manifests import Json
 
 LIFETIME_MS = 600_000
@@ -27,6 +28,15 @@ def report_pending(
 ) -> ReportPending:
     usual = {"reason": "PodSchedulingErrors", "message": message}
     return ReportPending(**_addressed(pod, seq, log), **usual | fields)
+
+
+def until_expiry(command: BindPod | PartitionNode) -> Recheck:
+    """For a test that has no log: nothing overtakes the command, and the wall clock expires it."""
+
+    async def recheck() -> str | None:
+        return EXPIRED if now_ms() > command.expires_ms else None
+
+    return recheck
 
 
 def _addressed(pod: Json, seq: int, log: str) -> Json:

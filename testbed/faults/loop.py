@@ -17,7 +17,6 @@ from typing import Any
 from unittest.mock import patch
 
 from headrace.kube import leases
-from headrace.kube.dialects.hami import lock
 
 START_S = 1_800_000_000
 
@@ -161,7 +160,6 @@ def sealed_off(loop: VirtualLoop, seed: int) -> Iterator[None]:
         (time, "monotonic", loop.time),
         (time, "time", wall_s),
         (time, "time_ns", lambda: round(wall_s() * 1e9)),
-        (lock, "datetime", VirtualDatetime),
         (leases, "datetime", VirtualDatetime),
         (random, "uniform", chance.uniform),
         (uuid, "uuid4", lambda: uuid.UUID(int=chance.getrandbits(128))),

@@ -4,11 +4,16 @@ import asyncio
 
 import pytest
 
-from headrace.kube.binding import bind, give_up
+from headrace.kube import binding
+from headrace.kube.binding import give_up
 from headrace.kube.notices import announce
-from testbed.commands import bind_pod, report_pending
+from testbed.commands import bind_pod, report_pending, until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
+
+
+async def bind(client, command):
+    return await binding.bind(client, command, until_expiry(command))
 
 
 @pytest.fixture

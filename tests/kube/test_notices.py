@@ -2,7 +2,7 @@ import pytest
 
 from headrace.kube.binding import bind
 from headrace.kube.notices import announce
-from testbed.commands import bind_pod, report_pending
+from testbed.commands import bind_pod, report_pending, until_expiry
 from testbed.manifests import pod
 from testbed.notices import condition, events, told
 
@@ -23,7 +23,7 @@ async def test_a_command_that_is_read_twice_is_told_once(api, client):
 
 async def test_a_bound_pod_is_never_called_unschedulable(api, client):
     (train,) = api.create(pod("train"))
-    await bind(client, bind_pod(train))
+    await bind(client, command := bind_pod(train), until_expiry(command))
 
     await announce(client, report_pending(train, "no room"))
 

@@ -1,5 +1,6 @@
 """The binder alone, given commands that the test writes."""
 
+import asyncio
 from unittest.mock import AsyncMock
 
 import pytest
@@ -11,6 +12,8 @@ from headrace.kube.binding import bind
 from headrace.kube.revocation import REVOKED
 from headrace.log.fresh_starts import fence
 from headrace.log.interface import Message
+from headrace.pipeline.binder.log_view import LogView
+from headrace.pipeline.binder.rechecks import Rechecks
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.lanes import BINDS_IN_FLIGHT
@@ -22,12 +25,19 @@ from headrace_schemas.records import decode_record
 from testbed.agents.hami import HamiAgent, hami_pod
 from testbed.agents.kubelet import kubelets
 from testbed.chart import USER
-from testbed.commands import bind_pod, evict_pod, report_pending
+from testbed.commands import bind_pod, evict_pod, report_pending, until_expiry
 from testbed.controllers import terminating
 from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
 from testbed.relay import relay_to
 from testbed.waiting import background, soon
+
+
+@pytest.fixture(autouse=True)
+def no_rechecks(monkeypatch):
+    """No decision is behind these commands, so the log has none of them open."""
+    monkeypatch.setattr(Rechecks, "lapse", lambda _, command: until_expiry(command)())
+    monkeypatch.setattr(LogView, "run", lambda _: asyncio.Event().wait())
 
 
 @pytest.fixture
@@ -77,7 +87,7 @@ async def test_a_lost_logs_commands_are_revoked_and_unreadable_ones_skipped(api,
     assert [(each.type, each.pod) for each in await outcomes(log)] == [
         ("BindSucceeded", "default/train")
     ]
-    assert (await bind(client, lost)).cause == REVOKED
+    assert (await bind(client, lost, until_expiry(lost))).cause == REVOKED
     assert counted() == [count + 1 for count in before]
 
 

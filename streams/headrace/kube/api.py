@@ -5,6 +5,7 @@ The `kubernetes` package's typed calls cost several times the CPU, and its bind 
 
 import asyncio
 import copy
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from email.utils import mktime_tz, parsedate_tz
@@ -99,6 +100,9 @@ class Reply(NamedTuple):
 
 
 class Api:
+    _last_date = "", 0
+    """The last answer's `Date`, and the second that this host's clock then showed."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._credentials, access = credentials, credentials.current()
         self.host, self.namespace = access.host, access.namespace
@@ -115,6 +119,12 @@ class Api:
         limited = copy.copy(self)
         limited._slot = asyncio.Semaphore(calls)
         return limited
+
+    def server_time_ns(self) -> int:
+        """Within a second or two of the server's clock, if it has just answered a call."""
+        date, local_s = self._last_date
+        ahead_s = mktime_tz(parts) - local_s if (parts := parsedate_tz(date)) else 0
+        return time.time_ns() + ahead_s * 10**9
 
     async def get(self, path: str, **query: str | int) -> Reply:
         return await self._call("GET", f"{path}?{urlencode(query)}" if query else path)
@@ -164,6 +174,7 @@ class Api:
                 await self._send(method, path, _CALL_TIMEOUT, body, content) as response,
             ):
                 date = response.headers.get("Date", "")
+                self._last_date = date, int(time.time())
                 reply = Reply(response.status, await response.read(), date)
         if reply.status in _TRY_AGAIN:
             reply.raise_for_status()

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from headrace.kube.api import Api, Json, Reply
-from headrace.kube.paths import cluster_scoped, namespaced
-from headrace.kube.revocation import REVOKED, expiry, is_revoked, read_pod, revoke
-from headrace.kube.status import conditions_of
+from headrace.kube.paths import namespaced
+from headrace.kube.revocation import REVOKED, Recheck, is_revoked, read_pod, revoke
 from headrace_schemas.commands import BindPod
 from headrace_schemas.events import BindFailed, BindSucceeded
 
@@ -15,23 +14,25 @@ CONFLICT = 409
 Outcome = BindSucceeded | BindFailed
 
 
-async def bind(api: Api, command: BindPod, annotations: Mapping[str, str] = {}) -> Outcome:
+async def bind(
+    api: Api, command: BindPod, recheck: Recheck, annotations: Mapping[str, str] = {}
+) -> Outcome:
     """Raises `ApiError` if the outcome is not known yet. Calling again is always safe.
 
     The annotations land on the pod in the same write as its node.
     """
-    version = command.resource_version
-    while isinstance(result := await bind_version(api, command, version, annotations), str):
-        if cause := expiry(command):
-            return await give_up(api, command, cause)
-        version = result
+    result: Outcome | str = command.resource_version
+    while isinstance(result, str):
+        result = await bind_version(api, command, recheck, result, annotations)
     return result
 
 
 async def bind_version(
-    api: Api, command: BindPod, version: str, annotations: Mapping[str, str]
+    api: Api, command: BindPod, recheck: Recheck, version: str, annotations: Mapping[str, str]
 ) -> Outcome | str:
     """One attempt. A pod that has changed and still waits gives its new version."""
+    if cause := await recheck():
+        return await give_up(api, command, cause)
     if (reply := await _post_binding(api, command, version, annotations)).ok:
         return _succeeded(command)
     pod = await read_pod(api, command)
@@ -51,18 +52,6 @@ async def give_up(api: Api, command: BindPod, cause: str) -> Outcome:
 async def is_open(api: Api, command: BindPod) -> bool:
     """Whether the command could still bind its pod."""
     return settled(command, await read_pod(api, command)) is None
-
-
-async def closure(api: Api, node: str) -> str | None:
-    """Why the node takes no new pods, if it does not."""
-    if (found := await api.find(cluster_scoped("nodes", node))) is None:
-        return f"the node {node} is gone"
-    if found.get("spec", {}).get("unschedulable"):
-        return f"the node {node} is cordoned"
-    conditions = conditions_of(found, "conditions")
-    if any(each["type"] == "Ready" and each["status"] != "True" for each in conditions):
-        return f"the node {node} is not ready"
-    return None
 
 
 def settled(command: BindPod, pod: Json | None) -> Outcome | None:

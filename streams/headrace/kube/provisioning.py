@@ -10,7 +10,7 @@ from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.binding import is_open
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.paths import cluster_scoped, namespaced
-from headrace.kube.revocation import expiry
+from headrace.kube.revocation import EXPIRED, Recheck
 from headrace_schemas.commands import BindPod
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.objects import AnyObject, Kind, Node, Volume, VolumeClaim
@@ -25,16 +25,16 @@ class _SupplyError(Exception):
     """The claim will not be bound for this node."""
 
 
-async def supply_volumes(api: Api, command: BindPod) -> str | None:
+async def supply_volumes(api: Api, command: BindPod, recheck: Recheck) -> str | None:
     """Return once the pod may be bound, or with the reason why it may not."""
     waiting = [_Claim(api, command, binding) for binding in command.volumes or ()]
     try:
-        while not expiry(command) and await is_open(api, command):
+        while not (cause := await recheck()) and await is_open(api, command):
             waiting = [claim for claim in waiting if not await claim.advance()]
             if not waiting:
                 return None
             await asyncio.sleep(POLL_S)
-        return f"{waiting[0]} was not bound in time"
+        return f"{waiting[0]} was not bound in time" if cause in (None, EXPIRED) else cause
     except _SupplyError as error:
         return str(error)
     except ApiError as error:

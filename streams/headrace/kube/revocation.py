@@ -5,21 +5,23 @@ A mark on the pod moves its version, which fails that binder's precondition and 
 mark.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from headrace.clock import now_ms
 from headrace.kube.api import Api, Json
 from headrace.kube.paths import namespaced
-from headrace_schemas.commands import BindPod, EvictPod, PodCommand
+from headrace_schemas.commands import PodCommand
 
 REVOKED_ANNOTATION = "headrace.io/revoked"
 REVOKED = "an earlier attempt failed, and revoked the command"
+EXPIRED = "the command expired before a binder could apply it"
 _MAX_SEQ_DIGITS = 20
 # Dozens of marks. The pod's owner can write the annotation too.
 _MAX_MARKS_CHARS = 4096
 
 Outcome = TypeVar("Outcome")
+Recheck = Callable[[], Awaitable[str | None]]
+"""Says why a command must go no further: it has expired, or events have overtaken it."""
 
 
 async def revoke(
@@ -41,12 +43,6 @@ async def revoke(
 
 def is_revoked(command: PodCommand, pod: Json) -> bool:
     return _marks(pod).get(_scope(command), -1) >= command.id.seq
-
-
-def expiry(command: BindPod | EvictPod) -> str | None:
-    if now_ms() <= command.expires_ms:
-        return None
-    return "the command expired before a binder could apply it"
 
 
 async def read_pod(api: Api, command: PodCommand) -> Json | None:

@@ -1,7 +1,7 @@
 """The allocator role: claim the pool, decide, and send the commands that the fold accepts."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import structlog
@@ -30,6 +30,10 @@ MAX_OVERDUE_S = 480.0
 RELIST_POLL_S = 2.0
 # In log time, which passes only while an informer is at work and has nothing left to tell.
 CONFIRMATION_PATIENCE_MS = 30_000
+
+SharedFollowers = Mapping[str, asyncio.Future[Follower]]
+"""By pool, for a binder in the same process. Each is set once its allocator has caught up."""
+NONE_SHARED: SharedFollowers = {}
 
 logger = structlog.get_logger()
 

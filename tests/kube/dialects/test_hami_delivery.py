@@ -19,7 +19,7 @@ from testbed.agents.hami import (
     hami_container,
     hami_pod,
 )
-from testbed.commands import LIFETIME_MS, bind_pod
+from testbed.commands import LIFETIME_MS, bind_pod, until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
 from testbed.waiting import soon
@@ -46,7 +46,7 @@ def ago(minutes):
 
 
 async def send(client, command):
-    return await deliver(client, command, DEFAULT_AGENTS)
+    return await deliver(client, command, until_expiry(command), DEFAULT_AGENTS)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def impatient(monkeypatch):
 
     monkeypatch.setattr("headrace.kube.dialects.handover.pause", pause)
     monkeypatch.setattr(
-        "headrace.kube.revocation.now_ms", lambda: now_ms() + len(pauses) * LIFETIME_MS // 5
+        "testbed.commands.now_ms", lambda: now_ms() + len(pauses) * LIFETIME_MS // 5
     )
 
 

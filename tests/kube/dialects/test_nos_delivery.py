@@ -14,7 +14,7 @@ from testbed.agents.kubelet import kubelets
 from testbed.agents.nos_mig import MigAgent, mig_node
 from testbed.agents.nos_mps import CONFIG_LABEL, CONFIG_MAP, NAMESPACE, MpsAgent, configs, mps_node
 from testbed.agents.nos_node import NOS, slice_pod
-from testbed.commands import LIFETIME_MS
+from testbed.commands import LIFETIME_MS, until_expiry
 from testbed.waiting import soon
 
 DELIVERY = "headrace.kube.dialects.nos.delivery"
@@ -38,13 +38,16 @@ def short_waits(monkeypatch):
 @pytest.fixture
 def expire(monkeypatch):
     """Moves the binder's clock past every command's expiry."""
-    return lambda: monkeypatch.setattr(f"{DELIVERY}.now_ms", lambda: now_ms() + 2 * LIFETIME_MS)
+    return lambda: monkeypatch.setattr(
+        "testbed.commands.now_ms", lambda: now_ms() + 2 * LIFETIME_MS
+    )
 
 
 @pytest.fixture
 def apply(client):
     def start(command, agents=DEFAULT_AGENTS, api=client):
-        return asyncio.ensure_future(asyncio.wait_for(partition(api, command, agents), 30))
+        outcome = partition(api, command, until_expiry(command), agents)
+        return asyncio.ensure_future(asyncio.wait_for(outcome, 30))
 
     return start
 
@@ -132,7 +135,7 @@ async def test_an_equal_state_writes_nothing(api, apply, kind, before, after):
 
 
 @BOTH_KINDS
-async def test_an_earlier_command_never_undoes_a_later_one(api, apply, kind, before, after):
+async def test_an_earlier_command_never_undoes_a_later_one(api, apply, expire, kind, before, after):
     agent = kind(api, "n1", before)
     first = cut(agent, after)
     with kubelets(agent):
@@ -141,10 +144,19 @@ async def test_an_earlier_command_never_undoes_a_later_one(api, apply, kind, bef
         # A new log counts from the start again.
         assert (await apply(cut(agent, before, seq=0, log="new"))).type == SUCCEEDED
     settled = metadata(agent)
+    expire()
 
     assert (await apply(first)).cause == "a later command has overtaken this one"
     assert metadata(agent) == settled
     assert (agent.geometry(), agent.violations) == ([before], [])
+
+
+async def test_a_mark_from_a_log_whose_time_was_ahead_stops_no_command_in_force(api, apply):
+    agent = MigAgent(api, "n1", WHOLE)
+    with kubelets(agent):
+        await apply(cut(agent, SMALL, log="old", expires_ms=now_ms() + 86_400_000))
+
+        assert (await apply(cut(agent, WHOLE))).type == SUCCEEDED
 
 
 @BOTH_KINDS

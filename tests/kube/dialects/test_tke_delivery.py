@@ -10,7 +10,7 @@ from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.kube.dialects.tke.delivery import deliver
 from headrace_schemas.devices import Portion
 from testbed.agents.tke import INDEXES, TIME, TkeAgent, tke_container, tke_pod
-from testbed.commands import bind_pod
+from testbed.commands import bind_pod, until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
 
@@ -31,7 +31,7 @@ def send(api, client):
         manifest["metadata"]["annotations"] = annotations
         portions = tuple(portion(card, min(cores, 100)) for card in cards)
         command = bind_pod(*api.create(manifest), dialect="tke", portions=portions)
-        return await deliver(client, command, DEFAULT_AGENTS)
+        return await deliver(client, command, until_expiry(command), DEFAULT_AGENTS)
 
     return create_and_deliver
 
@@ -72,7 +72,7 @@ async def test_indexes_go_by_the_position_among_all_containers(api, client, agen
     command = bind_pod(*api.create(pod("train", containers=apps)), dialect="tke", portions=portions)
     before_ns = time.time_ns()
 
-    await deliver(client, command, DEFAULT_AGENTS)
+    await deliver(client, command, until_expiry(command), DEFAULT_AGENTS)
 
     written = annotations(api, "train")
     assert int(written.pop(TIME)) >= before_ns
@@ -85,7 +85,9 @@ async def test_indexes_go_by_the_position_among_all_containers(api, client, agen
     agent.step()
     served = api.get("Pod", "train")
     assert served["status"]["phase"] == "Running"
-    assert (await deliver(client, command, DEFAULT_AGENTS)).type == "BindSucceeded"
+    assert (
+        await deliver(client, command, until_expiry(command), DEFAULT_AGENTS)
+    ).type == "BindSucceeded"
     assert api.get("Pod", "train") == served
 
 

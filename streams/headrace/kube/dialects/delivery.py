@@ -1,7 +1,7 @@
 """Who carries a command out, by its dialect.
 
-Each of them needs the node's turn, sees to the command's expiry, and raises `ApiError` while the
-outcome is not known. Calling again is always safe.
+Each of them needs the node's turn, rechecks the command while it waits, and raises `ApiError`
+while the outcome is not known. Calling again is always safe.
 """
 
 from collections.abc import Awaitable, Callable
@@ -14,11 +14,12 @@ from headrace.kube.dialects.hami import delivery as hami
 from headrace.kube.dialects.nos.delivery import partition
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.dialects.tke import delivery as tke
+from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import BindPod
 
 __all__ = ["DELIVERERS", "FOLLOW_UPS", "partition", "sweep_forever"]
 
-Deliverer = Callable[[Api, BindPod, AgentSettings], Awaitable[Outcome]]
+Deliverer = Callable[[Api, BindPod, Recheck, AgentSettings], Awaitable[Outcome]]
 
 # In any other dialect, binding the pod is all that it takes.
 DELIVERERS: dict[str | None, Deliverer] = {

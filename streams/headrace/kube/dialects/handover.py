@@ -11,7 +11,7 @@ from headrace.kube.dialects.asks import Asker, Asks, askers
 from headrace.kube.objects.pods import RawPod
 from headrace.kube.objects.validation import Findings, salvage
 from headrace.kube.paths import cluster_scoped
-from headrace.kube.revocation import expiry, read_pod
+from headrace.kube.revocation import EXPIRED, Recheck, read_pod
 from headrace_schemas.commands import BindPod
 
 SHORTEST_POLL_S = 0.03
@@ -33,25 +33,29 @@ class Ready(NamedTuple):
 
 
 async def hand_over(
-    api: Api, command: BindPod, prepare: Callable[[Api, BindPod, Json], Awaitable[Ready]]
+    api: Api,
+    command: BindPod,
+    recheck: Recheck,
+    prepare: Callable[[Api, BindPod, Json], Awaitable[Ready]],
 ) -> binding.Outcome:
     """Bind as soon as `prepare`, which is given the pod, raises neither of the errors above."""
-    started, cause = time.monotonic(), None
+    started, expiry = time.monotonic(), EXPIRED
     while not (outcome := binding.settled(command, pod := await read_pod(api, command))):
         assert pod is not None
-        if expired := expiry(command):
-            return await binding.give_up(api, command, cause or expired)
+        if cause := await recheck():
+            return await binding.give_up(api, command, expiry if cause == EXPIRED else cause)
         try:
             ready = await prepare(api, command, pod)
         except NotYetError as awaited:
-            cause = f"the command expired while it waited for {awaited}"
+            expiry = f"the command expired while it waited for {awaited}"
             await pause(started)
             continue
         except (UndeliverableError, ApiError) as error:
             if isinstance(error, ApiError) and not error.is_refusal:
                 raise
             return await binding.give_up(api, command, str(error))
-        if not isinstance(result := await binding.bind_version(api, command, *ready), str):
+        result = await binding.bind_version(api, command, recheck, *ready)
+        if not isinstance(result, str):
             return result
     return outcome
 

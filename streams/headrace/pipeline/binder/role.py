@@ -14,6 +14,7 @@ from headrace.log.fresh_starts import fenced_id
 from headrace.log.identity import id_of
 from headrace.log.interface import Entry, Log
 from headrace.pipeline.binder.announcer import Announcer
+from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.node_turns import NodeTurns
 from headrace.pipeline.binder.orders import Order, Orders, subject
 from headrace.pipeline.binder.progress import Progress
@@ -52,6 +53,7 @@ class Binder:
         self,
         api: Api,
         log: Log,
+        view: LogView | None = None,
         *,
         evictions: bool = True,
         agents: AgentSettings = DEFAULT_AGENTS,
@@ -59,12 +61,18 @@ class Binder:
         turns: NodeTurns | None = None,
         sweeps: bool = True,
     ) -> None:
-        """The binders of one process share `lanes` and `turns`, and only one of them `sweeps`."""
+        """The binders of one process share `lanes` and `turns`, and only one of them `sweeps`.
+
+        Whoever gives it a `view` runs that.
+        """
+        self._view, self._runs_view = view or LogView(log), view is None
         self._agents, self._sweeps = agents, sweeps
         self._api, self._log = api, log
         self._lanes, self._turns = lanes or Lanes(), turns or NodeTurns()
-        self._orders = Orders(api, self._lanes, agents, evictions)
-        self._outcomes = Publisher(log.history, epoch=None, can_linger=_confirms_a_bind)
+        self._orders = Orders(api, self._view, self._lanes, agents, evictions)
+        self._outcomes = Publisher(
+            log.history, epoch=None, can_linger=_confirms_a_bind, clock=self._view.now_ms
+        )
         self._progress = Progress(0)
         self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
         self._applying: set[CommandId] = set()
@@ -87,6 +95,7 @@ class Binder:
                 self._announcer.run(),
                 StatusWriter(self._api, self._log, self._lanes).run(),
                 self._keep_place(),
+                *([self._view.run()] if self._runs_view else []),
                 *([self._sweep()] if self._sweeps else []),
             )
         finally:

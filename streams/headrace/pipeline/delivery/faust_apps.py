@@ -6,7 +6,7 @@ import structlog
 
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
-from headrace.pipeline.allocator import Allocator
+from headrace.pipeline.allocator import NONE_SHARED, Allocator, SharedFollowers
 from headrace.pipeline.delivery.faust_worker import Worker
 from headrace.pipeline.delivery.table_writer import TableWriter
 from headrace.pipeline.lanes import Lanes
@@ -20,7 +20,9 @@ FIRST_STALL_S = 15
 logger = structlog.get_logger()
 
 
-async def run_allocator(address: KafkaAddress, log: Log) -> None:
+async def run_allocator(
+    address: KafkaAddress, log: Log, shared: SharedFollowers = NONE_SHARED
+) -> None:
     """It has no tables, so that a slow or hung table recovery never stops scheduling."""
     allocators = {pool: Allocator(log.pool(pool)) for pool in log.pools}
     for pool, allocator in allocators.items():
@@ -28,6 +30,8 @@ async def run_allocator(address: KafkaAddress, log: Log) -> None:
         # Before joining the group, which may take a pool from a worker that is serving it.
         await allocator.follower.catch_up()
         VITALS.followers[Role.ALLOCATOR, pool] = allocator.follower
+        if pool in shared:
+            shared[pool].set_result(allocator.follower)
 
     async def own_while_assigned(pool: str) -> None:
         allocator, assignment = allocators[pool], worker.assignments[pool]

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 from headrace.log.interface import TABLES
 from headrace.log.sqlite import SqliteLog
-from headrace.pipeline.allocator import Allocator
+from headrace.pipeline.allocator import NONE_SHARED, Allocator, SharedFollowers
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor.role import Processor
 from headrace.pipeline.roles import Role
@@ -12,11 +12,13 @@ from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.vitals import VITALS
 
 
-async def run_allocator(log: SqliteLog) -> None:
+async def run_allocator(log: SqliteLog, shared: SharedFollowers = NONE_SHARED) -> None:
     allocator = Allocator(log)
     await allocator.follower.resume(log)
     await allocator.follower.catch_up()
     VITALS.followers[Role.ALLOCATOR, log.name] = allocator.follower
+    if log.name in shared:
+        shared[log.name].set_result(allocator.follower)
 
     async def deliver() -> None:
         async with aclosing(log.history.read(await log.history.end())) as entries:

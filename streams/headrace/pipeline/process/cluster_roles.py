@@ -1,5 +1,6 @@
 """Starting the roles that call the API server, each behind a Lease where there can be one."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import structlog
@@ -9,6 +10,8 @@ from headrace.kube.leases import Lease, lease_name, lease_needs
 from headrace.kube.permissions import NEEDS_OF_ROLE, permits, require, spell_permissions
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
+from headrace.pipeline.allocator import NONE_SHARED, SharedFollowers
+from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.node_turns import NodeTurns
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.following.recovery import require_same_pools
@@ -43,7 +46,12 @@ async def check(api: Api, settings: RunSettings) -> dict[Role, Leadership]:
 
 
 async def start(
-    api: Api, log: Log, settings: RunSettings, elections: dict[Role, Leadership], lanes: Lanes
+    api: Api,
+    log: Log,
+    settings: RunSettings,
+    elections: dict[Role, Leadership],
+    lanes: Lanes,
+    shared: SharedFollowers = NONE_SHARED,
 ) -> list[Loop]:
     """Call before an allocator starts, or it could decide on what the last run saw."""
     loops: list[Loop] = []
@@ -61,18 +69,25 @@ async def start(
 
         loops.append(election.run(log, tenure) if election else informer.run())
     if Role.BINDER in settings.roles:
-        bind, election = partial(_bind, api, log, settings, lanes), elections.get(Role.BINDER)
+        # A standby follows the log too, so that taking over has nothing to read.
+        views = {pool: LogView(log.pool(pool), shared.get(pool)) for pool in log.pools}
+        loops += (view.run() for view in views.values())
+        bind = partial(_bind, api, log, settings, lanes, views)
+        election = elections.get(Role.BINDER)
         loops.append(election.run(log, bind) if election else bind())
     return loops
 
 
-async def _bind(api: Api, log: Log, settings: RunSettings, lanes: Lanes) -> None:
+async def _bind(
+    api: Api, log: Log, settings: RunSettings, lanes: Lanes, views: Mapping[str, LogView]
+) -> None:
     # The sweeper covers the whole cluster, and must take turns with every pool's binds.
     turns = NodeTurns()
     binders = (
         Binder(
             api,
             log.pool(pool),
+            views[pool],
             evictions=settings.policy.evictions,
             agents=settings.agents,
             lanes=lanes,

@@ -19,6 +19,7 @@ from headrace.errors import BAD_INPUT, HeadraceError
 from headrace.log.address import Address, KafkaAddress
 from headrace.log.interface import Log
 from headrace.log.sqlite import SqliteLog
+from headrace.pipeline.allocator import NONE_SHARED, SharedFollowers
 from headrace.pipeline.delivery import local_loops
 from headrace.pipeline.following.recovery import run_on_log
 from headrace.pipeline.lanes import Lanes
@@ -124,8 +125,10 @@ async def run_roles(settings: RunSettings) -> None:
 
     async def serve(log: Log) -> None:
         lanes = Lanes()
-        loops = await cluster_roles.start(api, log, settings, elections, lanes)
-        await until_first_ends(*loops, *_folding_loops(address, log, roles, lanes))
+        pools = log.pools if Role.ALLOCATOR in roles else ()
+        shared: SharedFollowers = {pool: asyncio.Future() for pool in pools}
+        loops = await cluster_roles.start(api, log, settings, elections, lanes, shared)
+        await until_first_ends(*loops, *_folding_loops(address, log, roles, lanes, shared))
 
     # The cluster comes first, so that a wrong kubeconfig leaves no empty log behind.
     async with connect(settings.kubeconfig, settings.context) as api:
@@ -159,13 +162,19 @@ async def run_shadow(settings: RunSettings) -> None:
         await run_on_log(settings.log, None, serve)
 
 
-def _folding_loops(address: Address, log: Log, roles: Set[Role], lanes: Lanes) -> list[Loop]:
+def _folding_loops(
+    address: Address,
+    log: Log,
+    roles: Set[Role],
+    lanes: Lanes,
+    shared: SharedFollowers = NONE_SHARED,
+) -> list[Loop]:
     if not roles & {Role.ALLOCATOR, Role.PROCESSOR}:
         return []
     loops: dict[Role, Callable[[], Loop]]
     if isinstance(log, SqliteLog):
         loops = {
-            Role.ALLOCATOR: partial(local_loops.run_allocator, log),
+            Role.ALLOCATOR: partial(local_loops.run_allocator, log, shared),
             Role.PROCESSOR: partial(local_loops.run_processor, log, lanes),
         }
     else:
@@ -173,7 +182,7 @@ def _folding_loops(address: Address, log: Log, roles: Set[Role], lanes: Lanes) -
 
         assert isinstance(address, KafkaAddress)
         loops = {
-            Role.ALLOCATOR: partial(faust_apps.run_allocator, address, log),
+            Role.ALLOCATOR: partial(faust_apps.run_allocator, address, log, shared),
             Role.PROCESSOR: partial(faust_apps.run_processor, address, log, lanes),
         }
     return [run() for role, run in loops.items() if role in roles]

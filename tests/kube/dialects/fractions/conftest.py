@@ -4,7 +4,7 @@ from headrace.kube.dialects.fractions.delivery import deliver
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace_schemas.devices import Portion
 from testbed.agents.nvidia import fraction_pod, nvidia_node
-from testbed.commands import bind_pod
+from testbed.commands import bind_pod, until_expiry
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,7 @@ def command_for(api):
 @pytest.fixture
 def share(client, command_for):
     async def outcome(name, *cards, **fields):
-        return await deliver(client, command_for(name, *cards, **fields), DEFAULT_AGENTS)
+        command = command_for(name, *cards, **fields)
+        return await deliver(client, command, until_expiry(command), DEFAULT_AGENTS)
 
     return outcome

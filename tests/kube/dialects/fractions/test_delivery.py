@@ -4,18 +4,23 @@ import asyncio
 
 import pytest
 
-from headrace.kube.dialects.fractions.delivery import deliver
+from headrace.kube.dialects.fractions import delivery
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace_schemas.events import BindFailed, BindSucceeded
 from testbed.admission import REFUSAL, refusing_binds
 from testbed.agents.nvidia import fraction_pod, reservations
 from testbed.chart import ensure_namespace
+from testbed.commands import until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
 from testbed.waiting import soon
 
 NAMESPACE = DEFAULT_AGENTS.reservation_namespace
 TIMEOUT = "headrace.kube.dialects.fractions.reservations.REPORT_TIMEOUT_MS"
+
+
+async def deliver(client, command, agents):
+    return await delivery.deliver(client, command, until_expiry(command), agents)
 
 
 def metadata(api, name):
@@ -203,6 +208,7 @@ async def test_a_card_whose_reservation_was_lost_is_never_given_out_again(api, n
     assert await soon(lambda: n1.cards_of("b")) == [lost]
     assert [each["metadata"]["namespace"] for each in api.list("Pod")].count(NAMESPACE) == 1
 
+    api.delete("Pod", "b")
     # The kubelet now offers the lost card for another index, which puts things right.
     api.delete("Pod", reservations(api)[0]["metadata"]["name"], NAMESPACE)
     n1.preference.reverse()

@@ -17,6 +17,7 @@ from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pods import read_pod
 from headrace.kube.paths import namespaced
+from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import BindPod
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import BindFailed
@@ -25,14 +26,17 @@ from headrace_schemas.objects import Node, Pod
 logger = structlog.get_logger()
 
 
-async def deliver(api: Api, command: BindPod, agents: AgentSettings) -> binding.Outcome:
+async def deliver(
+    api: Api, command: BindPod, recheck: Recheck, agents: AgentSettings
+) -> binding.Outcome:
     """Needs the node's turn. Raises `ApiError` if the outcome is not known yet.
 
     Calling again is always safe.
     """
     reservations = Reservations(api, agents, command.node)
     try:
-        outcome = await binding.bind(api, command, await _prepare(api, command, reservations))
+        annotations = await _prepare(api, command, recheck, reservations)
+        outcome = await binding.bind(api, command, recheck, annotations)
     except (ReservationError, ApiError) as error:
         if isinstance(error, ApiError) and not error.is_refusal:
             raise
@@ -43,45 +47,45 @@ async def deliver(api: Api, command: BindPod, agents: AgentSettings) -> binding.
     return outcome
 
 
-async def _prepare(api: Api, command: BindPod, reservations: Reservations) -> dict[str, str]:
+async def _prepare(
+    api: Api, command: BindPod, recheck: Recheck, reservations: Reservations
+) -> dict[str, str]:
     """The annotations for the Binding."""
     portions = command.portions or ()
     cards = [each.card for each in portions if each.card is not None]
     groups = [each.card_id or "" for each in portions]
     if not cards or len(cards) != len(portions):
         raise ReservationError("the command does not say which cards the pod gets")
-    pod = await _open_pod(api, command)
+    pod = await _open_pod(api, command, recheck)
     if cause := environment.unreachable(pod):
         raise ReservationError(cause)
     milli = _portion_milli(pod, await reservations.node())
     # First, so that KAI-Scheduler's binder cannot remove a reservation that we have just found.
     labels = {WATCHED_LABEL: str(command.id.seq)} | group_labels(groups)
     while not await _label(api, command, pod, labels):
-        pod = await _open_pod(api, command)
+        pod = await _open_pod(api, command, recheck)
     uuids = [
         group_uuid(await reservations.pods(), group)
         if group
-        else await reservations.secure(card, command.expires_ms)
+        else await reservations.secure(card, recheck)
         for card, group in zip(cards, groups, strict=True)
     ]
-    if cause := revocation.expiry(command):
-        raise ReservationError(cause)
     annotations = environment.values(uuids, milli) | {CARDS_ANNOTATION: ",".join(map(str, cards))}
     # A pod that was copied from a bound one has that one's groups.
     if any(groups) or GROUPS_ANNOTATION in pod["metadata"].get("annotations", {}):
         annotations[GROUPS_ANNOTATION] = ",".join(groups)
     # Before the Binding, so that the pod is never seen bound without it.
     record = statuses.granted_condition(pod["metadata"].get("annotations", {}) | annotations)
-    while not await _set_condition(api, command, await _open_pod(api, command), record):
+    while not await _set_condition(api, command, await _open_pod(api, command, recheck), record):
         pass
     return annotations
 
 
-async def _open_pod(api: Api, command: BindPod) -> Json:
+async def _open_pod(api: Api, command: BindPod, recheck: Recheck) -> Json:
     pod = await revocation.read_pod(api, command)
     if pod is None or not await binding.is_open(api, command):
         raise ReservationError("the pod no longer waits for this command")
-    if cause := revocation.expiry(command):
+    if cause := await recheck():
         raise ReservationError(cause)
     return pod
 

@@ -1,12 +1,12 @@
 """Making and removing the reservation pods of one node. Every call needs that node's turn."""
 
 import asyncio
+import time
 from hashlib import blake2b
 from itertools import count
 
 import structlog
 
-from headrace.clock import now_ms
 from headrace.kube.api import Api, Json
 from headrace.kube.binding import CONFLICT
 from headrace.kube.dialects.fractions.holdings import Holdings, read_holder
@@ -20,7 +20,7 @@ from headrace.kube.objects.quantities import parse_milli
 from headrace.kube.objects.requests import pod_requests
 from headrace.kube.objects.validation import Findings, salvage
 from headrace.kube.paths import cluster_scoped, collection, namespaced
-from headrace_schemas.base import MAX_AMOUNT
+from headrace.kube.revocation import EXPIRED, Recheck
 
 # Long enough to pull the image.
 REPORT_TIMEOUT_MS = 120_000
@@ -49,13 +49,13 @@ class Reservations:
                 return holdings
             await self._rename(*misnamed[0])
 
-    async def secure(self, card: int, expires_ms: int = MAX_AMOUNT) -> str:
+    async def secure(self, card: int, recheck: Recheck | None = None) -> str:
         """The UUID of the card, once a reservation holds it. Raises `ReservationError`.
 
         Nothing can make the kubelet choose the GPU of a card that has lost its reservation. So
         those that get another GPU stay until it runs out of others.
         """
-        deadline_ms, created = min(now_ms() + REPORT_TIMEOUT_MS, expires_ms), None
+        deadline_s, created = time.monotonic() + REPORT_TIMEOUT_MS / 1000, None
         while True:
             holdings = await self.holdings()
             reservation = holdings.reservation(card, created)
@@ -75,8 +75,11 @@ class Reservations:
                 return shared
             else:
                 created = await self._create_another(card, holdings)
-            if now_ms() > deadline_ms:
+            cause = await recheck() if recheck else None
+            if cause == EXPIRED or time.monotonic() > deadline_s:
                 raise self._failure(card, news)
+            if cause:
+                raise ReservationError(cause)
             await asyncio.sleep(POLL_S)
 
     async def release_unused(self) -> None:

@@ -4,7 +4,6 @@ import time
 
 import structlog
 
-from headrace.clock import now_ms
 from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.binding import Outcome
 from headrace.kube.dialects import handover
@@ -13,7 +12,7 @@ from headrace.kube.dialects.hami.codec import encode_allocation
 from headrace.kube.dialects.hami.pods import read_asks
 from headrace.kube.dialects.handover import NotYetError, Ready, UndeliverableError
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.revocation import read_pod
+from headrace.kube.revocation import Recheck, read_pod
 from headrace_schemas.commands import BindPod
 from headrace_schemas.events import BindFailed
 
@@ -23,8 +22,8 @@ MAX_WITHDRAWALS = 5
 logger = structlog.get_logger()
 
 
-async def deliver(api: Api, command: BindPod, agents: AgentSettings) -> Outcome:
-    outcome = await handover.hand_over(api, command, _prepare)
+async def deliver(api: Api, command: BindPod, recheck: Recheck, agents: AgentSettings) -> Outcome:
+    outcome = await handover.hand_over(api, command, recheck, _prepare)
     if isinstance(outcome, BindFailed):
         await _withdraw(api, command)
     return outcome
@@ -46,7 +45,7 @@ async def see_through(api: Api, command: BindPod) -> None:
 
 
 async def _prepare(api: Api, command: BindPod, pod: Json) -> Ready:
-    annotations = _annotations(command, pod)
+    annotations = _annotations(command, pod, str(api.server_time_ns() // 10**9))
     if not lock.is_marked(pod, command.node):
         await lock.mark(api, pod, command.node)
         # The Binding needs the pod's new version.
@@ -55,7 +54,7 @@ async def _prepare(api: Api, command: BindPod, pod: Json) -> Ready:
     return Ready(pod["metadata"]["resourceVersion"], annotations)
 
 
-def _annotations(command: BindPod, pod: Json) -> dict[str, str]:
+def _annotations(command: BindPod, pod: Json, now_s: str) -> dict[str, str]:
     """They go in the Binding alone, so nothing can write them again once the plugin has begun."""
     asks, portions = handover.asks_of(pod, read_asks), command.portions or ()
     handover.check_portions(command, asks)
@@ -67,7 +66,7 @@ def _annotations(command: BindPod, pod: Json) -> dict[str, str]:
         for init, field in ((True, "initContainers"), (False, "containers"))
         for position in range(len(pod["spec"].get(field, ())))
     ]
-    cards, now_s = encode_allocation(portions, asking), str(now_ms() // 1000)
+    cards = encode_allocation(portions, asking)
     return {
         names.TIME_ANNOTATION: now_s,
         names.TO_ALLOCATE_ANNOTATION: cards,

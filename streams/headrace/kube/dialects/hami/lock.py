@@ -29,10 +29,9 @@ class Lock(NamedTuple):
     pod: str | None
     """`namespace/name`. A legacy lock names nobody."""
 
-    @property
-    def has_lapsed(self) -> bool:
+    def has_lapsed(self, api: Api) -> bool:
         # One from the far future would otherwise close the node until then.
-        return abs(datetime.now(UTC) - self.taken) > LIFETIME
+        return abs(_now(api) - self.taken) > LIFETIME
 
 
 def read_lock(node: Json) -> Lock | None:
@@ -56,7 +55,7 @@ async def acquire(api: Api, node: Json, pod: str) -> None:
     for other in await pods_on(api, name):
         _wait_if_in_flight(other)
     # Finer than HAMi's seconds, so that taking our own lock again moves the node's version.
-    taken = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    taken = _now(api).isoformat(timespec="microseconds").replace("+00:00", "Z")
     await _write(api, node, f"{taken},{pod.replace('/', ',')}")
 
 
@@ -88,6 +87,11 @@ async def mark(api: Api, pod: Json, node: str | None) -> bool:
     return await api.patch(f"{namespaced('pods', key_of(pod))}/status", pod, {"metadata": metadata})
 
 
+def _now(api: Api) -> datetime:
+    """HAMi judges a lock's age too, and the API server's clock is the one that we share."""
+    return datetime.fromtimestamp(api.server_time_ns() / 10**9, UTC)
+
+
 def _marks(node: str | None) -> dict[str, str | None]:
     # HAMi's monitor selects pods by the label.
     return {"annotations": node, "labels": node if len(node or "") <= MAX_LABEL_CHARS else None}
@@ -96,7 +100,7 @@ def _marks(node: str | None) -> dict[str, str | None]:
 async def _dislodge(api: Api, node: str, lock: Lock) -> None:
     """Return once nobody can make use of the lock."""
     if lock.pod is None:
-        if not lock.has_lapsed:
+        if not lock.has_lapsed(api):
             raise NotYetError(f"the lock on {node}, which names no pod")
         return
     holder = await api.find(namespaced("pods", lock.pod))
@@ -104,7 +108,7 @@ async def _dislodge(api: Api, node: str, lock: Lock) -> None:
         # However old the lock is: a kubelet that comes back would swap two pods' cards.
         _wait_if_in_flight(holder)
     elif holder and is_expected(holder, node):
-        if lock.has_lapsed and await mark(api, holder, None):
+        if lock.has_lapsed(api) and await mark(api, holder, None):
             return
         raise NotYetError(f"the lock on {node}, which {lock.pod} holds")
 

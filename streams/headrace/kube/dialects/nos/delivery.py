@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from headrace.clock import now_ms
 from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.dialects.nos.marks import Mark
 from headrace.kube.dialects.nos.mig_plans import MigPlan
@@ -11,6 +10,7 @@ from headrace.kube.dialects.nos.mps_plans import MpsPlan
 from headrace.kube.dialects.nos.surveys import Survey, spell, spell_cards, survey, unaccounted
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.paths import cluster_scoped
+from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 
@@ -27,9 +27,11 @@ class _StopError(Exception):
     """The command can go no further, for this cause."""
 
 
-async def partition(api: Api, command: PartitionNode, agents: AgentSettings) -> Outcome:
+async def partition(
+    api: Api, command: PartitionNode, recheck: Recheck, agents: AgentSettings
+) -> Outcome:
     """Raises `ApiError` if the outcome is not known yet. Calling again is always safe."""
-    delivery, cause = _Delivery(api, command, agents), None
+    delivery, cause = _Delivery(api, command, recheck, agents), None
     try:
         await delivery.send()
         await delivery.confirm()
@@ -45,8 +47,11 @@ async def partition(api: Api, command: PartitionNode, agents: AgentSettings) -> 
 
 
 class _Delivery:
-    def __init__(self, api: Api, command: PartitionNode, agents: AgentSettings) -> None:
+    def __init__(
+        self, api: Api, command: PartitionNode, recheck: Recheck, agents: AgentSettings
+    ) -> None:
         self._api, self._command, self._config_map = api, command, agents.mps_config_map
+        self._recheck = recheck
         self._plan = MigPlan(command) if command.dialect == "nos-mig" else MpsPlan(command)
 
     async def send(self) -> None:
@@ -55,7 +60,7 @@ class _Delivery:
             obstacle = await unaccounted(self._api, seen)
             if plan.is_pending(seen):
                 obstacle = "the agent has not answered the plan before"
-            if now_ms() > self._command.expires_ms:
+            if await self._recheck():
                 raise _StopError(f"the command expired: {obstacle or 'no binder applied it'}")
             if obstacle:
                 await asyncio.sleep(POLL_S)
@@ -73,7 +78,7 @@ class _Delivery:
         answer, answered_s = None, 0.0
         while True:
             # Before the look, so that a node that confirmed in time never fails.
-            is_late = now_ms() > self._command.expires_ms
+            is_late = await self._recheck()
             if not (lack := self._lack(seen := await self._look())):
                 return
             if is_late:
@@ -91,7 +96,7 @@ class _Delivery:
             if seen.mark and seen.mark.ended:
                 await self._tidy(seen.mark)
                 return seen.mark.cause
-            if seen.overtaken or not (cause or seen.mark):
+            if await self._is_overtaken(seen) or not (cause or seen.mark):
                 break
             is_sent = self._plan.named_by(seen) == self._plan.name
             undo = self._plan.withdrawal(seen) if cause and is_sent and seen.mark else {}
@@ -122,11 +127,18 @@ class _Delivery:
             if not error.is_refusal:
                 raise
 
+    async def _is_overtaken(self, seen: Survey) -> bool:
+        if seen.later is None:
+            return False
+        # Another log's mark is later only by its time, which must not stop a command in force.
+        ours, theirs = self._command.id, seen.later.command
+        return (theirs.log, theirs.pool) == (ours.log, ours.pool) or bool(await self._recheck())
+
     async def _look(self) -> Survey:
         seen = await survey(self._api, self._command)
         if seen is None:
             raise _StopError("the node is gone")
-        if seen.overtaken or (seen.mark and seen.mark.ended):
+        if await self._is_overtaken(seen) or (seen.mark and seen.mark.ended):
             raise _StopError("a later command has overtaken this one")
         if problem := seen.node.gpu_problem:
             raise _StopError(f"the node's GPUs cannot be read: {problem}")

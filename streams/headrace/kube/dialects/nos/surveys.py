@@ -28,7 +28,8 @@ class Survey:
         self.labels: dict[str, str] = raw["metadata"].get("labels", {})
         self.annotations: dict[str, str] = raw["metadata"].get("annotations", {})
         mark = read_mark(self.annotations)
-        self.overtaken = mark is not None and mark.overtakes(command)
+        self.later = mark if mark and mark.overtakes(command) else None
+        """A later command's."""
         self.mark = mark if mark and mark.command == command.id else None
         """This command's own."""
         slices = [card.slices or () for card in node.cards]

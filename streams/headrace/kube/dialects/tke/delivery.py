@@ -1,7 +1,6 @@
 """Binding a pod for gpu-manager, which picks cards itself and fails a pod that names others."""
 
 import re
-import time
 
 from headrace.kube.api import Api, Json
 from headrace.kube.binding import Outcome
@@ -16,14 +15,15 @@ from headrace.kube.dialects.tke.pods import read_asks
 from headrace.kube.node_pods import pods_on
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.paths import namespaced
+from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import BindPod
 from headrace_schemas.objects import Node
 
 _NANOSECONDS = re.compile("[0-9]{1,19}")
 
 
-async def deliver(api: Api, command: BindPod, agents: AgentSettings) -> Outcome:
-    return await handover.hand_over(api, command, _prepare)
+async def deliver(api: Api, command: BindPod, recheck: Recheck, agents: AgentSettings) -> Outcome:
+    return await handover.hand_over(api, command, recheck, _prepare)
 
 
 async def _prepare(api: Api, command: BindPod, pod: Json) -> Ready:
@@ -46,7 +46,7 @@ async def _prepare(api: Api, command: BindPod, pod: Json) -> Ready:
     # Without a time the agent compares nothing, and writes its own pick over ours.
     if forecast.is_sure:
         latest_ns = max(map(_time_ns, others), default=0)
-        annotations[names.TIME_ANNOTATION] = str(max(time.time_ns(), latest_ns + 1))
+        annotations[names.TIME_ANNOTATION] = str(max(api.server_time_ns(), latest_ns + 1))
     elif names.TIME_ANNOTATION in annotations_of(pod):
         # A copy of a bound pod has that one's time, which a Binding cannot remove.
         untimed = {"metadata": {"annotations": {names.TIME_ANNOTATION: None}}}

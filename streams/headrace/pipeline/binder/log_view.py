@@ -1,0 +1,138 @@
+"""The binder's view of the log: the state as of a moment ago, and the log's time now."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable
+from contextlib import aclosing
+
+import structlog
+
+from headrace.clock import now_ms
+from headrace.core.state import ClusterState
+from headrace.core.withdrawals import Withdrawals
+from headrace.log.interface import Log, MissingRecordError
+from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.tasks import until_first_ends
+
+# The commands of this long share one question to the log.
+FRESH_S = 0.1
+# An answer that took longer is itself old: the process may have been paused meanwhile.
+SLOW_LOOK_S = 0.5
+IDLE_LOOK_S = 1.0
+# After this much silence the informer may have died, with nothing in the log to say so.
+TRUSTED_SILENCE_MS = 5_000
+NOTABLE_SKEW_MS = 30_000
+
+logger = structlog.get_logger()
+
+
+class LogClock:
+    """The log's time, run on by the monotonic clock since the informer last told it."""
+
+    def __init__(self) -> None:
+        self.has_ticked = False
+        """Until the log's time is seen to move, nothing says how long ago it last did."""
+        self._logged_ms: int | None = None
+        self._ahead_ms = -math.inf
+
+    def read(self, logged_ms: int, looked_s: float | None) -> int:
+        """A time that is new was logged between the last look, at `looked_s`, and now."""
+        monotonic_ms = time.monotonic() * 1000
+        if logged_ms != self._logged_ms:
+            earliest_ms = monotonic_ms if looked_s is None else looked_s * 1000
+            # The old estimate stands if it can: a binder that was paused reads old records late.
+            least, most = logged_ms - monotonic_ms, logged_ms - earliest_ms
+            self._ahead_ms = min(max(self._ahead_ms, least), most)
+            self._logged_ms, self.has_ticked = logged_ms, looked_s is not None
+        return round(monotonic_ms + self._ahead_ms)
+
+
+class LogView:
+    def __init__(self, log: Log, shared: Awaitable[Follower] | None = None) -> None:
+        """It folds the log itself, unless an allocator in this process has a follower to share."""
+        self._log, self._shared = log, shared
+        self._follower = Follower(log.history)
+        self._has_follower = asyncio.Event()
+        self._clock = LogClock()
+        self._looking = asyncio.Lock()
+        self._looked_s: float | None = None
+        """Every record that was in the log at this moment has been folded."""
+        self._told_skew_ms = 0
+        self.withdrawals = Withdrawals(self.state)
+
+    @property
+    def state(self) -> ClusterState:
+        return self._follower.state
+
+    def now_ms(self) -> int:
+        return self._clock.read(self.state.now_ms, self._looked_s)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether an informer is known to have been keeping the log current a moment ago."""
+        silence_ms = self.now_ms() - self.state.now_ms
+        return self.state.current and self._clock.has_ticked and silence_ms <= TRUSTED_SILENCE_MS
+
+    async def run(self) -> None:
+        if self._shared:
+            self._follower = await asyncio.shield(self._shared)
+        else:
+            await self._follower.resume(self._log)
+            await self._follower.catch_up()
+        self._has_follower.set()
+        await until_first_ends(self._keep_looking(), *([] if self._shared else [self._follow()]))
+
+    async def refresh(self, seq: int = 0) -> None:
+        """Fold all that was in the log a moment ago, and at least the decision `seq`."""
+        asked_s = time.monotonic()
+
+        def is_fresh() -> bool:
+            since_s = asked_s - FRESH_S if self.state.chain.seq >= seq else asked_s
+            return self._looked_s is not None and self._looked_s > since_s
+
+        if not is_fresh():
+            await self._has_follower.wait()
+            async with self._looking:
+                if not is_fresh() and await self._look() > SLOW_LOOK_S:
+                    await self._look()
+
+    async def _look(self) -> float:
+        """Return how long it took."""
+        began_s, applied = time.monotonic(), self._follower.applied
+        if (end := await self._log.history.end()) <= applied:
+            raise MissingRecordError(
+                f"the log of the pool {self._log.name} has {end} records, and had {applied + 1}",
+                "`headrace run` rebuilds the state from the cluster.",
+            )
+        await self._follower.reach(end - 1)
+        # Before the look counts, since a new time may have been logged before it began.
+        self.now_ms()
+        self._looked_s, self.withdrawals = began_s, Withdrawals(self.state)
+        return time.monotonic() - began_s
+
+    async def _keep_looking(self) -> None:
+        while True:
+            await self.refresh()
+            self._tell_of_skew()
+            await asyncio.sleep(IDLE_LOOK_S)
+
+    async def _follow(self) -> None:
+        """So that a look seldom has anything to read."""
+        async with aclosing(self._log.history.read(self._follower.applied + 1)) as entries:
+            async for entry in entries:
+                await self._follower.advance(entry)
+
+    def _tell_of_skew(self) -> None:
+        skew_ms = now_ms() - self.now_ms()
+        if self.is_live and abs(skew_ms - self._told_skew_ms) > NOTABLE_SKEW_MS:
+            if abs(skew_ms) > NOTABLE_SKEW_MS:
+                self._told_skew_ms, side = skew_ms, "ahead of" if skew_ms > 0 else "behind"
+                logger.warning(
+                    f"the binder's clock is {abs(skew_ms) // 1000} s {side} the log's time; "
+                    "commands go by the log's",
+                    pool=self._log.name,
+                )
+            else:
+                self._told_skew_ms = 0
+                logger.info("the binder's clock agrees with the log's again", pool=self._log.name)
