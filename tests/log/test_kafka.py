@@ -98,12 +98,19 @@ async def test_a_tuning_that_the_broker_refuses_is_left_to_it(address, admin, mo
     assert (jobs["segment.bytes"], jobs["cleanup.policy"]) == (str(2**30), "compact")
 
 
-async def test_a_cluster_that_lacks_brokers_gets_no_topic_with_one_replica():
+async def test_a_cluster_that_lacks_brokers_gets_no_topic_with_one_replica(monkeypatch):
     # As the first broker of three is while the others are starting.
     with kafka_broker(settings={"offsets.topic.replication.factor": 3}) as broker:
         address = parse_address(f"kafka://{broker.address}")
 
         with pytest.raises(HeadraceError, match="too few brokers for 3 replicas"):
+            async with open_log(address, write=True):
+                pass
+
+        # As for a client that may not see the brokers' settings.
+        monkeypatch.setattr("headrace.log.kafka_topics._USUAL_REPLICAS", ["no.such.setting"])
+        monkeypatch.setattr("headrace.log.kafka_clients.DEAD_BROKER_PATIENCE_S", 1)
+        with pytest.raises(HeadraceError, match="too few brokers for its offsets"):
             async with open_log(address, write=True):
                 pass
 
@@ -118,7 +125,7 @@ async def test_the_brokers_tell_of_their_disk(address):
 
         assert 500_000 < disk.used_bytes < 510_000
         assert disk.free_bytes == pytest.approx(disk_usage(gettempdir()).free, abs=2**30)
-        assert (await log.health.replicas(), await log.health.has_allocator()) == (1, False)
+        assert await log.health.replicas() == 1
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,10 @@ from functools import partial
 
 from headrace.doctor.findings import Finding
 from headrace.log.address import KafkaAddress
+from headrace.log.health import FULL_REPLICATION
 from headrace.log.interface import MAX_MESSAGE_BYTES
 from headrace.log.kafka_survey import Survey, Topic
-from headrace.log.kafka_topics import (
-    FULL_REPLICATION,
-    POOLS,
-    SETTINGS,
-    SNAPSHOT_PARTITIONS,
-    SNAPSHOTS,
-)
+from headrace.log.kafka_topics import POOLS, SETTINGS, SNAPSHOT_PARTITIONS, SNAPSHOTS
 
 # The others only tune it.
 _VITAL = ("cleanup.policy", "retention.ms", "retention.bytes")

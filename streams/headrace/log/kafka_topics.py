@@ -9,6 +9,8 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, Records
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     BrokerResponseError,
+    CoordinatorNotAvailableError,
+    GroupAuthorizationFailedError,
     InvalidConfigurationError,
     InvalidPartitionsError,
     InvalidReplicationFactorError,
@@ -20,10 +22,10 @@ from aiokafka.errors import (
 
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
+from headrace.log.health import FULL_REPLICATION
 from headrace.log.interface import TABLES, NoLogError, UnreachableLogError
 from headrace.log.kafka_clients import Clients
 
-FULL_REPLICATION = 3
 # Confluent Cloud refuses less than 50 MiB.
 TABLE_SEGMENT_BYTES = 64 * 2**20
 LEADER_POLL_S = 0.05
@@ -135,14 +137,26 @@ class Topics:
         (reply,) = await self._admin.describe_configs(
             [ConfigResource(ConfigResourceType.BROKER, str(broker), asked)]
         )
-        # There are none for a client that may not see the brokers' settings.
-        for key, value, *_ in reply.resources[0][-1]:
+        if not (settings := reply.resources[0][-1]):
+            await self._wait_for_groups()
+        for key, value, *_ in settings:
             if int(value) >= replicas:
                 raise UnreachableLogError(
                     f"Kafka has too few brokers for {replicas} replicas of {topic}, although it "
                     f"has {key}={value}",
                     "Start the other brokers. If there are none, lower that setting.",
                 )
+
+    async def _wait_for_groups(self) -> None:
+        """For a client that may not see those settings: groups wait for the same brokers."""
+        try:
+            with suppress(GroupAuthorizationFailedError):
+                await self._admin.find_coordinator(f"{self._address.prefix}-allocator")
+        except CoordinatorNotAvailableError:
+            # It is retried, since the first question is what makes the groups' topic.
+            raise CoordinatorNotAvailableError(
+                "it seems to have too few brokers for its offsets.topic.replication.factor"
+            ) from None
 
     async def _is_ready(self, topic: str, count: int) -> bool:
         """Asks for the partitions that it lacks."""
