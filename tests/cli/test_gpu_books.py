@@ -6,6 +6,7 @@ import pytest
 
 from testbed.sharing import queue
 from tests.cli.inputs import manifests
+from tests.cli.test_plan_devices import outcomes, running
 from tests.kube.dialects.readings import (
     ALLOCATED,
     CORES,
@@ -40,14 +41,6 @@ def plan(headrace):
         return made | {"pods": {key.partition("/")[2]: pod for key, pod in made["pods"].items()}}
 
     return run
-
-
-def outcomes(made):
-    return [pod["outcome"] for pod in made["pods"].values()]
-
-
-def running(*limits, name="old", **fields):
-    return gpu_pod(*limits, name=name, nodeName="n1", status={"phase": "Running"}, **fields)
 
 
 def stored(pod):

@@ -114,7 +114,7 @@ def test_spread_numa(plan, policy, card):
 
 def test_terminating_not_free(plan):
     old = running({"memory": "30Gi"}, annotations={"gpu-fraction": "0.5"})
-    old["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+    old["metadata"]["deletionTimestamp"] = "2200-01-01T00:00:00Z"
     new = gpu_pod({"memory": "4Gi"}, annotations={"gpu-fraction": "0.25"})
 
     assert outcomes(plan(gpu_node({GPU: 1}, memory="32Gi"), old, new)) == ["running", "wait"]
