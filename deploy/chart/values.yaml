@@ -56,7 +56,7 @@ roles:
   binder:
     replicas: 2
     resources:
-      requests: {cpu: 500m, memory: 512Mi}
+      requests: {cpu: 500m, memory: 1Gi}
 
 # For every pod.
 priorityClassName: ""
