@@ -14,6 +14,8 @@ import pytest
 
 from headrace.log.address import open_log
 from headrace.log.snapshots import nearest
+from headrace.log.sqlite_file import connect
+from headrace.log.sqlite_records import Records
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
     FORMAT_VERSION,
@@ -99,6 +101,24 @@ def test_placements_are_the_same_without_the_snapshots(said):
 
 
 def test_gpu_hours_and_the_audit_are_the_same(said):
+    assert_audit_is_as(said)
+
+
+@pytest.mark.parametrize("name", ["trimmed", "a-fresh-start"])
+def test_the_answers_are_the_same_once_the_records_are_compressed(name, monkeypatch):
+    said = unpack(next(path for path in RECORDINGS if path.name == f"{name}.tar.xz"), Path())
+    monkeypatch.setattr("headrace.log.sqlite_records.PLAIN_BYTES", 1)
+    monkeypatch.setattr("headrace.log.sqlite_records.SEGMENT_BYTES", 3_000)
+    records = Records("log")
+    with connect(Path(LOG), write=True) as db:
+        while True:
+            with db:
+                if not records._compress(db):
+                    break
+        assert db.execute("SELECT count(*) FROM log").fetchone()[0] < 20
+
+    assert answers.effects(LOG) == said["effects"]
+    assert_placements_are_as(said)
     assert_audit_is_as(said)
 
 
