@@ -1,15 +1,22 @@
 """Which open commands the binder must not carry out, after what has happened since."""
 
+from collections import Counter
+
 import pytest
 
 from headrace.core.withdrawals import Withdrawals
 from headrace_schemas import BindFailed, EventBatch, EvictPod, Taint
 from testbed import manifests
 from testbed.sharing import queue
+from tests.core.actions.racks import racks, rule
 from tests.core.actions.world import World, pending, running, terminating
 from tests.core.devices import gear
 from tests.core.fold import stories
+from tests.core.placement import storage
 from tests.core.storms.books import snapshot
+from tests.core.storms.devices import DeviceStorm
+from tests.core.storms.storm import Storm
+from tests.core.storms.weather import weather
 
 WEB = {"app": "web"}
 NO_ROOM = "no longer has room for the pod"
@@ -146,6 +153,28 @@ def test_the_rest_of_a_gang_goes_on_if_it_is_enough_or_has_begun(why):
     assert list(withdrawn(world.state)) == ["gang-1"]
 
 
+def test_a_gang_is_withdrawn_if_its_nodes_are_no_longer_in_one_rack():
+    world = racks(a1x=1, a1y=1)
+    world.job("gang", "q", pending(2), minimum=2, topologyConstraint=rule("rack"))
+    world.sim.reserve()
+
+    world.add(manifests.node("a1y", 1, labels={"zone": "a", "rack": "1", "new": "yes"}))
+    assert withdrawn(world.state) == {}
+    world.add(manifests.node("a1y", 1, labels={"zone": "a", "rack": "2"}))
+    assert sorted(withdrawn(world.state)) == ["gang-0", "gang-1"]
+
+
+def test_a_bind_is_withdrawn_if_its_volume_no_longer_reaches_the_node():
+    stored = storage.volume("disk", "n1"), storage.bound_claim("data", "disk")
+    world = World(n1(), *(each | {"apiVersion": "v1"} for each in stored))
+    world.add(manifests.pod("train", volumes=storage.mounts("data")))
+    world.sim.reserve()
+
+    world.add(n1(labels={"kubernetes.io/hostname": "renamed"}))
+
+    assert "(data)" in withdrawn(world.state)["train"]
+
+
 def reclaiming(wanted=2):
     """Two victims of one GPU each, beside two pods that are not ours to evict."""
     world = World(manifests.node("n1", 4), queue("over", weight=0), queue("under", quota=8))
@@ -216,3 +245,28 @@ def test_a_gang_whose_eviction_has_begun_goes_whole():
     world.add(world.pods["gang-0"] | {"metadata": world.pods["gang-0"]["metadata"] | stamp})
 
     assert withdrawn(world.state) == {}
+
+
+@pytest.mark.parametrize("kind", [Storm, DeviceStorm])
+def test_no_command_is_withdrawn_on_the_state_that_it_was_decided_on(kind, monkeypatch):
+    """Or it would be decided and withdrawn for ever, wherever events keep coming."""
+    append, judged = stories.append, Counter()
+
+    def append_and_judge(sim, record):
+        state, basis = sim.state, sim.state.chain.offset
+        folded = append(sim, record)
+        if getattr(record, "basis_offset", None) == basis:
+            new = [each for each in folded.commands if each.type in ("BindPod", "EvictPod")]
+            with monkeypatch.context() as as_if_late:
+                as_if_late.setattr(state, "changed_at", basis + 2)
+                as_if_late.setattr("headrace.core.withdrawals._decided_at", lambda _: 0)
+                causes = withdrawn(state) if new else {}
+            assert [each for each in new if state.pods[each.pod].name in causes] == []
+            judged.update(each.type for each in new)
+        return folded
+
+    monkeypatch.setattr(stories, "append", append_and_judge)
+    for seed in range(3):
+        weather(seed, kind)
+
+    assert judged.keys() == {"BindPod", "EvictPod"}

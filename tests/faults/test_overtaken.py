@@ -7,8 +7,10 @@ import pytest
 
 from headrace.clock import timestamp
 from headrace.kube.dialects.hami.names import LOCK_ANNOTATION
+from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.loop import START_S
+from testbed.faults.world import simulate
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group
 from tests.faults.stories import events, ranked, story
@@ -122,15 +124,22 @@ async def test_no_pod_of_a_gang_is_bound_if_one_has_lost_its_node(world, informe
     assert {world.places()[f"p{index}"] for index in range(3)} == {"n1", "n2", "n4"}
 
 
-@story
-async def test_a_bind_that_nothing_has_overtaken_needs_neither_informer_nor_allocator(world):
-    for process in (await without_a_binder(world, node("n1"), pod("train"))).values():
-        world.kill(process)
+@pytest.mark.parametrize("pool", ["default", "other"])
+def test_a_bind_that_nothing_has_overtaken_needs_neither_informer_nor_allocator(pool):
+    async def tell(world):
+        labels = {POOL_LABEL: pool}
+        world.create(node("n1", labels=labels), pod("train", labels=labels))
+        roles = [world.start(role) for role in ("informer", "allocator")]
+        await asyncio.sleep(5)
+        for process in roles:
+            world.kill(process)
 
-    world.start("binder")
-    await asyncio.sleep(2)
+        world.start("binder")
+        await asyncio.sleep(2)
 
-    assert world.places() == {"train": "n1"}
+        assert world.places() == {"train": "n1"}
+
+    simulate(tell, pools=("default", "other"))
 
 
 @story
@@ -145,9 +154,7 @@ async def test_an_ordinary_bind_reads_nothing_from_the_api_server(world, monkeyp
     await asyncio.sleep(2)
 
     assert calls[0].part == "binding"
-    assert [
-        each for each in calls if each.resource == "nodes" or "fieldSelector" in each.query
-    ] == []
+    assert [each for each in calls if each.resource == "nodes" or "n1" in str(each.query)] == []
 
 
 @pytest.mark.parametrize(

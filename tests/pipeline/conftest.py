@@ -5,6 +5,7 @@ from headrace.pipeline.process.runner import run_roles
 from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
+from testbed.skew import set_clock_ahead
 
 
 @pytest.fixture
@@ -21,6 +22,12 @@ def all_roles(api, kubeconfig, tmp_path):
         return run_roles(RunSettings(tmp_path / "log.db", set(Role), Policy(), str(kubeconfig)))
 
     return loop
+
+
+@pytest.fixture
+def clock_a_day_ahead(monkeypatch):
+    """Of the servers' clocks, which stay as they are."""
+    set_clock_ahead(86_400, monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from headrace.clock import now_ms
 from headrace.core.fold.partitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
 from headrace.log.address import open_log, parse_address
+from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.delivery.local_loops import run_allocator
 from headrace.pipeline.informer.role import Informer
@@ -54,6 +55,7 @@ def planned(api, agent):
     return "headrace.io/partition" in api.get("Node", agent.node)["metadata"]["annotations"]
 
 
+@pytest.mark.usefixtures("clock_a_day_ahead")
 async def test_both_kinds_of_node_are_cut_again_around_the_slices_in_use(api, scheduling):
     mig, mps = MigAgent(api, "mig", WHOLE), MpsAgent(api, "mps", {})
     api.create(slice_pod("a", "mig-3g.20gb"), slice_pod("b", "gpu-20gb"))
@@ -88,7 +90,9 @@ async def test_a_faulty_node_fails_alone_and_its_pod_goes_to_another(
         await soon(lambda: running(api, "bystander"))
         with monkeypatch.context() as later:
             if fault == "stuck":
-                later.setattr(f"{DELIVERY}.now_ms", lambda: now_ms() + PARTITION_LIFETIME_MS)
+                later.setattr(
+                    LogView, "now_ms", lambda _: now_ms() + PARTITION_LIFETIME_MS + 10_000
+                )
             (warning,) = await soon(lambda: events(api, "faulty", "FailedPartitioning"))
         assert cause in warning
 

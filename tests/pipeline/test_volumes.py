@@ -71,6 +71,7 @@ async def test_a_pod_follows_a_static_volume(api, all_roles):
         assert api.get(CLAIM, "data")["spec"]["volumeName"] == "disk"
 
 
+@pytest.mark.usefixtures("clock_a_day_ahead")
 async def test_room_is_held_while_a_volume_is_provisioned_even_across_a_restart(api, all_roles):
     create_consumer(api, "example.com/disks")
     async with background(all_roles()):

@@ -16,6 +16,7 @@ from headrace.kube.objects.kinds import sources_for
 from headrace.kube.paths import cluster_scoped, namespaced
 from headrace.kube.revocation import EXPIRED
 from headrace.pipeline.binder.log_view import LogView
+from headrace.pipeline.informer.pools.guises import shown_to
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 
 # For so long, what the API server has confirmed is not asked again.
@@ -51,7 +52,7 @@ class Rechecks:
     def _partition_lapse(self, command: PartitionNode) -> str | None:
         state = self._view.state
         host = state.ledger.nodes.get(command.node)
-        if command.id.log != state.chain.log_id or not (host and host.node) or host.node.pool:
+        if command.id.log != state.chain.log_id or not (host and host.node):
             return _CLOSED
         # It closes as soon as the node shows its geometry, which may be before we have seen that.
         wanted = host.partitioning and host.partitioning.wanted
@@ -93,8 +94,9 @@ class Rechecks:
     async def _confirm_node(self, name: str) -> None:
         raw = await self._api.find(cluster_scoped("nodes", name))
         there = {pod["metadata"]["uid"] for pod in await pods_on(self._api, name)}
-        host = self._view.state.ledger.nodes.get(name)
-        if not (raw and host and host.node == self._read_node(raw).object):
+        state, node = self._view.state, self._read_node(raw).object if raw else None
+        host = state.ledger.nodes.get(name)
+        if not (node and host and host.node == shown_to(state.pool, node)):
             raise StaleLogError(f"the node {name} has changed, and no informer has logged it yet")
         if not there <= {pod.uid for pod in host.pods.values()}:
             raise StaleLogError(f"the node {name} has a pod that no informer has logged yet")
