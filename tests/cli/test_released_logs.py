@@ -50,6 +50,10 @@ def as_then(now, then):
 def assert_placements_are_as(said):
     for offset, then in said["placements"].items():
         now = answers.placements(LOG, offset)
+        if "invalid_queues" not in then:
+            # Release 0.1.0 showed nothing allocated in such a queue, whatever ran in it.
+            valid = then["queues"].keys() - set(now["invalid_queues"])
+            then = then | {"queues": {name: then["queues"][name] for name in valid}}
         assert as_then(now, then) == then, offset
         assert (now["pods"].keys(), now["nodes"].keys()) == (
             then["pods"].keys(),

@@ -38,7 +38,8 @@ def ask(*arguments):
 
 def placements(log, offset):
     _, state = ask("state", "--log", log, "--at", offset)
-    return {"time_ms": state["time_ms"], "current": state["current"]} | {
+    invalid = [name for name, row in state["queues"].items() if "problem" in row]
+    return {"time_ms": state["time_ms"], "current": state["current"], "invalid_queues": invalid} | {
         table: {key: _only(fields, row) for key, row in state[table].items()}
         for table, fields in _KEPT_OF_ROWS.items()
     }
