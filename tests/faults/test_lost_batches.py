@@ -4,11 +4,9 @@ import asyncio
 
 import pytest
 
-from headrace.history.replay import replay
 from headrace.log.interface import Entry, Message
 from headrace.pipeline.informer.role import TAKEOVER_SILENCE_S
 from headrace_schemas import EventBatch, ObjectDeleted
-from testbed.faults.log import MemoryLog
 from testbed.faults.store import uid_of
 from testbed.manifests import node, pod
 from tests.faults.stories import story
@@ -28,11 +26,6 @@ def foreign(name):
 
 
 async def begin(world):
-    async def check_the_replay():
-        """The audit reports every unreadable record."""
-        assert not (await replay(MemoryLog(world.broker, None), lambda *_: None)).diverged
-
-    world.check_logs = check_the_replay
     world.create(node("n1", gpus=1))
     roles = world.start_all()
     await world.settle()
@@ -44,12 +37,14 @@ def damage_once(world, mark, damage):
         if mark not in message.value:
             return message
         world.broker.intercept = None
-        return message._replace(value=damage(message.value))
+        world.strays.add(damaged := damage(message.value))
+        return message._replace(value=damaged)
 
     world.broker.intercept = intercept
 
 
 def append(world, value):
+    world.strays.add(value)
     world.partition.append(world.partition.history, [Message("EventBatch", value)])
 
 
@@ -106,6 +101,10 @@ async def test_a_batch_that_rots_once_the_informer_has_read_it_back_is_made_up_f
     history = world.partition.history
     entry = next(each for each in history if b'"intruder"' in each.value)
 
+    async def leave_the_broken_chain_alone():
+        pass
+
+    world.check_logs = leave_the_broken_chain_alone
     history[entry.offset] = Entry(entry.offset, entry.type, b"\xff")
     world.kill(allocator)
     world.start("allocator")

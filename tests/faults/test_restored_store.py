@@ -1,9 +1,11 @@
 """After etcd is restored, the books follow it, and what it has undone is done again."""
 
 import asyncio
+from itertools import count
 
 import pytest
 
+from testbed.faults.api_client import SimulatedApi
 from testbed.faults.world import simulate
 from testbed.manifests import node, pod
 from tests.faults.stories import events, ranked, story
@@ -13,7 +15,7 @@ A100 = {"kai.scheduler/node-pool": "a100"}
 
 def move_on(world, writes):
     for index in range(writes):
-        world.store.put("leases", {"metadata": {"name": "busy"}, "spec": {"renewal": index}})
+        world.store.put("leases", {"metadata": {"name": "busy", "uid": "u"}, "spec": {"n": index}})
 
 
 async def begin(world, *objects):
@@ -45,6 +47,29 @@ async def test_what_came_back_and_what_came_since_is_seen(world, writes, paused_
 
     assert world.places() == {"old": "n1", "new": "n1", "train": None}
     assert [name for name, host in world.state().ledger.nodes.items() if host.node] == ["n1"]
+
+
+@pytest.mark.parametrize("watches_before", [0, 1], ids=["after the list", "between two watches"])
+@story
+async def test_a_restore_that_breaks_no_watch_of_pods(world, monkeypatch, watches_before):
+    send, watches = SimulatedApi._send, count()
+    world.create(node("n1", gpus=1))
+    backup = world.store.back_up()
+    move_on(world, 100)
+
+    async def restore_first(api, method, path, *others):
+        if path.startswith("/api/v1/pods?watch=1&resourceV") and next(watches) == watches_before:
+            world.restore(backup)
+            world.create(pod("new", scheduler="other"))
+            move_on(world, 500)
+            await asyncio.sleep(20)
+        return await send(api, method, path, *others)
+
+    monkeypatch.setattr(SimulatedApi, "_send", restore_first)
+    world.start_all()
+    await asyncio.sleep(60)
+
+    assert "default/new" in world.state().pods
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["", "new informer"])

@@ -31,7 +31,7 @@ PAGE_SIZE = 500
 # A connection that has died silently is found out when the server fails to end the watch.
 # It is below the idle limit of common load balancers, whose cut would cost a list.
 WATCH_TIMEOUT_S = 30
-# From a watch's time-out until the next is open. No store is restored in so short a time.
+# From one page or watch to the next. No store is restored in so short a time.
 MAX_GAP_S = 5.0
 # A watch that has lasted this long was no mere answer followed by an error.
 SETTLE_S = 1.0
@@ -54,6 +54,8 @@ class Reflector:
         """A fingerprint of each object as the log last saw it."""
         self.watching_since = math.inf
         """Since when one watch has followed another without a break."""
+        self._continues_at = math.inf
+        """When the last page came, or the last watch was to end."""
         self.version = ""
         self.healthy = False
         self.failure: str | None = None
@@ -99,7 +101,15 @@ class Reflector:
         self._path = collection(version, source.resource)
 
     async def _page(self, token: str, size: int = PAGE_SIZE) -> Json:
-        return (await self._api.get(self._path, limit=size, **{"continue": token})).json()
+        if token:
+            self._require_no_gap()
+        reply = await self._api.get(self._path, limit=size, **{"continue": token})
+        self._continues_at = asyncio.get_running_loop().time()
+        return reply.json()
+
+    def _require_no_gap(self) -> None:
+        if asyncio.get_running_loop().time() > self._continues_at + MAX_GAP_S:
+            raise ApiError("too long has passed to go on from the last version")
 
     async def _list(self) -> None:
         kind, seen, token = self.source.kind, set(), ""
@@ -124,7 +134,7 @@ class Reflector:
 
     async def _follow(self) -> None:
         """One watch after another, for as long as each ends when it was asked to."""
-        loop, due = asyncio.get_running_loop(), math.inf
+        loop = asyncio.get_running_loop()
         while True:
             asked = loop.time()
             async with self._api.watch(
@@ -133,9 +143,8 @@ class Reflector:
                 allowWatchBookmarks="true",
                 timeoutSeconds=WATCH_TIMEOUT_S,
             ) as changes:
-                if loop.time() > due + MAX_GAP_S:
-                    raise ApiError("too long passed between one watch and the next")
-                due = loop.time() + WATCH_TIMEOUT_S
+                self._require_no_gap()
+                self._continues_at = loop.time() + WATCH_TIMEOUT_S
                 self.watching_since = min(self.watching_since, loop.time())
                 async for change in changes:
                     taken = loop.time()

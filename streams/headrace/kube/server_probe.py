@@ -23,7 +23,8 @@ class Probe(NamedTuple):
 async def probe(api: Api) -> Probe:
     asked = time.monotonic()
     reply = await api.get(_PODS, fieldSelector=_NO_POD)
-    revision = as_revision(reply.json()["metadata"].get("resourceVersion"))
+    # A refusal tells the time too.
+    revision = as_revision(reply.json()["metadata"].get("resourceVersion")) if reply.ok else None
     if reply.date_ms is None:
         return Probe(now_ms(), now_ms(), revision)
     took_ms = round((time.monotonic() - asked) * 1000)

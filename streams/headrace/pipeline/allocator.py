@@ -149,7 +149,7 @@ class Allocator:
         while True:
             await asyncio.sleep(RELIST_POLL_S)
             state, cause = self._state, None
-            epoch, steady_ms = state.chain.informer.epoch, state.now_ms - state.stepped_ms
+            epoch, steady_ms = state.chain.informer.epoch, state.steady_ms
             if state.chain.batches.lost and was_lost == epoch:
                 cause = "a batch is lost, and the informer has not noticed"
             was_lost = epoch if state.chain.batches.lost else None

@@ -84,15 +84,20 @@ async def gpu_hours(
     witness = await witness_at(log, period.since, on_progress)
     since_ms = (period.since_ms or witness.now_ms) if witness.has_time else None
     now_ms, stepped_ms = witness.now_ms, witness.now_ms - witness.steady_ms
-    meter = _Meter(selection, since_ms and since_ms - stepped_ms)
+    # The meter goes by steady time, which no step of the clock moves.
+    start_ms = since_ms and since_ms - stepped_ms
+    meter = _Meter(selection, start_ms)
     clerk = Clerk(meter.books, witness, Report())
     async for offset, folded in hear_out(log, witness, period, on_progress):
         meter.note_time(now_ms, witness.now_ms, witness.steady_ms - meter.books.now.time_ms)
         now_ms, stepped_ms = witness.now_ms, witness.now_ms - witness.steady_ms
         clerk.enter(offset, folded)
         if since_ms is None and witness.has_time:
-            since_ms = witness.now_ms
+            since_ms, start_ms = witness.now_ms, witness.steady_ms
     until_ms = witness.now_ms if period.until_ms is None else min(witness.now_ms, period.until_ms)
-    if since_ms is None or since_ms > until_ms:
+    end_ms = min(until_ms - stepped_ms, witness.steady_ms)
+    if since_ms is None or start_ms is None or start_ms > end_ms:
         return GpuHours(None, None, [])
-    return GpuHours(since_ms, until_ms, meter.read(min(until_ms - stepped_ms, witness.steady_ms)))
+    if since_ms > until_ms:
+        since_ms = until_ms - (end_ms - start_ms)
+    return GpuHours(since_ms, until_ms, meter.read(end_ms))
