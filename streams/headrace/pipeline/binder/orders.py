@@ -1,7 +1,10 @@
 """Carrying out one command until it has an outcome."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import structlog
 
@@ -20,8 +23,17 @@ from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 
 Order = BindPod | EvictPod | PartitionNode
 Outcome = binding.Outcome | eviction.Outcome | PartitionSucceeded | PartitionFailed
+T = TypeVar("T")
 
 logger = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class _Preparing:
+    """The victims that one decision takes for one job, and that are still being detached."""
+
+    count: int = 0
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Orders:
@@ -31,6 +43,7 @@ class Orders:
         self._api, self._lanes, self._agents, self._evictions = api, lanes, agents, evictions
         self.agent_api = api.limited(AGENT_CALLS_IN_FLIGHT)
         self._rechecks = Rechecks(self.agent_api, view, agents)
+        self._preparing: dict[tuple[int, str | None], _Preparing] = {}
 
     async def outcome(self, command: Order) -> Outcome:
         return await _until_known(command, partial(self._attempt, command))
@@ -63,12 +76,28 @@ class Orders:
             return await binding.bind(self._api, command, recheck)
 
     async def _evict(self, command: EvictPod, recheck: Recheck) -> Outcome:
-        # A command from before a restart can outlive the setting that allowed it.
-        forbidden = None if self._evictions else "evictions are turned off"
-        async with self._lanes.bind():
-            if cause := forbidden or await recheck():
-                return await eviction.give_up(self._api, command, cause)
-            return await eviction.evict(self._api, command)
+        async def attempt(step: Callable[[Api, EvictPod], Awaitable[T]]) -> T | eviction.Outcome:
+            # A command from before a restart can outlive the setting that allowed it.
+            forbidden = None if self._evictions else "evictions are turned off"
+            async with self._lanes.bind():
+                if cause := forbidden or await recheck():
+                    return await eviction.give_up(self._api, command, cause)
+                return await step(self._api, command)
+
+        # A gang's other pods may crash as soon as one stops, so all are detached before any goes.
+        group = command.id.seq, command.job
+        preparing = self._preparing.setdefault(group, _Preparing())
+        preparing.count += 1
+        try:
+            outcome = await attempt(eviction.prepare)
+        finally:
+            preparing.count -= 1
+            if not preparing.count:
+                self._preparing.pop(group).done.set()
+        if outcome:
+            return outcome
+        await preparing.done.wait()
+        return await attempt(eviction.evict)
 
 
 def subject(command: Order) -> dict[str, str]:
