@@ -300,10 +300,10 @@ async def test_a_pod_that_dies_with_the_rest_of_its_gang_is_not_counted(api, cli
     assert await asyncio.gather(*itertools.starmap(story, stories)) == [(COMPLETE, 2, 0)] * 4
 
 
-def owned(api, name, api_version, kind, uid="1", labels=None, **metadata):
+def owned(api, name, api_version, kind, uid="1", labels=None, owner="train", **metadata):
     made = pod(name, labels=labels, nodeName="n1")
-    owner = {"apiVersion": api_version, "kind": kind, "name": "train", "uid": uid}
-    made["metadata"] |= {"ownerReferences": [owner | {"controller": True}], **metadata}
+    reference = {"apiVersion": api_version, "kind": kind, "name": owner, "uid": uid}
+    made["metadata"] |= {"ownerReferences": [reference | {"controller": True}], **metadata}
     api.create(made)
     return start_pod(api, name)
 
@@ -467,3 +467,15 @@ async def test_an_annotation_that_we_would_not_write_changes_no_label(api, clien
 
     assert (await give_up(client, evict_pod(victim), "expired")).cause == "expired"
     assert api.get("Pod", "train-0")["metadata"]["labels"] == victim["metadata"]["labels"]
+
+
+async def test_odd_metadata_does_not_stop_an_eviction(api, client):
+    victims = [
+        owned(api, "empty-label", "kubeflow.org/v1", "TFJob", labels={OPERATOR: ""}),
+        owned(api, "long-owner", "batch/v1", "Job", owner="x" * 300, finalizers=[TRACKING]),
+        owned(api, "dot-owner", "batch/v1", "Job", owner=".", finalizers=[TRACKING]),
+        owned(api, "lost-owner", "batch/v1", "Job", finalizers=[TRACKING]),
+    ]
+
+    for each in victims:
+        assert (await evict(client, evict_pod(each))).type == "EvictionSucceeded", name_of(each)

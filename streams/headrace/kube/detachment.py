@@ -25,7 +25,8 @@ from headrace.kube.objects.evictions import (
     eviction_fails,
     read_detached,
 )
-from headrace.kube.objects.owners import OwnerReference, controller_reference
+from headrace.kube.objects.owners import OwnedMetadata, OwnerReference, controller_reference
+from headrace.kube.objects.validation import Findings, salvage
 from headrace.kube.paths import cluster_scoped, namespaced
 from headrace_schemas.groups import DisruptionBudget
 
@@ -93,7 +94,7 @@ async def _from_job(api: Api, pod: Json, owner: OwnerReference) -> Detached | No
     if TRACKING_FINALIZER not in metadata.get("finalizers", ()):
         return None
     job = await api.find(namespaced("jobs", f"{metadata['namespace']}/{owner.name}", "batch/v1"))
-    if job is None or job["metadata"]["uid"] != owner.uid:
+    if job is None or job["metadata"].get("uid") != owner.uid:
         return None
     spec = job["spec"]
     actions = _possible_actions(spec.get("podFailurePolicy", {}).get("rules", ()), pod)
@@ -160,8 +161,8 @@ async def _patch(api: Api, pod: Json, metadata: Json) -> bool:
 
 
 def _controller(pod: Json) -> OwnerReference | None:
-    references = pod["metadata"].get("ownerReferences", ())
-    return controller_reference(map(OwnerReference.model_validate, references))
+    metadata = salvage(OwnedMetadata, pod["metadata"], Findings())
+    return controller_reference(metadata.owner_references)
 
 
 def _annotations(pod: Json) -> dict[str, str]:

@@ -13,7 +13,7 @@ TRAINING_OPERATOR_API = "kubeflow.org/v1"
 
 JobLabel = Literal["batch.kubernetes.io/controller-uid", "controller-uid"]
 TrainingLabel = Literal["training.kubeflow.org/operator-name", "training.kubeflow.org/job-name"]
-LabelValue = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$")]
+LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?$")]
 
 # They find their pods by name, so no change to a pod keeps its end from them.
 _FAILED_BY_EVICTION = {
