@@ -128,6 +128,9 @@ async def test_roles_that_are_missing(watched, api, kafka_url, kubeconfig, monke
             assert await vacant_roles() == {"active informer": "ok", "active binder": "fault"}
         await soon(faust_has_stopped)
 
+        async with sees.roles(Role.BINDER):
+            await sees.until_stalled_by("ViewNotCurrent")
+
 
 async def test_an_informer_by_itself(watched, api, plane, kafka_url, tmp_path, monkeypatch):
     async def refuse(*_, **__):

@@ -13,7 +13,9 @@ from headrace.core.state import ClusterState
 from headrace.core.withdrawals import Withdrawals
 from headrace.log.interface import Log, MissingRecordError
 from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.telemetry.vitals import VITALS
 
 # The commands of this long share one question to the log.
 FRESH_S = 0.1
@@ -81,7 +83,11 @@ class LogView:
             await self._follower.resume(self._log)
             await self._follower.catch_up()
         self._has_follower.set()
-        await until_first_ends(self._keep_looking(), *([] if self._shared else [self._follow()]))
+        if self._shared:
+            await self._keep_looking()
+        else:
+            with VITALS.following(Role.BINDER, self._log.name, self._follower):
+                await until_first_ends(self._keep_looking(), self._follow())
 
     async def refresh(self, seq: int = 0) -> None:
         """Fold all that was in the log a moment ago, and at least the decision `seq`."""

@@ -58,7 +58,7 @@ class Monitor:
             yield Symptom(Cause.LOG_UNREACHABLE, "the log has not answered", stalls.BRIEF_S)
         if (began := self._log.health.appends.oldest_began) is not None:
             message = "the log has not taken a record"
-            yield Symptom(Cause.LOG_NOT_WRITABLE, message, stalls.BRIEF_S, began)
+            yield Symptom(Cause.LOG_NOT_WRITABLE, message, stalls.PATIENCE_S, began)
         if follower := _follower_of(pool):
             yield from self._symptoms_in_state(pool, follower)
         elif VITALS.duties[Role.INFORMER, pool] and not VITALS.informer_sees_all():
@@ -110,8 +110,7 @@ def _follower_of(pool: str) -> Follower | None:
     """A standby speaks for no pool, so that there is always a replica that is ready."""
     if not any(VITALS.duties[role, pool] for role in Role):
         return None
-    # An allocator folds even while it stands by, and a processor only on duty.
-    if follower := VITALS.followers.get((Role.ALLOCATOR, pool)):
-        return follower
-    post = Role.PROCESSOR, pool
-    return VITALS.followers.get(post) if VITALS.duties[post] else None
+    # An allocator folds even while it stands by. A processor does so at leisure, so it comes last.
+    folding = (role for role in (Role.BINDER, Role.PROCESSOR) if VITALS.duties[role, pool])
+    followers = (VITALS.followers.get((role, pool)) for role in (Role.ALLOCATOR, *folding))
+    return next(filter(None, followers), None)

@@ -52,6 +52,15 @@ class Vitals:
             self.duties -= duties
 
     @contextmanager
+    def following(self, role: Role, pool: str, follower: Follower) -> Iterator[None]:
+        """For a role that has a follower only while it is on duty."""
+        self.followers[role, pool] = follower
+        try:
+            yield
+        finally:
+            self.followers.pop((role, pool), None)
+
+    @contextmanager
     def watching(self, sees_all: Callable[[], bool]) -> Iterator[None]:
         self.informer_sees_all = sees_all
         try:
