@@ -117,6 +117,11 @@ class PodState:
         return self.phase in FINISHED
 
     @property
+    def is_live(self) -> bool:
+        """It is a pod, and has neither finished nor been deleted."""
+        return not (self.terminating or self.phase in FINISHED or self.stands_in_for)
+
+    @property
     def leaving(self) -> bool:
         return self.terminating or self.evicted
 

@@ -202,6 +202,8 @@ class ClusterState:
         if left and not (grouping and left.spec.id == grouping.spec.id):
             self.roster.update(left, self.chain.offset, self.now_ms)
         if grouping:
+            gang = None if pod.is_live else self.roster.jobs.get(grouping.spec.id)
+            spec = gang.spec if gang and gang.live else spec
             job = pod.job = self.roster.open(spec or grouping.spec, self.now_ms)
             pod.subgroup = grouping.subgroup
             job.add(pod)
@@ -209,22 +211,16 @@ class ClusterState:
             self.roster.update(job, self.chain.offset, self.now_ms)
             self.note_sources(pod, grouping.sources)
         self.stamp(pod)
-        if left and left is not pod.job:
+        if left and not (left is pod.job and pod.is_live):
             self.respecify(left)
-        if pod.job and (pod.terminating or pod.finished):
-            self.respecify(pod.job)
 
     def respecify(self, job: Job) -> None:
         """Where a gang's pods disagree the last one decides, of those that have not ended."""
-        if not (job.progress and (job.placed_count or job.unplaced_count)):
-            return
-        for pod in reversed(job.pods.values()):
-            if not (pod.terminating or pod.finished or pod.stands_in_for):
-                spec = self.grouping_of(pod).spec
-                # With another id, it has yet to be regrouped for the change that led here.
-                if spec.id == job.spec.id and spec != job.spec:
-                    self.regroup(pod)
-                return
+        if pod := next(reversed(job.live.values()), None):
+            spec = self.grouping_of(pod).spec
+            # With another id, it has yet to be regrouped for the change that led here.
+            if spec.id == job.spec.id and spec != job.spec:
+                self.regroup(pod)
 
     def note_sources(self, pod: PodState, sources: list[Source]) -> None:
         if sources:

@@ -1,7 +1,8 @@
 """Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
 
+from headrace.core.eviction import candidates
 from headrace.core.eviction.running_jobs import MAX_SHIELDED_JOBS
-from testbed.manifests import node
+from testbed.manifests import node, pod
 from testbed.sharing import disruption_budget, queue
 from tests.core.actions.world import World, pending, running
 
@@ -32,3 +33,16 @@ def test_a_smaller_job_is_still_tried_after_a_larger_one_has_failed():
     world.cycle()
 
     assert (world.evicted(), world.names("waiting")) == (["low-0"], ["small-0"])
+
+
+def test_each_search_looks_only_at_the_placeholders_that_it_needs(monkeypatch):
+    looked_at, units = [], candidates.victim_units
+    monkeypatch.setattr(candidates, "victim_units", lambda job: looked_at.append(job) or units(job))
+    world = World(*(node(f"n{i}", 1) for i in range(NODES)))
+    for index in range(NODES):
+        spare = pod(f"spare{index}", nodeName=f"n{index}", scheduler="other", priority=-1)
+        world.add(spare, pod(f"new{index}"))
+
+    world.cycle()
+
+    assert len(world.evicted()) == len(looked_at) == NODES

@@ -197,3 +197,48 @@ def test_no_room_is_held_for_the_replacement_of_a_pod_that_never_goes():
     world.sim.schedule()
 
     assert (world.state.stand_ins, world.names("waiting")) == ({}, [])
+
+
+def test_a_job_that_waits_for_a_pod_on_another_node_is_woken_when_that_is_stuck():
+    zone, term = (
+        {"zone": "a"},
+        {"labelSelector": {"matchLabels": {"app": "x"}}, "topologyKey": "zone"},
+    )
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    world = World(node("n1", 1, labels=zone), node("n2", 0, labels=zone))
+    world.add(pod("stuck", 0, nodeName="n2", labels={"app": "x"}))
+    start_deleting(world, "stuck", START_MS)
+
+    world.add(pod("new", affinity=apart))
+    world.sim.schedule()
+
+    assert world.pod("new").stage == "waiting"
+    assert world.state.wake_ms == START_MS + 30_000 + STUCK_AFTER_MS
+
+
+@pytest.mark.parametrize("cpu_quota", [0, 1000])
+def test_non_preemptible_work_with_gpus_is_held_to_the_gpu_quota_alone(cpu_quota):
+    world = World(node("n1", 2), with_cpu(queue("a", quota=1), quota=cpu_quota), queue("b"))
+    world.job("guest", "b", running("n1", gpus=2))
+    world.job("serve", "a", pending(2, cpu="4"), priority=100)
+    world.job("plain", "a", pending(gpus=0, cpu="4"), priority=100)
+
+    world.settle()
+
+    assert world.placed() == ["serve-0"]
+    assert "gpu quota" in world.told("serve-1").message
+    assert "cpu quota" in world.told("plain-0").message
+
+
+@pytest.mark.parametrize(("gpus", "evicted"), [(2, ["broken-0", "broken-1"]), (3, [])])
+def test_a_broken_gang_gives_up_its_part_of_the_non_preemptible_quota(gpus, evicted):
+    world = World(node("n1", 16), queue("a", quota=3))
+    world.job("broken", "a", running("n1", 2), minimum=3, priority=100)
+    world.job("loose", "a", running("n1"), minimum=2)
+    world.job("firm", "a", running("n1"), priority=100)
+    world.job("new", "a", pending(gpus=gpus), priority=100)
+    world.tick(600)
+
+    world.cycle()
+
+    assert (world.evicted(), world.names("waiting")) == (evicted, ["new-0"] * bool(evicted))

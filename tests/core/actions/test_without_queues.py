@@ -124,3 +124,36 @@ def test_a_placeholder_goes_before_real_work_and_with_it_if_need_be():
         world.cycle()
 
         assert world.evicted() == evicted
+
+
+@pytest.mark.parametrize(("priority", "evicted"), [(9, []), (10, ["gang-0", "gang-1"])])
+def test_a_broken_gang_never_goes_for_a_lower_priority(priority, evicted):
+    world = World(node("n1", 2))
+    world.job("gang", None, running("n1", priority=10), running("n1", priority=0), minimum=3)
+    world.add(pod("new", priority=priority))
+    world.tick(600)
+
+    world.cycle()
+
+    assert world.evicted() == evicted
+
+
+@pytest.mark.parametrize("order", [(-5, 0), (0, -5)])
+def test_a_gang_takes_a_placeholder_only_by_its_lowest_priority(order):
+    spare = pod("spare", 2, nodeName="n1", scheduler="default-scheduler", priority=-1)
+    world = World(node("n1", 2), spare)
+    world.job("gang", None, *(pending(priority=each) for each in order), minimum=2)
+
+    world.cycle()
+
+    assert world.evicted() == []
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_running_pod_that_never_preempts_holds_its_gang_back_too(order):
+    world = World(node("n1", 2), pod("low", nodeName="n1"))
+    world.job("gang", None, *(running("n1", preemptionPolicy="Never"), pending())[::order])
+
+    world.cycle()
+
+    assert world.evicted() == []

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 
+from headrace.core.jobs.job import Job
 from headrace.core.snapshot.encode import encode
 from headrace.core.snapshot.restore import restore
 from testbed.manifests import node, pod
@@ -12,6 +13,7 @@ from tests.core.actions.world import World, owner, pending, running, terminating
 
 JOB_SET = "jobset.x-k8s.io/v1alpha2"
 PART = "jobset.sigs.k8s.io/replicatedjob-name"
+BELOW = {"labels": {PART: "w"}, "ownerReferences": [owner("JobSet", "set", JOB_SET)]}
 
 
 def with_rival(world, gpus):
@@ -80,6 +82,18 @@ def job(name, succeeded, parallelism=2, **metadata):
     }
 
 
+def job_set(replicas, order="InOrder"):
+    return {
+        "apiVersion": JOB_SET,
+        "kind": "JobSet",
+        "metadata": {"name": "set", "namespace": "default", "uid": "set"},
+        "spec": {
+            "replicatedJobs": [{"name": "w", "replicas": replicas}],
+            "startupPolicy": {"startupPolicyOrder": order},
+        },
+    }
+
+
 def pod_of(job_name, name, **labels):
     made = pod(name, labels=labels)
     made["metadata"]["ownerReferences"] = [owner("Job", job_name, "batch/v1")]
@@ -101,21 +115,11 @@ def test_the_last_pod_of_a_job_in_a_pod_group_starts_alone(status_first):
 
 @pytest.mark.parametrize("order", ["AnyOrder", "InOrder"])
 def test_a_job_sets_finished_jobs_count_until_it_restarts(order):
-    job_set = {
-        "apiVersion": JOB_SET,
-        "kind": "JobSet",
-        "metadata": {"name": "set", "namespace": "default", "uid": "set"},
-        "spec": {
-            "replicatedJobs": [{"name": "w", "replicas": 2}],
-            "startupPolicy": {"startupPolicyOrder": order},
-        },
-    }
-    below = {"labels": {PART: "w"}, "ownerReferences": [owner("JobSet", "set", JOB_SET)]}
     last = pod_of("w-1", "last", **{PART: "w"})
     last["spec"]["nodeSelector"] = {"ready": "yes"}
-    worlds = [World(job_set, job("w-1", 0, 1, **below), last) for _ in range(2)]
+    worlds = [World(job_set(2, order), job("w-1", 0, 1, **BELOW), last) for _ in range(2)]
     for world in worlds:
-        world.add(job("w-0", 1, 1, **below))
+        world.add(job("w-0", 1, 1, **BELOW))
     worlds[1].remove(job("w-0", 1))
 
     for world in worlds:
@@ -149,3 +153,29 @@ def test_a_pod_that_has_gone_no_longer_speaks_for_its_gang(end):
         assert (spec.queue, spec.preemptible) == ("a", True)
         # Which groups every pod again, the ended one last.
         world.add(pod_group("gang", None, 1, "p50"))
+
+
+def test_nor_does_the_room_that_is_held_for_its_replacement():
+    world = World(node("n1", 2), node("n2", 1), node("n3", 0), *(queue(q, quota=2) for q in "ab"))
+    in_a, in_b = ({"kai.scheduler/queue": name} for name in "ab")
+    world.job("gang", None, running("n3", gpus=0, labels=in_a), running("n1", labels=in_b))
+    world.job("big", "a", pending(gpus=2))
+    world.settle(recreate=False)
+    assert world.state.stand_ins
+
+    world.add(pod_group("gang", None, 1, "p50"))
+
+    assert world.pod("gang-0").job.spec.queue == "a"
+
+
+def test_a_job_sets_jobs_are_not_all_counted_again_for_each_one(monkeypatch):
+    count, told, note = 20, [], Job.note_reported
+    monkeypatch.setattr(Job, "note_reported", lambda *news: told.append(note(*news)))
+    world = World(job_set(count))
+    for index in range(count):
+        world.add(job(f"w{index}", 0, 1, **BELOW), pod_of(f"w{index}", f"p{index}", **{PART: "w"}))
+
+    world.add(*(job(f"w{index}", 1, 1, **BELOW) for index in range(count)), job_set(count))
+
+    assert world.pod("p0").job.only_set.succeeded == count
+    assert len(told) <= 5 * count

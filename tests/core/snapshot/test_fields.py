@@ -40,7 +40,7 @@ ACCOUNTS = [
     (
         JOB,
         [*SavedJob.model_fields, "pods"],
-        "allocated evicting_count held_count listed_demand listed_line listed_order only_set "
+        "allocated evicting_count held_count listed_demand listed_line listed_order live only_set "
         "placed_count request sets strays unplaced_count",
     ),
     (

@@ -116,7 +116,7 @@ class Evictions:
     def _is_open_to(self, rule: Rule) -> bool:
         state = self._cycle.state
         examples = {pod.shape: pod for pod in rule.batch}
-        if any(pod.membership.never_preempts for pod in rule.batch):
+        if any(pod.membership.never_preempts for pod in rule.job.live.values()):
             return False
         return rule.applies() and all(
             has_room_anywhere(state, shape, View.EMPTY) and not blocker(state, pod)

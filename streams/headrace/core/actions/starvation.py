@@ -117,7 +117,8 @@ def _is_large(batch: Batch, small_milli: int) -> bool:
 def _is_entitled(job: Job, wanted: Amounts, leaf: QueueShares) -> bool:
     """Whether it could start within its share if its queue ran nothing else."""
     return within_share(wanted, wanted, leaf.fair_share) and all(
-        within(wanted, queue.limit) and (job.spec.preemptible or within(wanted, queue.deserved))
+        within(wanted, queue.limit)
+        and (job.spec.preemptible or within_share(wanted, wanted, queue.deserved))
         for queue in leaf.path
     )
 

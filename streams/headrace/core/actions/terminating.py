@@ -16,7 +16,8 @@ def mark_stuck_pods(cycle: Cycle) -> None:
         if state.now_ms >= (due_ms := pod.deletion_ms + STUCK_AFTER_MS):
             cycle.trial.set_stuck(pod)
             cycle.stuck.append(pod)
-        elif cycle.trial.spot_of(pod).host.held.resources or pod.stand_in_key in state.stand_ins:
+        # A hold on another node may wait for it too, for its volume or its anti-affinity.
+        elif state.roster.holding:
             cycle.wake_at(due_ms)
     cycle.stuck.sort(key=lambda pod: pod.key)
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from headrace.core.actions.cycle import Cycle
 from headrace.core.actions.episodes import Eviction
 from headrace.core.actions.trial import job_of
-from headrace.core.amounts import within
+from headrace.core.amounts import NOTHING, within
 from headrace.core.jobs.job import Fill, Job
 from headrace.core.nodes import NodeState, View
 from headrace.core.placement.search import spot_on
 from headrace.core.pods import PodState, turn
-from headrace.core.queues.capacity import over_limit
+from headrace.core.queues.capacity import excess
 
 
 def grant_amnesty(cycle: Cycle) -> None:
@@ -62,7 +62,7 @@ def _can_stay(cycle: Cycle, pod: PodState, stand_in: PodState | None) -> bool:
         trial.set_evicted(pod, False)
         leaf = cycle.tree.charged_for(job_of(pod))
         if all(_hold_again(cycle, each, host) for each in sorted(holds, key=turn)) and not (
-            leaf and over_limit(leaf, pod.amounts)
+            leaf and excess(leaf, pod.amounts, job_of(pod).spec.preemptible, NOTHING)
         ):
             return True
     trial.roll_back(savepoint)

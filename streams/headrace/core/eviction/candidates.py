@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections.abc import Iterator
+from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -39,11 +40,12 @@ class Candidates:
         self.pod_count = sum(map(running.pod_count, self._stacks))
         self._allocated = {queue: queue.allocated for queue in rule.cycle.tree.queues.values()}
         self._taken: dict[QueueShares, Amounts] = {}
-        self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {job: [] for job in unprotected}
+        self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {}
         self._left: dict[Job, Amounts] = {}
         self._to_move = 0
-        self._known = [Unit(j, pods) for j in unprotected for pods, _ in victim_units(j)]
-        self._source = _daemons_last(self._generate())
+        self._known: list[Unit] = []
+        first = (Unit(job, pods) for job in unprotected for pods, _ in victim_units(job))
+        self._source = chain(first, _daemons_last(self._generate()))
 
     def __iter__(self) -> Iterator[Unit]:
         position = 0
@@ -116,7 +118,7 @@ class Candidates:
         return Unit(job, pods)
 
     def _units_of(self, job: Job, leaf: QueueShares) -> list[tuple[Batch, Fill]]:
-        if self._rule.leaves_alone(job):
+        if job in self.unprotected or self._rule.leaves_alone(job):
             return []
         units = victim_units(job)
         if units and (runtime_ms := self._rule.min_runtime_ms(leaf)):

@@ -10,7 +10,7 @@ from headrace.core.eviction.rules import Loss, Rule
 from headrace.core.jobs.job import Job
 from headrace.core.placement.search import ANYWHERE
 from headrace.core.pods import PodState, turn
-from headrace.core.queues.capacity import gpu_headroom, over_limit
+from headrace.core.queues.capacity import gpu_headroom
 
 
 class Casualties:
@@ -81,7 +81,7 @@ class Casualties:
         unplaced = self._cycle.prices.least_cost([pod for pod in rule.batch if pod.node is None])
         if rule.price_varies and unplaced[0] > gpu_headroom(rule.leaf, rule.job.spec.preemptible):
             return False
-        return not over_limit(rule.leaf, rule.wanted, unplaced)
+        return not rule.excess(unplaced)
 
     def acceptable(self, jobs: Iterable[Job]) -> bool:
         """Whether these jobs' losses, on top of all others', are within the rule and budgets."""

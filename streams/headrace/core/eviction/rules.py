@@ -10,7 +10,7 @@ from headrace.core.amounts import NOTHING, UNLIMITED, Amounts, amounts_of, plus,
 from headrace.core.jobs.batches import bulk
 from headrace.core.jobs.job import Job
 from headrace.core.pods import PodState
-from headrace.core.queues.capacity import over_limit, over_quota, within_share
+from headrace.core.queues.capacity import Excess, excess, over_quota, within_share
 from headrace.core.queues.ranks import Rank
 from headrace.core.queues.shares import QueueShares
 from headrace_schemas.decisions import Action
@@ -49,12 +49,20 @@ class Rule:
         self.cycle, self.job, self.leaf = cycle, turn.job, turn.leaf
         self.batch, self.wanted = turn.batch, cycle.prices.least_cost(turn.batch)
         self.price_varies = cycle.prices.varies(turn.batch)
-        self.is_capped = over_limit(self.leaf, self.wanted, self.wanted) is not None
-        """A limit is in the job's way, so it needs victims even where there is room."""
+        self.is_capped = self.excess(self.wanted) is not None
+        """A limit or quota is in the job's way, so it needs victims even where there is room."""
+        self.by_pod = not cycle.state.catalog.queues
+        """Without queues each pod has its own priority, even in a gang."""
+        own = [pod.priority for pod in turn.batch] if self.by_pod else []
+        self.priority = min(own, default=turn.job.spec.priority)
+
+    def excess(self, unplaced: Amounts) -> Excess | None:
+        """What the job would pass, if this much of it were added to its queues."""
+        return excess(self.leaf, self.wanted, self.job.spec.preemptible, unplaced)
 
     def applies(self) -> bool:
         """Whether the waiting job may use this action at all."""
-        return self.job.spec.preemptible or not over_quota(self.leaf, self.wanted)
+        return self.job.spec.preemptible or not over_quota(self.leaf, self.wanted, self.wanted)
 
     def gpu_allowance(self) -> int:
         """How much more the job may come to cost by this action, whatever its limits allow."""
@@ -90,6 +98,10 @@ class TakeUnprotected(Rule):
     action = "preempt"
     takes_backfill = False
 
+    def applies(self) -> bool:
+        """Even beyond the quota for non-preemptible work, which a broken gang may be using."""
+        return True
+
     def leaves(self) -> Iterable[QueueShares]:
         return ()
 
@@ -99,15 +111,12 @@ class Preempt(Rule):
 
     def __init__(self, cycle: Cycle, turn: Turn) -> None:
         super().__init__(cycle, turn)
-        self._by_pod = not cycle.state.catalog.queues
-        """Without queues each pod has its own priority, even in a gang."""
-        own = min(pod.priority for pod in turn.batch) if self._by_pod and turn.batch else None
-        self.only_below_priority = self._priority = turn.job.spec.priority if own is None else own
+        self.only_below_priority = self.priority
         self._has_equal: dict[Job, bool] = {}
 
     def leaves_alone(self, victim: Job) -> bool:
-        if self._by_pod and not victim.spec.lone and victim not in self._has_equal:
-            self._has_equal[victim] = any(p.priority >= self._priority for p in victim.placed())
+        if self.by_pod and not victim.spec.lone and victim not in self._has_equal:
+            self._has_equal[victim] = any(p.priority >= self.priority for p in victim.placed())
         return super().leaves_alone(victim) or self._has_equal.get(victim, False)
 
     def leaves(self) -> Iterable[QueueShares]:

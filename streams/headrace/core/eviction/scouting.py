@@ -49,6 +49,7 @@ class Scouting:
     def note_success(self, job: Job, victims: list[Victim]) -> None:
         for victim in victims:
             self.running.drop_stopped(job_of(victim.pod))
+            self.unprotected.strike_off(job_of(victim.pod))
         self.running.add(job)
         if self._census:
             self._census.strike_off(victims)

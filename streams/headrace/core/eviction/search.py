@@ -10,7 +10,6 @@ from headrace.core.eviction.rules import Rule
 from headrace.core.eviction.scouting import Scouting
 from headrace.core.eviction.sparing import Sparing
 from headrace.core.placement.search import ANYWHERE
-from headrace.core.queues.capacity import over_limit
 
 # For one reclaim. Each leaves out the first victim of the one before.
 MAX_ATTEMPTS = 4
@@ -62,12 +61,13 @@ class VictimSearch:
         rule, casualties, trial = self._rule, self._casualties, self._cycle.trial
         failed = 0
         for job, pods in self._shortlist.for_limits() if self._shortlist else self._candidates:
-            found = over_limit(rule.leaf, rule.wanted, rule.wanted)
+            found = rule.excess(rule.wanted)
             if found is None or (self._shortlist and failed == MAX_FAILED_FOR_LIMIT):
                 break
             leaf = self._cycle.tree.charged_for(job)
             pods = [pod for pod in pods if pod not in self._displaced]
             helps = leaf and found.queue in leaf.path
+            helps = helps and not (found.of_quota and job.spec.preemptible)
             if helps and any(pod.amounts[found.resource] for pod in pods):
                 savepoint = trial.savepoint()
                 if not any(map(self._displaced.is_immune, pods)):

@@ -58,6 +58,7 @@ class Shortlist:
         self._rule, self._cycle, self._candidates = rule, rule.cycle, candidates
         self._take_census, self._walked_in_vain = take_census, walked_in_vain
         self._too_young: Mask | None = None
+        self._unprotected_pods = sum(len(job.pods) for job in candidates.unprotected)
         # Only a lone pod's search can take the census later, and still find the trial untouched.
         if len(rule.batch) > 1 or rule.is_capped:
             take_census()
@@ -72,8 +73,7 @@ class Shortlist:
     def patience(self, shape: Shape) -> int:
         """How many pods to walk for one of this shape. The walk begins with the unprotected."""
         walks = self._may_walk and (self._rule.action, shape) not in self._walked_in_vain
-        unprotected = sum(len(job.pods) for job in self._candidates.unprotected)
-        return unprotected + (MAX_WALKED_IN_VAIN if walks else 0)
+        return self._unprotected_pods + (MAX_WALKED_IN_VAIN if walks else 0)
 
     def nodes(self, pod: PodState, area: Area) -> Iterator[tuple[NodeState, Batch]]:
         """Each with the first of its victims that might do, and then again with all of them."""

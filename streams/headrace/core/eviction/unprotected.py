@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.effort import POD_EFFORT
+from headrace.core.actions.effort import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.amounts import plus
 from headrace.core.eviction.rules import Rule, is_daemon, started
 from headrace.core.jobs.job import Job
@@ -19,6 +19,7 @@ class Unprotected:
 
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
+        self._below: dict[int, dict[Job, VictimRule]] = {}
 
     def any(self) -> bool:
         return bool(self._foreign or self._stale)
@@ -27,22 +28,30 @@ class Unprotected:
         """In the order in which they go, each with the rule that lets it be evicted."""
         if rule.action == "consolidate":
             return {}
-        self._cycle.effort += POD_EFFORT * (len(self._foreign) + len(self._stale))
-        priority = rule.job.spec.priority
-        found: dict[Job, VictimRule] = {
-            job: "negative_priority" for job in self._foreign if job.spec.priority < priority
-        }
-        # This cycle may have made it whole, or be about to.
-        found.update((job, "stale_gang") for job in self._stale if self._is_still_stale(job))
+        found = self._foreign_below(rule.priority).copy()
+        self._cycle.effort += POD_EFFORT * len(self._stale) + len(found) // PODS_GLANCED_PER_EFFORT
+        found.update((job, "stale_gang") for job in self._stale if self._yields_to(job, rule))
         if rule.takes_backfill:
             found.update((job, "backfill") for job in self._backfill(rule.job) if job not in found)
         found.pop(rule.job, None)
         return found
 
+    def strike_off(self, victim: Job) -> None:
+        """So that later searches need not step over it."""
+        for jobs in self._below.values():
+            jobs.pop(victim, None)
+
+    def _foreign_below(self, priority: int) -> dict[Job, VictimRule]:
+        if (priority := min(priority, 0)) not in self._below:
+            jobs = (job for job in self._foreign if job.spec.priority < priority and job.is_placed)
+            self._below[priority] = dict.fromkeys(jobs, "negative_priority")
+        return self._below[priority]
+
     @cached_property
     def _foreign(self) -> list[Job]:
         """Other schedulers' pods of negative priority, which are there to make way."""
-        pods = filter(_can_make_way, self._cycle.state.ledger.foreign_victims.values())
+        pods = list(filter(_can_make_way, self._cycle.state.ledger.foreign_victims.values()))
+        self._cycle.shared_effort += JOB_EFFORT * len(pods)
         return sorted((lend_job(self._cycle, pod) for pod in pods), key=Job.order, reverse=True)
 
     @cached_property
@@ -60,7 +69,10 @@ class Unprotected:
                 jobs.append(job)
         return sorted(jobs, key=Job.order, reverse=True)
 
-    def _is_still_stale(self, job: Job) -> bool:
+    def _yields_to(self, job: Job, rule: Rule) -> bool:
+        if rule.by_pod and any(pod.priority > rule.priority for pod in job.placed()):
+            return False
+        # This cycle may have made it whole, or be about to.
         fresh = self._cycle.fresh
         return job.is_stale and not any(
             pod.command or pod.held or pod.key in fresh for pod in job.placed()

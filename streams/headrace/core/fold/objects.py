@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Set
 
 from headrace.core.fold import nodes, pods
+from headrace.core.jobs.job import Job
+from headrace.core.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import Workload
 from headrace_schemas.objects import AnyObject, Kind
@@ -33,20 +35,24 @@ def upsert(state: ClusterState, item: AnyObject) -> None:
 
 
 def _count_successes(state: ClusterState, owner: Workload, *, is_gone: bool = False) -> None:
-    """In the gangs of its own pods and, in a JobSet, of the other Jobs' pods."""
+    """In the gangs of its own pods or, once those are gone, of the rest of its JobSet."""
     sources = [(owner.collection, owner.key)]
     if owner.part and owner.owner:
         sources.append((owner.owner.collection, f"{owner.namespace}/{owner.owner.name}"))
     for source in sources:
-        pods = [pod for pod in state.dependents_of(source) if pod.job and pod.job.progress]
-        for job, pod in {pod.job: pod for pod in sorted(pods, key=lambda pod: pod.key)}.items():
-            assert job is not None
+        gangs: dict[Job, PodState] = {}
+        for pod in state.dependents_of(source):
+            if (job := pod.job) and job.progress and gangs.setdefault(job, pod).key > pod.key:
+                gangs[job] = pod
+        for job, pod in sorted(gangs.items(), key=lambda gang: gang[1].key):
             if is_gone:
                 job.forget_successes(owner.uid)
             else:
-                state.grouping_of(pod).report_successes(job)
+                state.grouping_of(pod).report_successes(job, owner)
             state.roster.update(job, state.chain.offset, state.now_ms)
             state.revision += 1
+        if gangs:
+            return
 
 
 def delete(state: ClusterState, kind: Kind, key: str, uid: str) -> None:

@@ -45,7 +45,7 @@ def _update(
     pod.described_at = state.chain.offset
     if seen.deletion_ms is not None:
         _note_deadline(state, pod, seen, seen.deletion_ms)
-    was_live = not (pod.terminating or pod.finished)
+    was_live = pod.is_live
     if regroups or not _in_place_and_unchanged(pod, seen, shape):
         with state.editing(pod):
             _redescribe(state, pod, seen, shape, renamed)
@@ -63,10 +63,8 @@ def _update(
     # A finalizer may keep it for ever, and nothing may be coming to replace it.
     if pod.phase in FINISHED:
         stand_ins.start_clock(state, pod)
-    if regroups:
+    if regroups or (pod.job and pod.job.progress and pod.is_live != was_live):
         state.regroup(pod)
-    elif was_live and pod.job and (pod.terminating or pod.finished):
-        state.respecify(pod.job)
 
 
 def _note_deadline(state: ClusterState, pod: PodState, seen: Pod, stated_ms: int) -> None:

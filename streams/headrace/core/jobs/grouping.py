@@ -62,18 +62,21 @@ class Grouping:
         if self._catalog.queues or self._wishes.queue or self._wishes.project:
             yield "Queue"
 
-    def report_successes(self, job: Job) -> None:
+    def report_successes(self, job: Job, changed: Workload | None = None) -> None:
         """Tell a gang what the pod's Job has completed, and the other Jobs of its JobSet."""
         if not (job.progress and self._owners):
             return
         own, gang = self._owners[-1], self._decider and self._decider.gang
         jobs = [own]
         if own.owner and gang and not self._pod.membership.group:
-            others = sorted(self._catalog.progressed.get(own.owner.uid, {}).items())
-            jobs += (each for _, each in others if not gang.split_by or each.part == own.part)
+            progressed = self._catalog.progressed.get(own.owner.uid, {})
+            # A gang hears of all of them with its first pod, and then of each change.
+            keys = [changed.key] if changed else sorted(progressed) if len(job.pods) == 1 else []
+            others = filter(None, map(progressed.get, keys))
+            jobs += (each for each in others if not gang.split_by or each.part == own.part)
         for each in jobs:
             if each.succeeded:
-                job.note_reported(each.uid, self._pod, each.succeeded)
+                job.note_reported(each.uid, self.subgroup, each.succeeded)
 
     def _climb(self) -> Owner | None:
         """Gather the owners, and return the first that is missing."""
@@ -137,7 +140,7 @@ class Grouping:
     def _laid_out(
         self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
     ) -> JobSpec:
-        self._needs_topology = any(each.topology for each in (self._wishes, *shape.subgroups))
+        self._needs_topology = any([self._wishes.topology, *(s.topology for s in shape.subgroups)])
         if source and source.problem:
             named = f'{source.source.partition(".")[0]} "{source.key}"'
             return _refused(spec, "InvalidGroup", f"{named} cannot be used: {source.problem}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from headrace.core.amounts import NOTHING, plus
+from headrace.core.jobs.progress import Progress
 from headrace.core.jobs.spec import JobSpec
 from headrace.core.pods import FINISHED, PodState, turn
 
@@ -41,9 +42,8 @@ class PodSet:
     leaving: int = 0
     succeeded_here: int = 0
     collected: int = 0
-    """Those that succeeded, and have since been deleted."""
     reported: int = 0
-    """Those that succeeded by their Jobs' own count, which may be ahead of ours or behind it."""
+    """These two add up the `Successes` of its owners."""
 
     @property
     def succeeded(self) -> int:
@@ -59,28 +59,12 @@ class PodSet:
         return len(self.pending) + self.succeeded + len(self.placed) >= self.minimum
 
 
-@dataclass(slots=True)
-class Successes:
-    """Of the pods of one owner, in one subgroup."""
-
-    collected: int = 0
-    reported: int = 0
-
-
-@dataclass(slots=True)
-class Progress:
-    """What a gang's present pods do not show."""
-
-    started_with: dict[str, int] | None = None
-    """By subgroup, the minimum of the gang that is running."""
-    successes: dict[str, dict[str, Successes]] = field(default_factory=dict)
-    """By the owner's UID, and then by subgroup."""
-
-
 class Job:
     def __init__(self, spec: JobSpec, now_ms: int, progress: Progress | None = None) -> None:
         self.pods: dict[str, PodState] = {}
         """The one that was grouped last comes last."""
+        self.live: dict[str, PodState] = {}
+        """Of a gang with `progress`, those that have not ended, in the same order."""
         self.progress = progress
         self.seen_ms = now_ms
         self.started_ms: int | None = None
@@ -112,12 +96,15 @@ class Job:
             self.count(pod, +1)
         if spec.has_progress:
             self.progress = self.progress or Progress()
-            self._count_successes()
+            for subgroup, each in self.progress.by_subgroup():
+                self._count_successes(subgroup, each.collected, each.reported)
         if spec.has_progress or spec.leader_first:
             self._set_minimums()
 
     def add(self, pod: PodState) -> None:
         self.pods[pod.key] = pod
+        if self.progress and pod.is_live:
+            self.live[pod.key] = pod
         self.count(pod, +1)
         if self.spec.leader_first:
             self._set_minimums()
@@ -125,6 +112,7 @@ class Job:
     def remove(self, pod: PodState) -> None:
         self.count(pod, -1)
         del self.pods[pod.key]
+        self.live.pop(pod.key, None)
         if self.spec.leader_first:
             self._set_minimums()
 
@@ -246,47 +234,34 @@ class Job:
         """Call once it has been removed."""
         if self.progress is None:
             return
-        if not (self.placed_count or self.unplaced_count or self._has_leaving_pods()):
+        sets = self.sets.values()
+        if self.placed_count or self.unplaced_count or any(pods.leaving for pods in sets):
+            if pod.phase == "Succeeded":
+                owner = pod.membership.owner
+                self.progress.of(owner.uid if owner else "", pod.subgroup).collected += 1
+                self._count_successes(pod.subgroup, collected=1)
+        elif any(pods.collected for pods in sets):
             # The run is over, and another may use the same group.
-            for each in self._successes():
+            for subgroup, each in self.progress.by_subgroup():
+                self._count_successes(subgroup, collected=-each.collected)
                 each.collected = 0
-        elif pod.phase == "Succeeded":
-            owner = pod.membership.owner
-            self._successes_of(owner.uid if owner else "", pod).collected += 1
-        self._count_successes()
 
-    def note_reported(self, owner_uid: str, beside: PodState, succeeded: int) -> None:
-        """A Job's count of its pods, which are in the same subgroup as the one `beside`."""
-        successes = self._successes_of(owner_uid, beside)
-        if successes.reported != succeeded:
+    def note_reported(self, owner_uid: str, subgroup: str, succeeded: int) -> None:
+        """A Job's own count of its pods."""
+        if self.progress:
+            successes = self.progress.of(owner_uid, subgroup)
+            self._count_successes(subgroup, reported=succeeded - successes.reported)
             successes.reported = succeeded
-            self._count_successes()
 
     def forget_successes(self, owner_uid: str) -> None:
-        if self.progress and self.progress.successes.pop(owner_uid, None):
-            self._count_successes()
+        if self.progress:
+            for subgroup, each in self.progress.successes.pop(owner_uid, {}).items():
+                self._count_successes(subgroup, -each.collected, -each.reported)
 
-    def _has_leaving_pods(self) -> bool:
-        return any(pods.leaving for pods in self.sets.values())
-
-    def _successes_of(self, owner_uid: str, beside: PodState) -> Successes:
-        assert self.progress is not None
-        by_subgroup = self.progress.successes.setdefault(owner_uid, {})
-        return by_subgroup.setdefault(beside.subgroup, Successes())
-
-    def _successes(self) -> Iterator[Successes]:
-        assert self.progress is not None
-        return (each for owner in self.progress.successes.values() for each in owner.values())
-
-    def _count_successes(self) -> None:
-        assert self.progress is not None
-        for pods in self.sets.values():
-            pods.collected = pods.reported = 0
-        for by_subgroup in self.progress.successes.values():
-            for subgroup, each in by_subgroup.items():
-                if theirs := self.only_set or self.sets.get(subgroup):
-                    theirs.collected += each.collected
-                    theirs.reported += each.reported
+    def _count_successes(self, subgroup: str, collected: int = 0, reported: int = 0) -> None:
+        if pods := self.only_set or self.sets.get(subgroup):
+            pods.collected += collected
+            pods.reported += reported
 
     def _set_minimums(self) -> None:
         spec, started_with = self.spec, self.progress.started_with if self.progress else None

@@ -34,11 +34,12 @@ def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> 
     return None
 
 
-def over_quota(leaf: QueueShares, wanted: Amounts) -> Excess | None:
-    """Work that cannot be evicted has to stay within what is guaranteed."""
+def over_quota(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
+    """Work that cannot be evicted has to stay within what is guaranteed: of GPUs, if it has any."""
     for queue in leaf.path:
-        for resource, amount in enumerate(wanted):
-            if amount and queue.non_preemptible[resource] + amount > queue.deserved[resource]:
+        for resource, amount in enumerate(wanted[:1] if wanted[0] else wanted):
+            used = queue.non_preemptible[resource] + extra[resource]
+            if amount and used > queue.deserved[resource]:
                 return Excess(queue, resource, of_quota=True)
     return None
 
@@ -51,8 +52,13 @@ def gpu_headroom(leaf: QueueShares, preemptible: bool) -> int:
     return min(rooms)
 
 
-def excess(leaf: QueueShares, wanted: Amounts, preemptible: bool) -> Excess | None:
-    return over_limit(leaf, wanted, wanted) or (None if preemptible else over_quota(leaf, wanted))
+def excess(
+    leaf: QueueShares, wanted: Amounts, preemptible: bool, extra: Amounts | None = None
+) -> Excess | None:
+    """`extra` is the part of `wanted` that is not allocated yet, and by default all of it."""
+    extra = wanted if extra is None else extra
+    found = over_limit(leaf, wanted, extra)
+    return found or (None if preemptible else over_quota(leaf, wanted, extra))
 
 
 def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:

@@ -10,7 +10,7 @@ from headrace.core.devices.grants import Grant
 from headrace.core.devices.partitioning import PartitioningState
 from headrace.core.feuds import Feud
 from headrace.core.jobs.grouping import Source
-from headrace.core.jobs.job import Progress
+from headrace.core.jobs.progress import Progress
 from headrace.core.jobs.spec import JobSpec
 from headrace.core.placement.value.lesson import Lesson
 from headrace.core.placement.value.mix import Mix

@@ -22,13 +22,18 @@ def ancestry(queues: dict[str, Queue], name: str | None) -> list[str]:
     return path
 
 
+def _may_pass_quota(terms: Terms, cost: Cost, resource: int) -> bool:
+    """Non-preemptible work with GPUs is held to the GPU quota alone."""
+    return terms.preemptible or (resource > 0 and cost[0] > 0)
+
+
 class QueueAccounts:
     def __init__(self) -> None:
         self.declared: dict[str, Queue] = {}
         self.tightened_at = -1
         """The last record that may have lowered a bound, or added to a queue."""
         self._given: defaultdict[tuple[str, bool], list[int]] = defaultdict(lambda: [0, 0, 0])
-        """By the queue that the pods name, and by whether they are preemptible."""
+        """By the queue that the pods name, and by whether it may go beyond the quota."""
         self._families: dict[str, list[str]] | None = None
 
     def declare(self, offset: int, name: str, queue: Queue | None) -> None:
@@ -38,10 +43,8 @@ class QueueAccounts:
         self.tightened_at, self._families = offset, None
 
     def charge(self, offset: int, terms: Terms, cost: Cost, sign: int) -> None:
-        given = self._given[terms.queue, terms.preemptible]
-        given[0] += sign * cost[0]
-        given[1] += sign * cost[1]
-        given[2] += sign * cost[2]
+        for index, amount in enumerate(cost):
+            self._given[terms.queue, _may_pass_quota(terms, cost, index)][index] += sign * amount
         if sign > 0:
             self.tightened_at = offset
 
@@ -54,7 +57,7 @@ class QueueAccounts:
                 bounds: list[tuple[Kind, str, int, tuple[bool, ...]]] = [
                     ("PassedLimit", "limit", allowance.limit or 0, (True, False))
                 ]
-                if not terms.preemptible:
+                if not _may_pass_quota(terms, cost, index):
                     bounds.append(("PassedQuota", "quota", allowance.quota, (False,)))
                 for kind, name, bound, classes in bounds:
                     if not cost[index] or bound == UNLIMITED:

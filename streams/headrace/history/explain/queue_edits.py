@@ -58,7 +58,9 @@ def _raise(case: Case, leaf: QueueShares, field: str, wanted: Amounts) -> Edit:
         bounds = shares.limit if field == "limit" else shares.deserved
         raised = {}
         for index, allowance in enumerate(allowances(shares.queue)):
-            if case.wanted[index] and needed[index] > bounds[index]:
+            # Work with GPUs is judged by the GPU quota alone.
+            counts = field == "limit" or index == 0 or not case.wanted[0]
+            if counts and case.wanted[index] and needed[index] > bounds[index]:
                 resource = RESOURCES[index]
                 raised[resource] = allowance.model_copy(update={field: needed[index]})
                 old, new = (queue_amount(resource, each[index]) for each in (bounds, needed))
