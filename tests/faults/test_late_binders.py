@@ -18,7 +18,8 @@ async def freeze_before_a_retry(world, seconds):
         world.freeze(binder, seconds)
 
     world.api_server.webhook = once
-    await asyncio.sleep(1)
+    # The allocator may miss a record, and then finds it within a second.
+    await asyncio.sleep(2)
     assert binder.frozen
 
 

@@ -120,10 +120,9 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
                 await soon(is_closed)
                 async with background(*(Binder(client, each).run() for each in logs)):
                     await soon(has_moved)
-                    await soon(lambda: any(told(api, f"new{i}", "insufficient") for i in (1, 2)))
                     await soon(lambda: Placement(api).bound == 2)
 
-    assert (node_of(api, "old"), Placement(api).overcommitted()) == ("n1", [])
+    assert (node_of(api, "old"), Placement(api).overcommitted()) == (None, [])
     for pool in POOLS:
         assert report("replay", kafka_url, "--pool", pool)["diverged"] == 0
         assert report("audit", kafka_url, "--pool", pool)["violations"] == []

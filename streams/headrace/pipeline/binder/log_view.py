@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Hashable
 from contextlib import aclosing
 
 import structlog
@@ -25,6 +25,10 @@ IDLE_LOOK_S = 1.0
 # After this much silence the informer may have died, with nothing in the log to say so.
 TRUSTED_SILENCE_MS = 5_000
 NOTABLE_SKEW_MS = 30_000
+# A batch is this much older than its landing at most, unless something held it up.
+USUAL_LAG_MS = 2_000
+# A lag that lasts longer is the log's own, and the estimate gives way to it.
+LASTING_LAG_MS = 30_000
 
 logger = structlog.get_logger()
 
@@ -36,18 +40,30 @@ class LogClock:
         self.has_ticked = False
         """Until the log's time is seen to move, nothing says how long ago it last did."""
         self._logged_ms: int | None = None
+        self._source: Hashable = None
         self._ahead_ms = -math.inf
+        self._behind_since_ms = math.inf
 
-    def read(self, logged_ms: int, looked_s: float | None) -> int:
+    def read(self, state: ClusterState, looked_s: float | None) -> int:
         """A time that is new was logged between the last look, at `looked_s`, and now."""
         monotonic_ms = time.monotonic() * 1000
-        if logged_ms != self._logged_ms:
+        if state.now_ms != self._logged_ms:
             earliest_ms = monotonic_ms if looked_s is None else looked_s * 1000
             # The old estimate stands if it can: a binder that was paused reads old records late.
-            least, most = logged_ms - monotonic_ms, logged_ms - earliest_ms
-            self._ahead_ms = min(max(self._ahead_ms, least), most)
-            self._logged_ms, self.has_ticked = logged_ms, looked_s is not None
+            self._ahead_ms = max(self._ahead_ms, state.now_ms - monotonic_ms)
+            self._go_back_to(state.now_ms - earliest_ms, state, monotonic_ms)
+            self._logged_ms, self.has_ticked = state.now_ms, looked_s is not None
         return round(monotonic_ms + self._ahead_ms)
+
+    def _go_back_to(self, most_ms: float, state: ClusterState, monotonic_ms: float) -> None:
+        """Only if the log's time was set or stays behind: a batch that was held up is old too."""
+        source = state.chain.log_id, state.chain.informer.epoch, state.stepped_ms
+        behind_since_ms = min(self._behind_since_ms, monotonic_ms)
+        if source != self._source or monotonic_ms - behind_since_ms > LASTING_LAG_MS:
+            self._ahead_ms = min(self._ahead_ms, most_ms)
+        self._source = source
+        is_behind = most_ms < self._ahead_ms - USUAL_LAG_MS
+        self._behind_since_ms = behind_since_ms if is_behind else math.inf
 
 
 class LogView:
@@ -68,7 +84,7 @@ class LogView:
         return self._follower.state
 
     def now_ms(self) -> int:
-        return self._clock.read(self.state.now_ms, self._looked_s)
+        return self._clock.read(self.state, self._looked_s)
 
     @property
     def is_live(self) -> bool:

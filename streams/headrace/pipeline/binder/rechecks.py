@@ -16,8 +16,8 @@ from headrace.kube.objects.kinds import sources_for
 from headrace.kube.paths import cluster_scoped, namespaced
 from headrace.kube.revocation import EXPIRED
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.informer.pools.guises import shown_to
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
+from headrace_schemas.objects import Node
 
 # For so long, what the API server has confirmed is not asked again.
 CONFIRMED_S = 1.0
@@ -94,9 +94,12 @@ class Rechecks:
     async def _confirm_node(self, name: str) -> None:
         raw = await self._api.find(cluster_scoped("nodes", name))
         there = {pod["metadata"]["uid"] for pod in await pods_on(self._api, name)}
-        state, node = self._view.state, self._read_node(raw).object if raw else None
-        host = state.ledger.nodes.get(name)
-        if not (node and host and host.node == shown_to(state.pool, node)):
+        state = self._view.state
+        host, node = state.ledger.nodes.get(name), self._read_node(raw).object if raw else None
+        # A pool's log shows its own nodes without a pool.
+        if isinstance(node, Node) and node.pool == state.pool:
+            node = node.model_copy(update={"pool": None})
+        if not (node and host and host.node == node):
             raise StaleLogError(f"the node {name} has changed, and no informer has logged it yet")
         if not there <= {pod.uid for pod in host.pods.values()}:
             raise StaleLogError(f"the node {name} has a pod that no informer has logged yet")
