@@ -113,7 +113,9 @@ def jobs(api, plane):
 
 async def running(api, name, pods):
     async def all_made():
-        found = await asyncio.to_thread(live_pods, api, name)
+        # A dozen stories poll at once.
+        await asyncio.sleep(0.25)
+        found = live_pods(api, name)
         assert not job_result(api, name), name
         return len(found) == pods and found
 

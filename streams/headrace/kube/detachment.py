@@ -118,7 +118,7 @@ def _possible_actions(rules: Iterable[Json], pod: Json) -> set[str]:
     """What a `podFailurePolicy` may do about this pod once it is evicted. The first match wins."""
     conditions = {(each["type"], each["status"]) for each in pod["status"].get("conditions", ())}
     conditions |= {(name, "False") for name in _FALSE_ONCE_STOPPED}
-    actions = set()
+    actions: set[str] = set()
     for rule in rules:
         patterns = {(each["type"], each["status"]) for each in rule.get("onPodConditions") or ()}
         if ("DisruptionTarget", "True") in patterns:
