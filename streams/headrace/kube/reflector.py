@@ -37,6 +37,7 @@ MAX_GAP_S = 5.0
 SETTLE_S = 1.0
 # A change that waits this long for the log has others behind it, which the state lacks.
 HELD_UP_S = 5.0
+NOT_FOUND = 404
 GONE = 410
 
 logger = structlog.get_logger()
@@ -73,13 +74,17 @@ class Reflector:
         backoff = Backoff()
         while True:
             try:
-                await self._locate()
+                if not self._path:
+                    await self._locate()
                 await self._list()
                 await self._follow()
             except ApiError as error:
                 # Only failures in a row lengthen the pause.
                 if self.is_settled:
                     backoff.reset()
+                # Discovery lags in a server that has just started, so it is asked only then.
+                if error.status == NOT_FOUND:
+                    self._path = ""
                 self.failure, self.watching_since, self._absent = str(error), math.inf, False
                 logger.warning("lost sight of " + self.source.kind, cause=self.failure)
                 if self.healthy:

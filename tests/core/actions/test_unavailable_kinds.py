@@ -103,6 +103,7 @@ def test_nobody_is_preempted_while_it_is_unknown_whether_there_are_queues():
     world.sim.schedule()
 
     assert world.evicted() == []
+    assert "Nobody is evicted while Queue cannot be read" in world.told("urgent").message
     readmit(world, "Queue")
     assert world.evicted() == ["low"]
 

@@ -64,6 +64,7 @@ def _within_limits(verdict: Verdict) -> Verdict:
 def _pending(
     cycle: Cycle, fence: Fence | None, lines: Iterable[Line]
 ) -> Iterator[tuple[PodState, Verdict]]:
+    barred = _why_nobody_is_evicted(cycle.state)
     for line in lines:
         known: dict[Hashable, Verdict | None] = {}
         note = cycle.put_off.get(line[0].spec.id)
@@ -85,10 +86,17 @@ def _pending(
                     cycle.effort += VERDICT_EFFORT
                     found = job_verdict(cycle, fence, job)
                     lacks_room = found and found.reason == "PodSchedulingErrors"
-                    said = {"note": note or (stuck_note(cycle, pod) if lacks_room else None)}
+                    obstacle = (barred or stuck_note(cycle, pod)) if lacks_room else None
+                    said = {"note": note or obstacle}
                     known[likeness] = found.model_copy(update=said) if found else None
                 if verdict := known[likeness]:
                     yield pod, verdict
+
+
+def _why_nobody_is_evicted(state: ClusterState) -> str | None:
+    if state.policy.evictions and state.charges_are_unknown:
+        return f"Nobody is evicted while {', '.join(sorted(state.unavailable))} cannot be read"
+    return None
 
 
 def _plain_pod(job: Job) -> PodState | None:
