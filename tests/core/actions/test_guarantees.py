@@ -242,3 +242,14 @@ def test_a_broken_gang_gives_up_its_part_of_the_non_preemptible_quota(gpus, evic
     world.cycle()
 
     assert (world.evicted(), world.names("waiting")) == (evicted, ["new-0"] * bool(evicted))
+
+
+def test_a_pod_that_is_first_seen_terminating_has_no_more_than_its_grace_period():
+    stuck = pod("stuck", nodeName="n1")
+    tomorrow = timestamp(START_MS + 86_400_000)
+    stuck["metadata"] |= {"deletionTimestamp": tomorrow, "deletionGracePeriodSeconds": 30}
+    world = World(node("n1", 1), stuck, pod("new"))
+
+    world.sim.schedule()
+
+    assert world.state.wake_ms == START_MS + 30_000 + STUCK_AFTER_MS

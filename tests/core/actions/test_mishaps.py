@@ -168,7 +168,7 @@ async def test_every_eviction_has_its_rule_and_nobody_is_left_waiting(seed, tmp_
     async with open_log(tmp_path / "log.db") as log:
         for name in sorted(+world.evictions)[:3]:
             found = await explain(log, f"default/{name}", None, no_progress)
-            assert found.eviction is None or found.eviction.rule != "unknown"
+            assert found.eviction is None or found.eviction.for_job
 
 
 def test_the_worlds_reach_every_rule():

@@ -116,3 +116,17 @@ def test_gang_that_is_not_entitled_has_nothing_kept_for_it():
     world.settle()
 
     assert world.nodes_of("firm") == ["n1"]
+
+
+def test_a_job_that_may_not_borrow_the_room_reclaims_its_quota_elsewhere():
+    queues = queue("q", quota=9), queue("other", quota=1), queue("hog")
+    world = World(node("n1", 8), node("n2", 4), *queues, starvation_ms=60_000)
+    world.job("firm", "q", running("n1"), **FIRM)
+    world.job("hog", "hog", running("n2", 4))
+    world.job("big", "q", pending(gpus=8))
+    world.tick(60)
+
+    world.job("small", "other", pending())
+    world.settle()
+
+    assert (world.nodes_of("small"), world.evictions.total()) == (["n2"], 1)

@@ -16,14 +16,14 @@ from headrace.core.actions.gangs import FreeRoom, GangPlacer
 from headrace.core.actions.order import ServingOrder, Turn, lines_with_room
 from headrace.core.actions.rounds import Round
 from headrace.core.actions.starvation import Fence
+from headrace.core.amounts import plus
 from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, Rule, TakeUnprotected
 from headrace.core.eviction.scouting import Scouting
 from headrace.core.eviction.search import VictimSearch
-from headrace.core.jobs.batches import Batch
-from headrace.core.jobs.job import Job
 from headrace.core.jobs.lines import Line
 from headrace.core.nodes import View
 from headrace.core.placement.search import ANYWHERE, blocker, has_room_anywhere
+from headrace.core.queues.capacity import within_share
 
 # Room that is made for a job is safe from others, so those who could take it go first. The first
 # two stages find the jobs that must wait for them, and the last four are for those jobs.
@@ -71,7 +71,7 @@ class Evictions:
                 if note := cycle.notes.get(failed.spec.id):
                     cycle.notes.setdefault(job.spec.id, note)
                 order.skip_line()
-            elif not rule.is_capped and self._is_only_fenced_out(job, waiting.batch):
+            elif not rule.is_capped and self._is_only_fenced_out(rule):
                 order.skip_line()
             elif (result := self._serve(rule, turns.stage)) == "failed":
                 failures.add(waiting)
@@ -123,10 +123,13 @@ class Evictions:
             for shape, pod in examples.items()
         )
 
-    def _is_only_fenced_out(self, job: Job, batch: Batch) -> bool:
-        """Nobody is evicted for work that is itself preemptible while idle room would hold it."""
-        cycle, fence = self._cycle, self._fence
+    def _is_only_fenced_out(self, rule: Rule) -> bool:
+        """Nobody is evicted for work that has no guarantee while idle room would hold it."""
+        cycle, fence, job, batch = self._cycle, self._fence, rule.job, rule.batch
         if fence is None or fence.outside(job) is ANYWHERE or not job.spec.preemptible:
+            return False
+        # It may not borrow the idle room, so its quota has to come from elsewhere.
+        if within_share(rule.wanted, plus(rule.leaf.allocated, rule.wanted), rule.leaf.deserved):
             return False
         cycle.effort += SEAT_EFFORT * len(batch)
         savepoint = cycle.trial.savepoint()

@@ -68,13 +68,14 @@ def _update(
 
 
 def _note_deadline(state: ClusterState, pod: PodState, seen: Pod, stated_ms: int) -> None:
-    """Counted from now if the deletion is news, since the API server's clock may not be ours."""
+    """A grace period from now if the deletion is news, and never more: clocks may differ."""
     before = pod.deletion_ms
-    if seen.grace_ms is None or (before is None and pod.terminating):
+    if seen.grace_ms is None:
         pod.deletion_ms = stated_ms
     else:
+        known_ms = stated_ms if before is None and pod.terminating else before
         due_ms = state.now_ms + seen.grace_ms
-        pod.deletion_ms = due_ms if before is None else min(before, due_ms)
+        pod.deletion_ms = due_ms if known_ms is None else min(known_ms, due_ms)
     state.revision += pod.deletion_ms != before
 
 
@@ -123,8 +124,9 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         amounts=state.ledger.prices.estimate(shape),
         portions=seen.portions,
         unverified=bool(seen.unverified),
-        deletion_ms=seen.deletion_ms,
     )
+    if seen.deletion_ms is not None:
+        _note_deadline(state, pod, seen, seen.deletion_ms)
     if seen.node is not None and not pod.finished:
         host = state.ledger.host(seen.node)
         state.ledger.book(pod, host, seat_on(host, pod, state.policy))
