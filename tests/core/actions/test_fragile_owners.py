@@ -11,17 +11,18 @@ from tests.core.actions.world import World, owner, pending, running
 STEP = owner("Workflow", "etl", "argoproj.io/v1alpha1")
 OLD_MPI = owner("MPIJob", "etl", "kubeflow.org/v1")
 NEW_MPI = owner("MPIJob", "etl", "kubeflow.org/v2beta1")
+QUEUES = queue("vision"), queue("speech", quota=2)
 ACCEPTED = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
 
 
-def reclaiming(gpus, reference, annotations=None):
-    world = World(node("n1", gpus=2), queue("vision"), queue("speech", quota=2))
+def reclaiming(gpus, reference, annotations=None, queues=QUEUES):
+    world = World(node("n1", gpus=2), *queues)
     (pod,) = running("n1")
     pod["metadata"] |= {"ownerReferences": [reference], "annotations": annotations or {}}
     world.job("plain", "vision", running("n1"))
     # The younger, and so the first to go.
     world.job("fragile", "vision", [pod])
-    world.job("owner", "speech", pending(gpus=gpus))
+    world.job("owner", "speech", pending(gpus=gpus), priority=60)
     world.sim.schedule()
     return world
 
@@ -32,8 +33,25 @@ def test_another_victim_is_taken_instead(reference):
 
 
 @pytest.mark.parametrize("reference", [STEP, OLD_MPI])
+def test_it_borrows_nothing_and_says_why(reference):
+    world = World(node("n1", gpus=2), queue("vision", quota=1))
+    pods = pending(2)
+    for pod in pods:
+        pod["metadata"]["ownerReferences"] = [reference]
+    world.job("fragile", "vision", pods)
+
+    world.sim.schedule()
+
+    assert (world.placed(), world.told("fragile-1").reason) == (
+        ["fragile-0"],
+        "NonPreemptibleOverQuota",
+    )
+    assert "an eviction would fail its owner" in world.told("fragile-1").message
+
+
+@pytest.mark.parametrize("reference", [STEP, OLD_MPI])
 def test_nobody_goes_if_that_is_not_enough_and_the_waiting_pod_says_why(reference):
-    world = reclaiming(2, reference)
+    world = reclaiming(2, reference, queues=())
 
     assert world.evicted() == []
     cause = f"Evicting default/fragile-0 would fail {reference['kind']} etl"

@@ -19,6 +19,7 @@ from headrace.core.queues.tree import QueueTree
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Action, Group, Partition, Verdict, VictimRule
+from headrace_schemas.events import NEVER
 
 # A watch delivers an owner within moments of its pods, unless it does not exist at all.
 OWNER_GRACE_MS = 5_000
@@ -86,6 +87,15 @@ class Cycle:
             self.wake_at(until_ms)
             return True
         return False
+
+    def is_stale(self, job: Job) -> bool:
+        """Whether it is a gang that has been below its minimum for longer than it may."""
+        policy, since_ms = self.state.policy, job.stale_since_ms
+        if since_ms is None or policy.stale_gang_grace_ms == NEVER or not policy.evictions:
+            return False
+        if self.state.now_ms < (due_ms := since_ms + policy.stale_gang_grace_ms):
+            self.wake_at(due_ms)
+        return self.state.now_ms >= due_ms
 
     def batch_of(self, job: Job) -> Batch:
         if job.spec.id in self.refusals or (job.spec.unseen_owner and self.awaits_owner(job)):

@@ -87,7 +87,7 @@ def _pending(
                     found = job_verdict(cycle, fence, job)
                     lacks_room = found and found.reason == "PodSchedulingErrors"
                     obstacle = (barred or stuck_note(cycle, pod)) if lacks_room else None
-                    said = {"note": note or obstacle}
+                    said = {"note": note or obstacle or (found and found.note)}
                     known[likeness] = found.model_copy(update=said) if found else None
                 if verdict := known[likeness]:
                     yield pod, verdict

@@ -12,6 +12,11 @@ from headrace.core.pods import PodState
 from headrace.core.queues.capacity import excess, excess_verdict
 from headrace_schemas.decisions import Verdict
 
+_FAILS_OWNER = (
+    "It is non-preemptible because an eviction would fail its owner. If that can bear one, "
+    'annotate the pod with cluster-autoscaler.kubernetes.io/safe-to-evict: "true"'
+)
+
 
 def own_verdict(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     """A reason that lies in this one pod, whatever becomes of the rest of its job."""
@@ -40,7 +45,8 @@ def job_verdict(cycle: Cycle, fence: Fence | None, job: Job) -> Verdict | None:
         return None if cycle.awaits_owner(job) else _not_ready(job)
     wanted = cycle.prices.least_cost(batch)
     if over := excess(leaf, wanted, spec.preemptible):
-        return excess_verdict(over, wanted)
+        note = _FAILS_OWNER if over.of_quota and batch[0].membership.eviction_fails_owner else None
+        return excess_verdict(over, wanted).model_copy(update={"note": note})
     if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
         return found
     if fence and fence.outside(job) is not ANYWHERE:

@@ -84,6 +84,7 @@ def find_fence(cycle: Cycle) -> Fence | None:
         for line in cycle.lines.values()
         if line[0].waiting_since_ms is not None
         and (line[0].request[0] > small_milli or len(line[0].pods) > 1)
+        and not cycle.is_stale(line[0])
     )
     waiting = [
         (-job.spec.priority, job.waiting_since_ms or 0, job.listed_order, job)

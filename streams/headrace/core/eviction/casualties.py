@@ -6,7 +6,7 @@ from headrace.core.actions.starvation import Fence
 from headrace.core.amounts import total
 from headrace.core.eviction.candidates import Candidates
 from headrace.core.eviction.displaced import Displaced, Victim
-from headrace.core.eviction.rules import Loss, Rule
+from headrace.core.eviction.rules import Loss, Rule, has_started
 from headrace.core.jobs.job import Job
 from headrace.core.placement.search import ANYWHERE
 from headrace.core.pods import PodState, turn
@@ -31,6 +31,10 @@ class Casualties:
             for victim in self.displaced.by_job.get(job, {}).values()
         )
 
+    def stops_running(self, job: Job) -> bool:
+        """If it is broken but this is false, it was below its minimum before this search."""
+        return any(victim.running for victim in self.displaced.by_job.get(job, {}).values())
+
     def write_off(self, job: Job) -> bool:
         """A broken gang goes whole. False if some of it may not."""
         if not self.is_broken(job):
@@ -38,6 +42,8 @@ class Casualties:
         for victim in self.displaced.of(job):
             self.displaced.stay(victim)
         rest = sorted(job.placed(), key=turn)
+        if not self.stops_running(job):
+            rest = [pod for pod in rest if not has_started(self._cycle, pod)]
         if immune := next(filter(self.displaced.is_immune, rest), None):
             self.note_immunity(immune)
         if immune or job in self._candidates.too_young:

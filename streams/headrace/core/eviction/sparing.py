@@ -30,6 +30,7 @@ class Sparing:
                 # Its minimum comes back whole or not at all.
                 core, victims = self._casualties.minimum_and_rest(job, victims)
                 if not self._spare(core):
+                    self._spare_running(job)
                     continue
             for victim in victims:
                 self._spare([victim])
@@ -42,6 +43,13 @@ class Sparing:
     def _order(self, job: Job) -> tuple[bool, bool, JobOrder]:
         daemon = any(map(is_daemon, job.pods.values()))
         return not daemon, job in self._casualties.unprotected, job.order()
+
+    def _spare_running(self, job: Job) -> None:
+        """A gang that ran below its minimum already is no worse off without its new places."""
+        victims = self._displaced.of(job)
+        running = [victim for victim in victims if victim.running]
+        if job.stale_since_ms is not None and 0 < len(running) < len(victims):
+            self._spare(running)
 
     def _spare_in_part(self, victims: list[Victim]) -> None:
         """A gang that was written off may keep enough pods, or move those that it cannot."""

@@ -11,7 +11,6 @@ from headrace.core.jobs.spec import JobSpec
 from headrace.core.pods import PodState
 from headrace.core.queues.capacity import within_share
 from headrace_schemas.decisions import VictimRule
-from headrace_schemas.events import NEVER
 
 
 class Unprotected:
@@ -57,16 +56,7 @@ class Unprotected:
     @cached_property
     def _stale(self) -> list[Job]:
         """Gangs that have been below their minimum for too long, preemptible or not."""
-        state, jobs = self._cycle.state, []
-        if (grace_ms := state.policy.stale_gang_grace_ms) == NEVER:
-            return []
-        for job in state.roster.stale.values():
-            if job.stale_since_ms is None:
-                continue
-            if state.now_ms < job.stale_since_ms + grace_ms:
-                self._cycle.wake_at(job.stale_since_ms + grace_ms)
-            else:
-                jobs.append(job)
+        jobs = filter(self._cycle.is_stale, self._cycle.state.roster.stale.values())
         return sorted(jobs, key=Job.order, reverse=True)
 
     def _yields_to(self, job: Job, rule: Rule) -> bool:

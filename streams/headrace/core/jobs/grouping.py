@@ -166,6 +166,8 @@ class Grouping:
                 priority = pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
             below = priority < NON_PREEMPTIBLE_PRIORITY
             preemptible = below if wishes.preemptible is None else wishes.preemptible
+            # What cannot be evicted must not borrow what is guaranteed to others.
+            preemptible &= not pod.membership.eviction_fails_owner
         else:
             # Nobody has chosen KAI-Scheduler's rules, so kube-scheduler's hold.
             priority, preemptible = pod.priority, True
