@@ -179,3 +179,23 @@ def test_only_placements_that_the_followed_scheduler_was_seen_to_make_are_judged
 def test_an_allocator_finds_nothing_to_do_in_a_shadows_log():
     assert decide(Watched(node("n1"), pod("a"), policy=Policy()).state) is not None
     assert decide(Watched(node("n1"), pod("a")).state) is None
+
+
+def test_a_clock_that_is_set_uses_up_no_patience_and_a_resent_batch_counts_once():
+    cluster, day_ms = Watched(node("n1"), pod("a")), 86_400_000
+    epoch, set_to_ms = cluster.state.chain.informer.epoch, cluster.now_ms + day_ms
+
+    def tick(seq, time_ms, stepped_ms=None):
+        batch = EventBatch(epoch=epoch, seq=seq, time_ms=time_ms, stepped_ms=stepped_ms, events=())
+        cluster.append(Message.of(batch))
+
+    tick(0, set_to_ms - day_ms)
+    tick(1, set_to_ms, day_ms)
+    tick(0, set_to_ms - day_ms)
+    tick(2, set_to_ms + 1)
+    assert cluster.judged()[0] == []
+
+    tick(3, set_to_ms + DEFAULT_PATIENCE_MS)
+
+    (found,) = cluster.judged()[0]
+    assert (found.kind, found.time_ms) == ("would_place", set_to_ms + DEFAULT_PATIENCE_MS)
