@@ -142,6 +142,14 @@ def test_a_gang_is_withdrawn_whole_even_after_the_first_failure_is_in_the_log():
     assert withdrawn(world.state) == others
 
 
+def test_a_gang_that_has_lost_a_pod_is_withdrawn_whole():
+    world, _ = gang()
+
+    world.remove("gang-1")
+
+    assert sorted(withdrawn(world.state)) == ["gang-0", "gang-2"]
+
+
 @pytest.mark.parametrize("why", ["elastic", "partly bound"])
 def test_the_rest_of_a_gang_goes_on_if_it_is_enough_or_has_begun(why):
     world, binds = gang(minimum=2 if why == "elastic" else 3)

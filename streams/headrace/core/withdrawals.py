@@ -81,11 +81,13 @@ def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
                 return dict.fromkeys(hosts, cause) | faults
     failed = [*faults, *(pod for pod in job.pods.values() if pod.setback and pod.node is None)]
     # Once part of a gang is bound, binding all that can be is its best chance of becoming whole.
-    if failed and job.placed_count - job.held_count == len(members):
+    is_unbound = job.placed_count - job.held_count == len(members)
+    # A leader that starts alone is below the minimum as soon as its workers exist.
+    if is_unbound and (failed or not job.spec.leader_first):
         with _without(job, faults):
             if not job.can_run:
-                cause = f"its gang cannot start without {min(pod.key for pod in failed)}"
-                return dict.fromkeys(hosts, cause) | faults
+                lost = min((pod.key for pod in failed), default="a pod that has gone")
+                return dict.fromkeys(hosts, f"its gang cannot start without {lost}") | faults
     return faults
 
 
