@@ -195,7 +195,7 @@ def test_a_clock_that_is_set_uses_up_no_patience_and_a_resent_batch_counts_once(
     tick(2, set_to_ms + 1)
     assert cluster.judged()[0] == []
 
-    tick(3, set_to_ms + DEFAULT_PATIENCE_MS)
+    tick(3, set_to_ms + 1 + DEFAULT_PATIENCE_MS)
 
     (found,) = cluster.judged()[0]
-    assert (found.kind, found.time_ms) == ("would_place", set_to_ms + DEFAULT_PATIENCE_MS)
+    assert (found.kind, found.time_ms) == ("would_place", set_to_ms + 1 + DEFAULT_PATIENCE_MS)
