@@ -33,7 +33,7 @@ LASTING_LAG_MS = 30_000
 logger = structlog.get_logger()
 
 
-class LogClock:
+class LogTimeEstimate:
     """The log's time, run on by the monotonic clock since the informer last told it."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class LogView:
         self._log, self._shared = log, shared
         self._follower = Follower(log.history)
         self._has_follower = asyncio.Event()
-        self._clock = LogClock()
+        self._clock = LogTimeEstimate()
         self._looking = asyncio.Lock()
         self._looked_s: float | None = None
         """Every record that was in the log at this moment has been folded."""

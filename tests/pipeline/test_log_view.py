@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace.core.state import ClusterState
-from headrace.pipeline.binder.log_view import LogClock
+from headrace.pipeline.binder.log_view import LogTimeEstimate
 
 START_S, DAY_S = 1_800_000_000, 86_400
 
@@ -18,7 +18,7 @@ def state():
 @pytest.fixture
 def look(state, monkeypatch):
     """At one moment, with the log showing another. All are in seconds from the start."""
-    clock, looks = LogClock(), [None]
+    clock, looks = LogTimeEstimate(), [None]
 
     def at(now_s, logged_s):
         monotonic = SimpleNamespace(monotonic=lambda: now_s)
