@@ -7,6 +7,7 @@ server's, in any version that the decision can be excused for going by.
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import product
+from typing import NamedTuple
 
 from headrace.core.state import ClusterState
 from testbed.faults.room import gpus_of
@@ -31,6 +32,13 @@ CLOCK_SLACK_S = 2
 STARTED, BOUND = ("reserved", "bound"), ("bound",)
 
 
+class Order(NamedTuple):
+    rule: str
+    job: str
+    """The one that gains."""
+    minimum: int
+
+
 class Evictions:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -39,7 +47,7 @@ class Evictions:
 
     def judge(
         self, pool: str, decision: Json, state: ClusterState
-    ) -> Iterator[tuple[Json, str, str | None]]:
+    ) -> Iterator[tuple[Json, Order, str | None]]:
         """Each eviction that the fold has accepted, its rule, and what is wrong with it."""
         steps = [(group, step) for group in decision["groups"] for step in group["steps"]]
         for _, step in steps:
@@ -51,7 +59,18 @@ class Evictions:
             pod = state.pods.get(step["pod"]) if step["step"] == "evict" else None
             if pod and pod.eviction and pod.eviction.id.seq == decision["seq"]:
                 case = case or _Case(self._timeline, pool, decision, state, self._borrowers)
-                yield step, *case.judge(group, step)
+                job, (rule, fault) = _name(group["job"]), case.judge(group, step)
+                yield step, Order(rule, job, _minimum(self._timeline, job)), fault
+
+    def had_its_places(self, pool: str, order: Order, since: float) -> bool:
+        """Whether the job that gains had all that it needs, at that time or at any later one."""
+        for moment in reversed(self._timeline.moments[pool]):
+            jobs = (job_of(self._timeline.latest("pods", name)) for name in moment.places)
+            if sum(job == order.job for job in jobs) >= order.minimum:
+                return True
+            if moment.time <= since:
+                break
+        return False
 
 
 class _Case:
@@ -105,7 +124,9 @@ class _Case:
         steps = self._placements(job)
         if not steps or any(_name(each["pod"]) not in self._after.places for each in steps):
             return f"no place for {job} was accepted with it"
-        if self._placed(self._after, job) < self._minimum(self._pod(steps[0]["pod"])):
+        # If one of its binds has failed since the basis, the binder must withdraw the eviction.
+        names = self._past[-1].places.keys() | self._after.places.keys()
+        if sum(job_of(self._pod(name)) == job for name in names) < _minimum(self._timeline, job):
             return f"{job} has too few places to start"
         for step in steps:
             versions = self._versions("pods", _name(step["pod"]))
@@ -158,7 +179,8 @@ class _Case:
         return fault
 
     def _not_stale(self, victim: Json) -> str | None:
-        job, minimum = job_of(victim), self._minimum(victim)
+        job = job_of(victim)
+        minimum = _minimum(self._timeline, job)
         if self._placed(self._past[-1], job) >= minimum:
             return "its gang is whole"
         whole = (each for each in self._past[::-1] if self._placed(each, job, BOUND) >= minimum)
@@ -216,10 +238,6 @@ class _Case:
         names = (name for name, stage in moment.places.items() if stage in stages)
         return sum(job_of(self._pod(name)) == job for name in names)
 
-    def _minimum(self, pod: Json) -> int:
-        group = group_of(pod)
-        return self._timeline.latest("podgroups", group)["spec"]["minMember"] if group else 1
-
     def _queues(self, pod: Json) -> set[str]:
         """Only a label can change."""
         if group := group_of(pod):
@@ -251,6 +269,11 @@ class _Case:
 def _name(key: str) -> str:
     """Of a pod, the stand-in for one, or a job."""
     return key.removeprefix("default/").removesuffix("/pod").partition("#")[0]
+
+
+def _minimum(timeline: Timeline, job: str) -> int:
+    is_gang = job in timeline.names("podgroups")
+    return timeline.latest("podgroups", job)["spec"]["minMember"] if is_gang else 1
 
 
 def _waits(pod: Json) -> bool:

@@ -44,6 +44,8 @@ class Broker(Server):
         self.partitions = {pool: Partition(self, partial(on_record, pool)) for pool in pools}
         self.intercept: Callable[[Message], Awaitable[Message]] | None = None
         """May hold up or alter what a process appends, to either topic."""
+        self.on_fetch: Callable[[Entry], None] = lambda _: None
+        """Told of each command as it is served."""
 
 
 class MemoryLog:
@@ -85,10 +87,16 @@ class MemoryLog:
         return self.tail(self.partition.tables[table], 0, None)
 
     async def tail(self, items: list[Item], start: int, stop: int | None) -> AsyncGenerator[Item]:
+        def fetch(first: int) -> list[Item]:
+            if items is self.partition.commands:
+                for entry in items[first:stop]:
+                    self.broker.on_fetch(entry)
+            return items[first:stop]
+
         while stop is None or start < stop:
             if start >= len(items):
                 await self.broker.news(id(items))
-            for item in await self.call(partial(items.__getitem__, slice(start, stop))):
+            for item in await self.call(partial(fetch, start)):
                 start += 1
                 yield item
 

@@ -52,25 +52,43 @@ def _disagreements(live: list[Json], states: Collection[ClusterState]) -> Iterat
 
 
 def _idle_jobs(store: Store, live: list[Json], kept_out: Collection[str]) -> Iterator[str]:
-    """`kept_out` have been told that the room is for a starving job, which needs one to wait."""
-    jobs = defaultdict(list)
+    """`kept_out` have been told that the room which they would fit is for a starving job."""
+    jobs, placed = defaultdict(list), list(filter(node_of, live))
     for pod in filter(is_ours, live):
         jobs[job_of(pod)].append(pod)
     waiting = {job: [pod for pod in pods if not node_of(pod)] for job, pods in jobs.items()}
-    broken = {job for job, pods in jobs.items() if 0 < len(waiting[job]) < len(pods)}
+    broken = {
+        job
+        for job, group in store.objects["podgroups"].items()
+        if sum(job_of(each) == job for each in placed) < group["spec"]["minMember"]
+    }
+    waiting = {job: pods for job, pods in waiting.items() if pods and _has_a_queue(store, pods[0])}
+    has_shares = any(0 < gpus_of(each) < 1 for each in live)
+    large = [pods[0] for pods in waiting.values() if _may_starve(store, pods, has_shares)]
     for job, pods in waiting.items():
-        if not pods or (store.objects["queues"] and not _queue(store, pods[0])):
-            continue
-        rivals = (each[0] for other, each in waiting.items() if each and other != job)
-        may_starve = any(priority_of(each) >= priority_of(pods[0]) for each in rivals)
-        if may_starve and name_of(pods[0]) in kept_out:
-            continue
-        if _fits(store, pods, live):
-            yield f"{job} fits, and is not bound"
-        elif len(jobs[job]) == 1:
-            for victims, staying in _without_victims(store, pods[0], live, broken):
+        room_may_be_kept = any(
+            rival is not pods[0]
+            and priority_of(rival) >= priority_of(pods[0])
+            and _pool(store, rival) == _pool(store, pods[0])
+            for rival in large
+        )
+        if _fits(store, pods, placed):
+            if not (room_may_be_kept and name_of(pods[0]) in kept_out):
+                yield f"{job} fits, and is not bound"
+        elif len(jobs[job]) == 1 and not room_may_be_kept:
+            for victims, staying in _without_victims(store, pods[0], placed, broken):
                 if _fits(store, pods, staying):
                     yield f"{job} could evict {victims}, and is not bound"
+
+
+def _may_starve(store: Store, pods: list[Json], has_shares: bool) -> bool:
+    """Whether nodes may be kept for the job that these pods are waiting in."""
+    gpus = gpus_of(pods[0])
+    return (len(pods) > 1 or gpus > 1 or (gpus == 1 and has_shares)) and _fits(store, pods, [])
+
+
+def _has_a_queue(store: Store, pod: Json) -> bool:
+    return bool(_queue(store, pod)) or not store.objects["queues"]
 
 
 def _fits(store: Store, pods: list[Json], others: list[Json]) -> bool:
@@ -81,22 +99,22 @@ def _fits(store: Store, pods: list[Json], others: list[Json]) -> bool:
 
 
 def _without_victims(
-    store: Store, pod: Json, live: list[Json], broken: Collection[str]
+    store: Store, pod: Json, placed: list[Json], broken: Collection[str]
 ) -> Iterator[tuple[str, list[Json]]]:
     """For each rule that needs no fair share to judge by, the pods that it would leave."""
     queue, pool = _queue(store, pod), _pool(store, pod)
-    ours = [each for each in live if is_ours(each) and _pool(store, each) == pool]
-    fellows = [each for each in ours if node_of(each) and _queue(store, each) is queue]
+    ours = [each for each in placed if is_ours(each) and _pool(store, each) == pool]
+    fellows = [each for each in ours if _queue(store, each) is queue]
     rules = {
         "lower priorities": [each for each in fellows if priority_of(each) < priority_of(pod)],
         "a broken gang": [each for each in ours if job_of(each) in broken],
-        "a placeholder": [each for each in live if priority_of(each) < 0],
+        "a placeholder": [each for each in placed if priority_of(each) < 0],
     }
     if queue and sum(map(gpus_of, [*fellows, pod])) <= quota_of(queue):
         rules["the pods of a deleted queue"] = [each for each in ours if not _queue(store, each)]
     for name, victims in rules.items():
         if victims:
-            yield name, [each for each in live if each not in victims]
+            yield name, [each for each in placed if each not in victims]
 
 
 def _queue(store: Store, pod: Json) -> Json | None:

@@ -24,7 +24,7 @@ AMBUSH_CHANCE = 0.2
 RACE_CHANCE = 0.5
 STRAND_CHANCE = 0.15
 SERVER = "API server"
-DAMAGE_CHANCE = 0.02
+DAMAGE_CHANCE = 0.03
 TAINT = {"key": "repair", "effect": "NoSchedule"}
 # With the type that the record's header gives.
 STRAYS = (
@@ -60,7 +60,7 @@ class Mishaps:
             "clocks": self._move_clock,
             "foreign": self._overtake,
             "restores": self._back_up_or_restore,
-            "strays": self._add_stray,
+            "strays": self._add_strays,
             "queues": self._change_queues,
         }
         if kinds := [kind for kind in harms if kind in self._kinds]:
@@ -73,9 +73,14 @@ class Mishaps:
     async def _intercept(self, message: Message) -> Message:
         kinds, draw = self._kinds, self._chance.random()
         if message.type == "BindPod" and "foreign" in kinds and draw < AMBUSH_CHANCE:
-            self._world.loop.after(0, self._ambush, orjson.loads(message.value)["node"])
+            self._later(
+                0, self._ambush, "bind", self._overtake, orjson.loads(message.value)["node"]
+            )
+        elif message.type == "EvictPod" and "races" in kinds and draw < RACE_CHANCE:
+            job = orjson.loads(message.value)["job"].split("/")[1]
+            self._later(0, self._ambush, "eviction", self._workload.end, job)
         elif "races" in kinds and b'"step":"evict"' in message.value and draw < RACE_CHANCE:
-            self._world.loop.after(0, self._race, orjson.loads(message.value))
+            self._later(0, self._race, orjson.loads(message.value))
             with delayed():
                 await asyncio.sleep(0.1)
         elif "races" in kinds and b'"step":"bind"' in message.value and draw < STRAND_CHANCE:
@@ -100,11 +105,11 @@ class Mishaps:
         for host in hosts:
             self._later(seconds, _set_back, host, skew_s)
 
-    def _ambush(self, name: str) -> None:
-        """A bind is on its way to the binder, which is held up while the node changes."""
+    def _ambush(self, command: str, overtake: Callable[[str], None], name: str) -> None:
+        """A command is on its way to the binder, which is held up while its node or job changes."""
         world, chance = self._world, self._chance
         seconds, way = spread(chance, 2, 20), chance.choice(("kill", "freeze", "log", "API"))
-        world.note_fault("waiting bind", f"for {name}, {seconds:.2f} s, by {way}")
+        world.note_fault(f"waiting {command}", f"for {name}, {seconds:.2f} s, by {way}")
         for binder in world.of_role("binder"):
             if way == "kill":
                 world.kill(binder)
@@ -116,7 +121,7 @@ class Mishaps:
                 server = world.broker if way == "log" else world.store
                 server.cut(binder)
                 self._later(seconds, server.mend, binder)
-        self._later(seconds * chance.random() / 2, self._overtake, name)
+        self._later(seconds * chance.random() / 2, overtake, name)
 
     def _overtake(self, name: str | None = None) -> None:
         nodes, chance = self._store.nodes, self._chance
@@ -221,11 +226,15 @@ class Mishaps:
         if "foreign" in self._kinds:
             self._later(seconds + chance.random(), self._overtake)
 
+    def _add_strays(self) -> None:
+        for _ in range(self._chance.choice((1, 3, 6))):
+            self._later(self._chance.random(), self._add_stray)
+
     def _add_stray(self) -> None:
         chance = self._chance
         partition = chance.choice(list(self._world.broker.partitions.values()))
         topic, message = chance.choice(("log", "commands")), Message(*chance.choice(STRAYS))
-        if topic == "log" and chance.random() < 0.6:
+        if topic == "log" and chance.random() < 0.4:
             self._world.note_fault("batch with no epoch")
             message = Message("EventBatch", orjson.dumps(self._batch_with_no_epoch()))
         else:

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from headrace.core.state import ClusterState
-from testbed.faults.evictions import Evictions
+from headrace.history.audit.findings import Finding
+from testbed.faults.evictions import Evictions, Order
 from testbed.faults.loop import Process, VirtualLoop
 from testbed.faults.room import closure, shortage
 from testbed.faults.store import ENDED, Change, Store, is_ours, name_of, node_of, uid_of
-from testbed.faults.timeline import Timeline, Version
+from testbed.faults.timeline import NOTICE_S, Timeline, Version, last_look
 from testbed.manifests import Json
 
 
@@ -22,8 +23,10 @@ class Warrant(NamedTuple):
     """None for an eviction."""
     pool: str
     basis: int
-    offset: int
-    rule: str | None = None
+    decided_at: float
+    fetched_at: dict[Process | None, float]
+    """When each process first read its command."""
+    order: Order | None = None
 
 
 class Referee:
@@ -36,11 +39,13 @@ class Referee:
         self._loop, self._store, self._timeline = loop, store, Timeline(loop, store)
         self._rules = Evictions(self._timeline)
         self._epochs: dict[str, int] = {}
+        self._digests: dict[str, tuple[str, int]] = {}
         self._seqs = Counter[str]()
         self._warrants: defaultdict[str, dict[tuple[str, int], Warrant]] = defaultdict(dict)
         """By pod, then pool and decision."""
         self._arrivals: dict[str, Version] = {}
         """By UID, how the pods that no bind of ours put on their node came to be there."""
+        self._lost_races: set[str] = set()
         self.binds, self.evictions = Counter[str](), Counter[str]()
         self.counts = Counter[str]()
         store.observers.append(self._see_change)
@@ -50,7 +55,10 @@ class Referee:
     ) -> None:
         """`record` is None if no role wrote it so. `state` has folded it."""
         self._timeline.see_record(pool, record, writer, state)
+        before, self._digests[pool] = self._digests.get(pool), (state.digest.hex(), state.now_ms)
         match record:
+            case None if before and before != self._digests[pool]:
+                raise Violation(f"the stray record {state.chain.offset} has changed the state")
             case {"type": "Claimed", "role": "allocator"}:
                 self._epochs[pool] = state.chain.offset
             case {"type": "Decision"}:
@@ -63,8 +71,19 @@ class Referee:
     def see_eviction(self, pod: Json) -> None:
         if not (warrant := self._warrant(pod, None)):
             raise Violation(f"{name_of(pod)} ({uid_of(pod)}) was evicted by no decision in force")
+        order = warrant.order
+        if not self._rules.had_its_places(warrant.pool, order, self._last_look(warrant)):
+            raise Violation(f"{name_of(pod)} was evicted for {order.job}, which had lost its place")
         self.evictions[name_of(pod)] += 1
-        self.counts[f"evictions: {warrant.rule}"] += 1
+        self.counts[f"evictions: {order.rule}"] += 1
+
+    def see_fetch(self, command: Json, reader: Process | None) -> None:
+        origin = command["id"]["pool"], command["id"]["seq"]
+        if warrant := self._warrants[command["pod"]].get(origin):
+            warrant.fetched_at.setdefault(reader, self._now)
+
+    def excuses(self, finding: Finding) -> bool:
+        return "overtaken_at" in finding.figures and finding.figures["pod"] in self._lost_races
 
     def _see_decision(self, pool: str, decision: Json, state: ClusterState) -> None:
         if decision["epoch"] != self._epochs.get(pool):
@@ -73,14 +92,18 @@ class Referee:
         if (seq := decision["seq"]) != self._seqs[pool] + 1:
             return
         self._seqs[pool] += 1
-        origin = pool, decision["basis_offset"], state.chain.offset
+
+        def warrant(step: Json, order: Order | None = None) -> None:
+            terms = step["uid"], step.get("node"), pool, decision["basis_offset"], self._now
+            self._warrants[step["pod"]][pool, seq] = Warrant(*terms, {}, order)
+
         for step in (step for group in decision["groups"] for step in group["steps"]):
             if step["step"] == "bind":
-                self._warrants[step["pod"]][pool, seq] = Warrant(step["uid"], step["node"], *origin)
-        for step, rule, fault in self._rules.judge(pool, decision, state):
+                warrant(step)
+        for step, order, fault in self._rules.judge(pool, decision, state):
             if fault:
-                raise Violation(f"decision {seq} evicts {step['pod']} by {rule}, but {fault}")
-            self._warrants[step["pod"]][pool, seq] = Warrant(step["uid"], None, *origin, rule)
+                raise Violation(f"decision {seq} evicts {step['pod']} by {order.rule}, but {fault}")
+            warrant(step, order)
 
     def _see_change(self, change: Change) -> None:
         _, resource, old, new, restored = change
@@ -99,6 +122,7 @@ class Referee:
             if not (warrant and self._was_unavoidable(pod, warrant)):
                 raise Violation(f"{node} {harm}, with {name}")
             self.counts["binds that lost a race"] += 1
+            self._lost_races.add(f"default/{name}")
         if not warrant:
             raise Violation(f"{name} ({uid_of(pod)}) was bound to {node} by no decision in force")
         self.binds[name] += 1
@@ -110,7 +134,7 @@ class Referee:
         """
         timeline, pool = self._timeline, warrant.pool
         horizon = timeline.horizon(pool, warrant.basis)
-        looked_at = timeline.moments[pool][warrant.offset].time
+        looked_at = self._last_look(warrant)
 
         def is_known(version: Version) -> bool:
             return version.since <= horizon or version.shown_at.get(pool, self._now) <= looked_at
@@ -123,6 +147,12 @@ class Referee:
             if uid_of(each) not in self._arrivals or is_known(self._arrivals[uid_of(each)])
         ]
         return not all(_harm(pod, each.item, pods) for each in nodes)
+
+    def _last_look(self, warrant: Warrant) -> float:
+        """The binder that is writing has no excuse for missing what the log showed by then."""
+        process, sent_at = self._store.serving or (None, self._now)
+        fetched_at = warrant.fetched_at.get(process, warrant.decided_at)
+        return max(warrant.decided_at, fetched_at - NOTICE_S, last_look(process, sent_at))
 
     def _warrant(self, pod: Json, node: str | None) -> Warrant | None:
         warrants = reversed(self._warrants[f"default/{name_of(pod)}"].values())

@@ -17,7 +17,6 @@ from headrace_schemas.events import Policy
 from testbed.faults.log import MemoryLog
 
 ROLES = ("informer", "allocator", "binder")
-MISDELIVERY = 0.05
 
 
 async def run_informer_or_binder(
@@ -30,20 +29,21 @@ async def run_informer_or_binder(
     await until_first_ends(*await cluster_roles.start(api, log, settings, elections, Lanes()))
 
 
-async def run_allocator(log: MemoryLog, chance: Random) -> None:
-    await until_first_ends(*(_allocate(log.pool(pool), chance) for pool in log.pools))
+async def run_allocator(log: MemoryLog, chance: Random, misdelivery: float) -> None:
+    """`misdelivery` is the chance that Faust skips a record, and that it repeats one."""
+    await until_first_ends(*(_allocate(log.pool(pool), chance, misdelivery) for pool in log.pools))
 
 
-async def _allocate(log: MemoryLog, chance: Random) -> None:
+async def _allocate(log: MemoryLog, chance: Random, misdelivery: float) -> None:
     allocator = Allocator(log)
     await allocator.follower.resume(log)
 
     async def deliver_as_faust_may() -> None:
         async with aclosing(log.history.read(await log.history.end())) as entries:
             async for entry in entries:
-                if chance.random() > MISDELIVERY:
+                if chance.random() >= misdelivery:
                     await allocator.follower.advance(entry)
-                if chance.random() < MISDELIVERY:
+                if chance.random() < misdelivery:
                     await allocator.follower.advance(chance.choice(log.partition.history))
 
     await until_first_ends(deliver_as_faust_may(), allocator.own())

@@ -45,6 +45,10 @@ def closure(node: Json) -> str | None:
     return "is tainted" if node["spec"].get("taints") else None
 
 
+def card_count(node: Json) -> int:
+    return len(_cards(node)) or int(node["status"]["allocatable"].get(GPU, 0))
+
+
 def gpus_of(pod: Json) -> float:
     """What it costs its queue."""
     asked = _asked(pod)

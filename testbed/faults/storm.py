@@ -25,8 +25,8 @@ QUICK_SEEDS = 100
 QUICK_STEPS, STEPS = 11, 25
 MEAN_STEP_S = 2
 FAULT_CHANCE = 0.25
-MISHAP_CHANCE = 0.3
-DEFAULT_MISHAPS = ("races",)
+MISHAP_CHANCE = 0.35
+MISDELIVERY = 0.05
 LONG_S = 15
 # Past the lifetime of every command, and of HAMi's lock.
 VERY_LONG_S = 330
@@ -64,18 +64,18 @@ class Storm:
             stale_gang_grace_ms=10_000,
             starvation_ms=10_000,
         )
-        world.leases = chance.random() < 0.5
+        world.leases, world.misdelivery = chance.random() < 0.5, MISDELIVERY
         workload = Workload(world)
-        for _ in range(4):
-            workload.submit(chance.choice(("low", "usual")))
+        workload.fill()
         world.start_all()
-        # Half of the seeds begin with a full cluster, and the others with faults in the start.
-        await asyncio.sleep(chance.choice((0, 1)))
+        # Most seeds begin with a full cluster, and the others with faults in the roles' start.
+        await asyncio.sleep(chance.choice((0, 1, 1, 1, 1)))
+        workload.submit("high", sizes=(0,))
         # Each seed lacks some kinds of fault, since one kind can hide what another would show.
         risks = {each.name: chance.choice((0, 0.01, 0.04)) for each in fields(Weather)}
         world.network.weather, world.network.strike = Weather(**risks), self._strike
         world.api_server.webhook = self._deny
-        kinds = [kind for kind in KINDS if chance.random() < 0.5 and kind in DEFAULT_MISHAPS]
+        kinds = [kind for kind in KINDS if chance.random() < 0.5]
         kinds = kinds if only is None else only
         self._mishaps = mishaps = Mishaps(world, workload, kinds, self._later)
         for _ in range(steps):
@@ -161,7 +161,7 @@ class Storm:
         return spread(self._chance, 0.1, LONG_S)
 
     def _later(self, seconds: float, act: Callable[..., None], *arguments: object) -> None:
-        self._calm_at = max(self._calm_at, self._loop.time() + seconds)
+        self._calm_at = max(self._calm_at, self._loop.time() + seconds + 0.001)
         self._loop.after(seconds, act, *arguments)
 
 

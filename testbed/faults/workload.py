@@ -1,12 +1,13 @@
 """A small, crowded cluster, and the things that its users and operators do to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, product
 
 from headrace.core.state import DEFAULT_POOL
 from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.agents.hami import hami_node, hami_pod
+from testbed.faults.room import card_count, gpus_of
 from testbed.faults.store import QUEUE_LABEL, merged, name_of, node_of, pool_of, uid_of
 from testbed.faults.world import World
 from testbed.manifests import Json, node, pod
@@ -15,9 +16,11 @@ from testbed.sharing import member, pod_group, priority_class, queue
 QUEUES = ("a", "b")
 # All below 100: a job that cannot be preempted may rightly wait for quota beside free room.
 PRIORITIES = {"low": 10, "usual": 50, "high": 90}
-MAX_JOBS = 7
+MAX_JOBS = 8
+# Of gangs. 0 is a lone pod.
+SIZES = (0, 0, 0, 0, 2, 3)
 OWNED_CHANCE = 0.8
-MIN_RUNTIMES_S = (0, 0, 0, 8, 15)
+MIN_RUNTIMES_S = (0, 0, 0, 0, 6, 12)
 
 
 class Workload:
@@ -29,7 +32,7 @@ class Workload:
         # A node comes back as it was, so that a bind under way still fits.
         self._plain = [
             node(f"n{index}", gpus=chance.choice((2, 4)), cpu="8")
-            for index in range(chance.choice((1, 2, 2, 3)))
+            for index in range(chance.choice((1, 1, 2, 2, 3)))
         ]
         self._shares = chance.random() < 0.35
         world.create(*self._plain, *[hami_node("shared", cards=2)] * self._shares)
@@ -59,10 +62,17 @@ class Workload:
 
         return restore
 
+    def fill(self) -> None:
+        """With work that can be evicted, until it asks for about all the GPUs."""
+        nodes, wanted = self._store.nodes.values(), self._world.cluster.wanted.values()
+        gpus = sum(map(card_count, nodes))
+        while len(self._jobs) < MAX_JOBS - 2 and sum(map(gpus_of, wanted)) < gpus:
+            self.submit(self._chance.choice(("low", "usual")), (0, 0, 0, 2))
+
     def act(self) -> None:
         deeds = {
-            self.submit: 7,
-            partial(self.submit, "high"): 4,
+            self.submit: 6,
+            partial(self.submit, "high", (0, 0, 0, 2)): 5,
             self._end_job: 2,
             self._delete_pod: 2,
             self._recreate_pod: 3,
@@ -74,11 +84,12 @@ class Workload:
         }
         self._chance.choices(list(deeds), list(deeds.values()))[0]()
 
-    def submit(self, priority: str | None = None) -> None:
+    def submit(self, priority: str | None = None, sizes: Sequence[int] = SIZES) -> None:
         if len(self._jobs) >= MAX_JOBS:
             self._end_job()
         chance, name = self._chance, f"j{next(self._numbers)}"
-        pool = chance.choice(self._world.pools)
+        # Most work goes where the nodes are.
+        pool = chance.choice([*self._world.pools, *map(pool_of, self._store.nodes.values())])
         priority, in_queue = priority or chance.choice(list(PRIORITIES)), self._some_queue(pool)
         template = pod(name, gpus=chance.choice((1, 1, 2)), cpu=chance.choice("123"))
         if self._shares and chance.random() < 0.6:
@@ -88,7 +99,7 @@ class Workload:
         template = merged(template, {"spec": ranked})
         if chance.random() < OWNED_CHANCE:
             template = merged(template, {"metadata": {"ownerReferences": [self._owner(name)]}})
-        if size := chance.choice((0, 0, 0, 2, 3)):
+        if size := chance.choice(sizes):
             self._world.create(merged(pod_group(name, in_queue, size, priority), labelled(pool)))
             pods = [member(_named(template, f"{name}-{index}"), name) for index in range(size)]
         else:
@@ -107,9 +118,11 @@ class Workload:
         return self._chance.choice(names or [f"{pool}-{QUEUES[0]}"])
 
     def _end_job(self) -> None:
-        if not self._jobs:
-            return
-        names = self._jobs.pop(self._chance.choice(list(self._jobs)))
+        if self._jobs:
+            self.end(self._chance.choice(list(self._jobs)))
+
+    def end(self, job: str) -> None:
+        names = self._jobs.pop(job, ())
         phases = {self._store.pods.get(name, {}).get("status", {}).get("phase") for name in names}
         succeeds = phases == {"Running"} and self._chance.random() < 0.5
         for name in names:

@@ -41,12 +41,14 @@ class World:
     def __init__(self, loop: VirtualLoop, seed: int, pools: Sequence[str], trace: Trace | None):
         self.loop, self.chance, self._trace = loop, Random(seed), trace
         self.policy, self.pools, self.leases = Policy(), pools, False
+        self.misdelivery = 0.0
         self.store = Store()
         if trace:
             self.store.observers.append(self._trace_change)
         self.referee = Referee(loop, self.store)
         self.api_server = ApiServer(self.store, self.referee.see_eviction)
         self.broker = Broker(pools, self._see_record)
+        self.broker.on_fetch = self._see_fetch
         self.partition = self.broker.partitions[DEFAULT_POOL]
         self.cluster = Cluster(loop, self.chance, self.store)
         self.network = Network(loop, self.chance, self.note_fault)
@@ -81,7 +83,7 @@ class World:
         self.note(f"{process.name} starts")
         api, log = self.connect()
         if role == "allocator":
-            main = run_allocator(log, self.chance)
+            main = run_allocator(log, self.chance, self.misdelivery)
         else:
             candidate = process.name if self.leases else None
             main = run_informer_or_binder(role, api, log, self.policy, candidate)
@@ -129,6 +131,8 @@ class World:
             log = MemoryLog(self.broker, None, pool)
             strays = {each.offset for each in log.partition.history if each.value in self.strays}
             found = (await audit(log, None, lambda *_: None)).report.violations.in_order()
+            # The audit cannot see that a binder was frozen between its last look and its write.
+            found = [each for each in found if not self.referee.excuses(each)]
             if findings := [each for each in found if each.offset not in strays]:
                 raise Violation(f"the audit of the pool {pool} finds {findings}")
             replayed = await replay(log, lambda *_: None)
@@ -151,6 +155,11 @@ class World:
         record = None if entry.value in self.strays else orjson.loads(entry.value)
         writer = self.broker.serving and self.broker.serving.process
         self.referee.see_record(pool, record, writer, self._states[pool])
+
+    def _see_fetch(self, entry: Entry) -> None:
+        if entry.type in ("BindPod", "EvictPod") and entry.value not in self.strays:
+            reader = self.broker.serving and self.broker.serving.process
+            self.referee.see_fetch(orjson.loads(entry.value), reader)
 
     def _trace_change(self, change: Change) -> None:
         item = change.new or change.old

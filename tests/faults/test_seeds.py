@@ -11,11 +11,25 @@ from testbed.faults.roles import ROLES
 from testbed.faults.storm import QUICK_SEEDS, run_seed
 
 SEEDS = range(QUICK_SEEDS)
+# In how many seeds, at least, each must happen.
 EXPECTED = {
-    *(each.name.replace("_", " ") for each in fields(Weather)),
-    *(f"{harm} {role}" for harm in ("killed", "frozen", "second") for role in ROLES),
-    *("log outage", "API outage", "repeated commands", "denied binding", "denied eviction"),
-    *("binds", "evictions", "fenced decisions", "expired watches"),
+    35: {"binds", "evictions"},
+    5: {
+        *(each.name.replace("_", " ") for each in fields(Weather)),
+        *(f"{harm} {role}" for harm in ("killed", "frozen", "second") for role in ROLES),
+        *("log outage", "API outage", "repeated commands", "denied binding", "fenced decisions"),
+        *("clock jump forward", "clock jump back", "clock apart", "restore"),
+        *("pod of another scheduler", "pod with a nodeName", "taint", "node made anew"),
+        *("stray in the log topic", "stray in the commands topic", "batch with no epoch"),
+        *("damaged batch", "deleted queue", "renamed queue"),
+        *("waiting bind", "waiting eviction", "overtaken decision"),
+        *("evictions: preempt", "evictions: reclaim"),
+    },
+    1: {
+        *("denied eviction", "damaged command", "damaged decision", "damaged claim"),
+        *("stranded allocator", "stranded binder"),
+        *("evictions: move", "evictions: reclaim from a deleted queue"),
+    },
 }
 
 report_of = cache(run_seed)
@@ -27,6 +41,12 @@ def test_a_storm_breaks_no_promise(seed):
 
 
 def test_the_storms_have_every_kind_of_fault():
-    counts = sum((report_of(seed).counts for seed in SEEDS), Counter())
+    seeds_with = Counter(name for seed in SEEDS for name in report_of(seed).counts)
 
-    assert counts.keys() >= EXPECTED
+    rare = {
+        name: seeds_with[name]
+        for least, names in EXPECTED.items()
+        for name in names
+        if seeds_with[name] < least
+    }
+    assert not rare
