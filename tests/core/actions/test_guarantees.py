@@ -82,6 +82,17 @@ def test_a_gpu_quota_is_reclaimed_without_a_cpu_share_from_a_queue_of_any_priori
     assert world.evicted() == ["guest-0"]
 
 
+def test_work_within_quota_is_not_evicted_because_of_a_place_that_is_then_taken_back():
+    world = World(node("n1", 1), node("n2", 2), queue("a", quota=1), queue("b", quota=3))
+    world.job("safe", "a", running("n1"), priority=10)
+    world.job("more", "a", pending(gpus=2))
+    world.job("gang", "b", pending(3), minimum=3)
+
+    world.cycle()
+
+    assert world.evicted() == []
+
+
 def lose_queue(world, how):
     if how == "deleted":
         world.remove(queue("old"))
@@ -183,6 +194,21 @@ def test_a_pod_is_told_of_the_stuck_one_and_starts_when_that_goes():
     world.settle(recreate=False)
 
     assert world.placed() == ["new"]
+
+
+def test_a_gang_whose_pod_never_goes_is_broken():
+    world = World(node("n1", 2), queue("q", quota=2))
+    world.job("gang", "q", running("n1", 2), minimum=2)
+    start_deleting(world, "gang-0", START_MS)
+    world.job("new", "q", pending())
+    world.tick(30 + STUCK_AFTER_MS / 1000 + 59)
+    world.sim.schedule()
+    assert (world.evicted(), world.state.wake_ms) == ([], world.sim.now_ms + 1000)
+
+    world.tick(1)
+    world.sim.schedule()
+
+    assert (world.evicted(), world.names("waiting")) == (["gang-1"], ["new-0"])
 
 
 def test_no_room_is_held_for_the_replacement_of_a_pod_that_never_goes():

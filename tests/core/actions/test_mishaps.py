@@ -112,7 +112,8 @@ class TroubledWorld(RandomWorld):
             return
         theirs, ours = self.jobs[job_name(victim.key)], self.jobs[job_name(group.job)]
         if step.rule == "stale_gang":
-            assert self.world.state.now_ms >= victim.job.stale_since_ms + 60_000
+            stuck = (pod.deletion_ms for pod in victim.job.pods.values() if pod.name in self.stuck)
+            assert self.world.state.now_ms >= (victim.job.stale_since_ms or min(stuck)) + 60_000
             assert self.present or theirs.priority <= ours.priority
         elif not self.present:
             assert (theirs.priority < ours.priority, step.move_to) == (True, None)
@@ -168,7 +169,7 @@ async def test_every_eviction_has_its_rule_and_nobody_is_left_waiting(seed, tmp_
     async with open_log(tmp_path / "log.db") as log:
         for name in sorted(+world.evictions)[:3]:
             found = await explain(log, f"default/{name}", None, no_progress)
-            assert found.eviction is None or found.eviction.for_job
+            assert found.eviction is None or found.eviction.rule != "unknown"
 
 
 def test_the_worlds_reach_every_rule():

@@ -53,6 +53,8 @@ class Cycle:
         """Jobs that gained by evictions, or by their holds, in this cycle. They lose nothing."""
         self.backfill: dict[str, str] = {}
         self.stuck: list[PodState] = []
+        self.stale_since_ms: dict[Job, int] = {}
+        """For the gangs that are broken only because a stuck pod is never replaced."""
         self.victim_rules: dict[Job, VictimRule] = {}
         """For the jobs that are evicted by another rule than their group's action."""
         self.refusals: dict[str, Verdict] = {}
@@ -90,7 +92,7 @@ class Cycle:
 
     def is_stale(self, job: Job) -> bool:
         """Whether it is a gang that has been below its minimum for longer than it may."""
-        policy, since_ms = self.state.policy, job.stale_since_ms
+        policy, since_ms = self.state.policy, self.stale_since_ms.get(job, job.stale_since_ms)
         if since_ms is None or policy.stale_gang_grace_ms == NEVER or not policy.evictions:
             return False
         if self.state.now_ms < (due_ms := since_ms + policy.stale_gang_grace_ms):

@@ -17,9 +17,14 @@ def mark_stuck_pods(cycle: Cycle) -> None:
             cycle.trial.set_stuck(pod)
             cycle.stuck.append(pod)
         # A hold on another node may wait for it too, for its volume or its anti-affinity.
-        elif state.roster.holding:
+        # And the rest of its gang may be broken without it.
+        elif state.roster.holding or (pod.job and pod.job.placed_count):
             cycle.wake_at(due_ms)
     cycle.stuck.sort(key=lambda pod: pod.key)
+    for pod in cycle.stuck:
+        if (job := pod.job) and job.is_stale and job.spec.id not in state.roster.stale:
+            since_ms = (pod.deletion_ms or 0) + STUCK_AFTER_MS
+            cycle.stale_since_ms[job] = max(since_ms, cycle.stale_since_ms.get(job, since_ms))
 
 
 def stuck_note(cycle: Cycle, waiting: PodState) -> str | None:

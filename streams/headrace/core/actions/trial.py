@@ -46,8 +46,8 @@ class Trial:
         self._set_evicted(pod, evicted)
 
     def set_stuck(self, pod: PodState) -> None:
-        self._undo.append(partial(self._ledger.set_stuck, pod, False))
-        self._ledger.set_stuck(pod, True)
+        self._undo.append(partial(self._set_stuck, pod, False))
+        self._set_stuck(pod, True)
 
     def join(self, pod: PodState, job: Job) -> None:
         self._undo.append(partial(setattr, pod, "job", None))
@@ -76,6 +76,16 @@ class Trial:
         self._ledger.set_evicted(pod, evicted)
         if pod.job:
             self._count_placed(pod.job, pod, +1)
+            if leaf := self._tree.charged_for(pod.job):
+                for queue in leaf.path:
+                    queue.kept = plus(queue.kept, pod.amounts, -1 if evicted else +1)
+
+    def _set_stuck(self, pod: PodState, stuck: bool) -> None:
+        if pod.job:
+            pod.job.count(pod, -1)
+        self._ledger.set_stuck(pod, stuck)
+        if pod.job:
+            pod.job.count(pod, +1)
 
     def _count_placed(self, job: Job, pod: PodState, sign: int) -> None:
         job.count(pod, sign)

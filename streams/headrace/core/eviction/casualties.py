@@ -122,9 +122,10 @@ class Casualties:
         if leaf is None or job in self.unprotected:
             return
         together, singly = self.minimum_and_rest(job, [v for v in self.displaced.of(job) if v.lost])
-        yield from (Loss(leaf, victim.amounts) for victim in singly)
+        yield from (Loss(leaf, victim.amounts, running=victim.running) for victim in singly)
         if together:
-            yield Loss(leaf, total(victim.amounts for victim in together), self.is_broken(job))
+            amounts = total(victim.amounts for victim in together)
+            yield Loss(leaf, amounts, self.is_broken(job), any(each.running for each in together))
 
 
 def _is_needed(job: Job, displaced: PodState) -> bool:

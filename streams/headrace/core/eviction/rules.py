@@ -35,6 +35,7 @@ class Loss(NamedTuple):
     amounts: Amounts
     whole: bool = False
     """The job stops, so it will be waiting for just this much."""
+    running: bool = False
 
 
 class Rule:
@@ -151,11 +152,15 @@ class Reclaim(Rule):
 
     def allows(self, losses: Sequence[Loss]) -> bool:
         """Each queue had too much until its last loss, which may be any one of them."""
-        excused: dict[tuple[QueueShares, bool], bool] = {}
-        for leaf, amounts, whole in losses:
+        excused: dict[tuple[QueueShares, bool, bool], bool] = {}
+        for leaf, amounts, whole, running in losses:
             ours, theirs = self._split(leaf)
-            before, with_gpus = plus(theirs.allocated, amounts), amounts[0] > 0
-            excused[theirs, with_gpus] = excused.get((theirs, with_gpus)) or (
+            # What this cycle has given the queue may yet be taken back, so it condemns nobody.
+            left = (
+                amounts_of(map(min, theirs.allocated, theirs.kept)) if running else theirs.allocated
+            )
+            before, with_gpus = plus(left, amounts), amounts[0] > 0
+            excused[theirs, with_gpus, running] = excused.get((theirs, with_gpus, running)) or (
                 self._has_too_much(ours, theirs, before, with_gpus)
                 and not (whole and self._comes_first(ours, theirs, amounts))
             )

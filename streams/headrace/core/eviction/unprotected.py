@@ -56,7 +56,8 @@ class Unprotected:
     @cached_property
     def _stale(self) -> list[Job]:
         """Gangs that have been below their minimum for too long, preemptible or not."""
-        jobs = filter(self._cycle.is_stale, self._cycle.state.roster.stale.values())
+        cycle = self._cycle
+        jobs = filter(cycle.is_stale, (*cycle.state.roster.stale.values(), *cycle.stale_since_ms))
         return sorted(jobs, key=Job.order, reverse=True)
 
     def _yields_to(self, job: Job, rule: Rule) -> bool:

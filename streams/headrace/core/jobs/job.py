@@ -128,7 +128,7 @@ class Job:
         if pod.phase in FINISHED:
             pods.succeeded_here += sign * (pod.phase == "Succeeded")
         elif pod.terminating or pod.evicted:
-            pods.leaving += sign * (pod.node is not None)
+            pods.leaving += sign * (pod.node is not None and not pod.stuck)
             self.evicting_count += sign * (not pod.terminating)
         elif pod.node is not None:
             if sign > 0:

@@ -29,6 +29,8 @@ class QueueShares:
     is_closed: bool = False
     """It only accounts for pods that are left in a queue that can no longer run jobs."""
     allocated: Amounts = NOTHING
+    kept: Amounts = NOTHING
+    """What was allocated when the cycle began, less what it has evicted."""
     non_preemptible: Amounts = NOTHING
     request: Amounts = NOTHING
     usage: Amounts = NOTHING

@@ -44,10 +44,10 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
             message += f" the negative priority {pod.priority}"
             grounds = {"rule": "priority", "message": message, "for_job": job_title(group.job)}
         elif step.rule == "stale_gang":
-            grounds = _stale(state, job_of(pod)) | {"for_job": job_title(group.job)}
+            grounds = _stale(cycle, job_of(pod)) | {"for_job": job_title(group.job)}
             grounds["message"] += f". Job {job_title(group.job)} was waiting for its room"
         elif group.action == "evict_stale":
-            grounds = _stale(state, job_of(pod))
+            grounds = _stale(cycle, job_of(pod))
         else:
             grounds = _for_another(cycle, decision, group, job_of(pod), step)
     return Eviction(
@@ -63,9 +63,10 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
     )
 
 
-def _stale(state: ClusterState, job: Job) -> Fields:
+def _stale(cycle: Cycle, job: Job) -> Fields:
+    state, since_ms = cycle.state, cycle.stale_since_ms.get(job, job.stale_since_ms)
     placed, minimum = len(list(job.placed())), sum(pods.minimum for pods in job.sets.values())
-    stale_ms = state.now_ms - (state.now_ms if job.stale_since_ms is None else job.stale_since_ms)
+    stale_ms = 0 if since_ms is None else state.now_ms - since_ms
     return {
         "rule": "stale_gang",
         "message": f"Job {job.spec.title} had been below its minimum for {stale_ms // 1000} s, "
