@@ -100,7 +100,29 @@ async def test_after_a_fence_only_the_new_logs_commands_count(api, client, log, 
         await position_reaches(log, 3)
 
     assert [each.pod for each in await outcomes(log)] == ["default/train"]
-    assert api.get("Pod", "stray") == stray
+    assert node_of(api, "stray") is None
+
+
+async def test_a_fence_stops_a_paused_binder_whose_command_was_lost_too(api, client, log, ours):
+    train, theirs = api.create(pod("train"), pod("theirs", schedulerName="another"))
+    await log.commands.append([fence(ours, "default")])
+    rechecks = 0
+
+    async def recheck():
+        """It pauses just after its log has let the bind through, and wakes to a lost one."""
+        nonlocal rechecks
+        if (rechecks := rechecks + 1) > 1:
+            return "the log is lost"
+        async with background(Binder(client, log).run()):
+            await position_reaches(log, 1)
+        return None
+
+    await bind(client, bind_pod(train, log="lost"), recheck)
+
+    assert node_of(api, "train") is None
+    assert api.get("Pod", "theirs") == theirs
+    fresh = bind_pod(train, log=ours)
+    assert (await bind(client, fresh, until_expiry(fresh))).type == "BindSucceeded"
 
 
 async def test_an_expired_command_fails_and_cannot_be_revived(api, client, log, ours):

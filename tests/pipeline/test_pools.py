@@ -5,6 +5,7 @@ from functools import partial
 
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import open_log, parse_address
+from headrace.log.interface import Message
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.following.follower import Follower
@@ -126,6 +127,30 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
     for pool in POOLS:
         assert report("replay", kafka_url, "--pool", pool)["diverged"] == 0
         assert report("audit", kafka_url, "--pool", pool)["violations"] == []
+
+
+async def test_an_old_pools_late_reason_leaves_the_new_pools_in_place(api, client, kafka_url):
+    api.create(node("plain", unschedulable=True), node("fast", gpus=1, labels=A100))
+    api.create(pod("big", gpus=2))
+    async with open_log(parse_address(kafka_url), write=True, pools=POOLS) as log:
+        old, new = (log.pool(name) for name in POOLS)
+        informer = LogInformer(client, log, Policy())
+        async with background(informer.serve(), Allocator(old).own(), Allocator(new).own()):
+            await soon(old.commands.end)
+            (late,) = [Message(e.type, e.value) async for e in old.commands.read(0, 1)]
+            api.patch("Pod", "big", {"metadata": {"labels": A100}})
+            async with background(Binder(client, new).run()):
+                await soon(lambda: told(api, "big", "insufficient GPUs"))
+
+        await old.commit_binder_position(offset := await old.commands.append([late]))
+
+        async def is_done():
+            return await old.binder_position() > offset
+
+        async with background(Binder(client, old).run()):
+            await soon(is_done)
+
+    assert told(api, "big", "insufficient GPUs")
 
 
 async def test_an_informer_that_is_fenced_in_one_pool_writes_to_none(api, client, kafka_url):

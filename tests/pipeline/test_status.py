@@ -4,6 +4,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from headrace.kube.objects.pod_groups import KAI
+from headrace.log.address import open_log
 from headrace.pipeline.binder.status_writer import StatusWriter
 from headrace.pipeline.lanes import Lanes
 from headrace_schemas.rows import JobRow, Share
@@ -78,6 +79,25 @@ async def test_a_group_shows_the_queue_in_its_way_until_it_is_placed(api, crds, 
         for name in "ab":
             api.delete("Pod", name)
         await soon(lambda: status(api, "PodGroup", "train") == theirs["status"])
+
+
+async def test_a_group_whose_last_pod_went_while_no_binder_ran_is_cleared(
+    api, crds, all_roles, tmp_path
+):
+    api.create(node("n1", gpus=1), pod_group("done", None), pod_group("busy", None))
+    api.create(member(pod("big", gpus=2), "done"), member(pod("other", schedulerName="x"), "busy"))
+    theirs = {"resourcesStatus": {"requested": {GPU: "1"}}}
+    api.patch("PodGroup", "busy", {"status": theirs}, subresource="status")
+    async with background(all_roles()):
+        await soon(lambda: waits(api, "done"))
+
+    api.delete("Pod", "big")
+    async with open_log(tmp_path / "log.db", write=True) as log:
+        await log.write_rows([("jobs", "default/done", None)])
+    async with background(all_roles()):
+        await soon(lambda: status(api, "PodGroup", "done") == {})
+
+    assert status(api, "PodGroup", "busy") == theirs
 
 
 async def test_a_group_that_gives_up_keeps_the_reason_why(api, crds, all_roles):

@@ -1,5 +1,6 @@
 """What `kubectl describe` shows: a pod's PodScheduled condition, and Events."""
 
+from collections.abc import Awaitable, Callable
 from hashlib import blake2b
 from http import HTTPStatus
 
@@ -29,8 +30,12 @@ _CONDITION_REASONS: dict[Reason, str] = {
 # These waits are no failure, and their Events have KAI-Scheduler's names.
 _NORMAL_EVENTS: dict[Reason, str] = {"WaitingForRoom": "Pipelined", "NotReady": "NotReady"}
 
+IsLatest = Callable[[ReportPending], Awaitable[bool]]
 
-async def announce(api: Api, command: Command, failure: str | None = None) -> None:
+
+async def announce(
+    api: Api, command: Command, failure: str | None = None, is_latest: IsLatest | None = None
+) -> None:
     """Tell of a report, of a bind or an eviction that succeeded, or of how a partition ended."""
     match command:
         case BindPod():
@@ -47,7 +52,7 @@ async def announce(api: Api, command: Command, failure: str | None = None) -> No
             occasion = command.id.model_dump_json()
             await _record_event(api, command, severity, reason, message, occasion)
         case ReportPending():
-            if await _mark_pending(api, command):
+            if await _mark_pending(api, command, is_latest):
                 normal = _NORMAL_EVENTS.get(command.reason)
                 severity, reason = ("Normal", normal) if normal else ("Warning", "FailedScheduling")
                 occasion = command.id.model_dump_json()
@@ -62,8 +67,8 @@ def _geometries(command: PartitionNode) -> str:
     )
 
 
-async def _mark_pending(api: Api, command: ReportPending) -> bool:
-    """False if the pod no longer waits."""
+async def _mark_pending(api: Api, command: ReportPending, is_latest: IsLatest | None) -> bool:
+    """False if the pod no longer waits, or has a later reason."""
     condition = {
         "type": "PodScheduled",
         "status": "False",
@@ -75,6 +80,9 @@ async def _mark_pending(api: Api, command: ReportPending) -> bool:
         old = _scheduled_condition(pod)
         if not marks or condition.items() <= old.items():
             return True
+        # Asked after the read, so that a later reason either shows in the log or fails the patch.
+        if old and is_latest and not await is_latest(command):
+            return False
         since = old.get("lastTransitionTime") or timestamp(now_ms())
         status = {"conditions": [condition | {"lastTransitionTime": since}]}
         # Under a precondition, so that a pod bound meanwhile is never called unschedulable.

@@ -5,12 +5,13 @@ A mark on the pod moves its version, which fails that binder's precondition and 
 mark.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from headrace.kube.api import Api, Json
-from headrace.kube.paths import namespaced
-from headrace_schemas.commands import PodCommand
+from headrace.kube.paths import collection, namespaced
+from headrace_schemas.commands import CommandId, PodCommand
 
 REVOKED_ANNOTATION = "headrace.io/revoked"
 REVOKED = "an earlier attempt failed, and revoked the command"
@@ -31,24 +32,39 @@ async def revoke(
 
     `settled` must give one for a pod that is gone, and for a command that is already revoked.
     """
-    path = f"{namespaced('pods', command.pod)}/status"
     while not (outcome := settled(pod := await read_pod(api, command))):
         assert pod is not None
-        marks = {**_marks(pod), _scope(command): command.id.seq}
-        text = ",".join(f"{scope}/{seq}" for scope, seq in marks.items())
-        if await api.patch(path, pod, {"metadata": {"annotations": {REVOKED_ANNOTATION: text}}}):
+        if await _mark(api, pod, command.id):
             return None
     return outcome
 
 
+async def mark_pending_pods(api: Api, scheduler_name: str, fence: CommandId) -> None:
+    """Fail every Binding that is under way. A pod that changes meanwhile has failed its own."""
+    selector = f"spec.nodeName=,spec.schedulerName={scheduler_name}"
+    pods = await api.items(collection("v1", "pods"), fieldSelector=selector)
+    marking = (_mark(api, pod, fence) for pod in pods if _scope(fence) not in _marks(pod))
+    for answer in await asyncio.gather(*marking, return_exceptions=True):
+        if isinstance(answer, BaseException):
+            raise answer
+
+
 def is_revoked(command: PodCommand, pod: Json) -> bool:
-    return _marks(pod).get(_scope(command), -1) >= command.id.seq
+    return _marks(pod).get(_scope(command.id), -1) >= command.id.seq
 
 
 async def read_pod(api: Api, command: PodCommand) -> Json | None:
     """The very pod that the command is for, and never a namesake."""
     pod = await api.find(namespaced("pods", command.pod))
     return pod if pod and pod["metadata"]["uid"] == command.uid else None
+
+
+async def _mark(api: Api, pod: Json, command: CommandId) -> bool:
+    key = f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+    marks = {**_marks(pod), _scope(command): command.seq}
+    text = ",".join(f"{scope}/{seq}" for scope, seq in marks.items())
+    changes = {"metadata": {"annotations": {REVOKED_ANNOTATION: text}}}
+    return await api.patch(f"{namespaced('pods', key)}/status", pod, changes)
 
 
 def _marks(pod: Json) -> dict[str, int]:
@@ -58,5 +74,5 @@ def _marks(pod: Json) -> dict[str, int]:
     return {scope: int(seq[:_MAX_SEQ_DIGITS]) for scope, _, seq in marks if seq.isdecimal()}
 
 
-def _scope(command: PodCommand) -> str:
-    return f"{command.id.log}/{command.id.pool}"
+def _scope(command: CommandId) -> str:
+    return f"{command.log}/{command.pool}"

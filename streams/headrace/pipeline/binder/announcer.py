@@ -5,10 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from headrace.kube.api import Api
-from headrace.kube.notices import announce
+from headrace.kube.notices import MOVING, announce
 from headrace.pipeline.binder.errands import Errands, persist
+from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.lanes import Lanes
-from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
+from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 
 WRITERS = 16
 
@@ -20,8 +21,10 @@ class _News(NamedTuple):
 
 
 class Announcer:
-    def __init__(self, api: Api, lanes: Lanes, finish: Callable[[int], None]) -> None:
-        self._api, self._finish = api, finish
+    def __init__(
+        self, api: Api, view: LogView, lanes: Lanes, finish: Callable[[int], None]
+    ) -> None:
+        self._api, self._view, self._finish = api, view, finish
         self._news = Errands[_News](lanes, self._tell)
 
     def add(self, offset: int, command: Command, failure: str | None = None) -> None:
@@ -46,5 +49,14 @@ class Announcer:
         subject = (
             f"Node {command.node}" if isinstance(command, PartitionNode) else f"Pod {command.pod}"
         )
-        await persist(partial(announce, self._api, command, failure), subject)
+        await persist(partial(announce, self._api, command, failure, self._is_latest), subject)
         self._finish(offset)
+
+    async def _is_latest(self, report: ReportPending) -> bool:
+        """False once this pool has given another reason, or the next pool may have."""
+        await self._view.refresh(max_age_s=0)
+        pod = self._view.state.pods.get(report.pod)
+        if pod is None or (pod.report and pod.report.command.id != report.id):
+            return False
+        obstacle = pod.shape.needs.obstacle
+        return not (obstacle and obstacle.detail.startswith(MOVING))

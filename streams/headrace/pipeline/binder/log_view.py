@@ -105,12 +105,12 @@ class LogView:
             with VITALS.following(Role.BINDER, self._log.name, self._follower):
                 await until_first_ends(self._keep_looking(), self._follow())
 
-    async def refresh(self, seq: int = 0) -> None:
+    async def refresh(self, seq: int = 0, max_age_s: float = FRESH_S) -> None:
         """Fold all that was in the log a moment ago, and at least the decision `seq`."""
         asked_s = time.monotonic()
 
         def is_fresh() -> bool:
-            since_s = asked_s - FRESH_S if self.state.chain.seq >= seq else asked_s
+            since_s = asked_s - max_age_s if self.state.chain.seq >= seq else asked_s
             return self._looked_s is not None and self._looked_s > since_s
 
         if not is_fresh():

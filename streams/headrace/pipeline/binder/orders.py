@@ -1,7 +1,7 @@
 """Carrying out one command until it has an outcome."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -14,11 +14,12 @@ from headrace.kube.api import Api, ApiError
 from headrace.kube.dialects import delivery
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.provisioning import supply_volumes
-from headrace.kube.revocation import REVOKED, Recheck
+from headrace.kube.revocation import REVOKED, Recheck, mark_pending_pods
+from headrace.pipeline.binder.errands import persist
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.rechecks import Rechecks
 from headrace.pipeline.lanes import AGENT_CALLS_IN_FLIGHT, Lanes
-from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
+from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNode
 from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 
 Order = BindPod | EvictPod | PartitionNode
@@ -56,6 +57,11 @@ class Orders:
                 return await eviction.give_up(self._api, command, REVOKED)
 
         await _until_known(command, attempt)
+
+    async def revoke_unknown_binds(self, fence: CommandId, schedulers: Collection[str]) -> None:
+        for name in schedulers:
+            mark = partial(mark_pending_pods, self.agent_api, name, fence)
+            await persist(mark, f"the pending pods of {name}")
 
     async def _attempt(self, command: Order) -> Outcome:
         recheck = partial(self._rechecks.lapse, command)

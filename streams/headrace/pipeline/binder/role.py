@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 
 import structlog
@@ -36,6 +37,7 @@ from headrace_schemas.events import (
     Event,
     EvictionFailed,
     PartitionFailed,
+    Policy,
 )
 
 # Past either limit, commands wait in the topic. Those that take turns count only towards the
@@ -60,12 +62,15 @@ class Binder:
         lanes: Lanes | None = None,
         turns: NodeTurns | None = None,
         sweeps: bool = True,
+        all_views: Collection[LogView] = (),
+        scheduler_names: Collection[str] = Policy().scheduler_names,
     ) -> None:
         """The binders of one process share `lanes` and `turns`, and only one of them `sweeps`.
 
-        Whoever gives it a `view` runs that.
+        Whoever gives it a `view` runs that. `all_views` are every pool's, if there are several.
         """
         self._view, self._runs_view = view or LogView(log), view is None
+        self._all_views, self._scheduler_names = all_views or [self._view], scheduler_names
         self._agents, self._sweeps = agents, sweeps
         self._api, self._log = api, log
         self._lanes, self._turns = lanes or Lanes(), turns or NodeTurns()
@@ -74,7 +79,9 @@ class Binder:
             log.history, epoch=None, can_linger=_confirms_a_bind, clock=self._view.now_ms
         )
         self._progress = Progress(0)
-        self._announcer = Announcer(api, self._lanes, lambda offset: self._progress.finish(offset))
+        self._announcer = Announcer(
+            api, self._view, self._lanes, lambda offset: self._progress.finish(offset)
+        )
         self._applying: set[CommandId] = set()
         self._taking_turns = 0
         self._following: set[int] = set()
@@ -93,7 +100,7 @@ class Binder:
                 self._read(start),
                 self._outcomes.run(),
                 self._announcer.run(),
-                StatusWriter(self._api, self._log, self._lanes).run(),
+                StatusWriter(self._api, self._log, self._lanes, self._all_views).run(),
                 self._keep_place(),
                 *([self._view.run()] if self._runs_view else []),
                 *([self._sweep()] if self._sweeps else []),
@@ -115,7 +122,7 @@ class Binder:
                 self._progress.begin(entry.offset)
                 if fresh := fenced_id(entry):
                     this_log, fenced = fresh, True
-                    self._progress.finish(entry.offset)
+                    tasks.create_task(self._pass_fence(entry.offset, fresh))
                 elif (command := self._decoded(entry)) and command.id.log == this_log:
                     self._take(entry.offset, command, tasks)
                 elif isinstance(command, BindPod | EvictPod) and not fenced:
@@ -146,6 +153,12 @@ class Binder:
         """Its log is lost, and a paused binder of that log could still carry it out."""
         await self._orders.revoke(command)
         self._applying.discard(command.id)
+        self._progress.finish(offset)
+
+    async def _pass_fence(self, offset: int, fresh: str) -> None:
+        """The old commands may be lost too, so any pending pod could have a bind under way."""
+        fence = CommandId(log=fresh, pool=self._log.name, seq=0, index=0)
+        await self._orders.revoke_unknown_binds(fence, self._scheduler_names)
         self._progress.finish(offset)
 
     async def _until_there_is_room(self) -> None:

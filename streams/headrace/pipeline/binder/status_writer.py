@@ -1,7 +1,8 @@
 """Keeping the status of Queues and PodGroups equal to the tables."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
@@ -15,6 +16,7 @@ from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.queue_status import write_queue_status
 from headrace.log.interface import Log, Table
 from headrace.pipeline.binder.errands import Errands, persist
+from headrace.pipeline.binder.log_view import IDLE_LOOK_S, LogView
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas.rows import JobRow, QueueRow
@@ -29,8 +31,9 @@ logger = structlog.get_logger()
 
 
 class StatusWriter:
-    def __init__(self, api: Api, log: Log, lanes: Lanes) -> None:
-        self._api, self._log = api, log
+    def __init__(self, api: Api, log: Log, lanes: Lanes, views: Collection[LogView] = ()) -> None:
+        """`views` are those of all pools."""
+        self._api, self._log, self._views = api, log, views
         self._writes = Errands[Callable[[], Awaitable[None]]](lanes, lambda write: write())
         self._queues: dict[str, QueueRow] = {}
         self._groups: dict[str, JobRow] = {}
@@ -42,7 +45,24 @@ class StatusWriter:
             self._follow("queues", self._take_queue),
             self._follow("jobs", self._take_job),
             self._writes.run(WRITERS),
+            self._clear_empty_groups(),
         )
+
+    async def _clear_empty_groups(self) -> None:
+        """Their rows may have been deleted while no binder was following the table."""
+        for view in self._views:
+            await view.refresh()
+        while not all(view.state.current for view in self._views):  # noqa: ASYNC110
+            await asyncio.sleep(IDLE_LOOK_S)
+        states = [view.state for view in self._views]
+        groups = {key for state in states for key in state.catalog.collections.get(KAI, ())}
+        # Pods of any pool or scheduler, since the status is then theirs to write.
+        for pod in (pod for state in states for pod in state.pods.values()):
+            if (group := pod.membership.group) and group.collection == KAI:
+                groups.discard(f"{pod.key.partition('/')[0]}/{group.name}")
+        for key in sorted(groups):
+            self._put_group(key)
+        await asyncio.Event().wait()
 
     async def _follow(self, table: Table, take: Callable[[str, bytes | None], None]) -> None:
         async with aclosing(self._log.follow(table)) as changes:

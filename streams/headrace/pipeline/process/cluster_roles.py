@@ -93,6 +93,8 @@ async def _bind(
             lanes=lanes,
             turns=turns,
             sweeps=pool == log.pools[0],
+            all_views=views.values(),
+            scheduler_names=settings.policy.scheduler_names,
         )
         for pool in log.pools
     )
