@@ -1,11 +1,16 @@
 """A role's failure ends the process with its cause, whatever the others do about it."""
 
+import asyncio
 import sys
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from headrace.log.address import parse_address
+from headrace.pipeline.delivery.faust_worker import Worker
 from testbed.headrace_run import BYTECODE
 from testbed.processes import running
+from testbed.waiting import background, soon
 
 PROGRAM = """
 import asyncio, contextlib, threading
@@ -57,3 +62,16 @@ def test_the_cause_is_the_last_line(tmp_path, roles, cause):
         assert run.wait(60) != 0
 
     assert run.output().splitlines()[-1].endswith(cause)
+
+
+async def test_a_handler_that_fails_during_a_stop_does_not_make_faust_restart_it(tmp_path):
+    address, agents = parse_address("kafka://127.0.0.1:9092"), []
+    worker = Worker(address, ["default"], "processor", str(tmp_path), "earliest")
+    worker.app = Mock(start=asyncio.Event().wait, stop=AsyncMock())
+    worker.app.agent.return_value = agents.append
+    async with background(worker.run([])):
+        await soon(lambda: agents)
+
+    broken = Mock(events=Mock(side_effect=RuntimeError("the topic has 0 partitions")))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(agents[0](broken), 0.1)

@@ -99,7 +99,9 @@ class Worker:
                 # Faust's stop waits for the handler, which may itself be waiting for the broker.
                 await until_first_ends(_deliver(stream, handlers), stopping.wait())
             except Exception as error:
-                failure.set_exception(error)
+                # A stop has cancelled it, and a crash now would restart the agent under that stop.
+                if not failure.done():
+                    failure.set_exception(error)
             # Faust would start the agent again and carry on, past a state that is now wrong.
             await asyncio.Future()
 
