@@ -7,8 +7,11 @@ import pytest
 from headrace.clock import now_ms
 from headrace.core.fold.partitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
+from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.log.address import open_log, parse_address
+from headrace.log.commands import command_in
 from headrace.pipeline.binder.log_view import LogView
+from headrace.pipeline.binder.rechecks import Rechecks
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.delivery.local_loops import run_allocator
 from headrace.pipeline.informer.role import Informer
@@ -77,7 +80,7 @@ async def test_both_kinds_of_node_are_cut_again_around_the_slices_in_use(api, sc
     [("failing", "could not be cut as planned"), ("stuck", "expired: the agent has not answered")],
 )
 async def test_a_faulty_node_fails_alone_and_its_pod_goes_to_another(
-    api, scheduling, monkeypatch, fault, cause
+    api, client, kafka_url, scheduling, monkeypatch, fault, cause
 ):
     faulty = MigAgent(api, "faulty", WHOLE)
     setattr(faulty, fault, True)
@@ -102,3 +105,10 @@ async def test_a_faulty_node_fails_alone_and_its_pod_goes_to_another(
 
     assert (node_of(api, "train"), sound.violations) == ("sound", [])
     assert "1g.5gb" not in faulty.geometry()[0]
+    # Even if the node could not be marked, a binder that reads the plan again must not apply it.
+    async with open_log(parse_address(kafka_url)) as log:
+        sent = [command_in(each) async for each in log.commands.read(0, await log.commands.end())]
+        plan = next(each for each in sent if each.type == "PartitionNode")
+        view = LogView(log)
+        async with background(view.run()):
+            assert "no longer" in await Rechecks(client, view, DEFAULT_AGENTS).lapse(plan)

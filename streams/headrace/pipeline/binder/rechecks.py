@@ -54,9 +54,12 @@ class Rechecks:
         host = state.ledger.nodes.get(command.node)
         if command.id.log != state.chain.log_id or not (host and host.node):
             return _CLOSED
+        cutting = host.partitioning
+        if cutting and cutting.wanted and cutting.wanted.id == command.id:
+            return self._expiry(cutting.wanted)
         # It closes as soon as the node shows its geometry, which may be before we have seen that.
-        wanted = host.partitioning and host.partitioning.wanted
-        return self._expiry(wanted if wanted and wanted.id == command.id else command)
+        # So only a failure is final.
+        return _CLOSED if cutting and cutting.setback else self._expiry(command)
 
     def _pod_lapse(self, command: BindPod | EvictPod) -> str | None:
         if pod := self._view.state.outstanding.get(command.pod):
