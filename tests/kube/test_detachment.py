@@ -446,7 +446,9 @@ async def test_a_training_job_stops_selecting_its_pod_but_its_budget_does_not(
 async def test_an_owner_that_is_sure_to_fail_keeps_its_pod_unless_that_is_accepted(api, client):
     step = owned(api, "step", "argoproj.io/v1alpha1", "Workflow")
     worker = pod_of_operator(api, "MPIJob")
+    (driver,) = api.create(pod("driver", nodeName="n1", labels={"spark-role": "driver"}))
 
+    assert (await evict(client, evict_pod(driver))).cause == "it would fail its application"
     assert (await evict(client, evict_pod(step))).cause == "it would fail Workflow train"
     assert (await evict(client, evict_pod(worker))).cause == "it would fail MPIJob train"
     assert terminating(api) == set()

@@ -51,13 +51,17 @@ def detachment_of(pod: Json) -> Detached | None:
 
 async def plan_detachment(api: Api, pod: Json) -> Detached | None:
     """What to take off the pod. None means that it can be evicted as it is."""
-    if detachment_of(pod) or (owner := _controller(pod)) is None:
+    if detachment_of(pod):
         return None
-    if eviction_fails(owner, _annotations(pod).get(SAFE_TO_EVICT_ANNOTATION, "")):
-        raise HarmfulEvictionError(f"it would fail {owner.kind} {owner.name}")
+    owner, labels = _controller(pod), pod["metadata"].get("labels", {})
+    if eviction_fails(owner, labels, _annotations(pod).get(SAFE_TO_EVICT_ANNOTATION, "")):
+        whole = f"{owner.kind} {owner.name}" if owner else "its application"
+        raise HarmfulEvictionError(f"it would fail {whole}")
+    if owner is None:
+        return None
     if (owner.api_version, owner.kind) == ("batch/v1", "Job"):
         return await _from_job(api, pod, owner)
-    keys = [key for key in get_args(TrainingLabel) if key in pod["metadata"].get("labels", {})]
+    keys = [key for key in get_args(TrainingLabel) if key in labels]
     if owner.api_version == TRAINING_OPERATOR_API and keys:
         # The operator counts even a terminating pod as failed, but lists pods by these labels.
         # The replacement has the same name, so it still waits until this pod is gone.

@@ -63,6 +63,25 @@ def test_it_goes_if_that_is_accepted_or_harmless(reference, annotations):
     assert reclaiming(1, reference, annotations).evicted() == ["fragile-0"]
 
 
+@pytest.mark.parametrize(
+    ("role", "annotations", "evicted"),
+    [("driver", {}, []), ("driver", ACCEPTED, ["etl-0"]), ("executor", {}, ["etl-0"])],
+)
+def test_a_spark_driver_stays_since_its_executors_would_end_with_it(role, annotations, evicted):
+    world = World(node("n1", gpus=1))
+    (pod,) = running("n1")
+    pod["metadata"] |= {"name": "etl-0", "labels": {"spark-role": role}, "annotations": annotations}
+    pod["metadata"]["ownerReferences"] = []
+    world.job("etl", None, [pod])
+    world.job("urgent", None, pending(), priority=60)
+
+    world.sim.schedule()
+
+    assert world.evicted() == evicted
+    if not evicted:
+        assert "Evicting default/etl-0 would fail its application" in world.told("urgent-0").message
+
+
 def test_a_pod_that_its_job_has_released_for_an_eviction_stays_in_that_jobs_queue():
     job = {
         "apiVersion": "batch/v1",

@@ -53,9 +53,11 @@ class Casualties:
         return True
 
     def note_immunity(self, pod: PodState) -> None:
-        if self.displaced.fails_owner(pod) and (owner := pod.membership.owner):
-            kind = owner.collection.partition(".")[0]
-            self.objection = self.objection or f"Evicting {pod.key} would fail {kind} {owner.name}"
+        if self.displaced.fails_owner(pod):
+            whole = "its application"
+            if owner := pod.membership.owner:
+                whole = f"{owner.collection.partition('.')[0]} {owner.name}"
+            self.objection = self.objection or f"Evicting {pod.key} would fail {whole}"
         elif pod.reprieve and pod.reprieved(self._cycle.state.now_ms):
             self._cycle.wake_at(pod.reprieve.retry_ms)
             self.objection = self.objection or f"Evicting {pod.key} failed: {pod.reprieve.cause}"

@@ -1,5 +1,6 @@
 """What a pod's metadata says about evicting it. The informer and the binder both read this."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
@@ -20,6 +21,8 @@ _FAILED_BY_EVICTION = {
     (TRAINING_OPERATOR_API, "MPIJob"),
     ("argoproj.io/v1alpha1", "Workflow"),
 }
+# It owns its executors, and by default nothing starts it again.
+_SPARK_DRIVER = ("spark-role", "driver")
 
 
 class Detached(Shape):
@@ -42,7 +45,9 @@ def read_detached(annotation: str | None) -> Detached | None:
         return None
 
 
-def eviction_fails(owner: OwnerReference | None, safe_to_evict: str) -> bool:
-    """Whether evicting a pod would fail this owner, and the pod's author has not accepted that."""
+def eviction_fails(
+    owner: OwnerReference | None, labels: Mapping[str, str], safe_to_evict: str
+) -> bool:
+    """Whether evicting a pod would fail its whole job, and its author has not accepted that."""
     is_fragile = owner is not None and (owner.api_version, owner.kind) in _FAILED_BY_EVICTION
-    return is_fragile and safe_to_evict.lower() != "true"
+    return (is_fragile or _SPARK_DRIVER in labels.items()) and safe_to_evict.lower() != "true"

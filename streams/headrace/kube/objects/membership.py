@@ -84,12 +84,13 @@ def membership(
     rank = labels.get(TASK_PRIORITY_LABEL)
     task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
     has_wishes = wished is not NO_WISHES and wished != NO_WISHES
+    reference = controller_reference(metadata.owner_references)
+    is_fragile = eviction_fails(reference, labels, annotations.safe_to_evict)
     # Only a pod with an owner is ever moved, so the annotations of the rest say nothing.
     says_more = has_wishes or leader or never_preempts or task_priority is not None
-    if not (group or owner or subgroup or says_more):
+    if not (group or owner or subgroup or says_more or is_fragile):
         return None
     size = annotations.gang_size
-    reference = controller_reference(metadata.owner_references)
     return Membership(
         group=group,
         owner=owner,
@@ -100,7 +101,7 @@ def membership(
         gang_size=int(size) if _SIZE.fullmatch(size) else None,
         never_preempts=never_preempts or None,
         do_not_disrupt=annotations.do_not_disrupt or None,
-        eviction_fails_owner=eviction_fails(reference, annotations.safe_to_evict) or None,
+        eviction_fails_owner=is_fragile or None,
     )
 
 
