@@ -47,6 +47,8 @@ class EventBatch(Model):
     time_ms: int
     stepped_ms: int | None = None
     """So much of the change in `time_ms` is the clock being set, and not time that has passed."""
+    own_clock_ahead_ms: int | None = None
+    """Of `time_ms`, on the informer's machine. Only the next informer has a use for it."""
     events: tuple[Event, ...]
 
 

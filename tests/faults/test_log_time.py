@@ -43,9 +43,13 @@ async def check_the_timer_and_the_bill(world):
     assert not world.referee.evictions
     await asyncio.sleep(15)
     assert world.referee.evictions == {"low": 1}
+    await check_the_bill(world)
+
+
+async def check_the_bill(world, within_s=20):
     await world.settle()
     bill = await gpu_hours(MemoryLog(world.broker, None), Period(), Selection(), lambda *_: None)
-    assert bill.queues[0].gpu_hours * 3600 == pytest.approx(world.loop.time(), abs=20)
+    assert bill.queues[0].gpu_hours * 3600 == pytest.approx(world.loop.time(), abs=within_s)
 
 
 def lag_s(world):
@@ -96,6 +100,30 @@ async def test_the_api_servers_clock_jumps(world, set_server_clock, by_s, for_s,
 
     await check_the_timer_and_the_bill(world)
     assert -3 < lag_s(world) + (by_s if for_s > RUNTIME_S else 0) < 20
+
+
+@pytest.mark.parametrize(("for_s", "outcomes"), [(3, 0), (100, 40)])
+@story
+async def test_an_informer_takes_over_from_one_that_the_servers_clock_set_back(
+    world, for_s, outcomes
+):
+    world.kill(await begin(world))
+    world.store.skew_s = -DAY_S
+    misled = world.start("informer")
+    await asyncio.sleep(for_s)
+
+    world.store.skew_s = 0
+    world.kill(misled)
+    nothing = Message.of(EventBatch(time_ms=0, events=()))
+    world.partition.append(world.partition.history, [nothing] * outcomes)
+    world.start("informer")
+
+    await asyncio.sleep(RUNTIME_S - 5 - world.loop.time())
+    assert not world.referee.evictions
+    # The time between the last batch and the takeover is not counted, and a tick comes each minute.
+    await asyncio.sleep(75)
+    assert world.referee.evictions == {"low": 1}
+    await check_the_bill(world, within_s=75)
 
 
 @story

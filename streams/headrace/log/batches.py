@@ -17,6 +17,7 @@ def batches(
     time_ms: int,
     seq: int | None = None,
     stepped_ms: int | None = None,
+    own_clock_ahead_ms: int | None = None,
 ) -> Iterator[Message]:
     """`seq` and `stepped_ms` are the first one's."""
     # The binder claims nothing, so its outcomes may come before the format is raised.
@@ -31,6 +32,7 @@ def batches(
             seq=seq,
             time_ms=time_ms,
             stepped_ms=stepped_ms,
+            own_clock_ahead_ms=own_clock_ahead_ms,
             events=part,
         )
         message = Message.of(batch)

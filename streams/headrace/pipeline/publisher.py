@@ -16,6 +16,8 @@ LINGER_S = 0.25
 # So many in that time mean that a backlog is draining, and they wait on for a fuller record.
 CROWD_EVENTS = 50
 CROWD_LINGER_S = 0.75
+# Log time is only so exact.
+NOTABLY_AHEAD_MS = 3_000
 
 
 class Publisher:
@@ -84,11 +86,15 @@ class Publisher:
     async def _append(self, events: list[Event], time_ms: int) -> None:
         stepped_ms, self._stepped_ms = self._stepped_ms or None, 0
         seq = None if self._epoch is None else self._next_seq
-        for message in batches(events, self._epoch, time_ms, seq, stepped_ms):
+        for message in batches(events, self._epoch, time_ms, seq, stepped_ms, self._ahead_ms()):
             # First, since an append that is cancelled may land.
             self._next_seq += 1
             await self._history.append([message])
             self.landed_batches = self._next_seq
+
+    def _ahead_ms(self) -> int | None:
+        ahead_ms = now_ms() - self._clock()
+        return ahead_ms if self._epoch is not None and ahead_ms > NOTABLY_AHEAD_MS else None
 
     def discard(self) -> None:
         """Drop what is queued. Only for one that has stopped running."""

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from headrace.core.chain import Chain, Tenure
 from headrace.kube.objects.kinds import SOURCES
 from headrace.log.fresh_starts import claim_in
-from headrace.log.interface import Entry, Message, Stream
+from headrace.log.interface import Entry, Message, MissingRecordError, Stream
 from headrace.log.records import record_in
 from headrace.pipeline.claims import new_claim
 from headrace.pipeline.publisher import Publisher
@@ -23,6 +23,8 @@ FAREWELL_TIMEOUT_S = 2
 # Nothing that it reads back is urgent, and a fetch for each record would be paid for each pod.
 READ_PAUSE_S = 0.5
 MISSING_POLL_S = 2
+# In one read. The last informer's last batch is as a rule among so many before a claim.
+LOOK_BACK_RECORDS = 16
 
 
 class MustListAgainError(Exception):
@@ -34,6 +36,11 @@ class _Wake(Model):
 
     type: Literal["Decision"]
     wake_ms: int | None = None
+
+
+class _Dating(Model):
+    epoch: int | None = None
+    own_clock_ahead_ms: int | None = None
 
 
 class Feed:
@@ -58,6 +65,19 @@ class Feed:
     def note_step(self, by_ms: int) -> None:
         self.publisher.note_step(by_ms)
         self.wake_ms = self.wake_ms and self.wake_ms + by_ms
+
+    async def last_clock_ahead_ms(self) -> int:
+        """How far the last informer's own clock was ahead of log time, at its last batch."""
+        start = await self._history.start()
+        with suppress(MissingRecordError):
+            for stop in range(self.epoch, start, -LOOK_BACK_RECORDS):
+                entries = self._history.read(max(start, stop - LOOK_BACK_RECORDS), stop)
+                for entry in reversed([each async for each in entries]):
+                    with suppress(ValidationError):
+                        dating = _Dating.model_validate_json(entry.value)
+                        if entry.type == "EventBatch" and dating.epoch is not None:
+                            return dating.own_clock_ahead_ms or 0
+        return 0
 
     async def _read_back(self) -> None:
         end = 0

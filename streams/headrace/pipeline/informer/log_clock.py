@@ -29,15 +29,12 @@ class LogClock:
         return self._zero_ms + round(time.monotonic() * 1000)
 
     def start(self, probe: Probe) -> int:
-        """Return how much of the new time this machine's clock does not bear out.
-
-        The time since the last informer stopped counts only as far as both clocks say it passed.
-        """
+        """Return by how much the new time is ahead of this machine's clock."""
         own_ms = now_ms()
         true_ms = _best_guess(probe, own_ms)
         self._zero_ms += true_ms - self.now_ms()
         self._difference = None
-        return max(0, true_ms - own_ms)
+        return true_ms - own_ms
 
     def compare(self, probe: Probe) -> int:
         """Return by how much the clock has been set, which is nearly always 0."""

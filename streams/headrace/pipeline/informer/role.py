@@ -112,7 +112,9 @@ class Informer:
     async def _feed(self) -> None:
         await self._watch(self._feeds[DEFAULT_POOL].publisher.emit)
 
-    async def _watch(self, emit: Callable[[Event], Awaitable[None]], *beside: Loop) -> None:
+    async def _watch(
+        self, emit: Callable[[Event], Awaitable[None]], *beside: Callable[[], Loop]
+    ) -> None:
         lookout, watched = Lookout(self._api), watched_sources(self._policy)
         feeds, held_up = self._feeds.values(), 0
 
@@ -137,7 +139,7 @@ class Informer:
         isolation = Isolation(reflectors, pass_on)
         pods = next(each for each in reflectors if each.source.kind == "Pod")
 
-        self._note_step(self._clock.start(await first_probe(self._api)))
+        await self._start_clock()
         await emit(PolicyChanged(policy=self._policy))
         # All kinds are named in the first batch, so that a quick list cannot pass for all of them.
         for source in SOURCES:
@@ -155,20 +157,24 @@ class Informer:
                 *(reflector.run() for reflector in reflectors),
                 isolation.run(),
                 keep_probing(self._api, pods, self._compare_clocks, pass_on),
-                *beside,
+                *(run() for run in beside),
             )
         # The rival that has claimed one pool may die before it claims the others.
         await self._bid_farewell()
 
+    async def _start_clock(self) -> None:
+        """The time since the last informer's batch counts as far as both clocks say it passed."""
+        feeds = self._feeds.values()
+        were_behind_ms = [await feed.last_clock_ahead_ms() for feed in feeds]
+        ahead_ms = self._clock.start(await first_probe(self._api))
+        for feed, was_behind_ms in zip(feeds, were_behind_ms, strict=True):
+            feed.note_step(max(0, was_behind_ms + ahead_ms))
+
     def _compare_clocks(self, probe: Probe) -> None:
         if by_ms := self._clock.compare(probe):
-            self._note_step(by_ms)
             for feed in self._feeds.values():
+                feed.note_step(by_ms)
                 feed.publisher.queue(Ticked())
-
-    def _note_step(self, by_ms: int) -> None:
-        for feed in self._feeds.values():
-            feed.note_step(by_ms)
 
     def _echoes_a_bind(self, event: Event) -> bool:
         """One of our own pods has its node, which the state has known since the decision."""
@@ -208,7 +214,7 @@ class LogInformer(Informer):
             return
         switchboard = Switchboard(self._log, self._feeds)
         if await switchboard.open(self._policy):
-            await self._watch(switchboard.emit, switchboard.run())
+            await self._watch(switchboard.emit, switchboard.run)
 
 
 async def _has_informers_record(history: Stream, start: int, stop: int) -> bool:
