@@ -4,6 +4,9 @@ import gc
 import traceback
 from argparse import ArgumentParser
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 
 from headrace.errors import FOUND_A_FAULT
 from testbed.faults.mishaps import KINDS
@@ -18,6 +21,7 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="*", choices=KINDS, help="give every seed these mishaps, and no others"
     )
+    parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
     options = parser.parse_args()
     if options.seed is not None:
         print(f"The log's hash is {run_seed(options.seed, print, options.only).log_hash}")
@@ -25,20 +29,27 @@ def main() -> int:
     # Or every full collection would walk all that the imports have made.
     gc.freeze()
     counts, seeds_with, failed = Counter[str](), Counter[str](), 0
-    for seed in range(options.first, options.first + options.seeds):
-        try:
-            report = run_seed(seed, only=options.only)
-        except Exception as error:
-            failed += 1
-            print(*traceback.format_exception_only(error), sep="", flush=True)
-        else:
-            counts += report.counts
-            seeds_with.update(report.counts.keys())
+    seeds = range(options.first, options.first + options.seeds)
+    with ProcessPoolExecutor(options.jobs, get_context("fork")) as processes:
+        for outcome in processes.map(partial(_outcome, only=options.only), seeds):
+            if isinstance(outcome, str):
+                failed += 1
+                print(outcome, flush=True)
+            else:
+                counts += outcome
+                seeds_with.update(outcome.keys())
     print(f"{'times':>10} {'seeds':>7}")
     for name, count in sorted(counts.items()):
         print(f"{count:10,} {seeds_with[name]:7,} {name}")
     print(f"{failed:,} of {options.seeds:,} seeds failed")
     return FOUND_A_FAULT if failed else 0
+
+
+def _outcome(seed: int, only: list[str] | None) -> Counter[str] | str:
+    try:
+        return run_seed(seed, only=only).counts
+    except Exception as error:
+        return "".join(traceback.format_exception_only(error))
 
 
 raise SystemExit(main())

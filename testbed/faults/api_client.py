@@ -31,7 +31,7 @@ class SimulatedApi(Api):
             await self._server.intercept(request)
 
         def respond() -> _Response:
-            if "watch" not in request.query:
+            if "watch" not in request.query or self._server.broken[request.resource]:
                 return _Response(*self._server.answer(request), store.now_s())
             watch = self._watch(request, store.oldest_version, store.restarts)
             return _Response(HTTPStatus.OK, {}, store.now_s(), watch)

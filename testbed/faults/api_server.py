@@ -1,6 +1,7 @@
 """The calls that the roles make, answered as a real API server would. It has one namespace."""
 
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from http import HTTPStatus
@@ -49,12 +50,16 @@ class ApiServer:
         self.store, self._on_eviction = store, on_eviction
         self.webhook: Callable[[Request], str | None] = lambda _: None
         """Why a Binding or an Eviction is denied, if it is."""
+        self.broken = Counter[str]()
+        """The custom resources that cannot be read for now. Open watches go on."""
         self.intercept: Callable[[Request], Awaitable[None]] | None = None
         """May hold a process up as it is about to send one."""
 
     def answer(self, request: Request) -> Answer:
         if request.resource is None:
             return _discovery(request.version)
+        if self.broken[request.resource]:
+            return _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "its conversion webhook is down")
         stored = self.store.objects[request.resource]
         if request.name is None:
             return self._create(request) if request.method == "POST" else self._list(request)

@@ -7,7 +7,7 @@ from headrace.clock import now_ms, timestamp
 from testbed.agents.hami import LOCK, PHASE
 from testbed.faults.loop import VirtualLoop
 from testbed.faults.network import spread
-from testbed.faults.referee import Violation
+from testbed.faults.referee import Referee, Violation
 from testbed.faults.room import shortage
 from testbed.faults.store import Change, Store, is_leaving, name_of, node_of, uid_of
 from testbed.manifests import Json
@@ -16,8 +16,8 @@ ORPHAN_PATIENCE_S = 10
 
 
 class Cluster:
-    def __init__(self, loop: VirtualLoop, chance: Random, store: Store) -> None:
-        self._loop, self._chance, self._store = loop, chance, store
+    def __init__(self, loop: VirtualLoop, chance: Random, store: Store, referee: Referee) -> None:
+        self._loop, self._chance, self._store, self._referee = loop, chance, store, referee
         self.wanted: dict[str, Json] = {}
         """The pods that are made again, under the same name, whenever they are gone."""
         self.exit_s: dict[str, float] = {}
@@ -83,18 +83,21 @@ class Cluster:
             self._later(ORPHAN_PATIENCE_S, self._remove, pod)
         elif pod["status"]["phase"] == "Pending" and not is_leaving(pod):
             started = [each for each in self._store.pods.values() if "startTime" in each["status"]]
-            if name in self.rejects or shortage(pod, node, [*started, pod]):
-                self._store.update("pods", name, {"status": {"phase": "Failed"}})
-                return
-            if PHASE in pod["metadata"].get("annotations", {}):
-                self._allocate(name, node)
-            running = {"phase": "Running", "startTime": timestamp(now_ms())}
-            self._store.update("pods", name, {"status": running})
+            status = {"phase": "Running", "startTime": timestamp(now_ms())}
+            is_refused = name in self.rejects or shortage(pod, node, [*started, pod])
+            if is_refused or not self._allocate(pod, node):
+                status = {"phase": "Failed"}
+            self._store.update("pods", name, {"status": status})
 
-    def _allocate(self, name: str, node: Json) -> None:
-        """The plugin hands out the cards of whichever pod the node's lock names."""
-        lock = node["metadata"]["annotations"].get(LOCK, "")
+    def _allocate(self, pod: Json, node: Json) -> bool:
+        """HAMi's plugin hands out the cards of whichever pod the node's lock names."""
+        if PHASE not in pod["metadata"].get("annotations", {}):
+            return True
+        name, lock = name_of(pod), node["metadata"]["annotations"].get(LOCK, "")
         if not lock.endswith(f",{name}"):
+            if f"default/{name}" in self._referee.excused:
+                return False
             raise Violation(f"{name} came to {name_of(node)} while its lock was {lock!r}")
         self._store.update("pods", name, {"metadata": {"annotations": {PHASE: "success"}}})
         self._store.update("nodes", name_of(node), {"metadata": {"annotations": {LOCK: None}}})
+        return True

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from headrace.core.state import ClusterState
 from testbed.faults.room import gpus_of
 from testbed.faults.store import (
+    PINNED,
     group_of,
     is_leaving,
     is_ours,
@@ -192,7 +193,7 @@ class _Case:
     def _too_young(self, victim: Json) -> str | None:
         """The workload gives a queue the same minimum runtime for every action."""
         job = job_of(victim)
-        if victim["metadata"].get("annotations", {}).get("pinned"):
+        if PINNED in victim["metadata"].get("annotations", {}):
             return None
         versions = [each for name in self._queues(victim) for each in self._queue_versions(name)]
         runtime_s = min(map(_min_runtime_s, versions))

@@ -9,16 +9,16 @@ import orjson
 from headrace.clock import now_ms
 from headrace.log.interface import Message
 from testbed.agents.hami import REGISTER
-from testbed.faults.api_server import Request
+from testbed.faults.api_server import CUSTOM_RESOURCES, Request
 from testbed.faults.loop import PROCESS, Process, delayed
 from testbed.faults.network import spread
 from testbed.faults.room import free_room
-from testbed.faults.store import Store, merged, name_of, node_of, pool_of, uid_of
-from testbed.faults.workload import QUEUES, Workload, labelled
+from testbed.faults.store import PINNED, Store, merged, name_of, node_of, pool_of, uid_of
+from testbed.faults.workload import QUEUES, Workload, labelled, ranked
 from testbed.faults.world import World
 from testbed.manifests import Json, node, pod
 
-KINDS = ("clocks", "foreign", "races", "restores", "strays", "queues")
+KINDS = ("clocks", "crds", "foreign", "races", "restores", "strays", "queues")
 DAY_S = 86_400
 AMBUSH_CHANCE = 0.2
 RACE_CHANCE = 0.5
@@ -26,18 +26,21 @@ STRAND_CHANCE = 0.15
 SERVER = "API server"
 DAMAGE_CHANCE = 0.03
 TAINT = {"key": "repair", "effect": "NoSchedule"}
-# With the type that the record's header gives.
+# Each with the type that its header gives.
+FOREIGN = ("order.created", b'{"type":"order.created","version":2}')
 STRAYS = (
     ("", b""),
     ("", b"\xff\x00\xfe"),
     ("", b"[]"),
-    ("order.created", b'{"type":"order.created","version":2}'),
+    FOREIGN,
     ("", b'{"type":"order.created","version":99}'),
     ("EventBatch", b'{"type":"EventBatch"}'),
     ("Decision", b"{"),
     ("Claimed", b'{"type":"Claimed","role":"auditor","owner":"x"}'),
     ("BindPod", b'{"type":"BindPod","version":1}'),
 )
+
+_KINDS_OF_RECORD = {"EventBatch": "batch", "Decision": "decision", "Claimed": "claim"}
 
 Later = Callable[..., None]
 
@@ -58,6 +61,7 @@ class Mishaps:
     def strike(self) -> None:
         harms = {
             "clocks": self._move_clock,
+            "crds": self._break_crd,
             "foreign": self._overtake,
             "restores": self._back_up_or_restore,
             "strays": self._add_strays,
@@ -73,9 +77,8 @@ class Mishaps:
     async def _intercept(self, message: Message) -> Message:
         kinds, draw = self._kinds, self._chance.random()
         if message.type == "BindPod" and "foreign" in kinds and draw < AMBUSH_CHANCE:
-            self._later(
-                0, self._ambush, "bind", self._overtake, orjson.loads(message.value)["node"]
-            )
+            name = orjson.loads(message.value)["node"]
+            self._later(0, self._ambush, "bind", self._overtake, name)
         elif message.type == "EvictPod" and "races" in kinds and draw < RACE_CHANCE:
             job = orjson.loads(message.value)["job"].split("/")[1]
             self._later(0, self._ambush, "eviction", self._workload.end, job)
@@ -104,6 +107,16 @@ class Mishaps:
         world.note_fault(f"clock jump {way}", f"{whose} by {skew_s} s, for {seconds:.2f} s")
         for host in hosts:
             self._later(seconds, _set_back, host, skew_s)
+
+    def _break_crd(self) -> None:
+        world, seconds = self._world, spread(self._chance, 3, 30)
+        resource = self._chance.choice(list(CUSTOM_RESOURCES.values()))
+        world.note_fault("unlistable CRD", f"{resource}, for {seconds:.2f} s")
+        world.api_server.broken[resource] += 1
+        self._later(seconds, world.api_server.broken.subtract, [resource])
+        # So that the informer has to list it.
+        self._store.cut()
+        self._later(0.05, self._store.mend)
 
     def _ambush(self, command: str, overtake: Callable[[str], None], name: str) -> None:
         """A command is on its way to the binder, which is held up while its node or job changes."""
@@ -138,8 +151,8 @@ class Mishaps:
         if chance.random() < 0.5:
             world.note_fault("pod with a nodeName", f"{name} on {name_of(host)}")
             if chance.random() < 0.5:
-                pool, pinned = pool_of(host), {"annotations": {"pinned": "yes"}}
-                ours = {"metadata": pinned, "spec": {"schedulerName": "headrace"}}
+                pool, pinned = pool_of(host), {"annotations": {PINNED: "yes"}}
+                ours = {"metadata": pinned, "spec": {"schedulerName": "headrace", **ranked("low")}}
                 manifest = merged(merged(manifest, ours), labelled(pool, f"{pool}-{QUEUES[0]}"))
             world.create(merged(manifest, target))
         else:
@@ -258,8 +271,10 @@ class Mishaps:
         """The writer is told that it was stored."""
         self._world.note_fault(f"damaged {_KINDS_OF_RECORD.get(message.type, 'command')}")
         cut = message.value[: self._chance.randrange(len(message.value))]
-        self._world.strays.add(cut)
-        return message._replace(value=cut)
+        # Or it is lost without a trace, and another program's record has its offset.
+        stored = message._replace(value=cut) if self._chance.random() < 0.7 else Message(*FOREIGN)
+        self._world.strays.add(stored.value)
+        return stored
 
     def _change_queues(self) -> None:
         world, chance, queues = self._world, self._chance, self._store.objects["queues"]
@@ -275,9 +290,6 @@ class Mishaps:
         if deletes:
             world.note_fault(kind, name := chance.choice(present))
             self._store.remove("queues", name)
-
-
-_KINDS_OF_RECORD = {"EventBatch": "batch", "Decision": "decision", "Claimed": "claim"}
 
 
 def _set_back(host: Process | Store, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """What must hold after every write, by books that share no code with the core."""
 
+import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -45,7 +46,11 @@ class Referee:
         """By pod, then pool and decision."""
         self._arrivals: dict[str, Version] = {}
         """By UID, how the pods that no bind of ours put on their node came to be there."""
-        self._lost_races: set[str] = set()
+        self._ordered_at: dict[tuple[str, str | None], float] = {}
+        """By a warrant's UID and node, when the first was given."""
+        self._restored_at = -math.inf
+        self.excused: set[str] = set()
+        """The pods of calls that did harm through no fault of the scheduler's, or may have."""
         self.binds, self.evictions = Counter[str](), Counter[str]()
         self.counts = Counter[str]()
         store.observers.append(self._see_change)
@@ -69,12 +74,14 @@ class Referee:
                         self._warrants[event["pod"]].pop((pool, event["command"]["seq"]), None)
 
     def see_eviction(self, pod: Json) -> None:
+        self.evictions[name_of(pod)] += 1
+        if self._has_outlived_a_restore(pod, None):
+            return
         if not (warrant := self._warrant(pod, None)):
             raise Violation(f"{name_of(pod)} ({uid_of(pod)}) was evicted by no decision in force")
         order = warrant.order
         if not self._rules.had_its_places(warrant.pool, order, self._last_look(warrant)):
             raise Violation(f"{name_of(pod)} was evicted for {order.job}, which had lost its place")
-        self.evictions[name_of(pod)] += 1
         self.counts[f"evictions: {order.rule}"] += 1
 
     def see_fetch(self, command: Json, reader: Process | None) -> None:
@@ -83,7 +90,7 @@ class Referee:
             warrant.fetched_at.setdefault(reader, self._now)
 
     def excuses(self, finding: Finding) -> bool:
-        return "overtaken_at" in finding.figures and finding.figures["pod"] in self._lost_races
+        return "overtaken_at" in finding.figures and finding.figures["pod"] in self.excused
 
     def _see_decision(self, pool: str, decision: Json, state: ClusterState) -> None:
         if decision["epoch"] != self._epochs.get(pool):
@@ -96,6 +103,7 @@ class Referee:
         def warrant(step: Json, order: Order | None = None) -> None:
             terms = step["uid"], step.get("node"), pool, decision["basis_offset"], self._now
             self._warrants[step["pod"]][pool, seq] = Warrant(*terms, {}, order)
+            self._ordered_at.setdefault(terms[:2], self._now)
 
         for step in (step for group in decision["groups"] for step in group["steps"]):
             if step["step"] == "bind":
@@ -107,13 +115,27 @@ class Referee:
 
     def _see_change(self, change: Change) -> None:
         _, resource, old, new, restored = change
+        if restored:
+            self._restored_at = self._now
         if resource != "pods" or not _takes_room(new) or _seat(old) == _seat(new):
             return
-        if old and is_ours(new) and not restored:
+        is_our_bind = old and is_ours(new) and not restored
+        if is_our_bind:
+            self.binds[name_of(new)] += 1
+        if is_our_bind and not self._has_outlived_a_restore(new, node_of(new)):
             self._arrivals.pop(uid_of(new), None)
             self._see_bind(new)
         else:
             (self._arrivals[uid_of(new)],) = self._timeline.since("pods", name_of(new), self._now)
+
+    def _has_outlived_a_restore(self, pod: Json, node: str | None) -> bool:
+        """Its binder was held up with the call in its hands, while marks and locks were undone."""
+        call, ordered_at = self._store.serving, self._ordered_at.get((uid_of(pod), node), math.inf)
+        if not call or max(ordered_at, last_look(*call)) >= self._restored_at:
+            return False
+        self.counts["calls that outlived a restore"] += 1
+        self.excused.add(f"default/{name_of(pod)}")
+        return True
 
     def _see_bind(self, pod: Json) -> None:
         name, node = name_of(pod), node_of(pod)
@@ -122,10 +144,9 @@ class Referee:
             if not (warrant and self._was_unavoidable(pod, warrant)):
                 raise Violation(f"{node} {harm}, with {name}")
             self.counts["binds that lost a race"] += 1
-            self._lost_races.add(f"default/{name}")
+            self.excused.add(f"default/{name}")
         if not warrant:
             raise Violation(f"{name} ({uid_of(pod)}) was bound to {node} by no decision in force")
-        self.binds[name] += 1
 
     def _was_unavoidable(self, pod: Json, warrant: Warrant) -> bool:
         """Whether the bind does no harm, but for what others did too late for Headrace to know.

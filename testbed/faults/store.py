@@ -14,6 +14,8 @@ from testbed.manifests import Json
 
 ENDED = ("Succeeded", "Failed")
 QUEUE_LABEL = "kai.scheduler/queue"
+# Marks a pod of ours that was made with a `nodeName`, and so never bound.
+PINNED = "pinned"
 # For `etcdutl snapshot restore --bump-revision`: past any version that a client has seen.
 REVISION_BUMP = 1_000_000_000
 

@@ -29,7 +29,6 @@ class Workload:
         self._numbers = count()
         self._jobs: dict[str, list[str]] = {}
         chance = world.chance
-        # A node comes back as it was, so that a bind under way still fits.
         self._plain = [
             node(f"n{index}", gpus=chance.choice((2, 4)), cpu="8")
             for index in range(chance.choice((1, 1, 2, 2, 3)))
@@ -94,9 +93,7 @@ class Workload:
         template = pod(name, gpus=chance.choice((1, 1, 2)), cpu=chance.choice("123"))
         if self._shares and chance.random() < 0.6:
             template = hami_pod(name, mib=chance.choice((4096, 8192, 12288)))
-        # The API server's admission copies the value from the class.
-        ranked = {"priorityClassName": priority, "priority": PRIORITIES[priority]}
-        template = merged(template, {"spec": ranked})
+        template = merged(template, {"spec": ranked(priority)})
         if chance.random() < OWNED_CHANCE:
             template = merged(template, {"metadata": {"ownerReferences": [self._owner(name)]}})
         if size := chance.choice(sizes):
@@ -177,6 +174,11 @@ class Workload:
         if (name := self._some_pod(unbound=True)) in self._jobs:
             pool = self._chance.choice(self._world.pools)
             self._store.update("pods", name, labelled(pool, self._some_queue(pool)))
+
+
+def ranked(priority: str) -> Json:
+    """The API server's admission copies the value from the class."""
+    return {"priorityClassName": priority, "priority": PRIORITIES[priority]}
 
 
 def labelled(pool: str, in_queue: str | None = None) -> Json:

@@ -50,7 +50,7 @@ class World:
         self.broker = Broker(pools, self._see_record)
         self.broker.on_fetch = self._see_fetch
         self.partition = self.broker.partitions[DEFAULT_POOL]
-        self.cluster = Cluster(loop, self.chance, self.store)
+        self.cluster = Cluster(loop, self.chance, self.store, self.referee)
         self.network = Network(loop, self.chance, self.note_fault)
         self.faults = Counter[str]()
         self.running: dict[Process, str] = {}

@@ -6,7 +6,9 @@ import pytest
 
 from headrace.core.eviction import unprotected
 from headrace.core.withdrawals import Withdrawals
+from headrace.kube.dialects.hami.lock import is_marked
 from headrace.kube.reflector import Reflector
+from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.api_server import Request
 from testbed.faults.loop import Period, Process
 from testbed.faults.referee import Violation
@@ -64,6 +66,29 @@ async def test_a_binder_that_is_frozen_as_it_sends_is_excused(world):
     await asyncio.sleep(35)
 
     assert world.referee.counts["binds that lost a race"] == 1
+    assert world.store.pods["train"]["status"]["phase"] == "Failed"
+
+
+@story
+async def test_a_binding_whose_lock_a_restore_has_undone_is_excused(world):
+    binder, backups = (await begin(world, hami_node("n1", cards=1)))["binder"], []
+
+    def back_up_before_the_lock(change):
+        if change.resource == "pods" and not backups and is_marked(change.new, "n1"):
+            backups.append(world.store.back_up())
+
+    async def freeze(_request):
+        world.api_server.intercept = None
+        world.freeze(binder, 5)
+        world.loop.after(1, world.restore, *backups)
+        await asyncio.sleep(0)
+
+    world.store.observers.append(back_up_before_the_lock)
+    world.api_server.intercept = freeze
+    world.create(hami_pod("train"))
+    await asyncio.sleep(10)
+
+    assert world.referee.counts["calls that outlived a restore"] == 1
     assert world.store.pods["train"]["status"]["phase"] == "Failed"
 
 

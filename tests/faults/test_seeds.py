@@ -18,7 +18,7 @@ EXPECTED = {
         *(each.name.replace("_", " ") for each in fields(Weather)),
         *(f"{harm} {role}" for harm in ("killed", "frozen", "second") for role in ROLES),
         *("log outage", "API outage", "repeated commands", "denied binding", "fenced decisions"),
-        *("clock jump forward", "clock jump back", "clock apart", "restore"),
+        *("clock jump forward", "clock jump back", "clock apart", "restore", "unlistable CRD"),
         *("pod of another scheduler", "pod with a nodeName", "taint", "node made anew"),
         *("stray in the log topic", "stray in the commands topic", "batch with no epoch"),
         *("damaged batch", "deleted queue", "renamed queue"),
