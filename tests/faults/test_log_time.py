@@ -5,16 +5,17 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from headrace.clock import now_ms
+from headrace.clock import now_ms, timestamp
 from headrace.history.audit.gpu_hours import gpu_hours
 from headrace.history.audit.periods import Period, Selection
 from headrace.log.interface import Message
 from headrace_schemas import Claimed, EventBatch, Ticked
 from testbed.faults import api_client
 from testbed.faults.log import MemoryLog
+from testbed.faults.store import PINNED
 from testbed.manifests import node, pod
 from testbed.sharing import priority_class, queue
-from tests.faults.stories import story
+from tests.faults.stories import events, story
 
 DAY_S = 86_400
 RUNTIME_S = 200
@@ -124,6 +125,39 @@ async def test_an_informer_takes_over_from_one_that_the_servers_clock_set_back(
     await asyncio.sleep(75)
     assert world.referee.evictions == {"low": 1}
     await check_the_bill(world, within_s=75)
+
+
+@story
+async def test_a_kubelets_clock_that_is_ahead_lengthens_no_minimum_runtime(world):
+    team = queue("team", quota=1, preemptMinRuntime=f"{RUNTIME_S}s")
+    running = {"phase": "Running", "startTime": timestamp(now_ms() + DAY_S * 1000)}
+    low = pod("low", labels=IN_TEAM, nodeName="n1") | {"status": running}
+    low["metadata"]["annotations"] = {PINNED: "yes"}
+    world.create(node("n1", gpus=1), team, priority_class("high", 90), low)
+    world.create(pod("high", labels=IN_TEAM | {"priorityClassName": "high"}, priority=90))
+    informer = world.start_all()["informer"]
+    await asyncio.sleep(100)
+
+    world.kill(informer)
+    world.start("informer")
+
+    await check_the_timer_and_the_bill(world)
+
+
+@story
+async def test_a_victim_that_is_spared_after_a_step_back_keeps_its_age(world):
+    informer = await begin(world)
+    world.api_server.webhook = lambda request: "denied" if request.part == "eviction" else None
+    world.store.skew_s = -DAY_S
+    world.kill(informer)
+    world.start("informer")
+    await asyncio.sleep(RUNTIME_S + 5)
+    assert events(world, "EvictionFailed")
+
+    world.api_server.webhook = lambda _: None
+    await asyncio.sleep(60)
+
+    assert world.referee.evictions == {"low": 1}
 
 
 @story

@@ -8,6 +8,7 @@ from headrace.core.jobs.job import Job
 from headrace.core.pods import PodState, Setback
 from headrace.core.state import ClusterState
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
+from headrace_schemas.objects import Pod
 from headrace_schemas.records import EventBatch
 
 Move = Callable[[int], int]
@@ -31,7 +32,17 @@ def advance(state: ClusterState, batch: EventBatch) -> None:
         state.now_ms += by_ms
         state.stepped_ms += by_ms
         state.revision += 1
+        for pod in state.pods.values():
+            if by_ms < 0 and pod.started_ms and pod.started_ms > state.now_ms:
+                pod.started_ms += by_ms
     state.now_ms = max(state.now_ms, batch.time_ms)
+
+
+def start_of(state: ClusterState, seen: Pod, known_ms: int | None) -> int | None:
+    """A kubelet whose clock is ahead would otherwise lengthen the pod's minimum runtime."""
+    if seen.started_ms is None or state.chain.format < 2 or not state.now_ms:
+        return seen.started_ms
+    return min(seen.started_ms, known_ms or state.now_ms)
 
 
 def _shift(state: ClusterState, by_ms: int) -> None:

@@ -2,7 +2,7 @@
 
 from headrace.core.devices.grants import NO_GRANT
 from headrace.core.devices.seating import confirms, is_pinned, names_other_cards, seat_on
-from headrace.core.fold import learning, partitions, reservations, restores, stand_ins
+from headrace.core.fold import clock, learning, partitions, reservations, restores, stand_ins
 from headrace.core.pods import FINISHED, PodState
 from headrace.core.shapes import Shape
 from headrace.core.state import ClusterState
@@ -41,7 +41,8 @@ def _update(
     if seen.node is not None or seen.phase in FINISHED:
         state.revision += pod.command is not None and state.heeds_open_commands
         pod.command = pod.setback = None
-    pod.resource_version, pod.started_ms = seen.resource_version, seen.started_ms
+    pod.resource_version = seen.resource_version
+    pod.started_ms = clock.start_of(state, seen, pod.started_ms)
     pod.described_at = state.chain.offset
     if seen.deletion_ms is not None:
         _note_deadline(state, pod, seen, seen.deletion_ms)
@@ -114,7 +115,7 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         scheduler_name=seen.scheduler_name,
         priority=seen.priority,
         created_ms=seen.created_ms,
-        started_ms=seen.started_ms,
+        started_ms=clock.start_of(state, seen, None),
         phase=seen.phase,
         terminating=seen.terminating,
         shape=shape,
