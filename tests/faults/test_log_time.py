@@ -161,6 +161,26 @@ async def test_a_victim_that_is_spared_after_a_step_back_keeps_its_age(world):
 
 
 @story
+async def test_a_timer_that_is_set_just_before_a_step_is_ticked_for(world, monkeypatch):
+    # So that the informer reads the decision back only after it has set the clock.
+    monkeypatch.setattr("headrace.pipeline.informer.feed.READ_PAUSE_S", 20)
+    team = queue("team", quota=1, preemptMinRuntime="35s")
+    world.create(node("n1", gpus=1), team, priority_class("high", 90))
+    world.start_all()
+    await asyncio.sleep(1)
+    world.store.skew_s = 360
+    await asyncio.sleep(61)
+
+    world.create(pod("low", labels=IN_TEAM))
+    await asyncio.sleep(1)
+    world.create(pod("high", labels=IN_TEAM | {"priorityClassName": "high"}, priority=90))
+    await asyncio.sleep(40)
+
+    assert world.state().stepped_ms
+    assert world.referee.evictions == {"low": 1}
+
+
+@story
 async def test_the_time_without_an_informer_has_passed(world):
     world.kill(await begin(world))
     await asyncio.sleep(100)

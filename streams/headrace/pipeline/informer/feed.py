@@ -62,10 +62,6 @@ class Feed:
         """Raises `MustListAgainError`."""
         await until_first_ends(self._read_back(), self._look_for_missing_batches())
 
-    def note_step(self, by_ms: int) -> None:
-        self.publisher.note_step(by_ms)
-        self.wake_ms = self.wake_ms and self.wake_ms + by_ms
-
     async def last_clock_ahead_ms(self) -> int:
         """How far the last informer's own clock was ahead of log time, at its last batch."""
         start = await self._history.start()
@@ -101,7 +97,9 @@ class Feed:
                 return
         match record := record_in(entry.value):
             case EventBatch():
-                chain.admit(record)
+                # Only now, since a decision from before the step may be read back after it.
+                if not chain.admit(record) and self.wake_ms and record.stepped_ms:
+                    self.wake_ms += record.stepped_ms
             case Claimed(role="informer"):
                 self._superseded = True
             case Claimed(relist=True):

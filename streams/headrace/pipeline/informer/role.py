@@ -168,12 +168,12 @@ class Informer:
         were_behind_ms = [await feed.last_clock_ahead_ms() for feed in feeds]
         ahead_ms = self._clock.start(await first_probe(self._api))
         for feed, was_behind_ms in zip(feeds, were_behind_ms, strict=True):
-            feed.note_step(max(0, was_behind_ms + ahead_ms))
+            feed.publisher.note_step(max(0, was_behind_ms + ahead_ms))
 
     def _compare_clocks(self, probe: Probe) -> None:
         if by_ms := self._clock.compare(probe):
             for feed in self._feeds.values():
-                feed.note_step(by_ms)
+                feed.publisher.note_step(by_ms)
                 feed.publisher.queue(Ticked())
 
     def _echoes_a_bind(self, event: Event) -> bool:
