@@ -8,6 +8,7 @@ import pytest
 from headrace.clock import timestamp
 from headrace.core.decide import decide
 from headrace.log.interface import Message
+from headrace.simulation.objects import gpu_queue
 from headrace_schemas import Bind, Group, Membership, Owner, WatchLost
 from tests.cli.inputs import GANG_BOUND_AT, LAST_OFFSET, RECLAIMED_AT, log_of, tamper, write
 from tests.core.fold.stories import append, cluster, node, pod
@@ -60,7 +61,9 @@ def test_state_shows_who_is_leaving_and_for_whom_room_is_held(headrace, demo_log
 def test_state_shows_room_held_for_the_replacement_of_a_moved_pod(headrace):
     owned = Membership(owner=Owner(collection="ReplicaSet.apps", name="web", uid="web"))
     small = pod("small", node="n1", membership=owned)
-    sim = cluster(node("n1", gpus=2), node("n2"), small, pod("big", gpus=2))
+    sim = cluster(
+        node("n1", gpus=2), node("n2"), small, pod("big", gpus=2), gpu_queue("default-queue", 0)
+    )
     sim.schedule()
     log = log_of(sim.log)
 

@@ -81,7 +81,7 @@ def test_queue(cluster):
 def test_server_does_not_fill_in_a_missing_limit(cluster):
     (stored,) = cluster.create(queue("team", resources={"gpu": {"quota": 1}}))
 
-    assert READERS["Queue"](stored).object.gpu == Allowance(quota=1000, limit=None)
+    assert READERS["Queue"](stored).object.gpu == Allowance(quota=1000, limit=-1)
 
 
 def test_pod_group(cluster):

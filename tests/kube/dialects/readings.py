@@ -37,7 +37,7 @@ def hami_node(*cards, annotations=None, **size):
     usual = {"count": 10, "devmem": 16000, "devcore": 100, "type": "NVIDIA T4", "health": True}
     listed = [{"id": f"GPU-{i}", "index": i} | usual | card for i, card in enumerate(cards)]
     register = {REGISTER: json.dumps(listed)}
-    slots = sum(card["count"] for card in listed)
+    slots = sum(abs(card["count"]) for card in listed)
     return gpu_node({GPU: slots}, None, register | (annotations or {}), **size)
 
 
