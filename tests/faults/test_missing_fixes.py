@@ -1,6 +1,7 @@
 """The storms catch each fault when its fix is taken out, and each rule when it is broken."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,12 +20,12 @@ from headrace_schemas.events import WatchResumed
 from testbed.faults.referee import Violation
 from testbed.faults.storm import run_seed
 
-# Each shows in about one seed of five or more, and the search stops at the first.
+# The search stops at the first seed that fails.
 SEEDS = 100
 
 
 class Bug(NamedTuple):
-    plant: object
+    plant: Callable
     mishaps: tuple[str, ...]
     complaint: str
 
