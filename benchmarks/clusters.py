@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count, cycle
 
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas import (

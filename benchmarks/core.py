@@ -17,9 +17,8 @@ from os import getpid
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
 from headrace.cli.collector import collect_seldom
-from headrace.core.decide import decide
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.restore import restore
+from headrace.core.engine.decide import decide
+from headrace.core.snapshot import encode, restore
 from headrace.log.interface import Message
 from headrace_schemas import BindPod, Policy
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace.cli import logs
-from headrace.log.address import open_log
 from headrace.log.interface import Entry, Message
+from headrace.log.opening import open_log
 from headrace_schemas import Decision, EventBatch, Policy, decode_record
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from testbed.workload.history import generate

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
 from headrace.cli.collector import collect_seldom
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
@@ -137,7 +137,7 @@ def many_jobs(nodes: int) -> None:
         evicted += sum(isinstance(command, EvictPod) for command in commands)
         if len(spent_s) % DECISIONS_PER_LINE == 1:
             print(f"  decision {len(spent_s)}: {spent_s[-1]:.2f} s, {evicted:,} gone", flush=True)
-    held = len(state.roster.holding)
+    held = len(state.job_index.holding)
     if not held or evicted != held * GPUS_PER_NODE or state.untold:
         raise SystemExit(f"{evicted} evicted for {held} pods, and {len(state.untold)} not told why")
     if (rest := decide(state, whole_cycle=True)) and rest.groups:

@@ -24,8 +24,8 @@ from unittest.mock import patch
 from headrace.clock import timestamp
 from headrace.core.fold.records import Folded
 from headrace.kube.objects.kinds import SOURCES
-from headrace.log.address import open_log
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.sqlite import OLD_SNAPSHOTS_FOR_ONE_KEPT

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Table
+from headrace.log.opening import open_log
 from testbed.cache import cache_root
 from testbed.chart import kubeconfig_of
 from testbed.manifests import Json

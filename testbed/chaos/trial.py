@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import urllib3
 
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from testbed.api import Api
 from testbed.chaos.kafka import Kafka
 from testbed.chaos.load import NODE_GPUS, Load, nodes_of

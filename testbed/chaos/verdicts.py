@@ -29,7 +29,7 @@ async def check_tables(log: Log, patience_s: float) -> None:
         state = follower.state
         folded = {
             "nodes": node_rows(state),
-            "jobs": {job_key(state, job): job_row(job) for job in state.roster.jobs.values()},
+            "jobs": {job_key(state, job): job_row(job) for job in state.job_index.jobs.values()},
             "queues": {
                 name: row
                 for name, row in queue_rows(state).items()

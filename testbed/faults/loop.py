@@ -156,7 +156,7 @@ def sealed_off(loop: VirtualLoop, seed: int) -> Iterator[None]:
             return datetime.fromtimestamp(wall_s(), tz)
 
     chance = random.Random(f"process {seed}")
-    stand_ins = (
+    replacements = (
         (time, "monotonic", loop.time),
         (time, "time", wall_s),
         (time, "time_ns", lambda: round(wall_s() * 1e9)),
@@ -166,6 +166,6 @@ def sealed_off(loop: VirtualLoop, seed: int) -> Iterator[None]:
         (socket, "gethostname", lambda: "simulated"),
     )
     with ExitStack() as stack:
-        for module, name, stand_in in stand_ins:
-            stack.enter_context(patch.object(module, name, stand_in))
+        for module, name, replacement in replacements:
+            stack.enter_context(patch.object(module, name, replacement))
         yield

@@ -11,7 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.pods import Stage
+from headrace.core.ledger.pods import Stage
 from headrace.core.state import ClusterState
 from testbed.faults.loop import Process, VirtualLoop
 from testbed.faults.store import Change, Store, name_of, node_of, uid_of
@@ -134,5 +134,5 @@ def _facts(item: Json | None) -> tuple | None:
 
 
 def _places(state: ClusterState) -> dict[str, Stage]:
-    pods = (*state.pods.values(), *state.stand_ins.values())
+    pods = (*state.pods.values(), *state.replacements.values())
     return {pod.name: pod.stage for pod in pods if pod.node and pod.stage in PLACED}

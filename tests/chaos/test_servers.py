@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from testbed.broker import kafka_broker, kafka_cluster
 from testbed.chaos.kafka import Kafka
 from testbed.chaos.load import NODE_GPUS

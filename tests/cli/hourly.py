@@ -5,7 +5,8 @@ import sqlite3
 from contextlib import closing
 from functools import cache
 
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from tests.core.fold.stories import cluster, node, pod, tick
 from tests.history.stored import no_progress

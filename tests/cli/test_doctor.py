@@ -13,9 +13,10 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from headrace.doctor.disk_checks import DAY_MS, judge_disk
 from headrace.doctor.topic_checks import check_topics
 from headrace.errors import HeadraceError
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.health import Disk
 from headrace.log.kafka_survey import Partition, Survey, Topic
+from headrace.log.opening import open_log
 from testbed.chart import kubeconfig_of
 from testbed.manifests import node
 from testbed.sharing import install_crds, remove_crds, shipped_crds

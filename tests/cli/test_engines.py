@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from headrace.cli import logs
-from headrace.core.decide import ENGINE_VERSION, decide
+from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES
 from headrace.log.claims import this_release

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.chain import Chain
+from headrace.core.ledger.chain import Chain
 from headrace.errors import HeadraceError
 from headrace.history.export_file import ExportFile
 from headrace.history.importing import import_records
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import MAX_MESSAGE_BYTES, Message
+from headrace.log.opening import open_log
 from tests.cli.inputs import log_of, write
 from tests.core.fold.stories import cluster, node, pod
 from tests.history.stored import no_progress, space_snapshots

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from headrace.clock import timestamp
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.log.interface import Message
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas import Bind, Group, Membership, Owner, WatchLost

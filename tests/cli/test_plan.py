@@ -7,7 +7,7 @@ import pytest
 from testbed.manifests import node, pod
 from testbed.sharing import queue
 from tests.cli.inputs import EXAMPLE, EXAMPLES, manifests, write
-from tests.core.actions.world import owner
+from tests.core.engine.world import owner
 
 
 def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(headrace):

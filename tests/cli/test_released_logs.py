@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace.log.snapshots import nearest
 from headrace.log.sqlite_file import connect
 from headrace.log.sqlite_records import Records

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from headrace.core.chain import Rejection
+from headrace.core.ledger.chain import Rejection
 from headrace.history.replay import replay
 from tests.core.fold.turmoil import Turmoil
 from tests.history.stored import read_with

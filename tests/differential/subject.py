@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from headrace.core.placement.search import Search
+from headrace.core.engine.placement.search import NodeSearch
 from headrace.manifests.cluster import read_cluster
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.decisions import Verdict
@@ -40,6 +40,6 @@ def _ask(objects, scenario):
     simulation.create(objects)
     opinions = {}
     for pod in map(key, scenario.probes):
-        search = Search(simulation.state, simulation.state.pods[pod])
+        search = NodeSearch(simulation.state, simulation.state.pods[pod])
         opinions[pod] = Opinion(search.feasible_nodes(), search.verdict())
     return opinions

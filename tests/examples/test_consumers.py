@@ -7,10 +7,11 @@ import pytest
 from aiokafka import AIOKafkaConsumer
 
 from examples.consumers import chargeback, queue_shares
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.rows import queue_rows
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.pipeline.delivery.faust_apps import run_processor
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pytest
 
 from headrace import clock
-from headrace.core.chain import Chain
-from headrace.core.eviction import rules
+from headrace.core.engine.preemption import rules
 from headrace.core.fold import decisions, restores
+from headrace.core.ledger.chain import Chain
 from headrace.kube.api import Api
 from headrace.kube.reflector import Reflector
 from headrace.pipeline.informer.log_clock import LogClock
@@ -55,12 +55,12 @@ def commands_expire_by_the_binders_wall_clock(patch):
 
 @bug("foreign", "is overbooked|is tainted|is gone|is cordoned")
 def an_overtaken_bind_goes_through(patch):
-    patch("headrace.core.withdrawals._bind_fault", lambda *_: None)
+    patch("headrace.core.engine.withdrawals._bind_fault", lambda *_: None)
 
 
 @bug("races", "which had lost its place")
 def an_overtaken_eviction_goes_through(patch):
-    patch("headrace.core.withdrawals._needless_victims", lambda *_: set())
+    patch("headrace.core.engine.withdrawals._needless_victims", lambda *_: set())
 
 
 @bug("restores", "only the|is overbooked|was known to wait no more")

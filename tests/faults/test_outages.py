@@ -158,7 +158,7 @@ async def test_a_status_waits_once_for_each_object_and_leaves_nothing_behind(wor
     world.start("allocator")
     await asyncio.sleep(5)
     state = world.state()
-    (job,), row = state.roster.jobs.values(), queue_rows(state)["q"]
+    (job,), row = state.job_index.jobs.values(), queue_rows(state)["q"]
     world.store.cut()
     writer = StatusWriter(*world.connect(), Lanes())
     world.loop.spawn(Process("status"), writer.run())

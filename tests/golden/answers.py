@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 from headrace.cli.main import main
 from headrace.core.fold.records import fold
-from headrace.log.address import open_log
 from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.opening import open_log
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshots import afresh, earliest
 

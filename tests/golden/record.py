@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import headrace_schemas as schemas
 from headrace.cli import logs
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.log import snapshot_writer
 from headrace.log.fresh_starts import state_before
 from headrace.log.interface import Entry, Message

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import long_logs
-from headrace.core.decide import ENGINE_VERSION
+from headrace.core.engine.decide import ENGINE_VERSION
 from headrace_schemas import FORMAT_VERSION, Policy
 from tests.golden.recordings import GOLDEN
 

@@ -5,7 +5,7 @@ import json
 import tarfile
 from pathlib import Path
 
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 
 GOLDEN = Path(__file__).parent
 RECORDINGS = sorted(GOLDEN.glob("*/*.tar.xz"))

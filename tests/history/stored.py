@@ -1,6 +1,6 @@
 """Putting a list of records where the readers can find it."""
 
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.history.moments import state_at
-from headrace.log.address import open_log
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import EventBatch, Policy
 from tests.core.fold.stories import START_MS, append, cluster, pod

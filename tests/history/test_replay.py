@@ -1,11 +1,11 @@
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.replay import replay
-from headrace.log.address import open_log
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import Start, nearest
 from headrace_schemas import Bind, Group, decode_record

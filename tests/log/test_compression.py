@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.log.address import open_for_trimming, open_log
 from headrace.log.interface import Entry, Message, MissingRecordError, entry_at
+from headrace.log.opening import open_for_trimming, open_log
 from headrace.log.snapshot_labels import Label, labels_on
 
 RECORDS = "headrace.log.sqlite_records"

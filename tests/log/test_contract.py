@@ -7,8 +7,9 @@ import pytest
 from aiokafka import AIOKafkaProducer
 
 from headrace.errors import HeadraceError
-from headrace.log.address import KafkaAddress, open_log, parse_address
+from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.interface import MAX_MESSAGE_BYTES, Entry, Message
+from headrace.log.opening import open_log
 
 
 @pytest.fixture(params=["sqlite", "kafka"])

@@ -17,10 +17,11 @@ from aiokafka.cluster import ClusterMetadata
 
 from headrace.clock import now_ms
 from headrace.errors import HeadraceError
-from headrace.log.address import KafkaAddress, open_log, parse_address
+from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
 from headrace.log.kafka_survey import survey
 from headrace.log.kafka_topics import SETTINGS
+from headrace.log.opening import open_log
 from testbed.broker import kafka_broker
 from testbed.headrace_run import BYTECODE
 from testbed.waiting import soon
@@ -29,7 +30,8 @@ NOTE = Message("Note", b"note")
 RACER = """
 import asyncio, sys
 import headrace.log.kafka
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.log.interface import Message
 
 async def main():

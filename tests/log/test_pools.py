@@ -4,8 +4,9 @@ import pytest
 
 from headrace.cli.logs import reading
 from headrace.errors import HeadraceError
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.log.snapshots import nearest
 from headrace.pipeline.claims import new_claim
 

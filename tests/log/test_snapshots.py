@@ -9,8 +9,8 @@ from hashlib import sha256
 
 import pytest
 
-from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
-from headrace.log.address import open_log
+from headrace.core.snapshot import SNAPSHOT_FORMAT
+from headrace.log.opening import open_log
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import (
     LOG_BYTES_PER_SNAPSHOT_BYTE,

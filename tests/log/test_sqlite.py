@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.log.address import open_log
 from headrace.log.interface import Message, MissingRecordError
+from headrace.log.opening import open_log
 from testbed.headrace_run import BYTECODE
 from testbed.waiting import background
 

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace.pipeline.process.runner import run_roles
 from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role

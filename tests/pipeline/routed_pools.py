@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.pipeline.claims import new_claim

@@ -2,7 +2,8 @@
 
 import pytest
 
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.delivery.local_loops import run_allocator
 from headrace.pipeline.informer.role import Informer

@@ -13,7 +13,8 @@ from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.errors import HeadraceError
 from headrace.kube.group_status import quoted_queues
 from headrace.kube.objects.pod_groups import KAI
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.pipeline.delivery.faust_apps import run_processor
 from headrace.pipeline.processor.row_limits import MAX_ROW_BYTES, row_value
 from headrace.simulation.cluster import Simulation
@@ -74,7 +75,7 @@ def totals(job):
 
 async def test_a_group_of_thousands_has_a_row_with_the_right_totals(kafka_url):
     sim, address = large_group(pods=3000, cards=1100, limit=1000), parse_address(kafka_url)
-    whole = job_row(sim.state.roster.jobs["ns/big"])
+    whole = job_row(sim.state.job_index.jobs["ns/big"])
     assert len(whole.encode()) > 2**20
 
     async with open_log(address, write=True) as log:
@@ -91,7 +92,7 @@ async def test_a_group_of_thousands_has_a_row_with_the_right_totals(kafka_url):
 
 
 def test_a_shortened_row_gives_a_group_the_same_status():
-    whole = job_row(large_group(pods=2600, cards=100, limit=0).state.roster.jobs["ns/big"])
+    whole = job_row(large_group(pods=2600, cards=100, limit=0).state.job_index.jobs["ns/big"])
 
     stored = JobRow.model_validate_json(row_value(whole))
 

@@ -11,7 +11,8 @@ from structlog.testing import capture_logs
 from headrace.errors import HeadraceError
 from headrace.kube.api import connect
 from headrace.kube.leases import Lease, lease_name
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.pipeline.process import cluster_roles
 from headrace.pipeline.process.leadership import Leadership
 from headrace.pipeline.process.settings import RunSettings

@@ -10,8 +10,8 @@ from headrace.history.audit.gpu_hours import gpu_hours
 from headrace.history.audit.periods import Period, Selection
 from headrace.history.explain.explanation import explain
 from headrace.history.moments import state_at
-from headrace.log.address import open_log
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.log.snapshot_labels import labels_on
 from headrace_schemas import Claimed, EventBatch, Ticked
 from testbed.manifests import node, pod

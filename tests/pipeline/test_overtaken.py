@@ -5,7 +5,8 @@ import sys
 
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy

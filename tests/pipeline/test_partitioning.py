@@ -8,8 +8,9 @@ from headrace.clock import now_ms
 from headrace.core.fold.partitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.commands import command_in
+from headrace.log.opening import open_log
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.rechecks import Rechecks
 from headrace.pipeline.binder.role import Binder

@@ -4,8 +4,9 @@ import asyncio
 from functools import partial
 
 from headrace.kube.objects.metadata import POOL_LABEL
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.following.follower import Follower

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 from faust.tables.recovery import Recovery
 
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.batches import batches
+from headrace.log.opening import open_log
 from headrace.pipeline.delivery.faust_apps import run_processor
 from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.lanes import Lanes

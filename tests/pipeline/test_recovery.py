@@ -10,7 +10,8 @@ from structlog.testing import capture_logs
 from headrace.history.audit.checks import audit
 from headrace.history.replay import replay
 from headrace.history.trimming import trim
-from headrace.log.address import open_for_trimming, open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_for_trimming, open_log
 from headrace.pipeline.process.runner import RunSettings, run_roles
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy

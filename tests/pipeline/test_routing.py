@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.roles import Role
 from headrace.pipeline.telemetry.gauges import Gauges

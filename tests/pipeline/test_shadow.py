@@ -9,7 +9,7 @@ import yaml
 from headrace.errors import HeadraceError
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import Permission, informer_needs
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace.pipeline.process.runner import run_shadow
 from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role

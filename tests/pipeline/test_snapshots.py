@@ -6,7 +6,8 @@ import pytest
 
 from headrace.core.fold.records import fold
 from headrace.history.replay import replay
-from headrace.log.address import KafkaAddress, open_log, parse_address
+from headrace.log.address import KafkaAddress, parse_address
+from headrace.log.opening import open_log
 from headrace.pipeline.delivery import faust_apps, local_loops
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon

@@ -12,7 +12,8 @@ from headrace.doctor.cluster_checks import Intent
 from headrace.doctor.lease_checks import check_leases
 from headrace.doctor.log_checks import check_log
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.pipeline.process.runner import run_roles
 from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role

@@ -4,7 +4,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from headrace.kube.objects.pod_groups import KAI
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace.pipeline.binder.status_writer import StatusWriter
 from headrace.pipeline.lanes import Lanes
 from headrace_schemas.rows import JobRow, Share

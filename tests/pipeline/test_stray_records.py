@@ -6,10 +6,11 @@ import pytest
 from aiokafka import AIOKafkaProducer
 
 from headrace.history.trimming import trim
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.identity import last_commanded
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import earliest
 from headrace.pipeline.following.log_watch import LogWatch

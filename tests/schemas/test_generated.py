@@ -41,7 +41,7 @@ def demo_messages():
             yield "commands", command.type, command.encode()
     tables = {
         "nodes": node_rows(state).values(),
-        "jobs": map(job_row, state.roster.jobs.values()),
+        "jobs": map(job_row, state.job_index.jobs.values()),
         "queues": queue_rows(state).values(),
     }
     for table in TABLES:

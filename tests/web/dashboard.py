@@ -10,7 +10,8 @@ from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 from headrace.cli.logs import reading
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from headrace.web.server import serving
 from testbed.ports import HOST
 from testbed.waiting import eventually

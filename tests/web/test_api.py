@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.decide import decide
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.restore import restore
+from headrace.core.engine.decide import decide
+from headrace.core.snapshot import encode, restore
 from headrace.history.dismantling import dismantle
 from headrace.history.explain.explanation import explain
 from headrace.log.interface import Message

@@ -103,8 +103,8 @@ async def _import(
 ) -> tuple[int, int]:
     from headrace.cli import logs
     from headrace.history.importing import gap, import_records
-    from headrace.log.address import open_log
     from headrace.log.interface import NoLogError
+    from headrace.log.opening import open_log
     from headrace.log.snapshot_writer import write_snapshots
     from headrace.log.snapshots import oldest_chain
 

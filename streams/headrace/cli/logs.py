@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from headrace.cli.collector import collect_seldom
 from headrace.cli.terminal import complain, progress
 from headrace.errors import HeadraceError
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Log, Message
+from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import origin
 

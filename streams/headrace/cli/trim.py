@@ -26,7 +26,8 @@ def trim(
 ) -> None:
     from headrace.history import trimming
     from headrace.history.archive import locked
-    from headrace.log.address import open_for_trimming, parse_address
+    from headrace.log.address import parse_address
+    from headrace.log.opening import open_for_trimming
 
     if (keep_ms := duration_ms(keep, "--keep")) is None:
         raise HeadraceError("--keep needs a length of time", "Write it as 12h or 30d.")

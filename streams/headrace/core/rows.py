@@ -2,16 +2,16 @@
 
 from collections import Counter
 
-from headrace.core.amounts import UNLIMITED, Amounts
-from headrace.core.devices.loads import NO_LOAD
-from headrace.core.devices.prices import PORTIONED, slices_price
-from headrace.core.devices.scores import summed
-from headrace.core.jobs.job import Job
-from headrace.core.nodes import NodeState
-from headrace.core.pods import PodState, turn
-from headrace.core.queues.division import USAGE_SCALE
-from headrace.core.queues.shares import RATIO_SCALE, QueueShares
-from headrace.core.queues.tree import IMPLICIT, QueueTree
+from headrace.core.ledger.amounts import UNLIMITED, Amounts
+from headrace.core.ledger.devices.cards import NO_LOAD
+from headrace.core.ledger.devices.quota_charges import PORTIONED, slices_charge
+from headrace.core.ledger.devices.shared_cards import summed
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.projections.fair_share import USAGE_SCALE
+from headrace.core.projections.jobs import Job
+from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
+from headrace.core.projections.queue_tree import IMPLICIT, QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import Node
@@ -45,7 +45,7 @@ def node_row(host: NodeState, node: Node) -> NodeRow:
         used=dict(sorted(used.items())),
         cards=tuple(cards),
         pods=tuple(keys),
-        held_for=tuple(sorted(p.stands_in_for or p.key for p in host.pods.values() if p.held)),
+        held_for=tuple(sorted(p.replaces or p.key for p in host.pods.values() if p.held)),
     )
 
 
@@ -69,7 +69,7 @@ def _card_row(host: NodeState, index: int, users: list[str]) -> CardRow:
         milli=card.milli,
         used_milli=milli
         + load.milli_of(card)
-        + sum(slices_price(host.tariff, (each,)) or 0 for each in in_use),
+        + sum(slices_charge(host.rates, (each,)) or 0 for each in in_use),
         used_memory_mib=used_mib if card.memory_mib and card.slices is None else None,
         used_cores=load.cores if portioned else None,
         used_slots=load.slots if portioned else None,
@@ -80,10 +80,10 @@ def _card_row(host: NodeState, index: int, users: list[str]) -> CardRow:
 
 
 def _partitioning_problem(host: NodeState) -> str | None:
-    cutting = host.partitioning
-    if cutting and cutting.resting and cutting.setback:
-        return f"partitioning failed: {cutting.setback.cause}"
-    if cutting and not (cutting.steady or cutting.wanted):
+    partitioning = host.partitioning
+    if partitioning and partitioning.resting and partitioning.setback:
+        return f"partitioning failed: {partitioning.setback.cause}"
+    if partitioning and not (partitioning.steady or partitioning.wanted):
         return "its agent has not finished its last plan, or the kubelet lacks some of its slices"
     return None
 
@@ -107,12 +107,12 @@ def pod_row(pod: PodState) -> PodRow:
 def job_key(state: ClusterState, job: Job) -> str:
     """`namespace/name`. A lone pod gives way to a group that has the same name."""
     title = job.spec.title
-    return job.spec.id if job.spec.id != title and title in state.roster.jobs else title
+    return job.spec.id if job.spec.id != title and title in state.job_index.jobs else title
 
 
 def job_row(job: Job) -> JobRow:
     spec = job.spec
-    pods = sorted((pod for pod in job.pods.values() if not pod.stands_in_for), key=turn)
+    pods = sorted((pod for pod in job.pods.values() if not pod.replaces), key=pod_order)
     return JobRow(
         offset=job.updated_at,
         namespace=spec.namespace,

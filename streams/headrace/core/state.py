@@ -2,23 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 
-from headrace.core.catalog import Catalog
-from headrace.core.chain import Chain
-from headrace.core.digest import Digest
-from headrace.core.feuds import Feuds
-from headrace.core.jobs.grouping import Grouping, Source
-from headrace.core.jobs.job import Job
-from headrace.core.jobs.roster import Roster
-from headrace.core.jobs.spec import JobSpec
-from headrace.core.ledger import Ledger
-from headrace.core.memberships import Memberships
-from headrace.core.nodes import NodeState
-from headrace.core.placement.columns import Columns
-from headrace.core.placement.value.learner import Learner
-from headrace.core.pods import PodState
-from headrace.core.queues.tree import QueueTree
-from headrace.core.queues.usage import UsageHistory
-from headrace.core.shapes import Shapes
+from headrace.core.ledger.allocations import Ledger
+from headrace.core.ledger.catalog import Catalog
+from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.digest import Digest
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import Memberships, PodState
+from headrace.core.ledger.shapes import Shapes
+from headrace.core.projections.eviction_loops import EvictionLoops
+from headrace.core.projections.grouping import Grouping, Source
+from headrace.core.projections.job_index import JobIndex
+from headrace.core.projections.job_spec import JobSpec
+from headrace.core.projections.jobs import Job
+from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.queue_tree import QueueTree
+from headrace.core.projections.queue_usage import UsageHistory
+from headrace.core.projections.value.learner import Learner
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Pause
 from headrace_schemas.events import Policy
@@ -54,19 +53,19 @@ class ClusterState:
         self.pods: dict[str, PodState] = {}
         self.catalog = Catalog(self.pods)
         self.ledger = Ledger()
-        self.roster = Roster()
+        self.job_index = JobIndex()
         self.history = UsageHistory()
-        self.feuds = Feuds()
+        self.eviction_loops = EvictionLoops()
         self.learner: Learner | None = None
         self.shapes = Shapes()
         self.memberships = Memberships()
-        self.stand_ins: dict[str, PodState] = {}
+        self.replacements: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
         """The pods with a command that has no outcome yet, oldest first."""
         self.untold: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
         self.partitioning: dict[str, NodeState] = {}
-        """The nodes that are being cut, or that rest after a failure."""
+        """The nodes that are being repartitioned, or that rest after a failure."""
         self._dependents: dict[Source, dict[str, PodState]] = {}
         self._sources: dict[str, list[Source]] = {}
 
@@ -112,7 +111,7 @@ class ClusterState:
 
         A stale gang is left alone while a bind is open, and a budget counts only bound pods.
         """
-        return bool(self.roster.stale or self.catalog.budgets)
+        return bool(self.job_index.stale or self.catalog.budgets)
 
     def queue_tree(self, *, reuse: bool = False) -> QueueTree:
         """One that is reused is divided only where something changed, and spoils the last one."""
@@ -121,17 +120,17 @@ class ClusterState:
             tree = QueueTree(queues, self.ledger.shareable)
         if reuse:
             tree.cluster, self.columns.tree = self.ledger.shareable, tree
-        tree.tally(self.roster.demand, self.history.usage)
+        tree.tally(self.job_index.demand, self.history.usage)
         tree.divide(self.policy.usage_weight_milli)
         return tree
 
     def open_commands(self) -> list[BindPod | EvictPod | PartitionNode]:
         """Partitions last, since each waits for the binds to its node."""
         pods = self.outstanding.values()
-        cutting = (host.partitioning for _, host in sorted(self.partitioning.items()))
+        partitioning = (host.partitioning for _, host in sorted(self.partitioning.items()))
         return [
             *(command for pod in pods for command in (pod.command, pod.eviction) if command),
-            *(each.wanted for each in cutting if each and each.wanted and not each.answered),
+            *(each.wanted for each in partitioning if each and each.wanted and not each.answered),
         ]
 
     def reports(self) -> Iterator[ReportPending]:
@@ -147,7 +146,7 @@ class ClusterState:
         if job := pod.job:
             job.updated_at = self.chain.offset
             if job.stale_since_ms is not None:
-                self.roster.update(job, self.chain.offset, self.now_ms)
+                self.job_index.update(job, self.chain.offset, self.now_ms)
         self.stamp(pod)
 
     def stamp(self, pod: PodState) -> None:
@@ -172,19 +171,19 @@ class ClusterState:
             self.untold.pop(pod.key, None)
 
     def add_pod(self, pod: PodState) -> None:
-        (self.stand_ins if pod.stands_in_for else self.pods)[pod.key] = pod
-        # A stand-in brings no news of its job, even if that job's pods disagree about it.
+        (self.replacements if pod.replaces else self.pods)[pod.key] = pod
+        # A replacement brings no news of its job, even if that job's pods disagree about it.
         spec, pod.job = pod.job.spec if pod.job else None, None
         self.regroup(pod, spec)
 
     def remove_pod(self, pod: PodState) -> None:
         if job := self._leave_job(pod):
             job.note_deletion(pod)
-            self.roster.update(job, self.chain.offset, self.now_ms)
+            self.job_index.update(job, self.chain.offset, self.now_ms)
         if pod.node is not None:
             self.ledger.nodes[pod.node].updated_at = self.chain.offset
             self.ledger.release(pod)
-        del (self.stand_ins if pod.stands_in_for else self.pods)[pod.key]
+        del (self.replacements if pod.replaces else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
         self.untold.pop(pod.key, None)
         self.unconfirmed.pop(pod.key, None)
@@ -200,15 +199,15 @@ class ClusterState:
         grouping = self.grouping_of(pod) if pod.ours else None
         left = self._leave_job(pod)
         if left and not (grouping and left.spec.id == grouping.spec.id):
-            self.roster.update(left, self.chain.offset, self.now_ms)
+            self.job_index.update(left, self.chain.offset, self.now_ms)
         if grouping:
-            gang = None if pod.is_live else self.roster.jobs.get(grouping.spec.id)
+            gang = None if pod.is_live else self.job_index.jobs.get(grouping.spec.id)
             spec = gang.spec if gang and gang.live else spec
-            job = pod.job = self.roster.open(spec or grouping.spec, self.now_ms)
+            job = pod.job = self.job_index.open(spec or grouping.spec, self.now_ms)
             pod.subgroup = grouping.subgroup
             job.add(pod)
             grouping.report_successes(job)
-            self.roster.update(job, self.chain.offset, self.now_ms)
+            self.job_index.update(job, self.chain.offset, self.now_ms)
             self.note_sources(pod, grouping.sources)
         self.stamp(pod)
         if left and not (left is pod.job and pod.is_live):
@@ -241,12 +240,12 @@ class ClusterState:
                 self.regroup(pod)
 
     def regroup_all(self) -> None:
-        for _, pod in sorted((self.pods | self.stand_ins).items()):
+        for _, pod in sorted((self.pods | self.replacements).items()):
             if pod.ours or pod.job:
                 self.regroup(pod)
 
     def _leave_job(self, pod: PodState) -> Job | None:
-        """Return the job that it has left, which the roster has yet to hear of."""
+        """Return the job that it has left, which the job index has yet to hear of."""
         if pod.key in self._sources:
             for source in set(self._sources.pop(pod.key)):
                 del self._dependents[source][pod.key]
@@ -277,5 +276,5 @@ class _Editing:
         state, pod = self._state, self._pod
         if job := pod.job:
             job.count(pod, +1)
-            state.roster.update(job, state.chain.offset, state.now_ms)
+            state.job_index.update(job, state.chain.offset, state.now_ms)
         state.stamp(pod)

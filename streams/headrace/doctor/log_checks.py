@@ -9,9 +9,10 @@ from headrace.doctor.findings import Finding, failed
 from headrace.doctor.scheduling_checks import check_scheduling
 from headrace.doctor.topic_checks import check_topics
 from headrace.errors import HeadraceError
-from headrace.log.address import Address, KafkaAddress, open_log
+from headrace.log.address import Address, KafkaAddress
 from headrace.log.interface import NoLogError
 from headrace.log.kafka_survey import survey
+from headrace.log.opening import open_log
 from headrace_schemas.records import NewerFormatError
 
 

@@ -8,7 +8,7 @@ from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from headrace.core.chain import GENESIS, Chain
+from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import lines_after
 from headrace.history.export_file import ExportFile

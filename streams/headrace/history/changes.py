@@ -12,7 +12,7 @@ Tables = dict[str, dict[str, Row | None]]
 
 
 def tables_of(state: ClusterState) -> Tables:
-    jobs = {job_key(state, job): job_row(job) for job in state.roster.jobs.values()}
+    jobs = {job_key(state, job): job_row(job) for job in state.job_index.jobs.values()}
     tables: dict[str, Mapping[str, Model]] = {
         "nodes": node_rows(state),
         "pods": {key: pod_row(pod) for key, pod in sorted(state.pods.items())},

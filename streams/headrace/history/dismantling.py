@@ -9,6 +9,6 @@ def dismantle(state: ClusterState) -> None:
     Pods and their jobs refer to each other. Left to the garbage collector, many dead states would
     pile up, and then every thread would stop for seconds while it went through them.
     """
-    for job in state.roster.jobs.values():
+    for job in state.job_index.jobs.values():
         for pod in job.pods.values():
             pod.job = None

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
-from headrace.core.chain import Chain
+from headrace.core.ledger.chain import Chain
 from headrace.history.export_lines import EXPORT_FORMAT, Heading, record_line
 from headrace.history.moments import no_offset
 from headrace.log.hashes import extend, extend_to

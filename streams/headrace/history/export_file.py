@@ -6,7 +6,7 @@ from typing import TextIO
 
 from pydantic import ValidationError
 
-from headrace.core.chain import Chain
+from headrace.core.ledger.chain import Chain
 from headrace.errors import HeadraceError
 from headrace.history.export_lines import EXPORT_FORMAT, Heading, RecordLine
 from headrace.log.hashes import extend

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from headrace.core.chain import GENESIS, Chain
+from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export_file import ExportFile
 from headrace.log.hashes import extend_to

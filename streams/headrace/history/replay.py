@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.decide import ENGINE_VERSION, decide
+from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.bases import Bases

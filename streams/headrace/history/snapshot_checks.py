@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
+from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log
 from headrace.log.snapshot_labels import Label

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.core.chain import GENESIS, Chain
+from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.archive import Archive
 from headrace.history.moments import state_at

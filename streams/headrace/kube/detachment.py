@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable
 from typing import Final, get_args
 
-from headrace.core.selectors import matches
+from headrace.core.ledger.selectors import matches
 from headrace.kube.api import MERGE, Api, Json
 from headrace.kube.objects.budgets import read_budget
 from headrace.kube.objects.evictions import (

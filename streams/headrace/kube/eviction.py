@@ -3,7 +3,7 @@
 from functools import partial
 from http import HTTPStatus
 
-from headrace.core.pods import FINISHED
+from headrace.core.ledger.pods import FINISHED
 from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.detachment import (
     HarmfulEvictionError,

@@ -5,7 +5,7 @@ We only say which volume or node was chosen. The volume controller and the provi
 
 import asyncio
 
-from headrace.core.selectors import reaches
+from headrace.core.ledger.selectors import reaches
 from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.binding import is_open
 from headrace.kube.objects.kinds import SOURCES

@@ -1,6 +1,6 @@
 """Shares as Kubernetes' lists of resources."""
 
-from headrace.core.verdicts import quantity
+from headrace.core.messages import quantity
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import Share
 

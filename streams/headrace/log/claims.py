@@ -4,7 +4,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Literal
 
-from headrace.core.decide import ENGINE_VERSION
+from headrace.core.engine.decide import ENGINE_VERSION
 from headrace_schemas.records import FORMAT_VERSION, Claimed
 
 

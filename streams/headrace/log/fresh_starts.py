@@ -6,7 +6,7 @@ and a new hash. Nothing is decided until an informer has claimed and listed the 
 
 from contextlib import suppress
 
-from headrace.core.chain import GENESIS, Chain, log_id
+from headrace.core.ledger.chain import GENESIS, Chain, log_id
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.commands import command_in

@@ -1,6 +1,6 @@
 """The log's running hash, without folding it."""
 
-from headrace.core.chain import GENESIS, Chain
+from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Stream
 

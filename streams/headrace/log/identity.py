@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from headrace.core.chain import log_id
+from headrace.core.ledger.chain import log_id
 from headrace.log.commands import command_in
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Log, MissingRecordError, Stream, entry_at

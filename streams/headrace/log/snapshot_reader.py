@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from hashlib import sha256
 
-from headrace.core.chain import Chain, log_id
-from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
+from headrace.core.ledger.chain import Chain, log_id
+from headrace.core.snapshot import SNAPSHOT_FORMAT
 from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.hashes import extend, extend_to

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from hashlib import sha256
 
 from headrace.core.fold.records import fold
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.lines import SNAPSHOT_FORMAT
+from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.log.claims import this_release
 from headrace.log.fresh_starts import is_fresh_start

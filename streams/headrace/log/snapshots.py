@@ -5,8 +5,8 @@ from copy import copy
 from typing import NamedTuple
 
 from headrace.clock import timestamp
-from headrace.core.chain import Chain, log_id
-from headrace.core.snapshot.restore import restore
+from headrace.core.ledger.chain import Chain, log_id
+from headrace.core.snapshot import restore
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import claim_in, is_fresh_start, state_before

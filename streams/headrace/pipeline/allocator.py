@@ -7,7 +7,7 @@ from contextlib import suppress
 import structlog
 
 from headrace.backoff import Backoff
-from headrace.core.decide import decide, wake_is_due
+from headrace.core.engine.decide import decide, wake_is_due
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.fold.records import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.log.batches import batches
@@ -89,7 +89,7 @@ class Simulation:
     def _report_slices(self) -> bool:
         """Play the agents of the nodes that are cut on demand. False if they have no news."""
         ledger, since = self.state.ledger, self._reported_at
-        if not ledger.prices.has_partitioning:
+        if not ledger.charges.has_partitioning:
             return False
         self._reported_at = self.state.chain.offset
         changed = (h for h in ledger.nodes.values() if h.partitioning and h.updated_at > since)

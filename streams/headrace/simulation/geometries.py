@@ -1,6 +1,6 @@
 """A card's geometry, in words."""
 
-from headrace.core.verdicts import profile_name
+from headrace.core.messages import profile_name
 from headrace_schemas.devices import Geometry
 
 

@@ -1,6 +1,6 @@
 """Objects and their events, for whatever stands in for an informer."""
 
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.events import ObjectDeleted
 from headrace_schemas.objects import AnyObject, Kind, Pod

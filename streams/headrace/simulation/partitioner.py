@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.nodes import NodeState
+from headrace.core.ledger.nodes import NodeState
 from headrace_schemas.devices import Card, Geometry, Slice
 from headrace_schemas.objects import Node
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import profile_name
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import profile_name
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.base import Model
 from headrace_schemas.commands import PartitionNode
@@ -80,8 +80,8 @@ def _partitions(state: ClusterState) -> dict[str, dict[int, dict[str, int]]]:
 def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
     told = pod.report.command if pod.report else None
     if pod.eviction:
-        stand_in = state.stand_ins.get(pod.stand_in_key)
-        placed = _placed(state, stand_in, "move") if stand_in else PodPlan(outcome="evict")
+        replacement = state.replacements.get(pod.replacement_key)
+        placed = _placed(state, replacement, "move") if replacement else PodPlan(outcome="evict")
         return placed.model_copy(update={"message": pod.eviction.message, "leaves": pod.node})
     if pod.node is not None:
         placed = _placed(state, pod, "wait" if pod.held else "bind" if pod.command else "running")
@@ -119,7 +119,7 @@ def _devices(pod: PodState, cards: Mapping[int, Card]) -> Iterator[Device]:
             )
     for index in () if pod.grant.portions else pod.cards:
         card = cards.get(index, Card())
-        milli = pod.grant.price // len(pod.cards) if pod.grant.loads else pod.grant.milli
+        milli = pod.grant.charge // len(pod.cards) if pod.grant.loads else pod.grant.milli
         memory_mib = card.memory_mib and card.memory_mib * milli // WHOLE_CARD_MILLI
         yield Device(
             index=index,

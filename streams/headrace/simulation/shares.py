@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from headrace.clock import to_ms
-from headrace.core.amounts import RESOURCES, Amounts, amounts_of, total
-from headrace.core.queues.shares import QueueShares
-from headrace.core.queues.tree import QueueTree
+from headrace.core.ledger.amounts import RESOURCES, Amounts, amounts_of, total
+from headrace.core.projections.queue_shares import QueueShares
+from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.rows import tree_rows
 from headrace.kube.objects.validation import quote
 from headrace.simulation.share_input import UNLIMITED, QueueInput, ShareInput

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Self
 
-from headrace.core.chain import Batches
 from headrace.core.fold.records import Folded
+from headrace.core.ledger.chain import Batches
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation

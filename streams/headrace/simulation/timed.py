@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from headrace.core.jobs.spec import NON_PREEMPTIBLE_PRIORITY
+from headrace.core.projections.job_spec import NON_PREEMPTIBLE_PRIORITY
 from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import quote
 from headrace.simulation.cluster import Simulation

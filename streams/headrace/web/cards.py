@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from headrace.core.devices.prices import slices_price
-from headrace.core.nodes import NodeState
-from headrace.core.pods import PodState
-from headrace.core.verdicts import profile_name
+from headrace.core.ledger.devices.quota_charges import slices_charge
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import profile_name
 from headrace.kube.dialects.nvidia.slices import mps_memory_mib
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Slice
 
@@ -44,7 +44,7 @@ def drawings(host: NodeState, *, named: bool) -> list[Drawing]:
     cards = _shared_cards(host, pods, named)
     if host.cards and (milli := host.cards[0].milli):
         cards = _gathered(cards, milli)
-    return cards + _fixed_slices(host, takers, named) if host.tariff.slice_milli else cards
+    return cards + _fixed_slices(host, takers, named) if host.rates.slice_milli else cards
 
 
 def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = None) -> Part:
@@ -52,7 +52,7 @@ def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = N
         return Part(milli, profile=profile)
     state: Literal["used", "leaving", "held"]
     state = "held" if pod.held else "leaving" if pod.leaving else "used"
-    name = (pod.stands_in_for or pod.key) if named else None
+    name = (pod.replaces or pod.key) if named else None
     return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
 
 
@@ -119,7 +119,7 @@ def _fixed_slices(host: NodeState, takers: dict[str, list[PodState]], named: boo
 
 def _advertised(host: NodeState, takers: dict[str, list[PodState]], named: bool) -> Iterator[Part]:
     allocatable = host.node.allocatable if host.node else {}
-    for resource, _ in sorted(host.tariff.slice_milli, key=lambda each: (-each[1], each[0])):
+    for resource, _ in sorted(host.rates.slice_milli, key=lambda each: (-each[1], each[0])):
         for _ in range(min(allocatable.get(resource, 0), MAX_SLICES_DRAWN)):
             yield _slice(host, resource, takers, named)
 
@@ -127,4 +127,4 @@ def _advertised(host: NodeState, takers: dict[str, list[PodState]], named: bool)
 def _slice(host: NodeState, resource: str, takers: dict[str, list[PodState]], named: bool) -> Part:
     one = Slice.model_construct(resource=resource, count=1, memory_mib=mps_memory_mib(resource))
     pod = waiting.pop(0) if (waiting := takers.get(resource)) else None
-    return _part(slices_price(host.tariff, (one,)) or 0, pod, named, profile_name(resource))
+    return _part(slices_charge(host.rates, (one,)) or 0, pod, named, profile_name(resource))

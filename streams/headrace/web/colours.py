@@ -2,7 +2,7 @@
 
 from threading import Lock
 
-from headrace.core.queues.tree import QueueTree
+from headrace.core.projections.queue_tree import QueueTree
 
 
 class Colours:

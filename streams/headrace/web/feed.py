@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from headrace.core.verdicts import wording
+from headrace.core.messages import wording
 from headrace.history.explain.notes import describe, job_title
 from headrace.log.interface import Entry, Log
 from headrace.simulation.geometries import spell_slices

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from headrace.core.nodes import NodeState
+from headrace.core.ledger.nodes import NodeState
 from headrace.core.rows import node_row, pod_row
 from headrace.core.state import ClusterState
 from headrace.web.cards import Drawing, drawings
@@ -50,7 +50,7 @@ def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
         )
     pods = [
         pod_row(pod).model_dump(exclude_none=True)
-        | {"name": pod.stands_in_for or key, "queue": pod.job.spec.queue if pod.job else None}
+        | {"name": pod.replaces or key, "queue": pod.job.spec.queue if pod.job else None}
         for key, pod in sorted(host.pods.items())
     ]
     cards = list(map(_card, drawings(host, named=True)))

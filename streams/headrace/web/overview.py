@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.amounts import NOTHING, Amounts, plus
+from headrace.core.ledger.amounts import NOTHING, Amounts, plus
 from headrace.core.rows import share, tree_rows
 from headrace.core.state import ClusterState
 from headrace.web.colours import Colours
@@ -30,6 +30,6 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
 def totals(state: ClusterState) -> tuple[Amounts, Amounts]:
     """What all jobs have, and what they ask for."""
     allocated = request = NOTHING
-    for demand in state.roster.demand.values():
+    for demand in state.job_index.demand.values():
         allocated, request = plus(allocated, demand.allocated), plus(request, demand.request)
     return allocated, request

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from headrace.core.amounts import NOTHING, plus
-from headrace.core.jobs.job import Job
-from headrace.core.pods import PodState, turn
+from headrace.core.ledger.amounts import NOTHING, plus
+from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.projections.jobs import Job
 from headrace.core.rows import share
 from headrace.core.state import ClusterState
 from headrace.web.queries import PendingQuery
@@ -29,7 +29,7 @@ class _Waiter(NamedTuple):
 
 def pending_jobs(state: ClusterState, query: PendingQuery) -> dict[str, object]:
     """Those that have waited longest come first."""
-    jobs = (job for job in state.roster.jobs.values() if job.unplaced_count or job.held_count)
+    jobs = (job for job in state.job_index.jobs.values() if job.unplaced_count or job.held_count)
     found = [each for each in filter(None, map(_waiter, jobs)) if query.finds(each.texts())]
     reasons = Counter(each.reason for each in found if each.reason)
     found = [each for each in found if query.reason in (None, each.reason)]
@@ -39,8 +39,8 @@ def pending_jobs(state: ClusterState, query: PendingQuery) -> dict[str, object]:
 
 
 def _waiter(job: Job) -> _Waiter | None:
-    real = (pod for pod in job.pods.values() if not pod.stands_in_for)
-    pods = sorted((pod for pod in real if pod.stage in ("pending", "waiting")), key=turn)
+    real = (pod for pod in job.pods.values() if not pod.replaces)
+    pods = sorted((pod for pod in real if pod.stage in ("pending", "waiting")), key=pod_order)
     if not pods:
         return None
     since_ms = min(pod.created_ms or job.seen_ms for pod in pods)

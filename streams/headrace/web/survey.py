@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 
-from headrace.core.chain import Rejection
 from headrace.core.fold.records import fold
+from headrace.core.ledger.chain import Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import is_fresh_start

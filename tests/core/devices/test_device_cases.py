@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.devices import scores
-from headrace.core.devices.grants import Misfit, grant_of_portions
-from headrace.core.devices.loads import Load, load_of
-from headrace.core.devices.portioned import pick
+from headrace.core.ledger.devices import shared_cards
+from headrace.core.ledger.devices.allocation import Misfit, allocation_of_shares
+from headrace.core.ledger.devices.cards import Load, load_of
+from headrace.core.ledger.devices.shared_cards import pick
 from headrace.core.rows import node_rows
 from headrace.kube.objects.pods import read_pod
 from headrace.simulation.plan import make_plan
@@ -67,21 +67,21 @@ def test_a_card_scores_as_in_hami(given, expected):
         # We have one vendor, so a request's type is told by the card that it meets.
         alike = each.get("type", "NVIDIA") == card.model
         met = card.model_copy(update={"model": "NVIDIA" if alike else "another"})
-        load = load.plus(scores.anticipated(met, asked, classic))
+        load = load.plus(shared_cards.anticipated(met, asked, classic))
     weights = [1000 * weight for weight in given.get("weights", (1, 1, 1))]
 
-    found = scores.score(scores.capacity_of(card), load, weights)
+    found = shared_cards.score(shared_cards.capacity_of(card), load, weights)
 
-    assert found / scores.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
+    assert found / shared_cards.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
 
 
 @cases_of("hami_node_score")
 def test_a_node_scores_as_in_hami(given, expected):
     cards = given["cards"]
 
-    found = scores.node_score([card_of(c) for c in cards], [used_of(c) for c in cards])
+    found = shared_cards.node_score([card_of(c) for c in cards], [used_of(c) for c in cards])
 
-    assert found / scores.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
+    assert found / shared_cards.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
 
 
 @cases_of("hami_node_order")
@@ -103,7 +103,7 @@ def test_cards_are_taken_in_hamis_order(given, expected):
     listed = sorted(given["cards"], key=lambda card: card.get("index", 0))
     rules = CardRules(card_order=given["policy"].split(","), one_numa_node="numa_bind" in given)
 
-    order = scores.hami_order(
+    order = shared_cards.hami_order(
         [card_of(c) for c in listed], [c["score"] for c in listed], rules, policy_of(given)
     )
 
@@ -124,7 +124,7 @@ def test_a_pod_is_charged_its_peak(given, expected):
         for at, (card, _, mib, cores) in enumerate(entries)
     ]
 
-    (load,) = grant_of_portions([gear.hami_card("GPU-a")], portions).loads
+    (load,) = allocation_of_shares([gear.hami_card("GPU-a")], portions).loads
 
     assert {"GPU-a": {"slots": load.slots, "mib": load.memory_mib, "cores": load.cores}} == expected
 

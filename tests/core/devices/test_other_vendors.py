@@ -8,12 +8,12 @@ from headrace.cli.views.cluster import _node_cells
 from headrace.core.rows import node_rows
 from headrace.history.audit.gpu_hours import gpu_hours
 from headrace.history.audit.periods import Period, Selection
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from testbed.manifests import node
 from testbed.sharing import queue
-from tests.core.actions import test_kai_cases as kai
-from tests.core.actions import test_topology as topology
-from tests.core.actions.world import World, as_if_large, pending
+from tests.core.engine import test_kai_cases as kai
+from tests.core.engine import test_topology as topology
+from tests.core.engine.world import World, as_if_large, pending
 from tests.history.audit.planting import auditor_of
 from tests.history.stored import no_progress, store
 

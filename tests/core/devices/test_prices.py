@@ -162,7 +162,7 @@ def test_a_share_moves_to_another_card_of_its_node_to_free_a_whole_one(node):
 
     sim.schedule()
 
-    (moved,) = sim.state.stand_ins.values()
+    (moved,) = sim.state.replacements.values()
     assert [tracked(sim, name).stage for name in "abp"] == ["bound", "terminating", "waiting"]
     assert moved.cards == tracked(sim, "a").cards != tracked(sim, "p").cards
 

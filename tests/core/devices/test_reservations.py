@@ -4,16 +4,15 @@ import json
 
 import pytest
 
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.restore import restore
-from headrace.core.withdrawals import Withdrawals
+from headrace.core.engine.withdrawals import Withdrawals
+from headrace.core.snapshot import encode, restore
 from headrace.kube.dialects.fractions.statuses import granted_condition
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects.pods import read_pod
 from testbed import manifests
 from testbed.agents.nvidia import fraction_pod
 from testbed.sharing import queue
-from tests.core.actions.world import World
+from tests.core.engine.world import World
 from tests.history.audit.planting import auditor_of
 from tests.history.what_if.asking import ask
 from tests.kube.dialects.readings import ALLOCATED, GPU, MEMORY, gpu_pod, hami_node

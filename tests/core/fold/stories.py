@@ -1,6 +1,6 @@
 """Words for telling stories to a simulation: objects, and what each role would append."""
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (

@@ -5,9 +5,7 @@ import json
 import pytest
 
 from headrace.core.fold.records import fold
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.lines import Line
-from headrace.core.snapshot.restore import restore
+from headrace.core.snapshot import Line, encode, restore
 from headrace.core.state import ClusterState
 from headrace_schemas import EventBatch
 from tests.core.fold.stories import START_MS
@@ -19,18 +17,18 @@ TIMES = {
     "BindPod": ("expires_ms", ""),
     "Bookmark": ("began_ms", ""),
     "EvictPod": ("expires_ms", ""),
-    "Feud": ("last_ms", ""),
+    "LoopRecord": ("last_ms", ""),
     "JobSpec": ("", "created_ms stale_since_ms started_ms"),
     "PartitionNode": ("expires_ms", ""),
     "PartitioningState": ("report_due_ms", ""),
     "Pause": ("until_ms", ""),
     "Report": ("time_ms", ""),
-    "SavedFeuds": ("next_sweep_ms", ""),
+    "SavedEvictionLoops": ("next_sweep_ms", ""),
     "SavedHistory": ("sampled_ms", "bucket_ms"),
     "SavedJob": ("seen_ms stale_since_ms started_ms waiting_since_ms", ""),
     "SavedPod": ("deletion_ms expires_ms", "created_ms started_ms"),
     "SavedState": ("now_ms wake_ms", "stepped_ms"),
-    "Setback": ("retry_ms", ""),
+    "Backoff": ("retry_ms", ""),
 }
 AS_LOGGED = {"Pod", "PodGroup", "Policy", "Queue", "Workload"}
 

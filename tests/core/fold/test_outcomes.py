@@ -1,6 +1,6 @@
 """From a reservation to its end."""
 
-from headrace.core.decide import decide, wake_is_due
+from headrace.core.engine.decide import decide, wake_is_due
 from headrace_schemas import BindFailed, EventBatch
 from tests.core.fold.stories import (
     append,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace_schemas import Bind, Group, HostPort, Needs
 from tests.core.fold.stories import append, cluster, node, places, pod, tracked
 

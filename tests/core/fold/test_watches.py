@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.rows import node_rows
 from headrace_schemas import (
     EventBatch,

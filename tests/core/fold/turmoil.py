@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace_schemas import BindPod
 from tests.core.fold import stories
 

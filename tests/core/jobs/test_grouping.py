@@ -1,7 +1,7 @@
 from headrace.core.rows import job_key
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group, priority_class, queue
-from tests.core.actions.world import World
+from tests.core.engine.world import World
 
 KUBEFLOW, APPS, LWS = "kubeflow.org/v1", "apps/v1", "leaderworkerset.x-k8s.io/v1"
 QUEUE = "kai.scheduler/queue"
@@ -51,7 +51,7 @@ def test_deployment_gives_each_pod_a_job_with_its_queue_and_class():
         priority_class("inference", 125), queue("serving"), *pods, replica_set, deployment
     )
 
-    specs = [job.spec for job in world.state.roster.jobs.values()]
+    specs = [job.spec for job in world.state.job_index.jobs.values()]
 
     assert [(s.queue, s.priority, s.preemptible) for s in specs] == [("serving", 125, False)] * 2
 
@@ -69,7 +69,7 @@ def test_leader_worker_set_is_followed_through_its_leader_pod():
 
     world = World(worker, workers, leader, leaders, top)
 
-    (job,) = world.state.roster.jobs.values()
+    (job,) = world.state.job_index.jobs.values()
     assert (len(job.pods), job.spec.layout.minimum) == (2, 2)
 
 
@@ -81,7 +81,7 @@ def test_groups_of_one_name_in_two_namespaces_are_two_jobs():
 
     world.cycle()
 
-    assert (world.placed(), sorted(world.state.roster.jobs)) == ([], ["a/train", "b/train"])
+    assert (world.placed(), sorted(world.state.job_index.jobs)) == ([], ["a/train", "b/train"])
 
 
 def test_pod_waits_for_the_group_that_it_names():
@@ -96,14 +96,14 @@ def test_pod_waits_for_the_group_that_it_names():
 def test_lone_pod_and_group_of_one_name_keep_a_row_each():
     world = World(pod_group("x", None), member(pod("x-0"), "x"), pod("x"), pod("y"))
 
-    keys = {job_key(world.state, job) for job in world.state.roster.jobs.values()}
+    keys = {job_key(world.state, job) for job in world.state.job_index.jobs.values()}
 
     assert keys == {"default/x", "default/x/pod", "default/y"}
 
 
 def test_unknown_class_gives_the_global_default_or_else_fifty():
     world = World(queue("q"), pod_group("g", "q", 1, "nope"), member(pod("p"), "g"))
-    assert world.state.roster.jobs["default/g"].spec.priority == 50
+    assert world.state.job_index.jobs["default/g"].spec.priority == 50
 
     world.add(priority_class("usual", 70) | {"globalDefault": True})
-    assert world.state.roster.jobs["default/g"].spec.priority == 70
+    assert world.state.job_index.jobs["default/g"].spec.priority == 70

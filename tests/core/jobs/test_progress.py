@@ -4,12 +4,11 @@ from copy import deepcopy
 
 import pytest
 
-from headrace.core.jobs.job import Job
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.restore import restore
+from headrace.core.projections.jobs import Job
+from headrace.core.snapshot import encode, restore
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group, queue
-from tests.core.actions.world import World, owner, pending, running, terminating
+from tests.core.engine.world import World, owner, pending, running, terminating
 
 JOB_SET = "jobset.x-k8s.io/v1alpha2"
 PART = "jobset.sigs.k8s.io/replicatedjob-name"
@@ -33,7 +32,7 @@ def test_a_running_gang_keeps_the_minimum_that_it_started_with():
 
     assert world.placed() == ["gang-0", "gang-1", "gang-2"]
     assert with_rival(world, 3) == []
-    assert restore(encode(world.state)).roster.jobs["default/gang"].only_set.minimum == 2
+    assert restore(encode(world.state)).job_index.jobs["default/gang"].only_set.minimum == 2
 
 
 def test_it_starts_again_by_its_new_minimum():
@@ -161,7 +160,7 @@ def test_nor_does_the_room_that_is_held_for_its_replacement():
     world.job("gang", None, running("n3", gpus=0, labels=in_a), running("n1", labels=in_b))
     world.job("big", "a", pending(gpus=2))
     world.settle(recreate=False)
-    assert world.state.stand_ins
+    assert world.state.replacements
 
     world.add(pod_group("gang", None, 1, "p50"))
 

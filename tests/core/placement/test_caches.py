@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
+from headrace.core.engine.placement.search import NodeSearch
 from headrace.core.fold.records import fold
-from headrace.core.placement.search import Search
 from headrace.core.state import ClusterState
 from testbed.manifests import node, pod
 from tests.core.placement.cluster import (
@@ -77,7 +77,7 @@ def refolded(log):
 
 def feasible_nodes(state):
     """For placed pods too, which keeps far more columns in use than the pending ones would."""
-    return {key: Search(state, each).feasible_nodes() for key, each in state.pods.items()}
+    return {key: NodeSearch(state, each).feasible_nodes() for key, each in state.pods.items()}
 
 
 @pytest.mark.parametrize(("seed", "placement"), list(enumerate(["binpack", "spread", "value"] * 2)))

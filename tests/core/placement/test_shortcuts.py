@@ -7,16 +7,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from headrace.core.actions.budget import Budget
-from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.order import ServingOrder, lines_with_room
-from headrace.core.devices.grants import grant_of_cards
-from headrace.core.devices.offers import offer
-from headrace.core.node_room import NodeRoom
-from headrace.core.nodes import View
-from headrace.core.placement.column_costs import UNFIT, column_of_costs
-from headrace.core.placement.columns import Columns
-from headrace.core.placement.policies import Costs
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.limits import DecisionSize
+from headrace.core.engine.placement.node_scores import UNFIT, Costs, column_of_costs
+from headrace.core.engine.queue_order import ServingOrder, classes_that_fit
+from headrace.core.ledger.devices.allocation import allocation_of_cards
+from headrace.core.ledger.devices.card_selection import allocate_devices
+from headrace.core.ledger.nodes import NodeResources, View
+from headrace.core.projections.node_columns import Columns
 from headrace_schemas import Needs
 from tests.core.devices import gear
 from tests.core.fold import stories
@@ -45,7 +43,7 @@ def assert_costs_are_right(state, shape, view):
     ]
     kept = Costs.of(state.columns, shape, view)
 
-    assert kept.has_room() == bool(fitting)
+    assert kept.can_fit() == bool(fitting)
     assert kept.cheapest_row() == (min(fitting)[-1] if fitting else None)
     assert kept.by_row().tolist() == expected
 
@@ -63,11 +61,11 @@ def test_costs_kept_node_by_node_equal_those_of_all_nodes_at_once(kind, seed):
 def test_a_node_that_keeps_its_cards_while_they_cannot_be_read_has_no_room():
     sim = stories.cluster(stories.node("n1"))
     shape = sim.state.shapes.of(gear.whole())
-    assert Costs.of(sim.state.columns, shape, View.NOW).has_room()
+    assert Costs.of(sim.state.columns, shape, View.NOW).can_fit()
 
     sim.create([stories.node("n1", gpu_problem="garbled")])
 
-    assert not Costs.of(sim.state.columns, shape, View.NOW).has_room()
+    assert not Costs.of(sim.state.columns, shape, View.NOW).can_fit()
 
 
 @STORMS
@@ -75,14 +73,14 @@ def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
     def answers(state):
         shapes = [state.shapes.of(gear.fraction(milli)) for milli in (300, 500, 1000)]
         return [
-            host.has_room(shape, grant_of_cards(host.cards, host.tariff, shape, (card,)), view)
+            host.can_fit(shape, allocation_of_cards(host.cards, host.rates, shape, (card,)), view)
             for host, shape, view in product(state.ledger.nodes.values(), shapes, View)
             for card in range(host.card_count + 1)
         ]
 
     for state in states_of(kind(seed)):
         with monkeypatch.context() as patch:
-            patch.setattr(NodeRoom, "_is_calm", lambda *_: False)
+            patch.setattr(NodeResources, "_is_calm", lambda *_: False)
             expected = answers(state)
         assert answers(state) == expected
 
@@ -90,10 +88,10 @@ def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
 @STORMS
 def test_fronts_give_the_turns_that_a_look_at_every_line_would(kind, seed):
     for state in states_of(kind(seed)):
-        cycle = Cycle(state, Budget())
-        looked_at = lines_with_room(cycle, cycle.lines.values(), View.NOW)
+        cycle = Cycle(state, DecisionSize())
+        looked_at = classes_that_fit(cycle, cycle.job_classes.values(), View.NOW)
 
-        assert list(ServingOrder(cycle, room_in=View.NOW)) == list(ServingOrder(cycle, looked_at))
+        assert list(ServingOrder(cycle, fitting=View.NOW)) == list(ServingOrder(cycle, looked_at))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +103,9 @@ def test_a_pods_own_order_of_nodes_does_not_choose_among_plain_cards(placement, 
     share = gear.whole(node_order=own).gpus.model_copy(update={"milli": 300})
     shape = sim.state.shapes.of(gear.whole().model_copy(update={"gpus": share}))
 
-    assert offer(sim.state.ledger.nodes["n1"], shape, sim.state.policy, View.NOW).cards == (card,)
+    assert allocate_devices(
+        sim.state.ledger.nodes["n1"], shape, sim.state.policy, View.NOW
+    ).cards == (card,)
 
 
 def test_a_line_of_gated_pods_is_passed_over_without_a_look_at_each(monkeypatch):
@@ -114,7 +114,7 @@ def test_a_line_of_gated_pods_is_passed_over_without_a_look_at_each(monkeypatch)
     looked_at = []
     monkeypatch.setattr(Cycle, "batch_of", lambda _, job: looked_at.append(job))
 
-    assert list(ServingOrder(Cycle(sim.state, Budget()), room_in=View.NOW)) == looked_at == []
+    assert list(ServingOrder(Cycle(sim.state, DecisionSize()), fitting=View.NOW)) == looked_at == []
 
 
 def test_what_was_known_of_the_nodes_is_freed_without_the_garbage_collector():

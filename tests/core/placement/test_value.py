@@ -5,10 +5,10 @@ from hashlib import sha256
 
 import pytest
 
-from headrace.core.nodes import View
-from headrace.core.placement.value import appraiser, mix
-from headrace.core.placement.value.choice import losses
-from headrace.core.placement.value.fixed_point import ONE, STEPS_PER_DOUBLING, logarithm, power
+from headrace.core.engine.placement.value_scores import losses
+from headrace.core.ledger.nodes import View
+from headrace.core.projections.value import node_values, workload_mix
+from headrace.core.projections.value.fixed_point import ONE, STEPS_PER_DOUBLING, logarithm, power
 from headrace_schemas import Needs, NodeRules, Policy, PolicyChanged, Requirement
 from tests.core.devices import gear
 from tests.core.fold.stories import cluster, node, pod
@@ -151,7 +151,7 @@ def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
     shapes = [state.shapes.of(needs) for needs in (*asks, *(each.needs for each in varied(12)))]
 
     def computed(few_nodes):
-        monkeypatch.setattr(appraiser, "FEW_NODES", few_nodes)
+        monkeypatch.setattr(node_values, "FEW_NODES", few_nodes)
         state.learner._appraiser = None
         return [losses(state, shape, View.NOW).tolist() for shape in shapes]
 
@@ -161,15 +161,15 @@ def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
 
 
 def test_what_is_learned_stays_bounded_and_fades(monkeypatch):
-    monkeypatch.setattr(mix, "MEMORY_PODS", 16)
+    monkeypatch.setattr(workload_mix, "MEMORY_PODS", 16)
     sim = cluster(node("n1", 8), pod("early", milli=995), *varied(600))
 
     sim.publish([PolicyChanged(policy=Policy(placement="value"))])
 
     learned = sim.state.learner.mix
     assert learned.pods < 16
-    assert len(learned.rules) <= mix.MAX_RULES
-    assert len(learned.large) <= mix.MAX_LARGE_SHAPES
+    assert len(learned.rules) <= workload_mix.MAX_RULES
+    assert len(learned.large) <= workload_mix.MAX_LARGE_SHAPES
     assert 0 < len(learned.shares) < 50
 
 

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.amounts import RESOURCES, UNLIMITED
-from headrace.core.queues.division import USAGE_SCALE
-from headrace.core.queues.shares import RATIO_SCALE, QueueShares
-from headrace.core.queues.tree import QueueTree
+from headrace.core.ledger.amounts import RESOURCES, UNLIMITED
+from headrace.core.projections.fair_share import USAGE_SCALE
+from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
+from headrace.core.projections.queue_tree import QueueTree
 from headrace_schemas.queues import Allowance, Queue
 
 CASES = json.loads((Path(__file__).parents[2] / "cases/fair-share-cases.json").read_text())["cases"]

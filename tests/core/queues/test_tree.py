@@ -3,7 +3,7 @@ import pytest
 from headrace.core.rows import queue_rows
 from testbed.manifests import node, pod
 from testbed.sharing import queue
-from tests.core.actions.world import World, pending, running
+from tests.core.engine.world import World, pending, running
 
 HOUR_S = 3600
 

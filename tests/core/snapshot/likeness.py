@@ -5,17 +5,17 @@ from enum import Enum
 
 from pydantic import BaseModel
 
-from headrace.core.jobs.job import Job
-from headrace.core.nodes import NodeState
-from headrace.core.pods import PodState
-from headrace.core.shapes import Shape
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.shapes import Shape
+from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 
 # Caches and their counters. No result may depend on these.
 NOT_KEPT = {
     "ClusterState": {"revision", "columns", "shapes", "memberships"},
-    "Ledger": {"rows", "journal", "node_revision", "_spare_rows"},
-    "PriceList": {"revision", "_estimates"},
+    "Ledger": {"rows", "changed_nodes", "node_revision", "_spare_rows"},
+    "QuotaCharges": {"revision", "_estimates"},
     "Learner": {"_appraiser"},
     "NodeState": {"row", "rooms"},
 }
@@ -30,7 +30,7 @@ def fields_of(thing):
 
 def likeness(state: ClusterState):
     """Pods and jobs stand in full once, and elsewhere by name if they are the state's own."""
-    pods, jobs = state.pods | state.stand_ins, state.roster.jobs
+    pods, jobs = state.pods | state.replacements, state.job_index.jobs
     # Reading the digest brings it up to date.
     state.digest.hex()
 

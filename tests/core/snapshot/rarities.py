@@ -5,7 +5,7 @@ from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import gpu_queue
 from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
-from tests.core.actions.world import World, pending, running
+from tests.core.engine.world import World, pending, running
 from tests.core.fold import stories
 from tests.core.fold.stories import node, pod
 

@@ -1,13 +1,13 @@
 """Every field of the state is either stored in a snapshot or rebuilt from it.
 
-When this fails for a new field: store it (core/snapshot/lines.py), or, if restoring rebuilds it,
+When this fails for a new field: store it (core/snapshot.py), or, if restoring rebuilds it,
 name it here. A cache goes in `NOT_KEPT`.
 """
 
 import pytest
 
-from headrace.core.snapshot.lines import (
-    SavedFeuds,
+from headrace.core.snapshot import (
+    SavedEvictionLoops,
     SavedHistory,
     SavedJob,
     SavedLearner,
@@ -19,7 +19,7 @@ from tests.core.fold.stories import cluster, node, pod
 from tests.core.snapshot.likeness import fields_of
 
 STATE = cluster(node("n1"), pod("a"), placement="value").state
-(JOB,) = STATE.roster.jobs.values()
+(JOB,) = STATE.job_index.jobs.values()
 
 # An instance, its fields that are stored, and those that are rebuilt or have a row of their own.
 ACCOUNTS = [
@@ -29,18 +29,18 @@ ACCOUNTS = [
             *SavedState.model_fields.keys() - {"policy"},
             "listed",
             "pods",
-            "stand_ins",
+            "replacements",
             "outstanding",
             "partitioning",
             "_sources",
         ],
-        "_dependents catalog digest feuds history learner ledger roster untold",
+        "_dependents catalog digest eviction_loops history learner ledger job_index untold",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job stuck"),
     (
         JOB,
         [*SavedJob.model_fields, "pods"],
-        "allocated evicting_count held_count listed_demand listed_line listed_order live only_set "
+        "allocated evicting_count held_count listed_demand listed_class listed_order live only_set "
         "placed_count request sets strays unplaced_count",
     ),
     (
@@ -51,17 +51,21 @@ ACCOUNTS = [
     (
         STATE.ledger.nodes["n1"],
         SavedNode.model_fields,
-        "cards dialect foreign held is_only_counted leaving name pods staying tariff "
+        "cards dialect foreign held is_only_counted leaving name pods staying rates "
         "other_gpus unreserved worth_milli",
     ),
     (
         STATE.ledger,
         ["nodes"],
-        "claim_users foreign_victims imposed kept_volumes leaving prices shareable sharing "
+        "claim_users foreign_victims imposed kept_volumes leaving charges shareable sharing "
         "terminating",
     ),
-    (STATE.ledger.prices, [], "has_dialects has_partitioning has_subdivided tariffs"),
-    (STATE.roster, ["jobs"], "_lines backfilling demand fronts holding preemptible stale"),
+    (STATE.ledger.charges, [], "has_dialects has_partitioning has_subdivided rates_in_use"),
+    (
+        STATE.job_index,
+        ["jobs"],
+        "_job_classes backfilling demand class_heads holding preemptible stale",
+    ),
     (
         STATE.catalog,
         ["collections", "budget_offsets"],
@@ -70,7 +74,7 @@ ACCOUNTS = [
     ),
     (STATE.digest, ["_parts"], "_total changed"),
     (STATE.learner, SavedLearner.model_fields, ""),
-    (STATE.feuds, [*SavedFeuds.model_fields, "by_lineage"], ""),
+    (STATE.eviction_loops, [*SavedEvictionLoops.model_fields, "by_lineage"], ""),
     (STATE.history, [*SavedHistory.model_fields, "buckets", "usage"], ""),
 ]
 

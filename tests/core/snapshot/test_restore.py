@@ -7,16 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
-from headrace.core.snapshot.encode import encode
-from headrace.core.snapshot.lines import Line, SavedJob, SavedPod
-from headrace.core.snapshot.restore import restore
+from headrace.core.snapshot import Line, SavedJob, SavedPod, encode, restore
 from headrace.core.state import ClusterState
 from headrace.history.changes import tables_of
 from headrace_schemas import Decision, decode_record
 from testbed.workload.history import generate
-from tests.core.actions.play import play
+from tests.core.engine.play import play
 from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness
 from tests.core.snapshot.rarities import RARITIES
@@ -64,7 +62,7 @@ def assert_restores(log, one_in):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", LOGS)
 def test_a_restored_state_folds_and_decides_like_the_folded_one(kind, seed, monkeypatch):
-    monkeypatch.setattr("headrace.core.snapshot.encode.ENTRIES_PER_LINE", 7)
+    monkeypatch.setattr("headrace.core.snapshot.ENTRIES_PER_LINE", 7)
 
     log = LOGS[kind](seed)
 
@@ -82,8 +80,8 @@ def test_the_rare_stories_vary_every_section_and_field():
         sections |= line.keys()
         for name, model in (("pods", SavedPod), ("jobs", SavedJob)):
             for saved, *_ in line.get(name, ()):
-                for field in model.model_fields:
-                    values[name, field].add(str(saved.get(field)))
+                for field, info in model.model_fields.items():
+                    values[name, field].add(str(saved.get(info.serialization_alias or field)))
 
     assert sections == Line.model_fields.keys()
     assert [field for field, seen in values.items() if len(seen) < 2] == []

@@ -4,46 +4,46 @@ from copy import copy, deepcopy
 from dataclasses import fields
 from operator import attrgetter
 
-from headrace.core.jobs.job import Job
-from headrace.core.jobs.roster import Roster
-from headrace.core.ledger import Ledger
-from headrace.core.pods import PodState
+from headrace.core.ledger.allocations import Ledger
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.job_index import JobIndex
+from headrace.core.projections.jobs import Job
 
 _ALL_FIELDS = attrgetter(*(each.name for each in fields(PodState)))
 
 
 def bodies(state):
-    return [*state.pods.values(), *state.stand_ins.values()]
+    return [*state.pods.values(), *state.replacements.values()]
 
 
 def snapshot(state):
     pods = {pod.key: _ALL_FIELDS(pod) for pod in bodies(state)}
-    return pods, _ledger(state.ledger), _roster(state.roster), state.digest.hex(), state.revision
+    return pods, _ledger(state.ledger), _roster(state.job_index), state.digest.hex(), state.revision
 
 
 def reverse_indexes(state):
     """Those whose order comes of earlier trials, or of a restore, and so must mean nothing."""
-    ledger, roster = state.ledger, state.roster
+    ledger, job_index = state.ledger, state.job_index
     for index in (
         state.untold,
         ledger.nodes,
         ledger.imposed,
-        roster.lines,
-        roster.fronts.by_queue,
-        roster.holding,
-        roster.stale,
-        roster.backfilling,
-        *roster.preemptible.values(),
+        job_index.job_classes,
+        job_index.class_heads.by_queue,
+        job_index.holding,
+        job_index.stale,
+        job_index.backfilling,
+        *job_index.preemptible.values(),
         *ledger.claim_users.values(),
         *(host.pods for host in ledger.rows),
-        *(pods.placed for job in roster.jobs.values() for pods in job.all_sets()),
+        *(pods.placed for job in job_index.jobs.values() for pods in job.all_sets()),
     ):
         for key in list(reversed(index)):
             index[key] = index.pop(key)
 
 
 def assert_indexes_match_rebuilt_ones(state):
-    ledger, roster = Ledger(), Roster()
+    ledger, job_index = Ledger(), JobIndex()
     for name, host in state.ledger.nodes.items():
         if host.node:
             ledger.describe(name, host.node)
@@ -54,21 +54,21 @@ def assert_indexes_match_rebuilt_ones(state):
             twin.node = None
             ledger.book(twin, ledger.host(pod.node), pod.grant, pod.volumes, pod.held)
         else:
-            assert pod.amounts == ledger.prices.estimate(pod.shape), f"{pod.key} has a stale price"
+            assert pod.amounts == ledger.charges.estimate(pod.shape), f"{pod.key} has a stale price"
         if pod.job:
-            assert state.roster.jobs[pod.job.spec.id] is pod.job
-            job = roster.jobs.setdefault(
+            assert state.job_index.jobs[pod.job.spec.id] is pod.job
+            job = job_index.jobs.setdefault(
                 pod.job.spec.id, Job(pod.job.spec, 0, deepcopy(pod.job.progress))
             )
             job.backfill_for = pod.job.backfill_for
             job.add(pod)
-    for job in roster.jobs.values():
-        roster.update(job, 0, 0)
+    for job in job_index.jobs.values():
+        job_index.update(job, 0, 0)
 
     assert _ledger(state.ledger) == _ledger(ledger)
-    assert _roster(state.roster) == _roster(roster)
+    assert _roster(state.job_index) == _roster(job_index)
     assert state.outstanding == {p.key: p for p in state.pods.values() if p.command or p.eviction}
-    assert all(each.held for each in state.stand_ins.values())
+    assert all(each.held for each in state.replacements.values())
 
 
 def _ledger(ledger):
@@ -91,20 +91,23 @@ def _usage(usage):
     )
 
 
-def _roster(roster):
+def _roster(job_index):
     return (
-        {key: _job(job) for key, job in roster.jobs.items()},
-        {key: [job.spec.id for job in line] for key, line in roster.lines.items()},
-        {queue: list(map(_front, fronts)) for queue, fronts in roster.fronts.by_queue.items()},
-        dict(roster.fronts.shapes),
-        {queue: copy(demand) for queue, demand in roster.demand.items()},
-        {queue: set(jobs) for queue, jobs in roster.preemptible.items()},
-        [set(index) for index in (roster.holding, roster.stale, roster.backfilling)],
+        {key: _job(job) for key, job in job_index.jobs.items()},
+        {key: [job.spec.id for job in line] for key, line in job_index.job_classes.items()},
+        {
+            queue: list(map(_front, fronts))
+            for queue, fronts in job_index.class_heads.by_queue.items()
+        },
+        dict(job_index.class_heads.shapes),
+        {queue: copy(demand) for queue, demand in job_index.demand.items()},
+        {queue: set(jobs) for queue, jobs in job_index.preemptible.items()},
+        [set(index) for index in (job_index.holding, job_index.stale, job_index.backfilling)],
     )
 
 
 def _front(front):
-    return front.earliest, front.shape, [job.spec.id for job in front.line]
+    return front.earliest, front.shape, [job.spec.id for job in front.job_class]
 
 
 def _job(job):

@@ -5,7 +5,7 @@ Others may have broken a rule already, so each is judged only where the decision
 
 from collections import Counter
 
-from headrace.core.selectors import matches
+from headrace.core.ledger.selectors import matches
 from tests.core.storms.books import bodies
 from tests.core.storms.device_promises import check_cards, check_partition, check_slices
 from tests.core.storms.makers import PARENT
@@ -25,7 +25,7 @@ class Promises:
         state = self._state
         for _, step in self._steps:
             if step.step == "evict" and step.move_to:
-                self._check_room(state.stand_ins[f"{step.pod}#{step.uid}"])
+                self._check_room(state.replacements[f"{step.pod}#{step.uid}"])
             elif step.step == "partition":
                 check_partition(state.ledger.nodes[step.node], step)
             elif step.step in ("bind", "hold"):

@@ -5,14 +5,14 @@ from collections import Counter
 
 import pytest
 
-from headrace.core.actions import reviews
-from headrace.core.decide import decide
+from headrace.core.engine import reviews
+from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
-from headrace.core.placement.columns import Columns
-from headrace.core.placement.value.learner import DIGEST_PARTS
+from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.value.learner import DIGEST_PARTS
 from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
-from tests.core.actions.world import as_if_large
+from tests.core.engine.world import as_if_large
 from tests.core.fold import stories
 from tests.core.storms.books import assert_indexes_match_rebuilt_ones, reverse_indexes
 from tests.core.storms.devices import DeviceStorm
@@ -33,10 +33,10 @@ def assert_comes_to_rest(allocator):
     for _ in range(MAX_WAVES_OF_EVICTIONS):
         stories.tick(storm.sim, PAST_EVERY_TIMER_MS)
         allocator.finish()
-        if not (storm.let_all_exit() or state.stand_ins):
+        if not (storm.let_all_exit() or state.replacements):
             allocator.finish()
             if not state.open_commands():
-                assert not state.roster.holding, "room is held for ever"
+                assert not state.job_index.holding, "room is held for ever"
                 return
     pytest.fail("it never stops evicting")
 
@@ -58,7 +58,7 @@ def assert_nothing_is_left(allocator):
     stories.tick(storm.sim, PAST_EVERY_TIMER_MS)
     allocator.finish()
     assert_indexes_match_rebuilt_ones(state)
-    assert state.roster.jobs == state.ledger.nodes == state._dependents == state._sources == {}
+    assert state.job_index.jobs == state.ledger.nodes == state._dependents == state._sources == {}
     assert [name for name, _ in state.digest.hashes() if name not in DIGEST_PARTS] == ["Policy"]
 
 
@@ -73,7 +73,7 @@ def test_promises_hold_through_a_storm(kind, seed, monkeypatch):
     allocator = weather(seed, kind)
     state = allocator.state
 
-    assert all(job_row(job).pods or state.stand_ins for job in state.roster.jobs.values())
+    assert all(job_row(job).pods or state.replacements for job in state.job_index.jobs.values())
     assert node_rows(state).keys() <= state.ledger.nodes.keys()
     assert queue_rows(state)
     assert_comes_to_rest(allocator)

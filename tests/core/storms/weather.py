@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.decide import decide, wake_is_due
+from headrace.core.engine.decide import decide, wake_is_due
 from headrace_schemas import ReportPending
 from tests.core.fold import stories
 from tests.core.storms.books import assert_indexes_match_rebuilt_ones, snapshot

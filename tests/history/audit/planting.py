@@ -1,6 +1,6 @@
 """Writing decisions that no allocator would, with a valid chain, and auditing the result."""
 
-from headrace.core.decide import ENGINE_VERSION
+from headrace.core.engine.decide import ENGINE_VERSION
 from headrace.history.audit.auditor import Auditor
 from headrace.log.interface import Entry
 from headrace_schemas import (

@@ -3,12 +3,13 @@ from contextlib import closing
 
 import pytest
 
-from headrace.core.chain import Chain
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
+from headrace.core.ledger.chain import Chain
 from headrace.history.audit import seals
 from headrace.history.audit.checks import audit
-from headrace.log.address import open_log, parse_address
+from headrace.log.address import parse_address
 from headrace.log.interface import Message
+from headrace.log.opening import open_log
 from tests.core.fold import stories
 from tests.history.audit.planting import auditor_of, bind, decision, the_violation, violations
 from tests.history.stored import no_progress, read_with, store

@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.audit.auditor import Auditor
 from headrace.history.audit.witness import Witness
 from headrace.log.interface import Entry
 from headrace_schemas import Bind
-from tests.core.actions import test_properties as worlds
+from tests.core.engine import test_properties as worlds
 from tests.core.fold import stories
 from tests.core.storms.devices import DeviceStorm
 from tests.core.storms.storm import Storm

@@ -5,7 +5,7 @@ import pytest
 from headrace.history.audit.decision_list import list_decisions
 from headrace.history.audit.gpu_hours import gpu_hours
 from headrace.history.audit.periods import Period, Selection
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace_schemas import Seat
 from tests.core.fold.stories import START_MS, append, cluster, fail, node, pod, relist, tick
 from tests.history.audit.planting import HOUR_MS, bind, decision, evict, hold, plant, queue, queued

@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 from headrace.history.explain.explanation import explain
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from tests.history.stored import store
 
 

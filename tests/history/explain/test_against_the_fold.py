@@ -8,7 +8,7 @@ import pytest
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.explain.explanation import explain
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from headrace_schemas import BindPod, Decision, EvictPod, Hold, ReportPending
 from testbed.workload.history import generate
 from tests.core.storms.weather import weather

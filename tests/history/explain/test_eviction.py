@@ -1,6 +1,6 @@
 from headrace_schemas import EventBatch, EvictionFailed
 from testbed import manifests, sharing
-from tests.core.actions.world import World, pending, running
+from tests.core.engine.world import World, pending, running
 from tests.core.fold.stories import append
 
 

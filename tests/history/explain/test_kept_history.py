@@ -6,8 +6,8 @@ import pytest
 
 from headrace.history.explain.explanation import explain
 from headrace.history.explain.subjects import UnknownNameError
-from headrace.log.address import open_log
 from headrace.log.interface import TrimmedError
+from headrace.log.opening import open_log
 from headrace.simulation.demo.objects import node
 from tests.history.explain.shortened import afresh, trim_to
 from tests.history.stored import no_progress, space_snapshots

@@ -12,7 +12,7 @@ from headrace_schemas import (
 )
 from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
-from tests.core.actions.world import World, pending, running
+from tests.core.engine.world import World, pending, running
 from tests.core.fold.stories import cluster, fail, node, pod, tick
 from tests.history.explain.sharing import share, shared
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.errors import HeadraceError
 from headrace.history.explain.scan import Needles
 from headrace.history.explain.subjects import UnknownNameError
@@ -20,7 +20,7 @@ from headrace_schemas import (
     Workload,
 )
 from testbed import manifests
-from tests.core.actions.world import World, pending
+from tests.core.engine.world import World, pending
 from tests.core.fold.stories import (
     START_MS,
     append,

@@ -2,7 +2,7 @@ import pytest
 
 from headrace_schemas import WatchLost
 from testbed import manifests, sharing
-from tests.core.actions.world import World, pending, running
+from tests.core.engine.world import World, pending, running
 from tests.core.fold.stories import cluster, node, pod
 from tests.history.explain.sharing import share, shared
 

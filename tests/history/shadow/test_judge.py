@@ -1,12 +1,12 @@
 import pytest
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS
 from headrace.history.shadow.judge import Judge
 from headrace.history.shadow.marking import marked
 from headrace.history.shadow.report import report
-from headrace.log.address import open_log
 from headrace.log.interface import Entry, Message
+from headrace.log.opening import open_log
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
     Claimed,

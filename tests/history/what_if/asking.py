@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from headrace.history.what_if.comparison import what_if
 from headrace.history.what_if.scenario import Scenario
-from headrace.log.address import open_log
+from headrace.log.opening import open_log
 from tests.history.stored import no_progress, store
 
 

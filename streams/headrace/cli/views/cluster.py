@@ -7,9 +7,9 @@ from rich.text import Text
 from headrace.cli.terminal import print_table, rounded, styled
 from headrace.cli.views.gpus import print_gpus
 from headrace.cli.views.queues import print_queues
+from headrace.core.messages import gpus
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import gpus
 from headrace.kube.dialects.other_vendors import is_other_gpu, price_milli
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import CardRow, NodeRow
@@ -47,13 +47,13 @@ def _leaving(state: ClusterState) -> Iterator[tuple[str, ...]]:
 
 
 def _held(state: ClusterState) -> Iterator[tuple[str, ...]]:
-    for key, pod in sorted((state.pods | state.stand_ins).items()):
+    for key, pod in sorted((state.pods | state.replacements).items()):
         if pod.held:
-            if pod.stands_in_for:
+            if pod.replaces:
                 why = "It was moved, and its replacement is awaited"
             else:
                 why = pod.report.command.message if pod.report else "Waiting for others to leave"
-            yield pod.stands_in_for or key, pod.node or "", ",".join(map(str, pod.cards)), why
+            yield pod.replaces or key, pod.node or "", ",".join(map(str, pod.cards)), why
 
 
 def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:

@@ -1,7 +1,7 @@
 """What a replay found, for people."""
 
 from headrace.cli.terminal import print_table, say
-from headrace.core.verdicts import wording
+from headrace.core.messages import wording
 from headrace.history.decision_differences import Part
 from headrace.history.replay import Divergence, Replay, Unverified
 from headrace.history.snapshot_checks import SnapshotFindings

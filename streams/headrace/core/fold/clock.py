@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from headrace.core.jobs.job import Job
-from headrace.core.pods import PodState, Setback
+from headrace.core.ledger.pods import Backoff, PodState
+from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.objects import Pod
@@ -47,7 +47,7 @@ def start_of(state: ClusterState, seen: Pod, known_ms: int | None) -> int | None
 
 def _shift(state: ClusterState, by_ms: int) -> None:
     """Every timer has as long to run as it had."""
-    for job in state.roster.jobs.values():
+    for job in state.job_index.jobs.values():
         _adopt_start(job)
     _move_times(state, lambda time_ms: time_ms + by_ms)
     history = state.history
@@ -75,24 +75,24 @@ def _adopt_start(job: Job) -> None:
 def _move_times(state: ClusterState, move: Move) -> None:
     _move_fields(state, move, "wake_ms")
     _move_fields(state.history, move, "sampled_ms")
-    _move_fields(state.feuds, move, "next_sweep_ms")
+    _move_fields(state.eviction_loops, move, "next_sweep_ms")
     if pause := state.pause:
         mark = pause.bookmark
         mark = mark and mark.model_copy(update={"began_ms": move(mark.began_ms)})
         state.pause = pause.model_copy(update={"until_ms": move(pause.until_ms), "bookmark": mark})
-    for feud in state.feuds.by_lineage.values():
-        _move_fields(feud, move, "last_ms")
-    for job in state.roster.jobs.values():
+    for record in state.eviction_loops.by_lineage.values():
+        _move_fields(record, move, "last_ms")
+    for job in state.job_index.jobs.values():
         _move_fields(job, move, "seen_ms", "started_ms", "waiting_since_ms", "stale_since_ms")
         job.updated_at = state.chain.offset
-    for pod in (state.pods | state.stand_ins).values():
+    for pod in (state.pods | state.replacements).values():
         _move_pod(pod, move)
     for host in state.ledger.nodes.values():
-        if cutting := host.partitioning:
-            _move_fields(cutting, move, "report_due_ms")
-            cutting.wanted = cutting.wanted and _moved_command(cutting.wanted, move)
-            cutting.setback = _moved_setback(cutting.setback, move)
-    state.ledger.journal.note_all()
+        if partitioning := host.partitioning:
+            _move_fields(partitioning, move, "report_due_ms")
+            partitioning.wanted = partitioning.wanted and _moved_command(partitioning.wanted, move)
+            partitioning.setback = _moved_setback(partitioning.setback, move)
+    state.ledger.changed_nodes.note_all()
 
 
 def _move_pod(pod: PodState, move: Move) -> None:
@@ -100,7 +100,7 @@ def _move_pod(pod: PodState, move: Move) -> None:
     pod.command = pod.command and _moved_command(pod.command, move)
     pod.eviction = pod.eviction and _moved_command(pod.eviction, move)
     pod.setback = _moved_setback(pod.setback, move)
-    pod.reprieve = _moved_setback(pod.reprieve, move)
+    pod.eviction_backoff = _moved_setback(pod.eviction_backoff, move)
     pod.report = pod.report and replace(pod.report, time_ms=move(pod.report.time_ms))
 
 
@@ -114,5 +114,5 @@ def _moved_command(command: Expiring, move: Move) -> Expiring:
     return command.model_copy(update={"expires_ms": move(command.expires_ms)})
 
 
-def _moved_setback(setback: Setback | None, move: Move) -> Setback | None:
+def _moved_setback(setback: Backoff | None, move: Move) -> Backoff | None:
     return setback and replace(setback, retry_ms=move(setback.retry_ms))

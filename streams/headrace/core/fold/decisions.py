@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import count, pairwise
 
-from headrace.core.devices.delivery import delivery
-from headrace.core.devices.offers import grant_at
-from headrace.core.fold import learning, partitions, stand_ins
+from headrace.core.fold import learning, partitions, replacements
 from headrace.core.fold.recheck import still_holds, subject
-from headrace.core.pods import PodState, Report
+from headrace.core.ledger.devices.bound_pods import delivery
+from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.pods import PodState, Report
+from headrace.core.messages import eviction_wording, same_cause, wording
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import eviction_wording, same_cause, wording
 from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, ReportPending
 from headrace_schemas.decisions import Bind, Deferral, Evict, Group, Hold
 from headrace_schemas.records import Decision
@@ -70,17 +70,17 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
             case "hold":
                 host = state.ledger.nodes[step.node]
                 with state.editing(pod):
-                    state.ledger.book(pod, host, grant_at(host, pod.shape, step), held=True)
+                    state.ledger.book(pod, host, devices_at(host, pod.shape, step), held=True)
                     pod.earned = group.action != "allocate" and _job_id(pod) == group.job
                     _note_backfill(pod, step)
                 if pod.earned:
-                    state.feuds.note_win(pod)
+                    state.eviction_loops.note_win(pod)
             case "bind":
                 yield _reserve(state, pod, step, next(ids))
 
 
 def _release(state: ClusterState, pod: PodState) -> None:
-    if pod.stands_in_for:
+    if pod.replaces:
         state.remove_pod(pod)
     elif pod.held:
         with state.editing(pod):
@@ -91,7 +91,7 @@ def _release(state: ClusterState, pod: PodState) -> None:
 def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: CommandId) -> BindPod:
     host = state.ledger.nodes[bind.node]
     with state.editing(pod):
-        state.ledger.book(pod, host, grant_at(host, pod.shape, bind), bind.volumes or ())
+        state.ledger.book(pod, host, devices_at(host, pod.shape, bind), bind.volumes or ())
         dialect, portions = delivery(host, pod)
         _note_backfill(pod, bind)
         if pod.job and pod.job.started_ms is None and pod.job.placed_count == pod.job.held_count:
@@ -117,11 +117,11 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
 def _evict(
     state: ClusterState, pod: PodState, step: Evict, group: Group, command_id: CommandId
 ) -> EvictPod:
-    job = state.roster.jobs.get(group.job)
-    state.feuds.note_loss(pod, state.now_ms)
+    job = state.job_index.jobs.get(group.job)
+    state.eviction_loops.note_loss(pod, state.now_ms)
     # First, so that a job whose only pod is moved never looks as if it had stopped.
     if step.move_to:
-        stand_ins.appoint(state, pod, step.move_to)
+        replacements.appoint(state, pod, step.move_to)
     with state.editing(pod):
         state.ledger.set_evicted(pod, True)
         pod.evicted_at = state.chain.offset

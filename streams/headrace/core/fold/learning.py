@@ -4,8 +4,8 @@ Lessons fall due by counts of pods, and never at the end of a record, so that th
 teach the same however they are batched.
 """
 
-from headrace.core.placement.value.learner import DIGEST_PARTS, Learner, teaches
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, teaches
 from headrace.core.state import ClusterState
 
 

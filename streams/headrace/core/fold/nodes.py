@@ -1,32 +1,32 @@
 """What the informer reports of a node, and what that means for the GPUs of its pods."""
 
-from headrace.core.devices.seating import is_pinned, seat_on
 from headrace.core.fold import partitions
-from headrace.core.nodes import NodeState
-from headrace.core.pods import PodState
+from headrace.core.ledger.devices.bound_pods import infer_devices, is_pinned
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.objects import Node
 
 
 def describe(state: ClusterState, name: str, node: Node | None) -> None:
     ledger = state.ledger
-    host, prices_revision = ledger.host(name), ledger.prices.revision
+    host, charges_revision = ledger.host(name), ledger.charges.revision
     before, cards = host.node, _identity_of_cards(host)
     ledger.describe(name, node)
     partitions.note_description(state, host, before)
     if node:
         host.described_at = host.updated_at = state.chain.offset
         if host.pods and cards != _identity_of_cards(host):
-            _seat_again(state, host, was_plain=before is None or before.dialect is None)
-    if prices_revision != ledger.prices.revision:
+            _infer_devices_again(state, host, was_plain=before is None or before.dialect is None)
+    if charges_revision != ledger.charges.revision:
         _estimate_again(state)
 
 
 def _identity_of_cards(host: NodeState) -> object:
-    return host.tariff, [card.id for card in host.cards]
+    return host.rates, [card.id for card in host.cards]
 
 
-def _seat_again(state: ClusterState, host: NodeState, was_plain: bool) -> None:
+def _infer_devices_again(state: ClusterState, host: NodeState, was_plain: bool) -> None:
     """Those that say where they are go first, and the rest are guessed around them."""
 
     def is_guessed(pod: PodState) -> bool:
@@ -41,12 +41,12 @@ def _seat_again(state: ClusterState, host: NodeState, was_plain: bool) -> None:
                     before = before._replace(cards=())
                 state.ledger.release(pod)
                 state.ledger.book(
-                    pod, host, seat_on(host, pod, state.policy, before), volumes, held
+                    pod, host, infer_devices(host, pod, state.policy, before), volumes, held
                 )
 
 
 def _estimate_again(state: ClusterState) -> None:
     for pod in state.pods.values():
-        if pod.node is None and pod.amounts != state.ledger.prices.estimate(pod.shape):
+        if pod.node is None and pod.amounts != state.ledger.charges.estimate(pod.shape):
             with state.editing(pod):
-                pod.amounts = state.ledger.prices.estimate(pod.shape)
+                pod.amounts = state.ledger.charges.estimate(pod.shape)

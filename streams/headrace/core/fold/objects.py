@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Set
 
 from headrace.core.fold import nodes, pods
-from headrace.core.jobs.job import Job
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import Workload
 from headrace_schemas.objects import AnyObject, Kind
@@ -49,7 +49,7 @@ def _count_successes(state: ClusterState, owner: Workload, *, is_gone: bool = Fa
                 job.forget_successes(owner.uid)
             else:
                 state.grouping_of(pod).report_successes(job, owner)
-            state.roster.update(job, state.chain.offset, state.now_ms)
+            state.job_index.update(job, state.chain.offset, state.now_ms)
             state.revision += 1
         if gangs:
             return
@@ -96,10 +96,10 @@ def _changed(state: ClusterState, kind: Kind, key: str, had_queues: bool) -> Non
     state.revision += 1
     # Budgets also change because of our own evictions.
     if kind != "DisruptionBudget":
-        state.feuds.note_change()
+        state.eviction_loops.note_change()
     if kind == "Namespace":
         # Its labels decide which pods a term matches, on any node.
-        state.ledger.journal.note_all()
+        state.ledger.changed_nodes.note_all()
     elif kind in ("PriorityClass", "Topology") or had_queues != bool(state.catalog.queues):
         state.regroup_all()
     else:

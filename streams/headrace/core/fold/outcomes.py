@@ -1,7 +1,7 @@
 """How commands end. Outcomes repeat and come late; only that of the outstanding command counts."""
 
-from headrace.core.fold import restores, stand_ins
-from headrace.core.pods import PodState, next_setback
+from headrace.core.fold import replacements, restores
+from headrace.core.ledger.pods import PodState, next_backoff
 from headrace.core.state import ClusterState
 from headrace_schemas.events import BindFailed, BindSucceeded, EvictionFailed, EvictionSucceeded
 
@@ -34,19 +34,19 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
         case "EvictionFailed":
             with state.editing(pod):
                 _spare(state, pod, outcome.cause, time_ms)
-            stand_ins.dismiss(state, pod)
+            replacements.dismiss(state, pod)
     state.revision += outcome.type in ("BindFailed", "EvictionFailed") or state.heeds_open_commands
 
 
 def _unbind(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
-    pod.setback = next_setback(pod.setback, pod.node or "", cause, time_ms, FIRST_BIND_RETRY_MS)
+    pod.setback = next_backoff(pod.setback, pod.node or "", cause, time_ms, FIRST_BIND_RETRY_MS)
     pod.command = None
     state.ledger.release(pod)
 
 
 def _spare(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
-    pod.reprieve = next_setback(
-        pod.reprieve, pod.node or "", cause, time_ms, FIRST_EVICTION_RETRY_MS
+    pod.eviction_backoff = next_backoff(
+        pod.eviction_backoff, pod.node or "", cause, time_ms, FIRST_EVICTION_RETRY_MS
     )
     pod.eviction = None
     if pod.node is None:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from headrace.core.devices.partitioning import reported_in_use
-from headrace.core.devices.slices import needs_cutting
-from headrace.core.nodes import NodeState
-from headrace.core.pods import PodState, next_setback
+from headrace.core.ledger.devices.partitioning import reported_in_use
+from headrace.core.ledger.devices.slices import needs_repartition
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState, next_backoff
 from headrace.core.state import ClusterState
 from headrace_schemas.commands import CommandId, PartitionNode
 from headrace_schemas.decisions import Partition
@@ -48,22 +48,26 @@ def begin(state: ClusterState, step: Partition, command_id: CommandId) -> Partit
 
 def note_description(state: ClusterState, host: NodeState, before: Node | None) -> None:
     """Call once the host has its new description, or none."""
-    cutting, node = host.partitioning, host.node
-    if cutting and node:
+    partitioning, node = host.partitioning, host.node
+    if partitioning and node:
         reported = reported_in_use(node.cards)
         if before is None or before.partitioning is None or before.uid != node.uid:
-            cutting.wanted = None
-            cutting.unclaimed = dict(reported - _slices_of(host, running_only=False))
+            partitioning.wanted = None
+            partitioning.unclaimed = dict(reported - _slices_of(host, running_only=False))
         else:
             # Later use is by pods that the log shows. A report lags behind them as they end.
             unexplained = reported - _slices_of(host, running_only=True)
-            cutting.unclaimed = dict(Counter(cutting.unclaimed) & unexplained)
-            if cutting.report_due_ms is not None and before.cards != node.cards:
-                cutting.report_due_ms = (
+            partitioning.unclaimed = dict(Counter(partitioning.unclaimed) & unexplained)
+            if partitioning.report_due_ms is not None and before.cards != node.cards:
+                partitioning.report_due_ms = (
                     state.now_ms + PARTITION_LIFETIME_MS if _lags(host) else None
                 )
-        if cutting.wanted and cutting.steady and cutting.present == cutting.wanted.cards:
-            cutting.wanted = cutting.setback = None
+        if (
+            partitioning.wanted
+            and partitioning.steady
+            and partitioning.present == partitioning.wanted.cards
+        ):
+            partitioning.wanted = partitioning.setback = None
     _index(state, host)
 
 
@@ -86,35 +90,45 @@ def apply_outcome(
     state: ClusterState, outcome: PartitionSucceeded | PartitionFailed, time_ms: int
 ) -> None:
     host = state.partitioning.get(outcome.node)
-    cutting = host and host.partitioning
-    if not (host and cutting and cutting.wanted and cutting.wanted.id == outcome.command):
+    partitioning = host and host.partitioning
+    if not (
+        host and partitioning and partitioning.wanted and partitioning.wanted.id == outcome.command
+    ):
         return
     if isinstance(outcome, PartitionSucceeded):
         # The informer may be behind the binder, and its last geometry must not be bound to.
-        cutting.answered = True
+        partitioning.answered = True
     else:
-        cutting.setback = next_setback(
-            cutting.setback, host.name, outcome.cause, time_ms, FIRST_REST_MS
+        partitioning.setback = next_backoff(
+            partitioning.setback, host.name, outcome.cause, time_ms, FIRST_REST_MS
         )
-        cutting.wanted, cutting.resting = None, True
+        partitioning.wanted, partitioning.resting = None, True
     _changed(state, host)
 
 
 def pass_time(state: ClusterState) -> None:
     for host in list(state.partitioning.values()):
-        cutting = host.partitioning
-        assert cutting is not None
-        if cutting.wanted and cutting.answered and state.now_ms > cutting.wanted.expires_ms:
-            cutting.wanted = None
-        elif cutting.resting and cutting.setback and state.now_ms >= cutting.setback.retry_ms:
-            cutting.resting = False
-        elif cutting.report_due_ms is not None and state.now_ms > cutting.report_due_ms:
+        partitioning = host.partitioning
+        assert partitioning is not None
+        if (
+            partitioning.wanted
+            and partitioning.answered
+            and state.now_ms > partitioning.wanted.expires_ms
+        ):
+            partitioning.wanted = None
+        elif (
+            partitioning.resting
+            and partitioning.setback
+            and state.now_ms >= partitioning.setback.retry_ms
+        ):
+            partitioning.resting = False
+        elif partitioning.report_due_ms is not None and state.now_ms > partitioning.report_due_ms:
             if lagging := _lags(host):
-                if not needs_cutting(host):
+                if not needs_repartition(host):
                     continue
                 # The agent is stuck. Pods that wait for these slices to be free go elsewhere.
-                cutting.unclaimed = dict(Counter(cutting.unclaimed) + lagging)
-            cutting.report_due_ms = None
+                partitioning.unclaimed = dict(Counter(partitioning.unclaimed) + lagging)
+            partitioning.report_due_ms = None
         else:
             continue
         _changed(state, host)
@@ -137,16 +151,18 @@ def _slices_of(host: NodeState, *, running_only: bool) -> Counter[str]:
 
 def _changed(state: ClusterState, host: NodeState) -> None:
     host.updated_at = state.chain.offset
-    state.ledger.journal.note(host.row)
+    state.ledger.changed_nodes.note(host.row)
     state.revision += 1
     _index(state, host)
 
 
 def _index(state: ClusterState, host: NodeState) -> None:
-    cutting = host.partitioning
-    if cutting and (cutting.wanted or cutting.resting or cutting.report_due_ms is not None):
+    partitioning = host.partitioning
+    if partitioning and (
+        partitioning.wanted or partitioning.resting or partitioning.report_due_ms is not None
+    ):
         state.partitioning[host.name] = host
-        plan = cutting.wanted and cutting.wanted.id.seq
-        state.digest.put(f"Partitioning {host.name}", f"{plan} {cutting.answered}")
+        plan = partitioning.wanted and partitioning.wanted.id.seq
+        state.digest.put(f"Partitioning {host.name}", f"{plan} {partitioning.answered}")
     elif state.partitioning.pop(host.name, None):
         state.digest.drop(f"Partitioning {host.name}")

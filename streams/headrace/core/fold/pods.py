@@ -1,10 +1,15 @@
 """What the informer reports of a pod."""
 
-from headrace.core.devices.grants import NO_GRANT
-from headrace.core.devices.seating import confirms, is_pinned, names_other_cards, seat_on
-from headrace.core.fold import clock, learning, partitions, reservations, restores, stand_ins
-from headrace.core.pods import FINISHED, PodState
-from headrace.core.shapes import Shape
+from headrace.core.fold import clock, learning, partitions, replacements, reservations, restores
+from headrace.core.ledger.devices.allocation import NO_DEVICES
+from headrace.core.ledger.devices.bound_pods import (
+    confirms,
+    infer_devices,
+    is_pinned,
+    names_other_cards,
+)
+from headrace.core.ledger.pods import FINISHED, PodState
+from headrace.core.ledger.shapes import Shape
 from headrace.core.state import ClusterState
 from headrace_schemas.devices import Portion
 from headrace_schemas.groups import Membership
@@ -55,7 +60,7 @@ def _update(
     elif renamed and not confirms(pod):
         with state.editing(pod):
             pod.phase = seen.phase
-            state.revision += _seat_again(state, pod)
+            state.revision += _infer_devices_again(state, pod)
     else:
         pod.phase, renamed = seen.phase, False
         state.touch(pod)
@@ -63,7 +68,7 @@ def _update(
         _make_way(state, pod)
     # A finalizer may keep it for ever, and nothing may be coming to replace it.
     if pod.phase in FINISHED:
-        stand_ins.start_clock(state, pod)
+        replacements.start_clock(state, pod)
     if regroups or (pod.job and pod.job.progress and pod.is_live != was_live):
         state.regroup(pod)
 
@@ -82,9 +87,9 @@ def _note_deadline(state: ClusterState, pod: PodState, seen: Pod, stated_ms: int
 
 def remove(state: ClusterState, pod: PodState) -> None:
     if not pod.evicted:
-        state.feuds.note_change()
+        state.eviction_loops.note_change()
     partitions.note_departure(state, pod)
-    stand_ins.start_clock(state, pod)
+    replacements.start_clock(state, pod)
     learning.note_departure(state, pod)
     node = pod.node
     state.remove_pod(pod)
@@ -101,7 +106,7 @@ def change_hands(state: ClusterState, pod: PodState) -> None:
         if node is not None and not held:
             state.ledger.book(pod, state.ledger.host(node), grant, volumes)
     state.regroup(pod)
-    stand_ins.dismiss(state, pod)
+    replacements.dismiss(state, pod)
 
 
 def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: Membership) -> None:
@@ -122,7 +127,7 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         membership=membership,
         ours=seen.scheduler_name in state.policy.scheduler_names,
         described_at=state.chain.offset,
-        amounts=state.ledger.prices.estimate(shape),
+        amounts=state.ledger.charges.estimate(shape),
         portions=seen.portions,
         unverified=bool(seen.unverified),
     )
@@ -130,15 +135,15 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         _note_deadline(state, pod, seen, seen.deletion_ms)
     if seen.node is not None and not pod.finished:
         host = state.ledger.host(seen.node)
-        state.ledger.book(pod, host, seat_on(host, pod, state.policy))
+        state.ledger.book(pod, host, infer_devices(host, pod, state.policy))
         partitions.note_arrival(host, pod)
     state.add_pod(pod)
     if pod.portions:
         _make_way(state, pod)
     state.regroup_dependents(("Pod", key))
-    state.feuds.note_arrival(pod)
-    if state.stand_ins:
-        stand_ins.hand_over(state, pod)
+    state.eviction_loops.note_arrival(pod)
+    if state.replacements:
+        replacements.hand_over(state, pod)
     learning.note(state, pod, arrived=True)
     state.revision += 1
 
@@ -163,7 +168,7 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
     held = pod.held and seen.node is None and shape is pod.shape and not seen.terminating
     # A stale "pending" never undoes a reservation.
     node = seen.node or (pod.node if held or not pod.held else None)
-    keeps_seat = node == pod.node and held == pod.held and shape.gpu_needs == pod.shape.gpu_needs
+    keeps_devices = node == pod.node and held == pod.held and shape.gpu_needs == pod.shape.gpu_needs
     grant, volumes = pod.grant, pod.volumes
     if seen.phase in FINISHED:
         learning.note_departure(state, pod)
@@ -172,23 +177,23 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
         state.ledger.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority
     pod.phase, pod.terminating = seen.phase, seen.terminating
-    pod.amounts = state.ledger.prices.estimate(shape)
+    pod.amounts = state.ledger.charges.estimate(shape)
     if node is not None and not pod.finished:
         host = state.ledger.host(node)
-        if not keeps_seat:
-            grant, volumes = NO_GRANT, ()
-        if renamed or not keeps_seat:
-            grant = seat_on(host, pod, state.policy, grant)
+        if not keeps_devices:
+            grant, volumes = NO_DEVICES, ()
+        if renamed or not keeps_devices:
+            grant = infer_devices(host, pod, state.policy, grant)
         state.ledger.book(pod, host, grant, volumes, held)
 
 
-def _seat_again(state: ClusterState, pod: PodState) -> bool:
+def _infer_devices_again(state: ClusterState, pod: PodState) -> bool:
     """Return whether it has other GPUs now. Our own annotations, coming back, change nothing."""
     assert pod.node is not None
     node, before, volumes = pod.node, pod.grant, pod.volumes
     state.ledger.release(pod)
     host = state.ledger.host(node)
-    state.ledger.book(pod, host, seat_on(host, pod, state.policy, before), volumes)
+    state.ledger.book(pod, host, infer_devices(host, pod, state.policy, before), volumes)
     return pod.grant._replace(portions=None) != before._replace(portions=None)
 
 
@@ -204,8 +209,8 @@ def _make_way(state: ClusterState, pod: PodState) -> None:
         with state.editing(each):
             volumes = each.volumes
             state.ledger.release(each)
-            state.ledger.book(each, host, NO_GRANT, volumes)
+            state.ledger.book(each, host, NO_DEVICES, volumes)
     for each in intruders:
         with state.editing(each):
-            _seat_again(state, each)
+            _infer_devices_again(state, each)
     state.revision += bool(intruders)

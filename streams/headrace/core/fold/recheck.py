@@ -7,11 +7,11 @@ It leaves rules such as affinity alone: they held at the basis, for this very po
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from headrace.core.devices.grants import Grant
-from headrace.core.devices.offers import grant_at
 from headrace.core.fold import partitions
-from headrace.core.nodes import NodeState, View
-from headrace.core.pods import PodState
+from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Bind, Evict, Hold, Release, Seat, Step
 
@@ -20,21 +20,23 @@ def still_holds(state: ClusterState, steps: Sequence[Step], basis_offset: int) -
     if len(steps) == 1 and (only := steps[0]).step == "bind":
         pod = subject(state, only)
         return bool(
-            pod and _is_unchanged(pod, basis_offset) and _room_at(state, pod, only, basis_offset)
+            pod and _is_unchanged(pod, basis_offset) and _fit_at(state, pod, only, basis_offset)
         )
     # Each step is tried on the ledger, since the later ones must fit beside it.
     with ExitStack() as undo:
         # Moves come last, since one may go to room that any eviction of the group frees.
         return all(_try(state, step, basis_offset, undo) for step in steps) and all(
-            _seat(state, state.pods[step.pod].stand_in(), step.move_to, basis_offset, undo)
+            _try_placement(
+                state, state.pods[step.pod].replacement(), step.move_to, basis_offset, undo
+            )
             for step in steps
             if step.step == "evict" and step.move_to
         )
 
 
 def subject(state: ClusterState, step: Bind | Hold | Release | Evict) -> PodState | None:
-    stand_in = state.stand_ins.get(step.pod) if step.step == "release" else None
-    pod = stand_in or state.pods.get(step.pod)
+    replacement = state.replacements.get(step.pod) if step.step == "release" else None
+    pod = replacement or state.pods.get(step.pod)
     return pod if pod and pod.uid == step.uid else None
 
 
@@ -57,25 +59,27 @@ def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) ->
         ledger.set_evicted(pod, True)
         undo.callback(ledger.set_evicted, pod, False)
         return True
-    return _is_unchanged(pod, basis_offset) and _seat(state, pod, step, basis_offset, undo)
+    return _is_unchanged(pod, basis_offset) and _try_placement(state, pod, step, basis_offset, undo)
 
 
 def _is_unchanged(pod: PodState, basis_offset: int) -> bool:
     return pod.stage == "pending" and pod.described_at <= basis_offset
 
 
-def _seat(state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: ExitStack) -> bool:
-    if found := _room_at(state, pod, seat, basis):
+def _try_placement(
+    state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: ExitStack
+) -> bool:
+    if found := _fit_at(state, pod, seat, basis):
         state.ledger.book(pod, *found, held=type(seat) is not Bind)
         undo.callback(state.ledger.release, pod)
     return found is not None
 
 
-def _room_at(
+def _fit_at(
     state: ClusterState, pod: PodState, seat: Seat, basis: int
-) -> tuple[NodeState, Grant] | None:
+) -> tuple[NodeState, DeviceAllocation] | None:
     host = state.ledger.nodes.get(seat.node)
     if host is None or host.node is None or host.described_at > basis:
         return None
-    grant, view = grant_at(host, pod.shape, seat), View.NOW if type(seat) is Bind else View.LATER
-    return (host, grant) if host.has_room(pod.shape, grant, view) else None
+    grant, view = devices_at(host, pod.shape, seat), View.NOW if type(seat) is Bind else View.LATER
+    return (host, grant) if host.can_fit(pod.shape, grant, view) else None

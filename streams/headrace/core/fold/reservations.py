@@ -1,8 +1,8 @@
 """Keeping fractions in step with the reservation pods of their node, whichever comes first."""
 
-from headrace.core.devices.reservations import is_backed, lacks_reservation
-from headrace.core.devices.seating import seat_on
-from headrace.core.pods import PodState
+from headrace.core.ledger.devices.bound_pods import infer_devices
+from headrace.core.ledger.devices.reservation_pods import is_backed, lacks_reservation
+from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 
 
@@ -10,7 +10,7 @@ def note_verification(state: ClusterState, pod: PodState, unverified: bool) -> N
     """The informer has changed its mind about a bound pod, whose cards are judged afresh."""
     pod.unverified = unverified
     if pod.node and not pod.held and pod.shape.is_fraction and (unverified or not pod.cards):
-        _seat_afresh(state, pod.node, pod)
+        _infer_devices_afresh(state, pod.node, pod)
 
 
 def review(state: ClusterState, node: str | None, changed: PodState) -> None:
@@ -21,10 +21,10 @@ def review(state: ClusterState, node: str | None, changed: PodState) -> None:
     waiting = (key for key, pod in host.pods.items() if pod.unverified and not pod.cards)
     for pod in [host.pods[key] for key in sorted(waiting)]:
         if is_backed(host, pod):
-            _seat_afresh(state, host.name, pod)
+            _infer_devices_afresh(state, host.name, pod)
     if host.unreserved != lacks_reservation(host):
         host.unreserved = not host.unreserved
-        state.ledger.journal.note(host.row)
+        state.ledger.changed_nodes.note(host.row)
         state.revision += state.chain.format >= 2
 
 
@@ -32,10 +32,10 @@ def _is_tied_to_a_reservation(pod: PodState) -> bool:
     return pod.shape.is_placeholder or any(each.reservation for each in pod.portions or ())
 
 
-def _seat_afresh(state: ClusterState, node: str, pod: PodState) -> None:
+def _infer_devices_afresh(state: ClusterState, node: str, pod: PodState) -> None:
     with state.editing(pod):
         volumes = pod.volumes
         state.ledger.release(pod)
         host = state.ledger.host(node)
-        state.ledger.book(pod, host, seat_on(host, pod, state.policy), volumes)
+        state.ledger.book(pod, host, infer_devices(host, pod, state.policy), volumes)
     state.revision += 1

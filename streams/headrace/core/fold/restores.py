@@ -5,8 +5,8 @@ numbers its batches asks for one only when its `SyncStarted` is in the log, so t
 than every outcome before that.
 """
 
-from headrace.core.fold import partitions, stand_ins
-from headrace.core.pods import FINISHED, PodState
+from headrace.core.fold import partitions, replacements
+from headrace.core.ledger.pods import FINISHED, PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.objects import Pod
 
@@ -44,7 +44,7 @@ def revive_victims(state: ClusterState) -> None:
                     pod.evicted = False
                 else:
                     state.ledger.set_evicted(pod, False)
-            stand_ins.dismiss(state, pod)
+            replacements.dismiss(state, pod)
 
 
 def _is_bound(pod: PodState) -> bool:

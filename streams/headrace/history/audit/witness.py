@@ -10,9 +10,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 from headrace.core.fold.records import Folded, fold
-from headrace.core.jobs.job import Job
-from headrace.core.jobs.spec import JobSpec
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.job_spec import JobSpec
+from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.engines import Claim
@@ -93,7 +93,7 @@ class _Watched(ClusterState):
 
     def __init__(self, start: ClusterState) -> None:
         vars(self).update(vars(start))
-        pods = (*self.pods.values(), *self.stand_ins.values())
+        pods = (*self.pods.values(), *self.replacements.values())
         self.regrouped: list[tuple[PodState, Job | None]] = [(pod, pod.job) for pod in pods]
 
     def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
@@ -148,7 +148,7 @@ class Witness:
 
     def progress_of(self, job_id: str) -> dict[str | None, Progress]:
         """Keyed as the minimums are. Empty at level 1."""
-        job = self._state.roster.jobs.get(job_id)
+        job = self._state.job_index.jobs.get(job_id)
         if not (job and job.spec.has_progress):
             return {}
         return {
@@ -176,17 +176,17 @@ class Witness:
         self._state.regrouped.clear()
 
     def booking(self, key: str) -> Booking | None:
-        pod = self._state.pods.get(key) or self._state.stand_ins.get(key)
+        pod = self._state.pods.get(key) or self._state.replacements.get(key)
         if pod is None or pod.node is None:
             return None
         seat = Seat(node=pod.node, cards=pod.cards, portions=pod.grant.portions)
         return Booking(key, pod.uid, seat, pod.held, pod.updated_at, pod.evicted)
 
     def keeps_room_for(self, move: str) -> bool:
-        return move in self._state.stand_ins
+        return move in self._state.replacements
 
     def bookings(self) -> Iterator[Booking]:
-        return filter(None, map(self.booking, (*self._state.pods, *self._state.stand_ins)))
+        return filter(None, map(self.booking, (*self._state.pods, *self._state.replacements)))
 
     def objects(self) -> Iterator[AnyObject]:
         """For books that open late. The pods come without their places."""
@@ -198,9 +198,9 @@ class Witness:
 
     def moves(self) -> Iterator[tuple[Pod, str, str | None]]:
         """Each moved pod as it was, the key of the room held for it, and the node it leaves."""
-        for key, stand_in in self._state.stand_ins.items():
-            moved = self._state.pods.get(stand_in.stands_in_for or "")
-            yield described(stand_in), key, moved.node if moved else None
+        for key, replacement in self._state.replacements.items():
+            moved = self._state.pods.get(replacement.replaces or "")
+            yield described(replacement), key, moved.node if moved else None
 
     def open_commands(self) -> list[Command]:
         return [*self._state.open_commands()]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from headrace.core.devices.scores import SCORE_SCALE, card_scores
-from headrace.core.nodes import NodeState, View
+from headrace.core.ledger.devices.shared_cards import SCORE_SCALE, card_scores
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.shapes import Shape
 from headrace.core.rows import node_row
-from headrace.core.shapes import Shape
 from headrace.history.explain.model import CardOption
 from headrace_schemas.decisions import Seat
 from headrace_schemas.events import Policy

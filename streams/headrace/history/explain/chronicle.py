@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Set
 from dataclasses import dataclass
 
-from headrace.core.chain import Rejection
-from headrace.core.pods import PodState
+from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import same_cause, wording
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import same_cause, wording
 from headrace.history.explain.model import Happening
 from headrace.history.explain.notes import Act, Note, PodStep, describe
 from headrace.simulation.objects import described

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.trial import job_of
-from headrace.core.placement.search import ANYWHERE, blocker
-from headrace.core.pods import PodState
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.jobs import job_of
 from headrace.history.explain.model import Change
 from headrace.history.explain.survey import Survey
 from headrace.simulation.objects import described
@@ -34,12 +34,10 @@ class Case:
         self.cycle, self.state, self.pod, self.reason = cycle, cycle.state, pod, verdict.reason
         job = self.job = job_of(pod)
         self.leaf = cycle.tree.leaf(job.spec.queue)
-        self.pending = [
-            p for p in job.pods.values() if p.stage == "pending" and not p.stands_in_for
-        ]
+        self.pending = [p for p in job.pods.values() if p.stage == "pending" and not p.replaces]
         batch = cycle.batch_of(job)
         self.batch = batch if pod in batch else [*batch, pod]
-        self.wanted = cycle.prices.least_cost(self.batch)
+        self.wanted = cycle.charges.least_cost(self.batch)
         self.group: PodGroup | None = self.state.catalog.collections.get(
             job.spec.group or "", {}
         ).get(job.spec.title)

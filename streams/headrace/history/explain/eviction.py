@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.order import Turn
-from headrace.core.actions.trial import job_of
-from headrace.core.amounts import RESOURCES, Amounts, plus, total
-from headrace.core.eviction.rules import Consolidate, Preempt, Reclaim, started
-from headrace.core.jobs.job import Job
-from headrace.core.queues.capacity import within_share
-from headrace.core.queues.shares import QueueShares
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim, started
+from headrace.core.engine.queue_order import Attempt
+from headrace.core.ledger.amounts import RESOURCES, Amounts, plus, total
+from headrace.core.messages import queue_amount
+from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.queue_shares import QueueShares, within_share
 from headrace.core.rows import share
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import queue_amount
 from headrace.history.explain import scene
 from headrace.history.explain.model import Eviction, Side
 from headrace.history.explain.notes import Note, job_title
@@ -78,13 +76,13 @@ def _stale(cycle: Cycle, job: Job) -> Fields:
 def _for_another(
     cycle: Cycle, decision: Decision, group: Group, victim: Job, step: Evict
 ) -> Fields:
-    job, title = cycle.state.roster.jobs.get(group.job), job_title(group.job)
+    job, title = cycle.state.job_index.jobs.get(group.job), job_title(group.job)
     leaf = cycle.tree.leaf(job.spec.queue) if job else None
     victims_leaf = cycle.tree.charged_for(victim)
     unknown = {"rule": "unknown", "message": f"Evicted for job {title} ({group.action})"}
     if not (job and leaf and victims_leaf and group.action in _RULES):
         return unknown | {"for_job": title}
-    rule = _RULES[group.action](cycle, Turn(job, cycle.batch_of(job), leaf))
+    rule = _RULES[group.action](cycle, Attempt(job, cycle.batch_of(job), leaf))
     started_ms = started(victim)
     fields: Fields = {
         "for_job": title,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from datetime import datetime
 
-from headrace.core.pods import turn
+from headrace.core.ledger.pods import pod_order
 from headrace.history.explain.chronicle import MAX_NOTES, Chronicle, Life
 from headrace.history.explain.eviction import explain_eviction
 from headrace.history.explain.model import Explanation, PodStatus, Waiting
@@ -134,5 +134,5 @@ async def _waiting(
     state = await walker.to(offset)
     present = (state.pods[key] for key in keys if key in state.pods)
     unplaced = [pod for pod in present if pod.stage in ("pending", "waiting")]
-    first = min(unplaced, key=lambda pod: (pod.held, turn(pod)), default=None)
+    first = min(unplaced, key=lambda pod: (pod.held, pod_order(pod)), default=None)
     return explain_waiting(state, first, on_progress) if first else None

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from headrace.core.chain import Rejection
+from headrace.core.ledger.chain import Rejection
 from headrace.history.explain.model import Happening, TimelineEntry
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
 

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.core.actions.allocate import allocate
-from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.gangs import FreeRoom, GangPlacer
-from headrace.core.actions.holds import redeem_holds
-from headrace.core.actions.starvation import find_fence
-from headrace.core.actions.trial import job_of
-from headrace.core.nodes import View
-from headrace.core.placement.search import ANYWHERE, Area
-from headrace.core.pods import PodState
+from headrace.core.engine.allocate import allocate
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.gang_placement import FreeResources, GangPlacer
+from headrace.core.engine.nominations import bind_nominated
+from headrace.core.engine.placement.search import ANYWHERE, Area
+from headrace.core.engine.starvation import find_kept_nodes
+from headrace.core.ledger.nodes import View
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.jobs import job_of
 from headrace.core.state import ClusterState
 from headrace.history.explain import scene
 from headrace.history.explain.cards import card_choice
@@ -73,12 +73,12 @@ def _retrace(
 ) -> dict[str, Any]:
     group, job = groups[position], job_of(pod)
     with scene.trial_cycle(state) as cycle:
-        fence = find_fence(cycle)
+        kept_nodes = find_kept_nodes(cycle)
         scene.enact(cycle, groups[:position])
         seats, held_on = scene.seats_in(state, group), pod.node
         scene.release(cycle, group)
         heading = scene.heading(cycle, pod)
-        area = fence.outside(job) if fence and not seats[pod].backfill_for else ANYWHERE
+        area = kept_nodes.outside(job) if kept_nodes and not seats[pod].backfill_for else ANYWHERE
         onlooker = _Onlooker(cycle, seats, pod, held_on)
         if group.action != "allocate":
             onlooker.watch_evictions(groups, group, area)
@@ -89,13 +89,13 @@ def _retrace(
 
 def _before_evictions(state: ClusterState) -> tuple[Group, ...]:
     with scene.trial_cycle(state) as cycle:
-        fence = find_fence(cycle)
-        redeem_holds(cycle, fence)
-        allocate(cycle, fence)
+        kept_nodes = find_kept_nodes(cycle)
+        bind_nominated(cycle, kept_nodes)
+        allocate(cycle, kept_nodes)
         return cycle.groups()
 
 
-class _Onlooker(FreeRoom):
+class _Onlooker(FreeResources):
     """Seats each pod where the decision did, and so learns the area that the placer gave it."""
 
     def __init__(
@@ -110,7 +110,7 @@ class _Onlooker(FreeRoom):
         self._host = cycle.state.ledger.nodes[seats[pod].node]
         self.findings: dict[str, Any] = {}
 
-    def seat(self, pod: PodState, area: Area) -> bool:
+    def place_pod(self, pod: PodState, area: Area) -> bool:
         if not area.includes(self._cycle.state.ledger.nodes[self._seats[pod].node]):
             return False
         if pod is self._pod:
@@ -149,7 +149,7 @@ class _Onlooker(FreeRoom):
 
     def look(self, area: Area) -> None:
         cycle, pod, host = self._cycle, self._pod, self._host
-        area = cycle.prices.narrow(area, pod)
+        area = cycle.charges.narrow(area, pod)
         # Room that is free now goes before room that will be.
         view, survey = View.NOW, Survey(cycle.state, pod, View.NOW, area)
         if isinstance(self._seats[pod], Hold) and host.name not in survey.feasible_nodes():

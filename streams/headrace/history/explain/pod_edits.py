@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from headrace.core.nodes import View
-from headrace.core.placement.room import slots
-from headrace.core.queues.capacity import gpu_headroom
-from headrace.core.verdicts import gpus, quantity
+from headrace.core.engine.placement.resource_fit import slots
+from headrace.core.ledger.nodes import View
+from headrace.core.messages import gpus, quantity
+from headrace.core.projections.queue_shares import gpu_headroom
 from headrace.history.explain.edits import Case, Edit, Ladder
 from headrace.history.explain.notes import some_of
 from headrace_schemas.decisions import Cause, Constraint

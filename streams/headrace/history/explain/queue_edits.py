@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from headrace.core.amounts import RESOURCES, Amounts, plus, total
-from headrace.core.jobs.grouping import SYSTEM_CLASS_PREFIX
-from headrace.core.queues.shares import QueueShares, allowances
-from headrace.core.verdicts import gpus, queue_amount
+from headrace.core.ledger.amounts import RESOURCES, Amounts, plus, total
+from headrace.core.messages import gpus, queue_amount
+from headrace.core.projections.grouping import SYSTEM_CLASS_PREFIX
+from headrace.core.projections.queue_shares import QueueShares, allowances
 from headrace.history.explain.edits import Case, Edit, Ladder
 from headrace_schemas.queues import Allowance, Queue
 
@@ -43,7 +43,11 @@ def _new_queue(case: Case) -> Edit:
 def _raised(case: Case, leaf: QueueShares, field: Literal["limit", "quota"]) -> Ladder:
     """By what the job needs, and then by enough for the jobs ahead of it too."""
     job = case.job
-    lines = (line for line in case.state.roster.lines.values() if line[0].spec.queue == leaf.name)
+    lines = (
+        line
+        for line in case.state.job_index.job_classes.values()
+        if line[0].spec.queue == leaf.name
+    )
     in_turn = (each for line in lines for each in line if each.order() <= job.order())
     everybody = total(plus(each.request, each.allocated, -1) for each in in_turn)
     edits = (_raise(case, leaf, field, wanted) for wanted in (case.wanted, everybody))
@@ -75,7 +79,7 @@ def _raise(case: Case, leaf: QueueShares, field: str, wanted: Amounts) -> Edit:
 def _higher_priorities(case: Case) -> Ladder:
     """Those that would outrank something that runs in its queue."""
     spec = case.job.spec
-    running = case.state.roster.preemptible.get(spec.queue, {}).values()
+    running = case.state.job_index.preemptible.get(spec.queue, {}).values()
     lowest = min((job.spec.priority for job in running if job is not case.job), default=None)
     if lowest is None:
         return []

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from headrace.core.fold import objects
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import same_cause
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import same_cause
 from headrace.history.explain import scene
 from headrace.history.explain.edits import Case, Edit, Ladder
 from headrace.history.explain.model import Change, Remedy

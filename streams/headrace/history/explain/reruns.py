@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from headrace.core.actions.trial import job_of
-from headrace.core.decide import decide
-from headrace.core.pods import PodState
+from headrace.core.engine.decide import decide
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.jobs import job_of
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Bind, Evict, Hold, Verdict
 
@@ -30,9 +30,9 @@ def rerun(state: ClusterState, pod: PodState) -> Success | Verdict | None:
 
 def rerun_alone(state: ClusterState, pod: PodState) -> Success | Verdict | None:
     """As if no other job were served. Behind a backlog, that is a small part of a cycle's work."""
-    roster, job = state.roster, job_of(pod)
-    lines, roster.lines = roster.lines, {job.spec.id: [job]}
+    job_index, job = state.job_index, job_of(pod)
+    lines, job_index.job_classes = job_index.job_classes, {job.spec.id: [job]}
     try:
         return rerun(state, pod)
     finally:
-        roster.lines = lines
+        job_index.job_classes = lines

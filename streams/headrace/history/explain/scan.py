@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import orjson
 
-from headrace.core.chain import GENESIS, Rejection
+from headrace.core.ledger.chain import GENESIS, Rejection
 from headrace.core.state import ClusterState
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Stream

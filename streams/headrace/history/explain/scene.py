@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from headrace.core.actions.budget import Budget
-from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.terminating import mark_stuck_pods
-from headrace.core.devices.offers import grant_at
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.limits import DecisionSize
+from headrace.core.engine.placement.search import NodePlacement
+from headrace.core.engine.stuck_pods import mark_stuck_pods
 from headrace.core.fold.recheck import subject
-from headrace.core.placement.search import Spot
-from headrace.core.pods import PodState
+from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.pods import PodState
 from headrace.core.rows import tree_rows
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
@@ -18,7 +18,7 @@ from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
 
 @contextmanager
 def trial_cycle(state: ClusterState) -> Iterator[Cycle]:
-    cycle = Cycle(state, Budget(whole_cycle=True))
+    cycle = Cycle(state, DecisionSize(whole_cycle=True))
     try:
         mark_stuck_pods(cycle)
         yield cycle
@@ -46,7 +46,7 @@ def evict(cycle: Cycle, group: Group) -> None:
         if isinstance(step, Evict) and (pod := subject(cycle.state, step)) and pod.node:
             cycle.trial.set_evicted(pod, True)
             if step.move_to:
-                book(cycle, pod.stand_in(), step.move_to)
+                book(cycle, pod.replacement(), step.move_to)
 
 
 def seats_in(state: ClusterState, group: Group) -> dict[PodState, Bind | Hold]:
@@ -60,7 +60,7 @@ def seats_in(state: ClusterState, group: Group) -> dict[PodState, Bind | Hold]:
 def book(cycle: Cycle, pod: PodState, seat: Seat) -> None:
     host = cycle.state.ledger.nodes[seat.node]
     volumes = seat.volumes if isinstance(seat, Bind) else None
-    spot = Spot(host, grant_at(host, pod.shape, seat), volumes or ())
+    spot = NodePlacement(host, devices_at(host, pod.shape, seat), volumes or ())
     cycle.trial.book(pod, spot, held=not isinstance(seat, Bind))
 
 

@@ -62,7 +62,7 @@ async def find_subject(
             # An owner's pods do not name their job. Only the state knows those never placed.
             state = await state_at(log, moment, on_progress)
             states.callback(dismantle, state)
-            job = state.roster.jobs.get(name) if "/" in name else None
+            job = state.job_index.jobs.get(name) if "/" in name else None
             members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
             if not members:
                 raise _unknown(state, name, as_job, moment is not None)
@@ -88,7 +88,7 @@ async def _span(
 
 
 def _unknown(state: ClusterState, name: str, as_job: bool, is_past: bool) -> UnknownNameError:
-    gangs = [job.spec.title for job in state.roster.jobs.values() if not job.spec.lone]
+    gangs = [job.spec.title for job in state.job_index.jobs.values() if not job.spec.lone]
     known = sorted({*gangs, *(() if as_job else state.pods)})
     namespace, _, bare = name.rpartition("/")
     near = [key for key in known if key.partition("/")[2] == bare]

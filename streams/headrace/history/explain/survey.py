@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from headrace.core.devices.grants import Grant
-from headrace.core.devices.offers import offer
-from headrace.core.devices.prices import SUBDIVIDED
-from headrace.core.devices.scores import SCORE_SCALE, capacity_of, node_score, summed
-from headrace.core.devices.slices import slices_misfit
-from headrace.core.nodes import NodeState, View
-from headrace.core.placement.checks import Ints, causes
-from headrace.core.placement.policies import costs
-from headrace.core.placement.room import room_checks
-from headrace.core.placement.search import MAX_LISTED, Search
-from headrace.core.placement.value.appraiser import UNVALUED, cards_lost
-from headrace.core.placement.value.choice import losses
-from headrace.core.verdicts import wording
+from headrace.core.engine.placement.node_scores import costs
+from headrace.core.engine.placement.resource_fit import resource_checks
+from headrace.core.engine.placement.search import MAX_LISTED, NodeSearch
+from headrace.core.engine.placement.value_scores import losses
+from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.devices.card_selection import allocate_devices
+from headrace.core.ledger.devices.quota_charges import SUBDIVIDED
+from headrace.core.ledger.devices.shared_cards import SCORE_SCALE, capacity_of, node_score, summed
+from headrace.core.ledger.devices.slices import slices_misfit
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.messages import wording
+from headrace.core.projections.node_filters import Ints, causes
+from headrace.core.projections.value.node_values import UNVALUED, cards_lost
 from headrace.history.explain.model import Failure, NodeCount, NodeOption
 from headrace_schemas.decisions import Cause, Verdict
 from headrace_schemas.devices import WHOLE_CARD_MILLI
@@ -22,11 +22,11 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI
 MAX_RUNNERS_UP = 3
 
 
-class Survey(Search):
+class Survey(NodeSearch):
     def count(self) -> NodeCount:
         columns, shape = self._state.columns, self._pod.shape
         outside = [check for check in self._checks if check.constraint == "Topology"]
-        room = room_checks(columns, shape, self._view)
+        room = resource_checks(columns, shape, self._view)
         checks = [*columns.facts.admission(shape).checks, *outside, *room, *self._checks]
         present = columns.facts.labels.present
         return NodeCount(
@@ -105,10 +105,10 @@ class Survey(Search):
         shape, view = self._pod.shape, self._view
         if shape.slices:
             waits = host.partitioning and slices_misfit(host, shape.slices, View.NOW)
-            spare = host.worth_milli - sum(pod.grant.price for pod in host.pods_in(view))
+            spare = host.worth_milli - sum(pod.grant.charge for pod in host.pods_in(view))
             return {"needs_partition": float(bool(waits)), "spare_gpus": spare / WHOLE_CARD_MILLI}
-        grant = offer(host, shape, self._state.policy, view)
-        if shape.is_fraction and self.packs and isinstance(grant, Grant):
+        grant = allocate_devices(host, shape, self._state.policy, view)
+        if shape.is_fraction and self.packs and isinstance(grant, DeviceAllocation):
             free = host.free_per_card(view)
             return {"free_on_card": min(free[index] for index in grant.cards) / WHOLE_CARD_MILLI}
         return {}

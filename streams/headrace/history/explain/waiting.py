@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 
-from headrace.core.actions.cycle import Cycle
-from headrace.core.actions.order import ServingOrder
-from headrace.core.actions.trial import job_of
-from headrace.core.decide import decide
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.decide import decide
+from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.fold.records import fold
-from headrace.core.jobs.job import Job
-from headrace.core.placement.search import ANYWHERE, blocker
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import wording
+from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import wording
 from headrace.history.explain import scene
 from headrace.history.explain.model import Line, Waiting
 from headrace.history.explain.notes import MAX_NAMED, some_of
@@ -37,7 +36,7 @@ def explain_waiting(
         )
         if pod.held:
             return _held(state, pod, found)
-        area = cycle.prices.narrow(ANYWHERE, pod)
+        area = cycle.charges.narrow(ANYWHERE, pod)
         nodes = None if blocker(state, pod) else Survey(state, pod, cycle.later, area).count()
         found = found.model_copy(update={"nodes": nodes, "line": _line(cycle, job_of(pod))})
     if not state.current:
@@ -81,7 +80,7 @@ def _line(cycle: Cycle, job: Job) -> Line | None:
         if turn.leaf.name == job.spec.queue:
             ours.append(turn.job)
         else:
-            order.skip_line()
+            order.skip_class()
     if job not in ours:
         return None
     position, names = ours.index(job), list(queues)

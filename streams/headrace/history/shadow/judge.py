@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 
-from headrace.core.chain import Batches, Chain
 from headrace.core.fold.clock import step_of
+from headrace.core.ledger.chain import Batches, Chain
 from headrace.core.state import ClusterState
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
 from headrace.history.shadow.marking import is_marked, unmarked

@@ -1,10 +1,10 @@
 """What the core would do with one pod that another scheduler is about to place."""
 
-from headrace.core.decide import decide
-from headrace.core.nodes import View
-from headrace.core.pods import PodState
+from headrace.core.engine.decide import decide
+from headrace.core.ledger.nodes import View
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import gpus, wording
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import gpus, wording
 from headrace.history.shadow.findings import Difference
 from headrace_schemas.decisions import Bind, Evict, Hold, Partition, Step
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from headrace.core.decide import decide
+from headrace.core.engine.decide import decide
+from headrace.core.messages import eviction_wording
 from headrace.core.state import ClusterState
-from headrace.core.verdicts import eviction_wording
 from headrace.history.shadow.findings import Difference
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition
 
@@ -43,7 +43,7 @@ class Survey:
 
 
 def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Difference]]:
-    job = state.roster.jobs.get(group.job)
+    job = state.job_index.jobs.get(group.job)
     for step in group.steps:
         match step:
             case Bind() | Hold():

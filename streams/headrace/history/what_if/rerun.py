@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from headrace.core.decide import wake_is_due
+from headrace.core.engine.decide import wake_is_due
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.history.what_if.agenda import LAST, Agenda

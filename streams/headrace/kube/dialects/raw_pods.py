@@ -1,6 +1,6 @@
 """What the deliveries ask of a pod, just as the API server has it."""
 
-from headrace.core.pods import FINISHED
+from headrace.core.ledger.pods import FINISHED
 from headrace.kube.api import Json
 
 

@@ -9,8 +9,8 @@ from contextlib import aclosing
 import structlog
 
 from headrace.clock import now_ms
+from headrace.core.engine.withdrawals import Withdrawals
 from headrace.core.state import ClusterState
-from headrace.core.withdrawals import Withdrawals
 from headrace.log.interface import Log, MissingRecordError
 from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.roles import Role

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from headrace.core.pods import PodState
+from headrace.core.ledger.pods import PodState
 from headrace.kube.api import Api, ApiError
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.node_pods import pods_on
@@ -82,7 +82,7 @@ class Rechecks:
             if isinstance(command, BindPod):
                 pods = [p for p in (pod.job.pods.values() if pod.job else [pod]) if p.command]
             else:
-                gainer = state.roster.jobs.get(command.job or "")
+                gainer = state.job_index.jobs.get(command.job or "")
                 pods = [p for p in gainer.placed() if p.held] if gainer else []
             await self._ask(self._confirm_node, {p.node for p in (pod, *pods) if p.node})
             await self._ask(self._confirm_pod, (p.key for p in pods if _awaits_room(p)))
@@ -115,4 +115,4 @@ class Rechecks:
 
 
 def _awaits_room(pod: PodState) -> bool:
-    return pod.held and not pod.stands_in_for
+    return pod.held and not pod.replaces

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import structlog
 
-from headrace.core.chain import Rejection
 from headrace.core.fold.records import Folded, fold
+from headrace.core.ledger.chain import Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import is_fresh_start, state_before

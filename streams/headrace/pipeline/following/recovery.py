@@ -11,9 +11,10 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
-from headrace.log.address import Address, KafkaAddress, open_log
+from headrace.log.address import Address, KafkaAddress
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Log, LostLogError, MissingRecordError, UnreachableLogError
+from headrace.log.opening import open_log
 from headrace.pipeline.following.log_watch import LogWatch
 from headrace.pipeline.tasks import until_first_ends
 from headrace.pipeline.telemetry.monitor import Monitor

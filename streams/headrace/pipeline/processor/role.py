@@ -63,7 +63,7 @@ class Processor:
             # Its row, and so its status, is for its own pool to write.
             if queue.pool and queue.pool in self._pools:
                 del queues[name]
-        jobs = {job_key(state, job): job for job in state.roster.jobs.values()}
+        jobs = {job_key(state, job): job for job in state.job_index.jobs.values()}
         nodes = {name: host.node for name, host in hosts.items() if host.node}
         # A Queue that was made anew has lost its status, so its row must be written again.
         queue_stamps = {

@@ -12,7 +12,7 @@ from typing import Literal
 
 import structlog
 
-from headrace.core.nodes import NodeState
+from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import DEFAULT_POOL, ClusterState
 from headrace.kube.notices import MOVING
 from headrace.pipeline.informer.pools.guises import PLAIN, Guise, shown_pod

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from headrace.core.jobs.grouping import MAX_OWNER_DEPTH, Source
+from headrace.core.projections.grouping import MAX_OWNER_DEPTH, Source
 from headrace.core.state import DEFAULT_POOL
 from headrace_schemas.groups import Collected, Reference, Workload
 from headrace_schemas.objects import Kind, Node, Pod

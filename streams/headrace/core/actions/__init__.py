@@ -1,1 +1,0 @@
-"""The steps of a cycle. They change the state only through `Cycle`, which takes it all back."""

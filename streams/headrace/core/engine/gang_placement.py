@@ -1,0 +1,171 @@
+"""Placing a batch whole or not at all, subgroup by subgroup, within its topology domains."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.placement.resource_fit import slots
+from headrace.core.engine.placement.search import Area, NodeSearch
+from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.job_spec import Part, TopologyConstraint
+from headrace.core.projections.jobs import Job
+from headrace.core.projections.node_filters import UNLABELLED, Domains, Ints, Mask
+from headrace.core.projections.pod_batches import Batch
+from headrace.core.state import ClusterState
+
+# Domains that looked large enough and then failed, for one batch. Subgroups multiply them.
+MAX_FAILED_DOMAINS = 64
+
+
+class PodPlacer(Protocol):
+    """How pods come by their room."""
+
+    honours_preferences: bool
+
+    def place_pod(self, pod: PodState, area: Area) -> bool: ...
+
+    def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
+        """The ids of those that might hold all of these pods, best first."""
+
+
+class FreeResources:
+    """Room that is free, or that will be once the pods that are leaving have left."""
+
+    honours_preferences = True
+
+    def __init__(self, cycle: Cycle, *, may_wait: bool = True) -> None:
+        self._cycle = cycle
+        self.view = cycle.later if may_wait else NOW
+
+    def place_pod(self, pod: PodState, area: Area) -> bool:
+        area = self._cycle.charges.narrow(area, pod)
+        for view in (NOW,) if self.view is NOW else (NOW, LATER):
+            if placement := NodeSearch(self._cycle.state, pod, view, area).best():
+                self._cycle.trial.book(pod, placement, held=view is LATER)
+                return True
+        return False
+
+    def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
+        state = self._cycle.state
+        roomy = large_enough(state, pods, domains, area, self.view)
+        waits = ~large_enough(state, pods, domains, area, NOW)
+        room = domains.sums(_slots_in(state, pods[0], area, self.view))
+        names = list(domains.ids)
+        # The tightest first, which keeps the roomy ones for larger jobs.
+        return sorted(np.flatnonzero(roomy).tolist(), key=lambda i: (waits[i], room[i], names[i]))
+
+
+def large_enough(
+    state: ClusterState, pods: Batch, domains: Domains, area: Area, view: View
+) -> Mask:
+    """By domain id. Shapes are counted apart, so a mixed batch may still not fit."""
+    enough = np.arange(len(domains.ids)) != UNLABELLED
+    examples = {pod.shape: pod for pod in pods}
+    for shape, count in Counter(pod.shape for pod in pods).items():
+        enough &= domains.sums(_slots_in(state, examples[shape], area, view)) >= count
+    return np.asarray(enough)
+
+
+def keeps_domains(
+    state: ClusterState, job: Job, part: Part, hosts: Mapping[PodState, NodeState]
+) -> bool:
+    """Whether these unplaced pods, on these nodes, would meet every required topology level."""
+    if (rule := part.confinement) and rule.required_depth:
+        of_row = state.columns.facts.labels.nested(rule.levels, rule.required_depth).of_row
+        sets = [job.sets[leaf.name] for leaf in part.leaves()]
+        wanted = {int(of_row[host.row]) for pod, host in hosts.items() if job.set_of(pod) in sets}
+        occupied = set(of_row[_anchor_rows(state, job, part)].tolist()) - {UNLABELLED}
+        if UNLABELLED in wanted or not (wanted <= occupied if occupied else len(wanted) <= 1):
+            return False
+    return all(keeps_domains(state, job, child, hosts) for child in part.children)
+
+
+def _anchor_rows(state: ClusterState, job: Job, part: Part) -> list[int]:
+    """The nodes of the pods that later ones join. Held room counts only if nothing has started."""
+    placed = [pod for leaf in part.leaves() for pod in job.sets[leaf.name].placed.values()]
+    anchors = [pod for pod in placed if not pod.held] or placed
+    return [state.ledger.nodes[name].row for name in {pod.node for pod in anchors} if name]
+
+
+class GangPlacer:
+    def __init__(self, cycle: Cycle, job: Job, pod_placer: PodPlacer) -> None:
+        self._cycle, self._job, self._pod_placer = cycle, job, pod_placer
+        self._failed_domains = 0
+        self.unplaced_part: Part | None = None
+        """The last part for which no domain would do."""
+
+    def place(self, batch: Batch, area: Area) -> bool:
+        layout = self._job.spec.layout
+        if len(batch) == 1 and not (layout.children or layout.confinement):
+            return self._pod_placer.place_pod(batch[0], area)
+        savepoint = self._cycle.trial.savepoint()
+        if self._place_part(layout, batch, area):
+            return True
+        self._cycle.trial.roll_back(savepoint)
+        return False
+
+    def _place_part(self, part: Part, pods: Batch, area: Area) -> bool:
+        if part.confinement is None:
+            return self._fill(part, pods, area)
+        savepoint = self._cycle.trial.savepoint()
+        for domain in self._areas(part, part.confinement, pods, area):
+            if self._fill(part, pods, domain):
+                return True
+            self._cycle.trial.roll_back(savepoint)
+            self._failed_domains += 1
+        self.unplaced_part = self.unplaced_part or part
+        return False
+
+    def _fill(self, part: Part, pods: Batch, area: Area) -> bool:
+        if not part.children:
+            return all(self._pod_placer.place_pod(pod, area) for pod in pods)
+        shares = []
+        for child in part.children:
+            names = {leaf.name for leaf in child.leaves()}
+            if own := [pod for pod in pods if pod.subgroup in names]:
+                shares.append((child, own))
+        # The largest pods choose first, or small ones could break up the room that they need.
+        shares.sort(key=lambda share: max(pod.amounts for pod in share[1]), reverse=True)
+        return all(self._place_part(child, own, area) for child, own in shares)
+
+    def _areas(
+        self, part: Part, rule: TopologyConstraint, pods: Batch, area: Area
+    ) -> Iterator[Area]:
+        state = self._cycle.state
+        labels = state.columns.facts.labels
+        rows = _anchor_rows(state, self._job, part)
+        narrowest = (
+            rule.preferred_depth if self._pod_placer.honours_preferences else rule.required_depth
+        )
+        for depth in range(narrowest, rule.required_depth - 1, -1):
+            ranking = self._roomiest(rule, pods, area) if depth < narrowest else None
+            if depth == 0:
+                yield Area(area.nodes, ranking if ranking is not None else area.ranking, area.level)
+                return
+            domains = labels.nested(rule.levels, depth)
+            occupied = set(domains.of_row[rows].tolist()) - {UNLABELLED}
+            for domain in self._pod_placer.domains(pods, domains, area):
+                if self._failed_domains >= MAX_FAILED_DOMAINS:
+                    break
+                if not occupied or domain in occupied:
+                    yield area.narrowed(domains.only(domain), rule.levels[depth - 1], ranking)
+
+    def _roomiest(self, rule: TopologyConstraint, pods: Batch, area: Area) -> Ints:
+        """Ranks nodes by their preferred domain, so that the batch spans few of those."""
+        state = self._cycle.state
+        domains = state.columns.facts.labels.nested(rule.levels, rule.preferred_depth)
+        room = domains.sums(_slots_in(state, pods[0], area, self._cycle.later))
+        names = [name or "" for name in domains.ids]
+        order = sorted(range(len(names)), key=lambda i: (i == UNLABELLED, -room[i], names[i]))
+        rank = np.zeros(len(names), np.int64)
+        rank[order] = np.arange(len(names))
+        return rank[domains.of_row]
+
+
+def _slots_in(state: ClusterState, pod: PodState, area: Area, view: View) -> Ints:
+    each = slots(state.columns, pod.shape, view)
+    return each if area.nodes is None else each * area.nodes

@@ -1,0 +1,158 @@
+"""Pods that are nominated for a node: bind those that now fit, release those that never will."""
+
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
+from headrace.core.engine.placement.search import ANYWHERE, fits_any_node, placement_on
+from headrace.core.engine.starvation import KeptNodes
+from headrace.core.ledger.amounts import within
+from headrace.core.ledger.devices.slices import keeps_its_promises
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.shapes import Shape
+from headrace.core.projections.jobs import Job
+from headrace.core.projections.pod_batches import Batch
+from headrace.core.projections.queue_shares import QueueShares, excess
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+
+
+def bind_nominated(cycle: Cycle, kept_nodes: KeptNodes | None) -> None:
+    for job in sorted(cycle.state.job_index.holding.values(), key=Job.order):
+        bind_nominated_of(cycle, kept_nodes, job)
+
+
+def bind_nominated_of(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> None:
+    leaf = cycle.tree.leaf(job.spec.queue)
+    held = _held(job)
+    _give_up(cycle, job, [pod for pod in held if _has_lapsed(cycle, job, pod)])
+    waiting = [pod for pod in held if pod.held and not pod.replaces]
+    complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
+    if leaf is None or job.spec.problem or not (complete or _has_replacement(job)):
+        _give_up(cycle, job, _held(job))
+    elif waiting:
+        _bind_or_release(cycle, kept_nodes, job, leaf, waiting)
+
+
+def _held(job: Job) -> Batch:
+    return sorted((pod for pod in job.placed() if pod.held), key=pod_order)
+
+
+def _has_replacement(job: Job) -> bool:
+    return any(pod.replaces for pod in job.placed())
+
+
+def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
+    if job.set_of(pod) is job.strays:
+        return True
+    # Some controllers make no replacement until the moved pod is gone.
+    if pod.replaces and any(each.replacement_key == pod.key for each in cycle.stuck):
+        return True
+    if pod.expires_ms is not None:
+        if cycle.state.now_ms >= pod.expires_ms:
+            return True
+        cycle.wake_at(pod.expires_ms)
+    host = cycle.trial.placement_of(pod).host
+    if not cycle.state.columns.facts.admission(pod.shape).passes[host.row]:
+        return True
+    return host.overpromised or not (_has_its_cards(host, pod) and keeps_its_promises(host))
+
+
+def _has_its_cards(host: NodeState, pod: PodState) -> bool:
+    if pod.shape.wants_gpus and host.node and host.node.gpu_problem:
+        return False
+    cards = (portion.card for portion in pod.grant.portions or ())
+    return all(i is not None and i < host.card_count and not host.cards[i].fault for i in cards)
+
+
+def _bind_or_release(
+    cycle: Cycle, kept_nodes: KeptNodes | None, job: Job, leaf: QueueShares, waiting: Batch
+) -> None:
+    core: Batch = []
+    for pods in job.sets.values():
+        lacking = pods.minimum - (len(pods.placed) - pods.held)
+        core += [pod for pod in waiting if job.set_of(pod) is pods][: max(0, lacking)]
+    if core and not _start(cycle, kept_nodes, job, leaf, core):
+        # The pods above the minimum wait for it, and share its fate.
+        if any(pod.node is None for pod in core):
+            _give_up(cycle, job, _held(job))
+        return
+    for pod in waiting:
+        if pod.held:
+            _start(cycle, kept_nodes, job, leaf, [pod])
+
+
+def _start(
+    cycle: Cycle, kept_nodes: KeptNodes | None, job: Job, leaf: QueueShares, batch: Batch
+) -> bool:
+    """Bind these pods, where their room is held or else wherever there is some."""
+    trial = cycle.trial
+    hosts = [trial.placement_of(pod).host for pod in batch]
+    # Once nobody is leaving these nodes, something else may have come to stand in the way.
+    clearing = all(any(pod.vacates for pod in host.pods.values()) for host in set(hosts))
+    if clearing and _plainly_waits(cycle, job, leaf, batch[0].shape, hosts):
+        return False
+    savepoint = trial.savepoint()
+    for pod in batch:
+        trial.release(pod)
+    allowed = not excess(leaf, cycle.charges.least_cost(batch), job.spec.preemptible)
+    placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
+    area = kept_nodes.outside(job) if kept_nodes else ANYWHERE
+    if allowed and (_place_on(cycle, job, batch, hosts, View.NOW) or placer.place(batch, area)):
+        # A replacement may still hold the place of a pod that the gang cannot start without.
+        may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
+        if may_start and cycle.record("allocate", job, released=batch, placed=batch):
+            cycle.settled.add(job)
+            return True
+        trial.roll_back(savepoint)
+        return False
+    possible = allowed and (clearing or _place_on(cycle, job, batch, hosts, View.LATER))
+    trial.roll_back(savepoint)
+    if not possible:
+        _give_up(cycle, job, batch)
+    return False
+
+
+def _plainly_waits(
+    cycle: Cycle, job: Job, leaf: QueueShares, shape: Shape, hosts: list[NodeState]
+) -> bool:
+    """Whether a trial would neither start the job nor give it up. Most cycles need none."""
+    for queue in leaf.path:
+        within_quota = job.spec.preemptible or within(queue.non_preemptible, queue.deserved)
+        if not (within_quota and within(queue.allocated, queue.limit)):
+            return False
+    taken = all(_is_still_taken(host, shape) for host in hosts)
+    return taken and not fits_any_node(cycle.state, shape, View.NOW)
+
+
+def _is_still_taken(host: NodeState, shape: Shape) -> bool:
+    """Whether the pods that are on it today leave too little, whatever is held there."""
+    staying, leaving = host.staying, host.leaving
+    gpu_milli = staying.gpu_milli + leaving.gpu_milli + shape.gpu_milli
+    counted = bool(shape.card_count and shape.gpu_milli)
+    return (counted and gpu_milli > host.card_count * WHOLE_CARD_MILLI) or any(
+        staying.resources.get(name, 0) + leaving.resources.get(name, 0) + amount
+        > host.free(name, View.EMPTY)
+        for name, amount in shape.requests
+        if not shape.has_slice(name)
+    )
+
+
+def _place_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view: View) -> bool:
+    # The job's rules, or the nodes' labels, may have changed since the room was chosen.
+    if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, hosts, strict=True))):
+        return False
+    savepoint = cycle.trial.savepoint()
+    for pod, host in zip(batch, hosts, strict=True):
+        placement = placement_on(cycle.state, pod, host, view)
+        if placement is None:
+            break
+        cycle.trial.book(pod, placement, held=view is View.LATER)
+    if batch[-1].node is None or not cycle.charges.is_within_bounds(job, batch):
+        cycle.trial.roll_back(savepoint)
+        return False
+    return True
+
+
+def _give_up(cycle: Cycle, job: Job, pods: Batch) -> None:
+    if pods and cycle.record("release", job, released=pods):
+        for pod in pods:
+            cycle.trial.release(pod)

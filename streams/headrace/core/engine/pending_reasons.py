@@ -1,0 +1,286 @@
+"""Why each pod that the cycle has left waiting has no place, and which reasons are news."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
+
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.gang_placement import FreeResources, GangPlacer
+from headrace.core.engine.limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
+from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
+from headrace.core.engine.starvation import KeptNodes
+from headrace.core.engine.stuck_pods import stuck_note
+from headrace.core.ledger.devices.slices import needs_repartition
+from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.messages import same_cause
+from headrace.core.projections.job_index import EquivalenceClass
+from headrace.core.projections.job_spec import Part
+from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.pod_batches import Batch
+from headrace.core.projections.queue_shares import excess, excess_verdict
+from headrace.core.state import ClusterState
+from headrace_schemas.decisions import Deferral, Verdict
+
+# A new cause is reported at once. Figures move with every pod in a busy cluster, so a change in
+# them alone waits a second, then twice as long each time, up to about four minutes.
+FIRST_REFRESH_MS = 1_000
+MAX_REFRESH_DOUBLINGS = 8
+# A verdict is repeated in a command and a row for each of its pods.
+MAX_TEXT_CHARS = 2_000
+# Commas and quotes around a key, or the field names around a verdict.
+_FRAMING_BYTES = 32
+
+_FAILS_OWNER = (
+    "It is non-preemptible because an eviction would fail its owner. If that can bear one, "
+    'annotate the pod with cluster-autoscaler.kubernetes.io/safe-to-evict: "true"'
+)
+
+
+def pending_reasons(
+    cycle: Cycle, kept_nodes: KeptNodes | None, job_classes: Iterable[EquivalenceClass]
+) -> tuple[Deferral, ...]:
+    news: dict[Verdict, list[str]] = {}
+    # A class's pods share their verdict, and mostly their last report's too.
+    last, due_ms, told = None, None, list[str]()
+    for pod, found in chain(_pending(cycle, kept_nodes, job_classes), _holding(cycle)):
+        report = pod.report
+        case = id(found), report and (id(report.verdict), report.time_ms, report.refreshes)
+        if last is None or case != last[0]:
+            last, verdict = (case, found), _within_limits(found)
+            due_ms = _due_ms(cycle.state, pod, verdict)
+            told = news.get(verdict, []) if due_ms is not None else told
+        if due_ms is None:
+            continue
+        if due_ms > cycle.state.now_ms:
+            cycle.wake_at(due_ms)
+            continue
+        size_bytes = len(pod.key.encode()) + _FRAMING_BYTES
+        if not cycle.budget.spend(size_bytes + (0 if told else len(verdict.encode()))):
+            break
+        if not told:
+            news[verdict] = told
+        told.append(pod.key)
+    return tuple(Deferral(verdict=verdict, pods=tuple(pods)) for verdict, pods in news.items())
+
+
+def _within_limits(verdict: Verdict) -> Verdict:
+    """One that no decision could hold would keep the pods behind it from their reasons too."""
+    texts = {"detail": verdict.detail, "figures": verdict.figures, "note": verdict.note}
+    long = {name: text for name, text in texts.items() if text and len(text) > MAX_TEXT_CHARS}
+    cut = {name: f"{text[:MAX_TEXT_CHARS]}..." for name, text in long.items()}
+    return verdict.model_copy(update=cut) if cut else verdict
+
+
+def _pending(
+    cycle: Cycle, kept_nodes: KeptNodes | None, job_classes: Iterable[EquivalenceClass]
+) -> Iterator[tuple[PodState, Verdict]]:
+    barred = _why_nobody_is_evicted(cycle.state)
+    for job_class in job_classes:
+        known: dict[Hashable, Verdict | None] = {}
+        note = cycle.put_off.get(job_class[0].spec.id)
+        for job in job_class:
+            # In a large class nearly every job is one pod, with the same verdict as the first.
+            if (shared := known.get(None)) and (plain := _plain_pod(job)):
+                cycle.effort += POD_EFFORT
+                yield plain, shared
+                continue
+            # A search that failed for one job of a class would have failed for those behind it.
+            note = cycle.notes.get(job.spec.id, note)
+            for pod in _unplaced(job):
+                cycle.effort += POD_EFFORT
+                if own := pod_reason(cycle, job, pod):
+                    yield pod, own
+                    continue
+                likeness = _likeness(cycle, job, pod, known)
+                if likeness not in known:
+                    cycle.effort += REASON_EFFORT
+                    found = job_reason(cycle, kept_nodes, job)
+                    lacks_room = found and found.reason == "PodSchedulingErrors"
+                    obstacle = (barred or stuck_note(cycle, pod)) if lacks_room else None
+                    said = {"note": note or obstacle or (found and found.note)}
+                    known[likeness] = found.model_copy(update=said) if found else None
+                if verdict := known[likeness]:
+                    yield pod, verdict
+
+
+def _why_nobody_is_evicted(state: ClusterState) -> str | None:
+    if state.policy.evictions and state.charges_are_unknown:
+        return f"Nobody is evicted while {', '.join(sorted(state.unavailable))} cannot be read"
+    return None
+
+
+def _plain_pod(job: Job) -> PodState | None:
+    """Its only pod, if that waits and has no reason of its own that another of its shape lacks."""
+    pods = job.only_set
+    if pods and len(job.pods) == len(pods.pending) == 1 and pods.pending[0].setback is None:
+        return pods.pending[0]
+    return None
+
+
+def _unplaced(job: Job) -> list[PodState]:
+    pods = [pod for pod in job.pods.values() if pod.stage == "pending" and not pod.replaces]
+    return pods if len(pods) < 2 else sorted(pods, key=pod_order)
+
+
+def _likeness(
+    cycle: Cycle, job: Job, pod: PodState, known: dict[Hashable, Verdict | None]
+) -> Hashable:
+    """Equal for the pods of one class that must have the same verdict."""
+    if not job.spec.lone or None in known:
+        return None
+    if pod.shape.needs.claims or job.spec.layout.confinement:
+        return pod.key
+    if fits_any_node(cycle.state, pod.shape, cycle.later):
+        return (pod.namespace, *pod.labels.items())
+    return None
+
+
+def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
+    for pod in cycle.held_pods():
+        if not pod.replaces:
+            host = cycle.trial.placement_of(pod).host
+            partitioning = host.partitioning if pod.shape.slices else None
+            until = "the pods in its way have left"
+            if not host.leaving.resources and job_of(pod).held_count > 1:
+                until = "the rest of its gang can start"
+            if partitioning and (partitioning.wanted or needs_repartition(host)):
+                until = "its GPUs have been partitioned anew"
+            detail = f"Room is held for it on {pod.node}, until {until}"
+            if not (pod.report and pod.report.verdict.detail == detail):
+                yield pod, Verdict(reason="WaitingForRoom", detail=detail)
+
+
+def _due_ms(state: ClusterState, pod: PodState, verdict: Verdict) -> int | None:
+    """When to tell the pod this verdict. None if it knows."""
+    report = pod.report
+    if report is None:
+        return state.now_ms
+    if report.verdict == verdict:
+        return None
+    if not same_cause(report.verdict, verdict):
+        return state.now_ms
+    return report.time_ms + (FIRST_REFRESH_MS << min(report.refreshes, MAX_REFRESH_DOUBLINGS))
+
+
+def pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
+    """A reason that lies in this one pod, whatever becomes of the rest of its job."""
+    if pod.setback and pod.backing_off(cycle.state.now_ms):
+        cycle.wake_at(pod.setback.retry_ms)
+        detail = f"Binding to {pod.setback.node} failed: {pod.setback.cause}"
+        return Verdict(reason="BindFailed", detail=detail)
+    if job.strays and job.set_of(pod) is job.strays:
+        named = f'"{pod.subgroup}", which is not one' if pod.subgroup else "none"
+        detail = (
+            f"Job {job.spec.title} needs each pod in a leaf subgroup, and this one names {named}"
+        )
+        return Verdict(reason="InvalidGroup", detail=detail)
+    return blocker(cycle.state, pod)
+
+
+def job_reason(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> Verdict | None:
+    """None if room has opened since it was tried, so that the next cycle will place it."""
+    spec, leaf = job.spec, cycle.tree.leaf(job.spec.queue)
+    if found := spec.problem or cycle.refusals.get(spec.id):
+        return found
+    if leaf is None:
+        return cycle.tree.refusal(spec.queue)
+    batch = cycle.batch_of(job)
+    if not batch:
+        return None if cycle.awaits_owner(job) else _not_ready(job)
+    wanted = cycle.charges.least_cost(batch)
+    if over := excess(leaf, wanted, spec.preemptible):
+        note = _FAILS_OWNER if over.of_quota and batch[0].membership.eviction_fails_owner else None
+        return excess_verdict(over, wanted).model_copy(update={"note": note})
+    if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
+        return found
+    if kept_nodes and kept_nodes.outside(job) is not ANYWHERE:
+        detail = f"The room that it would fit is kept for job {kept_nodes.job.spec.title}"
+        return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
+    return None
+
+
+def _shortage(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
+    """For a lone pod that no node has room for. It holds for all of its shape, in any queue."""
+    shape = pod.shape
+    if not job.spec.lone or job.spec.layout.confinement or shape.needs.claims:
+        return None
+    if shape not in cycle.shortages:
+        fits = fits_any_node(cycle.state, shape, cycle.later)
+        cycle.shortages[shape] = (
+            None if fits else NodeSearch(cycle.state, pod, cycle.later).verdict()
+        )
+    return cycle.shortages[shape]
+
+
+def _not_ready(job: Job) -> Verdict:
+    short = next((pods for pods in job.sets.values() if not pods.ready), None)
+    if short is None:
+        detail = f"Job {job.spec.title} waits to retry the failed bind of another of its pods"
+        return Verdict(reason="NotReady", detail=detail)
+    subject = f'Subgroup "{short.name}" of job' if short.name else "Job"
+    present = len(short.placed) + len(short.pending) + short.succeeded
+    gated = f", and {short.gated} more gated" if short.gated else ""
+    return Verdict(
+        reason="NotReady",
+        detail=f"{subject} {job.spec.title} has fewer pods than its gang's minimum",
+        figures=f"{present} of {short.minimum}{gated}",
+    )
+
+
+class _FurthestAttempt(FreeResources):
+    """Remembers the attempt that got furthest."""
+
+    def __init__(self, cycle: Cycle, batch: Batch) -> None:
+        super().__init__(cycle)
+        self._state, self._batch = cycle.state, batch
+        self.placed = -1
+        self.failure: tuple[PodState, Verdict] | None = None
+
+    def place_pod(self, pod: PodState, area: Area) -> bool:
+        self._cycle.effort += PLACEMENT_EFFORT
+        if super().place_pod(pod, area):
+            return True
+        area = self._cycle.charges.narrow(area, pod)
+        placed = sum(each.node is not None for each in self._batch)
+        if placed > self.placed and (
+            found := NodeSearch(self._state, pod, self.view, area).verdict()
+        ):
+            self.placed, self.failure = placed, (pod, found)
+        return False
+
+
+def _misfit(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
+    savepoint, furthest = cycle.trial.savepoint(), _FurthestAttempt(cycle, batch)
+    placer = GangPlacer(cycle, job, furthest)
+    if placer.place(batch, ANYWHERE):
+        cycle.trial.roll_back(savepoint)
+        return None
+    if furthest.failure is None:
+        return _no_domain(cycle, job, batch, placer.unplaced_part or job.spec.layout)
+    pod, found = furthest.failure
+    if len(batch) == 1 and (job.spec.lone or found.causes):
+        return found
+    if found.reason != "PodSchedulingErrors":
+        detail = f"Job {job.spec.title} waits for its pod {pod.name}: {found.detail}"
+        return Verdict(reason="NotReady", detail=detail)
+    return Verdict(
+        reason="PodSchedulingErrors",
+        detail=f"Job {job.spec.title} must start its pods together",
+        figures=f"room for {furthest.placed} of {len(batch)}, and none for {pod.name}",
+        causes=found.causes,
+    )
+
+
+def _no_domain(cycle: Cycle, job: Job, batch: Batch, part: Part) -> Verdict:
+    assert part.confinement is not None
+    names = {leaf.name for leaf in part.leaves()}
+    pods = [pod for pod in batch if job.set_of(pod).name in names]
+    level = part.confinement.levels[part.confinement.required_depth - 1]
+    subject = f'subgroup "{part.name}" of job' if part.name else "job"
+    joined = "that it is already in " if job.is_placed else ""
+    alone = NodeSearch(cycle.state, pods[0], cycle.later).verdict()
+    return Verdict(
+        reason="PodSchedulingErrors",
+        detail=f"No topology domain of {level} {joined}has room for {subject} {job.spec.title}",
+        figures=f"{len(pods)} pods must share one",
+        causes=alone.causes if alone else (),
+    )

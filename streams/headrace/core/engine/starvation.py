@@ -1,0 +1,167 @@
+"""Keeping nodes for a large job that has waited too long, so that small ones cannot starve it."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.gang_placement import large_enough
+from headrace.core.engine.placement.resource_fit import slots
+from headrace.core.engine.placement.search import ANYWHERE, Area, blocker
+from headrace.core.engine.queue_order import classes_that_fit
+from headrace.core.ledger.amounts import UNLIMITED, Amounts, plus, within
+from headrace.core.ledger.nodes import View
+from headrace.core.projections.jobs import Fill, Job
+from headrace.core.projections.node_filters import Ints, Mask
+from headrace.core.projections.pod_batches import Batch, bulk, cost
+from headrace.core.projections.queue_shares import QueueShares, excess, within_share
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.events import NEVER
+
+# Of the jobs that are overdue, how many are looked at before the cycle gives up.
+MAX_CANDIDATES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class KeptNodes:
+    """One at a time, since two would split the very room that each is gathering."""
+
+    job: Job
+    nodes: Mask
+    binds_other_queues: bool
+    """False while its own queue is using the share that it needs."""
+    needs_own_quota: bool
+    """Its queue's limit or quota is in its way, wherever the queue's other jobs run."""
+
+    def outside(self, other: Job) -> Area:
+        """Where another job may go without borrowing from this one."""
+        mine, theirs = self.job.spec, other.spec
+        same_queue = mine.queue == theirs.queue
+        if (
+            other is self.job
+            or theirs.priority > mine.priority
+            or not (same_queue or self.binds_other_queues)
+            or self.job.fill is not Fill.BELOW_MINIMUM
+        ):
+            return ANYWHERE
+        return Area(~self.nodes & (not (same_queue and self.needs_own_quota)))
+
+
+def may_backfill(cycle: Cycle, kept_nodes: KeptNodes, job: Job, batch: Batch) -> bool:
+    """Only what can be evicted at any time, and whole, may borrow the room."""
+    leaf, theirs = cycle.tree.leaf(job.spec.queue), kept_nodes.job.spec
+    if leaf is None or leaf.longest_min_runtime_ms:
+        return False
+    wanted = cycle.charges.least_cost(batch)
+    outranked = job.spec.queue == theirs.queue and job.spec.priority < theirs.priority
+    return (
+        cycle.state.policy.evictions
+        and theirs.preempts
+        and job.spec.preemptible
+        and (outranked or not within_share(wanted, plus(leaf.allocated, wanted), leaf.deserved))
+        and (not job.is_placed or cycle.backfill_of(job) == theirs.id)
+        and not any(map(cycle.disruptions.covering, batch))
+    )
+
+
+def find_kept_nodes(cycle: Cycle) -> KeptNodes | None:
+    state = cycle.state
+    if state.policy.starvation_ms == NEVER:
+        return None
+    overdue_since_ms = state.now_ms - state.policy.starvation_ms
+    waits = [job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()]
+    if not any(since_ms is not None and since_ms <= overdue_since_ms for since_ms in waits):
+        return None
+    # One whole card is large only beside shares, which can keep every card partly taken.
+    small_milli = WHOLE_CARD_MILLI - bool(state.ledger.sharing)
+    if not state.catalog.queues:
+        # As under kube-scheduler, no single pod keeps others off a node.
+        small_milli = UNLIMITED
+    large = (
+        job_class
+        for job_class in cycle.job_classes.values()
+        if job_class[0].waiting_since_ms is not None
+        and (job_class[0].request[0] > small_milli or len(job_class[0].pods) > 1)
+        and not cycle.is_stale(job_class[0])
+    )
+    waiting = [
+        (-job.spec.priority, job.waiting_since_ms or 0, job.listed_order, job)
+        for job in (job_class[0] for job_class in classes_that_fit(cycle, large, View.EMPTY))
+    ]
+    looked_at = 0
+    next_due_ms: list[int] = []
+    for _, since_ms, _, job in sorted(waiting):
+        if (due_ms := since_ms + state.policy.starvation_ms) > state.now_ms:
+            next_due_ms.append(due_ms)
+            continue
+        batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
+        wanted = cycle.charges.least_cost(batch)
+        if leaf and _is_large(batch, small_milli) and _is_entitled(job, wanted, leaf):
+            if (nodes := _nodes_to_drain(cycle, job, batch)) is not None:
+                # A job that outranks this one takes them over in time, which may open room.
+                if next_due_ms:
+                    cycle.wake_at(min(next_due_ms))
+                fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
+                return KeptNodes(job, nodes, fair, bool(excess(leaf, wanted, job.spec.preemptible)))
+            looked_at += 1
+            if looked_at == MAX_CANDIDATES:
+                break
+    return None
+
+
+def _is_large(batch: Batch, small_milli: int) -> bool:
+    return len(batch) > 1 or cost(batch)[0] > small_milli
+
+
+def _is_entitled(job: Job, wanted: Amounts, leaf: QueueShares) -> bool:
+    """Whether it could start within its share if its queue ran nothing else."""
+    return within_share(wanted, wanted, leaf.fair_share) and all(
+        within(wanted, queue.limit)
+        and (job.spec.preemptible or within_share(wanted, wanted, queue.deserved))
+        for queue in leaf.path
+    )
+
+
+def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
+    """The freest nodes that would hold the batch once empty. They only get freer, so it sticks."""
+    state = cycle.state
+    if any(blocker(state, pod) for pod in batch):
+        return None
+    free = state.columns.free_gpu_milli(cycle.later).copy()
+    for borrower in state.job_index.backfilling.values():
+        if borrower.backfill_for == job.spec.id:
+            for pod in borrower.placed():
+                free[cycle.trial.placement_of(pod).host.row] += max(
+                    pod.shape.gpu_milli, pod.amounts[0]
+                )
+    open_nodes = _best_domain(cycle, job, batch, free)
+    freest_first = np.lexsort((state.columns.facts.name_rank, -free))
+    chosen = np.zeros_like(open_nodes)
+    for shape, count in Counter(pod.shape for pod in batch).items():
+        each = (slots(state.columns, shape, View.EMPTY) * open_nodes)[freest_first]
+        if each.sum() < count:
+            return None
+        needed = (np.cumsum(each) - each < count) & (each > 0)
+        chosen[freest_first[needed]] = True
+    # Together they need at least their sum, whatever each would do with alone.
+    capacity = (state.columns.free_gpu_milli(View.EMPTY) * open_nodes)[freest_first]
+    short = bulk(batch)[0] - int(capacity[chosen[freest_first]].sum())
+    spare = capacity * ~chosen[freest_first]
+    if spare.sum() < short:
+        return None
+    chosen[freest_first[(np.cumsum(spare) - spare < short) & (spare > 0)]] = True
+    return chosen
+
+
+def _best_domain(cycle: Cycle, job: Job, batch: Batch, free: Ints) -> Mask:
+    state, rule = cycle.state, job.spec.layout.confinement
+    facts = state.columns.facts
+    admitted = facts.admitting_any({pod.shape for pod in batch})
+    if rule is None or not rule.required_depth:
+        return admitted
+    domains = facts.labels.nested(rule.levels, rule.required_depth)
+    fitting = np.flatnonzero(large_enough(state, batch, domains, ANYWHERE, View.EMPTY)).tolist()
+    names, room = list(domains.ids), domains.sums(free)
+    best = min(fitting, key=lambda i: (-room[i], names[i]), default=-1)
+    return np.asarray(domains.only(best) & admitted)

@@ -1,0 +1,260 @@
+"""Open commands that events have overtaken since their decision, and that must not be carried out.
+
+The binder asks just before it writes. Nothing here changes the state: a withdrawn command keeps
+its room until the binder has revoked it and reported the failure.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.gang_placement import keeps_domains
+from headrace.core.engine.limits import DecisionSize
+from headrace.core.engine.nominations import bind_nominated_of
+from headrace.core.engine.placement.pod_affinity import imposed_on, neighbour_checks
+from headrace.core.engine.placement.search import placement_on
+from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
+from headrace.core.engine.preemption.unprotected import lend_job
+from headrace.core.engine.starvation import find_kept_nodes
+from headrace.core.engine.stuck_pods import mark_stuck_pods
+from headrace.core.ledger.devices.bound_pods import delivery
+from headrace.core.ledger.devices.quota_charges import serves
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.node_filters import Check
+from headrace.core.projections.queue_shares import excess
+from headrace.core.state import ClusterState
+from headrace_schemas.commands import BindPod, EvictPod
+from headrace_schemas.rules import PodRules
+
+# In one look at a job's evictions. Those that are left go ahead as they were decided.
+MAX_HOLDS_TRIED = 1_000
+
+_CLOSURES = {
+    "Cordoned": "is cordoned",
+    "NotReady": "is not ready",
+    "Unreadable": "can no longer be read",
+    "NodePool": "has moved to another pool",
+    "Taint": "has a taint that the pod does not tolerate",
+    "PodAntiAffinity": "now has a pod nearby that this one's anti-affinity rules out",
+    "OthersAntiAffinity": "now has a pod nearby whose anti-affinity rules this one out",
+}
+
+
+class Withdrawals:
+    """A job's commands are judged together, at the first question about any of them."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._binds: dict[Job, dict[PodState, str]] = {}
+        self._needless: dict[str | None, set[PodState]] = {}
+
+    def cause(self, pod: PodState, command: BindPod | EvictPod) -> str | None:
+        """Why this open command of the pod's is withdrawn, if it is."""
+        state = self._state
+        if isinstance(command, BindPod):
+            if pod.job is None or pod.job.spec.lone:
+                return _bind_fault(state, pod)
+            if pod.job not in self._binds:
+                self._binds[pod.job] = _gang_faults(state, pod.job)
+            return self._binds[pod.job].get(pod)
+        if state.changed_at <= pod.evicted_at:
+            return None
+        if command.job not in self._needless:
+            self._needless[command.job] = _needless_victims(state, command.job)
+        if pod in self._needless[command.job]:
+            return "the job that it was for no longer needs it"
+        return None
+
+
+def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
+    hosts = {pod: _host(state, pod) for pod in job.pods.values() if pod.command}
+    faults = {pod: fault for pod in hosts if (fault := _bind_fault(state, pod))}
+    members = {pod: host for pod, host in hosts.items() if not pod.leaving}
+    if any(host.described_at > _decided_at(pod) for pod, host in members.items()):
+        with _without(job, members):
+            if not keeps_domains(state, job, job.spec.layout, members):
+                cause = "the nodes of its job are no longer in one topology domain"
+                return dict.fromkeys(hosts, cause) | faults
+    failed = [*faults, *(pod for pod in job.pods.values() if pod.setback and pod.node is None)]
+    # Once part of a gang is bound, binding all that can be is its best chance of becoming whole.
+    is_unbound = job.placed_count - job.held_count == len(members)
+    # A leader that starts alone is below the minimum as soon as its workers exist.
+    if is_unbound and (failed or not job.spec.leader_first):
+        with _without(job, faults):
+            if not job.can_run:
+                lost = min((pod.key for pod in failed), default="a pod that has gone")
+                return dict.fromkeys(hosts, f"its gang cannot start without {lost}") | faults
+    return faults
+
+
+@contextmanager
+def _without(job: Job, pods: Iterable[PodState]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for pod in pods:
+            job.count(pod, -1)
+            undo.callback(job.count, pod, +1)
+        yield
+
+
+def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
+    """What has become of its node."""
+    host, command = _host(state, pod), pod.command
+    assert command is not None
+    if host.node is None:
+        fault: str | None = "is gone"
+    elif command.node_uid not in (None, host.node.uid):
+        fault = "was replaced by another of that name"
+    elif max(host.updated_at, host.described_at) <= _decided_at(pod):
+        return None
+    else:
+        admission = state.columns.facts.admission(pod.shape).checks
+        fault = (
+            _closure(host, admission)
+            or _card_fault(host, pod, command)
+            or _room_fault(state, host, pod)
+        )
+    return fault and f"the node {host.name} {fault}"
+
+
+def _closure(host: NodeState, checks: Iterable[Check]) -> str | None:
+    for check in checks:
+        if not check.passes[host.row]:
+            fault = _CLOSURES.get(check.constraint, "no longer has the labels that the pod needs")
+            return f"{fault} ({check.subject})" if check.subject else fault
+    return None
+
+
+def _card_fault(host: NodeState, pod: PodState, command: BindPod) -> str | None:
+    shape = pod.shape
+    if shape.wants_gpus and host.node and host.node.gpu_problem:
+        return f"has GPUs that cannot be read: {host.node.gpu_problem}"
+    if shape.card_count and host.unreserved:
+        return "has a shared card that has lost its reservation pod"
+    # The agent is told which cards, so no others will do.
+    if command.portions and (
+        pod.cards != command.cards
+        or any(index >= host.card_count or host.cards[index].fault for index in pod.cards)
+    ):
+        return "has lost a card that the pod was given"
+    is_served = not shape.card_count or serves(host.dialect, shape)
+    if not is_served or delivery(host, pod)[0] != command.dialect:
+        return "now offers its GPUs in another way"
+    return None
+
+
+def _room_fault(state: ClusterState, host: NodeState, pod: PodState) -> str | None:
+    ledger, shape, grant = state.ledger, pod.shape, pod.grant
+    with ExitStack() as undo:
+        # Room that is only held gives way to a bind.
+        for each in (pod, *(other for other in host.pods.values() if other.held)):
+            undo.callback(ledger.book, each, host, each.grant, each.volumes, each.held)
+            ledger.release(each)
+        if host.partitioning and host.partitioning.wanted:
+            # A later partition waits for this bind, and keeps its slices.
+            undo.callback(setattr, host, "partitioning", host.partitioning)
+            host.partitioning = replace(host.partitioning, wanted=None)
+        if not host.can_fit(shape, grant, View.NOW):
+            return "no longer has room for the pod"
+        return _closure(host, _lasting_checks(state, pod))
+
+
+def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
+    """Affinity and spread are left out: they depend on the order in which pods were placed."""
+    needs, imposed = pod.shape.needs, imposed_on(state, pod)
+    if needs.pod_rules or imposed:
+        rules = PodRules(anti_affinity=needs.pod_rules.anti_affinity if needs.pod_rules else ())
+        yield from neighbour_checks(state, pod, rules, imposed, View.NOW)
+    if needs.claims and not unready_claim(state, pod):
+        checks = plan_volumes(state, pod).checks
+        yield from (check for check in checks if check.constraint == "VolumeAffinity")
+
+
+def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
+    """Of the open evictions for this job. One from a level 1 log does not say for which."""
+    theirs = [
+        pod
+        for _, pod in sorted(state.outstanding.items())
+        if pod.eviction and pod.eviction.job == job_id and not pod.terminating
+    ]
+    needless, victims = {pod for pod in theirs if not pod.node}, [pod for pod in theirs if pod.node]
+    gainer = state.job_index.jobs.get(job_id or "")
+    cycle = Cycle(state, DecisionSize(whole_cycle=True), state.queue_tree(reuse=True))
+    try:
+        by_job: dict[Job, list[PodState]] = {}
+        for pod in victims:
+            by_job.setdefault(pod.job or lend_job(cycle, pod), []).append(pod)
+        mark_stuck_pods(cycle)
+        # As the allocator would, if it is down: it may start in other room, or give its own up.
+        if gainer and gainer.held_count:
+            bind_nominated_of(cycle, find_kept_nodes(cycle), gainer)
+        if job_id and not (gainer and gainer.is_placed):
+            return needless.union(victims)
+        # Pods that trade places can stay only together, and so can a gang's.
+        for pods in dict.fromkeys(map(tuple, (victims, *by_job.values(), *zip(victims)))):
+            if cycle.effort <= MAX_HOLDS_TRIED and all(pod.evicted for pod in pods):
+                _try_to_keep(cycle, pods, gainer)
+        return needless.union(pod for pod in victims if not pod.evicted)
+    finally:
+        cycle.trial.roll_back()
+
+
+def _try_to_keep(cycle: Cycle, victims: Sequence[PodState], gainer: Job | None) -> None:
+    state, trial, savepoint = cycle.state, cycle.trial, cycle.trial.savepoint()
+    for pod in victims:
+        is_for_a_limit = _passes_a_limit(cycle, pod, gainer)
+        trial.set_evicted(pod, False)
+        if (replacement := state.replacements.get(pod.replacement_key)) and replacement.node:
+            trial.release(replacement)
+        if is_for_a_limit:
+            return trial.roll_back(savepoint)
+    if any(map(_is_lost, {job_of(pod) for pod in victims})) or not _hold_again(
+        cycle, victims, gainer
+    ):
+        trial.roll_back(savepoint)
+    return None
+
+
+def _passes_a_limit(cycle: Cycle, victim: PodState, gainer: Job | None) -> bool:
+    """Whether it would take a queue that it shares with the gainer past a limit or a quota."""
+    queues, spec = cycle.tree.queues, job_of(victim).spec
+    own, others = queues.get(spec.queue), queues.get(gainer.spec.queue if gainer else spec.queue)
+    shared = [queue for queue in own.path if queue in others.path] if own and others else []
+    return any(excess(queue, victim.amounts, spec.preemptible) for queue in shared)
+
+
+def _is_lost(job: Job) -> bool:
+    """Whether evictions that go ahead, or have, leave the rest of it with nothing to do."""
+    evicted = [pod for pod in job.pods.values() if pod.evicted]
+    return any(pod.membership.leader for pod in evicted) or bool(evicted and not job.can_run)
+
+
+def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> bool:
+    """Whether the pods that wait for these evictions still have places on their nodes."""
+    state, trial = cycle.state, cycle.trial
+    holds = {each for pod in kept for each in _host(state, pod).pods.values() if each.held}
+    waits = gainer is not None and gainer.held_count > 0
+    if gainer and waits:
+        repels = any(pod.shape.imposed for pod in kept)
+        holds.update(p for p in gainer.placed() if p.held and (repels or p.shape.needs.pod_rules))
+    cycle.effort += len(holds)
+    # A job that came to wait for room that was being vacated anyway has no right to an eviction.
+    hosts = {pod: _host(state, pod) for pod in sorted(holds, key=pod_order) if waits or pod.earned}
+    for pod in holds:
+        trial.release(pod)
+    for pod, host in hosts.items():
+        if (placement := placement_on(state, pod, host, View.LATER)) is None:
+            return False
+        trial.book(pod, placement, held=True)
+    return True
+
+
+def _host(state: ClusterState, pod: PodState) -> NodeState:
+    assert pod.node is not None, f"{pod.key} has no place"
+    return state.ledger.nodes[pod.node]
+
+
+def _decided_at(pod: PodState) -> int:
+    return (pod.command and pod.command.offset) or 0

@@ -1,1 +1,0 @@
-"""Making room for a job by evicting others: whom, in what order, and by which rule."""

@@ -1,1 +1,0 @@
-"""Jobs: pods that are scheduled as one, and how pods come to belong to them."""

@@ -1,0 +1,175 @@
+"""Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
+
+from headrace.core.ledger.amounts import NOTHING, plus, tally
+from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
+from headrace.core.ledger.devices.quota_charges import QuotaCharges
+from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState
+from headrace_schemas.decisions import VolumeBinding
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.objects import Node
+from headrace_schemas.rules import PodTerm
+
+# Growing resizes every column, so it happens a block at a time.
+ROWS_PER_BLOCK = 64
+
+
+class ChangedNodes:
+    def __init__(self) -> None:
+        self.mark = 0
+        """Grows with every change. A reader keeps the one that it has caught up with."""
+        self._all_changed_at = 0
+        self._changed_at: dict[int, int] = {}
+        """By row, the latest last."""
+
+    def note(self, row: int) -> None:
+        self.mark += 1
+        self._changed_at.pop(row, None)
+        self._changed_at[row] = self.mark
+
+    def note_all(self) -> None:
+        self.mark = self._all_changed_at = self.mark + 1
+
+    def since(self, mark: int) -> list[int] | None:
+        """The rows changed after `mark`, or None if all have."""
+        if mark < self._all_changed_at:
+            return None
+        rows = []
+        for row, changed_at in reversed(self._changed_at.items()):
+            if changed_at <= mark:
+                break
+            rows.append(row)
+        return rows
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeState] = {}
+        self.rows: list[NodeState] = []
+        self.changed_nodes = ChangedNodes()
+        self.node_revision = 0
+        """Grows whenever a node's description changes."""
+        self.imposed: dict[tuple[PodTerm, int | None], int] = {}
+        """How many placed pods impose each term on later ones."""
+        self.claim_users: dict[str, dict[str, PodState]] = {}
+        self.kept_volumes: dict[str, int] = {}
+        self.leaving = 0
+        """How many pods are on their way out."""
+        self.terminating: dict[str, PodState] = {}
+        """The placed pods that are being deleted."""
+        self.foreign_victims: dict[str, PodState] = {}
+        """Other schedulers' placed pods of negative priority."""
+        self.sharing = 0
+        """How many pods pay for a part of a GPU."""
+        self.shareable = NOTHING
+        """What the queues divide among them."""
+        self.charges = QuotaCharges()
+        self._spare_rows: list[int] = []
+        self._grow()
+
+    def describe(self, name: str, node: Node | None) -> NodeState:
+        """Set or, with None, remove a node's description. Its pods go on holding their room."""
+        host = self.host(name)
+        before, was, rates = host.shareable(), host.node, host.rates
+        host.describe(node)
+        # In this order, so that rates that stay are never seen to go.
+        if node:
+            self.charges.count(host.rates, +1)
+        if was:
+            self.charges.count(rates, -1)
+        self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
+        self.node_revision += 1
+        self._changed(host)
+        return host
+
+    def host(self, name: str) -> NodeState:
+        host = self.nodes.get(name)
+        if host is None:
+            if not self._spare_rows:
+                self._grow()
+            host = self.nodes[name] = self.rows[self._spare_rows.pop()]
+            host.name = name
+        return host
+
+    def book(
+        self,
+        pod: PodState,
+        host: NodeState,
+        grant: DeviceAllocation,
+        volumes: tuple[VolumeBinding, ...] = (),
+        held: bool = False,
+    ) -> None:
+        assert pod.node is None, f"{pod.key} is booked twice"
+        pod.node, pod.grant, pod.volumes, pod.held = host.name, grant, volumes, held
+        bulk = pod.shape.bulk
+        pod.amounts = bulk if grant.charge == bulk[0] else (grant.charge, bulk[1], bulk[2])
+        host.pods[pod.key] = pod
+        self._charge(pod, host, +1)
+        if pod.terminating:
+            self.terminating[pod.key] = pod
+        if not pod.ours and pod.priority < 0:
+            self.foreign_victims[pod.key] = pod
+        for use in pod.shape.needs.claims or ():
+            self.claim_users.setdefault(f"{pod.namespace}/{use.name}", {})[pod.key] = pod
+
+    def release(self, pod: PodState) -> NodeState:
+        assert pod.node is not None, f"{pod.key} holds nothing"
+        host = self.nodes[pod.node]
+        del host.pods[pod.key]
+        self.terminating.pop(pod.key, None)
+        self.foreign_victims.pop(pod.key, None)
+        if uses := pod.shape.needs.claims:
+            for claim in {f"{pod.namespace}/{use.name}" for use in uses}:
+                del self.claim_users[claim][pod.key]
+                if not self.claim_users[claim]:
+                    del self.claim_users[claim]
+        self._charge(pod, host, -1)
+        pod.node, pod.grant, pod.volumes, pod.held = None, NO_DEVICES, (), False
+        pod.amounts = self.charges.estimate(pod.shape)
+        return host
+
+    def set_evicted(self, pod: PodState, evicted: bool) -> None:
+        assert pod.node is not None, f"{pod.key} holds nothing"
+        host = self.nodes[pod.node]
+        self._charge(pod, host, -1)
+        pod.evicted = evicted
+        self._charge(pod, host, +1)
+
+    def set_stuck(self, pod: PodState, stuck: bool) -> None:
+        host = self.nodes[pod.node or ""]
+        self._charge(pod, host, -1)
+        pod.stuck = stuck
+        self._charge(pod, host, +1)
+
+    def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
+        # A reservation pod goes by itself, once the fractions on its card have.
+        leaves = (pod.terminating or pod.evicted or pod.shape.is_placeholder) and not pod.stuck
+        usage = host.held if pod.held else host.leaving if leaves else host.staying
+        usage.charge(pod.shape, pod.grant, sign)
+        self.leaving += sign * leaves
+        if pod.grant.charge % WHOLE_CARD_MILLI:
+            self.sharing += sign
+        if not pod.ours:
+            before, host.foreign = host.shareable(), plus(host.foreign, pod.amounts, sign)
+            self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
+        for term in pod.shape.imposed:
+            tally(self.imposed, term, sign)
+        for binding in pod.volumes:
+            if binding.volume is not None:
+                tally(self.kept_volumes, binding.volume, sign)
+        self._changed(host)
+
+    def _changed(self, host: NodeState) -> None:
+        self.changed_nodes.note(host.row)
+        host.rooms.clear()
+        if host.node is None and not host.pods:
+            del self.nodes[host.name]
+            self.rows[host.row] = NodeState(host.row)
+            self._spare_rows.append(host.row)
+
+    def _grow(self) -> None:
+        block = range(len(self.rows), len(self.rows) + ROWS_PER_BLOCK)
+        self.rows += map(NodeState, block)
+        self._spare_rows += reversed(block)
+        self.node_revision += 1
+        self.changed_nodes.note_all()

@@ -1,0 +1,1 @@
+"""One node's cards, shares and slices, and what they cost a queue."""

@@ -1,0 +1,175 @@
+"""Which devices a pod on a node has, and what the node's agent is told of that."""
+
+from functools import lru_cache
+from itertools import count, islice
+from typing import Literal
+
+from headrace.core.ledger.devices.allocation import (
+    NO_DEVICES,
+    DeviceAllocation,
+    Misfit,
+    allocation_of_cards,
+    allocation_of_shares,
+)
+from headrace.core.ledger.devices.cards import NO_LOAD, Load
+from headrace.core.ledger.devices.quota_charges import PORTIONED
+from headrace.core.ledger.devices.reservation_pods import is_backed
+from headrace.core.ledger.devices.shared_cards import choose_portions
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.pods import PodState
+from headrace_schemas.devices import (
+    MAX_CARD_FIGURE,
+    MAX_CARDS_PER_NODE,
+    WHOLE_CARD_MILLI,
+    Card,
+    Dialect,
+    Portion,
+)
+from headrace_schemas.events import Policy
+
+MAX_CACHED_PORTIONS = 1024
+
+
+def infer_devices(
+    host: NodeState, pod: PodState, policy: Policy, before: DeviceAllocation = NO_DEVICES
+) -> DeviceAllocation:
+    """The pod holds nothing meanwhile. What it had `before` stands, where it was our own choice."""
+    shape = pod.shape
+    if not shape.wants_gpus:
+        return NO_DEVICES
+    # A manifest that no API server has stored need not list the reservations of our own pods.
+    if pod.unverified and (pod.resource_version or not pod.ours) and not is_backed(host, pod):
+        kept = before.cards
+        return allocation_of_cards(host.cards, host.rates, shape, kept) if kept else NO_DEVICES
+    known = before.portions if pod.portions is None else pod.portions
+    if shape.card_count and host.dialect in PORTIONED and not shape.is_fraction:
+        portions = _guessed_portions(host, pod, policy) if known is None else known
+        return allocation_of_shares(host.cards, portions)
+    if shape.dialect and (host.node is None or not host.cards):
+        return allocation_of_shares((), known or ())
+    cards = (
+        _named_cards(host, pod) if is_named(pod) else before.cards if not before.portions else ()
+    )
+    return allocation_of_cards(host.cards, host.rates, shape, cards or _open_cards(host, pod))
+
+
+def confirms(pod: PodState) -> bool:
+    """Whether its annotations only say what it was allocated, as our own do when they come back."""
+    said, grant = pod.portions or (), pod.grant
+    if grant.portions is None:
+        return tuple(None if each.card_id else each.card for each in said) == grant.cards
+    return len(said) == len(grant.portions) and all(
+        (a.card_id == b.card_id if a.card_id else a.card == b.card)
+        and (a.container, a.cores, a.memory_mib, a.passing)
+        == (b.container, b.cores, b.memory_mib, b.passing)
+        for a, b in zip(said, grant.portions, strict=True)
+    )
+
+
+def names_other_cards(pod: PodState, said: tuple[Portion, ...] | None) -> bool:
+    """No agent moves a pod from the cards that it names by id, so this is its author's edit."""
+    ids = {each.card_id for each in pod.portions or ()}
+    return bool(ids) and None not in ids and any(each.card_id not in ids for each in said or ())
+
+
+def is_named(pod: PodState) -> bool:
+    """Whether it says which of a plain node's cards it shares."""
+    return bool(pod.portions) and (pod.shape.is_fraction or pod.shape.is_placeholder)
+
+
+def is_pinned(pod: PodState) -> bool:
+    """Whether its cards' indexes name their reservations. Any other index is only our own count."""
+    by_index = is_named(pod) and not any(portion.card_id for portion in pod.portions or ())
+    return by_index or (pod.command is not None and pod.command.dialect == "fraction")
+
+
+def groups_by_card(host: NodeState) -> dict[int, str]:
+    """The names under which another scheduler shares cards here."""
+    named = [pod for pod in host.pods.values() if pod.portions and _has_group(pod.portions)]
+    return {
+        index: portion.card_id
+        for pod in sorted(filter(is_named, named), key=lambda pod: pod.key)
+        for index, portion in zip(pod.grant.cards, pod.portions or (), strict=False)
+        if portion.card_id
+    }
+
+
+def _has_group(portions: tuple[Portion, ...]) -> bool:
+    return bool(portions[0].card_id) or (len(portions) > 1 and any(p.card_id for p in portions))
+
+
+def _named_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
+    """In the order of its portions."""
+    known = {group: index for index, group in groups_by_card(host).items()}
+    portions = (pod.portions or ())[:MAX_CARDS_PER_NODE]
+    named = [known.get(each.card_id) if each.card_id else each.card for each in portions]
+    idle = (index for index in count() if index not in named and _used(host, index) == (0, NO_LOAD))
+    return tuple(dict.fromkeys(next(idle) if index is None else index for index in named))
+
+
+def _open_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
+    """Past the last card, if the node is too full."""
+    shape = pod.shape
+
+    def is_open(index: int) -> bool:
+        milli, load = _used(host, index)
+        if (milli, load) == (0, NO_LOAD):
+            return True
+        if not shape.is_fraction:
+            return False
+        card = host.cards[index] if index < len(host.cards) else Card()
+        wanted = load.plus(Load(memory_mib=shape.card_mib)).milli_of(card) + shape.card_milli
+        return milli + wanted <= WHOLE_CARD_MILLI
+
+    return tuple(islice(filter(is_open, count()), min(shape.card_count, MAX_CARDS_PER_NODE)))
+
+
+def _used(host: NodeState, index: int) -> tuple[int, Load]:
+    staying, leaving = host.staying, host.leaving
+    load = staying.loads.get(index, NO_LOAD)
+    return (
+        staying.card_milli.get(index, 0) + leaving.card_milli.get(index, 0),
+        load.plus(leaving.loads[index]) if index in leaving.loads else load,
+    )
+
+
+def _guessed_portions(host: NodeState, pod: PodState, policy: Policy) -> list[Portion]:
+    found = choose_portions(host, pod.shape, policy, View.NOW)
+    if not isinstance(found, Misfit):
+        return found
+    # It runs there all the same, so the first cards are booked beyond what they have.
+    return [
+        Portion(
+            container=position,
+            card=index,
+            memory_mib=ask.memory_mib,
+            cores=ask.cores,
+            passing=ask.passing or None,
+        )
+        for position, ask in enumerate(pod.shape.containers)
+        for index in range(ask.count)
+    ]
+
+
+def delivery(
+    host: NodeState, pod: PodState
+) -> tuple[Dialect | Literal["fraction"] | None, tuple[Portion, ...] | None]:
+    if pod.shape.is_fraction:
+        groups = groups_by_card(host)
+        return "fraction", tuple(
+            _portion(index, groups.get(index), _memory_mib(host, pod, index)) for index in pod.cards
+        )
+    if pod.grant.portions or (pod.shape.slices and host.partitioning):
+        return host.dialect, pod.grant.portions
+    return None, None
+
+
+@lru_cache(MAX_CACHED_PORTIONS)
+def _portion(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
+    """The same few recur, and validating one is slow."""
+    return Portion(card=card, card_id=card_id, memory_mib=memory_mib)
+
+
+def _memory_mib(host: NodeState, pod: PodState, index: int) -> int | None:
+    whole = min(host.cards[index].memory_mib or 0, MAX_CARD_FIGURE)
+    return pod.shape.card_mib or whole * pod.shape.card_milli // WHOLE_CARD_MILLI or None

@@ -1,0 +1,204 @@
+"""A pod as the scheduler tracks it."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from headrace.core.ledger.amounts import Amounts
+from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
+from headrace.core.ledger.shapes import Shape
+from headrace_schemas.commands import BindPod, EvictPod, ReportPending
+from headrace_schemas.decisions import Verdict, VolumeBinding
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Portion
+from headrace_schemas.groups import Membership
+from headrace_schemas.objects import Phase
+from headrace_schemas.rows import Stage
+
+if TYPE_CHECKING:
+    from headrace.core.projections.jobs import Job
+
+
+NO_MEMBERSHIP = Membership()
+MAX_RETRY_DOUBLINGS = 6
+FINISHED: frozenset[Phase] = frozenset(("Succeeded", "Failed"))
+
+MAX_REMEMBERED = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """The last reason that the pod was given for waiting."""
+
+    verdict: Verdict
+    command: ReportPending
+    time_ms: int
+    refreshes: int
+    """How often the figures alone have changed since the cause last did."""
+
+
+@dataclass(frozen=True, slots=True)
+class Backoff:
+    """The last failed bind, eviction or partition."""
+
+    failures: int
+    node: str
+    cause: str
+    retry_ms: int
+
+
+def next_backoff(
+    last: Backoff | None, node: str, cause: str, now_ms: int, first_ms: int
+) -> Backoff:
+    failures = last.failures if last else 0
+    return Backoff(
+        failures + 1, node, cause, now_ms + (first_ms << min(failures, MAX_RETRY_DOUBLINGS))
+    )
+
+
+@dataclass(slots=True, eq=False)
+class PodState:
+    key: str
+    namespace: str
+    name: str
+    uid: str
+    resource_version: str
+    labels: dict[str, str]
+    scheduler_name: str
+    priority: int
+    created_ms: int
+    started_ms: int | None
+    phase: Phase
+    terminating: bool
+    shape: Shape
+    membership: Membership
+    ours: bool
+    described_at: int
+    """The offset at which the informer last changed it."""
+    amounts: Amounts
+    """What it costs its queue: by its devices, or by an estimate until it has one."""
+    portions: tuple[Portion, ...] | None = None
+    """What its annotations say that it has."""
+    unverified: bool = False
+    """Only its annotations say that it has a fraction."""
+    deletion_ms: int | None = None
+    """When it should be gone, in the log's time."""
+    updated_at: int = 0
+    """The offset at which anything last changed it."""
+
+    # Set and cleared by the ledger alone.
+    node: str | None = None
+    grant: DeviceAllocation = NO_DEVICES
+    volumes: tuple[VolumeBinding, ...] = ()
+    held: bool = False
+    """Its room on `node` is promised, but not free yet."""
+    evicted: bool = False
+    stuck: bool = False
+    """Within a cycle: it is long past `deletion_ms`, so its room is not counted on."""
+
+    # Set by the job index. Another scheduler's pod has no job.
+    job: "Job | None" = None
+    subgroup: str = ""
+
+    earned: bool = False
+    """Others were evicted for the room that it holds, so nobody may take that away."""
+    replaces: str | None = None
+    """It is no pod yet: it holds room for the replacement of this one, which was moved."""
+    expires_ms: int | None = None
+    """When a replacement that does not exist yet is given up."""
+    evicted_at: int = 0
+
+    # Commands with no outcome yet. They are sent again exactly as they are.
+    command: BindPod | None = None
+    eviction: EvictPod | None = None
+
+    report: Report | None = None
+    setback: Backoff | None = None
+    eviction_backoff: Backoff | None = None
+    """The API server refused to evict it."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in FINISHED
+
+    @property
+    def is_live(self) -> bool:
+        """It is a pod, and has neither finished nor been deleted."""
+        return not (self.terminating or self.phase in FINISHED or self.replaces)
+
+    @property
+    def leaving(self) -> bool:
+        return self.terminating or self.evicted
+
+    @property
+    def vacates(self) -> bool:
+        return (self.terminating or self.evicted) and not self.stuck
+
+    @property
+    def cards(self) -> tuple[int, ...]:
+        return self.grant.cards
+
+    @property
+    def frees(self) -> Amounts:
+        """The most room that its going could open. A share may be all that keeps a card busy."""
+        bulk, grant = self.shape.bulk, self.grant
+        return (len(grant.cards) * WHOLE_CARD_MILLI, *bulk[1:]) if grant.loads else bulk
+
+    @property
+    def stage(self) -> Stage:
+        if self.phase in FINISHED:
+            return "finished"
+        if self.terminating or self.evicted:
+            return "terminating"
+        if self.node is None:
+            return "pending" if self.ours else "foreign"
+        return "waiting" if self.held else "reserved" if self.command else "bound"
+
+    def fingerprint(self) -> str:
+        cards, loads = self.grant.cards, self.grant.loads
+        shares = f" {[tuple(load) for load in loads]}" if loads else ""
+        return f"{self.uid} {self.updated_at} {self.stage} {self.node} {cards}{shares}"
+
+    def backing_off(self, now_ms: int) -> bool:
+        return self.setback is not None and now_ms < self.setback.retry_ms
+
+    def refused_eviction(self, now_ms: int) -> bool:
+        return self.eviction_backoff is not None and now_ms < self.eviction_backoff.retry_ms
+
+    @property
+    def replacement_key(self) -> str:
+        return f"{self.key}#{self.uid}"
+
+    def replacement(self) -> "PodState":
+        return replace(
+            self,
+            key=self.replacement_key,
+            replaces=self.key,
+            phase="Pending",
+            started_ms=None,
+            node=None,
+            portions=None,
+            grant=NO_DEVICES,
+            volumes=(),
+            evicted=False,
+            earned=True,
+            command=None,
+            eviction=None,
+        )
+
+
+def pod_order(pod: PodState) -> tuple[bool, bool, int, int, str]:
+    """Sorts a job's pods into the order in which they are placed. They go in the reverse."""
+    rank = pod.membership.task_priority
+    return not pod.membership.leader, rank is None, -(rank or 0), pod.created_ms, pod.key
+
+
+class Memberships:
+    def __init__(self) -> None:
+        self._known: dict[bytes, Membership] = {}
+
+    def of(self, membership: Membership | None) -> Membership:
+        """Usually, but not always, the very one that it gave for an equal one before."""
+        if membership is None:
+            return NO_MEMBERSHIP
+        if len(self._known) >= MAX_REMEMBERED:
+            self._known.clear()
+        return self._known.setdefault(membership.encode(), membership)

@@ -1,0 +1,139 @@
+"""Pending reasons and evictions in words. The log keeps codes and figures, so these may change."""
+
+from headrace.core.projections.job_spec import JobSpec
+from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+
+_PHRASES: dict[Constraint, str] = {
+    "Unreadable": "could not be read",
+    "NodePool": "in another node pool",
+    "Cordoned": "cordoned (unschedulable)",
+    "NotReady": "not ready",
+    "Taint": "with the untolerated taint {}",
+    "NodeSelector": "not matching the node selector on {}",
+    "NodeAffinity": "not matching the required node affinity",
+    "Topology": "outside the job's domain of {}",
+    "GpuProblem": "whose GPUs could not be read",
+    "GpuUnreserved": "where a shared card has lost its reservation pod",
+    "GpuDialect": "{}",
+    "GpuPrice": "whose GPUs would take its queue past its limit or quota",
+    "Gpus": "with insufficient GPUs",
+    "GpuFault": "with too few healthy cards",
+    "GpuFilter": "with too few cards of a model, UUID or mode that it accepts",
+    "GpuSlots": "with insufficient free slots on their cards",
+    "GpuMemory": "with insufficient GPU memory",
+    "GpuCores": "with insufficient GPU cores",
+    "GpuExclusive": "with no idle card, which it needs to itself",
+    "GpuNuma": "without enough cards on one NUMA node",
+    "GpuAgentChoice": "whose agent would give it a card that is promised to another pod",
+    "MigGeometry": "where no MIG geometry adds {} beside the slices that are in use or promised",
+    "MpsMemory": "with insufficient GPU memory beside the {} MiB reserved for the MPS server",
+    "Partitioning": "whose GPUs cannot be partitioned anew for now",
+    "ReservationSlot": "with too few pod slots for it and the reservation pods of shared cards",
+    "Resource": "with insufficient {}",
+    "HostPort": "with host port {} in use",
+    "VolumeAffinity": "outside the node affinity of the volume of claim {}",
+    "VolumeSupply": "with no volume to bind or provision for claim {}",
+    "TopologySpread": "breaking the topology spread constraint over {}",
+    "PodAffinity": "not matching the pod affinity over {}",
+    "PodAntiAffinity": "breaking the pod anti-affinity over {}",
+    "OthersAntiAffinity": "barred by other pods' anti-affinity over {}",
+}
+# By what the pod asks for.
+_DIALECT_PHRASES = {
+    "hami": "without HAMi",
+    "tke": "without TKE's gpu-manager",
+    "fraction": "without plain whole cards to take a fraction of",
+    "whole": "that offer no nvidia.com/gpu",
+    "mixed": "whose agent's cards cannot be had together with other GPUs",
+    "several": "that give a container at most one MPS replica",
+    "memory": "whose cards' memory is not known (label nvidia.com/gpu.memory)",
+}
+_EVICTIONS: dict[Action, str] = {
+    "consolidate": "Moved to gather free room for job {job}",
+    "reclaim": 'Reclaimed for job {job}, since queue "{queue}" is below its share',
+    "preempt": "Preempted by job {job}, of priority {priority}",
+    "evict_stale": "Evicted because job {job} has stayed below its minimum of pods",
+}
+_BY_VICTIM_RULE: dict[VictimRule, str] = {
+    "backfill": "Evicted for job {job}, since it ran in room that was kept for that job",
+    "negative_priority": "Preempted by job {job}, since its own priority is negative",
+    "stale_gang": "Evicted for job {job}, since its own gang has stayed below its minimum of pods",
+}
+_BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+
+
+def same_cause(old: Verdict, new: Verdict) -> bool:
+    """Whether two verdicts differ in their figures at most."""
+    return (old.reason, old.detail, _constraints(old)) == (
+        new.reason,
+        new.detail,
+        _constraints(new),
+    )
+
+
+def wording(verdict: Verdict) -> str:
+    lead = ": ".join(filter(None, (verdict.detail, verdict.figures)))
+    nodes = None
+    if verdict.causes:
+        total = sum(cause.nodes for cause in verdict.causes)
+        nodes = f"0/{total} nodes fit: " + "; ".join(map(_phrase, verdict.causes))
+    return ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
+
+
+def eviction_wording(action: Action, job: JobSpec | None, step: Evict) -> str:
+    text, move_to = "Evicted", step.move_to
+    if job and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
+        text = form.format(job=job.title, queue=job.queue, priority=job.priority)
+    return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
+
+
+def profile_name(resource: str) -> str:
+    """`1g.5gb` for `nvidia.com/mig-1g.5gb`, and `10gb` for `nvidia.com/gpu-10gb`.
+
+    Other vendors' resources keep their names.
+    """
+    return resource.removeprefix("nvidia.com/").removeprefix("mig-").removeprefix("gpu-")
+
+
+def queue_amount(resource: str, amount: int) -> str:
+    return gpus(amount) if resource == "gpu" else quantity(resource, amount)
+
+
+def quantity(resource: str, amount: int) -> str:
+    """Spell an amount exactly, the way that a manifest would."""
+    if resource == "cpu":
+        return f"{amount}m" if amount % 1000 else str(amount // 1000)
+    unit = 0
+    if resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-"):
+        while amount and amount % 1024 == 0 and unit < len(_BINARY_UNITS) - 1:
+            amount, unit = amount // 1024, unit + 1
+    return f"{amount}{_BINARY_UNITS[unit]}"
+
+
+def gpus(milli: int) -> str:
+    whole, part = divmod(milli, WHOLE_CARD_MILLI)
+    return f"{whole}.{part:03}".rstrip("0").rstrip(".")
+
+
+def _constraints(verdict: Verdict) -> list[tuple[str, str]]:
+    return [(cause.constraint, cause.subject) for cause in verdict.causes]
+
+
+def _phrase(cause: Cause) -> str:
+    if cause.constraint == "Taint" and not cause.subject:
+        return f"{cause.nodes} with other untolerated taints"
+    subject = cause.subject
+    if cause.constraint == "GpuDialect":
+        subject = _DIALECT_PHRASES.get(subject, subject)
+    phrase = f"{cause.nodes} {_PHRASES[cause.constraint].format(subject)}"
+    if cause.needed is None or cause.most_free is None:
+        return phrase
+    needed, free = (_figure(cause, amount) for amount in (cause.needed, cause.most_free))
+    return f"{phrase} ({needed} needed, at most {free} free)"
+
+
+def _figure(cause: Cause, amount: int) -> str:
+    if cause.constraint in ("GpuMemory", "MpsMemory"):
+        return f"{amount} MiB"
+    return gpus(amount) if cause.constraint == "Gpus" else quantity(cause.subject, amount)

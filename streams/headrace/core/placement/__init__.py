@@ -1,1 +1,0 @@
-"""Where a pod may go, and where it goes best, worked out for all nodes at once."""

@@ -1,0 +1,73 @@
+"""The guard against eviction loops.
+
+With several resources and priorities, the rules of reclaim and preemption can lead in a circle.
+So a job that keeps evicting others after being evicted itself has to stop, until something else
+has changed. A steady workload therefore settles after a bounded number of evictions.
+"""
+
+from dataclasses import dataclass
+
+from headrace.core.ledger.pods import PodState
+
+MAX_COMEBACKS = 2
+# A busy cluster always changes, so that alone must not be enough to start again.
+BACKOFF_MS = 10 * 60_000
+SWEEP_MS = 30_000
+
+
+@dataclass(slots=True)
+class LoopRecord:
+    last_ms: int
+    novelty: int
+    comebacks: int = 0
+    beaten: bool = True
+    """It has been evicted since it last evicted anybody."""
+
+
+class EvictionLoops:
+    def __init__(self) -> None:
+        self.by_lineage: dict[str, LoopRecord] = {}
+        self.novelty = self.next_sweep_ms = 0
+
+    def note_change(self) -> None:
+        """Something happened that no eviction of ours caused."""
+        self.novelty += 1
+
+    def note_arrival(self, pod: PodState) -> None:
+        self.novelty += not self.by_lineage or _lineage(pod) not in self.by_lineage
+
+    def note_loss(self, victim: PodState, now_ms: int) -> None:
+        record = self.by_lineage.setdefault(_lineage(victim), LoopRecord(now_ms, self.novelty))
+        record.beaten, record.last_ms, record.novelty = True, now_ms, self.novelty
+
+    def note_win(self, pod: PodState) -> None:
+        if record := self.by_lineage.get(_lineage(pod)):
+            record.comebacks, record.beaten = record.comebacks + record.beaten, False
+
+    def forget_old(self, now_ms: int) -> bool:
+        """Return whether any job may evict again."""
+        if now_ms < self.next_sweep_ms:
+            return False
+        self.next_sweep_ms = now_ms + SWEEP_MS
+        old = [
+            lineage
+            for lineage, record in self.by_lineage.items()
+            if record.novelty != self.novelty and now_ms >= record.last_ms + BACKOFF_MS
+        ]
+        return any([_is_spent(self.by_lineage.pop(lineage)) for lineage in old])  # noqa: C419
+
+    def bars(self, pod: PodState) -> bool:
+        record = self.by_lineage.get(_lineage(pod))
+        return record is not None and _is_spent(record)
+
+
+def _is_spent(record: LoopRecord) -> bool:
+    return record.beaten and record.comebacks >= MAX_COMEBACKS
+
+
+def _lineage(pod: PodState) -> str:
+    """The same for a pod and its replacement."""
+    spec, owner = pod.job.spec if pod.job else None, pod.membership.owner
+    if spec and not spec.lone:
+        return spec.id
+    return owner.uid if owner else f"{pod.key}/pod"

@@ -1,0 +1,280 @@
+"""Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from headrace.core.ledger.catalog import Catalog
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.job_spec import (
+    NON_PREEMPTIBLE_PRIORITY,
+    JobSpec,
+    Part,
+    TopologyConstraint,
+)
+from headrace.core.projections.jobs import Job
+from headrace_schemas.decisions import Reason, Verdict
+from headrace_schemas.groups import (
+    Collected,
+    Gang,
+    Owner,
+    PodGroup,
+    Subgroup,
+    TopologyRule,
+    Wishes,
+    Workload,
+)
+from headrace_schemas.queues import PriorityClass
+
+# Stands in for Queue objects in a cluster that has none.
+IMPLICIT_QUEUE = "default"
+# KAI-Scheduler's, for work that names no queue or no priority class.
+DEFAULT_QUEUE = "default-queue"
+DEFAULT_PRIORITY = 50
+SYSTEM_CLASS_PREFIX = "system-"
+# Also ends a cycle of owner references.
+MAX_OWNER_DEPTH = 8
+
+_NO_WISHES = Wishes()
+_ELASTIC = Gang()
+
+Source = tuple[str, str]
+"""The collection and key of an object that was looked for, whether or not it was there."""
+
+MAX_SUBGROUP_DEPTH = 16
+
+
+class Grouping:
+    """Holds until one of `sources`, a priority class or a topology changes, or queues appear."""
+
+    def __init__(
+        self, catalog: Catalog, pod: PodState, log_format: int, unavailable: Mapping[str, str]
+    ) -> None:
+        self._needs_topology = False
+        self._catalog, self._pod, self._format = catalog, pod, log_format
+        self.sources: list[Source] = []
+        self.subgroup = pod.membership.subgroup or ""
+        self._owners: list[Workload] = []
+        """Topmost first."""
+        self._unseen = self._climb() if pod.membership.owner else None
+        self._wishes = pod.membership.wishes or _NO_WISHES
+        self._decider: Workload | None = None
+        for owner in reversed(self._owners):
+            self._wishes = _over(owner.wishes, self._wishes)
+            self._decider = self._decider if owner.transparent else owner
+        self.spec = self._of_group() if pod.membership.group else self._of_owner()
+        if pool := self._wishes.pool:
+            detail = f'It is for node pool "{pool}", and only the default pool is served'
+            self.spec = _refused(self.spec, "Unsupported", detail)
+        if unavailable and (kind := next(filter(unavailable.get, self._kinds()), None)):
+            detail = f"It depends on {kind}, which cannot be read: {unavailable[kind]}"
+            self.spec = _refused(self.spec, "NotReady", detail)
+            self.spec.unavailable = True
+
+    def _kinds(self) -> Iterator[str]:
+        """Those whose objects have a say in the job, or would have if they were there."""
+        yield from (collection for collection, _ in self.sources)
+        if self._needs_topology:
+            yield "Topology"
+        if self._catalog.queues or self._wishes.queue or self._wishes.project:
+            yield "Queue"
+
+    def report_successes(self, job: Job, changed: Workload | None = None) -> None:
+        """Tell a gang what the pod's Job has completed, and the other Jobs of its JobSet."""
+        if not (job.progress and self._owners):
+            return
+        own, gang = self._owners[-1], self._decider and self._decider.gang
+        jobs = [own]
+        if own.owner and gang and not self._pod.membership.group:
+            progressed = self._catalog.progressed.get(own.owner.uid, {})
+            # A gang hears of all of them with its first pod, and then of each change.
+            keys = [changed.key] if changed else sorted(progressed) if len(job.pods) == 1 else []
+            others = filter(None, map(progressed.get, keys))
+            jobs += (each for each in others if not gang.split_by or each.part == own.part)
+        for each in jobs:
+            if each.succeeded:
+                job.note_reported(each.uid, self.subgroup, each.succeeded)
+
+    def _climb(self) -> Owner | None:
+        """Gather the owners, and return the first that is missing."""
+        owner = self._pod.membership.owner
+        for _ in range(MAX_OWNER_DEPTH):
+            if owner is None:
+                break
+            found = self._find(owner.collection, owner.name)
+            if not isinstance(found, Workload | PodState) or found.uid != owner.uid:
+                return owner
+            # A LeaderWorkerSet's workers hang from their leader pod.
+            if isinstance(found, PodState):
+                owner = found.membership.owner
+            else:
+                self._owners.insert(0, found)
+                owner = found.owner
+        return None
+
+    def _of_group(self) -> JobSpec:
+        reference = self._pod.membership.group
+        assert reference is not None
+        group = self._find(reference.collection, reference.name)
+        if not isinstance(group, PodGroup):
+            spec = self._shared(reference.name, self._pod.created_ms)
+            return _refused(spec, "InvalidGroup", f'PodGroup "{spec.title}" does not exist')
+        self._wishes = _over(group.wishes, self._wishes)
+        spec = self._shared(group.name, group.created_ms)
+        spec.group, spec.marks_unschedulable = group.source, group.marks_unschedulable
+        spec.started_ms, spec.stale_since_ms = group.started_ms, group.stale_since_ms
+        if group.gives_up:
+            detail = "Its PodGroup has schedulingBackoff 1, and was already found unschedulable"
+            spec = _refused(spec, "InvalidGroup", detail)
+        return self._laid_out(spec, group, group.min_member, group)
+
+    def _of_owner(self) -> JobSpec:
+        pod, owner = self._pod, self._decider
+        # Pods that must share a domain have to be one job, even if they need not start together.
+        gang = owner and (owner.gang or (_ELASTIC if self._wishes.topology else None))
+        if owner and gang:
+            part = pod.labels.get(gang.split_by, "") if gang.split_by else ""
+            name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
+            spec = self._shared(name, owner.created_ms)
+            spec.leader_first, spec.runs_in_part = gang.leader_first, bool(gang.runs_in_part)
+            if gang.subgroup_label:
+                self.subgroup = pod.labels.get(gang.subgroup_label, self.subgroup)
+            minimum = gang.min_member_by_part.get(part, gang.min_member)
+            spec = self._laid_out(spec, owner, pod.membership.gang_size or minimum, gang)
+        else:
+            spec = self._spec(f"{pod.namespace}/{pod.name}/pod", pod.name, pod.created_ms)
+            if self._wishes.topology or (owner and owner.problem):
+                spec = self._laid_out(spec, owner, 1, _ELASTIC)
+        if self._unseen is None:
+            return spec
+        if self._unseen.makes_gangs:
+            kind = self._unseen.collection.partition(".")[0]
+            detail = f'Its owner, {kind} "{self._unseen.name}", has not been seen'
+            return _refused(spec, "InvalidGroup", f"{detail}, so its gang's size is unknown")
+        spec.unseen_owner = self._unseen.collection
+        return spec
+
+    def _laid_out(
+        self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
+    ) -> JobSpec:
+        self._needs_topology = any([self._wishes.topology, *(s.topology for s in shape.subgroups)])
+        if source and source.problem:
+            named = f'{source.source.partition(".")[0]} "{source.key}"'
+            return _refused(spec, "InvalidGroup", f"{named} cannot be used: {source.problem}")
+        try:
+            spec.layout = lay_out(self._catalog, minimum, shape.subgroups, self._wishes.topology)
+        except LayoutError as error:
+            return _refused(spec, "InvalidGroup", f"Job {spec.title} cannot be placed: {error}")
+        return spec
+
+    def _shared(self, name: str, created_ms: int) -> JobSpec:
+        spec = self._spec(f"{self._pod.namespace}/{name}", name, created_ms)
+        spec.lone, spec.has_progress = False, self._format > 1
+        return spec
+
+    def _spec(self, job_id: str, name: str, created_ms: int) -> JobSpec:
+        pod, wishes, has_queues = self._pod, self._wishes, bool(self._catalog.queues)
+        preempts = not pod.membership.never_preempts
+        if has_queues or self._format == 1:
+            priority_class = self._priority_class()
+            if priority_class:
+                priority, preempts = priority_class.value, preempts and priority_class.preempts
+            else:
+                priority = pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
+            below = priority < NON_PREEMPTIBLE_PRIORITY
+            preemptible = below if wishes.preemptible is None else wishes.preemptible
+            # What cannot be evicted must not borrow what is guaranteed to others.
+            preemptible &= not pod.membership.eviction_fails_owner
+        else:
+            # Nobody has chosen KAI-Scheduler's rules, so kube-scheduler's hold.
+            priority, preemptible = pod.priority, True
+        queue = wishes.queue or wishes.project or DEFAULT_QUEUE
+        return JobSpec(
+            id=job_id,
+            namespace=pod.namespace,
+            name=name,
+            created_ms=created_ms,
+            queue=queue if has_queues else IMPLICIT_QUEUE,
+            priority=priority,
+            preemptible=preemptible,
+            preempts=preempts,
+        )
+
+    def _priority_class(self) -> PriorityClass | None:
+        classes = self._catalog.priority_classes
+        if not classes:
+            return None
+        owner = None if self._pod.membership.group else self._decider
+        named = self._wishes.priority_class or (owner and owner.default_priority_class)
+        if named and named in classes and self._may_have(classes[named]):
+            return classes[named]
+        if self._pod.priority:
+            return None
+        defaults = [each for each in classes.values() if each.global_default]
+        return min(defaults, key=lambda each: (each.value, each.name), default=None)
+
+    def _may_have(self, priority_class: PriorityClass) -> bool:
+        """A system class counts only in the pod's spec, where admission and quotas guard it."""
+        return (
+            self._format == 1
+            or not priority_class.name.startswith(SYSTEM_CLASS_PREFIX)
+            or priority_class.value == self._pod.priority
+        )
+
+    def _find(self, collection: str, name: str) -> object | None:
+        self.sources.append((collection, f"{self._pod.namespace}/{name}"))
+        return self._catalog.find(*self.sources[-1])
+
+
+def _refused(spec: JobSpec, reason: Reason, detail: str) -> JobSpec:
+    spec.problem = Verdict(reason=reason, detail=detail)
+    return spec
+
+
+def _over(first: Wishes, second: Wishes) -> Wishes:
+    """The first to say a thing wins."""
+    said = {name: wish for name, wish in vars(first).items() if wish is not None}
+    return second.model_copy(update=said) if said else second
+
+
+class LayoutError(Exception):
+    """The job cannot be laid out as it asks."""
+
+
+def lay_out(
+    catalog: Catalog, minimum: int, subgroups: Sequence[Subgroup], rule: TopologyRule | None
+) -> Part:
+    if not subgroups:
+        return Part("", max(minimum, 1), _topology_constraint(catalog, rule))
+
+    def children(parent: str | None, depth: int) -> tuple[Part, ...]:
+        found = sorted((each for each in subgroups if each.parent == parent), key=lambda s: s.name)
+        if found and depth > MAX_SUBGROUP_DEPTH:
+            raise LayoutError(f"its subgroups nest deeper than the limit of {MAX_SUBGROUP_DEPTH}")
+        return tuple(
+            Part(
+                each.name,
+                each.min_member,
+                _topology_constraint(catalog, each.topology),
+                children(each.name, depth + 1),
+            )
+            for each in found
+        )
+
+    return Part("", max(minimum, 1), _topology_constraint(catalog, rule), children(None, 1))
+
+
+def _topology_constraint(catalog: Catalog, rule: TopologyRule | None) -> TopologyConstraint | None:
+    if rule is None:
+        return None
+    topology = catalog.topologies.get(rule.topology)
+    if topology is None:
+        raise LayoutError(f'Topology "{rule.topology}" does not exist')
+
+    def depth(level: str | None) -> int:
+        if level is not None and level not in topology.levels:
+            raise LayoutError(f'Topology "{topology.name}" has no level {level}')
+        return 0 if level is None else topology.levels.index(level) + 1
+
+    required, preferred = depth(rule.required), depth(rule.preferred)
+    if not (required or preferred):
+        return None
+    return TopologyConstraint(topology.levels, required, max(required, preferred))

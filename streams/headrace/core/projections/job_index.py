@@ -1,0 +1,218 @@
+"""All of our jobs, indexed so that a cycle looks only at those that matter to it.
+
+Pending jobs that ask for the same form an equivalence class, and are checked once: if the first
+does not fit, the rest are skipped.
+"""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from headrace.core.ledger.amounts import NOTHING, Amounts, tally
+from headrace.core.ledger.shapes import Shape
+from headrace.core.projections.job_spec import ONE_POD, JobSpec
+from headrace.core.projections.jobs import BELOW_MINIMUM, Job, JobOrder
+
+EquivalenceClass = list[Job]
+
+_LISTED_ORDER = attrgetter("listed_order")
+
+
+class ClassHead(NamedTuple):
+    """What a cycle must know of a class to order it, or to pass it over, without a look at it."""
+
+    earliest: JobOrder
+    """None of its jobs is served before this."""
+    queue: str
+    job_class: EquivalenceClass
+    shape: Shape | None
+    """If set, the class need not be tried unless a pod of this shape has room."""
+
+    @classmethod
+    def of(cls, job_class: EquivalenceClass) -> "ClassHead":
+        job, shape = job_class[0], None
+        if job.spec.lone and len(job.pods) == 1 and not job.spec.unseen_owner:
+            (pod,) = job.pods.values()
+            shape = None if pod.setback else pod.shape
+        return cls(job.order(BELOW_MINIMUM), job.spec.queue, job_class, shape)
+
+
+class ClassHeads:
+    def __init__(self, job_classes: Iterable[EquivalenceClass] = ()) -> None:
+        self.by_queue: dict[str, list[ClassHead]] = {}
+        """In order."""
+        self.shapes: dict[Shape | None, int] = {}
+        """How many have each."""
+        self._by_first: dict[Job, ClassHead] = {}
+        for job_class in job_classes:
+            self.add(job_class)
+
+    def add(self, job_class: EquivalenceClass) -> None:
+        class_head = self._by_first[job_class[0]] = ClassHead.of(job_class)
+        insort(self.by_queue.setdefault(class_head.queue, []), class_head)
+        tally(self.shapes, class_head.shape, +1)
+
+    def remove(self, first: Job) -> None:
+        class_head = self._by_first.pop(first)
+        class_heads = self.by_queue[class_head.queue]
+        del class_heads[0 if class_heads[0] is class_head else bisect_left(class_heads, class_head)]
+        if not class_heads:
+            del self.by_queue[class_head.queue]
+        tally(self.shapes, class_head.shape, -1)
+
+
+def reclassify(
+    job_classes: dict[Hashable, EquivalenceClass], class_heads: ClassHeads, job: Job
+) -> None:
+    """Move the job to where it now belongs, which may be in no class."""
+    if job.listed_order is not None:
+        job_class = job_classes[job.listed_class]
+        if job_class[0] is job:
+            class_heads.remove(job)
+            del job_class[0]
+            if job_class:
+                class_heads.add(job_class)
+            else:
+                del job_classes[job.listed_class]
+        else:
+            del job_class[bisect_left(job_class, job.listed_order, key=_LISTED_ORDER)]
+        job.listed_class = job.listed_order = None
+    if job.unplaced_count:
+        job.listed_class, job.listed_order = _signature(job), job.order()
+        job_class = job_classes.setdefault(job.listed_class, [])
+        insort(job_class, job, key=_LISTED_ORDER)
+        if job_class[0] is job:
+            if len(job_class) > 1:
+                class_heads.remove(job_class[1])
+            class_heads.add(job_class)
+
+
+def _signature(job: Job) -> Hashable:
+    spec = job.spec
+    if not spec.lone or spec.problem or spec.unseen_owner or len(job.pods) > 1:
+        return spec.id
+    (pod,) = job.pods.values()
+    layout = None if spec.layout is ONE_POD or spec.layout == ONE_POD else spec.layout
+    return spec.queue, spec.priority, spec.preemptible, spec.preempts, layout, pod.shape
+
+
+@dataclass(slots=True)
+class Demand:
+    """Of the jobs that name one queue."""
+
+    allocated: Amounts = NOTHING
+    non_preemptible: Amounts = NOTHING
+    request: Amounts = NOTHING
+
+
+class JobIndex:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.job_classes = {}
+        self.demand: dict[str, Demand] = {}
+        self.preemptible: defaultdict[str, dict[str, Job]] = defaultdict(dict)
+        """By queue, those with pods in place."""
+        self.holding: dict[str, Job] = {}
+        self.stale: dict[str, Job] = {}
+        self.backfilling: dict[str, Job] = {}
+
+    @property
+    def job_classes(self) -> dict[Hashable, EquivalenceClass]:
+        """Jobs with pods to place, in order. If a class's first does not fit, none of it does."""
+        return self._job_classes
+
+    @job_classes.setter
+    def job_classes(self, job_classes: dict[Hashable, EquivalenceClass]) -> None:
+        self._job_classes, self.class_heads = job_classes, ClassHeads(job_classes.values())
+
+    def open(self, spec: JobSpec, now_ms: int) -> Job:
+        """The job, made or changed to be as specified. Call `update` once it has its pods."""
+        job = self.jobs.get(spec.id)
+        if job is None:
+            job = self.jobs[spec.id] = Job(spec, now_ms)
+        elif job.spec != spec:
+            self._charge(job, NOTHING, NOTHING)
+            self._unlist_preemptible(job)
+            job.was_whole &= job.spec.stale_since_ms == spec.stale_since_ms
+            job.respecify(spec)
+        return job
+
+    def update(self, job: Job, offset: int, now_ms: int) -> None:
+        """Call after the job or any of its pods has changed."""
+        spec, job.updated_at = job.spec, offset
+        if job.progress:
+            job.track_start(job.progress)
+        # A job that cannot be placed as it stands must not earn its queue a share.
+        blocked = spec.problem if spec.lone else job.is_blocked
+        self._charge(job, job.allocated, job.allocated if blocked else job.request)
+        if job.listed_class is not None or job.unplaced_count:
+            self._reclassify(job, now_ms)
+        if not job.placed_count:
+            job.backfill_for = job.started_ms = None
+            self._unlist_preemptible(job)
+        elif spec.preemptible:
+            self.preemptible[spec.queue][spec.id] = job
+        if job.backfill_for or self.backfilling:
+            _index(self.backfilling, job, bool(job.backfill_for))
+        if job.held_count or self.holding:
+            _index(self.holding, job, job.held_count > 0)
+        if not job.pods:
+            del self.jobs[spec.id]
+            self.stale.pop(spec.id, None)
+        elif not spec.lone:
+            self._track_staleness(job, now_ms)
+
+    def _reclassify(self, job: Job, now_ms: int) -> None:
+        reclassify(self._job_classes, self.class_heads, job)
+        if not (job.listed_order and job.listed_order[1] is BELOW_MINIMUM and job.is_ready):
+            job.waiting_since_ms = None
+        elif job.waiting_since_ms is None:
+            job.waiting_since_ms = now_ms
+
+    def _unlist_preemptible(self, job: Job) -> None:
+        jobs = self.preemptible.get(job.spec.queue)
+        if jobs and jobs.pop(job.spec.id, None) and not jobs:
+            del self.preemptible[job.spec.queue]
+
+    def _track_staleness(self, job: Job, now_ms: int) -> None:
+        _index(self.stale, job, is_stale := job.is_stale)
+        if is_stale:
+            # A mark left by another scheduler holds only until we have seen the job recover.
+            marked = None if job.was_whole else job.spec.stale_since_ms
+            job.stale_since_ms = min(
+                t for t in (job.stale_since_ms, marked, now_ms) if t is not None
+            )
+        # A bind that keeps failing must not restart the clock with each attempt.
+        elif job.stale_since_ms is None or not any(pod.command for pod in job.placed()):
+            job.stale_since_ms = None
+            job.was_whole = job.was_whole or job.fill is not BELOW_MINIMUM
+
+    def _charge(self, job: Job, allocated: Amounts, request: Amounts) -> None:
+        """Make its queue's demand count this much for it, in the place of what it last did."""
+        (old_allocated, old_request), spec = job.listed_demand, job.spec
+        if allocated == old_allocated and request == old_request:
+            return
+        job.listed_demand = allocated, request
+        demand = self.demand.get(spec.queue) or self.demand.setdefault(spec.queue, Demand())
+        if allocated != old_allocated:
+            demand.allocated = _swap(demand.allocated, old_allocated, allocated)
+            if not spec.preemptible:
+                demand.non_preemptible = _swap(demand.non_preemptible, old_allocated, allocated)
+        if request != old_request:
+            demand.request = _swap(demand.request, old_request, request)
+            if demand.request == NOTHING:
+                del self.demand[spec.queue]
+
+
+def _swap(whole: Amounts, old: Amounts, new: Amounts) -> Amounts:
+    return whole[0] - old[0] + new[0], whole[1] - old[1] + new[1], whole[2] - old[2] + new[2]
+
+
+def _index(jobs: dict[str, Job], job: Job, belongs: bool) -> None:
+    if belongs:
+        jobs[job.spec.id] = job
+    else:
+        jobs.pop(job.spec.id, None)

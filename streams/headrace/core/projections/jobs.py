@@ -1,0 +1,314 @@
+"""A job, how many of its pods stand where, and what it remembers of those that have gone."""
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from headrace.core.ledger.amounts import NOTHING, plus
+from headrace.core.ledger.pods import FINISHED, PodState, pod_order
+from headrace.core.projections.job_spec import JobSpec
+
+
+@dataclass(slots=True)
+class Successes:
+    collected: int = 0
+    """Pods that succeeded, and have since been deleted."""
+    reported: int = 0
+    """Pods that succeeded by their Jobs' own count, which may be ahead of ours or behind it."""
+
+
+@dataclass(slots=True)
+class Progress:
+    started_with: dict[str, int] | None = None
+    """By subgroup, the minimum of the gang that is running."""
+    successes: dict[str, dict[str, Successes]] = field(default_factory=dict)
+    """By the owner's UID, and then by subgroup."""
+
+    def of(self, owner_uid: str, subgroup: str) -> Successes:
+        return self.successes.setdefault(owner_uid, {}).setdefault(subgroup, Successes())
+
+    def by_subgroup(self) -> Iterator[tuple[str, Successes]]:
+        return (each for owner in self.successes.values() for each in owner.items())
+
+
+class Fill(IntEnum):
+    BELOW_MINIMUM = 0
+    AT_MINIMUM = 1
+    ABOVE_MINIMUM = 2
+
+
+# Python 3.11 takes as long to look a member up in its enum as to call a function.
+BELOW_MINIMUM, AT_MINIMUM, ABOVE_MINIMUM = Fill
+
+JobOrder = tuple[int, Fill, int, str, str, str]
+
+_NO_DEMAND = NOTHING, NOTHING
+
+
+@dataclass(slots=True, eq=False)
+class PodSet:
+    """A leaf subgroup, or the whole job if it has none."""
+
+    name: str
+    minimum: int
+    pending: list[PodState] = field(default_factory=list)
+    """In order, without the gated ones."""
+    placed: dict[str, PodState] = field(default_factory=dict)
+    """Bound, being bound or holding room, and not leaving."""
+    held: int = 0
+    gated: int = 0
+    blocked: int = 0
+    """Those of the `pending` that no node could ever take as they are."""
+    leaving: int = 0
+    succeeded_here: int = 0
+    collected: int = 0
+    reported: int = 0
+    """These two add up the `Successes` of its owners."""
+
+    @property
+    def succeeded(self) -> int:
+        return max(self.succeeded_here + self.collected, self.reported)
+
+    @property
+    def missing(self) -> int:
+        return max(0, self.minimum - len(self.placed))
+
+    @property
+    def ready(self) -> bool:
+        # A pod that has done its part is not coming back, and is not waited for.
+        return len(self.pending) + self.succeeded + len(self.placed) >= self.minimum
+
+
+class Job:
+    def __init__(self, spec: JobSpec, now_ms: int, progress: Progress | None = None) -> None:
+        self.pods: dict[str, PodState] = {}
+        """The one that was grouped last comes last."""
+        self.live: dict[str, PodState] = {}
+        """Of a gang with `progress`, those that have not ended, in the same order."""
+        self.progress = progress
+        self.seen_ms = now_ms
+        self.started_ms: int | None = None
+        self.waiting_since_ms: int | None = None
+        self.stale_since_ms: int | None = None
+        self.was_whole = False
+        self.backfill_for: str | None = None
+        self.updated_at = 0
+
+        # How the job index has it filed.
+        self.listed_class: Hashable | None = None
+        self.listed_order: JobOrder | None = None
+        self.listed_demand = _NO_DEMAND
+        self.respecify(spec)
+
+    def respecify(self, spec: JobSpec) -> None:
+        self.spec, layout = spec, spec.layout
+        self.only_set = None if layout.children else PodSet(layout.name, layout.minimum)
+        self.sets = (
+            {layout.name: self.only_set}
+            if self.only_set
+            else {part.name: PodSet(part.name, part.minimum) for part in layout.leaves()}
+        )
+        self.strays: PodSet | None = None
+        """The pods that name no leaf subgroup. They are charged, but never placed."""
+        self.allocated = self.request = NOTHING
+        self.placed_count = self.held_count = self.unplaced_count = self.evicting_count = 0
+        for pod in self.pods.values():
+            self.count(pod, +1)
+        if spec.has_progress:
+            self.progress = self.progress or Progress()
+            for subgroup, each in self.progress.by_subgroup():
+                self._count_successes(subgroup, each.collected, each.reported)
+        if spec.has_progress or spec.leader_first:
+            self._set_minimums()
+
+    def add(self, pod: PodState) -> None:
+        self.pods[pod.key] = pod
+        if self.progress and pod.is_live:
+            self.live[pod.key] = pod
+        self.count(pod, +1)
+        if self.spec.leader_first:
+            self._set_minimums()
+
+    def remove(self, pod: PodState) -> None:
+        self.count(pod, -1)
+        del self.pods[pod.key]
+        self.live.pop(pod.key, None)
+        if self.spec.leader_first:
+            self._set_minimums()
+
+    def set_of(self, pod: PodState) -> PodSet:
+        found = self.only_set or self.sets.get(pod.subgroup)
+        if found is None:
+            found = self.strays = self.strays or PodSet("", 0)
+        return found
+
+    def count(self, pod: PodState, sign: int) -> None:
+        """Call with -1 before a pod changes, and with +1 after."""
+        pods = self.only_set or self.set_of(pod)
+        if pod.phase in FINISHED:
+            pods.succeeded_here += sign * (pod.phase == "Succeeded")
+        elif pod.terminating or pod.evicted:
+            pods.leaving += sign * (pod.node is not None and not pod.stuck)
+            self.evicting_count += sign * (not pod.terminating)
+        elif pod.node is not None:
+            if sign > 0:
+                pods.placed[pod.key] = pod
+            else:
+                del pods.placed[pod.key]
+            self.placed_count += sign
+            if pod.held:
+                pods.held += sign
+                self.held_count += sign
+            self.allocated = plus(self.allocated, pod.amounts, sign)
+            self.request = plus(self.request, pod.amounts, sign)
+        elif pod.shape.needs.gates:
+            pods.gated += sign
+            self.unplaced_count += sign
+        else:
+            (_enqueue if sign > 0 else _dequeue)(pods.pending, pod)
+            self.unplaced_count += sign
+            if pod.shape.needs.obstacle:
+                pods.blocked += sign
+            elif pods is not self.strays:
+                self.request = plus(self.request, pod.amounts, sign)
+
+    def all_sets(self) -> list[PodSet]:
+        return [*self.sets.values(), self.strays] if self.strays else list(self.sets.values())
+
+    def placed(self) -> Iterator[PodState]:
+        """In an order that earlier trials and restores have left, so no result may show it."""
+        for pods in self.all_sets():
+            yield from pods.placed.values()
+
+    @property
+    def is_placed(self) -> bool:
+        return self.placed_count > 0
+
+    @property
+    def is_ready(self) -> bool:
+        if self.only_set:
+            return self.only_set.ready
+        return all(pods.ready for pods in self.sets.values())
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it cannot be placed as it stands, however much room there is."""
+        return self.spec.problem is not None or any(
+            len(pods.pending) - pods.blocked + len(pods.placed) + pods.succeeded < pods.minimum
+            for pods in self.sets.values()
+            if pods.blocked
+        )
+
+    @property
+    def can_run(self) -> bool:
+        """Whether its minimum is there without any pod that has to wait."""
+        for pods in self.sets.values():
+            if len(pods.placed) - pods.held + pods.succeeded < pods.minimum:
+                return False
+        return True
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it takes up room while it lacks pods that it cannot do without."""
+        runs = lacks = False
+        for pods in self.sets.values():
+            if pods.succeeded:
+                return False
+            runs |= len(pods.placed) > pods.held
+            lacks |= len(pods.placed) + pods.leaving < pods.minimum
+        return runs and lacks
+
+    @property
+    def fill(self) -> Fill:
+        fill = AT_MINIMUM
+        for pods in self.sets.values():
+            if len(pods.placed) < pods.minimum:
+                return BELOW_MINIMUM
+            if len(pods.placed) > pods.minimum:
+                fill = ABOVE_MINIMUM
+        return fill
+
+    def order(self, fill: Fill | None = None) -> JobOrder:
+        """Sorts a queue's jobs into the order in which they are served. They go in the reverse."""
+        spec, fill = self.spec, self.fill if fill is None else fill
+        return -spec.priority, fill, spec.created_ms, spec.namespace, spec.name, spec.id
+
+    def track_start(self, progress: Progress) -> None:
+        """Call after any change. A gang keeps the minimum that it started with until it stops."""
+        # An eviction may yet be refused.
+        if self.placed_count == self.held_count and not self.evicting_count:
+            if progress.started_with is not None:
+                progress.started_with = None
+                self._set_minimums()
+        elif progress.started_with is None and not self.spec.problem:
+            parts = self.spec.layout.leaves()
+            needed = {each.name: 1 if self.spec.runs_in_part else each.minimum for each in parts}
+            if all(
+                len(pods.placed) - pods.held + pods.succeeded >= needed[name]
+                for name, pods in self.sets.items()
+            ):
+                progress.started_with = needed
+                self._set_minimums()
+
+    def note_deletion(self, pod: PodState) -> None:
+        """Call once it has been removed."""
+        if self.progress is None:
+            return
+        sets = self.sets.values()
+        if self.placed_count or self.unplaced_count or any(pods.leaving for pods in sets):
+            if pod.phase == "Succeeded":
+                owner = pod.membership.owner
+                self.progress.of(owner.uid if owner else "", pod.subgroup).collected += 1
+                self._count_successes(pod.subgroup, collected=1)
+        elif any(pods.collected for pods in sets):
+            # The run is over, and another may use the same group.
+            for subgroup, each in self.progress.by_subgroup():
+                self._count_successes(subgroup, collected=-each.collected)
+                each.collected = 0
+
+    def note_reported(self, owner_uid: str, subgroup: str, succeeded: int) -> None:
+        """A Job's own count of its pods."""
+        if self.progress:
+            successes = self.progress.of(owner_uid, subgroup)
+            self._count_successes(subgroup, reported=succeeded - successes.reported)
+            successes.reported = succeeded
+
+    def forget_successes(self, owner_uid: str) -> None:
+        if self.progress:
+            for subgroup, each in self.progress.successes.pop(owner_uid, {}).items():
+                self._count_successes(subgroup, -each.collected, -each.reported)
+
+    def _count_successes(self, subgroup: str, collected: int = 0, reported: int = 0) -> None:
+        if pods := self.only_set or self.sets.get(subgroup):
+            pods.collected += collected
+            pods.reported += reported
+
+    def _set_minimums(self) -> None:
+        spec, started_with = self.spec, self.progress.started_with if self.progress else None
+        alone = spec.leader_first and len(self.pods) == 1
+        leader = next(iter(self.pods.values())) if alone else None
+        for part in spec.layout.leaves():
+            pods = self.sets[part.name]
+            pods.minimum = part.minimum
+            if started_with is not None and not spec.problem:
+                pods.minimum = min(part.minimum, started_with.get(part.name, 0))
+                started_with[part.name] = pods.minimum
+            if leader:
+                pods.minimum = int(pods is self.set_of(leader))
+
+
+def job_of(pod: PodState) -> Job:
+    assert pod.job is not None, f"{pod.key} is another scheduler's"
+    return pod.job
+
+
+def _enqueue(pending: list[PodState], pod: PodState) -> None:
+    if pending:
+        insort(pending, pod, key=pod_order)
+    else:
+        pending.append(pod)
+
+
+def _dequeue(pending: list[PodState], pod: PodState) -> None:
+    del pending[0 if pending[0] is pod else bisect_left(pending, pod_order(pod), key=pod_order)]

@@ -1,0 +1,94 @@
+"""The ledger as numpy columns, one row a node. Only rows that changed are recomputed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace.core.ledger.allocations import Ledger
+from headrace.core.ledger.amounts import Amounts, amounts_of
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.projections.node_filters import Ints, NodeFacts
+from headrace.core.projections.queue_tree import QueueTree
+from headrace_schemas.decisions import Constraint
+from headrace_schemas.events import Policy
+
+# At 5,000 nodes, 40 KB each.
+MAX_CACHED_COLUMNS = 2048
+
+Compute = Callable[[list[int]], ArrayLike]
+
+
+class Columns:
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+        self._ledger, self.hosts, self.policy = ledger, ledger.rows, policy
+        self.changed_nodes = ledger.changed_nodes
+        self.tree: QueueTree | None = None
+        self.misfit_codes: dict[tuple[Constraint, str], int] = {}
+        """Stand for reasons in a column. Their values mean nothing."""
+        self.cached: dict[Hashable, Any] = {}
+        """Taking one out, to `keep` it again, leaves the least recently used one first."""
+        self._facts: NodeFacts
+        self._facts_revision = -1
+
+    @property
+    def facts(self) -> NodeFacts:
+        if self._facts_revision != self._ledger.node_revision:
+            self._facts = NodeFacts([host.node for host in self.hosts])
+            self._facts_revision = self._ledger.node_revision
+        return self._facts
+
+    @property
+    def has_only_plain_cards(self) -> bool:
+        return not (self._ledger.charges.has_dialects or self.facts.has_gpu_problems)
+
+    def keep(self, name: Hashable, entry: object) -> None:
+        self.cached[name] = entry
+        if len(self.cached) > MAX_CACHED_COLUMNS:
+            del self.cached[next(iter(self.cached))]
+
+    def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
+        """The column of this name, brought up to date by `compute(changed rows)`.
+
+        A row's value must depend on the name and on that node alone. Callers never write to it.
+        """
+        values: NDArray[Any] | None
+        mark, values = self.cached.pop(name, (0, None))
+        if values is None or (rows := self.changed_nodes.since(mark)) is None:
+            values = np.asarray(compute(list(range(len(self.hosts)))))
+        elif rows:
+            values[rows] = compute(rows)
+        self.keep(name, (self.changed_nodes.mark, values))
+        return values
+
+    def per_node(self, name: Hashable, measure: Callable[[NodeState], Any]) -> NDArray[Any]:
+        hosts = self.hosts
+        return self.column(name, lambda rows: [measure(hosts[row]) for row in rows])
+
+    def free(self, resource: str, view: View) -> Ints:
+        return self.per_node(("free", resource, view), lambda host: host.free(resource, view))
+
+    def free_gpu_milli(self, view: View) -> Ints:
+        return self.per_node(("free gpus", view), lambda host: host.free_gpu_milli(view))
+
+    def free_in_all(self, view: View) -> Amounts:
+        """Summed over the nodes, each counting for no more than would keep the sum in range."""
+        each = (self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view))
+        most = np.iinfo(np.int64).max // len(self._ledger.rows)
+        return amounts_of(int(np.minimum(column, most).sum()) for column in each)
+
+    def has_cards(self) -> NDArray[np.bool_]:
+        return self.per_node("has cards", lambda host: bool(host.cards or host.worth_milli))
+
+    def is_partitioned(self) -> NDArray[np.bool_]:
+        return self.per_node("is partitioned", lambda host: host.partitioning is not None)
+
+    def free_per_card(self, view: View) -> Ints:
+        """Rows are padded with zeros to the widest node."""
+        width = self.facts.most_cards
+
+        def padded(host: NodeState) -> Sequence[int]:
+            return host.free_per_card(view) + [0] * (width - len(host.cards))
+
+        return self.per_node(("free cards", width, view), padded)

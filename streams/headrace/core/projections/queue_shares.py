@@ -1,0 +1,237 @@
+"""One queue's figures during a cycle, whether it may have more, and its rank among its siblings."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headrace.core.ledger.amounts import (
+    NOTHING,
+    RESOURCES,
+    UNLIMITED,
+    Amounts,
+    amounts_of,
+    plus,
+    within,
+)
+from headrace.core.messages import queue_amount
+from headrace_schemas.decisions import Verdict
+from headrace_schemas.queues import Allowance, Queue
+
+# Ratios are compared as integers with this many parts to the whole.
+RATIO_SCALE = 1 << 64
+# Use of a resource with no entitlement counts a thousandfold, per GPU, millicore or byte.
+_UNENTITLED_GPU = RATIO_SCALE
+_UNENTITLED = 1000 * RATIO_SCALE
+
+_NO_LIMITS = (UNLIMITED,) * len(RESOURCES)
+
+
+@dataclass(slots=True, eq=False)
+class QueueShares:
+    queue: Queue
+    name: str
+    priority: int
+    seniority: tuple[int, str]
+    deserved: Amounts
+    limit: Amounts
+    weight_milli: Amounts
+    parent: "QueueShares | None" = None
+    children: list["QueueShares"] = field(default_factory=list)
+    path: tuple["QueueShares", ...] = ()
+    """Itself, then its ancestors."""
+    is_closed: bool = False
+    """It only accounts for pods that are left in a queue that can no longer run jobs."""
+    allocated: Amounts = NOTHING
+    kept: Amounts = NOTHING
+    """What was allocated when the cycle began, less what it has evicted."""
+    non_preemptible: Amounts = NOTHING
+    request: Amounts = NOTHING
+    usage: Amounts = NOTHING
+    fair_share: Amounts = NOTHING
+    allocatable: Amounts = NOTHING
+    _yardstick: Amounts = NOTHING
+    _last_measured: tuple[Amounts, int] = (NOTHING, 0)
+
+    @classmethod
+    def of(cls, queue: Queue) -> "QueueShares":
+        each = allowances(queue)
+        return cls(
+            queue,
+            queue.name,
+            queue.priority,
+            seniority=(queue.created_ms, queue.name),
+            deserved=amounts_of(_bound(allowance.quota) for allowance in each),
+            limit=amounts_of(_bound(allowance.limit or 0) for allowance in each),
+            weight_milli=amounts_of(allowance.weight_milli for allowance in each),
+        )
+
+    @property
+    def requestable(self) -> Amounts:
+        return amounts_of(map(min, self.request, self.limit))
+
+    @property
+    def preempt_min_runtime_ms(self) -> int:
+        return _inherited(each.queue.preempt_min_runtime_ms for each in self.path)
+
+    @property
+    def reclaim_min_runtime_ms(self) -> int:
+        return _inherited(each.queue.reclaim_min_runtime_ms for each in self.path)
+
+    @property
+    def longest_min_runtime_ms(self) -> int:
+        """Of any that could protect its jobs, whoever wants their room."""
+        reclaim_ms = max(each.reclaim_min_runtime_ms for each in self.path)
+        return max(self.preempt_min_runtime_ms, reclaim_ms)
+
+    def grant(self, fair_share: Amounts, cluster: Amounts) -> None:
+        self.fair_share, self._last_measured = fair_share, (NOTHING, 0)
+        self.allocatable = amounts_of(map(min, map(max, self.deserved, fair_share), self.limit))
+        self._yardstick = amounts_of(
+            whole if own == UNLIMITED else own
+            for own, whole in zip(self.allocatable, cluster, strict=True)
+        )
+
+    def dominant_share(self, allocated: Amounts) -> int:
+        """In parts of `RATIO_SCALE`."""
+        if allocated == self._last_measured[0]:
+            return self._last_measured[1]
+        (gpu, cpu, memory), (gpu_part, cpu_part, memory_part) = allocated, self._yardstick
+        share = max(
+            gpu * RATIO_SCALE // gpu_part if gpu_part else gpu * _UNENTITLED_GPU,
+            cpu * RATIO_SCALE // cpu_part if cpu_part else cpu * _UNENTITLED,
+            memory * RATIO_SCALE // memory_part if memory_part else memory * _UNENTITLED,
+        )
+        self._last_measured = allocated, share
+        return share
+
+
+def allowances(queue: Queue) -> tuple[Allowance, Allowance, Allowance]:
+    return queue.gpu, queue.cpu, queue.memory
+
+
+def _inherited(values_ms: Iterable[int | None]) -> int:
+    return next((value for value in values_ms if value is not None), 0)
+
+
+def _bound(amount: int) -> int:
+    return UNLIMITED if amount < 0 else amount
+
+
+class Excess(NamedTuple):
+    queue: QueueShares
+    resource: int
+    of_quota: bool
+
+
+def within_share(job: Amounts, allocated: Amounts, share: Amounts) -> bool:
+    """Work with GPUs is judged by GPUs alone, and other work by CPU and memory."""
+    if job[0]:
+        return allocated[0] <= share[0]
+    return allocated[1] <= share[1] and allocated[2] <= share[2]
+
+
+def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
+    """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
+    for queue in leaf.path:
+        if queue.limit == _NO_LIMITS:
+            continue
+        for resource, amount in enumerate(wanted):
+            if amount and queue.allocated[resource] + extra[resource] > queue.limit[resource]:
+                return Excess(queue, resource, of_quota=False)
+    return None
+
+
+def over_quota(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
+    """Work that cannot be evicted has to stay within what is guaranteed: of GPUs, if it has any."""
+    for queue in leaf.path:
+        for resource, amount in enumerate(wanted[:1] if wanted[0] else wanted):
+            used = queue.non_preemptible[resource] + extra[resource]
+            if amount and used > queue.deserved[resource]:
+                return Excess(queue, resource, of_quota=True)
+    return None
+
+
+def gpu_headroom(leaf: QueueShares, preemptible: bool) -> int:
+    """Negative if the queue has too much already."""
+    rooms = [queue.limit[0] - queue.allocated[0] for queue in leaf.path]
+    if not preemptible:
+        rooms += (queue.deserved[0] - queue.non_preemptible[0] for queue in leaf.path)
+    return min(rooms)
+
+
+def excess(
+    leaf: QueueShares, wanted: Amounts, preemptible: bool, extra: Amounts | None = None
+) -> Excess | None:
+    """`extra` is the part of `wanted` that is not allocated yet, and by default all of it."""
+    extra = wanted if extra is None else extra
+    found = over_limit(leaf, wanted, extra)
+    return found or (None if preemptible else over_quota(leaf, wanted, extra))
+
+
+def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:
+    queue, index = found.queue, found.resource
+    resource = RESOURCES[index]
+    used, bound = (
+        (queue.non_preemptible, queue.deserved)
+        if found.of_quota
+        else (queue.allocated, queue.limit)
+    )
+    needed, used_text, bound_text = (
+        queue_amount(resource, a[index]) for a in (wanted, used, bound)
+    )
+    if found.of_quota:
+        return Verdict(
+            reason="NonPreemptibleOverQuota",
+            queue=queue.name,
+            detail=f'Non-preemptible work would pass the {resource} quota of queue "{queue.name}"',
+            figures=f"{needed} needed, {used_text} non-preemptible in use, quota {bound_text}",
+        )
+    detail = f'It would pass the {resource} limit of queue "{queue.name}"'
+    if allowances(queue.queue)[index].limit is None:
+        detail += f", which has no resources.{resource} with a quota or a limit, and so allows 0"
+    figures = f"{needed} needed, {used_text} allocated, limit {bound_text}"
+    return Verdict(reason="OverLimit", detail=detail, figures=figures, queue=queue.name)
+
+
+class Rank:
+    """Lower is served first, and gives up its pods last."""
+
+    __slots__ = ("gain", "key", "queue")
+
+    def __init__(
+        self, queue: QueueShares, allocated: Amounts, gain: Amounts, loss: Amounts = NOTHING
+    ) -> None:
+        gpu, cpu, memory = allocated
+        after = gpu + gain[0], cpu + gain[1], memory + gain[2]
+        fair, deserved, may = queue.fair_share, queue.deserved, queue.allocatable
+        # In this order, since what a queue has now is mostly what it was last to have after.
+        share_now = queue.dominant_share(allocated)
+        self.queue, self.gain = queue, gain
+        self.key = (
+            fair[0] < gpu and fair[1] < cpu and fair[2] < memory,
+            after[0] > deserved[0] or after[1] > deserved[1] or after[2] > deserved[2],
+            -queue.priority,
+            0 in may and _uses_any_barred(after, may),
+            queue.dominant_share(after if loss is NOTHING else plus(after, loss, -1)),
+            share_now,
+        )
+
+    @property
+    def standing(self) -> tuple[bool, bool, int]:
+        """Its part that comes of fair share, quota and priority."""
+        return self.key[:3]
+
+    def __lt__(self, other: "Rank") -> bool:
+        if self.key != other.key:
+            return self.key < other.key
+        mine, theirs = self.queue, other.queue
+        if mine.allocatable != theirs.allocatable:
+            if within(mine.allocatable, theirs.allocatable):
+                return True
+            if within(theirs.allocatable, mine.allocatable):
+                return False
+        return mine.seniority < theirs.seniority
+
+
+def _uses_any_barred(used: Amounts, allowed: Amounts) -> bool:
+    return any(amount and not most for amount, most in zip(used, allowed, strict=True))

@@ -1,1 +1,0 @@
-"""The tree of queues, and each one's share of the cluster."""

@@ -1,0 +1,264 @@
+"""A state as lines of JSON, and back. Indexes are not stored: the core's own code rebuilds them."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, ConfigDict, Field
+
+from headrace.core.ledger.amounts import Amounts
+from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.devices.partitioning import PartitioningState
+from headrace.core.ledger.devices.reservation_pods import lacks_reservation
+from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
+from headrace.core.ledger.shapes import Shape
+from headrace.core.projections.eviction_loops import LoopRecord
+from headrace.core.projections.grouping import Source
+from headrace.core.projections.job_spec import JobSpec
+from headrace.core.projections.jobs import Job, Progress
+from headrace.core.projections.value.learner import Learner
+from headrace.core.projections.value.lesson import Lesson
+from headrace.core.projections.value.workload_mix import Mix
+from headrace.core.state import ClusterState
+from headrace_schemas.base import Model
+from headrace_schemas.commands import BindPod, EvictPod
+from headrace_schemas.decisions import Pause, VolumeBinding
+from headrace_schemas.devices import Portion
+from headrace_schemas.events import Policy
+from headrace_schemas.groups import Membership
+from headrace_schemas.objects import AnyObject, Kind, Needs, Node, Phase
+
+# Raise it with any change to these models, or to the classes in them, once a release has it.
+# Lines of every older format must still read: give a new field the default that it had then.
+SNAPSHOT_FORMAT = 2
+
+# A line takes a few milliseconds to make, and its caller can do other work before the next.
+ENTRIES_PER_LINE = 128
+
+
+def _stored_as(stored: str, attribute: str) -> Any:
+    """An optional field that keeps the name that a released format gave it."""
+    names = AliasChoices(stored, attribute)
+    return Field(default=None, validation_alias=names, serialization_alias=stored)
+
+
+class Saved(Model):
+    model_config = ConfigDict(
+        from_attributes=True, serialize_by_alias=True, ser_json_bytes="hex", val_json_bytes="hex"
+    )
+
+
+class SavedState(Saved):
+    pool: str
+    chain: Chain
+    policy: Policy
+    now_ms: int
+    stepped_ms: int = 0
+    wake_ms: int | None = None
+    pause: Pause | None = None
+    changed_at: int = 0
+    watches: dict[Kind, bool]
+    unavailable: dict[Kind, str] = Field(default_factory=dict)
+    unconfirmed: dict[str, int] = Field(default_factory=dict)
+
+
+class SavedEvictionLoops(Saved):
+    novelty: int
+    next_sweep_ms: int
+
+
+class SavedHistory(Saved):
+    bucket_ms: int
+    sampled_ms: int | None = None
+
+
+class SavedLearner(Saved):
+    mix: Mix
+    lesson: Lesson
+    capacity_milli: int
+    news: int
+
+
+class SavedNode(Saved):
+    node: Node
+    described_at: int
+    updated_at: int
+    partitioning: PartitioningState | None = None
+
+
+class SavedPod(Saved):
+    key: str
+    namespace: str
+    name: str
+    uid: str
+    resource_version: str
+    labels: dict[str, str]
+    scheduler_name: str
+    priority: int
+    created_ms: int
+    started_ms: int | None = None
+    phase: Phase
+    terminating: bool
+    membership: Membership = NO_MEMBERSHIP
+    ours: bool
+    amounts: Amounts
+    portions: tuple[Portion, ...] | None = None
+    unverified: bool = False
+    deletion_ms: int | None = None
+    described_at: int
+    updated_at: int
+    node: str | None = None
+    grant: DeviceAllocation
+    volumes: tuple[VolumeBinding, ...]
+    held: bool
+    evicted: bool
+    subgroup: str
+    earned: bool
+    replaces: str | None = _stored_as("stands_in_for", "replaces")
+    expires_ms: int | None = None
+    evicted_at: int
+    command: BindPod | None = None
+    eviction: EvictPod | None = None
+    report: Report | None = None
+    setback: Backoff | None = None
+    eviction_backoff: Backoff | None = _stored_as("reprieve", "eviction_backoff")
+
+
+class SavedJob(Saved):
+    spec: JobSpec
+    progress: Progress | None = None
+    seen_ms: int
+    started_ms: int | None = None
+    waiting_since_ms: int | None = None
+    stale_since_ms: int | None = None
+    was_whole: bool
+    backfill_for: str | None = None
+    updated_at: int
+
+
+class Line(Saved):
+    """One of these fields, or a part of one. What an entry refers to comes on an earlier line."""
+
+    state: tuple[tuple[SavedState, SavedEvictionLoops, SavedHistory], ...] | None = None
+    listed: tuple[tuple[Kind, tuple[str, ...]], ...] | None = None
+    objects: tuple[Annotated[AnyObject, Field(discriminator="kind")], ...] | None = None
+    budget_offsets: tuple[tuple[str, int], ...] | None = None
+    nodes: tuple[SavedNode, ...] | None = None
+    needs: tuple[Needs, ...] | None = None
+    pods: tuple[tuple[SavedPod, int, list[Source]], ...] | None = None
+    """Each with its position among the `needs`, and the objects that decide its job."""
+    jobs: tuple[tuple[SavedJob, tuple[str, ...]], ...] | None = None
+    """Each with the keys of its pods."""
+    outstanding: tuple[str, ...] | None = None
+    partitioning: tuple[str, ...] | None = None
+    feuds: tuple[tuple[str, LoopRecord], ...] | None = None
+    buckets: tuple[tuple[int, dict[str, Amounts]], ...] | None = None
+    usage: tuple[tuple[str, Amounts], ...] | None = None
+    learner: tuple[SavedLearner, ...] | None = None
+    digest: tuple[tuple[str, int], ...] | None = None
+
+
+def encode(state: ClusterState) -> Iterator[bytes]:
+    """The state must not change until the last line has been taken.
+
+    The same log gives the same bytes, whether or not `decide` has tried things on the state.
+    """
+    for name, section in _sections(state):
+        entries = iter(section)
+        while part := tuple(islice(entries, ENTRIES_PER_LINE)):
+            yield Line.model_validate({name: part}, from_attributes=True).encode() + b"\n"
+
+
+def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
+    feuds, history, catalog = state.eviction_loops, state.history, state.catalog
+    yield "state", [(state, feuds, history)]
+    yield "listed", ((kind, sorted(keys)) for kind, keys in state.listed.items())
+    collections = (items.values() for _, items in sorted(catalog.collections.items()))
+    yield "objects", chain.from_iterable(collections)
+    yield "budget_offsets", catalog.budget_offsets.items()
+    yield "nodes", (host for _, host in sorted(state.ledger.nodes.items()) if host.node)
+    pods = [*state.pods.values(), *state.replacements.values()]
+    shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
+    yield "needs", (shape.needs for shape in shapes)
+    yield "pods", ((pod, shapes[pod.shape], state.sources_of(pod)) for pod in pods)
+    yield "jobs", ((job, tuple(job.pods)) for job in state.job_index.jobs.values())
+    yield "outstanding", state.outstanding
+    yield "partitioning", state.partitioning
+    yield "feuds", feuds.by_lineage.items()
+    # These take their order from an index, and a rebuilt index has another.
+    yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
+    yield "usage", sorted(history.usage.items())
+    yield "learner", filter(None, [state.learner])
+    yield "digest", state.digest.hashes()
+
+
+def restore(lines: Iterable[bytes]) -> ClusterState:
+    """Raises `ValueError` or `LookupError` for lines that `encode` did not make."""
+    state = ClusterState()
+    shapes: list[Shape] = []
+    for text in lines:
+        line = Line.model_validate_json(text)
+        for saved, feuds, history in line.state or ():
+            _copy_fields(saved, state)
+            _copy_fields(feuds, state.eviction_loops)
+            _copy_fields(history, state.history)
+        _restore_objects(state, line)
+        shapes += map(state.shapes.of, line.needs or ())
+        for pod, position, sources in line.pods or ():
+            _restore_pod(state, pod, shapes[position], sources)
+        for job, keys in line.jobs or ():
+            _restore_job(state, job, keys)
+        _restore_tallies(state, line)
+    for host in state.ledger.nodes.values():
+        host.unreserved = lacks_reservation(host)
+    return state
+
+
+def _restore_objects(state: ClusterState, line: Line) -> None:
+    for item in line.objects or ():
+        state.catalog.put(item)
+    for saved in line.nodes or ():
+        _copy_fields(saved, state.ledger.describe(saved.node.name, saved.node))
+
+
+def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
+    pod = PodState(**vars(saved), shape=shape)
+    pod.membership = state.memberships.of(pod.membership)
+    (state.replacements if pod.replaces else state.pods)[pod.key] = pod
+    if saved.node is not None:
+        pod.node = None
+        state.ledger.book(pod, state.ledger.host(saved.node), pod.grant, pod.volumes, pod.held)
+    state.note_sources(pod, sources)
+    state.note_if_untold(pod)
+
+
+def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:
+    job = state.job_index.jobs[saved.spec.id] = Job(saved.spec, saved.seen_ms, saved.progress)
+    for key in keys:
+        pod = state.pods.get(key) or state.replacements[key]
+        pod.job = job
+        job.add(pod)
+    job.backfill_for = saved.backfill_for
+    state.job_index.update(job, saved.updated_at, state.now_ms)
+    # Last, since the job index starts the job's clocks.
+    _copy_fields(saved, job)
+
+
+def _restore_tallies(state: ClusterState, line: Line) -> None:
+    state.listed.update((kind, set(keys)) for kind, keys in line.listed or ())
+    state.catalog.budget_offsets.update(line.budget_offsets or ())
+    state.outstanding.update((key, state.pods[key]) for key in line.outstanding or ())
+    state.partitioning.update((name, state.ledger.nodes[name]) for name in line.partitioning or ())
+    state.eviction_loops.by_lineage.update(line.feuds or ())
+    state.history.buckets.update(line.buckets or ())
+    state.history.usage.update(line.usage or ())
+    for saved in line.learner or ():
+        state.learner = Learner(**vars(saved))
+    for name, part in line.digest or ():
+        state.digest.put_hash(name, part)
+
+
+def _copy_fields(saved: Saved, target: object) -> None:
+    for name, value in vars(saved).items():
+        setattr(target, name, value)

@@ -1,0 +1,43 @@
+"""Opening the log that `--log` names."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+
+from headrace.errors import HeadraceError
+from headrace.log.address import Address, KafkaAddress
+from headrace.log.interface import Log, TrimmableLog
+from headrace.log.pools import check_pool_names
+
+
+def open_log(
+    address: Address, *, write: bool = False, pools: Sequence[str] | None = None
+) -> AbstractAsyncContextManager[Log]:
+    """A writer creates what is missing and waits out outages. A reader does neither.
+
+    A writer's `pools` must start with those that the log has, and the rest are added.
+    """
+    pools = tuple(pools or ())
+    check_pool_names(pools)
+    # Imported here so that a command on a file does not pay for Kafka's client.
+    if isinstance(address, KafkaAddress):
+        from headrace.log.kafka import open_kafka
+
+        return open_kafka(address, write=write, pools=pools)
+    from headrace.log.sqlite import SqliteLog, open_sqlite
+
+    if pools and pools != SqliteLog.pools:
+        raise HeadraceError(
+            f"an SQLite log has the one pool {SqliteLog.name}", "Use a kafka:// log for others."
+        )
+    return open_sqlite(address, write=write)
+
+
+def open_for_trimming(address: Address) -> AbstractAsyncContextManager[TrimmableLog]:
+    """As a reader that may also delete."""
+    if isinstance(address, KafkaAddress):
+        from headrace.log.kafka import open_kafka
+
+        return open_kafka(address, write=False, pools=())
+    from headrace.log.sqlite import open_sqlite
+
+    return open_sqlite(address, write=False, trim=True)

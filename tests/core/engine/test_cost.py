@@ -1,0 +1,48 @@
+"""Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
+
+from headrace.core.engine.preemption import candidates
+from headrace.core.engine.preemption.candidates import MAX_SHIELDED_JOBS
+from testbed.manifests import node, pod
+from testbed.sharing import disruption_budget, queue
+from tests.core.engine.world import World, pending, running
+
+NODES = 3 * MAX_SHIELDED_JOBS
+
+
+def test_one_short_search_answers_for_all_larger_jobs_that_a_budget_keeps_out(offered):
+    budget = disruption_budget("web", {"app": "web"}, maxUnavailable=0)
+    world = World(*(node(f"n{i}", 1) for i in range(NODES)), queue("q", quota=-1), budget)
+    for index in range(NODES):
+        world.job(f"web{index}", "q", running(f"n{index}", labels={"app": "web"}))
+    for cores in range(1, 5):
+        world.job(f"urgent{cores}", "q", pending(cpu=str(cores)), priority=75)
+
+    world.cycle()
+
+    assert len(offered) == MAX_SHIELDED_JOBS
+    assert "allows too few evictions" in world.told("urgent4-0").message
+
+
+def test_a_smaller_job_is_still_tried_after_a_larger_one_has_failed():
+    world = World(node("n", 2), queue("q", quota=-1))
+    world.job("firm", "q", running("n"), priority=100)
+    world.job("low", "q", running("n"))
+    world.job("large", "q", pending(gpus=2), priority=75)
+    world.job("small", "q", pending(), priority=75)
+
+    world.cycle()
+
+    assert (world.evicted(), world.names("waiting")) == (["low-0"], ["small-0"])
+
+
+def test_each_search_looks_only_at_the_placeholders_that_it_needs(monkeypatch):
+    looked_at, units = [], candidates.victim_units
+    monkeypatch.setattr(candidates, "victim_units", lambda job: looked_at.append(job) or units(job))
+    world = World(*(node(f"n{i}", 1) for i in range(NODES)))
+    for index in range(NODES):
+        spare = pod(f"spare{index}", nodeName=f"n{index}", scheduler="other", priority=-1)
+        world.add(spare, pod(f"new{index}"))
+
+    world.cycle()
+
+    assert len(world.evicted()) == len(looked_at) == NODES

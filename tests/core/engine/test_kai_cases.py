@@ -1,0 +1,56 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from headrace.core.engine import decide as deciding
+from headrace.core.engine.allocate import allocate
+from headrace.core.engine.preemption.actions import Evictions
+from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim, TakeUnprotected
+from headrace.core.engine.reviews import Round
+from tests.core.engine.scenarios import expected, outcome, stages, world_of
+
+CASES = json.loads((Path(__file__).parents[2] / "cases/action-cases.json").read_text())["cases"]
+
+# Where we differ on purpose.
+DIFFERENCES = {
+    # The fraction starts on the idle card, instead of waiting for room on the shared one.
+    "ac-010": {"j3": {"running": 1}},
+    # The small job reclaims, though an oversized one is ahead of it.
+    "ac-037": {"j2": {"evicted": 1}, "j5": {"running": 1}},
+    # No job waits for the broken gang's room.
+    "ac-048": {"j1": {"running": 1}},
+    "ac-049": {"j1": {"running": 3}},
+}
+
+
+def evicting(rule):
+    return lambda cycle: Evictions(cycle, None).run_action(
+        rule, list(cycle.job_classes.values()), Round(cycle)
+    )
+
+
+ACTIONS = {
+    "allocate": lambda cycle: allocate(cycle, None),
+    "consolidation": evicting(Consolidate),
+    "reclaim": evicting(Reclaim),
+    "preempt": evicting(Preempt),
+    "stale_gang_eviction": evicting(TakeUnprotected),
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_an_action_ends_as_in_kai_scheduler(case, monkeypatch):
+    world = world_of(case)
+    before = stages(world)
+
+    if case["run"] == "settle":
+        world.settle()
+    else:
+        monkeypatch.setattr(
+            deciding, "_run", lambda cycle, reviewing: ACTIONS[case["run"]](cycle) or ()
+        )
+        world.cycle()
+
+    wanted = expected(case) | DIFFERENCES.get(case["id"], {})
+    assert outcome(world, case, before) == wanted, case["description"]

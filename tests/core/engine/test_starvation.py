@@ -1,0 +1,132 @@
+import pytest
+
+from headrace_schemas.events import NEVER
+from testbed.manifests import node
+from testbed.sharing import disruption_budget, queue
+from tests.core.engine.world import World, pending, running
+
+FIRM = {"priority": 50, "preemptibility": "non-preemptible"}
+
+
+def crowded(small_queue="q", **policy):
+    """Eight jobs that cannot be evicted fill the node, and a gang wants all of it."""
+    world = World(node("n1", 8), queue("q", quota=8), queue("other", quota=8), **policy)
+    for index in range(8):
+        world.job(f"old{index}", small_queue, running("n1"), **FIRM)
+    world.job("gang", "q", pending(8), minimum=8, priority=90)
+    world.settle()
+    return world
+
+
+def eight_minutes(world, small_queue, **small):
+    """Each minute one old job ends, and a new small one arrives."""
+    for minute in range(8):
+        world.tick(60)
+        world.remove(f"old{minute}-0")
+        world.job(f"new{minute}", small_queue, pending(), **small)
+        world.settle()
+
+
+@pytest.mark.parametrize("small_queue", ["q", "other"])
+@pytest.mark.parametrize("small", [FIRM, {"priority": 50}], ids=["firm", "preemptible"])
+def test_big_gang_starts_by_minute_eight(small_queue, small):
+    world = crowded(small_queue)
+
+    eight_minutes(world, small_queue, **small)
+
+    assert world.names("bound") == [f"gang-{index}" for index in range(8)]
+
+
+def test_without_the_setting_it_starves():
+    world = crowded(starvation_ms=NEVER)
+
+    eight_minutes(world, "q", **FIRM)
+
+    assert world.nodes_of("gang") == []
+
+
+def after_a_minute(**policy):
+    world = crowded("other", **policy)
+    world.tick(60)
+    world.remove("old0-0")
+    return world
+
+
+def over_quota(world):
+    """The next job of the queue "other" then has no guarantee."""
+    world.add(queue("other", quota=7))
+    return world
+
+
+def test_only_preemptible_work_backfills():
+    world = after_a_minute()
+    world.job("firm", "other", pending(), **FIRM)
+    world.settle()
+    told = world.told("firm-0")
+    assert (told.reason, "default/gang" in told.message) == ("HeldForAnother", True)
+
+    over_quota(world).job("loose", "other", pending())
+    world.settle()
+    assert world.nodes_of("loose") == ["n1"]
+
+
+def test_nothing_backfills_that_could_not_be_evicted_again():
+    guarded, frozen = after_a_minute(), after_a_minute(evictions=False)
+    guarded.add(disruption_budget("guard", {"app": "web"}, minAvailable=1))
+    for world in (guarded, frozen):
+        over_quota(world).job("loose", "other", pending(labels={"app": "web"}))
+        world.settle()
+
+        assert world.told("loose-0").reason == "HeldForAnother"
+
+
+@pytest.mark.parametrize("guarantee", [{"quota": 8}, {"reclaimMinRuntime": "1h"}])
+@pytest.mark.parametrize("given", ["before", "after"])
+def test_a_guarantee_is_never_broken_for_having_borrowed(guarantee, given):
+    world = over_quota(after_a_minute())
+    if given == "before":
+        world.add(queue("other", **guarantee))
+    world.job("loose", "other", pending())
+    world.settle()
+    world.add(queue("other", **guarantee))
+
+    world.remove(*(f"old{index}-0" for index in range(1, 8)))
+    world.settle()
+
+    assert world.evictions.total() == 0
+    assert len(world.placed()) == (8 if given == "before" else 1)
+
+
+def test_higher_priority_work_is_not_held_back():
+    world = after_a_minute()
+    world.job("urgent", "other", pending(), priority=125)
+
+    world.settle()
+
+    assert world.nodes_of("urgent") == ["n1"]
+
+
+def test_gang_that_is_not_entitled_has_nothing_kept_for_it():
+    world = World(node("n1", 8), queue("q", quota=2, weight=0), queue("other", quota=8))
+    world.job("old", "other", running("n1"), **FIRM)
+    world.job("gang", "q", pending(8), minimum=8, priority=90)
+    world.tick(600)
+    world.job("firm", "other", pending(), **FIRM)
+
+    world.settle()
+
+    assert world.nodes_of("firm") == ["n1"]
+
+
+def test_a_job_that_may_not_borrow_the_room_reclaims_its_quota_elsewhere():
+    queues = queue("q", quota=9), queue("other", quota=1), queue("hog")
+    world = World(node("n1", 8), node("n2", 4), *queues, starvation_ms=60_000)
+    world.job("firm", "q", running("n1"), **FIRM)
+    world.job("hog", "hog", running("n2", 4))
+    world.job("big", "q", pending(gpus=8))
+    world.tick(60)
+
+    world.job("small", "other", pending())
+    world.settle()
+
+    assert (world.nodes_of("small"), world.evictions.total()) == (["n2"], 1)
