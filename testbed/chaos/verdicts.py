@@ -3,7 +3,7 @@
 import json
 
 from headrace.core.rows import job_key, job_row, node_rows, queue_rows
-from headrace.history.audit.checks import audit
+from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.log.interface import TABLES, Log
 from headrace.pipeline.following.follower import Follower

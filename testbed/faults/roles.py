@@ -9,7 +9,7 @@ from headrace.kube.leases import Lease
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.process import cluster_roles
-from headrace.pipeline.process.leadership import Leadership
+from headrace.pipeline.process.cluster_roles import Leadership
 from headrace.pipeline.process.settings import RunSettings
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import until_first_ends

@@ -13,7 +13,7 @@ import structlog
 
 from headrace.core.fold.records import fold
 from headrace.core.state import DEFAULT_POOL, ClusterState
-from headrace.history.audit.checks import audit
+from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.log.interface import Entry
 from headrace_schemas.events import Policy

@@ -10,12 +10,11 @@ import pytest
 import yaml
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from headrace.doctor.disk_checks import DAY_MS, judge_disk
-from headrace.doctor.topic_checks import check_topics
+from headrace.doctor.log_checks import DAY_MS, check_topics, judge_disk
 from headrace.errors import HeadraceError
 from headrace.log.address import parse_address
 from headrace.log.health import Disk
-from headrace.log.kafka_survey import Partition, Survey, Topic
+from headrace.log.kafka_report import Partition, Topic, TopicReport
 from headrace.log.opening import open_log
 from testbed.chart import kubeconfig_of
 from testbed.manifests import node
@@ -168,7 +167,7 @@ def test_topics_that_would_lose_records(doctor, broker, kafka_url):
     ],
 )
 def test_partitions_on_three_brokers(partition, pools, said):
-    survey = Survey(3, {"log": Topic([partition], {"min.insync.replicas": "2"})})
+    survey = TopicReport(3, {"log": Topic([partition], {"min.insync.replicas": "2"})})
 
     log, *others = check_topics(parse_address("kafka://127.0.0.1:1"), survey, pools)
 

@@ -10,7 +10,7 @@ import pytest
 
 from headrace.core.ledger.chain import Chain
 from headrace.errors import HeadraceError
-from headrace.history.export_file import ExportFile
+from headrace.history.export import ExportFile
 from headrace.history.importing import import_records
 from headrace.log.address import parse_address
 from headrace.log.interface import MAX_MESSAGE_BYTES, Message

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import urllib3
 
-from headrace.doctor.grants import dialect_grants
+from headrace.doctor.cluster_checks import dialect_grants
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import binder_needs, informer_needs

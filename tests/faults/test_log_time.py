@@ -6,8 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from headrace.clock import now_ms, timestamp
-from headrace.history.audit.gpu_hours import gpu_hours
-from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.log.interface import Message
 from headrace_schemas import Claimed, EventBatch, Ticked
 from testbed.faults import api_client

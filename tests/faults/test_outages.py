@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from headrace.core.rows import job_row, queue_rows
-from headrace.pipeline.binder.errands import Errands
-from headrace.pipeline.binder.progress import Progress
+from headrace.pipeline.binder.background_writes import BackgroundWrites
+from headrace.pipeline.binder.role import Progress
 from headrace.pipeline.binder.status_writer import StatusWriter
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.publisher import Publisher
@@ -152,7 +152,7 @@ async def test_commands_wait_in_the_topic_while_the_api_server_is_down(
 
 @story
 async def test_a_status_waits_once_for_each_object_and_leaves_nothing_behind(world, made):
-    errands = made(Errands)
+    errands = made(BackgroundWrites)
     world.create(node("n1"), queue("q", limit=0), pod_group("g", "q"), member(pod("p"), "g"))
     world.start("informer")
     world.start("allocator")

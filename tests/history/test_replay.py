@@ -127,7 +127,7 @@ async def test_difference_names_each_pod_with_its_steps_and_verdicts(replayed):
 async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
     replayed, monkeypatch, lookahead
 ):
-    monkeypatch.setattr("headrace.history.bases.LOOKAHEAD_RECORDS", lookahead)
+    monkeypatch.setattr("headrace.history.replay.LOOKAHEAD_RECORDS", lookahead)
     messages = turbulent_log(0, rounds=15)
 
     result = await replayed(messages)

@@ -5,7 +5,7 @@ from structlog.testing import capture_logs
 
 from headrace.backoff import FIRST_PAUSE_S, MAX_PAUSE_S
 from headrace.kube.api import connect
-from headrace.kube.discovery import Lookout
+from headrace.kube.discovery import CrdWatcher
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.reflector import PAGE_SIZE, Reflector
 from testbed.control_plane import ADMIN
@@ -45,7 +45,7 @@ async def reflecting(plane, folder):
     async with (
         relay_to(plane, ADMIN, folder) as relay,
         connect(str(relay.kubeconfig), None) as client,
-        background(Reflector(client, PODS, seen.emit, Lookout(client)).run()),
+        background(Reflector(client, PODS, seen.emit, CrdWatcher(client)).run()),
     ):
         yield seen, relay
 
@@ -136,7 +136,7 @@ async def test_pauses_double_up_to_a_limit_while_the_server_is_away(plane, tmp_p
 
 @asynccontextmanager
 async def awaiting_crd(api, client, source, crd):
-    seen, lookout = Seen(), Lookout(client)
+    seen, lookout = Seen(), CrdWatcher(client)
     reflector = Reflector(client, source, seen.emit, lookout)
     try:
         async with background(lookout.run(), reflector.run()):

@@ -19,7 +19,7 @@ from headrace.clock import now_ms
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
-from headrace.log.kafka_survey import survey
+from headrace.log.kafka_report import survey
 from headrace.log.kafka_topics import SETTINGS
 from headrace.log.opening import open_log
 from testbed.broker import kafka_broker

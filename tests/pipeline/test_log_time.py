@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from headrace.clock import now_ms, to_ms
-from headrace.history.audit.gpu_hours import gpu_hours
-from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.history.explain.explanation import explain
 from headrace.history.moments import state_at
 from headrace.log.interface import Message

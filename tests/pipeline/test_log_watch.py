@@ -7,9 +7,8 @@ from contextlib import closing, nullcontext
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.history.audit.checks import audit
-from headrace.history.audit.gpu_hours import gpu_hours
-from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.auditor import audit
+from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.history.moments import state_at
 from headrace.history.replay import replay
 from headrace.history.trimming import trim
@@ -20,8 +19,7 @@ from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import nearest, origin
 from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.following.log_watch import LogWatch
-from headrace.pipeline.following.recovery import old_commands_settled, run_on_log
+from headrace.pipeline.following.recovery import LogWatch, old_commands_settled, run_on_log
 from headrace.pipeline.tasks import until_first_ends
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon

@@ -12,8 +12,7 @@ from headrace.log.opening import open_log
 from headrace.pipeline.delivery.faust_apps import run_processor
 from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.processor.role import Processor
-from headrace.pipeline.processor.spare_time import MAX_DEFERRAL_S, SpareTime
+from headrace.pipeline.processor.role import MAX_DEFERRAL_S, Processor, SpareTime
 from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.objects import Node
 from testbed.waiting import background, soon
@@ -94,7 +93,7 @@ async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
             assert not writing.done()
         assert await writing == ["n1"]
 
-        monkeypatch.setattr("headrace.pipeline.processor.spare_time.MAX_DEFERRAL_S", 0.01)
+        monkeypatch.setattr("headrace.pipeline.processor.role.MAX_DEFERRAL_S", 0.01)
         async with lanes.bind():
             assert await write_node("n2") == ["n2"]
 
@@ -102,7 +101,7 @@ async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
 async def test_time_spent_working_is_not_taken_from_the_binds(monkeypatch):
     monkeypatch.setattr("headrace.pipeline.lanes.SLOW_BIND_S", 600)
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr("headrace.pipeline.processor.spare_time.time", clock)
+    monkeypatch.setattr("headrace.pipeline.processor.role.time", clock)
     lanes = Lanes()
     spare_time = SpareTime(lanes)
     spare_time.begin()

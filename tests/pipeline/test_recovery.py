@@ -7,7 +7,7 @@ from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from structlog.testing import capture_logs
 
-from headrace.history.audit.checks import audit
+from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.history.trimming import trim
 from headrace.log.address import parse_address

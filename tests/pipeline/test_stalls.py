@@ -8,8 +8,7 @@ import pytest
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import NotEnoughReplicasError
 
-from headrace.doctor.cluster_checks import Intent
-from headrace.doctor.lease_checks import check_leases
+from headrace.doctor.cluster_checks import Intent, check_leases
 from headrace.doctor.log_checks import check_log
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.log.address import parse_address
@@ -111,8 +110,8 @@ async def test_roles_that_are_missing(watched, api, kafka_url, kubeconfig, monke
         intent = Intent(user, None, set(Role), Policy(), DEFAULT_AGENTS, False, prefix, None)
         return {each.check: each.status async for each in check_leases(intent)}
 
-    monkeypatch.setattr("headrace.pipeline.process.leadership.RENEW_S", 0.3)
-    monkeypatch.setattr("headrace.doctor.lease_checks.PATIENCE_S", 3)
+    monkeypatch.setattr("headrace.pipeline.process.cluster_roles.RENEW_S", 0.3)
+    monkeypatch.setattr("headrace.doctor.cluster_checks.PATIENCE_S", 3)
     api.create(manifests.pod("train"))
     async with watched(kafka_url) as sees:
         async with sees.roles(Role.INFORMER, Role.PROCESSOR):

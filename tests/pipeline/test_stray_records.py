@@ -13,7 +13,7 @@ from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import earliest
-from headrace.pipeline.following.log_watch import LogWatch
+from headrace.pipeline.following.recovery import LogWatch
 from testbed.headrace_run import headrace_run, report, stop_cleanly, table
 from testbed.manifests import node, pod
 from testbed.notices import node_of

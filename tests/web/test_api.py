@@ -300,7 +300,7 @@ def test_nothing_is_answered_from_a_log_that_was_cut_short(serve, told, tmp_path
 
 
 def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
-    monkeypatch.setattr("headrace.web.survey.SAMPLES_PER_PREVIEW", told.borrowed)
+    monkeypatch.setattr("headrace.web.indexer.SAMPLES_PER_PREVIEW", told.borrowed)
     shown = serve(told.sim.log).surveyed()
     monkeypatch.delattr("headrace.web.states.States.at_offset")
 

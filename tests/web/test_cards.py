@@ -4,7 +4,7 @@ import pytest
 
 from headrace.core.rows import node_row
 from headrace.simulation.cluster import Simulation
-from headrace.web.cards import drawings
+from headrace.web.nodes import drawings
 from headrace_schemas import Card, Pod, Policy
 from testbed.workload.history import generate
 from tests.core.devices import gear

@@ -16,8 +16,8 @@ from headrace_schemas.decisions import Action
 
 if TYPE_CHECKING:
     from headrace.history.audit.auditor import FreshStart
-    from headrace.history.audit.periods import Period
-    from headrace.history.audit.seals import Head
+    from headrace.history.audit.hash_chain import Head
+    from headrace.history.audit.listings import Period
 
 _HEAD = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{64}})")
 _FRESH_START = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{16}})")
@@ -57,7 +57,7 @@ def audit(
 ) -> None:
     from headrace.cli import logs
     from headrace.cli.views.audit_lists import Format, print_decisions, print_gpu_hours
-    from headrace.history.audit.periods import Selection
+    from headrace.history.audit.listings import Selection
 
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
@@ -83,7 +83,7 @@ def _check(
     from headrace.cli import logs
     from headrace.cli.views.audit import audit_document, print_audit
     from headrace.history.audit.auditor import Audit
-    from headrace.history.audit.checks import audit as audit_log
+    from headrace.history.audit.auditor import audit as audit_log
 
     async def run() -> Audit:
         async with logs.reading(log, pool) as opened:
@@ -108,7 +108,7 @@ def _refuse_without_list(options: dict[str, object]) -> None:
 
 
 def _parse_head(text: str) -> "Head":
-    from headrace.history.audit.seals import Head
+    from headrace.history.audit.hash_chain import Head
 
     if found := _HEAD.fullmatch(text.strip().lower()):
         return Head(int(found[1]), found[2])
@@ -130,7 +130,7 @@ def _parse_fresh_start(text: str) -> "FreshStart":
 
 
 def _parse_period(since: str | None, until: str | None) -> "Period":
-    from headrace.history.audit.periods import Period
+    from headrace.history.audit.listings import Period
 
     period = Period(parse_moment(since, "--since"), parse_moment(until, "--until"))
     for ends in ((period.since, period.until), (period.since_ms, period.until_ms)):

@@ -46,8 +46,7 @@ def doctor(
 ) -> None:
     import asyncio
 
-    from headrace.doctor.cluster_checks import Intent, check_cluster
-    from headrace.doctor.lease_checks import check_leases
+    from headrace.doctor.cluster_checks import Intent, check_cluster, check_leases
     from headrace.doctor.log_checks import check_log
     from headrace.log.address import KafkaAddress, parse_address
     from headrace_schemas.events import Policy

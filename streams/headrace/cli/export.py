@@ -17,7 +17,7 @@ from headrace.cli.terminal import complain, print_bytes, print_json, progress, s
 from headrace_schemas.records import NewerFormatError
 
 if TYPE_CHECKING:
-    from headrace.history.export_file import ExportFile
+    from headrace.history.export import ExportFile
     from headrace.log.address import Address
 
 
@@ -74,7 +74,7 @@ def import_(
 @contextmanager
 def _checked(file: str) -> "Iterator[ExportFile]":
     """Reads it all once before the log is touched. A pipe is copied to a temporary file."""
-    from headrace.history.export_file import ExportFile
+    from headrace.history.export import ExportFile
 
     name = "standard input" if file == "-" else file
     with ExitStack() as stack:

@@ -1,25 +1,28 @@
-"""The API server, its CRDs and nodes, and what this user may do there."""
+"""The API server, its CRDs, nodes and Leases, and what this user may do there."""
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Container, Mapping, Set
+from collections.abc import AsyncIterator, Container, Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from headrace.doctor.findings import Finding, failed
-from headrace.doctor.grants import Grant, dialect_grants, lease_grant, role_grants
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError, Json, connect
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.discovery import discover
+from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI
-from headrace.kube.paths import collection
-from headrace.kube.permissions import permits, require
+from headrace.kube.paths import collection, namespaced
+from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, permits, require, spell_permissions
 from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.roles import Role
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind, Node
+
+_LIST_PODS, _PATCH_NODES = Permission("list", "pods"), Permission("patch", "nodes")
 
 PAGE_TIMEOUT_S = 15
 _TRY_AGAIN = "Check the API server's health, and try again."
@@ -28,6 +31,83 @@ _WITHOUT = {
     KAI: "gangs come only from other kinds of PodGroup and from workloads",
     "Topology": "no job can ask for a rack or a zone",
 }
+
+POLL_S = 0.5
+# Time for a standby to see that the holder has gone, and to take over.
+PATIENCE_S = DURATION_S + 4
+_ROLES = (Role.INFORMER, Role.BINDER)
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    purpose: str
+    needed: list[Permission]
+    remedy: str
+    loss: str | None = None
+    """What is lost without it, if Headrace can do without."""
+
+    @property
+    def check(self) -> str:
+        return f"permissions for {self.purpose}"
+
+    def finding(self, missing: list[Permission]) -> Finding:
+        if not missing:
+            return Finding(self.check, "ok", "all are granted")
+        lack = f"this user may not {spell_permissions(missing)}"
+        if self.loss:
+            return Finding(self.check, "warning", f"{lack}, so {self.loss}", self.remedy)
+        return Finding(self.check, "fault", lack, self.remedy)
+
+
+def role_grants(
+    roles: Set[Role], policy: Policy, served: Container[Kind], *, shadow: bool
+) -> list[Grant]:
+    remedy = f"Bind it to the ClusterRole in deploy/rbac{'-shadow' * shadow}.yaml."
+    return [
+        Grant(role, needs(policy, served), remedy)
+        for role, needs in NEEDS_OF_ROLE.items()
+        if role in roles
+    ]
+
+
+def lease_grant(roles: Set[Role], prefix: str, namespace: str) -> Grant:
+    names = [lease_name(prefix, role) for role in NEEDS_OF_ROLE if role in roles]
+    needed = [each for name in names for each in lease_needs(namespace, name)]
+    remedy = f"Grant them with a Role in {namespace}, as the chart does, or give --lease-namespace."
+    return Grant("leases", needed, remedy, "only one informer and one binder may run")
+
+
+def dialect_grants(nodes: Iterable[Node], agents: AgentSettings) -> list[Grant]:
+    """Only for the dialects that these nodes speak."""
+    spoken = {each.dialect for each in nodes if each.cards}
+    map_namespace, _, map_name = agents.mps_config_map.partition("/")
+    grants = []
+    if "hami" in spoken:
+        grants.append(Grant("hami", [_LIST_PODS, _PATCH_NODES], _remedy("hami", "hami")))
+    if "tke" in spoken:
+        grants.append(Grant("tke", [_LIST_PODS], "Set gpuSharing.tke=true in the chart."))
+    if spoken & {"nos-mig", "nos-mps"}:
+        grants.append(Grant("nos", [_LIST_PODS, _PATCH_NODES], _remedy("nos", "nos")))
+    if "nos-mps" in spoken:
+        needed = [
+            Permission(v, "configmaps", "", map_namespace, map_name) for v in ("get", "patch")
+        ]
+        grants.append(Grant("nos-mps", needed, _remedy("nosMps", "nos-mps", map_namespace)))
+    if None in spoken:
+        namespace = agents.reservation_namespace
+        needed = [Permission(verb, "pods", "", namespace) for verb in ("create", "delete")]
+        needed += [_LIST_PODS, Permission("watch", "pods")]
+        remedy = _remedy("fractions", "fractions", namespace)
+        grants.append(Grant("fractions", needed, remedy, "no pod can have a fraction of a card"))
+    return grants
+
+
+def _remedy(value: str, role: str, namespace: str = "") -> str:
+    where = f" in {namespace}" if namespace else ""
+    return (
+        f"Set gpuSharing.{value}=true in the chart, or bind headrace-{role} of "
+        f"deploy/rbac.yaml{where}."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,3 +253,39 @@ async def _permissions(api: Api, grant: Grant) -> Finding:
     except HeadraceError as error:
         return failed(grant.check, error)
     return grant.finding([each for each, ok in zip(grant.needed, answers, strict=True) if not ok])
+
+
+async def check_leases(intent: Intent) -> AsyncIterator[Finding]:
+    if intent.lease_prefix is None or intent.roles.isdisjoint(_ROLES):
+        return
+    findings: list[Finding] = []
+    # The checks of the API server and of the permissions tell of these.
+    with suppress(HeadraceError, ApiError):
+        async with connect(intent.kubeconfig, intent.context) as api:
+            namespace = intent.lease_namespace or api.namespace
+            keys = {role: f"{namespace}/{lease_name(intent.lease_prefix, role)}" for role in _ROLES}
+            # With neither, nothing has run yet, or it runs without Leases.
+            if any([await _spec(api, key) for key in keys.values()]):
+                findings = await asyncio.gather(*(_check(api, *each) for each in keys.items()))
+    for finding in findings:
+        yield finding
+
+
+async def _check(api: Api, role: Role, key: str) -> Finding:
+    """It waits for a renewal, since the holder's time stamps are from another clock."""
+    first = await _spec(api, key)
+    for _ in range(int(PATIENCE_S / POLL_S)):
+        await asyncio.sleep(POLL_S)
+        if (spec := await _spec(api, key)) != first and (holder := spec.get("holderIdentity")):
+            return Finding(f"active {role}", "ok", f"{holder} holds the Lease {key}")
+    return Finding(
+        f"active {role}",
+        "fault",
+        f"scheduling has stopped: nobody has renewed the Lease {key} in {PATIENCE_S} s",
+        f"Start a {role}, or read the last line of the one that ended.",
+    )
+
+
+async def _spec(api: Api, key: str) -> Json:
+    lease = await api.find(namespaced("leases", key, f"{GROUP}/v1"))
+    return (lease or {}).get("spec") or {}

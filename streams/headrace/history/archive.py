@@ -10,8 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
-from headrace.history.export import lines_after
-from headrace.history.export_file import ExportFile
+from headrace.history.export import ExportFile, lines_after
 from headrace.log.hashes import extend
 from headrace.log.interface import Entry, Log
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
-from headrace.history.export_file import ExportFile
+from headrace.history.export import ExportFile
 from headrace.log.hashes import extend_to
 from headrace.log.interface import Entry, Message, Stream
 

@@ -1,23 +1,106 @@
-"""Deciding again at every recorded decision, to see that the log explains itself."""
+"""Deciding again at every recorded decision, to see that the log explains itself.
 
-from collections.abc import Callable
+A decision is made before the records that precede it have all landed, so the fold passes its basis
+before it meets the decision. The bases are therefore read ahead.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
-from headrace.history.bases import Bases
-from headrace.history.decision_differences import Difference, differences
 from headrace.history.engines import ENGINES, Claim, EngineCheck
 from headrace.history.moments import no_offset
 from headrace.history.snapshot_checks import SnapshotChecks, SnapshotFindings
 from headrace.log.fresh_starts import refuse_to_cross
-from headrace.log.interface import Log, TrimmedError
+from headrace.log.interface import Entry, Log, TrimmedError
+from headrace.log.records import record_in
 from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshots import nearest, origin
+from headrace_schemas.decisions import Partition
 from headrace_schemas.records import Decision
+
+Part = dict[str, Any]
+"""A step with its group's action and job, a verdict, or one plain field."""
+
+# Only a paused allocator's decision lands further than this from its basis.
+LOOKAHEAD_RECORDS = 50_000
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    kind: str
+    """`pod`, `node` or `field`."""
+    name: str
+    recorded: list[Part]
+    remade: list[Part]
+
+
+def differences(recorded: Decision, remade: Decision | None) -> list[Difference]:
+    """Steps that differ only in their order or their grouping make none."""
+    before, after = _parts(recorded), _parts(remade) if remade else {}
+    subjects = [each for each in before | after if remade or each[0] != "field"]
+    return [
+        Difference(*subject, before.get(subject, []), after.get(subject, []))
+        for subject in subjects
+        if before.get(subject) != after.get(subject)
+    ]
+
+
+def _parts(decision: Decision) -> dict[tuple[str, str], list[Part]]:
+    parts: defaultdict[tuple[str, str], list[Part]] = defaultdict(list)
+    for group in decision.groups:
+        for step in group.steps:
+            subject = ("node", step.node) if isinstance(step, Partition) else ("pod", step.pod)
+            details = step.model_dump(mode="json", exclude={"pod"}, exclude_none=True)
+            parts[subject].append({"action": group.action, "job": group.job} | details)
+    for deferral in decision.deferrals:
+        verdict = deferral.verdict.model_dump(mode="json", exclude_none=True)
+        for pod in deferral.pods:
+            parts["pod", pod].append({"verdict": verdict})
+    for name, value in decision.model_dump(exclude={"groups", "deferrals"}).items():
+        parts["field", name].append({"value": value})
+    return dict(parts)
+
+
+class Bases:
+    def __init__(self, entries: AsyncIterator[Entry], earliest_basis: int) -> None:
+        self._entries, self._earliest_basis = entries, earliest_basis
+        self._read_through = -1
+        self._awaited: Counter[int] = Counter()
+
+    async def is_basis(self, offset: int) -> bool:
+        """Whether a decision that is yet to be met was made here. Ask in rising order."""
+        while self._read_through < offset + LOOKAHEAD_RECORDS:
+            if (entry := await anext(self._entries, None)) is None:
+                break
+            self._read_through = entry.offset
+            if (decision := _decision(entry)) and self.foresees(entry.offset, decision):
+                self._awaited[decision.basis_offset] += 1
+        return offset in self._awaited
+
+    def foresees(self, offset: int, decision: Decision) -> bool:
+        earliest = max(self._earliest_basis, offset - LOOKAHEAD_RECORDS)
+        return earliest <= decision.basis_offset < offset
+
+    def meet(self, decision: Decision) -> bool:
+        """Note a foreseen decision. Return whether it is the last with its basis."""
+        self._awaited[decision.basis_offset] -= 1
+        if last := not self._awaited[decision.basis_offset]:
+            del self._awaited[decision.basis_offset]
+        return last
+
+
+def _decision(entry: Entry) -> Decision | None:
+    # Spares parsing nearly all of the log twice. Not by the header, which no hash covers.
+    # An escape could spell the word too.
+    could_be = b'"Decision"' in entry.value or b"\\u" in entry.value
+    record = record_in(entry.value) if could_be else None
+    return record if isinstance(record, Decision) else None
 
 
 @dataclass(frozen=True, slots=True)

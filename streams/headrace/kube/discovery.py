@@ -53,7 +53,7 @@ async def _resources(api: Api, api_version: str) -> set[str]:
     return {resource["name"] for resource in found.get("resources") or ()}
 
 
-class Lookout:
+class CrdWatcher:
     """One poll for all the kinds whose CRDs are not installed."""
 
     def __init__(self, api: Api) -> None:

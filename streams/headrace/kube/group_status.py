@@ -9,8 +9,7 @@ from headrace.kube.notices import MAX_MESSAGE_CHARS
 from headrace.kube.objects.metadata import DEFAULT_POOL_NAME, POOL_LABEL
 from headrace.kube.objects.pod_groups import RETRIES_FOREVER, SchedulingCondition
 from headrace.kube.paths import namespaced
-from headrace.kube.shares import resource_list
-from headrace.kube.status import conditions_of, update_status
+from headrace.kube.status import conditions_of, resource_list, update_status
 from headrace_schemas.decisions import Reason
 from headrace_schemas.rows import JobRow, PodRow, QueueRow
 

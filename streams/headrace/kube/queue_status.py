@@ -5,8 +5,7 @@ from functools import partial
 from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
 from headrace.kube.paths import cluster_scoped
-from headrace.kube.shares import resource_list
-from headrace.kube.status import conditions_of, update_status
+from headrace.kube.status import conditions_of, resource_list, update_status
 from headrace_schemas.rows import QueueRow
 
 API_VERSION = "scheduling.run.ai/v2"

@@ -13,7 +13,7 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.kube.api import MAX_MESSAGE_CHARS, Api, ApiError, Json
-from headrace.kube.discovery import Lookout, served_versions
+from headrace.kube.discovery import CrdWatcher, served_versions
 from headrace.kube.objects.kinds import Source
 from headrace.kube.paths import collection
 from headrace_schemas.events import (
@@ -45,9 +45,13 @@ logger = structlog.get_logger()
 
 class Reflector:
     def __init__(
-        self, api: Api, source: Source, emit: Callable[[Event], Awaitable[None]], lookout: Lookout
+        self,
+        api: Api,
+        source: Source,
+        emit: Callable[[Event], Awaitable[None]],
+        crd_watcher: CrdWatcher,
     ) -> None:
-        self._api, self.source, self._emit, self._lookout = api, source, emit, lookout
+        self._api, self.source, self._emit, self._crd_watcher = api, source, emit, crd_watcher
         self._path = ""
         self._absent = False
         """The log last heard that the kind is not served."""
@@ -101,7 +105,7 @@ class Reflector:
                 self._logged, self._absent, self.healthy = {}, True, True
                 await self._emit(SyncFinished(kind=source.kind))
             self.watching_since = -math.inf
-            await self._lookout.until_served(source)
+            await self._crd_watcher.until_served(source)
             self.watching_since, self.failure = math.inf, None
         self._path = collection(version, source.resource)
 

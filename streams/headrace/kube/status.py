@@ -1,8 +1,13 @@
-"""Writing the status of a custom resource that others may write too."""
+"""Writing the status of a custom resource that others may write too, and shares within it."""
 
 from collections.abc import Callable
 
+from headrace.core.messages import quantity
 from headrace.kube.api import MERGE, Api, Json
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.rows import Share
+
+GPU = "nvidia.com/gpu"
 
 
 async def update_status(api: Api, path: str, fields_for: Callable[[Json], Json]) -> None:
@@ -27,3 +32,15 @@ def _replacing(old: object, new: object) -> object:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
     return {key: _replacing(old.get(key), new.get(key)) for key in old | new}
+
+
+def resource_list(share: Share) -> dict[str, str]:
+    """What is unlimited is left out, as in a ResourceQuota."""
+    milli = round(share.gpu * WHOLE_CARD_MILLI)
+    cards, part = divmod(milli, WHOLE_CARD_MILLI)
+    spelled = {
+        GPU: f"{milli}m" if part else str(cards),
+        "cpu": quantity("cpu", share.cpu),
+        "memory": quantity("memory", share.memory),
+    }
+    return {name: text for name, text in spelled.items() if not text.startswith("-")}

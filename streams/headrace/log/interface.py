@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from headrace.errors import HeadraceError
 from headrace.log.health import Health
-from headrace.log.shelf import Shelf
+from headrace.log.snapshot_store import SnapshotStore
 from headrace_schemas.commands import Command
 from headrace_schemas.records import Record
 
@@ -110,7 +110,7 @@ class Log(Protocol):
     def commands(self) -> Stream: ...
 
     @property
-    def snapshots(self) -> Shelf: ...
+    def snapshots(self) -> SnapshotStore: ...
 
     @property
     def health(self) -> Health:

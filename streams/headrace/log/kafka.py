@@ -1,25 +1,76 @@
-"""The log on Kafka, through aiokafka."""
+"""The log on Kafka, through aiokafka, with its snapshots."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 from headrace.core.state import DEFAULT_POOL
+from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
-from headrace.log.interface import TABLES, Table
+from headrace.log.interface import TABLES, Entry, Message, MissingRecordError, Stream, Table
 from headrace.log.kafka_clients import Clients, first_contact
 from headrace.log.kafka_health import KafkaHealth
 from headrace.log.kafka_pools import settle_pools, stored_pools
-from headrace.log.kafka_shelf import KafkaShelf, NoShelf
 from headrace.log.kafka_stream import KafkaStream
 from headrace.log.kafka_topics import SNAPSHOT_PARTITIONS, SNAPSHOTS, Topics
 from headrace.log.pools import partition_of
 
 CONNECT_TIMEOUT_S = 15
+
+
+class KafkaSnapshotStore:
+    def __init__(self, labels: Stream, chunks: Stream) -> None:
+        self._labels, self._chunks = labels, chunks
+
+    async def add_chunk(self, chunk: bytes) -> int:
+        return await self._chunks.append([Message("SnapshotChunk", chunk)])
+
+    async def add_label(self, label: bytes) -> None:
+        await self._labels.append([Message("SnapshotLabel", label)])
+
+    async def chunk(self, position: int) -> bytes:
+        # A read past the end would wait.
+        stop = min(position + 1, await self._chunks.end())
+        with suppress(MissingRecordError):
+            return b"".join([entry.value async for entry in self._chunks.read(position, stop)])
+        return b""
+
+    async def labels(self) -> list[bytes]:
+        return [entry.value for entry in await self.label_entries()]
+
+    async def label_entries(self) -> list[Entry]:
+        labels = self._labels
+        while True:
+            # A trim may come between the question and the read.
+            with suppress(MissingRecordError):
+                start, end = await labels.start(), await labels.end()
+                return [entry async for entry in labels.read(start, end)]
+
+
+class NoSnapshotStore:
+    """The topic is not there, or has too few partitions."""
+
+    def __init__(self, address: KafkaAddress, partitions: int) -> None:
+        self._topic, self._partitions = address.topic(SNAPSHOTS), partitions
+
+    async def add_chunk(self, chunk: bytes) -> int:
+        raise HeadraceError(
+            f"there is no topic {self._topic} with {self._partitions} partitions",
+            "Create it as docs/history.md says.",
+        )
+
+    async def add_label(self, label: bytes) -> None:
+        await self.add_chunk(label)
+
+    async def chunk(self, position: int) -> bytes:
+        return b""
+
+    async def labels(self) -> list[bytes]:
+        return []
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +99,9 @@ class KafkaLog:
         self._tables = {table: self._stream(table, self.partition) for table in TABLES}
         first = self.partition * SNAPSHOT_PARTITIONS
         self.snapshots = (
-            KafkaShelf(self._stream(SNAPSHOTS, first), self._stream(SNAPSHOTS, first + 1))
+            KafkaSnapshotStore(self._stream(SNAPSHOTS, first), self._stream(SNAPSHOTS, first + 1))
             if first + SNAPSHOT_PARTITIONS <= shared.snapshot_partitions
-            else NoShelf(self._clients.address, len(self.pools) * SNAPSHOT_PARTITIONS)
+            else NoSnapshotStore(self._clients.address, len(self.pools) * SNAPSHOT_PARTITIONS)
         )
 
     def pool(self, name: str) -> "KafkaLog":
@@ -79,7 +130,7 @@ class KafkaLog:
 
     async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
         cuts = [("log", self.partition, record), ("commands", self.partition, command)]
-        if isinstance(self.snapshots, KafkaShelf):
+        if isinstance(self.snapshots, KafkaSnapshotStore):
             first = self.partition * SNAPSHOT_PARTITIONS
             kept = (e.offset for e in await self.snapshots.label_entries() if e.value == label)
             cuts += [(SNAPSHOTS, first, next(kept, 0)), (SNAPSHOTS, first + 1, chunk)]

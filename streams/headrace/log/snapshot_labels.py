@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, ValidationError
 
-from headrace.log.shelf import Shelf
+from headrace.log.snapshot_store import SnapshotStore
 from headrace_schemas.base import Amount, Model
 
 Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -38,7 +38,7 @@ def label_in(text: bytes) -> Label | None:
     return None
 
 
-async def labels_on(shelf: Shelf) -> list[Label]:
+async def labels_on(snapshot_store: SnapshotStore) -> list[Label]:
     """Those that can be read, newest in the log first."""
-    labels = filter(None, map(label_in, await shelf.labels()))
+    labels = filter(None, map(label_in, await snapshot_store.labels()))
     return sorted(labels, key=lambda label: label.offset)[::-1]

@@ -67,7 +67,7 @@ class SnapshotWriter:
         return None
 
     async def _store(self) -> Label:
-        state, shelf = self._state, self._log.snapshots
+        state, snapshot_store = self._state, self._log.snapshots
         state_hash, packer, packed = sha256(), zlib.compressobj(COMPRESSION_LEVEL), bytearray()
         for line in encode(state):
             state_hash.update(line)
@@ -76,7 +76,9 @@ class SnapshotWriter:
             await asyncio.sleep(0)
         packed += packer.flush()
         starts = range(0, len(packed), CHUNK_BYTES)
-        chunks = [await shelf.add_chunk(bytes(packed[at : at + CHUNK_BYTES])) for at in starts]
+        chunks = [
+            await snapshot_store.add_chunk(bytes(packed[at : at + CHUNK_BYTES])) for at in starts
+        ]
         label = Label(
             format=SNAPSHOT_FORMAT,
             release=this_release(),
@@ -91,7 +93,7 @@ class SnapshotWriter:
             chunks=tuple(chunks),
             stored_bytes=len(packed),
         )
-        await shelf.add_label(label.encode())
+        await snapshot_store.add_label(label.encode())
         return label
 
 

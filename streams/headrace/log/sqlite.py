@@ -90,7 +90,7 @@ class _Stream:
                         await appended.wait()
 
 
-class _Shelf:
+class _SnapshotStore:
     def __init__(self, database: _Database) -> None:
         self._database = database
 
@@ -163,7 +163,7 @@ class SqliteLog:
         self._database = database
         self.history = _Stream(database, "log")
         self.commands = _Stream(database, "commands")
-        self.snapshots = _Shelf(database)
+        self.snapshots = _SnapshotStore(database)
         self.health = _Health(database)
         self._swept_to = 0
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.kinds import sources_for
-from headrace.manifests.admission import admit
+from headrace.manifests.admission import admit, implied_classes
 from headrace.manifests.defaults import Defaults, with_volumes_claimed
 from headrace.manifests.entries import Entry, collect_entries, make_entry
 from headrace.manifests.expansion import expand_workloads
 from headrace.manifests.files import read_documents
-from headrace.manifests.priorities import implied_classes
 from headrace.manifests.references import note_childless_owners, resolve_references
 from headrace.manifests.remarks import Remarks
 from headrace_schemas import Obstacle, Pod

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.nvidia.names import PRODUCT_LABEL
-from headrace.simulation.table_rows import Row
-from headrace.simulation.tables import MAX_ROWS, read_table
+from headrace.simulation.tables import MAX_ROWS, Row, read_table
 from headrace_schemas import Card, GpuRequest, Needs, Node, NodeRules, Requirement
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
 

@@ -15,10 +15,10 @@ from headrace.web.answers import MAX_RECENT, Answers, encode, view_of
 from headrace.web.colours import Colours
 from headrace.web.extent import Extent, extent_of
 from headrace.web.feed import decisions, neighbour
+from headrace.web.indexer import LogIndexer
 from headrace.web.queries import MomentQuery, Query
 from headrace.web.refusals import RefusalError
 from headrace.web.states import States, unwatched
-from headrace.web.survey import Survey
 from headrace.web.timeline import Timeline
 from headrace.web.workers import Opener, Worker, working
 
@@ -31,7 +31,7 @@ class Api:
         self._times: dict[datetime, tuple[int, int]] = {}
         """The offset that each was found at, and the log's last one then."""
         self._has_shrunk = False
-        self.survey = Survey(
+        self.survey = LogIndexer(
             self._timeline, self._answers, lambda: bool(folder.jobs or explainer.jobs)
         )
 

@@ -1,19 +1,142 @@
-"""The map of all nodes, and one node in full."""
+"""The map of all nodes, and one node in full, with its GPUs as they are drawn."""
 
 from collections.abc import Iterator
 from http import HTTPStatus
+from typing import Literal, NamedTuple
 
+from headrace.core.ledger.devices.quota_charges import slices_charge
 from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import profile_name
 from headrace.core.rows import node_row, pod_row
 from headrace.core.state import ClusterState
-from headrace.web.cards import Drawing, drawings
+from headrace.kube.dialects.nvidia.slices import mps_memory_mib
 from headrace.web.queries import NodeQuery, NodesQuery
 from headrace.web.refusals import RefusalError
-from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Slice
 from headrace_schemas.objects import Node
+
+# A node can advertise any number.
+MAX_SLICES_DRAWN = 1024
+# The sevenths of a MIG card are rounded, and may add up to a little over the whole.
+ROUNDING_MILLI = 7
 
 # Past this, cards leave out their pods' names, and so most of them are sent only once.
 MAX_NAMED_NODES = 256
+
+
+class Part(NamedTuple):
+    milli: int
+    state: Literal["used", "leaving", "held", "free"] = "free"
+    queue: str | None = None
+    pod: str | None = None
+    profile: str | None = None
+
+
+class Drawing(NamedTuple):
+    parts: tuple[Part, ...]
+    fault: str | None = None
+    cutting: bool = False
+    """Its parts are the slices that it is being cut into."""
+
+
+def drawings(host: NodeState, *, named: bool) -> list[Drawing]:
+    """Without names, cards that look alike are equal."""
+    pods = [pod for _, pod in sorted(host.pods.items()) if not pod.shape.is_placeholder]
+    takers: dict[str, list[PodState]] = {}
+    # Those that hold room last, since they get the slices that the others leave over.
+    for pod in sorted((pod for pod in pods if pod.shape.slices), key=lambda pod: pod.held):
+        for each in pod.shape.slices:
+            takers.setdefault(each.resource, []).extend([pod] * min(each.count, MAX_SLICES_DRAWN))
+    if host.partitioning:
+        return _cut_cards(host, takers, pods, named)
+    cards = _shared_cards(host, pods, named)
+    if host.cards and (milli := host.cards[0].milli):
+        cards = _gathered(cards, milli)
+    return cards + _fixed_slices(host, takers, named) if host.rates.slice_milli else cards
+
+
+def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = None) -> Part:
+    if pod is None:
+        return Part(milli, profile=profile)
+    state: Literal["used", "leaving", "held"]
+    state = "held" if pod.held else "leaving" if pod.leaving else "used"
+    name = (pod.replaces or pod.key) if named else None
+    return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
+
+
+def _shared_cards(host: NodeState, pods: list[PodState], named: bool) -> list[Drawing]:
+    cards = host.cards
+    parts: list[list[Part]] = [[] for _ in cards]
+    for pod in pods:
+        grant = pod.grant
+        for position, index in enumerate(grant.cards):
+            if index < len(cards):
+                milli = grant.loads[position].milli_of(cards[index]) if grant.loads else grant.milli
+                parts[index].append(_part(milli, pod, named))
+    return [Drawing(tuple(each), card.fault) for each, card in zip(parts, cards, strict=True)]
+
+
+def _gathered(replicas: list[Drawing], milli: int) -> list[Drawing]:
+    """Replicas and instances are offered as if each were a card."""
+    per_card = (WHOLE_CARD_MILLI + ROUNDING_MILLI) // milli
+    cards = []
+    for start in range(0, len(replicas), per_card):
+        together = replicas[start : start + per_card]
+        parts = (p._replace(milli=milli) for each in together for p in each.parts or [Part(0)])
+        fault = next(filter(None, (each.fault for each in together)), None)
+        cards.append(Drawing(tuple(parts), fault))
+    return cards
+
+
+def _cut_cards(
+    host: NodeState, takers: dict[str, list[PodState]], pods: list[PodState], named: bool
+) -> list[Drawing]:
+    """The kubelet picks a pod's slice unseen, so pods go first where the agent reports use."""
+    assert host.partitioning is not None
+    present, command = host.partitioning.present, host.partitioning.wanted
+    coming = (*command.cards, *present[len(command.cards) :]) if command else present
+    places = []
+    for index, (card, geometry) in enumerate(zip(host.cards, coming, strict=False)):
+        used = {each.resource: each.used for each in card.slices or ()}
+        for resource, count in geometry.items():
+            drawn = range(min(count, MAX_SLICES_DRAWN))
+            places += [(n >= used.get(resource, 0), index, resource) for n in drawn]
+    slices: list[list[Part]] = [[] for _ in host.cards]
+    for _, index, resource in sorted(places):
+        slices[index].append(_slice(host, resource, takers, named))
+    return [
+        Drawing((*card.parts, *sorted(parts, key=lambda p: -p.milli)), card.fault, now != then)
+        for card, parts, now, then in zip(
+            _shared_cards(host, pods, named), slices, present, coming, strict=False
+        )
+    ]
+
+
+def _fixed_slices(host: NodeState, takers: dict[str, list[PodState]], named: bool) -> list[Drawing]:
+    """The node does not say which card has which, so they are packed, largest first."""
+    cards: list[list[Part]] = []
+    for part in _advertised(host, takers, named):
+        most = WHOLE_CARD_MILLI + ROUNDING_MILLI - part.milli
+        card = next((each for each in cards if sum(p.milli for p in each) <= most), None)
+        if card is None:
+            cards.append([part])
+        else:
+            card.append(part)
+    return [Drawing(tuple(parts)) for parts in cards]
+
+
+def _advertised(host: NodeState, takers: dict[str, list[PodState]], named: bool) -> Iterator[Part]:
+    allocatable = host.node.allocatable if host.node else {}
+    for resource, _ in sorted(host.rates.slice_milli, key=lambda each: (-each[1], each[0])):
+        for _ in range(min(allocatable.get(resource, 0), MAX_SLICES_DRAWN)):
+            yield _slice(host, resource, takers, named)
+
+
+def _slice(host: NodeState, resource: str, takers: dict[str, list[PodState]], named: bool) -> Part:
+    one = Slice.model_construct(resource=resource, count=1, memory_mib=mps_memory_mib(resource))
+    pod = waiting.pop(0) if (waiting := takers.get(resource)) else None
+    return _part(slices_charge(host.rates, (one,)) or 0, pod, named, profile_name(resource))
 
 
 def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:

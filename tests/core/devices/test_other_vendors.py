@@ -6,8 +6,7 @@ import pytest
 
 from headrace.cli.views.cluster import _node_cells
 from headrace.core.rows import node_rows
-from headrace.history.audit.gpu_hours import gpu_hours
-from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.log.opening import open_log
 from testbed.manifests import node
 from testbed.sharing import queue

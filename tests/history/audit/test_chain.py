@@ -5,8 +5,8 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.core.ledger.chain import Chain
-from headrace.history.audit import seals
-from headrace.history.audit.checks import audit
+from headrace.history.audit import hash_chain
+from headrace.history.audit.auditor import audit
 from headrace.log.address import parse_address
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
@@ -193,7 +193,7 @@ async def test_fenced_and_resent_decisions_are_normal(audited):
 
 
 def test_a_decision_from_beyond_the_window_is_no_break(monkeypatch):
-    monkeypatch.setattr(seals, "MAX_LOOK_BACK", 4)
+    monkeypatch.setattr(hash_chain, "MAX_LOOK_BACK", 4)
     sim = stories.cluster(stories.node("n", gpus=9))
     for index in range(9):
         sim.create([stories.pod(f"p{index}")])

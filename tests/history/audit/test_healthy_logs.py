@@ -8,7 +8,7 @@ from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.audit.auditor import Auditor
-from headrace.history.audit.witness import Witness
+from headrace.history.audit.fold_view import FoldView
 from headrace.log.interface import Entry
 from headrace_schemas import Bind
 from tests.core.engine import test_properties as worlds
@@ -31,7 +31,7 @@ def violations_after_a_trim(messages):
     state, half = ClusterState(), len(messages) // 2
     for offset, message in enumerate(messages[:half]):
         fold(state, offset, message.value)
-    auditor = Auditor(None, Witness(state))
+    auditor = Auditor(None, FoldView(state))
     for offset, message in enumerate(messages[half:], half):
         auditor.read(Entry(offset, message.type, message.value))
     return violations_of(auditor)

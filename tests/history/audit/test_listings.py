@@ -2,9 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from headrace.history.audit.decision_list import list_decisions
-from headrace.history.audit.gpu_hours import gpu_hours
-from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.listings import Period, Selection, gpu_hours, list_decisions
 from headrace.log.opening import open_log
 from headrace_schemas import Seat
 from tests.core.fold.stories import START_MS, append, cluster, fail, node, pod, relist, tick

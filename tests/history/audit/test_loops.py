@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.history.audit.loops import TRUCE_MS
+from headrace.history.audit.invariants import TRUCE_MS
 from headrace_schemas import Bind, Evict
 from tests.core.fold.stories import cluster, node, pod, tick
 from tests.history.audit.planting import plant, violations

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND
-from headrace.history.audit.footprints import footprint
+from headrace.history.audit.pod_usage import footprint
 from headrace_schemas import (
     Card,
     ContainerGpus,

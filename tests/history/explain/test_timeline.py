@@ -4,8 +4,7 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.errors import HeadraceError
-from headrace.history.explain.scan import Needles
-from headrace.history.explain.subjects import UnknownNameError
+from headrace.history.explain.subjects import Needles, UnknownNameError
 from headrace.log.interface import Message
 from headrace_schemas import (
     EventBatch,

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from headrace.cli.terminal import print_table, say
 from headrace.history.audit.auditor import Audit
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND, Findings
-from headrace.history.audit.seals import Head
+from headrace.history.audit.hash_chain import Head
 
 _WHY = {
     "trimmed": "which were trimmed or lost",

@@ -10,9 +10,14 @@ from typing import Literal
 from headrace.cli.spreadsheets import csv_line
 from headrace.cli.terminal import print_json, print_lines, print_table, progress, say
 from headrace.clock import timestamp
-from headrace.history.audit.decision_list import StepRow, list_decisions
-from headrace.history.audit.gpu_hours import QueueHours, gpu_hours
-from headrace.history.audit.periods import Period, Selection
+from headrace.history.audit.listings import (
+    Period,
+    QueueHours,
+    Selection,
+    StepRow,
+    gpu_hours,
+    list_decisions,
+)
 from headrace.log.interface import Log
 
 MAX_BYTES_IN_MEMORY = 8 * 2**20

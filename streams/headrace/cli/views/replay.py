@@ -2,8 +2,7 @@
 
 from headrace.cli.terminal import print_table, say
 from headrace.core.messages import wording
-from headrace.history.decision_differences import Part
-from headrace.history.replay import Divergence, Replay, Unverified
+from headrace.history.replay import Divergence, Part, Replay, Unverified
 from headrace.history.snapshot_checks import SnapshotFindings
 from headrace_schemas.decisions import Verdict
 

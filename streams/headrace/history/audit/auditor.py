@@ -1,17 +1,19 @@
-"""Checking a log's records one by one, and what that comes to."""
+"""The audit itself: one pass over every record that has a state, and what that comes to."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
+from headrace.history.audit.bookkeeper import Bookkeeper
 from headrace.history.audit.books import Books
-from headrace.history.audit.clerk import Clerk
 from headrace.history.audit.findings import Finding, Kind, Report
-from headrace.history.audit.loose_ends import report_loose_ends
-from headrace.history.audit.seals import Head, Seals
-from headrace.history.audit.witness import Witness
+from headrace.history.audit.fold_view import FoldView, earliest_view, view_at
+from headrace.history.audit.hash_chain import HashChain, Head
+from headrace.history.audit.overdue import report_loose_ends
 from headrace.history.engines import EngineCheck
-from headrace.log.interface import Entry
+from headrace.log.interface import Entry, Log, MissingRecordError, TrimmedError
 from headrace_schemas.records import Claimed, Decision, Record
 
 MAX_CAUSE_CHARS = 200
@@ -57,20 +59,20 @@ class Audit:
 
 
 class Auditor:
-    def __init__(self, kept: Head | None = None, witness: Witness | None = None) -> None:
+    def __init__(self, kept: Head | None = None, fold_view: FoldView | None = None) -> None:
         self._kept, self._report = kept, Report()
         self._records = self._decisions = self._passed_over = 0
         self._vouched = -1
         self._fresh_starts: list[FreshStart] = []
-        self.open(witness or Witness())
+        self.open(fold_view or FoldView())
         self._first = self.next_offset
 
-    def open(self, witness: Witness) -> None:
+    def open(self, fold_view: FoldView) -> None:
         """Begin new books, with whatever this witness has heard."""
-        self._witness, self.books = witness, Books()
-        self._clerk = Clerk(self.books, witness, self._report)
-        opening = witness.links()
-        self._seals = Seals(self._report, opening)
+        self._fold_view, self.books = fold_view, Books()
+        self._bookkeeper = Bookkeeper(self.books, fold_view, self._report)
+        opening = fold_view.links()
+        self._seals = HashChain(self._report, opening)
         self._epoch, self._last_accepted = opening.claim.epoch, opening.last_accepted
         self._last_accepted_offset = -1
         self._engines = EngineCheck(opening.offset, opening.level, opening.claim)
@@ -78,14 +80,14 @@ class Auditor:
 
     @property
     def next_offset(self) -> int:
-        return self._witness.next_offset
+        return self._fold_view.next_offset
 
     def read(self, entry: Entry) -> None:
-        if heir := self._witness.heir_at(entry):
+        if heir := self._fold_view.heir_at(entry):
             self._note_fresh_start(entry)
             self._fresh_starts.append(FreshStart(entry.offset, heir.log_id))
             self.open(heir)
-        offset, folded = entry.offset, self._witness.hear(entry)
+        offset, folded = entry.offset, self._fold_view.hear(entry)
         self._check_form(entry, record := folded.record)
         engine_fault = self._engines.read(offset, record)
         if isinstance(record, Decision):
@@ -103,7 +105,7 @@ class Auditor:
         self._records += 1
         if self._kept and self._kept.offset == offset:
             self._check_head(self._kept)
-        self._clerk.enter(offset, folded)
+        self._bookkeeper.enter(offset, folded)
 
     def meet_gap(self) -> None:
         self._seals.finish()
@@ -130,7 +132,7 @@ class Auditor:
 
     def _close_books(self) -> None:
         self._seals.finish()
-        report_loose_ends(self.books, self._witness, self._report)
+        report_loose_ends(self.books, self._fold_view, self._report)
 
     def _unsealed_from(self) -> int | None:
         first = max(self._seals.sealed, self._vouched) + 1
@@ -178,3 +180,49 @@ class Auditor:
 
     def _add(self, offset: int, kind: Kind, message: str, **figures: int | str | None) -> None:
         self._report.add(Finding(offset, kind, "log", message, figures))
+
+
+async def audit(
+    log: Log,
+    kept: Head | None,
+    on_progress: Callable[[int, int], None],
+    acknowledged: Container[FreshStart] = (),
+) -> Audit:
+    """`kept` is a head from an earlier audit. No snapshot is trusted unless the log was trimmed."""
+    auditor, from_snapshot, fresh_starts = Auditor(kept), None, []
+    with suppress(MissingRecordError):
+        fold_view, label = await earliest_view(log)
+        if kept and kept.offset < fold_view.next_offset:
+            raise TrimmedError(fold_view.next_offset, ", after the head that was given")
+        auditor, from_snapshot = Auditor(kept, fold_view), label.offset if label else None
+        if label and label.began_at:
+            # A trim acknowledges nothing.
+            fresh_starts.append(FreshStart(label.began_at, label.log))
+    first, end = auditor.next_offset, await log.history.end()
+    start = min(first, await log.history.start())
+    unchecked = [Unchecked(0, start - 1, "trimmed"), Unchecked(start, first - 1, "no_state")]
+    while auditor.next_offset < end:
+        try:
+            async with aclosing(log.history.read(auditor.next_offset, end)) as entries:
+                async for entry in entries:
+                    auditor.read(entry)
+                    on_progress(entry.offset + 1 - first, end - first)
+        except MissingRecordError:
+            gap = auditor.next_offset
+            auditor.meet_gap()
+            with suppress(MissingRecordError):
+                if gap < (later := await view_at(log, None, on_progress)).next_offset:
+                    auditor.open(later)
+            if auditor.next_offset == gap:
+                unchecked.append(Unchecked(gap, end - 1, "gap"))
+                break
+            unchecked.append(Unchecked(gap, auditor.next_offset - 1, "gap"))
+    ranges = tuple(each for each in unchecked if each.first <= each.last)
+    found = auditor.finish()
+    fresh_starts += found.unacknowledged
+    return replace(
+        found,
+        unchecked=ranges,
+        from_snapshot=from_snapshot,
+        unacknowledged=tuple(each for each in fresh_starts if each not in acknowledged),
+    )

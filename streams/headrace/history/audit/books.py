@@ -1,29 +1,159 @@
-"""The audit's own account of who has what. It records, and leaves judging to others."""
+"""The audit's own account of who has what. It records, and leaves the judging to others."""
 
-from collections.abc import Callable, Container, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from headrace.history.audit.accounts import Host, JobAccount, Moment, Tenant
-from headrace.history.audit.footprints import footprint, is_portioned
+from headrace.history.audit.fold_view import Member, Progress, Terms
+from headrace.history.audit.pod_usage import Footprint, Measure, capacity, footprint, is_portioned
 from headrace.history.audit.queues import QueueAccounts
-from headrace.history.audit.witness import Member, Terms
+from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.decisions import Seat
 from headrace_schemas.devices import MAX_CARDS_PER_NODE
 from headrace_schemas.events import Policy
 from headrace_schemas.groups import DisruptionBudget
 from headrace_schemas.identity import Listed
-from headrace_schemas.objects import Kind, Node
+from headrace_schemas.objects import Kind, Needs, Node, Phase
+
+Standing = Literal["unplaced", "held", "running", "leaving", "succeeded"]
+
+
+class Moment(NamedTuple):
+    offset: int
+    time_ms: int
+
+
+class OpenCommand(NamedTuple):
+    """A command that has no outcome yet."""
+
+    command: BindPod | EvictPod | PartitionNode
+    since: Moment
+
+
+@dataclass(slots=True, eq=False)
+class PodAccount:
+    """A pod, or the room that is held for the replacement of one that was moved."""
+
+    key: str
+    uid: str
+    needs: Needs
+    owner_uid: str | None = None
+    priority: int = 0
+    phase: Phase = "Pending"
+    terminating: bool = False
+    evicted: bool = False
+    job: "JobAccount | None" = None
+    subgroup: str = ""
+    regrouped_at: int = -1
+    """The last record that gave it another job, or its job other terms."""
+
+    seat: Seat | None = None
+    held: bool = False
+    unbacked: bool = False
+    """Its fraction is only an annotation, which no reservation backs."""
+    footprint: Footprint | None = None
+    seated: Moment | None = None
+    """When a decision gave it its place. None if it was found there."""
+    moves_from: "NodeAccount | None" = None
+
+    bind: OpenCommand | None = None
+    overtaken: Moment | None = None
+    """When its node was last shown to have no room for it, while its bind was open."""
+    eviction: OpenCommand | None = None
+    unconfirmed_ms: int | None = None
+    """When the binder said that it was bound, until the informer says so too."""
+    denied: Moment | None = None
+    """When the informer last said, after that, that it had no node."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def standing(self) -> Standing:
+        if self.seat is None:
+            return "succeeded" if self.phase == "Succeeded" else "unplaced"
+        if self.held:
+            return "held"
+        return "leaving" if self.terminating or self.evicted else "running"
+
+    @property
+    def lineage(self) -> str:
+        """The same for a pod and its replacement."""
+        if self.job and self.job.terms.minimums:
+            return self.job.terms.job
+        return self.owner_uid or self.key
+
+
+@dataclass(slots=True, eq=False)
+class NodeAccount:
+    name: str
+    node: Node | None = None
+    tenants: dict[str, PodAccount] = field(default_factory=dict)
+    used: dict[Measure, int] = field(default_factory=dict)
+    """By pods that are bound or being bound, including those that are leaving."""
+    partition: OpenCommand | None = None
+    cleared_ms: int = 0
+    """When a pod last finished leaving it, or a partition ended."""
+    intruded_at: int = -1
+    """The last record in which a pod took room here that no decision had given it."""
+
+    def charge(self, takes: dict[Measure, int], sign: int) -> None:
+        used = self.used
+        for measure, amount in takes.items():
+            used[measure] = used.get(measure, 0) + sign * amount
+
+    def excesses(self, measures: dict[Measure, int]) -> Iterator[tuple[Measure, int]]:
+        """Those of them that are overdrawn, each with its capacity."""
+        for measure in measures:
+            bound = capacity(self.node, measure)
+            if bound is not None and self.used[measure] > bound:
+                yield measure, bound
+
+
+class Shortfall(NamedTuple):
+    subgroup: str | None
+    present: int
+    minimum: int
+
+
+@dataclass(slots=True, eq=False)
+class JobAccount:
+    terms: Terms
+    tenants: dict[str, PodAccount] = field(default_factory=dict)
+    counts: Counter[tuple[str | None, Standing]] = field(default_factory=Counter)
+    """For a gang: by subgroup, and under None in all."""
+    changed: Moment = Moment(-1, 0)  # noqa: RUF009 (immutable)
+    progress: dict[str | None, Progress] = field(default_factory=dict)
+    """As of when it was last judged."""
+
+    def shortfall(self, *standings: Standing) -> Shortfall | None:
+        """The first subgroup with too few pods that stand so."""
+        if self.terms.leader_first and len(self.tenants) == 1:
+            return None
+        for subgroup, stated in self.terms.minimums:
+            seen = Progress(stated, self.counts[subgroup, "succeeded"])
+            minimum, succeeded = self.progress.get(subgroup, seen)
+            present = sum(
+                succeeded if standing == "succeeded" else self.counts[subgroup, standing]
+                for standing in standings
+            )
+            if present < minimum:
+                return Shortfall(subgroup, present, minimum)
+        return None
 
 
 class Books:
-    def __init__(self, on_occupy: Callable[[Tenant, int], None] | None = None) -> None:
+    def __init__(self, on_occupy: Callable[[PodAccount, int], None] | None = None) -> None:
         """`on_occupy` hears of each pod as it takes up room, with +1, and gives it up, with -1."""
         self.now = Moment(-1, 0)
         self.policy = Policy()
         self.policy_ms = 0
-        self.tenants: dict[str, Tenant] = {}
-        self.moves: dict[str, Tenant] = {}
+        self.tenants: dict[str, PodAccount] = {}
+        self.moves: dict[str, PodAccount] = {}
         self.nodes: dict[str, Node] = {}
-        self.hosts: dict[str, Host] = {}
+        self.hosts: dict[str, NodeAccount] = {}
         self.jobs: dict[str, JobAccount] = {}
         self.queues = QueueAccounts()
         self.budgets: dict[str, DisruptionBudget] = {}
@@ -31,13 +161,13 @@ class Books:
         """By resource. Only the pods know the size of an MPS slice that no card has yet."""
         self._on_occupy = on_occupy
 
-    def find(self, key: str, uid: str) -> Tenant | None:
+    def find(self, key: str, uid: str) -> PodAccount | None:
         tenant = self.tenants.get(key) or self.moves.get(key)
         return tenant if tenant and tenant.uid == uid else None
 
-    def collection(self, kind: Kind) -> Mapping[str, Listed | Tenant]:
+    def collection(self, kind: Kind) -> Mapping[str, Listed | PodAccount]:
         """Empty for the kinds that the books do without."""
-        kept: dict[Kind, Mapping[str, Listed | Tenant]] = {
+        kept: dict[Kind, Mapping[str, Listed | PodAccount]] = {
             "Pod": self.tenants,
             "Node": self.nodes,
             "Queue": self.queues.declared,
@@ -55,10 +185,10 @@ class Books:
         else:
             del self.budgets[key]
 
-    def host(self, name: str) -> Host:
-        return self.hosts.get(name) or self.hosts.setdefault(name, Host(name))
+    def host(self, name: str) -> NodeAccount:
+        return self.hosts.get(name) or self.hosts.setdefault(name, NodeAccount(name))
 
-    def count(self, tenant: Tenant, sign: int) -> None:
+    def count(self, tenant: PodAccount, sign: int) -> None:
         """Call with -1 before a tenant changes, and with +1 after."""
         job, seat, standing = tenant.job, tenant.seat, tenant.standing
         if job and job.terms.minimums:
@@ -86,18 +216,18 @@ class Books:
             self.queues.charge(self.now.offset, job.terms, tenant.footprint.cost, sign)
         self._forget_if_empty(host)
 
-    def seat(self, tenant: Tenant, seat: Seat | None, *, held: bool = False) -> None:
+    def seat(self, tenant: PodAccount, seat: Seat | None, *, held: bool = False) -> None:
         self.count(tenant, -1)
         tenant.seat, tenant.held, tenant.seated = seat, held, self.now
         tenant.overtaken = None
         self.count(tenant, +1)
 
-    def mark_evicted(self, tenant: Tenant, evicted: bool) -> None:
+    def mark_evicted(self, tenant: PodAccount, evicted: bool) -> None:
         self.count(tenant, -1)
         tenant.evicted = evicted
         self.count(tenant, +1)
 
-    def remove(self, tenant: Tenant) -> None:
+    def remove(self, tenant: PodAccount) -> None:
         self.count(tenant, -1)
         self._leave_job(tenant)
         del (self.moves if tenant.moves_from else self.tenants)[tenant.key]
@@ -118,7 +248,7 @@ class Books:
             self.forget_cards(host, range(MAX_CARDS_PER_NODE))
         self._forget_if_empty(host)
 
-    def forget_cards(self, host: Host, indexes: Container[int]) -> None:
+    def forget_cards(self, host: NodeAccount, indexes: Container[int]) -> None:
         """Where the kubelet picks cards, an index that no annotation pins is only a way to count.
 
         The scheduler counts afresh when the cards change, or when a pod says that it is on one.
@@ -142,7 +272,7 @@ class Books:
             if tenant and not (settled and (job or not terms)):
                 self._join(tenant, subgroup, terms)
 
-    def _join(self, tenant: Tenant, subgroup: str, terms: Terms | None) -> None:
+    def _join(self, tenant: PodAccount, subgroup: str, terms: Terms | None) -> None:
         self.count(tenant, -1)
         self._leave_job(tenant)
         tenant.subgroup, tenant.regrouped_at = subgroup, self.now.offset
@@ -161,14 +291,14 @@ class Books:
             tenant.regrouped_at = self.now.offset
             self.count(tenant, +1)
 
-    def _leave_job(self, tenant: Tenant) -> None:
+    def _leave_job(self, tenant: PodAccount) -> None:
         if job := tenant.job:
             tenant.job = None
             del job.tenants[tenant.key]
             if not job.tenants:
                 del self.jobs[job.terms.job]
 
-    def _forget_if_empty(self, host: Host) -> None:
+    def _forget_if_empty(self, host: NodeAccount) -> None:
         if host.node is None and not host.tenants:
             self.hosts.pop(host.name, None)
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from headrace.history.audit.findings import Finding, Kind
-from headrace.history.audit.footprints import Cost
-from headrace.history.audit.witness import Terms
+from headrace.history.audit.fold_view import Terms
+from headrace.history.audit.pod_usage import Cost
 from headrace_schemas.queues import Queue
 
 UNLIMITED = -1

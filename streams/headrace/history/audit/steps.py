@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
-from headrace.history.audit.accounts import Errand, JobAccount, Tenant
-from headrace.history.audit.books import Books
+from headrace.history.audit.books import Books, JobAccount, OpenCommand, PodAccount
 from headrace.history.audit.findings import Finding, Report
-from headrace.history.audit.gangs import partial_gang
-from headrace.history.audit.geometries import partition_faults
-from headrace.history.audit.loops import Loops
-from headrace.history.audit.refusals import faults_of_refused
-from headrace.history.audit.room import overcommits, untimely_slices
-from headrace.history.audit.witness import Folded, Witness
+from headrace.history.audit.fold_view import Folded, FoldView
+from headrace.history.audit.invariants import (
+    Loops,
+    faults_of_refused,
+    overcommits,
+    partial_gang,
+    partition_faults,
+    untimely_slices,
+)
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release
 from headrace_schemas.records import Decision
@@ -19,10 +21,10 @@ _RACED = "events overtook the decision"
 
 
 class Steps:
-    def __init__(self, books: Books, witness: Witness, report: Report) -> None:
-        self._books, self._witness, self._report = books, witness, report
+    def __init__(self, books: Books, fold_view: FoldView, report: Report) -> None:
+        self._books, self._fold_view, self._report = books, fold_view, report
         self._loops = Loops()
-        self._charged: list[Tenant] = []
+        self._charged: list[PodAccount] = []
         self._released: set[str] = set()
         self._started: dict[JobAccount, bool] = {}
         """The gangs that this decision binds or evicts pods of, and whether it binds any."""
@@ -33,11 +35,11 @@ class Steps:
         limits_raced = bool(refused) or books.queues.tightened_at > basis
         subjects = self._subjects_of(decision.groups)
         # The findings in a log of level 1 stay those that its release gave.
-        if self._witness.level >= 2:
+        if self._fold_view.level >= 2:
             limits_raced |= any(each.regrouped_at > basis for each in subjects)
         gangs = {each.job for each in subjects if each.job and each.job.terms.minimums}
         for job in gangs:
-            job.progress = self._witness.progress_of(job.terms.job)
+            job.progress = self._fold_view.progress_of(job.terms.job)
         raced = {job for job in gangs if refused or job.changed.offset > basis}
         whole = {job for job in gangs if not job.shortfall("running")}
         self._charged, self._released, self._started = [], set(), {}
@@ -46,7 +48,7 @@ class Steps:
                 self._carry_out(group, basis, folded)
             elif position == refused[0] and basis == books.now.offset - 1:
                 self._add(faults_of_refused(books, group))
-        books.regroup(self._witness.regrouped())
+        books.regroup(self._fold_view.regrouped())
         self.open(folded.commands)
         self._check_queues(_RACED if limits_raced else None)
         for job, starts in self._started.items():
@@ -57,14 +59,14 @@ class Steps:
         books = self._books
         for command in commands:
             if isinstance(command, PartitionNode):
-                books.host(command.node).partition = Errand(command, books.now)
+                books.host(command.node).partition = OpenCommand(command, books.now)
             elif tenant := books.find(command.pod, command.uid):
                 if isinstance(command, BindPod):
-                    tenant.bind = Errand(command, books.now)
+                    tenant.bind = OpenCommand(command, books.now)
                 elif isinstance(command, EvictPod):
-                    tenant.eviction = Errand(command, books.now)
+                    tenant.eviction = OpenCommand(command, books.now)
 
-    def _subjects_of(self, groups: Iterable[Group]) -> list[Tenant]:
+    def _subjects_of(self, groups: Iterable[Group]) -> list[PodAccount]:
         steps = (step for group in groups for step in group.steps)
         keys = (step.pod for step in steps if isinstance(step, Bind | Hold | Evict))
         return list(filter(None, map(self._books.tenants.get, keys)))
@@ -98,7 +100,7 @@ class Steps:
             raced = finding.kind == "UsedSliceDropped" and host.intruded_at > basis
             self._report.add(finding, _RACED if raced else None)
 
-    def _bind(self, tenant: Tenant, step: Bind) -> None:
+    def _bind(self, tenant: PodAccount, step: Bind) -> None:
         books = self._books
         books.seat(tenant, step)
         host = books.host(step.node)
@@ -110,20 +112,20 @@ class Steps:
         if tenant.job and tenant.job.terms.minimums:
             self._started[tenant.job] = True
 
-    def _hold(self, tenant: Tenant, step: Hold) -> None:
+    def _hold(self, tenant: PodAccount, step: Hold) -> None:
         self._books.seat(tenant, step, held=True)
         # Room that only moves was within the limits when it was first given.
         if tenant.key not in self._released:
             self._charged.append(tenant)
 
-    def _release(self, tenant: Tenant) -> None:
+    def _release(self, tenant: PodAccount) -> None:
         if tenant.moves_from:
             self._books.remove(tenant)
         elif tenant.held:
             self._books.seat(tenant, None)
             self._released.add(tenant.key)
 
-    def _evict(self, tenant: Tenant, step: Evict, group: Group) -> None:
+    def _evict(self, tenant: PodAccount, step: Evict, group: Group) -> None:
         books = self._books
         if tenant.job is None and tenant.priority >= 0:
             message = "It is another scheduler's pod, and its priority is not negative"
@@ -133,7 +135,7 @@ class Steps:
             )
         if step.move_to and tenant.seat:
             key, origin = f"{tenant.key}#{tenant.uid}", books.host(tenant.seat.node)
-            move = books.moves[key] = Tenant(key, tenant.uid, tenant.needs, moves_from=origin)
+            move = books.moves[key] = PodAccount(key, tenant.uid, tenant.needs, moves_from=origin)
             books.seat(move, step.move_to, held=True)
         books.mark_evicted(tenant, True)
         if tenant.job and tenant.job.terms.minimums:

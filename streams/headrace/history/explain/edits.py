@@ -1,19 +1,47 @@
-"""A change to try for a pending pod, and the facts that suggest one."""
+"""Changes to try for a pending pod: to its requests, its nodes, its queue or its priority."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.placement.resource_fit import slots
 from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.ledger.amounts import RESOURCES, Amounts, plus, total
+from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
+from headrace.core.messages import gpus, quantity, queue_amount
+from headrace.core.projections.grouping import SYSTEM_CLASS_PREFIX
 from headrace.core.projections.jobs import job_of
+from headrace.core.projections.queue_shares import QueueShares, allowances, gpu_headroom
 from headrace.history.explain.model import Change
-from headrace.history.explain.survey import Survey
+from headrace.history.explain.node_report import NodeReport
+from headrace.history.explain.notes import some_of
 from headrace.simulation.objects import described
-from headrace_schemas.decisions import Cause, Verdict
+from headrace_schemas.decisions import Cause, Constraint, Verdict
+from headrace_schemas.devices import WHOLE_CARD_MILLI, ContainerGpus
 from headrace_schemas.groups import PodGroup, Wishes
-from headrace_schemas.objects import AnyObject, Needs
-from headrace_schemas.queues import PriorityClass
+from headrace_schemas.objects import AnyObject, Needs, Node
+from headrace_schemas.queues import Allowance, PriorityClass, Queue
+from headrace_schemas.rules import NodeRules, Toleration
+
+MAX_PRIORITY_CLASSES = 2
+
+_NO_ROOM = ("PodSchedulingErrors", "HeldForAnother")
+
+HOSTNAME = "kubernetes.io/hostname"
+
+# For each constraint, its name for people, and the field of `Needs` with the value that lifts it.
+_LIFTS: dict[Constraint, tuple[str, str, dict[str, object]]] = {
+    "NodeAffinity": ("required node affinity", "node_rules", {"affinity": None}),
+    "PodAffinity": ("required pod affinity", "pod_rules", {"affinity": ()}),
+    "PodAntiAffinity": ("required pod anti-affinity", "pod_rules", {"anti_affinity": ()}),
+    "TopologySpread": ("topology spread constraints", "pod_rules", {"spread": ()}),
+    "GpuFilter": ("filters and orders of cards", "gpus", {"rules": None}),
+    "GpuNuma": ("filters and orders of cards", "gpus", {"rules": None}),
+}
 
 
 class Edit(NamedTuple):
@@ -44,7 +72,7 @@ class Case:
         self.causes: tuple[Cause, ...] = verdict.causes
         # Room that is kept for another job hides what bars the pod from the other nodes.
         if self.reason == "HeldForAnother" and not blocker(self.state, pod):
-            self.causes = Survey(self.state, pod, cycle.later, ANYWHERE).count().failed
+            self.causes = NodeReport(self.state, pod, cycle.later, ANYWHERE).count().failed
 
     def with_needs(self, kind: str, message: str, change: Callable[[Needs], Needs]) -> Ladder:
         """Of all the job's pending pods. Empty if that would change none of them."""
@@ -74,3 +102,229 @@ class Case:
             membership = pod.membership.model_copy(update={"wishes": changed})
             pods.append(described(pod).model_copy(update={"membership": membership}))
         return Edit.of(kind, message, *pods)
+
+
+def queue_edits(case: Case) -> Iterator[Ladder]:
+    if case.reason == "QueueDoesNotExist":
+        yield [_new_queue(case)]
+    if case.leaf is None:
+        return
+    priced_out = any(cause.constraint == "GpuPrice" for cause in case.causes)
+    if case.reason == "OverLimit" or priced_out:
+        yield _raised(case, case.leaf, "limit")
+    if case.reason in ("NonPreemptibleOverQuota", *_NO_ROOM):
+        yield _raised(case, case.leaf, "quota")
+    if case.reason == "NonPreemptibleOverQuota":
+        yield [case.with_wishes("preemptible", "Make the job preemptible", preemptible=True)]
+    if case.reason in ("OverLimit", *_NO_ROOM):
+        yield _higher_priorities(case)
+
+
+def _new_queue(case: Case) -> Edit:
+    name, gpu_milli = case.job.spec.queue, case.wanted[0]
+    plenty = Allowance(quota=-1, limit=-1, weight_milli=1000)
+    gpu = plenty.model_copy(update={"quota": gpu_milli})
+    queue = Queue(name=name, uid=name, gpu=gpu, cpu=plenty, memory=plenty)
+    message = f'Create queue "{name}" with a gpu quota of {gpus(gpu_milli)} and no limits'
+    return Edit.of("create_queue", message, queue)
+
+
+def _raised(case: Case, leaf: QueueShares, field: Literal["limit", "quota"]) -> Ladder:
+    """By what the job needs, and then by enough for the jobs ahead of it too."""
+    job = case.job
+    lines = (
+        line
+        for line in case.state.job_index.job_classes.values()
+        if line[0].spec.queue == leaf.name
+    )
+    in_turn = (each for line in lines for each in line if each.order() <= job.order())
+    everybody = total(plus(each.request, each.allocated, -1) for each in in_turn)
+    edits = (_raise(case, leaf, field, wanted) for wanted in (case.wanted, everybody))
+    return [edit for edit in edits if edit.objects]
+
+
+def _raise(case: Case, leaf: QueueShares, field: str, wanted: Amounts) -> Edit:
+    queues, phrases = [], []
+    for shares in leaf.path:
+        firm = field == "quota" and case.reason == "NonPreemptibleOverQuota"
+        needed = plus(shares.non_preemptible if firm else shares.allocated, wanted)
+        bounds = shares.limit if field == "limit" else shares.deserved
+        raised = {}
+        for index, allowance in enumerate(allowances(shares.queue)):
+            # Work with GPUs is judged by the GPU quota alone.
+            counts = field == "limit" or index == 0 or not case.wanted[0]
+            if counts and case.wanted[index] and needed[index] > bounds[index]:
+                resource = RESOURCES[index]
+                raised[resource] = allowance.model_copy(update={field: needed[index]})
+                old, new = (queue_amount(resource, each[index]) for each in (bounds, needed))
+                phrases.append(
+                    f'the {resource} {field} of queue "{shares.name}" from {old} to {new}'
+                )
+        if raised:
+            queues.append(shares.queue.model_copy(update=raised))
+    return Edit.of(f"raise_{field}", f"Raise {', and '.join(phrases)}", *queues)
+
+
+def _higher_priorities(case: Case) -> Ladder:
+    """Those that would outrank something that runs in its queue."""
+    spec = case.job.spec
+    running = case.state.job_index.preemptible.get(spec.queue, {}).values()
+    lowest = min((job.spec.priority for job in running if job is not case.job), default=None)
+    if lowest is None:
+        return []
+    classes = sorted(
+        (each.value, name)
+        for name, each in case.state.catalog.priority_classes.items()
+        # Kubernetes keeps these for its own pods.
+        if each.value > max(lowest, spec.priority) and not name.startswith(SYSTEM_CLASS_PREFIX)
+    )
+    known = case.state.catalog.priority_classes
+    return [case.with_priority(known[name]) for _, name in classes[:MAX_PRIORITY_CLASSES]]
+
+
+def pod_edits(case: Case) -> Iterator[Ladder]:
+    if case.reason == "Gated":
+        yield case.with_needs("drop_gates", "Remove the scheduling gates", _setting(gates=None))
+    if case.leaf and case.reason in ("OverLimit", "NonPreemptibleOverQuota"):
+        each = gpu_headroom(case.leaf, case.job.spec.preemptible) // len(case.batch)
+        yield _smaller(case, Cause(constraint="Gpus", nodes=0, most_free=each))
+    for cause in case.causes:
+        yield _smaller(case, cause) if cause.most_free is not None else _lifted(case, cause)
+    if case.reason in ("NotReady", "PodSchedulingErrors"):
+        yield _lower_minimum(case)
+    if case.reason == "PodSchedulingErrors":
+        if case.job.spec.layout.confinement:
+            yield [case.with_wishes("drop_constraint", "Drop the topology rule", topology=None)]
+        yield _more_nodes(case)
+
+
+def _setting(**fields: object) -> partial[Needs]:
+    return partial(Needs.model_copy, update=fields)
+
+
+def _lifted(case: Case, cause: Cause) -> Ladder:
+    subject = cause.subject
+    if cause.constraint == "Taint" and subject:
+        change = partial(_tolerating, subject)
+        return case.with_needs("tolerate", f"Tolerate the taint {subject}", change)
+    if cause.constraint == "NodeSelector":
+        change = partial(_without_selector, subject.partition("=")[0])
+        return case.with_needs("drop_selector", f"Drop the node selector {subject}", change)
+    if cause.constraint == "HostPort":
+        return case.with_needs("drop_constraint", "Drop the host ports", _setting(host_ports=None))
+    if cause.constraint == "Cordoned":
+        hosts = sorted(case.state.ledger.nodes.items())
+        nodes = [host.node for _, host in hosts if host.node and host.node.cordoned]
+        message = f"Uncordon {some_of(node.name for node in nodes)}"
+        return [Edit.of("uncordon", message, *map(_uncordoned, nodes))]
+    if cause.constraint in _LIFTS:
+        name, field, update = _LIFTS[cause.constraint]
+        return case.with_needs(
+            "drop_constraint", f"Drop the {name}", partial(_amended, field, update)
+        )
+    return []
+
+
+def _amended(field: str, update: dict[str, object], needs: Needs) -> Needs:
+    part = getattr(needs, field)
+    return needs.model_copy(update={field: part and part.model_copy(update=update)})
+
+
+def _tolerating(taint: str, needs: Needs) -> Needs:
+    pair, _, effect = taint.rpartition(":")
+    key, _, value = pair.partition("=")
+    toleration = Toleration.model_validate({"key": key, "value": value or None, "effect": effect})
+    rules = needs.node_rules or NodeRules()
+    rules = rules.model_copy(update={"tolerations": (*rules.tolerations, toleration)})
+    return needs.model_copy(update={"node_rules": rules})
+
+
+def _without_selector(key: str, needs: Needs) -> Needs:
+    selector = needs.node_rules.selector if needs.node_rules else ()
+    return _amended("node_rules", {"selector": tuple(r for r in selector if r.key != key)}, needs)
+
+
+def _uncordoned(node: Node) -> Node:
+    taints = tuple(each for each in node.taints if each.key != "node.kubernetes.io/unschedulable")
+    return node.model_copy(update={"cordoned": False, "taints": taints})
+
+
+def _smaller(case: Case, cause: Cause) -> Ladder:
+    """Down to the most that any of the nodes has."""
+    most, asked = cause.most_free or 0, case.pod.shape.needs.gpus
+    if cause.constraint == "Resource":
+        amount, change = f"{quantity(cause.subject, most)} {cause.subject}", partial(_less, cause)
+    elif cause.constraint == "GpuMemory":
+        amount, change = f"{most} MiB of each GPU", partial(_less_gpu, "memory_mib", most)
+    elif cause.constraint == "GpuCores":
+        amount, change = f"{most}% of each GPU's cores", partial(_less_gpu, "cores", most)
+    elif cause.constraint == "Gpus" and asked and asked.milli < WHOLE_CARD_MILLI:
+        most //= asked.count
+        amount, change = f"{gpus(most)} of each GPU", partial(_less_gpu, "milli", most)
+    elif cause.constraint == "Gpus":
+        most //= WHOLE_CARD_MILLI
+        amount, change = f"{most} GPU{'s' * (most > 1)}", partial(_less_gpu, "count", most)
+    else:
+        return []
+    return case.with_needs("smaller_request", f"Ask for {amount}", change) if most > 0 else []
+
+
+def _less(cause: Cause, needs: Needs) -> Needs:
+    resource, most = cause.subject, cause.most_free or 0
+    if needs.requests.get(resource, 0) <= most:
+        return needs
+    slices = needs.slices and tuple(
+        each.model_copy(update={"count": most}) if each.resource == resource else each
+        for each in needs.slices
+    )
+    return needs.model_copy(
+        update={"requests": needs.requests | {resource: most}, "slices": slices}
+    )
+
+
+def _less_gpu(field: str, most: int, needs: Needs) -> Needs:
+    if (asked := needs.gpus) is None:
+        return needs
+    update: dict[str, object] = {field: most} if (getattr(asked, field, 0) or 0) > most else {}
+    if asked.containers and field in ContainerGpus.model_fields:
+        # A container with no `memory_mib` asks for a percentage.
+        update["containers"] = tuple(
+            each
+            if (own := getattr(each, field)) is not None and own <= most
+            else each.model_copy(update={field: most})
+            for each in asked.containers
+        )
+    return _amended("gpus", update, needs)
+
+
+def _lower_minimum(case: Case) -> Ladder:
+    group, shape = case.group, case.pod.shape
+    if group is None or group.subgroups:
+        return []
+    room = int(slots(case.state.columns, shape, case.cycle.later).sum())
+    minimum = len(list(case.job.placed())) + min(room, len(case.pending))
+    if not 0 < minimum < group.min_member:
+        return []
+    message = f"Lower the gang's minimum from {group.min_member} to {minimum}"
+    return [Edit.of("lower_minimum", message, group.model_copy(update={"min_member": minimum}))]
+
+
+def _more_nodes(case: Case) -> Ladder:
+    """Like the node that would hold the most such pods: one, or enough for the whole gang."""
+    state = case.state
+    each = slots(state.columns, case.pod.shape, View.EMPTY)
+    row = np.lexsort((state.columns.facts.name_rank, -each))[0]
+    node = state.ledger.rows[row].node
+    if node is None or not each[row]:
+        return []
+    names = [f"{node.name}-new-{n + 1}" for n in range(-(-len(case.batch) // int(each[row])))]
+    copies = [
+        node.model_copy(update={"name": name, "labels": node.labels | {HOSTNAME: name}})
+        for name in names
+    ]
+    return [
+        Edit.of(
+            "add_nodes", f"Add {count} node{'s' * (count > 1)} like {node.name}", *copies[:count]
+        )
+        for count in sorted({1, len(copies)})
+    ]

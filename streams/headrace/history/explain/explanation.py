@@ -1,24 +1,87 @@
 """Putting an explanation together from as few states as will do."""
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import aclosing, closing
 from datetime import datetime
 
+from headrace.core.fold.records import Folded, fold
 from headrace.core.ledger.pods import pod_order
-from headrace.history.explain.chronicle import MAX_NOTES, Chronicle, Life
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.dismantling import dismantle
 from headrace.history.explain.eviction import explain_eviction
 from headrace.history.explain.model import Explanation, PodStatus, Waiting
 from headrace.history.explain.notes import Act, Note, entries_of
 from headrace.history.explain.placement import explain_placement
+from headrace.history.explain.pod_history import MAX_NOTES, Life, PodHistory
 from headrace.history.explain.subjects import Subject, find_subject
 from headrace.history.explain.waiting import explain_waiting
-from headrace.history.explain.walker import Walker
-from headrace.log.interface import Log
+from headrace.history.moments import state_at
+from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.interface import Entry, Log, entry_at
 from headrace_schemas.decisions import Bind, Evict, Hold
+from headrace_schemas.records import Decision, decode_record
+
+# Folding this much takes about as long as restoring a large cluster's snapshot.
+MAX_STRIDE_BYTES = 8 * 2**20
 
 MAX_TIMELINE_ENTRIES = 200
 # Groups that left no trace of their fate. Each may cost a state.
 MAX_GROUPS_FOLDED = 4
+
+
+class Walker:
+    def __init__(self, log: Log, on_progress: Callable[[int, int], None]) -> None:
+        self._log, self._on_progress = log, on_progress
+        self._state: ClusterState | None = None
+
+    async def to(self, offset: int) -> ClusterState:
+        """The state after this record. It is valid until the next move."""
+        if self._state and (stride := await self._stride(self._state, offset)) is not None:
+            for entry in stride:
+                fold(self._state, entry.offset, entry.value)
+        else:
+            # Let go first, so that two states are never in memory.
+            self.close()
+            self._state = await state_at(self._log, offset, self._on_progress)
+        return self._state
+
+    def close(self) -> None:
+        if self._state:
+            dismantle(self._state)
+        self._state = None
+
+    async def over(self, offset: int) -> Folded:
+        """What the fold makes of this record."""
+        return fold(await self.to(offset - 1), offset, await self._value(offset))
+
+    async def to_basis(self, offset: int) -> tuple[ClusterState, Decision]:
+        """The decision at this offset, and the state that it was made from."""
+        decision = decode_record(await self._value(offset))
+        assert isinstance(decision, Decision)
+        if 0 <= decision.basis_offset < offset:
+            state = await self.to(decision.basis_offset)
+            if state.chain.log_hash.hex() == decision.log_hash:
+                return state, decision
+        raise HeadraceError(
+            f"the decision at offset {offset} was not made from the records before it",
+            "The log has been altered; `headrace audit` shows where.",
+        )
+
+    async def _value(self, offset: int) -> bytes:
+        return (await entry_at(self._log.history, offset)).value
+
+    async def _stride(self, state: ClusterState, offset: int) -> list[Entry] | None:
+        if offset < state.chain.offset:
+            return None
+        stride, size_bytes = [], 0
+        async with aclosing(self._log.history.read(state.chain.offset + 1, offset + 1)) as entries:
+            async for entry in entries:
+                stride.append(entry)
+                size_bytes += len(entry.value)
+                if size_bytes > MAX_STRIDE_BYTES or is_fresh_start(entry):
+                    return None
+        return stride
 
 
 async def explain(
@@ -38,17 +101,17 @@ async def explain(
 async def _explain(
     walker: Walker, name: str, subject: Subject, on_progress: Callable[[int, int], None]
 ) -> Explanation:
-    is_job, chronicle, end = subject
-    await _settle_doubts(walker, chronicle.notes)
-    steps = [note for note in chronicle.notes if note.step and note.happened]
+    is_job, pod_history, end = subject
+    await _settle_doubts(walker, pod_history.notes)
+    steps = [note for note in pod_history.notes if note.step and note.happened]
     evicted = next((note for note in reversed(steps) if isinstance(note.step, Evict)), None)
-    placed = _deciding_step(chronicle, steps)
+    placed = _deciding_step(pod_history, steps)
 
     eviction = placement = None
     for note in sorted(filter(None, (evicted, placed)), key=lambda note: note.offset):
         assert note.act is not None
         # The state that it was decided from has been trimmed.
-        if 0 <= note.act.basis_offset < chronicle.start_offset:
+        if 0 <= note.act.basis_offset < pod_history.start_offset:
             continue
         state, decision = await walker.to_basis(note.offset)
         if note is evicted:
@@ -58,8 +121,10 @@ async def _explain(
         # Or the walker could not let go of it before it restores the next.
         del state
 
-    pods = [await _status(walker, life, end.offset) for _, life in sorted(chronicle.lives.items())]
-    timeline = list(entries_of(chronicle.notes))
+    pods = [
+        await _status(walker, life, end.offset) for _, life in sorted(pod_history.lives.items())
+    ]
+    timeline = list(entries_of(pod_history.notes))
     return Explanation(
         name=name,
         kind="job" if is_job else "pod",
@@ -68,10 +133,10 @@ async def _explain(
         pods=tuple(pods),
         timeline=tuple(timeline[-MAX_TIMELINE_ENTRIES:]),
         timeline_truncated=len(timeline) > MAX_TIMELINE_ENTRIES
-        or len(chronicle.notes) == MAX_NOTES,
+        or len(pod_history.notes) == MAX_NOTES,
         eviction=eviction,
         placement=placement,
-        waiting=await _waiting(walker, chronicle, pods, end.offset, on_progress),
+        waiting=await _waiting(walker, pod_history, pods, end.offset, on_progress),
     )
 
 
@@ -86,11 +151,11 @@ async def _settle_doubts(walker: Walker, notes: Iterable[Note]) -> None:
             act.took_effect = not (folded.rejection or act.position in folded.refused_groups)
 
 
-def _deciding_step(chronicle: Chronicle, steps: list[Note]) -> Note | None:
+def _deciding_step(pod_history: PodHistory, steps: list[Note]) -> Note | None:
     """The one that chose the node which a pod has or last had. Of a job's, the earliest."""
     chose: dict[str, Note] = {}
     for note in steps:
-        life, step = chronicle.lives.get(note.pod), note.step
+        life, step = pod_history.lives.get(note.pod), note.step
         if life is None or note.uid != life.seen.uid or isinstance(step, Evict):
             continue
         earlier = chose[note.pod].step if note.pod in chose else None
@@ -118,7 +183,7 @@ async def _status(walker: Walker, life: Life, offset: int) -> PodStatus:
 
 async def _waiting(
     walker: Walker,
-    chronicle: Chronicle,
+    pod_history: PodHistory,
     pods: list[PodStatus],
     offset: int,
     on_progress: Callable[[int, int], None],
@@ -127,7 +192,7 @@ async def _waiting(
     keys = [pod.name for pod in pods if pod.stage in ("pending", "waiting")]
     if all(pod.stage == "deleted" and pod.node is None for pod in pods):
         keys = [pod.name for pod in pods]
-        ends = (life.terminating_at or life.deleted_at for life in chronicle.lives.values())
+        ends = (life.terminating_at or life.deleted_at for life in pod_history.lives.values())
         offset = min(filter(None, ends), default=offset + 1) - 1
     if not keys:
         return None

@@ -9,16 +9,19 @@ from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.placement.search import ANYWHERE, Area
 from headrace.core.engine.starvation import find_kept_nodes
-from headrace.core.ledger.nodes import View
+from headrace.core.ledger.devices.shared_cards import SCORE_SCALE, card_scores
+from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.jobs import job_of
+from headrace.core.rows import node_row
 from headrace.core.state import ClusterState
 from headrace.history.explain import scene
-from headrace.history.explain.cards import card_choice
-from headrace.history.explain.model import NodeOption, Placement
+from headrace.history.explain.model import CardOption, NodeOption, Placement
+from headrace.history.explain.node_report import NodeReport
 from headrace.history.explain.notes import Act, job_title, some_of
-from headrace.history.explain.survey import Survey
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Seat
+from headrace_schemas.events import Policy
 from headrace_schemas.records import Decision
 
 _REASONS = {
@@ -46,6 +49,8 @@ _REASONS = {
     "policy": "the policy gave it a lower cost than {other}",
     "name": "it tied with {other} on every measure, and its name comes first",
 }
+
+_HAMI_KEYS = {"binpack": "the highest score", "spread": "the lowest score", "numa": "NUMA node"}
 
 
 def explain_placement(state: ClusterState, decision: Decision, act: Act, key: str) -> Placement:
@@ -121,7 +126,7 @@ class _Onlooker(FreeResources):
     def watch_evictions(self, groups: Sequence[Group], group: Group, area: Area) -> None:
         """Nodes are cleared in the order of their victims, so no ranking of nodes explains it."""
         cycle, host = self._cycle, self._host
-        before = Survey(cycle.state, self._pod, cycle.later, area).count()
+        before = NodeReport(cycle.state, self._pod, cycle.later, area).count()
         scene.evict(cycle, group)
         for pod, seat in self._seats.items():
             if pod is self._pod:
@@ -151,9 +156,9 @@ class _Onlooker(FreeResources):
         cycle, pod, host = self._cycle, self._pod, self._host
         area = cycle.charges.narrow(area, pod)
         # Room that is free now goes before room that will be.
-        view, survey = View.NOW, Survey(cycle.state, pod, View.NOW, area)
+        view, survey = View.NOW, NodeReport(cycle.state, pod, View.NOW, area)
         if isinstance(self._seats[pod], Hold) and host.name not in survey.feasible_nodes():
-            view, survey = View.LATER, Survey(cycle.state, pod, View.LATER, area)
+            view, survey = View.LATER, NodeReport(cycle.state, pod, View.LATER, area)
         ranked = survey.best_first()
         options = [survey.option(host)]
         if self._held_on == host.name:
@@ -172,7 +177,7 @@ class _Onlooker(FreeResources):
         }
 
 
-def _reason(decided_by: str, options: list[NodeOption], survey: Survey) -> str:
+def _reason(decided_by: str, options: list[NodeOption], survey: NodeReport) -> str:
     chosen, other = options[0], options[:2][-1]
     return _REASONS[decided_by].format(
         other=other.node,
@@ -181,3 +186,48 @@ def _reason(decided_by: str, options: list[NodeOption], survey: Survey) -> str:
         policy="binpack" if survey.packs else "spread",
         fewest="fewest" if survey.packs else "most",
     )
+
+
+def card_choice(
+    policy: Policy, host: NodeState, shape: Shape, seat: Seat, view: View
+) -> dict[str, Any]:
+    """The `cards` and `card_message` of a placement."""
+    if host.node is None or not shape.wants_gpus:
+        return {}
+    scores = None
+    if host.dialect == "hami" and shape.card_count:
+        # Each container is scored apart. This is the first to choose.
+        ask = min(shape.containers, key=lambda each: each.passing)
+        scores = card_scores(host.cards, host.card_loads(view), ask, shape.card_rules, policy)
+    free = host.free_per_card(view)
+    cards = [
+        CardOption(
+            card=row,
+            chosen=row.index in seat.cards,
+            free_milli=None if shape.slices else max(0, free[row.index]),
+            score=scores[row.index] / SCORE_SCALE if scores else None,
+        )
+        for row in node_row(host, host.node).cards
+    ]
+    return {"cards": cards, "card_message": _rule(policy, host, shape)}
+
+
+def _rule(policy: Policy, host: NodeState, shape: Shape) -> str | None:
+    """None for whole cards, which are alike, and which the kubelet picks."""
+    if not shape.card_count:
+        return "The kubelet picks the card of each slice"
+    if host.dialect == "tke":
+        return "TKE takes the card that fits with the fewest free cores, then the least free memory"
+    if host.dialect == "hami":
+        chain = shape.card_rules.card_order or (policy.hami_card_order,)
+        keys = ", then ".join(_HAMI_KEYS[key] for key in chain)
+        by_numa = shape.card_rules.one_numa_node or policy.hami_scoring == "classic"
+        if by_numa and chain in (("binpack",), ("spread",)):
+            keys = f"NUMA node, then {keys}"
+        return f"Among the cards that fit, HAMi's {','.join(chain)} goes by {keys}"
+    if shape.is_fraction and shape.card_count == 1 and policy.placement == "value":
+        return "value takes the card that loses the least worth to later pods"
+    if shape.is_fraction:
+        which = "emptiest" if policy.placement == "spread" else "fullest"
+        return f"{policy.placement} takes the {which} card that fits, then the lowest index"
+    return None

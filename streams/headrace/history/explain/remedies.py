@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
+from headrace.core.engine.decide import decide
 from headrace.core.fold import objects
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import same_cause
+from headrace.core.projections.jobs import job_of
 from headrace.core.state import ClusterState
 from headrace.history.explain import scene
-from headrace.history.explain.edits import Case, Edit, Ladder
+from headrace.history.explain.edits import Case, Edit, Ladder, pod_edits, queue_edits
 from headrace.history.explain.model import Change, Remedy
-from headrace.history.explain.pod_edits import pod_edits
-from headrace.history.explain.queue_edits import queue_edits
-from headrace.history.explain.reruns import Success, rerun, rerun_alone
 from headrace.simulation.objects import described, objects_of_kind
-from headrace_schemas.decisions import Verdict
+from headrace_schemas.decisions import Bind, Evict, Hold, Verdict
 from headrace_schemas.objects import AnyObject
 
 MAX_TRIALS = 24
@@ -27,6 +27,35 @@ MAX_CHANGES_TOGETHER = 3
 
 Lead = tuple[tuple[Edit, ...], Verdict]
 """Changes that took the pod as far as another reason."""
+
+
+class Success(NamedTuple):
+    node: str
+    evicts: tuple[str, ...]
+
+
+def rerun(state: ClusterState, pod: PodState) -> Success | Verdict | None:
+    """It wipes the pod's last reason, so that the decision gives one with the latest figures."""
+    pod.report = None
+    decision = decide(state, whole_cycle=True)
+    if decision is None:
+        return None
+    for step in (step for group in decision.groups for step in group.steps):
+        if isinstance(step, Bind | Hold) and step.pod == pod.key:
+            ours = (group for group in decision.groups if group.job == job_of(pod).spec.id)
+            victims = (s.pod for group in ours for s in group.steps if isinstance(s, Evict))
+            return Success(step.node, tuple(sorted(victims)))
+    return next((each.verdict for each in decision.deferrals if pod.key in each.pods), None)
+
+
+def rerun_alone(state: ClusterState, pod: PodState) -> Success | Verdict | None:
+    """As if no other job were served. Behind a backlog, that is a small part of a cycle's work."""
+    job_index, job = state.job_index, job_of(pod)
+    lines, job_index.job_classes = job_index.job_classes, {job.spec.id: [job]}
+    try:
+        return rerun(state, pod)
+    finally:
+        job_index.job_classes = lines
 
 
 class Experiments:

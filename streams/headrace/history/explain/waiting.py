@@ -13,10 +13,9 @@ from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState
 from headrace.history.explain import scene
 from headrace.history.explain.model import Line, Waiting
+from headrace.history.explain.node_report import NodeReport
 from headrace.history.explain.notes import MAX_NAMED, some_of
-from headrace.history.explain.remedies import Experiments
-from headrace.history.explain.reruns import Success, rerun, rerun_alone
-from headrace.history.explain.survey import Survey
+from headrace.history.explain.remedies import Experiments, Success, rerun, rerun_alone
 from headrace_schemas.decisions import Verdict
 
 # A cycle that gives up held room ends there, and only the next one places anything.
@@ -37,7 +36,7 @@ def explain_waiting(
         if pod.held:
             return _held(state, pod, found)
         area = cycle.charges.narrow(ANYWHERE, pod)
-        nodes = None if blocker(state, pod) else Survey(state, pod, cycle.later, area).count()
+        nodes = None if blocker(state, pod) else NodeReport(state, pod, cycle.later, area).count()
         found = found.model_copy(update={"nodes": nodes, "line": _line(cycle, job_of(pod))})
     if not state.current:
         stalled = "Nothing is decided while a list is under way or a watch is lost"

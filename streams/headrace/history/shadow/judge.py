@@ -6,18 +6,21 @@ decide, but no decision is ever folded, so it only ever describes what really ha
 
 from collections.abc import Iterable, Iterator
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from headrace.core.engine.decide import decide
 from headrace.core.fold.clock import step_of
 from headrace.core.ledger.chain import Batches, Chain
+from headrace.core.ledger.nodes import View
+from headrace.core.ledger.pods import PodState
+from headrace.core.messages import eviction_wording, gpus, wording
 from headrace.core.state import ClusterState
 from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
 from headrace.history.shadow.marking import is_marked, unmarked
-from headrace.history.shadow.placements import judge_placement
-from headrace.history.shadow.survey import Survey
 from headrace.log.interface import Entry, Message
 from headrace.log.records import record_in
 from headrace.simulation.cluster import Simulation
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Step
 from headrace_schemas.events import Event, ObjectUpserted, Policy, PolicyChanged, Ticked
 from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, EventBatch
@@ -26,11 +29,110 @@ from headrace_schemas.records import Claimed, EventBatch
 _NOBODY = Policy(scheduler_names=())
 
 
+def judge_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:
+    """None if the core agrees. The pod must be pending."""
+    assert pod.job is not None
+    # Room that we would give to other jobs is in truth still free, so they get no turn.
+    decision = decide(state, whole_cycle=True, only=pod.job)
+    groups = decision.groups if decision else ()
+    steps = [step for group in groups if group.job == pod.job.spec.id for step in group.steps]
+    binds = [step for step in steps if isinstance(step, Bind)]
+    # Equal pods of one job can swap places.
+    if any(bind.node == node and _are_alike(state.pods[bind.pod], pod) for bind in binds):
+        return None
+    for step in steps:
+        if isinstance(step, Bind) and step.pod == pod.key:
+            message = f"{_free(state, node)}, and {_free(state, step.node)}"
+            return Difference("other_node", pod.key, message, node, step.node)
+        if isinstance(step, Hold) and step.pod == pod.key:
+            message = f"It would wait for room on {step.node}{_means(steps)}"
+            return Difference("left_pending", pod.key, message, node, step.node, "WaitingForRoom")
+    for deferral in decision.deferrals if decision else ():
+        if pod.key in deferral.pods:
+            verdict = deferral.verdict
+            return Difference("left_pending", pod.key, wording(verdict), node, None, verdict.reason)
+    message = "It would wait for a later cycle"
+    return Difference("left_pending", pod.key, message, node, None, "WaitingForRoom")
+
+
+def _are_alike(one: PodState, other: PodState) -> bool:
+    return (one.job, one.shape, one.subgroup) == (other.job, other.shape, other.subgroup)
+
+
+def _free(state: ClusterState, node: str) -> str:
+    host = state.ledger.nodes.get(node)
+    if host is None or host.node is None:
+        return f"{node} had not been seen"
+    return f"{node} had {gpus(host.free_gpu_milli(View.NOW))} GPUs free"
+
+
+def _means(steps: list[Step]) -> str:
+    victims = [step.pod for step in steps if isinstance(step, Evict)]
+    if victims:
+        others = f" and {len(victims) - 1} more" if victims[1:] else ""
+        return f", after evicting {victims[0]}{others}"
+    return ", after partitioning it" if any(isinstance(step, Partition) for step in steps) else ""
+
+
+@dataclass(slots=True)
+class _Intent:
+    since_ms: int
+    told: bool = False
+
+
+class PendingPods:
+    """An intent counts once it has lasted, since the other scheduler may merely be slower."""
+
+    def __init__(self, patience_ms: int) -> None:
+        self._patience_ms = patience_ms
+        self._intents: dict[tuple[str, str], _Intent] = {}
+        self._next_ms = 0
+
+    def is_due(self, now_ms: int) -> bool:
+        return now_ms >= self._next_ms
+
+    def look(self, state: ClusterState, unchanged_since_ms: int) -> Iterator[Difference]:
+        self._next_ms = state.now_ms + self._patience_ms
+        decision = decide(state, whole_cycle=True)
+        earlier, self._intents = self._intents, {}
+        for group in decision.groups if decision else ():
+            for uid, difference in _differences(state, group):
+                name = difference.kind, uid
+                intent = self._intents.setdefault(
+                    name, earlier.get(name) or _Intent(unchanged_since_ms)
+                )
+                if not intent.told and state.now_ms - intent.since_ms >= self._patience_ms:
+                    intent.told = True
+                    yield difference
+
+
+def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Difference]]:
+    job = state.job_index.jobs.get(group.job)
+    for step in group.steps:
+        match step:
+            case Bind() | Hold():
+                when = "now" if isinstance(step, Bind) else "once room is made"
+                message = f"It stays pending, but would start on {step.node} {when}"
+                yield step.uid, Difference("would_place", step.pod, message, our_node=step.node)
+            case Evict():
+                message = eviction_wording(group.action, job.spec if job else None, step)
+                there = state.pods[step.pod].node
+                moved_to = step.move_to.node if step.move_to else None
+                yield step.uid, Difference("would_evict", step.pod, message, there, moved_to)
+            case Partition():
+                cards = "; ".join(
+                    ", ".join(f"{count} {resource}" for resource, count in card.items()) or "none"
+                    for card in step.cards
+                )
+                message = f"Its cards would be cut into: {cards}"
+                yield step.uid, Difference("would_partition", step.node, message, None, step.node)
+
+
 class Judge:
     def __init__(self, patience_ms: int = DEFAULT_PATIENCE_MS) -> None:
         self._mirror = Simulation(_NOBODY)
         self._state = self._mirror.state
-        self._survey = Survey(patience_ms)
+        self._survey = PendingPods(patience_ms)
         self._chain = Chain()
         self._now_ms = 0
         """The log's. The mirror's clock is never set, so its own time may differ."""

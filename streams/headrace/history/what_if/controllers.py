@@ -4,20 +4,91 @@ Each consequence keeps its recorded delay and its recorded place among the event
 A rerun that decides as the record did therefore meets the very same events in the same order.
 """
 
-from collections.abc import Callable
+import heapq
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from headrace.history.what_if.agenda import LAST, Agenda
 from headrace.history.what_if.lives import Ending
-from headrace.history.what_if.retention import Retention
 from headrace.history.what_if.script import Aftermath, Fate, Script, Sequel
 from headrace.simulation.objects import deletion, unplaced
-from headrace_schemas.events import Event, ObjectUpserted
-from headrace_schemas.objects import Pod
+from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
+from headrace_schemas.groups import Reference, Workload
+from headrace_schemas.objects import AnyObject, Kind, Pod, VolumeClaim
+
+# For what the log never saw: after all that it did see in that millisecond.
+LAST = 2**63
+
+_Name = tuple[Kind, str]
 
 _JUST_GONE = (Sequel(0, LAST, "gone"),)
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, int, int, Callable[[], None]]] = []
+        self._ties = count()
+
+    def add(self, time_ms: int, serial: int, chore: Callable[[], None]) -> None:
+        heapq.heappush(self._heap, (time_ms, serial, next(self._ties), chore))
+
+    @property
+    def next_place(self) -> tuple[int, int] | None:
+        """The time and serial of the first chore."""
+        return self._heap[0][:2] if self._heap else None
+
+    def do_next(self) -> None:
+        heapq.heappop(self._heap)[-1]()
+
+
+class Retention:
+    def __init__(self) -> None:
+        self._needs: dict[Hashable, list[_Name]] = {}
+        self._users: Counter[_Name] = Counter()
+        self._postponed: dict[_Name, ObjectDeleted] = {}
+
+    def hold(self, holder: Hashable, item: AnyObject) -> None:
+        """Keep what the item refers to, until the holder lets go."""
+        if holder not in self._needs and (needs := list(_references(item))):
+            self._needs[holder] = needs
+            self._users.update(needs)
+
+    def let_go(self, holder: Hashable) -> Iterator[ObjectDeleted]:
+        """Yield the deletions that were waiting only for this holder."""
+        for name in self._needs.pop(holder, ()):
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+                if postponed := self._postponed.pop(name, None):
+                    yield from self.delete(postponed)
+
+    def upsert(self, item: AnyObject) -> None:
+        self._postponed.pop((item.collection, item.key), None)
+        self.hold((item.collection, item.key), item)
+
+    def delete(self, deletion: ObjectDeleted) -> Iterator[ObjectDeleted]:
+        name = deletion.kind, deletion.key
+        if name in self._users:
+            self._postponed[name] = deletion
+        else:
+            yield deletion
+            yield from self.let_go(name)
+
+
+def _references(item: AnyObject) -> Iterator[_Name]:
+    references: tuple[Reference | None, ...] = ()
+    if isinstance(item, Pod):
+        yield from (("VolumeClaim", f"{item.namespace}/{c.name}") for c in item.needs.claims or ())
+        if item.membership:
+            references = item.membership.group, item.membership.owner
+    elif isinstance(item, Workload):
+        references = (item.owner,)
+    elif isinstance(item, VolumeClaim) and item.volume:
+        yield "Volume", item.volume
+    namespace = item.key.partition("/")[0]
+    yield from ((each.collection, f"{namespace}/{each.name}") for each in references if each)
 
 
 @dataclass(slots=True, eq=False)

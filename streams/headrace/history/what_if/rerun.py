@@ -5,12 +5,9 @@ from collections.abc import Callable
 from headrace.core.engine.decide import wake_is_due
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
-from headrace.history.what_if.agenda import LAST, Agenda
-from headrace.history.what_if.controllers import Controllers
-from headrace.history.what_if.geometry import with_present_geometry
+from headrace.history.what_if.controllers import LAST, Agenda, Controllers, Retention
 from headrace.history.what_if.lives import Lives, News, is_reservation
 from headrace.history.what_if.meter import Meter, Outcome
-from headrace.history.what_if.retention import Retention
 from headrace.history.what_if.scenario import Recorded, Scenario
 from headrace.history.what_if.script import Alteration, Arrival, Cue, Decided, Script
 from headrace.log.interface import Message
@@ -195,3 +192,23 @@ def _without_reservations(pod: Pod) -> Pod:
     """A rerun has no reservation pods, so it takes the cards that a fraction names as reserved."""
     portions = tuple(each.model_copy(update={"reservation": None}) for each in pod.portions or ())
     return pod.model_copy(update={"portions": portions, "unverified": None})
+
+
+def with_present_geometry(recorded: Node, present: Node | None) -> Node:
+    if not (present and present.partitioning and recorded.partitioning):
+        return recorded
+    if (present.dialect, len(present.cards)) != (recorded.dialect, len(recorded.cards)):
+        return recorded
+    cards = tuple(
+        card.model_copy(update={"slices": cut.slices})
+        for card, cut in zip(recorded.cards, present.cards, strict=True)
+    )
+    slices = {
+        piece.resource for card in (*recorded.cards, *present.cards) for piece in card.slices or ()
+    }
+    allocatable = {name: n for name, n in recorded.allocatable.items() if name not in slices}
+    allocatable |= {name: n for name, n in present.allocatable.items() if name in slices}
+    partitioning = recorded.partitioning.model_copy(update={"settled": True})
+    return recorded.model_copy(
+        update={"cards": cards, "allocatable": allocatable, "partitioning": partitioning}
+    )

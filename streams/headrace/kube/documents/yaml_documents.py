@@ -60,7 +60,7 @@ def parse_yaml(content: bytes, file: str, *, verbatim: bool = False) -> list[Doc
             "Dump the cluster with -o json, which may be larger and reads much faster.",
         )
     try:
-        lines = _Survey(file).first_lines(content)
+        lines = _SizeCheck(file).first_lines(content)
         values = yaml.load_all(content, _Verbatim if verbatim else _Loader)
         return [Document(line, value) for line, value in zip(lines, values, strict=True)]
     except ReaderError as error:
@@ -105,7 +105,7 @@ class _OpenCollection:
     extent: _Extent = field(default_factory=lambda: _Extent(levels=1))
 
 
-class _Survey:
+class _SizeCheck:
     """Checks the parser's events before anything is built from them.
 
     The loader recurses in C, where deep nesting would crash the process, and it keeps the last of

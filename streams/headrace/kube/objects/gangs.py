@@ -9,9 +9,9 @@ from typing import Generic, Literal, TypeVar
 from pydantic import AliasChoices, Field, StrictBool
 
 from headrace.kube.objects import subgroups
+from headrace.kube.objects.job_settings import TopologyAnnotations, annotated_rule
 from headrace.kube.objects.metadata import MAX_COUNT, Count, Name
 from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
-from headrace.kube.objects.wishes import TopologyAnnotations, annotated_rule
 from headrace_schemas.groups import Gang, Subgroup
 
 REPLICA_TYPE_LABEL = "training.kubeflow.org/replica-type"

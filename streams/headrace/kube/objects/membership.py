@@ -10,6 +10,12 @@ from headrace.kube.objects.evictions import (
     eviction_fails,
     read_detached,
 )
+from headrace.kube.objects.job_settings import (
+    NO_WISHES,
+    TopologyAnnotations,
+    annotated_rule,
+    wishes,
+)
 from headrace.kube.objects.metadata import Name, name_in_label
 from headrace.kube.objects.owners import (
     OWNER_KINDS,
@@ -19,7 +25,6 @@ from headrace.kube.objects.owners import (
 )
 from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, VOLCANO
 from headrace.kube.objects.validation import Findings
-from headrace.kube.objects.wishes import NO_WISHES, TopologyAnnotations, annotated_rule, wishes
 from headrace_schemas.groups import Membership, Owner, Reference, TopologyRule
 
 SUBGROUP_LABEL = "kai.scheduler/subgroup-name"

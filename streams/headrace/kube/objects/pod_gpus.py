@@ -22,7 +22,7 @@ from headrace.kube.dialects.hami.names import (
     PRIORITY_RESOURCE,
     SHARE_RESOURCES,
 )
-from headrace.kube.dialects.hami.rules import RULE_ANNOTATIONS, read_rules
+from headrace.kube.dialects.hami.pods import RULE_ANNOTATIONS, read_rules
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
 from headrace.kube.dialects.nvidia.slices import asked_slices
 from headrace.kube.dialects.texts import Annotations, GarbledError

@@ -6,6 +6,14 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field, StrictBool
 
 from headrace.kube.objects import subgroups
+from headrace.kube.objects.job_settings import (
+    MAX_LEVEL_CHARS,
+    PREEMPTIBILITIES,
+    TopologyAnnotations,
+    annotated_rule,
+    overruled,
+    wishes,
+)
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
     DEFAULT_POOL_NAME,
@@ -17,14 +25,6 @@ from headrace.kube.objects.metadata import (
 )
 from headrace.kube.objects.reading import Reading, within_limit
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
-from headrace.kube.objects.wishes import (
-    MAX_LEVEL_CHARS,
-    PREEMPTIBILITIES,
-    TopologyAnnotations,
-    annotated_rule,
-    overruled,
-    wishes,
-)
 from headrace_schemas.groups import PodGroup, Subgroup, TopologyRule, Wishes
 
 KAI = "PodGroup.scheduling.run.ai"

@@ -16,7 +16,6 @@ from headrace.kube.objects.selectors import (
     node_selector,
 )
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
-from headrace.kube.objects.zones import zone_selectors
 from headrace_schemas import NodeTerm, Requirement, StorageClass, Volume, VolumeClaim
 from headrace_schemas.rules import NodeSelector
 
@@ -24,6 +23,19 @@ BETA_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 BIND_COMPLETED_ANNOTATION = "pv.kubernetes.io/bind-completed"
 SELECTED_NODE_ANNOTATION = "volume.kubernetes.io/selected-node"
 NO_PROVISIONER = "kubernetes.io/no-provisioner"
+
+_ZONE = "topology.kubernetes.io/zone"
+_REGION = "topology.kubernetes.io/region"
+_SUCCESSORS = {
+    "failure-domain.beta.kubernetes.io/zone": _ZONE,
+    "failure-domain.beta.kubernetes.io/region": _REGION,
+}
+_TOPOLOGY_LABELS = (*_SUCCESSORS, _ZONE, _REGION)
+_LIST_SEPARATOR = "__"
+
+_NO_TOPOLOGY = NodeTerm(
+    labels=tuple(Requirement(key=key, operator="DoesNotExist") for key in _TOPOLOGY_LABELS)
+)
 
 
 class StorageAnnotations(Shape):
@@ -208,3 +220,22 @@ def _topologies(terms: tuple[TopologyTerm, ...]) -> NodeSelector | None:
 
 def _smaller_classes(storage_class: StorageClass, _problem: str) -> list[StorageClass]:
     return [storage_class.model_copy(update={"provisions": False, "topologies": ()})]
+
+
+def zone_selectors(volume_labels: dict[str, str]) -> tuple[NodeSelector, ...]:
+    selectors = []
+    for key in _TOPOLOGY_LABELS:
+        places = {place.strip() for place in volume_labels.get(key, "").split(_LIST_SEPARATOR)}
+        # kube-scheduler disregards the whole label if any entry is empty.
+        if "" not in places:
+            selectors.append(_selector(key, tuple(sorted(places))))
+    return tuple(selectors)
+
+
+def _selector(key: str, places: tuple[str, ...]) -> NodeSelector:
+    terms = [NodeTerm(labels=(Requirement(key=key, operator="In", values=places),))]
+    if successor := _SUCCESSORS.get(key):
+        lacks_beta = Requirement(key=key, operator="DoesNotExist")
+        has_successor = Requirement(key=successor, operator="In", values=places)
+        terms.append(NodeTerm(labels=(lacks_beta, has_successor)))
+    return (*terms, _NO_TOPOLOGY)

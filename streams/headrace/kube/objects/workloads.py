@@ -1,11 +1,16 @@
 """Owners of pods, read as their row of the table says."""
 
 from headrace.kube.objects.gangs import REPLICATED_JOB_LABEL, JobSpec
+from headrace.kube.objects.job_settings import (
+    TopologyAnnotations,
+    annotated_rule,
+    overruled,
+    wishes,
+)
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Count, name_in_label
 from headrace.kube.objects.owners import OwnedMetadata, OwnerKind, controller
 from headrace.kube.objects.reading import Reading, within_limit
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
-from headrace.kube.objects.wishes import TopologyAnnotations, annotated_rule, overruled, wishes
 from headrace_schemas.groups import Gang, Workload
 
 

@@ -14,11 +14,10 @@ from headrace.log.commands import command_in
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.identity import id_of
 from headrace.log.interface import Entry, Log
-from headrace.pipeline.binder.announcer import Announcer
+from headrace.pipeline.binder.executor import Executor, Order, subject
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.node_turns import NodeTurns
-from headrace.pipeline.binder.orders import Order, Orders, subject
-from headrace.pipeline.binder.progress import Progress
+from headrace.pipeline.binder.node_locks import NodeLocks
+from headrace.pipeline.binder.notifier import Notifier
 from headrace.pipeline.binder.status_writer import StatusWriter
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.publisher import Publisher
@@ -50,6 +49,29 @@ LAST_COMMIT_TIMEOUT_S = 2
 logger = structlog.get_logger()
 
 
+class Progress:
+    """A crash repeats every command from the oldest one that is not finished."""
+
+    def __init__(self, start: int) -> None:
+        self._next = start
+        self._open: dict[int, None] = {}
+        """Oldest first."""
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def position(self) -> int:
+        return next(iter(self._open), self._next)
+
+    def begin(self, offset: int) -> None:
+        self._open[offset] = None
+        self._next = offset + 1
+
+    def finish(self, offset: int) -> None:
+        del self._open[offset]
+
+
 class Binder:
     def __init__(
         self,
@@ -60,7 +82,7 @@ class Binder:
         evictions: bool = True,
         agents: AgentSettings = DEFAULT_AGENTS,
         lanes: Lanes | None = None,
-        turns: NodeTurns | None = None,
+        turns: NodeLocks | None = None,
         sweeps: bool = True,
         all_views: Collection[LogView] = (),
         scheduler_names: Collection[str] = Policy().scheduler_names,
@@ -73,13 +95,13 @@ class Binder:
         self._all_views, self._scheduler_names = all_views or [self._view], scheduler_names
         self._agents, self._sweeps = agents, sweeps
         self._api, self._log = api, log
-        self._lanes, self._turns = lanes or Lanes(), turns or NodeTurns()
-        self._orders = Orders(api, self._view, self._lanes, agents, evictions)
+        self._lanes, self._turns = lanes or Lanes(), turns or NodeLocks()
+        self._executor = Executor(api, self._view, self._lanes, agents, evictions)
         self._outcomes = Publisher(
             log.history, epoch=None, can_linger=_confirms_a_bind, clock=self._view.now_ms
         )
         self._progress = Progress(0)
-        self._announcer = Announcer(
+        self._notifier = Notifier(
             api, self._view, self._lanes, lambda offset: self._progress.finish(offset)
         )
         self._applying: set[CommandId] = set()
@@ -99,7 +121,7 @@ class Binder:
             await until_first_ends(
                 self._read(start),
                 self._outcomes.run(),
-                self._announcer.run(),
+                self._notifier.run(),
                 StatusWriter(self._api, self._log, self._lanes, self._all_views).run(),
                 self._keep_place(),
                 *([self._view.run()] if self._runs_view else []),
@@ -110,7 +132,7 @@ class Binder:
                 await asyncio.wait_for(self._commit(), LAST_COMMIT_TIMEOUT_S)
 
     async def _sweep(self) -> None:
-        await delivery.sweep_forever(self._orders.agent_api, self._agents, self._turns.turn_at)
+        await delivery.sweep_forever(self._executor.agent_api, self._agents, self._turns.turn_at)
 
     async def _read(self, start: int) -> None:
         this_log, fenced = await id_of(self._log), False
@@ -142,7 +164,7 @@ class Binder:
         if command.id in self._applying:
             self._progress.finish(offset)
         elif isinstance(command, ReportPending):
-            self._announcer.add(offset, command)
+            self._notifier.add(offset, command)
         else:
             self._applying.add(command.id)
             self._taking_turns += _turn_of(command) is not None
@@ -151,14 +173,14 @@ class Binder:
 
     async def _revoke(self, offset: int, command: BindPod | EvictPod) -> None:
         """Its log is lost, and a paused binder of that log could still carry it out."""
-        await self._orders.revoke(command)
+        await self._executor.revoke(command)
         self._applying.discard(command.id)
         self._progress.finish(offset)
 
     async def _pass_fence(self, offset: int, fresh: str) -> None:
         """The old commands may be lost too, so any pending pod could have a bind under way."""
         fence = CommandId(log=fresh, pool=self._log.name, seq=0, index=0)
-        await self._orders.revoke_unknown_binds(fence, self._scheduler_names)
+        await self._executor.revoke_unknown_binds(fence, self._scheduler_names)
         self._progress.finish(offset)
 
     async def _until_there_is_room(self) -> None:
@@ -172,9 +194,9 @@ class Binder:
         began = time.monotonic()
         if node := _turn_of(command):
             async with self._turns.turn_at(node):
-                outcome = await self._orders.outcome(command)
+                outcome = await self._executor.outcome(command)
         else:
-            outcome = await self._orders.outcome(command)
+            outcome = await self._executor.outcome(command)
         meters.OUTCOMES.labels(self._log.name, outcome.type).inc()
         if isinstance(outcome, BindSucceeded):
             meters.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)
@@ -186,12 +208,12 @@ class Binder:
             self._progress.finish(offset)
         elif isinstance(outcome, PartitionFailed):
             logger.warning(f"{command.type} failed", **subject(command), cause=outcome.cause)
-            self._announcer.add(offset, command, outcome.cause)
+            self._notifier.add(offset, command, outcome.cause)
         else:
-            self._announcer.add(offset, command)
+            self._notifier.add(offset, command)
             if isinstance(command, BindPod) and command.dialect in delivery.FOLLOW_UPS:
                 self._following.add(offset)
-                await delivery.FOLLOW_UPS[command.dialect](self._orders.agent_api, command)
+                await delivery.FOLLOW_UPS[command.dialect](self._executor.agent_api, command)
                 self._following.remove(offset)
 
     async def _keep_place(self) -> None:

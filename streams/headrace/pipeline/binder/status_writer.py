@@ -15,7 +15,7 @@ from headrace.kube.group_status import quoted_queues, write_group_status
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.queue_status import write_queue_status
 from headrace.log.interface import Log, Table
-from headrace.pipeline.binder.errands import Errands, persist
+from headrace.pipeline.binder.background_writes import BackgroundWrites, persist
 from headrace.pipeline.binder.log_view import IDLE_LOOK_S, LogView
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.tasks import until_first_ends
@@ -34,7 +34,7 @@ class StatusWriter:
     def __init__(self, api: Api, log: Log, lanes: Lanes, views: Collection[LogView] = ()) -> None:
         """`views` are those of all pools."""
         self._api, self._log, self._views = api, log, views
-        self._writes = Errands[Callable[[], Awaitable[None]]](lanes, lambda write: write())
+        self._writes = BackgroundWrites[Callable[[], Awaitable[None]]](lanes, lambda write: write())
         self._queues: dict[str, QueueRow] = {}
         self._groups: dict[str, JobRow] = {}
         self._quoting: defaultdict[str, set[str]] = defaultdict(set)

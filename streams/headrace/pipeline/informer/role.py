@@ -11,7 +11,7 @@ from headrace.backoff import Backoff
 from headrace.core.state import DEFAULT_POOL
 from headrace.kube.api import Api
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.discovery import Lookout
+from headrace.kube.discovery import CrdWatcher
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
@@ -22,7 +22,7 @@ from headrace.pipeline.following.recovery import old_commands_settled
 from headrace.pipeline.informer.feed import Feed, MustListAgainError, claim_epoch
 from headrace.pipeline.informer.isolation import Isolation
 from headrace.pipeline.informer.log_clock import LogClock
-from headrace.pipeline.informer.pools.switchboard import Switchboard
+from headrace.pipeline.informer.pools.feeds import PoolFeeds
 from headrace.pipeline.informer.probing import first_probe, keep_probing
 from headrace.pipeline.roles import Role
 from headrace.pipeline.tasks import Loop, until_first_ends
@@ -115,7 +115,7 @@ class Informer:
     async def _watch(
         self, emit: Callable[[Event], Awaitable[None]], *beside: Callable[[], Loop]
     ) -> None:
-        lookout, watched = Lookout(self._api), watched_sources(self._policy)
+        crd_watcher, watched = CrdWatcher(self._api), watched_sources(self._policy)
         feeds, held_up = self._feeds.values(), 0
 
         async def pass_on(event: Event) -> None:
@@ -134,7 +134,7 @@ class Informer:
             return not held_up and isolation.all_others_are_healthy
 
         reflectors = [
-            Reflector(self._api, self._sources[each.kind], pass_on, lookout) for each in watched
+            Reflector(self._api, self._sources[each.kind], pass_on, crd_watcher) for each in watched
         ]
         isolation = Isolation(reflectors, pass_on)
         pods = next(each for each in reflectors if each.source.kind == "Pod")
@@ -150,7 +150,7 @@ class Informer:
         with VITALS.watching(view_is_fresh):
             await until_first_ends(
                 *(feed.publisher.run() for feed in feeds),
-                lookout.run(),
+                crd_watcher.run(),
                 *(_tick(feed, self._clock, view_is_fresh) for feed in feeds),
                 *(feed.follow_until_superseded() for feed in feeds),
                 self._clock.report_own_clock(),
@@ -212,9 +212,9 @@ class LogInformer(Informer):
         if self._log.pools == (DEFAULT_POOL,):
             await super()._feed()
             return
-        switchboard = Switchboard(self._log, self._feeds)
-        if await switchboard.open(self._policy):
-            await self._watch(switchboard.emit, switchboard.run)
+        pool_feeds = PoolFeeds(self._log, self._feeds)
+        if await pool_feeds.open(self._policy):
+            await self._watch(pool_feeds.emit, pool_feeds.run)
 
 
 async def _has_informers_record(history: Stream, start: int, stop: int) -> bool:

@@ -1,21 +1,52 @@
-"""The processor role: fold the log, and keep the tables equal to the result."""
+"""The processor role: fold the log, and keep the tables equal to the state."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Container, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from headrace.core.rows import job_key, job_row, node_row, queue_rows
 from headrace.log.interface import Entry, Stream, Table
 from headrace.pipeline.following.follower import Follower
 from headrace.pipeline.lanes import Lanes
 from headrace.pipeline.processor.row_limits import Row, row_value
-from headrace.pipeline.processor.spare_time import SpareTime
+
+SLICE_S = 0.003
+# A pod's way to its bind takes many turns of the loop, so one turn between slices is too little.
+REST_S = 0.001
+MAX_DEFERRAL_S = 30.0
 
 # A row that changes many times in a rush is written once.
 WRITE_INTERVAL_S = 1.0
 
 Change = tuple[Table, str, bytes | None]
 Stored = Callable[[Table], Mapping[str, bytes]]
+
+
+class SpareTime:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._slice_ends = self._patience_s = 0.0
+        self.deferring = False
+
+    def begin(self) -> None:
+        """Start a piece of work, which binds may put off for `MAX_DEFERRAL_S` in all."""
+        self._slice_ends, self._patience_s = 0.0, MAX_DEFERRAL_S
+
+    async def give_way(self) -> None:
+        """Call between short steps."""
+        if time.monotonic() < self._slice_ends:
+            return
+        await asyncio.sleep(REST_S)
+        self.deferring, since = True, time.monotonic()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._patience_s):
+                    await self._lanes.behind_binds()
+        finally:
+            self.deferring = False
+        self._patience_s -= time.monotonic() - since
+        self._slice_ends = time.monotonic() + SLICE_S
 
 
 class Processor:

@@ -11,8 +11,7 @@ import structlog
 
 from headrace.clock import now_ms, timestamp
 from headrace.kube.api import Api, Json
-from headrace.kube.dialects.fractions.holdings import Sharer
-from headrace.kube.dialects.fractions.reservations import ReservationError, Reservations
+from headrace.kube.dialects.fractions.reservations import ReservationError, Reservations, Sharer
 from headrace.kube.dialects.fractions.statuses import UNRESERVED_CONDITION, granted_condition
 from headrace.kube.dialects.texts import annotations_of
 from headrace.kube.paths import namespaced

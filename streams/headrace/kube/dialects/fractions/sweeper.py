@@ -12,10 +12,15 @@ import structlog
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError, Json
-from headrace.kube.dialects.fractions.holdings import Holder, Holdings, read_holder
 from headrace.kube.dialects.fractions.mending import mend
 from headrace.kube.dialects.fractions.reservation_pod import WATCHED_LABEL
-from headrace.kube.dialects.fractions.reservations import PODS, Reservations
+from headrace.kube.dialects.fractions.reservations import (
+    PODS,
+    Holder,
+    Holdings,
+    Reservations,
+    read_holder,
+)
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.permissions import Permission, permits
 from headrace.kube.reflector import GONE, PAGE_SIZE, SETTLE_S, WATCH_TIMEOUT_S

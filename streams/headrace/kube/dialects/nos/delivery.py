@@ -7,7 +7,13 @@ from headrace.kube.api import Api, ApiError, Json
 from headrace.kube.dialects.nos.marks import Mark
 from headrace.kube.dialects.nos.mig_plans import MigPlan
 from headrace.kube.dialects.nos.mps_plans import MpsPlan
-from headrace.kube.dialects.nos.surveys import Survey, spell, spell_cards, survey, unaccounted
+from headrace.kube.dialects.nos.node_progress import (
+    NodeProgress,
+    spell,
+    spell_cards,
+    survey,
+    unaccounted,
+)
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.paths import cluster_scoped
 from headrace.kube.revocation import Recheck
@@ -127,14 +133,14 @@ class _Delivery:
             if not error.is_refusal:
                 raise
 
-    async def _is_overtaken(self, seen: Survey) -> bool:
+    async def _is_overtaken(self, seen: NodeProgress) -> bool:
         if seen.later is None:
             return False
         # Another log's mark is later only by its time, which must not stop a command in force.
         ours, theirs = self._command.id, seen.later.command
         return (theirs.log, theirs.pool) == (ours.log, ours.pool) or bool(await self._recheck())
 
-    async def _look(self) -> Survey:
+    async def _look(self) -> NodeProgress:
         seen = await survey(self._api, self._command)
         if seen is None:
             raise _StopError("the node is gone")
@@ -148,7 +154,7 @@ class _Delivery:
             raise _StopError("somebody else has given the node another plan")
         return seen
 
-    def _lack(self, seen: Survey) -> str | None:
+    def _lack(self, seen: NodeProgress) -> str | None:
         """What keeps the node from being as the command wants it."""
         wanted = self._command.cards
         if self._plan.is_pending(seen):
@@ -159,19 +165,19 @@ class _Delivery:
             return f"the kubelet still offers {spell(seen.allocatable)}"
         return None if self._plan.is_in_force(seen) else "the node's spec asks for other slices"
 
-    def _check_fit(self, seen: Survey) -> None:
+    def _check_fit(self, seen: NodeProgress) -> None:
         command = self._command
         if not seen.reports(command.previous) and not seen.reports(command.cards):
             raise _StopError(f"somebody else has cut the node, into {spell_cards(seen.cards)}")
         if any(dropped := seen.dropped_by(command.cards)):
             raise _StopError(f"the plan would drop used slices: {spell_cards(dropped)}")
 
-    def _mark(self, seen: Survey) -> Mark:
+    def _mark(self, seen: NodeProgress) -> Mark:
         return seen.mark or Mark(
             command=self._command.id,
             expires_ms=self._command.expires_ms,
             replaced=self._plan.named_by(seen),
         )
 
-    async def _patch(self, seen: Survey, changes: Json) -> bool:
+    async def _patch(self, seen: NodeProgress, changes: Json) -> bool:
         return await self._api.patch(cluster_scoped("nodes", self._command.node), seen.raw, changes)

@@ -7,7 +7,7 @@ import yaml
 from headrace.kube.api import Api, Json
 from headrace.kube.dialects.nos.marks import DIGEST_CHARS, digest
 from headrace.kube.dialects.nos.names import MPS_PREFIX
-from headrace.kube.dialects.nos.surveys import Survey, survey, tallies
+from headrace.kube.dialects.nos.node_progress import NodeProgress, survey, tallies
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, PLUGIN_CONFIG_LABEL
 from headrace.kube.dialects.texts import MAX_LABEL_CHARS
 from headrace.kube.paths import namespaced
@@ -21,23 +21,23 @@ class MpsPlan:
         self._command = command
         self.name = f"{_stem(command.node)}-{digest(command.id.model_dump_json())}"
 
-    def named_by(self, seen: Survey) -> str | None:
+    def named_by(self, seen: NodeProgress) -> str | None:
         return seen.labels.get(PLUGIN_CONFIG_LABEL)
 
-    def is_answered(self, seen: Survey) -> bool:
+    def is_answered(self, seen: NodeProgress) -> bool:
         """No plan id comes back, but the plugin has loaded it and the agent has looked since."""
         return seen.offers(self._command.cards) and not seen.reports(self._command.previous)
 
-    def is_pending(self, seen: Survey) -> bool:
+    def is_pending(self, seen: NodeProgress) -> bool:
         return False
 
-    def is_in_force(self, seen: Survey) -> bool:
+    def is_in_force(self, seen: NodeProgress) -> bool:
         return True
 
-    def changes(self, seen: Survey) -> Json:
+    def changes(self, seen: NodeProgress) -> Json:
         return {"labels": {PLUGIN_CONFIG_LABEL: self.name}}
 
-    def withdrawal(self, seen: Survey) -> Json:
+    def withdrawal(self, seen: NodeProgress) -> Json:
         assert seen.mark is not None
         # Nothing would stop the plugin from dropping a new slice that a pod has taken already.
         if any(seen.dropped_by(self._command.previous)):

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from headrace.core.state import ClusterState
-from headrace.pipeline.informer.pools.custody import Custody, Send
-from headrace.pipeline.informer.pools.guises import shown_to
-from headrace.pipeline.informer.pools.sightings import Sightings
+from headrace.pipeline.informer.pools.ownership import KnownObjects, Ownership, Send, shown_to
 from headrace_schemas.events import (
     Event,
     ObjectDeleted,
@@ -31,8 +29,8 @@ class Router:
         kinds: Iterable[Kind],
         send: Send,
     ) -> None:
-        self._pools, self._send, self._seen = tuple(states), send, Sightings()
-        self.custody = Custody(states, scheduler_names, self._seen, send)
+        self._pools, self._send, self._seen = tuple(states), send, KnownObjects()
+        self.ownership = Ownership(states, scheduler_names, self._seen, send)
         self._listed: dict[Kind, set[str]] = {}
         self._unlisted = set(kinds)
         """A pod's pool is not known until all of these have been listed once."""
@@ -84,22 +82,22 @@ class Router:
 
     def _place(self, item: Node | Pod | Collected) -> None:
         if isinstance(item, Node):
-            self.custody.place_node(item)
+            self.ownership.place_node(item)
             return
         if isinstance(item, Pod):
-            self.custody.place_pod(item, changed=True)
-        self.custody.place_dependents(item.collection, item.key)
+            self.ownership.place_pod(item, changed=True)
+        self.ownership.place_dependents(item.collection, item.key)
 
     def _forget(self, kind: Kind, key: str) -> None:
         item = self._seen.collections[kind].pop(key, None)
         if item is None or self._unlisted:
             return
         if isinstance(item, Node):
-            self.custody.drop_node(item)
+            self.ownership.drop_node(item)
             return
         if isinstance(item, Pod):
-            self.custody.drop_pod(item)
-        self.custody.place_dependents(kind, key)
+            self.ownership.drop_pod(item)
+        self.ownership.place_dependents(kind, key)
 
     def _finish_list(self, event: SyncFinished) -> None:
         kind = event.kind
@@ -111,9 +109,9 @@ class Router:
     def _stop_waiting_for(self, kind: Kind) -> None:
         if self._unlisted == {kind}:
             for node in self._seen.nodes.values():
-                self.custody.place_node(node)
+                self.ownership.place_node(node)
             for pod in self._seen.pods.values():
-                self.custody.place_pod(pod, changed=True)
+                self.ownership.place_pod(pod, changed=True)
             for withheld in self._withheld.values():
                 for each in withheld:
                     self._tell_all(each)

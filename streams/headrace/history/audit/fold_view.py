@@ -1,0 +1,248 @@
+"""The audit's one door to the core.
+
+It passes on what the log's format defines: which records and groups count, the ids of commands,
+which job a pod is in, and how far a gang has come.
+No amount, sum or judgement of room comes through it.
+"""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from headrace.core.fold.records import Folded, fold
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.job_spec import JobSpec
+from headrace.core.projections.jobs import Job
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
+from headrace.history.engines import Claim
+from headrace.history.moments import state_at
+from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
+from headrace.log.interface import Entry, Log, TrimmedError
+from headrace.log.snapshot_labels import Label
+from headrace.log.snapshots import earliest, origin, reached_by
+from headrace.simulation.objects import described
+from headrace_schemas.commands import Command
+from headrace_schemas.decisions import Seat
+from headrace_schemas.events import Policy
+from headrace_schemas.objects import AnyObject, Pod
+from headrace_schemas.queues import Queue
+
+__all__ = [
+    "Booking",
+    "FoldView",
+    "Folded",
+    "Links",
+    "Member",
+    "Progress",
+    "Terms",
+    "earliest_view",
+    "reached_by",
+    "view_at",
+]
+
+
+class Terms(NamedTuple):
+    job: str
+    queue: str
+    preemptible: bool
+    minimums: tuple[tuple[str | None, int], ...]
+    """By subgroup, or under None for the whole job. Empty for a job that is always one pod."""
+    leader_first: bool
+
+
+class Progress(NamedTuple):
+    """What the present pods of a gang's subgroup do not show."""
+
+    minimum: int
+    """For a running gang, the one that it started with."""
+    succeeded: int
+    """With those that have been deleted since."""
+
+
+class Member(NamedTuple):
+    pod: str
+    uid: str
+    subgroup: str
+    terms: Terms | None
+    """None for another scheduler's pod."""
+
+
+class Booking(NamedTuple):
+    pod: str
+    uid: str
+    seat: Seat
+    held: bool
+    offset: int
+    evicted: bool
+
+
+class Links(NamedTuple):
+    """What the next records must follow on from."""
+
+    offset: int
+    log_hash: bytes
+    level: int
+    claim: Claim
+    seq: int
+    last_accepted: str
+
+
+class _Watched(ClusterState):
+    """Notes the pods that change jobs, which would otherwise take a scan of them all."""
+
+    def __init__(self, start: ClusterState) -> None:
+        vars(self).update(vars(start))
+        pods = (*self.pods.values(), *self.replacements.values())
+        self.regrouped: list[tuple[PodState, Job | None]] = [(pod, pod.job) for pod in pods]
+
+    def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
+        super().regroup(pod, spec)
+        self.regrouped.append((pod, pod.job))
+
+
+class FoldView:
+    def __init__(self, start: ClusterState | None = None) -> None:
+        self._state = _Watched(start or ClusterState())
+
+    @property
+    def next_offset(self) -> int:
+        return self._state.chain.offset + 1
+
+    @property
+    def log_id(self) -> str:
+        return self._state.chain.log_id
+
+    @property
+    def level(self) -> int:
+        return self._state.chain.format
+
+    @property
+    def now_ms(self) -> int:
+        return self._state.now_ms
+
+    @property
+    def steady_ms(self) -> int:
+        return self._state.steady_ms
+
+    @property
+    def has_time(self) -> bool:
+        return bool(self._state.now_ms or self._state.watches)
+
+    @property
+    def queues(self) -> dict[str, Queue]:
+        return self._state.catalog.queues
+
+    @property
+    def policy(self) -> Policy:
+        return self._state.policy
+
+    def links(self) -> Links:
+        chain, owner = self._state.chain, self._state.chain.allocator
+        claim = Claim(owner.epoch, owner.engine_version, owner.release)
+        return Links(chain.offset, chain.log_hash, chain.format, claim, chain.seq, chain.head_hash)
+
+    def queue_of(self, key: str) -> str | None:
+        pod = self._state.pods.get(key)
+        return pod.job.spec.queue if pod and pod.job else None
+
+    def progress_of(self, job_id: str) -> dict[str | None, Progress]:
+        """Keyed as the minimums are. Empty at level 1."""
+        job = self._state.job_index.jobs.get(job_id)
+        if not (job and job.spec.has_progress):
+            return {}
+        return {
+            None if job.only_set else name: Progress(pods.minimum, pods.succeeded)
+            for name, pods in job.sets.items()
+        }
+
+    def hear(self, entry: Entry) -> Folded:
+        refuse_to_cross(self._state.chain, entry)
+        return fold(self._state, entry.offset, entry.value)
+
+    def heir_at(self, entry: Entry) -> "FoldView | None":
+        """If this record is a fresh start, one that has heard nothing and is ready for it."""
+        return FoldView(state_before(entry, self._state.pool)) if is_fresh_start(entry) else None
+
+    def regrouped(self) -> list[Member]:
+        """The pods whose job may have changed since the last call."""
+        changes, self._state.regrouped = self._state.regrouped, []
+        return [
+            Member(pod.key, pod.uid, pod.subgroup, _terms(job.spec) if job else None)
+            for pod, job in changes
+        ]
+
+    def forget_regrouped(self) -> None:
+        self._state.regrouped.clear()
+
+    def booking(self, key: str) -> Booking | None:
+        pod = self._state.pods.get(key) or self._state.replacements.get(key)
+        if pod is None or pod.node is None:
+            return None
+        seat = Seat(node=pod.node, cards=pod.cards, portions=pod.grant.portions)
+        return Booking(key, pod.uid, seat, pod.held, pod.updated_at, pod.evicted)
+
+    def keeps_room_for(self, move: str) -> bool:
+        return move in self._state.replacements
+
+    def bookings(self) -> Iterator[Booking]:
+        return filter(None, map(self.booking, (*self._state.pods, *self._state.replacements)))
+
+    def objects(self) -> Iterator[AnyObject]:
+        """For books that open late. The pods come without their places."""
+        state = self._state
+        yield from (host.node for host in state.ledger.nodes.values() if host.node)
+        yield from state.catalog.queues.values()
+        yield from state.catalog.budgets.values()
+        yield from map(described, state.pods.values())
+
+    def moves(self) -> Iterator[tuple[Pod, str, str | None]]:
+        """Each moved pod as it was, the key of the room held for it, and the node it leaves."""
+        for key, replacement in self._state.replacements.items():
+            moved = self._state.pods.get(replacement.replaces or "")
+            yield described(replacement), key, moved.node if moved else None
+
+    def open_commands(self) -> list[Command]:
+        return [*self._state.open_commands()]
+
+    def lists_under_way(self) -> dict[str, set[str]]:
+        return {kind: set(keys) for kind, keys in self._state.listed.items()}
+
+
+async def earliest_view(log: Log) -> tuple[FoldView, Label | None]:
+    """With the label of the snapshot that it trusts, if it needs one."""
+    start = await earliest(log)
+    return FoldView(start.state), start.label
+
+
+async def view_at(
+    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+) -> FoldView:
+    """One that has heard every record up to then, or a snapshot of them. None is the origin."""
+    if moment is None:
+        return FoldView((await origin(log)).state)
+    if isinstance(moment, datetime):
+        # It may be before the log begins. Any other fault recurs in reading from there.
+        try:
+            return FoldView(await state_at(log, moment, on_progress))
+        except TrimmedError:
+            raise
+        except HeadraceError:
+            pass
+    elif moment >= 0 and (end := await log.history.end()):
+        return FoldView(await state_at(log, min(moment, end - 1), on_progress))
+    if start := await log.history.start():
+        raise TrimmedError(start)
+    return FoldView(ClusterState(log.name))
+
+
+def _terms(spec: JobSpec) -> Terms:
+    layout = spec.layout
+    minimums = (
+        ()
+        if spec.lone
+        else tuple(
+            (part.name if layout.children else None, part.minimum) for part in layout.leaves()
+        )
+    )
+    return Terms(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)

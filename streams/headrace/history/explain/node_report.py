@@ -1,0 +1,128 @@
+"""The allocator's own search, asked about all the nodes instead of the best."""
+
+import numpy as np
+
+from headrace.core.engine.placement.node_scores import costs
+from headrace.core.engine.placement.resource_fit import resource_checks
+from headrace.core.engine.placement.search import MAX_LISTED, NodeSearch
+from headrace.core.engine.placement.value_scores import losses
+from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.devices.card_selection import allocate_devices
+from headrace.core.ledger.devices.quota_charges import SUBDIVIDED
+from headrace.core.ledger.devices.shared_cards import SCORE_SCALE, capacity_of, node_score, summed
+from headrace.core.ledger.devices.slices import slices_misfit
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.messages import wording
+from headrace.core.projections.node_filters import Ints, causes
+from headrace.core.projections.value.node_values import UNVALUED, cards_lost
+from headrace.history.explain.model import Failure, NodeCount, NodeOption
+from headrace_schemas.decisions import Cause, Verdict
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+
+MAX_RUNNERS_UP = 3
+
+
+class NodeReport(NodeSearch):
+    def count(self) -> NodeCount:
+        columns, shape = self._state.columns, self._pod.shape
+        outside = [check for check in self._checks if check.constraint == "Topology"]
+        room = resource_checks(columns, shape, self._view)
+        checks = [*columns.facts.admission(shape).checks, *outside, *room, *self._checks]
+        present = columns.facts.labels.present
+        return NodeCount(
+            total=int(present.sum()),
+            fitting=int(self._feasible().sum()),
+            failed=tuple(map(_failure, causes(present, checks)[:MAX_LISTED])),
+        )
+
+    def best_first(self) -> list[NodeState]:
+        rows = np.flatnonzero(self._feasible())
+        keys = [ranking[rows] for ranking in reversed(self._rankings().values())]
+        return [
+            self._state.ledger.rows[row] for row in rows[np.lexsort(keys)][: MAX_RUNNERS_UP + 1]
+        ]
+
+    def option(self, host: NodeState, winner: NodeState | None = None) -> NodeOption:
+        figures = self._figures(host)
+        if winner is None:
+            return NodeOption(node=host.name, figures=figures)
+        rankings = self._rankings()
+        lost_on = next(name for name, r in rankings.items() if r[host.row] != r[winner.row])
+        if (
+            lost_on in ("worth_lost", "policy")
+            and self._pod.shape.wants_gpus
+            and _kind_of(host) != _kind_of(winner)
+        ):
+            lost_on = "kind_of_gpu"
+        elif lost_on in ("worth_lost", "policy"):
+            best = self._figures(winner)
+            lost_on = next((name for name in best if best[name] != figures.get(name)), lost_on)
+        return NodeOption(node=host.name, figures=figures, lost_on=lost_on)
+
+    @property
+    def packs(self) -> bool:
+        order = self._pod.shape.card_rules.node_order or self._state.policy.placement
+        return order != "spread"
+
+    def _rankings(self) -> dict[str, Ints]:
+        """In the order in which they count. The lowest value wins."""
+        columns, dislikes = self._state.columns, list(self._dislikes)
+        first = {"failed_bind": dislikes.pop(0)} if self._pod.setback and dislikes else {}
+        last = {"topology": dislikes.pop()} if self._area.ranking is not None and dislikes else {}
+        loss = losses(self._state, self._pod.shape, self._view)
+        return {
+            **first,
+            **dict(zip(("preferences", "spread_constraint"), dislikes, strict=False)),
+            **last,
+            **({} if loss is None else {"worth_lost": loss}),
+            "policy": costs(columns, self._pod.shape, self._view),
+            "name": columns.facts.name_rank,
+        }
+
+    def _figures(self, host: NodeState) -> dict[str, float]:
+        """What goes into the policy's cost of this node, weightiest first."""
+        loss = losses(self._state, self._pod.shape, self._view)
+        if loss is None or loss[host.row] == UNVALUED:
+            return self._packing_figures(host)
+        return {"worth_lost": cards_lost(int(loss[host.row]))} | self._packing_figures(host)
+
+    def _packing_figures(self, host: NodeState) -> dict[str, float]:
+        shape, view = self._pod.shape, self._view
+        gpus = {"free_gpus": host.free_gpu_milli(view) / WHOLE_CARD_MILLI}
+        cpu = {"free_cpu": host.free("cpu", view) / 1000}
+        if not shape.wants_gpus:
+            has_gpus = {"has_gpus": float(self._state.columns.has_cards()[host.row])}
+            return has_gpus | (gpus if self.packs else {}) | cpu
+        if host.dialect == "tke":
+            capacity = summed([capacity_of(card) for card in host.cards])
+            free = capacity.plus(summed(host.card_loads(view)), -1)
+            return {"free_gpu_cores": free.cores, "free_gpu_memory_mib": free.memory_mib}
+        if host.dialect == "hami":
+            return {"hami_score": node_score(host.cards, host.card_loads(view)) / SCORE_SCALE}
+        return self._card_figures(host) | gpus | cpu
+
+    def _card_figures(self, host: NodeState) -> dict[str, float]:
+        shape, view = self._pod.shape, self._view
+        if shape.slices:
+            waits = host.partitioning and slices_misfit(host, shape.slices, View.NOW)
+            spare = host.worth_milli - sum(pod.grant.charge for pod in host.pods_in(view))
+            return {"needs_partition": float(bool(waits)), "spare_gpus": spare / WHOLE_CARD_MILLI}
+        grant = allocate_devices(host, shape, self._state.policy, view)
+        if shape.is_fraction and self.packs and isinstance(grant, DeviceAllocation):
+            free = host.free_per_card(view)
+            return {"free_on_card": min(free[index] for index in grant.cards) / WHOLE_CARD_MILLI}
+        return {}
+
+
+def _kind_of(host: NodeState) -> int:
+    """A pod that would do with any GPU goes to plain cards first, and to parts of one last."""
+    return 2 if host.dialect in SUBDIVIDED else int(host.dialect == "hami")
+
+
+def _failure(cause: Cause) -> Failure:
+    message = wording(Verdict(reason="PodSchedulingErrors", causes=(cause,)))
+    message = message.removeprefix(f"0/{cause.nodes} nodes fit: {cause.nodes} ")
+    # The core keeps a starving job's nodes from others as it keeps a job within its domain.
+    if (cause.constraint, cause.subject) == ("Topology", ""):
+        message = "kept for a job that has waited longer"
+    return Failure(**dict(cause), message=message)
