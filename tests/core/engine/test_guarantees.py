@@ -93,6 +93,22 @@ def test_work_within_quota_is_not_evicted_because_of_a_place_that_is_then_taken_
     assert world.evicted() == []
 
 
+def test_a_start_that_a_group_dates_ahead_does_not_lengthen_its_minimum_runtime():
+    world = World(node("n1", 1), queue("a", reclaimMinRuntime="1m"), queue("b", quota=1))
+    group = world.job("old", "a", running("n1"))
+    tomorrow = timestamp(START_MS + 86_400_000)
+    group["metadata"]["annotations"] = {"kai.scheduler/last-start-timestamp": tomorrow}
+    world.add(group)
+    world.job("new", "b", pending())
+    world.cycle()
+    assert world.evicted() == []
+
+    world.tick(60)
+    world.cycle()
+
+    assert world.evicted() == ["old-0"]
+
+
 def lose_queue(world, how):
     if how == "deleted":
         world.remove(queue("old"))

@@ -68,8 +68,7 @@ def _take_back(state: ClusterState, by_ms: int) -> None:
 def _adopt_start(job: Job) -> None:
     """Objects keep the timestamps of the old clock, so the job's start must become our own."""
     if job.started_ms is None and job.placed_count:
-        by_pods = min((pod.started_ms for pod in job.placed() if pod.started_ms), default=None)
-        job.started_ms = max(filter(None, (job.spec.started_ms, by_pods)), default=None)
+        job.started_ms = job.running_since_ms
 
 
 def _move_times(state: ClusterState, move: Move) -> None:

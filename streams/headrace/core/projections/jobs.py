@@ -173,6 +173,16 @@ class Job:
             elif pods is not self.strays:
                 self.request = plus(self.request, pod.amounts, sign)
 
+    @property
+    def running_since_ms(self) -> int | None:
+        """When we bound it; or else what its PodGroup says, or its pods."""
+        if self.started_ms is not None:
+            return self.started_ms
+        by_pods = min((pod.started_ms for pod in self.placed() if pod.started_ms), default=None)
+        # Anybody may write a PodGroup's mark, by any clock.
+        marked = self.spec.started_ms and min(self.spec.started_ms, self.seen_ms)
+        return max(filter(None, (marked, by_pods)), default=None)
+
     def all_sets(self) -> list[PodSet]:
         return [*self.sets.values(), self.strays] if self.strays else list(self.sets.values())
 

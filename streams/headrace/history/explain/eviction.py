@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim, started
+from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.ledger.amounts import RESOURCES, Amounts, plus, total
 from headrace.core.messages import queue_amount
@@ -83,7 +83,7 @@ def _for_another(
     if not (job and leaf and victims_leaf and group.action in _RULES):
         return unknown | {"for_job": title}
     rule = _RULES[group.action](cycle, Attempt(job, cycle.batch_of(job), leaf))
-    started_ms = started(victim)
+    started_ms = victim.running_since_ms
     fields: Fields = {
         "for_job": title,
         "for_queue": leaf.name,

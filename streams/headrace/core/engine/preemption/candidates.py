@@ -14,7 +14,7 @@ from headrace.core.engine.limits import (
     QUEUE_EFFORT,
     VICTIM_EFFORT,
 )
-from headrace.core.engine.preemption.rules import Rule, is_daemon, started
+from headrace.core.engine.preemption.rules import Rule, is_daemon
 from headrace.core.ledger.amounts import NOTHING, Amounts, plus
 from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of
 from headrace.core.projections.pod_batches import Batch, cost, victim_units
@@ -199,7 +199,7 @@ class Candidates:
             return []
         units = victim_units(job)
         if units and (runtime_ms := self._rule.min_runtime_ms(leaf)):
-            started_ms = started(job)
+            started_ms = job.running_since_ms
             if started_ms is not None and self._cycle.state.now_ms < started_ms + runtime_ms:
                 self.too_young.add(job)
                 self.note_protection(started_ms + runtime_ms)

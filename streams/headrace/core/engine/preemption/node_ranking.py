@@ -23,7 +23,7 @@ from headrace.core.engine.placement.pod_affinity import neighbour_checks
 from headrace.core.engine.placement.search import Area
 from headrace.core.engine.placement.volumes import plan_volumes
 from headrace.core.engine.preemption.candidates import Candidates, RunningJobs, Unit
-from headrace.core.engine.preemption.rules import Rule, is_daemon, started
+from headrace.core.engine.preemption.rules import Rule, is_daemon
 from headrace.core.engine.preemption.victims import Victim
 from headrace.core.ledger.amounts import NOTHING, Amounts, plus
 from headrace.core.ledger.nodes import NodeState, View
@@ -84,7 +84,7 @@ class CandidateColumns:
     @cached_property
     def started_ms(self) -> Ints:
         jobs = [pod.job for pod in self.pods if pod.job]
-        times = {job: started(job) for job in dict.fromkeys(jobs)}
+        times = {job: job.running_since_ms for job in dict.fromkeys(jobs)}
         each = (times[job] for job in jobs)
         return np.array([NEVER_STARTED if ms is None else ms for ms in each], np.int64)
 

@@ -272,11 +272,3 @@ def may_move(cycle: Cycle, pod: PodState) -> bool:
 def is_daemon(pod: PodState) -> bool:
     owner = pod.membership.owner
     return owner is not None and owner.collection == "DaemonSet.apps"
-
-
-def started(job: Job) -> int | None:
-    """When we bound it; or else what its PodGroup says, or its pods."""
-    if job.started_ms is not None:
-        return job.started_ms
-    by_pods = min((pod.started_ms for pod in job.placed() if pod.started_ms), default=None)
-    return max(filter(None, (job.spec.started_ms, by_pods)), default=None)

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.limits import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
-from headrace.core.engine.preemption.rules import Rule, is_daemon, started
+from headrace.core.engine.preemption.rules import Rule, is_daemon
 from headrace.core.ledger.amounts import plus
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_spec import JobSpec
@@ -83,7 +83,7 @@ class Unprotected:
             leaf = cycle.tree.charged_for(job)
             if not (leaf and job.spec.preemptible):
                 continue
-            until_ms = (started(job) or 0) + leaf.longest_min_runtime_ms
+            until_ms = (job.running_since_ms or 0) + leaf.longest_min_runtime_ms
             if cycle.state.now_ms < until_ms:
                 cycle.wake_at(until_ms)
             elif not within_share(job.allocated, left[leaf], leaf.deserved):
