@@ -1,7 +1,7 @@
 from headrace.core.rows import job_key
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group, priority_class, queue
-from tests.core.engine.world import World
+from tests.core.engine.world import World, running
 
 KUBEFLOW, APPS, LWS = "kubeflow.org/v1", "apps/v1", "leaderworkerset.x-k8s.io/v1"
 QUEUE = "kai.scheduler/queue"
@@ -107,3 +107,15 @@ def test_unknown_class_gives_the_global_default_or_else_fifty():
 
     world.add(priority_class("usual", 70) | {"globalDefault": True})
     assert world.state.job_index.jobs["default/g"].spec.priority == 70
+
+
+def test_an_object_that_is_listed_again_unchanged_regroups_no_pod():
+    world = World(node("n1"), queue("q"), priority_class("high", 90))
+    world.job("job", "q", running("n1"))
+    stamp = world.pod("job-0").updated_at
+
+    world.sim.create(world.state.catalog.priority_classes.values())
+    assert world.pod("job-0").updated_at == stamp
+
+    world.add(priority_class("p50", 60))
+    assert world.pod("job-0").job.spec.priority == 60

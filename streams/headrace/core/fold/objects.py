@@ -24,6 +24,9 @@ def upsert(state: ClusterState, item: AnyObject) -> None:
         if kind == "DisruptionBudget":
             state.catalog.budget_offsets[item.key] = state.chain.offset
     state.digest.put(f"{kind} {item.key}", f"{item.uid} {state.chain.offset}")
+    # Each new informer lists everything again. Format 1 regrouped for that, which its digest shows.
+    if before == item and kind != "DisruptionBudget" and state.chain.format >= 2:
+        return
     if isinstance(before, Workload) and before.uid != item.uid:
         _count_successes(state, before, is_gone=True)
     if item.kind == "Workload" and item.succeeded:
