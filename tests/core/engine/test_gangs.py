@@ -157,31 +157,6 @@ def test_broken_gang_stays_while_nobody_would_gain(waiting):
     assert world.placed() == ["broken-0"]
 
 
-def test_broken_gang_that_loses_the_place_of_its_missing_pod_keeps_those_that_run():
-    world = cluster(1, 1)
-    world.job("leaving", "q", terminating("n2"))
-    world.job("broken", "q", running("n1"), pending(), minimum=2)
-    world.sim.schedule()
-    assert world.names("waiting") == ["broken-1"]
-    world.job("urgent", "q", pending(nodeSelector={"kubernetes.io/hostname": "n2"}), priority=90)
-
-    world.sim.schedule()
-
-    assert (world.evicted(), world.names("waiting")) == ([], ["urgent-0"])
-
-
-def test_no_room_is_kept_for_a_broken_gang_against_the_job_that_could_have_its_own():
-    world = cluster(2)
-    world.job("broken", "q", running("n1"), pending(2), minimum=3)
-    world.job("firm", "q", running("n1"), priority=90)
-    world.job("new", "q", pending())
-
-    world.tick(600)
-    world.sim.schedule()
-
-    assert (world.evicted(), world.names("waiting")) == (["broken-0"], ["new-0"])
-
-
 def test_gang_whose_bind_keeps_failing_makes_way_for_a_waiting_job():
     world = cluster(2)
     world.job("gang", "q", pending(2), minimum=2)

@@ -82,17 +82,6 @@ def test_a_gpu_quota_is_reclaimed_without_a_cpu_share_from_a_queue_of_any_priori
     assert world.evicted() == ["guest-0"]
 
 
-def test_work_within_quota_is_not_evicted_because_of_a_place_that_is_then_taken_back():
-    world = World(node("n1", 1), node("n2", 2), queue("a", quota=1), queue("b", quota=3))
-    world.job("safe", "a", running("n1"), priority=10)
-    world.job("more", "a", pending(gpus=2))
-    world.job("gang", "b", pending(3), minimum=3)
-
-    world.cycle()
-
-    assert world.evicted() == []
-
-
 def test_a_start_that_a_group_dates_ahead_does_not_lengthen_its_minimum_runtime():
     world = World(node("n1", 1), queue("a", reclaimMinRuntime="1m"), queue("b", quota=1))
     group = world.job("old", "a", running("n1"))

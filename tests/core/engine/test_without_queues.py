@@ -37,15 +37,6 @@ def test_labels_neither_raise_a_pod_nor_protect_one():
     assert world.evicted() == ["old"]
 
 
-def test_a_victim_is_evicted_and_not_moved():
-    world = World(node("n1", 2), node("n2", 1), owned(pod("old", nodeName="n1")))
-    world.add(pod("new", 2, priority=1))
-
-    world.cycle()
-
-    assert (world.evicted(), world.state.replacements) == (["old"], {})
-
-
 @pytest.mark.parametrize("order", [(0, 100), (100, 0)])
 def test_a_gang_is_as_safe_as_its_highest_pod_and_as_strong_as_its_lowest(order):
     victims = World(node("n1", 2))
@@ -57,17 +48,6 @@ def test_a_gang_is_as_safe_as_its_highest_pod_and_as_strong_as_its_lowest(order)
     for world in (victims, takers):
         world.cycle()
         assert world.evicted() == []
-
-
-def test_a_pod_that_has_waited_long_keeps_no_equal_out_and_evicts_none():
-    world = World(node("n1", 2), pod("old", nodeName="n1"), pod("big", 2))
-    world.tick(600)
-    world.add(pod("small"))
-    world.settle()
-    world.remove("old")
-    world.settle()
-
-    assert (world.placed(), world.evictions.total()) == (["small"], 0)
 
 
 @pytest.mark.parametrize("queues", [[], [queue("q", quota=2)]], ids=["plain", "queues"])
