@@ -124,7 +124,9 @@ async def test_an_informer_that_the_log_holds_up_stops_reading_and_says_so(
     world.freeze(informer, 15)
     await world.settle()
 
-    assert {each.kind for each in events(world, "WatchLost")} == {"Node", "Pod"}
+    # The others are lost too if they end while the informer is frozen.
+    behind = {each.kind for each in events(world, "WatchLost") if "fell behind" in each.cause}
+    assert behind == {"Node", "Pod"}
     assert not world.referee.binds
 
 

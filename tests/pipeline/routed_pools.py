@@ -82,9 +82,9 @@ class RoutedPools:
             self.land(pool)
 
     def release(self, pool):
-        closed = dict(self.router.custody.moves)
+        closed = dict(self.router.ownership.moves)
         self.land(pool)
-        self.router.custody.release(pool, self.states[pool], closed)
+        self.router.ownership.release(pool, self.states[pool], closed)
 
     def append(self, pool, record):
         state = self.states[pool]

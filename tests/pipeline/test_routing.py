@@ -181,20 +181,20 @@ def test_a_label_that_flips_back_opens_the_node_again():
         pools.put(node("n", gpus=2, pool=pool))
         pools.settle(binding=False)
 
-    assert (pools.open_in("n"), pools.router.custody.moves) == (["default"], {})
+    assert (pools.open_in("n"), pools.router.ownership.moves) == (["default"], {})
 
 
 def test_a_state_from_before_the_latest_closing_releases_nothing():
     pools = RoutedPools(node("n"))
     pools.put(node("n", pool="a100"))
     pools.watch()
-    closed = dict(pools.router.custody.moves)
+    closed = dict(pools.router.ownership.moves)
     pools.land("default")
     pools.put(node("n"))
     pools.put(node("n", pool="a100"))
     pools.watch()
 
-    pools.router.custody.release("default", pools.states["default"], closed)
+    pools.router.ownership.release("default", pools.states["default"], closed)
 
     assert pools.queued["a100"] == []
 
