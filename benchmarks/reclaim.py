@@ -87,7 +87,10 @@ def measure(nodes: int, gang_gpus: int, pod_gpus: int, seed: int) -> Timing:
     commands = simulation.append(message).commands
     folded = time.process_time()
     evicted = sum(isinstance(command, EvictPod) for command in commands)
-    held = sum(each.shape.gpu_milli for each in simulation.state.pods.values() if each.held) // 1000
+    held = (
+        sum(each.shape.gpu_milli for each in simulation.state.pods.values() if each.nominated)
+        // 1000
+    )
     if not evicted == held == gang_gpus:
         raise SystemExit(f"{evicted} evicted and {held} GPUs held, for a gang of {gang_gpus}")
     return Timing(decided - started, folded - decided, len(message.value))
@@ -137,9 +140,9 @@ def many_jobs(nodes: int) -> None:
         evicted += sum(isinstance(command, EvictPod) for command in commands)
         if len(spent_s) % DECISIONS_PER_LINE == 1:
             print(f"  decision {len(spent_s)}: {spent_s[-1]:.2f} s, {evicted:,} gone", flush=True)
-    held = len(state.job_index.holding)
-    if not held or evicted != held * GPUS_PER_NODE or state.untold:
-        raise SystemExit(f"{evicted} evicted for {held} pods, and {len(state.untold)} not told why")
+    held = len(state.job_index.nominated)
+    if not held or evicted != held * GPUS_PER_NODE or state.unreported:
+        raise SystemExit(f"{evicted} evicted for {held} pods; {len(state.unreported)} lack reasons")
     if (rest := decide(state, whole_cycle=True)) and rest.groups:
         raise SystemExit(f"{len(rest.groups)} reclaims are still due")
     print(

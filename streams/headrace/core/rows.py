@@ -24,7 +24,7 @@ def node_rows(state: ClusterState) -> dict[str, NodeRow]:
 
 
 def node_row(host: NodeState, node: Node) -> NodeRow:
-    keys = sorted(key for key, pod in host.pods.items() if not pod.held)
+    keys = sorted(key for key, pod in host.pods.items() if not pod.nominated)
     used = Counter(host.staying.resources) + Counter(host.leaving.resources)
     users: dict[int, list[str]] = {}
     for key in keys:
@@ -45,7 +45,7 @@ def node_row(host: NodeState, node: Node) -> NodeRow:
         used=dict(sorted(used.items())),
         cards=tuple(cards),
         pods=tuple(keys),
-        held_for=tuple(sorted(p.replaces or p.key for p in host.pods.values() if p.held)),
+        held_for=tuple(sorted(p.replaces or p.key for p in host.pods.values() if p.nominated)),
     )
 
 

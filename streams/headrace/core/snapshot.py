@@ -37,10 +37,10 @@ SNAPSHOT_FORMAT = 2
 ENTRIES_PER_LINE = 128
 
 
-def _stored_as(stored: str, attribute: str) -> Any:
-    """An optional field that keeps the name that a released format gave it."""
+def _stored_as(stored: str, attribute: str, default: Any = ...) -> Any:
+    """A field that keeps the name that a released format gave it."""
     names = AliasChoices(stored, attribute)
-    return Field(default=None, validation_alias=names, serialization_alias=stored)
+    return Field(default=default, validation_alias=names, serialization_alias=stored)
 
 
 class Saved(Model):
@@ -64,8 +64,15 @@ class SavedState(Saved):
 
 
 class SavedEvictionLoops(Saved):
-    novelty: int
+    changes: int = _stored_as("novelty", "changes")
     next_sweep_ms: int
+
+
+class SavedLoop(Saved):
+    last_ms: int
+    changes: int = _stored_as("novelty", "changes")
+    loops: int = _stored_as("comebacks", "loops")
+    was_evicted: bool = _stored_as("beaten", "was_evicted")
 
 
 class SavedHistory(Saved):
@@ -111,18 +118,18 @@ class SavedPod(Saved):
     node: str | None = None
     grant: DeviceAllocation
     volumes: tuple[VolumeBinding, ...]
-    held: bool
+    nominated: bool = _stored_as("held", "nominated")
     evicted: bool
     subgroup: str
-    earned: bool
-    replaces: str | None = _stored_as("stands_in_for", "replaces")
+    is_preemptor: bool = _stored_as("earned", "is_preemptor")
+    replaces: str | None = _stored_as("stands_in_for", "replaces", None)
     expires_ms: int | None = None
     evicted_at: int
     command: BindPod | None = None
     eviction: EvictPod | None = None
     report: Report | None = None
     setback: Backoff | None = None
-    eviction_backoff: Backoff | None = _stored_as("reprieve", "eviction_backoff")
+    eviction_backoff: Backoff | None = _stored_as("reprieve", "eviction_backoff", None)
 
 
 class SavedJob(Saved):
@@ -152,7 +159,7 @@ class Line(Saved):
     """Each with the keys of its pods."""
     outstanding: tuple[str, ...] | None = None
     partitioning: tuple[str, ...] | None = None
-    feuds: tuple[tuple[str, LoopRecord], ...] | None = None
+    loops: tuple[tuple[str, SavedLoop], ...] | None = _stored_as("feuds", "loops", None)
     buckets: tuple[tuple[int, dict[str, Amounts]], ...] | None = None
     usage: tuple[tuple[str, Amounts], ...] | None = None
     learner: tuple[SavedLearner, ...] | None = None
@@ -171,8 +178,8 @@ def encode(state: ClusterState) -> Iterator[bytes]:
 
 
 def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
-    feuds, history, catalog = state.eviction_loops, state.history, state.catalog
-    yield "state", [(state, feuds, history)]
+    loops, history, catalog = state.eviction_loops, state.history, state.catalog
+    yield "state", [(state, loops, history)]
     yield "listed", ((kind, sorted(keys)) for kind, keys in state.listed.items())
     collections = (items.values() for _, items in sorted(catalog.collections.items()))
     yield "objects", chain.from_iterable(collections)
@@ -185,7 +192,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "jobs", ((job, tuple(job.pods)) for job in state.job_index.jobs.values())
     yield "outstanding", state.outstanding
     yield "partitioning", state.partitioning
-    yield "feuds", feuds.by_lineage.items()
+    yield "loops", loops.by_lineage.items()
     # These take their order from an index, and a rebuilt index has another.
     yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
     yield "usage", sorted(history.usage.items())
@@ -199,9 +206,9 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
     shapes: list[Shape] = []
     for text in lines:
         line = Line.model_validate_json(text)
-        for saved, feuds, history in line.state or ():
+        for saved, loops, history in line.state or ():
             _copy_fields(saved, state)
-            _copy_fields(feuds, state.eviction_loops)
+            _copy_fields(loops, state.eviction_loops)
             _copy_fields(history, state.history)
         _restore_objects(state, line)
         shapes += map(state.shapes.of, line.needs or ())
@@ -228,9 +235,9 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
     (state.replacements if pod.replaces else state.pods)[pod.key] = pod
     if saved.node is not None:
         pod.node = None
-        state.ledger.book(pod, state.ledger.host(saved.node), pod.grant, pod.volumes, pod.held)
+        state.ledger.book(pod, state.ledger.host(saved.node), pod.grant, pod.volumes, pod.nominated)
     state.note_sources(pod, sources)
-    state.note_if_untold(pod)
+    state.note_if_unreported(pod)
 
 
 def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:
@@ -250,7 +257,8 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.catalog.budget_offsets.update(line.budget_offsets or ())
     state.outstanding.update((key, state.pods[key]) for key in line.outstanding or ())
     state.partitioning.update((name, state.ledger.nodes[name]) for name in line.partitioning or ())
-    state.eviction_loops.by_lineage.update(line.feuds or ())
+    for lineage, loop in line.loops or ():
+        state.eviction_loops.by_lineage[lineage] = LoopRecord(**vars(loop))
     state.history.buckets.update(line.buckets or ())
     state.history.usage.update(line.usage or ())
     for saved in line.learner or ():

@@ -62,7 +62,7 @@ class ClusterState:
         self.replacements: dict[str, PodState] = {}
         self.outstanding: dict[str, PodState] = {}
         """The pods with a command that has no outcome yet, oldest first."""
-        self.untold: dict[str, PodState] = {}
+        self.unreported: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
         self.partitioning: dict[str, NodeState] = {}
         """The nodes that are being repartitioned, or that rest after a failure."""
@@ -160,15 +160,15 @@ class ClusterState:
         elif key in self.outstanding:
             del self.outstanding[key]
         self.digest.changed[key] = pod
-        if pod.node is None or key in self.untold:
-            self.note_if_untold(pod)
+        if pod.node is None or key in self.unreported:
+            self.note_if_unreported(pod)
 
-    def note_if_untold(self, pod: PodState) -> None:
+    def note_if_unreported(self, pod: PodState) -> None:
         told = pod.report and pod.report.verdict.reason != "WaitingForRoom"
         if pod.stage == "pending" and not told:
-            self.untold[pod.key] = pod
+            self.unreported[pod.key] = pod
         else:
-            self.untold.pop(pod.key, None)
+            self.unreported.pop(pod.key, None)
 
     def add_pod(self, pod: PodState) -> None:
         (self.replacements if pod.replaces else self.pods)[pod.key] = pod
@@ -185,7 +185,7 @@ class ClusterState:
             self.ledger.release(pod)
         del (self.replacements if pod.replaces else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
-        self.untold.pop(pod.key, None)
+        self.unreported.pop(pod.key, None)
         self.unconfirmed.pop(pod.key, None)
         self.digest.drop(pod.key)
         if job:

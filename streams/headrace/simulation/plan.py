@@ -84,7 +84,9 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
         placed = _placed(state, replacement, "move") if replacement else PodPlan(outcome="evict")
         return placed.model_copy(update={"message": pod.eviction.message, "leaves": pod.node})
     if pod.node is not None:
-        placed = _placed(state, pod, "wait" if pod.held else "bind" if pod.command else "running")
+        placed = _placed(
+            state, pod, "wait" if pod.nominated else "bind" if pod.command else "running"
+        )
         return placed.model_copy(update={"message": told and told.message})
     if told:
         return PodPlan(outcome="pending", reason=told.reason, message=told.message)

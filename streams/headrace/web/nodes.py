@@ -45,7 +45,7 @@ def drawings(host: NodeState, *, named: bool) -> list[Drawing]:
     pods = [pod for _, pod in sorted(host.pods.items()) if not pod.shape.is_placeholder]
     takers: dict[str, list[PodState]] = {}
     # Those that hold room last, since they get the slices that the others leave over.
-    for pod in sorted((pod for pod in pods if pod.shape.slices), key=lambda pod: pod.held):
+    for pod in sorted((pod for pod in pods if pod.shape.slices), key=lambda pod: pod.nominated):
         for each in pod.shape.slices:
             takers.setdefault(each.resource, []).extend([pod] * min(each.count, MAX_SLICES_DRAWN))
     if host.partitioning:
@@ -60,7 +60,7 @@ def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = N
     if pod is None:
         return Part(milli, profile=profile)
     state: Literal["used", "leaving", "held"]
-    state = "held" if pod.held else "leaving" if pod.leaving else "used"
+    state = "held" if pod.nominated else "leaving" if pod.leaving else "used"
     name = (pod.replaces or pod.key) if named else None
     return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
 
@@ -210,7 +210,7 @@ def _is_of_kind(host: NodeState, node: Node, query: NodesQuery) -> bool:
             return fault_of(node) is not None
         case "changing":
             cutting = host.partitioning and host.partitioning.wanted
-            return bool(cutting) or any(pod.held or pod.leaving for pod in host.pods.values())
+            return bool(cutting) or any(pod.nominated or pod.leaving for pod in host.pods.values())
         case "shared":
             cards = drawings(host, named=False)
             return any(part.milli < WHOLE_CARD_MILLI for card in cards for part in card.parts)

@@ -29,7 +29,9 @@ class _Waiter(NamedTuple):
 
 def pending_jobs(state: ClusterState, query: PendingQuery) -> dict[str, object]:
     """Those that have waited longest come first."""
-    jobs = (job for job in state.job_index.jobs.values() if job.unplaced_count or job.held_count)
+    jobs = (
+        job for job in state.job_index.jobs.values() if job.unplaced_count or job.nominated_count
+    )
     found = [each for each in filter(None, map(_waiter, jobs)) if query.finds(each.texts())]
     reasons = Counter(each.reason for each in found if each.reason)
     found = [each for each in found if query.reason in (None, each.reason)]

@@ -17,7 +17,7 @@ class Referee:
         """Run one cycle under review. False if it decided nothing."""
         state = self.world.state
         bodies = [*state.pods.values(), *state.replacements.values()]
-        self.present = {pod.key: pod.node for pod in bodies if pod.node and not pod.held}
+        self.present = {pod.key: pod.node for pod in bodies if pod.node and not pod.nominated}
         self.future = {pod.key: pod.node for pod in bodies if pod.node and not pod.leaving}
         assert decide(state) == decide(state), "deciding changed the state"
         if self.world.sim.cycle() is None:

@@ -77,7 +77,7 @@ def fail(sim, bind, cause="refused"):
 
 def places(sim):
     """The node of each pod that takes up room, by the pod's name."""
-    return {p.name: p.node for p in sim.state.pods.values() if p.node and not p.held}
+    return {p.name: p.node for p in sim.state.pods.values() if p.node and not p.nominated}
 
 
 def tracked(sim, name):

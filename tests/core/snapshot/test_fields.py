@@ -34,24 +34,25 @@ ACCOUNTS = [
             "partitioning",
             "_sources",
         ],
-        "_dependents catalog digest eviction_loops history learner ledger job_index untold",
+        "_dependents catalog digest eviction_loops history learner ledger job_index unreported",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job stuck"),
     (
         JOB,
         [*SavedJob.model_fields, "pods"],
-        "allocated evicting_count held_count listed_demand listed_class listed_order live only_set "
+        "allocated evicting_count nominated_count listed_demand listed_class listed_order live "
+        "only_set "
         "placed_count request sets strays unplaced_count",
     ),
     (
         JOB.sets[""],
         [],
-        "blocked collected gated held leaving minimum name pending placed reported succeeded_here",
+        "blocked collected gated nominated leaving minimum name pending placed reported succeeded_here",
     ),
     (
         STATE.ledger.nodes["n1"],
         SavedNode.model_fields,
-        "cards dialect foreign held is_only_counted leaving name pods staying rates "
+        "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
         "other_gpus unreserved worth_milli",
     ),
     (

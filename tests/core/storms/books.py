@@ -25,12 +25,12 @@ def reverse_indexes(state):
     """Those whose order comes of earlier trials, or of a restore, and so must mean nothing."""
     ledger, job_index = state.ledger, state.job_index
     for index in (
-        state.untold,
+        state.unreported,
         ledger.nodes,
         ledger.imposed,
         job_index.job_classes,
         job_index.class_heads.by_queue,
-        job_index.holding,
+        job_index.nominated,
         job_index.stale,
         job_index.backfilling,
         *job_index.preemptible.values(),
@@ -52,7 +52,7 @@ def assert_indexes_match_rebuilt_ones(state):
         if pod.node:
             twin = copy(pod)
             twin.node = None
-            ledger.book(twin, ledger.host(pod.node), pod.grant, pod.volumes, pod.held)
+            ledger.book(twin, ledger.host(pod.node), pod.grant, pod.volumes, pod.nominated)
         else:
             assert pod.amounts == ledger.charges.estimate(pod.shape), f"{pod.key} has a stale price"
         if pod.job:
@@ -68,12 +68,16 @@ def assert_indexes_match_rebuilt_ones(state):
     assert _ledger(state.ledger) == _ledger(ledger)
     assert _roster(state.job_index) == _roster(job_index)
     assert state.outstanding == {p.key: p for p in state.pods.values() if p.command or p.eviction}
-    assert all(each.held for each in state.replacements.values())
+    assert all(each.nominated for each in state.replacements.values())
 
 
 def _ledger(ledger):
     hosts = {
-        name: (set(host.pods), host.foreign, *map(_usage, (host.staying, host.leaving, host.held)))
+        name: (
+            set(host.pods),
+            host.foreign,
+            *map(_usage, (host.staying, host.leaving, host.nominated)),
+        )
         for name, host in ledger.nodes.items()
     }
     users = {claim: set(pods) for claim, pods in ledger.claim_users.items()}
@@ -102,7 +106,7 @@ def _roster(job_index):
         dict(job_index.class_heads.shapes),
         {queue: copy(demand) for queue, demand in job_index.demand.items()},
         {queue: set(jobs) for queue, jobs in job_index.preemptible.items()},
-        [set(index) for index in (job_index.holding, job_index.stale, job_index.backfilling)],
+        [set(index) for index in (job_index.nominated, job_index.stale, job_index.backfilling)],
     )
 
 
@@ -114,7 +118,7 @@ def _job(job):
     sets = [
         (each.minimum, list(each.pending), dict(each.placed), counts)
         for each in job.all_sets()
-        for counts in [(each.held, each.gated, each.leaving, each.succeeded)]
+        for counts in [(each.nominated, each.gated, each.leaving, each.succeeded)]
         if each is not job.strays or each.pending or each.placed or any(counts)
     ]
     return set(job.pods), job.allocated, job.request, sets

@@ -38,7 +38,7 @@ def check_partition(host, step):
         assert all(geometry.get(each.resource, 0) >= each.used for each in card.slices)
         made.update(geometry)
     for pod in host.pods.values():
-        if pod.held and not pod.leaving:
+        if pod.nominated and not pod.leaving:
             staying = [each for each in host.pods.values() if not each.leaving]
             check_slices(node.model_copy(update={"allocatable": made}), pod, staying)
 

@@ -121,7 +121,7 @@ class DeviceStorm(Storm):
 
     def _admit_pods(self, name, instances):
         host = self.state.ledger.nodes[name]
-        pods = {p.uid: p for p in host.pods.values() if not (p.held or p.command)}
+        pods = {p.uid: p for p in host.pods.values() if not (p.nominated or p.command)}
         for instance in instances:
             instance[1] = instance[1] if instance[1] in pods else None
         for uid, pod in pods.items():

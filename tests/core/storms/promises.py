@@ -69,12 +69,12 @@ class Promises:
         host = self._state.ledger.nodes[pod.node]
         assert not host.node.cordoned
         later = [each for each in host.pods.values() if not each.leaving]
-        now = [each for each in host.pods.values() if not each.held]
-        for pods in [later] if pod.held else [later, now]:
+        now = [each for each in host.pods.values() if not each.nominated]
+        for pods in [later] if pod.nominated else [later, now]:
             used = sum((Counter(dict(each.shape.requests)) for each in pods), Counter())
             assert all(used[name] <= host.node.allocatable[name] for name in ("cpu", "pods"))
             check_cards(host.node, pod, pods)
-            if not (pod.held and host.node.partitioning):
+            if not (pod.nominated and host.node.partitioning):
                 check_slices(host.node, pod, pods)
             if pod.shape.needs.host_ports:
                 assert sum(bool(each.shape.needs.host_ports) for each in pods) == 1
@@ -128,7 +128,9 @@ class Promises:
         for use in pod.shape.needs.claims or ():
             claim = self._state.catalog.claims[f"{pod.namespace}/{use.name}"]
             assert [each.claim for each in pod.volumes] == [claim.name]
-            users = [p for p in self._state.ledger.claim_users[claim.key].values() if not p.held]
+            users = [
+                p for p in self._state.ledger.claim_users[claim.key].values() if not p.nominated
+            ]
             assert "ReadWriteOncePod" not in claim.access_modes or users == [pod]
 
     def _domain(self, pod, *keys):

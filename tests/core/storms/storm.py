@@ -91,8 +91,8 @@ class Storm:
         self.put(self.make.lone_pod())
 
     def _intrude(self):
-        held = [host.name for host in self.state.ledger.rows if host.held.resources]
-        node = self.make.pick(*held or makers.NODES)
+        nominated = [host.name for host in self.state.ledger.rows if host.nominated.resources]
+        node = self.make.pick(*nominated or makers.NODES)
         self.put(edited(self.make.lone_pod(), scheduler_name="other", node=node))
 
     def _edit_pod(self):

@@ -36,7 +36,7 @@ def assert_comes_to_rest(allocator):
         if not (storm.let_all_exit() or state.replacements):
             allocator.finish()
             if not state.open_commands():
-                assert not state.job_index.holding, "room is held for ever"
+                assert not state.job_index.nominated, "room is held for ever"
                 return
     pytest.fail("it never stops evicting")
 

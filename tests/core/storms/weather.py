@@ -52,8 +52,8 @@ class Allocator:
         for pod in self.state.pods.values():
             if pod.stage in ("pending", "waiting") and not pod.job.spec.unseen_owner:
                 assert pod.report, f"{pod.key} has no reason"
-                held = pod.report.verdict.reason == "WaitingForRoom"
-                assert held == pod.held, f"{pod.key} has a false reason"
+                nominated = pod.report.verdict.reason == "WaitingForRoom"
+                assert nominated == pod.nominated, f"{pod.key} has a false reason"
 
 
 def weather(seed, kind=Storm):

@@ -48,7 +48,7 @@ def _leaving(state: ClusterState) -> Iterator[tuple[str, ...]]:
 
 def _held(state: ClusterState) -> Iterator[tuple[str, ...]]:
     for key, pod in sorted((state.pods | state.replacements).items()):
-        if pod.held:
+        if pod.nominated:
             if pod.replaces:
                 why = "It was moved, and its replacement is awaited"
             else:

@@ -66,12 +66,12 @@ class Trial:
         assert pod.node is not None, f"{pod.key} has no place"
         return NodePlacement(self._ledger.nodes[pod.node], pod.grant, pod.volumes)
 
-    def book(self, pod: PodState, placement: NodePlacement, held: bool) -> None:
-        self._book(pod, placement, held)
+    def book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
+        self._book(pod, placement, nominated)
         self._undo.append(partial(self._release, pod))
 
     def release(self, pod: PodState) -> None:
-        self._undo.append(partial(self._book, pod, self.placement_of(pod), pod.held))
+        self._undo.append(partial(self._book, pod, self.placement_of(pod), pod.nominated))
         self._release(pod)
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
@@ -87,14 +87,18 @@ class Trial:
         pod.job = job
         job.add(pod)
 
-    def _book(self, pod: PodState, placement: NodePlacement, held: bool) -> None:
+    def _book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
         job = job_of(pod)
         # A replacement that does not exist yet is nothing but its place.
         if not pod.replaces:
             job.count(pod, -1)
         # By name: a missing node's row is given up with its last pod.
         self._ledger.book(
-            pod, self._ledger.host(placement.host.name), placement.grant, placement.volumes, held
+            pod,
+            self._ledger.host(placement.host.name),
+            placement.grant,
+            placement.volumes,
+            nominated,
         )
         self._count_placed(job, pod, +1)
 
@@ -175,7 +179,7 @@ class GroupDraft:
 
 def _placement(pod: PodState, node: str, backfill_for: str | None) -> Bind | Hold:
     step = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
-    return (Hold if pod.held else step)(
+    return (Hold if pod.nominated else step)(
         pod=pod.key,
         uid=pod.uid,
         node=node,
@@ -238,7 +242,7 @@ class Cycle:
         return View.LATER if ledger.leaving or ledger.charges.has_partitioning else View.NOW
 
     @property
-    def has_let_go(self) -> bool:
+    def has_released(self) -> bool:
         return any(draft.action == "release" for draft in self._drafts)
 
     def wake_at(self, time_ms: int) -> None:
@@ -300,11 +304,11 @@ class Cycle:
         if self.budget.spend_on_partition(len(step.encode())):
             self._partitions.append(step)
 
-    def held_pods(self) -> list[PodState]:
+    def nominated_pods(self) -> list[PodState]:
         """Replacements too, apart from those of this cycle."""
-        lasting = (pod for job in self.state.job_index.holding.values() for pod in job.placed())
+        lasting = (pod for job in self.state.job_index.nominated.values() for pod in job.placed())
         pods = {*lasting, *(self.state.pods[key] for key in self.fresh)}
-        return sorted((pod for pod in pods if pod.held), key=lambda pod: pod.key)
+        return sorted((pod for pod in pods if pod.nominated), key=lambda pod: pod.key)
 
     def eviction_drafts(self) -> list[GroupDraft]:
         return [draft for draft in self._drafts if draft.action in _FOR_ANOTHER]
@@ -332,7 +336,7 @@ class Cycle:
         concerns = {
             draft: draft.concerns()
             for draft in self._drafts
-            if draft.action in _FOR_ANOTHER or any(pod.held for pod in draft.placed.values())
+            if draft.action in _FOR_ANOTHER or any(pod.nominated for pod in draft.placed.values())
         }
         reached: set[str | Job] = {pod.node for pod in spared if pod.node}
         apart = dict(concerns)
@@ -345,7 +349,7 @@ class Cycle:
         """No pod of a gang is bound while another that it needs has to wait."""
         if not job.can_run:
             for pod in pods:
-                if pod.node is not None and not pod.held:
+                if pod.node is not None and not pod.nominated:
                     placement = self.trial.placement_of(pod)
                     self.trial.release(pod)
                     # Now that it waits, it leaves the idle cards to those that need not.
@@ -354,7 +358,7 @@ class Cycle:
                     )
                     grant = other if isinstance(other, DeviceAllocation) else placement.grant
                     self.trial.book(
-                        pod, NodePlacement(placement.host, grant, placement.volumes), held=True
+                        pod, NodePlacement(placement.host, grant, placement.volumes), nominated=True
                     )
 
     def groups(self) -> tuple[Group, ...]:

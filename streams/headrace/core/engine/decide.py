@@ -13,7 +13,7 @@ from headrace.core.engine.preemption.reprieve import reprieve_across_jobs
 from headrace.core.engine.reviews import Review, Round
 from headrace.core.engine.starvation import KeptNodes, find_kept_nodes
 from headrace.core.engine.stuck_pods import mark_stuck_pods
-from headrace.core.ledger.devices.slices import geometry_for_holds, needs_repartition
+from headrace.core.ledger.devices.slices import geometry_for_nominated, needs_repartition
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState
@@ -33,7 +33,7 @@ def decide(
     With `only`, no other waiting job is tried, and the answer is given even on a stale view.
     """
     job_index = state.job_index
-    if not (state.current or only) or not (job_index.job_classes or job_index.holding):
+    if not (state.current or only) or not (job_index.job_classes or job_index.nominated):
         return None
     cycle = Cycle(state, DecisionSize(whole_cycle=whole_cycle), state.queue_tree(reuse=True), only)
     pause = None if whole_cycle else state.pause
@@ -73,13 +73,13 @@ def _run(cycle: Cycle, review: Review | None) -> tuple[Deferral, ...]:
     kept_nodes = find_kept_nodes(cycle)
     bind_nominated(cycle, kept_nodes)
     # Jobs that lost their holds are pending again only once that is folded, and they come first.
-    if cycle.has_let_go:
+    if cycle.has_released:
         return ()
     allocate(cycle, kept_nodes)
     state = cycle.state
     if state.policy.evictions and not (cycle.budget.exhausted or state.charges_are_unknown):
         _evict(cycle, kept_nodes, review)
-    partition_for_holds(cycle)
+    partition_for_nominated(cycle)
     # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
     if cycle.budget.exhausted:
         return ()
@@ -111,7 +111,7 @@ def _classes_to_tell(cycle: Cycle, review: Review | None) -> Iterator[Equivalenc
 
 def _new_jobs_by_class(state: ClusterState) -> dict[Hashable, EquivalenceClass]:
     job_classes: dict[Hashable, EquivalenceClass] = {}
-    jobs = {job_of(pod) for pod in state.untold.values()}
+    jobs = {job_of(pod) for pod in state.unreported.values()}
     for job in sorted(jobs, key=lambda job: job.listed_order or ()):
         job_classes.setdefault(job.listed_class, []).append(job)
     return job_classes
@@ -128,15 +128,17 @@ def _needs_earlier_wake(state: ClusterState, wake_ms: int | None) -> bool:
     return state.wake_ms is None or not state.now_ms < state.wake_ms <= wake_ms
 
 
-def partition_for_holds(cycle: Cycle) -> None:
+def partition_for_nominated(cycle: Cycle) -> None:
     """Last in a cycle, so that each node is repartitioned once for all the pods that wait there."""
     ledger = cycle.state.ledger
     if not ledger.charges.has_partitioning:
         return
-    for name in sorted({pod.node for pod in cycle.held_pods() if pod.node and pod.shape.slices}):
+    for name in sorted(
+        {pod.node for pod in cycle.nominated_pods() if pod.node and pod.shape.slices}
+    ):
         host = ledger.nodes[name]
         idle = host.partitioning and host.partitioning.wanted is None
         if host.node and idle and host.can_repartition and needs_repartition(host):
-            cards = geometry_for_holds(host)
+            cards = geometry_for_nominated(host)
             if cards and host.partitioning and cards != host.partitioning.present:
                 cycle.record_partition(Partition(node=name, uid=host.node.uid, cards=cards))

@@ -56,7 +56,7 @@ class Disruptions:
     def shields(self, pod: PodState) -> bool:
         """Whether the pod is running, and one more eviction would breach its budget."""
         budgets = self.covering(pod)
-        running = not pod.held and pod.key not in self._fresh
+        running = not pod.nominated and pod.key not in self._fresh
         return bool(budgets) and running and (len(budgets) > 1 or self._left(pod) <= 0)
 
     def allowed(self, budget: DisruptionBudget) -> int:

@@ -45,7 +45,7 @@ class FreeResources:
         area = self._cycle.charges.narrow(area, pod)
         for view in (NOW,) if self.view is NOW else (NOW, LATER):
             if placement := NodeSearch(self._cycle.state, pod, view, area).best():
-                self._cycle.trial.book(pod, placement, held=view is LATER)
+                self._cycle.trial.book(pod, placement, nominated=view is LATER)
                 return True
         return False
 
@@ -87,7 +87,7 @@ def keeps_domains(
 def _anchor_rows(state: ClusterState, job: Job, part: Part) -> list[int]:
     """The nodes of the pods that later ones join. Held room counts only if nothing has started."""
     placed = [pod for leaf in part.leaves() for pod in job.sets[leaf.name].placed.values()]
-    anchors = [pod for pod in placed if not pod.held] or placed
+    anchors = [pod for pod in placed if not pod.nominated] or placed
     return [state.ledger.nodes[name].row for name in {pod.node for pod in anchors} if name]
 
 

@@ -62,7 +62,7 @@ class DecisionSize:
         # A group that holds room may yet be parted into its evictions and its placements.
         groups, size_bytes = 1, 0
         for pod in pods:
-            groups, size_bytes = 2 if pod.held else groups, size_bytes + _step_bytes(pod)
+            groups, size_bytes = 2 if pod.nominated else groups, size_bytes + _step_bytes(pod)
         return groups * (_GROUP_BYTES + len(job.spec.id.encode())) + size_bytes
 
     @staticmethod

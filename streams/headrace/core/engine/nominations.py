@@ -16,15 +16,15 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 
 def bind_nominated(cycle: Cycle, kept_nodes: KeptNodes | None) -> None:
-    for job in sorted(cycle.state.job_index.holding.values(), key=Job.order):
+    for job in sorted(cycle.state.job_index.nominated.values(), key=Job.order):
         bind_nominated_of(cycle, kept_nodes, job)
 
 
 def bind_nominated_of(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> None:
     leaf = cycle.tree.leaf(job.spec.queue)
-    held = _held(job)
-    _give_up(cycle, job, [pod for pod in held if _has_lapsed(cycle, job, pod)])
-    waiting = [pod for pod in held if pod.held and not pod.replaces]
+    nominated = _held(job)
+    _give_up(cycle, job, [pod for pod in nominated if _has_lapsed(cycle, job, pod)])
+    waiting = [pod for pod in nominated if pod.nominated and not pod.replaces]
     complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
     if leaf is None or job.spec.problem or not (complete or _has_replacement(job)):
         _give_up(cycle, job, _held(job))
@@ -33,7 +33,7 @@ def bind_nominated_of(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> N
 
 
 def _held(job: Job) -> Batch:
-    return sorted((pod for pod in job.placed() if pod.held), key=pod_order)
+    return sorted((pod for pod in job.placed() if pod.nominated), key=pod_order)
 
 
 def _has_replacement(job: Job) -> bool:
@@ -68,7 +68,7 @@ def _bind_or_release(
 ) -> None:
     core: Batch = []
     for pods in job.sets.values():
-        lacking = pods.minimum - (len(pods.placed) - pods.held)
+        lacking = pods.minimum - (len(pods.placed) - pods.nominated)
         core += [pod for pod in waiting if job.set_of(pod) is pods][: max(0, lacking)]
     if core and not _start(cycle, kept_nodes, job, leaf, core):
         # The pods above the minimum wait for it, and share its fate.
@@ -76,7 +76,7 @@ def _bind_or_release(
             _give_up(cycle, job, _held(job))
         return
     for pod in waiting:
-        if pod.held:
+        if pod.nominated:
             _start(cycle, kept_nodes, job, leaf, [pod])
 
 
@@ -145,7 +145,7 @@ def _place_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view
         placement = placement_on(cycle.state, pod, host, view)
         if placement is None:
             break
-        cycle.trial.book(pod, placement, held=view is View.LATER)
+        cycle.trial.book(pod, placement, nominated=view is View.LATER)
     if batch[-1].node is None or not cycle.charges.is_within_bounds(job, batch):
         cycle.trial.roll_back(savepoint)
         return False

@@ -135,12 +135,12 @@ def _likeness(
 
 
 def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
-    for pod in cycle.held_pods():
+    for pod in cycle.nominated_pods():
         if not pod.replaces:
             host = cycle.trial.placement_of(pod).host
             partitioning = host.partitioning if pod.shape.slices else None
             until = "the pods in its way have left"
-            if not host.leaving.resources and job_of(pod).held_count > 1:
+            if not host.leaving.resources and job_of(pod).nominated_count > 1:
                 until = "the rest of its gang can start"
             if partitioning and (partitioning.wanted or needs_repartition(host)):
                 until = "its GPUs have been partitioned anew"

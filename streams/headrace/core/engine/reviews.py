@@ -147,7 +147,7 @@ class Review(Round):
             bookmark = self._bookmark()
             return Pause(reviewed_offset=self._began_at, until_ms=state.now_ms, bookmark=bookmark)
         # What did not fit in this decision was tried in vain, and must be tried again.
-        if cycle.budget.exhausted or cycle.has_let_go:
+        if cycle.budget.exhausted or cycle.has_released:
             return self._resumed
         if self._has_evicted:
             return None

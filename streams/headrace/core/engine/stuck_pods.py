@@ -18,7 +18,7 @@ def mark_stuck_pods(cycle: Cycle) -> None:
             cycle.stuck.append(pod)
         # A hold on another node may wait for it too, for its volume or its anti-affinity.
         # And the rest of its gang may be broken without it.
-        elif state.job_index.holding or (pod.job and pod.job.placed_count):
+        elif state.job_index.nominated or (pod.job and pod.job.placed_count):
             cycle.wake_at(due_ms)
     cycle.stuck.sort(key=lambda pod: pod.key)
     for pod in cycle.stuck:

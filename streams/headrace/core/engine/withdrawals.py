@@ -80,7 +80,7 @@ def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
                 return dict.fromkeys(hosts, cause) | faults
     failed = [*faults, *(pod for pod in job.pods.values() if pod.setback and pod.node is None)]
     # Once part of a gang is bound, binding all that can be is its best chance of becoming whole.
-    is_unbound = job.placed_count - job.held_count == len(members)
+    is_unbound = job.placed_count - job.nominated_count == len(members)
     # A leader that starts alone is below the minimum as soon as its workers exist.
     if is_unbound and (failed or not job.spec.leader_first):
         with _without(job, faults):
@@ -149,8 +149,8 @@ def _room_fault(state: ClusterState, host: NodeState, pod: PodState) -> str | No
     ledger, shape, grant = state.ledger, pod.shape, pod.grant
     with ExitStack() as undo:
         # Room that is only held gives way to a bind.
-        for each in (pod, *(other for other in host.pods.values() if other.held)):
-            undo.callback(ledger.book, each, host, each.grant, each.volumes, each.held)
+        for each in (pod, *(other for other in host.pods.values() if other.nominated)):
+            undo.callback(ledger.book, each, host, each.grant, each.volumes, each.nominated)
             ledger.release(each)
         if host.partitioning and host.partitioning.wanted:
             # A later partition waits for this bind, and keeps its slices.
@@ -188,7 +188,7 @@ def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
             by_job.setdefault(pod.job or lend_job(cycle, pod), []).append(pod)
         mark_stuck_pods(cycle)
         # As the allocator would, if it is down: it may start in other room, or give its own up.
-        if gainer and gainer.held_count:
+        if gainer and gainer.nominated_count:
             bind_nominated_of(cycle, find_kept_nodes(cycle), gainer)
         if job_id and not (gainer and gainer.is_placed):
             return needless.union(victims)
@@ -234,20 +234,24 @@ def _is_lost(job: Job) -> bool:
 def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> bool:
     """Whether the pods that wait for these evictions still have places on their nodes."""
     state, trial = cycle.state, cycle.trial
-    holds = {each for pod in kept for each in _host(state, pod).pods.values() if each.held}
-    waits = gainer is not None and gainer.held_count > 0
+    holds = {each for pod in kept for each in _host(state, pod).pods.values() if each.nominated}
+    waits = gainer is not None and gainer.nominated_count > 0
     if gainer and waits:
         repels = any(pod.shape.imposed for pod in kept)
-        holds.update(p for p in gainer.placed() if p.held and (repels or p.shape.needs.pod_rules))
+        holds.update(
+            p for p in gainer.placed() if p.nominated and (repels or p.shape.needs.pod_rules)
+        )
     cycle.effort += len(holds)
     # A job that came to wait for room that was being vacated anyway has no right to an eviction.
-    hosts = {pod: _host(state, pod) for pod in sorted(holds, key=pod_order) if waits or pod.earned}
+    hosts = {
+        pod: _host(state, pod) for pod in sorted(holds, key=pod_order) if waits or pod.is_preemptor
+    }
     for pod in holds:
         trial.release(pod)
     for pod, host in hosts.items():
         if (placement := placement_on(state, pod, host, View.LATER)) is None:
             return False
-        trial.book(pod, placement, held=True)
+        trial.book(pod, placement, nominated=True)
     return True
 
 

@@ -70,10 +70,10 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
             case "hold":
                 host = state.ledger.nodes[step.node]
                 with state.editing(pod):
-                    state.ledger.book(pod, host, devices_at(host, pod.shape, step), held=True)
-                    pod.earned = group.action != "allocate" and _job_id(pod) == group.job
+                    state.ledger.book(pod, host, devices_at(host, pod.shape, step), nominated=True)
+                    pod.is_preemptor = group.action != "allocate" and _job_id(pod) == group.job
                     _note_backfill(pod, step)
-                if pod.earned:
+                if pod.is_preemptor:
                     state.eviction_loops.note_win(pod)
             case "bind":
                 yield _reserve(state, pod, step, next(ids))
@@ -82,10 +82,10 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
 def _release(state: ClusterState, pod: PodState) -> None:
     if pod.replaces:
         state.remove_pod(pod)
-    elif pod.held:
+    elif pod.nominated:
         with state.editing(pod):
             state.ledger.release(pod)
-            pod.earned = False
+            pod.is_preemptor = False
 
 
 def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: CommandId) -> BindPod:
@@ -94,7 +94,11 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
         state.ledger.book(pod, host, devices_at(host, pod.shape, bind), bind.volumes or ())
         dialect, portions = delivery(host, pod)
         _note_backfill(pod, bind)
-        if pod.job and pod.job.started_ms is None and pod.job.placed_count == pod.job.held_count:
+        if (
+            pod.job
+            and pod.job.started_ms is None
+            and pod.job.placed_count == pod.job.nominated_count
+        ):
             pod.job.started_ms = state.now_ms
         pod.command = BindPod(
             id=command_id,

@@ -29,7 +29,7 @@ def note(state: ClusterState, pod: PodState, *, arrived: bool) -> None:
 
 def note_departure(state: ClusterState, pod: PodState) -> None:
     """Call it while the pod still has its place."""
-    if state.learner and pod.node is not None and not pod.held and teaches(pod):
+    if state.learner and pod.node is not None and not pod.nominated and teaches(pod):
         state.learner.note_departure(state.digest)
 
 

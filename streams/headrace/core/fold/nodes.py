@@ -30,18 +30,18 @@ def _infer_devices_again(state: ClusterState, host: NodeState, was_plain: bool) 
     """Those that say where they are go first, and the rest are guessed around them."""
 
     def is_guessed(pod: PodState) -> bool:
-        return not (pod.portions or pod.grant.portions or pod.held or is_pinned(pod))
+        return not (pod.portions or pod.grant.portions or pod.nominated or is_pinned(pod))
 
     unaffected = was_plain and host.dialect is None
     for pod in sorted(host.pods.values(), key=lambda pod: (is_guessed(pod), pod.key)):
         if pod.shape.wants_gpus and not (unaffected and pod.shape.is_simple):
             with state.editing(pod):
-                before, volumes, held = pod.grant, pod.volumes, pod.held
+                before, volumes, nominated = pod.grant, pod.volumes, pod.nominated
                 if is_guessed(pod) and pod.shape.card_mib:
                     before = before._replace(cards=())
                 state.ledger.release(pod)
                 state.ledger.book(
-                    pod, host, infer_devices(host, pod, state.policy, before), volumes, held
+                    pod, host, infer_devices(host, pod, state.policy, before), volumes, nominated
                 )
 
 

@@ -80,7 +80,11 @@ def note_arrival(host: NodeState, pod: PodState) -> None:
 
 def note_departure(state: ClusterState, pod: PodState) -> None:
     """Call before it gives up its place."""
-    host = state.ledger.nodes[pod.node] if pod.shape.slices and pod.node and not pod.held else None
+    host = (
+        state.ledger.nodes[pod.node]
+        if pod.shape.slices and pod.node and not pod.nominated
+        else None
+    )
     if host and host.partitioning and host.partitioning.report_due_ms is None:
         host.partitioning.report_due_ms = state.now_ms + PARTITION_LIFETIME_MS
         _index(state, host)
@@ -144,7 +148,7 @@ def _lags(host: NodeState) -> Counter[str]:
 def _slices_of(host: NodeState, *, running_only: bool) -> Counter[str]:
     slices = Counter[str]()
     for pod in host.pods.values():
-        if not pod.held and (pod.phase == "Running" or not running_only):
+        if not pod.nominated and (pod.phase == "Running" or not running_only):
             slices.update({each.resource: each.count for each in pod.shape.slices})
     return slices
 

@@ -99,11 +99,11 @@ def remove(state: ClusterState, pod: PodState) -> None:
 def change_hands(state: ClusterState, pod: PodState) -> None:
     """The scheduler names have changed, and the pod is now ours, or no longer."""
     with state.editing(pod):
-        node, grant, volumes, held = pod.node, pod.grant, pod.volumes, pod.held
+        node, grant, volumes, nominated = pod.node, pod.grant, pod.volumes, pod.nominated
         if node is not None:
             state.ledger.release(pod)
         pod.ours = not pod.ours
-        if node is not None and not held:
+        if node is not None and not nominated:
             state.ledger.book(pod, state.ledger.host(node), grant, volumes)
     state.regroup(pod)
     replacements.dismiss(state, pod)
@@ -156,7 +156,7 @@ def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:
     """True of the commonest updates by far: our own bind coming back, and the pod starting."""
     return (
         pod.node is not None
-        and not pod.held
+        and not pod.nominated
         and seen.node in (None, pod.node)
         and shape is pod.shape
         and seen.phase in ("Pending", "Running")
@@ -165,10 +165,12 @@ def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:
 
 
 def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, renamed: bool) -> None:
-    held = pod.held and seen.node is None and shape is pod.shape and not seen.terminating
+    nominated = pod.nominated and seen.node is None and shape is pod.shape and not seen.terminating
     # A stale "pending" never undoes a reservation.
-    node = seen.node or (pod.node if held or not pod.held else None)
-    keeps_devices = node == pod.node and held == pod.held and shape.gpu_needs == pod.shape.gpu_needs
+    node = seen.node or (pod.node if nominated or not pod.nominated else None)
+    keeps_devices = (
+        node == pod.node and nominated == pod.nominated and shape.gpu_needs == pod.shape.gpu_needs
+    )
     grant, volumes = pod.grant, pod.volumes
     if seen.phase in FINISHED:
         learning.note_departure(state, pod)
@@ -184,7 +186,7 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
             grant, volumes = NO_DEVICES, ()
         if renamed or not keeps_devices:
             grant = infer_devices(host, pod, state.policy, grant)
-        state.ledger.book(pod, host, grant, volumes, held)
+        state.ledger.book(pod, host, grant, volumes, nominated)
 
 
 def _infer_devices_again(state: ClusterState, pod: PodState) -> bool:
@@ -202,7 +204,9 @@ def _make_way(state: ClusterState, pod: PodState) -> None:
     if not (pod.portions and pod.node and is_pinned(pod)):
         return
     host, cards = state.ledger.nodes[pod.node], set(pod.cards)
-    others = (each for _, each in sorted(host.pods.items()) if not (each.held or is_pinned(each)))
+    others = (
+        each for _, each in sorted(host.pods.items()) if not (each.nominated or is_pinned(each))
+    )
     intruders = [each for each in others if not cards.isdisjoint(each.cards)]
     # Those that share a card under one name find each other again only if all of them move.
     for each in intruders:

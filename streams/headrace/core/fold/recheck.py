@@ -45,10 +45,10 @@ def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) ->
         return partitions.may_begin(state, step, basis_offset)
     ledger, pod = state.ledger, subject(state, step)
     if step.step == "release":
-        if pod and pod.held and pod.node:
+        if pod and pod.nominated and pod.node:
             node, grant = pod.node, pod.grant
             ledger.release(pod)
-            undo.callback(lambda: ledger.book(pod, ledger.host(node), grant, held=True))
+            undo.callback(lambda: ledger.book(pod, ledger.host(node), grant, nominated=True))
         return True
     if pod is None:
         return False
@@ -70,7 +70,7 @@ def _try_placement(
     state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: ExitStack
 ) -> bool:
     if found := _fit_at(state, pod, seat, basis):
-        state.ledger.book(pod, *found, held=type(seat) is not Bind)
+        state.ledger.book(pod, *found, nominated=type(seat) is not Bind)
         undo.callback(state.ledger.release, pod)
     return found is not None
 

@@ -9,7 +9,7 @@ from headrace.core.state import ClusterState
 def note_verification(state: ClusterState, pod: PodState, unverified: bool) -> None:
     """The informer has changed its mind about a bound pod, whose cards are judged afresh."""
     pod.unverified = unverified
-    if pod.node and not pod.held and pod.shape.is_fraction and (unverified or not pod.cards):
+    if pod.node and not pod.nominated and pod.shape.is_fraction and (unverified or not pod.cards):
         _infer_devices_afresh(state, pod.node, pod)
 
 

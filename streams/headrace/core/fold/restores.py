@@ -29,7 +29,7 @@ def note_sighting(state: ClusterState, pod: PodState, seen: Pod) -> None:
         partitions.note_departure(state, pod)
         with state.editing(pod):
             state.ledger.release(pod)
-            pod.portions, pod.earned = None, False
+            pod.portions, pod.is_preemptor = None, False
 
 
 def revive_victims(state: ClusterState) -> None:
@@ -48,7 +48,7 @@ def revive_victims(state: ClusterState) -> None:
 
 
 def _is_bound(pod: PodState) -> bool:
-    return pod.node is not None and not pod.held and pod.command is None
+    return pod.node is not None and not pod.nominated and pod.command is None
 
 
 def _list_can_tell(state: ClusterState) -> bool:

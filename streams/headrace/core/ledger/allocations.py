@@ -97,10 +97,10 @@ class Ledger:
         host: NodeState,
         grant: DeviceAllocation,
         volumes: tuple[VolumeBinding, ...] = (),
-        held: bool = False,
+        nominated: bool = False,
     ) -> None:
         assert pod.node is None, f"{pod.key} is booked twice"
-        pod.node, pod.grant, pod.volumes, pod.held = host.name, grant, volumes, held
+        pod.node, pod.grant, pod.volumes, pod.nominated = host.name, grant, volumes, nominated
         bulk = pod.shape.bulk
         pod.amounts = bulk if grant.charge == bulk[0] else (grant.charge, bulk[1], bulk[2])
         host.pods[pod.key] = pod
@@ -124,7 +124,7 @@ class Ledger:
                 if not self.claim_users[claim]:
                     del self.claim_users[claim]
         self._charge(pod, host, -1)
-        pod.node, pod.grant, pod.volumes, pod.held = None, NO_DEVICES, (), False
+        pod.node, pod.grant, pod.volumes, pod.nominated = None, NO_DEVICES, (), False
         pod.amounts = self.charges.estimate(pod.shape)
         return host
 
@@ -144,7 +144,7 @@ class Ledger:
     def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
         # A reservation pod goes by itself, once the fractions on its card have.
         leaves = (pod.terminating or pod.evicted or pod.shape.is_placeholder) and not pod.stuck
-        usage = host.held if pod.held else host.leaving if leaves else host.staying
+        usage = host.nominated if pod.nominated else host.leaving if leaves else host.staying
         usage.charge(pod.shape, pod.grant, sign)
         self.leaving += sign * leaves
         if pod.grant.charge % WHOLE_CARD_MILLI:

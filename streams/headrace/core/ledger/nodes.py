@@ -99,7 +99,7 @@ class NodeResources:
 
     staying: Usage = field(default_factory=Usage)
     leaving: Usage = field(default_factory=Usage)
-    held: Usage = field(default_factory=Usage)
+    nominated: Usage = field(default_factory=Usage)
     """Promised. It may overlap `leaving`, whose place it takes."""
     rooms: dict[View, FreeAmounts] = field(default_factory=dict)
     """A cache, which the ledger empties at every change."""
@@ -155,12 +155,12 @@ class NodeResources:
         ]
 
     def _room(self, view: View) -> FreeAmounts:
-        staying, leaving, held = self._counted(view)
+        staying, leaving, nominated = self._counted(view)
         allocatable, count = self.node.allocatable if self.node else {}, len(self.cards)
-        if leaving.resources or held.resources:
+        if leaving.resources or nominated.resources:
             free = {name: n - self._used(name, view) for name, n in allocatable.items()}
             cards = [WHOLE_CARD_MILLI - self._milli(index, view) for index in range(count)]
-            taken_milli = staying.gpu_milli + max(leaving.gpu_milli, held.gpu_milli)
+            taken_milli = staying.gpu_milli + max(leaving.gpu_milli, nominated.gpu_milli)
         else:
             # Plain loops, since this runs once for each pod placed.
             free, cards = allocatable.copy(), [WHOLE_CARD_MILLI] * count
@@ -172,7 +172,7 @@ class NodeResources:
                     cards[index] -= used
             taken_milli = staying.gpu_milli
         gpu_milli = 0 if self.partitioning else max(0, count * WHOLE_CARD_MILLI - taken_milli)
-        if staying.loads or leaving.loads or held.loads:
+        if staying.loads or leaving.loads or nominated.loads:
             gpu_milli = min(gpu_milli, self._take_loads(cards, view))
         in_all = gpu_milli
         for name, milli in self.other_gpus:
@@ -220,7 +220,7 @@ class NodeResources:
 
     def _is_calm(self, view: View) -> bool:
         """Whether the pods that stay, in thousandths of cards, are all that counts."""
-        passing = self.leaving.resources or self.held.resources
+        passing = self.leaving.resources or self.nominated.resources
         return not (view is EMPTY or passing or self.staying.loads or self.partitioning)
 
     def _holds(self, index: int, view: View) -> bool:
@@ -237,30 +237,30 @@ class NodeResources:
         return left // WHOLE_CARD_MILLI - self._load(index, view).memory_mib
 
     def _used(self, resource: str, view: View) -> int:
-        if not (view is EMPTY or self.leaving.resources or self.held.resources):
+        if not (view is EMPTY or self.leaving.resources or self.nominated.resources):
             return self.staying.resources.get(resource, 0)
-        staying, leaving, held = self._counted(view)
+        staying, leaving, nominated = self._counted(view)
         return staying.resources.get(resource, 0) + max(
-            leaving.resources.get(resource, 0), held.resources.get(resource, 0)
+            leaving.resources.get(resource, 0), nominated.resources.get(resource, 0)
         )
 
     def _milli(self, index: int, view: View) -> int:
-        staying, leaving, held = self._counted(view)
-        passing = max(leaving.card_milli.get(index, 0), held.card_milli.get(index, 0))
+        staying, leaving, nominated = self._counted(view)
+        passing = max(leaving.card_milli.get(index, 0), nominated.card_milli.get(index, 0))
         return staying.card_milli.get(index, 0) + passing
 
     def _load(self, index: int, view: View) -> Load:
-        staying, leaving, held = self._counted(view)
+        staying, leaving, nominated = self._counted(view)
         load = staying.loads.get(index, NO_LOAD)
-        if index in leaving.loads or index in held.loads:
+        if index in leaving.loads or index in nominated.loads:
             passing = leaving.loads.get(index, NO_LOAD)
-            return load.plus(passing.at_least(held.loads.get(index, NO_LOAD)))
+            return load.plus(passing.at_least(nominated.loads.get(index, NO_LOAD)))
         return load
 
     def _counted(self, view: View) -> tuple[Usage, Usage, Usage]:
         if view is NOW:
-            return self.staying, self.leaving, self.held
-        return (self.staying, _UNUSED, self.held) if view is LATER else (_UNUSED,) * 3
+            return self.staying, self.leaving, self.nominated
+        return (self.staying, _UNUSED, self.nominated) if view is LATER else (_UNUSED,) * 3
 
 
 @dataclass(slots=True, eq=False)
@@ -303,18 +303,20 @@ class NodeState(NodeResources):
     @property
     def overpromised(self) -> bool:
         """Whether the pods that stay leave less than has been promised. Slices to make aside."""
-        staying, held = self.staying, self.held
+        staying, nominated = self.staying, self.nominated
         allocatable = self.node.allocatable if self.node else {}
         return (
             any(
                 n + staying.resources.get(r, 0) > allocatable.get(r, 0)
-                for r, n in held.resources.items()
-                if not (self.partitioning and r in held.slices)
+                for r, n in nominated.resources.items()
+                if not (self.partitioning and r in nominated.slices)
             )
-            or not all(self._holds(i, View.LATER) for i in held.card_milli.keys() | held.loads)
+            or not all(
+                self._holds(i, View.LATER) for i in nominated.card_milli.keys() | nominated.loads
+            )
             or bool(
-                held.gpu_milli
-                and held.gpu_milli + staying.gpu_milli > self.card_count * WHOLE_CARD_MILLI
+                nominated.gpu_milli
+                and nominated.gpu_milli + staying.gpu_milli > self.card_count * WHOLE_CARD_MILLI
             )
         )
 
@@ -324,11 +326,11 @@ class NodeState(NodeResources):
 
     def port_taken(self, wanted: HostPort, view: View) -> bool:
         return any(
-            held.port == wanted.port
-            and held.protocol == wanted.protocol
-            and (held.ip is None or wanted.ip is None or held.ip == wanted.ip)
+            used.port == wanted.port
+            and used.protocol == wanted.protocol
+            and (used.ip is None or wanted.ip is None or used.ip == wanted.ip)
             for pod in self.pods_in(view)
-            for held in pod.shape.needs.host_ports or ()
+            for used in pod.shape.needs.host_ports or ()
         )
 
     def can_fit(self, shape: Shape, grant: DeviceAllocation, view: View) -> bool:

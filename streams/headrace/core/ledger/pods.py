@@ -88,8 +88,8 @@ class PodState:
     node: str | None = None
     grant: DeviceAllocation = NO_DEVICES
     volumes: tuple[VolumeBinding, ...] = ()
-    held: bool = False
-    """Its room on `node` is promised, but not free yet."""
+    nominated: bool = False
+    """Resources on `node` are promised to it, but are not free yet."""
     evicted: bool = False
     stuck: bool = False
     """Within a cycle: it is long past `deletion_ms`, so its room is not counted on."""
@@ -98,8 +98,8 @@ class PodState:
     job: "Job | None" = None
     subgroup: str = ""
 
-    earned: bool = False
-    """Others were evicted for the room that it holds, so nobody may take that away."""
+    is_preemptor: bool = False
+    """Others were evicted for its nomination, so nobody may take that away."""
     replaces: str | None = None
     """It is no pod yet: it holds room for the replacement of this one, which was moved."""
     expires_ms: int | None = None
@@ -150,7 +150,7 @@ class PodState:
             return "terminating"
         if self.node is None:
             return "pending" if self.ours else "foreign"
-        return "waiting" if self.held else "reserved" if self.command else "bound"
+        return "waiting" if self.nominated else "reserved" if self.command else "bound"
 
     def fingerprint(self) -> str:
         cards, loads = self.grant.cards, self.grant.loads
@@ -179,7 +179,7 @@ class PodState:
             grant=NO_DEVICES,
             volumes=(),
             evicted=False,
-            earned=True,
+            is_preemptor=True,
             command=None,
             eviction=None,
         )

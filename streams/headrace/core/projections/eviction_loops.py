@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from headrace.core.ledger.pods import PodState
 
-MAX_COMEBACKS = 2
+MAX_LOOPS = 2
 # A busy cluster always changes, so that alone must not be enough to start again.
 BACKOFF_MS = 10 * 60_000
 SWEEP_MS = 30_000
@@ -18,31 +18,31 @@ SWEEP_MS = 30_000
 @dataclass(slots=True)
 class LoopRecord:
     last_ms: int
-    novelty: int
-    comebacks: int = 0
-    beaten: bool = True
+    changes: int
+    loops: int = 0
+    was_evicted: bool = True
     """It has been evicted since it last evicted anybody."""
 
 
 class EvictionLoops:
     def __init__(self) -> None:
         self.by_lineage: dict[str, LoopRecord] = {}
-        self.novelty = self.next_sweep_ms = 0
+        self.changes = self.next_sweep_ms = 0
 
     def note_change(self) -> None:
         """Something happened that no eviction of ours caused."""
-        self.novelty += 1
+        self.changes += 1
 
     def note_arrival(self, pod: PodState) -> None:
-        self.novelty += not self.by_lineage or _lineage(pod) not in self.by_lineage
+        self.changes += not self.by_lineage or _lineage(pod) not in self.by_lineage
 
     def note_loss(self, victim: PodState, now_ms: int) -> None:
-        record = self.by_lineage.setdefault(_lineage(victim), LoopRecord(now_ms, self.novelty))
-        record.beaten, record.last_ms, record.novelty = True, now_ms, self.novelty
+        record = self.by_lineage.setdefault(_lineage(victim), LoopRecord(now_ms, self.changes))
+        record.was_evicted, record.last_ms, record.changes = True, now_ms, self.changes
 
     def note_win(self, pod: PodState) -> None:
         if record := self.by_lineage.get(_lineage(pod)):
-            record.comebacks, record.beaten = record.comebacks + record.beaten, False
+            record.loops, record.was_evicted = record.loops + record.was_evicted, False
 
     def forget_old(self, now_ms: int) -> bool:
         """Return whether any job may evict again."""
@@ -52,7 +52,7 @@ class EvictionLoops:
         old = [
             lineage
             for lineage, record in self.by_lineage.items()
-            if record.novelty != self.novelty and now_ms >= record.last_ms + BACKOFF_MS
+            if record.changes != self.changes and now_ms >= record.last_ms + BACKOFF_MS
         ]
         return any([_is_spent(self.by_lineage.pop(lineage)) for lineage in old])  # noqa: C419
 
@@ -62,7 +62,7 @@ class EvictionLoops:
 
 
 def _is_spent(record: LoopRecord) -> bool:
-    return record.beaten and record.comebacks >= MAX_COMEBACKS
+    return record.was_evicted and record.loops >= MAX_LOOPS
 
 
 def _lineage(pod: PodState) -> str:

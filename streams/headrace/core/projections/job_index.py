@@ -115,7 +115,7 @@ class JobIndex:
         self.demand: dict[str, Demand] = {}
         self.preemptible: defaultdict[str, dict[str, Job]] = defaultdict(dict)
         """By queue, those with pods in place."""
-        self.holding: dict[str, Job] = {}
+        self.nominated: dict[str, Job] = {}
         self.stale: dict[str, Job] = {}
         self.backfilling: dict[str, Job] = {}
 
@@ -157,8 +157,8 @@ class JobIndex:
             self.preemptible[spec.queue][spec.id] = job
         if job.backfill_for or self.backfilling:
             _index(self.backfilling, job, bool(job.backfill_for))
-        if job.held_count or self.holding:
-            _index(self.holding, job, job.held_count > 0)
+        if job.nominated_count or self.nominated:
+            _index(self.nominated, job, job.nominated_count > 0)
         if not job.pods:
             del self.jobs[spec.id]
             self.stale.pop(spec.id, None)

@@ -56,7 +56,7 @@ class PodSet:
     """In order, without the gated ones."""
     placed: dict[str, PodState] = field(default_factory=dict)
     """Bound, being bound or holding room, and not leaving."""
-    held: int = 0
+    nominated: int = 0
     gated: int = 0
     blocked: int = 0
     """Those of the `pending` that no node could ever take as they are."""
@@ -112,7 +112,7 @@ class Job:
         self.strays: PodSet | None = None
         """The pods that name no leaf subgroup. They are charged, but never placed."""
         self.allocated = self.request = NOTHING
-        self.placed_count = self.held_count = self.unplaced_count = self.evicting_count = 0
+        self.placed_count = self.nominated_count = self.unplaced_count = self.evicting_count = 0
         for pod in self.pods.values():
             self.count(pod, +1)
         if spec.has_progress:
@@ -157,9 +157,9 @@ class Job:
             else:
                 del pods.placed[pod.key]
             self.placed_count += sign
-            if pod.held:
-                pods.held += sign
-                self.held_count += sign
+            if pod.nominated:
+                pods.nominated += sign
+                self.nominated_count += sign
             self.allocated = plus(self.allocated, pod.amounts, sign)
             self.request = plus(self.request, pod.amounts, sign)
         elif pod.shape.needs.gates:
@@ -214,7 +214,7 @@ class Job:
     def can_run(self) -> bool:
         """Whether its minimum is there without any pod that has to wait."""
         for pods in self.sets.values():
-            if len(pods.placed) - pods.held + pods.succeeded < pods.minimum:
+            if len(pods.placed) - pods.nominated + pods.succeeded < pods.minimum:
                 return False
         return True
 
@@ -225,7 +225,7 @@ class Job:
         for pods in self.sets.values():
             if pods.succeeded:
                 return False
-            runs |= len(pods.placed) > pods.held
+            runs |= len(pods.placed) > pods.nominated
             lacks |= len(pods.placed) + pods.leaving < pods.minimum
         return runs and lacks
 
@@ -247,7 +247,7 @@ class Job:
     def track_start(self, progress: Progress) -> None:
         """Call after any change. A gang keeps the minimum that it started with until it stops."""
         # An eviction may yet be refused.
-        if self.placed_count == self.held_count and not self.evicting_count:
+        if self.placed_count == self.nominated_count and not self.evicting_count:
             if progress.started_with is not None:
                 progress.started_with = None
                 self._set_minimums()
@@ -255,7 +255,7 @@ class Job:
             parts = self.spec.layout.leaves()
             needed = {each.name: 1 if self.spec.runs_in_part else each.minimum for each in parts}
             if all(
-                len(pods.placed) - pods.held + pods.succeeded >= needed[name]
+                len(pods.placed) - pods.nominated + pods.succeeded >= needed[name]
                 for name, pods in self.sets.items()
             ):
                 progress.started_with = needed

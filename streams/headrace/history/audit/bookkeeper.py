@@ -41,7 +41,7 @@ class Bookkeeper:
             match event:
                 case ObjectUpserted(object=Pod(node=None) as seen):
                     pod = books.find(seen.key, seen.uid)
-                    is_bound = pod and pod.seat and not (pod.held or pod.bind)
+                    is_bound = pod and pod.seat and not (pod.nominated or pod.bind)
                     if pod and is_bound and not fold_view.booking(pod.key):
                         pod.unconfirmed_ms = pod.denied = None
                         books.seat(pod, None)
@@ -64,7 +64,7 @@ class Bookkeeper:
             if tenant := books.find(booking.pod, booking.uid):
                 gpus, seat = tenant.needs.gpus, booking.seat
                 tenant.unbacked = bool(gpus and not (gpus.dialect or seat.cards or seat.portions))
-                books.seat(tenant, booking.seat, held=booking.held)
+                books.seat(tenant, booking.seat, nominated=booking.nominated)
                 books.mark_evicted(tenant, booking.evicted)
         self._steps.open(fold_view.open_commands())
         self._sightings.listed.update(fold_view.lists_under_way())

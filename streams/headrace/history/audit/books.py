@@ -49,7 +49,7 @@ class PodAccount:
     """The last record that gave it another job, or its job other terms."""
 
     seat: Seat | None = None
-    held: bool = False
+    nominated: bool = False
     unbacked: bool = False
     """Its fraction is only an annotation, which no reservation backs."""
     footprint: Footprint | None = None
@@ -74,7 +74,7 @@ class PodAccount:
     def standing(self) -> Standing:
         if self.seat is None:
             return "succeeded" if self.phase == "Succeeded" else "unplaced"
-        if self.held:
+        if self.nominated:
             return "held"
         return "leaving" if self.terminating or self.evicted else "running"
 
@@ -206,7 +206,7 @@ class Books:
         else:
             del host.tenants[tenant.key]
         assert tenant.footprint is not None
-        if not tenant.held:
+        if not tenant.nominated:
             host.charge(tenant.footprint.takes, sign)
             if self._on_occupy:
                 self._on_occupy(tenant, sign)
@@ -216,9 +216,9 @@ class Books:
             self.queues.charge(self.now.offset, job.terms, tenant.footprint.cost, sign)
         self._forget_if_empty(host)
 
-    def seat(self, tenant: PodAccount, seat: Seat | None, *, held: bool = False) -> None:
+    def seat(self, tenant: PodAccount, seat: Seat | None, *, nominated: bool = False) -> None:
         self.count(tenant, -1)
-        tenant.seat, tenant.held, tenant.seated = seat, held, self.now
+        tenant.seat, tenant.nominated, tenant.seated = seat, nominated, self.now
         tenant.overtaken = None
         self.count(tenant, +1)
 
@@ -279,8 +279,8 @@ class Books:
         if terms:
             job = self.jobs.get(terms.job) or self.jobs.setdefault(terms.job, JobAccount(terms))
             tenant.job, job.tenants[tenant.key] = job, tenant
-        elif tenant.held:
-            tenant.seat, tenant.held = None, False
+        elif tenant.nominated:
+            tenant.seat, tenant.nominated = None, False
         self.count(tenant, +1)
 
     def _change_terms(self, job: JobAccount, terms: Terms) -> None:

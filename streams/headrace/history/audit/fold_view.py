@@ -72,7 +72,7 @@ class Booking(NamedTuple):
     pod: str
     uid: str
     seat: Seat
-    held: bool
+    nominated: bool
     offset: int
     evicted: bool
 
@@ -180,7 +180,7 @@ class FoldView:
         if pod is None or pod.node is None:
             return None
         seat = Seat(node=pod.node, cards=pod.cards, portions=pod.grant.portions)
-        return Booking(key, pod.uid, seat, pod.held, pod.updated_at, pod.evicted)
+        return Booking(key, pod.uid, seat, pod.nominated, pod.updated_at, pod.evicted)
 
     def keeps_room_for(self, move: str) -> bool:
         return move in self._state.replacements

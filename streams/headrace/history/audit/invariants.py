@@ -30,7 +30,7 @@ _UNITS = {
 _Fault = tuple[Kind, str, Mapping[str, object]]
 
 # The scheduler itself stops a job at its second comeback. Races can add to that.
-MAX_COMEBACKS = 4
+MAX_LOOPS = 4
 MAX_EVICTIONS_FOR_ONE_POD = 4
 # A workload that has gone unevicted for this long starts afresh.
 TRUCE_MS = 10 * 60_000
@@ -196,9 +196,9 @@ def faults_of_refused(books: Books, group: Group) -> list[Finding]:
 class _Record:
     first_offset: int
     last_ms: int
-    beaten: bool = True
+    was_evicted: bool = True
     """It has been evicted since it last evicted anybody."""
-    comebacks: int = 0
+    loops: int = 0
     restarted: bool = True
     """It has been bound since it was last evicted."""
     evicted_for: str = ""
@@ -220,7 +220,7 @@ class Loops:
         self._forget_old(now)
         record = self._records.setdefault(lineage, _Record(now.offset, now.time_ms))
         self._records.move_to_end(lineage)
-        record.beaten, record.last_ms = True, now.time_ms
+        record.was_evicted, record.last_ms = True, now.time_ms
         if record.restarted:
             record.repeats = record.repeats + 1 if record.evicted_for == cause else 1
             record.restarted, record.evicted_for = False, cause
@@ -230,12 +230,12 @@ class Loops:
 
     def note_win(self, now: Moment, lineage: str, job: str) -> Iterator[Finding]:
         self._forget_old(now)
-        if (record := self._records.get(lineage)) and record.beaten:
-            record.beaten = False
-            record.comebacks += 1
-            if record.comebacks == MAX_COMEBACKS + 1:
+        if (record := self._records.get(lineage)) and record.was_evicted:
+            record.was_evicted = False
+            record.loops += 1
+            if record.loops == MAX_LOOPS + 1:
                 what = "been evicted and then evicted others"
-                yield _loop(now, job, what, record.comebacks, record)
+                yield _loop(now, job, what, record.loops, record)
 
     def _forget_old(self, now: Moment) -> None:
         records = self._records

@@ -181,7 +181,7 @@ class ObservedEvents:
         seen = (
             _unedited(seen, tenant.seat) if seen.portions and self._fold_view.level >= 2 else seen
         )
-        seat, held = (None, False) if finished else _place(tenant, seen)
+        seat, nominated = (None, False) if finished else _place(tenant, seen)
         if tenant.unbacked or seen.unverified:
             self._note_backing(tenant)
         # Most sightings are of our own bind coming back, and of the pod starting.
@@ -192,7 +192,7 @@ class ObservedEvents:
             or seen.terminating != tenant.terminating
             or seen.needs != tenant.needs
         ):
-            self._change(tenant, seen, seat, held)
+            self._change(tenant, seen, seat, nominated)
         if seat and seen.needs.gpus and seen.needs.gpus.placeholder:
             for other in [each for each in books.host(seat.node).tenants.values() if each.unbacked]:
                 self._note_backing(other)
@@ -206,15 +206,15 @@ class ObservedEvents:
             tenant.unbacked = unbacked
             self._books.count(tenant, +1)
 
-    def _change(self, tenant: PodAccount, seen: Pod, seat: Seat | None, held: bool) -> None:
+    def _change(self, tenant: PodAccount, seen: Pod, seat: Seat | None, nominated: bool) -> None:
         books, old = self._books, tenant.seat
-        stays = old and seat and old.node == seat.node and not tenant.held
+        stays = old and seat and old.node == seat.node and not tenant.nominated
         before = tenant.footprint.takes if stays and tenant.footprint else {}
         books.count(tenant, -1)
         tenant.needs, tenant.phase, tenant.terminating = seen.needs, seen.phase, seen.terminating
-        tenant.seat, tenant.held = seat, held
+        tenant.seat, tenant.nominated = seat, nominated
         books.count(tenant, +1)
-        if seat is None or held or (host := books.host(seat.node)).node is None:
+        if seat is None or nominated or (host := books.host(seat.node)).node is None:
             return
         if seat.portions and seat is not old:
             books.forget_cards(host, seat.cards)
@@ -258,8 +258,8 @@ class ObservedEvents:
             books.remove(move)
         for tenant in self._arrivals:
             booking = fold_view.booking(tenant.key)
-            if booking and booking.held and books.find(booking.pod, booking.uid) is tenant:
-                books.seat(tenant, booking.seat, held=True)
+            if booking and booking.nominated and books.find(booking.pod, booking.uid) is tenant:
+                books.seat(tenant, booking.seat, nominated=True)
 
 
 def _unedited(seen: Pod, seat: Seat | None) -> Pod:
@@ -274,11 +274,11 @@ def _place(tenant: PodAccount, seen: Pod) -> tuple[Seat | None, bool]:
     """Its seat after this sighting, and whether that is only held."""
     seat = tenant.seat
     if seen.node is None:
-        if tenant.held and (seen.terminating or seen.needs != tenant.needs):
+        if tenant.nominated and (seen.terminating or seen.needs != tenant.needs):
             return None, False
         # A stale "pending" never undoes a reservation.
-        return seat, tenant.held
-    stays = seat and seat.node == seen.node and not tenant.held
+        return seat, tenant.nominated
+    stays = seat and seat.node == seen.node and not tenant.nominated
     same = seat and seen.portions in (None, seat.portions) and seen.needs.gpus == tenant.needs.gpus
     if stays and same:
         return seat, False

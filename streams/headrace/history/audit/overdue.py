@@ -63,24 +63,26 @@ def _phantoms(books: Books, fold_view: FoldView) -> Iterator[Finding]:
         tenant, node = books.find(booking.pod, booking.uid), booking.seat.node
         if not (tenant and tenant.seat and tenant.seat.node == node):
             message = f"The scheduler keeps room for it on {node}, which the log has given back"
-            kind: Kind = "LeakedHold" if booking.held else "LeakedReservation"
+            kind: Kind = "LeakedHold" if booking.nominated else "LeakedReservation"
             yield Finding(booking.offset, kind, booking.pod, message, {"node": node})
 
 
 def _idle_holds(books: Books) -> Iterator[Finding]:
     leaving = [pod for pod in books.tenants.values() if pod.standing == "leaving"]
     for job in books.jobs.values():
-        held = [pod for pod in job.tenants.values() if pod.held and pod.seat and pod.seated]
+        nominated = [
+            pod for pod in job.tenants.values() if pod.nominated and pod.seat and pod.seated
+        ]
         # A gang waits for all of its nodes, and a move for the one that it leaves.
-        hosts = {books.host(pod.seat.node) for pod in held if pod.seat}
-        hosts.update(pod.moves_from for pod in held if pod.moves_from)
-        if not held or any(map(_is_clearing, hosts)):
+        hosts = {books.host(pod.seat.node) for pod in nominated if pod.seat}
+        hosts.update(pod.moves_from for pod in nominated if pod.moves_from)
+        if not nominated or any(map(_is_clearing, hosts)):
             continue
         # Affinity and volumes can make a pod wait for one that leaves any node.
-        if leaving and any(map(_has_ties, (*held, *leaving))):
+        if leaving and any(map(_has_ties, (*nominated, *leaving))):
             continue
         moments_ms = [job.changed.time_ms, *(host.cleared_ms for host in hosts)]
-        for pod in held:
+        for pod in nominated:
             assert pod.seat
             assert pod.seated
             if (age_ms := books.now.time_ms - max(pod.seated.time_ms, *moments_ms)) > PATIENCE_MS:
@@ -108,7 +110,9 @@ def _stale_gangs(books: Books, fold_view: FoldView) -> Iterator[tuple[Finding, s
         if short is None or age_ms <= policy.stale_gang_grace_ms + PATIENCE_MS:
             continue
         # A gang is winding down once a pod has succeeded. Open binds and holds are judged apart.
-        if any(pod.standing == "succeeded" or pod.bind or pod.held for pod in job.tenants.values()):
+        if any(
+            pod.standing == "succeeded" or pod.bind or pod.nominated for pod in job.tenants.values()
+        ):
             continue
         if any(each.succeeded for each in job.progress.values()):
             continue

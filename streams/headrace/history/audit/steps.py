@@ -113,7 +113,7 @@ class Steps:
             self._started[tenant.job] = True
 
     def _hold(self, tenant: PodAccount, step: Hold) -> None:
-        self._books.seat(tenant, step, held=True)
+        self._books.seat(tenant, step, nominated=True)
         # Room that only moves was within the limits when it was first given.
         if tenant.key not in self._released:
             self._charged.append(tenant)
@@ -121,7 +121,7 @@ class Steps:
     def _release(self, tenant: PodAccount) -> None:
         if tenant.moves_from:
             self._books.remove(tenant)
-        elif tenant.held:
+        elif tenant.nominated:
             self._books.seat(tenant, None)
             self._released.add(tenant.key)
 
@@ -136,7 +136,7 @@ class Steps:
         if step.move_to and tenant.seat:
             key, origin = f"{tenant.key}#{tenant.uid}", books.host(tenant.seat.node)
             move = books.moves[key] = PodAccount(key, tenant.uid, tenant.needs, moves_from=origin)
-            books.seat(move, step.move_to, held=True)
+            books.seat(move, step.move_to, nominated=True)
         books.mark_evicted(tenant, True)
         if tenant.job and tenant.job.terms.minimums:
             self._started.setdefault(tenant.job, False)

@@ -199,5 +199,5 @@ async def _waiting(
     state = await walker.to(offset)
     present = (state.pods[key] for key in keys if key in state.pods)
     unplaced = [pod for pod in present if pod.stage in ("pending", "waiting")]
-    first = min(unplaced, key=lambda pod: (pod.held, pod_order(pod)), default=None)
+    first = min(unplaced, key=lambda pod: (pod.nominated, pod_order(pod)), default=None)
     return explain_waiting(state, first, on_progress) if first else None

@@ -86,7 +86,7 @@ class PodHistory:
 
     def _inherit(self, pod: PodState) -> None:
         """Of a pod whose first records were trimmed."""
-        node = None if pod.held or pod.command else pod.node
+        node = None if pod.nominated or pod.command else pod.node
         seen = described(pod).model_copy(update={"node": node, "terminating": pod.leaving})
         self._note_membership(seen)
         if pod.key in self.keys:

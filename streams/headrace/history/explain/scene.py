@@ -37,7 +37,7 @@ def enact(cycle: Cycle, groups: Iterable[Group]) -> None:
 
 def release(cycle: Cycle, group: Group) -> None:
     for step in group.steps:
-        if isinstance(step, Release) and (pod := subject(cycle.state, step)) and pod.held:
+        if isinstance(step, Release) and (pod := subject(cycle.state, step)) and pod.nominated:
             cycle.trial.release(pod)
 
 
@@ -61,7 +61,7 @@ def book(cycle: Cycle, pod: PodState, seat: Seat) -> None:
     host = cycle.state.ledger.nodes[seat.node]
     volumes = seat.volumes if isinstance(seat, Bind) else None
     spot = NodePlacement(host, devices_at(host, pod.shape, seat), volumes or ())
-    cycle.trial.book(pod, spot, held=not isinstance(seat, Bind))
+    cycle.trial.book(pod, spot, nominated=not isinstance(seat, Bind))
 
 
 def heading(cycle: Cycle, pod: PodState) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def explain_waiting(
             reason=told.reason if told else None,
             message=wording(told) if told else "The allocator has not given it a reason yet",
         )
-        if pod.held:
+        if pod.nominated:
             return _held(state, pod, found)
         area = cycle.charges.narrow(ANYWHERE, pod)
         nodes = None if blocker(state, pod) else NodeReport(state, pod, cycle.later, area).count()

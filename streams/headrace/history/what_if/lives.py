@@ -57,7 +57,7 @@ class Lives:
     def inherit(self) -> Iterator[News]:
         """Take in the pods that the state already has."""
         for _, pod in sorted(self._state.pods.items()):
-            node = None if pod.held else pod.node
+            node = None if pod.nominated else pod.node
             seen = described(pod).model_copy(update={"node": node, "terminating": pod.leaving})
             yield from self._arrive(seen)
 
@@ -155,7 +155,7 @@ class Lives:
         pod = self._state.pods.get(life.pod.key)
         if life.followed and pod and pod.uid == life.pod.uid:
             life.queue = (pod.job or self._state.grouping_of(pod)).spec.queue
-            if pod.node and not pod.held:
+            if pod.node and not pod.nominated:
                 life.gpu_milli = pod.amounts[0]
 
 

@@ -83,7 +83,7 @@ class Rechecks:
                 pods = [p for p in (pod.job.pods.values() if pod.job else [pod]) if p.command]
             else:
                 gainer = state.job_index.jobs.get(command.job or "")
-                pods = [p for p in gainer.placed() if p.held] if gainer else []
+                pods = [p for p in gainer.placed() if p.nominated] if gainer else []
             await self._ask(self._confirm_node, {p.node for p in (pod, *pods) if p.node})
             await self._ask(self._confirm_pod, (p.key for p in pods if _awaits_room(p)))
 
@@ -115,4 +115,4 @@ class Rechecks:
 
 
 def _awaits_room(pod: PodState) -> bool:
-    return pod.held and not pod.replaces
+    return pod.nominated and not pod.replaces

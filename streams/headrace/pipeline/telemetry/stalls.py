@@ -73,7 +73,7 @@ def symptoms_of(state: ClusterState, outcomes_at: int) -> Iterator[Symptom]:
         if "Queue" in state.unavailable and state.catalog.queues:
             message = "every pod waits for its Queue, and those have not been readable"
             yield Symptom(Cause.QUEUES_UNAVAILABLE, message, BRIEF_S)
-        if oldest := next(iter(state.untold), None):
+        if oldest := next(iter(state.unreported), None):
             message = f"pods such as {oldest} have had neither a place nor a reason"
             yield Symptom(Cause.PODS_UNDECIDED, message, PATIENCE_S, (oldest, state.chain.seq))
     # One command may be stuck by itself, but not while no other ends.

@@ -29,18 +29,18 @@ class Scene:
 
 def narrate(log: Sequence[Message], start_ms: int) -> list[Scene]:
     scenes = [Scene(job, start_ms + job.minute * MINUTE_MS) for job in jobs() if job.story]
-    state, untold = ClusterState(), list(scenes)
+    state, unreported = ClusterState(), list(scenes)
     for offset, message in enumerate(log):
         record = decode_record(message.value)
         # Told just before the first record that is past it.
-        while untold and isinstance(record, EventBatch):
-            if record.time_ms < untold[0].time_ms + SCENE_MS:
+        while unreported and isinstance(record, EventBatch):
+            if record.time_ms < unreported[0].time_ms + SCENE_MS:
                 break
-            scene = untold.pop(0)
+            scene = unreported.pop(0)
             scene.outcome = list(_outcome(scene.job, [each for _, each in scene.commands], state))
         commands = fold(state, offset, message.value).commands
-        if untold and state.now_ms >= untold[0].time_ms:
-            untold[0].commands += [(offset, command) for command in commands]
+        if unreported and state.now_ms >= unreported[0].time_ms:
+            unreported[0].commands += [(offset, command) for command in commands]
     return scenes
 
 

@@ -107,7 +107,7 @@ class Reprieve:
             placement = placement or NodeSearch(state, pod, View.LATER, self._areas[pod.key]).best()
             if placement is None:
                 return False
-            trial.book(pod, placement, held=True)
+            trial.book(pod, placement, nominated=True)
         return self._victim_jobs.within_limits()
 
 
@@ -155,7 +155,7 @@ def _can_stay(cycle: Cycle, pod: PodState, replacement: PodState | None) -> bool
     if replacement and replacement.node:
         trial.release(replacement)
     # Holds have whichever cards were free at the time, so they choose again.
-    holds = [each for each in host.pods.values() if each.held and each.key in cycle.fresh]
+    holds = [each for each in host.pods.values() if each.nominated and each.key in cycle.fresh]
     for each in holds:
         trial.release(each)
     if host.can_fit(pod.shape, pod.grant, View.LATER):
@@ -171,10 +171,10 @@ def _can_stay(cycle: Cycle, pod: PodState, replacement: PodState | None) -> bool
 
 def _is_full_for(host: NodeState, pod: PodState) -> bool:
     """A cheap test. Loads are left to the full one, since they take less if they share cards."""
-    return not host.held.loads and not within(pod.shape.bulk, host.free_amounts(View.LATER))
+    return not host.nominated.loads and not within(pod.shape.bulk, host.free_amounts(View.LATER))
 
 
 def _hold_again(cycle: Cycle, pod: PodState, host: NodeState) -> bool:
     if placement := placement_on(cycle.state, pod, host, View.LATER):
-        cycle.trial.book(pod, placement, held=True)
+        cycle.trial.book(pod, placement, nominated=True)
     return placement is not None

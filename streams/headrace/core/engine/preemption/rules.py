@@ -251,7 +251,7 @@ class Consolidate(Rule):
 
 def has_started(cycle: Cycle, pod: PodState) -> bool:
     """If not, it has only been promised its place, and losing that costs no eviction."""
-    return not pod.held and pod.key not in cycle.fresh
+    return not pod.nominated and pod.key not in cycle.fresh
 
 
 def may_move(cycle: Cycle, pod: PodState) -> bool:

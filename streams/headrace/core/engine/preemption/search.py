@@ -133,7 +133,7 @@ class EvictingPlacer:
             area, pod, self._rule.gpu_allowance()
         )
         if placement := NodeSearch(self._cycle.state, pod, View.LATER, area).best():
-            self._cycle.trial.book(pod, placement, held=True)
+            self._cycle.trial.book(pod, placement, nominated=True)
             return True
         scan = self._scan
         if scan is None or scan.shape is not pod.shape or scan.area is not area:
@@ -252,7 +252,7 @@ class EvictingPlacer:
                     lost_milli.append(victim.home.grant.charge)
         placement = placement_on(state, pod, host, View.LATER)
         assert placement is not None
-        trial.book(pod, placement, held=True)
+        trial.book(pod, placement, nominated=True)
         if empties_other_cards(host, placement.grant.charge, lost_milli):
             self._victim_jobs.objection = self._victim_jobs.objection or (
                 f"Clearing a card of {host.name} would take {len(lost_milli)} pods, "
@@ -390,7 +390,7 @@ class VictimSearch:
         recorded = cycle.record(
             "evict_stale" if set(rules.values()) == {"stale_gang"} else rule.action,
             rule.job,
-            released=[v.pod for v in unstarted if v.was_held and v.pod.key not in cycle.fresh],
+            released=[v.pod for v in unstarted if v.was_nominated and v.pod.key not in cycle.fresh],
             evicted=[(v.pod, None if v.lost else v.successor) for v in victims if v.running],
             placed=list(placed.values()),
         )

@@ -68,7 +68,7 @@ class Unprotected:
         # This cycle may have made it whole, or be about to.
         fresh = self._cycle.fresh
         return job.is_stale and not any(
-            pod.command or pod.held or pod.key in fresh for pod in job.placed()
+            pod.command or pod.nominated or pod.key in fresh for pod in job.placed()
         )
 
     def _backfill(self, starving: Job) -> list[Job]:

@@ -27,7 +27,7 @@ from headrace.core.projections.queue_shares import gpu_headroom
 class Victim:
     pod: PodState
     home: NodePlacement
-    was_held: bool
+    was_nominated: bool
     running: bool
     successor: PodState
     """What is booked elsewhere if it moves: a replacement if it is running, and else itself."""
@@ -62,7 +62,12 @@ class VictimPods:
         refused_eviction = pod.refused_eviction(self._cycle.state.now_ms)
         job = job_of(pod)
         is_safe = job in self._cycle.settled or job.spec.unavailable
-        return (pod.held and pod.earned) or is_safe or refused_eviction or self.fails_owner(pod)
+        return (
+            (pod.nominated and pod.is_preemptor)
+            or is_safe
+            or refused_eviction
+            or self.fails_owner(pod)
+        )
 
     def fails_owner(self, pod: PodState) -> bool:
         return bool(pod.membership.eviction_fails_owner) and has_started(self._cycle, pod)
@@ -71,7 +76,7 @@ class VictimPods:
         self._cycle.effort += REMOVAL_EFFORT
         running = has_started(self._cycle, pod)
         successor = pod.replacement() if running else pod
-        victim = Victim(pod, self._trial.placement_of(pod), pod.held, running, successor)
+        victim = Victim(pod, self._trial.placement_of(pod), pod.nominated, running, successor)
         if running:
             self._spend(pod, +1)
             self._trial.set_evicted(pod, True)
@@ -93,7 +98,7 @@ class VictimPods:
             self._trial.set_evicted(pod, False)
             self._spend(pod, -1)
         else:
-            self._trial.book(pod, victim.home, victim.was_held)
+            self._trial.book(pod, victim.home, victim.was_nominated)
         victims = self.by_job[job_of(pod)]
         del victims[pod.key]
         self._trial.on_roll_back(partial(victims.__setitem__, pod.key, victim))
@@ -101,7 +106,7 @@ class VictimPods:
     def fits_at_home(self, victim: Victim) -> bool:
         """Only room is judged. Whether its return breaks another pod's rules is for the caller."""
         # A pod that is to be bound at once also needs the room of those that are still leaving.
-        view = View.LATER if victim.running or victim.was_held else View.NOW
+        view = View.LATER if victim.running or victim.was_nominated else View.NOW
         return victim.home.host.can_fit(victim.pod.shape, victim.home.grant, view)
 
     def move(self, victim: Victim, area: Area) -> bool:
@@ -133,7 +138,7 @@ class VictimPods:
         placement = placement or NodeSearch(state, victim.successor, View.LATER, area).best()
         if placement:
             self._trial.book(
-                victim.successor, NodePlacement(placement.host, placement.grant, ()), held=True
+                victim.successor, NodePlacement(placement.host, placement.grant, ()), nominated=True
             )
         return placement is not None
 

@@ -63,15 +63,15 @@ def _kubelets_refusal(host: NodeState, shape: Shape, view: View) -> Misfit | Non
     """It counts devices over the whole node, whatever slots the agent has registered."""
     if host.node is None or host.node.gpu_slots is None:
         return None
-    staying = leaving = held = 0
+    staying = leaving = nominated = 0
     for pod in host.pods_in(view):
-        if pod.held:
-            held += pod.shape.card_count
+        if pod.nominated:
+            nominated += pod.shape.card_count
         elif pod.vacates:
             leaving += pod.shape.card_count
         else:
             staying += pod.shape.card_count
-    free = max(0, host.node.gpu_slots - staying - max(leaving, held))
+    free = max(0, host.node.gpu_slots - staying - max(leaving, nominated))
     return Misfit("GpuSlots", "", shape.card_count, free) if shape.card_count > free else None
 
 

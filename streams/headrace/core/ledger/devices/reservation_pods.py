@@ -20,7 +20,7 @@ def lacks_reservation(host: NodeState) -> bool:
     It does while a shared card is not reserved, and while the binder, looking for that card,
     holds others under the same index.
     """
-    pods = [pod for pod in host.pods.values() if pod.portions and pod.cards and not pod.held]
+    pods = [pod for pod in host.pods.values() if pod.portions and pod.cards and not pod.nominated]
     shared = {p.reservation for pod in pods if pod.shape.is_fraction for p in pod.portions or ()}
     indexes = [pod.cards for pod in pods if pod.shape.is_placeholder]
     return not shared - {None} <= _reserved(host) or len(indexes) > len(set(indexes))
@@ -53,7 +53,7 @@ def slot_misfit(host: NodeState, shared: Iterable[int], view: View) -> Misfit | 
     later = host.pods_in(View.LATER if view is View.NOW else view)
     moments = [[pod for pod in later if not pod.shape.is_placeholder]]
     if view is View.NOW:
-        moments.append([pod for pod in host.pods.values() if not pod.held])
+        moments.append([pod for pod in host.pods.values() if not pod.nominated])
     for pods in moments:
         reserved = shared_cards(pods)
         others = sum(not pod.shape.is_placeholder for pod in pods)

@@ -103,7 +103,7 @@ def choose_portions(
 ) -> list[Portion] | Misfit:
     cards, before = host.cards, host.card_loads(view)
     # TKE's agent knows nothing of held room, and fails a pod that is not where it would put it.
-    obeys_agent = host.dialect == "tke" and host.held.loads and view is not View.EMPTY
+    obeys_agent = host.dialect == "tke" and host.nominated.loads and view is not View.EMPTY
     actual = (
         host.actual_loads()
         if obeys_agent and (view is View.NOW or not host.leaving.loads)

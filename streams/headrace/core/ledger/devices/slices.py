@@ -39,10 +39,10 @@ def slices_misfit(host: NodeState, slices: tuple[Slice, ...], view: View) -> Mis
 
 def needs_repartition(host: NodeState, view: View = View.LATER) -> bool:
     """Whether slices are promised that the present geometry lacks."""
-    if host.partitioning is None or not host.held.slices or view is View.EMPTY:
+    if host.partitioning is None or not host.nominated.slices or view is View.EMPTY:
         return False
     present = sum(map(Counter, host.partitioning.present), Counter[str]())
-    return not _occupied(host, leaving=False) + Counter(host.held.slices) <= present
+    return not _occupied(host, leaving=False) + Counter(host.nominated.slices) <= present
 
 
 def empties_other_cards(host: NodeState, wanted_milli: int, lost_milli: list[int]) -> bool:
@@ -57,15 +57,15 @@ def empties_other_cards(host: NodeState, wanted_milli: int, lost_milli: list[int
 
 
 def keeps_its_promises(host: NodeState) -> bool:
-    if host.partitioning is None or not host.held.slices:
+    if host.partitioning is None or not host.nominated.slices:
         return True
     if host.can_repartition:
         return not needs_repartition(host) or any_geometry(_order(host, View.LATER)) is not None
-    promised = Counter(host.staying.slices) + Counter(host.held.slices)
-    return all(promised[r] <= host.partitioning.supply(r) for r in host.held.slices)
+    promised = Counter(host.staying.slices) + Counter(host.nominated.slices)
+    return all(promised[r] <= host.partitioning.supply(r) for r in host.nominated.slices)
 
 
-def geometry_for_holds(host: NodeState) -> tuple[Geometry, ...] | None:
+def geometry_for_nominated(host: NodeState) -> tuple[Geometry, ...] | None:
     """None while slices that are still in use stand in the way."""
     order = _order(host, View.NOW, spares_leaving=True)
     cuts = closest_geometry(order)
@@ -120,7 +120,7 @@ def _order(
     reported = reported_in_use(host.cards)
     unreported = _occupied(host, leaving=True) + taking - reported
     staying = _occupied(host, leaving=False) + taking
-    demand = _occupied(host, leaving=False) + Counter(host.held.slices) + asked
+    demand = _occupied(host, leaving=False) + Counter(host.nominated.slices) + asked
     if view is View.EMPTY:
         staying, demand = Counter(), asked
 
@@ -136,7 +136,7 @@ def _order(
         for slices in (card.slices or () for card in host.cards)
     ]
     # For several slices, an even spread of those that go is not the worst that can happen.
-    if not spares_leaving and staying and asked.total() + sum(host.held.slices.values()) == 1:
+    if not spares_leaving and staying and asked.total() + sum(host.nominated.slices.values()) == 1:
         _vacate(in_use, reported - staying, sizes)
     blanks = []
     for card, used in zip(host.cards, in_use, strict=True):
@@ -146,7 +146,7 @@ def _order(
         blanks.append(mig_blank(present, pinned) if model else Blank(present, pinned, room))
 
     # A pod that others bound may have a slice that the node never had, and never will.
-    possible = {r: n for r, n in demand.items() if r in asked or r in host.held.slices}
+    possible = {r: n for r, n in demand.items() if r in asked or r in host.nominated.slices}
     present_in_all = sum((Counter(dict(blank.present)) for blank in blanks), Counter[str]())
     return Order(
         tuple(blanks),

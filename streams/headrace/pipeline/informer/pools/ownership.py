@@ -251,7 +251,9 @@ class Ownership:
 
 def _is_busy(host: NodeState) -> bool:
     being_cut = host.partitioning is not None and host.partitioning.wanted is not None
-    return being_cut or any(pod.held or pod.command or pod.eviction for pod in host.pods.values())
+    return being_cut or any(
+        pod.nominated or pod.command or pod.eviction for pod in host.pods.values()
+    )
 
 
 def _deletion(item: Node | Pod) -> ObjectDeleted:
