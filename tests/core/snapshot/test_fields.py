@@ -47,7 +47,8 @@ ACCOUNTS = [
     (
         JOB.sets[""],
         [],
-        "blocked collected gated nominated leaving minimum name pending placed reported succeeded_here",
+        "blocked collected gated nominated leaving minimum name pending placed reported "
+        "succeeded_here",
     ),
     (
         STATE.ledger.nodes["n1"],
