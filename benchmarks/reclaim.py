@@ -114,7 +114,7 @@ def uneven_cluster(nodes: int) -> Simulation:
     teams = [name for name, each in state.queue_tree().queues.items() if not each.children]
     owners = chance.choices(teams, [chance.uniform(LEAST_USE, MOST_USE) for _ in teams], k=gpus)
     members = {team: Membership(wishes=Wishes(queue=team)) for team in teams}
-    names, ages = sorted(state.ledger.nodes), chance.sample(range(gpus), gpus)
+    names, ages = sorted(state.nodes), chance.sample(range(gpus), gpus)
     cluster.simulation.create(
         pod(f"small-{i}", 1, members[team], names[i % nodes], ages[i])
         for i, team in enumerate(owners)

@@ -123,7 +123,7 @@ class RoutedPools:
         return self.cluster["Pod", f"ns/{name}"].node
 
     def open_in(self, node):
-        hosts = {pool: state.ledger.nodes.get(node) for pool, state in self.states.items()}
+        hosts = {pool: state.nodes.get(node) for pool, state in self.states.items()}
         return [pool for pool, host in hosts.items() if host and host.node and not host.node.pool]
 
     def stages(self, name):

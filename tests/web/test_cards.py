@@ -19,7 +19,7 @@ def placed(node, *needs):
             [Pod(namespace="ns", name=name, uid=name, scheduler_name="headrace", needs=each)]
         )
         sim.reserve()
-    return drawings(sim.state.ledger.nodes[node.name], named=True)
+    return drawings(sim.state.nodes[node.name], named=True)
 
 
 def sizes(cards):
@@ -90,7 +90,7 @@ def test_a_faulty_card_says_so():
 def test_every_pod_with_gpus_is_drawn_in_every_dialect():
     state = generate(lambda _: None, seed=1, nodes=5, events=400)
 
-    for host in state.ledger.nodes.values():
+    for host in state.nodes.values():
         cards = drawings(host, named=True)
         drawn = {part.pod for card in cards for part in card.parts} - {None}
         assert drawn == {key for key, pod in host.pods.items() if pod.shape.wants_gpus} != set()

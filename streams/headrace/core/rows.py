@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from headrace.core.ledger.amounts import UNLIMITED, Amounts
 from headrace.core.ledger.devices.cards import NO_LOAD
 from headrace.core.ledger.devices.quota_charges import PORTIONED, slices_charge
 from headrace.core.ledger.devices.shared_cards import summed
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import UNLIMITED, Resources
 from headrace.core.projections.fair_share import USAGE_SCALE
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
@@ -19,7 +19,7 @@ from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ra
 
 
 def node_rows(state: ClusterState) -> dict[str, NodeRow]:
-    hosts = sorted(state.ledger.nodes.items())
+    hosts = sorted(state.nodes.items())
     return {name: node_row(host, host.node) for name, host in hosts if host.node}
 
 
@@ -169,11 +169,11 @@ def _queue_row(shares: QueueShares, problem: str | None, offset: int) -> QueueRo
     )
 
 
-def share(amounts: Amounts) -> Share:
+def share(amounts: Resources) -> Share:
     gpu_milli, cpu, memory = (-1 if amount == UNLIMITED else amount for amount in amounts)
     return Share(gpu=gpu_milli / WHOLE_CARD_MILLI if gpu_milli >= 0 else -1, cpu=cpu, memory=memory)
 
 
-def _ratios(amounts: Amounts, scale: int) -> Ratios:
+def _ratios(amounts: Resources, scale: int) -> Ratios:
     gpu, cpu, memory = (amount / scale for amount in amounts)
     return Ratios(gpu=gpu, cpu=cpu, memory=memory)

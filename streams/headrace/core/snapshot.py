@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, ConfigDict, Field
 
-from headrace.core.ledger.amounts import Amounts
 from headrace.core.ledger.chain import Chain
 from headrace.core.ledger.devices.allocation import DeviceAllocation
 from headrace.core.ledger.devices.partitioning import PartitioningState
 from headrace.core.ledger.devices.reservation_pods import lacks_reservation
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
+from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.eviction_loops import LoopRecord
 from headrace.core.projections.grouping import Source
@@ -109,7 +109,7 @@ class SavedPod(Saved):
     terminating: bool
     membership: Membership = NO_MEMBERSHIP
     ours: bool
-    amounts: Amounts
+    amounts: Resources
     portions: tuple[Portion, ...] | None = None
     unverified: bool = False
     deletion_ms: int | None = None
@@ -160,8 +160,8 @@ class Line(Saved):
     outstanding: tuple[str, ...] | None = None
     partitioning: tuple[str, ...] | None = None
     loops: tuple[tuple[str, SavedLoop], ...] | None = _stored_as("feuds", "loops", None)
-    buckets: tuple[tuple[int, dict[str, Amounts]], ...] | None = None
-    usage: tuple[tuple[str, Amounts], ...] | None = None
+    buckets: tuple[tuple[int, dict[str, Resources]], ...] | None = None
+    usage: tuple[tuple[str, Resources], ...] | None = None
     learner: tuple[SavedLearner, ...] | None = None
     digest: tuple[tuple[str, int], ...] | None = None
 
@@ -184,7 +184,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     collections = (items.values() for _, items in sorted(catalog.collections.items()))
     yield "objects", chain.from_iterable(collections)
     yield "budget_offsets", catalog.budget_offsets.items()
-    yield "nodes", (host for _, host in sorted(state.ledger.nodes.items()) if host.node)
+    yield "nodes", (host for _, host in sorted(state.nodes.items()) if host.node)
     pods = [*state.pods.values(), *state.replacements.values()]
     shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
     yield "needs", (shape.needs for shape in shapes)
@@ -217,7 +217,7 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         for job, keys in line.jobs or ():
             _restore_job(state, job, keys)
         _restore_tallies(state, line)
-    for host in state.ledger.nodes.values():
+    for host in state.nodes.values():
         host.unreserved = lacks_reservation(host)
     return state
 
@@ -226,7 +226,7 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
     for item in line.objects or ():
         state.catalog.put(item)
     for saved in line.nodes or ():
-        _copy_fields(saved, state.ledger.describe(saved.node.name, saved.node))
+        _copy_fields(saved, state.allocations.describe(saved.node.name, saved.node))
 
 
 def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
@@ -235,7 +235,9 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
     (state.replacements if pod.replaces else state.pods)[pod.key] = pod
     if saved.node is not None:
         pod.node = None
-        state.ledger.book(pod, state.ledger.host(saved.node), pod.grant, pod.volumes, pod.nominated)
+        state.allocations.book(
+            pod, state.allocations.host(saved.node), pod.grant, pod.volumes, pod.nominated
+        )
     state.note_sources(pod, sources)
     state.note_if_unreported(pod)
 
@@ -256,7 +258,7 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.listed.update((kind, set(keys)) for kind, keys in line.listed or ())
     state.catalog.budget_offsets.update(line.budget_offsets or ())
     state.outstanding.update((key, state.pods[key]) for key in line.outstanding or ())
-    state.partitioning.update((name, state.ledger.nodes[name]) for name in line.partitioning or ())
+    state.partitioning.update((name, state.nodes[name]) for name in line.partitioning or ())
     for lineage, loop in line.loops or ():
         state.eviction_loops.by_lineage[lineage] = LoopRecord(**vars(loop))
     state.history.buckets.update(line.buckets or ())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from headrace.core.ledger.allocations import Ledger
+from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.catalog import Catalog
 from headrace.core.ledger.chain import Chain
 from headrace.core.ledger.digest import Digest
@@ -52,7 +52,8 @@ class ClusterState:
 
         self.pods: dict[str, PodState] = {}
         self.catalog = Catalog(self.pods)
-        self.ledger = Ledger()
+        self.allocations = Allocations()
+        self.nodes = self.allocations.nodes
         self.job_index = JobIndex()
         self.history = UsageHistory()
         self.eviction_loops = EvictionLoops()
@@ -69,7 +70,7 @@ class ClusterState:
         self._dependents: dict[Source, dict[str, PodState]] = {}
         self._sources: dict[str, list[Source]] = {}
 
-        self.columns = Columns(self.ledger, Policy())
+        self.columns = Columns(self.allocations, Policy())
         """A cache for `decide`. No result depends on what it holds."""
 
     @property
@@ -78,7 +79,7 @@ class ClusterState:
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        self.columns = Columns(self.ledger, policy)
+        self.columns = Columns(self.allocations, policy)
 
     @property
     def steady_ms(self) -> int:
@@ -117,9 +118,9 @@ class ClusterState:
         """One that is reused is divided only where something changed, and spoils the last one."""
         queues, tree = tuple(self.catalog.queues.values()), self.columns.tree if reuse else None
         if tree is None or tree.made_from != queues:
-            tree = QueueTree(queues, self.ledger.shareable)
+            tree = QueueTree(queues, self.allocations.shareable)
         if reuse:
-            tree.cluster, self.columns.tree = self.ledger.shareable, tree
+            tree.cluster, self.columns.tree = self.allocations.shareable, tree
         tree.tally(self.job_index.demand, self.history.usage)
         tree.divide(self.policy.usage_weight_milli)
         return tree
@@ -152,7 +153,7 @@ class ClusterState:
     def stamp(self, pod: PodState) -> None:
         key, pod.updated_at = pod.key, self.chain.offset
         if pod.node is not None:
-            self.ledger.nodes[pod.node].updated_at = pod.updated_at
+            self.nodes[pod.node].updated_at = pod.updated_at
         if pod.report and pod.stage not in ("pending", "waiting"):
             pod.report = None
         if pod.command or pod.eviction:
@@ -181,8 +182,8 @@ class ClusterState:
             job.note_deletion(pod)
             self.job_index.update(job, self.chain.offset, self.now_ms)
         if pod.node is not None:
-            self.ledger.nodes[pod.node].updated_at = self.chain.offset
-            self.ledger.release(pod)
+            self.nodes[pod.node].updated_at = self.chain.offset
+            self.allocations.release(pod)
         del (self.replacements if pod.replaces else self.pods)[pod.key]
         self.outstanding.pop(pod.key, None)
         self.unreported.pop(pod.key, None)
@@ -268,7 +269,7 @@ class _Editing:
     def __enter__(self) -> None:
         state, pod = self._state, self._pod
         if pod.node is not None:
-            state.ledger.nodes[pod.node].updated_at = state.chain.offset
+            state.nodes[pod.node].updated_at = state.chain.offset
         if pod.job:
             pod.job.count(pod, -1)
 

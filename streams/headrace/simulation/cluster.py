@@ -90,11 +90,11 @@ class Simulation:
 
     def _report_slices(self) -> bool:
         """Play the agents of the nodes that are cut on demand. False if they have no news."""
-        ledger, since = self.state.ledger, self._reported_at
-        if not ledger.charges.has_partitioning:
+        allocations, since = self.state.allocations, self._reported_at
+        if not allocations.charges.has_partitioning:
             return False
         self._reported_at = self.state.chain.offset
-        changed = (h for h in ledger.nodes.values() if h.partitioning and h.updated_at > since)
+        changed = (h for h in allocations.nodes.values() if h.partitioning and h.updated_at > since)
         reports = list(filter(None, map(next_report, sorted(changed, key=lambda h: h.name))))
         self.create(reports)
         return bool(reports)

@@ -99,7 +99,7 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
 
 
 def _placed(state: ClusterState, pod: PodState, outcome: Outcome) -> PodPlan:
-    cards = state.ledger.nodes[pod.node or ""].cards
+    cards = state.nodes[pod.node or ""].cards
     return PodPlan(
         outcome=outcome,
         node=pod.node,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from headrace.clock import to_ms
-from headrace.core.ledger.amounts import RESOURCES, Amounts, amounts_of, total
+from headrace.core.ledger.resources import RESOURCES, Resources, resources_of, total
 from headrace.core.projections.queue_shares import QueueShares
 from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.rows import tree_rows
@@ -49,7 +49,7 @@ def simulate_shares(given: ShareInput, notes: list[str]) -> SimulatedShares:
             _queue(key, queue, parents.get(key), position, notes)
             for position, (key, queue) in enumerate(queues.items())
         ),
-        amounts_of(cluster),
+        resources_of(cluster),
     )
     if fault := next(filter(None, map(tree.fault, queues)), None):
         raise ValueError(fault)
@@ -133,17 +133,17 @@ def _queue(
 def _set_demand(shares: QueueShares, given: QueueInput, notes: list[str]) -> None:
     """A parent that states no figure has the sum of its children's, which must be set already."""
     for figure, field, default in _DEMAND:
-        unstated: Amounts = (
+        unstated: Resources = (
             total(getattr(child, figure) for child in shares.children)
             if shares.children
-            else amounts_of(default * _PARTS[resource] for resource in RESOURCES)
+            else resources_of(default * _PARTS[resource] for resource in RESOURCES)
         )
         stated = (getattr(getattr(given.resource_share, r), field) for r in RESOURCES)
         amounts = (
             otherwise if number is None else _scaled(number, _PARTS[resource], notes)
             for resource, number, otherwise in zip(RESOURCES, stated, unstated, strict=True)
         )
-        setattr(shares, figure, amounts_of(amounts))
+        setattr(shares, figure, resources_of(amounts))
 
 
 def _scaled(number: Decimal, parts: int, notes: list[str], least: int = 0) -> int:

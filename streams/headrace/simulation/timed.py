@@ -110,7 +110,7 @@ class _Stage:
             self.allocated_milli += pod.shape.gpu_milli
             self.run.waits_s.append((self._simulation.now_ms - pod.created_ms) // 1000)
             self.run.binds.append(bind)
-        if not state.ledger.leaving:
+        if not state.allocations.leaving:
             return []
         return [pod for pod in self._present.values() if state.pods[pod.key].evicted]
 

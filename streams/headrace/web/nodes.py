@@ -140,7 +140,7 @@ def _slice(host: NodeState, resource: str, takers: dict[str, list[PodState]], na
 
 
 def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
-    hosts = [(host, host.node) for _, host in sorted(state.ledger.nodes.items()) if host.node]
+    hosts = [(host, host.node) for _, host in sorted(state.nodes.items()) if host.node]
     found = [
         (host, node)
         for host, node in hosts
@@ -164,7 +164,7 @@ def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
 
 
 def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
-    host = state.ledger.nodes.get(query.name)
+    host = state.nodes.get(query.name)
     if host is None or host.node is None:
         raise RefusalError(
             HTTPStatus.NOT_FOUND,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.ledger.amounts import NOTHING, Amounts, plus
+from headrace.core.ledger.resources import NOTHING, Resources, plus
 from headrace.core.rows import share, tree_rows
 from headrace.core.state import ClusterState
 from headrace.web.colours import Colours
@@ -11,7 +11,7 @@ from headrace.web.nodes import fault_of
 
 def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
     tree = state.queue_tree()
-    nodes = [host.node for host in state.ledger.nodes.values() if host.node]
+    nodes = [host.node for host in state.nodes.values() if host.node]
     allocated, request = totals(state)
     return {
         "pool": state.pool,
@@ -19,7 +19,7 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
         "nodes": len(nodes),
         "faulty_nodes": sum(fault_of(node) is not None for node in nodes),
         "pods": Counter(pod.stage for pod in state.pods.values()),
-        "capacity": share(state.ledger.shareable),
+        "capacity": share(state.allocations.shareable),
         "allocated": share(allocated),
         "request": share(request),
         "queues": list(tree_rows(tree, state.chain.offset).values()),
@@ -27,7 +27,7 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
     }
 
 
-def totals(state: ClusterState) -> tuple[Amounts, Amounts]:
+def totals(state: ClusterState) -> tuple[Resources, Resources]:
     """What all jobs have, and what they ask for."""
     allocated = request = NOTHING
     for demand in state.job_index.demand.values():

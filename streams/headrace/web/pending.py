@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from headrace.core.ledger.amounts import NOTHING, plus
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import NOTHING, plus
 from headrace.core.projections.jobs import Job
 from headrace.core.rows import share
 from headrace.core.state import ClusterState

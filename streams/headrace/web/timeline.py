@@ -5,7 +5,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.ledger.amounts import UNLIMITED
+from headrace.core.ledger.resources import UNLIMITED
 from headrace.core.state import ClusterState
 from headrace.web.colours import Colours
 from headrace.web.overview import totals
@@ -62,7 +62,7 @@ class Timeline:
             sum(
                 job.unplaced_count for line in state.job_index.job_classes.values() for job in line
             ),
-            np.array([state.ledger.shareable, *totals(state)], np.float64),
+            np.array([state.allocations.shareable, *totals(state)], np.float64),
             rows,
             leaves,
             np.array(shares, np.float64),

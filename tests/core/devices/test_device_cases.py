@@ -220,7 +220,7 @@ def test_states_are_equal_whatever_the_order_of_their_cards(given, expected):
     def present(state):
         by_index = {index: gear.profiles_of(geometry) for index, geometry in state["n1"]}
         node = gear.mig_node("n1", *(by_index.get(index, {}) for index in range(2)))
-        return cluster(node).state.ledger.nodes["n1"].partitioning.present
+        return cluster(node).state.nodes["n1"].partitioning.present
 
     assert (present(given["a"]) == present(given["b"])) == expected
 

@@ -48,7 +48,7 @@ class TroubledWorld(RandomWorld):
 
     def add_a_foreign_pod(self):
         node, priority = self.chance.choice(list(self.nodes)), self.chance.choice([-1, -1, 0])
-        host = self.world.state.ledger.nodes[node]
+        host = self.world.state.nodes[node]
         if sum(pod.amounts[0] for pod in host.pods.values()) < self.nodes[node] * 1000:
             name = f"foreign-{len(self.world.sim.log)}"
             details = {"nodeName": node, "priority": priority}

@@ -36,7 +36,7 @@ def states_of(storm):
 
 
 def assert_costs_are_right(state, shape, view):
-    plain = Columns(state.ledger, state.policy)
+    plain = Columns(state.allocations, state.policy)
     expected = column_of_costs(plain, shape, view, np.arange(len(plain.hosts))).tolist()
     fitting = [
         (cost, plain.hosts[row].name, row) for row, cost in enumerate(expected) if cost != UNFIT
@@ -74,7 +74,7 @@ def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
         shapes = [state.shapes.of(gear.fraction(milli)) for milli in (300, 500, 1000)]
         return [
             host.can_fit(shape, allocation_of_cards(host.cards, host.rates, shape, (card,)), view)
-            for host, shape, view in product(state.ledger.nodes.values(), shapes, View)
+            for host, shape, view in product(state.nodes.values(), shapes, View)
             for card in range(host.card_count + 1)
         ]
 
@@ -103,9 +103,9 @@ def test_a_pods_own_order_of_nodes_does_not_choose_among_plain_cards(placement, 
     share = gear.whole(node_order=own).gpus.model_copy(update={"milli": 300})
     shape = sim.state.shapes.of(gear.whole().model_copy(update={"gpus": share}))
 
-    assert allocate_devices(
-        sim.state.ledger.nodes["n1"], shape, sim.state.policy, View.NOW
-    ).cards == (card,)
+    assert allocate_devices(sim.state.nodes["n1"], shape, sim.state.policy, View.NOW).cards == (
+        card,
+    )
 
 
 def test_a_line_of_gated_pods_is_passed_over_without_a_look_at_each(monkeypatch):

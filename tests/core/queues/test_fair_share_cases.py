@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.ledger.amounts import RESOURCES, UNLIMITED
+from headrace.core.ledger.resources import RESOURCES, UNLIMITED
 from headrace.core.projections.fair_share import USAGE_SCALE
 from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
 from headrace.core.projections.queue_tree import QueueTree

@@ -34,7 +34,8 @@ ACCOUNTS = [
             "partitioning",
             "_sources",
         ],
-        "_dependents catalog digest eviction_loops history learner ledger job_index unreported",
+        "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
+        "unreported",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job stuck"),
     (
@@ -51,18 +52,18 @@ ACCOUNTS = [
         "succeeded_here",
     ),
     (
-        STATE.ledger.nodes["n1"],
+        STATE.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
         "other_gpus unreserved worth_milli",
     ),
     (
-        STATE.ledger,
+        STATE.allocations,
         ["nodes"],
         "claim_users foreign_victims imposed kept_volumes leaving charges shareable sharing "
         "terminating",
     ),
-    (STATE.ledger.charges, [], "has_dialects has_partitioning has_subdivided rates_in_use"),
+    (STATE.allocations.charges, [], "has_dialects has_partitioning has_subdivided rates_in_use"),
     (
         STATE.job_index,
         ["jobs"],

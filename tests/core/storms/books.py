@@ -4,7 +4,7 @@ from copy import copy, deepcopy
 from dataclasses import fields
 from operator import attrgetter
 
-from headrace.core.ledger.allocations import Ledger
+from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.jobs import Job
@@ -18,24 +18,30 @@ def bodies(state):
 
 def snapshot(state):
     pods = {pod.key: _ALL_FIELDS(pod) for pod in bodies(state)}
-    return pods, _ledger(state.ledger), _roster(state.job_index), state.digest.hex(), state.revision
+    return (
+        pods,
+        _allocations(state.allocations),
+        _roster(state.job_index),
+        state.digest.hex(),
+        state.revision,
+    )
 
 
 def reverse_indexes(state):
     """Those whose order comes of earlier trials, or of a restore, and so must mean nothing."""
-    ledger, job_index = state.ledger, state.job_index
+    allocations, job_index = state.allocations, state.job_index
     for index in (
         state.unreported,
-        ledger.nodes,
-        ledger.imposed,
+        allocations.nodes,
+        allocations.imposed,
         job_index.job_classes,
         job_index.class_heads.by_queue,
         job_index.nominated,
         job_index.stale,
         job_index.backfilling,
         *job_index.preemptible.values(),
-        *ledger.claim_users.values(),
-        *(host.pods for host in ledger.rows),
+        *allocations.claim_users.values(),
+        *(host.pods for host in allocations.rows),
         *(pods.placed for job in job_index.jobs.values() for pods in job.all_sets()),
     ):
         for key in list(reversed(index)):
@@ -43,18 +49,22 @@ def reverse_indexes(state):
 
 
 def assert_indexes_match_rebuilt_ones(state):
-    ledger, job_index = Ledger(), JobIndex()
-    for name, host in state.ledger.nodes.items():
+    allocations, job_index = Allocations(), JobIndex()
+    for name, host in state.nodes.items():
         if host.node:
-            ledger.describe(name, host.node)
+            allocations.describe(name, host.node)
     for pod in bodies(state):
         assert (pod.job is not None) == pod.ours, f"{pod.key} is in the wrong hands"
         if pod.node:
             twin = copy(pod)
             twin.node = None
-            ledger.book(twin, ledger.host(pod.node), pod.grant, pod.volumes, pod.nominated)
+            allocations.book(
+                twin, allocations.host(pod.node), pod.grant, pod.volumes, pod.nominated
+            )
         else:
-            assert pod.amounts == ledger.charges.estimate(pod.shape), f"{pod.key} has a stale price"
+            assert pod.amounts == allocations.charges.estimate(pod.shape), (
+                f"{pod.key} has a stale price"
+            )
         if pod.job:
             assert state.job_index.jobs[pod.job.spec.id] is pod.job
             job = job_index.jobs.setdefault(
@@ -65,24 +75,24 @@ def assert_indexes_match_rebuilt_ones(state):
     for job in job_index.jobs.values():
         job_index.update(job, 0, 0)
 
-    assert _ledger(state.ledger) == _ledger(ledger)
+    assert _allocations(state.allocations) == _allocations(allocations)
     assert _roster(state.job_index) == _roster(job_index)
     assert state.outstanding == {p.key: p for p in state.pods.values() if p.command or p.eviction}
     assert all(each.nominated for each in state.replacements.values())
 
 
-def _ledger(ledger):
+def _allocations(allocations):
     hosts = {
         name: (
             set(host.pods),
             host.foreign,
             *map(_usage, (host.staying, host.leaving, host.nominated)),
         )
-        for name, host in ledger.nodes.items()
+        for name, host in allocations.nodes.items()
     }
-    users = {claim: set(pods) for claim, pods in ledger.claim_users.items()}
-    kept = dict(ledger.kept_volumes)
-    return hosts, users, kept, dict(ledger.imposed), ledger.leaving, ledger.shareable
+    users = {claim: set(pods) for claim, pods in allocations.claim_users.items()}
+    kept = dict(allocations.kept_volumes)
+    return hosts, users, kept, dict(allocations.imposed), allocations.leaving, allocations.shareable
 
 
 def _usage(usage):

@@ -120,7 +120,7 @@ class DeviceStorm(Storm):
         return edited(node, cards=seen.cards, allocatable=seen.allocatable | room)
 
     def _admit_pods(self, name, instances):
-        host = self.state.ledger.nodes[name]
+        host = self.state.nodes[name]
         pods = {p.uid: p for p in host.pods.values() if not (p.nominated or p.command)}
         for instance in instances:
             instance[1] = instance[1] if instance[1] in pods else None
@@ -152,7 +152,7 @@ class DeviceStorm(Storm):
         cards = self.make.instances[command.node]
         wanted = [Counter(gear.profiles_of(geometry)) for geometry in command.cards]
         kept = [[instance for instance in card if instance[1]] for card in cards]
-        binding = any(pod.command for pod in self.state.ledger.nodes[command.node].pods.values())
+        binding = any(pod.command for pod in self.state.nodes[command.node].pods.values())
         if binding or not all(_counts(a) <= b for a, b in zip(kept, wanted, strict=True)):
             return False
         for card, used, geometry in zip(cards, kept, wanted, strict=True):

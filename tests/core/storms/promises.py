@@ -27,7 +27,7 @@ class Promises:
             if step.step == "evict" and step.move_to:
                 self._check_room(state.replacements[f"{step.pod}#{step.uid}"])
             elif step.step == "partition":
-                check_partition(state.ledger.nodes[step.node], step)
+                check_partition(state.nodes[step.node], step)
             elif step.step in ("bind", "hold"):
                 pod = state.pods[step.pod]
                 self._check_room(pod)
@@ -66,7 +66,7 @@ class Promises:
             assert len(pods.placed.keys() - gone) >= pods.minimum, f"{victim.key} is too young"
 
     def _check_room(self, pod):
-        host = self._state.ledger.nodes[pod.node]
+        host = self._state.nodes[pod.node]
         assert not host.node.cordoned
         later = [each for each in host.pods.values() if not each.leaving]
         now = [each for each in host.pods.values() if not each.nominated]
@@ -129,12 +129,14 @@ class Promises:
             claim = self._state.catalog.claims[f"{pod.namespace}/{use.name}"]
             assert [each.claim for each in pod.volumes] == [claim.name]
             users = [
-                p for p in self._state.ledger.claim_users[claim.key].values() if not p.nominated
+                p
+                for p in self._state.allocations.claim_users[claim.key].values()
+                if not p.nominated
             ]
             assert "ReadWriteOncePod" not in claim.access_modes or users == [pod]
 
     def _domain(self, pod, *keys):
-        node = self._state.ledger.nodes[pod.node].node
+        node = self._state.nodes[pod.node].node
         if node and all(key in node.labels for key in keys):
             return tuple(node.labels[key] for key in keys)
         return None

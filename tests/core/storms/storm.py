@@ -91,7 +91,7 @@ class Storm:
         self.put(self.make.lone_pod())
 
     def _intrude(self):
-        nominated = [host.name for host in self.state.ledger.rows if host.nominated.resources]
+        nominated = [host.name for host in self.state.allocations.rows if host.nominated.resources]
         node = self.make.pick(*nominated or makers.NODES)
         self.put(edited(self.make.lone_pod(), scheduler_name="other", node=node))
 

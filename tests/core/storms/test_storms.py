@@ -47,7 +47,7 @@ def assert_replays(allocator):
     for offset, message in enumerate(allocator.storm.sim.log):
         fold(state, offset, message.value)
         if offset in sampled:
-            state.columns = Columns(state.ledger, state.policy)
+            state.columns = Columns(state.allocations, state.policy)
             reverse_indexes(state)
             assert decide(state) == sampled[offset]
 
@@ -58,7 +58,7 @@ def assert_nothing_is_left(allocator):
     stories.tick(storm.sim, PAST_EVERY_TIMER_MS)
     allocator.finish()
     assert_indexes_match_rebuilt_ones(state)
-    assert state.job_index.jobs == state.ledger.nodes == state._dependents == state._sources == {}
+    assert state.job_index.jobs == state.nodes == state._dependents == state._sources == {}
     assert [name for name, _ in state.digest.hashes() if name not in DIGEST_PARTS] == ["Policy"]
 
 
@@ -74,7 +74,7 @@ def test_promises_hold_through_a_storm(kind, seed, monkeypatch):
     state = allocator.state
 
     assert all(job_row(job).pods or state.replacements for job in state.job_index.jobs.values())
-    assert node_rows(state).keys() <= state.ledger.nodes.keys()
+    assert node_rows(state).keys() <= state.nodes.keys()
     assert queue_rows(state)
     assert_comes_to_rest(allocator)
     assert_replays(allocator)

@@ -8,12 +8,12 @@ from headrace.core.engine.disruption_budgets import Disruptions
 from headrace.core.engine.limits import DecisionSize
 from headrace.core.engine.placement.search import NodePlacement
 from headrace.core.engine.quota_headroom import QuotaHeadroom
-from headrace.core.ledger.allocations import Ledger
-from headrace.core.ledger.amounts import plus
+from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.devices.allocation import DeviceAllocation
 from headrace.core.ledger.devices.card_selection import allocate_devices
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import plus
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of
@@ -47,8 +47,8 @@ _FOR_ANOTHER = ("consolidate", "reclaim", "preempt", "evict_stale")
 class Trial:
     """Keeps the ledger, the jobs' counts and the queues' figures in step."""
 
-    def __init__(self, ledger: Ledger, tree: QueueTree) -> None:
-        self._ledger, self._tree = ledger, tree
+    def __init__(self, allocations: Allocations, tree: QueueTree) -> None:
+        self._allocations, self._tree = allocations, tree
         self._undo: list[Callable[[], object]] = []
 
     def savepoint(self) -> int:
@@ -64,7 +64,7 @@ class Trial:
 
     def placement_of(self, pod: PodState) -> NodePlacement:
         assert pod.node is not None, f"{pod.key} has no place"
-        return NodePlacement(self._ledger.nodes[pod.node], pod.grant, pod.volumes)
+        return NodePlacement(self._allocations.nodes[pod.node], pod.grant, pod.volumes)
 
     def book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
         self._book(pod, placement, nominated)
@@ -93,9 +93,9 @@ class Trial:
         if not pod.replaces:
             job.count(pod, -1)
         # By name: a missing node's row is given up with its last pod.
-        self._ledger.book(
+        self._allocations.book(
             pod,
-            self._ledger.host(placement.host.name),
+            self._allocations.host(placement.host.name),
             placement.grant,
             placement.volumes,
             nominated,
@@ -105,14 +105,14 @@ class Trial:
     def _release(self, pod: PodState) -> None:
         job = job_of(pod)
         self._count_placed(job, pod, -1)
-        self._ledger.release(pod)
+        self._allocations.release(pod)
         if not pod.replaces:
             job.count(pod, +1)
 
     def _set_evicted(self, pod: PodState, evicted: bool) -> None:
         if pod.job:
             self._count_placed(pod.job, pod, -1)
-        self._ledger.set_evicted(pod, evicted)
+        self._allocations.set_evicted(pod, evicted)
         if pod.job:
             self._count_placed(pod.job, pod, +1)
             if leaf := self._tree.charged_for(pod.job):
@@ -122,7 +122,7 @@ class Trial:
     def _set_stuck(self, pod: PodState, stuck: bool) -> None:
         if pod.job:
             pod.job.count(pod, -1)
-        self._ledger.set_stuck(pod, stuck)
+        self._allocations.set_stuck(pod, stuck)
         if pod.job:
             pod.job.count(pod, +1)
 
@@ -210,7 +210,7 @@ class Cycle:
         """Spent on victims and reasons, in the steps of `effort`."""
         self.shared_effort = 0
         """Spent once for all searches. It is no part of their budget, which it might use up."""
-        self.trial = Trial(state.ledger, self.tree)
+        self.trial = Trial(state.allocations, self.tree)
         self.charges = QuotaHeadroom(state, self.tree)
         self.fresh: dict[str, GroupDraft] = {}
         """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
@@ -238,8 +238,10 @@ class Cycle:
     @property
     def later(self) -> View:
         """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
-        ledger = self.state.ledger
-        return View.LATER if ledger.leaving or ledger.charges.has_partitioning else View.NOW
+        allocations = self.state.allocations
+        return (
+            View.LATER if allocations.leaving or allocations.charges.has_partitioning else View.NOW
+        )
 
     @property
     def has_released(self) -> bool:

@@ -130,13 +130,13 @@ def _needs_earlier_wake(state: ClusterState, wake_ms: int | None) -> bool:
 
 def partition_for_nominated(cycle: Cycle) -> None:
     """Last in a cycle, so that each node is repartitioned once for all the pods that wait there."""
-    ledger = cycle.state.ledger
-    if not ledger.charges.has_partitioning:
+    allocations = cycle.state.allocations
+    if not allocations.charges.has_partitioning:
         return
     for name in sorted(
         {pod.node for pod in cycle.nominated_pods() if pod.node and pod.shape.slices}
     ):
-        host = ledger.nodes[name]
+        host = allocations.nodes[name]
         idle = host.partitioning and host.partitioning.wanted is None
         if host.node and idle and host.can_repartition and needs_repartition(host):
             cards = geometry_for_nominated(host)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Container
 
-from headrace.core.ledger.amounts import tally
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import tally
 from headrace.core.ledger.selectors import matches
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import DisruptionBudget

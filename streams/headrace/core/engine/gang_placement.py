@@ -88,7 +88,7 @@ def _anchor_rows(state: ClusterState, job: Job, part: Part) -> list[int]:
     """The nodes of the pods that later ones join. Held room counts only if nothing has started."""
     placed = [pod for leaf in part.leaves() for pod in job.sets[leaf.name].placed.values()]
     anchors = [pod for pod in placed if not pod.nominated] or placed
-    return [state.ledger.nodes[name].row for name in {pod.node for pod in anchors} if name]
+    return [state.nodes[name].row for name in {pod.node for pod in anchors} if name]
 
 
 class GangPlacer:

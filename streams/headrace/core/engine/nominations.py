@@ -4,10 +4,10 @@ from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
 from headrace.core.engine.placement.search import ANYWHERE, fits_any_node, placement_on
 from headrace.core.engine.starvation import KeptNodes
-from headrace.core.ledger.amounts import within
 from headrace.core.ledger.devices.slices import keeps_its_promises
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import within
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.pod_batches import Batch

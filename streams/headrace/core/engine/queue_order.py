@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.placement.search import fits_any_node
-from headrace.core.ledger.amounts import Amounts
 from headrace.core.ledger.nodes import View
+from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.job_index import ClassHead, ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Job, JobOrder
@@ -155,7 +155,7 @@ class ServingOrder:
             rank = Rank(queue, queue.allocated, gain)
             heappush(self._ranks[queue.parent], (rank.key, rank))
 
-    def _next_cost(self, leaf: QueueShares) -> Amounts | None:
+    def _next_cost(self, leaf: QueueShares) -> Resources | None:
         heads, unseen = self._heads[leaf], self._unseen[leaf]
         while unseen and (not heads or unseen[-1].earliest < heads[0][0]):
             self._push(leaf, unseen.pop().job_class, 0)

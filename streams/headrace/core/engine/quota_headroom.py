@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from headrace.core.engine.placement.resource_fit import NOT_OFFERED, node_charges
 from headrace.core.engine.placement.search import Area
-from headrace.core.ledger.amounts import UNLIMITED, Amounts, total
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import UNLIMITED, Resources, total
 from headrace.core.projections.jobs import Fill, Job, job_of
 from headrace.core.projections.pod_batches import next_batch
 from headrace.core.projections.queue_shares import gpu_headroom
@@ -16,12 +16,12 @@ from headrace.core.state import ClusterState
 
 class QuotaHeadroom:
     def __init__(self, state: ClusterState, tree: QueueTree) -> None:
-        self._state, self._tree, self._charges = state, tree, state.ledger.charges
+        self._state, self._tree, self._charges = state, tree, state.allocations.charges
 
     def varies(self, pods: Iterable[PodState]) -> bool:
         return any(self._charges.varies(pod.shape) for pod in pods)
 
-    def least_cost(self, pods: list[PodState]) -> Amounts:
+    def least_cost(self, pods: list[PodState]) -> Resources:
         """Of pods that have no place, if each got the cheapest node that it may go to."""
         if len(pods) == 1:
             return self._least(pods[0])
@@ -56,7 +56,7 @@ class QuotaHeadroom:
         batch = next_batch(job, self._state.now_ms)
         return [each for each in batch if each is not pod] if pod in batch else []
 
-    def _least(self, pod: PodState) -> Amounts:
+    def _least(self, pod: PodState) -> Resources:
         if not self._charges.varies(pod.shape):
             return pod.amounts
         columns = self._state.columns

@@ -10,8 +10,8 @@ from headrace.core.engine.gang_placement import large_enough
 from headrace.core.engine.placement.resource_fit import slots
 from headrace.core.engine.placement.search import ANYWHERE, Area, blocker
 from headrace.core.engine.queue_order import classes_that_fit
-from headrace.core.ledger.amounts import UNLIMITED, Amounts, plus, within
 from headrace.core.ledger.nodes import View
+from headrace.core.ledger.resources import UNLIMITED, Resources, plus, within
 from headrace.core.projections.jobs import Fill, Job
 from headrace.core.projections.node_filters import Ints, Mask
 from headrace.core.projections.pod_batches import Batch, bulk, cost
@@ -74,7 +74,7 @@ def find_kept_nodes(cycle: Cycle) -> KeptNodes | None:
     if not any(since_ms is not None and since_ms <= overdue_since_ms for since_ms in waits):
         return None
     # One whole card is large only beside shares, which can keep every card partly taken.
-    small_milli = WHOLE_CARD_MILLI - bool(state.ledger.sharing)
+    small_milli = WHOLE_CARD_MILLI - bool(state.allocations.sharing)
     if not state.catalog.queues:
         # As under kube-scheduler, no single pod keeps others off a node.
         small_milli = UNLIMITED
@@ -114,7 +114,7 @@ def _is_large(batch: Batch, small_milli: int) -> bool:
     return len(batch) > 1 or cost(batch)[0] > small_milli
 
 
-def _is_entitled(job: Job, wanted: Amounts, leaf: QueueShares) -> bool:
+def _is_entitled(job: Job, wanted: Resources, leaf: QueueShares) -> bool:
     """Whether it could start within its share if its queue ran nothing else."""
     return within_share(wanted, wanted, leaf.fair_share) and all(
         within(wanted, queue.limit)

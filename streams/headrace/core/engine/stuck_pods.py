@@ -10,7 +10,7 @@ STUCK_AFTER_MS = 2 * 60_000
 def mark_stuck_pods(cycle: Cycle) -> None:
     """For this cycle they count as staying, so holds on their room lapse."""
     state = cycle.state
-    for pod in state.ledger.terminating.values():
+    for pod in state.allocations.terminating.values():
         if pod.deletion_ms is None:
             continue
         if state.now_ms >= (due_ms := pod.deletion_ms + STUCK_AFTER_MS):

@@ -146,12 +146,12 @@ def _card_fault(host: NodeState, pod: PodState, command: BindPod) -> str | None:
 
 
 def _room_fault(state: ClusterState, host: NodeState, pod: PodState) -> str | None:
-    ledger, shape, grant = state.ledger, pod.shape, pod.grant
+    allocations, shape, grant = state.allocations, pod.shape, pod.grant
     with ExitStack() as undo:
         # Room that is only held gives way to a bind.
         for each in (pod, *(other for other in host.pods.values() if other.nominated)):
-            undo.callback(ledger.book, each, host, each.grant, each.volumes, each.nominated)
-            ledger.release(each)
+            undo.callback(allocations.book, each, host, each.grant, each.volumes, each.nominated)
+            allocations.release(each)
         if host.partitioning and host.partitioning.wanted:
             # A later partition waits for this bind, and keeps its slices.
             undo.callback(setattr, host, "partitioning", host.partitioning)
@@ -257,7 +257,7 @@ def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> b
 
 def _host(state: ClusterState, pod: PodState) -> NodeState:
     assert pod.node is not None, f"{pod.key} has no place"
-    return state.ledger.nodes[pod.node]
+    return state.nodes[pod.node]
 
 
 def _decided_at(pod: PodState) -> int:

@@ -86,12 +86,12 @@ def _move_times(state: ClusterState, move: Move) -> None:
         job.updated_at = state.chain.offset
     for pod in (state.pods | state.replacements).values():
         _move_pod(pod, move)
-    for host in state.ledger.nodes.values():
+    for host in state.nodes.values():
         if partitioning := host.partitioning:
             _move_fields(partitioning, move, "report_due_ms")
             partitioning.wanted = partitioning.wanted and _moved_command(partitioning.wanted, move)
             partitioning.setback = _moved_setback(partitioning.setback, move)
-    state.ledger.changed_nodes.note_all()
+    state.allocations.changed_nodes.note_all()
 
 
 def _move_pod(pod: PodState, move: Move) -> None:

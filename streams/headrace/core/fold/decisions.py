@@ -68,9 +68,11 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
             case "evict":
                 yield _evict(state, pod, step, group, next(ids))
             case "hold":
-                host = state.ledger.nodes[step.node]
+                host = state.nodes[step.node]
                 with state.editing(pod):
-                    state.ledger.book(pod, host, devices_at(host, pod.shape, step), nominated=True)
+                    state.allocations.book(
+                        pod, host, devices_at(host, pod.shape, step), nominated=True
+                    )
                     pod.is_preemptor = group.action != "allocate" and _job_id(pod) == group.job
                     _note_backfill(pod, step)
                 if pod.is_preemptor:
@@ -84,14 +86,14 @@ def _release(state: ClusterState, pod: PodState) -> None:
         state.remove_pod(pod)
     elif pod.nominated:
         with state.editing(pod):
-            state.ledger.release(pod)
+            state.allocations.release(pod)
             pod.is_preemptor = False
 
 
 def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: CommandId) -> BindPod:
-    host = state.ledger.nodes[bind.node]
+    host = state.nodes[bind.node]
     with state.editing(pod):
-        state.ledger.book(pod, host, devices_at(host, pod.shape, bind), bind.volumes or ())
+        state.allocations.book(pod, host, devices_at(host, pod.shape, bind), bind.volumes or ())
         dialect, portions = delivery(host, pod)
         _note_backfill(pod, bind)
         if (
@@ -127,7 +129,7 @@ def _evict(
     if step.move_to:
         replacements.appoint(state, pod, step.move_to)
     with state.editing(pod):
-        state.ledger.set_evicted(pod, True)
+        state.allocations.set_evicted(pod, True)
         pod.evicted_at = state.chain.offset
         pod.eviction = EvictPod(
             id=command_id,

@@ -16,7 +16,7 @@ def follow_policy(state: ClusterState) -> None:
             state.digest.drop(part)
     elif state.learner is None:
         pods = state.pods.values()
-        state.learner = Learner.starting_from(pods, state.ledger, state.columns, state.digest)
+        state.learner = Learner.starting_from(pods, state.allocations, state.columns, state.digest)
 
 
 def note(state: ClusterState, pod: PodState, *, arrived: bool) -> None:
@@ -35,4 +35,4 @@ def note_departure(state: ClusterState, pod: PodState) -> None:
 
 def review(state: ClusterState) -> None:
     if state.learner:
-        state.revision += state.learner.review(state.ledger, state.columns, state.digest)
+        state.revision += state.learner.review(state.allocations, state.columns, state.digest)

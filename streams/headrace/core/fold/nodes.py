@@ -9,16 +9,16 @@ from headrace_schemas.objects import Node
 
 
 def describe(state: ClusterState, name: str, node: Node | None) -> None:
-    ledger = state.ledger
-    host, charges_revision = ledger.host(name), ledger.charges.revision
+    allocations = state.allocations
+    host, charges_revision = allocations.host(name), allocations.charges.revision
     before, cards = host.node, _identity_of_cards(host)
-    ledger.describe(name, node)
+    allocations.describe(name, node)
     partitions.note_description(state, host, before)
     if node:
         host.described_at = host.updated_at = state.chain.offset
         if host.pods and cards != _identity_of_cards(host):
             _infer_devices_again(state, host, was_plain=before is None or before.dialect is None)
-    if charges_revision != ledger.charges.revision:
+    if charges_revision != allocations.charges.revision:
         _estimate_again(state)
 
 
@@ -39,14 +39,14 @@ def _infer_devices_again(state: ClusterState, host: NodeState, was_plain: bool) 
                 before, volumes, nominated = pod.grant, pod.volumes, pod.nominated
                 if is_guessed(pod) and pod.shape.card_mib:
                     before = before._replace(cards=())
-                state.ledger.release(pod)
-                state.ledger.book(
+                state.allocations.release(pod)
+                state.allocations.book(
                     pod, host, infer_devices(host, pod, state.policy, before), volumes, nominated
                 )
 
 
 def _estimate_again(state: ClusterState) -> None:
     for pod in state.pods.values():
-        if pod.node is None and pod.amounts != state.ledger.charges.estimate(pod.shape):
+        if pod.node is None and pod.amounts != state.allocations.charges.estimate(pod.shape):
             with state.editing(pod):
-                pod.amounts = state.ledger.charges.estimate(pod.shape)
+                pod.amounts = state.allocations.charges.estimate(pod.shape)

@@ -102,7 +102,7 @@ def _changed(state: ClusterState, kind: Kind, key: str, had_queues: bool) -> Non
         state.eviction_loops.note_change()
     if kind == "Namespace":
         # Its labels decide which pods a term matches, on any node.
-        state.ledger.changed_nodes.note_all()
+        state.allocations.changed_nodes.note_all()
     elif kind in ("PriorityClass", "Topology") or had_queues != bool(state.catalog.queues):
         state.regroup_all()
     else:
@@ -112,4 +112,4 @@ def _changed(state: ClusterState, kind: Kind, key: str, had_queues: bool) -> Non
 def _store(state: ClusterState, kind: Kind) -> Mapping[str, object]:
     if kind == "Pod":
         return state.pods
-    return state.ledger.nodes if kind == "Node" else state.catalog.collections.get(kind, {})
+    return state.nodes if kind == "Node" else state.catalog.collections.get(kind, {})

@@ -41,7 +41,7 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
 def _unbind(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
     pod.setback = next_backoff(pod.setback, pod.node or "", cause, time_ms, FIRST_BIND_RETRY_MS)
     pod.command = None
-    state.ledger.release(pod)
+    state.allocations.release(pod)
 
 
 def _spare(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
@@ -52,4 +52,4 @@ def _spare(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None
     if pod.node is None:
         pod.evicted = False
     else:
-        state.ledger.set_evicted(pod, False)
+        state.allocations.set_evicted(pod, False)

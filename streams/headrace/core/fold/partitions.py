@@ -17,7 +17,7 @@ FIRST_REST_MS = 2 * 60_000
 
 
 def may_begin(state: ClusterState, step: Partition, basis_offset: int) -> bool:
-    host = state.ledger.nodes.get(step.node)
+    host = state.nodes.get(step.node)
     return bool(
         host
         and host.node
@@ -30,7 +30,7 @@ def may_begin(state: ClusterState, step: Partition, basis_offset: int) -> bool:
 
 
 def begin(state: ClusterState, step: Partition, command_id: CommandId) -> PartitionNode:
-    host = state.ledger.nodes[step.node]
+    host = state.nodes[step.node]
     assert host.partitioning is not None
     command = PartitionNode(
         id=command_id,
@@ -80,11 +80,7 @@ def note_arrival(host: NodeState, pod: PodState) -> None:
 
 def note_departure(state: ClusterState, pod: PodState) -> None:
     """Call before it gives up its place."""
-    host = (
-        state.ledger.nodes[pod.node]
-        if pod.shape.slices and pod.node and not pod.nominated
-        else None
-    )
+    host = state.nodes[pod.node] if pod.shape.slices and pod.node and not pod.nominated else None
     if host and host.partitioning and host.partitioning.report_due_ms is None:
         host.partitioning.report_due_ms = state.now_ms + PARTITION_LIFETIME_MS
         _index(state, host)
@@ -155,7 +151,7 @@ def _slices_of(host: NodeState, *, running_only: bool) -> Counter[str]:
 
 def _changed(state: ClusterState, host: NodeState) -> None:
     host.updated_at = state.chain.offset
-    state.ledger.changed_nodes.note(host.row)
+    state.allocations.changed_nodes.note(host.row)
     state.revision += 1
     _index(state, host)
 

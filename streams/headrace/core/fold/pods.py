@@ -101,10 +101,10 @@ def change_hands(state: ClusterState, pod: PodState) -> None:
     with state.editing(pod):
         node, grant, volumes, nominated = pod.node, pod.grant, pod.volumes, pod.nominated
         if node is not None:
-            state.ledger.release(pod)
+            state.allocations.release(pod)
         pod.ours = not pod.ours
         if node is not None and not nominated:
-            state.ledger.book(pod, state.ledger.host(node), grant, volumes)
+            state.allocations.book(pod, state.allocations.host(node), grant, volumes)
     state.regroup(pod)
     replacements.dismiss(state, pod)
 
@@ -127,15 +127,15 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
         membership=membership,
         ours=seen.scheduler_name in state.policy.scheduler_names,
         described_at=state.chain.offset,
-        amounts=state.ledger.charges.estimate(shape),
+        amounts=state.allocations.charges.estimate(shape),
         portions=seen.portions,
         unverified=bool(seen.unverified),
     )
     if seen.deletion_ms is not None:
         _note_deadline(state, pod, seen, seen.deletion_ms)
     if seen.node is not None and not pod.finished:
-        host = state.ledger.host(seen.node)
-        state.ledger.book(pod, host, infer_devices(host, pod, state.policy))
+        host = state.allocations.host(seen.node)
+        state.allocations.book(pod, host, infer_devices(host, pod, state.policy))
         partitions.note_arrival(host, pod)
     state.add_pod(pod)
     if pod.portions:
@@ -176,26 +176,26 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
         learning.note_departure(state, pod)
         partitions.note_departure(state, pod)
     if pod.node is not None:
-        state.ledger.release(pod)
+        state.allocations.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority
     pod.phase, pod.terminating = seen.phase, seen.terminating
-    pod.amounts = state.ledger.charges.estimate(shape)
+    pod.amounts = state.allocations.charges.estimate(shape)
     if node is not None and not pod.finished:
-        host = state.ledger.host(node)
+        host = state.allocations.host(node)
         if not keeps_devices:
             grant, volumes = NO_DEVICES, ()
         if renamed or not keeps_devices:
             grant = infer_devices(host, pod, state.policy, grant)
-        state.ledger.book(pod, host, grant, volumes, nominated)
+        state.allocations.book(pod, host, grant, volumes, nominated)
 
 
 def _infer_devices_again(state: ClusterState, pod: PodState) -> bool:
     """Return whether it has other GPUs now. Our own annotations, coming back, change nothing."""
     assert pod.node is not None
     node, before, volumes = pod.node, pod.grant, pod.volumes
-    state.ledger.release(pod)
-    host = state.ledger.host(node)
-    state.ledger.book(pod, host, infer_devices(host, pod, state.policy, before), volumes)
+    state.allocations.release(pod)
+    host = state.allocations.host(node)
+    state.allocations.book(pod, host, infer_devices(host, pod, state.policy, before), volumes)
     return pod.grant._replace(portions=None) != before._replace(portions=None)
 
 
@@ -203,7 +203,7 @@ def _make_way(state: ClusterState, pod: PodState) -> None:
     """The pod names its cards, so those that were only guessed to be on them are elsewhere."""
     if not (pod.portions and pod.node and is_pinned(pod)):
         return
-    host, cards = state.ledger.nodes[pod.node], set(pod.cards)
+    host, cards = state.nodes[pod.node], set(pod.cards)
     others = (
         each for _, each in sorted(host.pods.items()) if not (each.nominated or is_pinned(each))
     )
@@ -212,8 +212,8 @@ def _make_way(state: ClusterState, pod: PodState) -> None:
     for each in intruders:
         with state.editing(each):
             volumes = each.volumes
-            state.ledger.release(each)
-            state.ledger.book(each, host, NO_DEVICES, volumes)
+            state.allocations.release(each)
+            state.allocations.book(each, host, NO_DEVICES, volumes)
     for each in intruders:
         with state.editing(each):
             _infer_devices_again(state, each)

@@ -43,12 +43,14 @@ def subject(state: ClusterState, step: Bind | Hold | Release | Evict) -> PodStat
 def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) -> bool:
     if step.step == "partition":
         return partitions.may_begin(state, step, basis_offset)
-    ledger, pod = state.ledger, subject(state, step)
+    allocations, pod = state.allocations, subject(state, step)
     if step.step == "release":
         if pod and pod.nominated and pod.node:
             node, grant = pod.node, pod.grant
-            ledger.release(pod)
-            undo.callback(lambda: ledger.book(pod, ledger.host(node), grant, nominated=True))
+            allocations.release(pod)
+            undo.callback(
+                lambda: allocations.book(pod, allocations.host(node), grant, nominated=True)
+            )
         return True
     if pod is None:
         return False
@@ -56,8 +58,8 @@ def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) ->
         may_go = pod.ours or (step.rule == "negative_priority" and pod.priority < 0)
         if pod.stage not in ("reserved", "bound") or not may_go:
             return False
-        ledger.set_evicted(pod, True)
-        undo.callback(ledger.set_evicted, pod, False)
+        allocations.set_evicted(pod, True)
+        undo.callback(allocations.set_evicted, pod, False)
         return True
     return _is_unchanged(pod, basis_offset) and _try_placement(state, pod, step, basis_offset, undo)
 
@@ -70,15 +72,15 @@ def _try_placement(
     state: ClusterState, pod: PodState, seat: Seat, basis: int, undo: ExitStack
 ) -> bool:
     if found := _fit_at(state, pod, seat, basis):
-        state.ledger.book(pod, *found, nominated=type(seat) is not Bind)
-        undo.callback(state.ledger.release, pod)
+        state.allocations.book(pod, *found, nominated=type(seat) is not Bind)
+        undo.callback(state.allocations.release, pod)
     return found is not None
 
 
 def _fit_at(
     state: ClusterState, pod: PodState, seat: Seat, basis: int
 ) -> tuple[NodeState, DeviceAllocation] | None:
-    host = state.ledger.nodes.get(seat.node)
+    host = state.nodes.get(seat.node)
     if host is None or host.node is None or host.described_at > basis:
         return None
     grant, view = devices_at(host, pod.shape, seat), View.NOW if type(seat) is Bind else View.LATER

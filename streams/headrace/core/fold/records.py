@@ -93,7 +93,7 @@ def apply_batch(state: ClusterState, batch: EventBatch) -> None:
     # One clock moves log time: the informer's.
     if batch.epoch is not None:
         clock.advance(state, batch)
-        demand, capacity = state.job_index.demand, state.ledger.shareable
+        demand, capacity = state.job_index.demand, state.allocations.shareable
         state.revision += state.history.advance(state.now_ms, state.policy, demand, capacity)
         state.revision += state.eviction_loops.forget_old(state.now_ms)
         partitions.pass_time(state)

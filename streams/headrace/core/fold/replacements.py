@@ -10,8 +10,8 @@ REPLACEMENT_WAIT_MS = 60_000
 
 
 def appoint(state: ClusterState, moved: PodState, seat: Seat) -> None:
-    replacement, host = moved.replacement(), state.ledger.nodes[seat.node]
-    state.ledger.book(replacement, host, devices_at(host, moved.shape, seat), nominated=True)
+    replacement, host = moved.replacement(), state.nodes[seat.node]
+    state.allocations.book(replacement, host, devices_at(host, moved.shape, seat), nominated=True)
     state.add_pod(replacement)
 
 
@@ -37,7 +37,7 @@ def hand_over(state: ClusterState, pod: PodState) -> None:
         node, grant, job = replacement.node, replacement.grant, replacement.job
         assert node is not None
         with state.editing(pod):
-            state.ledger.book(pod, state.ledger.nodes[node], grant, nominated=True)
+            state.allocations.book(pod, state.nodes[node], grant, nominated=True)
             pod.is_preemptor = True
             if job and pod.job:
                 pod.job.backfill_for = job.backfill_for

@@ -15,7 +15,7 @@ def note_verification(state: ClusterState, pod: PodState, unverified: bool) -> N
 
 def review(state: ClusterState, node: str | None, changed: PodState) -> None:
     """Call after a pod of this node has come, changed or gone."""
-    host = state.ledger.nodes.get(node) if node and changed.portions else None
+    host = state.nodes.get(node) if node and changed.portions else None
     if host is None or not (host.unreserved or _is_tied_to_a_reservation(changed)):
         return
     waiting = (key for key, pod in host.pods.items() if pod.unverified and not pod.cards)
@@ -24,7 +24,7 @@ def review(state: ClusterState, node: str | None, changed: PodState) -> None:
             _infer_devices_afresh(state, host.name, pod)
     if host.unreserved != lacks_reservation(host):
         host.unreserved = not host.unreserved
-        state.ledger.changed_nodes.note(host.row)
+        state.allocations.changed_nodes.note(host.row)
         state.revision += state.chain.format >= 2
 
 
@@ -35,7 +35,7 @@ def _is_tied_to_a_reservation(pod: PodState) -> bool:
 def _infer_devices_afresh(state: ClusterState, node: str, pod: PodState) -> None:
     with state.editing(pod):
         volumes = pod.volumes
-        state.ledger.release(pod)
-        host = state.ledger.host(node)
-        state.ledger.book(pod, host, infer_devices(host, pod, state.policy), volumes)
+        state.allocations.release(pod)
+        host = state.allocations.host(node)
+        state.allocations.book(pod, host, infer_devices(host, pod, state.policy), volumes)
     state.revision += 1

@@ -28,7 +28,7 @@ def note_sighting(state: ClusterState, pod: PodState, seen: Pod) -> None:
     elif seen.node is None and _is_bound(pod) and _list_can_tell(state):
         partitions.note_departure(state, pod)
         with state.editing(pod):
-            state.ledger.release(pod)
+            state.allocations.release(pod)
             pod.portions, pod.is_preemptor = None, False
 
 
@@ -43,7 +43,7 @@ def revive_victims(state: ClusterState) -> None:
                 if pod.node is None:
                     pod.evicted = False
                 else:
-                    state.ledger.set_evicted(pod, False)
+                    state.allocations.set_evicted(pod, False)
             replacements.dismiss(state, pod)
 
 

@@ -1,10 +1,10 @@
 """Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
 
-from headrace.core.ledger.amounts import NOTHING, plus, tally
 from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
 from headrace.core.ledger.devices.quota_charges import QuotaCharges
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import NOTHING, plus, tally
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import Node
@@ -42,7 +42,7 @@ class ChangedNodes:
         return rows
 
 
-class Ledger:
+class Allocations:
     def __init__(self) -> None:
         self.nodes: dict[str, NodeState] = {}
         self.rows: list[NodeState] = []

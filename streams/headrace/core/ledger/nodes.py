@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from headrace.core.ledger.amounts import NOTHING, Amounts, amounts_of, tally
 from headrace.core.ledger.devices.allocation import DeviceAllocation
 from headrace.core.ledger.devices.cards import NO_LOAD, Load
 from headrace.core.ledger.devices.partitioning import PartitioningState
 from headrace.core.ledger.devices.quota_charges import PORTIONED, ChargeRates
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import NOTHING, Resources, resources_of, tally
 from headrace.core.ledger.shapes import POD_SLOTS, Shape
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Card, Dialect
 from headrace_schemas.objects import Node
@@ -134,7 +134,7 @@ class NodeResources:
         needed = shape.card_count * WHOLE_CARD_MILLI if unsure else shape.gpu_milli
         return needed <= self.room(view).cards_milli
 
-    def free_amounts(self, view: View) -> Amounts:
+    def free_amounts(self, view: View) -> Resources:
         return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
 
     def free_per_card(self, view: View) -> list[int]:
@@ -271,7 +271,7 @@ class NodeState(NodeResources):
     described_at: int = 0
     updated_at: int = 0
     pods: dict[str, PodState] = field(default_factory=dict)
-    foreign: Amounts = NOTHING
+    foreign: Resources = NOTHING
     rates: ChargeRates = _NO_RATES
     worth_milli: int = 0
     """All its GPUs that can be used, at the charges that queues pay."""
@@ -347,10 +347,10 @@ class NodeState(NodeResources):
             return False
         return self._has_cards(shape, grant, view)
 
-    def shareable(self) -> Amounts:
+    def shareable(self) -> Resources:
         """What it adds to the total that queues divide."""
         node = self.node
         if node is None or not node.ready or node.cordoned or node.problem or node.pool:
             return NOTHING
         whole = self.worth_milli, self.free("cpu", View.EMPTY), self.free("memory", View.EMPTY)
-        return amounts_of(max(0, a - b) for a, b in zip(whole, self.foreign, strict=True))
+        return resources_of(max(0, a - b) for a, b in zip(whole, self.foreign, strict=True))

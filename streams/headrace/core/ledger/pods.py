@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from headrace.core.ledger.amounts import Amounts
 from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
+from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shape
 from headrace_schemas.commands import BindPod, EvictPod, ReportPending
 from headrace_schemas.decisions import Verdict, VolumeBinding
@@ -73,7 +73,7 @@ class PodState:
     ours: bool
     described_at: int
     """The offset at which the informer last changed it."""
-    amounts: Amounts
+    amounts: Resources
     """What it costs its queue: by its devices, or by an estimate until it has one."""
     portions: tuple[Portion, ...] | None = None
     """What its annotations say that it has."""
@@ -137,7 +137,7 @@ class PodState:
         return self.grant.cards
 
     @property
-    def frees(self) -> Amounts:
+    def frees(self) -> Resources:
         """The most room that its going could open. A share may be all that keeps a card busy."""
         bulk, grant = self.shape.bulk, self.grant
         return (len(grant.cards) * WHOLE_CARD_MILLI, *bulk[1:]) if grant.loads else bulk

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
-from headrace.core.ledger.amounts import Amounts
 from headrace.core.ledger.devices.cards import NO_RULES
+from headrace.core.ledger.resources import Resources
 from headrace_schemas.devices import (
     MAX_CARDS_PER_NODE,
     WHOLE_CARD_MILLI,
@@ -25,7 +25,7 @@ class Shape:
     needs: Needs
     requests: tuple[tuple[str, int], ...]
     """By resource name, with the pod's own slot."""
-    bulk: Amounts
+    bulk: Resources
     """The least room that it takes. Also its cost to its queue, unless it is charged by card."""
     node_rules: NodeRules
     imposed: tuple[tuple[PodTerm, int | None], ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby
 
-from headrace.core.ledger.amounts import UNLIMITED
+from headrace.core.ledger.resources import UNLIMITED
 
 USAGE_SCALE = 1_000_000
 _MILLI = 1000

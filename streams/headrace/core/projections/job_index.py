@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from headrace.core.ledger.amounts import NOTHING, Amounts, tally
+from headrace.core.ledger.resources import NOTHING, Resources, tally
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.job_spec import ONE_POD, JobSpec
 from headrace.core.projections.jobs import BELOW_MINIMUM, Job, JobOrder
@@ -103,9 +103,9 @@ def _signature(job: Job) -> Hashable:
 class Demand:
     """Of the jobs that name one queue."""
 
-    allocated: Amounts = NOTHING
-    non_preemptible: Amounts = NOTHING
-    request: Amounts = NOTHING
+    allocated: Resources = NOTHING
+    non_preemptible: Resources = NOTHING
+    request: Resources = NOTHING
 
 
 class JobIndex:
@@ -190,7 +190,7 @@ class JobIndex:
             job.stale_since_ms = None
             job.was_whole = job.was_whole or job.fill is not BELOW_MINIMUM
 
-    def _charge(self, job: Job, allocated: Amounts, request: Amounts) -> None:
+    def _charge(self, job: Job, allocated: Resources, request: Resources) -> None:
         """Make its queue's demand count this much for it, in the place of what it last did."""
         (old_allocated, old_request), spec = job.listed_demand, job.spec
         if allocated == old_allocated and request == old_request:
@@ -207,7 +207,7 @@ class JobIndex:
                 del self.demand[spec.queue]
 
 
-def _swap(whole: Amounts, old: Amounts, new: Amounts) -> Amounts:
+def _swap(whole: Resources, old: Resources, new: Resources) -> Resources:
     return whole[0] - old[0] + new[0], whole[1] - old[1] + new[1], whole[2] - old[2] + new[2]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from headrace.core.ledger.amounts import NOTHING, plus
 from headrace.core.ledger.pods import FINISHED, PodState, pod_order
+from headrace.core.ledger.resources import NOTHING, plus
 from headrace.core.projections.job_spec import JobSpec
 
 

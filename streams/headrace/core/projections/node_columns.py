@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from headrace.core.ledger.allocations import Ledger
-from headrace.core.ledger.amounts import Amounts, amounts_of
+from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.resources import Resources, resources_of
 from headrace.core.projections.node_filters import Ints, NodeFacts
 from headrace.core.projections.queue_tree import QueueTree
 from headrace_schemas.decisions import Constraint
@@ -21,9 +21,9 @@ Compute = Callable[[list[int]], ArrayLike]
 
 
 class Columns:
-    def __init__(self, ledger: Ledger, policy: Policy) -> None:
-        self._ledger, self.hosts, self.policy = ledger, ledger.rows, policy
-        self.changed_nodes = ledger.changed_nodes
+    def __init__(self, allocations: Allocations, policy: Policy) -> None:
+        self._allocations, self.hosts, self.policy = allocations, allocations.rows, policy
+        self.changed_nodes = allocations.changed_nodes
         self.tree: QueueTree | None = None
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
         """Stand for reasons in a column. Their values mean nothing."""
@@ -34,14 +34,14 @@ class Columns:
 
     @property
     def facts(self) -> NodeFacts:
-        if self._facts_revision != self._ledger.node_revision:
+        if self._facts_revision != self._allocations.node_revision:
             self._facts = NodeFacts([host.node for host in self.hosts])
-            self._facts_revision = self._ledger.node_revision
+            self._facts_revision = self._allocations.node_revision
         return self._facts
 
     @property
     def has_only_plain_cards(self) -> bool:
-        return not (self._ledger.charges.has_dialects or self.facts.has_gpu_problems)
+        return not (self._allocations.charges.has_dialects or self.facts.has_gpu_problems)
 
     def keep(self, name: Hashable, entry: object) -> None:
         self.cached[name] = entry
@@ -72,11 +72,11 @@ class Columns:
     def free_gpu_milli(self, view: View) -> Ints:
         return self.per_node(("free gpus", view), lambda host: host.free_gpu_milli(view))
 
-    def free_in_all(self, view: View) -> Amounts:
+    def free_in_all(self, view: View) -> Resources:
         """Summed over the nodes, each counting for no more than would keep the sum in range."""
         each = (self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view))
-        most = np.iinfo(np.int64).max // len(self._ledger.rows)
-        return amounts_of(int(np.minimum(column, most).sum()) for column in each)
+        most = np.iinfo(np.int64).max // len(self._allocations.rows)
+        return resources_of(int(np.minimum(column, most).sum()) for column in each)
 
     def has_cards(self) -> NDArray[np.bool_]:
         return self.per_node("has cards", lambda host: bool(host.cards or host.worth_milli))

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterator
 from fractions import Fraction
 from itertools import islice
 
-from headrace.core.ledger.amounts import Amounts, total
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import Resources, total
 from headrace.core.projections.jobs import Fill, Job, PodSet
 
 Batch = list[PodState]
@@ -61,11 +61,11 @@ def signature(job: Job, batch: Batch, unique: bool) -> Hashable:
     return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, personal and spec.id
 
 
-def cost(batch: Batch) -> Amounts:
+def cost(batch: Batch) -> Resources:
     return batch[0].amounts if len(batch) == 1 else total(pod.amounts for pod in batch)
 
 
-def bulk(batch: Batch) -> Amounts:
+def bulk(batch: Batch) -> Resources:
     """The least room that these pods take."""
     return total(pod.shape.bulk for pod in batch)
 

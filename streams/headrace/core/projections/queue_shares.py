@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.ledger.amounts import (
+from headrace.core.ledger.resources import (
     NOTHING,
     RESOURCES,
     UNLIMITED,
-    Amounts,
-    amounts_of,
+    Resources,
     plus,
+    resources_of,
     within,
 )
 from headrace.core.messages import queue_amount
@@ -32,25 +32,25 @@ class QueueShares:
     name: str
     priority: int
     seniority: tuple[int, str]
-    deserved: Amounts
-    limit: Amounts
-    weight_milli: Amounts
+    deserved: Resources
+    limit: Resources
+    weight_milli: Resources
     parent: "QueueShares | None" = None
     children: list["QueueShares"] = field(default_factory=list)
     path: tuple["QueueShares", ...] = ()
     """Itself, then its ancestors."""
     is_closed: bool = False
     """It only accounts for pods that are left in a queue that can no longer run jobs."""
-    allocated: Amounts = NOTHING
-    kept: Amounts = NOTHING
+    allocated: Resources = NOTHING
+    kept: Resources = NOTHING
     """What was allocated when the cycle began, less what it has evicted."""
-    non_preemptible: Amounts = NOTHING
-    request: Amounts = NOTHING
-    usage: Amounts = NOTHING
-    fair_share: Amounts = NOTHING
-    allocatable: Amounts = NOTHING
-    _yardstick: Amounts = NOTHING
-    _last_measured: tuple[Amounts, int] = (NOTHING, 0)
+    non_preemptible: Resources = NOTHING
+    request: Resources = NOTHING
+    usage: Resources = NOTHING
+    fair_share: Resources = NOTHING
+    allocatable: Resources = NOTHING
+    _yardstick: Resources = NOTHING
+    _last_measured: tuple[Resources, int] = (NOTHING, 0)
 
     @classmethod
     def of(cls, queue: Queue) -> "QueueShares":
@@ -60,14 +60,14 @@ class QueueShares:
             queue.name,
             queue.priority,
             seniority=(queue.created_ms, queue.name),
-            deserved=amounts_of(_bound(allowance.quota) for allowance in each),
-            limit=amounts_of(_bound(allowance.limit or 0) for allowance in each),
-            weight_milli=amounts_of(allowance.weight_milli for allowance in each),
+            deserved=resources_of(_bound(allowance.quota) for allowance in each),
+            limit=resources_of(_bound(allowance.limit or 0) for allowance in each),
+            weight_milli=resources_of(allowance.weight_milli for allowance in each),
         )
 
     @property
-    def requestable(self) -> Amounts:
-        return amounts_of(map(min, self.request, self.limit))
+    def requestable(self) -> Resources:
+        return resources_of(map(min, self.request, self.limit))
 
     @property
     def preempt_min_runtime_ms(self) -> int:
@@ -83,15 +83,15 @@ class QueueShares:
         reclaim_ms = max(each.reclaim_min_runtime_ms for each in self.path)
         return max(self.preempt_min_runtime_ms, reclaim_ms)
 
-    def grant(self, fair_share: Amounts, cluster: Amounts) -> None:
+    def grant(self, fair_share: Resources, cluster: Resources) -> None:
         self.fair_share, self._last_measured = fair_share, (NOTHING, 0)
-        self.allocatable = amounts_of(map(min, map(max, self.deserved, fair_share), self.limit))
-        self._yardstick = amounts_of(
+        self.allocatable = resources_of(map(min, map(max, self.deserved, fair_share), self.limit))
+        self._yardstick = resources_of(
             whole if own == UNLIMITED else own
             for own, whole in zip(self.allocatable, cluster, strict=True)
         )
 
-    def dominant_share(self, allocated: Amounts) -> int:
+    def dominant_share(self, allocated: Resources) -> int:
         """In parts of `RATIO_SCALE`."""
         if allocated == self._last_measured[0]:
             return self._last_measured[1]
@@ -123,14 +123,14 @@ class Excess(NamedTuple):
     of_quota: bool
 
 
-def within_share(job: Amounts, allocated: Amounts, share: Amounts) -> bool:
+def within_share(job: Resources, allocated: Resources, share: Resources) -> bool:
     """Work with GPUs is judged by GPUs alone, and other work by CPU and memory."""
     if job[0]:
         return allocated[0] <= share[0]
     return allocated[1] <= share[1] and allocated[2] <= share[2]
 
 
-def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
+def over_limit(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING) -> Excess | None:
     """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
     for queue in leaf.path:
         if queue.limit == _NO_LIMITS:
@@ -141,7 +141,7 @@ def over_limit(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> 
     return None
 
 
-def over_quota(leaf: QueueShares, wanted: Amounts, extra: Amounts = NOTHING) -> Excess | None:
+def over_quota(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING) -> Excess | None:
     """Work that cannot be evicted has to stay within what is guaranteed: of GPUs, if it has any."""
     for queue in leaf.path:
         for resource, amount in enumerate(wanted[:1] if wanted[0] else wanted):
@@ -160,7 +160,7 @@ def gpu_headroom(leaf: QueueShares, preemptible: bool) -> int:
 
 
 def excess(
-    leaf: QueueShares, wanted: Amounts, preemptible: bool, extra: Amounts | None = None
+    leaf: QueueShares, wanted: Resources, preemptible: bool, extra: Resources | None = None
 ) -> Excess | None:
     """`extra` is the part of `wanted` that is not allocated yet, and by default all of it."""
     extra = wanted if extra is None else extra
@@ -168,7 +168,7 @@ def excess(
     return found or (None if preemptible else over_quota(leaf, wanted, extra))
 
 
-def excess_verdict(found: Excess, wanted: Amounts) -> Verdict:
+def excess_verdict(found: Excess, wanted: Resources) -> Verdict:
     queue, index = found.queue, found.resource
     resource = RESOURCES[index]
     used, bound = (
@@ -199,7 +199,7 @@ class Rank:
     __slots__ = ("gain", "key", "queue")
 
     def __init__(
-        self, queue: QueueShares, allocated: Amounts, gain: Amounts, loss: Amounts = NOTHING
+        self, queue: QueueShares, allocated: Resources, gain: Resources, loss: Resources = NOTHING
     ) -> None:
         gpu, cpu, memory = allocated
         after = gpu + gain[0], cpu + gain[1], memory + gain[2]
@@ -233,5 +233,5 @@ class Rank:
         return mine.seniority < theirs.seniority
 
 
-def _uses_any_barred(used: Amounts, allowed: Amounts) -> bool:
+def _uses_any_barred(used: Resources, allowed: Resources) -> bool:
     return any(amount and not most for amount, most in zip(used, allowed, strict=True))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from headrace.core.ledger.amounts import NOTHING, Amounts, amounts_of, total
+from headrace.core.ledger.resources import NOTHING, Resources, resources_of, total
 from headrace.core.projections.fair_share import Claimant, divide
 from headrace.core.projections.grouping import IMPLICIT_QUEUE
 from headrace.core.projections.job_index import Demand
@@ -23,7 +23,7 @@ _UNITS = (WHOLE_CARD_MILLI, 1, 1)
 
 
 class QueueTree:
-    def __init__(self, queues: Iterable[Queue], cluster: Amounts) -> None:
+    def __init__(self, queues: Iterable[Queue], cluster: Resources) -> None:
         self.cluster, self.made_from = cluster, tuple(queues)
         self.declared = {
             queue.name: queue for queue in sorted(self.made_from, key=lambda q: q.name)
@@ -69,7 +69,7 @@ class QueueTree:
         (parent.children if parent else self.tops).append(shares)
         return shares
 
-    def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Amounts]) -> None:
+    def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Resources]) -> None:
         """Add up each subtree."""
         closed = sorted(
             name
@@ -132,7 +132,7 @@ class QueueTree:
             trail[name], name = None, queue.parent
         return None
 
-    def _divide(self, whole: Amounts, siblings: list[QueueShares], usage_weight: int) -> None:
+    def _divide(self, whole: Resources, siblings: list[QueueShares], usage_weight: int) -> None:
         given = whole, self.cluster, usage_weight, [(each.request, each.usage) for each in siblings]
         if not siblings or self._divided.get(siblings[0].name) == given:
             return
@@ -154,4 +154,4 @@ class QueueTree:
             divide(whole[resource], claimants, unit, usage_weight)
             by_resource.append(claimants)
         for shares, *claims in zip(siblings, *by_resource, strict=True):
-            shares.grant(amounts_of(claim.share for claim in claims), self.cluster)
+            shares.grant(resources_of(claim.share for claim in claims), self.cluster)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from decimal import Context
 from functools import lru_cache
 
-from headrace.core.ledger.amounts import NOTHING, Amounts, amounts_of, plus
+from headrace.core.ledger.resources import NOTHING, Resources, plus, resources_of
 from headrace.core.projections.fair_share import USAGE_SCALE
 from headrace.core.projections.job_index import Demand
 from headrace_schemas.events import Policy
@@ -21,14 +21,14 @@ _CAPACITY = ""
 
 class UsageHistory:
     def __init__(self) -> None:
-        self.buckets: dict[int, dict[str, Amounts]] = {}
+        self.buckets: dict[int, dict[str, Resources]] = {}
         self.bucket_ms = 0
         self.sampled_ms: int | None = None
-        self.usage: dict[str, Amounts] = {}
+        self.usage: dict[str, Resources] = {}
         """By queue, in millionths of the cluster's capacity over the same time."""
 
     def advance(
-        self, now_ms: int, policy: Policy, demand: Mapping[str, Demand], capacity: Amounts
+        self, now_ms: int, policy: Policy, demand: Mapping[str, Demand], capacity: Resources
     ) -> bool:
         """Charge the time since the last sample at today's allocation. True if usage changed."""
         before, bucket_ms = self.usage, (policy.usage_window_ms or 0) // BUCKETS
@@ -43,7 +43,7 @@ class UsageHistory:
             self.usage = self._weighed(now_ms // bucket_ms, policy.usage_half_life_ms)
         return self.usage != before
 
-    def _charge(self, start_ms: int, end_ms: int, sample: Mapping[str, Amounts]) -> None:
+    def _charge(self, start_ms: int, end_ms: int, sample: Mapping[str, Resources]) -> None:
         size, last = self.bucket_ms, end_ms // self.bucket_ms
         oldest = last - BUCKETS
         self.buckets = {at: bucket for at, bucket in self.buckets.items() if at >= oldest}
@@ -53,15 +53,15 @@ class UsageHistory:
             for name, amounts in sample.items():
                 bucket[name] = plus(bucket.get(name, NOTHING), amounts, span_ms)
 
-    def _weighed(self, newest: int, half_life_ms: int | None) -> dict[str, Amounts]:
-        totals: dict[str, Amounts] = {}
+    def _weighed(self, newest: int, half_life_ms: int | None) -> dict[str, Resources]:
+        totals: dict[str, Resources] = {}
         for at, bucket in self.buckets.items():
             weight = _decay((newest - at) * self.bucket_ms, half_life_ms) if half_life_ms else 1
             for name, amounts in bucket.items():
                 totals[name] = plus(totals.get(name, NOTHING), amounts, weight)
         capacity = totals.pop(_CAPACITY)
         return {
-            name: amounts_of(
+            name: resources_of(
                 used * USAGE_SCALE // whole if whole else 0
                 for used, whole in zip(amounts, capacity, strict=True)
             )

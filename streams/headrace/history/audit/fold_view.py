@@ -191,7 +191,7 @@ class FoldView:
     def objects(self) -> Iterator[AnyObject]:
         """For books that open late. The pods come without their places."""
         state = self._state
-        yield from (host.node for host in state.ledger.nodes.values() if host.node)
+        yield from (host.node for host in state.nodes.values() if host.node)
         yield from state.catalog.queues.values()
         yield from state.catalog.budgets.values()
         yield from map(described, state.pods.values())

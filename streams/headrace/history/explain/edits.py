@@ -9,9 +9,9 @@ import numpy as np
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.placement.resource_fit import slots
 from headrace.core.engine.placement.search import ANYWHERE, blocker
-from headrace.core.ledger.amounts import RESOURCES, Amounts, plus, total
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import RESOURCES, Resources, plus, total
 from headrace.core.messages import gpus, quantity, queue_amount
 from headrace.core.projections.grouping import SYSTEM_CLASS_PREFIX
 from headrace.core.projections.jobs import job_of
@@ -143,7 +143,7 @@ def _raised(case: Case, leaf: QueueShares, field: Literal["limit", "quota"]) -> 
     return [edit for edit in edits if edit.objects]
 
 
-def _raise(case: Case, leaf: QueueShares, field: str, wanted: Amounts) -> Edit:
+def _raise(case: Case, leaf: QueueShares, field: str, wanted: Resources) -> Edit:
     queues, phrases = [], []
     for shares in leaf.path:
         firm = field == "quota" and case.reason == "NonPreemptibleOverQuota"
@@ -213,7 +213,7 @@ def _lifted(case: Case, cause: Cause) -> Ladder:
     if cause.constraint == "HostPort":
         return case.with_needs("drop_constraint", "Drop the host ports", _setting(host_ports=None))
     if cause.constraint == "Cordoned":
-        hosts = sorted(case.state.ledger.nodes.items())
+        hosts = sorted(case.state.nodes.items())
         nodes = [host.node for _, host in hosts if host.node and host.node.cordoned]
         message = f"Uncordon {some_of(node.name for node in nodes)}"
         return [Edit.of("uncordon", message, *map(_uncordoned, nodes))]
@@ -314,7 +314,7 @@ def _more_nodes(case: Case) -> Ladder:
     state = case.state
     each = slots(state.columns, case.pod.shape, View.EMPTY)
     row = np.lexsort((state.columns.facts.name_rank, -each))[0]
-    node = state.ledger.rows[row].node
+    node = state.allocations.rows[row].node
     if node is None or not each[row]:
         return []
     names = [f"{node.name}-new-{n + 1}" for n in range(-(-len(case.batch) // int(each[row])))]

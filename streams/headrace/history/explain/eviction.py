@@ -5,7 +5,7 @@ from typing import Any
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim
 from headrace.core.engine.queue_order import Attempt
-from headrace.core.ledger.amounts import RESOURCES, Amounts, plus, total
+from headrace.core.ledger.resources import RESOURCES, Resources, plus, total
 from headrace.core.messages import queue_amount
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_shares import QueueShares, within_share
@@ -130,7 +130,7 @@ def _reclaimed(rule: _Reclaim, group: Group, victim: Job, victims_leaf: QueueSha
     if index is None:
         return fields
 
-    def spelled(amounts: Amounts) -> str:
+    def spelled(amounts: Resources) -> str:
         unlimited = getattr(share(amounts), RESOURCES[index]) < 0
         return "unlimited" if unlimited else queue_amount(RESOURCES[index], amounts[index])
 
@@ -143,7 +143,7 @@ def _reclaimed(rule: _Reclaim, group: Group, victim: Job, victims_leaf: QueueSha
     }
 
 
-def _side(queue: QueueShares, before: Amounts, after: Amounts) -> Side:
+def _side(queue: QueueShares, before: Resources, after: Resources) -> Side:
     return Side(
         queue=queue.name,
         before=share(before),

@@ -39,7 +39,8 @@ class NodeReport(NodeSearch):
         rows = np.flatnonzero(self._feasible())
         keys = [ranking[rows] for ranking in reversed(self._rankings().values())]
         return [
-            self._state.ledger.rows[row] for row in rows[np.lexsort(keys)][: MAX_RUNNERS_UP + 1]
+            self._state.allocations.rows[row]
+            for row in rows[np.lexsort(keys)][: MAX_RUNNERS_UP + 1]
         ]
 
     def option(self, host: NodeState, winner: NodeState | None = None) -> NodeOption:

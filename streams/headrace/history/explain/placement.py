@@ -112,11 +112,11 @@ class _Onlooker(FreeResources):
     ) -> None:
         super().__init__(cycle)
         self._seats, self._pod, self._held_on = seats, pod, held_on
-        self._host = cycle.state.ledger.nodes[seats[pod].node]
+        self._host = cycle.state.nodes[seats[pod].node]
         self.findings: dict[str, Any] = {}
 
     def place_pod(self, pod: PodState, area: Area) -> bool:
-        if not area.includes(self._cycle.state.ledger.nodes[self._seats[pod].node]):
+        if not area.includes(self._cycle.state.nodes[self._seats[pod].node]):
             return False
         if pod is self._pod:
             self.look(area)

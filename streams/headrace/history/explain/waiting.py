@@ -62,7 +62,7 @@ def _present_outlook(state: ClusterState, pod: PodState) -> Success | Verdict | 
 
 
 def _held(state: ClusterState, pod: PodState, found: Waiting) -> Waiting:
-    host = state.ledger.nodes[pod.node or ""]
+    host = state.nodes[pod.node or ""]
     message = found.message if pod.report else f"Room is held for it on {host.name}"
     if leaving := sorted(key for key, each in host.pods.items() if each.leaving):
         message += f". Still leaving: {some_of(leaving)}"

@@ -60,7 +60,7 @@ def _are_alike(one: PodState, other: PodState) -> bool:
 
 
 def _free(state: ClusterState, node: str) -> str:
-    host = state.ledger.nodes.get(node)
+    host = state.nodes.get(node)
     if host is None or host.node is None:
         return f"{node} had not been seen"
     return f"{node} had {gpus(host.free_gpu_milli(View.NOW))} GPUs free"

@@ -60,12 +60,12 @@ class Meter:
 
     def advance(self) -> None:
         """Call after every record."""
-        now_ms, ledger = self._state.steady_ms, self._state.ledger
+        now_ms, allocations = self._state.steady_ms, self._state.allocations
         self._capacity_milli_ms += self._capacity_milli * (now_ms - self._last_ms)
         self._last_ms = now_ms
-        if ledger.node_revision != self._node_revision:
-            self._node_revision = ledger.node_revision
-            self._capacity_milli = sum(host.worth_milli for host in ledger.nodes.values())
+        if allocations.node_revision != self._node_revision:
+            self._node_revision = allocations.node_revision
+            self._capacity_milli = sum(host.worth_milli for host in allocations.nodes.values())
 
     def count(self, news: News) -> None:
         life, turn = news

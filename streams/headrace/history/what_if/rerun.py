@@ -174,7 +174,7 @@ class Rerun:
             return
         if isinstance(item, Node) and item.partitioning:
             self._flush()
-            host = self._state.ledger.nodes.get(item.name)
+            host = self._state.nodes.get(item.name)
             present = host.node if host else None
             if (item := with_present_geometry(item, present)) == present:
                 return

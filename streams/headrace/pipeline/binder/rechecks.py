@@ -51,7 +51,7 @@ class Rechecks:
 
     def _partition_lapse(self, command: PartitionNode) -> str | None:
         state = self._view.state
-        host = state.ledger.nodes.get(command.node)
+        host = state.nodes.get(command.node)
         if command.id.log != state.chain.log_id or not (host and host.node):
             return _CLOSED
         cutting = host.partitioning
@@ -98,7 +98,7 @@ class Rechecks:
         raw = await self._api.find(cluster_scoped("nodes", name))
         there = {pod["metadata"]["uid"] for pod in await pods_on(self._api, name)}
         state = self._view.state
-        host, node = state.ledger.nodes.get(name), self._read_node(raw).object if raw else None
+        host, node = state.nodes.get(name), self._read_node(raw).object if raw else None
         # A pool's log shows its own nodes without a pool.
         if isinstance(node, Node) and node.pool == state.pool:
             node = node.model_copy(update={"pool": None})

@@ -89,7 +89,7 @@ class Processor:
     async def changes(self, stored: Stored) -> AsyncIterator[Change]:
         """What to write. `stored` is asked for a table's rows only when they are not known."""
         state = self.follower.state
-        hosts, queues = state.ledger.nodes, queue_rows(state)
+        hosts, queues = state.nodes, queue_rows(state)
         for name, queue in state.catalog.queues.items():
             # Its row, and so its status, is for its own pool to write.
             if queue.pool and queue.pool in self._pools:

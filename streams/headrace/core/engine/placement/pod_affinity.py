@@ -16,7 +16,7 @@ Imposed = tuple[PodTerm, int | None]
 
 def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
     """The placed pods' terms that speak of this pod."""
-    return [imposed for imposed in state.ledger.imposed if _selects(state, imposed[0], pod)]
+    return [imposed for imposed in state.allocations.imposed if _selects(state, imposed[0], pod)]
 
 
 def neighbour_checks(
@@ -37,7 +37,7 @@ def neighbour_checks(
 
 def attraction(state: ClusterState, rules: PodRules, imposed: list[Imposed], view: View) -> Ints:
     """The summed weights of the preferences that each node would meet."""
-    total = np.zeros(len(state.ledger.rows), np.int64)
+    total = np.zeros(len(state.allocations.rows), np.int64)
     for preference in rules.preferences:
         term = preference.term
         total += preference.weight * _near(state, term, _selected(state, (term,), view))

@@ -67,7 +67,7 @@ def placement_on(
     grant = allocate_devices(host, shape, state.policy, view)
     if isinstance(grant, Misfit) or not host.can_fit(shape, grant, view):
         return None
-    if shape.needs.claims or shape.needs.pod_rules or state.ledger.imposed:
+    if shape.needs.claims or shape.needs.pod_rules or state.allocations.imposed:
         return NodeSearch(state, pod, view, Area(facts.labels.named(host.name))).best()
     return NodePlacement(host, grant, ())
 
@@ -110,7 +110,7 @@ class NodeSearch:
             row = known.cheapest_row()
         if row is None:
             return None
-        host = state.ledger.rows[row]
+        host = state.allocations.rows[row]
         grant = allocate_devices(host, shape, columns.policy, self._view)
         assert isinstance(grant, DeviceAllocation), (
             f"{host.name} has a cost for {self._pod.key}, but {grant}"
@@ -122,7 +122,9 @@ class NodeSearch:
     def feasible_nodes(self) -> list[str]:
         if self._blocker:
             return []
-        return sorted(self._state.ledger.rows[row].name for row in np.flatnonzero(self._feasible()))
+        return sorted(
+            self._state.allocations.rows[row].name for row in np.flatnonzero(self._feasible())
+        )
 
     def verdict(self) -> Verdict | None:
         """None if the pod fits somewhere."""
@@ -164,7 +166,7 @@ class NodeSearch:
             # Whatever failed there may fail again, so any other node comes first.
             self._dislikes.append(facts.labels.named(pod.setback.node).astype(np.int64))
         dislike = facts.admission(pod.shape).dislike
-        imposed = imposed_on(state, pod) if state.ledger.imposed else []
+        imposed = imposed_on(state, pod) if state.allocations.imposed else []
         if needs.pod_rules or imposed:
             rules = needs.pod_rules or _NO_POD_RULES
             self._checks += spread_checks(state, pod, rules.spread)

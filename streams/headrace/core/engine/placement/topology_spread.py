@@ -31,7 +31,7 @@ def spread_checks(state: ClusterState, pod: PodState, rules: Sequence[Spread]) -
 def crowding(state: ClusterState, pod: PodState, rules: Sequence[Spread]) -> Ints:
     """How many peers each node's domains hold, over the constraints that are only wishes."""
     wishes = [rule for rule in rules if not rule.required]
-    total = np.zeros(len(state.ledger.rows), np.int64)
+    total = np.zeros(len(state.allocations.rows), np.int64)
     for rule in wishes:
         domains = state.columns.facts.labels.domains(rule.topology_key)
         crowds = domains.totals(_peers(state, pod, rule) * _counted_nodes(state, pod, rule, wishes))

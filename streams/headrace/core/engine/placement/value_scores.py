@@ -12,7 +12,7 @@ def losses(state: ClusterState, shape: Shape, view: View) -> Ints | None:
     """A ranking of the nodes that fit, or None where an agent's order, or the pod's own, holds."""
     if state.learner is None or shape.dialect or shape.slices or shape.card_rules.node_order:
         return None
-    return state.learner.appraiser(state.ledger, state.columns).losses(shape, view)
+    return state.learner.appraiser(state.allocations, state.columns).losses(shape, view)
 
 
 def best_card(

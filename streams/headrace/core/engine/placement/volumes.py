@@ -95,7 +95,7 @@ def _fault(state: ClusterState, pod: PodState, use: ClaimUse) -> str | None:
         ),
         (not claim.bound and not waits, "is not bound yet, and does not wait for a consumer"),
         (
-            "ReadWriteOncePod" in claim.access_modes and claim.key in state.ledger.claim_users,
+            "ReadWriteOncePod" in claim.access_modes and claim.key in state.allocations.claim_users,
             "is ReadWriteOncePod, and another pod uses it",
         ),
     )
@@ -112,7 +112,7 @@ def _options(state: ClusterState, claim: VolumeClaim) -> tuple[list[Volume], Mas
     )
     selected_node = claim.selected_node
     # A pod placed earlier may have settled this claim, before the API server shows it.
-    for _, user in sorted(state.ledger.claim_users.get(claim.key, {}).items()):
+    for _, user in sorted(state.allocations.claim_users.get(claim.key, {}).items()):
         for binding in user.volumes:
             if binding.claim_uid == claim.uid:
                 if binding.volume is not None:
@@ -143,7 +143,7 @@ def _candidates(state: ClusterState, claim: VolumeClaim) -> list[Volume]:
         for volume in suitable
         if volume.claim is None
         and volume.available
-        and volume.name not in state.ledger.kept_volumes
+        and volume.name not in state.allocations.kept_volumes
         and set(claim.access_modes) <= set(volume.access_modes)
         and matches(claim.selector, volume.labels)
     ]

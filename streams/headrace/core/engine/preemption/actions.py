@@ -25,8 +25,8 @@ from headrace.core.engine.preemption.search import SharedCandidates, VictimSearc
 from headrace.core.engine.queue_order import Attempt, ServingOrder, classes_that_fit
 from headrace.core.engine.reviews import Round
 from headrace.core.engine.starvation import KeptNodes
-from headrace.core.ledger.amounts import plus
 from headrace.core.ledger.nodes import View
+from headrace.core.ledger.resources import plus
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.queue_shares import within_share
 

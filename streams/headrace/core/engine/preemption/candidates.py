@@ -15,7 +15,7 @@ from headrace.core.engine.limits import (
     VICTIM_EFFORT,
 )
 from headrace.core.engine.preemption.rules import Rule, is_daemon
-from headrace.core.ledger.amounts import NOTHING, Amounts, plus
+from headrace.core.ledger.resources import NOTHING, Resources, plus
 from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of
 from headrace.core.projections.pod_batches import Batch, cost, victim_units
 from headrace.core.projections.queue_shares import QueueShares, Rank
@@ -116,9 +116,9 @@ class Candidates:
         self._stacks = {leaf: running.of(leaf) for leaf in rule.leaves()}
         self.pod_count = sum(map(running.pod_count, self._stacks))
         self._allocated = {queue: queue.allocated for queue in rule.cycle.tree.queues.values()}
-        self._taken: dict[QueueShares, Amounts] = {}
+        self._taken: dict[QueueShares, Resources] = {}
         self._units_left: dict[Job, list[tuple[Batch, Fill]]] = {}
-        self._left: dict[Job, Amounts] = {}
+        self._left: dict[Job, Resources] = {}
         self._to_move = 0
         self._known: list[Unit] = []
         first = (Unit(job, pods) for job in unprotected for pods, _ in victim_units(job))

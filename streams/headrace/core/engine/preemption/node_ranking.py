@@ -25,9 +25,9 @@ from headrace.core.engine.placement.volumes import plan_volumes
 from headrace.core.engine.preemption.candidates import Candidates, RunningJobs, Unit
 from headrace.core.engine.preemption.rules import Rule, is_daemon
 from headrace.core.engine.preemption.victims import Victim
-from headrace.core.ledger.amounts import NOTHING, Amounts, plus
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import NOTHING, Resources, plus
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.jobs import Fill, job_of
 from headrace.core.projections.node_filters import Domains, Ints, Mask, passing
@@ -61,7 +61,7 @@ class CandidateColumns:
         for leaf in self.leaves:
             self._enrol(running, leaf, extras)
             ends.append(len(self.pods))
-        pods, sizes, nodes = self.pods, np.diff(ends), cycle.state.ledger.nodes
+        pods, sizes, nodes = self.pods, np.diff(ends), cycle.state.nodes
         cycle.shared_effort += POD_EFFORT * len(pods)
         self.leaf = np.repeat(np.arange(len(sizes)), sizes)
         self.row = np.array([nodes[pod.node or ""].row for pod in pods], np.int64)
@@ -69,7 +69,7 @@ class CandidateColumns:
         self.above_minimum = np.isin(np.arange(len(pods)), extras)
         self.most_amount = np.iinfo(np.int64).max // (len(pods) + len(cycle.state.pods) + 1)
         """Amounts are cut down to this, so that no sum of them overflows."""
-        kinds: dict[Amounts, int] = {NOTHING: 0}
+        kinds: dict[Resources, int] = {NOTHING: 0}
         kind = [kinds.setdefault(pod.frees, len(kinds)) for pod in pods]
         frees = np.array([[min(amount, self.most_amount) for amount in each] for each in kinds])
         self.frees: Ints = frees.T.take(np.array(kind, np.intp), axis=1)
@@ -177,12 +177,12 @@ class NodeRanking:
         lacking = np.array([amount - each for amount, each in zip(shape.bulk, free, strict=True)])
         for row, picks, needed in self._completed(np.arange(len(usable)), usable, lacking):
             victims = [self._offer(index) for index in picks.tolist()]
-            yield state.ledger.rows[row], victims[:needed]
+            yield state.allocations.rows[row], victims[:needed]
             if needed < len(victims):
-                yield state.ledger.rows[row], victims
+                yield state.allocations.rows[row], victims
 
     def domains(
-        self, domains: Domains, usable: Mask, wanted: Amounts, room: Mapping[int, Amounts]
+        self, domains: Domains, usable: Mask, wanted: Resources, room: Mapping[int, Resources]
     ) -> Iterator[int]:
         """Of those in `room`, which says what each has free, the ones that can have enough."""
         most = self._candidate_columns.most_amount
@@ -285,7 +285,7 @@ class NodeRanking:
 
 def _within_reach(state: ClusterState, pod: PodState, area: Area) -> Mask:
     """Without the nodes that are closed to it for a reason that no eviction removes."""
-    needs, reach = pod.shape.needs, np.ones(len(state.ledger.rows), np.bool_)
+    needs, reach = pod.shape.needs, np.ones(len(state.allocations.rows), np.bool_)
     for mask in (area.nodes, area.affordable):
         reach = reach if mask is None else reach & mask
     checks = list(plan_volumes(state, pod).checks) if needs.claims else []

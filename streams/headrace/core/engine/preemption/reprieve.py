@@ -12,9 +12,9 @@ from headrace.core.engine.limits import PLACEMENT_EFFORT
 from headrace.core.engine.placement.search import Area, NodeSearch, placement_on
 from headrace.core.engine.preemption.rules import Rule, is_daemon
 from headrace.core.engine.preemption.victims import Victim, VictimJobs
-from headrace.core.ledger.amounts import NOTHING, within
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import NOTHING, within
 from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of
 from headrace.core.projections.pod_batches import Batch, bulk
 from headrace.core.projections.queue_shares import excess
@@ -76,7 +76,7 @@ class Reprieve:
         homes = {victim.home.host.name for victim in victims}
         batch = self._rule.batch
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.
-        far_reaching = self._cycle.state.ledger.imposed or any(
+        far_reaching = self._cycle.state.allocations.imposed or any(
             p.shape.needs.pod_rules for p in batch
         )
         concerned = batch if far_reaching else [pod for pod in batch if pod.node in homes]
@@ -115,7 +115,7 @@ def reprieve_across_jobs(cycle: Cycle) -> None:
     state, drafts = cycle.state, cycle.eviction_drafts()
     # Room is all that is judged here, so a pod that was evicted for its labels must stay evicted.
     by_labels = any(state.pods[key].shape.needs.pod_rules for key in cycle.fresh)
-    if len(drafts) < 2 or by_labels or state.ledger.imposed:
+    if len(drafts) < 2 or by_labels or state.allocations.imposed:
         return
     by_job: defaultdict[Job, list[Eviction]] = defaultdict(list)
     for draft in drafts:

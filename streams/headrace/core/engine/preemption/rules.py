@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.queue_order import Attempt
-from headrace.core.ledger.amounts import NOTHING, UNLIMITED, Amounts, amounts_of, plus, within
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus, resources_of, within
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.pod_batches import bulk
 from headrace.core.projections.queue_shares import (
@@ -36,7 +36,7 @@ class Loss(NamedTuple):
     """Pods that a queue loses at one stroke, and that are not placed elsewhere."""
 
     leaf: QueueShares
-    amounts: Amounts
+    amounts: Resources
     whole: bool = False
     """The job stops, so it will be waiting for just this much."""
     running: bool = False
@@ -61,7 +61,7 @@ class Rule:
         own = [pod.priority for pod in attempt.batch] if self.by_pod else []
         self.priority = min(own, default=attempt.job.spec.priority)
 
-    def excess(self, unplaced: Amounts) -> Excess | None:
+    def excess(self, unplaced: Resources) -> Excess | None:
         """What the job would pass, if this much of it were added to its queues."""
         return excess(self.leaf, self.wanted, self.job.spec.preemptible, unplaced)
 
@@ -161,7 +161,9 @@ class Reclaim(Rule):
             ours, theirs = self._split(leaf)
             # What this cycle has given the queue may yet be taken back, so it condemns nobody.
             left = (
-                amounts_of(map(min, theirs.allocated, theirs.kept)) if running else theirs.allocated
+                resources_of(map(min, theirs.allocated, theirs.kept))
+                if running
+                else theirs.allocated
             )
             before, with_gpus = plus(left, amounts), amounts[0] > 0
             excused[theirs, with_gpus, running] = excused.get((theirs, with_gpus, running)) or (
@@ -178,19 +180,19 @@ class Reclaim(Rule):
         return within_share(self.wanted, self._claim[ours], ours.deserved)
 
     def _has_too_much(
-        self, ours: QueueShares, theirs: QueueShares, allocated: Amounts, with_gpus: bool
+        self, ours: QueueShares, theirs: QueueShares, allocated: Resources, with_gpus: bool
     ) -> bool:
         """Work with GPUs is only ever taken from a queue that has too many GPUs."""
         bound = theirs.allocatable
         if self._is_guaranteed(ours):
-            bound = amounts_of(map(min, bound, theirs.deserved))
+            bound = resources_of(map(min, bound, theirs.deserved))
         gpus = allocated[0] > bound[0]
         others = allocated[1] > bound[1] or allocated[2] > bound[2]
         if with_gpus and not gpus:
             return False
         return others or (gpus and self.wanted[0] > 0)
 
-    def _comes_first(self, ours: QueueShares, theirs: QueueShares, lost: Amounts) -> bool:
+    def _comes_first(self, ours: QueueShares, theirs: QueueShares, lost: Resources) -> bool:
         """Whether the stopped job would be served before ours, and so be owed the same room."""
         if theirs.is_closed or (self.wanted[0] and self._is_guaranteed(ours)):
             return False

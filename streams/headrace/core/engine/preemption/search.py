@@ -27,10 +27,10 @@ from headrace.core.engine.preemption.rules import Rule, may_move
 from headrace.core.engine.preemption.unprotected import Unprotected
 from headrace.core.engine.preemption.victims import Victim, VictimJobs
 from headrace.core.engine.starvation import KeptNodes
-from headrace.core.ledger.amounts import NOTHING, Amounts, plus, total, within
 from headrace.core.ledger.devices.slices import empties_other_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import NOTHING, Resources, plus, total, within
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_filters import Domains
@@ -150,10 +150,10 @@ class EvictingPlacer:
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterator[int]:
         """In the order in which the candidates make them large enough."""
         state, wanted = self._cycle.state, bulk(pods)
-        facts, rows = state.columns.facts, state.ledger.rows
+        facts, rows = state.columns.facts, state.allocations.rows
         usable = facts.admitting_any({pod.shape for pod in pods})
         usable = usable & domains.labelled & (True if area.nodes is None else area.nodes)
-        room: dict[int, Amounts] = {}
+        room: dict[int, Resources] = {}
         self._cycle.effort += POD_EFFORT * int(usable.sum())
         for row in np.flatnonzero(usable).tolist():
             domain = int(domains.of_row[row])
@@ -178,7 +178,7 @@ class EvictingPlacer:
 
     def _offer_more(self, scan: _Scan) -> bool:
         admitted = self._cycle.state.columns.facts.admission(scan.shape).passes
-        nodes = self._cycle.state.ledger.nodes
+        nodes = self._cycle.state.nodes
         while self._walks_on(scan) and (unit := next(scan.units, None)):
             self._cycle.effort += POD_EFFORT * len(unit.pods)
             scan.walked_in_vain += len(unit.pods)

@@ -5,8 +5,8 @@ from functools import cached_property
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.limits import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.engine.preemption.rules import Rule, is_daemon
-from headrace.core.ledger.amounts import plus
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import plus
 from headrace.core.projections.job_spec import JobSpec
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_shares import within_share
@@ -49,7 +49,7 @@ class Unprotected:
     @cached_property
     def _foreign(self) -> list[Job]:
         """Other schedulers' pods of negative priority, which are there to make way."""
-        pods = list(filter(_can_make_way, self._cycle.state.ledger.foreign_victims.values()))
+        pods = list(filter(_can_make_way, self._cycle.state.allocations.foreign_victims.values()))
         self._cycle.shared_effort += JOB_EFFORT * len(pods)
         return sorted((lend_job(self._cycle, pod) for pod in pods), key=Job.order, reverse=True)
 

@@ -16,9 +16,9 @@ from headrace.core.engine.placement.search import (
 from headrace.core.engine.preemption.candidates import Candidates
 from headrace.core.engine.preemption.rules import Loss, Rule, has_started, may_move
 from headrace.core.engine.starvation import KeptNodes
-from headrace.core.ledger.amounts import Amounts, total
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.resources import Resources, total
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_shares import gpu_headroom
 
@@ -33,7 +33,7 @@ class Victim:
     """What is booked elsewhere if it moves: a replacement if it is running, and else itself."""
 
     @property
-    def amounts(self) -> Amounts:
+    def amounts(self) -> Resources:
         """What it cost its queue at home."""
         return self.home.grant.charge, *self.pod.shape.bulk[1:]
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from headrace.core.ledger.amounts import Amounts, tally
 from headrace.core.ledger.devices.cards import Load, load_of, peak
+from headrace.core.ledger.resources import Resources, tally
 from headrace.core.ledger.shapes import Shape
 from headrace_schemas.devices import WHOLE_CARD_CORES, WHOLE_CARD_MILLI, Card, Dialect, Slice
 from headrace_schemas.objects import Node
@@ -103,7 +103,7 @@ class QuotaCharges:
         """How many nodes have each."""
         self.revision = 0
         self.has_dialects = self.has_subdivided = self.has_partitioning = False
-        self._estimates: WeakKeyDictionary[Shape, Amounts] = WeakKeyDictionary()
+        self._estimates: WeakKeyDictionary[Shape, Resources] = WeakKeyDictionary()
 
     def count(self, rates: ChargeRates, sign: int) -> None:
         known = len(self.rates_in_use)
@@ -120,7 +120,7 @@ class QuotaCharges:
         """Whether what it costs may depend on its node."""
         return shape.is_charged_by_card or (self.has_subdivided and shape.card_count > 0)
 
-    def estimate(self, shape: Shape) -> Amounts:
+    def estimate(self, shape: Shape) -> Resources:
         """What it asks of its queue: the most that it could cost."""
         if not shape.is_charged_by_card:
             return shape.bulk

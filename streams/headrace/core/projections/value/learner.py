@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from headrace.core.ledger.allocations import Ledger
+from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.digest import Digest
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.node_columns import Columns
@@ -32,14 +32,14 @@ class Learner:
 
     @classmethod
     def starting_from(
-        cls, pods: Iterable[PodState], ledger: Ledger, columns: Columns, digest: Digest
+        cls, pods: Iterable[PodState], allocations: Allocations, columns: Columns, digest: Digest
     ) -> "Learner":
         """The pods that are there stand for all that came before."""
         mix = Mix()
         for pod in sorted(filter(teaches, pods), key=lambda pod: (pod.created_ms, pod.key)):
             mix.add(pod.shape, _card_milli(pod))
         mix.trim()
-        learner = cls(mix, draw_lesson(mix, columns, {}), ledger.shareable[0])
+        learner = cls(mix, draw_lesson(mix, columns, {}), allocations.shareable[0])
         learner._sign(digest)
         return learner
 
@@ -54,9 +54,9 @@ class Learner:
         self.mix.departures += 1
         self._sign_counts(digest)
 
-    def review(self, ledger: Ledger, columns: Columns, digest: Digest) -> bool:
+    def review(self, allocations: Allocations, columns: Columns, digest: Digest) -> bool:
         """Draw a new lesson if one is due, and return whether it was."""
-        capacity = ledger.shareable[0]
+        capacity = allocations.shareable[0]
         period = max(MIN_NEWS_PER_LESSON, capacity // (WHOLE_CARD_MILLI * CARDS_PER_NEWS))
         resized = abs(capacity - self.capacity_milli) * _RESIZED_ONE_IN > self.capacity_milli
         # The first few pods say the most.
@@ -68,9 +68,9 @@ class Learner:
         self._sign(digest)
         return True
 
-    def appraiser(self, ledger: Ledger, columns: Columns) -> Appraiser:
+    def appraiser(self, allocations: Allocations, columns: Columns) -> Appraiser:
         if self._appraiser is None or self._appraiser.columns is not columns:
-            self._appraiser = Appraiser(self.lesson, columns, Columns(ledger, columns.policy))
+            self._appraiser = Appraiser(self.lesson, columns, Columns(allocations, columns.policy))
         return self._appraiser
 
     def _sign(self, digest: Digest) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from headrace.core.ledger.amounts import tally
+from headrace.core.ledger.resources import tally
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.value.remainders import MILLI_PER_LEVEL
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, GpuRequest

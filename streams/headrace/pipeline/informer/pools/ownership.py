@@ -134,7 +134,7 @@ class Ownership:
         self.moves: dict[Move, object] = {}
         """What is closed and waits to move, each with a token that is new each time it closes."""
         for pool, state in states.items():
-            for name, host in state.ledger.nodes.items():
+            for name, host in state.nodes.items():
                 if host.node or _is_busy(host):
                     self._holders[name].add(pool)
             for pod in state.pods.values():
@@ -196,7 +196,7 @@ class Ownership:
                     self._release_pod(pool, state, self._seen.pods[key])
 
     def _release_node(self, pool: str, state: ClusterState, node: Node) -> None:
-        host = state.ledger.nodes.get(node.name)
+        host = state.nodes.get(node.name)
         if host and (_is_busy(host) or self._has_unseen_bind(host)):
             return
         logger.info("a node has left its pool", node=node.name, left=pool)
