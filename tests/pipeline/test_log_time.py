@@ -8,7 +8,7 @@ import pytest
 from headrace.clock import now_ms, to_ms
 from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.history.explain.explanation import explain
-from headrace.history.moments import state_at
+from headrace.log.cursor import state_at
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.log.snapshot_labels import labels_on

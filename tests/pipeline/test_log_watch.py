@@ -9,9 +9,9 @@ import pytest
 from headrace.errors import HeadraceError
 from headrace.history.audit.auditor import audit
 from headrace.history.audit.listings import Period, Selection, gpu_hours
-from headrace.history.moments import state_at
 from headrace.history.replay import replay
 from headrace.history.trimming import trim
+from headrace.log.cursor import state_at
 from headrace.log.fresh_starts import fenced_id, is_fresh_start
 from headrace.log.identity import id_of
 from headrace.log.interface import LostLogError, Message, MissingRecordError, UnreachableLogError

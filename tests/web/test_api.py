@@ -9,8 +9,8 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.core.snapshot import encode, restore
-from headrace.history.dismantling import dismantle
 from headrace.history.explain.explanation import explain
+from headrace.log.cursor import break_cycles
 from headrace.log.interface import Message
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.simulation.demo.objects import pods, queue, whole
@@ -318,7 +318,7 @@ def test_a_state_that_is_let_go_leaves_nothing_for_the_collector():
     state = restore(encode(story().sim.state))
     job = weakref.ref(state.pods["vision/sweep-0"].job)
 
-    dismantle(state)
+    break_cycles(state)
     del state
 
     assert job() is None

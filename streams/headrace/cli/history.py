@@ -32,14 +32,14 @@ def check_range(start: int | None, last: int | None) -> None:
 
 async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> "ClusterState":
     from headrace.cli import logs
-    from headrace.history.moments import state_at
+    from headrace.log.cursor import Cursor
 
-    unreadable: list[int] = []
     async with logs.reading(log, pool) as opened:
+        cursor = Cursor(opened)
         with progress("Reading") as on_progress:
-            state = await state_at(opened, moment, on_progress, unreadable)
-    if unreadable:
-        complain(f"Passed over {len(unreadable)} unreadable records, from offset {unreadable[0]}.")
+            state = await cursor.seek(moment, on_progress)
+    if count := cursor.unreadable:
+        complain(f"Passed over {count} unreadable records, from offset {cursor.first_unreadable}.")
     return state
 
 

@@ -9,20 +9,19 @@ from functools import partial
 from pathlib import Path
 
 from headrace.clock import timestamp
-from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
 from headrace.history.shadow.marking import is_marked
 from headrace.log.address import Address, KafkaAddress
-from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.cursor import Cursor
 from headrace.log.health import FULL_REPLICATION, Disk
 from headrace.log.interface import MAX_MESSAGE_BYTES, Log, NoLogError, Stream, TrimmedError
 from headrace.log.kafka_report import Topic, TopicReport, survey
 from headrace.log.kafka_topics import POOLS, SETTINGS, SNAPSHOT_PARTITIONS, SNAPSHOTS
 from headrace.log.opening import open_log
 from headrace.log.records import record_in
-from headrace.log.snapshots import afresh, nearest, origin
+from headrace.log.snapshots import nearest, origin
 from headrace.pipeline.telemetry.stalls import (
     SLOW_COMMAND_S,
     Cause,
@@ -254,16 +253,16 @@ async def _stalls_at(log: Log, end: int) -> tuple[ClusterState, dict[Cause, str]
         start = await nearest(log, end, int((now_s - SLOW_COMMAND_S) * 1000))
     except TrimmedError:
         start = await origin(log)
-    state, timer, outcomes_at, looked_s = start.state, StallTimer(), -1, 0
-    async with aclosing(log.history.read(start.first_offset, end)) as entries:
-        async for entry in entries:
-            if is_fresh_start(entry):
-                state = afresh(log, entry).state
-            if has_outcomes(fold(state, entry.offset, entry.value)):
+    cursor, timer, outcomes_at, looked_s = Cursor(log, start), StallTimer(), -1, 0
+    async with aclosing(cursor.read(end)) as records:
+        async for entry, folded in records:
+            state = cursor.state
+            if has_outcomes(folded):
                 outcomes_at = entry.offset
             # An informer's claim has no time of its own. Its first batch names the watches.
             if state.watches and looked_s != (looked_s := state.now_ms // 1000):
                 timer.stalls(symptoms_of(state, outcomes_at), looked_s)
+    state = cursor.state
     symptoms = list(symptoms_of(state, outcomes_at))
     timer.stalls(symptoms, state.now_ms / 1000)
     return state, timer.stalls(symptoms, now_s)

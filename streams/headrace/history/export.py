@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from headrace.core.ledger.chain import Chain
 from headrace.errors import HeadraceError
-from headrace.history.moments import no_offset
+from headrace.log.cursor import no_offset
 from headrace.log.hashes import extend, extend_to
 from headrace.log.interface import (
     MAX_MESSAGE_BYTES,

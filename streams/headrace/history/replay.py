@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from headrace.core.engine.decide import ENGINE_VERSION, decide
-from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES, Claim, EngineCheck
-from headrace.history.moments import no_offset
 from headrace.history.snapshot_checks import SnapshotChecks, SnapshotFindings
-from headrace.log.fresh_starts import refuse_to_cross
+from headrace.log.cursor import Cursor, no_offset, refuse_fresh_start
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.records import record_in
 from headrace.log.snapshot_labels import labels_on
@@ -220,11 +218,10 @@ async def replay(
     engines, last_accepted = _engine_check(state), -1
     # A fold from before a fresh start would not lead here.
     trusted_before = max(start, found.began_at + 1) if found.began_at else start
-    async with aclosing(history.read(start, stop)) as ahead:
+    records = Cursor(log, found, refuse_fresh_start).read(stop, on_progress)
+    async with aclosing(records), aclosing(history.read(start, stop)) as ahead:
         bases = Bases(ahead, first)
-        async for entry in history.read(first, stop):
-            refuse_to_cross(state.chain, entry)
-            folded = fold(state, entry.offset, entry.value)
+        async for entry, folded in records:
             record, engine_fault = folded.record, engines.read(entry.offset, folded.record)
             await checks.check(state)
             if await bases.is_basis(entry.offset):
@@ -246,7 +243,6 @@ async def replay(
                     _compare(result, _Recorded(entry.offset, record, level, engine_fault), again)
             if isinstance(record, Decision) and not folded.rejection:
                 last_accepted = entry.offset
-            on_progress(entry.offset + 1 - first, stop - first)
     result.unsealed = stop - sealed
     return result
 
@@ -258,10 +254,10 @@ def _stop_of(end: int, start: int | None, last: int | None) -> int:
 
 
 async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
-    state = (await nearest(log, min(basis + 1, trusted_before))).state
-    async for entry in log.history.read(state.chain.offset + 1, basis + 1):
-        fold(state, entry.offset, entry.value)
-    return _Remade.of(state)
+    cursor = Cursor(log, await nearest(log, min(basis + 1, trusted_before)))
+    async for _ in cursor.read(basis + 1):
+        pass
+    return _Remade.of(cursor.state)
 
 
 def _engine_check(state: ClusterState) -> EngineCheck:

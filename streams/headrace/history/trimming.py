@@ -7,7 +7,7 @@ from pathlib import Path
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.archive import Archive
-from headrace.history.moments import state_at
+from headrace.log.cursor import state_at
 from headrace.log.identity import last_command
 from headrace.log.interface import Log, TrimmableLog
 from headrace.log.snapshot_labels import Label, label_in
@@ -56,7 +56,7 @@ async def trim(
 
 
 async def _snapshot_to_keep(log: Log, keep_ms: int) -> Label | None:
-    present = await state_at(log, None, lambda done, total: None)
+    present = await state_at(log, None)
     for label in await labels_before(log, present.chain.offset + 1):
         # One taken at a fresh start has no time yet, and may be a moment old.
         age_ms = present.now_ms - label.time_ms if label.time_ms else 0

@@ -2,18 +2,17 @@
 
 import asyncio
 import zlib
-from collections.abc import Callable
+from contextlib import aclosing
 from hashlib import sha256
 
-from headrace.core.fold.records import fold
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.log.claims import this_release
-from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.cursor import Cursor, OnProgress
 from headrace.log.interface import Entry, Log
 from headrace.log.snapshot_labels import Label, labels_on
 from headrace.log.snapshot_reader import good_lines
-from headrace.log.snapshots import Start, afresh, nearest
+from headrace.log.snapshots import Start, nearest
 
 # About 6,000 events, which is all that a reader then has to fold.
 MIN_SPACING_BYTES = 2 * 2**20
@@ -97,16 +96,14 @@ class SnapshotWriter:
         return label
 
 
-async def write_snapshots(log: Log, on_progress: Callable[[int, int], None]) -> ClusterState:
+async def write_snapshots(log: Log, on_progress: OnProgress) -> ClusterState:
     """For a log that no processor has followed. Returns the state at its end."""
     end = await log.history.end()
     start = await nearest(log, end)
     writer = SnapshotWriter(log, start)
-    async for entry in log.history.read(start.state.chain.offset + 1, end):
-        if is_fresh_start(entry):
-            writer.begin(start := afresh(log, entry))
-        fold(start.state, entry.offset, entry.value)
-        if writer.is_due_after(entry):
-            await writer.write()
-        on_progress(entry.offset + 1, end)
-    return start.state
+    cursor = Cursor(log, start, writer.begin)
+    async with aclosing(cursor.read(end, on_progress)) as records:
+        async for entry, _ in records:
+            if writer.is_due_after(entry):
+                await writer.write()
+    return cursor.state

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from headrace.history.explain.explanation import explain
+from headrace.log.cursor import no_progress
 from headrace.log.interface import Log
 from headrace.web import queries
 from headrace.web.answers import MAX_RECENT, Answers, encode, view_of
@@ -18,7 +19,7 @@ from headrace.web.feed import decisions, neighbour
 from headrace.web.indexer import LogIndexer
 from headrace.web.queries import MomentQuery, Query
 from headrace.web.refusals import RefusalError
-from headrace.web.states import States, unwatched
+from headrace.web.states import States
 from headrace.web.timeline import Timeline
 from headrace.web.workers import Opener, Worker, working
 
@@ -78,7 +79,7 @@ class Api:
     async def explain(self, query: queries.ExplainQuery) -> bytes:
         async def read(log: Log, offset: int) -> bytes:
             name = query.name.strip()
-            return encode(await explain(log, name, offset, unwatched, as_job=query.job))
+            return encode(await explain(log, name, offset, no_progress, as_job=query.job))
 
         return await self._kept(self._explainer, read, query)
 

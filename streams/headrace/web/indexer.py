@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 
-from headrace.core.fold.records import fold
+from headrace.core.fold.records import Folded
 from headrace.core.ledger.chain import Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.fresh_starts import is_fresh_start
-from headrace.log.interface import Entry, Log
-from headrace.log.snapshots import afresh, origin
+from headrace.log.cursor import Cursor
+from headrace.log.interface import Log
+from headrace.log.snapshots import origin
 from headrace.web.answers import Answers
 from headrace.web.refusals import report_bug
 from headrace.web.timeline import Timeline
@@ -33,7 +33,7 @@ class LogIndexer:
     ) -> None:
         self._timeline, self._answers = timeline, answers
         self._is_somebody_waiting = is_somebody_waiting
-        self._state: ClusterState | None = None
+        self._cursor: Cursor | None = None
         self._refusals: dict[int, Rejection | frozenset[int]] = {}
         self._known_after = -1
         self.offset = -1
@@ -64,22 +64,20 @@ class LogIndexer:
         if last <= self.offset:
             return
         self._timeline.cover(last + 1 - start)
-        if self._state is None or self.offset + 1 < start:
-            self._state = (await origin(log)).state
-            self._known_after = self.offset = self._state.chain.offset
-            self._timeline.add(self._state)
-        async with aclosing(log.history.read(self.offset + 1, last + 1)) as entries:
-            async for entry in entries:
-                if is_fresh_start(entry):
-                    self._state = afresh(log, entry).state
-                began_s = time.thread_time()
-                self._take(self._state, entry, is_last=entry.offset == last)
+        if self._cursor is None or self.offset + 1 < start:
+            self._cursor = Cursor(log, await origin(log))
+            self._known_after = self.offset = self._cursor.offset
+            self._timeline.add(self._cursor.state)
+        began_s = time.thread_time()
+        async with aclosing(self._cursor.read(last + 1)) as records:
+            async for entry, folded in records:
+                self._take(self._cursor.state, folded, is_last=entry.offset == last)
                 rest_s = REST_PER_WORK * (time.thread_time() - began_s)
                 await asyncio.sleep(rest_s if self._is_somebody_waiting() else 0)
+                began_s = time.thread_time()
 
-    def _take(self, state: ClusterState, entry: Entry, *, is_last: bool) -> None:
-        offset = entry.offset
-        folded = fold(state, offset, entry.value)
+    def _take(self, state: ClusterState, folded: Folded, *, is_last: bool) -> None:
+        offset = state.chain.offset
         if isinstance(folded.record, Decision) and (folded.rejection or folded.refused_groups):
             self._refusals[offset] = folded.rejection or frozenset(folded.refused_groups)
             if len(self._refusals) > MAX_REFUSALS:

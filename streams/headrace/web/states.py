@@ -1,43 +1,33 @@
 """The last few states that were asked for, each of which can be folded on to a later moment."""
 
-from contextlib import aclosing
 from datetime import datetime
 from http import HTTPStatus
 
-from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.dismantling import dismantle
-from headrace.history.moments import state_at
-from headrace.log.fresh_starts import is_fresh_start
+from headrace.log.cursor import Cursor
 from headrace.log.interface import Log, MissingRecordError, TrimmedError
-from headrace.log.snapshot_labels import labels_on
 from headrace.web.refusals import RefusalError
 
 MAX_STATES = 3
-# Folding from one snapshot to the next takes about as long as restoring one.
-MAX_SNAPSHOTS_PASSED = 1
-
-
-def unwatched(done: int, total: int) -> None:
-    """For work whose progress nobody shows."""
 
 
 class States:
     """A state that it returns is valid until the next call."""
 
     def __init__(self) -> None:
-        self._kept: list[ClusterState] = []
+        self._kept: list[Cursor] = []
         """The one that was used last comes last."""
 
     async def at_offset(self, log: Log, offset: int) -> ClusterState:
-        earlier = (state for state in self._kept if state.chain.offset <= offset)
-        state = max(earlier, key=lambda state: state.chain.offset, default=None)
-        if state is None or not await _fold_on(state, log, offset):
+        earlier = (cursor for cursor in self._kept if cursor.offset <= offset)
+        cursor = max(earlier, key=lambda cursor: cursor.offset, default=None)
+        if cursor is None or not await cursor.is_near(offset):
             return await self._restore(log, offset)
-        self._kept.remove(state)
-        self._kept.append(state)
-        return state
+        self._kept.remove(cursor)
+        self._kept.append(cursor)
+        # A request that is dropped half way leaves the state nearer to the next one.
+        return await cursor.seek(offset)
 
     async def offset_at(self, log: Log, time: datetime) -> int:
         try:
@@ -50,23 +40,7 @@ class States:
 
     async def _restore(self, log: Log, moment: int | datetime) -> ClusterState:
         if len(self._kept) == MAX_STATES:
-            dismantle(self._kept.pop(0))
-        self._kept.append(await state_at(log, moment, unwatched))
-        return self._kept[-1]
-
-
-async def _fold_on(state: ClusterState, log: Log, offset: int) -> bool:
-    """False if a snapshot is the quicker way there, or the only one."""
-    start = state.chain.offset + 1
-    if start > offset:
-        return True
-    passed = sum(start <= label.offset <= offset for label in await labels_on(log.snapshots))
-    if passed > MAX_SNAPSHOTS_PASSED or start < await log.history.start():
-        return False
-    # A request that is dropped half way leaves the state nearer to the next one.
-    async with aclosing(log.history.read(start, offset + 1)) as entries:
-        async for entry in entries:
-            if is_fresh_start(entry):
-                return False
-            fold(state, entry.offset, entry.value)
-    return True
+            self._kept.pop(0).close()
+        state = await (cursor := Cursor(log)).seek(moment)
+        self._kept.append(cursor)
+        return state

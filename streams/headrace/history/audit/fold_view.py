@@ -16,7 +16,7 @@ from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.engines import Claim
-from headrace.history.moments import state_at
+from headrace.log.cursor import state_at
 from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.snapshot_labels import Label

@@ -1,14 +1,13 @@
 """Putting an explanation together from as few states as will do."""
 
 from collections.abc import Callable, Iterable
-from contextlib import aclosing, closing
+from contextlib import closing
 from datetime import datetime
 
-from headrace.core.fold.records import Folded, fold
+from headrace.core.fold.records import Folded
 from headrace.core.ledger.pods import pod_order
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.dismantling import dismantle
 from headrace.history.explain.eviction import explain_eviction
 from headrace.history.explain.model import Explanation, PodStatus, Waiting
 from headrace.history.explain.notes import Act, Note, entries_of
@@ -16,14 +15,10 @@ from headrace.history.explain.placement import explain_placement
 from headrace.history.explain.pod_history import MAX_NOTES, Life, PodHistory
 from headrace.history.explain.subjects import Subject, find_subject
 from headrace.history.explain.waiting import explain_waiting
-from headrace.history.moments import state_at
-from headrace.log.fresh_starts import is_fresh_start
-from headrace.log.interface import Entry, Log, entry_at
+from headrace.log.cursor import Cursor
+from headrace.log.interface import Log, entry_at
 from headrace_schemas.decisions import Bind, Evict, Hold
 from headrace_schemas.records import Decision, decode_record
-
-# Folding this much takes about as long as restoring a large cluster's snapshot.
-MAX_STRIDE_BYTES = 8 * 2**20
 
 MAX_TIMELINE_ENTRIES = 200
 # Groups that left no trace of their fate. Each may cost a state.
@@ -33,31 +28,23 @@ MAX_GROUPS_FOLDED = 4
 class Walker:
     def __init__(self, log: Log, on_progress: Callable[[int, int], None]) -> None:
         self._log, self._on_progress = log, on_progress
-        self._state: ClusterState | None = None
+        self._cursor = Cursor(log)
 
     async def to(self, offset: int) -> ClusterState:
         """The state after this record. It is valid until the next move."""
-        if self._state and (stride := await self._stride(self._state, offset)) is not None:
-            for entry in stride:
-                fold(self._state, entry.offset, entry.value)
-        else:
-            # Let go first, so that two states are never in memory.
-            self.close()
-            self._state = await state_at(self._log, offset, self._on_progress)
-        return self._state
+        return await self._cursor.seek(offset, self._on_progress)
 
     def close(self) -> None:
-        if self._state:
-            dismantle(self._state)
-        self._state = None
+        self._cursor.close()
 
     async def over(self, offset: int) -> Folded:
         """What the fold makes of this record."""
-        return fold(await self.to(offset - 1), offset, await self._value(offset))
+        await self.to(offset - 1)
+        return self._cursor.apply(await entry_at(self._log.history, offset))
 
     async def to_basis(self, offset: int) -> tuple[ClusterState, Decision]:
         """The decision at this offset, and the state that it was made from."""
-        decision = decode_record(await self._value(offset))
+        decision = decode_record((await entry_at(self._log.history, offset)).value)
         assert isinstance(decision, Decision)
         if 0 <= decision.basis_offset < offset:
             state = await self.to(decision.basis_offset)
@@ -67,21 +54,6 @@ class Walker:
             f"the decision at offset {offset} was not made from the records before it",
             "The log has been altered; `headrace audit` shows where.",
         )
-
-    async def _value(self, offset: int) -> bytes:
-        return (await entry_at(self._log.history, offset)).value
-
-    async def _stride(self, state: ClusterState, offset: int) -> list[Entry] | None:
-        if offset < state.chain.offset:
-            return None
-        stride, size_bytes = [], 0
-        async with aclosing(self._log.history.read(state.chain.offset + 1, offset + 1)) as entries:
-            async for entry in entries:
-                stride.append(entry)
-                size_bytes += len(entry.value)
-                if size_bytes > MAX_STRIDE_BYTES or is_fresh_start(entry):
-                    return None
-        return stride
 
 
 async def explain(

@@ -16,10 +16,9 @@ from headrace.clock import to_ms
 from headrace.core.ledger.chain import GENESIS, Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.dismantling import dismantle
 from headrace.history.explain.notes import MAX_NAMED
 from headrace.history.explain.pod_history import PodHistory
-from headrace.history.moments import state_at, stop_after
+from headrace.log.cursor import break_cycles, state_at, stop_after
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log, Stream, TrimmedError
 from headrace.log.records import record_in
@@ -183,7 +182,7 @@ async def find_subject(
         return pod_history, end
 
     with ExitStack() as states:
-        states.callback(dismantle, start)
+        states.callback(break_cycles, start)
         found, end = await follow({name}, stop if "/" in name else 0, start)
         if found.lives and not as_job:
             return Subject(False, found, end)
@@ -191,7 +190,7 @@ async def find_subject(
         if not members:
             # An owner's pods do not name their job. Only the state knows those never placed.
             state = await state_at(log, moment, on_progress)
-            states.callback(dismantle, state)
+            states.callback(break_cycles, state)
             job = state.job_index.jobs.get(name) if "/" in name else None
             members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
             if not members:

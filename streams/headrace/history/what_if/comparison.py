@@ -8,18 +8,16 @@ from tempfile import TemporaryFile
 
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.moments import state_at
 from headrace.history.what_if.meter import Outcome
 from headrace.history.what_if.recording import Recording
 from headrace.history.what_if.rerun import Rerun
 from headrace.history.what_if.scenario import Scenario
 from headrace.history.what_if.script import Script
-from headrace.log.fresh_starts import refuse_to_cross
+from headrace.log.cursor import Cursor, Moment, refuse_fresh_start, state_at
 from headrace.log.interface import Log
-from headrace.log.snapshots import origin
+from headrace.log.snapshots import Start, origin
 from headrace.simulation.cluster import OWNER
 
-Moment = int | datetime | None
 Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 
 
@@ -62,11 +60,10 @@ async def what_if(
         script = Script(cues, fates)
         recording = Recording(state, scenario, script)
         with progress("Reading") as on_progress:
-            async with aclosing(log.history.read(start, end)) as entries:
-                async for entry in entries:
-                    refuse_to_cross(state.chain, entry)
-                    recording.read(entry)
-                    on_progress(entry.offset + 1 - start, end - start)
+            cursor = Cursor(log, Start(state), refuse_fresh_start)
+            async with aclosing(cursor.read(end, on_progress)) as records:
+                async for _, folded in records:
+                    recording.read(folded)
         recorded, since_ms = recording.close(), recording.start_ms
         if since_ms is None:
             raise HeadraceError(

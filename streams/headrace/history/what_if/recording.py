@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from headrace.core.fold.records import Folded, fold
+from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.history.what_if.lives import Ending, Life, Lives, News
 from headrace.history.what_if.meter import Meter, Outcome
@@ -19,7 +19,6 @@ from headrace.history.what_if.script import (
     Script,
     Sequel,
 )
-from headrace.log.interface import Entry
 from headrace.simulation.objects import deletion, objects_besides_pods, objects_of_kind
 from headrace_schemas.events import (
     Event,
@@ -176,8 +175,7 @@ class Recording:
         for news in self._lives.inherit():
             self._follow(news, inherited=True)
 
-    def read(self, entry: Entry) -> None:
-        folded = fold(self._state, entry.offset, entry.value)
+    def read(self, folded: Folded) -> None:
         self._meter.advance()
         if (now_ms := self._state.steady_ms + self._stepped_ms) != self._now_ms:
             self._now_ms = now_ms

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.history.moments import state_at
+from headrace.log.cursor import state_at
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.simulation.cluster import Simulation
