@@ -67,7 +67,7 @@ ACCOUNTS = [
     (
         STATE.job_index,
         ["jobs"],
-        "_job_classes backfilling demand class_heads holding preemptible stale",
+        "_job_classes backfilling demand class_heads nominated preemptible stale",
     ),
     (
         STATE.catalog,
