@@ -46,7 +46,7 @@ async def test_what_came_back_and_what_came_since_is_seen(world, writes, paused_
     await world.settle(limit_s=10)
 
     assert world.places() == {"old": "n1", "new": "n1", "train": None}
-    assert [name for name, host in world.state().nodes.items() if host.node] == ["n1"]
+    assert [name for name, host in world.state().nodes.items() if host.object] == ["n1"]
 
 
 @pytest.mark.parametrize("watches_before", [0, 1], ids=["after the list", "between two watches"])

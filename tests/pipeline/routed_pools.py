@@ -122,9 +122,11 @@ class RoutedPools:
     def node_of(self, name):
         return self.cluster["Pod", f"ns/{name}"].node
 
-    def open_in(self, node):
-        hosts = {pool: state.nodes.get(node) for pool, state in self.states.items()}
-        return [pool for pool, host in hosts.items() if host and host.node and not host.node.pool]
+    def open_in(self, node_name):
+        nodes = {pool: state.nodes.get(node_name) for pool, state in self.states.items()}
+        return [
+            pool for pool, node in nodes.items() if node and node.object and not node.object.pool
+        ]
 
     def stages(self, name):
         pods = {pool: state.pods.get(f"ns/{name}") for pool, state in self.states.items()}

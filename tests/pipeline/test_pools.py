@@ -103,8 +103,8 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
             """The pool that each pool's log gives the node, if the log has it."""
             for follower in followers:
                 await follower.catch_up()
-            hosts = [follower.state.nodes.get("n1") for follower in followers]
-            return [host and host.node and (host.node.pool or "open") for host in hosts]
+            nodes = [follower.state.nodes.get("n1") for follower in followers]
+            return [host and host.object and (host.object.pool or "open") for host in nodes]
 
         async def is_closed():
             return await described() == ["a100", None] and followers[0].state.current

@@ -90,8 +90,8 @@ def test_a_faulty_card_says_so():
 def test_every_pod_with_gpus_is_drawn_in_every_dialect():
     state = generate(lambda _: None, seed=1, nodes=5, events=400)
 
-    for host in state.nodes.values():
-        cards = drawings(host, named=True)
+    for node in state.nodes.values():
+        cards = drawings(node, named=True)
         drawn = {part.pod for card in cards for part in card.parts} - {None}
-        assert drawn == {key for key, pod in host.pods.items() if pod.shape.wants_gpus} != set()
-        assert len(cards) == len(node_row(host, host.node).cards)
+        assert drawn == {key for key, pod in node.pods.items() if pod.shape.wants_gpus} != set()
+        assert len(cards) == len(node_row(node, node.object).cards)

@@ -19,43 +19,43 @@ from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ra
 
 
 def node_rows(state: ClusterState) -> dict[str, NodeRow]:
-    hosts = sorted(state.nodes.items())
-    return {name: node_row(host, host.node) for name, host in hosts if host.node}
+    nodes = sorted(state.nodes.items())
+    return {name: node_row(node, node.object) for name, node in nodes if node.object}
 
 
-def node_row(host: NodeState, node: Node) -> NodeRow:
-    keys = sorted(key for key, pod in host.pods.items() if not pod.nominated)
-    used = Counter(host.staying.resources) + Counter(host.leaving.resources)
+def node_row(node: NodeState, described: Node) -> NodeRow:
+    keys = sorted(key for key, pod in node.pods.items() if not pod.nominated)
+    used = Counter(node.staying.resources) + Counter(node.leaving.resources)
     users: dict[int, list[str]] = {}
     for key in keys:
-        for index in host.pods[key].cards:
+        for index in node.pods[key].cards:
             users.setdefault(index, []).append(key)
-    cards = (_card_row(host, index, users.get(index, [])) for index in range(host.card_count))
+    cards = (_card_row(node, index, users.get(index, [])) for index in range(node.card_count))
     return NodeRow(
-        offset=host.updated_at,
-        name=node.name,
-        ready=node.ready,
-        cordoned=node.cordoned,
-        problem=node.problem,
-        dialect=node.dialect,
-        gpu_problem=node.gpu_problem or _partitioning_problem(host),
-        labels=node.labels,
-        taints=node.taints,
-        allocatable=node.allocatable,
+        offset=node.updated_at,
+        name=described.name,
+        ready=described.ready,
+        cordoned=described.cordoned,
+        problem=described.problem,
+        dialect=described.dialect,
+        gpu_problem=described.gpu_problem or _partitioning_problem(node),
+        labels=described.labels,
+        taints=described.taints,
+        allocatable=described.allocatable,
         used=dict(sorted(used.items())),
         cards=tuple(cards),
         pods=tuple(keys),
-        held_for=tuple(sorted(p.replaces or p.key for p in host.pods.values() if p.nominated)),
+        held_for=tuple(sorted(p.replaces or p.key for p in node.pods.values() if p.nominated)),
     )
 
 
-def _card_row(host: NodeState, index: int, users: list[str]) -> CardRow:
-    card, usages = host.cards[index], (host.staying, host.leaving)
+def _card_row(node: NodeState, index: int, users: list[str]) -> CardRow:
+    card, usages = node.cards[index], (node.staying, node.leaving)
     load = summed([usage.loads.get(index, NO_LOAD) for usage in usages])
     milli = sum(usage.card_milli.get(index, 0) for usage in usages)
     used_mib = load.memory_mib + (card.memory_mib or 0) * milli // WHOLE_CARD_MILLI
-    portioned = host.dialect in PORTIONED
-    wanted = host.partitioning and host.partitioning.wanted
+    portioned = node.dialect in PORTIONED
+    wanted = node.partitioning and node.partitioning.wanted
     in_use = tuple(each.model_copy(update={"count": each.used}) for each in card.slices or ())
     return CardRow(
         index=index,
@@ -69,7 +69,7 @@ def _card_row(host: NodeState, index: int, users: list[str]) -> CardRow:
         milli=card.milli,
         used_milli=milli
         + load.milli_of(card)
-        + sum(slices_charge(host.rates, (each,)) or 0 for each in in_use),
+        + sum(slices_charge(node.rates, (each,)) or 0 for each in in_use),
         used_memory_mib=used_mib if card.memory_mib and card.slices is None else None,
         used_cores=load.cores if portioned else None,
         used_slots=load.slots if portioned else None,
@@ -79,10 +79,10 @@ def _card_row(host: NodeState, index: int, users: list[str]) -> CardRow:
     )
 
 
-def _partitioning_problem(host: NodeState) -> str | None:
-    partitioning = host.partitioning
-    if partitioning and partitioning.resting and partitioning.setback:
-        return f"partitioning failed: {partitioning.setback.cause}"
+def _partitioning_problem(node: NodeState) -> str | None:
+    partitioning = node.partitioning
+    if partitioning and partitioning.resting and partitioning.backoff:
+        return f"partitioning failed: {partitioning.backoff.cause}"
     if partitioning and not (partitioning.steady or partitioning.wanted):
         return "its agent has not finished its last plan, or the kubelet lacks some of its slices"
     return None
@@ -95,7 +95,7 @@ def pod_row(pod: PodState) -> PodRow:
         stage=pod.stage,
         node=pod.node,
         cards=pod.cards,
-        portions=pod.grant.portions,
+        portions=pod.allocation.portions,
         gpu_milli=pod.amounts[0],
         requests=pod.shape.needs.requests,
         reason=pod.report.command.reason if pod.report else None,

@@ -88,7 +88,7 @@ class SavedLearner(Saved):
 
 
 class SavedNode(Saved):
-    node: Node
+    object: Node = _stored_as("node", "object")
     described_at: int
     updated_at: int
     partitioning: PartitioningState | None = None
@@ -116,7 +116,7 @@ class SavedPod(Saved):
     described_at: int
     updated_at: int
     node: str | None = None
-    grant: DeviceAllocation
+    allocation: DeviceAllocation = _stored_as("grant", "allocation")
     volumes: tuple[VolumeBinding, ...]
     nominated: bool = _stored_as("held", "nominated")
     evicted: bool
@@ -128,7 +128,7 @@ class SavedPod(Saved):
     command: BindPod | None = None
     eviction: EvictPod | None = None
     report: Report | None = None
-    setback: Backoff | None = None
+    backoff: Backoff | None = _stored_as("setback", "backoff", None)
     eviction_backoff: Backoff | None = _stored_as("reprieve", "eviction_backoff", None)
 
 
@@ -184,7 +184,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     collections = (items.values() for _, items in sorted(catalog.collections.items()))
     yield "objects", chain.from_iterable(collections)
     yield "budget_offsets", catalog.budget_offsets.items()
-    yield "nodes", (host for _, host in sorted(state.nodes.items()) if host.node)
+    yield "nodes", (node for _, node in sorted(state.nodes.items()) if node.object)
     pods = [*state.pods.values(), *state.replacements.values()]
     shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
     yield "needs", (shape.needs for shape in shapes)
@@ -217,8 +217,8 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         for job, keys in line.jobs or ():
             _restore_job(state, job, keys)
         _restore_tallies(state, line)
-    for host in state.nodes.values():
-        host.unreserved = lacks_reservation(host)
+    for node in state.nodes.values():
+        node.unreserved = lacks_reservation(node)
     return state
 
 
@@ -226,7 +226,7 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
     for item in line.objects or ():
         state.catalog.put(item)
     for saved in line.nodes or ():
-        _copy_fields(saved, state.allocations.describe(saved.node.name, saved.node))
+        _copy_fields(saved, state.allocations.describe(saved.object.name, saved.object))
 
 
 def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
@@ -236,7 +236,7 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
     if saved.node is not None:
         pod.node = None
         state.allocations.book(
-            pod, state.allocations.host(saved.node), pod.grant, pod.volumes, pod.nominated
+            pod, state.allocations.node(saved.node), pod.allocation, pod.volumes, pod.nominated
         )
     state.note_sources(pod, sources)
     state.note_if_unreported(pod)

@@ -128,7 +128,7 @@ class ClusterState:
     def open_commands(self) -> list[BindPod | EvictPod | PartitionNode]:
         """Partitions last, since each waits for the binds to its node."""
         pods = self.outstanding.values()
-        partitioning = (host.partitioning for _, host in sorted(self.partitioning.items()))
+        partitioning = (node.partitioning for _, node in sorted(self.partitioning.items()))
         return [
             *(command for pod in pods for command in (pod.command, pod.eviction) if command),
             *(each.wanted for each in partitioning if each and each.wanted and not each.answered),

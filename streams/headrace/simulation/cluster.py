@@ -110,24 +110,24 @@ def _success(command: BindPod | EvictPod | PartitionNode) -> Event:
             return PartitionSucceeded(command=command.id, node=command.node)
 
 
-def next_report(host: NodeState) -> Node | None:
+def next_report(node: NodeState) -> Node | None:
     """The node with its wanted geometry and its pods' slices in use. None if that is no news."""
-    node, cutting = host.node, host.partitioning
-    if node is None or cutting is None:
+    described, cutting = node.object, node.partitioning
+    if described is None or cutting is None:
         return None
-    bound = Counter(cutting.unclaimed) + Counter(host.staying.slices) + Counter(host.leaving.slices)
-    cards, allocatable = node.cards, node.allocatable
+    bound = Counter(cutting.unclaimed) + Counter(node.staying.slices) + Counter(node.leaving.slices)
+    cards, allocatable = described.cards, described.allocatable
     if cutting.wanted:
-        sizes = {s.resource: s.memory_mib for pod in host.pods.values() for s in pod.shape.slices}
+        sizes = {s.resource: s.memory_mib for pod in node.pods.values() for s in pod.shape.slices}
         cards = tuple(map(_cut, cards, cutting.wanted.cards, [sizes] * len(cards)))
         old = {resource for geometry in cutting.present for resource in geometry}
         made = sum(map(Counter, cutting.wanted.cards), Counter[str]())
         kept = {resource: amount for resource, amount in allocatable.items() if resource not in old}
         allocatable = dict(sorted((kept | made).items()))
     cards = _in_use(cards, bound)
-    if (cards, allocatable) == (node.cards, node.allocatable):
+    if (cards, allocatable) == (described.cards, described.allocatable):
         return None
-    return node.model_copy(update={"cards": cards, "allocatable": allocatable})
+    return described.model_copy(update={"cards": cards, "allocatable": allocatable})
 
 
 def _cut(card: Card, geometry: Geometry, sizes: dict[str, int | None]) -> Card:

@@ -58,7 +58,7 @@ def described(pod: PodState) -> Pod:
 
 def objects_of_kind(state: ClusterState, kind: Kind) -> dict[str, AnyObject]:
     if kind == "Node":
-        return {name: host.node for name, host in state.nodes.items() if host.node}
+        return {name: node.object for name, node in state.nodes.items() if node.object}
     return state.catalog.collections.get(kind, {})
 
 

@@ -110,7 +110,7 @@ def _placed(state: ClusterState, pod: PodState, outcome: Outcome) -> PodPlan:
 
 
 def _devices(pod: PodState, cards: Mapping[int, Card]) -> Iterator[Device]:
-    for portion in pod.grant.portions or ():
+    for portion in pod.allocation.portions or ():
         if portion.card is not None:
             yield Device(
                 index=portion.card,
@@ -119,9 +119,13 @@ def _devices(pod: PodState, cards: Mapping[int, Card]) -> Iterator[Device]:
                 cores=portion.cores,
                 container=portion.container,
             )
-    for index in () if pod.grant.portions else pod.cards:
+    for index in () if pod.allocation.portions else pod.cards:
         card = cards.get(index, Card())
-        milli = pod.grant.charge // len(pod.cards) if pod.grant.loads else pod.grant.milli
+        milli = (
+            pod.allocation.charge // len(pod.cards)
+            if pod.allocation.loads
+            else pod.allocation.milli
+        )
         memory_mib = card.memory_mib and card.memory_mib * milli // WHOLE_CARD_MILLI
         yield Device(
             index=index,

@@ -40,20 +40,20 @@ class Drawing(NamedTuple):
     """Its parts are the slices that it is being cut into."""
 
 
-def drawings(host: NodeState, *, named: bool) -> list[Drawing]:
+def drawings(node: NodeState, *, named: bool) -> list[Drawing]:
     """Without names, cards that look alike are equal."""
-    pods = [pod for _, pod in sorted(host.pods.items()) if not pod.shape.is_placeholder]
+    pods = [pod for _, pod in sorted(node.pods.items()) if not pod.shape.is_placeholder]
     takers: dict[str, list[PodState]] = {}
     # Those that hold room last, since they get the slices that the others leave over.
     for pod in sorted((pod for pod in pods if pod.shape.slices), key=lambda pod: pod.nominated):
         for each in pod.shape.slices:
             takers.setdefault(each.resource, []).extend([pod] * min(each.count, MAX_SLICES_DRAWN))
-    if host.partitioning:
-        return _cut_cards(host, takers, pods, named)
-    cards = _shared_cards(host, pods, named)
-    if host.cards and (milli := host.cards[0].milli):
+    if node.partitioning:
+        return _cut_cards(node, takers, pods, named)
+    cards = _shared_cards(node, pods, named)
+    if node.cards and (milli := node.cards[0].milli):
         cards = _gathered(cards, milli)
-    return cards + _fixed_slices(host, takers, named) if host.rates.slice_milli else cards
+    return cards + _fixed_slices(node, takers, named) if node.rates.slice_milli else cards
 
 
 def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = None) -> Part:
@@ -65,14 +65,18 @@ def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = N
     return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
 
 
-def _shared_cards(host: NodeState, pods: list[PodState], named: bool) -> list[Drawing]:
-    cards = host.cards
+def _shared_cards(node: NodeState, pods: list[PodState], named: bool) -> list[Drawing]:
+    cards = node.cards
     parts: list[list[Part]] = [[] for _ in cards]
     for pod in pods:
-        grant = pod.grant
-        for position, index in enumerate(grant.cards):
+        allocation = pod.allocation
+        for position, index in enumerate(allocation.cards):
             if index < len(cards):
-                milli = grant.loads[position].milli_of(cards[index]) if grant.loads else grant.milli
+                milli = (
+                    allocation.loads[position].milli_of(cards[index])
+                    if allocation.loads
+                    else allocation.milli
+                )
                 parts[index].append(_part(milli, pod, named))
     return [Drawing(tuple(each), card.fault) for each, card in zip(parts, cards, strict=True)]
 
@@ -90,33 +94,33 @@ def _gathered(replicas: list[Drawing], milli: int) -> list[Drawing]:
 
 
 def _cut_cards(
-    host: NodeState, takers: dict[str, list[PodState]], pods: list[PodState], named: bool
+    node: NodeState, takers: dict[str, list[PodState]], pods: list[PodState], named: bool
 ) -> list[Drawing]:
     """The kubelet picks a pod's slice unseen, so pods go first where the agent reports use."""
-    assert host.partitioning is not None
-    present, command = host.partitioning.present, host.partitioning.wanted
+    assert node.partitioning is not None
+    present, command = node.partitioning.present, node.partitioning.wanted
     coming = (*command.cards, *present[len(command.cards) :]) if command else present
     places = []
-    for index, (card, geometry) in enumerate(zip(host.cards, coming, strict=False)):
+    for index, (card, geometry) in enumerate(zip(node.cards, coming, strict=False)):
         used = {each.resource: each.used for each in card.slices or ()}
         for resource, count in geometry.items():
             drawn = range(min(count, MAX_SLICES_DRAWN))
             places += [(n >= used.get(resource, 0), index, resource) for n in drawn]
-    slices: list[list[Part]] = [[] for _ in host.cards]
+    slices: list[list[Part]] = [[] for _ in node.cards]
     for _, index, resource in sorted(places):
-        slices[index].append(_slice(host, resource, takers, named))
+        slices[index].append(_slice(node, resource, takers, named))
     return [
         Drawing((*card.parts, *sorted(parts, key=lambda p: -p.milli)), card.fault, now != then)
         for card, parts, now, then in zip(
-            _shared_cards(host, pods, named), slices, present, coming, strict=False
+            _shared_cards(node, pods, named), slices, present, coming, strict=False
         )
     ]
 
 
-def _fixed_slices(host: NodeState, takers: dict[str, list[PodState]], named: bool) -> list[Drawing]:
+def _fixed_slices(node: NodeState, takers: dict[str, list[PodState]], named: bool) -> list[Drawing]:
     """The node does not say which card has which, so they are packed, largest first."""
     cards: list[list[Part]] = []
-    for part in _advertised(host, takers, named):
+    for part in _advertised(node, takers, named):
         most = WHOLE_CARD_MILLI + ROUNDING_MILLI - part.milli
         card = next((each for each in cards if sum(p.milli for p in each) <= most), None)
         if card is None:
@@ -126,46 +130,46 @@ def _fixed_slices(host: NodeState, takers: dict[str, list[PodState]], named: boo
     return [Drawing(tuple(parts)) for parts in cards]
 
 
-def _advertised(host: NodeState, takers: dict[str, list[PodState]], named: bool) -> Iterator[Part]:
-    allocatable = host.node.allocatable if host.node else {}
-    for resource, _ in sorted(host.rates.slice_milli, key=lambda each: (-each[1], each[0])):
+def _advertised(node: NodeState, takers: dict[str, list[PodState]], named: bool) -> Iterator[Part]:
+    allocatable = node.object.allocatable if node.object else {}
+    for resource, _ in sorted(node.rates.slice_milli, key=lambda each: (-each[1], each[0])):
         for _ in range(min(allocatable.get(resource, 0), MAX_SLICES_DRAWN)):
-            yield _slice(host, resource, takers, named)
+            yield _slice(node, resource, takers, named)
 
 
-def _slice(host: NodeState, resource: str, takers: dict[str, list[PodState]], named: bool) -> Part:
+def _slice(node: NodeState, resource: str, takers: dict[str, list[PodState]], named: bool) -> Part:
     one = Slice.model_construct(resource=resource, count=1, memory_mib=mps_memory_mib(resource))
     pod = waiting.pop(0) if (waiting := takers.get(resource)) else None
-    return _part(slices_charge(host.rates, (one,)) or 0, pod, named, profile_name(resource))
+    return _part(slices_charge(node.rates, (one,)) or 0, pod, named, profile_name(resource))
 
 
 def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
-    hosts = [(host, host.node) for _, host in sorted(state.nodes.items()) if host.node]
+    nodes = [(node, node.object) for _, node in sorted(state.nodes.items()) if node.object]
     found = [
-        (host, node)
-        for host, node in hosts
-        if query.finds(_texts(host, node)) and _is_of_kind(host, node, query)
+        (node, described)
+        for node, described in nodes
+        if query.finds(_texts(node, described)) and _is_of_kind(node, described, query)
     ]
     named = len(found) <= MAX_NAMED_NODES
     cards: dict[Drawing, int] = {}
-    nodes = [
+    entries = [
         {
-            "name": node.name,
-            "model": node.cards[0].model if node.cards else None,
-            "dialect": node.dialect,
-            "fault": fault_of(node),
-            "cpu": _percent_used(host, node, "cpu"),
-            "memory": _percent_used(host, node, "memory"),
-            "cards": [cards.setdefault(each, len(cards)) for each in drawings(host, named=named)],
+            "name": described.name,
+            "model": described.cards[0].model if described.cards else None,
+            "dialect": described.dialect,
+            "fault": fault_of(described),
+            "cpu": _percent_used(node, described, "cpu"),
+            "memory": _percent_used(node, described, "memory"),
+            "cards": [cards.setdefault(each, len(cards)) for each in drawings(node, named=named)],
         }
-        for host, node in found
+        for node, described in found
     ]
-    return {"total": len(hosts), "nodes": nodes, "cards": list(map(_card, cards))}
+    return {"total": len(nodes), "nodes": entries, "cards": list(map(_card, cards))}
 
 
 def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
-    host = state.nodes.get(query.name)
-    if host is None or host.node is None:
+    node = state.nodes.get(query.name)
+    if node is None or node.object is None:
         raise RefusalError(
             HTTPStatus.NOT_FOUND,
             f"there is no node {query.name} at offset {state.chain.offset}",
@@ -174,10 +178,10 @@ def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
     pods = [
         pod_row(pod).model_dump(exclude_none=True)
         | {"name": pod.replaces or key, "queue": pod.job.spec.queue if pod.job else None}
-        for key, pod in sorted(host.pods.items())
+        for key, pod in sorted(node.pods.items())
     ]
-    cards = list(map(_card, drawings(host, named=True)))
-    return {"node": node_row(host, host.node), "cards": cards, "pods": pods}
+    cards = list(map(_card, drawings(node, named=True)))
+    return {"node": node_row(node, node.object), "cards": cards, "pods": pods}
 
 
 def fault_of(node: Node) -> str | None:
@@ -191,31 +195,35 @@ def _card(drawing: Drawing) -> dict[str, object]:
     return drawing._asdict() | {"parts": parts}
 
 
-def _percent_used(host: NodeState, node: Node, resource: str) -> int:
-    used = sum(each.resources.get(resource, 0) for each in (host.staying, host.leaving))
-    return round(100 * used / (node.allocatable.get(resource) or 1))
+def _percent_used(node: NodeState, described: Node, resource: str) -> int:
+    used = sum(each.resources.get(resource, 0) for each in (node.staying, node.leaving))
+    return round(100 * used / (described.allocatable.get(resource) or 1))
 
 
-def _texts(host: NodeState, node: Node) -> Iterator[str | None]:
-    yield from (node.name, node.dialect, fault_of(node))
-    yield from {card.model for card in node.cards}
-    yield from (f"{key}={value}" for key, value in node.labels.items())
-    for key, pod in host.pods.items():
+def _texts(node: NodeState, described: Node) -> Iterator[str | None]:
+    yield from (described.name, described.dialect, fault_of(described))
+    yield from {card.model for card in described.cards}
+    yield from (f"{key}={value}" for key, value in described.labels.items())
+    for key, pod in node.pods.items():
         yield from (key, pod.job.spec.queue if pod.job else None)
 
 
-def _is_of_kind(host: NodeState, node: Node, query: NodesQuery) -> bool:
+def _is_of_kind(node: NodeState, described: Node, query: NodesQuery) -> bool:
     match query.only:
         case "faulty":
-            return fault_of(node) is not None
+            return fault_of(described) is not None
         case "changing":
-            cutting = host.partitioning and host.partitioning.wanted
-            return bool(cutting) or any(pod.nominated or pod.leaving for pod in host.pods.values())
+            cutting = node.partitioning and node.partitioning.wanted
+            return bool(cutting) or any(pod.nominated or pod.leaving for pod in node.pods.values())
         case "shared":
-            cards = drawings(host, named=False)
+            cards = drawings(node, named=False)
             return any(part.milli < WHOLE_CARD_MILLI for card in cards for part in card.parts)
         case "free":
-            usable = (card for card in drawings(host, named=False) if not card.fault)
+            usable = (card for card in drawings(node, named=False) if not card.fault)
             idle = any(all(part.state == "free" for part in card.parts) for card in usable)
-            return idle and node.ready and not (node.cordoned or node.problem or node.gpu_problem)
+            return (
+                idle
+                and described.ready
+                and not (described.cordoned or described.problem or described.gpu_problem)
+            )
     return True

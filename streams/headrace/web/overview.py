@@ -11,13 +11,13 @@ from headrace.web.nodes import fault_of
 
 def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
     tree = state.queue_tree()
-    nodes = [host.node for host in state.nodes.values() if host.node]
+    nodes = [node.object for node in state.nodes.values() if node.object]
     allocated, request = totals(state)
     return {
         "pool": state.pool,
         "current": state.current,
         "nodes": len(nodes),
-        "faulty_nodes": sum(fault_of(node) is not None for node in nodes),
+        "faulty_nodes": sum(fault_of(described) is not None for described in nodes),
         "pods": Counter(pod.stage for pod in state.pods.values()),
         "capacity": share(state.allocations.shareable),
         "allocated": share(allocated),

@@ -47,11 +47,11 @@ class TroubledWorld(RandomWorld):
             self.world.add(with_cpu(queue, quota=self.chance.choice([0, 2000, 8000])))
 
     def add_a_foreign_pod(self):
-        node, priority = self.chance.choice(list(self.nodes)), self.chance.choice([-1, -1, 0])
-        host = self.world.state.nodes[node]
-        if sum(pod.amounts[0] for pod in host.pods.values()) < self.nodes[node] * 1000:
+        node_name, priority = self.chance.choice(list(self.nodes)), self.chance.choice([-1, -1, 0])
+        node = self.world.state.nodes[node_name]
+        if sum(pod.amounts[0] for pod in node.pods.values()) < self.nodes[node_name] * 1000:
             name = f"foreign-{len(self.world.sim.log)}"
-            details = {"nodeName": node, "priority": priority}
+            details = {"nodeName": node_name, "priority": priority}
             self.world.add(manifests.pod(name, cpu="0", scheduler="other", **details))
 
     def lose_a_pod(self):

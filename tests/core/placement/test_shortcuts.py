@@ -37,9 +37,9 @@ def states_of(storm):
 
 def assert_costs_are_right(state, shape, view):
     plain = Columns(state.allocations, state.policy)
-    expected = column_of_costs(plain, shape, view, np.arange(len(plain.hosts))).tolist()
+    expected = column_of_costs(plain, shape, view, np.arange(len(plain.nodes))).tolist()
     fitting = [
-        (cost, plain.hosts[row].name, row) for row, cost in enumerate(expected) if cost != UNFIT
+        (cost, plain.nodes[row].name, row) for row, cost in enumerate(expected) if cost != UNFIT
     ]
     kept = Costs.of(state.columns, shape, view)
 
@@ -73,9 +73,9 @@ def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
     def answers(state):
         shapes = [state.shapes.of(gear.fraction(milli)) for milli in (300, 500, 1000)]
         return [
-            host.can_fit(shape, allocation_of_cards(host.cards, host.rates, shape, (card,)), view)
-            for host, shape, view in product(state.nodes.values(), shapes, View)
-            for card in range(host.card_count + 1)
+            node.can_fit(shape, allocation_of_cards(node.cards, node.rates, shape, (card,)), view)
+            for node, shape, view in product(state.nodes.values(), shapes, View)
+            for card in range(node.card_count + 1)
         ]
 
     for state in states_of(kind(seed)):

@@ -17,7 +17,7 @@ NOT_KEPT = {
     "Allocations": {"rows", "changed_nodes", "node_revision", "_spare_rows"},
     "QuotaCharges": {"revision", "_estimates"},
     "Learner": {"_appraiser"},
-    "NodeState": {"row", "rooms"},
+    "NodeState": {"row", "available_in"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))
 
@@ -64,7 +64,7 @@ def likeness(state: ClusterState):
 
 def _unused(thing):
     """Fields that have outlived their use. Nothing reads them until they are set again."""
-    if isinstance(thing, NodeState) and thing.node is None:
+    if isinstance(thing, NodeState) and thing.object is None:
         return {"described_at": 0, "updated_at": 0}
     if isinstance(thing, Job) and thing.strays not in map(thing.set_of, thing.pods.values()):
         return {"strays": None}

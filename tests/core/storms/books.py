@@ -41,7 +41,7 @@ def reverse_indexes(state):
         job_index.backfilling,
         *job_index.preemptible.values(),
         *allocations.claim_users.values(),
-        *(host.pods for host in allocations.rows),
+        *(node.pods for node in allocations.rows),
         *(pods.placed for job in job_index.jobs.values() for pods in job.all_sets()),
     ):
         for key in list(reversed(index)):
@@ -50,16 +50,16 @@ def reverse_indexes(state):
 
 def assert_indexes_match_rebuilt_ones(state):
     allocations, job_index = Allocations(), JobIndex()
-    for name, host in state.nodes.items():
-        if host.node:
-            allocations.describe(name, host.node)
+    for name, node in state.nodes.items():
+        if node.object:
+            allocations.describe(name, node.object)
     for pod in bodies(state):
         assert (pod.job is not None) == pod.ours, f"{pod.key} is in the wrong hands"
         if pod.node:
             twin = copy(pod)
             twin.node = None
             allocations.book(
-                twin, allocations.host(pod.node), pod.grant, pod.volumes, pod.nominated
+                twin, allocations.node(pod.node), pod.allocation, pod.volumes, pod.nominated
             )
         else:
             assert pod.amounts == allocations.charges.estimate(pod.shape), (
@@ -82,17 +82,17 @@ def assert_indexes_match_rebuilt_ones(state):
 
 
 def _allocations(allocations):
-    hosts = {
+    nodes = {
         name: (
-            set(host.pods),
-            host.foreign,
-            *map(_usage, (host.staying, host.leaving, host.nominated)),
+            set(node.pods),
+            node.foreign,
+            *map(_usage, (node.staying, node.leaving, node.nominated)),
         )
-        for name, host in allocations.nodes.items()
+        for name, node in allocations.nodes.items()
     }
     users = {claim: set(pods) for claim, pods in allocations.claim_users.items()}
     kept = dict(allocations.kept_volumes)
-    return hosts, users, kept, dict(allocations.imposed), allocations.leaving, allocations.shareable
+    return nodes, users, kept, dict(allocations.imposed), allocations.leaving, allocations.shareable
 
 
 def _usage(usage):

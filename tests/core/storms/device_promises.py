@@ -10,7 +10,7 @@ def check_cards(node, pod, pods):
     for index in pod.cards:
         card, sharers = node.cards[index], [each for each in pods if index in each.cards]
         if node.dialect in ("hami", "tke"):
-            loads = [_most_at_once(each.grant.portions or (), index) for each in sharers]
+            loads = [_most_at_once(each.allocation.portions or (), index) for each in sharers]
             slots, cores, mib = map(sum, zip(*loads, strict=True))
             assert slots <= (card.slots or slots), f"{pod.key} takes a slot too many"
             assert cores <= card.cores, f"{pod.key} overbooks cores"
@@ -29,18 +29,18 @@ def check_slices(node, pod, pods):
         assert taken <= node.allocatable.get(wanted.resource, 0), f"{pod.key} has no slice"
 
 
-def check_partition(host, step):
-    node, made = host.node, Counter()
-    present = [{each.resource: each.count for each in card.slices} for card in node.cards]
+def check_partition(node, step):
+    described, made = node.object, Counter()
+    present = [{each.resource: each.count for each in card.slices} for card in described.cards]
     assert list(step.cards) != present, "an equal state was emitted"
-    for index, (card, geometry) in enumerate(zip(node.cards, step.cards, strict=True)):
-        assert is_legal(node, index, geometry), f"{geometry} is illegal"
+    for index, (card, geometry) in enumerate(zip(described.cards, step.cards, strict=True)):
+        assert is_legal(described, index, geometry), f"{geometry} is illegal"
         assert all(geometry.get(each.resource, 0) >= each.used for each in card.slices)
         made.update(geometry)
-    for pod in host.pods.values():
+    for pod in node.pods.values():
         if pod.nominated and not pod.leaving:
-            staying = [each for each in host.pods.values() if not each.leaving]
-            check_slices(node.model_copy(update={"allocatable": made}), pod, staying)
+            staying = [each for each in node.pods.values() if not each.leaving]
+            check_slices(described.model_copy(update={"allocatable": made}), pod, staying)
 
 
 def _most_at_once(portions, index):
@@ -56,8 +56,8 @@ def _most_at_once(portions, index):
 def _check_request_is_met(node, pod):
     gpus = pod.shape.needs.gpus
     assert gpus is None or gpus.dialect in (None, node.dialect)
-    for position, ask in enumerate(gpus.containers or () if pod.grant.portions else ()):
-        own = [each for each in pod.grant.portions if each.container == position]
+    for position, ask in enumerate(gpus.containers or () if pod.allocation.portions else ()):
+        own = [each for each in pod.allocation.portions if each.container == position]
         assert len({each.card for each in own}) == ask.count
         assert all(each.cores == ask.cores for each in own)
         assert all(each.memory_mib == ask.memory_mib for each in own if ask.memory_mib)

@@ -120,8 +120,8 @@ class DeviceStorm(Storm):
         return edited(node, cards=seen.cards, allocatable=seen.allocatable | room)
 
     def _admit_pods(self, name, instances):
-        host = self.state.nodes[name]
-        pods = {p.uid: p for p in host.pods.values() if not (p.nominated or p.command)}
+        node = self.state.nodes[name]
+        pods = {p.uid: p for p in node.pods.values() if not (p.nominated or p.command)}
         for instance in instances:
             instance[1] = instance[1] if instance[1] in pods else None
         for uid, pod in pods.items():

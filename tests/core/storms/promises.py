@@ -66,16 +66,16 @@ class Promises:
             assert len(pods.placed.keys() - gone) >= pods.minimum, f"{victim.key} is too young"
 
     def _check_room(self, pod):
-        host = self._state.nodes[pod.node]
-        assert not host.node.cordoned
-        later = [each for each in host.pods.values() if not each.leaving]
-        now = [each for each in host.pods.values() if not each.nominated]
+        node = self._state.nodes[pod.node]
+        assert not node.object.cordoned
+        later = [each for each in node.pods.values() if not each.leaving]
+        now = [each for each in node.pods.values() if not each.nominated]
         for pods in [later] if pod.nominated else [later, now]:
             used = sum((Counter(dict(each.shape.requests)) for each in pods), Counter())
-            assert all(used[name] <= host.node.allocatable[name] for name in ("cpu", "pods"))
-            check_cards(host.node, pod, pods)
-            if not (pod.nominated and host.node.partitioning):
-                check_slices(host.node, pod, pods)
+            assert all(used[name] <= node.object.allocatable[name] for name in ("cpu", "pods"))
+            check_cards(node.object, pod, pods)
+            if not (pod.nominated and node.object.partitioning):
+                check_slices(node.object, pod, pods)
             if pod.shape.needs.host_ports:
                 assert sum(bool(each.shape.needs.host_ports) for each in pods) == 1
 
@@ -136,7 +136,7 @@ class Promises:
             assert "ReadWriteOncePod" not in claim.access_modes or users == [pod]
 
     def _domain(self, pod, *keys):
-        node = self._state.nodes[pod.node].node
+        node = self._state.nodes[pod.node].object
         if node and all(key in node.labels for key in keys):
             return tuple(node.labels[key] for key in keys)
         return None

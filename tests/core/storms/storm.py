@@ -91,9 +91,9 @@ class Storm:
         self.put(self.make.lone_pod())
 
     def _intrude(self):
-        nominated = [host.name for host in self.state.allocations.rows if host.nominated.resources]
-        node = self.make.pick(*nominated or makers.NODES)
-        self.put(edited(self.make.lone_pod(), scheduler_name="other", node=node))
+        nominated = [node.name for node in self.state.allocations.rows if node.nominated.resources]
+        node_name = self.make.pick(*nominated or makers.NODES)
+        self.put(edited(self.make.lone_pod(), scheduler_name="other", node=node_name))
 
     def _edit_pod(self):
         make = self.make

@@ -46,8 +46,8 @@ def assert_clean_and_in_step(sim):
     assert ours == {key: pod.node for key, pod in sim.state.pods.items() if pod.node}
     for key, pod in sim.state.pods.items():
         # The scheduler prices a card that the node has lost as a whole one.
-        host, tenant = sim.state.nodes.get(pod.node), auditor.books.tenants[key]
-        if isinstance(tenant.seat, Bind) and max(pod.cards, default=0) < host.card_count:
+        node, tenant = sim.state.nodes.get(pod.node), auditor.books.tenants[key]
+        if isinstance(tenant.seat, Bind) and max(pod.cards, default=0) < node.card_count:
             assert tenant.footprint.cost == pod.amounts, key
 
 

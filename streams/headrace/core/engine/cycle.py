@@ -64,7 +64,7 @@ class Trial:
 
     def placement_of(self, pod: PodState) -> NodePlacement:
         assert pod.node is not None, f"{pod.key} has no place"
-        return NodePlacement(self._allocations.nodes[pod.node], pod.grant, pod.volumes)
+        return NodePlacement(self._allocations.nodes[pod.node], pod.allocation, pod.volumes)
 
     def book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
         self._book(pod, placement, nominated)
@@ -95,8 +95,8 @@ class Trial:
         # By name: a missing node's row is given up with its last pod.
         self._allocations.book(
             pod,
-            self._allocations.host(placement.host.name),
-            placement.grant,
+            self._allocations.node(placement.node.name),
+            placement.allocation,
             placement.volumes,
             nominated,
         )
@@ -164,7 +164,7 @@ class GroupDraft:
                 Seat(
                     node=replacement.node,
                     cards=replacement.cards,
-                    portions=replacement.grant.portions,
+                    portions=replacement.allocation.portions,
                 )
                 if replacement and replacement.node
                 else None
@@ -183,8 +183,8 @@ def _placement(pod: PodState, node: str, backfill_for: str | None) -> Bind | Hol
         pod=pod.key,
         uid=pod.uid,
         node=node,
-        cards=pod.grant.cards,
-        portions=pod.grant.portions,
+        cards=pod.allocation.cards,
+        portions=pod.allocation.portions,
         backfill_for=backfill_for,
     )
 
@@ -356,11 +356,15 @@ class Cycle:
                     self.trial.release(pod)
                     # Now that it waits, it leaves the idle cards to those that need not.
                     other = allocate_devices(
-                        placement.host, pod.shape, self.state.policy, View.LATER
+                        placement.node, pod.shape, self.state.policy, View.LATER
                     )
-                    grant = other if isinstance(other, DeviceAllocation) else placement.grant
+                    allocation = (
+                        other if isinstance(other, DeviceAllocation) else placement.allocation
+                    )
                     self.trial.book(
-                        pod, NodePlacement(placement.host, grant, placement.volumes), nominated=True
+                        pod,
+                        NodePlacement(placement.node, allocation, placement.volumes),
+                        nominated=True,
                     )
 
     def groups(self) -> tuple[Group, ...]:

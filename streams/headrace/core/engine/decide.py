@@ -136,9 +136,9 @@ def partition_for_nominated(cycle: Cycle) -> None:
     for name in sorted(
         {pod.node for pod in cycle.nominated_pods() if pod.node and pod.shape.slices}
     ):
-        host = allocations.nodes[name]
-        idle = host.partitioning and host.partitioning.wanted is None
-        if host.node and idle and host.can_repartition and needs_repartition(host):
-            cards = geometry_for_nominated(host)
-            if cards and host.partitioning and cards != host.partitioning.present:
-                cycle.record_partition(Partition(node=name, uid=host.node.uid, cards=cards))
+        node = allocations.nodes[name]
+        idle = node.partitioning and node.partitioning.wanted is None
+        if node.object and idle and node.can_repartition and needs_repartition(node):
+            cards = geometry_for_nominated(node)
+            if cards and node.partitioning and cards != node.partitioning.present:
+                cycle.record_partition(Partition(node=name, uid=node.object.uid, cards=cards))

@@ -71,17 +71,17 @@ def large_enough(
 
 
 def keeps_domains(
-    state: ClusterState, job: Job, part: Part, hosts: Mapping[PodState, NodeState]
+    state: ClusterState, job: Job, part: Part, nodes: Mapping[PodState, NodeState]
 ) -> bool:
     """Whether these unplaced pods, on these nodes, would meet every required topology level."""
     if (rule := part.confinement) and rule.required_depth:
         of_row = state.columns.facts.labels.nested(rule.levels, rule.required_depth).of_row
         sets = [job.sets[leaf.name] for leaf in part.leaves()]
-        wanted = {int(of_row[host.row]) for pod, host in hosts.items() if job.set_of(pod) in sets}
+        wanted = {int(of_row[node.row]) for pod, node in nodes.items() if job.set_of(pod) in sets}
         occupied = set(of_row[_anchor_rows(state, job, part)].tolist()) - {UNLABELLED}
         if UNLABELLED in wanted or not (wanted <= occupied if occupied else len(wanted) <= 1):
             return False
-    return all(keeps_domains(state, job, child, hosts) for child in part.children)
+    return all(keeps_domains(state, job, child, nodes) for child in part.children)
 
 
 def _anchor_rows(state: ClusterState, job: Job, part: Part) -> list[int]:

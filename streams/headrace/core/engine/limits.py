@@ -75,10 +75,10 @@ class DecisionSize:
 
 
 def _step_bytes(pod: PodState) -> int:
-    names, grant = f"{pod.key}{pod.uid}{pod.node}".encode(), pod.grant
-    size_bytes = _STEP_BYTES + len(names) + _CARD_BYTES * len(grant.cards)
+    names, allocation = f"{pod.key}{pod.uid}{pod.node}".encode(), pod.allocation
+    size_bytes = _STEP_BYTES + len(names) + _CARD_BYTES * len(allocation.cards)
     size_bytes += _RULE_BYTES * pod.evicted
-    if pod.volumes or grant.portions:
-        details = *pod.volumes, *(grant.portions or ())
+    if pod.volumes or allocation.portions:
+        details = *pod.volumes, *(allocation.portions or ())
         return size_bytes + _STEP_BYTES + sum(len(each.encode()) + 1 for each in details)
     return size_bytes

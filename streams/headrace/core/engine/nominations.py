@@ -50,17 +50,17 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
         if cycle.state.now_ms >= pod.expires_ms:
             return True
         cycle.wake_at(pod.expires_ms)
-    host = cycle.trial.placement_of(pod).host
-    if not cycle.state.columns.facts.admission(pod.shape).passes[host.row]:
+    node = cycle.trial.placement_of(pod).node
+    if not cycle.state.columns.facts.admission(pod.shape).passes[node.row]:
         return True
-    return host.overpromised or not (_has_its_cards(host, pod) and keeps_its_promises(host))
+    return node.overpromised or not (_has_its_cards(node, pod) and keeps_its_promises(node))
 
 
-def _has_its_cards(host: NodeState, pod: PodState) -> bool:
-    if pod.shape.wants_gpus and host.node and host.node.gpu_problem:
+def _has_its_cards(node: NodeState, pod: PodState) -> bool:
+    if pod.shape.wants_gpus and node.object and node.object.gpu_problem:
         return False
-    cards = (portion.card for portion in pod.grant.portions or ())
-    return all(i is not None and i < host.card_count and not host.cards[i].fault for i in cards)
+    cards = (portion.card for portion in pod.allocation.portions or ())
+    return all(i is not None and i < node.card_count and not node.cards[i].fault for i in cards)
 
 
 def _bind_or_release(
@@ -85,10 +85,10 @@ def _start(
 ) -> bool:
     """Bind these pods, where their room is held or else wherever there is some."""
     trial = cycle.trial
-    hosts = [trial.placement_of(pod).host for pod in batch]
+    nodes = [trial.placement_of(pod).node for pod in batch]
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
-    clearing = all(any(pod.vacates for pod in host.pods.values()) for host in set(hosts))
-    if clearing and _plainly_waits(cycle, job, leaf, batch[0].shape, hosts):
+    clearing = all(any(pod.vacates for pod in node.pods.values()) for node in set(nodes))
+    if clearing and _plainly_waits(cycle, job, leaf, batch[0].shape, nodes):
         return False
     savepoint = trial.savepoint()
     for pod in batch:
@@ -96,7 +96,7 @@ def _start(
     allowed = not excess(leaf, cycle.charges.least_cost(batch), job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
     area = kept_nodes.outside(job) if kept_nodes else ANYWHERE
-    if allowed and (_place_on(cycle, job, batch, hosts, View.NOW) or placer.place(batch, area)):
+    if allowed and (_place_on(cycle, job, batch, nodes, View.NOW) or placer.place(batch, area)):
         # A replacement may still hold the place of a pod that the gang cannot start without.
         may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
         if may_start and cycle.record("allocate", job, released=batch, placed=batch):
@@ -104,7 +104,7 @@ def _start(
             return True
         trial.roll_back(savepoint)
         return False
-    possible = allowed and (clearing or _place_on(cycle, job, batch, hosts, View.LATER))
+    possible = allowed and (clearing or _place_on(cycle, job, batch, nodes, View.LATER))
     trial.roll_back(savepoint)
     if not possible:
         _give_up(cycle, job, batch)
@@ -112,37 +112,37 @@ def _start(
 
 
 def _plainly_waits(
-    cycle: Cycle, job: Job, leaf: QueueShares, shape: Shape, hosts: list[NodeState]
+    cycle: Cycle, job: Job, leaf: QueueShares, shape: Shape, nodes: list[NodeState]
 ) -> bool:
     """Whether a trial would neither start the job nor give it up. Most cycles need none."""
     for queue in leaf.path:
         within_quota = job.spec.preemptible or within(queue.non_preemptible, queue.deserved)
         if not (within_quota and within(queue.allocated, queue.limit)):
             return False
-    taken = all(_is_still_taken(host, shape) for host in hosts)
+    taken = all(_is_still_taken(node, shape) for node in nodes)
     return taken and not fits_any_node(cycle.state, shape, View.NOW)
 
 
-def _is_still_taken(host: NodeState, shape: Shape) -> bool:
+def _is_still_taken(node: NodeState, shape: Shape) -> bool:
     """Whether the pods that are on it today leave too little, whatever is held there."""
-    staying, leaving = host.staying, host.leaving
+    staying, leaving = node.staying, node.leaving
     gpu_milli = staying.gpu_milli + leaving.gpu_milli + shape.gpu_milli
     counted = bool(shape.card_count and shape.gpu_milli)
-    return (counted and gpu_milli > host.card_count * WHOLE_CARD_MILLI) or any(
+    return (counted and gpu_milli > node.card_count * WHOLE_CARD_MILLI) or any(
         staying.resources.get(name, 0) + leaving.resources.get(name, 0) + amount
-        > host.free(name, View.EMPTY)
+        > node.free(name, View.EMPTY)
         for name, amount in shape.requests
         if not shape.has_slice(name)
     )
 
 
-def _place_on(cycle: Cycle, job: Job, batch: Batch, hosts: list[NodeState], view: View) -> bool:
+def _place_on(cycle: Cycle, job: Job, batch: Batch, nodes: list[NodeState], view: View) -> bool:
     # The job's rules, or the nodes' labels, may have changed since the room was chosen.
-    if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, hosts, strict=True))):
+    if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, nodes, strict=True))):
         return False
     savepoint = cycle.trial.savepoint()
-    for pod, host in zip(batch, hosts, strict=True):
-        placement = placement_on(cycle.state, pod, host, view)
+    for pod, node in zip(batch, nodes, strict=True):
+        placement = placement_on(cycle.state, pod, node, view)
         if placement is None:
             break
         cycle.trial.book(pod, placement, nominated=view is View.LATER)

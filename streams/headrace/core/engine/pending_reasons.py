@@ -111,7 +111,7 @@ def _why_nobody_is_evicted(state: ClusterState) -> str | None:
 def _plain_pod(job: Job) -> PodState | None:
     """Its only pod, if that waits and has no reason of its own that another of its shape lacks."""
     pods = job.only_set
-    if pods and len(job.pods) == len(pods.pending) == 1 and pods.pending[0].setback is None:
+    if pods and len(job.pods) == len(pods.pending) == 1 and pods.pending[0].backoff is None:
         return pods.pending[0]
     return None
 
@@ -137,12 +137,12 @@ def _likeness(
 def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
     for pod in cycle.nominated_pods():
         if not pod.replaces:
-            host = cycle.trial.placement_of(pod).host
-            partitioning = host.partitioning if pod.shape.slices else None
+            node = cycle.trial.placement_of(pod).node
+            partitioning = node.partitioning if pod.shape.slices else None
             until = "the pods in its way have left"
-            if not host.leaving.resources and job_of(pod).nominated_count > 1:
+            if not node.leaving.resources and job_of(pod).nominated_count > 1:
                 until = "the rest of its gang can start"
-            if partitioning and (partitioning.wanted or needs_repartition(host)):
+            if partitioning and (partitioning.wanted or needs_repartition(node)):
                 until = "its GPUs have been partitioned anew"
             detail = f"Room is held for it on {pod.node}, until {until}"
             if not (pod.report and pod.report.verdict.detail == detail):
@@ -163,9 +163,9 @@ def _due_ms(state: ClusterState, pod: PodState, verdict: Verdict) -> int | None:
 
 def pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     """A reason that lies in this one pod, whatever becomes of the rest of its job."""
-    if pod.setback and pod.backing_off(cycle.state.now_ms):
-        cycle.wake_at(pod.setback.retry_ms)
-        detail = f"Binding to {pod.setback.node} failed: {pod.setback.cause}"
+    if pod.backoff and pod.backing_off(cycle.state.now_ms):
+        cycle.wake_at(pod.backoff.retry_ms)
+        detail = f"Binding to {pod.backoff.node} failed: {pod.backoff.cause}"
         return Verdict(reason="BindFailed", detail=detail)
     if job.strays and job.set_of(pod) is job.strays:
         named = f'"{pod.subgroup}", which is not one' if pod.subgroup else "none"

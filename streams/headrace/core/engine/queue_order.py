@@ -42,7 +42,7 @@ class _Fits(dict[Shape, bool]):
 
     def for_next_of(self, job_class: EquivalenceClass) -> bool:
         pods = job_class[0].only_set
-        if pods and pods.pending and pods.pending[0].setback is None:
+        if pods and pods.pending and pods.pending[0].backoff is None:
             return self[pods.pending[0].shape]
         return True
 

@@ -132,7 +132,7 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
     for borrower in state.job_index.backfilling.values():
         if borrower.backfill_for == job.spec.id:
             for pod in borrower.placed():
-                free[cycle.trial.placement_of(pod).host.row] += max(
+                free[cycle.trial.placement_of(pod).node.row] += max(
                     pod.shape.gpu_milli, pod.amounts[0]
                 )
     open_nodes = _best_domain(cycle, job, batch, free)

@@ -33,10 +33,10 @@ def stuck_note(cycle: Cycle, waiting: PodState) -> str | None:
         return None
     admitted = cycle.state.columns.facts.admission(waiting.shape).passes
     for pod in cycle.stuck:
-        host = cycle.trial.placement_of(pod).host
-        if admitted[host.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
+        node = cycle.trial.placement_of(pod).node
+        if admitted[node.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
             return (
-                f"Pod {pod.key} on {host.name} is still terminating long after its deadline, "
+                f"Pod {pod.key} on {node.name} is still terminating long after its deadline, "
                 "so its room is not counted on"
             )
     return None

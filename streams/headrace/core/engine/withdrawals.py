@@ -70,15 +70,15 @@ class Withdrawals:
 
 
 def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
-    hosts = {pod: _host(state, pod) for pod in job.pods.values() if pod.command}
-    faults = {pod: fault for pod in hosts if (fault := _bind_fault(state, pod))}
-    members = {pod: host for pod, host in hosts.items() if not pod.leaving}
-    if any(host.described_at > _decided_at(pod) for pod, host in members.items()):
+    nodes = {pod: _node(state, pod) for pod in job.pods.values() if pod.command}
+    faults = {pod: fault for pod in nodes if (fault := _bind_fault(state, pod))}
+    members = {pod: node for pod, node in nodes.items() if not pod.leaving}
+    if any(node.described_at > _decided_at(pod) for pod, node in members.items()):
         with _without(job, members):
             if not keeps_domains(state, job, job.spec.layout, members):
                 cause = "the nodes of its job are no longer in one topology domain"
-                return dict.fromkeys(hosts, cause) | faults
-    failed = [*faults, *(pod for pod in job.pods.values() if pod.setback and pod.node is None)]
+                return dict.fromkeys(nodes, cause) | faults
+    failed = [*faults, *(pod for pod in job.pods.values() if pod.backoff and pod.node is None)]
     # Once part of a gang is bound, binding all that can be is its best chance of becoming whole.
     is_unbound = job.placed_count - job.nominated_count == len(members)
     # A leader that starts alone is below the minimum as soon as its workers exist.
@@ -86,7 +86,7 @@ def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
         with _without(job, faults):
             if not job.can_run:
                 lost = min((pod.key for pod in failed), default="a pod that has gone")
-                return dict.fromkeys(hosts, f"its gang cannot start without {lost}") | faults
+                return dict.fromkeys(nodes, f"its gang cannot start without {lost}") | faults
     return faults
 
 
@@ -101,64 +101,66 @@ def _without(job: Job, pods: Iterable[PodState]) -> Iterator[None]:
 
 def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
     """What has become of its node."""
-    host, command = _host(state, pod), pod.command
+    node, command = _node(state, pod), pod.command
     assert command is not None
-    if host.node is None:
+    if node.object is None:
         fault: str | None = "is gone"
-    elif command.node_uid not in (None, host.node.uid):
+    elif command.node_uid not in (None, node.object.uid):
         fault = "was replaced by another of that name"
-    elif max(host.updated_at, host.described_at) <= _decided_at(pod):
+    elif max(node.updated_at, node.described_at) <= _decided_at(pod):
         return None
     else:
         admission = state.columns.facts.admission(pod.shape).checks
         fault = (
-            _closure(host, admission)
-            or _card_fault(host, pod, command)
-            or _room_fault(state, host, pod)
+            _closure(node, admission)
+            or _card_fault(node, pod, command)
+            or _room_fault(state, node, pod)
         )
-    return fault and f"the node {host.name} {fault}"
+    return fault and f"the node {node.name} {fault}"
 
 
-def _closure(host: NodeState, checks: Iterable[Check]) -> str | None:
+def _closure(node: NodeState, checks: Iterable[Check]) -> str | None:
     for check in checks:
-        if not check.passes[host.row]:
+        if not check.passes[node.row]:
             fault = _CLOSURES.get(check.constraint, "no longer has the labels that the pod needs")
             return f"{fault} ({check.subject})" if check.subject else fault
     return None
 
 
-def _card_fault(host: NodeState, pod: PodState, command: BindPod) -> str | None:
+def _card_fault(node: NodeState, pod: PodState, command: BindPod) -> str | None:
     shape = pod.shape
-    if shape.wants_gpus and host.node and host.node.gpu_problem:
-        return f"has GPUs that cannot be read: {host.node.gpu_problem}"
-    if shape.card_count and host.unreserved:
+    if shape.wants_gpus and node.object and node.object.gpu_problem:
+        return f"has GPUs that cannot be read: {node.object.gpu_problem}"
+    if shape.card_count and node.unreserved:
         return "has a shared card that has lost its reservation pod"
     # The agent is told which cards, so no others will do.
     if command.portions and (
         pod.cards != command.cards
-        or any(index >= host.card_count or host.cards[index].fault for index in pod.cards)
+        or any(index >= node.card_count or node.cards[index].fault for index in pod.cards)
     ):
         return "has lost a card that the pod was given"
-    is_served = not shape.card_count or serves(host.dialect, shape)
-    if not is_served or delivery(host, pod)[0] != command.dialect:
+    is_served = not shape.card_count or serves(node.dialect, shape)
+    if not is_served or delivery(node, pod)[0] != command.dialect:
         return "now offers its GPUs in another way"
     return None
 
 
-def _room_fault(state: ClusterState, host: NodeState, pod: PodState) -> str | None:
-    allocations, shape, grant = state.allocations, pod.shape, pod.grant
+def _room_fault(state: ClusterState, node: NodeState, pod: PodState) -> str | None:
+    allocations, shape, allocation = state.allocations, pod.shape, pod.allocation
     with ExitStack() as undo:
         # Room that is only held gives way to a bind.
-        for each in (pod, *(other for other in host.pods.values() if other.nominated)):
-            undo.callback(allocations.book, each, host, each.grant, each.volumes, each.nominated)
+        for each in (pod, *(other for other in node.pods.values() if other.nominated)):
+            undo.callback(
+                allocations.book, each, node, each.allocation, each.volumes, each.nominated
+            )
             allocations.release(each)
-        if host.partitioning and host.partitioning.wanted:
+        if node.partitioning and node.partitioning.wanted:
             # A later partition waits for this bind, and keeps its slices.
-            undo.callback(setattr, host, "partitioning", host.partitioning)
-            host.partitioning = replace(host.partitioning, wanted=None)
-        if not host.can_fit(shape, grant, View.NOW):
+            undo.callback(setattr, node, "partitioning", node.partitioning)
+            node.partitioning = replace(node.partitioning, wanted=None)
+        if not node.can_fit(shape, allocation, View.NOW):
             return "no longer has room for the pod"
-        return _closure(host, _lasting_checks(state, pod))
+        return _closure(node, _lasting_checks(state, pod))
 
 
 def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
@@ -234,7 +236,7 @@ def _is_lost(job: Job) -> bool:
 def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> bool:
     """Whether the pods that wait for these evictions still have places on their nodes."""
     state, trial = cycle.state, cycle.trial
-    holds = {each for pod in kept for each in _host(state, pod).pods.values() if each.nominated}
+    holds = {each for pod in kept for each in _node(state, pod).pods.values() if each.nominated}
     waits = gainer is not None and gainer.nominated_count > 0
     if gainer and waits:
         repels = any(pod.shape.imposed for pod in kept)
@@ -243,19 +245,19 @@ def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> b
         )
     cycle.effort += len(holds)
     # A job that came to wait for room that was being vacated anyway has no right to an eviction.
-    hosts = {
-        pod: _host(state, pod) for pod in sorted(holds, key=pod_order) if waits or pod.is_preemptor
+    nodes = {
+        pod: _node(state, pod) for pod in sorted(holds, key=pod_order) if waits or pod.is_preemptor
     }
     for pod in holds:
         trial.release(pod)
-    for pod, host in hosts.items():
-        if (placement := placement_on(state, pod, host, View.LATER)) is None:
+    for pod, node in nodes.items():
+        if (placement := placement_on(state, pod, node, View.LATER)) is None:
             return False
         trial.book(pod, placement, nominated=True)
     return True
 
 
-def _host(state: ClusterState, pod: PodState) -> NodeState:
+def _node(state: ClusterState, pod: PodState) -> NodeState:
     assert pod.node is not None, f"{pod.key} has no place"
     return state.nodes[pod.node]
 

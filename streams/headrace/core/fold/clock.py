@@ -86,11 +86,11 @@ def _move_times(state: ClusterState, move: Move) -> None:
         job.updated_at = state.chain.offset
     for pod in (state.pods | state.replacements).values():
         _move_pod(pod, move)
-    for host in state.nodes.values():
-        if partitioning := host.partitioning:
+    for node in state.nodes.values():
+        if partitioning := node.partitioning:
             _move_fields(partitioning, move, "report_due_ms")
             partitioning.wanted = partitioning.wanted and _moved_command(partitioning.wanted, move)
-            partitioning.setback = _moved_setback(partitioning.setback, move)
+            partitioning.backoff = _moved_backoff(partitioning.backoff, move)
     state.allocations.changed_nodes.note_all()
 
 
@@ -98,8 +98,8 @@ def _move_pod(pod: PodState, move: Move) -> None:
     _move_fields(pod, move, "expires_ms", "deletion_ms")
     pod.command = pod.command and _moved_command(pod.command, move)
     pod.eviction = pod.eviction and _moved_command(pod.eviction, move)
-    pod.setback = _moved_setback(pod.setback, move)
-    pod.eviction_backoff = _moved_setback(pod.eviction_backoff, move)
+    pod.backoff = _moved_backoff(pod.backoff, move)
+    pod.eviction_backoff = _moved_backoff(pod.eviction_backoff, move)
     pod.report = pod.report and replace(pod.report, time_ms=move(pod.report.time_ms))
 
 
@@ -113,5 +113,5 @@ def _moved_command(command: Expiring, move: Move) -> Expiring:
     return command.model_copy(update={"expires_ms": move(command.expires_ms)})
 
 
-def _moved_setback(setback: Backoff | None, move: Move) -> Backoff | None:
-    return setback and replace(setback, retry_ms=move(setback.retry_ms))
+def _moved_backoff(backoff: Backoff | None, move: Move) -> Backoff | None:
+    return backoff and replace(backoff, retry_ms=move(backoff.retry_ms))

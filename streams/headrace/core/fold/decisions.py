@@ -68,10 +68,10 @@ def _carry_out(state: ClusterState, group: Group, ids: Iterator[CommandId]) -> I
             case "evict":
                 yield _evict(state, pod, step, group, next(ids))
             case "hold":
-                host = state.nodes[step.node]
+                node = state.nodes[step.node]
                 with state.editing(pod):
                     state.allocations.book(
-                        pod, host, devices_at(host, pod.shape, step), nominated=True
+                        pod, node, devices_at(node, pod.shape, step), nominated=True
                     )
                     pod.is_preemptor = group.action != "allocate" and _job_id(pod) == group.job
                     _note_backfill(pod, step)
@@ -91,10 +91,10 @@ def _release(state: ClusterState, pod: PodState) -> None:
 
 
 def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: CommandId) -> BindPod:
-    host = state.nodes[bind.node]
+    node = state.nodes[bind.node]
     with state.editing(pod):
-        state.allocations.book(pod, host, devices_at(host, pod.shape, bind), bind.volumes or ())
-        dialect, portions = delivery(host, pod)
+        state.allocations.book(pod, node, devices_at(node, pod.shape, bind), bind.volumes or ())
+        dialect, portions = delivery(node, pod)
         _note_backfill(pod, bind)
         if (
             pod.job
@@ -108,7 +108,7 @@ def _reserve(state: ClusterState, pod: PodState, bind: Bind, command_id: Command
             uid=pod.uid,
             resource_version=pod.resource_version,
             node=bind.node,
-            node_uid=host.node.uid if host.node and state.chain.format >= 2 else None,
+            node_uid=node.object.uid if node.object and state.chain.format >= 2 else None,
             offset=state.chain.offset if state.chain.format >= 2 else None,
             cards=bind.cards,
             dialect=dialect,

@@ -8,40 +8,40 @@ from headrace.core.state import ClusterState
 from headrace_schemas.objects import Node
 
 
-def describe(state: ClusterState, name: str, node: Node | None) -> None:
+def describe(state: ClusterState, name: str, described: Node | None) -> None:
     allocations = state.allocations
-    host, charges_revision = allocations.host(name), allocations.charges.revision
-    before, cards = host.node, _identity_of_cards(host)
-    allocations.describe(name, node)
-    partitions.note_description(state, host, before)
-    if node:
-        host.described_at = host.updated_at = state.chain.offset
-        if host.pods and cards != _identity_of_cards(host):
-            _infer_devices_again(state, host, was_plain=before is None or before.dialect is None)
+    node, charges_revision = allocations.node(name), allocations.charges.revision
+    before, cards = node.object, _identity_of_cards(node)
+    allocations.describe(name, described)
+    partitions.note_description(state, node, before)
+    if described:
+        node.described_at = node.updated_at = state.chain.offset
+        if node.pods and cards != _identity_of_cards(node):
+            _infer_devices_again(state, node, was_plain=before is None or before.dialect is None)
     if charges_revision != allocations.charges.revision:
         _estimate_again(state)
 
 
-def _identity_of_cards(host: NodeState) -> object:
-    return host.rates, [card.id for card in host.cards]
+def _identity_of_cards(node: NodeState) -> object:
+    return node.rates, [card.id for card in node.cards]
 
 
-def _infer_devices_again(state: ClusterState, host: NodeState, was_plain: bool) -> None:
+def _infer_devices_again(state: ClusterState, node: NodeState, was_plain: bool) -> None:
     """Those that say where they are go first, and the rest are guessed around them."""
 
     def is_guessed(pod: PodState) -> bool:
-        return not (pod.portions or pod.grant.portions or pod.nominated or is_pinned(pod))
+        return not (pod.portions or pod.allocation.portions or pod.nominated or is_pinned(pod))
 
-    unaffected = was_plain and host.dialect is None
-    for pod in sorted(host.pods.values(), key=lambda pod: (is_guessed(pod), pod.key)):
+    unaffected = was_plain and node.dialect is None
+    for pod in sorted(node.pods.values(), key=lambda pod: (is_guessed(pod), pod.key)):
         if pod.shape.wants_gpus and not (unaffected and pod.shape.is_simple):
             with state.editing(pod):
-                before, volumes, nominated = pod.grant, pod.volumes, pod.nominated
+                before, volumes, nominated = pod.allocation, pod.volumes, pod.nominated
                 if is_guessed(pod) and pod.shape.card_mib:
                     before = before._replace(cards=())
                 state.allocations.release(pod)
                 state.allocations.book(
-                    pod, host, infer_devices(host, pod, state.policy, before), volumes, nominated
+                    pod, node, infer_devices(node, pod, state.policy, before), volumes, nominated
                 )
 
 

@@ -74,7 +74,7 @@ def _uid(state: ClusterState, kind: Kind, key: str) -> str | None:
     if kind == "Pod":
         return state.pods[key].uid if key in state.pods else None
     item = _store(state, kind).get(key)
-    return getattr(getattr(item, "node", None) if kind == "Node" else item, "uid", None)
+    return getattr(getattr(item, "object", None) if kind == "Node" else item, "uid", None)
 
 
 def _remove(state: ClusterState, kind: Kind, key: str) -> None:

@@ -20,7 +20,7 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
         return
     match outcome.type:
         case "BindSucceeded":
-            pod.command = pod.setback = None
+            pod.command = pod.backoff = None
             restores.note_success(state, pod)
             state.touch(pod)
         case "EvictionSucceeded":
@@ -39,7 +39,7 @@ def apply(state: ClusterState, outcome: Outcome, time_ms: int) -> None:
 
 
 def _unbind(state: ClusterState, pod: PodState, cause: str, time_ms: int) -> None:
-    pod.setback = next_backoff(pod.setback, pod.node or "", cause, time_ms, FIRST_BIND_RETRY_MS)
+    pod.backoff = next_backoff(pod.backoff, pod.node or "", cause, time_ms, FIRST_BIND_RETRY_MS)
     pod.command = None
     state.allocations.release(pod)
 

@@ -45,7 +45,7 @@ def _update(
         pod.portions = seen.portions
     if seen.node is not None or seen.phase in FINISHED:
         state.revision += pod.command is not None and state.heeds_open_commands
-        pod.command = pod.setback = None
+        pod.command = pod.backoff = None
     pod.resource_version = seen.resource_version
     pod.started_ms = clock.start_of(state, seen, pod.started_ms)
     pod.described_at = state.chain.offset
@@ -99,12 +99,12 @@ def remove(state: ClusterState, pod: PodState) -> None:
 def change_hands(state: ClusterState, pod: PodState) -> None:
     """The scheduler names have changed, and the pod is now ours, or no longer."""
     with state.editing(pod):
-        node, grant, volumes, nominated = pod.node, pod.grant, pod.volumes, pod.nominated
+        node, allocation, volumes, nominated = pod.node, pod.allocation, pod.volumes, pod.nominated
         if node is not None:
             state.allocations.release(pod)
         pod.ours = not pod.ours
         if node is not None and not nominated:
-            state.allocations.book(pod, state.allocations.host(node), grant, volumes)
+            state.allocations.book(pod, state.allocations.node(node), allocation, volumes)
     state.regroup(pod)
     replacements.dismiss(state, pod)
 
@@ -134,9 +134,9 @@ def _admit(state: ClusterState, key: str, seen: Pod, shape: Shape, membership: M
     if seen.deletion_ms is not None:
         _note_deadline(state, pod, seen, seen.deletion_ms)
     if seen.node is not None and not pod.finished:
-        host = state.allocations.host(seen.node)
-        state.allocations.book(pod, host, infer_devices(host, pod, state.policy))
-        partitions.note_arrival(host, pod)
+        node = state.allocations.node(seen.node)
+        state.allocations.book(pod, node, infer_devices(node, pod, state.policy))
+        partitions.note_arrival(node, pod)
     state.add_pod(pod)
     if pod.portions:
         _make_way(state, pod)
@@ -167,11 +167,13 @@ def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:
 def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, renamed: bool) -> None:
     nominated = pod.nominated and seen.node is None and shape is pod.shape and not seen.terminating
     # A stale "pending" never undoes a reservation.
-    node = seen.node or (pod.node if nominated or not pod.nominated else None)
+    node_name = seen.node or (pod.node if nominated or not pod.nominated else None)
     keeps_devices = (
-        node == pod.node and nominated == pod.nominated and shape.gpu_needs == pod.shape.gpu_needs
+        node_name == pod.node
+        and nominated == pod.nominated
+        and shape.gpu_needs == pod.shape.gpu_needs
     )
-    grant, volumes = pod.grant, pod.volumes
+    allocation, volumes = pod.allocation, pod.volumes
     if seen.phase in FINISHED:
         learning.note_departure(state, pod)
         partitions.note_departure(state, pod)
@@ -180,32 +182,32 @@ def _redescribe(state: ClusterState, pod: PodState, seen: Pod, shape: Shape, ren
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority
     pod.phase, pod.terminating = seen.phase, seen.terminating
     pod.amounts = state.allocations.charges.estimate(shape)
-    if node is not None and not pod.finished:
-        host = state.allocations.host(node)
+    if node_name is not None and not pod.finished:
+        node = state.allocations.node(node_name)
         if not keeps_devices:
-            grant, volumes = NO_DEVICES, ()
+            allocation, volumes = NO_DEVICES, ()
         if renamed or not keeps_devices:
-            grant = infer_devices(host, pod, state.policy, grant)
-        state.allocations.book(pod, host, grant, volumes, nominated)
+            allocation = infer_devices(node, pod, state.policy, allocation)
+        state.allocations.book(pod, node, allocation, volumes, nominated)
 
 
 def _infer_devices_again(state: ClusterState, pod: PodState) -> bool:
     """Return whether it has other GPUs now. Our own annotations, coming back, change nothing."""
     assert pod.node is not None
-    node, before, volumes = pod.node, pod.grant, pod.volumes
+    node_name, before, volumes = pod.node, pod.allocation, pod.volumes
     state.allocations.release(pod)
-    host = state.allocations.host(node)
-    state.allocations.book(pod, host, infer_devices(host, pod, state.policy, before), volumes)
-    return pod.grant._replace(portions=None) != before._replace(portions=None)
+    node = state.allocations.node(node_name)
+    state.allocations.book(pod, node, infer_devices(node, pod, state.policy, before), volumes)
+    return pod.allocation._replace(portions=None) != before._replace(portions=None)
 
 
 def _make_way(state: ClusterState, pod: PodState) -> None:
     """The pod names its cards, so those that were only guessed to be on them are elsewhere."""
     if not (pod.portions and pod.node and is_pinned(pod)):
         return
-    host, cards = state.nodes[pod.node], set(pod.cards)
+    node, cards = state.nodes[pod.node], set(pod.cards)
     others = (
-        each for _, each in sorted(host.pods.items()) if not (each.nominated or is_pinned(each))
+        each for _, each in sorted(node.pods.items()) if not (each.nominated or is_pinned(each))
     )
     intruders = [each for each in others if not cards.isdisjoint(each.cards)]
     # Those that share a card under one name find each other again only if all of them move.
@@ -213,7 +215,7 @@ def _make_way(state: ClusterState, pod: PodState) -> None:
         with state.editing(each):
             volumes = each.volumes
             state.allocations.release(each)
-            state.allocations.book(each, host, NO_DEVICES, volumes)
+            state.allocations.book(each, node, NO_DEVICES, volumes)
     for each in intruders:
         with state.editing(each):
             _infer_devices_again(state, each)

@@ -46,10 +46,10 @@ def _try(state: ClusterState, step: Step, basis_offset: int, undo: ExitStack) ->
     allocations, pod = state.allocations, subject(state, step)
     if step.step == "release":
         if pod and pod.nominated and pod.node:
-            node, grant = pod.node, pod.grant
+            node, allocation = pod.node, pod.allocation
             allocations.release(pod)
             undo.callback(
-                lambda: allocations.book(pod, allocations.host(node), grant, nominated=True)
+                lambda: allocations.book(pod, allocations.node(node), allocation, nominated=True)
             )
         return True
     if pod is None:
@@ -80,8 +80,11 @@ def _try_placement(
 def _fit_at(
     state: ClusterState, pod: PodState, seat: Seat, basis: int
 ) -> tuple[NodeState, DeviceAllocation] | None:
-    host = state.nodes.get(seat.node)
-    if host is None or host.node is None or host.described_at > basis:
+    node = state.nodes.get(seat.node)
+    if node is None or node.object is None or node.described_at > basis:
         return None
-    grant, view = devices_at(host, pod.shape, seat), View.NOW if type(seat) is Bind else View.LATER
-    return (host, grant) if host.can_fit(pod.shape, grant, view) else None
+    allocation, view = (
+        devices_at(node, pod.shape, seat),
+        View.NOW if type(seat) is Bind else View.LATER,
+    )
+    return (node, allocation) if node.can_fit(pod.shape, allocation, view) else None

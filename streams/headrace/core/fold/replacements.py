@@ -10,8 +10,8 @@ REPLACEMENT_WAIT_MS = 60_000
 
 
 def appoint(state: ClusterState, moved: PodState, seat: Seat) -> None:
-    replacement, host = moved.replacement(), state.nodes[seat.node]
-    state.allocations.book(replacement, host, devices_at(host, moved.shape, seat), nominated=True)
+    replacement, node = moved.replacement(), state.nodes[seat.node]
+    state.allocations.book(replacement, node, devices_at(node, moved.shape, seat), nominated=True)
     state.add_pod(replacement)
 
 
@@ -34,10 +34,10 @@ def hand_over(state: ClusterState, pod: PodState) -> None:
     ]
     if keys:
         replacement = state.replacements[min(keys)]
-        node, grant, job = replacement.node, replacement.grant, replacement.job
+        node, allocation, job = replacement.node, replacement.allocation, replacement.job
         assert node is not None
         with state.editing(pod):
-            state.allocations.book(pod, state.nodes[node], grant, nominated=True)
+            state.allocations.book(pod, state.nodes[node], allocation, nominated=True)
             pod.is_preemptor = True
             if job and pod.job:
                 pod.job.backfill_for = job.backfill_for

@@ -13,18 +13,18 @@ def note_verification(state: ClusterState, pod: PodState, unverified: bool) -> N
         _infer_devices_afresh(state, pod.node, pod)
 
 
-def review(state: ClusterState, node: str | None, changed: PodState) -> None:
+def review(state: ClusterState, node_name: str | None, changed: PodState) -> None:
     """Call after a pod of this node has come, changed or gone."""
-    host = state.nodes.get(node) if node and changed.portions else None
-    if host is None or not (host.unreserved or _is_tied_to_a_reservation(changed)):
+    node = state.nodes.get(node_name) if node_name and changed.portions else None
+    if node is None or not (node.unreserved or _is_tied_to_a_reservation(changed)):
         return
-    waiting = (key for key, pod in host.pods.items() if pod.unverified and not pod.cards)
-    for pod in [host.pods[key] for key in sorted(waiting)]:
-        if is_backed(host, pod):
-            _infer_devices_afresh(state, host.name, pod)
-    if host.unreserved != lacks_reservation(host):
-        host.unreserved = not host.unreserved
-        state.allocations.changed_nodes.note(host.row)
+    waiting = (key for key, pod in node.pods.items() if pod.unverified and not pod.cards)
+    for pod in [node.pods[key] for key in sorted(waiting)]:
+        if is_backed(node, pod):
+            _infer_devices_afresh(state, node.name, pod)
+    if node.unreserved != lacks_reservation(node):
+        node.unreserved = not node.unreserved
+        state.allocations.changed_nodes.note(node.row)
         state.revision += state.chain.format >= 2
 
 
@@ -32,10 +32,10 @@ def _is_tied_to_a_reservation(pod: PodState) -> bool:
     return pod.shape.is_placeholder or any(each.reservation for each in pod.portions or ())
 
 
-def _infer_devices_afresh(state: ClusterState, node: str, pod: PodState) -> None:
+def _infer_devices_afresh(state: ClusterState, node_name: str, pod: PodState) -> None:
     with state.editing(pod):
         volumes = pod.volumes
         state.allocations.release(pod)
-        host = state.allocations.host(node)
-        state.allocations.book(pod, host, infer_devices(host, pod, state.policy), volumes)
+        node = state.allocations.node(node_name)
+        state.allocations.book(pod, node, infer_devices(node, pod, state.policy), volumes)
     state.revision += 1

@@ -67,44 +67,51 @@ class Allocations:
         self._spare_rows: list[int] = []
         self._grow()
 
-    def describe(self, name: str, node: Node | None) -> NodeState:
+    def describe(self, name: str, described: Node | None) -> NodeState:
         """Set or, with None, remove a node's description. Its pods go on holding their room."""
-        host = self.host(name)
-        before, was, rates = host.shareable(), host.node, host.rates
-        host.describe(node)
+        node = self.node(name)
+        before, was, rates = node.shareable(), node.object, node.rates
+        node.describe(described)
         # In this order, so that rates that stay are never seen to go.
-        if node:
-            self.charges.count(host.rates, +1)
+        if described:
+            self.charges.count(node.rates, +1)
         if was:
             self.charges.count(rates, -1)
-        self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
+        self.shareable = plus(plus(self.shareable, before, -1), node.shareable())
         self.node_revision += 1
-        self._changed(host)
-        return host
+        self._changed(node)
+        return node
 
-    def host(self, name: str) -> NodeState:
-        host = self.nodes.get(name)
-        if host is None:
+    def node(self, name: str) -> NodeState:
+        node = self.nodes.get(name)
+        if node is None:
             if not self._spare_rows:
                 self._grow()
-            host = self.nodes[name] = self.rows[self._spare_rows.pop()]
-            host.name = name
-        return host
+            node = self.nodes[name] = self.rows[self._spare_rows.pop()]
+            node.name = name
+        return node
 
     def book(
         self,
         pod: PodState,
-        host: NodeState,
-        grant: DeviceAllocation,
+        node: NodeState,
+        allocation: DeviceAllocation,
         volumes: tuple[VolumeBinding, ...] = (),
         nominated: bool = False,
     ) -> None:
         assert pod.node is None, f"{pod.key} is booked twice"
-        pod.node, pod.grant, pod.volumes, pod.nominated = host.name, grant, volumes, nominated
+        pod.node, pod.allocation, pod.volumes, pod.nominated = (
+            node.name,
+            allocation,
+            volumes,
+            nominated,
+        )
         bulk = pod.shape.bulk
-        pod.amounts = bulk if grant.charge == bulk[0] else (grant.charge, bulk[1], bulk[2])
-        host.pods[pod.key] = pod
-        self._charge(pod, host, +1)
+        pod.amounts = (
+            bulk if allocation.charge == bulk[0] else (allocation.charge, bulk[1], bulk[2])
+        )
+        node.pods[pod.key] = pod
+        self._charge(pod, node, +1)
         if pod.terminating:
             self.terminating[pod.key] = pod
         if not pod.ours and pod.priority < 0:
@@ -114,8 +121,8 @@ class Allocations:
 
     def release(self, pod: PodState) -> NodeState:
         assert pod.node is not None, f"{pod.key} holds nothing"
-        host = self.nodes[pod.node]
-        del host.pods[pod.key]
+        node = self.nodes[pod.node]
+        del node.pods[pod.key]
         self.terminating.pop(pod.key, None)
         self.foreign_victims.pop(pod.key, None)
         if uses := pod.shape.needs.claims:
@@ -123,49 +130,49 @@ class Allocations:
                 del self.claim_users[claim][pod.key]
                 if not self.claim_users[claim]:
                     del self.claim_users[claim]
-        self._charge(pod, host, -1)
-        pod.node, pod.grant, pod.volumes, pod.nominated = None, NO_DEVICES, (), False
+        self._charge(pod, node, -1)
+        pod.node, pod.allocation, pod.volumes, pod.nominated = None, NO_DEVICES, (), False
         pod.amounts = self.charges.estimate(pod.shape)
-        return host
+        return node
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
         assert pod.node is not None, f"{pod.key} holds nothing"
-        host = self.nodes[pod.node]
-        self._charge(pod, host, -1)
+        node = self.nodes[pod.node]
+        self._charge(pod, node, -1)
         pod.evicted = evicted
-        self._charge(pod, host, +1)
+        self._charge(pod, node, +1)
 
     def set_stuck(self, pod: PodState, stuck: bool) -> None:
-        host = self.nodes[pod.node or ""]
-        self._charge(pod, host, -1)
+        node = self.nodes[pod.node or ""]
+        self._charge(pod, node, -1)
         pod.stuck = stuck
-        self._charge(pod, host, +1)
+        self._charge(pod, node, +1)
 
-    def _charge(self, pod: PodState, host: NodeState, sign: int) -> None:
+    def _charge(self, pod: PodState, node: NodeState, sign: int) -> None:
         # A reservation pod goes by itself, once the fractions on its card have.
         leaves = (pod.terminating or pod.evicted or pod.shape.is_placeholder) and not pod.stuck
-        usage = host.nominated if pod.nominated else host.leaving if leaves else host.staying
-        usage.charge(pod.shape, pod.grant, sign)
+        usage = node.nominated if pod.nominated else node.leaving if leaves else node.staying
+        usage.charge(pod.shape, pod.allocation, sign)
         self.leaving += sign * leaves
-        if pod.grant.charge % WHOLE_CARD_MILLI:
+        if pod.allocation.charge % WHOLE_CARD_MILLI:
             self.sharing += sign
         if not pod.ours:
-            before, host.foreign = host.shareable(), plus(host.foreign, pod.amounts, sign)
-            self.shareable = plus(plus(self.shareable, before, -1), host.shareable())
+            before, node.foreign = node.shareable(), plus(node.foreign, pod.amounts, sign)
+            self.shareable = plus(plus(self.shareable, before, -1), node.shareable())
         for term in pod.shape.imposed:
             tally(self.imposed, term, sign)
         for binding in pod.volumes:
             if binding.volume is not None:
                 tally(self.kept_volumes, binding.volume, sign)
-        self._changed(host)
+        self._changed(node)
 
-    def _changed(self, host: NodeState) -> None:
-        self.changed_nodes.note(host.row)
-        host.rooms.clear()
-        if host.node is None and not host.pods:
-            del self.nodes[host.name]
-            self.rows[host.row] = NodeState(host.row)
-            self._spare_rows.append(host.row)
+    def _changed(self, node: NodeState) -> None:
+        self.changed_nodes.note(node.row)
+        node.available_in.clear()
+        if node.object is None and not node.pods:
+            del self.nodes[node.name]
+            self.rows[node.row] = NodeState(node.row)
+            self._spare_rows.append(node.row)
 
     def _grow(self) -> None:
         block = range(len(self.rows), len(self.rows) + ROWS_PER_BLOCK)

@@ -30,7 +30,7 @@ class Usage:
     loads: dict[int, Load] = field(default_factory=dict)
     """By card, of the pods that are not counted in thousandths."""
 
-    def charge(self, shape: Shape, grant: DeviceAllocation, sign: int) -> None:
+    def charge(self, shape: Shape, allocation: DeviceAllocation, sign: int) -> None:
         resources = self.resources
         # `tally`, written out, since this is the fold's innermost loop.
         for resource, amount in shape.requests:
@@ -40,12 +40,12 @@ class Usage:
                 del resources[resource]
         for each in shape.slices:
             tally(self.slices, each.resource, sign * each.count)
-        if not grant.loads:
-            for index in grant.cards:
-                tally(self.card_milli, index, sign * grant.milli)
-            self.gpu_milli += sign * grant.milli * len(grant.cards)
+        if not allocation.loads:
+            for index in allocation.cards:
+                tally(self.card_milli, index, sign * allocation.milli)
+            self.gpu_milli += sign * allocation.milli * len(allocation.cards)
             return
-        for index, load in zip(grant.cards, grant.loads, strict=True):
+        for index, load in zip(allocation.cards, allocation.loads, strict=True):
             self.loads[index] = left = self.loads.get(index, NO_LOAD).plus(load, sign)
             if left == NO_LOAD:
                 del self.loads[index]
@@ -85,7 +85,7 @@ _MOST_MILLI = MAX_CARDS_PER_NODE * WHOLE_CARD_MILLI
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class NodeResources:
-    node: Node | None = None
+    object: Node | None = None
     """None in a spare row, and while pods name a node that is not there."""
     cards: tuple[Card, ...] = ()
     other_gpus: tuple[tuple[str, int], ...] = ()
@@ -101,7 +101,7 @@ class NodeResources:
     leaving: Usage = field(default_factory=Usage)
     nominated: Usage = field(default_factory=Usage)
     """Promised. It may overlap `leaving`, whose place it takes."""
-    rooms: dict[View, FreeAmounts] = field(default_factory=dict)
+    available_in: dict[View, FreeAmounts] = field(default_factory=dict)
     """A cache, which the ledger empties at every change."""
 
     @property
@@ -109,9 +109,9 @@ class NodeResources:
         return len(self.cards)
 
     def free(self, resource: str, view: View) -> int:
-        if self.node is None:
+        if self.object is None:
             return 0
-        return max(0, self.node.allocatable.get(resource, 0) - self._used(resource, view))
+        return max(0, self.object.allocatable.get(resource, 0) - self._used(resource, view))
 
     def free_slices(self, resource: str, view: View) -> int:
         """Of those that are there, on a node that is partitioned on demand."""
@@ -122,24 +122,26 @@ class NodeResources:
         """If not, a pod's slot leaves one for a reservation pod on each card."""
         return bool(self.cards) and self.free(POD_SLOTS, view) <= len(self.cards)
 
-    def room(self, view: View) -> FreeAmounts:
-        return self.rooms.get(view) or self.rooms.setdefault(view, self._room(view))
+    def available(self, view: View) -> FreeAmounts:
+        return self.available_in.get(view) or self.available_in.setdefault(
+            view, self._available(view)
+        )
 
     def free_gpu_milli(self, view: View) -> int:
-        return self.room(view).gpu_milli
+        return self.available(view).gpu_milli
 
     def has_gpus_in_all(self, shape: Shape, view: View) -> bool:
         # Memory is counted exactly on each card, but that cannot tell which one the node has lost.
         unsure = shape.card_mib and self._lost_cards(view)
         needed = shape.card_count * WHOLE_CARD_MILLI if unsure else shape.gpu_milli
-        return needed <= self.room(view).cards_milli
+        return needed <= self.available(view).cards_milli
 
     def free_amounts(self, view: View) -> Resources:
         return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
 
     def free_per_card(self, view: View) -> list[int]:
         """In thousandths. Only a card that nobody has any part of has all of them."""
-        return self.room(view).per_card
+        return self.available(view).per_card
 
     def free_mib_per_card(self, view: View) -> list[int]:
         return [self._free_mib(index, view) for index in range(len(self.cards))]
@@ -154,9 +156,9 @@ class NodeResources:
             staying.get(i, NO_LOAD).plus(leaving.get(i, NO_LOAD)) for i in range(self.card_count)
         ]
 
-    def _room(self, view: View) -> FreeAmounts:
+    def _available(self, view: View) -> FreeAmounts:
         staying, leaving, nominated = self._counted(view)
-        allocatable, count = self.node.allocatable if self.node else {}, len(self.cards)
+        allocatable, count = self.object.allocatable if self.object else {}, len(self.cards)
         if leaving.resources or nominated.resources:
             free = {name: n - self._used(name, view) for name, n in allocatable.items()}
             cards = [WHOLE_CARD_MILLI - self._milli(index, view) for index in range(count)]
@@ -188,17 +190,17 @@ class NodeResources:
         left = sum(max(0, each) for each in cards) - self._lost_cards(view) * WHOLE_CARD_MILLI
         return max(0, left)
 
-    def _has_cards(self, shape: Shape, grant: DeviceAllocation, view: View) -> bool:
-        cards = grant.cards
+    def _has_cards(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
+        cards = allocation.cards
         if not (cards or shape.card_count):
             return True
         if not cards or max(cards) >= len(self.cards):
             return False
         if self.dialect in PORTIONED:
-            placed = sum(portion.card is not None for portion in grant.portions or ())
+            placed = sum(portion.card is not None for portion in allocation.portions or ())
             return placed == sum(ask.count for ask in shape.containers) and all(
                 self._load(index, view).plus(load).fits(self.cards[index])
-                for index, load in zip(cards, grant.loads, strict=True)
+                for index, load in zip(cards, allocation.loads, strict=True)
             )
         if len(cards) == shape.card_count == 1 and not shape.card_mib and self._is_calm(view):
             # The fold's commonest question, which needs no look at the other cards.
@@ -277,8 +279,8 @@ class NodeState(NodeResources):
     """All its GPUs that can be used, at the charges that queues pay."""
 
     def describe(self, node: Node | None) -> None:
-        self.node, self.rates = node, ChargeRates.of(node)
-        self.rooms.clear()
+        self.object, self.rates = node, ChargeRates.of(node)
+        self.available_in.clear()
         self.cards, self.dialect = (node.cards, node.dialect) if node else ((), None)
         charges = self.rates.slice_milli
         self.other_gpus = tuple(sorted(p for p in charges if not p[0].startswith("nvidia.com/")))
@@ -304,7 +306,7 @@ class NodeState(NodeResources):
     def overpromised(self) -> bool:
         """Whether the pods that stay leave less than has been promised. Slices to make aside."""
         staying, nominated = self.staying, self.nominated
-        allocatable = self.node.allocatable if self.node else {}
+        allocatable = self.object.allocatable if self.object else {}
         return (
             any(
                 n + staying.resources.get(r, 0) > allocatable.get(r, 0)
@@ -333,7 +335,7 @@ class NodeState(NodeResources):
             for used in pod.shape.needs.host_ports or ()
         )
 
-    def can_fit(self, shape: Shape, grant: DeviceAllocation, view: View) -> bool:
+    def can_fit(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
         """Whether slices that are yet to be made ever can be is not judged here."""
         cut = {each.resource for each in shape.slices} if self.partitioning else ()
         for resource, amount in shape.requests:
@@ -345,11 +347,11 @@ class NodeState(NodeResources):
         ports = shape.needs.host_ports
         if ports and any(self.port_taken(port, view) for port in ports):
             return False
-        return self._has_cards(shape, grant, view)
+        return self._has_cards(shape, allocation, view)
 
     def shareable(self) -> Resources:
         """What it adds to the total that queues divide."""
-        node = self.node
+        node = self.object
         if node is None or not node.ready or node.cordoned or node.problem or node.pool:
             return NOTHING
         whole = self.worth_milli, self.free("cpu", View.EMPTY), self.free("memory", View.EMPTY)

@@ -86,7 +86,7 @@ class PodState:
 
     # Set and cleared by the ledger alone.
     node: str | None = None
-    grant: DeviceAllocation = NO_DEVICES
+    allocation: DeviceAllocation = NO_DEVICES
     volumes: tuple[VolumeBinding, ...] = ()
     nominated: bool = False
     """Resources on `node` are promised to it, but are not free yet."""
@@ -111,7 +111,7 @@ class PodState:
     eviction: EvictPod | None = None
 
     report: Report | None = None
-    setback: Backoff | None = None
+    backoff: Backoff | None = None
     eviction_backoff: Backoff | None = None
     """The API server refused to evict it."""
 
@@ -134,13 +134,13 @@ class PodState:
 
     @property
     def cards(self) -> tuple[int, ...]:
-        return self.grant.cards
+        return self.allocation.cards
 
     @property
     def frees(self) -> Resources:
         """The most room that its going could open. A share may be all that keeps a card busy."""
-        bulk, grant = self.shape.bulk, self.grant
-        return (len(grant.cards) * WHOLE_CARD_MILLI, *bulk[1:]) if grant.loads else bulk
+        bulk, allocation = self.shape.bulk, self.allocation
+        return (len(allocation.cards) * WHOLE_CARD_MILLI, *bulk[1:]) if allocation.loads else bulk
 
     @property
     def stage(self) -> Stage:
@@ -153,12 +153,12 @@ class PodState:
         return "waiting" if self.nominated else "reserved" if self.command else "bound"
 
     def fingerprint(self) -> str:
-        cards, loads = self.grant.cards, self.grant.loads
+        cards, loads = self.allocation.cards, self.allocation.loads
         shares = f" {[tuple(load) for load in loads]}" if loads else ""
         return f"{self.uid} {self.updated_at} {self.stage} {self.node} {cards}{shares}"
 
     def backing_off(self, now_ms: int) -> bool:
-        return self.setback is not None and now_ms < self.setback.retry_ms
+        return self.backoff is not None and now_ms < self.backoff.retry_ms
 
     def refused_eviction(self, now_ms: int) -> bool:
         return self.eviction_backoff is not None and now_ms < self.eviction_backoff.retry_ms
@@ -176,7 +176,7 @@ class PodState:
             started_ms=None,
             node=None,
             portions=None,
-            grant=NO_DEVICES,
+            allocation=NO_DEVICES,
             volumes=(),
             evicted=False,
             is_preemptor=True,

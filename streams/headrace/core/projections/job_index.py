@@ -36,7 +36,7 @@ class ClassHead(NamedTuple):
         job, shape = job_class[0], None
         if job.spec.lone and len(job.pods) == 1 and not job.spec.unseen_owner:
             (pod,) = job.pods.values()
-            shape = None if pod.setback else pod.shape
+            shape = None if pod.backoff else pod.shape
         return cls(job.order(BELOW_MINIMUM), job.spec.queue, job_class, shape)
 
 

@@ -22,7 +22,7 @@ Compute = Callable[[list[int]], ArrayLike]
 
 class Columns:
     def __init__(self, allocations: Allocations, policy: Policy) -> None:
-        self._allocations, self.hosts, self.policy = allocations, allocations.rows, policy
+        self._allocations, self.nodes, self.policy = allocations, allocations.rows, policy
         self.changed_nodes = allocations.changed_nodes
         self.tree: QueueTree | None = None
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
@@ -35,7 +35,7 @@ class Columns:
     @property
     def facts(self) -> NodeFacts:
         if self._facts_revision != self._allocations.node_revision:
-            self._facts = NodeFacts([host.node for host in self.hosts])
+            self._facts = NodeFacts([node.object for node in self.nodes])
             self._facts_revision = self._allocations.node_revision
         return self._facts
 
@@ -56,21 +56,21 @@ class Columns:
         values: NDArray[Any] | None
         mark, values = self.cached.pop(name, (0, None))
         if values is None or (rows := self.changed_nodes.since(mark)) is None:
-            values = np.asarray(compute(list(range(len(self.hosts)))))
+            values = np.asarray(compute(list(range(len(self.nodes)))))
         elif rows:
             values[rows] = compute(rows)
         self.keep(name, (self.changed_nodes.mark, values))
         return values
 
     def per_node(self, name: Hashable, measure: Callable[[NodeState], Any]) -> NDArray[Any]:
-        hosts = self.hosts
-        return self.column(name, lambda rows: [measure(hosts[row]) for row in rows])
+        nodes = self.nodes
+        return self.column(name, lambda rows: [measure(nodes[row]) for row in rows])
 
     def free(self, resource: str, view: View) -> Ints:
-        return self.per_node(("free", resource, view), lambda host: host.free(resource, view))
+        return self.per_node(("free", resource, view), lambda node: node.free(resource, view))
 
     def free_gpu_milli(self, view: View) -> Ints:
-        return self.per_node(("free gpus", view), lambda host: host.free_gpu_milli(view))
+        return self.per_node(("free gpus", view), lambda node: node.free_gpu_milli(view))
 
     def free_in_all(self, view: View) -> Resources:
         """Summed over the nodes, each counting for no more than would keep the sum in range."""
@@ -79,16 +79,16 @@ class Columns:
         return resources_of(int(np.minimum(column, most).sum()) for column in each)
 
     def has_cards(self) -> NDArray[np.bool_]:
-        return self.per_node("has cards", lambda host: bool(host.cards or host.worth_milli))
+        return self.per_node("has cards", lambda node: bool(node.cards or node.worth_milli))
 
     def is_partitioned(self) -> NDArray[np.bool_]:
-        return self.per_node("is partitioned", lambda host: host.partitioning is not None)
+        return self.per_node("is partitioned", lambda node: node.partitioning is not None)
 
     def free_per_card(self, view: View) -> Ints:
         """Rows are padded with zeros to the widest node."""
         width = self.facts.most_cards
 
-        def padded(host: NodeState) -> Sequence[int]:
-            return host.free_per_card(view) + [0] * (width - len(host.cards))
+        def padded(node: NodeState) -> Sequence[int]:
+            return node.free_per_card(view) + [0] * (width - len(node.cards))
 
         return self.per_node(("free cards", width, view), padded)

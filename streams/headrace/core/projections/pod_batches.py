@@ -16,7 +16,7 @@ def next_batch(job: Job, now_ms: int) -> Batch:
     if job.spec.problem or not job.unplaced_count:
         return []
     only = job.only_set
-    if only and only.minimum == len(only.pending) == 1 and only.pending[0].setback is None:
+    if only and only.minimum == len(only.pending) == 1 and only.pending[0].backoff is None:
         return only.pending[:]
     if not job.is_ready:
         return []

@@ -179,7 +179,7 @@ class FoldView:
         pod = self._state.pods.get(key) or self._state.replacements.get(key)
         if pod is None or pod.node is None:
             return None
-        seat = Seat(node=pod.node, cards=pod.cards, portions=pod.grant.portions)
+        seat = Seat(node=pod.node, cards=pod.cards, portions=pod.allocation.portions)
         return Booking(key, pod.uid, seat, pod.nominated, pod.updated_at, pod.evicted)
 
     def keeps_room_for(self, move: str) -> bool:
@@ -191,7 +191,7 @@ class FoldView:
     def objects(self) -> Iterator[AnyObject]:
         """For books that open late. The pods come without their places."""
         state = self._state
-        yield from (host.node for host in state.nodes.values() if host.node)
+        yield from (node.object for node in state.nodes.values() if node.object)
         yield from state.catalog.queues.values()
         yield from state.catalog.budgets.values()
         yield from map(described, state.pods.values())

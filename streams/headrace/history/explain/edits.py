@@ -213,10 +213,10 @@ def _lifted(case: Case, cause: Cause) -> Ladder:
     if cause.constraint == "HostPort":
         return case.with_needs("drop_constraint", "Drop the host ports", _setting(host_ports=None))
     if cause.constraint == "Cordoned":
-        hosts = sorted(case.state.nodes.items())
-        nodes = [host.node for _, host in hosts if host.node and host.node.cordoned]
-        message = f"Uncordon {some_of(node.name for node in nodes)}"
-        return [Edit.of("uncordon", message, *map(_uncordoned, nodes))]
+        nodes = sorted(case.state.nodes.items())
+        cordoned = [node.object for _, node in nodes if node.object and node.object.cordoned]
+        message = f"Uncordon {some_of(node.name for node in cordoned)}"
+        return [Edit.of("uncordon", message, *map(_uncordoned, cordoned))]
     if cause.constraint in _LIFTS:
         name, field, update = _LIFTS[cause.constraint]
         return case.with_needs(
@@ -314,7 +314,7 @@ def _more_nodes(case: Case) -> Ladder:
     state = case.state
     each = slots(state.columns, case.pod.shape, View.EMPTY)
     row = np.lexsort((state.columns.facts.name_rank, -each))[0]
-    node = state.allocations.rows[row].node
+    node = state.allocations.rows[row].object
     if node is None or not each[row]:
         return []
     names = [f"{node.name}-new-{n + 1}" for n in range(-(-len(case.batch) // int(each[row])))]

@@ -43,22 +43,22 @@ class NodeReport(NodeSearch):
             for row in rows[np.lexsort(keys)][: MAX_RUNNERS_UP + 1]
         ]
 
-    def option(self, host: NodeState, winner: NodeState | None = None) -> NodeOption:
-        figures = self._figures(host)
+    def option(self, node: NodeState, winner: NodeState | None = None) -> NodeOption:
+        figures = self._figures(node)
         if winner is None:
-            return NodeOption(node=host.name, figures=figures)
+            return NodeOption(node=node.name, figures=figures)
         rankings = self._rankings()
-        lost_on = next(name for name, r in rankings.items() if r[host.row] != r[winner.row])
+        lost_on = next(name for name, r in rankings.items() if r[node.row] != r[winner.row])
         if (
             lost_on in ("worth_lost", "policy")
             and self._pod.shape.wants_gpus
-            and _kind_of(host) != _kind_of(winner)
+            and _kind_of(node) != _kind_of(winner)
         ):
             lost_on = "kind_of_gpu"
         elif lost_on in ("worth_lost", "policy"):
             best = self._figures(winner)
             lost_on = next((name for name in best if best[name] != figures.get(name)), lost_on)
-        return NodeOption(node=host.name, figures=figures, lost_on=lost_on)
+        return NodeOption(node=node.name, figures=figures, lost_on=lost_on)
 
     @property
     def packs(self) -> bool:
@@ -68,7 +68,7 @@ class NodeReport(NodeSearch):
     def _rankings(self) -> dict[str, Ints]:
         """In the order in which they count. The lowest value wins."""
         columns, dislikes = self._state.columns, list(self._dislikes)
-        first = {"failed_bind": dislikes.pop(0)} if self._pod.setback and dislikes else {}
+        first = {"failed_bind": dislikes.pop(0)} if self._pod.backoff and dislikes else {}
         last = {"topology": dislikes.pop()} if self._area.ranking is not None and dislikes else {}
         loss = losses(self._state, self._pod.shape, self._view)
         return {
@@ -80,44 +80,46 @@ class NodeReport(NodeSearch):
             "name": columns.facts.name_rank,
         }
 
-    def _figures(self, host: NodeState) -> dict[str, float]:
+    def _figures(self, node: NodeState) -> dict[str, float]:
         """What goes into the policy's cost of this node, weightiest first."""
         loss = losses(self._state, self._pod.shape, self._view)
-        if loss is None or loss[host.row] == UNVALUED:
-            return self._packing_figures(host)
-        return {"worth_lost": cards_lost(int(loss[host.row]))} | self._packing_figures(host)
+        if loss is None or loss[node.row] == UNVALUED:
+            return self._packing_figures(node)
+        return {"worth_lost": cards_lost(int(loss[node.row]))} | self._packing_figures(node)
 
-    def _packing_figures(self, host: NodeState) -> dict[str, float]:
+    def _packing_figures(self, node: NodeState) -> dict[str, float]:
         shape, view = self._pod.shape, self._view
-        gpus = {"free_gpus": host.free_gpu_milli(view) / WHOLE_CARD_MILLI}
-        cpu = {"free_cpu": host.free("cpu", view) / 1000}
+        gpus = {"free_gpus": node.free_gpu_milli(view) / WHOLE_CARD_MILLI}
+        cpu = {"free_cpu": node.free("cpu", view) / 1000}
         if not shape.wants_gpus:
-            has_gpus = {"has_gpus": float(self._state.columns.has_cards()[host.row])}
+            has_gpus = {"has_gpus": float(self._state.columns.has_cards()[node.row])}
             return has_gpus | (gpus if self.packs else {}) | cpu
-        if host.dialect == "tke":
-            capacity = summed([capacity_of(card) for card in host.cards])
-            free = capacity.plus(summed(host.card_loads(view)), -1)
+        if node.dialect == "tke":
+            capacity = summed([capacity_of(card) for card in node.cards])
+            free = capacity.plus(summed(node.card_loads(view)), -1)
             return {"free_gpu_cores": free.cores, "free_gpu_memory_mib": free.memory_mib}
-        if host.dialect == "hami":
-            return {"hami_score": node_score(host.cards, host.card_loads(view)) / SCORE_SCALE}
-        return self._card_figures(host) | gpus | cpu
+        if node.dialect == "hami":
+            return {"hami_score": node_score(node.cards, node.card_loads(view)) / SCORE_SCALE}
+        return self._card_figures(node) | gpus | cpu
 
-    def _card_figures(self, host: NodeState) -> dict[str, float]:
+    def _card_figures(self, node: NodeState) -> dict[str, float]:
         shape, view = self._pod.shape, self._view
         if shape.slices:
-            waits = host.partitioning and slices_misfit(host, shape.slices, View.NOW)
-            spare = host.worth_milli - sum(pod.grant.charge for pod in host.pods_in(view))
+            waits = node.partitioning and slices_misfit(node, shape.slices, View.NOW)
+            spare = node.worth_milli - sum(pod.allocation.charge for pod in node.pods_in(view))
             return {"needs_partition": float(bool(waits)), "spare_gpus": spare / WHOLE_CARD_MILLI}
-        grant = allocate_devices(host, shape, self._state.policy, view)
-        if shape.is_fraction and self.packs and isinstance(grant, DeviceAllocation):
-            free = host.free_per_card(view)
-            return {"free_on_card": min(free[index] for index in grant.cards) / WHOLE_CARD_MILLI}
+        allocation = allocate_devices(node, shape, self._state.policy, view)
+        if shape.is_fraction and self.packs and isinstance(allocation, DeviceAllocation):
+            free = node.free_per_card(view)
+            return {
+                "free_on_card": min(free[index] for index in allocation.cards) / WHOLE_CARD_MILLI
+            }
         return {}
 
 
-def _kind_of(host: NodeState) -> int:
+def _kind_of(node: NodeState) -> int:
     """A pod that would do with any GPU goes to plain cards first, and to parts of one last."""
-    return 2 if host.dialect in SUBDIVIDED else int(host.dialect == "hami")
+    return 2 if node.dialect in SUBDIVIDED else int(node.dialect == "hami")
 
 
 def _failure(cause: Cause) -> Failure:

@@ -112,7 +112,7 @@ class _Onlooker(FreeResources):
     ) -> None:
         super().__init__(cycle)
         self._seats, self._pod, self._held_on = seats, pod, held_on
-        self._host = cycle.state.nodes[seats[pod].node]
+        self._node = cycle.state.nodes[seats[pod].node]
         self.findings: dict[str, Any] = {}
 
     def place_pod(self, pod: PodState, area: Area) -> bool:
@@ -125,7 +125,7 @@ class _Onlooker(FreeResources):
 
     def watch_evictions(self, groups: Sequence[Group], group: Group, area: Area) -> None:
         """Nodes are cleared in the order of their victims, so no ranking of nodes explains it."""
-        cycle, host = self._cycle, self._host
+        cycle, node = self._cycle, self._node
         before = NodeReport(cycle.state, self._pod, cycle.later, area).count()
         scene.evict(cycle, group)
         for pod, seat in self._seats.items():
@@ -137,7 +137,7 @@ class _Onlooker(FreeResources):
             step.pod
             for each in groups
             for step in each.steps
-            if each.job == group.job and isinstance(step, Evict) and step.pod in host.pods
+            if each.job == group.job and isinstance(step, Evict) and step.pod in node.pods
         ]
         if job_of(self._pod).spec.id != group.job:
             how = f"where it went to make way for job {job_title(group.job)}"
@@ -148,32 +148,32 @@ class _Onlooker(FreeResources):
         self.findings |= {
             "nodes": before,
             "decided_by": "eviction",
-            "message": f"{host.name} was {how} ({group.action})",
+            "message": f"{node.name} was {how} ({group.action})",
             "options": [self.findings["options"][0]],
         }
 
     def look(self, area: Area) -> None:
-        cycle, pod, host = self._cycle, self._pod, self._host
+        cycle, pod, node = self._cycle, self._pod, self._node
         area = cycle.charges.narrow(area, pod)
         # Room that is free now goes before room that will be.
         view, survey = View.NOW, NodeReport(cycle.state, pod, View.NOW, area)
-        if isinstance(self._seats[pod], Hold) and host.name not in survey.feasible_nodes():
+        if isinstance(self._seats[pod], Hold) and node.name not in survey.feasible_nodes():
             view, survey = View.LATER, NodeReport(cycle.state, pod, View.LATER, area)
         ranked = survey.best_first()
-        options = [survey.option(host)]
-        if self._held_on == host.name:
+        options = [survey.option(node)]
+        if self._held_on == node.name:
             decided_by = "held"
-        elif ranked[:1] != [host]:
+        elif ranked[:1] != [node]:
             decided_by = "unknown"
         else:
-            options += (survey.option(other, host) for other in ranked[1:])
+            options += (survey.option(other, node) for other in ranked[1:])
             decided_by = (options[1].lost_on if ranked[1:] else None) or "only_fit"
         self.findings = {
             "nodes": survey.count(),
             "decided_by": decided_by,
-            "message": f"{host.name} was chosen because {_reason(decided_by, options, survey)}",
+            "message": f"{node.name} was chosen because {_reason(decided_by, options, survey)}",
             "options": options,
-            **card_choice(cycle.state.policy, host, pod.shape, self._seats[pod], view),
+            **card_choice(cycle.state.policy, node, pod.shape, self._seats[pod], view),
         }
 
 
@@ -189,17 +189,17 @@ def _reason(decided_by: str, options: list[NodeOption], survey: NodeReport) -> s
 
 
 def card_choice(
-    policy: Policy, host: NodeState, shape: Shape, seat: Seat, view: View
+    policy: Policy, node: NodeState, shape: Shape, seat: Seat, view: View
 ) -> dict[str, Any]:
     """The `cards` and `card_message` of a placement."""
-    if host.node is None or not shape.wants_gpus:
+    if node.object is None or not shape.wants_gpus:
         return {}
     scores = None
-    if host.dialect == "hami" and shape.card_count:
+    if node.dialect == "hami" and shape.card_count:
         # Each container is scored apart. This is the first to choose.
         ask = min(shape.containers, key=lambda each: each.passing)
-        scores = card_scores(host.cards, host.card_loads(view), ask, shape.card_rules, policy)
-    free = host.free_per_card(view)
+        scores = card_scores(node.cards, node.card_loads(view), ask, shape.card_rules, policy)
+    free = node.free_per_card(view)
     cards = [
         CardOption(
             card=row,
@@ -207,18 +207,18 @@ def card_choice(
             free_milli=None if shape.slices else max(0, free[row.index]),
             score=scores[row.index] / SCORE_SCALE if scores else None,
         )
-        for row in node_row(host, host.node).cards
+        for row in node_row(node, node.object).cards
     ]
-    return {"cards": cards, "card_message": _rule(policy, host, shape)}
+    return {"cards": cards, "card_message": _rule(policy, node, shape)}
 
 
-def _rule(policy: Policy, host: NodeState, shape: Shape) -> str | None:
+def _rule(policy: Policy, node: NodeState, shape: Shape) -> str | None:
     """None for whole cards, which are alike, and which the kubelet picks."""
     if not shape.card_count:
         return "The kubelet picks the card of each slice"
-    if host.dialect == "tke":
+    if node.dialect == "tke":
         return "TKE takes the card that fits with the fewest free cores, then the least free memory"
-    if host.dialect == "hami":
+    if node.dialect == "hami":
         chain = shape.card_rules.card_order or (policy.hami_card_order,)
         keys = ", then ".join(_HAMI_KEYS[key] for key in chain)
         by_numa = shape.card_rules.one_numa_node or policy.hami_scoring == "classic"

@@ -58,9 +58,9 @@ def seats_in(state: ClusterState, group: Group) -> dict[PodState, Bind | Hold]:
 
 
 def book(cycle: Cycle, pod: PodState, seat: Seat) -> None:
-    host = cycle.state.nodes[seat.node]
+    node = cycle.state.nodes[seat.node]
     volumes = seat.volumes if isinstance(seat, Bind) else None
-    spot = NodePlacement(host, devices_at(host, pod.shape, seat), volumes or ())
+    spot = NodePlacement(node, devices_at(node, pod.shape, seat), volumes or ())
     cycle.trial.book(pod, spot, nominated=not isinstance(seat, Bind))
 
 

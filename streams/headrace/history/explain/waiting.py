@@ -62,9 +62,9 @@ def _present_outlook(state: ClusterState, pod: PodState) -> Success | Verdict | 
 
 
 def _held(state: ClusterState, pod: PodState, found: Waiting) -> Waiting:
-    host = state.nodes[pod.node or ""]
-    message = found.message if pod.report else f"Room is held for it on {host.name}"
-    if leaving := sorted(key for key, each in host.pods.items() if each.leaving):
+    node = state.nodes[pod.node or ""]
+    message = found.message if pod.report else f"Room is held for it on {node.name}"
+    if leaving := sorted(key for key, each in node.pods.items() if each.leaving):
         message += f". Still leaving: {some_of(leaving)}"
     return found.model_copy(update={"reason": "WaitingForRoom", "message": message})
 

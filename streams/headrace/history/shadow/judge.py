@@ -59,11 +59,11 @@ def _are_alike(one: PodState, other: PodState) -> bool:
     return (one.job, one.shape, one.subgroup) == (other.job, other.shape, other.subgroup)
 
 
-def _free(state: ClusterState, node: str) -> str:
-    host = state.nodes.get(node)
-    if host is None or host.node is None:
-        return f"{node} had not been seen"
-    return f"{node} had {gpus(host.free_gpu_milli(View.NOW))} GPUs free"
+def _free(state: ClusterState, node_name: str) -> str:
+    node = state.nodes.get(node_name)
+    if node is None or node.object is None:
+        return f"{node_name} had not been seen"
+    return f"{node_name} had {gpus(node.free_gpu_milli(View.NOW))} GPUs free"
 
 
 def _means(steps: list[Step]) -> str:

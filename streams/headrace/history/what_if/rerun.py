@@ -174,8 +174,8 @@ class Rerun:
             return
         if isinstance(item, Node) and item.partitioning:
             self._flush()
-            host = self._state.nodes.get(item.name)
-            present = host.node if host else None
+            node = self._state.nodes.get(item.name)
+            present = node.object if node else None
             if (item := with_present_geometry(item, present)) == present:
                 return
         self._retention.upsert(item)

@@ -51,15 +51,15 @@ class Rechecks:
 
     def _partition_lapse(self, command: PartitionNode) -> str | None:
         state = self._view.state
-        host = state.nodes.get(command.node)
-        if command.id.log != state.chain.log_id or not (host and host.node):
+        node = state.nodes.get(command.node)
+        if command.id.log != state.chain.log_id or not (node and node.object):
             return _CLOSED
-        cutting = host.partitioning
+        cutting = node.partitioning
         if cutting and cutting.wanted and cutting.wanted.id == command.id:
             return self._expiry(cutting.wanted)
         # It closes as soon as the node shows its geometry, which may be before we have seen that.
         # So only a failure is final.
-        return _CLOSED if cutting and cutting.setback else self._expiry(command)
+        return _CLOSED if cutting and cutting.backoff else self._expiry(command)
 
     def _pod_lapse(self, command: BindPod | EvictPod) -> str | None:
         if pod := self._view.state.outstanding.get(command.pod):
@@ -98,13 +98,13 @@ class Rechecks:
         raw = await self._api.find(cluster_scoped("nodes", name))
         there = {pod["metadata"]["uid"] for pod in await pods_on(self._api, name)}
         state = self._view.state
-        host, node = state.nodes.get(name), self._read_node(raw).object if raw else None
+        node, described = state.nodes.get(name), self._read_node(raw).object if raw else None
         # A pool's log shows its own nodes without a pool.
-        if isinstance(node, Node) and node.pool == state.pool:
-            node = node.model_copy(update={"pool": None})
-        if not (node and host and host.node == node):
+        if isinstance(described, Node) and described.pool == state.pool:
+            described = described.model_copy(update={"pool": None})
+        if not (described and node and node.object == described):
             raise StaleLogError(f"the node {name} has changed, and no informer has logged it yet")
-        if not there <= {pod.uid for pod in host.pods.values()}:
+        if not there <= {pod.uid for pod in node.pods.values()}:
             raise StaleLogError(f"the node {name} has a pod that no informer has logged yet")
 
     async def _confirm_pod(self, key: str) -> None:

@@ -89,13 +89,13 @@ class Processor:
     async def changes(self, stored: Stored) -> AsyncIterator[Change]:
         """What to write. `stored` is asked for a table's rows only when they are not known."""
         state = self.follower.state
-        hosts, queues = state.nodes, queue_rows(state)
+        nodes, queues = state.nodes, queue_rows(state)
         for name, queue in state.catalog.queues.items():
             # Its row, and so its status, is for its own pool to write.
             if queue.pool and queue.pool in self._pools:
                 del queues[name]
         jobs = {job_key(state, job): job for job in state.job_index.jobs.values()}
-        nodes = {name: host.node for name, host in hosts.items() if host.node}
+        objects = {name: node.object for name, node in nodes.items() if node.object}
         # A Queue that was made anew has lost its status, so its row must be written again.
         queue_stamps = {
             name: (state.catalog.queues.get(name), row.model_dump(exclude={"offset"}))
@@ -103,8 +103,8 @@ class Processor:
         }
         tables: dict[Table, tuple[Mapping[str, object], Callable[[str], Row]]] = {
             "nodes": (
-                {name: hosts[name].updated_at for name in nodes},
-                lambda name: node_row(hosts[name], nodes[name]),
+                {name: nodes[name].updated_at for name in objects},
+                lambda name: node_row(nodes[name], objects[name]),
             ),
             "jobs": (
                 {key: job.updated_at for key, job in jobs.items()},

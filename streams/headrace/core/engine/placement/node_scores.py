@@ -65,9 +65,9 @@ class QuickCost:
         self._shape, self._policy, self._view = shape, policy, view
         self._spread = spreads(shape, policy)
 
-    def of(self, host: NodeState) -> int:
-        shape, left = self._shape, host.rooms.get(self._view) or host.room(self._view)
-        counted, cards = shape.is_simple and host.is_only_counted, left.ascending
+    def of(self, node: NodeState) -> int:
+        shape, left = self._shape, node.available_in.get(self._view) or node.available(self._view)
+        counted, cards = shape.is_simple and node.is_only_counted, left.ascending
         if counted and (
             left.cards_milli < shape.bulk[0]
             or len(cards) < shape.card_count
@@ -76,30 +76,30 @@ class QuickCost:
             return UNFIT
         free = left.resources
         for name, amount in shape.requests:
-            if free.get(name, 0) < amount and not (host.partitioning and shape.has_slice(name)):
+            if free.get(name, 0) < amount and not (node.partitioning and shape.has_slice(name)):
                 return UNFIT
         # `is_short_of_slots`, written out, since this runs for every node that changes.
-        guarded = host.unreserved or (cards and free[POD_SLOTS] <= len(cards))
-        if guarded and isinstance(allocate_devices(host, shape, self._policy, self._view), Misfit):
+        guarded = node.unreserved or (cards and free[POD_SLOTS] <= len(cards))
+        if guarded and isinstance(allocate_devices(node, shape, self._policy, self._view), Misfit):
             return UNFIT
         cpu = free.get("cpu", 0)
         cpu = 0 if cpu < 0 else cpu if cpu < MOST_CPU else MOST_CPU
         room = (left.gpu_milli << CPU_BITS) + cpu
         if not shape.wants_gpus:
-            on_gpu_node = 1 << CARD_SHIFT if cards or host.worth_milli else 0
+            on_gpu_node = 1 << CARD_SHIFT if cards or node.worth_milli else 0
             return on_gpu_node + (-cpu if self._spread else room)
         room = -room if self._spread else room
         if not counted:
-            return self._by_allocation(host, room)
+            return self._by_allocation(node, room)
         if self._spread or not shape.is_fraction:
             return room
         return (cards[bisect_left(cards, shape.card_milli)] << CARD_SHIFT) + room
 
-    def _by_allocation(self, host: NodeState, room: int) -> int:
-        grant = allocate_devices(host, self._shape, self._policy, self._view)
-        if isinstance(grant, Misfit):
+    def _by_allocation(self, node: NodeState, room: int) -> int:
+        allocation = allocate_devices(node, self._shape, self._policy, self._view)
+        if isinstance(allocation, Misfit):
             return UNFIT
-        rank, is_all = rank_of(host, self._shape, grant, self._view, self._spread)
+        rank, is_all = rank_of(node, self._shape, allocation, self._view, self._spread)
         return rank if is_all else rank + room
 
 
@@ -139,7 +139,7 @@ class Costs:
             row is None
             or self._quick is None
             or self._name_rank is not columns.facts.name_rank
-            or self._quick.of(columns.hosts[row]) == UNFIT
+            or self._quick.of(columns.nodes[row]) == UNFIT
         ):
             self._roomy_row = self.cheapest_row()
         return self._roomy_row is not None
@@ -153,14 +153,14 @@ class Costs:
         if rows is None or self._name_rank is not facts.name_rank:
             self._follow_descriptions(keep=rows is not None)
         if rows is None or self._quick is None or len(rows) > FEW_ROWS:
-            changed = np.arange(len(columns.hosts)) if rows is None else np.array(rows, np.intp)
+            changed = np.arange(len(columns.nodes)) if rows is None else np.array(rows, np.intp)
             found = column_of_costs(columns, self._shape, self._view, changed)
             self._by_name[self._name_rank[changed]] = found
             return
-        quick, hosts, admits = self._quick, columns.hosts, self._admits
+        quick, nodes, admits = self._quick, columns.nodes, self._admits
         cells, ranks = self._cells, self._ranks
         for row in rows:
-            cells[ranks[row]] = quick.of(hosts[row]) if admits[row] else UNFIT
+            cells[ranks[row]] = quick.of(nodes[row]) if admits[row] else UNFIT
 
     def _follow_descriptions(self, keep: bool) -> None:
         facts = self._columns.facts

@@ -74,8 +74,8 @@ def _selects(state: ClusterState, term: PodTerm, pod: PodState) -> bool:
 def _selected(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> Ints:
     return state.columns.per_node(
         ("selected", terms, view),
-        lambda host: sum(
-            all(_selects(state, term, pod) for term in terms) for pod in host.pods_in(view)
+        lambda node: sum(
+            all(_selects(state, term, pod) for term in terms) for pod in node.pods_in(view)
         ),
     )
 
@@ -83,7 +83,7 @@ def _selected(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> In
 def _imposing(state: ClusterState, imposed: Imposed, view: View) -> Ints:
     return state.columns.per_node(
         ("imposing", imposed, view),
-        lambda host: sum(imposed in pod.shape.imposed for pod in host.pods_in(view)),
+        lambda node: sum(imposed in pod.shape.imposed for pod in node.pods_in(view)),
     )
 
 

@@ -50,10 +50,10 @@ def spreads(shape: Shape, policy: Policy) -> bool:
 
 
 def offers(columns: Columns, shape: Shape, view: View) -> Ints:
-    def row(host: NodeState) -> tuple[int, ...]:
-        found = allocate_devices(host, shape, columns.policy, view)
+    def row(node: NodeState) -> tuple[int, ...]:
+        found = allocate_devices(node, shape, columns.policy, view)
         if isinstance(found, DeviceAllocation):
-            return _FITS, 0, 0, *rank_of(host, shape, found, view, spreads(shape, columns.policy))
+            return _FITS, 0, 0, *rank_of(node, shape, found, view, spreads(shape, columns.policy))
         code = columns.misfit_codes.setdefault(found[:2], len(columns.misfit_codes))
         return code, _figure(found.needed), _figure(found.free), 0, 0
 
@@ -75,7 +75,7 @@ def reservation_checks(
 ) -> Iterator[Check]:
     """What counting cards cannot see. Most clusters have no node that it concerns."""
     guarded = columns.per_node(
-        ("guarded", view), lambda host: host.unreserved or host.is_short_of_slots(view)
+        ("guarded", view), lambda node: node.unreserved or node.is_short_of_slots(view)
     )
     if guarded[rows].any():
         for check in offer_checks(columns, offers(columns, shape, view)[rows]):
@@ -87,7 +87,7 @@ def node_charges(columns: Columns, shape: Shape) -> Ints:
     """The most that it could cost on each node, or `NOT_OFFERED`."""
 
     def compute(rows: list[int]) -> list[int]:
-        rates_in_use = [columns.hosts[row].rates for row in rows]
+        rates_in_use = [columns.nodes[row].rates for row in rows]
         charges = {rates: charge_on(rates, shape) for rates in set(rates_in_use)}
         return [
             NOT_OFFERED if (p := charges[each]) is None else min(p, _MOST) for each in rates_in_use
@@ -101,33 +101,33 @@ def _figure(value: int | None) -> int:
 
 
 def rank_of(
-    host: NodeState, shape: Shape, grant: DeviceAllocation, view: View, spread: bool
+    node: NodeState, shape: Shape, allocation: DeviceAllocation, view: View, spread: bool
 ) -> tuple[int, bool]:
     """Its part of the node's cost, and whether the node's free GPUs and CPU add nothing to that.
 
     A pod that would do with any GPU goes to plain cards first, and to mere parts of one last.
     """
     direction = -1 if spread else 1
-    if host.dialect == "tke":
-        free = summed([capacity_of(c) for c in host.cards]).plus(summed(host.card_loads(view)), -1)
+    if node.dialect == "tke":
+        free = summed([capacity_of(c) for c in node.cards]).plus(summed(node.card_loads(view)), -1)
         return (free.cores << _TKE_CORES_SHIFT) + min(
             free.memory_mib, (1 << _TKE_CORES_SHIFT) - 1
         ), True
-    if host.dialect == "hami":
-        score = min(node_score(host.cards, host.card_loads(view)), 1 << CARD_SHIFT)
+    if node.dialect == "hami":
+        score = min(node_score(node.cards, node.card_loads(view)), 1 << CARD_SHIFT)
         return (1 << _TIER_SHIFT) - direction * score, True
-    if host.dialect in SUBDIVIDED:
+    if node.dialect in SUBDIVIDED:
         return 2 << _TIER_SHIFT, False
     if shape.slices:
-        must_wait = host.partitioning and isinstance(
-            slices_misfit(host, shape.slices, View.NOW), Misfit
+        must_wait = node.partitioning and isinstance(
+            slices_misfit(node, shape.slices, View.NOW), Misfit
         )
-        spare = host.worth_milli - sum(pod.grant.charge for pod in host.pods_in(view))
+        spare = node.worth_milli - sum(pod.allocation.charge for pod in node.pods_in(view))
         spare = max(0, min(spare, (1 << CARD_SHIFT - CPU_BITS) - 1))
         return (bool(must_wait) << _TIER_SHIFT) + (direction * spare << CPU_BITS), False
     if shape.is_fraction and direction > 0:
-        free_milli = host.free_per_card(view)
-        return max(0, min(free_milli[index] for index in grant.cards)) << CARD_SHIFT, False
+        free_milli = node.free_per_card(view)
+        return max(0, min(free_milli[index] for index in allocation.cards)) << CARD_SHIFT, False
     return 0, False
 
 
@@ -179,11 +179,11 @@ def _usable_gpu_milli(columns: Columns, shape: Shape, view: View, rows: Rows) ->
     else:
         roomiest = np.sort(cards, axis=1, kind="stable")[:, -shape.card_count :]
         usable = np.minimum(roomiest, shape.card_milli).sum(axis=1)
-    in_all = columns.per_node(("cards in all", view), lambda host: host.room(view).cards_milli)
+    in_all = columns.per_node(("cards in all", view), lambda node: node.available(view).cards_milli)
     capped: Ints = np.minimum(usable, in_all[rows])
     return capped
 
 
 def _port_check(columns: Columns, port: HostPort, view: View, rows: Rows) -> Check:
-    taken = columns.per_node((port, view), lambda host: host.port_taken(port, view))
+    taken = columns.per_node((port, view), lambda node: node.port_taken(port, view))
     return Check("HostPort", f"{port.port}/{port.protocol}", ~taken[rows])

@@ -29,8 +29,8 @@ _NO_VOLUMES = VolumePlan()
 
 
 class NodePlacement(NamedTuple):
-    host: NodeState
-    grant: DeviceAllocation
+    node: NodeState
+    allocation: DeviceAllocation
     volumes: tuple[VolumeBinding, ...]
 
 
@@ -50,26 +50,26 @@ class Area:
         ranking = self.ranking if ranking is None else ranking
         return Area(nodes, ranking, level or self.level, self.affordable)
 
-    def includes(self, host: NodeState) -> bool:
-        return all(mask is None or mask[host.row] for mask in (self.nodes, self.affordable))
+    def includes(self, node: NodeState) -> bool:
+        return all(mask is None or mask[node.row] for mask in (self.nodes, self.affordable))
 
 
 ANYWHERE = Area()
 
 
 def placement_on(
-    state: ClusterState, pod: PodState, host: NodeState, view: View
+    state: ClusterState, pod: PodState, node: NodeState, view: View
 ) -> NodePlacement | None:
     """As a search of that one node, but far quicker for a pod that only needs room."""
     shape, facts = pod.shape, state.columns.facts
-    if not facts.admission(shape).passes[host.row]:
+    if not facts.admission(shape).passes[node.row]:
         return None
-    grant = allocate_devices(host, shape, state.policy, view)
-    if isinstance(grant, Misfit) or not host.can_fit(shape, grant, view):
+    allocation = allocate_devices(node, shape, state.policy, view)
+    if isinstance(allocation, Misfit) or not node.can_fit(shape, allocation, view):
         return None
     if shape.needs.claims or shape.needs.pod_rules or state.allocations.imposed:
-        return NodeSearch(state, pod, view, Area(facts.labels.named(host.name))).best()
-    return NodePlacement(host, grant, ())
+        return NodeSearch(state, pod, view, Area(facts.labels.named(node.name))).best()
+    return NodePlacement(node, allocation, ())
 
 
 def fits_any_node(state: ClusterState, shape: Shape, view: View) -> bool:
@@ -110,14 +110,16 @@ class NodeSearch:
             row = known.cheapest_row()
         if row is None:
             return None
-        host = state.allocations.rows[row]
-        grant = allocate_devices(host, shape, columns.policy, self._view)
-        assert isinstance(grant, DeviceAllocation), (
-            f"{host.name} has a cost for {self._pod.key}, but {grant}"
+        node = state.allocations.rows[row]
+        allocation = allocate_devices(node, shape, columns.policy, self._view)
+        assert isinstance(allocation, DeviceAllocation), (
+            f"{node.name} has a cost for {self._pod.key}, but {allocation}"
         )
         if loss is not None:
-            grant = best_card(host, shape, self._view, int(loss[row]), grant)
-        return NodePlacement(host, grant, self._volumes.bindings(row) if shape.needs.claims else ())
+            allocation = best_card(node, shape, self._view, int(loss[row]), allocation)
+        return NodePlacement(
+            node, allocation, self._volumes.bindings(row) if shape.needs.claims else ()
+        )
 
     def feasible_nodes(self) -> list[str]:
         if self._blocker:
@@ -162,9 +164,9 @@ class NodeSearch:
         if needs.claims:
             self._volumes = plan_volumes(state, pod)
             self._checks += self._volumes.checks
-        if pod.setback:
+        if pod.backoff:
             # Whatever failed there may fail again, so any other node comes first.
-            self._dislikes.append(facts.labels.named(pod.setback.node).astype(np.int64))
+            self._dislikes.append(facts.labels.named(pod.backoff.node).astype(np.int64))
         dislike = facts.admission(pod.shape).dislike
         imposed = imposed_on(state, pod) if state.allocations.imposed else []
         if needs.pod_rules or imposed:

@@ -57,8 +57,8 @@ def _peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
     selector, namespace = rule.selector or None, pod.namespace
     return state.columns.per_node(
         ("peers", namespace, selector),
-        lambda host: sum(
+        lambda node: sum(
             other.namespace == namespace and not other.leaving and matches(selector, other.labels)
-            for other in host.pods.values()
+            for other in node.pods.values()
         ),
     )

@@ -16,20 +16,22 @@ def losses(state: ClusterState, shape: Shape, view: View) -> Ints | None:
 
 
 def best_card(
-    host: NodeState, shape: Shape, view: View, loss: int, offered: DeviceAllocation
+    node: NodeState, shape: Shape, view: View, loss: int, offered: DeviceAllocation
 ) -> DeviceAllocation:
     """Move a share to the card that its node's loss was for. One of several cards stays put."""
     if not shape.is_fraction or shape.card_count > 1 or loss == UNVALUED:
         return offered
-    if host.is_short_of_slots(view):
+    if node.is_short_of_slots(view):
         return offered
-    free, wanted = host.free_per_card(view), loss % (1 << CARD_BITS)
+    free, wanted = node.free_per_card(view), loss % (1 << CARD_BITS)
     if free[offered.cards[0]] == wanted:
         return offered
     # Thousandths are rounded, so a share by memory is checked again.
-    grants = (
-        allocation_of_cards(host.cards, host.rates, shape, (index,))
-        for index in sorted(range(len(free)), key=lambda i: i not in host.leaving.card_milli)
+    allocations = (
+        allocation_of_cards(node.cards, node.rates, shape, (index,))
+        for index in sorted(range(len(free)), key=lambda i: i not in node.leaving.card_milli)
         if free[index] == wanted
     )
-    return next((grant for grant in grants if host.can_fit(shape, grant, view)), offered)
+    return next(
+        (allocation for allocation in allocations if node.can_fit(shape, allocation, view)), offered
+    )

@@ -110,7 +110,7 @@ class CandidateColumns:
         return np.where(self._is_daemon, -1, exposure)
 
     def strike_off(self, victims: Iterable[Victim]) -> None:
-        homes = {victim.pod: victim.home.host.row for victim in victims}
+        homes = {victim.pod: victim.home.node.row for victim in victims}
         for row in set(homes.values()):
             for index in np.flatnonzero(self.row == row).tolist():
                 self.in_place[index] &= self.pods[index] not in homes

@@ -73,7 +73,7 @@ class Reprieve:
         lost = [victim.pod for victim in victims if victim.lost]
         if not within(bulk(lost), columns.free_in_all(View.LATER)):
             return False
-        homes = {victim.home.host.name for victim in victims}
+        homes = {victim.home.node.name for victim in victims}
         batch = self._rule.batch
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.
         far_reaching = self._cycle.state.allocations.imposed or any(
@@ -93,7 +93,7 @@ class Reprieve:
     def _place_around(self, victims: list[Victim], pods: Batch, stay_if_possible: bool) -> bool:
         state, trial = self._cycle.state, self._cycle.trial
         self._cycle.effort += PLACEMENT_EFFORT * len(pods)
-        hosts = [trial.placement_of(pod).host for pod in pods]
+        nodes = [trial.placement_of(pod).node for pod in pods]
         for pod in pods:
             trial.release(pod)
         for victim in victims:
@@ -102,8 +102,8 @@ class Reprieve:
             if not self._victim_pods.fits_at_home(victim):
                 return False
             self._victim_pods.put_back(victim)
-        for pod, host in zip(pods, hosts, strict=True):
-            placement = placement_on(state, pod, host, View.LATER) if stay_if_possible else None
+        for pod, node in zip(pods, nodes, strict=True):
+            placement = placement_on(state, pod, node, View.LATER) if stay_if_possible else None
             placement = placement or NodeSearch(state, pod, View.LATER, self._areas[pod.key]).best()
             if placement is None:
                 return False
@@ -145,23 +145,23 @@ def _reprieve_job(cycle: Cycle, job: Job, evictions: list[Eviction]) -> list[Pod
 
 
 def _can_stay(cycle: Cycle, pod: PodState, replacement: PodState | None) -> bool:
-    trial, host = cycle.trial, cycle.trial.placement_of(pod).host
-    if _is_full_for(host, pod):
+    trial, node = cycle.trial, cycle.trial.placement_of(pod).node
+    if _is_full_for(node, pod):
         return False
     # Another pod's move is part of an eviction, and cannot wait for a later one to make its room.
-    if any(each.replaces for each in host.pods.values()):
+    if any(each.replaces for each in node.pods.values()):
         return False
     savepoint = trial.savepoint()
     if replacement and replacement.node:
         trial.release(replacement)
     # Holds have whichever cards were free at the time, so they choose again.
-    holds = [each for each in host.pods.values() if each.nominated and each.key in cycle.fresh]
+    holds = [each for each in node.pods.values() if each.nominated and each.key in cycle.fresh]
     for each in holds:
         trial.release(each)
-    if host.can_fit(pod.shape, pod.grant, View.LATER):
+    if node.can_fit(pod.shape, pod.allocation, View.LATER):
         trial.set_evicted(pod, False)
         leaf = cycle.tree.charged_for(job_of(pod))
-        if all(_hold_again(cycle, each, host) for each in sorted(holds, key=pod_order)) and not (
+        if all(_hold_again(cycle, each, node) for each in sorted(holds, key=pod_order)) and not (
             leaf and excess(leaf, pod.amounts, job_of(pod).spec.preemptible, NOTHING)
         ):
             return True
@@ -169,12 +169,12 @@ def _can_stay(cycle: Cycle, pod: PodState, replacement: PodState | None) -> bool
     return False
 
 
-def _is_full_for(host: NodeState, pod: PodState) -> bool:
+def _is_full_for(node: NodeState, pod: PodState) -> bool:
     """A cheap test. Loads are left to the full one, since they take less if they share cards."""
-    return not host.nominated.loads and not within(pod.shape.bulk, host.free_amounts(View.LATER))
+    return not node.nominated.loads and not within(pod.shape.bulk, node.free_amounts(View.LATER))
 
 
-def _hold_again(cycle: Cycle, pod: PodState, host: NodeState) -> bool:
-    if placement := placement_on(cycle.state, pod, host, View.LATER):
+def _hold_again(cycle: Cycle, pod: PodState, node: NodeState) -> bool:
+    if placement := placement_on(cycle.state, pod, node, View.LATER):
         cycle.trial.book(pod, placement, nominated=True)
     return placement is not None

@@ -169,7 +169,7 @@ class EvictingPlacer:
             return
         for unit in self._candidates:
             for victim in filter(self._is_in_place, unit.pods):
-                row = self._cycle.trial.placement_of(victim).host.row
+                row = self._cycle.trial.placement_of(victim).node.row
                 if usable[row] and (domain := int(domains.of_row[row])) in room:
                     room[domain] = plus(room[domain], victim.frees)
                     if within(wanted, room[domain]):
@@ -178,18 +178,18 @@ class EvictingPlacer:
 
     def _offer_more(self, scan: _Scan) -> bool:
         admitted = self._cycle.state.columns.facts.admission(scan.shape).passes
-        nodes = self._cycle.state.nodes
+        by_name = self._cycle.state.nodes
         while self._walks_on(scan) and (unit := next(scan.units, None)):
             self._cycle.effort += POD_EFFORT * len(unit.pods)
             scan.walked_in_vain += len(unit.pods)
-            hosts: dict[str, NodeState] = {}
+            nodes: dict[str, NodeState] = {}
             for victim in filter(self._is_in_place, unit.pods):
-                host = nodes[victim.node or ""]
-                if admitted[host.row] and scan.area.includes(host):
-                    scan.offered.setdefault(host, []).append(victim)
-                    hosts[host.name] = host
-            if hosts:
-                scan.untried = [hosts[name] for name in sorted(hosts, reverse=True)]
+                node = by_name[victim.node or ""]
+                if admitted[node.row] and scan.area.includes(node):
+                    scan.offered.setdefault(node, []).append(victim)
+                    nodes[node.name] = node
+            if nodes:
+                scan.untried = [nodes[name] for name in sorted(nodes, reverse=True)]
                 return True
         return False
 
@@ -205,21 +205,21 @@ class EvictingPlacer:
             scan.ranked, self._failed_nodes = self._ranking.nodes(pod, scan.area), 0
         skipped = max(0, self._failed_nodes - MAX_FAILED_NODES) ** 2
         if found := next(islice(scan.ranked, skipped, None), None):
-            host, victims = found
-            scan.offered[host] = list(dict.fromkeys([*scan.offered.get(host, ()), *victims]))
-            scan.untried = [host]
+            node, victims = found
+            scan.offered[node] = list(dict.fromkeys([*scan.offered.get(node, ()), *victims]))
+            scan.untried = [node]
         return found is not None
 
-    def _clear(self, pod: PodState, host: NodeState, offered: list[PodState]) -> bool:
+    def _clear(self, pod: PodState, node: NodeState, offered: list[PodState]) -> bool:
         self._cycle.effort += POD_EFFORT * len(offered)
-        if not _could_make_room(pod, host, offered):
+        if not _could_make_room(pod, node, offered):
             return False
-        removable = [victim for victim in offered if self._is_removable(victim, host)]
-        if not removable or not _could_make_room(pod, host, removable):
+        removable = [victim for victim in offered if self._is_removable(victim, node)]
+        if not removable or not _could_make_room(pod, node, removable):
             return False
         trial = self._cycle.trial
         savepoint = trial.savepoint()
-        jobs = self._make_way(pod, host, removable)
+        jobs = self._make_way(pod, node, removable)
         if jobs is not None and self._settle(jobs):
             if jobs and self._victim_jobs.first_to_pay is None:
                 self._victim_jobs.first_to_pay = jobs[0]
@@ -229,14 +229,14 @@ class EvictingPlacer:
         return False
 
     def _make_way(
-        self, pod: PodState, host: NodeState, removable: list[PodState]
+        self, pod: PodState, node: NodeState, removable: list[PodState]
     ) -> list[Job] | None:
         """Place the pod at the cost of as few of these as will do. Return the jobs that pay."""
         state, trial, victim_pods = self._cycle.state, self._cycle.trial, self._victim_pods
         # Last found, first reprieved; but before them, those whose loss would not be allowed.
         spare_last = sorted(removable, key=lambda victim: not self._may_lose(job_of(victim)))
         victims = [victim_pods.remove(victim) for victim in reversed(spare_last)]
-        if not placement_on(state, pod, host, View.LATER):
+        if not placement_on(state, pod, node, View.LATER):
             return None
         jobs: dict[Job, None] = {}
         lost_milli: list[int] = []
@@ -245,17 +245,17 @@ class EvictingPlacer:
             victims.remove(victim := next(breaching, victims[0]))
             savepoint = trial.savepoint()
             victim_pods.put_back(victim)
-            if not placement_on(state, pod, host, View.LATER):
+            if not placement_on(state, pod, node, View.LATER):
                 trial.roll_back(savepoint)
                 jobs[job := job_of(victim.pod)] = None
                 if job not in self._candidates.unprotected:
-                    lost_milli.append(victim.home.grant.charge)
-        placement = placement_on(state, pod, host, View.LATER)
+                    lost_milli.append(victim.home.allocation.charge)
+        placement = placement_on(state, pod, node, View.LATER)
         assert placement is not None
         trial.book(pod, placement, nominated=True)
-        if empties_other_cards(host, placement.grant.charge, lost_milli):
+        if empties_other_cards(node, placement.allocation.charge, lost_milli):
             self._victim_jobs.objection = self._victim_jobs.objection or (
-                f"Clearing a card of {host.name} would take {len(lost_milli)} pods, "
+                f"Clearing a card of {node.name} would take {len(lost_milli)} pods, "
                 "since its agent does not say which of them are on which card"
             )
             return None
@@ -280,8 +280,8 @@ class EvictingPlacer:
     def _is_in_place(self, pod: PodState) -> bool:
         return pod.node is not None and not pod.leaving and pod not in self._victim_pods
 
-    def _is_removable(self, pod: PodState, host: NodeState) -> bool:
-        if pod.node != host.name or not self._is_in_place(pod):
+    def _is_removable(self, pod: PodState, node: NodeState) -> bool:
+        if pod.node != node.name or not self._is_in_place(pod):
             return False
         job = job_of(pod)
         if job in self._victim_jobs.passed_over:
@@ -308,10 +308,10 @@ class EvictingPlacer:
         )
 
 
-def _could_make_room(pod: PodState, host: NodeState, victims: list[PodState]) -> bool:
+def _could_make_room(pod: PodState, node: NodeState, victims: list[PodState]) -> bool:
     """A cheap test that rules out most nodes."""
     freed = total(victim.frees for victim in victims)
-    return within(pod.shape.bulk, plus(host.free_amounts(View.LATER), freed))
+    return within(pod.shape.bulk, plus(node.free_amounts(View.LATER), freed))
 
 
 class VictimSearch:

@@ -35,7 +35,7 @@ class Victim:
     @property
     def amounts(self) -> Resources:
         """What it cost its queue at home."""
-        return self.home.grant.charge, *self.pod.shape.bulk[1:]
+        return self.home.allocation.charge, *self.pod.shape.bulk[1:]
 
     @property
     def lost(self) -> bool:
@@ -107,12 +107,12 @@ class VictimPods:
         """Only room is judged. Whether its return breaks another pod's rules is for the caller."""
         # A pod that is to be bound at once also needs the room of those that are still leaving.
         view = View.LATER if victim.running or victim.was_nominated else View.NOW
-        return victim.home.host.can_fit(victim.pod.shape, victim.home.grant, view)
+        return victim.home.node.can_fit(victim.pod.shape, victim.home.allocation, view)
 
     def move(self, victim: Victim, area: Area) -> bool:
         if victim.running and not may_move(self._cycle, victim.pod):
             return False
-        state, home = self._cycle.state, victim.home.host
+        state, home = self._cycle.state, victim.home.node
         self._cycle.effort += PLACEMENT_EFFORT
         labels = state.columns.facts.labels
         job = job_of(victim.pod)
@@ -138,7 +138,9 @@ class VictimPods:
         placement = placement or NodeSearch(state, victim.successor, View.LATER, area).best()
         if placement:
             self._trial.book(
-                victim.successor, NodePlacement(placement.host, placement.grant, ()), nominated=True
+                victim.successor,
+                NodePlacement(placement.node, placement.allocation, ()),
+                nominated=True,
             )
         return placement is not None
 

@@ -31,38 +31,38 @@ MAX_CACHED_PORTIONS = 1024
 
 
 def infer_devices(
-    host: NodeState, pod: PodState, policy: Policy, before: DeviceAllocation = NO_DEVICES
+    node: NodeState, pod: PodState, policy: Policy, before: DeviceAllocation = NO_DEVICES
 ) -> DeviceAllocation:
     """The pod holds nothing meanwhile. What it had `before` stands, where it was our own choice."""
     shape = pod.shape
     if not shape.wants_gpus:
         return NO_DEVICES
     # A manifest that no API server has stored need not list the reservations of our own pods.
-    if pod.unverified and (pod.resource_version or not pod.ours) and not is_backed(host, pod):
+    if pod.unverified and (pod.resource_version or not pod.ours) and not is_backed(node, pod):
         kept = before.cards
-        return allocation_of_cards(host.cards, host.rates, shape, kept) if kept else NO_DEVICES
+        return allocation_of_cards(node.cards, node.rates, shape, kept) if kept else NO_DEVICES
     known = before.portions if pod.portions is None else pod.portions
-    if shape.card_count and host.dialect in PORTIONED and not shape.is_fraction:
-        portions = _guessed_portions(host, pod, policy) if known is None else known
-        return allocation_of_shares(host.cards, portions)
-    if shape.dialect and (host.node is None or not host.cards):
+    if shape.card_count and node.dialect in PORTIONED and not shape.is_fraction:
+        portions = _guessed_portions(node, pod, policy) if known is None else known
+        return allocation_of_shares(node.cards, portions)
+    if shape.dialect and (node.object is None or not node.cards):
         return allocation_of_shares((), known or ())
     cards = (
-        _named_cards(host, pod) if is_named(pod) else before.cards if not before.portions else ()
+        _named_cards(node, pod) if is_named(pod) else before.cards if not before.portions else ()
     )
-    return allocation_of_cards(host.cards, host.rates, shape, cards or _open_cards(host, pod))
+    return allocation_of_cards(node.cards, node.rates, shape, cards or _open_cards(node, pod))
 
 
 def confirms(pod: PodState) -> bool:
     """Whether its annotations only say what it was allocated, as our own do when they come back."""
-    said, grant = pod.portions or (), pod.grant
-    if grant.portions is None:
-        return tuple(None if each.card_id else each.card for each in said) == grant.cards
-    return len(said) == len(grant.portions) and all(
+    said, allocation = pod.portions or (), pod.allocation
+    if allocation.portions is None:
+        return tuple(None if each.card_id else each.card for each in said) == allocation.cards
+    return len(said) == len(allocation.portions) and all(
         (a.card_id == b.card_id if a.card_id else a.card == b.card)
         and (a.container, a.cores, a.memory_mib, a.passing)
         == (b.container, b.cores, b.memory_mib, b.passing)
-        for a, b in zip(said, grant.portions, strict=True)
+        for a, b in zip(said, allocation.portions, strict=True)
     )
 
 
@@ -83,13 +83,13 @@ def is_pinned(pod: PodState) -> bool:
     return by_index or (pod.command is not None and pod.command.dialect == "fraction")
 
 
-def groups_by_card(host: NodeState) -> dict[int, str]:
+def groups_by_card(node: NodeState) -> dict[int, str]:
     """The names under which another scheduler shares cards here."""
-    named = [pod for pod in host.pods.values() if pod.portions and _has_group(pod.portions)]
+    named = [pod for pod in node.pods.values() if pod.portions and _has_group(pod.portions)]
     return {
         index: portion.card_id
         for pod in sorted(filter(is_named, named), key=lambda pod: pod.key)
-        for index, portion in zip(pod.grant.cards, pod.portions or (), strict=False)
+        for index, portion in zip(pod.allocation.cards, pod.portions or (), strict=False)
         if portion.card_id
     }
 
@@ -98,34 +98,34 @@ def _has_group(portions: tuple[Portion, ...]) -> bool:
     return bool(portions[0].card_id) or (len(portions) > 1 and any(p.card_id for p in portions))
 
 
-def _named_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
+def _named_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
     """In the order of its portions."""
-    known = {group: index for index, group in groups_by_card(host).items()}
+    known = {group: index for index, group in groups_by_card(node).items()}
     portions = (pod.portions or ())[:MAX_CARDS_PER_NODE]
     named = [known.get(each.card_id) if each.card_id else each.card for each in portions]
-    idle = (index for index in count() if index not in named and _used(host, index) == (0, NO_LOAD))
+    idle = (index for index in count() if index not in named and _used(node, index) == (0, NO_LOAD))
     return tuple(dict.fromkeys(next(idle) if index is None else index for index in named))
 
 
-def _open_cards(host: NodeState, pod: PodState) -> tuple[int, ...]:
+def _open_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
     """Past the last card, if the node is too full."""
     shape = pod.shape
 
     def is_open(index: int) -> bool:
-        milli, load = _used(host, index)
+        milli, load = _used(node, index)
         if (milli, load) == (0, NO_LOAD):
             return True
         if not shape.is_fraction:
             return False
-        card = host.cards[index] if index < len(host.cards) else Card()
+        card = node.cards[index] if index < len(node.cards) else Card()
         wanted = load.plus(Load(memory_mib=shape.card_mib)).milli_of(card) + shape.card_milli
         return milli + wanted <= WHOLE_CARD_MILLI
 
     return tuple(islice(filter(is_open, count()), min(shape.card_count, MAX_CARDS_PER_NODE)))
 
 
-def _used(host: NodeState, index: int) -> tuple[int, Load]:
-    staying, leaving = host.staying, host.leaving
+def _used(node: NodeState, index: int) -> tuple[int, Load]:
+    staying, leaving = node.staying, node.leaving
     load = staying.loads.get(index, NO_LOAD)
     return (
         staying.card_milli.get(index, 0) + leaving.card_milli.get(index, 0),
@@ -133,8 +133,8 @@ def _used(host: NodeState, index: int) -> tuple[int, Load]:
     )
 
 
-def _guessed_portions(host: NodeState, pod: PodState, policy: Policy) -> list[Portion]:
-    found = choose_portions(host, pod.shape, policy, View.NOW)
+def _guessed_portions(node: NodeState, pod: PodState, policy: Policy) -> list[Portion]:
+    found = choose_portions(node, pod.shape, policy, View.NOW)
     if not isinstance(found, Misfit):
         return found
     # It runs there all the same, so the first cards are booked beyond what they have.
@@ -152,15 +152,15 @@ def _guessed_portions(host: NodeState, pod: PodState, policy: Policy) -> list[Po
 
 
 def delivery(
-    host: NodeState, pod: PodState
+    node: NodeState, pod: PodState
 ) -> tuple[Dialect | Literal["fraction"] | None, tuple[Portion, ...] | None]:
     if pod.shape.is_fraction:
-        groups = groups_by_card(host)
+        groups = groups_by_card(node)
         return "fraction", tuple(
-            _portion(index, groups.get(index), _memory_mib(host, pod, index)) for index in pod.cards
+            _portion(index, groups.get(index), _memory_mib(node, pod, index)) for index in pod.cards
         )
-    if pod.grant.portions or (pod.shape.slices and host.partitioning):
-        return host.dialect, pod.grant.portions
+    if pod.allocation.portions or (pod.shape.slices and node.partitioning):
+        return node.dialect, pod.allocation.portions
     return None, None
 
 
@@ -170,6 +170,6 @@ def _portion(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
     return Portion(card=card, card_id=card_id, memory_mib=memory_mib)
 
 
-def _memory_mib(host: NodeState, pod: PodState, index: int) -> int | None:
-    whole = min(host.cards[index].memory_mib or 0, MAX_CARD_FIGURE)
+def _memory_mib(node: NodeState, pod: PodState, index: int) -> int | None:
+    whole = min(node.cards[index].memory_mib or 0, MAX_CARD_FIGURE)
     return pod.shape.card_mib or whole * pod.shape.card_milli // WHOLE_CARD_MILLI or None

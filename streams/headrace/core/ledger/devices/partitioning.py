@@ -2,11 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
 
 from headrace.core.ledger.pods import Backoff
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.devices import Card, Geometry
 from headrace_schemas.objects import Node
+
+# The name that released snapshots give it.
+_STORED_AS_SETBACK = Field(alias="setback")
 
 
 @dataclass(slots=True)
@@ -21,7 +27,7 @@ class PartitioningState:
     """Until the node shows it, or it fails."""
     answered: bool = False
     """The binder has reported its success, so it is not sent again."""
-    setback: Backoff | None = None
+    backoff: Annotated[Backoff | None, _STORED_AS_SETBACK] = None
     resting: bool = False
     """It is not repartitioned until its back-off ends."""
     unclaimed: dict[str, int] = field(default_factory=dict)

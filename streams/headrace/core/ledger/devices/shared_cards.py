@@ -99,14 +99,14 @@ def tke_order(cards: Sequence[Card], loads: Sequence[Load]) -> list[int]:
 
 
 def choose_portions(
-    host: NodeState, shape: Shape, policy: Policy, view: View
+    node: NodeState, shape: Shape, policy: Policy, view: View
 ) -> list[Portion] | Misfit:
-    cards, before = host.cards, host.card_loads(view)
+    cards, before = node.cards, node.card_loads(view)
     # TKE's agent knows nothing of held room, and fails a pod that is not where it would put it.
-    obeys_agent = host.dialect == "tke" and host.nominated.loads and view is not View.EMPTY
+    obeys_agent = node.dialect == "tke" and node.nominated.loads and view is not View.EMPTY
     actual = (
-        host.actual_loads()
-        if obeys_agent and (view is View.NOW or not host.leaving.loads)
+        node.actual_loads()
+        if obeys_agent and (view is View.NOW or not node.leaving.loads)
         else None
     )
     portions: list[Portion] = []
@@ -116,7 +116,7 @@ def choose_portions(
             p for p in portions if not (p.passing or (ask.passing and p.container > position))
         ]
         loads = _with(before, beside)
-        best_first = _order(host, loads, ask, shape.card_rules, policy)
+        best_first = _order(node, loads, ask, shape.card_rules, policy)
         if ask.passing:
             best_first.sort(key=lambda index: all(p.card != index for p in portions))
         picked = pick(cards, loads, best_first, ask, shape.card_rules)
@@ -164,11 +164,11 @@ def pick(
 
 
 def _order(
-    host: NodeState, loads: list[Load], ask: ContainerGpus, rules: CardRules, policy: Policy
+    node: NodeState, loads: list[Load], ask: ContainerGpus, rules: CardRules, policy: Policy
 ) -> list[int]:
-    if host.dialect == "tke":
-        return tke_order(host.cards, loads)
-    return hami_order(host.cards, card_scores(host.cards, loads, ask, rules, policy), rules, policy)
+    if node.dialect == "tke":
+        return tke_order(node.cards, loads)
+    return hami_order(node.cards, card_scores(node.cards, loads, ask, rules, policy), rules, policy)
 
 
 def _with(loads: list[Load], portions: list[Portion]) -> list[Load]:

@@ -63,8 +63,8 @@ class Lesson:
     """By rules, for each thousandth of a card on the nodes that they admit."""
 
 
-def has_plain_cards(host: NodeState) -> bool:
-    return bool(host.cards) and host.dialect is None
+def has_plain_cards(node: NodeState) -> bool:
+    return bool(node.cards) and node.dialect is None
 
 
 def is_plain(columns: Columns) -> Mask:

@@ -110,7 +110,7 @@ class Appraiser:
         return self._own.column(name, partial(self._compute, shape, view))
 
     def _compute(self, shape: Shape, view: View, rows: list[int]) -> Ints | list[int]:
-        facts, hosts = self.columns.facts, self.columns.hosts
+        facts, nodes = self.columns.facts, self.columns.nodes
         if self._demand is None or self._demand[0] is not facts:
             self._demand = facts, self._worths.demand_for(facts)
         changed = np.array(rows)
@@ -118,16 +118,16 @@ class Appraiser:
         if len(rows) > FEW_NODES:
             return self._many(shape, view, changed, demand)
         pairs = zip(rows, demand.tolist(), strict=True)
-        return [self._one(shape, view, hosts[row], *each) for row, each in pairs]
+        return [self._one(shape, view, nodes[row], *each) for row, each in pairs]
 
-    def _one(self, shape: Shape, view: View, host: NodeState, welcome: int, surcharge: int) -> int:
+    def _one(self, shape: Shape, view: View, node: NodeState, welcome: int, surcharge: int) -> int:
         (_, cpu_used, memory_used), count, worths = shape.bulk, shape.card_count, self._worths
-        room = host.room(view)
+        room = node.available(view)
         resources, cards = room.resources, room.ascending
         cpu, memory = max(0, resources.get("cpu", 0)), max(0, resources.get("memory", 0))
-        if cpu < cpu_used or memory < memory_used or (count and not has_plain_cards(host)):
+        if cpu < cpu_used or memory < memory_used or (count and not has_plain_cards(node)):
             return UNVALUED
-        milli = _milli_of(shape.card_mib, _card_mib(host)) if shape.card_mib else shape.card_milli
+        milli = _milli_of(shape.card_mib, _card_mib(node)) if shape.card_mib else shape.card_milli
         idle, taken = cards.count(WHOLE_CARD_MILLI), 1 if shape.is_fraction else count
         if count and (cards[-1] < milli or (idle < count and not shape.is_fraction)):
             return UNVALUED
@@ -189,8 +189,8 @@ class Appraiser:
         return np.column_stack([cpu, memory, idle, appetite, is_plain(columns)[rows], cards])
 
 
-def _card_mib(host: NodeState) -> int:
-    return max((card.memory_mib or 1 for card in host.cards), default=1)
+def _card_mib(node: NodeState) -> int:
+    return max((card.memory_mib or 1 for card in node.cards), default=1)
 
 
 def _milli_of(memory_mib: int, card_mib: int) -> int:

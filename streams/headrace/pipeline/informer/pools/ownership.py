@@ -134,8 +134,8 @@ class Ownership:
         self.moves: dict[Move, object] = {}
         """What is closed and waits to move, each with a token that is new each time it closes."""
         for pool, state in states.items():
-            for name, host in state.nodes.items():
-                if host.node or _is_busy(host):
+            for name, node in state.nodes.items():
+                if node.object or _is_busy(node):
                     self._holders[name].add(pool)
             for pod in state.pods.values():
                 if pod.ours or pod.scheduler_name in names:
@@ -195,15 +195,15 @@ class Ownership:
                 else:
                     self._release_pod(pool, state, self._seen.pods[key])
 
-    def _release_node(self, pool: str, state: ClusterState, node: Node) -> None:
-        host = state.nodes.get(node.name)
-        if host and (_is_busy(host) or self._has_unseen_bind(host)):
+    def _release_node(self, pool: str, state: ClusterState, described: Node) -> None:
+        node = state.nodes.get(described.name)
+        if node and (_is_busy(node) or self._has_unseen_bind(node)):
             return
-        logger.info("a node has left its pool", node=node.name, left=pool)
-        self._holders[node.name].remove(pool)
-        self._send(pool, _deletion(node))
-        self.place_dependents("Node", node.name)
-        self.place_node(node)
+        logger.info("a node has left its pool", node=described.name, left=pool)
+        self._holders[described.name].remove(pool)
+        self._send(pool, _deletion(described))
+        self.place_dependents("Node", described.name)
+        self.place_node(described)
 
     def _release_pod(self, pool: str, state: ClusterState, pod: Pod) -> None:
         known = state.pods.get(pod.key)
@@ -211,11 +211,11 @@ class Ownership:
             self._homes[pod.uid].remove(pool)
             self.place_pod(pod, changed=False)
 
-    def _has_unseen_bind(self, host: NodeState) -> bool:
+    def _has_unseen_bind(self, node: NodeState) -> bool:
         """The binder may be ahead of the informer, which must name every pod to the next pool."""
         return any(
             (seen := self._seen.pods.get(key)) and seen.uid == pod.uid and seen.node is None
-            for key, pod in host.pods.items()
+            for key, pod in node.pods.items()
         )
 
     def _pool_views(self, pod: Pod) -> dict[str, PoolView]:
@@ -249,10 +249,10 @@ class Ownership:
         return wanted if wanted in self._pools else self._pools[0]
 
 
-def _is_busy(host: NodeState) -> bool:
-    being_cut = host.partitioning is not None and host.partitioning.wanted is not None
+def _is_busy(node: NodeState) -> bool:
+    being_cut = node.partitioning is not None and node.partitioning.wanted is not None
     return being_cut or any(
-        pod.nominated or pod.command or pod.eviction for pod in host.pods.values()
+        pod.nominated or pod.command or pod.eviction for pod in node.pods.values()
     )
 
 
