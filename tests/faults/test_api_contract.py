@@ -4,8 +4,7 @@ import asyncio
 from contextlib import aclosing
 from http import HTTPStatus
 
-from headrace.kube.api import connect
-from headrace.kube.paths import namespaced
+from headrace.kube.api import connect, namespaced
 from testbed.faults.api_client import SimulatedApi
 from testbed.faults.api_server import ApiServer
 from testbed.faults.world import simulate

@@ -7,8 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from headrace.errors import HeadraceError
-from headrace.kube.api import connect
-from headrace.kube.paths import namespaced
+from headrace.kube.api import connect, namespaced
 from headrace.kube.permissions import binder_needs, require
 from headrace_schemas.events import Policy
 from testbed.manifests import pod

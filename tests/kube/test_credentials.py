@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.kube import credentials, kubeconfig
+from headrace.kube import credentials
 from headrace.kube.api import ApiError, connect
 
 REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -98,7 +98,7 @@ async def test_a_pods_rotated_token_is_taken_up_before_the_old_one_is_refused(
     loader = "kubernetes.config.incluster_config"
     monkeypatch.setattr(f"{loader}.SERVICE_TOKEN_FILENAME", str(token))
     monkeypatch.setattr(f"{loader}.SERVICE_CERT_FILENAME", str(plane.ca_file))
-    monkeypatch.setattr(kubeconfig, "_POD_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setattr(credentials, "_POD_NAMESPACE", tmp_path / "namespace")
     (tmp_path / "namespace").write_text("headrace")
     first = issue()
     async with connect(None, None) as client:
@@ -133,7 +133,7 @@ async def test_a_renewal_that_hangs_does_not_stop_the_next(plane, token, issue, 
         user, end = issue(), threading.Event()
         try:
             with monkeypatch.context() as hanging:
-                hanging.setattr(kubeconfig.Kubeconfig, "load", lambda _: end.wait())
+                hanging.setattr(credentials.Kubeconfig, "load", lambda _: end.wait())
                 hanging.setattr(credentials, "PLUGIN_HUNG_S", 0.05)
                 with pytest.raises(ApiError, match="Unauthorized"):
                     await whoami(client)

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.kube.binding import bind
-from headrace.kube.notices import announce
+from headrace.kube.event_recorder import announce
 from testbed.commands import bind_pod, report_pending, until_expiry
 from testbed.manifests import pod
 from testbed.notices import condition, events, told

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from headrace.errors import HeadraceError
-from headrace.kube.documents import yaml_documents
-from headrace.manifests import files
+from headrace.kube import documents
+from headrace.manifests import entries
 from headrace.manifests.cluster import read_cluster
 from tests.manifests.inputs import NOW_MS, of_kind, pod, pod_names, read_file
 
@@ -120,7 +120,7 @@ def test_unparsable_file_is_refused_with_its_line(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit"), [(files, "MAX_FILE_BYTES"), (yaml_documents, "MAX_YAML_BYTES")]
+    ("module", "limit"), [(entries, "MAX_FILE_BYTES"), (documents, "MAX_YAML_BYTES")]
 )
 def test_size_limits(tmp_path, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, len(AS_YAML) - 1)

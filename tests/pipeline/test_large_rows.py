@@ -11,8 +11,8 @@ from aiokafka.errors import RequestTimedOutError
 from examples.consumers import chargeback
 from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.errors import HeadraceError
-from headrace.kube.group_status import quoted_queues
 from headrace.kube.objects.pod_groups import KAI
+from headrace.kube.status import quoted_queues
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.pipeline.delivery.faust_apps import run_processor

@@ -11,9 +11,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.kube.dialects.fractions.environment import unreachable
-from headrace.webhook.certificate import Certificate
-from headrace.webhook.mutation import Mutation
-from headrace.webhook.server import MAX_REVIEW_BYTES, serving
+from headrace.webhook import MAX_REVIEW_BYTES, Certificate, Mutation, serving
 from testbed.agents.nvidia import fraction_pod
 from testbed.certificates import write_self_signed
 from testbed.manifests import pod

@@ -13,7 +13,7 @@ MAX_CONFIG_BYTES = 2**20
 def apply_config(context: typer.Context, file: str | None) -> str | None:
     if file is None:
         return None
-    from headrace.kube.documents.files import read_mapping
+    from headrace.kube.documents import read_mapping
     from headrace.kube.objects.validation import quote
 
     remedy = "Give --config a file with a line such as `policy: spread` for each setting."

@@ -16,7 +16,7 @@ _SPACE_AFTER_UNIT = re.compile(r"(?<=[a-z])\s+")
 
 
 def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
-    from headrace.kube.objects.durations import parse_duration_ms
+    from headrace.kube.objects.quantities import parse_duration_ms
     from headrace.kube.objects.validation import quote
 
     def in_milliseconds(term: re.Match[str]) -> str:

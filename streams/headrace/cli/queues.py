@@ -66,8 +66,7 @@ def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None
 
 
 def _show_simulated(path: str, json: bool) -> None:
-    from headrace.manifests.files import read_documents
-    from headrace.manifests.remarks import Remarks
+    from headrace.manifests.entries import Remarks, read_documents
     from headrace.simulation.share_input import read_share_input
     from headrace.simulation.shares import simulate_shares
 

@@ -84,7 +84,7 @@ async def _serve(
 
 
 def _token(file: Path | None) -> str | None:
-    from headrace.kube.documents.files import read_bytes
+    from headrace.kube.documents import read_bytes
 
     text = os.environ.get(TOKEN_VARIABLE, "")
     if file is not None:

@@ -30,9 +30,7 @@ def webhook(
 ) -> None:
     import uvloop
 
-    from headrace.webhook.certificate import Certificate
-    from headrace.webhook.mutation import Mutation
-    from headrace.webhook.server import serve_until_signalled
+    from headrace.webhook import Certificate, Mutation, serve_until_signalled
 
     names = tuple(words(scheduler_name)) or Policy().scheduler_names
     mutation, certificate = Mutation(names, runtime_class, cdi), Certificate(tls_cert, tls_key)

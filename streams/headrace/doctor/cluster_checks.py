@@ -9,13 +9,12 @@ from http import HTTPStatus
 
 from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
-from headrace.kube.api import Api, ApiError, Json, connect
+from headrace.kube.api import Api, ApiError, Json, collection, connect, namespaced
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.discovery import discover
 from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI
-from headrace.kube.paths import collection, namespaced
 from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, permits, require, spell_permissions
 from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.roles import Role

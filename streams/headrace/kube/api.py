@@ -10,13 +10,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import aiohttp
 import orjson
 
-from headrace.kube.credentials import Credentials
-from headrace.kube.kubeconfig import Access, Kubeconfig
+from headrace.kube.credentials import Access, Credentials, Kubeconfig
 
 Json = dict[str, Any]
 
@@ -242,3 +241,28 @@ def _decode(body: bytes) -> Json:
     if not isinstance(decoded, dict):
         raise ApiError("its answer was cut short, or is not a JSON object")
     return decoded
+
+
+def group_version(api_version: str) -> str:
+    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}"
+
+
+def collection(api_version: str, resource: str) -> str:
+    return f"{group_version(api_version)}/{resource}"
+
+
+def cluster_scoped(resource: str, name: str, api_version: str = "v1") -> str:
+    return f"{collection(api_version, resource)}/{quote(name, safe='')}"
+
+
+def namespaced(resource: str, key: str, api_version: str = "v1") -> str:
+    """`key` is `namespace/name`."""
+    namespace, _, name = key.partition("/")
+    scope = cluster_scoped("namespaces", namespace, api_version)
+    return f"{scope}/{resource}/{quote(name, safe='')}"
+
+
+async def pods_on(api: Api, node: str) -> list[Json]:
+    """Those that are bound to it and have not ended. Terminating ones are among them."""
+    selector = f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
+    return await api.items(collection("v1", "pods"), fieldSelector=selector)

@@ -1,16 +1,24 @@
-"""Which of the kinds that come from CRDs the API server has, and in which version."""
+"""What the API server says of itself: the kinds that it serves, its clock and its revision."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from headrace.kube.api import Api, ApiError
+from headrace.clock import now_ms
+from headrace.kube.api import Api, ApiError, group_version
 from headrace.kube.objects.kinds import Source
-from headrace.kube.paths import group_version
 from headrace_schemas.objects import Kind
 
 POLL_S = 5.0
 ANSWER_PATIENCE_S = 10.0
+
+# A list of one name is the read of one key, and still says which revision it was made at.
+_PODS = "/api/v1/namespaces/default/pods"
+_NO_POD = "metadata.name=headrace-probe"
+# The Date header counts whole seconds.
+_DATE_RESOLUTION_MS = 1000
 
 
 async def served_versions(api: Api, sources: Sequence[Source]) -> dict[Kind, str]:
@@ -78,3 +86,25 @@ class CrdWatcher:
         for source in likely:
             if source.kind in served:
                 self._awaited.pop(source).set()
+
+
+class Probe(NamedTuple):
+    earliest_ms: int
+    latest_ms: int
+    """The server's clock is between these now. If it does not tell the time, they are ours."""
+    revision: int | None
+
+
+async def probe(api: Api) -> Probe:
+    asked = time.monotonic()
+    reply = await api.get(_PODS, fieldSelector=_NO_POD)
+    # A refusal tells the time too.
+    revision = as_revision(reply.json()["metadata"].get("resourceVersion")) if reply.ok else None
+    if reply.date_ms is None:
+        return Probe(now_ms(), now_ms(), revision)
+    took_ms = round((time.monotonic() - asked) * 1000)
+    return Probe(reply.date_ms, reply.date_ms + _DATE_RESOLUTION_MS + took_ms, revision)
+
+
+def as_revision(resource_version: str | None) -> int | None:
+    return int(resource_version) if resource_version and resource_version.isdecimal() else None

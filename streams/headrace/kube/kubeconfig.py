@@ -1,137 +1,249 @@
-"""Finding the API server and a way in, as kubectl does."""
+"""Kubeconfig files, merged as kubectl merges them, to the one context that is in use.
 
-import os
-import re
-from dataclasses import dataclass, field
+A field of that context, its cluster or its user is either honoured or refused by name, since one
+that is passed over could change who we are or whom we trust. No message quotes a value.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from ssl import SSLContext, get_default_verify_paths
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
-from kubernetes import config
-from kubernetes.aio.client import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
-from headrace.errors import HeadraceError
-from headrace.kube.exec_plugin import run_plugin
-from headrace.kube.kubeconfig_files import Cluster, User, read_context
+from headrace.kube.documents import closest, read_mapping
+from headrace.kube.objects.validation import quote
 
-_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
+MAX_KUBECONFIG_BYTES = 16 * 2**20
 
-Headers = tuple[tuple[str, str], ...]
+_LIKENESS = 0.7
+_Files = Mapping[Path, Mapping[object, object]]
+
+
+def _beside_the_file(name: str, info: ValidationInfo) -> str:
+    return str(Path(info.context or "", name))
+
+
+def _program(name: str, info: ValidationInfo) -> str:
+    """A bare name is sought in PATH."""
+    return _beside_the_file(name, info) if "/" in name else name
+
+
+def _one_line(text: str) -> str:
+    if not text.strip().isprintable():
+        raise ValueError("should be one line of text")
+    return text.strip()
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme.startswith("socks"):
+        raise ValueError("names a SOCKS proxy, and only HTTP and HTTPS proxies are supported")
+    if parts.scheme not in ("https", "http") or not parts.hostname:
+        raise ValueError("should be an address that starts with https:// or http://")
+    return url
+
+
+_File = Annotated[str, AfterValidator(_beside_the_file)]
+_Header = Annotated[str, AfterValidator(_one_line)]
+_Url = Annotated[str, AfterValidator(_web_address)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        # To kubectl, an empty field is an absent one.
+        stated = {key: value for key, value in given.items() if value not in (None, "", [], {})}
+        for key in stated:
+            if key not in cls.names():
+                raise ValueError(_unknown(str(key), cls.names()))
+        return stated
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [str(field.alias) for field in cls.model_fields.values()]
+
+    def as_written(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+
+class Context(_Section):
+    cluster: str
+    user: str = ""
+    namespace: str = "default"
+    extensions: object = None
+
+
+class Extension(_Section):
+    name: str
+    extension: object = None
+
+
+class Cluster(_Section):
+    server: _Url
+    tls_server_name: str = ""
+    insecure_skip_tls_verify: bool = False
+    certificate_authority: _File = ""
+    certificate_authority_data: str = ""
+    proxy_url: _Url = ""
+    disable_compression: bool = False
+    """We never ask for compression."""
+    extensions: tuple[Extension, ...] = ()
+    api_version: str = ""
+    """Long without meaning, but some installers still write it."""
+
+    @model_validator(mode="after")
+    def _one_way_to_trust(self) -> Self:
+        _at_most_one(
+            self, "certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify"
+        )
+        return self
+
+
+class Variable(_Section):
+    name: str
+    value: str = ""
+
+
+class Exec(_Section):
+    command: Annotated[str, AfterValidator(_program)]
+    args: tuple[str, ...] = ()
+    env: tuple[Variable, ...] = ()
+    api_version: str = Field(alias="apiVersion")
+    install_hint: str = Field("", alias="installHint")
+    provide_cluster_info: bool = Field(False, alias="provideClusterInfo")
+    interactive_mode: Literal["Never", "IfAvailable", "Always"] = Field(
+        "IfAvailable", alias="interactiveMode"
+    )
+
+
+class AuthProvider(_Section):
+    name: Literal["oidc", "gcp"]
+    config: dict[str, str] = Field(default_factory=dict)
+
+
+class User(_Section):
+    client_certificate: _File = ""
+    client_certificate_data: str = ""
+    client_key: _File = ""
+    client_key_data: str = ""
+    token: _Header = ""
+    token_file: _File = Field("", alias="tokenFile")
+    username: str = ""
+    password: str = ""
+    auth_provider: AuthProvider | None = None
+    exec: Exec | None = None
+    as_user: _Header = Field("", alias="as")
+    as_uid: _Header = ""
+    as_groups: tuple[_Header, ...] = ()
+    as_user_extra: dict[str, tuple[_Header, ...]] = Field(default_factory=dict)
+    extensions: object = None
+
+    @property
+    def has_certificate(self) -> bool:
+        return bool(self.client_certificate or self.client_certificate_data)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _at_most_one(self, "client-certificate", "client-certificate-data")
+        _at_most_one(self, "client-key", "client-key-data")
+        _at_most_one(self, "token", "username")
+        _at_most_one(self, "exec", "auth-provider")
+        if self.has_certificate != bool(self.client_key or self.client_key_data):
+            raise ValueError("has only one of client-certificate and client-key")
+        if bool(self.username) != bool(self.password):
+            raise ValueError("has only one of username and password")
+        if (self.as_uid or self.as_groups or self.as_user_extra) and not self.as_user:
+            raise ValueError("has as-uid, as-groups or as-user-extra, but names no user in as")
+        return self
+
+
+_SECTIONS: dict[str, type[_Section]] = {"context": Context, "cluster": Cluster, "user": User}
+_SectionT = TypeVar("_SectionT", bound=_Section)
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
-    host: str
-    headers: Headers = field(repr=False)
-    """Who we are and whom we act as, for every call. A name may come several times."""
-    tls: SSLContext
-    tls_server_name: str | None
-    proxy: str | None = field(repr=False)
+class Chosen:
+    context: str
     namespace: str
-    """The pod's own, or the context's."""
+    cluster: Cluster
+    user: User
 
 
-class Kubeconfig:
-    def __init__(self, files: str | None, context: str | None) -> None:
-        named = files or os.environ.get("KUBECONFIG")
-        usual = Path("~/.kube/config").expanduser()
-        self._in_pod = not (named or usual.exists()) and "KUBERNETES_SERVICE_HOST" in os.environ
-        self._files, self._context = named or str(usual), context
-
-    def load(self) -> Access:
-        """Read the files anew, and run the exec plugin if there is one. It blocks."""
-        try:
-            return self._load_pod() if self._in_pod else self._load_files()
-        except HeadraceError as error:
-            cause = error.cause
-        except (config.ConfigException, OSError, ValueError, RuntimeError) as error:
-            cause = str(error)
-        source = "the pod's service account" if self._in_pod else f"the kubeconfig {self._files}"
-        raise HeadraceError(
-            f"cannot use {source}: {cause}", "Correct it, or give --kubeconfig another file."
-        )
-
-    def _load_pod(self) -> Access:
-        if self._context:
-            raise ValueError(f"it has no contexts, and --context names {self._context}")
-        found = Configuration()
-        config.load_incluster_config(found)  # type: ignore[no-untyped-call]
-        return _access(found, _POD_NAMESPACE.read_text().strip(), ())
-
-    def _load_files(self) -> Access:
-        paths = [Path(name).expanduser() for name in self._files.split(os.pathsep) if name]
-        chosen = read_context(paths, self._context)
-        # It is kept, so that `kubectl config use-context` cannot move a scheduler that is running.
-        self._context = chosen.context
-        found = _configuration(chosen.cluster, _credentials(chosen.user, chosen.cluster))
-        server = urlsplit(chosen.cluster.server)
-        local = _LOOPBACK.fullmatch(server.hostname or "") and not found.proxy
-        if found.api_key and server.scheme == "http" and not local:
-            raise ValueError("its server is http://, where the user's credentials could be read")
-        if chosen.user.auth_provider and not found.api_key:
-            raise ValueError("its auth-provider gave no token")
-        return _access(found, chosen.namespace, _impersonation(chosen.user))
-
-
-def _credentials(user: User, cluster: Cluster) -> dict[str, Any]:
-    """Where a user has several, leave those that kubectl would send."""
-    if user.exec and not (user.token or user.token_file or user.username or user.has_certificate):
-        user = run_plugin(user.exec, cluster)
-    written = user.as_written()
-    written.pop("exec", None)
-    if user.token and Path(user.token_file).is_file():
-        del written["token"]
-    if user.auth_provider and user.auth_provider.name == "oidc":
-        # Given no authority, the loader would send the refresh token to whoever answers.
-        usual = get_default_verify_paths()
-        written["auth-provider"].setdefault("config", {}).setdefault(
-            "idp-certificate-authority", usual.cafile or usual.openssl_cafile
-        )
-    return written
-
-
-def _configuration(cluster: Cluster, user: dict[str, Any]) -> Configuration:
-    found, name = Configuration(), "chosen"
-    alone = {
-        "clusters": [{"name": name, "cluster": cluster.as_written()}],
-        "users": [{"name": name, "user": user}],
-        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+def read_context(paths: Sequence[Path], name: str | None) -> Chosen:
+    """The first file to name a thing defines it. Raises `ValueError` or `HeadraceError`."""
+    files = {
+        path: read_mapping(str(path), MAX_KUBECONFIG_BYTES, "") for path in paths if path.exists()
     }
-    try:
-        config.load_kube_config_from_dict(  # type: ignore[no-untyped-call]
-            alone, name, found, persist_config=False
-        )
-    except Exception as error:
-        # An auth-provider's failure may come from any of several libraries.
-        raise ValueError(str(error)) from None
-    return found
-
-
-def _impersonation(user: User) -> Headers:
-    return (
-        *([("Impersonate-User", user.as_user)] if user.as_user else ()),
-        *([("Impersonate-Uid", user.as_uid)] if user.as_uid else ()),
-        *(("Impersonate-Group", group) for group in user.as_groups),
-        *(
-            (f"Impersonate-Extra-{quote(key, safe='')}", value)
-            for key, values in user.as_user_extra.items()
-            for value in values
-        ),
+    if not files:
+        raise ValueError("there is no such file")
+    currents = (str(content.get("current-context") or "") for content in files.values())
+    name = name or next(filter(None, currents), None)
+    if not name:
+        raise ValueError("it has no current-context, and no --context is given")
+    context = _section(files, "context", name, Context)
+    return Chosen(
+        context=name,
+        namespace=context.namespace,
+        cluster=_section(files, "cluster", context.cluster, Cluster),
+        user=_section(files, "user", context.user, User) if context.user else User(),
     )
 
 
-def _access(found: Configuration, namespace: str, impersonation: Headers) -> Access:
-    authorization = found.api_key.get("BearerToken", "").strip()
-    if not authorization.isprintable():
-        raise ValueError("its token should be one line of text")
-    return Access(
-        host=str(found.host).rstrip("/"),
-        headers=(*([("Authorization", authorization)] if authorization else ()), *impersonation),
-        tls=RESTClientObject(found).ssl_context,
-        tls_server_name=found.tls_server_name,
-        proxy=found.proxy,
-        namespace=namespace,
-    )
+def _section(files: _Files, sort: str, name: str, shape: type[_SectionT]) -> _SectionT:
+    title = f"the {sort} {quote(name)}"
+    for path, content in files.items():
+        listed = content.get(f"{sort}s") or []
+        if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
+            raise ValueError(f"{sort}s should be a list of mappings")
+        found = [each for each in listed if str(each.get("name")) == name]
+        if len(found) > 1:
+            raise ValueError(f"{title} is defined twice in {path}")
+        for entry in found:
+            for key in sorted(map(str, entry.keys() - {"name", sort})):
+                raise ValueError(f"{title} {_unknown(key, ['name', sort])}")
+            try:
+                return shape.model_validate(entry.get(sort) or {}, context=path.absolute().parent)
+            except ValidationError as failure:
+                raise ValueError(_describe(title, failure)) from None
+    raise ValueError(f"{title} is not defined")
+
+
+def _describe(title: str, failure: ValidationError) -> str:
+    error = failure.errors()[0]
+    complaint = {
+        "missing": "is missing",
+        "model_type": "should be a mapping",
+        "dict_type": "should be a mapping",
+        "tuple_type": "should be a list",
+    }.get(error["type"]) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    field = ".".join(map(str, error["loc"]))
+    return f"in {title}, {field} {complaint}" if field else f"{title} {complaint}"
+
+
+def _unknown(key: str, known: Sequence[str]) -> str:
+    home = next((sort for sort, shape in _SECTIONS.items() if key in shape.names()), None)
+    meant = closest(key, known, _LIKENESS)
+    hint = f", which belongs under {home}:" if home else f" (is it {meant}?)" if meant else ""
+    # Without a space after its colon, a secret is part of the key.
+    return f"has the unknown field {quote(key.partition(':')[0])}{hint}"
+
+
+def _at_most_one(section: _Section, *names: str) -> None:
+    stated = [name for name in names if name in section.as_written()]
+    if len(stated) > 1:
+        raise ValueError(f"has both {stated[0]} and {stated[1]}")

@@ -11,8 +11,7 @@ from hashlib import sha256
 from http import HTTPStatus
 
 from headrace.errors import HeadraceError
-from headrace.kube.api import MERGE, Api, ApiError, Json
-from headrace.kube.paths import namespaced
+from headrace.kube.api import MERGE, Api, ApiError, Json, namespaced
 from headrace.kube.permissions import Permission
 
 GROUP = "coordination.k8s.io"

@@ -12,10 +12,9 @@ from hashlib import blake2b
 import structlog
 
 from headrace.backoff import Backoff
-from headrace.kube.api import MAX_MESSAGE_CHARS, Api, ApiError, Json
+from headrace.kube.api import MAX_MESSAGE_CHARS, Api, ApiError, Json, collection
 from headrace.kube.discovery import CrdWatcher, served_versions
 from headrace.kube.objects.kinds import Source
-from headrace.kube.paths import collection
 from headrace_schemas.events import (
     Event,
     ObjectDeleted,

@@ -9,8 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from headrace.kube.api import Api, Json
-from headrace.kube.paths import collection, namespaced
+from headrace.kube.api import Api, Json, collection, namespaced
 from headrace_schemas.commands import CommandId, PodCommand
 
 REVOKED_ANNOTATION = "headrace.io/revoked"

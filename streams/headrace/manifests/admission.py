@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from headrace.kube.objects.node_rules import RawToleration
+from headrace.kube.objects.affinity import RawToleration
 from headrace.kube.objects.quantities import ResourceList
 from headrace.kube.objects.queues import read_priority_class
 from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
-from headrace.manifests.entries import Entry, is_stored, lookup, make_entry
+from headrace.manifests.entries import Entry, Remarks, is_stored, lookup, make_entry
 from headrace.manifests.kinds import LIMIT_RANGE, RUNTIME_CLASS
 from headrace.manifests.limit_ranges import LimitRanges
-from headrace.manifests.remarks import Remarks
 from headrace_schemas.queues import PriorityClass
 
 PRIORITY_CLASS = "PriorityClass"

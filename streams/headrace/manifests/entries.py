@@ -1,19 +1,25 @@
-"""Documents to the objects in them that we use, each with a name and a UID."""
+"""Files to the objects in them that we use, each with a name and a UID."""
 
 import hashlib
+import os
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NoReturn
 
-from headrace.kube.documents.spelling import closest
-from headrace.kube.documents.syntax import Document
-from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_NAME_CHARS
-from headrace.kube.objects.validation import Raw, quote
+from headrace.errors import HeadraceError
+from headrace.kube.documents import YAML_SUFFIXES, Document, closest, parse_documents, read_bytes
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE
+from headrace.kube.objects.validation import MAX_NAME_CHARS, Raw, quote
 from headrace.manifests.fields import unknown_fields
-from headrace.manifests.kinds import KINDS, ApiKind
-from headrace.manifests.recognition import Meant, recognise
-from headrace.manifests.remarks import Remarks
+from headrace.manifests.kinds import KINDS, ApiKind, Meant, recognise
+
+MAX_FILE_BYTES = 512 * 2**20
+STANDARD_INPUT = "-"
+
+_SUFFIXES = (*YAML_SUFFIXES, ".json")
 
 GENERATED_SUFFIX_CHARS = 5
 
@@ -22,6 +28,74 @@ _SOURCES = {source.kind: source for source in KINDS}
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _OBJECT_FIELDS = ("apiVersion", "metadata", "spec")
 _LIKE_KIND = 0.75
+
+
+@dataclass(frozen=True, slots=True)
+class Remarks:
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _alike: dict[Hashable, tuple[int, str, int]] = field(default_factory=dict)
+
+    def note_once(self, subject: Hashable, note: str) -> None:
+        """For what may hold of every object in a dump. Later notes on a subject are counted."""
+        index, first, others = self._alike.get(subject, (len(self.notes), note, 0))
+        self._alike[subject] = index, first, others + 1
+        if others:
+            self.notes[index] = f"{first} (and in {others:,} more)"
+        else:
+            self.notes.append(note)
+
+
+def read_documents(paths: Sequence[str], remarks: Remarks) -> Iterator[tuple[str, Document]]:
+    """Yield each document with the name of its file. A file named twice is read once."""
+    seen = set()
+    try:
+        for path in (file for named in paths for file in _files(named)):
+            if (identity := os.path.realpath(path)) not in seen:
+                seen.add(identity)
+                file = "standard input" if path == STANDARD_INPUT else path
+                documents = parse_documents(_content(path), file)
+                if not documents:
+                    remarks.notes.append(f"{file} is empty")
+                yield from ((file, document) for document in documents)
+    except OSError as error:
+        raise HeadraceError(
+            f"cannot read {error.filename or 'the input'}: {error.strerror}",
+            "Check the path and its permissions.",
+        ) from None
+
+
+def _files(named: str) -> list[str]:
+    if named in (STANDARD_INPUT, "") or not Path(named).is_dir():
+        return [named]
+    found = []
+    for folder, subfolders, names in os.walk(named, onerror=_raise):
+        # Hidden entries belong to editors and version control, and a mounted ConfigMap keeps a
+        # second copy of each file in one.
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        found += [
+            Path(folder, name)
+            for name in names
+            if name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+        ]
+    if not found:
+        raise HeadraceError(
+            f"the folder {named} holds no .yaml, .yml or .json files",
+            "Name a folder of manifests, or the files themselves.",
+        )
+    return [str(path) for path in sorted(found)]
+
+
+def _raise(error: OSError) -> NoReturn:
+    raise error
+
+
+def _content(path: str) -> bytes:
+    return read_bytes(
+        None if path == STANDARD_INPUT else Path(path),
+        MAX_FILE_BYTES,
+        "Split it, for example into one dump for each namespace.",
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import yaml
 
-from headrace.kube.documents.spelling import closest
+from headrace.kube.documents import closest
 from headrace.kube.objects.validation import FieldPath, Raw, Shape, spell_path
 from headrace.manifests.kinds import ApiKind
 

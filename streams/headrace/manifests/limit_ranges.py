@@ -7,12 +7,18 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from headrace.kube.objects.containers import Container, Resources
+from headrace.kube.objects.containers import (
+    Container,
+    Resources,
+    SizedSpec,
+    limited,
+    peak,
+    pod_level_requests,
+    requested,
+)
 from headrace.kube.objects.quantities import MILLI, ResourceList
-from headrace.kube.objects.requests import SizedSpec, limited, peak, pod_level_requests, requested
 from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
-from headrace.manifests.entries import Entry
-from headrace.manifests.remarks import Remarks
+from headrace.manifests.entries import Entry, Remarks
 
 CONTAINER, POD, CLAIM = "Container", "Pod", "PersistentVolumeClaim"
 

@@ -9,8 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.kube.documents.files import read_bytes
-from headrace.kube.documents.spelling import closest
+from headrace.kube.documents import closest, read_bytes
 from headrace.kube.objects.validation import quote
 
 MAX_NUMBER_CHARS = 32

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 
+from headrace.kube.objects.affinity import PREFERRED, REQUIRED
 from headrace.kube.objects.kinds import SOURCES
-from headrace.kube.objects.node_rules import PREFERRED, REQUIRED
 from headrace.kube.objects.validation import MAX_OBJECT_BYTES
 from tests.kube.objects.raw import READERS, container, expression, read
 

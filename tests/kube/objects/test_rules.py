@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.kube.objects.node_rules import PREFERRED, REQUIRED
+from headrace.kube.objects.affinity import PREFERRED, REQUIRED
 from headrace_schemas import NodePreference, NodeTerm, PodTerm, Requirement, Spread, Toleration
 from tests.kube.objects.raw import expression, needs, read_pod
 

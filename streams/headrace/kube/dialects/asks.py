@@ -6,9 +6,8 @@ from decimal import Decimal
 
 from headrace.core.ledger.devices.cards import peak
 from headrace.kube.dialects.other_vendors import is_other_gpu
-from headrace.kube.objects.containers import Resources
+from headrace.kube.objects.containers import Resources, SizedSpec
 from headrace.kube.objects.quantities import MILLI, whole_units
-from headrace.kube.objects.requests import SizedSpec
 from headrace.kube.objects.validation import Findings, quote
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, MAX_GPU_CONTAINERS, ContainerGpus
 

@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 from headrace.kube import binding
-from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.api import Api, ApiError, Json, cluster_scoped
 from headrace.kube.dialects.asks import Asker, Asks, askers
 from headrace.kube.objects.pods import RawPod
 from headrace.kube.objects.validation import Findings, salvage
-from headrace.kube.paths import cluster_scoped
 from headrace.kube.revocation import EXPIRED, Recheck, read_pod
 from headrace_schemas.commands import BindPod
 

@@ -4,15 +4,21 @@ A minimum counts only pods that the controller creates without waiting for the o
 """
 
 import re
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Generic, Literal, TypeVar
 
 from pydantic import AliasChoices, Field, StrictBool
 
-from headrace.kube.objects import subgroups
-from headrace.kube.objects.job_settings import TopologyAnnotations, annotated_rule
-from headrace.kube.objects.metadata import MAX_COUNT, Count, Name
+from headrace.kube.objects.metadata import (
+    MAX_COUNT,
+    Count,
+    Name,
+    TopologyAnnotations,
+    annotated_rule,
+)
 from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
-from headrace_schemas.groups import Gang, Subgroup
+from headrace_schemas.groups import MAX_SUBGROUPS, Gang, Subgroup
 
 REPLICA_TYPE_LABEL = "training.kubeflow.org/replica-type"
 RAY_GROUP_LABEL = "ray.io/group"
@@ -166,7 +172,7 @@ def ray_cluster(raw: Raw, findings: Findings) -> Gang:
     ]
     return Gang(
         min_member=_minimum(sum(each.min_member for each in listed), findings),
-        subgroups=subgroups.checked(listed, "spec.workerGroupSpecs", findings),
+        subgroups=checked_subgroups(listed, "spec.workerGroupSpecs", findings),
         subgroup_label=RAY_GROUP_LABEL,
     )
 
@@ -255,3 +261,31 @@ def knative_revision(raw: Raw, findings: Findings) -> Gang:
         )
         return Gang()
     return Gang(min_member=_minimum(int(scale), findings), runs_in_part=True)
+
+
+def checked_subgroups(
+    subgroups: Sequence[Subgroup], path: str, findings: Findings
+) -> tuple[Subgroup, ...]:
+    """Return the subgroups, or none of them if they are not a tree."""
+    if fault := _tree_fault(subgroups):
+        findings.note_malformed(f"{path} {fault}")
+        return ()
+    return tuple(subgroups)
+
+
+def _tree_fault(subgroups: Sequence[Subgroup]) -> str | None:
+    if len(subgroups) > MAX_SUBGROUPS:
+        return f"makes {len(subgroups):,} subgroups, over the limit of {MAX_SUBGROUPS}"
+    parents: dict[str, list[str]] = {}
+    for each in subgroups:
+        if each.name in parents:
+            return f"has two subgroups named {quote(each.name)}"
+        parents[each.name] = [each.parent] if each.parent else []
+    for each in subgroups:
+        if each.parent and each.parent not in parents:
+            return f"gives {quote(each.name)} the parent {quote(each.parent)}, which is not listed"
+    try:
+        TopologicalSorter(parents).prepare()
+    except CycleError as error:
+        return f"has a cycle: {quote(error.args[1][0])} is its own ancestor"
+    return None

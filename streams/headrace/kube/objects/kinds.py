@@ -7,16 +7,18 @@ from functools import partial
 from headrace.kube.dialects.nvidia.mig_file import load_mig_models
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects import pod_groups
-from headrace.kube.objects.budgets import read_budget
-from headrace.kube.objects.namespaces import read_namespace
+from headrace.kube.objects.disruptions import read_budget
 from headrace.kube.objects.nodes import read_node
-from headrace.kube.objects.owners import OWNER_KINDS
+from headrace.kube.objects.owners import OWNER_KINDS, read_workload
 from headrace.kube.objects.pods import read_pod
-from headrace.kube.objects.queues import read_priority_class, read_queue, read_topology
-from headrace.kube.objects.reading import Reading
+from headrace.kube.objects.queues import (
+    read_namespace,
+    read_priority_class,
+    read_queue,
+    read_topology,
+)
 from headrace.kube.objects.storage import read_claim, read_class, read_volume
-from headrace.kube.objects.validation import Raw
-from headrace.kube.objects.workloads import read_workload
+from headrace.kube.objects.validation import Raw, Reading
 from headrace_schemas.objects import Kind
 
 

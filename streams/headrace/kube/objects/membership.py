@@ -4,19 +4,20 @@ import re
 
 from pydantic import Field
 
-from headrace.kube.objects.evictions import (
+from headrace.kube.objects.disruptions import (
     DETACHED_ANNOTATION,
     SAFE_TO_EVICT_ANNOTATION,
     eviction_fails,
     read_detached,
 )
-from headrace.kube.objects.job_settings import (
+from headrace.kube.objects.metadata import (
     NO_WISHES,
+    Name,
     TopologyAnnotations,
     annotated_rule,
+    name_in_label,
     wishes,
 )
-from headrace.kube.objects.metadata import Name, name_in_label
 from headrace.kube.objects.owners import (
     OWNER_KINDS,
     OwnedMetadata,

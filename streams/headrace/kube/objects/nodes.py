@@ -11,8 +11,16 @@ from headrace.kube.dialects.texts import annotations_of
 from headrace.kube.objects.metadata import Condition, Metadata, in_key_order, pool_in_label
 from headrace.kube.objects.node_gpus import take_offer
 from headrace.kube.objects.quantities import MILLI, ResourceList, amounts
-from headrace.kube.objects.reading import Reading, main_resources, within_limit
-from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
+from headrace.kube.objects.validation import (
+    Findings,
+    Raw,
+    Reading,
+    Shape,
+    main_resources,
+    quote,
+    salvage,
+    within_limit,
+)
 from headrace_schemas import Card, Node, Taint
 from headrace_schemas.rules import TaintEffect
 

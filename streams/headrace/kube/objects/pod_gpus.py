@@ -28,9 +28,9 @@ from headrace.kube.dialects.nvidia.slices import asked_slices
 from headrace.kube.dialects.texts import Annotations, GarbledError
 from headrace.kube.dialects.tke import pods as tke
 from headrace.kube.dialects.tke.names import CORES_RESOURCE, MEMORY_RESOURCE
+from headrace.kube.objects.containers import SizedSpec
 from headrace.kube.objects.metadata import Metadata
 from headrace.kube.objects.quantities import MILLI, ResourceList, whole_units
-from headrace.kube.objects.requests import SizedSpec
 from headrace.kube.objects.validation import Findings, Raw
 from headrace_schemas.devices import MAX_GPU_CONTAINERS, GpuRequest, Portion, Slice
 

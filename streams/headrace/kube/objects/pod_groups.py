@@ -5,26 +5,23 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
 
-from headrace.kube.objects import subgroups
-from headrace.kube.objects.job_settings import (
-    MAX_LEVEL_CHARS,
-    PREEMPTIBILITIES,
-    TopologyAnnotations,
-    annotated_rule,
-    overruled,
-    wishes,
-)
+from headrace.kube.objects.gangs import checked_subgroups
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
     DEFAULT_POOL_NAME,
+    MAX_LEVEL_CHARS,
+    PREEMPTIBILITIES,
     Count,
     DatedMetadata,
     Int32,
     Name,
+    TopologyAnnotations,
+    annotated_rule,
     epoch_ms,
+    overruled,
+    wishes,
 )
-from headrace.kube.objects.reading import Reading, within_limit
-from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
 from headrace_schemas.groups import PodGroup, Subgroup, TopologyRule, Wishes
 
 KAI = "PodGroup.scheduling.run.ai"
@@ -141,7 +138,7 @@ def _kai_subgroups(spec: KaiSpec, findings: Findings) -> tuple[Subgroup, ...]:
         )
         for index, raw in enumerate(spec.sub_groups)
     ]
-    return subgroups.checked(listed, "spec.subGroups", findings)
+    return checked_subgroups(listed, "spec.subGroups", findings)
 
 
 def _rule(
@@ -230,7 +227,7 @@ def _tasks(spec: VolcanoSpec, findings: Findings) -> tuple[Subgroup, ...]:
         return ()
     tasks = sorted(spec.min_task_member.items())
     listed = [Subgroup(name=name, min_member=minimum) for name, minimum in tasks]
-    return subgroups.checked(listed, "spec.minTaskMember", findings)
+    return checked_subgroups(listed, "spec.minTaskMember", findings)
 
 
 def _wishes(metadata: GroupMetadata, findings: Findings) -> Wishes:

@@ -8,7 +8,16 @@ from pydantic import AwareDatetime, Field, StrictBool
 from headrace.kube.dialects.fractions.statuses import annotations_as_granted
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.dialects.texts import Annotations
-from headrace.kube.objects.containers import host_ports
+from headrace.kube.objects.affinity import (
+    NodeAffinity,
+    PodAffinity,
+    RawToleration,
+    SpreadConstraint,
+    Subject,
+    node_rules,
+    pod_rules,
+)
+from headrace.kube.objects.containers import SizedSpec, SizedStatus, host_ports, pod_requests
 from headrace.kube.objects.membership import MemberAnnotations, membership
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
@@ -18,19 +27,42 @@ from headrace.kube.objects.metadata import (
     epoch_ms,
     in_key_order,
 )
-from headrace.kube.objects.node_rules import NodeAffinity, RawToleration, node_rules
 from headrace.kube.objects.owners import OwnedMetadata
 from headrace.kube.objects.pod_gpus import NO_GPUS, GpuPod, PodGpus, mentions_gpus, take_gpus
-from headrace.kube.objects.pod_rules import PodAffinity, SpreadConstraint, Subject, pod_rules
 from headrace.kube.objects.quantities import ResourceList, amounts
-from headrace.kube.objects.reading import Reading, main_resources, within_limit
-from headrace.kube.objects.requests import SizedSpec, SizedStatus, pod_requests
-from headrace.kube.objects.unsupported import UnsupportedAnnotations, unsupported_feature
-from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.validation import (
+    Findings,
+    Raw,
+    Reading,
+    Shape,
+    main_resources,
+    salvage,
+    within_limit,
+)
 from headrace_schemas import ClaimUse, Needs, Obstacle, Pod, PodRules
 from headrace_schemas.objects import Phase
 
+_SEGMENT_PLACEMENT = "kai.scheduler/segment-topology-required-placement"
+_NO_DRA = "DRA (dynamic resource allocation) is not supported"
+_NO_SEGMENTS = "segments are not supported: give a PodGroup a subgroup for each"
+
 DEFAULT_SCHEDULER = "default-scheduler"
+
+
+class UnsupportedAnnotations(Shape):
+    """Only their presence matters, so their values are neither checked nor quoted."""
+
+    segment_placement: object = Field(None, alias=_SEGMENT_PLACEMENT)
+
+
+def unsupported_feature(
+    has_resource_claims: bool, annotations: UnsupportedAnnotations | None
+) -> str | None:
+    if has_resource_claims:
+        return f"spec.resourceClaims is set, and {_NO_DRA}"
+    if annotations is not None and annotations.segment_placement not in (None, ""):
+        return f"the annotation {_SEGMENT_PLACEMENT} is set, and {_NO_SEGMENTS}"
+    return None
 
 
 class PodAnnotations(MemberAnnotations, UnsupportedAnnotations):

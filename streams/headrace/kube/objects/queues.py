@@ -1,4 +1,4 @@
-"""Queues, priority classes and topologies: what administrators set up."""
+"""What administrators set up: queues, priority classes, topologies and namespaces."""
 
 import math
 from fractions import Fraction
@@ -6,18 +6,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator, StrictBool
 
-from headrace.kube.objects.durations import DurationMs
 from headrace.kube.objects.metadata import (
     DatedMetadata,
     Int32,
     Int64,
     Metadata,
     Name,
+    in_key_order,
     pool_in_label,
 )
-from headrace.kube.objects.quantities import MILLI
-from headrace.kube.objects.reading import Reading, within_limit
-from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.quantities import MILLI, DurationMs
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
+from headrace_schemas import Namespace
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
 
@@ -27,6 +27,8 @@ BYTES_PER_MEGABYTE = 10**6
 # What a queue gets of a resource that it does not name.
 _NONE = Allowance()
 _UNGOVERNED = Allowance(quota=UNLIMITED, limit=UNLIMITED)
+
+NAME_LABEL = "kubernetes.io/metadata.name"
 
 
 def _number(value: object) -> Fraction:
@@ -172,3 +174,19 @@ def read_topology(raw: Raw) -> Reading:
 
 def _smaller_topologies(topology: Topology, _problem: str) -> list[Topology]:
     return [topology.model_copy(update={"levels": ()})]
+
+
+class RawNamespace(Shape):
+    metadata: Metadata
+
+
+def read_namespace(raw: Raw) -> Reading:
+    findings = Findings()
+    metadata = salvage(RawNamespace, raw, findings).metadata
+    labels = in_key_order(metadata.labels | {NAME_LABEL: metadata.name})
+    slim = Namespace(name=metadata.name, uid=metadata.uid, labels=labels)
+    return within_limit(slim, findings.any_fault, _smaller_namespaces)
+
+
+def _smaller_namespaces(namespace: Namespace, _problem: str) -> list[Namespace]:
+    return [namespace.model_copy(update={"labels": {NAME_LABEL: namespace.name}})]

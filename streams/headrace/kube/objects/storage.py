@@ -7,7 +7,6 @@ from pydantic import Field, StrictBool
 from headrace.kube.objects.containers import Resources
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Metadata, Name, in_key_order
 from headrace.kube.objects.quantities import ResourceList, whole_units
-from headrace.kube.objects.reading import Reading, within_limit
 from headrace.kube.objects.selectors import (
     LabelSelector,
     SelectorTerms,
@@ -15,7 +14,7 @@ from headrace.kube.objects.selectors import (
     label_selector,
     node_selector,
 )
-from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
 from headrace_schemas import NodeTerm, Requirement, StorageClass, Volume, VolumeClaim
 from headrace_schemas.rules import NodeSelector
 

@@ -1,15 +1,18 @@
 """Validation that keeps whatever is readable and says what is not."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
+from headrace_schemas.objects import AnyObject
+
 MAX_OBJECT_BYTES = 256 * 1024
+MAX_NAME_CHARS = 253
 MAX_QUOTED_CHARS = 80
 MAX_QUOTED_BITS = 256
 
@@ -26,6 +29,12 @@ _EXPECTATIONS = {
     "string_type": "should be a string",
     "string_unicode": "should be valid Unicode",
 }
+
+MAX_KEPT_RESOURCES = 64
+
+_BASIC_RESOURCES = ("cpu", "memory", "ephemeral-storage", "pods")
+
+ObjectT = TypeVar("ObjectT", bound=AnyObject)
 
 
 class Shape(BaseModel):
@@ -147,3 +156,34 @@ def _repaired(value: Any, repairs: Iterable[tuple[FieldPath, object]]) -> Any:
     )
     kept = {step: child for step, child in mended if child is not _REMOVED}
     return kept if isinstance(value, dict) else list(kept.values())
+
+
+class Reading(NamedTuple):
+    object: AnyObject
+    problem: str | None
+    """What was unreadable, in one line. `object` is then in its safest form."""
+
+
+def within_limit(
+    slim: ObjectT, problem: str | None, smaller_forms: Callable[[ObjectT, str], Iterable[ObjectT]]
+) -> Reading:
+    """Return `slim` or, if one record could not carry it, the first smaller form that fits."""
+    size = len(slim.encode())
+    if size <= MAX_OBJECT_BYTES:
+        return Reading(slim, problem)
+    problem = (
+        f"its scheduling fields take {size:,} bytes, over the limit of "
+        f"{MAX_OBJECT_BYTES // 1024} KiB"
+    )
+    for form in smaller_forms(slim, problem):
+        slim = form
+        if len(slim.encode()) <= MAX_OBJECT_BYTES:
+            break
+    return Reading(slim, problem)
+
+
+def main_resources(resources: dict[str, int]) -> dict[str, int]:
+    """Cut a list of resources down to a bounded size, keeping the basic ones."""
+    names = [name for name in resources if len(name) <= MAX_NAME_CHARS]
+    names.sort(key=lambda name: name not in _BASIC_RESOURCES)
+    return {name: resources[name] for name in sorted(names[:MAX_KEPT_RESOURCES])}

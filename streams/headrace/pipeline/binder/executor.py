@@ -11,9 +11,9 @@ import structlog
 from headrace.backoff import Backoff
 from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError
+from headrace.kube.binding import supply_volumes
 from headrace.kube.dialects import delivery
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.provisioning import supply_volumes
 from headrace.kube.revocation import REVOKED, Recheck, mark_pending_pods
 from headrace.pipeline.binder.background_writes import persist
 from headrace.pipeline.binder.log_view import LogView

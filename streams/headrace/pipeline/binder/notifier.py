@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from headrace.kube.api import Api
-from headrace.kube.notices import MOVING, announce
+from headrace.kube.event_recorder import MOVING, announce
 from headrace.pipeline.binder.background_writes import BackgroundWrites, persist
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.lanes import Lanes

@@ -9,11 +9,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from headrace.core.ledger.pods import PodState
-from headrace.kube.api import Api, ApiError
+from headrace.kube.api import Api, ApiError, cluster_scoped, namespaced, pods_on
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.node_pods import pods_on
 from headrace.kube.objects.kinds import sources_for
-from headrace.kube.paths import cluster_scoped, namespaced
 from headrace.kube.revocation import EXPIRED
 from headrace.pipeline.binder.log_view import LogView
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode

@@ -11,9 +11,8 @@ import structlog
 from pydantic import ValidationError
 
 from headrace.kube.api import Api
-from headrace.kube.group_status import quoted_queues, write_group_status
 from headrace.kube.objects.pod_groups import KAI
-from headrace.kube.queue_status import write_queue_status
+from headrace.kube.status import quoted_queues, write_group_status, write_queue_status
 from headrace.log.interface import Log, Table
 from headrace.pipeline.binder.background_writes import BackgroundWrites, persist
 from headrace.pipeline.binder.log_view import IDLE_LOOK_S, LogView

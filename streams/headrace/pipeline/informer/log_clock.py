@@ -9,7 +9,7 @@ import time
 import structlog
 
 from headrace.clock import now_ms
-from headrace.kube.server_probe import Probe
+from headrace.kube.discovery import Probe
 
 TOLERANCE_MS = 2_000
 # The API server's clock is followed once it has differed by the same amount for this long.

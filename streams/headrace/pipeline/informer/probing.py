@@ -8,8 +8,8 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.kube.api import Api, ApiError
+from headrace.kube.discovery import Probe, as_revision, probe
 from headrace.kube.reflector import Reflector
-from headrace.kube.server_probe import Probe, as_revision, probe
 from headrace.pipeline.informer.feed import MustListAgainError
 from headrace_schemas.events import Event, WatchLost
 

@@ -11,11 +11,10 @@ from headrace.backoff import Backoff
 from headrace.core.state import DEFAULT_POOL
 from headrace.kube.api import Api
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.discovery import CrdWatcher
+from headrace.kube.discovery import CrdWatcher, Probe
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
-from headrace.kube.server_probe import Probe
 from headrace.log.interface import Log, Stream
 from headrace.log.records import record_in
 from headrace.pipeline.following.recovery import old_commands_settled

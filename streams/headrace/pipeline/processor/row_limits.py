@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence, Sized
 
-from headrace.kube.notices import MAX_MESSAGE_CHARS
+from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
 from headrace.log.interface import MAX_MESSAGE_BYTES
 from headrace_schemas.rows import JobRow, NodeRow, PodRow, QueueRow
 

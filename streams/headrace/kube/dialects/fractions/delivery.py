@@ -3,7 +3,7 @@
 import structlog
 
 from headrace.kube import binding, revocation
-from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.api import Api, ApiError, Json, namespaced
 from headrace.kube.dialects.fractions import environment, statuses
 from headrace.kube.dialects.fractions.kai_groups import group_labels, group_uuid
 from headrace.kube.dialects.fractions.names import (
@@ -16,7 +16,6 @@ from headrace.kube.dialects.fractions.reservations import ReservationError, Rese
 from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pods import read_pod
-from headrace.kube.paths import namespaced
 from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import BindPod
 from headrace_schemas.devices import WHOLE_CARD_MILLI

@@ -10,11 +10,10 @@ from functools import partial
 import structlog
 
 from headrace.clock import now_ms, timestamp
-from headrace.kube.api import Api, Json
+from headrace.kube.api import Api, Json, namespaced
 from headrace.kube.dialects.fractions.reservations import ReservationError, Reservations, Sharer
 from headrace.kube.dialects.fractions.statuses import UNRESERVED_CONDITION, granted_condition
 from headrace.kube.dialects.texts import annotations_of
-from headrace.kube.paths import namespaced
 
 _WARNING = "Nothing reserves this pod's GPU, so another pod may get it whole. Recreate this pod."
 

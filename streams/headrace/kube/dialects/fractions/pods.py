@@ -12,9 +12,9 @@ from headrace.kube.dialects.texts import (
     card_indexes,
     whole_number,
 )
-from headrace.kube.objects.metadata import MAX_NAME_CHARS, Metadata
-from headrace.kube.objects.requests import SizedSpec
-from headrace.kube.objects.validation import Findings, Raw, quote
+from headrace.kube.objects.containers import SizedSpec
+from headrace.kube.objects.metadata import Metadata
+from headrace.kube.objects.validation import MAX_NAME_CHARS, Findings, Raw, quote
 from headrace_schemas.devices import (
     MAX_CARD_FIGURE,
     MAX_CARDS_PER_NODE,

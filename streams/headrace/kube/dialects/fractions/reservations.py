@@ -9,7 +9,7 @@ from itertools import count, zip_longest
 
 import structlog
 
-from headrace.kube.api import Api, Json
+from headrace.kube.api import Api, Json, cluster_scoped, collection, namespaced, pods_on
 from headrace.kube.binding import CONFLICT
 from headrace.kube.dialects.fractions import statuses
 from headrace.kube.dialects.fractions.names import (
@@ -22,12 +22,10 @@ from headrace.kube.dialects.fractions.reservation_pod import Reservation, manife
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE
 from headrace.kube.dialects.raw_pods import has_ended, key_of
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.node_pods import pods_on
+from headrace.kube.objects.containers import pod_requests
 from headrace.kube.objects.pods import RawPod
 from headrace.kube.objects.quantities import parse_milli
-from headrace.kube.objects.requests import pod_requests
 from headrace.kube.objects.validation import Findings, salvage
-from headrace.kube.paths import cluster_scoped, collection, namespaced
 from headrace.kube.revocation import EXPIRED, Recheck
 
 _MAX_INDEX_DIGITS = 4

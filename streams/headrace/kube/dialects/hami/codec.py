@@ -7,8 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from headrace.kube.dialects.hami.names import ALLOCATED_ANNOTATION, DEVICE_TYPE, REGISTER_ANNOTATION
 from headrace.kube.dialects.texts import GarbledError, whole_number
-from headrace.kube.objects.metadata import MAX_NAME_CHARS
-from headrace.kube.objects.validation import quote
+from headrace.kube.objects.validation import MAX_NAME_CHARS, quote
 from headrace_schemas.devices import MAX_CARD_FIGURE, MAX_CARDS_PER_NODE, Figure, Portion
 
 DEFAULT_MODE = "hami-core"

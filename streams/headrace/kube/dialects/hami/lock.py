@@ -8,7 +8,7 @@ the lock from an unbound pod removes the mark first, and so fails that Binding's
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from headrace.kube.api import Api, Json
+from headrace.kube.api import Api, Json, cluster_scoped, namespaced, pods_on
 from headrace.kube.dialects.hami.names import (
     BIND_PHASE_ANNOTATION,
     LOCK_ANNOTATION,
@@ -17,8 +17,6 @@ from headrace.kube.dialects.hami.names import (
 from headrace.kube.dialects.handover import NotYetError
 from headrace.kube.dialects.raw_pods import awaits_kubelet, key_of
 from headrace.kube.dialects.texts import MAX_LABEL_CHARS, annotation, annotations_of
-from headrace.kube.node_pods import pods_on
-from headrace.kube.paths import cluster_scoped, namespaced
 
 LIFETIME = timedelta(minutes=5)
 ALLOCATING = "allocating"

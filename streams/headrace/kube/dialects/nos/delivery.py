@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.api import Api, ApiError, Json, cluster_scoped
 from headrace.kube.dialects.nos.marks import Mark
 from headrace.kube.dialects.nos.mig_plans import MigPlan
 from headrace.kube.dialects.nos.mps_plans import MpsPlan
@@ -15,7 +15,6 @@ from headrace.kube.dialects.nos.node_progress import (
     unaccounted,
 )
 from headrace.kube.dialects.settings import AgentSettings
-from headrace.kube.paths import cluster_scoped
 from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.events import PartitionFailed, PartitionSucceeded

@@ -4,13 +4,12 @@ import re
 
 import yaml
 
-from headrace.kube.api import Api, Json
+from headrace.kube.api import Api, Json, namespaced
 from headrace.kube.dialects.nos.marks import DIGEST_CHARS, digest
 from headrace.kube.dialects.nos.names import MPS_PREFIX
 from headrace.kube.dialects.nos.node_progress import NodeProgress, survey, tallies
 from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, PLUGIN_CONFIG_LABEL
 from headrace.kube.dialects.texts import MAX_LABEL_CHARS
-from headrace.kube.paths import namespaced
 from headrace_schemas.commands import PartitionNode
 
 _MAX_STEM_CHARS = MAX_LABEL_CHARS - DIGEST_CHARS - 1

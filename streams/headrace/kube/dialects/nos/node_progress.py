@@ -3,16 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from headrace.kube.api import Api, Json
+from headrace.kube.api import Api, Json, cluster_scoped, pods_on
 from headrace.kube.dialects.nos.marks import read_mark
 from headrace.kube.dialects.nvidia.slices import is_slice
-from headrace.kube.node_pods import pods_on
+from headrace.kube.objects.containers import pod_requests
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pods import RawPod
 from headrace.kube.objects.quantities import amounts
-from headrace.kube.objects.requests import pod_requests
 from headrace.kube.objects.validation import Findings, salvage
-from headrace.kube.paths import cluster_scoped
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.devices import Geometry
 from headrace_schemas.objects import Node

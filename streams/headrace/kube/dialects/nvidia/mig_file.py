@@ -21,8 +21,7 @@ from headrace.kube.dialects.nvidia.mig_models import (
     product_words,
 )
 from headrace.kube.dialects.nvidia.slices import compute_slices
-from headrace.kube.documents.files import read_mapping
-from headrace.kube.documents.spelling import closest
+from headrace.kube.documents import closest, read_mapping
 from headrace.kube.objects.validation import describe, quote
 from headrace_schemas.devices import MAX_MIG_POSITIONS, MAX_MIG_PROFILES
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headrace.kube.api import Api, Json
+from headrace.kube.api import Api, Json, namespaced, pods_on
 from headrace.kube.binding import Outcome
 from headrace.kube.dialects import handover
 from headrace.kube.dialects.handover import NotYetError, Ready, UndeliverableError, asks_of
@@ -14,9 +14,7 @@ from headrace.kube.dialects.texts import GarbledError, annotation, annotations_o
 from headrace.kube.dialects.tke import names
 from headrace.kube.dialects.tke.names import ASSIGNED_ANNOTATION
 from headrace.kube.dialects.tke.pods import read_asks, read_portions
-from headrace.kube.node_pods import pods_on
 from headrace.kube.objects.nodes import read_node
-from headrace.kube.paths import namespaced
 from headrace.kube.revocation import Recheck
 from headrace_schemas.commands import BindPod
 from headrace_schemas.devices import WHOLE_CARD_CORES, Portion

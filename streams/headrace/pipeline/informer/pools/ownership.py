@@ -15,7 +15,7 @@ import structlog
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.projections.grouping import MAX_OWNER_DEPTH, Source
 from headrace.core.state import DEFAULT_POOL, ClusterState
-from headrace.kube.notices import MOVING
+from headrace.kube.event_recorder import MOVING
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
 from headrace_schemas.groups import Collected, Membership, Reference, Workload
 from headrace_schemas.objects import AnyObject, Kind, Node, Obstacle, Pod

@@ -1,13 +1,34 @@
-"""YAML files."""
+"""YAML and JSON files, read as kubectl reads them and within limits."""
 
+import json
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 from yaml.constructor import ConstructorError
 from yaml.reader import ReaderError
 
 from headrace.errors import HeadraceError
-from headrace.kube.documents.syntax import MAX_NESTING, Document, repeated_key, too_deep
+from headrace.kube.objects.validation import quote
+
+MAX_NESTING = 100
+
+YAML_SUFFIXES = (".yaml", ".yml")
+
+_CHUNK_BYTES = 2**20
+_JSON_OPENING = re.compile(r'[\s\[]*+\{\s*+"')
+
+# No field's name is this long, and comparing takes time by the square of the length.
+_MAX_COMPARED_CHARS = 100
+
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_STRUCTURE = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|[][{}]')
 
 # YAML takes many times the time and memory of JSON.
 MAX_YAML_BYTES = 64 * 2**20
@@ -17,6 +38,150 @@ MAX_NUMBER_CHARS = 256
 
 _TAG = "tag:yaml.org,2002:"
 _MERGE_KEY = "<<"
+
+
+class Document(NamedTuple):
+    line: int
+    value: object
+
+
+def too_deep(file: str, line: int) -> HeadraceError:
+    return HeadraceError(
+        f"{file}, line {line}: nested deeper than the limit of {MAX_NESTING} levels",
+        "Check that it is the right file.",
+    )
+
+
+def repeated_key(file: str, line: int, key: str) -> HeadraceError:
+    return HeadraceError(
+        f"{file}, line {line}: the key {quote(key)} appears twice in one mapping",
+        "Remove one or, if a new object starts here, put a line of --- before it.",
+    )
+
+
+def read_bytes(path: Path | None, limit: int, remedy: str) -> bytes:
+    """None is standard input. `remedy` is for a file that is over the limit."""
+    name, chunks = path or "standard input", []
+    try:
+        # A pipe or a device has no size to ask for, so it is counted as it comes.
+        size = path.stat().st_size if path else 0
+        with path.open("rb") if path else nullcontext(sys.stdin.buffer) as stream:
+            # In chunks, since one read would reserve memory for the whole limit.
+            while size <= limit and (chunk := stream.read(_CHUNK_BYTES)):
+                chunks.append(chunk)
+                size = max(size, (len(chunks) - 1) * _CHUNK_BYTES + len(chunk))
+    except OSError as error:
+        raise HeadraceError(
+            f"cannot read {name}: {error.strerror}", "Check the path and its permissions."
+        ) from None
+    if size > limit:
+        most = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit // 2**10} KiB"
+        raise HeadraceError(f"{name} is over the limit of {most}", remedy)
+    return b"".join(chunks)
+
+
+def parse_documents(content: bytes, file: str, *, verbatim: bool = False) -> list[Document]:
+    """JSON goes first: it is much faster, and YAML cannot read every JSON file."""
+    try:
+        return parse_json(content, file)
+    except json.JSONDecodeError as error:
+        may_be_yaml = file.lower().endswith(YAML_SUFFIXES) or "\n---" in error.doc
+        meant_as_json = file.lower().endswith(".json") or _JSON_OPENING.match(error.doc)
+        if meant_as_json and not may_be_yaml:
+            raise HeadraceError(
+                f"{file}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')})",
+                "Correct it there or, if the file is cut short, dump it again.",
+            ) from None
+    except ValueError:
+        # Bytes that are no text, or a number of absurd length: the YAML parser can say where.
+        pass
+    return parse_yaml(content, file, verbatim=verbatim)
+
+
+def read_mapping(
+    file: str, limit: int, remedy: str, *, verbatim: bool = False
+) -> dict[object, object]:
+    """A file of settings. One with nothing in it has none."""
+    documents = parse_documents(read_bytes(Path(file), limit, remedy), file, verbatim=verbatim)
+    match [each.value for each in documents if each.value is not None]:
+        case []:
+            return {}
+        case [dict(settings)]:
+            return settings
+    raise HeadraceError(f"{file} is not one YAML mapping", remedy)
+
+
+def closest(written: str, names: Iterable[str], likeness: float) -> str | None:
+    """Case, dashes and underscores do not count. `likeness` is the least, from 0 to 1."""
+    plain = {_plain(name): name for name in names}
+    close = get_close_matches(_plain(written), plain, 1, likeness)
+    return plain[close[0]] if close else None
+
+
+def _plain(name: str) -> str:
+    return name[:_MAX_COMPARED_CHARS].lower().replace("-", "").replace("_", "")
+
+
+class _RefusedError(Exception):
+    """Well-formed so far, but with a repeated key or too many levels."""
+
+
+def parse_json(content: bytes, file: str) -> list[Document]:
+    """Raises `ValueError` for what is not JSON, and `HeadraceError` for JSON that we refuse."""
+    text = content.decode(json.detect_encoding(content))
+    decoder = json.JSONDecoder(object_pairs_hook=_mapping)
+    documents = []
+    line, start, end = 1, 0, 0
+    while following := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, following.start())
+        start = following.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+            _check_nesting(value)
+        except (_RefusedError, RecursionError):
+            raise _locate_refusal(text, start, file) from None
+        documents.append(Document(line, value))
+    return documents
+
+
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        raise _RefusedError
+    return mapping
+
+
+def _check_nesting(value: object) -> None:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise _RefusedError
+
+
+def _locate_refusal(text: str, start: int, file: str) -> HeadraceError:
+    """The decoder keeps no positions, so the line is found by a second pass."""
+    open_keys: list[set[str]] = []
+    for token in _STRUCTURE.finditer(text, start):
+        if token["colon"]:
+            key = json.loads(token["string"])
+            if key in open_keys[-1]:
+                return repeated_key(file, text.count("\n", 0, token.start()) + 1, key)
+            open_keys[-1].add(key)
+        elif token[0] in ("}", "]"):
+            open_keys.pop()
+        elif not token["string"]:
+            open_keys.append(set())
+            if len(open_keys) > MAX_NESTING:
+                start = token.start()
+                break
+    return too_deep(file, text.count("\n", 0, start) + 1)
 
 
 class _Loader(yaml.CSafeLoader):

@@ -5,8 +5,7 @@ from hashlib import blake2b
 from http import HTTPStatus
 
 from headrace.clock import now_ms, timestamp
-from headrace.kube.api import Api, Json
-from headrace.kube.paths import cluster_scoped, namespaced
+from headrace.kube.api import Api, Json, cluster_scoped, namespaced
 from headrace.kube.revocation import read_pod
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Reason

@@ -1,1 +1,0 @@
-"""YAML and JSON files, read as kubectl reads them and within limits."""

@@ -1,0 +1,171 @@
+"""The optional admission webhook, which fills in what the node agents need of a pod."""
+
+import asyncio
+import signal
+import ssl
+from base64 import b64encode
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import orjson
+import structlog
+from aiohttp import web
+
+from headrace.errors import HeadraceError
+from headrace.kube.dialects.fractions import environment
+from headrace.kube.dialects.fractions.pods import asking_annotation
+from headrace.kube.dialects.hami.names import PRIORITY_RESOURCE, SHARE_RESOURCES
+from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, MIG_PREFIX
+from headrace.kube.objects.quantities import parse_milli, whole_units
+from headrace.kube.objects.validation import Raw
+from headrace.listening import listening
+
+_PRIORITY_VARIABLE = "CUDA_TASK_PRIORITY"
+
+
+# The API server takes bodies of up to 3 MiB, and adds its defaults.
+MAX_REVIEW_BYTES = 8 * 2**20
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Mutation:
+    scheduler_names: tuple[str, ...]
+    runtime_class: str | None = None
+    cdi: bool = False
+
+    def patch(self, pod: Raw) -> list[Raw]:
+        spec = pod["spec"]
+        if spec.get("schedulerName") not in self.scheduler_names:
+            return []
+        is_fraction = asking_annotation(pod["metadata"].get("annotations", {})) is not None
+        sharer = environment.fraction_container(pod) if is_fraction else None
+        changes = {
+            f"/spec/{kind}/{index}/{field}": value
+            for kind in ("initContainers", "containers")
+            for index, container in enumerate(spec.get(kind, ()))
+            for field, value in self._fields(container, shares=container is sharer)
+        }
+        uses_gpus = is_fraction or any(
+            name.startswith((GPU_RESOURCE, MIG_PREFIX))
+            for container in environment.every_container(pod)
+            for name in _limits(container)
+        )
+        if self.runtime_class and uses_gpus and "runtimeClassName" not in spec:
+            changes["/spec/runtimeClassName"] = self.runtime_class
+        return [{"op": "add", "path": path, "value": value} for path, value in changes.items()]
+
+    def _fields(self, container: Raw, *, shares: bool) -> Iterator[tuple[str, object]]:
+        limits = _limits(container)
+        # Without it the kubelet never calls HAMi's plugin. HAMi's default of 100 cores is left
+        # out: it would tie a pod that only asks for whole cards to HAMi's nodes.
+        if GPU_RESOURCE not in limits and not limits.keys().isdisjoint(SHARE_RESOURCES):
+            yield "resources/limits", limits | {GPU_RESOURCE: "1"}
+        added = environment.variables(cdi=self.cdi) if shares else []
+        if PRIORITY_RESOURCE in limits:
+            priority = whole_units(parse_milli(limits[PRIORITY_RESOURCE]))
+            added.append({"name": _PRIORITY_VARIABLE, "value": str(priority)})
+        names, present = {each["name"] for each in added}, container.get("env", [])
+        # Ours come first, so that the pod's own can refer to them.
+        variables = added + [each for each in present if each["name"] not in names]
+        if variables != present:
+            yield "env", variables
+
+
+def _limits(container: Raw) -> Raw:
+    limits: Raw = container.get("resources", {}).get("limits", {})
+    return limits
+
+
+class Certificate:
+    def __init__(self, certificate_file: Path, key_file: Path) -> None:
+        self._files = certificate_file, key_file
+        self._stamps = self._read_stamps()
+        self.context = self._load()
+
+    def _read_stamps(self) -> list[tuple[int, int]]:
+        with suppress(OSError):
+            return [(each.st_ino, each.st_mtime_ns) for each in map(Path.stat, self._files)]
+        return []
+
+    def _load(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            # Without a password, an encrypted key would prompt for one.
+            context.load_cert_chain(*self._files, password="")
+        except OSError as error:
+            raise HeadraceError(
+                f"cannot use the certificate {self._files[0]} and the key {self._files[1]}: "
+                f"{error.strerror}",
+                "Give --tls-cert and --tls-key a matching pair of unencrypted PEM files.",
+            ) from None
+        context.sni_callback = self._on_handshake
+        return context
+
+    def _on_handshake(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        if self._stamps != (stamps := self._read_stamps()):
+            self._stamps = stamps
+            try:
+                self.context = self._load()
+                logger.info("loaded a new certificate")
+            except HeadraceError as error:
+                # Such as between the writing of the two files.
+                logger.warning("kept the old certificate", cause=str(error))
+        connection.context = self.context
+
+
+async def serve_until_signalled(
+    mutation: Mutation, certificate: Certificate, host: str, port: int
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(mutation, certificate, host, port):
+        await stop.wait()
+    logger.info("stopped")
+
+
+@asynccontextmanager
+async def serving(
+    mutation: Mutation, certificate: Certificate, host: str, port: int
+) -> AsyncIterator[None]:
+    app = web.Application(client_max_size=MAX_REVIEW_BYTES)
+    app.add_routes([web.get("/healthz", _health), web.post("/mutate", partial(_review, mutation))])
+    async with listening(app, host, port, "--host and --port", certificate.context):
+        logger.info("webhook is listening", host=host, port=port)
+        yield
+
+
+async def _health(_: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+async def _review(mutation: Mutation, call: web.Request) -> web.Response:
+    try:
+        review = orjson.loads(await call.read())
+    except orjson.JSONDecodeError as error:
+        raise web.HTTPBadRequest(text=f"the body is not JSON: {error}\n") from None
+    match review:
+        case {"kind": "AdmissionReview", "request": {"uid": str(uid)} as request}:
+            response: Raw = {"uid": uid, "allowed": True}
+        case _:
+            raise web.HTTPBadRequest(text="the body is not an AdmissionReview\n")
+    if patch := _patch(mutation, request):
+        response |= {"patchType": "JSONPatch", "patch": b64encode(orjson.dumps(patch)).decode()}
+    answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    return web.json_response(body=orjson.dumps(answer))
+
+
+def _patch(mutation: Mutation, request: Raw) -> list[Raw]:
+    match request:
+        case {"operation": "CREATE", "kind": {"group": "", "kind": "Pod"}, "object": dict(pod)}:
+            try:
+                return mutation.patch(pod)
+            except (AttributeError, LookupError, TypeError, ValueError):
+                # Mutation comes before validation, which will tell the user what is wrong.
+                logger.warning("left an invalid pod as it was")
+    return []

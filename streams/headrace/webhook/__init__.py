@@ -1,1 +1,0 @@
-"""The optional admission webhook, which fills in what the node agents need of a pod."""
