@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.history.audit.overdue import PATIENCE_MS
+from headrace.history.audit.invariants import PATIENCE_MS
 from headrace_schemas import Release, Seat
 from tests.core.fold.stories import cluster, fail, node, pod, succeed, tick
 from tests.history.audit.planting import (

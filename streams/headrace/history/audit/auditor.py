@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from headrace.history.audit.bookkeeper import Bookkeeper
-from headrace.history.audit.books import Books
-from headrace.history.audit.findings import Finding, Kind, Report
+from headrace.history.audit.accounting import Bookkeeper
+from headrace.history.audit.accounts import Books
+from headrace.history.audit.findings import Finding, FindingKind, Report
 from headrace.history.audit.fold_view import FoldView, earliest_view, view_at
 from headrace.history.audit.hash_chain import HashChain, Head
-from headrace.history.audit.overdue import report_loose_ends
+from headrace.history.audit.invariants import report_loose_ends
 from headrace.history.engines import EngineCheck
 from headrace.log.interface import Entry, Log, MissingRecordError, TrimmedError
 from headrace_schemas.records import Claimed, Decision, Record
@@ -178,7 +178,9 @@ class Auditor:
             message = "The records up to here are not those that the kept head was taken of"
             self._add(kept.offset, "HeadMismatch", message, kept=kept.hash, found=found.hash)
 
-    def _add(self, offset: int, kind: Kind, message: str, **figures: int | str | None) -> None:
+    def _add(
+        self, offset: int, kind: FindingKind, message: str, **figures: int | str | None
+    ) -> None:
         self._report.add(Finding(offset, kind, "log", message, figures))
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 # Counted in full, but a flood of one kind neither fills the memory nor hides the others.
 MAX_KEPT_OF_A_KIND = 100
 
-Kind = Literal[
+FindingKind = Literal[
     "BrokenChain",
     "MissingRecord",
     "UnreadableRecord",
@@ -38,7 +38,7 @@ Kind = Literal[
 @dataclass(frozen=True, slots=True)
 class Finding:
     offset: int
-    kind: Kind
+    kind: FindingKind
     subject: str
     message: str
     figures: Mapping[str, object]
@@ -46,7 +46,7 @@ class Finding:
 
 class Findings:
     def __init__(self) -> None:
-        self.counts: Counter[Kind] = Counter()
+        self.counts: Counter[FindingKind] = Counter()
         self._kept: list[Finding] = []
 
     def add(self, finding: Finding) -> None:

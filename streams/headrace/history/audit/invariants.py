@@ -1,23 +1,26 @@
-"""The faults that a step can have: overcommit, a partial gang, an illegal geometry or a loop."""
+"""The faults that a step can have, and those of what stays open for too long."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from headrace.history.audit.books import (
+from headrace.history.audit.accounts import (
     Books,
     JobAccount,
     Moment,
     NodeAccount,
+    OpenCommand,
     PodAccount,
     Shortfall,
 )
-from headrace.history.audit.findings import Finding, Kind
+from headrace.history.audit.findings import Finding, FindingKind, Report
+from headrace.history.audit.fold_view import FoldView
 from headrace.history.audit.pod_usage import GPU_MILLI, Measure, footprint
 from headrace_schemas.commands import Command, PartitionNode
 from headrace_schemas.decisions import Bind, Group, Partition
 from headrace_schemas.devices import MAX_MIG_POSITIONS, Card, Geometry, MigProfile
+from headrace_schemas.events import NEVER
 from headrace_schemas.objects import Node
 
 _UNITS = {
@@ -27,13 +30,16 @@ _UNITS = {
     "memory_mib": "MiB",
 }
 
-_Fault = tuple[Kind, str, Mapping[str, object]]
+_Fault = tuple[FindingKind, str, Mapping[str, object]]
 
 # The scheduler itself stops a job at its second comeback. Races can add to that.
 MAX_LOOPS = 4
 MAX_EVICTIONS_FOR_ONE_POD = 4
 # A workload that has gone unevicted for this long starts afresh.
 TRUCE_MS = 10 * 60_000
+
+# Well past the lifetime of any command, and the longest pause before a retry.
+PATIENCE_MS = 15 * 60_000
 
 
 def overcommits(
@@ -193,7 +199,7 @@ def faults_of_refused(books: Books, group: Group) -> list[Finding]:
 
 
 @dataclass(slots=True)
-class _Record:
+class _EvictionHistory:
     first_offset: int
     last_ms: int
     was_evicted: bool = True
@@ -209,7 +215,7 @@ class Loops:
     """Workloads go by their lineage, which a pod shares with its replacement."""
 
     def __init__(self) -> None:
-        self._records: OrderedDict[str, _Record] = OrderedDict()
+        self._records: OrderedDict[str, _EvictionHistory] = OrderedDict()
 
     def note_bind(self, lineage: str) -> None:
         if record := self._records.get(lineage):
@@ -218,7 +224,7 @@ class Loops:
     def note_loss(self, now: Moment, lineage: str, pod: str, cause: str) -> Iterator[Finding]:
         """`cause` is the same for evictions that make room for the very same pod."""
         self._forget_old(now)
-        record = self._records.setdefault(lineage, _Record(now.offset, now.time_ms))
+        record = self._records.setdefault(lineage, _EvictionHistory(now.offset, now.time_ms))
         self._records.move_to_end(lineage)
         record.was_evicted, record.last_ms = True, now.time_ms
         if record.restarted:
@@ -243,7 +249,130 @@ class Loops:
             records.popitem(last=False)
 
 
-def _loop(now: Moment, subject: str, what: str, rounds: int, record: _Record) -> Finding:
+def _loop(now: Moment, subject: str, what: str, rounds: int, record: _EvictionHistory) -> Finding:
     message = f"Its workload has {what} {rounds} times since offset {record.first_offset}"
     figures = {"rounds": rounds, "first": record.first_offset}
     return Finding(now.offset, "EvictionLoop", subject, message, figures)
+
+
+def late_outcome(opened: OpenCommand, now: Moment) -> Finding | None:
+    age_ms = now.time_ms - opened.since.time_ms
+    if age_ms <= PATIENCE_MS:
+        return None
+    message = f"{opened.command.type} had its outcome only after {_minutes(age_ms)}"
+    figures = {"age_ms": age_ms, "outcome_offset": now.offset}
+    return Finding(opened.since.offset, "LateOutcome", _subject(opened), message, figures)
+
+
+def report_loose_ends(books: Books, fold_view: FoldView, report: Report) -> None:
+    for find in (_open_commands, _unbound_reservations, _idle_holds):
+        for finding in find(books):
+            report.add(finding)
+    for finding in _phantoms(books, fold_view):
+        report.add(finding)
+    for finding, excuse in _stale_gangs(books, fold_view):
+        report.add(finding, excuse)
+
+
+def _open_commands(books: Books) -> Iterator[Finding]:
+    errands = [host.partition for host in books.hosts.values()]
+    errands += (each for pod in books.tenants.values() for each in (pod.bind, pod.eviction))
+    for opened in filter(None, errands):
+        if (age_ms := books.now.time_ms - opened.since.time_ms) > PATIENCE_MS:
+            command = opened.command
+            message = f"{command.type} has had no outcome for {_minutes(age_ms)}"
+            figures = {"command": command.type, "seq": command.id.seq, "age_ms": age_ms}
+            yield Finding(opened.since.offset, "NoOutcome", _subject(opened), message, figures)
+
+
+def _unbound_reservations(books: Books) -> Iterator[Finding]:
+    """A pod that lost its binding, as in a restore of etcd, keeps its room and is never placed."""
+    for pod in books.tenants.values():
+        if pod.denied and pod.unconfirmed_ms is not None and pod.seat and pod.seated:
+            age_ms = pod.denied.time_ms - pod.unconfirmed_ms
+            if age_ms > PATIENCE_MS:
+                message = (
+                    f"Its room on {pod.seat.node} is kept, but it was seen without a node at "
+                    f"offset {pod.denied.offset}, {_minutes(age_ms)} after its bind succeeded"
+                )
+                figures = {"node": pod.seat.node, "age_ms": age_ms}
+                yield Finding(pod.seated.offset, "LeakedReservation", pod.key, message, figures)
+
+
+def _phantoms(books: Books, fold_view: FoldView) -> Iterator[Finding]:
+    """Room that the scheduler counts as taken, and that no record accounts for."""
+    for booking in fold_view.bookings():
+        tenant, node = books.find(booking.pod, booking.uid), booking.seat.node
+        if not (tenant and tenant.seat and tenant.seat.node == node):
+            message = f"The scheduler keeps room for it on {node}, which the log has given back"
+            kind: FindingKind = "LeakedHold" if booking.nominated else "LeakedReservation"
+            yield Finding(booking.offset, kind, booking.pod, message, {"node": node})
+
+
+def _idle_holds(books: Books) -> Iterator[Finding]:
+    leaving = [pod for pod in books.tenants.values() if pod.standing == "leaving"]
+    for job in books.jobs.values():
+        nominated = [
+            pod for pod in job.tenants.values() if pod.nominated and pod.seat and pod.seated
+        ]
+        # A gang waits for all of its nodes, and a move for the one that it leaves.
+        hosts = {books.host(pod.seat.node) for pod in nominated if pod.seat}
+        hosts.update(pod.moves_from for pod in nominated if pod.moves_from)
+        if not nominated or any(map(_is_clearing, hosts)):
+            continue
+        # Affinity and volumes can make a pod wait for one that leaves any node.
+        if leaving and any(map(_has_ties, (*nominated, *leaving))):
+            continue
+        moments_ms = [job.changed.time_ms, *(host.cleared_ms for host in hosts)]
+        for pod in nominated:
+            assert pod.seat
+            assert pod.seated
+            if (age_ms := books.now.time_ms - max(pod.seated.time_ms, *moments_ms)) > PATIENCE_MS:
+                node = pod.seat.node
+                message = f"Room is held on {node} with nothing to wait for, for {_minutes(age_ms)}"
+                figures = {"node": node, "age_ms": age_ms}
+                yield Finding(pod.seated.offset, "LeakedHold", pod.key, message, figures)
+
+
+def _is_clearing(host: NodeAccount) -> bool:
+    return bool(host.partition) or any(pod.standing == "leaving" for pod in host.tenants.values())
+
+
+def _has_ties(pod: PodAccount) -> bool:
+    return bool(pod.needs.pod_rules or pod.needs.claims)
+
+
+def _stale_gangs(books: Books, fold_view: FoldView) -> Iterator[tuple[Finding, str | None]]:
+    policy = books.policy
+    guarded = {budget.namespace for budget in books.budgets.values()}
+    for job in books.jobs.values():
+        job.progress = fold_view.progress_of(job.terms.job)
+        short = job.shortfall("running", "held", "leaving") if runs(job) else None
+        age_ms = books.now.time_ms - max(job.changed.time_ms, books.policy_ms)
+        if short is None or age_ms <= policy.stale_gang_grace_ms + PATIENCE_MS:
+            continue
+        # A gang is winding down once a pod has succeeded. Open binds and holds are judged apart.
+        if any(
+            pod.standing == "succeeded" or pod.bind or pod.nominated for pod in job.tenants.values()
+        ):
+            continue
+        if any(each.succeeded for each in job.progress.values()):
+            continue
+        excuse = None
+        if fold_view.level >= 2:
+            excuse = "it is evicted only if a waiting job gains by that"
+        elif not policy.evictions or policy.stale_gang_grace_ms == NEVER:
+            excuse = "the settings forbid evicting it"
+        elif job.terms.job.partition("/")[0] in guarded:
+            excuse = "a disruption budget may forbid evicting it"
+        what = f"It has run for {_minutes(age_ms)}"
+        yield gang_finding(job.changed.offset, job, short, what), excuse
+
+
+def _subject(opened: OpenCommand) -> str:
+    command = opened.command
+    return command.node if isinstance(command, PartitionNode) else command.pod
+
+
+def _minutes(age_ms: int) -> str:
+    return f"{age_ms // 60_000:,} minutes"

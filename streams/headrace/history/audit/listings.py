@@ -8,11 +8,10 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from headrace.clock import timestamp, to_ms
-from headrace.history.audit.bookkeeper import Bookkeeper
-from headrace.history.audit.books import Books, PodAccount
+from headrace.history.audit.accounting import Bookkeeper
+from headrace.history.audit.accounts import Books, PodAccount, ancestry
 from headrace.history.audit.findings import Report
 from headrace.history.audit.fold_view import Folded, FoldView, reached_by, view_at
-from headrace.history.audit.queues import ancestry
 from headrace.log.interface import Log, TrimmedError
 from headrace_schemas.decisions import Evict, Group, Partition, Seat, Step
 from headrace_schemas.devices import WHOLE_CARD_MILLI

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from headrace.history.audit.books import Books, NodeAccount, OpenCommand, PodAccount
+from headrace.history.audit.accounts import Books, NodeAccount, OpenCommand, PodAccount
 from headrace.history.audit.findings import Report
 from headrace.history.audit.fold_view import FoldView
-from headrace.history.audit.invariants import overcommits, shows
-from headrace.history.audit.overdue import late_outcome
+from headrace.history.audit.invariants import late_outcome, overcommits, shows
 from headrace.history.audit.pod_usage import Measure, capacity
 from headrace_schemas import events
 from headrace_schemas.commands import CommandId

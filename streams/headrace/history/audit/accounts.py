@@ -1,13 +1,20 @@
 """The audit's own account of who has what. It records, and leaves the judging to others."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from headrace.history.audit.findings import Finding, FindingKind
 from headrace.history.audit.fold_view import Member, Progress, Terms
-from headrace.history.audit.pod_usage import Footprint, Measure, capacity, footprint, is_portioned
-from headrace.history.audit.queues import QueueAccounts
+from headrace.history.audit.pod_usage import (
+    Cost,
+    Footprint,
+    Measure,
+    capacity,
+    footprint,
+    is_portioned,
+)
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.decisions import Seat
 from headrace_schemas.devices import MAX_CARDS_PER_NODE
@@ -15,8 +22,78 @@ from headrace_schemas.events import Policy
 from headrace_schemas.groups import DisruptionBudget
 from headrace_schemas.identity import Listed
 from headrace_schemas.objects import Kind, Needs, Node, Phase
+from headrace_schemas.queues import Queue
+
+UNLIMITED = -1
+
+_RESOURCES = {"gpu": "thousandths of a GPU", "cpu": "millicores", "memory": "bytes of memory"}
 
 Standing = Literal["unplaced", "held", "running", "leaving", "succeeded"]
+
+
+def ancestry(queues: dict[str, Queue], name: str | None) -> list[str]:
+    """The queue, and then those above it. Parents may be missing, or form a cycle."""
+    path: list[str] = []
+    while name is not None and name not in path:
+        path.append(name)
+        name = queues[name].parent if name in queues else None
+    return path
+
+
+def _may_pass_quota(terms: Terms, cost: Cost, resource: int) -> bool:
+    """Non-preemptible work with GPUs is held to the GPU quota alone."""
+    return terms.preemptible or (resource > 0 and cost[0] > 0)
+
+
+class QueueAccounts:
+    def __init__(self) -> None:
+        self.declared: dict[str, Queue] = {}
+        self.tightened_at = -1
+        """The last record that may have lowered a bound, or added to a queue."""
+        self._given: defaultdict[tuple[str, bool], list[int]] = defaultdict(lambda: [0, 0, 0])
+        """By the queue that the pods name, and by whether it may go beyond the quota."""
+        self._families: dict[str, list[str]] | None = None
+
+    def declare(self, offset: int, name: str, queue: Queue | None) -> None:
+        self.declared.pop(name, None)
+        if queue:
+            self.declared[name] = queue
+        self.tightened_at, self._families = offset, None
+
+    def charge(self, offset: int, terms: Terms, cost: Cost, sign: int) -> None:
+        for index, amount in enumerate(cost):
+            self._given[terms.queue, _may_pass_quota(terms, cost, index)][index] += sign * amount
+        if sign > 0:
+            self.tightened_at = offset
+
+    def breaches(self, offset: int, pod: str, terms: Terms, cost: Cost) -> Iterator[Finding]:
+        """Of the resources that this pod, which is charged already, has added to."""
+        path = (self.declared.get(name) for name in ancestry(self.declared, terms.queue))
+        for queue in filter(None, path):
+            for index, (resource, unit) in enumerate(_RESOURCES.items()):
+                allowance = getattr(queue, resource)
+                bounds: list[tuple[FindingKind, str, int, tuple[bool, ...]]] = [
+                    ("PassedLimit", "limit", allowance.limit or 0, (True, False))
+                ]
+                if not _may_pass_quota(terms, cost, index):
+                    bounds.append(("PassedQuota", "quota", allowance.quota, (False,)))
+                for kind, name, bound, classes in bounds:
+                    if not cost[index] or bound == UNLIMITED:
+                        continue
+                    if (used := self._total(queue.name, index, classes)) > bound:
+                        work = "its work" if True in classes else "its non-preemptible work"
+                        message = f"With {pod}, {work} has {used:,} {unit}; the {name} is {bound:,}"
+                        figures = {"pod": pod, "resource": resource, "used": used, name: bound}
+                        yield Finding(offset, kind, queue.name, message, figures)
+
+    def _total(self, name: str, index: int, classes: tuple[bool, ...]) -> int:
+        if self._families is None:
+            self._families = defaultdict(list)
+            for member in self.declared:
+                for above in ancestry(self.declared, member):
+                    self._families[above].append(member)
+        family = self._families[name]
+        return sum(self._given[member, each][index] for member in family for each in classes)
 
 
 class Moment(NamedTuple):
