@@ -44,7 +44,7 @@ def what_if(
     from headrace.cli import logs
     from headrace.cli.history import parse_moment
     from headrace.cli.views.what_if import print_comparison
-    from headrace.history.what_if import comparison
+    from headrace.history.what_if import rerun
 
     start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
     scenario = Scenario(
@@ -54,10 +54,10 @@ def what_if(
         policy=policy,
     )
 
-    async def run() -> comparison.Comparison:
+    async def run() -> rerun.Comparison:
         reading = logs.reading_from_origin if start is None else logs.reading
         async with reading(log, pool) as opened:
-            return await comparison.what_if(opened, scenario, start, end, progress)
+            return await rerun.what_if(opened, scenario, start, end, progress)
 
     result = asyncio.run(run())
     if json:

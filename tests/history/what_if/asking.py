@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from headrace.history.what_if.comparison import what_if
+from headrace.history.what_if.rerun import what_if
 from headrace.history.what_if.scenario import Scenario
 from headrace.log.opening import open_log
 from tests.history.stored import no_progress, store

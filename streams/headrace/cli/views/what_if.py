@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from headrace.cli.terminal import print_table, say
 from headrace.clock import timestamp
-from headrace.history.what_if.comparison import Comparison
-from headrace.history.what_if.meter import Figures, Outcome
+from headrace.history.what_if.lifecycle import Figures, Outcome
+from headrace.history.what_if.rerun import Comparison
 
 MAX_CHANGES_SHOWN = 10
 

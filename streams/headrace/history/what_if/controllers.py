@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from headrace.history.what_if.lives import Ending
-from headrace.history.what_if.script import Aftermath, Fate, Script, Sequel
+from headrace.history.what_if.lifecycle import Ending
+from headrace.history.what_if.recording import Aftermath, Fate, Script, Sequel
 from headrace.simulation.objects import deletion, unplaced
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
 from headrace_schemas.groups import Reference, Workload
