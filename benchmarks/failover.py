@@ -16,9 +16,9 @@ from typer import Option
 from benchmarks import machine
 from headrace.kube.objects.metadata import POOL_LABEL
 from headrace.log.address import parse_address
-from headrace.log.batches import batches
 from headrace.log.opening import open_log
-from headrace.pipeline.informer.feed import claim_epoch
+from headrace.log.records import batches
+from headrace.pipeline.informer.pool_writer import claim_epoch
 from headrace_schemas.events import Event
 from headrace_schemas.records import EventBatch, decode_record
 from testbed import manifests

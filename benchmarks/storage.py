@@ -26,8 +26,8 @@ from headrace.core.fold.records import Folded
 from headrace.kube.objects.kinds import SOURCES
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
-from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import write_snapshots
+from headrace.log.snapshots import labels_on
 from headrace.log.sqlite import OLD_SNAPSHOTS_FOR_ONE_KEPT
 from headrace.simulation.objects import deletion, gpu_queue
 from headrace.simulation.tapped import TappedSimulation

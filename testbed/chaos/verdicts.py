@@ -6,7 +6,7 @@ from headrace.core.rows import job_key, job_row, node_rows, queue_rows
 from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.log.interface import TABLES, Log
-from headrace.pipeline.following.follower import Follower
+from headrace.pipeline.follower import Follower
 from testbed.manifests import Json
 from testbed.waiting import soon
 

@@ -6,13 +6,11 @@ from random import Random
 
 from headrace.kube.api import Api
 from headrace.kube.leases import Lease
+from headrace.pipeline import cluster_roles
 from headrace.pipeline.allocator import Allocator
-from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.process import cluster_roles
-from headrace.pipeline.process.cluster_roles import Leadership
-from headrace.pipeline.process.settings import RunSettings
-from headrace.pipeline.roles import Role
-from headrace.pipeline.tasks import until_first_ends
+from headrace.pipeline.cluster_roles import Leadership
+from headrace.pipeline.concurrency import Lanes, until_first_ends
+from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 from testbed.faults.log import MemoryLog
 

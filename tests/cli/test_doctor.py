@@ -13,8 +13,8 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from headrace.doctor.log_checks import DAY_MS, check_topics, judge_disk
 from headrace.errors import HeadraceError
 from headrace.log.address import parse_address
-from headrace.log.health import Disk
-from headrace.log.kafka_report import Partition, Topic, TopicReport
+from headrace.log.interface import Disk
+from headrace.log.kafka_admin import Partition, Topic, TopicReport
 from headrace.log.opening import open_log
 from testbed.chart import kubeconfig_of
 from testbed.manifests import node

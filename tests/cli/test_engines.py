@@ -9,9 +9,8 @@ from headrace.cli import logs
 from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES
-from headrace.log.claims import this_release
 from headrace.log.interface import Message
-from headrace.pipeline.claims import new_claim
+from headrace.log.records import new_claim, this_release
 from headrace_schemas import FORMAT_VERSION, Bind, Claimed, EventBatch, ObjectUpserted
 from tests.cli.hourly import LOG
 from tests.core.fold import stories

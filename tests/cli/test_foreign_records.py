@@ -8,10 +8,10 @@ from aiokafka import AIOKafkaProducer
 from structlog.testing import capture_logs
 
 from headrace.log.address import parse_address
-from headrace.log.commands import command_in
 from headrace.log.interface import MAX_MESSAGE_BYTES, Entry, Message
 from headrace.log.opening import open_log
-from headrace.pipeline.following.follower import Follower
+from headrace.log.records import command_in
+from headrace.pipeline.follower import Follower
 from headrace_schemas.records import NewerFormatError
 from tests.core.fold.stories import cluster, node, pod
 

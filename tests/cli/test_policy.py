@@ -43,7 +43,7 @@ def policy_of_run(headrace, monkeypatch):
     async def start(settings):
         started.append(settings.policy)
 
-    monkeypatch.setattr("headrace.pipeline.process.runner.run_until_signalled", start)
+    monkeypatch.setattr("headrace.pipeline.runner.run_until_signalled", start)
     monkeypatch.setattr("structlog.configure", lambda **_: None)
 
     def run(*arguments):

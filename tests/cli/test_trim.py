@@ -10,8 +10,8 @@ from headrace.errors import HeadraceError
 from headrace.history import trimming
 from headrace.history.archive import locked
 from headrace.log.interface import Message
-from headrace.log.snapshot_labels import labels_on
-from headrace.pipeline.following.recovery import LogWatch
+from headrace.log.snapshots import labels_on
+from headrace.pipeline.recovery import LogWatch
 from headrace_schemas import Claimed, EventBatch, Ticked
 from tests.cli.hourly import HOURS, LOG, fill, history, on_log, sql
 from tests.history.stored import space_snapshots

@@ -7,7 +7,7 @@ import pytest
 
 from headrace.core.ledger.chain import log_id
 from headrace.log.interface import Message
-from headrace.log.snapshot_labels import label_in
+from headrace.log.snapshots import label_in
 from headrace_schemas import Claimed, EventBatch, decode_record
 from tests.cli.hourly import HOURS, LOG, fill, history, on_log, sql
 from tests.history.stored import space_snapshots

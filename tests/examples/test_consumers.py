@@ -12,7 +12,7 @@ from headrace.core.rows import queue_rows
 from headrace.log.address import parse_address
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
-from headrace.pipeline.delivery.faust_apps import run_processor
+from headrace.pipeline.faust_apps import run_processor
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
     Allowance,
@@ -82,7 +82,7 @@ def story(sim):
 
 
 async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
-    monkeypatch.setattr("headrace.pipeline.processor.role.WRITE_INTERVAL_S", 0)
+    monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 0)
     address, sim = parse_address(kafka_url), Simulation(Policy(), keep_log=True)
     monkeypatch.setattr(sys, "argv", ["example", address.servers[0], address.prefix])
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from headrace.kube.objects.metadata import POOL_LABEL
-from headrace.pipeline.informer.feed import claim_epoch
+from headrace.pipeline.informer.pool_writer import claim_epoch
 from headrace.pipeline.informer.role import IDLE_TICK_S
 from testbed.faults.log import MemoryLog
 from testbed.faults.world import simulate

@@ -162,7 +162,7 @@ async def test_a_victim_that_is_spared_after_a_step_back_keeps_its_age(world):
 @story
 async def test_a_timer_that_is_set_just_before_a_step_is_ticked_for(world, monkeypatch):
     # So that the informer reads the decision back only after it has set the clock.
-    monkeypatch.setattr("headrace.pipeline.informer.feed.READ_PAUSE_S", 20)
+    monkeypatch.setattr("headrace.pipeline.informer.pool_writer.READ_PAUSE_S", 20)
     team = queue("team", quota=1, preemptMinRuntime="35s")
     world.create(node("n1", gpus=1), team, priority_class("high", 90))
     world.start_all()

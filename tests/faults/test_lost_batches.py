@@ -131,7 +131,7 @@ async def test_a_list_with_a_lost_batch_drops_nothing(world, monkeypatch):
     informer = (await begin(world))["informer"]
     world.create(pod("train"))
     await world.settle()
-    monkeypatch.setattr("headrace.log.batches.MAX_BATCH_EVENTS", 1)
+    monkeypatch.setattr("headrace.log.records.MAX_BATCH_EVENTS", 1)
     damage_once(world, b'"name":"train"', DAMAGE["no JSON"])
 
     world.kill(informer)

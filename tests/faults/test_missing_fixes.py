@@ -13,7 +13,7 @@ from headrace.core.fold import decisions, restores
 from headrace.core.ledger.chain import Chain
 from headrace.kube.api import Api
 from headrace.kube.reflector import Reflector
-from headrace.pipeline.informer.log_clock import LogClock
+from headrace.pipeline.informer.monitors import LogClock
 from headrace_schemas import records
 from headrace_schemas.base import Model
 from headrace_schemas.events import WatchResumed
@@ -98,7 +98,7 @@ def an_unreadable_batch_is_skipped(patch):
 
     patch(Chain, "admit_numbered", whatever_is_missing)
     patch(Chain, "pass_over", lambda *_: None)
-    patch("headrace.pipeline.informer.feed.MISSING_POLL_S", 10**6)
+    patch("headrace.pipeline.informer.pool_writer.MISSING_POLL_S", 10**6)
 
 
 @bug("strays", "a record of format 99")

@@ -5,10 +5,9 @@ import asyncio
 import pytest
 
 from headrace.core.rows import job_row, queue_rows
-from headrace.pipeline.binder.background_writes import BackgroundWrites
 from headrace.pipeline.binder.role import Progress
-from headrace.pipeline.binder.status_writer import StatusWriter
-from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.binder.status_updater import BackgroundWrites, StatusWriter
+from headrace.pipeline.concurrency import Lanes
 from headrace.pipeline.publisher import Publisher
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.loop import Process

@@ -139,7 +139,7 @@ async def test_a_bind_that_succeeds_during_a_list_is_not_taken_for_undone(world,
 
     world.broker.intercept = delay_the_list
     world.store.restart()
-    monkeypatch.setattr("headrace.log.batches.MAX_BATCH_EVENTS", 1)
+    monkeypatch.setattr("headrace.log.records.MAX_BATCH_EVENTS", 1)
     await asyncio.sleep(30)
 
     assert len(events(world, "BindSucceeded")) == 1

@@ -12,8 +12,7 @@ from headrace.cli.main import main
 from headrace.core.fold.records import fold
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.opening import open_log
-from headrace.log.snapshot_labels import labels_on
-from headrace.log.snapshots import afresh, earliest
+from headrace.log.snapshots import afresh, earliest, labels_on
 
 # Reasons and shares are left out: they are the engine's, which may change.
 _KEPT_OF_ROWS = {

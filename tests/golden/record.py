@@ -15,7 +15,7 @@ from headrace.core.engine.decide import decide
 from headrace.log import snapshot_writer
 from headrace.log.fresh_starts import state_before
 from headrace.log.interface import Entry, Message
-from headrace.pipeline.claims import new_claim
+from headrace.log.records import new_claim
 from headrace.simulation.cluster import Simulation
 from testbed.workload.history import generate
 from tests.core.fold import stories

@@ -1,4 +1,4 @@
-from headrace.log.batches import MAX_BATCH_BYTES, batches
+from headrace.log.records import MAX_BATCH_BYTES, batches
 from headrace_schemas import ObjectsConfirmed, Ticked, WatchLost, decode_record
 
 

@@ -10,7 +10,7 @@ import pytest
 from headrace.errors import HeadraceError
 from headrace.log.interface import Entry, Message, MissingRecordError, entry_at
 from headrace.log.opening import open_for_trimming, open_log
-from headrace.log.snapshot_labels import Label, labels_on
+from headrace.log.snapshots import Label, labels_on
 
 RECORDS = "headrace.log.sqlite_records"
 

@@ -19,8 +19,7 @@ from headrace.clock import now_ms
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
-from headrace.log.kafka_report import survey
-from headrace.log.kafka_topics import SETTINGS
+from headrace.log.kafka_admin import SETTINGS, survey
 from headrace.log.opening import open_log
 from testbed.broker import kafka_broker
 from testbed.headrace_run import BYTECODE
@@ -110,7 +109,7 @@ async def test_a_cluster_that_lacks_brokers_gets_no_topic_with_one_replica(monke
                 pass
 
         # As for a client that may not see the brokers' settings.
-        monkeypatch.setattr("headrace.log.kafka_topics._USUAL_REPLICAS", ["no.such.setting"])
+        monkeypatch.setattr("headrace.log.kafka_admin._USUAL_REPLICAS", ["no.such.setting"])
         monkeypatch.setattr("headrace.log.kafka_clients.DEAD_BROKER_PATIENCE_S", 1)
         with pytest.raises(HeadraceError, match="too few brokers for its offsets"):
             async with open_log(address, write=True):

@@ -7,8 +7,8 @@ from headrace.errors import HeadraceError
 from headrace.log.address import parse_address
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
+from headrace.log.records import new_claim
 from headrace.log.snapshots import nearest
-from headrace.pipeline.claims import new_claim
 
 CLAIM = Message.of(new_claim("informer"))
 

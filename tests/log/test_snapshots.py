@@ -11,14 +11,13 @@ import pytest
 
 from headrace.core.snapshot import SNAPSHOT_FORMAT
 from headrace.log.opening import open_log
-from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import (
     LOG_BYTES_PER_SNAPSHOT_BYTE,
     RECORD_OVERHEAD_BYTES,
     SnapshotWriter,
     write_snapshots,
 )
-from headrace.log.snapshots import Start, nearest
+from headrace.log.snapshots import Start, labels_on, nearest
 from testbed.waiting import background
 from tests.core.fold.stories import START_MS, cluster, node, pod, tick
 from tests.history.stored import no_progress, store, store_with_snapshots
@@ -118,7 +117,7 @@ async def test_a_faulty_one_is_passed_over_for_the_one_before(path, db, fault):
 
 
 async def test_one_that_unpacks_past_the_limit_is_passed_over(path, monkeypatch):
-    monkeypatch.setattr("headrace.log.snapshot_reader.MAX_STATE_BYTES", 100)
+    monkeypatch.setattr("headrace.log.snapshots.MAX_STATE_BYTES", 100)
 
     assert await start_of(path) == -1
 

@@ -1,9 +1,8 @@
 import pytest
 
 from headrace.log.opening import open_log
-from headrace.pipeline.process.runner import run_roles
-from headrace.pipeline.process.settings import RunSettings
-from headrace.pipeline.roles import Role
+from headrace.pipeline.runner import run_roles
+from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 from testbed.skew import set_clock_ahead
 

@@ -5,8 +5,8 @@ from collections import Counter
 from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
-from headrace.pipeline.claims import new_claim
-from headrace.pipeline.informer.pools.router import Router
+from headrace.log.records import new_claim
+from headrace.pipeline.informer.pool_router import Router
 from headrace_schemas import (
     BindFailed,
     BindSucceeded,

@@ -3,9 +3,9 @@
 import pytest
 
 from headrace.log.interface import Message
-from headrace.pipeline.claims import new_claim
-from headrace.pipeline.delivery.local_loops import run_allocator
-from headrace.pipeline.following.follower import Follower
+from headrace.log.records import new_claim
+from headrace.pipeline.allocator import run_allocator
+from headrace.pipeline.follower import Follower
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.manifests import node, pod

@@ -12,11 +12,11 @@ from headrace.kube.binding import bind
 from headrace.kube.revocation import REVOKED
 from headrace.log.fresh_starts import fence
 from headrace.log.interface import Message
+from headrace.log.records import new_claim
+from headrace.pipeline.binder.executor import Rechecks
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.rechecks import Rechecks
 from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.claims import new_claim
-from headrace.pipeline.lanes import BINDS_IN_FLIGHT
+from headrace.pipeline.concurrency import BINDS_IN_FLIGHT
 from headrace_schemas.commands import CommandId, PartitionNode
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.devices import Portion
@@ -189,7 +189,7 @@ async def test_an_outage_is_no_outcome(api, plane, kubeconfig, log, ours, tmp_pa
 async def test_reasons_wait_for_binds_and_only_the_latest_is_told(
     api, client, log, ours, monkeypatch
 ):
-    monkeypatch.setattr("headrace.pipeline.lanes.SLOW_BIND_S", 600)
+    monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_BIND_S", 600)
     waiting, *pods = api.create(*(pod(f"p{i}") for i in range(4 * BINDS_IN_FLIGHT)))
     reports = [report_pending(waiting, f"reason {seq}", seq, ours) for seq in (1, 3, 2)]
     await send(log, *(bind_pod(each, log=ours) for each in pods), *reports)
@@ -256,7 +256,7 @@ async def test_a_line_at_a_stuck_node_keeps_its_order_and_holds_nobody_up(
     api, client, log, ours, monkeypatch
 ):
     monkeypatch.setattr("headrace.pipeline.binder.role.MAX_AWAITED_OUTCOMES", 2)
-    monkeypatch.setattr("headrace.pipeline.lanes.BINDS_IN_FLIGHT", 1)
+    monkeypatch.setattr("headrace.pipeline.concurrency.BINDS_IN_FLIGHT", 1)
     stuck, free = HamiAgent(api, "stuck"), HamiAgent(api, "free")
     stuck.paused = True
     *line, other, sliced, plain = api.create(*map(hami_pod, "dbcae"), pod("sliced"), pod("plain"))

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.kube.api import ApiError
-from headrace.pipeline.binder.background_writes import MAX_DOUBTFUL_ANSWERS, persist
+from headrace.pipeline.binder.status_updater import MAX_DOUBTFUL_ANSWERS, persist
 
 AWAY, FORBIDDEN = ApiError("no answer"), ApiError("forbidden", 403)
 CLOSING = ApiError("forbidden", 403, {"causes": [{"reason": "NamespaceTerminating"}]})

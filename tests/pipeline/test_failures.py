@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from headrace.log.address import parse_address
-from headrace.pipeline.delivery.faust_worker import Worker
+from headrace.pipeline.faust_apps import Worker
 from testbed.headrace_run import BYTECODE
 from testbed.processes import running
 from testbed.waiting import background, soon
@@ -16,10 +16,10 @@ PROGRAM = """
 import asyncio, contextlib, threading
 from headrace.cli.main import main
 from headrace.errors import HeadraceError
-from headrace.pipeline import tasks
-from headrace.pipeline.process import runner
+from headrace.pipeline import concurrency
+from headrace.pipeline import runner
 
-tasks.STOP_PATIENCE_S = runner.STOP_DEADLINE_S = 0.2
+concurrency.STOP_PATIENCE_S = runner.STOP_DEADLINE_S = 0.2
 
 async def deaf():
     while True:
@@ -39,7 +39,7 @@ async def within_groups(loop):
         inner.create_task(loop)
 
 FAULT = HeadraceError("the disk broke", "Mend it.")
-runner.run_roles = lambda _: tasks.until_first_ends(%s)
+runner.run_roles = lambda _: concurrency.until_first_ends(%s)
 main()
 """
 PLAIN = "headrace: the disk broke. Mend it."

@@ -8,8 +8,8 @@ from headrace.errors import HeadraceError
 from headrace.history.replay import replay
 from headrace.history.snapshot_checks import SnapshotFindings
 from headrace.log.interface import Message
-from headrace.pipeline.claims import new_claim
-from headrace.pipeline.following.follower import Follower
+from headrace.log.records import new_claim
+from headrace.pipeline.follower import Follower
 from tests.core.fold.stories import cluster
 from tests.core.fold.turmoil import turbulent_log
 from tests.history.stored import no_progress, space_snapshots

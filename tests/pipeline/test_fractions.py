@@ -4,8 +4,8 @@ import pytest
 
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
+from headrace.pipeline.allocator import run_allocator
 from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.delivery.local_loops import run_allocator
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.agents.kubelet import kubelets

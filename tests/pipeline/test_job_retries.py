@@ -3,10 +3,10 @@
 import asyncio
 import copy
 
+from headrace.pipeline.allocator import run_allocator
 from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.delivery.local_loops import run_allocator
+from headrace.pipeline.concurrency import BINDS_IN_FLIGHT
 from headrace.pipeline.informer.role import Informer
-from headrace.pipeline.lanes import BINDS_IN_FLIGHT
 from headrace_schemas.events import Policy
 from testbed.controllers import allow_disruptions, start_pod, terminating
 from testbed.headrace_run import headrace_run, report, stop_cleanly

@@ -15,8 +15,8 @@ from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.status import quoted_queues
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
-from headrace.pipeline.delivery.faust_apps import run_processor
-from headrace.pipeline.processor.row_limits import MAX_ROW_BYTES, row_value
+from headrace.pipeline.faust_apps import run_processor
+from headrace.pipeline.processor import MAX_ROW_BYTES, row_value
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas import (

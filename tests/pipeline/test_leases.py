@@ -13,10 +13,9 @@ from headrace.kube.api import connect
 from headrace.kube.leases import Lease, lease_name
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
-from headrace.pipeline.process import cluster_roles
-from headrace.pipeline.process.cluster_roles import Leadership
-from headrace.pipeline.process.settings import RunSettings
-from headrace.pipeline.roles import Role
+from headrace.pipeline import cluster_roles
+from headrace.pipeline.cluster_roles import Leadership
+from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 from testbed.relay import relay_to
 from testbed.waiting import background, soon
@@ -31,8 +30,8 @@ async def admin(plane):
 @pytest.fixture
 def lease(admin, monkeypatch):
     """Makes each replica's view of one Lease, which does not expire unless the test says so."""
-    monkeypatch.setattr("headrace.pipeline.process.cluster_roles.RENEW_S", 0.05)
-    monkeypatch.setattr("headrace.pipeline.process.cluster_roles.POLL_S", 0.05)
+    monkeypatch.setattr("headrace.pipeline.cluster_roles.RENEW_S", 0.05)
+    monkeypatch.setattr("headrace.pipeline.cluster_roles.POLL_S", 0.05)
     monkeypatch.setattr("headrace.kube.leases.DURATION_S", 600)
     name = f"test-{uuid.uuid4().hex}"
     return lambda identity, api=admin: Lease(api, "default", name, identity)

@@ -11,7 +11,7 @@ from headrace.history.explain.explanation import explain
 from headrace.log.cursor import state_at
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
-from headrace.log.snapshot_labels import labels_on
+from headrace.log.snapshots import labels_on
 from headrace_schemas import Claimed, EventBatch, Ticked
 from testbed.manifests import node, pod
 from testbed.notices import node_of

@@ -13,14 +13,12 @@ from headrace.history.replay import replay
 from headrace.history.trimming import trim
 from headrace.log.cursor import state_at
 from headrace.log.fresh_starts import fenced_id, is_fresh_start
-from headrace.log.identity import id_of
 from headrace.log.interface import LostLogError, Message, MissingRecordError, UnreachableLogError
-from headrace.log.snapshot_labels import labels_on
 from headrace.log.snapshot_writer import write_snapshots
-from headrace.log.snapshots import nearest, origin
-from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.following.recovery import LogWatch, old_commands_settled, run_on_log
-from headrace.pipeline.tasks import until_first_ends
+from headrace.log.snapshots import id_of, labels_on, nearest, origin
+from headrace.pipeline.concurrency import until_first_ends
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.recovery import LogWatch, old_commands_settled, run_on_log
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod, tick
@@ -178,9 +176,9 @@ class TestRoles:
     def run(self, log, tmp_path, monkeypatch):
         """Gives the followers that were started, and the loop. `pause` holds the first one up."""
         monkeypatch.setattr(
-            "headrace.pipeline.following.recovery.open_log", lambda *_, **__: nullcontext(log)
+            "headrace.pipeline.recovery.open_log", lambda *_, **__: nullcontext(log)
         )
-        monkeypatch.setattr("headrace.pipeline.following.recovery.WATCH_INTERVAL_S", 60)
+        monkeypatch.setattr("headrace.pipeline.recovery.WATCH_INTERVAL_S", 60)
         followers = []
 
         def loop(pause):
@@ -224,7 +222,7 @@ class TestRoles:
             if len(followers) == 1:
                 raise MissingRecordError("it was trimmed", "Resume.")
 
-        monkeypatch.setattr("headrace.pipeline.following.recovery.open_log", open_unless_down)
+        monkeypatch.setattr("headrace.pipeline.recovery.open_log", open_unless_down)
         with pytest.raises(UnreachableLogError):
             await loop(meet_a_gap)
 

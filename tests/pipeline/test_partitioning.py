@@ -9,12 +9,12 @@ from headrace.core.fold.partitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.log.address import parse_address
-from headrace.log.commands import command_in
 from headrace.log.opening import open_log
+from headrace.log.records import command_in
+from headrace.pipeline.allocator import run_allocator
+from headrace.pipeline.binder.executor import Rechecks
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.rechecks import Rechecks
 from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.delivery.local_loops import run_allocator
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.agents.kubelet import kubelets

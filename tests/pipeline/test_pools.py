@@ -9,8 +9,8 @@ from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.pipeline.allocator import Allocator
 from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.informer.feed import claim_epoch
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.informer.pool_writer import claim_epoch
 from headrace.pipeline.informer.role import LogInformer
 from headrace_schemas.events import Policy
 from testbed.headrace_run import headrace_run, pools_of, report, stop_cleanly, table

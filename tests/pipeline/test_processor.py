@@ -7,12 +7,12 @@ import pytest
 from faust.tables.recovery import Recovery
 
 from headrace.log.address import parse_address
-from headrace.log.batches import batches
 from headrace.log.opening import open_log
-from headrace.pipeline.delivery.faust_apps import run_processor
-from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.lanes import Lanes
-from headrace.pipeline.processor.role import MAX_DEFERRAL_S, Processor, SpareTime
+from headrace.log.records import batches
+from headrace.pipeline.concurrency import Lanes
+from headrace.pipeline.faust_apps import run_processor
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.processor import MAX_DEFERRAL_S, Processor, SpareTime
 from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.objects import Node
 from testbed.waiting import background, soon
@@ -34,7 +34,7 @@ async def test_the_watchdog_replaces_an_app_whose_recovery_hangs(kafka_url, monk
             await on_rebalance(recovery, *arguments)
 
     monkeypatch.setattr(Recovery, "on_rebalance", hang_in_the_first_app)
-    monkeypatch.setattr("headrace.pipeline.delivery.faust_apps.FIRST_STALL_S", 2)
+    monkeypatch.setattr("headrace.pipeline.faust_apps.FIRST_STALL_S", 2)
     address = parse_address(kafka_url)
     async with open_log(address, write=True) as log:
         await add_node(log, "n1")
@@ -45,11 +45,11 @@ async def test_the_watchdog_replaces_an_app_whose_recovery_hangs(kafka_url, monk
 
 
 async def test_rows_that_a_stop_cut_short_are_written_with_no_new_record(kafka_url, monkeypatch):
-    monkeypatch.setattr("headrace.pipeline.processor.role.WRITE_INTERVAL_S", 600)
-    monkeypatch.setattr("headrace.pipeline.delivery.faust_apps.FIRST_STALL_S", 600)
+    monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 600)
+    monkeypatch.setattr("headrace.pipeline.faust_apps.FIRST_STALL_S", 600)
     folded = []
     monkeypatch.setattr(
-        "headrace.pipeline.processor.role.Follower",
+        "headrace.pipeline.processor.Follower",
         lambda history: Follower(history, folded.append),
     )
     address = parse_address(kafka_url)
@@ -70,8 +70,8 @@ async def test_rows_that_a_stop_cut_short_are_written_with_no_new_record(kafka_u
 
 
 async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.pipeline.lanes.SLOW_BIND_S", 600)
-    monkeypatch.setattr("headrace.pipeline.processor.role.WRITE_INTERVAL_S", 0)
+    monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_BIND_S", 600)
+    monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 0)
     lanes = Lanes()
     async with open_log(parse_address(str(tmp_path / "log.db")), write=True) as log:
         processor = Processor(log.history, lanes)
@@ -93,15 +93,15 @@ async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
             assert not writing.done()
         assert await writing == ["n1"]
 
-        monkeypatch.setattr("headrace.pipeline.processor.role.MAX_DEFERRAL_S", 0.01)
+        monkeypatch.setattr("headrace.pipeline.processor.MAX_DEFERRAL_S", 0.01)
         async with lanes.bind():
             assert await write_node("n2") == ["n2"]
 
 
 async def test_time_spent_working_is_not_taken_from_the_binds(monkeypatch):
-    monkeypatch.setattr("headrace.pipeline.lanes.SLOW_BIND_S", 600)
+    monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_BIND_S", 600)
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr("headrace.pipeline.processor.role.time", clock)
+    monkeypatch.setattr("headrace.pipeline.processor.time", clock)
     lanes = Lanes()
     spare_time = SpareTime(lanes)
     spare_time.begin()
@@ -116,7 +116,7 @@ async def test_a_fold_that_raises_stops_the_role(kafka_url, monkeypatch):
     def broken(*_):
         raise AssertionError("a broken invariant")
 
-    monkeypatch.setattr("headrace.pipeline.following.follower.fold", broken)
+    monkeypatch.setattr("headrace.pipeline.follower.fold", broken)
     address = parse_address(kafka_url)
     async with open_log(address, write=True) as log:
         await add_node(log, "n1")

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from headrace.log.address import parse_address
-from headrace.log.batches import MAX_BATCH_EVENTS
 from headrace.log.opening import open_log
+from headrace.log.records import MAX_BATCH_EVENTS
 from headrace.pipeline.publisher import CROWD_EVENTS, Publisher
 from headrace_schemas.events import SyncFinished, Ticked
 from headrace_schemas.records import decode_record

@@ -1,7 +1,7 @@
 """Teams take back their quota, through the Eviction API and within disruption budgets."""
 
+from headrace.pipeline.allocator import run_allocator
 from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.delivery.local_loops import run_allocator
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.controllers import allow_disruptions, controllers, start_pod, terminating

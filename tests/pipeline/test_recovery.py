@@ -12,8 +12,8 @@ from headrace.history.replay import replay
 from headrace.history.trimming import trim
 from headrace.log.address import parse_address
 from headrace.log.opening import open_for_trimming, open_log
-from headrace.pipeline.process.runner import RunSettings, run_roles
-from headrace.pipeline.roles import Role
+from headrace.pipeline.runner import RunSettings, run_roles
+from headrace.pipeline.settings import Role
 from headrace_schemas.events import Policy
 from testbed.manifests import node, pod
 from testbed.notices import node_of, told
@@ -45,7 +45,7 @@ async def admin(broker):
 async def test_the_state_is_rebuilt_from_the_cluster(
     api, kubeconfig, kafka_url, admin, monkeypatch
 ):
-    monkeypatch.setattr("headrace.pipeline.following.recovery.ANSWER_PATIENCE_S", 1)
+    monkeypatch.setattr("headrace.pipeline.recovery.ANSWER_PATIENCE_S", 1)
     address = parse_address(kafka_url)
     api.create(node("n1", gpus=4), pod("first", gpus=2), pod("brief", gpus=0))
 

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.roles import Role
-from headrace.pipeline.telemetry.gauges import Gauges
-from headrace.pipeline.telemetry.vitals import Vitals
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.health import Vitals
+from headrace.pipeline.metrics import Gauges
+from headrace.pipeline.settings import Role
 from headrace_schemas import SyncFinished, WatchLost
 from headrace_schemas.groups import Membership, Owner, PodGroup, Reference, Wishes, Workload
 from headrace_schemas.queues import Allowance, Queue

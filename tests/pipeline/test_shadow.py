@@ -10,9 +10,8 @@ from headrace.errors import HeadraceError
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import Permission, informer_needs
 from headrace.log.opening import open_log
-from headrace.pipeline.process.runner import run_shadow
-from headrace.pipeline.process.settings import RunSettings
-from headrace.pipeline.roles import Role
+from headrace.pipeline.runner import run_shadow
+from headrace.pipeline.settings import Role, RunSettings
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Policy
 from testbed import kube_scheduler

@@ -8,7 +8,7 @@ from headrace.core.fold.records import fold
 from headrace.history.replay import replay
 from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.opening import open_log
-from headrace.pipeline.delivery import faust_apps, local_loops
+from headrace.pipeline import allocator, faust_apps, processor
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod
@@ -27,7 +27,7 @@ async def test_an_allocator_goes_on_from_the_processors_snapshot(log_url, monkey
     def loop(role, log):
         if isinstance(address, KafkaAddress):
             return getattr(faust_apps, role)(address, log)
-        return getattr(local_loops, role)(log)
+        return getattr(allocator if role == "run_allocator" else processor, role)(log)
 
     def noting(state, offset, value):
         folded.append(offset)
@@ -37,7 +37,7 @@ async def test_an_allocator_goes_on_from_the_processors_snapshot(log_url, monkey
         await log.history.append(sim.log)
         async with background(loop("run_processor", log)):
             await soon(partial(log.rows, "nodes"))
-        monkeypatch.setattr("headrace.pipeline.following.follower.fold", noting)
+        monkeypatch.setattr("headrace.pipeline.follower.fold", noting)
         async with background(loop("run_allocator", log)):
             commands = [decode_command(entry.value) async for entry in log.commands.read(0, 2)]
         result = await replay(log, no_progress)

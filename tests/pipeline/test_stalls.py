@@ -13,12 +13,10 @@ from headrace.doctor.log_checks import check_log
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
-from headrace.pipeline.process.runner import run_roles
-from headrace.pipeline.process.settings import RunSettings
-from headrace.pipeline.roles import Role
-from headrace.pipeline.telemetry.server import serving
-from headrace.pipeline.telemetry.stalls import StallTimer, symptoms_of
-from headrace.pipeline.telemetry.vitals import VITALS
+from headrace.pipeline.health import VITALS, StallTimer, symptoms_of
+from headrace.pipeline.metrics import serving
+from headrace.pipeline.runner import run_roles
+from headrace.pipeline.settings import Role, RunSettings
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas import Card, GpuRequest, Needs, Node, Pod, Policy, Ticked, WatchLost
@@ -30,7 +28,7 @@ from testbed.waiting import background, soon
 from tests.pipeline.faust_threads import faust_has_stopped
 from tests.pipeline.test_telemetry import get, samples
 
-TELEMETRY = "headrace.pipeline.telemetry"
+TELEMETRY = "headrace.pipeline.health"
 
 
 class Operator:
@@ -67,10 +65,10 @@ class Operator:
 
 @pytest.fixture
 def watched(api, kubeconfig, monkeypatch):
-    for name, seconds in {"stalls.BRIEF_S": 1, "stalls.PATIENCE_S": 1}.items():
+    for name, seconds in {"BRIEF_S": 1, "PATIENCE_S": 1}.items():
         monkeypatch.setattr(f"{TELEMETRY}.{name}", seconds)
     for name in ("LOOK_S", "GROUP_LOOK_S"):
-        monkeypatch.setattr(f"{TELEMETRY}.monitor.{name}", 0.3)
+        monkeypatch.setattr(f"{TELEMETRY}.{name}", 0.3)
     monkeypatch.setattr(VITALS, "roles", set())
     monkeypatch.setattr(VITALS, "_loaded_at", None)
     api.create(manifests.node("n1"))
@@ -96,7 +94,7 @@ async def test_a_lost_view_and_then_a_stopped_process(watched, api, plane, tmp_p
             assert "no watch of" in await sees.until_stalled_by("ViewNotCurrent")
             assert "view of the cluster has not been current" in await sees.doctors_faults()
             assert (await sees.probe("/readyz?rollout"))[0] == 200
-            monkeypatch.setattr(f"{TELEMETRY}.vitals.ROLLOUT_GRACE_S", 0)
+            monkeypatch.setattr(f"{TELEMETRY}.ROLLOUT_GRACE_S", 0)
             assert (await sees.probe("/readyz?rollout"))[0] == 503
 
             relay.mend()
@@ -110,7 +108,7 @@ async def test_roles_that_are_missing(watched, api, kafka_url, kubeconfig, monke
         intent = Intent(user, None, set(Role), Policy(), DEFAULT_AGENTS, False, prefix, None)
         return {each.check: each.status async for each in check_leases(intent)}
 
-    monkeypatch.setattr("headrace.pipeline.process.cluster_roles.RENEW_S", 0.3)
+    monkeypatch.setattr("headrace.pipeline.cluster_roles.RENEW_S", 0.3)
     monkeypatch.setattr("headrace.doctor.cluster_checks.PATIENCE_S", 3)
     api.create(manifests.pod("train"))
     async with watched(kafka_url) as sees:

@@ -5,8 +5,8 @@ from structlog.testing import capture_logs
 
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.opening import open_log
-from headrace.pipeline.binder.status_writer import StatusWriter
-from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.binder.status_updater import StatusWriter
+from headrace.pipeline.concurrency import Lanes
 from headrace_schemas.rows import JobRow, Share
 from testbed.manifests import GPU, node, pod
 from testbed.notices import condition, events, node_of, told
@@ -163,7 +163,7 @@ async def test_only_what_has_changed_is_written_and_lone_pods_are_not_parsed(
         return await patch(path, *arguments)
 
     monkeypatch.setattr(client, "patch", noting)
-    monkeypatch.setattr("headrace.pipeline.binder.status_writer.WRITERS", 1)
+    monkeypatch.setattr("headrace.pipeline.binder.status_updater.WRITERS", 1)
     api.create(pod_group("same", "q"), pod_group("grows", "q"))
     await log.write_rows([("jobs", "default/lone", b"{"), row("same", 1, 1), row("grows", 1, 1)])
 

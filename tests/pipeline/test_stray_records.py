@@ -8,12 +8,11 @@ from aiokafka import AIOKafkaProducer
 from headrace.history.trimming import trim
 from headrace.log.address import parse_address
 from headrace.log.fresh_starts import is_fresh_start
-from headrace.log.identity import last_commanded
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
-from headrace.log.snapshots import earliest
-from headrace.pipeline.following.recovery import LogWatch
+from headrace.log.snapshots import earliest, last_commanded
+from headrace.pipeline.recovery import LogWatch
 from testbed.headrace_run import headrace_run, report, stop_cleanly, table
 from testbed.manifests import node, pod
 from testbed.notices import node_of

@@ -8,7 +8,7 @@ import pytest
 
 from headrace.doctor.cluster_checks import Intent, check_cluster
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
-from headrace.pipeline.roles import Role
+from headrace.pipeline.settings import Role
 from headrace_schemas.events import Policy
 from testbed.api import Api
 from testbed.chart import USER, may
@@ -26,7 +26,7 @@ CRD["spec"]["versions"].append(CRD["spec"]["versions"][0] | {"name": "v1alpha1",
 
 @pytest.fixture(autouse=True)
 def group(api, monkeypatch):
-    monkeypatch.setattr("headrace.pipeline.informer.isolation.POLL_S", 0.2)
+    monkeypatch.setattr("headrace.pipeline.informer.monitors.CRD_POLL_S", 0.2)
     monkeypatch.setattr("headrace.backoff.MAX_PAUSE_S", 0.5)
     monkeypatch.setattr("headrace.doctor.cluster_checks.PAGE_TIMEOUT_S", 2)
     install_crds(api, CRD)

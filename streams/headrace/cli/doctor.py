@@ -23,7 +23,7 @@ from headrace.cli.terminal import print_json, say
 from headrace.doctor.findings import Finding
 from headrace.errors import FOUND_A_FAULT
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.pipeline.roles import Role
+from headrace.pipeline.settings import Role
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "bold red", "skipped": "dim"}
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from headrace.cli.options import option, words
 from headrace.errors import HeadraceError
-from headrace.pipeline.roles import Role
+from headrace.pipeline.settings import Role
 
 _ROLES = "|".join(Role)
 

@@ -59,8 +59,8 @@ def run(
 ) -> None:
     from headrace.kube.objects.pods import DEFAULT_SCHEDULER
     from headrace.log.address import parse_address
-    from headrace.pipeline.process.runner import run_process
-    from headrace.pipeline.process.settings import RunSettings
+    from headrace.pipeline.runner import run_process
+    from headrace.pipeline.settings import RunSettings
 
     if shadow and words(role):
         raise HeadraceError("--shadow runs as one process, with no binder", "Leave out --role.")

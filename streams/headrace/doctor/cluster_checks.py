@@ -17,7 +17,7 @@ from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, permits, require, spell_permissions
 from headrace.kube.reflector import PAGE_SIZE
-from headrace.pipeline.roles import Role
+from headrace.pipeline.settings import Role
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind, Node
 

@@ -15,18 +15,32 @@ from headrace.errors import HeadraceError
 from headrace.history.shadow.marking import is_marked
 from headrace.log.address import Address, KafkaAddress
 from headrace.log.cursor import Cursor
-from headrace.log.health import FULL_REPLICATION, Disk
-from headrace.log.interface import MAX_MESSAGE_BYTES, Log, NoLogError, Stream, TrimmedError
-from headrace.log.kafka_report import Topic, TopicReport, survey
-from headrace.log.kafka_topics import POOLS, SETTINGS, SNAPSHOT_PARTITIONS, SNAPSHOTS
+from headrace.log.interface import (
+    FULL_REPLICATION,
+    MAX_MESSAGE_BYTES,
+    Disk,
+    Log,
+    NoLogError,
+    Stream,
+    TrimmedError,
+)
+from headrace.log.kafka_admin import (
+    POOLS,
+    SETTINGS,
+    SNAPSHOT_PARTITIONS,
+    SNAPSHOTS,
+    Topic,
+    TopicReport,
+    survey,
+)
 from headrace.log.opening import open_log
 from headrace.log.records import record_in
 from headrace.log.snapshots import nearest, origin
-from headrace.pipeline.telemetry.stalls import (
+from headrace.pipeline.follower import has_outcomes
+from headrace.pipeline.health import (
     SLOW_COMMAND_S,
     Cause,
     StallTimer,
-    has_outcomes,
     symptoms_of,
 )
 from headrace.simulation.cluster import OWNER as SIMULATION

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import ExportFile, lines_after
-from headrace.log.hashes import extend
+from headrace.log.fresh_starts import extend
 from headrace.log.interface import Entry, Log
 
 # As much as an interruption can cost.

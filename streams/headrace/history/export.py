@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from headrace.core.ledger.chain import Chain
 from headrace.errors import HeadraceError
 from headrace.log.cursor import no_offset
-from headrace.log.hashes import extend, extend_to
+from headrace.log.fresh_starts import extend, extend_to
 from headrace.log.interface import (
     MAX_MESSAGE_BYTES,
     MAX_TYPE_CHARS,
@@ -22,8 +22,7 @@ from headrace.log.interface import (
     Stream,
     TrimmedError,
 )
-from headrace.log.snapshot_labels import Hash
-from headrace.log.snapshots import oldest_chain
+from headrace.log.snapshots import Hash, oldest_chain
 from headrace_schemas.base import Amount, Model
 
 EXPORT_FORMAT = 1

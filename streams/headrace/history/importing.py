@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import ExportFile
-from headrace.log.hashes import extend_to
+from headrace.log.fresh_starts import extend_to
 from headrace.log.interface import Entry, Message, Stream
 
 MAX_APPEND_RECORDS = 1_000

@@ -17,8 +17,7 @@ from headrace.history.snapshot_checks import SnapshotChecks, SnapshotFindings
 from headrace.log.cursor import Cursor, no_offset, refuse_fresh_start
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.records import record_in
-from headrace.log.snapshot_labels import labels_on
-from headrace.log.snapshots import nearest, origin
+from headrace.log.snapshots import labels_on, nearest, origin
 from headrace_schemas.decisions import Partition
 from headrace_schemas.records import Decision
 

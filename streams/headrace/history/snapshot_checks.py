@@ -7,8 +7,7 @@ from hashlib import sha256
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log
-from headrace.log.snapshot_labels import Label
-from headrace.log.snapshots import restored
+from headrace.log.snapshots import Label, restored
 
 
 @dataclass(slots=True)

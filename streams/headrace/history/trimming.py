@@ -8,10 +8,15 @@ from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.archive import Archive
 from headrace.log.cursor import state_at
-from headrace.log.identity import last_command
 from headrace.log.interface import Log, TrimmableLog
-from headrace.log.snapshot_labels import Label, label_in
-from headrace.log.snapshots import labels_before, oldest_chain, restored
+from headrace.log.snapshots import (
+    Label,
+    label_in,
+    labels_before,
+    last_command,
+    oldest_chain,
+    restored,
+)
 
 
 @dataclass(slots=True)

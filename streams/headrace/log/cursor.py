@@ -15,8 +15,7 @@ from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log, TrimmedError
-from headrace.log.snapshot_labels import labels_on
-from headrace.log.snapshots import Start, afresh, nearest
+from headrace.log.snapshots import Start, afresh, labels_on, nearest
 from headrace_schemas.base import Model
 from headrace_schemas.records import decode_record
 

@@ -9,9 +9,8 @@ from contextlib import suppress
 from headrace.core.ledger.chain import GENESIS, Chain, log_id
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.commands import command_in
-from headrace.log.interface import Entry, Message
-from headrace.log.records import record_in
+from headrace.log.interface import Entry, Message, Stream
+from headrace.log.records import command_in, record_in
 from headrace_schemas.commands import FENCE_POD, CommandId, ReportPending
 from headrace_schemas.records import Claimed, NewerFormatError
 
@@ -69,3 +68,16 @@ def fenced_id(entry: Entry) -> str | None:
         case ReportPending(pod=pod, id=fenced) if pod == FENCE_POD:
             return fenced.log
     return None
+
+
+def extend(chain: Chain, entry: Entry) -> None:
+    if is_fresh_start(entry):
+        chain.log_hash = GENESIS
+    chain.extend(entry.offset, entry.value)
+
+
+async def extend_to(chain: Chain, history: Stream, stop: int) -> Chain:
+    """Hash the records that follow the chain's last, up to but not including `stop`."""
+    async for entry in history.read(chain.offset + 1, stop):
+        extend(chain, entry)
+    return chain

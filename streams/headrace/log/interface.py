@@ -1,11 +1,13 @@
 """What the roles may ask of a log."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple, Protocol
 
 from headrace.errors import HeadraceError
-from headrace.log.health import Health
-from headrace.log.snapshot_store import SnapshotStore
 from headrace_schemas.commands import Command
 from headrace_schemas.records import Record
 
@@ -15,6 +17,11 @@ MAX_TYPE_CHARS = 200
 
 Table = Literal["nodes", "jobs", "queues"]
 TABLES: tuple[Table, ...] = ("nodes", "jobs", "queues")
+
+FULL_REPLICATION = 3
+# The write-ahead file, a record and a snapshot's chunk need about this much between them.
+FULL_BELOW_BYTES = 16 * 2**20
+LOW_ABOVE_PERCENT = 80
 
 
 class NoLogError(HeadraceError):
@@ -57,7 +64,7 @@ class Message(NamedTuple):
     key: str | None = None
 
     @classmethod
-    def of(cls, model: Record | Command, key: str | None = None) -> "Message":
+    def of(cls, model: Record | Command, key: str | None = None) -> Message:
         return cls(model.type, model.encode(), key)
 
 
@@ -66,7 +73,7 @@ class Entry(NamedTuple):
     type: str
     value: bytes
 
-    def within_limits(self) -> "Entry":
+    def within_limits(self) -> Entry:
         """What every reader makes of a foreign record that no log of ours would have taken."""
         if len(self.value) <= MAX_MESSAGE_BYTES and len(self.type) <= MAX_TYPE_CHARS:
             return self
@@ -101,7 +108,7 @@ class Log(Protocol):
     def pools(self) -> tuple[str, ...]:
         """In the order of their partitions, as they were when the log was opened."""
 
-    def pool(self, name: str) -> "Log": ...
+    def pool(self, name: str) -> Log: ...
 
     @property
     def history(self) -> Stream: ...
@@ -132,7 +139,7 @@ class Log(Protocol):
 
 
 class TrimmableLog(Log, Protocol):
-    def pool(self, name: str) -> "TrimmableLog": ...
+    def pool(self, name: str) -> TrimmableLog: ...
 
     async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
         """Records go first, so that an interruption leaves none without its snapshot."""
@@ -151,3 +158,68 @@ def refuse_oversized(messages: Sequence[Message]) -> None:
                 f"{MAX_MESSAGE_BYTES:,}",
                 "Nothing was written; report this as a bug.",
             )
+
+
+class Disk(NamedTuple):
+    """On Kafka, that of the broker with the least room."""
+
+    used_bytes: int
+    """By this log."""
+    free_bytes: int
+
+    @property
+    def is_full(self) -> bool:
+        return self.free_bytes < FULL_BELOW_BYTES
+
+    @property
+    def is_low(self) -> bool:
+        room_bytes = self.used_bytes + self.free_bytes
+        return self.is_full or self.used_bytes * 100 > room_bytes * LOW_ABOVE_PERCENT
+
+
+class Appends:
+    """Those that this process is waiting for. A store may answer questions and take no records."""
+
+    def __init__(self) -> None:
+        self._began: list[float] = []
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        self._began.append(began := time.monotonic())
+        try:
+            yield
+        finally:
+            self._began.remove(began)
+
+    @property
+    def oldest_began(self) -> float | None:
+        return self._began[0] if self._began else None
+
+
+class Health(Protocol):
+    """An answer is None if the store does not tell, or not this client, or not now."""
+
+    @property
+    def appends(self) -> Appends: ...
+
+    async def disk(self) -> Disk | None: ...
+
+    async def replicas(self) -> int | None:
+        """Of the history's least replicated partition."""
+
+    async def has_allocator(self) -> bool | None: ...
+
+
+class SnapshotStore(Protocol):
+    """Small labels, which are cheap to read all at once, and the large chunks that they name."""
+
+    async def add_chunk(self, chunk: bytes) -> int:
+        """Return its position."""
+
+    async def add_label(self, label: bytes) -> None: ...
+
+    async def chunk(self, position: int) -> bytes:
+        """Empty if there is none at this position."""
+
+    async def labels(self) -> list[bytes]:
+        """In the order in which they were added."""

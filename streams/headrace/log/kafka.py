@@ -1,25 +1,148 @@
-"""The log on Kafka, through aiokafka, with its snapshots."""
+"""The log on Kafka, through aiokafka: its partitions, its snapshots and its pools."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+import uuid
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
+from aiokafka.errors import OffsetOutOfRangeError
+from pydantic import TypeAdapter, ValidationError
 
 from headrace.core.state import DEFAULT_POOL
 from headrace.errors import HeadraceError
-from headrace.log.address import KafkaAddress
-from headrace.log.interface import TABLES, Entry, Message, MissingRecordError, Stream, Table
-from headrace.log.kafka_clients import Clients, first_contact
-from headrace.log.kafka_health import KafkaHealth
-from headrace.log.kafka_pools import settle_pools, stored_pools
-from headrace.log.kafka_stream import KafkaStream
-from headrace.log.kafka_topics import SNAPSHOT_PARTITIONS, SNAPSHOTS, Topics
-from headrace.log.pools import partition_of
+from headrace.log.address import KafkaAddress, check_pool_names, partition_of
+from headrace.log.interface import (
+    TABLES,
+    Entry,
+    Message,
+    MissingRecordError,
+    Stream,
+    Table,
+    refuse_oversized,
+)
+from headrace.log.kafka_admin import POOLS, SNAPSHOT_PARTITIONS, SNAPSHOTS, KafkaHealth, Topics
+from headrace.log.kafka_clients import CONNECT_TIMEOUT_S, Clients, first_contact
+from headrace.log.records import is_unused
 
-CONNECT_TIMEOUT_S = 15
+TYPE_HEADER = "type"
+FOLLOWER_SILENCE_MS = 5_000
+READER_SILENCE_MS = 500
+
+# Records, and the offset to go on from.
+_Page = tuple[list[ConsumerRecord], int]
+
+_NAMES = TypeAdapter(tuple[str, ...])
+
+
+class KafkaStream:
+    def __init__(
+        self,
+        clients: Clients,
+        name: str,
+        partition: int,
+        producer: AIOKafkaProducer,
+        probe: AIOKafkaConsumer,
+    ) -> None:
+        self._clients, self._producer, self._probe = clients, producer, probe
+        self.partition = TopicPartition(clients.address.topic(name), partition)
+
+    async def append(self, messages: Sequence[Message]) -> int:
+        refuse_oversized(messages)
+        with self._clients.appends.under_way():
+            offset = await self._clients.call(partial(self._send, messages))
+        # A broker that has seen a retry before may acknowledge it without saying where it went.
+        return offset if offset >= 0 else await self.end() - 1
+
+    async def start(self) -> int:
+        return await self._offset(self._probe.beginning_offsets)
+
+    async def end(self) -> int:
+        return await self._offset(self._probe.end_offsets)
+
+    async def read(self, start: int, stop: int | None = None) -> AsyncGenerator[Entry]:
+        async with aclosing(self._pages(start, stop)) as pages:
+            async for records, after in pages:
+                found = {record.offset: record for record in records}
+                for offset in range(start, after):
+                    if record := found.get(offset):
+                        kind = type_header(record.headers)
+                        yield Entry(offset, kind, record.value or b"").within_limits()
+                    else:
+                        # The end of a foreign transaction takes an offset, and holds no record.
+                        yield Entry(offset, "", b"")
+                start = after
+
+    async def records(self, start: int, stop: int | None) -> AsyncGenerator[ConsumerRecord]:
+        """For a compacted topic, where most offsets may be unused."""
+        async with aclosing(self._pages(start, stop)) as pages:
+            async for records, after in pages:
+                for record in records:
+                    if record.offset < after:
+                        yield record
+
+    async def _pages(self, start: int, stop: int | None) -> AsyncGenerator[_Page]:
+        if stop is not None and start >= stop:
+            return
+        clients = self._clients
+        async with clients.follower() if stop is None else clients.reader() as reader:
+            if reader.assignment() != {self.partition}:
+                reader.assign([self.partition])
+            reader.seek(self.partition, start)
+            while stop is None or start < stop:
+                records, start = await clients.call(partial(self._fetch, reader, start, stop))
+                yield records, start if stop is None else min(start, stop)
+
+    async def _fetch(self, reader: AIOKafkaConsumer, start: int, stop: int | None) -> _Page:
+        silence_ms = FOLLOWER_SILENCE_MS if stop is None else READER_SILENCE_MS
+        try:
+            while not (fetched := await reader.getmany(timeout_ms=silence_ms)):
+                if (position := await reader.position(self.partition)) > start:
+                    return [], position
+                # Silence is either a quiet log or a dead broker, and only a question tells which.
+                if start >= await self.end():
+                    return [], start
+        except OffsetOutOfRangeError:
+            raise self._missing(start) from None
+        return fetched[self.partition], fetched[self.partition][-1].offset + 1
+
+    async def _send(self, messages: Sequence[Message]) -> int:
+        receipts = [
+            await self._producer.send(
+                self.partition.topic,
+                message.value,
+                key=message.key.encode() if message.key else None,
+                partition=self.partition.partition,
+                headers=[(TYPE_HEADER, message.type.encode())],
+            )
+            for message in messages
+        ]
+        return int((await asyncio.gather(*receipts))[-1].offset)
+
+    async def _offset(self, query: Callable[[list[TopicPartition]], Awaitable[Any]]) -> int:
+        offsets = await self._clients.call(partial(query, [self.partition]))
+        return int(offsets[self.partition])
+
+    def _missing(self, offset: int) -> MissingRecordError:
+        return MissingRecordError(
+            f"record {offset} of {self.partition.topic} is missing: the topic was trimmed or lost",
+            "Ask again, or for a trimmed record, import the archive into a new log.",
+        )
+
+
+def type_header(headers: Iterable[tuple[str, bytes | None]]) -> str:
+    return (dict(headers).get(TYPE_HEADER) or b"").decode(errors="replace")
 
 
 class KafkaSnapshotStore:
@@ -196,3 +319,47 @@ async def _prepare_topics(
         return pools, await topics.partitions(SNAPSHOTS)
     finally:
         await clients.close()
+
+
+async def stored_pools(clients: Clients, topics: Topics) -> tuple[str, ...]:
+    """Empty if none were ever named."""
+    pools: tuple[str, ...] = ()
+    if await topics.partitions(POOLS):
+        stream = KafkaStream(clients, POOLS, 0, None, await clients.consumer())
+        async for record in stream.records(await stream.start(), await stream.end()):
+            with suppress(ValidationError, HeadraceError):
+                proposed = _NAMES.validate_json(record.value or b"")
+                # They become the names of files.
+                check_pool_names(proposed)
+                pools = proposed if _starts_with(proposed, pools) else pools
+    return pools
+
+
+async def settle_pools(clients: Clients, topics: Topics, wanted: Sequence[str]) -> tuple[str, ...]:
+    # Looked at first, since a rival stores its list before it writes to any pool.
+    unnamed = (DEFAULT_POOL,) if await _only_the_first_has_records(clients, topics) else ()
+    pools = await stored_pools(clients, topics) or unnamed
+    if _starts_with(wanted, pools) and tuple(wanted) not in (pools, (DEFAULT_POOL,)):
+        await topics.create({POOLS: 1})
+        producer = await clients.producer()
+        stream = KafkaStream(clients, POOLS, 0, producer, await clients.consumer())
+        # The topic is compacted, which no trim can touch, and no key is used twice.
+        await stream.append([Message("Pools", _NAMES.dump_json(tuple(wanted)), uuid.uuid4().hex)])
+        pools = await stored_pools(clients, topics)
+    if pools and pools != tuple(wanted):
+        raise HeadraceError(
+            f"the log's pools are {','.join(pools)}, and {','.join(wanted)} would move or drop one",
+            "A pool keeps its partition. Name them in that order, and add new ones at the end.",
+        )
+    return tuple(wanted)
+
+
+async def _only_the_first_has_records(clients: Clients, topics: Topics) -> bool:
+    probe = await clients.consumer()
+    numbers = range(await topics.partitions("log"))
+    used = [not await is_unused(KafkaStream(clients, "log", each, None, probe)) for each in numbers]
+    return any(used[:1]) and not any(used[1:])
+
+
+def _starts_with(pools: Sequence[str], first: tuple[str, ...]) -> bool:
+    return tuple(pools[: len(first)]) == first

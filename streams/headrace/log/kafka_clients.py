@@ -28,13 +28,13 @@ from aiokafka.errors import (
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress
-from headrace.log.health import Appends
-from headrace.log.interface import UnreachableLogError
+from headrace.log.interface import Appends, UnreachableLogError
 from headrace.log.kafka_security import in_use
 
 # The others go on naming a dead broker to their clients until its session ends, by default in 9 s.
 DEAD_BROKER_PATIENCE_S = 30
 READER_PATIENCE_S = 30
+CONNECT_TIMEOUT_S = 15
 CLOSE_TIMEOUT_S = 2
 # A consumer that has met a partition's end cannot turn to another until its fetch has waited.
 FETCH_WAIT_MS = 50

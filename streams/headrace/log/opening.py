@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
 from headrace.errors import HeadraceError
-from headrace.log.address import Address, KafkaAddress
+from headrace.log.address import Address, KafkaAddress, check_pool_names
 from headrace.log.interface import Log, TrimmableLog
-from headrace.log.pools import check_pool_names
 
 
 def open_log(

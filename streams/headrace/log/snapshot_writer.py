@@ -7,12 +7,10 @@ from hashlib import sha256
 
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
-from headrace.log.claims import this_release
 from headrace.log.cursor import Cursor, OnProgress
 from headrace.log.interface import Entry, Log
-from headrace.log.snapshot_labels import Label, labels_on
-from headrace.log.snapshot_reader import good_lines
-from headrace.log.snapshots import Start, nearest
+from headrace.log.records import this_release
+from headrace.log.snapshots import Label, Start, good_lines, labels_on, nearest
 
 # About 6,000 events, which is all that a reader then has to fold.
 MIN_SPACING_BYTES = 2 * 2**20

@@ -1,26 +1,72 @@
-"""Finding the nearest good snapshot of a log's state, and the oldest state that it still has."""
+"""Finding a state to fold on from: the nearest valid snapshot, or the start of a history."""
 
+import zlib
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from copy import copy
-from typing import NamedTuple
+from hashlib import sha256
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, ValidationError
 
 from headrace.clock import timestamp
 from headrace.core.ledger.chain import Chain, log_id
-from headrace.core.snapshot import restore
+from headrace.core.snapshot import SNAPSHOT_FORMAT, restore
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.fresh_starts import claim_in, is_fresh_start, state_before
+from headrace.log.fresh_starts import claim_in, extend, extend_to, is_fresh_start, state_before
 from headrace.log.interface import (
     Entry,
     Log,
     LostLogError,
     MissingRecordError,
+    SnapshotStore,
+    Stream,
     TrimmedError,
     entry_at,
 )
-from headrace.log.records import first_record
-from headrace.log.snapshot_labels import Label, labels_on
-from headrace.log.snapshot_reader import before_span, good_lines, refuse_newer
+from headrace.log.records import command_in, first_record, record_in
+from headrace_schemas.base import Amount, Model
+from headrace_schemas.commands import Command
+from headrace_schemas.records import Decision
+
+Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+# About a million pods.
+MAX_STATE_BYTES = 2**30
+
+
+class Label(Model):
+    """It is stored after its chunks, so a snapshot that was cut short has none."""
+
+    format: int
+    release: str
+    log: str
+    began_at: Amount = 0
+    """The offset of the record that `log` is the id of: zero, or a fresh start's."""
+    offset: Amount
+    """The last record that was folded into it."""
+    time_ms: int
+    log_hash: Hash
+    span_start: Amount
+    span_hash: Hash
+    """The log's hash before `span_start`. The records from there must lead on to `log_hash`."""
+    state_hash: Hash
+    """Of its lines, which the chunks hold as one zlib stream."""
+    chunks: tuple[Amount, ...]
+    stored_bytes: Amount
+
+
+def label_in(text: bytes) -> Label | None:
+    with suppress(ValidationError):
+        return Label.model_validate_json(text)
+    return None
+
+
+async def labels_on(snapshot_store: SnapshotStore) -> list[Label]:
+    """Those that can be read, newest in the log first."""
+    labels = filter(None, map(label_in, await snapshot_store.labels()))
+    return sorted(labels, key=lambda label: label.offset)[::-1]
 
 
 class Start(NamedTuple):
@@ -156,3 +202,117 @@ async def _oldest_restored(log: Log, newest_first: list[Label]) -> Start | None:
 def _lost(log: Log, start: int) -> LostLogError:
     cause = f"its records before offset {start} are missing, and no snapshot covers them"
     return LostLogError(log.name, cause)
+
+
+class Identity(NamedTuple):
+    id: str
+    began_at: int
+    """Zero, or the offset of its fresh start."""
+
+
+async def identity_of(log: Log, end: int) -> Identity | None:
+    """None if the log is empty, or no state can be worked out for `end`."""
+    found, start = None, await log.history.start()
+    labels = await labels_before(log, end)
+    for label in labels:
+        if await good_lines(log, label):
+            found, start = Identity(label.log, label.began_at), label.offset + 1
+            break
+    with suppress(MissingRecordError):
+        async for entry in log.history.read(start, end):
+            if entry.offset == 0 or is_fresh_start(entry):
+                found = Identity(log_id(entry.value), entry.offset)
+        if start and not found:
+            refuse_newer(labels)
+        return found
+    return None
+
+
+async def id_of(log: Log) -> str:
+    """The `log` of its commands' ids. It waits for the first record."""
+    while not (found := await identity_of(log, end := await log.history.end())):
+        await entry_at(log.history, end)
+    return found.id
+
+
+async def last_commanded(log: Log) -> tuple[str, int] | None:
+    """The log and the decision's `seq` that the latest command came from."""
+    found = await last_command(log.commands)
+    return (found[1].id.log, found[1].id.seq) if found else None
+
+
+async def last_command(commands: Stream) -> tuple[int, Command] | None:
+    """With its offset. Any number of another program's records may follow it."""
+    with suppress(MissingRecordError):
+        oldest, stop, span, found = await commands.start(), await commands.end(), 1, None
+        while stop > oldest and not found:
+            async for entry in commands.read(start := max(oldest, stop - span), stop):
+                if command := command_in(entry):
+                    found = entry.offset, command
+            stop, span = start, span * 4
+        return found
+    return None
+
+
+async def good_lines(log: Log, label: Label) -> bytes | None:
+    """None if they are another log's, or cannot be read."""
+    with suppress(MissingRecordError):
+        if await _belongs(log, label):
+            return await stored_lines(log, label)
+    return None
+
+
+async def stored_lines(log: Log, label: Label) -> bytes | None:
+    """None if they are damaged, incomplete or of a newer format."""
+    if label.format > SNAPSHOT_FORMAT:
+        return None
+    packed = b"".join([await log.snapshots.chunk(position) for position in label.chunks])
+    with suppress(zlib.error):
+        lines = zlib.decompressobj().decompress(packed, MAX_STATE_BYTES)
+        if sha256(lines).hexdigest() == label.state_hash:
+            return lines
+    return None
+
+
+def refuse_newer(labels: Iterable[Label]) -> None:
+    """Before a trimmed log is given up as lost: a later release may still have its state."""
+    if (newest := max((label.format for label in labels), default=0)) > SNAPSHOT_FORMAT:
+        raise HeadraceError(
+            f"the log was trimmed, its snapshots have format {newest}, and this release reads up "
+            f"to {SNAPSHOT_FORMAT}",
+            "Upgrade Headrace. Or delete the snapshots, and `run` rebuilds from the cluster.",
+        )
+
+
+async def _belongs(log: Log, label: Label) -> bool:
+    history, start = log.history, await log.history.start()
+    if not label.began_at <= label.span_start <= label.offset:
+        return False
+    if label.span_start < start:
+        return await _next_decision_agrees(log, label)
+    first = await entry_at(history, label.began_at) if label.began_at >= start else None
+    if first and log_id(first.value) != label.log:
+        return False
+    # Any decision in the span holds the hash of all before it, so those need not be read.
+    chain = await extend_to(before_span(label), history, label.offset + 1)
+    return chain.log_hash.hex() == label.log_hash
+
+
+async def _next_decision_agrees(log: Log, label: Label) -> bool:
+    """For a snapshot whose own records were trimmed."""
+    chain = Chain(offset=label.offset, log_hash=bytes.fromhex(label.log_hash))
+    hashes = {chain.offset: label.log_hash}
+    async with aclosing(log.history.read(label.offset + 1, await log.history.end())) as entries:
+        async for entry in entries:
+            if is_fresh_start(entry):
+                break
+            record = record_in(entry.value) if entry.type == "Decision" else None
+            if isinstance(record, Decision) and record.basis_offset in hashes:
+                return hashes[record.basis_offset] == record.log_hash
+            extend(chain, entry)
+            hashes[chain.offset] = chain.log_hash.hex()
+    return False
+
+
+def before_span(label: Label) -> Chain:
+    return Chain(offset=label.span_start - 1, log_hash=bytes.fromhex(label.span_hash))

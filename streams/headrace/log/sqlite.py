@@ -12,10 +12,17 @@ from typing import TypeVar
 
 from headrace.core.state import DEFAULT_POOL
 from headrace.errors import HeadraceError
-from headrace.log.health import Appends, Disk
-from headrace.log.interface import Entry, Message, MissingRecordError, Table, refuse_oversized
-from headrace.log.pools import partition_of
-from headrace.log.snapshot_labels import label_in
+from headrace.log.address import partition_of
+from headrace.log.interface import (
+    Appends,
+    Disk,
+    Entry,
+    Message,
+    MissingRecordError,
+    Table,
+    refuse_oversized,
+)
+from headrace.log.snapshots import label_in
 from headrace.log.sqlite_file import connect, disk_of, explained, has_table, has_writer
 from headrace.log.sqlite_records import READ_PAGE_RECORDS, Records, delete_oldest_rows
 

@@ -10,8 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.log.health import Disk
-from headrace.log.interface import NoLogError
+from headrace.log.interface import Disk, NoLogError
 
 APPLICATION_ID = int.from_bytes(b"HDRC")
 # A file has version 1 until its first records are compressed. A release that knows no other would

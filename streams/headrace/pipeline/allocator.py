@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import structlog
 
@@ -11,12 +11,13 @@ from headrace.core.engine.decide import decide, wake_is_due
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message
-from headrace.pipeline.claims import new_claim
-from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.roles import Role
-from headrace.pipeline.tasks import until_first_ends
-from headrace.pipeline.telemetry import meters
-from headrace.pipeline.telemetry.vitals import VITALS
+from headrace.log.records import new_claim
+from headrace.log.sqlite import SqliteLog
+from headrace.pipeline import metrics
+from headrace.pipeline.concurrency import until_first_ends
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.health import VITALS
+from headrace.pipeline.settings import Role
 from headrace_schemas.commands import Command, CommandId, PartitionNode
 from headrace_schemas.records import Decision
 
@@ -77,7 +78,7 @@ class Allocator:
     def _on_folded(self, folded: Folded) -> None:
         if self._is_owner:
             self._outbox += folded.commands
-            meters.count_evictions(self._log.name, folded.commands)
+            metrics.count_evictions(self._log.name, folded.commands)
         self._news.set()
 
     async def _claim(self) -> None:
@@ -107,7 +108,7 @@ class Allocator:
                 await self._send(commands)
             elif state.revision != seen_revision or wake_is_due(state, last_look_ms):
                 seen_revision, last_look_ms = state.revision, state.now_ms
-                with meters.CYCLE_SECONDS.labels(self._log.name).time():
+                with metrics.CYCLE_SECONDS.labels(self._log.name).time():
                     decision = decide(state)
                 if decision:
                     await self._append(decision)
@@ -171,3 +172,19 @@ class Allocator:
 
 def _key(command: Command) -> str:
     return command.node if isinstance(command, PartitionNode) else command.pod
+
+
+async def run_allocator(log: SqliteLog, shared: SharedFollowers = NONE_SHARED) -> None:
+    allocator = Allocator(log)
+    await allocator.follower.resume(log)
+    await allocator.follower.catch_up()
+    VITALS.followers[Role.ALLOCATOR, log.name] = allocator.follower
+    if log.name in shared:
+        shared[log.name].set_result(allocator.follower)
+
+    async def deliver() -> None:
+        async with aclosing(log.history.read(await log.history.end())) as entries:
+            async for entry in entries:
+                await allocator.follower.advance(entry)
+
+    await until_first_ends(deliver(), allocator.own())

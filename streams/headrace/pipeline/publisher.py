@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from headrace.clock import now_ms
-from headrace.log.batches import MAX_BATCH_EVENTS, batches
 from headrace.log.interface import Stream
+from headrace.log.records import MAX_BATCH_EVENTS, batches
 from headrace_schemas.events import Event
 
 MAX_QUEUED_EVENTS = 2_000

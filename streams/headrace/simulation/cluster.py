@@ -7,9 +7,8 @@ from headrace.core.engine.decide import decide
 from headrace.core.fold.records import Folded, fold
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import ClusterState
-from headrace.log.batches import batches
-from headrace.log.claims import claim_by
 from headrace.log.interface import Message
+from headrace.log.records import batches, claim_by
 from headrace.simulation.objects import deletion
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import Card, Geometry, Slice

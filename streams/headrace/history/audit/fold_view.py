@@ -19,8 +19,7 @@ from headrace.history.engines import Claim
 from headrace.log.cursor import state_at
 from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
 from headrace.log.interface import Entry, Log, TrimmedError
-from headrace.log.snapshot_labels import Label
-from headrace.log.snapshots import earliest, origin, reached_by
+from headrace.log.snapshots import Label, earliest, origin, reached_by
 from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
 from headrace_schemas.decisions import Seat

@@ -12,10 +12,10 @@ from headrace.clock import now_ms
 from headrace.core.engine.withdrawals import Withdrawals
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, MissingRecordError
-from headrace.pipeline.following.follower import Follower
-from headrace.pipeline.roles import Role
-from headrace.pipeline.tasks import until_first_ends
-from headrace.pipeline.telemetry.vitals import VITALS
+from headrace.pipeline.concurrency import until_first_ends
+from headrace.pipeline.follower import Follower
+from headrace.pipeline.health import VITALS
+from headrace.pipeline.settings import Role
 
 # The commands of this long share one question to the log.
 FRESH_S = 0.1

@@ -10,19 +10,16 @@ import structlog
 from headrace.kube.api import Api
 from headrace.kube.dialects import delivery
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.log.commands import command_in
 from headrace.log.fresh_starts import fenced_id
-from headrace.log.identity import id_of
 from headrace.log.interface import Entry, Log
+from headrace.log.records import command_in
+from headrace.log.snapshots import id_of
+from headrace.pipeline import metrics
 from headrace.pipeline.binder.executor import Executor, Order, subject
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.node_locks import NodeLocks
-from headrace.pipeline.binder.notifier import Notifier
-from headrace.pipeline.binder.status_writer import StatusWriter
-from headrace.pipeline.lanes import Lanes
+from headrace.pipeline.binder.status_updater import Notifier, StatusWriter
+from headrace.pipeline.concurrency import Lanes, NodeLocks, until_first_ends
 from headrace.pipeline.publisher import Publisher
-from headrace.pipeline.tasks import until_first_ends
-from headrace.pipeline.telemetry import meters
 from headrace_schemas.commands import (
     BindPod,
     Command,
@@ -156,7 +153,7 @@ class Binder:
 
     def _decoded(self, entry: Entry) -> Command | None:
         if (command := command_in(entry)) is None:
-            meters.OUTCOMES.labels(self._log.name, "Unreadable").inc()
+            metrics.OUTCOMES.labels(self._log.name, "Unreadable").inc()
             logger.warning("passed over an unreadable command", offset=entry.offset)
         return command
 
@@ -197,9 +194,9 @@ class Binder:
                 outcome = await self._executor.outcome(command)
         else:
             outcome = await self._executor.outcome(command)
-        meters.OUTCOMES.labels(self._log.name, outcome.type).inc()
+        metrics.OUTCOMES.labels(self._log.name, outcome.type).inc()
         if isinstance(outcome, BindSucceeded):
-            meters.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)
+            metrics.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)
         await self._outcomes.publish(outcome)
         self._applying.remove(command.id)
         self._taking_turns -= node is not None

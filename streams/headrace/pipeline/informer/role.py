@@ -17,15 +17,13 @@ from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
 from headrace.log.interface import Log, Stream
 from headrace.log.records import record_in
-from headrace.pipeline.following.recovery import old_commands_settled
-from headrace.pipeline.informer.feed import Feed, MustListAgainError, claim_epoch
-from headrace.pipeline.informer.isolation import Isolation
-from headrace.pipeline.informer.log_clock import LogClock
-from headrace.pipeline.informer.pools.feeds import PoolFeeds
-from headrace.pipeline.informer.probing import first_probe, keep_probing
-from headrace.pipeline.roles import Role
-from headrace.pipeline.tasks import Loop, until_first_ends
-from headrace.pipeline.telemetry.vitals import VITALS
+from headrace.pipeline.concurrency import Loop, until_first_ends
+from headrace.pipeline.health import VITALS
+from headrace.pipeline.informer.monitors import Isolation, LogClock, first_probe, keep_probing
+from headrace.pipeline.informer.pool_router import PoolFeeds
+from headrace.pipeline.informer.pool_writer import Feed, MustListAgainError, claim_epoch
+from headrace.pipeline.recovery import old_commands_settled
+from headrace.pipeline.settings import Role
 from headrace_schemas.events import (
     Event,
     ObjectUpserted,

@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from headrace.kube.api import ApiError, connect
 from headrace.kube.dialects.fractions.sweeper import _Sweeper, sweep_forever
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
-from headrace.pipeline.binder.node_locks import NodeLocks
+from headrace.pipeline.concurrency import NodeLocks
 from testbed.agents.nvidia import reservations
 from testbed.manifests import grant, pod
 from testbed.waiting import background, soon

@@ -1,0 +1,228 @@
+"""Writing Events, pod conditions and the status of Queues and PodGroups, behind the binds."""
+
+import asyncio
+from collections import OrderedDict, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Hashable
+from contextlib import aclosing
+from functools import partial
+from http import HTTPStatus
+from typing import Generic, NamedTuple, TypeVar
+
+import structlog
+from pydantic import ValidationError
+
+from headrace.backoff import Backoff
+from headrace.kube.api import Api, ApiError
+from headrace.kube.event_recorder import MOVING, announce
+from headrace.kube.objects.pod_groups import KAI
+from headrace.kube.status import quoted_queues, write_group_status, write_queue_status
+from headrace.log.interface import Log, Table
+from headrace.pipeline.binder.log_view import IDLE_LOOK_S, LogView
+from headrace.pipeline.concurrency import Lanes, until_first_ends
+from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
+from headrace_schemas.rows import JobRow, QueueRow
+
+# A server error may come from a webhook that never will answer, and news is not worth a jam.
+MAX_DOUBTFUL_ANSWERS = 8
+
+Write = TypeVar("Write")
+
+EVENT_WRITERS = 16
+
+WRITERS = 4
+# Most rows are of lone pods, and this tells them apart unparsed. Inside a string, JSON would
+# escape its quotes.
+_GROUP_MARK = f'"group":"{KAI}"'.encode()
+
+Row = TypeVar("Row", JobRow, QueueRow)
+logger = structlog.get_logger()
+
+
+class BackgroundWrites(Generic[Write]):
+    def __init__(self, lanes: Lanes, carry_out: Callable[[Write], Awaitable[None]]) -> None:
+        self._lanes, self._carry_out = lanes, carry_out
+        self._waiting: OrderedDict[Hashable, Write] = OrderedDict()
+        self._under_way: set[Hashable] = set()
+        self._wanted = asyncio.Event()
+
+    def waiting(self, key: Hashable) -> Write | None:
+        return self._waiting.get(key)
+
+    def put(self, key: Hashable, item: Write) -> None:
+        """It takes the place of one with the same key that has not been started."""
+        self._waiting[key] = item
+        self._wanted.set()
+
+    async def run(self, writers: int) -> None:
+        await until_first_ends(*(self._write() for _ in range(writers)))
+
+    async def _write(self) -> None:
+        while True:
+            await self._wanted.wait()
+            await self._lanes.behind_binds()
+            # One writer to an object, or its older news could land last.
+            key = next((key for key in self._waiting if key not in self._under_way), None)
+            if key is None:
+                self._wanted.clear()
+                continue
+            self._under_way.add(key)
+            await self._carry_out(self._waiting.pop(key))
+            self._under_way.remove(key)
+            if key in self._waiting:
+                self._wanted.set()
+
+
+async def persist(write: Callable[[], Awaitable[None]], subject: str) -> None:
+    """Try for as long as the server is away, and for a while if it may change its mind."""
+    backoff, doubtful_answers = Backoff(), 0
+    while True:
+        try:
+            return await write()
+        except ApiError as error:
+            doubtful_answers += not error.is_outage
+            if _is_final(error) or doubtful_answers >= MAX_DOUBTFUL_ANSWERS:
+                logger.warning("could not write the news", of=subject, cause=str(error))
+                return None
+        await backoff.pause()
+
+
+def _is_final(error: ApiError) -> bool:
+    # A server that has just started forbids everything until it has read the roles.
+    if error.status == HTTPStatus.FORBIDDEN:
+        return error.cause("NamespaceTerminating") is not None
+    return error.is_refusal
+
+
+class _News(NamedTuple):
+    offset: int
+    command: Command
+    failure: str | None
+
+
+class Notifier:
+    def __init__(
+        self, api: Api, view: LogView, lanes: Lanes, finish: Callable[[int], None]
+    ) -> None:
+        self._api, self._view, self._finish = api, view, finish
+        self._news = BackgroundWrites[_News](lanes, self._tell)
+
+    def add(self, offset: int, command: Command, failure: str | None = None) -> None:
+        """Take what `announce` can tell. `finish(offset)` follows when it is told."""
+        # An eviction adds to the news of a bind, and does not replace it.
+        key = command.uid, isinstance(command, EvictPod)
+        if superseded := self._news.waiting(key):
+            if (
+                isinstance(superseded.command, BindPod)
+                or superseded.command.id.seq > command.id.seq
+            ):
+                self._finish(offset)
+                return
+            self._finish(superseded.offset)
+        self._news.put(key, _News(offset, command, failure))
+
+    async def run(self) -> None:
+        await self._news.run(EVENT_WRITERS)
+
+    async def _tell(self, news: _News) -> None:
+        offset, command, failure = news
+        subject = (
+            f"Node {command.node}" if isinstance(command, PartitionNode) else f"Pod {command.pod}"
+        )
+        await persist(partial(announce, self._api, command, failure, self._is_latest), subject)
+        self._finish(offset)
+
+    async def _is_latest(self, report: ReportPending) -> bool:
+        """False once this pool has given another reason, or the next pool may have."""
+        await self._view.refresh(max_age_s=0)
+        pod = self._view.state.pods.get(report.pod)
+        if pod is None or (pod.report and pod.report.command.id != report.id):
+            return False
+        obstacle = pod.shape.needs.obstacle
+        return not (obstacle and obstacle.detail.startswith(MOVING))
+
+
+class StatusWriter:
+    def __init__(self, api: Api, log: Log, lanes: Lanes, views: Collection[LogView] = ()) -> None:
+        """`views` are those of all pools."""
+        self._api, self._log, self._views = api, log, views
+        self._writes = BackgroundWrites[Callable[[], Awaitable[None]]](lanes, lambda write: write())
+        self._queues: dict[str, QueueRow] = {}
+        self._groups: dict[str, JobRow] = {}
+        self._quoting: defaultdict[str, set[str]] = defaultdict(set)
+        """For each queue, the groups that quote its figures, whose rows may have come first."""
+
+    async def run(self) -> None:
+        await until_first_ends(
+            self._follow("queues", self._take_queue),
+            self._follow("jobs", self._take_job),
+            self._writes.run(WRITERS),
+            self._clear_empty_groups(),
+        )
+
+    async def _clear_empty_groups(self) -> None:
+        """Their rows may have been deleted while no binder was following the table."""
+        for view in self._views:
+            await view.refresh()
+        while not all(view.state.current for view in self._views):  # noqa: ASYNC110
+            await asyncio.sleep(IDLE_LOOK_S)
+        states = [view.state for view in self._views]
+        groups = {key for state in states for key in state.catalog.collections.get(KAI, ())}
+        # Pods of any pool or scheduler, since the status is then theirs to write.
+        for pod in (pod for state in states for pod in state.pods.values()):
+            if (group := pod.membership.group) and group.collection == KAI:
+                groups.discard(f"{pod.key.partition('/')[0]}/{group.name}")
+        for key in sorted(groups):
+            self._put_group(key)
+        await asyncio.Event().wait()
+
+    async def _follow(self, table: Table, take: Callable[[str, bytes | None], None]) -> None:
+        async with aclosing(self._log.follow(table)) as changes:
+            async for rows in changes:
+                for key, value in rows.items():
+                    take(key, value)
+
+    def _take_queue(self, name: str, value: bytes | None) -> None:
+        row = _decoded(QueueRow, name, value)
+        quoting = self._quoting.pop(name, ())
+        if row is None or row.implicit:
+            self._queues.pop(name, None)
+            return
+        self._queues[name] = row
+        self._put(f"Queue {name}", partial(write_queue_status, self._api, row))
+        # Once only: a busy queue would otherwise rewrite all its waiting groups each second.
+        for key in quoting:
+            self._put_group(key)
+
+    def _take_job(self, key: str, value: bytes | None) -> None:
+        if old := self._groups.pop(key, None):
+            self._unquote(key, old)
+        job = _decoded(JobRow, key, value) if value and _GROUP_MARK in value else None
+        if job:
+            self._groups[key] = job
+            for name in quoted_queues(job):
+                self._quoting[name].add(key)
+        if job or old:
+            self._put_group(key)
+
+    def _unquote(self, key: str, job: JobRow) -> None:
+        """A queue's row may never change again, and its groups come and go."""
+        for name in quoted_queues(job):
+            self._quoting[name].discard(key)
+            if not self._quoting[name]:
+                del self._quoting[name]
+
+    def _put_group(self, key: str) -> None:
+        job = self._groups.get(key)
+        write = partial(write_group_status, self._api, key, job, self._queues, self._log.name)
+        self._put(f"PodGroup {key}", write)
+
+    def _put(self, subject: str, write: Callable[[], Awaitable[None]]) -> None:
+        self._writes.put(subject, partial(persist, write, subject))
+
+
+def _decoded(model: type[Row], key: str, value: bytes | None) -> Row | None:
+    try:
+        return model.model_validate_json(value) if value else None
+    except ValidationError:
+        logger.warning("passed over an unreadable row", key=key)
+        return None

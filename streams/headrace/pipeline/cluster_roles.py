@@ -1,0 +1,163 @@
+"""Starting the roles that call the API server, each in the one replica that holds its Lease."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+import structlog
+
+from headrace.backoff import Backoff
+from headrace.kube.api import Api, ApiError
+from headrace.kube.leases import DURATION_S, Lease, lease_name, lease_needs
+from headrace.kube.permissions import NEEDS_OF_ROLE, permits, require, spell_permissions
+from headrace.log.address import KafkaAddress
+from headrace.log.interface import Log
+from headrace.pipeline.allocator import NONE_SHARED, SharedFollowers
+from headrace.pipeline.binder.log_view import LogView
+from headrace.pipeline.binder.role import Binder
+from headrace.pipeline.concurrency import Lanes, Loop, NodeLocks, until_first_ends
+from headrace.pipeline.health import VITALS, log_ends
+from headrace.pipeline.informer.role import LogInformer
+from headrace.pipeline.recovery import require_same_pools
+from headrace.pipeline.settings import Role, RunSettings
+
+RENEW_S = 2.0
+POLL_S = 1.0
+RELEASE_TIMEOUT_S = 1
+
+
+logger = structlog.get_logger()
+
+
+class Leadership:
+    def __init__(self, lease: Lease, role: str) -> None:
+        self._lease, self._role = lease, role
+        self._is_ours = False
+        self._cut_off = False
+        self._log_answered_at = -math.inf
+
+    async def contend(self, log: Log) -> bool:
+        """True once the role is ours, or False once another replica is seen to be at work in it."""
+        while not await self._take(log) and not self._lease.rival_is_alive:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_S)
+        return self._is_ours
+
+    async def run(self, log: Log, work: Callable[[], Loop]) -> None:
+        """`work` returns if it finds that another has taken over."""
+        backoff = Backoff(RENEW_S)
+        try:
+            while True:
+                if not (self._is_ours or await self._take(log)):
+                    logger.info(f"{self._role} is standing by", holder=self._lease.holder)
+                    while not await self._take(log):  # noqa: ASYNC110 (another process writes)
+                        await asyncio.sleep(POLL_S)
+                await until_first_ends(work(), self._renew_until_lost(log))
+                self._is_ours = False
+                logger.warning(f"another {self._role} has taken over")
+                await backoff.pause()
+        finally:
+            self._is_ours = False
+            with suppress(ApiError, TimeoutError):
+                await asyncio.wait_for(self._lease.release(), RELEASE_TIMEOUT_S)
+
+    async def _renew_until_lost(self, log: Log) -> None:
+        # Two at once are safe, so an outage of the API server is no reason to stop.
+        while True:
+            await asyncio.sleep(RENEW_S)
+            if not (await self._take(log) or self._cut_off):
+                return
+
+    async def _take(self, log: Log) -> bool:
+        if await log_ends(log):
+            self._log_answered_at = time.monotonic()
+        # A replica that has lost the log lets its Lease run out, for one that has not.
+        can_work = time.monotonic() - self._log_answered_at < DURATION_S
+        attempt = self._lease.take if can_work else self._lease.is_still_ours
+        try:
+            async with asyncio.timeout(DURATION_S):
+                self._is_ours, self._cut_off = await attempt(), False
+        except (ApiError, TimeoutError) as error:
+            if not self._cut_off:
+                cause = str(error) or "it did not answer in time"
+                logger.warning("cannot reach the Lease", lease=self._lease.name, cause=cause)
+            self._is_ours, self._cut_off = False, True
+        return self._is_ours
+
+
+async def check(api: Api, settings: RunSettings) -> dict[Role, Leadership]:
+    """Require the roles' permissions. Return a way to elect each role that can have a Lease."""
+    roles = [Role(role) for role in NEEDS_OF_ROLE if role in settings.roles]
+    await require(api, settings.policy, [NEEDS_OF_ROLE[role] for role in roles])
+    if not isinstance(settings.log, KafkaAddress):
+        return {}
+    namespace, elections = settings.lease_namespace or api.namespace, {}
+    for role in roles:
+        name = lease_name(settings.log.prefix, role)
+        if await permits(api, needed := lease_needs(namespace, name)):
+            elections[role] = Leadership(Lease(api, namespace, name), role)
+        else:
+            logger.warning(
+                f"the {role} runs without a Lease, so its replicas cannot elect a leader",
+                needs=spell_permissions(needed),
+            )
+    return elections
+
+
+async def start(
+    api: Api,
+    log: Log,
+    settings: RunSettings,
+    elections: dict[Role, Leadership],
+    lanes: Lanes,
+    shared: SharedFollowers = NONE_SHARED,
+) -> list[Loop]:
+    """Call before an allocator starts, or it could decide on what the last run saw."""
+    loops: list[Loop] = []
+    if Role.INFORMER in settings.roles:
+        informer = LogInformer(api, log, settings.policy, settings.agents)
+        election = elections.get(Role.INFORMER)
+        if election is None or await election.contend(log):
+            await informer.claim()
+
+        async def tenure() -> None:
+            # A standby that missed a new pool could open one of its nodes in an old pool too.
+            if not informer.has_claimed:
+                await require_same_pools(settings.log, log)
+            await informer.serve()
+
+        loops.append(election.run(log, tenure) if election else informer.run())
+    if Role.BINDER in settings.roles:
+        # A standby follows the log too, so that taking over has nothing to read.
+        views = {pool: LogView(log.pool(pool), shared.get(pool)) for pool in log.pools}
+        loops += (view.run() for view in views.values())
+        bind = partial(_bind, api, log, settings, lanes, views)
+        election = elections.get(Role.BINDER)
+        loops.append(election.run(log, bind) if election else bind())
+    return loops
+
+
+async def _bind(
+    api: Api, log: Log, settings: RunSettings, lanes: Lanes, views: Mapping[str, LogView]
+) -> None:
+    # The sweeper covers the whole cluster, and must take turns with every pool's binds.
+    turns = NodeLocks()
+    binders = (
+        Binder(
+            api,
+            log.pool(pool),
+            views[pool],
+            evictions=settings.policy.evictions,
+            agents=settings.agents,
+            lanes=lanes,
+            turns=turns,
+            sweeps=pool == log.pools[0],
+            all_views=views.values(),
+            scheduler_names=settings.policy.scheduler_names,
+        )
+        for pool in log.pools
+    )
+    with VITALS.on_duty(Role.BINDER, *log.pools):
+        await until_first_ends(*(binder.run() for binder in binders))

@@ -1,1 +1,0 @@
-"""Bringing records to the allocator and the processor: by Faust, or by plain loops."""

@@ -1,0 +1,343 @@
+"""One Faust app with one agent: it says which pools are ours, and delivers their records."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import faust
+import structlog
+from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread, Consumer
+from faust.types import TP
+
+from headrace.errors import HeadraceError
+from headrace.log import kafka_security
+from headrace.log.address import KafkaAddress
+from headrace.log.interface import TABLES, Entry, Log, Table
+from headrace.log.kafka import TYPE_HEADER, type_header
+from headrace.log.kafka_clients import is_passing
+from headrace.pipeline.allocator import NONE_SHARED, Allocator, SharedFollowers
+from headrace.pipeline.concurrency import Lanes, until_first_ends
+from headrace.pipeline.health import VITALS
+from headrace.pipeline.processor import Processor
+from headrace.pipeline.settings import Role
+
+# The broker's minimum, and so the shortest time for which a dead worker can hold the pool.
+SESSION_TIMEOUT_S = 6
+STOP_TIMEOUT_S = 5
+FETCH_PAUSE_S = 0.5
+ROW_LINGER_S = 0.05
+FETCHER_POLL_S = 1.0
+
+_ROW_TYPES: dict[Table, bytes] = {"nodes": b"NodeRow", "jobs": b"JobRow", "queues": b"QueueRow"}
+
+Handler = Callable[[Entry], Awaitable[None]]
+
+REDELIVERY_S = 2
+
+FIRST_STALL_S = 15
+
+logger = structlog.get_logger()
+
+
+class _Assignment:
+    """Whether one pool is this worker's."""
+
+    def __init__(self) -> None:
+        self.ours, self.not_ours = asyncio.Event(), asyncio.Event()
+
+    def set(self, ours: bool) -> None:
+        (self.ours if ours else self.not_ours).set()
+        (self.not_ours if ours else self.ours).clear()
+
+
+class Worker:
+    def __init__(
+        self, address: KafkaAddress, pools: Sequence[str], role: str, folder: str, reset: str
+    ) -> None:
+        self._role, self.pools = role, pools
+        app: Any = faust.App(
+            f"{address.prefix}-{role}",
+            broker=[f"kafka://{server}" for server in address.servers],
+            broker_credentials=_credentials(),
+            loop=asyncio.get_running_loop(),
+            datadir=folder,
+            store="memory://",
+            web_enabled=False,
+            key_serializer="raw",
+            value_serializer="raw",
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            topic_partitions=len(pools),
+            table_standby_replicas=0,
+            producer_linger=ROW_LINGER_S,
+            consumer_auto_offset_reset=reset,
+            broker_session_timeout=SESSION_TIMEOUT_S,
+            broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
+        )
+        app.transport.Consumer = _CalmConsumer
+        self.app, self._topic = app, address.topic("log")
+        self.assignments = {pool: _Assignment() for pool in pools}
+        self.app.on_partitions_assigned.connect(self._on_assigned)
+        self._sends = _Sends()
+
+    def _topic_named(self, name: str, **options: Any) -> Any:
+        return self.app.topic(name, key_type=bytes, value_type=bytes, allow_empty=True, **options)
+
+    def tables(self, address: KafkaAddress) -> dict[Table, Any]:
+        """Call once, before `run`. Rows are not urgent, so the log is then read at leisure."""
+        self.app.transport.Consumer = _UnhurriedConsumer
+        self.app.sensors.add(self._sends)
+        return {table: self._table(table, address.topic(table)) for table in TABLES}
+
+    def _table(self, table: Table, topic_name: str) -> Any:
+        topic = self._topic_named(topic_name, acks=False, maxsize=1 << 17)
+        # Faust's tables take no headers.
+        topic.send_soon = partial(topic.send_soon, headers={TYPE_HEADER: _ROW_TYPES[table]})
+        count = len(self.pools)
+        return self.app.Table(
+            table, key_type=bytes, value_type=bytes, partitions=count, changelog_topic=topic
+        )
+
+    async def run(self, handlers: Sequence[Handler]) -> None:
+        """`handlers` are in the order of the pools."""
+        failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        stopping = asyncio.Event()
+
+        async def follow_log(stream: Any) -> None:
+            try:
+                # Faust's stop waits for the handler, which may itself be waiting for the broker.
+                await until_first_ends(_deliver(stream, handlers), stopping.wait())
+            except Exception as error:
+                # A stop has cancelled it, and a crash now would restart the agent under that stop.
+                if not failure.done():
+                    failure.set_exception(error)
+            # Faust would start the agent again and carry on, past a state that is now wrong.
+            await asyncio.Future()
+
+        async def wait_for_failure() -> None:
+            await failure
+
+        self.app.agent(self._topic_named(self._topic), name=self._role)(follow_log)
+        try:
+            await until_first_ends(self._serve(), wait_for_failure())
+        finally:
+            stopping.set()
+            # Leaving the group hands the pool over at once. It can hang if the broker is down,
+            # and Faust swallows cancellation, so a slow stop is left to finish by itself.
+            await asyncio.wait([asyncio.create_task(self.app.stop())], timeout=STOP_TIMEOUT_S)
+
+    async def until_a_row_is_lost(self) -> None:
+        """Return if that was an outage, which a new app makes up for. Raise for a refusal."""
+        topic, error = await self._sends.failure
+        if not (isinstance(error, Exception) and is_passing(error)):
+            raise HeadraceError(
+                f"Kafka refused a row of {topic}: {error}",
+                "Run `headrace doctor`, and check the ACLs in docs/security.md.",
+            )
+
+    async def deliver_again(self, pool: str, offset: int) -> None:
+        if not self.app.rebalancing:
+            # A rebalance or an outage may get in the way, and the caller will ask again.
+            with suppress(RuntimeError, TimeoutError):
+                await self.app.consumer.seek_wait({TP(self._topic, self.pools.index(pool)): offset})
+
+    async def _serve(self) -> None:
+        await self.app.start()
+        await self.app.wait_until_stopped()
+        raise HeadraceError(
+            f"the {self._role}'s Faust app stopped: {self.app.crash_reason!r}",
+            "Start it again, with --verbose if this repeats.",
+        )
+
+    async def _on_assigned(self, app: Any, partitions: set[Any], **_: Any) -> None:
+        # This fires on every rebalance, even when nothing has moved.
+        for partition, pool in enumerate(self.pools):
+            self.assignments[pool].set((self._topic, partition) in partitions)
+
+
+class _Sends(faust.Sensor):
+    """Faust would only note a row that was not stored, and leave the table wrong."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failure: asyncio.Future[tuple[str, BaseException]]
+        self.failure = asyncio.get_running_loop().create_future()
+
+    def on_send_initiated(self, producer: Any, topic: str, *_: Any, **__: Any) -> str:
+        return topic
+
+    def on_send_error(self, producer: Any, exc: BaseException, state: str) -> None:
+        if not self.failure.done():
+            self.failure.set_result((state, exc))
+
+
+def _credentials() -> Any:
+    security = kafka_security.in_use()
+    if security.username:
+        return faust.SASLCredentials(
+            username=security.username,
+            password=security.password,
+            ssl_context=security.tls,
+            mechanism=security.mechanism,
+        )
+    return faust.SSLCredentials(security.tls) if security.tls else None
+
+
+class _CalmThread(AIOKafkaConsumerThread):
+    def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> Any:
+        consumer = super()._create_consumer(loop)
+        # The fetcher is woken when it has work, and five times a second besides. Faust has no
+        # setting for that.
+        consumer._consumer_timeout = FETCHER_POLL_S
+        return consumer
+
+
+class _CalmConsumer(Consumer):
+    def _new_consumer_thread(self) -> AIOKafkaConsumerThread:
+        return _CalmThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _UnhurriedConsumer(_CalmConsumer):
+    """Lets records gather once it has met a topic's end. Faust has no setting for that."""
+
+    async def getmany(self, timeout: float) -> AsyncIterator[Any]:  # noqa: ASYNC109
+        at_end = False
+        async for partition, message in super().getmany(timeout):
+            at_end = message.offset + 1 >= (self.highwater(partition) or 0)
+            yield partition, message
+        if at_end:
+            await self.sleep(FETCH_PAUSE_S)
+
+
+async def _deliver(stream: Any, handlers: Sequence[Handler]) -> None:
+    async for event in stream.events():
+        message = event.message
+        if message.partition < len(handlers):
+            kind = type_header(message.headers or ())
+            await handlers[message.partition](Entry(message.offset, kind, message.value or b""))
+
+
+class TableWriter:
+    """Writes one pool's rows. Faust sends each to the partition of the record in hand."""
+
+    def __init__(
+        self, worker: Worker, tables: Mapping[Table, Any], log: Log, processor: Processor
+    ) -> None:
+        self._worker, self._tables, self._log, self._processor = worker, tables, log, processor
+        self._steps = 0
+        self._written_through = -1
+        self._generation: int | None = None
+        self._stored: dict[Table, dict[str, bytes]] = {}
+
+    async def handle(self, entry: Entry) -> None:
+        self._steps += 1
+        if self._generation != (generation := self._worker.app.consumer_generation_id):
+            # Faust's own copy has one row to a key, and two pools may each have that key.
+            await self._worker.app.producer.flush()
+            self._stored = {table: await self._log.rows(table) for table in TABLES}
+            self._generation = generation
+            self._processor.forget_tables()
+        if not await self._processor.take(entry):
+            return
+        async for table, key, value in self._processor.changes(self._stored.pop):
+            rows = self._tables[table]
+            if value is None:
+                rows.data.pop(key.encode(), None)
+                rows.on_key_del(key.encode())
+            else:
+                rows[key.encode()] = value
+            self._steps += 1
+        self._written_through = self._processor.follower.applied
+
+    async def recall_the_last_record(self) -> None:
+        """Only a delivery lets us write, and Faust may have none to make.
+
+        It can skip the last record, and it acknowledges one whose handler a stop cut short.
+        """
+        while True:
+            await self.until_stalled(REDELIVERY_S, [self])
+            await self._worker.deliver_again(self._log.name, await self._log.history.end() - 1)
+
+    async def until_stalled(self, patience_s: float, writers: Sequence["TableWriter"]) -> None:
+        """Return when this pool is behind, and none of `writers` is getting anywhere."""
+        assigned = self._worker.assignments[self._log.name].ours
+        while True:
+            await assigned.wait()
+            last, before = await self._log.history.end() - 1, [each._progress for each in writers]
+            await asyncio.sleep(patience_s)
+            behind = assigned.is_set() and self._written_through < last
+            deferring = any(each._processor.spare_time.deferring for each in writers)
+            if behind and not deferring and before == [each._progress for each in writers]:
+                return
+
+    @property
+    def _progress(self) -> tuple[int, int]:
+        return self._processor.follower.applied, self._steps
+
+
+async def run_allocator(
+    address: KafkaAddress, log: Log, shared: SharedFollowers = NONE_SHARED
+) -> None:
+    """It has no tables, so that a slow or hung table recovery never stops scheduling."""
+    allocators = {pool: Allocator(log.pool(pool)) for pool in log.pools}
+    for pool, allocator in allocators.items():
+        await allocator.follower.resume(log.pool(pool))
+        # Before joining the group, which may take a pool from a worker that is serving it.
+        await allocator.follower.catch_up()
+        VITALS.followers[Role.ALLOCATOR, pool] = allocator.follower
+        if pool in shared:
+            shared[pool].set_result(allocator.follower)
+
+    async def own_while_assigned(pool: str) -> None:
+        allocator, assignment = allocators[pool], worker.assignments[pool]
+        while True:
+            await until_first_ends(allocator.stand_by(), assignment.ours.wait())
+            await until_first_ends(allocator.own(), assignment.not_ours.wait())
+            logger.info("the pool has moved to another allocator", pool=pool)
+
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        # Catching up is far quicker without Faust, so it need only deliver what is new.
+        worker = Worker(address, log.pools, "allocator", folder, reset="latest")
+        handlers = [allocator.follower.advance for allocator in allocators.values()]
+        await until_first_ends(worker.run(handlers), *map(own_while_assigned, log.pools))
+
+
+async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = None) -> None:
+    """Table recovery can hang without a word, so a stalled app is replaced by a new one.
+
+    So is one that lost a row in an outage: the next compares every row with what is stored.
+    """
+    processors = {pool: Processor(log.pool(pool).history, lanes, log.pools) for pool in log.pools}
+    for pool, processor in processors.items():
+        await processor.follower.resume(log.pool(pool), write_snapshots=True)
+        VITALS.followers[Role.PROCESSOR, pool] = processor.follower
+
+    async def report_turns(pool: str) -> None:
+        while True:
+            await worker.assignments[pool].ours.wait()
+            with VITALS.on_duty(Role.PROCESSOR, pool):
+                await worker.assignments[pool].not_ours.wait()
+
+    patience_s = FIRST_STALL_S
+    while True:
+        with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+            worker = Worker(address, log.pools, "processor", folder, reset="earliest")
+            tables = worker.tables(address)
+            writers = [
+                TableWriter(worker, tables, log.pool(pool), processor)
+                for pool, processor in processors.items()
+            ]
+            await until_first_ends(
+                worker.run([writer.handle for writer in writers]),
+                worker.until_a_row_is_lost(),
+                *map(report_turns, log.pools),
+                *(writer.recall_the_last_record() for writer in writers),
+                # One agent serves every pool, so a pool may be waiting for another's turn to end.
+                *(writer.until_stalled(patience_s, writers) for writer in writers),
+            )
+        logger.warning("the processor stalled; starting its Faust app again", after_s=patience_s)
+        # A recovery that is merely long must get to finish in the end.
+        patience_s *= 2

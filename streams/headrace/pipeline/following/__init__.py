@@ -1,1 +1,0 @@
-"""Keeping up with a log that may be trimmed or lost."""

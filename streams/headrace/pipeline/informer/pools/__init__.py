@@ -1,1 +1,0 @@
-"""One informer for several node pools, each with a log of its own."""

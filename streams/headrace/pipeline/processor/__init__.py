@@ -1,1 +1,0 @@
-"""The processor: from the log to the tables and snapshots."""

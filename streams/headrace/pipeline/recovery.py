@@ -1,0 +1,235 @@
+"""Keeping the roles running on a log that may be trimmed, cut short or lost, and noticing that."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
+from typing import Any
+
+import structlog
+
+from headrace.backoff import Backoff
+from headrace.core.fold.records import fold
+from headrace.errors import HeadraceError
+from headrace.log.address import Address, KafkaAddress
+from headrace.log.fresh_starts import fence, fenced_id, is_fresh_start
+from headrace.log.interface import (
+    Entry,
+    Log,
+    LostLogError,
+    Message,
+    MissingRecordError,
+    UnreachableLogError,
+    entry_at,
+)
+from headrace.log.opening import open_log
+from headrace.log.records import is_unused, new_claim
+from headrace.log.snapshot_writer import SnapshotWriter
+from headrace.log.snapshots import Identity, afresh, identity_of, labels_on, last_commanded
+from headrace.pipeline.concurrency import until_first_ends
+from headrace.pipeline.health import VITALS, Monitor
+from headrace.pipeline.metrics import start_at_zero
+
+# Each look is three calls, which an idle process would notice.
+WATCH_INTERVAL_S = 4.0
+# Kafka's client meets a deleted topic as it does a dead broker: it waits.
+ANSWER_PATIENCE_S = 5.0
+# Longer than any command takes to expire.
+MAX_SETTLING_S = 330
+SETTLING_POLL_S = 0.2
+
+Check = Callable[[], Coroutine[Any, Any, None]]
+
+logger = structlog.get_logger()
+
+
+class LogWatch:
+    """It outlives a connection, so that it can tell a log that was made anew from the old one."""
+
+    def __init__(self) -> None:
+        self.loss: str | None = None
+        """Why the history that it last saw cannot go on."""
+        self._id: str | None = None
+        self._start = 0
+        self._last: Entry | None = None
+
+    async def repair(self, log: Log) -> None:
+        """Leave the pool with a state that every reader can reach. Call it before `check`."""
+        history = log.history
+        # These are read before the log's end, so that they can be ahead of it only by a loss.
+        commanded, labels = await last_commanded(log), await labels_on(log.snapshots)
+        self._start, end = await history.start(), await history.end()
+        found = await identity_of(log, end)
+        if found is None and end:
+            loss: str | None = "records are missing, and no snapshot covers them"
+        elif (commanded or labels) and (found is None or await is_unused(history)):
+            loss = "it is empty, but has commands or snapshots"
+        elif found and any(each.log == found.id and each.offset >= end for each in labels):
+            loss = f"it ends at offset {end}, before one of its snapshots"
+        elif found and found.began_at and found.id != self._id:
+            # Whatever was seen to be lost, another worker has dealt with it.
+            loss = None
+        else:
+            loss = self.loss or await self._change(log, end)
+        if loss:
+            found = await _start_afresh(log, loss)
+            end = found.began_at + 1
+        if found and (loss or (commanded and commanded[0] != found.id)):
+            await log.commands.append([fence(found.id, log.name)])
+        self.loss, self._id = None, found.id if found else None
+        self._last = await entry_at(history, end - 1) if end else None
+
+    async def check(self, log: Log) -> None:
+        """Raise `MissingRecordError` if the roles must start again."""
+        history = log.history
+        start, end = await history.start(), await history.end()
+        # Only so that a deleted topic holds the check up, and is made anew.
+        await log.commands.end()
+        following = self._last.offset + 1 if self._last else 0
+        if (start, end) == (self._start, following):
+            return
+        if change := await self._change(log, end):
+            raise LostLogError(log.name, change)
+        if start != self._start and not await identity_of(log, end):
+            raise LostLogError(log.name, f"no snapshot covers its trim to offset {start}")
+        self._start = start
+        async with aclosing(history.read(following, end)) as news:
+            async for entry in news:
+                if is_fresh_start(entry):
+                    raise MissingRecordError(
+                        f"the pool {log.name} starts afresh at offset {entry.offset}",
+                        "Its state is being rebuilt from the cluster.",
+                    )
+                self._last = entry
+
+    async def _change(self, log: Log, end: int) -> str | None:
+        if (last := self._last) is None:
+            return None
+        if end <= last.offset:
+            return f"it has {end} records, and had {last.offset + 1}"
+        # One that was trimmed says nothing either way.
+        with suppress(MissingRecordError):
+            if await entry_at(log.history, last.offset) != last:
+                return f"its record {last.offset} is not what it was"
+        return None
+
+
+async def _start_afresh(log: Log, cause: str) -> Identity:
+    claim = new_claim("informer", log.name).model_copy(update={"cause": cause, "afresh": True})
+    entry = await entry_at(log.history, await log.history.append([Message.of(claim)]))
+    logger.error(
+        "the log was trimmed or lost; rebuilding the state from the cluster",
+        pool=log.name,
+        cause=cause,
+        offset=entry.offset,
+    )
+    start = afresh(log, entry)
+    writer = SnapshotWriter(log, start)
+    fold(start.state, entry.offset, entry.value)
+    # Its label tells readers where to begin. Without one, they search the log.
+    with suppress(HeadraceError):
+        await writer.write()
+    return Identity(start.state.chain.log_id, entry.offset)
+
+
+async def run_on_log(
+    address: Address,
+    pools: Sequence[str] | None,
+    serve: Callable[[Log], Coroutine[Any, Any, None]],
+) -> None:
+    """Run `serve`, and run it anew whenever the records that it went by are gone."""
+    watches: defaultdict[str, LogWatch] = defaultdict(LogWatch)
+    backoff = Backoff()
+    while True:
+        async with AsyncExitStack() as stack:
+            try:
+                log = await stack.enter_async_context(open_log(address, write=True, pools=pools))
+            except UnreachableLogError as error:
+                # Only at the start can it be a wrong address.
+                if not watches:
+                    raise
+                logger.warning("cannot open the log again; retrying", cause=str(error))
+                await backoff.pause()
+                continue
+            checks = []
+            for pool in map(log.pool, log.pools):
+                await watches[pool.name].repair(pool)
+                start_at_zero(pool.name)
+                checks.append(partial(watches[pool.name].check, pool))
+            try:
+                with VITALS.running(log):
+                    return await until_first_ends(
+                        serve(log),
+                        Monitor(log).run(),
+                        *(_keep_checking(address, pools, check) for check in checks),
+                    )
+            except (HeadraceError, ExceptionGroup) as error:
+                if not (gap := _gap_in(error) or await _gap_found_by(checks)):
+                    raise
+        if isinstance(gap, LostLogError):
+            watches[gap.pool].loss = gap.cause
+        logger.warning("the log has changed beneath the roles; starting them again", why=str(gap))
+        await backoff.pause()
+
+
+async def require_same_pools(address: Address, log: Log) -> None:
+    """Have the roles start again if a pool was added after the log was opened."""
+    if not isinstance(address, KafkaAddress):
+        return
+    backoff, pools = Backoff(), None
+    while pools is None:
+        try:
+            async with open_log(address) as reopened:
+                pools = reopened.pools
+        except UnreachableLogError:
+            await backoff.pause()
+    if pools != log.pools:
+        raise MissingRecordError(f"the log's pools are now {','.join(pools)}", "Open it again.")
+
+
+async def old_commands_settled(log: Log) -> None:
+    """A list made sooner could miss a bind from before a fresh start, and its room be rebooked."""
+    commands = log.commands
+    start, end = await commands.start(), await commands.end()
+    position = await log.binder_position()
+    fence = None
+    async with aclosing(commands.read(position if start <= position <= end else start, end)) as due:
+        async for entry in due:
+            fence = entry.offset if fenced_id(entry) else fence
+    if fence is not None:
+        logger.info("waiting for a binder to settle the lost log's commands", pool=log.name)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(MAX_SETTLING_S):
+                while not fence < await log.binder_position() <= await commands.end():  # noqa: ASYNC110
+                    await asyncio.sleep(SETTLING_POLL_S)
+
+
+async def _keep_checking(address: Address, pools: Sequence[str] | None, check: Check) -> None:
+    async def remake_missing_topics() -> None:
+        while True:
+            await asyncio.sleep(ANSWER_PATIENCE_S)
+            with suppress(HeadraceError):
+                async with open_log(address, write=True, pools=pools):
+                    pass
+
+    while True:
+        await asyncio.sleep(WATCH_INTERVAL_S)
+        await until_first_ends(check(), remake_missing_topics())
+
+
+def _gap_in(error: Exception) -> MissingRecordError | None:
+    if isinstance(error, ExceptionGroup):
+        return next(filter(None, map(_gap_in, error.exceptions)), None)
+    return error if isinstance(error, MissingRecordError) else None
+
+
+async def _gap_found_by(checks: Sequence[Check]) -> MissingRecordError | None:
+    """A topic that was made anew can fail a role in other ways before the watch has looked."""
+    try:
+        async with asyncio.timeout(ANSWER_PATIENCE_S):
+            for check in checks:
+                await check()
+    except (HeadraceError, TimeoutError) as error:
+        return _gap_in(error)
+    return None

@@ -1,1 +1,0 @@
-"""Following a cluster that another scheduler runs."""

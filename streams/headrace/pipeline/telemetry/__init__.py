@@ -1,1 +1,0 @@
-"""What a running process tells its operators: metrics, liveness and readiness."""
