@@ -2,7 +2,7 @@
 
 from headrace.clock import now_ms
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.demo.objects import (
+from headrace.simulation.demo import (
     HOSTNAME,
     SERVING_ONLY,
     gang,

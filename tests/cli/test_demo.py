@@ -6,7 +6,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from headrace.simulation.demo import story as demo_story
+from headrace.simulation import demo as demo_story
 from tests.cli.inputs import write
 
 
@@ -44,7 +44,7 @@ def test_it_tells_the_whole_story(headrace, policy):
 
 def test_it_tells_what_happened_and_not_what_was_meant_to(headrace, monkeypatch):
     without_mig = [each for each in demo_story.cluster() if each.name != "mig-1"]
-    monkeypatch.setattr("headrace.simulation.demo.play.cluster", lambda: without_mig)
+    monkeypatch.setattr("headrace.simulation.demo.cluster", lambda: without_mig)
 
     out = headrace("demo").out
 

@@ -9,7 +9,7 @@ from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.log.interface import TABLES
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.demo.play import play_demo
+from headrace.simulation.demo import play_demo
 from headrace_schemas import Policy
 from schemas.generate import FOLDER, documents
 from tests.schemas.samples import COMMANDS, RECORDS, with_added_fields

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.demo.objects import gang, node, pods, queue, replacement, whole
+from headrace.simulation.demo import gang, node, pods, queue, replacement, whole
 from headrace_schemas import Card, Policy
 from headrace_schemas.rules import Taint
 

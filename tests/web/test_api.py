@@ -13,7 +13,7 @@ from headrace.history.explain.explanation import explain
 from headrace.log.cursor import break_cycles
 from headrace.log.interface import Message
 from headrace.log.snapshot_writer import write_snapshots
-from headrace.simulation.demo.objects import pods, queue, whole
+from headrace.simulation.demo import pods, queue, whole
 from headrace.web.api import ROUTES
 from headrace_schemas import Claimed
 from testbed.waiting import eventually

@@ -29,9 +29,7 @@ def demo(
     from headrace.cli import logs
     from headrace.cli.views.demo import print_demo
     from headrace.simulation.cluster import Simulation
-    from headrace.simulation.demo.narration import narrate
-    from headrace.simulation.demo.play import MINUTE_MS, play_demo
-    from headrace.simulation.demo.story import DAY_MINUTES
+    from headrace.simulation.demo import DAY_MINUTES, MINUTE_MS, narrate, play_demo
 
     log = _unused_path() if log is None else log
     start_ms = now_ms() // _ROUND_TIME_MS * _ROUND_TIME_MS - DAY_MINUTES * MINUTE_MS

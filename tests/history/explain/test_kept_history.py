@@ -8,7 +8,7 @@ from headrace.history.explain.explanation import explain
 from headrace.history.explain.subjects import UnknownNameError
 from headrace.log.interface import TrimmedError
 from headrace.log.opening import open_log
-from headrace.simulation.demo.objects import node
+from headrace.simulation.demo import node
 from tests.history.explain.shortened import afresh, trim_to
 from tests.history.stored import no_progress, space_snapshots
 from tests.web.story import SCENE_MS, START_MS, story, submit

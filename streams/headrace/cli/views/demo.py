@@ -11,7 +11,7 @@ from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
 from headrace.clock import timestamp
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
-from headrace.simulation.demo.narration import Scene
+from headrace.simulation.demo import Scene
 from headrace_schemas.commands import EvictPod
 
 
