@@ -27,9 +27,8 @@ from benchmarks import machine
 from benchmarks.fgd import DEMANDS, PUBLISHED
 from benchmarks.packing_referee import CARD, FoulError, allocation_at_demand, rows_by
 from headrace.cli.options import Placement
-from headrace.simulation.arrivals import resample
 from headrace.simulation.plots import draw_fill
-from headrace.simulation.trace import read_pods
+from headrace.simulation.trace import read_pods, resample
 
 NODE_LIST = "openb_node_list_gpu_node.csv"
 # The command rounds to hundredths.

@@ -29,8 +29,8 @@ from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import labels_on
 from headrace.log.sqlite import OLD_SNAPSHOTS_FOR_ONE_KEPT
+from headrace.simulation.cluster import TappedSimulation
 from headrace.simulation.objects import deletion, gpu_queue
-from headrace.simulation.tapped import TappedSimulation
 from headrace_schemas import BindPod, EventBatch, ObjectUpserted, Policy
 from testbed import manifests
 from testbed.workload.history import START_MS

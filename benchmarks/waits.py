@@ -22,8 +22,7 @@ from benchmarks import machine
 from benchmarks.packing import NODE_LIST, pod_list
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.runs import percentile
-from headrace.simulation.timed import timed
+from headrace.simulation.runs import percentile, timed
 from headrace.simulation.trace import read_nodes, read_pods
 from headrace_schemas import EventBatch, Policy, decode_record
 from headrace_schemas.events import BindSucceeded, EvictionSucceeded, ObjectDeleted, ObjectUpserted

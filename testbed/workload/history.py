@@ -7,7 +7,7 @@ from typing import cast
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
-from headrace.simulation.tapped import TappedSimulation
+from headrace.simulation.cluster import TappedSimulation
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy, Ticked
 from headrace_schemas.records import EventBatch

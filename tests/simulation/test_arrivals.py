@@ -1,8 +1,7 @@
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.simulation.arrivals import gpu_milli, resample
-from headrace.simulation.trace import TracePod
+from headrace.simulation.trace import TracePod, gpu_milli, resample
 from headrace_schemas import GpuRequest, Needs
 
 LARGEST_MILLI = 2000

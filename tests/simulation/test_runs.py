@@ -2,7 +2,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.simulation import runs
-from headrace.simulation.timed import timed
+from headrace.simulation.runs import timed
 from tests.simulation.traced import on_four_cards, traced
 
 

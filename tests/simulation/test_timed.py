@@ -4,7 +4,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.timed import timed
+from headrace.simulation.runs import timed
 from headrace_schemas import Policy
 from tests.core.fold.stories import node
 from tests.simulation.traced import on_four_cards, traced

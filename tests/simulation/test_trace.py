@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.simulation import tables
+from headrace.simulation import csv_tables
 from headrace.simulation.trace import PODS_PER_NODE, TracePod, read_nodes, read_pods
 from headrace_schemas import Card, GpuRequest, Needs, NodeRules, Requirement
 
@@ -118,7 +118,7 @@ def test_missing_file(tmp_path):
 
 @pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_FILE_BYTES"])
 def test_size_limits(saved, monkeypatch, limit):
-    monkeypatch.setattr(tables, limit, 1)
+    monkeypatch.setattr(csv_tables, limit, 1)
 
     with pytest.raises(HeadraceError, match="over the limit"):
         read_pods(saved(CLEAN))

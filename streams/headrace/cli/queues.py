@@ -67,8 +67,7 @@ def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None
 
 def _show_simulated(path: str, json: bool) -> None:
     from headrace.manifests.entries import Remarks, read_documents
-    from headrace.simulation.share_input import read_share_input
-    from headrace.simulation.shares import simulate_shares
+    from headrace.simulation.fair_shares import read_share_input, simulate_shares
 
     documents = [each for each in read_documents([path], Remarks()) if each[1].value is not None]
     if len(documents) != 1:

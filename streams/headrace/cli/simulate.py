@@ -48,10 +48,9 @@ def simulate(
     from headrace.cli import logs
     from headrace.cli.simulate_files import check_outputs, draw, write_placements
     from headrace.simulation import plots, runs
-    from headrace.simulation.arrivals import resample
     from headrace.simulation.cluster import Simulation
-    from headrace.simulation.timed import check_timed, timed
-    from headrace.simulation.trace import read_nodes, read_pods, wanting_absent_models
+    from headrace.simulation.runs import check_timed, timed
+    from headrace.simulation.trace import read_nodes, read_pods, resample, wanting_absent_models
 
     _check_mode(fill, preempt, seed, demand)
     cluster, arrivals = read_nodes(nodes), read_pods(pods)

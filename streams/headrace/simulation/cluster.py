@@ -1,10 +1,12 @@
 """The real `fold` and `decide`, with a list for a log and commands that always succeed."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 from headrace.core.engine.decide import decide
 from headrace.core.fold.records import Folded, fold
+from headrace.core.ledger.chain import Batches
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
@@ -26,6 +28,8 @@ from headrace_schemas.events import (
 from headrace_schemas.objects import AnyObject, Node
 
 OWNER = "simulation"
+
+Tap = Callable[[Message, Folded], None]
 
 
 class Simulation:
@@ -152,3 +156,23 @@ def _in_use(cards: tuple[Card, ...], bound: Counter[str]) -> tuple[Card, ...]:
         return each if used == each.used else each.model_copy(update={"used": used})
 
     return tuple(c.model_copy(update={"slices": tuple(map(report, c.slices or ()))}) for c in cards)
+
+
+class TappedSimulation(Simulation):
+    def __init__(self, policy: Policy, now_ms: int, tap: Tap) -> None:
+        self._tap = tap
+        super().__init__(policy, now_ms)
+
+    @classmethod
+    def resuming(cls, state: ClusterState, tap: Tap) -> Self:
+        """Go on from this state, under the epochs that it has."""
+        simulation = cls(state.policy, state.now_ms, lambda message, folded: None)
+        simulation.state, simulation._tap = state, tap
+        # Its own batches have no numbers.
+        state.chain.batches = Batches()
+        return simulation
+
+    def append(self, message: Message) -> Folded:
+        folded = super().append(message)
+        self._tap(message, folded)
+        return folded

@@ -1,15 +1,20 @@
-"""Running a trace through a simulation: what any run yields, and filling the cluster."""
+"""Running a trace through a simulation: to fill the cluster, or at its recorded times."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from headrace.simulation.arrivals import gpu_milli
+import numpy as np
+
+from headrace.core.projections.job_spec import NON_PREEMPTIBLE_PRIORITY
+from headrace.errors import HeadraceError
+from headrace.kube.objects.validation import quote
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.trace import TracePod
+from headrace.simulation.trace import TracePod, gpu_milli
 from headrace_schemas.commands import BindPod
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import Node, Pod
@@ -18,6 +23,17 @@ NAMESPACE = "trace"
 
 OnProgress = Callable[[int, int], None]
 Figures = dict[str, int | float | dict[int, float] | None]
+
+# The classes of Alibaba's trace. LS is latency-sensitive, and BE is best effort.
+QOS_PRIORITIES = {
+    "ls": NON_PREEMPTIBLE_PRIORITY,
+    "guaranteed": NON_PREEMPTIBLE_PRIORITY,
+    "burstable": NON_PREEMPTIBLE_PRIORITY // 2,
+    "be": 0,
+}
+MAX_PERIODS = 100
+
+_Timetable = defaultdict[int, list[TracePod]]
 
 
 class Moment(NamedTuple):
@@ -101,3 +117,133 @@ def percent(part: int, whole: int) -> float:
 
 def percentile(values: list[int], rank: int) -> int | None:
     return sorted(values)[math.ceil(len(values) * rank / 100) - 1] if values else None
+
+
+def timed(
+    simulation: Simulation, nodes: Sequence[Node], pods: Sequence[TracePod], on_progress: OnProgress
+) -> Run:
+    """Pods come and go at their recorded times, whether or not they were placed in between.
+
+    If the policy evicts, QoS is priority. An evicted pod exits at once, and waits again.
+    """
+    comings, goings = _timetable(pods)
+    stage = _Stage(simulation, _priorities(pods) if simulation.state.policy.evictions else {})
+    simulation.create(nodes)
+    run, capacity = stage.run, capacity_milli(nodes)
+    times_s = sorted(comings.keys() | goings.keys())
+    for done, time_s in enumerate(times_s, 1):
+        simulation.now_ms = time_s * 1000
+        stage.step([pod for pod in goings[time_s] if pod.created_s != time_s], comings[time_s])
+        if fleeting := [pod for pod in goings[time_s] if pod.created_s == time_s]:
+            stage.step(fleeting, [])
+        allocation = percent(stage.allocated_milli, capacity)
+        run.timeline.append(Moment(time_s, allocation, stage.pending, stage.evictions))
+        on_progress(done, len(times_s))
+    pending_s = sum(a.pending * (b.time_s - a.time_s) for a, b in pairwise(run.timeline))
+    run.figures = counts(nodes, pods, run) | {
+        "evictions": stage.evictions,
+        "peak_allocated_gpus": stage.peak_milli / WHOLE_CARD_MILLI,
+        "peak_allocation_percent": round(percent(stage.peak_milli, capacity), 2),
+        "mean_allocation_percent": next(iter(_mean_allocations(run.timeline, 1).values()), None),
+        "wait_p50_s": percentile(run.waits_s, 50),
+        "wait_p95_s": percentile(run.waits_s, 95),
+        "wait_max_s": percentile(run.waits_s, 100),
+        "mean_pending_s": round(pending_s / len(pods), 1) if pods else None,
+        "allocation_over_time": _mean_allocations(run.timeline, MAX_PERIODS),
+    }
+    return run
+
+
+def check_timed(pods: Sequence[TracePod], *, evictions: bool) -> None:
+    """Raise what `timed` would for these pods, before anything is written."""
+    _timetable(pods)
+    if evictions:
+        _priorities(pods)
+
+
+class _Stage:
+    """The pods that are there at one moment."""
+
+    def __init__(self, simulation: Simulation, priorities: dict[str, int]) -> None:
+        self.run = Run()
+        self.allocated_milli = self.peak_milli = self.evictions = 0
+        self._simulation, self._priorities = simulation, priorities
+        self._present: dict[str, Pod] = {}
+        self._held_milli: dict[str, int] = {}
+
+    @property
+    def pending(self) -> int:
+        return len(self._present) - len(self._held_milli)
+
+    def step(self, leaving: list[TracePod], arriving: list[TracePod]) -> None:
+        simulation = self._simulation
+        self._delete([self._present[traced.name] for traced in leaving])
+        self._create([pod_of(simulation, t, self._priorities.get(t.name, 0)) for t in arriving])
+        while victims := self._schedule():
+            self._delete(victims)
+            self._create(list(map(self._successor, victims)))
+        self.peak_milli = max(self.peak_milli, self.allocated_milli)
+
+    def _schedule(self) -> list[Pod]:
+        """Return the pods that were evicted."""
+        state = self._simulation.state
+        for bind in self._simulation.schedule():
+            pod = state.pods[bind.pod]
+            self._held_milli[pod.name] = pod.shape.gpu_milli
+            self.allocated_milli += pod.shape.gpu_milli
+            self.run.waits_s.append((self._simulation.now_ms - pod.created_ms) // 1000)
+            self.run.binds.append(bind)
+        if not state.allocations.leaving:
+            return []
+        return [pod for pod in self._present.values() if state.pods[pod.key].evicted]
+
+    def _successor(self, victim: Pod) -> Pod:
+        self.evictions += 1
+        uid = f"{victim.name}/{self.evictions}"
+        return victim.model_copy(update={"uid": uid, "created_ms": self._simulation.now_ms})
+
+    def _create(self, pods: list[Pod]) -> None:
+        self._present.update((pod.name, pod) for pod in pods)
+        self._simulation.create(pods)
+
+    def _delete(self, pods: list[Pod]) -> None:
+        for pod in pods:
+            del self._present[pod.name]
+            self.allocated_milli -= self._held_milli.pop(pod.name, 0)
+        self._simulation.delete(pods)
+
+
+def _timetable(pods: Iterable[TracePod]) -> tuple[_Timetable, _Timetable]:
+    comings: _Timetable = defaultdict(list)
+    goings: _Timetable = defaultdict(list)
+    for pod in pods:
+        if pod.created_s is None:
+            raise HeadraceError(
+                f"pod {pod.name} has no creation_time", "Add it, or run the trace with --fill."
+            )
+        comings[pod.created_s].append(pod)
+        if pod.deleted_s is not None:
+            goings[pod.deleted_s].append(pod)
+    return comings, goings
+
+
+def _priorities(pods: Sequence[TracePod]) -> dict[str, int]:
+    for pod in pods:
+        if pod.qos.lower() not in QOS_PRIORITIES:
+            fault = f"the unknown qos {quote(pod.qos)}" if pod.qos else "no qos"
+            raise HeadraceError(
+                f"pod {pod.name} has {fault}",
+                "Give it LS, Guaranteed, Burstable or BE, or drop --preempt.",
+            )
+    return {pod.name: QOS_PRIORITIES[pod.qos.lower()] for pod in pods}
+
+
+def _mean_allocations(timeline: Sequence[Moment], periods: int) -> dict[int, float]:
+    """By the second at which each period starts. They are as equal as whole seconds allow."""
+    if len(timeline) < 2:
+        return {}
+    times_s, allocations, *_ = np.array(timeline).T
+    area = np.append(0, np.cumsum(allocations[:-1] * np.diff(times_s)))
+    edges_s = np.unique(np.linspace(times_s[0], times_s[-1], periods + 1).round())
+    means = np.diff(np.interp(edges_s, times_s, area)) / np.diff(edges_s)
+    return {int(at): round(mean, 2) for at, mean in zip(edges_s, means.tolist(), strict=False)}

@@ -17,9 +17,8 @@ from headrace.history.what_if.scenario import Recorded, Scenario
 from headrace.log.cursor import Cursor, Moment, refuse_fresh_start, state_at
 from headrace.log.interface import Log, Message
 from headrace.log.snapshots import Start, origin
-from headrace.simulation.cluster import OWNER
+from headrace.simulation.cluster import OWNER, TappedSimulation
 from headrace.simulation.objects import deletion, described, objects_besides_pods, unplaced
-from headrace.simulation.tapped import TappedSimulation
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted, PolicyChanged, Ticked
 from headrace_schemas.objects import AnyObject, Node, Pod
 
