@@ -2,7 +2,7 @@
 
 from headrace.core.projections.job_spec import JobSpec
 from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
-from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 
 _PHRASES: dict[Constraint, str] = {
     "Unreadable": "could not be read",
@@ -86,6 +86,11 @@ def eviction_wording(action: Action, job: JobSpec | None, step: Evict) -> str:
     if job and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
         text = form.format(job=job.title, queue=job.queue, priority=job.priority)
     return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
+
+
+def spell_slices(geometry: Geometry) -> str:
+    counts = sorted((profile_name(resource), count) for resource, count in geometry.items())
+    return ", ".join(f"{count} x {profile}" for profile, count in counts) or "uncut"
 
 
 def profile_name(resource: str) -> str:

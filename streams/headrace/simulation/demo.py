@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from headrace.core.fold.records import fold
+from headrace.core.messages import spell_slices
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
 from headrace.kube.dialects.nos.names import PARTITIONING_LABEL, STATUS_PREFIX
@@ -13,7 +14,6 @@ from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.geometries import spell_slices
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuRequest, Slice

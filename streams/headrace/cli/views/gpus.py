@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from headrace.cli.terminal import Cell, print_table, styled
-from headrace.core.messages import gpus
+from headrace.core.messages import gpus, spell_slices
 from headrace.kube.dialects.nvidia.slices import is_slice
-from headrace.simulation.geometries import spell_slices
 from headrace_schemas import Card, CardRow, Node, NodeRow
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from headrace.cli.terminal import Cell, print_table, say, styled
 from headrace.cli.views.gpus import print_gpus, print_partitions
 from headrace.cli.views.queues import print_queues
-from headrace.simulation.geometries import spell_slices
+from headrace.core.messages import spell_slices
 from headrace.simulation.plan import Device, Outcome, Plan, PodPlan
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
