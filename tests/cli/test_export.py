@@ -10,8 +10,7 @@ import pytest
 
 from headrace.core.ledger.chain import Chain
 from headrace.errors import HeadraceError
-from headrace.history.export import ExportFile
-from headrace.history.importing import import_records
+from headrace.history.export import ExportFile, import_records
 from headrace.log.address import parse_address
 from headrace.log.interface import MAX_MESSAGE_BYTES, Message
 from headrace.log.opening import open_log
@@ -207,7 +206,7 @@ def test_bad_arguments(headrace, exported, arguments, cause):
 
 
 def test_import_stops_when_something_else_writes_to_the_log(exported, monkeypatch):
-    monkeypatch.setattr("headrace.history.importing.MAX_APPEND_RECORDS", 2)
+    monkeypatch.setattr("headrace.history.export.MAX_APPEND_RECORDS", 2)
     file = ExportFile(io.StringIO(Path(exported()).read_text()), "file")
 
     async def race():

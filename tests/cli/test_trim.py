@@ -8,7 +8,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.history import trimming
-from headrace.history.archive import locked
+from headrace.history.trimming import locked
 from headrace.log.interface import Message
 from headrace.log.snapshots import labels_on
 from headrace.pipeline.recovery import LogWatch
@@ -24,7 +24,7 @@ def archives():
 @pytest.fixture(autouse=True)
 def _short_spans_and_files(monkeypatch):
     space_snapshots(monkeypatch, 3000)
-    monkeypatch.setattr("headrace.history.archive.MAX_FILE_RECORDS", 10)
+    monkeypatch.setattr("headrace.history.trimming.MAX_FILE_RECORDS", 10)
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ def test_a_full_disk_costs_no_record_and_is_not_left_full(whole, trim, monkeypat
     def no_room(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("headrace.history.archive.os.fsync", no_room)
+    monkeypatch.setattr("headrace.history.trimming.os.fsync", no_room)
 
     assert "No space left on device. Nothing was trimmed" in trim("0s").refusal
     assert (sql("SELECT count(*) FROM log"), [*Path("archive").iterdir()]) == ([(whole,)], [])

@@ -1,4 +1,4 @@
-from headrace.history.event_lines import lines_of
+from headrace.history.export import lines_of
 from headrace.log.interface import Entry
 from headrace_schemas import EventBatch, SyncStarted, Ticked
 

@@ -5,8 +5,7 @@ import pytest
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.replay import replay
-from headrace.history.snapshot_checks import SnapshotFindings
+from headrace.history.replay import SnapshotFindings, replay
 from headrace.log.interface import Message
 from headrace.log.records import new_claim
 from headrace.pipeline.follower import Follower

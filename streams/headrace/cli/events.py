@@ -24,7 +24,7 @@ def events(
     config: ConfigOption = None,
 ) -> None:
     from headrace.cli import logs
-    from headrace.history.event_lines import lines_of
+    from headrace.history.export import lines_of
     from headrace.log.interface import TrimmedError
 
     async def print_all() -> None:

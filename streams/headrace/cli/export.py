@@ -102,7 +102,7 @@ async def _import(
     files: "list[ExportFile]", address: "Address", pool: str | None
 ) -> tuple[int, int]:
     from headrace.cli import logs
-    from headrace.history.importing import gap, import_records
+    from headrace.history.export import gap, import_records
     from headrace.log.interface import NoLogError
     from headrace.log.opening import open_log
     from headrace.log.snapshot_writer import write_snapshots

@@ -32,7 +32,7 @@ def state(
     config: ConfigOption = None,
 ) -> None:
     from headrace.cli.views.cluster import print_cluster
-    from headrace.history.changes import tables_of
+    from headrace.history.state_diff import tables_of
 
     end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
     # The earlier first, since the log may be growing.
@@ -48,7 +48,7 @@ def state(
 
 def _show_changes(earlier: "ClusterState", later: "ClusterState", json: bool) -> None:
     from headrace.cli.views.changes import print_changes
-    from headrace.history.changes import changed_rows, tables_of
+    from headrace.history.state_diff import changed_rows, tables_of
 
     if earlier.chain.offset > later.chain.offset:
         raise HeadraceError("--since is later than --at", "Swap them.")

@@ -25,7 +25,7 @@ def trim(
     config: ConfigOption = None,
 ) -> None:
     from headrace.history import trimming
-    from headrace.history.archive import locked
+    from headrace.history.trimming import locked
     from headrace.log.address import parse_address
     from headrace.log.opening import open_for_trimming
 

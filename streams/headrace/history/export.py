@@ -1,7 +1,8 @@
-"""A log, or a range of it, as JSON Lines: writing it, and reading it back if it is whole."""
+"""A log as JSON Lines: exporting it, importing an export, and listing its events."""
 
 import base64
-from collections.abc import AsyncIterator, Callable, Iterator
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TextIO
@@ -9,7 +10,7 @@ from typing import Any, Literal, TextIO
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.log.cursor import no_offset
 from headrace.log.fresh_starts import extend, extend_to
@@ -19,11 +20,14 @@ from headrace.log.interface import (
     Entry,
     Log,
     LostLogError,
+    Message,
     Stream,
     TrimmedError,
 )
+from headrace.log.records import record_in
 from headrace.log.snapshots import Hash, oldest_chain
 from headrace_schemas.base import Amount, Model
+from headrace_schemas.records import EventBatch
 
 EXPORT_FORMAT = 1
 
@@ -33,6 +37,11 @@ MAX_LINE_CHARS = 8 * MAX_MESSAGE_BYTES
 _EXPORT_AGAIN = "Export the log again."
 _UNEDITED = "Export the log again, and leave its values and the order of its keys alone."
 _NOT_AN_EXPORT = "Give a file that `headrace export` wrote, with one JSON object on each line."
+
+MAX_APPEND_RECORDS = 1_000
+MAX_APPEND_BYTES = 4 * 2**20
+
+_ELSEWHERE = "Nothing was written. Give --log a new file or topic prefix, or a copy of that log."
 
 
 class Heading(Model):
@@ -199,3 +208,78 @@ class ExportFile:
 
     def _fault(self, cause: str, remedy: str) -> HeadraceError:
         return HeadraceError(f"{self._name}, line {self._line_number}: {cause}", remedy)
+
+
+async def import_records(
+    history: Stream, file: ExportFile, chain: Chain, on_progress: Callable[[int, int], None]
+) -> int:
+    """Return how many were new. Those that the log holds already must be the same.
+
+    `chain` is the log's, from no later than the file's start.
+    """
+    heading, end = file.heading, await history.end()
+    stop = heading.start + heading.records
+    if end < heading.start:
+        raise gap(heading.start, f"the log has only {end} records")
+    if heading.start <= chain.offset:
+        raise HeadraceError(
+            f"the log was trimmed, and its records before {chain.offset + 1} cannot be put back",
+            "Nothing was written. Import them into a new file or topic prefix.",
+        )
+    await extend_to(chain, history, heading.start)
+    # What follows a loss starts from no hash.
+    if heading.hash_before not in (chain.log_hash.hex(), GENESIS.hex()):
+        raise HeadraceError(
+            f"the export is of another log: the {heading.start} records before it differ",
+            "Nothing was written. Import it into a copy of the log that it came from.",
+        )
+    entries = file.entries()
+    async for held in history.read(heading.start, min(end, stop)):
+        if next(entries).value != held.value:
+            raise HeadraceError(
+                f"the log holds another history: its record {held.offset} differs", _ELSEWHERE
+            )
+    for batch in _batches(entries):
+        last = await history.append([Message(entry.type, entry.value) for entry in batch])
+        if last != batch[-1].offset:
+            raise HeadraceError(
+                f"something else wrote to the log after its record {batch[0].offset - 1}",
+                "Import into a new topic prefix that nothing is running on.",
+            )
+        on_progress(last + 1 - end, stop - end)
+    return max(0, stop - end)
+
+
+def gap(start: int, cause: str) -> HeadraceError:
+    return HeadraceError(
+        f"the export starts at record {start}, but {cause}",
+        "Nothing of it was written. Import the records before it first.",
+    )
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        batch.append(entry)
+        size += len(entry.value)
+        if len(batch) >= MAX_APPEND_RECORDS or size >= MAX_APPEND_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def lines_of(entry: Entry) -> Iterator[dict[str, object]]:
+    if (record := record_in(entry.value)) is None:
+        yield {"offset": entry.offset, "type": "Unreadable", "bytes": len(entry.value)}
+        return
+    # As stored, so that fields which a later release adds are shown too. NaN is not JSON.
+    stored = json.loads(entry.value, parse_constant=str)
+    # Goes first on the line, and no stored field may take its place.
+    place = {"offset": entry.offset}
+    if not isinstance(record, EventBatch):
+        yield place | stored | place
+        return
+    for event in stored["events"]:
+        yield place | event | place | {"time_ms": record.time_ms, "epoch": record.epoch}

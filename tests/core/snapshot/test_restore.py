@@ -11,7 +11,7 @@ from headrace.core.engine.decide import decide
 from headrace.core.fold.records import fold
 from headrace.core.snapshot import Line, SavedJob, SavedPod, encode, restore
 from headrace.core.state import ClusterState
-from headrace.history.changes import tables_of
+from headrace.history.state_diff import tables_of
 from headrace_schemas import Decision, decode_record
 from testbed.workload.history import generate
 from tests.core.engine.play import play

@@ -2,7 +2,7 @@
 
 from headrace.cli.terminal import print_table, say
 from headrace.cli.views.queues import figure
-from headrace.history.changes import Row, Tables, changed_fields, changed_rows
+from headrace.history.state_diff import Row, Tables, changed_fields, changed_rows
 
 
 def print_changes(before: Tables, after: Tables) -> None:

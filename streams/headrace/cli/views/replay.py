@@ -2,8 +2,7 @@
 
 from headrace.cli.terminal import print_table, say
 from headrace.core.messages import wording
-from headrace.history.replay import Divergence, Part, Replay, Unverified
-from headrace.history.snapshot_checks import SnapshotFindings
+from headrace.history.replay import Divergence, Part, Replay, SnapshotFindings, Unverified
 from headrace_schemas.decisions import Verdict
 
 MAX_SHOWN_DIFFERENCES = 20
