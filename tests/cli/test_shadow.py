@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.history.shadow.marking import marked
+from headrace.history.shadow_policy import marked
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import Policy, Ticked
 from tests.cli.inputs import log_of

@@ -7,7 +7,7 @@ from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption
 from headrace.cli.quantities import duration_ms
 from headrace.cli.terminal import print_json, progress
 from headrace.errors import HeadraceError
-from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS
+from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS
 
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1_000_000
@@ -34,7 +34,7 @@ def shadow(
 
     from headrace.cli import logs
     from headrace.cli.views.shadow import print_shadow
-    from headrace.history.shadow.report import ShadowReport, report
+    from headrace.history.shadow import ShadowReport, report
 
     patience_ms = duration_ms(pending_for, "--pending-for")
     if not patience_ms:

@@ -12,7 +12,7 @@ from headrace.clock import timestamp
 from headrace.core.state import ClusterState
 from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
-from headrace.history.shadow.marking import is_marked
+from headrace.history.shadow_policy import is_marked
 from headrace.log.address import Address, KafkaAddress
 from headrace.log.cursor import Cursor
 from headrace.log.interface import (

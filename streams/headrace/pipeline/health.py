@@ -16,7 +16,7 @@ import structlog
 
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.shadow.marking import is_marked
+from headrace.history.shadow_policy import is_marked
 from headrace.log.interface import FULL_REPLICATION, Disk, Log
 from headrace.pipeline.concurrency import until_first_ends
 from headrace.pipeline.follower import Follower

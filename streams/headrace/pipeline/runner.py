@@ -136,7 +136,7 @@ async def run_roles(settings: RunSettings) -> None:
 
 async def run_shadow(settings: RunSettings) -> None:
     """Only the informer is given the API server, and no allocator runs: there are no commands."""
-    from headrace.history.shadow.marking import marked
+    from headrace.history.shadow_policy import marked
     from headrace.kube import permissions
     from headrace.kube.api import connect
     from headrace.pipeline.informer.role import Informer

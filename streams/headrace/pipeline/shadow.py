@@ -6,9 +6,8 @@ from contextlib import aclosing
 import structlog
 
 from headrace.errors import HeadraceError
-from headrace.history.shadow.findings import Tally
-from headrace.history.shadow.judge import Judge
-from headrace.history.shadow.marking import is_marked
+from headrace.history.shadow import ShadowCounts, ShadowScheduler
+from headrace.history.shadow_policy import is_marked
 from headrace.log.cursor import state_at
 from headrace.log.interface import Log, Stream
 from headrace.pipeline.concurrency import until_first_ends
@@ -31,7 +30,7 @@ async def refuse_foreign_log(log: Log) -> None:
 
 async def comment(history: Stream, start: int) -> None:
     """An informer must claim the log at or after `start`, and so list everything again."""
-    judge = Judge()
+    judge = ShadowScheduler()
 
     async def follow() -> None:
         async with aclosing(history.read(start)) as entries:
@@ -42,7 +41,7 @@ async def comment(history: Stream, start: int) -> None:
                 await asyncio.sleep(0)
 
     async def summarise() -> None:
-        told = Tally()
+        told = ShadowCounts()
         while True:
             await asyncio.sleep(SUMMARY_INTERVAL_S)
             if judge.tally != told:

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from headrace.history.shadow.marking import marked
+from headrace.history.shadow_policy import marked
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import deletion

@@ -2,8 +2,7 @@
 
 from headrace.cli.terminal import print_table, say
 from headrace.clock import timestamp
-from headrace.history.shadow.findings import Difference
-from headrace.history.shadow.report import ShadowReport
+from headrace.history.shadow import Difference, ShadowReport
 
 _MEANINGS = {
     "placed": "Pods that it placed",

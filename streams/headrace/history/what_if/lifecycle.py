@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
-from headrace.history.shadow.marking import unmarked
+from headrace.history.shadow_policy import unmarked
 from headrace.simulation.objects import deletion, described
 from headrace.simulation.runs import percent, percentile
 from headrace_schemas.commands import BindPod, Command, EvictPod, PodCommand

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from headrace.errors import HeadraceError
-from headrace.history.shadow.marking import unmarked
+from headrace.history.shadow_policy import unmarked
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Kind
 from headrace_schemas.queues import Queue

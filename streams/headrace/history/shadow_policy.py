@@ -6,6 +6,9 @@ allocator that is pointed at it has nothing to decide, nor a binder anything to 
 
 from headrace_schemas.events import Policy
 
+# kube-scheduler backs off from a pod for up to 10 s.
+DEFAULT_PATIENCE_MS = 15_000
+
 _PREFIX = "shadow-of:"
 
 

@@ -4,9 +4,14 @@ Its events are folded into a mirror, in which the followed pods are ours. The mi
 decide, but no decision is ever folded, so it only ever describes what really happened.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import BaseModel
 
 from headrace.core.engine.decide import decide
 from headrace.core.fold.clock import step_of
@@ -15,18 +20,93 @@ from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import eviction_wording, gpus, wording
 from headrace.core.state import ClusterState
-from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS, Difference, Tally
-from headrace.history.shadow.marking import is_marked, unmarked
-from headrace.log.interface import Entry, Message
+from headrace.errors import HeadraceError
+from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS, is_marked, unmarked
+from headrace.log.interface import Entry, Log, Message
 from headrace.log.records import record_in
+from headrace.log.snapshots import earliest
 from headrace.simulation.cluster import Simulation
-from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Step
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Reason, Step
 from headrace_schemas.events import Event, ObjectUpserted, Policy, PolicyChanged, Ticked
 from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, EventBatch
 
+DifferenceKind = Literal[
+    "other_node", "left_pending", "would_place", "would_evict", "would_partition"
+]
+
 # For the stretches of a log in which Headrace itself was the scheduler.
 _NOBODY = Policy(scheduler_names=())
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    kind: DifferenceKind
+    subject: str
+    """A pod's `namespace/name`, or the node that would be partitioned."""
+    message: str
+    their_node: str | None = None
+    our_node: str | None = None
+    reason: Reason | None = None
+    offset: int = 0
+    time_ms: int = 0
+
+
+class ShadowCounts(BaseModel):
+    placed: int = 0
+    """By the other scheduler, and judged. The next three add up to it."""
+    agreed: int = 0
+    other_node: int = 0
+    left_pending: int = 0
+    would_place: int = 0
+    would_evict: int = 0
+    would_partition: int = 0
+    unjudged: int = 0
+    """Placed while a list was under way or a watch was lost."""
+
+    def count(self, difference: Difference) -> None:
+        setattr(self, difference.kind, getattr(self, difference.kind) + 1)
+
+
+@dataclass(frozen=True, slots=True)
+class ShadowReport:
+    schedulers: list[str]
+    counts: dict[str, int]
+    pending_reasons: dict[str, int]
+    """Why we would have left pods pending, commonest first."""
+    differences: list[Difference]
+    """The latest ones."""
+    left_out: int
+    first_offset: int
+
+
+async def report(
+    log: Log, patience_ms: int, limit: int, on_progress: Callable[[int, int], None]
+) -> ShadowReport:
+    judge, end, total = ShadowScheduler(patience_ms), await log.history.end(), 0
+    latest: deque[Difference] = deque(maxlen=limit)
+    reasons: Counter[str] = Counter()
+    oldest = await earliest(log)
+    start = oldest.first_offset
+    if oldest.label:
+        judge.resume(oldest.state)
+    async with aclosing(log.history.read(start, end)) as entries:
+        async for entry in entries:
+            found = judge.read(entry)
+            latest += found
+            total += len(found)
+            reasons.update(each.reason for each in found if each.reason)
+            on_progress(entry.offset + 1, end)
+    if not judge.scheduler_names:
+        raise HeadraceError("no shadow has written to this log", "Start `headrace run --shadow`.")
+    return ShadowReport(
+        schedulers=sorted(judge.scheduler_names),
+        counts=judge.tally.model_dump(),
+        pending_reasons=dict(reasons.most_common()),
+        differences=list(latest),
+        left_out=total - len(latest),
+        first_offset=start,
+    )
 
 
 def judge_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:
@@ -128,7 +208,7 @@ def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Diffe
                 yield step.uid, Difference("would_partition", step.node, message, None, step.node)
 
 
-class Judge:
+class ShadowScheduler:
     def __init__(self, patience_ms: int = DEFAULT_PATIENCE_MS) -> None:
         self._mirror = Simulation(_NOBODY)
         self._state = self._mirror.state
@@ -137,7 +217,7 @@ class Judge:
         self._now_ms = 0
         """The log's. The mirror's clock is never set, so its own time may differ."""
         self._has_had_sight = False
-        self.tally = Tally()
+        self.tally = ShadowCounts()
         self.scheduler_names: set[str] = set()
 
     def resume(self, state: ClusterState) -> None:

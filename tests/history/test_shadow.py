@@ -1,10 +1,8 @@
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.history.shadow.findings import DEFAULT_PATIENCE_MS
-from headrace.history.shadow.judge import Judge
-from headrace.history.shadow.marking import marked
-from headrace.history.shadow.report import report
+from headrace.history.shadow import ShadowScheduler, report
+from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS, marked
 from headrace.log.interface import Entry, Message
 from headrace.log.opening import open_log
 from headrace.simulation.cluster import Simulation
@@ -43,7 +41,7 @@ class Watched(Simulation):
         self.publish([Ticked()])
 
     def judged(self):
-        judge = Judge()
+        judge = ShadowScheduler()
         entries = (Entry(offset, each.type, each.value) for offset, each in enumerate(self.log))
         found = [difference for entry in entries for difference in judge.read(entry)]
         return found, judge.tally.model_dump(exclude_defaults=True)
