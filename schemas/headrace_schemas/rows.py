@@ -129,6 +129,8 @@ class QueueRow(Model):
     over_quota_weight: Ratios
     fair_share: Share
     allocated: Share
+    allocated_by_model: dict[str, float] | None = None
+    """The GPUs of `allocated` whose model is known."""
     non_preemptible: Share
     request: Share
     requestable: Share

@@ -145,7 +145,7 @@ def tree_rows(tree: QueueTree, offset: int) -> dict[str, QueueRow]:
 
 
 def _queue_row(shares: QueueShares, problem: str | None, offset: int) -> QueueRow:
-    queue = shares.queue
+    queue, by_model = shares.queue, shares.allocated.gpus_by_model
     return QueueRow(
         offset=offset,
         name=queue.name,
@@ -160,20 +160,21 @@ def _queue_row(shares: QueueShares, problem: str | None, offset: int) -> QueueRo
         over_quota_weight=_ratios(shares.weight_milli, 1000),
         fair_share=share(shares.fair_share),
         allocated=share(shares.allocated),
+        allocated_by_model={m: n / WHOLE_CARD_MILLI for m, n in by_model.items()} or None,
         non_preemptible=share(shares.non_preemptible),
         request=share(shares.request),
         requestable=share(shares.requestable),
         allocatable=share(shares.allocatable),
         usage=_ratios(shares.usage, USAGE_SCALE),
-        dominant_share=shares.dominant_share(shares.allocated) / RATIO_SCALE,
+        dominant_share=shares.dominant_share(shares.allocated.basic) / RATIO_SCALE,
     )
 
 
 def share(amounts: Resources) -> Share:
-    gpu_milli, cpu, memory = (-1 if amount == UNLIMITED else amount for amount in amounts)
+    gpu_milli, cpu, memory = (-1 if amount == UNLIMITED else amount for amount in amounts.basic)
     return Share(gpu=gpu_milli / WHOLE_CARD_MILLI if gpu_milli >= 0 else -1, cpu=cpu, memory=memory)
 
 
 def _ratios(amounts: Resources, scale: int) -> Ratios:
-    gpu, cpu, memory = (amount / scale for amount in amounts)
+    gpu, cpu, memory = (amount / scale for amount in amounts.basic)
     return Ratios(gpu=gpu, cpu=cpu, memory=memory)

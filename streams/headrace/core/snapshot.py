@@ -109,7 +109,6 @@ class SavedPod(Saved):
     terminating: bool
     membership: Membership = NO_MEMBERSHIP
     ours: bool
-    amounts: Resources
     portions: tuple[Portion, ...] | None = None
     unverified: bool = False
     deletion_ms: int | None = None
@@ -230,7 +229,7 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
 
 
 def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
-    pod = PodState(**vars(saved), shape=shape)
+    pod = PodState(**vars(saved), shape=shape, amounts=state.allocations.charges.estimate(shape))
     pod.membership = state.memberships.of(pod.membership)
     (state.replacements if pod.replaces else state.pods)[pod.key] = pod
     if saved.node is not None:

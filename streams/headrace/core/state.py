@@ -142,6 +142,16 @@ class ClusterState:
         """Every lasting change to a pod's place, size or stage is made within this."""
         return _Editing(self, pod)
 
+    def charge_again(self, node: NodeState) -> None:
+        """Call after the models of its cards have changed. Its pods are as they were otherwise."""
+        for pod in node.pods.values():
+            if pod.job:
+                pod.job.count(pod, -1)
+            self.allocations.charge_again(pod)
+            if pod.job:
+                pod.job.count(pod, +1)
+                self.job_index.update(pod.job, pod.job.updated_at, self.now_ms)
+
     def touch(self, pod: PodState) -> None:
         """Call after a change that leaves the pod where it was in its job and on its node."""
         if job := pod.job:

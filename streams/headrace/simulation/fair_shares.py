@@ -285,7 +285,7 @@ def _set_demand(shares: QueueShares, given: QueueInput, notes: list[str]) -> Non
         stated = (getattr(getattr(given.resource_share, r), field) for r in RESOURCES)
         amounts = (
             otherwise if number is None else _scaled(number, _PARTS[resource], notes)
-            for resource, number, otherwise in zip(RESOURCES, stated, unstated, strict=True)
+            for resource, number, otherwise in zip(RESOURCES, stated, unstated.basic, strict=True)
         )
         setattr(shares, figure, resources_of(amounts))
 

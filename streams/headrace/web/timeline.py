@@ -55,14 +55,18 @@ class Timeline:
         last = self._samples[-1] if self._samples else None
         if last and (last.rows, last.leaves) == (rows, leaves):
             rows, leaves = last.rows, last.leaves
-        shares = [[getattr(queue, name) for name in _SHARES] for queue in tree.queues.values()]
+        shares = [
+            [getattr(queue, name).basic for name in _SHARES] for queue in tree.queues.values()
+        ]
         sample = _Sample(
             state.chain.offset,
             state.now_ms,
             sum(
                 job.unplaced_count for line in state.job_index.job_classes.values() for job in line
             ),
-            np.array([state.allocations.shareable, *totals(state)], np.float64),
+            np.array(
+                [each.basic for each in (state.allocations.shareable, *totals(state))], np.float64
+            ),
             rows,
             leaves,
             np.array(shares, np.float64),

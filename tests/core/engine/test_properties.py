@@ -39,7 +39,8 @@ def test_promises_hold_and_a_steady_workload_settles(seed, monkeypatch):
     assert all(world.told(name).message for name in world.names("pending"))
     for queue in world.state.queue_tree().queues.values():
         assert all(
-            share <= limit for share, limit in zip(queue.fair_share, queue.limit, strict=True)
+            share <= limit
+            for share, limit in zip(queue.fair_share.basic, queue.limit.basic, strict=True)
         )
 
 

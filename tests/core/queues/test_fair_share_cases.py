@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.ledger.resources import RESOURCES, UNLIMITED
+from headrace.core.ledger.resources import RESOURCES, UNLIMITED, resources_of
 from headrace.core.projections.fair_share import USAGE_SCALE
 from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
 from headrace.core.projections.queue_tree import QueueTree
@@ -29,11 +29,11 @@ def amounts(by_resource, field=None):
     figures = (
         by_resource.get(r, {}).get(field, 0) if field else by_resource.get(r, 0) for r in RESOURCES
     )
-    return tuple(map(inward, figures, RESOURCES))
+    return resources_of(map(inward, figures, RESOURCES))
 
 
 def outward(figures, resources):
-    pairs = zip(RESOURCES, figures, strict=True)
+    pairs = zip(RESOURCES, figures.basic, strict=True)
     return {r: -1 if n == UNLIMITED else n / SCALE[r] for r, n in pairs if r in resources}
 
 
@@ -67,7 +67,7 @@ def test_division(case):
     for queue in given["queues"]:
         shares = tree.queues[queue["name"]]
         shares.request = amounts(queue, "request")
-        shares.usage = tuple(
+        shares.usage = resources_of(
             round(queue.get(r, {}).get("usage", 0) * USAGE_SCALE) for r in RESOURCES
         )
 
@@ -82,7 +82,7 @@ def test_division(case):
 
 @of_kind("dominant_share")
 def test_dominant_share(case):
-    share = shares_of(case).dominant_share(amounts(case["input"]["shares"], "allocated"))
+    share = shares_of(case).dominant_share(amounts(case["input"]["shares"], "allocated").basic)
 
     assert share / RATIO_SCALE == pytest.approx(case["expected"], abs=1e-9)
 

@@ -37,7 +37,7 @@ ACCOUNTS = [
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
         "unreported",
     ),
-    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "job stuck"),
+    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "amounts job stuck"),
     (
         JOB,
         [*SavedJob.model_fields, "pods"],
@@ -55,7 +55,7 @@ ACCOUNTS = [
         STATE.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
-        "other_gpus unreserved worth_milli",
+        "other_gpus unreserved capacity models",
     ),
     (
         STATE.allocations,

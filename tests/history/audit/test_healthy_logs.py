@@ -48,7 +48,7 @@ def assert_clean_and_in_step(sim):
         # The scheduler prices a card that the node has lost as a whole one.
         node, tenant = sim.state.nodes.get(pod.node), auditor.books.tenants[key]
         if isinstance(tenant.seat, Bind) and max(pod.cards, default=0) < node.card_count:
-            assert tenant.footprint.cost == pod.amounts, key
+            assert tenant.footprint.cost == pod.amounts.basic, key
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -62,4 +62,4 @@ class QuotaHeadroom:
         columns = self._state.columns
         admitted = columns.facts.admission(pod.shape).passes
         charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
-        return pod.amounts if charge == NOT_OFFERED else (charge, *pod.amounts[1:])
+        return pod.amounts if charge == NOT_OFFERED else pod.shape.bulk.with_gpus(charge)

@@ -11,13 +11,19 @@ from headrace_schemas.objects import Node
 def describe(state: ClusterState, name: str, described: Node | None) -> None:
     allocations = state.allocations
     node, charges_revision = allocations.node(name), allocations.charges.revision
-    before, cards = node.object, _identity_of_cards(node)
+    models, before, cards = (
+        [card.model for card in node.cards],
+        node.object,
+        _identity_of_cards(node),
+    )
     allocations.describe(name, described)
     partitions.note_description(state, node, before)
     if described:
         node.described_at = node.updated_at = state.chain.offset
         if node.pods and cards != _identity_of_cards(node):
             _infer_devices_again(state, node, was_plain=before is None or before.dialect is None)
+    if models != [card.model for card in node.cards]:
+        state.charge_again(node)
     if charges_revision != allocations.charges.revision:
         _estimate_again(state)
 

@@ -100,16 +100,9 @@ class Allocations:
         nominated: bool = False,
     ) -> None:
         assert pod.node is None, f"{pod.key} is booked twice"
-        pod.node, pod.allocation, pod.volumes, pod.nominated = (
-            node.name,
-            allocation,
-            volumes,
-            nominated,
-        )
-        bulk = pod.shape.bulk
-        pod.amounts = (
-            bulk if allocation.charge == bulk[0] else (allocation.charge, bulk[1], bulk[2])
-        )
+        pod.node, pod.nominated = node.name, nominated
+        pod.allocation, pod.volumes = allocation, volumes
+        pod.amounts = pod.shape.charge(allocation.charge, node.models_of(allocation.cards))
         node.pods[pod.key] = pod
         self._charge(pod, node, +1)
         if pod.terminating:
@@ -146,6 +139,12 @@ class Allocations:
         node = self.nodes[pod.node or ""]
         self._charge(pod, node, -1)
         pod.stuck = stuck
+        self._charge(pod, node, +1)
+
+    def charge_again(self, pod: PodState) -> None:
+        node = self.nodes[pod.node or ""]
+        self._charge(pod, node, -1)
+        pod.amounts = pod.shape.charge(pod.allocation.charge, node.models_of(pod.cards))
         self._charge(pod, node, +1)
 
     def _charge(self, pod: PodState, node: NodeState, sign: int) -> None:

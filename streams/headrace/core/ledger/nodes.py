@@ -9,7 +9,7 @@ from headrace.core.ledger.devices.cards import NO_LOAD, Load
 from headrace.core.ledger.devices.partitioning import PartitioningState
 from headrace.core.ledger.devices.quota_charges import PORTIONED, ChargeRates
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NOTHING, Resources, resources_of, tally
+from headrace.core.ledger.resources import NOTHING, Resources, plus, tally
 from headrace.core.ledger.shapes import POD_SLOTS, Shape
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Card, Dialect
 from headrace_schemas.objects import Node
@@ -137,7 +137,9 @@ class NodeResources:
         return needed <= self.available(view).cards_milli
 
     def free_amounts(self, view: View) -> Resources:
-        return self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
+        return Resources(
+            self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
+        )
 
     def free_per_card(self, view: View) -> list[int]:
         """In thousandths. Only a card that nobody has any part of has all of them."""
@@ -275,8 +277,10 @@ class NodeState(NodeResources):
     pods: dict[str, PodState] = field(default_factory=dict)
     foreign: Resources = NOTHING
     rates: ChargeRates = _NO_RATES
-    worth_milli: int = 0
-    """All its GPUs that can be used, at the charges that queues pay."""
+    capacity: Resources = NOTHING
+    """With all its GPUs that can be used, at the charges that queues pay."""
+    models: tuple[str | None, ...] = (None,)
+    """Of its cards, each once."""
 
     def describe(self, node: Node | None) -> None:
         self.object, self.rates = node, ChargeRates.of(node)
@@ -285,14 +289,16 @@ class NodeState(NodeResources):
         charges = self.rates.slice_milli
         self.other_gpus = tuple(sorted(p for p in charges if not p[0].startswith("nvidia.com/")))
         self.is_only_counted = bool(node and not (node.dialect or node.gpu_problem))
-        self.worth_milli = sum(c.milli or WHOLE_CARD_MILLI for c in self.cards if not c.fault)
+        self.models = tuple(dict.fromkeys(card.model for card in self.cards)) or (None,)
+        gpus = [(c.model, c.milli or WHOLE_CARD_MILLI) for c in self.cards if not c.fault]
         if node and node.partitioning:
             self.partitioning = self.partitioning or PartitioningState()
             self.partitioning.describe(node)
         else:
             self.partitioning = None
-            for resource, milli in self.rates.slice_milli:
-                self.worth_milli += milli * self.free(resource, View.EMPTY)
+            gpus += ((self.models[0], milli * self.free(r, EMPTY)) for r, milli in charges)
+        allocatable = Resources.of(0, node.allocatable if node else {})
+        self.capacity = allocatable.with_gpus(sum(milli for _, milli in gpus), gpus)
 
     @property
     def can_repartition(self) -> bool:
@@ -354,5 +360,12 @@ class NodeState(NodeResources):
         node = self.object
         if node is None or not node.ready or node.cordoned or node.problem or node.pool:
             return NOTHING
-        whole = self.worth_milli, self.free("cpu", View.EMPTY), self.free("memory", View.EMPTY)
-        return resources_of(max(0, a - b) for a, b in zip(whole, self.foreign, strict=True))
+        left = plus(self.capacity, self.foreign, -1)
+        keyed = {key: amount for key, amount in left.keyed.items() if amount > 0}
+        return Resources(max(0, left.gpu), max(0, left.cpu), max(0, left.memory), keyed)
+
+    def models_of(self, cards: tuple[int, ...]) -> tuple[str | None, ...]:
+        """Of each of these cards, or only one if that says the same."""
+        if len(self.models) == 1 or not cards:
+            return self.models[:1]
+        return tuple(self.cards[i].model if i < len(self.cards) else None for i in cards)

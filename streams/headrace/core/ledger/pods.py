@@ -138,9 +138,9 @@ class PodState:
 
     @property
     def frees(self) -> Resources:
-        """The most room that its going could open. A share may be all that keeps a card busy."""
-        bulk, allocation = self.shape.bulk, self.allocation
-        return (len(allocation.cards) * WHOLE_CARD_MILLI, *bulk[1:]) if allocation.loads else bulk
+        """The most that its going could free. A share may be all that keeps a card busy."""
+        bulk, cards = self.shape.bulk, self.allocation.cards
+        return bulk.with_gpus(len(cards) * WHOLE_CARD_MILLI) if self.allocation.loads else bulk
 
     @property
     def stage(self) -> Stage:

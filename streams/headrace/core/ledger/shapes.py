@@ -1,6 +1,6 @@
 """Pods with equal needs share one shape, so that work done for one serves them all."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 from headrace.core.ledger.devices.cards import NO_RULES
@@ -49,10 +49,19 @@ class Shape:
     is_placeholder: bool = False
     is_simple: bool = False
     """It asks for so many thousandths of so many cards, and nothing else."""
+    _charges: dict[object, Resources] = field(default_factory=dict, init=False)
 
     @property
     def gpu_milli(self) -> int:
-        return self.bulk[0]
+        return self.bulk.gpu
+
+    def charge(self, gpu_milli: int, models: tuple[str | None, ...]) -> Resources:
+        """With that much GPU, in equal parts on cards of these models. Its pods share the one."""
+        if (charge := self._charges.get((gpu_milli, models))) is None:
+            each, odd = divmod(gpu_milli, len(models))
+            parts = [(models[0], odd), *((model, each) for model in models)]
+            charge = self._charges[gpu_milli, models] = self.bulk.with_gpus(gpu_milli, parts)
+        return charge
 
     def has_slice(self, resource: str) -> bool:
         return bool(self.slices) and any(each.resource == resource for each in self.slices)
@@ -94,7 +103,7 @@ def _build(needs: Needs) -> Shape:
     shape = Shape(
         needs=needs,
         requests=tuple(sorted((requests | {POD_SLOTS: 1}).items())),
-        bulk=(other_milli, requests.get("cpu", 0), requests.get("memory", 0)),
+        bulk=Resources.of(other_milli, requests),
         node_rules=needs.node_rules or NodeRules(),
         imposed=tuple(imposed),
         unsized=needs.model_copy(update={"requests": {}, "gpus": None}).encode(),
@@ -112,7 +121,7 @@ def _with_cards(shape: Shape, gpus: GpuRequest) -> Shape:
     whole = ContainerGpus(count=min(gpus.count, MAX_CARDS_PER_NODE))
     return replace(
         shape,
-        bulk=(gpus.count * gpus.milli if in_thousandths else 0, *shape.bulk[1:]),
+        bulk=shape.bulk.with_gpus(gpus.count * gpus.milli if in_thousandths else 0),
         unsized=shape.unsized + (b"" if is_simple and not gpus.containers else gpus.encode()),
         is_charged_by_card=shape.is_charged_by_card or bool(gpus.dialect or gpus.memory_mib),
         card_count=gpus.count,

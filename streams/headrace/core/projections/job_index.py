@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from headrace.core.ledger.resources import NOTHING, Resources, tally
+from headrace.core.ledger.resources import NOTHING, Resources, plus, tally
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.job_spec import ONE_POD, JobSpec
 from headrace.core.projections.jobs import BELOW_MINIMUM, Job, JobOrder
@@ -208,7 +208,9 @@ class JobIndex:
 
 
 def _swap(whole: Resources, old: Resources, new: Resources) -> Resources:
-    return whole[0] - old[0] + new[0], whole[1] - old[1] + new[1], whole[2] - old[2] + new[2]
+    # Most changes are from nothing, or to it.
+    whole = whole if old is NOTHING else plus(whole, old, -1)
+    return whole if new is NOTHING else plus(whole, new)
 
 
 def _index(jobs: dict[str, Job], job: Job, belongs: bool) -> None:

@@ -79,7 +79,7 @@ class Columns:
         return resources_of(int(np.minimum(column, most).sum()) for column in each)
 
     def has_cards(self) -> NDArray[np.bool_]:
-        return self.per_node("has cards", lambda node: bool(node.cards or node.worth_milli))
+        return self.per_node("has cards", lambda node: bool(node.cards or node.capacity.gpu))
 
     def is_partitioned(self) -> NDArray[np.bool_]:
         return self.per_node("is partitioned", lambda node: node.partitioning is not None)

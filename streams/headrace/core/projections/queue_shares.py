@@ -8,8 +8,10 @@ from headrace.core.ledger.resources import (
     NOTHING,
     RESOURCES,
     UNLIMITED,
+    Basic,
     Resources,
-    plus,
+    least,
+    most,
     resources_of,
     within,
 )
@@ -23,7 +25,7 @@ RATIO_SCALE = 1 << 64
 _UNENTITLED_GPU = RATIO_SCALE
 _UNENTITLED = 1000 * RATIO_SCALE
 
-_NO_LIMITS = (UNLIMITED,) * len(RESOURCES)
+_NO_LIMITS = Resources(UNLIMITED, UNLIMITED, UNLIMITED)
 
 
 @dataclass(slots=True, eq=False)
@@ -50,7 +52,7 @@ class QueueShares:
     fair_share: Resources = NOTHING
     allocatable: Resources = NOTHING
     _yardstick: Resources = NOTHING
-    _last_measured: tuple[Resources, int] = (NOTHING, 0)
+    _last_measured: tuple[Basic, int] = (NOTHING.basic, 0)
 
     @classmethod
     def of(cls, queue: Queue) -> "QueueShares":
@@ -67,7 +69,7 @@ class QueueShares:
 
     @property
     def requestable(self) -> Resources:
-        return resources_of(map(min, self.request, self.limit))
+        return least(self.request, self.limit)
 
     @property
     def preempt_min_runtime_ms(self) -> int:
@@ -84,18 +86,18 @@ class QueueShares:
         return max(self.preempt_min_runtime_ms, reclaim_ms)
 
     def grant(self, fair_share: Resources, cluster: Resources) -> None:
-        self.fair_share, self._last_measured = fair_share, (NOTHING, 0)
-        self.allocatable = resources_of(map(min, map(max, self.deserved, fair_share), self.limit))
+        self.fair_share, self._last_measured = fair_share, (NOTHING.basic, 0)
+        self.allocatable = least(most(self.deserved, fair_share), self.limit)
         self._yardstick = resources_of(
             whole if own == UNLIMITED else own
-            for own, whole in zip(self.allocatable, cluster, strict=True)
+            for own, whole in zip(self.allocatable.basic, cluster.basic, strict=True)
         )
 
-    def dominant_share(self, allocated: Resources) -> int:
+    def dominant_share(self, allocated: Basic) -> int:
         """In parts of `RATIO_SCALE`."""
         if allocated == self._last_measured[0]:
             return self._last_measured[1]
-        (gpu, cpu, memory), (gpu_part, cpu_part, memory_part) = allocated, self._yardstick
+        (gpu, cpu, memory), (gpu_part, cpu_part, memory_part, _) = allocated, self._yardstick
         share = max(
             gpu * RATIO_SCALE // gpu_part if gpu_part else gpu * _UNENTITLED_GPU,
             cpu * RATIO_SCALE // cpu_part if cpu_part else cpu * _UNENTITLED,
@@ -135,8 +137,9 @@ def over_limit(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING)
     for queue in leaf.path:
         if queue.limit == _NO_LIMITS:
             continue
-        for resource, amount in enumerate(wanted):
-            if amount and queue.allocated[resource] + extra[resource] > queue.limit[resource]:
+        used, more, limit = queue.allocated.basic, extra.basic, queue.limit.basic
+        for resource, amount in enumerate(wanted.basic):
+            if amount and used[resource] + more[resource] > limit[resource]:
                 return Excess(queue, resource, of_quota=False)
     return None
 
@@ -144,9 +147,9 @@ def over_limit(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING)
 def over_quota(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING) -> Excess | None:
     """Work that cannot be evicted has to stay within what is guaranteed: of GPUs, if it has any."""
     for queue in leaf.path:
-        for resource, amount in enumerate(wanted[:1] if wanted[0] else wanted):
-            used = queue.non_preemptible[resource] + extra[resource]
-            if amount and used > queue.deserved[resource]:
+        for resource, amount in enumerate([wanted.gpu] if wanted.gpu else wanted.basic):
+            used = queue.non_preemptible.basic[resource] + extra.basic[resource]
+            if amount and used > queue.deserved.basic[resource]:
                 return Excess(queue, resource, of_quota=True)
     return None
 
@@ -177,7 +180,7 @@ def excess_verdict(found: Excess, wanted: Resources) -> Verdict:
         else (queue.allocated, queue.limit)
     )
     needed, used_text, bound_text = (
-        queue_amount(resource, a[index]) for a in (wanted, used, bound)
+        queue_amount(resource, a.basic[index]) for a in (wanted, used, bound)
     )
     if found.of_quota:
         return Verdict(
@@ -201,18 +204,20 @@ class Rank:
     def __init__(
         self, queue: QueueShares, allocated: Resources, gain: Resources, loss: Resources = NOTHING
     ) -> None:
-        gpu, cpu, memory = allocated
-        after = gpu + gain[0], cpu + gain[1], memory + gain[2]
+        gpu, cpu, memory, _ = allocated
+        after = gpu + gain.gpu, cpu + gain.cpu, memory + gain.memory
         fair, deserved, may = queue.fair_share, queue.deserved, queue.allocatable
         # In this order, since what a queue has now is mostly what it was last to have after.
-        share_now = queue.dominant_share(allocated)
+        share_now = queue.dominant_share((gpu, cpu, memory))
         self.queue, self.gain = queue, gain
         self.key = (
             fair[0] < gpu and fair[1] < cpu and fair[2] < memory,
             after[0] > deserved[0] or after[1] > deserved[1] or after[2] > deserved[2],
             -queue.priority,
             0 in may and _uses_any_barred(after, may),
-            queue.dominant_share(after if loss is NOTHING else plus(after, loss, -1)),
+            queue.dominant_share(
+                (after[0] - loss.gpu, after[1] - loss.cpu, after[2] - loss.memory)
+            ),
             share_now,
         )
 
@@ -233,5 +238,5 @@ class Rank:
         return mine.seniority < theirs.seniority
 
 
-def _uses_any_barred(used: Resources, allowed: Resources) -> bool:
-    return any(amount and not most for amount, most in zip(used, allowed, strict=True))
+def _uses_any_barred(used: Basic, allowed: Resources) -> bool:
+    return any(amount and not limit for amount, limit in zip(used, allowed.basic, strict=True))

@@ -74,7 +74,7 @@ class QueueTree:
         closed = sorted(
             name
             for name, own in demand.items()
-            if own.allocated != NOTHING and self.leaf(name) is None
+            if any(own.allocated.basic) and self.leaf(name) is None
         )
         if closed != list(self.closed):
             self._link(closed)
@@ -142,16 +142,16 @@ class QueueTree:
         for resource, unit in enumerate(_UNITS):
             claimants = [
                 Claimant(
-                    shares.deserved[resource],
-                    wanted[resource],
-                    shares.weight_milli[resource],
-                    shares.usage[resource],
+                    shares.deserved.basic[resource],
+                    wanted.basic[resource],
+                    shares.weight_milli.basic[resource],
+                    shares.usage.basic[resource],
                     shares.priority,
                     shares.seniority,
                 )
                 for shares, wanted in zip(siblings, requestable, strict=True)
             ]
-            divide(whole[resource], claimants, unit, usage_weight)
+            divide(whole.basic[resource], claimants, unit, usage_weight)
             by_resource.append(claimants)
         for shares, *claims in zip(siblings, *by_resource, strict=True):
             shares.grant(resources_of(claim.share for claim in claims), self.cluster)

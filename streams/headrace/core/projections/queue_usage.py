@@ -51,7 +51,7 @@ class UsageHistory:
             span_ms = min(end_ms, (at + 1) * size) - max(start_ms, at * size)
             bucket = self.buckets.setdefault(at, {})
             for name, amounts in sample.items():
-                bucket[name] = plus(bucket.get(name, NOTHING), amounts, span_ms)
+                bucket[name] = plus(bucket.get(name, NOTHING), resources_of(amounts.basic), span_ms)
 
     def _weighed(self, newest: int, half_life_ms: int | None) -> dict[str, Resources]:
         totals: dict[str, Resources] = {}
@@ -63,7 +63,7 @@ class UsageHistory:
         return {
             name: resources_of(
                 used * USAGE_SCALE // whole if whole else 0
-                for used, whole in zip(amounts, capacity, strict=True)
+                for used, whole in zip(amounts.basic, capacity.basic, strict=True)
             )
             for name, amounts in totals.items()
         }

@@ -153,10 +153,10 @@ def _raise(case: Case, leaf: QueueShares, field: str, wanted: Resources) -> Edit
         for index, allowance in enumerate(allowances(shares.queue)):
             # Work with GPUs is judged by the GPU quota alone.
             counts = field == "limit" or index == 0 or not case.wanted[0]
-            if counts and case.wanted[index] and needed[index] > bounds[index]:
+            if counts and case.wanted.basic[index] and needed.basic[index] > bounds.basic[index]:
                 resource = RESOURCES[index]
-                raised[resource] = allowance.model_copy(update={field: needed[index]})
-                old, new = (queue_amount(resource, each[index]) for each in (bounds, needed))
+                raised[resource] = allowance.model_copy(update={field: needed.basic[index]})
+                old, new = (queue_amount(resource, each.basic[index]) for each in (bounds, needed))
                 phrases.append(
                     f'the {resource} {field} of queue "{shares.name}" from {old} to {new}'
                 )

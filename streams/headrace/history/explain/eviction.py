@@ -126,13 +126,13 @@ def _reclaimed(rule: _Reclaim, group: Group, victim: Job, victims_leaf: QueueSha
     bound, due = giver.allocatable, taker.fair_share
     if by_quota:
         bound, due = giver.deserved, taker.deserved
-    index = next((i for i, amount in enumerate(gave_from) if amount > bound[i]), None)
+    index = next((i for i, amount in enumerate(gave_from.basic) if amount > bound.basic[i]), None)
     if index is None:
         return fields
 
     def spelled(amounts: Resources) -> str:
         unlimited = getattr(share(amounts), RESOURCES[index]) < 0
-        return "unlimited" if unlimited else queue_amount(RESOURCES[index], amounts[index])
+        return "unlimited" if unlimited else queue_amount(RESOURCES[index], amounts.basic[index])
 
     name = "quota" if by_quota else "fair share"
     return fields | {

@@ -106,7 +106,7 @@ class NodeReport(NodeSearch):
         shape, view = self._pod.shape, self._view
         if shape.slices:
             waits = node.partitioning and slices_misfit(node, shape.slices, View.NOW)
-            spare = node.worth_milli - sum(pod.allocation.charge for pod in node.pods_in(view))
+            spare = node.capacity.gpu - sum(pod.allocation.charge for pod in node.pods_in(view))
             return {"needs_partition": float(bool(waits)), "spare_gpus": spare / WHOLE_CARD_MILLI}
         allocation = allocate_devices(node, shape, self._state.policy, view)
         if shape.is_fraction and self.packs and isinstance(allocation, DeviceAllocation):

@@ -229,7 +229,7 @@ class Meter:
         self._last_ms = now_ms
         if allocations.node_revision != self._node_revision:
             self._node_revision = allocations.node_revision
-            self._capacity_milli = sum(node.worth_milli for node in allocations.nodes.values())
+            self._capacity_milli = sum(node.capacity.gpu for node in allocations.nodes.values())
 
     def count(self, news: News) -> None:
         life, turn = news

@@ -86,7 +86,7 @@ class QuickCost:
         cpu = 0 if cpu < 0 else cpu if cpu < MOST_CPU else MOST_CPU
         room = (left.gpu_milli << CPU_BITS) + cpu
         if not shape.wants_gpus:
-            on_gpu_node = 1 << CARD_SHIFT if cards or node.worth_milli else 0
+            on_gpu_node = 1 << CARD_SHIFT if cards or node.capacity.gpu else 0
             return on_gpu_node + (-cpu if self._spread else room)
         room = -room if self._spread else room
         if not counted:

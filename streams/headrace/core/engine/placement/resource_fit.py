@@ -122,7 +122,7 @@ def rank_of(
         must_wait = node.partitioning and isinstance(
             slices_misfit(node, shape.slices, View.NOW), Misfit
         )
-        spare = node.worth_milli - sum(pod.allocation.charge for pod in node.pods_in(view))
+        spare = node.capacity.gpu - sum(pod.allocation.charge for pod in node.pods_in(view))
         spare = max(0, min(spare, (1 << CARD_SHIFT - CPU_BITS) - 1))
         return (bool(must_wait) << _TIER_SHIFT) + (direction * spare << CPU_BITS), False
     if shape.is_fraction and direction > 0:

@@ -69,8 +69,8 @@ class CandidateColumns:
         self.above_minimum = np.isin(np.arange(len(pods)), extras)
         self.most_amount = np.iinfo(np.int64).max // (len(pods) + len(cycle.state.pods) + 1)
         """Amounts are cut down to this, so that no sum of them overflows."""
-        kinds: dict[Resources, int] = {NOTHING: 0}
-        kind = [kinds.setdefault(pod.frees, len(kinds)) for pod in pods]
+        kinds = {NOTHING.basic: 0}
+        kind = [kinds.setdefault(pod.frees.basic, len(kinds)) for pod in pods]
         frees = np.array([[min(amount, self.most_amount) for amount in each] for each in kinds])
         self.frees: Ints = frees.T.take(np.array(kind, np.intp), axis=1)
         """A row for each resource."""
@@ -102,7 +102,10 @@ class CandidateColumns:
         paths = [tuple(standing[queue] for queue in reversed(leaf.path)) for leaf in self.leaves]
         tiers = {path: tier * _TIER for tier, path in enumerate(sorted(set(paths)))}
         shares = [
-            min(leaf.dominant_share(leaf.allocated) * _SHARE_SCALE // RATIO_SCALE + 1, _MOST_SHARE)
+            min(
+                leaf.dominant_share(leaf.allocated.basic) * _SHARE_SCALE // RATIO_SCALE + 1,
+                _MOST_SHARE,
+            )
             for leaf in self.leaves
         ]
         tier = np.array([tiers[path] for path in paths], np.int64)
@@ -174,7 +177,9 @@ class NodeRanking:
         columns, later = state.columns, View.LATER
         usable = (costs(columns, shape, View.EMPTY) != UNFIT) & _within_reach(state, pod, area)
         free = columns.free_gpu_milli(later), *(columns.free(r, later) for r in ("cpu", "memory"))
-        lacking = np.array([amount - each for amount, each in zip(shape.bulk, free, strict=True)])
+        lacking = np.array(
+            [amount - each for amount, each in zip(shape.bulk.basic, free, strict=True)]
+        )
         for row, picks, needed in self._completed(np.arange(len(usable)), usable, lacking):
             victims = [self._offer(index) for index in picks.tolist()]
             yield state.allocations.rows[row], victims[:needed]
@@ -186,9 +191,9 @@ class NodeRanking:
     ) -> Iterator[int]:
         """Of those in `room`, which says what each has free, the ones that can have enough."""
         most = self._candidate_columns.most_amount
-        lacking = np.zeros((len(NOTHING), len(domains.ids)), np.int64)
+        lacking = np.zeros((len(NOTHING.basic), len(domains.ids)), np.int64)
         for domain, free in room.items():
-            lacking[:, domain] = [max(0, min(most, each)) for each in plus(wanted, free, -1)]
+            lacking[:, domain] = [max(0, min(most, each)) for each in plus(wanted, free, -1).basic]
         usable = usable & np.isin(domains.of_row, list(room))
         return (each.group for each in self._completed(domains.of_row, usable, lacking))
 

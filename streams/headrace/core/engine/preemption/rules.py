@@ -6,7 +6,7 @@ from typing import NamedTuple
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus, resources_of, within
+from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, plus, within
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.pod_batches import bulk
 from headrace.core.projections.queue_shares import (
@@ -160,11 +160,7 @@ class Reclaim(Rule):
         for leaf, amounts, whole, running in losses:
             ours, theirs = self._split(leaf)
             # What this cycle has given the queue may yet be taken back, so it condemns nobody.
-            left = (
-                resources_of(map(min, theirs.allocated, theirs.kept))
-                if running
-                else theirs.allocated
-            )
+            left = least(theirs.allocated, theirs.kept) if running else theirs.allocated
             before, with_gpus = plus(left, amounts), amounts[0] > 0
             excused[theirs, with_gpus, running] = excused.get((theirs, with_gpus, running)) or (
                 self._has_too_much(ours, theirs, before, with_gpus)
@@ -185,7 +181,7 @@ class Reclaim(Rule):
         """Work with GPUs is only ever taken from a queue that has too many GPUs."""
         bound = theirs.allocatable
         if self._is_guaranteed(ours):
-            bound = resources_of(map(min, bound, theirs.deserved))
+            bound = least(bound, theirs.deserved)
         gpus = allocated[0] > bound[0]
         others = allocated[1] > bound[1] or allocated[2] > bound[2]
         if with_gpus and not gpus:
@@ -204,12 +200,12 @@ class Reclaim(Rule):
         ours, theirs = self._split(loss.leaf)
         multiplier = self.cycle.state.policy.saturation_multiplier_milli
         return any(
-            (self.wanted[r] or loss.amounts[r])
-            and ours.allocated[r] > ours.fair_share[r]
-            and theirs.fair_share[r] > 0
-            and ours.allocated[r] * theirs.fair_share[r] * multiplier
-            >= theirs.allocated[r] * ours.fair_share[r] * _MILLI
-            for r in range(1 if self.wanted[0] else len(self.wanted))
+            (self.wanted.basic[r] or loss.amounts.basic[r])
+            and ours.allocated.basic[r] > ours.fair_share.basic[r]
+            and theirs.fair_share.basic[r] > 0
+            and ours.allocated.basic[r] * theirs.fair_share.basic[r] * multiplier
+            >= theirs.allocated.basic[r] * ours.fair_share.basic[r] * _MILLI
+            for r in range(1 if self.wanted[0] else len(self.wanted.basic))
         )
 
     def _split(self, leaf: QueueShares) -> tuple[QueueShares, QueueShares]:

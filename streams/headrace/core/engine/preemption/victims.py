@@ -35,7 +35,10 @@ class Victim:
     @property
     def amounts(self) -> Resources:
         """What it cost its queue at home."""
-        return self.home.allocation.charge, *self.pod.shape.bulk[1:]
+        home = self.home
+        return self.pod.shape.charge(
+            home.allocation.charge, home.node.models_of(home.allocation.cards)
+        )
 
     @property
     def lost(self) -> bool:

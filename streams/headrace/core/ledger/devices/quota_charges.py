@@ -126,5 +126,5 @@ class QuotaCharges:
             return shape.bulk
         if shape not in self._estimates:
             charge = max((charge_on(rates, shape) or 0 for rates in self.rates_in_use), default=0)
-            self._estimates[shape] = charge or shape.bulk[0], *shape.bulk[1:]
+            self._estimates[shape] = shape.bulk.with_gpus(charge or shape.bulk.gpu)
         return self._estimates[shape]

@@ -111,7 +111,7 @@ class _Room:
         self.memory: Ints = columns.free("memory", view)[rows]
 
     def hosting(self, shape: Shape) -> Mask:
-        _, cpu, memory = shape.bulk
+        _, cpu, memory = shape.bulk.basic
         roomy = (self.idle_cards >= shape.card_count) & (self.cpu >= cpu) & (self.memory >= memory)
         return np.asarray(roomy & self._facts.admission(shape).passes[self._rows])
 

@@ -106,7 +106,7 @@ class Appraiser:
 
         A fraction of several cards is judged by the best of them.
         """
-        name = shape.bulk, shape.card_count, shape.card_mib, view
+        name = shape.bulk.basic, shape.card_count, shape.card_mib, view
         return self._own.column(name, partial(self._compute, shape, view))
 
     def _compute(self, shape: Shape, view: View, rows: list[int]) -> Ints | list[int]:
@@ -121,7 +121,7 @@ class Appraiser:
         return [self._one(shape, view, nodes[row], *each) for row, each in pairs]
 
     def _one(self, shape: Shape, view: View, node: NodeState, welcome: int, surcharge: int) -> int:
-        (_, cpu_used, memory_used), count, worths = shape.bulk, shape.card_count, self._worths
+        (_, cpu_used, memory_used), count, worths = shape.bulk.basic, shape.card_count, self._worths
         room = node.available(view)
         resources, cards = room.resources, room.ascending
         cpu, memory = max(0, resources.get("cpu", 0)), max(0, resources.get("memory", 0))
@@ -149,7 +149,7 @@ class Appraiser:
 
     def _many(self, shape: Shape, view: View, rows: Ints, demand: Ints) -> Ints:
         """Must equal `_one`. It works on pairs of a node and what is free on one of its cards."""
-        (_, cpu_used, memory_used), count, worths = shape.bulk, shape.card_count, self._worths
+        (_, cpu_used, memory_used), count, worths = shape.bulk.basic, shape.card_count, self._worths
         width = self.columns.free_per_card(view).shape[1]
         table = self._own.column((view, width), partial(self._standing, view))[rows]
         cpu, memory, idle, appetite, plain = table[:, :5].T

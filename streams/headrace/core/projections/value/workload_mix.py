@@ -41,7 +41,7 @@ class Mix:
 
     def add(self, shape: Shape, card_milli: int) -> None:
         cards, rules = min(shape.card_count, MAX_CARDS_PER_NODE), shape.needs.node_rules
-        demand, (_, cpu, memory) = cards * card_milli, shape.bulk
+        demand, (_, cpu, memory, _) = cards * card_milli, shape.bulk
         self.pods += 1
         self.demand += demand
         tally(self.cpu, _rounded(cpu // cards), demand)
