@@ -240,7 +240,7 @@ def test_a_fraction_without_the_webhooks_variables_asks_nothing_of_anybody():
 
     assert (world.evictions, world.names("pending")) == ({}, ["unprepared"])
     assert "Then create the pod again" in world.told("unprepared").message
-    assert world.state.queue_tree().queues["owed"].request == (0, 0, 0)
+    assert world.state.queue_tree().queues["owed"].request.basic == (0, 0, 0)
 
 
 def test_a_shadow_asks_for_no_variables_since_it_binds_nothing():

@@ -17,7 +17,7 @@ TIMES = {
     "BindPod": ("expires_ms", ""),
     "Bookmark": ("began_ms", ""),
     "EvictPod": ("expires_ms", ""),
-    "LoopRecord": ("last_ms", ""),
+    "SavedLoop": ("last_ms", ""),
     "JobSpec": ("", "created_ms stale_since_ms started_ms"),
     "PartitionNode": ("expires_ms", ""),
     "PartitioningState": ("report_due_ms", ""),
