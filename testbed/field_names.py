@@ -15,7 +15,7 @@ _TYPE = re.compile(r"(?:(?P<list>List\[)|(?P<map>Dict\[str, ))?(?P<model>\w+)\]?
 
 
 def table() -> str:
-    models = [f"V1{kind.api_kind}" for kind in KINDS if kind.built_in] + ["V1ListMeta"]
+    models = [f"V1{kind.api_kind}" for kind in KINDS if not kind.optional] + ["V1ListMeta"]
     rows = {}
     while models:
         model = getattr(kubernetes.client, name := models.pop())

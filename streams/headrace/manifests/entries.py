@@ -11,10 +11,11 @@ from typing import NoReturn
 
 from headrace.errors import HeadraceError
 from headrace.kube.documents import YAML_SUFFIXES, Document, closest, parse_documents, read_bytes
+from headrace.kube.objects.kinds import ApiKind
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE
 from headrace.kube.objects.validation import MAX_NAME_CHARS, Raw, quote
 from headrace.manifests.fields import unknown_fields
-from headrace.manifests.kinds import KINDS, ApiKind, Meant, recognise
+from headrace.manifests.kinds import KINDS, Meant, recognise
 
 MAX_FILE_BYTES = 512 * 2**20
 STANDARD_INPUT = "-"

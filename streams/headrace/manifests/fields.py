@@ -10,8 +10,8 @@ from typing import NamedTuple
 import yaml
 
 from headrace.kube.documents import closest
+from headrace.kube.objects.kinds import ApiKind
 from headrace.kube.objects.validation import FieldPath, Raw, Shape, spell_path
-from headrace.manifests.kinds import ApiKind
 
 KUBERNETES_FIELDS = Path(__file__).with_name("kubernetes-fields.yaml")
 OTHER_FIELDS = Path(__file__).with_name("other-fields.yaml")
@@ -28,7 +28,7 @@ _MAX_ADDED_CHARS = 2
 _UNLIKELY_HOMES = frozenset(("ownerReferences", "managedFields"))
 # We know these CRDs in full. Operators add fields to theirs at any time.
 _SETTLED_KINDS = ("Queue", "Topology", "PodGroup")
-_READERS = ("headrace.kube.objects.", "headrace.kube.dialects.", "headrace.manifests.")
+_READERS = ("headrace.kube.", "headrace.manifests.")
 _READ_WITHOUT_A_SHAPE = ("generateName", "items")
 
 _Names = tuple[str, ...]
@@ -74,7 +74,7 @@ def _structs() -> dict[str, Struct]:
 def struct_of(kind: ApiKind | None) -> Struct:
     """None is a list of objects."""
     structs = _structs()
-    if kind is None or kind.built_in:
+    if kind is None or not kind.optional:
         return structs[kind.api_kind if kind else "List"]
     nested = {"metadata": ("", structs["ObjectMeta"])}
     if spec := structs.get(f"{kind.api_kind}.{kind.group}"):
@@ -85,7 +85,7 @@ def struct_of(kind: ApiKind | None) -> Struct:
 def unknown_fields(kind: ApiKind | None, raw: Raw, *, stored: bool) -> Iterator[UnknownField]:
     """`stored` objects come from an API server, which may be newer than our tables."""
     root = struct_of(kind)
-    settled = not stored and (kind is None or kind.built_in or kind.api_kind in _SETTLED_KINDS)
+    settled = not stored and (kind is None or not kind.optional or kind.api_kind in _SETTLED_KINDS)
     for place in islice(_unknown(root, raw, (), ()), MAX_NAMED_FIELDS):
         guess = _guess(root, place.names, str(place.key))
         is_fault = place.mapping[place.key] is not None and (

@@ -1,13 +1,12 @@
 """The kinds that manifests are read for, and which of them a document is, if any."""
 
 import unicodedata
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import NamedTuple
 
 from headrace.kube.documents import closest
-from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.objects.kinds import SOURCES, ApiKind
 from headrace.kube.objects.validation import MAX_NAME_CHARS, quote
 
 LIMIT_RANGE = "LimitRange"
@@ -19,27 +18,10 @@ _MISSPELLING_LIKENESS = 0.85
 _SHADOWED = {"Service.serving.knative.dev"}
 
 
-@dataclass(frozen=True, slots=True)
-class ApiKind:
-    kind: str
-    """The name of its collection, such as `Pod` or `Job.batch`."""
-    api_kind: str
-    api_version: str
-    namespaced: bool
-    built_in: bool = True
-
-    @property
-    def group(self) -> str:
-        return self.api_version.rpartition("/")[0]
-
-
 KINDS = (
-    *(
-        ApiKind(each.kind, each.api_kind, each.api_version, each.namespaced, not each.optional)
-        for each in SOURCES
-    ),
-    ApiKind(LIMIT_RANGE, LIMIT_RANGE, "v1", namespaced=True),
-    ApiKind(RUNTIME_CLASS, RUNTIME_CLASS, "node.k8s.io/v1", namespaced=False),
+    *SOURCES,
+    ApiKind(LIMIT_RANGE, LIMIT_RANGE, ("v1",)),
+    ApiKind(RUNTIME_CLASS, RUNTIME_CLASS, ("node.k8s.io/v1",), namespaced=False),
 )
 
 

@@ -1,12 +1,13 @@
 """A pod's node selector, tolerations, affinity to nodes and to other pods, and topology spread."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
-from headrace.kube.objects.metadata import Int32
+from headrace.kube.objects.membership import PodMetadata
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32
 from headrace.kube.objects.selectors import (
     LabelSelector,
     SelectorTerm,
@@ -135,28 +136,22 @@ class SpreadConstraint(Shape):
     node_taints_policy: Literal["Honor", "Ignore"] = "Ignore"
 
 
-@dataclass(frozen=True, slots=True)
-class Subject:
-    """The pod whose rules are being read."""
-
-    namespace: str
-    labels: dict[str, str]
-    stored: bool
-    """It has been through an API server."""
+class Affinity(Shape):
+    node_affinity: NodeAffinity | None = None
+    pod_affinity: PodAffinity | None = None
+    pod_anti_affinity: PodAffinity | None = None
 
 
 def pod_rules(
-    affinity: PodAffinity | None,
-    anti_affinity: PodAffinity | None,
-    constraints: tuple[SpreadConstraint, ...],
-    pod: Subject,
-    findings: Findings,
+    raw: Affinity, constraints: Sequence[SpreadConstraint], pod: PodMetadata, findings: Findings
 ) -> PodRules | None:
-    near, likes = _terms(affinity, "spec.affinity.podAffinity", 1, pod, findings)
-    apart, dislikes = _terms(anti_affinity, "spec.affinity.podAntiAffinity", -1, pod, findings)
+    if not (raw.pod_affinity or raw.pod_anti_affinity or constraints):
+        return None
+    near, likes = _terms(raw.pod_affinity, "podAffinity", 1, pod, findings)
+    apart, dislikes = _terms(raw.pod_anti_affinity, "podAntiAffinity", -1, pod, findings)
     spread = tuple(
-        _spread(raw, f"spec.topologySpreadConstraints[{index}]", pod, findings)
-        for index, raw in enumerate(constraints)
+        _spread(each, f"spec.topologySpreadConstraints[{index}]", pod, findings)
+        for index, each in enumerate(constraints)
     )
     if not (near or apart or likes or dislikes or spread):
         return None
@@ -164,51 +159,51 @@ def pod_rules(
 
 
 def _terms(
-    raw: PodAffinity | None, path: str, sign: int, pod: Subject, findings: Findings
+    raw: PodAffinity | None, field: str, sign: int, pod: PodMetadata, findings: Findings
 ) -> tuple[tuple[PodTerm, ...], tuple[PodPreference, ...]]:
     if raw is None:
         return (), ()
     required = tuple(
-        _term(term, f"{path}.{REQUIRED}[{index}]", pod, findings)
+        _term(term, f"spec.affinity.{field}.{REQUIRED}[{index}]", pod, findings)
         for index, term in enumerate(raw.required)
     )
     preferred = []
     for index, weighted in enumerate(raw.preferred):
-        term_path = f"{path}.{PREFERRED}[{index}].podAffinityTerm"
+        term_path = f"spec.affinity.{field}.{PREFERRED}[{index}].podAffinityTerm"
         term = _term(weighted.pod_affinity_term, term_path, pod, findings)
         preferred.append(PodPreference(weight=sign * weighted.weight, term=term))
     return required, tuple(preferred)
 
 
-def _term(raw: AffinityTerm, path: str, pod: Subject, findings: Findings) -> PodTerm:
+def _term(raw: AffinityTerm, path: str, pod: PodMetadata, findings: Findings) -> PodTerm:
     selector = label_selector(raw.label_selector, f"{path}.labelSelector", findings)
     if selector is not None:
-        selector = canonical(
-            selector
-            + _own_labels(_unmerged(raw.match_label_keys, "In", selector, pod), "In", pod)
-            + _own_labels(_unmerged(raw.mismatch_label_keys, "NotIn", selector, pod), "NotIn", pod)
-        )
+        selector = _with_label_keys(selector, raw.match_label_keys, "In", pod)
+        selector = _with_label_keys(selector, raw.mismatch_label_keys, "NotIn", pod)
     namespaces = tuple(sorted(set(raw.namespaces)))
     by_label = label_selector(raw.namespace_selector, f"{path}.namespaceSelector", findings)
+    own = (pod.namespace or DEFAULT_NAMESPACE,) if by_label is None else ()
     return PodTerm(
         selector=selector,
-        namespaces=(pod.namespace,) if not namespaces and by_label is None else namespaces,
+        namespaces=namespaces or own,
         namespace_selector=by_label,
         topology_key=raw.topology_key,
     )
 
 
-def _unmerged(
-    keys: tuple[str, ...], operator: Operator, selector: Selector, pod: Subject
-) -> tuple[str, ...]:
-    """The server merges these keys once, at creation, and its value stands if the label changes."""
-    if not pod.stored:
-        return keys
-    merged = {each.key for each in selector if each.operator == operator and len(each.values) == 1}
-    return tuple(key for key in keys if key not in merged)
+def _with_label_keys(
+    selector: Selector, keys: Sequence[str], operator: Operator, pod: PodMetadata
+) -> Selector:
+    # The server merges these keys once, at creation, and its value stands if the label changes.
+    if pod.resource_version:
+        merged = {
+            each.key for each in selector if each.operator == operator and len(each.values) == 1
+        }
+        keys = [key for key in keys if key not in merged]
+    return canonical(selector + _own_labels(keys, operator, pod))
 
 
-def _own_labels(keys: tuple[str, ...], operator: Operator, pod: Subject) -> Selector:
+def _own_labels(keys: Sequence[str], operator: Operator, pod: PodMetadata) -> Selector:
     return tuple(
         Requirement(key=key, operator=operator, values=(pod.labels[key],))
         for key in keys
@@ -216,7 +211,7 @@ def _own_labels(keys: tuple[str, ...], operator: Operator, pod: Subject) -> Sele
     )
 
 
-def _spread(raw: SpreadConstraint, path: str, pod: Subject, findings: Findings) -> Spread:
+def _spread(raw: SpreadConstraint, path: str, pod: PodMetadata, findings: Findings) -> Spread:
     selector = label_selector(raw.label_selector, f"{path}.labelSelector", findings)
     if selector is not None:
         # Here kube-scheduler adds the current labels itself, whatever the server merged.

@@ -6,7 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator, ValidationError
 
-from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, MAX_COUNT, Int32, Int64, Metadata
+from headrace.kube.objects.metadata import (
+    DEFAULT_NAMESPACE,
+    MAX_COUNT,
+    Int32,
+    Int64,
+    Metadata,
+    without_point,
+)
 from headrace.kube.objects.owners import OwnerReference
 from headrace.kube.objects.selectors import LabelSelector, label_selector
 from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
@@ -35,8 +42,7 @@ _SPARK_DRIVER = ("spark-role", "driver")
 def _count_or_percentage(value: object) -> str:
     if isinstance(value, str) and _PERCENTAGE.fullmatch(value):
         return value
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = without_point(value)
     if type(value) is int and 0 <= value <= MAX_COUNT:
         return str(value)
     raise ValueError("should be a count without quotes, or a percentage up to 100%")
@@ -63,12 +69,6 @@ class BudgetStatus(Shape):
     expected_pods: Int32 | None = None
 
 
-class RawBudget(Shape):
-    metadata: BudgetMetadata
-    spec: BudgetSpec = BudgetSpec()
-    status: BudgetStatus = BudgetStatus()
-
-
 # What the API server stores until the disruption controller has been round.
 _UNTOUCHED = BudgetStatus.model_construct(
     disruptions_allowed=0, current_healthy=0, desired_healthy=0, expected_pods=0
@@ -77,8 +77,9 @@ _UNTOUCHED = BudgetStatus.model_construct(
 
 def read_budget(raw: Raw) -> Reading:
     findings = Findings()
-    budget = salvage(RawBudget, raw, findings)
-    metadata, spec = budget.metadata, budget.spec
+    metadata = salvage(BudgetMetadata, raw, findings, "metadata")
+    spec = salvage(BudgetSpec, raw, findings, "spec")
+    status = salvage(BudgetStatus, raw, findings, "status")
     if spec.min_available is not None and spec.max_unavailable is not None:
         findings.note_malformed("spec has both minAvailable and maxUnavailable, but takes only one")
     slim = DisruptionBudget(
@@ -88,12 +89,12 @@ def read_budget(raw: Raw) -> Reading:
         selector=label_selector(spec.selector, "spec.selector", findings),
         min_available=spec.min_available,
         max_unavailable=spec.max_unavailable,
-        allowed=_allowed(budget.status, metadata.generation),
+        allowed=_allowed(status, metadata.generation),
     )
     if findings.any_fault:
         # A selector that has lost a part matches more pods, and an empty one matches them all.
         slim = slim.model_copy(update=_ALLOWS_NOTHING | {"selector": slim.selector or ()})
-    return within_limit(slim, findings.any_fault, _smaller_forms)
+    return within_limit(slim, findings.any_fault, lambda _: [_ALLOWS_NOTHING | {"selector": ()}])
 
 
 def _allowed(status: BudgetStatus, generation: int) -> int | None:
@@ -103,10 +104,6 @@ def _allowed(status: BudgetStatus, generation: int) -> int | None:
     if status.observed_generation < generation:
         return 0
     return max(status.disruptions_allowed, 0)
-
-
-def _smaller_forms(budget: DisruptionBudget, _problem: str) -> list[DisruptionBudget]:
-    return [budget.model_copy(update=_ALLOWS_NOTHING | {"selector": ()})]
 
 
 class Detached(Shape):

@@ -6,7 +6,7 @@ A minimum counts only pods that the controller creates without waiting for the o
 import re
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from pydantic import AliasChoices, Field, StrictBool
 
@@ -28,16 +28,6 @@ GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 MIN_SCALE_ANNOTATION = "autoscaling.knative.dev/min-scale"
 
 _SCALE = re.compile(r"[0-9]{1,10}")
-
-SpecT = TypeVar("SpecT", bound=Shape)
-
-
-class WithSpec(Shape, Generic[SpecT]):
-    spec: SpecT | None = None
-
-
-def _spec(shape: type[SpecT], raw: Raw, findings: Findings) -> SpecT:
-    return salvage(WithSpec[shape], raw, findings).spec or shape()  # type: ignore[valid-type]
 
 
 def _capped(pods: int, findings: Findings) -> int:
@@ -87,7 +77,7 @@ class TrainingSpec(Shape):
 
 
 def training_job(framework: str, raw: Raw, findings: Findings) -> Gang:
-    spec = _spec(TrainingSpec, raw, findings)
+    spec = salvage(TrainingSpec, raw, findings, "spec")
     replicas = spec.replicas(framework, findings)
     stated = spec.run_policy.scheduling_policy.min_available
     pods = sum(replicas.values()) if stated is None else stated
@@ -97,7 +87,7 @@ def training_job(framework: str, raw: Raw, findings: Findings) -> Gang:
 
 
 def pytorch_job(raw: Raw, findings: Findings) -> Gang:
-    spec = _spec(TrainingSpec, raw, findings)
+    spec = salvage(TrainingSpec, raw, findings, "spec")
     replicas = spec.replicas("pytorch", findings)
     for role in sorted(replicas.keys() - {"master", "worker"}):
         findings.note_malformed(
@@ -153,7 +143,7 @@ class RaySpec(Shape):
 
 
 def ray_cluster(raw: Raw, findings: Findings) -> Gang:
-    spec = _spec(RaySpec, raw, findings)
+    spec = salvage(RaySpec, raw, findings, "spec")
     # Idle groups are listed too, since the autoscaler's pods may be seen before the new spec is.
     groups: list[tuple[str, int, RayGroup]] = [
         (RAY_HEAD_GROUP, 1, spec.head_group_spec),
@@ -207,7 +197,7 @@ class JobSetSpec(Shape):
 
 
 def job_set(raw: Raw, findings: Findings) -> Gang:
-    spec = _spec(JobSetSpec, raw, findings)
+    spec = salvage(JobSetSpec, raw, findings, "spec")
     jobs = spec.replicated_jobs
     in_order = spec.startup_policy.startup_policy_order == "InOrder"
     if in_order or any(job.depends_on for job in jobs):
@@ -224,14 +214,6 @@ class GangAnnotations(Shape):
     older_min_scale: str = Field("", alias="autoscaling.knative.dev/minScale")
 
 
-class AnnotatedMetadata(Shape):
-    annotations: GangAnnotations = GangAnnotations()
-
-
-class WithAnnotations(Shape):
-    metadata: AnnotatedMetadata
-
-
 class LeaderWorkerTemplate(Shape):
     size: Count = 1
 
@@ -242,8 +224,8 @@ class LeaderWorkerSpec(Shape):
 
 
 def leader_worker_set(raw: Raw, findings: Findings) -> Gang:
-    spec = _spec(LeaderWorkerSpec, raw, findings)
-    annotations = salvage(WithAnnotations, raw, findings).metadata.annotations
+    spec = salvage(LeaderWorkerSpec, raw, findings, "spec")
+    annotations = salvage(GangAnnotations, raw, findings, "metadata.annotations")
     return Gang(
         min_member=_minimum(spec.leader_worker_template.size, findings),
         split_by=GROUP_INDEX_LABEL,
@@ -253,7 +235,7 @@ def leader_worker_set(raw: Raw, findings: Findings) -> Gang:
 
 
 def knative_revision(raw: Raw, findings: Findings) -> Gang:
-    annotations = salvage(WithAnnotations, raw, findings).metadata.annotations
+    annotations = salvage(GangAnnotations, raw, findings, "metadata.annotations")
     scale = annotations.min_scale or annotations.older_min_scale or "1"
     if not _SCALE.fullmatch(scale):
         findings.note_malformed(

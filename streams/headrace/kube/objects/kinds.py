@@ -1,7 +1,7 @@
 """The kinds that we read, and where the API serves each."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from headrace.kube.dialects.nvidia.mig_file import load_mig_models
@@ -23,19 +23,13 @@ from headrace_schemas.objects import Kind
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class ApiKind:
     kind: Kind
-    """The `collection` of the objects that `read` returns."""
+    """The `collection` of its objects, such as `Pod` or `Job.batch`."""
     api_kind: str
     api_versions: tuple[str, ...]
-    """Of one API group, in order of preference. `read` takes any of them."""
-    resource: str
-    read: Callable[[Raw], Reading]
-    """Never raises for an object that has a name and a UID, and never changes its argument."""
-    _: KW_ONLY
-    namespaced: bool = True
-    optional: bool = False
-    """It comes from a CRD, which a cluster may lack."""
+    """Of one API group, in order of preference."""
+    namespaced: bool = field(default=True, kw_only=True)
 
     @property
     def api_version(self) -> str:
@@ -45,61 +39,47 @@ class Source:
     def group(self) -> str:
         return self.api_version.rpartition("/")[0]
 
+    @property
+    def resource(self) -> str:
+        singular = self.api_kind.lower()
+        return singular[:-1] + {"s": "ses", "y": "ies"}.get(singular[-1], singular[-1] + "s")
 
-def _pod_groups(collection: str, version: str, read: Callable[[Raw], Reading]) -> Source:
+    @property
+    def optional(self) -> bool:
+        """It comes from a CRD, which a cluster may lack."""
+        return "." in self.group and not self.group.endswith(".k8s.io")
+
+
+@dataclass(frozen=True, slots=True)
+class Source(ApiKind):
+    read: Callable[[Raw], Reading]
+    """Never raises for an object that has a name and a UID, and never changes its argument."""
+
+
+def _grouped(collection: str, versions: Iterable[str], read: Callable[[Raw], Reading]) -> Source:
     api_kind, _, group = collection.partition(".")
-    return Source(collection, api_kind, (f"{group}/{version}",), "podgroups", read, optional=True)
+    return Source(collection, api_kind, tuple(f"{group}/{each}" for each in versions), read)
 
 
 _cluster_wide = partial(Source, namespaced=False)
 
 SOURCES: tuple[Source, ...] = (
-    _cluster_wide("Node", "Node", ("v1",), "nodes", read_node),
-    Source("Pod", "Pod", ("v1",), "pods", read_pod),
-    _cluster_wide("Namespace", "Namespace", ("v1",), "namespaces", read_namespace),
-    Source("VolumeClaim", "PersistentVolumeClaim", ("v1",), "persistentvolumeclaims", read_claim),
-    _cluster_wide("Volume", "PersistentVolume", ("v1",), "persistentvolumes", read_volume),
-    _cluster_wide(
-        "StorageClass", "StorageClass", ("storage.k8s.io/v1",), "storageclasses", read_class
-    ),
-    _cluster_wide(
-        "PriorityClass",
-        "PriorityClass",
-        ("scheduling.k8s.io/v1",),
-        "priorityclasses",
-        read_priority_class,
-    ),
-    Source(
-        "DisruptionBudget",
-        "PodDisruptionBudget",
-        ("policy/v1",),
-        "poddisruptionbudgets",
-        read_budget,
-    ),
-    _cluster_wide("Queue", "Queue", ("scheduling.run.ai/v2",), "queues", read_queue, optional=True),
-    _cluster_wide(
-        "Topology",
-        "Topology",
-        ("kai.scheduler/v1alpha1",),
-        "topologies",
-        read_topology,
-        optional=True,
-    ),
-    _pod_groups(pod_groups.KAI, "v2alpha2", pod_groups.read_kai_group),
-    _pod_groups(pod_groups.COSCHEDULING, "v1alpha1", pod_groups.read_coscheduling_group),
-    _pod_groups(pod_groups.VOLCANO, "v1beta1", pod_groups.read_volcano_group),
-    *(
-        Source(
-            owner.collection,
-            owner.kind,
-            tuple(f"{owner.group}/{version}" for version in owner.versions),
-            owner.resource,
-            partial(read_workload, owner),
-            optional=owner.from_crd,
-        )
-        for owner in OWNER_KINDS.values()
-    ),
+    _cluster_wide("Node", "Node", ("v1",), read_node),
+    Source("Pod", "Pod", ("v1",), read_pod),
+    _cluster_wide("Namespace", "Namespace", ("v1",), read_namespace),
+    Source("VolumeClaim", "PersistentVolumeClaim", ("v1",), read_claim),
+    _cluster_wide("Volume", "PersistentVolume", ("v1",), read_volume),
+    _cluster_wide("StorageClass", "StorageClass", ("storage.k8s.io/v1",), read_class),
+    _cluster_wide("PriorityClass", "PriorityClass", ("scheduling.k8s.io/v1",), read_priority_class),
+    Source("DisruptionBudget", "PodDisruptionBudget", ("policy/v1",), read_budget),
+    _cluster_wide("Queue", "Queue", ("scheduling.run.ai/v2",), read_queue),
+    _cluster_wide("Topology", "Topology", ("kai.scheduler/v1alpha1",), read_topology),
+    _grouped(pod_groups.KAI, ["v2alpha2"], pod_groups.read_kai_group),
+    _grouped(pod_groups.COSCHEDULING, ["v1alpha1"], pod_groups.read_coscheduling_group),
+    _grouped(pod_groups.VOLCANO, ["v1beta1"], pod_groups.read_volcano_group),
+    *(_grouped(key, row.versions, partial(read_workload, row)) for key, row in OWNER_KINDS.items()),
 )
+SOURCE_OF = {each.kind: each for each in SOURCES}
 
 
 def sources_for(agents: AgentSettings) -> dict[Kind, Source]:

@@ -2,7 +2,7 @@
 
 import re
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from headrace.kube.objects.disruptions import (
     DETACHED_ANNOTATION,
@@ -11,12 +11,13 @@ from headrace.kube.objects.disruptions import (
     read_detached,
 )
 from headrace.kube.objects.metadata import (
-    NO_WISHES,
+    NO_SETTINGS,
+    Int64,
     Name,
     TopologyAnnotations,
     annotated_rule,
+    job_settings,
     name_in_label,
-    wishes,
 )
 from headrace.kube.objects.owners import (
     OWNER_KINDS,
@@ -26,10 +27,11 @@ from headrace.kube.objects.owners import (
 )
 from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, VOLCANO
 from headrace.kube.objects.validation import Findings
-from headrace_schemas.groups import Membership, Owner, Reference, TopologyRule
+from headrace_schemas.groups import Membership, Reference
 
 SUBGROUP_LABEL = "kai.scheduler/subgroup-name"
 TASK_PRIORITY_LABEL = "kai.scheduler/task-priority"
+SEGMENT_ANNOTATION = "kai.scheduler/segment-topology-required-placement"
 VOLCANO_TASK_KEY = "volcano.sh/task-spec"
 
 _COSCHEDULING_LABELS = (
@@ -49,7 +51,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _SIZE = re.compile(r"[1-9][0-9]{0,8}")
 
 
-class MemberAnnotations(TopologyAnnotations):
+class PodAnnotations(TopologyAnnotations):
     kai_group: Name = Field("", alias="pod-group-name")
     volcano_group: Name = Field("", alias="scheduling.k8s.io/group-name")
     volcano_own_group: Name = Field("", alias="scheduling.volcano.sh/group-name")
@@ -59,6 +61,8 @@ class MemberAnnotations(TopologyAnnotations):
     karpenter_do_not_evict: Name = Field("", alias="karpenter.sh/do-not-evict")
     safe_to_evict: Name = Field("", alias=SAFE_TO_EVICT_ANNOTATION)
     detached: str = Field("", alias=DETACHED_ANNOTATION)
+    segment_placement: object = Field(None, alias=SEGMENT_ANNOTATION)
+    """Only its presence matters, so its value is neither checked nor quoted."""
 
     @property
     def do_not_disrupt(self) -> bool:
@@ -67,17 +71,20 @@ class MemberAnnotations(TopologyAnnotations):
         return bool(said - {"", "false"}) or self.safe_to_evict.lower() == "false"
 
 
-_NO_ANNOTATIONS = MemberAnnotations()
+_NO_ANNOTATIONS = PodAnnotations()
+
+
+class PodMetadata(OwnedMetadata):
+    resource_version: Name = ""
+    deletion_deadline: AwareDatetime | None = Field(None, alias="deletionTimestamp")
+    deletion_grace_period_seconds: Int64 | None = None
+    annotations: PodAnnotations | None = None
 
 
 def membership(
-    metadata: OwnedMetadata,
-    annotations: MemberAnnotations | None,
-    priority_class_name: str,
-    never_preempts: bool,
-    findings: Findings,
+    metadata: PodMetadata, priority_class: str, never_preempts: bool, findings: Findings
 ) -> Membership | None:
-    labels, annotations = metadata.labels, annotations or _NO_ANNOTATIONS
+    labels, annotations = metadata.labels, metadata.annotations or _NO_ANNOTATIONS
     group = _group(labels, annotations, findings)
     # A pod that its Job has released for our eviction is that Job's until it is gone.
     detached = read_detached(annotations.detached)
@@ -85,15 +92,17 @@ def membership(
     subgroup = name_in_label(labels, SUBGROUP_LABEL, findings)
     if group is not None and group.collection == VOLCANO:
         subgroup = annotations.volcano_task or name_in_label(labels, VOLCANO_TASK_KEY, findings)
-    wished = wishes(labels, _job_rule(owner, annotations, findings), findings, priority_class_name)
+    kind = OWNER_KINDS.get(owner.collection) if owner else None
+    rule = None if kind and kind.pods_annotate_subgroups else annotated_rule(annotations, findings)
+    settings = job_settings(labels, rule, findings, priority_class)
     leader = not _LEADER_LABELS.isdisjoint(labels.items())
     rank = labels.get(TASK_PRIORITY_LABEL)
     task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
-    has_wishes = wished is not NO_WISHES and wished != NO_WISHES
+    has_settings = settings is not NO_SETTINGS and settings != NO_SETTINGS
     reference = controller_reference(metadata.owner_references)
     is_fragile = eviction_fails(reference, labels, annotations.safe_to_evict)
     # Only a pod with an owner is ever moved, so the annotations of the rest say nothing.
-    says_more = has_wishes or leader or never_preempts or task_priority is not None
+    says_more = has_settings or leader or never_preempts or task_priority is not None
     if not (group or owner or subgroup or says_more or is_fragile):
         return None
     size = annotations.gang_size
@@ -101,7 +110,7 @@ def membership(
         group=group,
         owner=owner,
         subgroup=subgroup,
-        wishes=wished if has_wishes else None,
+        wishes=settings if has_settings else None,
         leader=leader,
         task_priority=task_priority,
         gang_size=int(size) if _SIZE.fullmatch(size) else None,
@@ -112,7 +121,7 @@ def membership(
 
 
 def _group(
-    labels: dict[str, str], annotations: MemberAnnotations, findings: Findings
+    labels: dict[str, str], annotations: PodAnnotations, findings: Findings
 ) -> Reference | None:
     if annotations.kai_group:
         return Reference(collection=KAI, name=annotations.kai_group)
@@ -122,10 +131,3 @@ def _group(
     if name := annotations.volcano_group or annotations.volcano_own_group:
         return Reference(collection=VOLCANO, name=name)
     return None
-
-
-def _job_rule(
-    owner: Owner | None, annotations: MemberAnnotations, findings: Findings
-) -> TopologyRule | None:
-    kind = OWNER_KINDS.get(owner.collection) if owner else None
-    return None if kind and kind.pods_annotate_subgroups else annotated_rule(annotations, findings)

@@ -25,21 +25,21 @@ PREFERRED_LEVEL_ANNOTATION = "kai.scheduler/topology-preferred-placement"
 MAX_LEVEL_CHARS = 253 + 1 + 63
 
 PREEMPTIBILITIES = {"preemptible": True, "non-preemptible": False}
-NO_WISHES = Wishes()
+NO_SETTINGS = Wishes()
 
 _LABELS = frozenset(
     (QUEUE_LABEL, PROJECT_LABEL, PRIORITY_CLASS_LABEL, PREEMPTIBILITY_LABEL, POOL_LABEL)
 )
 
 
-def _without_point(value: object) -> object:
+def without_point(value: object) -> object:
     """kubectl sends 2.0 as 2."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
-Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31), BeforeValidator(_without_point)]
-Int64 = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63), BeforeValidator(_without_point)]
+Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31), BeforeValidator(without_point)]
+Int64 = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63), BeforeValidator(without_point)]
 Count = Annotated[Int32, Field(ge=0)]
 
 
@@ -95,6 +95,10 @@ class TopologyAnnotations(Shape):
     preferred_level: str = Field("", alias=PREFERRED_LEVEL_ANNOTATION, max_length=MAX_LEVEL_CHARS)
 
 
+class JobMetadata(DatedMetadata):
+    annotations: TopologyAnnotations | None = None
+
+
 def annotated_rule(raw: TopologyAnnotations | None, findings: Findings) -> TopologyRule | None:
     if raw is None:
         return None
@@ -112,14 +116,18 @@ def annotated_rule(raw: TopologyAnnotations | None, findings: Findings) -> Topol
     return None
 
 
-def wishes(
+def settings_of(metadata: JobMetadata, findings: Findings) -> Wishes:
+    return job_settings(metadata.labels, annotated_rule(metadata.annotations, findings), findings)
+
+
+def job_settings(
     labels: dict[str, str],
     topology: TopologyRule | None,
     findings: Findings,
     unlabelled_class: str = "",
 ) -> Wishes:
     if topology is None and not unlabelled_class and labels.keys().isdisjoint(_LABELS):
-        return NO_WISHES
+        return NO_SETTINGS
     labelled_class = name_in_label(labels, PRIORITY_CLASS_LABEL, findings)
     return Wishes(
         queue=name_in_label(labels, QUEUE_LABEL, findings),
@@ -132,7 +140,7 @@ def wishes(
 
 
 def overruled(weaker: Wishes, **stronger: object) -> Wishes:
-    """Replace each wish for which `stronger` states something."""
+    """Replace each setting for which `stronger` states something."""
     return weaker.model_copy(
         update={name: value for name, value in stronger.items() if value not in (None, "")}
     )

@@ -1,6 +1,7 @@
 """Nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import partial
 
 from pydantic import Field, StrictBool
 
@@ -42,16 +43,11 @@ class NodeStatus(Shape):
     conditions: tuple[Condition, ...] = ()
 
 
-class RawNode(Shape):
-    metadata: Metadata
-    spec: NodeSpec = NodeSpec()
-    status: NodeStatus = NodeStatus()
-
-
 def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     findings = Findings()
-    node = salvage(RawNode, raw, findings)
-    metadata, status = node.metadata, node.status
+    metadata = salvage(Metadata, raw, findings, "metadata")
+    spec = salvage(NodeSpec, raw, findings, "spec")
+    status = salvage(NodeStatus, raw, findings, "status")
     stated = status.allocatable or status.capacity
     path = "status.allocatable" if status.allocatable else "status.capacity"
     for resource, milli in stated.items():
@@ -75,25 +71,21 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
         gpu_slots=gpus.slots,
         gpu_problem=gpus.problem,
         taints=tuple(
-            Taint(key=taint.key, value=taint.value, effect=taint.effect)
-            for taint in node.spec.taints
+            Taint(key=taint.key, value=taint.value, effect=taint.effect) for taint in spec.taints
         ),
-        cordoned=node.spec.unschedulable,
+        cordoned=spec.unschedulable,
         ready=all(each.status == "True" for each in status.conditions if each.type == "Ready"),
         pool=pool_in_label(metadata.labels, findings),
         problem=findings.any_fault,
     )
-    return within_limit(slim, slim.problem, _smaller_forms)
+    return within_limit(slim, slim.problem, partial(_cuts, slim))
 
 
-def _smaller_forms(node: Node, problem: str) -> Iterator[Node]:
+def _cuts(node: Node, problem: str) -> Iterable[dict[str, object]]:
     """Labels go last: they place the node's pods in topology domains."""
-    stages: tuple[dict[str, object], ...] = (
+    return (
         {"problem": problem, "taints": ()},
         {"allocatable": main_resources(node.allocatable), "cards": (Card(),) * len(node.cards)}
         | dict.fromkeys(("dialect", "slice_milli", "partitioning")),
         {"labels": {}},
     )
-    for shed in stages:
-        node = node.model_copy(update=shed)
-        yield node

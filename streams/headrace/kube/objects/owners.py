@@ -7,17 +7,15 @@ from functools import lru_cache, partial
 from pydantic import Field, StrictBool
 
 from headrace.kube.objects import gangs
-from headrace.kube.objects.gangs import REPLICATED_JOB_LABEL, JobSpec
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
     Count,
     DatedMetadata,
+    JobMetadata,
     Name,
-    TopologyAnnotations,
-    annotated_rule,
     name_in_label,
     overruled,
-    wishes,
+    settings_of,
 )
 from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
 from headrace_schemas.groups import Gang, Owner, Workload
@@ -48,10 +46,6 @@ class OwnerKind:
     @property
     def collection(self) -> str:
         return f"{self.kind}.{self.group}"
-
-    @property
-    def resource(self) -> str:
-        return f"{self.kind.lower()}s"
 
     @property
     def from_crd(self) -> bool:
@@ -155,39 +149,30 @@ def _owner(api_version: str, kind: str, name: str, uid: str, marked: bool) -> Ow
     return Owner(collection=collection, name=name, uid=uid, makes_gangs=makes_gangs)
 
 
-class WorkloadMetadata(OwnedMetadata):
-    annotations: TopologyAnnotations | None = None
-
-
-class RawWorkload(Shape):
-    metadata: WorkloadMetadata
+class WorkloadMetadata(JobMetadata, OwnedMetadata):
+    pass
 
 
 class JobStatus(Shape):
     succeeded: Count = 0
 
 
-class RawJob(Shape):
-    spec: JobSpec = JobSpec()
-    status: JobStatus = JobStatus()
-
-
 def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(RawWorkload, raw, findings).metadata
-    wished = wishes(metadata.labels, annotated_rule(metadata.annotations, findings), findings)
+    metadata = salvage(WorkloadMetadata, raw, findings, "metadata")
+    settings = settings_of(metadata, findings)
     if kind.priority_class_label:
         own_class = name_in_label(metadata.labels, kind.priority_class_label, findings)
-        wished = overruled(wished, priority_class=own_class)
+        settings = overruled(settings, priority_class=own_class)
     is_job = kind.collection == "Job.batch"
-    part = name_in_label(metadata.labels, REPLICATED_JOB_LABEL, findings) if is_job else None
+    part = name_in_label(metadata.labels, gangs.REPLICATED_JOB_LABEL, findings) if is_job else None
     slim = Workload(
         source=kind.collection,
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
         uid=metadata.uid,
         created_ms=metadata.created_ms,
-        wishes=wished,
+        wishes=settings,
         owner=controller(metadata),
         gang=kind.gang(raw, findings) if kind.gang else None,
         transparent=kind.transparent,
@@ -196,14 +181,11 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
         part=part,
         problem=findings.any_fault,
     )
-    return within_limit(slim, slim.problem, _smaller_forms)
+    return within_limit(slim, slim.problem, lambda why: [{"problem": why, "gang": Gang()}])
 
 
 def _succeeded(raw: Raw, part: str | None) -> int | None:
     """Left out where no gang could wait for them, since each change is an event in the log."""
-    job = salvage(RawJob, raw, Findings())
-    return (job.status.succeeded or None) if part or job.spec.parallelism > 1 else None
-
-
-def _smaller_forms(workload: Workload, problem: str) -> list[Workload]:
-    return [workload.model_copy(update={"problem": problem, "gang": Gang()})]
+    if not part and salvage(gangs.JobSpec, raw, Findings(), "spec").parallelism <= 1:
+        return None
+    return salvage(JobStatus, raw, Findings(), "status").succeeded or None

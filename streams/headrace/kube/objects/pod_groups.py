@@ -1,7 +1,7 @@
 """The PodGroups of KAI-Scheduler, of scheduler-plugins (coscheduling) and of Volcano."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
 
@@ -12,14 +12,12 @@ from headrace.kube.objects.metadata import (
     MAX_LEVEL_CHARS,
     PREEMPTIBILITIES,
     Count,
-    DatedMetadata,
     Int32,
+    JobMetadata,
     Name,
-    TopologyAnnotations,
-    annotated_rule,
     epoch_ms,
     overruled,
-    wishes,
+    settings_of,
 )
 from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
 from headrace_schemas.groups import PodGroup, Subgroup, TopologyRule, Wishes
@@ -37,17 +35,9 @@ _TRANSITION_NUMBER = re.compile(r"[0-9]{1,18}")
 SubgroupName = Annotated[Name, Field(min_length=1)]
 
 
-class GroupMetadata(DatedMetadata):
-    annotations: TopologyAnnotations | None = None
-
-
 class Timestamps(Shape):
     started: AwareDatetime | None = Field(None, alias="kai.scheduler/last-start-timestamp")
     stale_since: AwareDatetime | None = Field(None, alias="kai.scheduler/stale-podgroup-timestamp")
-
-
-class StampedMetadata(Shape):
-    annotations: Timestamps = Timestamps()
 
 
 class SchedulingCondition(Shape):
@@ -63,13 +53,6 @@ class KaiStatus(Shape):
     scheduling_conditions: tuple[SchedulingCondition, ...] = ()
 
 
-class KaiHistory(Shape):
-    """What a scheduler has written on the group."""
-
-    metadata: StampedMetadata = StampedMetadata()
-    status: KaiStatus = KaiStatus()
-
-
 class TopologyConstraint(Shape):
     topology: Name = ""
     required_topology_level: str = Field("", max_length=MAX_LEVEL_CHARS)
@@ -83,8 +66,11 @@ class RawSubgroup(Shape):
     topology_constraint: TopologyConstraint = TopologyConstraint()
 
 
-class KaiSpec(Shape):
+class GroupSpec(Shape):
     min_member: Count = 1
+
+
+class KaiSpec(GroupSpec):
     queue: Name = ""
     priority_class_name: Name = ""
     preemptibility: Literal["", "preemptible", "non-preemptible"] = ""
@@ -94,35 +80,30 @@ class KaiSpec(Shape):
     sub_groups: tuple[RawSubgroup, ...] = ()
 
 
-class KaiGroup(Shape):
-    metadata: GroupMetadata
-    spec: KaiSpec = KaiSpec()
-
-
 def read_kai_group(raw: Raw) -> Reading:
     findings = Findings()
-    group = salvage(KaiGroup, raw, findings)
+    metadata = salvage(JobMetadata, raw, findings, "metadata")
+    spec = salvage(KaiSpec, raw, findings, "spec")
     # A fault in a scheduler's own notes is no reason to hold up the job.
-    history = salvage(KaiHistory, raw, Findings())
-    spec, stamps = group.spec, history.metadata.annotations
-    wished = overruled(
-        _wishes(group.metadata, findings),
+    stamps = salvage(Timestamps, raw, Findings(), "metadata.annotations")
+    conditions = salvage(KaiStatus, raw, Findings(), "status").scheduling_conditions
+    latest = max(conditions, key=lambda each: each.number, default=None)
+    settings = overruled(
+        settings_of(metadata, findings),
         queue=spec.queue,
         priority_class=spec.priority_class_name,
         preemptible=PREEMPTIBILITIES.get(spec.preemptibility),
         topology=_rule(spec.topology_constraint, "", "spec", findings),
     )
-    slim = _group(KAI, group.metadata, spec.min_member, wished).model_copy(
-        update={
-            "subgroups": _kai_subgroups(spec, findings),
-            "marks_unschedulable": spec.mark_unschedulable,
-            "gives_up": spec.scheduling_backoff != RETRIES_FOREVER
-            and _last_failed_in(history.status) == (wished.pool or DEFAULT_POOL_NAME),
-            "started_ms": epoch_ms(stamps.started),
-            "stale_since_ms": epoch_ms(stamps.stale_since),
-        }
-    )
-    return _reading(slim, findings)
+    failed_here = latest is not None and latest.node_pool == (settings.pool or DEFAULT_POOL_NAME)
+    more = {
+        "subgroups": _kai_subgroups(spec, findings),
+        "marks_unschedulable": spec.mark_unschedulable,
+        "gives_up": spec.scheduling_backoff != RETRIES_FOREVER and failed_here,
+        "started_ms": epoch_ms(stamps.started),
+        "stale_since_ms": epoch_ms(stamps.stale_since),
+    }
+    return _group(KAI, metadata, spec, settings, findings, **more)
 
 
 def _kai_subgroups(spec: KaiSpec, findings: Findings) -> tuple[Subgroup, ...]:
@@ -156,33 +137,18 @@ def _rule(
     return None
 
 
-def _last_failed_in(status: KaiStatus) -> str | None:
-    latest = max(status.scheduling_conditions, key=lambda each: each.number, default=None)
-    return latest.node_pool if latest else None
-
-
-class CoschedulingSpec(Shape):
-    min_member: Count = 1
-
-
-class CoschedulingGroup(Shape):
-    metadata: GroupMetadata
-    spec: CoschedulingSpec = CoschedulingSpec()
-
-
 def read_coscheduling_group(raw: Raw) -> Reading:
     findings = Findings()
-    group = salvage(CoschedulingGroup, raw, findings)
-    wished = _wishes(group.metadata, findings)
-    return _reading(_group(COSCHEDULING, group.metadata, group.spec.min_member, wished), findings)
+    metadata = salvage(JobMetadata, raw, findings, "metadata")
+    spec = salvage(GroupSpec, raw, findings, "spec")
+    return _group(COSCHEDULING, metadata, spec, settings_of(metadata, findings), findings)
 
 
 class NetworkTopology(Shape):
     mode: Literal["hard", "soft"] = "hard"
 
 
-class VolcanoSpec(Shape):
-    min_member: Count = 1
+class VolcanoSpec(GroupSpec):
     min_task_member: dict[SubgroupName, Count] = Field(default_factory=dict)
     queue: Name = ""
     priority_class_name: Name = ""
@@ -190,28 +156,22 @@ class VolcanoSpec(Shape):
     sub_group_policy: tuple[Shape, ...] = ()
 
 
-class VolcanoGroup(Shape):
-    metadata: GroupMetadata
-    spec: VolcanoSpec = VolcanoSpec()
-
-
 def read_volcano_group(raw: Raw) -> Reading:
     findings = Findings()
-    group = salvage(VolcanoGroup, raw, findings)
-    spec = group.spec
+    metadata = salvage(JobMetadata, raw, findings, "metadata")
+    spec = salvage(VolcanoSpec, raw, findings, "spec")
     if spec.network_topology and spec.network_topology.mode == "hard":
         findings.note_unsupported(
             "spec.networkTopology is hard, and Volcano's HyperNodes are not supported"
         )
     if spec.sub_group_policy:
         findings.note_unsupported("spec.subGroupPolicy is set, and is not supported")
-    wished = overruled(
-        _wishes(group.metadata, findings),
+    settings = overruled(
+        settings_of(metadata, findings),
         queue=None if spec.queue == VOLCANO_DEFAULT_QUEUE else spec.queue,
         priority_class=spec.priority_class_name,
     )
-    slim = _group(VOLCANO, group.metadata, spec.min_member, wished)
-    return _reading(slim.model_copy(update={"subgroups": _tasks(spec, findings)}), findings)
+    return _group(VOLCANO, metadata, spec, settings, findings, subgroups=_tasks(spec, findings))
 
 
 def _tasks(spec: VolcanoSpec, findings: Findings) -> tuple[Subgroup, ...]:
@@ -230,26 +190,23 @@ def _tasks(spec: VolcanoSpec, findings: Findings) -> tuple[Subgroup, ...]:
     return checked_subgroups(listed, "spec.minTaskMember", findings)
 
 
-def _wishes(metadata: GroupMetadata, findings: Findings) -> Wishes:
-    return wishes(metadata.labels, annotated_rule(metadata.annotations, findings), findings)
-
-
-def _group(source: str, metadata: GroupMetadata, min_member: int, wished: Wishes) -> PodGroup:
-    return PodGroup(
+def _group(
+    source: str,
+    metadata: JobMetadata,
+    spec: GroupSpec,
+    settings: Wishes,
+    findings: Findings,
+    **more: Any,
+) -> Reading:
+    slim = PodGroup(
         source=source,
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
         uid=metadata.uid,
         created_ms=metadata.created_ms,
-        wishes=wished,
-        min_member=max(min_member, 1),
+        wishes=settings,
+        min_member=max(spec.min_member, 1),
+        problem=findings.any_fault,
+        **more,
     )
-
-
-def _reading(group: PodGroup, findings: Findings) -> Reading:
-    problem = findings.any_fault
-    return within_limit(group.model_copy(update={"problem": problem}), problem, _smaller_forms)
-
-
-def _smaller_forms(group: PodGroup, problem: str) -> list[PodGroup]:
-    return [group.model_copy(update={"problem": problem, "subgroups": ()})]
+    return within_limit(slim, slim.problem, lambda why: [{"problem": why, "subgroups": ()}])

@@ -1,4 +1,4 @@
-"""Pods."""
+"""Pods, cut down to what scheduling needs. The informer runs this for every change to one."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -9,25 +9,15 @@ from headrace.kube.dialects.fractions.statuses import annotations_as_granted
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.dialects.texts import Annotations
 from headrace.kube.objects.affinity import (
-    NodeAffinity,
-    PodAffinity,
+    Affinity,
     RawToleration,
     SpreadConstraint,
-    Subject,
     node_rules,
     pod_rules,
 )
 from headrace.kube.objects.containers import SizedSpec, SizedStatus, host_ports, pod_requests
-from headrace.kube.objects.membership import MemberAnnotations, membership
-from headrace.kube.objects.metadata import (
-    DEFAULT_NAMESPACE,
-    Int32,
-    Int64,
-    Name,
-    epoch_ms,
-    in_key_order,
-)
-from headrace.kube.objects.owners import OwnedMetadata
+from headrace.kube.objects.membership import SEGMENT_ANNOTATION, PodMetadata, membership
+from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
 from headrace.kube.objects.pod_gpus import NO_GPUS, GpuPod, PodGpus, mentions_gpus, take_gpus
 from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.validation import (
@@ -39,47 +29,13 @@ from headrace.kube.objects.validation import (
     salvage,
     within_limit,
 )
-from headrace_schemas import ClaimUse, Needs, Obstacle, Pod, PodRules
+from headrace_schemas import ClaimUse, Needs, Obstacle, Pod
 from headrace_schemas.objects import Phase
 
-_SEGMENT_PLACEMENT = "kai.scheduler/segment-topology-required-placement"
 _NO_DRA = "DRA (dynamic resource allocation) is not supported"
 _NO_SEGMENTS = "segments are not supported: give a PodGroup a subgroup for each"
 
 DEFAULT_SCHEDULER = "default-scheduler"
-
-
-class UnsupportedAnnotations(Shape):
-    """Only their presence matters, so their values are neither checked nor quoted."""
-
-    segment_placement: object = Field(None, alias=_SEGMENT_PLACEMENT)
-
-
-def unsupported_feature(
-    has_resource_claims: bool, annotations: UnsupportedAnnotations | None
-) -> str | None:
-    if has_resource_claims:
-        return f"spec.resourceClaims is set, and {_NO_DRA}"
-    if annotations is not None and annotations.segment_placement not in (None, ""):
-        return f"the annotation {_SEGMENT_PLACEMENT} is set, and {_NO_SEGMENTS}"
-    return None
-
-
-class PodAnnotations(MemberAnnotations, UnsupportedAnnotations):
-    pass
-
-
-class PodMetadata(OwnedMetadata):
-    resource_version: Name = ""
-    deletion_deadline: AwareDatetime | None = Field(None, alias="deletionTimestamp")
-    deletion_grace_period_seconds: Int64 | None = None
-    annotations: PodAnnotations | None = None
-
-
-class Affinity(Shape):
-    node_affinity: NodeAffinity | None = None
-    pod_affinity: PodAffinity | None = None
-    pod_anti_affinity: PodAffinity | None = None
 
 
 class ClaimSource(Shape):
@@ -128,13 +84,8 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     pod = salvage(RawPod, raw, findings)
     metadata = pod.metadata
     # Before the needs, which take their obstacle from all that was found.
-    member = membership(
-        metadata,
-        metadata.annotations,
-        pod.spec.priority_class_name,
-        pod.spec.preemption_policy == "Never",
-        findings,
-    )
+    never_preempts = pod.spec.preemption_policy == "Never"
+    member = membership(metadata, pod.spec.priority_class_name, never_preempts, findings)
     requests, annotations = pod_requests(pod.spec, pod.status), annotations_as_granted(raw)
     gpus = NO_GPUS
     if mentions_gpus(requests, annotations):
@@ -160,7 +111,7 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
         portions=gpus.portions,
         unverified=gpus.unverified,
     )
-    return within_limit(slim, findings.malformed, _smaller_forms)
+    return within_limit(slim, findings.malformed, lambda why: _cuts(slim.needs, why))
 
 
 def _gpu_pod(raw: Raw, pod: RawPod, annotations: Annotations, agents: AgentSettings) -> GpuPod:
@@ -187,16 +138,22 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
     metadata, spec = pod.metadata, pod.spec
     if not spec.containers:
         findings.note_malformed("spec.containers is missing or empty")
-    feature = unsupported_feature(bool(spec.resource_claims), metadata.annotations)
-    if feature:
-        findings.note_unsupported(feature)
+    if spec.resource_claims:
+        findings.note_unsupported(f"spec.resourceClaims is set, and {_NO_DRA}")
+    if metadata.annotations and metadata.annotations.segment_placement not in (None, ""):
+        findings.note_unsupported(f"the annotation {SEGMENT_ANNOTATION} is set, and {_NO_SEGMENTS}")
     if requests.pop("pods", 0):
         findings.note_malformed("resources.requests.pods is set, but only nodes have that resource")
     sidecars = [container for container in spec.init_containers if container.is_sidecar]
     on_nodes = node_rules(
         spec.node_selector, spec.affinity.node_affinity, spec.tolerations, findings
     )
-    on_pods = _pod_rules(pod, findings)
+    on_pods = pod_rules(spec.affinity, spec.topology_spread_constraints, metadata, findings)
+    obstacle = None
+    if detail := findings.any_fault:
+        obstacle = Obstacle(
+            reason="Malformed" if findings.malformed else "Unsupported", detail=detail
+        )
     return Needs(
         requests=amounts(requests),
         gpus=gpus.request,
@@ -206,22 +163,7 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
         host_ports=host_ports((*sidecars, *spec.containers), spec.host_network) or None,
         claims=_claims(metadata.name, spec.volumes) or None,
         gates=tuple([gate.name for gate in spec.scheduling_gates]) or None,
-        obstacle=_obstacle(findings),
-    )
-
-
-def _pod_rules(pod: RawPod, findings: Findings) -> PodRules | None:
-    metadata, affinity = pod.metadata, pod.spec.affinity
-    constraints = pod.spec.topology_spread_constraints
-    if not (affinity.pod_affinity or affinity.pod_anti_affinity or constraints):
-        return None
-    subject = Subject(
-        namespace=metadata.namespace or DEFAULT_NAMESPACE,
-        labels=metadata.labels,
-        stored=bool(metadata.resource_version),
-    )
-    return pod_rules(
-        affinity.pod_affinity, affinity.pod_anti_affinity, constraints, subject, findings
+        obstacle=obstacle,
     )
 
 
@@ -235,31 +177,18 @@ def _claims(pod_name: str, volumes: tuple[PodVolume, ...]) -> tuple[ClaimUse, ..
     return tuple(dict.fromkeys(uses))
 
 
-def _obstacle(findings: Findings) -> Obstacle | None:
-    if findings.malformed:
-        return Obstacle(reason="Malformed", detail=findings.malformed)
-    if findings.unsupported:
-        return Obstacle(reason="Unsupported", detail=findings.unsupported)
-    return None
-
-
-def _smaller_forms(pod: Pod, problem: str) -> Iterator[Pod]:
-    """Shed first what matters only to this pod, and last the room that it holds."""
-    obstacle = Obstacle(reason="Malformed", detail=problem)
-    needs = pod.needs
+def _cuts(needs: Needs, problem: str) -> Iterator[dict[str, object]]:
+    """First what matters only to this pod, and last the resources that it holds."""
     gpus = needs.gpus and needs.gpus.model_copy(update={"rules": None})
     requests = main_resources(needs.requests)
     slices = tuple(each for each in needs.slices or () if each.resource in requests) or None
-    stages: tuple[tuple[dict[str, object], dict[str, object]], ...] = (
-        (
-            {},
-            {"obstacle": obstacle, "node_rules": None, "claims": None, "gates": None, "gpus": gpus},
-        ),
-        ({}, {"pod_rules": None}),
-        ({"labels": {}}, {}),
-        ({"portions": None}, {"host_ports": None, "requests": requests, "slices": slices}),
+    own = {"node_rules": None, "claims": None, "gates": None, "gpus": gpus}
+    needs = needs.model_copy(
+        update=own | {"obstacle": Obstacle(reason="Malformed", detail=problem)}
     )
-    for of_pod, of_needs in stages:
-        needs = needs.model_copy(update=of_needs)
-        pod = pod.model_copy(update=of_pod | {"needs": needs})
-        yield pod
+    yield {"needs": needs}
+    needs = needs.model_copy(update={"pod_rules": None})
+    yield {"needs": needs}
+    yield {"labels": {}}
+    needs = needs.model_copy(update={"host_ports": None, "requests": requests, "slices": slices})
+    yield {"needs": needs, "portions": None}

@@ -1,4 +1,8 @@
-"""Kubernetes quantities and Go durations, read exactly."""
+"""Kubernetes quantities and Go durations, read exactly.
+
+`kubernetes.utils.parse_quantity` takes "1K", "1_0" and "NaN", which the API server refuses, and
+rounds to 28 digits. Its `parse_duration` refuses "1.5s", and durationpy takes "1d".
+"""
 
 import math
 import re

@@ -76,15 +76,10 @@ class QueueSpec(Shape):
     reclaim_min_runtime: DurationMs | None = None
 
 
-class RawQueue(Shape):
-    metadata: DatedMetadata
-    spec: QueueSpec = QueueSpec()
-
-
 def read_queue(raw: Raw) -> Reading:
     findings = Findings()
-    queue = salvage(RawQueue, raw, findings)
-    metadata, spec = queue.metadata, queue.spec
+    metadata = salvage(DatedMetadata, raw, findings, "metadata")
+    spec = salvage(QueueSpec, raw, findings, "spec")
     slim = Queue(
         name=metadata.name,
         uid=metadata.uid,
@@ -100,7 +95,7 @@ def read_queue(raw: Raw) -> Reading:
         pool=pool_in_label(metadata.labels, findings),
         problem=findings.any_fault,
     )
-    return within_limit(slim, slim.problem, _smaller_queues)
+    return within_limit(slim, slim.problem, lambda _: [{"display_name": None}])
 
 
 def _allowance(raw: RawAllowance, scale: int, unnamed: Allowance) -> Allowance:
@@ -116,10 +111,6 @@ def _allowance(raw: RawAllowance, scale: int, unnamed: Allowance) -> Allowance:
 
 def _scaled(bound: Fraction, scale: int) -> int:
     return UNLIMITED if bound == UNLIMITED else min(round(bound * scale), MAX_AMOUNT)
-
-
-def _smaller_queues(queue: Queue, _problem: str) -> list[Queue]:
-    return [queue.model_copy(update={"display_name": None})]
 
 
 class RawPriorityClass(Shape):
@@ -150,43 +141,26 @@ class TopologySpec(Shape):
     levels: tuple[Level, ...] = ()
 
 
-class RawTopology(Shape):
-    metadata: Metadata
-    spec: TopologySpec = TopologySpec()
-
-
 def read_topology(raw: Raw) -> Reading:
     """An unreadable topology has no levels, so no job is placed by a part of it."""
     findings = Findings()
-    topology = salvage(RawTopology, raw, findings)
-    levels = tuple(level.node_label for level in topology.spec.levels)
+    metadata = salvage(Metadata, raw, findings, "metadata")
+    levels = tuple(each.node_label for each in salvage(TopologySpec, raw, findings, "spec").levels)
     if not levels:
         findings.note_malformed("spec.levels is missing or empty")
     elif len(set(levels)) < len(levels):
         findings.note_malformed("spec.levels names a node label twice")
     slim = Topology(
-        name=topology.metadata.name,
-        uid=topology.metadata.uid,
-        levels=() if findings.any_fault else levels,
+        name=metadata.name, uid=metadata.uid, levels=() if findings.any_fault else levels
     )
-    return within_limit(slim, findings.any_fault, _smaller_topologies)
-
-
-def _smaller_topologies(topology: Topology, _problem: str) -> list[Topology]:
-    return [topology.model_copy(update={"levels": ()})]
-
-
-class RawNamespace(Shape):
-    metadata: Metadata
+    return within_limit(slim, findings.any_fault, lambda _: [{"levels": ()}])
 
 
 def read_namespace(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(RawNamespace, raw, findings).metadata
-    labels = in_key_order(metadata.labels | {NAME_LABEL: metadata.name})
-    slim = Namespace(name=metadata.name, uid=metadata.uid, labels=labels)
-    return within_limit(slim, findings.any_fault, _smaller_namespaces)
-
-
-def _smaller_namespaces(namespace: Namespace, _problem: str) -> list[Namespace]:
-    return [namespace.model_copy(update={"labels": {NAME_LABEL: namespace.name}})]
+    metadata = salvage(Metadata, raw, findings, "metadata")
+    own = {NAME_LABEL: metadata.name}
+    slim = Namespace(
+        name=metadata.name, uid=metadata.uid, labels=in_key_order(metadata.labels | own)
+    )
+    return within_limit(slim, findings.any_fault, lambda _: [{"labels": own}])

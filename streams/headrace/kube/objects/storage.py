@@ -70,12 +70,6 @@ class ClaimSpec(StorageSpec):
     volume_name: Name = ""
 
 
-class RawClaim(Shape):
-    metadata: StorageMetadata
-    spec: ClaimSpec = ClaimSpec()
-    status: StorageStatus = StorageStatus()
-
-
 class ClaimReference(Shape):
     namespace: Name = ""
     name: Name = ""
@@ -90,12 +84,6 @@ class VolumeSpec(StorageSpec):
     capacity: ResourceList = Field(default_factory=dict)
     claim_ref: ClaimReference | None = None
     node_affinity: VolumeAffinity = VolumeAffinity()
-
-
-class RawVolume(Shape):
-    metadata: StorageMetadata
-    spec: VolumeSpec = VolumeSpec()
-    status: StorageStatus = StorageStatus()
 
 
 class TopologyExpression(Shape):
@@ -116,8 +104,9 @@ class RawClass(Shape):
 
 def read_claim(raw: Raw) -> Reading:
     findings = Findings()
-    claim = salvage(RawClaim, raw, findings)
-    metadata, spec = claim.metadata, claim.spec
+    metadata = salvage(StorageMetadata, raw, findings, "metadata")
+    spec = salvage(ClaimSpec, raw, findings, "spec")
+    phase = salvage(StorageStatus, raw, findings, "status").phase
     selector = label_selector(spec.selector, "spec.selector", findings)
     controllers = (owner.uid for owner in metadata.owner_references if owner.controller)
     slim = VolumeClaim(
@@ -132,24 +121,22 @@ def read_claim(raw: Raw) -> Reading:
         selector=selector or (),
         volume=spec.volume_name or None,
         bound=bool(spec.volume_name) and metadata.annotations.bind_completed is not None,
-        lost=claim.status.phase == "Lost",
+        lost=phase == "Lost",
         terminating=bool(metadata.deletion_timestamp),
         selected_node=metadata.annotations.selected_node or None,
         owner_uid=next(controllers, None),
         problem=findings.any_fault,
     )
-    return within_limit(slim, slim.problem, _smaller_claims)
-
-
-def _smaller_claims(claim: VolumeClaim, problem: str) -> list[VolumeClaim]:
-    return [claim.model_copy(update={"problem": problem, "selector": (), "access_modes": ()})]
+    cut = {"selector": (), "access_modes": ()}
+    return within_limit(slim, slim.problem, lambda why: [{**cut, "problem": why}])
 
 
 def read_volume(raw: Raw) -> Reading:
     findings = Findings()
-    volume = salvage(RawVolume, raw, findings)
-    metadata, spec, claim = volume.metadata, volume.spec, volume.spec.claim_ref
-    affinity = _volume_affinity(spec.node_affinity, findings)
+    metadata = salvage(StorageMetadata, raw, findings, "metadata")
+    spec = salvage(VolumeSpec, raw, findings, "spec")
+    phase = salvage(StorageStatus, raw, findings, "status").phase
+    claim, affinity = spec.claim_ref, _volume_affinity(spec.node_affinity, findings)
     problem = findings.any_fault
     slim = Volume(
         name=metadata.name,
@@ -161,13 +148,14 @@ def read_volume(raw: Raw) -> Reading:
         access_modes=tuple(sorted(set(spec.access_modes))),
         volume_mode=spec.volume_mode,
         affinity=() if problem else affinity,
-        zones=zone_selectors(metadata.labels),
-        available=not problem and volume.status.phase == "Available",
+        zones=_zone_selectors(metadata.labels),
+        available=not problem and phase == "Available",
         terminating=bool(metadata.deletion_timestamp),
         claim=f"{claim.namespace}/{claim.name}" if claim else None,
         claim_uid=claim.uid if claim and claim.uid else None,
     )
-    return within_limit(slim, problem, _smaller_volumes)
+    unusable = {"affinity": (), "available": False, "labels": {}, "zones": (), "access_modes": ()}
+    return within_limit(slim, problem, lambda _: [unusable])
 
 
 def _volume_affinity(raw: VolumeAffinity, findings: Findings) -> NodeSelector | None:
@@ -176,11 +164,6 @@ def _volume_affinity(raw: VolumeAffinity, findings: Findings) -> NodeSelector | 
     terms = node_selector(raw.required, "spec.nodeAffinity.required", findings)
     # kube-scheduler tries these on a nameless node, for which every matchFields passes.
     return tuple(NodeTerm(labels=term.labels) for term in terms)
-
-
-def _smaller_volumes(volume: Volume, _problem: str) -> list[Volume]:
-    unusable = {"affinity": (), "available": False, "labels": {}, "zones": (), "access_modes": ()}
-    return [volume.model_copy(update=unusable)]
 
 
 def _class_name(metadata: StorageMetadata, spec: StorageSpec) -> str:
@@ -199,7 +182,7 @@ def read_class(raw: Raw) -> Reading:
         provisions=not problem and storage_class.provisioner not in ("", NO_PROVISIONER),
         topologies=() if problem else _topologies(storage_class.allowed_topologies),
     )
-    return within_limit(slim, problem, _smaller_classes)
+    return within_limit(slim, problem, lambda _: [{"provisions": False, "topologies": ()}])
 
 
 def _topologies(terms: tuple[TopologyTerm, ...]) -> NodeSelector | None:
@@ -217,11 +200,7 @@ def _topologies(terms: tuple[TopologyTerm, ...]) -> NodeSelector | None:
     )
 
 
-def _smaller_classes(storage_class: StorageClass, _problem: str) -> list[StorageClass]:
-    return [storage_class.model_copy(update={"provisions": False, "topologies": ()})]
-
-
-def zone_selectors(volume_labels: dict[str, str]) -> tuple[NodeSelector, ...]:
+def _zone_selectors(volume_labels: dict[str, str]) -> tuple[NodeSelector, ...]:
     selectors = []
     for key in _TOPOLOGY_LABELS:
         places = {place.strip() for place in volume_labels.get(key, "").split(_LIST_SEPARATOR)}

@@ -1,7 +1,7 @@
-"""Validation that keeps whatever is readable and says what is not."""
+"""Validation that keeps whatever is readable and says what is not, and the limit on size."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from headrace_schemas.objects import AnyObject
 
 MAX_OBJECT_BYTES = 256 * 1024
 MAX_NAME_CHARS = 253
+MAX_KEPT_RESOURCES = 64
 MAX_QUOTED_CHARS = 80
 MAX_QUOTED_BITS = 256
 
@@ -20,7 +21,7 @@ Raw = dict[str, Any]
 FieldPath = tuple[Any, ...]
 
 _REMOVED = object()
-_EXPECTATIONS = {
+EXPECTATIONS = {
     "model_type": "should be a mapping",
     "dict_type": "should be a mapping",
     "tuple_type": "should be a list",
@@ -30,11 +31,7 @@ _EXPECTATIONS = {
     "string_unicode": "should be valid Unicode",
 }
 
-MAX_KEPT_RESOURCES = 64
-
 _BASIC_RESOURCES = ("cpu", "memory", "ephemeral-storage", "pods")
-
-ObjectT = TypeVar("ObjectT", bound=AnyObject)
 
 
 class Shape(BaseModel):
@@ -47,6 +44,12 @@ class Shape(BaseModel):
 
 
 ShapeT = TypeVar("ShapeT", bound=Shape)
+
+
+class Reading(NamedTuple):
+    object: AnyObject
+    problem: str | None
+    """What was unreadable, in one line. `object` is then in its safest form."""
 
 
 @dataclass(slots=True)
@@ -68,37 +71,68 @@ class Findings:
         return self.malformed or self.unsupported
 
 
-def salvage(shape: type[ShapeT], raw: Raw, findings: Findings) -> ShapeT:
-    """Validate `raw`, leaving out the smallest parts that fail. `raw` is not changed.
+def salvage(shape: type[ShapeT], raw: Raw, findings: Findings, at: str = "") -> ShapeT:
+    """Validate `raw`, or its mapping `at` a dotted path, leaving out the smallest parts that fail.
 
     Raises `ValidationError` only if a part that the whole cannot do without is unreadable.
     """
+    above: FieldPath = ()
+    for key in at.split(".") if at else ():
+        above, part = (*above, key), raw.get(key)
+        if not isinstance(part, dict | None):
+            findings.note_malformed(
+                describe(ErrorDetails(type="dict_type", loc=above, msg="", input=part))
+            )
+        raw = part if isinstance(part, dict) else {}
     while True:
         try:
             valid: ShapeT = shape.__pydantic_validator__.validate_python(raw)
+            return valid
         except ValidationError as failure:
-            repairs = dict(_repair(error, findings) for error in failure.errors(include_url=False))
+            errors = failure.errors(include_url=False)
+            repairs = dict(_repair(error, above, findings) for error in errors)
             if () in repairs:
                 raise
             raw = _repaired(raw, repairs.items())
-        else:
-            return valid
 
 
-def _repair(error: ErrorDetails, findings: Findings) -> tuple[FieldPath, object]:
-    """Return where to mend the object and what to put there."""
+def within_limit(
+    slim: AnyObject, problem: str | None, cuts: Callable[[str], Iterable[Mapping[str, object]]]
+) -> Reading:
+    """While one record could not carry `slim`, make the next of `cuts`, which is told why."""
+    size = len(slim.encode())
+    if size <= MAX_OBJECT_BYTES:
+        return Reading(slim, problem)
+    problem = (
+        f"its scheduling fields take {size:,} bytes, over the limit of "
+        f"{MAX_OBJECT_BYTES // 1024} KiB"
+    )
+    for changes in cuts(problem):
+        slim = slim.model_copy(update=changes)
+        if len(slim.encode()) <= MAX_OBJECT_BYTES:
+            break
+    return Reading(slim, problem)
+
+
+def main_resources(resources: dict[str, int]) -> dict[str, int]:
+    """Cut a list of resources down to a bounded size, keeping the basic ones."""
+    names = [name for name in resources if len(name) <= MAX_NAME_CHARS]
+    names.sort(key=lambda name: name not in _BASIC_RESOURCES)
+    return {name: resources[name] for name in sorted(names[:MAX_KEPT_RESOURCES])}
+
+
+def _repair(error: ErrorDetails, above: FieldPath, findings: Findings) -> tuple[FieldPath, object]:
+    """Return where to repair the object and what to put there."""
     path, value = error["loc"], error["input"]
-    if error["type"] == "missing":
-        findings.note_malformed(describe(error))
-        return path[:-1], _REMOVED
-    if path[-1:] == ("[key]",):
-        findings.note_malformed(describe(error))
-        return (*path[:-2], value), _REMOVED
-    if value is None:
+    is_key = path[-1:] == ("[key]",)
+    if value is None and not is_key:
         # Kubernetes reads a null as the zero value of the field's type.
         return path, "" if error["type"] == "string_type" else _REMOVED
+    error["loc"] = above + path
     findings.note_malformed(describe(error))
-    return path, _REMOVED
+    if error["type"] == "missing":
+        return path[:-1], _REMOVED
+    return (*path[:-2], value) if is_key else path, _REMOVED
 
 
 def describe(error: ErrorDetails) -> str:
@@ -113,7 +147,7 @@ def describe(error: ErrorDetails) -> str:
 
 def _complaint(error: ErrorDetails) -> str:
     value = error["input"]
-    expectation = _EXPECTATIONS.get(error["type"]) or error["msg"]
+    expectation = EXPECTATIONS.get(error["type"]) or error["msg"]
     for preamble in ("Value error, ", "Input ", "String ", "Tuple ", "List ", "Dictionary "):
         expectation = expectation.removeprefix(preamble)
     if error["type"] == "string_type" and isinstance(value, int | float):
@@ -143,47 +177,16 @@ def spell_path(path: FieldPath) -> str:
 
 
 def _repaired(value: Any, repairs: Iterable[tuple[FieldPath, object]]) -> Any:
-    """Copy `value` along the paths to be mended, and share the rest."""
+    """Copy `value` along the paths to be repaired, and share the rest."""
     below: dict[Any, list[tuple[FieldPath, object]]] = {}
     for path, replacement in repairs:
         if not path:
             return replacement
         below.setdefault(path[0], []).append((path[1:], replacement))
     children = value.items() if isinstance(value, dict) else enumerate(value)
-    mended = (
+    repaired = (
         (step, _repaired(child, below[step]) if step in below else child)
         for step, child in children
     )
-    kept = {step: child for step, child in mended if child is not _REMOVED}
+    kept = {step: child for step, child in repaired if child is not _REMOVED}
     return kept if isinstance(value, dict) else list(kept.values())
-
-
-class Reading(NamedTuple):
-    object: AnyObject
-    problem: str | None
-    """What was unreadable, in one line. `object` is then in its safest form."""
-
-
-def within_limit(
-    slim: ObjectT, problem: str | None, smaller_forms: Callable[[ObjectT, str], Iterable[ObjectT]]
-) -> Reading:
-    """Return `slim` or, if one record could not carry it, the first smaller form that fits."""
-    size = len(slim.encode())
-    if size <= MAX_OBJECT_BYTES:
-        return Reading(slim, problem)
-    problem = (
-        f"its scheduling fields take {size:,} bytes, over the limit of "
-        f"{MAX_OBJECT_BYTES // 1024} KiB"
-    )
-    for form in smaller_forms(slim, problem):
-        slim = form
-        if len(slim.encode()) <= MAX_OBJECT_BYTES:
-            break
-    return Reading(slim, problem)
-
-
-def main_resources(resources: dict[str, int]) -> dict[str, int]:
-    """Cut a list of resources down to a bounded size, keeping the basic ones."""
-    names = [name for name in resources if len(name) <= MAX_NAME_CHARS]
-    names.sort(key=lambda name: name not in _BASIC_RESOURCES)
-    return {name: resources[name] for name in sorted(names[:MAX_KEPT_RESOURCES])}
