@@ -17,9 +17,7 @@ from headrace.core.projections.eviction_loops import LoopRecord
 from headrace.core.projections.grouping import Source
 from headrace.core.projections.job_spec import JobSpec
 from headrace.core.projections.jobs import Job, Progress
-from headrace.core.projections.value.learner import Learner
-from headrace.core.projections.value.lesson import Lesson
-from headrace.core.projections.value.workload_mix import Mix
+from headrace.core.projections.value.learner import Learner, Mix, ValueModel
 from headrace.core.state import ClusterState
 from headrace_schemas.base import Model
 from headrace_schemas.commands import BindPod, EvictPod
@@ -82,9 +80,9 @@ class SavedHistory(Saved):
 
 class SavedLearner(Saved):
     mix: Mix
-    lesson: Lesson
+    model: ValueModel = _stored_as("lesson", "model")
     capacity_milli: int
-    news: int
+    events: int = _stored_as("news", "events")
 
 
 class SavedNode(Saved):

@@ -7,15 +7,15 @@ import pytest
 
 from headrace.core.engine.placement.value_scores import losses
 from headrace.core.ledger.nodes import View
-from headrace.core.projections.value import node_values, workload_mix
-from headrace.core.projections.value.fixed_point import ONE, STEPS_PER_DOUBLING, logarithm, power
+from headrace.core.projections.value import learner, node_values
+from headrace.core.projections.value.card_prices import ONE, STEPS_PER_DOUBLING, logarithm, power
 from headrace_schemas import Needs, NodeRules, Policy, PolicyChanged, Requirement
 from tests.core.devices import gear
 from tests.core.fold.stories import cluster, node, pod
 
 
 def seen(count, name="seen", **fields):
-    """Pods that teach the mix, and hold no room."""
+    """Pods that count in the mix, and hold no room."""
     return [pod(f"{name}-{number}", phase="Succeeded", **fields) for number in range(count)]
 
 
@@ -125,7 +125,7 @@ def varied(count):
     ]
 
 
-def test_lessons_are_the_same_on_every_machine_however_events_are_batched():
+def test_the_model_is_the_same_on_every_machine_however_events_are_batched():
     nodes = [node("n1", 8, labels={"model": "m0"}), node("n2", 4)]
     at_once, singly = (cluster(*nodes, placement="value") for _ in range(2))
 
@@ -133,10 +133,10 @@ def test_lessons_are_the_same_on_every_machine_however_events_are_batched():
     for each in varied(40):
         singly.create([each])
 
-    lesson = repr(at_once.state.learner.lesson)
-    assert lesson == repr(singly.state.learner.lesson)
-    # Logs hold digests of lessons, so a change here is a change of their format.
-    assert sha256(lesson.encode()).hexdigest()[:16] == "fba6945355ed583d"
+    model = at_once.state.learner.model
+    assert model.text() == singly.state.learner.model.text()
+    # Level 1 logs hold digests of this text, so a change here is a change of their format.
+    assert sha256(model.text().encode()).hexdigest()[:16] == "fba6945355ed583d"
 
 
 def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
@@ -152,7 +152,7 @@ def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
 
     def computed(few_nodes):
         monkeypatch.setattr(node_values, "FEW_NODES", few_nodes)
-        state.learner._appraiser = None
+        state.columns.cached.clear()
         return [losses(state, shape, View.NOW).tolist() for shape in shapes]
 
     at_once = computed(0)
@@ -161,19 +161,19 @@ def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
 
 
 def test_what_is_learned_stays_bounded_and_fades(monkeypatch):
-    monkeypatch.setattr(workload_mix, "MEMORY_PODS", 16)
+    monkeypatch.setattr(learner, "HALF_LIFE_PODS", 16)
     sim = cluster(node("n1", 8), pod("early", milli=995), *varied(600))
 
     sim.publish([PolicyChanged(policy=Policy(placement="value"))])
 
     learned = sim.state.learner.mix
     assert learned.pods < 16
-    assert len(learned.rules) <= workload_mix.MAX_RULES
-    assert len(learned.large) <= workload_mix.MAX_LARGE_SHAPES
+    assert len(learned.rules) <= learner.MAX_RULES
+    assert len(learned.large) <= learner.MAX_LARGE_SHAPES
     assert 0 < len(learned.shares) < 50
 
 
-def test_absurd_requests_teach_without_harm():
+def test_absurd_requests_are_counted_without_harm():
     absurd = [
         *seen(4, cpu=2**62 - 1),
         *seen(4, "wide", gpus=1024, cpu=2**62 - 1),

@@ -16,7 +16,6 @@ NOT_KEPT = {
     "ClusterState": {"revision", "columns", "shapes", "memberships"},
     "Allocations": {"rows", "changed_nodes", "node_revision", "_spare_rows"},
     "QuotaCharges": {"revision", "_estimates"},
-    "Learner": {"_appraiser"},
     "NodeState": {"row", "available_in"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))

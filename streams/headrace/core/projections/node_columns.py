@@ -22,7 +22,7 @@ Compute = Callable[[list[int]], ArrayLike]
 
 class Columns:
     def __init__(self, allocations: Allocations, policy: Policy) -> None:
-        self._allocations, self.nodes, self.policy = allocations, allocations.rows, policy
+        self.allocations, self.nodes, self.policy = allocations, allocations.rows, policy
         self.changed_nodes = allocations.changed_nodes
         self.tree: QueueTree | None = None
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
@@ -34,14 +34,14 @@ class Columns:
 
     @property
     def facts(self) -> NodeFacts:
-        if self._facts_revision != self._allocations.node_revision:
+        if self._facts_revision != self.allocations.node_revision:
             self._facts = NodeFacts([node.object for node in self.nodes])
-            self._facts_revision = self._allocations.node_revision
+            self._facts_revision = self.allocations.node_revision
         return self._facts
 
     @property
     def has_only_plain_cards(self) -> bool:
-        return not (self._allocations.charges.has_dialects or self.facts.has_gpu_problems)
+        return not (self.allocations.charges.has_dialects or self.facts.has_gpu_problems)
 
     def keep(self, name: Hashable, entry: object) -> None:
         self.cached[name] = entry
@@ -75,7 +75,7 @@ class Columns:
     def free_in_all(self, view: View) -> Resources:
         """Summed over the nodes, each counting for no more than would keep the sum in range."""
         each = (self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view))
-        most = np.iinfo(np.int64).max // len(self._allocations.rows)
+        most = np.iinfo(np.int64).max // len(self.allocations.rows)
         return resources_of(int(np.minimum(column, most).sum()) for column in each)
 
     def has_cards(self) -> NDArray[np.bool_]:

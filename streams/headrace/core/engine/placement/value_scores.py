@@ -4,7 +4,7 @@ from headrace.core.ledger.devices.allocation import DeviceAllocation, allocation
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.node_filters import Ints
-from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED
+from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED, NodeValues
 from headrace.core.state import ClusterState
 
 
@@ -12,7 +12,7 @@ def losses(state: ClusterState, shape: Shape, view: View) -> Ints | None:
     """A ranking of the nodes that fit, or None where an agent's order, or the pod's own, holds."""
     if state.learner is None or shape.dialect or shape.slices or shape.card_rules.node_order:
         return None
-    return state.learner.appraiser(state.allocations, state.columns).losses(shape, view)
+    return NodeValues.of(state.learner.model, state.columns).losses(shape, view)
 
 
 def best_card(

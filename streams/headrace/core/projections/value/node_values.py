@@ -1,24 +1,29 @@
-"""What each node's free resources are worth, and how much of that a pod would take."""
+"""What each node's free resources are worth to later pods, and how much of that a pod takes."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import isqrt
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Ints, NodeFacts
-from headrace.core.projections.value.fixed_point import CARD_WORTH
-from headrace.core.projections.value.lesson import (
+from headrace.core.projections.node_filters import Ints
+from headrace.core.projections.value.card_prices import (
+    CARD_WORTH,
+    MILLI_PER_LEVEL,
+    remainder_worths,
+)
+from headrace.core.projections.value.learner import (
     MAX_SURCHARGE,
-    Lesson,
+    PARTS,
+    STEPS,
+    ValueModel,
     has_plain_cards,
-    is_plain,
     shape_of,
 )
-from headrace.core.projections.value.remainders import MILLI_PER_LEVEL, remainder_worths
-from headrace.core.projections.value.stranding import PARTS, STEPS
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
 
 # Below a loss comes what is free on the card that it is for, so the fuller card wins a tie.
@@ -27,79 +32,29 @@ UNVALUED = 1 << 62
 # Up to this many nodes, numpy's cost for each call outweighs its speed.
 FEW_NODES = 40
 
-
-class Worths:
-    def __init__(self, lesson: Lesson) -> None:
-        self._lesson = lesson
-        worths = remainder_worths(lesson.prices)
-        levels = np.arange(WHOLE_CARD_MILLI + 1) // MILLI_PER_LEVEL
-        self.card: Ints = np.array(worths)[levels]
-        """By the thousandths that are free, as is `appetite`."""
-        # By the square root, since half a card takes more than half the CPU of a whole one.
-        appetites = [(isqrt(4 * PARTS**2 * each // CARD_WORTH) + 1) // 2 for each in worths]
-        self.appetite: Ints = np.array(appetites)[levels]
-
-        self._most_appetite = lesson.widest * PARTS
-        squares = lesson.draining * np.arange(self._most_appetite + 1) ** 2 // PARTS**2
-        draining = np.outer(squares, range(STEPS)) // STEPS
-        # Both go by appetite, and by the steps that are left.
-        self._with_cpu: Ints = draining - lesson.cpu.losses(lesson.widest)
-        self._with_memory: Ints = -lesson.memory.losses(lesson.widest)
-
-        # A set of large shapes is a number with a bit for each.
-        self._by_cards = np.zeros(MAX_CARDS_PER_NODE + 1, np.int64)
-        self._by_cpu, self._by_memory = np.zeros((2, STEPS), np.int64)
-        self._of_set = np.zeros(1, np.int64)
-        for bit, (key, worth) in enumerate(lesson.large.items()):
-            shape = shape_of(key)
-            self._by_cards[shape.card_count :] |= 1 << bit
-            self._by_cpu[shape.bulk[1] // lesson.cpu.step :] |= 1 << bit
-            self._by_memory[shape.bulk[2] // lesson.memory.step :] |= 1 << bit
-            self._of_set = np.concatenate([self._of_set, self._of_set + worth])
-
-    def demand_for(self, facts: NodeFacts) -> Ints:
-        """For each node, the set of large shapes that it welcomes, and its surcharge."""
-        welcome, surcharge = np.zeros((2, len(facts.name_rank)), np.int64)
-        for bit, key in enumerate(self._lesson.large):
-            welcome[facts.admission(shape_of(key)).passes] |= 1 << bit
-        for key, amount in self._lesson.surcharges.items():
-            surcharge[facts.admission(shape_of(key)).passes] += amount
-        return np.column_stack([welcome, np.minimum(surcharge, MAX_SURCHARGE)])
-
-    def of_nodes(self, cpu: Ints, memory: Ints, idle: Ints, appetite: Ints, welcome: Ints) -> Ints:
-        """Beyond that of their cards, each taken alone. All figures are of what is free."""
-        cpu = np.minimum(cpu // self._lesson.cpu.step, STEPS - 1)
-        memory = np.minimum(memory // self._lesson.memory.step, STEPS - 1)
-        appetite = np.minimum(appetite, self._most_appetite)
-        hosted = welcome & self._by_cpu[cpu] & self._by_memory[memory] & self._by_cards[idle]
-        fed = self._with_cpu[appetite, cpu] + self._with_memory[appetite, memory]
-        return np.asarray(self._of_set[hosted] + fed)
-
-    def of_node(self, cpu: int, memory: int, idle: int, appetite: int, welcome: int) -> int:
-        cpu = min(cpu // self._lesson.cpu.step, STEPS - 1)
-        memory = min(memory // self._lesson.memory.step, STEPS - 1)
-        appetite = min(appetite, self._most_appetite)
-        welcome &= self._by_cards.item(idle)
-        hosted = welcome and welcome & self._by_cpu.item(cpu) & self._by_memory.item(memory)
-        fed = self._with_cpu.item(appetite, cpu) + self._with_memory.item(appetite, memory)
-        return self._of_set.item(hosted) + fed
+Figure = Any
+"""One node's integer, or a column of many nodes'."""
 
 
-def cards_lost(loss: int) -> float:
-    """For people."""
-    return (loss >> CARD_BITS) / CARD_WORTH
+class NodeValues:
+    """A cache. Every result follows from the model and from the node in question."""
 
+    def __init__(self, model: ValueModel, columns: Columns) -> None:
+        self._model, self._columns = model, columns
+        # So that the results go when the model does.
+        self._own = Columns(columns.allocations, columns.policy)
+        tables = _tables(model)
+        self._of_columns = _ValueFunction(model, tables, np.minimum)
+        self._of_node = _ValueFunction(model, _Tables(*(each.data for each in tables)), min)
+        self._unfilled: list[int] = tables.unfilled.tolist()
+        self._demand_mark = -1
 
-class Appraiser:
-    """A cache. Every result follows from the lesson and from the node in question.
-
-    It keeps its results in columns of its `own`, so that they go when the lesson does.
-    """
-
-    def __init__(self, lesson: Lesson, columns: Columns, own: Columns) -> None:
-        self.columns, self._own, self._worths = columns, own, Worths(lesson)
-        self._appetites: list[int] = self._worths.appetite.tolist()
-        self._demand: tuple[NodeFacts, Ints] | None = None
+    @classmethod
+    def of(cls, model: ValueModel, columns: Columns) -> "NodeValues":
+        known: NodeValues | None = columns.cached.pop(cls, None)
+        found = known if known and known._model is model else cls(model, columns)
+        columns.keep(cls, found)
+        return found
 
     def losses(self, shape: Shape, view: View) -> Ints:
         """`UNVALUED` where it lacks CPU, memory or plain cards.
@@ -110,88 +65,155 @@ class Appraiser:
         return self._own.column(name, partial(self._compute, shape, view))
 
     def _compute(self, shape: Shape, view: View, rows: list[int]) -> Ints | list[int]:
-        facts, nodes = self.columns.facts, self.columns.nodes
-        if self._demand is None or self._demand[0] is not facts:
-            self._demand = facts, self._worths.demand_for(facts)
-        changed = np.array(rows)
-        demand = self._demand[1][changed]
+        if self._demand_mark != (mark := self._columns.allocations.node_revision):
+            self._demand, self._demand_mark = self._demand_by_node(), mark
+        demand, nodes = self._demand[rows], self._columns.nodes
         if len(rows) > FEW_NODES:
-            return self._many(shape, view, changed, demand)
+            return self._many(shape, view, np.array(rows), demand)
         pairs = zip(rows, demand.tolist(), strict=True)
-        return [self._one(shape, view, nodes[row], *each) for row, each in pairs]
+        return [self._one(shape, view, nodes[row], each) for row, each in pairs]
 
-    def _one(self, shape: Shape, view: View, node: NodeState, welcome: int, surcharge: int) -> int:
-        (_, cpu_used, memory_used), count, worths = shape.bulk.basic, shape.card_count, self._worths
-        room = node.available(view)
-        resources, cards = room.resources, room.ascending
-        cpu, memory = max(0, resources.get("cpu", 0)), max(0, resources.get("memory", 0))
-        if cpu < cpu_used or memory < memory_used or (count and not has_plain_cards(node)):
+    def _demand_by_node(self) -> Ints:
+        """For each node, the set of large shapes that it admits, and its surcharge."""
+        facts = self._columns.facts
+        admitted, surcharge = np.zeros((2, len(self._columns.nodes)), np.int64)
+        for bit, key in enumerate(self._model.large):
+            admitted[facts.admission(shape_of(key)).passes] |= 1 << bit
+        for key, amount in self._model.surcharges.items():
+            surcharge[facts.admission(shape_of(key)).passes] += amount
+        return np.column_stack([admitted, np.minimum(surcharge, MAX_SURCHARGE)])
+
+    def _one(self, shape: Shape, view: View, node: NodeState, demand: list[int]) -> int:
+        function, (free, cards) = self._of_node, self._free(node, view)
+        if not _fits(shape, free):
             return UNVALUED
-        milli = _milli_of(shape.card_mib, _card_mib(node)) if shape.card_mib else shape.card_milli
-        idle, taken = cards.count(WHOLE_CARD_MILLI), 1 if shape.is_fraction else count
-        if count and (cards[-1] < milli or (idle < count and not shape.is_fraction)):
-            return UNVALUED
-        appetites, best = self._appetites, UNVALUED
-        appetite = sum([appetites[free] for free in cards if free > 0])
-        before = worths.of_node(cpu, memory, idle, appetite, welcome)
-        for free in set(cards) if shape.is_fraction else (WHOLE_CARD_MILLI,):
-            if (left := free - milli) >= 0:
-                after = worths.of_node(
-                    cpu - cpu_used,
-                    memory - memory_used,
-                    idle - taken * (free == WHOLE_CARD_MILLI),
-                    appetite - taken * (appetites[free] - appetites[left]),
-                    welcome,
-                )
-                each = worths.card.item(free) - worths.card.item(left) + surcharge * milli
-                best = min(best, ((count * each + before - after) << CARD_BITS) + free)
+        milli = function.milli(shape, _card_mib(node)) if shape.card_mib else shape.card_milli
+        best, before = UNVALUED, None
+        for card in cards if shape.card_count else (WHOLE_CARD_MILLI,):
+            if card >= milli:
+                before = before or function.worth(free, demand[0])
+                best = min(best, function.loss(shape, milli, card, free, demand, before))
         return best
 
     def _many(self, shape: Shape, view: View, rows: Ints, demand: Ints) -> Ints:
-        """Must equal `_one`. It works on pairs of a node and what is free on one of its cards."""
-        (_, cpu_used, memory_used), count, worths = shape.bulk.basic, shape.card_count, self._worths
-        width = self.columns.free_per_card(view).shape[1]
-        table = self._own.column((view, width), partial(self._standing, view))[rows]
-        cpu, memory, idle, appetite, plain = table[:, :5].T
-        fits = (cpu >= cpu_used) & (memory >= memory_used) & (plain >= bool(count))
+        """It works on pairs of a node and what is free on one of its cards."""
+        function, width = self._of_columns, self._columns.facts.most_cards
+
+        def padded(node: NodeState) -> list[int]:
+            free, cards = self._free(node, view)
+            return [*free, *cards, *[0] * (width - len(cards))]
+
+        table = self._own.per_node((view, width), padded)[rows]
+        free, cards = table[:, :-width], table[:, -width:]
+        if not shape.card_count:
+            cards = np.full((len(rows), 1), WHOLE_CARD_MILLI)
         milli = np.full(len(rows), shape.card_milli)
         if shape.card_mib:
-            sizes = self.columns.per_node("card size", _card_mib)[rows]
-            milli = np.clip(shape.card_mib * WHOLE_CARD_MILLI // sizes, 1, WHOLE_CARD_MILLI)
-        if shape.is_fraction:
-            at, card = np.nonzero((table[:, 5:] >= milli[:, None]) & fits[:, None])
-            free, taken = table[at, 5 + card], 1
-        else:
-            at = np.flatnonzero(fits & (idle >= count))
-            free, taken = np.full(len(at), WHOLE_CARD_MILLI), count
-        cpu, memory, idle, appetite, milli = cpu[at], memory[at], idle[at], appetite[at], milli[at]
-        (welcome, surcharge), left = demand[at].T, free - milli
-        before = worths.of_nodes(cpu, memory, idle, appetite, welcome)
-        after = worths.of_nodes(
-            cpu - cpu_used,
-            memory - memory_used,
-            idle - taken * (free == WHOLE_CARD_MILLI),
-            appetite - taken * (worths.appetite[free] - worths.appetite[left]),
-            welcome,
-        )
-        each = worths.card[free] - worths.card[left] + surcharge * milli
+            milli = function.milli(shape, self._columns.per_node("card size", _card_mib)[rows])
+        at, card = np.nonzero((cards >= milli[:, None]) & _fits(shape, free.T)[:, None])
+        free, demand = free[at].T, demand[at].T
+        before = function.worth(free, demand[0])
+        losses = function.loss(shape, milli[at], cards[at, card], free, demand, before)
         best = np.full(len(rows), UNVALUED)
-        np.minimum.at(best, at, ((count * each + before - after) << CARD_BITS) + free)
+        np.minimum.at(best, at, losses)
         return best
 
-    def _standing(self, view: View, changed: list[int]) -> Ints:
-        """Five figures for each node, and then its cards, with zeros for those that repeat."""
-        columns, rows = self.columns, np.array(changed)
-        cards = np.sort(np.maximum(columns.free_per_card(view)[rows], 0), axis=1, kind="stable")
-        idle, appetite = (cards == WHOLE_CARD_MILLI).sum(1), self._worths.appetite[cards].sum(1)
-        cards[:, 1:] *= cards[:, 1:] != cards[:, :-1]
-        cpu, memory = columns.free("cpu", view)[rows], columns.free("memory", view)[rows]
-        return np.column_stack([cpu, memory, idle, appetite, is_plain(columns)[rows], cards])
+    def _free(self, node: NodeState, view: View) -> tuple[Sequence[int], set[int]]:
+        """Its CPU, memory, idle and unfilled cards; and what is free on any of its plain cards."""
+        left, parts = node.available(view), self._unfilled
+        cpu, memory = left.resources.get("cpu", 0), left.resources.get("memory", 0)
+        unfilled = sum([parts[card] for card in left.ascending if card > 0])
+        free = max(0, cpu), max(0, memory), left.ascending.count(WHOLE_CARD_MILLI), unfilled
+        return free, set(left.ascending if has_plain_cards(node) else ())
+
+
+class _Tables(NamedTuple):
+    card: Figure
+    """A card's worth, by the thousandths that are free."""
+    unfilled: Figure
+    """Likewise, the 16ths of a card that it counts for as unfilled."""
+    with_cpu: Figure
+    """By unfilled cards and by the steps that are left, as is `with_memory`."""
+    with_memory: Figure
+    by_cards: Figure
+    """The large shapes that so many idle cards would do for, with a bit for each."""
+    by_cpu: Figure
+    by_memory: Figure
+    large: Figure
+    """The worth of each set of large shapes."""
+
+
+def _tables(model: ValueModel) -> _Tables:
+    worths = remainder_worths(model.prices)
+    levels = np.arange(WHOLE_CARD_MILLI + 1) // MILLI_PER_LEVEL
+    # By the square root, since half a card takes more than half the CPU of a whole one.
+    unfilled = [(isqrt(4 * PARTS**2 * each // CARD_WORTH) + 1) // 2 for each in worths]
+    squares = model.draining * np.arange(model.widest * PARTS + 1) ** 2 // PARTS**2
+    with_cpu = np.outer(squares, range(STEPS)) // STEPS - model.cpu.stranded(model.widest)
+    with_memory = -model.memory.stranded(model.widest)
+    by_cards, large = np.zeros(MAX_CARDS_PER_NODE + 1, np.int64), np.zeros(1, np.int64)
+    by_cpu, by_memory = np.zeros((2, STEPS), np.int64)
+    for bit, (key, worth) in enumerate(model.large.items()):
+        shape = shape_of(key)
+        by_cards[shape.card_count :] |= 1 << bit
+        by_cpu[shape.bulk.cpu // model.cpu.step :] |= 1 << bit
+        by_memory[shape.bulk.memory // model.memory.step :] |= 1 << bit
+        large = np.concatenate([large, large + worth])
+    card, parts = np.array([worths, unfilled])[:, levels]
+    return _Tables(card, parts, with_cpu, with_memory, by_cards, by_cpu, by_memory, large)
+
+
+class _ValueFunction:
+    """Each expression serves one node's integers and all nodes' columns alike."""
+
+    def __init__(self, model: ValueModel, tables: _Tables, least: Callable[..., Figure]) -> None:
+        self._model, self._tables, self._least = model, tables, least
+
+    def milli(self, shape: Shape, card_mib: Figure) -> Figure:
+        """Of a fraction by memory, and at least 1."""
+        milli = self._least(shape.card_mib * WHOLE_CARD_MILLI // card_mib, WHOLE_CARD_MILLI)
+        return milli + (milli == 0)
+
+    def worth(self, free: Figure, admitted: Figure) -> Figure:
+        """Of a node, beyond that of its cards, each taken alone."""
+        (cpu, memory, idle, unfilled), model, tables = free, self._model, self._tables
+        cpu = self._least(cpu // model.cpu.step, STEPS - 1)
+        memory = self._least(memory // model.memory.step, STEPS - 1)
+        unfilled = self._least(unfilled, model.widest * PARTS)
+        large = admitted & tables.by_cards[idle] & tables.by_cpu[cpu] & tables.by_memory[memory]
+        usable = tables.with_cpu[unfilled, cpu] + tables.with_memory[unfilled, memory]
+        return tables.large[large] + usable
+
+    def loss(
+        self,
+        shape: Shape,
+        milli: Figure,
+        card: Figure,
+        free: Figure,
+        demand: Figure,
+        before: Figure,
+    ) -> Figure:
+        """If the pod takes `milli` of cards that have `card` free, on a node worth `before`."""
+        (cpu, memory, idle, unfilled), (admitted, surcharge), tables = free, demand, self._tables
+        taken, left = 1 if shape.is_fraction else shape.card_count, card - milli
+        idle = idle - taken * (card == WHOLE_CARD_MILLI)
+        unfilled = unfilled - taken * (tables.unfilled[card] - tables.unfilled[left])
+        after = self.worth(
+            (cpu - shape.bulk.cpu, memory - shape.bulk.memory, idle, unfilled), admitted
+        )
+        each = tables.card[card] - tables.card[left] + surcharge * milli
+        return ((shape.card_count * each + before - after) << CARD_BITS) + card
+
+
+def _fits(shape: Shape, free: Figure) -> Figure:
+    whole_cards = 0 if shape.is_fraction else shape.card_count
+    return (free[0] >= shape.bulk.cpu) & (free[1] >= shape.bulk.memory) & (free[2] >= whole_cards)
 
 
 def _card_mib(node: NodeState) -> int:
     return max((card.memory_mib or 1 for card in node.cards), default=1)
 
 
-def _milli_of(memory_mib: int, card_mib: int) -> int:
-    return max(1, min(memory_mib * WHOLE_CARD_MILLI // card_mib, WHOLE_CARD_MILLI))
+def cards_lost(loss: int) -> float:
+    """For people."""
+    return (loss >> CARD_BITS) / CARD_WORTH
