@@ -1,7 +1,9 @@
 """Which engine may have made a decision, and which release can make it again."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from headrace.core.ledger.chain import Chain, Tenure
 from headrace_schemas.records import Claimed, Decision, Record
 
 MAX_RELEASE_CHARS = 40
@@ -22,21 +24,13 @@ ENGINES = {
 }
 
 
-class Claim(NamedTuple):
-    """An allocator's. Those of level 1 name no engine."""
-
-    epoch: int
-    engine_version: int | None
-    release: str | None
-
-
 class EngineCheck:
     """A decision of another engine cannot be verified, so it must not be free to name one."""
 
-    def __init__(self, offset: int, level: int, claim: Claim) -> None:
-        """With the log's level and its allocator's claim after the record at `offset`."""
-        self._levels_from = {level: max(offset, 0)}
-        self._claims = {claim.epoch: claim}
+    def __init__(self, start: Chain) -> None:
+        self._levels_from: dict[int, int] = {start.format: max(start.offset, 0)}
+        self._claims = {start.allocator.epoch: start.allocator}
+        """The allocators', by epoch. Those of level 1 name no engine."""
         self._first_released_epoch: int | None = None
 
     def read(self, offset: int, record: Record | None) -> str | None:
@@ -45,7 +39,7 @@ class EngineCheck:
             if record.version > max(self._levels_from):
                 self._levels_from[record.version] = offset
             if record.role == "allocator":
-                self._claims[offset] = Claim(offset, record.engine_version, record.release)
+                self._claims[offset] = Tenure.of(offset, record)
         if not isinstance(record, Decision):
             return None
         if fault := self._fault(record):
@@ -74,6 +68,6 @@ class EngineCheck:
     def _note(self, decision: Decision) -> None:
         # One process has one engine, whether or not its claim says which.
         if claim := self._claims.get(decision.epoch):
-            self._claims[claim.epoch] = claim._replace(engine_version=decision.engine_version)
+            self._claims[claim.epoch] = replace(claim, engine_version=decision.engine_version)
         if self._first_released_epoch is None and ENGINES[decision.engine_version].release:
             self._first_released_epoch = decision.epoch

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
-from headrace.history.engines import ENGINES, Claim, EngineCheck
+from headrace.history.engines import ENGINES, EngineCheck
 from headrace.log.cursor import Cursor, no_offset, refuse_fresh_start
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.records import record_in
@@ -252,7 +252,7 @@ async def replay(
     result.from_snapshot = label.offset if label else None
     remade: dict[int, _Remade] = {}
     sealed = start
-    engines, last_accepted = _engine_check(state), -1
+    engines, last_accepted = EngineCheck(state.chain), -1
     # A fold from before a fresh start would not lead here.
     trusted_before = max(start, found.began_at + 1) if found.began_at else start
     records = Cursor(log, found, refuse_fresh_start).read(stop, on_progress)
@@ -295,12 +295,6 @@ async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
     async for _ in cursor.read(basis + 1):
         pass
     return _Remade.of(cursor.state)
-
-
-def _engine_check(state: ClusterState) -> EngineCheck:
-    chain, owner = state.chain, state.chain.allocator
-    claim = Claim(owner.epoch, owner.engine_version, owner.release)
-    return EngineCheck(chain.offset, chain.format, claim)
 
 
 def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None:

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from headrace.core.ledger.chain import GENESIS, Chain, log_id
 from headrace.core.state import ClusterState
-from headrace.errors import HeadraceError
 from headrace.log.interface import Entry, Message, Stream
 from headrace.log.records import command_in, record_in
 from headrace_schemas.commands import FENCE_POD, CommandId, ReportPending
@@ -35,15 +34,6 @@ def state_before(fresh_start: Entry, pool: str) -> ClusterState:
     state = ClusterState(pool)
     state.chain = Chain(offset=fresh_start.offset - 1, log_id=log_id(fresh_start.value))
     return state
-
-
-def refuse_to_cross(chain: Chain, entry: Entry) -> None:
-    """For a reader whose answer is about one unbroken history."""
-    if chain.log_hash != GENESIS and is_fresh_start(entry):
-        raise HeadraceError(
-            f"the log starts afresh at offset {entry.offset}, after a loss",
-            "Ask about a period that ends before that, or begins after it.",
-        )
 
 
 def fence(log: str, pool: str) -> Message:

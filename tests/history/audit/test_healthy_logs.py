@@ -41,14 +41,14 @@ def assert_clean_and_in_step(sim):
     auditor = auditor_of(sim.log)
     assert violations_of(auditor) == []
     assert violations_after_a_trim(sim.log) == []
-    # Books that had lost track of the pods would find nothing either.
-    ours = {key: pod.seat.node for key, pod in auditor.books.tenants.items() if pod.seat}
+    # Accounts that had lost track of the pods would find nothing either.
+    ours = {key: pod.placement.node for key, pod in auditor.accounts.pods.items() if pod.placement}
     assert ours == {key: pod.node for key, pod in sim.state.pods.items() if pod.node}
     for key, pod in sim.state.pods.items():
         # The scheduler prices a card that the node has lost as a whole one.
-        node, tenant = sim.state.nodes.get(pod.node), auditor.books.tenants[key]
-        if isinstance(tenant.seat, Bind) and max(pod.cards, default=0) < node.card_count:
-            assert tenant.footprint.cost == pod.amounts.basic, key
+        node, account = sim.state.nodes.get(pod.node), auditor.accounts.pods[key]
+        if isinstance(account.placement, Bind) and max(pod.cards, default=0) < node.card_count:
+            assert account.usage.charge == pod.amounts.basic, key
 
 
 @pytest.mark.parametrize("seed", SEEDS)

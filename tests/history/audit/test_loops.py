@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.history.audit.invariants import TRUCE_MS
+from headrace.history.audit.invariants import LOOP_WINDOW_MS
 from headrace_schemas import Bind, Evict
 from tests.core.fold.stories import cluster, node, pod, tick
 from tests.history.audit.planting import plant, violations
@@ -19,7 +19,7 @@ def oust(sim, victim, winner):
     return offset
 
 
-@pytest.mark.parametrize("pause_ms", [1000, TRUCE_MS])
+@pytest.mark.parametrize("pause_ms", [1000, LOOP_WINDOW_MS])
 def test_two_jobs_evict_each_other_in_turn(pause_ms):
     sim = cluster(node("n"), pod("a"), pod("b"))
     offsets = []
@@ -29,7 +29,7 @@ def test_two_jobs_evict_each_other_in_turn(pause_ms):
         tick(sim, pause_ms)
 
     loops = [(offsets[-1], "EvictionLoop", "ns/a/pod")]
-    assert violations(sim) == (loops if pause_ms < TRUCE_MS else [])
+    assert violations(sim) == (loops if pause_ms < LOOP_WINDOW_MS else [])
 
 
 @pytest.mark.parametrize("same_pod", [True, False])

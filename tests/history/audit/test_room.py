@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND
-from headrace.history.audit.pod_usage import footprint
+from headrace.history.audit.pod_usage import usage
 from headrace_schemas import (
     Card,
     ContainerGpus,
@@ -194,4 +194,4 @@ T4 = Card(memory_mib=15_109, cores=100)
 def test_what_a_pod_costs_its_queue(host, needs, portions, milli):
     cards = range(needs.gpus.count if needs.gpus else 0)
 
-    assert footprint(needs, Seat(node="n", cards=cards, portions=portions), host).cost[0] == milli
+    assert usage(needs, Seat(node="n", cards=cards, portions=portions), host).charge[0] == milli

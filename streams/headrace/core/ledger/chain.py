@@ -32,6 +32,10 @@ class Tenure:
     engine_version: int | None = None
     release: str | None = None
 
+    @classmethod
+    def of(cls, offset: int, claim: Claimed) -> "Tenure":
+        return cls(offset, claim.owner, claim.version, claim.engine_version, claim.release)
+
 
 @dataclass(frozen=True, slots=True)
 class Batches:
@@ -73,9 +77,7 @@ class Chain:
             self.log_id = log_id(value)
 
     def claim(self, claimed: Claimed) -> None:
-        tenure = Tenure(
-            self.offset, claimed.owner, claimed.version, claimed.engine_version, claimed.release
-        )
+        tenure = Tenure.of(self.offset, claimed)
         self.format = max(self.format, claimed.version)
         if claimed.role == "informer":
             self.informer, self.batches = tenure, Batches()

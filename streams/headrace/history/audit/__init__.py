@@ -1,1 +1,1 @@
-"""Checking a log with books of its own, and listing what it holds."""
+"""Checking a log with accounts of its own, and listing what it holds."""

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 
 from headrace.history.audit.accounts import (
-    Books,
+    Accounts,
     JobAccount,
-    Moment,
     NodeAccount,
     OpenCommand,
     PodAccount,
+    Point,
 )
 from headrace.history.audit.findings import Finding, Report
 from headrace.history.audit.fold_view import Folded, FoldView
 from headrace.history.audit.invariants import (
-    Loops,
+    EvictionLoops,
     faults_of_refused,
     overcommits,
     partial_gang,
@@ -23,222 +23,194 @@ from headrace.history.audit.invariants import (
 from headrace.history.audit.observed_events import ObservedEvents
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release
-from headrace_schemas.events import ObjectUpserted, SyncFinished
-from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, Decision, EventBatch
 
 _RACED = "events overtook the decision"
 
 
-class Bookkeeper:
-    def __init__(self, books: Books, fold_view: FoldView, report: Report) -> None:
-        """The books open with whatever the witness has heard already, and take that on trust."""
-        self._books, self._fold_view = books, fold_view
-        self._sightings = ObservedEvents(books, fold_view, report)
-        self._steps = Steps(books, fold_view, report)
-        books.now = Moment(fold_view.next_offset - 1, fold_view.steady_ms)
-        self._copy_from(fold_view)
-
-    def enter(self, offset: int, folded: Folded) -> None:
-        books, record = self._books, folded.record
-        if folded.rejection:
-            return
-        # The books measure only durations, and a clock that is set must not change those.
-        books.now = Moment(offset, self._fold_view.steady_ms)
-        if isinstance(record, EventBatch):
-            if record.seq is not None and "Pod" in self._sightings.listed:
-                self._enter_what_was_undone(record)
-            self._sightings.enter(record)
-        elif isinstance(record, Decision):
-            self._steps.enter(record, folded)
-        elif isinstance(record, Claimed) and record.role == "informer":
-            self._sightings.listed.clear()
-
-    def _enter_what_was_undone(self, batch: EventBatch) -> None:
-        """By a restore of etcd. The list must show it, and the fold must find the list younger."""
-        books, fold_view = self._books, self._fold_view
-        for event in batch.events:
-            match event:
-                case ObjectUpserted(object=Pod(node=None) as seen):
-                    pod = books.find(seen.key, seen.uid)
-                    is_bound = pod and pod.seat and not (pod.nominated or pod.bind)
-                    if pod and is_bound and not fold_view.booking(pod.key):
-                        pod.unconfirmed_ms = pod.denied = None
-                        books.seat(pod, None)
-                case SyncFinished(kind="Pod"):
-                    for pod in books.tenants.values():
-                        if pod.evicted and not (pod.eviction or pod.terminating):
-                            booking = fold_view.booking(pod.key)
-                            books.mark_evicted(pod, bool(booking and booking.evicted))
-
-    def _copy_from(self, fold_view: FoldView) -> None:
-        books = self._books
-        for item in fold_view.objects():
-            self._sightings.upsert(item)
-        books.policy, books.policy_ms = fold_view.policy, fold_view.steady_ms
-        for pod, key, node in fold_view.moves():
-            left = books.host(node) if node else NodeAccount("")
-            books.moves[key] = PodAccount(key, pod.uid, pod.needs, moves_from=left)
-        books.regroup(fold_view.regrouped())
-        for booking in fold_view.bookings():
-            if tenant := books.find(booking.pod, booking.uid):
-                gpus, seat = tenant.needs.gpus, booking.seat
-                tenant.unbacked = bool(gpus and not (gpus.dialect or seat.cards or seat.portions))
-                books.seat(tenant, booking.seat, nominated=booking.nominated)
-                books.mark_evicted(tenant, booking.evicted)
-        self._steps.open(fold_view.open_commands())
-        self._sightings.listed.update(fold_view.lists_under_way())
-
-
-class Steps:
-    def __init__(self, books: Books, fold_view: FoldView, report: Report) -> None:
-        self._books, self._fold_view, self._report = books, fold_view, report
-        self._loops = Loops()
+class Accountant:
+    def __init__(self, accounts: Accounts, view: FoldView, report: Report) -> None:
+        """The accounts open with whatever the view holds already, and take that on trust."""
+        self._accounts, self._view, self._report = accounts, view, report
+        self._events = ObservedEvents(accounts, view, report)
+        self._loops = EvictionLoops()
         self._charged: list[PodAccount] = []
         self._released: set[str] = set()
         self._started: dict[JobAccount, bool] = {}
-        """The gangs that this decision binds or evicts pods of, and whether it binds any."""
+        """The gangs that the present decision binds or evicts pods of, and whether it binds any."""
+        accounts.now = Point(view.chain.offset, view.steady_ms)
+        self._copy_from(view)
 
-    def enter(self, decision: Decision, folded: Folded) -> None:
+    def enter(self, offset: int, folded: Folded) -> None:
+        if folded.rejection:
+            return
+        # The accounts measure only durations, and a clock that is set must not change those.
+        self._accounts.now = Point(offset, self._view.steady_ms)
+        match record := folded.record:
+            case EventBatch():
+                self._events.enter(record)
+            case Decision():
+                self._enter_decision(record, folded)
+            case Claimed(role="informer"):
+                self._events.listed.clear()
+
+    def _copy_from(self, view: FoldView) -> None:
+        accounts = self._accounts
+        for item in view.objects():
+            self._events.upsert(item)
+        accounts.policy, accounts.policy_ms = view.policy, view.steady_ms
+        for moved, key, name in view.moves():
+            left = accounts.node(name) if name else NodeAccount("")
+            accounts.moves[key] = PodAccount(key, moved.uid, moved.needs, moves_from=left)
+        accounts.regroup(view.regrouped())
+        for assignment in view.assignments():
+            if pod := accounts.find(assignment.pod, assignment.uid):
+                gpus, placement = pod.needs.gpus, assignment.placement
+                pod.unbacked = bool(
+                    gpus and not (gpus.dialect or placement.cards or placement.portions)
+                )
+                accounts.place(pod, assignment.placement, nominated=assignment.nominated)
+                accounts.mark_evicted(pod, assignment.evicted)
+        self._open(view.open_commands())
+        self._events.listed.update(view.lists_under_way())
+
+    def _enter_decision(self, decision: Decision, folded: Folded) -> None:
         """Room is judged where the decision landed. Limits and gangs were judged at its basis."""
-        books, basis, refused = self._books, decision.basis_offset, folded.refused_groups
-        limits_raced = bool(refused) or books.queues.tightened_at > basis
+        accounts, basis, refused = self._accounts, decision.basis_offset, folded.refused_groups
+        limits_raced = bool(refused) or accounts.queues.tightened_at > basis
         subjects = self._subjects_of(decision.groups)
         # The findings in a log of level 1 stay those that its release gave.
-        if self._fold_view.level >= 2:
+        if self._view.level >= 2:
             limits_raced |= any(each.regrouped_at > basis for each in subjects)
-        gangs = {each.job for each in subjects if each.job and each.job.terms.minimums}
+        gangs = {each.job for each in subjects if each.job and each.job.settings.minimums}
         for job in gangs:
-            job.progress = self._fold_view.progress_of(job.terms.job)
+            job.progress = self._view.progress_of(job.settings.job)
         raced = {job for job in gangs if refused or job.changed.offset > basis}
         whole = {job for job in gangs if not job.shortfall("running")}
         self._charged, self._released, self._started = [], set(), {}
         for position, group in enumerate(decision.groups):
             if position not in refused:
                 self._carry_out(group, basis, folded)
-            elif position == refused[0] and basis == books.now.offset - 1:
-                self._add(faults_of_refused(books, group))
-        books.regroup(self._fold_view.regrouped())
-        self.open(folded.commands)
+            elif position == refused[0] and basis == accounts.now.offset - 1:
+                self._report.add(*faults_of_refused(accounts, group))
+        accounts.regroup(self._view.regrouped())
+        self._open(folded.commands)
         self._check_queues(_RACED if limits_raced else None)
         for job, starts in self._started.items():
-            if (starts or job in whole) and (found := partial_gang(books.now.offset, job, starts)):
-                self._report.add(found, _RACED if job in raced else None)
+            if (starts or job in whole) and (
+                found := partial_gang(accounts.now.offset, job, starts)
+            ):
+                self._report.add(found, excuse=_RACED if job in raced else None)
 
-    def open(self, commands: Iterable[Command]) -> None:
-        books = self._books
+    def _open(self, commands: Iterable[Command]) -> None:
+        accounts = self._accounts
         for command in commands:
             if isinstance(command, PartitionNode):
-                books.host(command.node).partition = OpenCommand(command, books.now)
-            elif tenant := books.find(command.pod, command.uid):
+                accounts.node(command.node).partition = OpenCommand(command, accounts.now)
+            elif pod := accounts.find(command.pod, command.uid):
                 if isinstance(command, BindPod):
-                    tenant.bind = OpenCommand(command, books.now)
+                    pod.bind = OpenCommand(command, accounts.now)
                 elif isinstance(command, EvictPod):
-                    tenant.eviction = OpenCommand(command, books.now)
+                    pod.eviction = OpenCommand(command, accounts.now)
 
     def _subjects_of(self, groups: Iterable[Group]) -> list[PodAccount]:
         steps = (step for group in groups for step in group.steps)
         keys = (step.pod for step in steps if isinstance(step, Bind | Hold | Evict))
-        return list(filter(None, map(self._books.tenants.get, keys)))
+        return list(filter(None, map(self._accounts.pods.get, keys)))
 
     def _carry_out(self, group: Group, basis: int, folded: Folded) -> None:
-        books = self._books
+        accounts = self._accounts
         for step in group.steps:
             if isinstance(step, Partition):
                 self._partition(step, basis)
                 # At once, since a later step of this very decision may bind a slice there.
                 commands = (each for each in folded.commands if isinstance(each, PartitionNode))
-                self.open(each for each in commands if each.node == step.node)
-            elif tenant := books.find(step.pod, step.uid):
+                self._open(each for each in commands if each.node == step.node)
+            elif pod := accounts.find(step.pod, step.uid):
                 match step:
                     case Bind():
-                        self._bind(tenant, step)
+                        self._bind(pod, step)
                     case Hold():
-                        self._hold(tenant, step)
+                        self._nominate(pod, step)
                     case Release():
-                        self._release(tenant)
+                        self._release(pod)
                     case Evict():
-                        self._evict(tenant, step, group)
-        job = books.jobs.get(group.job)
+                        self._evict(pod, step, group)
+        job = accounts.jobs.get(group.job)
         if job and group.action != "evict_stale" and any(isinstance(s, Evict) for s in group.steps):
-            lineage = next(iter(job.tenants.values())).lineage
-            self._add(self._loops.note_win(books.now, lineage, group.job))
+            workload = next(iter(job.pods.values())).workload
+            self._report.add(*self._loops.note_preemption(accounts.now, workload, group.job))
 
     def _partition(self, step: Partition, basis: int) -> None:
-        host = self._books.host(step.node)
-        for finding in partition_faults(self._books, host, step.cards):
-            raced = finding.kind == "UsedSliceDropped" and host.intruded_at > basis
-            self._report.add(finding, _RACED if raced else None)
+        node = self._accounts.node(step.node)
+        for finding in partition_faults(self._accounts, node, step.cards):
+            raced = finding.kind == "UsedSliceDropped" and node.foreign_pod_at > basis
+            self._report.add(finding, excuse=_RACED if raced else None)
 
-    def _bind(self, tenant: PodAccount, step: Bind) -> None:
-        books = self._books
-        books.seat(tenant, step)
-        host = books.host(step.node)
-        assert tenant.footprint is not None
-        self._add(overcommits(books.now.offset, host, tenant.footprint.takes, tenant.key))
-        self._add(untimely_slices(books.now.offset, host, tenant))
-        self._loops.note_bind(tenant.lineage)
-        self._charged.append(tenant)
-        if tenant.job and tenant.job.terms.minimums:
-            self._started[tenant.job] = True
+    def _bind(self, pod: PodAccount, step: Bind) -> None:
+        accounts = self._accounts
+        accounts.place(pod, step)
+        node = accounts.node(step.node)
+        assert pod.usage is not None
+        self._report.add(*overcommits(accounts.now.offset, node, pod.usage.amounts, pod.key))
+        self._report.add(*untimely_slices(accounts.now.offset, node, pod))
+        self._loops.note_bind(pod.workload)
+        self._charged.append(pod)
+        if pod.job and pod.job.settings.minimums:
+            self._started[pod.job] = True
 
-    def _hold(self, tenant: PodAccount, step: Hold) -> None:
-        self._books.seat(tenant, step, nominated=True)
-        # Room that only moves was within the limits when it was first given.
-        if tenant.key not in self._released:
-            self._charged.append(tenant)
+    def _nominate(self, pod: PodAccount, step: Hold) -> None:
+        self._accounts.place(pod, step, nominated=True)
+        # A nomination that only moves was within the limits when it was first given.
+        if pod.key not in self._released:
+            self._charged.append(pod)
 
-    def _release(self, tenant: PodAccount) -> None:
-        if tenant.moves_from:
-            self._books.remove(tenant)
-        elif tenant.nominated:
-            self._books.seat(tenant, None)
-            self._released.add(tenant.key)
+    def _release(self, pod: PodAccount) -> None:
+        if pod.moves_from:
+            self._accounts.remove(pod)
+        elif pod.nominated:
+            self._accounts.place(pod, None)
+            self._released.add(pod.key)
 
-    def _evict(self, tenant: PodAccount, step: Evict, group: Group) -> None:
-        books = self._books
-        if tenant.job is None and tenant.priority >= 0:
+    def _evict(self, pod: PodAccount, step: Evict, group: Group) -> None:
+        accounts = self._accounts
+        if pod.job is None and pod.priority >= 0:
             message = "It is another scheduler's pod, and its priority is not negative"
-            figures = {"priority": tenant.priority}
-            self._add(
-                [Finding(books.now.offset, "ForbiddenEviction", tenant.key, message, figures)]
+            figures = {"priority": pod.priority}
+            self._report.add(
+                Finding(accounts.now.offset, "ForbiddenEviction", pod.key, message, figures)
             )
-        if step.move_to and tenant.seat:
-            key, origin = f"{tenant.key}#{tenant.uid}", books.host(tenant.seat.node)
-            move = books.moves[key] = PodAccount(key, tenant.uid, tenant.needs, moves_from=origin)
-            books.seat(move, step.move_to, nominated=True)
-        books.mark_evicted(tenant, True)
-        if tenant.job and tenant.job.terms.minimums:
-            self._started.setdefault(tenant.job, False)
+        if step.move_to and pod.placement:
+            key, origin = f"{pod.key}#{pod.uid}", accounts.node(pod.placement.node)
+            move = accounts.moves[key] = PodAccount(key, pod.uid, pod.needs, moves_from=origin)
+            accounts.place(move, step.move_to, nominated=True)
+        accounts.mark_evicted(pod, True)
+        if pod.job and pod.job.settings.minimums:
+            self._started.setdefault(pod.job, False)
         is_stale = group.action == "evict_stale" or step.rule == "stale_gang"
         excuse = "its gang keeps losing pods" if is_stale else None
-        cause = self._cause(group)
-        for finding in self._loops.note_loss(books.now, tenant.lineage, tenant.key, cause):
-            self._report.add(finding, excuse)
+        found = self._loops.note_eviction(accounts.now, pod.workload, pod.key, self._cause(group))
+        self._report.add(*found, excuse=excuse)
 
     def _cause(self, group: Group) -> str:
-        """The oldest pod that waits in the job. Held room may come in a later group."""
-        job = self._books.jobs.get(group.job)
+        """The oldest pod that waits in the job. Its nomination may come in a later group."""
+        job = self._accounts.jobs.get(group.job)
         if job is None or group.action == "evict_stale":
             return group.job
-        waiting = (t.uid for t in job.tenants.values() if t.standing in ("unplaced", "held"))
+        waiting = (t.uid for t in job.pods.values() if t.stage in ("unplaced", "nominated"))
         return next(waiting, group.job)
 
     def _check_queues(self, excuse: str | None) -> None:
-        books, asked, told = self._books, set(), set()
-        for tenant in reversed(self._charged):
-            if not (tenant.job and tenant.seat and tenant.footprint):
+        accounts, asked, told = self._accounts, set(), set()
+        for pod in reversed(self._charged):
+            if not (pod.job and pod.placement and pod.usage):
                 continue
-            terms, cost = tenant.job.terms, tenant.footprint.cost
-            if (question := (terms.queue, terms.preemptible, *map(bool, cost))) in asked:
+            settings, charge = pod.job.settings, pod.usage.charge
+            if (question := (settings.queue, settings.preemptible, *map(bool, charge))) in asked:
                 continue
             asked.add(question)
-            for finding in books.queues.breaches(books.now.offset, tenant.key, terms, cost):
+            for finding in accounts.queues.breaches(accounts.now.offset, pod.key, settings, charge):
                 news = finding.kind, finding.subject, finding.figures["resource"]
                 if news not in told:
                     told.add(news)
-                    self._report.add(finding, excuse)
-
-    def _add(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            self._report.add(finding)
+                    self._report.add(finding, excuse=excuse)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from headrace.history.audit.findings import Finding, FindingKind
-from headrace.history.audit.fold_view import Member, Progress, Terms
+from headrace.history.audit.fold_view import JobSettings, Member, Progress
 from headrace.history.audit.pod_usage import (
-    Cost,
-    Footprint,
-    Measure,
+    Charge,
+    Resource,
+    Usage,
     capacity,
-    footprint,
-    is_portioned,
+    has_container_shares,
+    usage,
 )
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.decisions import Seat
@@ -28,7 +28,7 @@ UNLIMITED = -1
 
 _RESOURCES = {"gpu": "thousandths of a GPU", "cpu": "millicores", "memory": "bytes of memory"}
 
-Standing = Literal["unplaced", "held", "running", "leaving", "succeeded"]
+Stage = Literal["unplaced", "nominated", "running", "leaving", "succeeded"]
 
 
 def ancestry(queues: dict[str, Queue], name: str | None) -> list[str]:
@@ -40,9 +40,9 @@ def ancestry(queues: dict[str, Queue], name: str | None) -> list[str]:
     return path
 
 
-def _may_pass_quota(terms: Terms, cost: Cost, resource: int) -> bool:
+def _may_pass_quota(settings: JobSettings, charge: Charge, resource: int) -> bool:
     """Non-preemptible work with GPUs is held to the GPU quota alone."""
-    return terms.preemptible or (resource > 0 and cost[0] > 0)
+    return settings.preemptible or (resource > 0 and charge[0] > 0)
 
 
 class QueueAccounts:
@@ -52,33 +52,37 @@ class QueueAccounts:
         """The last record that may have lowered a bound, or added to a queue."""
         self._given: defaultdict[tuple[str, bool], list[int]] = defaultdict(lambda: [0, 0, 0])
         """By the queue that the pods name, and by whether it may go beyond the quota."""
-        self._families: dict[str, list[str]] | None = None
+        self._subtrees: dict[str, list[str]] | None = None
 
     def declare(self, offset: int, name: str, queue: Queue | None) -> None:
         self.declared.pop(name, None)
         if queue:
             self.declared[name] = queue
-        self.tightened_at, self._families = offset, None
+        self.tightened_at, self._subtrees = offset, None
 
-    def charge(self, offset: int, terms: Terms, cost: Cost, sign: int) -> None:
-        for index, amount in enumerate(cost):
-            self._given[terms.queue, _may_pass_quota(terms, cost, index)][index] += sign * amount
+    def charge(self, offset: int, settings: JobSettings, charge: Charge, sign: int) -> None:
+        for index, amount in enumerate(charge):
+            self._given[settings.queue, _may_pass_quota(settings, charge, index)][index] += (
+                sign * amount
+            )
         if sign > 0:
             self.tightened_at = offset
 
-    def breaches(self, offset: int, pod: str, terms: Terms, cost: Cost) -> Iterator[Finding]:
+    def breaches(
+        self, offset: int, pod: str, settings: JobSettings, charge: Charge
+    ) -> Iterator[Finding]:
         """Of the resources that this pod, which is charged already, has added to."""
-        path = (self.declared.get(name) for name in ancestry(self.declared, terms.queue))
+        path = (self.declared.get(name) for name in ancestry(self.declared, settings.queue))
         for queue in filter(None, path):
             for index, (resource, unit) in enumerate(_RESOURCES.items()):
                 allowance = getattr(queue, resource)
                 bounds: list[tuple[FindingKind, str, int, tuple[bool, ...]]] = [
                     ("PassedLimit", "limit", allowance.limit or 0, (True, False))
                 ]
-                if not _may_pass_quota(terms, cost, index):
+                if not _may_pass_quota(settings, charge, index):
                     bounds.append(("PassedQuota", "quota", allowance.quota, (False,)))
                 for kind, name, bound, classes in bounds:
-                    if not cost[index] or bound == UNLIMITED:
+                    if not charge[index] or bound == UNLIMITED:
                         continue
                     if (used := self._total(queue.name, index, classes)) > bound:
                         work = "its work" if True in classes else "its non-preemptible work"
@@ -87,16 +91,16 @@ class QueueAccounts:
                         yield Finding(offset, kind, queue.name, message, figures)
 
     def _total(self, name: str, index: int, classes: tuple[bool, ...]) -> int:
-        if self._families is None:
-            self._families = defaultdict(list)
+        if self._subtrees is None:
+            self._subtrees = defaultdict(list)
             for member in self.declared:
                 for above in ancestry(self.declared, member):
-                    self._families[above].append(member)
-        family = self._families[name]
-        return sum(self._given[member, each][index] for member in family for each in classes)
+                    self._subtrees[above].append(member)
+        subtree = self._subtrees[name]
+        return sum(self._given[member, each][index] for member in subtree for each in classes)
 
 
-class Moment(NamedTuple):
+class Point(NamedTuple):
     offset: int
     time_ms: int
 
@@ -105,12 +109,12 @@ class OpenCommand(NamedTuple):
     """A command that has no outcome yet."""
 
     command: BindPod | EvictPod | PartitionNode
-    since: Moment
+    since: Point
 
 
 @dataclass(slots=True, eq=False)
 class PodAccount:
-    """A pod, or the room that is held for the replacement of one that was moved."""
+    """A pod, or the nominated replacement of one that was moved."""
 
     key: str
     uid: str
@@ -123,24 +127,24 @@ class PodAccount:
     job: "JobAccount | None" = None
     subgroup: str = ""
     regrouped_at: int = -1
-    """The last record that gave it another job, or its job other terms."""
+    """The last record that gave it another job, or its job other settings."""
 
-    seat: Seat | None = None
+    placement: Seat | None = None
     nominated: bool = False
     unbacked: bool = False
     """Its fraction is only an annotation, which no reservation backs."""
-    footprint: Footprint | None = None
-    seated: Moment | None = None
+    usage: Usage | None = None
+    placed: Point | None = None
     """When a decision gave it its place. None if it was found there."""
     moves_from: "NodeAccount | None" = None
 
     bind: OpenCommand | None = None
-    overtaken: Moment | None = None
+    overtaken: Point | None = None
     """When its node was last shown to have no room for it, while its bind was open."""
     eviction: OpenCommand | None = None
     unconfirmed_ms: int | None = None
     """When the binder said that it was bound, until the informer says so too."""
-    denied: Moment | None = None
+    denied: Point | None = None
     """When the informer last said, after that, that it had no node."""
 
     @property
@@ -148,45 +152,45 @@ class PodAccount:
         return self.phase in ("Succeeded", "Failed")
 
     @property
-    def standing(self) -> Standing:
-        if self.seat is None:
+    def stage(self) -> Stage:
+        if self.placement is None:
             return "succeeded" if self.phase == "Succeeded" else "unplaced"
         if self.nominated:
-            return "held"
+            return "nominated"
         return "leaving" if self.terminating or self.evicted else "running"
 
     @property
-    def lineage(self) -> str:
+    def workload(self) -> str:
         """The same for a pod and its replacement."""
-        if self.job and self.job.terms.minimums:
-            return self.job.terms.job
+        if self.job and self.job.settings.minimums:
+            return self.job.settings.job
         return self.owner_uid or self.key
 
 
 @dataclass(slots=True, eq=False)
 class NodeAccount:
     name: str
-    node: Node | None = None
-    tenants: dict[str, PodAccount] = field(default_factory=dict)
-    used: dict[Measure, int] = field(default_factory=dict)
+    object: Node | None = None
+    pods: dict[str, PodAccount] = field(default_factory=dict)
+    used: dict[Resource, int] = field(default_factory=dict)
     """By pods that are bound or being bound, including those that are leaving."""
     partition: OpenCommand | None = None
     cleared_ms: int = 0
     """When a pod last finished leaving it, or a partition ended."""
-    intruded_at: int = -1
+    foreign_pod_at: int = -1
     """The last record in which a pod took room here that no decision had given it."""
 
-    def charge(self, takes: dict[Measure, int], sign: int) -> None:
+    def charge(self, amounts: dict[Resource, int], sign: int) -> None:
         used = self.used
-        for measure, amount in takes.items():
-            used[measure] = used.get(measure, 0) + sign * amount
+        for resource, amount in amounts.items():
+            used[resource] = used.get(resource, 0) + sign * amount
 
-    def excesses(self, measures: dict[Measure, int]) -> Iterator[tuple[Measure, int]]:
+    def excesses(self, resources: dict[Resource, int]) -> Iterator[tuple[Resource, int]]:
         """Those of them that are overdrawn, each with its capacity."""
-        for measure in measures:
-            bound = capacity(self.node, measure)
-            if bound is not None and self.used[measure] > bound:
-                yield measure, bound
+        for resource in resources:
+            bound = capacity(self.object, resource)
+            if bound is not None and self.used[resource] > bound:
+                yield resource, bound
 
 
 class Shortfall(NamedTuple):
@@ -197,40 +201,40 @@ class Shortfall(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class JobAccount:
-    terms: Terms
-    tenants: dict[str, PodAccount] = field(default_factory=dict)
-    counts: Counter[tuple[str | None, Standing]] = field(default_factory=Counter)
+    settings: JobSettings
+    pods: dict[str, PodAccount] = field(default_factory=dict)
+    counts: Counter[tuple[str | None, Stage]] = field(default_factory=Counter)
     """For a gang: by subgroup, and under None in all."""
-    changed: Moment = Moment(-1, 0)  # noqa: RUF009 (immutable)
+    changed: Point = Point(-1, 0)  # noqa: RUF009 (immutable)
     progress: dict[str | None, Progress] = field(default_factory=dict)
     """As of when it was last judged."""
 
-    def shortfall(self, *standings: Standing) -> Shortfall | None:
-        """The first subgroup with too few pods that stand so."""
-        if self.terms.leader_first and len(self.tenants) == 1:
+    def shortfall(self, *stages: Stage) -> Shortfall | None:
+        """The first subgroup with too few pods at these stages."""
+        if self.settings.leader_first and len(self.pods) == 1:
             return None
-        for subgroup, stated in self.terms.minimums:
+        for subgroup, stated in self.settings.minimums:
             seen = Progress(stated, self.counts[subgroup, "succeeded"])
             minimum, succeeded = self.progress.get(subgroup, seen)
             present = sum(
-                succeeded if standing == "succeeded" else self.counts[subgroup, standing]
-                for standing in standings
+                succeeded if stage == "succeeded" else self.counts[subgroup, stage]
+                for stage in stages
             )
             if present < minimum:
                 return Shortfall(subgroup, present, minimum)
         return None
 
 
-class Books:
+class Accounts:
     def __init__(self, on_occupy: Callable[[PodAccount, int], None] | None = None) -> None:
         """`on_occupy` hears of each pod as it takes up room, with +1, and gives it up, with -1."""
-        self.now = Moment(-1, 0)
+        self.now = Point(-1, 0)
         self.policy = Policy()
         self.policy_ms = 0
-        self.tenants: dict[str, PodAccount] = {}
+        self.pods: dict[str, PodAccount] = {}
         self.moves: dict[str, PodAccount] = {}
-        self.nodes: dict[str, Node] = {}
-        self.hosts: dict[str, NodeAccount] = {}
+        self.node_objects: dict[str, Node] = {}
+        self.nodes: dict[str, NodeAccount] = {}
         self.jobs: dict[str, JobAccount] = {}
         self.queues = QueueAccounts()
         self.budgets: dict[str, DisruptionBudget] = {}
@@ -239,14 +243,14 @@ class Books:
         self._on_occupy = on_occupy
 
     def find(self, key: str, uid: str) -> PodAccount | None:
-        tenant = self.tenants.get(key) or self.moves.get(key)
-        return tenant if tenant and tenant.uid == uid else None
+        pod = self.pods.get(key) or self.moves.get(key)
+        return pod if pod and pod.uid == uid else None
 
     def collection(self, kind: Kind) -> Mapping[str, Listed | PodAccount]:
-        """Empty for the kinds that the books do without."""
+        """Empty for the kinds that the accounts do without."""
         kept: dict[Kind, Mapping[str, Listed | PodAccount]] = {
-            "Pod": self.tenants,
-            "Node": self.nodes,
+            "Pod": self.pods,
+            "Node": self.node_objects,
             "Queue": self.queues.declared,
             "DisruptionBudget": self.budgets,
         }
@@ -254,7 +258,7 @@ class Books:
 
     def drop(self, kind: Kind, key: str) -> None:
         if kind == "Pod":
-            self.remove(self.tenants[key])
+            self.remove(self.pods[key])
         elif kind == "Node":
             self.describe(key, None)
         elif kind == "Queue":
@@ -262,122 +266,128 @@ class Books:
         else:
             del self.budgets[key]
 
-    def host(self, name: str) -> NodeAccount:
-        return self.hosts.get(name) or self.hosts.setdefault(name, NodeAccount(name))
+    def node(self, name: str) -> NodeAccount:
+        return self.nodes.get(name) or self.nodes.setdefault(name, NodeAccount(name))
 
-    def count(self, tenant: PodAccount, sign: int) -> None:
-        """Call with -1 before a tenant changes, and with +1 after."""
-        job, seat, standing = tenant.job, tenant.seat, tenant.standing
-        if job and job.terms.minimums:
-            job.counts[None, standing] += sign
-            job.counts[tenant.subgroup, standing] += sign
+    def count(self, pod: PodAccount, sign: int) -> None:
+        """Call with -1 before a pod changes, and with +1 after."""
+        job, placement, stage = pod.job, pod.placement, pod.stage
+        if job and job.settings.minimums:
+            job.counts[None, stage] += sign
+            job.counts[pod.subgroup, stage] += sign
             job.changed = self.now
-        if seat is None:
+        if placement is None:
             return
-        host = self.host(seat.node)
+        node = self.node(placement.node)
         if sign > 0:
-            host.tenants[tenant.key] = tenant
-            needs = tenant.needs
-            needs = needs.model_copy(update={"gpus": None}) if tenant.unbacked else needs
-            tenant.footprint = footprint(needs, seat, host.node)
+            node.pods[pod.key] = pod
+            needs = pod.needs
+            needs = needs.model_copy(update={"gpus": None}) if pod.unbacked else needs
+            pod.usage = usage(needs, placement, node.object)
         else:
-            del host.tenants[tenant.key]
-        assert tenant.footprint is not None
-        if not tenant.nominated:
-            host.charge(tenant.footprint.takes, sign)
+            del node.pods[pod.key]
+        assert pod.usage is not None
+        if not pod.nominated:
+            node.charge(pod.usage.amounts, sign)
             if self._on_occupy:
-                self._on_occupy(tenant, sign)
-        if standing == "leaving":
-            host.cleared_ms = self.now.time_ms
+                self._on_occupy(pod, sign)
+        if stage == "leaving":
+            node.cleared_ms = self.now.time_ms
         elif job:
-            self.queues.charge(self.now.offset, job.terms, tenant.footprint.cost, sign)
-        self._forget_if_empty(host)
+            self.queues.charge(self.now.offset, job.settings, pod.usage.charge, sign)
+        self._forget_if_empty(node)
 
-    def seat(self, tenant: PodAccount, seat: Seat | None, *, nominated: bool = False) -> None:
-        self.count(tenant, -1)
-        tenant.seat, tenant.nominated, tenant.seated = seat, nominated, self.now
-        tenant.overtaken = None
-        self.count(tenant, +1)
+    def place(self, pod: PodAccount, placement: Seat | None, *, nominated: bool = False) -> None:
+        self.count(pod, -1)
+        pod.placement, pod.nominated, pod.placed = placement, nominated, self.now
+        pod.overtaken = None
+        self.count(pod, +1)
 
-    def mark_evicted(self, tenant: PodAccount, evicted: bool) -> None:
-        self.count(tenant, -1)
-        tenant.evicted = evicted
-        self.count(tenant, +1)
+    def mark_evicted(self, pod: PodAccount, evicted: bool) -> None:
+        self.count(pod, -1)
+        pod.evicted = evicted
+        self.count(pod, +1)
 
-    def remove(self, tenant: PodAccount) -> None:
-        self.count(tenant, -1)
-        self._leave_job(tenant)
-        del (self.moves if tenant.moves_from else self.tenants)[tenant.key]
+    def remove(self, pod: PodAccount) -> None:
+        self.count(pod, -1)
+        self._leave_job(pod)
+        del (self.moves if pod.moves_from else self.pods)[pod.key]
 
-    def describe(self, name: str, node: Node | None) -> None:
-        host, before = self.host(name), self.nodes.pop(name, None)
-        if host.partition and not (
-            before and node and before.uid == node.uid and node.partitioning
+    def describe(self, name: str, seen: Node | None) -> None:
+        node, before = self.node(name), self.node_objects.pop(name, None)
+        if node.partition and not (
+            before and seen and before.uid == seen.uid and seen.partitioning
         ):
-            host.partition = None
-        host.node = node
-        if node:
-            self.nodes[name] = node
-        if node and not _same_gpus(before, node):
-            for tenant in list(host.tenants.values()):
-                self.count(tenant, -1)
-                self.count(tenant, +1)
-            self.forget_cards(host, range(MAX_CARDS_PER_NODE))
-        self._forget_if_empty(host)
+            node.partition = None
+        node.object = seen
+        if seen:
+            self.node_objects[name] = seen
+        if seen and not _same_gpus(before, seen):
+            for pod in list(node.pods.values()):
+                self.count(pod, -1)
+                self.count(pod, +1)
+            self.forget_cards(node, range(MAX_CARDS_PER_NODE))
+        self._forget_if_empty(node)
 
-    def forget_cards(self, host: NodeAccount, indexes: Container[int]) -> None:
+    def forget_cards(self, node: NodeAccount, indexes: Container[int]) -> None:
         """Where the kubelet picks cards, an index that no annotation pins is only a way to count.
 
         The scheduler counts afresh when the cards change, or when a pod says that it is on one.
         """
-        if is_portioned(host.node):
+        if has_container_shares(node.object):
             return
-        for tenant in list(host.tenants.values()):
-            seat = tenant.seat
-            if seat and not seat.portions and any(index in indexes for index in seat.cards):
-                self.count(tenant, -1)
-                tenant.seat = Seat(node=host.name)
-                self.count(tenant, +1)
+        for pod in list(node.pods.values()):
+            placement = pod.placement
+            if (
+                placement
+                and not placement.portions
+                and any(index in indexes for index in placement.cards)
+            ):
+                self.count(pod, -1)
+                pod.placement = Seat(node=node.name)
+                self.count(pod, +1)
 
     def regroup(self, members: list[Member]) -> None:
-        for key, uid, subgroup, terms in members:
-            if terms and (job := self.jobs.get(terms.job)) and job.terms != terms:
-                self._change_terms(job, terms)
-            tenant = self.find(key, uid)
-            job = self.jobs.get(terms.job) if terms else None
-            settled = tenant and (tenant.job, tenant.subgroup) == (job, subgroup)
-            if tenant and not (settled and (job or not terms)):
-                self._join(tenant, subgroup, terms)
+        for key, uid, subgroup, settings in members:
+            if settings and (job := self.jobs.get(settings.job)) and job.settings != settings:
+                self._change_settings(job, settings)
+            pod = self.find(key, uid)
+            job = self.jobs.get(settings.job) if settings else None
+            settled = pod and (pod.job, pod.subgroup) == (job, subgroup)
+            if pod and not (settled and (job or not settings)):
+                self._join(pod, subgroup, settings)
 
-    def _join(self, tenant: PodAccount, subgroup: str, terms: Terms | None) -> None:
-        self.count(tenant, -1)
-        self._leave_job(tenant)
-        tenant.subgroup, tenant.regrouped_at = subgroup, self.now.offset
-        if terms:
-            job = self.jobs.get(terms.job) or self.jobs.setdefault(terms.job, JobAccount(terms))
-            tenant.job, job.tenants[tenant.key] = job, tenant
-        elif tenant.nominated:
-            tenant.seat, tenant.nominated = None, False
-        self.count(tenant, +1)
+    def _join(self, pod: PodAccount, subgroup: str, settings: JobSettings | None) -> None:
+        self.count(pod, -1)
+        self._leave_job(pod)
+        pod.subgroup, pod.regrouped_at = subgroup, self.now.offset
+        if settings:
+            job = self.jobs.get(settings.job) or self.jobs.setdefault(
+                settings.job, JobAccount(settings)
+            )
+            pod.job, job.pods[pod.key] = job, pod
+        elif pod.nominated:
+            pod.placement, pod.nominated = None, False
+        self.count(pod, +1)
 
-    def _change_terms(self, job: JobAccount, terms: Terms) -> None:
-        for tenant in job.tenants.values():
-            self.count(tenant, -1)
-        job.terms = terms
-        for tenant in job.tenants.values():
-            tenant.regrouped_at = self.now.offset
-            self.count(tenant, +1)
+    def _change_settings(self, job: JobAccount, settings: JobSettings) -> None:
+        for pod in job.pods.values():
+            self.count(pod, -1)
+        job.settings = settings
+        for pod in job.pods.values():
+            pod.regrouped_at = self.now.offset
+            self.count(pod, +1)
 
-    def _leave_job(self, tenant: PodAccount) -> None:
-        if job := tenant.job:
-            tenant.job = None
-            del job.tenants[tenant.key]
-            if not job.tenants:
-                del self.jobs[job.terms.job]
+    def _leave_job(self, pod: PodAccount) -> None:
+        if job := pod.job:
+            pod.job = None
+            del job.pods[pod.key]
+            if not job.pods:
+                del self.jobs[job.settings.job]
 
-    def _forget_if_empty(self, host: NodeAccount) -> None:
-        if host.node is None and not host.tenants:
-            self.hosts.pop(host.name, None)
+    def _forget_if_empty(self, node: NodeAccount) -> None:
+        if node.object is None and not node.pods:
+            self.nodes.pop(node.name, None)
 
 
 def _same_gpus(one: Node | None, other: Node) -> bool:

@@ -1,15 +1,15 @@
 """The audit itself: one pass over every record that has a state, and what that comes to."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from headrace.history.audit.accounting import Bookkeeper
-from headrace.history.audit.accounts import Books
+from headrace.history.audit.accounting import Accountant
+from headrace.history.audit.accounts import Accounts
 from headrace.history.audit.findings import Finding, FindingKind, Report
-from headrace.history.audit.fold_view import FoldView, earliest_view, view_at
+from headrace.history.audit.fold_view import FoldView, OnProgress, earliest_view, view_at
 from headrace.history.audit.hash_chain import HashChain, Head
 from headrace.history.audit.invariants import report_loose_ends
 from headrace.history.engines import EngineCheck
@@ -18,12 +18,14 @@ from headrace_schemas.records import Claimed, Decision, Record
 
 MAX_CAUSE_CHARS = 200
 
+Why = Literal["trimmed", "no_state", "gap"]
+
 
 @dataclass(frozen=True, slots=True)
 class Unchecked:
     first: int
     last: int
-    why: Literal["trimmed", "no_state", "gap"]
+    why: Why
 
 
 class FreshStart(NamedTuple):
@@ -36,19 +38,19 @@ class FreshStart(NamedTuple):
         return f"{self.offset}:{self.log_id}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Audit:
-    report: Report
     first_offset: int
-    records: int
-    decisions: int
-    passed_over: int
+    report: Report = field(default_factory=Report)
+    records: int = 0
+    decisions: int = 0
+    passed_over: int = 0
     """Fenced and resent decisions."""
-    head: Head | None
+    head: Head | None = None
     """None if the log is empty, or could not be read to its end."""
-    unsealed_from: int | None
+    unsealed_from: int | None = None
     """From here on no hash covers the records, so a change to one could go unseen."""
-    unacknowledged: tuple[FreshStart, ...]
+    unacknowledged: tuple[FreshStart, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
     from_snapshot: int | None = None
     """The offset of the snapshot that was taken on trust, if one was."""
@@ -57,90 +59,123 @@ class Audit:
     def found_a_fault(self) -> bool:
         return bool(self.report.violations.counts or self.unacknowledged)
 
+    def skip(self, first: int, stop: int, why: Why) -> None:
+        if first < stop:
+            self.unchecked += (Unchecked(first, stop - 1, why),)
+
+
+async def audit(
+    log: Log, kept: Head | None, on_progress: OnProgress, acknowledged: Container[FreshStart] = ()
+) -> Audit:
+    """`kept` is a head from an earlier audit. No snapshot is trusted unless the log was trimmed."""
+    view, label = FoldView(), None
+    with suppress(MissingRecordError):
+        view, label = await earliest_view(log)
+        if kept and kept.offset < view.next_offset:
+            raise TrimmedError(view.next_offset, ", after the head that was given")
+    auditor = Auditor(kept, view)
+    result, first, end = auditor.result, auditor.next_offset, await log.history.end()
+    result.from_snapshot = label.offset if label else None
+    if label and label.began_at:
+        # A trim acknowledges nothing.
+        result.unacknowledged += (FreshStart(label.began_at, label.log),)
+    start = min(first, await log.history.start())
+    result.skip(0, start, "trimmed")
+    result.skip(start, first, "no_state")
+    while auditor.next_offset < end:
+        try:
+            async with aclosing(log.history.read(auditor.next_offset, end)) as entries:
+                async for entry in entries:
+                    auditor.read(entry)
+                    on_progress(entry.offset + 1 - first, end - first)
+        except MissingRecordError:
+            gap = auditor.next_offset
+            auditor.meet_gap()
+            with suppress(MissingRecordError):
+                if gap < (later := await view_at(log, None, on_progress)).next_offset:
+                    auditor.open(later)
+            if auditor.next_offset == gap:
+                result.skip(gap, end, "gap")
+                break
+            result.skip(gap, auditor.next_offset, "gap")
+    result.unacknowledged = tuple(s for s in result.unacknowledged if s not in acknowledged)
+    return auditor.finish()
+
 
 class Auditor:
-    def __init__(self, kept: Head | None = None, fold_view: FoldView | None = None) -> None:
-        self._kept, self._report = kept, Report()
-        self._records = self._decisions = self._passed_over = 0
+    def __init__(self, kept: Head | None = None, view: FoldView | None = None) -> None:
+        view = view or FoldView()
+        self.result = Audit(view.next_offset)
+        self._kept, self._report = kept, self.result.report
         self._vouched = -1
-        self._fresh_starts: list[FreshStart] = []
-        self.open(fold_view or FoldView())
-        self._first = self.next_offset
+        self.open(view)
 
-    def open(self, fold_view: FoldView) -> None:
-        """Begin new books, with whatever this witness has heard."""
-        self._fold_view, self.books = fold_view, Books()
-        self._bookkeeper = Bookkeeper(self.books, fold_view, self._report)
-        opening = fold_view.links()
-        self._seals = HashChain(self._report, opening)
-        self._epoch, self._last_accepted = opening.claim.epoch, opening.last_accepted
+    def open(self, view: FoldView) -> None:
+        """Begin new accounts, with whatever this view holds."""
+        self._view, self.accounts, chain = view, Accounts(), view.chain
+        self._accountant = Accountant(self.accounts, view, self._report)
+        self._hashes, self._engines = HashChain(self._report, chain), EngineCheck(chain)
+        self._epoch, self._last_accepted = chain.allocator.epoch, chain.head_hash
         self._last_accepted_offset = -1
-        self._engines = EngineCheck(opening.offset, opening.level, opening.claim)
         self._at_gap = False
 
     @property
     def next_offset(self) -> int:
-        return self._fold_view.next_offset
+        return self._view.next_offset
 
     def read(self, entry: Entry) -> None:
-        if heir := self._fold_view.heir_at(entry):
+        offset, result = entry.offset, self.result
+        if restarted := self._view.restarted_at(entry):
             self._note_fresh_start(entry)
-            self._fresh_starts.append(FreshStart(entry.offset, heir.log_id))
-            self.open(heir)
-        offset, folded = entry.offset, self._fold_view.hear(entry)
+            result.unacknowledged += (FreshStart(offset, restarted.chain.log_id),)
+            self.open(restarted)
+        folded = self._view.apply(entry)
         self._check_form(entry, record := folded.record)
         engine_fault = self._engines.read(offset, record)
         if isinstance(record, Decision):
             if engine_fault:
                 self._add(offset, "WrongEngine", engine_fault, engine_version=record.engine_version)
-            self._seals.check(offset, record, entry.value)
-            self._decisions += 1
+            self._hashes.check(offset, record, entry.value)
+            result.decisions += 1
             if folded.rejection:
-                self._passed_over += 1
+                result.passed_over += 1
             else:
                 self._check_fence(entry, record)
         elif isinstance(record, Claimed) and record.role == "allocator":
             self._epoch = offset
-        self._seals.extend(entry.value)
-        self._records += 1
+        self._hashes.extend(entry.value)
+        result.records += 1
         if self._kept and self._kept.offset == offset:
             self._check_head(self._kept)
-        self._bookkeeper.enter(offset, folded)
+        self._accountant.enter(offset, folded)
 
     def meet_gap(self) -> None:
-        self._seals.finish()
+        self._hashes.finish()
         self._add(self.next_offset, "MissingRecord", "It is missing, so what follows has no state")
         self._at_gap = True
 
     def finish(self) -> Audit:
         end, kept = self.next_offset, self._kept
         if not self._at_gap:
-            self._close_books()
+            self._close_accounts()
+            self.result.head = self._hashes.head if end else None
             if kept and kept.offset >= end:
                 message = f"The log has {end:,} records, and once reached offset {kept.offset}"
                 self._add(end, "Truncated", message, head=kept.offset)
-        return Audit(
-            self._report,
-            first_offset=self._first,
-            records=self._records,
-            decisions=self._decisions,
-            passed_over=self._passed_over,
-            head=self._seals.head if end and not self._at_gap else None,
-            unsealed_from=self._unsealed_from(),
-            unacknowledged=tuple(self._fresh_starts),
-        )
+        self.result.unsealed_from = self._unsealed_from()
+        return self.result
 
-    def _close_books(self) -> None:
-        self._seals.finish()
-        report_loose_ends(self.books, self._fold_view, self._report)
+    def _close_accounts(self) -> None:
+        self._hashes.finish()
+        report_loose_ends(self.accounts, self._view, self._report)
 
     def _unsealed_from(self) -> int | None:
-        first = max(self._seals.sealed, self._vouched) + 1
+        first = max(self._hashes.sealed, self._vouched) + 1
         return first if first < self.next_offset else None
 
     def _note_fresh_start(self, entry: Entry) -> None:
         """Whoever can append can write one, so it excuses nothing that came before it."""
-        self._close_books()
+        self._close_accounts()
         cause = (Claimed.model_validate_json(entry.value).cause or "none")[:MAX_CAUSE_CHARS]
         message = (
             "The state was dropped here, and no later hash or head covers an earlier record. "
@@ -172,59 +207,11 @@ class Auditor:
         self._last_accepted_offset = entry.offset
 
     def _check_head(self, kept: Head) -> None:
-        if (found := self._seals.head) == kept:
+        if (found := self._hashes.head) == kept:
             self._vouched = kept.offset
         else:
             message = "The records up to here are not those that the kept head was taken of"
             self._add(kept.offset, "HeadMismatch", message, kept=kept.hash, found=found.hash)
 
-    def _add(
-        self, offset: int, kind: FindingKind, message: str, **figures: int | str | None
-    ) -> None:
+    def _add(self, offset: int, kind: FindingKind, message: str, **figures: object) -> None:
         self._report.add(Finding(offset, kind, "log", message, figures))
-
-
-async def audit(
-    log: Log,
-    kept: Head | None,
-    on_progress: Callable[[int, int], None],
-    acknowledged: Container[FreshStart] = (),
-) -> Audit:
-    """`kept` is a head from an earlier audit. No snapshot is trusted unless the log was trimmed."""
-    auditor, from_snapshot, fresh_starts = Auditor(kept), None, []
-    with suppress(MissingRecordError):
-        fold_view, label = await earliest_view(log)
-        if kept and kept.offset < fold_view.next_offset:
-            raise TrimmedError(fold_view.next_offset, ", after the head that was given")
-        auditor, from_snapshot = Auditor(kept, fold_view), label.offset if label else None
-        if label and label.began_at:
-            # A trim acknowledges nothing.
-            fresh_starts.append(FreshStart(label.began_at, label.log))
-    first, end = auditor.next_offset, await log.history.end()
-    start = min(first, await log.history.start())
-    unchecked = [Unchecked(0, start - 1, "trimmed"), Unchecked(start, first - 1, "no_state")]
-    while auditor.next_offset < end:
-        try:
-            async with aclosing(log.history.read(auditor.next_offset, end)) as entries:
-                async for entry in entries:
-                    auditor.read(entry)
-                    on_progress(entry.offset + 1 - first, end - first)
-        except MissingRecordError:
-            gap = auditor.next_offset
-            auditor.meet_gap()
-            with suppress(MissingRecordError):
-                if gap < (later := await view_at(log, None, on_progress)).next_offset:
-                    auditor.open(later)
-            if auditor.next_offset == gap:
-                unchecked.append(Unchecked(gap, end - 1, "gap"))
-                break
-            unchecked.append(Unchecked(gap, auditor.next_offset - 1, "gap"))
-    ranges = tuple(each for each in unchecked if each.first <= each.last)
-    found = auditor.finish()
-    fresh_starts += found.unacknowledged
-    return replace(
-        found,
-        unchecked=ranges,
-        from_snapshot=from_snapshot,
-        unacknowledged=tuple(each for each in fresh_starts if each not in acknowledged),
-    )

@@ -64,8 +64,9 @@ class Report:
         self.notices = Findings()
         """What is amiss through no fault of the scheduler's."""
 
-    def add(self, finding: Finding, excuse: str | None = None) -> None:
-        if excuse is None:
-            self.violations.add(finding)
-        else:
-            self.notices.add(replace(finding, message=f"{finding.message}; {excuse}"))
+    def add(self, *findings: Finding, excuse: str | None = None) -> None:
+        for finding in findings:
+            if excuse is None:
+                self.violations.add(finding)
+            else:
+                self.notices.add(replace(finding, message=f"{finding.message}; {excuse}"))

@@ -5,21 +5,25 @@ which job a pod is in, and how far a gang has come.
 No amount, sum or judgement of room comes through it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from headrace.core.fold.records import Folded, fold
+from headrace.core.fold.records import Folded as Folded
+from headrace.core.fold.records import fold
+from headrace.core.ledger.chain import Chain as Chain
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_spec import JobSpec
 from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.engines import Claim
-from headrace.log.cursor import state_at
-from headrace.log.fresh_starts import is_fresh_start, refuse_to_cross, state_before
+from headrace.log.cursor import Cursor, refuse_fresh_start, state_at
+from headrace.log.cursor import Moment as Moment
+from headrace.log.cursor import OnProgress as OnProgress
+from headrace.log.fresh_starts import is_fresh_start, state_before
 from headrace.log.interface import Entry, Log, TrimmedError
-from headrace.log.snapshots import Label, earliest, origin, reached_by
+from headrace.log.snapshots import Label, Start, earliest, origin
+from headrace.log.snapshots import reached_by as reached_by
 from headrace.simulation.objects import described
 from headrace_schemas.commands import Command
 from headrace_schemas.decisions import Seat
@@ -27,21 +31,8 @@ from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Pod
 from headrace_schemas.queues import Queue
 
-__all__ = [
-    "Booking",
-    "FoldView",
-    "Folded",
-    "Links",
-    "Member",
-    "Progress",
-    "Terms",
-    "earliest_view",
-    "reached_by",
-    "view_at",
-]
 
-
-class Terms(NamedTuple):
+class JobSettings(NamedTuple):
     job: str
     queue: str
     preemptible: bool
@@ -63,28 +54,17 @@ class Member(NamedTuple):
     pod: str
     uid: str
     subgroup: str
-    terms: Terms | None
+    settings: JobSettings | None
     """None for another scheduler's pod."""
 
 
-class Booking(NamedTuple):
+class Assignment(NamedTuple):
     pod: str
     uid: str
-    seat: Seat
+    placement: Seat
     nominated: bool
     offset: int
     evicted: bool
-
-
-class Links(NamedTuple):
-    """What the next records must follow on from."""
-
-    offset: int
-    log_hash: bytes
-    level: int
-    claim: Claim
-    seq: int
-    last_accepted: str
 
 
 class _Watched(ClusterState):
@@ -109,8 +89,8 @@ class FoldView:
         return self._state.chain.offset + 1
 
     @property
-    def log_id(self) -> str:
-        return self._state.chain.log_id
+    def chain(self) -> Chain:
+        return self._state.chain
 
     @property
     def level(self) -> int:
@@ -136,11 +116,6 @@ class FoldView:
     def policy(self) -> Policy:
         return self._state.policy
 
-    def links(self) -> Links:
-        chain, owner = self._state.chain, self._state.chain.allocator
-        claim = Claim(owner.epoch, owner.engine_version, owner.release)
-        return Links(chain.offset, chain.log_hash, chain.format, claim, chain.seq, chain.head_hash)
-
     def queue_of(self, key: str) -> str | None:
         pod = self._state.pods.get(key)
         return pod.job.spec.queue if pod and pod.job else None
@@ -155,40 +130,45 @@ class FoldView:
             for name, pods in job.sets.items()
         }
 
-    def hear(self, entry: Entry) -> Folded:
-        refuse_to_cross(self._state.chain, entry)
+    def apply(self, entry: Entry) -> Folded:
         return fold(self._state, entry.offset, entry.value)
 
-    def heir_at(self, entry: Entry) -> "FoldView | None":
-        """If this record is a fresh start, one that has heard nothing and is ready for it."""
+    def read(
+        self, log: Log, stop: int, on_progress: OnProgress
+    ) -> AsyncGenerator[tuple[Entry, Folded]]:
+        """Apply the records before `stop`, which must be of one unbroken history."""
+        return Cursor(log, Start(self._state), refuse_fresh_start).read(stop, on_progress)
+
+    def restarted_at(self, entry: Entry) -> "FoldView | None":
+        """If this record is a fresh start, an empty view that is ready for it."""
         return FoldView(state_before(entry, self._state.pool)) if is_fresh_start(entry) else None
 
     def regrouped(self) -> list[Member]:
         """The pods whose job may have changed since the last call."""
         changes, self._state.regrouped = self._state.regrouped, []
         return [
-            Member(pod.key, pod.uid, pod.subgroup, _terms(job.spec) if job else None)
+            Member(pod.key, pod.uid, pod.subgroup, _settings(job.spec) if job else None)
             for pod, job in changes
         ]
 
     def forget_regrouped(self) -> None:
         self._state.regrouped.clear()
 
-    def booking(self, key: str) -> Booking | None:
+    def assignment(self, key: str) -> Assignment | None:
         pod = self._state.pods.get(key) or self._state.replacements.get(key)
         if pod is None or pod.node is None:
             return None
-        seat = Seat(node=pod.node, cards=pod.cards, portions=pod.allocation.portions)
-        return Booking(key, pod.uid, seat, pod.nominated, pod.updated_at, pod.evicted)
+        placement = Seat(node=pod.node, cards=pod.cards, portions=pod.allocation.portions)
+        return Assignment(key, pod.uid, placement, pod.nominated, pod.updated_at, pod.evicted)
 
-    def keeps_room_for(self, move: str) -> bool:
+    def has_replacement(self, move: str) -> bool:
         return move in self._state.replacements
 
-    def bookings(self) -> Iterator[Booking]:
-        return filter(None, map(self.booking, (*self._state.pods, *self._state.replacements)))
+    def assignments(self) -> Iterator[Assignment]:
+        return filter(None, map(self.assignment, (*self._state.pods, *self._state.replacements)))
 
     def objects(self) -> Iterator[AnyObject]:
-        """For books that open late. The pods come without their places."""
+        """For accounts that open late. The pods come without their places."""
         state = self._state
         yield from (node.object for node in state.nodes.values() if node.object)
         yield from state.catalog.queues.values()
@@ -196,7 +176,7 @@ class FoldView:
         yield from map(described, state.pods.values())
 
     def moves(self) -> Iterator[tuple[Pod, str, str | None]]:
-        """Each moved pod as it was, the key of the room held for it, and the node it leaves."""
+        """Each moved pod as it was, the key of its replacement, and the node it leaves."""
         for key, replacement in self._state.replacements.items():
             moved = self._state.pods.get(replacement.replaces or "")
             yield described(replacement), key, moved.node if moved else None
@@ -214,10 +194,8 @@ async def earliest_view(log: Log) -> tuple[FoldView, Label | None]:
     return FoldView(start.state), start.label
 
 
-async def view_at(
-    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
-) -> FoldView:
-    """One that has heard every record up to then, or a snapshot of them. None is the origin."""
+async def view_at(log: Log, moment: Moment, on_progress: OnProgress) -> FoldView:
+    """Unlike a cursor, it takes a moment before the log begins. None is the origin."""
     if moment is None:
         return FoldView((await origin(log)).state)
     if isinstance(moment, datetime):
@@ -235,7 +213,7 @@ async def view_at(
     return FoldView(ClusterState(log.name))
 
 
-def _terms(spec: JobSpec) -> Terms:
+def _settings(spec: JobSpec) -> JobSettings:
     layout = spec.layout
     minimums = (
         ()
@@ -244,4 +222,4 @@ def _terms(spec: JobSpec) -> Terms:
             (part.name if layout.children else None, part.minimum) for part in layout.leaves()
         )
     )
-    return Terms(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)
+    return JobSettings(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)

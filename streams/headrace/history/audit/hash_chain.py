@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from headrace.history.audit.findings import Finding, Report
-from headrace.history.audit.fold_view import Links
+from headrace.history.audit.fold_view import Chain
 from headrace_schemas.records import Decision
 
 # A decision whose basis or parent is further back than this seals nothing. The next one does.
@@ -30,7 +30,7 @@ class Head(NamedTuple):
         return f"{self.offset}:{self.hash}"
 
 
-class _Thread:
+class _Branch:
     """Running hashes, by the offsets that the writer saw. Stored offsets are `shift` higher."""
 
     def __init__(self, basis: int, digest: bytes, shift: int) -> None:
@@ -45,7 +45,7 @@ class _Thread:
         """Whether it began before that record, and so has something to say of it."""
         return self.last - basis < len(self.hashes) - 1
 
-    def bears_out(self, decision: Decision) -> bool:
+    def confirms(self, decision: Decision) -> bool:
         basis = decision.basis_offset
         known = basis <= self.last and self.predates(basis)
         return known and self.hashes[basis - self.last - 1].hex() == decision.log_hash
@@ -61,14 +61,14 @@ class _Break:
 
 
 class HashChain:
-    def __init__(self, report: Report, opening: Links) -> None:
+    def __init__(self, report: Report, opening: Chain) -> None:
         self._report = report
-        self._stored = self._trusted = _Thread(opening.offset, opening.log_hash, 0)
+        self._stored = self._trusted = _Branch(opening.offset, opening.log_hash, 0)
         # A scheduler that restarts on a damaged log hashes what is stored, so that stays in.
-        self._threads = [self._stored]
+        self._branches = [self._stored]
         self._recent: deque[bytes] = deque(maxlen=MAX_RECORDS_IN_FLIGHT)
         self._offsets_by_seq: dict[int, dict[str, int]] = {
-            opening.seq: {opening.last_accepted: opening.offset}
+            opening.seq: {opening.head_hash: opening.offset}
         }
         self._forgotten_seq = opening.seq - 1
         self._break: _Break | None = None
@@ -81,15 +81,15 @@ class HashChain:
 
     def extend(self, value: bytes) -> None:
         self._recent.append(value)
-        for thread in self._threads:
-            thread.extend(value)
+        for branch in self._branches:
+            branch.extend(value)
 
     def check(self, offset: int, decision: Decision, value: bytes) -> None:
         """Before `extend`. A fenced or resent decision was as right about its basis as any."""
         parents = self._offsets_by_seq.get(decision.seq - 1, {})
         linked = decision.prev_hash in parents or 0 < decision.seq <= self._forgotten_seq + 1
-        if thread := next((each for each in self._threads if each.bears_out(decision)), None):
-            self._go_on_with(thread, decision)
+        if branch := next((each for each in self._branches if each.confirms(decision)), None):
+            self._go_on_with(branch, decision)
             if not linked:
                 message = "Its prev_hash and seq follow no earlier decision"
                 self._add(offset, message, offset, offset)
@@ -105,13 +105,13 @@ class HashChain:
         """Not if it is a late copy from before the hashes that are at hand."""
         follows_break = self._break is not None and decision.seq > self._break.seq
         basis = decision.basis_offset
-        return follows_break or basis < 0 or self._threads[-1].predates(basis)
+        return follows_break or basis < 0 or self._branches[-1].predates(basis)
 
-    def _go_on_with(self, thread: _Thread, decision: Decision) -> None:
-        if (covered := decision.basis_offset + thread.shift) > self.sealed:
-            self._close_break(thread.shift - self._trusted.shift)
-            self.sealed, self._trusted = covered, thread
-            self._threads = list(dict.fromkeys((self._stored, thread)))
+    def _go_on_with(self, branch: _Branch, decision: Decision) -> None:
+        if (covered := decision.basis_offset + branch.shift) > self.sealed:
+            self._close_break(branch.shift - self._trusted.shift)
+            self.sealed, self._trusted = covered, branch
+            self._branches = list(dict.fromkeys((self._stored, branch)))
 
     def _note_break(
         self, offset: int, decision: Decision, parents: dict[str, int], linked: bool
@@ -134,11 +134,11 @@ class HashChain:
         except ValueError:
             return
         basis, recent = decision.basis_offset, list(self._recent)
-        self._threads = list(dict.fromkeys((self._stored, self._trusted)))
+        self._branches = list(dict.fromkeys((self._stored, self._trusted)))
         for landed in range(len(recent)):
-            self._threads.append(thread := _Thread(basis, digest, offset - 1 - landed - basis))
+            self._branches.append(branch := _Branch(basis, digest, offset - 1 - landed - basis))
             for value in recent[len(recent) - landed :]:
-                thread.extend(value)
+                branch.extend(value)
 
     def _close_break(self, added: int | None) -> None:
         found, self._break = self._break, None

@@ -1,24 +1,29 @@
 """What `audit --list` gives for a period: its decisions, and GPU-hours by queue."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from headrace.clock import timestamp, to_ms
-from headrace.history.audit.accounting import Bookkeeper
-from headrace.history.audit.accounts import Books, PodAccount, ancestry
+from headrace.history.audit.accounting import Accountant
+from headrace.history.audit.accounts import Accounts, PodAccount, ancestry
 from headrace.history.audit.findings import Report
-from headrace.history.audit.fold_view import Folded, FoldView, reached_by, view_at
+from headrace.history.audit.fold_view import (
+    Folded,
+    FoldView,
+    Moment,
+    OnProgress,
+    reached_by,
+    view_at,
+)
 from headrace.log.interface import Log, TrimmedError
 from headrace_schemas.decisions import Evict, Group, Partition, Seat, Step
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.queues import Queue
 from headrace_schemas.records import Decision
-
-OnProgress = Callable[[int, int], None]
 
 HOUR_MS = 3_600_000
 # An informer writes each minute, so a longer leap is an outage, or a clock that jumped.
@@ -29,11 +34,11 @@ LEAP_MS = 2 * 60_000
 class Period:
     """Both ends are included."""
 
-    since: int | datetime | None = None
-    until: int | datetime | None = None
+    since: Moment = None
+    until: Moment = None
 
     @property
-    def eve(self) -> int | datetime | None:
+    def before(self) -> Moment:
         """The last moment before it."""
         if isinstance(self.since, datetime):
             return self.since - timedelta(milliseconds=1) if to_ms(self.since) > 0 else -1
@@ -66,27 +71,25 @@ class Selection:
         )
 
 
-async def hear_out(
-    log: Log, fold_view: FoldView, period: Period, on_progress: OnProgress
+async def _read_period(
+    log: Log, view: FoldView, period: Period, on_progress: OnProgress
 ) -> AsyncGenerator[tuple[int, Folded]]:
-    """Yield each record's offset once the witness has heard it, up to the period's end."""
+    """Yield each record's offset once the view has applied it, up to the period's end."""
     end, until_ms = await log.history.end(), period.until_ms
     if isinstance(period.until, int):
         end = min(end, period.until + 1)
-    if period.since is None and (end < fold_view.next_offset or _is_past(until_ms, fold_view)):
-        raise TrimmedError(fold_view.next_offset)
+    if period.since is None and (end < view.next_offset or _is_past(until_ms, view)):
+        raise TrimmedError(view.next_offset)
     reached = -1 if until_ms is None else await reached_by(log, until_ms)
-    async with aclosing(log.history.read(fold_view.next_offset, end)) as entries:
-        async for entry in entries:
-            folded = fold_view.hear(entry)
-            if entry.offset > reached and _is_past(until_ms, fold_view):
+    async with aclosing(view.read(log, end, on_progress)) as records:
+        async for entry, folded in records:
+            if entry.offset > reached and _is_past(until_ms, view):
                 return
             yield entry.offset, folded
-            on_progress(entry.offset + 1, end)
 
 
-def _is_past(until_ms: int | None, fold_view: FoldView) -> bool:
-    return until_ms is not None and fold_view.has_time and fold_view.now_ms > until_ms
+def _is_past(until_ms: int | None, view: FoldView) -> bool:
+    return until_ms is not None and view.has_time and view.now_ms > until_ms
 
 
 class StepRow(NamedTuple):
@@ -109,45 +112,45 @@ async def list_decisions(
     log: Log, period: Period, selection: Selection, on_progress: OnProgress
 ) -> AsyncGenerator[StepRow]:
     """Fenced and resent decisions are left out, since they changed nothing."""
-    fold_view = await view_at(log, period.eve, on_progress)
-    async for offset, folded in hear_out(log, fold_view, period, on_progress):
-        fold_view.forget_regrouped()
+    view = await view_at(log, period.before, on_progress)
+    async for offset, folded in _read_period(log, view, period, on_progress):
+        view.forget_regrouped()
         decision = folded.record
         if not isinstance(decision, Decision) or folded.rejection:
             continue
-        head = offset, timestamp(fold_view.now_ms), decision.seq
+        head = offset, timestamp(view.now_ms), decision.seq
         for position, group in enumerate(decision.groups):
             for step in group.steps:
-                row = _row(fold_view, head, group, step, position not in folded.refused_groups)
-                if _is_selected(fold_view, row, selection):
+                row = _row(view, head, group, step, position not in folded.refused_groups)
+                if _is_selected(view, row, selection):
                     yield row
 
 
 def _row(
-    fold_view: FoldView, head: tuple[int, str, int], group: Group, step: Step, accepted: bool
+    view: FoldView, head: tuple[int, str, int], group: Group, step: Step, accepted: bool
 ) -> StepRow:
     row = StepRow(*head, group.action, step.step, None, None, None, (), None, group.job, accepted)
     if isinstance(step, Partition):
         return row._replace(node=step.node)
-    # The room for a moved pod's replacement goes by the pod's key, `#` and its UID.
+    # A moved pod's replacement goes by the pod's key, `#` and its UID.
     pod = step.pod.removesuffix(f"#{step.uid}")
-    row = row._replace(pod=pod, queue=fold_view.queue_of(pod))
+    row = row._replace(pod=pod, queue=view.queue_of(pod))
     if isinstance(step, Seat):
         return row._replace(node=step.node, cards=step.cards)
     if isinstance(step, Evict):
-        if (booking := fold_view.booking(pod)) and booking.uid == step.uid:
-            row = row._replace(node=booking.seat.node, cards=booking.seat.cards)
+        if (assignment := view.assignment(pod)) and assignment.uid == step.uid:
+            row = row._replace(node=assignment.placement.node, cards=assignment.placement.cards)
         if step.rule == "stale_gang":
             row = row._replace(action="evict_stale")
         return row._replace(moves_to=step.move_to.node if step.move_to else None)
     return row
 
 
-def _is_selected(fold_view: FoldView, row: StepRow, selection: Selection) -> bool:
+def _is_selected(view: FoldView, row: StepRow, selection: Selection) -> bool:
     return (
         (not selection.actions or not selection.actions.isdisjoint((row.action, row.step)))
         and selection.has_place(row.pod, row.node, row.moves_to)
-        and selection.has_queue(fold_view.queues, row.queue)
+        and selection.has_queue(view.queues, row.queue)
     )
 
 
@@ -177,7 +180,7 @@ class _Meter:
 
     def __init__(self, selection: Selection, since_ms: int | None) -> None:
         self._selection, self._since_ms = selection, since_ms or 0
-        self.books = Books(self._note)
+        self.accounts = Accounts(self._note)
         self._milli = Counter[str]()
         self._milli_ms = Counter[str]()
         self._leaps: list[_Leap] = []
@@ -192,15 +195,17 @@ class _Meter:
                 for name, milli in leap.milli.items():
                     self._milli_ms[name] -= milli * min(from_ms - to_ms, leap.to_ms - leap.from_ms)
 
-    def _note(self, tenant: PodAccount, sign: int) -> None:
-        job, seat, footprint = tenant.job, tenant.seat, tenant.footprint
-        if job and seat and footprint and self._selection.has_place(tenant.key, seat.node):
-            milli = sign * footprint.cost[0]
-            self._milli[job.terms.queue] += milli
-            self._milli_ms[job.terms.queue] -= milli * max(self.books.now.time_ms, self._since_ms)
+    def _note(self, pod: PodAccount, sign: int) -> None:
+        job, placement, usage = pod.job, pod.placement, pod.usage
+        if job and placement and usage and self._selection.has_place(pod.key, placement.node):
+            milli = sign * usage.charge[0]
+            self._milli[job.settings.queue] += milli
+            self._milli_ms[job.settings.queue] -= milli * max(
+                self.accounts.now.time_ms, self._since_ms
+            )
 
     def read(self, until_ms: int) -> list[QueueHours]:
-        declared, rows = self.books.queues.declared, []
+        declared, rows = self.accounts.queues.declared, []
         for name in sorted(self._milli.keys() | declared.keys()):
             if self._selection.has_queue(declared, name):
                 milli_ms = self._milli_ms[name] + self._milli[name] * max(until_ms, self._since_ms)
@@ -214,23 +219,21 @@ class _Meter:
 async def gpu_hours(
     log: Log, period: Period, selection: Selection, on_progress: OnProgress
 ) -> GpuHours:
-    fold_view = await view_at(log, period.since, on_progress)
-    since_ms = (period.since_ms or fold_view.now_ms) if fold_view.has_time else None
-    now_ms, stepped_ms = fold_view.now_ms, fold_view.now_ms - fold_view.steady_ms
+    view = await view_at(log, period.since, on_progress)
+    since_ms = (period.since_ms or view.now_ms) if view.has_time else None
+    now_ms, stepped_ms = view.now_ms, view.now_ms - view.steady_ms
     # The meter goes by steady time, which no step of the clock moves.
     start_ms = since_ms and since_ms - stepped_ms
     meter = _Meter(selection, start_ms)
-    bookkeeper = Bookkeeper(meter.books, fold_view, Report())
-    async for offset, folded in hear_out(log, fold_view, period, on_progress):
-        meter.note_time(now_ms, fold_view.now_ms, fold_view.steady_ms - meter.books.now.time_ms)
-        now_ms, stepped_ms = fold_view.now_ms, fold_view.now_ms - fold_view.steady_ms
-        bookkeeper.enter(offset, folded)
-        if since_ms is None and fold_view.has_time:
-            since_ms, start_ms = fold_view.now_ms, fold_view.steady_ms
-    until_ms = (
-        fold_view.now_ms if period.until_ms is None else min(fold_view.now_ms, period.until_ms)
-    )
-    end_ms = min(until_ms - stepped_ms, fold_view.steady_ms)
+    accountant = Accountant(meter.accounts, view, Report())
+    async for offset, folded in _read_period(log, view, period, on_progress):
+        meter.note_time(now_ms, view.now_ms, view.steady_ms - meter.accounts.now.time_ms)
+        now_ms, stepped_ms = view.now_ms, view.now_ms - view.steady_ms
+        accountant.enter(offset, folded)
+        if since_ms is None and view.has_time:
+            since_ms, start_ms = view.now_ms, view.steady_ms
+    until_ms = view.now_ms if period.until_ms is None else min(view.now_ms, period.until_ms)
+    end_ms = min(until_ms - stepped_ms, view.steady_ms)
     if since_ms is None or start_ms is None or start_ms > end_ms:
         return GpuHours(None, None, [])
     if since_ms > until_ms:

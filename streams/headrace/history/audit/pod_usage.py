@@ -1,4 +1,4 @@
-"""What a placed pod takes of its node, and what it costs its queue."""
+"""What a placed pod takes of its node, and what its queue is charged."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,23 +17,23 @@ from headrace_schemas.devices import (
 )
 from headrace_schemas.objects import Needs, Node
 
-Measure = tuple[int | None, str]
+Resource = tuple[int | None, str]
 """A card's index and one of its figures, or None and one of the node's resources."""
-Cost = tuple[int, int, int]
+Charge = tuple[int, int, int]
 """Thousandths of a GPU, millicores and bytes."""
 
 GPU_MILLI = "gpu_milli"
 _UNLISTED = Card()
 
 
-class Footprint(NamedTuple):
-    takes: dict[Measure, int]
-    cost: Cost
+class Usage(NamedTuple):
+    amounts: dict[Resource, int]
+    charge: Charge
 
 
-def capacity(node: Node | None, measure: Measure) -> int | None:
+def capacity(node: Node | None, resource: Resource) -> int | None:
     """None if there is no bound."""
-    index, name = measure
+    index, name = resource
     if node is None:
         return 0
     if index is None:
@@ -47,50 +47,52 @@ def capacity(node: Node | None, measure: Measure) -> int | None:
     return WHOLE_CARD_MILLI if name == GPU_MILLI else int(getattr(card, name) or 0)
 
 
-def is_portioned(node: Node | None) -> bool:
+def has_container_shares(node: Node | None) -> bool:
     """Whether its agent is told each container's cards, memory and cores."""
     return node is not None and node.dialect in ("hami", "tke")
 
 
-def footprint(needs: Needs, seat: Seat, node: Node | None) -> Footprint:
-    takes: dict[Measure, int] = {(None, name): n for name, n in needs.requests.items() if n}
-    takes[None, "pods"] = 1
+def usage(needs: Needs, placement: Seat, node: Node | None) -> Usage:
+    amounts: dict[Resource, int] = {(None, name): n for name, n in needs.requests.items() if n}
+    amounts[None, "pods"] = 1
     gpus, cards, milli = needs.gpus, node.cards if node else (), 0
     if gpus and not gpus.placeholder:
         is_fraction = gpus.memory_mib or gpus.milli < WHOLE_CARD_MILLI
-        if not gpus.dialect and (is_fraction or not is_portioned(node)):
-            milli = _take_cards(takes, gpus, seat.cards, cards)
-        elif seat.portions:
-            milli = _take_portions(takes, seat.portions, cards)
+        if not gpus.dialect and (is_fraction or not has_container_shares(node)):
+            milli = _take_cards(amounts, gpus, placement.cards, cards)
+        elif placement.portions:
+            milli = _take_portions(amounts, placement.portions, cards)
         else:
             # With no cards named either, it is paid for but cannot be held against any.
-            milli = _take_portions(takes if seat.cards else {}, _as_asked(gpus, seat, cards), cards)
+            milli = _take_portions(
+                amounts if placement.cards else {}, _as_asked(gpus, placement, cards), cards
+            )
     if needs.slices and node:
-        milli += sum(each.count * _slice_price(each, node) for each in needs.slices)
-    return Footprint(takes, (milli, needs.requests.get("cpu", 0), needs.requests.get("memory", 0)))
+        milli += sum(each.count * _slice_charge(each, node) for each in needs.slices)
+    return Usage(amounts, (milli, needs.requests.get("cpu", 0), needs.requests.get("memory", 0)))
 
 
 def _take_cards(
-    takes: dict[Measure, int], gpus: GpuRequest, chosen: Sequence[int], cards: Sequence[Card]
+    amounts: dict[Resource, int], gpus: GpuRequest, chosen: Sequence[int], cards: Sequence[Card]
 ) -> int:
     """A pod whose cards nobody named still counts in the node's total."""
     card = _card(cards, chosen[0] if chosen and chosen[0] < len(cards) else 0)
-    room, price = gpus.milli, card.milli or gpus.milli
+    milli, charge = gpus.milli, card.milli or gpus.milli
     if gpus.memory_mib:
-        room = gpus.memory_mib * WHOLE_CARD_MILLI // (card.memory_mib or gpus.memory_mib)
-        price = _share_price(card, gpus.memory_mib, 0)
-    takes[None, GPU_MILLI] = gpus.count * room
+        milli = gpus.memory_mib * WHOLE_CARD_MILLI // (card.memory_mib or gpus.memory_mib)
+        charge = _share_charge(card, gpus.memory_mib, 0)
+    amounts[None, GPU_MILLI] = gpus.count * milli
     for index in chosen:
-        takes[index, GPU_MILLI] = takes.get((index, GPU_MILLI), 0) + room
+        amounts[index, GPU_MILLI] = amounts.get((index, GPU_MILLI), 0) + milli
         if gpus.memory_mib:
-            takes[index, "memory_mib"] = takes.get((index, "memory_mib"), 0) + gpus.memory_mib
-    return gpus.count * price
+            amounts[index, "memory_mib"] = amounts.get((index, "memory_mib"), 0) + gpus.memory_mib
+    return gpus.count * charge
 
 
-def _as_asked(gpus: GpuRequest, seat: Seat, cards: Sequence[Card]) -> Iterator[Portion]:
+def _as_asked(gpus: GpuRequest, placement: Seat, cards: Sequence[Card]) -> Iterator[Portion]:
     asks = gpus.containers or (ContainerGpus(count=min(gpus.count, MAX_CARDS_PER_NODE)),)
     for position, ask in enumerate(asks):
-        for index in seat.cards[: ask.count] or [0] * ask.count:
+        for index in placement.cards[: ask.count] or [0] * ask.count:
             by_percent = (_card(cards, index).memory_mib or 0) * ask.memory_percent // 100
             yield Portion.model_construct(
                 container=position,
@@ -102,10 +104,10 @@ def _as_asked(gpus: GpuRequest, seat: Seat, cards: Sequence[Card]) -> Iterator[P
 
 
 def _take_portions(
-    takes: dict[Measure, int], portions: Iterable[Portion], cards: Sequence[Card]
+    amounts: dict[Resource, int], portions: Iterable[Portion], cards: Sequence[Card]
 ) -> int:
-    uses: defaultdict[Measure, list[tuple[int, bool]]] = defaultdict(list)
-    prices: dict[int, tuple[int, bool]] = {}
+    uses: defaultdict[Resource, list[tuple[int, bool]]] = defaultdict(list)
+    charges: dict[int, tuple[int, bool]] = {}
     for portion in sorted(portions, key=lambda portion: portion.container):
         index, passing = _index(portion, cards), bool(portion.passing)
         card = _card(cards, index)
@@ -114,12 +116,15 @@ def _take_portions(
         uses[index, "slots"].append((1, passing))
         uses[index, "cores"].append((portion.cores, passing))
         uses[index, "memory_mib"].append((memory_mib, passing))
-        so_far = prices.get(portion.container, (0, passing))[0]
-        prices[portion.container] = so_far + _share_price(card, memory_mib, portion.cores), passing
-    for measure, containers in uses.items():
+        so_far = charges.get(portion.container, (0, passing))[0]
+        charges[portion.container] = (
+            so_far + _share_charge(card, memory_mib, portion.cores),
+            passing,
+        )
+    for resource, containers in uses.items():
         if amount := max(_moments(containers)):
-            takes[measure] = amount
-    return max(_moments(prices.values()), default=0)
+            amounts[resource] = amount
+    return max(_moments(charges.values()), default=0)
 
 
 def _moments(containers: Iterable[tuple[int, bool]]) -> Iterator[int]:
@@ -142,7 +147,7 @@ def _card(cards: Sequence[Card], index: int) -> Card:
     return cards[index] if index < len(cards) else _UNLISTED
 
 
-def _share_price(card: Card, memory_mib: int, cores: int) -> int:
+def _share_charge(card: Card, memory_mib: int, cores: int) -> int:
     by_memory = 0
     if card.memory_mib:
         by_memory = memory_mib * WHOLE_CARD_MILLI // card.memory_mib
@@ -153,7 +158,7 @@ def _share_price(card: Card, memory_mib: int, cores: int) -> int:
     return max(1, by_memory, cores * WHOLE_CARD_MILLI // (card.cores or WHOLE_CARD_CORES))
 
 
-def _slice_price(wanted: Slice, node: Node) -> int:
+def _slice_charge(wanted: Slice, node: Node) -> int:
     if wanted.memory_mib and node.dialect == "nos-mps":
-        return _share_price(_card(node.cards, 0), wanted.memory_mib, 0)
+        return _share_charge(_card(node.cards, 0), wanted.memory_mib, 0)
     return (node.slice_milli or {}).get(wanted.resource, 0)
