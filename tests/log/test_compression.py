@@ -9,7 +9,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.log.interface import Entry, Message, MissingRecordError, entry_at
-from headrace.log.opening import open_for_trimming, open_log
+from headrace.log.opening import open_log
 from headrace.log.snapshots import Label, labels_on
 
 RECORDS = "headrace.log.sqlite_records"
@@ -106,7 +106,7 @@ async def test_a_trim_may_cut_anywhere(path, monkeypatch, cut):
     async with open_log(path, write=True) as writer:
         await append_in_tens(writer.history, messages := notes(500))
         await whole(writer.history)
-        async with open_for_trimming(path) as trimmer:
+        async with open_log(path, trim=True) as trimmer:
             await trimmer.drop_before(cut, 0, b"", 0)
         await append_in_tens(writer.history, more := notes(200))
 

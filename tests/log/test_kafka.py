@@ -19,7 +19,7 @@ from headrace.clock import now_ms
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.interface import TABLES, Message, MissingRecordError
-from headrace.log.kafka_admin import SETTINGS, survey
+from headrace.log.kafka_admin import SETTINGS, new_admin
 from headrace.log.opening import open_log
 from testbed.broker import kafka_broker
 from testbed.headrace_run import BYTECODE
@@ -110,12 +110,13 @@ async def test_a_cluster_that_lacks_brokers_gets_no_topic_with_one_replica(monke
 
         # As for a client that may not see the brokers' settings.
         monkeypatch.setattr("headrace.log.kafka_admin._USUAL_REPLICAS", ["no.such.setting"])
-        monkeypatch.setattr("headrace.log.kafka_clients.DEAD_BROKER_PATIENCE_S", 1)
+        monkeypatch.setattr("headrace.log.kafka_clients.DEAD_BROKER_TIMEOUT_S", 1)
         with pytest.raises(HeadraceError, match="too few brokers for its offsets"):
             async with open_log(address, write=True):
                 pass
 
-        assert (await survey(address)).topics == {}
+        async with new_admin(address) as admin:
+            assert (await admin.report()).topics == {}
 
 
 async def test_the_brokers_tell_of_their_disk(address):
@@ -251,7 +252,7 @@ async def test_a_writer_waits_out_a_broker_restart_and_a_reader_gives_up(monkeyp
         async def follow_until_the_broker_dies():
             async with open_log(address) as reader:
                 async for _ in reader.history.read(1):
-                    monkeypatch.setattr("headrace.log.kafka_clients.READER_PATIENCE_S", 1)
+                    monkeypatch.setattr("headrace.log.kafka_clients.READER_TIMEOUT_S", 1)
                     broker.kill()
 
         with pytest.raises(HeadraceError, match="cannot use the Kafka broker"):

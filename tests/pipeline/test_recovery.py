@@ -11,7 +11,7 @@ from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.history.trimming import trim
 from headrace.log.address import parse_address
-from headrace.log.opening import open_for_trimming, open_log
+from headrace.log.opening import open_log
 from headrace.pipeline.runner import RunSettings, run_roles
 from headrace.pipeline.settings import Role
 from headrace_schemas.events import Policy
@@ -89,7 +89,7 @@ async def test_retention_costs_a_scheduler_nothing(api, all_roles, tmp_path, mon
     api.create(node("n1", gpus=3), pod("before", gpus=1))
 
     async def trimmed():
-        async with open_for_trimming(tmp_path / "log.db") as log:
+        async with open_log(tmp_path / "log.db", trim=True) as log:
             return (await trim(log, tmp_path, 0, no_progress)).start
 
     with capture_logs() as said:

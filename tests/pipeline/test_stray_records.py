@@ -11,7 +11,7 @@ from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
-from headrace.log.snapshots import earliest, last_commanded
+from headrace.log.snapshots import earliest, last_command
 from headrace.pipeline.recovery import LogWatch
 from testbed.headrace_run import headrace_run, report, stop_cleanly, table
 from testbed.manifests import node, pod
@@ -95,7 +95,8 @@ async def test_a_trim_keeps_the_last_command(log, commanded, monkeypatch, tmp_pa
 
     assert (await trim(log, tmp_path, 0, no_progress)).start
 
-    assert await last_commanded(log) == last
+    found = await last_command(log.commands)
+    assert (found and (found[1].id.log, found[1].id.seq)) == last
 
 
 async def test_a_history_that_follows_strays_is_not_hidden_by_a_later_fresh_start(log, commanded):

@@ -27,7 +27,7 @@ def trim(
     from headrace.history import trimming
     from headrace.history.trimming import locked
     from headrace.log.address import parse_address
-    from headrace.log.opening import open_for_trimming
+    from headrace.log.opening import open_log
 
     if (keep_ms := duration_ms(keep, "--keep")) is None:
         raise HeadraceError("--keep needs a length of time", "Write it as 12h or 30d.")
@@ -36,7 +36,7 @@ def trim(
     results: list[trimming.Trimmed] = []
 
     async def trim_each(folder: Path) -> None:
-        async with open_for_trimming(parse_address(log)) as opened:
+        async with open_log(parse_address(log), trim=True) as opened:
             pools = [opened.pool(name) for name in (opened.pools if pool is None else [pool])]
             with locked(folder):
                 for each in pools:

@@ -31,7 +31,7 @@ from headrace.log.kafka_admin import (
     SNAPSHOTS,
     Topic,
     TopicReport,
-    survey,
+    new_admin,
 )
 from headrace.log.opening import open_log
 from headrace.log.records import record_in
@@ -74,7 +74,8 @@ async def check_log(address: Address) -> AsyncIterator[Finding]:
             findings.append(check_folder(address.resolve().parent))
     else:
         try:
-            found = await survey(address)
+            async with new_admin(address) as admin:
+                found = await admin.report()
         except HeadraceError as error:
             yield failed("broker", error)
             yield Finding("topics", "skipped", "they need the broker")

@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError
 from headrace.history.export import ExportFile, lines_after
 from headrace.log.cursor import state_at
 from headrace.log.fresh_starts import extend
-from headrace.log.interface import Entry, Log, TrimmableLog
+from headrace.log.interface import Entry, Log
 from headrace.log.snapshots import (
     Label,
     label_in,
@@ -199,7 +199,7 @@ class Trimmed:
 
 
 async def trim(
-    log: TrimmableLog, folder: Path, keep_ms: int, on_progress: Callable[[int, int], None]
+    log: Log, folder: Path, keep_ms: int, on_progress: Callable[[int, int], None]
 ) -> Trimmed:
     """Keep the log's last `keep_ms`, by its own clock."""
     start = await log.history.start()

@@ -27,6 +27,9 @@ class KafkaAddress:
     def topic(self, name: str) -> str:
         return f"{self.prefix}.{name}"
 
+    def group(self, role: str) -> str:
+        return f"{self.prefix}-{role}"
+
 
 Address = KafkaAddress | Path
 

@@ -1,7 +1,5 @@
 """What the roles may ask of a log."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -40,7 +38,7 @@ class LostLogError(MissingRecordError):
     """A pool's present state cannot be worked out from what is left."""
 
     def __init__(self, pool: str, cause: str) -> None:
-        self.pool, self.cause = pool, cause
+        self.pool = pool
         super().__init__(
             f"the log of the pool {pool} was trimmed or lost: {cause}",
             "`headrace run` rebuilds the state from the cluster. For the past, import an archive.",
@@ -64,7 +62,7 @@ class Message(NamedTuple):
     key: str | None = None
 
     @classmethod
-    def of(cls, model: Record | Command, key: str | None = None) -> Message:
+    def of(cls, model: Record | Command, key: str | None = None) -> "Message":
         return cls(model.type, model.encode(), key)
 
 
@@ -73,7 +71,7 @@ class Entry(NamedTuple):
     type: str
     value: bytes
 
-    def within_limits(self) -> Entry:
+    def within_limits(self) -> "Entry":
         """What every reader makes of a foreign record that no log of ours would have taken."""
         if len(self.value) <= MAX_MESSAGE_BYTES and len(self.type) <= MAX_TYPE_CHARS:
             return self
@@ -97,67 +95,22 @@ class Stream(Protocol):
         """Yield from `start` up to but not including `stop`, waiting for what is yet to come."""
 
 
-class Log(Protocol):
-    """One pool's part of a log. `open_log` gives the first pool's."""
+class SnapshotStore(Protocol):
+    """Small labels, which are cheap to read all at once, and the large chunks that they name.
 
-    @property
-    def name(self) -> str:
-        """This pool's."""
+    Anything in it may be lost without harm to the log.
+    """
 
-    @property
-    def pools(self) -> tuple[str, ...]:
-        """In the order of their partitions, as they were when the log was opened."""
+    async def add_chunk(self, chunk: bytes) -> int:
+        """Return its position."""
 
-    def pool(self, name: str) -> Log: ...
+    async def add_label(self, label: bytes) -> None: ...
 
-    @property
-    def history(self) -> Stream: ...
+    async def chunk(self, position: int) -> bytes:
+        """Empty if there is none at this position."""
 
-    @property
-    def commands(self) -> Stream: ...
-
-    @property
-    def snapshots(self) -> SnapshotStore: ...
-
-    @property
-    def health(self) -> Health:
-        """Of the whole log, with all its pools."""
-
-    async def binder_position(self) -> int:
-        """The offset of the first command that the binder has not finished with."""
-
-    async def commit_binder_position(self, offset: int) -> None: ...
-
-    async def rows(self, table: Table) -> dict[str, bytes]:
-        """The table as the processors last wrote it."""
-
-    def follow(self, table: Table) -> AsyncGenerator[Mapping[str, bytes | None]]:
-        """Yield the whole table, and then the rows that change. None deletes a row.
-
-        A value that has been replaced by the time it is read may be left out.
-        """
-
-
-class TrimmableLog(Log, Protocol):
-    def pool(self, name: str) -> TrimmableLog: ...
-
-    async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
-        """Records go first, so that an interruption leaves none without its snapshot."""
-
-
-async def entry_at(stream: Stream, offset: int) -> Entry:
-    (entry,) = [each async for each in stream.read(offset, offset + 1)]
-    return entry
-
-
-def refuse_oversized(messages: Sequence[Message]) -> None:
-    for message in messages:
-        if len(message.value) > MAX_MESSAGE_BYTES:
-            raise HeadraceError(
-                f"a {message.type} record of {len(message.value):,} bytes is over the limit of "
-                f"{MAX_MESSAGE_BYTES:,}",
-                "Nothing was written; report this as a bug.",
-            )
+    async def labels(self) -> list[bytes]:
+        """In the order in which they were added."""
 
 
 class Disk(NamedTuple):
@@ -184,7 +137,7 @@ class Appends:
         self._began: list[float] = []
 
     @contextmanager
-    def under_way(self) -> Iterator[None]:
+    def in_flight(self) -> Iterator[None]:
         self._began.append(began := time.monotonic())
         try:
             yield
@@ -199,8 +152,7 @@ class Appends:
 class Health(Protocol):
     """An answer is None if the store does not tell, or not this client, or not now."""
 
-    @property
-    def appends(self) -> Appends: ...
+    appends: Appends
 
     async def disk(self) -> Disk | None: ...
 
@@ -210,16 +162,49 @@ class Health(Protocol):
     async def has_allocator(self) -> bool | None: ...
 
 
-class SnapshotStore(Protocol):
-    """Small labels, which are cheap to read all at once, and the large chunks that they name."""
+class Log(Protocol):
+    """One pool's part of a log. `open_log` gives the first pool's."""
 
-    async def add_chunk(self, chunk: bytes) -> int:
-        """Return its position."""
+    name: str
+    """This pool's."""
+    pools: tuple[str, ...]
+    """In the order of their partitions, as they were when the log was opened."""
+    history: Stream
+    commands: Stream
+    snapshots: SnapshotStore
+    health: Health
+    """Of the whole log, with all its pools."""
 
-    async def add_label(self, label: bytes) -> None: ...
+    def pool(self, name: str) -> "Log": ...
 
-    async def chunk(self, position: int) -> bytes:
-        """Empty if there is none at this position."""
+    async def binder_position(self) -> int:
+        """The offset of the first command that the binder has not finished with."""
 
-    async def labels(self) -> list[bytes]:
-        """In the order in which they were added."""
+    async def commit_binder_position(self, offset: int) -> None: ...
+
+    async def rows(self, table: Table) -> dict[str, bytes]:
+        """The table as the processors last wrote it."""
+
+    def follow(self, table: Table) -> AsyncGenerator[Mapping[str, bytes | None]]:
+        """Yield the whole table, and then the rows that change. None deletes a row.
+
+        A value that has been replaced by the time it is read may be left out.
+        """
+
+    async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
+        """Records go first, so that an interruption leaves none without its snapshot."""
+
+
+async def entry_at(stream: Stream, offset: int) -> Entry:
+    (entry,) = [each async for each in stream.read(offset, offset + 1)]
+    return entry
+
+
+def refuse_oversized(messages: Sequence[Message]) -> None:
+    for message in messages:
+        if len(message.value) > MAX_MESSAGE_BYTES:
+            raise HeadraceError(
+                f"a {message.type} record of {len(message.value):,} bytes is over the limit of "
+                f"{MAX_MESSAGE_BYTES:,}",
+                "Nothing was written; report this as a bug.",
+            )

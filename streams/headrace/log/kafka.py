@@ -26,13 +26,14 @@ from headrace.log.address import KafkaAddress, check_pool_names, partition_of
 from headrace.log.interface import (
     TABLES,
     Entry,
+    Log,
     Message,
     MissingRecordError,
     Stream,
     Table,
     refuse_oversized,
 )
-from headrace.log.kafka_admin import POOLS, SNAPSHOT_PARTITIONS, SNAPSHOTS, KafkaHealth, Topics
+from headrace.log.kafka_admin import POOLS, SNAPSHOT_PARTITIONS, SNAPSHOTS, Admin, KafkaHealth
 from headrace.log.kafka_clients import CONNECT_TIMEOUT_S, Clients, first_contact
 from headrace.log.records import is_unused
 
@@ -47,6 +48,8 @@ _NAMES = TypeAdapter(tuple[str, ...])
 
 
 class KafkaStream:
+    """One partition of a topic."""
+
     def __init__(
         self,
         clients: Clients,
@@ -60,7 +63,7 @@ class KafkaStream:
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
-        with self._clients.appends.under_way():
+        with self._clients.appends.in_flight():
             offset = await self._clients.call(partial(self._send, messages))
         # A broker that has seen a retry before may acknowledge it without saying where it went.
         return offset if offset >= 0 else await self.end() - 1
@@ -166,12 +169,11 @@ class KafkaSnapshotStore:
         return [entry.value for entry in await self.label_entries()]
 
     async def label_entries(self) -> list[Entry]:
-        labels = self._labels
         while True:
             # A trim may come between the question and the read.
             with suppress(MissingRecordError):
-                start, end = await labels.start(), await labels.end()
-                return [entry async for entry in labels.read(start, end)]
+                start, end = await self._labels.start(), await self._labels.end()
+                return [entry async for entry in self._labels.read(start, end)]
 
 
 class NoSnapshotStore:
@@ -208,7 +210,9 @@ class _Shared:
     views: dict[str, "KafkaLog"] = field(default_factory=dict)
 
 
-class KafkaLog:
+class KafkaLog(Log):
+    commands: KafkaStream
+
     def __init__(self, shared: _Shared, name: str) -> None:
         self._shared, self._clients = shared, shared.clients
         self.pools, self.name = shared.pools, name
@@ -257,9 +261,9 @@ class KafkaLog:
             first = self.partition * SNAPSHOT_PARTITIONS
             kept = (e.offset for e in await self.snapshots.label_entries() if e.value == label)
             cuts += [(SNAPSHOTS, first, next(kept, 0)), (SNAPSHOTS, first + 1, chunk)]
-        topics = await self._clients.call(partial(Topics.of, self._clients))
+        admin = await self._clients.call(partial(Admin.connect, self._clients))
         for cut in cuts:
-            await self._clients.call(partial(topics.delete_records, *cut))
+            await self._clients.call(partial(admin.delete_records, *cut))
 
     def _stream(self, name: str, partition: int) -> KafkaStream:
         shared = self._shared
@@ -267,7 +271,7 @@ class KafkaLog:
 
     async def _binder_group(self) -> AIOKafkaConsumer:
         if self._committer is None:
-            group = f"{self._clients.address.prefix}-binder"
+            group = self._clients.address.group("binder")
             self._committer = await self._clients.call(partial(self._clients.consumer, group))
             # It only keeps the position. Assigned by hand, it never waits for a rebalance.
             self._committer.assign([self.commands.partition])
@@ -288,8 +292,6 @@ async def _rows_before(stream: KafkaStream, end: int) -> dict[str, bytes]:
 async def open_kafka(
     address: KafkaAddress, *, write: bool, pools: Sequence[str]
 ) -> AsyncIterator[KafkaLog]:
-    clients = Clients(address, patient=write)
-
     async def connect() -> KafkaLog:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             names, snapshot_partitions = await _prepare_topics(address, pools, write=write)
@@ -297,10 +299,8 @@ async def open_kafka(
             probe = await clients.consumer()
         return KafkaLog(_Shared(clients, producer, probe, names, snapshot_partitions), names[0])
 
-    try:
+    async with aclosing(Clients(address, retries=write)) as clients:
         yield await first_contact(address, connect)
-    finally:
-        await clients.close()
 
 
 async def _prepare_topics(
@@ -308,23 +308,24 @@ async def _prepare_topics(
 ) -> tuple[tuple[str, ...], int]:
     """Return the pools, and how many partitions there are for snapshots."""
     # Clients of its own, since they remember how many partitions a topic had.
-    clients = Clients(address, patient=write)
-    try:
-        topics = await Topics.of(clients)
+    async with aclosing(Clients(address, retries=write)) as clients:
+        admin = await Admin.connect(clients)
         if write and wanted:
-            pools = await settle_pools(clients, topics, wanted)
+            pools = await _agree_on_pools(clients, admin, wanted)
         else:
-            pools = await stored_pools(clients, topics) or (DEFAULT_POOL,)
-        await (topics.create_for(len(pools)) if write else topics.require_log())
-        return pools, await topics.partitions(SNAPSHOTS)
-    finally:
-        await clients.close()
+            pools = await _stored_pools(clients, admin) or (DEFAULT_POOL,)
+        await (admin.create_for(len(pools)) if write else admin.require_log())
+        return pools, len(await admin.partitions(SNAPSHOTS))
 
 
-async def stored_pools(clients: Clients, topics: Topics) -> tuple[str, ...]:
-    """Empty if none were ever named."""
+async def _stored_pools(clients: Clients, admin: Admin) -> tuple[str, ...]:
+    """Which pool each partition holds. Empty if none were ever named.
+
+    Each record of `PREFIX.pools` proposes a list, and counts only if it starts with the list before
+    it. So writers that race agree on the result, and a partition never changes its pool.
+    """
     pools: tuple[str, ...] = ()
-    if await topics.partitions(POOLS):
+    if await admin.partitions(POOLS):
         stream = KafkaStream(clients, POOLS, 0, None, await clients.consumer())
         async for record in stream.records(await stream.start(), await stream.end()):
             with suppress(ValidationError, HeadraceError):
@@ -335,17 +336,17 @@ async def stored_pools(clients: Clients, topics: Topics) -> tuple[str, ...]:
     return pools
 
 
-async def settle_pools(clients: Clients, topics: Topics, wanted: Sequence[str]) -> tuple[str, ...]:
-    # Looked at first, since a rival stores its list before it writes to any pool.
-    unnamed = (DEFAULT_POOL,) if await _only_the_first_has_records(clients, topics) else ()
-    pools = await stored_pools(clients, topics) or unnamed
+async def _agree_on_pools(clients: Clients, admin: Admin, wanted: Sequence[str]) -> tuple[str, ...]:
+    # Looked at first, since another writer stores its list before it writes to any pool.
+    unnamed = (DEFAULT_POOL,) if await _only_the_first_has_records(clients, admin) else ()
+    pools = await _stored_pools(clients, admin) or unnamed
     if _starts_with(wanted, pools) and tuple(wanted) not in (pools, (DEFAULT_POOL,)):
-        await topics.create({POOLS: 1})
+        await admin.create({POOLS: 1})
         producer = await clients.producer()
         stream = KafkaStream(clients, POOLS, 0, producer, await clients.consumer())
         # The topic is compacted, which no trim can touch, and no key is used twice.
         await stream.append([Message("Pools", _NAMES.dump_json(tuple(wanted)), uuid.uuid4().hex)])
-        pools = await stored_pools(clients, topics)
+        pools = await _stored_pools(clients, admin)
     if pools and pools != tuple(wanted):
         raise HeadraceError(
             f"the log's pools are {','.join(pools)}, and {','.join(wanted)} would move or drop one",
@@ -354,9 +355,9 @@ async def settle_pools(clients: Clients, topics: Topics, wanted: Sequence[str]) 
     return tuple(wanted)
 
 
-async def _only_the_first_has_records(clients: Clients, topics: Topics) -> bool:
+async def _only_the_first_has_records(clients: Clients, admin: Admin) -> bool:
     probe = await clients.consumer()
-    numbers = range(await topics.partitions("log"))
+    numbers = range(len(await admin.partitions("log")))
     used = [not await is_unused(KafkaStream(clients, "log", each, None, probe)) for each in numbers]
     return any(used[:1]) and not any(used[1:])
 

@@ -10,20 +10,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import structlog
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import (
-    ClusterAuthorizationFailedError,
-    GroupAuthorizationFailedError,
-    IllegalSaslStateError,
-    InvalidTimestampError,
-    KafkaConnectionError,
-    KafkaError,
-    KafkaTimeoutError,
-    SaslAuthenticationFailed,
-    TopicAuthorizationFailedError,
-    UnsupportedSaslMechanismError,
-)
 
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
@@ -32,8 +20,8 @@ from headrace.log.interface import Appends, UnreachableLogError
 from headrace.log.kafka_security import in_use
 
 # The others go on naming a dead broker to their clients until its session ends, by default in 9 s.
-DEAD_BROKER_PATIENCE_S = 30
-READER_PATIENCE_S = 30
+DEAD_BROKER_TIMEOUT_S = 30
+READER_TIMEOUT_S = 30
 CONNECT_TIMEOUT_S = 15
 CLOSE_TIMEOUT_S = 2
 # A consumer that has met a partition's end cannot turn to another until its fetch has waited.
@@ -44,11 +32,15 @@ FOLLOWER_FETCH_WAIT_MS = 5_000
 FETCHER_POLL_MS = 5_000
 PROBE_TIMEOUT_MS = 2_000
 
-_LOGIN_ERRORS = (SaslAuthenticationFailed, UnsupportedSaslMechanismError, IllegalSaslStateError)
+_LOGIN_ERRORS = (
+    errors.SaslAuthenticationFailed,
+    errors.UnsupportedSaslMechanismError,
+    errors.IllegalSaslStateError,
+)
 _ACL_ERRORS = (
-    TopicAuthorizationFailedError,
-    GroupAuthorizationFailedError,
-    ClusterAuthorizationFailedError,
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
 )
 
 Result = TypeVar("Result")
@@ -56,8 +48,9 @@ logger = structlog.get_logger()
 
 
 class Clients:
-    def __init__(self, address: KafkaAddress, *, patient: bool) -> None:
-        self.address, self._patient = address, patient
+    def __init__(self, address: KafkaAddress, *, retries: bool) -> None:
+        """With `retries`, a call waits out an outage."""
+        self.address, self._retries = address, retries
         self.appends = Appends()
         self._started: list[Any] = []
         self._idle_readers: list[AIOKafkaConsumer] = []
@@ -69,8 +62,8 @@ class Clients:
             await client.start()
         except BaseException as error:
             await _stop(client)
-            if isinstance(error, KafkaConnectionError):
-                await _lets_us_in(self.address)
+            if isinstance(error, errors.KafkaConnectionError):
+                await _accepts_login(self.address)
             raise
         self._started.append(client)
         return client
@@ -120,34 +113,34 @@ class Clients:
         backoff = Backoff()
         while True:
             try:
-                async with asyncio.timeout(None if self._patient else READER_PATIENCE_S):
+                async with asyncio.timeout(None if self._retries else READER_TIMEOUT_S):
                     return await attempt()
-            except (KafkaError, OSError) as error:
-                if not (self._patient and is_passing(error)):
+            except (errors.KafkaError, OSError) as error:
+                if not (self._retries and is_retriable(error)):
                     raise unusable(self.address, error) from None
                 logger.warning("Kafka is not answering; retrying", cause=repr(error))
             await backoff.pause()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await asyncio.gather(*map(_stop, self._started))
 
 
 async def first_contact(address: KafkaAddress, attempt: Callable[[], Awaitable[Result]]) -> Result:
     """Fails at once if no broker is there, but not for one of several that has just died."""
-    backoff, deadline = Backoff(), time.monotonic() + DEAD_BROKER_PATIENCE_S
+    backoff, deadline = Backoff(), time.monotonic() + DEAD_BROKER_TIMEOUT_S
     while True:
         try:
             return await attempt()
-        except (KafkaError, OSError) as error:
+        except (errors.KafkaError, OSError) as error:
             in_time = time.monotonic() < deadline
-            if not (in_time and is_passing(error) and await _lets_us_in(address)):
+            if not (in_time and is_retriable(error) and await _accepts_login(address)):
                 raise unusable(address, error) from None
         await backoff.pause()
 
 
-def is_passing(error: Exception) -> bool:
-    if isinstance(error, KafkaError):
-        return isinstance(error, KafkaTimeoutError) or bool(error.retriable)
+def is_retriable(error: Exception) -> bool:
+    if isinstance(error, errors.KafkaError):
+        return isinstance(error, errors.KafkaTimeoutError) or bool(error.retriable)
     return isinstance(error, OSError)
 
 
@@ -157,7 +150,7 @@ async def _stop(client: Any) -> None:
     await asyncio.gather(asyncio.wait_for(client.stop(), CLOSE_TIMEOUT_S), return_exceptions=True)
 
 
-async def _lets_us_in(address: KafkaAddress) -> bool:
+async def _accepts_login(address: KafkaAddress) -> bool:
     """Raises for a wrong password or certificate, which aiokafka reports as it does an outage."""
     for host, port, _ in collect_hosts(list(address.servers)):
         try:
@@ -169,7 +162,7 @@ async def _lets_us_in(address: KafkaAddress) -> bool:
                 f"cannot log in to the Kafka broker at {host}:{port}: {error}",
                 "Check --kafka-config against the broker's listener.",
             ) from None
-        except (KafkaError, OSError):
+        except (errors.KafkaError, OSError):
             continue
         connection.close()
         return True
@@ -184,8 +177,8 @@ def unusable(address: KafkaAddress, error: Exception) -> HeadraceError:
         else "Check the address, that the broker is running and advertises a reachable listener, "
         "and whether it needs --kafka-config."
     )
-    if isinstance(error, InvalidTimestampError):
+    if isinstance(error, errors.InvalidTimestampError):
         cause = "it refuses our records, since this host's clock is too far from its own"
         remedy = "Set the clock, or message.timestamp.type=LogAppendTime on the log's topics."
-    kind = UnreachableLogError if is_passing(error) else HeadraceError
+    kind = UnreachableLogError if is_retriable(error) else HeadraceError
     return kind(f"cannot use the Kafka broker at {','.join(address.servers)}: {cause}", remedy)

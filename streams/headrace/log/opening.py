@@ -5,14 +5,15 @@ from contextlib import AbstractAsyncContextManager
 
 from headrace.errors import HeadraceError
 from headrace.log.address import Address, KafkaAddress, check_pool_names
-from headrace.log.interface import Log, TrimmableLog
+from headrace.log.interface import Log
 
 
 def open_log(
-    address: Address, *, write: bool = False, pools: Sequence[str] | None = None
+    address: Address, *, write: bool = False, trim: bool = False, pools: Sequence[str] | None = None
 ) -> AbstractAsyncContextManager[Log]:
     """A writer creates what is missing and waits out outages. A reader does neither.
 
+    With `trim`, a reader may also delete.
     A writer's `pools` must start with those that the log has, and the rest are added.
     """
     pools = tuple(pools or ())
@@ -28,15 +29,4 @@ def open_log(
         raise HeadraceError(
             f"an SQLite log has the one pool {SqliteLog.name}", "Use a kafka:// log for others."
         )
-    return open_sqlite(address, write=write)
-
-
-def open_for_trimming(address: Address) -> AbstractAsyncContextManager[TrimmableLog]:
-    """As a reader that may also delete."""
-    if isinstance(address, KafkaAddress):
-        from headrace.log.kafka import open_kafka
-
-        return open_kafka(address, write=False, pools=())
-    from headrace.log.sqlite import open_sqlite
-
-    return open_sqlite(address, write=False, trim=True)
+    return open_sqlite(address, write=write, trim=trim)

@@ -69,7 +69,7 @@ def batches(
 
 
 def _smaller(event: Event) -> tuple[Event, ...]:
-    """The same news in less room. Objects are limited where they are read."""
+    """The same content in fewer bytes. Objects are limited where they are read."""
     # A server may send all its objects in one page.
     if isinstance(event, ObjectsConfirmed) and (half := len(event.keys) // 2):
         halves = event.keys[:half], event.keys[half:]
@@ -79,15 +79,16 @@ def _smaller(event: Event) -> tuple[Event, ...]:
     return ()
 
 
-def claim_by(
-    owner: str, role: Literal["informer", "allocator"], pool: str | None = None
+def new_claim(
+    role: Literal["informer", "allocator"], pool: str = DEFAULT_POOL, owner: str | None = None
 ) -> Claimed:
+    """The record with which this release takes over a role."""
     decides = role == "allocator"
     return Claimed(
         version=FORMAT_VERSION,
         role=role,
-        owner=owner,
-        pool=pool,
+        owner=owner or f"{socket.gethostname()}-{uuid.uuid4().hex[:12]}",
+        pool=None if pool == DEFAULT_POOL else pool,
         engine_version=ENGINE_VERSION if decides else None,
         release=this_release() if decides else None,
     )
@@ -135,8 +136,3 @@ def command_in(entry: Entry) -> Command | None:
         if (command := _Versioned.model_validate_json(entry.value)).type in _TYPES:
             require_known_format(command.version)
     return None
-
-
-def new_claim(role: Literal["informer", "allocator"], pool: str = DEFAULT_POOL) -> Claimed:
-    owner = f"{socket.gethostname()}-{uuid.uuid4().hex[:12]}"
-    return claim_by(owner, role, None if pool == DEFAULT_POOL else pool)

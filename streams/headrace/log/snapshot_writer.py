@@ -10,7 +10,7 @@ from headrace.core.state import ClusterState
 from headrace.log.cursor import Cursor, OnProgress
 from headrace.log.interface import Entry, Log
 from headrace.log.records import this_release
-from headrace.log.snapshots import Label, Start, good_lines, labels_on, nearest
+from headrace.log.snapshots import Label, Start, labels_on, nearest, verified_lines
 
 # About 6,000 events, which is all that a reader then has to fold.
 MIN_SPACING_BYTES = 2 * 2**20
@@ -59,7 +59,7 @@ class SnapshotWriter:
         """A worker that takes the pool over comes by the same points as the last one did."""
         here = self._state.chain.offset, self._state.chain.log_hash.hex()
         for label in await labels_on(self._log.snapshots):
-            if (label.offset, label.log_hash) == here and await good_lines(self._log, label):
+            if (label.offset, label.log_hash) == here and await verified_lines(self._log, label):
                 return label
         return None
 

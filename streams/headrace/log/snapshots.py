@@ -85,11 +85,11 @@ class Start(NamedTuple):
 
 
 async def nearest(log: Log, stop: int, time_ms: int | None = None) -> Start:
-    """The newest good snapshot before the offset `stop`, and not after this time.
+    """The newest valid snapshot before the offset `stop`, and not after this time.
 
     `stop` must not be past the log's end.
     """
-    # If the fault is the log's and not just the shelf's, the fold will meet it too.
+    # If the fault is the log's and not just the snapshot store's, the fold will meet it too.
     with suppress(HeadraceError):
         for label in await labels_before(log, stop):
             if (time_ms is None or _is_by(label, time_ms)) and (
@@ -135,8 +135,7 @@ async def origin(log: Log, stop: int | None = None) -> Start:
         return await origin(log)
     if fresh_starts := [each async for each in history.read(start, end) if is_fresh_start(each)]:
         return afresh(log, fresh_starts[-1])
-    refuse_newer(labels)
-    raise _lost(log, start)
+    raise _lost(log, start, labels)
 
 
 async def earliest(log: Log) -> Start:
@@ -156,8 +155,7 @@ async def earliest(log: Log) -> Start:
                 return afresh(log, entry)
     if found or not start:
         return found or Start(ClusterState(log.name))
-    refuse_newer(labels)
-    raise _lost(log, start)
+    raise _lost(log, start, labels)
 
 
 async def oldest_chain(log: Log) -> Chain:
@@ -166,7 +164,7 @@ async def oldest_chain(log: Log) -> Chain:
         return Chain()
     oldest = await earliest(log)
     if oldest.label and oldest.label.span_start >= start:
-        return before_span(oldest.label)
+        return _before_span(oldest.label)
     return copy(oldest.state.chain)
 
 
@@ -182,7 +180,7 @@ async def labels_before(log: Log, stop: int) -> list[Label]:
 
 async def restored(log: Log, label: Label) -> Start | None:
     """None unless the snapshot is this log's, and restores to what its label says."""
-    if lines := await good_lines(log, label):
+    if lines := await verified_lines(log, label):
         with suppress(ValueError, LookupError):
             state = restore(lines.splitlines())
             chain = state.chain
@@ -199,7 +197,8 @@ async def _oldest_restored(log: Log, newest_first: list[Label]) -> Start | None:
     return None
 
 
-def _lost(log: Log, start: int) -> LostLogError:
+def _lost(log: Log, start: int, labels: list[Label]) -> LostLogError:
+    _refuse_newer(labels)
     cause = f"its records before offset {start} are missing, and no snapshot covers them"
     return LostLogError(log.name, cause)
 
@@ -215,7 +214,7 @@ async def identity_of(log: Log, end: int) -> Identity | None:
     found, start = None, await log.history.start()
     labels = await labels_before(log, end)
     for label in labels:
-        if await good_lines(log, label):
+        if await verified_lines(log, label):
             found, start = Identity(label.log, label.began_at), label.offset + 1
             break
     with suppress(MissingRecordError):
@@ -223,7 +222,7 @@ async def identity_of(log: Log, end: int) -> Identity | None:
             if entry.offset == 0 or is_fresh_start(entry):
                 found = Identity(log_id(entry.value), entry.offset)
         if start and not found:
-            refuse_newer(labels)
+            _refuse_newer(labels)
         return found
     return None
 
@@ -233,12 +232,6 @@ async def id_of(log: Log) -> str:
     while not (found := await identity_of(log, end := await log.history.end())):
         await entry_at(log.history, end)
     return found.id
-
-
-async def last_commanded(log: Log) -> tuple[str, int] | None:
-    """The log and the decision's `seq` that the latest command came from."""
-    found = await last_command(log.commands)
-    return (found[1].id.log, found[1].id.seq) if found else None
 
 
 async def last_command(commands: Stream) -> tuple[int, Command] | None:
@@ -254,27 +247,18 @@ async def last_command(commands: Stream) -> tuple[int, Command] | None:
     return None
 
 
-async def good_lines(log: Log, label: Label) -> bytes | None:
-    """None if they are another log's, or cannot be read."""
-    with suppress(MissingRecordError):
-        if await _belongs(log, label):
-            return await stored_lines(log, label)
+async def verified_lines(log: Log, label: Label) -> bytes | None:
+    """None if they are another log's, damaged, incomplete or of a newer format."""
+    with suppress(MissingRecordError, zlib.error):
+        if label.format <= SNAPSHOT_FORMAT and await _belongs(log, label):
+            packed = b"".join([await log.snapshots.chunk(position) for position in label.chunks])
+            lines = zlib.decompressobj().decompress(packed, MAX_STATE_BYTES)
+            if sha256(lines).hexdigest() == label.state_hash:
+                return lines
     return None
 
 
-async def stored_lines(log: Log, label: Label) -> bytes | None:
-    """None if they are damaged, incomplete or of a newer format."""
-    if label.format > SNAPSHOT_FORMAT:
-        return None
-    packed = b"".join([await log.snapshots.chunk(position) for position in label.chunks])
-    with suppress(zlib.error):
-        lines = zlib.decompressobj().decompress(packed, MAX_STATE_BYTES)
-        if sha256(lines).hexdigest() == label.state_hash:
-            return lines
-    return None
-
-
-def refuse_newer(labels: Iterable[Label]) -> None:
+def _refuse_newer(labels: Iterable[Label]) -> None:
     """Before a trimmed log is given up as lost: a later release may still have its state."""
     if (newest := max((label.format for label in labels), default=0)) > SNAPSHOT_FORMAT:
         raise HeadraceError(
@@ -294,7 +278,7 @@ async def _belongs(log: Log, label: Label) -> bool:
     if first and log_id(first.value) != label.log:
         return False
     # Any decision in the span holds the hash of all before it, so those need not be read.
-    chain = await extend_to(before_span(label), history, label.offset + 1)
+    chain = await extend_to(_before_span(label), history, label.offset + 1)
     return chain.log_hash.hex() == label.log_hash
 
 
@@ -314,5 +298,5 @@ async def _next_decision_agrees(log: Log, label: Label) -> bool:
     return False
 
 
-def before_span(label: Label) -> Chain:
+def _before_span(label: Label) -> Chain:
     return Chain(offset=label.span_start - 1, log_hash=bytes.fromhex(label.span_hash))

@@ -17,6 +17,7 @@ from headrace.log.interface import (
     Appends,
     Disk,
     Entry,
+    Log,
     Message,
     MissingRecordError,
     Table,
@@ -28,7 +29,7 @@ from headrace.log.sqlite_records import READ_PAGE_RECORDS, Records, delete_oldes
 
 # How soon a reader notices what another process appended.
 POLL_S = 0.25
-DELETE_TURN_S = 0.05
+DELETE_SLICE_S = 0.05
 # A writer that finds the file busy tries again at least every 100 ms.
 DELETE_PAUSE_S = 0.11
 # The newest snapshots are all kept, up to either limit. They would take a third of what the
@@ -66,7 +67,7 @@ class _Stream:
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
-        with self._database.appends.under_way():
+        with self._database.appends.in_flight():
             last = await self._database.transact(partial(self.records.append, messages))
         self._appended.set()
         self._appended = asyncio.Event()
@@ -162,7 +163,9 @@ class _Health:
         return has_writer(self._database.path)
 
 
-class SqliteLog:
+class SqliteLog(Log):
+    history: _Stream
+    commands: _Stream
     name = DEFAULT_POOL
     pools: tuple[str, ...] = (DEFAULT_POOL,)
 
@@ -240,7 +243,7 @@ class SqliteLog:
 def _delete_some(delete: Callable[[sqlite3.Connection], bool], db: sqlite3.Connection) -> bool:
     """Return whether there may be more."""
     db.execute("BEGIN IMMEDIATE")
-    deadline = time.monotonic() + DELETE_TURN_S
+    deadline = time.monotonic() + DELETE_SLICE_S
     while delete(db):
         if time.monotonic() > deadline:
             return True

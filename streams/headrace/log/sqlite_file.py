@@ -98,7 +98,7 @@ def explained(path: Path) -> Iterator[None]:
     except (sqlite3.DatabaseError, OSError) as error:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             raise _not_a_log(path) from None
-        if _is_for_want_of_room(error, path):
+        if _is_disk_full(error, path):
             raise HeadraceError(
                 f"the disk of the log at {path} is full ({error})",
                 "Grow the volume, and start again. Nothing that was stored is lost.",
@@ -109,7 +109,7 @@ def explained(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _is_for_want_of_room(error: Exception, path: Path) -> bool:
+def _is_disk_full(error: Exception, path: Path) -> bool:
     if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
         return True
     # SQLite has other words for it when it cannot make the files beside the log.

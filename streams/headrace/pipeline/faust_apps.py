@@ -17,7 +17,7 @@ from headrace.log import kafka_security
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Log, Table
 from headrace.log.kafka import TYPE_HEADER, type_header
-from headrace.log.kafka_clients import is_passing
+from headrace.log.kafka_clients import is_retriable
 from headrace.pipeline.allocator import NONE_SHARED, Allocator, SharedFollowers
 from headrace.pipeline.concurrency import Lanes, until_first_ends
 from headrace.pipeline.health import VITALS
@@ -59,7 +59,7 @@ class Worker:
     ) -> None:
         self._role, self.pools = role, pools
         app: Any = faust.App(
-            f"{address.prefix}-{role}",
+            address.group(role),
             broker=[f"kafka://{server}" for server in address.servers],
             broker_credentials=_credentials(),
             loop=asyncio.get_running_loop(),
@@ -132,7 +132,7 @@ class Worker:
     async def until_a_row_is_lost(self) -> None:
         """Return if that was an outage, which a new app makes up for. Raise for a refusal."""
         topic, error = await self._sends.failure
-        if not (isinstance(error, Exception) and is_passing(error)):
+        if not (isinstance(error, Exception) and is_retriable(error)):
             raise HeadraceError(
                 f"Kafka refused a row of {topic}: {error}",
                 "Run `headrace doctor`, and check the ACLs in docs/security.md.",

@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import is_fresh_start, state_before
 from headrace.log.interface import Entry, Log, LostLogError, Stream
 from headrace.log.snapshot_writer import SnapshotWriter
-from headrace.log.snapshots import Start, last_commanded, nearest
+from headrace.log.snapshots import Start, last_command, nearest
 from headrace_schemas.records import EventBatch
 
 logger = structlog.get_logger()
@@ -47,10 +47,12 @@ class Follower:
 
     async def resume(self, log: Log, *, write_snapshots: bool = False) -> None:
         """Take the state of the newest good snapshot. Call it before anything is folded."""
-        commanded, end = await last_commanded(log), await self._history.end()
+        commanded, end = await last_command(log.commands), await self._history.end()
         start = await nearest(log, end)
         self.state = start.state
-        self._commanded = _Commanded(end - 1, *commanded) if commanded else None
+        self._commanded = (
+            _Commanded(end - 1, commanded[1].id.log, commanded[1].id.seq) if commanded else None
+        )
         self._check_nothing_was_cut_off()
         if start.label:
             logger.info("starting from a snapshot", offset=self.applied)

@@ -26,7 +26,7 @@ from headrace.log.interface import (
 from headrace.log.opening import open_log
 from headrace.log.records import is_unused, new_claim
 from headrace.log.snapshot_writer import SnapshotWriter
-from headrace.log.snapshots import Identity, afresh, identity_of, labels_on, last_commanded
+from headrace.log.snapshots import Identity, afresh, identity_of, labels_on, last_command
 from headrace.pipeline.concurrency import until_first_ends
 from headrace.pipeline.health import VITALS, Monitor
 from headrace.pipeline.metrics import start_at_zero
@@ -58,7 +58,7 @@ class LogWatch:
         """Leave the pool with a state that every reader can reach. Call it before `check`."""
         history = log.history
         # These are read before the log's end, so that they can be ahead of it only by a loss.
-        commanded, labels = await last_commanded(log), await labels_on(log.snapshots)
+        commanded, labels = await last_command(log.commands), await labels_on(log.snapshots)
         self._start, end = await history.start(), await history.end()
         found = await identity_of(log, end)
         if found is None and end:
@@ -75,7 +75,7 @@ class LogWatch:
         if loss:
             found = await _start_afresh(log, loss)
             end = found.began_at + 1
-        if found and (loss or (commanded and commanded[0] != found.id)):
+        if found and (loss or (commanded and commanded[1].id.log != found.id)):
             await log.commands.append([fence(found.id, log.name)])
         self.loss, self._id = None, found.id if found else None
         self._last = await entry_at(history, end - 1) if end else None

@@ -10,7 +10,7 @@ from headrace.core.ledger.chain import Batches
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
-from headrace.log.records import batches, claim_by
+from headrace.log.records import batches, new_claim
 from headrace.simulation.objects import deletion
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import Card, Geometry, Slice
@@ -39,8 +39,8 @@ class Simulation:
         self.log: list[Message] = []
         self._keep_log = keep_log
         self._reported_at = -1
-        self.append(Message.of(claim_by(OWNER, "informer")))
-        self.append(Message.of(claim_by(OWNER, "allocator")))
+        self.append(Message.of(new_claim("informer", owner=OWNER)))
+        self.append(Message.of(new_claim("allocator", owner=OWNER)))
         self.publish(
             [PolicyChanged(policy=policy), SyncStarted(kind="Node"), SyncFinished(kind="Node")]
         )
