@@ -21,11 +21,65 @@ COLOURS_ON_THE_MAP = """canvas => {
   for (let at = 0; at < data.length; at += 4 * 97) seen.add(data.slice(at, at + 3).join());
   return [...seen];
 }"""
-DRAG = """(slider, offsets) => offsets.map(offset => {
-  slider.value = offset;
-  slider.dispatchEvent(new Event("input"));
-  return new URLSearchParams(location.search).get("at");
-})"""
+# The clock stands still, since a pause in a drag begins a new step of the browser's history.
+DRAG = """(slider, offsets) => {
+  const now = performance.now();
+  performance.now = () => now;
+  const addresses = offsets.map(offset => {
+    slider.value = offset;
+    slider.dispatchEvent(new Event("input"));
+    return new URLSearchParams(location.search).get("at");
+  });
+  delete performance.now;
+  return addresses;
+}"""
+# Without the timer of main.js's SLOW_MS, after which the page shows previews and no older moments.
+NEVER_SLOW = """const setTimer = setTimeout;
+window.setTimeout = (run, ms) => (ms === 400 ? null : setTimer(run, ms));"""
+# It keeps back the answers whose URLs have the text, in the page and deaf to aborts: a slow
+# machine may also hand over an answer that came before its request was given up.
+DELAY = """text => {
+  const [fetchNow, gate, answers] = [fetch, Promise.withResolvers(), []];
+  window.fetch = async (url, options) => {
+    if (!String(url).includes(text)) return fetchNow(url, options);
+    const response = await fetchNow(url);
+    const body = await response.text();
+    answers.push(body);
+    await gate.promise;
+    return Object.assign(response, {text: async () => body});
+  };
+  const release = () => new Promise(handled => { gate.resolve(); setTimeout(handled); });
+  return {answers, release};
+}"""
+
+
+class Faults:
+    """What went wrong in the browser, and patterns for what a test causes on purpose."""
+
+    def __init__(self):
+        self.found, self.expected = [], []
+
+    def watch(self, page, url):
+        def on_console(said):
+            if said.type == "error":
+                self.found.append(f"{said.text}: {said.location['url']}")
+
+        page.on("console", on_console)
+        page.on("pageerror", lambda error: self.found.append(error.stack))
+        page.on("request", lambda call: call.url.startswith(url) or self.found.append(call.url))
+
+
+class Delay:
+    def __init__(self, page, text):
+        self._handle = page.evaluate_handle(DELAY, text)
+
+    def wait(self):
+        eventually(lambda: self._handle.evaluate("delay => delay.answers.length"))
+
+    def release(self):
+        """It returns when the page has dealt with the answers."""
+        self.wait()
+        self._handle.evaluate("delay => delay.release()")
 
 
 @pytest.fixture(scope="module")
@@ -37,24 +91,25 @@ def browser():
 
 @pytest.fixture
 def faults():
-    """A test that causes some on purpose takes them out with `expected`."""
-    found = []
-    yield found
-    assert found == []
+    """They are judged after the pages have closed, since one may come late."""
+    faults = Faults()
+    yield faults
+    matched = {each: [f for f in faults.found if re.search(each, f)] for each in faults.expected}
+    assert set(faults.found).difference(*matched.values()) == set()
+    assert all(matched.values())
 
 
 @pytest.fixture
 def visit(browser, faults, serve):
     """It takes `serve`, so that pages close before their servers stop."""
 
-    def open_page(served, query="", **options):
+    def open_page(served, query="", script="", **options):
         page = browser.new_page(**{"viewport": {"width": 1400, "height": 900}} | options)
         page.set_default_timeout(DEADLINE_MS)
-        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("request", lambda call: call.url.startswith(served.url) or faults.append(call.url))
+        page.add_init_script(script)
+        faults.watch(page, served.url)
         page.goto(served.url + query)
-        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        is_loaded(page)
         return page
 
     yield open_page
@@ -62,9 +117,15 @@ def visit(browser, faults, serve):
         context.close()
 
 
-def expected(faults, pattern):
-    assert faults
-    faults[:] = [fault for fault in faults if not re.search(pattern, fault)]
+def is_loaded(page):
+    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+
+
+def enter(page, key, text):
+    page.keyboard.press(key)
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.type(f"{text}\n")
+    page.evaluate("document.activeElement.blur()")
 
 
 def address(page):
@@ -219,6 +280,110 @@ def test_the_keyboard_reaches_everything(visit, shown, told):
     expect(page.get_by_role("dialog")).to_be_visible()
 
 
+def test_the_panel_never_asks_for_a_new_name_at_an_old_moment(visit, shown, told):
+    page, asked = visit(shown, script=NEVER_SLOW), []
+    page.on("request", lambda call: "api/explain" in call.url and asked.append(call.url))
+    old = Delay(page, f"api/nodes?at={told.borrowed}")
+    enter(page, "g", told.borrowed)
+    old.wait()
+    page.keyboard.press("l")
+    enter(page, "e", "research/tune")
+
+    old.release()
+
+    expect(page.locator("#panel")).to_contain_text("research/tune-1")
+    assert {dict(parse_qsl(urlsplit(url).query))["at"] for url in asked} == {str(told.settled)}
+
+
+def test_an_error_is_not_shown_under_a_later_address(visit, shown, faults):
+    page = visit(shown, "?node=n1")
+    expect(page.locator("#panel")).to_contain_text("vision/sweep-0")
+    old = Delay(page, "api/state?at=9999")
+    enter(page, "g", 9999)
+    old.wait()
+    new = Delay(page, "api/state")
+    page.keyboard.press("l")
+
+    old.release()
+
+    assert "no offset" not in page.locator("body").text_content()
+    assert page.locator("main").get_attribute("aria-busy") == "true"
+    new.release()
+    is_loaded(page)
+    faults.expected.append("status of 400.*at=9999")
+
+
+@pytest.mark.parametrize(("key", "text"), [("e", "vision/sweep-0"), ("g", "2026-01-05 00:30")])
+def test_the_panel_drops_the_error_of_an_earlier_name_or_moment(
+    visit, shown, told, faults, key, text
+):
+    page = visit(shown, f"?at={told.borrowed}")
+    old = Delay(page, f"name=research%2Ftune&at={told.borrowed}")
+    enter(page, "e", "research/tune")
+    old.wait()
+    new = Delay(page, "api/state")
+    enter(page, key, text)
+
+    old.release()
+
+    assert "Not found" not in page.locator("#panel").text_content()
+    new.release()
+    expect(page.locator("#panel")).to_contain_text("Timeline")
+    faults.expected.append("status of 404.*research%2Ftune")
+
+
+def test_a_late_explanation_does_not_cover_the_error_of_a_later_moment(visit, shown, faults):
+    page = visit(shown)
+    old = Delay(page, "api/explain")
+    enter(page, "e", "vision/sweep-0")
+    old.wait()
+    enter(page, "g", 9999)
+    expect(page.locator("#panel")).to_contain_text("there is no offset 9999")
+
+    old.release()
+
+    assert "there is no offset 9999" in page.locator("#panel").text_content()
+    faults.expected.append("status of 400.*at=9999")
+
+
+def test_late_steps_do_not_undo_a_later_move(visit, shown, told):
+    page = visit(shown, f"?at={told.reclaimed}")
+    old = Delay(page, "api/step")
+    for key in ("[", "["):
+        page.keyboard.press(key)
+    old.wait()
+    page.keyboard.press("l")
+
+    old.release()
+
+    shows_offset(page, told.settled)
+    assert address(page) == {}
+
+
+def test_a_pause_just_after_going_live_is_at_the_end(visit, shown, told):
+    page = visit(shown, f"?at={told.borrowed}")
+    expect(page.locator("#slider")).to_be_enabled()
+    Delay(page, "api/state")
+
+    for key in ("l", "l"):
+        page.keyboard.press(key)
+
+    assert address(page) == {"at": str(told.settled)}
+
+
+def test_an_answer_that_comes_during_a_click_does_not_take_the_link_away(visit, shown):
+    page = visit(shown, "?view=pending")
+    news = Delay(page, "api/pending")
+    page.get_by_role("searchbox", name="Search jobs").fill("sweep")
+    page.get_by_role("link", name="vision/sweep-8").hover()
+
+    page.mouse.down()
+    news.release()
+    page.mouse.up()
+
+    assert address(page)["pod"] == "vision/sweep-8"
+
+
 def test_live_mode_follows_a_log_from_empty_and_through_an_outage(visit, serve, faults):
     sim, served = story().sim, serve()
     page = visit(served)
@@ -239,22 +404,21 @@ def test_live_mode_follows_a_log_from_empty_and_through_an_outage(visit, serve, 
     served.start()
     expect(page.locator(".latest")).to_contain_text("vision/meanwhile")
     expect(page.get_by_role("alert")).to_be_hidden()
-    expected(faults, "net::ERR_")
+    faults.expected.append("net::ERR_")
 
 
 def test_a_preview_stands_in_while_a_moment_is_slow_to_come(visit, serve, told, monkeypatch):
     monkeypatch.setattr("headrace.web.indexer.SAMPLES_PER_PREVIEW", told.borrowed)
-    page, held = visit(serve(told.sim.log).surveyed()), []
+    page = visit(serve(told.sim.log).surveyed())
     wanted = told.borrowed + 1
     expect(page.locator("#slider")).to_be_enabled()
-    page.route(f"**/api/state?at={wanted}", lambda route: held.append(route))
+    slow = Delay(page, f"api/state?at={wanted}")
 
     page.locator("#slider").fill(str(wanted))
 
     expect(page.locator("#offset")).to_have_text(f"Offset {told.borrowed}, reading {wanted}…")
     assert queues_on_the_map(page) == {VISION}
-    # Playwright calls its handlers only while it is being asked something.
-    eventually(lambda: page.title() and held).pop().continue_()
+    slow.release()
     expect(page.locator("#offset")).to_have_text(f"Offset {wanted} of {told.settled}")
 
 
@@ -276,7 +440,7 @@ def test_what_is_not_there_is_said_plainly(visit, serve, told, faults, tmp_path,
     expect(page.locator("#notice")).to_contain_text("That part of the log is gone")
     page.get_by_role("link", name="Go to the start").click()
     shows_offset(page, first)
-    expected(faults, "status of (400|404|410)")
+    faults.expected += ["status of 400", "status of 404", "status of 410"]
 
 
 def test_the_last_of_5000_nodes_can_be_reached_behind_a_token(visit, serve):

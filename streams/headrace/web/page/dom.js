@@ -2,6 +2,8 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 
+let click = null;
+
 export const byId = (id) => document.getElementById(id);
 
 /** `html("a.quiet", {href}, "text")`. The attributes may be left out. */
@@ -23,6 +25,9 @@ export function fill(parent, ...children) {
   if (key) withKey(key)[rank]?.focus({ preventScroll: true });
 }
 
+/** Await it before drawing: a click is lost if its element is replaced while the button is down. */
+export const betweenClicks = () => click?.promise;
+
 function build(create, selector, rest) {
   const [tag, ...classes] = selector.split(".");
   const element = create(tag);
@@ -39,4 +44,15 @@ function build(create, selector, rest) {
 
 function present(children) {
   return children.flat(Infinity).filter((child) => child != null && child !== false);
+}
+
+addEventListener("pointerdown", ({ button, target }) => {
+  if (button === 0 && target.closest("a, button")) click ??= Promise.withResolvers();
+});
+for (const type of ["pointerup", "pointercancel", "contextmenu", "blur"]) {
+  addEventListener(type, () => {
+    // The click itself comes after this event.
+    if (click) setTimeout(click.resolve);
+    click = null;
+  });
 }

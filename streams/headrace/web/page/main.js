@@ -27,7 +27,43 @@ let onShow = Infinity;
 let isSlow = false;
 let stillness = null;
 
-const page = new Latest(load, (error) => {
+const page = new Latest(() => address, load, showError);
+
+// If a preview fails, so will the moment itself, which then says why.
+const preview = new Latest(
+  () => address,
+  loadPreview,
+  () => {},
+  PREVIEW_PATIENCE_MS,
+);
+
+const backdrop = new Latest(
+  () => log,
+  async (extent, signal) => showBackdrop(await get("history", {}, signal), extent),
+  showBanner,
+);
+
+const isBusy = () => byId("main").ariaBusy === "true";
+
+async function load(asked, signal) {
+  const patience = setTimeout(() => {
+    isSlow = true;
+    preview.now();
+  }, SLOW_MS);
+  const { state, render } = await read(asked, asked.at, signal).finally(() =>
+    clearTimeout(patience),
+  );
+  if (isSlow && asked.at !== address.at) return;
+  failure = null;
+  byId("main").ariaBusy = String(asked !== address);
+  showMoment(state, asked.at === address.at);
+  showPanel(asked, state);
+  show(state, render);
+}
+
+function showError(error, asked) {
+  // Every move is followed by a load of its own.
+  if (asked !== address) return;
   failure = error;
   byId("main").ariaBusy = "false";
   // What is on show is still true of its moment, and the banner says that the server is gone.
@@ -41,43 +77,18 @@ const page = new Latest(load, (error) => {
     start,
     link(reset, "Show the latest"),
   );
-});
-
-// If a preview fails, so will the moment itself, which then says why.
-const preview = new Latest(loadPreview, () => {}, PREVIEW_PATIENCE_MS);
-
-const backdrop = new Latest(
-  async (signal) => showBackdrop(await get("history", {}, signal), log),
-  showBanner,
-);
-
-async function load(signal) {
-  const asked = address;
-  const patience = setTimeout(() => {
-    isSlow = true;
-    preview.now();
-  }, SLOW_MS);
-  const { state, render } = await read(asked, asked.at, signal).finally(() =>
-    clearTimeout(patience),
-  );
-  if (isSlow && asked.at !== address.at) return;
-  failure = null;
-  byId("main").ariaBusy = String(asked !== address);
-  showMoment(state, asked === address);
-  showPanel(state);
-  show(state, render);
 }
 
 /** The nearest moment that the server has ready, if it is nearer than the one on show. */
-async function loadPreview(signal) {
-  const [asked, wanted] = [address, Number(address.at)];
-  const isNearer = (offset, other) => Math.abs(offset - wanted) < Math.abs(other - wanted);
+async function loadPreview(asked, signal) {
+  const distance = (offset) => Math.abs(offset - Number(address.at));
+  const isNearer = (offset, other) => distance(offset) < distance(other);
   const nearest =
     log?.previews.reduce((best, offset) => (isNearer(offset, best) ? offset : best), onShow) ??
     onShow;
   if (nearest === onShow || asked.q || asked.only || asked.reason) return;
   const { state, render } = await read(asked, nearest, signal);
-  if (byId("main").ariaBusy === "false" || asked.view !== address.view) return;
+  if (!isBusy() || asked.view !== address.view || !isNearer(nearest, onShow)) return;
   showMoment(state, false);
   show(state, render);
 }

@@ -1,5 +1,7 @@
 // Asking the server, and dropping what has gone stale.
 
+import { betweenClicks } from "./dom.js";
+
 // A drag shows each answer that comes this soon, and gives up on slower ones.
 const PATIENCE_MS = 250;
 // Following a growing log leaves the server idle for twice as long as it keeps it busy.
@@ -28,6 +30,7 @@ export async function get(route, parameters = {}, signal = undefined) {
   } catch (error) {
     throw signal?.aborted ? error : new ApiError(0, "The dashboard's server does not answer.");
   }
+  await betweenClicks();
   if (!response.headers.get("Content-Type")?.startsWith("application/json")) {
     throw new ApiError(response.status, `The server answered with status ${response.status}.`);
   }
@@ -35,8 +38,14 @@ export async function get(route, parameters = {}, signal = undefined) {
   return JSON.parse(text);
 }
 
-/** Runs one task at a time, and after it only the latest run that was asked for. */
+/**
+ * Runs one task at a time, and after it only the latest run that was asked for.
+ *
+ * A run reads its input once, when it begins. Its task and its error both get that value, since
+ * the address may have moved by the time that an answer comes.
+ */
 export class Latest {
+  #input;
   #task;
   #onError;
   #patienceMs;
@@ -45,7 +54,8 @@ export class Latest {
   #timer = null;
   #restUntil = 0;
 
-  constructor(task, onError, patienceMs = PATIENCE_MS) {
+  constructor(input, task, onError, patienceMs = PATIENCE_MS) {
+    this.#input = input;
     this.#patienceMs = patienceMs;
     this.#task = task;
     this.#onError = onError;
@@ -76,10 +86,11 @@ export class Latest {
     this.#isWanted = false;
     const { signal } = (this.#controller = new AbortController());
     const started = (this.#restUntil = performance.now());
+    const input = this.#input();
     try {
-      await this.#task(signal);
+      await this.#task(input, signal);
     } catch (error) {
-      if (error instanceof ApiError) this.#onError(error);
+      if (error instanceof ApiError) this.#onError(error, input);
       else if (!signal.aborted) throw error;
     } finally {
       this.#controller = null;

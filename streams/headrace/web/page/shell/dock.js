@@ -11,9 +11,11 @@ const WIDTH = 1000;
 
 const slider = byId("slider");
 let extent = { first: 0, last: -1 };
+/** The offset of the address's moment, once that has been read. */
 let shown = null;
 let drawn = null;
-let steps = Promise.resolve();
+/** The presses that wait, and the moment that they have reached. */
+let steps = null;
 
 const askedOffset = () => (/^\d+$/.test(address.at ?? "") ? Number(address.at) : null);
 
@@ -64,12 +66,16 @@ export function showBackdrop(history, { first, last, surveyed }) {
   );
 }
 
-/** Presses queue up, so that each moves by one decision however quickly they come. */
+/** Presses queue up, so that each moves by one decision. Any other move in time drops them. */
 export function step(to) {
-  steps = steps.then(async () => {
+  const queue = (steps ??= { at: address.at, done: Promise.resolve() });
+  queue.done = queue.done.then(async () => {
+    if (queue !== steps) return;
     try {
       const { offset } = await get("step", { at: address.at ?? shown, to });
-      if (offset >= 0) go(moment(offset));
+      if (queue !== steps || offset < 0) return;
+      queue.at = String(offset);
+      go(moment(offset));
     } catch (error) {
       // The page already says why this moment cannot be read.
       if (!(error instanceof ApiError)) throw error;
@@ -78,13 +84,14 @@ export function step(to) {
 }
 
 export function toggleLive() {
+  const offset = shown ?? extent.last;
   if (address.at) go(moment(null));
-  else if (shown >= 0) go(moment(shown));
+  else if (offset >= 0) go(moment(offset));
 }
 
 function place() {
   const { first, last } = extent;
-  const offset = askedOffset() ?? (address.at ? shown : null) ?? last;
+  const offset = askedOffset() ?? (address.at ? drawn : null) ?? last;
   Object.assign(slider, {
     min: first,
     max: Math.max(first, last),
@@ -114,4 +121,8 @@ byId("jump").addEventListener("keydown", ({ key, target }) => {
   go(moment(isBareTime ? `${text.replace(" ", "T")}Z` : text.replaceAll(",", "")));
   target.value = "";
 });
-onMove(place);
+onMove((before) => {
+  if (before.at !== address.at) shown = null;
+  if (steps?.at !== address.at) steps = null;
+  place();
+});

@@ -9,27 +9,28 @@ import { Latest, get } from "../requests.js";
 
 const panel = byId("panel");
 const body = byId("panel-body");
-let state = null;
+/** What to show: an address, and the state that was read for that very address. */
 let wanted = null;
 let opener = null;
 
 const kindOf = (place) => ["pod", "job", "node"].find((kind) => place[kind]);
 const nameOf = (place) => `${kindOf(place)} ${place[kindOf(place)]}`;
+const keyOf = ({ asked, state }) => JSON.stringify([nameOf(asked), asked.at, state.offset]);
 
-const loader = new Latest(load, showPanelError);
+const loader = new Latest(() => wanted, load, fail);
 
-export function showPanelError({ status, message: cause }) {
-  body.ariaBusy = "false";
+/** For a moment that the page cannot read. */
+export function showPanelError(error) {
   wanted = null;
-  fill(body, message(status === 404 ? "Not found at this moment" : "That cannot be shown", cause));
+  showError(error);
 }
 
-/** Call with each state that the page shows. */
-export function showPanel(shown) {
-  state = shown;
-  const next = kindOf(address) && `${nameOf(address)} ${state.offset}`;
-  if (!next || next === wanted) return;
-  const isNews = !address.at && wanted?.startsWith(`${nameOf(address)} `);
+/** Call with each state that the page shows, and the address that it was read for. */
+export function showPanel(asked, state) {
+  const next = { asked, state };
+  if (!kindOf(asked) || nameOf(asked) !== nameOf(address)) return;
+  if (wanted && keyOf(wanted) === keyOf(next)) return;
+  const isNews = wanted && !wanted.asked.at && !asked.at;
   wanted = next;
   if (isNews) return loader.soon();
   body.ariaBusy = "true";
@@ -40,17 +41,31 @@ export function closePanel() {
   if (!panel.hidden) go(subject("pod", null));
 }
 
-async function load(signal) {
-  const [asked, kind, then] = [address, kindOf(address), state];
-  if (!kind) return;
-  const query = { name: asked[kind], at: then.offset };
+async function load(request, signal) {
+  if (!request) return;
+  const { asked, state } = request;
+  const kind = kindOf(asked);
+  const query = { name: asked[kind], at: state.offset };
   const content =
     kind === "node"
-      ? nodeDetail(await get("node", query, signal), then)
-      : explanation(await get("explain", { ...query, job: kind === "job" }, signal), then);
-  if (nameOf(asked) !== nameOf(address)) return;
+      ? nodeDetail(await get("node", query, signal), state)
+      : explanation(await get("explain", { ...query, job: kind === "job" }, signal), state);
+  // As in the views, a moment that the slider has just left is shown until the next one comes.
+  if (!wanted || nameOf(asked) !== nameOf(address)) return;
   body.ariaBusy = "false";
   fill(body, content);
+}
+
+function fail(error, request) {
+  const { asked } = request;
+  if (wanted && nameOf(asked) === nameOf(address) && asked.at === address.at) showError(error);
+  // So that the next state is asked about, even if it is the same.
+  if (wanted === request) wanted = null;
+}
+
+function showError({ status, message: cause }) {
+  body.ariaBusy = "false";
+  fill(body, message(status === 404 ? "Not found at this moment" : "That cannot be shown", cause));
 }
 
 function open(before) {
