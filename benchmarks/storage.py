@@ -29,7 +29,7 @@ from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import labels_on
 from headrace.log.sqlite import OLD_SNAPSHOTS_FOR_ONE_KEPT
-from headrace.simulation.cluster import TappedSimulation
+from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import deletion, gpu_queue
 from headrace_schemas import BindPod, EventBatch, ObjectUpserted, Policy
 from testbed import manifests
@@ -56,7 +56,7 @@ class Cluster:
         self._waiting: dict[str, tuple[Json, Json]] = {}
         self._pods_left: dict[str, int] = {}
         self._mean_run_ms = 6 * nodes * DAY_MS // PODS_A_DAY
-        self._simulation = TappedSimulation(Policy(), START_MS, self._tap)
+        self._simulation = Simulation(Policy(), START_MS, self._tap)
         self._simulation.create(gpu_queue(team, nodes * 8000 // len(TEAMS)) for team in TEAMS)
         for _ in range(nodes):
             node = manifests.node(f"gpu-{self._chance.getrandbits(40):010x}", gpus=8)

@@ -7,7 +7,7 @@ from typing import cast
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
-from headrace.simulation.cluster import TappedSimulation
+from headrace.simulation.cluster import Simulation
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy, Ticked
 from headrace_schemas.records import EventBatch
@@ -48,7 +48,7 @@ def generate(
         for command in folded.commands:
             traffic.obey(command)
 
-    simulation = TappedSimulation(policy, START_MS, tap)
+    simulation = Simulation(policy, START_MS, tap)
     simulation.create([*fleet, *make_queues(capacity_milli.total())])
     while written < events:
         simulation.now_ms += STEP_MS

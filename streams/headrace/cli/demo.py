@@ -29,14 +29,14 @@ def demo(
     from headrace.cli import logs
     from headrace.cli.views.demo import print_demo
     from headrace.simulation.cluster import Simulation
-    from headrace.simulation.demo import DAY_MINUTES, MINUTE_MS, narrate, play_demo
+    from headrace.simulation.demo import DAY_MINUTES, MINUTE_MS, play_demo
 
     log = _unused_path() if log is None else log
     start_ms = now_ms() // _ROUND_TIME_MS * _ROUND_TIME_MS - DAY_MINUTES * MINUTE_MS
     simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
-    play_demo(simulation)
+    scenes = play_demo(simulation)
     asyncio.run(logs.record(log, simulation.log))
-    print_demo(narrate(simulation.log, start_ms), simulation.state, log)
+    print_demo(scenes, simulation.state, log)
     if ui:
         from headrace.cli.ui import serve_dashboard
 

@@ -67,7 +67,7 @@ def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None
 
 def _show_simulated(path: str, json: bool) -> None:
     from headrace.manifests.entries import Remarks, read_documents
-    from headrace.simulation.fair_shares import read_share_input, simulate_shares
+    from headrace.simulation.fair_shares import simulate_shares
 
     documents = [each for each in read_documents([path], Remarks()) if each[1].value is not None]
     if len(documents) != 1:
@@ -78,7 +78,7 @@ def _show_simulated(path: str, json: bool) -> None:
     file, document = documents[0]
     notes: list[str] = []
     try:
-        simulated = simulate_shares(read_share_input(document.value, notes), notes)
+        simulated = simulate_shares(document.value, notes)
     except ValueError as fault:
         raise HeadraceError(f"{file}: {fault}", "Correct it there.") from None
     if json:

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from headrace.core.engine.decide import decide
 from headrace.core.fold.clock import step_of
-from headrace.core.ledger.chain import Batches, Chain
+from headrace.core.ledger.chain import Chain
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import eviction_wording, gpus, wording
@@ -222,10 +222,9 @@ class ShadowScheduler:
 
     def resume(self, state: ClusterState) -> None:
         """Go on from a snapshot, which is used up. Call it before anything is read."""
-        self._mirror.state = self._state = state
-        self._mirror.now_ms = self._now_ms = state.now_ms
+        self._state, self._chain, self._now_ms = state, copy(state.chain), state.now_ms
         self._has_had_sight = state.current
-        self._chain, state.chain.batches = copy(state.chain), Batches()
+        self._mirror.resume(state)
         self._mirror.publish([self._following(state.policy)])
 
     def read(self, entry: Entry) -> list[Difference]:

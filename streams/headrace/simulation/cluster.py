@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
 
 from headrace.core.engine.decide import decide
 from headrace.core.fold.records import Folded, fold
@@ -29,15 +28,20 @@ from headrace_schemas.objects import AnyObject, Node
 
 OWNER = "simulation"
 
-Tap = Callable[[Message, Folded], None]
-
 
 class Simulation:
-    def __init__(self, policy: Policy, now_ms: int = 0, *, keep_log: bool = False) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        now_ms: int = 0,
+        on_append: Callable[[Message, Folded], None] | None = None,
+        *,
+        keep_log: bool = False,
+    ) -> None:
         self.state = ClusterState()
         self.now_ms = now_ms
         self.log: list[Message] = []
-        self._keep_log = keep_log
+        self.on_append, self._keep_log = on_append, keep_log
         self._reported_at = -1
         self.append(Message.of(new_claim("informer", owner=OWNER)))
         self.append(Message.of(new_claim("allocator", owner=OWNER)))
@@ -45,10 +49,19 @@ class Simulation:
             [PolicyChanged(policy=policy), SyncStarted(kind="Node"), SyncFinished(kind="Node")]
         )
 
+    def resume(self, state: ClusterState) -> None:
+        """Go on from this state, under the epochs that it has."""
+        self.state, self.now_ms = state, state.now_ms
+        # Its own batches have no numbers.
+        state.chain.batches = Batches()
+
     def append(self, message: Message) -> Folded:
         if self._keep_log:
             self.log.append(message)
-        return fold(self.state, self.state.chain.offset + 1, message.value)
+        folded = fold(self.state, self.state.chain.offset + 1, message.value)
+        if self.on_append:
+            self.on_append(message, folded)
+        return folded
 
     def publish(self, events: Sequence[Event]) -> None:
         for message in batches(events, self.state.chain.informer.epoch, self.now_ms):
@@ -84,21 +97,20 @@ class Simulation:
         self._report_slices()
         while True:
             binds += self.reserve()
-            for message in batches(
-                list(map(_success, self.state.open_commands())), None, self.now_ms
-            ):
+            outcomes = list(map(_success, self.state.open_commands()))
+            for message in batches(outcomes, None, self.now_ms):
                 self.append(message)
             if not self._report_slices():
                 return binds
 
     def _report_slices(self) -> bool:
-        """Play the agents of the nodes that are cut on demand. False if they have no news."""
+        """Play the agents that partition nodes on demand. False if they have no news."""
         allocations, since = self.state.allocations, self._reported_at
         if not allocations.charges.has_partitioning:
             return False
         self._reported_at = self.state.chain.offset
         changed = (h for h in allocations.nodes.values() if h.partitioning and h.updated_at > since)
-        reports = list(filter(None, map(next_report, sorted(changed, key=lambda h: h.name))))
+        reports = list(filter(None, map(_next_report, sorted(changed, key=lambda h: h.name))))
         self.create(reports)
         return bool(reports)
 
@@ -113,18 +125,22 @@ def _success(command: BindPod | EvictPod | PartitionNode) -> Event:
             return PartitionSucceeded(command=command.id, node=command.node)
 
 
-def next_report(node: NodeState) -> Node | None:
+def _next_report(node: NodeState) -> Node | None:
     """The node with its wanted geometry and its pods' slices in use. None if that is no news."""
-    described, cutting = node.object, node.partitioning
-    if described is None or cutting is None:
+    described, partitioning = node.object, node.partitioning
+    if described is None or partitioning is None:
         return None
-    bound = Counter(cutting.unclaimed) + Counter(node.staying.slices) + Counter(node.leaving.slices)
+    bound = (
+        Counter(partitioning.unclaimed)
+        + Counter(node.staying.slices)
+        + Counter(node.leaving.slices)
+    )
     cards, allocatable = described.cards, described.allocatable
-    if cutting.wanted:
+    if partitioning.wanted:
         sizes = {s.resource: s.memory_mib for pod in node.pods.values() for s in pod.shape.slices}
-        cards = tuple(map(_cut, cards, cutting.wanted.cards, [sizes] * len(cards)))
-        old = {resource for geometry in cutting.present for resource in geometry}
-        made = sum(map(Counter, cutting.wanted.cards), Counter[str]())
+        cards = tuple(map(_repartitioned, cards, partitioning.wanted.cards, [sizes] * len(cards)))
+        old = {resource for geometry in partitioning.present for resource in geometry}
+        made = sum(map(Counter, partitioning.wanted.cards), Counter[str]())
         kept = {resource: amount for resource, amount in allocatable.items() if resource not in old}
         allocatable = dict(sorted((kept | made).items()))
     cards = _in_use(cards, bound)
@@ -133,7 +149,7 @@ def next_report(node: NodeState) -> Node | None:
     return described.model_copy(update={"cards": cards, "allocatable": allocatable})
 
 
-def _cut(card: Card, geometry: Geometry, sizes: dict[str, int | None]) -> Card:
+def _repartitioned(card: Card, geometry: Geometry, sizes: dict[str, int | None]) -> Card:
     before = {each.resource: each for each in card.slices or ()}
     slices = (
         before[resource].model_copy(update={"count": count})
@@ -156,23 +172,3 @@ def _in_use(cards: tuple[Card, ...], bound: Counter[str]) -> tuple[Card, ...]:
         return each if used == each.used else each.model_copy(update={"used": used})
 
     return tuple(c.model_copy(update={"slices": tuple(map(report, c.slices or ()))}) for c in cards)
-
-
-class TappedSimulation(Simulation):
-    def __init__(self, policy: Policy, now_ms: int, tap: Tap) -> None:
-        self._tap = tap
-        super().__init__(policy, now_ms)
-
-    @classmethod
-    def resuming(cls, state: ClusterState, tap: Tap) -> Self:
-        """Go on from this state, under the epochs that it has."""
-        simulation = cls(state.policy, state.now_ms, lambda message, folded: None)
-        simulation.state, simulation._tap = state, tap
-        # Its own batches have no numbers.
-        state.chain.batches = Batches()
-        return simulation
-
-    def append(self, message: Message) -> Folded:
-        folded = super().append(message)
-        self._tap(message, folded)
-        return folded

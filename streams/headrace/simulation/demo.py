@@ -1,10 +1,10 @@
 """A working day in a small made-up cluster, played through the real core and then told."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from headrace.core.fold.records import fold
+from headrace.core.fold.records import Folded
 from headrace.core.messages import spell_slices
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
@@ -20,7 +20,6 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuR
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
 from headrace_schemas.queues import Queue
-from headrace_schemas.records import EventBatch, decode_record
 from headrace_schemas.rules import NodeRules, Requirement, Taint, Toleration
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -29,9 +28,187 @@ SERVING_ONLY = Taint(key="pool", value="serving", effect="NoSchedule")
 _GIB = 2**30
 
 MINUTE_MS = 60_000
-
+DAY_MINUTES = 600
 # Time enough for victims to leave.
 SCENE_MS = 2 * MINUTE_MS
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    minute: int
+    key: str
+    replicas: int
+    needs: Needs
+    run_minutes: int = DAY_MINUTES
+    is_gang: bool = False
+    story: str = ""
+    """Jobs without one come and go in the background."""
+
+
+@dataclass(slots=True)
+class Scene:
+    job: Job
+    time_ms: int
+    commands: list[tuple[int, Command]] = field(default_factory=list)
+    """Each with the offset of its decision."""
+    outcome: list[str] = field(default_factory=list)
+
+
+def play_demo(simulation: Simulation) -> list[Scene]:
+    """From the simulation's present time, for `DAY_MINUTES`. Returns what came of each story."""
+    start_ms, day = simulation.now_ms, _Day(simulation)
+    scenes = [Scene(job, start_ms + job.minute * MINUTE_MS) for job in _jobs_with_stories()]
+
+    def collect(_: Message, folded: Folded) -> None:
+        for scene in scenes:
+            if 0 <= simulation.now_ms - scene.time_ms < SCENE_MS:
+                scene.commands += [(simulation.state.chain.offset, c) for c in folded.commands]
+
+    simulation.on_append = collect
+    simulation.create(cluster())
+    for minute in range(DAY_MINUTES):
+        simulation.now_ms = start_ms + minute * MINUTE_MS
+        for scene in scenes:
+            if simulation.now_ms == scene.time_ms + SCENE_MS:
+                scene.outcome = list(_outcome(scene, simulation.state))
+        day.play(minute)
+    return scenes
+
+
+def cluster() -> list[AnyObject]:
+    a100, h100 = Card(model="A100", memory_mib=81920), Card(model="H100", memory_mib=81920)
+    t4, a10 = Card(model="T4", memory_mib=15360), Card(model="A10", memory_mib=23028)
+    return [
+        *(node(f"a100-{i}", 96, (a100,) * 8) for i in (1, 2, 3)),
+        *(node(f"h100-{i}", 96, (h100,) * 8) for i in (1, 2)),
+        *(hami_node(f"t4-{i}", 32, t4, 2, SERVING_ONLY) for i in (1, 2)),
+        node("a10-1", 48, (a10,) * 4),
+        mig_node("mig-1", 2),
+        node("cpu-1", 64, ()),
+        queue("science", 40),
+        queue("research", 16, parent="science"),
+        queue("vision", 8, parent="science"),
+        queue("speech", 16, parent="science"),
+        queue("product", 10),
+        queue("serving", 6, parent="product"),
+        queue("notebooks", 4, parent="product"),
+    ]
+
+
+def _jobs_with_stories() -> Iterator[Job]:
+    story = "Research starts an 8-GPU trainer"
+    yield Job(5, "research/pretrain", 1, whole(8, _A100S), 450, story=story)
+    story = "Serving wants six replicas, each with 4,000 MiB of a T4 through HAMi"
+    yield Job(25, "serving/chat", 6, hami_share(4000, 25, _T4S), story=story)
+    story = "A class opens six notebooks, each on a quarter of a card"
+    yield Job(65, "notebooks/class", 6, fraction(250, _A10S), 180, story=story)
+    story = "Vision starts ten 2-GPU trials"
+    yield Job(125, "vision/sweep", 10, whole(2, _A100S), story=story)
+    story = "Serving wants seven small MIG slices"
+    yield Job(185, "serving/rerank", 7, mig_slice("1g.10gb"), 150, story=story)
+    story = "Research submits a gang of two 4-GPU workers"
+    yield Job(305, "research/finetune", 2, whole(4, _A100S), is_gang=True, story=story)
+    story = "Serving now wants three large MIG slices"
+    yield Job(365, "serving/summarize", 3, mig_slice("3g.40gb"), story=story)
+    story = "Serving asks for 20,000 MiB of a T4"
+    yield Job(545, "serving/translate", 1, hami_share(20_000, 50, _T4S), story=story)
+
+
+def _background_jobs() -> Iterator[Job]:
+    yield Job(5, "research/loader", 1, whole(0))
+    yield Job(210, "serving/embed", 4, hami_share(3000, 20, _T4S), 220)
+    yield Job(400, "speech/distill", 2, whole(4, _H100S), 120, is_gang=True)
+    yield Job(570, "serving/spell", 1, mig_slice("2g.20gb"))
+    # Lengths of patterns that share no factor, so that the day does not repeat itself.
+    for turn, minute in enumerate(range(10, DAY_MINUTES, 20)):
+        gpus, run_minutes = (2, 1, 4, 1, 2)[turn % 5], (70, 130, 40, 160, 90, 50, 110)[turn % 7]
+        yield Job(minute, f"speech/train{turn + 1}", 1, whole(gpus, _H100S), run_minutes)
+    for turn, minute in enumerate(range(40, DAY_MINUTES, 40)):
+        milli, run_minutes = (500, 250, 300)[turn % 3], (150, 60, 210, 100)[turn % 4]
+        yield Job(minute, f"notebooks/lab{turn + 1}", 1, fraction(milli, _A10S), run_minutes)
+
+
+class _Day:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._jobs = [*_jobs_with_stories(), *_background_jobs()]
+        self._live: dict[str, tuple[Pod, Job]] = {}
+        self._ending: defaultdict[int, list[Pod]] = defaultdict(list)
+
+    def play(self, minute: int) -> None:
+        simulation = self._simulation
+        offset = simulation.state.chain.offset
+        self._replace_the_evicted()
+        # One that was evicted since has a successor, with an end of its own.
+        simulation.delete(p for p in self._ending.pop(minute, []) if self._live[p.key][0] is p)
+        for job in self._jobs:
+            if job.minute == minute:
+                self._submit(job)
+        if simulation.state.chain.offset > offset:
+            for bind in simulation.schedule():
+                pod, job = self._live[bind.pod]
+                self._ending[minute + job.run_minutes].append(pod)
+
+    def _submit(self, job: Job) -> None:
+        now_ms = self._simulation.now_ms
+        created = pods(job.key, job.replicas, job.needs, now_ms, as_gang=job.is_gang)
+        self._live |= {pod.key: (pod, job) for pod in created}
+        group = [gang(job.key, job.replicas, now_ms)] if job.is_gang else []
+        self._simulation.create([*group, *created])
+
+    def _replace_the_evicted(self) -> None:
+        simulation = self._simulation
+        evicted = [self._live[key] for key, pod in simulation.state.pods.items() if pod.evicted]
+        simulation.delete(pod for pod, _ in evicted)
+        for pod, job in evicted:
+            self._live[pod.key] = replacement(pod, simulation.now_ms), job
+        simulation.create(self._live[pod.key][0] for pod, _ in evicted)
+
+
+def _outcome(scene: Scene, state: ClusterState) -> Iterator[str]:
+    job, commands = scene.job, [command for _, command in scene.commands]
+
+    def is_its_own(pod: str) -> bool:
+        return pod.rpartition("-")[0] == job.key
+
+    evictions = [each for each in commands if isinstance(each, EvictPod)]
+    for why in dict.fromkeys(each.message for each in evictions):
+        yield f"{why}: {_listed(each.pod for each in evictions if each.message == why)}."
+    for command in commands:
+        if isinstance(command, PartitionNode):
+            yield from _repartitions(command)
+    if binds := [each for each in commands if isinstance(each, BindPod) and is_its_own(each.pod)]:
+        yield _placement(job, binds)
+    team = job.key.partition("/")[0]
+    row = queue_rows(state)[team]
+    if (has := row.allocated.gpu) > (quota := row.deserved.gpu):
+        yield f"Queue {team} borrows: it has {has:g} GPUs, on a quota of {quota:g}."
+    reports = (each for each in state.reports() if is_its_own(each.pod))
+    for why, count in Counter(each.message for each in reports).items():
+        yield f"Left {_count_pods(count)} pending. {why}."
+
+
+def _repartitions(command: PartitionNode) -> Iterator[str]:
+    for index, (old, new) in enumerate(zip(command.previous, command.cards, strict=True)):
+        if old != new:
+            card = f"card {index} of {command.node}"
+            yield f"Cut {card} from {spell_slices(old)} into {spell_slices(new)}."
+
+
+def _placement(job: Job, binds: list[BindPod]) -> str:
+    together = " together" if job.is_gang and len({each.id.seq for each in binds}) == 1 else ""
+    cards = [(each.node, card) for each in binds for card in each.cards]
+    shared = f", sharing {len(set(cards))} cards" if len(set(cards)) < len(cards) else ""
+    nodes = _listed(each.node for each in binds)
+    return f"Bound {_count_pods(len(binds))}{together} to {nodes}{shared}."
+
+
+def _count_pods(count: int) -> str:
+    return f"{count} pod{'s' * (count != 1)}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(set(names)))
 
 
 def queue(name: str, gpus: int, parent: str | None = None) -> Queue:
@@ -57,7 +234,7 @@ def hami_node(name: str, cores: int, card: Card, count: int, *taints: Taint) -> 
 
 
 def mig_node(name: str, count: int) -> AnyObject:
-    """A100s that nos cuts on demand, each still in one piece."""
+    """A100s that nos partitions on demand, each still in one piece."""
     labels = {
         HOSTNAME: name,
         PARTITIONING_LABEL: "mig",
@@ -65,9 +242,14 @@ def mig_node(name: str, count: int) -> AnyObject:
         COUNT_LABEL: str(count),
     }
     uncut = {f"{STATUS_PREFIX}{index}-7g.80gb-free": "1" for index in range(count)}
-    room = {"cpu": "64", "memory": "512Gi", "pods": "110", f"{MIG_PREFIX}7g.80gb": str(count)}
+    allocatable = {
+        "cpu": "64",
+        "memory": "512Gi",
+        "pods": "110",
+        f"{MIG_PREFIX}7g.80gb": str(count),
+    }
     metadata = {"name": name, "uid": f"uid-{name}", "labels": labels, "annotations": uncut}
-    status = {"allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+    status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]}
     return read_node({"metadata": metadata, "status": status}).object
 
 
@@ -141,195 +323,4 @@ def _requests(cores: int) -> dict[str, int]:
     return {"cpu": cores * 1000, "memory": cores * 4 * _GIB}
 
 
-DAY_MINUTES = 600
-
 _A100S, _H100S, _A10S, _T4S = on("A100"), on("H100"), on("A10"), on("T4", SERVING_ONLY)
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    minute: int
-    key: str
-    replicas: int
-    needs: Needs
-    run_minutes: int = DAY_MINUTES
-    is_gang: bool = False
-    story: str = ""
-    """Jobs without one come and go in the background."""
-
-
-def cluster() -> list[AnyObject]:
-    a100, h100 = Card(model="A100", memory_mib=81920), Card(model="H100", memory_mib=81920)
-    t4, a10 = Card(model="T4", memory_mib=15360), Card(model="A10", memory_mib=23028)
-    return [
-        *(node(f"a100-{i}", 96, (a100,) * 8) for i in (1, 2, 3)),
-        *(node(f"h100-{i}", 96, (h100,) * 8) for i in (1, 2)),
-        *(hami_node(f"t4-{i}", 32, t4, 2, SERVING_ONLY) for i in (1, 2)),
-        node("a10-1", 48, (a10,) * 4),
-        mig_node("mig-1", 2),
-        node("cpu-1", 64, ()),
-        queue("science", 40),
-        queue("research", 16, parent="science"),
-        queue("vision", 8, parent="science"),
-        queue("speech", 16, parent="science"),
-        queue("product", 10),
-        queue("serving", 6, parent="product"),
-        queue("notebooks", 4, parent="product"),
-    ]
-
-
-def jobs() -> list[Job]:
-    return [*_told(), *_background()]
-
-
-def _told() -> Iterator[Job]:
-    story = "Research starts an 8-GPU trainer"
-    yield Job(5, "research/pretrain", 1, whole(8, _A100S), 450, story=story)
-    story = "Serving wants six replicas, each with 4,000 MiB of a T4 through HAMi"
-    yield Job(25, "serving/chat", 6, hami_share(4000, 25, _T4S), story=story)
-    story = "A class opens six notebooks, each on a quarter of a card"
-    yield Job(65, "notebooks/class", 6, fraction(250, _A10S), 180, story=story)
-    story = "Vision starts ten 2-GPU trials"
-    yield Job(125, "vision/sweep", 10, whole(2, _A100S), story=story)
-    story = "Serving wants seven small MIG slices"
-    yield Job(185, "serving/rerank", 7, mig_slice("1g.10gb"), 150, story=story)
-    story = "Research submits a gang of two 4-GPU workers"
-    yield Job(305, "research/finetune", 2, whole(4, _A100S), is_gang=True, story=story)
-    story = "Serving now wants three large MIG slices"
-    yield Job(365, "serving/summarize", 3, mig_slice("3g.40gb"), story=story)
-    story = "Serving asks for 20,000 MiB of a T4"
-    yield Job(545, "serving/translate", 1, hami_share(20_000, 50, _T4S), story=story)
-
-
-def _background() -> Iterator[Job]:
-    yield Job(5, "research/loader", 1, whole(0))
-    yield Job(210, "serving/embed", 4, hami_share(3000, 20, _T4S), 220)
-    yield Job(400, "speech/distill", 2, whole(4, _H100S), 120, is_gang=True)
-    yield Job(570, "serving/spell", 1, mig_slice("2g.20gb"))
-    # Lengths of patterns that share no factor, so that the day does not repeat itself.
-    for turn, minute in enumerate(range(10, DAY_MINUTES, 20)):
-        gpus, run_minutes = (2, 1, 4, 1, 2)[turn % 5], (70, 130, 40, 160, 90, 50, 110)[turn % 7]
-        yield Job(minute, f"speech/train{turn + 1}", 1, whole(gpus, _H100S), run_minutes)
-    for turn, minute in enumerate(range(40, DAY_MINUTES, 40)):
-        milli, run_minutes = (500, 250, 300)[turn % 3], (150, 60, 210, 100)[turn % 4]
-        yield Job(minute, f"notebooks/lab{turn + 1}", 1, fraction(milli, _A10S), run_minutes)
-
-
-def play_demo(simulation: Simulation) -> None:
-    """From the simulation's present time, for `DAY_MINUTES`."""
-    start_ms, day = simulation.now_ms, _Day(simulation)
-    simulation.create(cluster())
-    for minute in range(DAY_MINUTES):
-        simulation.now_ms = start_ms + minute * MINUTE_MS
-        day.play(minute)
-
-
-class _Day:
-    def __init__(self, simulation: Simulation) -> None:
-        self._simulation = simulation
-        self._jobs = jobs()
-        self._live: dict[str, tuple[Pod, Job]] = {}
-        self._ending: defaultdict[int, list[Pod]] = defaultdict(list)
-
-    def play(self, minute: int) -> None:
-        simulation = self._simulation
-        offset = simulation.state.chain.offset
-        self._replace_the_evicted()
-        self._finish(self._ending.pop(minute, []))
-        for job in self._jobs:
-            if job.minute == minute:
-                self._submit(job)
-        if simulation.state.chain.offset > offset:
-            for bind in simulation.schedule():
-                pod, job = self._live[bind.pod]
-                self._ending[minute + job.run_minutes].append(pod)
-
-    def _submit(self, job: Job) -> None:
-        now_ms = self._simulation.now_ms
-        created = pods(job.key, job.replicas, job.needs, now_ms, as_gang=job.is_gang)
-        self._live |= {pod.key: (pod, job) for pod in created}
-        group = [gang(job.key, job.replicas, now_ms)] if job.is_gang else []
-        self._simulation.create([*group, *created])
-
-    def _finish(self, due: list[Pod]) -> None:
-        # One that was evicted since has a successor, with an end of its own.
-        done = [pod for pod in due if self._live[pod.key][0] is pod]
-        self._simulation.delete(done)
-
-    def _replace_the_evicted(self) -> None:
-        simulation = self._simulation
-        evicted = [self._live[key] for key, pod in simulation.state.pods.items() if pod.evicted]
-        simulation.delete(pod for pod, _ in evicted)
-        for pod, job in evicted:
-            self._live[pod.key] = replacement(pod, simulation.now_ms), job
-        simulation.create(self._live[pod.key][0] for pod, _ in evicted)
-
-
-@dataclass(slots=True)
-class Scene:
-    job: Job
-    time_ms: int
-    commands: list[tuple[int, Command]] = field(default_factory=list)
-    """Each with the offset of its decision."""
-    outcome: list[str] = field(default_factory=list)
-
-
-def narrate(log: Sequence[Message], start_ms: int) -> list[Scene]:
-    scenes = [Scene(job, start_ms + job.minute * MINUTE_MS) for job in jobs() if job.story]
-    state, unreported = ClusterState(), list(scenes)
-    for offset, message in enumerate(log):
-        record = decode_record(message.value)
-        # Told just before the first record that is past it.
-        while unreported and isinstance(record, EventBatch):
-            if record.time_ms < unreported[0].time_ms + SCENE_MS:
-                break
-            scene = unreported.pop(0)
-            scene.outcome = list(_outcome(scene.job, [each for _, each in scene.commands], state))
-        commands = fold(state, offset, message.value).commands
-        if unreported and state.now_ms >= unreported[0].time_ms:
-            unreported[0].commands += [(offset, command) for command in commands]
-    return scenes
-
-
-def _outcome(job: Job, commands: list[Command], state: ClusterState) -> Iterator[str]:
-    def is_its_own(pod: str) -> bool:
-        return pod.rpartition("-")[0] == job.key
-
-    evictions = [each for each in commands if isinstance(each, EvictPod)]
-    for why in dict.fromkeys(each.message for each in evictions):
-        yield f"{why}: {_listed(each.pod for each in evictions if each.message == why)}."
-    for command in commands:
-        if isinstance(command, PartitionNode):
-            yield from _cuts(command)
-    if binds := [each for each in commands if isinstance(each, BindPod) and is_its_own(each.pod)]:
-        yield _placement(job, binds)
-    team = job.key.partition("/")[0]
-    row = queue_rows(state)[team]
-    if (has := row.allocated.gpu) > (quota := row.deserved.gpu):
-        yield f"Queue {team} borrows: it has {has:g} GPUs, on a quota of {quota:g}."
-    reports = (each for each in state.reports() if is_its_own(each.pod))
-    for why, count in Counter(each.message for each in reports).items():
-        yield f"Left {_count_pods(count)} pending. {why}."
-
-
-def _cuts(command: PartitionNode) -> Iterator[str]:
-    for index, (old, new) in enumerate(zip(command.previous, command.cards, strict=True)):
-        if old != new:
-            card = f"card {index} of {command.node}"
-            yield f"Cut {card} from {spell_slices(old)} into {spell_slices(new)}."
-
-
-def _placement(job: Job, binds: list[BindPod]) -> str:
-    together = " together" if job.is_gang and len({each.id.seq for each in binds}) == 1 else ""
-    cards = [(each.node, card) for each in binds for card in each.cards]
-    shared = f", sharing {len(set(cards))} cards" if len(set(cards)) < len(cards) else ""
-    nodes = _listed(each.node for each in binds)
-    return f"Bound {_count_pods(len(binds))}{together} to {nodes}{shared}."
-
-
-def _count_pods(count: int) -> str:
-    return f"{count} pod{'s' * (count != 1)}"
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(sorted(set(names)))

@@ -24,7 +24,7 @@ from headrace.core.ledger.resources import RESOURCES, Resources, resources_of, t
 from headrace.core.projections.queue_shares import QueueShares
 from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.rows import tree_rows
-from headrace.kube.objects.validation import Shape, quote
+from headrace.kube.objects.validation import Shape, quote, spell_path
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.queues import Allowance, Queue
@@ -147,35 +147,6 @@ class ShareInput(_GoStruct):
     queues: tuple[QueueInput, ...]
 
 
-def read_share_input(document: object, notes: list[str]) -> ShareInput:
-    """Add a note for each field that is passed over. Raises `ValueError` for the first fault."""
-    try:
-        return ShareInput.model_validate(document, context=notes)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
-    place = "".join(steps).removeprefix(".") or "the document"
-    if error["type"] == "missing":
-        raise ValueError(f"{place} is missing")
-    expectation = _EXPECTATIONS.get(error["type"], error["msg"])
-    expectation = expectation.removeprefix("Value error, ").removeprefix("Input ")
-    if isinstance(error["input"], dict) and error["type"] == "value_error":
-        raise ValueError(f"{place} {expectation}")
-    raise ValueError(f"{place} is {quote(error['input'])}, but {expectation}")
-
-
-def _passed_over(written: str, known: dict[str, str]) -> str:
-    if reason := _INERT.get(written.lower()):
-        return f"{quote(written)} is ignored: {reason}"
-    close = get_close_matches(written.lower(), known, 1)
-    hint = (
-        f"Did you mean {known[close[0]]}?"
-        if close
-        else f"The fields there are {', '.join(known.values())}."
-    )
-    return f"{quote(written)} is no field of the input, and is ignored. {hint}"
-
-
 @dataclass(frozen=True, slots=True)
 class SimulatedShares:
     queues: dict[str, QueueRow]
@@ -183,8 +154,9 @@ class SimulatedShares:
     uids: dict[str, str]
 
 
-def simulate_shares(given: ShareInput, notes: list[str]) -> SimulatedShares:
-    """Add a note for each figure that is rounded. Raises `ValueError` if there is no one tree."""
+def simulate_shares(document: object, notes: list[str]) -> SimulatedShares:
+    """Add a note for each field that is ignored or rounded. Raises `ValueError` for a fault."""
+    given = _read_input(document, notes)
     queues = _by_key(given.queues)
     parents = _parents(queues)
     cluster = (_scaled(getattr(given.total_resource, r), _PARTS[r], notes) for r in RESOURCES)
@@ -211,6 +183,33 @@ def simulate_shares(given: ShareInput, notes: list[str]) -> SimulatedShares:
         queues={key: rows[key] for key in queues},
         uids={key: queue.uid or queue.name for key, queue in queues.items()},
     )
+
+
+def _read_input(document: object, notes: list[str]) -> ShareInput:
+    try:
+        return ShareInput.model_validate(document, context=notes)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    place = spell_path(error["loc"]) or "the document"
+    if error["type"] == "missing":
+        raise ValueError(f"{place} is missing")
+    expectation = _EXPECTATIONS.get(error["type"], error["msg"])
+    expectation = expectation.removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        raise ValueError(f"{place} {expectation}")
+    raise ValueError(f"{place} is {quote(error['input'])}, but {expectation}")
+
+
+def _passed_over(written: str, known: dict[str, str]) -> str:
+    if reason := _INERT.get(written.lower()):
+        return f"{quote(written)} is ignored: {reason}"
+    close = get_close_matches(written.lower(), known, 1)
+    hint = (
+        f"Did you mean {known[close[0]]}?"
+        if close
+        else f"The fields there are {', '.join(known.values())}."
+    )
+    return f"{quote(written)} is no field of the input, and is ignored. {hint}"
 
 
 def _by_key(queues: Sequence[QueueInput]) -> dict[str, QueueInput]:

@@ -44,11 +44,11 @@ def draw_timed(path: Path, title: str, run: Run) -> None:
     timeline = run.timeline
     span_s = timeline[-1].time_s - timeline[0].time_s if timeline else 0
     unit, unit_s = next((each for each in _TIME_UNITS if span_s > 2 * each[1]), _TIME_UNITS[-1])
-    times = [moment.time_s / unit_s for moment in timeline]
+    times = [sample.time_s / unit_s for sample in timeline]
     series: dict[str, list[float]] = {
-        "Allocated, % of GPUs": [moment.allocation_percent for moment in timeline],
-        "Pods waiting": [moment.pending for moment in timeline],
-        "Evictions so far": [moment.evictions for moment in timeline],
+        "Allocated, % of GPUs": [sample.allocation_percent for sample in timeline],
+        "Pods waiting": [sample.pending for sample in timeline],
+        "Evictions so far": [sample.evictions for sample in timeline],
     }
     with _panels(path, title, len(series) + 1) as (*over_time, waits):
         for panel, (label, values) in zip(over_time, series.items(), strict=True):

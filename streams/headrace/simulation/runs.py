@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
@@ -13,6 +13,7 @@ import numpy as np
 from headrace.core.projections.job_spec import NON_PREEMPTIBLE_PRIORITY
 from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import quote
+from headrace.log.cursor import OnProgress
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.trace import TracePod, gpu_milli
 from headrace_schemas.commands import BindPod
@@ -21,7 +22,6 @@ from headrace_schemas.objects import Node, Pod
 
 NAMESPACE = "trace"
 
-OnProgress = Callable[[int, int], None]
 Figures = dict[str, int | float | dict[int, float] | None]
 
 # The classes of Alibaba's trace. LS is latency-sensitive, and BE is best effort.
@@ -33,11 +33,11 @@ QOS_PRIORITIES = {
 }
 MAX_PERIODS = 100
 
-_Timetable = defaultdict[int, list[TracePod]]
+_ByTime = defaultdict[int, list[TracePod]]
 
 
-class Moment(NamedTuple):
-    """How things stand from this second until the next moment."""
+class Sample(NamedTuple):
+    """How things stand from this second until the next sample."""
 
     time_s: int
     allocation_percent: float
@@ -50,13 +50,9 @@ class Moment(NamedTuple):
 class Run:
     binds: list[BindPod] = field(default_factory=list)
     figures: Figures = field(default_factory=dict)
-    timeline: list[Moment] = field(default_factory=list)
+    timeline: list[Sample] = field(default_factory=list)
     waits_s: list[int] = field(default_factory=list)
     """Before each bind. Like the timeline, only of a timed run."""
-
-
-def capacity_milli(nodes: Sequence[Node]) -> int:
-    return sum(len(node.cards) for node in nodes) * WHOLE_CARD_MILLI
 
 
 def fill(
@@ -69,7 +65,7 @@ def fill(
     at_demand: defaultdict[int, list[float]] = defaultdict(list)
     for done, traced in enumerate(pods, 1):
         simulation.now_ms += 1000
-        pod = pod_of(simulation, traced)
+        pod = _pod_of(simulation, traced)
         simulation.create([pod])
         arrived += gpu_milli(traced)
         if binds := simulation.schedule():
@@ -79,44 +75,13 @@ def fill(
             simulation.delete([pod])
         at_demand[round(percent(arrived, capacity))].append(percent(allocated, capacity))
         on_progress(done, len(pods))
-    run.figures = counts(nodes, pods, run) | {
+    run.figures = _counts(nodes, pods, run) | {
         "demand_percent": round(percent(arrived, capacity), 2),
         "allocated_gpus": allocated / WHOLE_CARD_MILLI,
         "allocation_percent": round(percent(allocated, capacity), 2),
         "allocation_at_demand": {at: round(fmean(steps), 2) for at, steps in at_demand.items()},
     }
     return run
-
-
-def pod_of(simulation: Simulation, traced: TracePod, priority: int = 0) -> Pod:
-    return Pod(
-        namespace=NAMESPACE,
-        name=traced.name,
-        uid=traced.name,
-        created_ms=simulation.now_ms,
-        scheduler_name=simulation.state.policy.scheduler_names[0],
-        priority=priority,
-        needs=traced.needs,
-    )
-
-
-def counts(nodes: Sequence[Node], pods: Sequence[TracePod], run: Run) -> Figures:
-    placed = len({bind.pod for bind in run.binds})
-    return {
-        "nodes": len(nodes),
-        "gpus": capacity_milli(nodes) // WHOLE_CARD_MILLI,
-        "pods": len(pods),
-        "placed": placed,
-        "unplaced": len(pods) - placed,
-    }
-
-
-def percent(part: int, whole: int) -> float:
-    return 100 * part / whole if whole else 0.0
-
-
-def percentile(values: list[int], rank: int) -> int | None:
-    return sorted(values)[math.ceil(len(values) * rank / 100) - 1] if values else None
 
 
 def timed(
@@ -126,24 +91,28 @@ def timed(
 
     If the policy evicts, QoS is priority. An evicted pod exits at once, and waits again.
     """
-    comings, goings = _timetable(pods)
-    stage = _Stage(simulation, _priorities(pods) if simulation.state.policy.evictions else {})
+    creations, deletions = _by_time(pods)
+    present = _PresentPods(
+        simulation, _priorities(pods) if simulation.state.policy.evictions else {}
+    )
     simulation.create(nodes)
-    run, capacity = stage.run, capacity_milli(nodes)
-    times_s = sorted(comings.keys() | goings.keys())
+    run, capacity = present.run, capacity_milli(nodes)
+    times_s = sorted(creations.keys() | deletions.keys())
     for done, time_s in enumerate(times_s, 1):
         simulation.now_ms = time_s * 1000
-        stage.step([pod for pod in goings[time_s] if pod.created_s != time_s], comings[time_s])
-        if fleeting := [pod for pod in goings[time_s] if pod.created_s == time_s]:
-            stage.step(fleeting, [])
-        allocation = percent(stage.allocated_milli, capacity)
-        run.timeline.append(Moment(time_s, allocation, stage.pending, stage.evictions))
+        present.step(
+            [pod for pod in deletions[time_s] if pod.created_s != time_s], creations[time_s]
+        )
+        if fleeting := [pod for pod in deletions[time_s] if pod.created_s == time_s]:
+            present.step(fleeting, [])
+        allocation = percent(present.allocated_milli, capacity)
+        run.timeline.append(Sample(time_s, allocation, present.pending, present.evictions))
         on_progress(done, len(times_s))
     pending_s = sum(a.pending * (b.time_s - a.time_s) for a, b in pairwise(run.timeline))
-    run.figures = counts(nodes, pods, run) | {
-        "evictions": stage.evictions,
-        "peak_allocated_gpus": stage.peak_milli / WHOLE_CARD_MILLI,
-        "peak_allocation_percent": round(percent(stage.peak_milli, capacity), 2),
+    run.figures = _counts(nodes, pods, run) | {
+        "evictions": present.evictions,
+        "peak_allocated_gpus": present.peak_milli / WHOLE_CARD_MILLI,
+        "peak_allocation_percent": round(percent(present.peak_milli, capacity), 2),
         "mean_allocation_percent": next(iter(_mean_allocations(run.timeline, 1).values()), None),
         "wait_p50_s": percentile(run.waits_s, 50),
         "wait_p95_s": percentile(run.waits_s, 95),
@@ -156,29 +125,64 @@ def timed(
 
 def check_timed(pods: Sequence[TracePod], *, evictions: bool) -> None:
     """Raise what `timed` would for these pods, before anything is written."""
-    _timetable(pods)
+    _by_time(pods)
     if evictions:
         _priorities(pods)
 
 
-class _Stage:
+def capacity_milli(nodes: Sequence[Node]) -> int:
+    return sum(len(node.cards) for node in nodes) * WHOLE_CARD_MILLI
+
+
+def percent(part: int, whole: int) -> float:
+    return 100 * part / whole if whole else 0.0
+
+
+def percentile(values: list[int], rank: int) -> int | None:
+    return sorted(values)[math.ceil(len(values) * rank / 100) - 1] if values else None
+
+
+def _pod_of(simulation: Simulation, traced: TracePod, priority: int = 0) -> Pod:
+    return Pod(
+        namespace=NAMESPACE,
+        name=traced.name,
+        uid=traced.name,
+        created_ms=simulation.now_ms,
+        scheduler_name=simulation.state.policy.scheduler_names[0],
+        priority=priority,
+        needs=traced.needs,
+    )
+
+
+def _counts(nodes: Sequence[Node], pods: Sequence[TracePod], run: Run) -> Figures:
+    placed = len({bind.pod for bind in run.binds})
+    return {
+        "nodes": len(nodes),
+        "gpus": capacity_milli(nodes) // WHOLE_CARD_MILLI,
+        "pods": len(pods),
+        "placed": placed,
+        "unplaced": len(pods) - placed,
+    }
+
+
+class _PresentPods:
     """The pods that are there at one moment."""
 
     def __init__(self, simulation: Simulation, priorities: dict[str, int]) -> None:
         self.run = Run()
         self.allocated_milli = self.peak_milli = self.evictions = 0
         self._simulation, self._priorities = simulation, priorities
-        self._present: dict[str, Pod] = {}
-        self._held_milli: dict[str, int] = {}
+        self._pods: dict[str, Pod] = {}
+        self._bound_milli: dict[str, int] = {}
 
     @property
     def pending(self) -> int:
-        return len(self._present) - len(self._held_milli)
+        return len(self._pods) - len(self._bound_milli)
 
     def step(self, leaving: list[TracePod], arriving: list[TracePod]) -> None:
         simulation = self._simulation
-        self._delete([self._present[traced.name] for traced in leaving])
-        self._create([pod_of(simulation, t, self._priorities.get(t.name, 0)) for t in arriving])
+        self._delete([self._pods[traced.name] for traced in leaving])
+        self._create([_pod_of(simulation, t, self._priorities.get(t.name, 0)) for t in arriving])
         while victims := self._schedule():
             self._delete(victims)
             self._create(list(map(self._successor, victims)))
@@ -189,13 +193,13 @@ class _Stage:
         state = self._simulation.state
         for bind in self._simulation.schedule():
             pod = state.pods[bind.pod]
-            self._held_milli[pod.name] = pod.shape.gpu_milli
+            self._bound_milli[pod.name] = pod.shape.gpu_milli
             self.allocated_milli += pod.shape.gpu_milli
             self.run.waits_s.append((self._simulation.now_ms - pod.created_ms) // 1000)
             self.run.binds.append(bind)
         if not state.allocations.leaving:
             return []
-        return [pod for pod in self._present.values() if state.pods[pod.key].evicted]
+        return [pod for pod in self._pods.values() if state.pods[pod.key].evicted]
 
     def _successor(self, victim: Pod) -> Pod:
         self.evictions += 1
@@ -203,28 +207,28 @@ class _Stage:
         return victim.model_copy(update={"uid": uid, "created_ms": self._simulation.now_ms})
 
     def _create(self, pods: list[Pod]) -> None:
-        self._present.update((pod.name, pod) for pod in pods)
+        self._pods.update((pod.name, pod) for pod in pods)
         self._simulation.create(pods)
 
     def _delete(self, pods: list[Pod]) -> None:
         for pod in pods:
-            del self._present[pod.name]
-            self.allocated_milli -= self._held_milli.pop(pod.name, 0)
+            del self._pods[pod.name]
+            self.allocated_milli -= self._bound_milli.pop(pod.name, 0)
         self._simulation.delete(pods)
 
 
-def _timetable(pods: Iterable[TracePod]) -> tuple[_Timetable, _Timetable]:
-    comings: _Timetable = defaultdict(list)
-    goings: _Timetable = defaultdict(list)
+def _by_time(pods: Iterable[TracePod]) -> tuple[_ByTime, _ByTime]:
+    creations: _ByTime = defaultdict(list)
+    deletions: _ByTime = defaultdict(list)
     for pod in pods:
         if pod.created_s is None:
             raise HeadraceError(
                 f"pod {pod.name} has no creation_time", "Add it, or run the trace with --fill."
             )
-        comings[pod.created_s].append(pod)
+        creations[pod.created_s].append(pod)
         if pod.deleted_s is not None:
-            goings[pod.deleted_s].append(pod)
-    return comings, goings
+            deletions[pod.deleted_s].append(pod)
+    return creations, deletions
 
 
 def _priorities(pods: Sequence[TracePod]) -> dict[str, int]:
@@ -238,7 +242,7 @@ def _priorities(pods: Sequence[TracePod]) -> dict[str, int]:
     return {pod.name: QOS_PRIORITIES[pod.qos.lower()] for pod in pods}
 
 
-def _mean_allocations(timeline: Sequence[Moment], periods: int) -> dict[int, float]:
+def _mean_allocations(timeline: Sequence[Sample], periods: int) -> dict[int, float]:
     """By the second at which each period starts. They are as equal as whole seconds allow."""
     if len(timeline) < 2:
         return {}

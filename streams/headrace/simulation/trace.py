@@ -64,6 +64,40 @@ def wanting_absent_models(nodes: Sequence[Node], pods: Sequence[TracePod]) -> li
     ]
 
 
+def gpu_milli(pod: TracePod) -> int:
+    gpus = pod.needs.gpus
+    return gpus.count * gpus.milli if gpus else 0
+
+
+def resample(pods: Sequence[TracePod], seed: int, target_milli: int | None) -> list[TracePod]:
+    """Shuffle, then drop or redraw pods at random until their GPUs add up to the target."""
+    chance = random.Random(seed)
+    arrivals = chance.sample(pods, len(pods))
+    if target_milli is None:
+        return arrivals
+    total = sum(map(gpu_milli, pods))
+    if total > target_milli:
+        dropped = set()
+        for position in chance.sample(range(len(pods)), len(pods)):
+            if total > target_milli:
+                dropped.add(position)
+                total -= gpu_milli(arrivals[position])
+        return [pod for position, pod in enumerate(arrivals) if position not in dropped]
+    if total * MAX_ROWS < target_milli * len(pods) or not total:
+        raise HeadraceError(
+            f"these pods cannot reach that demand within the limit of {MAX_ROWS:,} arrivals",
+            "Lower --demand, or use a trace whose pods ask for more GPUs.",
+        )
+    names = {pod.name for pod in pods}
+    while total + gpu_milli(drawn := chance.choice(pods)) <= target_milli:
+        total += gpu_milli(drawn)
+        name = f"{drawn.name}-copy-{len(arrivals)}"
+        while name in names:
+            name += "x"
+        arrivals.append(replace(drawn, name=name))
+    return arrivals
+
+
 def _node(row: Row) -> Node:
     name = _name(row, "sn")
     count = row.number("gpu", MAX_CARDS_PER_NODE)
@@ -139,37 +173,3 @@ def _lifetime(row: Row) -> tuple[int | None, int | None]:
             "Correct it, or leave it blank for a pod that never ends.",
         )
     return created, deleted
-
-
-def gpu_milli(pod: TracePod) -> int:
-    gpus = pod.needs.gpus
-    return gpus.count * gpus.milli if gpus else 0
-
-
-def resample(pods: Sequence[TracePod], seed: int, target_milli: int | None) -> list[TracePod]:
-    """Shuffle, then drop or redraw pods at random until their GPUs add up to the target."""
-    chance = random.Random(seed)
-    arrivals = chance.sample(pods, len(pods))
-    if target_milli is None:
-        return arrivals
-    total = sum(map(gpu_milli, pods))
-    if total > target_milli:
-        dropped = set()
-        for position in chance.sample(range(len(pods)), len(pods)):
-            if total > target_milli:
-                dropped.add(position)
-                total -= gpu_milli(arrivals[position])
-        return [pod for position, pod in enumerate(arrivals) if position not in dropped]
-    if total * MAX_ROWS < target_milli * len(pods) or not total:
-        raise HeadraceError(
-            f"these pods cannot reach that demand within the limit of {MAX_ROWS:,} arrivals",
-            "Lower --demand, or use a trace whose pods ask for more GPUs.",
-        )
-    names = {pod.name for pod in pods}
-    while total + gpu_milli(drawn := chance.choice(pods)) <= target_milli:
-        total += gpu_milli(drawn)
-        name = f"{drawn.name}-copy-{len(arrivals)}"
-        while name in names:
-            name += "x"
-        arrivals.append(replace(drawn, name=name))
-    return arrivals

@@ -17,7 +17,7 @@ from headrace.history.what_if.scenario import Recorded, Scenario
 from headrace.log.cursor import Cursor, Moment, refuse_fresh_start, state_at
 from headrace.log.interface import Log, Message
 from headrace.log.snapshots import Start, origin
-from headrace.simulation.cluster import OWNER, TappedSimulation
+from headrace.simulation.cluster import OWNER, Simulation
 from headrace.simulation.objects import deletion, described, objects_besides_pods, unplaced
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted, PolicyChanged, Ticked
 from headrace_schemas.objects import AnyObject, Node, Pod
@@ -128,7 +128,9 @@ class Rerun:
         self._lives, self._meter = Lives(state, scenario.scheduler_names), Meter(state)
         self._agenda, self._retention = Agenda(), Retention()
         self._controllers = Controllers(script, self._agenda, self._retention, self._emit)
-        self._simulation = TappedSimulation.resuming(state, self._tap)
+        self._simulation = Simulation(state.policy)
+        self._simulation.resume(state)
+        self._simulation.on_append = self._tap
         self._unsent: list[Event] = []
         self._looked_at_ms, self._seen_revision = -1, -1
         self._alarm_ms: int | None = None
