@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import long_logs, machine
-from headrace.cli.collector import collect_seldom
+from headrace.cli.logs import collect_seldom
 from headrace.core.fold.records import fold
 from headrace.core.state import ClusterState
 from headrace.log.interface import Entry

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
-from headrace.cli.collector import collect_seldom
+from headrace.cli.logs import collect_seldom
 from headrace.core.engine.decide import decide
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message

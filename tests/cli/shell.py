@@ -12,7 +12,7 @@ from unittest.mock import patch
 import typer
 
 from headrace.cli.app import app
-from headrace.cli.commands import Commands
+from headrace.cli.catalog import Commands
 
 # These never end, or need a cluster.
 _SERVING = {"run", "doctor", "ui", "webhook", "shadow"}

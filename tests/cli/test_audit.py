@@ -72,7 +72,7 @@ def test_a_violation_is_shown_with_its_offset_and_figures(headrace):
 
 
 def test_the_three_forms_of_a_list_agree(headrace, demo_log, monkeypatch):
-    monkeypatch.setattr("headrace.cli.views.audit_lists.ROWS_PER_TABLE", 3)
+    monkeypatch.setattr("headrace.cli.views.verify.ROWS_PER_TABLE", 3)
     listing = "audit", "--log", demo_log, "--list", "decisions", "--action", "evict"
 
     rows = headrace(*listing, "--json").json["decisions"]

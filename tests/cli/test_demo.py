@@ -100,7 +100,7 @@ def test_ui_opens_the_dashboard_on_its_log(headrace, monkeypatch):
 
     pages = []
     monkeypatch.setattr("webbrowser.open", browse)
-    monkeypatch.setattr("headrace.cli.ui.DEFAULT_PORT", 0)
+    monkeypatch.setattr("headrace.cli.commands.ui.DEFAULT_PORT", 0)
 
     result = headrace("demo", "--ui")
 

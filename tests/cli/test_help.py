@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.cli.catalog import COMMANDS
-from headrace.cli.commands import Commands
+from headrace.cli.catalog import COMMANDS, Commands
 from testbed.headrace_run import PROGRAM
 from tests.cli import shell
 from tests.cli.inputs import EXAMPLES, trace

@@ -4,8 +4,8 @@ import pytest
 import typer
 
 from headrace.cli.app import app
-from headrace.cli.commands import Commands
-from headrace.cli.config import MAX_CONFIG_BYTES
+from headrace.cli.catalog import Commands
+from headrace.cli.options import MAX_CONFIG_BYTES
 from testbed.manifests import node, pod
 from tests.cli.inputs import EXAMPLE, manifests, write
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.cli.demo import demo
+from headrace.cli.commands.simulation import demo
 from headrace.clock import to_ms
 from testbed.manifests import node, pod
 from testbed.sharing import queue
@@ -36,7 +36,7 @@ def played(tmp_path_factory):
     """With snapshots close enough together for `trim` to have work."""
     log = tmp_path_factory.mktemp("demo") / LIVE_LOG
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("headrace.cli.demo.now_ms", lambda: NOW_MS)
+        patch.setattr("headrace.cli.commands.simulation.now_ms", lambda: NOW_MS)
         space_snapshots(patch, 20_000)
         demo(str(log))
     return log
@@ -44,7 +44,7 @@ def played(tmp_path_factory):
 
 @pytest.fixture
 def folder(played, monkeypatch):
-    monkeypatch.setattr("headrace.cli.demo.now_ms", lambda: NOW_MS)
+    monkeypatch.setattr("headrace.cli.commands.simulation.now_ms", lambda: NOW_MS)
     Path("examples").symlink_to(ROOT / "examples")
     shutil.copy(played, LIVE_LOG)
     write("cluster.json", json.dumps([node("n1"), pod("train", scheduler="kai-scheduler")]))

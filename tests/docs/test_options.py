@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from headrace.cli.catalog import COMMANDS
-from headrace.cli.commands import Commands
+from headrace.cli.catalog import COMMANDS, Commands
 from tests.cli.inputs import EXAMPLES, write
 from tests.docs.pages import PAGES, ROOT, spans
 

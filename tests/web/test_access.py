@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from headrace.cli.ui import TOKEN_VARIABLE, _token, ui
+from headrace.cli.commands.ui import TOKEN_VARIABLE, _token, ui
 from headrace.errors import HeadraceError
 from headrace.web.server import PAGE_FOLDER
 from testbed.headrace_run import BYTECODE

@@ -151,7 +151,7 @@ def test_history_agrees_with_each_state(shown):
 
 
 def test_history_keeps_its_bound_as_the_log_grows(serve, monkeypatch):
-    monkeypatch.setattr("headrace.web.timeline.MAX_SAMPLES", 8)
+    monkeypatch.setattr("headrace.web.indexer.MAX_SAMPLES", 8)
     sim = story().sim
     shown = serve(sim.log).surveyed()
     for number in range(20):
@@ -178,7 +178,7 @@ def test_decisions_come_newest_first_and_can_be_searched(shown, told):
 )
 def test_pages_lose_and_repeat_nothing_however_short(shown, monkeypatch, limit):
     rows = pages(shown)
-    monkeypatch.setattr(f"headrace.web.feed.{limit}", 2)
+    monkeypatch.setattr(f"headrace.web.decisions.{limit}", 2)
 
     assert pages(shown, limit=3) == rows
 
@@ -302,7 +302,7 @@ def test_nothing_is_answered_from_a_log_that_was_cut_short(serve, told, tmp_path
 def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
     monkeypatch.setattr("headrace.web.indexer.SAMPLES_PER_PREVIEW", told.borrowed)
     shown = serve(told.sim.log).surveyed()
-    monkeypatch.delattr("headrace.web.states.States.at_offset")
+    monkeypatch.delattr("headrace.web.api.States.at_offset")
 
     assert told.borrowed in shown.get("log")["previews"]
     assert shown.get("state", at=told.borrowed)["pods"] == {"bound": 8, "pending": 1}

@@ -4,7 +4,7 @@ from threading import Event
 
 import pytest
 
-from headrace.web.refusals import RefusalError
+from headrace.web.queries import RefusalError
 from headrace.web.workers import working
 from testbed.waiting import soon
 

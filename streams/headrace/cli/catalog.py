@@ -1,12 +1,21 @@
-"""Every command's help. It imports none of them, so that listing them is quick."""
+"""Every command's help. A command is loaded only when it is asked for, so listing them is quick."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from headrace.cli.options import KafkaConfigOption
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     code: str
-    """The module in this package, a dot, and the function."""
+    """The module in this package, a colon, and the function."""
     summary: str
     examples: dict[str, str]
     """What it does, and the line to type."""
@@ -17,7 +26,7 @@ _DEMO = "--log headrace-demo.db"
 
 COMMANDS = {
     "demo": Entry(
-        "demo.demo",
+        "commands.simulation:demo",
         "Schedule a simulated cluster, and leave its log to explore.",
         {
             "Play it, and leave headrace-demo.db": "headrace demo",
@@ -26,7 +35,7 @@ COMMANDS = {
         },
     ),
     "plan": Entry(
-        "plan.plan",
+        "commands.simulation:plan",
         "Show what one cycle would do with manifests or kubectl dumps.",
         {
             "Plan the manifests in a file": "headrace plan examples/cluster.yaml",
@@ -37,7 +46,7 @@ COMMANDS = {
         },
     ),
     "run": Entry(
-        "run.run",
+        "commands.scheduler:run",
         "Schedule a live cluster, until SIGTERM or Ctrl-C.",
         {
             "Schedule kubectl's current cluster, with no broker": "headrace run --log cluster.db",
@@ -46,7 +55,7 @@ COMMANDS = {
         },
     ),
     "doctor": Entry(
-        "doctor.doctor",
+        "commands.scheduler:doctor",
         "Check the log, the cluster and the permissions, and change nothing.",
         {
             "Before the first run": f"headrace doctor {_KAFKA}",
@@ -54,7 +63,7 @@ COMMANDS = {
         },
     ),
     "ui": Entry(
-        "ui.ui",
+        "commands.ui:ui",
         "Serve a read-only dashboard of a live or recorded log.",
         {
             "Look at the demo": f"headrace ui {_DEMO}",
@@ -62,7 +71,7 @@ COMMANDS = {
         },
     ),
     "state": Entry(
-        "state.state",
+        "commands.query:state",
         "Show nodes, pods, jobs and queue shares at a point in the log.",
         {
             "The cluster as it is": f"headrace state {_DEMO}",
@@ -71,7 +80,7 @@ COMMANDS = {
         },
     ),
     "queues": Entry(
-        "queues.queues",
+        "commands.query:queues",
         "Show the tree of queues with their shares.",
         {
             "Each team's quota, share and use": f"headrace queues {_DEMO}",
@@ -79,7 +88,7 @@ COMMANDS = {
         },
     ),
     "explain": Entry(
-        "explain.explain",
+        "commands.query:explain",
         "Say why a pod or a gang was placed, was evicted or is pending.",
         {
             "Why a pod waits, and what would help": f"headrace explain vision/sweep-7 {_DEMO}",
@@ -87,7 +96,7 @@ COMMANDS = {
         },
     ),
     "events": Entry(
-        "events.events",
+        "commands.query:events",
         "Print one JSON line for each event, claim and decision.",
         {
             "Everything from an offset on": f"headrace events {_DEMO} --from 10",
@@ -95,7 +104,7 @@ COMMANDS = {
         },
     ),
     "replay": Entry(
-        "replay.replay",
+        "commands.verify:replay",
         "Make every recorded decision again, and compare the results.",
         {
             "The whole log": f"headrace replay {_DEMO}",
@@ -103,7 +112,7 @@ COMMANDS = {
         },
     ),
     "audit": Entry(
-        "audit.audit",
+        "commands.verify:audit",
         "Check a log, or list its decisions or GPU-hours.",
         {
             "Check the chain and the invariants": f"headrace audit {_DEMO}",
@@ -112,7 +121,7 @@ COMMANDS = {
         },
     ),
     "what-if": Entry(
-        "what_if.what_if",
+        "commands.simulation:what_if",
         "Rerun a history under other queues, nodes or policy.",
         {
             "Another policy, and all else as recorded": f"headrace what-if {_DEMO} --policy spread",
@@ -121,12 +130,12 @@ COMMANDS = {
         },
     ),
     "shadow": Entry(
-        "shadow.shadow",
+        "commands.verify:shadow",
         "Show where `run --shadow` would have decided otherwise.",
         {"The last ten differences": "headrace shadow --log shadow.db --latest 10"},
     ),
     "simulate": Entry(
-        "simulate.simulate",
+        "commands.simulation:simulate",
         "Run a trace through the real scheduler core.",
         {
             "Pods come and go as recorded": "headrace simulate --nodes nodes.csv --pods pods.csv",
@@ -136,12 +145,12 @@ COMMANDS = {
         },
     ),
     "export": Entry(
-        "export.export",
+        "commands.archive:export",
         "Print the log's records as JSON Lines, for `import`.",
         {"Keep a copy": f"headrace export {_DEMO} > demo.jsonl"},
     ),
     "import": Entry(
-        "export.import_",
+        "commands.archive:import_",
         "Start or continue a log with an export's records.",
         {
             "From a file": "headrace import demo.jsonl --log copy.db",
@@ -149,12 +158,12 @@ COMMANDS = {
         },
     ),
     "trim": Entry(
-        "trim.trim",
+        "commands.archive:trim",
         "Archive a log's old records, and then delete them from it.",
         {"Keep thirty days": f"headrace trim {_KAFKA} --archive archive --keep 30d"},
     ),
     "completion": Entry(
-        "completion.completion",
+        "app:completion",
         "Print the script that completes commands and options in a shell.",
         {
             "In ~/.bashrc": "source <(headrace completion bash)",
@@ -163,8 +172,54 @@ COMMANDS = {
         },
     ),
     "webhook": Entry(
-        "webhook.webhook",
+        "commands.scheduler:webhook",
         "Give new pods what fractions and HAMi need.",
         {"Serve on 127.0.0.1:8443": "headrace webhook --tls-cert tls.crt --tls-key tls.key"},
     ),
 }
+
+
+class Commands(TyperGroup):
+    def __init__(self, **details: Any) -> None:
+        # These stand in wherever commands are only listed: in help, hints and completion.
+        details["commands"] = [TyperCommand(n, short_help=e.summary) for n, e in COMMANDS.items()]
+        super().__init__(**details)
+
+    def get_params(self, ctx: Any) -> Any:
+        params = super().get_params(ctx)
+        for each in params:
+            # Typer's own two options still work, but help shows only our `completion` command.
+            each.hidden = each.name in ("install_completion", "show_completion")  # type: ignore[attr-defined]
+        return params
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, self.load(name) if name else None, rest
+
+    @staticmethod
+    @cache
+    def load(name: str) -> Any:
+        entry = COMMANDS[name]
+        code = resolve_name(f"headrace.cli.{entry.code}")
+        command = _command(code, name=name, help=entry.summary, epilog=_examples(entry))
+        flags = [each.opts[0] for each in command.params]
+        if "--log" in flags:
+            after = flags.index("--log") + 1
+            command.params[after:after] = _command(_beside_a_log).params
+        return command
+
+
+def _beside_a_log(kafka_config: KafkaConfigOption = None) -> None:
+    """The options of every command that takes --log. Each acts through its callback."""
+
+
+def _command(code: Callable[..., None], **details: Any) -> Any:
+    alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+    alone.command(**details)(code)
+    return typer.main.get_command(alone)
+
+
+def _examples(entry: Entry) -> str:
+    # A paragraph that starts with \b is not wrapped.
+    paragraphs = [f"  # {about}\n  {line}" for about, line in entry.examples.items()]
+    return "\b\nExamples:\n" + "\n\n\b\n".join(paragraphs)

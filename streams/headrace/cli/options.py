@@ -6,12 +6,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headrace.cli.config import apply_config
 from headrace.clock import zoned_time
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
     from headrace_schemas.events import Policy
+
+import re
+from decimal import Decimal, InvalidOperation
+from difflib import get_close_matches
+
+MAX_FACTOR = 1_000_000
+NEVER_SPELLED = "never"
+MILLI = 1000
+
+# Go's durations stop at hours.
+_DAYS_IN = {"d": 1, "w": 7}
+_LONG_TERM = re.compile(r"(?<![0-9.])([0-9.]++)([dw])")
+_SPACE_AFTER_UNIT = re.compile(r"(?<=[a-z])\s+")
+
+MAX_CONFIG_BYTES = 2**20
 
 
 def option(name: str, about: str, **details: Any) -> Any:
@@ -34,13 +48,6 @@ PoolOption = Annotated[str | None, option("pool", "The node pool, if the log has
 JsonOption = Annotated[bool, option("json", "Print one JSON document instead of tables.")]
 PlacementOption = Annotated[Placement, option("policy", "How to choose among the nodes that fit.")]
 AtOption = Annotated[str | None, option("at", "Default: the end.", metavar="OFFSET|TIME")]
-ConfigOption = Annotated[
-    str | None,
-    option(
-        "config", "A YAML file of these options.", metavar="FILE", is_eager=True,
-        callback=apply_config,
-    ),
-]  # fmt: skip
 
 
 def _use_kafka_config(context: typer.Context, file: str | None) -> None:
@@ -83,3 +90,90 @@ def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
             f"Write it as 2026-01-15T10:00:00Z or 2026-01-15T11:00:00+01:00{alternative}.",
         )
     return moment
+
+
+def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
+    from headrace.kube.objects.quantities import parse_duration_ms
+    from headrace.kube.objects.validation import quote
+
+    def in_milliseconds(term: re.Match[str]) -> str:
+        return f"{parse_duration_ms(f'{term[1]}h') * 24 * _DAYS_IN[term[2]]}ms"
+
+    written = _SPACE_AFTER_UNIT.sub("", text.strip())
+    if written.lower() == NEVER_SPELLED:
+        return never
+    try:
+        return parse_duration_ms(_LONG_TERM.sub(in_milliseconds, written))
+    except ValueError:
+        raise HeadraceError(
+            f"{flag} {quote(text)} is not a length of time",
+            f"Write it as 90s, 5m, 1h30m, 7d or {NEVER_SPELLED}.",
+        ) from None
+
+
+def thousandths(text: str, flag: str) -> int:
+    from headrace.kube.objects.validation import quote
+
+    try:
+        number = Decimal(text)
+        if -MAX_FACTOR <= number <= MAX_FACTOR and number == round(number, 3):
+            return int(number * MILLI)
+    except InvalidOperation:
+        pass
+    raise HeadraceError(
+        f"{flag} {quote(text)} is not a number up to {MAX_FACTOR} with at most three decimals",
+        "Write it as 1 or 1.25.",
+    )
+
+
+def apply_config(context: typer.Context, file: str | None) -> str | None:
+    if file is None:
+        return None
+    from headrace.kube.documents import read_mapping
+    from headrace.kube.objects.validation import quote
+
+    remedy = "Give --config a file with a line such as `policy: spread` for each setting."
+    mine, defaults, seen = _options(context.command), {}, set()
+    for written, value in read_mapping(file, MAX_CONFIG_BYTES, remedy, verbatim=True).items():
+        key = str(written).replace("_", "-")
+        if key in seen:
+            raise HeadraceError(f"{file} sets {key} twice", "Keep one of them.")
+        seen.add(key)
+        # One file may serve every command, so a key is wrong only if none of them has it.
+        if key not in mine and key not in (known := _every_key(context)):
+            hints = get_close_matches(key, known, 1)
+            raise HeadraceError(
+                f"{file}: there is no setting {quote(written)}",
+                f"Did you mean {hints[0]}?" if hints else "Use the options' names, without dashes.",
+            )
+        if key in mine and value is not None:
+            defaults[mine[key].name] = _as_typed(file, key, value, mine[key].multiple)
+    context.default_map = defaults
+    return file
+
+
+def _options(command: Any) -> dict[str, Any]:
+    flags = {p.opts[0]: p for p in command.params if p.name != "config"}
+    return {flag[2:]: each for flag, each in flags.items() if flag.startswith("--")}
+
+
+def _every_key(context: typer.Context) -> set[str]:
+    group: Any = context.find_root().command
+    return {key for name in group.commands for key in _options(group.load(name))}
+
+
+def _as_typed(file: str, key: str, value: object, repeatable: bool) -> str | list[str]:
+    """As it would stand on the command line, so that it meets the same checks."""
+    values = value if repeatable and isinstance(value, list) else [value]
+    if any(isinstance(each, list | dict) for each in values):
+        raise HeadraceError(f"{file}: {key} takes a plain value", "Write it on the key's own line.")
+    return [str(each) for each in values] if repeatable else str(value)
+
+
+ConfigOption = Annotated[
+    str | None,
+    option(
+        "config", "A YAML file of these options.", metavar="FILE", is_eager=True,
+        callback=apply_config,
+    ),
+]  # fmt: skip

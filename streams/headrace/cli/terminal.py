@@ -1,11 +1,16 @@
 """Printing. Names and messages come from the cluster, so they are never read as markup."""
 
+import csv
+import io
 import json
+import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import StrEnum
+from typing import Annotated
 
 import typer
 from rich import box
@@ -14,6 +19,7 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
+from headrace.cli.options import option
 from headrace.errors import HeadraceError
 
 # In a pipe, a row stays on one line for grep.
@@ -22,6 +28,8 @@ PIPE_WIDTH = 100_000
 PIPE_CLOSED = 128 + signal.SIGPIPE
 
 Cell = str | Text | Table
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -107,3 +115,58 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would otherwise run a name such as =SUM(A1) as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+
+
+def csv_line(cells: Iterable[str]) -> str:
+    """For standard output, which may be a terminal."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(as_text(inert(cell)) for cell in cells)
+    return line.getvalue()
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+LogFormatOption = Annotated[LogFormat, option("log-format", "Of the lines on standard error.")]
+
+
+def log_to_stderr(form: LogFormat = LogFormat.TEXT, *, verbose: bool = False) -> None:
+    """`verbose` adds the libraries' own lines, in the same form."""
+    import structlog
+    from structlog.typing import Processor
+
+    stamps: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+    ]
+    rendering: list[Processor] = (
+        [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+        if form is LogFormat.JSON
+        # Values are quoted, since they hold the cluster's text.
+        else [
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty() and not os.environ.get("NO_COLOR"),
+                repr_native_str=True,
+                exception_formatter=structlog.dev.plain_traceback,
+            )
+        ]
+    )
+    structlog.configure(
+        processors=[*stamps, *rendering], logger_factory=structlog.PrintLoggerFactory(sys.stderr)
+    )
+    if verbose:
+        formatter, handler = structlog.stdlib.ProcessorFormatter, logging.StreamHandler()
+        handler.setFormatter(
+            formatter(
+                foreign_pre_chain=[*stamps, structlog.stdlib.add_logger_name],
+                processors=[formatter.remove_processors_meta, *rendering],
+            )
+        )
+        logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

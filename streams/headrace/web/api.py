@@ -8,20 +8,19 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
 from headrace.history.explain.explanation import explain
-from headrace.log.cursor import no_progress
-from headrace.log.interface import Log
+from headrace.log.cursor import Cursor, no_progress
+from headrace.log.interface import Log, MissingRecordError, TrimmedError
 from headrace.web import queries
-from headrace.web.answers import MAX_RECENT, Answers, encode, view_of
-from headrace.web.colours import Colours
-from headrace.web.extent import Extent, extent_of
-from headrace.web.feed import decisions, neighbour
-from headrace.web.indexer import LogIndexer
-from headrace.web.queries import MomentQuery, Query
-from headrace.web.refusals import RefusalError
-from headrace.web.states import States
-from headrace.web.timeline import Timeline
+from headrace.web.decisions import Extent, decisions, extent_of, neighbour
+from headrace.web.indexer import LogIndexer, Timeline
+from headrace.web.queries import MomentQuery, Query, RefusalError
+from headrace.web.views import MAX_RECENT, Answers, Colours, encode, view_of
 from headrace.web.workers import Opener, Worker, working
+
+MAX_STATES = 3
 
 
 class Api:
@@ -154,3 +153,37 @@ async def open_api(opener: Opener) -> AsyncIterator[Api]:
         stack.push_async_callback(asyncio.wait, [survey])
         stack.callback(survey.cancel)
         yield api
+
+
+class States:
+    """A state that it returns is valid until the next call."""
+
+    def __init__(self) -> None:
+        self._kept: list[Cursor] = []
+        """The one that was used last comes last."""
+
+    async def at_offset(self, log: Log, offset: int) -> ClusterState:
+        earlier = (cursor for cursor in self._kept if cursor.offset <= offset)
+        cursor = max(earlier, key=lambda cursor: cursor.offset, default=None)
+        if cursor is None or not await cursor.is_near(offset):
+            return await self._restore(log, offset)
+        self._kept.remove(cursor)
+        self._kept.append(cursor)
+        # A request that is dropped half way leaves the state nearer to the next one.
+        return await cursor.seek(offset)
+
+    async def offset_at(self, log: Log, time: datetime) -> int:
+        try:
+            return (await self._restore(log, time)).chain.offset
+        except (MissingRecordError, TrimmedError):
+            raise
+        except HeadraceError as error:
+            # The caller has just read the log, so the fault is the time's: it is before the start.
+            raise RefusalError(HTTPStatus.BAD_REQUEST, error.cause, error.remedy) from None
+
+    async def _restore(self, log: Log, moment: int | datetime) -> ClusterState:
+        if len(self._kept) == MAX_STATES:
+            self._kept.pop(0).close()
+        state = await (cursor := Cursor(log)).seek(moment)
+        self._kept.append(cursor)
+        return state

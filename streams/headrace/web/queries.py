@@ -1,6 +1,7 @@
-"""The parameters that each route takes, and their limits."""
+"""The parameters that each route takes, their limits, and the errors that refuse a request."""
 
 import re
+import traceback
 from collections.abc import Iterable
 from datetime import datetime
 from http import HTTPStatus
@@ -9,9 +10,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from headrace.clock import zoned_time
+from headrace.errors import HeadraceError
 from headrace.history.explain.subjects import MAX_NAME_CHARS
 from headrace.kube.objects.validation import quote
-from headrace.web.refusals import RefusalError
 from headrace_schemas.decisions import Reason
 
 MAX_SEARCH_CHARS = 200
@@ -19,6 +20,18 @@ MAX_PAGE_ROWS = 200
 
 Resource = Literal["gpu", "cpu", "memory"]
 Kind = Literal["bind", "evict", "hold", "release", "partition", "pending"]
+
+
+class RefusalError(HeadraceError):
+    def __init__(self, status: HTTPStatus, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.status = status
+
+
+def report_bug(error: Exception) -> str:
+    """The rest of the dashboard goes on, since it changes nothing. Return what to tell the user."""
+    traceback.print_exception(error)
+    return f"an internal error, {type(error).__name__}. Report it, with the server's output."
 
 
 def _moment(text: str) -> int | datetime:

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 from headrace.log.interface import Log
-from headrace.web.refusals import RefusalError
+from headrace.web.queries import RefusalError
 
 MAX_WAITING = 32
 

@@ -1,18 +1,20 @@
-"""A cluster's state, for people."""
+"""A cluster's nodes, GPUs and pods for people, and what changed between two states."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from rich.text import Text
 
-from headrace.cli.terminal import print_table, rounded, styled
-from headrace.cli.views.gpus import print_gpus
-from headrace.cli.views.queues import print_queues
-from headrace.core.messages import gpus
+from headrace.cli.terminal import Cell, print_table, rounded, say, styled
+from headrace.cli.views.queues import figure, print_queues
+from headrace.core.messages import gpus, spell_slices
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
+from headrace.history.state_diff import Row, Tables, changed_fields, changed_rows
+from headrace.kube.dialects.nvidia.slices import is_slice
 from headrace.kube.dialects.other_vendors import is_other_gpu, price_milli
-from headrace_schemas.devices import WHOLE_CARD_MILLI
-from headrace_schemas.rows import CardRow, NodeRow
+from headrace_schemas import Card, CardRow, Node, NodeRow
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 
 MAX_CARDS_DRAWN = 16
 MAX_PODS_NAMED = 4
@@ -73,7 +75,7 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
         total_milli += price_milli(resource) * node.allocatable[resource]
     return (
         Text.assemble(styled(node.name, ""), styled(remark, "red")),
-        _cards(node.cards[:MAX_CARDS_DRAWN]),
+        _card_marks(node.cards[:MAX_CARDS_DRAWN]),
         f"{gpus(used_milli)}/{gpus(total_milli)}",
         usage("cpu", 1000),
         usage("memory", _GIB),
@@ -81,9 +83,130 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
     )
 
 
-def _cards(cards: Iterable[CardRow]) -> Text:
+def _card_marks(cards: Iterable[CardRow]) -> Text:
     marks = {0: ("·", "dim"), WHOLE_CARD_MILLI: ("■", "green")}
     shared, faulty = ("◧", "yellow"), ("✗", "red")
     return Text.assemble(
         *(faulty if card.fault else marks.get(card.used_milli, shared) for card in cards)
     )
+
+
+def print_gpus(nodes: Sequence[Node | NodeRow]) -> None:
+    """A `NodeRow` shows what is in use too."""
+    rows = (row for node in nodes for row in _gpu_rows(node))
+    print_table("Shared GPUs", ("Node", "Dialect", "Cards", "Model", "Each"), rows)
+    problems = ((node.name, styled(node.gpu_problem, "red")) for node in nodes if node.gpu_problem)
+    print_table("GPU problems", ("Node", "Why"), problems)
+
+
+def print_partitions(nodes: Iterable[Node], wanted: Mapping[str, Mapping[int, Geometry]]) -> None:
+    rows = []
+    for node in nodes:
+        for index, geometry in wanted.get(node.name, {}).items():
+            present = {each.resource: each.count for each in node.cards[index].slices or ()}
+            before, after = spell_slices(present), spell_slices(geometry)
+            if before != after:
+                rows.append((node.name, str(index), before, styled(after, "cyan")))
+    print_table("Partitions", ("Node", "Card", "Now", "Cut into"), rows)
+
+
+def _gpu_rows(node: Node | NodeRow) -> Iterator[tuple[Cell, ...]]:
+    cards: Sequence[Card | CardRow] = node.cards
+    if node.dialect or any(map(_holds_a_fraction, cards)):
+        first = 0
+        for (model, text, fault), alike in groupby((c.model, _contents(c), c.fault) for c in cards):
+            last = first + len(list(alike)) - 1
+            span = f"{first}-{last}" if last > first else str(first)
+            each = styled(f"{fault}: {text}", "red") if fault else text
+            yield node.name, node.dialect or "fractions", span, model or "", each
+            first = last + 1
+    if all(card.slices is None for card in cards) and (fixed := _fixed_slices(node)):
+        yield node.name, "static", "", "", fixed
+
+
+def _holds_a_fraction(card: Card | CardRow) -> bool:
+    return isinstance(card, CardRow) and card.used_milli % WHOLE_CARD_MILLI > 0
+
+
+def _fixed_slices(node: Node | NodeRow) -> str:
+    used = node.used if isinstance(node, NodeRow) else {}
+    return ", ".join(
+        _slices(resource, count, used.get(resource, 0))
+        for resource, count in node.allocatable.items()
+        if is_slice(resource)
+    )
+
+
+def _slices(resource: str, count: int, used: int) -> str:
+    return spell_slices({resource: count}) + (f" ({used} used)" if used else "")
+
+
+def _contents(card: Card | CardRow) -> str:
+    row = card if isinstance(card, CardRow) else None
+    if card.slices is not None:
+        present = ", ".join(_slices(each.resource, each.count, each.used) for each in card.slices)
+        changing = row and row.wanted not in (None, {s.resource: s.count for s in card.slices})
+        coming = f" → {spell_slices(row.wanted or {})}" if row and changing else ""
+        return (present or "uncut") + coming
+    if card.milli is not None:
+        return f"{gpus(card.milli)} GPU" + (", in use" if row and row.used_milli else "")
+    figures = (
+        (row and row.used_memory_mib, card.memory_mib, "MiB"),
+        (row and row.used_cores, card.cores, "cores"),
+        (row and row.used_slots, card.slots, "slots"),
+    )
+    parts = [
+        f"{used or 0}/" * bool(row) + f"{total} {unit}" for used, total, unit in figures if total
+    ]
+    if row and card.cores is None:
+        parts.insert(0, f"{gpus(row.used_milli)}/1 GPU")
+    return ", ".join(parts)
+
+
+def print_changes(before: Tables, after: Tables) -> None:
+    changed = changed_rows(after, before)
+    for name in ("nodes", "queues", "jobs"):
+        rows = ((key, _summary(before[name].get(key), row)) for key, row in changed[name].items())
+        print_table(name.title(), ("Name", "Change"), rows)
+    pods = (
+        (key, _standing(before["pods"].get(key)), _standing(row))
+        for key, row in changed["pods"].items()
+    )
+    print_table("Pods", ("Pod", "Before", "After"), pods)
+    if not any(changed.values()):
+        say("Nothing changed.")
+
+
+def _summary(before: Row | None, after: Row | None) -> str:
+    if before is None or after is None:
+        return "added" if after else "removed"
+    names = changed_fields(before, after)
+    return ", ".join(_change(name, before.get(name), after.get(name)) for name in names)
+
+
+def _change(field: str, before: object, after: object) -> str:
+    label = field.removesuffix("_ms").replace("_", " ")
+    old, new = _in_brief(before), _in_brief(after)
+    return label if old == new or field.endswith("_ms") else f"{label} {old} → {new}"
+
+
+def _in_brief(value: object) -> str:
+    """Shares by their GPUs, and lists by their length."""
+    match value:
+        case {"gpu": float(amount)} | float(amount):
+            return figure(amount)
+        case dict():
+            return ""
+        case tuple():
+            return str(len(value))
+        case bool():
+            return "yes" if value else "no"
+    return "none" if value is None else str(value)
+
+
+def _standing(pod: Row | None) -> str:
+    if pod is None:
+        return "absent"
+    if "node" in pod:
+        return f"{pod['stage']} on {pod['node']}"
+    return f"{pod['stage']}: {pod['message']}" if "message" in pod else str(pod["stage"])

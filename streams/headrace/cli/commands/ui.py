@@ -1,4 +1,4 @@
-"""`headrace ui`"""
+"""The command that serves the dashboard: `ui`."""
 
 import asyncio
 import gc
@@ -15,7 +15,7 @@ from headrace.cli.options import ConfigOption, LogOption, PoolOption, option
 from headrace.cli.terminal import say
 from headrace.errors import HeadraceError
 from headrace.kube.objects.containers import MAX_PORT
-from headrace.web.access import is_loopback
+from headrace.web.server import is_loopback
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8642

@@ -2,15 +2,16 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
+from http import HTTPStatus
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from headrace.core.messages import spell_slices, wording
 from headrace.history.explain.notes import describe, job_title
-from headrace.log.interface import Entry, Log
-from headrace.web.extent import Extent
-from headrace.web.queries import DecisionsQuery, Kind
+from headrace.log.interface import Entry, Log, TrimmedError
+from headrace.log.snapshots import labels_before
+from headrace.web.queries import DecisionsQuery, Kind, RefusalError
 from headrace_schemas.decisions import Bind, Deferral, Group, Hold, Partition
 from headrace_schemas.records import Decision, decode_record
 
@@ -22,6 +23,35 @@ MAX_STEPS_SHOWN = 8
 
 # A group is known by the weightiest of its steps.
 _KINDS: tuple[Kind, ...] = ("evict", "partition", "bind", "hold", "release")
+
+
+class Extent(NamedTuple):
+    first: int
+    """The oldest offset that has a state."""
+    last: int
+    """-1 in an empty log."""
+
+    def checked(self, offset: int | None) -> int:
+        """None is the last."""
+        if offset is None:
+            return self.last
+        if offset > self.last:
+            raise RefusalError(
+                HTTPStatus.BAD_REQUEST,
+                f"the log has {self.last + 1} records, so there is no offset {offset}",
+                "Give a lower offset.",
+            )
+        if offset < self.first:
+            raise TrimmedError(self.first)
+        return offset
+
+
+async def extent_of(log: Log) -> Extent:
+    """It goes by the snapshots' labels, since it is asked too often to restore one."""
+    start, end = await log.history.start(), await log.history.end()
+    labels = await labels_before(log, end) if start else []
+    starts = (each.began_at if each.began_at >= start else each.offset for each in labels)
+    return Extent(min(starts, default=start), end - 1)
 
 
 class _Step(NamedTuple):

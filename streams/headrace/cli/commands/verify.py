@@ -1,4 +1,4 @@
-"""`headrace audit`: check a log's chain and invariants, or list what it holds."""
+"""The commands that check recorded decisions: `audit`, `replay` and `shadow`."""
 
 import asyncio
 import re
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from headrace.cli.history import MAX_OFFSET_DIGITS, parse_moment
+from headrace.cli.logs import MAX_OFFSET_DIGITS, parse_moment
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption, option, words
 from headrace.cli.terminal import print_json, progress
 from headrace.errors import FOUND_A_FAULT, HeadraceError
@@ -19,10 +19,20 @@ if TYPE_CHECKING:
     from headrace.history.audit.hash_chain import Head
     from headrace.history.audit.listings import Period
 
+from dataclasses import asdict
+
+from headrace.cli.logs import FromOption, ToOption, check_range
+from headrace.cli.options import duration_ms
+from headrace.cli.terminal import complain
+from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS
+
 _HEAD = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{64}})")
 _FRESH_START = re.compile(rf"([0-9]{{1,{MAX_OFFSET_DIGITS}}}):([0-9a-f]{{16}})")
 _ACTIONS = sorted({*get_args(Action), "bind", "hold", "evict"})
 _MOMENT = "OFFSET|TIME"
+
+DEFAULT_LIMIT = 50
+MAX_LIMIT = 1_000_000
 
 
 class Listing(StrEnum):
@@ -56,14 +66,14 @@ def audit(
     config: ConfigOption = None,
 ) -> None:
     from headrace.cli import logs
-    from headrace.cli.views.audit_lists import Format, print_decisions, print_gpu_hours
+    from headrace.cli.views.verify import Format, print_decisions, print_gpu_hours
     from headrace.history.audit.listings import Selection
 
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
         _refuse_without_list(given | {"since": since, "until": until, "csv": csv})
         acknowledged = {_parse_fresh_start(each) for each in words(acknowledge)}
-        _check(log, pool, None if head is None else _parse_head(head), acknowledged, json)
+        _audit_checks(log, pool, None if head is None else _parse_head(head), acknowledged, json)
         return
     if head is not None:
         raise HeadraceError("--list checks nothing, so it takes no --head", "Drop one of them.")
@@ -77,11 +87,11 @@ def audit(
     asyncio.run(show(opened, _parse_period(since, until), selection, form))
 
 
-def _check(
+def _audit_checks(
     log: str, pool: str | None, kept: "Head | None", acknowledged: "set[FreshStart]", json: bool
 ) -> None:
     from headrace.cli import logs
-    from headrace.cli.views.audit import audit_document, print_audit
+    from headrace.cli.views.verify import audit_document, print_audit
     from headrace.history.audit.auditor import Audit
     from headrace.history.audit.auditor import audit as audit_log
 
@@ -146,3 +156,77 @@ def _check_actions(actions: frozenset[str], listing: Listing) -> None:
         raise HeadraceError(
             f"there is no action {quote(unknown[0])}", f"Give one of {', '.join(_ACTIONS)}."
         )
+
+
+def replay(
+    log: LogOption,
+    start: FromOption = None,
+    last: ToOption = None,
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    from headrace.cli import logs
+    from headrace.cli.views.verify import print_replay
+    from headrace.history.replay import Replay
+    from headrace.history.replay import replay as replay_history
+    from headrace.log.interface import MissingRecordError
+
+    check_range(start, last)
+
+    async def run() -> Replay:
+        async with logs.reading(log, pool) as opened:
+            with progress("Replaying") as on_progress:
+                return await replay_history(opened, on_progress, start, last)
+
+    try:
+        result = asyncio.run(run())
+    except MissingRecordError as gap:
+        complain(str(gap))
+        raise typer.Exit(FOUND_A_FAULT) from None
+    if json:
+        print_json(asdict(result))
+    else:
+        print_replay(result)
+    if result.found_a_fault:
+        raise typer.Exit(FOUND_A_FAULT)
+
+
+def shadow(
+    log: LogOption,
+    pending_for: Annotated[
+        str,
+        option(
+            "pending-for",
+            "How long the other scheduler has to place a pod that we would place.",
+            metavar="DURATION",
+        ),
+    ] = f"{DEFAULT_PATIENCE_MS // 1000}s",
+    latest: Annotated[
+        int, option("latest", "How many differences to list.", min=0, max=MAX_LIMIT, metavar="N")
+    ] = DEFAULT_LIMIT,
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.views.verify import print_shadow
+    from headrace.history.shadow import ShadowReport, report
+
+    patience_ms = duration_ms(pending_for, "--pending-for")
+    if not patience_ms:
+        raise HeadraceError("--pending-for must be a time above zero", "Write it as 15s or 2m.")
+
+    async def read(patience_ms: int) -> ShadowReport:
+        async with logs.reading(log, pool) as opened:
+            with progress("Judging") as on_progress:
+                return await report(opened, patience_ms, latest, on_progress)
+
+    found = asyncio.run(read(patience_ms))
+    logs.say_origin(found.first_offset)
+    if json:
+        print_json(asdict(found))
+    else:
+        print_shadow(found)

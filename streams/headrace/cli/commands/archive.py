@@ -1,4 +1,4 @@
-"""`headrace export` and `headrace import`"""
+"""The commands that move records out of a log and into one: `export`, `import` and `trim`."""
 
 import asyncio
 import io
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.cli.history import FromOption, ToOption, check_range
+from headrace.cli.logs import FromOption, ToOption, check_range
 from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption
 from headrace.cli.terminal import complain, print_bytes, print_json, progress, say
 from headrace_schemas.records import NewerFormatError
@@ -19,6 +19,15 @@ from headrace_schemas.records import NewerFormatError
 if TYPE_CHECKING:
     from headrace.history.export import ExportFile
     from headrace.log.address import Address
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from headrace.cli.options import duration_ms, option
+from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from headrace.history import trimming
 
 
 def export(
@@ -133,3 +142,55 @@ async def _import(
                     "`headrace run` on this log would take them over."
                 )
         return added, await log.history.end()
+
+
+def trim(
+    log: LogOption,
+    archive: Annotated[str, option("archive", "Where the old records go.", metavar="FOLDER")],
+    keep: Annotated[
+        str, option("keep", "How much history stays in the log, such as 30d.", metavar="DURATION")
+    ],
+    pool: Annotated[str | None, option("pool", "Only this node pool.")] = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    from headrace.history import trimming
+    from headrace.history.trimming import locked
+    from headrace.log.address import parse_address
+    from headrace.log.opening import open_log
+
+    if (keep_ms := duration_ms(keep, "--keep")) is None:
+        raise HeadraceError("--keep needs a length of time", "Write it as 12h or 30d.")
+    if not archive:
+        raise HeadraceError("--archive is empty", "Give a folder.")
+    results: list[trimming.Trimmed] = []
+
+    async def trim_each(folder: Path) -> None:
+        async with open_log(parse_address(log), trim=True) as opened:
+            pools = [opened.pool(name) for name in (opened.pools if pool is None else [pool])]
+            with locked(folder):
+                for each in pools:
+                    with progress(f"Archiving {each.name}") as on_progress:
+                        results.append(await trimming.trim(each, folder, keep_ms, on_progress))
+                    if not json:
+                        _print_result(results[-1], archive)
+
+    asyncio.run(trim_each(Path(archive)))
+    if json:
+        print_json({"pools": [asdict(each) for each in results]})
+
+
+def _print_result(result: "trimming.Trimmed", folder: str) -> None:
+    if result.snapshot is None:
+        say(f"Pool {result.pool}: nothing was trimmed, since no good snapshot is that old.")
+        return
+    say(
+        f"Pool {result.pool}: deleted {result.records:,} archived records, {result.snapshots:,} "
+        f"snapshots and {result.commands:,} finished commands."
+    )
+    for name in result.files:
+        say(f"  Wrote {name}")
+    if result.start:
+        say(f"  Its history now starts after the snapshot at offset {result.snapshot}.")
+    if result.archived_from:
+        say(f"  {folder} lacks records before offset {result.archived_from}.", "yellow")

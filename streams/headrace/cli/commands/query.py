@@ -1,0 +1,229 @@
+"""The commands that show what a log holds: `state`, `queues`, `explain` and `events`."""
+
+import asyncio
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic_core import to_json
+
+from headrace.cli.logs import parse_moment, print_heading, read_state
+from headrace.cli.options import (
+    AtOption,
+    ConfigOption,
+    JsonOption,
+    LogOption,
+    PoolOption,
+    option,
+)
+from headrace.cli.terminal import print_bytes, say
+from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from headrace.core.state import ClusterState
+
+
+from json import JSONEncoder
+
+import typer
+
+from headrace.cli.logs import FromOption
+from headrace.cli.options import LOG_HELP
+from headrace.cli.terminal import complain, print_json, print_lines, progress
+from headrace.cli.views.queues import Scale, print_queues
+
+_INPUT_SCALES = (
+    Scale("gpu", "GPUs"),
+    Scale("cpu", "CPU, in the input's unit"),
+    Scale("memory", "memory, in the input's unit"),
+)
+_ONLY_IN_A_LOG = {"version", "offset", "implicit", "usage"}
+
+_compact_json = JSONEncoder(separators=(",", ":")).encode
+
+
+def state(
+    log: LogOption,
+    at: AtOption = None,
+    since: Annotated[
+        str | None, option("since", "Only what changed after this.", metavar="OFFSET|TIME")
+    ] = None,
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    from headrace.cli.views.cluster import print_cluster
+    from headrace.history.state_diff import tables_of
+
+    end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
+    # The earlier first, since the log may be growing.
+    earlier = None if start is None else asyncio.run(read_state(log, pool, start))
+    found = asyncio.run(read_state(log, pool, end))
+    if earlier:
+        _show_changes(earlier, found, json)
+    elif json:
+        _print_tables(_heading(found) | tables_of(found))
+    elif print_heading(found):
+        print_cluster(found)
+
+
+def _show_changes(earlier: "ClusterState", later: "ClusterState", json: bool) -> None:
+    from headrace.cli.views.cluster import print_changes
+    from headrace.history.state_diff import changed_rows, tables_of
+
+    if earlier.chain.offset > later.chain.offset:
+        raise HeadraceError("--since is later than --at", "Swap them.")
+    before, after = tables_of(earlier), tables_of(later)
+    if json:
+        since = _heading(earlier) | changed_rows(before, after)
+        _print_tables(_heading(later) | changed_rows(after, before) | {"since": since})
+    else:
+        say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
+        say()
+        print_changes(before, after)
+
+
+def _print_tables(document: dict[str, object]) -> None:
+    # Python's own encoder takes a second to indent ten thousand pods.
+    print_bytes([to_json(document, indent=2, ensure_ascii=True)])
+
+
+def _heading(found: "ClusterState") -> dict[str, object]:
+    return {
+        "pool": found.pool,
+        "offset": found.chain.offset,
+        "time_ms": found.now_ms,
+        "current": found.current,
+    }
+
+
+def queues(
+    context: typer.Context,
+    log: Annotated[str | None, option("log", LOG_HELP, metavar="LOG")] = None,
+    at: AtOption = None,
+    pool: PoolOption = None,
+    simulate: Annotated[
+        str | None,
+        option(
+            "simulate",
+            "Read no log, but the input of KAI-Scheduler's fair-share simulator: "
+            "JSON or YAML, or - for stdin.",
+            metavar="FILE",
+        ),
+    ] = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    # Variables and --config serve other commands too, so they give way to what was typed.
+    typed = [name for name in ("log", "at", "pool") if _was_typed(context, name)]
+    if typed and _was_typed(context, "simulate"):
+        raise HeadraceError(f"--simulate reads no log, so --{typed[0]} means nothing", "Drop one.")
+    if simulate is not None and not typed:
+        _show_simulated(simulate, json)
+    elif log is not None:
+        _show_logged(log, pool, at, json)
+    else:
+        raise HeadraceError("there are no queues to show", "Give --log LOG or --simulate FILE.")
+
+
+def _was_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None:
+    import asyncio
+
+    from headrace.cli.logs import parse_moment, print_heading, read_state
+    from headrace.core.rows import queue_rows
+
+    state = asyncio.run(read_state(log, pool, parse_moment(at, "--at")))
+    rows = queue_rows(state)
+    if json:
+        print_json({"queues": {k: row.model_dump(exclude_none=True) for k, row in rows.items()}})
+    elif print_heading(state):
+        print_queues(rows, with_usage=state.policy.usage_window_ms is not None)
+
+
+def _show_simulated(path: str, json: bool) -> None:
+    from headrace.manifests.entries import Remarks, read_documents
+    from headrace.simulation.fair_shares import simulate_shares
+
+    documents = [each for each in read_documents([path], Remarks()) if each[1].value is not None]
+    if len(documents) != 1:
+        raise HeadraceError(
+            f"--simulate {path} holds {len(documents)} documents",
+            "Give it one, with totalResource and queues.",
+        )
+    file, document = documents[0]
+    notes: list[str] = []
+    try:
+        simulated = simulate_shares(document.value, notes)
+    except ValueError as fault:
+        raise HeadraceError(f"{file}: {fault}", "Correct it there.") from None
+    if json:
+        rows = {
+            name: {"uid": simulated.uids[name]}
+            | row.model_dump(exclude=_ONLY_IN_A_LOG, exclude_none=True)
+            for name, row in simulated.queues.items()
+        }
+        print_json({"queues": rows})
+    else:
+        print_queues(simulated.queues, _INPUT_SCALES)
+    for note in dict.fromkeys(notes):
+        complain(f"{file}: {note}")
+
+
+def explain(
+    name: Annotated[str, typer.Argument(metavar="NAMESPACE/NAME", help="A pod, or a job.")],
+    log: LogOption,
+    at: AtOption = None,
+    job: Annotated[bool, option("job", "Take the job, where a pod has the same name.")] = False,
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.logs import parse_moment
+    from headrace.cli.views.explain import print_explanation
+    from headrace.history.explain.explanation import explain as explain_history
+    from headrace.history.explain.model import Explanation
+
+    moment = parse_moment(at, "--at")
+
+    async def run() -> Explanation:
+        async with logs.reading_from_origin(log, pool) as opened:
+            with progress("Explaining") as on_progress:
+                return await explain_history(opened, name.strip(), moment, on_progress, as_job=job)
+
+    found = asyncio.run(run())
+    if json:
+        print_json(found.model_dump(mode="json", exclude_none=True))
+    else:
+        print_explanation(found)
+
+
+def events(
+    log: LogOption,
+    start: FromOption = None,
+    follow: Annotated[bool, option("follow", "Wait for new records.")] = False,
+    pool: PoolOption = None,
+    config: ConfigOption = None,
+) -> None:
+    from headrace.cli import logs
+    from headrace.history.export import lines_of
+    from headrace.log.interface import TrimmedError
+
+    async def print_all() -> None:
+        async with logs.reading(log, pool) as opened:
+            oldest, end = await opened.history.start(), await opened.history.end()
+            if start is None:
+                logs.say_origin(oldest)
+            elif start < oldest:
+                raise TrimmedError(oldest)
+            first = start or oldest
+            async for entry in opened.history.read(min(first, end), None if follow else end):
+                if entry.offset >= first:
+                    print_lines(map(_compact_json, lines_of(entry)))
+
+    asyncio.run(print_all())

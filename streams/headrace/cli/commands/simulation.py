@@ -1,0 +1,352 @@
+"""The commands that run the core without a cluster: `demo`, `plan`, `what-if` and `simulate`."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.options import (
+    ConfigOption,
+    JsonOption,
+    LogOption,
+    NewLogOption,
+    Placement,
+    PlacementOption,
+    PoolOption,
+    option,
+    parse_time,
+    policy_from,
+)
+from headrace.cli.scheduler_options import (
+    MigProfilesOption,
+    ReservationNamespaceOption,
+    with_policy_changes,
+    with_policy_options,
+)
+from headrace.cli.terminal import as_text, complain, print_json, print_table, progress
+from headrace.clock import now_ms, to_ms
+from headrace.errors import BAD_INPUT, HeadraceError
+from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
+from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.objects.validation import quote
+from headrace.log.address import parse_address
+from headrace.simulation import plots, runs
+from headrace_schemas.commands import BindPod
+from headrace_schemas.events import Policy
+from headrace_schemas.objects import AnyObject, Kind
+
+_ROUND_TIME_MS = 10 * 60_000
+
+_KINDS = ", ".join(CHANGEABLE_KINDS)
+# An added queue is younger than every recorded one, whenever the command is run.
+_APPLIED_MS = 2**53
+
+MAX_DEMAND_PERCENT = 1000
+
+
+def demo(
+    log: NewLogOption = None,
+    policy: PlacementOption = Placement.BINPACK,
+    ui: Annotated[bool, option("ui", "Then open the dashboard on it, until Ctrl-C.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.views.simulation import print_demo
+    from headrace.simulation.cluster import Simulation
+    from headrace.simulation.demo import DAY_MINUTES, MINUTE_MS, play_demo
+
+    log = _unused_path() if log is None else log
+    start_ms = now_ms() // _ROUND_TIME_MS * _ROUND_TIME_MS - DAY_MINUTES * MINUTE_MS
+    simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
+    scenes = play_demo(simulation)
+    asyncio.run(logs.record(log, simulation.log))
+    print_demo(scenes, simulation.state, log)
+    if ui:
+        from headrace.cli.commands.ui import serve_dashboard
+
+        serve_dashboard(log, open_browser=True)
+
+
+def _unused_path() -> str:
+    if not os.access(os.curdir, os.W_OK):
+        raise HeadraceError(
+            "this folder is read-only, so the demo cannot leave its log here",
+            "Run it in another, or give --log a file elsewhere.",
+        )
+    names = (f"headrace-demo{f'-{n}' if n > 1 else ''}.db" for n in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+@with_policy_options
+def plan(
+    *,
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="YAML or JSON files, folders, or - for stdin."),
+    ],
+    now: Annotated[str | None, option("now", "Plan as of this time.", metavar="TIME")] = None,
+    policy: Policy,
+    mig_profiles: MigProfilesOption = None,
+    reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    from headrace.cli.views.simulation import print_plan
+    from headrace.manifests.cluster import read_cluster
+    from headrace.simulation.plan import make_plan
+
+    time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
+    agents = AgentSettings(mig_profiles=mig_profiles, reservation_namespace=reservation_namespace)
+    with progress("Reading"):
+        manifests = read_cluster(files, time_ms, agents)
+    with progress("Planning"):
+        made = make_plan(manifests.objects, policy, time_ms)
+    if json:
+        pods = {
+            key: {name: value for name, value in pod.model_dump().items() if value is not None}
+            for key, pod in made.pods.items()
+        }
+        print_json(made.model_dump(exclude={"pods"}) | {"pods": pods})
+    else:
+        print_plan(made, manifests.objects)
+    for line in (*manifests.notes, *manifests.problems):
+        complain(line)
+    if manifests.problems:
+        raise typer.Exit(BAD_INPUT)
+
+
+@with_policy_changes
+def what_if(
+    *,
+    log: LogOption,
+    apply: Annotated[
+        list[str] | None,
+        option("apply", f"Manifests to add or replace: {_KINDS}. Repeatable.", metavar="FILE"),
+    ] = None,
+    remove: Annotated[
+        list[str] | None,
+        option("remove", "Such as node/gpu-7 or 'node/t4-*'. Repeatable.", metavar="KIND/NAME"),
+    ] = None,
+    since: Annotated[
+        str | None, option("since", "Start from the state here.", metavar="OFFSET|TIME")
+    ] = None,
+    until: Annotated[
+        str | None, option("until", "Default: the end.", metavar="OFFSET|TIME")
+    ] = None,
+    policy: dict[str, Any],
+    pool: PoolOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.logs import parse_moment
+    from headrace.cli.views.simulation import print_comparison
+    from headrace.history.what_if import rerun
+
+    start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
+    scenario = Scenario(
+        applied=_read_applied(apply) if apply else (),
+        removed=[_kind_and_name(each) for each in remove or ()],
+        scheduler_names=policy.pop("scheduler_names", None),
+        policy=policy,
+    )
+
+    async def run() -> rerun.Comparison:
+        reading = logs.reading_from_origin if start is None else logs.reading
+        async with reading(log, pool) as opened:
+            return await rerun.what_if(opened, scenario, start, end, progress)
+
+    result = asyncio.run(run())
+    if json:
+        print_json(asdict(result))
+    else:
+        print_comparison(result)
+
+
+def _read_applied(files: list[str]) -> list[AnyObject]:
+    from headrace.manifests.cluster import read_cluster
+
+    manifests = read_cluster(files, _APPLIED_MS)
+    # A rerun with a half-read queue would give figures that look like an answer.
+    if manifests.problems:
+        for problem in manifests.problems[:-1]:
+            complain(problem)
+        raise HeadraceError(manifests.problems[-1], "Correct the input of --apply.")
+    if manifests.admission_rules:
+        raise HeadraceError(
+            f"--apply cannot add the {manifests.admission_rules[0]}, since the log holds pods as "
+            "they were admitted",
+            f"Give only {_KINDS}. `headrace plan` applies it to new pods.",
+        )
+    for item in manifests.objects:
+        if item.collection not in CHANGEABLE_KINDS:
+            raise HeadraceError(
+                f"--apply cannot change {item.collection} {item.key}", f"Give only {_KINDS}."
+            )
+    if not manifests.objects:
+        cause = "; ".join(["--apply found nothing to change", *manifests.notes[:1]])
+        raise HeadraceError(cause, f"Give manifests of {_KINDS}.")
+    for note in manifests.notes:
+        complain(note)
+    return manifests.objects
+
+
+def _kind_and_name(text: str) -> tuple[Kind, str]:
+    written, _, name = text.strip().partition("/")
+    kind = next((each for each in CHANGEABLE_KINDS if each.lower() == written.lower()), None)
+    if not (kind and name):
+        raise HeadraceError(
+            f"--remove {quote(text)} is not KIND/NAME", f"The kinds are {_KINDS}, as in node/gpu-7."
+        )
+    return kind, name
+
+
+def simulate(
+    nodes: Annotated[Path, option("nodes", "The node list, in openb format.", metavar="CSV")],
+    pods: Annotated[Path, option("pods", "The pod list, in openb format.", metavar="CSV")],
+    fill: Annotated[bool, option("fill", "Pods come one at a time, and never leave.")] = False,
+    seed: Annotated[
+        int | None, option("seed", "With --fill: shuffle the pods first.", min=0)
+    ] = None,
+    demand: Annotated[
+        float | None,
+        option("demand", "With --fill: resample to this share of the GPUs.", metavar="PERCENT"),
+    ] = None,
+    preempt: Annotated[
+        bool, option("preempt", "Take the qos column for priority, and let pods evict lower ones.")
+    ] = False,
+    policy: PlacementOption = Placement.BINPACK,
+    placements: Annotated[
+        Path | None, option("placements", "Write pod,node,gpus for each placed pod.", metavar="CSV")
+    ] = None,
+    plot: Annotated[
+        Path | None, option("plot", "Draw the run, as SVG, PNG or PDF.", metavar="FILE")
+    ] = None,
+    log: NewLogOption = None,
+    json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    import asyncio
+
+    from headrace.cli import logs
+    from headrace.cli.commands.simulation import check_outputs, draw, write_placements
+    from headrace.simulation import plots, runs
+    from headrace.simulation.cluster import Simulation
+    from headrace.simulation.runs import check_timed, timed
+    from headrace.simulation.trace import read_nodes, read_pods, resample, wanting_absent_models
+
+    _check_mode(fill, preempt, seed, demand)
+    cluster, arrivals = read_nodes(nodes), read_pods(pods)
+    if not fill:
+        check_timed(arrivals, evictions=preempt)
+    if seed is not None or demand is not None:
+        arrivals = resample(
+            arrivals, seed or 0, _target_milli(runs.capacity_milli(cluster), demand)
+        )
+    # Finds out that an output is unusable before the run, not after it.
+    inputs = {"--nodes": nodes, "--pods": pods, "--config": config}
+    check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
+    if plot:
+        plots.check_drawable(plot)
+    if log is not None:
+        asyncio.run(logs.record(log, []))
+    if stranded := wanting_absent_models(cluster, arrivals):
+        complain(
+            f"no node has a model in the gpu_spec of {len(stranded)} of the pods, such as "
+            f"{stranded[0].name}. Check the model column of {nodes}."
+        )
+    # Nothing in a trace says which pods could be moved.
+    settings = policy_from(policy, evictions=preempt).model_copy(update={"max_moved_jobs": 0})
+    simulation = Simulation(settings, keep_log=log is not None)
+    with progress("Simulating") as on_progress:
+        run = (runs.fill if fill else timed)(simulation, cluster, arrivals, on_progress)
+    if placements:
+        write_placements(placements, run.binds)
+    if log is not None:
+        asyncio.run(logs.record(log, simulation.log))
+    if plot:
+        draw(plot, policy.value, run)
+    figures = {"policy": policy.value, **run.figures, "decisions": simulation.state.chain.seq}
+    if json:
+        print_json(figures)
+    else:
+        plain = ((k, v) for k, v in figures.items() if isinstance(v, str | int | float))
+        print_table(
+            "Result", ("Figure", "Value"), ((k.replace("_", " "), str(v)) for k, v in plain)
+        )
+
+
+def _check_mode(fill: bool, preempt: bool, seed: int | None, demand: float | None) -> None:
+    if fill and preempt:
+        raise HeadraceError("with --fill no pod ever leaves", "Drop --fill or --preempt.")
+    if not fill and (seed is not None or demand is not None):
+        raise HeadraceError("--seed and --demand would lose the recorded times", "Add --fill.")
+    if demand is not None and not 0 < demand <= MAX_DEMAND_PERCENT:
+        raise HeadraceError(
+            f"--demand {demand:g} is out of range",
+            f"Give a percentage above 0 and up to {MAX_DEMAND_PERCENT}, such as 130.",
+        )
+
+
+def _target_milli(capacity_milli: int, demand: float | None) -> int | None:
+    if demand is None:
+        return None
+    if not capacity_milli:
+        raise HeadraceError("--demand is a share of the GPUs, but the nodes have none", "Drop it.")
+    return int(capacity_milli * demand / 100)
+
+
+def check_outputs(
+    outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | str | None], log: str | None
+) -> None:
+    taken = {flag: Path(file) for flag, file in inputs.items() if file}
+    if log and isinstance(log_file := parse_address(log), Path):
+        taken["--log"] = log_file
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        for other, file in taken.items():
+            exist = path.exists() and file.exists()
+            if path.samefile(file) if exist else path.resolve() == file.resolve():
+                raise HeadraceError(f"{path} is also {other}", f"Give {flag} another file.")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise HeadraceError(f"cannot write {path}", f"Give {flag} a writable file.")
+        taken[flag] = path
+
+
+@contextmanager
+def _writing(path: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HeadraceError(
+            f"cannot write {path}: {error.strerror}", f"Give {flag} a writable path."
+        ) from None
+
+
+def write_placements(path: Path, binds: Iterable[BindPod]) -> None:
+    with _writing(path, "--placements"), path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(("pod", "node", "gpus"))
+        for bind in binds:
+            name, cards = bind.pod.partition("/")[2], "|".join(map(str, bind.cards))
+            writer.writerow((as_text(name), as_text(bind.node), cards))
+
+
+def draw(path: Path, policy: str, run: runs.Run) -> None:
+    title = f"{run.figures['pods']:,} pods on {run.figures['gpus']:,} GPUs, under {policy}"
+    with _writing(path, "--plot"):
+        if isinstance(curve := run.figures.get("allocation_at_demand"), dict):
+            plots.draw_fill(path, title, {policy: curve})
+        else:
+            plots.draw_timed(path, title, run)

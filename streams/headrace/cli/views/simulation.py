@@ -1,0 +1,177 @@
+"""The results of `demo`, `plan` and `what-if`, for people."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from rich.text import Text
+
+from headrace.cli.terminal import Cell, print_table, say, styled
+from headrace.cli.views.cluster import print_gpus, print_nodes, print_partitions
+from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
+from headrace.clock import timestamp
+from headrace.core.messages import spell_slices
+from headrace.core.rows import queue_rows
+from headrace.core.state import ClusterState
+from headrace.history.what_if.lifecycle import Figures, Outcome
+from headrace.history.what_if.rerun import Comparison
+from headrace.simulation.demo import Scene
+from headrace.simulation.plan import Device, Plan, PodPlan
+from headrace_schemas.commands import EvictPod
+from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.objects import AnyObject, Needs, Node, Pod
+
+_COLOURS = {
+    "bind": "green",
+    "wait": "cyan",
+    "move": "magenta",
+    "evict": "red",
+    "pending": "yellow",
+    "ignored": "dim",
+}
+
+MAX_CHANGES_SHOWN = 10
+
+_FIGURES = ("Pods", "Never started", "Wait p50", "Wait p95", "Evictions", "GPU-hours")
+_NOTHING = Figures(0, 0, None, None, 0, 0.0)
+
+
+def print_demo(scenes: Sequence[Scene], state: ClusterState, log: str) -> None:
+    print_table("A day in a simulated cluster", ("UTC", "What happened"), map(_scene_cells, scenes))
+    print_nodes(state)
+    print_queues(queue_rows(state), CLUSTER_SCALES[:1])
+    say(f"The log holds {state.chain.offset + 1} records. Explore it:", "bold")
+    for command in _worth_trying(scenes, state):
+        say(f"  headrace {command} --log {shlex.quote(log)}")
+
+
+def _scene_cells(scene: Scene) -> tuple[str, Text]:
+    lines = [styled(scene.job.story, "bold"), *(styled(f"→ {each}", "") for each in scene.outcome)]
+    return timestamp(scene.time_ms)[11:16], Text("\n").join(lines)
+
+
+def _worth_trying(scenes: Sequence[Scene], state: ClusterState) -> Iterator[str]:
+    evictions = [
+        (offset, command.pod)
+        for scene in scenes
+        for offset, command in scene.commands
+        if isinstance(command, EvictPod)
+    ]
+    yield "ui"
+    pending = {key for key, pod in state.pods.items() if pod.stage == "pending"}
+    # One that was evicted first has the most to tell.
+    if telling := pending.intersection(pod for _, pod in evictions) or pending:
+        yield f"explain {max(telling)}"
+    if evictions:
+        yield f"state --at {evictions[0][0]}"
+    other = "binpack" if state.policy.placement == "spread" else "spread"
+    yield from (f"what-if --policy {other}", "replay", "audit")
+
+
+def print_plan(made: Plan, objects: list[AnyObject]) -> None:
+    nodes = [each for each in objects if isinstance(each, Node)]
+    needs = {each.key: each.needs for each in objects if isinstance(each, Pod)}
+    print_gpus(nodes)
+    rows = (_pod_cells(key, pod, needs[key]) for key, pod in made.pods.items())
+    print_table("Pods", ("Pod", "Outcome", "Node", "Cards", "Why"), rows)
+    print_partitions(nodes, made.partitions)
+    print_queues(made.queues)
+    counts = Counter(pod.outcome for pod in made.pods.values())
+    say(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "No pods")
+
+
+def _pod_cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:
+    cards = _holdings(pod, needs)
+    outcome = styled(pod.outcome, _COLOURS.get(pod.outcome, ""))
+    where = pod.node or ""
+    if pod.leaves:
+        where = f"{pod.leaves} → {pod.node}" if pod.node else f"leaves {pod.leaves}"
+    return key, outcome, where, cards, pod.message or ""
+
+
+def _holdings(pod: PodPlan, needs: Needs) -> str:
+    asked = needs.gpus
+    shares = asked and (asked.dialect or asked.memory_mib or asked.milli < WHOLE_CARD_MILLI)
+    parts = [
+        ",".join(str(device.index) for device in alike) + share
+        for share, alike in groupby(
+            pod.devices or (), lambda device: _share(device) if shares else ""
+        )
+    ]
+    if pod.slices:
+        parts.append(spell_slices(pod.slices))
+    return "; ".join(parts)
+
+
+def _share(device: Device) -> str:
+    memory = f"{device.memory_mib} MiB, " if device.memory_mib else ""
+    return f" ({memory}{device.cores}%)"
+
+
+def print_comparison(result: Comparison) -> None:
+    say(f"From {timestamp(result.since_ms)} to {timestamp(result.until_ms)}")
+    for change in result.changes[:MAX_CHANGES_SHOWN]:
+        say(f"  {change}")
+    if more := result.changes[MAX_CHANGES_SHOWN:]:
+        say(f"  and {len(more)} more changes")
+    say()
+    runs = {"Recorded": result.recorded}
+    if not (result.reproduced and result.changes):
+        runs["Baseline"] = result.baseline
+    if result.changes:
+        runs["What if"] = result.rerun
+    names = (*_FIGURES, "Mean allocation", "Final allocation")
+    rows = zip(names, *map(_overall, runs.values()), strict=True)
+    print_table("Overall", ("", *runs), rows)
+    print_table("By queue", ("Queue", "Run", *_FIGURES), _queue_rows(runs))
+    if result.reproduced:
+        say(
+            "A rerun with no change reproduces the record exactly: the same placements and "
+            "evictions at the same times.",
+            "green",
+        )
+    elif result.other_scheduler:
+        say("Another scheduler made the record. The baseline is Headrace in its place.", "yellow")
+    else:
+        say(
+            "The baseline is a rerun with no change. Its distance from the record is the model's "
+            "error, so measure a change against the baseline.",
+            "yellow",
+        )
+    say()
+    say("Assumptions", "bold")
+    for assumption in result.assumptions:
+        say(f"- {assumption}")
+
+
+def _overall(outcome: Outcome) -> tuple[str, ...]:
+    shares = outcome.allocation_percent, outcome.final_allocation_percent
+    return *_figure_cells(outcome.total), *(f"{share:.1f}%" for share in shares)
+
+
+def _queue_rows(runs: Mapping[str, Outcome]) -> Iterator[tuple[str, ...]]:
+    for queue in sorted({name for outcome in runs.values() for name in outcome.queues}):
+        for run, outcome in runs.items():
+            yield queue, run, *_figure_cells(outcome.queues.get(queue, _NOTHING))
+
+
+def _figure_cells(figures: Figures) -> tuple[str, ...]:
+    return (
+        str(figures.pods),
+        str(figures.never_started),
+        _length(figures.wait_p50_s),
+        _length(figures.wait_p95_s),
+        str(figures.evictions),
+        f"{figures.gpu_hours:.1f}",
+    )
+
+
+def _length(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole_seconds:02}s"
