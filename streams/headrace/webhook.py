@@ -1,4 +1,4 @@
-"""The optional admission webhook, which fills in what the node agents need of a pod."""
+"""The optional admission webhook, which fills in what the node agents need. It denies no pod."""
 
 import asyncio
 import signal
@@ -23,17 +23,17 @@ from headrace.kube.objects.quantities import parse_milli, whole_units
 from headrace.kube.objects.validation import Raw
 from headrace.listening import listening
 
-_PRIORITY_VARIABLE = "CUDA_TASK_PRIORITY"
-
-
 # The API server takes bodies of up to 3 MiB, and adds its defaults.
 MAX_REVIEW_BYTES = 8 * 2**20
+_PRIORITY_VARIABLE = "CUDA_TASK_PRIORITY"
 
 logger = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
 class Mutation:
+    """What is added to a new pod, as a JSON patch. A pod that has it all gets an empty one."""
+
     scheduler_names: tuple[str, ...]
     runtime_class: str | None = None
     cdi: bool = False
@@ -82,6 +82,8 @@ def _limits(container: Raw) -> Raw:
 
 
 class Certificate:
+    """The server's certificate, read again whenever its files change."""
+
     def __init__(self, certificate_file: Path, key_file: Path) -> None:
         self._files = certificate_file, key_file
         self._stamps = self._read_stamps()

@@ -1,4 +1,4 @@
-"""Raw calls to the API server.
+"""Raw calls to the API server, and the paths of its objects.
 
 The `kubernetes` package's typed calls cost several times the CPU, and its bind raises on success.
 """
@@ -219,30 +219,6 @@ async def connect(kubeconfig: str | None, context: str | None) -> AsyncIterator[
         await api.transport.close()
 
 
-def _took_effect(reply: Reply) -> bool:
-    if reply.status not in (404, 409):
-        reply.raise_for_status()
-    return reply.ok
-
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except (aiohttp.ClientError, OSError) as error:
-        raise ApiError(str(error) or "it did not answer in time") from None
-
-
-def _decode(body: bytes) -> Json:
-    try:
-        decoded = orjson.loads(body)
-    except orjson.JSONDecodeError:
-        decoded = None
-    if not isinstance(decoded, dict):
-        raise ApiError("its answer was cut short, or is not a JSON object")
-    return decoded
-
-
 def group_version(api_version: str) -> str:
     return f"/{'apis' if '/' in api_version else 'api'}/{api_version}"
 
@@ -266,3 +242,33 @@ async def pods_on(api: Api, node: str) -> list[Json]:
     """Those that are bound to it and have not ended. Terminating ones are among them."""
     selector = f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
     return await api.items(collection("v1", "pods"), fieldSelector=selector)
+
+
+async def patch_pod_status(api: Api, pod: Json, changes: Json, style: str = STRATEGIC) -> bool:
+    """The subresource takes labels, annotations and finalizers too, but no change to the spec."""
+    key = f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+    return await api.patch(f"{namespaced('pods', key)}/status", pod, changes, style)
+
+
+def _took_effect(reply: Reply) -> bool:
+    if reply.status not in (404, 409):
+        reply.raise_for_status()
+    return reply.ok
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, OSError) as error:
+        raise ApiError(str(error) or "it did not answer in time") from None
+
+
+def _decode(body: bytes) -> Json:
+    try:
+        decoded = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        decoded = None
+    if not isinstance(decoded, dict):
+        raise ApiError("its answer was cut short, or is not a JSON object")
+    return decoded

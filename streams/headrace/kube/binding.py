@@ -1,4 +1,4 @@
-"""Binding a pod so that the outcome is final, however often and however late it is tried."""
+"""Binding a pod and its volumes. The outcome is final, however often or late it is tried."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from functools import partial
 
 from headrace.core.ledger.selectors import reaches
 from headrace.kube.api import Api, ApiError, Json, Reply, cluster_scoped, namespaced
-from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.objects.kinds import SOURCE_OF
+from headrace.kube.objects.storage import SELECTED_NODE_ANNOTATION
 from headrace.kube.revocation import EXPIRED, REVOKED, Recheck, is_revoked, read_pod, revoke
 from headrace_schemas.commands import BindPod
 from headrace_schemas.decisions import VolumeBinding
@@ -14,13 +15,11 @@ from headrace_schemas.events import BindFailed, BindSucceeded
 from headrace_schemas.objects import AnyObject, Kind, Node, Volume, VolumeClaim
 
 CONFLICT = 409
-
-Outcome = BindSucceeded | BindFailed
-
 POLL_S = 1.0
 
-_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _BOUND_BY_CONTROLLER = "pv.kubernetes.io/bound-by-controller"
+
+Outcome = BindSucceeded | BindFailed
 
 
 async def bind(
@@ -99,12 +98,15 @@ def _failed(command: BindPod, cause: str) -> BindFailed:
     return BindFailed(command=command.id, pod=command.pod, cause=cause)
 
 
-class _SupplyError(Exception):
+class _VolumeBindingError(Exception):
     """The claim will not be bound for this node."""
 
 
 async def supply_volumes(api: Api, command: BindPod, recheck: Recheck) -> str | None:
-    """Return once the pod may be bound, or with the reason why it may not."""
+    """Return once the claims that waited for this pod are bound, or with the reason why not.
+
+    We only say which volume or node was chosen. The volume controller and provisioner do the rest.
+    """
     waiting = [_Claim(api, command, binding) for binding in command.volumes or ()]
     try:
         while not (cause := await recheck()) and await is_open(api, command):
@@ -113,7 +115,7 @@ async def supply_volumes(api: Api, command: BindPod, recheck: Recheck) -> str | 
                 return None
             await asyncio.sleep(POLL_S)
         return f"{waiting[0]} was not bound in time" if cause in (None, EXPIRED) else cause
-    except _SupplyError as error:
+    except _VolumeBindingError as error:
         return str(error)
     except ApiError as error:
         if not error.is_refusal:
@@ -135,7 +137,7 @@ class _Claim:
         path = namespaced("persistentvolumeclaims", self._key)
         raw, claim = await self._read("VolumeClaim", path)
         if not isinstance(claim, VolumeClaim) or claim.uid != self._binding.claim_uid:
-            raise _SupplyError(f"{self} was deleted")
+            raise _VolumeBindingError(f"{self} was deleted")
         if claim.bound and claim.volume:
             await self._check_reach(claim.volume)
             return True
@@ -144,11 +146,11 @@ class _Claim:
         elif claim.selected_node is None:
             # Removing the annotation is how a provisioner says that it cannot serve this node.
             if self._asked:
-                raise _SupplyError(f"provisioning failed for {self}")
-            selection = {"metadata": {"annotations": {_SELECTED_NODE: self._node}}}
+                raise _VolumeBindingError(f"provisioning failed for {self}")
+            selection = {"metadata": {"annotations": {SELECTED_NODE_ANNOTATION: self._node}}}
             self._asked = await self._api.patch(path, raw, selection)
         elif claim.selected_node != self._node:
-            raise _SupplyError(f"{self} is being provisioned for {claim.selected_node}")
+            raise _VolumeBindingError(f"{self} is being provisioned for {claim.selected_node}")
         else:
             self._asked = True
         return False
@@ -157,9 +159,9 @@ class _Claim:
         path = cluster_scoped("persistentvolumes", name)
         raw, volume = await self._read("Volume", path)
         if not isinstance(volume, Volume):
-            raise _SupplyError(f'PersistentVolume "{name}" was deleted')
+            raise _VolumeBindingError(f'PersistentVolume "{name}" was deleted')
         if volume.claim not in (None, claim.key) or volume.claim_uid not in (None, claim.uid):
-            raise _SupplyError(f'PersistentVolume "{name}" went to another claim')
+            raise _VolumeBindingError(f'PersistentVolume "{name}" went to another claim')
         if volume.claim_uid is None:
             reference = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "uid": claim.uid}
             reference |= {"namespace": claim.namespace, "name": claim.name}
@@ -176,9 +178,10 @@ class _Claim:
             and isinstance(node, Node)
             and reaches(volume.affinity, node.labels)
         ):
-            raise _SupplyError(f'{self} got PersistentVolume "{name}", which the node cannot reach')
+            raise _VolumeBindingError(
+                f'{self} got PersistentVolume "{name}", which the node cannot reach'
+            )
 
     async def _read(self, kind: Kind, path: str) -> tuple[Json, AnyObject | None]:
         raw = await self._api.find(path)
-        source = next(source for source in SOURCES if source.kind == kind)
-        return (raw, source.read(raw).object) if raw else ({}, None)
+        return (raw, SOURCE_OF[kind].read(raw).object) if raw else ({}, None)

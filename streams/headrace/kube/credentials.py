@@ -1,4 +1,10 @@
-"""Finding the API server and a way in, as kubectl does."""
+"""Finding the API server and credentials as kubectl does, and renewing them as they rotate.
+
+`kubernetes.config` loads one user's certificates and tokens for us. It would not read a token file
+again, renew a certificate or heed a 401. It would run an exec plugin on the event loop, go on as
+the anonymous user if that fails, and pass over `interactiveMode`, `installHint` and a certificate
+that comes with a token.
+"""
 
 import asyncio
 import base64
@@ -19,27 +25,20 @@ import structlog
 from kubernetes import config
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
-from pydantic import ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from headrace.errors import HeadraceError
 from headrace.kube.kubeconfig import Cluster, Exec, User, read_context
-from headrace.kube.objects.validation import Shape
-
-_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
-
-Headers = tuple[tuple[str, str], ...]
 
 # The kubelet replaces a token after 48 minutes, and the old one may be honoured for long after.
 MAX_AGE_S = 300
 MIN_PAUSE_S = 2
 PLUGIN_PATIENCE_S = 30
-
-logger = structlog.get_logger()
-
 PLUGIN_HUNG_S = 300
 MAX_COMPLAINT_CHARS = 500
 
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
 _CLUSTER_FACTS = (
     "server",
@@ -49,6 +48,10 @@ _CLUSTER_FACTS = (
     "proxy-url",
     "disable-compression",
 )
+
+Headers = tuple[tuple[str, str], ...]
+
+logger = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,23 +95,65 @@ class Kubeconfig:
 
     def _load_files(self) -> Access:
         paths = [Path(name).expanduser() for name in self._files.split(os.pathsep) if name]
-        chosen = read_context(paths, self._context)
         # It is kept, so that `kubectl config use-context` cannot move a scheduler that is running.
-        self._context = chosen.context
-        found = _configuration(chosen.cluster, _credentials(chosen.user, chosen.cluster))
-        server = urlsplit(chosen.cluster.server)
+        self._context, context, cluster, user = read_context(paths, self._context)
+        found = _configuration(cluster, _credentials(user, cluster))
+        server = urlsplit(cluster.server)
         local = _LOOPBACK.fullmatch(server.hostname or "") and not found.proxy
         if found.api_key and server.scheme == "http" and not local:
             raise ValueError("its server is http://, where the user's credentials could be read")
-        if chosen.user.auth_provider and not found.api_key:
+        if user.auth_provider and not found.api_key:
             raise ValueError("its auth-provider gave no token")
-        return _access(found, chosen.namespace, _impersonation(chosen.user))
+        return _access(found, context.namespace, _impersonation(user))
+
+
+class Credentials:
+    def __init__(self, kubeconfig: Kubeconfig) -> None:
+        self._kubeconfig, self._access = kubeconfig, kubeconfig.load()
+        self._loaded_at = asyncio.get_running_loop().time()
+        self._refused_at = -math.inf
+        self._renewal: asyncio.Task[None] | None = None
+
+    def current(self) -> Access:
+        """Never waits: ageing credentials serve while new ones are fetched."""
+        if asyncio.get_running_loop().time() - self._loaded_at > MAX_AGE_S:
+            self._start_renewal()
+        return self._access
+
+    async def replace(self, refused: Access) -> bool:
+        """Return whether there are newer ones to try."""
+        now = asyncio.get_running_loop().time()
+        if self._access is refused and now - self._refused_at > MIN_PAUSE_S:
+            self._refused_at = now
+            self._start_renewal()
+        if self._access is refused and self._renewal:
+            await asyncio.wait([self._renewal], timeout=PLUGIN_PATIENCE_S)
+        return self._access is not refused
+
+    def _start_renewal(self) -> None:
+        self._renewal = self._renewal or asyncio.create_task(self._renew())
+
+    async def _renew(self) -> None:
+        # The loop's own few threads also resolve names, so none of them may be left hanging.
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        try:
+            async with asyncio.timeout(PLUGIN_HUNG_S):
+                renewed = await loop.run_in_executor(thread, self._kubeconfig.load)
+            if renewed.host != self._access.host:
+                raise HeadraceError("the kubeconfig names another server now", "Restart to move.")
+            self._access = renewed
+        except (HeadraceError, TimeoutError) as error:
+            cause = str(error) or "the credential plugin did not answer"
+            logger.warning("the credentials were not renewed", cause=cause)
+        finally:
+            thread.shutdown(wait=False)
+            self._loaded_at, self._renewal = loop.time(), None
 
 
 def _credentials(user: User, cluster: Cluster) -> dict[str, Any]:
     """Where a user has several, leave those that kubectl would send."""
     if user.exec and not (user.token or user.token_file or user.username or user.has_certificate):
-        user = run_plugin(user.exec, cluster)
+        user = _run_plugin(user.exec, cluster)
     written = user.as_written()
     written.pop("exec", None)
     if user.token and Path(user.token_file).is_file():
@@ -166,74 +211,20 @@ def _access(found: Configuration, namespace: str, impersonation: Headers) -> Acc
     )
 
 
-class Credentials:
-    def __init__(self, kubeconfig: Kubeconfig) -> None:
-        self._kubeconfig, self._access = kubeconfig, kubeconfig.load()
-        self._loaded_at = asyncio.get_running_loop().time()
-        self._refused_at = -math.inf
-        self._renewal: asyncio.Task[None] | None = None
-
-    def current(self) -> Access:
-        """Never waits: ageing credentials serve while new ones are fetched."""
-        if asyncio.get_running_loop().time() - self._loaded_at > MAX_AGE_S:
-            self._start_renewal()
-        return self._access
-
-    async def replace(self, refused: Access) -> bool:
-        """Return whether there are newer ones to try."""
-        now = asyncio.get_running_loop().time()
-        if self._access is refused and now - self._refused_at > MIN_PAUSE_S:
-            self._refused_at = now
-            self._start_renewal()
-        if self._access is refused and self._renewal:
-            await asyncio.wait([self._renewal], timeout=PLUGIN_PATIENCE_S)
-        return self._access is not refused
-
-    def _start_renewal(self) -> None:
-        self._renewal = self._renewal or asyncio.create_task(self._renew())
-
-    async def _renew(self) -> None:
-        # The loop's own few threads also resolve names, so none of them may be left hanging.
-        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
-        try:
-            async with asyncio.timeout(PLUGIN_HUNG_S):
-                renewed = await loop.run_in_executor(thread, self._kubeconfig.load)
-            if renewed.host != self._access.host:
-                raise HeadraceError("the kubeconfig names another server now", "Restart to move.")
-            self._access = renewed
-        except (HeadraceError, TimeoutError) as error:
-            cause = str(error) or "the credential plugin did not answer"
-            logger.warning("the credentials were not renewed", cause=cause)
-        finally:
-            thread.shutdown(wait=False)
-            self._loaded_at, self._renewal = loop.time(), None
+class _ExecCredential(BaseModel):
+    api_version: str = Field(alias="apiVersion")
+    token: str | None = Field(None, validation_alias=AliasPath("status", "token"))
+    cert: bytes | None = Field(None, validation_alias=AliasPath("status", "clientCertificateData"))
+    key: bytes | None = Field(None, validation_alias=AliasPath("status", "clientKeyData"))
 
 
-class _Status(Shape):
-    token: str | None = None
-    client_certificate_data: str | None = None
-    client_key_data: str | None = None
-
-
-class _Credential(Shape):
-    api_version: str
-    status: _Status
-
-
-def run_plugin(plugin: Exec, cluster: Cluster) -> User:
+def _run_plugin(plugin: Exec, cluster: Cluster) -> User:
     """Return a user with the token or certificate that it gives. Raises `ValueError`."""
     try:
-        credential = _Credential.model_validate_json(_output(plugin, cluster))
-        status = credential.status
-        user = User.model_validate(
-            {
-                "token": status.token,
-                "client-certificate-data": _encoded(
-                    (status.client_certificate_data or "").encode()
-                ),
-                "client-key-data": _encoded((status.client_key_data or "").encode()),
-            }
-        )
+        credential = _ExecCredential.model_validate_json(_output(plugin, cluster))
+        pems = {"client-certificate-data": credential.cert, "client-key-data": credential.key}
+        encoded = {name: _encoded(pem) for name, pem in pems.items() if pem}
+        user = User.model_validate({"token": credential.token, **encoded})
     except ValidationError:
         raise _failure("it printed no valid ExecCredential") from None
     if credential.api_version != plugin.api_version:

@@ -1,11 +1,14 @@
-"""YAML and JSON files, read as kubectl reads them and within limits."""
+"""YAML and JSON files, read as kubectl reads them and within limits.
+
+`json` and PyYAML do the parsing. Neither limits nesting or aliases, or refuses a repeated key.
+"""
 
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,25 +20,20 @@ from yaml.reader import ReaderError
 from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import quote
 
-MAX_NESTING = 100
-
 YAML_SUFFIXES = (".yaml", ".yml")
-
-_CHUNK_BYTES = 2**20
-_JSON_OPENING = re.compile(r'[\s\[]*+\{\s*+"')
-
-# No field's name is this long, and comparing takes time by the square of the length.
-_MAX_COMPARED_CHARS = 100
-
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
-_STRUCTURE = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|[][{}]')
-
+MAX_NESTING = 100
 # YAML takes many times the time and memory of JSON.
 MAX_YAML_BYTES = 64 * 2**20
 MAX_ALIASED_VALUES = 1_000_000
 MAX_ALIASED_CHARS = 16 * 2**20
 MAX_NUMBER_CHARS = 256
+# No field's name is this long, and comparing takes time by the square of the length.
+_MAX_COMPARED_CHARS = 100
 
+_CHUNK_BYTES = 2**20
+_JSON_OPENING = re.compile(r'[\s\[]*+\{\s*+"')
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_STRUCTURE = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|[][{}]')
 _TAG = "tag:yaml.org,2002:"
 _MERGE_KEY = "<<"
 
@@ -43,20 +41,6 @@ _MERGE_KEY = "<<"
 class Document(NamedTuple):
     line: int
     value: object
-
-
-def too_deep(file: str, line: int) -> HeadraceError:
-    return HeadraceError(
-        f"{file}, line {line}: nested deeper than the limit of {MAX_NESTING} levels",
-        "Check that it is the right file.",
-    )
-
-
-def repeated_key(file: str, line: int, key: str) -> HeadraceError:
-    return HeadraceError(
-        f"{file}, line {line}: the key {quote(key)} appears twice in one mapping",
-        "Remove one or, if a new object starts here, put a line of --- before it.",
-    )
 
 
 def read_bytes(path: Path | None, limit: int, remedy: str) -> bytes:
@@ -83,7 +67,7 @@ def read_bytes(path: Path | None, limit: int, remedy: str) -> bytes:
 def parse_documents(content: bytes, file: str, *, verbatim: bool = False) -> list[Document]:
     """JSON goes first: it is much faster, and YAML cannot read every JSON file."""
     try:
-        return parse_json(content, file)
+        return _parse_json(content, file)
     except json.JSONDecodeError as error:
         may_be_yaml = file.lower().endswith(YAML_SUFFIXES) or "\n---" in error.doc
         meant_as_json = file.lower().endswith(".json") or _JSON_OPENING.match(error.doc)
@@ -95,7 +79,7 @@ def parse_documents(content: bytes, file: str, *, verbatim: bool = False) -> lis
     except ValueError:
         # Bytes that are no text, or a number of absurd length: the YAML parser can say where.
         pass
-    return parse_yaml(content, file, verbatim=verbatim)
+    return _parse_yaml(content, file, verbatim=verbatim)
 
 
 def read_mapping(
@@ -126,7 +110,7 @@ class _RefusedError(Exception):
     """Well-formed so far, but with a repeated key or too many levels."""
 
 
-def parse_json(content: bytes, file: str) -> list[Document]:
+def _parse_json(content: bytes, file: str) -> list[Document]:
     """Raises `ValueError` for what is not JSON, and `HeadraceError` for JSON that we refuse."""
     text = content.decode(json.detect_encoding(content))
     decoder = json.JSONDecoder(object_pairs_hook=_mapping)
@@ -172,7 +156,7 @@ def _locate_refusal(text: str, start: int, file: str) -> HeadraceError:
         if token["colon"]:
             key = json.loads(token["string"])
             if key in open_keys[-1]:
-                return repeated_key(file, text.count("\n", 0, token.start()) + 1, key)
+                return _repeated_key(file, text.count("\n", 0, token.start()) + 1, key)
             open_keys[-1].add(key)
         elif token[0] in ("}", "]"):
             open_keys.pop()
@@ -181,7 +165,7 @@ def _locate_refusal(text: str, start: int, file: str) -> HeadraceError:
             if len(open_keys) > MAX_NESTING:
                 start = token.start()
                 break
-    return too_deep(file, text.count("\n", 0, start) + 1)
+    return _too_deep(file, text.count("\n", 0, start) + 1)
 
 
 class _Loader(yaml.CSafeLoader):
@@ -204,28 +188,25 @@ def _number_or_boolean(loader: _Loader, node: yaml.ScalarNode) -> object:
         raise ConstructorError(problem=problem, problem_mark=node.start_mark) from None
 
 
-for _name in ("timestamp", "binary", "value", "merge"):
-    _Loader.add_constructor(_TAG + _name, _text)
-for _name in ("int", "float", "bool"):
-    _Loader.add_constructor(_TAG + _name, _number_or_boolean)
-
-
 class _Verbatim(_Loader):
     """Keeps 2.10, 007 and no as they were typed."""
 
 
-for _name in ("int", "float", "bool"):
+for _name in ("timestamp", "binary", "value", "merge", "int", "float", "bool"):
+    _Loader.add_constructor(_TAG + _name, _text)
     _Verbatim.add_constructor(_TAG + _name, _text)
+for _name in ("int", "float", "bool"):
+    _Loader.add_constructor(_TAG + _name, _number_or_boolean)
 
 
-def parse_yaml(content: bytes, file: str, *, verbatim: bool = False) -> list[Document]:
+def _parse_yaml(content: bytes, file: str, *, verbatim: bool = False) -> list[Document]:
     if len(content) > MAX_YAML_BYTES:
         raise HeadraceError(
             f"{file} is over the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML",
             "Dump the cluster with -o json, which may be larger and reads much faster.",
         )
     try:
-        lines = _SizeCheck(file).first_lines(content)
+        lines = _SizeCheck(file, content).first_lines()
         values = yaml.load_all(content, _Verbatim if verbatim else _Loader)
         return [Document(line, value) for line, value in zip(lines, values, strict=True)]
     except ReaderError as error:
@@ -241,7 +222,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> HeadraceError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     # Newer builds of libyaml have a limit of their own, which they can meet while looking ahead.
     if "nesting depth" in (error.problem or ""):
-        return too_deep(file, line)
+        return _too_deep(file, line)
     context = ""
     if error.context and error.context_mark:
         context = f", {error.context} from line {error.context_mark.line + 1}"
@@ -260,14 +241,10 @@ class _Extent:
     levels: int = 0
     chars: int = 0
 
-
-@dataclass(slots=True)
-class _OpenCollection:
-    anchor: str | None
-    keys: set[str] | None
-    """None in a sequence."""
-    children: int = 0
-    extent: _Extent = field(default_factory=lambda: _Extent(levels=1))
+    def include(self, child: "_Extent") -> None:
+        self.values += child.values
+        self.chars += child.chars
+        self.levels = max(self.levels, child.levels + 1)
 
 
 class _SizeCheck:
@@ -277,58 +254,58 @@ class _SizeCheck:
     two equal keys without a word.
     """
 
-    def __init__(self, file: str) -> None:
-        self._file = file
-        self._open: list[_OpenCollection] = []
+    def __init__(self, file: str, content: bytes) -> None:
+        self._file, self._events = file, yaml.parse(content, _Loader)
         self._anchors: dict[str, _Extent] = {}
         self._aliased = _Extent(values=0)
 
-    def first_lines(self, content: bytes) -> list[int]:
+    def first_lines(self) -> list[int]:
         """Return the line on which each document starts."""
         lines = []
-        for event in yaml.parse(content, _Loader):
-            if isinstance(event, yaml.NodeEvent):
-                line = event.start_mark.line + 1 if event.start_mark else 1
-                if not self._open:
-                    lines.append(line)
-                    self._anchors.clear()
-                self._begin(event, line)
-            elif isinstance(event, yaml.CollectionEndEvent):
-                closed = self._open.pop()
-                self._finish(closed.anchor, closed.extent)
+        for line, root in self._children():
+            lines.append(line)
+            self._anchors.clear()
+            self._measure(root, line, 0)
         return lines
 
-    def _begin(self, event: yaml.NodeEvent, line: int) -> None:
+    def _children(self) -> Iterator[tuple[int, yaml.NodeEvent]]:
+        """Of the collection that has just begun, each with its line."""
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                yield event.start_mark.line + 1 if event.start_mark else 1, event
+            elif isinstance(event, yaml.CollectionEndEvent):
+                return
+
+    def _measure(self, event: yaml.NodeEvent, line: int, depth: int) -> _Extent:
+        if isinstance(event, yaml.AliasEvent):
+            return self._expand(event.anchor or "", line, depth)
         if isinstance(event, yaml.ScalarEvent):
-            self._check_key(event.value, line)
-            self._finish(event.anchor, _Extent(chars=len(event.value)))
-        elif isinstance(event, yaml.AliasEvent):
-            self._finish(None, self._expand(event.anchor or "", line))
-        elif len(self._open) >= MAX_NESTING:
-            raise too_deep(self._file, line)
+            extent = _Extent(chars=len(event.value))
+        elif depth >= MAX_NESTING:
+            raise _too_deep(self._file, line)
         else:
-            keys: set[str] | None = set() if isinstance(event, yaml.MappingStartEvent) else None
-            self._open.append(_OpenCollection(event.anchor, keys))
+            extent, keys = _Extent(levels=1), set()
+            for index, (line, child) in enumerate(self._children()):
+                is_key = index % 2 == 0 and isinstance(event, yaml.MappingStartEvent)
+                if is_key and isinstance(child, yaml.ScalarEvent) and child.value != _MERGE_KEY:
+                    if child.value in keys:
+                        raise _repeated_key(self._file, line, child.value)
+                    keys.add(child.value)
+                extent.include(self._measure(child, line, depth + 1))
+        if event.anchor:
+            self._anchors[event.anchor] = extent
+        return extent
 
-    def _check_key(self, text: str, line: int) -> None:
-        parent = self._open[-1] if self._open else None
-        if parent is None or parent.keys is None or parent.children % 2 or text == _MERGE_KEY:
-            return
-        if text in parent.keys:
-            raise repeated_key(self._file, line, text)
-        parent.keys.add(text)
-
-    def _expand(self, anchor: str, line: int) -> _Extent:
+    def _expand(self, anchor: str, line: int, depth: int) -> _Extent:
         extent = self._anchors.get(anchor)
         if extent is None:
             raise HeadraceError(
                 f"{self._file}, line {line}: the alias *{anchor} has no complete anchor before it",
                 "Define the anchor earlier in the same document, outside the alias's own parents.",
             )
-        if len(self._open) + extent.levels > MAX_NESTING:
-            raise too_deep(self._file, line)
-        self._aliased.values += extent.values
-        self._aliased.chars += extent.chars
+        if depth + extent.levels > MAX_NESTING:
+            raise _too_deep(self._file, line)
+        self._aliased.include(extent)
         if self._aliased.values > MAX_ALIASED_VALUES or self._aliased.chars > MAX_ALIASED_CHARS:
             raise HeadraceError(
                 f"{self._file}, line {line}: aliases expand past the limit of "
@@ -337,12 +314,16 @@ class _SizeCheck:
             )
         return extent
 
-    def _finish(self, anchor: str | None, extent: _Extent) -> None:
-        if anchor:
-            self._anchors[anchor] = extent
-        if self._open:
-            parent = self._open[-1]
-            parent.children += 1
-            parent.extent.values += extent.values
-            parent.extent.chars += extent.chars
-            parent.extent.levels = max(parent.extent.levels, extent.levels + 1)
+
+def _too_deep(file: str, line: int) -> HeadraceError:
+    return HeadraceError(
+        f"{file}, line {line}: nested deeper than the limit of {MAX_NESTING} levels",
+        "Check that it is the right file.",
+    )
+
+
+def _repeated_key(file: str, line: int, key: str) -> HeadraceError:
+    return HeadraceError(
+        f"{file}, line {line}: the key {quote(key)} appears twice in one mapping",
+        "Remove one or, if a new object starts here, put a line of --- before it.",
+    )

@@ -5,7 +5,7 @@ from hashlib import blake2b
 from http import HTTPStatus
 
 from headrace.clock import now_ms, timestamp
-from headrace.kube.api import Api, Json, cluster_scoped, namespaced
+from headrace.kube.api import Api, Json, cluster_scoped, patch_pod_status
 from headrace.kube.revocation import read_pod
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Reason
@@ -85,7 +85,7 @@ async def _mark_pending(api: Api, command: ReportPending, is_latest: IsLatest | 
         since = old.get("lastTransitionTime") or timestamp(now_ms())
         status = {"conditions": [condition | {"lastTransitionTime": since}]}
         # Under a precondition, so that a pod bound meanwhile is never called unschedulable.
-        if await api.patch(f"{namespaced('pods', command.pod)}/status", pod, {"status": status}):
+        if await patch_pod_status(api, pod, {"status": status}):
             return True
     return False
 

@@ -1,4 +1,10 @@
-"""Evicting a pod so that the outcome is final, however often and however late it is tried."""
+"""Evicting a pod so that the outcome is final, however often and however late it is tried.
+
+A controller judges a pod the moment that it starts to terminate, and would count our eviction as
+the pod's failure, so the pod is detached first. One write to `pods/status` does that and records
+what it changed, and one write undoes it. The owner is never edited, so there is no count to get
+wrong, however often either write is tried.
+"""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +14,15 @@ from typing import Final, get_args
 
 from headrace.core.ledger.pods import FINISHED
 from headrace.core.ledger.selectors import matches
-from headrace.kube.api import MERGE, Api, ApiError, Json, cluster_scoped, namespaced
+from headrace.kube.api import (
+    MERGE,
+    Api,
+    ApiError,
+    Json,
+    cluster_scoped,
+    namespaced,
+    patch_pod_status,
+)
 from headrace.kube.objects.disruptions import (
     DETACHED_ANNOTATION,
     SAFE_TO_EVICT_ANNOTATION,
@@ -31,8 +45,6 @@ _BUDGET_CAUSE = "DisruptionBudget"
 # One to detach the pod, one to evict it, and one in case it changes meanwhile.
 _MAX_READS = 3
 
-Outcome = EvictionSucceeded | EvictionFailed
-
 TRACKING_FINALIZER: Final = "batch.kubernetes.io/job-tracking"
 INDEX_FAILURES_ANNOTATION: Final = "batch.kubernetes.io/job-index-failure-count"
 
@@ -42,6 +54,12 @@ _NO_BACKOFF_LIMIT = 2**31 - 1
 _EXIT_CODES_OF_EVICTION = frozenset((1, *range(128, 256)))
 _POSITIVE_COUNT = re.compile(r"[1-9][0-9]{0,9}")
 _FALSE_ONCE_STOPPED = ("Ready", "ContainersReady", "PodReadyToStartContainers")
+
+Outcome = EvictionSucceeded | EvictionFailed
+
+
+class _HarmfulEvictionError(Exception):
+    """The eviction would cost more than the pod, and nothing that we may do prevents that."""
 
 
 async def prepare(api: Api, command: EvictPod) -> Outcome | None:
@@ -72,14 +90,14 @@ async def _advance(api: Api, command: EvictPod, *, may_evict: bool) -> Outcome |
         return outcome
     assert pod is not None
     try:
-        if plan := await plan_detachment(api, pod):
+        if plan := await _plan_detachment(api, pod):
             # This finds most refusals while there is still nothing to undo.
             await _post_eviction(api, command, pod, dry_run=True)
-            await detach(api, pod, plan)
+            await _detach(api, pod, plan)
         elif may_evict:
             await _post_eviction(api, command, pod)
             return _succeeded(command)
-    except HarmfulEvictionError as error:
+    except _HarmfulEvictionError as error:
         return await give_up(api, command, str(error))
     except ApiError as error:
         if (cause := _refusal(error)) is None:
@@ -93,7 +111,7 @@ async def _leave_attached_or_gone(api: Api, command: EvictPod, pod: Json | None)
 
     It is safe whoever detached the pod: it moves the version, so their eviction starts again.
     """
-    while pod and not _is_leaving(pod) and (taken := detachment_of(pod)):
+    while pod and not _is_leaving(pod) and (taken := _detachment_of(pod)):
         # It was about to go, and may well have died because the rest of its gang went first.
         if pod["status"].get("phase") == "Failed" and not is_revoked(command, pod):
             try:
@@ -101,7 +119,7 @@ async def _leave_attached_or_gone(api: Api, command: EvictPod, pod: Json | None)
             except ApiError as error:
                 if _refusal(error) is None:
                     raise
-        if await reattach(api, pod, taken):
+        if await _reattach(api, pod, taken):
             break
         pod = await read_pod(api, command)
     return None
@@ -151,22 +169,18 @@ def _failed(command: EvictPod, cause: str) -> EvictionFailed:
     return EvictionFailed(command=command.id, pod=command.pod, cause=cause)
 
 
-class HarmfulEvictionError(Exception):
-    """The eviction would cost more than the pod, and nothing that we may do prevents that."""
-
-
-def detachment_of(pod: Json) -> Detached | None:
+def _detachment_of(pod: Json) -> Detached | None:
     return read_detached(_annotations(pod).get(DETACHED_ANNOTATION))
 
 
-async def plan_detachment(api: Api, pod: Json) -> Detached | None:
+async def _plan_detachment(api: Api, pod: Json) -> Detached | None:
     """What to take off the pod. None means that it can be evicted as it is."""
-    if detachment_of(pod):
+    if _detachment_of(pod):
         return None
     owner, labels = _controller(pod), pod["metadata"].get("labels", {})
     if eviction_fails(owner, labels, _annotations(pod).get(SAFE_TO_EVICT_ANNOTATION, "")):
         whole = f"{owner.kind} {owner.name}" if owner else "its application"
-        raise HarmfulEvictionError(f"it would fail {whole}")
+        raise _HarmfulEvictionError(f"it would fail {whole}")
     if owner is None:
         return None
     if (owner.api_version, owner.kind) == ("batch/v1", "Job"):
@@ -179,7 +193,7 @@ async def plan_detachment(api: Api, pod: Json) -> Detached | None:
     return None
 
 
-async def detach(api: Api, pod: Json, plan: Detached) -> None:
+async def _detach(api: Api, pod: Json, plan: Detached) -> None:
     """It does nothing to a pod that has changed since it was read."""
     annotations = {DETACHED_ANNOTATION: plan.model_dump_json(by_alias=True, exclude_defaults=True)}
     changes: Json = {"annotations": annotations, "labels": dict.fromkeys(plan.labels)}
@@ -187,10 +201,10 @@ async def detach(api: Api, pod: Json, plan: Detached) -> None:
         changes["finalizers"] = _other_finalizers(pod)
     if plan.index_failures is not None:
         annotations[INDEX_FAILURES_ANNOTATION] = str(plan.index_failures - 1)
-    await _patch(api, pod, changes)
+    await patch_pod_status(api, pod, {"metadata": changes}, MERGE)
 
 
-async def reattach(api: Api, pod: Json, taken: Detached) -> bool:
+async def _reattach(api: Api, pod: Json, taken: Detached) -> bool:
     """False means that the pod has changed since it was read."""
     annotations: Json = {DETACHED_ANNOTATION: None}
     changes: Json = {"annotations": annotations, "labels": taken.labels}
@@ -199,7 +213,7 @@ async def reattach(api: Api, pod: Json, taken: Detached) -> bool:
         changes["finalizers"] = [*_other_finalizers(pod), TRACKING_FINALIZER]
     if taken.index_failures is not None:
         annotations[INDEX_FAILURES_ANNOTATION] = str(taken.index_failures)
-    return await _patch(api, pod, changes)
+    return await patch_pod_status(api, pod, {"metadata": changes}, MERGE)
 
 
 async def _from_job(api: Api, pod: Json, owner: OwnerReference) -> Detached | None:
@@ -264,14 +278,9 @@ async def _spare_label(
         if all(matches(each, labels) == matches(each, rest) for each in selectors):
             return {key: labels[key]}
     hindrance = f"a PodDisruptionBudget selects by {keys[0]}" if keys else "it has a manualSelector"
-    raise HarmfulEvictionError(
+    raise _HarmfulEvictionError(
         f"it could fail {owner.kind} {owner.name}, and the pod cannot be detached: {hindrance}"
     )
-
-
-async def _patch(api: Api, pod: Json, metadata: Json) -> bool:
-    key = f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
-    return await api.patch(f"{namespaced('pods', key)}/status", pod, {"metadata": metadata}, MERGE)
 
 
 def _controller(pod: Json) -> OwnerReference | None:

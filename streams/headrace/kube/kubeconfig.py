@@ -2,10 +2,12 @@
 
 A field of that context, its cluster or its user is either honoured or refused by name, since one
 that is passed over could change who we are or whom we trust. No message quotes a value.
+
+`kubernetes.config` would pass over such fields, take `current-context` from the last file and not
+the first, and let PyYAML quote a faulty line, token and all.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
@@ -176,15 +178,7 @@ _SECTIONS: dict[str, type[_Section]] = {"context": Context, "cluster": Cluster, 
 _SectionT = TypeVar("_SectionT", bound=_Section)
 
 
-@dataclass(frozen=True, slots=True)
-class Chosen:
-    context: str
-    namespace: str
-    cluster: Cluster
-    user: User
-
-
-def read_context(paths: Sequence[Path], name: str | None) -> Chosen:
+def read_context(paths: Sequence[Path], name: str | None) -> tuple[str, Context, Cluster, User]:
     """The first file to name a thing defines it. Raises `ValueError` or `HeadraceError`."""
     files = {
         path: read_mapping(str(path), MAX_KUBECONFIG_BYTES, "") for path in paths if path.exists()
@@ -196,12 +190,9 @@ def read_context(paths: Sequence[Path], name: str | None) -> Chosen:
     if not name:
         raise ValueError("it has no current-context, and no --context is given")
     context = _section(files, "context", name, Context)
-    return Chosen(
-        context=name,
-        namespace=context.namespace,
-        cluster=_section(files, "cluster", context.cluster, Cluster),
-        user=_section(files, "user", context.user, User) if context.user else User(),
-    )
+    cluster = _section(files, "cluster", context.cluster, Cluster)
+    user = _section(files, "user", context.user, User) if context.user else User()
+    return name, context, cluster, user
 
 
 def _section(files: _Files, sort: str, name: str, shape: type[_SectionT]) -> _SectionT:

@@ -1,4 +1,8 @@
-"""A Lease, by which replicas choose the one that works. The log's epochs remain the fence."""
+"""A Lease, by which replicas choose the one that works. The log's epochs remain the fence.
+
+`kubernetes.leaderelection` times a Lease by the wall clock, never releases it, lets an outage of
+the API server count against the holder, and needs the typed client.
+"""
 
 import asyncio
 import os

@@ -2,12 +2,14 @@
 
 A broken watch is never resumed. The store may have been restored meanwhile, and a server takes
 the old version for one of its own, without a word, whether or not it has reached it again.
+`kubernetes.informer` resumes its watches, and so will not serve.
 """
 
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from hashlib import blake2b
+from http import HTTPStatus
 
 import structlog
 
@@ -36,7 +38,6 @@ MAX_GAP_S = 5.0
 SETTLE_S = 1.0
 # A change that waits this long for the log has others behind it, which the state lacks.
 HELD_UP_S = 5.0
-NOT_FOUND = 404
 GONE = 410
 
 logger = structlog.get_logger()
@@ -86,7 +87,7 @@ class Reflector:
                 if self.is_settled:
                     backoff.reset()
                 # Discovery lags in a server that has just started, so it is asked only then.
-                if error.status == NOT_FOUND:
+                if error.status == HTTPStatus.NOT_FOUND:
                     self._path = ""
                 self.failure, self.watching_since, self._absent = str(error), math.inf, False
                 logger.warning("lost sight of " + self.source.kind, cause=self.failure)

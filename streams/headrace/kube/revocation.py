@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from headrace.kube.api import Api, Json, collection, namespaced
+from headrace.kube.api import Api, Json, collection, namespaced, patch_pod_status
 from headrace_schemas.commands import CommandId, PodCommand
 
 REVOKED_ANNOTATION = "headrace.io/revoked"
@@ -59,11 +59,11 @@ async def read_pod(api: Api, command: PodCommand) -> Json | None:
 
 
 async def _mark(api: Api, pod: Json, command: CommandId) -> bool:
-    key = f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
     marks = {**_marks(pod), _scope(command): command.seq}
     text = ",".join(f"{scope}/{seq}" for scope, seq in marks.items())
-    changes = {"metadata": {"annotations": {REVOKED_ANNOTATION: text}}}
-    return await api.patch(f"{namespaced('pods', key)}/status", pod, changes)
+    return await patch_pod_status(
+        api, pod, {"metadata": {"annotations": {REVOKED_ANNOTATION: text}}}
+    )
 
 
 def _marks(pod: Json) -> dict[str, int]:

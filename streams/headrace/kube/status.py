@@ -7,29 +7,25 @@ from headrace.clock import now_ms, timestamp
 from headrace.core.messages import quantity
 from headrace.kube.api import MERGE, Api, Json, cluster_scoped, namespaced
 from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
+from headrace.kube.objects.kinds import SOURCE_OF
 from headrace.kube.objects.metadata import DEFAULT_POOL_NAME, POOL_LABEL
-from headrace.kube.objects.pod_groups import RETRIES_FOREVER, SchedulingCondition
+from headrace.kube.objects.pod_groups import KAI, RETRIES_FOREVER, SchedulingCondition
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import JobRow, PodRow, QueueRow, Share
 
-QUEUE_API_VERSION = "scheduling.run.ai/v2"
+GPU = "nvidia.com/gpu"
 # KAI-Scheduler's CRD prunes the fields that it does not know, and keeps any condition.
 CONDITION_TYPE = "FairShare"
 
-GROUP_API_VERSION = "scheduling.run.ai/v2alpha2"
-
 _PLACED = ("waiting", "reserved", "bound")
 # The job has not been tried, or did fit. A condition would use up a schedulingBackoff of 1.
-_NO_VERDICT = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
-
-GPU = "nvidia.com/gpu"
+_NOT_UNSCHEDULABLE = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
 
 
 async def write_queue_status(api: Api, row: QueueRow) -> None:
-    await update_status(
-        api, cluster_scoped("queues", row.name, QUEUE_API_VERSION), partial(_queue_fields, row)
-    )
+    path = cluster_scoped("queues", row.name, SOURCE_OF["Queue"].api_version)
+    await _update_status(api, path, partial(_queue_fields, row))
 
 
 def _queue_fields(row: QueueRow, queue: Json) -> Json:
@@ -43,10 +39,10 @@ def _queue_fields(row: QueueRow, queue: Json) -> Json:
         "requestable": row.requestable,
         "allocatable": row.allocatable,
     }
-    return {name: resource_list(share) or None for name, share in shares.items()} | {
+    return {name: _resource_list(share) or None for name, share in shares.items()} | {
         "childQueues": list(row.children) or None,
         "dominantShare": f"{row.dominant_share:.3f}",
-        "conditions": _queue_conditions(row, conditions_of(queue, "conditions")),
+        "conditions": _queue_conditions(row, _conditions_of(queue, "conditions")),
     }
 
 
@@ -54,7 +50,7 @@ def _queue_conditions(row: QueueRow, old: list[Json]) -> list[Json]:
     if row.problem:
         ours = {"status": "False", "reason": "InvalidQueue", "message": row.problem}
     else:
-        amounts = (f"{name}: {amount}" for name, amount in resource_list(row.fair_share).items())
+        amounts = (f"{name}: {amount}" for name, amount in _resource_list(row.fair_share).items())
         ours = {"status": "True", "reason": "Computed", "message": ", ".join(amounts)}
     last = next((each for each in old if each["type"] == CONDITION_TYPE), {})
     since = last.get("lastTransitionTime") if last.get("status") == ours["status"] else None
@@ -70,30 +66,19 @@ async def write_group_status(
     pool: str = DEFAULT_POOL_NAME,
 ) -> None:
     """`job` is None once the group has no pods in this pool."""
-    await update_status(
-        api,
-        namespaced("podgroups", key, GROUP_API_VERSION),
-        partial(_group_fields, job, queues, pool),
-    )
+    path = namespaced("podgroups", key, SOURCE_OF[KAI].api_version)
+    await _update_status(api, path, partial(_group_fields, job, queues, pool))
 
 
 def quoted_queues(job: JobRow) -> set[str]:
     """Those whose figures go into the group's status."""
-    return {pod.blocking_queue for pod in _verdicts(job).values() if pod.blocking_queue}
+    return {pod.blocking_queue for pod in _pending_reasons(job).values() if pod.blocking_queue}
 
 
 def _group_fields(
     job: JobRow | None, queues: Mapping[str, QueueRow], pool: str, group: Json
 ) -> Json:
-    reasons = (
-        [
-            {"reason": reason, "message": (pod.message or "")[:MAX_MESSAGE_CHARS]}
-            | _details(job, queues.get(pod.blocking_queue or ""))
-            for reason, pod in _verdicts(job).items()
-        ]
-        if job
-        else []
-    )
+    reasons = _reasons(job, queues) if job else []
     conditions = {"schedulingConditions": _group_conditions(group, pool, reasons) or None}
     if job:
         return {"resourcesStatus": _resources(job)} | conditions
@@ -103,21 +88,29 @@ def _group_fields(
 
 
 def _resources(job: JobRow) -> Json:
-    allocated = resource_list(job.allocated)
+    allocated = _resource_list(job.allocated)
     firm = {} if job.preemptible else {"allocatedNonPreemptible": allocated}
-    return {"requested": resource_list(job.request), "allocated": allocated, **firm}
+    return {"requested": _resource_list(job.request), "allocated": allocated, **firm}
 
 
-def _verdicts(job: JobRow) -> dict[Reason, PodRow]:
+def _pending_reasons(job: JobRow) -> dict[Reason, PodRow]:
     """One pod for each reason, and none once any pod has a place."""
     if any(pod.stage in _PLACED for pod in job.pods):
         return {}
-    return {pod.reason: pod for pod in job.pods if pod.reason and pod.reason not in _NO_VERDICT}
+    return {
+        pod.reason: pod for pod in job.pods if pod.reason and pod.reason not in _NOT_UNSCHEDULABLE
+    }
 
 
-def _details(job: JobRow, queue: QueueRow | None) -> Json:
-    if queue is None:
-        return {}
+def _reasons(job: JobRow, queues: Mapping[str, QueueRow]) -> list[Json]:
+    return [
+        {"reason": reason, "message": (pod.message or "")[:MAX_MESSAGE_CHARS]}
+        | (_details(job, queue) if (queue := queues.get(pod.blocking_queue or "")) else {})
+        for reason, pod in _pending_reasons(job).items()
+    ]
+
+
+def _details(job: JobRow, queue: QueueRow) -> Json:
     shares = {
         "queueRequestedResources": queue.request,
         "queueDeservedResources": queue.deserved,
@@ -128,12 +121,12 @@ def _details(job: JobRow, queue: QueueRow | None) -> Json:
     }
     if not job.preemptible:
         shares["podGroupRequestedNonPreemptibleResources"] = job.request
-    lists = {name: resource_list(share) for name, share in shares.items()}
+    lists = {name: _resource_list(share) for name, share in shares.items()}
     return {"details": {"queueDetails": {"name": queue.name, **lists}}}
 
 
 def _group_conditions(group: Json, pool: str, reasons: list[Json]) -> list[Json]:
-    old = conditions_of(group, "schedulingConditions")
+    old = _conditions_of(group, "schedulingConditions")
     others = [each for each in old if each.get("nodePool") != pool]
     if not reasons:
         return others
@@ -157,7 +150,7 @@ def _group_conditions(group: Json, pool: str, reasons: list[Json]) -> list[Json]
     return [*others, ours]
 
 
-async def update_status(api: Api, path: str, fields_for: Callable[[Json], Json]) -> None:
+async def _update_status(api: Api, path: str, fields_for: Callable[[Json], Json]) -> None:
     """Replace those fields that differ. None removes one, and the rest are left alone."""
     while found := await api.find(f"{path}/status"):
         old = found.get("status") or {}
@@ -170,7 +163,7 @@ async def update_status(api: Api, path: str, fields_for: Callable[[Json], Json])
             return
 
 
-def conditions_of(found: Json, field: str) -> list[Json]:
+def _conditions_of(found: Json, field: str) -> list[Json]:
     return (found.get("status") or {}).get(field) or []
 
 
@@ -181,7 +174,7 @@ def _replacing(old: object, new: object) -> object:
     return {key: _replacing(old.get(key), new.get(key)) for key in old | new}
 
 
-def resource_list(share: Share) -> dict[str, str]:
+def _resource_list(share: Share) -> dict[str, str]:
     """What is unlimited is left out, as in a ResourceQuota."""
     milli = round(share.gpu * WHOLE_CARD_MILLI)
     cards, part = divmod(milli, WHOLE_CARD_MILLI)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from pydantic import Field
 
@@ -37,42 +38,6 @@ def implied_classes(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
-class Priorities:
-    def __init__(self, entries: Sequence[Entry], remarks: Remarks) -> None:
-        self._remarks = remarks
-        read = (
-            read_priority_class(each.raw).object for each in entries if each.kind == PRIORITY_CLASS
-        )
-        self._classes = {each.name: each for each in read if isinstance(each, PriorityClass)}
-        # Admission takes the lowest if several claim to be the default.
-        defaults = (each for each in self._classes.values() if each.global_default)
-        self._default = min(defaults, key=lambda each: each.value, default=None)
-
-    def with_priority(self, pod: Entry, spec: Raw) -> Raw:
-        """What the pod states itself is kept, so that an input can do without classes."""
-        name, stated = spec.get("priorityClassName"), spec.get("priority")
-        if name in (None, ""):
-            given = self._default
-            if given and stated not in (None, given.value):
-                return spec
-        else:
-            given = self._classes.get(name) if isinstance(name, str) else None
-            if given is None and stated is None:
-                self._remarks.notes.append(
-                    pod.says(
-                        f"the priority class {quote(name)} is not in the input, so it is ignored"
-                    )
-                )
-        if given is None:
-            return spec
-        policy = "PreemptLowerPriority" if given.preempts else "Never"
-        return spec | {
-            "priorityClassName": given.name,
-            "priority": given.value if stated is None else stated,
-            "preemptionPolicy": spec.get("preemptionPolicy") or policy,
-        }
-
-
 class _Overhead(Shape):
     pod_fixed: ResourceList = Field(default_factory=dict)
 
@@ -92,34 +57,34 @@ class _PodSpec(_Scheduling):
     overhead: ResourceList = Field(default_factory=dict)
 
 
-class _Pod(Shape):
-    spec: _PodSpec
-
-
 def admit(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
     """Return the entries as they would be stored, without the kinds that only admission reads."""
     admission = _Admission(entries, remarks)
-    return [
-        admission.admit(entry)
-        for entry in entries
-        if entry.kind not in (LIMIT_RANGE, RUNTIME_CLASS)
-    ]
+    stored = (entry for entry in entries if entry.kind not in (LIMIT_RANGE, RUNTIME_CLASS))
+    return [admission.admit(entry) for entry in stored]
 
 
 class _Admission:
     def __init__(self, entries: Sequence[Entry], remarks: Remarks) -> None:
         self._remarks = remarks
-        self._priorities = Priorities(entries, remarks)
+        self._classes: dict[str, PriorityClass] = {}
         self._runtime_classes: dict[str, _RuntimeClass] = {}
         ranges = defaultdict(list)
         for entry in entries:
             if entry.kind == LIMIT_RANGE:
                 ranges[entry.namespace].append(entry)
+            elif entry.kind == PRIORITY_CLASS:
+                self._classes[entry.name] = cast(
+                    PriorityClass, read_priority_class(entry.raw).object
+                )
             elif entry.kind == RUNTIME_CLASS:
                 findings = Findings()
                 self._runtime_classes[entry.name] = salvage(_RuntimeClass, entry.raw, findings)
                 if findings.any_fault:
-                    remarks.problems.append(entry.says(findings.any_fault))
+                    remarks.problems.append(entry.describe(findings.any_fault))
+        # Admission takes the lowest if several claim to be the default.
+        defaults = (each for each in self._classes.values() if each.global_default)
+        self._default = min(defaults, key=lambda each: each.value, default=None)
         self._ranges = {name: LimitRanges(found, remarks) for name, found in ranges.items()}
         self._templates: dict[tuple[str, str, str], tuple[Raw, str | None]] = {}
 
@@ -139,13 +104,13 @@ class _Admission:
         if refusal is None:
             return entry
         fault = f"the API server would refuse it: {refusal}"
-        self._remarks.problems.append(entry.says(fault))
+        self._remarks.problems.append(entry.describe(fault))
         return replace(entry, fault=entry.fault or fault)
 
     def _admit_pod(self, pod: Entry, spec: Raw) -> tuple[Raw, str | None]:
         # Every stored pod has a priority, unless its dump was cut down.
         if _is_new(pod) or spec.get("priority") is None:
-            spec = self._priorities.with_priority(pod, spec)
+            spec = self._with_priority(pod, spec)
         if not _is_new(pod):
             return spec, None
         spec, refusal = self._with_runtime_class(pod, spec)
@@ -153,12 +118,33 @@ class _Admission:
             return self._ranges[pod.namespace].admit_pod(spec)
         return spec, refusal
 
+    def _with_priority(self, pod: Entry, spec: Raw) -> Raw:
+        """What the pod states itself is kept, so that an input can do without classes."""
+        name, stated = spec.get("priorityClassName"), spec.get("priority")
+        if name in (None, ""):
+            given = self._default
+            if given and stated not in (None, given.value):
+                return spec
+        else:
+            given = self._classes.get(name) if isinstance(name, str) else None
+            if given is None and stated is None:
+                remark = f"the priority class {quote(name)} is not in the input, so it is ignored"
+                self._remarks.notes.append(pod.describe(remark))
+        if given is None:
+            return spec
+        policy = "PreemptLowerPriority" if given.preempts else "Never"
+        return spec | {
+            "priorityClassName": given.name,
+            "priority": given.value if stated is None else stated,
+            "preemptionPolicy": spec.get("preemptionPolicy") or policy,
+        }
+
     def _with_runtime_class(self, pod: Entry, spec: Raw) -> tuple[Raw, str | None]:
         """The tolerations that every pod gets come first, as they do in the API server."""
         findings = Findings()
-        stated = salvage(_Pod, {"spec": spec}, findings).spec
+        stated = salvage(_PodSpec, {"spec": spec}, findings, "spec")
         if findings.any_fault:
-            self._remarks.problems.append(pod.says(findings.any_fault))
+            self._remarks.problems.append(pod.describe(findings.any_fault))
             return spec, None
         tolerations = [*(spec.get("tolerations") or ()), *_default_tolerations(stated)]
         spec = spec | {"tolerations": tolerations}
@@ -167,7 +153,7 @@ class _Admission:
         if runtime is None:
             if name:
                 remark = f"the RuntimeClass {quote(name)} is not in the input, so it is ignored"
-                self._remarks.notes.append(pod.says(remark))
+                self._remarks.notes.append(pod.describe(remark))
             return spec, None
         overhead, scheduling = runtime.overhead.pod_fixed, runtime.scheduling
         if stated.overhead and stated.overhead != overhead:

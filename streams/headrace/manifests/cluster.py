@@ -1,4 +1,4 @@
-"""The cluster that a set of files describes."""
+"""The cluster that a set of files describes, with the defaults that a real one would fill in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, Field
 
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.kinds import sources_for
+from headrace.kube.objects.metadata import in_key_order
 from headrace.kube.objects.storage import BETA_CLASS_ANNOTATION
 from headrace.kube.objects.validation import Findings, Shape, salvage
 from headrace.manifests.admission import admit, implied_classes
@@ -51,27 +52,27 @@ def read_cluster(
     entries += implied_classes(entries)
     admitting = [entry for entry in entries if entry.kind not in sources]
     entries = admit(entries, remarks)
-    defaults = Defaults(entries, now_ms, remarks)
+    defaults = _Defaults(entries, now_ms, remarks)
     objects = []
     for entry in entries + _implied_namespaces(entries):
         slim, problem = sources[entry.kind].read(entry.raw)
         if problem:
-            remarks.problems.append(entry.says(problem))
+            remarks.problems.append(entry.describe(problem))
         if isinstance(slim, Node) and slim.gpu_problem:
-            remarks.notes.append(entry.says(f"its GPUs are out of use: {slim.gpu_problem}"))
+            remarks.notes.append(entry.describe(f"its GPUs are out of use: {slim.gpu_problem}"))
         if fault := entry.fault or (entry.made_from and entry.made_from.fault):
-            slim = _held_back(slim, fault)
+            slim = _marked_malformed(slim, fault)
         objects.append(defaults.fill(entry, slim, problem))
     # A fault in a template is met once for each replica.
     return Manifests(
-        objects=with_volumes_claimed(objects),
+        objects=_with_volumes_claimed(objects),
         problems=list(dict.fromkeys(remarks.problems)),
         notes=list(dict.fromkeys(remarks.notes)),
         admission_rules=[f"{entry.kind} {entry.name}" for entry in admitting],
     )
 
 
-def _held_back(slim: AnyObject, fault: str) -> AnyObject:
+def _marked_malformed(slim: AnyObject, fault: str) -> AnyObject:
     """Nothing is placed on the strength of an object that was not read as it was meant."""
     if isinstance(slim, Pod):
         obstacle = Obstacle(reason="Malformed", detail=fault)
@@ -102,11 +103,9 @@ class _ClassMetadata(Shape):
     annotations: _ClassAnnotations = _ClassAnnotations()
 
 
-class _StorageClass(Shape):
-    metadata: _ClassMetadata
+class _Defaults:
+    """What the API server, the kubelet and the volume controller would have filled in."""
 
-
-class Defaults:
     def __init__(self, entries: Sequence[Entry], now_ms: int, remarks: Remarks) -> None:
         # A millisecond apart, so that file order is age order and the last was created now.
         undated = [
@@ -118,22 +117,17 @@ class Defaults:
         self._storage_class = self._default_class(entries, remarks)
 
     def fill(self, entry: Entry, slim: AnyObject, problem: str | None) -> AnyObject:
+        changes: dict[str, object] = {}
         match slim:
-            case Pod() | Queue() | Collected():
-                changes = self._age(entry)
+            case Pod() | Queue() | Collected() if entry.identity in self._created_ms:
+                changes = {"created_ms": self._created_ms[entry.identity]}
             case Node() if entry.hand_written:
                 changes = _for_node(entry, slim)
             case VolumeClaim():
                 changes = self._for_claim(entry, slim)
             case Volume() if not problem and not lookup(entry.raw, "status", "phase"):
                 changes = {"available": True}
-            case _:
-                changes = {}
         return slim.model_copy(update=changes) if changes else slim
-
-    def _age(self, entry: Entry) -> dict[str, object]:
-        created_ms = self._created_ms.get(entry.identity)
-        return {} if created_ms is None else {"created_ms": created_ms}
 
     def _for_claim(self, entry: Entry, claim: VolumeClaim) -> dict[str, object]:
         changes: dict[str, object] = {}
@@ -154,9 +148,9 @@ class Defaults:
         for entry in entries:
             if entry.kind == "StorageClass":
                 findings = Findings()
-                metadata = salvage(_StorageClass, entry.raw, findings).metadata
+                metadata = salvage(_ClassMetadata, entry.raw, findings, "metadata")
                 if findings.any_fault:
-                    remarks.problems.append(entry.says(findings.any_fault))
+                    remarks.problems.append(entry.describe(findings.any_fault))
                 if "true" in (metadata.annotations.default, metadata.annotations.beta_default):
                     stated = metadata.creation_timestamp
                     filled_ms = self._created_ms.get(entry.identity, 0)
@@ -166,18 +160,14 @@ class Defaults:
 
 
 def _for_node(entry: Entry, node: Node) -> dict[str, object]:
-    changes: dict[str, object] = {
-        "labels": dict(sorted(({HOSTNAME_LABEL: node.name} | node.labels).items()))
-    }
+    changes: dict[str, object] = {"labels": in_key_order({HOSTNAME_LABEL: node.name} | node.labels)}
     status = lookup(entry.raw, "status")
     if lookup(lookup(status, "allocatable") or lookup(status, "capacity"), "pods") is None:
-        changes["allocatable"] = dict(
-            sorted({**node.allocatable, "pods": DEFAULT_MAX_PODS}.items())
-        )
+        changes["allocatable"] = in_key_order(node.allocatable | {"pods": DEFAULT_MAX_PODS})
     return changes
 
 
-def with_volumes_claimed(objects: Sequence[AnyObject]) -> list[AnyObject]:
+def _with_volumes_claimed(objects: Sequence[AnyObject]) -> list[AnyObject]:
     """A volume that a bound claim names must not be offered to a second claim."""
     claims = {each.volume: each for each in objects if isinstance(each, VolumeClaim) and each.bound}
     updated = []

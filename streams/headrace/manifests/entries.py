@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -15,24 +15,25 @@ from headrace.kube.objects.kinds import ApiKind
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE
 from headrace.kube.objects.validation import MAX_NAME_CHARS, Raw, quote
 from headrace.manifests.fields import unknown_fields
-from headrace.manifests.kinds import KINDS, Meant, recognise
+from headrace.manifests.kinds import KINDS, Recognised, recognise
 
 MAX_FILE_BYTES = 512 * 2**20
 STANDARD_INPUT = "-"
-
-_SUFFIXES = (*YAML_SUFFIXES, ".json")
-
 GENERATED_SUFFIX_CHARS = 5
 
+_SUFFIXES = (*YAML_SUFFIXES, ".json")
 _SOURCES = {source.kind: source for source in KINDS}
 # Looser than the API server, which also refuses capitals and underscores.
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _OBJECT_FIELDS = ("apiVersion", "metadata", "spec")
 _LIKE_KIND = 0.75
+_SPLIT_IT = "Split it, for example into one dump for each namespace."
 
 
 @dataclass(frozen=True, slots=True)
 class Remarks:
+    """What there is to tell the user about the input, short of refusing it."""
+
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     _alike: dict[Hashable, tuple[int, str, int]] = field(default_factory=dict)
@@ -54,8 +55,9 @@ def read_documents(paths: Sequence[str], remarks: Remarks) -> Iterator[tuple[str
         for path in (file for named in paths for file in _files(named)):
             if (identity := os.path.realpath(path)) not in seen:
                 seen.add(identity)
-                file = "standard input" if path == STANDARD_INPUT else path
-                documents = parse_documents(_content(path), file)
+                source = None if path == STANDARD_INPUT else Path(path)
+                file = path if source else "standard input"
+                documents = parse_documents(read_bytes(source, MAX_FILE_BYTES, _SPLIT_IT), file)
                 if not documents:
                     remarks.notes.append(f"{file} is empty")
                 yield from ((file, document) for document in documents)
@@ -91,14 +93,6 @@ def _raise(error: OSError) -> NoReturn:
     raise error
 
 
-def _content(path: str) -> bytes:
-    return read_bytes(
-        None if path == STANDARD_INPUT else Path(path),
-        MAX_FILE_BYTES,
-        "Split it, for example into one dump for each namespace.",
-    )
-
-
 @dataclass(frozen=True, slots=True)
 class Entry:
     """One object of the input. Its `raw` has a name, a UID and, if it takes one, a namespace."""
@@ -125,11 +119,15 @@ class Entry:
     def identity(self) -> tuple[str, str, str]:
         return self.kind, self.namespace, self.name
 
-    def says(self, remark: str) -> str:
-        if self.made_from is not None:
-            return self.made_from.says(f"in spec.template, {remark}")
+    @property
+    def title(self) -> str:
         key = f"{self.namespace}/{self.name}" if self.namespace else self.name
-        return f"{self.file}: {self.source.api_kind} {key}: {remark}"
+        return f"{self.file}: {self.source.api_kind} {key}"
+
+    def describe(self, remark: str) -> str:
+        if self.made_from is not None:
+            return self.made_from.describe(f"in spec.template, {remark}")
+        return f"{self.title}: {remark}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,27 +181,27 @@ def collect_entries(documents: Iterable[tuple[str, Document]], remarks: Remarks)
             name = next(new for new in names if (each.kind, namespace, new) not in taken)
             taken.add((each.kind, namespace, name))
         entry = make_entry(each.file, each.kind, namespace, name, each.raw)
-        if fault := _check_fields(entry.source, each.raw, entry.says, entry.file, remarks):
+        if fault := _check_fields(entry.source, each.raw, entry.title, entry.file, remarks):
             entry = replace(entry, fault=fault)
         first = entries.setdefault(entry.identity, entry)
         if first is not entry and first.raw != entry.raw:
             remarks.problems.append(
-                entry.says(f"differs from an earlier one of the same name in {first.file}")
+                entry.describe(f"differs from an earlier one of the same name in {first.file}")
             )
     return list(entries.values())
 
 
 def _check_fields(
-    kind: ApiKind | None, raw: Raw, says: Callable[[str], str], file: str, remarks: Remarks
+    kind: ApiKind | None, raw: Raw, title: str, file: str, remarks: Remarks
 ) -> str | None:
     """Report the unknown fields, and return the first that could have changed the plan."""
     fault = None
     for remark, is_fault in unknown_fields(kind, raw, stored=is_stored(raw)):
         if is_fault:
             fault = fault or remark
-            remarks.problems.append(says(remark))
+            remarks.problems.append(f"{title}: {remark}")
         else:
-            remarks.note_once((file, kind, remark), says(remark))
+            remarks.note_once((file, kind, remark), f"{title}: {remark}")
     return fault
 
 
@@ -215,33 +213,32 @@ def _objects(
         for number, item in enumerate(value, start=1):
             yield from _objects(item, file, f"{place}, item {number}", implied, remarks)
     elif isinstance(value, dict):
-        meant = _ours(value, file, place, implied, remarks)
-        if meant and meant.is_list:
-            title = f"{file}, {place}: {meant.kind}"
-            _check_fields(None, value, lambda remark: f"{title}: {remark}", file, remarks)
-            yield from _objects(value.get("items"), file, place, meant.source, remarks)
-        elif meant and meant.source:
-            yield _Found(file, place, meant.source.kind, dict(value))
+        known = _ours(value, file, place, implied, remarks)
+        if known and known.is_list:
+            _check_fields(None, value, f"{file}, {place}: {known.kind}", file, remarks)
+            yield from _objects(value.get("items"), file, place, known.source, remarks)
+        elif known and known.source:
+            yield _Found(file, place, known.source.kind, dict(value))
     elif value is not None:
         remarks.problems.append(f"{file}, {place}: holds a bare value, not a Kubernetes object")
 
 
 def _ours(
     raw: Raw, file: str, place: str, implied: ApiKind | None, remarks: Remarks
-) -> Meant | None:
+) -> Recognised | None:
     kind, version = raw.get("kind"), raw.get("apiVersion")
     if implied and kind in (None, "", implied.api_kind):
         kind, version = implied.api_kind, version or implied.api_version
     if not kind or not isinstance(kind, str):
         _remark_on_no_kind(raw, f"{file}, {place}", remarks)
         return None
-    meant = recognise(kind, version)
-    if meant and (slip := meant.slip(kind, version)):
-        remarks.problems.append(f"{file}, {place}: {_titled(meant.kind, raw)}: {slip}")
+    known = recognise(kind, version)
+    if known and (mistake := known.mistake(kind, version)):
+        remarks.problems.append(f"{file}, {place}: {_titled(known.kind, raw)}: {mistake}")
         return None
-    if not meant and lookup(raw, "spec", "template", "spec", "containers"):
+    if not known and lookup(raw, "spec", "template", "spec", "containers"):
         remarks.notes.append(no_pods_made(file, kind))
-    return meant
+    return known
 
 
 def no_pods_made(file: str, kind: str) -> str:
@@ -290,8 +287,7 @@ def _is_identifiable(found: _Found, remarks: Remarks) -> bool:
     if given.get("name") or given.get("generateName"):
         found.raw["metadata"] = given
         return True
-    kind = _SOURCES[found.kind]
-    _check_fields(kind, found.raw, lambda remark: f"{title}: {remark}", found.file, remarks)
+    _check_fields(_SOURCES[found.kind], found.raw, title, found.file, remarks)
     if not faulty:
         remarks.problems.append(f"{title}: metadata.name is missing")
     return False

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import islice
+from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ _MAX_ADDED_CHARS = 2
 # Their fields have such common names that a stray one is seldom meant for them.
 _UNLIKELY_HOMES = frozenset(("ownerReferences", "managedFields"))
 # We know these CRDs in full. Operators add fields to theirs at any time.
-_SETTLED_KINDS = ("Queue", "Topology", "PodGroup")
+_FULLY_KNOWN_KINDS = ("Queue", "Topology", "PodGroup")
 _READERS = ("headrace.kube.", "headrace.manifests.")
 _READ_WITHOUT_A_SHAPE = ("generateName", "items")
 
@@ -85,13 +86,15 @@ def struct_of(kind: ApiKind | None) -> Struct:
 def unknown_fields(kind: ApiKind | None, raw: Raw, *, stored: bool) -> Iterator[UnknownField]:
     """`stored` objects come from an API server, which may be newer than our tables."""
     root = struct_of(kind)
-    settled = not stored and (kind is None or not kind.optional or kind.api_kind in _SETTLED_KINDS)
+    complete = not stored and (
+        kind is None or not kind.optional or kind.api_kind in _FULLY_KNOWN_KINDS
+    )
     for place in islice(_unknown(root, raw, (), ()), MAX_NAMED_FIELDS):
         guess = _guess(root, place.names, str(place.key))
         is_fault = place.mapping[place.key] is not None and (
-            _could_matter(place, guess) if settled else _is_slip(place, guess)
+            _could_matter(place, guess) if complete else _is_typo(place, guess)
         )
-        # What a newer server reports of an object is no wish of the user's.
+        # What a newer server reports of an object is not the user's doing.
         if is_fault or not (stored and place.names[:1] == ("status",)):
             path = spell_path((*place.path, str(place.key)))
             verb = "is an unknown field" if is_fault else "is an unknown field, and is ignored"
@@ -130,7 +133,7 @@ def _could_matter(place: _Place, guess: _Guess) -> bool:
     return _is_read(place.names) or bool(guess.meant and _is_read(guess.meant))
 
 
-def _is_slip(place: _Place, guess: _Guess) -> bool:
+def _is_typo(place: _Place, guess: _Guess) -> bool:
     """Where it may be a new field, it is a fault only if it plainly stands for one that we read."""
     if not (guess.meant and _is_read(guess.meant) and _is_read(place.names)):
         return False
@@ -198,7 +201,4 @@ def _places(root: Struct) -> dict[_Names, Struct]:
 
 
 def _distance(one: _Names, other: _Names) -> int:
-    shared = 0
-    while shared < min(len(one), len(other)) and one[shared] == other[shared]:
-        shared += 1
-    return len(one) + len(other) - 2 * shared
+    return len(one) + len(other) - 2 * len(commonprefix([one, other]))

@@ -25,7 +25,7 @@ KINDS = (
 )
 
 
-class Meant(NamedTuple):
+class Recognised(NamedTuple):
     kind: str
     """Spelled as it should be."""
     source: ApiKind | None
@@ -35,7 +35,7 @@ class Meant(NamedTuple):
     def is_list(self) -> bool:
         return self.kind.endswith("List")
 
-    def slip(self, kind: str, api_version: object) -> str | None:
+    def mistake(self, kind: str, api_version: object) -> str | None:
         """Say how the document's own kind or API version is wrong, if it is."""
         wanted = self.source.api_version if self.source else "v1"
         if api_version and _group(api_version) != _group(wanted):
@@ -43,8 +43,8 @@ class Meant(NamedTuple):
         return None if kind == self.kind else f"kind is {quote(kind)}, but should be {self.kind}"
 
 
-def recognise(kind: str, api_version: object) -> Meant | None:
-    """Another project's kind of the same name is not ours, but one of ours with a slip in it is."""
+def recognise(kind: str, api_version: object) -> Recognised | None:
+    """Another project's kind of the same name is not ours, but one of ours with a typo in it is."""
     return _recognise(kind[:MAX_NAME_CHARS], _group(api_version))
 
 
@@ -60,7 +60,7 @@ def _is_like(group: str, ours: str) -> bool:
 
 
 @lru_cache
-def _recognise(kind: str, group: str) -> Meant | None:
+def _recognise(kind: str, group: str) -> Recognised | None:
     plain = unicodedata.normalize("NFKC", kind).lower()
     # The suffix alone would make lists of different kinds look alike.
     suffix = "List" if "list" in plain else ""
@@ -68,10 +68,10 @@ def _recognise(kind: str, group: str) -> Meant | None:
     # A group without a dot cannot be another project's.
     foreign = "." in group
     if suffix and not stem and not foreign:
-        return Meant("List", None)
+        return Recognised("List", None)
     sources: dict[str, ApiKind] = {}
     for source in KINDS:
         if _is_like(group, source.group) or not (foreign or source.kind in _SHADOWED):
             sources.setdefault(source.api_kind.lower(), source)
     close = get_close_matches(stem, sources, n=1, cutoff=_MISSPELLING_LIKENESS)
-    return Meant(sources[close[0]].api_kind + suffix, sources[close[0]]) if close else None
+    return Recognised(sources[close[0]].api_kind + suffix, sources[close[0]]) if close else None

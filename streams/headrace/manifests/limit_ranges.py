@@ -57,18 +57,6 @@ class _LimitRangeSpec(Shape):
     limits: tuple[_Limit, ...] = ()
 
 
-class _LimitRange(Shape):
-    spec: _LimitRangeSpec = _LimitRangeSpec()
-
-
-class _ClaimSpec(Shape):
-    resources: Resources = Resources()
-
-
-class _Claim(Shape):
-    spec: _ClaimSpec = _ClaimSpec()
-
-
 class LimitRanges:
     """Those of one namespace."""
 
@@ -85,7 +73,7 @@ class LimitRanges:
                 ):
                     for resource, milli in more.items():
                         if known.setdefault(resource, milli) != milli:
-                            remarks.notes.append(entry.says(_rival_default(resource)))
+                            remarks.notes.append(entry.describe(_conflicting_default(resource)))
 
     def admit_pod(self, spec: Raw) -> tuple[Raw, str | None]:
         """Return the spec with its defaults, and why the API server would refuse it, if so."""
@@ -107,10 +95,10 @@ class LimitRanges:
 
     def refuse_claim(self, raw: Raw) -> str | None:
         findings = Findings()
-        requests = salvage(_Claim, raw, findings).spec.resources.requests
+        requests = salvage(Resources, raw, findings, "spec.resources").requests
         if findings.any_fault:
             return None
-        return next(self._breaches(CLAIM, "the claim", {"request": requests}), None)
+        return next(self._violations(CLAIM, "the claim", {"request": requests}), None)
 
     def _with_defaults(self, container: Raw) -> Raw:
         stated = container.get("resources") or {}
@@ -126,9 +114,9 @@ class LimitRanges:
         own = spec.resources or Resources()
         for written, container in zip(_containers(before), _containers(spec), strict=True):
             title = f"the container {quote(container.name)}"
-            yield from _misfits(title, written, container, own)
+            yield from _invalid_defaults(title, written, container, own)
             figures = {"request": requested(container), "limit": limited(container)}
-            yield from self._breaches(CONTAINER, title, figures)
+            yield from self._violations(CONTAINER, title, figures)
         requests, limits = peak(spec, requested), peak(spec, limited, limited)
         for resource, milli in own.requests.items():
             if requests.get(resource, 0) > max(milli, peak(before, requested).get(resource, 0)):
@@ -138,19 +126,19 @@ class LimitRanges:
                 )
         for total, stated in ((requests, own.requests), (limits, own.limits)):
             total.update({name: stated[name] for name in _POD_LEVEL_RESOURCES if name in stated})
-        yield from self._breaches(POD, "the pod", {"request": requests, "limit": limits})
+        yield from self._violations(POD, "the pod", {"request": requests, "limit": limits})
 
-    def _breaches(self, sort: str, title: str, figures: dict[str, ResourceList]) -> Iterator[str]:
+    def _violations(self, sort: str, title: str, figures: dict[str, ResourceList]) -> Iterator[str]:
         for name, limit in self._limits:
             if limit.type == sort:
-                for rule, breach in _broken_rules(limit, figures):
-                    yield f"the LimitRange {name} has {rule}, and {title} has {breach}"
+                for rule, violation in _broken_rules(limit, figures):
+                    yield f"the LimitRange {name} has {rule}, and {title} has {violation}"
 
 
 def _read_limits(entry: Entry, remarks: Remarks) -> tuple[_Limit, ...]:
     """One that the API server would refuse has no effect."""
     findings = Findings()
-    limits = salvage(_LimitRange, entry.raw, findings).spec.limits
+    limits = salvage(_LimitRangeSpec, entry.raw, findings, "spec").limits
     if len({limit.type for limit in limits}) < len(limits):
         findings.note_malformed("spec.limits has one type twice")
     for index, limit in enumerate(limits):
@@ -169,12 +157,12 @@ def _read_limits(entry: Entry, remarks: Remarks) -> tuple[_Limit, ...]:
                         f"in spec.limits[{index}], the {low} of {resource} is over its {high}"
                     )
     if findings.any_fault:
-        remarks.problems.append(entry.says(findings.any_fault))
+        remarks.problems.append(entry.describe(findings.any_fault))
         return ()
     return limits
 
 
-def _rival_default(resource: str) -> str:
+def _conflicting_default(resource: str) -> str:
     return (
         f"another LimitRange has a different default for {resource}. The API server may take "
         "either, and the plan takes the first by name"
@@ -203,7 +191,9 @@ def _broken_rules(limit: _Limit, figures: dict[str, ResourceList]) -> Iterator[t
             )
 
 
-def _misfits(title: str, written: Container, admitted: Container, pod: Resources) -> Iterator[str]:
+def _invalid_defaults(
+    title: str, written: Container, admitted: Container, pod: Resources
+) -> Iterator[str]:
     """Defaults are given whether or not the pod is then valid."""
     limits = limited(admitted)
     for resource, request in requested(admitted).items():

@@ -1,15 +1,16 @@
 """What controllers would have done: completed owner references, and made workloads' pods."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from pydantic import Field, StrictBool
 
+from headrace.core.ledger.selectors import matches
 from headrace.errors import HeadraceError
 from headrace.kube.objects.metadata import Condition, Count, Metadata
-from headrace.kube.objects.owners import OWNER_KINDS
+from headrace.kube.objects.owners import OWNER_KINDS, JobStatus, OwnedMetadata, OwnerReference
 from headrace.kube.objects.selectors import LabelSelector, equalities, label_selector
 from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
 from headrace.manifests.entries import (
@@ -21,24 +22,21 @@ from headrace.manifests.entries import (
     no_pods_made,
 )
 from headrace.manifests.kinds import recognise
-from headrace_schemas import Requirement
 from headrace_schemas.rules import Selector
 
-_Index = Mapping[tuple[str, str, str], Entry]
-
-TEMPLATE_HASH_LABEL = "pod-template-hash"
-
-_JOB_PREFIX = "batch.kubernetes.io/"
-_JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
-
 REPLICA_SET = "ReplicaSet"
-
+TEMPLATE_HASH_LABEL = "pod-template-hash"
 MAX_EXPANDED_PODS = 100_000
 # No more than a dump of those pods may hold.
 MAX_EXPANDED_BYTES = MAX_FILE_BYTES
 
+_JOB_PREFIX = "batch.kubernetes.io/"
+_JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
 
-def reference_to(owner: Entry) -> Raw:
+_Index = Mapping[tuple[str, str, str], Entry]
+
+
+def _reference_to(owner: Entry) -> Raw:
     return {
         "apiVersion": owner.source.api_version,
         "kind": owner.source.api_kind,
@@ -56,7 +54,7 @@ def note_childless_owners(entries: Sequence[Entry], remarks: Remarks) -> None:
     """Whoever wrote an owner by hand, and nothing below it, expects pods that we do not make."""
     owners = {str(each.get("uid")) for entry in entries for each in _references(entry)}
     for entry in entries:
-        unexpanded = entry.kind in OWNER_KINDS and entry.kind not in WORKLOAD_KINDS
+        unexpanded = entry.kind in OWNER_KINDS and entry.kind not in _CONTROLLERS
         if unexpanded and entry.hand_written and entry.uid not in owners:
             remarks.notes.append(no_pods_made(entry.file, entry.source.api_kind))
 
@@ -83,18 +81,18 @@ def _completed(reference: Raw, child: Entry, index: _Index) -> Raw:
     kind, name = reference.get("kind"), reference.get("name")
     if not (isinstance(kind, str) and isinstance(name, str)):
         return reference
-    meant = recognise(kind, reference.get("apiVersion"))
-    if meant is None or meant.source is None or meant.source.api_kind != kind:
+    known = recognise(kind, reference.get("apiVersion"))
+    if known is None or known.source is None or known.source.api_kind != kind:
         return reference
-    owner = index.get((meant.source.kind, child.namespace, name))
+    owner = index.get((known.source.kind, child.namespace, name))
     if owner is None:
-        above = _deployment_above(name, child, index) if kind == "ReplicaSet" else None
+        above = _deployment_above(name, child, index) if kind == REPLICA_SET else None
         return reference | (
-            reference_to(above) if above else {"apiVersion": meant.source.api_version}
+            _reference_to(above) if above else {"apiVersion": known.source.api_version}
         )
     # Two stated UIDs that differ mean that the owner was deleted and made again.
     uid = owner.uid if owner.hand_written else reference.get("uid") or owner.uid
-    return reference | reference_to(owner) | {"uid": uid}
+    return reference | _reference_to(owner) | {"uid": uid}
 
 
 def _deployment_above(replica_set: str, pod: Entry, index: _Index) -> Entry | None:
@@ -105,16 +103,20 @@ def _deployment_above(replica_set: str, pod: Entry, index: _Index) -> Entry | No
     return index.get(("Deployment.apps", pod.namespace, deployment))
 
 
-@dataclass(frozen=True, slots=True)
-class Workload:
-    """What a controller would do for an object that has no pods yet."""
+class _TemplateMetadata(Shape):
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: object = None
 
-    count: int
-    selector: LabelSelector | None
-    """How it would know its pods by their labels."""
-    labels: dict[str, str]
-    """Added to the template's."""
-    index_label: str | None = None
+
+class _Template(Shape):
+    metadata: _TemplateMetadata = _TemplateMetadata()
+    spec: object = None
+
+
+class _DeploymentSpec(Shape):
+    replicas: Count = 1
+    selector: LabelSelector | None = None
+    template: _Template | None = None
 
 
 class _JobSpec(Shape):
@@ -124,36 +126,48 @@ class _JobSpec(Shape):
     suspend: StrictBool = False
     manual_selector: StrictBool = False
     selector: LabelSelector | None = None
+    template: _Template | None = None
 
 
-class _JobStatus(Shape):
-    succeeded: Count = 0
+class _JobStatus(JobStatus):
     conditions: tuple[Condition, ...] = ()
 
 
-class _Job(Shape):
-    metadata: Metadata
-    spec: _JobSpec = _JobSpec()
-    status: _JobStatus = _JobStatus()
+@dataclass(frozen=True, slots=True)
+class _DesiredPods:
+    """What a controller would create for a workload that has no pods yet."""
+
+    count: int
+    template: _Template | None
+    selector: LabelSelector | None
+    """How it would know its pods by their labels."""
+    labels: dict[str, str]
+    """Added to the template's."""
+    index_label: str | None = None
 
 
-def _read_job(raw: Raw, findings: Findings) -> Workload:
-    job = salvage(_Job, raw, findings)
-    index_label = (
-        _JOB_PREFIX + "job-completion-index" if job.spec.completion_mode == "Indexed" else None
-    )
-    if job.spec.manual_selector:
-        return Workload(_active_pods(job), job.spec.selector, {}, index_label)
-    own = {"job-name": job.metadata.name, "controller-uid": job.metadata.uid}
+def _of_deployment(entry: Entry, findings: Findings) -> _DesiredPods:
+    spec = salvage(_DeploymentSpec, entry.raw, findings, "spec")
+    # Rules use this label only to tell one revision's pods from others, so any unique value serves.
+    labels = {TEMPLATE_HASH_LABEL: entry.uid}
+    return _DesiredPods(spec.replicas, spec.template, spec.selector, labels)
+
+
+def _of_job(entry: Entry, findings: Findings) -> _DesiredPods:
+    spec = salvage(_JobSpec, entry.raw, findings, "spec")
+    active = _active_pods(spec, salvage(_JobStatus, entry.raw, findings, "status"))
+    index = _JOB_PREFIX + "job-completion-index" if spec.completion_mode == "Indexed" else None
+    if spec.manual_selector:
+        return _DesiredPods(active, spec.template, spec.selector, {}, index)
+    own = {"job-name": entry.name, "controller-uid": entry.uid}
     labels = own | {_JOB_PREFIX + key: value for key, value in own.items()}
-    by_name = LabelSelector.model_validate({"matchLabels": {"job-name": job.metadata.name}})
-    return Workload(_active_pods(job), job.spec.selector or by_name, labels, index_label)
+    by_name = LabelSelector.model_validate({"matchLabels": {"job-name": entry.name}})
+    return _DesiredPods(active, spec.template, spec.selector or by_name, labels, index)
 
 
-def _active_pods(job: _Job) -> int:
-    spec, status = job.spec, job.status
+def _active_pods(spec: _JobSpec, status: _JobStatus) -> int:
     ended = any(each.type in _JOB_ENDINGS and each.status == "True" for each in status.conditions)
-    if ended or spec.suspend or job.metadata.deletion_timestamp:
+    if ended or spec.suspend:
         return 0
     if spec.completions is None:
         # With no target, the first success means that the work is done.
@@ -161,50 +175,16 @@ def _active_pods(job: _Job) -> int:
     return max(0, min(spec.parallelism, spec.completions - status.succeeded))
 
 
-class _DeploymentSpec(Shape):
-    replicas: Count = 1
-    selector: LabelSelector | None = None
+_CONTROLLERS = {"Job.batch": _of_job, "Deployment.apps": _of_deployment}
 
 
-class _Deployment(Shape):
-    metadata: Metadata
-    spec: _DeploymentSpec = _DeploymentSpec()
+class _Ownership:
+    """Which workloads have pods in the input."""
 
-
-def _read_deployment(raw: Raw, findings: Findings) -> Workload:
-    deployment = salvage(_Deployment, raw, findings)
-    metadata, spec = deployment.metadata, deployment.spec
-    count = 0 if metadata.deletion_timestamp else spec.replicas
-    # Rules use this label only to tell one revision's pods from others, so any unique value serves.
-    return Workload(count, spec.selector, {TEMPLATE_HASH_LABEL: metadata.uid})
-
-
-# Each keeps its pods' template in `spec.template`.
-WORKLOAD_KINDS: dict[str, Callable[[Raw, Findings], Workload]] = {
-    "Job.batch": _read_job,
-    "Deployment.apps": _read_deployment,
-}
-
-
-class _Owner(Shape):
-    kind: str
-    name: str
-
-
-class _OwnedMetadata(Shape):
-    labels: dict[str, str] | None = None
-    owner_references: tuple[_Owner, ...] = ()
-
-
-class _Owned(Shape):
-    metadata: _OwnedMetadata
-
-
-class Ownership:
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._owners: set[tuple[str, str, str]] = set()
         # The labels of pods whose workload is not known, by namespace and by each of their labels.
-        self._strays: dict[tuple[str, ...], list[dict[str, str]]] = defaultdict(list)
+        self._orphans: dict[tuple[str, ...], list[dict[str, str]]] = defaultdict(list)
         self._replica_sets = {
             (entry.namespace, entry.name): _metadata(entry).owner_references
             for entry in entries
@@ -219,81 +199,37 @@ class Ownership:
 
     def selects_pods(self, namespace: str, selector: Selector) -> bool:
         """Whether the selector matches a pod that belongs to no other workload."""
-        places = next(
-            (
-                [(namespace, each.key, value) for value in each.values]
-                for each in selector
-                if each.operator == "In"
-            ),
-            [(namespace,)],
-        )
-        return any(
-            all(_holds(each, labels) for each in selector)
-            for place in places
-            for labels in self._strays.get(place, ())
-        )
+        listed = next((each for each in selector if each.operator == "In"), None)
+        keys = [(listed.key, value) for value in listed.values] if listed else [()]
+        orphans = (pod for key in keys for pod in self._orphans.get((namespace, *key), ()))
+        return any(matches(selector, labels) for labels in orphans)
 
-    def _add_pod(self, namespace: str, pod: _OwnedMetadata) -> None:
-        labels = pod.labels or {}
-        owners = [
-            (kind, namespace, name)
-            for owner in pod.owner_references
-            for kind, name in self._workloads(namespace, owner)
-        ]
-        self._owners.update(owners)
+    def _add_pod(self, namespace: str, pod: OwnedMetadata) -> None:
+        owners: list[OwnerReference] = []
+        for owner in pod.owner_references:
+            above = self._replica_sets.get((namespace, owner.name), ())
+            owners += above if owner.kind == REPLICA_SET else [owner]
+        self._owners.update((each.kind, namespace, each.name) for each in owners)
         if not owners:
-            self._strays[(namespace,)].append(labels)
-            for key, value in labels.items():
-                self._strays[namespace, key, value].append(labels)
-
-    def _workloads(self, namespace: str, owner: _Owner) -> list[tuple[str, str]]:
-        if owner.kind != REPLICA_SET:
-            return [(owner.kind, owner.name)]
-        above = self._replica_sets.get((namespace, owner.name), ())
-        return [(each.kind, each.name) for each in above]
+            for label in ((), *pod.labels.items()):
+                self._orphans[namespace, *label].append(pod.labels)
 
 
-def _metadata(entry: Entry) -> _OwnedMetadata:
-    return salvage(_Owned, entry.raw, Findings()).metadata
-
-
-def _holds(requirement: Requirement, labels: dict[str, str]) -> bool:
-    if requirement.operator in ("Exists", "DoesNotExist"):
-        return (requirement.key in labels) == (requirement.operator == "Exists")
-    return (labels.get(requirement.key) in requirement.values) == (requirement.operator == "In")
-
-
-class _TemplateMetadata(Shape):
-    labels: dict[str, str] = Field(default_factory=dict)
-    annotations: object = None
-
-
-class _Template(Shape):
-    metadata: _TemplateMetadata = _TemplateMetadata()
-    spec: object = None
-
-
-class _TemplatedSpec(Shape):
-    template: _Template | None = None
-
-
-class _Templated(Shape):
-    spec: _TemplatedSpec = _TemplatedSpec()
+def _metadata(entry: Entry) -> OwnedMetadata:
+    return salvage(OwnedMetadata, entry.raw, Findings(), "metadata")
 
 
 def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
     """Return the entries in order, with each workload's new pods after it."""
-    workloads = [entry for entry in entries if entry.kind in WORKLOAD_KINDS]
-    if not workloads:
+    if not any(entry.kind in _CONTROLLERS for entry in entries):
         return list(entries)
-    ownership = Ownership(entries)
-    wanted = {}
+    ownership, wanted = _Ownership(entries), {}
     total, size = 0, 0
-    for entry in workloads:
-        if (plan := _wanted_pods(entry, ownership, remarks)) is not None:
-            wanted[entry.identity] = plan
-            total += plan[0].count
-            size += plan[0].count * len(repr(plan[1]))
+    for entry in entries:
+        if entry.kind in _CONTROLLERS and (pods := _missing_pods(entry, ownership, remarks)):
+            wanted[entry.identity] = pods
+            total += pods.count
+            size += pods.count * len(repr(pods.template))
             _check_limit(entry, total, MAX_EXPANDED_PODS, "")
             _check_limit(entry, size, MAX_EXPANDED_BYTES, " bytes")
     taken = {(entry.namespace, entry.name) for entry in entries if entry.kind == "Pod"}
@@ -301,47 +237,44 @@ def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
     for entry in entries:
         expanded.append(entry)
         if entry.identity in wanted:
-            expanded += _pods(entry, *wanted[entry.identity], taken)
+            expanded += _pods(entry, wanted[entry.identity], taken)
     return expanded
 
 
 def _check_limit(entry: Entry, amount: int, limit: int, unit: str) -> None:
     if amount > limit:
+        cause = f"brings the pods made from workloads to {amount:,}{unit}, over the limit of"
         raise HeadraceError(
-            entry.says(
-                f"brings the pods made from workloads to {amount:,}{unit}, over the limit of "
-                f"{limit:,}"
-            ),
-            "Lower its replicas or parallelism.",
+            entry.describe(f"{cause} {limit:,}"), "Lower its replicas or parallelism."
         )
 
 
-def _wanted_pods(
-    entry: Entry, ownership: Ownership, remarks: Remarks
-) -> tuple[Workload, _Template] | None:
+def _missing_pods(entry: Entry, ownership: _Ownership, remarks: Remarks) -> _DesiredPods | None:
     findings = Findings()
-    workload = WORKLOAD_KINDS[entry.kind](entry.raw, findings)
-    template = salvage(_Templated, entry.raw, findings).spec.template
-    selector = label_selector(workload.selector, "spec.selector", findings)
+    terminating = salvage(Metadata, entry.raw, findings, "metadata").deletion_timestamp
+    pods = _CONTROLLERS[entry.kind](entry, findings)
+    selector = label_selector(pods.selector, "spec.selector", findings)
     if findings.any_fault:
-        remarks.problems.append(entry.says(findings.any_fault))
+        remarks.problems.append(entry.describe(findings.any_fault))
         return None
-    if not workload.count or ownership.owns_pods(entry):
+    if terminating or not pods.count or ownership.owns_pods(entry):
         return None
-    if template is None:
-        remarks.problems.append(entry.says("spec.template is missing"))
+    if pods.template is None:
+        remarks.problems.append(entry.describe("spec.template is missing"))
         return None
-    selector = selector or equalities(template.metadata.labels)
+    selector = selector or equalities(pods.template.metadata.labels)
     if selector and ownership.selects_pods(entry.namespace, selector):
-        remarks.notes.append(entry.says("not expanded, since pods in the input match its selector"))
+        remarks.notes.append(
+            entry.describe("not expanded, since pods in the input match its selector")
+        )
         return None
-    return workload, template
+    return pods
 
 
-def _pods(
-    owner: Entry, workload: Workload, template: _Template, taken: set[tuple[str, str]]
-) -> Iterator[Entry]:
-    owners = [reference_to(owner) | {"controller": True}]
+def _pods(owner: Entry, workload: _DesiredPods, taken: set[tuple[str, str]]) -> Iterator[Entry]:
+    template = workload.template
+    assert template is not None
+    owners = [_reference_to(owner) | {"controller": True}]
     numbered = (f"{owner.name}-{number}" for number in count())
     free = (name for name in numbered if (owner.namespace, name) not in taken)
     for index, name in enumerate(islice(free, workload.count)):

@@ -1,7 +1,7 @@
 """What all kinds share: metadata, field types, and the labels that give a job's settings."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import AwareDatetime, BeforeValidator, Field, StrictInt
 
@@ -37,6 +37,7 @@ def without_point(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+ValueT = TypeVar("ValueT")
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
 Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31), BeforeValidator(without_point)]
 Int64 = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63), BeforeValidator(without_point)]
@@ -84,9 +85,9 @@ def pool_in_label(labels: dict[str, str], findings: Findings) -> str | None:
     return None if pool == DEFAULT_POOL_NAME else pool
 
 
-def in_key_order(labels: dict[str, str]) -> dict[str, str]:
+def in_key_order(mapping: dict[str, ValueT]) -> dict[str, ValueT]:
     """Equal objects must encode to equal bytes."""
-    return dict(sorted(labels.items()))
+    return dict(sorted(mapping.items()))
 
 
 class TopologyAnnotations(Shape):

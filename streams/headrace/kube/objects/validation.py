@@ -21,7 +21,7 @@ Raw = dict[str, Any]
 FieldPath = tuple[Any, ...]
 
 _REMOVED = object()
-EXPECTATIONS = {
+_EXPECTATIONS = {
     "model_type": "should be a mapping",
     "dict_type": "should be a mapping",
     "tuple_type": "should be a list",
@@ -147,7 +147,7 @@ def describe(error: ErrorDetails) -> str:
 
 def _complaint(error: ErrorDetails) -> str:
     value = error["input"]
-    expectation = EXPECTATIONS.get(error["type"]) or error["msg"]
+    expectation = _EXPECTATIONS.get(error["type"]) or error["msg"]
     for preamble in ("Value error, ", "Input ", "String ", "Tuple ", "List ", "Dictionary "):
         expectation = expectation.removeprefix(preamble)
     if error["type"] == "string_type" and isinstance(value, int | float):
