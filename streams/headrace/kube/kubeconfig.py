@@ -4,7 +4,7 @@ A field of that context, its cluster or its user is either honoured or refused b
 that is passed over could change who we are or whom we trust. No message quotes a value.
 
 `kubernetes.config` would pass over such fields, take `current-context` from the last file and not
-the first, and let PyYAML quote a faulty line, token and all.
+the first, and fail on a file that is empty.
 """
 
 from collections.abc import Mapping, Sequence

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import islice
-from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
@@ -201,4 +200,7 @@ def _places(root: Struct) -> dict[_Names, Struct]:
 
 
 def _distance(one: _Names, other: _Names) -> int:
-    return len(one) + len(other) - 2 * len(commonprefix([one, other]))
+    shared = 0
+    while shared < min(len(one), len(other)) and one[shared] == other[shared]:
+        shared += 1
+    return len(one) + len(other) - 2 * shared
