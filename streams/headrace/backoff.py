@@ -2,9 +2,16 @@
 
 import asyncio
 import random
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import structlog
 
 FIRST_PAUSE_S = 0.2
 MAX_PAUSE_S = 10.0
+
+Result = TypeVar("Result")
+logger = structlog.get_logger()
 
 
 class Backoff:
@@ -18,3 +25,15 @@ class Backoff:
 
     def reset(self) -> None:
         self._next_s = self._first_s
+
+
+async def retry(
+    attempt: Callable[[], Awaitable[Result]], outage: type[Exception], warning: str, **about: str
+) -> Result:
+    backoff = Backoff()
+    while True:
+        try:
+            return await attempt()
+        except outage as error:
+            logger.warning(warning, **about, cause=str(error))
+        await backoff.pause()

@@ -22,7 +22,7 @@ async def check_history(log: Log) -> None:
 
 
 async def check_tables(log: Log, patience_s: float) -> None:
-    follower, wrong = Follower(log.history), []
+    follower, wrong = Follower(log), []
 
     async def equal_the_fold() -> bool:
         await follower.catch_up()

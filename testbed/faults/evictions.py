@@ -33,7 +33,7 @@ CLOCK_SLACK_S = 2
 STARTED, BOUND = ("reserved", "bound"), ("bound",)
 
 
-class Order(NamedTuple):
+class ClusterCommand(NamedTuple):
     rule: str
     job: str
     """The one that gains."""
@@ -48,7 +48,7 @@ class Evictions:
 
     def judge(
         self, pool: str, decision: Json, state: ClusterState
-    ) -> Iterator[tuple[Json, Order, str | None]]:
+    ) -> Iterator[tuple[Json, ClusterCommand, str | None]]:
         """Each eviction that the fold has accepted, its rule, and what is wrong with it."""
         steps = [(group, step) for group in decision["groups"] for step in group["steps"]]
         for _, step in steps:
@@ -61,9 +61,9 @@ class Evictions:
             if pod and pod.eviction and pod.eviction.id.seq == decision["seq"]:
                 case = case or _Case(self._timeline, pool, decision, state, self._borrowers)
                 job, (rule, fault) = _name(group["job"]), case.judge(group, step)
-                yield step, Order(rule, job, _minimum(self._timeline, job)), fault
+                yield step, ClusterCommand(rule, job, _minimum(self._timeline, job)), fault
 
-    def had_its_places(self, pool: str, order: Order, since: float) -> bool:
+    def had_its_places(self, pool: str, order: ClusterCommand, since: float) -> bool:
         """Whether the job that gains had all that it needs, at that time or at any later one."""
         for moment in reversed(self._timeline.moments[pool]):
             jobs = (job_of(self._timeline.latest("pods", name)) for name in moment.places)

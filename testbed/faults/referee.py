@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace.core.state import ClusterState
 from headrace.history.audit.findings import Finding
-from testbed.faults.evictions import Evictions, Order
+from testbed.faults.evictions import ClusterCommand, Evictions
 from testbed.faults.loop import Process, VirtualLoop
 from testbed.faults.room import closure, shortage
 from testbed.faults.store import ENDED, Change, Store, is_ours, name_of, node_of, uid_of
@@ -27,7 +27,7 @@ class Warrant(NamedTuple):
     decided_at: float
     fetched_at: dict[Process | None, float]
     """When each process first read its command."""
-    order: Order | None = None
+    order: ClusterCommand | None = None
 
 
 class Referee:
@@ -100,7 +100,7 @@ class Referee:
             return
         self._seqs[pool] += 1
 
-        def warrant(step: Json, order: Order | None = None) -> None:
+        def warrant(step: Json, order: ClusterCommand | None = None) -> None:
             terms = step["uid"], step.get("node"), pool, decision["basis_offset"], self._now
             self._warrants[step["pod"]][pool, seq] = Warrant(*terms, {}, order)
             self._ordered_at.setdefault(terms[:2], self._now)

@@ -8,8 +8,8 @@ from headrace.kube.api import Api
 from headrace.kube.leases import Lease
 from headrace.pipeline import cluster_roles
 from headrace.pipeline.allocator import Allocator
-from headrace.pipeline.cluster_roles import Leadership
-from headrace.pipeline.concurrency import Lanes, until_first_ends
+from headrace.pipeline.cluster_roles import LeaderElector
+from headrace.pipeline.concurrency import BindLimiter, until_first_ends
 from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 from testbed.faults.log import MemoryLog
@@ -23,8 +23,8 @@ async def run_informer_or_binder(
     """It contends for a Lease under the name `candidate`, if it has one."""
     settings, elections = RunSettings(Path("unused"), {Role(role)}, policy), {}
     if candidate:
-        elections[Role(role)] = Leadership(Lease(api, "default", role, candidate), role)
-    await until_first_ends(*await cluster_roles.start(api, log, settings, elections, Lanes()))
+        elections[Role(role)] = LeaderElector(Lease(api, "default", role, candidate), role)
+    await until_first_ends(*await cluster_roles.start(api, log, settings, elections, BindLimiter()))
 
 
 async def run_allocator(log: MemoryLog, chance: Random, misdelivery: float) -> None:
@@ -34,7 +34,7 @@ async def run_allocator(log: MemoryLog, chance: Random, misdelivery: float) -> N
 
 async def _allocate(log: MemoryLog, chance: Random, misdelivery: float) -> None:
     allocator = Allocator(log)
-    await allocator.follower.resume(log)
+    await allocator.follower.resume()
 
     async def deliver_as_faust_may() -> None:
         async with aclosing(log.history.read(await log.history.end())) as entries:

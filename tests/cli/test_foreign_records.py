@@ -56,7 +56,7 @@ def test_all_readers_agree_on_what_is_unreadable(headrace, kafka_url):
         async with open_log(address, write=True) as log:
             await log.history.append(sim.log)
             await write_foreign_records(address)
-            follower = Follower(log.history)
+            follower = Follower(log)
             # As Faust would deliver it.
             await follower.advance(Entry(len(sim.log) + JUNK.index(OVERSIZED), "", OVERSIZED))
             await follower.reach(end - 1)
@@ -93,7 +93,7 @@ def test_a_newer_format_stops_the_reader(headrace, command):
         async with open_log(Path("log.db"), write=True) as log:
             await log.history.append([*cluster(pod("a")).log, Message("Prophecy", NEWER)])
             with pytest.raises(NewerFormatError):
-                await Follower(log.history).catch_up()
+                await Follower(log).catch_up()
 
     asyncio.run(write())
 

@@ -11,7 +11,7 @@ from headrace.history import trimming
 from headrace.history.trimming import locked
 from headrace.log.interface import Message
 from headrace.log.snapshots import labels_on
-from headrace.pipeline.recovery import LogWatch
+from headrace.pipeline.recovery import LogChecker
 from headrace_schemas import Claimed, EventBatch, Ticked
 from tests.cli.hourly import HOURS, LOG, fill, history, on_log, sql
 from tests.history.stored import space_snapshots
@@ -258,7 +258,7 @@ def test_snapshots_of_a_later_release_are_no_loss(headrace, trimmed):
 
     assert "Upgrade Headrace" in headrace("state", "--log", LOG).refusal
     with pytest.raises(HeadraceError, match="Upgrade Headrace"):
-        on_log(LOG, LogWatch().repair)
+        on_log(LOG, LogChecker().repair)
 
 
 def test_a_folder_that_lacks_the_newer_files_is_told_of(trimmed, trim):

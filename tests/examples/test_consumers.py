@@ -12,6 +12,7 @@ from headrace.core.rows import queue_rows
 from headrace.log.address import parse_address
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
+from headrace.pipeline.concurrency import BindLimiter
 from headrace.pipeline.faust_apps import run_processor
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import (
@@ -95,7 +96,10 @@ async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
             {name: row.allocated.gpu for name, row in queue_rows(sim.state).items()},
         )
 
-    async with open_log(address, write=True) as log, background(run_processor(address, log)):
+    async with (
+        open_log(address, write=True) as log,
+        background(run_processor(address, log, BindLimiter())),
+    ):
         for _ in story(sim):
             await log.history.append(sim.log[await log.history.end() :])
             await soon(tables_are_current)

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from headrace.core.rows import job_row, queue_rows
-from headrace.pipeline.binder.role import Progress
-from headrace.pipeline.binder.status_updater import BackgroundWrites, StatusWriter
-from headrace.pipeline.concurrency import Lanes
+from headrace.pipeline.binder.role import CommitTracker
+from headrace.pipeline.binder.status_updater import StatusUpdater, WorkQueue
+from headrace.pipeline.concurrency import BindLimiter
 from headrace.pipeline.publisher import Publisher
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.loop import Process
@@ -136,7 +136,7 @@ async def test_commands_wait_in_the_topic_while_the_api_server_is_down(
 ):
     limit = "MAX_AWAITED_OUTCOMES" if room else "MAX_OPEN_COMMANDS"
     monkeypatch.setattr(f"headrace.pipeline.binder.role.{limit}", LIMIT)
-    progress = made(Progress)
+    progress = made(CommitTracker)
     world.create(node("n1", gpus=room), *(pod(f"p{index}") for index in range(3 * LIMIT)))
     world.store.cut(binder := world.start_all()["binder"])
 
@@ -153,7 +153,7 @@ async def test_commands_wait_in_the_topic_while_the_api_server_is_down(
 
 @story
 async def test_a_status_waits_once_for_each_object_and_leaves_nothing_behind(world, made):
-    errands = made(BackgroundWrites)
+    errands = made(WorkQueue)
     world.create(node("n1"), queue("q", limit=0), pod_group("g", "q"), member(pod("p"), "g"))
     world.start("informer")
     world.start("allocator")
@@ -161,7 +161,7 @@ async def test_a_status_waits_once_for_each_object_and_leaves_nothing_behind(wor
     state = world.state()
     (job,), row = state.job_index.jobs.values(), queue_rows(state)["q"]
     world.store.cut()
-    writer = StatusWriter(*world.connect(), Lanes())
+    writer = StatusUpdater(*world.connect(), BindLimiter())
     world.loop.spawn(Process("status"), writer.run())
 
     for index in range(100):

@@ -15,7 +15,7 @@ from testbed.waiting import background, soon
 @pytest.fixture
 async def informer(api, client, log):
     api.create(node("n1"), pod("train"))
-    informer = Informer(client, log.history, Policy())
+    informer = Informer(client, log, Policy())
     await informer.claim()
     return informer
 
@@ -43,7 +43,7 @@ async def test_an_overdue_bind_is_sent_again_unchanged(informer, log, monkeypatc
 
 
 async def test_an_owner_that_is_still_assigned_claims_the_pool_back(api, informer, log):
-    follower = Follower(log.history)
+    follower = Follower(log)
 
     async def has_reserved():
         await follower.catch_up()
@@ -60,7 +60,7 @@ async def test_an_owner_that_is_still_assigned_claims_the_pool_back(api, informe
 
 
 async def test_a_stopped_informer_leaves_nothing_to_decide_on(informer, log):
-    follower = Follower(log.history)
+    follower = Follower(log)
 
     async def is_current():
         await follower.catch_up()

@@ -15,7 +15,6 @@ from headrace.log.interface import Message
 from headrace.log.records import new_claim
 from headrace.pipeline.binder.executor import Rechecks
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.concurrency import BINDS_IN_FLIGHT
 from headrace_schemas.commands import CommandId, PartitionNode
 from headrace_schemas.decisions import VolumeBinding
@@ -31,12 +30,13 @@ from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
 from testbed.relay import relay_to
 from testbed.waiting import background, soon
+from tests.pipeline.roles import run_binder
 
 
 @pytest.fixture(autouse=True)
 def no_rechecks(monkeypatch):
     """No decision is behind these commands, so the log has none of them open."""
-    monkeypatch.setattr(Rechecks, "lapse", lambda _, command: until_expiry(command)())
+    monkeypatch.setattr(Rechecks, "why_withdrawn", lambda _, command: until_expiry(command)())
     monkeypatch.setattr(LogView, "run", lambda _: asyncio.Event().wait())
 
 
@@ -81,7 +81,7 @@ async def test_a_lost_logs_commands_are_revoked_and_unreadable_ones_skipped(api,
     await send(log, lost, bind_pod(train, log=ours))
     before = counted()
 
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, 3)
 
     assert [(each.type, each.pod) for each in await outcomes(log)] == [
@@ -96,7 +96,7 @@ async def test_after_a_fence_only_the_new_logs_commands_count(api, client, log, 
     await log.commands.append([fence("fresh", "default")])
     await send(log, bind_pod(stray, log=ours), bind_pod(train, log="fresh"))
 
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, 3)
 
     assert [each.pod for each in await outcomes(log)] == ["default/train"]
@@ -113,7 +113,7 @@ async def test_a_fence_stops_a_paused_binder_whose_command_was_lost_too(api, cli
         nonlocal rechecks
         if (rechecks := rechecks + 1) > 1:
             return "the log is lost"
-        async with background(Binder(client, log).run()):
+        async with background(run_binder(client, log)):
             await position_reaches(log, 1)
         return None
 
@@ -127,7 +127,7 @@ async def test_a_fence_stops_a_paused_binder_whose_command_was_lost_too(api, cli
 
 async def test_an_expired_command_fails_and_cannot_be_revived(api, client, log, ours):
     (train,) = api.create(pod("train"))
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await send(log, bind_pod(train, log=ours, expires_ms=1))
         await position_reaches(log, 1)
         # As a binder whose clock is behind would see it.
@@ -147,13 +147,13 @@ async def test_the_position_stays_below_the_oldest_unfinished_command(api, clien
     volumes = (VolumeBinding(claim="data", claim_uid=claim["metadata"]["uid"]),)
     await send(log, bind_pod(first, log=ours), bind_pod(slow, log=ours, volumes=volumes))
     await send(log, bind_pod(last, log=ours))
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await soon(lambda: node_of(api, "c"))
         await position_reaches(log, 1)
     assert await log.binder_position() == 1
 
     api.delete("Pod", "b")
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, 3)
 
     ended = [(each.pod, each.type) for each in await outcomes(log)]
@@ -165,7 +165,7 @@ async def test_a_position_past_the_end_starts_over(api, client, log, ours):
     await log.commit_binder_position(50)
     await send(log, bind_pod(*api.create(pod("train")), log=ours))
 
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         assert await soon(lambda: node_of(api, "train")) == "n1"
 
 
@@ -176,7 +176,7 @@ async def test_an_outage_is_no_outcome(api, plane, kubeconfig, log, ours, tmp_pa
         connect(str(relay.kubeconfig), None) as client,
     ):
         relay.cut()
-        async with background(Binder(client, log).run()):
+        async with background(run_binder(client, log)):
             await soon(lambda: relay.refused >= 3)
             assert await outcomes(log) == []
 
@@ -194,7 +194,7 @@ async def test_reasons_wait_for_binds_and_only_the_latest_is_told(
     reports = [report_pending(waiting, f"reason {seq}", seq, ours) for seq in (1, 3, 2)]
     await send(log, *(bind_pod(each, log=ours) for each in pods), *reports)
 
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, len(pods) + len(reports))
 
     assert told(api, "p0", "reason 3")
@@ -211,7 +211,7 @@ async def test_reasons_wait_for_binds_and_only_the_latest_is_told(
 async def test_an_eviction_that_is_read_again_does_no_harm(api, client, log, ours):
     (train,) = api.create(pod("train", nodeName="n1"))
     command = evict_pod(train, log=ours, message="Reclaimed for another")
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await send(log, command)
         await position_reaches(log, 1)
         assert terminating(api) == {"train"}
@@ -235,10 +235,10 @@ async def test_an_eviction_that_may_not_start_fails_for_good(
 ):
     (train,) = api.create(pod("train", nodeName="n1"))
     await send(log, evict_pod(train, log=ours, **fields))
-    async with background(Binder(client, log, evictions=evictions).run()):
+    async with background(run_binder(client, log, evictions=evictions)):
         await position_reaches(log, 1)
     await send(log, evict_pod(train, log=ours))
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, 2)
 
     refused, revived = await outcomes(log)
@@ -265,7 +265,7 @@ async def test_a_line_at_a_stuck_node_keeps_its_order_and_holds_nobody_up(
     await send(log, hami_bind(other, "free", ours), bind_pod(plain, log=ours))
 
     with kubelets(stuck, free):
-        async with background(Binder(client, log).run()):
+        async with background(run_binder(client, log)):
             await soon(lambda: node_of(api, "d") and node_of(api, "e") and node_of(api, "plain"))
             assert [each["metadata"]["name"] for each in stuck.pods()] == ["d"]
 
@@ -283,13 +283,13 @@ async def test_a_line_at_a_stuck_node_keeps_its_order_and_holds_nobody_up(
 async def test_a_rejected_pods_lock_is_freed_even_across_a_restart(api, client, log, ours):
     agent = HamiAgent(api)
     await send(log, hami_bind(*api.create(hami_pod("train")), "n1", ours))
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await soon(lambda: events(api, "train", "Scheduled"))
     agent.rejects.add("train")
     agent.step()
     assert agent.lock.endswith(",default,train")
 
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, 1)
 
     assert agent.lock is None
@@ -315,7 +315,7 @@ async def test_how_a_partition_ended_is_told_on_its_node(
     fields = {"node": "n1", "uid": uid, "dialect": "nos-mig", "expires_ms": 1, **geometries}
     await send(log, PartitionNode(id=about["command"], **fields))
 
-    async with background(Binder(client, log).run()):
+    async with background(run_binder(client, log)):
         await position_reaches(log, 1)
 
     (event,) = api.list("Event")

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.kube.api import ApiError
-from headrace.pipeline.binder.status_updater import MAX_DOUBTFUL_ANSWERS, persist
+from headrace.pipeline.binder.status_updater import MAX_SERVER_ERRORS, write_with_retries
 
 AWAY, FORBIDDEN = ApiError("no answer"), ApiError("forbidden", 403)
 CLOSING = ApiError("forbidden", 403, {"causes": [{"reason": "NamespaceTerminating"}]})
@@ -11,8 +11,8 @@ CLOSING = ApiError("forbidden", 403, {"causes": [{"reason": "NamespaceTerminatin
     ("errors", "attempts"),
     [
         ([AWAY] * 20 + [FORBIDDEN] * 3, 24),
-        ([FORBIDDEN] * 20, MAX_DOUBTFUL_ANSWERS),
-        ([ApiError("a webhook failed", 500)] * 20, MAX_DOUBTFUL_ANSWERS),
+        ([FORBIDDEN] * 20, MAX_SERVER_ERRORS),
+        ([ApiError("a webhook failed", 500)] * 20, MAX_SERVER_ERRORS),
         ([CLOSING] * 20, 1),
         ([ApiError("invalid", 422)] * 20, 1),
     ],
@@ -26,6 +26,6 @@ async def test_news_outlasts_a_restart_and_jams_nothing(errors, attempts, monkey
         if error := left.pop(0):
             raise error
 
-    await persist(write, "Pod default/train")
+    await write_with_retries(write, "Pod default/train")
 
     assert len(errors) + 1 - len(left) == attempts

@@ -19,7 +19,7 @@ from headrace.errors import HeadraceError
 from headrace.pipeline import concurrency
 from headrace.pipeline import runner
 
-concurrency.STOP_PATIENCE_S = runner.STOP_DEADLINE_S = 0.2
+concurrency.STOP_TIMEOUT_S = runner.STOP_DEADLINE_S = 0.2
 
 async def deaf():
     while True:

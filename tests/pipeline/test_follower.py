@@ -23,7 +23,7 @@ async def test_every_record_is_folded_once_and_in_order(log, delivered, at_once)
     await log.history.append([*map(Message.of, claims), Message("Junk", b"{")])
     entries = [entry async for entry in log.history.read(0, 6)]
     folded = []
-    follower = Follower(log.history, folded.append)
+    follower = Follower(log, folded.append)
 
     deliveries = [follower.advance(entries[offset]) for offset in delivered]
     if at_once:
@@ -41,8 +41,8 @@ async def test_records_that_come_during_a_snapshot_wait_for_it(log, monkeypatch)
     space_snapshots(monkeypatch, 1)
     await log.history.append(turbulent_log(0, rounds=3))
     entries = [entry async for entry in log.history.read(0, await log.history.end())]
-    follower = Follower(log.history)
-    await follower.resume(log, write_snapshots=True)
+    follower = Follower(log)
+    await follower.resume(write_snapshots=True)
 
     await asyncio.gather(follower.catch_up(), *map(follower.advance, entries))
 
@@ -56,8 +56,8 @@ async def test_a_snapshot_that_cannot_be_stored_stops_nothing(log, monkeypatch):
     space_snapshots(monkeypatch, 1)
     monkeypatch.setattr(log.snapshots, "add_chunk", full)
     last = await log.history.append(cluster().log)
-    follower = Follower(log.history)
-    await follower.resume(log, write_snapshots=True)
+    follower = Follower(log)
+    await follower.resume(write_snapshots=True)
 
     await follower.catch_up()
 

@@ -5,7 +5,6 @@ import pytest
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.pipeline.allocator import run_allocator
-from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.agents.kubelet import kubelets
@@ -14,6 +13,7 @@ from testbed.manifests import pod
 from testbed.notices import node_of, told
 from testbed.sharing import priority_class
 from testbed.waiting import background, soon
+from tests.pipeline.roles import run_binder
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def running(api):
 async def test_fractions_share_cards_and_then_leave_them_to_a_whole_card_pod(
     api, client, kafka_log
 ):
-    informer = Informer(client, kafka_log.history, Policy())
+    informer = Informer(client, kafka_log, Policy())
     await informer.claim()
     sharers = {
         "half": {"gpu-fraction": "0.5"},
@@ -41,7 +41,7 @@ async def test_fractions_share_cards_and_then_leave_them_to_a_whole_card_pod(
     with nvidia_node(api, cards=2) as n1:
         api.create(fraction_pod("pair", sharers["pair"]))
         async with background(
-            informer.run(), run_allocator(kafka_log), Binder(client, kafka_log).run()
+            informer.run(), run_allocator(kafka_log), run_binder(client, kafka_log)
         ):
             await soon(lambda: running(api) == {"pair"})
             api.create(*(fraction_pod(name, sharers[name]) for name in ("half", "by-memory")))

@@ -4,7 +4,6 @@ import asyncio
 import copy
 
 from headrace.pipeline.allocator import run_allocator
-from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.concurrency import BINDS_IN_FLIGHT
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
@@ -16,6 +15,7 @@ from testbed.notices import told
 from testbed.placement import Placement
 from testbed.sharing import disruption_budget, install_crds, queue
 from testbed.waiting import background, eventually, soon
+from tests.pipeline.roles import run_binder
 
 PODS, RECLAIMED = 100, 23
 
@@ -97,18 +97,18 @@ async def test_a_binder_dies_after_its_first_eviction_and_the_other_pods_crash(
         return await asyncio.Event().wait()
 
     dying.post = post
-    informer = Informer(client, log.history, Policy())
+    informer = Informer(client, log, Policy())
     with job_controller(plane):
         victims = await borrower_and_owner(api, pods)
         await informer.claim()
         async with background(informer.run(), run_allocator(log)):
-            async with background(Binder(dying, log).run()):
+            async with background(run_binder(dying, log)):
                 await soon(evicted_one.is_set)
             assert len(terminating(api)) == 1
             for name in victims:
                 end_pod(api, name, 1)
 
-            async with background(Binder(client, log).run()):
+            async with background(run_binder(client, log)):
                 await soon(lambda: victims.isdisjoint(names(api.list("Pod")) - terminating(api)))
             await soon(lambda: len(live_pods(api, "sweep")) == pods or job_result(api, "sweep"))
 
@@ -126,13 +126,13 @@ async def test_a_budget_refuses_a_detached_pod_whose_success_then_counts(api, pl
         return await client.post(path, body)
 
     racing.post = post
-    informer = Informer(client, log.history, Policy())
+    informer = Informer(client, log, Policy())
     with job_controller(plane):
         (victim,) = await borrower_and_owner(api, 1)
         api.create(disruption_budget("guard", {"kai.scheduler/queue": "vision"}, minAvailable=0))
         allow_disruptions(api, "guard", 1)
         await informer.claim()
-        async with background(informer.run(), run_allocator(log), Binder(racing, log).run()):
+        async with background(informer.run(), run_allocator(log), run_binder(racing, log)):
             await soon(lambda: told(api, "owner", "guard"))
             assert terminating(api) == set()
             end_pod(api, victim, 0)

@@ -15,6 +15,7 @@ from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.status import quoted_queues
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
+from headrace.pipeline.concurrency import BindLimiter
 from headrace.pipeline.faust_apps import run_processor
 from headrace.pipeline.processor import MAX_ROW_BYTES, row_value
 from headrace.simulation.cluster import Simulation
@@ -80,7 +81,7 @@ async def test_a_group_of_thousands_has_a_row_with_the_right_totals(kafka_url):
 
     async with open_log(address, write=True) as log:
         await log.history.append(sim.log)
-        async with background(run_processor(address, log)):
+        async with background(run_processor(address, log, BindLimiter())):
             rows = await soon(lambda: log.rows("jobs"))
     await soon(faust_has_stopped)
 
@@ -137,7 +138,7 @@ async def test_a_row_that_the_broker_refuses_stops_the_role(kafka_url):
         await add_node(log, "n1")
 
         with pytest.raises(HeadraceError, match=r"refused a row of .*nodes: .*MessageSizeTooLarge"):
-            await asyncio.wait_for(run_processor(address, log), 60)
+            await asyncio.wait_for(run_processor(address, log, BindLimiter()), 60)
     await soon(faust_has_stopped)
 
 
@@ -155,7 +156,7 @@ async def test_a_row_that_an_outage_lost_is_written_again(kafka_url, monkeypatch
     async with open_log(address, write=True) as log:
         await add_node(log, "n1")
 
-        async with background(run_processor(address, log)):
+        async with background(run_processor(address, log, BindLimiter())):
             assert [*await soon(lambda: log.rows("nodes"))] == ["n1"]
     assert lost
     await soon(faust_has_stopped)

@@ -14,7 +14,7 @@ from headrace.kube.leases import Lease, lease_name
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.pipeline import cluster_roles
-from headrace.pipeline.cluster_roles import Leadership
+from headrace.pipeline.cluster_roles import LeaderElector
 from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 from testbed.relay import relay_to
@@ -51,14 +51,14 @@ def replica(lease, working, log):
         finally:
             working.remove(lease.identity)
 
-    return Leadership(lease, "binder").run(log, work)
+    return LeaderElector(lease, "binder").run(log, work)
 
 
 async def test_a_standby_waits_for_the_holder_and_takes_over_when_it_stops(lease, any_log):
     working, second = [], lease("second")
     first = asyncio.create_task(replica(lease("first"), working, any_log))
     await soon(lambda: working)
-    assert not await Leadership(lease("third"), "binder").contend(any_log)
+    assert not await LeaderElector(lease("third"), "binder").try_acquire(any_log)
 
     async with background(replica(second, working, any_log)):
         await soon(lambda: second.rival_is_alive)

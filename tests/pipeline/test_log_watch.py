@@ -18,7 +18,7 @@ from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import id_of, labels_on, nearest, origin
 from headrace.pipeline.concurrency import until_first_ends
 from headrace.pipeline.follower import Follower
-from headrace.pipeline.recovery import LogWatch, old_commands_settled, run_on_log
+from headrace.pipeline.recovery import LogChecker, old_commands_settled, run_on_log
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod, tick
@@ -73,8 +73,8 @@ async def test_replicas_that_start_after_a_loss_agree_on_one_empty_state(log, si
 
     chains = []
     for _ in range(2):
-        await LogWatch().repair(log)
-        await (follower := Follower(log.history)).resume(log)
+        await LogChecker().repair(log)
+        await (follower := Follower(log)).resume()
         await follower.catch_up()
         chains.append(follower.state.chain)
 
@@ -91,12 +91,12 @@ async def test_replicas_that_start_after_a_loss_agree_on_one_empty_state(log, si
 
 
 async def test_a_follower_that_still_has_the_old_state_drops_it_too(log, sim, sql):
-    await (follower := Follower(log.history)).catch_up()
+    await (follower := Follower(log)).catch_up()
     sql(LOSSES["trimmed"])
     with pytest.raises(LostLogError, match="before offset 5 are missing"):
         await state_at(log, None, no_progress)
 
-    await LogWatch().repair(log)
+    await LogChecker().repair(log)
     await follower.catch_up()
     sql(NO_SNAPSHOTS)
 
@@ -109,7 +109,7 @@ async def test_a_foreign_trim_that_a_snapshot_covers_loses_nothing(log, sim, sql
     sql(f"DELETE FROM log WHERE offset <= {oldest.offset}")
     sql("DELETE FROM snapshot_labels WHERE position > 1")
 
-    await LogWatch().repair(log)
+    await LogChecker().repair(log)
 
     assert await fresh_starts(log) == []
     assert (await state_at(log, None, no_progress)).chain == sim.state.chain
@@ -126,7 +126,7 @@ async def test_another_logs_snapshot_does_not_cover_a_trim(log, sim, sql):
 
 async def test_what_was_kept_from_before_a_fresh_start_is_archived_too(log, sim, sql, tmp_path):
     sql(LOSSES["trimmed"])
-    await LogWatch().repair(log)
+    await LogChecker().repair(log)
 
     result = await trim(log, tmp_path, 0, no_progress)
 
@@ -136,7 +136,7 @@ async def test_what_was_kept_from_before_a_fresh_start_is_archived_too(log, sim,
 
 async def test_a_listing_does_not_run_across_a_fresh_start(log, sim, sql):
     sql(LOSSES["cut short before a snapshot"])
-    await LogWatch().repair(log)
+    await LogChecker().repair(log)
 
     with pytest.raises(HeadraceError, match="starts afresh at offset 5"):
         await gpu_hours(log, Period(since=3), Selection(), no_progress)
@@ -155,7 +155,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 async def test_two_watches_notice_a_loss_and_start_afresh_once(log, sim, sql, change):
-    watches = LogWatch(), LogWatch()
+    watches = LogChecker(), LogChecker()
     for watch in watches:
         await watch.repair(log)
         await watch.check(log)
@@ -178,13 +178,13 @@ class TestRoles:
         monkeypatch.setattr(
             "headrace.pipeline.recovery.open_log", lambda *_, **__: nullcontext(log)
         )
-        monkeypatch.setattr("headrace.pipeline.recovery.WATCH_INTERVAL_S", 60)
+        monkeypatch.setattr("headrace.pipeline.recovery.CHECK_INTERVAL_S", 60)
         followers = []
 
         def loop(pause):
             async def serve(log):
-                followers.append(follower := Follower(log.history))
-                await follower.resume(log)
+                followers.append(follower := Follower(log))
+                await follower.resume()
                 await pause()
                 await follower.catch_up()
                 await asyncio.Future()
@@ -243,7 +243,7 @@ class TestRoles:
 async def test_the_cluster_is_not_listed_until_a_binder_has_passed_the_fence(log, sim, sql):
     await old_commands_settled(log)
     sql(LOSSES["emptied"])
-    await LogWatch().repair(log)
+    await LogChecker().repair(log)
 
     async def binder():
         for position in range(8):

@@ -63,7 +63,7 @@ async def test_only_the_commands_that_still_hold_are_carried_out(
     api.create(*map(pinned, plain))
     api.create(*(pinned(name, priorityClassName="urgent") for name in ("dropped", "claimed")))
     async with open_log(parse_address(kafka_url), write=True) as log:
-        informer, reader = Informer(client, log.history, Policy()), Reader(log)
+        informer, reader = Informer(client, log, Policy()), Reader(log)
         await informer.claim()
         async with background(informer.run()):
             async with background(Allocator(log).own()):

@@ -14,7 +14,6 @@ from headrace.log.records import command_in
 from headrace.pipeline.allocator import run_allocator
 from headrace.pipeline.binder.executor import Rechecks
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.agents.kubelet import kubelets
@@ -23,6 +22,7 @@ from testbed.agents.nos_mps import MpsAgent
 from testbed.agents.nos_node import slice_pod
 from testbed.notices import events, node_of
 from testbed.waiting import background, soon
+from tests.pipeline.roles import run_binder
 
 DELIVERY = "headrace.kube.dialects.nos.delivery"
 WHOLE = {"7g.40gb": 1}
@@ -36,12 +36,10 @@ def scheduling(client, kafka_url, monkeypatch):
     @asynccontextmanager
     async def block(*agents):
         async with open_log(parse_address(kafka_url), write=True) as log:
-            informer = Informer(client, log.history, Policy())
+            informer = Informer(client, log, Policy())
             await informer.claim()
             with kubelets(*agents):
-                async with background(
-                    informer.run(), run_allocator(log), Binder(client, log).run()
-                ):
+                async with background(informer.run(), run_allocator(log), run_binder(client, log)):
                     yield
             replayed = await replay(log, lambda *_: None)
         assert replayed.decisions >= 2
@@ -112,4 +110,4 @@ async def test_a_faulty_node_fails_alone_and_its_pod_goes_to_another(
         plan = next(each for each in sent if each.type == "PartitionNode")
         view = LogView(log)
         async with background(view.run()):
-            assert "no longer" in await Rechecks(client, view, DEFAULT_AGENTS).lapse(plan)
+            assert "no longer" in await Rechecks(client, view, DEFAULT_AGENTS).why_withdrawn(plan)

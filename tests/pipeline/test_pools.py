@@ -8,10 +8,9 @@ from headrace.log.address import parse_address
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.pipeline.allocator import Allocator
-from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.informer.pool_writer import claim_epoch
-from headrace.pipeline.informer.role import LogInformer
+from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.headrace_run import headrace_run, pools_of, report, stop_cleanly, table
 from testbed.manifests import GPU, node, pod
@@ -19,6 +18,7 @@ from testbed.notices import events, node_of, told
 from testbed.placement import Placement
 from testbed.sharing import install_crds, member, pod_group, queue
 from testbed.waiting import background, eventually, soon
+from tests.pipeline.roles import run_binder
 
 POOLS = ("default", "a100")
 A100 = {POOL_LABEL: "a100"}
@@ -97,7 +97,7 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
     api.create(node("n1", gpus=2), pod("old"), pod("new1", labels=A100), pod("new2", labels=A100))
     async with open_log(parse_address(kafka_url), write=True, pools=POOLS) as log:
         logs = [log.pool(name) for name in POOLS]
-        followers = [Follower(each.history) for each in logs]
+        followers = [Follower(each) for each in logs]
 
         async def described():
             """The pool that each pool's log gives the node, if the log has it."""
@@ -113,14 +113,14 @@ async def test_a_node_changes_pool_with_a_bind_in_flight(api, client, kafka_url)
             return await described() == [None, "open"]
 
         async with background(*(Allocator(each).own() for each in logs)):
-            async with background(LogInformer(client, log, Policy()).serve()):
+            async with background(Informer(client, log, Policy()).serve()):
                 await soon(lambda: reserves(followers[0], "default/old"))
                 api.patch("Node", "n1", {"metadata": {"labels": A100}})
                 await soon(is_closed)
 
-            async with background(LogInformer(client, log, Policy()).serve()):
+            async with background(Informer(client, log, Policy()).serve()):
                 await soon(is_closed)
-                async with background(*(Binder(client, each).run() for each in logs)):
+                async with background(*(run_binder(client, each) for each in logs)):
                     await soon(has_moved)
                     await soon(lambda: Placement(api).bound == 2)
 
@@ -135,12 +135,12 @@ async def test_an_old_pools_late_reason_leaves_the_new_pools_in_place(api, clien
     api.create(pod("big", gpus=2))
     async with open_log(parse_address(kafka_url), write=True, pools=POOLS) as log:
         old, new = (log.pool(name) for name in POOLS)
-        informer = LogInformer(client, log, Policy())
+        informer = Informer(client, log, Policy())
         async with background(informer.serve(), Allocator(old).own(), Allocator(new).own()):
             await soon(old.commands.end)
             (late,) = [Message(e.type, e.value) async for e in old.commands.read(0, 1)]
             api.patch("Pod", "big", {"metadata": {"labels": A100}})
-            async with background(Binder(client, new).run()):
+            async with background(run_binder(client, new)):
                 await soon(lambda: told(api, "big", "insufficient GPUs"))
 
         await old.commit_binder_position(offset := await old.commands.append([late]))
@@ -148,7 +148,7 @@ async def test_an_old_pools_late_reason_leaves_the_new_pools_in_place(api, clien
         async def is_done():
             return await old.binder_position() > offset
 
-        async with background(Binder(client, old).run()):
+        async with background(run_binder(client, old)):
             await soon(is_done)
 
     assert told(api, "big", "insufficient GPUs")
@@ -157,7 +157,7 @@ async def test_an_old_pools_late_reason_leaves_the_new_pools_in_place(api, clien
 async def test_an_informer_that_is_fenced_in_one_pool_writes_to_none(api, client, kafka_url):
     api.create(node("n1"))
     async with open_log(parse_address(kafka_url), write=True, pools=POOLS) as log:
-        informer = LogInformer(client, log, Policy())
+        informer = Informer(client, log, Policy())
         await informer.claim()
         await claim_epoch(log.pool("a100").history, "a100")
 

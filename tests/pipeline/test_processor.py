@@ -9,10 +9,10 @@ from faust.tables.recovery import Recovery
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.log.records import batches
-from headrace.pipeline.concurrency import Lanes
+from headrace.pipeline.concurrency import BindLimiter
 from headrace.pipeline.faust_apps import run_processor
 from headrace.pipeline.follower import Follower
-from headrace.pipeline.processor import MAX_DEFERRAL_S, Processor, SpareTime
+from headrace.pipeline.processor import MAX_DEFERRAL_S, Processor, Throttle
 from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.objects import Node
 from testbed.waiting import background, soon
@@ -39,7 +39,7 @@ async def test_the_watchdog_replaces_an_app_whose_recovery_hangs(kafka_url, monk
     async with open_log(address, write=True) as log:
         await add_node(log, "n1")
 
-        async with background(run_processor(address, log)):
+        async with background(run_processor(address, log, BindLimiter())):
             assert [*await soon(lambda: log.rows("nodes"))] == ["n1"]
         await soon(faust_has_stopped)
 
@@ -50,12 +50,12 @@ async def test_rows_that_a_stop_cut_short_are_written_with_no_new_record(kafka_u
     folded = []
     monkeypatch.setattr(
         "headrace.pipeline.processor.Follower",
-        lambda history: Follower(history, folded.append),
+        lambda log: Follower(log, folded.append),
     )
     address = parse_address(kafka_url)
     async with open_log(address, write=True) as log:
         await add_node(log, "n1")
-        async with background(run_processor(address, log)):
+        async with background(run_processor(address, log, BindLimiter())):
             await soon(lambda: log.rows("nodes"))
             await add_node(log, "n2")
             await soon(lambda: len(folded) == 2)
@@ -65,16 +65,16 @@ async def test_rows_that_a_stop_cut_short_are_written_with_no_new_record(kafka_u
         async def has_both():
             return sorted(await log.rows("nodes")) == ["n1", "n2"]
 
-        async with background(run_processor(address, log)):
+        async with background(run_processor(address, log, BindLimiter())):
             await soon(has_both)
 
 
 async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_BIND_S", 600)
     monkeypatch.setattr("headrace.pipeline.processor.WRITE_INTERVAL_S", 0)
-    lanes = Lanes()
+    limiter = BindLimiter()
     async with open_log(parse_address(str(tmp_path / "log.db")), write=True) as log:
-        processor = Processor(log.history, lanes)
+        processor = Processor(log, limiter)
 
         async def write_node(name):
             await add_node(log, name)
@@ -85,16 +85,16 @@ async def test_tables_wait_for_binds_but_only_so_long(tmp_path, monkeypatch):
             return [key async for table, key, _ in changes if table == "nodes"]
 
         async def is_deferring():
-            return processor.spare_time.deferring
+            return processor.throttle.deferring
 
-        async with lanes.bind():
+        async with limiter.bind():
             writing = asyncio.create_task(write_node("n1"))
             await soon(is_deferring)
             assert not writing.done()
         assert await writing == ["n1"]
 
         monkeypatch.setattr("headrace.pipeline.processor.MAX_DEFERRAL_S", 0.01)
-        async with lanes.bind():
+        async with limiter.bind():
             assert await write_node("n2") == ["n2"]
 
 
@@ -102,25 +102,25 @@ async def test_time_spent_working_is_not_taken_from_the_binds(monkeypatch):
     monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_BIND_S", 600)
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr("headrace.pipeline.processor.time", clock)
-    lanes = Lanes()
-    spare_time = SpareTime(lanes)
-    spare_time.begin()
+    limiter = BindLimiter()
+    throttle = Throttle(limiter)
+    throttle.begin()
     clock.monotonic = lambda: 2 * MAX_DEFERRAL_S
 
-    async with lanes.bind():
+    async with limiter.bind():
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(spare_time.give_way(), 0.05)
+            await asyncio.wait_for(throttle.yield_to_binds(), 0.05)
 
 
 async def test_a_fold_that_raises_stops_the_role(kafka_url, monkeypatch):
     def broken(*_):
         raise AssertionError("a broken invariant")
 
-    monkeypatch.setattr("headrace.pipeline.follower.fold", broken)
+    monkeypatch.setattr("headrace.log.cursor.fold", broken)
     address = parse_address(kafka_url)
     async with open_log(address, write=True) as log:
         await add_node(log, "n1")
 
         with pytest.raises(AssertionError, match="a broken invariant"):
-            await asyncio.wait_for(run_processor(address, log), 60)
+            await asyncio.wait_for(run_processor(address, log, BindLimiter()), 60)
         await soon(faust_has_stopped)

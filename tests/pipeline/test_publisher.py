@@ -7,7 +7,7 @@ import pytest
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.log.records import MAX_BATCH_EVENTS
-from headrace.pipeline.publisher import CROWD_EVENTS, Publisher
+from headrace.pipeline.publisher import BACKLOG_EVENTS, Publisher
 from headrace_schemas.events import SyncFinished, Ticked
 from headrace_schemas.records import decode_record
 from testbed.waiting import background, soon
@@ -54,18 +54,18 @@ async def test_a_lingering_event_goes_alone_in_the_end(history, publisher, monke
 
 async def test_a_crowd_lingers_for_its_own_time(history, publisher, monkeypatch):
     monkeypatch.setattr("headrace.pipeline.publisher.LINGER_S", 0)
-    monkeypatch.setattr("headrace.pipeline.publisher.CROWD_LINGER_S", 600)
-    for _ in range(CROWD_EVENTS):
+    monkeypatch.setattr("headrace.pipeline.publisher.BACKLOG_LINGER_S", 600)
+    for _ in range(BACKLOG_EVENTS):
         publisher.queue(PATIENT)
     await asyncio.sleep(0.01)
 
     await publisher.publish(PRESSING)
 
-    assert await records(history) == [(*[PATIENT] * CROWD_EVENTS, PRESSING)]
+    assert await records(history) == [(*[PATIENT] * BACKLOG_EVENTS, PRESSING)]
 
 
 async def test_a_full_batch_does_not_linger(history, publisher, monkeypatch):
-    monkeypatch.setattr("headrace.pipeline.publisher.CROWD_LINGER_S", 600)
+    monkeypatch.setattr("headrace.pipeline.publisher.BACKLOG_LINGER_S", 600)
     monkeypatch.setattr("headrace.pipeline.publisher.LINGER_S", 600)
 
     for _ in range(MAX_BATCH_EVENTS):

@@ -1,7 +1,6 @@
 """Teams take back their quota, through the Eviction API and within disruption budgets."""
 
 from headrace.pipeline.allocator import run_allocator
-from headrace.pipeline.binder.role import Binder
 from headrace.pipeline.informer.role import Informer
 from headrace_schemas.events import Policy
 from testbed.controllers import allow_disruptions, controllers, start_pod, terminating
@@ -11,6 +10,7 @@ from testbed.notices import condition, events, node_of, told
 from testbed.placement import Placement
 from testbed.sharing import disruption_budget, install_crds, member, pod_group, queue
 from testbed.waiting import background, eventually, soon
+from tests.pipeline.roles import run_binder
 
 GUARDED = {"tier": "guarded"}
 
@@ -109,13 +109,13 @@ async def test_a_budget_that_tightens_after_the_decision_spares_the_pod(
     create_borrower_and_owner(api)
     api.create(disruption_budget("guard", GUARDED, minAvailable=0))
     allow_disruptions(api, "guard", 1)
-    informer = Informer(client, log.history, Policy())
+    informer = Informer(client, log, Policy())
     await informer.claim()
 
     async with background(informer.run(), run_allocator(log)):
         await soon(log.commands.end)
         allow_disruptions(api, "guard", 0)
-        async with background(Binder(client, log).run()):
+        async with background(run_binder(client, log)):
             await soon(lambda: told(api, "owner", "guard"))
             assert terminating(api) == set()
             records = [each.value async for each in log.history.read(0, await log.history.end())]

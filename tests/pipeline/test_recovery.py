@@ -45,7 +45,7 @@ async def admin(broker):
 async def test_the_state_is_rebuilt_from_the_cluster(
     api, kubeconfig, kafka_url, admin, monkeypatch
 ):
-    monkeypatch.setattr("headrace.pipeline.recovery.ANSWER_PATIENCE_S", 1)
+    monkeypatch.setattr("headrace.pipeline.recovery.ANSWER_TIMEOUT_S", 1)
     address = parse_address(kafka_url)
     api.create(node("n1", gpus=4), pod("first", gpus=2), pod("brief", gpus=0))
 

@@ -2,12 +2,12 @@
 
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.pipeline.follower import Follower
-from headrace.pipeline.health import Vitals
+from headrace.pipeline.health import ProcessHealth
 from headrace.pipeline.metrics import Gauges
 from headrace.pipeline.settings import Role
 from headrace_schemas import SyncFinished, WatchLost
@@ -89,13 +89,12 @@ def test_a_queue_serves_its_own_pool_alone():
 
 def test_only_its_own_pool_reports_a_queues_metrics():
     quota = dict.fromkeys(("gpu", "cpu", "memory"), Allowance(quota=1000, limit=-1))
-    pools, vitals = RoutedPools(Queue(name="q", uid="1", pool="a100", **quota)), Vitals()
+    pools, health = RoutedPools(Queue(name="q", uid="1", pool="a100", **quota)), ProcessHealth()
     for pool, state in pools.states.items():
-        follower = vitals.followers[Role.ALLOCATOR, pool] = Follower(history=None)
-        follower.state = state
+        health.followers[Role.ALLOCATOR, pool] = Mock(state=state, **{"cursor.unreadable": 0})
 
-    with vitals.on_duty(Role.ALLOCATOR, *POOLS):
-        samples = [each for family in Gauges(vitals, {}).collect() for each in family.samples]
+    with health.active_as(Role.ALLOCATOR, *POOLS):
+        samples = [each for family in Gauges(health, {}).collect() for each in family.samples]
 
     assert {each.labels["pool"] for each in samples if each.labels.get("queue") == "q"} == {"a100"}
 

@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import Permission, informer_needs
 from headrace.log.opening import open_log
-from headrace.pipeline.runner import run_shadow
+from headrace.pipeline.runner import run_roles
 from headrace.pipeline.settings import Role, RunSettings
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.events import Policy
@@ -114,7 +114,7 @@ async def test_a_user_without_the_role_is_told_of_it(plane, tmp_path):
     kubeconfig = str(plane.kubeconfig_for("nobody"))
 
     with pytest.raises(HeadraceError, match=r"deploy/rbac-shadow\.yaml"):
-        await run_shadow(RunSettings(tmp_path / "log.db", set(Role), Policy(), kubeconfig))
+        await run_roles(RunSettings(tmp_path / "log.db", set(Role), Policy(), kubeconfig))
 
 
 async def test_a_schedulers_own_log_is_left_alone(kubeconfig, tmp_path):
@@ -122,7 +122,7 @@ async def test_a_schedulers_own_log_is_left_alone(kubeconfig, tmp_path):
     await store(path, records)
 
     with pytest.raises(HeadraceError, match="not a shadow's"):
-        await run_shadow(RunSettings(path, set(Role), Policy(), str(kubeconfig)))
+        await run_roles(RunSettings(path, set(Role), Policy(), str(kubeconfig)))
 
     async with open_log(path) as log:
         assert await log.history.end() == len(records)

@@ -9,6 +9,7 @@ from headrace.history.replay import replay
 from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.opening import open_log
 from headrace.pipeline import allocator, faust_apps, processor
+from headrace.pipeline.concurrency import BindLimiter
 from headrace_schemas import decode_command
 from testbed.waiting import background, soon
 from tests.core.fold.stories import cluster, node, pod
@@ -24,10 +25,10 @@ async def test_an_allocator_goes_on_from_the_processors_snapshot(log_url, monkey
     sim.create([pod("b")])
     address, folded = parse_address(log_url), []
 
-    def loop(role, log):
+    def loop(module, role, *arguments):
         if isinstance(address, KafkaAddress):
-            return getattr(faust_apps, role)(address, log)
-        return getattr(allocator if role == "run_allocator" else processor, role)(log)
+            return getattr(faust_apps, role)(address, *arguments)
+        return getattr(module, role)(*arguments)
 
     def noting(state, offset, value):
         folded.append(offset)
@@ -35,10 +36,10 @@ async def test_an_allocator_goes_on_from_the_processors_snapshot(log_url, monkey
 
     async with open_log(address, write=True) as log:
         await log.history.append(sim.log)
-        async with background(loop("run_processor", log)):
+        async with background(loop(processor, "run_processor", log, BindLimiter())):
             await soon(partial(log.rows, "nodes"))
-        monkeypatch.setattr("headrace.pipeline.follower.fold", noting)
-        async with background(loop("run_allocator", log)):
+        monkeypatch.setattr("headrace.log.cursor.fold", noting)
+        async with background(loop(allocator, "run_allocator", log, {})):
             commands = [decode_command(entry.value) async for entry in log.commands.read(0, 2)]
         result = await replay(log, no_progress)
     await soon(faust_has_stopped)

@@ -13,7 +13,7 @@ from headrace.doctor.log_checks import check_log
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
-from headrace.pipeline.health import VITALS, StallTimer, symptoms_of
+from headrace.pipeline.health import HEALTH, StallTimer, symptoms_of
 from headrace.pipeline.metrics import serving
 from headrace.pipeline.runner import run_roles
 from headrace.pipeline.settings import Role, RunSettings
@@ -38,7 +38,7 @@ class Operator:
         self._url, self.address, self._kubeconfig = url, address, kubeconfig
 
     def roles(self, *roles, kubeconfig=None):
-        VITALS.roles = set(roles)
+        HEALTH.roles = set(roles)
         user = str(kubeconfig or self._kubeconfig)
         return background(run_roles(RunSettings(self.address, set(roles), Policy(), user)))
 
@@ -65,12 +65,12 @@ class Operator:
 
 @pytest.fixture
 def watched(api, kubeconfig, monkeypatch):
-    for name, seconds in {"BRIEF_S": 1, "PATIENCE_S": 1}.items():
+    for name, seconds in {"BRIEF_S": 1, "STALL_S": 1}.items():
         monkeypatch.setattr(f"{TELEMETRY}.{name}", seconds)
-    for name in ("LOOK_S", "GROUP_LOOK_S"):
+    for name in ("STALL_POLL_S", "GROUP_POLL_S"):
         monkeypatch.setattr(f"{TELEMETRY}.{name}", 0.3)
-    monkeypatch.setattr(VITALS, "roles", set())
-    monkeypatch.setattr(VITALS, "_loaded_at", None)
+    monkeypatch.setattr(HEALTH, "roles", set())
+    monkeypatch.setattr(HEALTH, "_loaded_at", None)
     api.create(manifests.node("n1"))
 
     @asynccontextmanager
@@ -139,7 +139,7 @@ async def test_an_informer_by_itself(watched, api, plane, kafka_url, tmp_path, m
         relay_to(plane, "headrace", tmp_path) as relay,
         sees.roles(Role.INFORMER, kubeconfig=relay.kubeconfig),
     ):
-        await soon(lambda: VITALS.informer_sees_all())
+        await soon(lambda: HEALTH.informer_sees_all())
         with monkeypatch.context() as outage:
             outage.setattr(AIOKafkaProducer, "send", refuse)
             api.create(manifests.pod("train"))

@@ -5,8 +5,8 @@ from structlog.testing import capture_logs
 
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.opening import open_log
-from headrace.pipeline.binder.status_updater import StatusWriter
-from headrace.pipeline.concurrency import Lanes
+from headrace.pipeline.binder.status_updater import StatusUpdater
+from headrace.pipeline.concurrency import BindLimiter
 from headrace_schemas.rows import JobRow, Share
 from testbed.manifests import GPU, node, pod
 from testbed.notices import condition, events, node_of, told
@@ -168,7 +168,7 @@ async def test_only_what_has_changed_is_written_and_lone_pods_are_not_parsed(
     await log.write_rows([("jobs", "default/lone", b"{"), row("same", 1, 1), row("grows", 1, 1)])
 
     with capture_logs() as warnings:
-        async with background(StatusWriter(client, log, Lanes()).run()):
+        async with background(StatusUpdater(client, log, BindLimiter()).run()):
             await soon(lambda: shows("grows", "1"))
             await log.write_rows([row("same", 1, 2), row("grows", 2, 2), row("grows", 2.5, 3)])
             await soon(lambda: shows("grows", "2500m"))

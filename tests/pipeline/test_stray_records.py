@@ -12,7 +12,7 @@ from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import earliest, last_command
-from headrace.pipeline.recovery import LogWatch
+from headrace.pipeline.recovery import LogChecker
 from testbed.headrace_run import headrace_run, report, stop_cleanly, table
 from testbed.manifests import node, pod
 from testbed.notices import node_of
@@ -80,7 +80,7 @@ async def commanded(log):
 async def test_a_lost_log_is_noticed_behind_strays_on_both_topics(log, commanded):
     await log.history.append(AS_MESSAGES)
 
-    await LogWatch().repair(log)
+    await LogChecker().repair(log)
 
     entries = [each async for each in log.history.read(0, await log.history.end())]
     assert is_fresh_start(entries[-1])
@@ -101,7 +101,7 @@ async def test_a_trim_keeps_the_last_command(log, commanded, monkeypatch, tmp_pa
 
 async def test_a_history_that_follows_strays_is_not_hidden_by_a_later_fresh_start(log, commanded):
     await log.history.append([*AS_MESSAGES, *commanded[0].log])
-    watch = LogWatch()
+    watch = LogChecker()
     watch.loss = "for the test"
     await watch.repair(log)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import structlog
 
@@ -12,25 +12,24 @@ from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message
 from headrace.log.records import new_claim
-from headrace.log.sqlite import SqliteLog
 from headrace.pipeline import metrics
 from headrace.pipeline.concurrency import until_first_ends
 from headrace.pipeline.follower import Follower
-from headrace.pipeline.health import VITALS
+from headrace.pipeline.health import HEALTH
 from headrace.pipeline.settings import Role
-from headrace_schemas.commands import Command, CommandId, PartitionNode
+from headrace_schemas.commands import Command, CommandId, EvictPod, PartitionNode
 from headrace_schemas.records import Decision
 
 FIRST_RECLAIM_PAUSE_S = 2.0
 # Faust may skip the last record, and then no later one shows the gap.
 GAP_POLL_S = 1.0
 # Our own decision is as a rule delivered sooner than a read of our own could fetch it.
-DELIVERY_PATIENCE_S = 0.05
+DELIVERY_TIMEOUT_S = 0.05
 OVERDUE_S = 30.0
 MAX_OVERDUE_S = 480.0
 RELIST_POLL_S = 2.0
 # In log time, which passes only while an informer is at work and has nothing left to tell.
-CONFIRMATION_PATIENCE_MS = 30_000
+CONFIRMATION_TIMEOUT_MS = 30_000
 
 SharedFollowers = Mapping[str, asyncio.Future[Follower]]
 """By pool, for a binder in the same process. Each is set once its allocator has caught up."""
@@ -42,17 +41,24 @@ logger = structlog.get_logger()
 class Allocator:
     def __init__(self, log: Log) -> None:
         self._log = log
-        self.follower = Follower(log.history, self._on_folded)
+        self.follower = Follower(log, self._on_folded)
         self._owner: str | None = None
         self._outbox: list[Command] = []
-        self._news = asyncio.Event()
+        self._folded = asyncio.Event()
+
+    async def load(self, shared: SharedFollowers) -> None:
+        await self.follower.resume()
+        await self.follower.catch_up()
+        HEALTH.followers[Role.ALLOCATOR, self._log.name] = self.follower
+        if self._log.name in shared:
+            shared[self._log.name].set_result(self.follower)
 
     async def own(self) -> None:
         """Run for as long as the pool is assigned to this worker."""
         backoff = Backoff(FIRST_RECLAIM_PAUSE_S)
         while True:
             await self._claim()
-            with VITALS.on_duty(Role.ALLOCATOR, self._log.name):
+            with HEALTH.active_as(Role.ALLOCATOR, self._log.name):
                 await until_first_ends(
                     self._serve(),
                     self._resend_overdue(),
@@ -78,8 +84,10 @@ class Allocator:
     def _on_folded(self, folded: Folded) -> None:
         if self._is_owner:
             self._outbox += folded.commands
-            metrics.count_evictions(self._log.name, folded.commands)
-        self._news.set()
+            for command in folded.commands:
+                if isinstance(command, EvictPod):
+                    metrics.EVICTIONS.labels(self._log.name, command.action).inc()
+        self._folded.set()
 
     async def _claim(self) -> None:
         # The long read comes first, so that the last owner is fenced only when we can take over.
@@ -99,30 +107,30 @@ class Allocator:
         return [*state.open_commands(), *reports]
 
     async def _serve(self) -> None:
-        seen_revision, last_look_ms = -1, 0
+        seen_revision, last_cycle_ms = -1, 0
         while self._is_owner:
             state = self._state
-            self._news.clear()
+            self._folded.clear()
             if self._outbox:
                 commands, self._outbox = self._outbox, []
                 await self._send(commands)
-            elif state.revision != seen_revision or wake_is_due(state, last_look_ms):
-                seen_revision, last_look_ms = state.revision, state.now_ms
+            elif state.revision != seen_revision or wake_is_due(state, last_cycle_ms):
+                seen_revision, last_cycle_ms = state.revision, state.now_ms
                 with metrics.CYCLE_SECONDS.labels(self._log.name).time():
                     decision = decide(state)
                 if decision:
                     await self._append(decision)
             else:
-                await self._news.wait()
+                await self._folded.wait()
 
     async def _append(self, decision: Decision) -> None:
         # Nothing is reserved or sent until the fold has met the decision in its place in the log.
         offset = await self._log.history.append([Message.of(decision)])
         with suppress(TimeoutError):
-            async with asyncio.timeout(DELIVERY_PATIENCE_S):
+            async with asyncio.timeout(DELIVERY_TIMEOUT_S):
                 while self.follower.applied < offset:
-                    self._news.clear()
-                    await self._news.wait()
+                    self._folded.clear()
+                    await self._folded.wait()
         await self.follower.reach(offset)
 
     async def _send(self, commands: Sequence[Command]) -> None:
@@ -154,14 +162,14 @@ class Allocator:
             if state.chain.batches.lost and was_lost == epoch:
                 cause = "a batch is lost, and the informer has not noticed"
             was_lost = epoch if state.chain.batches.lost else None
-            if not state.current or steady_ms - mark[1] >= CONFIRMATION_PATIENCE_MS:
+            if not state.current or steady_ms - mark[1] >= CONFIRMATION_TIMEOUT_MS:
                 if state.current and any(at <= mark[0] for at in state.unconfirmed.values()):
                     cause = "a bind or an eviction has succeeded, and no watch has shown it"
                 mark = state.chain.offset, steady_ms
             if cause and asked_of != epoch and self._is_owner:
                 logger.warning("asking the informer to list the cluster again", cause=cause)
-                asked_of, again = epoch, {"owner": self._owner, "relist": True}
-                claimed = new_claim("allocator", self._log.name).model_copy(update=again)
+                asked_of, claimed = epoch, new_claim("allocator", self._log.name, self._owner)
+                claimed = claimed.model_copy(update={"relist": True})
                 await self._log.history.append([Message.of(claimed)])
 
     async def _poll_for_gaps(self) -> None:
@@ -174,17 +182,8 @@ def _key(command: Command) -> str:
     return command.node if isinstance(command, PartitionNode) else command.pod
 
 
-async def run_allocator(log: SqliteLog, shared: SharedFollowers = NONE_SHARED) -> None:
+async def run_allocator(log: Log, shared: SharedFollowers = NONE_SHARED) -> None:
+    """On an SQLite file, a plain loop stands where Faust would."""
     allocator = Allocator(log)
-    await allocator.follower.resume(log)
-    await allocator.follower.catch_up()
-    VITALS.followers[Role.ALLOCATOR, log.name] = allocator.follower
-    if log.name in shared:
-        shared[log.name].set_result(allocator.follower)
-
-    async def deliver() -> None:
-        async with aclosing(log.history.read(await log.history.end())) as entries:
-            async for entry in entries:
-                await allocator.follower.advance(entry)
-
-    await until_first_ends(deliver(), allocator.own())
+    await allocator.load(shared)
+    await until_first_ends(allocator.follower.follow(), allocator.own())

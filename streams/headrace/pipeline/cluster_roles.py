@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -17,10 +17,10 @@ from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
 from headrace.pipeline.allocator import NONE_SHARED, SharedFollowers
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.role import Binder
-from headrace.pipeline.concurrency import Lanes, Loop, NodeLocks, until_first_ends
-from headrace.pipeline.health import VITALS, log_ends
-from headrace.pipeline.informer.role import LogInformer
+from headrace.pipeline.binder.role import BinderContext, run_binders
+from headrace.pipeline.concurrency import BindLimiter, Loop, until_first_ends
+from headrace.pipeline.health import log_ends
+from headrace.pipeline.informer.role import Informer
 from headrace.pipeline.recovery import require_same_pools
 from headrace.pipeline.settings import Role, RunSettings
 
@@ -32,14 +32,16 @@ RELEASE_TIMEOUT_S = 1
 logger = structlog.get_logger()
 
 
-class Leadership:
+class LeaderElector:
+    """The client's own `leaderelection` blocks a thread, and stops a leader that cannot renew."""
+
     def __init__(self, lease: Lease, role: str) -> None:
         self._lease, self._role = lease, role
         self._is_ours = False
-        self._cut_off = False
+        self._unreachable = False
         self._log_answered_at = -math.inf
 
-    async def contend(self, log: Log) -> bool:
+    async def try_acquire(self, log: Log) -> bool:
         """True once the role is ours, or False once another replica is seen to be at work in it."""
         while not await self._take(log) and not self._lease.rival_is_alive:  # noqa: ASYNC110
             await asyncio.sleep(POLL_S)
@@ -67,7 +69,7 @@ class Leadership:
         # Two at once are safe, so an outage of the API server is no reason to stop.
         while True:
             await asyncio.sleep(RENEW_S)
-            if not (await self._take(log) or self._cut_off):
+            if not (await self._take(log) or self._unreachable):
                 return
 
     async def _take(self, log: Log) -> bool:
@@ -78,16 +80,16 @@ class Leadership:
         attempt = self._lease.take if can_work else self._lease.is_still_ours
         try:
             async with asyncio.timeout(DURATION_S):
-                self._is_ours, self._cut_off = await attempt(), False
+                self._is_ours, self._unreachable = await attempt(), False
         except (ApiError, TimeoutError) as error:
-            if not self._cut_off:
+            if not self._unreachable:
                 cause = str(error) or "it did not answer in time"
                 logger.warning("cannot reach the Lease", lease=self._lease.name, cause=cause)
-            self._is_ours, self._cut_off = False, True
+            self._is_ours, self._unreachable = False, True
         return self._is_ours
 
 
-async def check(api: Api, settings: RunSettings) -> dict[Role, Leadership]:
+async def check(api: Api, settings: RunSettings) -> dict[Role, LeaderElector]:
     """Require the roles' permissions. Return a way to elect each role that can have a Lease."""
     roles = [Role(role) for role in NEEDS_OF_ROLE if role in settings.roles]
     await require(api, settings.policy, [NEEDS_OF_ROLE[role] for role in roles])
@@ -97,7 +99,7 @@ async def check(api: Api, settings: RunSettings) -> dict[Role, Leadership]:
     for role in roles:
         name = lease_name(settings.log.prefix, role)
         if await permits(api, needed := lease_needs(namespace, name)):
-            elections[role] = Leadership(Lease(api, namespace, name), role)
+            elections[role] = LeaderElector(Lease(api, namespace, name), role)
         else:
             logger.warning(
                 f"the {role} runs without a Lease, so its replicas cannot elect a leader",
@@ -110,54 +112,31 @@ async def start(
     api: Api,
     log: Log,
     settings: RunSettings,
-    elections: dict[Role, Leadership],
-    lanes: Lanes,
+    elections: dict[Role, LeaderElector],
+    limiter: BindLimiter,
     shared: SharedFollowers = NONE_SHARED,
 ) -> list[Loop]:
     """Call before an allocator starts, or it could decide on what the last run saw."""
     loops: list[Loop] = []
     if Role.INFORMER in settings.roles:
-        informer = LogInformer(api, log, settings.policy, settings.agents)
+        informer = Informer(api, log, settings.policy, settings.agents)
         election = elections.get(Role.INFORMER)
-        if election is None or await election.contend(log):
+        if election is None or await election.try_acquire(log):
             await informer.claim()
 
-        async def tenure() -> None:
+        async def serve() -> None:
             # A standby that missed a new pool could open one of its nodes in an old pool too.
             if not informer.has_claimed:
                 await require_same_pools(settings.log, log)
             await informer.serve()
 
-        loops.append(election.run(log, tenure) if election else informer.run())
+        loops.append(election.run(log, serve) if election else informer.run())
     if Role.BINDER in settings.roles:
         # A standby follows the log too, so that taking over has nothing to read.
         views = {pool: LogView(log.pool(pool), shared.get(pool)) for pool in log.pools}
         loops += (view.run() for view in views.values())
-        bind = partial(_bind, api, log, settings, lanes, views)
+        context = BinderContext(api, settings.policy, settings.agents, limiter, views)
+        bind = partial(run_binders, context, [log.pool(pool) for pool in log.pools])
         election = elections.get(Role.BINDER)
         loops.append(election.run(log, bind) if election else bind())
     return loops
-
-
-async def _bind(
-    api: Api, log: Log, settings: RunSettings, lanes: Lanes, views: Mapping[str, LogView]
-) -> None:
-    # The sweeper covers the whole cluster, and must take turns with every pool's binds.
-    turns = NodeLocks()
-    binders = (
-        Binder(
-            api,
-            log.pool(pool),
-            views[pool],
-            evictions=settings.policy.evictions,
-            agents=settings.agents,
-            lanes=lanes,
-            turns=turns,
-            sweeps=pool == log.pools[0],
-            all_views=views.values(),
-            scheduler_names=settings.policy.scheduler_names,
-        )
-        for pool in log.pools
-    )
-    with VITALS.on_duty(Role.BINDER, *log.pools):
-        await until_first_ends(*(binder.run() for binder in binders))

@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 
 Loop = Coroutine[Any, Any, None]
 
-# Longer than the roles' own limits on leaving a group, committing and saying farewell.
-STOP_PATIENCE_S = 10
+# Longer than the roles' own limits on leaving a group, committing and their last append.
+STOP_TIMEOUT_S = 10
 
 BINDS_IN_FLIGHT = 32
-# Talk with node agents is mostly waiting, so it takes no lane and has a limit of its own.
+# Talk with node agents is mostly waiting, so it has a limit of its own.
 AGENT_CALLS_IN_FLIGHT = 32
 # A bind that hangs on a webhook for longer than this no longer holds other writes back.
 SLOW_BIND_S = 1.0
@@ -31,7 +31,7 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
             task.cancel()
         stopped = asyncio.gather(*tasks, return_exceptions=True)
         # A loop that swallows its cancellation must not keep another's failure from being told.
-        await (asyncio.wait([stopped], timeout=STOP_PATIENCE_S) if has_failed else stopped)
+        await (asyncio.wait([stopped], timeout=STOP_TIMEOUT_S) if has_failed else stopped)
     for task in sorted(done, key=asyncio.Task.cancelled):
         if task.cancelled():
             # Passed on as it is, it would look like our own, and end a task group without a word.
@@ -39,7 +39,9 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
         task.result()
 
 
-class Lanes:
+class BindLimiter:
+    """Lets many binds go at once, and makes other work wait behind them."""
+
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(BINDS_IN_FLIGHT)
         self._binds = 0
@@ -59,7 +61,7 @@ class Lanes:
             if not self._binds:
                 self._quiet.set()
 
-    async def behind_binds(self) -> None:
+    async def wait_for_binds(self) -> None:
         # Yielding first lets a bind that was just read take its place.
         await asyncio.sleep(0)
         while self._binds and (left_s := self._last_start + SLOW_BIND_S - time.monotonic()) > 0:
@@ -69,11 +71,11 @@ class Lanes:
 
 
 class NodeLocks:
-    def __init__(self) -> None:
-        self._lines = WeakValueDictionary[str, asyncio.Lock]()
+    """One thing at a time on each node whose agent takes part, and all nodes side by side."""
 
-    @asynccontextmanager
-    async def turn_at(self, node: str) -> AsyncIterator[None]:
-        """Turns are given in the order in which they were asked for."""
-        async with self._lines.setdefault(node, asyncio.Lock()):
-            yield
+    def __init__(self) -> None:
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
+
+    def lock(self, node: str) -> asyncio.Lock:
+        """It is granted in the order in which it was asked for."""
+        return self._locks.setdefault(node, asyncio.Lock())

@@ -1,8 +1,8 @@
-"""One Faust app with one agent: it says which pools are ours, and delivers their records."""
+"""The allocator and the processor as Faust apps, which assign the pools and deliver records."""
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,9 +18,9 @@ from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Log, Table
 from headrace.log.kafka import TYPE_HEADER, type_header
 from headrace.log.kafka_clients import is_retriable
-from headrace.pipeline.allocator import NONE_SHARED, Allocator, SharedFollowers
-from headrace.pipeline.concurrency import Lanes, until_first_ends
-from headrace.pipeline.health import VITALS
+from headrace.pipeline.allocator import Allocator, SharedFollowers
+from headrace.pipeline.concurrency import BindLimiter, until_first_ends
+from headrace.pipeline.health import HEALTH
 from headrace.pipeline.processor import Processor
 from headrace.pipeline.settings import Role
 
@@ -42,6 +42,61 @@ FIRST_STALL_S = 15
 logger = structlog.get_logger()
 
 
+async def run_allocator(address: KafkaAddress, log: Log, shared: SharedFollowers) -> None:
+    """It has no tables, so that a slow or hung table recovery never stops scheduling."""
+    allocators = {pool: Allocator(log.pool(pool)) for pool in log.pools}
+    for allocator in allocators.values():
+        # Before joining the group, which may take a pool from a worker that is serving it.
+        await allocator.load(shared)
+
+    async def own_while_assigned(pool: str) -> None:
+        allocator, assignment = allocators[pool], worker.assignments[pool]
+        while True:
+            await until_first_ends(allocator.stand_by(), assignment.ours.wait())
+            await until_first_ends(allocator.own(), assignment.not_ours.wait())
+            logger.info("the pool has moved to another allocator", pool=pool)
+
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        # Catching up is far quicker without Faust, so it need only deliver what is new.
+        worker = Worker(address, log.pools, "allocator", folder, reset="latest")
+        handlers = [allocator.follower.advance for allocator in allocators.values()]
+        await until_first_ends(worker.run(handlers), *map(own_while_assigned, log.pools))
+
+
+async def run_processor(address: KafkaAddress, log: Log, limiter: BindLimiter) -> None:
+    """Table recovery can hang without a word, so a stalled app is replaced by a new one.
+
+    So is one that lost a row in an outage: the next compares every row with what is stored.
+    """
+    processors = [Processor(log.pool(pool), limiter) for pool in log.pools]
+    for processor in processors:
+        await processor.load()
+
+    async def report_assignment(pool: str) -> None:
+        while True:
+            await worker.assignments[pool].ours.wait()
+            with HEALTH.active_as(Role.PROCESSOR, pool):
+                await worker.assignments[pool].not_ours.wait()
+
+    timeout_s = FIRST_STALL_S
+    while True:
+        with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+            worker = Worker(address, log.pools, "processor", folder, reset="earliest")
+            worker.create_tables()
+            writers = [TableWriter(worker, processor) for processor in processors]
+            await until_first_ends(
+                worker.run([writer.handle for writer in writers]),
+                worker.until_a_row_is_lost(),
+                *map(report_assignment, log.pools),
+                *(writer.redeliver_the_last_record() for writer in writers),
+                # One agent serves every pool, so a pool may be waiting for another's handler.
+                *(writer.until_stalled(timeout_s, writers) for writer in writers),
+            )
+        logger.warning("the processor stalled; starting its Faust app again", after_s=timeout_s)
+        # A recovery that is merely long must get to finish in the end.
+        timeout_s *= 2
+
+
 class _Assignment:
     """Whether one pool is this worker's."""
 
@@ -54,10 +109,12 @@ class _Assignment:
 
 
 class Worker:
+    """One Faust app with one agent."""
+
     def __init__(
         self, address: KafkaAddress, pools: Sequence[str], role: str, folder: str, reset: str
     ) -> None:
-        self._role, self.pools = role, pools
+        self._address, self._role, self._pools = address, role, pools
         app: Any = faust.App(
             address.group(role),
             broker=[f"kafka://{server}" for server in address.servers],
@@ -77,29 +134,27 @@ class Worker:
             broker_session_timeout=SESSION_TIMEOUT_S,
             broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
         )
-        app.transport.Consumer = _CalmConsumer
+        app.transport.Consumer = _SlowPollConsumer
         self.app, self._topic = app, address.topic("log")
         self.assignments = {pool: _Assignment() for pool in pools}
         self.app.on_partitions_assigned.connect(self._on_assigned)
-        self._sends = _Sends()
+        self._send_errors = _SendErrors()
 
     def _topic_named(self, name: str, **options: Any) -> Any:
         return self.app.topic(name, key_type=bytes, value_type=bytes, allow_empty=True, **options)
 
-    def tables(self, address: KafkaAddress) -> dict[Table, Any]:
-        """Call once, before `run`. Rows are not urgent, so the log is then read at leisure."""
-        self.app.transport.Consumer = _UnhurriedConsumer
-        self.app.sensors.add(self._sends)
-        return {table: self._table(table, address.topic(table)) for table in TABLES}
-
-    def _table(self, table: Table, topic_name: str) -> Any:
-        topic = self._topic_named(topic_name, acks=False, maxsize=1 << 17)
-        # Faust's tables take no headers.
-        topic.send_soon = partial(topic.send_soon, headers={TYPE_HEADER: _ROW_TYPES[table]})
-        count = len(self.pools)
-        return self.app.Table(
-            table, key_type=bytes, value_type=bytes, partitions=count, changelog_topic=topic
-        )
+    def create_tables(self) -> None:
+        """Call once, before `run`. Rows are not urgent, so the log is then read in batches."""
+        self.app.transport.Consumer = _BatchingConsumer
+        self.app.sensors.add(self._send_errors)
+        for table in TABLES:
+            topic = self._topic_named(self._address.topic(table), acks=False, maxsize=1 << 17)
+            # Faust's tables take no headers.
+            topic.send_soon = partial(topic.send_soon, headers={TYPE_HEADER: _ROW_TYPES[table]})
+            count = len(self._pools)
+            self.app.Table(
+                table, key_type=bytes, value_type=bytes, partitions=count, changelog_topic=topic
+            )
 
     async def run(self, handlers: Sequence[Handler]) -> None:
         """`handlers` are in the order of the pools."""
@@ -131,7 +186,7 @@ class Worker:
 
     async def until_a_row_is_lost(self) -> None:
         """Return if that was an outage, which a new app makes up for. Raise for a refusal."""
-        topic, error = await self._sends.failure
+        topic, error = await self._send_errors.failure
         if not (isinstance(error, Exception) and is_retriable(error)):
             raise HeadraceError(
                 f"Kafka refused a row of {topic}: {error}",
@@ -142,7 +197,9 @@ class Worker:
         if not self.app.rebalancing:
             # A rebalance or an outage may get in the way, and the caller will ask again.
             with suppress(RuntimeError, TimeoutError):
-                await self.app.consumer.seek_wait({TP(self._topic, self.pools.index(pool)): offset})
+                await self.app.consumer.seek_wait(
+                    {TP(self._topic, self._pools.index(pool)): offset}
+                )
 
     async def _serve(self) -> None:
         await self.app.start()
@@ -154,11 +211,11 @@ class Worker:
 
     async def _on_assigned(self, app: Any, partitions: set[Any], **_: Any) -> None:
         # This fires on every rebalance, even when nothing has moved.
-        for partition, pool in enumerate(self.pools):
+        for partition, pool in enumerate(self._pools):
             self.assignments[pool].set((self._topic, partition) in partitions)
 
 
-class _Sends(faust.Sensor):
+class _SendErrors(faust.Sensor):
     """Faust would only note a row that was not stored, and leave the table wrong."""
 
     def __init__(self) -> None:
@@ -186,7 +243,7 @@ def _credentials() -> Any:
     return faust.SSLCredentials(security.tls) if security.tls else None
 
 
-class _CalmThread(AIOKafkaConsumerThread):
+class _SlowPollThread(AIOKafkaConsumerThread):
     def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> Any:
         consumer = super()._create_consumer(loop)
         # The fetcher is woken when it has work, and five times a second besides. Faust has no
@@ -195,12 +252,12 @@ class _CalmThread(AIOKafkaConsumerThread):
         return consumer
 
 
-class _CalmConsumer(Consumer):
+class _SlowPollConsumer(Consumer):
     def _new_consumer_thread(self) -> AIOKafkaConsumerThread:
-        return _CalmThread(self, loop=self.loop, beacon=self.beacon)
+        return _SlowPollThread(self, loop=self.loop, beacon=self.beacon)
 
 
-class _UnhurriedConsumer(_CalmConsumer):
+class _BatchingConsumer(_SlowPollConsumer):
     """Lets records gather once it has met a topic's end. Faust has no setting for that."""
 
     async def getmany(self, timeout: float) -> AsyncIterator[Any]:  # noqa: ASYNC109
@@ -223,10 +280,8 @@ async def _deliver(stream: Any, handlers: Sequence[Handler]) -> None:
 class TableWriter:
     """Writes one pool's rows. Faust sends each to the partition of the record in hand."""
 
-    def __init__(
-        self, worker: Worker, tables: Mapping[Table, Any], log: Log, processor: Processor
-    ) -> None:
-        self._worker, self._tables, self._log, self._processor = worker, tables, log, processor
+    def __init__(self, worker: Worker, processor: Processor) -> None:
+        self._worker, self._processor, self._log = worker, processor, processor.log
         self._steps = 0
         self._written_through = -1
         self._generation: int | None = None
@@ -243,7 +298,7 @@ class TableWriter:
         if not await self._processor.take(entry):
             return
         async for table, key, value in self._processor.changes(self._stored.pop):
-            rows = self._tables[table]
+            rows = self._worker.app.tables[table]
             if value is None:
                 rows.data.pop(key.encode(), None)
                 rows.on_key_del(key.encode())
@@ -252,7 +307,7 @@ class TableWriter:
             self._steps += 1
         self._written_through = self._processor.follower.applied
 
-    async def recall_the_last_record(self) -> None:
+    async def redeliver_the_last_record(self) -> None:
         """Only a delivery lets us write, and Faust may have none to make.
 
         It can skip the last record, and it acknowledges one whose handler a stop cut short.
@@ -261,83 +316,18 @@ class TableWriter:
             await self.until_stalled(REDELIVERY_S, [self])
             await self._worker.deliver_again(self._log.name, await self._log.history.end() - 1)
 
-    async def until_stalled(self, patience_s: float, writers: Sequence["TableWriter"]) -> None:
+    async def until_stalled(self, timeout_s: float, writers: Sequence["TableWriter"]) -> None:
         """Return when this pool is behind, and none of `writers` is getting anywhere."""
         assigned = self._worker.assignments[self._log.name].ours
         while True:
             await assigned.wait()
             last, before = await self._log.history.end() - 1, [each._progress for each in writers]
-            await asyncio.sleep(patience_s)
+            await asyncio.sleep(timeout_s)
             behind = assigned.is_set() and self._written_through < last
-            deferring = any(each._processor.spare_time.deferring for each in writers)
+            deferring = any(each._processor.throttle.deferring for each in writers)
             if behind and not deferring and before == [each._progress for each in writers]:
                 return
 
     @property
     def _progress(self) -> tuple[int, int]:
         return self._processor.follower.applied, self._steps
-
-
-async def run_allocator(
-    address: KafkaAddress, log: Log, shared: SharedFollowers = NONE_SHARED
-) -> None:
-    """It has no tables, so that a slow or hung table recovery never stops scheduling."""
-    allocators = {pool: Allocator(log.pool(pool)) for pool in log.pools}
-    for pool, allocator in allocators.items():
-        await allocator.follower.resume(log.pool(pool))
-        # Before joining the group, which may take a pool from a worker that is serving it.
-        await allocator.follower.catch_up()
-        VITALS.followers[Role.ALLOCATOR, pool] = allocator.follower
-        if pool in shared:
-            shared[pool].set_result(allocator.follower)
-
-    async def own_while_assigned(pool: str) -> None:
-        allocator, assignment = allocators[pool], worker.assignments[pool]
-        while True:
-            await until_first_ends(allocator.stand_by(), assignment.ours.wait())
-            await until_first_ends(allocator.own(), assignment.not_ours.wait())
-            logger.info("the pool has moved to another allocator", pool=pool)
-
-    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-        # Catching up is far quicker without Faust, so it need only deliver what is new.
-        worker = Worker(address, log.pools, "allocator", folder, reset="latest")
-        handlers = [allocator.follower.advance for allocator in allocators.values()]
-        await until_first_ends(worker.run(handlers), *map(own_while_assigned, log.pools))
-
-
-async def run_processor(address: KafkaAddress, log: Log, lanes: Lanes | None = None) -> None:
-    """Table recovery can hang without a word, so a stalled app is replaced by a new one.
-
-    So is one that lost a row in an outage: the next compares every row with what is stored.
-    """
-    processors = {pool: Processor(log.pool(pool).history, lanes, log.pools) for pool in log.pools}
-    for pool, processor in processors.items():
-        await processor.follower.resume(log.pool(pool), write_snapshots=True)
-        VITALS.followers[Role.PROCESSOR, pool] = processor.follower
-
-    async def report_turns(pool: str) -> None:
-        while True:
-            await worker.assignments[pool].ours.wait()
-            with VITALS.on_duty(Role.PROCESSOR, pool):
-                await worker.assignments[pool].not_ours.wait()
-
-    patience_s = FIRST_STALL_S
-    while True:
-        with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-            worker = Worker(address, log.pools, "processor", folder, reset="earliest")
-            tables = worker.tables(address)
-            writers = [
-                TableWriter(worker, tables, log.pool(pool), processor)
-                for pool, processor in processors.items()
-            ]
-            await until_first_ends(
-                worker.run([writer.handle for writer in writers]),
-                worker.until_a_row_is_lost(),
-                *map(report_turns, log.pools),
-                *(writer.recall_the_last_record() for writer in writers),
-                # One agent serves every pool, so a pool may be waiting for another's turn to end.
-                *(writer.until_stalled(patience_s, writers) for writer in writers),
-            )
-        logger.warning("the processor stalled; starting its Faust app again", after_s=patience_s)
-        # A recovery that is merely long must get to finish in the end.
-        patience_s *= 2

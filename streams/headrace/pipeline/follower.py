@@ -2,62 +2,61 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import aclosing
 
 import structlog
 
-from headrace.core.fold.records import Folded, fold
-from headrace.core.ledger.chain import Rejection
+from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.fresh_starts import is_fresh_start, state_before
-from headrace.log.interface import Entry, Log, LostLogError, Stream
+from headrace.log.cursor import Cursor
+from headrace.log.interface import Entry, Log, LostLogError
 from headrace.log.snapshot_writer import SnapshotWriter
-from headrace.log.snapshots import Start, last_command, nearest
+from headrace.log.snapshots import last_command, nearest
+from headrace_schemas.commands import CommandId
 from headrace_schemas.records import EventBatch
 
 logger = structlog.get_logger()
 
 
-class _Commanded(NamedTuple):
-    """A decision that must be in the log by this offset, since its commands were sent."""
-
-    offset: int
-    log: str
-    seq: int
-
-
 class Follower:
-    def __init__(self, history: Stream, on_folded: Callable[[Folded], None] | None = None) -> None:
-        self.state = ClusterState()
-        """A fresh start replaces it."""
-        self.unreadable = 0
-        """How many records it has passed over."""
+    def __init__(self, log: Log, on_folded: Callable[[Folded], None] | None = None) -> None:
+        self._log, self._on_folded = log, on_folded
+        self.cursor = Cursor(log)
         self.outcomes_at = -1
         """The offset of the binder's last record."""
-        self._history, self._on_folded = history, on_folded
         self._filling = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._snapshots: SnapshotWriter | None = None
-        self._commanded: _Commanded | None = None
+        self._last_sent: tuple[int, CommandId] | None = None
+        """The last command, and the offset by which its decision must be in the log."""
+
+    @property
+    def state(self) -> ClusterState:
+        """A fresh start replaces it."""
+        return self.cursor.state
 
     @property
     def applied(self) -> int:
-        return self.state.chain.offset
+        return self.cursor.offset
 
-    async def resume(self, log: Log, *, write_snapshots: bool = False) -> None:
-        """Take the state of the newest good snapshot. Call it before anything is folded."""
-        commanded, end = await last_command(log.commands), await self._history.end()
+    async def resume(self, *, write_snapshots: bool = False) -> None:
+        """Take the state of the newest valid snapshot. Call it before anything is folded."""
+        log = self._log
+        sent, end = await last_command(log.commands), await log.history.end()
         start = await nearest(log, end)
-        self.state = start.state
-        self._commanded = (
-            _Commanded(end - 1, commanded[1].id.log, commanded[1].id.seq) if commanded else None
-        )
+        self._snapshots = SnapshotWriter(log, start) if write_snapshots else None
+        self.cursor = Cursor(log, start, self._snapshots.begin if self._snapshots else None)
+        self._last_sent = (end - 1, sent[1].id) if sent else None
         self._check_nothing_was_cut_off()
         if start.label:
             logger.info("starting from a snapshot", offset=self.applied)
-        if write_snapshots:
-            self._snapshots = SnapshotWriter(log, start)
+
+    async def follow(self) -> None:
+        """Fold each record as it comes, where Faust does not deliver them."""
+        async with aclosing(self._log.history.read(self.applied + 1)) as entries:
+            async for entry in entries:
+                await self.advance(entry)
 
     async def advance(self, entry: Entry) -> None:
         """Fold every record up to this one, once and in order."""
@@ -65,12 +64,12 @@ class Follower:
         await self._apply(entry.within_limits())
 
     async def catch_up(self) -> None:
-        await self.reach(await self._history.end() - 1)
+        await self.reach(await self._log.history.end() - 1)
 
     async def reach(self, offset: int) -> None:
         if self.applied < offset:
             async with self._filling:
-                async for missed in self._history.read(self.applied + 1, offset + 1):
+                async for missed in self._log.history.read(self.applied + 1, offset + 1):
                     await self._apply(missed)
 
     async def _apply(self, entry: Entry) -> None:
@@ -78,10 +77,6 @@ class Follower:
             # Several tasks deliver records, so only offsets can be trusted.
             if entry.offset <= self.applied:
                 return
-            if is_fresh_start(entry):
-                self.state = state_before(entry, self.state.pool)
-                if self._snapshots:
-                    self._snapshots.begin(Start(self.state, began_at=entry.offset))
             self._fold(entry)
             self._check_nothing_was_cut_off()
             if self._snapshots and self._snapshots.is_due_after(entry):
@@ -91,9 +86,8 @@ class Follower:
                     logger.warning("a snapshot was not stored", cause=str(error))
 
     def _fold(self, entry: Entry) -> None:
-        folded = fold(self.state, entry.offset, entry.value)
-        if folded.rejection is Rejection.UNREADABLE:
-            self.unreadable += 1
+        folded = self.cursor.apply(entry)
+        if folded.record is None:
             logger.warning("passed over an unreadable record", offset=entry.offset)
         if has_outcomes(folded):
             self.outcomes_at = entry.offset
@@ -101,12 +95,12 @@ class Follower:
             self._on_folded(folded)
 
     def _check_nothing_was_cut_off(self) -> None:
-        chain, sent = self.state.chain, self._commanded
-        if sent and (chain.offset, chain.log_id) == (sent.offset, sent.log):
+        chain, (offset, sent) = self.state.chain, self._last_sent or (None, None)
+        if sent and (chain.offset, chain.log_id) == (offset, sent.log):
             if chain.seq < sent.seq:
                 cause = f"it ends before decision {sent.seq}, whose commands were sent"
                 raise LostLogError(self.state.pool, cause)
-            self._commanded = None
+            self._last_sent = None
 
 
 def has_outcomes(folded: Folded) -> bool:

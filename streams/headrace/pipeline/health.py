@@ -26,25 +26,25 @@ from headrace_schemas.commands import BindPod, Command, PartitionNode
 # A watch that has broken is as a rule listed again sooner.
 BRIEF_S = 10
 # Longer than a takeover, or the longest cycle.
-PATIENCE_S = 30
+STALL_S = 30
 # The informer ticks each minute.
 SILENCE_S = 90
 # A command that waits for a volume or a node's agent ends within its five minutes.
 SLOW_COMMAND_S = 330
 MAX_NAMED_KINDS = 3
 
-LOG_PATIENCE_S = 2
+LOG_TIMEOUT_S = 2
 
 # Time for the other replicas of a Deployment to be replaced.
 ROLLOUT_GRACE_S = 120
 
-LOOK_S = 3.0
+STALL_POLL_S = 3.0
 # On Kafka, each of these questions takes a connection.
-GROUP_LOOK_S = 10.0
-DISK_LOOK_S = 60.0
+GROUP_POLL_S = 10.0
+DISK_POLL_S = 60.0
 DISK_WARNING_S = 3600.0
 # A processor lets binds go first for half of this.
-FOLDING_PATIENCE_S = 60
+NOT_FOLDING_S = 60
 
 logger = structlog.get_logger()
 
@@ -62,11 +62,11 @@ class Cause(StrEnum):
 
 
 class Symptom(NamedTuple):
-    """It is a stall once it has lasted for `patience_s` with no change in `progress`."""
+    """It is a stall once it has lasted for `after_s` with no change in `progress`."""
 
     cause: Cause
     message: str
-    patience_s: float
+    after_s: float
     progress: Hashable = None
 
 
@@ -77,10 +77,10 @@ class StallTimer:
     def stalls(self, symptoms: Iterable[Symptom], now_s: float) -> dict[Cause, str]:
         """Call it often, with all that is amiss now."""
         since, self._since, found = self._since, {}, {}
-        for cause, message, patience_s, progress in symptoms:
-            key = cause, patience_s, progress
+        for cause, message, after_s, progress in symptoms:
+            key = cause, after_s, progress
             self._since[key] = since.get(key, now_s)
-            if (lasted_s := now_s - self._since[key]) >= patience_s:
+            if (lasted_s := now_s - self._since[key]) >= after_s:
                 found[cause] = f"{message} for {lasted_s:,.0f} s"
         return found
 
@@ -99,18 +99,16 @@ def symptoms_of(state: ClusterState, outcomes_at: int) -> Iterator[Symptom]:
             yield Symptom(Cause.QUEUES_UNAVAILABLE, message, BRIEF_S)
         if oldest := next(iter(state.unreported), None):
             message = f"pods such as {oldest} have had neither a place nor a reason"
-            yield Symptom(Cause.PODS_UNDECIDED, message, PATIENCE_S, (oldest, state.chain.seq))
+            yield Symptom(Cause.PODS_UNDECIDED, message, STALL_S, (oldest, state.chain.seq))
     # One command may be stuck by itself, but not while no other ends.
     commands = state.open_commands()
-    for is_slow, patience_s in (False, PATIENCE_S), (True, SLOW_COMMAND_S):
+    for is_slow, after_s in (False, STALL_S), (True, SLOW_COMMAND_S):
         if first := next((each for each in commands if _is_slow(each) == is_slow), None):
             subject = first.node if isinstance(first, PartitionNode) else first.pod
             message = (
                 f"no command has ended, of {len(commands):,} such as the {first.type} of {subject},"
             )
-            yield Symptom(
-                Cause.COMMANDS_WITHOUT_OUTCOME, message, patience_s, (first.id, outcomes_at)
-            )
+            yield Symptom(Cause.COMMANDS_WITHOUT_OUTCOME, message, after_s, (first.id, outcomes_at))
 
 
 def _is_slow(command: Command) -> bool:
@@ -132,22 +130,24 @@ def _lack(state: ClusterState) -> str:
 
 
 async def log_ends(log: Log) -> dict[str, int]:
-    """By pool. Empty if any of them does not answer."""
+    """By pool. Empty if any does not answer, since the log's own calls wait out an outage."""
     try:
-        async with asyncio.timeout(LOG_PATIENCE_S):
+        async with asyncio.timeout(LOG_TIMEOUT_S):
             return {pool: await log.pool(pool).history.end() for pool in log.pools}
     except (TimeoutError, HeadraceError):
         return {}
 
 
-class Vitals:
+class ProcessHealth:
+    """What this process is doing, as its roles report it."""
+
     def __init__(self) -> None:
         self.roles: Set[Role] = set()
         self.log: Log | None = None
         self.followers: dict[tuple[Role, str], Follower] = {}
         """A role adds each of its own once that has caught up."""
-        self.duties: Counter[tuple[Role, str]] = Counter()
-        self.informer_sees_all: Callable[[], bool] = _never
+        self.active: Counter[tuple[Role, str]] = Counter()
+        self.informer_sees_all: Callable[[], bool] = lambda: False
         self.stalls: dict[str, dict[Cause, str]] = {}
         """By pool, why its scheduling has stopped."""
         self.disk: Disk | None = None
@@ -155,31 +155,20 @@ class Vitals:
 
     @contextmanager
     def running(self, log: Log) -> Iterator[None]:
-        self.log = log
+        self.log, self.followers = log, {}
         try:
             yield
         finally:
-            self.log = None
-            self.followers.clear()
-            self.stalls.clear()
+            self.log, self.followers, self.stalls = None, {}, {}
 
     @contextmanager
-    def on_duty(self, role: Role, *pools: str) -> Iterator[None]:
-        duties = Counter((role, pool) for pool in pools)
-        self.duties += duties
+    def active_as(self, role: Role, *pools: str) -> Iterator[None]:
+        active = Counter((role, pool) for pool in pools)
+        self.active += active
         try:
             yield
         finally:
-            self.duties -= duties
-
-    @contextmanager
-    def following(self, role: Role, pool: str, follower: Follower) -> Iterator[None]:
-        """For a role that has a follower only while it is on duty."""
-        self.followers[role, pool] = follower
-        try:
-            yield
-        finally:
-            self.followers.pop((role, pool), None)
+            self.active -= active
 
     @contextmanager
     def watching(self, sees_all: Callable[[], bool]) -> Iterator[None]:
@@ -187,11 +176,7 @@ class Vitals:
         try:
             yield
         finally:
-            self.informer_sees_all = _never
-
-    async def log_ends(self) -> dict[str, int]:
-        """By pool. Empty if the log is not open, or does not answer."""
-        return await log_ends(self.log) if self.log else {}
+            self.informer_sees_all = lambda: False
 
     async def why_not_ready(self, *, in_rollout: bool = False) -> str | None:
         """A standby is ready, or a rolling update would wait for it for ever.
@@ -200,7 +185,7 @@ class Vitals:
         """
         if self.log is None:
             return "starting"
-        if not (ends := await self.log_ends()):
+        if not (ends := await log_ends(self.log)):
             return "the log does not answer"
         for role in sorted(self.roles & {Role.ALLOCATOR, Role.PROCESSOR}):
             if behind := [pool for pool in ends if (role, pool) not in self.followers]:
@@ -216,14 +201,12 @@ class Vitals:
         return "\n".join(lines) or None
 
 
-def _never() -> bool:
-    return False
+HEALTH = ProcessHealth()
 
 
-VITALS = Vitals()
+class StallMonitor:
+    """Looks for stalls and for the end of the log's disk, while the roles run."""
 
-
-class Monitor:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._timers = {pool: StallTimer() for pool in log.pools}
@@ -236,11 +219,11 @@ class Monitor:
 
     async def _watch_pools(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(STALL_POLL_S)
             ends = await log_ends(self._log)
             for pool, timer in self._timers.items():
                 found = timer.stalls(self._symptoms(pool, bool(ends)), time.monotonic())
-                before, VITALS.stalls[pool] = VITALS.stalls.get(pool, {}), found
+                before, HEALTH.stalls[pool] = HEALTH.stalls.get(pool, {}), found
                 for cause in found.keys() - before.keys():
                     logger.error("scheduling has stopped", pool=pool, cause=found[cause])
                 if before and not found:
@@ -252,10 +235,10 @@ class Monitor:
             yield Symptom(Cause.LOG_UNREACHABLE, "the log has not answered", BRIEF_S)
         if (began := self._log.health.appends.oldest_began) is not None:
             message = "the log has not taken a record"
-            yield Symptom(Cause.LOG_NOT_WRITABLE, message, PATIENCE_S, began)
+            yield Symptom(Cause.LOG_NOT_WRITABLE, message, STALL_S, began)
         if follower := _follower_of(pool):
             yield from self._symptoms_in_state(pool, follower)
-        elif VITALS.duties[Role.INFORMER, pool] and not VITALS.informer_sees_all():
+        elif HEALTH.active[Role.INFORMER, pool] and not HEALTH.informer_sees_all():
             message = "the informer's view of the cluster has not been current"
             yield Symptom(Cause.VIEW_NOT_CURRENT, message, BRIEF_S)
 
@@ -264,7 +247,7 @@ class Monitor:
         # A state that has stopped following would show stalls that the cluster does not have.
         if before == follower.applied < self._last_ends.get(pool, 0) - 1:
             message = "this process has folded none of the records that wait"
-            yield Symptom(Cause.NOT_FOLDING, message, FOLDING_PATIENCE_S, follower.applied)
+            yield Symptom(Cause.NOT_FOLDING, message, NOT_FOLDING_S, follower.applied)
             return
         yield from symptoms_of(follower.state, follower.outcomes_at)
         if (
@@ -272,13 +255,13 @@ class Monitor:
             and follower.state.current
             and not is_marked(follower.state.policy)
         ):
-            yield Symptom(Cause.NO_ALLOCATOR, "no allocator has been active", PATIENCE_S)
+            yield Symptom(Cause.NO_ALLOCATOR, "no allocator has been active", STALL_S)
 
     async def _watch_group(self) -> None:
         """Pods that have their reason show no sign of it when nobody would place them."""
         while True:
-            await asyncio.sleep(GROUP_LOOK_S)
-            is_ours_to_ask = Role.ALLOCATOR not in VITALS.roles and any(
+            await asyncio.sleep(GROUP_POLL_S)
+            is_ours_to_ask = Role.ALLOCATOR not in HEALTH.roles and any(
                 map(_follower_of, self._log.pools)
             )
             self._lacks_allocator = (
@@ -293,18 +276,18 @@ class Monitor:
                 replicas=replicas,
             )
         while True:
-            disk = VITALS.disk = await health.disk()
+            disk = HEALTH.disk = await health.disk()
             if disk and disk.is_low and time.monotonic() - warned_at >= DISK_WARNING_S:
                 warned_at = time.monotonic()
                 logger.warning("the log's disk is running out of room", **disk._asdict())
-            await asyncio.sleep(DISK_LOOK_S)
+            await asyncio.sleep(DISK_POLL_S)
 
 
 def _follower_of(pool: str) -> Follower | None:
     """A standby speaks for no pool, so that there is always a replica that is ready."""
-    if not any(VITALS.duties[role, pool] for role in Role):
+    if not any(HEALTH.active[role, pool] for role in Role):
         return None
     # An allocator folds even while it stands by. A processor does so at leisure, so it comes last.
-    folding = (role for role in (Role.BINDER, Role.PROCESSOR) if VITALS.duties[role, pool])
-    followers = (VITALS.followers.get((role, pool)) for role in (Role.ALLOCATOR, *folding))
+    folding = (role for role in (Role.BINDER, Role.PROCESSOR) if HEALTH.active[role, pool])
+    followers = (HEALTH.followers.get((role, pool)) for role in (Role.ALLOCATOR, *folding))
     return next(filter(None, followers), None)

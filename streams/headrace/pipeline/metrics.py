@@ -18,9 +18,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
 from headrace.listening import listening
-from headrace.pipeline.health import VITALS, Cause, Vitals
+from headrace.pipeline.health import HEALTH, Cause, ProcessHealth, log_ends
 from headrace.pipeline.settings import Role
-from headrace_schemas.commands import Command, EvictPod
 from headrace_schemas.rows import QueueRow
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -46,8 +45,6 @@ _SHARES = {
     "request": "What the queue's pods have or ask for",
 }
 
-Sample = tuple[tuple[str, ...], float]
-
 
 def start_at_zero(pool: str) -> None:
     """Prometheus sees no increase in a counter's first sample."""
@@ -57,14 +54,9 @@ def start_at_zero(pool: str) -> None:
         EVICTIONS.labels(pool, action)
 
 
-def count_evictions(pool: str, commands: Iterable[Command]) -> None:
-    for command in commands:
-        if isinstance(command, EvictPod):
-            EVICTIONS.labels(pool, command.action).inc()
-
-
 @asynccontextmanager
 async def serving(host: str, port: int) -> AsyncIterator[None]:
+    """It shares the roles' event loop, so a hung one fails the probes."""
     app = web.Application()
     app.add_routes(
         [web.get("/metrics", _metrics), web.get("/healthz", _alive), web.get("/readyz", _ready)]
@@ -75,7 +67,7 @@ async def serving(host: str, port: int) -> AsyncIterator[None]:
 
 
 async def _metrics(_: web.Request) -> web.Response:
-    gauges = Gauges(VITALS, await VITALS.log_ends())
+    gauges = Gauges(HEALTH, await log_ends(HEALTH.log) if HEALTH.log else {})
     return web.Response(
         body=generate_latest(REGISTRY) + generate_latest(gauges),
         headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4},
@@ -87,120 +79,94 @@ async def _alive(_: web.Request) -> web.Response:
 
 
 async def _ready(request: web.Request) -> web.Response:
-    cause = await VITALS.why_not_ready(in_rollout="rollout" in request.query)
+    cause = await HEALTH.why_not_ready(in_rollout="rollout" in request.query)
     return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
 
 
 class Gauges:
-    """One scrape's view, for a registry to collect."""
+    """The metrics that are read off the state at each scrape, and so cost nothing in between."""
 
-    def __init__(self, vitals: Vitals, log_ends: Mapping[str, int]) -> None:
-        self._vitals, self._ends = vitals, log_ends
+    def __init__(self, health: ProcessHealth, ends: Mapping[str, int]) -> None:
+        self._health, self._ends = health, ends
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_the_process()
+        yield from self._of_the_log()
+        yield from self._of_the_roles()
         # Only the allocator that has a pool speaks for it, so that sums over replicas are right.
-        yield from _of_the_cluster(
-            {
-                pool: follower.state
-                for (role, pool), follower in self._vitals.followers.items()
-                if role is Role.ALLOCATOR and self._vitals.duties[role, pool]
-            }
-        )
+        states = {
+            pool: follower.state
+            for (role, pool), follower in self._health.followers.items()
+            if role is Role.ALLOCATOR and self._health.active[role, pool]
+        }
+        yield from _of_the_cluster(states)
+        yield from _of_the_queues(states)
 
-    def _of_the_process(self) -> Iterator[Metric]:
-        vitals, ends = self._vitals, self._ends
-        pools = vitals.log.pools if vitals.log else ()
-        posts = [(role, pool) for role in sorted(vitals.roles) for pool in pools]
-        yield _gauge("log_reachable", "1 if the log answers.", (), [((), bool(ends))])
-        yield _gauge(
-            "active",
-            "1 if this process has the role's turn, and 0 if it stands by.",
-            ("role", "pool"),
-            ((post, bool(vitals.duties[post])) for post in posts),
-        )
-        yield _gauge(
-            "lag_records",
-            "Records that the role has yet to fold.",
-            ("role", "pool"),
-            (
-                ((role, pool), max(0, ends[pool] - 1 - follower.applied))
-                for (role, pool), follower in vitals.followers.items()
-                # A processor that stands by folds nothing.
-                if pool in ends and (role is Role.ALLOCATOR or vitals.duties[role, pool])
-            ),
-        )
-        yield _gauge(
-            "stalled",
-            "1 if this process sees that the pool's scheduling has stopped for this cause.",
-            ("pool", "cause"),
-            (
-                ((pool, cause), cause in vitals.stalls.get(pool, ()))
-                for pool in pools
-                for cause in Cause
-            ),
-        )
-        disks = [vitals.disk] if vitals.disk else []
-        yield _gauge(
-            "log_used_bytes",
-            "What the log takes of its disk.",
-            (),
-            [((), d.used_bytes) for d in disks],
-        )
-        yield _gauge(
-            "log_free_bytes", "What is left of that disk.", (), [((), d.free_bytes) for d in disks]
-        )
+    def _of_the_log(self) -> Iterable[Metric]:
+        reachable = _gauge("log_reachable", "1 if the log answers.")
+        used = _gauge("log_used_bytes", "What the log takes of its disk.")
+        free = _gauge("log_free_bytes", "What is left of that disk.")
+        reachable.add_metric((), bool(self._ends))
+        if disk := self._health.disk:
+            used.add_metric((), disk.used_bytes)
+            free.add_metric((), disk.free_bytes)
+        return reachable, used, free
+
+    def _of_the_roles(self) -> Iterable[Metric]:
+        health, ends = self._health, self._ends
+        about = "1 if this process is active in the role, and 0 if it stands by."
+        active = _gauge("active", about, "role", "pool")
+        about = "1 if this process sees that the pool's scheduling has stopped for this cause."
+        stalled = _gauge("stalled", about, "pool", "cause")
+        lag = _gauge("lag_records", "Records that the role has yet to fold.", "role", "pool")
         unreadable = CounterMetricFamily(
             "headrace_unreadable_records", "Records that were passed over.", labels=("role", "pool")
         )
-        for post, follower in vitals.followers.items():
-            unreadable.add_metric(post, follower.unreadable)
-        yield unreadable
+        for pool in health.log.pools if health.log else ():
+            for role in sorted(health.roles):
+                active.add_metric((role, pool), bool(health.active[role, pool]))
+            for cause in Cause:
+                stalled.add_metric((pool, cause), cause in health.stalls.get(pool, ()))
+        for (role, pool), follower in health.followers.items():
+            unreadable.add_metric((role, pool), follower.cursor.unreadable)
+            # A processor that stands by folds nothing.
+            if pool in ends and (role is Role.ALLOCATOR or health.active[role, pool]):
+                lag.add_metric((role, pool), max(0, ends[pool] - 1 - follower.applied))
+        return active, stalled, lag, unreadable
 
 
-def _of_the_cluster(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
-    yield _gauge(
-        "view_current",
-        "1 if every watch is whole. Nothing is decided otherwise.",
-        ("pool",),
-        (((pool,), state.current) for pool, state in states.items()),
-    )
-    yield _gauge(
-        "kind_unavailable",
-        "1 for a kind that cannot be listed or watched. The pods that depend on it wait.",
-        ("pool", "kind"),
-        (((pool, kind), 1) for pool, state in states.items() for kind in state.unavailable),
-    )
-    yield _gauge(
-        "log_time_seconds",
-        "The informer's clock in its last record.",
-        ("pool",),
-        (((pool,), state.now_ms / 1000) for pool, state in states.items()),
-    )
-    yield _gauge(
-        "open_commands",
-        "Binds, evictions and partitions that have no outcome yet.",
-        ("pool",),
-        (((pool,), len(state.open_commands())) for pool, state in states.items()),
-    )
-    yield _gauge(
-        "pending_pods",
-        "Pods that are not bound or being bound.",
-        ("pool", "reason"),
-        (
-            ((pool, reason), count)
-            for pool, state in states.items()
-            for reason, count in sorted(_pending(state).items())
-        ),
-    )
+def _of_the_cluster(states: Mapping[str, ClusterState]) -> Iterable[Metric]:
+    about = "1 if every watch is whole. Nothing is decided otherwise."
+    current = _gauge("view_current", about, "pool")
+    about = "1 for a kind that cannot be listed or watched. The pods that depend on it wait."
+    unavailable = _gauge("kind_unavailable", about, "pool", "kind")
+    log_time = _gauge("log_time_seconds", "The informer's clock in its last record.", "pool")
+    about = "Binds, evictions and partitions that have no outcome yet."
+    commands = _gauge("open_commands", about, "pool")
+    pending = _gauge("pending_pods", "Pods that are not bound or being bound.", "pool", "reason")
+    for pool, state in states.items():
+        current.add_metric((pool,), state.current)
+        for kind in state.unavailable:
+            unavailable.add_metric((pool, kind), 1)
+        log_time.add_metric((pool,), state.now_ms / 1000)
+        commands.add_metric((pool,), len(state.open_commands()))
+        for reason, count in sorted(_pending(state).items()):
+            pending.add_metric((pool, reason), count)
+    return current, unavailable, log_time, commands, pending
+
+
+def _of_the_queues(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
     queues = [(pool, row) for pool, state in states.items() for row in _own_queues(state)]
     for name, about in _SHARES.items():
-        yield _gauge(
-            f"queue_{name}",
-            f"{about}, in GPUs, cores and bytes.",
-            ("pool", "queue", "resource"),
-            (sample for pool, row in queues for sample in _shares(pool, row, name)),
-        )
+        about = f"{about}, in GPUs, cores and bytes."
+        gauge = _gauge(f"queue_{name}", about, "pool", "queue", "resource")
+        for pool, row in queues:
+            share = getattr(row, name)
+            amounts = {"gpu": share.gpu, "cpu": share.cpu / 1000, "memory": share.memory}
+            for resource, amount in amounts.items():
+                # Below zero is unlimited.
+                if amount >= 0:
+                    gauge.add_metric((pool, row.name, resource), amount)
+        yield gauge
 
 
 def _own_queues(state: ClusterState) -> Iterator[QueueRow]:
@@ -217,20 +183,5 @@ def _pending(state: ClusterState) -> collections.Counter[str]:
     )
 
 
-def _shares(pool: str, row: QueueRow, name: str) -> Iterator[Sample]:
-    share = getattr(row, name)
-    for resource, amount in (
-        ("gpu", share.gpu),
-        ("cpu", share.cpu / 1000),
-        ("memory", share.memory),
-    ):
-        # Below zero is unlimited.
-        if amount >= 0:
-            yield (pool, row.name, resource), amount
-
-
-def _gauge(name: str, about: str, labels: tuple[str, ...], samples: Iterable[Sample]) -> Metric:
-    family = GaugeMetricFamily(f"headrace_{name}", about, labels=labels)
-    for values, amount in samples:
-        family.add_metric(values, amount)
-    return family
+def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"headrace_{name}", about, labels=labels)

@@ -3,16 +3,16 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence, Sized
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Sized
 from contextlib import aclosing, suppress
 
 from headrace.core.rows import job_key, job_row, node_row, queue_rows
 from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
-from headrace.log.interface import MAX_MESSAGE_BYTES, TABLES, Entry, Stream, Table
+from headrace.log.interface import MAX_MESSAGE_BYTES, TABLES, Entry, Log, Table
 from headrace.log.sqlite import SqliteLog
-from headrace.pipeline.concurrency import Lanes
+from headrace.pipeline.concurrency import BindLimiter
 from headrace.pipeline.follower import Follower
-from headrace.pipeline.health import VITALS
+from headrace.pipeline.health import HEALTH
 from headrace.pipeline.settings import Role
 from headrace_schemas.rows import JobRow, NodeRow, PodRow, QueueRow
 
@@ -39,17 +39,19 @@ SEVERAL = "*"
 Row = JobRow | NodeRow | QueueRow
 
 
-class SpareTime:
-    def __init__(self, lanes: Lanes) -> None:
-        self._lanes = lanes
-        self._slice_ends = self._patience_s = 0.0
+class Throttle:
+    """Cuts long work into slices, and lets binds go first between them."""
+
+    def __init__(self, limiter: BindLimiter) -> None:
+        self._limiter = limiter
+        self._slice_ends = self._may_defer_s = 0.0
         self.deferring = False
 
     def begin(self) -> None:
         """Start a piece of work, which binds may put off for `MAX_DEFERRAL_S` in all."""
-        self._slice_ends, self._patience_s = 0.0, MAX_DEFERRAL_S
+        self._slice_ends, self._may_defer_s = 0.0, MAX_DEFERRAL_S
 
-    async def give_way(self) -> None:
+    async def yield_to_binds(self) -> None:
         """Call between short steps."""
         if time.monotonic() < self._slice_ends:
             return
@@ -57,25 +59,25 @@ class SpareTime:
         self.deferring, since = True, time.monotonic()
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._patience_s):
-                    await self._lanes.behind_binds()
+                async with asyncio.timeout(self._may_defer_s):
+                    await self._limiter.wait_for_binds()
         finally:
             self.deferring = False
-        self._patience_s -= time.monotonic() - since
+        self._may_defer_s -= time.monotonic() - since
         self._slice_ends = time.monotonic() + SLICE_S
 
 
 class Processor:
-    def __init__(
-        self, history: Stream, lanes: Lanes | None = None, pools: Container[str] = ()
-    ) -> None:
-        """The tables are views, so they wait for the binds in `lanes`."""
-        self._pools = pools
-        self._history, self.follower = history, Follower(history)
-        self.spare_time = SpareTime(lanes or Lanes())
+    def __init__(self, log: Log, limiter: BindLimiter) -> None:
+        """The tables are views, so they wait for the binds in `limiter`."""
+        self.log, self.follower, self.throttle = log, Follower(log), Throttle(limiter)
         self._written: dict[Table, dict[str, object]] = {}
         """For each row, a stamp that differs whenever the row would."""
         self._next_write = 0.0
+
+    async def load(self) -> None:
+        await self.follower.resume(write_snapshots=True)
+        HEALTH.followers[Role.PROCESSOR, self.log.name] = self.follower
 
     def forget_tables(self) -> None:
         """Another worker may have written them since, so compare every row again."""
@@ -89,18 +91,18 @@ class Processor:
         # Waiting here, not on a timer, because Faust lets only an agent's handler write to a table.
         loop = asyncio.get_running_loop()
         await asyncio.sleep(max(0, self._next_write - loop.time()))
-        self.spare_time.begin()
+        self.throttle.begin()
         await self._catch_up()
         self._next_write = loop.time() + WRITE_INTERVAL_S
         return True
 
     async def _catch_up(self) -> None:
-        await self.spare_time.give_way()
-        unread = self._history.read(self.follower.applied + 1, await self._history.end())
+        await self.throttle.yield_to_binds()
+        unread = self.log.history.read(self.follower.applied + 1, await self.log.history.end())
         async with aclosing(unread) as entries:
             async for entry in entries:
                 await self.follower.advance(entry)
-                await self.spare_time.give_way()
+                await self.throttle.yield_to_binds()
 
     async def changes(self, stored: Stored) -> AsyncIterator[Change]:
         """What to write. `stored` is asked for a table's rows only when they are not known."""
@@ -108,7 +110,7 @@ class Processor:
         nodes, queues = state.nodes, queue_rows(state)
         for name, queue in state.catalog.queues.items():
             # Its row, and so its status, is for its own pool to write.
-            if queue.pool and queue.pool in self._pools:
+            if queue.pool and queue.pool in self.log.pools:
                 del queues[name]
         jobs = {job_key(state, job): job for job in state.job_index.jobs.values()}
         objects = {name: node.object for name, node in nodes.items() if node.object}
@@ -132,23 +134,23 @@ class Processor:
             recovered = {} if table in self._written else stored(table)
             written = self._written.setdefault(table, dict.fromkeys(recovered))
             for key in sorted(written.keys() - stamps.keys()):
-                await self.spare_time.give_way()
+                await self.throttle.yield_to_binds()
                 yield table, key, None
                 del written[key]
             for key in [key for key, stamp in stamps.items() if written.get(key) != stamp]:
-                await self.spare_time.give_way()
+                await self.throttle.yield_to_binds()
                 if (value := row_value(row(key))) != recovered.get(key):
                     yield table, key, value
                 written[key] = stamps[key]
 
 
-async def run_processor(log: SqliteLog, lanes: Lanes | None = None) -> None:
-    processor = Processor(log.history, lanes)
-    await processor.follower.resume(log, write_snapshots=True)
-    VITALS.followers[Role.PROCESSOR, log.name] = processor.follower
+async def run_processor(log: SqliteLog, limiter: BindLimiter) -> None:
+    """On an SQLite file, a plain loop stands where Faust would."""
+    processor = Processor(log, limiter)
+    await processor.load()
     stored = {table: await log.rows(table) for table in TABLES}
     last = max(await log.history.start(), await log.history.end() - 1)
-    with VITALS.on_duty(Role.PROCESSOR, log.name):
+    with HEALTH.active_as(Role.PROCESSOR, log.name):
         async with aclosing(log.history.read(last)) as entries:
             async for entry in entries:
                 if not await processor.take(entry):
@@ -158,6 +160,7 @@ async def run_processor(log: SqliteLog, lanes: Lanes | None = None) -> None:
 
 
 def row_value(row: Row) -> bytes:
+    """A row that is too long for one Kafka record is shortened, with its totals intact."""
     if len(value := row.encode()) <= MAX_ROW_BYTES:
         return value
     match row:

@@ -9,13 +9,13 @@ from headrace.log.records import MAX_BATCH_EVENTS, batches
 from headrace_schemas.events import Event
 
 MAX_QUEUED_EVENTS = 2_000
-# A lone event goes at once. In a rush, fuller batches save more than this pause costs.
-RUSH_PAUSE_S = 0.02
-# Every reader pays for each record, so what no decision waits for looks for company this long.
+# A lone event goes at once. In a burst, fuller batches save more than this pause costs.
+BURST_PAUSE_S = 0.02
+# Every reader pays for each record, so what no decision waits for waits this long for other events.
 LINGER_S = 0.25
 # So many in that time mean that a backlog is draining, and they wait on for a fuller record.
-CROWD_EVENTS = 50
-CROWD_LINGER_S = 0.75
+BACKLOG_EVENTS = 50
+BACKLOG_LINGER_S = 0.75
 # Log time is only so exact.
 NOTABLY_AHEAD_MS = 3_000
 
@@ -33,7 +33,7 @@ class Publisher:
         self._next_seq = 0
         self.landed_batches = 0
         self._queued: list[Event] = []
-        self._pressing = 0
+        self._urgent = 0
         self._filled_ms: int | None = None
         self._linger: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
@@ -45,12 +45,8 @@ class Publisher:
         self.queue(event)
         await self.until_there_is_room()
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._queued) >= MAX_QUEUED_EVENTS
-
     async def until_there_is_room(self) -> None:
-        if self.is_full:
+        if len(self._queued) >= MAX_QUEUED_EVENTS:
             await self._landed.wait()
 
     async def until_landed(self) -> None:
@@ -66,14 +62,14 @@ class Publisher:
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
-            rush = self._pressing > 1
+            is_burst = self._urgent > 1
             await self.flush()
-            if rush:
-                await asyncio.sleep(RUSH_PAUSE_S)
+            if is_burst:
+                await asyncio.sleep(BURST_PAUSE_S)
 
     async def flush(self) -> None:
         events, landed = self._queued, self._landed
-        self._queued, self._pressing, self._landed = [], 0, asyncio.Event()
+        self._queued, self._urgent, self._landed = [], 0, asyncio.Event()
         # A full queue has stopped the watches, so it shows the cluster as it was then.
         time_ms, self._filled_ms = self._filled_ms or self._clock(), None
         self._wanted.clear()
@@ -111,12 +107,12 @@ class Publisher:
         if len(self._queued) == MAX_QUEUED_EVENTS:
             self._filled_ms = self._clock()
         if not self._can_linger(event) or len(self._queued) >= MAX_BATCH_EVENTS:
-            self._pressing += 1
+            self._urgent += 1
             self._wanted.set()
         elif len(self._queued) == 1:
             self._linger_for(LINGER_S)
-        elif len(self._queued) == CROWD_EVENTS:
-            self._linger_for(CROWD_LINGER_S)
+        elif len(self._queued) == BACKLOG_EVENTS:
+            self._linger_for(BACKLOG_LINGER_S)
 
     def _linger_for(self, pause_s: float) -> None:
         if self._linger:

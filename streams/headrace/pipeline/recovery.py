@@ -28,13 +28,13 @@ from headrace.log.records import is_unused, new_claim
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import Identity, afresh, identity_of, labels_on, last_command
 from headrace.pipeline.concurrency import until_first_ends
-from headrace.pipeline.health import VITALS, Monitor
+from headrace.pipeline.health import HEALTH, StallMonitor
 from headrace.pipeline.metrics import start_at_zero
 
 # Each look is three calls, which an idle process would notice.
-WATCH_INTERVAL_S = 4.0
+CHECK_INTERVAL_S = 4.0
 # Kafka's client meets a deleted topic as it does a dead broker: it waits.
-ANSWER_PATIENCE_S = 5.0
+ANSWER_TIMEOUT_S = 5.0
 # Longer than any command takes to expire.
 MAX_SETTLING_S = 330
 SETTLING_POLL_S = 0.2
@@ -44,7 +44,7 @@ Check = Callable[[], Coroutine[Any, Any, None]]
 logger = structlog.get_logger()
 
 
-class LogWatch:
+class LogChecker:
     """It outlives a connection, so that it can tell a log that was made anew from the old one."""
 
     def __init__(self) -> None:
@@ -139,7 +139,7 @@ async def run_on_log(
     serve: Callable[[Log], Coroutine[Any, Any, None]],
 ) -> None:
     """Run `serve`, and run it anew whenever the records that it went by are gone."""
-    watches: defaultdict[str, LogWatch] = defaultdict(LogWatch)
+    watches: defaultdict[str, LogChecker] = defaultdict(LogChecker)
     backoff = Backoff()
     while True:
         async with AsyncExitStack() as stack:
@@ -158,10 +158,10 @@ async def run_on_log(
                 start_at_zero(pool.name)
                 checks.append(partial(watches[pool.name].check, pool))
             try:
-                with VITALS.running(log):
+                with HEALTH.running(log):
                     return await until_first_ends(
                         serve(log),
-                        Monitor(log).run(),
+                        StallMonitor(log).run(),
                         *(_keep_checking(address, pools, check) for check in checks),
                     )
             except (HeadraceError, ExceptionGroup) as error:
@@ -208,13 +208,13 @@ async def old_commands_settled(log: Log) -> None:
 async def _keep_checking(address: Address, pools: Sequence[str] | None, check: Check) -> None:
     async def remake_missing_topics() -> None:
         while True:
-            await asyncio.sleep(ANSWER_PATIENCE_S)
+            await asyncio.sleep(ANSWER_TIMEOUT_S)
             with suppress(HeadraceError):
                 async with open_log(address, write=True, pools=pools):
                     pass
 
     while True:
-        await asyncio.sleep(WATCH_INTERVAL_S)
+        await asyncio.sleep(CHECK_INTERVAL_S)
         await until_first_ends(check(), remake_missing_topics())
 
 
@@ -227,7 +227,7 @@ def _gap_in(error: Exception) -> MissingRecordError | None:
 async def _gap_found_by(checks: Sequence[Check]) -> MissingRecordError | None:
     """A topic that was made anew can fail a role in other ways before the watch has looked."""
     try:
-        async with asyncio.timeout(ANSWER_PATIENCE_S):
+        async with asyncio.timeout(ANSWER_TIMEOUT_S):
             for check in checks:
                 await check()
     except (HeadraceError, TimeoutError) as error:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import structlog
 
-from headrace.backoff import Backoff
+from headrace.backoff import retry
 from headrace.core.ledger.pods import PodState
 from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError, cluster_scoped, namespaced, pods_on
@@ -19,13 +19,13 @@ from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects.kinds import sources_for
 from headrace.kube.revocation import EXPIRED, REVOKED, Recheck, mark_pending_pods
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.status_updater import persist
-from headrace.pipeline.concurrency import AGENT_CALLS_IN_FLIGHT, Lanes
+from headrace.pipeline.binder.status_updater import write_with_retries
+from headrace.pipeline.concurrency import AGENT_CALLS_IN_FLIGHT, BindLimiter
 from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNode
 from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 from headrace_schemas.objects import Node
 
-Order = BindPod | EvictPod | PartitionNode
+ClusterCommand = BindPod | EvictPod | PartitionNode
 Outcome = binding.Outcome | eviction.Outcome | PartitionSucceeded | PartitionFailed
 T = TypeVar("T")
 
@@ -47,19 +47,19 @@ class _Preparing:
 
 class Executor:
     def __init__(
-        self, api: Api, view: LogView, lanes: Lanes, agents: AgentSettings, evictions: bool
+        self, api: Api, view: LogView, limiter: BindLimiter, agents: AgentSettings, evictions: bool
     ) -> None:
-        self._api, self._lanes, self._agents, self._evictions = api, lanes, agents, evictions
+        self._api, self._limiter, self._agents, self._evictions = api, limiter, agents, evictions
         self.agent_api = api.limited(AGENT_CALLS_IN_FLIGHT)
         self._rechecks = Rechecks(self.agent_api, view, agents)
         self._preparing: dict[tuple[int, str | None], _Preparing] = {}
 
-    async def outcome(self, command: Order) -> Outcome:
+    async def outcome(self, command: ClusterCommand) -> Outcome:
         return await _until_known(command, partial(self._attempt, command))
 
     async def revoke(self, command: BindPod | EvictPod) -> None:
         async def attempt() -> Outcome:
-            async with self._lanes.bind():
+            async with self._limiter.bind():
                 if isinstance(command, BindPod):
                     return await binding.give_up(self._api, command, REVOKED)
                 return await eviction.give_up(self._api, command, REVOKED)
@@ -69,10 +69,10 @@ class Executor:
     async def revoke_unknown_binds(self, fence: CommandId, schedulers: Collection[str]) -> None:
         for name in schedulers:
             mark = partial(mark_pending_pods, self.agent_api, name, fence)
-            await persist(mark, f"the pending pods of {name}")
+            await write_with_retries(mark, f"the pending pods of {name}")
 
-    async def _attempt(self, command: Order) -> Outcome:
-        recheck = partial(self._rechecks.lapse, command)
+    async def _attempt(self, command: ClusterCommand) -> Outcome:
+        recheck = partial(self._rechecks.why_withdrawn, command)
         if isinstance(command, BindPod):
             return await self._bind(command, recheck)
         if isinstance(command, EvictPod):
@@ -80,11 +80,11 @@ class Executor:
         return await delivery.partition(self.agent_api, command, recheck, self._agents)
 
     async def _bind(self, command: BindPod, recheck: Recheck) -> Outcome:
-        # Provisioning takes minutes, so it holds no lane.
+        # Provisioning takes minutes, so it does not count as a bind in flight.
         cause = await supply_volumes(self._api, command, recheck) if command.volumes else None
         if not cause and (deliver := delivery.DELIVERERS.get(command.dialect)):
             return await deliver(self.agent_api, command, recheck, self._agents)
-        async with self._lanes.bind():
+        async with self._limiter.bind():
             if cause:
                 return await binding.give_up(self._api, command, cause)
             return await binding.bind(self._api, command, recheck)
@@ -93,7 +93,7 @@ class Executor:
         async def attempt(step: Callable[[Api, EvictPod], Awaitable[T]]) -> T | eviction.Outcome:
             # A command from before a restart can outlive the setting that allowed it.
             forbidden = None if self._evictions else "evictions are turned off"
-            async with self._lanes.bind():
+            async with self._limiter.bind():
                 if cause := forbidden or await recheck():
                     return await eviction.give_up(self._api, command, cause)
                 return await step(self._api, command)
@@ -114,21 +114,15 @@ class Executor:
         return await attempt(eviction.evict)
 
 
-def subject(command: Order) -> dict[str, str]:
+def subject(command: ClusterCommand) -> dict[str, str]:
     return {"node": command.node} if isinstance(command, PartitionNode) else {"pod": command.pod}
 
 
-async def _until_known(command: Order, attempt: Callable[[], Awaitable[Outcome]]) -> Outcome:
+async def _until_known(
+    command: ClusterCommand, attempt: Callable[[], Awaitable[Outcome]]
+) -> Outcome:
     # A time-out alone settles nothing: the call may have landed, or may yet.
-    backoff = Backoff()
-    while True:
-        try:
-            return await attempt()
-        except ApiError as error:
-            logger.warning(
-                f"{command.type} has no outcome yet", **subject(command), cause=str(error)
-            )
-        await backoff.pause()
+    return await retry(attempt, ApiError, f"{command.type} has no outcome yet", **subject(command))
 
 
 class StaleLogError(ApiError):
@@ -136,6 +130,12 @@ class StaleLogError(ApiError):
 
 
 class Rechecks:
+    """Whether a command may still be carried out, asked just before each write that it makes.
+
+    The log answers that, so an ordinary bind costs no call to the API server. Only when no informer
+    is known to be at work is the API server asked whether the log is still right.
+    """
+
     def __init__(self, api: Api, view: LogView, agents: AgentSettings) -> None:
         self._api, self._view = api, view
         self._read_node = sources_for(agents)["Node"].read
@@ -143,19 +143,19 @@ class Rechecks:
         self._confirmed: dict[str, float] = {}
         """By a node's name or a pod's key, until when."""
 
-    async def lapse(self, command: BindPod | EvictPod | PartitionNode) -> str | None:
+    async def why_withdrawn(self, command: ClusterCommand) -> str | None:
         """Why it must go no further. Raises `ApiError` if that cannot be told yet."""
         view = self._view
         await view.refresh(command.id.seq)
         if isinstance(command, PartitionNode):
-            return self._partition_lapse(command)
-        if (cause := self._pod_lapse(command)) or view.is_live:
+            return self._partition_withdrawal(command)
+        if (cause := self._pod_withdrawal(command)) or view.is_live:
             return cause
         await self._confirm(command)
         await view.refresh()
-        return self._pod_lapse(command)
+        return self._pod_withdrawal(command)
 
-    def _partition_lapse(self, command: PartitionNode) -> str | None:
+    def _partition_withdrawal(self, command: PartitionNode) -> str | None:
         state = self._view.state
         node = state.nodes.get(command.node)
         if command.id.log != state.chain.log_id or not (node and node.object):
@@ -167,14 +167,14 @@ class Rechecks:
         # So only a failure is final.
         return _CLOSED if cutting and cutting.backoff else self._expiry(command)
 
-    def _pod_lapse(self, command: BindPod | EvictPod) -> str | None:
+    def _pod_withdrawal(self, command: BindPod | EvictPod) -> str | None:
         if pod := self._view.state.outstanding.get(command.pod):
             for each in (pod.command, pod.eviction):
                 if each and vars(each.id) == vars(command.id):
                     return self._view.withdrawals.cause(pod, each) or self._expiry(each)
         return _CLOSED
 
-    def _expiry(self, command: BindPod | EvictPod | PartitionNode) -> str | None:
+    def _expiry(self, command: ClusterCommand) -> str | None:
         """Given the state's own copy, whose time moves when the log's is set."""
         return EXPIRED if self._view.now_ms() > command.expires_ms else None
 

@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Hashable
-from contextlib import aclosing
 
 import structlog
 
@@ -14,14 +13,14 @@ from headrace.core.state import ClusterState
 from headrace.log.interface import Log, MissingRecordError
 from headrace.pipeline.concurrency import until_first_ends
 from headrace.pipeline.follower import Follower
-from headrace.pipeline.health import VITALS
+from headrace.pipeline.health import HEALTH
 from headrace.pipeline.settings import Role
 
 # The commands of this long share one question to the log.
 FRESH_S = 0.1
 # An answer that took longer is itself old: the process may have been paused meanwhile.
-SLOW_LOOK_S = 0.5
-IDLE_LOOK_S = 1.0
+SLOW_POLL_S = 0.5
+IDLE_POLL_S = 1.0
 # After this much silence the informer may have died, with nothing in the log to say so.
 TRUSTED_SILENCE_MS = 5_000
 NOTABLE_SKEW_MS = 30_000
@@ -44,15 +43,15 @@ class LogTimeEstimate:
         self._ahead_ms = -math.inf
         self._behind_since_ms = math.inf
 
-    def read(self, state: ClusterState, looked_s: float | None) -> int:
-        """A time that is new was logged between the last look, at `looked_s`, and now."""
+    def read(self, state: ClusterState, polled_s: float | None) -> int:
+        """A time that is new was logged between the last poll, at `polled_s`, and now."""
         monotonic_ms = time.monotonic() * 1000
         if state.now_ms != self._logged_ms:
-            earliest_ms = monotonic_ms if looked_s is None else looked_s * 1000
+            earliest_ms = monotonic_ms if polled_s is None else polled_s * 1000
             # The old estimate stands if it can: a binder that was paused reads old records late.
             self._ahead_ms = max(self._ahead_ms, state.now_ms - monotonic_ms)
             self._go_back_to(state.now_ms - earliest_ms, state, monotonic_ms)
-            self._logged_ms, self.has_ticked = state.now_ms, looked_s is not None
+            self._logged_ms, self.has_ticked = state.now_ms, polled_s is not None
         return round(monotonic_ms + self._ahead_ms)
 
     def _go_back_to(self, most_ms: float, state: ClusterState, monotonic_ms: float) -> None:
@@ -70,13 +69,13 @@ class LogView:
     def __init__(self, log: Log, shared: Awaitable[Follower] | None = None) -> None:
         """It folds the log itself, unless an allocator in this process has a follower to share."""
         self._log, self._shared = log, shared
-        self._follower = Follower(log.history)
+        self._follower = Follower(log)
         self._has_follower = asyncio.Event()
         self._clock = LogTimeEstimate()
-        self._looking = asyncio.Lock()
-        self._looked_s: float | None = None
+        self._polling = asyncio.Lock()
+        self._polled_s: float | None = None
         """Every record that was in the log at this moment has been folded."""
-        self._told_skew_ms = 0
+        self._reported_skew_ms = 0
         self.withdrawals = Withdrawals(self.state)
 
     @property
@@ -84,7 +83,7 @@ class LogView:
         return self._follower.state
 
     def now_ms(self) -> int:
-        return self._clock.read(self.state, self._looked_s)
+        return self._clock.read(self.state, self._polled_s)
 
     @property
     def is_live(self) -> bool:
@@ -94,16 +93,15 @@ class LogView:
 
     async def run(self) -> None:
         if self._shared:
-            self._follower = await asyncio.shield(self._shared)
+            self._follower, loops = await asyncio.shield(self._shared), []
         else:
-            await self._follower.resume(self._log)
+            await self._follower.resume()
             await self._follower.catch_up()
+            HEALTH.followers[Role.BINDER, self._log.name] = self._follower
+            # So that a poll seldom has anything to read.
+            loops = [self._follower.follow()]
         self._has_follower.set()
-        if self._shared:
-            await self._keep_looking()
-        else:
-            with VITALS.following(Role.BINDER, self._log.name, self._follower):
-                await until_first_ends(self._keep_looking(), self._follow())
+        await until_first_ends(self._keep_polling(), *loops)
 
     async def refresh(self, seq: int = 0, max_age_s: float = FRESH_S) -> None:
         """Fold all that was in the log a moment ago, and at least the decision `seq`."""
@@ -111,15 +109,15 @@ class LogView:
 
         def is_fresh() -> bool:
             since_s = asked_s - max_age_s if self.state.chain.seq >= seq else asked_s
-            return self._looked_s is not None and self._looked_s > since_s
+            return self._polled_s is not None and self._polled_s > since_s
 
         if not is_fresh():
             await self._has_follower.wait()
-            async with self._looking:
-                if not is_fresh() and await self._look() > SLOW_LOOK_S:
-                    await self._look()
+            async with self._polling:
+                if not is_fresh() and await self._poll() > SLOW_POLL_S:
+                    await self._poll()
 
-    async def _look(self) -> float:
+    async def _poll(self) -> float:
         """Return how long it took."""
         began_s, applied = time.monotonic(), self._follower.applied
         if (end := await self._log.history.end()) <= applied:
@@ -128,33 +126,27 @@ class LogView:
                 "`headrace run` rebuilds the state from the cluster.",
             )
         await self._follower.reach(end - 1)
-        # Before the look counts, since a new time may have been logged before it began.
+        # Before the poll counts, since a new time may have been logged before it began.
         self.now_ms()
-        self._looked_s, self.withdrawals = began_s, Withdrawals(self.state)
+        self._polled_s, self.withdrawals = began_s, Withdrawals(self.state)
         return time.monotonic() - began_s
 
-    async def _keep_looking(self) -> None:
+    async def _keep_polling(self) -> None:
         while True:
             await self.refresh()
-            self._tell_of_skew()
-            await asyncio.sleep(IDLE_LOOK_S)
+            self._warn_of_skew()
+            await asyncio.sleep(IDLE_POLL_S)
 
-    async def _follow(self) -> None:
-        """So that a look seldom has anything to read."""
-        async with aclosing(self._log.history.read(self._follower.applied + 1)) as entries:
-            async for entry in entries:
-                await self._follower.advance(entry)
-
-    def _tell_of_skew(self) -> None:
+    def _warn_of_skew(self) -> None:
         skew_ms = now_ms() - self.now_ms()
-        if self.is_live and abs(skew_ms - self._told_skew_ms) > NOTABLE_SKEW_MS:
+        if self.is_live and abs(skew_ms - self._reported_skew_ms) > NOTABLE_SKEW_MS:
             if abs(skew_ms) > NOTABLE_SKEW_MS:
-                self._told_skew_ms, side = skew_ms, "ahead of" if skew_ms > 0 else "behind"
+                self._reported_skew_ms, side = skew_ms, "ahead of" if skew_ms > 0 else "behind"
                 logger.warning(
                     f"the binder's clock is {abs(skew_ms) // 1000} s {side} the log's time; "
                     "commands go by the log's",
                     pool=self._log.name,
                 )
             else:
-                self._told_skew_ms = 0
+                self._reported_skew_ms = 0
                 logger.info("the binder's clock agrees with the log's again", pool=self._log.name)

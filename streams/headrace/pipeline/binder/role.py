@@ -2,24 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import Collection
-from contextlib import aclosing, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, nullcontext, suppress
+from dataclasses import dataclass, field
 
 import structlog
 
 from headrace.kube.api import Api
 from headrace.kube.dialects import delivery
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.dialects.settings import AgentSettings
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Entry, Log
 from headrace.log.records import command_in
 from headrace.log.snapshots import id_of
 from headrace.pipeline import metrics
-from headrace.pipeline.binder.executor import Executor, Order, subject
+from headrace.pipeline.binder.executor import ClusterCommand, Executor, subject
 from headrace.pipeline.binder.log_view import LogView
-from headrace.pipeline.binder.status_updater import Notifier, StatusWriter
-from headrace.pipeline.concurrency import Lanes, NodeLocks, until_first_ends
+from headrace.pipeline.binder.status_updater import EventRecorder, StatusUpdater
+from headrace.pipeline.concurrency import BindLimiter, NodeLocks, until_first_ends
+from headrace.pipeline.health import HEALTH
 from headrace.pipeline.publisher import Publisher
+from headrace.pipeline.settings import Role
 from headrace_schemas.commands import (
     BindPod,
     Command,
@@ -36,8 +39,8 @@ from headrace_schemas.events import (
     Policy,
 )
 
-# Past either limit, commands wait in the topic. Those that take turns count only towards the
-# second, so that a line at a stuck node holds no other node up.
+# Past either limit, commands wait in the topic. Those that need a node's lock count only towards
+# the second, so that a stuck node holds no other node up.
 MAX_AWAITED_OUTCOMES = 4_096
 MAX_OPEN_COMMANDS = 200_000
 COMMIT_INTERVAL_S = 1.0
@@ -46,7 +49,7 @@ LAST_COMMIT_TIMEOUT_S = 2
 logger = structlog.get_logger()
 
 
-class Progress:
+class CommitTracker:
     """A crash repeats every command from the oldest one that is not finished."""
 
     def __init__(self, start: int) -> None:
@@ -69,41 +72,41 @@ class Progress:
         del self._open[offset]
 
 
-class Binder:
-    def __init__(
-        self,
-        api: Api,
-        log: Log,
-        view: LogView | None = None,
-        *,
-        evictions: bool = True,
-        agents: AgentSettings = DEFAULT_AGENTS,
-        lanes: Lanes | None = None,
-        turns: NodeLocks | None = None,
-        sweeps: bool = True,
-        all_views: Collection[LogView] = (),
-        scheduler_names: Collection[str] = Policy().scheduler_names,
-    ) -> None:
-        """The binders of one process share `lanes` and `turns`, and only one of them `sweeps`.
+@dataclass(frozen=True, slots=True)
+class BinderContext:
+    """What the binders of all pools in one process share."""
 
-        Whoever gives it a `view` runs that. `all_views` are every pool's, if there are several.
-        """
-        self._view, self._runs_view = view or LogView(log), view is None
-        self._all_views, self._scheduler_names = all_views or [self._view], scheduler_names
-        self._agents, self._sweeps = agents, sweeps
-        self._api, self._log = api, log
-        self._lanes, self._turns = lanes or Lanes(), turns or NodeLocks()
-        self._executor = Executor(api, self._view, self._lanes, agents, evictions)
+    api: Api
+    policy: Policy
+    agents: AgentSettings
+    limiter: BindLimiter
+    views: Mapping[str, LogView]
+    node_locks: NodeLocks = field(default_factory=NodeLocks)
+
+
+async def run_binders(context: BinderContext, logs: Sequence[Log]) -> None:
+    binders = [Binder(context, log) for log in logs]
+    with HEALTH.active_as(Role.BINDER, *(log.name for log in logs)):
+        # The sweeper covers the whole cluster, so there is one for all pools.
+        await until_first_ends(*(binder.run() for binder in binders), binders[0].sweep())
+
+
+class Binder:
+    def __init__(self, context: BinderContext, log: Log) -> None:
+        self._context, self._log, view = context, log, context.views[log.name]
+        api, limiter = context.api, context.limiter
+        self._executor = Executor(api, view, limiter, context.agents, context.policy.evictions)
         self._outcomes = Publisher(
-            log.history, epoch=None, can_linger=_confirms_a_bind, clock=self._view.now_ms
+            log.history, epoch=None, can_linger=_confirms_a_bind, clock=view.now_ms
         )
-        self._progress = Progress(0)
-        self._notifier = Notifier(
-            api, self._view, self._lanes, lambda offset: self._progress.finish(offset)
+        self._progress = CommitTracker(0)
+        self._recorder = EventRecorder(
+            api, view, limiter, lambda offset: self._progress.finish(offset)
         )
+        self._statuses = StatusUpdater(api, log, limiter, context.views.values())
         self._applying: set[CommandId] = set()
-        self._taking_turns = 0
-        self._following: set[int] = set()
+        self._locking = 0
+        self._in_follow_up: set[int] = set()
         """The offsets of binds whose follow-up a restart would have to make again."""
         self._committed = 0
 
@@ -112,24 +115,23 @@ class Binder:
         # The position outlives a topic that was made anew, and old commands expire from it.
         if not await self._log.commands.start() <= start <= await self._log.commands.end():
             start = await self._log.commands.start()
-        self._progress, self._committed = Progress(start), start
+        self._progress, self._committed = CommitTracker(start), start
         logger.info("binder is active", position=start)
         try:
             await until_first_ends(
                 self._read(start),
                 self._outcomes.run(),
-                self._notifier.run(),
-                StatusWriter(self._api, self._log, self._lanes, self._all_views).run(),
-                self._keep_place(),
-                *([self._view.run()] if self._runs_view else []),
-                *([self._sweep()] if self._sweeps else []),
+                self._recorder.run(),
+                self._statuses.run(),
+                self._keep_committing(),
             )
         finally:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._commit(), LAST_COMMIT_TIMEOUT_S)
 
-    async def _sweep(self) -> None:
-        await delivery.sweep_forever(self._executor.agent_api, self._agents, self._turns.turn_at)
+    async def sweep(self) -> None:
+        agents, locks = self._context.agents, self._context.node_locks
+        await delivery.sweep_forever(self._executor.agent_api, agents, locks.lock)
 
     async def _read(self, start: int) -> None:
         this_log, fenced = await id_of(self._log), False
@@ -161,11 +163,11 @@ class Binder:
         if command.id in self._applying:
             self._progress.finish(offset)
         elif isinstance(command, ReportPending):
-            self._notifier.add(offset, command)
+            self._recorder.add(offset, command)
         else:
             self._applying.add(command.id)
-            self._taking_turns += _turn_of(command) is not None
-            # Tasks start in the order in which they are made, and so join the lines in it.
+            self._locking += _node_to_lock(command) is not None
+            # Tasks start in the order in which they are made, and so ask for locks in it.
             tasks.create_task(self._carry_out(offset, command))
 
     async def _revoke(self, offset: int, command: BindPod | EvictPod) -> None:
@@ -177,49 +179,46 @@ class Binder:
     async def _pass_fence(self, offset: int, fresh: str) -> None:
         """The old commands may be lost too, so any pending pod could have a bind under way."""
         fence = CommandId(log=fresh, pool=self._log.name, seq=0, index=0)
-        await self._executor.revoke_unknown_binds(fence, self._scheduler_names)
+        await self._executor.revoke_unknown_binds(fence, self._context.policy.scheduler_names)
         self._progress.finish(offset)
 
     async def _until_there_is_room(self) -> None:
         while (  # noqa: ASYNC110 (only in a flood)
-            len(self._applying) - self._taking_turns >= MAX_AWAITED_OUTCOMES
+            len(self._applying) - self._locking >= MAX_AWAITED_OUTCOMES
             or len(self._progress) >= MAX_OPEN_COMMANDS
         ):
             await asyncio.sleep(0.05)
 
-    async def _carry_out(self, offset: int, command: Order) -> None:
-        began = time.monotonic()
-        if node := _turn_of(command):
-            async with self._turns.turn_at(node):
-                outcome = await self._executor.outcome(command)
-        else:
+    async def _carry_out(self, offset: int, command: ClusterCommand) -> None:
+        began, node = time.monotonic(), _node_to_lock(command)
+        async with self._context.node_locks.lock(node) if node else nullcontext():
             outcome = await self._executor.outcome(command)
         metrics.OUTCOMES.labels(self._log.name, outcome.type).inc()
         if isinstance(outcome, BindSucceeded):
             metrics.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)
         await self._outcomes.publish(outcome)
         self._applying.remove(command.id)
-        self._taking_turns -= node is not None
+        self._locking -= node is not None
         if isinstance(outcome, BindFailed | EvictionFailed):
             logger.warning(f"{command.type} failed", **subject(command), cause=outcome.cause)
             self._progress.finish(offset)
         elif isinstance(outcome, PartitionFailed):
             logger.warning(f"{command.type} failed", **subject(command), cause=outcome.cause)
-            self._notifier.add(offset, command, outcome.cause)
+            self._recorder.add(offset, command, outcome.cause)
         else:
-            self._notifier.add(offset, command)
+            self._recorder.add(offset, command)
             if isinstance(command, BindPod) and command.dialect in delivery.FOLLOW_UPS:
-                self._following.add(offset)
+                self._in_follow_up.add(offset)
                 await delivery.FOLLOW_UPS[command.dialect](self._executor.agent_api, command)
-                self._following.remove(offset)
+                self._in_follow_up.remove(offset)
 
-    async def _keep_place(self) -> None:
+    async def _keep_committing(self) -> None:
         while True:
             await asyncio.sleep(COMMIT_INTERVAL_S)
             await self._commit()
 
     async def _commit(self) -> None:
-        if (position := min([self._progress.position, *self._following])) != self._committed:
+        if (position := min([self._progress.position, *self._in_follow_up])) != self._committed:
             await self._log.commit_binder_position(position)
             self._committed = position
 
@@ -229,6 +228,5 @@ def _confirms_a_bind(outcome: Event) -> bool:
     return isinstance(outcome, BindSucceeded)
 
 
-def _turn_of(command: Order) -> str | None:
-    """The node whose turn it must wait for."""
+def _node_to_lock(command: ClusterCommand) -> str | None:
     return None if isinstance(command, EvictPod) or command.dialect is None else command.node

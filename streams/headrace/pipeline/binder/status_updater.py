@@ -17,13 +17,13 @@ from headrace.kube.event_recorder import MOVING, announce
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.status import quoted_queues, write_group_status, write_queue_status
 from headrace.log.interface import Log, Table
-from headrace.pipeline.binder.log_view import IDLE_LOOK_S, LogView
-from headrace.pipeline.concurrency import Lanes, until_first_ends
+from headrace.pipeline.binder.log_view import IDLE_POLL_S, LogView
+from headrace.pipeline.concurrency import BindLimiter, until_first_ends
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.rows import JobRow, QueueRow
 
-# A server error may come from a webhook that never will answer, and news is not worth a jam.
-MAX_DOUBTFUL_ANSWERS = 8
+# A server error may come from a webhook that never will answer, and would block a writer.
+MAX_SERVER_ERRORS = 8
 
 Write = TypeVar("Write")
 
@@ -38,11 +38,13 @@ Row = TypeVar("Row", JobRow, QueueRow)
 logger = structlog.get_logger()
 
 
-class BackgroundWrites(Generic[Write]):
-    def __init__(self, lanes: Lanes, carry_out: Callable[[Write], Awaitable[None]]) -> None:
-        self._lanes, self._carry_out = lanes, carry_out
+class WorkQueue(Generic[Write]):
+    """Writes that only inform: made behind the binds, and only the latest for each object."""
+
+    def __init__(self, limiter: BindLimiter, carry_out: Callable[[Write], Awaitable[None]]) -> None:
+        self._limiter, self._carry_out = limiter, carry_out
         self._waiting: OrderedDict[Hashable, Write] = OrderedDict()
-        self._under_way: set[Hashable] = set()
+        self._in_flight: set[Hashable] = set()
         self._wanted = asyncio.Event()
 
     def waiting(self, key: Hashable) -> Write | None:
@@ -59,29 +61,29 @@ class BackgroundWrites(Generic[Write]):
     async def _write(self) -> None:
         while True:
             await self._wanted.wait()
-            await self._lanes.behind_binds()
-            # One writer to an object, or its older news could land last.
-            key = next((key for key in self._waiting if key not in self._under_way), None)
+            await self._limiter.wait_for_binds()
+            # One writer to an object, or its older write could land last.
+            key = next((key for key in self._waiting if key not in self._in_flight), None)
             if key is None:
                 self._wanted.clear()
                 continue
-            self._under_way.add(key)
+            self._in_flight.add(key)
             await self._carry_out(self._waiting.pop(key))
-            self._under_way.remove(key)
+            self._in_flight.remove(key)
             if key in self._waiting:
                 self._wanted.set()
 
 
-async def persist(write: Callable[[], Awaitable[None]], subject: str) -> None:
+async def write_with_retries(write: Callable[[], Awaitable[None]], subject: str) -> None:
     """Try for as long as the server is away, and for a while if it may change its mind."""
-    backoff, doubtful_answers = Backoff(), 0
+    backoff, server_errors = Backoff(), 0
     while True:
         try:
             return await write()
         except ApiError as error:
-            doubtful_answers += not error.is_outage
-            if _is_final(error) or doubtful_answers >= MAX_DOUBTFUL_ANSWERS:
-                logger.warning("could not write the news", of=subject, cause=str(error))
+            server_errors += not error.is_outage
+            if _is_final(error) or server_errors >= MAX_SERVER_ERRORS:
+                logger.warning("could not write a status or an Event", of=subject, cause=str(error))
                 return None
         await backoff.pause()
 
@@ -93,24 +95,26 @@ def _is_final(error: ApiError) -> bool:
     return error.is_refusal
 
 
-class _News(NamedTuple):
+class _Notice(NamedTuple):
     offset: int
     command: Command
     failure: str | None
 
 
-class Notifier:
+class EventRecorder:
+    """Gives each pod and node its latest condition and Events."""
+
     def __init__(
-        self, api: Api, view: LogView, lanes: Lanes, finish: Callable[[int], None]
+        self, api: Api, view: LogView, limiter: BindLimiter, finish: Callable[[int], None]
     ) -> None:
         self._api, self._view, self._finish = api, view, finish
-        self._news = BackgroundWrites[_News](lanes, self._tell)
+        self._queue = WorkQueue[_Notice](limiter, self._write)
 
     def add(self, offset: int, command: Command, failure: str | None = None) -> None:
         """Take what `announce` can tell. `finish(offset)` follows when it is told."""
-        # An eviction adds to the news of a bind, and does not replace it.
+        # An eviction adds to the Event of a bind, and does not replace it.
         key = command.uid, isinstance(command, EvictPod)
-        if superseded := self._news.waiting(key):
+        if superseded := self._queue.waiting(key):
             if (
                 isinstance(superseded.command, BindPod)
                 or superseded.command.id.seq > command.id.seq
@@ -118,17 +122,19 @@ class Notifier:
                 self._finish(offset)
                 return
             self._finish(superseded.offset)
-        self._news.put(key, _News(offset, command, failure))
+        self._queue.put(key, _Notice(offset, command, failure))
 
     async def run(self) -> None:
-        await self._news.run(EVENT_WRITERS)
+        await self._queue.run(EVENT_WRITERS)
 
-    async def _tell(self, news: _News) -> None:
-        offset, command, failure = news
+    async def _write(self, notice: _Notice) -> None:
+        offset, command, failure = notice
         subject = (
             f"Node {command.node}" if isinstance(command, PartitionNode) else f"Pod {command.pod}"
         )
-        await persist(partial(announce, self._api, command, failure, self._is_latest), subject)
+        await write_with_retries(
+            partial(announce, self._api, command, failure, self._is_latest), subject
+        )
         self._finish(offset)
 
     async def _is_latest(self, report: ReportPending) -> bool:
@@ -141,11 +147,15 @@ class Notifier:
         return not (obstacle and obstacle.detail.startswith(MOVING))
 
 
-class StatusWriter:
-    def __init__(self, api: Api, log: Log, lanes: Lanes, views: Collection[LogView] = ()) -> None:
+class StatusUpdater:
+    """Keeps the status of Queues and PodGroups equal to the tables."""
+
+    def __init__(
+        self, api: Api, log: Log, limiter: BindLimiter, views: Collection[LogView] = ()
+    ) -> None:
         """`views` are those of all pools."""
         self._api, self._log, self._views = api, log, views
-        self._writes = BackgroundWrites[Callable[[], Awaitable[None]]](lanes, lambda write: write())
+        self._writes = WorkQueue[Callable[[], Awaitable[None]]](limiter, lambda write: write())
         self._queues: dict[str, QueueRow] = {}
         self._groups: dict[str, JobRow] = {}
         self._quoting: defaultdict[str, set[str]] = defaultdict(set)
@@ -164,7 +174,7 @@ class StatusWriter:
         for view in self._views:
             await view.refresh()
         while not all(view.state.current for view in self._views):  # noqa: ASYNC110
-            await asyncio.sleep(IDLE_LOOK_S)
+            await asyncio.sleep(IDLE_POLL_S)
         states = [view.state for view in self._views]
         groups = {key for state in states for key in state.catalog.collections.get(KAI, ())}
         # Pods of any pool or scheduler, since the status is then theirs to write.
@@ -217,7 +227,7 @@ class StatusWriter:
         self._put(f"PodGroup {key}", write)
 
     def _put(self, subject: str, write: Callable[[], Awaitable[None]]) -> None:
-        self._writes.put(subject, partial(persist, write, subject))
+        self._writes.put(subject, partial(write_with_retries, write, subject))
 
 
 def _decoded(model: type[Row], key: str, value: bytes | None) -> Row | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import structlog
 
-from headrace.backoff import Backoff
+from headrace.backoff import retry
 from headrace.clock import now_ms
 from headrace.kube.api import Api, ApiError
 from headrace.kube.discovery import Probe, as_revision, probe
@@ -19,7 +19,7 @@ from headrace_schemas.objects import Kind
 
 TOLERANCE_MS = 2_000
 # The API server's clock is followed once it has differed by the same amount for this long.
-PATIENCE_S = 60
+STEP_AFTER_S = 60
 OWN_CLOCK_POLL_S = 1
 
 
@@ -28,13 +28,18 @@ PROBE_S = 5
 
 CRD_POLL_S = 1.0
 # An ordinary new list is over by then, and nobody's pods need to hear of it.
-PATIENCE_POLLS = 3
+ISOLATE_AFTER_POLLS = 3
 UNFINISHED = "the API server has not finished listing it"
 
 logger = structlog.get_logger()
 
 
 class LogClock:
+    """Log time is set by the API server's clock, and runs on the monotonic one.
+
+    So it can be compared with the timestamps of objects, and no wall clock's jump reaches a timer.
+    """
+
     def __init__(self) -> None:
         self._zero_ms = 0
         self._difference: tuple[int, float] | None = None
@@ -60,7 +65,7 @@ class LogClock:
         if not self._difference or abs(by_ms - self._difference[0]) > TOLERANCE_MS:
             self._difference = by_ms, time.monotonic()
             logger.warning("the API server's clock disagrees with log time", ahead_s=by_ms / 1000)
-        if time.monotonic() - self._difference[1] < PATIENCE_S:
+        if time.monotonic() - self._difference[1] < STEP_AFTER_S:
             return 0
         logger.warning("set log time to the API server's clock; timers go on", by_s=by_ms / 1000)
         self._zero_ms += by_ms
@@ -68,11 +73,11 @@ class LogClock:
         return by_ms
 
     async def report_own_clock(self) -> None:
-        told_ms = 0
+        reported_ms = 0
         while True:
             ahead_ms = now_ms() - self.now_ms()
-            if abs(ahead_ms - told_ms) > TOLERANCE_MS:
-                told_ms = ahead_ms
+            if abs(ahead_ms - reported_ms) > TOLERANCE_MS:
+                reported_ms = ahead_ms
                 if abs(ahead_ms) > TOLERANCE_MS:
                     logger.warning(
                         "this machine's clock disagrees with log time, and is ignored",
@@ -93,13 +98,7 @@ def _best_guess(probe: Probe, own_ms: int) -> int:
 
 
 async def first_probe(api: Api) -> Probe:
-    backoff = Backoff()
-    while True:
-        try:
-            return await probe(api)
-        except ApiError as error:
-            logger.warning("cannot reach the API server", cause=str(error))
-        await backoff.pause()
+    return await retry(lambda: probe(api), ApiError, "cannot reach the API server")
 
 
 async def keep_probing(
@@ -141,7 +140,9 @@ async def keep_probing(
                 await emit(WatchLost(kind="Pod", cause=cause))
 
 
-class Isolation:
+class CrdIsolation:
+    """Keeps a CRD that cannot be followed from holding up more than its own pods."""
+
     def __init__(
         self, reflectors: Sequence[Reflector], emit: Callable[[Event], Awaitable[None]]
     ) -> None:
@@ -160,18 +161,18 @@ class Isolation:
         while True:
             await asyncio.sleep(CRD_POLL_S)
             # Otherwise the fault is the server's, and nothing is decided anyway.
-            server_is_well = all(each.healthy for each in built_in)
+            server_is_healthy = all(each.healthy for each in built_in)
             for each in custom:
                 if each.is_settled:
                     await self._readmit(each.source.kind)
-                elif server_is_well and not each.is_watching:
+                elif server_is_healthy and not each.is_watching:
                     await self._note_miss(each.source.kind, each.failure or UNFINISHED)
 
     async def _note_miss(self, kind: Kind, cause: str) -> None:
         self._misses[kind] += 1
         # An error's words may differ each time, so only the first is logged.
-        is_news = kind not in self._causes or self._causes[kind] == UNFINISHED != cause
-        if self._misses[kind] >= PATIENCE_POLLS and is_news:
+        is_new = kind not in self._causes or self._causes[kind] == UNFINISHED != cause
+        if self._misses[kind] >= ISOLATE_AFTER_POLLS and is_new:
             self._causes[kind] = cause
             logger.error(f"cannot follow {kind}; the pods that depend on it wait", cause=cause)
             await self._emit(WatchLost(kind=kind, cause=cause, isolated=True))

@@ -8,7 +8,7 @@ from headrace.kube.objects.kinds import SOURCES
 from headrace.log.interface import Log
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.informer.pool_ownership import KnownObjects, Ownership, Send, shown_to
-from headrace.pipeline.informer.pool_writer import Feed
+from headrace.pipeline.informer.pool_writer import PoolWriter
 from headrace_schemas.events import (
     Event,
     ObjectDeleted,
@@ -45,7 +45,7 @@ class Router:
         self._unlisted = set(kinds)
         """A pod's pool is not known until all of these have been listed once."""
         self._withheld: dict[Kind, list[Event]] = {kind: [] for kind in DIVIDED}
-        """News of their watches, which must follow the nodes and pods that wait for that."""
+        """Events about their watches, which must follow the nodes and pods that wait for that."""
 
     def route(self, event: Event) -> None:
         match event:
@@ -54,25 +54,25 @@ class Router:
             case ObjectDeleted():
                 self._forget(event.kind, event.key)
                 if event.kind not in DIVIDED:
-                    self._tell_all(event)
+                    self._broadcast(event)
             case SyncStarted():
                 self._listed[event.kind] = set()
                 self._withheld.get(event.kind, []).clear()
-                self._tell_all(event)
+                self._broadcast(event)
             case ObjectsConfirmed():
                 self._listed[event.kind].update(event.keys)
                 if event.kind not in self._withheld:
-                    self._tell_all(event)
+                    self._broadcast(event)
             case SyncFinished():
                 self._finish_list(event)
             case WatchLost(isolated=True):
-                self._tell_of_watch(event)
+                self._broadcast_watch_event(event)
                 # Its pods wait in whichever pool they are put, and move once it has been listed.
                 self._stop_waiting_for(event.kind)
             case WatchLost() | WatchResumed():
-                self._tell_of_watch(event)
+                self._broadcast_watch_event(event)
             case _:
-                self._tell_all(event)
+                self._broadcast(event)
 
     def _upsert(self, item: AnyObject) -> None:
         kind, key = item.collection, item.key
@@ -113,7 +113,7 @@ class Router:
         kind = event.kind
         for key in sorted(self._seen.collections[kind].keys() - self._listed.pop(kind)):
             self._forget(kind, key)
-        self._tell_of_watch(event)
+        self._broadcast_watch_event(event)
         self._stop_waiting_for(kind)
 
     def _stop_waiting_for(self, kind: Kind) -> None:
@@ -124,24 +124,26 @@ class Router:
                 self.ownership.place_pod(pod, changed=True)
             for withheld in self._withheld.values():
                 for each in withheld:
-                    self._tell_all(each)
+                    self._broadcast(each)
             self._withheld = {}
         self._unlisted.discard(kind)
 
-    def _tell_of_watch(self, event: SyncFinished | WatchLost | WatchResumed) -> None:
+    def _broadcast_watch_event(self, event: SyncFinished | WatchLost | WatchResumed) -> None:
         if event.kind in self._withheld:
             self._withheld[event.kind].append(event)
         else:
-            self._tell_all(event)
+            self._broadcast(event)
 
-    def _tell_all(self, event: Event) -> None:
+    def _broadcast(self, event: Event) -> None:
         for pool in self._pools:
             self._send(pool, event)
 
 
-class PoolFeeds:
-    def __init__(self, log: Log, feeds: Mapping[str, Feed]) -> None:
-        self._log, self._feeds = log, feeds
+class PoolDispatcher:
+    """Runs the router: its events go to the pools' logs, and those tell it what may move."""
+
+    def __init__(self, log: Log, writers: Mapping[str, PoolWriter]) -> None:
+        self._log, self._writers = log, writers
         self._followers: dict[str, Follower] = {}
         self._moving = asyncio.Event()
         self._router: Router
@@ -149,7 +151,7 @@ class PoolFeeds:
     async def open(self, policy: Policy) -> bool:
         """Call after claiming every pool. False if another informer has claimed one since."""
         states = {}
-        for pool in self._feeds:
+        for pool in self._writers:
             if (state := await self._state_if_ours(pool)) is None:
                 return False
             states[pool] = state
@@ -162,8 +164,8 @@ class PoolFeeds:
         self._router.route(event)
         if self._router.ownership.moves:
             self._moving.set()
-        for feed in self._feeds.values():
-            await feed.publisher.until_there_is_room()
+        for writer in self._writers.values():
+            await writer.publisher.until_there_is_room()
 
     async def run(self) -> None:
         while True:
@@ -181,7 +183,7 @@ class PoolFeeds:
         ownership = self._router.ownership
         closed = dict(ownership.moves)
         for pool in sorted({pool for move in closed for pool in ownership.pools_to_leave(move)}):
-            await self._feeds[pool].publisher.until_landed()
+            await self._writers[pool].publisher.until_landed()
             # The batch that closed it must not be a lost one.
             if (state := await self._state_if_ours(pool)) and state.chain.batches.whole:
                 ownership.release(pool, state, closed)
@@ -190,11 +192,11 @@ class PoolFeeds:
         """A fenced informer's batches have not closed anything."""
         if pool not in self._followers:
             log = self._log.pool(pool)
-            self._followers[pool] = Follower(log.history)
-            await self._followers[pool].resume(log)
+            self._followers[pool] = Follower(log)
+            await self._followers[pool].resume()
         await self._followers[pool].catch_up()
         state = self._followers[pool].state
-        return state if state.chain.informer.epoch == self._feeds[pool].epoch else None
+        return state if state.chain.informer.epoch == self._writers[pool].epoch else None
 
     def _send(self, pool: str, event: Event) -> None:
-        self._feeds[pool].publisher.queue(event)
+        self._writers[pool].publisher.queue(event)

@@ -1,4 +1,4 @@
-"""One tenure of an informer in one pool's log."""
+"""An informer's epoch in one pool's log: its batches, which it reads back to notice a loss."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from headrace_schemas.base import Model
 from headrace_schemas.events import Event, Ticked, WatchLost
 from headrace_schemas.records import FORMAT_VERSION, Claimed, EventBatch
 
-FAREWELL_TIMEOUT_S = 2
+LAST_APPEND_TIMEOUT_S = 2
 # Nothing that it reads back is urgent, and a fetch for each record would be paid for each pod.
 READ_PAUSE_S = 0.5
 MISSING_POLL_S = 2
@@ -37,12 +37,12 @@ class _Wake(Model):
     wake_ms: int | None = None
 
 
-class _Dating(Model):
+class _BatchClock(Model):
     epoch: int | None = None
     own_clock_ahead_ms: int | None = None
 
 
-class Feed:
+class PoolWriter:
     def __init__(
         self,
         history: Stream,
@@ -69,9 +69,9 @@ class Feed:
                 entries = self._history.read(max(start, stop - LOOK_BACK_RECORDS), stop)
                 for entry in reversed([each async for each in entries]):
                     with suppress(ValidationError):
-                        dating = _Dating.model_validate_json(entry.value)
-                        if entry.type == "EventBatch" and dating.epoch is not None:
-                            return dating.own_clock_ahead_ms or 0
+                        batch = _BatchClock.model_validate_json(entry.value)
+                        if entry.type == "EventBatch" and batch.epoch is not None:
+                            return batch.own_clock_ahead_ms or 0
         return 0
 
     async def _read_back(self) -> None:
@@ -120,7 +120,7 @@ class Feed:
                 if self._chain.offset + 1 >= end and self._chain.batches.next_seq < landed:
                     raise MustListAgainError("a batch that the log acknowledged is not in it")
 
-    async def bid_farewell(self) -> None:
+    async def mark_watches_lost(self) -> None:
         """Tell an allocator that outlives us not to decide on what we last saw."""
         if self._superseded or not self.publisher.landed_batches:
             return
@@ -128,7 +128,7 @@ class Feed:
         for source in SOURCES:
             self.publisher.queue(WatchLost(kind=source.kind, cause="the informer stopped"))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.publisher.flush(), FAREWELL_TIMEOUT_S)
+            await asyncio.wait_for(self.publisher.flush(), LAST_APPEND_TIMEOUT_S)
 
 
 async def claim_epoch(history: Stream, pool: str) -> int:

@@ -9,6 +9,7 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.core.state import DEFAULT_POOL
+from headrace.history.shadow_policy import is_marked
 from headrace.kube.api import Api
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import CrdWatcher, Probe
@@ -18,10 +19,10 @@ from headrace.kube.reflector import Reflector
 from headrace.log.interface import Log, Stream
 from headrace.log.records import record_in
 from headrace.pipeline.concurrency import Loop, until_first_ends
-from headrace.pipeline.health import VITALS
-from headrace.pipeline.informer.monitors import Isolation, LogClock, first_probe, keep_probing
-from headrace.pipeline.informer.pool_router import PoolFeeds
-from headrace.pipeline.informer.pool_writer import Feed, MustListAgainError, claim_epoch
+from headrace.pipeline.health import HEALTH
+from headrace.pipeline.informer.monitors import CrdIsolation, LogClock, first_probe, keep_probing
+from headrace.pipeline.informer.pool_router import PoolDispatcher
+from headrace.pipeline.informer.pool_writer import MustListAgainError, PoolWriter, claim_epoch
 from headrace.pipeline.recovery import old_commands_settled
 from headrace.pipeline.settings import Role
 from headrace_schemas.events import (
@@ -45,28 +46,32 @@ logger = structlog.get_logger()
 
 
 class Informer:
+    """Watches once, for every pool of a log."""
+
     def __init__(
-        self, api: Api, history: Stream, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
+        self, api: Api, log: Log, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
     ) -> None:
+        self._api, self._log, self._policy = api, log, policy
         self._sources = sources_for(agents)
-        self._api, self._history, self._policy = api, history, policy
-        self._histories = {DEFAULT_POOL: history}
-        self._feeds: dict[str, Feed] = {}
+        self._pools = {pool: log.pool(pool) for pool in log.pools}
+        # A shadow judges the cluster as a whole.
+        if is_marked(policy):
+            self._pools = {DEFAULT_POOL: log}
+        self._writers: dict[str, PoolWriter] = {}
         self._clock = LogClock()
 
     @property
     def has_claimed(self) -> bool:
-        return bool(self._feeds)
+        return bool(self._writers)
 
     async def claim(self) -> None:
         """From here until its lists finish, nothing is decided."""
-        self._feeds = {
-            pool: Feed(
-                history, await claim_epoch(history, pool), self._echoes_a_bind, self._clock.now_ms
-            )
-            for pool, history in self._histories.items()
+        can_linger, clock = self._echoes_a_bind, self._clock.now_ms
+        self._writers = {
+            pool: PoolWriter(log.history, await claim_epoch(log.history, pool), can_linger, clock)
+            for pool, log in self._pools.items()
         }
-        epochs = ",".join(str(feed.epoch) for feed in self._feeds.values())
+        epochs = ",".join(str(writer.epoch) for writer in self._writers.values())
         logger.info("informer is active", epoch=epochs)
 
     async def run(self) -> None:
@@ -77,24 +82,24 @@ class Informer:
             await self._until_silence()
 
     async def serve(self) -> None:
-        """One tenure, until another informer claims the log. It claims unless `claim` just has."""
+        """One epoch, until another informer claims the log. It claims unless `claim` just has."""
         if not self.has_claimed:
             await self.claim()
         try:
-            with VITALS.on_duty(Role.INFORMER, *self._feeds):
-                await self._feed_until_superseded()
+            with HEALTH.active_as(Role.INFORMER, *self._writers):
+                await self._run_until_superseded()
         except asyncio.CancelledError:
-            await self._bid_farewell()
+            await self._mark_watches_lost()
             raise
         finally:
-            self._feeds = {}
+            self._writers = {}
 
-    async def _feed_until_superseded(self) -> None:
+    async def _run_until_superseded(self) -> None:
         backoff = Backoff()
         while True:
             began = time.monotonic()
             try:
-                return await self._feed()
+                return await self._run_epoch()
             except MustListAgainError as error:
                 logger.warning("listing the cluster again", cause=str(error))
             # The claim stops all decisions, so it does not wait for the pause.
@@ -103,17 +108,24 @@ class Informer:
                 backoff.reset()
             await backoff.pause()
 
-    async def _bid_farewell(self) -> None:
-        await asyncio.gather(*(feed.bid_farewell() for feed in self._feeds.values()))
+    async def _mark_watches_lost(self) -> None:
+        await asyncio.gather(*(writer.mark_watches_lost() for writer in self._writers.values()))
 
-    async def _feed(self) -> None:
-        await self._watch(self._feeds[DEFAULT_POOL].publisher.emit)
+    async def _run_epoch(self) -> None:
+        # A shadow has no binder to wait for.
+        if not is_marked(self._policy):
+            for log in self._pools.values():
+                await old_commands_settled(log)
+        if tuple(self._pools) == (DEFAULT_POOL,):
+            await self._watch(self._writers[DEFAULT_POOL].publisher.emit)
+        elif await (dispatcher := PoolDispatcher(self._log, self._writers)).open(self._policy):
+            await self._watch(dispatcher.emit, dispatcher.run)
 
     async def _watch(
         self, emit: Callable[[Event], Awaitable[None]], *beside: Callable[[], Loop]
     ) -> None:
         crd_watcher, watched = CrdWatcher(self._api), watched_sources(self._policy)
-        feeds, held_up = self._feeds.values(), 0
+        writers, held_up = self._writers.values(), 0
 
         async def pass_on(event: Event) -> None:
             nonlocal held_up
@@ -122,18 +134,18 @@ class Informer:
                 await emit(event)
                 # The fold takes the list for younger than every outcome before this event.
                 if isinstance(event, SyncStarted) and event.kind == "Pod":
-                    await asyncio.gather(*(feed.publisher.until_landed() for feed in feeds))
+                    await asyncio.gather(*(writer.publisher.until_landed() for writer in writers))
             finally:
                 held_up -= 1
 
         def view_is_fresh() -> bool:
-            # A watch that waits for room in one pool's queue brings no news for any pool.
+            # A watch that waits for room in one pool's queue brings no events for any pool.
             return not held_up and isolation.all_others_are_healthy
 
         reflectors = [
             Reflector(self._api, self._sources[each.kind], pass_on, crd_watcher) for each in watched
         ]
-        isolation = Isolation(reflectors, pass_on)
+        isolation = CrdIsolation(reflectors, pass_on)
         pods = next(each for each in reflectors if each.source.kind == "Pod")
 
         await self._start_clock()
@@ -144,34 +156,34 @@ class Informer:
             if source not in watched:
                 # Drops what an earlier run saw of it.
                 await emit(SyncFinished(kind=source.kind))
-        with VITALS.watching(view_is_fresh):
+        with HEALTH.watching(view_is_fresh):
             await until_first_ends(
-                *(feed.publisher.run() for feed in feeds),
+                *(writer.publisher.run() for writer in writers),
                 crd_watcher.run(),
-                *(_tick(feed, self._clock, view_is_fresh) for feed in feeds),
-                *(feed.follow_until_superseded() for feed in feeds),
+                *(_tick(writer, self._clock, view_is_fresh) for writer in writers),
+                *(writer.follow_until_superseded() for writer in writers),
                 self._clock.report_own_clock(),
                 *(reflector.run() for reflector in reflectors),
                 isolation.run(),
                 keep_probing(self._api, pods, self._compare_clocks, pass_on),
                 *(run() for run in beside),
             )
-        # The rival that has claimed one pool may die before it claims the others.
-        await self._bid_farewell()
+        # Another informer that has claimed one pool may die before it claims the others.
+        await self._mark_watches_lost()
 
     async def _start_clock(self) -> None:
         """The time since the last informer's batch counts as far as both clocks say it passed."""
-        feeds = self._feeds.values()
-        were_behind_ms = [await feed.last_clock_ahead_ms() for feed in feeds]
+        writers = self._writers.values()
+        were_behind_ms = [await writer.last_clock_ahead_ms() for writer in writers]
         ahead_ms = self._clock.start(await first_probe(self._api))
-        for feed, was_behind_ms in zip(feeds, were_behind_ms, strict=True):
-            feed.publisher.note_step(max(0, was_behind_ms + ahead_ms))
+        for writer, was_behind_ms in zip(writers, were_behind_ms, strict=True):
+            writer.publisher.note_step(max(0, was_behind_ms + ahead_ms))
 
     def _compare_clocks(self, probe: Probe) -> None:
         if by_ms := self._clock.compare(probe):
-            for feed in self._feeds.values():
-                feed.publisher.note_step(by_ms)
-                feed.publisher.queue(Ticked())
+            for writer in self._writers.values():
+                writer.publisher.note_step(by_ms)
+                writer.publisher.queue(Ticked())
 
     def _echoes_a_bind(self, event: Event) -> bool:
         """One of our own pods has its node, which the state has known since the decision."""
@@ -185,33 +197,12 @@ class Informer:
         )
 
     async def _until_silence(self) -> None:
-        end = await self._history.end()
+        end = await self._log.history.end()
         while True:
             await asyncio.sleep(TAKEOVER_SILENCE_S)
-            start, end = end, await self._history.end()
-            if not await _has_informers_record(self._history, start, end):
+            start, end = end, await self._log.history.end()
+            if not await _has_informers_record(self._log.history, start, end):
                 return
-
-
-class LogInformer(Informer):
-    """Watches once, for every pool of a log."""
-
-    def __init__(
-        self, api: Api, log: Log, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
-    ) -> None:
-        super().__init__(api, log.history, policy, agents)
-        self._log = log
-        self._histories = {pool: log.pool(pool).history for pool in log.pools}
-
-    async def _feed(self) -> None:
-        for pool in self._log.pools:
-            await old_commands_settled(self._log.pool(pool))
-        if self._log.pools == (DEFAULT_POOL,):
-            await super()._feed()
-            return
-        pool_feeds = PoolFeeds(self._log, self._feeds)
-        if await pool_feeds.open(self._policy):
-            await self._watch(pool_feeds.emit, pool_feeds.run)
 
 
 async def _has_informers_record(history: Stream, start: int, stop: int) -> bool:
@@ -223,12 +214,14 @@ async def _has_informers_record(history: Stream, start: int, stop: int) -> bool:
     return False
 
 
-async def _tick(feed: Feed, clock: LogClock, view_is_fresh: Callable[[], bool]) -> None:
+async def _tick(writer: PoolWriter, clock: LogClock, view_is_fresh: Callable[[], bool]) -> None:
     last = time.monotonic()
     while True:
         await asyncio.sleep(BUSY_TICK_S)
         silent_s = time.monotonic() - last
-        awaited = feed.wake_ms is not None and clock.now_ms() - silent_s * 1000 < feed.wake_ms + 1
+        awaited = (
+            writer.wake_ms is not None and clock.now_ms() - silent_s * 1000 < writer.wake_ms + 1
+        )
         if (awaited or silent_s >= IDLE_TICK_S) and view_is_fresh():
             last = time.monotonic()
-            await feed.publisher.emit(Ticked())
+            await writer.publisher.emit(Ticked())

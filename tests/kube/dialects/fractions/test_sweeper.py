@@ -29,7 +29,7 @@ def turns():
 
 @pytest.fixture
 def sweeper(client, turns):
-    return lambda: background(sweep_forever(client, DEFAULT_AGENTS, turns.turn_at))
+    return lambda: background(sweep_forever(client, DEFAULT_AGENTS, turns.lock))
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ async def test_a_reservation_goes_with_its_last_sharer(api, n1, share, sweeper):
 
 async def test_a_reservation_is_safe_during_the_turn_of_its_bind(api, n1, share, sweeper, turns):
     async with sweeper():
-        async with turns.turn_at("n1"):
+        async with turns.lock("n1"):
             n1.paused = True
             bind = asyncio.create_task(share("a", 0))
             first = (await soon(lambda: reservations(api)))[0]["metadata"]["uid"]
@@ -86,7 +86,7 @@ async def test_a_reservation_is_safe_during_the_turn_of_its_bind(api, n1, share,
             await bind
         await soon(lambda: n1.cards_of("a"))
 
-        async with turns.turn_at("n1"):
+        async with turns.lock("n1"):
             assert reservations(api)[0]["metadata"]["uid"] == first
 
 
@@ -189,7 +189,7 @@ async def test_once_refused_it_waits_quietly_for_permission(api, plane, turns, c
     async with connect(str(plane.kubeconfig_for("nobody")), None) as nobody:
         made = calls(nobody)
         with capture_logs() as logs:
-            async with background(sweep_forever(nobody, DEFAULT_AGENTS, turns.turn_at)):
+            async with background(sweep_forever(nobody, DEFAULT_AGENTS, turns.lock)):
                 await soon(lambda: len(made) > 4)
                 assert (sum("/pods" in each for each in made), logs) == (1, [])
 
