@@ -1,6 +1,6 @@
 """GPUs: what nodes have, what pods ask for, and who has which part of which card."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -20,8 +20,18 @@ Figure = Annotated[int, Field(ge=0, le=MAX_CARD_FIGURE)]
 Milli = Annotated[int, Field(ge=1, le=WHOLE_CARD_MILLI)]
 Index = Annotated[int, Field(ge=0)]
 
-# How a node's agent hands out its GPUs. A node without one has whole cards from NVIDIA's plugin.
-Dialect = Literal["hami", "tke", "time-slicing", "nvidia-mps", "mig-single", "nos-mig", "nos-mps"]
+# A dialect says how a node's device plugin hands out its GPUs. Without one, it is NVIDIA's plugin
+# with whole cards. These plugins are told each container's cards, memory and cores:
+ShareDialect = Literal["hami", "tke"]
+# With these, the `Card`s are equal parts of a GPU:
+ReplicaDialect = Literal["time-slicing", "nvidia-mps", "mig-single"]
+# With these, cards are partitioned into slices on demand:
+PartitionDialect = Literal["nos-mig", "nos-mps"]
+Dialect = Literal[ShareDialect, ReplicaDialect, PartitionDialect]
+SHARE_DIALECTS = get_args(ShareDialect)
+REPLICA_DIALECTS = get_args(ReplicaDialect)
+PARTITION_DIALECTS = get_args(PartitionDialect)
+
 CardKey = Literal["binpack", "spread", "numa"]
 
 
@@ -128,7 +138,7 @@ class GpuRequest(Model):
     milli: Milli = WHOLE_CARD_MILLI
     memory_mib: Annotated[int, Field(ge=1, le=MAX_CARD_FIGURE)] | None = None
     """A fraction by memory, in the place of `milli`. Only whole cards can be cut into fractions."""
-    dialect: Literal["hami", "tke"] | None = None
+    dialect: ShareDialect | None = None
     """Only such nodes understand it. `containers` then say what it needs."""
     containers: (
         Annotated[tuple[ContainerGpus, ...], Field(max_length=MAX_GPU_CONTAINERS)] | None

@@ -1,10 +1,6 @@
 """The state as table rows, for the processors and for the commands that show it."""
 
-from collections import Counter
-
-from headrace.core.ledger.devices.cards import NO_LOAD
-from headrace.core.ledger.devices.quota_charges import PORTIONED, slices_charge
-from headrace.core.ledger.devices.shared_cards import summed
+from headrace.core.ledger.devices.allocation import MILLI, Counters, Load, slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import UNLIMITED, Resources
@@ -25,12 +21,14 @@ def node_rows(state: ClusterState) -> dict[str, NodeRow]:
 
 def node_row(node: NodeState, described: Node) -> NodeRow:
     keys = sorted(key for key, pod in node.pods.items() if not pod.nominated)
-    used = Counter(node.staying.resources) + Counter(node.leaving.resources)
+    running = node.running()
     users: dict[int, list[str]] = {}
     for key in keys:
         for index in node.pods[key].cards:
             users.setdefault(index, []).append(key)
-    cards = (_card_row(node, index, users.get(index, [])) for index in range(node.card_count))
+    cards = (
+        _card_row(node, running, index, users.get(index, [])) for index in range(node.card_count)
+    )
     return NodeRow(
         offset=node.updated_at,
         name=described.name,
@@ -42,19 +40,17 @@ def node_row(node: NodeState, described: Node) -> NodeRow:
         labels=described.labels,
         taints=described.taints,
         allocatable=described.allocatable,
-        used=dict(sorted(used.items())),
+        used=dict(sorted((name, n) for name, n in running.items() if isinstance(name, str))),
         cards=tuple(cards),
         pods=tuple(keys),
         held_for=tuple(sorted(p.replaces or p.key for p in node.pods.values() if p.nominated)),
     )
 
 
-def _card_row(node: NodeState, index: int, users: list[str]) -> CardRow:
-    card, usages = node.cards[index], (node.staying, node.leaving)
-    load = summed([usage.loads.get(index, NO_LOAD) for usage in usages])
-    milli = sum(usage.card_milli.get(index, 0) for usage in usages)
+def _card_row(node: NodeState, running: Counters, index: int, users: list[str]) -> CardRow:
+    card, load = node.cards[index], Load.on(index, running)
+    milli = running.get((index, MILLI), 0)
     used_mib = load.memory_mib + (card.memory_mib or 0) * milli // WHOLE_CARD_MILLI
-    portioned = node.dialect in PORTIONED
     wanted = node.partitioning and node.partitioning.wanted
     in_use = tuple(each.model_copy(update={"count": each.used}) for each in card.slices or ())
     return CardRow(
@@ -71,8 +67,8 @@ def _card_row(node: NodeState, index: int, users: list[str]) -> CardRow:
         + load.milli_of(card)
         + sum(slices_charge(node.rates, (each,)) or 0 for each in in_use),
         used_memory_mib=used_mib if card.memory_mib and card.slices is None else None,
-        used_cores=load.cores if portioned else None,
-        used_slots=load.slots if portioned else None,
+        used_cores=load.cores if node.shares_by_container else None,
+        used_slots=load.slots if node.shares_by_container else None,
         slices=card.slices,
         wanted=wanted.cards[index] if wanted and index < len(wanted.cards) else None,
         pods=tuple(users),
@@ -81,7 +77,7 @@ def _card_row(node: NodeState, index: int, users: list[str]) -> CardRow:
 
 def _partitioning_problem(node: NodeState) -> str | None:
     partitioning = node.partitioning
-    if partitioning and partitioning.resting and partitioning.backoff:
+    if partitioning and partitioning.backing_off and partitioning.backoff:
         return f"partitioning failed: {partitioning.backoff.cause}"
     if partitioning and not (partitioning.steady or partitioning.wanted):
         return "its agent has not finished its last plan, or the kubelet lacks some of its slices"

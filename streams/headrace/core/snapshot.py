@@ -8,8 +8,8 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from headrace.core.ledger.chain import Chain
 from headrace.core.ledger.devices.allocation import DeviceAllocation
-from headrace.core.ledger.devices.partitioning import PartitioningState
-from headrace.core.ledger.devices.reservation_pods import lacks_reservation
+from headrace.core.ledger.devices.bound_pods import lacks_reservation
+from headrace.core.ledger.nodes import PartitioningState
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
 from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shape

@@ -130,11 +130,7 @@ def _next_report(node: NodeState) -> Node | None:
     described, partitioning = node.object, node.partitioning
     if described is None or partitioning is None:
         return None
-    bound = (
-        Counter(partitioning.unclaimed)
-        + Counter(node.staying.slices)
-        + Counter(node.leaving.slices)
-    )
+    bound = Counter(partitioning.unclaimed) + node.slices_in(node.running())
     cards, allocatable = described.cards, described.allocatable
     if partitioning.wanted:
         sizes = {s.resource: s.memory_mib for pod in node.pods.values() for s in pod.shape.slices}

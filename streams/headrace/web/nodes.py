@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Literal, NamedTuple
 
-from headrace.core.ledger.devices.quota_charges import slices_charge
+from headrace.core.ledger.devices.allocation import slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import profile_name
@@ -195,7 +195,7 @@ def _card(drawing: Drawing) -> dict[str, object]:
 
 
 def _percent_used(node: NodeState, described: Node, resource: str) -> int:
-    used = sum(each.resources.get(resource, 0) for each in (node.staying, node.leaving))
+    used = node.running().get(resource, 0)
     return round(100 * used / (described.allocatable.get(resource) or 1))
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.ledger.devices import shared_cards
-from headrace.core.ledger.devices.allocation import Misfit, allocation_of_shares
-from headrace.core.ledger.devices.cards import Load, load_of
-from headrace.core.ledger.devices.shared_cards import pick
+from headrace.core.ledger.devices import selection
+from headrace.core.ledger.devices.allocation import Load, Misfit, allocation_of_shares, load_of
+from headrace.core.ledger.devices.selection import pick
 from headrace.core.rows import node_rows
 from headrace.kube.objects.pods import read_pod
 from headrace.simulation.plan import make_plan
@@ -67,21 +66,21 @@ def test_a_card_scores_as_in_hami(given, expected):
         # We have one vendor, so a request's type is told by the card that it meets.
         alike = each.get("type", "NVIDIA") == card.model
         met = card.model_copy(update={"model": "NVIDIA" if alike else "another"})
-        load = load.plus(shared_cards.anticipated(met, asked, classic))
+        load = load.plus(selection.anticipated(met, asked, classic))
     weights = [1000 * weight for weight in given.get("weights", (1, 1, 1))]
 
-    found = shared_cards.score(shared_cards.capacity_of(card), load, weights)
+    found = selection.score(selection.capacity_of(card), load, weights)
 
-    assert found / shared_cards.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
+    assert found / selection.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
 
 
 @cases_of("hami_node_score")
 def test_a_node_scores_as_in_hami(given, expected):
     cards = given["cards"]
 
-    found = shared_cards.node_score([card_of(c) for c in cards], [used_of(c) for c in cards])
+    found = selection.node_score([card_of(c) for c in cards], [used_of(c) for c in cards])
 
-    assert found / shared_cards.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
+    assert found / selection.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
 
 
 @cases_of("hami_node_order")
@@ -103,7 +102,7 @@ def test_cards_are_taken_in_hamis_order(given, expected):
     listed = sorted(given["cards"], key=lambda card: card.get("index", 0))
     rules = CardRules(card_order=given["policy"].split(","), one_numa_node="numa_bind" in given)
 
-    order = shared_cards.hami_order(
+    order = selection.hami_order(
         [card_of(c) for c in listed], [c["score"] for c in listed], rules, policy_of(given)
     )
 

@@ -12,8 +12,8 @@ from headrace.core.engine.limits import DecisionSize
 from headrace.core.engine.placement.node_scores import UNFIT, Costs, column_of_costs
 from headrace.core.engine.queue_order import ServingOrder, classes_that_fit
 from headrace.core.ledger.devices.allocation import allocation_of_cards
-from headrace.core.ledger.devices.card_selection import allocate_devices
-from headrace.core.ledger.nodes import NodeResources, View
+from headrace.core.ledger.devices.selection import allocate_devices
+from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.projections.node_columns import Columns
 from headrace_schemas import Needs
 from tests.core.devices import gear
@@ -69,7 +69,7 @@ def test_a_node_that_keeps_its_cards_while_they_cannot_be_read_has_no_room():
 
 
 @STORMS
-def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
+def test_counters_that_are_not_reconciled_give_the_same_fit(kind, seed, monkeypatch):
     def answers(state):
         shapes = [state.shapes.of(gear.fraction(milli)) for milli in (300, 500, 1000)]
         return [
@@ -80,7 +80,7 @@ def test_one_card_is_rechecked_as_several_would_be(kind, seed, monkeypatch):
 
     for state in states_of(kind(seed)):
         with monkeypatch.context() as patch:
-            patch.setattr(NodeResources, "_is_calm", lambda *_: False)
+            patch.setattr(NodeState, "used", lambda n, view: n._reconciled(n._booked(view)))
             expected = answers(state)
         assert answers(state) == expected
 

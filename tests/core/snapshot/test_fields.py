@@ -55,7 +55,7 @@ ACCOUNTS = [
         STATE.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
-        "other_gpus unreserved capacity models",
+        "other_gpus unreserved capacity models limits shares_by_container",
     ),
     (
         STATE.allocations,

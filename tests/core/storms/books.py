@@ -86,23 +86,13 @@ def _allocations(allocations):
         name: (
             set(node.pods),
             node.foreign,
-            *map(_usage, (node.staying, node.leaving, node.nominated)),
+            *map(dict, (node.staying, node.leaving, node.nominated)),
         )
         for name, node in allocations.nodes.items()
     }
     users = {claim: set(pods) for claim, pods in allocations.claim_users.items()}
     kept = dict(allocations.kept_volumes)
     return nodes, users, kept, dict(allocations.imposed), allocations.leaving, allocations.shareable
-
-
-def _usage(usage):
-    return (
-        dict(usage.resources),
-        dict(usage.card_milli),
-        usage.gpu_milli,
-        dict(usage.loads),
-        dict(usage.slices),
-    )
 
 
 def _roster(job_index):

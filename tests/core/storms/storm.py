@@ -91,7 +91,7 @@ class Storm:
         self.put(self.make.lone_pod())
 
     def _intrude(self):
-        nominated = [node.name for node in self.state.allocations.rows if node.nominated.resources]
+        nominated = [node.name for node in self.state.allocations.rows if node.nominated]
         node_name = self.make.pick(*nominated or makers.NODES)
         self.put(edited(self.make.lone_pod(), scheduler_name="other", node=node_name))
 

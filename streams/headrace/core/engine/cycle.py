@@ -10,7 +10,7 @@ from headrace.core.engine.placement.search import NodePlacement
 from headrace.core.engine.quota_headroom import QuotaHeadroom
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.devices.allocation import DeviceAllocation
-from headrace.core.ledger.devices.card_selection import allocate_devices
+from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import plus

@@ -13,7 +13,7 @@ from headrace.core.engine.preemption.reprieve import reprieve_across_jobs
 from headrace.core.engine.reviews import Review, Round
 from headrace.core.engine.starvation import KeptNodes, find_kept_nodes
 from headrace.core.engine.stuck_pods import mark_stuck_pods
-from headrace.core.ledger.devices.slices import geometry_for_nominated, needs_repartition
+from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState

@@ -4,7 +4,8 @@ from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
 from headrace.core.engine.placement.search import ANYWHERE, fits_any_node, placement_on
 from headrace.core.engine.starvation import KeptNodes
-from headrace.core.ledger.devices.slices import keeps_its_promises
+from headrace.core.ledger.devices.allocation import ALL_MILLI
+from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import within
@@ -53,7 +54,7 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
     node = cycle.trial.placement_of(pod).node
     if not cycle.state.columns.facts.admission(pod.shape).passes[node.row]:
         return True
-    return node.overpromised or not (_has_its_cards(node, pod) and keeps_its_promises(node))
+    return node.is_overcommitted or not (_has_its_cards(node, pod) and can_supply_nominated(node))
 
 
 def _has_its_cards(node: NodeState, pod: PodState) -> bool:
@@ -125,12 +126,11 @@ def _plainly_waits(
 
 def _is_still_taken(node: NodeState, shape: Shape) -> bool:
     """Whether the pods that are on it today leave too little, whatever is held there."""
-    staying, leaving = node.staying, node.leaving
-    gpu_milli = staying.gpu_milli + leaving.gpu_milli + shape.gpu_milli
+    running = node.running()
+    gpu_milli = running.get(ALL_MILLI, 0) + shape.gpu_milli
     counted = bool(shape.card_count and shape.gpu_milli)
     return (counted and gpu_milli > node.card_count * WHOLE_CARD_MILLI) or any(
-        staying.resources.get(name, 0) + leaving.resources.get(name, 0) + amount
-        > node.free(name, View.EMPTY)
+        running.get(name, 0) + amount > node.free(name, View.EMPTY)
         for name, amount in shape.requests
         if not shape.has_slice(name)
     )

@@ -9,7 +9,7 @@ from headrace.core.engine.limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFF
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
 from headrace.core.engine.starvation import KeptNodes
 from headrace.core.engine.stuck_pods import stuck_note
-from headrace.core.ledger.devices.slices import needs_repartition
+from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.messages import same_cause
 from headrace.core.projections.job_index import EquivalenceClass
@@ -140,7 +140,7 @@ def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
             node = cycle.trial.placement_of(pod).node
             partitioning = node.partitioning if pod.shape.slices else None
             until = "the pods in its way have left"
-            if not node.leaving.resources and job_of(pod).nominated_count > 1:
+            if not node.leaving and job_of(pod).nominated_count > 1:
                 until = "the rest of its gang can start"
             if partitioning and (partitioning.wanted or needs_repartition(node)):
                 until = "its GPUs have been partitioned anew"

@@ -18,8 +18,8 @@ from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.engine.preemption.unprotected import lend_job
 from headrace.core.engine.starvation import find_kept_nodes
 from headrace.core.engine.stuck_pods import mark_stuck_pods
+from headrace.core.ledger.devices.allocation import serves
 from headrace.core.ledger.devices.bound_pods import delivery
-from headrace.core.ledger.devices.quota_charges import serves
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.projections.jobs import Job, job_of

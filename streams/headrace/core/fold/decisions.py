@@ -6,7 +6,7 @@ from itertools import count, pairwise
 from headrace.core.fold import learning, partitions, replacements
 from headrace.core.fold.recheck import still_holds, subject
 from headrace.core.ledger.devices.bound_pods import delivery
-from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.pods import PodState, Report
 from headrace.core.messages import eviction_wording, same_cause, wording
 from headrace.core.state import ClusterState

@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from headrace.core.ledger.devices.partitioning import reported_in_use
-from headrace.core.ledger.devices.slices import needs_repartition
+from headrace.core.ledger.devices.partitioning import needs_repartition, reported_in_use
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, next_backoff
 from headrace.core.state import ClusterState
@@ -102,7 +101,7 @@ def apply_outcome(
         partitioning.backoff = next_backoff(
             partitioning.backoff, node.name, outcome.cause, time_ms, FIRST_REST_MS
         )
-        partitioning.wanted, partitioning.resting = None, True
+        partitioning.wanted, partitioning.backing_off = None, True
     _changed(state, node)
 
 
@@ -117,11 +116,11 @@ def pass_time(state: ClusterState) -> None:
         ):
             partitioning.wanted = None
         elif (
-            partitioning.resting
+            partitioning.backing_off
             and partitioning.backoff
             and state.now_ms >= partitioning.backoff.retry_ms
         ):
-            partitioning.resting = False
+            partitioning.backing_off = False
         elif partitioning.report_due_ms is not None and state.now_ms > partitioning.report_due_ms:
             if lagging := _lags(node):
                 if not needs_repartition(node):
@@ -159,7 +158,7 @@ def _changed(state: ClusterState, node: NodeState) -> None:
 def _index(state: ClusterState, node: NodeState) -> None:
     partitioning = node.partitioning
     if partitioning and (
-        partitioning.wanted or partitioning.resting or partitioning.report_due_ms is not None
+        partitioning.wanted or partitioning.backing_off or partitioning.report_due_ms is not None
     ):
         state.partitioning[node.name] = node
         plan = partitioning.wanted and partitioning.wanted.id.seq

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from headrace.core.fold import partitions
 from headrace.core.ledger.devices.allocation import DeviceAllocation
-from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState

@@ -1,6 +1,6 @@
 """Room that is held for the replacement of a pod that was moved."""
 
-from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Seat

@@ -1,7 +1,6 @@
 """Keeping fractions in step with the reservation pods of their node, whichever comes first."""
 
-from headrace.core.ledger.devices.bound_pods import infer_devices
-from headrace.core.ledger.devices.reservation_pods import is_backed, lacks_reservation
+from headrace.core.ledger.devices.bound_pods import infer_devices, is_backed, lacks_reservation
 from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 

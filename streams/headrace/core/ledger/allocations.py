@@ -1,8 +1,7 @@
 """Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
 
-from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
-from headrace.core.ledger.devices.quota_charges import QuotaCharges
-from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation, QuotaCharges
+from headrace.core.ledger.nodes import NodeState, consume
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, plus, tally
 from headrace_schemas.decisions import VolumeBinding
@@ -151,7 +150,7 @@ class Allocations:
         # A reservation pod goes by itself, once the fractions on its card have.
         leaves = (pod.terminating or pod.evicted or pod.shape.is_placeholder) and not pod.stuck
         usage = node.nominated if pod.nominated else node.leaving if leaves else node.staying
-        usage.charge(pod.shape, pod.allocation, sign)
+        consume(usage, pod.shape, pod.allocation, sign)
         self.leaving += sign * leaves
         if pod.allocation.charge % WHOLE_CARD_MILLI:
             self.sharing += sign

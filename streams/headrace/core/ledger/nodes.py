@@ -1,65 +1,56 @@
 """A node, the pods that are on it, and what they leave free: now, later, or if it were empty."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Annotated
 
-from headrace.core.ledger.devices.allocation import DeviceAllocation
-from headrace.core.ledger.devices.cards import NO_LOAD, Load
-from headrace.core.ledger.devices.partitioning import PartitioningState
-from headrace.core.ledger.devices.quota_charges import PORTIONED, ChargeRates
-from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NOTHING, Resources, plus, tally
+from pydantic import Field
+
+from headrace.core.ledger.devices.allocation import (
+    ALL_MILLI,
+    LOADED,
+    MEMORY,
+    MILLI,
+    NO_LOAD,
+    ChargeRates,
+    CounterId,
+    Counters,
+    DeviceAllocation,
+    Load,
+    cards_in,
+    limits_of,
+)
+from headrace.core.ledger.pods import Backoff, PodState
+from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus
 from headrace.core.ledger.shapes import POD_SLOTS, Shape
-from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI, Card, Dialect
+from headrace_schemas.commands import PartitionNode
+from headrace_schemas.devices import (
+    MAX_CARDS_PER_NODE,
+    SHARE_DIALECTS,
+    WHOLE_CARD_MILLI,
+    Card,
+    Dialect,
+    Geometry,
+)
 from headrace_schemas.objects import Node
 from headrace_schemas.rules import HostPort
 
-__all__ = ["NodeState", "View"]
-
 _NO_RATES = ChargeRates()
-
-
-@dataclass(slots=True)
-class Usage:
-    resources: dict[str, int] = field(default_factory=dict)
-    slices: dict[str, int] = field(default_factory=dict)
-    """Those of the resources that are slices."""
-    card_milli: dict[int, int] = field(default_factory=dict)
-    gpu_milli: int = 0
-    loads: dict[int, Load] = field(default_factory=dict)
-    """By card, of the pods that are not counted in thousandths."""
-
-    def charge(self, shape: Shape, allocation: DeviceAllocation, sign: int) -> None:
-        resources = self.resources
-        # `tally`, written out, since this is the fold's innermost loop.
-        for resource, amount in shape.requests:
-            if total := resources.get(resource, 0) + sign * amount:
-                resources[resource] = total
-            else:
-                del resources[resource]
-        for each in shape.slices:
-            tally(self.slices, each.resource, sign * each.count)
-        if not allocation.loads:
-            for index in allocation.cards:
-                tally(self.card_milli, index, sign * allocation.milli)
-            self.gpu_milli += sign * allocation.milli * len(allocation.cards)
-            return
-        for index, load in zip(allocation.cards, allocation.loads, strict=True):
-            self.loads[index] = left = self.loads.get(index, NO_LOAD).plus(load, sign)
-            if left == NO_LOAD:
-                del self.loads[index]
+_MOST_MILLI = MAX_CARDS_PER_NODE * WHOLE_CARD_MILLI
+_MILLI_COUNTERS = tuple((index, MILLI) for index in range(MAX_CARDS_PER_NODE))
 
 
 class View(IntEnum):
-    """Whose room counts as taken."""
+    """Which pods count as using a node."""
 
     NOW = 0
-    """For a bind: it must fit both today and once the pods that wait have come."""
+    """For a bind: it must fit both today and once the nominated pods have come."""
     LATER = 1
-    """For a hold: once the pods that are leaving have left, and cards have been repartitioned."""
+    """For a nomination: once the leaving pods have left, and cards have been repartitioned."""
     EMPTY = 2
-    """Nobody's."""
+    """None."""
 
 
 # Python 3.11 takes as long to look a member up in its enum as to call a function.
@@ -75,217 +66,96 @@ class FreeAmounts:
     cards_milli: int
     """Less than the cards' sum when pods hold cards that the node no longer has."""
     per_card: list[int]
+    """In thousandths. Only a card that nobody has any part of has all of them."""
     ascending: list[int]
     """`per_card`, sorted."""
+    used: Counters
 
 
-_UNUSED = Usage()
-_MOST_MILLI = MAX_CARDS_PER_NODE * WHOLE_CARD_MILLI
+@dataclass(slots=True)
+class PartitioningState:
+    """The geometry of a node that is partitioned on demand. The aliases are its stored names."""
 
+    present: tuple[Geometry, ...] = ()
+    """By card."""
+    usable: dict[str, int] = field(default_factory=dict)
+    """Over all cards, the slices that the kubelet has too. Empty while the agent is at work."""
+    steady: bool = False
+    """The agent has finished, and the kubelet has all that it made."""
+    wanted: PartitionNode | None = None
+    """Until the node shows it, or it fails."""
+    answered: bool = False
+    """The binder has reported its success, so it is not sent again."""
+    backoff: Annotated[Backoff | None, Field(alias="setback")] = None
+    backing_off: Annotated[bool, Field(alias="resting")] = False
+    """It is not repartitioned until its back-off ends."""
+    unclaimed: dict[str, int] = field(default_factory=dict)
+    """Slices in use by no known pod: since the node was first seen, or in an overdue report."""
+    report_due_ms: int | None = None
+    """By when the agent should have noticed that a pod has given up its slices."""
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class NodeResources:
-    object: Node | None = None
-    """None in a spare row, and while pods name a node that is not there."""
-    cards: tuple[Card, ...] = ()
-    other_gpus: tuple[tuple[str, int], ...] = ()
-    """The resources of other vendors than NVIDIA, each with the part of a GPU that it is."""
-    dialect: Dialect | None = None
-    is_only_counted: bool = False
-    """Whether counting thousandths is all that there is to its cards."""
-    partitioning: PartitioningState | None = None
-    unreserved: bool = False
-    """The kubelet may take a shared card for a free one. Only the fold sets this, no trial."""
+    def describe(self, node: Node) -> None:
+        assert node.partitioning is not None
+        self.present = tuple(
+            {each.resource: each.count for each in card.slices or () if each.count}
+            for card in node.cards
+        )
+        made = sum(map(Counter, self.present), Counter[str]())
+        settled = node.partitioning.settled
+        self.usable = dict(made & Counter(node.allocatable)) if settled else {}
+        self.steady = settled and self.usable == made
 
-    staying: Usage = field(default_factory=Usage)
-    leaving: Usage = field(default_factory=Usage)
-    nominated: Usage = field(default_factory=Usage)
-    """Promised. It may overlap `leaving`, whose place it takes."""
-    available_in: dict[View, FreeAmounts] = field(default_factory=dict)
-    """A cache, which the ledger empties at every change."""
-
-    @property
-    def card_count(self) -> int:
-        return len(self.cards)
-
-    def free(self, resource: str, view: View) -> int:
-        if self.object is None:
+    def supply(self, resource: str) -> int:
+        """How many such slices pods can be bound to now."""
+        if self.wanted:
             return 0
-        return max(0, self.object.allocatable.get(resource, 0) - self._used(resource, view))
-
-    def free_slices(self, resource: str, view: View) -> int:
-        """Of those that are there, on a node that is partitioned on demand."""
-        assert self.partitioning is not None
-        return max(0, self.partitioning.supply(resource) - self._used(resource, view))
-
-    def is_short_of_slots(self, view: View) -> bool:
-        """If not, a pod's slot leaves one for a reservation pod on each card."""
-        return bool(self.cards) and self.free(POD_SLOTS, view) <= len(self.cards)
-
-    def available(self, view: View) -> FreeAmounts:
-        return self.available_in.get(view) or self.available_in.setdefault(
-            view, self._available(view)
-        )
-
-    def free_gpu_milli(self, view: View) -> int:
-        return self.available(view).gpu_milli
-
-    def has_gpus_in_all(self, shape: Shape, view: View) -> bool:
-        # Memory is counted exactly on each card, but that cannot tell which one the node has lost.
-        unsure = shape.card_mib and self._lost_cards(view)
-        needed = shape.card_count * WHOLE_CARD_MILLI if unsure else shape.gpu_milli
-        return needed <= self.available(view).cards_milli
-
-    def free_amounts(self, view: View) -> Resources:
-        return Resources(
-            self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
-        )
-
-    def free_per_card(self, view: View) -> list[int]:
-        """In thousandths. Only a card that nobody has any part of has all of them."""
-        return self.available(view).per_card
-
-    def free_mib_per_card(self, view: View) -> list[int]:
-        return [self._free_mib(index, view) for index in range(len(self.cards))]
-
-    def card_loads(self, view: View) -> list[Load]:
-        return [self._load(index, view) for index in range(len(self.cards))]
-
-    def actual_loads(self) -> list[Load]:
-        """Without what is only promised."""
-        staying, leaving = self.staying.loads, self.leaving.loads
-        return [
-            staying.get(i, NO_LOAD).plus(leaving.get(i, NO_LOAD)) for i in range(self.card_count)
-        ]
-
-    def _available(self, view: View) -> FreeAmounts:
-        staying, leaving, nominated = self._counted(view)
-        allocatable, count = self.object.allocatable if self.object else {}, len(self.cards)
-        if leaving.resources or nominated.resources:
-            free = {name: n - self._used(name, view) for name, n in allocatable.items()}
-            cards = [WHOLE_CARD_MILLI - self._milli(index, view) for index in range(count)]
-            taken_milli = staying.gpu_milli + max(leaving.gpu_milli, nominated.gpu_milli)
-        else:
-            # Plain loops, since this runs once for each pod placed.
-            free, cards = allocatable.copy(), [WHOLE_CARD_MILLI] * count
-            for name, used in staying.resources.items():
-                if name in free:
-                    free[name] -= used
-            for index, used in staying.card_milli.items():
-                if index < count:
-                    cards[index] -= used
-            taken_milli = staying.gpu_milli
-        gpu_milli = 0 if self.partitioning else max(0, count * WHOLE_CARD_MILLI - taken_milli)
-        if staying.loads or leaving.loads or nominated.loads:
-            gpu_milli = min(gpu_milli, self._take_loads(cards, view))
-        in_all = gpu_milli
-        for name, milli in self.other_gpus:
-            in_all = min(in_all + milli * max(0, free.get(name, 0)), _MOST_MILLI)
-        return FreeAmounts(free, in_all, gpu_milli, cards, sorted(cards))
-
-    def _take_loads(self, cards: list[int], view: View) -> int:
-        """Lower what is free on each card by its load, and return what that leaves in all."""
-        for index, load in enumerate(self.card_loads(view)):
-            if load != NO_LOAD:
-                left = cards[index] - load.milli_of(self.cards[index])
-                cards[index] = min(left, WHOLE_CARD_MILLI - 1)
-        left = sum(max(0, each) for each in cards) - self._lost_cards(view) * WHOLE_CARD_MILLI
-        return max(0, left)
-
-    def _has_cards(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
-        cards = allocation.cards
-        if not (cards or shape.card_count):
-            return True
-        if not cards or max(cards) >= len(self.cards):
-            return False
-        if self.dialect in PORTIONED:
-            placed = sum(portion.card is not None for portion in allocation.portions or ())
-            return placed == sum(ask.count for ask in shape.containers) and all(
-                self._load(index, view).plus(load).fits(self.cards[index])
-                for index, load in zip(cards, allocation.loads, strict=True)
-            )
-        if len(cards) == shape.card_count == 1 and not shape.card_mib and self._is_calm(view):
-            # The fold's commonest question, which needs no look at the other cards.
-            milli, staying = shape.card_milli, self.staying
-            return staying.card_milli.get(cards[0], 0) + milli <= WHOLE_CARD_MILLI and (
-                staying.gpu_milli + shape.bulk[0] <= len(self.cards) * WHOLE_CARD_MILLI
-            )
-        free = self.free_mib_per_card(view) if shape.card_mib else self.free_per_card(view)
-        return (
-            self.has_gpus_in_all(shape, view)
-            and len(cards) == len(set(cards)) == shape.card_count
-            and all(free[index] >= (shape.card_mib or shape.card_milli) for index in cards)
-        )
-
-    def _lost_cards(self, view: View) -> int:
-        """How many cards that pods have are past the last one. Others stand for them."""
-        used = {index for each in self._counted(view) for index in (*each.card_milli, *each.loads)}
-        return sum(index >= len(self.cards) for index in used)
-
-    def _is_calm(self, view: View) -> bool:
-        """Whether the pods that stay, in thousandths of cards, are all that counts."""
-        passing = self.leaving.resources or self.nominated.resources
-        return not (view is EMPTY or passing or self.staying.loads or self.partitioning)
-
-    def _holds(self, index: int, view: View) -> bool:
-        """Whether the card has all that is booked on it."""
-        load = self._load(index, view)
-        if index >= self.card_count:
-            return load == NO_LOAD and self._milli(index, view) <= WHOLE_CARD_MILLI
-        if self.dialect in PORTIONED:
-            return load.fits(self.cards[index])
-        return self._milli(index, view) + load.milli_of(self.cards[index]) <= WHOLE_CARD_MILLI
-
-    def _free_mib(self, index: int, view: View) -> int:
-        left = (self.cards[index].memory_mib or 0) * (WHOLE_CARD_MILLI - self._milli(index, view))
-        return left // WHOLE_CARD_MILLI - self._load(index, view).memory_mib
-
-    def _used(self, resource: str, view: View) -> int:
-        if not (view is EMPTY or self.leaving.resources or self.nominated.resources):
-            return self.staying.resources.get(resource, 0)
-        staying, leaving, nominated = self._counted(view)
-        return staying.resources.get(resource, 0) + max(
-            leaving.resources.get(resource, 0), nominated.resources.get(resource, 0)
-        )
-
-    def _milli(self, index: int, view: View) -> int:
-        staying, leaving, nominated = self._counted(view)
-        passing = max(leaving.card_milli.get(index, 0), nominated.card_milli.get(index, 0))
-        return staying.card_milli.get(index, 0) + passing
-
-    def _load(self, index: int, view: View) -> Load:
-        staying, leaving, nominated = self._counted(view)
-        load = staying.loads.get(index, NO_LOAD)
-        if index in leaving.loads or index in nominated.loads:
-            passing = leaving.loads.get(index, NO_LOAD)
-            return load.plus(passing.at_least(nominated.loads.get(index, NO_LOAD)))
-        return load
-
-    def _counted(self, view: View) -> tuple[Usage, Usage, Usage]:
-        if view is NOW:
-            return self.staying, self.leaving, self.nominated
-        return (self.staying, _UNUSED, self.nominated) if view is LATER else (_UNUSED,) * 3
+        return self.usable.get(resource, 0) - self.unclaimed.get(resource, 0)
 
 
 @dataclass(slots=True, eq=False)
-class NodeState(NodeResources):
+class NodeState:
     row: int
     """Its place in every column. Rows are reused, so nothing may depend on their order."""
     name: str = ""
+    object: Node | None = None
+    """None in a spare row, and while pods name a node that is not there."""
     described_at: int = 0
     updated_at: int = 0
-    pods: dict[str, PodState] = field(default_factory=dict)
-    foreign: Resources = NOTHING
-    rates: ChargeRates = _NO_RATES
+
+    # Translated from the object.
+    limits: Counters = field(default_factory=dict)
     capacity: Resources = NOTHING
     """With all its GPUs that can be used, at the charges that queues pay."""
+    cards: tuple[Card, ...] = ()
     models: tuple[str | None, ...] = (None,)
     """Of its cards, each once."""
+    other_gpus: tuple[tuple[str, int], ...] = ()
+    """The resources of other vendors than NVIDIA, each with the part of a GPU that it is."""
+    dialect: Dialect | None = None
+    shares_by_container: bool = False
+    """Its device plugin is told each container's cards, memory and cores."""
+    is_only_counted: bool = False
+    """Whether counting thousandths is all that there is to its cards."""
+    rates: ChargeRates = _NO_RATES
+    partitioning: PartitioningState | None = None
+
+    pods: dict[str, PodState] = field(default_factory=dict)
+    staying: Counters = field(default_factory=dict)
+    leaving: Counters = field(default_factory=dict)
+    nominated: Counters = field(default_factory=dict)
+    """It may overlap `leaving`, whose place it takes."""
+    foreign: Resources = NOTHING
+    unreserved: bool = False
+    """The kubelet may take a shared card for a free one. Only the fold sets this, no trial."""
+    available_in: dict[View, FreeAmounts] = field(default_factory=dict)
+    """A cache, which the ledger empties at every change."""
 
     def describe(self, node: Node | None) -> None:
         self.object, self.rates = node, ChargeRates.of(node)
         self.available_in.clear()
+        self.limits = limits_of(node) if node else {}
         self.cards, self.dialect = (node.cards, node.dialect) if node else ((), None)
+        self.shares_by_container = self.dialect in SHARE_DIALECTS
         charges = self.rates.slice_milli
         self.other_gpus = tuple(sorted(p for p in charges if not p[0].startswith("nvidia.com/")))
         self.is_only_counted = bool(node and not (node.dialect or node.gpu_problem))
@@ -300,37 +170,116 @@ class NodeState(NodeResources):
         allocatable = Resources.of(0, node.allocatable if node else {})
         self.capacity = allocatable.with_gpus(sum(milli for _, milli in gpus), gpus)
 
+    def can_fit(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
+        """The one check that a pod fits, for the engine and for the fold."""
+        limits, used = self.limits, self.used(view)
+        if shape.slices and self.partitioning:
+            # Whether slices that are yet to be made ever can be is not judged here.
+            supply, names = self.partitioning.supply, (each.resource for each in shape.slices)
+            limits = limits | {name: supply(name) if view is NOW else UNLIMITED for name in names}
+        if shape.card_mib:
+            if not self.has_gpus_in_all(shape, view):
+                return False
+            used = self._reconciled(self._booked(view))
+        for counter, amount in shape.requests + allocation.consumed:
+            if amount + used.get(counter, 0) > limits.get(counter, 0):
+                return False
+        ports = shape.needs.host_ports
+        if ports and any(self.port_taken(port, view) for port in ports):
+            return False
+        cards = allocation.cards
+        if cards and self.shares_by_container:
+            placed = sum(share.card is not None for share in allocation.portions or ())
+            return placed == sum(ask.count for ask in shape.containers)
+        return len(cards) == len(set(cards)) == shape.card_count
+
+    @property
+    def is_overcommitted(self) -> bool:
+        """Whether the pods that stay leave too little for the nominated. Slices to make aside."""
+        used, counters, limits = self.used(LATER), set(self.nominated), self.limits.copy()
+        for index in cards_in(self.nominated):
+            counters.update((index, name) for name in Load._fields)
+            # Another card stands for one that the node has lost, so `ALL_MILLI` decides.
+            limits[index, MILLI] = WHOLE_CARD_MILLI
+        if self.partitioning:
+            counters -= self.slices_in(self.nominated).keys()
+        return any(used.get(counter, 0) > limits.get(counter, 0) for counter in counters)
+
     @property
     def can_repartition(self) -> bool:
-        """Whether room may be held here for slices that are yet to be made."""
+        """Whether pods may be nominated here for slices that are yet to be made."""
         state = self.partitioning
-        if state is None or state.resting or self.staying.card_milli or self.leaving.card_milli:
+        if (
+            state is None
+            or state.backing_off
+            or ALL_MILLI in self.staying
+            or ALL_MILLI in self.leaving
+        ):
             return False
         return state.steady or state.wanted is not None
 
     @property
-    def overpromised(self) -> bool:
-        """Whether the pods that stay leave less than has been promised. Slices to make aside."""
-        staying, nominated = self.staying, self.nominated
-        allocatable = self.object.allocatable if self.object else {}
-        return (
-            any(
-                n + staying.resources.get(r, 0) > allocatable.get(r, 0)
-                for r, n in nominated.resources.items()
-                if not (self.partitioning and r in nominated.slices)
-            )
-            or not all(
-                self._holds(i, View.LATER) for i in nominated.card_milli.keys() | nominated.loads
-            )
-            or bool(
-                nominated.gpu_milli
-                and nominated.gpu_milli + staying.gpu_milli > self.card_count * WHOLE_CARD_MILLI
-            )
+    def card_count(self) -> int:
+        return len(self.cards)
+
+    def used(self, view: View) -> Counters:
+        if view is EMPTY or self.leaving or self.nominated or LOADED in self.staying:
+            return self.available(view).used
+        return self.staying
+
+    def running(self) -> Counters:
+        """What its pods consume today, without the nominated."""
+        return _sum(self.staying, self.leaving)
+
+    def free(self, counter: CounterId, view: View) -> int:
+        return max(0, self.limits.get(counter, 0) - self.used(view).get(counter, 0))
+
+    def free_slices(self, resource: str, view: View) -> int:
+        """Of those that are there, on a node that is partitioned on demand."""
+        assert self.partitioning is not None
+        return max(0, self.partitioning.supply(resource) - self.used(view).get(resource, 0))
+
+    def slices_in(self, used: Counters) -> Counter[str]:
+        names = {each.resource for pod in self.pods.values() for each in pod.shape.slices}
+        return Counter({name: used[name] for name in sorted(names) if name in used})
+
+    def is_short_of_slots(self, view: View) -> bool:
+        """If not, a pod's slot leaves one for a reservation pod on each card."""
+        return bool(self.cards) and self.free(POD_SLOTS, view) <= len(self.cards)
+
+    def available(self, view: View) -> FreeAmounts:
+        if (known := self.available_in.get(view)) is None:
+            known = self.available_in[view] = self._available(view)
+        return known
+
+    def free_gpu_milli(self, view: View) -> int:
+        return self.available(view).gpu_milli
+
+    def free_amounts(self, view: View) -> Resources:
+        return Resources(
+            self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view)
         )
 
+    def free_per_card(self, view: View) -> list[int]:
+        return self.available(view).per_card
+
+    def free_mib_per_card(self, view: View) -> list[int]:
+        used, indexes = self._reconciled(self._booked(view)), range(len(self.cards))
+        return [self.limits[index, MEMORY] - used.get((index, MEMORY), 0) for index in indexes]
+
+    def card_loads(self, view: View) -> list[Load]:
+        booked = self._booked(view)
+        return [Load.on(index, booked) for index in range(len(self.cards))]
+
+    def has_gpus_in_all(self, shape: Shape, view: View) -> bool:
+        # Memory is counted exactly on each card, but that cannot tell which one the node has lost.
+        unsure = shape.card_mib and self._lost_cards(self.used(view))
+        needed = shape.card_count * WHOLE_CARD_MILLI if unsure else shape.gpu_milli
+        return needed <= self.available(view).cards_milli
+
     def pods_in(self, view: View) -> Iterator[PodState]:
-        if view is not View.EMPTY:
-            yield from (pod for pod in self.pods.values() if view is View.NOW or not pod.vacates)
+        if view is not EMPTY:
+            yield from (pod for pod in self.pods.values() if view is NOW or not pod.vacates)
 
     def port_taken(self, wanted: HostPort, view: View) -> bool:
         return any(
@@ -340,20 +289,6 @@ class NodeState(NodeResources):
             for pod in self.pods_in(view)
             for used in pod.shape.needs.host_ports or ()
         )
-
-    def can_fit(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
-        """Whether slices that are yet to be made ever can be is not judged here."""
-        cut = {each.resource for each in shape.slices} if self.partitioning else ()
-        for resource, amount in shape.requests:
-            if resource not in cut:
-                if amount > self.free(resource, view):
-                    return False
-            elif view is View.NOW and amount > self.free_slices(resource, view):
-                return False
-        ports = shape.needs.host_ports
-        if ports and any(self.port_taken(port, view) for port in ports):
-            return False
-        return self._has_cards(shape, allocation, view)
 
     def shareable(self) -> Resources:
         """What it adds to the total that queues divide."""
@@ -369,3 +304,62 @@ class NodeState(NodeResources):
         if len(self.models) == 1 or not cards:
             return self.models[:1]
         return tuple(self.cards[i].model if i < len(self.cards) else None for i in cards)
+
+    def _available(self, view: View) -> FreeAmounts:
+        used = self._booked(view)
+        if LOADED in used:
+            used = self._reconciled(used)
+        # Plain loops, since this runs once for each pod placed.
+        free, cards = {}, []
+        for name, amount in self.object.allocatable.items() if self.object else ():
+            free[name] = amount - used.get(name, 0)
+        for counter in _MILLI_COUNTERS[: len(self.cards)]:
+            cards.append(WHOLE_CARD_MILLI - used.get(counter, 0))
+        in_all = cards_milli = max(0, self.limits.get(ALL_MILLI, 0) - used.get(ALL_MILLI, 0))
+        for name, milli in self.other_gpus:
+            in_all = min(in_all + milli * max(0, free.get(name, 0)), _MOST_MILLI)
+        return FreeAmounts(free, in_all, cards_milli, cards, sorted(cards), used)
+
+    def _booked(self, view: View) -> Counters:
+        if view is EMPTY:
+            return {}
+        passing = self.nominated
+        if self.leaving and view is NOW:
+            passing = self.leaving | {c: max(n, self.leaving.get(c, 0)) for c, n in passing.items()}
+        return _sum(self.staying, passing) if passing else self.staying
+
+    def _reconciled(self, booked: Counters) -> Counters:
+        """A card's thousandths and its other capacities measure one GPU, so each draws on both."""
+        used, spare = booked.copy(), -self._lost_cards(booked) * WHOLE_CARD_MILLI
+        for index, card in enumerate(self.cards):
+            milli, load = booked.get((index, MILLI), 0), Load.on(index, booked)
+            if milli and not self.shares_by_container:
+                as_memory = -(-(card.memory_mib or 0) * milli // WHOLE_CARD_MILLI)
+                used[index, MEMORY] = load.memory_mib + as_memory
+            if load != NO_LOAD:
+                used[index, MILLI] = milli = max(1, milli + load.milli_of(card))
+            spare += max(0, WHOLE_CARD_MILLI - milli)
+        taken = self.limits.get(ALL_MILLI, 0) - max(0, spare)
+        used[ALL_MILLI] = max(booked.get(ALL_MILLI, 0), taken)
+        return used
+
+    def _lost_cards(self, used: Counters) -> int:
+        """How many cards that pods have are past the last one. Others stand for them."""
+        return sum(index >= len(self.cards) for index in cards_in(used))
+
+
+def consume(used: Counters, shape: Shape, allocation: DeviceAllocation, sign: int) -> None:
+    """The one way to book a pod's resources and devices and, with a `sign` of -1, release them."""
+    # `tally`, written out, since this is the fold's innermost loop.
+    for counter, amount in shape.requests + allocation.consumed:
+        if total := used.get(counter, 0) + sign * amount:
+            used[counter] = total
+        elif amount:
+            del used[counter]
+
+
+def _sum(used: Counters, more: Counters) -> Counters:
+    total = used.copy()
+    for counter, amount in more.items():
+        total[counter] = total.get(counter, 0) + amount
+    return total

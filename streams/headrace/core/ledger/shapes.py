@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
-from headrace.core.ledger.devices.cards import NO_RULES
 from headrace.core.ledger.resources import Resources
 from headrace_schemas.devices import (
     MAX_CARDS_PER_NODE,
@@ -18,6 +17,7 @@ from headrace_schemas.objects import Needs
 from headrace_schemas.rules import NodeRules, PodTerm
 
 POD_SLOTS = "pods"
+NO_RULES = CardRules()
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)

@@ -7,17 +7,21 @@ from headrace.core.engine.placement.resource_fit import resource_checks
 from headrace.core.engine.placement.search import MAX_LISTED, NodeSearch
 from headrace.core.engine.placement.value_scores import losses
 from headrace.core.ledger.devices.allocation import DeviceAllocation
-from headrace.core.ledger.devices.card_selection import allocate_devices
-from headrace.core.ledger.devices.quota_charges import SUBDIVIDED
-from headrace.core.ledger.devices.shared_cards import SCORE_SCALE, capacity_of, node_score, summed
-from headrace.core.ledger.devices.slices import slices_misfit
+from headrace.core.ledger.devices.partitioning import slices_misfit
+from headrace.core.ledger.devices.selection import (
+    SCORE_SCALE,
+    allocate_devices,
+    capacity_of,
+    node_score,
+    summed,
+)
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.messages import wording
 from headrace.core.projections.node_filters import Ints, causes
 from headrace.core.projections.value.node_values import UNVALUED, cards_lost
 from headrace.history.explain.model import Failure, NodeCount, NodeOption
 from headrace_schemas.decisions import Cause, Verdict
-from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.devices import REPLICA_DIALECTS, WHOLE_CARD_MILLI
 
 MAX_RUNNERS_UP = 3
 
@@ -119,7 +123,7 @@ class NodeReport(NodeSearch):
 
 def _kind_of(node: NodeState) -> int:
     """A pod that would do with any GPU goes to plain cards first, and to parts of one last."""
-    return 2 if node.dialect in SUBDIVIDED else int(node.dialect == "hami")
+    return 2 if node.dialect in REPLICA_DIALECTS else int(node.dialect == "hami")
 
 
 def _failure(cause: Cause) -> Failure:

@@ -9,7 +9,7 @@ from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.placement.search import ANYWHERE, Area
 from headrace.core.engine.starvation import find_kept_nodes
-from headrace.core.ledger.devices.shared_cards import SCORE_SCALE, card_scores
+from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.shapes import Shape

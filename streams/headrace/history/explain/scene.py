@@ -9,7 +9,7 @@ from headrace.core.engine.limits import DecisionSize
 from headrace.core.engine.placement.search import NodePlacement
 from headrace.core.engine.stuck_pods import mark_stuck_pods
 from headrace.core.fold.recheck import subject
-from headrace.core.ledger.devices.card_selection import devices_at
+from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.pods import PodState
 from headrace.core.rows import tree_rows
 from headrace.core.state import ClusterState

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from headrace.core.ledger.devices.cards import peak
+from headrace.core.ledger.devices.allocation import peak
 from headrace.kube.dialects.other_vendors import is_other_gpu
 from headrace.kube.objects.containers import Resources, SizedSpec
 from headrace.kube.objects.quantities import MILLI, whole_units

@@ -17,7 +17,7 @@ from headrace.core.engine.placement.resource_fit import (
     spreads,
 )
 from headrace.core.ledger.devices.allocation import Misfit
-from headrace.core.ledger.devices.card_selection import allocate_devices
+from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import POD_SLOTS, Shape
 from headrace.core.projections.node_columns import Columns

@@ -6,17 +6,21 @@ from typing import get_args
 
 import numpy as np
 
-from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit
-from headrace.core.ledger.devices.card_selection import allocate_devices, most_pods
-from headrace.core.ledger.devices.quota_charges import SUBDIVIDED, charge_on
-from headrace.core.ledger.devices.shared_cards import capacity_of, node_score, summed
-from headrace.core.ledger.devices.slices import slices_misfit
+from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit, charge_on
+from headrace.core.ledger.devices.partitioning import slices_misfit
+from headrace.core.ledger.devices.selection import (
+    allocate_devices,
+    capacity_of,
+    most_pods,
+    node_score,
+    summed,
+)
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.node_filters import Check, Ints
 from headrace_schemas.decisions import Constraint
-from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
+from headrace_schemas.devices import MAX_CARDS_PER_NODE, REPLICA_DIALECTS, WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy
 from headrace_schemas.rules import HostPort
 
@@ -116,7 +120,7 @@ def rank_of(
     if node.dialect == "hami":
         score = min(node_score(node.cards, node.card_loads(view)), 1 << CARD_SHIFT)
         return (1 << _TIER_SHIFT) - direction * score, True
-    if node.dialect in SUBDIVIDED:
+    if node.dialect in REPLICA_DIALECTS:
         return 2 << _TIER_SHIFT, False
     if shape.slices:
         must_wait = node.partitioning and isinstance(

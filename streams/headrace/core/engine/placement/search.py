@@ -12,7 +12,7 @@ from headrace.core.engine.placement.topology_spread import crowding, spread_chec
 from headrace.core.engine.placement.value_scores import best_card, losses
 from headrace.core.engine.placement.volumes import VolumePlan, plan_volumes, unready_claim
 from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit
-from headrace.core.ledger.devices.card_selection import allocate_devices
+from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.shapes import Shape

@@ -1,6 +1,6 @@
 """How the search uses the `value` policy."""
 
-from headrace.core.ledger.devices.allocation import DeviceAllocation, allocation_of_cards
+from headrace.core.ledger.devices.allocation import MILLI, DeviceAllocation, allocation_of_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.node_filters import Ints
@@ -29,7 +29,7 @@ def best_card(
     # Thousandths are rounded, so a share by memory is checked again.
     allocations = (
         allocation_of_cards(node.cards, node.rates, shape, (index,))
-        for index in sorted(range(len(free)), key=lambda i: i not in node.leaving.card_milli)
+        for index in sorted(range(len(free)), key=lambda i: (i, MILLI) not in node.leaving)
         if free[index] == wanted
     )
     return next(

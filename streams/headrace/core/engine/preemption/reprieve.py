@@ -12,6 +12,7 @@ from headrace.core.engine.limits import PLACEMENT_EFFORT
 from headrace.core.engine.placement.search import Area, NodeSearch, placement_on
 from headrace.core.engine.preemption.rules import Rule, is_daemon
 from headrace.core.engine.preemption.victims import Victim, VictimJobs
+from headrace.core.ledger.devices.allocation import LOADED
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, within
@@ -171,7 +172,9 @@ def _can_stay(cycle: Cycle, pod: PodState, replacement: PodState | None) -> bool
 
 def _is_full_for(node: NodeState, pod: PodState) -> bool:
     """A cheap test. Loads are left to the full one, since they take less if they share cards."""
-    return not node.nominated.loads and not within(pod.shape.bulk, node.free_amounts(View.LATER))
+    return LOADED not in node.nominated and not within(
+        pod.shape.bulk, node.free_amounts(View.LATER)
+    )
 
 
 def _hold_again(cycle: Cycle, pod: PodState, node: NodeState) -> bool:

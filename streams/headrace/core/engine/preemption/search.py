@@ -27,7 +27,7 @@ from headrace.core.engine.preemption.rules import Rule, may_move
 from headrace.core.engine.preemption.unprotected import Unprotected
 from headrace.core.engine.preemption.victims import Victim, VictimJobs
 from headrace.core.engine.starvation import KeptNodes
-from headrace.core.ledger.devices.slices import empties_other_cards
+from headrace.core.ledger.devices.partitioning import empties_other_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, Resources, plus, total, within

@@ -1,29 +1,93 @@
-"""What a placed pod has of its node's GPUs."""
+"""The device model: what a pod's allocation consumes of a node's devices, and its quota charge.
+
+As in DRA, a device has attributes (its `Card`) and capacities, and may draw on counters that it
+shares with others. Each way to ask for GPUs is translated here into amounts of counters:
+
+    whole cards, replicas, fractions    MILLI of each card, and the shared ALL_MILLI
+    fractions by memory                 MEMORY of each card
+    HAMi and TKE shares                 SLOTS, CORES and MEMORY of each card
+    MIG, MPS, other vendors' GPUs       a resource of the node, since the kubelet picks the device
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from headrace.core.ledger.devices.cards import Load, peak
-from headrace.core.ledger.devices.quota_charges import ChargeRates, share_charge, slices_charge
+from headrace.core.ledger.resources import UNLIMITED, Resources, tally
 from headrace.core.ledger.shapes import Shape
 from headrace_schemas.decisions import Constraint
-from headrace_schemas.devices import WHOLE_CARD_CORES, WHOLE_CARD_MILLI, Card, Portion
+from headrace_schemas.devices import (
+    PARTITION_DIALECTS,
+    REPLICA_DIALECTS,
+    SHARE_DIALECTS,
+    WHOLE_CARD_CORES,
+    WHOLE_CARD_MILLI,
+    Card,
+    ContainerGpus,
+    Dialect,
+    Portion,
+    Slice,
+)
+from headrace_schemas.objects import Node
 
+CounterId = str | tuple[int, str]
+"""A resource of the node, or a card's index with the name of one of its capacities."""
+Counters = dict[CounterId, int]
+
+MILLI, SLOTS, CORES, MEMORY = "milli", "slots", "cores", "memory_mib"
+# The index of a counter that all the cards share.
+SHARED = -1
+# It keeps the node from being overbooked when pods hold cards that it no longer has.
+ALL_MILLI = SHARED, MILLI
+# How many allocations consume other capacities than thousandths.
+LOADED = SHARED, "loads"
+
+MAX_CACHED = 4096
 _UNKNOWN_CARD = Card()
-_PLACEHOLDER = Load(slots=1)
+
+
+class Load(NamedTuple):
+    """Amounts of the capacities of one card, other than its thousandths."""
+
+    slots: int = 0
+    cores: int = 0
+    memory_mib: int = 0
+
+    @classmethod
+    def on(cls, index: int, used: Counters) -> "Load":
+        get = used.get
+        return cls(get((index, SLOTS), 0), get((index, CORES), 0), get((index, MEMORY), 0))
+
+    def plus(self, other: "Load", times: int = 1) -> "Load":
+        return Load(
+            self.slots + times * other.slots,
+            self.cores + times * other.cores,
+            self.memory_mib + times * other.memory_mib,
+        )
+
+    def milli_of(self, card: Card) -> int:
+        """Of whichever is the fuller, the card's memory or its cores. Rounded up."""
+        return max(_part(self.memory_mib, card.memory_mib), _part(self.cores, card.cores))
 
 
 class DeviceAllocation(NamedTuple):
-    """Fixed when it is made, so that giving it back undoes exactly what taking it did."""
+    """Fixed when it is made, so that releasing it undoes exactly what booking it did."""
 
     cards: tuple[int, ...] = ()
     milli: int = 0
     """Of each of those cards, unless it has `loads`."""
     charge: int = 0
+    """What it costs its queue, in thousandths of a GPU."""
     loads: tuple[Load, ...] = ()
     """One for each card, or none."""
     portions: tuple[Portion, ...] | None = None
+    """Each container's shares, where the device plugin is told them."""
+
+    @property
+    def consumed(self) -> tuple[tuple[CounterId, int], ...]:
+        return _consumed(self.cards, self.milli, self.loads) if self.cards else ()
 
 
 class Misfit(NamedTuple):
@@ -35,7 +99,56 @@ class Misfit(NamedTuple):
     free: int | None = None
 
 
+NO_LOAD = Load()
 NO_DEVICES = DeviceAllocation()
+
+
+@lru_cache(MAX_CACHED)
+def _consumed(
+    cards: tuple[int, ...], milli: int, loads: tuple[Load, ...]
+) -> tuple[tuple[CounterId, int], ...]:
+    if not loads:
+        return *(((index, MILLI), milli) for index in cards), (ALL_MILLI, milli * len(cards))
+    # With its zeros, since a card that is overbooked in any capacity takes no further load.
+    each = zip(cards, loads, strict=True)
+    return *(((i, name), n) for i, load in each for name, n in load._asdict().items()), (LOADED, 1)
+
+
+def limits_of(node: Node) -> Counters:
+    """How much there is of each of the node's counters."""
+    all_milli = 0 if node.partitioning else len(node.cards) * WHOLE_CARD_MILLI
+    limits: Counters = {ALL_MILLI: all_milli, LOADED: UNLIMITED}
+    limits.update(node.allocatable.items())
+    for index, card in enumerate(node.cards):
+        limits |= _card_limits(index, card.slots, card.cores or 0, card.memory_mib or 0)
+    return limits
+
+
+@lru_cache(MAX_CACHED)
+def _card_limits(index: int, slots: int | None, cores: int, memory_mib: int) -> Counters:
+    """Cached so that nodes share the keys."""
+    amounts = {SLOTS: UNLIMITED if slots is None else slots, CORES: cores, MEMORY: memory_mib}
+    return {(index, name): n for name, n in (amounts | {MILLI: WHOLE_CARD_MILLI}).items()}
+
+
+def cards_in(used: Counters) -> set[int]:
+    return {counter[0] for counter in used if isinstance(counter, tuple)} - {SHARED}
+
+
+class ChargeRates(NamedTuple):
+    """All of a node that charges depend on. A cluster has few distinct ones."""
+
+    dialect: Dialect | None = None
+    cards: frozenset[Card] = frozenset()
+    slice_milli: frozenset[tuple[str, int]] = frozenset()
+
+    @classmethod
+    def of(cls, node: Node | None) -> "ChargeRates":
+        if node is None:
+            return cls()
+        sizes = {(card.memory_mib, card.cores, card.milli) for card in node.cards}
+        cards = (Card(memory_mib=mib, cores=cores, milli=milli) for mib, cores, milli in sizes)
+        return cls(node.dialect, frozenset(cards), frozenset((node.slice_milli or {}).items()))
 
 
 def allocation_of_cards(
@@ -44,17 +157,17 @@ def allocation_of_cards(
     """For a node whose kubelet picks the devices. An index may be past its last card."""
     charge = (slices_charge(rates, shape.slices) or 0) if shape.slices else 0
     if shape.is_placeholder:
-        return DeviceAllocation(chosen, loads=(_PLACEHOLDER,) * len(chosen))
+        return DeviceAllocation(chosen, loads=(Load(slots=1),) * len(chosen))
     if shape.card_mib:
         load = Load(memory_mib=shape.card_mib)
-        charge += sum(share_charge(_card(cards, index), load) for index in chosen)
+        charge += sum(_share_charge(_card(cards, index), load) for index in chosen)
         return DeviceAllocation(chosen, 0, charge, (load,) * len(chosen))
     each = (cards and cards[0].milli) or shape.card_milli
     return DeviceAllocation(chosen, shape.card_milli, charge + shape.card_count * each)
 
 
 def allocation_of_shares(cards: Sequence[Card], portions: Sequence[Portion]) -> DeviceAllocation:
-    """A portion of a card that the node no longer lists is still paid for, but takes no room."""
+    """A share of a card that the node no longer lists is still charged, but consumes nothing."""
     index_of = {card.id: index for index, card in enumerate(cards)}
     resolved = []
     by_card: defaultdict[int, list[tuple[Load, bool]]] = defaultdict(list)
@@ -72,7 +185,7 @@ def allocation_of_shares(cards: Sequence[Card], portions: Sequence[Portion]) -> 
                 portion.model_copy(update={"card": None}) if portion.card_id else portion
             )
         else:
-            charge = share_charge(card, load)
+            charge = _share_charge(card, load)
             by_card[index].append((load, passing))
             if (portion.card, portion.memory_mib) != (index, memory_mib):
                 portion = portion.model_copy(update={"card": index, "memory_mib": memory_mib})
@@ -92,3 +205,132 @@ def _peak_load(containers: list[tuple[Load, bool]]) -> Load:
 
 def _card(cards: Sequence[Card], index: int | None) -> Card:
     return cards[index] if index is not None and index < len(cards) else _UNKNOWN_CARD
+
+
+def load_of(ask: ContainerGpus, card: Card) -> Load:
+    if ask.memory_mib is not None:
+        return Load(1, ask.cores, ask.memory_mib)
+    return Load(1, ask.cores, (card.memory_mib or 0) * ask.memory_percent // 100)
+
+
+def peak(containers: Iterable[tuple[int, bool]]) -> int:
+    """The most in use at once, given each container's amount and whether it is passing.
+
+    An init container runs beside only those sidecars that come before it.
+    """
+    lasting = most = 0
+    for amount, passing in containers:
+        most = max(most, lasting + amount)
+        lasting += 0 if passing else amount
+    return most
+
+
+def serves(dialect: Dialect | None, shape: Shape) -> bool:
+    """Whether such a node's device plugin understands the pod's request for cards."""
+    if shape.dialect:
+        return dialect == shape.dialect
+    if shape.is_fraction:
+        return dialect is None
+    return dialect in (None, "hami", *REPLICA_DIALECTS)
+
+
+class QuotaCharges:
+    """What a pod costs its queue before it has a node."""
+
+    def __init__(self) -> None:
+        self.rates_in_use: dict[ChargeRates, int] = {}
+        """How many nodes have each."""
+        self.revision = 0
+        self.has_dialects = self.has_subdivided = self.has_partitioning = False
+        self._estimates: WeakKeyDictionary[Shape, Resources] = WeakKeyDictionary()
+
+    def count(self, rates: ChargeRates, sign: int) -> None:
+        known = len(self.rates_in_use)
+        tally(self.rates_in_use, rates, sign)
+        if known != len(self.rates_in_use):
+            dialects = {each.dialect for each in self.rates_in_use} - {None}
+            self.has_dialects = bool(dialects)
+            self.has_subdivided = not dialects.isdisjoint(REPLICA_DIALECTS)
+            self.has_partitioning = not dialects.isdisjoint(PARTITION_DIALECTS)
+            self.revision += 1
+            self._estimates.clear()
+
+    def varies(self, shape: Shape) -> bool:
+        """Whether what it costs may depend on its node."""
+        return shape.is_charged_by_card or (self.has_subdivided and shape.card_count > 0)
+
+    def estimate(self, shape: Shape) -> Resources:
+        """What it asks of its queue: the most that it could cost."""
+        if not shape.is_charged_by_card:
+            return shape.bulk
+        if shape not in self._estimates:
+            charge = max((charge_on(rates, shape) or 0 for rates in self.rates_in_use), default=0)
+            self._estimates[shape] = shape.bulk.with_gpus(charge or shape.bulk.gpu)
+        return self._estimates[shape]
+
+
+def charge_on(rates: ChargeRates, shape: Shape) -> int | None:
+    """The most that the pod could cost on such a node. None if it could never run there."""
+    for_cards = _cards_charge(rates, shape) if shape.card_count else 0
+    for_slices = slices_charge(rates, shape.slices)
+    return None if for_cards is None or for_slices is None else for_cards + for_slices
+
+
+def slices_charge(rates: ChargeRates, slices: tuple[Slice, ...]) -> int | None:
+    """None if the node has no such slices, and can make none."""
+    charges = [_slice_charge(rates, each) for each in slices]
+    return None if None in charges else sum(filter(None, charges))
+
+
+def _cards_charge(rates: ChargeRates, shape: Shape) -> int | None:
+    if not (rates.cards and serves(rates.dialect, shape)):
+        return None
+    if rates.dialect in SHARE_DIALECTS:
+        each = [_highest({c: load_of(ask, c) for c in rates.cards}) for ask in shape.containers]
+        pairs = zip(each, shape.containers, strict=True)
+        return peak((ask.count * n, ask.passing) for n, ask in pairs) if all(each) else None
+    if shape.card_mib:
+        return shape.card_count * _by_memory(rates, shape.card_mib) or None
+    return shape.card_count * max(card.milli or shape.card_milli for card in rates.cards)
+
+
+def _slice_charge(rates: ChargeRates, wanted: Slice) -> int | None:
+    if wanted.memory_mib and rates.dialect == "nos-mps":
+        return wanted.count * _by_memory(rates, wanted.memory_mib) or None
+    return wanted.count * dict(rates.slice_milli).get(wanted.resource, 0) or None
+
+
+def _by_memory(rates: ChargeRates, memory_mib: int) -> int:
+    return _highest(dict.fromkeys(rates.cards, Load(memory_mib=memory_mib)))
+
+
+def _highest(loads: dict[Card, Load]) -> int:
+    """The highest charge among the cards that are large enough, or 0."""
+    charges = (
+        _share_charge(card, load)
+        for card, load in loads.items()
+        if load.cores <= (card.cores or 0) and load.memory_mib <= (card.memory_mib or 0)
+    )
+    return max(charges, default=0)
+
+
+def _share_charge(card: Card, load: Load) -> int:
+    """By the scarcer of memory and cores. Rounded down, so a full card stays within one GPU."""
+    by_cores = load.cores * WHOLE_CARD_MILLI // (card.cores or WHOLE_CARD_CORES)
+    return max(1, by_cores, _memory_charge(load.memory_mib, card.memory_mib))
+
+
+def _memory_charge(memory_mib: int, card_mib: int | None) -> int:
+    if not card_mib:
+        return WHOLE_CARD_MILLI if memory_mib else 0
+    # A percentage was rounded down to whole MiB, and must not cost a thousandth less for that.
+    percent = -(-memory_mib * 100 // card_mib)
+    if card_mib * percent // 100 == memory_mib:
+        return percent * WHOLE_CARD_MILLI // 100
+    return memory_mib * WHOLE_CARD_MILLI // card_mib
+
+
+def _part(amount: int, whole: int | None) -> int:
+    if not whole:
+        return WHOLE_CARD_MILLI if amount else 0
+    return -(-amount * WHOLE_CARD_MILLI // whole)

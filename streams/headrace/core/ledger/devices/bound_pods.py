@@ -1,20 +1,24 @@
-"""Which devices a pod on a node has, and what the node's agent is told of that."""
+"""Which devices a pod on a node has, and what the node's device plugin is told of that.
+
+A card that fractions share has a reservation pod, which keeps it from the kubelet.
+"""
 
 from functools import lru_cache
 from itertools import count, islice
 from typing import Literal
 
 from headrace.core.ledger.devices.allocation import (
+    MILLI,
     NO_DEVICES,
+    NO_LOAD,
     DeviceAllocation,
+    Load,
     Misfit,
     allocation_of_cards,
     allocation_of_shares,
+    cards_in,
 )
-from headrace.core.ledger.devices.cards import NO_LOAD, Load
-from headrace.core.ledger.devices.quota_charges import PORTIONED
-from headrace.core.ledger.devices.reservation_pods import is_backed
-from headrace.core.ledger.devices.shared_cards import choose_portions
+from headrace.core.ledger.devices.selection import choose_shares
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace_schemas.devices import (
@@ -27,7 +31,7 @@ from headrace_schemas.devices import (
 )
 from headrace_schemas.events import Policy
 
-MAX_CACHED_PORTIONS = 1024
+MAX_CACHED_SHARES = 1024
 
 
 def infer_devices(
@@ -42,13 +46,13 @@ def infer_devices(
         kept = before.cards
         return allocation_of_cards(node.cards, node.rates, shape, kept) if kept else NO_DEVICES
     known = before.portions if pod.portions is None else pod.portions
-    if shape.card_count and node.dialect in PORTIONED and not shape.is_fraction:
-        portions = _guessed_portions(node, pod, policy) if known is None else known
+    if shape.card_count and node.shares_by_container and not shape.is_fraction:
+        portions = _guessed_shares(node, pod, policy) if known is None else known
         return allocation_of_shares(node.cards, portions)
     if shape.dialect and (node.object is None or not node.cards):
         return allocation_of_shares((), known or ())
     cards = (
-        _named_cards(node, pod) if is_named(pod) else before.cards if not before.portions else ()
+        _named_cards(node, pod) if _is_named(pod) else before.cards if not before.portions else ()
     )
     return allocation_of_cards(node.cards, node.rates, shape, cards or _open_cards(node, pod))
 
@@ -67,28 +71,28 @@ def confirms(pod: PodState) -> bool:
 
 
 def names_other_cards(pod: PodState, said: tuple[Portion, ...] | None) -> bool:
-    """No agent moves a pod from the cards that it names by id, so this is its author's edit."""
+    """No plugin moves a pod from the cards that it names by id, so this is its author's edit."""
     ids = {each.card_id for each in pod.portions or ()}
     return bool(ids) and None not in ids and any(each.card_id not in ids for each in said or ())
 
 
-def is_named(pod: PodState) -> bool:
+def _is_named(pod: PodState) -> bool:
     """Whether it says which of a plain node's cards it shares."""
     return bool(pod.portions) and (pod.shape.is_fraction or pod.shape.is_placeholder)
 
 
 def is_pinned(pod: PodState) -> bool:
     """Whether its cards' indexes name their reservations. Any other index is only our own count."""
-    by_index = is_named(pod) and not any(portion.card_id for portion in pod.portions or ())
+    by_index = _is_named(pod) and not any(portion.card_id for portion in pod.portions or ())
     return by_index or (pod.command is not None and pod.command.dialect == "fraction")
 
 
-def groups_by_card(node: NodeState) -> dict[int, str]:
+def _groups_by_card(node: NodeState) -> dict[int, str]:
     """The names under which another scheduler shares cards here."""
     named = [pod for pod in node.pods.values() if pod.portions and _has_group(pod.portions)]
     return {
         index: portion.card_id
-        for pod in sorted(filter(is_named, named), key=lambda pod: pod.key)
+        for pod in sorted(filter(_is_named, named), key=lambda pod: pod.key)
         for index, portion in zip(pod.allocation.cards, pod.portions or (), strict=False)
         if portion.card_id
     }
@@ -100,19 +104,20 @@ def _has_group(portions: tuple[Portion, ...]) -> bool:
 
 def _named_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
     """In the order of its portions."""
-    known = {group: index for index, group in groups_by_card(node).items()}
+    known = {group: index for index, group in _groups_by_card(node).items()}
     portions = (pod.portions or ())[:MAX_CARDS_PER_NODE]
     named = [known.get(each.card_id) if each.card_id else each.card for each in portions]
-    idle = (index for index in count() if index not in named and _used(node, index) == (0, NO_LOAD))
+    taken = cards_in(node.running()).union(named)
+    idle = (index for index in count() if index not in taken)
     return tuple(dict.fromkeys(next(idle) if index is None else index for index in named))
 
 
 def _open_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
     """Past the last card, if the node is too full."""
-    shape = pod.shape
+    shape, running = pod.shape, node.running()
 
     def is_open(index: int) -> bool:
-        milli, load = _used(node, index)
+        milli, load = running.get((index, MILLI), 0), Load.on(index, running)
         if (milli, load) == (0, NO_LOAD):
             return True
         if not shape.is_fraction:
@@ -124,17 +129,8 @@ def _open_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
     return tuple(islice(filter(is_open, count()), min(shape.card_count, MAX_CARDS_PER_NODE)))
 
 
-def _used(node: NodeState, index: int) -> tuple[int, Load]:
-    staying, leaving = node.staying, node.leaving
-    load = staying.loads.get(index, NO_LOAD)
-    return (
-        staying.card_milli.get(index, 0) + leaving.card_milli.get(index, 0),
-        load.plus(leaving.loads[index]) if index in leaving.loads else load,
-    )
-
-
-def _guessed_portions(node: NodeState, pod: PodState, policy: Policy) -> list[Portion]:
-    found = choose_portions(node, pod.shape, policy, View.NOW)
+def _guessed_shares(node: NodeState, pod: PodState, policy: Policy) -> list[Portion]:
+    found = choose_shares(node, pod.shape, policy, View.NOW)
     if not isinstance(found, Misfit):
         return found
     # It runs there all the same, so the first cards are booked beyond what they have.
@@ -155,17 +151,17 @@ def delivery(
     node: NodeState, pod: PodState
 ) -> tuple[Dialect | Literal["fraction"] | None, tuple[Portion, ...] | None]:
     if pod.shape.is_fraction:
-        groups = groups_by_card(node)
+        groups = _groups_by_card(node)
         return "fraction", tuple(
-            _portion(index, groups.get(index), _memory_mib(node, pod, index)) for index in pod.cards
+            _share(index, groups.get(index), _memory_mib(node, pod, index)) for index in pod.cards
         )
     if pod.allocation.portions or (pod.shape.slices and node.partitioning):
         return node.dialect, pod.allocation.portions
     return None, None
 
 
-@lru_cache(MAX_CACHED_PORTIONS)
-def _portion(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
+@lru_cache(MAX_CACHED_SHARES)
+def _share(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
     """The same few recur, and validating one is slow."""
     return Portion(card=card, card_id=card_id, memory_mib=memory_mib)
 
@@ -173,3 +169,31 @@ def _portion(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
 def _memory_mib(node: NodeState, pod: PodState, index: int) -> int | None:
     whole = min(node.cards[index].memory_mib or 0, MAX_CARD_FIGURE)
     return pod.shape.card_mib or whole * pod.shape.card_milli // WHOLE_CARD_MILLI or None
+
+
+def is_backed(node: NodeState, pod: PodState) -> bool:
+    """Whether each card that the fraction names has its reservation pod on the node."""
+    named = {each.reservation or each.card_id for each in pod.portions or ()}
+    return bool(named) and named <= _reserved(node)
+
+
+def lacks_reservation(node: NodeState) -> bool:
+    """Whether the kubelet's idea of which cards are free may differ from ours.
+
+    It does while a shared card is not reserved, and while the binder, looking for that card,
+    holds others under the same index.
+    """
+    pods = [pod for pod in node.pods.values() if pod.portions and pod.cards and not pod.nominated]
+    shared = {p.reservation for pod in pods if pod.shape.is_fraction for p in pod.portions or ()}
+    indexes = [pod.cards for pod in pods if pod.shape.is_placeholder]
+    return not shared - {None} <= _reserved(node) or len(indexes) > len(set(indexes))
+
+
+def _reserved(node: NodeState) -> set[str]:
+    return {
+        key
+        for pod in node.pods.values()
+        if pod.shape.is_placeholder and not pod.terminating
+        for portion in pod.portions or ()
+        if (key := portion.reservation or portion.card_id)
+    }

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import combinations, islice, product
 from math import gcd
 from typing import NamedTuple
@@ -39,8 +39,8 @@ class MigModel:
             if not any(self._takes(layout, p, at) for p in profiles if p.base for at in p.starts):
                 full.add(counts)
         self.geometries = sorted(full)
-        """Those with a layout that has no room left for any base profile."""
-        self.coarsest = min(self.geometries, key=lambda cut: sum(n for _, n in cut), default=())
+        """Those with a layout that has no space left for any base profile."""
+        self.coarsest = min(self.geometries, key=lambda g: sum(n for _, n in g), default=())
         self.surely_reaches = lru_cache(4096)(self._surely_reaches)
 
     def _surely_reaches(self, present: Counts, pinned: Counts, target: Counts) -> bool:
@@ -78,143 +78,140 @@ class MigModel:
 mig_model = lru_cache(64)(MigModel)
 
 
-class Blank(NamedTuple):
+class CardSlices(NamedTuple):
     """One card to be partitioned."""
 
     present: Counts
     pinned: Counts
     """The slices that may be in use."""
-    room: int
+    space: int
     """In MIG positions, or in MiB beside the MPS server."""
 
 
-class Order(NamedTuple):
-    blanks: tuple[Blank, ...]
-    demand: Counts
+class Demand(NamedTuple):
+    """The slices that a node's cards are to give."""
+
+    cards: tuple[CardSlices, ...]
+    slices: Counts
     """Over all the cards, with the slices in use."""
     sizes: Counts
-    """Of every resource above, in the unit of `Blank.room`."""
+    """Of every resource above, in the unit of `CardSlices.space`."""
     model: MigModel | None
     """None for MPS."""
 
 
-def mig_blank(present: Counts, pinned: Counts) -> Blank:
-    return Blank(present, pinned, MAX_MIG_POSITIONS)
-
-
 @lru_cache(4096)
-def any_geometry(order: Order) -> tuple[Counts, ...] | None:
-    return _Search(order, only_sure=False).run(len(order.blanks))
+def any_geometry(demand: Demand) -> tuple[Counts, ...] | None:
+    return _Search(demand, only_sure=False).run(len(demand.cards))
 
 
-def closest_geometry(order: Order) -> tuple[Counts, ...] | None:
+def closest_geometry(demand: Demand) -> tuple[Counts, ...] | None:
     """One that changes as few cards as possible and, among those, one that cannot fail."""
-    found = any_geometry(order)
+    found = any_geometry(demand)
     if found is None:
         return None
-    changed = sum(cut != blank.present for cut, blank in zip(found, order.blanks, strict=True))
+    changed = sum(new != card.present for new, card in zip(found, demand.cards, strict=True))
     for most in range(changed + 1):
         for only_sure in (True, False):
-            if smaller := _Search(order, only_sure).run(most):
+            if smaller := _Search(demand, only_sure).run(most):
                 return smaller
     return found
 
 
 class _Search:
-    def __init__(self, order: Order, only_sure: bool) -> None:
-        self._order, self._only_sure, self._sizes = order, only_sure, dict(order.sizes)
+    def __init__(self, demand: Demand, only_sure: bool) -> None:
+        self._demand, self._only_sure, self._sizes = demand, only_sure, dict(demand.sizes)
         # Cards in use are repartitioned first, which keeps the idle ones whole.
         self._indexes = sorted(
-            range(len(order.blanks)), key=lambda i: -self._bulk(dict(order.blanks[i].pinned))
+            range(len(demand.cards)), key=lambda i: -self._size_of(dict(demand.cards[i].pinned))
         )
-        self._blanks = [order.blanks[index] for index in self._indexes]
-        # Memory that is less than any sum of slices is no room, and would prolong lost searches.
+        self._cards = [demand.cards[index] for index in self._indexes]
+        # Memory that is less than any sum of slices is no space, and would prolong lost searches.
         grain = gcd(*self._sizes.values()) or 1
-        self._rooms = [
+        self._spaces = [
             # Others may have partitioned it more generously than we would.
-            max(blank.room // grain * grain, self._bulk(dict(blank.present)))
-            for blank in self._blanks
+            max(card.space // grain * grain, self._size_of(dict(card.present)))
+            for card in self._cards
         ]
         self._failed: set[tuple[int, Counts, int]] = set()
         self._steps = 0
 
     def run(self, most_changes: int) -> tuple[Counts, ...] | None:
-        cuts = self._cut(0, self._order.demand, most_changes)
-        return cuts and tuple(cut for _, cut in sorted(zip(self._indexes, cuts, strict=True)))
+        found = self._geometries(0, self._demand.slices, most_changes)
+        return found and tuple(each for _, each in sorted(zip(self._indexes, found, strict=True)))
 
-    def _cut(self, at: int, lacking: Counts, changes: int) -> tuple[Counts, ...] | None:
+    def _geometries(self, at: int, lacking: Counts, changes: int) -> tuple[Counts, ...] | None:
         """Geometries for the cards from `at` on, which must give what is `lacking`."""
-        rest = self._blanks[at:]
-        short = _less(lacking, *(blank.present for blank in rest))
+        rest = self._cards[at:]
+        short = _less(lacking, *(card.present for card in rest))
         if not short:
-            return tuple(blank.present for blank in rest)
-        rooms = sorted(self._rooms[at:], reverse=True)
+            return tuple(card.present for card in rest)
+        spaces = sorted(self._spaces[at:], reverse=True)
         if (
-            self._bulk(dict(short)) > sum(rooms[:changes])
-            or self._bulk(dict(lacking)) > sum(rooms)
+            self._size_of(dict(short)) > sum(spaces[:changes])
+            or self._size_of(dict(lacking)) > sum(spaces)
             or (at, lacking, changes) in self._failed
             or self._steps >= MAX_STEPS
         ):
             return None
         self._steps += 1
-        blank, wanted = rest[0], _less(lacking, *(blank.present for blank in rest[1:]))
-        for cut in sorted(
-            self._cuts(blank, lacking), key=lambda cut: self._rank(blank, wanted, cut)
-        ):
-            left = changes - (cut != blank.present)
-            if (found := self._cut(at + 1, _less(lacking, cut), left)) is not None:
-                return cut, *found
+        card, wanted = rest[0], _less(lacking, *(card.present for card in rest[1:]))
+        for geometry in sorted(self._options(card, lacking), key=partial(self._rank, card, wanted)):
+            left = changes - (geometry != card.present)
+            if (found := self._geometries(at + 1, _less(lacking, geometry), left)) is not None:
+                return geometry, *found
         self._failed.add((at, lacking, changes))
         return None
 
-    def _cuts(self, blank: Blank, lacking: Counts) -> set[Counts]:
-        model = self._order.model
+    def _options(self, card: CardSlices, lacking: Counts) -> set[Counts]:
+        model = self._demand.model
         if model is None:
             # The plugin numbers a size's slices from 0, so having fewer may drop a used one's id.
-            in_use = dict(blank.pinned)
-            kept = tuple(each for each in blank.present if each[0] in in_use)
-            base = blank._replace(pinned=kept) if self._only_sure else blank
-            return {blank.present, *islice(self._fillings(base, lacking), MAX_MPS_FILLINGS)}
+            in_use = dict(card.pinned)
+            kept = tuple(each for each in card.present if each[0] in in_use)
+            base = card._replace(pinned=kept) if self._only_sure else card
+            return {card.present, *islice(self._fillings(base, lacking), MAX_MPS_FILLINGS)}
         asked = dict(lacking)
-        return {blank.present} | {
-            cut
-            for cut in model.geometries
-            if not _less(blank.pinned, cut)
-            and all(model.profiles[r].base or r in asked for r, _ in _less(cut, blank.pinned))
-            and (not self._only_sure or model.surely_reaches(blank.present, blank.pinned, cut))
+        return {card.present} | {
+            geometry
+            for geometry in model.geometries
+            if not _less(card.pinned, geometry)
+            and all(model.profiles[r].base or r in asked for r, _ in _less(geometry, card.pinned))
+            and (not self._only_sure or model.surely_reaches(card.present, card.pinned, geometry))
         }
 
-    def _rank(self, blank: Blank, wanted: Counts, cut: Counts) -> tuple[object, ...]:
+    def _rank(self, card: CardSlices, wanted: Counts, geometry: Counts) -> tuple[object, ...]:
         """Most of what is wanted; least destroyed; then spares, since more such pods may come."""
-        spares = sum(count for resource, count in cut if resource in dict(wanted))
+        spares = sum(count for resource, count in geometry if resource in dict(wanted))
         return (
-            self._bulk(dict(_less(wanted, cut))),
-            cut != blank.present,
-            self._bulk(dict(_less(blank.present, cut))),
-            -spares if self._order.model else spares,
-            sum(count for _, count in cut),
-            cut,
+            self._size_of(dict(_less(wanted, geometry))),
+            geometry != card.present,
+            self._size_of(dict(_less(card.present, geometry))),
+            -spares if self._demand.model else spares,
+            sum(count for _, count in geometry),
+            geometry,
         )
 
-    def _fillings(self, blank: Blank, lacking: Counts) -> Iterator[Counts]:
-        def fill(cut: dict[str, int], wanted: Counts) -> Iterator[Counts]:
+    def _fillings(self, card: CardSlices, lacking: Counts) -> Iterator[Counts]:
+        def fill(geometry: dict[str, int], wanted: Counts) -> Iterator[Counts]:
             if not wanted:
-                for resource, count in _less(blank.present, counts_of(cut)):
-                    cut = _plus(cut, resource, min(count, self._takes(blank, cut, resource)))
-                yield counts_of(cut)
+                for resource, count in _less(card.present, counts_of(geometry)):
+                    kept = min(count, self._takes(card, geometry, resource))
+                    geometry = _plus(geometry, resource, kept)
+                yield counts_of(geometry)
                 return
             resource, count = wanted[0]
-            for taken in range(min(count, self._takes(blank, cut, resource)), -1, -1):
-                yield from fill(_plus(cut, resource, taken), wanted[1:])
+            for taken in range(min(count, self._takes(card, geometry, resource)), -1, -1):
+                yield from fill(_plus(geometry, resource, taken), wanted[1:])
 
-        largest_first = sorted(_less(lacking, blank.pinned), key=lambda w: -self._sizes[w[0]])
-        return fill(dict(blank.pinned), tuple(largest_first))
+        largest_first = sorted(_less(lacking, card.pinned), key=lambda w: -self._sizes[w[0]])
+        return fill(dict(card.pinned), tuple(largest_first))
 
-    def _takes(self, blank: Blank, cut: dict[str, int], resource: str) -> int:
-        by_memory = (blank.room - self._bulk(cut)) // self._sizes[resource]
-        return max(0, min(by_memory, MAX_MPS_SLICES - sum(cut.values())))
+    def _takes(self, card: CardSlices, geometry: dict[str, int], resource: str) -> int:
+        by_memory = (card.space - self._size_of(geometry)) // self._sizes[resource]
+        return max(0, min(by_memory, MAX_MPS_SLICES - sum(geometry.values())))
 
-    def _bulk(self, counts: dict[str, int]) -> int:
+    def _size_of(self, counts: dict[str, int]) -> int:
         return sum(self._sizes[resource] * count for resource, count in counts.items())
 
 
