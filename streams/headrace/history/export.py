@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TextIO
@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
-from headrace.log.cursor import no_offset
+from headrace.log.cursor import OnProgress, no_offset
 from headrace.log.fresh_starts import extend, extend_to
 from headrace.log.interface import (
     MAX_MESSAGE_BYTES,
@@ -74,7 +74,7 @@ class RecordLine(Model):
         return to_json(self.record, inf_nan_mode="null")
 
 
-def record_line(entry: Entry, log_hash: bytes) -> bytes:
+def _record_line(entry: Entry, log_hash: bytes) -> bytes:
     start = to_json({"offset": entry.offset, "type": entry.type, "hash": log_hash.hex()})[:-1]
     line = b'%b,"record":%b}' % (start, entry.value)
     # Only if reading it gives back these very bytes.
@@ -85,7 +85,7 @@ def record_line(entry: Entry, log_hash: bytes) -> bytes:
 
 
 async def export_lines(
-    log: Log, start: int | None, last: int | None, on_progress: Callable[[int, int], None]
+    log: Log, start: int | None, last: int | None, on_progress: OnProgress
 ) -> AsyncIterator[bytes]:
     """`start` may be the log's end, so that a regular export can find that nothing is new."""
     oldest, end = await log.history.start(), await log.history.end()
@@ -117,7 +117,7 @@ async def lines_after(chain: Chain, history: Stream, stop: int) -> AsyncIterator
     yield Heading.model_validate(heading | extent).encode()
     async for entry in history.read(start, stop):
         extend(chain, entry)
-        yield record_line(entry, chain.log_hash)
+        yield _record_line(entry, chain.log_hash)
 
 
 class _Versioned(Model):
@@ -211,7 +211,7 @@ class ExportFile:
 
 
 async def import_records(
-    history: Stream, file: ExportFile, chain: Chain, on_progress: Callable[[int, int], None]
+    history: Stream, file: ExportFile, chain: Chain, on_progress: OnProgress
 ) -> int:
     """Return how many were new. Those that the log holds already must be the same.
 

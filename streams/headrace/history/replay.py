@@ -4,18 +4,18 @@ A decision is made before the records that precede it have all landed, so the fo
 before it meets the decision. The bases are therefore read ahead.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from hashlib import sha256
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES, EngineCheck
-from headrace.log.cursor import Cursor, no_offset, refuse_fresh_start
+from headrace.log.cursor import Cursor, OnProgress, no_offset, refuse_fresh_start
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.records import record_in
 from headrace.log.snapshots import Label, labels_on, nearest, origin, restored
@@ -29,43 +29,6 @@ Part = dict[str, Any]
 LOOKAHEAD_RECORDS = 50_000
 
 
-@dataclass(slots=True)
-class SnapshotFindings:
-    good: int = 0
-    unusable: int = 0
-    """Damaged or another log's. Readers pass over them."""
-    other_release: int = 0
-    """In a newer format. Readers pass over them."""
-    wrong: list[int] = field(default_factory=list)
-    """The offsets of those that readers would trust, although they hold another state."""
-
-
-class SnapshotChecks:
-    def __init__(self, log: Log, labels: list[Label]) -> None:
-        self._log = log
-        self.findings = SnapshotFindings()
-        self._labels_at: defaultdict[int, list[Label]] = defaultdict(list)
-        for label in labels:
-            self._labels_at[label.offset].append(label)
-
-    async def check(self, state: ClusterState) -> None:
-        findings = self.findings
-        for label in self._labels_at.pop(state.chain.offset, ()):
-            if label.format > SNAPSHOT_FORMAT:
-                findings.other_release += 1
-            # As a reader would. Its label proves nothing, and releases write a state differently.
-            elif (found := await restored(self._log, label)) is None:
-                findings.unusable += 1
-            elif _hash_of(found.state) == _hash_of(state):
-                findings.good += 1
-            else:
-                findings.wrong.append(label.offset)
-
-
-def _hash_of(state: ClusterState) -> str:
-    return sha256(b"".join(encode(state))).hexdigest()
-
-
 @dataclass(frozen=True, slots=True)
 class Difference:
     kind: str
@@ -73,69 +36,6 @@ class Difference:
     name: str
     recorded: list[Part]
     remade: list[Part]
-
-
-def differences(recorded: Decision, remade: Decision | None) -> list[Difference]:
-    """Steps that differ only in their order or their grouping make none."""
-    before, after = _parts(recorded), _parts(remade) if remade else {}
-    subjects = [each for each in before | after if remade or each[0] != "field"]
-    return [
-        Difference(*subject, before.get(subject, []), after.get(subject, []))
-        for subject in subjects
-        if before.get(subject) != after.get(subject)
-    ]
-
-
-def _parts(decision: Decision) -> dict[tuple[str, str], list[Part]]:
-    parts: defaultdict[tuple[str, str], list[Part]] = defaultdict(list)
-    for group in decision.groups:
-        for step in group.steps:
-            subject = ("node", step.node) if isinstance(step, Partition) else ("pod", step.pod)
-            details = step.model_dump(mode="json", exclude={"pod"}, exclude_none=True)
-            parts[subject].append({"action": group.action, "job": group.job} | details)
-    for deferral in decision.deferrals:
-        verdict = deferral.verdict.model_dump(mode="json", exclude_none=True)
-        for pod in deferral.pods:
-            parts["pod", pod].append({"verdict": verdict})
-    for name, value in decision.model_dump(exclude={"groups", "deferrals"}).items():
-        parts["field", name].append({"value": value})
-    return dict(parts)
-
-
-class Bases:
-    def __init__(self, entries: AsyncIterator[Entry], earliest_basis: int) -> None:
-        self._entries, self._earliest_basis = entries, earliest_basis
-        self._read_through = -1
-        self._awaited: Counter[int] = Counter()
-
-    async def is_basis(self, offset: int) -> bool:
-        """Whether a decision that is yet to be met was made here. Ask in rising order."""
-        while self._read_through < offset + LOOKAHEAD_RECORDS:
-            if (entry := await anext(self._entries, None)) is None:
-                break
-            self._read_through = entry.offset
-            if (decision := _decision(entry)) and self.foresees(entry.offset, decision):
-                self._awaited[decision.basis_offset] += 1
-        return offset in self._awaited
-
-    def foresees(self, offset: int, decision: Decision) -> bool:
-        earliest = max(self._earliest_basis, offset - LOOKAHEAD_RECORDS)
-        return earliest <= decision.basis_offset < offset
-
-    def meet(self, decision: Decision) -> bool:
-        """Note a foreseen decision. Return whether it is the last with its basis."""
-        self._awaited[decision.basis_offset] -= 1
-        if last := not self._awaited[decision.basis_offset]:
-            del self._awaited[decision.basis_offset]
-        return last
-
-
-def _decision(entry: Entry) -> Decision | None:
-    # Spares parsing nearly all of the log twice. Not by the header, which no hash covers.
-    # An escape could spell the word too.
-    could_be = b'"Decision"' in entry.value or b"\\u" in entry.value
-    record = record_in(entry.value) if could_be else None
-    return record if isinstance(record, Decision) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +73,29 @@ class Unverified:
 
 
 @dataclass(slots=True)
+class SnapshotFindings:
+    good: int = 0
+    unusable: int = 0
+    """Damaged or another log's. Readers pass over them."""
+    other_release: int = 0
+    """In a newer format. Readers pass over them."""
+    wrong: list[int] = field(default_factory=list)
+    """The offsets of those that readers would trust, although they hold another state."""
+
+    async def check(self, log: Log, label: Label, state: ClusterState) -> None:
+        """Against a state that was folded without it."""
+        if label.format > SNAPSHOT_FORMAT:
+            self.other_release += 1
+        # As a reader would. Its label proves nothing, and releases write a state differently.
+        elif (found := await restored(log, label)) is None:
+            self.unusable += 1
+        elif all(a == b for a, b in zip_longest(encode(found.state), encode(state))):
+            self.good += 1
+        else:
+            self.wrong.append(label.offset)
+
+
+@dataclass(slots=True)
 class Replay:
     records: int = 0
     decisions: int = 0
@@ -196,6 +119,63 @@ class Replay:
     @property
     def found_a_fault(self) -> bool:
         return bool(self.diverged or self.unreadable or self.snapshots.wrong)
+
+
+async def replay(
+    log: Log, on_progress: OnProgress, start: int | None = None, last: int | None = None
+) -> Replay:
+    """Check the records from `start` to `last`. From offset 0, no snapshot is trusted.
+
+    Fenced and repeated decisions are checked too: each was right for its own basis.
+    """
+    history = log.history
+    stop = _stop_of(await history.end(), start, last)
+    found = await origin(log, stop)
+    oldest = found.first_offset
+    earliest_basis = found.label.offset if found.label else oldest
+    start = oldest if start is None else start
+    if start < oldest or stop < oldest:
+        raise TrimmedError(oldest)
+    if start > oldest:
+        found = await nearest(log, start)
+    state, result = found.state, Replay(stop - start, first_offset=start)
+    result.from_snapshot = found.label.offset if found.label else None
+    labels = [label for label in await labels_on(log.snapshots) if label.offset >= start]
+    sealed = start
+    engines, last_accepted = EngineCheck(state.chain), -1
+    # A fold from before a fresh start would not lead here.
+    trusted_before = max(start, found.began_at + 1) if found.began_at else start
+    records = Cursor(log, found, refuse_fresh_start).read(stop, on_progress)
+    async with aclosing(records), aclosing(history.read(start, stop)) as ahead:
+        bases = _Bases(ahead, found.first_offset)
+        async for entry, folded in records:
+            record, engine_fault = folded.record, engines.read(entry.offset, folded.record)
+            while labels and labels[-1].offset == entry.offset:
+                await result.snapshots.check(log, labels.pop(), state)
+            await bases.visit(state)
+            result.unreadable += record is None and entry.offset >= start
+            if isinstance(record, Decision) and entry.offset >= start:
+                basis, again = record.basis_offset, bases.take(entry.offset, record)
+                if again is None and earliest_basis <= basis < entry.offset:
+                    again = await _remade_afresh(log, basis, trusted_before)
+                sealed = max(sealed, basis + 1 if again else 0)
+                # An allocator has folded its claim and its last decision before it makes the next.
+                is_possible = folded.rejection or basis >= max(record.epoch, last_accepted)
+                if 0 <= basis < earliest_basis and is_possible and not engine_fault:
+                    result.unchecked += 1
+                else:
+                    level = state.chain.format
+                    _compare(result, _Recorded(entry.offset, record, level, engine_fault), again)
+            if isinstance(record, Decision) and not folded.rejection:
+                last_accepted = entry.offset
+    result.unsealed = stop - sealed
+    return result
+
+
+def _stop_of(end: int, start: int | None, last: int | None) -> int:
+    if (start or last is not None) and (furthest := max(start or 0, last or 0)) >= end:
+        raise no_offset(furthest, end)
+    return end if last is None else last + 1
 
 
 class _Remade(NamedTuple):
@@ -226,75 +206,53 @@ class _Recorded(NamedTuple):
     engine_fault: str | None
 
 
-async def replay(
-    log: Log,
-    on_progress: Callable[[int, int], None],
-    start: int | None = None,
-    last: int | None = None,
-) -> Replay:
-    """Check the records from `start` to `last`. From offset 0, no snapshot is trusted.
+class _Bases:
+    """Decides again at each basis as the fold passes it, and keeps that for the decision."""
 
-    Fenced and repeated decisions are checked too: each was right for its own basis.
-    """
-    history = log.history
-    stop = _stop_of(await history.end(), start, last)
-    found = await origin(log, stop)
-    oldest = found.first_offset
-    earliest_basis = found.label.offset if found.label else oldest
-    start = oldest if start is None else start
-    if start < oldest or stop < oldest:
-        raise TrimmedError(oldest)
-    if start > oldest:
-        found = await nearest(log, start)
-    state, label, first = found.state, found.label, found.first_offset
-    checks = SnapshotChecks(log, [e for e in await labels_on(log.snapshots) if e.offset >= start])
-    result = Replay(stop - start, first_offset=start, snapshots=checks.findings)
-    result.from_snapshot = label.offset if label else None
-    remade: dict[int, _Remade] = {}
-    sealed = start
-    engines, last_accepted = EngineCheck(state.chain), -1
-    # A fold from before a fresh start would not lead here.
-    trusted_before = max(start, found.began_at + 1) if found.began_at else start
-    records = Cursor(log, found, refuse_fresh_start).read(stop, on_progress)
-    async with aclosing(records), aclosing(history.read(start, stop)) as ahead:
-        bases = Bases(ahead, first)
-        async for entry, folded in records:
-            record, engine_fault = folded.record, engines.read(entry.offset, folded.record)
-            await checks.check(state)
-            if await bases.is_basis(entry.offset):
-                remade[entry.offset] = _Remade.of(state)
-            result.unreadable += record is None and entry.offset >= start
-            if isinstance(record, Decision) and entry.offset >= start:
-                basis, again = record.basis_offset, None
-                if bases.foresees(entry.offset, record):
-                    again = remade.pop(basis) if bases.meet(record) else remade[basis]
-                elif earliest_basis <= basis < entry.offset:
-                    again = await _remade_afresh(log, basis, trusted_before)
-                sealed = max(sealed, basis + 1 if again else 0)
-                # An allocator has folded its claim and its last decision before it makes the next.
-                is_possible = folded.rejection or basis >= max(record.epoch, last_accepted)
-                if 0 <= basis < earliest_basis and is_possible and not engine_fault:
-                    result.unchecked += 1
-                else:
-                    level = state.chain.format
-                    _compare(result, _Recorded(entry.offset, record, level, engine_fault), again)
-            if isinstance(record, Decision) and not folded.rejection:
-                last_accepted = entry.offset
-    result.unsealed = stop - sealed
-    return result
+    def __init__(self, entries: AsyncIterator[Entry], earliest_basis: int) -> None:
+        self._entries, self._earliest_basis = entries, earliest_basis
+        self._read_through = -1
+        self._remade: dict[int, _Remade] = {}
+        self._last_use: dict[int, int] = {}
+        """By basis, the offset of the last decision so far that was made there."""
+
+    async def visit(self, state: ClusterState) -> None:
+        """Call after each record."""
+        offset = state.chain.offset
+        while self._read_through < offset + LOOKAHEAD_RECORDS:
+            if (entry := await anext(self._entries, None)) is None:
+                break
+            self._read_through = entry.offset
+            if (decision := _decision(entry)) and self._foresees(entry.offset, decision):
+                self._last_use[decision.basis_offset] = entry.offset
+        if offset in self._last_use:
+            self._remade[offset] = _Remade.of(state)
+
+    def take(self, offset: int, decision: Decision) -> _Remade | None:
+        """None if its basis was not looked out for."""
+        if not self._foresees(offset, decision):
+            return None
+        remade = self._remade[basis := decision.basis_offset]
+        if self._last_use[basis] == offset:
+            del self._last_use[basis], self._remade[basis]
+        return remade
+
+    def _foresees(self, offset: int, decision: Decision) -> bool:
+        earliest = max(self._earliest_basis, offset - LOOKAHEAD_RECORDS)
+        return earliest <= decision.basis_offset < offset
 
 
-def _stop_of(end: int, start: int | None, last: int | None) -> int:
-    if (start or last is not None) and (furthest := max(start or 0, last or 0)) >= end:
-        raise no_offset(furthest, end)
-    return end if last is None else last + 1
+def _decision(entry: Entry) -> Decision | None:
+    # Spares parsing nearly all of the log twice. Not by the header, which no hash covers.
+    # An escape could spell the word too.
+    could_be = b'"Decision"' in entry.value or b"\\u" in entry.value
+    record = record_in(entry.value) if could_be else None
+    return record if isinstance(record, Decision) else None
 
 
 async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
     cursor = Cursor(log, await nearest(log, min(basis + 1, trusted_before)))
-    async for _ in cursor.read(basis + 1):
-        pass
-    return _Remade.of(cursor.state)
+    return _Remade.of(await cursor.advance(basis + 1))
 
 
 def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None:
@@ -313,7 +271,7 @@ def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None
 
     def divergence() -> Divergence:
         named = dict.fromkeys(fields if is_ours and not engine_fault else fields + faults)
-        found = differences(decision, remade)
+        found = _differences(decision, remade)
         return Divergence(
             offset, decision.seq, tuple(named), decision.engine_version, found, engine_fault
         )
@@ -341,3 +299,30 @@ def _note_unverified(unverified: list[Unverified], recorded: _Recorded) -> None:
             each.decisions, each.last_offset = each.decisions + 1, recorded.offset
             return
     unverified.append(Unverified(version, release, recorded.offset, recorded.offset))
+
+
+def _differences(recorded: Decision, remade: Decision | None) -> list[Difference]:
+    """Steps that differ only in their order or their grouping make none."""
+    before, after = _parts(recorded), _parts(remade) if remade else {}
+    subjects = [each for each in before | after if remade or each[0] != "field"]
+    return [
+        Difference(*subject, before.get(subject, []), after.get(subject, []))
+        for subject in subjects
+        if before.get(subject) != after.get(subject)
+    ]
+
+
+def _parts(decision: Decision) -> dict[tuple[str, str], list[Part]]:
+    parts: defaultdict[tuple[str, str], list[Part]] = defaultdict(list)
+    for group in decision.groups:
+        for step in group.steps:
+            subject = ("node", step.node) if isinstance(step, Partition) else ("pod", step.pod)
+            details = step.model_dump(mode="json", exclude={"pod"}, exclude_none=True)
+            parts[subject].append({"action": group.action, "job": group.job} | details)
+    for deferral in decision.deferrals:
+        verdict = deferral.verdict.model_dump(mode="json", exclude_none=True)
+        for pod in deferral.pods:
+            parts["pod", pod].append({"verdict": verdict})
+    for name, value in decision.model_dump(exclude={"groups", "deferrals"}).items():
+        parts["field", name].append({"value": value})
+    return dict(parts)

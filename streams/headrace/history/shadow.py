@@ -1,11 +1,11 @@
 """Reading a shadow log for the places where we would have decided otherwise.
 
-Its events are folded into a mirror, in which the followed pods are ours. The mirror is asked to
+Its events are folded into a simulation, in which the followed pods are ours. That is asked to
 decide, but no decision is ever folded, so it only ever describes what really happened.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from copy import copy
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from headrace.core.messages import eviction_wording, gpus, wording
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS, is_marked, unmarked
+from headrace.log.cursor import OnProgress
 from headrace.log.interface import Entry, Log, Message
 from headrace.log.records import record_in
 from headrace.log.snapshots import earliest
@@ -80,28 +81,26 @@ class ShadowReport:
     first_offset: int
 
 
-async def report(
-    log: Log, patience_ms: int, limit: int, on_progress: Callable[[int, int], None]
-) -> ShadowReport:
-    judge, end, total = ShadowScheduler(patience_ms), await log.history.end(), 0
+async def report(log: Log, patience_ms: int, limit: int, on_progress: OnProgress) -> ShadowReport:
+    shadow, end, total = ShadowScheduler(patience_ms), await log.history.end(), 0
     latest: deque[Difference] = deque(maxlen=limit)
     reasons: Counter[str] = Counter()
     oldest = await earliest(log)
     start = oldest.first_offset
     if oldest.label:
-        judge.resume(oldest.state)
+        shadow.resume(oldest.state)
     async with aclosing(log.history.read(start, end)) as entries:
         async for entry in entries:
-            found = judge.read(entry)
+            found = shadow.read(entry)
             latest += found
             total += len(found)
             reasons.update(each.reason for each in found if each.reason)
             on_progress(entry.offset + 1, end)
-    if not judge.scheduler_names:
+    if not shadow.scheduler_names:
         raise HeadraceError("no shadow has written to this log", "Start `headrace run --shadow`.")
     return ShadowReport(
-        schedulers=sorted(judge.scheduler_names),
-        counts=judge.tally.model_dump(),
+        schedulers=sorted(shadow.scheduler_names),
+        counts=shadow.tally.model_dump(),
         pending_reasons=dict(reasons.most_common()),
         differences=list(latest),
         left_out=total - len(latest),
@@ -109,10 +108,97 @@ async def report(
     )
 
 
-def judge_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:
+class ShadowScheduler:
+    def __init__(self, patience_ms: int = DEFAULT_PATIENCE_MS) -> None:
+        self._simulation = Simulation(_NOBODY)
+        self._pending = _Intents(patience_ms)
+        self._chain = Chain()
+        self._now_ms = 0
+        """The log's. The simulation's clock is never set, so its own time may differ."""
+        self._has_been_current = False
+        self.tally = ShadowCounts()
+        self.scheduler_names: set[str] = set()
+
+    @property
+    def _state(self) -> ClusterState:
+        return self._simulation.state
+
+    def resume(self, state: ClusterState) -> None:
+        """Go on from a snapshot, which is used up. Call it before anything is read."""
+        self._chain, self._now_ms = copy(state.chain), state.now_ms
+        self._has_been_current = state.current
+        self._simulation.resume(state)
+        self._simulation.publish([self._following(state.policy)])
+
+    def read(self, entry: Entry) -> list[Difference]:
+        record, chain = record_in(entry.value), self._chain
+        chain.offset = entry.offset
+        if isinstance(record, Claimed) and record.role == "informer":
+            chain.claim(record)
+            self._simulation.append(Message(entry.type, entry.value))
+        if not isinstance(record, EventBatch) or record.epoch is None:
+            return []
+        if chain.admit(record) or chain.batches.lost:
+            return []
+        set_to_ms = self._now_ms + step_of(record, self._now_ms)
+        self._now_ms = max(set_to_ms, record.time_ms)
+        found = [*self._pass_time(self._now_ms - set_to_ms), *self._take(record.events)]
+        self._has_been_current |= self._state.current
+        for difference in found:
+            self.tally.count(difference)
+        return [replace(each, offset=entry.offset, time_ms=self._now_ms) for each in found]
+
+    def _pass_time(self, elapsed_ms: int) -> Iterator[Difference]:
+        unchanged_since_ms = self._state.now_ms
+        self._simulation.now_ms = unchanged_since_ms + elapsed_ms
+        if self._pending.is_due(self._simulation.now_ms):
+            self._simulation.publish([Ticked()])
+            yield from self._pending.look(self._state, unchanged_since_ms)
+
+    def _take(self, events: Iterable[Event]) -> Iterator[Difference]:
+        """A pod's creation and its binding often share a batch, so batches are taken apart."""
+        run: list[Event] = [Ticked()]
+        for event in events:
+            match event:
+                case PolicyChanged(policy=policy):
+                    event = self._following(policy)
+                case ObjectUpserted(object=Pod(node=str(node)) as pod):
+                    if not self._is_placed(pod):
+                        self._simulation.publish(run)
+                        run = []
+                        yield from self._compare(pod, node)
+            run.append(event)
+        self._simulation.publish(run)
+
+    def _following(self, recorded: Policy) -> PolicyChanged:
+        followed = unmarked(recorded) if is_marked(recorded) else _NOBODY
+        self.scheduler_names.update(followed.scheduler_names)
+        return PolicyChanged(policy=followed)
+
+    def _is_placed(self, seen: Pod) -> bool:
+        pod = self._state.pods.get(seen.key)
+        return pod is not None and pod.uid == seen.uid and (pod.node is not None or pod.finished)
+
+    def _compare(self, seen: Pod, node: str) -> Iterator[Difference]:
+        state = self._state
+        if seen.scheduler_name not in state.policy.scheduler_names or self._is_placed(seen):
+            return
+        pod = state.pods.get(seen.key)
+        if not state.current:
+            self.tally.unjudged += self._has_been_current
+        # A watch shows each pod unbound first, unless it was created with its node already named.
+        elif pod and pod.uid == seen.uid and pod.stage == "pending":
+            self.tally.placed += 1
+            if difference := _compare_placement(state, pod, node):
+                yield difference
+            else:
+                self.tally.agreed += 1
+
+
+def _compare_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:
     """None if the core agrees. The pod must be pending."""
     assert pod.job is not None
-    # Room that we would give to other jobs is in truth still free, so they get no turn.
+    # Room that we would give to other jobs is in truth still free, so they are left out.
     decision = decide(state, whole_cycle=True, only=pod.job)
     groups = decision.groups if decision else ()
     steps = [step for group in groups if group.job == pod.job.spec.id for step in group.steps]
@@ -125,7 +211,7 @@ def judge_placement(state: ClusterState, pod: PodState, node: str) -> Difference
             message = f"{_free(state, node)}, and {_free(state, step.node)}"
             return Difference("other_node", pod.key, message, node, step.node)
         if isinstance(step, Hold) and step.pod == pod.key:
-            message = f"It would wait for room on {step.node}{_means(steps)}"
+            message = f"It would wait for room on {step.node}{_prerequisites(steps)}"
             return Difference("left_pending", pod.key, message, node, step.node, "WaitingForRoom")
     for deferral in decision.deferrals if decision else ():
         if pod.key in deferral.pods:
@@ -146,7 +232,7 @@ def _free(state: ClusterState, node_name: str) -> str:
     return f"{node_name} had {gpus(node.free_gpu_milli(View.NOW))} GPUs free"
 
 
-def _means(steps: list[Step]) -> str:
+def _prerequisites(steps: list[Step]) -> str:
     victims = [step.pod for step in steps if isinstance(step, Evict)]
     if victims:
         others = f" and {len(victims) - 1} more" if victims[1:] else ""
@@ -160,7 +246,7 @@ class _Intent:
     told: bool = False
 
 
-class PendingPods:
+class _Intents:
     """An intent counts once it has lasted, since the other scheduler may merely be slower."""
 
     def __init__(self, patience_ms: int) -> None:
@@ -206,87 +292,3 @@ def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Diffe
                 )
                 message = f"Its cards would be cut into: {cards}"
                 yield step.uid, Difference("would_partition", step.node, message, None, step.node)
-
-
-class ShadowScheduler:
-    def __init__(self, patience_ms: int = DEFAULT_PATIENCE_MS) -> None:
-        self._mirror = Simulation(_NOBODY)
-        self._state = self._mirror.state
-        self._survey = PendingPods(patience_ms)
-        self._chain = Chain()
-        self._now_ms = 0
-        """The log's. The mirror's clock is never set, so its own time may differ."""
-        self._has_had_sight = False
-        self.tally = ShadowCounts()
-        self.scheduler_names: set[str] = set()
-
-    def resume(self, state: ClusterState) -> None:
-        """Go on from a snapshot, which is used up. Call it before anything is read."""
-        self._state, self._chain, self._now_ms = state, copy(state.chain), state.now_ms
-        self._has_had_sight = state.current
-        self._mirror.resume(state)
-        self._mirror.publish([self._following(state.policy)])
-
-    def read(self, entry: Entry) -> list[Difference]:
-        record, chain = record_in(entry.value), self._chain
-        chain.offset = entry.offset
-        if isinstance(record, Claimed) and record.role == "informer":
-            chain.claim(record)
-            self._mirror.append(Message(entry.type, entry.value))
-        if not isinstance(record, EventBatch) or record.epoch is None:
-            return []
-        if chain.admit(record) or chain.batches.lost:
-            return []
-        set_to_ms = self._now_ms + step_of(record, self._now_ms)
-        self._now_ms = max(set_to_ms, record.time_ms)
-        found = [*self._pass_time(self._now_ms - set_to_ms), *self._take(record.events)]
-        self._has_had_sight |= self._state.current
-        for difference in found:
-            self.tally.count(difference)
-        return [replace(each, offset=entry.offset, time_ms=self._now_ms) for each in found]
-
-    def _pass_time(self, elapsed_ms: int) -> Iterator[Difference]:
-        unchanged_since_ms = self._state.now_ms
-        self._mirror.now_ms = unchanged_since_ms + elapsed_ms
-        if self._survey.is_due(self._mirror.now_ms):
-            self._mirror.publish([Ticked()])
-            yield from self._survey.look(self._state, unchanged_since_ms)
-
-    def _take(self, events: Iterable[Event]) -> Iterator[Difference]:
-        """A pod's creation and its binding often share a batch, so batches are taken apart."""
-        run: list[Event] = [Ticked()]
-        for event in events:
-            match event:
-                case PolicyChanged(policy=policy):
-                    event = self._following(policy)
-                case ObjectUpserted(object=Pod(node=str(node)) as pod):
-                    if not self._is_placed(pod):
-                        self._mirror.publish(run)
-                        run = []
-                        yield from self._judge(pod, node)
-            run.append(event)
-        self._mirror.publish(run)
-
-    def _following(self, recorded: Policy) -> PolicyChanged:
-        followed = unmarked(recorded) if is_marked(recorded) else _NOBODY
-        self.scheduler_names.update(followed.scheduler_names)
-        return PolicyChanged(policy=followed)
-
-    def _is_placed(self, seen: Pod) -> bool:
-        pod = self._state.pods.get(seen.key)
-        return pod is not None and pod.uid == seen.uid and (pod.node is not None or pod.finished)
-
-    def _judge(self, seen: Pod, node: str) -> Iterator[Difference]:
-        state = self._state
-        if seen.scheduler_name not in state.policy.scheduler_names or self._is_placed(seen):
-            return
-        pod = state.pods.get(seen.key)
-        if not state.current:
-            self.tally.unjudged += self._has_had_sight
-        # A watch shows each pod unbound first, unless it was created with its node already named.
-        elif pod and pod.uid == seen.uid and pod.stage == "pending":
-            self.tally.placed += 1
-            if difference := judge_placement(state, pod, node):
-                yield difference
-            else:
-                self.tally.agreed += 1

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 from headrace.core.ledger.chain import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import ExportFile, lines_after
-from headrace.log.cursor import state_at
+from headrace.log.cursor import OnProgress, state_at
 from headrace.log.fresh_starts import extend
 from headrace.log.interface import Entry, Log
 from headrace.log.snapshots import (
@@ -26,6 +26,92 @@ from headrace.log.snapshots import (
 
 # As much as an interruption can cost.
 MAX_FILE_RECORDS = 100_000
+
+
+@dataclass(slots=True)
+class Trimmed:
+    pool: str
+    start: int
+    """The oldest record that is kept."""
+    records: int = 0
+    """How many were deleted."""
+    snapshot: int | None = None
+    """The offset of the oldest snapshot that is kept. None if no good one was old enough."""
+    snapshots: int = 0
+    commands: int = 0
+    files: list[str] = field(default_factory=list)
+    """Those that this trim wrote."""
+    archived_from: int | None = None
+    """From here the folder's files lead on to the log without a gap."""
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    if folder.is_file():
+        raise HeadraceError(f"{folder} is a file", "Give --archive a folder.")
+    # A volume that is not mounted must not be taken for a new archive.
+    if not folder.parent.is_dir():
+        raise HeadraceError(f"there is no folder {folder.parent}", "Check --archive, or create it.")
+    folder.mkdir(exist_ok=True)
+    with _descriptor_of(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise HeadraceError(
+                f"another trim is writing to {folder}", "Wait for it to finish."
+            ) from None
+        yield
+
+
+async def trim(log: Log, folder: Path, keep_ms: int, on_progress: OnProgress) -> Trimmed:
+    """Keep the log's last `keep_ms`, by its own clock."""
+    start = await log.history.start()
+    if not (kept := await _snapshot_to_keep(log, keep_ms)):
+        return Trimmed(log.name, start)
+    # The records since the snapshot before it stay, since readers check it against them.
+    cut = max(start, kept.span_start)
+    archive = Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
+    await _archive(log, archive, start, kept)
+    labels = await log.snapshots.labels()
+    dropped = _count_older(labels, kept)
+    remaining = filter(None, map(label_in, labels[dropped:]))
+    first_chunk = min(position for label in remaining for position in label.chunks)
+    finished = await _finished_commands(log)
+    await log.drop_before(cut, finished.stop, labels[dropped], first_chunk)
+    files = [str(path) for path in archive.written]
+    whole_from = archive.whole_from(cut)
+    return Trimmed(
+        log.name, cut, cut - start, kept.offset, dropped, len(finished), files, whole_from
+    )
+
+
+async def _snapshot_to_keep(log: Log, keep_ms: int) -> Label | None:
+    present = await state_at(log, None)
+    for label in await labels_before(log, present.chain.offset + 1):
+        # One taken at a fresh start has no time yet, and may be a moment old.
+        age_ms = present.now_ms - label.time_ms if label.time_ms else 0
+        if age_ms >= keep_ms and await restored(log, label):
+            return label
+    return None
+
+
+def _count_older(labels: list[bytes], kept: Label) -> int:
+    """How many to drop from the store's front. Another trim may depend on any newer one."""
+    for place, label in enumerate(map(label_in, labels)):
+        if label and label.log == kept.log and label.offset >= kept.offset:
+            return place
+    raise HeadraceError(
+        f"the snapshot at offset {kept.offset} was deleted meanwhile",
+        "Nothing was trimmed. Run it again.",
+    )
+
+
+async def _finished_commands(log: Log) -> range:
+    position, commands = await log.binder_position(), log.commands
+    start, end = await commands.start(), await commands.end()
+    # The last one stays: it tells a lost log's commands from this one's, and SQLite its end.
+    last = found[0] if (found := await last_command(commands)) else end - 1
+    return range(start, max(start, min(position, last)) if position <= end else start)
 
 
 class _Part(NamedTuple):
@@ -101,22 +187,20 @@ class Archive:
                 os.fsync(descriptor)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    if folder.is_file():
-        raise HeadraceError(f"{folder} is a file", "Give --archive a folder.")
-    # A volume that is not mounted must not be taken for a new archive.
-    if not folder.parent.is_dir():
-        raise HeadraceError(f"there is no folder {folder.parent}", "Check --archive, or create it.")
-    folder.mkdir(exist_ok=True)
-    with _descriptor_of(folder) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise HeadraceError(
-                f"another trim is writing to {folder}", "Wait for it to finish."
-            ) from None
-        yield
+async def _archive(log: Log, archive: Archive, start: int, kept: Label) -> None:
+    if start >= (cut := kept.span_start):
+        return
+    chain = await oldest_chain(log)
+    # Somebody else's trim may have left records whose hash nothing tells.
+    await archive.store(Chain(offset=start - 1), min(chain.offset + 1, cut), split=False)
+    archive.check_leads_to(chain)
+    await archive.store(chain, cut)
+    if chain.offset + 1 == cut and kept.span_hash not in (chain.log_hash.hex(), GENESIS.hex()):
+        raise HeadraceError(
+            f"the records before offset {cut} are not those that its snapshots were taken of",
+            "Nothing was trimmed. Run `headrace audit`.",
+        )
+    archive.make_durable()
 
 
 @contextmanager
@@ -160,11 +244,6 @@ def _opened(part: _Part) -> Iterator[ExportFile]:
         yield file
 
 
-def _entries(file: ExportFile) -> Iterator[Entry]:
-    with _damage_explained():
-        yield from file.entries()
-
-
 @contextmanager
 def _damage_explained() -> Iterator[None]:
     """An export can be made again, but the records of an archive may be gone from the log."""
@@ -175,93 +254,12 @@ def _damage_explained() -> Iterator[None]:
         raise HeadraceError(error.cause, remedy) from None
 
 
+def _entries(file: ExportFile) -> Iterator[Entry]:
+    with _damage_explained():
+        yield from file.entries()
+
+
 def _of_another_log(part: _Part) -> HeadraceError:
     return HeadraceError(
         f"{part.path} is of another log", "Nothing was trimmed. Give each log a folder of its own."
     )
-
-
-@dataclass(slots=True)
-class Trimmed:
-    pool: str
-    start: int
-    """The oldest record that is kept."""
-    records: int = 0
-    """How many were deleted."""
-    snapshot: int | None = None
-    """The offset of the oldest snapshot that is kept. None if no good one was old enough."""
-    snapshots: int = 0
-    commands: int = 0
-    files: list[str] = field(default_factory=list)
-    """Those that this trim wrote."""
-    archived_from: int | None = None
-    """From here the folder's files lead on to the log without a gap."""
-
-
-async def trim(
-    log: Log, folder: Path, keep_ms: int, on_progress: Callable[[int, int], None]
-) -> Trimmed:
-    """Keep the log's last `keep_ms`, by its own clock."""
-    start = await log.history.start()
-    if not (kept := await _snapshot_to_keep(log, keep_ms)):
-        return Trimmed(log.name, start)
-    # The records since the snapshot before it stay, since readers check it against them.
-    cut = max(start, kept.span_start)
-    archive = Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
-    await _archive(log, archive, start, kept)
-    labels = await log.snapshots.labels()
-    dropped = _count_older(labels, kept)
-    remaining = filter(None, map(label_in, labels[dropped:]))
-    first_chunk = min(position for label in remaining for position in label.chunks)
-    finished = await _finished_commands(log)
-    await log.drop_before(cut, finished.stop, labels[dropped], first_chunk)
-    files = [str(path) for path in archive.written]
-    whole_from = archive.whole_from(cut)
-    return Trimmed(
-        log.name, cut, cut - start, kept.offset, dropped, len(finished), files, whole_from
-    )
-
-
-async def _snapshot_to_keep(log: Log, keep_ms: int) -> Label | None:
-    present = await state_at(log, None)
-    for label in await labels_before(log, present.chain.offset + 1):
-        # One taken at a fresh start has no time yet, and may be a moment old.
-        age_ms = present.now_ms - label.time_ms if label.time_ms else 0
-        if age_ms >= keep_ms and await restored(log, label):
-            return label
-    return None
-
-
-def _count_older(labels: list[bytes], kept: Label) -> int:
-    """How many to drop from the shelf's front. Another trim may depend on any newer one."""
-    for place, label in enumerate(map(label_in, labels)):
-        if label and label.log == kept.log and label.offset >= kept.offset:
-            return place
-    raise HeadraceError(
-        f"the snapshot at offset {kept.offset} was deleted meanwhile",
-        "Nothing was trimmed. Run it again.",
-    )
-
-
-async def _archive(log: Log, archive: Archive, start: int, kept: Label) -> None:
-    if start >= (cut := kept.span_start):
-        return
-    chain = await oldest_chain(log)
-    # Somebody else's trim may have left records whose hash nothing tells.
-    await archive.store(Chain(offset=start - 1), min(chain.offset + 1, cut), split=False)
-    archive.check_leads_to(chain)
-    await archive.store(chain, cut)
-    if chain.offset + 1 == cut and kept.span_hash not in (chain.log_hash.hex(), GENESIS.hex()):
-        raise HeadraceError(
-            f"the records before offset {cut} are not those that its snapshots were taken of",
-            "Nothing was trimmed. Run `headrace audit`.",
-        )
-    archive.make_durable()
-
-
-async def _finished_commands(log: Log) -> range:
-    position, commands = await log.binder_position(), log.commands
-    start, end = await commands.start(), await commands.end()
-    # The last one stays: it tells a lost log's commands from this one's, and SQLite its end.
-    last = found[0] if (found := await last_command(commands)) else end - 1
-    return range(start, max(start, min(position, last)) if position <= end else start)

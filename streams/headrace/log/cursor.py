@@ -66,6 +66,12 @@ class Cursor:
             # Let go first, so that two states are never in memory.
             self.close()
             self.start = await nearest(self._log, stop, until_ms)
+        return await self.advance(stop, on_progress, until_ms)
+
+    async def advance(
+        self, stop: int, on_progress: OnProgress = no_progress, until_ms: int | None = None
+    ) -> ClusterState:
+        """Like `read`, for a reader that needs only the last state."""
         async for _ in self.read(stop, on_progress, until_ms):
             pass
         return self.state

@@ -30,7 +30,7 @@ from headrace_schemas.objects import Pod
 from headrace_schemas.records import EventBatch
 
 Ending = Literal["terminating", "Succeeded", "Failed", "gone"]
-Turn = Literal["arrived", "altered", "started", "evicted"] | Ending
+Change = Literal["arrived", "updated", "started", "evicted"] | Ending
 
 _GPU_HOUR = WHOLE_CARD_MILLI * 3_600_000
 # For a pod that was gone again before the state could be asked.
@@ -38,7 +38,7 @@ _UNKNOWN_QUEUE = "(unknown)"
 
 
 @dataclass(slots=True, eq=False)
-class Life:
+class TrackedPod:
     pod: Pod
     """As last seen."""
     arrived_ms: int
@@ -49,31 +49,31 @@ class Life:
     gpu_milli: int = 0
     bind: BindPod | None = None
     started_ms: int | None = None
-    doomed: bool = False
+    evicting: bool = False
     """Its eviction has been decided, and has not failed."""
     evicted: bool = False
     ending: bool = False
 
 
-class News(NamedTuple):
-    life: Life
-    turn: Turn
+class Transition(NamedTuple):
+    tracked: TrackedPod
+    change: Change
 
 
-class Lives:
+class PodTracker:
     def __init__(self, state: ClusterState, scheduler_names: tuple[str, ...] | None) -> None:
         """Follow the pods of these schedulers, or else of those that the log names."""
         self._state, self._names = state, scheduler_names
-        self.by_key: dict[str, Life] = {}
+        self.by_key: dict[str, TrackedPod] = {}
 
-    def inherit(self) -> Iterator[News]:
+    def inherit(self) -> Iterator[Transition]:
         """Take in the pods that the state already has."""
         for _, pod in sorted(self._state.pods.items()):
             node = None if pod.nominated else pod.node
             seen = described(pod).model_copy(update={"node": node, "terminating": pod.leaving})
             yield from self._arrive(seen)
 
-    def read(self, folded: Folded) -> Iterator[News | Event]:
+    def read(self, folded: Folded) -> Iterator[Transition | Event]:
         """What an accepted record did to pods, in order among its other events."""
         for command in folded.commands:
             self._note(command)
@@ -82,93 +82,93 @@ class Lives:
                 yield from self._read_event(event)
 
     def _note(self, command: Command) -> None:
-        if isinstance(command, PodCommand) and (life := self.by_key.get(command.pod)):
+        if isinstance(command, PodCommand) and (tracked := self.by_key.get(command.pod)):
             if isinstance(command, BindPod):
-                life.bind = command
-            life.doomed |= isinstance(command, EvictPod)
-            self._look_up(life)
+                tracked.bind = command
+            tracked.evicting |= isinstance(command, EvictPod)
+            self._look_up(tracked)
 
-    def _read_event(self, event: Event) -> Iterator[News | Event]:
+    def _read_event(self, event: Event) -> Iterator[Transition | Event]:
         match event:
             case ObjectUpserted(object=Pod() as pod):
                 yield from self._see(pod)
             case ObjectDeleted(kind="Pod"):
-                if (life := self.by_key.get(event.key)) and life.pod.uid == event.uid:
+                if (tracked := self.by_key.get(event.key)) and tracked.pod.uid == event.uid:
                     yield from self._end(self.by_key.pop(event.key), "gone")
             case SyncFinished(kind="Pod"):
                 for key in sorted(self.by_key.keys() - self._state.pods.keys()):
                     yield from self._read_event(deletion(self.by_key[key].pod))
             case BindSucceeded() | EvictionSucceeded() | EvictionFailed():
-                if life := self.by_key.get(event.pod):
-                    yield from self._conclude(life, event)
+                if tracked := self.by_key.get(event.pod):
+                    yield from self._conclude(tracked, event)
             case _:
                 yield event
 
     def _conclude(
-        self, life: Life, outcome: BindSucceeded | EvictionSucceeded | EvictionFailed
-    ) -> Iterator[News]:
+        self, tracked: TrackedPod, outcome: BindSucceeded | EvictionSucceeded | EvictionFailed
+    ) -> Iterator[Transition]:
         if isinstance(outcome, EvictionFailed):
-            life.doomed = False
+            tracked.evicting = False
         elif isinstance(outcome, EvictionSucceeded):
-            yield from self._evict_if_doomed(life)
-        elif life.bind and life.bind.id == outcome.command:
-            yield from self._start(life)
+            yield from self._finish_eviction(tracked)
+        elif tracked.bind and tracked.bind.id == outcome.command:
+            yield from self._start(tracked)
 
-    def _see(self, pod: Pod) -> Iterator[News]:
-        life = self.by_key.get(pod.key)
-        if life and life.pod.uid != pod.uid:
+    def _see(self, pod: Pod) -> Iterator[Transition]:
+        tracked = self.by_key.get(pod.key)
+        if tracked and tracked.pod.uid != pod.uid:
             yield from self._end(self.by_key.pop(pod.key), "gone")
-            life = None
-        if life is None:
+            tracked = None
+        if tracked is None:
             yield from self._arrive(pod)
             return
-        before, life.pod = life.pod, pod
-        if not life.followed or _asks(pod) != _asks(before):
-            yield News(life, "altered")
+        before, tracked.pod = tracked.pod, pod
+        if not tracked.followed or _asks(pod) != _asks(before):
+            yield Transition(tracked, "updated")
         if pod.node:
-            yield from self._start(life)
+            yield from self._start(tracked)
         if pod.terminating and not before.terminating:
-            yield from self._end(life, "terminating")
+            yield from self._end(tracked, "terminating")
         if pod.phase != before.phase and pod.phase in ("Succeeded", "Failed"):
-            yield from self._end(life, pod.phase)
+            yield from self._end(tracked, pod.phase)
 
-    def _arrive(self, pod: Pod) -> Iterator[News]:
+    def _arrive(self, pod: Pod) -> Iterator[Transition]:
         names = self._names or unmarked(self._state.policy).scheduler_names
         over = pod.terminating or pod.phase in ("Succeeded", "Failed")
         followed = pod.scheduler_name in names and not over and not is_reservation(pod)
-        life = self.by_key[pod.key] = Life(
+        tracked = self.by_key[pod.key] = TrackedPod(
             pod, self._state.steady_ms, followed, pod.node is not None
         )
-        self._look_up(life)
-        yield News(life, "arrived")
+        self._look_up(tracked)
+        yield Transition(tracked, "arrived")
         if pod.node:
-            yield from self._start(life)
+            yield from self._start(tracked)
 
-    def _start(self, life: Life) -> Iterator[News]:
-        if life.followed and life.started_ms is None and not life.ending:
-            life.started_ms = self._state.steady_ms
-            self._look_up(life)
-            yield News(life, "started")
+    def _start(self, tracked: TrackedPod) -> Iterator[Transition]:
+        if tracked.followed and tracked.started_ms is None and not tracked.ending:
+            tracked.started_ms = self._state.steady_ms
+            self._look_up(tracked)
+            yield Transition(tracked, "started")
 
-    def _evict_if_doomed(self, life: Life) -> Iterator[News]:
-        if life.doomed and life.started_ms is not None and not life.ending:
-            life.evicted = life.ending = True
-            yield News(life, "evicted")
+    def _finish_eviction(self, tracked: TrackedPod) -> Iterator[Transition]:
+        if tracked.evicting and tracked.started_ms is not None and not tracked.ending:
+            tracked.evicted = tracked.ending = True
+            yield Transition(tracked, "evicted")
 
-    def _end(self, life: Life, ending: Ending) -> Iterator[News]:
+    def _end(self, tracked: TrackedPod, ending: Ending) -> Iterator[Transition]:
         # The informer may report an eviction before the binder does.
-        yield from self._evict_if_doomed(life)
-        life.ending = True
-        if life.followed or ending == "gone":
-            yield News(life, ending)
+        yield from self._finish_eviction(tracked)
+        tracked.ending = True
+        if tracked.followed or ending == "gone":
+            yield Transition(tracked, ending)
 
-    def _look_up(self, life: Life) -> None:
+    def _look_up(self, tracked: TrackedPod) -> None:
         """Its owner may come after it, and what it costs depends on its place."""
-        pod = self._state.pods.get(life.pod.key)
-        if life.followed and pod and pod.uid == life.pod.uid:
-            life.queue = (pod.job or self._state.grouping_of(pod)).spec.queue
+        pod = self._state.pods.get(tracked.pod.key)
+        if tracked.followed and pod and pod.uid == tracked.pod.uid:
+            tracked.queue = (pod.job or self._state.grouping_of(pod)).spec.queue
             if pod.node and not pod.nominated:
-                life.gpu_milli = pod.amounts[0]
+                tracked.gpu_milli = pod.amounts[0]
 
 
 def is_reservation(pod: Pod) -> bool:
@@ -214,8 +214,8 @@ class Meter:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
-        self._waiting: set[Life] = set()
-        self._running: dict[Life, tuple[int, int]] = {}
+        self._waiting: set[TrackedPod] = set()
+        self._running: dict[TrackedPod, tuple[int, int]] = {}
         """Since when each holds how much."""
         self._placements = sha256()
         self._last_ms, self._node_revision = state.steady_ms, -1
@@ -231,32 +231,35 @@ class Meter:
             self._node_revision = allocations.node_revision
             self._capacity_milli = sum(node.capacity.gpu for node in allocations.nodes.values())
 
-    def count(self, news: News) -> None:
-        life, turn = news
-        if not life.followed:
+    def count(self, transition: Transition) -> None:
+        tracked, change = transition
+        if not tracked.followed:
             return
-        if turn == "arrived" and not life.came_placed:
-            self._waiting.add(life)
-        elif turn == "started":
-            self._running[life] = self._state.steady_ms, life.gpu_milli
-            if life in self._waiting:
-                self._stop_waiting(life)
-                self._note(life, (life.bind.node, life.bind.cards) if life.bind else life.pod.node)
-        elif turn == "evicted":
-            self._tally(life).evictions += 1
-            self._note(life, turn)
-        elif turn == "terminating":
-            self._stop_waiting(life)
-        elif turn in ("Succeeded", "Failed", "gone"):
-            self._stop_waiting(life)
-            self._release(life)
+        if change == "arrived" and not tracked.came_placed:
+            self._waiting.add(tracked)
+        elif change == "started":
+            self._running[tracked] = self._state.steady_ms, tracked.gpu_milli
+            if tracked in self._waiting:
+                self._stop_waiting(tracked)
+                self._note(
+                    tracked,
+                    (tracked.bind.node, tracked.bind.cards) if tracked.bind else tracked.pod.node,
+                )
+        elif change == "evicted":
+            self._tally(tracked).evictions += 1
+            self._note(tracked, change)
+        elif change == "terminating":
+            self._stop_waiting(tracked)
+        elif change in ("Succeeded", "Failed", "gone"):
+            self._stop_waiting(tracked)
+            self._release(tracked)
 
     def close(self) -> Outcome:
         """Whatever still waits or runs is counted up to now."""
         allocated_milli = sum(milli for _, milli in self._running.values())
-        for life in (*self._waiting, *self._running):
-            self._stop_waiting(life)
-            self._release(life)
+        for tracked in (*self._waiting, *self._running):
+            self._stop_waiting(tracked)
+            self._release(tracked)
         used = sum(tally.gpu_milli_ms for tally in self._tallies.values())
         return Outcome(
             total=_figures(self._tallies.values()),
@@ -266,23 +269,23 @@ class Meter:
             placements_hash=self._placements.hexdigest(),
         )
 
-    def _tally(self, life: Life) -> _Tally:
-        return self._tallies[life.queue or _UNKNOWN_QUEUE]
+    def _tally(self, tracked: TrackedPod) -> _Tally:
+        return self._tallies[tracked.queue or _UNKNOWN_QUEUE]
 
-    def _note(self, life: Life, what: object) -> None:
-        self._placements.update(f"{self._state.steady_ms} {life.pod.uid} {what}\n".encode())
+    def _note(self, tracked: TrackedPod, what: object) -> None:
+        self._placements.update(f"{self._state.steady_ms} {tracked.pod.uid} {what}\n".encode())
 
-    def _stop_waiting(self, life: Life) -> None:
-        if life in self._waiting:
-            self._waiting.remove(life)
-            tally = self._tally(life)
-            tally.waits_ms.append(self._state.steady_ms - life.arrived_ms)
-            tally.never_started += life.started_ms is None
+    def _stop_waiting(self, tracked: TrackedPod) -> None:
+        if tracked in self._waiting:
+            self._waiting.remove(tracked)
+            tally = self._tally(tracked)
+            tally.waits_ms.append(self._state.steady_ms - tracked.arrived_ms)
+            tally.never_started += tracked.started_ms is None
 
-    def _release(self, life: Life) -> None:
-        if held := self._running.pop(life, None):
+    def _release(self, tracked: TrackedPod) -> None:
+        if held := self._running.pop(tracked, None):
             since_ms, milli = held
-            self._tally(life).gpu_milli_ms += milli * (self._state.steady_ms - since_ms)
+            self._tally(tracked).gpu_milli_ms += milli * (self._state.steady_ms - since_ms)
 
 
 def _figures(parts: Iterable[_Tally]) -> Figures:

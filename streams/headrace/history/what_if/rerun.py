@@ -10,11 +10,17 @@ from headrace.core.engine.decide import wake_is_due
 from headrace.core.fold.records import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.what_if.controllers import LAST, Agenda, Controllers, Retention
-from headrace.history.what_if.lifecycle import Lives, Meter, News, Outcome, is_reservation
-from headrace.history.what_if.recording import Alteration, Arrival, Cue, Decided, Recording, Script
+from headrace.history.what_if.controllers import LAST, Controllers, Finalizers, Timers
+from headrace.history.what_if.lifecycle import (
+    Meter,
+    Outcome,
+    PodTracker,
+    Transition,
+    is_reservation,
+)
+from headrace.history.what_if.recording import Arrival, Decided, Recording, Script, Step, Update
 from headrace.history.what_if.scenario import Recorded, Scenario
-from headrace.log.cursor import Cursor, Moment, refuse_fresh_start, state_at
+from headrace.log.cursor import Cursor, Moment, OnProgress, refuse_fresh_start, state_at
 from headrace.log.interface import Log, Message
 from headrace.log.snapshots import Start, origin
 from headrace.simulation.cluster import OWNER, Simulation
@@ -22,7 +28,7 @@ from headrace.simulation.objects import deletion, described, objects_besides_pod
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted, PolicyChanged, Ticked
 from headrace_schemas.objects import AnyObject, Node, Pod
 
-Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
+Progress = Callable[[str], AbstractContextManager[OnProgress]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +66,8 @@ async def what_if(
         raise HeadraceError("--since is later than --until", "Swap them.")
     # The log may be growing, so a time could mean another offset when it is asked for again.
     start_point = None if since is None else state.chain.offset
-    with TemporaryFile() as cues, TemporaryFile() as fates:
-        script = Script(cues, fates)
+    with TemporaryFile() as steps, TemporaryFile() as tasks:
+        script = Script(steps, tasks)
         recording = Recording(state, scenario, script)
         with progress("Reading") as on_progress:
             cursor = Cursor(log, Start(state), refuse_fresh_start)
@@ -125,45 +131,43 @@ class Rerun:
         """
         self._state, self._script, self._scenario = state, script, scenario
         self._keeps_time = keeps_time
-        self._lives, self._meter = Lives(state, scenario.scheduler_names), Meter(state)
-        self._agenda, self._retention = Agenda(), Retention()
-        self._controllers = Controllers(script, self._agenda, self._retention, self._emit)
+        self._tracker, self._meter = PodTracker(state, scenario.scheduler_names), Meter(state)
+        self._timers, self._finalizers = Timers(), Finalizers()
+        self._controllers = Controllers(script, self._timers, self._finalizers, self._emit)
         self._simulation = Simulation(state.policy)
         self._simulation.resume(state)
-        self._simulation.on_append = self._tap
+        self._simulation.on_append = self._on_append
         self._unsent: list[Event] = []
-        self._looked_at_ms, self._seen_revision = -1, -1
-        self._alarm_ms: int | None = None
-        self._unlooked = True
+        self._decided_at_ms, self._seen_revision = -1, -1
+        self._wake_ms: int | None = None
+        self._has_news = True
         """Whether anything has happened since the allocator last ran."""
 
-    def play(
-        self, start_ms: int, overridden: Recorded, on_progress: Callable[[int, int], None]
-    ) -> Outcome:
+    def play(self, start_ms: int, overridden: Recorded, on_progress: OnProgress) -> Outcome:
         self._simulation.now_ms = start_ms
-        self._set_stage(overridden)
-        for done, cue in enumerate(self._script.cues(), 1):
-            self._catch_up(cue.time_ms, cue.serial)
-            self._take(cue)
+        self._apply_scenario(overridden)
+        for done, step in enumerate(self._script.steps(), 1):
+            self._catch_up(step.time_ms, step.serial)
+            self._take(step)
             on_progress(done, self._script.length)
         while self._catch_up(self._simulation.now_ms, LAST + 1) or self._end_instant():
             pass
         return self._meter.close()
 
-    def _set_stage(self, overridden: Recorded) -> None:
+    def _apply_scenario(self, overridden: Recorded) -> None:
         state, scenario = self._state, self._scenario
         # The script says what these lists drop.
         state.listed.clear()
-        for news in self._lives.inherit():
-            self._meter.count(news)
-            if not news.life.followed and self._is_left_out(news.life.pod):
-                self._emit(deletion(news.life.pod))
+        for transition in self._tracker.inherit():
+            self._meter.count(transition)
+            if not transition.tracked.followed and self._is_left_out(transition.tracked.pod):
+                self._emit(deletion(transition.tracked.pod))
         for _, pod in sorted(state.pods.items()):
             if pod.cards and any(each.reservation for each in pod.portions or ()):
                 placed = {"node": pod.node, "portions": pod.portions}
                 self._emit(ObjectUpserted(object=described(pod).model_copy(update=placed)))
         for item in objects_besides_pods(state):
-            self._retention.upsert(item)
+            self._finalizers.upsert(item)
             if scenario.removes(item.collection, item.key):
                 self._emit(deletion(item))
         if (policy := scenario.policy_from(state.policy)) != state.policy:
@@ -175,15 +179,15 @@ class Rerun:
         """Do all that comes before this place. Return whether there was anything."""
         busy = False
         while True:
-            place = self._agenda.next_place
+            place = self._timers.next_place
             due = place if place and place < (time_ms, serial) else None
             if (next_ms := due[0] if due else time_ms) > self._simulation.now_ms:
-                # What the allocator does now may bring a chore that is sooner still.
+                # What the allocator does now may bring a timer that is sooner still.
                 if not self._end_instant():
                     self._simulation.now_ms = next_ms
                     self._emit(Ticked())
             elif due:
-                self._agenda.do_next()
+                self._timers.do_next()
                 busy = True
             else:
                 return busy
@@ -194,54 +198,51 @@ class Rerun:
             self._flush()
             return True
         state = self._state
-        wanted = state.revision != self._seen_revision or wake_is_due(state, self._looked_at_ms)
+        wanted = state.revision != self._seen_revision or wake_is_due(state, self._decided_at_ms)
         return wanted and self._schedule()
 
     def _schedule(self) -> bool:
         self._flush()
-        if not self._unlooked:
+        if not self._has_news:
             return False
         state = self._state
         self._simulation.schedule()
-        self._unlooked, self._looked_at_ms, self._seen_revision = (
-            False,
-            state.now_ms,
-            state.revision,
-        )
+        self._has_news = False
+        self._decided_at_ms, self._seen_revision = state.now_ms, state.revision
         wake_ms = state.wake_ms
-        if self._keeps_time and wake_ms and wake_ms > state.now_ms and wake_ms != self._alarm_ms:
-            self._alarm_ms = wake_ms
-            self._agenda.add(wake_ms, LAST, self._flush)
+        if self._keeps_time and wake_ms and wake_ms > state.now_ms and wake_ms != self._wake_ms:
+            self._wake_ms = wake_ms
+            self._timers.add(wake_ms, LAST, self._flush)
         return True
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, ObjectUpserted) and isinstance(pod := event.object, Pod):
             event = ObjectUpserted(object=_without_reservations(pod)) if pod.portions else event
         self._unsent.append(event)
-        self._unlooked = True
+        self._has_news = True
 
     def _flush(self) -> None:
         events, self._unsent = self._unsent, []
         self._simulation.publish(events)
 
-    def _tap(self, _: Message, folded: Folded) -> None:
+    def _on_append(self, _: Message, folded: Folded) -> None:
         self._meter.advance()
-        for news in self._lives.read(folded):
-            if isinstance(news, News):
-                self._meter.count(news)
-                if news.turn == "started":
-                    self._controllers.on_start(news.life.pod, self._state.now_ms)
-                elif news.turn == "evicted":
-                    self._controllers.on_eviction(news.life.pod, self._state.now_ms)
+        for transition in self._tracker.read(folded):
+            if isinstance(transition, Transition):
+                self._meter.count(transition)
+                if transition.change == "started":
+                    self._controllers.on_start(transition.tracked.pod, self._state.now_ms)
+                elif transition.change == "evicted":
+                    self._controllers.on_eviction(transition.tracked.pod, self._state.now_ms)
 
-    def _take(self, cue: Cue) -> None:
-        match what := cue.what:
+    def _take(self, step: Step) -> None:
+        match what := step.what:
             case Decided():
                 self._schedule()
             case Arrival():
                 self._arrive(what)
-            case Alteration():
-                self._controllers.alter(what.work, what.pod)
+            case Update():
+                self._controllers.update(what.task, what.pod)
             case PolicyChanged():
                 self._emit(PolicyChanged(policy=self._scenario.policy_from(what.policy)))
                 # The next batch starts the clock of past use, as it did in the record.
@@ -250,19 +251,19 @@ class Rerun:
                 self._upsert(what.object)
             case ObjectDeleted():
                 if not self._scenario.overrides(what.kind, what.key):
-                    for due in self._retention.delete(what):
+                    for due in self._finalizers.delete(what):
                         self._emit(due)
             case _:
                 self._emit(what)
 
     def _arrive(self, arrival: Arrival) -> None:
-        work, pod, inherited = arrival
+        task, pod, inherited = arrival
         if self._is_on_removed_node(pod):
-            self._controllers.create(work, unplaced(pod, uid=f"{pod.uid}-rerun"))
+            self._controllers.create(task, unplaced(pod, uid=f"{pod.uid}-rerun"))
         elif not inherited:
-            self._controllers.create(work, pod)
+            self._controllers.create(task, pod)
         else:
-            self._controllers.adopt(work, pod)
+            self._controllers.adopt(task, pod)
             if pod.node:
                 self._controllers.on_start(pod, self._simulation.now_ms)
 
@@ -276,9 +277,9 @@ class Rerun:
             self._flush()
             node = self._state.nodes.get(item.name)
             present = node.object if node else None
-            if (item := with_present_geometry(item, present)) == present:
+            if (item := _with_present_geometry(item, present)) == present:
                 return
-        self._retention.upsert(item)
+        self._finalizers.upsert(item)
         self._emit(ObjectUpserted(object=item))
 
     def _is_left_out(self, pod: Pod) -> bool:
@@ -294,7 +295,7 @@ def _without_reservations(pod: Pod) -> Pod:
     return pod.model_copy(update={"portions": portions, "unverified": None})
 
 
-def with_present_geometry(recorded: Node, present: Node | None) -> Node:
+def _with_present_geometry(recorded: Node, present: Node | None) -> Node:
     if not (present and present.partitioning and recorded.partitioning):
         return recorded
     if (present.dialect, len(present.cards)) != (recorded.dialect, len(recorded.cards)):
