@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
+from typing import get_args
 
 from rich import box
 from rich.console import Console
@@ -26,9 +27,9 @@ from rich.table import Table
 from benchmarks import machine
 from benchmarks.fgd import DEMANDS, PUBLISHED
 from benchmarks.packing_referee import CARD, FoulError, allocation_at_demand, rows_by
-from headrace.cli.options import Placement
 from headrace.simulation.plots import draw_fill
 from headrace.simulation.trace import read_pods, resample
+from headrace_schemas.events import Placement
 
 NODE_LIST = "openb_node_list_gpu_node.csv"
 # The command rounds to hundredths.
@@ -96,13 +97,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="TRACES")
     parser.add_argument("--traces", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
     parser.add_argument("--seeds", type=int, nargs="+", default=[42, 43, 44])
-    parser.add_argument("--policy", type=Placement, default=Placement.VALUE)
+    parser.add_argument("--policy", choices=get_args(Placement), default="value")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--plot", type=Path, help="draw the first trace, under every policy")
     arguments = parser.parse_args()
     traces, policy, seeds = arguments.traces, arguments.policy, arguments.seeds
-    fills = [Fill(trace, str(policy), seed) for trace in traces for seed in seeds]
-    rivals = [str(each) for each in Placement if arguments.plot and each != policy]
+    fills = [Fill(trace, policy, seed) for trace in traces for seed in seeds]
+    rivals = [each for each in get_args(Placement) if arguments.plot and each != policy]
     fills += [Fill(traces[0], rival, seed) for rival in rivals for seed in seeds]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = dict(zip(fills, pool.map(partial(measure, arguments.folder), fills), strict=True))
@@ -113,7 +114,7 @@ def main() -> None:
     print(f"A run took {min(seconds):.1f} to {max(seconds):.1f} s, {arguments.jobs} at a time.")
     Console(width=120).print(table({t: mean_curve(results, t, policy) for t in traces}, policy))
     if arguments.plot:
-        curves = {each: mean_curve(results, traces[0], each) for each in (str(policy), *rivals)}
+        curves = {each: mean_curve(results, traces[0], each) for each in (policy, *rivals)}
         published = {"FGD, published": dict(zip(DEMANDS, PUBLISHED[traces[0]], strict=True))}
         draw_fill(arguments.plot, f"The {traces[0]} trace", curves | published)
 

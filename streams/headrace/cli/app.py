@@ -2,8 +2,7 @@
 
 import logging
 import sys
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 import typer
 from typer.completion import get_completion_script  # type: ignore[attr-defined]
@@ -11,6 +10,8 @@ from typer.completion import get_completion_script  # type: ignore[attr-defined]
 from headrace.cli.catalog import Commands
 from headrace.cli.terminal import complain, print_lines
 from headrace.errors import BAD_INPUT, HeadraceError
+
+Shell = Literal["bash", "zsh", "fish"]
 
 app = typer.Typer(
     cls=Commands,
@@ -76,12 +77,6 @@ def _usage_fault(error: typer.TyperException) -> str:
     return f"{cause}{stop} See `{context.command_path if context else 'headrace'} --help`."
 
 
-class Shell(StrEnum):
-    BASH = "bash"
-    ZSH = "zsh"
-    FISH = "fish"
-
-
-def completion(shell: Annotated[Shell, typer.Argument(metavar="|".join(Shell))]) -> None:
+def completion(shell: Annotated[Shell, typer.Argument(metavar="|".join(get_args(Shell)))]) -> None:
     variable = "_HEADRACE_COMPLETE"
     print_lines([get_completion_script(prog_name="headrace", complete_var=variable, shell=shell)])

@@ -1,19 +1,15 @@
 """Every command's help. A command is loaded only when it is asked for, so listing them is quick."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from headrace.cli.options import KafkaConfigOption
 
-
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     code: str
     """The module in this package, a colon, and the function."""
     summary: str
@@ -199,18 +195,19 @@ class Commands(TyperGroup):
     @staticmethod
     @cache
     def load(name: str) -> Any:
+        from headrace.cli.options import implicit_options
+
         entry = COMMANDS[name]
         code = resolve_name(f"headrace.cli.{entry.code}")
         command = _command(code, name=name, help=entry.summary, epilog=_examples(entry))
+        config, kafka_config = _command(implicit_options).params
+        config.expose_value = kafka_config.expose_value = False
         flags = [each.opts[0] for each in command.params]
         if "--log" in flags:
-            after = flags.index("--log") + 1
-            command.params[after:after] = _command(_beside_a_log).params
+            command.params.insert(flags.index("--log") + 1, kafka_config)
+        if any(flag.startswith("--") for flag in flags):
+            command.params.append(config)
         return command
-
-
-def _beside_a_log(kafka_config: KafkaConfigOption = None) -> None:
-    """The options of every command that takes --log. Each acts through its callback."""
 
 
 def _command(code: Callable[..., None], **details: Any) -> Any:

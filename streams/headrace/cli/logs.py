@@ -1,42 +1,60 @@
 """Opening and reading a log for a command."""
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, TypeVar
 
-from headrace.cli.options import (
-    option,
-    parse_time,
-)
-from headrace.cli.terminal import complain, progress, say
-from headrace.clock import timestamp
+from headrace.cli.terminal import OnProgress, complain, progress
 from headrace.errors import HeadraceError
 from headrace.log.address import parse_address
 from headrace.log.interface import Log, Message
 from headrace.log.opening import open_log
-from headrace.log.snapshot_writer import write_snapshots
-from headrace.log.snapshots import origin
 
 if TYPE_CHECKING:
     from headrace.core.state import ClusterState
 
-import gc
-
 RECORDS_PER_APPEND = 1_000
-
-MAX_OFFSET = 2**63 - 1
-MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
-
-FromOption = Annotated[
-    int | None, option("from", "The first offset.", min=0, max=MAX_OFFSET, metavar="N")
-]
-ToOption = Annotated[
-    int | None, option("to", "The last offset.", min=0, max=MAX_OFFSET, metavar="N")
-]
-
 # At Python's default, looking for garbage takes longer than restoring a large state.
 ALLOCATIONS_PER_COLLECTION = 100_000
+
+Result = TypeVar("Result")
+
+
+def read(
+    address: str,
+    pool: str | None,
+    label: str | None,
+    work: Callable[[Log, OnProgress], Awaitable[Result]],
+    *,
+    from_origin: bool = False,
+) -> Result:
+    """Do the work behind a progress bar. `from_origin` says that it covers the whole history."""
+    from headrace.log.snapshots import origin
+
+    async def run() -> Result:
+        async with reading(address, pool) as log:
+            if from_origin:
+                say_origin((await origin(log)).first_offset)
+            with progress(label) as on_progress:
+                return await work(log, on_progress)
+
+    return asyncio.run(run())
+
+
+def read_state(address: str, pool: str | None, moment: int | datetime | None) -> "ClusterState":
+    from headrace.log.cursor import Cursor
+
+    async def seek(log: Log, on_progress: OnProgress) -> Cursor:
+        await (cursor := Cursor(log)).seek(moment, on_progress)
+        return cursor
+
+    cursor = read(address, pool, "Reading", seek)
+    if count := cursor.unreadable:
+        complain(f"Passed over {count} unreadable records, from offset {cursor.first_unreadable}.")
+    return cursor.state
 
 
 @asynccontextmanager
@@ -54,14 +72,6 @@ def chosen_pool(log: Log, pool: str | None) -> Log:
     return log if pool is None else log.pool(pool)
 
 
-@asynccontextmanager
-async def reading_from_origin(address: str, pool: str | None) -> AsyncIterator[Log]:
-    """For a command that goes through the whole history."""
-    async with reading(address, pool) as log:
-        say_origin((await origin(log)).first_offset)
-        yield log
-
-
 def say_origin(first_offset: int) -> None:
     if first_offset:
         complain(f"Starting at offset {first_offset}: the rest precedes a trim or a fresh start.")
@@ -69,6 +79,8 @@ def say_origin(first_offset: int) -> None:
 
 async def record(address: str, messages: Sequence[Message]) -> None:
     """Write a simulated history, but never on top of another."""
+    from headrace.log.snapshot_writer import write_snapshots
+
     async with open_log(parse_address(address), write=True) as log:
         if await log.history.end():
             raise HeadraceError(
@@ -78,44 +90,6 @@ async def record(address: str, messages: Sequence[Message]) -> None:
             await log.history.append(messages[start : start + RECORDS_PER_APPEND])
         with progress("Taking snapshots") as on_progress:
             await write_snapshots(log, on_progress)
-
-
-def check_range(start: int | None, last: int | None) -> None:
-    if last is not None and (start or 0) > last:
-        raise HeadraceError("--from is later than --to", "Swap them.")
-
-
-async def read_state(log: str, pool: str | None, moment: int | datetime | None) -> "ClusterState":
-
-    from headrace.log.cursor import Cursor
-
-    async with reading(log, pool) as opened:
-        cursor = Cursor(opened)
-        with progress("Reading") as on_progress:
-            state = await cursor.seek(moment, on_progress)
-    if count := cursor.unreadable:
-        complain(f"Passed over {count} unreadable records, from offset {cursor.first_unreadable}.")
-    return state
-
-
-def parse_moment(text: str | None, flag: str) -> int | datetime | None:
-    if text is None:
-        return None
-    if text.strip().isdecimal() and len(text) <= MAX_OFFSET_DIGITS:
-        return int(text)
-    return parse_time(text, flag, ", or give an offset")
-
-
-def print_heading(found: "ClusterState") -> bool:
-    """Say where in the log this is. False if there is no cluster to show."""
-    if not found.now_ms and not found.watches:
-        say("No cluster has been recorded up to this point.")
-        return False
-    say(f"At offset {found.chain.offset}, {timestamp(found.now_ms)}")
-    if not found.current:
-        say("A list was under way or a watch was lost, so this may be incomplete.", "yellow")
-    say()
-    return True
 
 
 def collect_seldom() -> None:

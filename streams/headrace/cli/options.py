@@ -1,69 +1,51 @@
 """The options that commands share. Each is also a HEADRACE_* variable and a key of --config."""
 
+import re
 from datetime import datetime
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from decimal import Decimal, InvalidOperation
+from difflib import get_close_matches
+from typing import Annotated, Any
 
 import typer
 
 from headrace.clock import zoned_time
 from headrace.errors import HeadraceError
+from headrace.kube.objects.quantities import parse_duration_ms
+from headrace.kube.objects.validation import quote
+from headrace_schemas.events import Placement
 
-if TYPE_CHECKING:
-    from headrace_schemas.events import Policy
-
-import re
-from decimal import Decimal, InvalidOperation
-from difflib import get_close_matches
-
+MAX_CONFIG_BYTES = 2**20
+MAX_OFFSET = 2**63 - 1
+MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
 MAX_FACTOR = 1_000_000
-NEVER_SPELLED = "never"
 MILLI = 1000
+NEVER_SPELLED = "never"
+MOMENT = "OFFSET|TIME"
+LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."
+PLACEMENT_HELP = "How to choose among the nodes that fit."
 
 # Go's durations stop at hours.
 _DAYS_IN = {"d": 1, "w": 7}
 _LONG_TERM = re.compile(r"(?<![0-9.])([0-9.]++)([dw])")
 _SPACE_AFTER_UNIT = re.compile(r"(?<=[a-z])\s+")
 
-MAX_CONFIG_BYTES = 2**20
 
-
-def option(name: str, about: str, **details: Any) -> Any:
+def option(name: str, about: str, metavar: str | None = None, **details: Any) -> Any:
     """A switch that is on by default is named `it/--no-it`."""
     variable = "HEADRACE_" + name.partition("/")[0].upper().replace("-", "_")
-    return typer.Option(f"--{name}", help=about, envvar=variable, show_envvar=False, **details)
+    return typer.Option(
+        f"--{name}", help=about, metavar=metavar, envvar=variable, show_envvar=False, **details
+    )
 
 
-class Placement(StrEnum):
-    BINPACK = "binpack"
-    SPREAD = "spread"
-    VALUE = "value"
-
-
-LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."
-
-LogOption = Annotated[str, option("log", LOG_HELP, metavar="LOG")]
-NewLogOption = Annotated[str | None, option("log", f"Where to record. {LOG_HELP}", metavar="LOG")]
+LogOption = Annotated[str, option("log", LOG_HELP, "LOG")]
+NewLogOption = Annotated[str | None, option("log", f"Where to record. {LOG_HELP}", "LOG")]
 PoolOption = Annotated[str | None, option("pool", "The node pool, if the log has several.")]
 JsonOption = Annotated[bool, option("json", "Print one JSON document instead of tables.")]
-PlacementOption = Annotated[Placement, option("policy", "How to choose among the nodes that fit.")]
-AtOption = Annotated[str | None, option("at", "Default: the end.", metavar="OFFSET|TIME")]
-
-
-def _use_kafka_config(context: typer.Context, file: str | None) -> None:
-    if not context.resilient_parsing:
-        from headrace.log.kafka_security import use_config
-
-        use_config(file)
-
-
-KafkaConfigOption = Annotated[
-    str | None,
-    option(
-        "kafka-config", "TLS and SASL settings for Kafka.", metavar="FILE", expose_value=False,
-        callback=_use_kafka_config,
-    ),
-]  # fmt: skip
+PlacementOption = Annotated[Placement, option("policy", PLACEMENT_HELP)]
+AtOption = Annotated[str | None, option("at", "Default: the end.", MOMENT)]
+FromOption = Annotated[int | None, option("from", "The first offset.", "N", min=0, max=MAX_OFFSET)]
+ToOption = Annotated[int | None, option("to", "The last offset.", "N", min=0, max=MAX_OFFSET)]
 
 
 def words(values: list[str] | None) -> list[str]:
@@ -75,15 +57,20 @@ def words(values: list[str] | None) -> list[str]:
     return found
 
 
-def policy_from(placement: Placement, *, evictions: bool = True) -> "Policy":
-    from headrace_schemas.events import Policy
+def check_range(start: int | None, last: int | None) -> None:
+    if last is not None and (start or 0) > last:
+        raise HeadraceError("--from is later than --to", "Swap them.")
 
-    return Policy.model_validate({"placement": placement.value, "evictions": evictions})
+
+def parse_moment(text: str | None, flag: str) -> int | datetime | None:
+    if text is None:
+        return None
+    if text.strip().isdecimal() and len(text) <= MAX_OFFSET_DIGITS:
+        return int(text)
+    return parse_time(text, flag, ", or give an offset")
 
 
 def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
-    from headrace.kube.objects.validation import quote
-
     if (moment := zoned_time(text)) is None:
         raise HeadraceError(
             f"{flag} {quote(text)} is not a time with a zone",
@@ -93,9 +80,6 @@ def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
 
 
 def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
-    from headrace.kube.objects.quantities import parse_duration_ms
-    from headrace.kube.objects.validation import quote
-
     def in_milliseconds(term: re.Match[str]) -> str:
         return f"{parse_duration_ms(f'{term[1]}h') * 24 * _DAYS_IN[term[2]]}ms"
 
@@ -112,8 +96,6 @@ def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
 
 
 def thousandths(text: str, flag: str) -> int:
-    from headrace.kube.objects.validation import quote
-
     try:
         number = Decimal(text)
         if -MAX_FACTOR <= number <= MAX_FACTOR and number == round(number, 3):
@@ -126,11 +108,11 @@ def thousandths(text: str, flag: str) -> int:
     )
 
 
-def apply_config(context: typer.Context, file: str | None) -> str | None:
+def _apply_config(context: typer.Context, file: str | None) -> None:
+    """Defaults for any option. Flags and variables both win over them."""
     if file is None:
-        return None
+        return
     from headrace.kube.documents import read_mapping
-    from headrace.kube.objects.validation import quote
 
     remedy = "Give --config a file with a line such as `policy: spread` for each setting."
     mine, defaults, seen = _options(context.command), {}, set()
@@ -148,8 +130,7 @@ def apply_config(context: typer.Context, file: str | None) -> str | None:
             )
         if key in mine and value is not None:
             defaults[mine[key].name] = _as_typed(file, key, value, mine[key].multiple)
-    context.default_map = defaults
-    return file
+    context.default_map, context.meta["--config"] = defaults, file
 
 
 def _options(command: Any) -> dict[str, Any]:
@@ -170,10 +151,23 @@ def _as_typed(file: str, key: str, value: object, repeatable: bool) -> str | lis
     return [str(each) for each in values] if repeatable else str(value)
 
 
-ConfigOption = Annotated[
-    str | None,
-    option(
-        "config", "A YAML file of these options.", metavar="FILE", is_eager=True,
-        callback=apply_config,
-    ),
-]  # fmt: skip
+def _use_kafka_config(context: typer.Context, file: str | None) -> None:
+    if not context.resilient_parsing:
+        from headrace.log.kafka_security import use_config
+
+        use_config(file)
+
+
+_CONFIG = option(
+    "config", "A YAML file of these options.", "FILE", is_eager=True, callback=_apply_config
+)
+_KAFKA_CONFIG = option(
+    "kafka-config", "TLS and SASL settings for Kafka.", "FILE", callback=_use_kafka_config
+)
+
+
+def implicit_options(
+    config: Annotated[str | None, _CONFIG] = None,
+    kafka_config: Annotated[str | None, _KAFKA_CONFIG] = None,
+) -> None:
+    """Commands get these without naming them, since each acts through its callback."""

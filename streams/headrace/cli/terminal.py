@@ -1,4 +1,4 @@
-"""Printing. Names and messages come from the cluster, so they are never read as markup."""
+"""Printing tables, JSON, CSV and log lines. Text from the cluster is never read as markup."""
 
 import csv
 import io
@@ -9,8 +9,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
-from typing import Annotated
 
 import typer
 from rich import box
@@ -19,7 +17,6 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from headrace.cli.options import option
 from headrace.errors import HeadraceError
 
 # In a pipe, a row stays on one line for grep.
@@ -28,6 +25,7 @@ PIPE_WIDTH = 100_000
 PIPE_CLOSED = 128 + signal.SIGPIPE
 
 Cell = str | Text | Table
+OnProgress = Callable[[int, int], None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -48,7 +46,7 @@ def print_bytes(lines: Iterable[bytes]) -> None:
         if isinstance(error, BrokenPipeError):
             raise typer.Exit(PIPE_CLOSED) from None
         raise HeadraceError(
-            f"cannot write the output: {error.strerror}", "Make room, or send it elsewhere."
+            f"cannot write the output: {error.strerror}", "Free some space, or send it elsewhere."
         ) from None
 
 
@@ -109,11 +107,13 @@ def print_table(
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the amount done and the total. Shown only on a terminal."""
+def progress(label: str | None) -> Iterator[OnProgress]:
+    """Yields a function of the amount done and the total. Needs a terminal and a label to show."""
     errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task(label, total=None)
+    with Progress(
+        console=errors, transient=True, disable=not (label and errors.is_terminal)
+    ) as bar:
+        task = bar.add_task(label or "", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
@@ -129,15 +129,7 @@ def csv_line(cells: Iterable[str]) -> str:
     return line.getvalue()
 
 
-class LogFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
-LogFormatOption = Annotated[LogFormat, option("log-format", "Of the lines on standard error.")]
-
-
-def log_to_stderr(form: LogFormat = LogFormat.TEXT, *, verbose: bool = False) -> None:
+def log_to_stderr(form: str = "text", *, verbose: bool = False) -> None:
     """`verbose` adds the libraries' own lines, in the same form."""
     import structlog
     from structlog.typing import Processor
@@ -148,7 +140,7 @@ def log_to_stderr(form: LogFormat = LogFormat.TEXT, *, verbose: bool = False) ->
     ]
     rendering: list[Processor] = (
         [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
-        if form is LogFormat.JSON
+        if form == "json"
         # Values are quoted, since they hold the cluster's text.
         else [
             structlog.dev.ConsoleRenderer(

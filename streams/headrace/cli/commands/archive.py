@@ -6,38 +6,38 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.cli.logs import FromOption, ToOption, check_range
-from headrace.cli.options import ConfigOption, JsonOption, LogOption, PoolOption
+from headrace.cli import logs
+from headrace.cli.options import (
+    FromOption,
+    JsonOption,
+    LogOption,
+    PoolOption,
+    ToOption,
+    check_range,
+    duration_ms,
+    option,
+)
 from headrace.cli.terminal import complain, print_bytes, print_json, progress, say
+from headrace.errors import HeadraceError
+from headrace.log.address import Address, parse_address
+from headrace.log.interface import NoLogError
+from headrace.log.opening import open_log
 from headrace_schemas.records import NewerFormatError
 
 if TYPE_CHECKING:
     from headrace.history.export import ExportFile
-    from headrace.log.address import Address
-
-from dataclasses import asdict
-from typing import TYPE_CHECKING
-
-from headrace.cli.options import duration_ms, option
-from headrace.errors import HeadraceError
-
-if TYPE_CHECKING:
-    from headrace.history import trimming
+    from headrace.history.trimming import Trimmed
 
 
 def export(
-    log: LogOption,
-    start: FromOption = None,
-    last: ToOption = None,
-    pool: PoolOption = None,
-    config: ConfigOption = None,
+    log: LogOption, start: FromOption = None, last: ToOption = None, pool: PoolOption = None
 ) -> None:
-    from headrace.cli import logs
     from headrace.history.export import export_lines
 
     check_range(start, last)
@@ -63,9 +63,7 @@ def import_(
     log: LogOption,
     pool: PoolOption = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
-    from headrace.log.address import parse_address
 
     address = parse_address(log)
     with ExitStack() as stack:
@@ -107,13 +105,8 @@ def _checked(file: str) -> "Iterator[ExportFile]":
         yield ExportFile(copy or text, name)
 
 
-async def _import(
-    files: "list[ExportFile]", address: "Address", pool: str | None
-) -> tuple[int, int]:
-    from headrace.cli import logs
+async def _import(files: "list[ExportFile]", address: Address, pool: str | None) -> tuple[int, int]:
     from headrace.history.export import gap, import_records
-    from headrace.log.interface import NoLogError
-    from headrace.log.opening import open_log
     from headrace.log.snapshot_writer import write_snapshots
     from headrace.log.snapshots import oldest_chain
 
@@ -146,29 +139,25 @@ async def _import(
 
 def trim(
     log: LogOption,
-    archive: Annotated[str, option("archive", "Where the old records go.", metavar="FOLDER")],
+    archive: Annotated[str, option("archive", "Where the old records go.", "FOLDER")],
     keep: Annotated[
-        str, option("keep", "How much history stays in the log, such as 30d.", metavar="DURATION")
+        str, option("keep", "How much history stays in the log, such as 30d.", "DURATION")
     ],
     pool: Annotated[str | None, option("pool", "Only this node pool.")] = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
     from headrace.history import trimming
-    from headrace.history.trimming import locked
-    from headrace.log.address import parse_address
-    from headrace.log.opening import open_log
 
     if (keep_ms := duration_ms(keep, "--keep")) is None:
         raise HeadraceError("--keep needs a length of time", "Write it as 12h or 30d.")
     if not archive:
         raise HeadraceError("--archive is empty", "Give a folder.")
-    results: list[trimming.Trimmed] = []
+    results: list[Trimmed] = []
 
     async def trim_each(folder: Path) -> None:
         async with open_log(parse_address(log), trim=True) as opened:
             pools = [opened.pool(name) for name in (opened.pools if pool is None else [pool])]
-            with locked(folder):
+            with trimming.locked(folder):
                 for each in pools:
                     with progress(f"Archiving {each.name}") as on_progress:
                         results.append(await trimming.trim(each, folder, keep_ms, on_progress))
@@ -180,7 +169,7 @@ def trim(
         print_json({"pools": [asdict(each) for each in results]})
 
 
-def _print_result(result: "trimming.Trimmed", folder: str) -> None:
+def _print_result(result: "Trimmed", folder: str) -> None:
     if result.snapshot is None:
         say(f"Pool {result.pool}: nothing was trimmed, since no good snapshot is that old.")
         return

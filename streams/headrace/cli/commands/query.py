@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic_core import to_json
 
-from headrace.cli.logs import parse_moment, print_heading, read_state
+from headrace.cli import logs
 from headrace.cli.options import (
+    MOMENT,
     AtOption,
-    ConfigOption,
+    FromOption,
     JsonOption,
     LogOption,
     PoolOption,
     option,
+    parse_moment,
 )
 from headrace.cli.terminal import print_bytes, say
 from headrace.errors import HeadraceError
+from headrace.log.interface import TrimmedError
 
 if TYPE_CHECKING:
     from headrace.core.state import ClusterState
@@ -25,9 +28,8 @@ from json import JSONEncoder
 
 import typer
 
-from headrace.cli.logs import FromOption
 from headrace.cli.options import LOG_HELP
-from headrace.cli.terminal import complain, print_json, print_lines, progress
+from headrace.cli.terminal import complain, print_json, print_lines
 from headrace.cli.views.queues import Scale, print_queues
 
 _INPUT_SCALES = (
@@ -43,20 +45,17 @@ _compact_json = JSONEncoder(separators=(",", ":")).encode
 def state(
     log: LogOption,
     at: AtOption = None,
-    since: Annotated[
-        str | None, option("since", "Only what changed after this.", metavar="OFFSET|TIME")
-    ] = None,
+    since: Annotated[str | None, option("since", "Only what changed after this.", MOMENT)] = None,
     pool: PoolOption = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
-    from headrace.cli.views.cluster import print_cluster
+    from headrace.cli.views.cluster import print_cluster, print_heading
     from headrace.history.state_diff import tables_of
 
     end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
     # The earlier first, since the log may be growing.
-    earlier = None if start is None else asyncio.run(read_state(log, pool, start))
-    found = asyncio.run(read_state(log, pool, end))
+    earlier = None if start is None else logs.read_state(log, pool, start)
+    found = logs.read_state(log, pool, end)
     if earlier:
         _show_changes(earlier, found, json)
     elif json:
@@ -97,7 +96,7 @@ def _heading(found: "ClusterState") -> dict[str, object]:
 
 def queues(
     context: typer.Context,
-    log: Annotated[str | None, option("log", LOG_HELP, metavar="LOG")] = None,
+    log: Annotated[str | None, option("log", LOG_HELP, "LOG")] = None,
     at: AtOption = None,
     pool: PoolOption = None,
     simulate: Annotated[
@@ -106,11 +105,10 @@ def queues(
             "simulate",
             "Read no log, but the input of KAI-Scheduler's fair-share simulator: "
             "JSON or YAML, or - for stdin.",
-            metavar="FILE",
+            "FILE",
         ),
     ] = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
     # Variables and --config serve other commands too, so they give way to what was typed.
     typed = [name for name in ("log", "at", "pool") if _was_typed(context, name)]
@@ -130,12 +128,10 @@ def _was_typed(context: typer.Context, name: str) -> bool:
 
 
 def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None:
-    import asyncio
-
-    from headrace.cli.logs import parse_moment, print_heading, read_state
+    from headrace.cli.views.cluster import print_heading
     from headrace.core.rows import queue_rows
 
-    state = asyncio.run(read_state(log, pool, parse_moment(at, "--at")))
+    state = logs.read_state(log, pool, parse_moment(at, "--at"))
     rows = queue_rows(state)
     if json:
         print_json({"queues": {k: row.model_dump(exclude_none=True) for k, row in rows.items()}})
@@ -179,24 +175,18 @@ def explain(
     job: Annotated[bool, option("job", "Take the job, where a pod has the same name.")] = False,
     pool: PoolOption = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
-    import asyncio
-
-    from headrace.cli import logs
-    from headrace.cli.logs import parse_moment
     from headrace.cli.views.explain import print_explanation
     from headrace.history.explain.explanation import explain as explain_history
-    from headrace.history.explain.model import Explanation
 
     moment = parse_moment(at, "--at")
-
-    async def run() -> Explanation:
-        async with logs.reading_from_origin(log, pool) as opened:
-            with progress("Explaining") as on_progress:
-                return await explain_history(opened, name.strip(), moment, on_progress, as_job=job)
-
-    found = asyncio.run(run())
+    found = logs.read(
+        log,
+        pool,
+        "Explaining",
+        lambda opened, tell: explain_history(opened, name.strip(), moment, tell, as_job=job),
+        from_origin=True,
+    )
     if json:
         print_json(found.model_dump(mode="json", exclude_none=True))
     else:
@@ -208,11 +198,8 @@ def events(
     start: FromOption = None,
     follow: Annotated[bool, option("follow", "Wait for new records.")] = False,
     pool: PoolOption = None,
-    config: ConfigOption = None,
 ) -> None:
-    from headrace.cli import logs
     from headrace.history.export import lines_of
-    from headrace.log.interface import TrimmedError
 
     async def print_all() -> None:
         async with logs.reading(log, pool) as opened:

@@ -1,59 +1,54 @@
 """The commands for a live cluster: `run`, `doctor` and `webhook`."""
 
+import asyncio
 import re
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from headrace.cli.logs import collect_seldom
-from headrace.cli.options import ConfigOption, JsonOption, LogOption, option, words
+from headrace.cli import logs
+from headrace.cli.options import (
+    JsonOption,
+    LogOption,
+    option,
+    words,
+)
 from headrace.cli.scheduler_options import (
-    MigProfilesOption,
-    MpsConfigMapOption,
-    ReservationImageOption,
-    ReservationNamespaceOption,
-    ReservationRuntimeOption,
+    with_agent_options,
     with_policy_options,
 )
-from headrace.cli.terminal import LogFormat, LogFormatOption, log_to_stderr, print_json, say
+from headrace.cli.terminal import log_to_stderr, print_json, say
 from headrace.doctor.findings import Finding
 from headrace.errors import FOUND_A_FAULT, HeadraceError
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.objects.containers import MAX_PORT
-from headrace.pipeline.settings import Role
+from headrace.kube.dialects.settings import AgentSettings
+from headrace.log.address import MAX_PORT, KafkaAddress, parse_address
+from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 
 _ROLES = "|".join(Role)
-
-KubeconfigOption = Annotated[
-    str | None, option("kubeconfig", "Default: where kubectl looks.", metavar="FILE")
-]
-ContextOption = Annotated[
-    str | None, option("context", "The kubeconfig context to use.", metavar="NAME")
-]
-RoleOption = Annotated[
-    list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", metavar="ROLE")
-]
-LeaseNamespaceOption = Annotated[
-    str | None, option("lease-namespace", "Where the Leases go. Default: our own.", metavar="NAME")
-]
-
 _ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})", re.ASCII)
-
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "bold red", "skipped": "dim"}
 
-
-def roles_named(values: list[str] | None) -> set[Role]:
-    names = words(values)
-    if unknown := set(names) - set(Role):
-        raise HeadraceError(f"there is no role {min(unknown)!r}", f"Give --role {_ROLES}.")
-    return {Role(name) for name in names} or set(Role)
+KubeconfigOption = Annotated[
+    str | None, option("kubeconfig", "Default: where kubectl looks.", "FILE")
+]
+ContextOption = Annotated[str | None, option("context", "The kubeconfig context to use.", "NAME")]
+RoleOption = Annotated[
+    list[str] | None, option("role", f"{_ROLES}. Repeatable. Default: all.", "ROLE")
+]
+LeaseNamespaceOption = Annotated[
+    str | None, option("lease-namespace", "Where the Leases go. Default: our own.", "NAME")
+]
+LogFormatOption = Annotated[
+    Literal["text", "json"], option("log-format", "Of the lines on standard error.")
+]
 
 
 @with_policy_options
+@with_agent_options()
 def run(
     *,
     log: LogOption,
@@ -65,27 +60,20 @@ def run(
     ] = False,
     pools: Annotated[
         list[str] | None,
-        option("pools", "Node pools, in a fixed order. Default: the log's.", metavar="A,B"),
+        option("pools", "Node pools, in a fixed order. Default: the log's.", "A,B"),
     ] = None,
     lease_namespace: LeaseNamespaceOption = None,
     policy: Policy,
-    mig_profiles: MigProfilesOption = None,
-    mps_config_map: MpsConfigMapOption = DEFAULT_AGENTS.mps_config_map,
-    reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
-    reservation_image: ReservationImageOption = DEFAULT_AGENTS.reservation_image,
-    reservation_runtime_class: ReservationRuntimeOption = None,
+    agents: AgentSettings,
     metrics_address: Annotated[
         str | None,
-        option("metrics-address", "Serve /metrics, /healthz and /readyz.", metavar="[HOST:]PORT"),
+        option("metrics-address", "Serve /metrics, /healthz and /readyz.", "[HOST:]PORT"),
     ] = None,
-    log_format: LogFormatOption = LogFormat.TEXT,
+    log_format: LogFormatOption = "text",
     verbose: Annotated[bool, option("verbose", "Show Faust's and Kafka's own logs too.")] = False,
-    config: ConfigOption = None,
 ) -> None:
     from headrace.kube.objects.pods import DEFAULT_SCHEDULER
-    from headrace.log.address import parse_address
     from headrace.pipeline.runner import run_process
-    from headrace.pipeline.settings import RunSettings
 
     if shadow and words(role):
         raise HeadraceError("--shadow runs as one process, with no binder", "Leave out --role.")
@@ -95,7 +83,7 @@ def run(
         policy = policy.model_copy(update={"scheduler_names": (DEFAULT_SCHEDULER,)})
     settings = RunSettings(
         log=parse_address(log),
-        roles=roles_named(role),
+        roles=_roles(role),
         shadow=shadow,
         pools=words(pools),
         lease_namespace=lease_namespace,
@@ -103,21 +91,21 @@ def run(
         policy=policy,
         kubeconfig=kubeconfig,
         context=context,
-        agents=AgentSettings(
-            mig_profiles=mig_profiles,
-            mps_config_map=mps_config_map,
-            reservation_namespace=reservation_namespace,
-            reservation_image=reservation_image,
-            reservation_runtime_class=reservation_runtime_class,
-        ),
+        agents=agents,
     )
     log_to_stderr(log_format, verbose=verbose)
-    collect_seldom()
+    logs.collect_seldom()
     run_process(settings)
 
 
+def _roles(values: list[str] | None) -> set[Role]:
+    names = words(values)
+    if unknown := set(names) - set(Role):
+        raise HeadraceError(f"there is no role {min(unknown)!r}", f"Give --role {_ROLES}.")
+    return {Role(name) for name in names} or set(Role)
+
+
 def _host_and_port(text: str) -> tuple[str, int]:
-    from headrace.log.address import MAX_PORT
 
     match = _ADDRESS.fullmatch(text.strip())
     if not match or int(match["port"]) > MAX_PORT:
@@ -128,7 +116,9 @@ def _host_and_port(text: str) -> tuple[str, int]:
     return (match["host"] or "127.0.0.1").strip("[]"), int(match["port"])
 
 
+@with_agent_options("mig_profiles", "mps_config_map", "reservation_namespace")
 def doctor(
+    *,
     log: LogOption,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
@@ -138,26 +128,19 @@ def doctor(
         bool, option("evictions/--no-evictions", "Whether `run` is to evict.")
     ] = True,
     lease_namespace: LeaseNamespaceOption = None,
-    mig_profiles: MigProfilesOption = None,
-    mps_config_map: MpsConfigMapOption = DEFAULT_AGENTS.mps_config_map,
-    reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
+    agents: AgentSettings,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
-    import asyncio
-
     from headrace.doctor.cluster_checks import Intent, check_cluster, check_leases
     from headrace.doctor.log_checks import check_log
-    from headrace.log.address import KafkaAddress, parse_address
-    from headrace_schemas.events import Policy
 
-    address, roles = parse_address(log), roles_named(role)
+    address, roles = parse_address(log), _roles(role)
     intent = Intent(
         kubeconfig=kubeconfig,
         context=context,
         roles={Role.INFORMER} if shadow else roles,
         policy=Policy(evictions=evictions),
-        agents=AgentSettings(mig_profiles, mps_config_map, reservation_namespace),
+        agents=agents,
         shadow=shadow,
         lease_prefix=address.prefix if isinstance(address, KafkaAddress) and not shadow else None,
         lease_namespace=lease_namespace,
@@ -185,13 +168,12 @@ def doctor(
 def _show(finding: Finding) -> None:
     say(f"{finding.status:<8} {finding.check}: {finding.message}", _COLOURS[finding.status])
     if finding.remedy:
-        say(f"{'':<8} To mend: {finding.remedy}")
+        say(f"{'':<8} To fix: {finding.remedy}")
 
 
 def webhook(
-    *,
-    tls_cert: Annotated[Path, option("tls-cert", "The PEM certificate.", metavar="FILE")],
-    tls_key: Annotated[Path, option("tls-key", "Its PEM key. Both may rotate.", metavar="FILE")],
+    tls_cert: Annotated[Path, option("tls-cert", "The PEM certificate.", "FILE")],
+    tls_key: Annotated[Path, option("tls-key", "Its PEM key. Both may rotate.", "FILE")],
     host: Annotated[str, option("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("port", "The port to listen on.", min=1, max=MAX_PORT)] = 8443,
     scheduler_name: Annotated[
@@ -201,11 +183,10 @@ def webhook(
         ),
     ] = None,
     runtime_class: Annotated[
-        str | None, option("runtime-class", "For GPU pods that name none.", metavar="NAME")
+        str | None, option("runtime-class", "For GPU pods that name none.", "NAME")
     ] = None,
     cdi: Annotated[bool, option("cdi", "Give fractions their cards by CDI name.")] = False,
-    log_format: LogFormatOption = LogFormat.TEXT,
-    config: ConfigOption = None,
+    log_format: LogFormatOption = "text",
 ) -> None:
     import uvloop
 

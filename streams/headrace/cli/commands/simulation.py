@@ -1,5 +1,6 @@
 """The commands that run the core without a cluster: `demo`, `plan`, `what-if` and `simulate`."""
 
+import asyncio
 import csv
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,25 +8,24 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from headrace.cli import logs
 from headrace.cli.options import (
-    ConfigOption,
+    MOMENT,
     JsonOption,
     LogOption,
     NewLogOption,
-    Placement,
     PlacementOption,
     PoolOption,
     option,
+    parse_moment,
     parse_time,
-    policy_from,
 )
 from headrace.cli.scheduler_options import (
-    MigProfilesOption,
-    ReservationNamespaceOption,
+    with_agent_options,
     with_policy_changes,
     with_policy_options,
 )
@@ -33,13 +33,15 @@ from headrace.cli.terminal import as_text, complain, print_json, print_table, pr
 from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT, HeadraceError
 from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.dialects.settings import AgentSettings
 from headrace.kube.objects.validation import quote
 from headrace.log.address import parse_address
-from headrace.simulation import plots, runs
 from headrace_schemas.commands import BindPod
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Kind
+
+if TYPE_CHECKING:
+    from headrace.simulation.runs import Run
 
 _ROUND_TIME_MS = 10 * 60_000
 
@@ -52,20 +54,16 @@ MAX_DEMAND_PERCENT = 1000
 
 def demo(
     log: NewLogOption = None,
-    policy: PlacementOption = Placement.BINPACK,
+    policy: PlacementOption = "binpack",
     ui: Annotated[bool, option("ui", "Then open the dashboard on it, until Ctrl-C.")] = False,
-    config: ConfigOption = None,
 ) -> None:
-    import asyncio
-
-    from headrace.cli import logs
     from headrace.cli.views.simulation import print_demo
     from headrace.simulation.cluster import Simulation
     from headrace.simulation.demo import DAY_MINUTES, MINUTE_MS, play_demo
 
     log = _unused_path() if log is None else log
     start_ms = now_ms() // _ROUND_TIME_MS * _ROUND_TIME_MS - DAY_MINUTES * MINUTE_MS
-    simulation = Simulation(policy_from(policy), start_ms, keep_log=True)
+    simulation = Simulation(Policy(placement=policy), start_ms, keep_log=True)
     scenes = play_demo(simulation)
     asyncio.run(logs.record(log, simulation.log))
     print_demo(scenes, simulation.state, log)
@@ -86,25 +84,23 @@ def _unused_path() -> str:
 
 
 @with_policy_options
+@with_agent_options("mig_profiles", "reservation_namespace")
 def plan(
     *,
     files: Annotated[
         list[str],
         typer.Argument(metavar="FILE...", help="YAML or JSON files, folders, or - for stdin."),
     ],
-    now: Annotated[str | None, option("now", "Plan as of this time.", metavar="TIME")] = None,
+    now: Annotated[str | None, option("now", "Plan as of this time.", "TIME")] = None,
     policy: Policy,
-    mig_profiles: MigProfilesOption = None,
-    reservation_namespace: ReservationNamespaceOption = DEFAULT_AGENTS.reservation_namespace,
+    agents: AgentSettings,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
     from headrace.cli.views.simulation import print_plan
     from headrace.manifests.cluster import read_cluster
     from headrace.simulation.plan import make_plan
 
     time_ms = now_ms() if now is None else to_ms(parse_time(now, "--now"))
-    agents = AgentSettings(mig_profiles=mig_profiles, reservation_namespace=reservation_namespace)
     with progress("Reading"):
         manifests = read_cluster(files, time_ms, agents)
     with progress("Planning"):
@@ -129,27 +125,18 @@ def what_if(
     log: LogOption,
     apply: Annotated[
         list[str] | None,
-        option("apply", f"Manifests to add or replace: {_KINDS}. Repeatable.", metavar="FILE"),
+        option("apply", f"Manifests to add or replace: {_KINDS}. Repeatable.", "FILE"),
     ] = None,
     remove: Annotated[
         list[str] | None,
-        option("remove", "Such as node/gpu-7 or 'node/t4-*'. Repeatable.", metavar="KIND/NAME"),
+        option("remove", "Such as node/gpu-7 or 'node/t4-*'. Repeatable.", "KIND/NAME"),
     ] = None,
-    since: Annotated[
-        str | None, option("since", "Start from the state here.", metavar="OFFSET|TIME")
-    ] = None,
-    until: Annotated[
-        str | None, option("until", "Default: the end.", metavar="OFFSET|TIME")
-    ] = None,
+    since: Annotated[str | None, option("since", "Start from the state here.", MOMENT)] = None,
+    until: Annotated[str | None, option("until", "Default: the end.", MOMENT)] = None,
     policy: dict[str, Any],
     pool: PoolOption = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
-    import asyncio
-
-    from headrace.cli import logs
-    from headrace.cli.logs import parse_moment
     from headrace.cli.views.simulation import print_comparison
     from headrace.history.what_if import rerun
 
@@ -160,13 +147,13 @@ def what_if(
         scheduler_names=policy.pop("scheduler_names", None),
         policy=policy,
     )
-
-    async def run() -> rerun.Comparison:
-        reading = logs.reading_from_origin if start is None else logs.reading
-        async with reading(log, pool) as opened:
-            return await rerun.what_if(opened, scenario, start, end, progress)
-
-    result = asyncio.run(run())
+    result = logs.read(
+        log,
+        pool,
+        None,
+        lambda opened, _: rerun.what_if(opened, scenario, start, end, progress),
+        from_origin=start is None,
+    )
     if json:
         print_json(asdict(result))
     else:
@@ -212,34 +199,30 @@ def _kind_and_name(text: str) -> tuple[Kind, str]:
 
 
 def simulate(
-    nodes: Annotated[Path, option("nodes", "The node list, in openb format.", metavar="CSV")],
-    pods: Annotated[Path, option("pods", "The pod list, in openb format.", metavar="CSV")],
+    context: typer.Context,
+    nodes: Annotated[Path, option("nodes", "The node list, in openb format.", "CSV")],
+    pods: Annotated[Path, option("pods", "The pod list, in openb format.", "CSV")],
     fill: Annotated[bool, option("fill", "Pods come one at a time, and never leave.")] = False,
     seed: Annotated[
         int | None, option("seed", "With --fill: shuffle the pods first.", min=0)
     ] = None,
     demand: Annotated[
         float | None,
-        option("demand", "With --fill: resample to this share of the GPUs.", metavar="PERCENT"),
+        option("demand", "With --fill: resample to this share of the GPUs.", "PERCENT"),
     ] = None,
     preempt: Annotated[
         bool, option("preempt", "Take the qos column for priority, and let pods evict lower ones.")
     ] = False,
-    policy: PlacementOption = Placement.BINPACK,
+    policy: PlacementOption = "binpack",
     placements: Annotated[
-        Path | None, option("placements", "Write pod,node,gpus for each placed pod.", metavar="CSV")
+        Path | None, option("placements", "Write pod,node,gpus for each placed pod.", "CSV")
     ] = None,
     plot: Annotated[
-        Path | None, option("plot", "Draw the run, as SVG, PNG or PDF.", metavar="FILE")
+        Path | None, option("plot", "Draw the run, as SVG, PNG or PDF.", "FILE")
     ] = None,
     log: NewLogOption = None,
     json: JsonOption = False,
-    config: ConfigOption = None,
 ) -> None:
-    import asyncio
-
-    from headrace.cli import logs
-    from headrace.cli.commands.simulation import check_outputs, draw, write_placements
     from headrace.simulation import plots, runs
     from headrace.simulation.cluster import Simulation
     from headrace.simulation.runs import check_timed, timed
@@ -254,8 +237,8 @@ def simulate(
             arrivals, seed or 0, _target_milli(runs.capacity_milli(cluster), demand)
         )
     # Finds out that an output is unusable before the run, not after it.
-    inputs = {"--nodes": nodes, "--pods": pods, "--config": config}
-    check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
+    inputs = {"--nodes": nodes, "--pods": pods, "--config": context.meta.get("--config")}
+    _check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
     if plot:
         plots.check_drawable(plot)
     if log is not None:
@@ -266,17 +249,17 @@ def simulate(
             f"{stranded[0].name}. Check the model column of {nodes}."
         )
     # Nothing in a trace says which pods could be moved.
-    settings = policy_from(policy, evictions=preempt).model_copy(update={"max_moved_jobs": 0})
+    settings = Policy(placement=policy, evictions=preempt, max_moved_jobs=0)
     simulation = Simulation(settings, keep_log=log is not None)
     with progress("Simulating") as on_progress:
         run = (runs.fill if fill else timed)(simulation, cluster, arrivals, on_progress)
     if placements:
-        write_placements(placements, run.binds)
+        _write_placements(placements, run.binds)
     if log is not None:
         asyncio.run(logs.record(log, simulation.log))
     if plot:
-        draw(plot, policy.value, run)
-    figures = {"policy": policy.value, **run.figures, "decisions": simulation.state.chain.seq}
+        _draw(plot, policy, run)
+    figures = {"policy": policy, **run.figures, "decisions": simulation.state.chain.seq}
     if json:
         print_json(figures)
     else:
@@ -306,7 +289,7 @@ def _target_milli(capacity_milli: int, demand: float | None) -> int | None:
     return int(capacity_milli * demand / 100)
 
 
-def check_outputs(
+def _check_outputs(
     outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | str | None], log: str | None
 ) -> None:
     taken = {flag: Path(file) for flag, file in inputs.items() if file}
@@ -334,7 +317,7 @@ def _writing(path: Path, flag: str) -> Iterator[None]:
         ) from None
 
 
-def write_placements(path: Path, binds: Iterable[BindPod]) -> None:
+def _write_placements(path: Path, binds: Iterable[BindPod]) -> None:
     with _writing(path, "--placements"), path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("pod", "node", "gpus"))
@@ -343,10 +326,12 @@ def write_placements(path: Path, binds: Iterable[BindPod]) -> None:
             writer.writerow((as_text(name), as_text(bind.node), cards))
 
 
-def draw(path: Path, policy: str, run: runs.Run) -> None:
+def _draw(plot: Path, policy: str, run: "Run") -> None:
+    from headrace.simulation import plots
+
     title = f"{run.figures['pods']:,} pods on {run.figures['gpus']:,} GPUs, under {policy}"
-    with _writing(path, "--plot"):
+    with _writing(plot, "--plot"):
         if isinstance(curve := run.figures.get("allocation_at_demand"), dict):
-            plots.draw_fill(path, title, {policy: curve})
+            plots.draw_fill(plot, title, {policy: curve})
         else:
-            plots.draw_timed(path, title, run)
+            plots.draw_timed(plot, title, run)

@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from headrace.cli.options import ConfigOption, LogOption, PoolOption, option
+from headrace.cli import logs
+from headrace.cli.options import LogOption, PoolOption, option
 from headrace.cli.terminal import say
 from headrace.errors import HeadraceError
-from headrace.kube.objects.containers import MAX_PORT
-from headrace.web.server import is_loopback
+from headrace.log.address import MAX_PORT
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8642
@@ -36,12 +36,12 @@ def ui(
         int, option("port", "The port to listen on. 0 picks a free one.", min=0, max=MAX_PORT)
     ] = DEFAULT_PORT,
     token_file: Annotated[
-        Path | None,
-        option("token-file", f"Holds the token. Or set {TOKEN_VARIABLE}.", metavar="FILE"),
+        Path | None, option("token-file", f"Holds the token. Or set {TOKEN_VARIABLE}.", "FILE")
     ] = None,
     open_browser: Annotated[bool, option("open", "Open the page in a browser.")] = False,
-    config: ConfigOption = None,
 ) -> None:
+    from headrace.web.server import is_loopback
+
     token = _token(token_file)
     if token is None and not is_loopback(host):
         raise HeadraceError(
@@ -64,7 +64,6 @@ def serve_dashboard(log: str, *, open_browser: bool) -> None:
 async def _serve(
     log: str, pool: str | None, host: str, port: int, token: str | None, open_browser: bool
 ) -> None:
-    from headrace.cli import logs
     from headrace.web.server import serving
 
     stop = asyncio.Event()

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from headrace.cli.terminal import Cell, print_table, rounded, say, styled
 from headrace.cli.views.queues import figure, print_queues
+from headrace.clock import timestamp
 from headrace.core.messages import gpus, spell_slices
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
@@ -19,6 +20,18 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 MAX_CARDS_DRAWN = 16
 MAX_PODS_NAMED = 4
 _GIB = 2**30
+
+
+def print_heading(found: ClusterState) -> bool:
+    """Say where in the log this is. False if there is no cluster to show."""
+    if not found.now_ms and not found.watches:
+        say("No cluster has been recorded up to this point.")
+        return False
+    say(f"At offset {found.chain.offset}, {timestamp(found.now_ms)}")
+    if not found.current:
+        say("A list was under way or a watch was lost, so this may be incomplete.", "yellow")
+    say()
+    return True
 
 
 def print_nodes(state: ClusterState) -> None:

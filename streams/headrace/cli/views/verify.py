@@ -1,14 +1,20 @@
 """The results of `audit`, `replay` and `shadow`."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
 from tempfile import SpooledTemporaryFile
-from typing import Literal
+from typing import Any, Literal
 
-from headrace.cli.terminal import csv_line, print_json, print_lines, print_table, progress, say
+from headrace.cli.terminal import (
+    OnProgress,
+    csv_line,
+    print_json,
+    print_lines,
+    print_table,
+    say,
+)
 from headrace.clock import timestamp
 from headrace.core.messages import wording
 from headrace.history.audit.auditor import Audit
@@ -38,7 +44,8 @@ MAX_BYTES_IN_MEMORY = 8 * 2**20
 ROWS_PER_TABLE = 500
 
 Format = Literal["table", "json", "csv"]
-Opening = AbstractAsyncContextManager[Log]
+Reader = Callable[[Callable[[Log, OnProgress], Awaitable[Any]]], Any]
+"""Runs a function on the open log."""
 
 MAX_SHOWN_DIFFERENCES = 20
 
@@ -116,15 +123,14 @@ def _print_findings(title: str, findings: Findings) -> None:
     print_table(title, ("Offset", "Kind", "Subject", "What"), rows)
 
 
-async def print_decisions(
-    opening: Opening, period: Period, selection: Selection, form: Format
-) -> None:
+def print_decisions(read: Reader, period: Period, selection: Selection, form: Format) -> None:
+    async def spool_all(log: Log, on_progress: OnProgress) -> None:
+        async for row in list_decisions(log, period, selection, on_progress):
+            spool.write(f"{json.dumps(row._asdict())}\n")
+
     # Printed only at the end, so that a failure leaves no list that looks complete.
     with SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, "w+") as spool:
-        async with opening as log:
-            with progress("Reading") as on_progress:
-                async for row in list_decisions(log, period, selection, on_progress):
-                    spool.write(f"{json.dumps(row._asdict())}\n")
+        read(spool_all)
         spool.seek(0)
         rows = (_cells(json.loads(line).values()) for line in spool)
         if form == "json":
@@ -135,12 +141,8 @@ async def print_decisions(
             _print_pages(rows)
 
 
-async def print_gpu_hours(
-    opening: Opening, period: Period, selection: Selection, form: Format
-) -> None:
-    async with opening as log:
-        with progress("Reading") as on_progress:
-            found = await gpu_hours(log, period, selection, on_progress)
+def print_gpu_hours(read: Reader, period: Period, selection: Selection, form: Format) -> None:
+    found = read(lambda log, on_progress: gpu_hours(log, period, selection, on_progress))
     total = round(sum(row.gpu_hours for row in found.queues), 6)
     if form == "json":
         queues = {
