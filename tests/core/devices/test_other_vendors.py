@@ -11,7 +11,7 @@ from headrace.log.opening import open_log
 from testbed.manifests import node
 from testbed.sharing import queue
 from tests.core.engine import test_kai_cases as kai
-from tests.core.engine import test_topology as topology
+from tests.core.engine.test_stories import STORIES, with_results
 from tests.core.engine.world import World, as_if_large, pending
 from tests.history.audit.planting import auditor_of
 from tests.history.stored import no_progress, store
@@ -40,7 +40,9 @@ def test_an_action_ends_as_with_nvidias(case, monkeypatch):
 
 
 def test_a_domain_is_chosen_by_the_gpus_that_its_victims_free():
-    topology.test_victims_come_from_one_domain()
+    story = (STORIES / "topology/victims-come-from-one-domain.txt").read_text()
+
+    assert with_results(story) == story
 
 
 @pytest.mark.parametrize("large", [False, True])

@@ -23,18 +23,6 @@ def test_one_short_search_answers_for_all_larger_jobs_that_a_budget_keeps_out(of
     assert "allows too few evictions" in world.told("urgent4-0").message
 
 
-def test_a_smaller_job_is_still_tried_after_a_larger_one_has_failed():
-    world = World(node("n", 2), queue("q", quota=-1))
-    world.job("firm", "q", running("n"), priority=100)
-    world.job("low", "q", running("n"))
-    world.job("large", "q", pending(gpus=2), priority=75)
-    world.job("small", "q", pending(), priority=75)
-
-    world.cycle()
-
-    assert (world.evicted(), world.names("waiting")) == (["low-0"], ["small-0"])
-
-
 def test_each_search_looks_only_at_the_placeholders_that_it_needs(monkeypatch):
     looked_at, units = [], candidates.victim_units
     monkeypatch.setattr(candidates, "victim_units", lambda job: looked_at.append(job) or units(job))

@@ -2,7 +2,7 @@ import pytest
 
 from headrace_schemas.events import NEVER
 from testbed.manifests import node
-from testbed.sharing import disruption_budget, queue
+from testbed.sharing import queue
 from tests.core.engine.world import World, pending, running
 
 FIRM = {"priority": 50, "preemptibility": "non-preemptible"}
@@ -58,28 +58,6 @@ def over_quota(world):
     return world
 
 
-def test_only_preemptible_work_backfills():
-    world = after_a_minute()
-    world.job("firm", "other", pending(), **FIRM)
-    world.settle()
-    told = world.told("firm-0")
-    assert (told.reason, "default/gang" in told.message) == ("HeldForAnother", True)
-
-    over_quota(world).job("loose", "other", pending())
-    world.settle()
-    assert world.nodes_of("loose") == ["n1"]
-
-
-def test_nothing_backfills_that_could_not_be_evicted_again():
-    guarded, frozen = after_a_minute(), after_a_minute(evictions=False)
-    guarded.add(disruption_budget("guard", {"app": "web"}, minAvailable=1))
-    for world in (guarded, frozen):
-        over_quota(world).job("loose", "other", pending(labels={"app": "web"}))
-        world.settle()
-
-        assert world.told("loose-0").reason == "HeldForAnother"
-
-
 @pytest.mark.parametrize("guarantee", [{"quota": 8}, {"reclaimMinRuntime": "1h"}])
 @pytest.mark.parametrize("given", ["before", "after"])
 def test_a_guarantee_is_never_broken_for_having_borrowed(guarantee, given):
@@ -95,38 +73,3 @@ def test_a_guarantee_is_never_broken_for_having_borrowed(guarantee, given):
 
     assert world.evictions.total() == 0
     assert len(world.placed()) == (8 if given == "before" else 1)
-
-
-def test_higher_priority_work_is_not_held_back():
-    world = after_a_minute()
-    world.job("urgent", "other", pending(), priority=125)
-
-    world.settle()
-
-    assert world.nodes_of("urgent") == ["n1"]
-
-
-def test_gang_that_is_not_entitled_has_nothing_kept_for_it():
-    world = World(node("n1", 8), queue("q", quota=2, weight=0), queue("other", quota=8))
-    world.job("old", "other", running("n1"), **FIRM)
-    world.job("gang", "q", pending(8), minimum=8, priority=90)
-    world.tick(600)
-    world.job("firm", "other", pending(), **FIRM)
-
-    world.settle()
-
-    assert world.nodes_of("firm") == ["n1"]
-
-
-def test_a_job_that_may_not_borrow_the_room_reclaims_its_quota_elsewhere():
-    queues = queue("q", quota=9), queue("other", quota=1), queue("hog")
-    world = World(node("n1", 8), node("n2", 4), *queues, starvation_ms=60_000)
-    world.job("firm", "q", running("n1"), **FIRM)
-    world.job("hog", "hog", running("n2", 4))
-    world.job("big", "q", pending(gpus=8))
-    world.tick(60)
-
-    world.job("small", "other", pending())
-    world.settle()
-
-    assert (world.nodes_of("small"), world.evictions.total()) == (["n2"], 1)

@@ -4,95 +4,300 @@ HEADRACE_TEST_REWRITE=1 writes the results into the files. Read the diff before 
 """
 
 import os
-import shlex
+import re
+from copy import deepcopy
+from itertools import count, groupby
 from pathlib import Path
 
 import pytest
 import yaml
 
+from headrace.clock import timestamp
+from headrace.core.engine.decide import decide
+from headrace_schemas import EventBatch, EvictionFailed, WatchLost, WatchResumed, decode_record
 from testbed import manifests, sharing
-from tests.core.engine.world import World, pending, running, terminating
+from tests.core.engine.world import World, as_if_large, owner
+from tests.core.fold.stories import append
 
-STORIES = sorted((Path(__file__).parent / "stories").glob("*.txt"))
+STORIES = Path(__file__).parent / "stories"
 RESULT = "----\n"
+GRACE_S = 30
 
 
 class Commands:
-    """A command's words are these methods' arguments. `key=value` has a value in YAML."""
+    """A command's words are these methods' arguments. `key=value` has a value in YAML.
+
+    Any other key is a field of the object's `spec`. A name that exists replaces that object.
+    An indented line continues the one above.
+    """
 
     def __init__(self):
-        self._world = World()
+        self.reset()
 
-    def node(self, name, **options):
-        self._world.add(manifests.node(name, **options))
+    def reset(self, **policy):
+        """Begin again with an empty cluster, under these settings."""
+        self._world, self._priorities, self._shown = World(**policy), {}, []
 
-    def queue(self, name, **options):
-        self._world.add(sharing.queue(name, **options))
+    # Objects. Each is younger than those before it.
+
+    def node(self, *names, gpus, cpu=96, **spec):
+        self._world.add(*(manifests.node(name, gpus, str(cpu), **spec) for name in names))
+
+    def racks(self, **gpus):
+        """Nodes in the Topology `dc`. One named a1x is in zone a, rack 1."""
+        for name, amount in gpus.items():
+            self.node(name, gpus=amount, labels={"zone": name[0], "rack": name[1]})
+        self.topology("dc", "zone", "rack")
+
+    def topology(self, name, *levels):
+        self._world.add(sharing.topology(name, *levels))
+
+    def queue(self, name, cpu=None, memory=None, **spec):
+        """`quota`, `limit` and `weight` are for GPUs. The rest is unlimited unless it is given."""
+        made = sharing.queue(name, **spec)
+        for resource, allowance in (("cpu", cpu), ("memory", memory)):
+            made["spec"]["resources"][resource] |= allowance or {}
+        self._world.add(made)
+
+    def priority_class(self, name, value, **fields):
+        self._world.add(sharing.priority_class(name, value) | fields)
+
+    def budget(self, name, app, status=None, **spec):
+        """A PodDisruptionBudget for the pods with this `app` label."""
+        made = sharing.disruption_budget(name, {"app": app}, **spec)
+        self._world.add(made | {"status": status} if status else made)
 
     def pod(self, name, **options):
-        self._world.add(manifests.pod(name, **options))
+        """One with no PodGroup. See `_pod` for the options."""
+        self._world.add(self._pod(name, **options))
 
-    def job(self, name, queue=None, on=(), leaving=(), waiting=0, minimum=1, priority=50, **pod):
-        """It has a pod on each node of `on` and of `leaving`, and then the `waiting` ones."""
-        pods = [
-            *(running(node, **pod) for node in on),
-            *(terminating(node, **pod) for node in leaving),
-            pending(waiting, **pod),
+    def job(
+        self,
+        name,
+        queue=None,
+        minimum=1,
+        priority=50,
+        started=None,
+        required=None,
+        preferred=None,
+        group=None,
+        **pods,
+    ):
+        """A PodGroup and its `pods`.
+
+        `started` is in seconds from now, `required` and `preferred` are levels of the Topology
+        `dc`, and `group` has any other fields of its spec.
+        """
+        self._priorities[name], spec = priority, dict(group or {})
+        if required or preferred:
+            levels = {"requiredTopologyLevel": required, "preferredTopologyLevel": preferred}
+            spec["topologyConstraint"] = {"topology": "dc"} | {k: v for k, v in levels.items() if v}
+        made = self._world.job(name, queue, minimum=minimum, priority=priority, **spec)
+        if started is not None:
+            mark = {"kai.scheduler/last-start-timestamp": self._in(started)}
+            self._world.add(made | {"metadata": made["metadata"] | {"annotations": mark}})
+        self.pods(name, **pods)
+
+    def pods(self, job, on="", leaving="", pending=0, subgroup=None, **options):
+        """More pods of a StatefulSet's job. `on=n1*2,n2` runs three, and `leaving` is alike."""
+        options = {"priority": self._priorities[job], "owned_by": f"StatefulSet/{job}"} | options
+        names = (name for i in count() if (name := f"{job}-{i}") not in self._world.pods)
+        places = [{"on": node} for node in _expand(on)] + [
+            {"leaving": node} for node in _expand(leaving)
         ]
-        self._world.job(name, queue, *pods, minimum=minimum, priority=priority)
+        made = [self._pod(next(names), **place, **options) for place in places + [{}] * pending]
+        self._world.add(*(sharing.member(each, job, subgroup) for each in made))
+
+    def _pod(
+        self,
+        name,
+        on=None,
+        leaving=None,
+        phase="Running",
+        cpu=1,
+        app=None,
+        avoids=None,
+        owned_by=None,
+        annotations=None,
+        **spec,
+    ):
+        """`avoids=APP/LABEL` is anti-affinity, and `owned_by` is `[API_VERSION/]KIND/NAME`."""
+        made = manifests.pod(name, cpu=str(cpu), **spec)
+        metadata = made["metadata"]
+        metadata["annotations"] = dict(annotations or {})
+        if app:
+            metadata["labels"]["app"] = app
+        if owned_by:
+            *version, kind, controller = owned_by.split("/")
+            metadata["ownerReferences"] = [owner(kind, controller, "/".join(version) or "apps/v1")]
+        if avoids:
+            other, _, label = avoids.partition("/")
+            term = {"labelSelector": {"matchLabels": {"app": other}}, "topologyKey": label}
+            required = {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+            made["spec"]["affinity"] = {"podAntiAffinity": required}
+        if on or leaving:
+            made["spec"]["nodeName"], made["status"] = on or leaving, {"phase": phase}
+        if leaving:
+            metadata["deletionTimestamp"] = self._in(0)
+        return made
+
+    # What happens to them.
+
+    def terminate(self, name, clock=0):
+        """It is deleted with 30 s of grace, by an API server whose `clock` is so far ahead."""
+        manifest = deepcopy(self._world.pods[name])
+        manifest["metadata"]["deletionTimestamp"] = self._in(clock + GRACE_S)
+        manifest["metadata"]["deletionGracePeriodSeconds"] = GRACE_S
+        self._world.add(manifest)
+
+    def fail(self, name):
+        self._world.add(self._world.pods[name] | {"status": {"phase": "Failed"}})
+
+    def exit(self, name, recreate=True):
+        """It is gone, and its controller replaces it."""
+        self._world.exit(name, recreate)
 
     def delete(self, *pods):
         self._world.remove(*pods)
 
+    def refuse_evictions(self):
+        sim = self._world.sim
+        for each in sim.state.open_commands():
+            refusal = EvictionFailed(command=each.id, pod=each.pod, cause="a webhook says no")
+            append(sim, EventBatch(time_ms=sim.now_ms, events=(refusal,)))
+
+    def lose_watch(self, kind):
+        self._world.sim.publish([WatchLost(kind=kind, cause="its webhook is down", isolated=True)])
+
+    def resume_watch(self, kind):
+        self._world.sim.publish([WatchResumed(kind=kind)])
+
     def tick(self, seconds):
         self._world.tick(float(seconds))
 
+    # The scheduler.
+
     def cycle(self):
+        """One decision. Its commands stay open."""
         self._world.cycle()
 
     def schedule(self):
-        """Until there is nothing more to decide. Victims do not exit."""
+        """Until there is nothing more to decide. Commands succeed, but victims do not exit."""
         self._world.sim.schedule()
 
-    def result(self):
-        return "".join(f"{name}: {self._standing(name)}\n" for name in sorted(self._world.pods))
+    def settle(self, recreate=True):
+        """As `schedule`, but terminating pods exit too."""
+        self._world.settle(recreate)
 
-    def _standing(self, name):
-        pod = self._world.pod(name)
-        if pod.evicted:
-            move = self._world.state.replacements.get(pod.replacement_key)
-            return f"moved to {move.node}" if move else "evicted"
-        if pod.node:
-            return f"{pod.stage} on {pod.node}"
-        return f"{pod.stage}. {pod.report.command.message}" if pod.report else pod.stage
+    def decide(self):
+        """The decision reaches the log only at `append`."""
+        self._decision = decide(self._world.state)
+
+    def append(self):
+        refused = append(self._world.sim, self._decision).refused_groups
+        self._shown.append(f"refused groups: {list(refused)}")
+
+    # More lines for the next result.
+
+    def message(self, name):
+        """What the pod is told: why it waits, or why it is being evicted."""
+        command = self._world.pod(name).eviction or self._world.told(name)
+        self._shown.append(f"{name} is told: {command.message}")
+
+    def timer(self):
+        wake_ms, now_ms = self._world.state.wake_ms, self._world.sim.now_ms
+        self._shown.append(f"next timer: {wake_ms and f'in {(wake_ms - now_ms) / 1000:g} s'}")
+
+    def _in(self, seconds):
+        return timestamp(self._world.sim.now_ms + 1000 * seconds)
+
+    def _result(self):
+        shown, self._shown = self._shown, []
+        return "".join(f"{line}\n" for line in [*describe(self._world), *shown])
+
+
+def _expand(nodes):
+    for each in filter(None, nodes.split(",")):
+        node, _, times = each.partition("*")
+        yield from [node] * int(times or 1)
+
+
+def describe(world):
+    """A line for each pod, or for each run of a job's pods that stand alike."""
+    records = (decode_record(each.value) for each in world.sim.log if each.type == "Decision")
+    causes = {
+        step.uid: _cause(group, step)
+        for decision in records
+        for group in decision.groups
+        for step in group.steps
+        if step.step == "evict"
+    }
+    names = sorted({*world.pods, *+world.evictions}, key=_job_and_index)
+    for (_, text), run in groupby(
+        names, lambda n: (_job_and_index(n)[0], _standing(world, n, causes))
+    ):
+        first, *rest = run
+        yield f"{first}..{_job_and_index(rest[-1])[1]}: {text}" if rest else f"{first}: {text}"
+    for _, each in sorted(world.state.replacements.items()):
+        yield f"replacement of {each.name}: {each.stage} on {each.node}"
+
+
+def _cause(group, eviction):
+    action = "/".join(filter(None, (group.action, eviction.rule)))
+    return f"{action} for {group.job.split('/')[1]}"
+
+
+def _job_and_index(name):
+    match = re.fullmatch(r"(.*)-(\d+)", name)
+    return (match[1], int(match[2])) if match else (name, -1)
+
+
+def _standing(world, name, causes):
+    times = world.evictions[name]
+    past = f", evicted {'once' if times == 1 else f'{times} times'}" if times else ""
+    if name not in world.pods:
+        return f"gone{past}"
+    pod = world.pod(name)
+    if pod.evicted and pod.stage != "finished":
+        return f"evicted ({causes[pod.uid]}){past}"
+    if pod.node:
+        return f"{pod.stage} on {pod.node}{past}"
+    if not pod.report:
+        return f"{pod.stage}{past}"
+    verdict = pod.report.verdict
+    constraints = ", ".join(cause.constraint for cause in verdict.causes)
+    return f"{pod.stage} ({verdict.reason}{constraints and f': {constraints}'}){past}"
 
 
 def run(commands, line):
-    name, *words = shlex.split(line)
-    options = (word.partition("=") for word in words if "=" in word)
-    getattr(commands, name)(
-        *(word for word in words if "=" not in word),
-        **{key: yaml.safe_load(value) for key, _, value in options},
-    )
+    words, *options = re.split(r"\s+(?=\w+=)", line)
+    name, *arguments = words.split()
+    pairs = (option.partition("=") for option in options)
+    method = getattr(commands, name.replace("-", "_"))
+    method(*arguments, **{key: yaml.safe_load(value) for key, _, value in pairs})
 
 
-def told_again(text):
+def with_results(text):
+    """Blank lines part a story's blocks. Those with a `----` get their results after it."""
     commands, blocks = Commands(), []
     for block in text.strip().split("\n\n"):
         script, has_result, _ = f"{block}\n".partition(RESULT)
-        for line in script.splitlines():
+        for line in re.sub(r"\n +", " ", script).splitlines():
             if not line.startswith("#"):
                 run(commands, line)
-        blocks.append(script + (RESULT + commands.result() if has_result else ""))
+        blocks.append(script + (RESULT + commands._result() if has_result else ""))
     return "\n".join(blocks)
 
 
-@pytest.mark.parametrize("story", STORIES, ids=lambda path: path.stem)
-def test_the_story_ends_as_written(story):
-    written = story.read_text()
-    assert RESULT in written
-
+@pytest.mark.parametrize(
+    "story", sorted(STORIES.rglob("*.txt")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
+def test_the_story_ends_as_written(story, monkeypatch):
     if os.environ.get("HEADRACE_TEST_REWRITE"):
-        story.write_text(told_again(written))
+        story.write_text(with_results(story.read_text()))
+    written = story.read_text()
 
-    assert told_again(written) == written
+    assert RESULT in written
+    assert with_results(written) == written
+    as_if_large(monkeypatch)
+    assert with_results(written) == written, "it ends otherwise in a large cluster"
