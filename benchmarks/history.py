@@ -18,7 +18,7 @@ from rich.table import Table
 
 from benchmarks import long_logs, machine
 from headrace.cli.logs import collect_seldom
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.log.interface import Entry
 from headrace_schemas import Decision, Policy, decode_record

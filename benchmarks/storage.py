@@ -22,7 +22,7 @@ from typing import Any
 from unittest.mock import patch
 
 from headrace.clock import timestamp
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.kube.objects.kinds import SOURCES
 from headrace.log.interface import Message
 from headrace.log.opening import open_log

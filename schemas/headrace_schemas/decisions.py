@@ -76,9 +76,38 @@ class VolumeBinding(Model):
     """Null has one provisioned for the node."""
 
 
+class QueueFigures(Model):
+    """Thousandths of a GPU, millicores and bytes, at a decision's basis. -1 is unlimited."""
+
+    name: str
+    allocated: tuple[int, int, int]
+    deserved: tuple[int, int, int]
+    fair_share: tuple[int, int, int]
+
+
+class Charge(Model):
+    """What each of some pods cost, and whom, as a decision placed or evicted them."""
+
+    job: str | None = None
+    """Null for a pod that is a job of its own, whose id is `namespace/name/pod`."""
+    queue: str | None = None
+    """Null for another scheduler's pod."""
+    priority: int
+    preemptible: bool
+    resources: dict[str, int]
+    """By name, without zeros. `gpu` is in thousandths, and `cpu` in millicores."""
+    gpus_by_model: dict[str, int] | None = None
+    """Those of `gpu` whose model is known."""
+    weighed: tuple[QueueFigures, ...] | None = None
+    """For both sides of a reclaim: its queue, and then those above it."""
+
+
+Position = Annotated[int, Field(ge=0)]
+
+
 class Seat(Model):
     node: str
-    cards: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    cards: tuple[Position, ...] = ()
     portions: tuple[Portion, ...] | None = None
     """On nodes whose agent is told each container's cards."""
 
@@ -87,6 +116,8 @@ class Bind(Seat):
     step: Literal["bind"] = "bind"
     pod: str
     uid: str
+    charge: Position | None = None
+    """Among the decision's `charges`. Null at format level 1."""
     volumes: tuple[VolumeBinding, ...] | None = None
     backfill_for: str | None = None
     """It borrows room that is kept for this starving job, which may evict it at any time."""
@@ -98,6 +129,7 @@ class Hold(Seat):
     step: Literal["hold"] = "hold"
     pod: str
     uid: str
+    charge: Position | None = None
     backfill_for: str | None = None
 
 
@@ -113,6 +145,7 @@ class Evict(Model):
     step: Literal["evict"] = "evict"
     pod: str
     uid: str
+    charge: Position | None = None
     move_to: Seat | None = None
     """Room to hold for its replacement."""
     rule: VictimRule | None = None

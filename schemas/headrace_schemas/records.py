@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from headrace_schemas.base import Model
-from headrace_schemas.decisions import Deferral, Group, Pause
+from headrace_schemas.decisions import Bind, Charge, Deferral, Evict, Group, Hold, Pause
 from headrace_schemas.events import Event
 
 # The format level that this release writes at. A claim raises a log to its own version, and no
@@ -67,10 +67,16 @@ class Decision(Model):
     engine_version: int
     time_ms: int
     groups: tuple[Group, ...] = ()
+    charges: tuple[Charge, ...] | None = None
+    """Each once, since most pods have their like. Steps name them by position."""
     deferrals: tuple[Deferral, ...] = ()
     wake_ms: int | None = None
     """Something waits for this time, so the informer ticks each second until then."""
     pause: Pause | None = None
+
+    def charge_of(self, step: Bind | Hold | Evict) -> Charge | None:
+        charges, position = self.charges or (), step.charge
+        return charges[position] if position is not None and position < len(charges) else None
 
 
 Record = Claimed | EventBatch | Decision

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from headrace.backoff import Backoff
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.log.interface import TABLES, Entry, Message, Table, refuse_oversized
 from testbed.faults.loop import delayed
 from testbed.faults.network import Network, Server

@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from headrace.clock import timestamp
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.faults.network import Server
 from testbed.manifests import Json

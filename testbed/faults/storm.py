@@ -7,7 +7,7 @@ from dataclasses import fields
 from hashlib import sha256
 from typing import NamedTuple
 
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.log.interface import Message
 from headrace_schemas.events import Policy
 from testbed.faults.api_server import Request

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, product
 
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.room import card_count, gpus_of

@@ -11,8 +11,9 @@ from typing import TypeVar
 import orjson
 import structlog
 
-from headrace.core.fold.records import fold
-from headrace.core.state import DEFAULT_POOL, ClusterState
+from headrace.core.ledger.fold import fold
+from headrace.core.ledger.ledger import DEFAULT_POOL
+from headrace.core.state import ClusterState
 from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.log.interface import Entry

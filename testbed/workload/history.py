@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation

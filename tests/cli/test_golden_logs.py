@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks import long_logs
 from benchmarks.determinism import NEEDED, without_cpu_features
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace_schemas import Decision, Policy
 from testbed.headrace_run import BYTECODE

@@ -9,7 +9,7 @@ import pytest
 
 from headrace import clock
 from headrace.core.engine.preemption import rules
-from headrace.core.fold import decisions, restores
+from headrace.core.ledger import decisions, pod_events
 from headrace.core.ledger.chain import Chain
 from headrace.kube.api import Api
 from headrace.kube.reflector import Reflector
@@ -45,7 +45,7 @@ def log_time_is_the_informers_wall_clock(patch):
     patch(LogClock, "now_ms", lambda _: clock.now_ms())
     patch(LogClock, "start", lambda *_: 0)
     patch(LogClock, "compare", lambda *_: 0)
-    patch("headrace.core.fold.clock.step_of", lambda *_: 0)
+    patch("headrace.core.ledger.clock.step_of", lambda *_: 0)
 
 
 @bug("clocks", "is not bound")
@@ -78,7 +78,7 @@ def a_broken_watch_is_resumed(patch):
 
 @bug("restores", "only the scheduler has")
 def a_list_undoes_no_bind(patch):
-    patch(restores, "_is_bound", lambda _: False)
+    patch(pod_events, "_is_bound", lambda _: False)
 
 
 @bug("strays", "has changed the state|is stale")
@@ -128,7 +128,7 @@ def evictions_are_accepted_without_their_holds(patch):
             groups += (group.model_copy(update={"steps": steps}) for steps in parts)
         return apply(state, decision.model_copy(update={"groups": tuple(groups)}))
 
-    patch("headrace.core.fold.records.apply_decision", apart)
+    patch("headrace.core.ledger.decisions.apply_decision", apart)
 
 
 @bug("races", "by no decision in force|Unfenced")

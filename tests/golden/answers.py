@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from headrace.cli.main import main
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.opening import open_log
 from headrace.log.snapshots import afresh, earliest, labels_on

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.history.replay import replay
 from headrace.log.interface import Message

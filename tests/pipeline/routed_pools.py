@@ -3,7 +3,7 @@
 from collections import Counter
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.log.records import new_claim
 from headrace.pipeline.informer.pool_router import Router

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.replay import SnapshotFindings, replay

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from headrace.clock import now_ms
-from headrace.core.fold.partitions import PARTITION_LIFETIME_MS
+from headrace.core.ledger.repartitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
 from headrace.kube.dialects.settings import DEFAULT_AGENTS
 from headrace.log.address import parse_address

@@ -78,7 +78,7 @@ async def test_a_bind_that_is_always_refused_starves_nobody_and_is_tried_again(a
 
 
 async def test_a_wait_for_time_outlasts_a_restart(api, all_roles, monkeypatch):
-    monkeypatch.setattr("headrace.core.fold.outcomes.FIRST_BIND_RETRY_MS", 4_000)
+    monkeypatch.setattr("headrace.core.ledger.decisions.FIRST_BIND_RETRY_MS", 4_000)
     monkeypatch.setattr("headrace.pipeline.informer.role.IDLE_TICK_S", 600)
     api.create(node("n1"), pod("barred"))
     with refusing_binds(api, "barred"):

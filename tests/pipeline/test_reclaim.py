@@ -105,7 +105,7 @@ def create_borrower_and_owner(api):
 async def test_a_budget_that_tightens_after_the_decision_spares_the_pod(
     api, client, log, monkeypatch
 ):
-    monkeypatch.setattr("headrace.core.fold.outcomes.FIRST_EVICTION_RETRY_MS", 1_000)
+    monkeypatch.setattr("headrace.core.ledger.decisions.FIRST_EVICTION_RETRY_MS", 1_000)
     create_borrower_and_owner(api)
     api.create(disruption_budget("guard", GUARDED, minAvailable=0))
     allow_disruptions(api, "guard", 1)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.history.replay import replay
 from headrace.log.address import KafkaAddress, parse_address
 from headrace.log.opening import open_log

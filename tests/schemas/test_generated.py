@@ -4,7 +4,7 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.log.interface import TABLES

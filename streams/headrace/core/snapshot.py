@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, ConfigDict, Field
 
-from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.chain import Chain, Digest
 from headrace.core.ledger.devices.allocation import DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import lacks_reservation
 from headrace.core.ledger.nodes import PartitioningState
@@ -17,6 +17,7 @@ from headrace.core.projections.eviction_loops import LoopRecord
 from headrace.core.projections.grouping import Source
 from headrace.core.projections.job_spec import JobSpec
 from headrace.core.projections.jobs import Job, Progress
+from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.value.learner import Learner, Mix, ValueModel
 from headrace.core.state import ClusterState
 from headrace_schemas.base import Model
@@ -117,6 +118,7 @@ class SavedPod(Saved):
     volumes: tuple[VolumeBinding, ...]
     nominated: bool = _stored_as("held", "nominated")
     evicted: bool
+    queue: str | None = None
     subgroup: str
     is_preemptor: bool = _stored_as("earned", "is_preemptor")
     replaces: str | None = _stored_as("stands_in_for", "replaces", None)
@@ -185,7 +187,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     pods = [*state.pods.values(), *state.replacements.values()]
     shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
     yield "needs", (shape.needs for shape in shapes)
-    yield "pods", ((pod, shapes[pod.shape], state.sources_of(pod)) for pod in pods)
+    yield "pods", ((pod, shapes[pod.shape], state.sources.get(pod.key, [])) for pod in pods)
     yield "jobs", ((job, tuple(job.pods)) for job in state.job_index.jobs.values())
     yield "outstanding", state.outstanding
     yield "partitioning", state.partitioning
@@ -194,7 +196,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
     yield "usage", sorted(history.usage.items())
     yield "learner", filter(None, [state.learner])
-    yield "digest", state.digest.hashes()
+    yield "digest", state.digest.hashes() if state.chain.format < 2 else ()
 
 
 def restore(lines: Iterable[bytes]) -> ClusterState:
@@ -205,6 +207,7 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         line = Line.model_validate_json(text)
         for saved, loops, history in line.state or ():
             _copy_fields(saved, state)
+            state.digest = Digest(state.chain)
             _copy_fields(loops, state.eviction_loops)
             _copy_fields(history, state.history)
         _restore_objects(state, line)
@@ -216,6 +219,8 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         _restore_tallies(state, line)
     for node in state.nodes.values():
         node.unreserved = lacks_reservation(node)
+    state.columns = Columns(state.allocations, state.policy)
+    state.hash_all()
     return state
 
 
@@ -236,7 +241,7 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
             pod, state.allocations.node(saved.node), pod.allocation, pod.volumes, pod.nominated
         )
     state.note_sources(pod, sources)
-    state.note_if_unreported(pod)
+    state.track_report(pod)
 
 
 def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:

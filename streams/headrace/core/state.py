@@ -1,98 +1,42 @@
-"""ClusterState: everything that the log has said so far."""
+"""ClusterState: the ledger, with the projections that follow its changes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
-from headrace.core.ledger.allocations import Allocations
-from headrace.core.ledger.catalog import Catalog
-from headrace.core.ledger.chain import Chain
-from headrace.core.ledger.digest import Digest
-from headrace.core.ledger.nodes import NodeState
-from headrace.core.ledger.pods import Memberships, PodState
-from headrace.core.ledger.shapes import Shapes
+from headrace.core.ledger.clock import Move, move_fields
+from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
+from headrace.core.ledger.pods import PodState, Report
+from headrace.core.messages import eviction_wording, same_cause, wording
 from headrace.core.projections.eviction_loops import EvictionLoops
 from headrace.core.projections.grouping import Grouping, Source
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.job_spec import JobSpec
-from headrace.core.projections.jobs import Job
+from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.projections.queue_usage import UsageHistory
-from headrace.core.projections.value.learner import Learner
-from headrace_schemas.commands import BindPod, EvictPod, PartitionNode, ReportPending
-from headrace_schemas.decisions import Pause
-from headrace_schemas.events import Policy
-from headrace_schemas.objects import Kind
+from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
+from headrace_schemas.commands import CommandId, ReportPending
+from headrace_schemas.decisions import Bind, Evict, Group, Hold
+from headrace_schemas.groups import Workload
+from headrace_schemas.objects import AnyObject
+from headrace_schemas.records import Decision
 
-DEFAULT_POOL = "default"
 
-
-class ClusterState:
+class ClusterState(Ledger):
     def __init__(self, pool: str = DEFAULT_POOL) -> None:
-        self.pool = pool
-        self.chain = Chain()
-        self.digest = Digest()
-        self.now_ms = 0
-        self.stepped_ms = 0
-        """By how much the clock has been set, in all."""
-        self.wake_ms: int | None = None
-        self.pause: Pause | None = None
-        self.changed_at = 0
-        """The offset of the last record that did more than give reasons or let time pass."""
-        self.revision = 0
-        """Grows with every change that could alter a decision, apart from time passing."""
-
-        self.watches: dict[Kind, bool] = {}
-        """Whether the informer's view of each kind is complete and current."""
-        self.listed: dict[Kind, set[str]] = {}
-        """The keys seen so far by each list that is under way."""
-        self.unavailable: dict[Kind, str] = {}
-        """The kinds that cannot be followed, and why. Only the pods that depend on them wait."""
-        self.unconfirmed: dict[str, int] = {}
-        """By pod, the offset of a success that no list has checked and no watch has shown."""
-
-        self.pods: dict[str, PodState] = {}
-        self.catalog = Catalog(self.pods)
-        self.allocations = Allocations()
-        self.nodes = self.allocations.nodes
+        super().__init__(pool)
         self.job_index = JobIndex()
         self.history = UsageHistory()
         self.eviction_loops = EvictionLoops()
         self.learner: Learner | None = None
-        self.shapes = Shapes()
-        self.memberships = Memberships()
-        self.replacements: dict[str, PodState] = {}
-        self.outstanding: dict[str, PodState] = {}
-        """The pods with a command that has no outcome yet, oldest first."""
         self.unreported: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
-        self.partitioning: dict[str, NodeState] = {}
-        """The nodes that are being repartitioned, or that rest after a failure."""
         self._dependents: dict[Source, dict[str, PodState]] = {}
-        self._sources: dict[str, list[Source]] = {}
-
-        self.columns = Columns(self.allocations, Policy())
+        self.sources: dict[str, list[Source]] = {}
+        """By pod, the objects that decided its job."""
+        self.columns = Columns(self.allocations, self.policy)
         """A cache for `decide`. No result depends on what it holds."""
-
-    @property
-    def policy(self) -> Policy:
-        return self.columns.policy
-
-    @policy.setter
-    def policy(self, policy: Policy) -> None:
-        self.columns = Columns(self.allocations, policy)
-
-    @property
-    def steady_ms(self) -> int:
-        """For measuring durations: it only ever passes, whatever the clock is set to."""
-        return self.now_ms - self.stepped_ms
-
-    @property
-    def current(self) -> bool:
-        """Whether the state can be trusted to describe the cluster."""
-        # An informer of an older format leaves out what this one's decisions depend on.
-        complete = self.chain.informer.version == self.chain.format and self.chain.batches.whole
-        followed = (healthy or kind in self.unavailable for kind, healthy in self.watches.items())
-        return complete and bool(self.watches) and all(followed)
 
     @property
     def charges_are_unknown(self) -> bool:
@@ -106,14 +50,6 @@ class ClusterState:
             for source, pods in self._dependents.items()
         )
 
-    @property
-    def heeds_open_commands(self) -> bool:
-        """Whether a command's mere success can alter a decision.
-
-        A stale gang is left alone while a bind is open, and a budget counts only bound pods.
-        """
-        return bool(self.job_index.stale or self.catalog.budgets)
-
     def queue_tree(self, *, reuse: bool = False) -> QueueTree:
         """One that is reused is divided only where something changed, and spoils the last one."""
         queues, tree = tuple(self.catalog.queues.values()), self.columns.tree if reuse else None
@@ -125,82 +61,195 @@ class ClusterState:
         tree.divide(self.policy.usage_weight_milli)
         return tree
 
-    def open_commands(self) -> list[BindPod | EvictPod | PartitionNode]:
-        """Partitions last, since each waits for the binds to its node."""
-        pods = self.outstanding.values()
-        partitioning = (node.partitioning for _, node in sorted(self.partitioning.items()))
-        return [
-            *(command for pod in pods for command in (pod.command, pod.eviction) if command),
-            *(each.wanted for each in partitioning if each and each.wanted and not each.answered),
-        ]
-
     def reports(self) -> Iterator[ReportPending]:
         """The last word to each pod that has no place yet."""
         return (pod.report.command for pod in self.pods.values() if pod.report)
 
-    def editing(self, pod: PodState) -> "_Editing":
-        """Every lasting change to a pod's place, size or stage is made within this."""
-        return _Editing(self, pod)
-
-    def charge_again(self, node: NodeState) -> None:
-        """Call after the models of its cards have changed. Its pods are as they were otherwise."""
-        for pod in node.pods.values():
-            if pod.job:
-                pod.job.count(pod, -1)
-            self.allocations.charge_again(pod)
-            if pod.job:
-                pod.job.count(pod, +1)
-                self.job_index.update(pod.job, pod.job.updated_at, self.now_ms)
-
-    def touch(self, pod: PodState) -> None:
-        """Call after a change that leaves the pod where it was in its job and on its node."""
-        if job := pod.job:
-            job.updated_at = self.chain.offset
-            if job.stale_since_ms is not None:
-                self.job_index.update(job, self.chain.offset, self.now_ms)
-        self.stamp(pod)
-
-    def stamp(self, pod: PodState) -> None:
-        key, pod.updated_at = pod.key, self.chain.offset
-        if pod.node is not None:
-            self.nodes[pod.node].updated_at = pod.updated_at
-        if pod.report and pod.stage not in ("pending", "waiting"):
-            pod.report = None
-        if pod.command or pod.eviction:
-            self.outstanding[key] = pod
-        elif key in self.outstanding:
-            del self.outstanding[key]
-        self.digest.changed[key] = pod
-        if pod.node is None or key in self.unreported:
-            self.note_if_unreported(pod)
-
-    def note_if_unreported(self, pod: PodState) -> None:
-        told = pod.report and pod.report.verdict.reason != "WaitingForRoom"
-        if pod.stage == "pending" and not told:
-            self.unreported[pod.key] = pod
-        else:
-            self.unreported.pop(pod.key, None)
-
-    def add_pod(self, pod: PodState) -> None:
-        (self.replacements if pod.replaces else self.pods)[pod.key] = pod
+    def on_pod_added(self, pod: PodState) -> None:
         # A replacement brings no news of its job, even if that job's pods disagree about it.
         spec, pod.job = pod.job.spec if pod.job else None, None
         self.regroup(pod, spec)
+        if not pod.replaces:
+            self._regroup_dependents(("Pod", pod.key))
+            self.eviction_loops.note_arrival(pod)
 
-    def remove_pod(self, pod: PodState) -> None:
+    def on_pod_admitted(self, pod: PodState) -> None:
+        if self.learner:
+            self._learn(self.learner, pod, arrived=True)
+
+    def on_pod_changing(self, pod: PodState) -> None:
+        if pod.job:
+            pod.job.count(pod, -1)
+
+    def on_pod_changed(self, pod: PodState) -> None:
+        if job := pod.job:
+            job.count(pod, +1)
+            self._update(job)
+        self.track_report(pod)
+
+    def on_pod_touched(self, pod: PodState) -> None:
+        if job := pod.job:
+            job.updated_at = self.chain.offset
+            if job.stale_since_ms is not None:
+                self._update(job)
+
+    def on_pod_updated(self, pod: PodState, *, relabelled: bool) -> None:
+        if relabelled or (pod.job and pod.job.progress):
+            self.regroup(pod)
+
+    def on_pod_ending(self, pod: PodState) -> None:
+        if self.learner and pod.node is not None and not pod.nominated and is_sampled(pod):
+            self.learner.mix.departures += 1
+            self._hash_learner(self.learner, refitted=False)
+
+    def on_pod_removed(self, pod: PodState) -> None:
+        self.unreported.pop(pod.key, None)
         if job := self._leave_job(pod):
             job.note_deletion(pod)
-            self.job_index.update(job, self.chain.offset, self.now_ms)
-        if pod.node is not None:
-            self.nodes[pod.node].updated_at = self.chain.offset
-            self.allocations.release(pod)
-        del (self.replacements if pod.replaces else self.pods)[pod.key]
-        self.outstanding.pop(pod.key, None)
-        self.unreported.pop(pod.key, None)
-        self.unconfirmed.pop(pod.key, None)
-        self.digest.drop(pod.key)
-        if job:
-            self.respecify(job)
+            self._update(job)
+            self._respecify(job)
+        if not pod.replaces:
+            self._regroup_dependents(("Pod", pod.key))
+            if not pod.evicted:
+                self.eviction_loops.note_change()
+
+    def on_command_succeeded(self) -> None:
+        # A stale gang is left alone while a bind is open, and a budget counts only bound pods.
+        self.revision += bool(self.job_index.stale or self.catalog.budgets)
+
+    def on_object_changed(self, before: AnyObject | None, after: AnyObject | None) -> None:
+        item = after or before
+        assert item is not None
+        kind, is_budget = item.collection, item.kind == "DisruptionBudget"
+        # Each new informer lists everything again. Level 1 regrouped for that, as its digest shows.
+        if self.chain.format >= 2 and kind != "Node" and not is_budget and before == after:
+            return
+        if isinstance(before, Workload) and not (after and after.uid == before.uid):
+            self._count_successes(before, is_gone=True)
+        if isinstance(after, Workload) and after.succeeded:
+            self._count_successes(after)
+            # A Job of many pods says this many times, and its pods stay in their jobs.
+            if before == after.model_copy(update={"succeeded": getattr(before, "succeeded", None)}):
+                return
+        self.revision += 1
+        # Budgets also change because of our own evictions.
+        if not is_budget:
+            self.eviction_loops.note_change()
+        queues = len(self.catalog.queues)
+        if kind == "Namespace":
+            # Its labels decide which pods a term matches, on any node.
+            self.allocations.changed_nodes.note_all()
+        elif kind in ("PriorityClass", "Topology") or (
+            kind == "Queue" and (not queues or (queues == 1 and before is None))
+        ):
+            self.on_grouping_changed()
+        else:
+            self._regroup_dependents((kind, item.key))
+
+    def on_grouping_changed(self) -> None:
+        for _, pod in sorted((self.pods | self.replacements).items()):
+            if pod.ours or pod.job:
+                self.regroup(pod)
+
+    def on_policy_changed(self) -> None:
+        self.columns = Columns(self.allocations, self.policy)
+        self.eviction_loops.note_change()
+        if self.policy.placement != "value":
+            self.learner = None
+            for part in DIGEST_PARTS:
+                self.digest.drop(part)
+        elif self.learner is None:
+            self.learner = Learner.starting_from(self.pods.values(), self.allocations, self.columns)
+            self._hash_learner(self.learner, refitted=True)
+
+    def on_list_finished(self) -> None:
+        if self.learner:
+            self._refit(self.learner)
+
+    def on_time_passed(self) -> None:
+        demand, capacity = self.job_index.demand, self.allocations.shareable
+        self.revision += self.history.advance(self.now_ms, self.policy, demand, capacity)
+        self.revision += self.eviction_loops.forget_old(self.now_ms)
+
+    def on_clock_set(self, move: Move, by_ms: int, *, corrected: bool) -> None:
+        for job in self.job_index.jobs.values():
+            # Objects keep the timestamps of the old clock, so the job's start must become our own.
+            if job.placed_count and not corrected:
+                job.started_ms = job.running_since_ms
+            move_fields(job, move, "seen_ms", "started_ms", "waiting_since_ms", "stale_since_ms")
+            job.updated_at = self.chain.offset
+        for pod in (self.pods | self.replacements).values():
+            pod.report = pod.report and replace(pod.report, time_ms=move(pod.report.time_ms))
+        move_fields(self.eviction_loops, move, "next_sweep_ms")
+        for record in self.eviction_loops.by_lineage.values():
+            move_fields(record, move, "last_ms")
+        move_fields(self.history, move, "sampled_ms")
+        if corrected:
+            self.history.forget_after(self.now_ms + by_ms)
+        else:
+            self.history.shift(by_ms)
+
+    def on_step(self, group: Group, step: Bind | Hold | Evict, pod: PodState) -> None:
+        if step.step == "evict":
+            self.eviction_loops.note_loss(pod, self.now_ms)
+            return
+        job = job_of(pod)
+        job.backfill_for = step.backfill_for or job.backfill_for
+        if step.step == "hold":
+            pod.is_preemptor = group.action != "allocate" and job.spec.id == group.job
+            if pod.is_preemptor:
+                self.eviction_loops.note_win(pod)
+            return
+        if job.started_ms is None and job.placed_count == job.nominated_count:
+            job.started_ms = self.now_ms
+        if self.learner:
+            self._learn(self.learner, pod, arrived=False)
+
+    def on_replaced(self, replacement: PodState, pod: PodState) -> None:
+        pod.is_preemptor = True
+        if replacement.job and pod.job:
+            pod.job.backfill_for = replacement.job.backfill_for
+
+    def on_decision(self, decision: Decision, ids: Iterator[CommandId]) -> Iterator[ReportPending]:
+        for deferral in decision.deferrals:
+            verdict, message = deferral.verdict, wording(deferral.verdict)
+            stage = "waiting" if verdict.reason == "WaitingForRoom" else "pending"
+            for pod in filter(None, map(self.pods.get, deferral.pods)):
+                if pod.stage != stage or pod.described_at > decision.basis_offset:
+                    continue
+                command = ReportPending(
+                    id=next(ids),
+                    pod=pod.key,
+                    uid=pod.uid,
+                    reason=verdict.reason,
+                    message=message,
+                    marks_unschedulable=job_of(pod).spec.marks_unschedulable,
+                )
+                last = pod.report
+                refreshes = last.refreshes + 1 if last and same_cause(last.verdict, verdict) else 0
+                pod.report = Report(verdict, command, self.now_ms, refreshes)
+                self.touch(pod)
+                self.track_report(pod)
+                yield command
+
+    def eviction_message(self, group: Group, step: Evict) -> str:
+        job = self.job_index.jobs.get(group.job)
+        return eviction_wording(group.action, job.spec if job else None, step)
+
+    def replaces_at_level_1(self, pod: PodState, replacement: PodState, related: bool) -> bool:
+        return (related or pod.job is replacement.job) and pod.subgroup == replacement.subgroup
+
+    def track_report(self, pod: PodState) -> None:
+        """Call after its stage or its report may have changed."""
+        stage = pod.stage
+        if stage != "pending" and stage != "waiting":
+            pod.report = None
+        if stage == "pending" and not (
+            pod.report and pod.report.verdict.reason != "WaitingForRoom"
+        ):
+            self.unreported[pod.key] = pod
+        else:
+            self.unreported.pop(pod.key, None)
 
     def grouping_of(self, pod: PodState) -> Grouping:
         return Grouping(self.catalog, pod, self.chain.format, self.unavailable)
@@ -210,7 +259,7 @@ class ClusterState:
         grouping = self.grouping_of(pod) if pod.ours else None
         left = self._leave_job(pod)
         if left and not (grouping and left.spec.id == grouping.spec.id):
-            self.job_index.update(left, self.chain.offset, self.now_ms)
+            self._update(left)
         if grouping:
             gang = None if pod.is_live else self.job_index.jobs.get(grouping.spec.id)
             spec = gang.spec if gang and gang.live else spec
@@ -218,13 +267,14 @@ class ClusterState:
             pod.subgroup = grouping.subgroup
             job.add(pod)
             grouping.report_successes(job)
-            self.job_index.update(job, self.chain.offset, self.now_ms)
+            self._update(job)
             self.note_sources(pod, grouping.sources)
         self.stamp(pod)
+        self.track_report(pod)
         if left and not (left is pod.job and pod.is_live):
-            self.respecify(left)
+            self._respecify(left)
 
-    def respecify(self, job: Job) -> None:
+    def _respecify(self, job: Job) -> None:
         """Where a gang's pods disagree the last one decides, of those that have not ended."""
         if pod := next(reversed(job.live.values()), None):
             spec = self.grouping_of(pod).spec
@@ -234,31 +284,19 @@ class ClusterState:
 
     def note_sources(self, pod: PodState, sources: list[Source]) -> None:
         if sources:
-            self._sources[pod.key] = sources
+            self.sources[pod.key] = sources
             for source in sources:
                 self._dependents.setdefault(source, {})[pod.key] = pod
 
-    def sources_of(self, pod: PodState) -> list[Source]:
-        """The objects that decided its job."""
-        return self._sources.get(pod.key, [])
-
-    def dependents_of(self, source: Source) -> Iterable[PodState]:
-        return self._dependents.get(source, {}).values()
-
-    def regroup_dependents(self, source: Source) -> None:
+    def _regroup_dependents(self, source: Source) -> None:
         if source in self._dependents:
             for _, pod in sorted(self._dependents[source].items()):
                 self.regroup(pod)
 
-    def regroup_all(self) -> None:
-        for _, pod in sorted((self.pods | self.replacements).items()):
-            if pod.ours or pod.job:
-                self.regroup(pod)
-
     def _leave_job(self, pod: PodState) -> Job | None:
         """Return the job that it has left, which the job index has yet to hear of."""
-        if pod.key in self._sources:
-            for source in set(self._sources.pop(pod.key)):
+        if pod.key in self.sources:
+            for source in set(self.sources.pop(pod.key)):
                 del self._dependents[source][pod.key]
                 if not self._dependents[source]:
                     del self._dependents[source]
@@ -267,25 +305,41 @@ class ClusterState:
             job.remove(pod)
         return job
 
+    def _update(self, job: Job) -> None:
+        self.job_index.update(job, self.chain.offset, self.now_ms)
 
-class _Editing:
-    """A class, because a generator's context manager costs more than most edits."""
+    def _count_successes(self, owner: Workload, *, is_gone: bool = False) -> None:
+        """In the gangs of its own pods or, once those are gone, of the rest of its JobSet."""
+        sources = [(owner.collection, owner.key)]
+        if owner.part and owner.owner:
+            sources.append((owner.owner.collection, f"{owner.namespace}/{owner.owner.name}"))
+        for source in sources:
+            gangs: dict[Job, PodState] = {}
+            for pod in self._dependents.get(source, {}).values():
+                if (job := pod.job) and job.progress and gangs.setdefault(job, pod).key > pod.key:
+                    gangs[job] = pod
+            for job, pod in sorted(gangs.items(), key=lambda gang: gang[1].key):
+                if is_gone:
+                    job.forget_successes(owner.uid)
+                else:
+                    self.grouping_of(pod).report_successes(job, owner)
+                self._update(job)
+                self.revision += 1
+            if gangs:
+                return
 
-    __slots__ = ("_pod", "_state")
+    def _learn(self, learner: Learner, pod: PodState, *, arrived: bool) -> None:
+        """Fits fall due by counts of pods, so the batching of events makes no difference."""
+        if is_sampled(pod):
+            learner.note(pod, arrived)
+            self._hash_learner(learner, refitted=False)
+        self._refit(learner)
 
-    def __init__(self, state: ClusterState, pod: PodState) -> None:
-        self._state, self._pod = state, pod
+    def _refit(self, learner: Learner) -> None:
+        if learner.refit_if_due(self.allocations, self.columns):
+            self.revision += 1
+            self._hash_learner(learner, refitted=True)
 
-    def __enter__(self) -> None:
-        state, pod = self._state, self._pod
-        if pod.node is not None:
-            state.nodes[pod.node].updated_at = state.chain.offset
-        if pod.job:
-            pod.job.count(pod, -1)
-
-    def __exit__(self, *failure: object) -> None:
-        state, pod = self._state, self._pod
-        if job := pod.job:
-            job.count(pod, +1)
-            state.job_index.update(job, state.chain.offset, state.now_ms)
-        state.stamp(pod)
+    def _hash_learner(self, learner: Learner, *, refitted: bool) -> None:
+        if self.chain.format < 2:
+            learner.hash_at_level_1(self.digest, refitted)

@@ -14,8 +14,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold.clock import step_of
 from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.clock import step_of
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import eviction_wording, gpus, wording

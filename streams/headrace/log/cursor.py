@@ -9,8 +9,8 @@ from typing import Literal
 from pydantic import ValidationError
 
 from headrace.clock import timestamp, to_ms
-from headrace.core.fold.records import Folded, fold
 from headrace.core.ledger.chain import GENESIS
+from headrace.core.ledger.fold import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.fresh_starts import is_fresh_start

@@ -20,7 +20,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPa
 from aiokafka.errors import OffsetOutOfRangeError
 from pydantic import TypeAdapter, ValidationError
 
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, check_pool_names, partition_of
 from headrace.log.interface import (

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 from pydantic import ValidationError
 
 from headrace.core.engine.decide import ENGINE_VERSION
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.log.interface import Entry, Message, Stream
 from headrace_schemas.base import Model
 from headrace_schemas.commands import Command, decode_command

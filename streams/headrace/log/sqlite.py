@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import partition_of
 from headrace.log.interface import (

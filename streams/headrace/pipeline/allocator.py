@@ -8,7 +8,7 @@ import structlog
 
 from headrace.backoff import Backoff
 from headrace.core.engine.decide import decide, wake_is_due
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, Message
 from headrace.log.records import new_claim

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import structlog
 
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.cursor import Cursor

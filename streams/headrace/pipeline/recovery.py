@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 
 from headrace.backoff import Backoff
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.errors import HeadraceError
 from headrace.log.address import Address, KafkaAddress
 from headrace.log.fresh_starts import fence, fenced_id, is_fresh_start

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.messages import spell_slices
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState

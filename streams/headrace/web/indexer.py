@@ -9,8 +9,8 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.fold.records import Folded
 from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.fold import Folded
 from headrace.core.ledger.resources import UNLIMITED
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.fold.partitions import FIRST_REST_MS, PARTITION_LIFETIME_MS
+from headrace.core.ledger.repartitions import FIRST_RETRY_MS, PARTITION_LIFETIME_MS
 from headrace.core.rows import node_rows
 from headrace_schemas import BindPod, EventBatch, PartitionFailed, PartitionNode, PartitionSucceeded
 from tests.core.devices.gear import mig_node, mps_node, plain_node, profiles_of, slices
@@ -128,7 +128,7 @@ def test_a_failed_node_rests_alone_and_its_pod_goes_elsewhere():
 
 def test_a_failed_node_is_tried_again_after_a_pause_that_doubles():
     sim = cluster(mps_node("n1", {}), *wanting("4gb", "p"))
-    for rest_ms in (FIRST_REST_MS, 2 * FIRST_REST_MS):
+    for rest_ms in (FIRST_RETRY_MS, 2 * FIRST_RETRY_MS):
         report(sim, *partitions(sim), "no")
         tick(sim, rest_ms - 1)
         assert partitions(sim) == []

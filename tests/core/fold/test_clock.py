@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.snapshot import Line, encode, restore
 from headrace.core.state import ClusterState
 from headrace_schemas import EventBatch
@@ -12,7 +12,7 @@ from tests.core.fold.stories import START_MS
 from tests.core.snapshot.rarities import RARITIES
 
 STEP_MS = 1000 * 86_400_000
-# By model: the fields that `core/fold/clock.py` moves, and then durations and objects' timestamps.
+# By model: the fields that move with the clock, and then durations and objects' timestamps.
 TIMES = {
     "BindPod": ("expires_ms", ""),
     "Bookmark": ("began_ms", ""),

@@ -1,8 +1,8 @@
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold.records import fold
 from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.fold import fold
 from headrace.log.interface import Message
 from headrace_schemas import EventBatch, NewerFormatError, ObjectUpserted
 from tests.core.fold.stories import (

@@ -6,7 +6,7 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.core.engine.placement.search import NodeSearch
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from testbed.manifests import node, pod
 from tests.core.placement.cluster import (

@@ -26,13 +26,13 @@ ACCOUNTS = [
     (
         STATE,
         [
-            *SavedState.model_fields.keys() - {"policy"},
+            *SavedState.model_fields,
             "listed",
             "pods",
             "replacements",
             "outstanding",
             "partitioning",
-            "_sources",
+            "sources",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
         "unreported",
@@ -75,7 +75,7 @@ ACCOUNTS = [
         "_pods budgets claims namespaces priority_classes queues storage_classes topologies "
         "progressed volumes",
     ),
-    (STATE.digest, ["_parts"], "_total changed"),
+    (STATE.digest, ["_parts"], "_chain _total changed"),
     (STATE.learner, SavedLearner.model_fields, ""),
     (STATE.eviction_loops, [*SavedEvictionLoops.model_fields, "by_lineage"], ""),
     (STATE.history, [*SavedHistory.model_fields, "buckets", "usage"], ""),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.snapshot import Line, SavedJob, SavedPod, encode, restore
 from headrace.core.state import ClusterState
 from headrace.history.state_diff import tables_of

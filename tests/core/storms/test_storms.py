@@ -7,9 +7,8 @@ import pytest
 
 from headrace.core.engine import reviews
 from headrace.core.engine.decide import decide
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.value.learner import DIGEST_PARTS
 from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
 from tests.core.engine.world import as_if_large
@@ -59,7 +58,7 @@ def assert_nothing_is_left(allocator):
     allocator.finish()
     assert_indexes_match_rebuilt_ones(state)
     assert state.job_index.jobs == state.nodes == state._dependents == state._sources == {}
-    assert [name for name, _ in state.digest.hashes() if name not in DIGEST_PARTS] == ["Policy"]
+    assert [name for name, _ in state.digest.hashes()] == ["Ledger"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

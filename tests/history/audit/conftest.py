@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture
 def lax_fold(monkeypatch):
     """A fold whose recheck lets everything through."""
-    monkeypatch.setattr("headrace.core.fold.decisions.still_holds", lambda *_: True)
+    monkeypatch.setattr("headrace.core.ledger.decisions.recheck", lambda *_: True)
 
 
 @pytest.fixture(params=["the fold refuses it", "the fold is wrong too"])

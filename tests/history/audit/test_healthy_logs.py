@@ -5,7 +5,7 @@ import os
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.history.audit.auditor import Auditor
 from headrace.history.audit.fold_view import FoldView

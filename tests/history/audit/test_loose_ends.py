@@ -74,7 +74,7 @@ def test_a_fold_that_keeps_a_failed_binds_room_is_found(monkeypatch):
     fail(sim, command)
     assert violations(sim) == []
 
-    monkeypatch.setattr("headrace.core.fold.outcomes.apply", lambda *_: None)
+    monkeypatch.setattr("headrace.core.ledger.decisions.apply_outcome", lambda *_: None)
 
     assert violations(sim) == [(offset, "LeakedReservation", "ns/a")]
 

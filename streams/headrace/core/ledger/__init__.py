@@ -1,1 +1,1 @@
-"""The objects as they were logged, who holds what on each node, and the chain of records."""
+"""What the log means. It changes only behind a new format level."""

@@ -128,7 +128,9 @@ class Allocations:
         return node
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
-        assert pod.node is not None, f"{pod.key} holds nothing"
+        if pod.node is None:
+            pod.evicted = evicted
+            return
         node = self.nodes[pod.node]
         self._charge(pod, node, -1)
         pod.evicted = evicted

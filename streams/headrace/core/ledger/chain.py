@@ -1,9 +1,15 @@
-"""Hashes and epochs: what makes a zombie's record, or a resend, a no-op for every reader."""
+"""Epochs and hashes.
+
+The chain makes a deposed writer's record, or a resend, a no-op for every reader. The digest shows
+whether two readers have the same ledger.
+"""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from hashlib import sha256
+from hashlib import blake2b, sha256
+from typing import Protocol
 
 from pydantic import ValidationError
 
@@ -15,6 +21,10 @@ GENESIS = bytes(32)
 LOG_ID_DIGITS = 16
 # After a record has proved to be another program's, its like raise no doubt for so many batches.
 STRAY_MEMORY_BATCHES = 100
+DIGEST_BYTES = 16
+
+# Quicker to copy than to make.
+_UNFED = blake2b(digest_size=DIGEST_BYTES)
 
 
 class Rejection(StrEnum):
@@ -133,6 +143,50 @@ class Chain:
     def accept(self, value: bytes) -> None:
         self.seq += 1
         self.head_hash = sha256(value).hexdigest()
+
+
+class Part(Protocol):
+    def fingerprint(self, level: int) -> str: ...
+
+
+class Digest:
+    """The XOR of one hash for each named part, so it costs only what changes."""
+
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
+        self._parts: dict[str, int] = {}
+        self._total = 0
+        self.changed: dict[str, Part] = {}
+        """Hashed only when the digest is read, since most change again, or go, before that."""
+
+    def put(self, name: str, content: str) -> None:
+        hasher = _UNFED.copy()
+        hasher.update(f"{name}\n{content}".encode())
+        self.put_hash(name, int.from_bytes(hasher.digest()))
+
+    def put_hash(self, name: str, part: int) -> None:
+        self._total ^= self._parts.get(name, 0) ^ part
+        self._parts[name] = part
+
+    def drop(self, name: str) -> None:
+        self.changed.pop(name, None)
+        self._total ^= self._parts.pop(name, 0)
+
+    def clear(self) -> None:
+        self._parts, self._total, self.changed = {}, 0, {}
+
+    def hashes(self) -> Iterator[tuple[str, int]]:
+        self._catch_up()
+        return ((name, self._parts[name]) for name in sorted(self._parts))
+
+    def hex(self) -> str:
+        self._catch_up()
+        return self._total.to_bytes(DIGEST_BYTES).hex()
+
+    def _catch_up(self) -> None:
+        for name, part in self.changed.items():
+            self.put(name, part.fingerprint(self._chain.format))
+        self.changed.clear()
 
 
 class _Typed(Model):

@@ -84,7 +84,7 @@ class PodState:
     updated_at: int = 0
     """The offset at which anything last changed it."""
 
-    # Set and cleared by the ledger alone.
+    # Set and cleared by `Allocations` alone.
     node: str | None = None
     allocation: DeviceAllocation = NO_DEVICES
     volumes: tuple[VolumeBinding, ...] = ()
@@ -94,12 +94,8 @@ class PodState:
     stuck: bool = False
     """Within a cycle: it is long past `deletion_ms`, so its room is not counted on."""
 
-    # Set by the job index. Another scheduler's pod has no job.
-    job: "Job | None" = None
-    subgroup: str = ""
-
-    is_preemptor: bool = False
-    """Others were evicted for its nomination, so nobody may take that away."""
+    queue: str | None = None
+    """As the decision that last placed it recorded."""
     replaces: str | None = None
     """It is no pod yet: it holds room for the replacement of this one, which was moved."""
     expires_ms: int | None = None
@@ -110,10 +106,17 @@ class PodState:
     command: BindPod | None = None
     eviction: EvictPod | None = None
 
-    report: Report | None = None
     backoff: Backoff | None = None
     eviction_backoff: Backoff | None = None
     """The API server refused to evict it."""
+
+    # Projections keep these here, for speed. The ledger never reads them.
+    job: "Job | None" = None
+    """Another scheduler's pod has none."""
+    subgroup: str = ""
+    is_preemptor: bool = False
+    """Others were evicted for its nomination, so nobody may take that away."""
+    report: Report | None = None
 
     @property
     def finished(self) -> bool:
@@ -152,10 +155,23 @@ class PodState:
             return "pending" if self.ours else "foreign"
         return "waiting" if self.nominated else "reserved" if self.command else "bound"
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, level: int) -> str:
         cards, loads = self.allocation.cards, self.allocation.loads
         shares = f" {[tuple(load) for load in loads]}" if loads else ""
-        return f"{self.uid} {self.updated_at} {self.stage} {self.node} {cards}{shares}"
+        place = f"{self.stage} {self.node} {cards}{shares}"
+        if level < 2:
+            return f"{self.uid} {self.updated_at} {place}"
+        bind, eviction, backoff, refusal = (
+            self.command,
+            self.eviction,
+            self.backoff,
+            self.eviction_backoff,
+        )
+        return (
+            f"{self.uid} {self.described_at} {place} {self.queue} {self.amounts[:3]} "
+            f"{bind and bind.id.seq} {eviction and eviction.id.seq} {self.deletion_ms} "
+            f"{backoff and backoff.retry_ms} {refusal and refusal.retry_ms} {self.expires_ms}"
+        )
 
     def backing_off(self, now_ms: int) -> bool:
         return self.backoff is not None and now_ms < self.backoff.retry_ms

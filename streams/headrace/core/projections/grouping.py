@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from headrace.core.ledger.catalog import Catalog
+from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_spec import (
     NON_PREEMPTIBLE_PRIORITY,

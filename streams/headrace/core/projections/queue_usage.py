@@ -43,6 +43,14 @@ class UsageHistory:
             self.usage = self._weighed(now_ms // bucket_ms, policy.usage_half_life_ms)
         return self.usage != before
 
+    def shift(self, by_ms: int) -> None:
+        self.buckets = {at + by_ms // self.bucket_ms: each for at, each in self.buckets.items()}
+
+    def forget_after(self, now_ms: int) -> None:
+        self.buckets = {
+            at: each for at, each in self.buckets.items() if at * self.bucket_ms <= now_ms
+        }
+
     def _charge(self, start_ms: int, end_ms: int, sample: Mapping[str, Resources]) -> None:
         size, last = self.bucket_ms, end_ms // self.bucket_ms
         oldest = last - BUCKETS

@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from headrace.core.fold.records import Folded as Folded
-from headrace.core.fold.records import fold
 from headrace.core.ledger.chain import Chain as Chain
+from headrace.core.ledger.fold import Folded as Folded
+from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_spec import JobSpec
 from headrace.core.projections.jobs import Job

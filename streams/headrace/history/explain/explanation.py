@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from datetime import datetime
 
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.ledger.pods import pod_order
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from headrace.core.engine.decide import decide
-from headrace.core.fold import objects
+from headrace.core.ledger.fold import delete, upsert
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import same_cause
 from headrace.core.projections.jobs import job_of
@@ -128,10 +128,10 @@ class Experiments:
         with ExitStack() as undo:
             for item in (item for edit in edits for item in edit.objects):
                 if before := _present(state, item):
-                    undo.callback(objects.upsert, state, before)
+                    undo.callback(upsert, state, before)
                 else:
-                    undo.callback(objects.delete, state, item.collection, item.key, item.uid)
-                objects.upsert(state, item)
+                    undo.callback(delete, state, item.collection, item.key, item.uid)
+                upsert(state, item)
             yield
 
 

@@ -8,7 +8,7 @@ from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.limits import DecisionSize
 from headrace.core.engine.placement.search import NodePlacement
 from headrace.core.engine.stuck_pods import mark_stuck_pods
-from headrace.core.fold.recheck import subject
+from headrace.core.ledger.decisions import pod_of
 from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.pods import PodState
 from headrace.core.rows import tree_rows
@@ -37,13 +37,13 @@ def enact(cycle: Cycle, groups: Iterable[Group]) -> None:
 
 def release(cycle: Cycle, group: Group) -> None:
     for step in group.steps:
-        if isinstance(step, Release) and (pod := subject(cycle.state, step)) and pod.nominated:
+        if isinstance(step, Release) and (pod := pod_of(cycle.state, step)) and pod.nominated:
             cycle.trial.release(pod)
 
 
 def evict(cycle: Cycle, group: Group) -> None:
     for step in group.steps:
-        if isinstance(step, Evict) and (pod := subject(cycle.state, step)) and pod.node:
+        if isinstance(step, Evict) and (pod := pod_of(cycle.state, step)) and pod.node:
             cycle.trial.set_evicted(pod, True)
             if step.move_to:
                 book(cycle, pod.replacement(), step.move_to)
@@ -53,7 +53,7 @@ def seats_in(state: ClusterState, group: Group) -> dict[PodState, Bind | Hold]:
     return {
         pod: step
         for step in group.steps
-        if isinstance(step, Bind | Hold) and (pod := subject(state, step))
+        if isinstance(step, Bind | Hold) and (pod := pod_of(state, step))
     }
 
 

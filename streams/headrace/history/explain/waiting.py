@@ -6,7 +6,7 @@ from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.decide import decide
 from headrace.core.engine.placement.search import ANYWHERE, blocker
 from headrace.core.engine.queue_order import ServingOrder
-from headrace.core.fold.records import fold
+from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import wording
 from headrace.core.projections.jobs import Job, job_of

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.history.shadow_policy import unmarked
 from headrace.simulation.objects import deletion, described

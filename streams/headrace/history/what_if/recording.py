@@ -19,7 +19,7 @@ from itertools import count
 from statistics import median_low
 from typing import IO, NamedTuple
 
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.history.what_if.lifecycle import (
     Ending,

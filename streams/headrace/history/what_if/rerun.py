@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from tempfile import TemporaryFile
 
 from headrace.core.engine.decide import wake_is_due
-from headrace.core.fold.records import Folded
+from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.what_if.controllers import LAST, Controllers, Finalizers, Timers

@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import structlog
 
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.projections.grouping import MAX_OWNER_DEPTH, Source
-from headrace.core.state import DEFAULT_POOL, ClusterState
+from headrace.core.state import ClusterState
 from headrace.kube.event_recorder import MOVING
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
 from headrace_schemas.groups import Collected, Membership, Reference, Workload

@@ -8,7 +8,7 @@ from contextlib import aclosing
 import structlog
 
 from headrace.backoff import Backoff
-from headrace.core.state import DEFAULT_POOL
+from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.history.shadow_policy import is_marked
 from headrace.kube.api import Api
 from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from headrace.core.ledger.allocations import Allocations
-from headrace.core.ledger.digest import Digest
+from headrace.core.ledger.chain import Digest
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import tally
@@ -173,29 +173,22 @@ class Learner:
 
     @classmethod
     def starting_from(
-        cls, pods: Iterable[PodState], allocations: Allocations, columns: Columns, digest: Digest
+        cls, pods: Iterable[PodState], allocations: Allocations, columns: Columns
     ) -> "Learner":
         """The pods that are there stand for all that came before."""
         mix = Mix()
         for pod in sorted(filter(is_sampled, pods), key=lambda pod: (pod.created_ms, pod.key)):
             mix.add(pod.shape, _card_milli(pod))
         mix.trim()
-        learner = cls(mix, _fit_model(mix, columns, {}), allocations.shareable.gpu)
-        learner._sign(digest)
-        return learner
+        return cls(mix, _fit_model(mix, columns, {}), allocations.shareable.gpu)
 
-    def note(self, pod: PodState, arrived: bool, digest: Digest) -> None:
+    def note(self, pod: PodState, arrived: bool) -> None:
         """A bind leaves the mix as it is, but it takes resources that the model counted on."""
         self.events += 1
         if arrived:
             self.mix.add(pod.shape, _card_milli(pod))
-        self._sign_counts(digest)
 
-    def note_departure(self, digest: Digest) -> None:
-        self.mix.departures += 1
-        self._sign_counts(digest)
-
-    def refit_if_due(self, allocations: Allocations, columns: Columns, digest: Digest) -> bool:
+    def refit_if_due(self, allocations: Allocations, columns: Columns) -> bool:
         """Return whether it was."""
         capacity = allocations.shareable.gpu
         period = max(MIN_EVENTS_PER_FIT, capacity // (WHOLE_CARD_MILLI * CARDS_PER_EVENT))
@@ -206,14 +199,12 @@ class Learner:
         self.mix.trim()
         self.model = _fit_model(self.mix, columns, self.model.prices)
         self.capacity_milli, self.events = capacity, 0
-        self._sign(digest)
         return True
 
-    def _sign(self, digest: Digest) -> None:
-        digest.put(_MODEL, f"{self.capacity_milli} {self.mix!r} {self.model.text()}")
-        self._sign_counts(digest)
-
-    def _sign_counts(self, digest: Digest) -> None:
+    def hash_at_level_1(self, digest: Digest, refitted: bool) -> None:
+        """The digests in logs of that level cover what was learned."""
+        if refitted:
+            digest.put(_MODEL, f"{self.capacity_milli} {self.mix!r} {self.model.text()}")
         mix = self.mix
         digest.put(_COUNTS, f"{self.events} {mix.pods} {mix.departures} {mix.demand}")
 

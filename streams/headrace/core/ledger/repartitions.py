@@ -3,20 +3,20 @@
 from collections import Counter
 
 from headrace.core.ledger.devices.partitioning import needs_repartition, reported_in_use
+from headrace.core.ledger.ledger import Ledger
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, next_backoff
-from headrace.core.state import ClusterState
 from headrace_schemas.commands import CommandId, PartitionNode
 from headrace_schemas.decisions import Partition
 from headrace_schemas.events import PartitionFailed, PartitionSucceeded
 from headrace_schemas.objects import Node
 
 PARTITION_LIFETIME_MS = 5 * 60_000
-FIRST_REST_MS = 2 * 60_000
+FIRST_RETRY_MS = 2 * 60_000
 
 
-def may_begin(state: ClusterState, step: Partition, basis_offset: int) -> bool:
-    node = state.nodes.get(step.node)
+def may_begin(ledger: Ledger, step: Partition, basis_offset: int) -> bool:
+    node = ledger.nodes.get(step.node)
     return bool(
         node
         and node.object
@@ -28,8 +28,8 @@ def may_begin(state: ClusterState, step: Partition, basis_offset: int) -> bool:
     )
 
 
-def begin(state: ClusterState, step: Partition, command_id: CommandId) -> PartitionNode:
-    node = state.nodes[step.node]
+def begin(ledger: Ledger, step: Partition, command_id: CommandId) -> PartitionNode:
+    node = ledger.nodes[step.node]
     assert node.partitioning is not None
     command = PartitionNode(
         id=command_id,
@@ -38,15 +38,15 @@ def begin(state: ClusterState, step: Partition, command_id: CommandId) -> Partit
         dialect="nos-mps" if node.dialect == "nos-mps" else "nos-mig",
         cards=step.cards,
         previous=node.partitioning.present,
-        expires_ms=state.now_ms + PARTITION_LIFETIME_MS,
+        expires_ms=ledger.now_ms + PARTITION_LIFETIME_MS,
     )
     node.partitioning.wanted, node.partitioning.answered = command, False
-    _changed(state, node)
+    _changed(ledger, node)
     return command
 
 
-def note_description(state: ClusterState, node: NodeState, before: Node | None) -> None:
-    """Call once the host has its new description, or none."""
+def note_description(ledger: Ledger, node: NodeState, before: Node | None) -> None:
+    """Call once the node has its new description, or none."""
     partitioning, described = node.partitioning, node.object
     if partitioning and described:
         reported = reported_in_use(described.cards)
@@ -59,7 +59,7 @@ def note_description(state: ClusterState, node: NodeState, before: Node | None) 
             partitioning.unclaimed = dict(Counter(partitioning.unclaimed) & unexplained)
             if partitioning.report_due_ms is not None and before.cards != described.cards:
                 partitioning.report_due_ms = (
-                    state.now_ms + PARTITION_LIFETIME_MS if _lags(node) else None
+                    ledger.now_ms + PARTITION_LIFETIME_MS if _lags(node) else None
                 )
         if (
             partitioning.wanted
@@ -67,28 +67,29 @@ def note_description(state: ClusterState, node: NodeState, before: Node | None) 
             and partitioning.present == partitioning.wanted.cards
         ):
             partitioning.wanted = partitioning.backoff = None
-    _index(state, node)
+    _index(ledger, node)
 
 
-def note_arrival(node: NodeState, pod: PodState) -> None:
+def note_arrival(ledger: Ledger, node: NodeState, pod: PodState) -> None:
     """It came already bound, so it may be who uses the slices that nobody was known to."""
     if node.partitioning and node.partitioning.unclaimed:
         its = Counter({each.resource: each.count for each in pod.shape.slices})
         node.partitioning.unclaimed = dict(Counter(node.partitioning.unclaimed) - its)
+        ledger.hash_node(node)
 
 
-def note_departure(state: ClusterState, pod: PodState) -> None:
+def note_departure(ledger: Ledger, pod: PodState) -> None:
     """Call before it gives up its place."""
-    node = state.nodes[pod.node] if pod.shape.slices and pod.node and not pod.nominated else None
+    node = ledger.nodes[pod.node] if pod.shape.slices and pod.node and not pod.nominated else None
     if node and node.partitioning and node.partitioning.report_due_ms is None:
-        node.partitioning.report_due_ms = state.now_ms + PARTITION_LIFETIME_MS
-        _index(state, node)
+        node.partitioning.report_due_ms = ledger.now_ms + PARTITION_LIFETIME_MS
+        _index(ledger, node)
 
 
 def apply_outcome(
-    state: ClusterState, outcome: PartitionSucceeded | PartitionFailed, time_ms: int
+    ledger: Ledger, outcome: PartitionSucceeded | PartitionFailed, time_ms: int
 ) -> None:
-    node = state.partitioning.get(outcome.node)
+    node = ledger.partitioning.get(outcome.node)
     partitioning = node and node.partitioning
     if not (
         node and partitioning and partitioning.wanted and partitioning.wanted.id == outcome.command
@@ -99,29 +100,29 @@ def apply_outcome(
         partitioning.answered = True
     else:
         partitioning.backoff = next_backoff(
-            partitioning.backoff, node.name, outcome.cause, time_ms, FIRST_REST_MS
+            partitioning.backoff, node.name, outcome.cause, time_ms, FIRST_RETRY_MS
         )
         partitioning.wanted, partitioning.backing_off = None, True
-    _changed(state, node)
+    _changed(ledger, node)
 
 
-def pass_time(state: ClusterState) -> None:
-    for node in list(state.partitioning.values()):
+def pass_time(ledger: Ledger) -> None:
+    for node in list(ledger.partitioning.values()):
         partitioning = node.partitioning
         assert partitioning is not None
         if (
             partitioning.wanted
             and partitioning.answered
-            and state.now_ms > partitioning.wanted.expires_ms
+            and ledger.now_ms > partitioning.wanted.expires_ms
         ):
             partitioning.wanted = None
         elif (
             partitioning.backing_off
             and partitioning.backoff
-            and state.now_ms >= partitioning.backoff.retry_ms
+            and ledger.now_ms >= partitioning.backoff.retry_ms
         ):
             partitioning.backing_off = False
-        elif partitioning.report_due_ms is not None and state.now_ms > partitioning.report_due_ms:
+        elif partitioning.report_due_ms is not None and ledger.now_ms > partitioning.report_due_ms:
             if lagging := _lags(node):
                 if not needs_repartition(node):
                     continue
@@ -130,7 +131,7 @@ def pass_time(state: ClusterState) -> None:
             partitioning.report_due_ms = None
         else:
             continue
-        _changed(state, node)
+        _changed(ledger, node)
 
 
 def _lags(node: NodeState) -> Counter[str]:
@@ -148,20 +149,19 @@ def _slices_of(node: NodeState, *, running_only: bool) -> Counter[str]:
     return slices
 
 
-def _changed(state: ClusterState, node: NodeState) -> None:
-    node.updated_at = state.chain.offset
-    state.allocations.changed_nodes.note(node.row)
-    state.revision += 1
-    _index(state, node)
+def _changed(ledger: Ledger, node: NodeState) -> None:
+    node.updated_at = ledger.chain.offset
+    ledger.allocations.changed_nodes.note(node.row)
+    ledger.revision += 1
+    _index(ledger, node)
 
 
-def _index(state: ClusterState, node: NodeState) -> None:
-    partitioning = node.partitioning
-    if partitioning and (
-        partitioning.wanted or partitioning.backing_off or partitioning.report_due_ms is not None
-    ):
-        state.partitioning[node.name] = node
-        plan = partitioning.wanted and partitioning.wanted.id.seq
-        state.digest.put(f"Partitioning {node.name}", f"{plan} {partitioning.answered}")
-    elif state.partitioning.pop(node.name, None):
-        state.digest.drop(f"Partitioning {node.name}")
+def _index(ledger: Ledger, node: NodeState) -> None:
+    each, part = node.partitioning, f"Partitioning {node.name}"
+    if each and (each.wanted or each.backing_off or each.report_due_ms is not None):
+        ledger.partitioning[node.name] = node
+        if ledger.chain.format < 2:
+            ledger.digest.put(part, f"{each.wanted and each.wanted.id.seq} {each.answered}")
+    elif ledger.partitioning.pop(node.name, None):
+        ledger.digest.drop(part)
+    ledger.hash_node(node)

@@ -1,1 +1,0 @@
-"""How each record changes the state. These rules are part of the log's format."""
