@@ -57,7 +57,7 @@ def assert_nothing_is_left(allocator):
     stories.tick(storm.sim, PAST_EVERY_TIMER_MS)
     allocator.finish()
     assert_indexes_match_rebuilt_ones(state)
-    assert state.job_index.jobs == state.nodes == state._dependents == state._sources == {}
+    assert state.job_index.jobs == state.nodes == state._dependents == state.sources == {}
     assert [name for name, _ in state.digest.hashes()] == ["Ledger"]
 
 
