@@ -12,9 +12,16 @@ from headrace_schemas.events import Event
 # record of that version comes before it.
 FORMAT_VERSION: Final = 2
 Version = Literal[1, 2]
+# The names that this release understands in a record's `requires`. No feature needs one yet.
+FEATURES: Final[frozenset[str]] = frozenset()
 
 
-class Claimed(Model):
+class _Record(Model):
+    requires: tuple[str, ...] | None = None
+    """Features that a reader must have. Without one it would misread this record, so it stops."""
+
+
+class Claimed(_Record):
     """A worker takes over a role for this pool. The record's offset is its epoch."""
 
     type: Literal["Claimed"] = "Claimed"
@@ -37,7 +44,7 @@ class Claimed(Model):
     """True if the allocator finds that the log lacks something. The informer then claims again."""
 
 
-class EventBatch(Model):
+class EventBatch(_Record):
     type: Literal["EventBatch"] = "EventBatch"
     version: Version = 1
     epoch: int | None = None
@@ -52,7 +59,7 @@ class EventBatch(Model):
     events: tuple[Event, ...]
 
 
-class Decision(Model):
+class Decision(_Record):
     type: Literal["Decision"] = "Decision"
     version: Version = 1
     epoch: int
@@ -86,7 +93,7 @@ class NewerFormatError(Exception):
     """A later release wrote this record. Reading on without it would give a wrong state."""
 
 
-class _Versioned(Model):
+class _Versioned(_Record):
     """A new type follows a claim of its version, so an unknown one is another program's."""
 
     type: Literal["Claimed", "EventBatch", "Decision"]
@@ -99,15 +106,23 @@ _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator
 def decode_record(value: bytes) -> Record:
     """Read one value of the log topic. Raises `NewerFormatError` or `ValidationError`."""
     try:
-        return _RECORD.validate_json(value)
+        record = _RECORD.validate_json(value)
     except ValidationError:
-        require_known_format(_Versioned.model_validate_json(value).version)
+        header = _Versioned.model_validate_json(value)
+        require_known_format(header.version, header.requires)
         raise
+    if record.requires:
+        require_known_format(record.version, record.requires)
+    return record
 
 
-def require_known_format(version: int) -> None:
+def require_known_format(version: int, requires: tuple[str, ...] | None = None) -> None:
     if version > FORMAT_VERSION:
         raise NewerFormatError(
             f"the log has a record of format {version}, and this release reads up to "
             f"{FORMAT_VERSION}"
+        ) from None
+    if lacking := [name for name in requires or () if name not in FEATURES]:
+        raise NewerFormatError(
+            f"the log has a record that requires {lacking[0][:64]!r}, which this release lacks"
         ) from None

@@ -53,6 +53,27 @@ def test_newer_format_is_told_from_damage(kind):
         schemas.decode_record(json.dumps(value).encode())
 
 
+@pytest.mark.parametrize("events", [[], [{"type": "ClaimAllocated"}]])
+def test_a_reader_stops_at_a_record_that_requires_what_it_lacks(events):
+    value = {
+        "type": "EventBatch",
+        "version": 2,
+        "time_ms": 1,
+        "events": events,
+        "requires": ["dra"],
+    }
+
+    with pytest.raises(schemas.NewerFormatError, match="requires 'dra', which this release lacks"):
+        schemas.decode_record(json.dumps(value).encode())
+
+
+def test_a_reader_goes_on_if_it_has_what_a_record_requires(monkeypatch):
+    monkeypatch.setattr("headrace_schemas.records.FEATURES", {"dra"})
+    batch = schemas.EventBatch(version=2, time_ms=1, events=(), requires=("dra",))
+
+    assert schemas.decode_record(batch.encode()) == batch
+
+
 @pytest.mark.parametrize(
     "value",
     [b"", b"null", b"{}", b'{"type":"Claimed","version":1}', b'{"type":"order","version":9}'],

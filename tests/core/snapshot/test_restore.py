@@ -83,7 +83,9 @@ def test_the_rare_stories_vary_every_section_and_field():
                 for field, info in model.model_fields.items():
                     values[name, field].add(str(saved.get(info.serialization_alias or field)))
 
-    assert sections == Line.model_fields.keys()
+    stored = {info.serialization_alias or name for name, info in Line.model_fields.items()}
+    # Only level 1 stores its digest.
+    assert sections == stored - {"digest"}
     assert [field for field, seen in values.items() if len(seen) < 2] == []
 
 
@@ -92,9 +94,13 @@ def test_nothing_that_format_1_holds_is_lost():
     for snapshot in FORMAT_1.read_bytes().split(b"\n\n"):
         lines = snapshot.splitlines()
 
-        again = encode(restore(lines))
+        state = restore(lines)
 
-        assert leaves(lines) <= leaves(again)
+        # A pod's charge is no longer stored, but worked out again.
+        assert {each for each in leaves(lines) if "amounts" not in each[0]} <= leaves(encode(state))
+        pods = state.pods | state.replacements
+        for saved, *_ in (each for line in lines for each in json.loads(line).get("pods", ())):
+            assert pods[saved["key"]].amounts.basic == tuple(saved["amounts"])
 
 
 def leaves(lines):
