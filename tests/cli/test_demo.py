@@ -48,7 +48,7 @@ def test_it_tells_what_happened_and_not_what_was_meant_to(headrace, monkeypatch)
 
     out = headrace("demo").out
 
-    assert ("Left 7 pods pending." in out, "Cut card" in out) == (True, False)
+    assert ("Left 7 pods pending." in out, "Repartitioned card" in out) == (True, False)
 
 
 def test_second_run_leaves_a_second_log_and_the_first_as_it_was(headrace):

@@ -44,7 +44,7 @@ class Watched(Simulation):
         judge = ShadowScheduler()
         entries = (Entry(offset, each.type, each.value) for offset, each in enumerate(self.log))
         found = [difference for entry in entries for difference in judge.read(entry)]
-        return found, judge.tally.model_dump(exclude_defaults=True)
+        return found, judge.counts.model_dump(exclude_defaults=True)
 
 
 def test_each_pod_of_a_batch_is_judged_on_the_state_just_before_it():

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.log.cursor import state_at
+from headrace.log.cursor import Cursor, refuse_fresh_start, state_at
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
 from headrace.simulation.cluster import Simulation
@@ -12,6 +12,7 @@ from headrace_schemas import EventBatch, Policy
 from tests.core.fold.stories import START_MS, append, cluster, pod
 from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness
+from tests.history.explain.shortened import afresh, trim_to
 from tests.history.stored import no_progress, read_with, store, store_with_snapshots
 
 
@@ -84,3 +85,48 @@ async def test_every_moment_is_the_same_from_a_snapshot_and_reads_less(tmp_path,
             assert likeness(found) == likeness(await state_at(plain, moment, no_progress))
 
     assert max(to_fold) < len(messages) / 4
+
+
+async def test_a_seek_folds_on_only_where_no_snapshot_is_nearer(tmp_path, monkeypatch):
+    messages = turbulent_log(1, rounds=15)
+    await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=4000)
+    last = len(messages) - 1
+
+    async with open_log(tmp_path / "log.db") as log:
+        cursor, reused = Cursor(log), []
+        for offset in (5, 5, 6, last, last - 1):
+            before = cursor.state
+            found = await cursor.seek(offset)
+            reused.append(found is before)
+
+            assert likeness(found) == likeness(await state_at(log, offset))
+
+    assert reused == [False, True, True, False, False]
+
+
+async def test_a_seek_goes_round_records_that_were_trimmed_meanwhile(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.log.cursor.MAX_SNAPSHOTS_PASSED", 1000)
+    messages = turbulent_log(1, rounds=15)
+    await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=4000)
+
+    async with open_log(tmp_path / "log.db", write=True) as log:
+        await (cursor := Cursor(log)).seek(1)
+        assert await trim_to(log, tmp_path, keep_ms=0) > 2
+
+        assert (await cursor.seek(None)).chain.offset == len(messages) - 1
+
+
+async def test_a_fresh_start_empties_the_state_unless_the_reader_refuses_it(tmp_path):
+    sim = cluster(pod("lost"))
+    claim_offset, starts = len(sim.log), []
+    afresh(sim)
+    sim.create([pod("new")])
+    await store(tmp_path / "log.db", sim.log)
+
+    async with open_log(tmp_path / "log.db") as log:
+        state = await Cursor(log, on_fresh_start=starts.append).advance(len(sim.log))
+        with pytest.raises(HeadraceError, match=f"starts afresh at offset {claim_offset},"):
+            await Cursor(log, on_fresh_start=refuse_fresh_start).advance(len(sim.log))
+
+    assert (list(state.pods), state.chain) == (["ns/new"], sim.state.chain)
+    assert [start.began_at for start in starts] == [claim_offset]

@@ -74,14 +74,9 @@ class RecordLine(Model):
         return to_json(self.record, inf_nan_mode="null")
 
 
-def _record_line(entry: Entry, log_hash: bytes) -> bytes:
-    start = to_json({"offset": entry.offset, "type": entry.type, "hash": log_hash.hex()})[:-1]
-    line = b'%b,"record":%b}' % (start, entry.value)
-    # Only if reading it gives back these very bytes.
-    with suppress(ValueError):
-        if RecordLine.model_validate_json(line).value() == entry.value:
-            return line
-    return b'%b,"base64":"%b"}' % (start, base64.b64encode(entry.value))
+class _Versioned(Model):
+    type: str
+    version: int
 
 
 async def export_lines(
@@ -101,14 +96,6 @@ async def export_lines(
         on_progress(chain.offset + 1 - start, stop - start)
 
 
-async def _chain_before(log: Log, start: int) -> Chain:
-    with suppress(LostLogError):
-        if (chain := await oldest_chain(log)).offset < start:
-            return await extend_to(chain, log.history, start)
-    # Nothing tells the hash here, but the records are still worth saving.
-    return Chain(offset=start - 1)
-
-
 async def lines_after(chain: Chain, history: Stream, stop: int) -> AsyncIterator[bytes]:
     """One whole export of what follows the chain, which is extended on the way."""
     start = chain.offset + 1
@@ -120,9 +107,22 @@ async def lines_after(chain: Chain, history: Stream, stop: int) -> AsyncIterator
         yield _record_line(entry, chain.log_hash)
 
 
-class _Versioned(Model):
-    type: str
-    version: int
+async def _chain_before(log: Log, start: int) -> Chain:
+    with suppress(LostLogError):
+        if (chain := await oldest_chain(log)).offset < start:
+            return await extend_to(chain, log.history, start)
+    # Nothing tells the hash here, but the records are still worth saving.
+    return Chain(offset=start - 1)
+
+
+def _record_line(entry: Entry, log_hash: bytes) -> bytes:
+    start = to_json({"offset": entry.offset, "type": entry.type, "hash": log_hash.hex()})[:-1]
+    line = b'%b,"record":%b}' % (start, entry.value)
+    # Only if reading it gives back these very bytes.
+    with suppress(ValueError):
+        if RecordLine.model_validate_json(line).value() == entry.value:
+            return line
+    return b'%b,"base64":"%b"}' % (start, base64.b64encode(entry.value))
 
 
 class ExportFile:
@@ -234,10 +234,10 @@ async def import_records(
             "Nothing was written. Import it into a copy of the log that it came from.",
         )
     entries = file.entries()
-    async for held in history.read(heading.start, min(end, stop)):
-        if next(entries).value != held.value:
+    async for logged in history.read(heading.start, min(end, stop)):
+        if next(entries).value != logged.value:
             raise HeadraceError(
-                f"the log holds another history: its record {held.offset} differs", _ELSEWHERE
+                f"the log holds another history: its record {logged.offset} differs", _ELSEWHERE
             )
     for batch in _batches(entries):
         last = await history.append([Message(entry.type, entry.value) for entry in batch])

@@ -12,6 +12,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from headrace.core.engine.decide import ENGINE_VERSION, decide
+from headrace.core.ledger.chain import Chain
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES, EngineCheck
@@ -164,8 +165,7 @@ async def replay(
                 if 0 <= basis < earliest_basis and is_possible and not engine_fault:
                     result.unchecked += 1
                 else:
-                    level = state.chain.format
-                    _compare(result, _Recorded(entry.offset, record, level, engine_fault), again)
+                    _compare(result, state.chain, record, again, engine_fault)
             if isinstance(record, Decision) and not folded.rejection:
                 last_accepted = entry.offset
     result.unsealed = stop - sealed
@@ -196,14 +196,6 @@ class _Remade(NamedTuple):
             "time_ms": state.now_ms,
         }
         return cls(links, decide(state))
-
-
-class _Recorded(NamedTuple):
-    offset: int
-    decision: Decision
-    level: int
-    """The log's format level where it landed."""
-    engine_fault: str | None
 
 
 class _Bases:
@@ -255,8 +247,14 @@ async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
     return _Remade.of(await cursor.advance(basis + 1))
 
 
-def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None:
-    offset, decision, _, engine_fault = recorded
+def _compare(
+    result: Replay,
+    chain: Chain,
+    decision: Decision,
+    again: _Remade | None,
+    engine_fault: str | None,
+) -> None:
+    """The decision is the chain's last record."""
     result.decisions += 1
     remade = again and again.decision
     if remade:
@@ -273,7 +271,7 @@ def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None
         named = dict.fromkeys(fields if is_ours and not engine_fault else fields + faults)
         found = _differences(decision, remade)
         return Divergence(
-            offset, decision.seq, tuple(named), decision.engine_version, found, engine_fault
+            chain.offset, decision.seq, tuple(named), decision.engine_version, found, engine_fault
         )
 
     if faults or not again or (is_ours and fields):
@@ -282,7 +280,7 @@ def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None
     elif is_ours:
         result.verified += 1
     else:
-        _note_unverified(result.unverified, recorded)
+        _note_unverified(result.unverified, chain, decision.engine_version)
         others = result.other_engines
         others.decisions += 1
         if fields:
@@ -290,15 +288,15 @@ def _compare(result: Replay, recorded: _Recorded, again: _Remade | None) -> None
             others.first_difference = others.first_difference or divergence()
 
 
-def _note_unverified(unverified: list[Unverified], recorded: _Recorded) -> None:
-    engine = ENGINES[version := recorded.decision.engine_version]
+def _note_unverified(unverified: list[Unverified], chain: Chain, version: int) -> None:
+    engine = ENGINES[version]
     # A release stops at the claim that raises the level, and a decision in flight lands after it.
-    release = engine.release if recorded.level == engine.format else None
+    release = engine.release if chain.format == engine.format else None
     for each in unverified:
         if (each.engine_version, each.release) == (version, release):
-            each.decisions, each.last_offset = each.decisions + 1, recorded.offset
+            each.decisions, each.last_offset = each.decisions + 1, chain.offset
             return
-    unverified.append(Unverified(version, release, recorded.offset, recorded.offset))
+    unverified.append(Unverified(version, release, chain.offset, chain.offset))
 
 
 def _differences(recorded: Decision, remade: Decision | None) -> list[Difference]:

@@ -100,7 +100,7 @@ async def report(log: Log, patience_ms: int, limit: int, on_progress: OnProgress
         raise HeadraceError("no shadow has written to this log", "Start `headrace run --shadow`.")
     return ShadowReport(
         schedulers=sorted(shadow.scheduler_names),
-        counts=shadow.tally.model_dump(),
+        counts=shadow.counts.model_dump(),
         pending_reasons=dict(reasons.most_common()),
         differences=list(latest),
         left_out=total - len(latest),
@@ -116,7 +116,7 @@ class ShadowScheduler:
         self._now_ms = 0
         """The log's. The simulation's clock is never set, so its own time may differ."""
         self._has_been_current = False
-        self.tally = ShadowCounts()
+        self.counts = ShadowCounts()
         self.scheduler_names: set[str] = set()
 
     @property
@@ -145,7 +145,7 @@ class ShadowScheduler:
         found = [*self._pass_time(self._now_ms - set_to_ms), *self._take(record.events)]
         self._has_been_current |= self._state.current
         for difference in found:
-            self.tally.count(difference)
+            self.counts.count(difference)
         return [replace(each, offset=entry.offset, time_ms=self._now_ms) for each in found]
 
     def _pass_time(self, elapsed_ms: int) -> Iterator[Difference]:
@@ -185,14 +185,14 @@ class ShadowScheduler:
             return
         pod = state.pods.get(seen.key)
         if not state.current:
-            self.tally.unjudged += self._has_been_current
+            self.counts.unjudged += self._has_been_current
         # A watch shows each pod unbound first, unless it was created with its node already named.
         elif pod and pod.uid == seen.uid and pod.stage == "pending":
-            self.tally.placed += 1
+            self.counts.placed += 1
             if difference := _compare_placement(state, pod, node):
                 yield difference
             else:
-                self.tally.agreed += 1
+                self.counts.agreed += 1
 
 
 def _compare_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:
@@ -290,5 +290,5 @@ def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Diffe
                     ", ".join(f"{count} {resource}" for resource, count in card.items()) or "none"
                     for card in step.cards
                 )
-                message = f"Its cards would be cut into: {cards}"
+                message = f"Its cards would be repartitioned into: {cards}"
                 yield step.uid, Difference("would_partition", step.node, message, None, step.node)

@@ -70,8 +70,9 @@ async def trim(log: Log, folder: Path, keep_ms: int, on_progress: OnProgress) ->
         return Trimmed(log.name, start)
     # The records since the snapshot before it stay, since readers check it against them.
     cut = max(start, kept.span_start)
-    archive = Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
-    await _archive(log, archive, start, kept)
+    archive = _Archive(folder, log, lambda offset: on_progress(offset + 1 - start, cut - start))
+    if start < cut:
+        await archive.store_before(kept, start)
     labels = await log.snapshots.labels()
     dropped = _count_older(labels, kept)
     remaining = filter(None, map(label_in, labels[dropped:]))
@@ -120,7 +121,7 @@ class _Part(NamedTuple):
     path: Path
 
 
-class Archive:
+class _Archive:
     """One pool's files. Hold the folder with `locked`."""
 
     def __init__(self, folder: Path, log: Log, on_progress: Callable[[int], None]) -> None:
@@ -130,6 +131,23 @@ class Archive:
         self._parts = sorted(_Part(int(at[1]), int(at[2]), path) for at, path in found if at)
         self.written: list[Path] = []
 
+    async def store_before(self, kept: Label, start: int) -> None:
+        """Put the records from `start` up to the snapshot's span safely in files."""
+        chain, cut = await oldest_chain(self._log), kept.span_start
+        # Somebody else's trim may have left records whose hash nothing tells.
+        await self._store(Chain(offset=start - 1), min(chain.offset + 1, cut), split=False)
+        self._check_leads_to(chain)
+        await self._store(chain, cut)
+        if chain.offset + 1 == cut and kept.span_hash not in (chain.log_hash.hex(), GENESIS.hex()):
+            raise HeadraceError(
+                f"the records before offset {cut} are not those that its snapshots were taken of",
+                "Nothing was trimmed. Run `headrace audit`.",
+            )
+        # The files' names must be durable too, and the folder's own.
+        for folder in (self._folder, self._folder.resolve().parent):
+            with _descriptor_of(folder) as descriptor:
+                os.fsync(descriptor)
+
     def whole_from(self, stop: int) -> int:
         """The first offset of the unbroken run of files that leads up to `stop`, by their names."""
         first = stop
@@ -138,7 +156,7 @@ class Archive:
                 first = part.first
         return first
 
-    def check_leads_to(self, chain: Chain) -> None:
+    def _check_leads_to(self, chain: Chain) -> None:
         """A file that starts from no known hash says nothing of the log's."""
         for part in self._parts:
             if part.last == chain.offset and chain.log_hash != GENESIS:
@@ -149,7 +167,7 @@ class Archive:
                 if not unanchored and file.chain.log_hash != chain.log_hash:
                     raise _of_another_log(part)
 
-    async def store(self, chain: Chain, stop: int, *, split: bool = True) -> None:
+    async def _store(self, chain: Chain, stop: int, *, split: bool = True) -> None:
         """See that the records between the chain and `stop` are in files, and extend it by them."""
         while (first := chain.offset + 1) < stop:
             part = next((each for each in self._parts if each.first <= first <= each.last), None)
@@ -171,36 +189,14 @@ class Archive:
 
     async def _compare(self, part: _Part, chain: Chain, stop: int) -> None:
         """Read the file back as `import` would, beside the records that are to be deleted."""
-        async with aclosing(self._log.history.read(chain.offset + 1, stop)) as held:
+        async with aclosing(self._log.history.read(chain.offset + 1, stop)) as logged:
             with _opened(part) as file:
                 for entry in _entries(file):
                     if chain.offset < entry.offset < stop:
-                        if entry != await anext(held):
+                        if entry != await anext(logged):
                             raise _of_another_log(part)
                         extend(chain, entry)
                         self._on_progress(entry.offset)
-
-    def make_durable(self) -> None:
-        """The files' names, and the folder's own."""
-        for folder in (self._folder, self._folder.resolve().parent):
-            with _descriptor_of(folder) as descriptor:
-                os.fsync(descriptor)
-
-
-async def _archive(log: Log, archive: Archive, start: int, kept: Label) -> None:
-    if start >= (cut := kept.span_start):
-        return
-    chain = await oldest_chain(log)
-    # Somebody else's trim may have left records whose hash nothing tells.
-    await archive.store(Chain(offset=start - 1), min(chain.offset + 1, cut), split=False)
-    archive.check_leads_to(chain)
-    await archive.store(chain, cut)
-    if chain.offset + 1 == cut and kept.span_hash not in (chain.log_hash.hex(), GENESIS.hex()):
-        raise HeadraceError(
-            f"the records before offset {cut} are not those that its snapshots were taken of",
-            "Nothing was trimmed. Run `headrace audit`.",
-        )
-    archive.make_durable()
 
 
 @contextmanager

@@ -71,11 +71,11 @@ async def _report(history: Stream, start: int) -> None:
         reported = ShadowCounts()
         while True:
             await asyncio.sleep(SUMMARY_INTERVAL_S)
-            if judge.tally != reported:
-                reported = judge.tally.model_copy()
+            if judge.counts != reported:
+                reported = judge.counts.model_copy()
                 logger.info("shadow summary", **reported.model_dump())
 
     try:
         await until_first_ends(follow(), summarise())
     finally:
-        logger.info("shadow summary", **judge.tally.model_dump())
+        logger.info("shadow summary", **judge.counts.model_dump())

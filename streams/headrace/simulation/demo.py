@@ -192,7 +192,7 @@ def _repartitions(command: PartitionNode) -> Iterator[str]:
     for index, (old, new) in enumerate(zip(command.previous, command.cards, strict=True)):
         if old != new:
             card = f"card {index} of {command.node}"
-            yield f"Cut {card} from {spell_slices(old)} into {spell_slices(new)}."
+            yield f"Repartitioned {card} from {spell_slices(old)} into {spell_slices(new)}."
 
 
 def _placement(job: Job, binds: list[BindPod]) -> str:

@@ -49,7 +49,7 @@ def cut(*cards):
         ([{MEDIA: 2}], "1 nvidia.com/mig-1g.5gb.me at most"),
         ([{MPS: 1}], "no profile"),
         ([{ONE: -1}], "negative"),
-        ([{ONE: 7}, {ONE: 7}], "It cuts 2 cards"),
+        ([{ONE: 7}, {ONE: 7}], "It partitions 2 cards"),
     ],
 )
 def test_a_mig_geometry_must_be_one_that_the_card_can_have(cards, why):

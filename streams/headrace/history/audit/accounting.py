@@ -10,11 +10,12 @@ from headrace.history.audit.accounts import (
     PodAccount,
     Point,
 )
-from headrace.history.audit.findings import Finding, Report
+from headrace.history.audit.findings import Report
 from headrace.history.audit.fold_view import Folded, FoldView
 from headrace.history.audit.invariants import (
     EvictionLoops,
     faults_of_refused,
+    forbidden_eviction,
     overcommits,
     partial_gang,
     partition_faults,
@@ -66,10 +67,9 @@ class Accountant:
         for assignment in view.assignments():
             if pod := accounts.find(assignment.pod, assignment.uid):
                 gpus, placement = pod.needs.gpus, assignment.placement
-                pod.unbacked = bool(
-                    gpus and not (gpus.dialect or placement.cards or placement.portions)
-                )
-                accounts.place(pod, assignment.placement, nominated=assignment.nominated)
+                has_cards = placement.cards or placement.portions
+                pod.unbacked = bool(gpus and not (gpus.dialect or has_cards))
+                accounts.place(pod, placement, nominated=assignment.nominated)
                 accounts.mark_evicted(pod, assignment.evicted)
         self._open(view.open_commands())
         self._events.listed.update(view.lists_under_way())
@@ -82,9 +82,9 @@ class Accountant:
         # The findings in a log of level 1 stay those that its release gave.
         if self._view.level >= 2:
             limits_raced |= any(each.regrouped_at > basis for each in subjects)
-        gangs = {each.job for each in subjects if each.job and each.job.settings.minimums}
+        gangs = {each.job for each in subjects if each.job and each.job.spec.minimums}
         for job in gangs:
-            job.progress = self._view.progress_of(job.settings.job)
+            job.progress = self._view.progress_of(job.spec.job)
         raced = {job for job in gangs if refused or job.changed.offset > basis}
         whole = {job for job in gangs if not job.shortfall("running")}
         self._charged, self._released, self._started = [], set(), {}
@@ -97,10 +97,9 @@ class Accountant:
         self._open(folded.commands)
         self._check_queues(_RACED if limits_raced else None)
         for job, starts in self._started.items():
-            if (starts or job in whole) and (
-                found := partial_gang(accounts.now.offset, job, starts)
-            ):
-                self._report.add(found, excuse=_RACED if job in raced else None)
+            if starts or job in whole:
+                found = partial_gang(accounts.now.offset, job, starts)
+                self._report.add(*found, excuse=_RACED if job in raced else None)
 
     def _open(self, commands: Iterable[Command]) -> None:
         accounts = self._accounts
@@ -156,7 +155,7 @@ class Accountant:
         self._report.add(*untimely_slices(accounts.now.offset, node, pod))
         self._loops.note_bind(pod.workload)
         self._charged.append(pod)
-        if pod.job and pod.job.settings.minimums:
+        if pod.job and pod.job.spec.minimums:
             self._started[pod.job] = True
 
     def _nominate(self, pod: PodAccount, step: Hold) -> None:
@@ -174,18 +173,13 @@ class Accountant:
 
     def _evict(self, pod: PodAccount, step: Evict, group: Group) -> None:
         accounts = self._accounts
-        if pod.job is None and pod.priority >= 0:
-            message = "It is another scheduler's pod, and its priority is not negative"
-            figures = {"priority": pod.priority}
-            self._report.add(
-                Finding(accounts.now.offset, "ForbiddenEviction", pod.key, message, figures)
-            )
+        self._report.add(*forbidden_eviction(accounts.now.offset, pod))
         if step.move_to and pod.placement:
             key, origin = f"{pod.key}#{pod.uid}", accounts.node(pod.placement.node)
             move = accounts.moves[key] = PodAccount(key, pod.uid, pod.needs, moves_from=origin)
             accounts.place(move, step.move_to, nominated=True)
         accounts.mark_evicted(pod, True)
-        if pod.job and pod.job.settings.minimums:
+        if pod.job and pod.job.spec.minimums:
             self._started.setdefault(pod.job, False)
         is_stale = group.action == "evict_stale" or step.rule == "stale_gang"
         excuse = "its gang keeps losing pods" if is_stale else None
@@ -205,11 +199,11 @@ class Accountant:
         for pod in reversed(self._charged):
             if not (pod.job and pod.placement and pod.usage):
                 continue
-            settings, charge = pod.job.settings, pod.usage.charge
-            if (question := (settings.queue, settings.preemptible, *map(bool, charge))) in asked:
+            spec, charge = pod.job.spec, pod.usage.charge
+            if (question := (spec.queue, spec.preemptible, *map(bool, charge))) in asked:
                 continue
             asked.add(question)
-            for finding in accounts.queues.breaches(accounts.now.offset, pod.key, settings, charge):
+            for finding in accounts.queues.breaches(accounts.now.offset, pod.key, spec, charge):
                 news = finding.kind, finding.subject, finding.figures["resource"]
                 if news not in told:
                     told.add(news)

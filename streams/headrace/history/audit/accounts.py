@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from headrace.history.audit.findings import Finding, FindingKind
-from headrace.history.audit.fold_view import JobSettings, Member, Progress
+from headrace.history.audit.fold_view import Member, Progress, Spec
 from headrace.history.audit.pod_usage import (
     Charge,
     Resource,
@@ -29,75 +29,6 @@ UNLIMITED = -1
 _RESOURCES = {"gpu": "thousandths of a GPU", "cpu": "millicores", "memory": "bytes of memory"}
 
 Stage = Literal["unplaced", "nominated", "running", "leaving", "succeeded"]
-
-
-def ancestry(queues: dict[str, Queue], name: str | None) -> list[str]:
-    """The queue, and then those above it. Parents may be missing, or form a cycle."""
-    path: list[str] = []
-    while name is not None and name not in path:
-        path.append(name)
-        name = queues[name].parent if name in queues else None
-    return path
-
-
-def _may_pass_quota(settings: JobSettings, charge: Charge, resource: int) -> bool:
-    """Non-preemptible work with GPUs is held to the GPU quota alone."""
-    return settings.preemptible or (resource > 0 and charge[0] > 0)
-
-
-class QueueAccounts:
-    def __init__(self) -> None:
-        self.declared: dict[str, Queue] = {}
-        self.tightened_at = -1
-        """The last record that may have lowered a bound, or added to a queue."""
-        self._given: defaultdict[tuple[str, bool], list[int]] = defaultdict(lambda: [0, 0, 0])
-        """By the queue that the pods name, and by whether it may go beyond the quota."""
-        self._subtrees: dict[str, list[str]] | None = None
-
-    def declare(self, offset: int, name: str, queue: Queue | None) -> None:
-        self.declared.pop(name, None)
-        if queue:
-            self.declared[name] = queue
-        self.tightened_at, self._subtrees = offset, None
-
-    def charge(self, offset: int, settings: JobSettings, charge: Charge, sign: int) -> None:
-        for index, amount in enumerate(charge):
-            self._given[settings.queue, _may_pass_quota(settings, charge, index)][index] += (
-                sign * amount
-            )
-        if sign > 0:
-            self.tightened_at = offset
-
-    def breaches(
-        self, offset: int, pod: str, settings: JobSettings, charge: Charge
-    ) -> Iterator[Finding]:
-        """Of the resources that this pod, which is charged already, has added to."""
-        path = (self.declared.get(name) for name in ancestry(self.declared, settings.queue))
-        for queue in filter(None, path):
-            for index, (resource, unit) in enumerate(_RESOURCES.items()):
-                allowance = getattr(queue, resource)
-                bounds: list[tuple[FindingKind, str, int, tuple[bool, ...]]] = [
-                    ("PassedLimit", "limit", allowance.limit or 0, (True, False))
-                ]
-                if not _may_pass_quota(settings, charge, index):
-                    bounds.append(("PassedQuota", "quota", allowance.quota, (False,)))
-                for kind, name, bound, classes in bounds:
-                    if not charge[index] or bound == UNLIMITED:
-                        continue
-                    if (used := self._total(queue.name, index, classes)) > bound:
-                        work = "its work" if True in classes else "its non-preemptible work"
-                        message = f"With {pod}, {work} has {used:,} {unit}; the {name} is {bound:,}"
-                        figures = {"pod": pod, "resource": resource, "used": used, name: bound}
-                        yield Finding(offset, kind, queue.name, message, figures)
-
-    def _total(self, name: str, index: int, classes: tuple[bool, ...]) -> int:
-        if self._subtrees is None:
-            self._subtrees = defaultdict(list)
-            for member in self.declared:
-                for above in ancestry(self.declared, member):
-                    self._subtrees[above].append(member)
-        subtree = self._subtrees[name]
-        return sum(self._given[member, each][index] for member in subtree for each in classes)
 
 
 class Point(NamedTuple):
@@ -127,7 +58,7 @@ class PodAccount:
     job: "JobAccount | None" = None
     subgroup: str = ""
     regrouped_at: int = -1
-    """The last record that gave it another job, or its job other settings."""
+    """The last record that gave it another job, or its job another spec."""
 
     placement: Seat | None = None
     nominated: bool = False
@@ -162,8 +93,8 @@ class PodAccount:
     @property
     def workload(self) -> str:
         """The same for a pod and its replacement."""
-        if self.job and self.job.settings.minimums:
-            return self.job.settings.job
+        if self.job and self.job.spec.minimums:
+            return self.job.spec.job
         return self.owner_uid or self.key
 
 
@@ -201,7 +132,7 @@ class Shortfall(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class JobAccount:
-    settings: JobSettings
+    spec: Spec
     pods: dict[str, PodAccount] = field(default_factory=dict)
     counts: Counter[tuple[str | None, Stage]] = field(default_factory=Counter)
     """For a gang: by subgroup, and under None in all."""
@@ -211,9 +142,9 @@ class JobAccount:
 
     def shortfall(self, *stages: Stage) -> Shortfall | None:
         """The first subgroup with too few pods at these stages."""
-        if self.settings.leader_first and len(self.pods) == 1:
+        if self.spec.leader_first and len(self.pods) == 1:
             return None
-        for subgroup, stated in self.settings.minimums:
+        for subgroup, stated in self.spec.minimums:
             seen = Progress(stated, self.counts[subgroup, "succeeded"])
             minimum, succeeded = self.progress.get(subgroup, seen)
             present = sum(
@@ -223,6 +154,57 @@ class JobAccount:
             if present < minimum:
                 return Shortfall(subgroup, present, minimum)
         return None
+
+
+class QueueAccounts:
+    def __init__(self) -> None:
+        self.declared: dict[str, Queue] = {}
+        self.tightened_at = -1
+        """The last record that may have lowered a bound, or added to a queue."""
+        self._given: defaultdict[tuple[str, bool], list[int]] = defaultdict(lambda: [0, 0, 0])
+        """By the queue that the pods name, and by whether it may go beyond the quota."""
+        self._subtrees: dict[str, list[str]] | None = None
+
+    def declare(self, offset: int, name: str, queue: Queue | None) -> None:
+        self.declared.pop(name, None)
+        if queue:
+            self.declared[name] = queue
+        self.tightened_at, self._subtrees = offset, None
+
+    def charge(self, offset: int, spec: Spec, charge: Charge, sign: int) -> None:
+        for index, amount in enumerate(charge):
+            self._given[spec.queue, _may_pass_quota(spec, charge, index)][index] += sign * amount
+        if sign > 0:
+            self.tightened_at = offset
+
+    def breaches(self, offset: int, pod: str, spec: Spec, charge: Charge) -> Iterator[Finding]:
+        """Of the resources that this pod, which is charged already, has added to."""
+        path = (self.declared.get(name) for name in ancestry(self.declared, spec.queue))
+        for queue in filter(None, path):
+            for index, (resource, unit) in enumerate(_RESOURCES.items()):
+                allowance = getattr(queue, resource)
+                bounds: list[tuple[FindingKind, str, int, tuple[bool, ...]]] = [
+                    ("PassedLimit", "limit", allowance.limit or 0, (True, False))
+                ]
+                if not _may_pass_quota(spec, charge, index):
+                    bounds.append(("PassedQuota", "quota", allowance.quota, (False,)))
+                for kind, name, bound, classes in bounds:
+                    if not charge[index] or bound == UNLIMITED:
+                        continue
+                    if (used := self._total(queue.name, index, classes)) > bound:
+                        work = "its work" if True in classes else "its non-preemptible work"
+                        message = f"With {pod}, {work} has {used:,} {unit}; the {name} is {bound:,}"
+                        figures = {"pod": pod, "resource": resource, "used": used, name: bound}
+                        yield Finding(offset, kind, queue.name, message, figures)
+
+    def _total(self, name: str, index: int, classes: tuple[bool, ...]) -> int:
+        if self._subtrees is None:
+            self._subtrees = defaultdict(list)
+            for member in self.declared:
+                for above in ancestry(self.declared, member):
+                    self._subtrees[above].append(member)
+        subtree = self._subtrees[name]
+        return sum(self._given[member, each][index] for member in subtree for each in classes)
 
 
 class Accounts:
@@ -272,7 +254,7 @@ class Accounts:
     def count(self, pod: PodAccount, sign: int) -> None:
         """Call with -1 before a pod changes, and with +1 after."""
         job, placement, stage = pod.job, pod.placement, pod.stage
-        if job and job.settings.minimums:
+        if job and job.spec.minimums:
             job.counts[None, stage] += sign
             job.counts[pod.subgroup, stage] += sign
             job.changed = self.now
@@ -294,7 +276,7 @@ class Accounts:
         if stage == "leaving":
             node.cleared_ms = self.now.time_ms
         elif job:
-            self.queues.charge(self.now.offset, job.settings, pod.usage.charge, sign)
+            self.queues.charge(self.now.offset, job.spec, pod.usage.charge, sign)
         self._forget_if_empty(node)
 
     def place(self, pod: PodAccount, placement: Seat | None, *, nominated: bool = False) -> None:
@@ -315,9 +297,7 @@ class Accounts:
 
     def describe(self, name: str, seen: Node | None) -> None:
         node, before = self.node(name), self.node_objects.pop(name, None)
-        if node.partition and not (
-            before and seen and before.uid == seen.uid and seen.partitioning
-        ):
+        if not (before and seen and before.uid == seen.uid and seen.partitioning):
             node.partition = None
         node.object = seen
         if seen:
@@ -337,43 +317,37 @@ class Accounts:
         if has_container_shares(node.object):
             return
         for pod in list(node.pods.values()):
-            placement = pod.placement
-            if (
-                placement
-                and not placement.portions
-                and any(index in indexes for index in placement.cards)
-            ):
+            cards = pod.placement.cards if pod.placement and not pod.placement.portions else ()
+            if any(index in indexes for index in cards):
                 self.count(pod, -1)
                 pod.placement = Seat(node=node.name)
                 self.count(pod, +1)
 
     def regroup(self, members: list[Member]) -> None:
-        for key, uid, subgroup, settings in members:
-            if settings and (job := self.jobs.get(settings.job)) and job.settings != settings:
-                self._change_settings(job, settings)
+        for key, uid, subgroup, spec in members:
+            if spec and (job := self.jobs.get(spec.job)) and job.spec != spec:
+                self._change_spec(job, spec)
             pod = self.find(key, uid)
-            job = self.jobs.get(settings.job) if settings else None
+            job = self.jobs.get(spec.job) if spec else None
             settled = pod and (pod.job, pod.subgroup) == (job, subgroup)
-            if pod and not (settled and (job or not settings)):
-                self._join(pod, subgroup, settings)
+            if pod and not (settled and (job or not spec)):
+                self._join(pod, subgroup, spec)
 
-    def _join(self, pod: PodAccount, subgroup: str, settings: JobSettings | None) -> None:
+    def _join(self, pod: PodAccount, subgroup: str, spec: Spec | None) -> None:
         self.count(pod, -1)
         self._leave_job(pod)
         pod.subgroup, pod.regrouped_at = subgroup, self.now.offset
-        if settings:
-            job = self.jobs.get(settings.job) or self.jobs.setdefault(
-                settings.job, JobAccount(settings)
-            )
+        if spec:
+            job = self.jobs.get(spec.job) or self.jobs.setdefault(spec.job, JobAccount(spec))
             pod.job, job.pods[pod.key] = job, pod
         elif pod.nominated:
             pod.placement, pod.nominated = None, False
         self.count(pod, +1)
 
-    def _change_settings(self, job: JobAccount, settings: JobSettings) -> None:
+    def _change_spec(self, job: JobAccount, spec: Spec) -> None:
         for pod in job.pods.values():
             self.count(pod, -1)
-        job.settings = settings
+        job.spec = spec
         for pod in job.pods.values():
             pod.regrouped_at = self.now.offset
             self.count(pod, +1)
@@ -383,11 +357,25 @@ class Accounts:
             pod.job = None
             del job.pods[pod.key]
             if not job.pods:
-                del self.jobs[job.settings.job]
+                del self.jobs[job.spec.job]
 
     def _forget_if_empty(self, node: NodeAccount) -> None:
         if node.object is None and not node.pods:
             self.nodes.pop(node.name, None)
+
+
+def ancestry(queues: dict[str, Queue], name: str | None) -> list[str]:
+    """The queue, and then those above it. Parents may be missing, or form a cycle."""
+    path: list[str] = []
+    while name is not None and name not in path:
+        path.append(name)
+        name = queues[name].parent if name in queues else None
+    return path
+
+
+def _may_pass_quota(spec: Spec, charge: Charge, resource: int) -> bool:
+    """Non-preemptible work with GPUs is held to the GPU quota alone."""
+    return spec.preemptible or (resource > 0 and charge[0] > 0)
 
 
 def _same_gpus(one: Node | None, other: Node) -> bool:

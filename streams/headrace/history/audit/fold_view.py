@@ -32,7 +32,9 @@ from headrace_schemas.objects import AnyObject, Pod
 from headrace_schemas.queues import Queue
 
 
-class JobSettings(NamedTuple):
+class Spec(NamedTuple):
+    """What the audit needs of a job's."""
+
     job: str
     queue: str
     preemptible: bool
@@ -54,7 +56,7 @@ class Member(NamedTuple):
     pod: str
     uid: str
     subgroup: str
-    settings: JobSettings | None
+    spec: Spec | None
     """None for another scheduler's pod."""
 
 
@@ -147,7 +149,7 @@ class FoldView:
         """The pods whose job may have changed since the last call."""
         changes, self._state.regrouped = self._state.regrouped, []
         return [
-            Member(pod.key, pod.uid, pod.subgroup, _settings(job.spec) if job else None)
+            Member(pod.key, pod.uid, pod.subgroup, _spec_of(job.spec) if job else None)
             for pod, job in changes
         ]
 
@@ -213,13 +215,8 @@ async def view_at(log: Log, moment: Moment, on_progress: OnProgress) -> FoldView
     return FoldView(ClusterState(log.name))
 
 
-def _settings(spec: JobSpec) -> JobSettings:
+def _spec_of(spec: JobSpec) -> Spec:
     layout = spec.layout
-    minimums = (
-        ()
-        if spec.lone
-        else tuple(
-            (part.name if layout.children else None, part.minimum) for part in layout.leaves()
-        )
-    )
-    return JobSettings(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)
+    parts = () if spec.lone else layout.leaves()
+    minimums = tuple((part.name if layout.children else None, part.minimum) for part in parts)
+    return Spec(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)

@@ -44,7 +44,7 @@ PATIENCE_MS = 15 * 60_000
 def overcommits(
     offset: int, node: NodeAccount, resources: dict[Resource, int], pod: str | None
 ) -> Iterator[Finding]:
-    """One finding at most, for the first of the measures that is overdrawn."""
+    """One finding at most, for the first of the resources that is overdrawn."""
     # A card says more than the node's total does.
     found = sorted(node.excesses(resources), key=lambda excess: excess[0][0] is None)
     for (card, resource), capacity in found[:1]:
@@ -62,30 +62,36 @@ def untimely_slices(offset: int, node: NodeAccount, pod: PodAccount) -> Iterator
     """An agent that is repartitioning may destroy the very slice that the kubelet hands out."""
     partitioning = node.object.partitioning if node.object else None
     if pod.needs.slices and partitioning and (node.partition or not partitioning.settled):
-        message = f"{pod.key} was bound to a slice while the node's cards were being cut anew"
+        message = f"{pod.key} was bound to a slice while the node was being repartitioned"
         started = node.partition.since.offset if node.partition else None
         figures = {"pod": pod.key, "partition_offset": started}
         yield Finding(offset, "SliceDuringPartition", node.name, message, figures)
 
 
-def partial_gang(offset: int, job: JobAccount, starts: bool) -> Finding | None:
+def forbidden_eviction(offset: int, pod: PodAccount) -> Iterator[Finding]:
+    if pod.job is None and pod.priority >= 0:
+        message = "It is another scheduler's pod, and its priority is not negative"
+        yield Finding(offset, "ForbiddenEviction", pod.key, message, {"priority": pod.priority})
+
+
+def partial_gang(offset: int, job: JobAccount, starts: bool) -> Iterator[Finding]:
     """After a decision that has bound some of its pods, or else evicted some."""
     if starts:
-        short = job.shortfall("running", "succeeded")
-        return short and gang_finding(offset, job, short, "It was started")
+        if short := job.shortfall("running", "succeeded"):
+            yield _gang_finding(offset, job, short, "It was started")
     # The nomination of a moved pod's replacement counts, since the gang will be whole again.
-    short = job.shortfall("running", "nominated", "succeeded") if runs(job) else None
-    return short and gang_finding(offset, job, short, "Evictions left it running")
+    elif _runs(job) and (short := job.shortfall("running", "nominated", "succeeded")):
+        yield _gang_finding(offset, job, short, "Evictions left it running")
 
 
-def runs(job: JobAccount) -> bool:
-    return any(job.counts[subgroup, "running"] for subgroup, _ in job.settings.minimums)
+def _runs(job: JobAccount) -> bool:
+    return any(job.counts[subgroup, "running"] for subgroup, _ in job.spec.minimums)
 
 
-def gang_finding(offset: int, job: JobAccount, short: Shortfall, what: str) -> Finding:
+def _gang_finding(offset: int, job: JobAccount, short: Shortfall, what: str) -> Finding:
     of = "" if short.subgroup is None else f" of subgroup {short.subgroup}"
     message = f"{what} with {short.present} of the {short.minimum} pods{of} that it needs"
-    return Finding(offset, "PartialGang", job.settings.job, message, short._asdict())
+    return Finding(offset, "PartialGang", job.spec.job, message, short._asdict())
 
 
 def faults_of_refused(accounts: Accounts, group: Group) -> list[Finding]:
@@ -126,14 +132,13 @@ def partition_faults(
     seen = node.object
     if seen is None or seen.partitioning is None or len(wanted) != len(seen.cards):
         count = len(seen.cards) if seen and seen.partitioning else 0
-        message = f"It cuts {len(wanted)} cards, and the node has {count} that can be cut"
+        message = f"It partitions {len(wanted)} cards, and the node allows that for {count}"
         yield illegal(message, cards=len(wanted), capacity=count)
         return
     for index, (card, geometry) in enumerate(zip(seen.cards, wanted, strict=True)):
         slices = {resource: count for resource, count in geometry.items() if count}
-        if slices != _present(card) and (
-            why := _impossibility(seen, card, slices, accounts.slice_mib)
-        ):
+        why = slices != _present(card) and _impossibility(seen, card, slices, accounts.slice_mib)
+        if why:
             spelt = ", ".join(f"{count} {resource}" for resource, count in slices.items())
             yield illegal(f"Card {index} cannot be {spelt}: {why}", card=index)
         for each in card.slices or ():
@@ -169,9 +174,9 @@ def _impossibility(
     sizes = slice_mib | {s.resource: s.memory_mib or 0 for c in node.cards for s in c.slices or ()}
     needed = sum(sizes.get(resource, 0) * count for resource, count in slices.items())
     usable = (card.memory_mib or 0) - node.partitioning.reserved_mib
-    return (
-        f"that is {needed:,} MiB, and the MPS server leaves {usable:,}" if needed > usable else None
-    )
+    if needed > usable:
+        return f"that is {needed:,} MiB, and the MPS server leaves {usable:,}"
+    return None
 
 
 def _mig_impossibility(profiles: Sequence[MigProfile], slices: Geometry) -> str | None:
@@ -265,10 +270,8 @@ def late_outcome(opened: OpenCommand, now: Point) -> Finding | None:
 
 
 def report_loose_ends(accounts: Accounts, view: FoldView, report: Report) -> None:
-    report.add(
-        *_open_commands(accounts), *_unbound_reservations(accounts), *_idle_nominations(accounts)
-    )
-    report.add(*_unaccounted(accounts, view))
+    report.add(*_open_commands(accounts), *_unbound_reservations(accounts))
+    report.add(*_idle_nominations(accounts), *_unaccounted(accounts, view))
     for finding, excuse in _stale_gangs(accounts, view):
         report.add(finding, excuse=excuse)
 
@@ -330,7 +333,9 @@ def _idle_nominations(accounts: Accounts) -> Iterator[Finding]:
                 age_ms := accounts.now.time_ms - max(pod.placed.time_ms, *moments_ms)
             ) > PATIENCE_MS:
                 name = pod.placement.node
-                message = f"Room is held on {name} with nothing to wait for, for {_minutes(age_ms)}"
+                message = (
+                    f"It is nominated to {name} with nothing to wait for, for {_minutes(age_ms)}"
+                )
                 figures = {"node": name, "age_ms": age_ms}
                 yield Finding(pod.placed.offset, "LeakedHold", pod.key, message, figures)
 
@@ -347,8 +352,8 @@ def _stale_gangs(accounts: Accounts, view: FoldView) -> Iterator[tuple[Finding, 
     policy = accounts.policy
     guarded = {budget.namespace for budget in accounts.budgets.values()}
     for job in accounts.jobs.values():
-        job.progress = view.progress_of(job.settings.job)
-        short = job.shortfall("running", "nominated", "leaving") if runs(job) else None
+        job.progress = view.progress_of(job.spec.job)
+        short = job.shortfall("running", "nominated", "leaving") if _runs(job) else None
         age_ms = accounts.now.time_ms - max(job.changed.time_ms, accounts.policy_ms)
         if short is None or age_ms <= policy.stale_gang_grace_ms + PATIENCE_MS:
             continue
@@ -362,10 +367,10 @@ def _stale_gangs(accounts: Accounts, view: FoldView) -> Iterator[tuple[Finding, 
             excuse = "it is evicted only if a waiting job gains by that"
         elif not policy.evictions or policy.stale_gang_grace_ms == NEVER:
             excuse = "the settings forbid evicting it"
-        elif job.settings.job.partition("/")[0] in guarded:
+        elif job.spec.job.partition("/")[0] in guarded:
             excuse = "a disruption budget may forbid evicting it"
         what = f"It has run for {_minutes(age_ms)}"
-        yield gang_finding(job.changed.offset, job, short, what), excuse
+        yield _gang_finding(job.changed.offset, job, short, what), excuse
 
 
 def _subject(opened: OpenCommand) -> str:

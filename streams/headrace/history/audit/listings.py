@@ -71,6 +71,80 @@ class Selection:
         )
 
 
+class StepRow(NamedTuple):
+    offset: int
+    time: str
+    seq: int
+    action: str
+    step: str
+    pod: str | None
+    queue: str | None
+    node: str | None
+    cards: tuple[int, ...]
+    moves_to: str | None
+    job: str
+    """The job that the step's group is for. For an eviction, the one that gains by it."""
+    accepted: bool
+
+
+class QueueHours(NamedTuple):
+    queue: str
+    parent: str | None
+    gpu_hours: float
+    """Of the pods that name this very queue, so the rows add up to the total."""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuHours:
+    since_ms: int | None
+    until_ms: int | None
+    """Both are None if the log has no time in the period."""
+    queues: list[QueueHours]
+
+
+async def list_decisions(
+    log: Log, period: Period, selection: Selection, on_progress: OnProgress
+) -> AsyncGenerator[StepRow]:
+    """Fenced and resent decisions are left out, since they changed nothing."""
+    view = await view_at(log, period.before, on_progress)
+    async for offset, folded in _read_period(log, view, period, on_progress):
+        view.forget_regrouped()
+        decision = folded.record
+        if not isinstance(decision, Decision) or folded.rejection:
+            continue
+        head = offset, timestamp(view.now_ms), decision.seq
+        for position, group in enumerate(decision.groups):
+            for step in group.steps:
+                row = _row(view, head, group, step, position not in folded.refused_groups)
+                if _is_selected(view, row, selection):
+                    yield row
+
+
+async def gpu_hours(
+    log: Log, period: Period, selection: Selection, on_progress: OnProgress
+) -> GpuHours:
+    view = await view_at(log, period.since, on_progress)
+    since_ms = (period.since_ms or view.now_ms) if view.has_time else None
+    now_ms, stepped_ms = view.now_ms, view.now_ms - view.steady_ms
+    # The meter goes by steady time, which no step of the clock moves.
+    start_ms = since_ms and since_ms - stepped_ms
+    meter = _Meter(selection, start_ms)
+    accountant = Accountant(meter.accounts, view, Report())
+    async for offset, folded in _read_period(log, view, period, on_progress):
+        meter.note_time(now_ms, view.now_ms, view.steady_ms - meter.accounts.now.time_ms)
+        now_ms, stepped_ms = view.now_ms, view.now_ms - view.steady_ms
+        accountant.enter(offset, folded)
+        if since_ms is None and view.has_time:
+            since_ms, start_ms = view.now_ms, view.steady_ms
+    until_ms = view.now_ms if period.until_ms is None else min(view.now_ms, period.until_ms)
+    end_ms = min(until_ms - stepped_ms, view.steady_ms)
+    if since_ms is None or start_ms is None or start_ms > end_ms:
+        return GpuHours(None, None, [])
+    if since_ms > until_ms:
+        since_ms = until_ms - (end_ms - start_ms)
+    return GpuHours(since_ms, until_ms, meter.read(end_ms))
+
+
 async def _read_period(
     log: Log, view: FoldView, period: Period, on_progress: OnProgress
 ) -> AsyncGenerator[tuple[int, Folded]]:
@@ -90,40 +164,6 @@ async def _read_period(
 
 def _is_past(until_ms: int | None, view: FoldView) -> bool:
     return until_ms is not None and view.has_time and view.now_ms > until_ms
-
-
-class StepRow(NamedTuple):
-    offset: int
-    time: str
-    seq: int
-    action: str
-    step: str
-    pod: str | None
-    queue: str | None
-    node: str | None
-    cards: tuple[int, ...]
-    moves_to: str | None
-    job: str
-    """The job that the step's group is for. For an eviction, the one that gains by it."""
-    accepted: bool
-
-
-async def list_decisions(
-    log: Log, period: Period, selection: Selection, on_progress: OnProgress
-) -> AsyncGenerator[StepRow]:
-    """Fenced and resent decisions are left out, since they changed nothing."""
-    view = await view_at(log, period.before, on_progress)
-    async for offset, folded in _read_period(log, view, period, on_progress):
-        view.forget_regrouped()
-        decision = folded.record
-        if not isinstance(decision, Decision) or folded.rejection:
-            continue
-        head = offset, timestamp(view.now_ms), decision.seq
-        for position, group in enumerate(decision.groups):
-            for step in group.steps:
-                row = _row(view, head, group, step, position not in folded.refused_groups)
-                if _is_selected(view, row, selection):
-                    yield row
 
 
 def _row(
@@ -154,21 +194,6 @@ def _is_selected(view: FoldView, row: StepRow, selection: Selection) -> bool:
     )
 
 
-class QueueHours(NamedTuple):
-    queue: str
-    parent: str | None
-    gpu_hours: float
-    """Of the pods that name this very queue, so the rows add up to the total."""
-
-
-@dataclass(frozen=True, slots=True)
-class GpuHours:
-    since_ms: int | None
-    until_ms: int | None
-    """Both are None if the log has no time in the period."""
-    queues: list[QueueHours]
-
-
 class _Leap(NamedTuple):
     from_ms: int
     to_ms: int
@@ -176,7 +201,7 @@ class _Leap(NamedTuple):
 
 
 class _Meter:
-    """A cost that begins at one time counts until the end, and one that stops counts against it."""
+    """A charge that begins counts until the end, and one that stops counts against that."""
 
     def __init__(self, selection: Selection, since_ms: int | None) -> None:
         self._selection, self._since_ms = selection, since_ms or 0
@@ -199,10 +224,8 @@ class _Meter:
         job, placement, usage = pod.job, pod.placement, pod.usage
         if job and placement and usage and self._selection.has_place(pod.key, placement.node):
             milli = sign * usage.charge[0]
-            self._milli[job.settings.queue] += milli
-            self._milli_ms[job.settings.queue] -= milli * max(
-                self.accounts.now.time_ms, self._since_ms
-            )
+            self._milli[job.spec.queue] += milli
+            self._milli_ms[job.spec.queue] -= milli * max(self.accounts.now.time_ms, self._since_ms)
 
     def read(self, until_ms: int) -> list[QueueHours]:
         declared, rows = self.accounts.queues.declared, []
@@ -214,28 +237,3 @@ class _Meter:
                     QueueHours(name, declared[name].parent if name in declared else None, hours)
                 )
         return rows
-
-
-async def gpu_hours(
-    log: Log, period: Period, selection: Selection, on_progress: OnProgress
-) -> GpuHours:
-    view = await view_at(log, period.since, on_progress)
-    since_ms = (period.since_ms or view.now_ms) if view.has_time else None
-    now_ms, stepped_ms = view.now_ms, view.now_ms - view.steady_ms
-    # The meter goes by steady time, which no step of the clock moves.
-    start_ms = since_ms and since_ms - stepped_ms
-    meter = _Meter(selection, start_ms)
-    accountant = Accountant(meter.accounts, view, Report())
-    async for offset, folded in _read_period(log, view, period, on_progress):
-        meter.note_time(now_ms, view.now_ms, view.steady_ms - meter.accounts.now.time_ms)
-        now_ms, stepped_ms = view.now_ms, view.now_ms - view.steady_ms
-        accountant.enter(offset, folded)
-        if since_ms is None and view.has_time:
-            since_ms, start_ms = view.now_ms, view.steady_ms
-    until_ms = view.now_ms if period.until_ms is None else min(view.now_ms, period.until_ms)
-    end_ms = min(until_ms - stepped_ms, view.steady_ms)
-    if since_ms is None or start_ms is None or start_ms > end_ms:
-        return GpuHours(None, None, [])
-    if since_ms > until_ms:
-        since_ms = until_ms - (end_ms - start_ms)
-    return GpuHours(since_ms, until_ms, meter.read(end_ms))

@@ -10,7 +10,6 @@ from headrace.history.audit.pod_usage import Resource, capacity
 from headrace_schemas import events
 from headrace_schemas.commands import CommandId
 from headrace_schemas.decisions import Seat
-from headrace_schemas.events import Event, SyncFinished, SyncStarted, WatchLost, WatchResumed
 from headrace_schemas.groups import DisruptionBudget
 from headrace_schemas.objects import AnyObject, Node, Pod
 from headrace_schemas.queues import Queue
@@ -19,7 +18,7 @@ from headrace_schemas.records import EventBatch
 # The binder looks at the log just before it writes, and a watch that lags by 5 s counts as lost.
 IN_FLIGHT_MS = 10_000
 
-_WATCH_BREAKS = SyncStarted, SyncFinished, WatchLost, WatchResumed
+_WATCH_BREAKS = events.SyncStarted, events.SyncFinished, events.WatchLost, events.WatchResumed
 
 
 class ObservedEvents:
@@ -73,7 +72,7 @@ class ObservedEvents:
                     if pod and is_bound and not view.assignment(pod.key):
                         pod.unconfirmed_ms = pod.denied = None
                         accounts.place(pod, None)
-                case SyncFinished(kind="Pod"):
+                case events.SyncFinished(kind="Pod"):
                     for pod in accounts.pods.values():
                         if pod.evicted and not (pod.eviction or pod.terminating):
                             assignment = view.assignment(pod.key)
@@ -120,9 +119,8 @@ class ObservedEvents:
         # From level 2 an open bind is withdrawn, so it is judged only if it lands.
         if self._view.level >= 2:
             node = self._late_binds.overtake(node, resources)
-        self._report.add(
-            *overcommits(self._accounts.now.offset, node, resources, pod), excuse=excuse
-        )
+        found = overcommits(self._accounts.now.offset, node, resources, pod)
+        self._report.add(*found, excuse=excuse)
 
     def _see_pod(self, seen: Pod) -> None:
         accounts, key = self._accounts, seen.key
@@ -150,7 +148,7 @@ class ObservedEvents:
         placement, nominated = (None, False) if finished else _place(pod, seen)
         if pod.unbacked or seen.unverified:
             self._note_backing(pod)
-        # Most sightings are of our own bind coming back, and of the pod starting.
+        # Most updates are of our own bind coming back, and of the pod starting.
         if (
             placement is not pod.placement
             or finished
@@ -160,9 +158,8 @@ class ObservedEvents:
         ):
             self._change(pod, seen, placement, nominated)
         if placement and seen.needs.gpus and seen.needs.gpus.placeholder:
-            for other in [
-                each for each in accounts.node(placement.node).pods.values() if each.unbacked
-            ]:
+            neighbours = accounts.node(placement.node).pods.values()
+            for other in [each for each in neighbours if each.unbacked]:
                 self._note_backing(other)
 
     def _note_backing(self, pod: PodAccount) -> None:
@@ -223,13 +220,9 @@ class ObservedEvents:
         for move in [move for key, move in accounts.moves.items() if not view.has_replacement(key)]:
             accounts.remove(move)
         for pod in self._arrivals:
-            assignment = view.assignment(pod.key)
-            if (
-                assignment
-                and assignment.nominated
-                and accounts.find(assignment.pod, assignment.uid) is pod
-            ):
-                accounts.place(pod, assignment.placement, nominated=True)
+            found = view.assignment(pod.key)
+            if found and found.nominated and accounts.find(found.pod, found.uid) is pod:
+                accounts.place(pod, found.placement, nominated=True)
 
 
 class LateBinds:
@@ -238,7 +231,7 @@ class LateBinds:
         self._unwatched_at = -1
         """The last record around which a pod may have been bound unseen."""
 
-    def note(self, event: Event) -> None:
+    def note(self, event: events.Event) -> None:
         if isinstance(event, _WATCH_BREAKS) and event.kind == "Pod":
             self._unwatched_at = self._accounts.now.offset
 
@@ -292,21 +285,17 @@ def _unedited(seen: Pod, placement: Seat | None) -> Pod:
 
 
 def _place(pod: PodAccount, seen: Pod) -> tuple[Seat | None, bool]:
-    """Its placement after this sighting, and whether that is only a nomination."""
+    """Its placement after this update, and whether that is only a nomination."""
     placement = pod.placement
     if seen.node is None:
         if pod.nominated and (seen.terminating or seen.needs != pod.needs):
             return None, False
         # A stale "pending" never undoes a reservation.
         return placement, pod.nominated
-    stays = placement and placement.node == seen.node and not pod.nominated
-    same = (
-        placement
-        and seen.portions in (None, placement.portions)
-        and seen.needs.gpus == pod.needs.gpus
-    )
-    if stays and same:
-        return placement, False
+    if placement and placement.node == seen.node and not pod.nominated:
+        same_shares = seen.portions in (None, placement.portions)
+        if same_shares and seen.needs.gpus == pod.needs.gpus:
+            return placement, False
     # Its annotations win: init containers end, and some agents choose the cards themselves.
     named = (each.card for each in seen.portions or () if not each.card_id)
     cards = tuple(index for index in named if index is not None)

@@ -60,6 +60,28 @@ class Transition(NamedTuple):
     change: Change
 
 
+@dataclass(frozen=True, slots=True)
+class Figures:
+    pods: int
+    """Those that had to be scheduled. A replacement is a pod of its own."""
+    never_started: int
+    wait_p50_s: float | None
+    wait_p95_s: float | None
+    evictions: int
+    gpu_hours: float
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    total: Figures
+    queues: dict[str, Figures]
+    allocation_percent: float
+    """The mean over time, of all the nodes' GPUs."""
+    final_allocation_percent: float
+    placements_hash: str
+    """Covers the time, pod, node and cards of every start, and the time of every eviction."""
+
+
 class PodTracker:
     def __init__(self, state: ClusterState, scheduler_names: tuple[str, ...] | None) -> None:
         """Follow the pods of these schedulers, or else of those that the log names."""
@@ -171,39 +193,8 @@ class PodTracker:
                 tracked.gpu_milli = pod.amounts[0]
 
 
-def is_reservation(pod: Pod) -> bool:
-    """It keeps a card for the fractions that were put there, so it follows from a decision."""
-    return bool(pod.needs.gpus and pod.needs.gpus.placeholder)
-
-
-def _asks(pod: Pod) -> tuple[object, ...]:
-    return pod.needs, pod.labels, pod.membership, pod.priority
-
-
-@dataclass(frozen=True, slots=True)
-class Figures:
-    pods: int
-    """Those that had to be scheduled. A replacement is a pod of its own."""
-    never_started: int
-    wait_p50_s: float | None
-    wait_p95_s: float | None
-    evictions: int
-    gpu_hours: float
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    total: Figures
-    queues: dict[str, Figures]
-    allocation_percent: float
-    """The mean over time, of all the nodes' GPUs."""
-    final_allocation_percent: float
-    placements_hash: str
-    """Covers the time, pod, node and cards of every start, and the time of every eviction."""
-
-
 @dataclass(slots=True)
-class _Tally:
+class _Counts:
     waits_ms: "array[int]" = field(default_factory=lambda: array("q"))
     never_started: int = 0
     evictions: int = 0
@@ -213,7 +204,7 @@ class _Tally:
 class Meter:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._counts: defaultdict[str, _Counts] = defaultdict(_Counts)
         self._waiting: set[TrackedPod] = set()
         self._running: dict[TrackedPod, tuple[int, int]] = {}
         """Since when each holds how much."""
@@ -246,7 +237,7 @@ class Meter:
                     (tracked.bind.node, tracked.bind.cards) if tracked.bind else tracked.pod.node,
                 )
         elif change == "evicted":
-            self._tally(tracked).evictions += 1
+            self._counts_of(tracked).evictions += 1
             self._note(tracked, change)
         elif change == "terminating":
             self._stop_waiting(tracked)
@@ -260,17 +251,17 @@ class Meter:
         for tracked in (*self._waiting, *self._running):
             self._stop_waiting(tracked)
             self._release(tracked)
-        used = sum(tally.gpu_milli_ms for tally in self._tallies.values())
+        used = sum(counts.gpu_milli_ms for counts in self._counts.values())
         return Outcome(
-            total=_figures(self._tallies.values()),
-            queues={name: _figures([tally]) for name, tally in sorted(self._tallies.items())},
+            total=_figures(self._counts.values()),
+            queues={name: _figures([counts]) for name, counts in sorted(self._counts.items())},
             allocation_percent=round(percent(used, self._capacity_milli_ms), 2),
             final_allocation_percent=round(percent(allocated_milli, self._capacity_milli), 2),
             placements_hash=self._placements.hexdigest(),
         )
 
-    def _tally(self, tracked: TrackedPod) -> _Tally:
-        return self._tallies[tracked.queue or _UNKNOWN_QUEUE]
+    def _counts_of(self, tracked: TrackedPod) -> _Counts:
+        return self._counts[tracked.queue or _UNKNOWN_QUEUE]
 
     def _note(self, tracked: TrackedPod, what: object) -> None:
         self._placements.update(f"{self._state.steady_ms} {tracked.pod.uid} {what}\n".encode())
@@ -278,25 +269,34 @@ class Meter:
     def _stop_waiting(self, tracked: TrackedPod) -> None:
         if tracked in self._waiting:
             self._waiting.remove(tracked)
-            tally = self._tally(tracked)
-            tally.waits_ms.append(self._state.steady_ms - tracked.arrived_ms)
-            tally.never_started += tracked.started_ms is None
+            counts = self._counts_of(tracked)
+            counts.waits_ms.append(self._state.steady_ms - tracked.arrived_ms)
+            counts.never_started += tracked.started_ms is None
 
     def _release(self, tracked: TrackedPod) -> None:
         if held := self._running.pop(tracked, None):
             since_ms, milli = held
-            self._tally(tracked).gpu_milli_ms += milli * (self._state.steady_ms - since_ms)
+            self._counts_of(tracked).gpu_milli_ms += milli * (self._state.steady_ms - since_ms)
 
 
-def _figures(parts: Iterable[_Tally]) -> Figures:
-    tallies = list(parts)
-    waits_ms = [wait for tally in tallies for wait in tally.waits_ms]
+def is_reservation(pod: Pod) -> bool:
+    """It keeps a card for the fractions that were put there, so it follows from a decision."""
+    return bool(pod.needs.gpus and pod.needs.gpus.placeholder)
+
+
+def _asks(pod: Pod) -> tuple[object, ...]:
+    return pod.needs, pod.labels, pod.membership, pod.priority
+
+
+def _figures(parts: Iterable[_Counts]) -> Figures:
+    counted = list(parts)
+    waits_ms = [wait for counts in counted for wait in counts.waits_ms]
     p50, p95 = (percentile(waits_ms, rank) for rank in (50, 95))
     return Figures(
         pods=len(waits_ms),
-        never_started=sum(tally.never_started for tally in tallies),
+        never_started=sum(counts.never_started for counts in counted),
         wait_p50_s=None if p50 is None else p50 / 1000,
         wait_p95_s=None if p95 is None else p95 / 1000,
-        evictions=sum(tally.evictions for tally in tallies),
-        gpu_hours=round(sum(tally.gpu_milli_ms for tally in tallies) / _GPU_HOUR, 3),
+        evictions=sum(counts.evictions for counts in counted),
+        gpu_hours=round(sum(counts.gpu_milli_ms for counts in counted) / _GPU_HOUR, 3),
     )

@@ -301,8 +301,8 @@ def _with_present_geometry(recorded: Node, present: Node | None) -> Node:
     if (present.dialect, len(present.cards)) != (recorded.dialect, len(recorded.cards)):
         return recorded
     cards = tuple(
-        card.model_copy(update={"slices": cut.slices})
-        for card, cut in zip(recorded.cards, present.cards, strict=True)
+        card.model_copy(update={"slices": partitioned.slices})
+        for card, partitioned in zip(recorded.cards, present.cards, strict=True)
     )
     slices = {
         piece.resource for card in (*recorded.cards, *present.cards) for piece in card.slices or ()
