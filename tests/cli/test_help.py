@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace.cli.catalog import COMMANDS, Commands
+from headrace.cli import catalog
+from headrace.cli.catalog import COMMANDS, Commands, examples_of
 from testbed.headrace_run import PROGRAM
 from tests.cli import shell
 from tests.cli.inputs import EXAMPLES, trace
@@ -56,8 +57,8 @@ def test_version(headrace):
 def test_help_shows_examples_whole_and_they_parse(headrace, name):
     shown = headrace(name, "--help").out
 
-    assert COMMANDS[name].examples
-    for line in COMMANDS[name].examples.values():
+    assert examples_of(name)
+    for line in examples_of(name).values():
         assert f"\n    {line}\n" in shown
         assert name in [words[0] for words in shell.calls_in(line)]
         shell.parse(line)
@@ -68,8 +69,7 @@ def test_examples_that_need_no_server_work_in_order(headrace):
     trace()
     lines = [
         line
-        for entry in COMMANDS.values()
-        for line in entry.examples.values()
+        for line in catalog.EXAMPLES.values()
         if line.startswith("headrace") and "| source" not in line and not shell.needs_a_server(line)
     ]
 

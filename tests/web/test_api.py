@@ -247,6 +247,7 @@ def test_an_empty_log_has_empty_answers(serve):
     shown = serve()
 
     assert shown.get("log")["last"] == shown.get("step", to="next")["offset"] == -1
+    assert shown.get("step", to="previous")["offset"] == -1
     assert shown.get("state")["nodes"] == shown.get("pending")["total"] == 0
     assert shown.get("history")["offset"] == shown.get("decisions")["decisions"] == []
 
@@ -348,5 +349,5 @@ def test_the_manual_gives_every_route_with_its_parameters_and_fields(shown):
     assert [path for path, *_ in rows] == list(ROUTES)
     for path, parameters, fields in rows:
         answer = json.loads(fetch(shown.url, f"{path}?{required.get(path, '')}").body)
-        assert re.findall(r"`(\w+)`", parameters) == list(ROUTES[path].query.model_fields)
+        assert re.findall(r"`(\w+)`", parameters) == list(ROUTES[path][0].model_fields)
         assert path == "/api/explain" or re.findall(r"`(\w+)`", fields) == list(answer)

@@ -1,17 +1,14 @@
-"""The program's own options, its shell completion, and how errors reach the user."""
+"""The program's own options, and how errors reach the user."""
 
 import logging
 import sys
-from typing import Annotated, Literal, get_args
+from typing import Annotated
 
 import typer
-from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
 from headrace.cli.catalog import Commands
 from headrace.cli.terminal import complain, print_lines
 from headrace.errors import BAD_INPUT, HeadraceError
-
-Shell = Literal["bash", "zsh", "fish"]
 
 app = typer.Typer(
     cls=Commands,
@@ -75,8 +72,3 @@ def _usage_fault(error: typer.TyperException) -> str:
     context = getattr(error, "ctx", None)
     stop = "" if cause.endswith((".", "?", ")")) else "."
     return f"{cause}{stop} See `{context.command_path if context else 'headrace'} --help`."
-
-
-def completion(shell: Annotated[Shell, typer.Argument(metavar="|".join(get_args(Shell)))]) -> None:
-    variable = "_HEADRACE_COMPLETE"
-    print_lines([get_completion_script(prog_name="headrace", complete_var=variable, shell=shell)])

@@ -38,14 +38,14 @@ def option(name: str, about: str, metavar: str | None = None, **details: Any) ->
     )
 
 
-LogOption = Annotated[str, option("log", LOG_HELP, "LOG")]
-NewLogOption = Annotated[str | None, option("log", f"Where to record. {LOG_HELP}", "LOG")]
-PoolOption = Annotated[str | None, option("pool", "The node pool, if the log has several.")]
-JsonOption = Annotated[bool, option("json", "Print one JSON document instead of tables.")]
-PlacementOption = Annotated[Placement, option("policy", PLACEMENT_HELP)]
-AtOption = Annotated[str | None, option("at", "Default: the end.", MOMENT)]
-FromOption = Annotated[int | None, option("from", "The first offset.", "N", min=0, max=MAX_OFFSET)]
-ToOption = Annotated[int | None, option("to", "The last offset.", "N", min=0, max=MAX_OFFSET)]
+Log = Annotated[str, option("log", LOG_HELP, "LOG")]
+NewLog = Annotated[str | None, option("log", f"Where to record. {LOG_HELP}", "LOG")]
+Pool = Annotated[str | None, option("pool", "The node pool, if the log has several.")]
+Json = Annotated[bool, option("json", "Print one JSON document instead of tables.")]
+PlacementPolicy = Annotated[Placement, option("policy", PLACEMENT_HELP)]
+At = Annotated[str | None, option("at", "Default: the end.", MOMENT)]
+From = Annotated[int | None, option("from", "The first offset.", "N", min=0, max=MAX_OFFSET)]
+To = Annotated[int | None, option("to", "The last offset.", "N", min=0, max=MAX_OFFSET)]
 
 
 def words(values: list[str] | None) -> list[str]:

@@ -110,9 +110,8 @@ def print_table(
 def progress(label: str | None) -> Iterator[OnProgress]:
     """Yields a function of the amount done and the total. Needs a terminal and a label to show."""
     errors = Console(stderr=True)
-    with Progress(
-        console=errors, transient=True, disable=not (label and errors.is_terminal)
-    ) as bar:
+    is_shown = label and errors.is_terminal
+    with Progress(console=errors, transient=True, disable=not is_shown) as bar:
         task = bar.add_task(label or "", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

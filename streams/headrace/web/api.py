@@ -11,16 +11,24 @@ from typing import Any, NamedTuple
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.explain.explanation import explain
-from headrace.log.cursor import Cursor, no_progress
+from headrace.log.cursor import Cursor, no_offset, no_progress
 from headrace.log.interface import Log, MissingRecordError, TrimmedError
+from headrace.log.snapshots import labels_before
 from headrace.web import queries
-from headrace.web.decisions import Extent, decisions, extent_of, neighbour
+from headrace.web.decisions import decisions, neighbour
 from headrace.web.indexer import LogIndexer, Timeline
 from headrace.web.queries import MomentQuery, Query, RefusalError
 from headrace.web.views import MAX_RECENT, Answers, Colours, encode, view_of
 from headrace.web.workers import Opener, Worker, working
 
 MAX_STATES = 3
+
+
+class Extent(NamedTuple):
+    first: int
+    """The oldest offset that has a state."""
+    last: int
+    """-1 in an empty log."""
 
 
 class Api:
@@ -31,32 +39,26 @@ class Api:
         self._times: dict[datetime, tuple[int, int]] = {}
         """The offset that each was found at, and the log's last one then."""
         self._has_shrunk = False
-        self.survey = LogIndexer(
+        self.indexer = LogIndexer(
             self._timeline, self._answers, lambda: bool(folder.jobs or explainer.jobs)
         )
 
     async def answer(self, path: str, parameters: Iterable[tuple[str, str]]) -> bytes:
-        route = ROUTES[path]
-        return await route.answer(self, route.query.read(parameters))
+        query, answer = ROUTES[path]
+        return await answer(self, query.read(parameters))
 
     async def log(self, _: Query) -> bytes:
-        surveyed, previews = self.survey.offset, self._answers.previews
-        first, last = await self._extent()
-        return encode(
-            {
-                "first": first,
-                "last": last,
-                "surveyed": surveyed,
-                "previews": [offset for offset in previews if offset >= first],
-                "problem": self.survey.problem,
-            }
-        )
+        indexed, previews = self.indexer.offset, self._answers.previews
+        extent = await self._extent()
+        ready = [offset for offset in previews if offset >= extent.first]
+        progress = {"surveyed": indexed, "previews": ready, "problem": self.indexer.problem}
+        return encode(extent._asdict() | progress)
 
     async def view(self, query: MomentQuery) -> bytes:
         async def read(log: Log, offset: int) -> bytes:
             return view_of(await self._states.at_offset(log, offset), query, self._colours)
 
-        return await self._kept(self._folder, read, query)
+        return await self._cached(self._folder, read, query)
 
     async def history(self, query: queries.HistoryQuery) -> bytes:
         async def read(log: Log) -> bytes:
@@ -66,23 +68,26 @@ class Api:
 
     async def decisions(self, query: queries.DecisionsQuery) -> bytes:
         extent, offset = await self._locate(query)
-        until, took_effect = extent._replace(last=offset), self.survey.took_effect
-        found = await self._searcher.run(lambda log: decisions(log, until, query, took_effect))
+        first, took_effect = extent.first, self.indexer.took_effect
+        found = await self._searcher.run(
+            lambda log: decisions(log, first, offset, query, took_effect)
+        )
         return encode({"offset": offset} | found)
 
     async def step(self, query: queries.StepQuery) -> bytes:
         extent, offset = await self._locate(query)
-        find = partial(neighbour, extent=extent, offset=offset, later=query.to == "next")
-        return encode({"offset": await self._searcher.run(find)})
+        end = extent.last if query.to == "next" else min(extent.first, offset)
+        found = await self._searcher.run(lambda log: neighbour(log, offset, end))
+        return encode({"offset": found})
 
     async def explain(self, query: queries.ExplainQuery) -> bytes:
         async def read(log: Log, offset: int) -> bytes:
             name = query.name.strip()
             return encode(await explain(log, name, offset, no_progress, as_job=query.job))
 
-        return await self._kept(self._explainer, read, query)
+        return await self._cached(self._explainer, read, query)
 
-    async def _kept(
+    async def _cached(
         self, worker: Worker, read: Callable[[Log, int], Awaitable[bytes]], query: MomentQuery
     ) -> bytes:
         _, offset = await self._locate(query)
@@ -97,7 +102,12 @@ class Api:
             offset = await self._offset_at(at, extent.last)
             # It is past the extent if the log has grown meanwhile.
             at = offset if offset < extent.last else None
-        return extent, extent.checked(at)
+        if at is not None and at > extent.last:
+            error = no_offset(at, extent.last + 1)
+            raise RefusalError(HTTPStatus.BAD_REQUEST, error.cause, error.remedy)
+        if at is not None and at < extent.first:
+            raise TrimmedError(extent.first)
+        return extent, extent.last if at is None else at
 
     async def _offset_at(self, time: datetime, last: int) -> int:
         """A time that the log has not passed yet may still move to a later record."""
@@ -110,10 +120,10 @@ class Api:
         return offset
 
     async def _extent(self) -> Extent:
-        surveyed = self.survey.offset
+        indexed = self.indexer.offset
         extent = await extent_of(self._log)
         # Its offsets are being used again, so all that is kept would be of another history.
-        self._has_shrunk |= extent.last < surveyed
+        self._has_shrunk |= extent.last < indexed
         if self._has_shrunk:
             raise RefusalError(
                 HTTPStatus.GONE,
@@ -123,21 +133,16 @@ class Api:
         return extent
 
 
-class Route(NamedTuple):
-    query: type[Query]
-    answer: Callable[[Api, Any], Awaitable[bytes]]
-
-
-ROUTES = {
-    "/api/log": Route(Query, Api.log),
-    "/api/state": Route(MomentQuery, Api.view),
-    "/api/nodes": Route(queries.NodesQuery, Api.view),
-    "/api/node": Route(queries.NodeQuery, Api.view),
-    "/api/pending": Route(queries.PendingQuery, Api.view),
-    "/api/history": Route(queries.HistoryQuery, Api.history),
-    "/api/decisions": Route(queries.DecisionsQuery, Api.decisions),
-    "/api/step": Route(queries.StepQuery, Api.step),
-    "/api/explain": Route(queries.ExplainQuery, Api.explain),
+ROUTES: dict[str, tuple[type[Query], Callable[[Api, Any], Awaitable[bytes]]]] = {
+    "/api/log": (Query, Api.log),
+    "/api/state": (MomentQuery, Api.view),
+    "/api/nodes": (queries.NodesQuery, Api.view),
+    "/api/node": (queries.NodeQuery, Api.view),
+    "/api/pending": (queries.PendingQuery, Api.view),
+    "/api/history": (queries.HistoryQuery, Api.history),
+    "/api/decisions": (queries.DecisionsQuery, Api.decisions),
+    "/api/step": (queries.StepQuery, Api.step),
+    "/api/explain": (queries.ExplainQuery, Api.explain),
 }
 
 
@@ -145,14 +150,22 @@ ROUTES = {
 async def open_api(opener: Opener) -> AsyncIterator[Api]:
     async with AsyncExitStack() as stack:
         log = await stack.enter_async_context(opener())
-        surveyor, folder, searcher, explainer = [
+        background, folder, searcher, explainer = [
             await stack.enter_async_context(working(opener)) for _ in range(4)
         ]
         api = Api(log, folder, searcher, explainer)
-        survey = asyncio.create_task(surveyor.run(api.survey.run))
-        stack.push_async_callback(asyncio.wait, [survey])
-        stack.callback(survey.cancel)
+        indexing = asyncio.create_task(background.run(api.indexer.run))
+        stack.push_async_callback(asyncio.wait, [indexing])
+        stack.callback(indexing.cancel)
         yield api
+
+
+async def extent_of(log: Log) -> Extent:
+    """It goes by the snapshots' labels, since it is asked too often to restore one."""
+    start, end = await log.history.start(), await log.history.end()
+    labels = await labels_before(log, end) if start else []
+    starts = (each.began_at if each.began_at >= start else each.offset for each in labels)
+    return Extent(min(starts, default=start), end - 1)
 
 
 class States:

@@ -2,16 +2,14 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
-from http import HTTPStatus
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from headrace.core.messages import spell_slices, wording
 from headrace.history.explain.notes import describe, job_title
-from headrace.log.interface import Entry, Log, TrimmedError
-from headrace.log.snapshots import labels_before
-from headrace.web.queries import DecisionsQuery, Kind, RefusalError
+from headrace.log.interface import Entry, Log
+from headrace.web.queries import DecisionsQuery, Kind
 from headrace_schemas.decisions import Bind, Deferral, Group, Hold, Partition
 from headrace_schemas.records import Decision, decode_record
 
@@ -21,37 +19,10 @@ MAX_RECORDS_SEARCHED = 10_000
 MAX_DECISION_BYTES_SEARCHED = 4 * 2**20
 MAX_STEPS_SHOWN = 8
 
+TookEffect = Callable[[int, int], bool | None]
+
 # A group is known by the weightiest of its steps.
 _KINDS: tuple[Kind, ...] = ("evict", "partition", "bind", "hold", "release")
-
-
-class Extent(NamedTuple):
-    first: int
-    """The oldest offset that has a state."""
-    last: int
-    """-1 in an empty log."""
-
-    def checked(self, offset: int | None) -> int:
-        """None is the last."""
-        if offset is None:
-            return self.last
-        if offset > self.last:
-            raise RefusalError(
-                HTTPStatus.BAD_REQUEST,
-                f"the log has {self.last + 1} records, so there is no offset {offset}",
-                "Give a lower offset.",
-            )
-        if offset < self.first:
-            raise TrimmedError(self.first)
-        return offset
-
-
-async def extent_of(log: Log) -> Extent:
-    """It goes by the snapshots' labels, since it is asked too often to restore one."""
-    start, end = await log.history.start(), await log.history.end()
-    labels = await labels_before(log, end) if start else []
-    starts = (each.began_at if each.began_at >= start else each.offset for each in labels)
-    return Extent(min(starts, default=start), end - 1)
 
 
 class _Step(NamedTuple):
@@ -62,13 +33,13 @@ class _Step(NamedTuple):
 
 
 async def decisions(
-    log: Log, extent: Extent, query: DecisionsQuery, took_effect: Callable[[int, int], bool | None]
+    log: Log, oldest: int, start: int, query: DecisionsQuery, took_effect: TookEffect
 ) -> dict[str, object]:
-    """From the extent's last offset back. A cursor is an offset, and a position in its decision."""
-    start, skip = extent.last, 0
+    """From `start` back. A cursor is an offset, and a position in its decision."""
+    skip = 0
     if query.cursor and (cursor := tuple(map(int, query.cursor.split("."))))[0] <= start:
         start, skip = cursor
-    first, size_bytes = max(extent.first, start + 1 - MAX_RECORDS_SEARCHED), 0
+    first, size_bytes = max(oldest, start + 1 - MAX_RECORDS_SEARCHED), 0
     rows: list[dict[str, object]] = []
     async with aclosing(_backwards(log, first, start)) as entries:
         async for offset, _, value in entries:
@@ -79,16 +50,16 @@ async def decisions(
                 if len(rows) == query.limit:
                     return {"decisions": rows, "cursor": f"{offset}.{position}"}
                 rows.append({"offset": offset, "took_effect": took_effect(offset, position)} | row)
-    return {"decisions": rows, "cursor": f"{first - 1}.0" if first > extent.first else None}
+    return {"decisions": rows, "cursor": f"{first - 1}.0" if first > oldest else None}
 
 
-async def neighbour(log: Log, extent: Extent, offset: int, *, later: bool) -> int:
-    """The next or the previous decision. With none near, the farthest record that was read."""
-    if later:
-        limit = min(extent.last, offset + MAX_RECORDS_SEARCHED)
+async def neighbour(log: Log, offset: int, end: int) -> int:
+    """The next decision towards `end`. With none near, the farthest record that was read."""
+    if end > offset:
+        limit = min(end, offset + MAX_RECORDS_SEARCHED)
         entries = log.history.read(offset + 1, limit + 1)
     else:
-        limit = max(extent.first, offset - MAX_RECORDS_SEARCHED)
+        limit = max(end, offset - MAX_RECORDS_SEARCHED)
         entries = _backwards(log, limit, offset - 1)
     async with aclosing(entries):
         return await anext((each.offset async for each in entries if _is_decision(each)), limit)

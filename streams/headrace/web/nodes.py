@@ -19,7 +19,6 @@ from headrace_schemas.objects import Node
 MAX_SLICES_DRAWN = 1024
 # The sevenths of a MIG card are rounded, and may add up to a little over the whole.
 ROUNDING_MILLI = 7
-
 # Past this, cards leave out their pods' names, and so most of them are sent only once.
 MAX_NAMED_NODES = 256
 
@@ -36,110 +35,7 @@ class Drawing(NamedTuple):
     parts: tuple[Part, ...]
     fault: str | None = None
     cutting: bool = False
-    """Its parts are the slices that it is being cut into."""
-
-
-def drawings(node: NodeState, *, named: bool) -> list[Drawing]:
-    """Without names, cards that look alike are equal."""
-    pods = [pod for _, pod in sorted(node.pods.items()) if not pod.shape.is_placeholder]
-    takers: dict[str, list[PodState]] = {}
-    # Those that hold room last, since they get the slices that the others leave over.
-    for pod in sorted((pod for pod in pods if pod.shape.slices), key=lambda pod: pod.nominated):
-        for each in pod.shape.slices:
-            takers.setdefault(each.resource, []).extend([pod] * min(each.count, MAX_SLICES_DRAWN))
-    if node.partitioning:
-        return _cut_cards(node, takers, pods, named)
-    cards = _shared_cards(node, pods, named)
-    if node.cards and (milli := node.cards[0].milli):
-        cards = _gathered(cards, milli)
-    return cards + _fixed_slices(node, takers, named) if node.rates.slice_milli else cards
-
-
-def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = None) -> Part:
-    if pod is None:
-        return Part(milli, profile=profile)
-    state: Literal["used", "leaving", "held"]
-    state = "held" if pod.nominated else "leaving" if pod.leaving else "used"
-    name = (pod.replaces or pod.key) if named else None
-    return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
-
-
-def _shared_cards(node: NodeState, pods: list[PodState], named: bool) -> list[Drawing]:
-    cards = node.cards
-    parts: list[list[Part]] = [[] for _ in cards]
-    for pod in pods:
-        allocation = pod.allocation
-        for position, index in enumerate(allocation.cards):
-            if index < len(cards):
-                milli = (
-                    allocation.loads[position].milli_of(cards[index])
-                    if allocation.loads
-                    else allocation.milli
-                )
-                parts[index].append(_part(milli, pod, named))
-    return [Drawing(tuple(each), card.fault) for each, card in zip(parts, cards, strict=True)]
-
-
-def _gathered(replicas: list[Drawing], milli: int) -> list[Drawing]:
-    """Replicas and instances are offered as if each were a card."""
-    per_card = (WHOLE_CARD_MILLI + ROUNDING_MILLI) // milli
-    cards = []
-    for start in range(0, len(replicas), per_card):
-        together = replicas[start : start + per_card]
-        parts = (p._replace(milli=milli) for each in together for p in each.parts or [Part(0)])
-        fault = next(filter(None, (each.fault for each in together)), None)
-        cards.append(Drawing(tuple(parts), fault))
-    return cards
-
-
-def _cut_cards(
-    node: NodeState, takers: dict[str, list[PodState]], pods: list[PodState], named: bool
-) -> list[Drawing]:
-    """The kubelet picks a pod's slice unseen, so pods go first where the agent reports use."""
-    assert node.partitioning is not None
-    present, command = node.partitioning.present, node.partitioning.wanted
-    coming = (*command.cards, *present[len(command.cards) :]) if command else present
-    places = []
-    for index, (card, geometry) in enumerate(zip(node.cards, coming, strict=False)):
-        used = {each.resource: each.used for each in card.slices or ()}
-        for resource, count in geometry.items():
-            drawn = range(min(count, MAX_SLICES_DRAWN))
-            places += [(n >= used.get(resource, 0), index, resource) for n in drawn]
-    slices: list[list[Part]] = [[] for _ in node.cards]
-    for _, index, resource in sorted(places):
-        slices[index].append(_slice(node, resource, takers, named))
-    return [
-        Drawing((*card.parts, *sorted(parts, key=lambda p: -p.milli)), card.fault, now != then)
-        for card, parts, now, then in zip(
-            _shared_cards(node, pods, named), slices, present, coming, strict=False
-        )
-    ]
-
-
-def _fixed_slices(node: NodeState, takers: dict[str, list[PodState]], named: bool) -> list[Drawing]:
-    """The node does not say which card has which, so they are packed, largest first."""
-    cards: list[list[Part]] = []
-    for part in _advertised(node, takers, named):
-        most = WHOLE_CARD_MILLI + ROUNDING_MILLI - part.milli
-        card = next((each for each in cards if sum(p.milli for p in each) <= most), None)
-        if card is None:
-            cards.append([part])
-        else:
-            card.append(part)
-    return [Drawing(tuple(parts)) for parts in cards]
-
-
-def _advertised(node: NodeState, takers: dict[str, list[PodState]], named: bool) -> Iterator[Part]:
-    allocatable = node.object.allocatable if node.object else {}
-    for resource, _ in sorted(node.rates.slice_milli, key=lambda each: (-each[1], each[0])):
-        for _ in range(min(allocatable.get(resource, 0), MAX_SLICES_DRAWN)):
-            yield _slice(node, resource, takers, named)
-
-
-def _slice(node: NodeState, resource: str, takers: dict[str, list[PodState]], named: bool) -> Part:
-    one = Slice.model_construct(resource=resource, count=1, memory_mib=mps_memory_mib(resource))
-    pod = waiting.pop(0) if (waiting := takers.get(resource)) else None
-    return _part(slices_charge(node.rates, (one,)) or 0, pod, named, profile_name(resource))
+    """Its parts are the slices that it is being repartitioned into."""
 
 
 def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
@@ -212,17 +108,113 @@ def _is_of_kind(node: NodeState, described: Node, query: NodesQuery) -> bool:
         case "faulty":
             return fault_of(described) is not None
         case "changing":
-            cutting = node.partitioning and node.partitioning.wanted
-            return bool(cutting) or any(pod.nominated or pod.leaving for pod in node.pods.values())
+            wanted = node.partitioning and node.partitioning.wanted
+            return bool(wanted) or any(pod.nominated or pod.leaving for pod in node.pods.values())
         case "shared":
             cards = drawings(node, named=False)
             return any(part.milli < WHOLE_CARD_MILLI for card in cards for part in card.parts)
         case "free":
             usable = (card for card in drawings(node, named=False) if not card.fault)
             idle = any(all(part.state == "free" for part in card.parts) for card in usable)
-            return (
-                idle
-                and described.ready
-                and not (described.cordoned or described.problem or described.gpu_problem)
-            )
+            is_closed = described.cordoned or described.problem or described.gpu_problem
+            return idle and described.ready and not is_closed
     return True
+
+
+def drawings(node: NodeState, *, named: bool) -> list[Drawing]:
+    """Without names, cards that look alike are equal."""
+    pods = [pod for _, pod in sorted(node.pods.items()) if not pod.shape.is_placeholder]
+    users: dict[str, list[PodState]] = {}
+    # Nominated pods last, since they get the slices that the others leave over.
+    for pod in sorted((pod for pod in pods if pod.shape.slices), key=lambda pod: pod.nominated):
+        for each in pod.shape.slices:
+            users.setdefault(each.resource, []).extend([pod] * min(each.count, MAX_SLICES_DRAWN))
+    if node.partitioning:
+        return _partitioned_cards(node, users, pods, named)
+    cards = _shared_cards(node, pods, named)
+    if node.cards and (milli := node.cards[0].milli):
+        cards = _gathered(cards, milli)
+    return cards + _fixed_slices(node, users, named) if node.rates.slice_milli else cards
+
+
+def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = None) -> Part:
+    if pod is None:
+        return Part(milli, profile=profile)
+    state: Literal["used", "leaving", "held"]
+    state = "held" if pod.nominated else "leaving" if pod.leaving else "used"
+    name = (pod.replaces or pod.key) if named else None
+    return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
+
+
+def _shared_cards(node: NodeState, pods: list[PodState], named: bool) -> list[Drawing]:
+    cards = node.cards
+    parts: list[list[Part]] = [[] for _ in cards]
+    for pod in pods:
+        loads = pod.allocation.loads
+        for position, index in enumerate(pod.allocation.cards):
+            if index < len(cards):
+                milli = loads[position].milli_of(cards[index]) if loads else pod.allocation.milli
+                parts[index].append(_part(milli, pod, named))
+    return [Drawing(tuple(each), card.fault) for each, card in zip(parts, cards, strict=True)]
+
+
+def _gathered(replicas: list[Drawing], milli: int) -> list[Drawing]:
+    """Replicas and instances are advertised as if each were a card."""
+    per_card = (WHOLE_CARD_MILLI + ROUNDING_MILLI) // milli
+    cards = []
+    for start in range(0, len(replicas), per_card):
+        together = replicas[start : start + per_card]
+        parts = (p._replace(milli=milli) for each in together for p in each.parts or [Part(0)])
+        fault = next(filter(None, (each.fault for each in together)), None)
+        cards.append(Drawing(tuple(parts), fault))
+    return cards
+
+
+def _partitioned_cards(
+    node: NodeState, users: dict[str, list[PodState]], pods: list[PodState], named: bool
+) -> list[Drawing]:
+    """The kubelet picks a pod's slice unseen, so pods go first where the agent reports use."""
+    assert node.partitioning is not None
+    present, command = node.partitioning.present, node.partitioning.wanted
+    coming = (*command.cards, *present[len(command.cards) :]) if command else present
+    places = []
+    for index, (card, geometry) in enumerate(zip(node.cards, coming, strict=False)):
+        used = {each.resource: each.used for each in card.slices or ()}
+        for resource, count in geometry.items():
+            drawn = range(min(count, MAX_SLICES_DRAWN))
+            places += [(n >= used.get(resource, 0), index, resource) for n in drawn]
+    slices: list[list[Part]] = [[] for _ in node.cards]
+    for _, index, resource in sorted(places):
+        slices[index].append(_slice(node, resource, users, named))
+    return [
+        Drawing((*card.parts, *sorted(parts, key=lambda p: -p.milli)), card.fault, now != then)
+        for card, parts, now, then in zip(
+            _shared_cards(node, pods, named), slices, present, coming, strict=False
+        )
+    ]
+
+
+def _fixed_slices(node: NodeState, users: dict[str, list[PodState]], named: bool) -> list[Drawing]:
+    """The node does not say which card has which, so they are packed, largest first."""
+    cards: list[list[Part]] = []
+    for part in _advertised(node, users, named):
+        most = WHOLE_CARD_MILLI + ROUNDING_MILLI - part.milli
+        card = next((each for each in cards if sum(p.milli for p in each) <= most), None)
+        if card is None:
+            cards.append([part])
+        else:
+            card.append(part)
+    return [Drawing(tuple(parts)) for parts in cards]
+
+
+def _advertised(node: NodeState, users: dict[str, list[PodState]], named: bool) -> Iterator[Part]:
+    allocatable = node.object.allocatable if node.object else {}
+    for resource, _ in sorted(node.rates.slice_milli, key=lambda each: (-each[1], each[0])):
+        for _ in range(min(allocatable.get(resource, 0), MAX_SLICES_DRAWN)):
+            yield _slice(node, resource, users, named)
+
+
+def _slice(node: NodeState, resource: str, users: dict[str, list[PodState]], named: bool) -> Part:
+    one = Slice.model_construct(resource=resource, count=1, memory_mib=mps_memory_mib(resource))
+    pod = waiting.pop(0) if (waiting := users.get(resource)) else None
+    return _part(slices_charge(node.rates, (one,)) or 0, pod, named, profile_name(resource))

@@ -96,11 +96,11 @@ async def _respond(
 
 def _admit(call: web.Request, token: str | None) -> None:
     if call.path != "/healthz":
-        check_site(call.headers.get("Sec-Fetch-Site", ""), call.headers.get("Sec-Fetch-Dest", ""))
+        _check_site(call.headers.get("Sec-Fetch-Site", ""), call.headers.get("Sec-Fetch-Dest", ""))
         if token is None:
-            check_host(call.headers.get("Host", ""))
+            _check_host(call.headers.get("Host", ""))
         else:
-            check_token(call.headers.get("Authorization", ""), token)
+            _check_token(call.headers.get("Authorization", ""), token)
     if call.method not in ("GET", "HEAD"):
         raise RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "the dashboard is read-only", "Use GET.")
 
@@ -122,7 +122,7 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-def check_host(header: str) -> None:
+def _check_host(header: str) -> None:
     """Any site can point a name of its own at 127.0.0.1, and its pages could then read ours."""
     parts = _HOST.fullmatch(header)
     if not (parts and is_loopback(parts[1] or parts[2] or "")):
@@ -133,7 +133,7 @@ def check_host(header: str) -> None:
         )
 
 
-def check_site(site: str, destination: str) -> None:
+def _check_site(site: str, destination: str) -> None:
     """Another site's page cannot read our answers, but could time them, or keep us busy.
 
     Browsers say where a request comes from and what it is for. A link may lead here from anywhere.
@@ -144,7 +144,7 @@ def check_site(site: str, destination: str) -> None:
         )
 
 
-def check_token(header: str, token: str) -> None:
+def _check_token(header: str, token: str) -> None:
     scheme, _, given = header.encode(errors="replace").partition(b" ")
     offered = b""
     if scheme.lower() == b"bearer":

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
+from functools import reduce
 from threading import Lock
 from typing import NamedTuple
 
@@ -20,10 +21,9 @@ from headrace_schemas.decisions import Reason
 
 MAX_RECENT = 512
 MAX_RECENT_BYTES = 64 * 2**20
+MAX_PODS_NAMED = 8
 
 _Key = tuple[object, ...]
-
-MAX_PODS_NAMED = 8
 
 
 class Colours:
@@ -91,9 +91,8 @@ class Answers:
     def add_preview(self, state: ClusterState, stays: Callable[[int], bool]) -> None:
         offset, queries = state.chain.offset, (MomentQuery(), NodesQuery(), PendingQuery())
         views = {_key(offset, query): view_of(state, query, self._colours) for query in queries}
-        self.previews = {at: old for at, old in self.previews.items() if stays(at)} | {
-            offset: views
-        }
+        kept = {at: old for at, old in self.previews.items() if stays(at)}
+        self.previews = kept | {offset: views}
 
 
 def _key(offset: int, query: MomentQuery) -> _Key:
@@ -120,13 +119,12 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
 
 def totals(state: ClusterState) -> tuple[Resources, Resources]:
     """What all jobs have, and what they ask for."""
-    allocated = request = NOTHING
-    for demand in state.job_index.demand.values():
-        allocated, request = plus(allocated, demand.allocated), plus(request, demand.request)
-    return allocated, request
+    demands = state.job_index.demand.values()
+    allocated = reduce(plus, (each.allocated for each in demands), NOTHING)
+    return allocated, reduce(plus, (each.request for each in demands), NOTHING)
 
 
-class _Waiter(NamedTuple):
+class _PendingJob(NamedTuple):
     job: Job
     pods: list[PodState]
     since_ms: int
@@ -140,10 +138,9 @@ class _Waiter(NamedTuple):
 
 def pending_jobs(state: ClusterState, query: PendingQuery) -> dict[str, object]:
     """Those that have waited longest come first."""
-    jobs = (
-        job for job in state.job_index.jobs.values() if job.unplaced_count or job.nominated_count
-    )
-    found = [each for each in filter(None, map(_waiter, jobs)) if query.finds(each.texts())]
+    every = state.job_index.jobs.values()
+    jobs = (job for job in every if job.unplaced_count or job.nominated_count)
+    found = [each for each in filter(None, map(_pending_job, jobs)) if query.finds(each.texts())]
     reasons = Counter(each.reason for each in found if each.reason)
     found = [each for each in found if query.reason in (None, each.reason)]
     found.sort(key=lambda each: (each.since_ms, each.job.spec.id))
@@ -151,7 +148,7 @@ def pending_jobs(state: ClusterState, query: PendingQuery) -> dict[str, object]:
     return {"total": len(found), "reasons": reasons, "jobs": list(map(_job_row, page))}
 
 
-def _waiter(job: Job) -> _Waiter | None:
+def _pending_job(job: Job) -> _PendingJob | None:
     real = (pod for pod in job.pods.values() if not pod.replaces)
     pods = sorted((pod for pod in real if pod.stage in ("pending", "waiting")), key=pod_order)
     if not pods:
@@ -159,22 +156,21 @@ def _waiter(job: Job) -> _Waiter | None:
     since_ms = min(pod.created_ms or job.seen_ms for pod in pods)
     told = next((pod.report.command for pod in pods if pod.report), None)
     reason, message = (told.reason, told.message) if told else (None, None)
-    return _Waiter(job, pods, since_ms, reason, message)
+    return _PendingJob(job, pods, since_ms, reason, message)
 
 
-def _job_row(waiter: _Waiter) -> dict[str, object]:
-    spec, wanted = waiter.job.spec, NOTHING
-    for pod in waiter.pods:
-        wanted = plus(wanted, pod.amounts)
+def _job_row(pending: _PendingJob) -> dict[str, object]:
+    spec = pending.job.spec
+    wanted = reduce(plus, (pod.amounts for pod in pending.pods), NOTHING)
     return {
         "name": spec.title,
         "lone": spec.lone,
         "queue": spec.queue,
         "priority": spec.priority,
-        "since_ms": waiter.since_ms,
+        "since_ms": pending.since_ms,
         "wanted": share(wanted),
-        "reason": waiter.reason,
-        "message": waiter.message,
-        "pod_count": len(waiter.pods),
-        "pods": [pod.key for pod in waiter.pods[:MAX_PODS_NAMED]],
+        "reason": pending.reason,
+        "message": pending.message,
+        "pod_count": len(pending.pods),
+        "pods": [pod.key for pod in pending.pods[:MAX_PODS_NAMED]],
     }

@@ -21,7 +21,7 @@ class Worker:
 
     def __init__(self, log: Log) -> None:
         self._log, self._loop = log, asyncio.get_running_loop()
-        self._turn, self._stopped = asyncio.Lock(), asyncio.Event()
+        self._lock, self._stopped = asyncio.Lock(), asyncio.Event()
         self.jobs = 0
 
     async def run(self, job: Callable[[Log], Awaitable[Result]]) -> Result:
@@ -33,14 +33,14 @@ class Worker:
                 "Try again in a moment.",
             )
 
-        async def in_turn() -> Result:
-            async with self._turn:
+        async def exclusively() -> Result:
+            async with self._lock:
                 return await job(self._log)
 
         self.jobs += 1
         try:
             return await asyncio.wrap_future(
-                asyncio.run_coroutine_threadsafe(in_turn(), self._loop)
+                asyncio.run_coroutine_threadsafe(exclusively(), self._loop)
             )
         finally:
             self.jobs -= 1
@@ -51,7 +51,7 @@ class Worker:
     async def until_stopped(self) -> None:
         await self._stopped.wait()
         # A job that was cancelled may still be unwinding, and needs the log for that.
-        await self._turn.acquire()
+        await self._lock.acquire()
 
 
 @asynccontextmanager

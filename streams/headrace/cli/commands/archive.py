@@ -5,28 +5,19 @@ import io
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.cli import logs
-from headrace.cli.options import (
-    FromOption,
-    JsonOption,
-    LogOption,
-    PoolOption,
-    ToOption,
-    check_range,
-    duration_ms,
-    option,
-)
-from headrace.cli.terminal import complain, print_bytes, print_json, progress, say
+from headrace.cli import logs, options
+from headrace.cli.options import check_range, duration_ms, option
+from headrace.cli.terminal import OnProgress, complain, print_bytes, print_json, progress, say
 from headrace.errors import HeadraceError
 from headrace.log.address import Address, parse_address
-from headrace.log.interface import NoLogError
+from headrace.log.interface import Log, NoLogError
 from headrace.log.opening import open_log
 from headrace_schemas.records import NewerFormatError
 
@@ -36,23 +27,20 @@ if TYPE_CHECKING:
 
 
 def export(
-    log: LogOption, start: FromOption = None, last: ToOption = None, pool: PoolOption = None
+    log: options.Log, start: options.From = None, last: options.To = None, pool: options.Pool = None
 ) -> None:
     from headrace.history.export import export_lines
 
     check_range(start, last)
 
-    async def print_all() -> None:
-        async with logs.reading(log, pool) as opened:
-            if start is None:
-                logs.say_origin(await opened.history.start())
-            # A bar would be drawn across the lines.
-            bar = nullcontext(lambda *_: None) if sys.stdout.isatty() else progress("Exporting")
-            with bar as on_progress:
-                async for line in export_lines(opened, start, last, on_progress):
-                    print_bytes([line])
+    async def print_all(opened: Log, on_progress: OnProgress) -> None:
+        if start is None:
+            logs.say_origin(await opened.history.start())
+        async for line in export_lines(opened, start, last, on_progress):
+            print_bytes([line])
 
-    asyncio.run(print_all())
+    # A bar would be drawn across the lines.
+    logs.read(log, pool, None if sys.stdout.isatty() else "Exporting", print_all)
 
 
 def import_(
@@ -60,11 +48,10 @@ def import_(
         list[str],
         typer.Argument(help="From `export` or `trim`. - is standard input.", metavar="FILE..."),
     ],
-    log: LogOption,
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    log: options.Log,
+    pool: options.Pool = None,
+    json: options.Json = False,
 ) -> None:
-
     address = parse_address(log)
     with ExitStack() as stack:
         checked = [stack.enter_context(_checked(file)) for file in files]
@@ -138,13 +125,13 @@ async def _import(files: "list[ExportFile]", address: Address, pool: str | None)
 
 
 def trim(
-    log: LogOption,
+    log: options.Log,
     archive: Annotated[str, option("archive", "Where the old records go.", "FOLDER")],
     keep: Annotated[
         str, option("keep", "How much history stays in the log, such as 30d.", "DURATION")
     ],
     pool: Annotated[str | None, option("pool", "Only this node pool.")] = None,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     from headrace.history import trimming
 

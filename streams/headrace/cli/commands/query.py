@@ -1,36 +1,22 @@
 """The commands that show what a log holds: `state`, `queues`, `explain` and `events`."""
 
 import asyncio
+from json import JSONEncoder
 from typing import TYPE_CHECKING, Annotated
 
+import typer
 from pydantic_core import to_json
 
-from headrace.cli import logs
-from headrace.cli.options import (
-    MOMENT,
-    AtOption,
-    FromOption,
-    JsonOption,
-    LogOption,
-    PoolOption,
-    option,
-    parse_moment,
-)
-from headrace.cli.terminal import print_bytes, say
+from headrace.cli import logs, options
+from headrace.cli.options import LOG_HELP, MOMENT, option, parse_moment
+from headrace.cli.terminal import complain, print_bytes, print_json, print_lines, say
+from headrace.cli.views.queues import Scale, print_queues
 from headrace.errors import HeadraceError
 from headrace.log.interface import TrimmedError
 
 if TYPE_CHECKING:
     from headrace.core.state import ClusterState
 
-
-from json import JSONEncoder
-
-import typer
-
-from headrace.cli.options import LOG_HELP
-from headrace.cli.terminal import complain, print_json, print_lines
-from headrace.cli.views.queues import Scale, print_queues
 
 _INPUT_SCALES = (
     Scale("gpu", "GPUs"),
@@ -43,11 +29,11 @@ _compact_json = JSONEncoder(separators=(",", ":")).encode
 
 
 def state(
-    log: LogOption,
-    at: AtOption = None,
+    log: options.Log,
+    at: options.At = None,
     since: Annotated[str | None, option("since", "Only what changed after this.", MOMENT)] = None,
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    pool: options.Pool = None,
+    json: options.Json = False,
 ) -> None:
     from headrace.cli.views.cluster import print_cluster, print_heading
     from headrace.history.state_diff import tables_of
@@ -97,8 +83,8 @@ def _heading(found: "ClusterState") -> dict[str, object]:
 def queues(
     context: typer.Context,
     log: Annotated[str | None, option("log", LOG_HELP, "LOG")] = None,
-    at: AtOption = None,
-    pool: PoolOption = None,
+    at: options.At = None,
+    pool: options.Pool = None,
     simulate: Annotated[
         str | None,
         option(
@@ -108,7 +94,7 @@ def queues(
             "FILE",
         ),
     ] = None,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     # Variables and --config serve other commands too, so they give way to what was typed.
     typed = [name for name in ("log", "at", "pool") if _was_typed(context, name)]
@@ -170,11 +156,11 @@ def _show_simulated(path: str, json: bool) -> None:
 
 def explain(
     name: Annotated[str, typer.Argument(metavar="NAMESPACE/NAME", help="A pod, or a job.")],
-    log: LogOption,
-    at: AtOption = None,
+    log: options.Log,
+    at: options.At = None,
     job: Annotated[bool, option("job", "Take the job, where a pod has the same name.")] = False,
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    pool: options.Pool = None,
+    json: options.Json = False,
 ) -> None:
     from headrace.cli.views.explain import print_explanation
     from headrace.history.explain.explanation import explain as explain_history
@@ -194,10 +180,10 @@ def explain(
 
 
 def events(
-    log: LogOption,
-    start: FromOption = None,
+    log: options.Log,
+    start: options.From = None,
     follow: Annotated[bool, option("follow", "Wait for new records.")] = False,
-    pool: PoolOption = None,
+    pool: options.Pool = None,
 ) -> None:
     from headrace.history.export import lines_of
 

@@ -9,17 +9,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from headrace.cli import logs
-from headrace.cli.options import (
-    JsonOption,
-    LogOption,
-    option,
-    words,
-)
-from headrace.cli.scheduler_options import (
-    with_agent_options,
-    with_policy_options,
-)
+from headrace.cli import logs, options
+from headrace.cli.options import option, words
+from headrace.cli.scheduler_options import with_agent_options, with_policy_options
 from headrace.cli.terminal import log_to_stderr, print_json, say
 from headrace.doctor.findings import Finding
 from headrace.errors import FOUND_A_FAULT, HeadraceError
@@ -51,7 +43,7 @@ LogFormatOption = Annotated[
 @with_agent_options()
 def run(
     *,
-    log: LogOption,
+    log: options.Log,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     role: RoleOption = None,
@@ -106,7 +98,6 @@ def _roles(values: list[str] | None) -> set[Role]:
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
-
     match = _ADDRESS.fullmatch(text.strip())
     if not match or int(match["port"]) > MAX_PORT:
         raise HeadraceError(
@@ -119,7 +110,7 @@ def _host_and_port(text: str) -> tuple[str, int]:
 @with_agent_options("mig_profiles", "mps_config_map", "reservation_namespace")
 def doctor(
     *,
-    log: LogOption,
+    log: options.Log,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     role: RoleOption = None,
@@ -129,7 +120,7 @@ def doctor(
     ] = True,
     lease_namespace: LeaseNamespaceOption = None,
     agents: AgentSettings,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     from headrace.doctor.cluster_checks import Intent, check_cluster, check_leases
     from headrace.doctor.log_checks import check_log

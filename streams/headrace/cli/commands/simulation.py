@@ -12,18 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headrace.cli import logs
-from headrace.cli.options import (
-    MOMENT,
-    JsonOption,
-    LogOption,
-    NewLogOption,
-    PlacementOption,
-    PoolOption,
-    option,
-    parse_moment,
-    parse_time,
-)
+from headrace.cli import logs, options
+from headrace.cli.options import MOMENT, option, parse_moment, parse_time
 from headrace.cli.scheduler_options import (
     with_agent_options,
     with_policy_changes,
@@ -53,8 +43,8 @@ MAX_DEMAND_PERCENT = 1000
 
 
 def demo(
-    log: NewLogOption = None,
-    policy: PlacementOption = "binpack",
+    log: options.NewLog = None,
+    policy: options.PlacementPolicy = "binpack",
     ui: Annotated[bool, option("ui", "Then open the dashboard on it, until Ctrl-C.")] = False,
 ) -> None:
     from headrace.cli.views.simulation import print_demo
@@ -94,7 +84,7 @@ def plan(
     now: Annotated[str | None, option("now", "Plan as of this time.", "TIME")] = None,
     policy: Policy,
     agents: AgentSettings,
-    json: JsonOption = False,
+    json: options.Json = False,
 ) -> None:
     from headrace.cli.views.simulation import print_plan
     from headrace.manifests.cluster import read_cluster
@@ -122,7 +112,7 @@ def plan(
 @with_policy_changes
 def what_if(
     *,
-    log: LogOption,
+    log: options.Log,
     apply: Annotated[
         list[str] | None,
         option("apply", f"Manifests to add or replace: {_KINDS}. Repeatable.", "FILE"),
@@ -134,8 +124,8 @@ def what_if(
     since: Annotated[str | None, option("since", "Start from the state here.", MOMENT)] = None,
     until: Annotated[str | None, option("until", "Default: the end.", MOMENT)] = None,
     policy: dict[str, Any],
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    pool: options.Pool = None,
+    json: options.Json = False,
 ) -> None:
     from headrace.cli.views.simulation import print_comparison
     from headrace.history.what_if import rerun
@@ -213,29 +203,27 @@ def simulate(
     preempt: Annotated[
         bool, option("preempt", "Take the qos column for priority, and let pods evict lower ones.")
     ] = False,
-    policy: PlacementOption = "binpack",
+    policy: options.PlacementPolicy = "binpack",
     placements: Annotated[
         Path | None, option("placements", "Write pod,node,gpus for each placed pod.", "CSV")
     ] = None,
     plot: Annotated[
         Path | None, option("plot", "Draw the run, as SVG, PNG or PDF.", "FILE")
     ] = None,
-    log: NewLogOption = None,
-    json: JsonOption = False,
+    log: options.NewLog = None,
+    json: options.Json = False,
 ) -> None:
     from headrace.simulation import plots, runs
     from headrace.simulation.cluster import Simulation
-    from headrace.simulation.runs import check_timed, timed
     from headrace.simulation.trace import read_nodes, read_pods, resample, wanting_absent_models
 
     _check_mode(fill, preempt, seed, demand)
     cluster, arrivals = read_nodes(nodes), read_pods(pods)
     if not fill:
-        check_timed(arrivals, evictions=preempt)
+        runs.check_timed(arrivals, evictions=preempt)
     if seed is not None or demand is not None:
-        arrivals = resample(
-            arrivals, seed or 0, _target_milli(runs.capacity_milli(cluster), demand)
-        )
+        target_milli = _target_milli(runs.capacity_milli(cluster), demand)
+        arrivals = resample(arrivals, seed or 0, target_milli)
     # Finds out that an output is unusable before the run, not after it.
     inputs = {"--nodes": nodes, "--pods": pods, "--config": context.meta.get("--config")}
     _check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
@@ -252,7 +240,7 @@ def simulate(
     settings = Policy(placement=policy, evictions=preempt, max_moved_jobs=0)
     simulation = Simulation(settings, keep_log=log is not None)
     with progress("Simulating") as on_progress:
-        run = (runs.fill if fill else timed)(simulation, cluster, arrivals, on_progress)
+        run = (runs.fill if fill else runs.timed)(simulation, cluster, arrivals, on_progress)
     if placements:
         _write_placements(placements, run.binds)
     if log is not None:
@@ -263,10 +251,9 @@ def simulate(
     if json:
         print_json(figures)
     else:
-        plain = ((k, v) for k, v in figures.items() if isinstance(v, str | int | float))
-        print_table(
-            "Result", ("Figure", "Value"), ((k.replace("_", " "), str(v)) for k, v in plain)
-        )
+        plain = {k: v for k, v in figures.items() if isinstance(v, str | int | float)}
+        rows = ((name.replace("_", " "), str(value)) for name, value in plain.items())
+        print_table("Result", ("Figure", "Value"), rows)
 
 
 def _check_mode(fill: bool, preempt: bool, seed: int | None, demand: float | None) -> None:

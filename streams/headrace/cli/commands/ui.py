@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from headrace.cli import logs
-from headrace.cli.options import LogOption, PoolOption, option
+from headrace.cli import logs, options
+from headrace.cli.options import option
 from headrace.cli.terminal import say
 from headrace.errors import HeadraceError
 from headrace.log.address import MAX_PORT
@@ -27,8 +27,8 @@ MAX_TOKEN_FILE_BYTES = 4096
 
 
 def ui(
-    log: LogOption,
-    pool: PoolOption = None,
+    log: options.Log,
+    pool: options.Pool = None,
     host: Annotated[
         str, option("host", "The address to listen on. Any but loopback needs a token.")
     ] = LOOPBACK,

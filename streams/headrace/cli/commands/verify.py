@@ -1,27 +1,25 @@
 """The commands that check recorded decisions: `audit`, `replay` and `shadow`."""
 
 import re
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 import typer
 
-from headrace.cli import logs
+from headrace.cli import logs, options
 from headrace.cli.options import (
     MAX_OFFSET_DIGITS,
     MOMENT,
-    FromOption,
-    JsonOption,
-    LogOption,
-    PoolOption,
-    ToOption,
     check_range,
+    duration_ms,
     option,
     parse_moment,
     words,
 )
-from headrace.cli.terminal import print_json
+from headrace.cli.terminal import complain, print_json
 from headrace.errors import FOUND_A_FAULT, HeadraceError
+from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS
 from headrace.kube.objects.validation import quote
 from headrace.log.interface import MissingRecordError
 from headrace_schemas.decisions import Action
@@ -29,27 +27,21 @@ from headrace_schemas.decisions import Action
 if TYPE_CHECKING:
     from headrace.history.audit.listings import Period
 
-from dataclasses import asdict
-
-from headrace.cli.options import duration_ms
-from headrace.cli.terminal import complain
-from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS
 
 _ACTIONS = sorted({*get_args(Action), "bind", "hold", "evict"})
 
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1_000_000
 
-
 Listing = Literal["decisions", "gpu-hours"]
 
 
 def _filter(name: str, about: str) -> object:
-    return option(name, f"For --list: {about} Repeatable.", metavar="NAME")
+    return option(name, f"For --list: {about} Repeatable.", "NAME")
 
 
 def audit(
-    log: LogOption,
+    log: options.Log,
     head: Annotated[
         str | None, option("head", "What an earlier audit printed.", "OFFSET:HASH")
     ] = None,
@@ -64,8 +56,8 @@ def audit(
     action: Annotated[list[str] | None, _filter("action", f"{', '.join(_ACTIONS)}.")] = None,
     since: Annotated[str | None, option("since", "For --list: from then.", MOMENT)] = None,
     until: Annotated[str | None, option("until", "For --list: to then.", MOMENT)] = None,
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    pool: options.Pool = None,
+    json: options.Json = False,
     csv: Annotated[bool, option("csv", "For --list: print CSV instead of a table.")] = False,
 ) -> None:
     from headrace.cli.views.verify import Format, print_decisions, print_gpu_hours
@@ -73,8 +65,8 @@ def audit(
 
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
-        others = given | {"since": since, "until": until, "csv": csv}
-        if name := next((name for name, value in others.items() if value), None):
+        named = given | {"since": since, "until": until, "csv": csv}
+        if name := next((name for name, value in named.items() if value), None):
             raise HeadraceError(
                 f"--{name} is for listings, and the checks always cover the whole log",
                 "Add --list decisions or --list gpu-hours, or drop it.",
@@ -139,11 +131,11 @@ def _check_actions(actions: frozenset[str], listing: Listing) -> None:
 
 
 def replay(
-    log: LogOption,
-    start: FromOption = None,
-    last: ToOption = None,
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    log: options.Log,
+    start: options.From = None,
+    last: options.To = None,
+    pool: options.Pool = None,
+    json: options.Json = False,
 ) -> None:
     from headrace.cli.views.verify import print_replay
     from headrace.history.replay import replay as replay_history
@@ -165,7 +157,7 @@ def replay(
 
 
 def shadow(
-    log: LogOption,
+    log: options.Log,
     pending_for: Annotated[
         str,
         option(
@@ -177,8 +169,8 @@ def shadow(
     latest: Annotated[
         int, option("latest", "How many differences to list.", "N", min=0, max=MAX_LIMIT)
     ] = DEFAULT_LIMIT,
-    pool: PoolOption = None,
-    json: JsonOption = False,
+    pool: options.Pool = None,
+    json: options.Json = False,
 ) -> None:
     from headrace.cli.views.verify import print_shadow
     from headrace.history.shadow import report

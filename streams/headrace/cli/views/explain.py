@@ -7,17 +7,7 @@ from rich.table import Column
 from headrace.cli.terminal import print_table, rounded, say
 from headrace.cli.views.queues import CLUSTER_SCALES
 from headrace.clock import timestamp
-from headrace.history.explain.model import (
-    CardOption,
-    Eviction,
-    Explanation,
-    Finding,
-    Line,
-    NodeCount,
-    Placement,
-    Remedy,
-    Waiting,
-)
+from headrace.history.explain import model
 from headrace.history.explain.notes import some_of
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
@@ -30,7 +20,7 @@ _OUTCOMES = {"evicted": "Evicted", "failed": "Eviction refused", "open": "Being 
 _WORDS = {"gpu": "GPU", "gpus": "GPUs", "cpu": "CPUs", "mib": "MiB", "hami": "HAMi"}
 
 
-def print_explanation(found: Explanation) -> None:
+def print_explanation(found: model.Explanation) -> None:
     say(_headline(found), "bold")
     say(f"At offset {found.offset}, {timestamp(found.time_ms)}")
     say()
@@ -43,7 +33,7 @@ def print_explanation(found: Explanation) -> None:
         _print_waiting(found.waiting)
 
 
-def _headline(found: Explanation) -> str:
+def _headline(found: model.Explanation) -> str:
     if found.kind == "job":
         stages = Counter(_STAGES.get(pod.stage, pod.stage) for pod in found.pods)
         return f"Job {found.name}: " + ", ".join(f"{n} {stage}" for stage, n in stages.items())
@@ -52,7 +42,7 @@ def _headline(found: Explanation) -> str:
     return f"Pod {found.name}: {_STAGES.get(pod.stage, pod.stage)}{where}"
 
 
-def _print_timeline(found: Explanation) -> None:
+def _print_timeline(found: model.Explanation) -> None:
     by_pod = found.kind == "job"
     rows = (
         (
@@ -68,7 +58,7 @@ def _print_timeline(found: Explanation) -> None:
     print_table(title, (*columns, *(["Pods"] if by_pod else []), "What happened"), rows)
 
 
-def _print_eviction(found: Eviction) -> None:
+def _print_eviction(found: model.Eviction) -> None:
     what = f"{_OUTCOMES[found.outcome]}: {found.pod} from {found.node}"
     say(f"{what}, decided at offset {found.offset}, {timestamp(found.time_ms)}", "bold")
     say(f"{found.message}.")
@@ -81,7 +71,7 @@ def _print_eviction(found: Eviction) -> None:
     _print_shares(found)
 
 
-def _print_placement(found: Placement) -> None:
+def _print_placement(found: model.Placement) -> None:
     what = f"{'Room held' if found.held else 'Placed'}: {found.pod} on {found.seat.node}"
     say(f"{what}, decided at offset {found.offset}, {timestamp(found.time_ms)}", "bold")
     say(f"{found.message}.")
@@ -103,14 +93,14 @@ def _print_placement(found: Placement) -> None:
     _print_shares(found)
 
 
-def _print_cards(found: Placement) -> None:
+def _print_cards(found: model.Placement) -> None:
     cells = [_card_cells(option) for option in found.cards]
     names = [name for name in (cells[0] if cells else ()) if any(row[name] for row in cells)]
     rows = ([row[name] for name in names] for row in cells)
     print_table(f"Cards of {found.seat.node} then. {found.card_message}", names, rows)
 
 
-def _card_cells(option: CardOption) -> dict[str, str]:
+def _card_cells(option: model.CardOption) -> dict[str, str]:
     card, free = option.card, option.free_milli
 
     def used(part: int | None, whole: int | None) -> str:
@@ -130,7 +120,7 @@ def _card_cells(option: CardOption) -> dict[str, str]:
     }
 
 
-def _print_waiting(found: Waiting) -> None:
+def _print_waiting(found: model.Waiting) -> None:
     reason = f" ({found.reason})" if found.reason else ""
     say(f"Waiting: {found.pod}{reason}, at offset {found.basis_offset}", "bold")
     say(f"{found.message}.")
@@ -154,7 +144,7 @@ def _print_waiting(found: Waiting) -> None:
         say("  The search stopped at its limit, with changes left untried.", "dim")
 
 
-def _place_in_line(line: Line, queue: str) -> str:
+def _place_in_line(line: model.Line, queue: str) -> str:
     text = f'Its job is number {line.position} of {line.length} waiting in queue "{queue}"'
     if line.ahead:
         more = line.position - 1 - len(line.ahead)
@@ -163,19 +153,19 @@ def _place_in_line(line: Line, queue: str) -> str:
     return f"{text}.{first}"
 
 
-def _remedy(remedy: Remedy) -> str:
+def _remedy(remedy: model.Remedy) -> str:
     changes = "; and ".join(change.message for change in remedy.changes)
     evicts = f", evicting {some_of(remedy.evicts)}" if remedy.evicts else ""
     return f"{changes}: it gets {remedy.node}{evicts}"
 
 
-def _print_nodes(nodes: NodeCount, qualifier: str) -> None:
+def _print_nodes(nodes: model.NodeCount, qualifier: str) -> None:
     rows = [(str(nodes.fitting), f"fit{qualifier}")]
     rows += ((str(failure.nodes), failure.message) for failure in nodes.failed)
     print_table(f"All {nodes.total} nodes", (Column("Nodes", justify="right"), "Which"), rows)
 
 
-def _print_shares(found: Finding) -> None:
+def _print_shares(found: model.Finding) -> None:
     """Leaves out a resource that nothing bounds or nobody asks for."""
     rows = []
     for queue in found.queues:

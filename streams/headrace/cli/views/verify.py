@@ -7,27 +7,14 @@ from itertools import islice
 from tempfile import SpooledTemporaryFile
 from typing import Any, Literal
 
-from headrace.cli.terminal import (
-    OnProgress,
-    csv_line,
-    print_json,
-    print_lines,
-    print_table,
-    say,
-)
+from headrace.cli.terminal import OnProgress, csv_line, print_json, print_lines, print_table, say
 from headrace.clock import timestamp
 from headrace.core.messages import wording
+from headrace.history.audit import listings
 from headrace.history.audit.auditor import Audit
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND, Findings
 from headrace.history.audit.hash_chain import Head
-from headrace.history.audit.listings import (
-    Period,
-    QueueHours,
-    Selection,
-    StepRow,
-    gpu_hours,
-    list_decisions,
-)
+from headrace.history.audit.listings import Period, Selection
 from headrace.history.replay import Divergence, Part, Replay, SnapshotFindings, Unverified
 from headrace.history.shadow import Difference, ShadowReport
 from headrace.log.interface import Log
@@ -125,7 +112,7 @@ def _print_findings(title: str, findings: Findings) -> None:
 
 def print_decisions(read: Reader, period: Period, selection: Selection, form: Format) -> None:
     async def spool_all(log: Log, on_progress: OnProgress) -> None:
-        async for row in list_decisions(log, period, selection, on_progress):
+        async for row in listings.list_decisions(log, period, selection, on_progress):
             spool.write(f"{json.dumps(row._asdict())}\n")
 
     # Printed only at the end, so that a failure leaves no list that looks complete.
@@ -136,13 +123,13 @@ def print_decisions(read: Reader, period: Period, selection: Selection, form: Fo
         if form == "json":
             print_lines(_json_list("decisions", (line.rstrip() for line in spool)))
         elif form == "csv":
-            _print_csv(StepRow._fields, rows)
+            _print_csv(listings.StepRow._fields, rows)
         else:
             _print_pages(rows)
 
 
 def print_gpu_hours(read: Reader, period: Period, selection: Selection, form: Format) -> None:
-    found = read(lambda log, on_progress: gpu_hours(log, period, selection, on_progress))
+    found = read(lambda log, on_progress: listings.gpu_hours(log, period, selection, on_progress))
     total = round(sum(row.gpu_hours for row in found.queues), 6)
     if form == "json":
         queues = {
@@ -151,7 +138,7 @@ def print_gpu_hours(read: Reader, period: Period, selection: Selection, form: Fo
         ends = {"since_ms": found.since_ms, "until_ms": found.until_ms}
         print_json(ends | {"gpu_hours": total, "queues": queues})
     elif form == "csv":
-        _print_csv(QueueHours._fields, map(_cells, found.queues))
+        _print_csv(listings.QueueHours._fields, map(_cells, found.queues))
     elif found.since_ms is None or found.until_ms is None:
         say("The log has no time in that period.")
     else:
@@ -195,7 +182,7 @@ def _json_list(name: str, items: Iterator[str]) -> Iterator[str]:
 
 
 def _print_pages(rows: Iterator[list[str]]) -> None:
-    headings = [name.replace("_", " ").capitalize() for name in StepRow._fields]
+    headings = [name.replace("_", " ").capitalize() for name in listings.StepRow._fields]
     count = 0
     while page := list(islice(rows, ROWS_PER_TABLE)):
         print_table("Decisions, continued" if count else "Decisions", headings, page, tight=True)
