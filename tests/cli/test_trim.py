@@ -229,15 +229,15 @@ def test_a_full_disk_costs_no_record_and_is_not_left_full(whole, trim, monkeypat
 
 
 def test_a_trim_that_another_overtakes_deletes_nothing_more(headrace, whole, trim, monkeypatch):
-    archive, left = trimming._archive, []
+    store, left = trimming._Archive.store_before, []
 
-    async def overtaken(log, *arguments):
-        monkeypatch.setattr(trimming, "_archive", archive)
-        await archive(log, *arguments)
-        await trimming.trim(log, Path(), 0, lambda *_: None)
+    async def overtaken(archive, *arguments):
+        monkeypatch.setattr(trimming._Archive, "store_before", store)
+        await store(archive, *arguments)
+        await trimming.trim(archive._log, Path(), 0, lambda *_: None)
         left.extend(sql("SELECT * FROM snapshot_labels"))
 
-    monkeypatch.setattr(trimming, "_archive", overtaken)
+    monkeypatch.setattr(trimming._Archive, "store_before", overtaken)
 
     assert trim("6h").status == 0
     assert sql("SELECT * FROM snapshot_labels") == left
