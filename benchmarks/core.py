@@ -18,6 +18,7 @@ from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
 from headrace.cli.logs import collect_seldom
 from headrace.core.engine.decide import decide
+from headrace.core.fork import fork
 from headrace.core.snapshot import encode, restore
 from headrace.log.interface import Message
 from headrace_schemas import BindPod, Policy
@@ -98,6 +99,9 @@ def restoring(nodes: int, policy: Policy) -> Iterator[str]:
     cluster.fill(PODS_PER_NODE, DENSE_GPUS_PER_NODE)
     subject = f"{nodes:,} nodes, {len(cluster.state.pods):,} running: CPU seconds"
     cluster.simulation.create([cluster.pod(1)])
+    started = time.process_time()
+    fork(cluster.state)
+    yield f"{subject} to fork the state: {time.process_time() - started:.2f}"
     started = time.process_time()
     lines = list(encode(cluster.state))
     yield f"{subject} to make a snapshot: {time.process_time() - started:.2f}"
