@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.engine.limits import MAX_DECISION_BINDS, MAX_DECISION_BYTES
+from headrace.core.engine.decision_draft import MAX_DECISION_BINDS, MAX_DECISION_BYTES
 from headrace.history.state_diff import tables_of
 from headrace_schemas import Decision, decode_record
 from tests.core.fold.stories import append, cluster, cycle, node, places, pod, tick, told

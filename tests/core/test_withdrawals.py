@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from headrace.core.engine.withdrawals import Withdrawals
+from headrace.core.engine.withdrawn_commands import Withdrawals
 from headrace_schemas import BindFailed, EventBatch, EvictPod, Taint
 from testbed import manifests
 from testbed.sharing import queue
@@ -267,7 +267,9 @@ def test_no_command_is_withdrawn_on_the_state_that_it_was_decided_on(kind, monke
             new = [each for each in folded.commands if each.type in ("BindPod", "EvictPod")]
             with monkeypatch.context() as as_if_late:
                 as_if_late.setattr(state, "changed_at", basis + 2)
-                as_if_late.setattr("headrace.core.engine.withdrawals._decided_at", lambda _: 0)
+                as_if_late.setattr(
+                    "headrace.core.engine.withdrawn_commands._decided_at", lambda _: 0
+                )
                 causes = withdrawn(state) if new else {}
             assert [each for each in new if state.pods[each.pod].name in causes] == []
             judged.update(each.type for each in new)

@@ -55,12 +55,12 @@ def commands_expire_by_the_binders_wall_clock(patch):
 
 @bug("foreign", "is overbooked|is tainted|is gone|is cordoned")
 def an_overtaken_bind_goes_through(patch):
-    patch("headrace.core.engine.withdrawals._bind_fault", lambda *_: None)
+    patch("headrace.core.engine.withdrawn_commands._bind_fault", lambda *_: None)
 
 
 @bug("races", "which had lost its place")
 def an_overtaken_eviction_goes_through(patch):
-    patch("headrace.core.engine.withdrawals._needless_victims", lambda *_: set())
+    patch("headrace.core.engine.withdrawn_commands._needless_victims", lambda *_: set())
 
 
 @bug("restores", "only the|is overbooked|was known to wait no more")

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from headrace.core.engine.preemption import unprotected
-from headrace.core.engine.withdrawals import Withdrawals
+from headrace.core.engine.preemption.running_jobs import RunningJobs
+from headrace.core.engine.withdrawn_commands import Withdrawals
 from headrace.kube.dialects.hami.lock import is_marked
 from headrace.kube.reflector import Reflector
 from testbed.agents.hami import hami_node, hami_pod
@@ -135,7 +135,7 @@ def test_a_bare_pod_that_is_moved_is_a_violation(monkeypatch):
         await begin(world, pod("a", nodeName="n1"), pod("b", nodeName="n2"), pod("big", gpus=2))
 
     simulate(tell)
-    for module in ("rules", "victims", "search"):
+    for module in ("rules", "search"):
         monkeypatch.setattr(f"headrace.core.engine.preemption.{module}.may_move", lambda *_: True)
     with pytest.raises(Violation, match="by move, but nothing would replace it"):
         simulate(tell)
@@ -152,7 +152,7 @@ def test_a_broken_gang_that_is_evicted_within_its_grace_is_a_violation(monkeypat
 
     simulate(tell)
     at_once = property(lambda self: list(self._cycle.state.job_index.stale.values()))
-    monkeypatch.setattr(unprotected.Unprotected, "_stale", at_once)
+    monkeypatch.setattr(RunningJobs, "stale", at_once)
     with pytest.raises(Violation, match="its gang has been short for less than"):
         simulate(tell)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from headrace.core.engine.withdrawals import Withdrawals
+from headrace.core.engine.withdrawn_commands import Withdrawals
 from headrace.core.snapshot import encode, restore
 from headrace.kube.dialects.fractions.statuses import granted_condition
 from headrace.kube.dialects.settings import AgentSettings

@@ -1,16 +1,16 @@
 import pytest
 
-from headrace.core.engine.preemption.candidates import Candidates
+from headrace.core.engine.preemption.candidates import _Order
 
 
 @pytest.fixture
 def offered(monkeypatch):
     """Every victim unit that any search has drawn."""
-    units, take = [], Candidates._take
+    units, take = [], _Order._take
 
     def counting(self, leaf):
         units.append(take(self, leaf))
         return units[-1]
 
-    monkeypatch.setattr(Candidates, "_take", counting)
+    monkeypatch.setattr(_Order, "_take", counting)
     return units

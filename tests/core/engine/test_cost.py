@@ -1,7 +1,7 @@
 """Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
 
 from headrace.core.engine.preemption import candidates
-from headrace.core.engine.preemption.candidates import MAX_SHIELDED_JOBS
+from headrace.core.engine.preemption.running_jobs import MAX_SHIELDED_JOBS
 from testbed.manifests import node, pod
 from testbed.sharing import disruption_budget, queue
 from tests.core.engine.world import World, pending, running

@@ -1,5 +1,5 @@
 from headrace.core.engine.decide import decide
-from headrace.core.engine.limits import MAX_DECISION_BINDS
+from headrace.core.engine.decision_draft import MAX_DECISION_BINDS
 from headrace_schemas import BindPod
 from testbed.manifests import node
 from testbed.sharing import queue
@@ -33,7 +33,7 @@ def test_gang_is_not_split_across_decisions():
 
 
 def test_gang_too_large_for_any_decision_is_told_so_and_blocks_nobody(monkeypatch):
-    monkeypatch.setattr("headrace.core.engine.limits.MAX_DECISION_BYTES", 4096)
+    monkeypatch.setattr("headrace.core.engine.decision_draft.MAX_DECISION_BYTES", 4096)
     world = cluster(64)
     world.job("huge", "q", pending(60), minimum=60)
     world.job("small", "q", pending())

@@ -6,7 +6,7 @@ from copy import deepcopy
 import pytest
 
 from headrace.clock import timestamp
-from headrace.core.engine.stuck_pods import STUCK_AFTER_MS
+from headrace.core.engine.cycle import STUCK_AFTER_MS
 from headrace.core.rows import queue_rows
 from testbed.manifests import node, pod
 from testbed.sharing import queue

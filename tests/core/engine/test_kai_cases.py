@@ -4,9 +4,14 @@ from pathlib import Path
 import pytest
 
 from headrace.core.engine import decide as deciding
-from headrace.core.engine.allocate import allocate
-from headrace.core.engine.preemption.actions import Evictions
-from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim, TakeUnprotected
+from headrace.core.engine.decide import allocate
+from headrace.core.engine.preemption.stages import (
+    CONSOLIDATE,
+    PREEMPT,
+    RECLAIM,
+    UNPROTECTED,
+    Preemption,
+)
 from headrace.core.engine.reviews import Round
 from tests.core.engine.scenarios import expected, outcome, stages, world_of
 
@@ -24,18 +29,18 @@ DIFFERENCES = {
 }
 
 
-def evicting(rule):
-    return lambda cycle: Evictions(cycle, None).run_action(
-        rule, list(cycle.job_classes.values()), Round(cycle)
+def evicting(stage):
+    return lambda cycle: Preemption(cycle).run_stage(
+        stage, list(cycle.job_classes.values()), Round(cycle)
     )
 
 
 ACTIONS = {
-    "allocate": lambda cycle: allocate(cycle, None),
-    "consolidation": evicting(Consolidate),
-    "reclaim": evicting(Reclaim),
-    "preempt": evicting(Preempt),
-    "stale_gang_eviction": evicting(TakeUnprotected),
+    "allocate": allocate,
+    "consolidation": evicting(CONSOLIDATE),
+    "reclaim": evicting(RECLAIM),
+    "preempt": evicting(PREEMPT),
+    "stale_gang_eviction": evicting(UNPROTECTED),
 }
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from headrace.core.engine.preemption import node_ranking, search
-from headrace.core.engine.preemption.candidates import Candidates
+from headrace.core.engine.preemption import candidates, search
+from headrace.core.engine.preemption.candidates import _Order
 from testbed.manifests import node
 from testbed.sharing import queue
 from tests.core.engine.world import World, pending, running
@@ -13,8 +13,8 @@ NODES = 6
 
 @pytest.fixture(autouse=True)
 def never_walk(monkeypatch):
-    monkeypatch.setattr(search, "MAX_PODS_TO_WALK", 0)
-    monkeypatch.setattr(node_ranking, "MAX_WALKED_IN_VAIN", 0)
+    monkeypatch.setattr(candidates, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 0)
 
 
 def striped(*queues, firm_on=()):
@@ -52,7 +52,7 @@ def test_the_queue_that_is_furthest_over_its_share_pays():
 def test_a_search_that_no_node_would_serve_lifts_nobody(monkeypatch):
     world = striped(queue("a"), queue("b", quota=2), firm_on=range(NODES))
     world.job("large", "b", pending(gpus=2))
-    monkeypatch.setattr(search.EvictingPlacer, "_clear", lambda *_: pytest.fail("a node was tried"))
+    monkeypatch.setattr(search.VictimSearch, "_clear", lambda *_: pytest.fail("a node was tried"))
 
     world.cycle()
 
@@ -81,7 +81,7 @@ def test_later_searches_of_a_cycle_take_other_nodes():
 
 
 def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypatch):
-    monkeypatch.setattr(search, "MAX_FAILED_NODES", 0)
+    monkeypatch.setattr(candidates, "MAX_FAILED_NODES", 0)
     world = striped(queue("a"), queue("b", quota=1))
     term = {"labelSelector": {"matchLabels": {"app": "app1"}}, "topologyKey": "host"}
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
@@ -93,15 +93,15 @@ def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypat
 
 
 def test_young_jobs_are_spared_until_their_minimum_runtime_is_over(monkeypatch):
-    monkeypatch.setattr(node_ranking, "MAX_WALKED_IN_VAIN", 2)
-    monkeypatch.setattr(node_ranking, "MAX_TOO_YOUNG_TO_WALK", 0)
+    monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 2)
+    monkeypatch.setattr(candidates, "MAX_TOO_YOUNG_TO_WALK", 0)
     world = World(node("n", 2), queue("q", quota=-1, preemptMinRuntime="5m"), starvation_ms=-1)
     world.job("young", "q", pending(2))
     world.sim.schedule()
     world.job("urgent", "q", pending(gpus=2), priority=75)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Candidates, "_next_job", lambda *_: pytest.fail("it walked"))
+        patch.setattr(_Order, "_next_job", lambda *_: pytest.fail("it walked"))
         world.sim.schedule()
     assert (world.evicted(), world.state.wake_ms) == ([], world.state.now_ms + 300_000)
     assert "minimum runtime" in world.told("urgent-0").message

@@ -16,7 +16,7 @@ def searched(monkeypatch):
     jobs, solve = [], VictimSearch.solve
 
     def noting(self):
-        jobs.append(self._rule.job.spec.name)
+        jobs.append(self._preemptor.job.spec.name)
         return solve(self)
 
     monkeypatch.setattr(VictimSearch, "solve", noting)

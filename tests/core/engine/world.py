@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from headrace.clock import timestamp
 from headrace.core.engine import reviews
-from headrace.core.engine.preemption import node_ranking, search
+from headrace.core.engine.preemption import candidates
 from headrace.kube.objects.kinds import SOURCES
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import Policy, Ticked
@@ -119,8 +119,8 @@ class World:
 
 def as_if_large(monkeypatch):
     """Searches choose among nodes, and reviews take several decisions."""
-    monkeypatch.setattr(search, "MAX_PODS_TO_WALK", 0)
-    monkeypatch.setattr(node_ranking, "MAX_WALKED_IN_VAIN", 1)
+    monkeypatch.setattr(candidates, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 1)
     monkeypatch.setattr(reviews, "MAX_REVIEW_EFFORT", 400)
     monkeypatch.setattr(reviews, "MAX_NEWCOMER_EFFORT", 400)
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.limits import DecisionSize
 from headrace.core.engine.placement.node_scores import UNFIT, Costs, column_of_costs
 from headrace.core.engine.queue_order import ServingOrder, classes_that_fit
 from headrace.core.ledger.devices.allocation import allocation_of_cards
@@ -88,7 +87,7 @@ def test_counters_that_are_not_reconciled_give_the_same_fit(kind, seed, monkeypa
 @STORMS
 def test_fronts_give_the_turns_that_a_look_at_every_line_would(kind, seed):
     for state in states_of(kind(seed)):
-        cycle = Cycle(state, DecisionSize())
+        cycle = Cycle(state, state.queue_tree())
         looked_at = classes_that_fit(cycle, cycle.job_classes.values(), View.NOW)
 
         assert list(ServingOrder(cycle, fitting=View.NOW)) == list(ServingOrder(cycle, looked_at))
@@ -114,7 +113,11 @@ def test_a_line_of_gated_pods_is_passed_over_without_a_look_at_each(monkeypatch)
     looked_at = []
     monkeypatch.setattr(Cycle, "batch_of", lambda _, job: looked_at.append(job))
 
-    assert list(ServingOrder(Cycle(sim.state, DecisionSize()), fitting=View.NOW)) == looked_at == []
+    assert (
+        list(ServingOrder(Cycle(sim.state, sim.state.queue_tree()), fitting=View.NOW))
+        == looked_at
+        == []
+    )
 
 
 def test_what_was_known_of_the_nodes_is_freed_without_the_garbage_collector():

@@ -1,55 +1,199 @@
-"""One scheduling cycle's working state: a trial on the cluster, and the groups of steps so far."""
+"""One scheduling cycle's working state: the cluster as it would be after the steps so far."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property, partial
+from itertools import islice
+from typing import ParamSpec, TypeVar
 
+from headrace.core.engine.decision_draft import DecisionDraft
 from headrace.core.engine.disruption_budgets import Disruptions
-from headrace.core.engine.limits import DecisionSize
-from headrace.core.engine.placement.search import NodePlacement
-from headrace.core.engine.quota_headroom import QuotaHeadroom
+from headrace.core.engine.placement.resource_fit import NOT_OFFERED, node_charges
+from headrace.core.engine.placement.search import (
+    ANYWHERE,
+    Area,
+    NodePlacement,
+    NodeSearch,
+    placement_on,
+)
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.devices.allocation import DeviceAllocation
 from headrace.core.ledger.devices.selection import allocate_devices
-from headrace.core.ledger.nodes import View
+from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import plus
+from headrace.core.ledger.resources import UNLIMITED, Key, Resources, plus, total
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
-from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.pod_batches import Batch, next_batch
+from headrace.core.projections.job_spec import JobSpec
+from headrace.core.projections.jobs import Fill, Job, PodSet, job_of
+from headrace.core.projections.node_filters import Mask
+from headrace.core.projections.queue_shares import gpu_headroom
 from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import (
-    Action,
-    Bind,
-    Evict,
-    Group,
-    Hold,
-    Partition,
-    Release,
-    Seat,
-    Step,
-    Verdict,
-    VictimRule,
-)
+from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER
 
-Eviction = tuple[PodState, PodState | None]
-"""A victim, and its replacement if it is moved."""
+Batch = list[PodState]
+"""Pods of one job that are placed, or evicted, together."""
 
 # A watch delivers an owner within moments of its pods, unless it does not exist at all.
 OWNER_GRACE_MS = 5_000
+# Past its deadline. A kubelet that has killed the containers may take a while to say so.
+STUCK_AFTER_MS = 2 * 60_000
 
-_FOR_ANOTHER = ("consolidate", "reclaim", "preempt", "evict_stale")
+_Arguments = ParamSpec("_Arguments")
+_Value = TypeVar("_Value")
+
+
+class Cycle:
+    def __init__(
+        self, state: ClusterState, tree: QueueTree, whole: bool = True, only: Job | None = None
+    ) -> None:
+        self.state, self.tree, self.only = state, tree, only
+        self.job_classes: dict[Hashable, EquivalenceClass] = (
+            {only.spec.id: [only]} if only else state.job_index.job_classes
+        )
+        self.class_heads = ClassHeads([[only]]) if only else state.job_index.class_heads
+        self.trial = Trial(state.allocations, tree)
+        self.charges = QuotaHeadroom(state, tree)
+        self.draft = DecisionDraft(whole)
+        self.assumed = self.draft.assumed
+        self.starving: StarvingJob | None = None
+        self.stuck: list[PodState] = []
+        self.immune: set[Job] = set()
+        """Jobs that gained by evictions or nominations in this cycle. They lose nothing."""
+        self.effort = 0
+        """Steps spent on victims and reasons."""
+        self.shared_effort = 0
+        """Spent once for all searches. It is no part of their budget, which it might use up."""
+        self.notes: dict[str, str] = {}
+        """By job, what stood in the way of evicting for it."""
+        self.still_searching: set[Job] = set()
+        """Jobs for which this cycle ran out of steps."""
+        self.shortages: dict[Shape, Verdict | None] = {}
+        """Filled only once nothing more will be placed."""
+        self.wake_ms: int | None = None
+
+    @cached_property
+    def disruptions(self) -> Disruptions:
+        return Disruptions(self.state, self.assumed)
+
+    @property
+    def later(self) -> View:
+        """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
+        allocations = self.state.allocations
+        return LATER if allocations.leaving or allocations.charges.has_partitioning else NOW
+
+    def wake_at(self, time_ms: int) -> None:
+        self.wake_ms = time_ms if self.wake_ms is None else min(self.wake_ms, time_ms)
+
+    def is_due(self, time_ms: int) -> bool:
+        """Whether that time has come. If not, another cycle runs when it does."""
+        if self.state.now_ms < time_ms:
+            self.wake_at(time_ms)
+        return self.state.now_ms >= time_ms
+
+    def awaits_owner(self, job: Job) -> bool:
+        watched = job.spec.unseen_owner in self.state.watches and not self.only
+        return watched and not self.is_due(job.seen_ms + OWNER_GRACE_MS)
+
+    def is_stale(self, job: Job) -> bool:
+        """Whether it is a gang that has been below its minimum for longer than it may."""
+        since_ms, grace_ms = job.stale_since_ms, self.state.policy.stale_gang_grace_ms
+        may_evict = grace_ms != NEVER and self.state.policy.evictions
+        return since_ms is not None and may_evict and self.is_due(since_ms + grace_ms)
+
+    def has_started(self, pod: PodState) -> bool:
+        """If not, it has only been promised its node, and losing that costs no eviction."""
+        return not pod.nominated and pod.key not in self.assumed
+
+    def batch_of(self, job: Job) -> Batch:
+        if job in self.draft.too_large or (job.spec.unseen_owner and self.awaits_owner(job)):
+            return []
+        return next_batch(job, self.state.now_ms)
+
+    def area_for(self, job: Job) -> Area:
+        """Where it may go without borrowing a starving job's nodes."""
+        return self.starving.leaves_to(job) if self.starving else ANYWHERE
+
+    def borrowers_of(self, starving: Job) -> set[Job]:
+        jobs = (*self.state.job_index.backfilling.values(), *self.draft.backfill)
+        return {job for job in jobs if self.draft.backfill_of(job) == starving.spec.id}
+
+    def nominated_pods(self) -> list[PodState]:
+        """Replacements too, apart from those of this cycle."""
+        earlier = (pod for job in self.state.job_index.nominated.values() for pod in job.placed())
+        pods = {*earlier, *(self.state.pods[key] for key in self.assumed)}
+        return sorted((pod for pod in pods if pod.nominated), key=lambda pod: pod.key)
+
+    def place_in(self, pod: PodState, area: Area, view: View = LATER) -> bool:
+        """Book it on the best node, if any fits. For later, that is a nomination."""
+        if placement := NodeSearch(self.state, pod, view, area).best():
+            self.trial.book(pod, placement, nominated=view is LATER)
+        return placement is not None
+
+    def place_on(self, pod: PodState, node: NodeState, view: View = LATER) -> bool:
+        if placement := placement_on(self.state, pod, node, view):
+            self.trial.book(pod, placement, nominated=view is LATER)
+        return placement is not None
+
+    def wait_together(self, job: Job, pods: Iterable[PodState]) -> None:
+        """No pod of a gang is bound while another that it needs has to wait."""
+        for pod in () if job.can_run else pods:
+            if pod.node is not None and not pod.nominated:
+                placement = self.trial.placement_of(pod)
+                self.trial.release(pod)
+                # Now that it waits, it leaves the idle cards to those that need not.
+                other = allocate_devices(placement.node, pod.shape, self.state.policy, LATER)
+                if isinstance(other, DeviceAllocation):
+                    placement = placement._replace(allocation=other)
+                self.trial.book(pod, placement, nominated=True)
+
+    def lend_job(self, pod: PodState) -> Job:
+        """For another scheduler's pod, until the trial is rolled back."""
+        spec = JobSpec(
+            id=f"{pod.key}/pod",
+            namespace=pod.namespace,
+            name=pod.name,
+            created_ms=pod.created_ms,
+            queue="",
+            priority=pod.priority,
+            preemptible=True,
+        )
+        self.trial.assign(pod, "job", job := Job(spec, self.state.now_ms))
+        job.add(pod)
+        return job
+
+    def mark_stuck_pods(self) -> None:
+        """Pods that do not finish terminating count as staying, or others would wait for ever."""
+        state, broken = self.state, dict[Job, int]()
+        for pod in state.allocations.terminating.values():
+            if pod.deletion_ms is None:
+                continue
+            if state.now_ms >= (due_ms := pod.deletion_ms + STUCK_AFTER_MS):
+                self.trial.set_stuck(pod)
+                self.stuck.append(pod)
+                if pod.job:
+                    broken[pod.job] = max(due_ms, broken.get(pod.job, due_ms))
+            # A nominated pod on another node may wait for it too, for its volume or anti-affinity.
+            # And the rest of its gang may be broken without it.
+            elif state.job_index.nominated or (pod.job and pod.job.placed_count):
+                self.wake_at(due_ms)
+        self.stuck.sort(key=lambda pod: pod.key)
+        for job, since_ms in broken.items():
+            if job.is_stale and job.spec.id not in state.job_index.stale:
+                self.trial.put(state.job_index.stale, job.spec.id, job)
+                self.trial.assign(job, "stale_since_ms", since_ms)
 
 
 class Trial:
-    """Keeps the ledger, the jobs' counts and the queues' figures in step."""
+    """Changes that can be undone. They keep the nodes, the jobs and the queues' figures in step."""
 
     def __init__(self, allocations: Allocations, tree: QueueTree) -> None:
         self._allocations, self._tree = allocations, tree
         self._undo: list[Callable[[], object]] = []
+        self.on_roll_back = self._undo.append
 
     def savepoint(self) -> int:
         return len(self._undo)
@@ -59,8 +203,22 @@ class Trial:
         while len(undo) > savepoint:
             undo.pop()()
 
-    def on_roll_back(self, undo: Callable[[], object]) -> None:
-        self._undo.append(undo)
+    def attempt(
+        self, change: Callable[_Arguments, bool], *args: _Arguments.args, **named: _Arguments.kwargs
+    ) -> bool:
+        """Keep what it does only if it returns true."""
+        savepoint = len(self._undo)
+        if not (is_done := change(*args, **named)):
+            self.roll_back(savepoint)
+        return is_done
+
+    def assign(self, target: object, name: str, value: object) -> None:
+        self.on_roll_back(partial(setattr, target, name, getattr(target, name)))
+        setattr(target, name, value)
+
+    def put(self, mapping: dict[Key, _Value], new_key: Key, value: _Value) -> None:
+        self.on_roll_back(partial(mapping.pop, new_key))
+        mapping[new_key] = value
 
     def placement_of(self, pod: PodState) -> NodePlacement:
         assert pod.node is not None, f"{pod.key} has no place"
@@ -68,24 +226,19 @@ class Trial:
 
     def book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
         self._book(pod, placement, nominated)
-        self._undo.append(partial(self._release, pod))
+        self.on_roll_back(partial(self._release, pod))
 
     def release(self, pod: PodState) -> None:
-        self._undo.append(partial(self._book, pod, self.placement_of(pod), pod.nominated))
+        self.on_roll_back(partial(self._book, pod, self.placement_of(pod), pod.nominated))
         self._release(pod)
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
-        self._undo.append(partial(self._set_evicted, pod, pod.evicted))
+        self.on_roll_back(partial(self._set_evicted, pod, pod.evicted))
         self._set_evicted(pod, evicted)
 
     def set_stuck(self, pod: PodState) -> None:
-        self._undo.append(partial(self._set_stuck, pod, False))
+        self.on_roll_back(partial(self._set_stuck, pod, False))
         self._set_stuck(pod, True)
-
-    def join(self, pod: PodState, job: Job) -> None:
-        self._undo.append(partial(setattr, pod, "job", None))
-        pod.job = job
-        job.add(pod)
 
     def _book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
         job = job_of(pod)
@@ -93,13 +246,8 @@ class Trial:
         if not pod.replaces:
             job.count(pod, -1)
         # By name: a missing node's row is given up with its last pod.
-        self._allocations.book(
-            pod,
-            self._allocations.node(placement.node.name),
-            placement.allocation,
-            placement.volumes,
-            nominated,
-        )
+        node = self._allocations.node(placement.node.name)
+        self._allocations.book(pod, node, placement.allocation, placement.volumes, nominated)
         self._count_placed(job, pod, +1)
 
     def _release(self, pod: PodState) -> None:
@@ -136,245 +284,117 @@ class Trial:
                     queue.non_preemptible = plus(queue.non_preemptible, pod.amounts, sign)
 
 
-@dataclass(slots=True, eq=False)
-class GroupDraft:
-    """Becomes one group."""
+class QuotaHeadroom:
+    def __init__(self, state: ClusterState, tree: QueueTree) -> None:
+        self._state, self._tree, self._charges = state, tree, state.allocations.charges
 
-    action: Action
-    job: Job
-    released: Sequence[PodState] = ()
-    evicted: Sequence[Eviction] = ()
-    placed: dict[str, PodState] = field(default_factory=dict)
-    is_joint: bool = False
-    """It is accepted or refused together with the cycle's other joint drafts."""
+    def varies(self, pods: Iterable[PodState]) -> bool:
+        return any(self._charges.varies(pod.shape) for pod in pods)
 
-    def concerns(self) -> set[str | Job]:
-        """The nodes and the jobs whose room it changes, apart from what it releases."""
-        victims = (pod for eviction in self.evicted for pod in eviction if pod)
-        nodes = (pod.node for pod in (*victims, *self.placed.values()) if pod.node)
-        return {self.job, *map(job_of, self.placed.values()), *nodes}
+    def least_cost(self, pods: Batch) -> Resources:
+        """Of pods that have no place, if each got the cheapest node that it may go to."""
+        if len(pods) == 1:
+            return self._least(pods[0])
+        alike = {pod.shape: pod for pod in pods}
+        least = {shape: self._least(pod) for shape, pod in alike.items()}
+        return total(least[pod.shape] for pod in pods)
 
-    def steps(
-        self, backfill_of: Callable[[Job], str | None], rules: Mapping[Job, VictimRule]
-    ) -> Iterator[Step]:
-        for pod in self.released:
-            yield Release(pod=pod.key, uid=pod.uid)
-        for victim, replacement in self.evicted:
-            seat = (
-                Seat(
-                    node=replacement.node,
-                    cards=replacement.cards,
-                    portions=replacement.allocation.portions,
-                )
-                if replacement and replacement.node
-                else None
-            )
-            yield Evict(
-                pod=victim.key, uid=victim.uid, move_to=seat, rule=rules.get(job_of(victim))
-            )
-        for pod in self.placed.values():
-            if pod.node is not None:
-                yield _placement(pod, pod.node, backfill_of(job_of(pod)))
+    def narrow(self, area: Area, pod: PodState, allowance: int = UNLIMITED) -> Area:
+        """To the nodes at whose charge its queue can still pay for the rest of its gang."""
+        if not self._charges.varies(pod.shape):
+            return area
+        job = job_of(pod)
+        if leaf := self._tree.charged_for(job):
+            allowance = min(allowance, gpu_headroom(leaf, job.spec.preemptible))
+        if allowance > UNLIMITED // 2:
+            return area
+        allowance -= self.least_cost(self._rest_of_gang(job, pod)).gpu
+        if allowance >= max(self._charges.estimate(pod.shape).gpu, pod.shape.bulk.gpu):
+            return area
+        charges = node_charges(self._state.columns, pod.shape)
+        return replace(area, affordable=(charges <= max(-1, allowance)) | (charges == NOT_OFFERED))
 
-
-def _placement(pod: PodState, node: str, backfill_for: str | None) -> Bind | Hold:
-    step = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
-    return (Hold if pod.nominated else step)(
-        pod=pod.key,
-        uid=pod.uid,
-        node=node,
-        cards=pod.allocation.cards,
-        portions=pod.allocation.portions,
-        backfill_for=backfill_for,
-    )
-
-
-class Cycle:
-    def __init__(
-        self,
-        state: ClusterState,
-        budget: DecisionSize,
-        tree: QueueTree | None = None,
-        only: Job | None = None,
-    ) -> None:
-        self.state, self.budget = state, budget
-        self.tree = tree or state.queue_tree()
-        self.only = only
-        self.job_classes: dict[Hashable, EquivalenceClass] = (
-            {only.spec.id: [only]} if only else state.job_index.job_classes
-        )
-        self.class_heads = (
-            ClassHeads(self.job_classes.values()) if only else state.job_index.class_heads
-        )
-        self.effort = 0
-        """Spent on victims and reasons, in the steps of `effort`."""
-        self.shared_effort = 0
-        """Spent once for all searches. It is no part of their budget, which it might use up."""
-        self.trial = Trial(state.allocations, self.tree)
-        self.charges = QuotaHeadroom(state, self.tree)
-        self.fresh: dict[str, GroupDraft] = {}
-        """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
-        self.disruptions = Disruptions(state, self.fresh)
-        self.settled: set[Job] = set()
-        """Jobs that gained by evictions, or by their holds, in this cycle. They lose nothing."""
-        self.backfill: dict[str, str] = {}
-        self.stuck: list[PodState] = []
-        self.stale_since_ms: dict[Job, int] = {}
-        """For the gangs that are broken only because a stuck pod is never replaced."""
-        self.victim_rules: dict[Job, VictimRule] = {}
-        """For the jobs that are evicted by another rule than their group's action."""
-        self.refusals: dict[str, Verdict] = {}
-        """By job, reasons that an action came upon and that could not be found again."""
-        self.notes: dict[str, str] = {}
-        """By job, what stood in the way of evicting for it."""
-        self.put_off: dict[str, str] = {}
-        """As `notes`, for the jobs of a search that this cycle could not finish."""
-        self.shortages: dict[Shape, Verdict | None] = {}
-        """Filled only once nothing more will be placed."""
-        self.wake_ms: int | None = None
-        self._drafts: list[GroupDraft] = []
-        self._partitions: list[Partition] = []
-
-    @property
-    def later(self) -> View:
-        """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
-        allocations = self.state.allocations
+    def is_within_bounds(self, job: Job, placed: Batch) -> bool:
+        leaf = self._tree.charged_for(job)
         return (
-            View.LATER if allocations.leaving or allocations.charges.has_partitioning else View.NOW
+            leaf is None or not self.varies(placed) or gpu_headroom(leaf, job.spec.preemptible) >= 0
         )
 
-    @property
-    def has_released(self) -> bool:
-        return any(draft.action == "release" for draft in self._drafts)
-
-    def wake_at(self, time_ms: int) -> None:
-        self.wake_ms = time_ms if self.wake_ms is None else min(self.wake_ms, time_ms)
-
-    def awaits_owner(self, job: Job) -> bool:
-        until_ms = job.seen_ms + OWNER_GRACE_MS
-        watched = job.spec.unseen_owner in self.state.watches
-        if watched and self.state.now_ms < until_ms and not self.only:
-            self.wake_at(until_ms)
-            return True
-        return False
-
-    def is_stale(self, job: Job) -> bool:
-        """Whether it is a gang that has been below its minimum for longer than it may."""
-        policy, since_ms = self.state.policy, self.stale_since_ms.get(job, job.stale_since_ms)
-        if since_ms is None or policy.stale_gang_grace_ms == NEVER or not policy.evictions:
-            return False
-        if self.state.now_ms < (due_ms := since_ms + policy.stale_gang_grace_ms):
-            self.wake_at(due_ms)
-        return self.state.now_ms >= due_ms
-
-    def batch_of(self, job: Job) -> Batch:
-        if job.spec.id in self.refusals or (job.spec.unseen_owner and self.awaits_owner(job)):
+    def _rest_of_gang(self, job: Job, pod: PodState) -> Batch:
+        if job.fill is not Fill.BELOW_MINIMUM:
             return []
-        return next_batch(job, self.state.now_ms)
+        batch = next_batch(job, self._state.now_ms)
+        return [each for each in batch if each is not pod] if pod in batch else []
 
-    def backfill_of(self, job: Job) -> str | None:
-        return self.backfill.get(job.spec.id) or job.backfill_for
+    def _least(self, pod: PodState) -> Resources:
+        if not self._charges.varies(pod.shape):
+            return pod.amounts
+        columns = self._state.columns
+        admitted = columns.facts.admission(pod.shape).passes
+        charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
+        return pod.amounts if charge == NOT_OFFERED else pod.shape.bulk.with_gpus(charge)
 
-    def record(
-        self,
-        action: Action,
-        job: Job,
-        *,
-        released: Sequence[PodState] = (),
-        evicted: Sequence[Eviction] = (),
-        placed: Sequence[PodState] = (),
-    ) -> bool:
-        """Keep what the trial has just done. If there is no room to, the caller takes it back."""
-        pods = [*released, *[v for v, _ in evicted], *placed] if released or evicted else placed
-        size_bytes = self.budget.size_of(job, pods)
-        if not self.budget.could_ever_hold(size_bytes):
-            self.refusals[job.spec.id] = self.budget.too_large(job)
-            return False
-        if not self.budget.spend(size_bytes, len(placed)):
-            return False
-        draft = GroupDraft(action, job, released, evicted)
-        self._drafts.append(draft)
-        for pod in placed:
-            # What was placed earlier and has moved must not be reserved before the room is made.
-            if earlier := self.fresh.get(pod.key):
-                del earlier.placed[pod.key]
-            draft.placed[pod.key] = pod
-            self.fresh[pod.key] = draft
-        return True
 
-    def record_partition(self, step: Partition) -> None:
-        if self.budget.spend_on_partition(len(step.encode())):
-            self._partitions.append(step)
+@dataclass(frozen=True, slots=True)
+class StarvingJob:
+    """Nodes are set aside for one at a time, since two would split what each is gathering."""
 
-    def nominated_pods(self) -> list[PodState]:
-        """Replacements too, apart from those of this cycle."""
-        lasting = (pod for job in self.state.job_index.nominated.values() for pod in job.placed())
-        pods = {*lasting, *(self.state.pods[key] for key in self.fresh)}
-        return sorted((pod for pod in pods if pod.nominated), key=lambda pod: pod.key)
+    job: Job
+    nodes: Mask
+    binds_other_queues: bool
+    """False while its own queue is using the share that it needs."""
+    needs_own_quota: bool
+    """Its queue's limit or quota is in its way, wherever the queue's other jobs run."""
 
-    def eviction_drafts(self) -> list[GroupDraft]:
-        return [draft for draft in self._drafts if draft.action in _FOR_ANOTHER]
+    def leaves_to(self, other: Job) -> Area:
+        mine, theirs = self.job.spec, other.spec
+        same_queue = mine.queue == theirs.queue
+        if (
+            other is self.job
+            or theirs.priority > mine.priority
+            or not (same_queue or self.binds_other_queues)
+            or self.job.fill is not Fill.BELOW_MINIMUM
+        ):
+            return ANYWHERE
+        return Area(~self.nodes & (not (same_queue and self.needs_own_quota)))
 
-    def call_off(self, spared: Sequence[PodState]) -> None:
-        """Jobs may now have room that others' evictions make.
 
-        So the drafts concerned become joint, and all their evictions go before their placements.
-        """
-        keys, joint = {pod.key for pod in spared}, self._entangled_with(spared)
-        placements = [GroupDraft(e.action, e.job, placed=e.placed, is_joint=True) for e in joint]
-        for draft in joint:
-            draft.evicted = [each for each in draft.evicted if each[0].key not in keys]
-            draft.placed, draft.is_joint = {}, True
-        apart = [draft for draft in self._drafts if not draft.is_joint]
-        self._drafts = [
-            *(draft for draft in apart if draft.action not in _FOR_ANOTHER),
-            *joint,
-            *placements,
-            *(draft for draft in apart if draft.action in _FOR_ANOTHER),
-        ]
+def next_batch(job: Job, now_ms: int) -> Batch:
+    """The pods that bring every set to its minimum, or else one more. Empty if it must wait."""
+    if job.spec.problem or not job.unplaced_count:
+        return []
+    only = job.only_set
+    if only and only.minimum == len(only.pending) == 1 and only.pending[0].backoff is None:
+        return only.pending[:]
+    if not job.is_ready:
+        return []
+    batch: Batch = []
+    for pods in job.sets.values():
+        if wanted := min(pods.missing, len(pods.pending)):
+            taken = list(islice(_available(pods, now_ms), wanted))
+            if len(taken) < wanted:
+                return []
+            batch += taken
+    if batch:
+        return batch
+    for pods in sorted((s for s in job.sets.values() if s.pending), key=_fullness):
+        for pod in _available(pods, now_ms):
+            return [pod]
+    return []
 
-    def _entangled_with(self, spared: Sequence[PodState]) -> list[GroupDraft]:
-        """Those that evict or hold on these pods' nodes, or share a node or job with such a one."""
-        concerns = {
-            draft: draft.concerns()
-            for draft in self._drafts
-            if draft.action in _FOR_ANOTHER or any(pod.nominated for pod in draft.placed.values())
-        }
-        reached: set[str | Job] = {pod.node for pod in spared if pod.node}
-        apart = dict(concerns)
-        # Where a released pod was is no longer known, and any later draft may use that room.
-        while found := [e for e in apart if e.released or not reached.isdisjoint(apart[e])]:
-            reached.update(*map(apart.pop, found))
-        return [draft for draft in concerns if draft not in apart]
 
-    def wait_together(self, job: Job, pods: Iterable[PodState]) -> None:
-        """No pod of a gang is bound while another that it needs has to wait."""
-        if not job.can_run:
-            for pod in pods:
-                if pod.node is not None and not pod.nominated:
-                    placement = self.trial.placement_of(pod)
-                    self.trial.release(pod)
-                    # Now that it waits, it leaves the idle cards to those that need not.
-                    other = allocate_devices(
-                        placement.node, pod.shape, self.state.policy, View.LATER
-                    )
-                    allocation = (
-                        other if isinstance(other, DeviceAllocation) else placement.allocation
-                    )
-                    self.trial.book(
-                        pod,
-                        NodePlacement(placement.node, allocation, placement.volumes),
-                        nominated=True,
-                    )
+def cost(batch: Batch) -> Resources:
+    return batch[0].amounts if len(batch) == 1 else total(pod.amounts for pod in batch)
 
-    def groups(self) -> tuple[Group, ...]:
-        groups: list[Group] = []
-        follows_joint = False
-        for draft in self._drafts:
-            if steps := tuple(draft.steps(self.backfill_of, self.victim_rules)):
-                job, joins = draft.job.spec.id, (follows_joint and draft.is_joint) or None
-                groups.append(
-                    Group(action=draft.action, job=job, steps=steps, joins_previous=joins)
-                )
-                follows_joint = draft.is_joint
-        return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)
+
+def bulk(batch: Batch) -> Resources:
+    """The least that these pods take."""
+    return total(pod.shape.bulk for pod in batch)
+
+
+def _available(pods: PodSet, now_ms: int) -> Iterator[PodState]:
+    return (pod for pod in pods.pending if not pod.backing_off(now_ms))
+
+
+def _fullness(pods: PodSet) -> tuple[Fraction, str]:
+    return Fraction(len(pods.placed), max(pods.minimum, 1)), pods.name

@@ -1,27 +1,36 @@
-"""One scheduling cycle, as a pure function of the state."""
+"""One scheduling cycle, as a pure function of the state.
+
+It binds nominated pods, allocates free resources in the queues' order, evicts for the jobs that
+are left, and gives the rest their reasons.
+"""
 
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
-from headrace.core.engine import reviews
-from headrace.core.engine.allocate import allocate
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.limits import DecisionSize
+from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.pending_reasons import pending_reasons
-from headrace.core.engine.preemption.actions import REASONS_STAGE, Evictions
-from headrace.core.engine.preemption.reprieve import reprieve_across_jobs
-from headrace.core.engine.reviews import Review, Round
-from headrace.core.engine.starvation import KeptNodes, find_kept_nodes
-from headrace.core.engine.stuck_pods import mark_stuck_pods
+from headrace.core.engine.placement.search import ANYWHERE, fits_any_node
+from headrace.core.engine.preemption.stages import REASONS_STAGE, Preemption
+from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
+from headrace.core.engine.reviews import Review, Round, is_review_due, next_review_ms
+from headrace.core.engine.starvation import find_starving_job, may_backfill
 from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.queue_shares import excess
+from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Partition
+from headrace_schemas.events import NEVER
 from headrace_schemas.records import Decision
 
 # Raise it with any change that makes the same state give another decision.
 ENGINE_VERSION = 4
+
+# A pod may need one that comes later in the order. A longer chain goes on in the next cycle.
+MAX_PASSES = 4
 
 
 def decide(
@@ -30,25 +39,23 @@ def decide(
     """Return the next decision, or None if there is nothing to say. The state is left as it was.
 
     A decision is cut short to fit in a log and to come soon, unless the `whole_cycle` is asked for.
-    With `only`, no other waiting job is tried, and the answer is given even on a stale view.
+    With `only`, no other pending job is tried, and the answer is given even on a stale view.
     """
     job_index = state.job_index
     if not (state.current or only) or not (job_index.job_classes or job_index.nominated):
         return None
-    cycle = Cycle(state, DecisionSize(whole_cycle=whole_cycle), state.queue_tree(reuse=True), only)
     pause = None if whole_cycle else state.pause
-    review = Review(cycle, pause) if whole_cycle or reviews.is_review_due(state) else None
-    try:
+    with open_cycle(state, state.queue_tree(reuse=True), whole_cycle, only) as cycle:
+        review = Review(cycle, pause) if whole_cycle or is_review_due(state) else None
         deferrals = _run(cycle, review)
         if review:
             pause = None if whole_cycle else review.pause()
-        elif pause and (review_ms := reviews.next_review_ms(state, pause)) is not None:
+        elif pause and (review_ms := next_review_ms(state, pause)) is not None:
             cycle.wake_at(review_ms)
-        groups, wake_ms = cycle.groups(), cycle.wake_ms
-    finally:
-        cycle.trial.roll_back()
+        groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
     pauses = pause is not state.pause and (pause is not None or bool(review and review.is_resumed))
-    if not (groups or deferrals or pauses or _needs_earlier_wake(state, wake_ms)):
+    wakes_earlier = wake_ms is not None and not state.now_ms < (state.wake_ms or 0) <= wake_ms
+    if not (groups or deferrals or pauses or wakes_earlier):
         return None
     chain = state.chain
     return Decision(
@@ -68,45 +75,129 @@ def decide(
     )
 
 
+def wake_is_due(state: ClusterState, last_look_ms: int) -> bool:
+    """Whether time alone, since the last cycle, may have given `decide` something to say."""
+    return state.wake_ms is not None and last_look_ms < state.wake_ms <= state.now_ms
+
+
+@contextmanager
+def open_cycle(
+    state: ClusterState, tree: QueueTree, whole: bool = True, only: Job | None = None
+) -> Iterator[Cycle]:
+    """A cycle that has placed nothing yet. Whatever it does to the state is undone afterwards."""
+    cycle, patience_ms = Cycle(state, tree, whole, only), state.policy.starvation_ms
+    try:
+        cycle.mark_stuck_pods()
+        waits = (job_class[0].waiting_since_ms for job_class in cycle.job_classes.values())
+        overdue_ms = state.now_ms - patience_ms
+        if patience_ms != NEVER and any(ms is not None and ms <= overdue_ms for ms in waits):
+            cycle.starving = find_starving_job(cycle)
+        yield cycle
+    finally:
+        cycle.trial.roll_back()
+
+
 def _run(cycle: Cycle, review: Review | None) -> tuple[Deferral, ...]:
-    mark_stuck_pods(cycle)
-    kept_nodes = find_kept_nodes(cycle)
-    bind_nominated(cycle, kept_nodes)
-    # Jobs that lost their holds are pending again only once that is folded, and they come first.
-    if cycle.has_released:
+    state, draft = cycle.state, cycle.draft
+    if state.job_index.nominated:
+        bind_nominated(cycle)
+    # Jobs that lost their nominations are pending only once that is folded, and they come first.
+    if draft.has_released:
         return ()
-    allocate(cycle, kept_nodes)
-    state = cycle.state
-    if state.policy.evictions and not (cycle.budget.exhausted or state.charges_are_unknown):
-        _evict(cycle, kept_nodes, review)
-    partition_for_nominated(cycle)
+    allocate(cycle)
+    some_are_left = any(job.unplaced_count for jobs in cycle.job_classes.values() for job in jobs)
+    if (
+        some_are_left
+        and state.policy.evictions
+        and not (draft.is_full or state.charges_are_unknown)
+    ):
+        _preempt(cycle, review)
+    _repartition(cycle)
     # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
-    if cycle.budget.exhausted:
+    if draft.is_full or not (some_are_left or cycle.nominated_pods()):
         return ()
-    return pending_reasons(cycle, kept_nodes, _classes_to_tell(cycle, review))
+    return pending_reasons(cycle, _classes_to_report(cycle, review))
 
 
-def _evict(cycle: Cycle, kept_nodes: KeptNodes | None, review: Review | None) -> None:
-    evictions, every = Evictions(cycle, kept_nodes), cycle.job_classes
+def allocate(cycle: Cycle) -> None:
+    """Give free resources to pending jobs. One that does not fit holds up nobody behind it."""
+    for _ in range(MAX_PASSES):
+        if not _allocate_once(cycle):
+            return
+
+
+def _allocate_once(cycle: Cycle) -> bool:
+    """Return whether a placement may have let in a job that was passed over before it."""
+    order, placer = ServingOrder(cycle, fitting=cycle.later), FreeResources(cycle)
+    # Free resources only shrink during a pass, so what has failed would fail again.
+    failures = Failures(cycle)
+    passed_over = worth_another = False
+    for attempt in order:
+        job, batch, leaf = attempt
+        if excess(leaf, cycle.charges.least_cost(batch), job.spec.preemptible):
+            order.skip_class()
+            continue
+        hopeless = not job.spec.lone and failures.precedent(attempt)
+        if not hopeless and cycle.trial.attempt(_place, cycle, attempt, placer):
+            order.serve_again()
+            worth_another = passed_over
+        elif not fits_any_node(cycle.state, batch[0].shape, cycle.later):
+            order.skip_class()
+        else:
+            passed_over |= any(pod.shape.needs.pod_rules for pod in batch)
+            if not (hopeless or job.spec.lone):
+                failures.add(attempt)
+    return worth_another
+
+
+def _place(cycle: Cycle, attempt: Attempt, placer: FreeResources) -> bool:
+    job, batch, _ = attempt
+    area, lender = cycle.area_for(job), None
+    if not GangPlacer(cycle, job, placer).place(batch, area):
+        lender = cycle.starving if area is not ANYWHERE else None
+        may_borrow = lender and may_backfill(cycle, lender.job, attempt)
+        if not (may_borrow and GangPlacer(cycle, job, placer).place(batch, ANYWHERE)):
+            return False
+    cycle.wait_together(job, batch)
+    if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:
+        cycle.draft.backfill[job] = lender.job.spec.id
+    return recorded
+
+
+def _preempt(cycle: Cycle, review: Review | None) -> None:
+    preemption, every = Preemption(cycle), cycle.job_classes
     if review is None or review.is_resumed:
         # Behind a job that was found no victims, a new one would find none either.
         new = _new_jobs_by_class(cycle.state)
         led_by_new = [every[key] for key, jobs in new.items() if jobs[0] is every[key][0]]
-        evictions.run(led_by_new, Round(cycle))
+        preemption.run(led_by_new, Round(cycle))
     if review:
-        evictions.run(every.values(), review)
-    reprieve_across_jobs(cycle)
+        preemption.run(every.values(), review)
+    preemption.finish()
 
 
-def _classes_to_tell(cycle: Cycle, review: Review | None) -> Iterator[EquivalenceClass]:
-    told: set[Hashable] = set()
+def _repartition(cycle: Cycle) -> None:
+    """Last in a cycle, so that each node is repartitioned once for all the pods that wait there."""
+    allocations = cycle.state.allocations
+    pods = cycle.nominated_pods() if allocations.charges.has_partitioning else ()
+    for name in sorted({pod.node for pod in pods if pod.node and pod.shape.slices}):
+        node = allocations.nodes[name]
+        idle = node.partitioning and node.partitioning.wanted is None
+        if node.object and idle and node.can_repartition and needs_repartition(node):
+            cards = geometry_for_nominated(node)
+            if cards and node.partitioning and cards != node.partitioning.present:
+                cycle.draft.record_partition(Partition(node=name, uid=node.object.uid, cards=cards))
+
+
+def _classes_to_report(cycle: Cycle, review: Review | None) -> Iterator[EquivalenceClass]:
+    reported: set[Hashable] = set()
     if review and review.enter(REASONS_STAGE):
         for job_class in review.through(cycle.job_classes.values()):
-            told.add(job_class[0].listed_class)
+            reported.add(job_class[0].listed_class)
             yield job_class
     if review is None or review.is_resumed or review.is_cut_short:
         new = _new_jobs_by_class(cycle.state)
-        yield from Round(cycle).through(jobs for key, jobs in new.items() if key not in told)
+        yield from Round(cycle).through(jobs for key, jobs in new.items() if key not in reported)
 
 
 def _new_jobs_by_class(state: ClusterState) -> dict[Hashable, EquivalenceClass]:
@@ -115,30 +206,3 @@ def _new_jobs_by_class(state: ClusterState) -> dict[Hashable, EquivalenceClass]:
     for job in sorted(jobs, key=lambda job: job.listed_order or ()):
         job_classes.setdefault(job.listed_class, []).append(job)
     return job_classes
-
-
-def wake_is_due(state: ClusterState, last_look_ms: int) -> bool:
-    """Whether time alone, since the last cycle, may have given `decide` something to say."""
-    return state.wake_ms is not None and last_look_ms < state.wake_ms <= state.now_ms
-
-
-def _needs_earlier_wake(state: ClusterState, wake_ms: int | None) -> bool:
-    if wake_ms is None:
-        return False
-    return state.wake_ms is None or not state.now_ms < state.wake_ms <= wake_ms
-
-
-def partition_for_nominated(cycle: Cycle) -> None:
-    """Last in a cycle, so that each node is repartitioned once for all the pods that wait there."""
-    allocations = cycle.state.allocations
-    if not allocations.charges.has_partitioning:
-        return
-    for name in sorted(
-        {pod.node for pod in cycle.nominated_pods() if pod.node and pod.shape.slices}
-    ):
-        node = allocations.nodes[name]
-        idle = node.partitioning and node.partitioning.wanted is None
-        if node.object and idle and node.can_repartition and needs_repartition(node):
-            cards = geometry_for_nominated(node)
-            if cards and node.partitioning and cards != node.partitioning.present:
-                cycle.record_partition(Partition(node=name, uid=node.object.uid, cards=cards))

@@ -6,15 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.placement.resource_fit import slots
-from headrace.core.engine.placement.search import Area, NodeSearch
+from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_spec import Part, TopologyConstraint
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.node_filters import UNLABELLED, Domains, Ints, Mask
-from headrace.core.projections.pod_batches import Batch
 from headrace.core.state import ClusterState
 
 # Domains that looked large enough and then failed, for one batch. Subgroups multiply them.
@@ -43,11 +42,8 @@ class FreeResources:
 
     def place_pod(self, pod: PodState, area: Area) -> bool:
         area = self._cycle.charges.narrow(area, pod)
-        for view in (NOW,) if self.view is NOW else (NOW, LATER):
-            if placement := NodeSearch(self._cycle.state, pod, view, area).best():
-                self._cycle.trial.book(pod, placement, nominated=view is LATER)
-                return True
-        return False
+        is_bound = self._cycle.place_in(pod, area, NOW)
+        return is_bound or (self.view is LATER and self._cycle.place_in(pod, area, LATER))
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
         state = self._cycle.state
@@ -102,20 +98,14 @@ class GangPlacer:
         layout = self._job.spec.layout
         if len(batch) == 1 and not (layout.children or layout.confinement):
             return self._pod_placer.place_pod(batch[0], area)
-        savepoint = self._cycle.trial.savepoint()
-        if self._place_part(layout, batch, area):
-            return True
-        self._cycle.trial.roll_back(savepoint)
-        return False
+        return self._cycle.trial.attempt(self._place_part, layout, batch, area)
 
     def _place_part(self, part: Part, pods: Batch, area: Area) -> bool:
         if part.confinement is None:
             return self._fill(part, pods, area)
-        savepoint = self._cycle.trial.savepoint()
         for domain in self._areas(part, part.confinement, pods, area):
-            if self._fill(part, pods, domain):
+            if self._cycle.trial.attempt(self._fill, part, pods, domain):
                 return True
-            self._cycle.trial.roll_back(savepoint)
             self._failed_domains += 1
         self.unplaced_part = self.unplaced_part or part
         return False

@@ -1,9 +1,10 @@
 """Pods that are nominated for a node: bind those that now fit, release those that never will."""
 
-from headrace.core.engine.cycle import Cycle
+from functools import partial
+
+from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
-from headrace.core.engine.placement.search import ANYWHERE, fits_any_node, placement_on
-from headrace.core.engine.starvation import KeptNodes
+from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.devices.allocation import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.nodes import NodeState, View
@@ -11,29 +12,28 @@ from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import within
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.jobs import Job
-from headrace.core.projections.pod_batches import Batch
 from headrace.core.projections.queue_shares import QueueShares, excess
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 
-def bind_nominated(cycle: Cycle, kept_nodes: KeptNodes | None) -> None:
+def bind_nominated(cycle: Cycle) -> None:
     for job in sorted(cycle.state.job_index.nominated.values(), key=Job.order):
-        bind_nominated_of(cycle, kept_nodes, job)
+        bind_nominated_of(cycle, job)
 
 
-def bind_nominated_of(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> None:
+def bind_nominated_of(cycle: Cycle, job: Job) -> None:
     leaf = cycle.tree.leaf(job.spec.queue)
-    nominated = _held(job)
-    _give_up(cycle, job, [pod for pod in nominated if _has_lapsed(cycle, job, pod)])
+    nominated = _nominated(job)
+    _release(cycle, job, [pod for pod in nominated if _has_lapsed(cycle, job, pod)])
     waiting = [pod for pod in nominated if pod.nominated and not pod.replaces]
     complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
     if leaf is None or job.spec.problem or not (complete or _has_replacement(job)):
-        _give_up(cycle, job, _held(job))
+        _release(cycle, job, _nominated(job))
     elif waiting:
-        _bind_or_release(cycle, kept_nodes, job, leaf, waiting)
+        _bind_or_release(cycle, job, leaf, waiting)
 
 
-def _held(job: Job) -> Batch:
+def _nominated(job: Job) -> Batch:
     return sorted((pod for pod in job.placed() if pod.nominated), key=pod_order)
 
 
@@ -47,10 +47,8 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
     # Some controllers make no replacement until the moved pod is gone.
     if pod.replaces and any(each.replacement_key == pod.key for each in cycle.stuck):
         return True
-    if pod.expires_ms is not None:
-        if cycle.state.now_ms >= pod.expires_ms:
-            return True
-        cycle.wake_at(pod.expires_ms)
+    if pod.expires_ms is not None and cycle.is_due(pod.expires_ms):
+        return True
     node = cycle.trial.placement_of(pod).node
     if not cycle.state.columns.facts.admission(pod.shape).passes[node.row]:
         return True
@@ -64,26 +62,22 @@ def _has_its_cards(node: NodeState, pod: PodState) -> bool:
     return all(i is not None and i < node.card_count and not node.cards[i].fault for i in cards)
 
 
-def _bind_or_release(
-    cycle: Cycle, kept_nodes: KeptNodes | None, job: Job, leaf: QueueShares, waiting: Batch
-) -> None:
+def _bind_or_release(cycle: Cycle, job: Job, leaf: QueueShares, waiting: Batch) -> None:
     core: Batch = []
     for pods in job.sets.values():
         lacking = pods.minimum - (len(pods.placed) - pods.nominated)
         core += [pod for pod in waiting if job.set_of(pod) is pods][: max(0, lacking)]
-    if core and not _start(cycle, kept_nodes, job, leaf, core):
+    if core and not _start(cycle, job, leaf, core):
         # The pods above the minimum wait for it, and share its fate.
         if any(pod.node is None for pod in core):
-            _give_up(cycle, job, _held(job))
+            _release(cycle, job, _nominated(job))
         return
     for pod in waiting:
         if pod.nominated:
-            _start(cycle, kept_nodes, job, leaf, [pod])
+            _start(cycle, job, leaf, [pod])
 
 
-def _start(
-    cycle: Cycle, kept_nodes: KeptNodes | None, job: Job, leaf: QueueShares, batch: Batch
-) -> bool:
+def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     """Bind these pods, where their room is held or else wherever there is some."""
     trial = cycle.trial
     nodes = [trial.placement_of(pod).node for pod in batch]
@@ -96,19 +90,20 @@ def _start(
         trial.release(pod)
     allowed = not excess(leaf, cycle.charges.least_cost(batch), job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
-    area = kept_nodes.outside(job) if kept_nodes else ANYWHERE
-    if allowed and (_place_on(cycle, job, batch, nodes, View.NOW) or placer.place(batch, area)):
+    place_on = partial(_place_on, cycle, job, batch, nodes)
+    area = cycle.area_for(job)
+    if allowed and (trial.attempt(place_on, View.NOW) or placer.place(batch, area)):
         # A replacement may still hold the place of a pod that the gang cannot start without.
         may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
-        if may_start and cycle.record("allocate", job, released=batch, placed=batch):
-            cycle.settled.add(job)
+        if may_start and cycle.draft.record("allocate", job, released=batch, placed=batch):
+            cycle.immune.add(job)
             return True
         trial.roll_back(savepoint)
         return False
-    possible = allowed and (clearing or _place_on(cycle, job, batch, nodes, View.LATER))
+    possible = allowed and (clearing or place_on(View.LATER))
     trial.roll_back(savepoint)
     if not possible:
-        _give_up(cycle, job, batch)
+        _release(cycle, job, batch)
     return False
 
 
@@ -140,19 +135,11 @@ def _place_on(cycle: Cycle, job: Job, batch: Batch, nodes: list[NodeState], view
     # The job's rules, or the nodes' labels, may have changed since the room was chosen.
     if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, nodes, strict=True))):
         return False
-    savepoint = cycle.trial.savepoint()
-    for pod, node in zip(batch, nodes, strict=True):
-        placement = placement_on(cycle.state, pod, node, view)
-        if placement is None:
-            break
-        cycle.trial.book(pod, placement, nominated=view is View.LATER)
-    if batch[-1].node is None or not cycle.charges.is_within_bounds(job, batch):
-        cycle.trial.roll_back(savepoint)
-        return False
-    return True
+    placed = all(cycle.place_on(pod, node, view) for pod, node in zip(batch, nodes, strict=True))
+    return placed and cycle.charges.is_within_bounds(job, batch)
 
 
-def _give_up(cycle: Cycle, job: Job, pods: Batch) -> None:
-    if pods and cycle.record("release", job, released=pods):
+def _release(cycle: Cycle, job: Job, pods: Batch) -> None:
+    if pods and cycle.draft.record("release", job, released=pods):
         for pod in pods:
             cycle.trial.release(pod)

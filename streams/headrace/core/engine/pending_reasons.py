@@ -3,19 +3,17 @@
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine import decision_draft
+from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
-from headrace.core.engine.limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
-from headrace.core.engine.starvation import KeptNodes
-from headrace.core.engine.stuck_pods import stuck_note
+from headrace.core.engine.reviews import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.messages import same_cause
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.job_spec import Part
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.pod_batches import Batch
 from headrace.core.projections.queue_shares import excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict
@@ -29,19 +27,18 @@ MAX_TEXT_CHARS = 2_000
 # Commas and quotes around a key, or the field names around a verdict.
 _FRAMING_BYTES = 32
 
+_STILL_SEARCHING = "Victims are still being sought for the waiting jobs, each in its turn"
 _FAILS_OWNER = (
     "It is non-preemptible because an eviction would fail its owner. If that can bear one, "
     'annotate the pod with cluster-autoscaler.kubernetes.io/safe-to-evict: "true"'
 )
 
 
-def pending_reasons(
-    cycle: Cycle, kept_nodes: KeptNodes | None, job_classes: Iterable[EquivalenceClass]
-) -> tuple[Deferral, ...]:
+def pending_reasons(cycle: Cycle, job_classes: Iterable[EquivalenceClass]) -> tuple[Deferral, ...]:
     news: dict[Verdict, list[str]] = {}
     # A class's pods share their verdict, and mostly their last report's too.
     last, due_ms, told = None, None, list[str]()
-    for pod, found in chain(_pending(cycle, kept_nodes, job_classes), _holding(cycle)):
+    for pod, found in chain(_pending(cycle, job_classes), _holding(cycle)):
         report = pod.report
         case = id(found), report and (id(report.verdict), report.time_ms, report.refreshes)
         if last is None or case != last[0]:
@@ -54,7 +51,7 @@ def pending_reasons(
             cycle.wake_at(due_ms)
             continue
         size_bytes = len(pod.key.encode()) + _FRAMING_BYTES
-        if not cycle.budget.spend(size_bytes + (0 if told else len(verdict.encode()))):
+        if not cycle.draft.spend(size_bytes + (0 if told else len(verdict.encode()))):
             break
         if not told:
             news[verdict] = told
@@ -71,12 +68,12 @@ def _within_limits(verdict: Verdict) -> Verdict:
 
 
 def _pending(
-    cycle: Cycle, kept_nodes: KeptNodes | None, job_classes: Iterable[EquivalenceClass]
+    cycle: Cycle, job_classes: Iterable[EquivalenceClass]
 ) -> Iterator[tuple[PodState, Verdict]]:
     barred = _why_nobody_is_evicted(cycle.state)
     for job_class in job_classes:
         known: dict[Hashable, Verdict | None] = {}
-        note = cycle.put_off.get(job_class[0].spec.id)
+        note = _STILL_SEARCHING if job_class[0] in cycle.still_searching else None
         for job in job_class:
             # In a large class nearly every job is one pod, with the same verdict as the first.
             if (shared := known.get(None)) and (plain := _plain_pod(job)):
@@ -93,9 +90,9 @@ def _pending(
                 likeness = _likeness(cycle, job, pod, known)
                 if likeness not in known:
                     cycle.effort += REASON_EFFORT
-                    found = job_reason(cycle, kept_nodes, job)
+                    found = job_reason(cycle, job)
                     lacks_room = found and found.reason == "PodSchedulingErrors"
-                    obstacle = (barred or stuck_note(cycle, pod)) if lacks_room else None
+                    obstacle = (barred or _stuck_note(cycle, pod)) if lacks_room else None
                     said = {"note": note or obstacle or (found and found.note)}
                     known[likeness] = found.model_copy(update=said) if found else None
                 if verdict := known[likeness]:
@@ -176,11 +173,17 @@ def pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     return blocker(cycle.state, pod)
 
 
-def job_reason(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> Verdict | None:
+def job_reason(cycle: Cycle, job: Job) -> Verdict | None:
     """None if room has opened since it was tried, so that the next cycle will place it."""
     spec, leaf = job.spec, cycle.tree.leaf(job.spec.queue)
-    if found := spec.problem or cycle.refusals.get(spec.id):
-        return found
+    if spec.problem:
+        return spec.problem
+    if job in cycle.draft.too_large:
+        return Verdict(
+            reason="Unsupported",
+            detail=f"Job {spec.title} and its victims have too many pods for one decision, "
+            f"which is limited to {decision_draft.MAX_DECISION_BYTES // 1024} KiB",
+        )
     if leaf is None:
         return cycle.tree.refusal(spec.queue)
     batch = cycle.batch_of(job)
@@ -192,8 +195,8 @@ def job_reason(cycle: Cycle, kept_nodes: KeptNodes | None, job: Job) -> Verdict 
         return excess_verdict(over, wanted).model_copy(update={"note": note})
     if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
         return found
-    if kept_nodes and kept_nodes.outside(job) is not ANYWHERE:
-        detail = f"The room that it would fit is kept for job {kept_nodes.job.spec.title}"
+    if cycle.starving and cycle.area_for(job) is not ANYWHERE:
+        detail = f"The room that it would fit is kept for job {cycle.starving.job.spec.title}"
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
     return None
 
@@ -284,3 +287,18 @@ def _no_domain(cycle: Cycle, job: Job, batch: Batch, part: Part) -> Verdict:
         figures=f"{len(pods)} pods must share one",
         causes=alone.causes if alone else (),
     )
+
+
+def _stuck_note(cycle: Cycle, waiting: PodState) -> str | None:
+    """Names the first that has what the pod needs, on a node that the pod could use."""
+    if not cycle.stuck:
+        return None
+    admitted = cycle.state.columns.facts.admission(waiting.shape).passes
+    for pod in cycle.stuck:
+        node = cycle.trial.placement_of(pod).node
+        if admitted[node.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
+            return (
+                f"Pod {pod.key} on {node.name} is still terminating long after its deadline, "
+                "so its room is not counted on"
+            )
+    return None

@@ -1,17 +1,17 @@
 """The order in which waiting jobs are served: down the tree of queues, then within the leaf."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle import Batch, Cycle, cost
+from headrace.core.engine.placement.pod_affinity import imposed_on
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.job_index import ClassHead, ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Job, JobOrder
-from headrace.core.projections.pod_batches import Batch, cost
 from headrace.core.projections.queue_shares import QueueShares, Rank
 
 
@@ -53,7 +53,7 @@ def _heads_that_fit(cycle: Cycle, view: View) -> dict[str, list[ClassHead]]:
     if all(shape and can_fit[shape] for shape in class_heads.shapes):
         return class_heads.by_queue
     # Once this cycle has placed a class's first job, its head is out of date.
-    current = not cycle.fresh
+    current = not cycle.assumed
     return {
         queue: [
             class_head
@@ -100,7 +100,7 @@ class ServingOrder:
 
     def __iter__(self) -> Iterator[Attempt]:
         cycle = self._cycle
-        while (ranks := self._ranks[None]) and not cycle.budget.exhausted:
+        while (ranks := self._ranks[None]) and not cycle.draft.is_full:
             while (leaf := heappop(ranks)[1].queue).children:
                 ranks = self._ranks[leaf]
             _, self._position, job_class, _ = heappop(self._heads[leaf])
@@ -160,3 +160,38 @@ class ServingOrder:
         while unseen and (not heads or unseen[-1].earliest < heads[0][0]):
             self._push(leaf, unseen.pop().job_class, 0)
         return cost(heads[0][3]) if heads else None
+
+
+class Failures:
+    """The batches that could not be served, so that those that ask for more need not be tried."""
+
+    def __init__(self, cycle: Cycle) -> None:
+        self._cycle = cycle
+        self._attempts: dict[Hashable, list[Attempt]] = {}
+        # These have nodes, or victims, that are open to nobody else.
+        self._privileged = {job.backfill_for for job in cycle.state.job_index.backfilling.values()}
+        if cycle.starving:
+            self._privileged.add(cycle.starving.job.spec.id)
+
+    def add(self, attempt: Attempt) -> None:
+        self._attempts.setdefault(self._signature(attempt), []).append(attempt)
+
+    def precedent(self, attempt: Attempt) -> Job | None:
+        """A job that failed although it asked for no more."""
+        for failed in self._attempts.get(self._signature(attempt), ()) if self._attempts else ():
+            pairs = zip(attempt.batch, failed.batch, strict=True)
+            if all(pod.shape.is_at_least(other.shape) for pod, other in pairs):
+                return failed.job
+        return None
+
+    def _signature(self, attempt: Attempt) -> Hashable:
+        """Equal for batches that the cluster would treat alike, if their pods were as large."""
+        (job, batch, _), spec, state = attempt, attempt.job.spec, self._cycle.state
+        tied = any(
+            p.shape.needs.pod_rules or p.shape.needs.claims or imposed_on(state, p) for p in batch
+        )
+        own = (tied or job.is_placed or spec.id in self._privileged) and spec.id
+        # Work that a budget covers may not be backfilled.
+        covered = any(map(self._cycle.disruptions.covering, batch))
+        pods = tuple((pod.subgroup, pod.shape.unsized) for pod in batch)
+        return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, own, covered

@@ -18,6 +18,20 @@ from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Bookmark, Pause
 
+# What each piece of work counts for, in steps.
+POD_EFFORT = 1
+JOB_EFFORT = 3
+VICTIM_EFFORT = 10
+ATTEMPT_EFFORT = 10
+PLACEMENT_EFFORT = 25
+REASON_EFFORT = 40
+REMOVAL_EFFORT = 60
+SEARCH_EFFORT = 100
+# Of every search, and of the ranking that follows a success, for each queue.
+QUEUE_EFFORT = 4
+PODS_GLANCED_PER_EFFORT = 5
+PODS_RANKED_PER_EFFORT = 100
+
 MIN_EFFORT_FOR_PAUSE = 5_000
 # Makes a pause about ten times as long as its review.
 EFFORT_PER_MS = 25
@@ -38,14 +52,6 @@ def is_review_due(state: ClusterState) -> bool:
     if pause is None or pause.bookmark:
         return True
     return state.now_ms >= pause.until_ms and _is_wanted(state, pause)
-
-
-def pause_after(state: ClusterState, effort: int, began_at: int) -> Pause | None:
-    # After several decisions there is always a pause, or the next would begin all over again.
-    if effort < MIN_EFFORT_FOR_PAUSE and began_at == state.chain.offset:
-        return None
-    until_ms = state.now_ms + min(effort // EFFORT_PER_MS, MAX_PAUSE_MS)
-    return Pause(reviewed_offset=began_at, until_ms=until_ms)
 
 
 def next_review_ms(state: ClusterState, pause: Pause) -> int | None:
@@ -96,7 +102,7 @@ class Round:
         cycle = self._cycle
         if self._last_attempt_at is None:
             self._last_attempt_at = cycle.effort + effort
-        return cycle.effort > self._last_attempt_at and not cycle.budget.whole_cycle
+        return cycle.effort > self._last_attempt_at and not cycle.draft.whole_cycle
 
 
 class Review(Round):
@@ -147,11 +153,15 @@ class Review(Round):
             bookmark = self._bookmark()
             return Pause(reviewed_offset=self._began_at, until_ms=state.now_ms, bookmark=bookmark)
         # What did not fit in this decision was tried in vain, and must be tried again.
-        if cycle.budget.exhausted or cycle.has_released:
+        if cycle.draft.is_full or cycle.draft.has_released:
             return self._resumed
         if self._has_evicted:
             return None
-        return pause_after(state, self._effort, self._began_at)
+        # After several decisions there is always a pause, or the next would begin all over again.
+        if self._effort < MIN_EFFORT_FOR_PAUSE and self._began_at == state.chain.offset:
+            return None
+        until_ms = state.now_ms + min(self._effort // EFFORT_PER_MS, MAX_PAUSE_MS)
+        return Pause(reviewed_offset=self._began_at, until_ms=until_ms)
 
     @property
     def _effort(self) -> int:
@@ -159,7 +169,7 @@ class Review(Round):
 
     @property
     def _has_evicted(self) -> bool:
-        return self._from.evicted or bool(self._cycle.eviction_drafts())
+        return self._from.evicted or self._cycle.draft.evicting_groups > 0
 
     def _bookmark(self) -> Bookmark:
         return Bookmark(

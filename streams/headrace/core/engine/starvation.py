@@ -1,78 +1,43 @@
 """Keeping nodes for a large job that has waited too long, so that small ones cannot starve it."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle import Batch, Cycle, StarvingJob, bulk, cost
 from headrace.core.engine.gang_placement import large_enough
 from headrace.core.engine.placement.resource_fit import slots
-from headrace.core.engine.placement.search import ANYWHERE, Area, blocker
-from headrace.core.engine.queue_order import classes_that_fit
+from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.engine.queue_order import Attempt, classes_that_fit
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import UNLIMITED, Resources, plus, within
-from headrace.core.projections.jobs import Fill, Job
+from headrace.core.projections.jobs import Job
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace.core.projections.pod_batches import Batch, bulk, cost
 from headrace.core.projections.queue_shares import QueueShares, excess, within_share
 from headrace_schemas.devices import WHOLE_CARD_MILLI
-from headrace_schemas.events import NEVER
 
 # Of the jobs that are overdue, how many are looked at before the cycle gives up.
 MAX_CANDIDATES = 16
 
 
-@dataclass(frozen=True, slots=True)
-class KeptNodes:
-    """One at a time, since two would split the very room that each is gathering."""
-
-    job: Job
-    nodes: Mask
-    binds_other_queues: bool
-    """False while its own queue is using the share that it needs."""
-    needs_own_quota: bool
-    """Its queue's limit or quota is in its way, wherever the queue's other jobs run."""
-
-    def outside(self, other: Job) -> Area:
-        """Where another job may go without borrowing from this one."""
-        mine, theirs = self.job.spec, other.spec
-        same_queue = mine.queue == theirs.queue
-        if (
-            other is self.job
-            or theirs.priority > mine.priority
-            or not (same_queue or self.binds_other_queues)
-            or self.job.fill is not Fill.BELOW_MINIMUM
-        ):
-            return ANYWHERE
-        return Area(~self.nodes & (not (same_queue and self.needs_own_quota)))
-
-
-def may_backfill(cycle: Cycle, kept_nodes: KeptNodes, job: Job, batch: Batch) -> bool:
+def may_backfill(cycle: Cycle, starving: Job, attempt: Attempt) -> bool:
     """Only what can be evicted at any time, and whole, may borrow the room."""
-    leaf, theirs = cycle.tree.leaf(job.spec.queue), kept_nodes.job.spec
-    if leaf is None or leaf.longest_min_runtime_ms:
-        return False
+    (job, batch, leaf), theirs = attempt, starving.spec
     wanted = cycle.charges.least_cost(batch)
     outranked = job.spec.queue == theirs.queue and job.spec.priority < theirs.priority
     return (
         cycle.state.policy.evictions
         and theirs.preempts
         and job.spec.preemptible
+        and not leaf.longest_min_runtime_ms
         and (outranked or not within_share(wanted, plus(leaf.allocated, wanted), leaf.deserved))
-        and (not job.is_placed or cycle.backfill_of(job) == theirs.id)
+        and (not job.is_placed or cycle.draft.backfill_of(job) == theirs.id)
         and not any(map(cycle.disruptions.covering, batch))
     )
 
 
-def find_kept_nodes(cycle: Cycle) -> KeptNodes | None:
+def find_starving_job(cycle: Cycle) -> StarvingJob | None:
     state = cycle.state
-    if state.policy.starvation_ms == NEVER:
-        return None
-    overdue_since_ms = state.now_ms - state.policy.starvation_ms
-    waits = [job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()]
-    if not any(since_ms is not None and since_ms <= overdue_since_ms for since_ms in waits):
-        return None
     # One whole card is large only beside shares, which can keep every card partly taken.
     small_milli = WHOLE_CARD_MILLI - bool(state.allocations.sharing)
     if not state.catalog.queues:
@@ -103,7 +68,8 @@ def find_kept_nodes(cycle: Cycle) -> KeptNodes | None:
                 if next_due_ms:
                     cycle.wake_at(min(next_due_ms))
                 fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
-                return KeptNodes(job, nodes, fair, bool(excess(leaf, wanted, job.spec.preemptible)))
+                is_capped = excess(leaf, wanted, job.spec.preemptible) is not None
+                return StarvingJob(job, nodes, fair, is_capped)
             looked_at += 1
             if looked_at == MAX_CANDIDATES:
                 break

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.preemption.rules import Consolidate, Preempt, Reclaim
+from headrace.core.engine.preemption.rules import Consolidate, Preempt, Preemptor, Reclaim
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.ledger.resources import RESOURCES, Resources, plus, total
 from headrace.core.messages import queue_amount
@@ -20,12 +20,7 @@ from headrace_schemas.records import Decision
 Fields = dict[str, Any]
 
 
-class _Reclaim(Reclaim):
-    def sides(self, victims_leaf: QueueShares) -> tuple[QueueShares, QueueShares]:
-        return self._split(victims_leaf)
-
-
-_RULES = {"consolidate": Consolidate, "reclaim": _Reclaim, "preempt": Preempt}
+_RULES = {"consolidate": Consolidate, "reclaim": Reclaim, "preempt": Preempt}
 
 
 def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Eviction:
@@ -62,7 +57,7 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
 
 
 def _stale(cycle: Cycle, job: Job) -> Fields:
-    state, since_ms = cycle.state, cycle.stale_since_ms.get(job, job.stale_since_ms)
+    state, since_ms = cycle.state, job.stale_since_ms
     placed, minimum = len(list(job.placed())), sum(pods.minimum for pods in job.sets.values())
     stale_ms = 0 if since_ms is None else state.now_ms - since_ms
     return {
@@ -82,7 +77,7 @@ def _for_another(
     unknown = {"rule": "unknown", "message": f"Evicted for job {title} ({group.action})"}
     if not (job and leaf and victims_leaf and group.action in _RULES):
         return unknown | {"for_job": title}
-    rule = _RULES[group.action](cycle, Attempt(job, cycle.batch_of(job), leaf))
+    rule = _RULES[group.action](Preemptor(cycle, Attempt(job, cycle.batch_of(job), leaf)))
     started_ms = victim.running_since_ms
     fields: Fields = {
         "for_job": title,
@@ -100,7 +95,7 @@ def _for_another(
     if step.move_to:
         message = f"Moved to gather room for job {title}, since it fitted on {step.move_to.node}"
         return fields | {"rule": "move", "message": message}
-    if isinstance(rule, _Reclaim):
+    if isinstance(rule, Reclaim):
         return fields | unknown | _reclaimed(rule, group, victim, victims_leaf)
     return fields | {
         "rule": "priority",
@@ -109,7 +104,7 @@ def _for_another(
     }
 
 
-def _reclaimed(rule: _Reclaim, group: Group, victim: Job, victims_leaf: QueueShares) -> Fields:
+def _reclaimed(rule: Reclaim, group: Group, victim: Job, victims_leaf: QueueShares) -> Fields:
     taker, giver = rule.sides(victims_leaf)
     had, claim, gave_from = taker.allocated, plus(taker.allocated, rule.wanted), giver.allocated
     scene.evict(rule.cycle, group)
@@ -137,7 +132,7 @@ def _reclaimed(rule: _Reclaim, group: Group, victim: Job, victims_leaf: QueueSha
     name = "quota" if by_quota else "fair share"
     return fields | {
         "rule": "over_quota" if by_quota else "over_fair_share",
-        "message": f'Reclaimed for job {rule.job.spec.title}: queue "{giver.name}" had '
+        "message": f'Reclaimed for job {rule.preemptor.job.spec.title}: queue "{giver.name}" had '
         f"{spelled(gave_from)} {RESOURCES[index]}, above its {name} of {spelled(bound)}. With the "
         f'job, queue "{taker.name}" would have {spelled(claim)}, of a {name} of {spelled(due)}',
     }

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.core.engine.allocate import allocate
 from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.decide import allocate
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.placement.search import ANYWHERE, Area
-from headrace.core.engine.starvation import find_kept_nodes
 from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
@@ -78,12 +77,11 @@ def _retrace(
 ) -> dict[str, Any]:
     group, job = groups[position], job_of(pod)
     with scene.trial_cycle(state) as cycle:
-        kept_nodes = find_kept_nodes(cycle)
         scene.enact(cycle, groups[:position])
         seats, held_on = scene.seats_in(state, group), pod.node
         scene.release(cycle, group)
         heading = scene.heading(cycle, pod)
-        area = kept_nodes.outside(job) if kept_nodes and not seats[pod].backfill_for else ANYWHERE
+        area = ANYWHERE if seats[pod].backfill_for else cycle.area_for(job)
         onlooker = _Onlooker(cycle, seats, pod, held_on)
         if group.action != "allocate":
             onlooker.watch_evictions(groups, group, area)
@@ -94,10 +92,9 @@ def _retrace(
 
 def _before_evictions(state: ClusterState) -> tuple[Group, ...]:
     with scene.trial_cycle(state) as cycle:
-        kept_nodes = find_kept_nodes(cycle)
-        bind_nominated(cycle, kept_nodes)
-        allocate(cycle, kept_nodes)
-        return cycle.groups()
+        bind_nominated(cycle)
+        allocate(cycle)
+        return cycle.draft.groups()
 
 
 class _Onlooker(FreeResources):

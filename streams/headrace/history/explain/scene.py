@@ -1,13 +1,12 @@
 """The cluster as the allocator had it at some point within a decision."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.limits import DecisionSize
+from headrace.core.engine.decide import open_cycle
 from headrace.core.engine.placement.search import NodePlacement
-from headrace.core.engine.stuck_pods import mark_stuck_pods
 from headrace.core.ledger.decisions import pod_of
 from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.pods import PodState
@@ -16,14 +15,8 @@ from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
 
 
-@contextmanager
-def trial_cycle(state: ClusterState) -> Iterator[Cycle]:
-    cycle = Cycle(state, DecisionSize(whole_cycle=True))
-    try:
-        mark_stuck_pods(cycle)
-        yield cycle
-    finally:
-        cycle.trial.roll_back()
+def trial_cycle(state: ClusterState) -> AbstractContextManager[Cycle]:
+    return open_cycle(state, state.queue_tree())
 
 
 def enact(cycle: Cycle, groups: Iterable[Group]) -> None:

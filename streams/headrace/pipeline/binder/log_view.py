@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Hashable
 import structlog
 
 from headrace.clock import now_ms
-from headrace.core.engine.withdrawals import Withdrawals
+from headrace.core.engine.withdrawn_commands import Withdrawals
 from headrace.core.state import ClusterState
 from headrace.log.interface import Log, MissingRecordError
 from headrace.pipeline.concurrency import until_first_ends

@@ -1,23 +1,30 @@
-"""Whom each action may take from, and how much."""
+"""The rules that say who may be a victim of a pending job, and at what cost.
+
+A rule either names jobs, which cost nobody a guarantee and so go first, or opens queues, whose
+preemptible jobs go in the reverse of serving order. A search works under a `RuleSet` of several.
+"""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle import Cycle, bulk
+from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
+from headrace.core.engine.reviews import POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, plus, within
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.pod_batches import bulk
 from headrace.core.projections.queue_shares import (
     Excess,
     QueueShares,
     Rank,
     excess,
+    gpu_headroom,
     over_quota,
     within_share,
 )
-from headrace_schemas.decisions import Action
+from headrace_schemas.decisions import Action, VictimRule
 
 _MILLI = 1000
 # The controllers that make a new pod for one that was evicted, and let it go to any node.
@@ -30,6 +37,36 @@ _REPLACING_OWNERS = frozenset(
         "RayCluster.ray.io",
     )
 )
+
+
+class Preemptor:
+    """A pending job's next batch, for which victims are sought."""
+
+    def __init__(self, cycle: Cycle, attempt: Attempt) -> None:
+        self.cycle, (self.job, self.batch, self.leaf) = cycle, attempt
+        self.wanted = cycle.charges.least_cost(self.batch)
+        self.is_capped = self.excess(self.wanted) is not None
+        """A limit or quota is in its way, so it needs victims even where a node has space."""
+        self.by_pod = not cycle.state.catalog.queues
+        """Without queues each pod has its own priority, even in a gang."""
+        own = [pod.priority for pod in self.batch] if self.by_pod else []
+        self.priority = min(own, default=self.job.spec.priority)
+        self._charge_varies = cycle.charges.varies(self.batch)
+
+    def excess(self, unplaced: Resources) -> Excess | None:
+        """What the job would pass, if this much of it were added to its queues."""
+        return excess(self.leaf, self.wanted, self.job.spec.preemptible, unplaced)
+
+    def is_within_limits(self) -> bool:
+        """Whether its queues can take it beside all that is placed now."""
+        if not (self.is_capped or self._charge_varies):
+            return True
+        unplaced = self.cycle.charges.least_cost([pod for pod in self.batch if pod.node is None])
+        if self._charge_varies and unplaced.gpu > gpu_headroom(
+            self.leaf, self.job.spec.preemptible
+        ):
+            return False
+        return not self.excess(unplaced)
 
 
 class Loss(NamedTuple):
@@ -45,42 +82,39 @@ class Loss(NamedTuple):
 class Rule:
     """Judges by the queues' figures as they stand in the trial."""
 
-    action: Action
-    max_moved_jobs: int | None = None
-    only_below_priority: int | None = None
-    takes_backfill = True
+    action: Action = "preempt"
+    name: VictimRule | None = None
+    """Of a rule that names jobs. Its evictions record it."""
+    below_priority: int | None = None
+    max_jobs: int | None = None
 
-    def __init__(self, cycle: Cycle, attempt: Attempt) -> None:
-        self.cycle, self.job, self.leaf = cycle, attempt.job, attempt.leaf
-        self.batch, self.wanted = attempt.batch, cycle.charges.least_cost(attempt.batch)
-        self.charge_varies = cycle.charges.varies(attempt.batch)
-        self.is_capped = self.excess(self.wanted) is not None
-        """A limit or quota is in the job's way, so it needs victims even where there is room."""
-        self.by_pod = not cycle.state.catalog.queues
-        """Without queues each pod has its own priority, even in a gang."""
-        own = [pod.priority for pod in attempt.batch] if self.by_pod else []
-        self.priority = min(own, default=attempt.job.spec.priority)
-
-    def excess(self, unplaced: Resources) -> Excess | None:
-        """What the job would pass, if this much of it were added to its queues."""
-        return excess(self.leaf, self.wanted, self.job.spec.preemptible, unplaced)
+    def __init__(self, preemptor: Preemptor) -> None:
+        self.preemptor, self.cycle = preemptor, preemptor.cycle
+        self.leaf, self.wanted = preemptor.leaf, preemptor.wanted
 
     def applies(self) -> bool:
-        """Whether the waiting job may use this action at all."""
-        return self.job.spec.preemptible or not over_quota(self.leaf, self.wanted, self.wanted)
+        """Whether the preemptor may use this rule at all."""
+        # Named jobs go even for one beyond its quota, which a broken gang may be using.
+        exempt = self.name is not None or self.preemptor.job.spec.preemptible
+        return exempt or not over_quota(self.leaf, self.wanted, self.wanted)
 
     def gpu_allowance(self) -> int:
-        """How much more the job may come to cost by this action, whatever its limits allow."""
+        """How much more the preemptor may come to cost by this rule, whatever its limits allow."""
         return UNLIMITED
 
+    def jobs(self, running: RunningJobs) -> Iterable[Job]:
+        """Those that it names, the first to go first."""
+        return ()
+
     def leaves(self) -> Iterable[QueueShares]:
-        return (queue for queue in self.cycle.tree.queues.values() if not queue.children)
+        """The queues that it opens."""
+        return ()
 
     def outranks(self, victim: Job) -> bool:
-        return self.only_below_priority is None or victim.spec.priority < self.only_below_priority
+        return self.below_priority is None or victim.spec.priority < self.below_priority
 
-    def leaves_alone(self, victim: Job) -> bool:
-        return victim is self.job
+    def spares(self, victim: Job) -> bool:
+        return victim is self.preemptor.job
 
     def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         """If not, that queue's pods, or this job's, can only be moved."""
@@ -97,42 +131,77 @@ class Rule:
         return leaf.preempt_min_runtime_ms
 
 
-class TakeUnprotected(Rule):
-    """Nobody's work is disturbed while a broken gang or a placeholder could go instead."""
+class NegativePriority(Rule):
+    """Another scheduler's pod of negative priority is there to make way."""
 
-    action = "preempt"
-    takes_backfill = False
+    name = "negative_priority"
 
-    def applies(self) -> bool:
-        """Even beyond the quota for non-preemptible work, which a broken gang may be using."""
-        return True
+    def jobs(self, running: RunningJobs) -> Iterable[Job]:
+        jobs = running.foreign_below(min(self.preemptor.priority, 0))
+        self.cycle.effort += len(jobs) // PODS_GLANCED_PER_EFFORT
+        return jobs
 
-    def leaves(self) -> Iterable[QueueShares]:
-        return ()
+
+class StaleGang(Rule):
+    """A gang that has stayed below its minimum does no work, preemptible or not."""
+
+    name = "stale_gang"
+
+    def jobs(self, running: RunningJobs) -> Iterable[Job]:
+        self.cycle.effort += POD_EFFORT * len(running.stale)
+        return filter(self._yields, running.stale)
+
+    def _yields(self, job: Job) -> bool:
+        preemptor = self.preemptor
+        if preemptor.by_pod and any(pod.priority > preemptor.priority for pod in job.placed()):
+            return False
+        # This cycle may have made it whole, or be about to.
+        return job.is_stale and all(
+            self.cycle.has_started(p) and not p.command for p in job.placed()
+        )
+
+
+class Backfill(Rule):
+    """Jobs that borrowed a starving job's nodes, as far as their queues' guarantees let them go."""
+
+    name = "backfill"
+
+    def jobs(self, running: RunningJobs) -> Iterable[Job]:
+        cycle, left = self.cycle, dict[QueueShares, Resources]()
+        for job in sorted(cycle.borrowers_of(self.preemptor.job), key=Job.order, reverse=True):
+            if (leaf := cycle.tree.charged_for(job)) and job.spec.preemptible:
+                allocated = left.get(leaf, leaf.allocated)
+                is_due = cycle.is_due((job.running_since_ms or 0) + leaf.longest_min_runtime_ms)
+                if is_due and not within_share(job.allocated, allocated, leaf.deserved):
+                    left[leaf] = plus(allocated, job.allocated, -1)
+                    yield job
 
 
 class Preempt(Rule):
-    action = "preempt"
+    """Jobs of a lower priority in the preemptor's own queue."""
 
-    def __init__(self, cycle: Cycle, attempt: Attempt) -> None:
-        super().__init__(cycle, attempt)
-        self.only_below_priority = self.priority
+    def __init__(self, preemptor: Preemptor) -> None:
+        super().__init__(preemptor)
+        self.below_priority = preemptor.priority
         self._has_equal: dict[Job, bool] = {}
-
-    def leaves_alone(self, victim: Job) -> bool:
-        if self.by_pod and not victim.spec.lone and victim not in self._has_equal:
-            self._has_equal[victim] = any(p.priority >= self.priority for p in victim.placed())
-        return super().leaves_alone(victim) or self._has_equal.get(victim, False)
 
     def leaves(self) -> Iterable[QueueShares]:
         return (self.leaf,)
 
+    def spares(self, victim: Job) -> bool:
+        priority = self.preemptor.priority
+        if self.preemptor.by_pod and not victim.spec.lone and victim not in self._has_equal:
+            self._has_equal[victim] = any(pod.priority >= priority for pod in victim.placed())
+        return super().spares(victim) or self._has_equal.get(victim, False)
+
 
 class Reclaim(Rule):
+    """Jobs of queues that have too much, for a job that stays within its fair share."""
+
     action = "reclaim"
 
-    def __init__(self, cycle: Cycle, attempt: Attempt) -> None:
-        super().__init__(cycle, attempt)
+    def __init__(self, preemptor: Preemptor) -> None:
+        super().__init__(preemptor)
         self._claim = {queue: plus(queue.allocated, self.wanted) for queue in self.leaf.path}
         """For each queue above the job, what it would have with it, before anybody is evicted."""
 
@@ -141,13 +210,13 @@ class Reclaim(Rule):
         return fair and super().applies()
 
     def gpu_allowance(self) -> int:
-        return self.leaf.fair_share[0] - self.leaf.allocated[0]
+        return self.leaf.fair_share.gpu - self.leaf.allocated.gpu
 
     def leaves(self) -> Iterable[QueueShares]:
-        return (leaf for leaf in super().leaves() if leaf is not self.leaf)
+        return (q for q in self.cycle.tree.queues.values() if not q.children and q is not self.leaf)
 
     def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
-        ours, theirs = self._split(leaf)
+        ours, theirs = self.sides(leaf)
         with_gpus = victim is not None and any(p.shape.wants_gpus for p in victim.pods.values())
         return self._has_too_much(ours, theirs, theirs.allocated, with_gpus)
 
@@ -158,10 +227,10 @@ class Reclaim(Rule):
         """Each queue had too much until its last loss, which may be any one of them."""
         excused: dict[tuple[QueueShares, bool, bool], bool] = {}
         for leaf, amounts, whole, running in losses:
-            ours, theirs = self._split(leaf)
+            ours, theirs = self.sides(leaf)
             # What this cycle has given the queue may yet be taken back, so it condemns nobody.
             left = least(theirs.allocated, theirs.kept) if running else theirs.allocated
-            before, with_gpus = plus(left, amounts), amounts[0] > 0
+            before, with_gpus = plus(left, amounts), amounts.gpu > 0
             excused[theirs, with_gpus, running] = excused.get((theirs, with_gpus, running)) or (
                 self._has_too_much(ours, theirs, before, with_gpus)
                 and not (whole and self._comes_first(ours, theirs, amounts))
@@ -169,8 +238,15 @@ class Reclaim(Rule):
         return all(excused.values()) and not any(map(self._oversaturates, set(losses)))
 
     def min_runtime_ms(self, leaf: QueueShares) -> int:
-        by_split = self.cycle.state.policy.reclaim_min_runtime_from == "lca"
-        return (self._split(leaf)[1] if by_split else leaf).reclaim_min_runtime_ms
+        by_side = self.cycle.state.policy.reclaim_min_runtime_from == "lca"
+        return (self.sides(leaf)[1] if by_side else leaf).reclaim_min_runtime_ms
+
+    def sides(self, leaf: QueueShares) -> tuple[QueueShares, QueueShares]:
+        """The two queues, one above the preemptor and one above this leaf, that are siblings."""
+        ours, theirs, depth = self.leaf.path, leaf.path, -1
+        while ours[depth] is theirs[depth]:
+            depth -= 1
+        return ours[depth], theirs[depth]
 
     def _is_guaranteed(self, ours: QueueShares) -> bool:
         return within_share(self.wanted, self._claim[ours], ours.deserved)
@@ -182,22 +258,22 @@ class Reclaim(Rule):
         bound = theirs.allocatable
         if self._is_guaranteed(ours):
             bound = least(bound, theirs.deserved)
-        gpus = allocated[0] > bound[0]
-        others = allocated[1] > bound[1] or allocated[2] > bound[2]
+        gpus = allocated.gpu > bound.gpu
+        others = allocated.cpu > bound.cpu or allocated.memory > bound.memory
         if with_gpus and not gpus:
             return False
-        return others or (gpus and self.wanted[0] > 0)
+        return others or (gpus and self.wanted.gpu > 0)
 
     def _comes_first(self, ours: QueueShares, theirs: QueueShares, lost: Resources) -> bool:
-        """Whether the stopped job would be served before ours, and so be owed the same room."""
-        if theirs.is_closed or (self.wanted[0] and self._is_guaranteed(ours)):
+        """Whether the stopped job would be served before ours, and so be owed the same GPUs."""
+        if theirs.is_closed or (self.wanted.gpu and self._is_guaranteed(ours)):
             return False
         mine = Rank(ours, plus(self._claim[ours], self.wanted, -1), self.wanted)
         return Rank(theirs, theirs.allocated, lost).standing < mine.standing
 
     def _oversaturates(self, loss: Loss) -> bool:
         """Whether our side would end as far over its share as theirs, who would take it back."""
-        ours, theirs = self._split(loss.leaf)
+        ours, theirs = self.sides(loss.leaf)
         multiplier = self.cycle.state.policy.saturation_multiplier_milli
         return any(
             (self.wanted.basic[r] or loss.amounts.basic[r])
@@ -205,36 +281,33 @@ class Reclaim(Rule):
             and theirs.fair_share.basic[r] > 0
             and ours.allocated.basic[r] * theirs.fair_share.basic[r] * multiplier
             >= theirs.allocated.basic[r] * ours.fair_share.basic[r] * _MILLI
-            for r in range(1 if self.wanted[0] else len(self.wanted.basic))
+            for r in range(1 if self.wanted.gpu else len(self.wanted.basic))
         )
-
-    def _split(self, leaf: QueueShares) -> tuple[QueueShares, QueueShares]:
-        """The two queues, one above each, that are siblings."""
-        ours, theirs, depth = self.leaf.path, leaf.path, -1
-        while ours[depth] is theirs[depth]:
-            depth -= 1
-        return ours[depth], theirs[depth]
 
 
 class Consolidate(Rule):
+    """A few jobs of any queue, if all of them can be moved to other nodes."""
+
     action = "consolidate"
 
-    def __init__(self, cycle: Cycle, attempt: Attempt) -> None:
-        super().__init__(cycle, attempt)
-        self.max_moved_jobs = cycle.state.policy.max_moved_jobs
+    def __init__(self, preemptor: Preemptor) -> None:
+        super().__init__(preemptor)
+        self.max_jobs = self.cycle.state.policy.max_moved_jobs
 
     def applies(self) -> bool:
-        columns, view = self.cycle.state.columns, self.cycle.later
+        preemptor, state = self.preemptor, self.cycle.state
         return (
-            bool(self.max_moved_jobs and self.cycle.state.catalog.queues)
-            and self.job.spec.preemptible
-            and not self.is_capped
-            and within(bulk(self.batch), columns.free_in_all(view))
+            bool(self.max_jobs and state.catalog.queues)
+            and preemptor.job.spec.preemptible
+            and not preemptor.is_capped
+            and within(bulk(preemptor.batch), state.columns.free_in_all(self.cycle.later))
         )
 
-    def leaves_alone(self, victim: Job) -> bool:
-        movable = (may_move(self.cycle, pod) for pod in victim.placed())
-        return super().leaves_alone(victim) or not any(movable)
+    def leaves(self) -> Iterable[QueueShares]:
+        return (queue for queue in self.cycle.tree.queues.values() if not queue.children)
+
+    def spares(self, victim: Job) -> bool:
+        return super().spares(victim) or not any(may_move(self.cycle, p) for p in victim.placed())
 
     def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         return False
@@ -247,14 +320,51 @@ class Consolidate(Rule):
         return max(leaf.reclaim_min_runtime_ms, leaf.preempt_min_runtime_ms)
 
 
-def has_started(cycle: Cycle, pod: PodState) -> bool:
-    """If not, it has only been promised its place, and losing that costs no eviction."""
-    return not pod.nominated and pod.key not in cycle.fresh
+class RuleSet:
+    """The rules of one search. A victim goes under the first that names it, or opens its queue."""
+
+    def __init__(
+        self, preemptor: Preemptor, kinds: Iterable[type[Rule]], running: RunningJobs
+    ) -> None:
+        self.preemptor, self.cycle, self.running = preemptor, preemptor.cycle, running
+        self.rules = [kind(preemptor) for kind in kinds]
+        self.action = self.rules[-1].action
+        self.naming_effort = 0
+        self.too_young: set[Job] = set()
+        """Jobs within their minimum runtime, which lose only the pods above their minimum."""
+        self.protected_until_ms: int | None = None
+
+    @cached_property
+    def named(self) -> dict[Job, Rule]:
+        """In the order in which they go. Ask first before the search has changed the trial."""
+        named, effort = dict[Job, Rule](), self.cycle.effort
+        for rule in self.rules:
+            named |= {job: rule for job in rule.jobs(self.running) if job not in named}
+        named.pop(self.preemptor.job, None)
+        self.naming_effort = self.cycle.effort - effort
+        return named
+
+    @cached_property
+    def by_leaf(self) -> dict[QueueShares, Rule]:
+        return {leaf: rule for rule in reversed(self.rules) for leaf in rule.leaves()}
+
+    def queue_rule(self, job: Job) -> tuple[QueueShares, Rule] | None:
+        """A candidate's queue and the rule that opens it. None if it is named, and so just goes."""
+        leaf = None if job in self.named else self.cycle.tree.charged_for(job)
+        return (leaf, self.by_leaf[leaf]) if leaf else None
+
+    def may_evict(self, job: Job) -> bool:
+        """If not, this candidate can only be moved."""
+        found = self.queue_rule(job)
+        return found is None or found[1].may_take_from(found[0], job)
+
+    def note_protection(self, until_ms: int) -> None:
+        self.protected_until_ms = min(until_ms, self.protected_until_ms or until_ms)
 
 
 def may_move(cycle: Cycle, pod: PodState) -> bool:
     """A move is an eviction, which needs queues, and a replacement that can start."""
-    if not has_started(cycle, pod):
+    if not cycle.has_started(pod):
         return True
     job, owner = job_of(pod), pod.membership.owner
     return (
@@ -265,8 +375,3 @@ def may_move(cycle: Cycle, pod: PodState) -> bool:
         and owner.collection in _REPLACING_OWNERS
         and not pod.membership.do_not_disrupt
     )
-
-
-def is_daemon(pod: PodState) -> bool:
-    owner = pod.membership.owner
-    return owner is not None and owner.collection == "DaemonSet.apps"

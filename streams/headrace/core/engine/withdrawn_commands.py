@@ -9,15 +9,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.decide import open_cycle
 from headrace.core.engine.gang_placement import keeps_domains
-from headrace.core.engine.limits import DecisionSize
 from headrace.core.engine.nominations import bind_nominated_of
 from headrace.core.engine.placement.pod_affinity import imposed_on, neighbour_checks
-from headrace.core.engine.placement.search import placement_on
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
-from headrace.core.engine.preemption.unprotected import lend_job
-from headrace.core.engine.starvation import find_kept_nodes
-from headrace.core.engine.stuck_pods import mark_stuck_pods
 from headrace.core.ledger.devices.allocation import serves
 from headrace.core.ledger.devices.bound_pods import delivery
 from headrace.core.ledger.nodes import NodeState, View
@@ -30,7 +26,7 @@ from headrace_schemas.commands import BindPod, EvictPod
 from headrace_schemas.rules import PodRules
 
 # In one look at a job's evictions. Those that are left go ahead as they were decided.
-MAX_HOLDS_TRIED = 1_000
+MAX_NOMINATIONS_TRIED = 1_000
 
 _CLOSURES = {
     "Cordoned": "is cordoned",
@@ -182,47 +178,41 @@ def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
         if pod.eviction and pod.eviction.job == job_id and not pod.terminating
     ]
     needless, victims = {pod for pod in theirs if not pod.node}, [pod for pod in theirs if pod.node]
-    gainer = state.job_index.jobs.get(job_id or "")
-    cycle = Cycle(state, DecisionSize(whole_cycle=True), state.queue_tree(reuse=True))
-    try:
+    preemptor = state.job_index.jobs.get(job_id or "")
+    with open_cycle(state, state.queue_tree(reuse=True)) as cycle:
         by_job: dict[Job, list[PodState]] = {}
         for pod in victims:
-            by_job.setdefault(pod.job or lend_job(cycle, pod), []).append(pod)
-        mark_stuck_pods(cycle)
+            by_job.setdefault(pod.job or cycle.lend_job(pod), []).append(pod)
         # As the allocator would, if it is down: it may start in other room, or give its own up.
-        if gainer and gainer.nominated_count:
-            bind_nominated_of(cycle, find_kept_nodes(cycle), gainer)
-        if job_id and not (gainer and gainer.is_placed):
+        if preemptor and preemptor.nominated_count:
+            bind_nominated_of(cycle, preemptor)
+        if job_id and not (preemptor and preemptor.is_placed):
             return needless.union(victims)
         # Pods that trade places can stay only together, and so can a gang's.
         for pods in dict.fromkeys(map(tuple, (victims, *by_job.values(), *zip(victims)))):
-            if cycle.effort <= MAX_HOLDS_TRIED and all(pod.evicted for pod in pods):
-                _try_to_keep(cycle, pods, gainer)
+            if cycle.effort <= MAX_NOMINATIONS_TRIED and all(pod.evicted for pod in pods):
+                cycle.trial.attempt(_can_stay, cycle, pods, preemptor)
         return needless.union(pod for pod in victims if not pod.evicted)
-    finally:
-        cycle.trial.roll_back()
 
 
-def _try_to_keep(cycle: Cycle, victims: Sequence[PodState], gainer: Job | None) -> None:
-    state, trial, savepoint = cycle.state, cycle.trial, cycle.trial.savepoint()
+def _can_stay(cycle: Cycle, victims: Sequence[PodState], preemptor: Job | None) -> bool:
     for pod in victims:
-        is_for_a_limit = _passes_a_limit(cycle, pod, gainer)
-        trial.set_evicted(pod, False)
-        if (replacement := state.replacements.get(pod.replacement_key)) and replacement.node:
-            trial.release(replacement)
-        if is_for_a_limit:
-            return trial.roll_back(savepoint)
-    if any(map(_is_lost, {job_of(pod) for pod in victims})) or not _hold_again(
-        cycle, victims, gainer
-    ):
-        trial.roll_back(savepoint)
-    return None
+        if _passes_a_limit(cycle, pod, preemptor):
+            return False
+        cycle.trial.set_evicted(pod, False)
+        if (replacement := cycle.state.replacements.get(pod.replacement_key)) and replacement.node:
+            cycle.trial.release(replacement)
+    jobs = {job_of(pod) for pod in victims}
+    return not any(map(_is_lost, jobs)) and _nominate_again(cycle, victims, preemptor)
 
 
-def _passes_a_limit(cycle: Cycle, victim: PodState, gainer: Job | None) -> bool:
-    """Whether it would take a queue that it shares with the gainer past a limit or a quota."""
+def _passes_a_limit(cycle: Cycle, victim: PodState, preemptor: Job | None) -> bool:
+    """Whether it would take a queue that it shares with the preemptor past a limit or a quota."""
     queues, spec = cycle.tree.queues, job_of(victim).spec
-    own, others = queues.get(spec.queue), queues.get(gainer.spec.queue if gainer else spec.queue)
+    own, others = (
+        queues.get(spec.queue),
+        queues.get(preemptor.spec.queue if preemptor else spec.queue),
+    )
     shared = [queue for queue in own.path if queue in others.path] if own and others else []
     return any(excess(queue, victim.amounts, spec.preemptible) for queue in shared)
 
@@ -233,28 +223,22 @@ def _is_lost(job: Job) -> bool:
     return any(pod.membership.leader for pod in evicted) or bool(evicted and not job.can_run)
 
 
-def _hold_again(cycle: Cycle, kept: Sequence[PodState], gainer: Job | None) -> bool:
-    """Whether the pods that wait for these evictions still have places on their nodes."""
-    state, trial = cycle.state, cycle.trial
-    holds = {each for pod in kept for each in _node(state, pod).pods.values() if each.nominated}
-    waits = gainer is not None and gainer.nominated_count > 0
-    if gainer and waits:
-        repels = any(pod.shape.imposed for pod in kept)
-        holds.update(
-            p for p in gainer.placed() if p.nominated and (repels or p.shape.needs.pod_rules)
+def _nominate_again(cycle: Cycle, victims: Sequence[PodState], preemptor: Job | None) -> bool:
+    """Whether the pods that wait for these evictions still fit their nodes if the victims stay."""
+    state = cycle.state
+    pods = {each for pod in victims for each in _node(state, pod).pods.values() if each.nominated}
+    waits = preemptor is not None and preemptor.nominated_count > 0
+    if preemptor and waits:
+        repels = any(pod.shape.imposed for pod in victims)
+        pods.update(
+            p for p in preemptor.placed() if p.nominated and (repels or p.shape.needs.pod_rules)
         )
-    cycle.effort += len(holds)
-    # A job that came to wait for room that was being vacated anyway has no right to an eviction.
-    nodes = {
-        pod: _node(state, pod) for pod in sorted(holds, key=pod_order) if waits or pod.is_preemptor
-    }
-    for pod in holds:
-        trial.release(pod)
-    for pod, node in nodes.items():
-        if (placement := placement_on(state, pod, node, View.LATER)) is None:
-            return False
-        trial.book(pod, placement, nominated=True)
-    return True
+    cycle.effort += len(pods)
+    # A job that came to wait for pods that were leaving anyway has no right to an eviction.
+    nodes = {p: _node(state, p) for p in sorted(pods, key=pod_order) if waits or p.is_preemptor}
+    for pod in pods:
+        cycle.trial.release(pod)
+    return all(cycle.place_on(pod, node) for pod, node in nodes.items())
 
 
 def _node(state: ClusterState, pod: PodState) -> NodeState:

@@ -1,0 +1,206 @@
+"""The decision that a cycle is drafting: its groups of steps so far, and the limits on its size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from headrace.core.ledger.pods import PodState
+from headrace.core.projections.jobs import Job, job_of
+from headrace_schemas.decisions import (
+    Action,
+    Bind,
+    Evict,
+    Group,
+    Hold,
+    Partition,
+    Release,
+    Seat,
+    Step,
+    VictimRule,
+)
+
+# Kafka refuses records over 1 MB.
+MAX_DECISION_BYTES = 512 * 1024
+# A backlog's first binds start while the rest is still being decided. A gang may pass this.
+MAX_DECISION_BINDS = 500
+
+_HEADER_BYTES = 1024
+# Upper bounds on the JSON around the names.
+_GROUP_BYTES = 72
+_STEP_BYTES = 64
+_RULE_BYTES = 32
+_CARD_BYTES = 5
+# On top of that, since partitions come last and belong with the nominations that call for them.
+_PARTITIONS_BYTES = 64 * 1024
+
+
+class Eviction(NamedTuple):
+    pod: PodState
+    replacement: PodState | None
+    """Set if it is moved."""
+    rule: VictimRule | None
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    action: Action
+    job: Job
+    released: Sequence[PodState] = ()
+    evicted: Sequence[Eviction] = ()
+    placed: dict[str, PodState] = field(default_factory=dict)
+    is_joint: bool = False
+    """It is accepted or refused together with the cycle's other joint groups."""
+
+    @property
+    def evicts(self) -> bool:
+        return self.action not in ("allocate", "release")
+
+    def concerns(self) -> set[str | Job]:
+        """The nodes and the jobs that it changes, apart from what it releases."""
+        victims = (pod for each in self.evicted for pod in (each.pod, each.replacement) if pod)
+        nodes = (pod.node for pod in (*victims, *self.placed.values()) if pod.node)
+        return {self.job, *map(job_of, self.placed.values()), *nodes}
+
+
+class DecisionDraft:
+    def __init__(self, whole_cycle: bool) -> None:
+        self.whole_cycle = whole_cycle
+        """It is never cut short, and so may not fit in a log."""
+        self.assumed: dict[str, _Group] = {}
+        """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
+        self.backfill: dict[Job, str] = {}
+        self.too_large: set[Job] = set()
+        """Jobs whose steps no decision could hold."""
+        self.is_full = False
+        self._bytes = self._binds = self._partition_bytes = 0
+        self._groups: list[_Group] = []
+        self._partitions: list[Partition] = []
+
+    @property
+    def has_released(self) -> bool:
+        return any(group.action == "release" for group in self._groups)
+
+    @property
+    def evicting_groups(self) -> int:
+        return sum(group.evicts for group in self._groups)
+
+    def backfill_of(self, job: Job) -> str | None:
+        """The starving job whose nodes it borrows."""
+        return self.backfill.get(job) or job.backfill_for
+
+    def spend(self, size_bytes: int, binds: int = 0) -> bool:
+        """Take this much if it is there. After one refusal, everything is refused."""
+        self._bytes += size_bytes
+        enough_binds = self._binds >= MAX_DECISION_BINDS and binds > 0
+        self.is_full |= (enough_binds or not _fits(self._bytes)) and not self.whole_cycle
+        self._binds += binds
+        return not self.is_full
+
+    def record(
+        self,
+        action: Action,
+        job: Job,
+        *,
+        released: Sequence[PodState] = (),
+        evicted: Sequence[Eviction] = (),
+        placed: Sequence[PodState] = (),
+    ) -> bool:
+        """Keep what the trial has just done. If it does not fit, the caller takes it back."""
+        pods = [*released, *[e.pod for e in evicted], *placed] if released or evicted else placed
+        if not _fits(size_bytes := _group_bytes(job, pods)):
+            self.too_large.add(job)
+            return False
+        if not self.spend(size_bytes, len(placed)):
+            return False
+        self._groups.append(group := _Group(action, job, released, evicted))
+        for pod in placed:
+            # What was placed earlier and has moved must not be booked before its victims go.
+            if earlier := self.assumed.get(pod.key):
+                del earlier.placed[pod.key]
+            group.placed[pod.key], self.assumed[pod.key] = pod, group
+        return True
+
+    def record_partition(self, step: Partition) -> None:
+        self._partition_bytes += len(step.encode()) + _GROUP_BYTES
+        if self.whole_cycle or self._partition_bytes <= _PARTITIONS_BYTES:
+            self._partitions.append(step)
+
+    def cancel_evictions(self, reprieved: Sequence[PodState]) -> None:
+        """Jobs may now depend on others' evictions.
+
+        So the groups concerned become joint, and all their evictions go before their placements.
+        """
+        pods, joint = set(reprieved), self._entangled_with(reprieved)
+        placements = [_Group(e.action, e.job, placed=e.placed, is_joint=True) for e in joint]
+        for group in joint:
+            group.evicted = [each for each in group.evicted if each.pod not in pods]
+            group.placed, group.is_joint = {}, True
+        apart = [group for group in self._groups if not group.is_joint]
+        before, after = [g for g in apart if not g.evicts], [g for g in apart if g.evicts]
+        self._groups = [*before, *joint, *placements, *after]
+
+    def groups(self) -> tuple[Group, ...]:
+        groups: list[Group] = []
+        follows_joint = False
+        for group in self._groups:
+            if steps := tuple(self._steps(group)):
+                job, joins = group.job.spec.id, (follows_joint and group.is_joint) or None
+                groups.append(
+                    Group(action=group.action, job=job, steps=steps, joins_previous=joins)
+                )
+                follows_joint = group.is_joint
+        return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)
+
+    def _steps(self, group: _Group) -> Iterator[Step]:
+        for pod in group.released:
+            yield Release(pod=pod.key, uid=pod.uid)
+        for pod, moved, rule in group.evicted:
+            move_to = None
+            if moved and moved.node:
+                move_to = Seat(
+                    node=moved.node, cards=moved.cards, portions=moved.allocation.portions
+                )
+            yield Evict(pod=pod.key, uid=pod.uid, move_to=move_to, rule=rule)
+        for pod in group.placed.values():
+            if pod.node is not None:
+                bind = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
+                yield (Hold if pod.nominated else bind)(
+                    pod=pod.key,
+                    uid=pod.uid,
+                    node=pod.node,
+                    cards=pod.allocation.cards,
+                    portions=pod.allocation.portions,
+                    backfill_for=self.backfill_of(job_of(pod)),
+                )
+
+    def _entangled_with(self, pods: Sequence[PodState]) -> list[_Group]:
+        """Those that evict or nominate on these pods' nodes, or share a node or job with one."""
+        concerns = {
+            group: group.concerns()
+            for group in self._groups
+            if group.evicts or any(pod.nominated for pod in group.placed.values())
+        }
+        reached: set[str | Job] = {pod.node for pod in pods if pod.node}
+        apart = dict(concerns)
+        # Where a released pod was is no longer known, and any later group may use that node.
+        while found := [e for e in apart if e.released or not reached.isdisjoint(apart[e])]:
+            reached.update(*map(apart.pop, found))
+        return [group for group in concerns if group not in apart]
+
+
+def _fits(size_bytes: int) -> bool:
+    return size_bytes <= MAX_DECISION_BYTES - _HEADER_BYTES
+
+
+def _group_bytes(job: Job, pods: Sequence[PodState]) -> int:
+    groups, size_bytes = 1, 0
+    for pod in pods:
+        # A group that nominates may yet be parted into its evictions and its placements.
+        groups, allocation = 2 if pod.nominated else groups, pod.allocation
+        size_bytes += _STEP_BYTES + len(f"{pod.key}{pod.uid}{pod.node}".encode())
+        size_bytes += _CARD_BYTES * len(allocation.cards) + _RULE_BYTES * pod.evicted
+        if pod.volumes or allocation.portions:
+            details = *pod.volumes, *(allocation.portions or ())
+            size_bytes += _STEP_BYTES + sum(len(each.encode()) + 1 for each in details)
+    return groups * (_GROUP_BYTES + len(job.spec.id.encode())) + size_bytes

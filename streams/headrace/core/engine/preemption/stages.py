@@ -1,0 +1,174 @@
+"""Which pending jobs seek victims, in what order, and under which rules."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.gang_placement import FreeResources, GangPlacer
+from headrace.core.engine.placement.search import ANYWHERE, blocker, fits_any_node
+from headrace.core.engine.preemption.candidates import has_no_candidates
+from headrace.core.engine.preemption.rules import (
+    Backfill,
+    Consolidate,
+    NegativePriority,
+    Preempt,
+    Preemptor,
+    Reclaim,
+    Rule,
+    RuleSet,
+    StaleGang,
+)
+from headrace.core.engine.preemption.running_jobs import RunningJobs
+from headrace.core.engine.preemption.search import VictimSearch
+from headrace.core.engine.preemption.victims import Victims, reprieve_across_jobs
+from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder, classes_that_fit
+from headrace.core.engine.reviews import (
+    ATTEMPT_EFFORT,
+    PLACEMENT_EFFORT,
+    POD_EFFORT,
+    QUEUE_EFFORT,
+    Round,
+)
+from headrace.core.ledger.nodes import View
+from headrace.core.ledger.resources import plus
+from headrace.core.projections.job_index import EquivalenceClass
+from headrace.core.projections.queue_shares import within_share
+
+Stage = tuple[type[Rule], ...]
+
+# Nobody's work is disturbed while a broken gang or a placeholder could go instead.
+UNPROTECTED: Stage = NegativePriority, StaleGang
+CONSOLIDATE: Stage = (Consolidate,)
+RECLAIM: Stage = *UNPROTECTED, Backfill, Reclaim
+PREEMPT: Stage = *UNPROTECTED, Backfill, Preempt
+
+# A preemptor is safe from others, so those who could evict it go first. The first two stages
+# find the jobs that must wait for them, and the last four are for those jobs.
+_STAGES = (UNPROTECTED, CONSOLIDATE, RECLAIM, PREEMPT) * 2
+_POSTPONING_STAGES = (0, 1)
+_FIRST_FOR_POSTPONED = 4
+REASONS_STAGE = len(_STAGES)
+
+_IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted in its turn"
+
+
+class Preemption:
+    def __init__(self, cycle: Cycle) -> None:
+        self._cycle, self._running, self._evicted = cycle, RunningJobs(cycle), Victims(cycle)
+
+    def run(self, job_classes: Iterable[EquivalenceClass], attempts: Round) -> None:
+        cycle, job_classes = self._cycle, self._hopeful(job_classes)
+        if not any(job.unplaced_count for job_class in job_classes for job in job_class):
+            return
+        has_unprotected = bool(self._running.foreign or self._running.stale)
+        if not (has_unprotected or cycle.state.job_index.preemptible or cycle.assumed):
+            return
+        for number, stage in enumerate(_STAGES):
+            if attempts.enter(number) and (has_unprotected or stage is not UNPROTECTED):
+                is_late = number >= _FIRST_FOR_POSTPONED
+                theirs = _only(job_classes, attempts.postponed) if is_late else job_classes
+                self.run_stage(stage, theirs, attempts)
+        if attempts.is_cut_short:
+            cycle.still_searching.update(job_class[0] for job_class in job_classes)
+
+    def finish(self) -> None:
+        reprieve_across_jobs(self._cycle, self._evicted)
+
+    def run_stage(self, stage: Stage, job_classes: list[EquivalenceClass], attempts: Round) -> None:
+        """Each job gets one batch. One that is too large holds up nobody behind it."""
+        cycle, failures = self._cycle, Failures(self._cycle)
+        due = [jobs for jobs in job_classes if len(jobs) > 1 or not attempts.has_passed(jobs[0])]
+        order = ServingOrder(cycle, due)
+        for attempt in self._due(order, attempts):
+            job, rules = attempt.job, RuleSet(Preemptor(cycle, attempt), stage, self._running)
+            cycle.effort += ATTEMPT_EFFORT
+            if not self._may_use(rules.preemptor, rules.rules):
+                order.skip_class()
+            elif cycle.state.eviction_loops.bars(attempt.batch[0]):
+                cycle.notes[job.spec.id] = _IN_A_LOOP
+            elif failed := failures.precedent(attempt):
+                if note := cycle.notes.get(failed.spec.id):
+                    cycle.notes.setdefault(job.spec.id, note)
+                order.skip_class()
+            elif self._is_only_kept_out(rules.preemptor):
+                order.skip_class()
+            elif (result := self._serve(rules, attempts.stage)) == "failed":
+                failures.add(attempt)
+                order.skip_class()
+            elif result == "postponed":
+                attempts.postponed.add(job.spec.id)
+            else:
+                cycle.effort += QUEUE_EFFORT * len(cycle.tree.queues)
+                order.after_evictions()
+
+    def _due(self, order: ServingOrder, attempts: Round) -> Iterator[Attempt]:
+        for attempt in order:
+            job = attempt.job
+            if attempts.stage < _FIRST_FOR_POSTPONED and job.spec.id in attempts.postponed:
+                continue
+            if not attempts.has_passed(job):
+                if not attempts.take(job):
+                    return
+                yield attempt
+            # It still waits, so it has failed, and those behind it would too.
+            elif not self._cycle.state.eviction_loops.bars(attempt.batch[0]):
+                order.skip_class()
+
+    def _hopeful(self, job_classes: Iterable[EquivalenceClass]) -> list[EquivalenceClass]:
+        evicting = (job_class for job_class in job_classes if job_class[0].spec.preempts)
+        return classes_that_fit(self._cycle, evicting, View.EMPTY)
+
+    def _serve(self, rules: RuleSet, stage: int) -> Literal["served", "postponed", "failed"]:
+        savepoint = self._cycle.trial.savepoint()
+        if has_no_candidates(rules) or not (search := VictimSearch(rules)).solve():
+            return "failed"
+        contested = stage in _POSTPONING_STAGES and self._is_contested(rules.preemptor)
+        if contested or not search.record():
+            self._cycle.trial.roll_back(savepoint)
+            return "postponed" if contested else "failed"
+        for victim in search.victims:
+            if victim.running:
+                self._evicted.add(victim)
+        return "served"
+
+    def _may_use(self, preemptor: Preemptor, rules: Iterable[Rule]) -> bool:
+        state, examples = self._cycle.state, {pod.shape: pod for pod in preemptor.batch}
+        if any(pod.membership.never_preempts for pod in preemptor.job.live.values()):
+            return False
+        return all(rule.applies() for rule in rules) and all(
+            fits_any_node(state, shape, View.EMPTY) and not blocker(state, pod)
+            for shape, pod in examples.items()
+        )
+
+    def _is_only_kept_out(self, preemptor: Preemptor) -> bool:
+        """Nobody is evicted for work with no guarantee that a starving job's nodes would hold."""
+        cycle, job, leaf, wanted = self._cycle, preemptor.job, preemptor.leaf, preemptor.wanted
+        if preemptor.is_capped or cycle.area_for(job) is ANYWHERE or not job.spec.preemptible:
+            return False
+        # It may not borrow those nodes, so its quota has to come from elsewhere.
+        if within_share(wanted, plus(leaf.allocated, wanted), leaf.deserved):
+            return False
+        cycle.effort += PLACEMENT_EFFORT * len(preemptor.batch)
+        savepoint = cycle.trial.savepoint()
+        fits = GangPlacer(cycle, job, FreeResources(cycle)).place(preemptor.batch, ANYWHERE)
+        cycle.trial.roll_back(savepoint)
+        return fits
+
+    def _is_contested(self, served: Preemptor) -> bool:
+        """Whether another pending job could evict this one, now that the trial has placed it."""
+        cycle = self._cycle
+        cycle.effort += POD_EFFORT * len(cycle.job_classes)
+        order = ServingOrder(cycle, self._hopeful(cycle.job_classes.values()))
+        for rival in order:
+            cycle.effort += ATTEMPT_EFFORT
+            order.skip_class()
+            rule = (Preempt if rival.leaf is served.leaf else Reclaim)(Preemptor(cycle, rival))
+            could_evict = rule.outranks(served.job) and rule.may_take_from(served.leaf)
+            if could_evict and self._may_use(rule.preemptor, [rule]):
+                return True
+        return False
+
+
+def _only(job_classes: list[EquivalenceClass], ids: set[str]) -> list[EquivalenceClass]:
+    found = ([job for job in job_class if job.spec.id in ids] for job_class in job_classes)
+    return list(filter(None, found)) if ids else []
