@@ -146,7 +146,7 @@ async def replay(
     engines, last_accepted = EngineCheck(state.chain), -1
     # A fold from before a fresh start would not lead here.
     trusted_before = max(start, found.began_at + 1) if found.began_at else start
-    records = Cursor(log, found, refuse_fresh_start).read(stop, on_progress)
+    records = Cursor(log, found, refuse_fresh_start, check_digests=False).read(stop, on_progress)
     async with aclosing(records), aclosing(history.read(start, stop)) as ahead:
         bases = _Bases(ahead, found.first_offset)
         async for entry, folded in records:
@@ -243,7 +243,7 @@ def _decision(entry: Entry) -> Decision | None:
 
 
 async def _remade_afresh(log: Log, basis: int, trusted_before: int) -> _Remade:
-    cursor = Cursor(log, await nearest(log, min(basis + 1, trusted_before)))
+    cursor = Cursor(log, await nearest(log, min(basis + 1, trusted_before)), check_digests=False)
     return _Remade.of(await cursor.advance(basis + 1))
 
 

@@ -28,6 +28,10 @@ OnProgress = Callable[[int, int], None]
 """Told how much is done, and of how much."""
 
 
+class TooEarlyError(HeadraceError):
+    """A question about a time before the log began."""
+
+
 def no_progress(done: int, total: int) -> None:
     """For work whose progress nobody shows."""
 
@@ -40,9 +44,13 @@ class Cursor:
         log: Log,
         start: Start | None = None,
         on_fresh_start: Callable[[Start], None] | None = None,
+        *,
+        check_digests: bool = True,
     ) -> None:
         """`on_fresh_start` is given the empty state, before the claim is folded into it."""
         self._log, self._on_fresh_start = log, on_fresh_start
+        self._check_digests = check_digests
+        self._diverged_at: int | None = None
         self.start = start or Start(ClusterState(log.name))
         """Where the state came from. A seek or a fresh start replaces both."""
         self.unreadable = 0
@@ -78,7 +86,7 @@ class Cursor:
 
     async def is_near(self, offset: int) -> bool:
         """False if a snapshot is the quicker way to this offset, or the only one."""
-        if self.state.chain.log_hash == GENESIS or offset < self.offset:
+        if self.state.chain.log_hash == GENESIS or self._diverged_at or offset < self.offset:
             return False
         if self.offset == offset:
             return True
@@ -90,12 +98,17 @@ class Cursor:
         self, stop: int, on_progress: OnProgress = no_progress, until_ms: int | None = None
     ) -> AsyncGenerator[tuple[Entry, Folded]]:
         """Fold and yield each record before the offset `stop`, and not after this time."""
+        self._refuse_if_diverged()
         first = self.offset + 1
         async with aclosing(self._log.history.read(first, stop)) as entries:
             async for entry in entries:
                 if until_ms is not None and self._is_after(until_ms, entry):
                     return
-                yield entry, self.apply(entry)
+                folded = self.apply(entry)
+                if folded.diverged and self._check_digests:
+                    self._diverged_at = entry.offset
+                    self._refuse_if_diverged()
+                yield entry, folded
                 on_progress(entry.offset + 1 - first, stop - first)
 
     def apply(self, entry: Entry) -> Folded:
@@ -114,7 +127,15 @@ class Cursor:
 
     def close(self) -> None:
         break_cycles(self.state)
-        self.start = Start(ClusterState(self._log.name))
+        self.start, self._diverged_at = Start(ClusterState(self._log.name)), None
+
+    def _refuse_if_diverged(self) -> None:
+        if offset := self._diverged_at:
+            raise HeadraceError(
+                f"the decision at offset {offset} was made from another state than the records "
+                "before it give",
+                f"`headrace replay --to {offset}` shows why. Earlier offsets can still be read.",
+            )
 
     def _is_after(self, until_ms: int, entry: Entry) -> bool:
         """Raises if the log has nothing to show up to that time."""
@@ -126,7 +147,7 @@ class Cursor:
         earliest = timestamp(time_ms + 999)
         if self.start.began_at:
             raise TrimmedError(self.start.began_at, f", at {earliest}")
-        raise HeadraceError(f"the log starts at {earliest}", "Give that or a later time.")
+        raise TooEarlyError(f"the log starts at {earliest}", "Give that or a later time.")
 
 
 async def state_at(log: Log, moment: Moment, on_progress: OnProgress = no_progress) -> ClusterState:

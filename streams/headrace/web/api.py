@@ -9,10 +9,9 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from headrace.core.state import ClusterState
-from headrace.errors import HeadraceError
 from headrace.history.explain.explanation import explain
-from headrace.log.cursor import Cursor, no_offset, no_progress
-from headrace.log.interface import Log, MissingRecordError, TrimmedError
+from headrace.log.cursor import Cursor, TooEarlyError, no_offset, no_progress
+from headrace.log.interface import Log, TrimmedError
 from headrace.log.snapshots import labels_before
 from headrace.web import queries
 from headrace.web.decisions import decisions, neighbour
@@ -188,10 +187,7 @@ class States:
     async def offset_at(self, log: Log, time: datetime) -> int:
         try:
             return (await self._restore(log, time)).chain.offset
-        except (MissingRecordError, TrimmedError):
-            raise
-        except HeadraceError as error:
-            # The caller has just read the log, so the fault is the time's: it is before the start.
+        except TooEarlyError as error:
             raise RefusalError(HTTPStatus.BAD_REQUEST, error.cause, error.remedy) from None
 
     async def _restore(self, log: Log, moment: int | datetime) -> ClusterState:

@@ -16,13 +16,14 @@ from headrace_schemas import (
     Reference,
     Wishes,
 )
+from headrace_schemas.decisions import Charge
 from tests.core.fold import stories
 
 HOUR_MS = 3_600_000
 GROUPS = "PodGroup.scheduling.run.ai"
 
 
-def decision(sim, *steps, action="allocate", job=""):
+def decision(sim, *steps, action="allocate", job="", **fields):
     chain = sim.state.chain
     return Decision(
         version=chain.format,
@@ -35,7 +36,7 @@ def decision(sim, *steps, action="allocate", job=""):
         engine_version=ENGINE_VERSION,
         time_ms=sim.now_ms,
         groups=(Group(action=action, job=job, steps=steps),),
-    )
+    ).model_copy(update=fields)
 
 
 def plant(sim, *steps, **group):
@@ -46,6 +47,11 @@ def plant(sim, *steps, **group):
 
 def bind(name, *cards, node="n", **fields):
     return Bind(pod=f"ns/{name}", uid=f"uid-{name}", node=node, cards=cards, **fields)
+
+
+def charged(queue, gpu_milli):
+    """A decision's `charges`, for its steps with `charge=0`."""
+    return (Charge(queue=queue, priority=0, preemptible=True, resources={"gpu": gpu_milli}),)
 
 
 def hold(name, *cards, node="n"):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from headrace.history.audit.accounts import (
     Accounts,
+    Bill,
     JobAccount,
     NodeAccount,
     OpenCommand,
@@ -20,6 +21,7 @@ from headrace.history.audit.invariants import (
     partial_gang,
     partition_faults,
     untimely_slices,
+    wrong_charge,
 )
 from headrace.history.audit.observed_events import ObservedEvents
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
@@ -90,7 +92,7 @@ class Accountant:
         self._charged, self._released, self._started = [], set(), {}
         for position, group in enumerate(decision.groups):
             if position not in refused:
-                self._carry_out(group, basis, folded)
+                self._carry_out(decision, group, folded)
             elif position == refused[0] and basis == accounts.now.offset - 1:
                 self._report.add(*faults_of_refused(accounts, group))
         accounts.regroup(self._view.regrouped())
@@ -117,18 +119,18 @@ class Accountant:
         keys = (step.pod for step in steps if isinstance(step, Bind | Hold | Evict))
         return list(filter(None, map(self._accounts.pods.get, keys)))
 
-    def _carry_out(self, group: Group, basis: int, folded: Folded) -> None:
+    def _carry_out(self, decision: Decision, group: Group, folded: Folded) -> None:
         accounts = self._accounts
         for step in group.steps:
             if isinstance(step, Partition):
-                self._partition(step, basis)
+                self._partition(step, decision.basis_offset)
                 # At once, since a later step of this very decision may bind a slice there.
                 commands = (each for each in folded.commands if isinstance(each, PartitionNode))
                 self._open(each for each in commands if each.node == step.node)
             elif pod := accounts.find(step.pod, step.uid):
                 match step:
                     case Bind():
-                        self._bind(pod, step)
+                        self._bind(pod, step, decision)
                     case Hold():
                         self._nominate(pod, step)
                     case Release():
@@ -146,13 +148,19 @@ class Accountant:
             raced = finding.kind == "UsedSliceDropped" and node.foreign_pod_at > basis
             self._report.add(finding, excuse=_RACED if raced else None)
 
-    def _bind(self, pod: PodAccount, step: Bind) -> None:
+    def _bind(self, pod: PodAccount, step: Bind, decision: Decision) -> None:
         accounts = self._accounts
         accounts.place(pod, step)
         node = accounts.node(step.node)
         assert pod.usage is not None
         self._report.add(*overcommits(accounts.now.offset, node, pod.usage.amounts, pod.key))
         self._report.add(*untimely_slices(accounts.now.offset, node, pod))
+        if charge := decision.charge_of(step):
+            gpu_milli = charge.resources.get("gpu", 0)
+            self._report.add(*wrong_charge(accounts.now.offset, pod, gpu_milli))
+            # An event may have moved it to another queue while the decision was on its way.
+            if charge.queue is not None and pod.regrouped_at <= decision.basis_offset:
+                accounts.record_bill(pod, Bill(charge.queue, gpu_milli))
         self._loops.note_bind(pod.workload)
         self._charged.append(pod)
         if pod.job and pod.job.spec.minimums:

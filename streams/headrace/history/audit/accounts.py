@@ -43,6 +43,11 @@ class OpenCommand(NamedTuple):
     since: Point
 
 
+class Bill(NamedTuple):
+    queue: str
+    gpu_milli: int
+
+
 @dataclass(slots=True, eq=False)
 class PodAccount:
     """A pod, or the nominated replacement of one that was moved."""
@@ -67,6 +72,8 @@ class PodAccount:
     usage: Usage | None = None
     placed: Point | None = None
     """When a decision gave it its place. None if it was found there."""
+    recorded: tuple[Bill, Bill] | None = None
+    """What its bind recorded and what the accounts made of it then, if those differ."""
     moves_from: "NodeAccount | None" = None
 
     bind: OpenCommand | None = None
@@ -89,6 +96,18 @@ class PodAccount:
         if self.nominated:
             return "nominated"
         return "leaving" if self.terminating or self.evicted else "running"
+
+    @property
+    def bill(self) -> Bill | None:
+        """As recorded, until an event moves the pod to another queue or resizes it."""
+        if not (self.job and self.placement and self.usage):
+            return None
+        now = Bill(self.job.spec.queue, self.usage.charge[0])
+        recorded, then = self.recorded or (now, now)
+        return Bill(
+            recorded.queue if now.queue == then.queue else now.queue,
+            recorded.gpu_milli if now.gpu_milli == then.gpu_milli else now.gpu_milli,
+        )
 
     @property
     def workload(self) -> str:
@@ -282,8 +301,14 @@ class Accounts:
     def place(self, pod: PodAccount, placement: Seat | None, *, nominated: bool = False) -> None:
         self.count(pod, -1)
         pod.placement, pod.nominated, pod.placed = placement, nominated, self.now
-        pod.overtaken = None
+        pod.overtaken = pod.recorded = None
         self.count(pod, +1)
+
+    def record_bill(self, pod: PodAccount, recorded: Bill) -> None:
+        if (derived := pod.bill) and derived != recorded:
+            self.count(pod, -1)
+            pod.recorded = recorded, derived
+            self.count(pod, +1)
 
     def mark_evicted(self, pod: PodAccount, evicted: bool) -> None:
         self.count(pod, -1)

@@ -117,7 +117,7 @@ class Auditor:
         self._hashes, self._engines = HashChain(self._report, chain), EngineCheck(chain)
         self._epoch, self._last_accepted = chain.allocator.epoch, chain.head_hash
         self._last_accepted_offset = -1
-        self._at_gap = False
+        self._at_gap = self._diverged = False
 
     @property
     def next_offset(self) -> int:
@@ -141,6 +141,8 @@ class Auditor:
                 result.passed_over += 1
             else:
                 self._check_fence(entry, record)
+            if folded.diverged:
+                self._note_divergence(offset)
         elif isinstance(record, Claimed) and record.role == "allocator":
             self._epoch = offset
         self._hashes.extend(entry.value)
@@ -183,6 +185,13 @@ class Auditor:
         )
         figures = {"cause": cause, "unsealed_from": self._unsealed_from()}
         self._report.notices.add(Finding(entry.offset, "FreshStart", "log", message, figures))
+
+    def _note_divergence(self, offset: int) -> None:
+        # A difference lasts, and an altered record would explain it.
+        if not (self._diverged or self._hashes.was_broken):
+            message = "It was made from another state than the records before it give"
+            self._add(offset, "WrongDigest", message)
+        self._diverged = True
 
     def _check_form(self, entry: Entry, record: Record | None) -> None:
         if record is None:

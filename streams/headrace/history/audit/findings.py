@@ -18,6 +18,8 @@ FindingKind = Literal[
     "FreshStart",
     "Unfenced",
     "WrongEngine",
+    "WrongDigest",
+    "WrongCharge",
     "RefusedGroup",
     "Overcommit",
     "SliceDuringPartition",

@@ -6,6 +6,7 @@ No amount, sum or judgement of room comes through it.
 """
 
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
@@ -16,8 +17,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_spec import JobSpec
 from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
-from headrace.errors import HeadraceError
-from headrace.log.cursor import Cursor, refuse_fresh_start, state_at
+from headrace.log.cursor import Cursor, TooEarlyError, refuse_fresh_start, state_at
 from headrace.log.cursor import Moment as Moment
 from headrace.log.cursor import OnProgress as OnProgress
 from headrace.log.fresh_starts import is_fresh_start, state_before
@@ -201,13 +201,8 @@ async def view_at(log: Log, moment: Moment, on_progress: OnProgress) -> FoldView
     if moment is None:
         return FoldView((await origin(log)).state)
     if isinstance(moment, datetime):
-        # It may be before the log begins. Any other fault recurs in reading from there.
-        try:
+        with suppress(TooEarlyError):
             return FoldView(await state_at(log, moment, on_progress))
-        except TrimmedError:
-            raise
-        except HeadraceError:
-            pass
     elif moment >= 0 and (end := await log.history.end()):
         return FoldView(await state_at(log, min(moment, end - 1), on_progress))
     if start := await log.history.start():

@@ -72,6 +72,7 @@ class HashChain:
         }
         self._forgotten_seq = opening.seq - 1
         self._break: _Break | None = None
+        self.was_broken = False
         self.sealed = opening.offset
         """The last record that a hash covers."""
 
@@ -116,6 +117,7 @@ class HashChain:
     def _note_break(
         self, offset: int, decision: Decision, parents: dict[str, int], linked: bool
     ) -> None:
+        self.was_broken = True
         first = self.sealed + 1
         first += parents.get(decision.prev_hash) == first
         last = min(decision.basis_offset + self._trusted.shift, offset)

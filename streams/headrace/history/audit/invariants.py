@@ -68,6 +68,12 @@ def untimely_slices(offset: int, node: NodeAccount, pod: PodAccount) -> Iterator
         yield Finding(offset, "SliceDuringPartition", node.name, message, figures)
 
 
+def wrong_charge(offset: int, pod: PodAccount, recorded: int) -> Iterator[Finding]:
+    if pod.usage and (due := pod.usage.charge[0]) != recorded:
+        message = f"Its queue is charged {recorded:,} thousandths of a GPU, and it takes {due:,}"
+        yield Finding(offset, "WrongCharge", pod.key, message, {"recorded": recorded, "due": due})
+
+
 def forbidden_eviction(offset: int, pod: PodAccount) -> Iterator[Finding]:
     if pod.job is None and pod.priority >= 0:
         message = "It is another scheduler's pod, and its priority is not negative"

@@ -20,7 +20,7 @@ from headrace.history.audit.fold_view import (
     view_at,
 )
 from headrace.log.interface import Log, TrimmedError
-from headrace_schemas.decisions import Evict, Group, Partition, Seat, Step
+from headrace_schemas.decisions import Evict, Group, Partition, Release, Seat, Step
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.queues import Queue
 from headrace_schemas.records import Decision
@@ -107,15 +107,14 @@ async def list_decisions(
 ) -> AsyncGenerator[StepRow]:
     """Fenced and resent decisions are left out, since they changed nothing."""
     view = await view_at(log, period.before, on_progress)
-    async for offset, folded in _read_period(log, view, period, on_progress):
+    async for _, folded in _read_period(log, view, period, on_progress):
         view.forget_regrouped()
         decision = folded.record
         if not isinstance(decision, Decision) or folded.rejection:
             continue
-        head = offset, timestamp(view.now_ms), decision.seq
         for position, group in enumerate(decision.groups):
             for step in group.steps:
-                row = _row(view, head, group, step, position not in folded.refused_groups)
+                row = _row(view, decision, group, step, position not in folded.refused_groups)
                 if _is_selected(view, row, selection):
                     yield row
 
@@ -166,15 +165,15 @@ def _is_past(until_ms: int | None, view: FoldView) -> bool:
     return until_ms is not None and view.has_time and view.now_ms > until_ms
 
 
-def _row(
-    view: FoldView, head: tuple[int, str, int], group: Group, step: Step, accepted: bool
-) -> StepRow:
+def _row(view: FoldView, decision: Decision, group: Group, step: Step, accepted: bool) -> StepRow:
+    head = view.chain.offset, timestamp(view.now_ms), decision.seq
     row = StepRow(*head, group.action, step.step, None, None, None, (), None, group.job, accepted)
     if isinstance(step, Partition):
         return row._replace(node=step.node)
     # A moved pod's replacement goes by the pod's key, `#` and its UID.
     pod = step.pod.removesuffix(f"#{step.uid}")
-    row = row._replace(pod=pod, queue=view.queue_of(pod))
+    charge = None if isinstance(step, Release) else decision.charge_of(step)
+    row = row._replace(pod=pod, queue=charge.queue if charge else view.queue_of(pod))
     if isinstance(step, Seat):
         return row._replace(node=step.node, cards=step.cards)
     if isinstance(step, Evict):
@@ -221,11 +220,11 @@ class _Meter:
                     self._milli_ms[name] -= milli * min(from_ms - to_ms, leap.to_ms - leap.from_ms)
 
     def _note(self, pod: PodAccount, sign: int) -> None:
-        job, placement, usage = pod.job, pod.placement, pod.usage
-        if job and placement and usage and self._selection.has_place(pod.key, placement.node):
-            milli = sign * usage.charge[0]
-            self._milli[job.spec.queue] += milli
-            self._milli_ms[job.spec.queue] -= milli * max(self.accounts.now.time_ms, self._since_ms)
+        bill, placement = pod.bill, pod.placement
+        if bill and placement and self._selection.has_place(pod.key, placement.node):
+            milli = sign * bill.gpu_milli
+            self._milli[bill.queue] += milli
+            self._milli_ms[bill.queue] -= milli * max(self.accounts.now.time_ms, self._since_ms)
 
     def read(self, until_ms: int) -> list[QueueHours]:
         declared, rows = self.accounts.queues.declared, []
