@@ -56,10 +56,11 @@ class _Copier:
             return tuple.__new__(kind, map(self.copy, old))
         if isinstance(old, dict | list | set | WeakKeyDictionary):
             return self._container(old)
-        new = self._copies[id(old)] = object.__new__(kind)
+        new: Any = object.__new__(kind)
+        self._copies[id(old)] = new
         for name in _slots(kind) or vars(old):
             value = getattr(old, name)
-            setattr(new, name, value if _is_shared(type(value)) else self.copy(value))
+            setattr(new, name, self.copy(value))
         return new
 
     def _container(self, old: Any) -> Any:
@@ -97,7 +98,7 @@ class _Copier:
 
 
 @cache
-def _is_shared(kind: type) -> bool:
+def _is_shared(kind: Any) -> bool:
     parameters = getattr(kind, "__dataclass_params__", None)
     return issubclass(kind, _SHARED) or bool(parameters and parameters.frozen)
 

@@ -3,7 +3,7 @@
 from headrace.core.ledger.devices.allocation import MILLI, Counters, Load, slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import UNLIMITED, Resources
+from headrace.core.ledger.resources import Resources
 from headrace.core.projections.fair_share import USAGE_SCALE
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
@@ -167,7 +167,7 @@ def _queue_row(shares: QueueShares, problem: str | None, offset: int) -> QueueRo
 
 
 def share(amounts: Resources) -> Share:
-    gpu_milli, cpu, memory = (-1 if amount == UNLIMITED else amount for amount in amounts.basic)
+    gpu_milli, cpu, memory = amounts.as_written
     return Share(gpu=gpu_milli / WHOLE_CARD_MILLI if gpu_milli >= 0 else -1, cpu=cpu, memory=memory)
 
 

@@ -32,7 +32,7 @@ def test_a_ledger_without_projections_has_the_allocators_digest(kind):
     ("stored", "altered"),
     [
         (b'"queue":"default","subgroup"', b'"queue":"other","subgroup"'),
-        (b'"charge":1000', b'"charge":500'),
+        (b"[0],1000,1000,", b"[0],1000,500,"),
         (b'"cpu":1000', b'"cpu":2000'),
         (b'"cpu":64000', b'"cpu":63000'),
         (b'"evicted":false', b'"evicted":true'),
@@ -44,6 +44,7 @@ def test_a_reader_with_a_wrong_snapshot_learns_it_from_the_next_decision(stored,
     sim.schedule()
     sim.create([pod("b", cpu=500)])
     lines = list(encode(sim.state))
+    assert any(stored in line for line in lines)
     right, wrong = restore(lines), restore(line.replace(stored, altered) for line in lines)
     decision = decide(sim.state)
     append(sim, decision)

@@ -57,7 +57,7 @@ class Cycle:
         self.class_heads = ClassHeads([[only]]) if only else state.job_index.class_heads
         self.trial = Trial(state.allocations, tree)
         self.charges = QuotaHeadroom(state, tree)
-        self.draft = DecisionDraft(whole)
+        self.draft = DecisionDraft(tree, state.chain.format, whole)
         self.assumed = self.draft.assumed
         self.starving: StarvingJob | None = None
         self.stuck: list[PodState] = []

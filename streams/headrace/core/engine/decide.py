@@ -69,6 +69,7 @@ def decide(
         engine_version=ENGINE_VERSION,
         time_ms=state.now_ms,
         groups=groups,
+        charges=cycle.draft.charges(),
         deferrals=deferrals,
         wake_ms=wake_ms,
         pause=pause,

@@ -6,14 +6,19 @@ from functools import partial
 from typing import NamedTuple
 
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import RESOURCES, Resources
 from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.queue_shares import QueueShares
+from headrace.core.projections.queue_tree import QueueTree
 from headrace_schemas.decisions import (
     Action,
     Bind,
+    Charge,
     Evict,
     Group,
     Hold,
     Partition,
+    QueueFigures,
     Release,
     Seat,
     Step,
@@ -21,16 +26,19 @@ from headrace_schemas.decisions import (
 )
 
 # Kafka refuses records over 1 MB.
-MAX_DECISION_BYTES = 512 * 1024
+MAX_DECISION_BYTES = 576 * 1024
 # A backlog's first binds start while the rest is still being decided. A gang may pass this.
 MAX_DECISION_BINDS = 500
 
 _HEADER_BYTES = 1024
 # Upper bounds on the JSON around the names.
 _GROUP_BYTES = 72
-_STEP_BYTES = 64
+_STEP_BYTES = 78
 _RULE_BYTES = 32
 _CARD_BYTES = 5
+_CHARGE_BYTES = 190
+_AMOUNT_BYTES = 24
+_QUEUE_BYTES = 230
 # On top of that, since partitions come last and belong with the nominations that call for them.
 _PARTITIONS_BYTES = 64 * 1024
 
@@ -40,6 +48,46 @@ class Eviction(NamedTuple):
     replacement: PodState | None
     """Set if it is moved."""
     rule: VictimRule | None
+
+
+class _Cost(NamedTuple):
+    """Becomes one of the decision's charges."""
+
+    job: str | None
+    queue: str | None
+    priority: int
+    preemptible: bool
+    resources: Resources
+    weighed: tuple[QueueShares, ...]
+
+    def size_bytes(self) -> int:
+        keys = [name for key in self.resources.keyed for name in key]
+        names = "".join([self.job or "", self.queue or "", *keys, *(q.name for q in self.weighed)])
+        figures = _AMOUNT_BYTES * len(self.resources.keyed) + _QUEUE_BYTES * len(self.weighed)
+        return _CHARGE_BYTES + len(names.encode()) + figures
+
+    def charge(self) -> Charge:
+        resources = self.resources
+        others = ((key.resource, n) for key, n in resources.keyed.items() if not key.flavor)
+        amounts = sorted([*zip(RESOURCES, resources.basic, strict=True), *others])
+        weighed = tuple(
+            QueueFigures(
+                name=queue.name,
+                allocated=queue.allocated.basic,
+                deserved=queue.deserved.as_written,
+                fair_share=queue.fair_share.basic,
+            )
+            for queue in self.weighed
+        )
+        return Charge(
+            job=self.job,
+            queue=self.queue,
+            priority=self.priority,
+            preemptible=self.preemptible,
+            resources={name: amount for name, amount in amounts if amount},
+            gpus_by_model=resources.gpus_by_model or None,
+            weighed=weighed or None,
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +112,8 @@ class _Group:
 
 
 class DecisionDraft:
-    def __init__(self, whole_cycle: bool) -> None:
+    def __init__(self, tree: QueueTree, level: int, whole_cycle: bool) -> None:
+        self._tree, self._level = tree, level
         self.whole_cycle = whole_cycle
         """It is never cut short, and so may not fit in a log."""
         self.assumed: dict[str, _Group] = {}
@@ -76,6 +125,8 @@ class DecisionDraft:
         self._bytes = self._binds = self._partition_bytes = 0
         self._groups: list[_Group] = []
         self._partitions: list[Partition] = []
+        self._sized: set[_Cost] = set()
+        self._positions: dict[_Cost, int] = {}
 
     @property
     def has_released(self) -> bool:
@@ -108,11 +159,16 @@ class DecisionDraft:
     ) -> bool:
         """Keep what the trial has just done. If it does not fit, the caller takes it back."""
         pods = [*released, *[e.pod for e in evicted], *placed] if released or evicted else placed
-        if not _fits(size_bytes := _group_bytes(job, pods)):
+        costs = {self._cost(action, pod) for pod in pods}
+        size_bytes = _group_bytes(job, pods)
+        if costs := costs - self._sized:
+            size_bytes += sum(cost.size_bytes() for cost in costs)
+        if not _fits(size_bytes):
             self.too_large.add(job)
             return False
         if not self.spend(size_bytes, len(placed)):
             return False
+        self._sized |= costs
         self._groups.append(group := _Group(action, job, released, evicted))
         for pod in placed:
             # What was placed earlier and has moved must not be booked before its victims go.
@@ -152,6 +208,22 @@ class DecisionDraft:
                 follows_joint = group.is_joint
         return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)
 
+    def charges(self) -> tuple[Charge, ...] | None:
+        """Those that `groups` named. Call it after the rollback, for the figures at the basis."""
+        return tuple(cost.charge() for cost in self._positions) or None
+
+    def _cost(self, action: Action, pod: PodState) -> _Cost:
+        job = job_of(pod)
+        spec, leaf = job.spec, self._tree.charged_for(job) if action == "reclaim" else None
+        job_id, queue = None if spec.lone else spec.id, spec.queue if pod.ours else None
+        weighed = leaf.path if leaf else ()
+        return _Cost(job_id, queue, spec.priority, spec.preemptible, pod.amounts, weighed)
+
+    def _position(self, action: Action, pod: PodState) -> int | None:
+        if self._level < 2:
+            return None
+        return self._positions.setdefault(self._cost(action, pod), len(self._positions))
+
     def _steps(self, group: _Group) -> Iterator[Step]:
         for pod in group.released:
             yield Release(pod=pod.key, uid=pod.uid)
@@ -161,13 +233,15 @@ class DecisionDraft:
                 move_to = Seat(
                     node=moved.node, cards=moved.cards, portions=moved.allocation.portions
                 )
-            yield Evict(pod=pod.key, uid=pod.uid, move_to=move_to, rule=rule)
+            charge = self._position(group.action, pod)
+            yield Evict(pod=pod.key, uid=pod.uid, charge=charge, move_to=move_to, rule=rule)
         for pod in group.placed.values():
             if pod.node is not None:
                 bind = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
                 yield (Hold if pod.nominated else bind)(
                     pod=pod.key,
                     uid=pod.uid,
+                    charge=self._position(group.action, pod),
                     node=pod.node,
                     cards=pod.allocation.cards,
                     portions=pod.allocation.portions,

@@ -52,6 +52,12 @@ class Resources(NamedTuple):
         return self[:3]
 
     @property
+    def as_written(self) -> Basic:
+        """Records and rows have -1 for unlimited."""
+        gpu, cpu, memory = (-1 if amount == UNLIMITED else amount for amount in self.basic)
+        return gpu, cpu, memory
+
+    @property
     def gpus_by_model(self) -> dict[str, int]:
         return {key.flavor: amount for key, amount in sorted(self.keyed.items()) if key.flavor}
 
