@@ -15,10 +15,11 @@ import structlog
 from aiohttp import web
 
 from headrace.errors import HeadraceError
-from headrace.kube.dialects.fractions import environment
-from headrace.kube.dialects.fractions.pods import asking_annotation
-from headrace.kube.dialects.hami.names import PRIORITY_RESOURCE, SHARE_RESOURCES
-from headrace.kube.dialects.nvidia.names import GPU_RESOURCE, MIG_PREFIX
+from headrace.kube.device_plugins import fractions
+from headrace.kube.device_plugins.fractions import asking_annotation
+from headrace.kube.device_plugins.hami import PRIORITY_RESOURCE, SHARE_RESOURCES
+from headrace.kube.device_plugins.mig_models import MIG_PREFIX
+from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.quantities import parse_milli, whole_units
 from headrace.kube.objects.validation import Raw
 from headrace.listening import listening
@@ -43,7 +44,7 @@ class Mutation:
         if spec.get("schedulerName") not in self.scheduler_names:
             return []
         is_fraction = asking_annotation(pod["metadata"].get("annotations", {})) is not None
-        sharer = environment.fraction_container(pod) if is_fraction else None
+        sharer = fractions.fraction_container(pod) if is_fraction else None
         changes = {
             f"/spec/{kind}/{index}/{field}": value
             for kind in ("initContainers", "containers")
@@ -52,7 +53,7 @@ class Mutation:
         }
         uses_gpus = is_fraction or any(
             name.startswith((GPU_RESOURCE, MIG_PREFIX))
-            for container in environment.every_container(pod)
+            for container in fractions.every_container(pod)
             for name in _limits(container)
         )
         if self.runtime_class and uses_gpus and "runtimeClassName" not in spec:
@@ -65,7 +66,7 @@ class Mutation:
         # out: it would tie a pod that only asks for whole cards to HAMi's nodes.
         if GPU_RESOURCE not in limits and not limits.keys().isdisjoint(SHARE_RESOURCES):
             yield "resources/limits", limits | {GPU_RESOURCE: "1"}
-        added = environment.variables(cdi=self.cdi) if shares else []
+        added = fractions.variables(cdi=self.cdi) if shares else []
         if PRIORITY_RESOURCE in limits:
             priority = whole_units(parse_milli(limits[PRIORITY_RESOURCE]))
             added.append({"name": _PRIORITY_VARIABLE, "value": str(priority)})

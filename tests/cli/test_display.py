@@ -10,7 +10,7 @@ from testbed.manifests import node as raw_node
 from testbed.manifests import pod as raw_pod
 from tests.cli.inputs import EXAMPLE, EXAMPLES, log_of, manifests
 from tests.core.fold.stories import cluster, node, pod
-from tests.kube.dialects.readings import hami_node, slim_node
+from tests.kube.device_plugins.readings import hami_node, slim_node
 
 SHARING = EXAMPLES / "gpu-sharing.yaml"
 AWKWARD = "[red]:smile:[/x]\x1b[2J\r\n\u202e"

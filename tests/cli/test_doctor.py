@@ -20,7 +20,7 @@ from testbed.chart import kubeconfig_of
 from testbed.manifests import node
 from testbed.sharing import install_crds, remove_crds, shipped_crds
 from tests.cli.inputs import write
-from tests.kube.dialects.readings import REGISTER, hami_node, nos_node
+from tests.kube.device_plugins.readings import REGISTER, hami_node, nos_node
 
 
 @pytest.fixture

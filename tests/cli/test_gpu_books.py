@@ -7,7 +7,7 @@ import pytest
 from testbed.sharing import queue
 from tests.cli.inputs import manifests
 from tests.cli.test_plan_devices import outcomes, running
-from tests.kube.dialects.readings import (
+from tests.kube.device_plugins.readings import (
     ALLOCATED,
     CORES,
     GPU,

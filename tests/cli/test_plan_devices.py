@@ -4,7 +4,7 @@ import pytest
 
 from testbed.sharing import queue
 from tests.cli.inputs import EXAMPLES, manifests, write
-from tests.kube.dialects.readings import (
+from tests.kube.device_plugins.readings import (
     ALLOCATED,
     CORES,
     GPU,

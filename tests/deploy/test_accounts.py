@@ -10,7 +10,7 @@ import pytest
 import urllib3
 
 from headrace.doctor.cluster_checks import dialect_grants
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import binder_needs, informer_needs
 from headrace_schemas.events import Policy

@@ -9,7 +9,7 @@ import yaml
 
 from deploy import generate
 from headrace.cli.app import app
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.log.address import parse_address
 from testbed.chart import CHART, KAFKA, HelmError, helm, of_kind, render
 from tests.deploy.modes import (

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from headrace.clock import timestamp
-from headrace.kube.dialects.hami.names import LOCK_ANNOTATION
+from headrace.kube.device_plugins.hami import LOCK_ANNOTATION
 from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.loop import START_S

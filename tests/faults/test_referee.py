@@ -6,7 +6,7 @@ import pytest
 
 from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.withdrawn_commands import Withdrawals
-from headrace.kube.dialects.hami.lock import is_marked
+from headrace.kube.device_plugins.hami_delivery import is_marked
 from headrace.kube.reflector import Reflector
 from testbed.agents.hami import hami_node, hami_pod
 from testbed.faults.api_server import Request

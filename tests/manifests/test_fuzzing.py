@@ -20,7 +20,7 @@ from headrace.manifests.cluster import Manifests
 from headrace.simulation.plan import make_plan
 from headrace_schemas import Policy
 from tests.cli.inputs import EXAMPLES
-from tests.kube.dialects.garbage import NODES, PIECES, PODS, survives_the_log
+from tests.kube.device_plugins.garbage import NODES, PIECES, PODS, survives_the_log
 from tests.manifests.inputs import NOW_MS, manifest, pod, read_file
 from tests.manifests.test_admission import KATA, RANGES, SANDBOX, limit_range
 

@@ -1,6 +1,6 @@
 """Roles of one pool, for a test that runs them apart."""
 
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.role import BinderContext, run_binders
 from headrace.pipeline.concurrency import BindLimiter, until_first_ends

@@ -309,7 +309,7 @@ async def test_how_a_partition_ended_is_told_on_its_node(
     about = {"command": CommandId(log=ours, pool="default", seq=1, index=0), "node": "n1"}
     outcome = PartitionFailed(**about, cause=cause) if cause else PartitionSucceeded(**about)
     monkeypatch.setattr(
-        "headrace.kube.dialects.delivery.partition", AsyncMock(return_value=outcome)
+        "headrace.pipeline.binder.executor.partition", AsyncMock(return_value=outcome)
     )
     geometries = {"cards": ({"nvidia.com/mig-1g.5gb": 7},), "previous": ({},)}
     fields = {"node": "n1", "uid": uid, "dialect": "nos-mig", "expires_ms": 1, **geometries}

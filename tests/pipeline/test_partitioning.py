@@ -7,7 +7,7 @@ import pytest
 from headrace.clock import now_ms
 from headrace.core.ledger.repartitions import PARTITION_LIFETIME_MS
 from headrace.history.replay import replay
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.log.records import command_in
@@ -24,7 +24,7 @@ from testbed.notices import events, node_of
 from testbed.waiting import background, soon
 from tests.pipeline.roles import run_binder
 
-DELIVERY = "headrace.kube.dialects.nos.delivery"
+DELIVERY = "headrace.kube.device_plugins.nos_delivery"
 WHOLE = {"7g.40gb": 1}
 
 
@@ -76,7 +76,10 @@ async def test_both_kinds_of_node_are_cut_again_around_the_slices_in_use(api, sc
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("failing", "could not be cut as planned"), ("stuck", "expired: the agent has not answered")],
+    [
+        ("failing", "could not be partitioned as planned"),
+        ("stuck", "expired: the agent has not answered"),
+    ],
 )
 async def test_a_faulty_node_fails_alone_and_its_pod_goes_to_another(
     api, client, kafka_url, scheduling, monkeypatch, fault, cause

@@ -10,7 +10,7 @@ from aiokafka.errors import NotEnoughReplicasError
 
 from headrace.doctor.cluster_checks import Intent, check_leases
 from headrace.doctor.log_checks import check_log
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.pipeline.health import HEALTH, StallTimer, symptoms_of

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from headrace.doctor.cluster_checks import Intent, check_cluster
-from headrace.kube.dialects.settings import DEFAULT_AGENTS
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.pipeline.settings import Role
 from headrace_schemas.events import Policy
 from testbed.api import Api

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.kube.dialects.fractions.environment import unreachable
+from headrace.kube.device_plugins.fractions import unreachable
 from headrace.webhook import MAX_REVIEW_BYTES, Certificate, Mutation, serving
 from testbed.agents.nvidia import fraction_pod
 from testbed.certificates import write_self_signed

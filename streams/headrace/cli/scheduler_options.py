@@ -23,7 +23,7 @@ from headrace.cli.options import (
 )
 from headrace.cli.terminal import complain
 from headrace.errors import HeadraceError
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace_schemas.events import NEVER, Policy
 
 MAX_MOVED_JOBS = 1_000_000
@@ -203,7 +203,7 @@ def _of_form(pattern: str, form: str) -> Callable[[str], str]:
 
 def _checked_models(file: str | None) -> str | None:
     """While the options are read, so that a bad file leaves no empty log behind."""
-    from headrace.kube.dialects.nvidia.mig_file import load_mig_models
+    from headrace.kube.device_plugins.mig_models import load_mig_models
 
     load_mig_models(file)
     return file

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError, Json, collection, connect, namespaced
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.discovery import discover
 from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
 from headrace.kube.objects.kinds import SOURCES, sources_for

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import AwareDatetime, Field
 
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.kinds import sources_for
 from headrace.kube.objects.metadata import in_key_order
 from headrace.kube.objects.storage import BETA_CLASS_ANNOTATION

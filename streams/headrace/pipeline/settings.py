@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
 from headrace.log.address import Address
 
 # The command line imports this for its help, which must not wait for pydantic.

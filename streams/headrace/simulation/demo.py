@@ -8,8 +8,9 @@ from headrace.core.ledger.fold import Folded
 from headrace.core.messages import spell_slices
 from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
-from headrace.kube.dialects.nos.names import PARTITIONING_LABEL, STATUS_PREFIX
-from headrace.kube.dialects.nvidia.names import COUNT_LABEL, MIG_PREFIX, PRODUCT_LABEL
+from headrace.kube.device_plugins.mig_models import MIG_PREFIX
+from headrace.kube.device_plugins.nos import PARTITIONING_LABEL, STATUS_PREFIX
+from headrace.kube.device_plugins.nvidia import COUNT_LABEL, PRODUCT_LABEL
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message

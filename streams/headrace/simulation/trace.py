@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.kube.dialects.nvidia.names import PRODUCT_LABEL
+from headrace.kube.device_plugins.nvidia import PRODUCT_LABEL
 from headrace.simulation.csv_tables import MAX_ROWS, Row, read_table
 from headrace_schemas import Card, GpuRequest, Needs, Node, NodeRules, Requirement
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI

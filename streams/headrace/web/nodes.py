@@ -10,7 +10,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.messages import profile_name
 from headrace.core.rows import node_row, pod_row
 from headrace.core.state import ClusterState
-from headrace.kube.dialects.nvidia.slices import mps_memory_mib
+from headrace.kube.device_plugins.nvidia import mps_memory_mib
 from headrace.web.queries import NodeQuery, NodesQuery, RefusalError
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Slice
 from headrace_schemas.objects import Node

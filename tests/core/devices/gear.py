@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace.kube.dialects.nvidia.mig_models import BUILT_IN_MODELS
+from headrace.kube.device_plugins.mig_models import BUILT_IN_MODELS
 from headrace_schemas import (
     Card,
     CardRules,

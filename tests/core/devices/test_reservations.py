@@ -6,8 +6,8 @@ import pytest
 
 from headrace.core.engine.withdrawn_commands import Withdrawals
 from headrace.core.snapshot import encode, restore
-from headrace.kube.dialects.fractions.statuses import granted_condition
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
+from headrace.kube.device_plugins.fractions import granted_condition
 from headrace.kube.objects.pods import read_pod
 from testbed import manifests
 from testbed.agents.nvidia import fraction_pod
@@ -15,7 +15,7 @@ from testbed.sharing import queue
 from tests.core.engine.world import World
 from tests.history.audit.planting import auditor_of
 from tests.history.what_if.asking import ask
-from tests.kube.dialects.readings import ALLOCATED, GPU, MEMORY, gpu_pod, hami_node
+from tests.kube.device_plugins.readings import ALLOCATED, GPU, MEMORY, gpu_pod, hami_node
 
 HALF = {"gpu-fraction": "0.5"}
 LOST = "1 where a shared card has lost its reservation pod"

@@ -15,7 +15,7 @@ from headrace.cli.scheduler_options import with_agent_options, with_policy_optio
 from headrace.cli.terminal import log_to_stderr, print_json, say
 from headrace.doctor.findings import Finding
 from headrace.errors import FOUND_A_FAULT, HeadraceError
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.log.address import MAX_PORT, KafkaAddress, parse_address
 from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy

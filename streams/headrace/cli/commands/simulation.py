@@ -23,7 +23,7 @@ from headrace.cli.terminal import as_text, complain, print_json, print_table, pr
 from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT, HeadraceError
 from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.objects.validation import quote
 from headrace.log.address import parse_address
 from headrace_schemas.commands import BindPod

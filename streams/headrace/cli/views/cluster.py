@@ -12,8 +12,7 @@ from headrace.core.messages import gpus, spell_slices
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
 from headrace.history.state_diff import Row, Tables, changed_fields, changed_rows
-from headrace.kube.dialects.nvidia.slices import is_slice
-from headrace.kube.dialects.other_vendors import is_other_gpu, price_milli
+from headrace.kube.device_plugins.nvidia import charge_milli, is_other_gpu, is_slice
 from headrace_schemas import Card, CardRow, Node, NodeRow
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 
@@ -84,8 +83,8 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
     used_milli = sum(used * size // WHOLE_CARD_MILLI for used, size in sizes)
     total_milli = sum(size for _, size in sizes)
     for resource in filter(is_other_gpu, node.allocatable):
-        used_milli += price_milli(resource) * node.used.get(resource, 0)
-        total_milli += price_milli(resource) * node.allocatable[resource]
+        used_milli += charge_milli(resource) * node.used.get(resource, 0)
+        total_milli += charge_milli(resource) * node.allocatable[resource]
     return (
         Text.assemble(styled(node.name, ""), styled(remark, "red")),
         _card_marks(node.cards[:MAX_CARDS_DRAWN]),

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from headrace.kube.dialects.nvidia.mig_file import load_mig_models
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
+from headrace.kube.device_plugins.mig_models import load_mig_models
 from headrace.kube.objects import pod_groups
 from headrace.kube.objects.disruptions import read_budget
 from headrace.kube.objects.nodes import read_node

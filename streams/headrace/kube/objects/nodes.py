@@ -5,13 +5,14 @@ from functools import partial
 
 from pydantic import Field, StrictBool
 
-from headrace.kube.dialects.asks import is_gpu_resource, note_fraction
-from headrace.kube.dialects.nvidia.mig_models import BUILT_IN_MODELS, MigModels
-from headrace.kube.dialects.offers import GpuNode
-from headrace.kube.dialects.texts import annotations_of
+from headrace.kube.device_plugins.adapter import GpuNode, annotations_of
+from headrace.kube.device_plugins.mig_models import BUILT_IN_MODELS, MigModels
+from headrace.kube.device_plugins.registry import (
+    check_whole_numbers,
+    read_node_gpus,
+)
 from headrace.kube.objects.metadata import Condition, Metadata, in_key_order, pool_in_label
-from headrace.kube.objects.node_gpus import take_offer
-from headrace.kube.objects.quantities import MILLI, ResourceList, amounts
+from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.validation import (
     Findings,
     Raw,
@@ -50,13 +51,11 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     status = salvage(NodeStatus, raw, findings, "status")
     stated = status.allocatable or status.capacity
     path = "status.allocatable" if status.allocatable else "status.capacity"
-    for resource, milli in stated.items():
-        if milli % MILLI and is_gpu_resource(resource):
-            note_fraction(f"{path}.{quote(resource)[1:-1]}", milli, findings)
+    check_whole_numbers(stated, lambda resource: f"{path}.{quote(resource)[1:-1]}", findings)
     allocatable = amounts(stated)
     capacity = status.capacity or stated
-    gpus = take_offer(
-        GpuNode(metadata.labels, annotations_of(raw), allocatable, capacity), mig_models
+    gpus = read_node_gpus(
+        GpuNode(metadata.labels, annotations_of(raw), allocatable, capacity, mig_models)
     )
     slim = Node(
         name=metadata.name,

@@ -5,9 +5,15 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
 
-from headrace.kube.dialects.fractions.statuses import annotations_as_granted
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.dialects.texts import Annotations
+from headrace.kube.device_plugins.adapter import (
+    DEFAULT_AGENTS,
+    AgentSettings,
+    Annotations,
+    GpuPod,
+    PodGpus,
+)
+from headrace.kube.device_plugins.fractions import annotations_as_granted
+from headrace.kube.device_plugins.registry import NO_GPUS, mentions_gpus, read_pod_gpus
 from headrace.kube.objects.affinity import (
     Affinity,
     RawToleration,
@@ -18,7 +24,6 @@ from headrace.kube.objects.affinity import (
 from headrace.kube.objects.containers import SizedSpec, SizedStatus, host_ports, pod_requests
 from headrace.kube.objects.membership import SEGMENT_ANNOTATION, PodMetadata, membership
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
-from headrace.kube.objects.pod_gpus import NO_GPUS, GpuPod, PodGpus, mentions_gpus, take_gpus
 from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.validation import (
     Findings,
@@ -89,7 +94,7 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     requests, annotations = pod_requests(pod.spec, pod.status), annotations_as_granted(raw)
     gpus = NO_GPUS
     if mentions_gpus(requests, annotations):
-        gpus = take_gpus(requests, _gpu_pod(raw, pod, annotations, agents), findings)
+        gpus = read_pod_gpus(_gpu_pod(raw, pod, annotations, requests, findings, agents))
     grace_s = metadata.deletion_grace_period_seconds
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
@@ -114,7 +119,14 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     return within_limit(slim, findings.malformed, lambda why: _cuts(slim.needs, why))
 
 
-def _gpu_pod(raw: Raw, pod: RawPod, annotations: Annotations, agents: AgentSettings) -> GpuPod:
+def _gpu_pod(
+    raw: Raw,
+    pod: RawPod,
+    annotations: Annotations,
+    requests: ResourceList,
+    findings: Findings,
+    agents: AgentSettings,
+) -> GpuPod:
     spec, status = pod.spec, pod.status
     initialised = status.phase == "Running" or any(
         each.type == "Initialized" and each.status == "True" for each in status.conditions
@@ -126,11 +138,13 @@ def _gpu_pod(raw: Raw, pod: RawPod, annotations: Annotations, agents: AgentSetti
         pod.metadata,
         annotations,
         spec,
+        requests,
+        findings,
+        agents,
         bound=bool(spec.node_name),
         stored=bool(pod.metadata.resource_version),
         initialised=initialised,
-        needs_our_variables=agents.delivers_fractions,
-        reservation_namespace=agents.reservation_namespace if may_reserve else None,
+        may_be_reservation=bool(may_reserve),
     )
 
 

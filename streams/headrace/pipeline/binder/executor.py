@@ -14,8 +14,9 @@ from headrace.core.ledger.pods import PodState
 from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError, cluster_scoped, namespaced, pods_on
 from headrace.kube.binding import supply_volumes
-from headrace.kube.dialects import delivery
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
+from headrace.kube.device_plugins.delivery import DELIVERERS, Delivery
+from headrace.kube.device_plugins.nos_delivery import partition
 from headrace.kube.objects.kinds import sources_for
 from headrace.kube.revocation import EXPIRED, REVOKED, Recheck, mark_pending_pods
 from headrace.pipeline.binder.log_view import LogView
@@ -77,13 +78,13 @@ class Executor:
             return await self._bind(command, recheck)
         if isinstance(command, EvictPod):
             return await self._evict(command, recheck)
-        return await delivery.partition(self.agent_api, command, recheck, self._agents)
+        return await partition(self.agent_api, command, recheck, self._agents)
 
     async def _bind(self, command: BindPod, recheck: Recheck) -> Outcome:
         # Provisioning takes minutes, so it does not count as a bind in flight.
         cause = await supply_volumes(self._api, command, recheck) if command.volumes else None
-        if not cause and (deliver := delivery.DELIVERERS.get(command.dialect)):
-            return await deliver(self.agent_api, command, recheck, self._agents)
+        if not cause and (deliver := DELIVERERS.get(command.dialect)):
+            return await deliver(Delivery(self.agent_api, command, recheck, self._agents))
         async with self._limiter.bind():
             if cause:
                 return await binding.give_up(self._api, command, cause)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import structlog
 
 from headrace.kube.api import Api
-from headrace.kube.dialects import delivery
-from headrace.kube.dialects.settings import AgentSettings
+from headrace.kube.device_plugins.adapter import AgentSettings
+from headrace.kube.device_plugins.delivery import FOLLOW_UPS
+from headrace.kube.device_plugins.reservation_sweeper import sweep_forever
 from headrace.log.fresh_starts import fenced_id
 from headrace.log.interface import Entry, Log
 from headrace.log.records import command_in
@@ -131,7 +132,7 @@ class Binder:
 
     async def sweep(self) -> None:
         agents, locks = self._context.agents, self._context.node_locks
-        await delivery.sweep_forever(self._executor.agent_api, agents, locks.lock)
+        await sweep_forever(self._executor.agent_api, agents, locks.lock)
 
     async def _read(self, start: int) -> None:
         this_log, fenced = await id_of(self._log), False
@@ -207,9 +208,9 @@ class Binder:
             self._recorder.add(offset, command, outcome.cause)
         else:
             self._recorder.add(offset, command)
-            if isinstance(command, BindPod) and command.dialect in delivery.FOLLOW_UPS:
+            if isinstance(command, BindPod) and command.dialect in FOLLOW_UPS:
                 self._in_follow_up.add(offset)
-                await delivery.FOLLOW_UPS[command.dialect](self._executor.agent_api, command)
+                await FOLLOW_UPS[command.dialect](self._executor.agent_api, command)
                 self._in_follow_up.remove(offset)
 
     async def _keep_committing(self) -> None:

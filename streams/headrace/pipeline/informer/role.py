@@ -11,7 +11,7 @@ from headrace.backoff import Backoff
 from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.history.shadow_policy import is_marked
 from headrace.kube.api import Api
-from headrace.kube.dialects.settings import DEFAULT_AGENTS, AgentSettings
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import CrdWatcher, Probe
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources

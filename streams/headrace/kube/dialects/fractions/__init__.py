@@ -1,1 +1,0 @@
-"""KAI-Scheduler's fractions of a plain NVIDIA card, which a reservation pod holds."""

@@ -1,1 +1,0 @@
-"""HAMi: shares by memory and cores, which its device plugin enforces."""

@@ -1,1 +1,0 @@
-"""nos: cards that are cut into MIG instances or MPS slices on demand."""

@@ -1,1 +1,0 @@
-"""NVIDIA's own device plugin: whole cards, replicas and static MIG instances."""

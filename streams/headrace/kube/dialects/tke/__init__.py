@@ -1,1 +1,0 @@
-"""TKE's gpu-manager: shares and whole cards, by `vcuda-core` and `vcuda-memory`."""
