@@ -11,29 +11,8 @@ from testbed.control_plane import ADMIN, ControlPlane
 from testbed.manifests import Json
 
 REQUESTS_IN_FLIGHT = 16
-# No kubelet is there to end a graceful deletion.
-AT_ONCE = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
-WIPED_KINDS = (
-    "Pod",
-    "PodDisruptionBudget",
-    "PersistentVolumeClaim",
-    "PersistentVolume",
-    "StorageClass",
-    "Node",
-    "Event",
-    "Queue",
-    "PodGroup",
-    "Topology",
-    "PyTorchJob",
-    "CronJob",
-    "Job",
-    "Deployment",
-    "ReplicaSet",
-    "StatefulSet",
-)
 # Where several groups have a kind, its bare name means the one in these.
 USUAL_GROUPS = ("", "scheduling.run.ai")
-BUILT_IN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
 
 
 class ApiError(Exception):
@@ -100,18 +79,6 @@ class Api:
         path = self._resource(kind).path(namespace, name)
         self.request("DELETE", path, {"gracePeriodSeconds": grace})
 
-    def wipe(self) -> None:
-        """Remove whatever a scheduler would see, so that one server can serve many tests."""
-        self.discover()
-        for kind in WIPED_KINDS:
-            for group in {each.group for each in self._known if each.kind == kind}:
-                self._delete_all(f"{kind}.{group}")
-        for name in self._names("PriorityClass"):
-            if not name.startswith("system-"):
-                self.delete("PriorityClass", name)
-        for name in self._names("Namespace") - BUILT_IN_NAMESPACES:
-            self._delete_namespace(name)
-
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
         media_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         reply = self._http.request(
@@ -154,24 +121,6 @@ class Api:
                 if named and api_version in (None, each.api_version):
                     return each
         raise KeyError(f"the server does not serve {kind}")
-
-    def _names(self, kind: str) -> set[str]:
-        return {item["metadata"]["name"] for item in self.list(kind)}
-
-    def _delete_all(self, kind: str) -> None:
-        items = self.list(kind)
-        for item in items:
-            if item["metadata"].get("finalizers"):
-                release = {"metadata": {"finalizers": None}}
-                self.patch(kind, item["metadata"]["name"], release, _namespace(item))
-        for namespace in {_namespace(item) for item in items}:
-            self.request("DELETE", self._resource(kind).path(namespace), AT_ONCE)
-
-    def _delete_namespace(self, name: str) -> None:
-        self.delete("Namespace", name)
-        # The namespace controller would do this, and none is running.
-        emptied: Json = self.get("Namespace", name) | {"spec": {"finalizers": []}}
-        self.request("PUT", self._resource("Namespace").path(None, name, "finalize"), emptied)
 
 
 def _group_path(api_version: str) -> str:

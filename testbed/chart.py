@@ -70,7 +70,7 @@ def of_kind(objects: Iterable[Json], *kinds: str) -> list[Json]:
 
 def authorize(plane: ControlPlane) -> Path:
     """Make the accounts of every role, with all GPU sharing on, and return `USER`'s kubeconfig."""
-    # Tests wipe the other namespaces, and outside a pod this is where Leases go.
+    # Outside a pod, this is where Leases go.
     apart = render(ALL_SHARING | KAFKA, namespace="default")
     objects = {_key(each): each for each in render(ALL_SHARING, namespace="default")}
     for each in apart:
@@ -93,7 +93,6 @@ def kubeconfig_of(role: str, kubeconfig: Path) -> Path:
 def create_accounts(plane: ControlPlane, objects: Iterable[Json]) -> None:
     """Create the accounts among these, and their rights. Each becomes a user of the plane."""
     api, wanted = Api(plane), of_kind(objects, *_ACCESS_KINDS)
-    # No controller empties a namespace here, so a role outlives the wipe of its namespace.
     for namespace in {each["metadata"].get("namespace", "default") for each in wanted}:
         ensure_namespace(api, namespace)
     api.create(*wanted)

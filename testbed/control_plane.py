@@ -30,6 +30,7 @@ class ControlPlane:
     ) -> None:
         self._port, self._etcd_port, self._peer_port = free_ports(3)
         self.url = f"https://{HOST}:{self._port}"
+        self.etcd_url = f"http://{HOST}:{self._etcd_port}"
         self.folder = folder
         self.ca_file = folder / "tls.crt"
         self.tokens = {user: secrets.token_hex(16) for user in (ADMIN, *users)}
@@ -83,13 +84,12 @@ class ControlPlane:
         )
 
     def start_etcd(self) -> None:
-        client_url = f"http://{HOST}:{self._etcd_port}"
         peer_url = f"http://{HOST}:{self._peer_port}"
         self.etcd = self._run(
             programs.etcd(),
             f"--data-dir={self.folder / 'etcd'}",
-            f"--listen-client-urls={client_url}",
-            f"--advertise-client-urls={client_url}",
+            f"--listen-client-urls={self.etcd_url}",
+            f"--advertise-client-urls={self.etcd_url}",
             f"--listen-peer-urls={peer_url}",
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",
@@ -102,7 +102,7 @@ class ControlPlane:
     def start_apiserver(self) -> None:
         self.apiserver = self._run(
             programs.kube_apiserver(),
-            f"--etcd-servers=http://{HOST}:{self._etcd_port}",
+            f"--etcd-servers={self.etcd_url}",
             f"--bind-address={HOST}",
             f"--secure-port={self._port}",
             f"--advertise-address={HOST}",
@@ -136,7 +136,7 @@ class ControlPlane:
 
     def back_up_etcd(self) -> Path:
         backup = self.folder / "backup.db"
-        self._etcdctl(f"--endpoints=http://{HOST}:{self._etcd_port}", "snapshot", "save", backup)
+        self._etcdctl(f"--endpoints={self.etcd_url}", "snapshot", "save", backup)
         return backup
 
     def restore_etcd(self, backup: Path) -> None:

@@ -123,7 +123,7 @@ def install_crds(api: Api, *definitions: Json) -> None:
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
-    eventually(lambda: set(map(_name, definitions)) <= _served(api))
+    eventually(lambda: set(map(_name, definitions)) <= served_resources(api))
 
 
 def remove_crds(api: Api, *definitions: Json) -> None:
@@ -131,14 +131,14 @@ def remove_crds(api: Api, *definitions: Json) -> None:
     names = set(map(_name, definitions))
     for name in names & _installed(api):
         api.delete("CustomResourceDefinition", name)
-    eventually(lambda: names.isdisjoint(_installed(api) | _served(api)))
+    eventually(lambda: names.isdisjoint(_installed(api) | served_resources(api)))
 
 
 def _installed(api: Api) -> set[str]:
     return set(map(_name, api.list("CustomResourceDefinition")))
 
 
-def _served(api: Api) -> set[str]:
+def served_resources(api: Api) -> set[str]:
     return {f"{each.plural}.{each.group}" for each in api.discover()}
 
 

@@ -3,6 +3,7 @@
 import signal
 import uuid
 from collections.abc import AsyncIterator, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from hypothesis import HealthCheck, settings
 from headrace.kube import api as headrace_api
 from testbed.api import Api
 from testbed.broker import Broker, kafka_broker
-from testbed.chart import authorize
+from testbed.chart import USER, authorize
 from testbed.control_plane import ControlPlane, control_plane
+from testbed.rollback import rolled_back
 
 # The same examples on every run, however slow the machine.
 settings.register_profile(
@@ -44,23 +46,37 @@ def kafka_url(broker: Broker) -> str:
 
 
 @pytest.fixture(scope="session")
-def plane() -> Iterator[ControlPlane]:
+def _shared_plane() -> Iterator[ControlPlane]:
     with control_plane(users=["system:kube-scheduler", "headrace", "nobody"]) as started:
+        authorize(started)
         yield started
+
+
+@pytest.fixture(scope="module")
+def plane(_shared_plane: ControlPlane) -> Iterator[ControlPlane]:
+    """The shared API server. Each module finds it as new, but for the chart's accounts."""
+    with rolled_back(_shared_plane):
+        yield _shared_plane
+
+
+@pytest.fixture(autouse=True)
+def _rolled_back_plane(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Each test finds it as the module's fixtures left it, whichever way it reaches the server."""
+    is_used = "_shared_plane" in request.fixturenames
+    with rolled_back(request.getfixturevalue("_shared_plane")) if is_used else nullcontext():
+        yield
 
 
 @pytest.fixture
 def api(plane: ControlPlane) -> Api:
-    """An administrator's client of the shared API server, which starts out empty."""
-    client = Api(plane)
-    client.wipe()
-    return client
+    """An administrator's client."""
+    return Api(plane)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def kubeconfig(plane: ControlPlane) -> Path:
     """The chart's account for all roles in one process. Those of the single roles lie beside it."""
-    return authorize(plane)
+    return plane.kubeconfig_for(USER)
 
 
 @pytest.fixture

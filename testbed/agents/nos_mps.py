@@ -100,9 +100,6 @@ def _install_chart(api: Api) -> None:
     with suppress(ApiError):
         api.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
     api.patch("Namespace", NAMESPACE, {"metadata": {"labels": {"chart": CONFIG_MAP}}})
-    # A wipe removes the namespace, and leaves an earlier test's ConfigMap in it.
-    with suppress(ApiError):
-        api.delete("ConfigMap", CONFIG_MAP, NAMESPACE)
     metadata = {"name": CONFIG_MAP, "namespace": NAMESPACE}
     data = {"default": yaml.safe_dump(_UNSLICED)}
     api.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})

@@ -27,7 +27,6 @@ from testbed.waiting import eventually
 from tests.deploy.modes import arguments, pods
 
 KINDS = {source.kind for source in SOURCES}
-# Tests wipe every other namespace.
 HOME = "default"
 RELEASES = {
     "apart": KAFKA,

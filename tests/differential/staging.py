@@ -9,7 +9,6 @@ GRACE_SECONDS = 3600
 
 
 def stage(api, cluster):
-    api.wipe()
     api.create(*(item for item in cluster if item["kind"] == "Namespace"))
     # Creation discards `deletionTimestamp`, and every status but a node's.
     api.create(*(item for item in cluster if item["kind"] != "Namespace"))

@@ -14,6 +14,7 @@ import yaml
 from headrace_schemas.decisions import Constraint
 from testbed.api import Api
 from testbed.manifests import GPU, Json
+from testbed.rollback import rolled_back
 from tests.differential import random_nodes, reference, subject
 from tests.differential.random_containers import RUNTIME_CLASS
 from tests.differential.scenarios import key, scenario
@@ -56,24 +57,22 @@ class Probe:
 def probes(plane, tmp_path_factory):
     api = Api(plane)
     api.create(RUNTIME_CLASS)
-    try:
-        return [
-            probe
-            for seed in SEEDS
-            for probe in run(plane, api, seed, tmp_path_factory.mktemp(f"seed-{seed}-"))
-        ]
-    finally:
-        api.delete("RuntimeClass", RUNTIME_CLASS["metadata"]["name"])
+    return [
+        probe
+        for seed in SEEDS
+        for probe in run(plane, api, seed, tmp_path_factory.mktemp(f"seed-{seed}-"))
+    ]
 
 
 def run(plane, api, seed, folder):
     drawn = scenario(seed)
-    stage(api, drawn.cluster)
-    opinions = (
-        reference.ask_kube_scheduler(plane, api, drawn),
-        subject.ask_through_api(api, drawn),
-        subject.ask_through_manifests(drawn, folder),
-    )
+    with rolled_back(plane):
+        stage(api, drawn.cluster)
+        opinions = (
+            reference.ask_kube_scheduler(plane, api, drawn),
+            subject.ask_through_api(api, drawn),
+            subject.ask_through_manifests(drawn, folder),
+        )
     return [Probe(seed, pod, *(each[key(pod)] for each in opinions)) for pod in drawn.probes]
 
 

@@ -22,7 +22,6 @@ FROM_ANNOTATIONS = {
 def cluster(plane, tmp_path_factory):
     api, folder, (port,) = Api(plane), tmp_path_factory.mktemp("webhook"), free_ports(1)
     certificate, key = folder / "tls.crt", folder / "tls.key"
-    api.wipe()
     write_self_signed(HOST, certificate, key)
     flags = [f"--tls-cert={certificate}", f"--tls-key={key}", f"--port={port}"]
     with running([PROGRAM, "webhook", *flags], folder / "out", BYTECODE) as process:
