@@ -64,6 +64,8 @@ Constraint = Literal[
     "PodAffinity",
     "PodAntiAffinity",
     "OthersAntiAffinity",
+    # From level 2, for any filter that is not listed here. The cause's subject is its own words.
+    "Other",
 ]
 
 

@@ -8,6 +8,7 @@ from headrace.manifests.cluster import read_cluster
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import Policy
+from tests.core.placement.cluster import feasible_nodes_of
 from tests.differential.random_containers import RUNTIME_CLASS
 from tests.differential.scenarios import SCHEDULER, key
 from tests.differential.staging import BUILT_IN
@@ -41,5 +42,5 @@ def _ask(objects, scenario):
     opinions = {}
     for pod in map(key, scenario.probes):
         search = NodeSearch(simulation.state, simulation.state.pods[pod])
-        opinions[pod] = Opinion(search.feasible_nodes(), search.verdict())
+        opinions[pod] = Opinion(feasible_nodes_of(search), search.verdict())
     return opinions

@@ -38,6 +38,12 @@ _PHRASES: dict[Constraint, str] = {
     "PodAffinity": "not matching the pod affinity over {}",
     "PodAntiAffinity": "breaking the pod anti-affinity over {}",
     "OthersAntiAffinity": "barred by other pods' anti-affinity over {}",
+    "Other": "{}",
+}
+_WITHOUT_SUBJECT = {
+    "Taint": "with other untolerated taints",
+    # A starving job's nodes are kept from others as a job is kept within its domain.
+    "Topology": "kept for a job that has waited longer",
 }
 # By what the pod asks for.
 _DIALECT_PHRASES = {
@@ -77,7 +83,8 @@ def wording(verdict: Verdict) -> str:
     nodes = None
     if verdict.causes:
         total = sum(cause.nodes for cause in verdict.causes)
-        nodes = f"0/{total} nodes fit: " + "; ".join(map(_phrase, verdict.causes))
+        counts = (f"{cause.nodes} {cause_wording(cause)}" for cause in verdict.causes)
+        nodes = f"0/{total} nodes fit: " + "; ".join(counts)
     return ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
 
 
@@ -125,13 +132,13 @@ def _constraints(verdict: Verdict) -> list[tuple[str, str]]:
     return [(cause.constraint, cause.subject) for cause in verdict.causes]
 
 
-def _phrase(cause: Cause) -> str:
-    if cause.constraint == "Taint" and not cause.subject:
-        return f"{cause.nodes} with other untolerated taints"
+def cause_wording(cause: Cause) -> str:
+    if not cause.subject and cause.constraint in _WITHOUT_SUBJECT:
+        return _WITHOUT_SUBJECT[cause.constraint]
     subject = cause.subject
     if cause.constraint == "GpuDialect":
         subject = _DIALECT_PHRASES.get(subject, subject)
-    phrase = f"{cause.nodes} {_PHRASES[cause.constraint].format(subject)}"
+    phrase = _PHRASES[cause.constraint].format(subject)
     if cause.needed is None or cause.most_free is None:
         return phrase
     needed, free = (_figure(cause, amount) for amount in (cause.needed, cause.most_free))

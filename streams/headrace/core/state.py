@@ -137,8 +137,7 @@ class ClusterState(Ledger):
             self.eviction_loops.note_change()
         queues = len(self.catalog.queues)
         if kind == "Namespace":
-            # Its labels decide which pods a term matches, on any node.
-            self.allocations.changed_nodes.note_all()
+            self.columns.note_namespace(item.key)
         elif kind in ("PriorityClass", "Topology") or (
             kind == "Queue" and (not queues or (queues == 1 and before is None))
         ):

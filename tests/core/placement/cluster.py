@@ -63,3 +63,7 @@ def prefers(kind, term, weight=1):
 
 def spread(app, over=HOSTNAME, when="DoNotSchedule"):
     return [pod_term(app, over, maxSkew=1, whenUnsatisfiable=when)]
+
+
+def feasible_nodes_of(search):
+    return sorted(search.columns.nodes[row].name for row in search.feasible_rows())

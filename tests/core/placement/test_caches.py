@@ -12,6 +12,7 @@ from testbed.manifests import node, pod
 from tests.core.placement.cluster import (
     HOSTNAME,
     Cluster,
+    feasible_nodes_of,
     namespace,
     pod_term,
     prefers,
@@ -77,7 +78,7 @@ def refolded(log):
 
 def feasible_nodes(state):
     """For placed pods too, which keeps far more columns in use than the pending ones would."""
-    return {key: NodeSearch(state, each).feasible_nodes() for key, each in state.pods.items()}
+    return {key: feasible_nodes_of(NodeSearch(state, each)) for key, each in state.pods.items()}
 
 
 @pytest.mark.parametrize(("seed", "placement"), list(enumerate(["binpack", "spread", "value"] * 2)))

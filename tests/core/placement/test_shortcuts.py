@@ -4,16 +4,23 @@ import gc
 import weakref
 from itertools import product
 
-import numpy as np
 import pytest
 
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.placement.node_scores import UNFIT, Costs, column_of_costs
+from headrace.core.engine.placement.node_resources import (
+    UNFIT,
+    Costs,
+    costs,
+    gpu_checks,
+    resource_checks,
+)
 from headrace.core.engine.queue_order import ServingOrder, classes_that_fit
+from headrace.core.ledger.allocations import ROWS_PER_BLOCK
 from headrace.core.ledger.devices.allocation import allocation_of_cards
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.node_filters import passing
 from headrace_schemas import Needs
 from tests.core.devices import gear
 from tests.core.fold import stories
@@ -36,12 +43,16 @@ def states_of(storm):
 
 def assert_costs_are_right(state, shape, view):
     plain = Columns(state.allocations, state.policy)
-    expected = column_of_costs(plain, shape, view, np.arange(len(plain.nodes))).tolist()
+    expected = costs(plain, shape, view).tolist()
+    checks = [*gpu_checks(plain, shape, view), *resource_checks(plain, shape, view)]
     fitting = [
         (cost, plain.nodes[row].name, row) for row, cost in enumerate(expected) if cost != UNFIT
     ]
     kept = Costs.of(state.columns, shape, view)
 
+    assert [cost != UNFIT for cost in expected] == list(
+        passing(plain.facts.admission(shape).passes, checks)
+    )
     assert kept.can_fit() == bool(fitting)
     assert kept.cheapest_row() == (min(fitting)[-1] if fitting else None)
     assert kept.by_row().tolist() == expected
@@ -127,7 +138,7 @@ def test_what_was_known_of_the_nodes_is_freed_without_the_garbage_collector():
 
     gc.disable()
     try:
-        sim.create([stories.node("n2"), stories.pod("b")])
+        sim.create([*(stories.node(f"m{n}") for n in range(ROWS_PER_BLOCK)), stories.pod("b")])
         sim.schedule()
         assert [each() for each in known] == [None, None]
     finally:

@@ -5,7 +5,6 @@ from hashlib import sha256
 
 import pytest
 
-from headrace.core.engine.placement.value_scores import losses
 from headrace.core.ledger.nodes import View
 from headrace.core.projections.value import learner, node_values
 from headrace.core.projections.value.card_prices import ONE, STEPS_PER_DOUBLING, logarithm, power
@@ -152,8 +151,8 @@ def test_one_node_at_a_time_and_all_at_once_lose_the_same(monkeypatch):
 
     def computed(few_nodes):
         monkeypatch.setattr(node_values, "FEW_NODES", few_nodes)
-        state.columns.cached.clear()
-        return [losses(state, shape, View.NOW).tolist() for shape in shapes]
+        values = node_values.NodeValues(state.learner.model, state.columns)
+        return [values.losses(shape, View.NOW).tolist() for shape in shapes]
 
     at_once = computed(0)
     assert at_once == computed(1000)

@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from headrace.core.engine.decision_draft import DecisionDraft
 from headrace.core.engine.disruption_budgets import Disruptions
-from headrace.core.engine.placement.resource_fit import NOT_OFFERED, node_charges
+from headrace.core.engine.placement.node_resources import NOT_OFFERED, node_charges
 from headrace.core.engine.placement.search import (
     ANYWHERE,
     Area,

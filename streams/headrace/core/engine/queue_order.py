@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from headrace.core.engine.cycle import Batch, Cycle, cost
-from headrace.core.engine.placement.pod_affinity import imposed_on
+from headrace.core.engine.placement.affinity_and_spread import imposed_on
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import Resources

@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.core.engine.cycle import Batch, Cycle, StarvingJob, bulk, cost
 from headrace.core.engine.gang_placement import large_enough
-from headrace.core.engine.placement.resource_fit import slots
+from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import ANYWHERE, blocker
 from headrace.core.engine.queue_order import Attempt, classes_that_fit
 from headrace.core.ledger.nodes import View

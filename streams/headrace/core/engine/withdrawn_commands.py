@@ -12,7 +12,7 @@ from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.decide import open_cycle
 from headrace.core.engine.gang_placement import keeps_domains
 from headrace.core.engine.nominations import bind_nominated_of
-from headrace.core.engine.placement.pod_affinity import imposed_on, neighbour_checks
+from headrace.core.engine.placement.affinity_and_spread import imposed_on, neighbour_checks
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.ledger.devices.allocation import serves
 from headrace.core.ledger.devices.bound_pods import delivery

@@ -46,8 +46,8 @@ class Allocations:
         self.nodes: dict[str, NodeState] = {}
         self.rows: list[NodeState] = []
         self.changed_nodes = ChangedNodes()
-        self.node_revision = 0
-        """Grows whenever a node's description changes."""
+        self.described_nodes = ChangedNodes()
+        """Only the changes to their own objects."""
         self.imposed: dict[tuple[PodTerm, int | None], int] = {}
         """How many placed pods impose each term on later ones."""
         self.claim_users: dict[str, dict[str, PodState]] = {}
@@ -77,7 +77,7 @@ class Allocations:
         if was:
             self.charges.count(rates, -1)
         self.shareable = plus(plus(self.shareable, before, -1), node.shareable())
-        self.node_revision += 1
+        self.described_nodes.note(node.row)
         self._changed(node)
         return node
 
@@ -178,5 +178,5 @@ class Allocations:
         block = range(len(self.rows), len(self.rows) + ROWS_PER_BLOCK)
         self.rows += map(NodeState, block)
         self._spare_rows += reversed(block)
-        self.node_revision += 1
+        self.described_nodes.note_all()
         self.changed_nodes.note_all()

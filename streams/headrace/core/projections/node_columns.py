@@ -1,5 +1,6 @@
 """The ledger as numpy columns, one row a node. Only rows that changed are recomputed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,13 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import Resources, resources_of
-from headrace.core.projections.node_filters import Ints, NodeFacts
+from headrace.core.projections.node_filters import Ints, NodeFacts, keep
 from headrace.core.projections.queue_tree import QueueTree
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.events import Policy
-
-# At 5,000 nodes, 40 KB each.
-MAX_CACHED_COLUMNS = 2048
 
 Compute = Callable[[list[int]], ArrayLike]
 
@@ -28,25 +26,28 @@ class Columns:
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
         """Stand for reasons in a column. Their values mean nothing."""
         self.cached: dict[Hashable, Any] = {}
-        """Taking one out, to `keep` it again, leaves the least recently used one first."""
-        self._facts: NodeFacts
-        self._facts_revision = -1
+        self.rows_by_namespace: defaultdict[str, set[int]] = defaultdict(set)
+        """Where some column's value depends on that namespace's labels."""
+        self._facts, self._facts_mark = NodeFacts(0), -1
 
     @property
     def facts(self) -> NodeFacts:
-        if self._facts_revision != self.allocations.node_revision:
-            self._facts = NodeFacts([node.object for node in self.nodes])
-            self._facts_revision = self.allocations.node_revision
+        described = self.allocations.described_nodes
+        if self._facts_mark != described.mark:
+            if (rows := described.since(self._facts_mark)) is None:
+                self._facts, rows = NodeFacts(len(self.nodes)), list(range(len(self.nodes)))
+            self._facts.update({row: self.nodes[row].object for row in rows})
+            self._facts_mark = described.mark
         return self._facts
+
+    def note_namespace(self, name: str) -> None:
+        """Its labels decide which pods an affinity term matches."""
+        for row in self.rows_by_namespace.pop(name, ()):
+            self.changed_nodes.note(row)
 
     @property
     def has_only_plain_cards(self) -> bool:
         return not (self.allocations.charges.has_dialects or self.facts.has_gpu_problems)
-
-    def keep(self, name: Hashable, entry: object) -> None:
-        self.cached[name] = entry
-        if len(self.cached) > MAX_CACHED_COLUMNS:
-            del self.cached[next(iter(self.cached))]
 
     def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
         """The column of this name, brought up to date by `compute(changed rows)`.
@@ -59,7 +60,7 @@ class Columns:
             values = np.asarray(compute(list(range(len(self.nodes)))))
         elif rows:
             values[rows] = compute(rows)
-        self.keep(name, (self.changed_nodes.mark, values))
+        keep(self.cached, name, (self.changed_nodes.mark, values))
         return values
 
     def per_node(self, name: Hashable, measure: Callable[[NodeState], Any]) -> NDArray[Any]:
@@ -77,9 +78,6 @@ class Columns:
         each = (self.free_gpu_milli(view), self.free("cpu", view), self.free("memory", view))
         most = np.iinfo(np.int64).max // len(self.allocations.rows)
         return resources_of(int(np.minimum(column, most).sum()) for column in each)
-
-    def has_cards(self) -> NDArray[np.bool_]:
-        return self.per_node("has cards", lambda node: bool(node.cards or node.capacity.gpu))
 
     def is_partitioned(self) -> NDArray[np.bool_]:
         return self.per_node("is partitioned", lambda node: node.partitioning is not None)

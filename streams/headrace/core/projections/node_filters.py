@@ -1,24 +1,27 @@
 """Which nodes admit a shape by their labels, taints and condition, for all nodes at once."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.ledger.selectors import holds, tolerates
 from headrace.core.ledger.shapes import Shape
-from headrace_schemas.decisions import Cause, Constraint
+from headrace_schemas.decisions import Constraint
 from headrace_schemas.objects import Node
 from headrace_schemas.rules import NodeRules, NodeSelector, NodeTerm, Requirement, Selector, Taint
 
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 
+# At 5,000 nodes, a column takes 40 KB.
+MAX_CACHED = 2048
 MAX_CACHED_LABELS = 256
 UNLABELLED = 0
+# After every name.
+_NO_NAME = "\U0010ffff"
 
 MAX_CACHED_SHAPES = 1024
 # Bounds a verdict's size where every node has a taint of its own.
@@ -36,6 +39,7 @@ _UNREACHABLE = Taint(key="node.kubernetes.io/unreachable", effect="NoSchedule")
 class Check:
     constraint: Constraint
     subject: str
+    """With the constraint `Other`, it is the whole reason, in words that follow "3 nodes"."""
     passes: Mask
     needed: int | Ints | None = None
     free: Ints | None = None
@@ -48,51 +52,17 @@ def passing(nodes: Mask, checks: Iterable[Check]) -> Mask:
     return nodes
 
 
-def causes(nodes: Mask, checks: Iterable[Check]) -> tuple[Cause, ...]:
-    """Blame each of these nodes on the first check that it fails."""
-    found: dict[tuple[Constraint, str], Cause] = {}
-    for check in checks:
-        failing = nodes & ~check.passes
-        if count := int(np.count_nonzero(failing)):
-            needed, most_free = _figures(check, failing)
-            # Nodes of two kinds may lack the same thing, by checks of their own.
-            if alike := found.get(key := (check.constraint, check.subject)):
-                count += alike.nodes
-                if (alike.most_free or 0) >= (most_free or 0):
-                    needed, most_free = alike.needed, alike.most_free
-            found[key] = Cause(
-                constraint=check.constraint,
-                subject=check.subject,
-                nodes=count,
-                needed=needed,
-                most_free=most_free,
-            )
-            nodes = nodes & check.passes
-    return tuple(found.values())
-
-
-def _figures(check: Check, failing: Mask) -> tuple[int | None, int | None]:
-    """Of the node that has the most."""
-    if check.free is None or check.needed is None:
-        return None, None
-    most = int(check.free[failing].max())
-    if isinstance(check.needed, int):
-        return check.needed, most
-    needed = int(check.needed[failing & (check.free == most)].min())
-    return (None, None) if needed < 0 else (needed, max(0, most))
-
-
 @dataclass(frozen=True, slots=True)
 class Domains:
-    """The nodes, grouped by their value of one label."""
+    """The nodes, grouped by their value of one label. A domain may have lost all its nodes."""
 
+    value_of: Callable[[Node], str | None]
     ids: dict[str | None, int]
     of_row: Ints
 
-    @classmethod
-    def group(cls, values: Sequence[str | None]) -> "Domains":
-        ids: dict[str | None, int] = {None: UNLABELLED}
-        return cls(ids, np.array([ids.setdefault(value, len(ids)) for value in values], np.int64))
+    def update(self, rows: list[int], nodes: Iterable[Node | None]) -> None:
+        ids, value_of = self.ids, self.value_of
+        self.of_row[rows] = [ids.setdefault(node and value_of(node), len(ids)) for node in nodes]
 
     @property
     def labelled(self) -> Mask:
@@ -125,17 +95,37 @@ class Domains:
 
 
 class NodeLabels:
-    """Valid until any node's description changes."""
-
     def __init__(self, nodes: Sequence[Node | None]) -> None:
-        self._names = Domains.group([node.name if node else None for node in nodes])
-        self.present = self._names.labelled
-        # Not of methods, whose reference to us would leave old columns to the garbage collector.
-        self.domains = lru_cache(MAX_CACHED_LABELS)(partial(_domains, nodes))
-        self.nested = lru_cache(MAX_CACHED_LABELS)(partial(_nested, nodes))
+        self._nodes, self.present = nodes, np.zeros(len(nodes), np.bool_)
+        self._groupings: dict[Hashable, Domains] = {}
+        """The least recently used first."""
+
+    def update(self, rows: list[int], nodes: list[Node | None]) -> None:
+        self.present[rows] = [node is not None for node in nodes]
+        for name, domains in list(self._groupings.items()):
+            domains.update(rows, nodes)
+            # Or the values of nodes that have gone would pile up.
+            if len(domains.ids) > 2 * len(self._nodes):
+                del self._groupings[name]
+
+    def domains(self, key: str) -> Domains:
+        return self._grouped(key, lambda node: node.labels.get(key))
+
+    def nested(self, keys: tuple[str, ...], depth: int) -> Domains:
+        """By the first `depth` keys together, since racks in two zones may share a name.
+
+        A node that lacks any of the keys is outside the topology.
+        """
+
+        def path(node: Node) -> str | None:
+            is_inside = all(key in node.labels for key in keys)
+            return "/".join(node.labels[key] for key in keys[:depth]) if is_inside else None
+
+        return self._grouped((keys, depth), path)
 
     def named(self, name: str) -> Mask:
-        return np.equal(self._names.of_row, self._names.ids.get(name, -1))
+        names = self._names
+        return names.only(names.ids.get(name, -1))
 
     def matching(self, selector: Selector) -> Mask:
         mask = self.present
@@ -157,23 +147,16 @@ class NodeLabels:
             mask |= self.matching_term(term)
         return mask
 
+    @property
+    def _names(self) -> Domains:
+        return self._grouped(None, lambda node: node.name)
 
-def _domains(nodes: Sequence[Node | None], key: str) -> Domains:
-    return Domains.group([node.labels.get(key) if node else None for node in nodes])
-
-
-def _nested(nodes: Sequence[Node | None], keys: tuple[str, ...], depth: int) -> Domains:
-    """By the first `depth` keys together, since racks in two zones may share a name.
-
-    A node that lacks any of the keys is outside the topology.
-    """
-
-    def path(node: Node | None) -> str | None:
-        if node is None or not all(key in node.labels for key in keys):
-            return None
-        return "/".join(node.labels[key] for key in keys[:depth])
-
-    return Domains.group([path(node) for node in nodes])
+    def _grouped(self, name: Hashable, value_of: Callable[[Node], str | None]) -> Domains:
+        if (domains := self._groupings.pop(name, None)) is None:
+            domains = Domains(value_of, {None: UNLABELLED}, np.zeros(len(self._nodes), np.int64))
+            domains.update(list(range(len(self._nodes))), self._nodes)
+        keep(self._groupings, name, domains, MAX_CACHED_LABELS)
+        return domains
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,38 +172,55 @@ class Admission:
 
 
 class NodeFacts:
-    """Valid until any node's description changes."""
+    """What the nodes' own objects say, in columns. Only the rows of changed nodes are read anew."""
 
-    def __init__(self, nodes: Sequence[Node | None]) -> None:
-        self.labels = NodeLabels(nodes)
+    def __init__(self, size: int) -> None:
+        self._nodes: list[Node | None] = [None] * size
+        self.labels = NodeLabels(self._nodes)
         self._admissions: dict[bytes, Admission] = {}
-        by_name = sorted((node.name, row) for row, node in enumerate(nodes) if node)
-        spare = (row for row, node in enumerate(nodes) if node is None)
-        self.rows_by_name = np.array([*(row for _, row in by_name), *spare], np.int64)
-        """Those without a node come last."""
-        self.name_rank = np.empty_like(self.rows_by_name)
-        self.name_rank[self.rows_by_name] = np.arange(len(nodes))
-        self.has_gpu_problems = any(node and node.gpu_problem for node in nodes)
-        self.most_cards = max((len(node.cards) for node in nodes if node), default=0) or 1
-        self._readable = np.array([not (node and node.problem) for node in nodes])
-        self._in_pool = np.array([not (node and node.pool) for node in nodes])
-        self._uncordoned = np.array([not (node and node.cordoned) for node in nodes])
-        self._ready = np.array([not node or node.ready for node in nodes])
-        self._unreachable = np.array([bool(node and _UNREACHABLE in node.taints) for node in nodes])
-        tainted: defaultdict[Taint, list[int]] = defaultdict(list)
-        for row, node in enumerate(nodes):
+        self._names = [_NO_NAME] * size
+        self.rows_by_name = self.name_rank = np.arange(size)
+        """Both are replaced when a node comes or goes. Rows without a node come last."""
+        self._unreadable, self._in_other_pool, self._gpu_problem = np.zeros((3, size), np.bool_)
+        self._cordoned, self._unready = np.zeros((2, size), np.bool_)
+        self._cards = np.zeros(size, np.int64)
+        self._tainted: dict[Taint, set[int]] = {}
+
+    def update(self, changed: Mapping[int, Node | None]) -> None:
+        rows, nodes, renamed = list(changed), list(changed.values()), False
+        for row, node in changed.items():
+            before, self._nodes[row] = self._nodes[row], node
+            for taint in set(before.taints) if before else ():
+                self._tainted[taint].remove(row)
+                if not self._tainted[taint]:
+                    del self._tainted[taint]
             for taint in node.taints if node else ():
-                tainted[taint].append(row)
-        self._tainted = sorted(tainted.items(), key=lambda item: _spelling(item[0]))
+                self._tainted.setdefault(taint, set()).add(row)
+            if (name := node.name if node else _NO_NAME) != self._names[row]:
+                self._names[row], renamed = name, True
+        if renamed:
+            # From the last order, which is nearly right.
+            self.rows_by_name = np.array(
+                sorted(self.rows_by_name.tolist(), key=self._names.__getitem__)
+            )
+            self.name_rank = np.argsort(self.rows_by_name, kind="stable")
+        self.labels.update(rows, nodes)
+        self._unreadable[rows] = [bool(node and node.problem) for node in nodes]
+        self._in_other_pool[rows] = [bool(node and node.pool) for node in nodes]
+        self._gpu_problem[rows] = [bool(node and node.gpu_problem) for node in nodes]
+        self._cordoned[rows] = [bool(node and node.cordoned) for node in nodes]
+        self._unready[rows] = [bool(node and not node.ready) for node in nodes]
+        self._cards[rows] = [len(node.cards) if node else 0 for node in nodes]
+        self.has_gpu_problems = bool(self._gpu_problem.any())
+        self.most_cards = int(self._cards.max(initial=1))
+        # Each is a few operations on the columns above, which take as long for one row as for all.
+        self._admissions.clear()
 
     def admission(self, shape: Shape) -> Admission:
-        # Not `lru_cache`, whose reference to us would leave old columns to the garbage collector.
-        known = self._admissions
-        if shape.unsized not in known:
-            if len(known) >= MAX_CACHED_SHAPES:
-                del known[next(iter(known))]
-            known[shape.unsized] = self._admission(shape)
-        return known[shape.unsized]
+        if (found := self._admissions.get(shape.unsized)) is None:
+            found = self._admission(shape)
+            keep(self._admissions, shape.unsized, found, MAX_CACHED_SHAPES)
+        return found
 
     def admitting_any(self, shapes: Set[Shape]) -> Mask:
         return np.asarray(np.logical_or.reduce([self.admission(each).passes for each in shapes]))
@@ -238,14 +238,14 @@ class NodeFacts:
         )
 
     def _health_checks(self, rules: NodeRules) -> Iterator[Check]:
-        yield Check("Unreadable", "", self._readable)
-        yield Check("NodePool", "", self._in_pool)
+        yield Check("Unreadable", "", ~self._unreadable)
+        yield Check("NodePool", "", ~self._in_other_pool)
         if not tolerates(rules.tolerations, _CORDON):
-            yield Check("Cordoned", "", self._uncordoned)
+            yield Check("Cordoned", "", ~self._cordoned)
         if not tolerates(rules.tolerations, _NOT_READY):
             # A node that has gone silent gets this taint instead of the not-ready one.
-            excused = self._unreachable & tolerates(rules.tolerations, _UNREACHABLE)
-            yield Check("NotReady", "", self._ready | excused)
+            excused = tolerates(rules.tolerations, _UNREACHABLE) and self._tainted.get(_UNREACHABLE)
+            yield Check("NotReady", "", ~(self._unready & self._all_but(excused or ())))
 
     def _taint_checks(self, rules: NodeRules) -> Iterator[Check]:
         barring = [
@@ -273,12 +273,20 @@ class NodeFacts:
         return dislike if dislike.any() else None
 
     def _untolerated(self, rules: NodeRules) -> list[tuple[Taint, list[int]]]:
-        return [item for item in self._tainted if not tolerates(rules.tolerations, item[0])]
+        taints = (taint for taint in self._tainted if not tolerates(rules.tolerations, taint))
+        return [(taint, list(self._tainted[taint])) for taint in sorted(taints, key=_spelling)]
 
-    def _all_but(self, rows: list[int]) -> Mask:
-        mask = np.ones_like(self._ready)
-        mask[rows] = False
+    def _all_but(self, rows: Iterable[int]) -> Mask:
+        mask = np.ones_like(self._unready)
+        mask[list(rows)] = False
         return mask
+
+
+def keep(cache: dict[Any, Any], name: Hashable, entry: object, limit: int = MAX_CACHED) -> None:
+    """Taking an entry out, to keep it again, leaves the least recently used one first to go."""
+    cache[name] = entry
+    if len(cache) > limit:
+        del cache[next(iter(cache))]
 
 
 def _spelling(taint: Taint) -> str:

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from headrace.core.engine.cycle import Cycle
-from headrace.core.engine.placement.resource_fit import slots
-from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.engine.placement.node_resources import slots
+from headrace.core.engine.placement.search import NodeSearch, blocker
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, plus, total
@@ -17,7 +17,6 @@ from headrace.core.projections.grouping import SYSTEM_CLASS_PREFIX
 from headrace.core.projections.jobs import job_of
 from headrace.core.projections.queue_shares import QueueShares, allowances, gpu_headroom
 from headrace.history.explain.model import Change
-from headrace.history.explain.node_report import NodeReport
 from headrace.history.explain.notes import some_of
 from headrace.simulation.objects import described
 from headrace_schemas.decisions import Cause, Constraint, Verdict
@@ -72,7 +71,7 @@ class Case:
         self.causes: tuple[Cause, ...] = verdict.causes
         # Room that is kept for another job hides what bars the pod from the other nodes.
         if self.reason == "HeldForAnother" and not blocker(self.state, pod):
-            self.causes = NodeReport(self.state, pod, cycle.later, ANYWHERE).count().failed
+            self.causes = NodeSearch(self.state, pod, cycle.later).causes()
 
     def with_needs(self, kind: str, message: str, change: Callable[[Needs], Needs]) -> Ladder:
         """Of all the job's pending pods. Empty if that would change none of them."""

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.decide import allocate
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
-from headrace.core.engine.placement.search import ANYWHERE, Area
+from headrace.core.engine.placement.node_resources import Criterion, spreads
+from headrace.core.engine.placement.search import ANYWHERE, SCORERS, Area, NodeSearch
 from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
@@ -17,37 +20,16 @@ from headrace.core.rows import node_row
 from headrace.core.state import ClusterState
 from headrace.history.explain import scene
 from headrace.history.explain.model import CardOption, NodeOption, Placement
-from headrace.history.explain.node_report import NodeReport
 from headrace.history.explain.notes import Act, job_title, some_of
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Seat
 from headrace_schemas.events import Policy
 from headrace_schemas.records import Decision
 
-_REASONS = {
-    "only_fit": "it was the only node that fitted",
-    "held": "room had been held for it there",
-    "unknown": "of something that the present engine does not reproduce",
-    "failed_bind": "a bind to {other} had failed",
-    "preferences": "it met the pod's preferences better than {other}",
-    "spread_constraint": "it kept the pod's preferred spread more even than {other}",
-    "topology": "its topology domain had more room for the job than that of {other}",
-    "kind_of_gpu": "plain cards go before HAMi's, and those before parts of a GPU, as on {other}",
-    "worth_lost": "value takes the node that loses the least worth to later pods: {ours:g} GPUs, "
-    "against {theirs:g} on {other}",
-    "has_gpus": "work without GPUs keeps off nodes that have them, as {other} does",
-    "needs_partition": "it had the slices ready, and {other} would have had to be cut anew",
-    "free_on_card": "a share fills the fullest card: {ours:g} free, against {theirs:g} on {other}",
-    "free_gpu_cores": "TKE takes the fewest free cores: {ours:g}, against {theirs:g} on {other}",
-    "free_gpu_memory_mib": "TKE takes the least free memory: {ours:.0f} MiB, against "
-    "{theirs:.0f} on {other}",
-    "hami_score": "{policy} goes by HAMi's score: {ours:.2f}, against {theirs:.2f} on {other}",
-    "spare_gpus": "{policy} takes the {fewest} spare GPUs: {ours:g}, against {theirs:g} on {other}",
-    "free_gpus": "{policy} takes the {fewest} free GPUs: {ours:g}, against {theirs:g} on {other}",
-    "free_cpu": "{policy} takes the {fewest} free CPUs among otherwise equal nodes: {ours:g}, "
-    "against {theirs:g} on {other}",
-    "policy": "the policy gave it a lower cost than {other}",
-    "name": "it tied with {other} on every measure, and its name comes first",
-}
+MAX_RUNNERS_UP = 3
+
+_ONLY_FIT = Criterion("only_fit", "it was the only node that fitted")
+_NOMINATED = Criterion("held", "it had been nominated to that node")
+_UNKNOWN = Criterion("unknown", "of something that the present engine does not reproduce")
 
 _HAMI_KEYS = {"binpack": "the highest score", "spread": "the lowest score", "numa": "NUMA node"}
 
@@ -123,7 +105,7 @@ class _Onlooker(FreeResources):
     def watch_evictions(self, groups: Sequence[Group], group: Group, area: Area) -> None:
         """Nodes are cleared in the order of their victims, so no ranking of nodes explains it."""
         cycle, node = self._cycle, self._node
-        before = NodeReport(cycle.state, self._pod, cycle.later, area).count()
+        before = scene.count_nodes(NodeSearch(cycle.state, self._pod, cycle.later, area))
         scene.evict(cycle, group)
         for pod, seat in self._seats.items():
             if pod is self._pod:
@@ -152,37 +134,54 @@ class _Onlooker(FreeResources):
     def look(self, area: Area) -> None:
         cycle, pod, node = self._cycle, self._pod, self._node
         area = cycle.charges.narrow(area, pod)
-        # Room that is free now goes before room that will be.
-        view, survey = View.NOW, NodeReport(cycle.state, pod, View.NOW, area)
-        if isinstance(self._seats[pod], Hold) and node.name not in survey.feasible_nodes():
-            view, survey = View.LATER, NodeReport(cycle.state, pod, View.LATER, area)
-        ranked = survey.best_first()
-        options = [survey.option(node)]
-        if self._held_on == node.name:
-            decided_by = "held"
-        elif ranked[:1] != [node]:
-            decided_by = "unknown"
-        else:
-            options += (survey.option(other, node) for other in ranked[1:])
-            decided_by = (options[1].lost_on if ranked[1:] else None) or "only_fit"
-        self.findings = {
-            "nodes": survey.count(),
-            "decided_by": decided_by,
-            "message": f"{node.name} was chosen because {_reason(decided_by, options, survey)}",
-            "options": options,
-            **card_choice(cycle.state.policy, node, pod.shape, self._seats[pod], view),
-        }
+        # Resources that are free now go before those that will be.
+        search = NodeSearch(cycle.state, pod, View.NOW, area)
+        if isinstance(self._seats[pod], Hold) and node.row not in search.feasible_rows():
+            search = NodeSearch(cycle.state, pod, View.LATER, area)
+        self.findings = _node_choice(search, node, self._held_on == node.name)
+        self.findings |= card_choice(
+            cycle.state.policy, node, pod.shape, self._seats[pod], search.view
+        )
 
 
-def _reason(decided_by: str, options: list[NodeOption], survey: NodeReport) -> str:
-    chosen, other = options[0], options[:2][-1]
-    return _REASONS[decided_by].format(
-        other=other.node,
-        ours=chosen.figures.get(decided_by),
-        theirs=other.figures.get(decided_by),
-        policy="binpack" if survey.packs else "spread",
-        fewest="fewest" if survey.packs else "most",
-    )
+def _node_choice(search: NodeSearch, chosen: NodeState, was_nominated: bool) -> dict[str, Any]:
+    """The fields of a placement that compare nodes, from the allocator's own scorers."""
+    scores = {each: found for each in SCORERS if (found := each.scores(search)) is not None}
+    rows = search.feasible_rows()
+    rows = rows[np.lexsort([each[rows] for each in reversed(scores.values())])]
+    ranked = [search.columns.nodes[row] for row in rows[: MAX_RUNNERS_UP + 1]]
+
+    def figures(node: NodeState) -> dict[Criterion, float]:
+        parts = (each.figures(search, node) for each in scores if each.figures)
+        return {criterion: figure for part in parts for criterion, figure in part.items()}
+
+    def difference(node: NodeState) -> tuple[Criterion, float, float]:
+        scorer, score = next(e for e in scores.items() if e[1][node.row] != e[1][chosen.row])
+        ours, theirs = figures(chosen), figures(node)
+        for criterion in ours if scorer.figures else ():
+            if criterion in theirs and ours[criterion] != theirs[criterion]:
+                return criterion, ours[criterion], theirs[criterion]
+        return scorer.criterion, score[chosen.row], score[node.row]
+
+    def option(node: NodeState, lost_on: str | None = None) -> NodeOption:
+        named = {criterion.name: figure for criterion, figure in figures(node).items()}
+        return NodeOption(node=node.name, figures=named, lost_on=lost_on)
+
+    criterion = _NOMINATED if was_nominated else _ONLY_FIT if ranked[:1] == [chosen] else _UNKNOWN
+    others, reason = ranked[1:] if criterion is _ONLY_FIT else [], criterion.reason
+    if others:
+        criterion, ours, theirs = difference(others[0])
+        spread = spreads(search.shape, search.state.policy)
+        policy, fewest = ("spread", "most") if spread else ("binpack", "fewest")
+        reason = criterion.reason.format(
+            other=others[0].name, ours=ours, theirs=theirs, policy=policy, fewest=fewest
+        )
+    return {
+        "nodes": scene.count_nodes(search),
+        "decided_by": criterion.name,
+        "message": f"{chosen.name} was chosen because {reason}",
+        "options": [option(chosen), *(option(each, difference(each)[0].name) for each in others)],
+    }
 
 
 def card_choice(

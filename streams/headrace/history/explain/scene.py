@@ -6,12 +6,14 @@ from typing import Any
 
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.decide import open_cycle
-from headrace.core.engine.placement.search import NodePlacement
+from headrace.core.engine.placement.search import NodePlacement, NodeSearch
 from headrace.core.ledger.decisions import pod_of
 from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.pods import PodState
+from headrace.core.messages import cause_wording
 from headrace.core.rows import tree_rows
 from headrace.core.state import ClusterState
+from headrace.history.explain.model import Failure, NodeCount
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
 
 
@@ -72,3 +74,9 @@ def heading(cycle: Cycle, pod: PodState) -> dict[str, Any]:
         "time_ms": state.now_ms,
         "queues": [rows[name] for name in path if name in rows],
     }
+
+
+def count_nodes(search: NodeSearch) -> NodeCount:
+    failed = tuple(Failure(**dict(each), message=cause_wording(each)) for each in search.causes())
+    total = int(search.columns.facts.labels.present.sum())
+    return NodeCount(total=total, fitting=len(search.feasible_rows()), failed=failed)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.decide import decide
-from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.engine.placement.search import ANYWHERE, NodeSearch, blocker
 from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState
@@ -13,7 +13,6 @@ from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState
 from headrace.history.explain import scene
 from headrace.history.explain.model import Line, Waiting
-from headrace.history.explain.node_report import NodeReport
 from headrace.history.explain.notes import MAX_NAMED, some_of
 from headrace.history.explain.remedies import Experiments, Success, rerun, rerun_alone
 from headrace_schemas.decisions import Verdict
@@ -35,8 +34,8 @@ def explain_waiting(
         )
         if pod.nominated:
             return _held(state, pod, found)
-        area = cycle.charges.narrow(ANYWHERE, pod)
-        nodes = None if blocker(state, pod) else NodeReport(state, pod, cycle.later, area).count()
+        search = NodeSearch(state, pod, cycle.later, cycle.charges.narrow(ANYWHERE, pod))
+        nodes = None if blocker(state, pod) else scene.count_nodes(search)
         found = found.model_copy(update={"nodes": nodes, "line": _line(cycle, job_of(pod))})
     if not state.current:
         stalled = "Nothing is decided while a list is under way or a watch is lost"

@@ -218,8 +218,8 @@ class Meter:
         now_ms, allocations = self._state.steady_ms, self._state.allocations
         self._capacity_milli_ms += self._capacity_milli * (now_ms - self._last_ms)
         self._last_ms = now_ms
-        if allocations.node_revision != self._node_revision:
-            self._node_revision = allocations.node_revision
+        if allocations.described_nodes.mark != self._node_revision:
+            self._node_revision = allocations.described_nodes.mark
             self._capacity_milli = sum(node.capacity.gpu for node in allocations.nodes.values())
 
     def count(self, transition: Transition) -> None:

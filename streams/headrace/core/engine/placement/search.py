@@ -1,31 +1,52 @@
-"""One pod against the whole cluster: its best place, or the reason that it has none."""
+"""One pod through every filter and scorer: its best node, or the reason that it has none.
 
+`FILTERS` and `SCORERS` list them in order. Each judges all nodes at once. A filter's checks also
+become the pod's pending reason, and a scorer's criterion its line in `explain`.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.engine.placement.node_scores import UNFIT, Costs, costs
-from headrace.core.engine.placement.pod_affinity import attraction, imposed_on, neighbour_checks
-from headrace.core.engine.placement.resource_fit import resource_checks
-from headrace.core.engine.placement.topology_spread import crowding, spread_checks
-from headrace.core.engine.placement.value_scores import best_card, losses
+from headrace.core.engine.placement.affinity_and_spread import (
+    Imposed,
+    attraction,
+    crowding,
+    imposed_on,
+    neighbour_checks,
+    spread_checks,
+)
+from headrace.core.engine.placement.node_resources import (
+    KIND_OF_GPU,
+    UNFIT,
+    Costs,
+    Criterion,
+    NodeCost,
+    costs,
+    gpu_checks,
+    kind_of_gpu,
+    resource_checks,
+)
 from headrace.core.engine.placement.volumes import VolumePlan, plan_volumes, unready_claim
 from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit
 from headrace.core.ledger.devices.selection import allocate_devices
-from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.nodes import NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.shapes import Shape
-from headrace.core.projections.node_filters import Check, Ints, Mask, causes, passing
+from headrace.core.projections.node_filters import Check, Ints, Mask, passing
+from headrace.core.projections.value.card_prices import CARD_WORTH
+from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED, NodeValues, best_card
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import Verdict, VolumeBinding
+from headrace_schemas.decisions import Cause, Constraint, Verdict, VolumeBinding
 from headrace_schemas.rules import PodRules
 
 # Bounds a verdict's size for a pod with hundreds of gates or ports.
 MAX_LISTED = 32
 
 _NO_POD_RULES = PodRules()
-_NO_VOLUMES = VolumePlan()
 
 
 class NodePlacement(NamedTuple):
@@ -57,19 +78,118 @@ class Area:
 ANYWHERE = Area()
 
 
+class NodeSearch:
+    """What filters and scorers are told of one pod. Valid until the ledger next changes."""
+
+    def __init__(
+        self, state: ClusterState, pod: PodState, view: View = NOW, area: Area = ANYWHERE
+    ) -> None:
+        self.state, self.pod, self.view, self.area = state, pod, view, area
+        self.columns, self.shape = state.columns, pod.shape
+        self.rules = pod.shape.needs.pod_rules
+        self.admission = state.columns.facts.admission(pod.shape)
+
+    @cached_property
+    def costs(self) -> Ints:
+        return costs(self.columns, self.shape, self.view)
+
+    @cached_property
+    def imposed(self) -> list[Imposed]:
+        return imposed_on(self.state, self.pod)
+
+    @cached_property
+    def volumes(self) -> VolumePlan:
+        return plan_volumes(self.state, self.pod)
+
+    def best(self) -> NodePlacement | None:
+        columns, shape, view = self.columns, self.shape, self.view
+        if (
+            blocker(self.state, self.pod)
+            or (row := Costs.of(columns, shape, view).cheapest_row()) is None
+        ):
+            return None
+        checks, scores = self._own_checks(), {}
+        for scorer in SCORERS:
+            if not scorer.in_costs and (found := scorer.scores(self)) is not None:
+                scores[scorer] = found
+        # Most pods have neither, and then the cheapest node is the best.
+        if (checks or scores) and (row := self._best_row(checks, scores)) is None:
+            return None
+        node = columns.nodes[row]
+        allocation = allocate_devices(node, shape, columns.policy, view)
+        assert isinstance(allocation, DeviceAllocation), f"{node.name} has a cost, but {allocation}"
+        if VALUE in scores:
+            allocation = best_card(node, shape, view, int(scores[VALUE][row]), allocation)
+        volumes = self.volumes.bindings(row) if shape.needs.claims else ()
+        return NodePlacement(node, allocation, volumes)
+
+    def feasible_rows(self) -> Ints:
+        if blocker(self.state, self.pod):
+            return np.zeros(0, np.int64)
+        return np.flatnonzero(passing(self.costs != UNFIT, self._own_checks()))
+
+    def verdict(self) -> Verdict | None:
+        """None if the pod fits somewhere."""
+        if len(self.feasible_rows()):
+            return None
+        return blocker(self.state, self.pod) or Verdict(
+            reason="PodSchedulingErrors", causes=self.causes()
+        )
+
+    def causes(self) -> tuple[Cause, ...]:
+        """Count each node that does not fit under the first check that it fails."""
+        nodes = self.columns.facts.labels.present
+        found: dict[tuple[Constraint, str], Cause] = {}
+        for check in (c for each in FILTERS if each.applies(self) for c in each.checks(self)):
+            failing = nodes & ~check.passes
+            if count := int(np.count_nonzero(failing)):
+                needed, most_free = _figures(check, failing)
+                # Two affinity terms, for one, may be over the same key.
+                if alike := found.get(key := (check.constraint, check.subject)):
+                    count += alike.nodes
+                found[key] = Cause(
+                    constraint=check.constraint,
+                    subject=check.subject,
+                    nodes=count,
+                    needed=needed,
+                    most_free=most_free,
+                )
+                nodes = nodes & check.passes
+        return tuple(found.values())[:MAX_LISTED]
+
+    def _own_checks(self) -> list[Check]:
+        """Those that depend on more than the pod's shape."""
+        checks: list[Check] = []
+        for each in FILTERS:
+            if not each.in_costs and each.applies(self):
+                checks += each.checks(self)
+        return checks
+
+    def _best_row(self, checks: list[Check], known: dict["Scorer", Ints]) -> int | None:
+        rows = np.flatnonzero(passing(self.costs != UNFIT, checks))
+        for scorer in SCORERS:
+            if len(rows) > 1:
+                scores = scorer.scores(self) if scorer.in_costs else known.get(scorer)
+                if scores is not None:
+                    scores = scores[rows]
+                    rows = rows[scores == scores.min()]
+        return int(rows[0]) if len(rows) else None
+
+
 def placement_on(
     state: ClusterState, pod: PodState, node: NodeState, view: View
 ) -> NodePlacement | None:
-    """As a search of that one node, but far quicker for a pod that only needs room."""
-    shape, facts = pod.shape, state.columns.facts
-    if not facts.admission(shape).passes[node.row]:
+    """As a search of that one node, but far quicker for a pod that only needs resources."""
+    search = NodeSearch(state, pod, view)
+    if not search.admission.passes[node.row]:
         return None
-    allocation = allocate_devices(node, shape, state.policy, view)
-    if isinstance(allocation, Misfit) or not node.can_fit(shape, allocation, view):
+    allocation = allocate_devices(node, pod.shape, state.policy, view)
+    if isinstance(allocation, Misfit) or not node.can_fit(pod.shape, allocation, view):
         return None
-    if shape.needs.claims or shape.needs.pod_rules or state.allocations.imposed:
-        return NodeSearch(state, pod, view, Area(facts.labels.named(node.name))).best()
-    return NodePlacement(node, allocation, ())
+    if all(each.in_costs or not each.applies(search) for each in FILTERS):
+        return NodePlacement(node, allocation, ())
+    search.area = Area(state.columns.facts.labels.named(node.name))
+    return search.best()
 
 
 def fits_any_node(state: ClusterState, shape: Shape, view: View) -> bool:
@@ -79,111 +199,8 @@ def fits_any_node(state: ClusterState, shape: Shape, view: View) -> bool:
     return Costs.of(state.columns, shape, view).can_fit()
 
 
-class NodeSearch:
-    """Valid until the ledger next changes."""
-
-    def __init__(
-        self, state: ClusterState, pod: PodState, view: View = View.NOW, area: Area = ANYWHERE
-    ) -> None:
-        self._state, self._pod, self._view, self._area = state, pod, view, area
-        self._blocker = blocker(state, pod)
-        self._volumes = _NO_VOLUMES
-        self._checks: list[Check] = []
-        """Those that depend on more than the pod's shape, which the costs already cover."""
-        self._dislikes: list[Ints] = []
-        """Weightiest first. The policy only chooses among the nodes that tie on these."""
-        if self._blocker is None:
-            self._judge()
-
-    def best(self) -> NodePlacement | None:
-        if self._blocker:
-            return None
-        state, shape = self._state, self._pod.shape
-        columns = state.columns
-        known = Costs.of(columns, shape, self._view)
-        loss = losses(state, shape, self._view) if state.learner and known.can_fit() else None
-        if loss is not None:
-            row = self._best_row(known.by_row(), [*self._dislikes, loss])
-        elif self._checks or self._dislikes:
-            row = self._best_row(known.by_row(), self._dislikes)
-        else:
-            row = known.cheapest_row()
-        if row is None:
-            return None
-        node = state.allocations.rows[row]
-        allocation = allocate_devices(node, shape, columns.policy, self._view)
-        assert isinstance(allocation, DeviceAllocation), (
-            f"{node.name} has a cost for {self._pod.key}, but {allocation}"
-        )
-        if loss is not None:
-            allocation = best_card(node, shape, self._view, int(loss[row]), allocation)
-        return NodePlacement(
-            node, allocation, self._volumes.bindings(row) if shape.needs.claims else ()
-        )
-
-    def feasible_nodes(self) -> list[str]:
-        if self._blocker:
-            return []
-        return sorted(
-            self._state.allocations.rows[row].name for row in np.flatnonzero(self._feasible())
-        )
-
-    def verdict(self) -> Verdict | None:
-        """None if the pod fits somewhere."""
-        if self._blocker:
-            return self._blocker
-        if self._feasible().any():
-            return None
-        columns, shape = self._state.columns, self._pod.shape
-        outside = [check for check in self._checks if check.constraint == "Topology"]
-        checks = [*columns.facts.admission(shape).checks, *outside]
-        checks += resource_checks(columns, shape, self._view)
-        found = causes(columns.facts.labels.present, checks + self._checks)
-        return Verdict(reason="PodSchedulingErrors", causes=found[:MAX_LISTED])
-
-    def _best_row(self, cost: Ints, rankings: list[Ints]) -> int | None:
-        rows = np.flatnonzero(passing(np.not_equal(cost, UNFIT), self._checks))
-        if not len(rows):
-            return None
-        for ranking in (*rankings, cost):
-            values = ranking[rows]
-            rows = rows[values == values.min()]
-        return int(rows[self._state.columns.facts.name_rank[rows].argmin()])
-
-    def _feasible(self) -> Mask:
-        cost = costs(self._state.columns, self._pod.shape, self._view)
-        return passing(np.not_equal(cost, UNFIT), self._checks)
-
-    def _judge(self) -> None:
-        state, pod = self._state, self._pod
-        facts, needs = state.columns.facts, pod.shape.needs
-        if self._area.nodes is not None:
-            self._checks.append(Check("Topology", self._area.level, self._area.nodes))
-        if self._area.affordable is not None:
-            self._checks.append(Check("GpuPrice", "", self._area.affordable))
-        if needs.claims:
-            self._volumes = plan_volumes(state, pod)
-            self._checks += self._volumes.checks
-        if pod.backoff:
-            # Whatever failed there may fail again, so any other node comes first.
-            self._dislikes.append(facts.labels.named(pod.backoff.node).astype(np.int64))
-        dislike = facts.admission(pod.shape).dislike
-        imposed = imposed_on(state, pod) if state.allocations.imposed else []
-        if needs.pod_rules or imposed:
-            rules = needs.pod_rules or _NO_POD_RULES
-            self._checks += spread_checks(state, pod, rules.spread)
-            self._checks += neighbour_checks(state, pod, rules, imposed, self._view)
-            repulsion = -attraction(state, rules, imposed, self._view)
-            self._dislikes.append(repulsion if dislike is None else repulsion + dislike)
-            self._dislikes.append(crowding(state, pod, rules.spread))
-        elif dislike is not None:
-            self._dislikes.append(dislike)
-        if self._area.ranking is not None:
-            self._dislikes.append(self._area.ranking)
-
-
 def blocker(state: ClusterState, pod: PodState) -> Verdict | None:
-    """What keeps the pod off every node, however much room there is."""
+    """What keeps the pod off every node, however much is free."""
     needs = pod.shape.needs
     if needs.gates:
         gates = ", ".join(needs.gates[:MAX_LISTED])
@@ -193,3 +210,133 @@ def blocker(state: ClusterState, pod: PodState) -> Verdict | None:
     if needs.claims and (detail := unready_claim(state, pod)):
         return Verdict(reason="VolumeNotReady", detail=detail)
     return None
+
+
+def _figures(check: Check, failing: Mask) -> tuple[int | None, int | None]:
+    """Of the node that has the most."""
+    if check.free is None or check.needed is None:
+        return None, None
+    most = int(check.free[failing].max())
+    if isinstance(check.needed, int):
+        return check.needed, most
+    needed = int(check.needed[failing & (check.free == most)].min())
+    return (None, None) if needed < 0 else (needed, max(0, most))
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    checks: Callable[[NodeSearch], Iterable[Check]]
+    applies: Callable[[NodeSearch], object] = lambda _: True
+    in_costs: bool = False
+    """The shape's cached `Costs` cover it, so it runs only to give a reason."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scorer:
+    criterion: Criterion
+    scores: Callable[[NodeSearch], Ints | None]
+    """The lowest wins. None if it likes every node equally."""
+    figures: Callable[[NodeSearch, NodeState], dict[Criterion, float]] | None = None
+    """What one node's score is made of, weightiest first."""
+    in_costs: bool = False
+
+
+def _in_area(search: NodeSearch) -> Iterable[Check]:
+    if search.area.nodes is not None:
+        yield Check("Topology", search.area.level, search.area.nodes)
+
+
+def _within_quota(search: NodeSearch) -> Iterable[Check]:
+    if search.area.affordable is not None:
+        yield Check("GpuPrice", "", search.area.affordable)
+
+
+# A pending reason counts each node under the first check that it fails.
+FILTERS = [
+    Filter(lambda s: s.admission.checks, in_costs=True),
+    Filter(_in_area, lambda s: s.area is not ANYWHERE),
+    Filter(lambda s: gpu_checks(s.columns, s.shape, s.view), in_costs=True),
+    Filter(lambda s: resource_checks(s.columns, s.shape, s.view), in_costs=True),
+    Filter(_within_quota, lambda s: s.area is not ANYWHERE),
+    Filter(lambda s: s.volumes.checks, lambda s: s.shape.needs.claims),
+    Filter(lambda s: spread_checks(s.state, s.pod), lambda s: s.rules),
+    Filter(
+        lambda s: neighbour_checks(s.state, s.pod, s.rules or _NO_POD_RULES, s.imposed, s.view),
+        lambda s: s.rules or s.state.allocations.imposed,
+    ),
+]
+
+
+def _failed_bind(search: NodeSearch) -> Ints | None:
+    """Whatever failed there may fail again, so any other node comes first."""
+    if backoff := search.pod.backoff:
+        return search.columns.facts.labels.named(backoff.node).astype(np.int64)
+    return None
+
+
+def _preferences(search: NodeSearch) -> Ints | None:
+    state, dislike = search.state, search.admission.dislike
+    if not (search.rules or (state.allocations.imposed and search.imposed)):
+        return dislike
+    repulsion = -attraction(state, search.rules or _NO_POD_RULES, search.imposed, search.view)
+    return repulsion if dislike is None else repulsion + dislike
+
+
+def _kinds_of_gpu(search: NodeSearch) -> Ints | None:
+    is_mixed = search.shape.wants_gpus and search.state.allocations.charges.has_dialects
+    return search.columns.per_node("kind of gpu", kind_of_gpu) if is_mixed else None
+
+
+def _losses(search: NodeSearch) -> Ints | None:
+    """None where an agent's order, or the pod's own, holds."""
+    learner, shape = search.state.learner, search.shape
+    if learner is None or shape.dialect or shape.slices or shape.card_rules.node_order:
+        return None
+    return NodeValues.of(learner.model, search.columns).losses(shape, search.view)
+
+
+def _loss_in_gpus(search: NodeSearch, node: NodeState) -> dict[Criterion, float]:
+    losses = _losses(search)
+    if losses is None or losses[node.row] == UNVALUED:
+        return {}
+    return {VALUE.criterion: (losses.item(node.row) >> CARD_BITS) / CARD_WORTH}
+
+
+VALUE = Scorer(
+    Criterion(
+        "worth_lost",
+        "value takes the node that loses the least worth to later pods: {ours:g} GPUs, "
+        "against {theirs:g} on {other}",
+    ),
+    _losses,
+    _loss_in_gpus,
+)
+
+# Each chooses among the nodes that tie on those before it.
+SCORERS = [
+    Scorer(Criterion("failed_bind", "a bind to {other} had failed"), _failed_bind),
+    Scorer(
+        Criterion("preferences", "it met the pod's preferences better than {other}"), _preferences
+    ),
+    Scorer(
+        Criterion("spread_constraint", "it kept the pod's preferred spread more even than {other}"),
+        lambda s: crowding(s.state, s.pod) if s.rules else None,
+    ),
+    Scorer(
+        Criterion("topology", "its topology domain could hold more of the job than {other}'s"),
+        lambda s: s.area.ranking,
+    ),
+    Scorer(KIND_OF_GPU, _kinds_of_gpu, in_costs=True),
+    VALUE,
+    Scorer(
+        Criterion("policy", "the policy gave it a lower cost than {other}"),
+        lambda s: s.costs,
+        lambda s, node: NodeCost(s.shape, s.state.policy, s.view).figures(node),
+        in_costs=True,
+    ),
+    Scorer(
+        Criterion("name", "it tied with {other} on every measure, and its name comes first"),
+        lambda s: s.columns.facts.name_rank,
+        in_costs=True,
+    ),
+]

@@ -13,8 +13,8 @@ from operator import itemgetter
 import numpy as np
 
 from headrace.core.engine.cycle import Batch, bulk, cost
-from headrace.core.engine.placement.node_scores import UNFIT, costs
-from headrace.core.engine.placement.pod_affinity import neighbour_checks
+from headrace.core.engine.placement.affinity_and_spread import neighbour_checks
+from headrace.core.engine.placement.node_resources import UNFIT, costs
 from headrace.core.engine.placement.search import Area
 from headrace.core.engine.placement.volumes import plan_volumes
 from headrace.core.engine.preemption.rules import RuleSet

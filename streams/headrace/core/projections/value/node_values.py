@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.core.ledger.devices.allocation import MILLI, DeviceAllocation, allocation_of_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Ints
+from headrace.core.projections.node_filters import Ints, keep
 from headrace.core.projections.value.card_prices import (
     CARD_WORTH,
     MILLI_PER_LEVEL,
@@ -48,12 +49,14 @@ class NodeValues:
         self._of_node = _ValueFunction(model, _Tables(*(each.data for each in tables)), min)
         self._unfilled: list[int] = tables.unfilled.tolist()
         self._demand_mark = -1
+        self._known: list[dict[int, tuple[Any, ...]]] = [{} for _ in View]
+        """By view and row, what all shapes share, for as long as the node has the same free."""
 
     @classmethod
     def of(cls, model: ValueModel, columns: Columns) -> "NodeValues":
         known: NodeValues | None = columns.cached.pop(cls, None)
         found = known if known and known._model is model else cls(model, columns)
-        columns.keep(cls, found)
+        keep(columns.cached, cls, found)
         return found
 
     def losses(self, shape: Shape, view: View) -> Ints:
@@ -65,7 +68,7 @@ class NodeValues:
         return self._own.column(name, partial(self._compute, shape, view))
 
     def _compute(self, shape: Shape, view: View, rows: list[int]) -> Ints | list[int]:
-        if self._demand_mark != (mark := self._columns.allocations.node_revision):
+        if self._demand_mark != (mark := self._columns.allocations.described_nodes.mark):
             self._demand, self._demand_mark = self._demand_by_node(), mark
         demand, nodes = self._demand[rows], self._columns.nodes
         if len(rows) > FEW_NODES:
@@ -84,14 +87,17 @@ class NodeValues:
         return np.column_stack([admitted, np.minimum(surcharge, MAX_SURCHARGE)])
 
     def _one(self, shape: Shape, view: View, node: NodeState, demand: list[int]) -> int:
-        function, (free, cards) = self._of_node, self._free(node, view)
+        function, left, known = self._of_node, node.available(view), self._known[view].get(node.row)
+        if known is None or known[0] is not left:
+            free, cards = self._free(node, view)
+            known = self._known[view][node.row] = left, free, cards, function.worth(free, demand[0])
+        _, free, cards, before = known
         if not _fits(shape, free):
             return UNVALUED
         milli = function.milli(shape, _card_mib(node)) if shape.card_mib else shape.card_milli
-        best, before = UNVALUED, None
+        best = UNVALUED
         for card in cards if shape.card_count else (WHOLE_CARD_MILLI,):
             if card >= milli:
-                before = before or function.worth(free, demand[0])
                 best = min(best, function.loss(shape, milli, card, free, demand, before))
         return best
 
@@ -125,6 +131,26 @@ class NodeValues:
         unfilled = sum([parts[card] for card in left.ascending if card > 0])
         free = max(0, cpu), max(0, memory), left.ascending.count(WHOLE_CARD_MILLI), unfilled
         return free, set(left.ascending if has_plain_cards(node) else ())
+
+
+def best_card(
+    node: NodeState, shape: Shape, view: View, loss: int, offered: DeviceAllocation
+) -> DeviceAllocation:
+    """Move a share to the card that its node's loss was for. One of several cards stays put."""
+    if not shape.is_fraction or shape.card_count > 1 or loss == UNVALUED:
+        return offered
+    if node.is_short_of_slots(view):
+        return offered
+    free, wanted = node.free_per_card(view), loss % (1 << CARD_BITS)
+    if free[offered.cards[0]] == wanted:
+        return offered
+    # Thousandths are rounded, so a share by memory is checked again.
+    allocations = (
+        allocation_of_cards(node.cards, node.rates, shape, (index,))
+        for index in sorted(range(len(free)), key=lambda i: (i, MILLI) not in node.leaving)
+        if free[index] == wanted
+    )
+    return next((each for each in allocations if node.can_fit(shape, each, view)), offered)
 
 
 class _Tables(NamedTuple):
@@ -212,8 +238,3 @@ def _fits(shape: Shape, free: Figure) -> Figure:
 
 def _card_mib(node: NodeState) -> int:
     return max((card.memory_mib or 1 for card in node.cards), default=1)
-
-
-def cards_lost(loss: int) -> float:
-    """For people."""
-    return (loss >> CARD_BITS) / CARD_WORTH

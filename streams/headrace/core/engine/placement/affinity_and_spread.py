@@ -1,0 +1,154 @@
+"""Constraints between pods: affinity and anti-affinity, placed pods' too, and topology spread."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.selectors import matches
+from headrace.core.projections.node_filters import Check, Ints, Mask
+from headrace.core.state import ClusterState
+from headrace_schemas.rules import PodRules, PodTerm, Spread
+
+# More than any count of pods, so that a node outside every domain comes last.
+UNLABELLED_CROWDING = 1 << 32
+
+Imposed = tuple[PodTerm, int | None]
+
+
+def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
+    """The placed pods' terms that speak of this pod."""
+    return [imposed for imposed in state.allocations.imposed if _selects(state, imposed[0], pod)]
+
+
+def neighbour_checks(
+    state: ClusterState, pod: PodState, rules: PodRules, imposed: list[Imposed], view: View
+) -> Iterator[Check]:
+    yield from _affinity_checks(state, pod, rules.affinity, view)
+    for term in rules.anti_affinity:
+        near = _near(state, term, _selected(state, (term,), view))
+        yield Check("PodAntiAffinity", term.topology_key, near == 0)
+    barring: dict[str, Ints] = {}
+    for term, weight in imposed:
+        if weight is None:
+            near = _near(state, term, _imposing(state, (term, weight), view))
+            barring[term.topology_key] = near + barring.get(term.topology_key, 0)
+    for topology_key in sorted(barring):
+        yield Check("OthersAntiAffinity", topology_key, barring[topology_key] == 0)
+
+
+def attraction(state: ClusterState, rules: PodRules, imposed: list[Imposed], view: View) -> Ints:
+    """The summed weights of the preferences that each node would meet."""
+    total = np.zeros(len(state.allocations.rows), np.int64)
+    for preference in rules.preferences:
+        term = preference.term
+        total += preference.weight * _near(state, term, _selected(state, (term,), view))
+    for term, weight in imposed:
+        if weight is not None:
+            total += weight * _near(state, term, _imposing(state, (term, weight), view))
+    return total
+
+
+def _affinity_checks(
+    state: ClusterState, pod: PodState, terms: tuple[PodTerm, ...], view: View
+) -> Iterator[Check]:
+    if not terms:
+        return
+    # As in kube-scheduler, a neighbour counts only if it matches all of the terms.
+    neighbours = _selected(state, terms, view)
+    nearby = [_near(state, term, neighbours) for term in terms]
+    # The first of a set of pods that want one another has nobody to join.
+    is_first = not any(near.any() for near in nearby) and all(
+        _selects(state, term, pod) for term in terms
+    )
+    for term, near in zip(terms, nearby, strict=True):
+        labelled = state.columns.facts.labels.domains(term.topology_key).labelled
+        yield Check("PodAffinity", term.topology_key, labelled if is_first else near > 0)
+
+
+def _selects(state: ClusterState, term: PodTerm, pod: PodState) -> bool:
+    return (
+        pod.namespace in term.namespaces
+        or matches(term.namespace_selector, state.catalog.namespace_labels(pod.namespace))
+    ) and matches(term.selector, pod.labels)
+
+
+def _selected(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> Ints:
+    reads_namespaces = any(term.namespace_selector for term in terms)
+
+    def count(node: NodeState) -> int:
+        pods = list(node.pods_in(view))
+        for pod in pods if reads_namespaces else ():
+            state.columns.rows_by_namespace[pod.namespace].add(node.row)
+        return sum(all(_selects(state, term, pod) for term in terms) for pod in pods)
+
+    return state.columns.per_node(("selected", terms, view), count)
+
+
+def _imposing(state: ClusterState, imposed: Imposed, view: View) -> Ints:
+    return state.columns.per_node(
+        ("imposing", imposed, view),
+        lambda node: sum(imposed in pod.shape.imposed for pod in node.pods_in(view)),
+    )
+
+
+def _near(state: ClusterState, term: PodTerm, per_node: Ints) -> Ints:
+    return state.columns.facts.labels.domains(term.topology_key).totals(per_node)
+
+
+def spread_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
+    required = _spread_rules(pod, required=True)
+    for rule in required:
+        domains = state.columns.facts.labels.domains(rule.topology_key)
+        counted = _counted_nodes(state, pod, rule, required)
+        crowds = domains.totals(_peers(state, pod, rule) * counted)
+        enough_domains = np.count_nonzero(np.bincount(domains.of_row[counted])) >= max(
+            rule.min_domains, 1
+        )
+        emptiest = int(crowds[counted].min()) if enough_domains else 0
+        skew = crowds + matches(rule.selector, pod.labels) - emptiest
+        yield Check("TopologySpread", rule.topology_key, domains.labelled & (skew <= rule.max_skew))
+
+
+def crowding(state: ClusterState, pod: PodState) -> Ints:
+    """How many peers each node's domains hold, over the constraints that are only preferred."""
+    preferred = _spread_rules(pod, required=False)
+    total = np.zeros(len(state.allocations.rows), np.int64)
+    for rule in preferred:
+        domains = state.columns.facts.labels.domains(rule.topology_key)
+        crowds = domains.totals(
+            _peers(state, pod, rule) * _counted_nodes(state, pod, rule, preferred)
+        )
+        total += np.where(domains.labelled, crowds, UNLABELLED_CROWDING)
+    return total
+
+
+def _spread_rules(pod: PodState, required: bool) -> list[Spread]:
+    rules = pod.shape.needs.pod_rules
+    return [rule for rule in rules.spread if rule.required == required] if rules else []
+
+
+def _counted_nodes(
+    state: ClusterState, pod: PodState, rule: Spread, siblings: Sequence[Spread]
+) -> Mask:
+    facts = state.columns.facts
+    admission = facts.admission(pod.shape)
+    counted = admission.selected if rule.honors_affinity else facts.labels.present
+    if rule.honors_taints:
+        counted = counted & admission.tolerated
+    for sibling in siblings:
+        counted = counted & facts.labels.domains(sibling.topology_key).labelled
+    return counted
+
+
+def _peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
+    # Here alone an empty selector counts nobody, as in kube-scheduler.
+    selector, namespace = rule.selector or None, pod.namespace
+    return state.columns.per_node(
+        ("peers", namespace, selector),
+        lambda node: sum(
+            other.namespace == namespace and not other.leaving and matches(selector, other.labels)
+            for other in node.pods.values()
+        ),
+    )

@@ -1,0 +1,302 @@
+"""Which nodes have the resources that a shape needs, and how binpack and spread rank them."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit, charge_on
+from headrace.core.ledger.devices.partitioning import slices_misfit
+from headrace.core.ledger.devices.selection import (
+    SCORE_SCALE,
+    allocate_devices,
+    capacity_of,
+    most_pods,
+    node_score,
+    summed,
+)
+from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.shapes import POD_SLOTS, Shape
+from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.node_filters import Check, Ints, keep, passing
+from headrace_schemas.decisions import Constraint
+from headrace_schemas.devices import REPLICA_DIALECTS
+from headrace_schemas.events import Policy
+
+UNFIT = NOT_OFFERED = int(np.iinfo(np.int64).max)
+# Up to this many changed nodes, numpy's cost for each call outweighs its speed.
+FEW_ROWS = 128
+
+# A cost's fields, compared in turn: the kind of node, the card, free GPUs and free CPU.
+_KIND = 1 << 61
+_CARD = 1 << 50
+_GPUS = 1 << 30
+_TKE_CORES = 1 << 40
+
+_FITS = _NO_FIGURE = -1
+_MOST = 1 << 60
+# Small enough that a sum over all nodes cannot overflow.
+_MANY = 1 << 31
+_CONSTRAINTS: tuple[Constraint, ...] = get_args(Constraint)
+
+
+class Criterion(NamedTuple):
+    """Something that nodes are compared by."""
+
+    name: str
+    reason: str
+    """Ends "n1 was chosen because", with `{ours}` for its figure and `{theirs}` for `{other}`'s."""
+    unit: int = 1
+
+
+_AGAINST = "{ours:g}, against {theirs:g} on {other}"
+KIND_OF_GPU = Criterion(
+    "kind_of_gpu", "plain cards go before HAMi's, and those before parts of a GPU, as on {other}"
+)
+_HAS_GPUS = Criterion(
+    "has_gpus", "work without GPUs keeps off nodes that have them, as {other} does"
+)
+_NEEDS_PARTITION = Criterion(
+    "needs_partition", "it had the slices, and {other} needed repartitioning"
+)
+_FREE_ON_CARD = Criterion(
+    "free_on_card", "a share takes the card with least free: " + _AGAINST, 1000
+)
+_TKE_FREE_CORES = Criterion("free_gpu_cores", "TKE takes the fewest free cores: " + _AGAINST)
+_TKE_FREE_MEMORY = Criterion(
+    "free_gpu_memory_mib",
+    "TKE takes the least free memory: {ours:.0f} MiB, against {theirs:.0f} on {other}",
+)
+_HAMI_SCORE = Criterion(
+    "hami_score",
+    "{policy} goes by HAMi's score: {ours:.2f}, against {theirs:.2f} on {other}",
+    SCORE_SCALE,
+)
+_SPARE_GPUS = Criterion("spare_gpus", "{policy} takes the {fewest} spare GPUs: " + _AGAINST, 1000)
+_FREE_GPUS = Criterion("free_gpus", "{policy} takes the {fewest} free GPUs: " + _AGAINST, 1000)
+_FREE_CPU = Criterion(
+    "free_cpu",
+    "{policy} takes the {fewest} free CPUs among otherwise equal nodes: " + _AGAINST,
+    1000,
+)
+
+Term = tuple[Criterion, int, int]
+"""With its weight, and the node's figure."""
+
+
+class NodeCost:
+    """What a node costs under the policy, for every shape that asks the same of GPUs."""
+
+    def __init__(self, shape: Shape, policy: Policy, view: View) -> None:
+        self._shape, self._policy, self._view = shape, policy, view
+        self._sign = -1 if spreads(shape, policy) else 1
+        self._gpus_weight = self._sign * _GPUS if shape.wants_gpus or self._sign > 0 else 0
+        # A share fills the tightest card anywhere before it opens a fresh one.
+        self._card_weight = _CARD if shape.is_fraction and self._sign > 0 else 0
+
+    def of(self, node: NodeState) -> int:
+        """The lowest wins. `UNFIT` if it has no devices for the shape."""
+        if not (terms := self._terms(node)):
+            return UNFIT
+        cost = 0
+        for _, weight, figure in terms:
+            cost += weight * figure
+        return cost
+
+    def figures(self, node: NodeState) -> dict[Criterion, float]:
+        counted = (term for term in self._terms(node) if term[1] and term[0] is not KIND_OF_GPU)
+        return {criterion: figure / criterion.unit for criterion, _, figure in counted}
+
+    def _terms(self, node: NodeState) -> Sequence[Term]:
+        shape, left = self._shape, node.available_in.get(self._view) or node.available(self._view)
+        cards, free = left.ascending, left.resources
+        # Counting is far quicker than choosing cards, and on most nodes it comes to the same.
+        if counted := shape.is_simple and node.is_only_counted:
+            tightest = bisect_left(cards, shape.card_milli)
+            if len(cards) - tightest < shape.card_count or left.cards_milli < shape.bulk.gpu:
+                return ()
+        cpu = free.get("cpu", 0)
+        by_cpu = _FREE_CPU, self._sign, 0 if cpu < 0 else cpu if cpu < _GPUS else _GPUS - 1
+        by_gpus = _FREE_GPUS, self._gpus_weight, left.gpu_milli
+        # `is_short_of_slots`, written out, since this runs for every node that changes.
+        guarded = node.unreserved or (cards and free.get(POD_SLOTS, 0) <= len(cards))
+        if guarded or (shape.wants_gpus and not counted):
+            allocation = allocate_devices(node, shape, self._policy, self._view)
+            if isinstance(allocation, Misfit):
+                return ()
+            if shape.wants_gpus and not counted:
+                terms = self._device_terms(node, allocation, (by_gpus, by_cpu))
+                return (KIND_OF_GPU, _KIND, kind_of_gpu(node)), *terms
+        if counted:
+            return (_FREE_ON_CARD, self._card_weight, cards[tightest]), by_gpus, by_cpu
+        # Under either policy, work without GPUs keeps off the nodes that have them.
+        return (_HAS_GPUS, _CARD, 1 if cards or node.capacity.gpu else 0), by_gpus, by_cpu
+
+    def _device_terms(
+        self, node: NodeState, allocation: DeviceAllocation, by_free: Sequence[Term]
+    ) -> Sequence[Term]:
+        shape, view = self._shape, self._view
+        if node.dialect == "tke":
+            capacity = summed([capacity_of(card) for card in node.cards])
+            free = capacity.plus(summed(node.card_loads(view)), -1)
+            memory_mib = min(free.memory_mib, _TKE_CORES - 1)
+            return (_TKE_FREE_CORES, _TKE_CORES, free.cores), (_TKE_FREE_MEMORY, 1, memory_mib)
+        if node.dialect == "hami":
+            score = min(node_score(node.cards, node.card_loads(view)), _CARD)
+            return [(_HAMI_SCORE, -self._sign, score)]
+        if node.dialect in REPLICA_DIALECTS:
+            return by_free
+        if shape.slices:
+            waits = bool(node.partitioning and slices_misfit(node, shape.slices, View.NOW))
+            spare = node.capacity.gpu - sum(pod.allocation.charge for pod in node.pods_in(view))
+            by_spare = _SPARE_GPUS, self._sign * _GPUS, max(0, min(spare, _CARD // _GPUS - 1))
+            return (_NEEDS_PARTITION, _KIND, waits), by_spare, *by_free
+        tightest = min((node.free_per_card(view)[index] for index in allocation.cards), default=0)
+        return (_FREE_ON_CARD, self._card_weight, max(0, tightest)), *by_free
+
+
+class Costs:
+    """A cache of one shape's costs, with `UNFIT` where a node bars it or lacks its resources."""
+
+    def __init__(self, columns: Columns, shape: Shape, view: View) -> None:
+        self._columns, self._shape, self._view = columns, shape, view
+        self._node_cost = NodeCost(shape, columns.policy, view).of
+        self._mark = -1
+        self._by_name = self._name_rank = np.zeros(0, np.int64)
+        """In the order of the nodes' names, so that the first of the least is the best."""
+        self._fitting_row: int | None = None
+        """The last that was found to fit."""
+
+    @classmethod
+    def of(cls, columns: Columns, shape: Shape, view: View) -> "Costs":
+        key = shape, view
+        found: Costs = columns.cached.pop(key, None) or cls(columns, shape, view)
+        keep(columns.cached, key, found)
+        return found
+
+    def by_row(self) -> Ints:
+        self._catch_up()
+        return self._by_name.take(self._name_rank)
+
+    def cheapest_row(self) -> int | None:
+        self._catch_up()
+        rank = self._by_name.argmin()
+        return None if self._by_name.item(rank) == UNFIT else self._rows_by_name[rank]
+
+    def can_fit(self) -> bool:
+        # A node that still fits settles it, however many others have changed.
+        row = self._fitting_row
+        if row is None or not self._update_cells([row]) or self._cells[self._ranks[row]] == UNFIT:
+            self._fitting_row = self.cheapest_row()
+        return self._fitting_row is not None
+
+    def _catch_up(self) -> None:
+        columns, changed = self._columns, self._columns.changed_nodes
+        if self._mark == changed.mark:
+            return
+        rows, self._mark = changed.since(self._mark), changed.mark
+        if rows is None or len(rows) > FEW_ROWS or not self._update_cells(rows):
+            facts, shape, view = columns.facts, self._shape, self._view
+            by_row = columns.per_node(("cost", shape.gpu_needs, view), self._node_cost)
+            fits = passing(facts.admission(shape).passes, resource_checks(columns, shape, view))
+            self._by_name = np.where(fits, by_row, UNFIT).take(facts.rows_by_name)
+            # Python reads and writes single cells of these views twice as fast as those of arrays.
+            self._name_rank, self._cells = facts.name_rank, self._by_name.data
+            self._ranks, self._rows_by_name = facts.name_rank.data, facts.rows_by_name.data
+
+    def _update_cells(self, rows: list[int]) -> bool:
+        """One node at a time. False if it takes the columns: for ports, or a new order of names."""
+        shape, facts, nodes = self._shape, self._columns.facts, self._columns.nodes
+        if shape.needs.host_ports or self._name_rank is not facts.name_rank:
+            return False
+        admits, node_cost, view = facts.admission(shape).passes.item, self._node_cost, self._view
+        for row in rows:
+            node = nodes[row]
+            if (cost := node_cost(node) if admits(row) else UNFIT) != UNFIT:
+                free = node.available_in[view].resources
+                for name, amount in shape.requests:
+                    if free.get(name, 0) < amount and not (
+                        node.partitioning and shape.has_slice(name)
+                    ):
+                        cost = UNFIT
+            self._cells[self._ranks[row]] = cost
+        return True
+
+
+def costs(columns: Columns, shape: Shape, view: View) -> Ints:
+    return Costs.of(columns, shape, view).by_row()
+
+
+def spreads(shape: Shape, policy: Policy) -> bool:
+    return (shape.card_rules.node_order or policy.placement) == "spread"
+
+
+def kind_of_gpu(node: NodeState) -> int:
+    """A pod that would do with any GPU goes to plain cards first, and to parts of one last."""
+    return 2 if node.dialect in REPLICA_DIALECTS else int(node.dialect == "hami")
+
+
+def gpu_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
+    """One for each reason that some node gives for having no devices for the shape."""
+    codes = columns.misfit_codes
+
+    def misfit(node: NodeState) -> tuple[int, int, int]:
+        found = allocate_devices(node, shape, columns.policy, view)
+        if isinstance(found, DeviceAllocation):
+            return _FITS, 0, 0
+        return codes.setdefault(found[:2], len(codes)), _figure(found.needed), _figure(found.free)
+
+    code, needed, free = columns.per_node(("misfits", shape.gpu_needs, view), misfit).T
+    for reason in sorted(codes, key=lambda each: (_CONSTRAINTS.index(each[0]), each[1])):
+        yield Check(*reason, code != codes[reason], needed, free)
+
+
+def resource_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
+    for resource, amount in shape.requests:
+        free = columns.free(resource, view)
+        passes = free >= amount
+        # On a node that is partitioned on demand, its allocatable says nothing of slices.
+        if shape.has_slice(resource):
+            passes |= columns.is_partitioned()
+        yield Check("Resource", resource, passes, amount, free)
+    for port in shape.needs.host_ports or ():
+        taken = columns.per_node(
+            (port, view), partial(NodeState.port_taken, wanted=port, view=view)
+        )
+        yield Check("HostPort", f"{port.port}/{port.protocol}", ~taken)
+
+
+def slots(columns: Columns, shape: Shape, view: View) -> Ints:
+    """At most how many pods of this shape each node could take."""
+    most = columns.facts.admission(shape).passes * np.int64(_MANY)
+    for resource, amount in shape.requests:
+        each = columns.free(resource, view) // amount
+        if shape.has_slice(resource):
+            each = np.where(columns.is_partitioned(), _MANY, each)
+        most = np.minimum(most, each)
+    if shape.wants_gpus and not (shape.is_simple and columns.has_only_plain_cards):
+        measure = partial(most_pods, shape=shape, policy=columns.policy, view=view)
+        most = np.minimum(most, columns.per_node(("most pods", shape.gpu_needs, view), measure))
+    elif shape.card_count:
+        shares = (np.maximum(columns.free_per_card(view), 0) // shape.card_milli).sum(axis=1)
+        most = np.minimum(most, shares // shape.card_count)
+    return np.asarray(most)
+
+
+def node_charges(columns: Columns, shape: Shape) -> Ints:
+    """The most that it could cost on each node, or `NOT_OFFERED`."""
+
+    def compute(rows: list[int]) -> list[int]:
+        rates_in_use = [columns.nodes[row].rates for row in rows]
+        charges = {rates: charge_on(rates, shape) for rates in set(rates_in_use)}
+        return [
+            NOT_OFFERED if (p := charges[each]) is None else min(p, _MOST) for each in rates_in_use
+        ]
+
+    return columns.column(("quotes", shape.gpu_needs), compute)
+
+
+def _figure(value: int | None) -> int:
+    return _NO_FIGURE if value is None else min(value, _MOST)
