@@ -66,16 +66,16 @@ def test_roles_ride_out_a_restart_of_either_server(plane, tmp_path):
 
         trial.until_scheduling()
         with plane.apiserver_down():
-            trial.until(lambda: "lost sight" in informer.output())
+            trial.until(lambda: "lost the watch" in informer.output())
         spring_trap(trial, "second")
         trial.check()
         assert (node_of(trial.api, "first"), node_of(trial.api, "second")) == (None, None)
 
-        losses = informer.output().count("lost sight")
+        losses = informer.output().count("lost the watch")
         broker.kill()
         with plane.apiserver_down():
             # It now has news that it cannot append.
-            trial.until(lambda: informer.output().count("lost sight") > losses)
+            trial.until(lambda: informer.output().count("lost the watch") > losses)
             trial.stop(*trial.alive)
 
 

@@ -27,10 +27,7 @@ CONDITION = {
 @pytest.fixture
 def cluster(api):
     install_crds(api)
-    yield api
-    for kind in ("Queue", "PodGroup", "Topology"):
-        for each in api.list(kind):
-            api.delete(kind, each["metadata"]["name"], each["metadata"].get("namespace"))
+    return api
 
 
 def shipped(name):

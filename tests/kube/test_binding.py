@@ -6,7 +6,7 @@ import pytest
 
 from headrace.kube import binding
 from headrace.kube.binding import give_up
-from headrace.kube.event_recorder import announce
+from headrace.kube.event_recorder import record_events
 from testbed.commands import bind_pod, report_pending, until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
@@ -22,7 +22,7 @@ def train(api):
 
 
 async def test_our_own_status_write_does_not_fail_a_bind(api, client, train):
-    await announce(client, report_pending(train, "no room"))
+    await record_events(client, report_pending(train, "no room"))
     assert api.get("Pod", "train")["metadata"] != train["metadata"]
 
     assert (await bind(client, bind_pod(train))).type == "BindSucceeded"
@@ -52,7 +52,7 @@ async def test_a_namesake_is_never_touched(api, client, train):
     (namesake,) = api.create(pod("train"))
 
     assert (await bind(client, bind_pod(train))).cause == "the pod is gone"
-    await announce(client, report_pending(train, "no room"))
+    await record_events(client, report_pending(train, "no room"))
     status = "/api/v1/namespaces/default/pods/train/status"
     assert not await client.patch(status, train, {"status": {"message": "late"}})
 

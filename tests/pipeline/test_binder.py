@@ -298,7 +298,7 @@ async def test_a_rejected_pods_lock_is_freed_even_across_a_restart(api, client, 
 @pytest.mark.parametrize(
     ("cause", "news"),
     [
-        (None, ("Normal", "Partitioned", "Cut the GPUs into card 0: 7 x nvidia.com/mig-1g.5gb")),
+        (None, ("Normal", "Partitioned", "Repartitioned into card 0: 7 x nvidia.com/mig-1g.5gb")),
         ("it timed out", ("Warning", "FailedPartitioning", "it timed out")),
     ],
 )

@@ -19,8 +19,6 @@ OTHERS = [
 @pytest.fixture
 def other_projects(api):
     install_crds(api, *OTHERS)
-    yield
-    remove_crds(api, *OTHERS)
 
 
 def custom(kind, api_version, name, **spec):
@@ -37,7 +35,6 @@ async def test_queues_count_from_when_their_crd_is_installed_until_it_is_removed
     api, all_roles, monkeypatch
 ):
     monkeypatch.setattr("headrace.kube.discovery.POLL_S", 0.1)
-    remove_crds(api, *shipped_crds())
     api.create(node("n1"), pod("before"))
     async with background(all_roles()):
         await soon(lambda: node_of(api, "before"))

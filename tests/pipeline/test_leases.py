@@ -61,7 +61,7 @@ async def test_a_standby_waits_for_the_holder_and_takes_over_when_it_stops(lease
     assert not await LeaderElector(lease("third"), "binder").try_acquire(any_log)
 
     async with background(replica(second, working, any_log)):
-        await soon(lambda: second.rival_is_alive)
+        await soon(lambda: second.holder_is_alive)
         assert working == ["first"]
         first.cancel()
 

@@ -10,7 +10,7 @@ from headrace.pipeline.concurrency import BindLimiter
 from headrace_schemas.rows import JobRow, Share
 from testbed.manifests import GPU, node, pod
 from testbed.notices import condition, events, node_of, told
-from testbed.sharing import install_crds, member, pod_group, queue, remove_crds, shipped_crds
+from testbed.sharing import install_crds, member, pod_group, queue, shipped_crds
 from testbed.waiting import background, soon
 
 KAI_QUEUE_STATUS = (
@@ -33,10 +33,7 @@ def pruning_crd(api):
     (crd,) = (each for each in shipped_crds() if each["spec"]["names"]["kind"] == "Queue")
     schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]
     schema["properties"] = {name: schema["properties"][name] for name in KAI_QUEUE_STATUS}
-    remove_crds(api, crd)
     install_crds(api, crd)
-    yield
-    remove_crds(api, crd)
 
 
 def status(api, kind, name):

@@ -14,7 +14,7 @@ from testbed.api import Api
 from testbed.chart import USER, may
 from testbed.manifests import node, pod
 from testbed.notices import condition, node_of
-from testbed.sharing import install_crds, minimal_crd, remove_crds
+from testbed.sharing import install_crds, minimal_crd
 from testbed.waiting import background, eventually, soon
 
 KIND, RESOURCE = "PodGroup.scheduling.x-k8s.io", "podgroups.scheduling.x-k8s.io"
@@ -31,8 +31,6 @@ def group(api, monkeypatch):
     monkeypatch.setattr("headrace.doctor.cluster_checks.PAGE_TIMEOUT_S", 2)
     install_crds(api, CRD)
     api.create(node("n1"), {"apiVersion": STORED, "kind": "PodGroup", "metadata": {"name": "g"}})
-    yield
-    remove_crds(api, CRD)
 
 
 @contextmanager

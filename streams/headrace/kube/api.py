@@ -204,7 +204,7 @@ class Api:
         response = await attempt(access := self._credentials.current())
         if response.status == 401:
             await response.read()
-            # The call was refused at the door, so making it again is safe.
+            # The call was refused before it had any effect, so making it again is safe.
             if await self._credentials.replace(access):
                 return await attempt(self._credentials.current())
         return response

@@ -102,7 +102,7 @@ class _VolumeBindingError(Exception):
     """The claim will not be bound for this node."""
 
 
-async def supply_volumes(api: Api, command: BindPod, recheck: Recheck) -> str | None:
+async def bind_volumes(api: Api, command: BindPod, recheck: Recheck) -> str | None:
     """Return once the claims that waited for this pod are bound, or with the reason why not.
 
     We only say which volume or node was chosen. The volume controller and provisioner do the rest.

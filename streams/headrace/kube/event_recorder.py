@@ -32,7 +32,7 @@ _NORMAL_EVENTS: dict[Reason, str] = {"WaitingForRoom": "Pipelined", "NotReady": 
 IsLatest = Callable[[ReportPending], Awaitable[bool]]
 
 
-async def announce(
+async def record_events(
     api: Api, command: Command, failure: str | None = None, is_latest: IsLatest | None = None
 ) -> None:
     """Tell of a report, of a bind or an eviction that succeeded, or of how a partition ended."""
@@ -44,7 +44,7 @@ async def announce(
             await _record_event(api, command, "Normal", "Evict", command.message)
         case PartitionNode():
             severity, reason, message = (
-                ("Normal", "Partitioned", f"Cut the GPUs into {_geometries(command)}")
+                ("Normal", "Partitioned", f"Repartitioned into {_geometries(command)}")
                 if failure is None
                 else ("Warning", "FailedPartitioning", failure)
             )

@@ -35,7 +35,7 @@ from headrace.kube.objects.disruptions import (
     read_detached,
 )
 from headrace.kube.objects.owners import OwnedMetadata, OwnerReference, controller_reference
-from headrace.kube.objects.validation import Findings, salvage
+from headrace.kube.objects.validation import Findings, validate
 from headrace.kube.revocation import REVOKED, is_revoked, read_pod, revoke
 from headrace_schemas.commands import EvictPod
 from headrace_schemas.events import EvictionFailed, EvictionSucceeded
@@ -277,14 +277,14 @@ async def _spare_label(
         rest = {name: value for name, value in labels.items() if name != key}
         if all(matches(each, labels) == matches(each, rest) for each in selectors):
             return {key: labels[key]}
-    hindrance = f"a PodDisruptionBudget selects by {keys[0]}" if keys else "it has a manualSelector"
+    cause = f"a PodDisruptionBudget selects by {keys[0]}" if keys else "it has a manualSelector"
     raise _HarmfulEvictionError(
-        f"it could fail {owner.kind} {owner.name}, and the pod cannot be detached: {hindrance}"
+        f"it could fail {owner.kind} {owner.name}, and the pod cannot be detached: {cause}"
     )
 
 
 def _controller(pod: Json) -> OwnerReference | None:
-    metadata = salvage(OwnedMetadata, pod["metadata"], Findings())
+    metadata = validate(OwnedMetadata, pod["metadata"], Findings())
     return controller_reference(metadata.owner_references)
 
 

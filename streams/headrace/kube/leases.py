@@ -30,7 +30,7 @@ class Lease:
         self._seen: Json | None = None
         self._seen_at = 0.0
         """When `_seen` was first seen. The holder's own time stamps are from another clock."""
-        self.rival_is_alive = False
+        self.holder_is_alive = False
         """Another has been seen to write the Lease."""
 
     @property
@@ -50,7 +50,7 @@ class Lease:
             return await self._create()
         self._seen = found
         if before is None or _spec(before) != _spec(found):
-            self._seen_at, self.rival_is_alive = time.monotonic(), before is not None
+            self._seen_at, self.holder_is_alive = time.monotonic(), before is not None
         free = (
             self.holder in ("", self.identity)
             or time.monotonic() - self._seen_at >= _spec(found).get("leaseDurationSeconds", 0)

@@ -90,7 +90,7 @@ class Reflector:
                 if error.status == HTTPStatus.NOT_FOUND:
                     self._path = ""
                 self.failure, self.watching_since, self._absent = str(error), math.inf, False
-                logger.warning("lost sight of " + self.source.kind, cause=self.failure)
+                logger.warning("lost the watch of " + self.source.kind, cause=self.failure)
                 if self.healthy:
                     self.healthy = False
                     await self._emit(WatchLost(kind=self.source.kind, cause=self.failure))

@@ -89,8 +89,8 @@ def _group_fields(
 
 def _resources(job: JobRow) -> Json:
     allocated = _resource_list(job.allocated)
-    firm = {} if job.preemptible else {"allocatedNonPreemptible": allocated}
-    return {"requested": _resource_list(job.request), "allocated": allocated, **firm}
+    more = {} if job.preemptible else {"allocatedNonPreemptible": allocated}
+    return {"requested": _resource_list(job.request), "allocated": allocated, **more}
 
 
 def _pending_reasons(job: JobRow) -> dict[Reason, PodRow]:

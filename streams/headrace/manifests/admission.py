@@ -10,7 +10,7 @@ from pydantic import Field
 from headrace.kube.objects.affinity import RawToleration
 from headrace.kube.objects.quantities import ResourceList
 from headrace.kube.objects.queues import read_priority_class
-from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
+from headrace.kube.objects.validation import Findings, Raw, Shape, quote, validate
 from headrace.manifests.entries import Entry, Remarks, is_stored, lookup, make_entry
 from headrace.manifests.kinds import LIMIT_RANGE, RUNTIME_CLASS
 from headrace.manifests.limit_ranges import LimitRanges
@@ -79,7 +79,7 @@ class _Admission:
                 )
             elif entry.kind == RUNTIME_CLASS:
                 findings = Findings()
-                self._runtime_classes[entry.name] = salvage(_RuntimeClass, entry.raw, findings)
+                self._runtime_classes[entry.name] = validate(_RuntimeClass, entry.raw, findings)
                 if findings.any_fault:
                     remarks.problems.append(entry.describe(findings.any_fault))
         # Admission takes the lowest if several claim to be the default.
@@ -142,7 +142,7 @@ class _Admission:
     def _with_runtime_class(self, pod: Entry, spec: Raw) -> tuple[Raw, str | None]:
         """The tolerations that every pod gets come first, as they do in the API server."""
         findings = Findings()
-        stated = salvage(_PodSpec, {"spec": spec}, findings, "spec")
+        stated = validate(_PodSpec, {"spec": spec}, findings, "spec")
         if findings.any_fault:
             self._remarks.problems.append(pod.describe(findings.any_fault))
             return spec, None

@@ -9,7 +9,7 @@ from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.kinds import sources_for
 from headrace.kube.objects.metadata import in_key_order
 from headrace.kube.objects.storage import BETA_CLASS_ANNOTATION
-from headrace.kube.objects.validation import Findings, Shape, salvage
+from headrace.kube.objects.validation import Findings, Shape, validate
 from headrace.manifests.admission import admit, implied_classes
 from headrace.manifests.entries import (
     Entry,
@@ -148,7 +148,7 @@ class _Defaults:
         for entry in entries:
             if entry.kind == "StorageClass":
                 findings = Findings()
-                metadata = salvage(_ClassMetadata, entry.raw, findings, "metadata")
+                metadata = validate(_ClassMetadata, entry.raw, findings, "metadata")
                 if findings.any_fault:
                     remarks.problems.append(entry.describe(findings.any_fault))
                 if "true" in (metadata.annotations.default, metadata.annotations.beta_default):

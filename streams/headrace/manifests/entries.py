@@ -264,7 +264,7 @@ def _is_name(value: object) -> bool:
 
 
 def _is_identifiable(found: _Found, remarks: Remarks) -> bool:
-    """Report an identity that cannot be read, and mend it where the name is good."""
+    """Report an identity that cannot be read, and repair it where the name is good."""
     title = f"{found.file}, {found.place}: {_titled(_SOURCES[found.kind].api_kind, found.raw)}"
     metadata = lookup(found.raw, "metadata")
     given = dict(metadata) if isinstance(metadata, dict) else {}

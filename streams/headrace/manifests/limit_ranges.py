@@ -17,7 +17,7 @@ from headrace.kube.objects.containers import (
     requested,
 )
 from headrace.kube.objects.quantities import MILLI, ResourceList
-from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
+from headrace.kube.objects.validation import Findings, Raw, Shape, quote, validate
 from headrace.manifests.entries import Entry, Remarks
 
 CONTAINER, POD, CLAIM = "Container", "Pod", "PersistentVolumeClaim"
@@ -78,7 +78,7 @@ class LimitRanges:
     def admit_pod(self, spec: Raw) -> tuple[Raw, str | None]:
         """Return the spec with its defaults, and why the API server would refuse it, if so."""
         findings = Findings()
-        before = salvage(SizedSpec, spec, findings)
+        before = validate(SizedSpec, spec, findings)
         if findings.any_fault:
             # The pod's reader reports it.
             return spec, None
@@ -90,12 +90,12 @@ class LimitRanges:
         # A pod's own requests are defaulted before admission, so from the containers as written.
         if before.resources and (own := pod_level_requests(before, before.resources)):
             spec["resources"] = spec["resources"] | {"requests": _quantities(own)}
-        after = salvage(SizedSpec, spec, findings)
+        after = validate(SizedSpec, spec, findings)
         return spec, next(self._pod_refusals(before, after), None)
 
     def refuse_claim(self, raw: Raw) -> str | None:
         findings = Findings()
-        requests = salvage(Resources, raw, findings, "spec.resources").requests
+        requests = validate(Resources, raw, findings, "spec.resources").requests
         if findings.any_fault:
             return None
         return next(self._violations(CLAIM, "the claim", {"request": requests}), None)
@@ -138,7 +138,7 @@ class LimitRanges:
 def _read_limits(entry: Entry, remarks: Remarks) -> tuple[_Limit, ...]:
     """One that the API server would refuse has no effect."""
     findings = Findings()
-    limits = salvage(_LimitRangeSpec, entry.raw, findings, "spec").limits
+    limits = validate(_LimitRangeSpec, entry.raw, findings, "spec").limits
     if len({limit.type for limit in limits}) < len(limits):
         findings.note_malformed("spec.limits has one type twice")
     for index, limit in enumerate(limits):

@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError
 from headrace.kube.objects.metadata import Condition, Count, Metadata
 from headrace.kube.objects.owners import OWNER_KINDS, JobStatus, OwnedMetadata, OwnerReference
 from headrace.kube.objects.selectors import LabelSelector, equalities, label_selector
-from headrace.kube.objects.validation import Findings, Raw, Shape, salvage
+from headrace.kube.objects.validation import Findings, Raw, Shape, validate
 from headrace.manifests.entries import (
     MAX_FILE_BYTES,
     Entry,
@@ -147,15 +147,15 @@ class _DesiredPods:
 
 
 def _of_deployment(entry: Entry, findings: Findings) -> _DesiredPods:
-    spec = salvage(_DeploymentSpec, entry.raw, findings, "spec")
+    spec = validate(_DeploymentSpec, entry.raw, findings, "spec")
     # Rules use this label only to tell one revision's pods from others, so any unique value serves.
     labels = {TEMPLATE_HASH_LABEL: entry.uid}
     return _DesiredPods(spec.replicas, spec.template, spec.selector, labels)
 
 
 def _of_job(entry: Entry, findings: Findings) -> _DesiredPods:
-    spec = salvage(_JobSpec, entry.raw, findings, "spec")
-    active = _active_pods(spec, salvage(_JobStatus, entry.raw, findings, "status"))
+    spec = validate(_JobSpec, entry.raw, findings, "spec")
+    active = _active_pods(spec, validate(_JobStatus, entry.raw, findings, "status"))
     index = _JOB_PREFIX + "job-completion-index" if spec.completion_mode == "Indexed" else None
     if spec.manual_selector:
         return _DesiredPods(active, spec.template, spec.selector, {}, index)
@@ -216,7 +216,7 @@ class _Ownership:
 
 
 def _metadata(entry: Entry) -> OwnedMetadata:
-    return salvage(OwnedMetadata, entry.raw, Findings(), "metadata")
+    return validate(OwnedMetadata, entry.raw, Findings(), "metadata")
 
 
 def expand_workloads(entries: Sequence[Entry], remarks: Remarks) -> list[Entry]:
@@ -251,7 +251,7 @@ def _check_limit(entry: Entry, amount: int, limit: int, unit: str) -> None:
 
 def _missing_pods(entry: Entry, ownership: _Ownership, remarks: Remarks) -> _DesiredPods | None:
     findings = Findings()
-    terminating = salvage(Metadata, entry.raw, findings, "metadata").deletion_timestamp
+    terminating = validate(Metadata, entry.raw, findings, "metadata").deletion_timestamp
     pods = _CONTROLLERS[entry.kind](entry, findings)
     selector = label_selector(pods.selector, "spec.selector", findings)
     if findings.any_fault:

@@ -43,7 +43,7 @@ class LeaderElector:
 
     async def try_acquire(self, log: Log) -> bool:
         """True once the role is ours, or False once another replica is seen to be at work in it."""
-        while not await self._take(log) and not self._lease.rival_is_alive:  # noqa: ASYNC110
+        while not await self._take(log) and not self._lease.holder_is_alive:  # noqa: ASYNC110
             await asyncio.sleep(POLL_S)
         return self._is_ours
 

@@ -21,7 +21,7 @@ from headrace.kube.objects.containers import pod_requests
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pods import RawPod
 from headrace.kube.objects.quantities import amounts
-from headrace.kube.objects.validation import Findings, salvage
+from headrace.kube.objects.validation import Findings, validate
 from headrace.kube.revocation import EXPIRED, Recheck, read_pod
 from headrace_schemas.commands import BindPod
 from headrace_schemas.devices import Portion
@@ -82,7 +82,7 @@ class Delivery:
         return await patch_pod_status(self.api, pod, {"metadata": metadata})
 
     def requested_by(self, pod: Json, read: ReadRequest) -> CardRequests:
-        return read_requests(salvage(RawPod, pod, Findings()).spec, read, Findings())
+        return read_requests(validate(RawPod, pod, Findings()).spec, read, Findings())
 
     def shares_for(self, requested: CardRequests) -> tuple[Portion, ...]:
         """The command's, if they are those that the containers ask for."""
@@ -127,5 +127,5 @@ def slim_node(raw: Json) -> Node:
 
 
 def requests_of(raw_pod: Json) -> dict[str, int]:
-    pod = salvage(RawPod, raw_pod, Findings())
+    pod = validate(RawPod, raw_pod, Findings())
     return amounts(pod_requests(pod.spec, pod.status))

@@ -16,7 +16,7 @@ from headrace.kube.objects.metadata import (
 )
 from headrace.kube.objects.owners import OwnerReference
 from headrace.kube.objects.selectors import LabelSelector, label_selector
-from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas.groups import DisruptionBudget
 
 _PERCENTAGE = re.compile(r"(100|0?[0-9]{1,2})%")
@@ -77,9 +77,9 @@ _UNTOUCHED = BudgetStatus.model_construct(
 
 def read_budget(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(BudgetMetadata, raw, findings, "metadata")
-    spec = salvage(BudgetSpec, raw, findings, "spec")
-    status = salvage(BudgetStatus, raw, findings, "status")
+    metadata = validate(BudgetMetadata, raw, findings, "metadata")
+    spec = validate(BudgetSpec, raw, findings, "spec")
+    status = validate(BudgetStatus, raw, findings, "status")
     if spec.min_available is not None and spec.max_unavailable is not None:
         findings.note_malformed("spec has both minAvailable and maxUnavailable, but takes only one")
     slim = DisruptionBudget(
@@ -130,5 +130,5 @@ def eviction_fails(
     owner: OwnerReference | None, labels: Mapping[str, str], safe_to_evict: str
 ) -> bool:
     """Whether evicting a pod would fail its whole job, and its author has not accepted that."""
-    is_fragile = owner is not None and (owner.api_version, owner.kind) in _FAILED_BY_EVICTION
-    return (is_fragile or _SPARK_DRIVER in labels.items()) and safe_to_evict.lower() != "true"
+    fails_owner = owner is not None and (owner.api_version, owner.kind) in _FAILED_BY_EVICTION
+    return (fails_owner or _SPARK_DRIVER in labels.items()) and safe_to_evict.lower() != "true"

@@ -17,7 +17,7 @@ from headrace.kube.objects.metadata import (
     TopologyAnnotations,
     annotated_rule,
 )
-from headrace.kube.objects.validation import Findings, Raw, Shape, quote, salvage
+from headrace.kube.objects.validation import Findings, Raw, Shape, quote, validate
 from headrace_schemas.groups import MAX_SUBGROUPS, Gang, Subgroup
 
 REPLICA_TYPE_LABEL = "training.kubeflow.org/replica-type"
@@ -77,7 +77,7 @@ class TrainingSpec(Shape):
 
 
 def training_job(framework: str, raw: Raw, findings: Findings) -> Gang:
-    spec = salvage(TrainingSpec, raw, findings, "spec")
+    spec = validate(TrainingSpec, raw, findings, "spec")
     replicas = spec.replicas(framework, findings)
     stated = spec.run_policy.scheduling_policy.min_available
     pods = sum(replicas.values()) if stated is None else stated
@@ -87,7 +87,7 @@ def training_job(framework: str, raw: Raw, findings: Findings) -> Gang:
 
 
 def pytorch_job(raw: Raw, findings: Findings) -> Gang:
-    spec = salvage(TrainingSpec, raw, findings, "spec")
+    spec = validate(TrainingSpec, raw, findings, "spec")
     replicas = spec.replicas("pytorch", findings)
     for role in sorted(replicas.keys() - {"master", "worker"}):
         findings.note_malformed(
@@ -143,7 +143,7 @@ class RaySpec(Shape):
 
 
 def ray_cluster(raw: Raw, findings: Findings) -> Gang:
-    spec = salvage(RaySpec, raw, findings, "spec")
+    spec = validate(RaySpec, raw, findings, "spec")
     # Idle groups are listed too, since the autoscaler's pods may be seen before the new spec is.
     groups: list[tuple[str, int, RayGroup]] = [
         (RAY_HEAD_GROUP, 1, spec.head_group_spec),
@@ -197,7 +197,7 @@ class JobSetSpec(Shape):
 
 
 def job_set(raw: Raw, findings: Findings) -> Gang:
-    spec = salvage(JobSetSpec, raw, findings, "spec")
+    spec = validate(JobSetSpec, raw, findings, "spec")
     jobs = spec.replicated_jobs
     in_order = spec.startup_policy.startup_policy_order == "InOrder"
     if in_order or any(job.depends_on for job in jobs):
@@ -224,8 +224,8 @@ class LeaderWorkerSpec(Shape):
 
 
 def leader_worker_set(raw: Raw, findings: Findings) -> Gang:
-    spec = salvage(LeaderWorkerSpec, raw, findings, "spec")
-    annotations = salvage(GangAnnotations, raw, findings, "metadata.annotations")
+    spec = validate(LeaderWorkerSpec, raw, findings, "spec")
+    annotations = validate(GangAnnotations, raw, findings, "metadata.annotations")
     return Gang(
         min_member=_minimum(spec.leader_worker_template.size, findings),
         split_by=GROUP_INDEX_LABEL,
@@ -235,7 +235,7 @@ def leader_worker_set(raw: Raw, findings: Findings) -> Gang:
 
 
 def knative_revision(raw: Raw, findings: Findings) -> Gang:
-    annotations = salvage(GangAnnotations, raw, findings, "metadata.annotations")
+    annotations = validate(GangAnnotations, raw, findings, "metadata.annotations")
     scale = annotations.min_scale or annotations.older_min_scale or "1"
     if not _SCALE.fullmatch(scale):
         findings.note_malformed(

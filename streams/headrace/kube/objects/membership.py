@@ -100,10 +100,10 @@ def membership(
     task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
     has_settings = settings is not NO_SETTINGS and settings != NO_SETTINGS
     reference = controller_reference(metadata.owner_references)
-    is_fragile = eviction_fails(reference, labels, annotations.safe_to_evict)
+    fails_owner = eviction_fails(reference, labels, annotations.safe_to_evict)
     # Only a pod with an owner is ever moved, so the annotations of the rest say nothing.
     says_more = has_settings or leader or never_preempts or task_priority is not None
-    if not (group or owner or subgroup or says_more or is_fragile):
+    if not (group or owner or subgroup or says_more or fails_owner):
         return None
     size = annotations.gang_size
     return Membership(
@@ -116,7 +116,7 @@ def membership(
         gang_size=int(size) if _SIZE.fullmatch(size) else None,
         never_preempts=never_preempts or None,
         do_not_disrupt=annotations.do_not_disrupt or None,
-        eviction_fails_owner=is_fragile or None,
+        eviction_fails_owner=fails_owner or None,
     )
 
 

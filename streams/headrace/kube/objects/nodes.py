@@ -20,7 +20,7 @@ from headrace.kube.objects.validation import (
     Shape,
     main_resources,
     quote,
-    salvage,
+    validate,
     within_limit,
 )
 from headrace_schemas import Card, Node, Taint
@@ -46,9 +46,9 @@ class NodeStatus(Shape):
 
 def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     findings = Findings()
-    metadata = salvage(Metadata, raw, findings, "metadata")
-    spec = salvage(NodeSpec, raw, findings, "spec")
-    status = salvage(NodeStatus, raw, findings, "status")
+    metadata = validate(Metadata, raw, findings, "metadata")
+    spec = validate(NodeSpec, raw, findings, "spec")
+    status = validate(NodeStatus, raw, findings, "status")
     stated = status.allocatable or status.capacity
     path = "status.allocatable" if status.allocatable else "status.capacity"
     check_whole_numbers(stated, lambda resource: f"{path}.{quote(resource)[1:-1]}", findings)

@@ -17,7 +17,7 @@ from headrace.kube.objects.metadata import (
     overruled,
     settings_of,
 )
-from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas.groups import Gang, Owner, Workload
 
 CACHED_OWNERS = 4096
@@ -159,7 +159,7 @@ class JobStatus(Shape):
 
 def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(WorkloadMetadata, raw, findings, "metadata")
+    metadata = validate(WorkloadMetadata, raw, findings, "metadata")
     settings = settings_of(metadata, findings)
     if kind.priority_class_label:
         own_class = name_in_label(metadata.labels, kind.priority_class_label, findings)
@@ -186,6 +186,6 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
 
 def _succeeded(raw: Raw, part: str | None) -> int | None:
     """Left out where no gang could wait for them, since each change is an event in the log."""
-    if not part and salvage(gangs.JobSpec, raw, Findings(), "spec").parallelism <= 1:
+    if not part and validate(gangs.JobSpec, raw, Findings(), "spec").parallelism <= 1:
         return None
-    return salvage(JobStatus, raw, Findings(), "status").succeeded or None
+    return validate(JobStatus, raw, Findings(), "status").succeeded or None

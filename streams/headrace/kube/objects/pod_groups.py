@@ -19,7 +19,7 @@ from headrace.kube.objects.metadata import (
     overruled,
     settings_of,
 )
-from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas.groups import PodGroup, Subgroup, TopologyRule, Wishes
 
 KAI = "PodGroup.scheduling.run.ai"
@@ -82,11 +82,11 @@ class KaiSpec(GroupSpec):
 
 def read_kai_group(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(JobMetadata, raw, findings, "metadata")
-    spec = salvage(KaiSpec, raw, findings, "spec")
+    metadata = validate(JobMetadata, raw, findings, "metadata")
+    spec = validate(KaiSpec, raw, findings, "spec")
     # A fault in a scheduler's own notes is no reason to hold up the job.
-    stamps = salvage(Timestamps, raw, Findings(), "metadata.annotations")
-    conditions = salvage(KaiStatus, raw, Findings(), "status").scheduling_conditions
+    stamps = validate(Timestamps, raw, Findings(), "metadata.annotations")
+    conditions = validate(KaiStatus, raw, Findings(), "status").scheduling_conditions
     latest = max(conditions, key=lambda each: each.number, default=None)
     settings = overruled(
         settings_of(metadata, findings),
@@ -139,8 +139,8 @@ def _rule(
 
 def read_coscheduling_group(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(JobMetadata, raw, findings, "metadata")
-    spec = salvage(GroupSpec, raw, findings, "spec")
+    metadata = validate(JobMetadata, raw, findings, "metadata")
+    spec = validate(GroupSpec, raw, findings, "spec")
     return _group(COSCHEDULING, metadata, spec, settings_of(metadata, findings), findings)
 
 
@@ -158,8 +158,8 @@ class VolcanoSpec(GroupSpec):
 
 def read_volcano_group(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(JobMetadata, raw, findings, "metadata")
-    spec = salvage(VolcanoSpec, raw, findings, "spec")
+    metadata = validate(JobMetadata, raw, findings, "metadata")
+    spec = validate(VolcanoSpec, raw, findings, "spec")
     if spec.network_topology and spec.network_topology.mode == "hard":
         findings.note_unsupported(
             "spec.networkTopology is hard, and Volcano's HyperNodes are not supported"

@@ -31,7 +31,7 @@ from headrace.kube.objects.validation import (
     Reading,
     Shape,
     main_resources,
-    salvage,
+    validate,
     within_limit,
 )
 from headrace_schemas import ClaimUse, Needs, Obstacle, Pod
@@ -86,7 +86,7 @@ class RawPod(Shape):
 
 def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     findings = Findings()
-    pod = salvage(RawPod, raw, findings)
+    pod = validate(RawPod, raw, findings)
     metadata = pod.metadata
     # Before the needs, which take their obstacle from all that was found.
     never_preempts = pod.spec.preemption_policy == "Never"

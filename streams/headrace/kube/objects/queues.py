@@ -16,7 +16,7 @@ from headrace.kube.objects.metadata import (
     pool_in_label,
 )
 from headrace.kube.objects.quantities import MILLI, DurationMs
-from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas import Namespace
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
@@ -78,8 +78,8 @@ class QueueSpec(Shape):
 
 def read_queue(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(DatedMetadata, raw, findings, "metadata")
-    spec = salvage(QueueSpec, raw, findings, "spec")
+    metadata = validate(DatedMetadata, raw, findings, "metadata")
+    spec = validate(QueueSpec, raw, findings, "spec")
     slim = Queue(
         name=metadata.name,
         uid=metadata.uid,
@@ -122,7 +122,7 @@ class RawPriorityClass(Shape):
 
 def read_priority_class(raw: Raw) -> Reading:
     findings = Findings()
-    priority_class = salvage(RawPriorityClass, raw, findings)
+    priority_class = validate(RawPriorityClass, raw, findings)
     slim = PriorityClass(
         name=priority_class.metadata.name,
         uid=priority_class.metadata.uid,
@@ -144,8 +144,8 @@ class TopologySpec(Shape):
 def read_topology(raw: Raw) -> Reading:
     """An unreadable topology has no levels, so no job is placed by a part of it."""
     findings = Findings()
-    metadata = salvage(Metadata, raw, findings, "metadata")
-    levels = tuple(each.node_label for each in salvage(TopologySpec, raw, findings, "spec").levels)
+    metadata = validate(Metadata, raw, findings, "metadata")
+    levels = tuple(each.node_label for each in validate(TopologySpec, raw, findings, "spec").levels)
     if not levels:
         findings.note_malformed("spec.levels is missing or empty")
     elif len(set(levels)) < len(levels):
@@ -158,7 +158,7 @@ def read_topology(raw: Raw) -> Reading:
 
 def read_namespace(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(Metadata, raw, findings, "metadata")
+    metadata = validate(Metadata, raw, findings, "metadata")
     own = {NAME_LABEL: metadata.name}
     slim = Namespace(
         name=metadata.name, uid=metadata.uid, labels=in_key_order(metadata.labels | own)

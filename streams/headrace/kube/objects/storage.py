@@ -14,7 +14,7 @@ from headrace.kube.objects.selectors import (
     label_selector,
     node_selector,
 )
-from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, salvage, within_limit
+from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas import NodeTerm, Requirement, StorageClass, Volume, VolumeClaim
 from headrace_schemas.rules import NodeSelector
 
@@ -104,9 +104,9 @@ class RawClass(Shape):
 
 def read_claim(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(StorageMetadata, raw, findings, "metadata")
-    spec = salvage(ClaimSpec, raw, findings, "spec")
-    phase = salvage(StorageStatus, raw, findings, "status").phase
+    metadata = validate(StorageMetadata, raw, findings, "metadata")
+    spec = validate(ClaimSpec, raw, findings, "spec")
+    phase = validate(StorageStatus, raw, findings, "status").phase
     selector = label_selector(spec.selector, "spec.selector", findings)
     controllers = (owner.uid for owner in metadata.owner_references if owner.controller)
     slim = VolumeClaim(
@@ -133,9 +133,9 @@ def read_claim(raw: Raw) -> Reading:
 
 def read_volume(raw: Raw) -> Reading:
     findings = Findings()
-    metadata = salvage(StorageMetadata, raw, findings, "metadata")
-    spec = salvage(VolumeSpec, raw, findings, "spec")
-    phase = salvage(StorageStatus, raw, findings, "status").phase
+    metadata = validate(StorageMetadata, raw, findings, "metadata")
+    spec = validate(VolumeSpec, raw, findings, "spec")
+    phase = validate(StorageStatus, raw, findings, "status").phase
     claim, affinity = spec.claim_ref, _volume_affinity(spec.node_affinity, findings)
     problem = findings.any_fault
     slim = Volume(
@@ -173,7 +173,7 @@ def _class_name(metadata: StorageMetadata, spec: StorageSpec) -> str:
 
 def read_class(raw: Raw) -> Reading:
     findings = Findings()
-    storage_class = salvage(RawClass, raw, findings)
+    storage_class = validate(RawClass, raw, findings)
     problem = findings.any_fault
     slim = StorageClass(
         name=storage_class.metadata.name,

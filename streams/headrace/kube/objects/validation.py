@@ -71,7 +71,7 @@ class Findings:
         return self.malformed or self.unsupported
 
 
-def salvage(shape: type[ShapeT], raw: Raw, findings: Findings, at: str = "") -> ShapeT:
+def validate(shape: type[ShapeT], raw: Raw, findings: Findings, at: str = "") -> ShapeT:
     """Validate `raw`, or its mapping `at` a dotted path, leaving out the smallest parts that fail.
 
     Raises `ValidationError` only if a part that the whole cannot do without is unreadable.

@@ -13,7 +13,7 @@ from headrace.backoff import retry
 from headrace.core.ledger.pods import PodState
 from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError, cluster_scoped, namespaced, pods_on
-from headrace.kube.binding import supply_volumes
+from headrace.kube.binding import bind_volumes
 from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.device_plugins.delivery import DELIVERERS, Delivery
 from headrace.kube.device_plugins.nos_delivery import partition
@@ -82,7 +82,7 @@ class Executor:
 
     async def _bind(self, command: BindPod, recheck: Recheck) -> Outcome:
         # Provisioning takes minutes, so it does not count as a bind in flight.
-        cause = await supply_volumes(self._api, command, recheck) if command.volumes else None
+        cause = await bind_volumes(self._api, command, recheck) if command.volumes else None
         if not cause and (deliver := DELIVERERS.get(command.dialect)):
             return await deliver(Delivery(self.agent_api, command, recheck, self._agents))
         async with self._limiter.bind():

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from headrace.backoff import Backoff
 from headrace.kube.api import Api, ApiError
-from headrace.kube.event_recorder import MOVING, announce
+from headrace.kube.event_recorder import MOVING, record_events
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.status import quoted_queues, write_group_status, write_queue_status
 from headrace.log.interface import Log, Table
@@ -111,7 +111,7 @@ class EventRecorder:
         self._queue = WorkQueue[_Notice](limiter, self._write)
 
     def add(self, offset: int, command: Command, failure: str | None = None) -> None:
-        """Take what `announce` can tell. `finish(offset)` follows when it is told."""
+        """Take what `record_events` can tell. `finish(offset)` follows when it is told."""
         # An eviction adds to the Event of a bind, and does not replace it.
         key = command.uid, isinstance(command, EvictPod)
         if superseded := self._queue.waiting(key):
@@ -133,7 +133,7 @@ class EventRecorder:
             f"Node {command.node}" if isinstance(command, PartitionNode) else f"Pod {command.pod}"
         )
         await write_with_retries(
-            partial(announce, self._api, command, failure, self._is_latest), subject
+            partial(record_events, self._api, command, failure, self._is_latest), subject
         )
         self._finish(offset)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.kube.binding import bind
-from headrace.kube.event_recorder import announce
+from headrace.kube.event_recorder import record_events
 from testbed.commands import bind_pod, report_pending, until_expiry
 from testbed.manifests import pod
 from testbed.notices import condition, events, told
@@ -9,12 +9,12 @@ from testbed.notices import condition, events, told
 
 async def test_a_command_that_is_read_twice_is_told_once(api, client):
     (train,) = api.create(pod("train"))
-    await announce(client, report_pending(train, "no room"))
+    await record_events(client, report_pending(train, "no room"))
     before = api.get("Pod", "train")
 
-    await announce(client, report_pending(train, "no room"))
+    await record_events(client, report_pending(train, "no room"))
     for _ in range(2):
-        await announce(client, bind_pod(train))
+        await record_events(client, bind_pod(train))
 
     assert api.get("Pod", "train") == before
     assert events(api, "train", "FailedScheduling") == ["no room"]
@@ -25,7 +25,7 @@ async def test_a_bound_pod_is_never_called_unschedulable(api, client):
     (train,) = api.create(pod("train"))
     await bind(client, command := bind_pod(train), until_expiry(command))
 
-    await announce(client, report_pending(train, "no room"))
+    await record_events(client, report_pending(train, "no room"))
 
     assert condition(api, "train")["status"] == "True"
     assert events(api, "train", "FailedScheduling") == []
@@ -35,7 +35,7 @@ async def test_the_longest_name_and_an_overlong_message_still_get_through(api, c
     name = "a" * 199 + "." + "b" * 53
     (longest,) = api.create(pod(name))
 
-    await announce(client, report_pending(longest, "no room " * 1000))
+    await record_events(client, report_pending(longest, "no room " * 1000))
 
     assert told(api, name, "no room")
 
@@ -55,7 +55,7 @@ async def test_only_what_a_new_node_would_cure_is_called_unschedulable(
 ):
     (train,) = api.create(pod("train"))
 
-    await announce(client, report_pending(train, "why", reason=reason))
+    await record_events(client, report_pending(train, "why", reason=reason))
 
     assert condition(api, "train")["reason"] == in_condition
     assert events(api, "train", in_event) == ["why"]
