@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.pods import Memberships, PodState
 from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shapes

@@ -1,6 +1,6 @@
 """The state as table rows, for the processors and for the commands that show it."""
 
-from headrace.core.ledger.devices.allocation import MILLI, Counters, Load, slices_charge
+from headrace.core.ledger.device_model import MILLI, Counters, Load, slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Literal, NamedTuple
 
-from headrace.core.ledger.devices.allocation import slices_charge
+from headrace.core.ledger.device_model import slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import profile_name

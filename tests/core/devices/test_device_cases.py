@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from headrace.core.ledger.device_model import Load, Misfit, allocation_of_shares, load_of
 from headrace.core.ledger.devices import selection
-from headrace.core.ledger.devices.allocation import Load, Misfit, allocation_of_shares, load_of
 from headrace.core.ledger.devices.selection import pick
 from headrace.core.rows import node_rows
 from headrace.kube.objects.pods import read_pod

@@ -16,7 +16,7 @@ from headrace.core.engine.placement.node_resources import (
 )
 from headrace.core.engine.queue_order import ServingOrder, classes_that_fit
 from headrace.core.ledger.allocations import ROWS_PER_BLOCK
-from headrace.core.ledger.devices.allocation import allocation_of_cards
+from headrace.core.ledger.device_model import allocation_of_cards
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.projections.node_columns import Columns

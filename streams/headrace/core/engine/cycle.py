@@ -18,7 +18,7 @@ from headrace.core.engine.placement.search import (
     placement_on,
 )
 from headrace.core.ledger.allocations import Allocations
-from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState

@@ -5,7 +5,7 @@ from functools import partial
 from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
 from headrace.core.engine.placement.search import fits_any_node
-from headrace.core.ledger.devices.allocation import ALL_MILLI
+from headrace.core.ledger.device_model import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order

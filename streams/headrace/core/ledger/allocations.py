@@ -1,6 +1,6 @@
 """Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
 
-from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation, QuotaCharges
+from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation, QuotaCharges
 from headrace.core.ledger.nodes import NodeState, consume
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, plus, tally

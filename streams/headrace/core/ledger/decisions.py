@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from itertools import count, pairwise
 
 from headrace.core.ledger import repartitions
-from headrace.core.ledger.devices.allocation import DeviceAllocation
+from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import delivery
 from headrace.core.ledger.devices.selection import devices_at
 from headrace.core.ledger.ledger import Ledger

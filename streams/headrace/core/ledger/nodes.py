@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from headrace.core.ledger.devices.allocation import (
+from headrace.core.ledger.device_model import (
     ALL_MILLI,
     LOADED,
     MEMORY,

@@ -6,7 +6,7 @@ tells of that. A list of pods does: an informer that numbers its batches asks fo
 """
 
 from headrace.core.ledger import repartitions
-from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
+from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import (
     confirms,
     infer_devices,

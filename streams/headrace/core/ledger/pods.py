@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from headrace.core.ledger.devices.allocation import NO_DEVICES, DeviceAllocation
+from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation
 from headrace.core.ledger.resources import Resources
 from headrace.core.ledger.shapes import Shape
 from headrace_schemas.commands import BindPod, EvictPod, ReportPending

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.core.ledger.devices.allocation import peak
+from headrace.core.ledger.device_model import peak
 from headrace.core.ledger.pods import FINISHED
 from headrace.kube.device_plugins.mig_models import MigModels
 from headrace.kube.objects.containers import Resources, SizedSpec

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit, charge_on
+from headrace.core.ledger.device_model import DeviceAllocation, Misfit, charge_on
 from headrace.core.ledger.devices.partitioning import slices_misfit
 from headrace.core.ledger.devices.selection import (
     SCORE_SCALE,

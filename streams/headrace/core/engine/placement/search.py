@@ -31,7 +31,7 @@ from headrace.core.engine.placement.node_resources import (
     resource_checks,
 )
 from headrace.core.engine.placement.volumes import VolumePlan, plan_volumes, unready_claim
-from headrace.core.ledger.devices.allocation import DeviceAllocation, Misfit
+from headrace.core.ledger.device_model import DeviceAllocation, Misfit
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NOW, NodeState, View
 from headrace.core.ledger.pods import PodState

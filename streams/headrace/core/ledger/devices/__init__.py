@@ -1,1 +1,1 @@
-"""One node's cards, shares and slices, and what they cost a queue."""
+"""Which of a node's devices a pod gets. `device_model.py`, below the nodes, says what they are."""

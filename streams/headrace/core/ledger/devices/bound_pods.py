@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import count, islice
 from typing import Literal
 
-from headrace.core.ledger.devices.allocation import (
+from headrace.core.ledger.device_model import (
     MILLI,
     NO_DEVICES,
     NO_LOAD,

@@ -6,7 +6,7 @@ So a slice that might be in use counts as if it were.
 
 from collections import Counter
 
-from headrace.core.ledger.devices.allocation import Misfit
+from headrace.core.ledger.device_model import Misfit
 from headrace.core.ledger.devices.geometries import (
     MAX_MPS_SLICES,
     CardSlices,

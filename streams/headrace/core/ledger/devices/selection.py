@@ -6,7 +6,7 @@ scheduler that the device plugin was written for: HAMi's or TKE's.
 
 from collections.abc import Iterable, Sequence
 
-from headrace.core.ledger.devices.allocation import (
+from headrace.core.ledger.device_model import (
     LOADED,
     NO_DEVICES,
     NO_LOAD,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.ledger.devices.allocation import MILLI, DeviceAllocation, allocation_of_cards
+from headrace.core.ledger.device_model import MILLI, DeviceAllocation, allocation_of_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.shapes import Shape
 from headrace.core.projections.node_columns import Columns
