@@ -240,6 +240,6 @@ def test_people_are_told_how_to_mend_a_file(headrace, api, kubeconfig, monkeypat
     other, nowhere = (headrace("doctor", "--log", f) for f in (write("a", "a" * 999), "no/a.db"))
 
     assert (other.status, nowhere.status) == (1, 1)
-    assert "fault    log: a is not a Headrace log\n         To mend: Give --log" in other.out
+    assert "fault    log: a is not a Headrace log\n         To fix: Give --log" in other.out
     assert "fault    file: cannot write to" in nowhere.out
     assert "Faults: 1." in other.out

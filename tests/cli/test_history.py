@@ -53,7 +53,7 @@ def test_state_shows_who_is_leaving_and_for_whom_room_is_held(headrace, demo_log
 
     assert "vision/sweep-7 a100-3 Reclaimed for job research/finetune" in decided
     assert "vision/sweep-7 a100-3 Evicted" in done
-    assert "research/finetune-0 a100-3 " in done.partition("Held room")[2]
+    assert "research/finetune-0 a100-3 " in done.partition("Nominated")[2]
     held_for = at(RECLAIMED_AT, "--json").json["nodes"]["a100-3"]["held_for"]
     assert held_for == ["research/finetune-0", "research/finetune-1"]
 

@@ -15,7 +15,7 @@ def told():
 def shown(told, tmp_path_factory):
     """The story's dashboard, for tests that add nothing to its log."""
     with dashboard(tmp_path_factory.mktemp("web") / "log.db", told.sim.log) as served:
-        yield served.surveyed()
+        yield served.indexed()
 
 
 @pytest.fixture

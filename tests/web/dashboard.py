@@ -77,7 +77,7 @@ class Dashboard:
         assert answer.status == 200, answer.body
         return json.loads(answer.body)
 
-    def surveyed(self):
+    def indexed(self):
         eventually(lambda: (log := self.get("log"))["surveyed"] == log["last"])
         return self
 

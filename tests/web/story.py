@@ -18,7 +18,7 @@ class Story(NamedTuple):
     borrowed: int
     """00:10. Vision has all 16 GPUs of n1 and n2, for 8 of its 9 sweeps."""
     reclaimed: int
-    """00:20. Two sweeps are leaving, and their room is held for Research's gang."""
+    """00:20. Two sweeps are leaving, and Research's gang is nominated to their nodes."""
     settled: int
     """00:30. The gang runs, and three sweeps are pending."""
 

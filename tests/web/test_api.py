@@ -80,7 +80,7 @@ def test_a_queue_keeps_its_colour_when_others_come_and_go(serve):
     sim, borrowed, *_ = story()
     sim.create([queue("audio", 1)])
     sim.delete([queue("research", 9)])
-    shown = serve(sim.log).surveyed()
+    shown = serve(sim.log).indexed()
 
     assert shown.get("state")["colours"] == {"vision": 2, "audio": 3}
     assert shown.get("state", at=borrowed)["colours"] == {"research": 1, "vision": 2}
@@ -153,11 +153,11 @@ def test_history_agrees_with_each_state(shown):
 def test_history_keeps_its_bound_as_the_log_grows(serve, monkeypatch):
     monkeypatch.setattr("headrace.web.indexer.MAX_SAMPLES", 8)
     sim = story().sim
-    shown = serve(sim.log).surveyed()
+    shown = serve(sim.log).indexed()
     for number in range(20):
         shown.record(submit(sim, f"vision/job{number}"))
 
-    *spaced, last = shown.surveyed().get("history")["offset"]
+    *spaced, last = shown.indexed().get("history")["offset"]
 
     assert (spaced, last) == (list(range(8, len(sim.log) - 1, 8)), len(sim.log) - 1)
 
@@ -191,7 +191,7 @@ def test_a_fenced_decision_is_shown_to_have_had_no_effect(serve):
     sim.append(Message.of(late))
     sim.schedule()
 
-    rows = pages(serve(sim.log).surveyed(), q="vision/late")
+    rows = pages(serve(sim.log).indexed(), q="vision/late")
 
     assert [row["took_effect"] for row in rows] == [True, False]
 
@@ -262,14 +262,14 @@ def test_a_record_of_a_newer_format_stops_only_what_follows_it(serve, told):
 
 
 def test_a_log_that_is_trimmed_is_shown_from_its_oldest_state(serve, told, tmp_path, monkeypatch):
-    shown = serve(told.sim.log).surveyed()
+    shown = serve(told.sim.log).indexed()
     space_snapshots(monkeypatch, 1)
     kept = shown.get("nodes", at=told.reclaimed)
 
     assert shown.run(trim_to(shown.log, tmp_path, SCENE_MS)) == told.reclaimed
 
     for _ in ("while it runs", "and once it is started again"):
-        assert shown.surveyed().get("log")["first"] == told.reclaimed
+        assert shown.indexed().get("log")["first"] == told.reclaimed
         assert shown.get("nodes", at=told.reclaimed) == kept
         assert shown.get("history")["offset"] == list(range(told.reclaimed, told.settled + 1))
         assert min(row["offset"] for row in pages(shown)) >= told.reclaimed
@@ -281,17 +281,17 @@ def test_a_log_that_is_trimmed_is_shown_from_its_oldest_state(serve, told, tmp_p
 
 def test_a_fresh_start_empties_the_cluster(serve):
     sim = story().sim
-    shown = serve(sim.log).surveyed()
+    shown = serve(sim.log).indexed()
     assert shown.get("state")["nodes"] == 3
 
     afresh(sim)
     shown.record(sim.log)
 
-    assert shown.get("state")["nodes"] == shown.surveyed().get("history")["capacity"][-1] == 0
+    assert shown.get("state")["nodes"] == shown.indexed().get("history")["capacity"][-1] == 0
 
 
 def test_nothing_is_answered_from_a_log_that_was_cut_short(serve, told, tmp_path):
-    shown = serve(told.sim.log).surveyed()
+    shown = serve(told.sim.log).indexed()
     with closing(sqlite3.connect(tmp_path / "log.db")) as db, db:
         db.execute("DELETE FROM log WHERE offset > 4")
 
@@ -302,7 +302,7 @@ def test_nothing_is_answered_from_a_log_that_was_cut_short(serve, told, tmp_path
 
 def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
     monkeypatch.setattr("headrace.web.indexer.SAMPLES_PER_PREVIEW", told.borrowed)
-    shown = serve(told.sim.log).surveyed()
+    shown = serve(told.sim.log).indexed()
     monkeypatch.delattr("headrace.web.api.States.at_offset")
 
     assert told.borrowed in shown.get("log")["previews"]
@@ -333,7 +333,7 @@ def test_a_growing_pool_on_kafka_is_followed(serve, kafka_url):
     shown.record(submit(sim, "vision/late"))
 
     assert shown.get("state")["offset"] == len(sim.log) - 1
-    assert shown.surveyed().get("history")["offset"][-1] == len(sim.log) - 1
+    assert shown.indexed().get("history")["offset"][-1] == len(sim.log) - 1
     assert [row["job"] for row in pages(shown, q="vision/late")] == ["vision/late-0"]
     assert shown.get("explain", name="vision/late-0")["pods"][0]["stage"] == "bound"
 

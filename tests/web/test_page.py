@@ -409,7 +409,7 @@ def test_live_mode_follows_a_log_from_empty_and_through_an_outage(visit, serve, 
 
 def test_a_preview_stands_in_while_a_moment_is_slow_to_come(visit, serve, told, monkeypatch):
     monkeypatch.setattr("headrace.web.indexer.SAMPLES_PER_PREVIEW", told.borrowed)
-    page = visit(serve(told.sim.log).surveyed())
+    page = visit(serve(told.sim.log).indexed())
     wanted = told.borrowed + 1
     expect(page.locator("#slider")).to_be_enabled()
     slow = Delay(page, f"api/state?at={wanted}")

@@ -85,11 +85,17 @@ def _rows(
         decision = decode_record(value)
     if not isinstance(decision, Decision):
         return
-    cut = {s.node for group in decision.groups for s in group.steps if isinstance(s, Partition)}
+    repartitioned = {
+        s.node for group in decision.groups for s in group.steps if isinstance(s, Partition)
+    }
     parts: tuple[Group | Deferral, ...] = (*decision.groups, *decision.deferrals)
     for position, part in enumerate(parts[skip:], skip):
         if isinstance(part, Group):
-            steps, action, job = list(_steps(part, cut)), str(part.action), job_title(part.job)
+            steps, action, job = (
+                list(_steps(part, repartitioned)),
+                str(part.action),
+                job_title(part.job),
+            )
             kind = next((k for k in _KINDS if any(each.step == k for each in steps)), "release")
         else:
             message, action, job, kind = wording(part.verdict), part.verdict.reason, "", "pending"
@@ -108,14 +114,14 @@ def _rows(
             }  # fmt: skip
 
 
-def _steps(group: Group, cut_nodes: set[str]) -> Iterator[_Step]:
-    """A pod that is given a place gives up the room held for it, which goes without saying."""
-    seated = {step.pod for step in group.steps if isinstance(step, Bind | Hold)}
+def _steps(group: Group, repartitioned: set[str]) -> Iterator[_Step]:
+    """A pod that is placed gives up its earlier nomination, which goes without saying."""
+    placed = {step.pod for step in group.steps if isinstance(step, Bind | Hold)}
     for step in group.steps:
         if isinstance(step, Partition):
             cards = ((n, card) for n, card in enumerate(step.cards) if card)
-            cuts = "; ".join(f"card {n} into {spell_slices(card)}" for n, card in cards)
-            yield _Step("partition", None, step.node, f"cut {cuts}")
-        elif not (step.step == "release" and step.pod in seated):
-            message = describe(step, group, cut_nodes)[1]
+            changes = "; ".join(f"card {n} into {spell_slices(card)}" for n, card in cards)
+            yield _Step("partition", None, step.node, f"repartition {changes}")
+        elif not (step.step == "release" and step.pod in placed):
+            message = describe(step, group, repartitioned)[1]
             yield _Step(step.step, step.pod, getattr(step, "node", None), message)

@@ -154,8 +154,8 @@ def _pending_job(job: Job) -> _PendingJob | None:
     if not pods:
         return None
     since_ms = min(pod.created_ms or job.seen_ms for pod in pods)
-    told = next((pod.report.command for pod in pods if pod.report), None)
-    reason, message = (told.reason, told.message) if told else (None, None)
+    report = next((pod.report.command for pod in pods if pod.report), None)
+    reason, message = (report.reason, report.message) if report else (None, None)
     return _PendingJob(job, pods, since_ms, reason, message)
 
 

@@ -2,21 +2,16 @@
 
 import asyncio
 from json import JSONEncoder
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from pydantic_core import to_json
 
 from headrace.cli import logs, options
 from headrace.cli.options import LOG_HELP, MOMENT, option, parse_moment
-from headrace.cli.terminal import complain, print_bytes, print_json, print_lines, say
+from headrace.cli.terminal import complain, print_json, print_lines
 from headrace.cli.views.queues import Scale, print_queues
 from headrace.errors import HeadraceError
 from headrace.log.interface import TrimmedError
-
-if TYPE_CHECKING:
-    from headrace.core.state import ClusterState
-
 
 _INPUT_SCALES = (
     Scale("gpu", "GPUs"),
@@ -35,49 +30,18 @@ def state(
     pool: options.Pool = None,
     json: options.Json = False,
 ) -> None:
-    from headrace.cli.views.cluster import print_cluster, print_heading
-    from headrace.history.state_diff import tables_of
+    from headrace.cli.views.cluster import print_changes, print_state
 
     end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
     # The earlier first, since the log may be growing.
     earlier = None if start is None else logs.read_state(log, pool, start)
     found = logs.read_state(log, pool, end)
-    if earlier:
-        _show_changes(earlier, found, json)
-    elif json:
-        _print_tables(_heading(found) | tables_of(found))
-    elif print_heading(found):
-        print_cluster(found)
-
-
-def _show_changes(earlier: "ClusterState", later: "ClusterState", json: bool) -> None:
-    from headrace.cli.views.cluster import print_changes
-    from headrace.history.state_diff import changed_rows, tables_of
-
-    if earlier.chain.offset > later.chain.offset:
+    if earlier is None:
+        print_state(found, json)
+    elif earlier.chain.offset > found.chain.offset:
         raise HeadraceError("--since is later than --at", "Swap them.")
-    before, after = tables_of(earlier), tables_of(later)
-    if json:
-        since = _heading(earlier) | changed_rows(before, after)
-        _print_tables(_heading(later) | changed_rows(after, before) | {"since": since})
     else:
-        say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
-        say()
-        print_changes(before, after)
-
-
-def _print_tables(document: dict[str, object]) -> None:
-    # Python's own encoder takes a second to indent ten thousand pods.
-    print_bytes([to_json(document, indent=2, ensure_ascii=True)])
-
-
-def _heading(found: "ClusterState") -> dict[str, object]:
-    return {
-        "pool": found.pool,
-        "offset": found.chain.offset,
-        "time_ms": found.now_ms,
-        "current": found.current,
-    }
+        print_changes(earlier, found, json)
 
 
 def queues(
@@ -103,7 +67,9 @@ def queues(
     if simulate is not None and not typed:
         _show_simulated(simulate, json)
     elif log is not None:
-        _show_logged(log, pool, at, json)
+        from headrace.cli.views.cluster import print_shares
+
+        print_shares(logs.read_state(log, pool, parse_moment(at, "--at")), json)
     else:
         raise HeadraceError("there are no queues to show", "Give --log LOG or --simulate FILE.")
 
@@ -111,18 +77,6 @@ def queues(
 def _was_typed(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
-
-
-def _show_logged(log: str, pool: str | None, at: str | None, json: bool) -> None:
-    from headrace.cli.views.cluster import print_heading
-    from headrace.core.rows import queue_rows
-
-    state = logs.read_state(log, pool, parse_moment(at, "--at"))
-    rows = queue_rows(state)
-    if json:
-        print_json({"queues": {k: row.model_dump(exclude_none=True) for k, row in rows.items()}})
-    elif print_heading(state):
-        print_queues(rows, with_usage=state.policy.usage_window_ms is not None)
 
 
 def _show_simulated(path: str, json: bool) -> None:

@@ -1,17 +1,18 @@
-"""A cluster's nodes, GPUs and pods for people, and what changed between two states."""
+"""A cluster's nodes, GPUs and pods, and what changed between two states."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
+from pydantic_core import to_json
 from rich.text import Text
 
-from headrace.cli.terminal import Cell, print_table, rounded, say, styled
+from headrace.cli.terminal import Cell, print_bytes, print_json, print_table, rounded, say, styled
 from headrace.cli.views.queues import figure, print_queues
 from headrace.clock import timestamp
 from headrace.core.messages import gpus, spell_slices
 from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
-from headrace.history.state_diff import Row, Tables, changed_fields, changed_rows
+from headrace.history.state_diff import Row, changed_fields, changed_rows, tables_of
 from headrace.kube.device_plugins.nvidia import charge_milli, is_other_gpu, is_slice
 from headrace_schemas import Card, CardRow, Node, NodeRow
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
@@ -21,7 +22,47 @@ MAX_PODS_NAMED = 4
 _GIB = 2**30
 
 
-def print_heading(found: ClusterState) -> bool:
+def print_state(state: ClusterState, json: bool) -> None:
+    if json:
+        _print_tables(_heading(state) | tables_of(state))
+    elif _print_heading(state):
+        print_nodes(state)
+        print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
+        print_table("Leaving", ("Pod", "Node", "Why"), _leaving(state))
+        print_table("Nominated", ("For", "Node", "Cards", "Why"), _nominated(state))
+        print_table("Pending", ("Pod", "Why"), _pending(state))
+
+
+def print_shares(state: ClusterState, json: bool) -> None:
+    rows = queue_rows(state)
+    if json:
+        print_json({"queues": {k: row.model_dump(exclude_none=True) for k, row in rows.items()}})
+    elif _print_heading(state):
+        print_queues(rows, with_usage=state.policy.usage_window_ms is not None)
+
+
+def print_nodes(state: ClusterState) -> None:
+    headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
+    nodes = list(node_rows(state).values())
+    print_table("Nodes", headings, map(_node_cells, nodes))
+    print_gpus(nodes)
+
+
+def _print_tables(document: dict[str, object]) -> None:
+    # Python's own encoder takes a second to indent ten thousand pods.
+    print_bytes([to_json(document, indent=2, ensure_ascii=True)])
+
+
+def _heading(found: ClusterState) -> dict[str, object]:
+    return {
+        "pool": found.pool,
+        "offset": found.chain.offset,
+        "time_ms": found.now_ms,
+        "current": found.current,
+    }
+
+
+def _print_heading(found: ClusterState) -> bool:
     """Say where in the log this is. False if there is no cluster to show."""
     if not found.now_ms and not found.watches:
         say("No cluster has been recorded up to this point.")
@@ -33,24 +74,10 @@ def print_heading(found: ClusterState) -> bool:
     return True
 
 
-def print_nodes(state: ClusterState) -> None:
-    headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
-    nodes = list(node_rows(state).values())
-    print_table("Nodes", headings, map(_node_cells, nodes))
-    print_gpus(nodes)
-
-
-def print_cluster(state: ClusterState) -> None:
-    print_nodes(state)
-    print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
-    print_table("Leaving", ("Pod", "Node", "Why"), _leaving(state))
-    print_table("Held room", ("For", "Node", "Cards", "Why"), _held(state))
-    pending = (
-        (key, pod.report.command.message if pod.report else "Not considered yet")
-        for key, pod in sorted(state.pods.items())
-        if pod.stage == "pending"
-    )
-    print_table("Pending", ("Pod", "Why"), pending)
+def _pending(state: ClusterState) -> Iterator[tuple[str, ...]]:
+    for key, pod in sorted(state.pods.items()):
+        if pod.stage == "pending":
+            yield key, pod.report.command.message if pod.report else "Not considered yet"
 
 
 def _leaving(state: ClusterState) -> Iterator[tuple[str, ...]]:
@@ -60,7 +87,7 @@ def _leaving(state: ClusterState) -> Iterator[tuple[str, ...]]:
             yield key, pod.node, pod.eviction.message if pod.eviction else done
 
 
-def _held(state: ClusterState) -> Iterator[tuple[str, ...]]:
+def _nominated(state: ClusterState) -> Iterator[tuple[str, ...]]:
     for key, pod in sorted((state.pods | state.replacements).items()):
         if pod.nominated:
             if pod.replaces:
@@ -106,7 +133,7 @@ def _card_marks(cards: Iterable[CardRow]) -> Text:
 def print_gpus(nodes: Sequence[Node | NodeRow]) -> None:
     """A `NodeRow` shows what is in use too."""
     rows = (row for node in nodes for row in _gpu_rows(node))
-    print_table("Shared GPUs", ("Node", "Dialect", "Cards", "Model", "Each"), rows)
+    print_table("Shared GPUs", ("Node", "Sharing", "Cards", "Model", "Each"), rows)
     problems = ((node.name, styled(node.gpu_problem, "red")) for node in nodes if node.gpu_problem)
     print_table("GPU problems", ("Node", "Why"), problems)
 
@@ -119,12 +146,12 @@ def print_partitions(nodes: Iterable[Node], wanted: Mapping[str, Mapping[int, Ge
             before, after = spell_slices(present), spell_slices(geometry)
             if before != after:
                 rows.append((node.name, str(index), before, styled(after, "cyan")))
-    print_table("Partitions", ("Node", "Card", "Now", "Cut into"), rows)
+    print_table("Partitions", ("Node", "Card", "Now", "Wanted"), rows)
 
 
 def _gpu_rows(node: Node | NodeRow) -> Iterator[tuple[Cell, ...]]:
     cards: Sequence[Card | CardRow] = node.cards
-    if node.dialect or any(map(_holds_a_fraction, cards)):
+    if node.dialect or any(map(_has_a_fraction, cards)):
         first = 0
         for (model, text, fault), alike in groupby((c.model, _contents(c), c.fault) for c in cards):
             last = first + len(list(alike)) - 1
@@ -136,7 +163,7 @@ def _gpu_rows(node: Node | NodeRow) -> Iterator[tuple[Cell, ...]]:
         yield node.name, "static", "", "", fixed
 
 
-def _holds_a_fraction(card: Card | CardRow) -> bool:
+def _has_a_fraction(card: Card | CardRow) -> bool:
     return isinstance(card, CardRow) and card.used_milli % WHOLE_CARD_MILLI > 0
 
 
@@ -175,13 +202,20 @@ def _contents(card: Card | CardRow) -> str:
     return ", ".join(parts)
 
 
-def print_changes(before: Tables, after: Tables) -> None:
+def print_changes(earlier: ClusterState, later: ClusterState, json: bool) -> None:
+    before, after = tables_of(earlier), tables_of(later)
     changed = changed_rows(after, before)
+    if json:
+        since = _heading(earlier) | changed_rows(before, after)
+        _print_tables(_heading(later) | changed | {"since": since})
+        return
+    say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
+    say()
     for name in ("nodes", "queues", "jobs"):
         rows = ((key, _summary(before[name].get(key), row)) for key, row in changed[name].items())
         print_table(name.title(), ("Name", "Change"), rows)
     pods = (
-        (key, _standing(before["pods"].get(key)), _standing(row))
+        (key, _status(before["pods"].get(key)), _status(row))
         for key, row in changed["pods"].items()
     )
     print_table("Pods", ("Pod", "Before", "After"), pods)
@@ -216,7 +250,7 @@ def _in_brief(value: object) -> str:
     return "none" if value is None else str(value)
 
 
-def _standing(pod: Row | None) -> str:
+def _status(pod: Row | None) -> str:
     if pod is None:
         return "absent"
     if "node" in pod:

@@ -12,7 +12,7 @@ from headrace.history.explain.notes import some_of
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 _STAGES = {
-    "waiting": "waiting for room",
+    "waiting": "nominated",
     "reserved": "being bound",
     "foreign": "left to another scheduler",
 }
@@ -72,7 +72,7 @@ def _print_eviction(found: model.Eviction) -> None:
 
 
 def _print_placement(found: model.Placement) -> None:
-    what = f"{'Room held' if found.held else 'Placed'}: {found.pod} on {found.seat.node}"
+    what = f"{'Nominated' if found.held else 'Placed'}: {found.pod} on {found.seat.node}"
     say(f"{what}, decided at offset {found.offset}, {timestamp(found.time_ms)}", "bold")
     say(f"{found.message}.")
     say()
@@ -125,7 +125,7 @@ def _print_waiting(found: model.Waiting) -> None:
     say(f"Waiting: {found.pod}{reason}, at offset {found.basis_offset}", "bold")
     say(f"{found.message}.")
     if found.line:
-        say(_place_in_line(found.line, found.queues[0].name))
+        say(_position(found.line, found.queues[0].name))
     say()
     if found.nodes:
         _print_nodes(found.nodes, " this pod by itself")
@@ -144,12 +144,12 @@ def _print_waiting(found: model.Waiting) -> None:
         say("  The search stopped at its limit, with changes left untried.", "dim")
 
 
-def _place_in_line(line: model.Line, queue: str) -> str:
-    text = f'Its job is number {line.position} of {line.length} waiting in queue "{queue}"'
-    if line.ahead:
-        more = line.position - 1 - len(line.ahead)
-        text += f", after {', '.join(line.ahead)}{f' and {more} more' if more else ''}"
-    first = f" Queues served first: {some_of(line.queues_ahead)}." if line.queues_ahead else ""
+def _position(place: model.Line, queue: str) -> str:
+    text = f'Its job is number {place.position} of {place.length} waiting in queue "{queue}"'
+    if place.ahead:
+        more = place.position - 1 - len(place.ahead)
+        text += f", after {', '.join(place.ahead)}{f' and {more} more' if more else ''}"
+    first = f" Queues served first: {some_of(place.queues_ahead)}." if place.queues_ahead else ""
     return f"{text}.{first}"
 
 

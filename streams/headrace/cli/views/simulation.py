@@ -82,7 +82,7 @@ def print_plan(made: Plan, objects: list[AnyObject]) -> None:
 
 
 def _pod_cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:
-    cards = _holdings(pod, needs)
+    cards = _devices(pod, needs)
     outcome = styled(pod.outcome, _COLOURS.get(pod.outcome, ""))
     where = pod.node or ""
     if pod.leaves:
@@ -90,7 +90,7 @@ def _pod_cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:
     return key, outcome, where, cards, pod.message or ""
 
 
-def _holdings(pod: PodPlan, needs: Needs) -> str:
+def _devices(pod: PodPlan, needs: Needs) -> str:
     asked = needs.gpus
     shares = asked and (asked.dialect or asked.memory_mib or asked.milli < WHOLE_CARD_MILLI)
     parts = [

@@ -20,29 +20,22 @@ from headrace.history.shadow import Difference, ShadowReport
 from headrace.log.interface import Log
 from headrace_schemas.decisions import Verdict
 
-_WHY = {
+MAX_BYTES_IN_MEMORY = 8 * 2**20
+# A table is laid out whole, so a long list is several.
+ROWS_PER_TABLE = 500
+MAX_SHOWN_DIFFERENCES = 20
+
+_WHY_UNCHECKED = {
     "trimmed": "which were trimmed or lost",
     "no_state": "which are in the log, but have no state before them",
     "gap": "which begin with a gap",
 }
-
-MAX_BYTES_IN_MEMORY = 8 * 2**20
-# A table is laid out whole, so a long list is several.
-ROWS_PER_TABLE = 500
-
-Format = Literal["table", "json", "csv"]
-Reader = Callable[[Callable[[Log, OnProgress], Awaitable[Any]]], Any]
-"""Runs a function on the open log."""
-
-MAX_SHOWN_DIFFERENCES = 20
-
 # The first of these that differs explains the rest.
 _CAUSES_OF_DIVERGENCE = {
     "log_hash": "A record before it has been altered, dropped or inserted.",
     "existence": "There was nothing to decide at the offset that it names as its basis.",
 }
-
-_MEANINGS = {
+_SHADOW_COUNTS = {
     "placed": "Pods that it placed",
     "agreed": "  Headrace agrees",
     "other_node": "  Headrace would have chosen another node",
@@ -52,6 +45,10 @@ _MEANINGS = {
     "would_partition": "Nodes that Headrace would have partitioned",
     "unjudged": "Pods placed while the watch was down",
 }
+
+Format = Literal["table", "json", "csv"]
+Reader = Callable[[Callable[[Log, OnProgress], Awaitable[Any]]], Any]
+"""Runs a function on the open log."""
 
 
 def audit_document(result: Audit) -> dict[str, object]:
@@ -89,7 +86,8 @@ def print_audit(result: Audit, kept: Head | None) -> None:
         say("If the scheduler's own logs tell of that loss, give this and every later audit:")
         say(f"--acknowledge {fresh_start}")
     for each in result.unchecked:
-        say(f"Not checked: offsets {each.first} to {each.last}, {_WHY[each.why]}.", "yellow")
+        why = _WHY_UNCHECKED[each.why]
+        say(f"Not checked: offsets {each.first} to {each.last}, {why}.", "yellow")
     if result.from_snapshot is not None:
         say(f"The snapshot at offset {result.from_snapshot} was taken on trust.", "yellow")
     if "BrokenChain" in violations.counts:
@@ -293,7 +291,7 @@ def print_shadow(found: ShadowReport) -> None:
         say()
     reasons = ((reason, str(pods)) for reason, pods in found.pending_reasons.items())
     print_table("Why Headrace would have left pods pending", ("Reason", "Pods"), reasons)
-    counts = ((_MEANINGS[name], str(count)) for name, count in found.counts.items())
+    counts = ((_SHADOW_COUNTS[name], str(count)) for name, count in found.counts.items())
     print_table(f"Beside {', '.join(found.schedulers)}", ("What", "Count"), counts)
 
 

@@ -146,11 +146,11 @@ async function poll() {
     log = await get("log");
     showBanner(null);
     showExtent(log);
-    const isSurveyed = log.surveyed !== before?.surveyed;
+    const isIndexed = log.surveyed !== before?.surveyed;
     const hasGrown = before?.last !== log.last;
-    if (isSurveyed || hasGrown || before.first !== log.first) backdrop.soon();
+    if (isIndexed || hasGrown || before.first !== log.first) backdrop.soon();
     const mayHavePassed = failure && (hasGrown || ![400, 404, 410].includes(failure.status));
-    if (mayHavePassed || (hasGrown && !address.at) || (isSurveyed && currentView().followsSurvey))
+    if (mayHavePassed || (hasGrown && !address.at) || (isIndexed && currentView().followsIndex))
       page.soon();
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;

@@ -10,7 +10,7 @@ import { Painter } from "./painter.js";
 import { SIZES, cardBoxes, contains, partBoxes, sizeFor } from "./tiles.js";
 import { gpusIn, usedParts } from "./use.js";
 
-const STATES = { used: "", leaving: ", leaving", held: ", held for it", free: ", free" };
+const STATES = { used: "", leaving: ", leaving", held: ", nominated", free: ", free" };
 
 export class NodeMap {
   #canvas = html("canvas");

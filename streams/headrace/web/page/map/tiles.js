@@ -50,7 +50,7 @@ export function cardBoxes(size, tile, count) {
   }));
 }
 
-/** Each part with its box. Room that is held may still be in use, so it is laid from the far end. */
+/** Each part with its box. A nominated part may still be in use, so it is laid from the far end. */
 export function partBoxes(card, box, isLying) {
   const isOverlay = (part) => part.state === "held" && !part.profile;
   const laid = card.parts.reduce((sum, part) => sum + (isOverlay(part) ? 0 : part.milli), 0);

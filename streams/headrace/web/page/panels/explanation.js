@@ -69,7 +69,7 @@ function waiting(found, isJob, state) {
     facts({
       Reason: reason && tag("warn", reason),
       Pod: isJob && podLink(found.pod),
-      "In line": line && `${number(line.position)} of ${number(line.length)} in its queue`,
+      Position: line && `${number(line.position)} of ${number(line.length)} in its queue`,
       Behind: line && named(line.ahead, jobLink),
       "Served first": line && named(line.queues_ahead, String),
     }),
@@ -112,7 +112,7 @@ function placement(found, isJob, state) {
     lostOn ? label(lostOn) : tag("good", "Chosen"),
   ];
   return section(
-    found.held ? "Why room was held there" : "Why it was placed there",
+    found.held ? "Why it was nominated there" : "Why it was placed there",
     lead(found.message),
     facts({
       Decided: decided(found),

@@ -77,10 +77,13 @@ function cardRow(card, index, state) {
     ),
   ];
   const taken = gpusIn(usedParts([card]));
-  const cut = slices.map(([profile, alike]) => `${alike.length}\u00a0×\u00a0${profile}`).join(", ");
+  const geometry = slices
+    .map(([profile, alike]) => `${alike.length}\u00a0×\u00a0${profile}`)
+    .join(", ");
+  const use = taken ? `${number(100 * taken)}% in use` : "Free";
   const note = card.fault
     ? tag("bad", card.fault)
-    : [card.cutting && "Becoming ", cut || (taken ? `${number(100 * taken)}% in use` : "Free")];
+    : [card.cutting && "Becoming ", geometry || use];
   return html(
     "li",
     html("span.quiet", String(index)),

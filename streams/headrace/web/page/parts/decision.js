@@ -7,9 +7,9 @@ import { nodeLink, podLink, someOf, tag } from "./pieces.js";
 const KINDS = {
   bind: ["good", "Bind"],
   evict: ["bad", "Evict"],
-  hold: ["info", "Hold"],
+  hold: ["info", "Nominate"],
   release: ["plain", "Release"],
-  partition: ["info", "Reshape"],
+  partition: ["info", "Repartition"],
   pending: ["warn", "Pending"],
 };
 const EVICTIONS = { reclaim: "Reclaim", preempt: "Preempt", consolidate: "Move" };

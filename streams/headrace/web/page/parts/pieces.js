@@ -9,7 +9,7 @@ const STAGES = {
   bound: ["good", "Bound"],
   reserved: ["good", "Being bound"],
   pending: ["warn", "Pending"],
-  waiting: ["info", "Waiting for room"],
+  waiting: ["info", "Nominated"],
   terminating: ["bad", "Terminating"],
   foreign: ["plain", "Another scheduler's"],
 };

@@ -20,14 +20,14 @@ export function showSummary(state) {
   const leaving = pods("terminating") ? `and ${number(pods("terminating"))} leaving` : "";
   const wanted = state.request.gpu - state.allocated.gpu;
   const unmet = wanted > 0 && `for ${count(wanted, "GPU")}`;
-  const held = pods("waiting") && `${number(pods("waiting"))} more with room held`;
+  const nominated = pods("waiting") && `${number(pods("waiting"))} more nominated`;
   fill(
     byId("summary"),
     used("GPUs allocated", "gpu"),
     used("CPU cores", "cpu"),
     figure("Nodes", number(state.nodes), state.current ? faulty : tag("warn", "may be incomplete")),
     figure("Pods placed", number(pods("bound", "reserved")), leaving),
-    figure("Pods pending", number(pods("pending")), [unmet, held].filter(Boolean).join(" · ")),
+    figure("Pods pending", number(pods("pending")), [unmet, nominated].filter(Boolean).join(" · ")),
   );
 }
 

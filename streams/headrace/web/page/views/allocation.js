@@ -12,7 +12,7 @@ const allocation = new Chart();
 const backlog = new Chart();
 
 export const title = "Allocation";
-export const followsSurvey = true;
+export const followsIndex = true;
 export const element = html(
   "div.stack.allocation",
   card("Allocation by queue", choice("resource", "Resource", RESOURCES), allocation.element),

@@ -14,8 +14,8 @@ const KINDS = {
   all: "All",
   bind: "Bind",
   evict: "Evict",
-  hold: "Hold",
-  partition: "Reshape",
+  hold: "Nominate",
+  partition: "Repartition",
   pending: "Pending",
 };
 const HEADINGS = ["#Offset", "Time, UTC", "Decision", "For", "Steps"];
@@ -26,7 +26,7 @@ let shownPage = null;
 
 export const title = "Decisions";
 /** Until the server's fold has come by, it cannot say whether a decision took effect. */
-export let followsSurvey = false;
+export let followsIndex = false;
 export const element = html(
   "div.stack",
   card(
@@ -50,7 +50,7 @@ export async function load({ q, kind, cursor }, state, signal) {
     next = found.cursor;
   }
   return () => {
-    followsSurvey = rows.some((row) => row.took_effect === null);
+    followsIndex = rows.some((row) => row.took_effect === null);
     const reach = next ? `back to offset ${number(parseInt(next))}` : "back to the log's start";
     const empty =
       q || kind
@@ -63,7 +63,7 @@ export async function load({ q, kind, cursor }, state, signal) {
       html(
         "span.quiet",
         `${count(rows.length, "row")}, ${reach}`,
-        followsSurvey && ". Whether they took effect is still being checked",
+        followsIndex && ". Whether they took effect is still being checked",
       ),
       cursor && link({ cursor: null }, "Newest"),
       next && link({ cursor: next }, "Older"),

@@ -26,7 +26,7 @@ const heading = html("span");
 const chart = new Chart();
 
 export const title = "Queues";
-export const followsSurvey = true;
+export const followsIndex = true;
 export const element = html(
   "div.stack",
   card("Queues", choice("resource", "Resource", RESOURCES), tree, shareLegend()),
