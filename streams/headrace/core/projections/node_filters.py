@@ -61,8 +61,8 @@ class Domains:
     of_row: Ints
 
     def update(self, rows: list[int], nodes: Iterable[Node | None]) -> None:
-        ids, value_of = self.ids, self.value_of
-        self.of_row[rows] = [ids.setdefault(node and value_of(node), len(ids)) for node in nodes]
+        values = [self.value_of(node) if node else None for node in nodes]
+        self.of_row[rows] = [self.ids.setdefault(value, len(self.ids)) for value in values]
 
     @property
     def labelled(self) -> Mask:

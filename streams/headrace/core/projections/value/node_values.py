@@ -54,9 +54,9 @@ class NodeValues:
 
     @classmethod
     def of(cls, model: ValueModel, columns: Columns) -> "NodeValues":
-        known: NodeValues | None = columns.cached.pop(cls, None)
+        known: NodeValues | None = columns.cached.pop("values", None)
         found = known if known and known._model is model else cls(model, columns)
-        keep(columns.cached, cls, found)
+        keep(columns.cached, "values", found)
         return found
 
     def losses(self, shape: Shape, view: View) -> Ints:
