@@ -13,8 +13,7 @@ from weakref import WeakKeyDictionary
 
 from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.pods import Memberships, PodState
-from headrace.core.ledger.resources import Resources
-from headrace.core.ledger.shapes import Shapes
+from headrace.core.ledger.resources import Resources, Shapes
 from headrace.core.projections.jobs import Job, PodSet
 from headrace.core.projections.node_columns import Columns
 from headrace.core.state import ClusterState

@@ -1,6 +1,7 @@
 """Pending reasons and evictions in words. The log keeps codes and figures, so these may change."""
 
-from headrace.core.projections.job_spec import JobSpec
+from collections.abc import Mapping
+
 from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
 
@@ -88,10 +89,11 @@ def wording(verdict: Verdict) -> str:
     return ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
 
 
-def eviction_wording(action: Action, job: JobSpec | None, step: Evict) -> str:
+def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object]) -> str:
+    """`gainer` has the `job`, `queue` and `priority` that it is for, if that job is still there."""
     text, move_to = "Evicted", step.move_to
-    if job and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
-        text = form.format(job=job.title, queue=job.queue, priority=job.priority)
+    if gainer and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
+        text = form.format_map(gainer)
     return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
 
 

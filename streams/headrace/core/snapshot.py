@@ -11,12 +11,10 @@ from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import lacks_reservation
 from headrace.core.ledger.nodes import PartitioningState
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
-from headrace.core.ledger.resources import Resources
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Resources, Shape
 from headrace.core.projections.eviction_loops import LoopRecord
 from headrace.core.projections.grouping import Source
-from headrace.core.projections.job_spec import JobSpec
-from headrace.core.projections.jobs import Job, Progress
+from headrace.core.projections.jobs import Job, JobSpec, Progress
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.value.learner import Learner, Mix, ValueModel
 from headrace.core.state import ClusterState

@@ -10,11 +10,9 @@ from headrace.core.messages import eviction_wording, same_cause, wording
 from headrace.core.projections.eviction_loops import EvictionLoops
 from headrace.core.projections.grouping import Grouping, Source
 from headrace.core.projections.job_index import JobIndex
-from headrace.core.projections.job_spec import JobSpec
-from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.jobs import Job, JobSpec, job_of
 from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.queue_tree import QueueTree
-from headrace.core.projections.queue_usage import UsageHistory
+from headrace.core.projections.queue_tree import QueueTree, UsageHistory
 from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
 from headrace_schemas.commands import CommandId, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold
@@ -71,7 +69,8 @@ class ClusterState(Ledger):
         self.regroup(pod, spec)
         if not pod.replaces:
             self._regroup_dependents(("Pod", pod.key))
-            self.eviction_loops.note_arrival(pod)
+            loops = self.eviction_loops
+            loops.changes += not (loops.by_lineage and loops.knows(pod))
 
     def on_pod_admitted(self, pod: PodState) -> None:
         if self.learner:
@@ -108,10 +107,16 @@ class ClusterState(Ledger):
             job.note_deletion(pod)
             self._update(job)
             self._respecify(job)
-        if not pod.replaces:
-            self._regroup_dependents(("Pod", pod.key))
-            if not pod.evicted:
-                self.eviction_loops.note_change()
+        if not (pod.replaces or pod.evicted):
+            self.eviction_loops.note_change()
+
+    def on_pod_deleted(self, key: str) -> None:
+        self._regroup_dependents(("Pod", key))
+
+    def on_pod_recharged(self, pod: PodState) -> None:
+        if job := pod.job:
+            job.count(pod, +1)
+            self.job_index.update(job, job.updated_at, self.now_ms)
 
     def on_command_succeeded(self) -> None:
         # A stale gang is left alone while a bind is open, and a budget counts only bound pods.
@@ -168,7 +173,8 @@ class ClusterState(Ledger):
     def on_time_passed(self) -> None:
         demand, capacity = self.job_index.demand, self.allocations.shareable
         self.revision += self.history.advance(self.now_ms, self.policy, demand, capacity)
-        self.revision += self.eviction_loops.forget_old(self.now_ms)
+        if self.now_ms >= self.eviction_loops.next_sweep_ms:
+            self.revision += self.eviction_loops.forget_old(self.now_ms)
 
     def on_clock_set(self, move: Move, by_ms: int, *, corrected: bool) -> None:
         for job in self.job_index.jobs.values():
@@ -233,7 +239,9 @@ class ClusterState(Ledger):
 
     def eviction_message(self, group: Group, step: Evict) -> str:
         job = self.job_index.jobs.get(group.job)
-        return eviction_wording(group.action, job.spec if job else None, step)
+        spec = job.spec if job else None
+        gainer = {"job": spec.title, "queue": spec.queue, "priority": spec.priority} if spec else {}
+        return eviction_wording(group.action, step, gainer)
 
     def replaces_at_level_1(self, pod: PodState, replacement: PodState, related: bool) -> bool:
         return (related or pod.job is replacement.job) and pod.subgroup == replacement.subgroup

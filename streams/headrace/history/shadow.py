@@ -18,7 +18,7 @@ from headrace.core.ledger.chain import Chain
 from headrace.core.ledger.clock import step_of
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
-from headrace.core.messages import eviction_wording, gpus, wording
+from headrace.core.messages import gpus, wording
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS, is_marked, unmarked
@@ -273,7 +273,6 @@ class _Intents:
 
 
 def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Difference]]:
-    job = state.job_index.jobs.get(group.job)
     for step in group.steps:
         match step:
             case Bind() | Hold():
@@ -281,7 +280,7 @@ def _differences(state: ClusterState, group: Group) -> Iterator[tuple[str, Diffe
                 message = f"It stays pending, but would start on {step.node} {when}"
                 yield step.uid, Difference("would_place", step.pod, message, our_node=step.node)
             case Evict():
-                message = eviction_wording(group.action, job.spec if job else None, step)
+                message = state.eviction_message(group, step)
                 there = state.pods[step.pod].node
                 moved_to = step.move_to.node if step.move_to else None
                 yield step.uid, Difference("would_evict", step.pod, message, there, moved_to)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.projections.job_spec import NON_PREEMPTIBLE_PRIORITY
+from headrace.core.projections.jobs import NON_PREEMPTIBLE_PRIORITY
 from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import quote
 from headrace.log.cursor import OnProgress

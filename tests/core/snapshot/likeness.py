@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Shape
 from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 

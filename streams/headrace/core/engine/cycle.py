@@ -22,11 +22,9 @@ from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import UNLIMITED, Key, Resources, plus, total
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import UNLIMITED, Key, Resources, Shape, plus, total
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
-from headrace.core.projections.job_spec import JobSpec
-from headrace.core.projections.jobs import Fill, Job, PodSet, job_of
+from headrace.core.projections.jobs import Fill, Job, JobSpec, PodSet, job_of
 from headrace.core.projections.node_filters import Mask
 from headrace.core.projections.queue_shares import gpu_headroom
 from headrace.core.projections.queue_tree import QueueTree

@@ -11,8 +11,7 @@ from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.job_spec import Part, TopologyConstraint
-from headrace.core.projections.jobs import Job
+from headrace.core.projections.jobs import Job, Part, TopologyConstraint
 from headrace.core.projections.node_filters import UNLABELLED, Domains, Ints, Mask
 from headrace.core.state import ClusterState
 

@@ -9,8 +9,7 @@ from headrace.core.ledger.device_model import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import within
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Shape, within
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_shares import QueueShares, excess
 from headrace_schemas.devices import WHOLE_CARD_MILLI

@@ -12,8 +12,7 @@ from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.messages import same_cause
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.job_spec import Part
-from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.jobs import Job, Part, job_of
 from headrace.core.projections.queue_shares import excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict

@@ -8,8 +8,7 @@ from headrace.core.engine.cycle import Batch, Cycle, cost
 from headrace.core.engine.placement.affinity_and_spread import imposed_on
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.nodes import View
-from headrace.core.ledger.resources import Resources
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Resources, Shape
 from headrace.core.projections.job_index import ClassHead, ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Job, JobOrder
 from headrace.core.projections.queue_shares import QueueShares, Rank

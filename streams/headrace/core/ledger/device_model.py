@@ -15,8 +15,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from headrace.core.ledger.resources import UNLIMITED, Resources, tally
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import UNLIMITED, Resources, Shape, tally
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.devices import (
     PARTITION_DIALECTS,

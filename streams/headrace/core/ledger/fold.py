@@ -152,6 +152,7 @@ def delete(ledger: Ledger, kind: Kind, key: str, uid: str) -> None:
         return
     if kind == "Pod":
         pod_events.delete(ledger, ledger.pods[key])
+        ledger.on_pod_deleted(key)
         return
     ledger.digest.drop(f"{kind} {key}")
     gone = _describe_node(ledger, key, None) if kind == "Node" else ledger.catalog.remove(kind, key)
@@ -188,7 +189,7 @@ def _describe_node(ledger: Ledger, name: str, described: Node | None) -> Node | 
         for pod in node.pods.values():
             ledger.on_pod_changing(pod)
             allocations.charge_again(pod)
-            ledger.on_pod_changed(pod)
+            ledger.on_pod_recharged(pod)
     if charges_revision != allocations.charges.revision:
         for pod in ledger.pods.values():
             if pod.node is None and pod.amounts != allocations.charges.estimate(pod.shape):

@@ -12,7 +12,7 @@ from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.chain import Chain, Digest
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import Memberships, PodState
-from headrace.core.ledger.shapes import Shapes
+from headrace.core.ledger.resources import Shapes
 from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Pause
 from headrace_schemas.events import Policy
@@ -243,6 +243,12 @@ class Ledger:
 
     def on_pod_removed(self, pod: PodState) -> None:
         """Before it gives up its place."""
+
+    def on_pod_deleted(self, key: str) -> None:
+        """Unlike a pod that is removed for its namesake."""
+
+    def on_pod_recharged(self, pod: PodState) -> None:
+        """In the place of `on_pod_changed`, if only the models that it is charged for have."""
 
     def on_command_succeeded(self) -> None: ...
 

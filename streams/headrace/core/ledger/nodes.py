@@ -23,8 +23,7 @@ from headrace.core.ledger.device_model import (
     limits_of,
 )
 from headrace.core.ledger.pods import Backoff, PodState
-from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus
-from headrace.core.ledger.shapes import POD_SLOTS, Shape
+from headrace.core.ledger.resources import NOTHING, POD_SLOTS, UNLIMITED, Resources, Shape, plus
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.devices import (
     MAX_CARDS_PER_NODE,

@@ -18,7 +18,7 @@ from headrace.core.ledger.devices.bound_pods import (
 from headrace.core.ledger.ledger import Ledger
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import FINISHED, PodState
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Shape
 from headrace_schemas.devices import Portion
 from headrace_schemas.groups import Membership
 from headrace_schemas.objects import Pod

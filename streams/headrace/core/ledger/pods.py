@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation
-from headrace.core.ledger.resources import Resources
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Resources, Shape
 from headrace_schemas.commands import BindPod, EvictPod, ReportPending
 from headrace_schemas.decisions import Verdict, VolumeBinding
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Portion

@@ -1,7 +1,25 @@
-"""The resource vector of nodes, pods, quotas and bills, keyed by resource and flavor."""
+"""Amounts of resources, keyed by resource and flavor, and the shapes of what pods request.
+
+One vector serves nodes, pods, quotas and bills. Pods with equal needs share one shape, so that work
+done for one serves them all.
+"""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+from headrace_schemas.devices import (
+    MAX_CARDS_PER_NODE,
+    WHOLE_CARD_MILLI,
+    CardRules,
+    ContainerGpus,
+    Dialect,
+    GpuRequest,
+    Slice,
+)
+from headrace_schemas.objects import Needs
+from headrace_schemas.rules import NodeRules, PodTerm
 
 # The resources that fair shares divide: thousandths of a GPU, millicores and bytes.
 RESOURCES = ("gpu", "cpu", "memory")
@@ -12,6 +30,9 @@ Basic = tuple[int, int, int]
 """The amounts of `RESOURCES`."""
 
 Key = TypeVar("Key")
+
+POD_SLOTS = "pods"
+NO_RULES = CardRules()
 
 
 class FlavorResource(NamedTuple):
@@ -117,3 +138,119 @@ def tally(totals: dict[Key, int], key: Key, change: int) -> None:
         totals[key] = total
     else:
         totals.pop(key, None)
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class Shape:
+    needs: Needs
+    requests: tuple[tuple[str, int], ...]
+    """By resource name, with the pod's own slot."""
+    bulk: Resources
+    """The least room that it takes. Also its cost to its queue, unless it is charged by card."""
+    node_rules: NodeRules
+    imposed: tuple[tuple[PodTerm, int | None], ...]
+    """What a placed pod asks of later ones: a weight, or None where they must keep away."""
+    unsized: bytes
+    """Equal for shapes that differ only in how much they ask for."""
+
+    gpu_needs: tuple[bytes, ...]
+    """Equal for shapes that ask the same of cards and slices."""
+    wants_gpus: bool
+    slices: tuple[Slice, ...]
+    is_charged_by_card: bool
+    card_count: int = 0
+    card_milli: int = 0
+    card_mib: int = 0
+    """For a fraction by memory, which has no `card_milli`."""
+    dialect: Dialect | None = None
+    containers: tuple[ContainerGpus, ...] = ()
+    card_rules: CardRules = NO_RULES
+    is_fraction: bool = False
+    is_placeholder: bool = False
+    is_simple: bool = False
+    """It asks for so many thousandths of so many cards, and nothing else."""
+    _charges: dict[object, Resources] = field(default_factory=dict, init=False)
+
+    @property
+    def gpu_milli(self) -> int:
+        return self.bulk.gpu
+
+    def charge(self, gpu_milli: int, models: tuple[str | None, ...]) -> Resources:
+        """With that much GPU, in equal parts on cards of these models. Its pods share the one."""
+        if (charge := self._charges.get((gpu_milli, models))) is None:
+            each, odd = divmod(gpu_milli, len(models))
+            parts = [(models[0], odd), *((model, each) for model in models)]
+            charge = self._charges[gpu_milli, models] = self.bulk.with_gpus(gpu_milli, parts)
+        return charge
+
+    def has_slice(self, resource: str) -> bool:
+        return bool(self.slices) and any(each.resource == resource for each in self.slices)
+
+    def is_at_least(self, other: "Shape") -> bool:
+        """Whether it fits only where the other one would."""
+        return self is other or (
+            self.unsized == other.unsized
+            and self.card_count >= other.card_count
+            and self.card_milli >= other.card_milli
+            # Whole cards can come from nodes that have no fractions.
+            and (self.is_fraction or not other.is_fraction)
+            and all(self.needs.requests.get(r, 0) >= n for r, n in other.needs.requests.items())
+        )
+
+
+class Shapes:
+    """Hands out the one shape for each distinct `Needs`, for as long as anything uses it."""
+
+    def __init__(self) -> None:
+        self._known: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
+
+    def of(self, needs: Needs) -> Shape:
+        key = needs.encode()
+        shape = self._known.get(key)
+        if shape is None:
+            shape = self._known[key] = _build(needs)
+        return shape
+
+
+def _build(needs: Needs) -> Shape:
+    requests = {name: amount for name, amount in needs.requests.items() if amount}
+    gpus, slices = needs.gpus, tuple(each for each in needs.slices or () if each.count)
+    imposed: list[tuple[PodTerm, int | None]] = []
+    if rules := needs.pod_rules:
+        imposed += [(term, None) for term in rules.anti_affinity]
+        imposed += [(preference.term, preference.weight) for preference in rules.preferences]
+    other_milli = sum(each.count * (each.milli or 0) for each in slices)
+    shape = Shape(
+        needs=needs,
+        requests=tuple(sorted((requests | {POD_SLOTS: 1}).items())),
+        bulk=Resources.of(other_milli, requests),
+        node_rules=needs.node_rules or NodeRules(),
+        imposed=tuple(imposed),
+        unsized=needs.model_copy(update={"requests": {}, "gpus": None}).encode(),
+        gpu_needs=tuple(each.encode() for each in (gpus, *slices) if each),
+        wants_gpus=bool(gpus or slices),
+        slices=slices,
+        is_charged_by_card=bool(slices),
+    )
+    return _with_cards(shape, gpus) if gpus else shape
+
+
+def _with_cards(shape: Shape, gpus: GpuRequest) -> Shape:
+    in_thousandths = not (gpus.dialect or gpus.memory_mib or gpus.placeholder)
+    is_simple = in_thousandths and not (gpus.rules or shape.slices)
+    whole = ContainerGpus(count=min(gpus.count, MAX_CARDS_PER_NODE))
+    return replace(
+        shape,
+        bulk=shape.bulk.with_gpus(gpus.count * gpus.milli if in_thousandths else 0),
+        unsized=shape.unsized + (b"" if is_simple and not gpus.containers else gpus.encode()),
+        is_charged_by_card=shape.is_charged_by_card or bool(gpus.dialect or gpus.memory_mib),
+        card_count=gpus.count,
+        card_milli=0 if gpus.memory_mib else gpus.milli,
+        card_mib=gpus.memory_mib or 0,
+        dialect=gpus.dialect,
+        containers=gpus.containers or (whole,),
+        card_rules=gpus.rules or NO_RULES,
+        is_fraction=bool(gpus.memory_mib) or gpus.milli < WHOLE_CARD_MILLI,
+        is_placeholder=bool(gpus.placeholder),
+        is_simple=is_simple,
+    )

@@ -33,8 +33,9 @@ class EvictionLoops:
         """Something happened that no eviction of ours caused."""
         self.changes += 1
 
-    def note_arrival(self, pod: PodState) -> None:
-        self.changes += not self.by_lineage or _lineage(pod) not in self.by_lineage
+    def knows(self, pod: PodState) -> bool:
+        """Whether it may have come because of an eviction of ours."""
+        return _lineage(pod) in self.by_lineage
 
     def note_loss(self, victim: PodState, now_ms: int) -> None:
         record = self.by_lineage.setdefault(_lineage(victim), LoopRecord(now_ms, self.changes))
@@ -45,9 +46,7 @@ class EvictionLoops:
             record.loops, record.was_evicted = record.loops + record.was_evicted, False
 
     def forget_old(self, now_ms: int) -> bool:
-        """Return whether any job may evict again."""
-        if now_ms < self.next_sweep_ms:
-            return False
+        """Call it at `next_sweep_ms`. Return whether any job may evict again."""
         self.next_sweep_ms = now_ms + SWEEP_MS
         old = [
             lineage

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.job_spec import (
+from headrace.core.projections.jobs import (
     NON_PREEMPTIBLE_PRIORITY,
+    Job,
     JobSpec,
     Part,
     TopologyConstraint,
 )
-from headrace.core.projections.jobs import Job
 from headrace_schemas.decisions import Reason, Verdict
 from headrace_schemas.groups import (
     Collected,

@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from headrace.core.ledger.resources import NOTHING, Resources, plus, tally
-from headrace.core.ledger.shapes import Shape
-from headrace.core.projections.job_spec import ONE_POD, JobSpec
-from headrace.core.projections.jobs import BELOW_MINIMUM, Job, JobOrder
+from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, tally
+from headrace.core.projections.jobs import BELOW_MINIMUM, ONE_POD, Job, JobOrder, JobSpec
 
 EquivalenceClass = list[Job]
 

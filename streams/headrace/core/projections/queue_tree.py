@@ -1,16 +1,21 @@
-"""The tree of queues with everybody's shares, as of one cycle."""
+"""The tree of queues, and how the cluster is divided among them by quota, weight and past usage."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Context
+from fractions import Fraction
+from functools import lru_cache
+from itertools import groupby
 
-from headrace.core.ledger.resources import NOTHING, Resources, resources_of, total
-from headrace.core.projections.fair_share import Claimant, divide
+from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus, resources_of, total
 from headrace.core.projections.grouping import IMPLICIT_QUEUE
 from headrace.core.projections.job_index import Demand
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_shares import QueueShares
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.events import Policy
 from headrace_schemas.queues import Allowance, Queue
 
 MAX_NAMED_IN_CYCLE = 8
@@ -20,6 +25,18 @@ IMPLICIT = Queue(name=IMPLICIT_QUEUE, uid="", gpu=_ALL, cpu=_ALL, memory=_ALL)
 _NO_QUOTA = Allowance(limit=-1)
 _NO_DEMAND = Demand()
 _UNITS = (WHOLE_CARD_MILLI, 1, 1)
+
+USAGE_SCALE = 1_000_000
+_MILLI = 1000
+
+SAMPLE_MS = 60_000
+# The window slides a bucket at a time: an hour, for a week.
+BUCKETS = 168
+# Past this many half-lives a bucket weighs nothing at `_WEIGHT_SCALE`.
+_MAX_HALVINGS = 40
+_WEIGHT_SCALE = 10**9
+# No queue has this name.
+_CAPACITY = ""
 
 
 class QueueTree:
@@ -155,3 +172,142 @@ class QueueTree:
             by_resource.append(claimants)
         for shares, *claims in zip(siblings, *by_resource, strict=True):
             shares.grant(resources_of(claim.share for claim in claims), self.cluster)
+
+
+@dataclass(slots=True, eq=False)
+class Claimant:
+    deserved: int
+    requestable: int
+    weight: int
+    usage: int
+    """Past use, in millionths of the cluster."""
+    priority: int
+    seniority: tuple[int, str]
+    share: int = 0
+    remainder: Fraction | None = None
+
+    @property
+    def want(self) -> int:
+        return self.requestable - self.share
+
+
+def divide(total: int, claimants: Sequence[Claimant], unit: int, usage_weight_milli: int) -> int:
+    """Set each claimant's share of one resource, and return what is left.
+
+    It does in integers what KAI-Scheduler does in floats. Surplus goes in whole units if it can.
+    """
+    for each in claimants:
+        each.share = min(total if each.deserved == UNLIMITED else each.deserved, each.requestable)
+    left = max(0, total - sum(each.share for each in claimants))
+    by_priority = sorted(claimants, key=lambda each: -each.priority)
+    tiers = [list(tier) for _, tier in groupby(by_priority, lambda each: each.priority)]
+    for tier in tiers:
+        again = True
+        while again and left:
+            given, again = _round(left, tier, unit, usage_weight_milli)
+            left -= given
+    for tier in tiers:
+        owed = [(-each.remainder, each.seniority, each) for each in tier if each.remainder]
+        for *_, each in sorted(owed):
+            # Never past what it may have, though that leaves part of a unit.
+            given = min(unit, left, each.want)
+            each.share += given
+            left -= given
+    return left
+
+
+def _round(left: int, tier: list[Claimant], unit: int, k_milli: int) -> tuple[int, bool]:
+    """Return how much was given, and whether anybody left part of an offer for the others."""
+    members = [each for each in tier if each.want > 0 and each.weight]
+    weights = sum(each.weight for each in members)
+    # w + k(w - usage), where w is the weight's part of all weights, over a common denominator.
+    pulls = [
+        max(0, each.weight * USAGE_SCALE * (_MILLI + k_milli) - k_milli * each.usage * weights)
+        for each in members
+    ]
+    whole, given, again = sum(pulls), 0, False
+    for each, pull in zip(members, pulls, strict=True):
+        if not pull:
+            continue
+        offer = left * pull
+        if each.want * whole <= offer:
+            again |= each.want * whole < offer
+            amount, each.remainder = each.want, None
+        else:
+            units, rest = divmod(offer, whole * unit)
+            amount = units * unit
+            if rest:
+                each.remainder = Fraction(rest, whole * unit)
+        each.share += amount
+        given += amount
+    return given, again
+
+
+class UsageHistory:
+    """Each queue's past use of the cluster, sampled from the log as it is folded."""
+
+    def __init__(self) -> None:
+        self.buckets: dict[int, dict[str, Resources]] = {}
+        self.bucket_ms = 0
+        self.sampled_ms: int | None = None
+        self.usage: dict[str, Resources] = {}
+        """By queue, in millionths of the cluster's capacity over the same time."""
+
+    def advance(
+        self, now_ms: int, policy: Policy, demand: Mapping[str, Demand], capacity: Resources
+    ) -> bool:
+        """Charge the time since the last sample at today's allocation. True if usage changed."""
+        before, bucket_ms = self.usage, (policy.usage_window_ms or 0) // BUCKETS
+        if bucket_ms != self.bucket_ms:
+            self.buckets, self.bucket_ms, self.sampled_ms, self.usage = {}, bucket_ms, None, {}
+        if self.sampled_ms is None:
+            self.sampled_ms = now_ms
+        elif bucket_ms and now_ms - self.sampled_ms >= SAMPLE_MS:
+            sample = {name: each.allocated for name, each in demand.items()}
+            self._charge(self.sampled_ms, now_ms, sample | {_CAPACITY: capacity})
+            self.sampled_ms = now_ms
+            self.usage = self._weighed(now_ms // bucket_ms, policy.usage_half_life_ms)
+        return self.usage != before
+
+    def shift(self, by_ms: int) -> None:
+        self.buckets = {at + by_ms // self.bucket_ms: each for at, each in self.buckets.items()}
+
+    def forget_after(self, now_ms: int) -> None:
+        self.buckets = {
+            at: each for at, each in self.buckets.items() if at * self.bucket_ms <= now_ms
+        }
+
+    def _charge(self, start_ms: int, end_ms: int, sample: Mapping[str, Resources]) -> None:
+        size, last = self.bucket_ms, end_ms // self.bucket_ms
+        oldest = last - BUCKETS
+        self.buckets = {at: bucket for at, bucket in self.buckets.items() if at >= oldest}
+        for at in range(max(start_ms // size, oldest), last + 1):
+            span_ms = min(end_ms, (at + 1) * size) - max(start_ms, at * size)
+            bucket = self.buckets.setdefault(at, {})
+            for name, amounts in sample.items():
+                bucket[name] = plus(bucket.get(name, NOTHING), resources_of(amounts.basic), span_ms)
+
+    def _weighed(self, newest: int, half_life_ms: int | None) -> dict[str, Resources]:
+        totals: dict[str, Resources] = {}
+        for at, bucket in self.buckets.items():
+            weight = _decay((newest - at) * self.bucket_ms, half_life_ms) if half_life_ms else 1
+            for name, amounts in bucket.items():
+                totals[name] = plus(totals.get(name, NOTHING), amounts, weight)
+        capacity = totals.pop(_CAPACITY)
+        return {
+            name: resources_of(
+                used * USAGE_SCALE // whole if whole else 0
+                for used, whole in zip(amounts.basic, capacity.basic, strict=True)
+            )
+            for name, amounts in totals.items()
+        }
+
+
+@lru_cache(2 * BUCKETS)
+def _decay(age_ms: int, half_life_ms: int) -> int:
+    if age_ms > _MAX_HALVINGS * half_life_ms:
+        return 0
+    # Decimal's ln and exp are correctly rounded, so they agree on every CPU. Floats' are not.
+    exact = Context(prec=30)
+    exponent = exact.multiply(exact.ln(2), exact.divide(-age_ms, half_life_ms))
+    return int(exact.multiply(exact.exp(exponent), _WEIGHT_SCALE))

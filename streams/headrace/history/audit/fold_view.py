@@ -14,8 +14,7 @@ from headrace.core.ledger.chain import Chain as Chain
 from headrace.core.ledger.fold import Folded as Folded
 from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.job_spec import JobSpec
-from headrace.core.projections.jobs import Job
+from headrace.core.projections.jobs import Job, JobSpec
 from headrace.core.state import ClusterState
 from headrace.log.cursor import Cursor, TooEarlyError, refuse_fresh_start, state_at
 from headrace.log.cursor import Moment as Moment

@@ -14,7 +14,7 @@ from headrace.core.engine.placement.search import ANYWHERE, SCORERS, Area, NodeS
 from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Shape
 from headrace.core.projections.jobs import job_of
 from headrace.core.rows import node_row
 from headrace.core.state import ClusterState

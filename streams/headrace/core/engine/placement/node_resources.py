@@ -18,7 +18,7 @@ from headrace.core.ledger.devices.selection import (
     summed,
 )
 from headrace.core.ledger.nodes import NodeState, View
-from headrace.core.ledger.shapes import POD_SLOTS, Shape
+from headrace.core.ledger.resources import POD_SLOTS, Shape
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.node_filters import Check, Ints, keep, passing
 from headrace_schemas.decisions import Constraint

@@ -35,7 +35,7 @@ from headrace.core.ledger.device_model import DeviceAllocation, Misfit
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import Shape
 from headrace.core.projections.node_filters import Check, Ints, Mask, passing
 from headrace.core.projections.value.card_prices import CARD_WORTH
 from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED, NodeValues, best_card

@@ -30,8 +30,7 @@ from headrace.core.engine.reviews import (
 )
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NOTHING, Resources, plus, within
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, within
 from headrace.core.projections.jobs import Fill, Job, job_of
 from headrace.core.projections.node_filters import Domains, Ints, Mask, passing
 from headrace.core.projections.queue_shares import QueueShares, Rank, over_limit

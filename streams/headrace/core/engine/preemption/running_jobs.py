@@ -11,8 +11,7 @@ import numpy as np
 from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.reviews import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import NOTHING
-from headrace.core.ledger.shapes import Shape
+from headrace.core.ledger.resources import NOTHING, Shape
 from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of
 from headrace.core.projections.node_filters import Ints, Mask
 from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares, Rank

@@ -22,7 +22,7 @@ from headrace.core.ledger.device_model import (
 from headrace.core.ledger.devices.partitioning import most_slices, slices_misfit
 from headrace.core.ledger.nodes import EMPTY, LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.shapes import NO_RULES, POD_SLOTS, Shape
+from headrace.core.ledger.resources import NO_RULES, POD_SLOTS, Shape
 from headrace_schemas.decisions import Constraint, Seat
 from headrace_schemas.devices import (
     MAX_CARD_FIGURE,

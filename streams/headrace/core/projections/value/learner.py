@@ -15,8 +15,7 @@ from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.chain import Digest
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import tally
-from headrace.core.ledger.shapes import Shape, Shapes
+from headrace.core.ledger.resources import Shape, Shapes, tally
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.node_filters import Ints, Mask
 from headrace.core.projections.value.card_prices import (
