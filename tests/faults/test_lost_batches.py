@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from headrace.log.interface import Entry, Message
+from headrace.log.records import record_in
 from headrace.pipeline.informer.role import TAKEOVER_SILENCE_S
 from headrace_schemas import EventBatch, ObjectDeleted
 from testbed.faults.store import uid_of
@@ -112,6 +113,20 @@ async def test_a_batch_that_rots_once_the_informer_has_read_it_back_is_made_up_f
     await asyncio.sleep(10)
 
     assert world.places() == {"intruder": "n1", "train": None, "small": "n1"}
+
+
+@story
+async def test_an_informer_does_not_parse_the_batches_that_it_wrote(world, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(
+        "headrace.pipeline.informer.pool_writer.record_in",
+        lambda value: parsed.append(record := record_in(value)) or record,
+    )
+    await begin(world)
+    world.create(pod("train"))
+    await world.settle()
+
+    assert {each.epoch for each in parsed if isinstance(each, EventBatch)} == {None}
 
 
 @story

@@ -114,7 +114,9 @@ async def test_a_user_without_the_role_is_told_of_it(plane, tmp_path):
     kubeconfig = str(plane.kubeconfig_for("nobody"))
 
     with pytest.raises(HeadraceError, match=r"deploy/rbac-shadow\.yaml"):
-        await run_roles(RunSettings(tmp_path / "log.db", set(Role), Policy(), kubeconfig))
+        await run_roles(
+            RunSettings(tmp_path / "log.db", set(Role), Policy(), kubeconfig, shadow=True)
+        )
 
 
 async def test_a_schedulers_own_log_is_left_alone(kubeconfig, tmp_path):
@@ -122,7 +124,7 @@ async def test_a_schedulers_own_log_is_left_alone(kubeconfig, tmp_path):
     await store(path, records)
 
     with pytest.raises(HeadraceError, match="not a shadow's"):
-        await run_roles(RunSettings(path, set(Role), Policy(), str(kubeconfig)))
+        await run_roles(RunSettings(path, set(Role), Policy(), str(kubeconfig), shadow=True))
 
     async with open_log(path) as log:
         assert await log.history.end() == len(records)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from hashlib import sha256
 
 from headrace.clock import now_ms
 from headrace.log.interface import Stream
@@ -32,6 +33,8 @@ class Publisher:
         self._clock, self._stepped_ms = clock, 0
         self._next_seq = 0
         self.landed_batches = 0
+        self._unread: dict[bytes, int] = {}
+        """By a hash of its bytes, the number of each batch that has not been read back."""
         self._queued: list[Event] = []
         self._urgent = 0
         self._filled_ms: int | None = None
@@ -83,6 +86,8 @@ class Publisher:
         stepped_ms, self._stepped_ms = self._stepped_ms or None, 0
         seq = None if self._epoch is None else self._next_seq
         for message in batches(events, self._epoch, time_ms, seq, stepped_ms, self._ahead_ms()):
+            if seq is not None and stepped_ms is None:
+                self._unread[sha256(message.value).digest()] = self._next_seq
             # First, since an append that is cancelled may land.
             self._next_seq += 1
             await self._history.append([message])
@@ -91,6 +96,10 @@ class Publisher:
     def _ahead_ms(self) -> int | None:
         ahead_ms = now_ms() - self._clock()
         return ahead_ms if self._epoch is not None and ahead_ms > NOTABLY_AHEAD_MS else None
+
+    def seq_of(self, value: bytes) -> int | None:
+        """Once for each numbered batch of ours with no clock step, to save parsing it again."""
+        return self._unread.pop(sha256(value).digest(), None)
 
     def discard(self) -> None:
         """Drop what is queued. Only for one that has stopped running."""

@@ -94,6 +94,10 @@ class PoolWriter:
             with suppress(ValidationError):
                 self.wake_ms = _Wake.model_validate_json(entry.value).wake_ms or self.wake_ms
                 return
+        # If the fold cannot read what we wrote, the allocator asks for a new list.
+        elif (seq := self.publisher.seq_of(entry.value)) is not None:
+            chain.admit_numbered(self.epoch, seq)
+            return
         match record := record_in(entry.value):
             case EventBatch():
                 # Only now, since a decision from before the step may be read back after it.
