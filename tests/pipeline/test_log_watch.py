@@ -209,6 +209,43 @@ class TestRoles:
 
         assert await fresh_starts(log) == []
 
+    @pytest.mark.parametrize("error", [RuntimeError, HeadraceError])
+    async def test_any_failure_that_a_deleted_topic_causes_is_a_loss(
+        self, log, sim, sql, run, monkeypatch, error
+    ):
+        followers, loop = run
+        exists, end = asyncio.Event(), log.history.end
+
+        def make_topics(*_, **__):
+            exists.set()
+            return nullcontext(log)
+
+        async def end_once_it_exists():
+            await exists.wait()
+            return await end()
+
+        async def lose_the_topic():
+            if len(followers) == 1:
+                sql(LOSSES["emptied"])
+                exists.clear()
+                raise error("the topic has 0 partitions", "Create it.")
+
+        monkeypatch.setattr("headrace.pipeline.recovery.open_log", make_topics)
+        monkeypatch.setattr("headrace.pipeline.recovery.ANSWER_TIMEOUT_S", 0.01)
+        monkeypatch.setattr(log.history, "end", end_once_it_exists)
+
+        async with background(loop(lose_the_topic)):
+            await soon(lambda: followers[1:])
+
+        assert await fresh_starts(log) == [0]
+
+    async def test_any_other_failure_ends_the_process(self, log, sim, run):
+        async def fail():
+            raise KeyError("a bug")
+
+        with pytest.raises(KeyError):
+            await run[1](fail)
+
     async def test_only_the_first_opening_needs_the_log_to_answer(self, log, sim, run, monkeypatch):
         followers, loop = run
         answers = [False, True, False, True]

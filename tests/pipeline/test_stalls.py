@@ -8,9 +8,8 @@ import pytest
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import NotEnoughReplicasError
 
-from headrace.doctor.cluster_checks import Intent, check_leases
+from headrace.doctor.cluster_checks import check_leases
 from headrace.doctor.log_checks import check_log
-from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.log.address import parse_address
 from headrace.log.opening import open_log
 from headrace.pipeline.health import HEALTH, StallTimer, symptoms_of
@@ -104,12 +103,11 @@ async def test_a_lost_view_and_then_a_stopped_process(watched, api, plane, tmp_p
 
 async def test_roles_that_are_missing(watched, api, kafka_url, kubeconfig, monkeypatch):
     async def vacant_roles():
-        user, prefix = str(kubeconfig), sees.address.prefix
-        intent = Intent(user, None, set(Role), Policy(), DEFAULT_AGENTS, False, prefix, None)
-        return {each.check: each.status async for each in check_leases(intent)}
+        settings = RunSettings(sees.address, set(Role), Policy(), str(kubeconfig))
+        return {each.check: each.status async for each in check_leases(settings)}
 
     monkeypatch.setattr("headrace.pipeline.cluster_roles.RENEW_S", 0.3)
-    monkeypatch.setattr("headrace.doctor.cluster_checks.PATIENCE_S", 3)
+    monkeypatch.setattr("headrace.doctor.cluster_checks.RENEWAL_TIMEOUT_S", 3)
     api.create(manifests.pod("train"))
     async with watched(kafka_url) as sees:
         async with sees.roles(Role.INFORMER, Role.PROCESSOR):

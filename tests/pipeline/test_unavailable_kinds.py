@@ -3,12 +3,12 @@
 import asyncio
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from headrace.doctor.cluster_checks import Intent, check_cluster
-from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
-from headrace.pipeline.settings import Role
+from headrace.doctor.cluster_checks import check_cluster
+from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 from testbed.api import Api
 from testbed.chart import USER, may
@@ -82,9 +82,9 @@ def forbidden(api, plane):
 
 
 async def doctors_faults(kubeconfig):
-    intent = Intent(str(kubeconfig), None, set(Role), Policy(), DEFAULT_AGENTS, False, None, None)
+    settings = RunSettings(Path("unused"), set(Role), Policy(), str(kubeconfig))
     return {
-        each.check: each.message async for each in check_cluster(intent) if each.status == "fault"
+        each.check: each.message async for each in check_cluster(settings) if each.status == "fault"
     }
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Container, Iterable, Mapping, Set
+from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -17,8 +17,7 @@ from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, permits, require, spell_permissions
 from headrace.kube.reflector import PAGE_SIZE
-from headrace.pipeline.settings import Role
-from headrace_schemas.events import Policy
+from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.objects import Kind, Node
 
 _LIST_PODS, _PATCH_NODES = Permission("list", "pods"), Permission("patch", "nodes")
@@ -33,7 +32,7 @@ _WITHOUT = {
 
 POLL_S = 0.5
 # Time for a standby to see that the holder has gone, and to take over.
-PATIENCE_S = DURATION_S + 4
+RENEWAL_TIMEOUT_S = DURATION_S + 4
 _ROLES = (Role.INFORMER, Role.BINDER)
 
 
@@ -45,35 +44,20 @@ class Grant:
     loss: str | None = None
     """What is lost without it, if Headrace can do without."""
 
-    @property
-    def check(self) -> str:
-        return f"permissions for {self.purpose}"
 
-    def finding(self, missing: list[Permission]) -> Finding:
-        if not missing:
-            return Finding(self.check, "ok", "all are granted")
-        lack = f"this user may not {spell_permissions(missing)}"
-        if self.loss:
-            return Finding(self.check, "warning", f"{lack}, so {self.loss}", self.remedy)
-        return Finding(self.check, "fault", lack, self.remedy)
-
-
-def role_grants(
-    roles: Set[Role], policy: Policy, served: Container[Kind], *, shadow: bool
-) -> list[Grant]:
-    remedy = f"Bind it to the ClusterRole in deploy/rbac{'-shadow' * shadow}.yaml."
-    return [
-        Grant(role, needs(policy, served), remedy)
-        for role, needs in NEEDS_OF_ROLE.items()
-        if role in roles
-    ]
-
-
-def lease_grant(roles: Set[Role], prefix: str, namespace: str) -> Grant:
-    names = [lease_name(prefix, role) for role in NEEDS_OF_ROLE if role in roles]
-    needed = [each for name in names for each in lease_needs(namespace, name)]
-    remedy = f"Grant them with a Role in {namespace}, as the chart does, or give --lease-namespace."
-    return Grant("leases", needed, remedy, "only one informer and one binder may run")
+def _role_grants(settings: RunSettings, served: Container[Kind], namespace: str) -> Iterator[Grant]:
+    roles = [role for role in NEEDS_OF_ROLE if role in settings.roles]
+    remedy = f"Bind it to the ClusterRole in deploy/rbac{'-shadow' * settings.shadow}.yaml."
+    for role in roles:
+        yield Grant(role, NEEDS_OF_ROLE[role](settings.policy, served), remedy)
+    if prefix := settings.lease_prefix:
+        needed = [
+            each for role in roles for each in lease_needs(namespace, lease_name(prefix, role))
+        ]
+        remedy = (
+            f"Grant them with a Role in {namespace}, as the chart does, or give --lease-namespace."
+        )
+        yield Grant("leases", needed, remedy, "only one informer and one binder may run")
 
 
 def dialect_grants(nodes: Iterable[Node], agents: AgentSettings) -> list[Grant]:
@@ -109,30 +93,15 @@ def _remedy(value: str, role: str, namespace: str = "") -> str:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Intent:
-    """How `headrace run` is to be started."""
-
-    kubeconfig: str | None
-    context: str | None
-    roles: Set[Role]
-    policy: Policy
-    agents: AgentSettings
-    shadow: bool
-    lease_prefix: str | None
-    """None where one process runs alone."""
-    lease_namespace: str | None
-
-
-async def check_cluster(intent: Intent) -> AsyncIterator[Finding]:
-    if intent.roles.isdisjoint((Role.INFORMER, Role.BINDER)):
+async def check_cluster(settings: RunSettings) -> AsyncIterator[Finding]:
+    if settings.roles.isdisjoint(_ROLES):
         yield Finding("api server", "skipped", "these roles never call it")
         return
     try:
-        async with connect(intent.kubeconfig, intent.context) as api:
+        async with connect(settings.kubeconfig, settings.context) as api:
             # With no role, it says only whether the server answers and accepts us.
-            await require(api, intent.policy, ())
-            async for finding in _check_within(api, intent):
+            await require(api, settings.policy, ())
+            async for finding in _check_within(api, settings):
                 yield finding
         return
     except HeadraceError as error:
@@ -142,17 +111,17 @@ async def check_cluster(intent: Intent) -> AsyncIterator[Finding]:
     yield Finding("permissions", "skipped", "they, the CRDs and the nodes need the API server")
 
 
-async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
+async def _check_within(api: Api, settings: RunSettings) -> AsyncIterator[Finding]:
     version = (await api.get("/version")).json().get("gitVersion")
     served, failures = await discover(api, SOURCES)
     yield Finding("api server", "ok", f"{api.host} answers; Kubernetes {version}")
-    if Role.INFORMER in intent.roles:
+    if Role.INFORMER in settings.roles:
         failures |= await _list_failures(api, served)
     for finding in _crds(served, failures):
         yield finding
     nodes = []
     try:
-        nodes = await _nodes(api, intent.agents)
+        nodes = await _nodes(api, settings.agents)
         yield _gpus(nodes)
     except ApiError as error:
         yield (
@@ -160,12 +129,9 @@ async def _check_within(api: Api, intent: Intent) -> AsyncIterator[Finding]:
             if error.status == HTTPStatus.FORBIDDEN
             else Finding("nodes", "fault", str(error), _TRY_AGAIN)
         )
-    grants = role_grants(intent.roles, intent.policy, served, shadow=intent.shadow)
-    if intent.lease_prefix is not None:
-        namespace = intent.lease_namespace or api.namespace
-        grants.append(lease_grant(intent.roles, intent.lease_prefix, namespace))
-    if Role.BINDER in intent.roles:
-        grants += dialect_grants(nodes, intent.agents)
+    grants = list(_role_grants(settings, served, settings.lease_namespace or api.namespace))
+    if Role.BINDER in settings.roles:
+        grants += dialect_grants(nodes, settings.agents)
     for grant in grants:
         yield await _permissions(api, grant)
 
@@ -247,40 +213,51 @@ def _gpus(nodes: list[Node]) -> Finding:
 
 
 async def _permissions(api: Api, grant: Grant) -> Finding:
+    check = f"permissions for {grant.purpose}"
     try:
         answers = await asyncio.gather(*(permits(api, [each]) for each in grant.needed))
     except HeadraceError as error:
-        return failed(grant.check, error)
-    return grant.finding([each for each, ok in zip(grant.needed, answers, strict=True) if not ok])
+        return failed(check, error)
+    if all(answers):
+        return Finding(check, "ok", "all are granted")
+    missing = [each for each, ok in zip(grant.needed, answers, strict=True) if not ok]
+    lack = f"this user may not {spell_permissions(missing)}"
+    if grant.loss:
+        return Finding(check, "warning", f"{lack}, so {grant.loss}", grant.remedy)
+    return Finding(check, "fault", lack, grant.remedy)
 
 
-async def check_leases(intent: Intent) -> AsyncIterator[Finding]:
-    if intent.lease_prefix is None or intent.roles.isdisjoint(_ROLES):
+async def check_leases(settings: RunSettings) -> AsyncIterator[Finding]:
+    if settings.lease_prefix is None or settings.roles.isdisjoint(_ROLES):
         return
     findings: list[Finding] = []
     # The checks of the API server and of the permissions tell of these.
     with suppress(HeadraceError, ApiError):
-        async with connect(intent.kubeconfig, intent.context) as api:
-            namespace = intent.lease_namespace or api.namespace
-            keys = {role: f"{namespace}/{lease_name(intent.lease_prefix, role)}" for role in _ROLES}
+        async with connect(settings.kubeconfig, settings.context) as api:
+            namespace = settings.lease_namespace or api.namespace
+            keys = {
+                role: f"{namespace}/{lease_name(settings.lease_prefix, role)}" for role in _ROLES
+            }
             # With neither, nothing has run yet, or it runs without Leases.
             if any([await _spec(api, key) for key in keys.values()]):
-                findings = await asyncio.gather(*(_check(api, *each) for each in keys.items()))
+                findings = await asyncio.gather(
+                    *(_check_lease(api, *each) for each in keys.items())
+                )
     for finding in findings:
         yield finding
 
 
-async def _check(api: Api, role: Role, key: str) -> Finding:
+async def _check_lease(api: Api, role: Role, key: str) -> Finding:
     """It waits for a renewal, since the holder's time stamps are from another clock."""
     first = await _spec(api, key)
-    for _ in range(int(PATIENCE_S / POLL_S)):
+    for _ in range(int(RENEWAL_TIMEOUT_S / POLL_S)):
         await asyncio.sleep(POLL_S)
         if (spec := await _spec(api, key)) != first and (holder := spec.get("holderIdentity")):
             return Finding(f"active {role}", "ok", f"{holder} holds the Lease {key}")
     return Finding(
         f"active {role}",
         "fault",
-        f"scheduling has stopped: nobody has renewed the Lease {key} in {PATIENCE_S} s",
+        f"scheduling has stopped: nobody has renewed the Lease {key} in {RENEWAL_TIMEOUT_S} s",
         f"Start a {role}, or read the last line of the one that ended.",
     )
 

@@ -14,7 +14,7 @@ from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
 from headrace.history.shadow_policy import is_marked
 from headrace.log.address import Address, KafkaAddress
-from headrace.log.cursor import Cursor
+from headrace.log.cursor import Cursor, DivergedError
 from headrace.log.interface import (
     FULL_REPLICATION,
     MAX_MESSAGE_BYTES,
@@ -35,19 +35,14 @@ from headrace.log.kafka_admin import (
 )
 from headrace.log.opening import open_log
 from headrace.log.records import record_in
-from headrace.log.snapshots import nearest, origin
+from headrace.log.snapshots import Start, nearest, origin
 from headrace.pipeline.follower import has_outcomes
-from headrace.pipeline.health import (
-    SLOW_COMMAND_S,
-    Cause,
-    StallTimer,
-    symptoms_of,
-)
+from headrace.pipeline.health import SLOW_COMMAND_S, Cause, StallTimer, symptoms_of
 from headrace.simulation.cluster import OWNER as SIMULATION
 from headrace_schemas.records import Decision, EventBatch, NewerFormatError
 
 # The others only tune it.
-_VITAL = ("cleanup.policy", "retention.ms", "retention.bytes")
+_REQUIRED = ("cleanup.policy", "retention.ms", "retention.bytes")
 _RUN_MENDS = "`headrace run` mends that if it may create and alter topics. See docs/topics.md."
 
 DAY_MS = 86_400_000
@@ -157,7 +152,7 @@ def _settings(check: str, address: KafkaAddress, name: str, topic: Topic) -> Ite
         )
 
     for key, wanted in SETTINGS[name].items():
-        if key in _VITAL and (value := topic.settings.get(key, wanted)) != wanted:
+        if key in _REQUIRED and (value := topic.settings.get(key, wanted)) != wanted:
             message = f"it has {key}={value}, so Kafka would drop records that are needed"
             yield Finding(check, "fault", message, mend(key, wanted))
     if int(most := topic.settings.get("max.message.bytes", MAX_MESSAGE_BYTES)) < MAX_MESSAGE_BYTES:
@@ -246,7 +241,17 @@ async def check_scheduling(log: Log) -> AsyncIterator[Finding]:
     if not (end := await log.history.end()):
         return
     check = f"scheduling of pool {log.name}"
-    state, stalls = await _stalls_at(log, end)
+    try:
+        state, stalls = await _stalls_at(log, await _start_for(log, end), end)
+    except DivergedError as error:
+        # As the roles do, it tries once more without snapshots.
+        try:
+            state, stalls = await _stalls_at(log, await origin(log, end), end)
+        except DivergedError as lasting:
+            yield Finding(check, "fault", f"it has stopped: {lasting.cause}", lasting.remedy)
+            return
+        message = "a snapshot holds a wrong state, so roles that start from it must rebuild theirs"
+        yield Finding(check, "warning", message, error.remedy)
     if state.chain.informer.owner == SIMULATION:
         yield Finding(check, "ok", "this is a simulation's history")
         return
@@ -261,22 +266,26 @@ async def check_scheduling(log: Log) -> AsyncIterator[Finding]:
         yield Finding(check, "ok", f"it goes on; log time is {timestamp(state.now_ms)}")
 
 
-async def _stalls_at(log: Log, end: int) -> tuple[ClusterState, dict[Cause, str]]:
+async def _start_for(log: Log, end: int) -> Start:
+    """Early enough for the slowest stall to show."""
+    try:
+        return await nearest(log, end, int((time.time() - SLOW_COMMAND_S) * 1000))
+    except TrimmedError:
+        return await origin(log)
+
+
+async def _stalls_at(log: Log, start: Start, end: int) -> tuple[ClusterState, dict[Cause, str]]:
     """Watch the last minutes by log time, as a running process would have by its own clock."""
     now_s = time.time()
-    try:
-        start = await nearest(log, end, int((now_s - SLOW_COMMAND_S) * 1000))
-    except TrimmedError:
-        start = await origin(log)
-    cursor, timer, outcomes_at, looked_s = Cursor(log, start), StallTimer(), -1, 0
+    cursor, timer, outcomes_at, checked_s = Cursor(log, start), StallTimer(), -1, 0
     async with aclosing(cursor.read(end)) as records:
         async for entry, folded in records:
             state = cursor.state
             if has_outcomes(folded):
                 outcomes_at = entry.offset
             # An informer's claim has no time of its own. Its first batch names the watches.
-            if state.watches and looked_s != (looked_s := state.now_ms // 1000):
-                timer.stalls(symptoms_of(state, outcomes_at), looked_s)
+            if state.watches and checked_s != (checked_s := state.now_ms // 1000):
+                timer.stalls(symptoms_of(state, outcomes_at), checked_s)
     state = cursor.state
     symptoms = list(symptoms_of(state, outcomes_at))
     timer.stalls(symptoms, state.now_ms / 1000)

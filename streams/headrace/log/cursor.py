@@ -32,6 +32,18 @@ class TooEarlyError(HeadraceError):
     """A question about a time before the log began."""
 
 
+class DivergedError(HeadraceError):
+    """A decision's digest is not that of the reader's ledger."""
+
+    def __init__(self, log_id: str, offset: int) -> None:
+        self.log_id, self.offset = log_id, offset
+        super().__init__(
+            f"the decision at offset {offset} was made from another state than the records "
+            "before it give",
+            f"`headrace replay --to {offset}` shows why. Earlier offsets can still be read.",
+        )
+
+
 def no_progress(done: int, total: int) -> None:
     """For work whose progress nobody shows."""
 
@@ -131,11 +143,7 @@ class Cursor:
 
     def _refuse_if_diverged(self) -> None:
         if offset := self._diverged_at:
-            raise HeadraceError(
-                f"the decision at offset {offset} was made from another state than the records "
-                "before it give",
-                f"`headrace replay --to {offset}` shows why. Earlier offsets can still be read.",
-            )
+            raise DivergedError(self.state.chain.log_id, offset)
 
     def _is_after(self, until_ms: int, entry: Entry) -> bool:
         """Raises if the log has nothing to show up to that time."""

@@ -13,7 +13,6 @@ from headrace.backoff import Backoff
 from headrace.kube.api import Api, ApiError
 from headrace.kube.leases import DURATION_S, Lease, lease_name, lease_needs
 from headrace.kube.permissions import NEEDS_OF_ROLE, permits, require, spell_permissions
-from headrace.log.address import KafkaAddress
 from headrace.log.interface import Log
 from headrace.pipeline.allocator import NONE_SHARED, SharedFollowers
 from headrace.pipeline.binder.log_view import LogView
@@ -33,7 +32,7 @@ logger = structlog.get_logger()
 
 
 class LeaderElector:
-    """The client's own `leaderelection` blocks a thread, and stops a leader that cannot renew."""
+    """Unlike the client's `leaderelection`, it lets a leader that cannot renew work on."""
 
     def __init__(self, lease: Lease, role: str) -> None:
         self._lease, self._role = lease, role
@@ -93,11 +92,11 @@ async def check(api: Api, settings: RunSettings) -> dict[Role, LeaderElector]:
     """Require the roles' permissions. Return a way to elect each role that can have a Lease."""
     roles = [Role(role) for role in NEEDS_OF_ROLE if role in settings.roles]
     await require(api, settings.policy, [NEEDS_OF_ROLE[role] for role in roles])
-    if not isinstance(settings.log, KafkaAddress):
+    if not settings.lease_prefix:
         return {}
     namespace, elections = settings.lease_namespace or api.namespace, {}
     for role in roles:
-        name = lease_name(settings.log.prefix, role)
+        name = lease_name(settings.lease_prefix, role)
         if await permits(api, needed := lease_needs(namespace, name)):
             elections[role] = LeaderElector(Lease(api, namespace, name), role)
         else:

@@ -9,12 +9,15 @@ import structlog
 from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.cursor import Cursor
+from headrace.log.cursor import Cursor, DivergedError
 from headrace.log.interface import Entry, Log, LostLogError
 from headrace.log.snapshot_writer import SnapshotWriter
-from headrace.log.snapshots import last_command, nearest
+from headrace.log.snapshots import last_command, nearest, origin
 from headrace_schemas.commands import CommandId
 from headrace_schemas.records import EventBatch
+
+DIVERGED_AT: dict[str, int] = {}
+"""By a log's id, the last decision that a follower of this process differed from."""
 
 logger = structlog.get_logger()
 
@@ -30,10 +33,13 @@ class Follower:
         self._snapshots: SnapshotWriter | None = None
         self._last_sent: tuple[int, CommandId] | None = None
         """The last command, and the offset by which its decision must be in the log."""
+        self._diverged: DivergedError | None = None
 
     @property
     def state(self) -> ClusterState:
-        """A fresh start replaces it."""
+        """A fresh start replaces it. Once it is known to be wrong, no task may act on it."""
+        if self._diverged:
+            raise self._diverged
         return self.cursor.state
 
     @property
@@ -45,6 +51,9 @@ class Follower:
         log = self._log
         sent, end = await last_command(log.commands), await log.history.end()
         start = await nearest(log, end)
+        # The difference may have come from any snapshot, since each is folded on from an earlier.
+        if start.state.chain.log_id in DIVERGED_AT:
+            start = await origin(log, end)
         self._snapshots = SnapshotWriter(log, start) if write_snapshots else None
         self.cursor = Cursor(log, start, self._snapshots.begin if self._snapshots else None)
         self._last_sent = (end - 1, sent[1].id) if sent else None
@@ -67,7 +76,7 @@ class Follower:
         await self.reach(await self._log.history.end() - 1)
 
     async def reach(self, offset: int) -> None:
-        if self.applied < offset:
+        if self.state.chain.offset < offset:
             async with self._filling:
                 async for missed in self._log.history.read(self.applied + 1, offset + 1):
                     await self._apply(missed)
@@ -75,7 +84,7 @@ class Follower:
     async def _apply(self, entry: Entry) -> None:
         async with self._changing:
             # Several tasks deliver records, so only offsets can be trusted.
-            if entry.offset <= self.applied:
+            if entry.offset <= self.state.chain.offset:
                 return
             self._fold(entry)
             self._check_nothing_was_cut_off()
@@ -87,6 +96,9 @@ class Follower:
 
     def _fold(self, entry: Entry) -> None:
         folded = self.cursor.apply(entry)
+        if folded.diverged:
+            self._diverged = DivergedError(self.state.chain.log_id, entry.offset)
+            raise self._diverged
         if folded.record is None:
             logger.warning("passed over an unreadable record", offset=entry.offset)
         if has_outcomes(folded):

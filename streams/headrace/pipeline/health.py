@@ -53,6 +53,7 @@ class Cause(StrEnum):
     LOG_UNREACHABLE = "LogUnreachable"
     LOG_NOT_WRITABLE = "LogNotWritable"
     NOT_FOLDING = "NotFolding"
+    STATE_DIVERGED = "StateDiverged"
     VIEW_NOT_CURRENT = "ViewNotCurrent"
     LOG_TIME_STANDS_STILL = "LogTimeStandsStill"
     QUEUES_UNAVAILABLE = "QueuesUnavailable"
@@ -187,6 +188,10 @@ class ProcessHealth:
             return "starting"
         if not (ends := await log_ends(self.log)):
             return "the log does not answer"
+        for found in self.stalls.values():
+            # It is this process's own, and its roles load no state any more.
+            if message := found.get(Cause.STATE_DIVERGED):
+                return f"scheduling has stopped: {message}"
         for role in sorted(self.roles & {Role.ALLOCATOR, Role.PROCESSOR}):
             if behind := [pool for pool in ends if (role, pool) not in self.followers]:
                 return f"the {role} is catching up on {', '.join(behind)}"

@@ -1,18 +1,18 @@
-"""Keeping the roles running on a log that may be trimmed, cut short or lost, and noticing that."""
+"""Keeping the roles running when the log is trimmed or lost, or a follower's state is wrong."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, suppress
 from functools import partial
-from typing import Any
 
 import structlog
 
-from headrace.backoff import Backoff
+from headrace.backoff import Backoff, retry
 from headrace.core.ledger.fold import fold
 from headrace.errors import HeadraceError
 from headrace.log.address import Address, KafkaAddress
+from headrace.log.cursor import DivergedError
 from headrace.log.fresh_starts import fence, fenced_id, is_fresh_start
 from headrace.log.interface import (
     Entry,
@@ -27,19 +27,24 @@ from headrace.log.opening import open_log
 from headrace.log.records import is_unused, new_claim
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import Identity, afresh, identity_of, labels_on, last_command
-from headrace.pipeline.concurrency import until_first_ends
-from headrace.pipeline.health import HEALTH, StallMonitor
+from headrace.pipeline.concurrency import Loop, until_first_ends
+from headrace.pipeline.follower import DIVERGED_AT
+from headrace.pipeline.health import HEALTH, Cause, StallMonitor
 from headrace.pipeline.metrics import start_at_zero
 
-# Each look is three calls, which an idle process would notice.
+# Each check is three calls, which an idle process would notice.
 CHECK_INTERVAL_S = 4.0
 # Kafka's client meets a deleted topic as it does a dead broker: it waits.
 ANSWER_TIMEOUT_S = 5.0
+# Time for a deleted topic to be made anew, and for the client to find it.
+DIAGNOSIS_TIMEOUT_S = 20.0
 # Longer than any command takes to expire.
 MAX_SETTLING_S = 330
 SETTLING_POLL_S = 0.2
 
-Check = Callable[[], Coroutine[Any, Any, None]]
+Check = Callable[[], Loop]
+Restart = MissingRecordError | DivergedError
+"""A failure after which the roles start again."""
 
 logger = structlog.get_logger()
 
@@ -134,42 +139,40 @@ async def _start_afresh(log: Log, cause: str) -> Identity:
 
 
 async def run_on_log(
-    address: Address,
-    pools: Sequence[str] | None,
-    serve: Callable[[Log], Coroutine[Any, Any, None]],
+    address: Address, pools: Sequence[str] | None, serve: Callable[[Log], Loop]
 ) -> None:
-    """Run `serve`, and run it anew whenever the records that it went by are gone."""
-    watches: defaultdict[str, LogChecker] = defaultdict(LogChecker)
-    backoff = Backoff()
+    """Run `serve`, and run it anew whenever the records or the state that it went by are gone."""
+    checkers: defaultdict[str, LogChecker] = defaultdict(LogChecker)
+    reopen = partial(open_log, address, write=True, pools=pools)
+    backoff, stopped_by = Backoff(), None
     while True:
         async with AsyncExitStack() as stack:
             try:
-                log = await stack.enter_async_context(open_log(address, write=True, pools=pools))
+                log = await stack.enter_async_context(reopen())
             except UnreachableLogError as error:
                 # Only at the start can it be a wrong address.
-                if not watches:
+                if not checkers:
                     raise
                 logger.warning("cannot open the log again; retrying", cause=str(error))
                 await backoff.pause()
                 continue
             checks = []
             for pool in map(log.pool, log.pools):
-                await watches[pool.name].repair(pool)
+                await checkers[pool.name].repair(pool)
                 start_at_zero(pool.name)
-                checks.append(partial(watches[pool.name].check, pool))
+                checks.append(partial(_check, checkers[pool.name], pool, reopen))
             try:
                 with HEALTH.running(log):
-                    return await until_first_ends(
-                        serve(log),
-                        StallMonitor(log).run(),
-                        *(_keep_checking(address, pools, check) for check in checks),
+                    loops = (
+                        [_stay_stopped(log, stopped_by)]
+                        if stopped_by
+                        else [serve(log), StallMonitor(log).run()]
                     )
-            except (HeadraceError, ExceptionGroup) as error:
-                if not (gap := _gap_in(error) or await _gap_found_by(checks)):
+                    return await until_first_ends(*loops, *map(_keep_checking, checks))
+            except Exception as error:
+                if not (cause := _restart_in(error) or await _restart_found_by(checks)):
                     raise
-        if isinstance(gap, LostLogError):
-            watches[gap.pool].loss = gap.cause
-        logger.warning("the log has changed beneath the roles; starting them again", why=str(gap))
+        stopped_by = _note_restart(cause, checkers)
         await backoff.pause()
 
 
@@ -177,13 +180,12 @@ async def require_same_pools(address: Address, log: Log) -> None:
     """Have the roles start again if a pool was added after the log was opened."""
     if not isinstance(address, KafkaAddress):
         return
-    backoff, pools = Backoff(), None
-    while pools is None:
-        try:
-            async with open_log(address) as reopened:
-                pools = reopened.pools
-        except UnreachableLogError:
-            await backoff.pause()
+
+    async def stored() -> tuple[str, ...]:
+        async with open_log(address) as reopened:
+            return reopened.pools
+
+    pools = await retry(stored, UnreachableLogError, "cannot open the log again; retrying")
     if pools != log.pools:
         raise MissingRecordError(f"the log's pools are now {','.join(pools)}", "Open it again.")
 
@@ -205,31 +207,58 @@ async def old_commands_settled(log: Log) -> None:
                     await asyncio.sleep(SETTLING_POLL_S)
 
 
-async def _keep_checking(address: Address, pools: Sequence[str] | None, check: Check) -> None:
+def _note_restart(cause: Restart, checkers: Mapping[str, LogChecker]) -> DivergedError | None:
+    """Return the cause if the roles must stay stopped."""
+    if isinstance(cause, DivergedError):
+        if cause.offset <= DIVERGED_AT.get(cause.log_id, -1):
+            return cause
+        DIVERGED_AT[cause.log_id] = cause.offset
+        logger.error("a state is wrong; rebuilding it from the log", cause=cause.cause)
+        return None
+    if isinstance(cause, LostLogError):
+        checkers[cause.pool].loss = cause.cause
+    logger.warning("the log has changed beneath the roles; starting them again", why=str(cause))
+    return None
+
+
+async def _stay_stopped(log: Log, cause: DivergedError) -> None:
+    """The process lives on to say why. Its Leases and pools are free for a replica that agrees."""
+    logger.error("scheduling has stopped", cause=str(cause))
+    HEALTH.stalls = {pool: {Cause.STATE_DIVERGED: str(cause)} for pool in log.pools}
+    await asyncio.Future()
+
+
+async def _keep_checking(check: Check) -> None:
+    while True:
+        await asyncio.sleep(CHECK_INTERVAL_S)
+        await check()
+
+
+async def _check(
+    checker: LogChecker, log: Log, reopen: Callable[[], AbstractAsyncContextManager[Log]]
+) -> None:
     async def remake_missing_topics() -> None:
         while True:
             await asyncio.sleep(ANSWER_TIMEOUT_S)
             with suppress(HeadraceError):
-                async with open_log(address, write=True, pools=pools):
+                async with reopen():
                     pass
 
-    while True:
-        await asyncio.sleep(CHECK_INTERVAL_S)
-        await until_first_ends(check(), remake_missing_topics())
+    await until_first_ends(checker.check(log), remake_missing_topics())
 
 
-def _gap_in(error: Exception) -> MissingRecordError | None:
+def _restart_in(error: Exception) -> Restart | None:
     if isinstance(error, ExceptionGroup):
-        return next(filter(None, map(_gap_in, error.exceptions)), None)
-    return error if isinstance(error, MissingRecordError) else None
+        return next(filter(None, map(_restart_in, error.exceptions)), None)
+    return error if isinstance(error, Restart) else None
 
 
-async def _gap_found_by(checks: Sequence[Check]) -> MissingRecordError | None:
-    """A topic that was made anew can fail a role in other ways before the watch has looked."""
+async def _restart_found_by(checks: Sequence[Check]) -> Restart | None:
+    """A deleted topic can fail a role in any way, in Faust too, before a check has found it."""
     try:
-        async with asyncio.timeout(ANSWER_TIMEOUT_S):
+        async with asyncio.timeout(DIAGNOSIS_TIMEOUT_S):
             for check in checks:
                 await check()
     except (HeadraceError, TimeoutError) as error:
-        return _gap_in(error)
+        return _restart_in(error)
     return None

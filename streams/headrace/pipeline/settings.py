@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
-from headrace.log.address import Address
+from headrace.log.address import Address, KafkaAddress
 
 # The command line imports this for its help, which must not wait for pydantic.
 if TYPE_CHECKING:
@@ -35,3 +35,8 @@ class RunSettings:
     """With none, the log keeps those that it has."""
     lease_namespace: str | None = None
     metrics_address: tuple[str, int] | None = None
+
+    @property
+    def lease_prefix(self) -> str | None:
+        """None where one process runs alone."""
+        return self.log.prefix if isinstance(self.log, KafkaAddress) and not self.shadow else None

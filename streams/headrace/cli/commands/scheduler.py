@@ -16,7 +16,7 @@ from headrace.cli.terminal import log_to_stderr, print_json, say
 from headrace.doctor.findings import Finding
 from headrace.errors import FOUND_A_FAULT, HeadraceError
 from headrace.kube.device_plugins.adapter import AgentSettings
-from headrace.log.address import MAX_PORT, KafkaAddress, parse_address
+from headrace.log.address import MAX_PORT, parse_address
 from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.events import Policy
 
@@ -122,24 +122,24 @@ def doctor(
     agents: AgentSettings,
     json: options.Json = False,
 ) -> None:
-    from headrace.doctor.cluster_checks import Intent, check_cluster, check_leases
+    from headrace.doctor.cluster_checks import check_cluster, check_leases
     from headrace.doctor.log_checks import check_log
 
     address, roles = parse_address(log), _roles(role)
-    intent = Intent(
+    settings = RunSettings(
         kubeconfig=kubeconfig,
         context=context,
         roles={Role.INFORMER} if shadow else roles,
         policy=Policy(evictions=evictions),
         agents=agents,
         shadow=shadow,
-        lease_prefix=address.prefix if isinstance(address, KafkaAddress) and not shadow else None,
+        log=address,
         lease_namespace=lease_namespace,
     )
     findings: list[Finding] = []
 
     async def examine() -> None:
-        for checks in (check_log(address), check_cluster(intent), check_leases(intent)):
+        for checks in (check_log(address), check_cluster(settings), check_leases(settings)):
             async for finding in checks:
                 findings.append(finding)
                 if not json:
