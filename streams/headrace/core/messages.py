@@ -139,7 +139,7 @@ def cause_wording(cause: Cause) -> str:
         return _WITHOUT_SUBJECT[cause.constraint]
     subject = cause.subject
     if cause.constraint == "GpuDialect":
-        subject = _DIALECT_PHRASES.get(subject, subject)
+        subject = _DIALECT_PHRASES.get(subject, f"without {subject}")
     phrase = _PHRASES[cause.constraint].format(subject)
     if cause.needed is None or cause.most_free is None:
         return phrase

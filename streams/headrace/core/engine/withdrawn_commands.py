@@ -15,7 +15,7 @@ from headrace.core.engine.nominations import bind_nominated_of
 from headrace.core.engine.placement.affinity_and_spread import imposed_on, neighbour_checks
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.ledger.device_model import serves
-from headrace.core.ledger.devices.bound_pods import delivery
+from headrace.core.ledger.devices.selection import delivery
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.projections.jobs import Job, job_of

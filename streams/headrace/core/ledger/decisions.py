@@ -10,8 +10,7 @@ from itertools import count, pairwise
 
 from headrace.core.ledger import repartitions
 from headrace.core.ledger.device_model import DeviceAllocation
-from headrace.core.ledger.devices.bound_pods import delivery
-from headrace.core.ledger.devices.selection import devices_at
+from headrace.core.ledger.devices.selection import delivery, devices_at
 from headrace.core.ledger.ledger import Ledger
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, next_backoff

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from headrace_schemas.decisions import Seat
 from headrace_schemas.devices import (
     MAX_CARDS_PER_NODE,
+    SHARE_DIALECTS,
     WHOLE_CARD_CORES,
     WHOLE_CARD_MILLI,
     Card,
@@ -49,7 +50,7 @@ def capacity(node: Node | None, resource: Resource) -> int | None:
 
 def has_container_shares(node: Node | None) -> bool:
     """Whether its agent is told each container's cards, memory and cores."""
-    return node is not None and node.dialect in ("hami", "tke")
+    return node is not None and node.dialect in SHARE_DIALECTS
 
 
 def usage(needs: Needs, placement: Seat, node: Node | None) -> Usage:

@@ -11,24 +11,9 @@ import structlog
 from headrace.kube import revocation
 from headrace.kube.api import Json
 from headrace.kube.binding import Outcome, bind, give_up, settled
+from headrace.kube.device_plugins import fractions
 from headrace.kube.device_plugins.adapter import UndeliverableError, has_ended
 from headrace.kube.device_plugins.delivery import Delivery, refusal_is_final
-from headrace.kube.device_plugins.fractions import (
-    CARDS_ANNOTATION,
-    CDI_DEVICES_ANNOTATION,
-    GPU_UUID,
-    GRANTED_CONDITION,
-    GROUPS_ANNOTATION,
-    KAI_GROUP_LABEL,
-    KAI_RESERVATION_NAMESPACE,
-    KAI_UUID_ANNOTATION,
-    PORTION_ANNOTATION,
-    UUIDS_ANNOTATION,
-    granted_condition,
-    is_group_label,
-    true_condition,
-    unreachable,
-)
 from headrace.kube.device_plugins.reservation_pods import WATCHED_LABEL, Reservations, set_condition
 from headrace.kube.objects.pods import read_pod
 from headrace.kube.objects.validation import quote
@@ -68,7 +53,7 @@ async def _prepare(delivery: Delivery, reservations: Reservations) -> dict[str, 
     if not cards or len(cards) != len(shares):
         raise UndeliverableError("the command does not say which cards the pod gets")
     pod = await _open_pod(delivery)
-    if cause := unreachable(pod):
+    if cause := fractions.unreachable(pod):
         raise UndeliverableError(cause)
     milli = _portion_milli(pod, await delivery.node())
     # First, so that KAI-Scheduler's binder cannot remove a reservation that we have just found.
@@ -81,12 +66,12 @@ async def _prepare(delivery: Delivery, reservations: Reservations) -> dict[str, 
         else await reservations.secure(card, delivery.recheck)
         for card, group in zip(cards, groups, strict=True)
     ]
-    annotations = _values(uuids, milli) | {CARDS_ANNOTATION: ",".join(map(str, cards))}
+    annotations = _values(uuids, milli) | {fractions.CARDS_ANNOTATION: ",".join(map(str, cards))}
     # A pod that was copied from a bound one has that one's groups.
-    if any(groups) or GROUPS_ANNOTATION in pod["metadata"].get("annotations", {}):
-        annotations[GROUPS_ANNOTATION] = ",".join(groups)
+    if any(groups) or fractions.GROUPS_ANNOTATION in pod["metadata"].get("annotations", {}):
+        annotations[fractions.GROUPS_ANNOTATION] = ",".join(groups)
     # Before the Binding, so that the pod is never seen bound without it.
-    record = granted_condition(pod["metadata"].get("annotations", {}) | annotations)
+    record = fractions.granted_condition(pod["metadata"].get("annotations", {}) | annotations)
     while not await set_condition(delivery.api, await _open_pod(delivery), record):
         pass
     return annotations
@@ -117,16 +102,18 @@ def _portion_milli(raw_pod: Json, node: Node) -> int:
 def _values(uuids: Sequence[str], milli: int) -> dict[str, str]:
     """The annotations that the container's variables read."""
     return {
-        UUIDS_ANNOTATION: ",".join(uuids),
-        CDI_DEVICES_ANNOTATION: ",".join(f"{_CDI_KIND}={uuid}" for uuid in uuids),
-        PORTION_ANNOTATION: f"{milli / WHOLE_CARD_MILLI:g}",
+        fractions.UUIDS_ANNOTATION: ",".join(uuids),
+        fractions.CDI_DEVICES_ANNOTATION: ",".join(f"{_CDI_KIND}={uuid}" for uuid in uuids),
+        fractions.PORTION_ANNOTATION: f"{milli / WHOLE_CARD_MILLI:g}",
     }
 
 
 def _group_labels(groups: Sequence[str]) -> dict[str, str]:
     """`groups` has one item for each of the pod's cards, which is empty for a card of ours."""
     return {
-        KAI_GROUP_LABEL if len(groups) == 1 else f"{KAI_GROUP_LABEL}/{group}": group
+        fractions.KAI_GROUP_LABEL
+        if len(groups) == 1
+        else f"{fractions.KAI_GROUP_LABEL}/{group}": group
         for group in groups
         if group
     }
@@ -135,12 +122,12 @@ def _group_labels(groups: Sequence[str]) -> dict[str, str]:
 def _group_uuid(node_pods: Iterable[Json], group: str) -> str:
     for pod in node_pods:
         metadata = pod["metadata"]
-        uuid: str = metadata.get("annotations", {}).get(KAI_UUID_ANNOTATION, "")
+        uuid: str = metadata.get("annotations", {}).get(fractions.KAI_UUID_ANNOTATION, "")
         if (
-            metadata["namespace"] == KAI_RESERVATION_NAMESPACE
-            and metadata.get("labels", {}).get(KAI_GROUP_LABEL) == group
+            metadata["namespace"] == fractions.KAI_RESERVATION_NAMESPACE
+            and metadata.get("labels", {}).get(fractions.KAI_GROUP_LABEL) == group
             and not (has_ended(pod) or "deletionTimestamp" in metadata)
-            and GPU_UUID.fullmatch(uuid)
+            and fractions.GPU_UUID.fullmatch(uuid)
         ):
             return uuid
     raise UndeliverableError(f"no pod of KAI-Scheduler holds a GPU for the group {quote(group)}")
@@ -151,7 +138,7 @@ async def _label(delivery: Delivery, pod: Json, labels: dict[str, str]) -> bool:
     present = {
         key: value
         for key, value in pod["metadata"].get("labels", {}).items()
-        if key == WATCHED_LABEL or is_group_label(key)
+        if key == WATCHED_LABEL or fractions.is_group_label(key)
     }
     changes = {"labels": dict.fromkeys(present) | labels}
     return present == labels or await delivery.patch_metadata(pod, changes)
@@ -168,7 +155,7 @@ async def _clean_up(delivery: Delivery, reservations: Reservations) -> None:
         and pod["metadata"].get("labels", {}).get(WATCHED_LABEL) == str(command.id.seq)
     ):
         # The record goes first, and then the labels.
-        if true_condition(pod, GRANTED_CONDITION):
-            await set_condition(api, pod, {"type": GRANTED_CONDITION, "$patch": "delete"})
+        if fractions.true_condition(pod, fractions.GRANTED_CONDITION):
+            await set_condition(api, pod, {"type": fractions.GRANTED_CONDITION, "$patch": "delete"})
         elif await _label(delivery, pod, {}):
             return

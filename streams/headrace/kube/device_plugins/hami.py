@@ -72,14 +72,6 @@ NUMA_BIND_ANNOTATION = "nvidia.com/numa-bind"
 NODE_POLICY_ANNOTATION = "hami.io/node-scheduler-policy"
 CARD_POLICY_ANNOTATION = "hami.io/gpu-scheduler-policy"
 WEIGHTS_ANNOTATION = "hami.io/device-scoring-weights"
-
-_ALL_MEMORY_PERCENT = 100
-# What the suffixes M and Mi multiply by. No card comes near that many MiB.
-_SUFFIX_FACTORS = (10**6, 2**20)
-
-MAX_LISTED = 1024
-MAX_WEIGHT = 10_000
-
 RULE_ANNOTATIONS = (
     USE_TYPE_ANNOTATION,
     NO_USE_TYPE_ANNOTATION,
@@ -91,6 +83,14 @@ RULE_ANNOTATIONS = (
     CARD_POLICY_ANNOTATION,
     WEIGHTS_ANNOTATION,
 )
+
+_ALL_MEMORY_PERCENT = 100
+# What the suffixes M and Mi multiply by. No card comes near that many MiB.
+_SUFFIX_FACTORS = (10**6, 2**20)
+
+MAX_LISTED = 1024
+MAX_WEIGHT = 10_000
+
 _NODE_ORDERS: dict[str, Literal["binpack", "spread"]] = {"binpack": "binpack", "spread": "spread"}
 _CARD_KEYS: dict[str, CardKey] = {key: key for key in get_args(CardKey)}
 _WEIGHED = ("slot", "core", "memory")

@@ -22,6 +22,7 @@ from headrace.kube.api import (
     pods_on,
 )
 from headrace.kube.binding import Outcome
+from headrace.kube.device_plugins import hami
 from headrace.kube.device_plugins.adapter import (
     MAX_LABEL_CHARS,
     NotYetError,
@@ -32,17 +33,6 @@ from headrace.kube.device_plugins.adapter import (
     key_of,
 )
 from headrace.kube.device_plugins.delivery import Delivery, get_node, pause
-from headrace.kube.device_plugins.hami import (
-    ALLOCATED_ANNOTATION,
-    BIND_PHASE_ANNOTATION,
-    BIND_TIME_ANNOTATION,
-    LOCK_ANNOTATION,
-    NODE_ANNOTATION,
-    TIME_ANNOTATION,
-    TO_ALLOCATE_ANNOTATION,
-    encode_allocation,
-    read_request,
-)
 from headrace.kube.revocation import read_pod
 from headrace_schemas.commands import BindPod
 from headrace_schemas.events import BindFailed
@@ -100,10 +90,7 @@ async def _prepare(delivery: Delivery, pod: Json) -> dict[str, str]:
 
 def _annotations(delivery: Delivery, pod: Json) -> dict[str, str]:
     """They go in the Binding alone, so nothing can write them again once the plugin has begun."""
-    requested, now_s = (
-        delivery.requested_by(pod, read_request),
-        str(delivery.api.server_time_ns() // 10**9),
-    )
+    requested = delivery.requested_by(pod, hami.read_request)
     shares = delivery.shares_for(requested)
     if not all(each.card_id for each in shares):
         raise UndeliverableError("the command does not give the UUIDs of the cards")
@@ -113,13 +100,13 @@ def _annotations(delivery: Delivery, pod: Json) -> dict[str, str]:
         for init, field in ((True, "initContainers"), (False, "containers"))
         for position in range(len(pod["spec"].get(field, ())))
     ]
-    cards = encode_allocation(shares, asking)
+    cards, now_s = hami.encode_allocation(shares, asking), str(int(_now(delivery.api).timestamp()))
     return {
-        TIME_ANNOTATION: now_s,
-        TO_ALLOCATE_ANNOTATION: cards,
-        ALLOCATED_ANNOTATION: cards,
-        BIND_PHASE_ANNOTATION: ALLOCATING,
-        BIND_TIME_ANNOTATION: now_s,
+        hami.TIME_ANNOTATION: now_s,
+        hami.TO_ALLOCATE_ANNOTATION: cards,
+        hami.ALLOCATED_ANNOTATION: cards,
+        hami.BIND_PHASE_ANNOTATION: ALLOCATING,
+        hami.BIND_TIME_ANNOTATION: now_s,
     }
 
 
@@ -145,7 +132,7 @@ def _warn(command: BindPod, error: ApiError) -> None:
 
 def read_lock(node: Json) -> Lock | None:
     """A garbled lock guards nothing, since the plugin fails every pod while it is there."""
-    taken, *names = annotation(annotations_of(node), LOCK_ANNOTATION).split(",")
+    taken, *names = annotation(annotations_of(node), hami.LOCK_ANNOTATION).split(",")
     try:
         moment = datetime.fromisoformat(taken)
     except ValueError:
@@ -180,19 +167,20 @@ def is_expected(pod: Json, node: str) -> bool:
     """HAMi's scheduler also marks a pod before it locks, so this tells a holder from a namesake."""
     leaving = "deletionTimestamp" in pod["metadata"]
     waiting = awaits_kubelet(pod) and not (leaving or pod["spec"].get("nodeName"))
-    return waiting and annotations_of(pod).get(NODE_ANNOTATION) == node
+    return waiting and annotations_of(pod).get(hami.NODE_ANNOTATION) == node
 
 
 def is_marked(pod: Json, node: str) -> bool:
     metadata = pod["metadata"]
     return all(
-        metadata.get(part, {}).get(NODE_ANNOTATION) == value for part, value in _marks(node).items()
+        metadata.get(part, {}).get(hami.NODE_ANNOTATION) == value
+        for part, value in _marks(node).items()
     )
 
 
 async def mark(api: Api, pod: Json, node: str | None) -> bool:
     """False if the pod has changed meanwhile."""
-    metadata = {part: {NODE_ANNOTATION: value} for part, value in _marks(node).items()}
+    metadata = {part: {hami.NODE_ANNOTATION: value} for part, value in _marks(node).items()}
     return await patch_pod_status(api, pod, {"metadata": metadata})
 
 
@@ -223,12 +211,12 @@ async def _wait_for_holder(api: Api, node: str, lock: Lock) -> None:
 
 
 def _wait_if_in_flight(pod: Json) -> None:
-    if awaits_kubelet(pod) and annotations_of(pod).get(BIND_PHASE_ANNOTATION) == ALLOCATING:
+    if awaits_kubelet(pod) and annotations_of(pod).get(hami.BIND_PHASE_ANNOTATION) == ALLOCATING:
         raise NotYetError(f"HAMi's device plugin to serve {key_of(pod)}")
 
 
 async def _write(api: Api, node: Json, lock: str | None) -> None:
     name = node["metadata"]["name"]
-    changes = {"metadata": {"annotations": {LOCK_ANNOTATION: lock}}}
+    changes = {"metadata": {"annotations": {hami.LOCK_ANNOTATION: lock}}}
     if not await api.patch(cluster_scoped("nodes", name), node, changes):
         raise NotYetError(f"the lock on {name}, which kept changing")

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from headrace.kube.device_plugins import nvidia
 from headrace.kube.device_plugins.adapter import (
     Adapter,
     Annotations,
@@ -13,16 +14,7 @@ from headrace.kube.device_plugins.adapter import (
     whole_number,
 )
 from headrace.kube.device_plugins.mig_models import MIG_PREFIX, find_model
-from headrace.kube.device_plugins.nvidia import (
-    COUNT_LABEL,
-    GPU_RESOURCE,
-    MEMORY_LABEL,
-    MPS_PREFIX,
-    PRODUCT_LABEL,
-    is_slice,
-    mps_memory_mib,
-    slice_charges,
-)
+from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.validation import quote
 from headrace_schemas.devices import (
     MAX_CARD_FIGURE,
@@ -46,7 +38,7 @@ MPS_RESERVED_ANNOTATION = "headrace.io/mps-reserved-mib"
 DEFAULT_MPS_RESERVED_MIB = 27
 MAX_SLICES_OF_A_SIZE = 1024
 
-_PREFIXES = {"mig": MIG_PREFIX, "mps": MPS_PREFIX}
+_PREFIXES = {"mig": MIG_PREFIX, "mps": nvidia.MPS_PREFIX}
 _STATUS = re.compile(re.escape(STATUS_PREFIX) + r"([0-9]{1,4})-(.+)-(used|free)")
 _PLAIN_PROFILE = re.compile(re.escape(MIG_PREFIX) + r"([1-9])g\.([0-9]+)gb(.*)")
 
@@ -60,11 +52,11 @@ def read_node(node: GpuNode) -> NodeGpus | None:
             f"the label {PARTITIONING_LABEL} is {quote(kind)}, "
             "but nos has agents only for mig and mps"
         )
-    count = _labelled_number(labels, COUNT_LABEL, MAX_PARTITIONED_CARDS)
-    product = _label(labels, PRODUCT_LABEL)
+    count = _labelled_number(labels, nvidia.COUNT_LABEL, MAX_PARTITIONED_CARDS)
+    product = _label(labels, nvidia.PRODUCT_LABEL)
     memory_mib = None
-    if kind == "mps" or MEMORY_LABEL in labels:
-        memory_mib = _labelled_number(labels, MEMORY_LABEL, MAX_CARD_FIGURE)
+    if kind == "mps" or nvidia.MEMORY_LABEL in labels:
+        memory_mib = _labelled_number(labels, nvidia.MEMORY_LABEL, MAX_CARD_FIGURE)
     cards = tuple(
         Card(model=product, memory_mib=memory_mib, slices=slices)
         for slices in _reported_slices(node.annotations, kind, count)
@@ -72,21 +64,23 @@ def read_node(node: GpuNode) -> NodeGpus | None:
     if kind == "mps":
         return NodeGpus(cards, "nos-mps", {}, Partitioning(reserved_mib=_reserved_mib(node)))
     advertised = {each.resource for card in cards for each in card.slices or ()}
-    advertised.update(filter(is_slice, node.allocatable))
+    advertised.update(filter(nvidia.is_slice, node.allocatable))
     model = find_model(product, models)
     profiles = _as_advertised(model.profiles, advertised) if model else ()
     wanted_plan = annotation(node.annotations, SPEC_PLAN_ANNOTATION)
     settled = wanted_plan in ("", annotation(node.annotations, STATUS_PLAN_ANNOTATION))
-    charges = slice_charges(advertised | {each.resource for each in profiles}, labels, models)
+    charges = nvidia.slice_charges(
+        advertised | {each.resource for each in profiles}, labels, models
+    )
     return NodeGpus(cards, "nos-mig", charges, Partitioning(profiles=profiles, settled=settled))
 
 
 def _is_out_of_mig_mode(node: GpuNode) -> bool:
     """NVIDIA's plugin offers a card whole only if it is, and the mig-agent cannot turn MIG on."""
     return (
-        str(node.count(GPU_RESOURCE)) == node.labels.get(COUNT_LABEL)
+        str(node.count(GPU_RESOURCE)) == node.labels.get(nvidia.COUNT_LABEL)
         and GPU_RESOURCE in node.allocatable
-        and not any(map(is_slice, node.allocatable))
+        and not any(map(nvidia.is_slice, node.allocatable))
     )
 
 
@@ -96,17 +90,24 @@ def _reported_slices(annotations: Annotations, kind: str, count: int) -> list[tu
     used: Counter[tuple[int, str]] = Counter()
     for key in sorted(key for key in map(str, annotations) if key.startswith(STATUS_PREFIX)):
         parts = _STATUS.fullmatch(key)
-        if parts is None or not is_slice(resource := _PREFIXES[kind] + parts[2]):
+        if parts is None or not nvidia.is_slice(resource := _PREFIXES[kind] + parts[2]):
             raise GarbledError(f"the annotation {quote(key)} names no {kind.upper()} slice")
         if (index := int(parts[1])) >= count:
-            raise GarbledError(f"the annotation {key} is about a card past {COUNT_LABEL}, {count}")
+            raise GarbledError(
+                f"the annotation {key} is about a card past {nvidia.COUNT_LABEL}, {count}"
+            )
         text = annotation(annotations, key)
         number = whole_number(text, f"the annotation {key}", 0, MAX_SLICES_OF_A_SIZE)
         totals[index][resource] += number
         used[index, resource] += number if parts[3] == "used" else 0
     return [
         tuple(
-            Slice(resource=name, count=n, used=used[index, name], memory_mib=mps_memory_mib(name))
+            Slice(
+                resource=name,
+                count=n,
+                used=used[index, name],
+                memory_mib=nvidia.mps_memory_mib(name),
+            )
             for name, n in sorted(total.items())
             if n
         )

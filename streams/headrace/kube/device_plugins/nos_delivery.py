@@ -16,6 +16,7 @@ import yaml
 from pydantic import ValidationError
 
 from headrace.kube.api import Api, ApiError, Json, cluster_scoped, namespaced, pods_on
+from headrace.kube.device_plugins import nos, nvidia
 from headrace.kube.device_plugins.adapter import (
     MAX_LABEL_CHARS,
     AgentSettings,
@@ -25,17 +26,7 @@ from headrace.kube.device_plugins.adapter import (
 )
 from headrace.kube.device_plugins.delivery import refusal_is_final, requests_of, slim_node
 from headrace.kube.device_plugins.mig_models import MIG_PREFIX
-from headrace.kube.device_plugins.nos import (
-    SPEC_PLAN_ANNOTATION,
-    SPEC_PREFIX,
-    STATUS_PLAN_ANNOTATION,
-)
-from headrace.kube.device_plugins.nvidia import (
-    GPU_RESOURCE,
-    MPS_PREFIX,
-    PLUGIN_CONFIG_LABEL,
-    is_slice,
-)
+from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.revocation import Recheck
 from headrace_schemas.base import Model
 from headrace_schemas.commands import CommandId, PartitionNode
@@ -88,11 +79,6 @@ class Mark(Model):
         # Two logs have only the clock in common.
         return self.expires_ms > command.expires_ms
 
-    def added_to(self, metadata: Json) -> Json:
-        """The patch that makes these changes and leaves this mark."""
-        annotations = metadata.get("annotations", {}) | {MARK_ANNOTATION: self.encode().decode()}
-        return {"metadata": metadata | {"annotations": annotations}}
-
 
 class NodeProgress:
     """A node as the API server has it now, measured against a partition command."""
@@ -116,7 +102,7 @@ class NodeProgress:
     def reports(self, cards: Sequence[Geometry]) -> bool:
         return self.cards == counters(cards)
 
-    def offers(self, cards: Sequence[Geometry]) -> bool:
+    def advertises(self, cards: Sequence[Geometry]) -> bool:
         """Whether the kubelet would admit pods for just these slices."""
         return self.allocatable == _total(counters(cards))
 
@@ -147,10 +133,9 @@ class _Repartition:
                 await asyncio.sleep(POLL_S)
                 continue
             self._check_fit(seen)
-            mark = self._mark(seen)
             if isinstance(plan, MigPlan) or has_key:
-                await self._patch(seen, mark.added_to(plan.changes(seen)))
-            elif seen.mark or await self._patch(seen, mark.added_to({})):
+                await self._patch(seen, plan.changes(seen))
+            elif seen.mark or await self._patch(seen, {}):
                 await plan.update_keys(self._api, self._config_map)
                 await asyncio.sleep(CONFIG_DELAY_S)
                 has_key = True
@@ -181,9 +166,8 @@ class _Repartition:
                 break
             is_sent = self._plan.named_by(seen) == self._plan.name
             undo = self._plan.withdrawal(seen) if cause and is_sent and seen.mark else {}
-            ending = {"ended": True, "cause": cause, "withdrawn": bool(undo)}
             try:
-                await self._patch(seen, self._mark(seen).model_copy(update=ending).added_to(undo))
+                await self._patch(seen, undo, ended=True, cause=cause, withdrawn=bool(undo))
             except ApiError as error:
                 # Whoever may not mark the node cannot give it a plan either.
                 if undo or not error.is_refusal:
@@ -198,7 +182,7 @@ class _Repartition:
         previous, deadline_s = self._command.previous, time.monotonic() + PATIENCE_S
         while mark.withdrawn and time.monotonic() < deadline_s:
             seen = await read_progress(self._api, self._command)
-            if seen is None or (seen.reports(previous) and seen.offers(previous)):
+            if seen is None or (seen.reports(previous) and seen.advertises(previous)):
                 break
             await asyncio.sleep(POLL_S)
         # A key that no label names does no harm.
@@ -233,11 +217,11 @@ class _Repartition:
             return "the agent has not answered"
         if not seen.reports(wanted):
             return f"the agent reports {describe_cards(seen.cards)}, not {describe_cards(wanted)}"
-        if not seen.offers(wanted):
+        if not seen.advertises(wanted):
             return f"the kubelet still offers {describe_slices(seen.allocatable)}"
-        return (
-            "the node's spec asks for other slices" if mig and not mig.is_in_force(seen) else None
-        )
+        if mig and not mig.is_in_force(seen):
+            return "the node's spec asks for other slices"
+        return None
 
     def _check_fit(self, seen: NodeProgress) -> None:
         command = self._command
@@ -248,14 +232,14 @@ class _Repartition:
         if any(dropped := seen.dropped_by(command.cards)):
             raise UndeliverableError(f"the plan would drop used slices: {describe_cards(dropped)}")
 
-    def _mark(self, seen: NodeProgress) -> Mark:
-        return seen.mark or Mark(
-            command=self._command.id,
-            expires_ms=self._command.expires_ms,
-            replaced=self._plan.named_by(seen),
+    async def _patch(self, seen: NodeProgress, metadata: Json, **ending: object) -> bool:
+        """Make these changes, and leave the command's mark."""
+        command, replaced = self._command, self._plan.named_by(seen)
+        mark = seen.mark or Mark(
+            command=command.id, expires_ms=command.expires_ms, replaced=replaced
         )
-
-    async def _patch(self, seen: NodeProgress, changes: Json) -> bool:
+        marked = {MARK_ANNOTATION: mark.model_copy(update=ending).encode().decode()}
+        changes = {"metadata": metadata | {"annotations": metadata.get("annotations", {}) | marked}}
         return await self._api.patch(cluster_scoped("nodes", self._command.node), seen.raw, changes)
 
 
@@ -267,11 +251,11 @@ class MigPlan:
         self.name = digest(command.id.model_dump_json())
 
     def named_by(self, seen: NodeProgress) -> str | None:
-        return seen.annotations.get(SPEC_PLAN_ANNOTATION)
+        return seen.annotations.get(nos.SPEC_PLAN_ANNOTATION)
 
     def is_answered(self, seen: NodeProgress) -> bool:
         """The agent has tried the node's plan, with whatever result."""
-        return seen.annotations.get(STATUS_PLAN_ANNOTATION, "") == (self.named_by(seen) or "")
+        return seen.annotations.get(nos.STATUS_PLAN_ANNOTATION, "") == (self.named_by(seen) or "")
 
     def is_in_force(self, seen: NodeProgress) -> bool:
         """Under any other spec, the agent would partition the cards again."""
@@ -290,16 +274,18 @@ class MigPlan:
 
 def _changes(seen: NodeProgress, cards: Sequence[Geometry], plan_id: str) -> Json:
     removed = dict.fromkeys(_written_spec(seen))
-    return {"annotations": removed | _spec(cards) | {SPEC_PLAN_ANNOTATION: plan_id}}
+    return {"annotations": removed | _spec(cards) | {nos.SPEC_PLAN_ANNOTATION: plan_id}}
 
 
 def _written_spec(seen: NodeProgress) -> dict[str, str]:
-    return {key: count for key, count in seen.annotations.items() if key.startswith(SPEC_PREFIX)}
+    return {
+        key: count for key, count in seen.annotations.items() if key.startswith(nos.SPEC_PREFIX)
+    }
 
 
 def _spec(cards: Sequence[Geometry]) -> dict[str, str]:
     return {
-        f"{SPEC_PREFIX}{index}-{resource.removeprefix(MIG_PREFIX)}": str(count)
+        f"{nos.SPEC_PREFIX}{index}-{resource.removeprefix(MIG_PREFIX)}": str(count)
         for index, card in enumerate(counters(cards))
         for resource, count in card.items()
     }
@@ -313,21 +299,21 @@ class MpsPlan:
         self.name = f"{_stem(command.node)}-{digest(command.id.model_dump_json())}"
 
     def named_by(self, seen: NodeProgress) -> str | None:
-        return seen.labels.get(PLUGIN_CONFIG_LABEL)
+        return seen.labels.get(nvidia.PLUGIN_CONFIG_LABEL)
 
     def is_answered(self, seen: NodeProgress) -> bool:
         """No plan id comes back, but the plugin has loaded it and the agent has looked since."""
-        return seen.offers(self._command.cards) and not seen.reports(self._command.previous)
+        return seen.advertises(self._command.cards) and not seen.reports(self._command.previous)
 
     def changes(self, seen: NodeProgress) -> Json:
-        return {"labels": {PLUGIN_CONFIG_LABEL: self.name}}
+        return {"labels": {nvidia.PLUGIN_CONFIG_LABEL: self.name}}
 
     def withdrawal(self, seen: NodeProgress) -> Json:
         assert seen.mark is not None
         # Nothing would stop the plugin from dropping a new slice that a pod has taken already.
         if any(seen.dropped_by(self._command.previous)):
             return {}
-        return {"labels": {PLUGIN_CONFIG_LABEL: seen.mark.replaced}}
+        return {"labels": {nvidia.PLUGIN_CONFIG_LABEL: seen.mark.replaced}}
 
     async def update_keys(self, api: Api, config_map: str) -> None:
         """Add the command's key while it is open. Once it has ended, leave only the one in use."""
@@ -358,7 +344,7 @@ class MpsPlan:
             {
                 "name": GPU_RESOURCE,
                 "rename": resource.partition("/")[2],
-                "memoryGB": int(resource.removeprefix(MPS_PREFIX).removesuffix("gb")),
+                "memoryGB": int(resource.removeprefix(nvidia.MPS_PREFIX).removesuffix("gb")),
                 "devices": [str(index)],
                 "replicas": count,
             }
@@ -409,10 +395,8 @@ def describe_slices(slices: Geometry) -> str:
 
 
 def describe_cards(cards: Sequence[Geometry]) -> str:
-    spelled = (
-        f"{describe_slices(card)} on card {index}" for index, card in enumerate(cards) if card
-    )
-    return "; ".join(spelled) or "nothing"
+    parts = (f"{describe_slices(card)} on card {index}" for index, card in enumerate(cards) if card)
+    return "; ".join(parts) or "nothing"
 
 
 def _total(cards: Cards) -> Counter[str]:
@@ -420,7 +404,7 @@ def _total(cards: Cards) -> Counter[str]:
 
 
 def _slices(resources: dict[str, int]) -> Counter[str]:
-    return Counter({name: n for name, n in resources.items() if is_slice(name)})
+    return Counter({name: n for name, n in resources.items() if nvidia.is_slice(name)})
 
 
 def digest(text: str) -> str:

@@ -19,14 +19,7 @@ from headrace.kube.device_plugins.adapter import (
     PodGpus,
     gpu_containers,
 )
-from headrace.kube.device_plugins.nvidia import (
-    GPU_RESOURCE,
-    asked_slices,
-    charge_milli,
-    is_other_gpu,
-    is_slice,
-    mps_memory_mib,
-)
+from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.quantities import MILLI, ResourceList, whole_units
 from headrace.kube.objects.validation import Findings
 from headrace_schemas.devices import GpuRequest, Slice
@@ -51,8 +44,8 @@ def read_node_gpus(node: GpuNode) -> NodeGpus:
     # A slice without a charge would be free to every queue. The core charges nos's MPS by memory.
     if gpus is not _NO_CARDS:
         for resource in node.allocatable.keys() - gpus.slice_milli.keys():
-            by_memory = gpus.dialect == "nos-mps" and mps_memory_mib(resource)
-            if (is_slice(resource) or is_other_gpu(resource)) and not by_memory:
+            by_memory = gpus.dialect == "nos-mps" and nvidia.mps_memory_mib(resource)
+            if (nvidia.is_slice(resource) or nvidia.is_other_gpu(resource)) and not by_memory:
                 del node.allocatable[resource]
     return gpus
 
@@ -66,7 +59,7 @@ def read_pod_gpus(pod: GpuPod) -> PodGpus:
     for container in gpu_containers(pod.spec):
         amounts = container.resources.limits | container.resources.requests
         check_whole_numbers(amounts, container.field, pod.findings)
-    slices = asked_slices(pod)
+    slices = nvidia.asked_slices(pod)
     _note_clash(pod, slices)
     check_whole_numbers({GPU_RESOURCE: milli}, "the pod's total of {}".format, pod.findings)
     # Where requests clash, a bound pod holds what the kubelet has given it.
@@ -86,7 +79,7 @@ def mentions_gpus(requests: ResourceList, annotations: Annotations) -> bool:
 
 
 def is_gpu_resource(resource: str) -> bool:
-    return "/" in resource and (resource.startswith(_GPU_PREFIXES) or is_other_gpu(resource))
+    return "/" in resource and (resource.startswith(_GPU_PREFIXES) or nvidia.is_other_gpu(resource))
 
 
 def check_whole_numbers(
@@ -100,11 +93,11 @@ def check_whole_numbers(
 
 def _with_other_vendors(gpus: NodeGpus, node: GpuNode) -> NodeGpus:
     # By capacity too, so that running pods go on paying while their plugin restarts.
-    others = sorted(filter(is_other_gpu, node.capacity.keys() | node.allocatable.keys()))
+    others = sorted(filter(nvidia.is_other_gpu, node.capacity.keys() | node.allocatable.keys()))
     # The core takes every slice of a nos node for one that is made on demand.
     if not others or gpus.partitioning:
         return gpus
-    charges = {resource: charge_milli(resource) for resource in others}
+    charges = {resource: nvidia.charge_milli(resource) for resource in others}
     return replace(gpus, slice_milli=gpus.slice_milli | charges)
 
 

@@ -23,6 +23,7 @@ from headrace.kube.api import (
     pods_on,
 )
 from headrace.kube.binding import CONFLICT
+from headrace.kube.device_plugins import fractions
 from headrace.kube.device_plugins.adapter import (
     AgentSettings,
     UndeliverableError,
@@ -30,19 +31,6 @@ from headrace.kube.device_plugins.adapter import (
     key_of,
 )
 from headrace.kube.device_plugins.delivery import get_node, requests_of
-from headrace.kube.device_plugins.fractions import (
-    CARDS_ANNOTATION,
-    GRANTED_CONDITION,
-    GROUPS_ANNOTATION,
-    RESERVED_CARD_LABEL,
-    UNRESERVED_CONDITION,
-    UUIDS_ANNOTATION,
-    annotations_as_granted,
-    identification,
-    report,
-    reported_uuid,
-    true_condition,
-)
 from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.quantities import MILLI, parse_milli
 from headrace.kube.objects.validation import quote
@@ -107,8 +95,8 @@ def read_holder(pod: Json, agents: AgentSettings) -> Holder | None:
 
 
 def _read_sharer(pod: Json) -> Sharer | None:
-    annotations = annotations_as_granted(pod)
-    keys = (CARDS_ANNOTATION, UUIDS_ANNOTATION, GROUPS_ANNOTATION)
+    annotations = fractions.annotations_as_granted(pod)
+    keys = (fractions.CARDS_ANNOTATION, fractions.UUIDS_ANNOTATION, fractions.GROUPS_ANNOTATION)
     columns = (str(annotations.get(key, "")).split(",") for key in keys)
     uuids = {
         int(card): uuid
@@ -117,8 +105,8 @@ def _read_sharer(pod: Json) -> Sharer | None:
     }
     if not uuids or has_ended(pod):
         return None
-    recorded = true_condition(pod, GRANTED_CONDITION) is not None
-    warned = true_condition(pod, UNRESERVED_CONDITION) is not None
+    recorded = fractions.true_condition(pod, fractions.GRANTED_CONDITION) is not None
+    warned = fractions.true_condition(pod, fractions.UNRESERVED_CONDITION) is not None
     return Sharer(key_of(pod), pod["metadata"]["uid"], uuids, warned, recorded)
 
 
@@ -264,7 +252,7 @@ class Reservations:
     async def _rename(self, reservation: Reservation, card: int) -> None:
         pod = await self._api.find(namespaced("pods", reservation.key))
         if pod and pod["metadata"]["uid"] == reservation.uid:
-            labels = {RESERVED_CARD_LABEL: str(card)}
+            labels = {fractions.RESERVED_CARD_LABEL: str(card)}
             await patch_pod_status(self._api, pod, {"metadata": {"labels": labels}})
 
     async def _delete(self, reservation: Reservation) -> None:
@@ -277,11 +265,11 @@ class Reservations:
 
 def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
     metadata, status = pod["metadata"], pod["status"]
-    card = metadata.get("labels", {}).get(RESERVED_CARD_LABEL, "")
+    card = metadata.get("labels", {}).get(fractions.RESERVED_CARD_LABEL, "")
     if metadata["namespace"] != agents.reservation_namespace or not card.isdecimal():
         return None
-    state = identification(pod).get("state", {})
-    ending, uuid = report(pod), reported_uuid(pod)
+    state = fractions.identification(pod).get("state", {})
+    ending, uuid = fractions.report(pod), fractions.reported_uuid(pod)
     if ended := has_ended(pod):
         news = f"it ended: {status.get('reason', status['phase'])} {status.get('message', '')}"
     elif ending:
@@ -305,7 +293,7 @@ def manifest(agents: AgentSettings, node: Json, name: str, card: int) -> Json:
     return {
         "metadata": {
             "name": name,
-            "labels": {RESERVED_CARD_LABEL: str(card), WATCHED_LABEL: "reservation"},
+            "labels": {fractions.RESERVED_CARD_LABEL: str(card), WATCHED_LABEL: "reservation"},
             # `kubectl drain` refuses a node that has a pod without a controller.
             "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "controller": True, **owner}],
         },

@@ -1,11 +1,9 @@
-"""Which devices a pod on a node has, and what the node's device plugin is told of that.
+"""Which devices a pod that is already on a node has, as far as its annotations tell.
 
 A card that fractions share has a reservation pod, which keeps it from the kubelet.
 """
 
-from functools import lru_cache
 from itertools import count, islice
-from typing import Literal
 
 from headrace.core.ledger.device_model import (
     MILLI,
@@ -18,20 +16,16 @@ from headrace.core.ledger.device_model import (
     allocation_of_shares,
     cards_in,
 )
-from headrace.core.ledger.devices.selection import choose_shares
+from headrace.core.ledger.devices.selection import choose_shares, groups_by_card
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace_schemas.devices import (
-    MAX_CARD_FIGURE,
     MAX_CARDS_PER_NODE,
     WHOLE_CARD_MILLI,
     Card,
-    Dialect,
     Portion,
 )
 from headrace_schemas.events import Policy
-
-MAX_CACHED_SHARES = 1024
 
 
 def infer_devices(
@@ -87,24 +81,9 @@ def is_pinned(pod: PodState) -> bool:
     return by_index or (pod.command is not None and pod.command.dialect == "fraction")
 
 
-def _groups_by_card(node: NodeState) -> dict[int, str]:
-    """The names under which another scheduler shares cards here."""
-    named = [pod for pod in node.pods.values() if pod.portions and _has_group(pod.portions)]
-    return {
-        index: portion.card_id
-        for pod in sorted(filter(_is_named, named), key=lambda pod: pod.key)
-        for index, portion in zip(pod.allocation.cards, pod.portions or (), strict=False)
-        if portion.card_id
-    }
-
-
-def _has_group(portions: tuple[Portion, ...]) -> bool:
-    return bool(portions[0].card_id) or (len(portions) > 1 and any(p.card_id for p in portions))
-
-
 def _named_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
     """In the order of its portions."""
-    known = {group: index for index, group in _groups_by_card(node).items()}
+    known = {group: index for index, group in groups_by_card(node).items()}
     portions = (pod.portions or ())[:MAX_CARDS_PER_NODE]
     named = [known.get(each.card_id) if each.card_id else each.card for each in portions]
     taken = cards_in(node.running()).union(named)
@@ -145,30 +124,6 @@ def _guessed_shares(node: NodeState, pod: PodState, policy: Policy) -> list[Port
         for position, ask in enumerate(pod.shape.containers)
         for index in range(ask.count)
     ]
-
-
-def delivery(
-    node: NodeState, pod: PodState
-) -> tuple[Dialect | Literal["fraction"] | None, tuple[Portion, ...] | None]:
-    if pod.shape.is_fraction:
-        groups = _groups_by_card(node)
-        return "fraction", tuple(
-            _share(index, groups.get(index), _memory_mib(node, pod, index)) for index in pod.cards
-        )
-    if pod.allocation.portions or (pod.shape.slices and node.partitioning):
-        return node.dialect, pod.allocation.portions
-    return None, None
-
-
-@lru_cache(MAX_CACHED_SHARES)
-def _share(card: int, card_id: str | None, memory_mib: int | None) -> Portion:
-    """The same few recur, and validating one is slow."""
-    return Portion(card=card, card_id=card_id, memory_mib=memory_mib)
-
-
-def _memory_mib(node: NodeState, pod: PodState, index: int) -> int | None:
-    whole = min(node.cards[index].memory_mib or 0, MAX_CARD_FIGURE)
-    return pod.shape.card_mib or whole * pod.shape.card_milli // WHOLE_CARD_MILLI or None
 
 
 def is_backed(node: NodeState, pod: PodState) -> bool:

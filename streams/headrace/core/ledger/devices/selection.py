@@ -5,9 +5,12 @@ scheduler that the device plugin was written for: HAMi's or TKE's.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Literal
 
 from headrace.core.ledger.device_model import (
     LOADED,
+    MAX_CACHED,
     NO_DEVICES,
     NO_LOAD,
     DeviceAllocation,
@@ -32,6 +35,7 @@ from headrace_schemas.devices import (
     CardKey,
     CardRules,
     ContainerGpus,
+    Dialect,
     Portion,
 )
 from headrace_schemas.events import Policy
@@ -44,6 +48,8 @@ _EQUAL_WEIGHTS = (1000, 1000, 1000)
 _REQUESTED_TYPE = "NVIDIA"
 
 _SHARE_TESTS: tuple[Constraint, ...] = ("GpuSlots", "GpuMemory", "GpuCores", "GpuExclusive")
+# The same few recur, and validating one is slow.
+_fraction = lru_cache(MAX_CACHED)(Portion)
 
 
 def allocate_devices(
@@ -65,6 +71,35 @@ def devices_at(node: NodeState, shape: Shape, seat: Seat) -> DeviceAllocation:
         if shape.wants_gpus or seat.cards
         else NO_DEVICES
     )
+
+
+def delivery(
+    node: NodeState, pod: PodState
+) -> tuple[Dialect | Literal["fraction"] | None, tuple[Portion, ...] | None]:
+    """The dialect and the shares of the pod's bind command."""
+    shape = pod.shape
+    if shape.is_fraction:
+        groups, shares = groups_by_card(node), []
+        for index in pod.cards:
+            whole = min(node.cards[index].memory_mib or 0, MAX_CARD_FIGURE)
+            memory_mib = shape.card_mib or whole * shape.card_milli // WHOLE_CARD_MILLI or None
+            shares.append(_fraction(card=index, card_id=groups.get(index), memory_mib=memory_mib))
+        return "fraction", tuple(shares)
+    if pod.allocation.portions or (shape.slices and node.partitioning):
+        return node.dialect, pod.allocation.portions
+    return None, None
+
+
+def groups_by_card(node: NodeState) -> dict[int, str]:
+    """The names under which another scheduler shares cards here."""
+    named = [
+        (pod.key, index, share.card_id)
+        for pod in node.pods.values()
+        if pod.portions and (pod.portions[0].card_id or len(pod.portions) > 1)
+        for index, share in zip(pod.cards, pod.portions, strict=False)
+        if share.card_id and (pod.shape.is_fraction or pod.shape.is_placeholder)
+    ]
+    return {index: group for _, index, group in sorted(named)}
 
 
 def most_pods(node: NodeState, shape: Shape, policy: Policy, view: View) -> int:
