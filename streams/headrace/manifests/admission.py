@@ -19,7 +19,6 @@ from headrace_schemas.queues import PriorityClass
 PRIORITY_CLASS = "PriorityClass"
 
 _SYSTEM_CLASSES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
-
 _TOLERATED_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
@@ -74,9 +73,8 @@ class _Admission:
             if entry.kind == LIMIT_RANGE:
                 ranges[entry.namespace].append(entry)
             elif entry.kind == PRIORITY_CLASS:
-                self._classes[entry.name] = cast(
-                    PriorityClass, read_priority_class(entry.raw).object
-                )
+                read = read_priority_class(entry.raw).object
+                self._classes[entry.name] = cast(PriorityClass, read)
             elif entry.kind == RUNTIME_CLASS:
                 findings = Findings()
                 self._runtime_classes[entry.name] = validate(_RuntimeClass, entry.raw, findings)

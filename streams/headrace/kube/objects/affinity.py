@@ -37,12 +37,11 @@ PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 MAX_WEIGHT = 100
 CACHED_TOLERATIONS = 1024
 
+Positive = Annotated[Int32, Field(ge=1)]
 Weight = Annotated[StrictInt, Field(ge=1, le=MAX_WEIGHT)]
 
 _PATH = "spec.affinity.nodeAffinity"
 _TOLERATION_OPERATORS = ("Equal", "Exists")
-
-Positive = Annotated[Int32, Field(ge=1)]
 
 
 class WeightedSelectorTerm(Shape):

@@ -7,10 +7,7 @@ from pydantic import Field, StrictBool
 
 from headrace.kube.device_plugins.adapter import GpuNode, annotations_of
 from headrace.kube.device_plugins.mig_models import BUILT_IN_MODELS, MigModels
-from headrace.kube.device_plugins.registry import (
-    check_whole_numbers,
-    read_node_gpus,
-)
+from headrace.kube.device_plugins.registry import check_whole_numbers, read_node_gpus
 from headrace.kube.objects.metadata import Condition, Metadata, in_key_order, pool_in_label
 from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.validation import (

@@ -1,7 +1,7 @@
 """Pods, cut down to what scheduling needs. The informer runs this for every change to one."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
 
@@ -37,10 +37,9 @@ from headrace.kube.objects.validation import (
 from headrace_schemas import ClaimUse, Needs, Obstacle, Pod
 from headrace_schemas.objects import Phase
 
+DEFAULT_SCHEDULER = "default-scheduler"
 _NO_DRA = "DRA (dynamic resource allocation) is not supported"
 _NO_SEGMENTS = "segments are not supported: give a PodGroup a subgroup for each"
-
-DEFAULT_SCHEDULER = "default-scheduler"
 
 
 class ClaimSource(Shape):
@@ -88,8 +87,8 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     findings = Findings()
     pod = validate(RawPod, raw, findings)
     metadata = pod.metadata
-    # Before the needs, which take their obstacle from all that was found.
     never_preempts = pod.spec.preemption_policy == "Never"
+    # Before the needs, which take their obstacle from all that was found.
     member = membership(metadata, pod.spec.priority_class_name, never_preempts, findings)
     requests, annotations = pod_requests(pod.spec, pod.status), annotations_as_granted(raw)
     gpus = NO_GPUS
@@ -163,11 +162,7 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
         spec.node_selector, spec.affinity.node_affinity, spec.tolerations, findings
     )
     on_pods = pod_rules(spec.affinity, spec.topology_spread_constraints, metadata, findings)
-    obstacle = None
-    if detail := findings.any_fault:
-        obstacle = Obstacle(
-            reason="Malformed" if findings.malformed else "Unsupported", detail=detail
-        )
+    reason: Final = "Malformed" if findings.malformed else "Unsupported"
     return Needs(
         requests=amounts(requests),
         gpus=gpus.request,
@@ -177,7 +172,7 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
         host_ports=host_ports((*sidecars, *spec.containers), spec.host_network) or None,
         claims=_claims(metadata.name, spec.volumes) or None,
         gates=tuple([gate.name for gate in spec.scheduling_gates]) or None,
-        obstacle=obstacle,
+        obstacle=Obstacle(reason=reason, detail=fault) if (fault := findings.any_fault) else None,
     )
 
 
@@ -197,9 +192,8 @@ def _cuts(needs: Needs, problem: str) -> Iterator[dict[str, object]]:
     requests = main_resources(needs.requests)
     slices = tuple(each for each in needs.slices or () if each.resource in requests) or None
     own = {"node_rules": None, "claims": None, "gates": None, "gpus": gpus}
-    needs = needs.model_copy(
-        update=own | {"obstacle": Obstacle(reason="Malformed", detail=problem)}
-    )
+    obstacle = Obstacle(reason="Malformed", detail=problem)
+    needs = needs.model_copy(update={**own, "obstacle": obstacle})
     yield {"needs": needs}
     needs = needs.model_copy(update={"pod_rules": None})
     yield {"needs": needs}

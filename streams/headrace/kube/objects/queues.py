@@ -21,14 +21,13 @@ from headrace_schemas import Namespace
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
 
+NAME_LABEL = "kubernetes.io/metadata.name"
 UNLIMITED = -1
 DEFAULT_QUEUE_PRIORITY = 100
 BYTES_PER_MEGABYTE = 10**6
 # What a queue gets of a resource that it does not name.
 _NONE = Allowance()
 _UNGOVERNED = Allowance(quota=UNLIMITED, limit=UNLIMITED)
-
-NAME_LABEL = "kubernetes.io/metadata.name"
 
 
 def _number(value: object) -> Fraction:

@@ -30,7 +30,6 @@ _EXPECTATIONS = {
     "string_type": "should be a string",
     "string_unicode": "should be valid Unicode",
 }
-
 _BASIC_RESOURCES = ("cpu", "memory", "ephemeral-storage", "pods")
 
 
@@ -67,7 +66,7 @@ class Findings:
 
     @property
     def any_fault(self) -> str | None:
-        """For kinds other than pods, which have no way to tell the two sorts apart."""
+        """Only a pod has a way to tell the two sorts apart."""
         return self.malformed or self.unsupported
 
 
@@ -80,9 +79,8 @@ def validate(shape: type[ShapeT], raw: Raw, findings: Findings, at: str = "") ->
     for key in at.split(".") if at else ():
         above, part = (*above, key), raw.get(key)
         if not isinstance(part, dict | None):
-            findings.note_malformed(
-                describe(ErrorDetails(type="dict_type", loc=above, msg="", input=part))
-            )
+            error = ErrorDetails(type="dict_type", loc=above, msg="", input=part)
+            findings.note_malformed(describe(error))
         raw = part if isinstance(part, dict) else {}
     while True:
         try:
@@ -90,7 +88,7 @@ def validate(shape: type[ShapeT], raw: Raw, findings: Findings, at: str = "") ->
             return valid
         except ValidationError as failure:
             errors = failure.errors(include_url=False)
-            repairs = dict(_repair(error, above, findings) for error in errors)
+            repairs = dict(_repair(each, above, findings) for each in errors)
             if () in repairs:
                 raise
             raw = _repaired(raw, repairs.items())
