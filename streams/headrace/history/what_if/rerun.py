@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from tempfile import TemporaryFile
 
 from headrace.core.engine.decide import wake_is_due
+from headrace.core.fork import fork
 from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
@@ -50,22 +51,18 @@ class Comparison:
 async def what_if(
     log: Log, scenario: Scenario, since: Moment, until: Moment, progress: Progress
 ) -> Comparison:
-    async def read_state(moment: Moment) -> ClusterState:
-        if moment is None:
-            return (await origin(log)).state
+    async def read_state(moment: int | datetime) -> ClusterState:
         with progress("Reading") as on_progress:
             return await state_at(log, moment, on_progress)
 
-    state = await read_state(since)
-    start = state.chain.offset + 1
+    opening = (await origin(log)).state if since is None else await read_state(since)
+    state = fork(opening)
     if isinstance(until, int):
         # A rerun cannot stop between an event and the decision that answers it.
         until = datetime.fromtimestamp((await read_state(until)).now_ms / 1000, UTC)
     end = await log.history.end() if until is None else (await read_state(until)).chain.offset + 1
-    if start > end:
+    if state.chain.offset >= end:
         raise HeadraceError("--since is later than --until", "Swap them.")
-    # The log may be growing, so a time could mean another offset when it is asked for again.
-    start_point = None if since is None else state.chain.offset
     with TemporaryFile() as steps, TemporaryFile() as tasks:
         script = Script(steps, tasks)
         recording = Recording(state, scenario, script)
@@ -82,12 +79,12 @@ async def what_if(
         scenario.check_against(recording.overridden)
         keeps_time = state.chain.informer.owner != OWNER
 
-        async def rerun(label: str, under: Scenario) -> Outcome:
-            player = Rerun(await read_state(start_point), script, under, keeps_time=keeps_time)
+        def rerun(label: str, under: Scenario) -> Outcome:
+            player = Rerun(fork(opening), script, under, keeps_time=keeps_time)
             with progress(label) as on_progress:
                 return player.play(since_ms, recording.overridden, on_progress)
 
-        baseline = await rerun("Rerunning", Scenario(scheduler_names=scenario.scheduler_names))
+        baseline = rerun("Rerunning", Scenario(scheduler_names=scenario.scheduler_names))
         changed = scenario.changes_anything
         followed = scenario.policy_from(state.policy).scheduler_names
         return Comparison(
@@ -98,7 +95,7 @@ async def what_if(
             other_scheduler=not set(followed) <= set(state.policy.scheduler_names),
             recorded=recorded,
             baseline=baseline,
-            rerun=await rerun("Rerunning with the changes", scenario) if changed else baseline,
+            rerun=rerun("Rerunning with the changes", scenario) if changed else baseline,
             assumptions=_assumptions(script),
         )
 
