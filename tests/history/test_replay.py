@@ -123,6 +123,17 @@ async def test_difference_names_each_pod_with_its_steps_and_verdicts(replayed):
     assert (found[2].recorded, found[2].remade) == ([{"value": 7}], [{"value": None}])
 
 
+async def test_a_wrong_charge_is_a_difference_of_its_pod(replayed):
+    sim = cluster(node("n1"), pod("a"))
+    honest = decide(sim.state)
+    charges = (honest.charges[0].model_copy(update={"queue": "other"}),)
+    append(sim, honest.model_copy(update={"charges": charges}))
+
+    (found,) = (await replayed(sim.log)).first_divergence.differences
+
+    assert (found.name, found.recorded[0]["charge"]["queue"]) == ("ns/a", "other")
+
+
 @pytest.mark.parametrize("lookahead", [1, 3])
 async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
     replayed, monkeypatch, lookahead

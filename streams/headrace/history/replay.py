@@ -20,7 +20,7 @@ from headrace.log.cursor import Cursor, OnProgress, no_offset, refuse_fresh_star
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.records import record_in
 from headrace.log.snapshots import Label, labels_on, nearest, origin, restored
-from headrace_schemas.decisions import Partition
+from headrace_schemas.decisions import Bind, Evict, Hold, Partition
 from headrace_schemas.records import Decision
 
 Part = dict[str, Any]
@@ -316,11 +316,14 @@ def _parts(decision: Decision) -> dict[tuple[str, str], list[Part]]:
         for step in group.steps:
             subject = ("node", step.node) if isinstance(step, Partition) else ("pod", step.pod)
             details = step.model_dump(mode="json", exclude={"pod"}, exclude_none=True)
+            # Its position would differ whenever an earlier step does.
+            if isinstance(step, Bind | Hold | Evict) and (charge := decision.charge_of(step)):
+                details["charge"] = charge.model_dump(mode="json", exclude_none=True)
             parts[subject].append({"action": group.action, "job": group.job} | details)
     for deferral in decision.deferrals:
         verdict = deferral.verdict.model_dump(mode="json", exclude_none=True)
         for pod in deferral.pods:
             parts["pod", pod].append({"verdict": verdict})
-    for name, value in decision.model_dump(exclude={"groups", "deferrals"}).items():
+    for name, value in decision.model_dump(exclude={"groups", "charges", "deferrals"}).items():
         parts["field", name].append({"value": value})
     return dict(parts)

@@ -15,7 +15,13 @@ from headrace.history.audit.auditor import Audit
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND, Findings
 from headrace.history.audit.hash_chain import Head
 from headrace.history.audit.listings import Period, Selection
-from headrace.history.replay import Divergence, Part, Replay, SnapshotFindings, Unverified
+from headrace.history.replay import (
+    Divergence,
+    Part,
+    Replay,
+    SnapshotFindings,
+    Unverified,
+)
 from headrace.history.shadow import Difference, ShadowReport
 from headrace.log.interface import Log
 from headrace_schemas.decisions import Verdict
@@ -244,7 +250,7 @@ def _print_divergence(first: Divergence, maker: str = "") -> None:
         say("It says the same of every pod and node, in another order or grouping.")
     say()
     rows = (
-        (f"{each.kind} {each.name}", _in_words(each.recorded), _in_words(each.remade))
+        (f"{each.kind} {each.name}", *_both_in_words(each.recorded, each.remade))
         for each in first.differences[:MAX_SHOWN_DIFFERENCES]
     )
     print_table(f"Decision {first.seq}", ("Of", "Recorded", "Remade"), rows)
@@ -252,8 +258,11 @@ def _print_divergence(first: Divergence, maker: str = "") -> None:
         say(f"--json shows {more} more.")
 
 
-def _in_words(parts: list[Part]) -> str:
-    return "; ".join(map(_phrase, parts)) or "nothing"
+def _both_in_words(*sides: list[Part]) -> list[str]:
+    """Charges are long, so they are shown only where nothing else differs."""
+    brief = [[part | {"charge": None} for part in side] for side in sides]
+    shown = sides if brief[0] == brief[1] else brief
+    return ["; ".join(map(_phrase, parts)) or "nothing" for parts in shown]
 
 
 def _phrase(part: Part) -> str:
