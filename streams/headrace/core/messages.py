@@ -71,12 +71,9 @@ _BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 
 
 def same_cause(old: Verdict, new: Verdict) -> bool:
-    """Whether two verdicts differ in their figures at most."""
-    return (old.reason, old.detail, _constraints(old)) == (
-        new.reason,
-        new.detail,
-        _constraints(new),
-    )
+    """Whether two pending reasons differ in their figures at most."""
+    before, after = ([(c.constraint, c.subject) for c in each.causes] for each in (old, new))
+    return (old.reason, old.detail, before) == (new.reason, new.detail, after)
 
 
 def wording(verdict: Verdict) -> str:
@@ -128,10 +125,6 @@ def quantity(resource: str, amount: int) -> str:
 def gpus(milli: int) -> str:
     whole, part = divmod(milli, WHOLE_CARD_MILLI)
     return f"{whole}.{part:03}".rstrip("0").rstrip(".")
-
-
-def _constraints(verdict: Verdict) -> list[tuple[str, str]]:
-    return [(cause.constraint, cause.subject) for cause in verdict.causes]
 
 
 def cause_wording(cause: Cause) -> str:

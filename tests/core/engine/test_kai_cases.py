@@ -52,9 +52,8 @@ def test_an_action_ends_as_in_kai_scheduler(case, monkeypatch):
     if case["run"] == "settle":
         world.settle()
     else:
-        monkeypatch.setattr(
-            deciding, "_run", lambda cycle, reviewing: ACTIONS[case["run"]](cycle) or ()
-        )
+        monkeypatch.setattr(deciding, "_place_jobs", ACTIONS[case["run"]])
+        monkeypatch.setattr(deciding, "_review", lambda cycle, pause: ((), pause))
         world.cycle()
 
     wanted = expected(case) | DIFFERENCES.get(case["id"], {})

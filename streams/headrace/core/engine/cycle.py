@@ -125,6 +125,12 @@ class Cycle:
         pods = {*earlier, *(self.state.pods[key] for key in self.assumed)}
         return sorted((pod for pod in pods if pod.nominated), key=lambda pod: pod.key)
 
+    def place_free(self, pod: PodState, area: Area, may_wait: bool = True) -> bool:
+        """On resources that are free, or else on those that the pods that are leaving will free."""
+        area = self.charges.narrow(area, pod)
+        is_bound = self.place_in(pod, area, NOW)
+        return is_bound or (may_wait and self.later is LATER and self.place_in(pod, area))
+
     def place_in(self, pod: PodState, area: Area, view: View = LATER) -> bool:
         """Book it on the best node, if any fits. For later, that is a nomination."""
         if placement := NodeSearch(self.state, pod, view, area).best():

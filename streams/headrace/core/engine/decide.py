@@ -7,11 +7,11 @@ are left, and gives the rest their reasons.
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.pending_reasons import pending_reasons
-from headrace.core.engine.placement.search import ANYWHERE, fits_any_node
+from headrace.core.engine.placement.search import ANYWHERE, Area, fits_any_node
 from headrace.core.engine.preemption.stages import REASONS_STAGE, Preemption
 from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
 from headrace.core.engine.reviews import Review, Round, is_review_due, next_review_ms
@@ -22,7 +22,7 @@ from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_shares import excess
 from headrace.core.projections.queue_tree import QueueTree
 from headrace.core.state import ClusterState
-from headrace_schemas.decisions import Deferral, Partition
+from headrace_schemas.decisions import Deferral, Partition, Pause
 from headrace_schemas.events import NEVER
 from headrace_schemas.records import Decision
 
@@ -44,16 +44,14 @@ def decide(
     job_index = state.job_index
     if not (state.current or only) or not (job_index.job_classes or job_index.nominated):
         return None
-    pause = None if whole_cycle else state.pause
+    last = pause = None if whole_cycle else state.pause
+    deferrals: tuple[Deferral, ...] = ()
     with open_cycle(state, state.queue_tree(reuse=True), whole_cycle, only) as cycle:
-        review = Review(cycle, pause) if whole_cycle or is_review_due(state) else None
-        deferrals = _run(cycle, review)
-        if review:
-            pause = None if whole_cycle else review.pause()
-        elif pause and (review_ms := next_review_ms(state, pause)) is not None:
-            cycle.wake_at(review_ms)
+        _place_jobs(cycle)
+        if last or _has_pending(cycle) or cycle.nominated_pods():
+            deferrals, pause = _review(cycle, last)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
-    pauses = pause is not state.pause and (pause is not None or bool(review and review.is_resumed))
+    pauses = pause is not last and (pause is not None or bool(last and last.bookmark))
     wakes_earlier = wake_ms is not None and not state.now_ms < (state.wake_ms or 0) <= wake_ms
     if not (groups or deferrals or pauses or wakes_earlier):
         return None
@@ -98,26 +96,12 @@ def open_cycle(
         cycle.trial.roll_back()
 
 
-def _run(cycle: Cycle, review: Review | None) -> tuple[Deferral, ...]:
-    state, draft = cycle.state, cycle.draft
-    if state.job_index.nominated:
+def _place_jobs(cycle: Cycle) -> None:
+    if cycle.state.job_index.nominated:
         bind_nominated(cycle)
     # Jobs that lost their nominations are pending only once that is folded, and they come first.
-    if draft.has_released:
-        return ()
-    allocate(cycle)
-    some_are_left = any(job.unplaced_count for jobs in cycle.job_classes.values() for job in jobs)
-    if (
-        some_are_left
-        and state.policy.evictions
-        and not (draft.is_full or state.charges_are_unknown)
-    ):
-        _preempt(cycle, review)
-    _repartition(cycle)
-    # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
-    if draft.is_full or not (some_are_left or cycle.nominated_pods()):
-        return ()
-    return pending_reasons(cycle, _classes_to_report(cycle, review))
+    if not cycle.draft.has_released:
+        allocate(cycle)
 
 
 def allocate(cycle: Cycle) -> None:
@@ -129,7 +113,7 @@ def allocate(cycle: Cycle) -> None:
 
 def _allocate_once(cycle: Cycle) -> bool:
     """Return whether a placement may have let in a job that was passed over before it."""
-    order, placer = ServingOrder(cycle, fitting=cycle.later), FreeResources(cycle)
+    order = ServingOrder(cycle, fitting=cycle.later)
     # Free resources only shrink during a pass, so what has failed would fail again.
     failures = Failures(cycle)
     passed_over = worth_another = False
@@ -139,7 +123,7 @@ def _allocate_once(cycle: Cycle) -> bool:
             order.skip_class()
             continue
         hopeless = not job.spec.lone and failures.precedent(attempt)
-        if not hopeless and cycle.trial.attempt(_place, cycle, attempt, placer):
+        if not hopeless and cycle.trial.attempt(_place, cycle, attempt):
             order.serve_again()
             worth_another = passed_over
         elif not fits_any_node(cycle.state, batch[0].shape, cycle.later):
@@ -151,18 +135,46 @@ def _allocate_once(cycle: Cycle) -> bool:
     return worth_another
 
 
-def _place(cycle: Cycle, attempt: Attempt, placer: FreeResources) -> bool:
+def _place(cycle: Cycle, attempt: Attempt) -> bool:
     job, batch, _ = attempt
     area, lender = cycle.area_for(job), None
-    if not GangPlacer(cycle, job, placer).place(batch, area):
+    if not _place_batch(cycle, job, batch, area):
         lender = cycle.starving if area is not ANYWHERE else None
         may_borrow = lender and may_backfill(cycle, lender.job, attempt)
-        if not (may_borrow and GangPlacer(cycle, job, placer).place(batch, ANYWHERE)):
+        if not (may_borrow and _place_batch(cycle, job, batch, ANYWHERE)):
             return False
     cycle.wait_together(job, batch)
     if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:
         cycle.draft.backfill[job] = lender.job.spec.id
     return recorded
+
+
+def _place_batch(cycle: Cycle, job: Job, batch: Batch, area: Area) -> bool:
+    if len(batch) == 1 and not (job.spec.layout.children or job.spec.layout.confinement):
+        return cycle.place_free(batch[0], area)
+    return GangPlacer(cycle, job, FreeResources(cycle)).place(batch, area)
+
+
+def _has_pending(cycle: Cycle) -> bool:
+    return any(job.unplaced_count for jobs in cycle.job_classes.values() for job in jobs)
+
+
+def _review(cycle: Cycle, pause: Pause | None) -> tuple[tuple[Deferral, ...], Pause | None]:
+    """Victims and reasons for the jobs that are left: for all, or during a pause for new ones."""
+    state, draft, deferrals = cycle.state, cycle.draft, tuple[Deferral, ...]()
+    review = Review(cycle, pause) if pause is None or is_review_due(state, pause) else None
+    if not draft.has_released:
+        if state.policy.evictions and not (draft.is_full or state.charges_are_unknown):
+            _preempt(cycle, review)
+        _repartition(cycle)
+        # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
+        if not draft.is_full:
+            deferrals = pending_reasons(cycle, _classes_to_report(cycle, review))
+    if review:
+        return deferrals, None if draft.whole_cycle else review.pause()
+    if pause and (review_ms := next_review_ms(state, pause)) is not None:
+        cycle.wake_at(review_ms)
+    return deferrals, pause
 
 
 def _preempt(cycle: Cycle, review: Review | None) -> None:

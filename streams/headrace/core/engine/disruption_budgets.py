@@ -1,10 +1,10 @@
 """PodDisruptionBudgets: how many more of a set of pods may be evicted."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
+from functools import cached_property
 
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import tally
 from headrace.core.ledger.selectors import matches
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import DisruptionBudget
@@ -13,33 +13,28 @@ from headrace_schemas.groups import DisruptionBudget
 class Disruptions:
     """For one cycle. It must be asked about a pod before that pod is evicted in a trial."""
 
-    def __init__(self, state: ClusterState, fresh: Container[str]) -> None:
-        self._state, self._fresh = state, fresh
+    def __init__(self, state: ClusterState, assumed: Container[str]) -> None:
+        self._state, self._assumed = state, assumed
         self._by_namespace: defaultdict[str, list[DisruptionBudget]] = defaultdict(list)
         for _, budget in sorted(state.catalog.budgets.items()):
             self._by_namespace[budget.namespace].append(budget)
         self._covering: dict[str, list[DisruptionBudget]] = {}
-        self._pods: dict[str, list[PodState]] | None = None
         self._allowed: dict[str, int] = {}
-        self._spent: dict[str, int] = {}
+        self._spent = Counter[str]()
 
     def covering(self, pod: PodState) -> list[DisruptionBudget]:
         budgets = self._by_namespace.get(pod.namespace)
-        if not budgets:
-            return []
-        if pod.key not in self._covering:
+        if budgets and pod.key not in self._covering:
             self._covering[pod.key] = [b for b in budgets if matches(b.selector, pod.labels)]
-        return self._covering[pod.key]
+        return self._covering[pod.key] if budgets else []
 
     def spend(self, pod: PodState, count: int) -> None:
         for budget in self.covering(pod):
             self.allowed(budget)
-            tally(self._spent, budget.key, count)
+            self._spent[budget.key] += count
 
     def _left(self, pod: PodState) -> int:
-        return min(
-            (self.allowed(b) - self._spent.get(b.key, 0) for b in self.covering(pod)), default=1
-        )
+        return min((self.allowed(b) - self._spent[b.key] for b in self.covering(pod)), default=1)
 
     def objection(self, pod: PodState) -> str:
         budgets = self.covering(pod)
@@ -56,7 +51,7 @@ class Disruptions:
     def shields(self, pod: PodState) -> bool:
         """Whether the pod is running, and one more eviction would breach its budget."""
         budgets = self.covering(pod)
-        running = not pod.nominated and pod.key not in self._fresh
+        running = not pod.nominated and pod.key not in self._assumed
         return bool(budgets) and running and (len(budgets) > 1 or self._left(pod) <= 0)
 
     def allowed(self, budget: DisruptionBudget) -> int:
@@ -64,18 +59,21 @@ class Disruptions:
             self._allowed[budget.key] = max(0, self._work_out(budget))
         return self._allowed[budget.key]
 
+    @cached_property
+    def _pods(self) -> dict[str, list[PodState]]:
+        pods = defaultdict(list)
+        for pod in self._state.pods.values():
+            if pod.namespace in self._by_namespace and not pod.finished:
+                pods[pod.namespace].append(pod)
+        return pods
+
     def _work_out(self, budget: DisruptionBudget) -> int:
-        if self._pods is None:
-            self._pods = defaultdict(list)
-            for pod in self._state.pods.values():
-                if pod.namespace in self._by_namespace and not pod.finished:
-                    self._pods[pod.namespace].append(pod)
         pods = [pod for pod in self._pods[budget.namespace] if matches(budget.selector, pod.labels)]
         if budget.allowed is not None:
             since = self._state.catalog.budget_offsets[budget.key]
             unreported = sum(p.evicted and (p.evicted_at > since or bool(p.eviction)) for p in pods)
             return budget.allowed - unreported
-        healthy = sum(pod.stage == "bound" and pod.key not in self._fresh for pod in pods)
+        healthy = sum(pod.stage == "bound" and pod.key not in self._assumed for pod in pods)
         expected = sum(not pod.terminating for pod in pods)
         if budget.max_unavailable is not None:
             return healthy - expected + _count(budget.max_unavailable, expected)

@@ -20,7 +20,7 @@ MAX_FAILED_DOMAINS = 64
 
 
 class PodPlacer(Protocol):
-    """How pods come by their room."""
+    """How each pod gets its node: from what is free, or by evictions."""
 
     honours_preferences: bool
 
@@ -31,7 +31,7 @@ class PodPlacer(Protocol):
 
 
 class FreeResources:
-    """Room that is free, or that will be once the pods that are leaving have left."""
+    """What is free, or will be once the pods that are leaving have left."""
 
     honours_preferences = True
 
@@ -40,18 +40,16 @@ class FreeResources:
         self.view = cycle.later if may_wait else NOW
 
     def place_pod(self, pod: PodState, area: Area) -> bool:
-        area = self._cycle.charges.narrow(area, pod)
-        is_bound = self._cycle.place_in(pod, area, NOW)
-        return is_bound or (self.view is LATER and self._cycle.place_in(pod, area, LATER))
+        return self._cycle.place_free(pod, area, self.view is LATER)
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
         state = self._cycle.state
-        roomy = large_enough(state, pods, domains, area, self.view)
+        enough = large_enough(state, pods, domains, area, self.view)
         waits = ~large_enough(state, pods, domains, area, NOW)
-        room = domains.sums(_slots_in(state, pods[0], area, self.view))
+        free = domains.sums(_slots_in(state, pods[0], area, self.view))
         names = list(domains.ids)
-        # The tightest first, which keeps the roomy ones for larger jobs.
-        return sorted(np.flatnonzero(roomy).tolist(), key=lambda i: (waits[i], room[i], names[i]))
+        # The tightest first, which keeps the emptier ones for larger jobs.
+        return sorted(np.flatnonzero(enough).tolist(), key=lambda i: (waits[i], free[i], names[i]))
 
 
 def large_enough(
@@ -80,7 +78,7 @@ def keeps_domains(
 
 
 def _anchor_rows(state: ClusterState, job: Job, part: Part) -> list[int]:
-    """The nodes of the pods that later ones join. Held room counts only if nothing has started."""
+    """The nodes of the pods that later ones join. Nominations count only if nothing has started."""
     placed = [pod for leaf in part.leaves() for pod in job.sets[leaf.name].placed.values()]
     anchors = [pod for pod in placed if not pod.nominated] or placed
     return [state.nodes[name].row for name in {pod.node for pod in anchors} if name]
@@ -94,10 +92,7 @@ class GangPlacer:
         """The last part for which no domain would do."""
 
     def place(self, batch: Batch, area: Area) -> bool:
-        layout = self._job.spec.layout
-        if len(batch) == 1 and not (layout.children or layout.confinement):
-            return self._pod_placer.place_pod(batch[0], area)
-        return self._cycle.trial.attempt(self._place_part, layout, batch, area)
+        return self._cycle.trial.attempt(self._place_part, self._job.spec.layout, batch, area)
 
     def _place_part(self, part: Part, pods: Batch, area: Area) -> bool:
         if part.confinement is None:
@@ -117,7 +112,7 @@ class GangPlacer:
             names = {leaf.name for leaf in child.leaves()}
             if own := [pod for pod in pods if pod.subgroup in names]:
                 shares.append((child, own))
-        # The largest pods choose first, or small ones could break up the room that they need.
+        # The largest pods choose first, or small ones could fragment what they need.
         shares.sort(key=lambda share: max(pod.amounts.basic for pod in share[1]), reverse=True)
         return all(self._place_part(child, own, area) for child, own in shares)
 
@@ -131,7 +126,7 @@ class GangPlacer:
             rule.preferred_depth if self._pod_placer.honours_preferences else rule.required_depth
         )
         for depth in range(narrowest, rule.required_depth - 1, -1):
-            ranking = self._roomiest(rule, pods, area) if depth < narrowest else None
+            ranking = self._freest_first(rule, pods, area) if depth < narrowest else None
             if depth == 0:
                 yield Area(area.nodes, ranking if ranking is not None else area.ranking, area.level)
                 return
@@ -143,13 +138,13 @@ class GangPlacer:
                 if not occupied or domain in occupied:
                     yield area.narrowed(domains.only(domain), rule.levels[depth - 1], ranking)
 
-    def _roomiest(self, rule: TopologyConstraint, pods: Batch, area: Area) -> Ints:
+    def _freest_first(self, rule: TopologyConstraint, pods: Batch, area: Area) -> Ints:
         """Ranks nodes by their preferred domain, so that the batch spans few of those."""
         state = self._cycle.state
         domains = state.columns.facts.labels.nested(rule.levels, rule.preferred_depth)
-        room = domains.sums(_slots_in(state, pods[0], area, self._cycle.later))
+        free = domains.sums(_slots_in(state, pods[0], area, self._cycle.later))
         names = [name or "" for name in domains.ids]
-        order = sorted(range(len(names)), key=lambda i: (i == UNLABELLED, -room[i], names[i]))
+        order = sorted(range(len(names)), key=lambda i: (i == UNLABELLED, -free[i], names[i]))
         rank = np.zeros(len(names), np.int64)
         rank[order] = np.arange(len(names))
         return rank[domains.of_row]

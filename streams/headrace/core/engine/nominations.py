@@ -77,12 +77,12 @@ def _bind_or_release(cycle: Cycle, job: Job, leaf: QueueShares, waiting: Batch) 
 
 
 def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
-    """Bind these pods, where their room is held or else wherever there is some."""
+    """Bind these pods, on their nominated nodes or else wherever they fit."""
     trial = cycle.trial
     nodes = [trial.placement_of(pod).node for pod in batch]
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
-    clearing = all(any(pod.vacates for pod in node.pods.values()) for node in set(nodes))
-    if clearing and _plainly_waits(cycle, job, leaf, batch[0].shape, nodes):
+    are_vacating = all(any(pod.vacates for pod in node.pods.values()) for node in set(nodes))
+    if are_vacating and _plainly_waits(cycle, job, leaf, batch[0].shape, nodes):
         return False
     savepoint = trial.savepoint()
     for pod in batch:
@@ -92,14 +92,14 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     place_on = partial(_place_on, cycle, job, batch, nodes)
     area = cycle.area_for(job)
     if allowed and (trial.attempt(place_on, View.NOW) or placer.place(batch, area)):
-        # A replacement may still hold the place of a pod that the gang cannot start without.
+        # A replacement may still be nominated for a pod that the gang cannot start without.
         may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
         if may_start and cycle.draft.record("allocate", job, released=batch, placed=batch):
             cycle.immune.add(job)
             return True
         trial.roll_back(savepoint)
         return False
-    possible = allowed and (clearing or place_on(View.LATER))
+    possible = allowed and (are_vacating or place_on(View.LATER))
     trial.roll_back(savepoint)
     if not possible:
         _release(cycle, job, batch)
@@ -119,7 +119,7 @@ def _plainly_waits(
 
 
 def _is_still_taken(node: NodeState, shape: Shape) -> bool:
-    """Whether the pods that are on it today leave too little, whatever is held there."""
+    """Whether the pods that are on it today leave too little, whoever is nominated to it."""
     running = node.running()
     gpu_milli = running.get(ALL_MILLI, 0) + shape.gpu_milli
     counted = bool(shape.card_count and shape.gpu_milli)
@@ -131,7 +131,7 @@ def _is_still_taken(node: NodeState, shape: Shape) -> bool:
 
 
 def _place_on(cycle: Cycle, job: Job, batch: Batch, nodes: list[NodeState], view: View) -> bool:
-    # The job's rules, or the nodes' labels, may have changed since the room was chosen.
+    # The job's rules, or the nodes' labels, may have changed since the nodes were chosen.
     if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, nodes, strict=True))):
         return False
     placed = all(cycle.place_on(pod, node, view) for pod, node in zip(batch, nodes, strict=True))

@@ -1,4 +1,4 @@
-"""Why each pod that the cycle has left waiting has no place, and which reasons are news."""
+"""Why each pod that the cycle has left pending has no node, and which reasons are news."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
@@ -21,9 +21,9 @@ from headrace_schemas.decisions import Deferral, Verdict
 # them alone waits a second, then twice as long each time, up to about four minutes.
 FIRST_REFRESH_MS = 1_000
 MAX_REFRESH_DOUBLINGS = 8
-# A verdict is repeated in a command and a row for each of its pods.
+# A reason is repeated in a command and a row for each of its pods.
 MAX_TEXT_CHARS = 2_000
-# Commas and quotes around a key, or the field names around a verdict.
+# Commas and quotes around a key, or the field names around a reason.
 _FRAMING_BYTES = 32
 
 _STILL_SEARCHING = "Victims are still being sought for the waiting jobs, each in its turn"
@@ -35,46 +35,45 @@ _FAILS_OWNER = (
 
 def pending_reasons(cycle: Cycle, job_classes: Iterable[EquivalenceClass]) -> tuple[Deferral, ...]:
     news: dict[Verdict, list[str]] = {}
-    # A class's pods share their verdict, and mostly their last report's too.
-    last, due_ms, told = None, None, list[str]()
-    for pod, found in chain(_pending(cycle, job_classes), _holding(cycle)):
+    # A class's pods share their reason, and mostly their last report's too.
+    last, due_ms, pods = None, None, list[str]()
+    for pod, found in chain(_pending(cycle, job_classes), _nominated(cycle)):
         report = pod.report
         case = id(found), report and (id(report.verdict), report.time_ms, report.refreshes)
         if last is None or case != last[0]:
-            last, verdict = (case, found), _within_limits(found)
-            due_ms = _due_ms(cycle.state, pod, verdict)
-            told = news.get(verdict, []) if due_ms is not None else told
-        if due_ms is None:
-            continue
-        if due_ms > cycle.state.now_ms:
-            cycle.wake_at(due_ms)
+            last, reason = (case, found), _within_limits(found)
+            due_ms = _due_ms(cycle.state, pod, reason)
+            pods = news.get(reason, []) if due_ms is not None else pods
+        if due_ms is None or not cycle.is_due(due_ms):
             continue
         size_bytes = len(pod.key.encode()) + _FRAMING_BYTES
-        if not cycle.draft.spend(size_bytes + (0 if told else len(verdict.encode()))):
+        if not cycle.draft.spend(size_bytes + (0 if pods else len(reason.encode()))):
             break
-        if not told:
-            news[verdict] = told
-        told.append(pod.key)
-    return tuple(Deferral(verdict=verdict, pods=tuple(pods)) for verdict, pods in news.items())
+        if not pods:
+            news[reason] = pods
+        pods.append(pod.key)
+    return tuple(Deferral(verdict=reason, pods=tuple(pods)) for reason, pods in news.items())
 
 
-def _within_limits(verdict: Verdict) -> Verdict:
+def _within_limits(reason: Verdict) -> Verdict:
     """One that no decision could hold would keep the pods behind it from their reasons too."""
-    texts = {"detail": verdict.detail, "figures": verdict.figures, "note": verdict.note}
+    texts = {"detail": reason.detail, "figures": reason.figures, "note": reason.note}
     long = {name: text for name, text in texts.items() if text and len(text) > MAX_TEXT_CHARS}
     cut = {name: f"{text[:MAX_TEXT_CHARS]}..." for name, text in long.items()}
-    return verdict.model_copy(update=cut) if cut else verdict
+    return reason.model_copy(update=cut) if cut else reason
 
 
 def _pending(
     cycle: Cycle, job_classes: Iterable[EquivalenceClass]
 ) -> Iterator[tuple[PodState, Verdict]]:
-    barred = _why_nobody_is_evicted(cycle.state)
+    state, barred = cycle.state, None
+    if state.policy.evictions and state.charges_are_unknown:
+        barred = f"Nobody is evicted while {', '.join(sorted(state.unavailable))} cannot be read"
     for job_class in job_classes:
         known: dict[Hashable, Verdict | None] = {}
         note = _STILL_SEARCHING if job_class[0] in cycle.still_searching else None
         for job in job_class:
-            # In a large class nearly every job is one pod, with the same verdict as the first.
+            # In a large class nearly every job is one pod, with the same reason as the first.
             if (shared := known.get(None)) and (plain := _plain_pod(job)):
                 cycle.effort += POD_EFFORT
                 yield plain, shared
@@ -83,25 +82,19 @@ def _pending(
             note = cycle.notes.get(job.spec.id, note)
             for pod in _unplaced(job):
                 cycle.effort += POD_EFFORT
-                if own := pod_reason(cycle, job, pod):
+                if own := _pod_reason(cycle, job, pod):
                     yield pod, own
                     continue
-                likeness = _likeness(cycle, job, pod, known)
-                if likeness not in known:
+                key = _reason_key(cycle, job, pod, known)
+                if key not in known:
                     cycle.effort += REASON_EFFORT
-                    found = job_reason(cycle, job)
-                    lacks_room = found and found.reason == "PodSchedulingErrors"
-                    obstacle = (barred or _stuck_note(cycle, pod)) if lacks_room else None
+                    found = _job_reason(cycle, job)
+                    fits_no_node = found and found.reason == "PodSchedulingErrors"
+                    obstacle = (barred or _stuck_note(cycle, pod)) if fits_no_node else None
                     said = {"note": note or obstacle or (found and found.note)}
-                    known[likeness] = found.model_copy(update=said) if found else None
-                if verdict := known[likeness]:
-                    yield pod, verdict
-
-
-def _why_nobody_is_evicted(state: ClusterState) -> str | None:
-    if state.policy.evictions and state.charges_are_unknown:
-        return f"Nobody is evicted while {', '.join(sorted(state.unavailable))} cannot be read"
-    return None
+                    known[key] = found.model_copy(update=said) if found else None
+                if reason := known[key]:
+                    yield pod, reason
 
 
 def _plain_pod(job: Job) -> PodState | None:
@@ -117,10 +110,10 @@ def _unplaced(job: Job) -> list[PodState]:
     return pods if len(pods) < 2 else sorted(pods, key=pod_order)
 
 
-def _likeness(
+def _reason_key(
     cycle: Cycle, job: Job, pod: PodState, known: dict[Hashable, Verdict | None]
 ) -> Hashable:
-    """Equal for the pods of one class that must have the same verdict."""
+    """Equal for the pods of one class that must have the same reason."""
     if not job.spec.lone or None in known:
         return None
     if pod.shape.needs.claims or job.spec.layout.confinement:
@@ -130,7 +123,7 @@ def _likeness(
     return None
 
 
-def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
+def _nominated(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
     for pod in cycle.nominated_pods():
         if not pod.replaces:
             node = cycle.trial.placement_of(pod).node
@@ -145,22 +138,19 @@ def _holding(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
                 yield pod, Verdict(reason="WaitingForRoom", detail=detail)
 
 
-def _due_ms(state: ClusterState, pod: PodState, verdict: Verdict) -> int | None:
-    """When to tell the pod this verdict. None if it knows."""
+def _due_ms(state: ClusterState, pod: PodState, reason: Verdict) -> int | None:
+    """When to report this reason. None if it has been."""
     report = pod.report
-    if report is None:
-        return state.now_ms
-    if report.verdict == verdict:
+    if report and report.verdict == reason:
         return None
-    if not same_cause(report.verdict, verdict):
+    if report is None or not same_cause(report.verdict, reason):
         return state.now_ms
     return report.time_ms + (FIRST_REFRESH_MS << min(report.refreshes, MAX_REFRESH_DOUBLINGS))
 
 
-def pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
+def _pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     """A reason that lies in this one pod, whatever becomes of the rest of its job."""
-    if pod.backoff and pod.backing_off(cycle.state.now_ms):
-        cycle.wake_at(pod.backoff.retry_ms)
+    if pod.backoff and not cycle.is_due(pod.backoff.retry_ms):
         detail = f"Binding to {pod.backoff.node} failed: {pod.backoff.cause}"
         return Verdict(reason="BindFailed", detail=detail)
     if job.strays and job.set_of(pod) is job.strays:
@@ -172,8 +162,8 @@ def pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     return blocker(cycle.state, pod)
 
 
-def job_reason(cycle: Cycle, job: Job) -> Verdict | None:
-    """None if room has opened since it was tried, so that the next cycle will place it."""
+def _job_reason(cycle: Cycle, job: Job) -> Verdict | None:
+    """None if it has come to fit since it was tried, so that the next cycle will place it."""
     spec, leaf = job.spec, cycle.tree.leaf(job.spec.queue)
     if spec.problem:
         return spec.problem
@@ -201,7 +191,7 @@ def job_reason(cycle: Cycle, job: Job) -> Verdict | None:
 
 
 def _shortage(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
-    """For a lone pod that no node has room for. It holds for all of its shape, in any queue."""
+    """For a lone pod that fits no node. It holds for all of its shape, in any queue."""
     shape = pod.shape
     if not job.spec.lone or job.spec.layout.confinement or shape.needs.claims:
         return None
@@ -233,7 +223,7 @@ class _FurthestAttempt(FreeResources):
 
     def __init__(self, cycle: Cycle, batch: Batch) -> None:
         super().__init__(cycle)
-        self._state, self._batch = cycle.state, batch
+        self._batch = batch
         self.placed = -1
         self.failure: tuple[PodState, Verdict] | None = None
 
@@ -243,9 +233,8 @@ class _FurthestAttempt(FreeResources):
             return True
         area = self._cycle.charges.narrow(area, pod)
         placed = sum(each.node is not None for each in self._batch)
-        if placed > self.placed and (
-            found := NodeSearch(self._state, pod, self.view, area).verdict()
-        ):
+        state = self._cycle.state
+        if placed > self.placed and (found := NodeSearch(state, pod, self.view, area).verdict()):
             self.placed, self.failure = placed, (pod, found)
         return False
 
@@ -290,11 +279,9 @@ def _no_domain(cycle: Cycle, job: Job, batch: Batch, part: Part) -> Verdict:
 
 def _stuck_note(cycle: Cycle, waiting: PodState) -> str | None:
     """Names the first that has what the pod needs, on a node that the pod could use."""
-    if not cycle.stuck:
-        return None
-    admitted = cycle.state.columns.facts.admission(waiting.shape).passes
     for pod in cycle.stuck:
         node = cycle.trial.placement_of(pod).node
+        admitted = cycle.state.columns.facts.admission(waiting.shape).passes
         if admitted[node.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
             return (
                 f"Pod {pod.key} on {node.name} is still terminating long after its deadline, "

@@ -1,4 +1,4 @@
-"""The order in which waiting jobs are served: down the tree of queues, then within the leaf."""
+"""The order in which pending jobs are served: down the tree of queues, then within the leaf."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from heapq import heappop, heappush
@@ -86,12 +86,8 @@ class ServingOrder:
         """Each with its key, which settles nearly every comparison without calling Python."""
         self._position, self._disturbed = 0, False
         self._resume: int | None = None
-        if fitting is not None:
-            by_queue = _heads_that_fit(cycle, fitting)
-        else:
-            by_queue = (
-                cycle.class_heads if job_classes is None else ClassHeads(job_classes)
-            ).by_queue
+        heads = cycle.class_heads if job_classes is None else ClassHeads(job_classes)
+        by_queue = heads.by_queue if fitting is None else _heads_that_fit(cycle, fitting)
         for name, class_heads in by_queue.items():
             if class_heads and (leaf := cycle.tree.leaf(name)):
                 self._unseen[leaf], self._heads[leaf] = class_heads[::-1], []

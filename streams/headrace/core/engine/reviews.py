@@ -1,6 +1,6 @@
 """Keeping a cycle's cost to what changed, however many jobs wait.
 
-A review looks at every waiting job, for victims and for its reason. One that was long and evicted
+A review looks at every pending job, for victims and for its reason. One that was long and evicted
 nobody is followed by a pause in proportion. Meanwhile every job is still placed as soon as it fits,
 but victims and reasons are sought only for new ones.
 
@@ -47,11 +47,8 @@ MAX_BOOKMARK_BYTES = 256 * 1024
 MAX_BOOKMARKED_JOBS = 128
 
 
-def is_review_due(state: ClusterState) -> bool:
-    pause = state.pause
-    if pause is None or pause.bookmark:
-        return True
-    return state.now_ms >= pause.until_ms and _is_wanted(state, pause)
+def is_review_due(state: ClusterState, pause: Pause) -> bool:
+    return bool(pause.bookmark) or (state.now_ms >= pause.until_ms and _is_wanted(state, pause))
 
 
 def next_review_ms(state: ClusterState, pause: Pause) -> int | None:
@@ -106,12 +103,13 @@ class Round:
 
 
 class Review(Round):
-    """Of all waiting jobs, from the last decision's bookmark if it has one."""
+    """Of all pending jobs, from the last decision's bookmark if it has one."""
 
     def __init__(self, cycle: Cycle, last: Pause | None) -> None:
         super().__init__(cycle)
         state = cycle.state
         self._resumed = last if last and last.bookmark else None
+        self.is_resumed = self._resumed is not None
         self._began_at = self._resumed.reviewed_offset if self._resumed else state.chain.offset
         self._from = (last and last.bookmark) or Bookmark(stage=0, began_ms=state.now_ms, effort=0)
         self.stage, self.postponed = self._from.stage, set(self._from.postponed)
@@ -122,17 +120,13 @@ class Review(Round):
         if self._resumed and state.wake_ms is not None:
             cycle.wake_at(state.wake_ms)
 
-    @property
-    def is_resumed(self) -> bool:
-        return self._resumed is not None
-
     def enter(self, stage: int) -> bool:
         if stage > self.stage and not self.is_cut_short:
             self._passed, self._may_stop = {}, True
         return super().enter(stage)
 
     def has_passed(self, job: Job) -> bool:
-        if self._resumed is None:
+        if not self.is_resumed:
             return False
         last = self._from.passed.get(job.spec.queue) if self.stage == self._from.stage else None
         return job.seen_ms > self._from.began_ms or (last is not None and job.order() <= last)

@@ -1,4 +1,4 @@
-"""Keeping nodes for a large job that has waited too long, so that small ones cannot starve it."""
+"""Setting nodes aside for a large job that has waited too long, lest small ones starve it."""
 
 from collections import Counter
 
@@ -21,7 +21,7 @@ MAX_CANDIDATES = 16
 
 
 def may_backfill(cycle: Cycle, starving: Job, attempt: Attempt) -> bool:
-    """Only what can be evicted at any time, and whole, may borrow the room."""
+    """Only what can be evicted at any time, and whole, may borrow its nodes."""
     (job, batch, leaf), theirs = attempt, starving.spec
     wanted = cycle.charges.least_cost(batch)
     outranked = job.spec.queue == theirs.queue and job.spec.priority < theirs.priority
@@ -47,37 +47,32 @@ def find_starving_job(cycle: Cycle) -> StarvingJob | None:
         job_class
         for job_class in cycle.job_classes.values()
         if job_class[0].waiting_since_ms is not None
-        and (job_class[0].request[0] > small_milli or len(job_class[0].pods) > 1)
+        and (job_class[0].request.gpu > small_milli or len(job_class[0].pods) > 1)
         and not cycle.is_stale(job_class[0])
     )
     waiting = [
         (-job.spec.priority, job.waiting_since_ms or 0, job.listed_order, job)
         for job in (job_class[0] for job_class in classes_that_fit(cycle, large, View.EMPTY))
     ]
-    looked_at = 0
-    next_due_ms: list[int] = []
+    looked_at, next_due_ms = 0, list[int]()
     for _, since_ms, _, job in sorted(waiting):
         if (due_ms := since_ms + state.policy.starvation_ms) > state.now_ms:
             next_due_ms.append(due_ms)
             continue
         batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
         wanted = cycle.charges.least_cost(batch)
-        if leaf and _is_large(batch, small_milli) and _is_entitled(job, wanted, leaf):
+        is_large = len(batch) > 1 or cost(batch).gpu > small_milli
+        if leaf and is_large and _is_entitled(job, wanted, leaf):
             if (nodes := _nodes_to_drain(cycle, job, batch)) is not None:
-                # A job that outranks this one takes them over in time, which may open room.
+                # A job that outranks this one takes them over in time, which may let others in.
                 if next_due_ms:
                     cycle.wake_at(min(next_due_ms))
                 fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
                 is_capped = excess(leaf, wanted, job.spec.preemptible) is not None
                 return StarvingJob(job, nodes, fair, is_capped)
-            looked_at += 1
-            if looked_at == MAX_CANDIDATES:
+            if (looked_at := looked_at + 1) == MAX_CANDIDATES:
                 break
     return None
-
-
-def _is_large(batch: Batch, small_milli: int) -> bool:
-    return len(batch) > 1 or cost(batch)[0] > small_milli
 
 
 def _is_entitled(job: Job, wanted: Resources, leaf: QueueShares) -> bool:
@@ -95,12 +90,8 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
     if any(blocker(state, pod) for pod in batch):
         return None
     free = state.columns.free_gpu_milli(cycle.later).copy()
-    for borrower in state.job_index.backfilling.values():
-        if borrower.backfill_for == job.spec.id:
-            for pod in borrower.placed():
-                free[cycle.trial.placement_of(pod).node.row] += max(
-                    pod.shape.gpu_milli, pod.amounts[0]
-                )
+    for pod in (pod for borrower in cycle.borrowers_of(job) for pod in borrower.placed()):
+        free[cycle.trial.placement_of(pod).node.row] += max(pod.shape.gpu_milli, pod.amounts.gpu)
     open_nodes = _best_domain(cycle, job, batch, free)
     freest_first = np.lexsort((state.columns.facts.name_rank, -free))
     chosen = np.zeros_like(open_nodes)
@@ -112,7 +103,7 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
         chosen[freest_first[needed]] = True
     # Together they need at least their sum, whatever each would do with alone.
     capacity = (state.columns.free_gpu_milli(View.EMPTY) * open_nodes)[freest_first]
-    short = bulk(batch)[0] - int(capacity[chosen[freest_first]].sum())
+    short = bulk(batch).gpu - int(capacity[chosen[freest_first]].sum())
     spare = capacity * ~chosen[freest_first]
     if spare.sum() < short:
         return None
@@ -128,6 +119,6 @@ def _best_domain(cycle: Cycle, job: Job, batch: Batch, free: Ints) -> Mask:
         return admitted
     domains = facts.labels.nested(rule.levels, rule.required_depth)
     fitting = np.flatnonzero(large_enough(state, batch, domains, ANYWHERE, View.EMPTY)).tolist()
-    names, room = list(domains.ids), domains.sums(free)
-    best = min(fitting, key=lambda i: (-room[i], names[i]), default=-1)
+    names, sums = list(domains.ids), domains.sums(free)
+    best = min(fitting, key=lambda i: (-sums[i], names[i]), default=-1)
     return np.asarray(domains.only(best) & admitted)

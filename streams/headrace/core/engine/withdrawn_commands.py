@@ -1,7 +1,7 @@
 """Open commands that events have overtaken since their decision, and that must not be carried out.
 
 The binder asks just before it writes. Nothing here changes the state: a withdrawn command keeps
-its room until the binder has revoked it and reported the failure.
+its resources until the binder has revoked it and reported the failure.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,7 +28,7 @@ from headrace_schemas.rules import PodRules
 # In one look at a job's evictions. Those that are left go ahead as they were decided.
 MAX_NOMINATIONS_TRIED = 1_000
 
-_CLOSURES = {
+_FAULTS = {
     "Cordoned": "is cordoned",
     "NotReady": "is not ready",
     "Unreadable": "can no longer be read",
@@ -108,17 +108,19 @@ def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
     else:
         admission = state.columns.facts.admission(pod.shape).checks
         fault = (
-            _closure(node, admission)
+            _filter_fault(node, admission)
             or _card_fault(node, pod, command)
-            or _room_fault(state, node, pod)
+            or _resource_fault(state, node, pod)
         )
     return fault and f"the node {node.name} {fault}"
 
 
-def _closure(node: NodeState, checks: Iterable[Check]) -> str | None:
+def _filter_fault(node: NodeState, checks: Iterable[Check]) -> str | None:
     for check in checks:
         if not check.passes[node.row]:
-            fault = _CLOSURES.get(check.constraint, "no longer has the labels that the pod needs")
+            fault = _FAULTS.get(
+                check.constraint, "no longer has the labels that the pod needs"
+            )
             return f"{fault} ({check.subject})" if check.subject else fault
     return None
 
@@ -141,10 +143,10 @@ def _card_fault(node: NodeState, pod: PodState, command: BindPod) -> str | None:
     return None
 
 
-def _room_fault(state: ClusterState, node: NodeState, pod: PodState) -> str | None:
+def _resource_fault(state: ClusterState, node: NodeState, pod: PodState) -> str | None:
     allocations, shape, allocation = state.allocations, pod.shape, pod.allocation
     with ExitStack() as undo:
-        # Room that is only held gives way to a bind.
+        # A nomination gives way to a bind.
         for each in (pod, *(other for other in node.pods.values() if other.nominated)):
             undo.callback(
                 allocations.book, each, node, each.allocation, each.volumes, each.nominated
@@ -156,7 +158,7 @@ def _room_fault(state: ClusterState, node: NodeState, pod: PodState) -> str | No
             node.partitioning = replace(node.partitioning, wanted=None)
         if not node.can_fit(shape, allocation, View.NOW):
             return "no longer has room for the pod"
-        return _closure(node, _lasting_checks(state, pod))
+        return _filter_fault(node, _lasting_checks(state, pod))
 
 
 def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
@@ -183,7 +185,7 @@ def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
         by_job: dict[Job, list[PodState]] = {}
         for pod in victims:
             by_job.setdefault(pod.job or cycle.lend_job(pod), []).append(pod)
-        # As the allocator would, if it is down: it may start in other room, or give its own up.
+        # As the allocator would, if it is down: it may start on other nodes, or give its own up.
         if preemptor and preemptor.nominated_count:
             bind_nominated_of(cycle, preemptor)
         if job_id and not (preemptor and preemptor.is_placed):

@@ -263,7 +263,9 @@ class VictimSearch:
         return bool(pod.membership.eviction_fails_owner) and self._cycle.has_started(pod)
 
     def _objects(self, pod: PodState) -> bool:
-        """Whether it is immune. The preemptor is told why, if a user can do something about it."""
+        """Whether it is immune. If a user can do something about that, note why."""
+        if not self._is_immune(pod):
+            return False
         if self._fails_owner(pod):
             whole = "its application"
             if owner := pod.membership.owner:
@@ -271,7 +273,7 @@ class VictimSearch:
             self._object(f"Evicting {pod.key} would fail {whole}")
         elif pod.eviction_backoff and not self._cycle.is_due(pod.eviction_backoff.retry_ms):
             self._object(f"Evicting {pod.key} failed: {pod.eviction_backoff.cause}")
-        return self._is_immune(pod)
+        return True
 
     def _object(self, objection: str) -> None:
         self._objection = self._objection or objection
@@ -287,10 +289,11 @@ class VictimSearch:
             self._trial.roll_back(savepoint)
 
     def _move(self, victim: Victim, area: Area) -> bool:
-        cycle, pod, home, job = self._cycle, victim.successor, victim.home.node, job_of(victim.pod)
+        cycle, home, job = self._cycle, victim.home.node, job_of(victim.pod)
         if victim.running and not may_move(cycle, victim.pod):
             return False
         cycle.effort += PLACEMENT_EFFORT
+        pod = victim.successor = victim.successor or victim.pod.replacement()
         labels = cycle.state.columns.facts.labels
         # It stays in the domains that its job requires, where the others are.
         for rule in job.spec.layout.confinements_of(job.set_of(pod).name):

@@ -25,7 +25,7 @@ class Victim:
     home: NodePlacement
     was_nominated: bool
     running: bool
-    successor: PodState
+    successor: PodState | None
     """What is booked elsewhere if it moves: a replacement if it is running, and else itself."""
 
     @property
@@ -36,7 +36,7 @@ class Victim:
 
     @property
     def lost(self) -> bool:
-        return self.successor.node is None
+        return self.successor is None or self.successor.node is None
 
     @property
     def is_needed(self) -> bool:
@@ -74,7 +74,7 @@ class Victims:
     def take(self, pod: PodState) -> Victim:
         self._cycle.effort += REMOVAL_EFFORT
         running = self._cycle.has_started(pod)
-        successor = pod.replacement() if running else pod
+        successor = None if running else pod
         victim = Victim(pod, self._trial.placement_of(pod), pod.nominated, running, successor)
         if running:
             self._set_evicted(pod, True)
@@ -85,7 +85,7 @@ class Victims:
 
     def cancel_moves(self, victims: Iterable[Victim]) -> None:
         for victim in victims:
-            if not victim.lost:
+            if victim.successor and victim.successor.node:
                 self._trial.release(victim.successor)
 
     def put_back(self, victim: Victim) -> None:
