@@ -13,7 +13,8 @@ import pytest
 from headrace.log.interface import Message
 from headrace_schemas import Claimed
 from tests.cli.inputs import LAST_OFFSET, log_of
-from tests.core.fold.turmoil import turbulent_log
+from tests.core.worlds.allocator import random_log
+from tests.core.worlds.features import RACING
 
 HEADRACE = (sys.executable, "-m", "headrace")
 
@@ -99,7 +100,7 @@ def test_demo_in_a_read_only_folder_says_what_to_do(tmp_path):
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
 def test_replay_is_exact_under_any_hash_seed(hash_seed):
-    log = log_of(turbulent_log(seed=0, rounds=200))
+    log = log_of(random_log(0, RACING, rounds=200))
 
     result = run(*HEADRACE, "replay", "--log", log, "--json", PYTHONHASHSEED=hash_seed)
 

@@ -13,10 +13,9 @@ from tests.core.engine.racks import racks, rule
 from tests.core.engine.world import World, pending, running, terminating
 from tests.core.fold import stories
 from tests.core.placement import storage
-from tests.core.storms.books import snapshot
-from tests.core.storms.devices import DeviceStorm
-from tests.core.storms.storm import Storm
-from tests.core.storms.weather import weather
+from tests.core.worlds.allocator import play
+from tests.core.worlds.features import DEVICES, MIXED
+from tests.core.worlds.indexes import indexes_of
 
 WEB = {"app": "web"}
 NO_ROOM = "no longer has room for the pod"
@@ -24,12 +23,12 @@ NO_ROOM = "no longer has room for the pod"
 
 def withdrawn(state):
     """The causes, by the pod's name."""
-    before, withdrawals = snapshot(state), Withdrawals(state)
+    before, withdrawals = indexes_of(state), Withdrawals(state)
     causes = {
         pod.name: withdrawals.cause(pod, pod.eviction or pod.command)
         for pod in state.outstanding.values()
     }
-    assert snapshot(state) == before
+    assert indexes_of(state) == before
     return {name: cause for name, cause in causes.items() if cause}
 
 
@@ -255,8 +254,8 @@ def test_a_gang_whose_eviction_has_begun_goes_whole():
     assert withdrawn(world.state) == {}
 
 
-@pytest.mark.parametrize("kind", [Storm, DeviceStorm])
-def test_no_command_is_withdrawn_on_the_state_that_it_was_decided_on(kind, monkeypatch):
+@pytest.mark.parametrize("profile", [MIXED, DEVICES])
+def test_no_command_is_withdrawn_on_the_state_that_it_was_decided_on(profile, monkeypatch):
     """Or it would be decided and withdrawn for ever, wherever events keep coming."""
     append, judged = stories.append, Counter()
 
@@ -277,6 +276,6 @@ def test_no_command_is_withdrawn_on_the_state_that_it_was_decided_on(kind, monke
 
     monkeypatch.setattr(stories, "append", append_and_judge)
     for seed in range(3):
-        weather(seed, kind)
+        play(seed, profile)
 
     assert judged.keys() == {"BindPod", "EvictPod"}

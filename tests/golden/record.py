@@ -21,9 +21,9 @@ from testbed.workload.history import generate
 from tests.core.fold import stories
 from tests.core.fold.stories import node, pod
 from tests.core.snapshot.rarities import RARITIES
-from tests.core.storms import makers
-from tests.core.storms.devices import DeviceStorm
-from tests.core.storms.storm import Storm, edited
+from tests.core.worlds.features import DEVICES, EVERY_PLUGIN_SEEDS, MIXED
+from tests.core.worlds.generator import RandomWorld
+from tests.core.worlds.objects import edited
 from tests.golden import answers
 
 ROUNDS = 150
@@ -32,11 +32,11 @@ DAY_MS = 86_400_000
 UNREADABLE = (b"", b"not JSON", b'{"type":"EventBatch","version":1}', b'{"type":"order.created"}')
 
 
-class Mishaps:
-    """What a storm leaves out: zombies, resends, strangers on the topic and wrong clocks."""
+class LogFaults:
+    """Fenced writers, resends, strangers on the topic and wrong clocks, each in its turn."""
 
-    def __init__(self, storm):
-        self.storm, self.sim, self.make = storm, storm.sim, storm.make
+    def __init__(self, world):
+        self.world, self.sim, self.make = world, world.sim, world.make
 
     def in_turn(self):
         return (
@@ -65,9 +65,9 @@ class Mishaps:
     def fenced_batch(self):
         epoch = self.sim.state.chain.informer.epoch
         claim(self.sim, "informer")
-        self._batch(epoch, schemas.ObjectUpserted(object=self.make.lone_pod()))
+        self._batch(epoch, schemas.ObjectUpserted(object=self.make.single_pod()))
         for kind in ("Node", "Pod"):
-            listed = [each for each in self.storm.objects.values() if each.collection == kind]
+            listed = [each for each in self.world.objects.values() if each.collection == kind]
             stories.relist(self.sim, kind, *listed)
 
     def unreadable_record(self):
@@ -81,20 +81,20 @@ class Mishaps:
         self._batch(None, schemas.ObjectUpserted(object=self.make.node("n0")), policy)
 
     def queue_with_missing_limits(self):
-        queue = self.make.queue(self.make.pick(*makers.LEAVES))
+        queue = self.make.queue(self.make.pick(*self.make.parents))
         unnamed = schemas.Allowance()
         change = self.make.pick({"cpu": unnamed}, {"gpu": schemas.Allowance(quota=4000)})
-        self.storm.put(edited(queue, **change))
+        self.world.put(edited(queue, **change))
 
     def deleted_queue(self):
-        self.storm.drop(*[each for each in self.storm.objects.values() if each.name == "q1"])
+        self.world.drop(*[each for each in self.world.objects.values() if each.name == "q1"])
 
     def other_schedulers_pods(self):
         other = {"scheduler_name": "other", "phase": "Running"}
         amd = schemas.Needs(requests={"amd.com/gpu": 1})
-        self.storm.put(
+        self.world.put(
             pod("placeholder", node="n1", priority=-10, **other),
-            pod("amd", node="n2", needs=amd, **other),
+            pod("amd", node="n0", needs=amd, **other),
         )
 
     def clock_a_day_ahead(self):
@@ -111,7 +111,7 @@ class Mishaps:
 
     def _next_decision(self):
         while not (decision := decide(self.sim.state)):
-            self.storm.disturb()
+            self.world.change()
         return decision
 
     def _batch(self, epoch, *events):
@@ -124,18 +124,18 @@ def claim(sim, role, **fields):
     return stories.append(sim, edited(new_claim(role), owner=owner, **fields))
 
 
-def stormy(kind, seed):
-    storm = kind(seed)
-    mishaps = Mishaps(storm).in_turn()
+def with_log_faults(profile, seed):
+    world = RandomWorld(seed, profile)
+    faults = LogFaults(world).in_turn()
     for number in range(ROUNDS):
-        storm.disturb()
+        world.change()
         if number % 12 == 11:
-            mishaps[number // 12 % len(mishaps)]()
-        if decision := decide(storm.state):
-            for _ in range(storm.make.pick(0, 1, 3)):
-                storm.disturb()
-            stories.append(storm.sim, decision)
-    return storm.sim.log
+            faults[number // 12 % len(faults)]()
+        if decision := decide(world.state):
+            for _ in range(world.make.pick(0, 1, 3)):
+                world.change()
+            stories.append(world.sim, decision)
+    return world.sim.log
 
 
 def every_dialect_under_value():
@@ -173,8 +173,8 @@ def a_fresh_start():
 
 
 STORIES = {
-    **{f"storm-{seed}": partial(stormy, Storm, seed) for seed in (8, 9, 12)},
-    **{f"device-storm-{seed}": partial(stormy, DeviceStorm, seed) for seed in (0, 2, 5)},
+    **{f"mixed-{seed}": partial(with_log_faults, MIXED, seed) for seed in (8, 9, 12)},
+    **{f"devices-{seed}": partial(with_log_faults, DEVICES, seed) for seed in EVERY_PLUGIN_SEEDS},
     **{
         story.__name__.replace("_", "-"): story
         for story in (*RARITIES, a_late_bind_on_a_filled_node, a_fresh_start)

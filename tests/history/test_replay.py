@@ -10,7 +10,8 @@ from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import Start, nearest
 from headrace_schemas import Bind, Group, decode_record
 from tests.core.fold.stories import append, claim, cluster, node, pod, tick
-from tests.core.fold.turmoil import turbulent_log
+from tests.core.worlds.allocator import random_log
+from tests.core.worlds.features import RACING
 from tests.history.stored import no_progress, read_with, store_with_snapshots
 
 TICK, FIRST_DECISION, LAST_DECISION = 4, 5, 8
@@ -139,7 +140,7 @@ async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
     replayed, monkeypatch, lookahead
 ):
     monkeypatch.setattr("headrace.history.replay.LOOKAHEAD_RECORDS", lookahead)
-    messages = turbulent_log(0, rounds=15)
+    messages = random_log(0, RACING, rounds=15)
 
     result = await replayed(messages)
 
@@ -149,7 +150,7 @@ async def test_decisions_that_land_beyond_the_lookahead_are_reproduced(
 async def test_a_range_starts_at_a_snapshot_even_between_a_basis_and_its_decision(
     tmp_path, monkeypatch
 ):
-    messages = turbulent_log(0, rounds=7)
+    messages = random_log(0, RACING, rounds=7)
     decisions = [offset for offset, each in enumerate(messages) if each.type == "Decision"]
     await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=1)
 

@@ -10,8 +10,9 @@ from headrace.log.opening import open_log
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import EventBatch, Policy
 from tests.core.fold.stories import START_MS, append, cluster, pod
-from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness
+from tests.core.worlds.allocator import random_log
+from tests.core.worlds.features import RACING
 from tests.history.explain.shortened import afresh, trim_to
 from tests.history.stored import no_progress, read_with, store, store_with_snapshots
 
@@ -71,7 +72,7 @@ async def test_a_batch_that_cannot_be_read_does_not_end_the_search_by_time(log, 
 
 
 async def test_every_moment_is_the_same_from_a_snapshot_and_reads_less(tmp_path, monkeypatch):
-    messages = turbulent_log(1, rounds=15)
+    messages = random_log(1, RACING, rounds=15)
     await store(tmp_path / "plain.db", messages)
     await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=4000)
     times = {json.loads(each.value).get("time_ms", 0) + lag for each in messages for lag in (-1, 0)}
@@ -88,7 +89,7 @@ async def test_every_moment_is_the_same_from_a_snapshot_and_reads_less(tmp_path,
 
 
 async def test_a_seek_folds_on_only_where_no_snapshot_is_nearer(tmp_path, monkeypatch):
-    messages = turbulent_log(1, rounds=15)
+    messages = random_log(1, RACING, rounds=15)
     await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=4000)
     last = len(messages) - 1
 
@@ -106,7 +107,7 @@ async def test_a_seek_folds_on_only_where_no_snapshot_is_nearer(tmp_path, monkey
 
 async def test_a_seek_goes_round_records_that_were_trimmed_meanwhile(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.log.cursor.MAX_SNAPSHOTS_PASSED", 1000)
-    messages = turbulent_log(1, rounds=15)
+    messages = random_log(1, RACING, rounds=15)
     await store_with_snapshots(tmp_path / "log.db", messages, monkeypatch, spacing=4000)
 
     async with open_log(tmp_path / "log.db", write=True) as log:

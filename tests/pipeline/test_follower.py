@@ -10,7 +10,8 @@ from headrace.log.interface import Message
 from headrace.log.records import new_claim
 from headrace.pipeline.follower import Follower
 from tests.core.fold.stories import cluster
-from tests.core.fold.turmoil import turbulent_log
+from tests.core.worlds.allocator import random_log
+from tests.core.worlds.features import RACING
 from tests.history.stored import no_progress, space_snapshots
 
 
@@ -39,7 +40,7 @@ async def test_every_record_is_folded_once_and_in_order(log, delivered, at_once)
 
 async def test_records_that_come_during_a_snapshot_wait_for_it(log, monkeypatch):
     space_snapshots(monkeypatch, 1)
-    await log.history.append(turbulent_log(0, rounds=3))
+    await log.history.append(random_log(0, RACING, rounds=3))
     entries = [entry async for entry in log.history.read(0, await log.history.end())]
     follower = Follower(log)
     await follower.resume(write_snapshots=True)

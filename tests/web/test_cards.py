@@ -6,8 +6,9 @@ from headrace.core.rows import node_row
 from headrace.simulation.cluster import Simulation
 from headrace.web.nodes import drawings
 from headrace_schemas import Card, Pod, Policy
-from testbed.workload.history import generate
 from tests.core.devices import gear
+from tests.core.worlds.features import DEVICES, EVERY_PLUGIN_SEEDS
+from tests.core.worlds.generator import RandomWorld
 
 
 def placed(node, *needs):
@@ -88,10 +89,10 @@ def test_a_faulty_card_says_so():
 
 
 def test_every_pod_with_gpus_is_drawn_in_every_dialect():
-    state = generate(lambda _: None, seed=1, nodes=5, events=400)
+    worlds = [RandomWorld(seed, DEVICES) for seed in EVERY_PLUGIN_SEEDS]
 
-    for node in state.nodes.values():
+    for node in (each for world in worlds for each in world.state.nodes.values()):
         cards = drawings(node, named=True)
         drawn = {part.pod for card in cards for part in card.parts} - {None}
-        assert drawn == {key for key, pod in node.pods.items() if pod.shape.wants_gpus} != set()
+        assert drawn == {key for key, pod in node.pods.items() if pod.shape.wants_gpus}
         assert len(cards) == len(node_row(node, node.object).cards)

@@ -1,7 +1,6 @@
 """What protects running work, and what does not."""
 
 import json
-from copy import deepcopy
 
 import pytest
 
@@ -76,16 +75,6 @@ def test_pods_of_a_queue_that_runs_no_jobs_are_shown_and_reclaimed(monkeypatch, 
     assert ("old" in queue_rows(world.state)) == (how != "deleted")
 
 
-def start_deleting(world, name, server_ms):
-    manifest = deepcopy(world.pods[name])
-    deadline = {
-        "deletionTimestamp": timestamp(server_ms + 30_000),
-        "deletionGracePeriodSeconds": 30,
-    }
-    manifest["metadata"] |= deadline
-    world.add(manifest)
-
-
 def test_a_pod_that_is_first_seen_terminating_has_no_more_than_its_grace_period():
     stuck = pod("stuck", nodeName="n1")
     tomorrow = timestamp(START_MS + 86_400_000)
@@ -125,6 +114,8 @@ def test_cap_on_one_resource_does_not_freeze_the_share_of_another():
         world.add(with_allowance(capped, "memory", 0, gib * 2**30 / 10**6))
         world.job(name, name, pending(2, gpus=0, cpu="100", memory="100Gi"))
 
-    shares = {name: each.fair_share[1:] for name, each in world.state.queue_tree().queues.items()}
+    shares = {
+        name: each.fair_share.basic[1:] for name, each in world.state.queue_tree().queues.items()
+    }
 
     assert shares == {"a": (80_000, 40 * 2**30), "b": (20_000, 60 * 2**30)}

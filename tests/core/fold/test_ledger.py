@@ -8,14 +8,15 @@ from headrace.core.ledger.ledger import Ledger
 from headrace.core.snapshot import encode, restore
 from headrace_schemas import Decision, ReportPending
 from tests.core.fold.stories import append, cluster, node, pod
-from tests.core.snapshot.test_restore import LOGS
+from tests.core.worlds.allocator import sample_log
+from tests.core.worlds.features import SAMPLES
 
 
-@pytest.mark.parametrize("kind", LOGS)
+@pytest.mark.parametrize("kind", SAMPLES)
 def test_a_ledger_without_projections_has_the_allocators_digest(kind):
     ledger, digests, compared = Ledger(), {}, 0
 
-    for offset, message in enumerate(LOGS[kind](0)):
+    for offset, message in enumerate(sample_log(kind)):
         folded = fold(ledger, offset, message.value)
         digests[offset] = ledger.digest.hex()
         if isinstance(folded.record, Decision):

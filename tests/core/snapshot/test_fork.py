@@ -8,7 +8,8 @@ from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from tests.core.snapshot.likeness import likeness
 from tests.core.snapshot.rarities import RARITIES
-from tests.core.snapshot.test_restore import LOGS
+from tests.core.worlds.allocator import sample_log
+from tests.core.worlds.features import SAMPLES
 
 FORKS_PER_LOG = 6
 
@@ -26,9 +27,9 @@ def assert_forks(log, one_in):
     assert all(likeness(state) == then for state, then in left_behind)
 
 
-@pytest.mark.parametrize("kind", LOGS)
+@pytest.mark.parametrize("kind", SAMPLES)
 def test_a_fork_of_a_random_world(kind):
-    log = LOGS[kind](0)
+    log = sample_log(kind)
 
     assert_forks(log, len(log) // FORKS_PER_LOG)
 

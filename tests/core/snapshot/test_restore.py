@@ -1,4 +1,4 @@
-"""A restored state is the folded one. HEADRACE_TEST_RESTORES=200 tries more seeds."""
+"""A restored state is the folded one. HEADRACE_TEST_WORLDS=20 tries more seeds."""
 
 import json
 import os
@@ -13,32 +13,14 @@ from headrace.core.snapshot import Line, SavedJob, SavedPod, encode, restore
 from headrace.core.state import ClusterState
 from headrace.history.state_diff import tables_of
 from headrace_schemas import Decision, decode_record
-from testbed.workload.history import generate
-from tests.core.engine.play import play
-from tests.core.fold.turmoil import turbulent_log
 from tests.core.snapshot.likeness import likeness
 from tests.core.snapshot.rarities import RARITIES
-from tests.core.storms.devices import DeviceStorm
-from tests.core.storms.weather import weather
+from tests.core.worlds.allocator import sample_log
+from tests.core.worlds.features import SAMPLES
 
-SEEDS = range(int(os.environ.get("HEADRACE_TEST_RESTORES", "1")))
+VARIANTS = range(int(os.environ.get("HEADRACE_TEST_WORLDS", "1")))
 RESTORES_PER_LOG = 12
 FORMAT_1 = Path(__file__).with_name("format-1.jsonl")
-
-
-def every_dialect(seed):
-    log = []
-    generate(log.append, seed=seed, nodes=5, events=200)
-    return log
-
-
-LOGS = {
-    "storm": lambda seed: weather(8 + seed).storm.sim.log,
-    "devices": lambda seed: weather(seed, DeviceStorm).storm.sim.log,
-    "world": lambda seed: play(seed).world.sim.log,
-    "dialects": every_dialect,
-    "turmoil": lambda seed: turbulent_log(seed, rounds=25),
-}
 
 
 def assert_restores(log, one_in):
@@ -59,12 +41,12 @@ def assert_restores(log, one_in):
     assert tables_of(restored) == tables_of(folded)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", LOGS)
-def test_a_restored_state_folds_and_decides_like_the_folded_one(kind, seed, monkeypatch):
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_a_restored_state_folds_and_decides_like_the_folded_one(kind, variant, monkeypatch):
     monkeypatch.setattr("headrace.core.snapshot.ENTRIES_PER_LINE", 7)
 
-    log = LOGS[kind](seed)
+    log = sample_log(kind, variant)
 
     assert_restores(log, len(log) // RESTORES_PER_LOG)
 

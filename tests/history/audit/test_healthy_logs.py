@@ -4,25 +4,21 @@ import os
 
 import pytest
 
-from headrace.core.engine.decide import decide
 from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.history.audit.auditor import Auditor
 from headrace.history.audit.fold_view import FoldView
 from headrace.log.interface import Entry
 from headrace_schemas import Bind
-from tests.core.engine import test_properties as worlds
-from tests.core.fold import stories
-from tests.core.storms.devices import DeviceStorm
-from tests.core.storms.storm import Storm
+from tests.core.worlds.allocator import play
+from tests.core.worlds.features import DEVICES, MIXED, PLAIN, STARVING
 from tests.history.audit.planting import HOUR_MS, auditor_of
 
 SEEDS = range(int(os.environ.get("HEADRACE_TEST_AUDITS", "2")))
-ROUNDS = 40
 
 
 def violations_of(auditor):
-    """A storm has no binder to withdraw the binds that it overtakes, so those do overbook."""
+    """No binder withdraws the binds that a random world overtakes, so those do overbook."""
     found = auditor.finish().report.violations.in_order()
     return [each for each in found if "overtaken_at" not in each.figures]
 
@@ -52,30 +48,21 @@ def assert_clean_and_in_step(sim):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("brew", [Storm, DeviceStorm])
-def test_a_storm_of_races_and_failures_is_clean(brew, seed):
-    storm = brew(seed)
-    for _ in range(ROUNDS):
-        storm.disturb()
-        if decision := decide(storm.state):
-            for _ in range(storm.make.pick(0, 1, 3)):
-                storm.disturb()
-            stories.append(storm.sim, decision)
-    # Whatever is still open after this is old enough to be a violation.
-    for _ in range(2):
-        stories.tick(storm.sim, HOUR_MS)
-        storm.sim.reserve()
-        storm.let_all_exit()
-    storm.sim.reserve()
-
-    assert_clean_and_in_step(storm.sim)
+@pytest.mark.parametrize("profile", [MIXED, DEVICES])
+def test_a_world_of_races_and_failures_is_clean(profile, seed):
+    assert_clean_and_in_step(played_out(seed, profile))
 
 
 # In the first the rules lead in a circle, until the scheduler's own guard stops it.
-@pytest.mark.parametrize("seed", [worlds.KNOWN_HARD[1], *SEEDS[1::2]])
-def test_a_random_world_is_clean(seed):
-    world = worlds.play(seed).world
-    world.tick(3600)
-    world.settle()
+@pytest.mark.parametrize(("seed", "profile"), [(843, STARVING), *((n, PLAIN) for n in SEEDS[1::2])])
+def test_a_steady_workload_is_clean(seed, profile):
+    assert_clean_and_in_step(played_out(seed, profile))
 
-    assert_clean_and_in_step(world.sim)
+
+def played_out(seed, profile):
+    allocator = play(seed, profile)
+    # Whatever is still open after this is old enough to be a violation.
+    for _ in range(2):
+        allocator.world.tick(HOUR_MS)
+        allocator.settle()
+    return allocator.world.sim

@@ -10,8 +10,8 @@ from headrace.core.state import ClusterState
 from headrace.history.explain.explanation import explain
 from headrace.log.opening import open_log
 from headrace_schemas import BindPod, Decision, EvictPod, Hold, ReportPending
-from testbed.workload.history import generate
-from tests.core.storms.weather import weather
+from tests.core.worlds.allocator import random_log
+from tests.core.worlds.features import DEVICES, EVERY_PLUGIN_SEEDS, MIXED
 from tests.history.stored import store
 
 SEEDS = range(2)
@@ -84,14 +84,15 @@ def _few_remedies(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_a_storm_is_told_as_the_fold_saw_it(tmp_path, seed):
-    seen = await check_the_busiest_pods(tmp_path / "log.db", weather(seed).storm.sim.log)
+async def test_a_random_world_is_told_as_the_fold_saw_it(tmp_path, seed):
+    seen = await check_the_busiest_pods(tmp_path / "log.db", random_log(seed, MIXED))
 
     assert seen["placed"]
 
 
-async def test_choices_in_every_dialect_are_the_allocators(tmp_path):
-    messages = []
-    generate(messages.append, seed=1, nodes=10, events=600)
+@pytest.mark.parametrize("seed", EVERY_PLUGIN_SEEDS)
+async def test_choices_in_every_dialect_are_the_allocators(tmp_path, seed):
+    seen = await check_the_busiest_pods(tmp_path / "log.db", random_log(seed, DEVICES))
 
-    assert (await check_the_busiest_pods(tmp_path / "log.db", messages))["held"]
+    assert seen["placed"]
+    assert seen["held"]

@@ -12,16 +12,16 @@ from headrace.core.projections.jobs import Job
 _ALL_FIELDS = attrgetter(*(each.name for each in fields(PodState)))
 
 
-def bodies(state):
+def _all_pods(state):
     return [*state.pods.values(), *state.replacements.values()]
 
 
-def snapshot(state):
-    pods = {pod.key: _ALL_FIELDS(pod) for pod in bodies(state)}
+def indexes_of(state):
+    pods = {pod.key: _ALL_FIELDS(pod) for pod in _all_pods(state)}
     return (
         pods,
         _allocations(state.allocations),
-        _roster(state.job_index),
+        _job_index(state.job_index),
         state.digest.hex(),
         state.revision,
     )
@@ -53,8 +53,8 @@ def assert_indexes_match_rebuilt_ones(state):
     for name, node in state.nodes.items():
         if node.object:
             allocations.describe(name, node.object)
-    for pod in bodies(state):
-        assert (pod.job is not None) == pod.ours, f"{pod.key} is in the wrong hands"
+    for pod in _all_pods(state):
+        assert (pod.job is not None) == pod.ours, f"{pod.key} has a job, or lacks one"
         if pod.node:
             twin = copy(pod)
             twin.node = None
@@ -63,7 +63,7 @@ def assert_indexes_match_rebuilt_ones(state):
             )
         else:
             assert pod.amounts == allocations.charges.estimate(pod.shape), (
-                f"{pod.key} has a stale price"
+                f"{pod.key} has a stale charge"
             )
         if pod.job:
             assert state.job_index.jobs[pod.job.spec.id] is pod.job
@@ -76,7 +76,7 @@ def assert_indexes_match_rebuilt_ones(state):
         job_index.update(job, 0, 0)
 
     assert _allocations(state.allocations) == _allocations(allocations)
-    assert _roster(state.job_index) == _roster(job_index)
+    assert _job_index(state.job_index) == _job_index(job_index)
     assert state.outstanding == {p.key: p for p in state.pods.values() if p.command or p.eviction}
     assert all(each.nominated for each in state.replacements.values())
 
@@ -95,13 +95,13 @@ def _allocations(allocations):
     return nodes, users, kept, dict(allocations.imposed), allocations.leaving, allocations.shareable
 
 
-def _roster(job_index):
+def _job_index(job_index):
     return (
         {key: _job(job) for key, job in job_index.jobs.items()},
-        {key: [job.spec.id for job in line] for key, line in job_index.job_classes.items()},
+        {key: [job.spec.id for job in jobs] for key, jobs in job_index.job_classes.items()},
         {
-            queue: list(map(_front, fronts))
-            for queue, fronts in job_index.class_heads.by_queue.items()
+            queue: list(map(_class_head, heads))
+            for queue, heads in job_index.class_heads.by_queue.items()
         },
         dict(job_index.class_heads.shapes),
         {queue: copy(demand) for queue, demand in job_index.demand.items()},
@@ -110,8 +110,8 @@ def _roster(job_index):
     )
 
 
-def _front(front):
-    return front.earliest, front.shape, [job.spec.id for job in front.job_class]
+def _class_head(head):
+    return head.earliest, head.shape, [job.spec.id for job in head.job_class]
 
 
 def _job(job):

@@ -1,0 +1,85 @@
+"""What a random world may contain, and the combinations that the tests use."""
+
+from enum import Flag, auto
+from random import Random
+from typing import NamedTuple
+
+
+class Feature(Flag):
+    # Objects, and their fields.
+    POD_GROUPS = auto()
+    SINGLE_PODS = auto()
+    """Bare, or of a ReplicaSet, which may make them a gang."""
+    QUEUES = auto()
+    LIMITS = auto()
+    CPU_QUOTAS = auto()
+    MIN_RUNTIMES = auto()
+    SUBGROUPS = auto()
+    TOPOLOGY = auto()
+    BUDGETS = auto()
+    NODE_RULES = auto()
+    """Selectors, taints, cordons, gates and few pod slots."""
+    POD_RULES = auto()
+    """Affinity and spread, in and across namespaces."""
+    HOST_PORTS = auto()
+    VOLUMES = auto()
+    FRACTIONS = auto()
+    DEVICE_PLUGINS = auto()
+    """Time-slicing, HAMi, TKE, MIG and MPS."""
+    STARVATION = auto()
+    """Nodes are kept for a job that has waited for a minute."""
+
+    # What happens to them.
+    NODE_CHANGES = auto()
+    QUEUE_CHANGES = auto()
+    SETTING_CHANGES = auto()
+    """To the policy, and to objects of any other kind."""
+    POD_CHANGES = auto()
+    LOST_PODS = auto()
+    """Single pods of a job finish or are deleted, and its minimum changes."""
+    STUCK_PODS = auto()
+    FOREIGN_PODS = auto()
+    RACES = auto()
+    """Events land between a decision's basis and the decision. Commands fail, or end late."""
+    FAILOVERS = auto()
+    """Decisions are fenced or sent twice."""
+
+
+class Profile(NamedTuple):
+    rounds: int
+    always: Feature
+    optional: Feature = Feature(0)
+    """Each seed has about half of these. Together they would mask one another."""
+
+    def features(self, seed):
+        chance = Random(f"features of {seed}")
+        return Feature(
+            self.always.value + sum(f.value for f in self.optional if chance.random() < 0.5)
+        )
+
+
+F = Feature
+_CHANGES = F.NODE_CHANGES | F.POD_CHANGES | F.LOST_PODS | F.FOREIGN_PODS
+_MIXED = _CHANGES | F.POD_GROUPS | F.SINGLE_PODS | F.QUEUE_CHANGES | F.SETTING_CHANGES | F.RACES
+_RULES = F.LIMITS | F.MIN_RUNTIMES | F.SUBGROUPS | F.TOPOLOGY | F.BUDGETS | F.NODE_RULES
+_EXTRAS = _RULES | F.HOST_PORTS | F.FRACTIONS | F.STARVATION | F.STUCK_PODS | F.FAILOVERS
+
+# So simple that a search of every placement can tell whether a victim was needed.
+PLAIN = Profile(8, F.POD_GROUPS | F.QUEUES | F.LIMITS)
+STARVING = Profile(8, PLAIN.always | F.STARVATION)
+_BREAKING = F.POD_GROUPS | F.STARVATION | F.LOST_PODS | F.STUCK_PODS | F.FOREIGN_PODS
+BROKEN_GANGS = Profile(10, _BREAKING | F.QUEUES | F.LIMITS | F.CPU_QUOTAS | F.QUEUE_CHANGES)
+WITHOUT_QUEUES = Profile(10, _BREAKING)
+RACING = Profile(80, _CHANGES | F.SINGLE_PODS | F.FRACTIONS | F.RACES | F.FAILOVERS)
+AFFINITY = Profile(50, _CHANGES | F.SINGLE_PODS | F.NODE_RULES | F.POD_RULES)
+MIXED = Profile(40, _MIXED | F.QUEUES, _EXTRAS | F.POD_RULES | F.VOLUMES | F.CPU_QUOTAS)
+DEVICES = Profile(40, _MIXED | F.QUEUES | F.DEVICE_PLUGINS, _EXTRAS)
+# Between them, these worlds of `DEVICES` have nodes of every kind.
+EVERY_PLUGIN_SEEDS = (1, 2, 4)
+# Short worlds that between them have every kind of record, as a profile and a seed.
+SAMPLES = {
+    "mixed": (MIXED._replace(rounds=30), 0),
+    "starving": (STARVING, 0),
+    "racing": (RACING._replace(rounds=25), 0),
+    **{f"devices-{seed}": (DEVICES._replace(rounds=20), seed) for seed in EVERY_PLUGIN_SEEDS},
+}
