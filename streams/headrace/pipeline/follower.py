@@ -38,8 +38,7 @@ class Follower:
     @property
     def state(self) -> ClusterState:
         """A fresh start replaces it. Once it is known to be wrong, no task may act on it."""
-        if self._diverged:
-            raise self._diverged
+        self._refuse_if_diverged()
         return self.cursor.state
 
     @property
@@ -76,15 +75,17 @@ class Follower:
         await self.reach(await self._log.history.end() - 1)
 
     async def reach(self, offset: int) -> None:
-        if self.state.chain.offset < offset:
+        if self.applied < offset:
             async with self._filling:
                 async for missed in self._log.history.read(self.applied + 1, offset + 1):
                     await self._apply(missed)
+        self._refuse_if_diverged()
 
     async def _apply(self, entry: Entry) -> None:
         async with self._changing:
+            self._refuse_if_diverged()
             # Several tasks deliver records, so only offsets can be trusted.
-            if entry.offset <= self.state.chain.offset:
+            if entry.offset <= self.applied:
                 return
             self._fold(entry)
             self._check_nothing_was_cut_off()
@@ -105,6 +106,10 @@ class Follower:
             self.outcomes_at = entry.offset
         if self._on_folded:
             self._on_folded(folded)
+
+    def _refuse_if_diverged(self) -> None:
+        if self._diverged:
+            raise self._diverged
 
     def _check_nothing_was_cut_off(self) -> None:
         chain, (offset, sent) = self.state.chain, self._last_sent or (None, None)
