@@ -130,7 +130,7 @@ def _card_limits(index: int, slots: int | None, cores: int, memory_mib: int) -> 
     return {(index, name): n for name, n in (amounts | {MILLI: WHOLE_CARD_MILLI}).items()}
 
 
-def cards_in(used: Counters) -> set[int]:
+def cards_in(used: Iterable[CounterId]) -> set[int]:
     return {counter[0] for counter in used if isinstance(counter, tuple)} - {SHARED}
 
 

@@ -171,7 +171,8 @@ class NodeState:
 
     def can_fit(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
         """The one check that a pod fits, for the engine and for the fold."""
-        limits, used = self.limits, self.used(view)
+        limits = self.limits
+        used = self._booked(view) if self.shares_by_container else self.used(view)
         if shape.slices and self.partitioning:
             # Whether slices that are yet to be made ever can be is not judged here.
             supply, names = self.partitioning.supply, (each.resource for each in shape.slices)
@@ -179,7 +180,7 @@ class NodeState:
         if shape.card_mib:
             if not self.has_gpus_in_all(shape, view):
                 return False
-            used = self._reconciled(self._booked(view))
+            used = self._used_by_memory(view)
         for counter, amount in shape.requests + allocation.consumed:
             if amount + used.get(counter, 0) > limits.get(counter, 0):
                 return False
@@ -263,7 +264,7 @@ class NodeState:
         return self.available(view).per_card
 
     def free_mib_per_card(self, view: View) -> list[int]:
-        used, indexes = self._reconciled(self._booked(view)), range(len(self.cards))
+        used, indexes = self._used_by_memory(view), range(len(self.cards))
         return [self.limits[index, MEMORY] - used.get((index, MEMORY), 0) for index in indexes]
 
     def card_loads(self, view: View) -> list[Load]:
@@ -327,6 +328,11 @@ class NodeState:
             passing = self.leaving | {c: max(n, self.leaving.get(c, 0)) for c, n in passing.items()}
         return _sum(self.staying, passing) if passing else self.staying
 
+    def _used_by_memory(self, view: View) -> Counters:
+        """`used` leaves the memory of fractions out for as long as no pod is counted by it."""
+        used = self.used(view)
+        return used if LOADED in used else self._reconciled(used)
+
     def _reconciled(self, booked: Counters) -> Counters:
         """A card's thousandths and its other capacities measure one GPU, so each draws on both."""
         used, spare = booked.copy(), -self._lost_cards(booked) * WHOLE_CARD_MILLI
@@ -344,7 +350,7 @@ class NodeState:
 
     def _lost_cards(self, used: Counters) -> int:
         """How many cards that pods have are past the last one. Others stand for them."""
-        return sum(index >= len(self.cards) for index in cards_in(used))
+        return sum(index >= len(self.cards) for index in cards_in(used.keys() - self.limits.keys()))
 
 
 def consume(used: Counters, shape: Shape, allocation: DeviceAllocation, sign: int) -> None:

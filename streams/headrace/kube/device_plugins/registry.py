@@ -119,7 +119,8 @@ def _note_clash(pod: GpuPod, slices: tuple[Slice, ...]) -> None:
     ways = list(filter(None, asked))
     if slices:
         # Whole cards and slices can be on one node.
-        ways = sorted({*ways, slices[0].resource} - {GPU_RESOURCE})
+        ways = [way for way in ways if way != GPU_RESOURCE] + [slices[0].resource]
+        ways.sort(key=lambda way: not way.startswith("nvidia.com/"))
     if fraction := fractions.asking_annotation(pod.annotations):
         ways.append(f"the annotation {fraction}")
     if len(ways) > 1:
