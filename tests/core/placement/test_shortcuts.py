@@ -1,4 +1,4 @@
-"""Each quick way to an answer agrees with the plain way, in whatever state a storm leaves."""
+"""Each quick way to an answer agrees with the plain way, in whatever state a random world has."""
 
 import gc
 import weakref
@@ -24,21 +24,21 @@ from headrace.core.projections.node_filters import passing
 from headrace_schemas import Needs
 from tests.core.devices import gear
 from tests.core.fold import stories
-from tests.core.storms.devices import DeviceStorm
-from tests.core.storms.storm import Storm
+from tests.core.worlds.features import DEVICES, MIXED
+from tests.core.worlds.generator import RandomWorld
 
-STORMS = pytest.mark.parametrize(("kind", "seed"), list(product([Storm, DeviceStorm], range(4))))
+WORLDS = pytest.mark.parametrize(("profile", "seed"), list(product([MIXED, DEVICES], range(4))))
 ROUNDS = 6
-DISTURBANCES_PER_ROUND = 8
+CHANGES_PER_ROUND = 8
 MOST_SHAPES = 6
 
 
-def states_of(storm):
+def states_of(world):
     for _ in range(ROUNDS):
-        for _ in range(DISTURBANCES_PER_ROUND):
-            storm.disturb()
-        yield storm.state
-        storm.sim.cycle()
+        for _ in range(CHANGES_PER_ROUND):
+            world.change()
+        yield world.state
+        world.sim.cycle()
 
 
 def assert_costs_are_right(state, shape, view):
@@ -58,12 +58,12 @@ def assert_costs_are_right(state, shape, view):
     assert kept.by_row().tolist() == expected
 
 
-@STORMS
-def test_costs_kept_node_by_node_equal_those_of_all_nodes_at_once(kind, seed):
-    storm = kind(seed)
-    shapes = list(dict.fromkeys(pod.shape for pod in storm.state.pods.values()))[:MOST_SHAPES]
+@WORLDS
+def test_costs_kept_node_by_node_equal_those_of_all_nodes_at_once(profile, seed):
+    world = RandomWorld(seed, profile)
+    shapes = list(dict.fromkeys(pod.shape for pod in world.state.pods.values()))[:MOST_SHAPES]
 
-    for state in states_of(storm):
+    for state in states_of(world):
         for shape, view in product(shapes, View):
             assert_costs_are_right(state, shape, view)
 
@@ -78,8 +78,8 @@ def test_a_node_that_keeps_its_cards_while_they_cannot_be_read_has_no_room():
     assert not Costs.of(sim.state.columns, shape, View.NOW).can_fit()
 
 
-@STORMS
-def test_counters_that_are_not_reconciled_give_the_same_fit(kind, seed, monkeypatch):
+@WORLDS
+def test_counters_that_are_not_reconciled_give_the_same_fit(profile, seed, monkeypatch):
     def answers(state):
         shapes = [state.shapes.of(gear.fraction(milli)) for milli in (300, 500, 1000)]
         return [
@@ -88,16 +88,16 @@ def test_counters_that_are_not_reconciled_give_the_same_fit(kind, seed, monkeypa
             for card in range(node.card_count + 1)
         ]
 
-    for state in states_of(kind(seed)):
+    for state in states_of(RandomWorld(seed, profile)):
         with monkeypatch.context() as patch:
             patch.setattr(NodeState, "used", lambda n, view: n._reconciled(n._booked(view)))
             expected = answers(state)
         assert answers(state) == expected
 
 
-@STORMS
-def test_fronts_give_the_turns_that_a_look_at_every_line_would(kind, seed):
-    for state in states_of(kind(seed)):
+@WORLDS
+def test_fronts_give_the_turns_that_a_look_at_every_line_would(profile, seed):
+    for state in states_of(RandomWorld(seed, profile)):
         cycle = Cycle(state, state.queue_tree())
         looked_at = classes_that_fit(cycle, cycle.job_classes.values(), View.NOW)
 

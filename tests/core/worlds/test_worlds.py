@@ -19,6 +19,7 @@ from headrace.history.replay import replay
 from headrace.log.opening import open_log
 from headrace_schemas import decode_record
 from tests.core.engine.world import as_if_large
+from tests.core.placement.cluster import feasible_nodes_of
 from tests.core.snapshot.test_restore import assert_restores
 from tests.core.worlds import features
 from tests.core.worlds.allocator import play
@@ -198,7 +199,7 @@ async def test_every_eviction_survives_a_restore_an_audit_and_explain(
 
 def feasible_nodes(state):
     """For placed pods too, which keeps far more columns in use than the pending ones would."""
-    return {key: NodeSearch(state, each).feasible_nodes() for key, each in state.pods.items()}
+    return {key: feasible_nodes_of(NodeSearch(state, each)) for key, each in state.pods.items()}
 
 
 @pytest.mark.parametrize("seed", range(6 * TIMES))
