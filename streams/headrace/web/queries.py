@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from headrace.clock import zoned_time
 from headrace.errors import HeadraceError
-from headrace.history.explain.subjects import MAX_NAME_CHARS
+from headrace.history.explain.log_search import MAX_NAME_CHARS
 from headrace.kube.objects.validation import quote
 from headrace_schemas.decisions import Reason
 

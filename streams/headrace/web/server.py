@@ -15,7 +15,7 @@ import orjson
 from aiohttp import web
 
 from headrace.errors import HeadraceError
-from headrace.history.explain.subjects import UnknownNameError
+from headrace.history.explain.log_search import UnknownNameError
 from headrace.listening import listening
 from headrace.log.interface import MissingRecordError, TrimmedError
 from headrace.web.api import ROUTES, Api, open_api

@@ -80,7 +80,7 @@ async def check_the_busiest_pods(path, messages):
 
 @pytest.fixture(autouse=True)
 def _few_remedies(monkeypatch):
-    monkeypatch.setattr("headrace.history.explain.remedies.MAX_TRIALS", 3)
+    monkeypatch.setattr("headrace.history.explain.pending.MAX_TRIALS", 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

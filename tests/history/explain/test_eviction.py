@@ -80,7 +80,7 @@ async def test_a_stale_gang_is_told_how_short_it_was(ask):
 
     assert (await ask(world.sim, "default/gang-0")).eviction.message == (
         "Job default/gang had been below its minimum for 70 s, with 2 of 3 pods, "
-        "and a gang is allowed 60 s. Job default/new was waiting for its room"
+        "and a gang is allowed 60 s. Job default/new was waiting for its resources"
     )
 
 
@@ -109,4 +109,4 @@ async def test_a_borrower_goes_when_the_starving_job_can_start(ask):
     found = await ask(world.sim, "default/small-0")
 
     assert (found.eviction.rule, found.eviction.for_job) == ("backfill", "default/big")
-    assert found.timeline[1].message.endswith("in room kept for default/big")
+    assert found.timeline[1].message.endswith("as backfill for default/big")

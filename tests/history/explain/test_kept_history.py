@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from headrace.history.explain.explanation import explain
-from headrace.history.explain.subjects import UnknownNameError
+from headrace.history.explain.log_search import UnknownNameError
 from headrace.log.interface import TrimmedError
 from headrace.log.opening import open_log
 from headrace.simulation.demo import node

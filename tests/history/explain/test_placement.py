@@ -84,7 +84,7 @@ async def test_a_gang_is_compared_within_the_domain_that_it_was_given(ask):
     assert found.placement.nodes.failed[0].message == "outside the job's domain of rack"
 
 
-async def test_a_pod_that_waited_is_explained_by_its_hold(ask):
+async def test_a_pod_that_waited_is_explained_by_its_nomination(ask):
     world = World(manifests.node("n1", 1))
     world.job("low", None, running("n1"), priority=10)
     world.job("high", None, pending(), priority=90)
@@ -149,7 +149,7 @@ async def test_other_measures_are_named(ask, nodes, wanted, lost_on):
     assert ranking(await ask(sim, "ns/p")) == [("b", None), ("a", lost_on)]
 
 
-async def test_a_slice_waits_for_its_node_to_be_cut(ask):
+async def test_a_slice_waits_for_its_node_to_be_repartitioned(ask):
     (mig,) = (each for each in make_nodes(5) if each.dialect == "nos-mig")
     needs = Needs(requests={MIG: 1}, slices=(Slice(resource=MIG, count=1),))
     sim = cluster(mig, pod("a", needs=needs))
@@ -160,7 +160,7 @@ async def test_a_slice_waits_for_its_node_to_be_cut(ask):
     found = await ask(sim, "ns/a")
 
     assert [each.event for each in found.timeline] == ["created", "held", "placed", "bound"]
-    assert found.timeline[1].message.endswith("while its cards are cut anew")
+    assert found.timeline[1].message.endswith("while its cards are repartitioned")
     assert found.placement.options[0].figures["needs_partition"] == 1
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.errors import HeadraceError
-from headrace.history.explain.subjects import Needles, UnknownNameError
+from headrace.history.explain.log_search import NameMatcher, UnknownNameError
 from headrace.log.interface import Message
 from headrace_schemas import (
     EventBatch,
@@ -202,10 +202,10 @@ async def test_a_pod_goes_before_a_job_of_its_name_unless_the_job_is_asked_for(a
 
 @pytest.mark.parametrize("names", [["a"], ['ä"b'], ["train-0", "train-1", "x"]])
 def test_needles_find_a_name_but_not_a_longer_one(names):
-    needles = Needles("ns", names)
+    matcher = NameMatcher("ns", names)
 
     for name in names:
         gone = ObjectDeleted(kind="Pod", key=f"ns/{name}", uid="1")
-        assert needles.found_in(pod(name).encode())
-        assert needles.found_in(gone.encode())
-        assert not needles.found_in(pod(f"{name}0").encode() + pod(f"0{name}").encode())
+        assert matcher.found_in(pod(name).encode())
+        assert matcher.found_in(gone.encode())
+        assert not matcher.found_in(pod(f"{name}0").encode() + pod(f"0{name}").encode())

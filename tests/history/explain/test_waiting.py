@@ -145,7 +145,7 @@ async def test_a_share_is_cut_down_to_what_is_free(ask, objects, remedy):
 
 
 async def test_a_search_that_stops_early_says_so(ask, monkeypatch):
-    monkeypatch.setattr("headrace.history.explain.remedies.MAX_TRIALS", 1)
+    monkeypatch.setattr("headrace.history.explain.pending.MAX_TRIALS", 1)
     world = World(manifests.node("n1", taints=[TAINT]), manifests.pod("a", gpus=16))
 
     waiting = (await ask(world.sim, "default/a")).waiting

@@ -8,7 +8,7 @@ from headrace.cli.terminal import print_table, rounded, say
 from headrace.cli.views.queues import CLUSTER_SCALES
 from headrace.clock import timestamp
 from headrace.history.explain import model
-from headrace.history.explain.notes import some_of
+from headrace.history.explain.timeline import some_of
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 _STAGES = {
@@ -144,7 +144,7 @@ def _print_waiting(found: model.Waiting) -> None:
         say("  The search stopped at its limit, with changes left untried.", "dim")
 
 
-def _position(place: model.Line, queue: str) -> str:
+def _position(place: model.QueuePosition, queue: str) -> str:
     text = f'Its job is number {place.position} of {place.length} waiting in queue "{queue}"'
     if place.ahead:
         more = place.position - 1 - len(place.ahead)

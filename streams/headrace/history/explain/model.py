@@ -6,7 +6,7 @@ from headrace_schemas.base import Model
 from headrace_schemas.decisions import Action, Cause, Reason, Seat
 from headrace_schemas.rows import CardRow, QueueRow, Share, Stage
 
-Happening = Literal[
+EventType = Literal[
     "created",
     "changed",
     "pending",
@@ -41,7 +41,7 @@ class PodStatus(Model):
 class TimelineEntry(Model):
     offset: int
     time_ms: int
-    event: Happening
+    event: EventType
     pods: tuple[str, ...]
     message: str
 
@@ -82,7 +82,7 @@ class CardOption(Model):
     card: CardRow
     chosen: bool
     free_milli: int | None = None
-    """As the allocator counted it, without room that was held for others."""
+    """As the allocator counted it, without what nominated pods were promised."""
     score: float | None = None
     """HAMi's."""
 
@@ -101,7 +101,7 @@ class Placement(Finding):
     card_message: str | None = None
 
 
-class Side(Model):
+class QueueFigures(Model):
     """One of two sibling queues that a reclaim weighed against each other."""
 
     queue: str
@@ -126,13 +126,13 @@ class Eviction(Finding):
     for_queue: str | None = None
     for_priority: int | None = None
     wanted: Share | None = None
-    taker: Side | None = None
-    giver: Side | None = None
+    taker: QueueFigures | None = None
+    giver: QueueFigures | None = None
     ran_ms: int | None = None
     min_runtime_ms: int | None = None
 
 
-class Line(Model):
+class QueuePosition(Model):
     position: int
     length: int
     ahead: tuple[str, ...]
@@ -156,7 +156,7 @@ class Waiting(Finding):
     reason: Reason | None
     message: str
     nodes: NodeCount | None = None
-    line: Line | None = None
+    line: QueuePosition | None = None
     remedies: tuple[Remedy, ...] = ()
     tried: tuple[Change, ...] = ()
     """Changes after which the allocator still did not place it."""

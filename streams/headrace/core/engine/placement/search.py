@@ -57,7 +57,7 @@ class NodePlacement(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Area:
-    """The nodes that a job's topology, or room kept for another job, leaves to a pod."""
+    """The nodes that its job's topology, or those set aside for another job, leave to a pod."""
 
     nodes: Mask | None = None
     ranking: Ints | None = None

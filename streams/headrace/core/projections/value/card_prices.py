@@ -66,7 +66,7 @@ def remainder_worths(prices: Mapping[int, int]) -> list[int]:
 
 
 def _fillings(weights: Mapping[int, int]) -> list[int]:
-    """For each level, the weight of all the ways to put shares into that much room."""
+    """For each level, the weight of all the ways to put shares into a remainder that large."""
     return list(accumulate(_spread([ONE] + [0] * LEVELS, weights)))
 
 

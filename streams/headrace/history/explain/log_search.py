@@ -1,14 +1,13 @@
 """Finding the pod or the job that a name stands for, and the few records that name it."""
 
 import re
-from collections.abc import Callable, Collection, Set
+from collections.abc import Collection, Set
 from contextlib import ExitStack, aclosing
 from copy import copy
 from datetime import datetime
 from difflib import get_close_matches
 from itertools import groupby
 from os.path import commonprefix
-from typing import NamedTuple, Protocol
 
 import orjson
 
@@ -16,14 +15,13 @@ from headrace.clock import to_ms
 from headrace.core.ledger.chain import GENESIS, Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.history.explain.notes import MAX_NAMED
-from headrace.history.explain.pod_history import PodHistory
-from headrace.log.cursor import break_cycles, state_at, stop_after
+from headrace.history.explain.timeline import MAX_NAMED, PodHistory
+from headrace.log.cursor import Moment, OnProgress, break_cycles, state_at, stop_after
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log, Stream, TrimmedError
 from headrace.log.records import record_in
 from headrace.log.snapshots import afresh, origin, reached_by
-from headrace_schemas.records import Claimed, Decision, EventBatch, Record
+from headrace_schemas.records import Claimed, Decision, EventBatch
 
 # Names that agree this far are searched for as one.
 MIN_STEM_CHARS = 4
@@ -44,20 +42,7 @@ MAX_NAME_CHARS = 1024
 MIN_LIKENESS = 0.75
 
 
-class Point(NamedTuple):
-    offset: int = -1
-    time_ms: int = 0
-
-
-class Reader(Protocol):
-    @property
-    def needs_lists(self) -> bool:
-        """Whether a list could drop one of its pods, which it does without naming them."""
-
-    def take(self, offset: int, record: Record, rejection: Rejection | None) -> None: ...
-
-
-class Needles:
+class NameMatcher:
     """An object's own record has its name apart from its namespace. All others have its key."""
 
     def __init__(self, namespace: str, names: Collection[str]) -> None:
@@ -77,23 +62,22 @@ class Needles:
         return False
 
 
-class Scan:
+class LogScan:
     """Keeps the fold's own chain, so that it knows which records every reader ignores."""
 
     def __init__(
-        self, needles: Needles, reader: Reader, start: ClusterState, until_ms: int | None
+        self, namespace: str, keys: Set[str], start: ClusterState, until_ms: int | None
     ) -> None:
-        self._needles, self._reader, self._until_ms = needles, reader, until_ms
+        self.found, self._until_ms = PodHistory(keys, start), until_ms
+        self._names = NameMatcher(namespace, [key.partition("/")[2] for key in keys])
         self._chain, self._now_ms = copy(start.chain), start.now_ms
         self._opening = start.chain.offset + 1 if start.chain.log_hash == GENESIS else None
         """The record that an empty state was made for."""
         self.fresh_start: Entry | None = None
         """Set if it stopped at one, after which nothing that it has read counts."""
 
-    async def run(
-        self, history: Stream, end: int, on_progress: Callable[[int, int], None]
-    ) -> Point:
-        """Return the last record read: the one before `end`, or the last up to the time."""
+    async def run(self, history: Stream, end: int, on_progress: OnProgress) -> None:
+        """Read up to the record before `end`, or the last one up to the time."""
         async with aclosing(history.read(self._chain.offset + 1, end)) as entries:
             async for entry in entries:
                 if is_fresh_start(entry) and entry.offset != self._opening:
@@ -103,7 +87,7 @@ class Scan:
                 self._chain.offset = entry.offset
                 if entry.offset % RECORDS_PER_PROGRESS == 0:
                     on_progress(entry.offset + 1, end)
-        return Point(self._chain.offset, self._now_ms)
+        self.found.offset, self.found.time_ms = self._chain.offset, self._now_ms
 
     def _take(self, entry: Entry) -> bool:
         value, chain = entry.value, self._chain
@@ -117,13 +101,13 @@ class Scan:
             case Claimed() as claimed:
                 chain.offset = entry.offset
                 chain.claim(claimed)
-                self._reader.take(entry.offset, claimed, None)
+                self.found.take(entry.offset, claimed, None)
             case Decision() as decision:
                 # A repeat of the last decision is no news.
                 is_repeat = (decision.epoch, decision.seq) == (chain.allocator.epoch, chain.seq)
                 if (rejection := chain.rejection(decision)) is None:
                     chain.accept(value)
-                if not is_repeat and self._needles.found_in(value):
+                if not is_repeat and self._names.found_in(value):
                     self._hand_over(entry, rejection)
         return True
 
@@ -135,7 +119,7 @@ class Scan:
                 return False
             self._now_ms = max(self._now_ms, time_ms) if seq is None else time_ms
         value = entry.value
-        if self._needles.found_in(value) or (self._reader.needs_lists and _LIST_MARK in value):
+        if self._names.found_in(value) or (self.found.needs_lists and _LIST_MARK in value):
             self._hand_over(entry, None)
         return True
 
@@ -144,7 +128,7 @@ class Scan:
         if isinstance(record, EventBatch) and record.epoch is None and self._chain.admit(record):
             return
         if record:
-            self._reader.take(entry.offset, record, rejection)
+            self.found.take(entry.offset, record, rejection)
 
 
 def _spelling(text: str) -> bytes:
@@ -155,37 +139,26 @@ class UnknownNameError(HeadraceError):
     """No pod or job of this name is in the log."""
 
 
-class Subject(NamedTuple):
-    is_job: bool
-    pod_history: PodHistory
-    end: Point
-
-
-async def find_subject(
-    log: Log,
-    name: str,
-    moment: int | datetime | None,
-    on_progress: Callable[[int, int], None],
-    as_job: bool,
-) -> Subject:
+async def find_history(
+    log: Log, name: str, moment: Moment, on_progress: OnProgress, as_job: bool
+) -> tuple[PodHistory, bool]:
+    """And whether the name is a job's."""
     if len(name) > MAX_NAME_CHARS or not name.isprintable():
         raise HeadraceError("that cannot be a pod's or a job's name", "Give it as NAMESPACE/NAME.")
     start, stop, until_ms = await _span(log, moment, on_progress)
 
-    async def follow(keys: Set[str], stop: int, oldest: ClusterState) -> tuple[PodHistory, Point]:
-        pod_history = PodHistory(keys, oldest)
-        needles = Needles(name.partition("/")[0], [key.partition("/")[2] for key in keys])
-        scan = Scan(needles, pod_history, oldest, until_ms)
-        end = await scan.run(log.history, stop, on_progress)
+    async def follow(keys: Set[str], stop: int, oldest: ClusterState) -> PodHistory:
+        scan = LogScan(name.partition("/")[0], keys, oldest, until_ms)
+        await scan.run(log.history, stop, on_progress)
         if scan.fresh_start:
             return await follow(keys, stop, afresh(log, scan.fresh_start).state)
-        return pod_history, end
+        return scan.found
 
     with ExitStack() as states:
         states.callback(break_cycles, start)
-        found, end = await follow({name}, stop if "/" in name else 0, start)
-        if found.lives and not as_job:
-            return Subject(False, found, end)
+        found = await follow({name}, stop if "/" in name else 0, start)
+        if found.pods and not as_job:
+            return found, False
         members = found.members
         if not members:
             # An owner's pods do not name their job. Only the state knows those never placed.
@@ -195,11 +168,11 @@ async def find_subject(
             members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
             if not members:
                 raise _unknown(state, name, as_job, moment is not None)
-        return Subject(True, *await follow(members, end.offset + 1, start))
+        return await follow(members, found.offset + 1, start), True
 
 
 async def _span(
-    log: Log, moment: int | datetime | None, on_progress: Callable[[int, int], None]
+    log: Log, moment: Moment, on_progress: OnProgress
 ) -> tuple[ClusterState, int, int | None]:
     """The oldest state that leads to the moment, and the offset and the time at which to stop."""
     stop = await stop_after(log, moment)
