@@ -127,7 +127,7 @@ def uneven_cluster(nodes: int) -> Simulation:
 
 
 def many_jobs(nodes: int) -> None:
-    """The victims never leave, so every decision also pays for all the room that is held."""
+    """The victims never leave, so every decision also pays for all the nominations."""
     simulation, spent_s, evicted = uneven_cluster(nodes), list[float](), 0
     state, subject = simulation.state, f"Many jobs, {nodes:,} nodes"
     while True:

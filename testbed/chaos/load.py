@@ -95,7 +95,7 @@ class Load:
         elif others and is_full and self._random.random() < 0.8:
             self._remove(self._random.choice(others))
         else:
-            # So none waits long enough to have room kept for it.
+            # So none waits long enough to have nodes set aside for it.
             self._remove(waiting[0])
 
     def _submit(self, job: Job) -> None:

@@ -44,7 +44,7 @@ class Evictions:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._borrowers: set[tuple[str, str]] = set()
-        """Jobs that were placed in room kept for a starving job, each with that job."""
+        """Jobs that were placed on nodes set aside for a starving job, each with that job."""
 
     def judge(
         self, pool: str, decision: Json, state: ClusterState

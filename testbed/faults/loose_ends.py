@@ -31,7 +31,7 @@ def loose_ends(store: Store, states: Collection[ClusterState]) -> Iterator[str]:
         if not state.current:
             yield f"the view of the pool {state.pool} is stale"
         yield from (f"{command.type} has no outcome" for command in state.open_commands())
-        yield from (f"room is held for the heir of {key}" for key in state.replacements)
+        yield from (f"the replacement of {key} is still nominated" for key in state.replacements)
     yield from _disagreements(live, states)
     kept_out = {
         pod.name

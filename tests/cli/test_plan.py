@@ -45,7 +45,7 @@ def test_queues_example_reclaims_for_the_gang_within_the_budget(headrace):
     assert [queue["allocated"]["gpu"] for queue in result.json["queues"].values()] == [4, 4]
     table = headrace("plan", EXAMPLES / "queues.yaml").out
     assert re.search(r"render-1 +evict +leaves gpu-2 +Reclaimed for job research/train", table)
-    assert re.search(r"train-0 +wait +gpu-2 +2,3 +Room is held", table)
+    assert re.search(r"train-0 +wait +gpu-2 +2,3 +Nominated", table)
 
 
 def test_queues_example_would_lose_both_guarded_pods_without_the_budget(headrace):

@@ -44,7 +44,7 @@ _PHRASES: dict[Constraint, str] = {
 _WITHOUT_SUBJECT = {
     "Taint": "with other untolerated taints",
     # A starving job's nodes are kept from others as a job is kept within its domain.
-    "Topology": "kept for a job that has waited longer",
+    "Topology": "set aside for a job that has waited longer",
 }
 # By what the pod asks for.
 _DIALECT_PHRASES = {
@@ -57,13 +57,13 @@ _DIALECT_PHRASES = {
     "memory": "whose cards' memory is not known (label nvidia.com/gpu.memory)",
 }
 _EVICTIONS: dict[Action, str] = {
-    "consolidate": "Moved to gather free room for job {job}",
+    "consolidate": "Moved to make room for job {job}",
     "reclaim": 'Reclaimed for job {job}, since queue "{queue}" is below its share',
     "preempt": "Preempted by job {job}, of priority {priority}",
     "evict_stale": "Evicted because job {job} has stayed below its minimum of pods",
 }
 _BY_VICTIM_RULE: dict[VictimRule, str] = {
-    "backfill": "Evicted for job {job}, since it ran in room that was kept for that job",
+    "backfill": "Evicted for job {job}, since it ran on nodes that were set aside for that job",
     "negative_priority": "Preempted by job {job}, since its own priority is negative",
     "stale_gang": "Evicted for job {job}, since its own gang has stayed below its minimum of pods",
 }
@@ -91,7 +91,7 @@ def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object]) 
     text, move_to = "Evicted", step.move_to
     if gainer and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
         text = form.format_map(gainer)
-    return f"{text}. Room for its replacement is held on {move_to.node}" if move_to else text
+    return f"{text}. Its replacement is nominated to {move_to.node}" if move_to else text
 
 
 def spell_slices(geometry: Geometry) -> str:

@@ -91,7 +91,7 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
     if told:
         return PodPlan(outcome="pending", reason=told.reason, message=told.message)
     if pod.stage == "pending":
-        message = "Room opened after its turn in this cycle, so the next one can place it"
+        message = "It came to fit after it was tried in this cycle, so the next one can place it"
         return PodPlan(outcome="pending", reason="WaitingForRoom", message=message)
     if pod.stage == "foreign":
         return PodPlan(outcome="ignored", message=f"Its schedulerName is {pod.scheduler_name}")

@@ -26,7 +26,7 @@ MAX_TEXT_CHARS = 2_000
 # Commas and quotes around a key, or the field names around a reason.
 _FRAMING_BYTES = 32
 
-_STILL_SEARCHING = "Victims are still being sought for the waiting jobs, each in its turn"
+_STILL_SEARCHING = "Victims are still being sought for the pending jobs, one after another"
 _FAILS_OWNER = (
     "It is non-preemptible because an eviction would fail its owner. If that can bear one, "
     'annotate the pod with cluster-autoscaler.kubernetes.io/safe-to-evict: "true"'
@@ -133,7 +133,7 @@ def _nominated(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
                 until = "the rest of its gang can start"
             if partitioning and (partitioning.wanted or needs_repartition(node)):
                 until = "its GPUs have been partitioned anew"
-            detail = f"Room is held for it on {pod.node}, until {until}"
+            detail = f"Nominated to {pod.node}, until {until}"
             if not (pod.report and pod.report.verdict.detail == detail):
                 yield pod, Verdict(reason="WaitingForRoom", detail=detail)
 
@@ -185,7 +185,9 @@ def _job_reason(cycle: Cycle, job: Job) -> Verdict | None:
     if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
         return found
     if cycle.starving and cycle.area_for(job) is not ANYWHERE:
-        detail = f"The room that it would fit is kept for job {cycle.starving.job.spec.title}"
+        detail = (
+            f"The nodes that it would fit are set aside for job {cycle.starving.job.spec.title}"
+        )
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
     return None
 
@@ -285,6 +287,6 @@ def _stuck_note(cycle: Cycle, waiting: PodState) -> str | None:
         if admitted[node.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
             return (
                 f"Pod {pod.key} on {node.name} is still terminating long after its deadline, "
-                "so its room is not counted on"
+                "so its resources are not counted on"
             )
     return None

@@ -118,9 +118,7 @@ def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
 def _filter_fault(node: NodeState, checks: Iterable[Check]) -> str | None:
     for check in checks:
         if not check.passes[node.row]:
-            fault = _FAULTS.get(
-                check.constraint, "no longer has the labels that the pod needs"
-            )
+            fault = _FAULTS.get(check.constraint, "no longer has the labels that the pod needs")
             return f"{fault} ({check.subject})" if check.subject else fault
     return None
 

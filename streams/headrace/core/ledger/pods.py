@@ -91,12 +91,12 @@ class PodState:
     """Resources on `node` are promised to it, but are not free yet."""
     evicted: bool = False
     stuck: bool = False
-    """Within a cycle: it is long past `deletion_ms`, so its room is not counted on."""
+    """Within a cycle: it is long past `deletion_ms`, so its resources are not counted on."""
 
     queue: str | None = None
     """As the decision that last placed it recorded."""
     replaces: str | None = None
-    """It is no pod yet: it holds room for the replacement of this one, which was moved."""
+    """It is no pod yet: it is nominated for the replacement of this one, which was moved."""
     expires_ms: int | None = None
     """When a replacement that does not exist yet is given up."""
     evicted_at: int = 0

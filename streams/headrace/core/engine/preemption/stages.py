@@ -49,7 +49,7 @@ _POSTPONING_STAGES = (0, 1)
 _FIRST_FOR_POSTPONED = 4
 REASONS_STAGE = len(_STAGES)
 
-_IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted in its turn"
+_IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted itself"
 
 
 class Preemption:
