@@ -13,6 +13,8 @@ from headrace.core.snapshot import encode
 from headrace.core.state import ClusterState
 from headrace.doctor.log_checks import check_scheduling
 from headrace.log.cursor import DivergedError
+from headrace.log.fresh_starts import claim_in
+from headrace.log.interface import entry_at
 from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import Start
@@ -141,6 +143,22 @@ async def test_a_stopped_process_goes_on_with_a_new_log(path, monkeypatch):
 
         await soon(lambda: HEALTH.active[Role.ALLOCATOR, "default"])
         assert not stalled()
+
+
+async def test_a_record_that_was_damaged_after_a_decision_is_a_loss(sim, path):
+    sim.reserve()
+    damaged = [each._replace(value=each.value.replace(b"64000", b"63000")) for each in sim.log]
+    async with open_log(path, write=True) as log:
+        await log.history.append(damaged)
+
+    async with background(run_on_log(path, None, run_allocator)):
+        await soon(lambda: HEALTH.active[Role.ALLOCATOR, "default"] or stalled())
+        assert not stalled()
+
+    async with open_log(path) as log:
+        claim = claim_in(await entry_at(log.history, len(damaged)))
+    assert (claim.afresh, "is not what the allocator read" in claim.cause) == (True, True)
+    assert "a snapshot" not in " ".join(each.message for each in await doctor(path))
 
 
 @pytest.mark.usefixtures("wrong_decision")

@@ -250,8 +250,9 @@ async def check_scheduling(log: Log) -> AsyncIterator[Finding]:
         except DivergedError as lasting:
             yield Finding(check, "fault", f"it has stopped: {lasting.cause}", lasting.remedy)
             return
-        message = "a snapshot holds a wrong state, so roles that start from it must rebuild theirs"
-        yield Finding(check, "warning", message, error.remedy)
+        if error.log_id == state.chain.log_id:
+            message = "a snapshot holds a wrong state, so roles that start from it must rebuild"
+            yield Finding(check, "warning", message, error.remedy)
     if state.chain.informer.owner == SIMULATION:
         yield Finding(check, "ok", "this is a simulation's history")
         return

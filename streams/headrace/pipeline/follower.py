@@ -14,7 +14,7 @@ from headrace.log.interface import Entry, Log, LostLogError
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import last_command, nearest, origin
 from headrace_schemas.commands import CommandId
-from headrace_schemas.records import EventBatch
+from headrace_schemas.records import Decision, EventBatch
 
 DIVERGED_AT: dict[str, int] = {}
 """By a log's id, the last decision that a follower of this process differed from."""
@@ -33,7 +33,7 @@ class Follower:
         self._snapshots: SnapshotWriter | None = None
         self._last_sent: tuple[int, CommandId] | None = None
         """The last command, and the offset by which its decision must be in the log."""
-        self._diverged: DivergedError | None = None
+        self._diverged: DivergedError | LostLogError | None = None
 
     @property
     def state(self) -> ClusterState:
@@ -96,9 +96,16 @@ class Follower:
                     logger.warning("a snapshot was not stored", cause=str(error))
 
     def _fold(self, entry: Entry) -> None:
+        log_hash = self.state.chain.log_hash
         folded = self.cursor.apply(entry)
-        if folded.diverged:
-            self._diverged = DivergedError(self.state.chain.log_id, entry.offset)
+        if folded.diverged and isinstance(decision := folded.record, Decision):
+            # No rebuild mends a damaged record, and one must not stop scheduling for good.
+            cause = f"a record before offset {entry.offset} is not what the allocator read"
+            self._diverged = (
+                DivergedError(self.state.chain.log_id, entry.offset)
+                if decision.log_hash == log_hash.hex()
+                else LostLogError(self._log.name, cause)
+            )
             raise self._diverged
         if folded.record is None:
             logger.warning("passed over an unreadable record", offset=entry.offset)
