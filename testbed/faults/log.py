@@ -56,7 +56,7 @@ class MemoryLog:
         self.name, self.pools = name, tuple(broker.partitions)
         self.history = _Stream(self, self.partition.history)
         self.commands = _Stream(self, self.partition.commands)
-        self.snapshots = _EmptyShelf()
+        self.snapshots = _NoSnapshots()
         self._views = {name: self}
 
     def pool(self, name: str) -> "MemoryLog":
@@ -122,7 +122,7 @@ class _Stream:
         return self._log.tail(self._entries, start, stop)
 
 
-class _EmptyShelf:
+class _NoSnapshots:
     """No processor runs, so no snapshot is written."""
 
     async def labels(self) -> list[bytes]:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import urllib3
 
-from headrace.doctor.cluster_checks import dialect_grants
+from headrace.doctor.cluster_checks import device_plugin_permissions
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import binder_needs, informer_needs
@@ -54,7 +54,9 @@ def needs(*roles, **policy):
 
 def sharing_needs(*dialects):
     nodes = [SimpleNamespace(dialect=dialect, cards=1) for dialect in dialects]
-    return {each for grant in dialect_grants(nodes, DEFAULT_AGENTS) for each in grant.needed}
+    return {
+        each for grant in device_plugin_permissions(nodes, DEFAULT_AGENTS) for each in grant.needed
+    }
 
 
 @pytest.fixture(scope="module")

@@ -153,7 +153,7 @@ async def test_commands_wait_in_the_topic_while_the_api_server_is_down(
 
 @story
 async def test_a_status_waits_once_for_each_object_and_leaves_nothing_behind(world, made):
-    errands = made(WorkQueue)
+    queues = made(WorkQueue)
     world.create(node("n1"), queue("q", limit=0), pod_group("g", "q"), member(pod("p"), "g"))
     world.start("informer")
     world.start("allocator")
@@ -173,7 +173,7 @@ async def test_a_status_waits_once_for_each_object_and_leaves_nothing_behind(wor
     assert writer._quoting == {"q": {"default/g"}}
     world.partition.write_rows("jobs", {"default/g": None})
     await asyncio.sleep(1)
-    assert (len(errands[-1]._waiting), writer._groups, writer._quoting) == (2, {}, {})
+    assert (len(queues[-1]._waiting), writer._groups, writer._quoting) == (2, {}, {})
     world.store.mend()
     await asyncio.sleep(20)
 

@@ -37,7 +37,7 @@ _ROLES = (Role.INFORMER, Role.BINDER)
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class PermissionSet:
     purpose: str
     needed: list[Permission]
     remedy: str
@@ -45,44 +45,47 @@ class Grant:
     """What is lost without it, if Headrace can do without."""
 
 
-def _role_grants(settings: RunSettings, served: Container[Kind], namespace: str) -> Iterator[Grant]:
+def _role_permissions(
+    settings: RunSettings, served: Container[Kind], namespace: str
+) -> Iterator[PermissionSet]:
     roles = [role for role in NEEDS_OF_ROLE if role in settings.roles]
     remedy = f"Bind it to the ClusterRole in deploy/rbac{'-shadow' * settings.shadow}.yaml."
     for role in roles:
-        yield Grant(role, NEEDS_OF_ROLE[role](settings.policy, served), remedy)
+        yield PermissionSet(role, NEEDS_OF_ROLE[role](settings.policy, served), remedy)
     if prefix := settings.lease_prefix:
         needed = [
             each for role in roles for each in lease_needs(namespace, lease_name(prefix, role))
         ]
-        remedy = (
-            f"Grant them with a Role in {namespace}, as the chart does, or give --lease-namespace."
-        )
-        yield Grant("leases", needed, remedy, "only one informer and one binder may run")
+        remedy = f"PermissionSet them with a Role in {namespace}, as the chart does, or give --lease-namespace."
+        loss = "only one informer and one binder may run"
+        yield PermissionSet("leases", needed, remedy, loss)
 
 
-def dialect_grants(nodes: Iterable[Node], agents: AgentSettings) -> list[Grant]:
-    """Only for the dialects that these nodes speak."""
-    spoken = {each.dialect for each in nodes if each.cards}
+def device_plugin_permissions(nodes: Iterable[Node], agents: AgentSettings) -> list[PermissionSet]:
+    """Only for the device plugins that these nodes have."""
+    plugins = {each.dialect for each in nodes if each.cards}
     map_namespace, _, map_name = agents.mps_config_map.partition("/")
-    grants = []
-    if "hami" in spoken:
-        grants.append(Grant("hami", [_LIST_PODS, _PATCH_NODES], _remedy("hami", "hami")))
-    if "tke" in spoken:
-        grants.append(Grant("tke", [_LIST_PODS], "Set gpuSharing.tke=true in the chart."))
-    if spoken & {"nos-mig", "nos-mps"}:
-        grants.append(Grant("nos", [_LIST_PODS, _PATCH_NODES], _remedy("nos", "nos")))
-    if "nos-mps" in spoken:
+    sets = []
+    if "hami" in plugins:
+        sets.append(PermissionSet("hami", [_LIST_PODS, _PATCH_NODES], _remedy("hami", "hami")))
+    if "tke" in plugins:
+        sets.append(PermissionSet("tke", [_LIST_PODS], "Set gpuSharing.tke=true in the chart."))
+    if plugins & {"nos-mig", "nos-mps"}:
+        sets.append(PermissionSet("nos", [_LIST_PODS, _PATCH_NODES], _remedy("nos", "nos")))
+    if "nos-mps" in plugins:
         needed = [
             Permission(v, "configmaps", "", map_namespace, map_name) for v in ("get", "patch")
         ]
-        grants.append(Grant("nos-mps", needed, _remedy("nosMps", "nos-mps", map_namespace)))
-    if None in spoken:
+        sets.append(PermissionSet("nos-mps", needed, _remedy("nosMps", "nos-mps", map_namespace)))
+    if None in plugins:
         namespace = agents.reservation_namespace
         needed = [Permission(verb, "pods", "", namespace) for verb in ("create", "delete")]
         needed += [_LIST_PODS, Permission("watch", "pods")]
         remedy = _remedy("fractions", "fractions", namespace)
-        grants.append(Grant("fractions", needed, remedy, "no pod can have a fraction of a card"))
-    return grants
+        sets.append(
+            PermissionSet("fractions", needed, remedy, "no pod can have a fraction of a card")
+        )
+    return sets
 
 
 def _remedy(value: str, role: str, namespace: str = "") -> str:
@@ -125,32 +128,31 @@ async def _check_within(api: Api, settings: RunSettings) -> AsyncIterator[Findin
         yield _gpus(nodes)
     except ApiError as error:
         yield (
-            Finding("nodes", "skipped", "this user may not list them to see their dialects")
+            Finding("nodes", "skipped", "this user may not list them to see their device plugins")
             if error.status == HTTPStatus.FORBIDDEN
             else Finding("nodes", "fault", str(error), _TRY_AGAIN)
         )
-    grants = list(_role_grants(settings, served, settings.lease_namespace or api.namespace))
+    sets = list(_role_permissions(settings, served, settings.lease_namespace or api.namespace))
     if Role.BINDER in settings.roles:
-        grants += dialect_grants(nodes, settings.agents)
-    for grant in grants:
-        yield await _permissions(api, grant)
+        sets += device_plugin_permissions(nodes, settings.agents)
+    for wanted in sets:
+        yield await _permissions(api, wanted)
 
 
 async def _list_failures(api: Api, served: Mapping[Kind, str]) -> dict[Kind, str]:
-    custom = [each for each in SOURCES if each.optional and each.kind in served]
-    paths = (collection(served[each.kind], each.resource) for each in custom)
-    causes = await asyncio.gather(*(_list_failure(api, path) for path in paths))
-    return {each.kind: cause for each, cause in zip(custom, causes, strict=True) if cause}
-
-
-async def _list_failure(api: Api, path: str) -> str | None:
     """It reads every page, since a single object that cannot be converted fails the list."""
-    try:
-        async for _ in _pages(api, path):
-            pass
-    except ApiError as error:
-        return str(error)
-    return None
+    failures = {}
+
+    async def read(kind: Kind, resource: str) -> None:
+        try:
+            async for _ in _pages(api, collection(served[kind], resource)):
+                pass
+        except ApiError as error:
+            failures[kind] = str(error)
+
+    custom = (each for each in SOURCES if each.optional and each.kind in served)
+    await asyncio.gather(*(read(each.kind, each.resource) for each in custom))
+    return failures
 
 
 async def _pages(api: Api, path: str) -> AsyncIterator[Json]:
@@ -212,19 +214,19 @@ def _gpus(nodes: list[Node]) -> Finding:
     return Finding("nodes", "ok", f"{len(with_gpus)} of {len(nodes)} have GPUs: {kinds}")
 
 
-async def _permissions(api: Api, grant: Grant) -> Finding:
-    check = f"permissions for {grant.purpose}"
+async def _permissions(api: Api, wanted: PermissionSet) -> Finding:
+    check = f"permissions for {wanted.purpose}"
     try:
-        answers = await asyncio.gather(*(permits(api, [each]) for each in grant.needed))
+        answers = await asyncio.gather(*(permits(api, [each]) for each in wanted.needed))
     except HeadraceError as error:
         return failed(check, error)
     if all(answers):
         return Finding(check, "ok", "all are granted")
-    missing = [each for each, ok in zip(grant.needed, answers, strict=True) if not ok]
+    missing = [each for each, ok in zip(wanted.needed, answers, strict=True) if not ok]
     lack = f"this user may not {spell_permissions(missing)}"
-    if grant.loss:
-        return Finding(check, "warning", f"{lack}, so {grant.loss}", grant.remedy)
-    return Finding(check, "fault", lack, grant.remedy)
+    if wanted.loss:
+        return Finding(check, "warning", f"{lack}, so {wanted.loss}", wanted.remedy)
+    return Finding(check, "fault", lack, wanted.remedy)
 
 
 async def check_leases(settings: RunSettings) -> AsyncIterator[Finding]:

@@ -65,8 +65,10 @@ async def check_log(address: Address) -> AsyncIterator[Finding]:
     if isinstance(address, Path):
         yield (file := _writable(address))
         findings, _ = await _contents(address)
+        # For a log that is not there yet, or cannot be opened.
         if file.status == "ok" and all(each.check != "disk" for each in findings):
-            findings.append(check_folder(address.resolve().parent))
+            free_bytes = shutil.disk_usage(address.resolve().parent).free
+            findings.append(judge_disk(Disk(0, free_bytes), 0))
     else:
         try:
             async with new_admin(address) as admin:
@@ -193,11 +195,6 @@ async def check_disk(log: Log) -> Finding:
         return Finding("disk", "skipped", "the brokers do not tell this client of their disks")
     ages_ms = [await _age_ms(log.pool(pool).history) for pool in log.pools]
     return judge_disk(disk, max(ages_ms))
-
-
-def check_folder(folder: Path) -> Finding:
-    """For a log that is not there yet, or cannot be opened."""
-    return judge_disk(Disk(0, shutil.disk_usage(folder).free), 0)
 
 
 def judge_disk(disk: Disk, age_ms: int) -> Finding:

@@ -23,16 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, check_pool_names, partition_of
-from headrace.log.interface import (
-    TABLES,
-    Entry,
-    Log,
-    Message,
-    MissingRecordError,
-    Stream,
-    Table,
-    refuse_oversized,
-)
+from headrace.log.interface import Entry, Log, Message, MissingRecordError, Table, refuse_oversized
 from headrace.log.kafka_admin import POOLS, SNAPSHOT_PARTITIONS, SNAPSHOTS, Admin, KafkaHealth
 from headrace.log.kafka_clients import CONNECT_TIMEOUT_S, Clients, first_contact
 from headrace.log.records import is_unused
@@ -117,7 +108,11 @@ class KafkaStream:
                 if start >= await self.end():
                     return [], start
         except OffsetOutOfRangeError:
-            raise self._missing(start) from None
+            topic = self.partition.topic
+            raise MissingRecordError(
+                f"record {start} of {topic} is missing: the topic was trimmed or lost",
+                "Ask again, or for a trimmed record, import the archive into a new log.",
+            ) from None
         return fetched[self.partition], fetched[self.partition][-1].offset + 1
 
     async def _send(self, messages: Sequence[Message]) -> int:
@@ -137,19 +132,13 @@ class KafkaStream:
         offsets = await self._clients.call(partial(query, [self.partition]))
         return int(offsets[self.partition])
 
-    def _missing(self, offset: int) -> MissingRecordError:
-        return MissingRecordError(
-            f"record {offset} of {self.partition.topic} is missing: the topic was trimmed or lost",
-            "Ask again, or for a trimmed record, import the archive into a new log.",
-        )
-
 
 def type_header(headers: Iterable[tuple[str, bytes | None]]) -> str:
     return (dict(headers).get(TYPE_HEADER) or b"").decode(errors="replace")
 
 
 class KafkaSnapshotStore:
-    def __init__(self, labels: Stream, chunks: Stream) -> None:
+    def __init__(self, labels: KafkaStream, chunks: KafkaStream) -> None:
         self._labels, self._chunks = labels, chunks
 
     async def add_chunk(self, chunk: bytes) -> int:
@@ -180,13 +169,10 @@ class NoSnapshotStore:
     """The topic is not there, or has too few partitions."""
 
     def __init__(self, address: KafkaAddress, partitions: int) -> None:
-        self._topic, self._partitions = address.topic(SNAPSHOTS), partitions
+        self._cause = f"there is no topic {address.topic(SNAPSHOTS)} with {partitions} partitions"
 
     async def add_chunk(self, chunk: bytes) -> int:
-        raise HeadraceError(
-            f"there is no topic {self._topic} with {self._partitions} partitions",
-            "Create it as docs/history.md says.",
-        )
+        raise HeadraceError(self._cause, "Create it as docs/history.md says.")
 
     async def add_label(self, label: bytes) -> None:
         await self.add_chunk(label)
@@ -223,7 +209,6 @@ class KafkaLog(Log):
         self._committer: AIOKafkaConsumer | None = None
         self.history = self._stream("log", self.partition)
         self.commands = self._stream("commands", self.partition)
-        self._tables = {table: self._stream(table, self.partition) for table in TABLES}
         first = self.partition * SNAPSHOT_PARTITIONS
         self.snapshots = (
             KafkaSnapshotStore(self._stream(SNAPSHOTS, first), self._stream(SNAPSHOTS, first + 1))
@@ -243,11 +228,11 @@ class KafkaLog(Log):
         await self._clients.call(partial(group.commit, {self.commands.partition: offset}))
 
     async def rows(self, table: Table) -> dict[str, bytes]:
-        stream = self._tables[table]
+        stream = self._stream(table, self.partition)
         return await _rows_before(stream, await stream.end())
 
     async def follow(self, table: Table) -> AsyncGenerator[Mapping[str, bytes | None]]:
-        stream = self._tables[table]
+        stream = self._stream(table, self.partition)
         end = await stream.end()
         yield await _rows_before(stream, end)
         async with aclosing(stream.records(end, None)) as records:

@@ -59,6 +59,18 @@ class _Database:
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, run)
 
+    async def disk(self) -> Disk | None:
+        with suppress(HeadraceError):
+            return await self.transact(partial(disk_of, self.path))
+        return None
+
+    async def replicas(self) -> None:
+        """They are the volume's business."""
+
+    async def has_allocator(self) -> bool | None:
+        """The one writer has every role."""
+        return has_writer(self.path)
+
 
 class _Stream:
     def __init__(self, database: _Database, table: str) -> None:
@@ -146,23 +158,6 @@ def _thin_snapshots(db: sqlite3.Connection) -> None:
         db.executemany("DELETE FROM snapshot_chunks WHERE position = ?", chunks)
 
 
-class _Health:
-    def __init__(self, database: _Database) -> None:
-        self._database, self.appends = database, database.appends
-
-    async def disk(self) -> Disk | None:
-        with suppress(HeadraceError):
-            return await self._database.transact(partial(disk_of, self._database.path))
-        return None
-
-    async def replicas(self) -> None:
-        """They are the volume's business."""
-
-    async def has_allocator(self) -> bool | None:
-        """The one writer has every role."""
-        return has_writer(self._database.path)
-
-
 class SqliteLog(Log):
     history: _Stream
     commands: _Stream
@@ -174,7 +169,7 @@ class SqliteLog(Log):
         self.history = _Stream(database, "log")
         self.commands = _Stream(database, "commands")
         self.snapshots = _SnapshotStore(database)
-        self.health = _Health(database)
+        self.health = database
         self._swept_to = 0
 
     def pool(self, name: str) -> "SqliteLog":

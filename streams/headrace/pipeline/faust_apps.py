@@ -30,14 +30,12 @@ STOP_TIMEOUT_S = 5
 FETCH_PAUSE_S = 0.5
 ROW_LINGER_S = 0.05
 FETCHER_POLL_S = 1.0
+REDELIVERY_S = 2
+FIRST_STALL_S = 15
 
 _ROW_TYPES: dict[Table, bytes] = {"nodes": b"NodeRow", "jobs": b"JobRow", "queues": b"QueueRow"}
 
 Handler = Callable[[Entry], Awaitable[None]]
-
-REDELIVERY_S = 2
-
-FIRST_STALL_S = 15
 
 logger = structlog.get_logger()
 

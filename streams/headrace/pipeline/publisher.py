@@ -46,9 +46,9 @@ class Publisher:
     async def emit(self, event: Event) -> None:
         """Queue an event. Waits only when the log has fallen too far behind."""
         self.queue(event)
-        await self.until_there_is_room()
+        await self.wait_if_full()
 
-    async def until_there_is_room(self) -> None:
+    async def wait_if_full(self) -> None:
         if len(self._queued) >= MAX_QUEUED_EVENTS:
             await self._landed.wait()
 

@@ -99,8 +99,8 @@ class LogChecker:
         if start != self._start and not await identity_of(log, end):
             raise LostLogError(log.name, f"no snapshot covers its trim to offset {start}")
         self._start = start
-        async with aclosing(history.read(following, end)) as news:
-            async for entry in news:
+        async with aclosing(history.read(following, end)) as entries:
+            async for entry in entries:
                 if is_fresh_start(entry):
                     raise MissingRecordError(
                         f"the pool {log.name} starts afresh at offset {entry.offset}",
@@ -191,7 +191,7 @@ async def require_same_pools(address: Address, log: Log) -> None:
 
 
 async def old_commands_settled(log: Log) -> None:
-    """A list made sooner could miss a bind from before a fresh start, and its room be rebooked."""
+    """A list made sooner could miss a bind from before a fresh start, and overcommit its node."""
     commands = log.commands
     start, end = await commands.start(), await commands.end()
     position = await log.binder_position()

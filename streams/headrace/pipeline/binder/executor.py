@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-import structlog
-
 from headrace.backoff import retry
-from headrace.core.ledger.pods import PodState
 from headrace.kube import binding, eviction
 from headrace.kube.api import Api, ApiError, cluster_scoped, namespaced, pods_on
 from headrace.kube.binding import bind_volumes
@@ -30,7 +27,6 @@ ClusterCommand = BindPod | EvictPod | PartitionNode
 Outcome = binding.Outcome | eviction.Outcome | PartitionSucceeded | PartitionFailed
 T = TypeVar("T")
 
-logger = structlog.get_logger()
 
 # For so long, what the API server has confirmed is not asked again.
 CONFIRMED_S = 1.0
@@ -115,15 +111,13 @@ class Executor:
         return await attempt(eviction.evict)
 
 
+async def _until_known(command: ClusterCommand, call: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    # A time-out alone settles nothing: the call may have landed, or may yet.
+    return await retry(call, ApiError, f"{command.type} has no outcome yet", **subject(command))
+
+
 def subject(command: ClusterCommand) -> dict[str, str]:
     return {"node": command.node} if isinstance(command, PartitionNode) else {"pod": command.pod}
-
-
-async def _until_known(
-    command: ClusterCommand, attempt: Callable[[], Awaitable[Outcome]]
-) -> Outcome:
-    # A time-out alone settles nothing: the call may have landed, or may yet.
-    return await retry(attempt, ApiError, f"{command.type} has no outcome yet", **subject(command))
 
 
 class StaleLogError(ApiError):
@@ -161,12 +155,12 @@ class Rechecks:
         node = state.nodes.get(command.node)
         if command.id.log != state.chain.log_id or not (node and node.object):
             return _CLOSED
-        cutting = node.partitioning
-        if cutting and cutting.wanted and cutting.wanted.id == command.id:
-            return self._expiry(cutting.wanted)
+        plans = node.partitioning
+        if plans and plans.wanted and plans.wanted.id == command.id:
+            return self._expiry(plans.wanted)
         # It closes as soon as the node shows its geometry, which may be before we have seen that.
         # So only a failure is final.
-        return _CLOSED if cutting and cutting.backoff else self._expiry(command)
+        return _CLOSED if plans and plans.backoff else self._expiry(command)
 
     def _pod_withdrawal(self, command: BindPod | EvictPod) -> str | None:
         if pod := self._view.state.outstanding.get(command.pod):
@@ -189,10 +183,11 @@ class Rechecks:
             if isinstance(command, BindPod):
                 pods = [p for p in (pod.job.pods.values() if pod.job else [pod]) if p.command]
             else:
-                gainer = state.job_index.jobs.get(command.job or "")
-                pods = [p for p in gainer.placed() if p.nominated] if gainer else []
+                preemptor = state.job_index.jobs.get(command.job or "")
+                pods = [p for p in preemptor.placed() if p.nominated] if preemptor else []
             await self._ask(self._confirm_node, {p.node for p in (pod, *pods) if p.node})
-            await self._ask(self._confirm_pod, (p.key for p in pods if _awaits_room(p)))
+            waiting = (p.key for p in pods if p.nominated and not p.replaces)
+            await self._ask(self._confirm_pod, waiting)
 
     async def _ask(self, confirm: Callable[[str], Awaitable[None]], keys: Iterable[str]) -> None:
         due = sorted(key for key in keys if key not in self._confirmed)
@@ -219,7 +214,3 @@ class Rechecks:
         metadata, pod = raw["metadata"] if raw else {}, self._view.state.pods.get(key)
         if pod and (metadata.get("uid") != pod.uid or "deletionTimestamp" in metadata):
             raise StaleLogError(f"the pod {key} is gone, and no informer has logged it yet")
-
-
-def _awaits_room(pod: PodState) -> bool:
-    return pod.nominated and not pod.replaces

@@ -13,7 +13,7 @@ from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.device_plugins.delivery import FOLLOW_UPS
 from headrace.kube.device_plugins.reservation_sweeper import sweep_forever
 from headrace.log.fresh_starts import fenced_id
-from headrace.log.interface import Entry, Log
+from headrace.log.interface import Log
 from headrace.log.records import command_in
 from headrace.log.snapshots import id_of
 from headrace.pipeline import metrics
@@ -24,13 +24,7 @@ from headrace.pipeline.concurrency import BindLimiter, NodeLocks, until_first_en
 from headrace.pipeline.health import HEALTH
 from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.settings import Role
-from headrace_schemas.commands import (
-    BindPod,
-    Command,
-    CommandId,
-    EvictPod,
-    ReportPending,
-)
+from headrace_schemas.commands import BindPod, Command, CommandId, EvictPod, ReportPending
 from headrace_schemas.events import (
     BindFailed,
     BindSucceeded,
@@ -53,8 +47,8 @@ logger = structlog.get_logger()
 class CommitTracker:
     """A crash repeats every command from the oldest one that is not finished."""
 
-    def __init__(self, start: int) -> None:
-        self._next = start
+    def __init__(self) -> None:
+        self.next_offset = 0
         self._open: dict[int, None] = {}
         """Oldest first."""
 
@@ -63,11 +57,11 @@ class CommitTracker:
 
     @property
     def position(self) -> int:
-        return next(iter(self._open), self._next)
+        return next(iter(self._open), self.next_offset)
 
     def begin(self, offset: int) -> None:
         self._open[offset] = None
-        self._next = offset + 1
+        self.next_offset = offset + 1
 
     def finish(self, offset: int) -> None:
         del self._open[offset]
@@ -100,10 +94,8 @@ class Binder:
         self._outcomes = Publisher(
             log.history, epoch=None, can_linger=_confirms_a_bind, clock=view.now_ms
         )
-        self._progress = CommitTracker(0)
-        self._recorder = EventRecorder(
-            api, view, limiter, lambda offset: self._progress.finish(offset)
-        )
+        self._progress = CommitTracker()
+        self._recorder = EventRecorder(api, view, limiter, self._progress.finish)
         self._statuses = StatusUpdater(api, log, limiter, context.views.values())
         self._applying: set[CommandId] = set()
         self._locking = 0
@@ -116,7 +108,7 @@ class Binder:
         # The position outlives a topic that was made anew, and old commands expire from it.
         if not await self._log.commands.start() <= start <= await self._log.commands.end():
             start = await self._log.commands.start()
-        self._progress, self._committed = CommitTracker(start), start
+        self._progress.next_offset = self._committed = start
         logger.info("binder is active", position=start)
         try:
             await until_first_ends(
@@ -145,20 +137,18 @@ class Binder:
                 if fresh := fenced_id(entry):
                     this_log, fenced = fresh, True
                     tasks.create_task(self._pass_fence(entry.offset, fresh))
-                elif (command := self._decoded(entry)) and command.id.log == this_log:
+                elif (command := command_in(entry)) is None:
+                    metrics.OUTCOMES.labels(self._log.name, "Unreadable").inc()
+                    logger.warning("passed over an unreadable command", offset=entry.offset)
+                    self._progress.finish(entry.offset)
+                elif command.id.log == this_log:
                     self._take(entry.offset, command, tasks)
                 elif isinstance(command, BindPod | EvictPod) and not fenced:
                     self._applying.add(command.id)
                     tasks.create_task(self._revoke(entry.offset, command))
                 else:
                     self._progress.finish(entry.offset)
-                await self._until_there_is_room()
-
-    def _decoded(self, entry: Entry) -> Command | None:
-        if (command := command_in(entry)) is None:
-            metrics.OUTCOMES.labels(self._log.name, "Unreadable").inc()
-            logger.warning("passed over an unreadable command", offset=entry.offset)
-        return command
+                await self._wait_below_limits()
 
     def _take(self, offset: int, command: Command, tasks: asyncio.TaskGroup) -> None:
         if command.id in self._applying:
@@ -183,7 +173,7 @@ class Binder:
         await self._executor.revoke_unknown_binds(fence, self._context.policy.scheduler_names)
         self._progress.finish(offset)
 
-    async def _until_there_is_room(self) -> None:
+    async def _wait_below_limits(self) -> None:
         while (  # noqa: ASYNC110 (only in a flood)
             len(self._applying) - self._locking >= MAX_AWAITED_OUTCOMES
             or len(self._progress) >= MAX_OPEN_COMMANDS
@@ -225,7 +215,7 @@ class Binder:
 
 
 def _confirms_a_bind(outcome: Event) -> bool:
-    """Its room has been reserved since the decision, so nothing waits for it."""
+    """Its resources have been reserved since the decision, so nothing waits for it."""
     return isinstance(outcome, BindSucceeded)
 
 

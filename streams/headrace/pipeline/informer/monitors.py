@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import structlog
 
-from headrace.backoff import retry
 from headrace.clock import now_ms
 from headrace.kube.api import Api, ApiError
 from headrace.kube.discovery import Probe, as_revision, probe
@@ -95,10 +94,6 @@ def _agrees(probe: Probe, time_ms: int) -> bool:
 def _best_guess(probe: Probe, own_ms: int) -> int:
     """Our own clock is the finer one, so it is taken if it is about right."""
     return own_ms if _agrees(probe, own_ms) else probe.earliest_ms + 500
-
-
-async def first_probe(api: Api) -> Probe:
-    return await retry(lambda: probe(api), ApiError, "cannot reach the API server")
 
 
 async def keep_probing(

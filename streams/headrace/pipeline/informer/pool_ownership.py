@@ -22,7 +22,7 @@ from headrace_schemas.groups import Collected, Membership, Reference, Workload
 from headrace_schemas.objects import AnyObject, Kind, Node, Obstacle, Pod
 from headrace_schemas.queues import Queue
 
-Wishing = TypeVar("Wishing", bound=Collected | Membership)
+WithSettings = TypeVar("WithSettings", bound=Collected | Membership)
 
 Send = Callable[[str, Event], None]
 Move = tuple[Literal["Node", "Pod"], str]
@@ -31,9 +31,9 @@ logger = structlog.get_logger()
 
 
 class PoolView(NamedTuple):
-    guest_from: str | None = None
-    """The pool that has the pod's job. Here it only takes room, like another scheduler's."""
-    barred: str | None = None
+    owning_pool: str | None = None
+    """The pool that has the pod's job. Here it only uses resources, like another scheduler's."""
+    blocked_by: str | None = None
     """Why the pod may not be placed here."""
 
 
@@ -44,10 +44,10 @@ def shown_pod(pod: Pod, pool_view: PoolView) -> Pod:
     changes: dict[str, object] = {}
     if pod.membership:
         changes["membership"] = _without_pool(pod.membership)
-    if pool_view.guest_from:
-        changes["scheduler_name"] = f"{pod.scheduler_name}/{pool_view.guest_from}"
-    if pool_view.barred and not pod.needs.obstacle:
-        obstacle = Obstacle(reason="Unsupported", detail=pool_view.barred)
+    if pool_view.owning_pool:
+        changes["scheduler_name"] = f"{pod.scheduler_name}/{pool_view.owning_pool}"
+    if pool_view.blocked_by and not pod.needs.obstacle:
+        obstacle = Obstacle(reason="Unsupported", detail=pool_view.blocked_by)
         changes["needs"] = pod.needs.model_copy(update={"obstacle": obstacle})
     return pod.model_copy(update=changes) if changes else pod
 
@@ -60,7 +60,7 @@ def shown_to(pool: str, item: AnyObject) -> AnyObject:
     return _without_pool(item) if isinstance(item, Collected) else item
 
 
-def _without_pool(item: Wishing) -> Wishing:
+def _without_pool(item: WithSettings) -> WithSettings:
     if item.wishes and item.wishes.pool:
         wishes = item.wishes.model_copy(update={"pool": None})
         return item.model_copy(update={"wishes": wishes})  # type: ignore[return-value]
@@ -127,9 +127,9 @@ class Ownership:
         """`states` are from after the informer's claims, and before its lists."""
         self._pools, self._scheduler_names = tuple(states), names
         self._seen, self._send = seen, send
-        self._holders: defaultdict[str, set[str]] = defaultdict(set)
+        self._node_pools: defaultdict[str, set[str]] = defaultdict(set)
         """By node. They outlast its deletion, since a bind would land on a namesake."""
-        self._homes: defaultdict[str, set[str]] = defaultdict(set)
+        self._pod_pools: defaultdict[str, set[str]] = defaultdict(set)
         """By UID, the pools that have a pod as their own."""
         self._shown: dict[str, dict[str, PoolView]] = {}
         self.moves: dict[Move, object] = {}
@@ -137,26 +137,26 @@ class Ownership:
         for pool, state in states.items():
             for name, node in state.nodes.items():
                 if node.object or _is_busy(node):
-                    self._holders[name].add(pool)
+                    self._node_pools[name].add(pool)
             for pod in state.pods.values():
                 if pod.ours or pod.scheduler_name in names:
-                    self._homes[pod.uid].add(pool)
+                    self._pod_pools[pod.uid].add(pool)
 
     def place_node(self, node: Node) -> None:
-        wanted, holders = node.pool or DEFAULT_POOL, self._holders[node.name]
+        wanted, node_pools = node.pool or DEFAULT_POOL, self._node_pools[node.name]
         target = self._serving(wanted)
-        if not holders:
-            holders.add(target)
+        if not node_pools:
+            node_pools.add(target)
             # Its pods go first, or it would look empty.
             self.place_dependents("Node", node.name)
-        stays = self._note_move(("Node", node.name), holders == {target})
+        stays = self._note_move(("Node", node.name), node_pools == {target})
         shown = node.model_copy(update={"pool": None if stays and wanted == target else wanted})
-        for pool in sorted(holders):
+        for pool in sorted(node_pools):
             self._send(pool, ObjectUpserted(object=shown))
 
     def drop_node(self, node: Node) -> None:
         self.moves.pop(("Node", node.name), None)
-        for pool in sorted(self._holders[node.name]):
+        for pool in sorted(self._node_pools[node.name]):
             self._send(pool, _deletion(node))
 
     def place_pod(self, pod: Pod, *, changed: bool) -> None:
@@ -170,7 +170,7 @@ class Ownership:
 
     def drop_pod(self, pod: Pod) -> None:
         self.moves.pop(("Pod", pod.key), None)
-        self._homes.pop(pod.uid, None)
+        self._pod_pools.pop(pod.uid, None)
         self._seen.forget(pod.key)
         for pool in self._shown.pop(pod.uid):
             self._send(pool, _deletion(pod))
@@ -182,9 +182,11 @@ class Ownership:
     def pools_to_leave(self, move: Move) -> set[str]:
         kind, key = move
         if kind == "Node":
-            return self._holders[key] - {self._serving(self._seen.nodes[key].pool or DEFAULT_POOL)}
+            return self._node_pools[key] - {
+                self._serving(self._seen.nodes[key].pool or DEFAULT_POOL)
+            }
         pod = self._seen.pods[key]
-        return self._homes[pod.uid] - {self._serving(self._seen.trace(pod))}
+        return self._pod_pools[pod.uid] - {self._serving(self._seen.trace(pod))}
 
     def release(self, pool: str, state: ClusterState, closed: Mapping[Move, object]) -> None:
         """`closed` is a copy of `moves`. `state` has all that was sent before it was made."""
@@ -201,7 +203,7 @@ class Ownership:
         if node and (_is_busy(node) or self._has_unseen_bind(node)):
             return
         logger.info("a node has left its pool", node=described.name, left=pool)
-        self._holders[described.name].remove(pool)
+        self._node_pools[described.name].remove(pool)
         self._send(pool, _deletion(described))
         self.place_dependents("Node", described.name)
         self.place_node(described)
@@ -209,7 +211,7 @@ class Ownership:
     def _release_pod(self, pool: str, state: ClusterState, pod: Pod) -> None:
         known = state.pods.get(pod.key)
         if known is None or known.node is None:
-            self._homes[pod.uid].remove(pool)
+            self._pod_pools[pod.uid].remove(pool)
             self.place_pod(pod, changed=False)
 
     def _has_unseen_bind(self, node: NodeState) -> bool:
@@ -220,23 +222,27 @@ class Ownership:
         )
 
     def _pool_views(self, pod: Pod) -> dict[str, PoolView]:
-        wanted, homes = self._seen.trace(pod), self._homes[pod.uid]
-        target, holders = self._serving(wanted), sorted(self._holders.get(pod.node or "", ()))
+        wanted, pod_pools = self._seen.trace(pod), self._pod_pools[pod.uid]
+        target, node_pools = self._serving(wanted), sorted(self._node_pools.get(pod.node or "", ()))
         if pod.scheduler_name not in self._scheduler_names:
-            return dict.fromkeys([*holders, *sorted(homes)] or [self._serving(DEFAULT_POOL)], PLAIN)
+            return dict.fromkeys(
+                [*node_pools, *sorted(pod_pools)] or [self._serving(DEFAULT_POOL)], PLAIN
+            )
         if pod.node:
             # It stays with the rest of its job, wherever its node or its labels go.
-            home = min(homes.intersection(holders) or homes or {target})
-            self._homes[pod.uid] = {home}
+            owning_pool = min(pod_pools.intersection(node_pools) or pod_pools or {target})
+            self._pod_pools[pod.uid] = {owning_pool}
             self.moves.pop(("Pod", pod.key), None)
-            return dict.fromkeys(holders, PoolView(guest_from=home)) | {home: PLAIN}
-        if not homes:
-            homes.add(target)
-        stays = self._note_move(("Pod", pod.key), homes == {target})
-        barred = None if stays else f'{MOVING} "{wanted}"'
+            return dict.fromkeys(node_pools, PoolView(owning_pool=owning_pool)) | {
+                owning_pool: PLAIN
+            }
+        if not pod_pools:
+            pod_pools.add(target)
+        stays = self._note_move(("Pod", pod.key), pod_pools == {target})
+        blocked_by = None if stays else f'{MOVING} "{wanted}"'
         if wanted != target:
-            barred = f'It is for node pool "{wanted}", which is not served'
-        return dict.fromkeys(sorted(homes), PoolView(barred=barred))
+            blocked_by = f'It is for node pool "{wanted}", which is not served'
+        return dict.fromkeys(sorted(pod_pools), PoolView(blocked_by=blocked_by))
 
     def _note_move(self, move: Move, stays: bool) -> bool:
         if stays:
@@ -251,8 +257,8 @@ class Ownership:
 
 
 def _is_busy(node: NodeState) -> bool:
-    being_cut = node.partitioning is not None and node.partitioning.wanted is not None
-    return being_cut or any(
+    repartitioning = node.partitioning is not None and node.partitioning.wanted is not None
+    return repartitioning or any(
         pod.nominated or pod.command or pod.eviction for pod in node.pods.values()
     )
 

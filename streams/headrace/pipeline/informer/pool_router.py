@@ -165,7 +165,7 @@ class PoolDispatcher:
         if self._router.ownership.moves:
             self._moving.set()
         for writer in self._writers.values():
-            await writer.publisher.until_there_is_room()
+            await writer.publisher.wait_if_full()
 
     async def run(self) -> None:
         while True:

@@ -7,12 +7,12 @@ from contextlib import aclosing
 
 import structlog
 
-from headrace.backoff import Backoff
+from headrace.backoff import Backoff, retry
 from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.history.shadow_policy import is_marked
-from headrace.kube.api import Api
+from headrace.kube.api import Api, ApiError
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
-from headrace.kube.discovery import CrdWatcher, Probe
+from headrace.kube.discovery import CrdWatcher, Probe, probe
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
@@ -20,7 +20,7 @@ from headrace.log.interface import Log, Stream
 from headrace.log.records import record_in
 from headrace.pipeline.concurrency import Loop, until_first_ends
 from headrace.pipeline.health import HEALTH
-from headrace.pipeline.informer.monitors import CrdIsolation, LogClock, first_probe, keep_probing
+from headrace.pipeline.informer.monitors import CrdIsolation, LogClock, keep_probing
 from headrace.pipeline.informer.pool_router import PoolDispatcher
 from headrace.pipeline.informer.pool_writer import MustListAgainError, PoolWriter, claim_epoch
 from headrace.pipeline.recovery import old_commands_settled
@@ -139,7 +139,7 @@ class Informer:
                 held_up -= 1
 
         def view_is_fresh() -> bool:
-            # A watch that waits for room in one pool's queue brings no events for any pool.
+            # A watch that waits for one pool's full queue brings no events for any pool.
             return not held_up and isolation.all_others_are_healthy
 
         reflectors = [
@@ -175,12 +175,13 @@ class Informer:
         """The time since the last informer's batch counts as far as both clocks say it passed."""
         writers = self._writers.values()
         were_behind_ms = [await writer.last_clock_ahead_ms() for writer in writers]
-        ahead_ms = self._clock.start(await first_probe(self._api))
+        found = await retry(lambda: probe(self._api), ApiError, "cannot reach the API server")
+        ahead_ms = self._clock.start(found)
         for writer, was_behind_ms in zip(writers, were_behind_ms, strict=True):
             writer.publisher.note_step(max(0, was_behind_ms + ahead_ms))
 
-    def _compare_clocks(self, probe: Probe) -> None:
-        if by_ms := self._clock.compare(probe):
+    def _compare_clocks(self, found: Probe) -> None:
+        if by_ms := self._clock.compare(found):
             for writer in self._writers.values():
                 writer.publisher.note_step(by_ms)
                 writer.publisher.queue(Ticked())
@@ -219,9 +220,8 @@ async def _tick(writer: PoolWriter, clock: LogClock, view_is_fresh: Callable[[],
     while True:
         await asyncio.sleep(BUSY_TICK_S)
         silent_s = time.monotonic() - last
-        awaited = (
-            writer.wake_ms is not None and clock.now_ms() - silent_s * 1000 < writer.wake_ms + 1
-        )
+        wake_ms = writer.wake_ms
+        awaited = wake_ms is not None and clock.now_ms() - silent_s * 1000 < wake_ms + 1
         if (awaited or silent_s >= IDLE_TICK_S) and view_is_fresh():
             last = time.monotonic()
             await writer.publisher.emit(Ticked())

@@ -155,18 +155,18 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 async def test_two_watches_notice_a_loss_and_start_afresh_once(log, sim, sql, change):
-    watches = LogChecker(), LogChecker()
-    for watch in watches:
-        await watch.repair(log)
-        await watch.check(log)
+    checkers = LogChecker(), LogChecker()
+    for checker in checkers:
+        await checker.repair(log)
+        await checker.check(log)
     sql(CHANGES[change])
 
-    for watch in watches:
+    for checker in checkers:
         with pytest.raises(LostLogError):
-            await watch.check(log)
-    for watch in watches:
-        await watch.repair(log)
-        await watch.check(log)
+            await checker.check(log)
+    for checker in checkers:
+        await checker.repair(log)
+        await checker.check(log)
 
     assert len(await fresh_starts(log)) == 1
 
