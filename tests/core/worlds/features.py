@@ -75,7 +75,7 @@ AFFINITY = Profile(50, _CHANGES | F.SINGLE_PODS | F.NODE_RULES | F.POD_RULES)
 MIXED = Profile(40, _MIXED | F.QUEUES, _EXTRAS | F.POD_RULES | F.VOLUMES | F.CPU_QUOTAS)
 DEVICES = Profile(40, _MIXED | F.QUEUES | F.DEVICE_PLUGINS, _EXTRAS)
 # Between them, these worlds of `DEVICES` have nodes of every kind.
-EVERY_PLUGIN_SEEDS = (1, 2, 4)
+EVERY_PLUGIN_SEEDS = (1, 2, 23)
 # Short worlds that between them have every kind of record, as a profile and a seed.
 SAMPLES = {
     "mixed": (MIXED._replace(rounds=30), 0),

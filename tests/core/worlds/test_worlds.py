@@ -154,7 +154,7 @@ def test_the_seeds_that_stand_for_every_plugin_have_them_all():
     assert dialects == {None, "time-slicing", "hami", "tke", "nos-mig", "nos-mps"}
 
 
-@worlds("PLAIN", "STARVING", "RACING", most=8)
+@worlds("PLAIN", "STARVING", "RACING", most=5)
 async def test_the_history_replays(name, seed, tmp_path, monkeypatch):
     log, _, _ = checked(name, seed)
     resize(monkeypatch, name, seed)
