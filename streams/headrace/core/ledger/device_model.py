@@ -165,31 +165,29 @@ def allocation_of_cards(
     return DeviceAllocation(chosen, shape.card_milli, charge + shape.card_count * each)
 
 
-def allocation_of_shares(cards: Sequence[Card], portions: Sequence[Portion]) -> DeviceAllocation:
+def allocation_of_shares(cards: Sequence[Card], shares: Sequence[Portion]) -> DeviceAllocation:
     """A share of a card that the node no longer lists is still charged, but consumes nothing."""
     index_of = {card.id: index for index, card in enumerate(cards)}
     resolved = []
     by_card: defaultdict[int, list[tuple[Load, bool]]] = defaultdict(list)
     charges: dict[int, tuple[int, bool]] = {}
-    for portion in sorted(portions, key=lambda portion: portion.container):
-        index = index_of.get(portion.card_id) if portion.card_id else portion.card
-        card, passing = _card(cards, index), bool(portion.passing)
-        memory_mib = card.memory_mib if portion.memory_mib is None else portion.memory_mib
-        if portion.memory_mib is None and portion.memory_percent and memory_mib:
-            memory_mib = memory_mib * portion.memory_percent // 100
-        load = Load(1, portion.cores, memory_mib or 0)
+    for share in sorted(shares, key=lambda share: share.container):
+        index = index_of.get(share.card_id) if share.card_id else share.card
+        card, passing = _card(cards, index), bool(share.passing)
+        memory_mib = card.memory_mib if share.memory_mib is None else share.memory_mib
+        if share.memory_mib is None and share.memory_percent and memory_mib:
+            memory_mib = memory_mib * share.memory_percent // 100
+        load = Load(1, share.cores, memory_mib or 0)
         if card is _UNKNOWN_CARD or index is None:
-            charge = max(1, portion.cores * WHOLE_CARD_MILLI // WHOLE_CARD_CORES)
-            resolved.append(
-                portion.model_copy(update={"card": None}) if portion.card_id else portion
-            )
+            charge = max(1, share.cores * WHOLE_CARD_MILLI // WHOLE_CARD_CORES)
+            resolved.append(share.model_copy(update={"card": None}) if share.card_id else share)
         else:
             charge = _share_charge(card, load)
             by_card[index].append((load, passing))
-            if (portion.card, portion.memory_mib) != (index, memory_mib):
-                portion = portion.model_copy(update={"card": index, "memory_mib": memory_mib})
-            resolved.append(portion)
-        charges[portion.container] = charges.get(portion.container, (0,))[0] + charge, passing
+            if (share.card, share.memory_mib) != (index, memory_mib):
+                share = share.model_copy(update={"card": index, "memory_mib": memory_mib})
+            resolved.append(share)
+        charges[share.container] = charges.get(share.container, (0,))[0] + charge, passing
     chosen = tuple(sorted(by_card))
     loads = tuple(_peak_load(by_card[index]) for index in chosen)
     return DeviceAllocation(chosen, 0, peak(charges.values()), loads, tuple(resolved))

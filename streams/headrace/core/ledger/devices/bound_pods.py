@@ -41,8 +41,8 @@ def infer_devices(
         return allocation_of_cards(node.cards, node.rates, shape, kept) if kept else NO_DEVICES
     known = before.portions if pod.portions is None else pod.portions
     if shape.card_count and node.shares_by_container and not shape.is_fraction:
-        portions = _guessed_shares(node, pod, policy) if known is None else known
-        return allocation_of_shares(node.cards, portions)
+        shares = _guessed_shares(node, pod, policy) if known is None else known
+        return allocation_of_shares(node.cards, shares)
     if shape.dialect and (node.object is None or not node.cards):
         return allocation_of_shares((), known or ())
     cards = (
@@ -77,15 +77,15 @@ def _is_named(pod: PodState) -> bool:
 
 def is_pinned(pod: PodState) -> bool:
     """Whether its cards' indexes name their reservations. Any other index is only our own count."""
-    by_index = _is_named(pod) and not any(portion.card_id for portion in pod.portions or ())
+    by_index = _is_named(pod) and not any(share.card_id for share in pod.portions or ())
     return by_index or (pod.command is not None and pod.command.dialect == "fraction")
 
 
 def _named_cards(node: NodeState, pod: PodState) -> tuple[int, ...]:
-    """In the order of its portions."""
+    """In the order of its shares."""
     known = {group: index for index, group in groups_by_card(node).items()}
-    portions = (pod.portions or ())[:MAX_CARDS_PER_NODE]
-    named = [known.get(each.card_id) if each.card_id else each.card for each in portions]
+    shares = (pod.portions or ())[:MAX_CARDS_PER_NODE]
+    named = [known.get(each.card_id) if each.card_id else each.card for each in shares]
     taken = cards_in(node.running()).union(named)
     idle = (index for index in count() if index not in taken)
     return tuple(dict.fromkeys(next(idle) if index is None else index for index in named))
@@ -149,6 +149,6 @@ def _reserved(node: NodeState) -> set[str]:
         key
         for pod in node.pods.values()
         if pod.shape.is_placeholder and not pod.terminating
-        for portion in pod.portions or ()
-        if (key := portion.reservation or portion.card_id)
+        for share in pod.portions or ()
+        if (key := share.reservation or share.card_id)
     }

@@ -62,13 +62,13 @@ def allocate_devices(
     return _pod_slot_misfit(node, found.cards if shape.is_fraction else (), view) or found
 
 
-def devices_at(node: NodeState, shape: Shape, seat: Seat) -> DeviceAllocation:
-    """What a decision has given."""
-    if seat.portions is not None:
-        return allocation_of_shares(node.cards, seat.portions)
+def devices_at(node: NodeState, shape: Shape, step: Seat) -> DeviceAllocation:
+    """What a decision's step has given."""
+    if step.portions is not None:
+        return allocation_of_shares(node.cards, step.portions)
     return (
-        allocation_of_cards(node.cards, node.rates, shape, seat.cards)
-        if shape.wants_gpus or seat.cards
+        allocation_of_cards(node.cards, node.rates, shape, step.cards)
+        if shape.wants_gpus or step.cards
         else NO_DEVICES
     )
 
