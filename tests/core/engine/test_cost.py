@@ -1,5 +1,7 @@
 """Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
 
+from headrace.clock import timestamp
+from headrace.core.engine.decide import decide
 from headrace.core.engine.preemption import candidates
 from headrace.core.engine.preemption.running_jobs import MAX_SHIELDED_JOBS
 from testbed.manifests import node, pod
@@ -34,3 +36,16 @@ def test_each_search_looks_only_at_the_placeholders_that_it_needs(monkeypatch):
     world.cycle()
 
     assert len(world.evicted()) == len(looked_at) == NODES
+
+
+def test_a_cycle_looks_at_one_of_the_pods_that_are_not_yet_stuck():
+    world = World(*(node(f"n{i}", 2) for i in range(NODES)))
+    for index in range(NODES):
+        leaving = pod(f"old{index}", nodeName=f"n{index}")
+        leaving["metadata"]["deletionTimestamp"] = timestamp(world.state.now_ms + 1000 * index)
+        world.add(leaving)
+    world.add(pod("new"))
+    world.state.allocations.deadlines = unseen = iter(world.state.allocations.deadlines)
+
+    assert decide(world.state).groups
+    assert len(list(unseen)) == NODES - 1

@@ -61,13 +61,13 @@ ACCOUNTS = [
         STATE.allocations,
         ["nodes"],
         "claim_users foreign_victims imposed kept_volumes leaving charges shareable sharing "
-        "terminating",
+        "deadlines _deadline_of",
     ),
     (STATE.allocations.charges, [], "has_dialects has_partitioning has_subdivided rates_in_use"),
     (
         STATE.job_index,
         ["jobs"],
-        "_job_classes backfilling demand class_heads nominated preemptible stale",
+        "_job_classes backfilling demand class_heads nominated preemptible shrinking stale",
     ),
     (
         STATE.catalog,

@@ -92,7 +92,9 @@ def _allocations(allocations):
     }
     users = {claim: set(pods) for claim, pods in allocations.claim_users.items()}
     kept = dict(allocations.kept_volumes)
-    return nodes, users, kept, dict(allocations.imposed), allocations.leaving, allocations.shareable
+    deadlines = [entry[:2] for entry in allocations.deadlines]
+    totals = dict(allocations.imposed), allocations.leaving, allocations.shareable
+    return nodes, users, kept, deadlines, totals
 
 
 def _job_index(job_index):
@@ -107,6 +109,7 @@ def _job_index(job_index):
         {queue: copy(demand) for queue, demand in job_index.demand.items()},
         {queue: set(jobs) for queue, jobs in job_index.preemptible.items()},
         [set(index) for index in (job_index.nominated, job_index.stale, job_index.backfilling)],
+        set(job_index.shrinking),
     )
 
 

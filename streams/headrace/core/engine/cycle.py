@@ -172,18 +172,19 @@ class Cycle:
     def mark_stuck_pods(self) -> None:
         """Pods that do not finish terminating count as staying, or others would wait for ever."""
         state, broken = self.state, dict[Job, int]()
-        for pod in state.allocations.terminating.values():
-            if pod.deletion_ms is None:
-                continue
-            if state.now_ms >= (due_ms := pod.deletion_ms + STUCK_AFTER_MS):
+        for deletion_ms, _, pod in state.allocations.deadlines:
+            if state.now_ms >= (due_ms := deletion_ms + STUCK_AFTER_MS):
                 self.trial.set_stuck(pod)
                 self.stuck.append(pod)
                 if pod.job:
-                    broken[pod.job] = max(due_ms, broken.get(pod.job, due_ms))
+                    broken[pod.job] = due_ms
             # A nominated pod on another node may wait for it too, for its volume or anti-affinity.
             # And the rest of its gang may be broken without it.
             elif state.job_index.nominated or (pod.job and pod.job.placed_count):
                 self.wake_at(due_ms)
+                break
+            elif not state.job_index.shrinking:
+                break
         self.stuck.sort(key=lambda pod: pod.key)
         for job, since_ms in broken.items():
             if job.is_stale and job.spec.id not in state.job_index.stale:
@@ -269,7 +270,7 @@ class Trial:
             self._count_placed(pod.job, pod, +1)
             if leaf := self._tree.charged_for(pod.job):
                 for queue in leaf.path:
-                    queue.kept = plus(queue.kept, pod.amounts, -1 if evicted else +1)
+                    queue.unevicted = plus(queue.unevicted, pod.amounts, -1 if evicted else +1)
 
     def _set_stuck(self, pod: PodState, stuck: bool) -> None:
         if pod.job:

@@ -1,5 +1,7 @@
 """Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
 
+from bisect import bisect_left, insort
+
 from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation, QuotaCharges
 from headrace.core.ledger.nodes import NodeState, consume
 from headrace.core.ledger.pods import PodState
@@ -11,6 +13,8 @@ from headrace_schemas.rules import PodTerm
 
 # Growing resizes every column, so it happens a block at a time.
 ROWS_PER_BLOCK = 64
+
+_Deadline = tuple[int, str, PodState]
 
 
 class ChangedNodes:
@@ -54,8 +58,9 @@ class Allocations:
         self.kept_volumes: dict[str, int] = {}
         self.leaving = 0
         """How many pods are on their way out."""
-        self.terminating: dict[str, PodState] = {}
-        """The placed pods that are being deleted."""
+        self.deadlines: list[_Deadline] = []
+        """Of the placed pods that are being deleted, the earliest first."""
+        self._deadline_of: dict[str, _Deadline] = {}
         self.foreign_victims: dict[str, PodState] = {}
         """Other schedulers' placed pods of negative priority."""
         self.sharing = 0
@@ -105,7 +110,7 @@ class Allocations:
         node.pods[pod.key] = pod
         self._charge(pod, node, +1)
         if pod.terminating:
-            self.terminating[pod.key] = pod
+            self.file_deadline(pod)
         if not pod.ours and pod.priority < 0:
             self.foreign_victims[pod.key] = pod
         for use in pod.shape.needs.claims or ():
@@ -115,7 +120,6 @@ class Allocations:
         assert pod.node is not None, f"{pod.key} holds nothing"
         node = self.nodes[pod.node]
         del node.pods[pod.key]
-        self.terminating.pop(pod.key, None)
         self.foreign_victims.pop(pod.key, None)
         if uses := pod.shape.needs.claims:
             for claim in {f"{pod.namespace}/{use.name}" for use in uses}:
@@ -125,7 +129,17 @@ class Allocations:
         self._charge(pod, node, -1)
         pod.node, pod.allocation, pod.volumes, pod.nominated = None, NO_DEVICES, (), False
         pod.amounts = self.charges.estimate(pod.shape)
+        if pod.terminating:
+            self.file_deadline(pod)
         return node
+
+    def file_deadline(self, pod: PodState) -> None:
+        """Call after its `deletion_ms` has changed."""
+        if old := self._deadline_of.pop(pod.key, None):
+            del self.deadlines[bisect_left(self.deadlines, old)]
+        if pod.node is not None and pod.terminating and pod.deletion_ms is not None:
+            new = self._deadline_of[pod.key] = pod.deletion_ms, pod.key, pod
+            insort(self.deadlines, new)
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
         if pod.node is None:

@@ -62,6 +62,7 @@ def _move_timers(ledger: Ledger, move: Move) -> None:
         ledger.pause = pause.model_copy(update={"until_ms": move(pause.until_ms), "bookmark": mark})
     for pod in (ledger.pods | ledger.replacements).values():
         move_fields(pod, move, "expires_ms", "deletion_ms")
+        ledger.allocations.file_deadline(pod)
         pod.command, pod.backoff = expiring(pod.command), retrying(pod.backoff)
         pod.eviction, pod.eviction_backoff = expiring(pod.eviction), retrying(pod.eviction_backoff)
     for node in ledger.nodes.values():

@@ -224,6 +224,7 @@ def _note_deadline(ledger: Ledger, pod: PodState, seen: Pod, stated_ms: int) -> 
         due_ms = ledger.now_ms + seen.grace_ms
         pod.deletion_ms = due_ms if known_ms is None else min(known_ms, due_ms)
     ledger.revision += pod.deletion_ms != before
+    ledger.allocations.file_deadline(pod)
 
 
 def _end(ledger: Ledger, pod: PodState) -> None:

@@ -115,6 +115,8 @@ class JobIndex:
         """By queue, those with pods in place."""
         self.nominated: dict[str, Job] = {}
         self.stale: dict[str, Job] = {}
+        self.shrinking: dict[str, Job] = {}
+        """Gangs that have pods in place, and others that are leaving."""
         self.backfilling: dict[str, Job] = {}
 
     @property
@@ -157,6 +159,9 @@ class JobIndex:
             _index(self.backfilling, job, bool(job.backfill_for))
         if job.nominated_count or self.nominated:
             _index(self.nominated, job, job.nominated_count > 0)
+        if not spec.lone:
+            leaves = job.is_placed and any(pods.leaving for pods in job.all_sets())
+            _index(self.shrinking, job, leaves)
         if not job.pods:
             del self.jobs[spec.id]
             self.stale.pop(spec.id, None)

@@ -129,7 +129,7 @@ class PodSet:
     pending: list[PodState] = field(default_factory=list)
     """In order, without the gated ones."""
     placed: dict[str, PodState] = field(default_factory=dict)
-    """Bound, being bound or holding room, and not leaving."""
+    """Bound, being bound or nominated, and not leaving."""
     nominated: int = 0
     gated: int = 0
     blocked: int = 0

@@ -44,7 +44,7 @@ class QueueShares:
     is_closed: bool = False
     """It only accounts for pods that are left in a queue that can no longer run jobs."""
     allocated: Resources = NOTHING
-    kept: Resources = NOTHING
+    unevicted: Resources = NOTHING
     """What was allocated when the cycle began, less what it has evicted."""
     non_preemptible: Resources = NOTHING
     request: Resources = NOTHING

@@ -106,7 +106,7 @@ class QueueTree:
                 shares.allocated, shares.non_preemptible = own.allocated, own.non_preemptible
                 shares.request = own.allocated if shares.is_closed else own.request
                 shares.usage = used
-            shares.kept = shares.allocated
+            shares.unevicted = shares.allocated
 
     def divide(self, usage_weight_milli: int) -> None:
         self._divide(self.cluster, self.tops, usage_weight_milli)

@@ -229,7 +229,7 @@ class Reclaim(Rule):
         for leaf, amounts, whole, running in losses:
             ours, theirs = self.sides(leaf)
             # What this cycle has given the queue may yet be taken back, so it condemns nobody.
-            left = least(theirs.allocated, theirs.kept) if running else theirs.allocated
+            left = least(theirs.allocated, theirs.unevicted) if running else theirs.allocated
             before, with_gpus = plus(left, amounts), amounts.gpu > 0
             excused[theirs, with_gpus, running] = excused.get((theirs, with_gpus, running)) or (
                 self._has_too_much(ours, theirs, before, with_gpus)
