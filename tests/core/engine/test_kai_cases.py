@@ -12,7 +12,7 @@ from headrace.core.engine.preemption.stages import (
     UNPROTECTED,
     Preemption,
 )
-from headrace.core.engine.reviews import Round
+from headrace.core.engine.work_limits import Round
 from tests.core.engine.scenarios import expected, outcome, stages, world_of
 
 CASES = json.loads((Path(__file__).parents[2] / "cases/action-cases.json").read_text())["cases"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.engine import reviews
+from headrace.core.engine import work_limits
 from headrace.core.engine.decide import decide
 from headrace.core.snapshot import encode, restore
 from testbed.manifests import node
@@ -14,8 +14,8 @@ HOPELESS = 4
 
 @pytest.fixture(autouse=True)
 def one_turn_a_decision(monkeypatch):
-    monkeypatch.setattr(reviews, "MAX_REVIEW_EFFORT", 1)
-    monkeypatch.setattr(reviews, "MAX_NEWCOMER_EFFORT", 1)
+    monkeypatch.setattr(work_limits, "MAX_REVIEW_EFFORT", 1)
+    monkeypatch.setattr(work_limits, "MAX_NEWCOMER_EFFORT", 1)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_a_job_that_is_put_off_is_told_so_until_the_review_ends(world):
 
 
 def test_a_new_job_is_placed_or_evicted_for_in_the_next_decision(world, monkeypatch):
-    monkeypatch.setattr(reviews, "MAX_NEWCOMER_EFFORT", 100)
+    monkeypatch.setattr(work_limits, "MAX_NEWCOMER_EFFORT", 100)
     world.sim.schedule()
     world.tick(10)
     world.add(node("changed", 0))
@@ -127,7 +127,7 @@ def test_a_restored_state_goes_on_from_the_same_place(world):
 
 
 def test_a_review_with_too_much_to_remember_goes_on_instead(world, monkeypatch):
-    monkeypatch.setattr(reviews, "MAX_BOOKMARK_BYTES", 0)
+    monkeypatch.setattr(work_limits, "MAX_BOOKMARK_BYTES", 0)
 
     world.sim.cycle()
 

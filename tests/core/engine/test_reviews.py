@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.engine import reviews
+from headrace.core.engine import work_limits
 from headrace.core.engine.decide import decide
 from headrace.core.engine.preemption.search import VictimSearch
 from testbed.manifests import node
@@ -26,8 +26,8 @@ def searched(monkeypatch):
 @pytest.fixture
 def world(monkeypatch, searched):
     """Paused, with a job that waits for room which it may not take."""
-    monkeypatch.setattr(reviews, "MIN_EFFORT_FOR_PAUSE", 1)
-    monkeypatch.setattr(reviews, "EFFORT_PER_MS", 1)
+    monkeypatch.setattr(work_limits, "MIN_EFFORT_FOR_PAUSE", 1)
+    monkeypatch.setattr(work_limits, "EFFORT_PER_MS", 1)
     world = World(node("n", 2), queue("q", quota=-1), starvation_ms=-1)
     world.job("equal", "q", running("n"))
     world.job("low", "q", running("n"), priority=10)

@@ -4,7 +4,7 @@ from collections import Counter
 from copy import deepcopy
 
 from headrace.clock import timestamp
-from headrace.core.engine import reviews
+from headrace.core.engine import work_limits
 from headrace.core.engine.preemption import candidates
 from headrace.kube.objects.kinds import SOURCES
 from headrace.simulation.cluster import Simulation
@@ -121,8 +121,8 @@ def as_if_large(monkeypatch):
     """Searches choose among nodes, and reviews take several decisions."""
     monkeypatch.setattr(candidates, "MAX_PODS_TO_WALK", 0)
     monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 1)
-    monkeypatch.setattr(reviews, "MAX_REVIEW_EFFORT", 400)
-    monkeypatch.setattr(reviews, "MAX_NEWCOMER_EFFORT", 400)
+    monkeypatch.setattr(work_limits, "MAX_REVIEW_EFFORT", 400)
+    monkeypatch.setattr(work_limits, "MAX_NEWCOMER_EFFORT", 400)
 
 
 def owner(kind, name, api_version="apps/v1"):

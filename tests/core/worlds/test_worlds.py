@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from headrace.core.engine import reviews
+from headrace.core.engine import work_limits
 from headrace.core.engine.decide import decide
 from headrace.core.engine.placement.search import NodeSearch
 from headrace.core.ledger.chain import Rejection
@@ -56,8 +56,8 @@ def resize(monkeypatch, name, seed):
     if seed in KNOWN_HARD.get(name, ()):
         return
     if seed % 3 == 1 and name in ("MIXED", "DEVICES"):
-        monkeypatch.setattr(reviews, "MIN_EFFORT_FOR_PAUSE", 1)
-        monkeypatch.setattr(reviews, "EFFORT_PER_MS", 1)
+        monkeypatch.setattr(work_limits, "MIN_EFFORT_FOR_PAUSE", 1)
+        monkeypatch.setattr(work_limits, "EFFORT_PER_MS", 1)
     if seed % 3 == 2:
         as_if_large(monkeypatch)
 

@@ -14,8 +14,8 @@ from headrace.core.engine.pending_reasons import pending_reasons
 from headrace.core.engine.placement.search import ANYWHERE, Area, fits_any_node
 from headrace.core.engine.preemption.stages import REASONS_STAGE, Preemption
 from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
-from headrace.core.engine.reviews import Review, Round, is_review_due, next_review_ms
 from headrace.core.engine.starvation import find_starving_job, may_backfill
+from headrace.core.engine.work_limits import Review, Round, is_review_due, next_review_ms
 from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of

@@ -11,6 +11,7 @@ from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import Shape
 from headrace.core.projections.jobs import Job, Part, TopologyConstraint
 from headrace.core.projections.node_filters import UNLABELLED, Domains, Ints, Mask
 from headrace.core.state import ClusterState
@@ -46,7 +47,7 @@ class FreeResources:
         state = self._cycle.state
         enough = large_enough(state, pods, domains, area, self.view)
         waits = ~large_enough(state, pods, domains, area, NOW)
-        free = domains.sums(_slots_in(state, pods[0], area, self.view))
+        free = domains.sums(_slots_in(state, pods[0].shape, area, self.view))
         names = list(domains.ids)
         # The tightest first, which keeps the emptier ones for larger jobs.
         return sorted(np.flatnonzero(enough).tolist(), key=lambda i: (waits[i], free[i], names[i]))
@@ -57,9 +58,8 @@ def large_enough(
 ) -> Mask:
     """By domain id. Shapes are counted apart, so a mixed batch may still not fit."""
     enough = np.arange(len(domains.ids)) != UNLABELLED
-    examples = {pod.shape: pod for pod in pods}
     for shape, count in Counter(pod.shape for pod in pods).items():
-        enough &= domains.sums(_slots_in(state, examples[shape], area, view)) >= count
+        enough &= domains.sums(_slots_in(state, shape, area, view)) >= count
     return np.asarray(enough)
 
 
@@ -142,7 +142,7 @@ class GangPlacer:
         """Ranks nodes by their preferred domain, so that the batch spans few of those."""
         state = self._cycle.state
         domains = state.columns.facts.labels.nested(rule.levels, rule.preferred_depth)
-        free = domains.sums(_slots_in(state, pods[0], area, self._cycle.later))
+        free = domains.sums(_slots_in(state, pods[0].shape, area, self._cycle.later))
         names = [name or "" for name in domains.ids]
         order = sorted(range(len(names)), key=lambda i: (i == UNLABELLED, -free[i], names[i]))
         rank = np.zeros(len(names), np.int64)
@@ -150,6 +150,6 @@ class GangPlacer:
         return rank[domains.of_row]
 
 
-def _slots_in(state: ClusterState, pod: PodState, area: Area, view: View) -> Ints:
-    each = slots(state.columns, pod.shape, view)
+def _slots_in(state: ClusterState, shape: Shape, area: Area, view: View) -> Ints:
+    each = slots(state.columns, shape, view)
     return each if area.nodes is None else each * area.nodes

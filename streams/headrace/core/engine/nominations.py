@@ -1,13 +1,11 @@
 """Pods that are nominated for a node: bind those that now fit, release those that never will."""
 
-from functools import partial
-
 from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.device_model import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
-from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Shape, within
 from headrace.core.projections.jobs import Job
@@ -26,7 +24,8 @@ def bind_nominated_of(cycle: Cycle, job: Job) -> None:
     _release(cycle, job, [pod for pod in nominated if _has_lapsed(cycle, job, pod)])
     waiting = [pod for pod in nominated if pod.nominated and not pod.replaces]
     complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
-    if leaf is None or job.spec.problem or not (complete or _has_replacement(job)):
+    complete = complete or any(pod.replaces for pod in job.placed())
+    if leaf is None or job.spec.problem or not complete:
         _release(cycle, job, _nominated(job))
     elif waiting:
         _bind_or_release(cycle, job, leaf, waiting)
@@ -34,10 +33,6 @@ def bind_nominated_of(cycle: Cycle, job: Job) -> None:
 
 def _nominated(job: Job) -> Batch:
     return sorted((pod for pod in job.placed() if pod.nominated), key=pod_order)
-
-
-def _has_replacement(job: Job) -> bool:
-    return any(pod.replaces for pod in job.placed())
 
 
 def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
@@ -79,19 +74,19 @@ def _bind_or_release(cycle: Cycle, job: Job, leaf: QueueShares, waiting: Batch) 
 def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     """Bind these pods, on their nominated nodes or else wherever they fit."""
     trial = cycle.trial
-    nodes = [trial.placement_of(pod).node for pod in batch]
+    nodes = {pod: trial.placement_of(pod).node for pod in batch}
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
-    are_vacating = all(any(pod.vacates for pod in node.pods.values()) for node in set(nodes))
-    if are_vacating and _plainly_waits(cycle, job, leaf, batch[0].shape, nodes):
+    distinct = set(nodes.values())
+    are_vacating = all(any(pod.vacates for pod in node.pods.values()) for node in distinct)
+    if are_vacating and _plainly_waits(cycle, job, leaf, batch[0].shape, distinct):
         return False
     savepoint = trial.savepoint()
     for pod in batch:
         trial.release(pod)
     allowed = not excess(leaf, cycle.charges.least_cost(batch), job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
-    place_on = partial(_place_on, cycle, job, batch, nodes)
     area = cycle.area_for(job)
-    if allowed and (trial.attempt(place_on, View.NOW) or placer.place(batch, area)):
+    if allowed and (trial.attempt(_place_on, cycle, job, nodes, NOW) or placer.place(batch, area)):
         # A replacement may still be nominated for a pod that the gang cannot start without.
         may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
         if may_start and cycle.draft.record("allocate", job, released=batch, placed=batch):
@@ -99,7 +94,7 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
             return True
         trial.roll_back(savepoint)
         return False
-    possible = allowed and (are_vacating or place_on(View.LATER))
+    possible = allowed and (are_vacating or _place_on(cycle, job, nodes, LATER))
     trial.roll_back(savepoint)
     if not possible:
         _release(cycle, job, batch)
@@ -107,7 +102,7 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
 
 
 def _plainly_waits(
-    cycle: Cycle, job: Job, leaf: QueueShares, shape: Shape, nodes: list[NodeState]
+    cycle: Cycle, job: Job, leaf: QueueShares, shape: Shape, nodes: set[NodeState]
 ) -> bool:
     """Whether a trial would neither start the job nor give it up. Most cycles need none."""
     for queue in leaf.path:
@@ -115,7 +110,7 @@ def _plainly_waits(
         if not (within_quota and within(queue.allocated, queue.limit)):
             return False
     taken = all(_is_still_taken(node, shape) for node in nodes)
-    return taken and not fits_any_node(cycle.state, shape, View.NOW)
+    return taken and not fits_any_node(cycle.state, shape, NOW)
 
 
 def _is_still_taken(node: NodeState, shape: Shape) -> bool:
@@ -130,12 +125,12 @@ def _is_still_taken(node: NodeState, shape: Shape) -> bool:
     )
 
 
-def _place_on(cycle: Cycle, job: Job, batch: Batch, nodes: list[NodeState], view: View) -> bool:
+def _place_on(cycle: Cycle, job: Job, nodes: dict[PodState, NodeState], view: View) -> bool:
     # The job's rules, or the nodes' labels, may have changed since the nodes were chosen.
-    if not keeps_domains(cycle.state, job, job.spec.layout, dict(zip(batch, nodes, strict=True))):
+    if not keeps_domains(cycle.state, job, job.spec.layout, nodes):
         return False
-    placed = all(cycle.place_on(pod, node, view) for pod, node in zip(batch, nodes, strict=True))
-    return placed and cycle.charges.is_within_bounds(job, batch)
+    placed = all(cycle.place_on(pod, node, view) for pod, node in nodes.items())
+    return placed and cycle.charges.is_within_bounds(job, list(nodes))
 
 
 def _release(cycle: Cycle, job: Job, pods: Batch) -> None:

@@ -7,7 +7,7 @@ from headrace.core.engine import decision_draft
 from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
-from headrace.core.engine.reviews import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
+from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.messages import same_cause

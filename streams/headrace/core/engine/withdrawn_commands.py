@@ -209,10 +209,8 @@ def _can_stay(cycle: Cycle, victims: Sequence[PodState], preemptor: Job | None) 
 def _passes_a_limit(cycle: Cycle, victim: PodState, preemptor: Job | None) -> bool:
     """Whether it would take a queue that it shares with the preemptor past a limit or a quota."""
     queues, spec = cycle.tree.queues, job_of(victim).spec
-    own, others = (
-        queues.get(spec.queue),
-        queues.get(preemptor.spec.queue if preemptor else spec.queue),
-    )
+    own = queues.get(spec.queue)
+    others = queues.get(preemptor.spec.queue) if preemptor else own
     shared = [queue for queue in own.path if queue in others.path] if own and others else []
     return any(excess(queue, victim.amounts, spec.preemptible) for queue in shared)
 

@@ -20,7 +20,7 @@ from headrace.core.engine.placement.volumes import plan_volumes
 from headrace.core.engine.preemption.rules import RuleSet
 from headrace.core.engine.preemption.running_jobs import is_daemon, victim_units
 from headrace.core.engine.preemption.victims import Victims
-from headrace.core.engine.reviews import (
+from headrace.core.engine.work_limits import (
     JOB_EFFORT,
     POD_EFFORT,
     PODS_GLANCED_PER_EFFORT,
@@ -266,12 +266,8 @@ class _Ranked(Candidates):
         return True
 
     def for_limits(self) -> Iterator[Batch]:
-        leaf, wanted, columns = (
-            self._rules.preemptor.leaf,
-            self._rules.preemptor.wanted,
-            self._columns(),
-        )
-        eased = set()
+        leaf, wanted = self._rules.preemptor.leaf, self._rules.preemptor.wanted
+        columns, eased = self._columns(), set()
         while (found := over_limit(leaf, wanted, wanted)) and found not in eased:
             eased.add(found)
             below = np.array([found.queue in each.path for each in columns.leaves])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from headrace.core.engine.cycle import Cycle, bulk
 from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
-from headrace.core.engine.reviews import POD_EFFORT, PODS_GLANCED_PER_EFFORT
+from headrace.core.engine.work_limits import POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, plus, within
 from headrace.core.projections.jobs import Job, job_of

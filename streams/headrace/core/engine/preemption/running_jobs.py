@@ -9,7 +9,7 @@ from operator import itemgetter
 import numpy as np
 
 from headrace.core.engine.cycle import Batch, Cycle
-from headrace.core.engine.reviews import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
+from headrace.core.engine.work_limits import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Shape
 from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of

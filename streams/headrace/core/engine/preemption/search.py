@@ -15,7 +15,7 @@ from headrace.core.engine.preemption.candidates import find_candidates
 from headrace.core.engine.preemption.rules import Loss, Rule, RuleSet, may_move
 from headrace.core.engine.preemption.running_jobs import is_daemon
 from headrace.core.engine.preemption.victims import Victim, Victims, minimum_and_rest
-from headrace.core.engine.reviews import PLACEMENT_EFFORT, POD_EFFORT, SEARCH_EFFORT
+from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, SEARCH_EFFORT
 from headrace.core.ledger.devices.partitioning import empties_other_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order

@@ -22,7 +22,7 @@ from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.preemption.search import VictimSearch
 from headrace.core.engine.preemption.victims import Victims, reprieve_across_jobs
 from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder, classes_that_fit
-from headrace.core.engine.reviews import (
+from headrace.core.engine.work_limits import (
     ATTEMPT_EFFORT,
     PLACEMENT_EFFORT,
     POD_EFFORT,

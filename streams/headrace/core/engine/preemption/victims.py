@@ -10,7 +10,7 @@ from functools import partial
 
 from headrace.core.engine.cycle import Batch, Cycle
 from headrace.core.engine.placement.search import NodePlacement
-from headrace.core.engine.reviews import REMOVAL_EFFORT
+from headrace.core.engine.work_limits import REMOVAL_EFFORT
 from headrace.core.ledger.device_model import LOADED
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order

@@ -62,7 +62,7 @@ def _is_wanted(state: ClusterState, pause: Pause) -> bool:
 
 
 class Round:
-    """It stops when its steps are spent, and remembers nothing."""
+    """One pass over new jobs. It stops when its steps are spent, and remembers nothing."""
 
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
