@@ -1,7 +1,7 @@
 """Which nodes have the resources that a shape needs, and how binpack and spread rank them."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, get_args
 
@@ -91,48 +91,51 @@ class NodeCost:
 
     def __init__(self, shape: Shape, policy: Policy, view: View) -> None:
         self._shape, self._policy, self._view = shape, policy, view
-        self._sign = -1 if spreads(shape, policy) else 1
-        self._gpus_weight = self._sign * _GPUS if shape.wants_gpus or self._sign > 0 else 0
-        # A share fills the tightest card anywhere before it opens a fresh one.
-        self._card_weight = _CARD if shape.is_fraction and self._sign > 0 else 0
-
-    def of(self, node: NodeState) -> int:
-        """The lowest wins. `UNFIT` if it has no devices for the shape."""
-        if not (terms := self._terms(node)):
-            return UNFIT
-        cost = 0
-        for _, weight, figure in terms:
-            cost += weight * figure
-        return cost
+        self._sign = sign = -1 if spreads(shape, policy) else 1
+        if shape.wants_gpus:
+            # A share fills the tightest card anywhere before it opens a fresh one.
+            self._criteria = _FREE_ON_CARD, _FREE_GPUS, _FREE_CPU
+            self._weights = _CARD if shape.is_fraction and sign > 0 else 0, sign * _GPUS, sign
+        else:
+            # Under either policy, work without GPUs keeps off the nodes that have them.
+            self._criteria = _HAS_GPUS, _FREE_GPUS, _FREE_CPU
+            self._weights = _CARD, _GPUS if sign > 0 else 0, sign
 
     def figures(self, node: NodeState) -> dict[Criterion, float]:
-        counted = (term for term in self._terms(node) if term[1] and term[0] is not KIND_OF_GPU)
-        return {criterion: figure / criterion.unit for criterion, _, figure in counted}
+        terms: list[Term] = []
+        self.of(node, terms)
+        return {criterion: figure / criterion.unit for criterion, weight, figure in terms if weight}
 
-    def _terms(self, node: NodeState) -> Sequence[Term]:
+    def of(self, node: NodeState, terms: list[Term] | None = None) -> int:
+        """`UNFIT` if it has no devices for the shape. The cost's terms are added to `terms`."""
         shape, left = self._shape, node.available_in.get(self._view) or node.available(self._view)
         cards, free = left.ascending, left.resources
         # Counting is far quicker than choosing cards, and on most nodes it comes to the same.
         if counted := shape.is_simple and node.is_only_counted:
             tightest = bisect_left(cards, shape.card_milli)
             if len(cards) - tightest < shape.card_count or left.cards_milli < shape.bulk.gpu:
-                return ()
+                return UNFIT
+            first = cards[tightest]
+        else:
+            first = 1 if cards or node.capacity.gpu else 0
         cpu = free.get("cpu", 0)
-        by_cpu = _FREE_CPU, self._sign, 0 if cpu < 0 else cpu if cpu < _GPUS else _GPUS - 1
-        by_gpus = _FREE_GPUS, self._gpus_weight, left.gpu_milli
+        cpu = 0 if cpu < 0 else cpu if cpu < _GPUS else _GPUS - 1
         # `is_short_of_slots`, written out, since this runs for every node that changes.
         guarded = node.unreserved or (cards and free.get(POD_SLOTS, 0) <= len(cards))
-        if guarded or (shape.wants_gpus and not counted):
+        by_first, by_gpus, by_cpu = self._weights
+        if (by_devices := shape.wants_gpus and not counted) or guarded:
             allocation = allocate_devices(node, shape, self._policy, self._view)
             if isinstance(allocation, Misfit):
-                return ()
-            if shape.wants_gpus and not counted:
-                terms = self._device_terms(node, allocation, (by_gpus, by_cpu))
-                return (KIND_OF_GPU, _KIND, kind_of_gpu(node)), *terms
-        if counted:
-            return (_FREE_ON_CARD, self._card_weight, cards[tightest]), by_gpus, by_cpu
-        # Under either policy, work without GPUs keeps off the nodes that have them.
-        return (_HAS_GPUS, _CARD, 1 if cards or node.capacity.gpu else 0), by_gpus, by_cpu
+                return UNFIT
+            if by_devices:
+                by_free = (_FREE_GPUS, by_gpus, left.gpu_milli), (_FREE_CPU, by_cpu, cpu)
+                found = self._device_terms(node, allocation, by_free)
+                if terms is not None:
+                    terms += found
+                return kind_of_gpu(node) * _KIND + sum(weight * each for _, weight, each in found)
+        if terms is not None:
+            terms += zip(self._criteria, self._weights, (first, left.gpu_milli, cpu), strict=True)
+        return first * by_first + left.gpu_milli * by_gpus + cpu * by_cpu
 
     def _device_terms(
         self, node: NodeState, allocation: DeviceAllocation, by_free: Sequence[Term]
@@ -154,7 +157,7 @@ class NodeCost:
             by_spare = _SPARE_GPUS, self._sign * _GPUS, max(0, min(spare, _CARD // _GPUS - 1))
             return (_NEEDS_PARTITION, _KIND, waits), by_spare, *by_free
         tightest = min((node.free_per_card(view)[index] for index in allocation.cards), default=0)
-        return (_FREE_ON_CARD, self._card_weight, max(0, tightest)), *by_free
+        return (_FREE_ON_CARD, self._weights[0], max(0, tightest)), *by_free
 
 
 class Costs:
@@ -212,6 +215,7 @@ class Costs:
         if shape.needs.host_ports or self._name_rank is not facts.name_rank:
             return False
         admits, node_cost, view = facts.admission(shape).passes.item, self._node_cost, self._view
+        cells, ranks = self._cells, self._ranks
         for row in rows:
             node = nodes[row]
             if (cost := node_cost(node) if admits(row) else UNFIT) != UNFIT:
@@ -221,7 +225,7 @@ class Costs:
                         node.partitioning and shape.has_slice(name)
                     ):
                         cost = UNFIT
-            self._cells[self._ranks[row]] = cost
+            cells[ranks[row]] = cost
         return True
 
 
@@ -241,12 +245,20 @@ def kind_of_gpu(node: NodeState) -> int:
 def gpu_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
     """One for each reason that some node gives for having no devices for the shape."""
     codes = columns.misfit_codes
+    known: dict[Hashable, tuple[int, int, int]] = {}
 
     def misfit(node: NodeState) -> tuple[int, int, int]:
-        found = allocate_devices(node, shape, columns.policy, view)
-        if isinstance(found, DeviceAllocation):
-            return _FITS, 0, 0
-        return codes.setdefault(found[:2], len(codes)), _figure(found.needed), _figure(found.free)
+        # In a full cluster most nodes have the same left, and so the same reason.
+        left, plain = node.available(view), shape.is_simple and node.is_only_counted
+        alike = plain and not (
+            node.unreserved or left.resources.get(POD_SLOTS, 0) <= len(node.cards)
+        )
+        if (key := (left.cards_milli, *left.ascending) if alike else node.row) not in known:
+            found, known[key] = allocate_devices(node, shape, columns.policy, view), (_FITS, 0, 0)
+            if isinstance(found, Misfit):
+                code = codes.setdefault(found[:2], len(codes))
+                known[key] = code, _figure(found.needed), _figure(found.free)
+        return known[key]
 
     code, needed, free = columns.per_node(("misfits", shape.gpu_needs, view), misfit).T
     for reason in sorted(codes, key=lambda each: (_CONSTRAINTS.index(each[0]), each[1])):
