@@ -56,7 +56,9 @@ def _role_permissions(
         needed = [
             each for role in roles for each in lease_needs(namespace, lease_name(prefix, role))
         ]
-        remedy = f"PermissionSet them with a Role in {namespace}, as the chart does, or give --lease-namespace."
+        remedy = (
+            f"Grant them with a Role in {namespace}, as the chart does, or give --lease-namespace."
+        )
         loss = "only one informer and one binder may run"
         yield PermissionSet("leases", needed, remedy, loss)
 
