@@ -12,7 +12,7 @@ from headrace.core.engine.cycle import Cycle
 from headrace.core.engine.decide import open_cycle
 from headrace.core.engine.gang_placement import keeps_domains
 from headrace.core.engine.nominations import bind_nominated_of
-from headrace.core.engine.placement.affinity_and_spread import imposed_on, neighbour_checks
+from headrace.core.engine.placement.affinity_and_spread import imposed_on, inter_pod_checks
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.ledger.device_model import serves
 from headrace.core.ledger.devices.selection import delivery
@@ -164,7 +164,7 @@ def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
     needs, imposed = pod.shape.needs, imposed_on(state, pod)
     if needs.pod_rules or imposed:
         rules = PodRules(anti_affinity=needs.pod_rules.anti_affinity if needs.pod_rules else ())
-        yield from neighbour_checks(state, pod, rules, imposed, View.NOW)
+        yield from inter_pod_checks(state, pod, rules, imposed, View.NOW)
     if needs.claims and not unready_claim(state, pod):
         checks = plan_volumes(state, pod).checks
         yield from (check for check in checks if check.constraint == "VolumeAffinity")

@@ -27,7 +27,7 @@ MAX_CACHED_SHAPES = 1024
 # Bounds a verdict's size where every node has a taint of its own.
 MAX_NAMED_TAINTS = 8
 # More than any sum of weights, so that no preference outweighs a PreferNoSchedule taint.
-SOFT_TAINT_DISLIKE = 1 << 40
+SOFT_TAINT_PENALTY = 1 << 40
 
 # The node controller turns these conditions into taints a little later, and pods may tolerate them.
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
@@ -167,7 +167,7 @@ class Admission:
     selected: Mask
     """The nodes that match the selector and the required affinity."""
     tolerated: Mask
-    dislike: Ints | None
+    penalty: Ints | None
     """None where the pod likes every node equally."""
 
 
@@ -234,7 +234,7 @@ class NodeFacts:
             passes=passing(present, checks),
             selected=passing(present, selectors),
             tolerated=passing(present, taints),
-            dislike=self._dislike(rules),
+            penalty=self._penalty(rules),
         )
 
     def _health_checks(self, rules: NodeRules) -> Iterator[Check]:
@@ -263,14 +263,14 @@ class NodeFacts:
         if rules.affinity is not None:
             yield Check("NodeAffinity", "", self.labels.matching_any(rules.affinity))
 
-    def _dislike(self, rules: NodeRules) -> Ints | None:
-        dislike = np.zeros_like(self.name_rank)
+    def _penalty(self, rules: NodeRules) -> Ints | None:
+        penalty = np.zeros_like(self.name_rank)
         for taint, rows in self._untolerated(rules):
             if taint.effect == "PreferNoSchedule":
-                dislike[rows] += SOFT_TAINT_DISLIKE
+                penalty[rows] += SOFT_TAINT_PENALTY
         for preference in rules.preferences:
-            dislike[self.labels.matching_term(preference.term)] -= preference.weight
-        return dislike if dislike.any() else None
+            penalty[self.labels.matching_term(preference.term)] -= preference.weight
+        return penalty if penalty.any() else None
 
     def _untolerated(self, rules: NodeRules) -> list[tuple[Taint, list[int]]]:
         taints = (taint for taint in self._tainted if not tolerates(rules.tolerations, taint))

@@ -12,7 +12,7 @@ from headrace.core.state import ClusterState
 from headrace_schemas.rules import PodRules, PodTerm, Spread
 
 # More than any count of pods, so that a node outside every domain comes last.
-UNLABELLED_CROWDING = 1 << 32
+UNLABELLED_SCORE = 1 << 32
 
 Imposed = tuple[PodTerm, int | None]
 
@@ -22,7 +22,7 @@ def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
     return [imposed for imposed in state.allocations.imposed if _selects(state, imposed[0], pod)]
 
 
-def neighbour_checks(
+def inter_pod_checks(
     state: ClusterState, pod: PodState, rules: PodRules, imposed: list[Imposed], view: View
 ) -> Iterator[Check]:
     yield from _affinity_checks(state, pod, rules.affinity, view)
@@ -38,7 +38,9 @@ def neighbour_checks(
         yield Check("OthersAntiAffinity", topology_key, barring[topology_key] == 0)
 
 
-def attraction(state: ClusterState, rules: PodRules, imposed: list[Imposed], view: View) -> Ints:
+def affinity_weights(
+    state: ClusterState, rules: PodRules, imposed: list[Imposed], view: View
+) -> Ints:
     """The summed weights of the preferences that each node would meet."""
     total = np.zeros(len(state.allocations.rows), np.int64)
     for preference in rules.preferences:
@@ -102,25 +104,25 @@ def spread_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
     for rule in required:
         domains = state.columns.facts.labels.domains(rule.topology_key)
         counted = _counted_nodes(state, pod, rule, required)
-        crowds = domains.totals(_peers(state, pod, rule) * counted)
+        counts = domains.totals(_peers(state, pod, rule) * counted)
         enough_domains = np.count_nonzero(np.bincount(domains.of_row[counted])) >= max(
             rule.min_domains, 1
         )
-        emptiest = int(crowds[counted].min()) if enough_domains else 0
-        skew = crowds + matches(rule.selector, pod.labels) - emptiest
+        emptiest = int(counts[counted].min()) if enough_domains else 0
+        skew = counts + matches(rule.selector, pod.labels) - emptiest
         yield Check("TopologySpread", rule.topology_key, domains.labelled & (skew <= rule.max_skew))
 
 
-def crowding(state: ClusterState, pod: PodState) -> Ints:
+def spread_scores(state: ClusterState, pod: PodState) -> Ints:
     """How many peers each node's domains hold, over the constraints that are only preferred."""
     preferred = _spread_rules(pod, required=False)
     total = np.zeros(len(state.allocations.rows), np.int64)
     for rule in preferred:
         domains = state.columns.facts.labels.domains(rule.topology_key)
-        crowds = domains.totals(
+        counts = domains.totals(
             _peers(state, pod, rule) * _counted_nodes(state, pod, rule, preferred)
         )
-        total += np.where(domains.labelled, crowds, UNLABELLED_CROWDING)
+        total += np.where(domains.labelled, counts, UNLABELLED_SCORE)
     return total
 
 

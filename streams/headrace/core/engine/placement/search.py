@@ -13,11 +13,11 @@ import numpy as np
 
 from headrace.core.engine.placement.affinity_and_spread import (
     Imposed,
-    attraction,
-    crowding,
+    affinity_weights,
     imposed_on,
-    neighbour_checks,
+    inter_pod_checks,
     spread_checks,
+    spread_scores,
 )
 from headrace.core.engine.placement.node_resources import (
     KIND_OF_GPU,
@@ -261,7 +261,7 @@ FILTERS = [
     Filter(lambda s: s.volumes.checks, lambda s: s.shape.needs.claims),
     Filter(lambda s: spread_checks(s.state, s.pod), lambda s: s.rules),
     Filter(
-        lambda s: neighbour_checks(s.state, s.pod, s.rules or _NO_POD_RULES, s.imposed, s.view),
+        lambda s: inter_pod_checks(s.state, s.pod, s.rules or _NO_POD_RULES, s.imposed, s.view),
         lambda s: s.rules or s.state.allocations.imposed,
     ),
 ]
@@ -275,11 +275,11 @@ def _failed_bind(search: NodeSearch) -> Ints | None:
 
 
 def _preferences(search: NodeSearch) -> Ints | None:
-    state, dislike = search.state, search.admission.dislike
+    state, penalty = search.state, search.admission.penalty
     if not (search.rules or (state.allocations.imposed and search.imposed)):
-        return dislike
-    repulsion = -attraction(state, search.rules or _NO_POD_RULES, search.imposed, search.view)
-    return repulsion if dislike is None else repulsion + dislike
+        return penalty
+    by_pods = -affinity_weights(state, search.rules or _NO_POD_RULES, search.imposed, search.view)
+    return by_pods if penalty is None else by_pods + penalty
 
 
 def _kinds_of_gpu(search: NodeSearch) -> Ints | None:
@@ -320,7 +320,7 @@ SCORERS = [
     ),
     Scorer(
         Criterion("spread_constraint", "it kept the pod's preferred spread more even than {other}"),
-        lambda s: crowding(s.state, s.pod) if s.rules else None,
+        lambda s: spread_scores(s.state, s.pod) if s.rules else None,
     ),
     Scorer(
         Criterion("topology", "its topology domain could hold more of the job than {other}'s"),

@@ -13,7 +13,7 @@ from operator import itemgetter
 import numpy as np
 
 from headrace.core.engine.cycle import Batch, bulk, cost
-from headrace.core.engine.placement.affinity_and_spread import neighbour_checks
+from headrace.core.engine.placement.affinity_and_spread import inter_pod_checks
 from headrace.core.engine.placement.node_resources import UNFIT, costs
 from headrace.core.engine.placement.search import Area
 from headrace.core.engine.placement.volumes import plan_volumes
@@ -404,5 +404,5 @@ def _within_reach(state: ClusterState, pod: PodState, area: Area) -> Mask:
         reach = reach if mask is None else reach & mask
     checks = list(plan_volumes(state, pod).checks) if needs.claims else []
     if needs.pod_rules:
-        checks += neighbour_checks(state, pod, needs.pod_rules, [], View.LATER)
+        checks += inter_pod_checks(state, pod, needs.pod_rules, [], View.LATER)
     return passing(reach, (c for c in checks if c.constraint in ("VolumeAffinity", "PodAffinity")))
