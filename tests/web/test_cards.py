@@ -95,4 +95,6 @@ def test_every_pod_with_gpus_is_drawn_in_every_dialect():
         cards = drawings(node, named=True)
         drawn = {part.pod for card in cards for part in card.parts} - {None}
         assert drawn == {key for key, pod in node.pods.items() if pod.shape.wants_gpus}
-        assert len(cards) == len(node_row(node, node.object).cards)
+        # A time-sliced card is drawn once, and has a row for each of its replicas.
+        replicas = 2 if node.object.dialect == "time-slicing" else 1
+        assert len(cards) * replicas == len(node_row(node, node.object).cards)
