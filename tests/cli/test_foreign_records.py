@@ -67,7 +67,7 @@ def test_all_readers_agree_on_what_is_unreadable(headrace, kafka_url):
     Path("all.jsonl").write_text(headrace("export", "--log", kafka_url).out)
     assert headrace("import", "all.jsonl", "--log", "copy.db", "--json").json["records"] == end
 
-    assert follower.unreadable == len(warnings) == FOREIGN
+    assert follower.cursor.unreadable == len(warnings) == FOREIGN
     audit = headrace("audit", "--log", kafka_url, "--json").json
     assert audit["violation_counts"] == {"UnreadableRecord": FOREIGN}
     assert audit["head"] == f"{end - 1}:{follower.state.chain.log_hash.hex()}"

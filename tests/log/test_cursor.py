@@ -3,13 +3,15 @@ from datetime import UTC, datetime
 
 import pytest
 
+from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.cursor import Cursor, refuse_fresh_start, state_at
 from headrace.log.interface import Message
 from headrace.log.opening import open_log
+from headrace.log.snapshots import Start
 from headrace.simulation.cluster import Simulation
-from headrace_schemas import EventBatch, Policy
-from tests.core.fold.stories import START_MS, append, cluster, pod
+from headrace_schemas import Claimed, EventBatch, Policy
+from tests.core.fold.stories import START_MS, append, cluster, node, pod
 from tests.core.snapshot.likeness import likeness
 from tests.core.worlds.allocator import random_log
 from tests.core.worlds.features import RACING
@@ -131,3 +133,29 @@ async def test_a_fresh_start_empties_the_state_unless_the_reader_refuses_it(tmp_
 
     assert (list(state.pods), state.chain) == (["ns/new"], sim.state.chain)
     assert [start.began_at for start in starts] == [claim_offset]
+
+
+async def test_after_a_fresh_start_a_snapshot_gives_the_allocators_digest(tmp_path, monkeypatch):
+    sim = cluster()
+    afresh(sim)
+    sim.append(Message.of(Claimed(version=2, role="allocator", owner="successor")))
+    sim.create([node("n"), pod("a")])
+    sim.schedule()
+    await store_with_snapshots(tmp_path / "log.db", sim.log, monkeypatch, spacing=1)
+
+    async with open_log(tmp_path / "log.db") as log:
+        state = await (cursor := Cursor(log)).seek(None)
+
+    assert (cursor.start.label.offset, state.chain.format) == (len(sim.log) - 1, 2)
+    assert state.digest.hex() == sim.state.digest.hex()
+
+
+async def test_a_history_reads_alike_in_a_pool_of_another_name(tmp_path):
+    sim = cluster(node("n"), pod("a"))
+    assert sim.schedule()
+    await store(tmp_path / "log.db", sim.log)
+
+    async with open_log(tmp_path / "log.db") as log:
+        state = await Cursor(log, Start(ClusterState("a100"))).advance(len(sim.log))
+
+    assert state.digest.hex() == sim.state.digest.hex()

@@ -327,6 +327,7 @@ def test_a_state_that_is_let_go_leaves_nothing_for_the_collector():
 
 def test_a_growing_pool_on_kafka_is_followed(serve, kafka_url):
     sim = story().sim
+    sim.append(Message.of(Claimed(version=2, role="allocator", owner="next", pool="a100")))
     shown = serve(sim.log, kafka_url, pools=["default", "a100"])
     assert shown.get("state")["pool"] == "a100"
 

@@ -32,7 +32,7 @@ def claim_in(entry: Entry) -> Claimed | None:
 
 def state_before(fresh_start: Entry, pool: str) -> ClusterState:
     state = ClusterState(pool)
-    state.chain = Chain(offset=fresh_start.offset - 1, log_id=log_id(fresh_start.value))
+    state.chain.offset, state.chain.log_id = fresh_start.offset - 1, log_id(fresh_start.value)
     return state
 
 

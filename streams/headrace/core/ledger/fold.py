@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from headrace.core.ledger import clock, decisions, pod_events, repartitions
 from headrace.core.ledger.chain import Rejection
-from headrace.core.ledger.ledger import Ledger
+from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace_schemas.commands import Command
 from headrace_schemas.events import (
     ObjectsConfirmed,
@@ -84,7 +84,8 @@ def _apply_claim(ledger: Ledger, claim: Claimed) -> None:
     if ledger.chain.format != level:
         ledger.hash_all()
         ledger.on_grouping_changed()
-    ledger.pool = claim.pool or ledger.pool
+    # Level 1 left it to the reader, so a log meant something else in a pool of another name.
+    ledger.pool = claim.pool or (DEFAULT_POOL if claim.version >= 2 else ledger.pool)
     ledger.revision += 1
     ledger.changed_at = ledger.chain.offset
     if claim.role == "informer":

@@ -6,7 +6,7 @@ that a subclass can keep some. Nothing that a handler does may reach the digest.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Final
 
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.chain import Chain, Digest
@@ -78,7 +78,8 @@ class Catalog:
 class Ledger:
     def __init__(self, pool: str = DEFAULT_POOL) -> None:
         self.pool = pool
-        self.chain = Chain()
+        self.chain: Final = Chain()
+        """Never replaced, since the digest goes by its format level."""
         self.digest = Digest(self.chain)
         self.policy = Policy()
         self.now_ms = 0
