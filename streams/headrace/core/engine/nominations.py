@@ -1,13 +1,13 @@
 """Pods that are nominated for a node: bind those that now fit, release those that never will."""
 
-from headrace.core.engine.cycle import Batch, Cycle
+from headrace.core.engine.cycle import Batch, Cycle, cost
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
-from headrace.core.engine.placement.search import fits_any_node
+from headrace.core.engine.placement.search import NodePlacement, fits_any_node, placement_on
 from headrace.core.ledger.device_model import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import Shape, within
+from headrace.core.ledger.resources import Shape, least, within
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_shares import QueueShares, excess
 from headrace_schemas.devices import WHOLE_CARD_MILLI
@@ -74,19 +74,21 @@ def _bind_or_release(cycle: Cycle, job: Job, leaf: QueueShares, waiting: Batch) 
 def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     """Bind these pods, on their nominated nodes or else wherever they fit."""
     trial = cycle.trial
-    nodes = {pod: trial.placement_of(pod).node for pod in batch}
+    places = {pod: trial.placement_of(pod) for pod in batch}
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
-    distinct = set(nodes.values())
+    distinct = {place.node for place in places.values()}
     are_vacating = all(any(pod.vacates for pod in node.pods.values()) for node in distinct)
     if are_vacating and _plainly_waits(cycle, job, leaf, batch[0].shape, distinct):
         return False
-    savepoint = trial.savepoint()
+    savepoint, as_nominated = trial.savepoint(), cost(batch)
     for pod in batch:
         trial.release(pod)
-    allowed = not excess(leaf, cycle.charges.least_cost(batch), job.spec.preemptible)
+    # The least cost goes by each node's dearest cards, and the nominated ones may be cheaper.
+    cheapest = least(as_nominated, cycle.charges.least_cost(batch))
+    allowed = not excess(leaf, cheapest, job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
     area = cycle.area_for(job)
-    if allowed and (trial.attempt(_place_on, cycle, job, nodes, NOW) or placer.place(batch, area)):
+    if allowed and (_place_on(cycle, job, places, NOW) or placer.place(batch, area)):
         # A replacement may still be nominated for a pod that the gang cannot start without.
         may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
         if may_start and cycle.draft.record("allocate", job, released=batch, placed=batch):
@@ -94,7 +96,7 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
             return True
         trial.roll_back(savepoint)
         return False
-    possible = allowed and (are_vacating or _place_on(cycle, job, nodes, LATER))
+    possible = allowed and (are_vacating or _place_on(cycle, job, places, LATER))
     trial.roll_back(savepoint)
     if not possible:
         _release(cycle, job, batch)
@@ -125,12 +127,24 @@ def _is_still_taken(node: NodeState, shape: Shape) -> bool:
     )
 
 
-def _place_on(cycle: Cycle, job: Job, nodes: dict[PodState, NodeState], view: View) -> bool:
+def _place_on(cycle: Cycle, job: Job, places: dict[PodState, NodePlacement], view: View) -> bool:
+    """On the cards that are best now or, if the queue cannot pay for those, the nominated ones."""
+
+    def book(keep_cards: bool) -> bool:
+        for pod, (node, cards, _) in places.items():
+            found = placement_on(cycle.state, pod, node, view)
+            if found is None or (keep_cards and not node.can_fit(pod.shape, cards, view)):
+                return False
+            found = found._replace(allocation=cards) if keep_cards else found
+            cycle.trial.book(pod, found, nominated=view is LATER)
+        return cycle.charges.is_within_bounds(job, list(places))
+
     # The job's rules, or the nodes' labels, may have changed since the nodes were chosen.
-    if not keeps_domains(cycle.state, job, job.spec.layout, nodes):
-        return False
-    placed = all(cycle.place_on(pod, node, view) for pod, node in nodes.items())
-    return placed and cycle.charges.is_within_bounds(job, list(nodes))
+    nodes = {pod: place.node for pod, place in places.items()}
+    return keeps_domains(cycle.state, job, job.spec.layout, nodes) and (
+        cycle.trial.attempt(book, False)
+        or (cycle.charges.varies(places) and cycle.trial.attempt(book, True))
+    )
 
 
 def _release(cycle: Cycle, job: Job, pods: Batch) -> None:
