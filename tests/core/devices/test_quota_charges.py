@@ -193,4 +193,4 @@ def test_a_pod_whose_slice_is_free_is_told_that_it_waits_for_its_gang():
 
     sim.reserve()
 
-    assert told(sim, "g-0").message.endswith("on free, until the rest of its gang can start")
+    assert told(sim, "g-0").message.endswith("to free, until the rest of its gang can start")

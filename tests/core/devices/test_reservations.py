@@ -61,11 +61,11 @@ def node(gpus=2, slots=110):
 
 
 def audited(world):
-    """What the audit's own books charge each pod for GPUs, once it has found nothing wrong."""
+    """What the audit's own accounts charge each pod for GPUs, once it has found nothing wrong."""
     auditor = auditor_of(world.sim.log)
     assert auditor.finish().report.violations.in_order() == []
-    tenants = auditor.books.tenants.values()
-    return {each.key.partition("/")[2]: each.footprint.cost[0] for each in tenants if each.seat}
+    placed = (each for each in auditor.accounts.pods.values() if each.placement)
+    return {each.key.partition("/")[2]: each.usage.charge[0] for each in placed}
 
 
 PAIRS = [

@@ -171,7 +171,7 @@ class NodeState:
 
     def can_fit(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
         """The one check that a pod fits, for the engine and for the fold."""
-        limits = self.limits
+        limits, wanted = self.limits, allocation.consumed
         used = self._booked(view) if self.shares_by_container else self.used(view)
         if shape.slices and self.partitioning:
             # Whether slices that are yet to be made ever can be is not judged here.
@@ -181,7 +181,10 @@ class NodeState:
             if not self.has_gpus_in_all(shape, view):
                 return False
             used = self._used_by_memory(view)
-        for counter, amount in shape.requests + allocation.consumed:
+        elif (shape.is_placeholder or shape.dialect) and not self.shares_by_container:
+            # A reservation pod needs an idle card, as does a share whose plugin has been removed.
+            wanted = tuple(((index, MILLI), shape.card_milli) for index in allocation.cards)
+        for counter, amount in shape.requests + wanted:
             if amount + used.get(counter, 0) > limits.get(counter, 0):
                 return False
         ports = shape.needs.host_ports
@@ -196,11 +199,16 @@ class NodeState:
     @property
     def is_overcommitted(self) -> bool:
         """Whether the pods that stay leave too little for the nominated. Slices to make aside."""
-        used, counters, limits = self.used(LATER), set(self.nominated), self.limits.copy()
+        used, count = self.used(LATER), len(self.cards)
+        limits = self.limits | {ALL_MILLI: count * WHOLE_CARD_MILLI}
+        counters = {c for c in self.nominated if isinstance(c, str) or c == ALL_MILLI}
         for index in cards_in(self.nominated):
-            counters.update((index, name) for name in Load._fields)
-            # Another card stands for one that the node has lost, so `ALL_MILLI` decides.
-            limits[index, MILLI] = WHOLE_CARD_MILLI
+            if self.shares_by_container or index >= count:
+                counters.update((index, name) for name in Load._fields)
+            if not self.shares_by_container or index >= count:
+                # Another card stands for the thousandths of one that the node has lost.
+                limits[index, MILLI] = WHOLE_CARD_MILLI
+                counters.add((index, MILLI))
         if self.partitioning:
             counters -= self.slices_in(self.nominated).keys()
         return any(used.get(counter, 0) > limits.get(counter, 0) for counter in counters)

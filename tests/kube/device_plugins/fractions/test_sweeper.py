@@ -208,7 +208,7 @@ async def test_it_stops_though_news_comes_in_the_same_moment(monkeypatch):
         attempts.append(node)
         raise ApiError("forbidden", 403)
 
-    monkeypatch.setattr(_Sweeper, "_needs_care", lambda self, node: len(attempts) < 2)
+    monkeypatch.setattr(_Sweeper, "_is_out_of_step", lambda self, node: len(attempts) < 2)
 
     with pytest.raises(ExceptionGroup):  # noqa: PT012
         async with asyncio.TaskGroup() as tasks:
