@@ -111,7 +111,7 @@ def test_headrace_ruled_nodes_out_by_every_constraint(probes):
 
     of_devices = {name for name in get_args(Constraint) if name.startswith("Gpu")} - {"Gpus"}
     of_devices |= {"MigGeometry", "MpsMemory", "Partitioning", "ReservationSlot"}
-    ours_alone = {"Unreadable", "NodePool", "Topology", *of_devices}
+    ours_alone = {"Unreadable", "NodePool", "Topology", "Other", *of_devices}
     assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - ours_alone
     assert {c.subject for c in causes if c.constraint == "Resource"} == {*RESOURCES, "pods"}
     assert {verdict.reason for verdict in verdicts} == {
