@@ -97,7 +97,7 @@ def test_plan_shows_dialects_shares_and_partitions(headrace):
         r"default/hami-share +bind +hami +0 \(6000 MiB, 25%\)",
         r"default/replica +bind +replicas +0",
         r"default/mig-ready +bind +static-mig +1 x 2g.12gb",
-        r"nos-mps +0 +uncut +1 x 4gb",
+        r"nos-mps +0 +unpartitioned +1 x 4gb",
     ):
         assert re.search(f"^{line}$", out, re.MULTILINE), line
 

@@ -96,7 +96,7 @@ def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object]) 
 
 def spell_slices(geometry: Geometry) -> str:
     counts = sorted((profile_name(resource), count) for resource, count in geometry.items())
-    return ", ".join(f"{count} x {profile}" for profile, count in counts) or "uncut"
+    return ", ".join(f"{count} x {profile}" for profile, count in counts) or "unpartitioned"
 
 
 def profile_name(resource: str) -> str:

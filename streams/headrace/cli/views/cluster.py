@@ -186,7 +186,7 @@ def _contents(card: Card | CardRow) -> str:
         present = ", ".join(_slices(each.resource, each.count, each.used) for each in card.slices)
         changing = row and row.wanted not in (None, {s.resource: s.count for s in card.slices})
         coming = f" → {spell_slices(row.wanted or {})}" if row and changing else ""
-        return (present or "uncut") + coming
+        return (present or "unpartitioned") + coming
     if card.milli is not None:
         return f"{gpus(card.milli)} GPU" + (", in use" if row and row.used_milli else "")
     figures = (
