@@ -2,7 +2,7 @@
 
 import json
 
-from headrace.core.rows import job_key, job_row, node_rows, queue_rows
+from headrace.core.table_rows import job_key, job_row, node_rows, queue_rows
 from headrace.history.audit.auditor import audit
 from headrace.history.replay import replay
 from headrace.log.interface import TABLES, Log

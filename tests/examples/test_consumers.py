@@ -8,7 +8,7 @@ from aiokafka import AIOKafkaConsumer
 
 from examples.consumers import chargeback, queue_shares
 from headrace.core.engine.decide import decide
-from headrace.core.rows import queue_rows
+from headrace.core.table_rows import queue_rows
 from headrace.log.address import parse_address
 from headrace.log.interface import Message
 from headrace.log.opening import open_log

@@ -3,7 +3,7 @@
 import asyncio
 from itertools import pairwise
 
-from headrace.core.rows import queue_rows
+from headrace.core.table_rows import queue_rows
 from testbed.agents.hami import ALLOCATED, CARD_MIB, LOCK, hami_node, hami_pod, shares_in
 from testbed.faults.network import Weather
 from testbed.manifests import node, pod

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from headrace.core.rows import job_row, queue_rows
+from headrace.core.table_rows import job_row, queue_rows
 from headrace.pipeline.binder.role import CommitTracker
 from headrace.pipeline.binder.status_updater import StatusUpdater, WorkQueue
 from headrace.pipeline.concurrency import BindLimiter

@@ -9,7 +9,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import RequestTimedOutError
 
 from examples.consumers import chargeback
-from headrace.core.rows import job_row, node_rows, queue_rows
+from headrace.core.table_rows import job_row, node_rows, queue_rows
 from headrace.errors import HeadraceError
 from headrace.kube.objects.pod_groups import KAI
 from headrace.kube.status import quoted_queues

@@ -5,8 +5,8 @@ import yaml
 from jsonschema import Draft7Validator
 
 from headrace.core.ledger.fold import fold
-from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import job_row, node_rows, queue_rows
 from headrace.log.interface import TABLES
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.demo import play_demo

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.rows import node_row
+from headrace.core.table_rows import node_row
 from headrace.simulation.cluster import Simulation
 from headrace.web.nodes import drawings
 from headrace_schemas import Card, Pod, Policy

@@ -230,7 +230,7 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
 
 
 def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
-    pod = PodState(**vars(saved), shape=shape, amounts=state.allocations.charges.estimate(shape))
+    pod = PodState(**vars(saved), shape=shape, charge=state.allocations.charges.estimate(shape))
     pod.membership = state.memberships.of(pod.membership)
     (state.replacements if pod.replaces else state.pods)[pod.key] = pod
     if saved.node is not None:

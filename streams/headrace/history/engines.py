@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from headrace.core.ledger.chain import Chain, Tenure
+from headrace.core.ledger.chain import Chain, Leader
 from headrace_schemas.records import Claimed, Decision, Record
 
 MAX_RELEASE_CHARS = 40
@@ -39,7 +39,7 @@ class EngineCheck:
             if record.version > max(self._levels_from):
                 self._levels_from[record.version] = offset
             if record.role == "allocator":
-                self._claims[offset] = Tenure.of(offset, record)
+                self._claims[offset] = Leader.of(offset, record)
         if not isinstance(record, Decision):
             return None
         if fault := self._fault(record):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.rows import job_key, job_row, node_rows, pod_row, queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import job_key, job_row, node_rows, pod_row, queue_rows
 from headrace_schemas.base import Model
 
 Row = dict[str, Any]

@@ -15,8 +15,8 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import queue_rows
 from headrace.listening import listening
 from headrace.pipeline.health import HEALTH, Cause, ProcessHealth, log_ends
 from headrace.pipeline.settings import Role

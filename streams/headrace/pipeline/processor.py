@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Sized
 from contextlib import aclosing, suppress
 
-from headrace.core.rows import job_key, job_row, node_row, queue_rows
+from headrace.core.table_rows import job_key, job_row, node_row, queue_rows
 from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
 from headrace.log.interface import MAX_MESSAGE_BYTES, TABLES, Entry, Log, Table
 from headrace.log.sqlite import SqliteLog

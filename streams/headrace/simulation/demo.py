@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from headrace.core.ledger.fold import Folded
 from headrace.core.messages import spell_slices
-from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import queue_rows
 from headrace.kube.device_plugins.mig_models import MIG_PREFIX
 from headrace.kube.device_plugins.nos import PARTITIONING_LABEL, STATUS_PREFIX
 from headrace.kube.device_plugins.nvidia import COUNT_LABEL, PRODUCT_LABEL

@@ -23,7 +23,7 @@ from headrace.clock import to_ms, zoned_time
 from headrace.core.ledger.resources import RESOURCES, Resources, resources_of, total
 from headrace.core.projections.queue_shares import QueueShares
 from headrace.core.projections.queue_tree import QueueTree
-from headrace.core.rows import tree_rows
+from headrace.core.table_rows import tree_rows
 from headrace.kube.objects.validation import Shape, quote, spell_path
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.devices import WHOLE_CARD_MILLI

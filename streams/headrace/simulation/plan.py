@@ -5,8 +5,8 @@ from typing import Literal
 
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import profile_name
-from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import queue_rows
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.base import Model
 from headrace_schemas.commands import PartitionNode
@@ -105,7 +105,7 @@ def _placed(state: ClusterState, pod: PodState, outcome: Outcome) -> PodPlan:
         node=pod.node,
         devices=tuple(_devices(pod, dict(enumerate(cards)))),
         slices={profile_name(each.resource): each.count for each in pod.shape.slices} or None,
-        gpus=pod.amounts[0] / WHOLE_CARD_MILLI,
+        gpus=pod.charge.gpu / WHOLE_CARD_MILLI,
     )
 
 

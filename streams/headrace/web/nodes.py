@@ -8,8 +8,8 @@ from headrace.core.ledger.device_model import slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.messages import profile_name
-from headrace.core.rows import node_row, pod_row
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import node_row, pod_row
 from headrace.kube.device_plugins.nvidia import mps_memory_mib
 from headrace.web.queries import NodeQuery, NodesQuery, RefusalError
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Slice

@@ -13,8 +13,8 @@ from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Resources, plus
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_tree import QueueTree
-from headrace.core.rows import share, tree_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import share, tree_rows
 from headrace.web.nodes import fault_of, node_detail, node_map
 from headrace.web.queries import MomentQuery, NodeQuery, NodesQuery, PendingQuery
 from headrace_schemas.decisions import Reason
@@ -161,7 +161,7 @@ def _pending_job(job: Job) -> _PendingJob | None:
 
 def _job_row(pending: _PendingJob) -> dict[str, object]:
     spec = pending.job.spec
-    wanted = reduce(plus, (pod.amounts for pod in pending.pods), NOTHING)
+    wanted = reduce(plus, (pod.charge for pod in pending.pods), NOTHING)
     return {
         "name": spec.title,
         "lone": spec.lone,

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from headrace.core.rows import node_rows
+from headrace.core.table_rows import node_rows
 from headrace_schemas import Policy, PolicyChanged, Portion
 from tests.core.devices import gear
 from tests.core.devices.gear import ask, fraction, hami_card, hami_node, shares, whole
@@ -223,7 +223,7 @@ def test_an_init_containers_share_is_freed_once_it_has_ended():
 
     sim.create([pod("p", needs=needs, node="n1", phase="Running", portions=())])
 
-    assert (used_milli(sim), tracked(sim, "p").amounts[0]) == ([0], 0)
+    assert (used_milli(sim), tracked(sim, "p").charge.gpu) == ([0], 0)
 
 
 def test_a_fraction_on_a_card_that_the_node_has_lost_still_takes_one():

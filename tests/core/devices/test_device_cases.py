@@ -8,7 +8,7 @@ import pytest
 from headrace.core.ledger.device_model import Load, Misfit, allocation_of_shares, load_of
 from headrace.core.ledger.devices import selection
 from headrace.core.ledger.devices.selection import pick
-from headrace.core.rows import node_rows
+from headrace.core.table_rows import node_rows
 from headrace.kube.objects.pods import read_pod
 from headrace.simulation.plan import make_plan
 from headrace_schemas import CardRules, Needs, PartitionNode, Policy, Portion

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from headrace.cli.views.cluster import _node_cells
-from headrace.core.rows import node_rows
+from headrace.core.table_rows import node_rows
 from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.log.opening import open_log
 from testbed.manifests import node

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.core.ledger.repartitions import FIRST_RETRY_MS, PARTITION_LIFETIME_MS
-from headrace.core.rows import node_rows
+from headrace.core.table_rows import node_rows
 from headrace_schemas import BindPod, EventBatch, PartitionFailed, PartitionNode, PartitionSucceeded
 from tests.core.devices.gear import mig_node, mps_node, plain_node, profiles_of, slices
 from tests.core.fold import stories

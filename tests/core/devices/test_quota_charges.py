@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.rows import queue_rows
+from headrace.core.table_rows import queue_rows
 from headrace_schemas import Allowance, Membership, Needs, Owner, PodGroup, Queue, Reference, Wishes
 from tests.core.devices import gear
 from tests.core.devices.gear import ask, fraction, shares, slices, whole

@@ -65,7 +65,7 @@ def audited(world):
     auditor = auditor_of(world.sim.log)
     assert auditor.finish().report.violations.in_order() == []
     placed = (each for each in auditor.accounts.pods.values() if each.placement)
-    return {each.key.partition("/")[2]: each.usage.charge[0] for each in placed}
+    return {each.key.partition("/")[2]: each.usage.charge.gpu for each in placed}
 
 
 PAIRS = [
@@ -190,7 +190,7 @@ def test_editing_a_bound_pod_changes_nothing_that_it_has(edit):
 
     world.add(edited)
 
-    assert (world.pod("sharer").cards, world.pod("sharer").amounts[0]) == ((0,), 500)
+    assert (world.pod("sharer").cards, world.pod("sharer").charge.gpu) == ((0,), 500)
 
 
 @pytest.mark.parametrize("other", ["GPU-1", "GPU-unknown"])

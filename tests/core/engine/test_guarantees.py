@@ -6,7 +6,7 @@ import pytest
 
 from headrace.clock import timestamp
 from headrace.core.engine.cycle import STUCK_AFTER_MS
-from headrace.core.rows import queue_rows
+from headrace.core.table_rows import queue_rows
 from testbed.manifests import node, pod
 from testbed.sharing import queue
 from tests.core.engine.world import START_MS, World, as_if_large, owner, pending, running

@@ -37,4 +37,4 @@ def test_a_pod_starts_on_its_nominated_card_if_its_queue_cannot_pay_for_a_better
 
     (bind,) = sim.schedule()
 
-    assert (bind.cards, sim.state.pods["ns/a"].amounts.gpu) == ((0,), 250)
+    assert (bind.cards, sim.state.pods["ns/a"].charge.gpu) == ((0,), 250)

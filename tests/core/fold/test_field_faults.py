@@ -1,6 +1,6 @@
 """Faults that other GPU schedulers have had in production."""
 
-from headrace.core.rows import node_rows, queue_rows
+from headrace.core.table_rows import node_rows, queue_rows
 from headrace_schemas import WatchLost
 from tests.core.fold.stories import (
     claim,

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.rows import node_rows
+from headrace.core.table_rows import node_rows
 from headrace_schemas import (
     EventBatch,
     ObjectsConfirmed,

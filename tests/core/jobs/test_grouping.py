@@ -1,4 +1,4 @@
-from headrace.core.rows import job_key
+from headrace.core.table_rows import job_key
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group, priority_class, queue
 from tests.core.engine.world import World, running

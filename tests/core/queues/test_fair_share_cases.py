@@ -55,7 +55,7 @@ def shares_of(case):
     given = case["input"]["shares"]
     shares = QueueShares.of(queue_of(given))
     shares.request = amounts(given, "request")
-    shares.grant(amounts(given, "fair_share"), amounts(case["input"].get("total", {})))
+    shares.set_fair_share(amounts(given, "fair_share"), amounts(case["input"].get("total", {})))
     return shares
 
 

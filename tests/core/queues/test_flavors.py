@@ -1,7 +1,7 @@
 """Nodes, pods and queues keep GPUs by model, and other resources by name."""
 
 from headrace.core.ledger.resources import NOTHING, FlavorResource
-from headrace.core.rows import queue_rows
+from headrace.core.table_rows import queue_rows
 from headrace_schemas import Card, GpuRequest, Needs
 from tests.core.fold.stories import cluster, node, pod
 

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.core.rows import queue_rows
+from headrace.core.table_rows import queue_rows
 from testbed.manifests import node, pod
 from testbed.sharing import queue
 from tests.core.engine.world import World, pending, running

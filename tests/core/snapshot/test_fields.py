@@ -37,7 +37,7 @@ ACCOUNTS = [
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
         "unreported",
     ),
-    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "amounts job stuck"),
+    (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "charge job stuck"),
     (
         JOB,
         [*SavedJob.model_fields, "pods"],

@@ -82,7 +82,7 @@ def test_nothing_that_format_1_holds_is_lost():
         assert {each for each in leaves(lines) if "amounts" not in each[0]} <= leaves(encode(state))
         pods = state.pods | state.replacements
         for saved, *_ in (each for line in lines for each in json.loads(line).get("pods", ())):
-            assert pods[saved["key"]].amounts.basic == tuple(saved["amounts"])
+            assert pods[saved["key"]].charge.basic == tuple(saved["amounts"])
 
 
 def leaves(lines):

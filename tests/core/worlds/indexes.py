@@ -62,7 +62,7 @@ def assert_indexes_match_rebuilt_ones(state):
                 twin, allocations.node(pod.node), pod.allocation, pod.volumes, pod.nominated
             )
         else:
-            assert pod.amounts == allocations.charges.estimate(pod.shape), (
+            assert pod.charge == allocations.charges.estimate(pod.shape), (
                 f"{pod.key} has a stale charge"
             )
         if pod.job:

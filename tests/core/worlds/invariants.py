@@ -41,7 +41,7 @@ def placements(world):
             pod.cards,
             pod.allocation.portions or (),
             world.objects["Pod", key].needs if key in state.pods else pod.shape.needs,
-            pod.amounts.gpu,
+            pod.charge.gpu,
             pod.job and pod.job.spec.id,
             pod.subgroup,
             pod.nominated,
@@ -177,7 +177,7 @@ class DecisionCheck:
             assert victim.job.spec.preemptible, f"{step.pod} is not preemptible"
             self._check_min_runtime(group, victim)
             queue = state.job_index.jobs[group.job].spec.queue
-            if victim.amounts.gpu and victim.job.spec.queue != queue and not step.move_to:
+            if victim.charge.gpu and victim.job.spec.queue != queue and not step.move_to:
                 path = state.queue_tree().charged_for(victim.job).path
                 assert any(q.request.gpu > q.deserved.gpu for q in path), (
                     "GPUs within quota are taken"

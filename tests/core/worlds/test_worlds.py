@@ -12,8 +12,8 @@ from headrace.core.engine.placement.search import NodeSearch
 from headrace.core.ledger.chain import Rejection
 from headrace.core.ledger.fold import fold
 from headrace.core.projections.node_columns import Columns
-from headrace.core.rows import job_row, node_rows, queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import job_row, node_rows, queue_rows
 from headrace.history.explain.explanation import explain
 from headrace.history.replay import replay
 from headrace.log.opening import open_log

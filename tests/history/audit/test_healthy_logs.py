@@ -44,7 +44,7 @@ def assert_clean_and_in_step(sim):
         # The scheduler prices a card that the node has lost as a whole one.
         node, account = sim.state.nodes.get(pod.node), auditor.accounts.pods[key]
         if isinstance(account.placement, Bind) and max(pod.cards, default=0) < node.card_count:
-            assert account.usage.charge == pod.amounts.basic, key
+            assert account.usage.charge == pod.charge.basic, key
 
 
 @pytest.mark.parametrize("seed", SEEDS)

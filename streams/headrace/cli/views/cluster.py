@@ -10,8 +10,8 @@ from headrace.cli.terminal import Cell, print_bytes, print_json, print_table, ro
 from headrace.cli.views.queues import figure, print_queues
 from headrace.clock import timestamp
 from headrace.core.messages import gpus, spell_slices
-from headrace.core.rows import node_rows, queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import node_rows, queue_rows
 from headrace.history.state_diff import Row, changed_fields, changed_rows, tables_of
 from headrace.kube.device_plugins.nvidia import charge_milli, is_other_gpu, is_slice
 from headrace_schemas import Card, CardRow, Node, NodeRow

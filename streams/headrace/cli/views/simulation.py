@@ -12,8 +12,8 @@ from headrace.cli.views.cluster import print_gpus, print_nodes, print_partitions
 from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
 from headrace.clock import timestamp
 from headrace.core.messages import spell_slices
-from headrace.core.rows import queue_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import queue_rows
 from headrace.history.what_if.lifecycle import Figures, Outcome
 from headrace.history.what_if.rerun import Comparison
 from headrace.simulation.demo import Scene

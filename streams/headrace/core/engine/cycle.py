@@ -270,7 +270,7 @@ class Trial:
             self._count_placed(pod.job, pod, +1)
             if leaf := self._tree.charged_for(pod.job):
                 for queue in leaf.path:
-                    queue.unevicted = plus(queue.unevicted, pod.amounts, -1 if evicted else +1)
+                    queue.unevicted = plus(queue.unevicted, pod.charge, -1 if evicted else +1)
 
     def _set_stuck(self, pod: PodState, stuck: bool) -> None:
         if pod.job:
@@ -284,9 +284,9 @@ class Trial:
         leaf = self._tree.charged_for(job)
         if leaf and not (pod.terminating or pod.evicted):
             for queue in leaf.path:
-                queue.allocated = plus(queue.allocated, pod.amounts, sign)
+                queue.allocated = plus(queue.allocated, pod.charge, sign)
                 if not job.spec.preemptible:
-                    queue.non_preemptible = plus(queue.non_preemptible, pod.amounts, sign)
+                    queue.non_preemptible = plus(queue.non_preemptible, pod.charge, sign)
 
 
 class QuotaHeadroom:
@@ -314,7 +314,7 @@ class QuotaHeadroom:
         if allowance > UNLIMITED // 2:
             return area
         allowance -= self.least_cost(self._rest_of_gang(job, pod)).gpu
-        if allowance >= max(self._charges.estimate(pod.shape).gpu, pod.shape.bulk.gpu):
+        if allowance >= max(self._charges.estimate(pod.shape).gpu, pod.shape.min_resources.gpu):
             return area
         charges = node_charges(self._state.columns, pod.shape)
         return replace(area, affordable=(charges <= max(-1, allowance)) | (charges == NOT_OFFERED))
@@ -333,11 +333,11 @@ class QuotaHeadroom:
 
     def _least(self, pod: PodState) -> Resources:
         if not self._charges.varies(pod.shape):
-            return pod.amounts
+            return pod.charge
         columns = self._state.columns
         admitted = columns.facts.admission(pod.shape).passes
         charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
-        return pod.amounts if charge == NOT_OFFERED else pod.shape.bulk.with_gpus(charge)
+        return pod.charge if charge == NOT_OFFERED else pod.shape.min_resources.with_gpus(charge)
 
 
 @dataclass(frozen=True, slots=True)
@@ -389,12 +389,12 @@ def next_batch(job: Job, now_ms: int) -> Batch:
 
 
 def cost(batch: Batch) -> Resources:
-    return batch[0].amounts if len(batch) == 1 else total(pod.amounts for pod in batch)
+    return batch[0].charge if len(batch) == 1 else total(pod.charge for pod in batch)
 
 
-def bulk(batch: Batch) -> Resources:
+def min_resources(batch: Batch) -> Resources:
     """The least that these pods take."""
-    return total(pod.shape.bulk for pod in batch)
+    return total(pod.shape.min_resources for pod in batch)
 
 
 def _available(pods: PodSet, now_ms: int) -> Iterator[PodState]:

@@ -217,7 +217,7 @@ class DecisionDraft:
         spec, leaf = job.spec, self._tree.charged_for(job) if action == "reclaim" else None
         job_id, queue = None if spec.lone else spec.id, spec.queue if pod.ours else None
         weighed = leaf.path if leaf else ()
-        return _Cost(job_id, queue, spec.priority, spec.preemptible, pod.amounts, weighed)
+        return _Cost(job_id, queue, spec.priority, spec.preemptible, pod.charge, weighed)
 
     def _position(self, action: Action, pod: PodState) -> int | None:
         if self._level < 2:

@@ -113,7 +113,7 @@ class GangPlacer:
             if own := [pod for pod in pods if pod.subgroup in names]:
                 shares.append((child, own))
         # The largest pods choose first, or small ones could fragment what they need.
-        shares.sort(key=lambda share: max(pod.amounts.basic for pod in share[1]), reverse=True)
+        shares.sort(key=lambda share: max(pod.charge.basic for pod in share[1]), reverse=True)
         return all(self._place_part(child, own, area) for child, own in shares)
 
     def _areas(

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from headrace.core.engine.cycle import Batch, Cycle, StarvingJob, bulk, cost
+from headrace.core.engine.cycle import Batch, Cycle, StarvingJob, cost, min_resources
 from headrace.core.engine.gang_placement import large_enough
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import ANYWHERE, blocker
@@ -91,7 +91,7 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
         return None
     free = state.columns.free_gpu_milli(cycle.later).copy()
     for pod in (pod for borrower in cycle.borrowers_of(job) for pod in borrower.placed()):
-        free[cycle.trial.placement_of(pod).node.row] += max(pod.shape.gpu_milli, pod.amounts.gpu)
+        free[cycle.trial.placement_of(pod).node.row] += max(pod.shape.gpu_milli, pod.charge.gpu)
     open_nodes = _best_domain(cycle, job, batch, free)
     freest_first = np.lexsort((state.columns.facts.name_rank, -free))
     chosen = np.zeros_like(open_nodes)
@@ -103,7 +103,7 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
         chosen[freest_first[needed]] = True
     # Together they need at least their sum, whatever each would do with alone.
     capacity = (state.columns.free_gpu_milli(View.EMPTY) * open_nodes)[freest_first]
-    short = bulk(batch).gpu - int(capacity[chosen[freest_first]].sum())
+    short = min_resources(batch).gpu - int(capacity[chosen[freest_first]].sum())
     spare = capacity * ~chosen[freest_first]
     if spare.sum() < short:
         return None

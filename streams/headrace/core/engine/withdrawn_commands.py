@@ -212,7 +212,7 @@ def _passes_a_limit(cycle: Cycle, victim: PodState, preemptor: Job | None) -> bo
     own = queues.get(spec.queue)
     others = queues.get(preemptor.spec.queue) if preemptor else own
     shared = [queue for queue in own.path if queue in others.path] if own and others else []
-    return any(excess(queue, victim.amounts, spec.preemptible) for queue in shared)
+    return any(excess(queue, victim.charge, spec.preemptible) for queue in shared)
 
 
 def _is_lost(job: Job) -> bool:

@@ -72,7 +72,7 @@ class Allocations:
         self._grow()
 
     def describe(self, name: str, described: Node | None) -> NodeState:
-        """Set or, with None, remove a node's description. Its pods go on holding their room."""
+        """Set or, with None, remove a node's description. Its pods stay booked on it."""
         node = self.node(name)
         before, was, rates = node.shareable(), node.object, node.rates
         node.describe(described)
@@ -106,7 +106,7 @@ class Allocations:
         assert pod.node is None, f"{pod.key} is booked twice"
         pod.node, pod.nominated = node.name, nominated
         pod.allocation, pod.volumes = allocation, volumes
-        pod.amounts = pod.shape.charge(allocation.charge, node.models_of(allocation.cards))
+        pod.charge = pod.shape.charge(allocation.charge, node.models_of(allocation.cards))
         node.pods[pod.key] = pod
         self._charge(pod, node, +1)
         if pod.terminating:
@@ -128,7 +128,7 @@ class Allocations:
                     del self.claim_users[claim]
         self._charge(pod, node, -1)
         pod.node, pod.allocation, pod.volumes, pod.nominated = None, NO_DEVICES, (), False
-        pod.amounts = self.charges.estimate(pod.shape)
+        pod.charge = self.charges.estimate(pod.shape)
         if pod.terminating:
             self.file_deadline(pod)
         return node
@@ -159,7 +159,7 @@ class Allocations:
     def charge_again(self, pod: PodState) -> None:
         node = self.nodes[pod.node or ""]
         self._charge(pod, node, -1)
-        pod.amounts = pod.shape.charge(pod.allocation.charge, node.models_of(pod.cards))
+        pod.charge = pod.shape.charge(pod.allocation.charge, node.models_of(pod.cards))
         self._charge(pod, node, +1)
 
     def _charge(self, pod: PodState, node: NodeState, sign: int) -> None:
@@ -171,7 +171,7 @@ class Allocations:
         if pod.allocation.charge % WHOLE_CARD_MILLI:
             self.sharing += sign
         if not pod.ours:
-            before, node.foreign = node.shareable(), plus(node.foreign, pod.amounts, sign)
+            before, node.foreign = node.shareable(), plus(node.foreign, pod.charge, sign)
             self.shareable = plus(plus(self.shareable, before, -1), node.shareable())
         for term in pod.shape.imposed:
             tally(self.imposed, term, sign)

@@ -35,7 +35,9 @@ class Rejection(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Tenure:
+class Leader:
+    """The worker that has claimed a role."""
+
     epoch: int = -1
     owner: str = ""
     version: int = 1
@@ -43,7 +45,7 @@ class Tenure:
     release: str | None = None
 
     @classmethod
-    def of(cls, offset: int, claim: Claimed) -> "Tenure":
+    def of(cls, offset: int, claim: Claimed) -> "Leader":
         return cls(offset, claim.owner, claim.version, claim.engine_version, claim.release)
 
 
@@ -71,9 +73,9 @@ class Chain:
     format: Version = 1
     """The level that records are folded at. It only rises, and only with a claim."""
     log_hash: bytes = GENESIS
-    informer: Tenure = Tenure()
+    informer: Leader = Leader()
     batches: Batches = Batches()
-    allocator: Tenure = Tenure()
+    allocator: Leader = Leader()
     seq: int = 0
     """The last decision accepted."""
     head_hash: str = GENESIS.hex()
@@ -87,12 +89,12 @@ class Chain:
             self.log_id = log_id(value)
 
     def claim(self, claimed: Claimed) -> None:
-        tenure = Tenure.of(self.offset, claimed)
+        leader = Leader.of(self.offset, claimed)
         self.format = max(self.format, claimed.version)
         if claimed.role == "informer":
-            self.informer, self.batches = tenure, Batches()
+            self.informer, self.batches = leader, Batches()
         else:
-            self.allocator = tenure
+            self.allocator = leader
 
     def admit(self, batch: EventBatch) -> Rejection | None:
         """Count the batch, or say why its events do not count."""

@@ -259,10 +259,12 @@ class QuotaCharges:
     def estimate(self, shape: Shape) -> Resources:
         """What it asks of its queue: the most that it could cost."""
         if not shape.is_charged_by_card:
-            return shape.bulk
+            return shape.min_resources
         if shape not in self._estimates:
             charge = max((charge_on(rates, shape) or 0 for rates in self.rates_in_use), default=0)
-            self._estimates[shape] = shape.bulk.with_gpus(charge or shape.bulk.gpu)
+            self._estimates[shape] = shape.min_resources.with_gpus(
+                charge or shape.min_resources.gpu
+            )
         return self._estimates[shape]
 
 

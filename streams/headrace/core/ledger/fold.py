@@ -193,9 +193,9 @@ def _describe_node(ledger: Ledger, name: str, described: Node | None) -> Node | 
             ledger.on_pod_recharged(pod)
     if charges_revision != allocations.charges.revision:
         for pod in ledger.pods.values():
-            if pod.node is None and pod.amounts != allocations.charges.estimate(pod.shape):
+            if pod.node is None and pod.charge != allocations.charges.estimate(pod.shape):
                 with ledger.editing(pod):
-                    pod.amounts = allocations.charges.estimate(pod.shape)
+                    pod.charge = allocations.charges.estimate(pod.shape)
     return before
 
 

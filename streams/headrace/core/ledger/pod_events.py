@@ -111,7 +111,7 @@ def _add(ledger: Ledger, key: str, seen: Pod, shape: Shape, membership: Membersh
         membership=membership,
         ours=seen.scheduler_name in ledger.policy.scheduler_names,
         described_at=ledger.chain.offset,
-        amounts=allocations.charges.estimate(shape),
+        charge=allocations.charges.estimate(shape),
         portions=seen.portions,
         unverified=bool(seen.unverified),
     )
@@ -265,7 +265,7 @@ def _redescribe(ledger: Ledger, pod: PodState, seen: Pod, shape: Shape, annotate
         allocations.release(pod)
     pod.shape, pod.labels, pod.priority = shape, seen.labels, seen.priority
     pod.phase, pod.terminating = seen.phase, seen.terminating
-    pod.amounts = allocations.charges.estimate(shape)
+    pod.charge = allocations.charges.estimate(shape)
     if node_name is not None and not pod.finished:
         node = allocations.node(node_name)
         if annotated or not keeps_devices:

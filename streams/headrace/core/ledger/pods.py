@@ -72,7 +72,7 @@ class PodState:
     ours: bool
     described_at: int
     """The offset at which the informer last changed it."""
-    amounts: Resources
+    charge: Resources
     """What it costs its queue: by its devices, or by an estimate until it has one."""
     portions: tuple[Portion, ...] | None = None
     """What its annotations say that it has."""
@@ -141,8 +141,12 @@ class PodState:
     @property
     def frees(self) -> Resources:
         """The most that its going could free. A share may be all that keeps a card busy."""
-        bulk, cards = self.shape.bulk, self.allocation.cards
-        return bulk.with_gpus(len(cards) * WHOLE_CARD_MILLI) if self.allocation.loads else bulk
+        min_resources, cards = self.shape.min_resources, self.allocation.cards
+        return (
+            min_resources.with_gpus(len(cards) * WHOLE_CARD_MILLI)
+            if self.allocation.loads
+            else min_resources
+        )
 
     @property
     def stage(self) -> Stage:
@@ -167,7 +171,7 @@ class PodState:
             self.eviction_backoff,
         )
         return (
-            f"{self.uid} {self.described_at} {place} {self.queue} {self.amounts[:3]} "
+            f"{self.uid} {self.described_at} {place} {self.queue} {self.charge[:3]} "
             f"{bind and bind.id.seq} {eviction and eviction.id.seq} {self.deletion_ms} "
             f"{backoff and backoff.retry_ms} {refusal and refusal.retry_ms} {self.expires_ms}"
         )

@@ -145,8 +145,8 @@ class Shape:
     needs: Needs
     requests: tuple[tuple[str, int], ...]
     """By resource name, with the pod's own slot."""
-    bulk: Resources
-    """The least room that it takes. Also its cost to its queue, unless it is charged by card."""
+    min_resources: Resources
+    """The least that it takes of a node. Also its charge, unless that depends on its cards."""
     node_rules: NodeRules
     imposed: tuple[tuple[PodTerm, int | None], ...]
     """What a placed pod asks of later ones: a weight, or None where they must keep away."""
@@ -173,14 +173,16 @@ class Shape:
 
     @property
     def gpu_milli(self) -> int:
-        return self.bulk.gpu
+        return self.min_resources.gpu
 
     def charge(self, gpu_milli: int, models: tuple[str | None, ...]) -> Resources:
         """With that much GPU, in equal parts on cards of these models. Its pods share the one."""
         if (charge := self._charges.get((gpu_milli, models))) is None:
             each, odd = divmod(gpu_milli, len(models))
             parts = [(models[0], odd), *((model, each) for model in models)]
-            charge = self._charges[gpu_milli, models] = self.bulk.with_gpus(gpu_milli, parts)
+            charge = self._charges[gpu_milli, models] = self.min_resources.with_gpus(
+                gpu_milli, parts
+            )
         return charge
 
     def has_slice(self, resource: str) -> bool:
@@ -223,7 +225,7 @@ def _build(needs: Needs) -> Shape:
     shape = Shape(
         needs=needs,
         requests=tuple(sorted((requests | {POD_SLOTS: 1}).items())),
-        bulk=Resources.of(other_milli, requests),
+        min_resources=Resources.of(other_milli, requests),
         node_rules=needs.node_rules or NodeRules(),
         imposed=tuple(imposed),
         unsized=needs.model_copy(update={"requests": {}, "gpus": None}).encode(),
@@ -241,7 +243,9 @@ def _with_cards(shape: Shape, gpus: GpuRequest) -> Shape:
     whole = ContainerGpus(count=min(gpus.count, MAX_CARDS_PER_NODE))
     return replace(
         shape,
-        bulk=shape.bulk.with_gpus(gpus.count * gpus.milli if in_thousandths else 0),
+        min_resources=shape.min_resources.with_gpus(
+            gpus.count * gpus.milli if in_thousandths else 0
+        ),
         unsized=shape.unsized + (b"" if is_simple and not gpus.containers else gpus.encode()),
         is_charged_by_card=shape.is_charged_by_card or bool(gpus.dialect or gpus.memory_mib),
         card_count=gpus.count,

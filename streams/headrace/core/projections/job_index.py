@@ -27,7 +27,7 @@ class ClassHead(NamedTuple):
     queue: str
     job_class: EquivalenceClass
     shape: Shape | None
-    """If set, the class need not be tried unless a pod of this shape has room."""
+    """If set, the class need not be tried unless a pod of this shape fits."""
 
     @classmethod
     def of(cls, job_class: EquivalenceClass) -> "ClassHead":

@@ -234,8 +234,8 @@ class Job:
             if pod.nominated:
                 pods.nominated += sign
                 self.nominated_count += sign
-            self.allocated = plus(self.allocated, pod.amounts, sign)
-            self.request = plus(self.request, pod.amounts, sign)
+            self.allocated = plus(self.allocated, pod.charge, sign)
+            self.request = plus(self.request, pod.charge, sign)
         elif pod.shape.needs.gates:
             pods.gated += sign
             self.unplaced_count += sign
@@ -245,7 +245,7 @@ class Job:
             if pod.shape.needs.obstacle:
                 pods.blocked += sign
             elif pods is not self.strays:
-                self.request = plus(self.request, pod.amounts, sign)
+                self.request = plus(self.request, pod.charge, sign)
 
     @property
     def running_since_ms(self) -> int | None:
@@ -277,7 +277,7 @@ class Job:
 
     @property
     def is_blocked(self) -> bool:
-        """Whether it cannot be placed as it stands, however much room there is."""
+        """Whether it cannot be placed as it stands, however much is free."""
         return self.spec.problem is not None or any(
             len(pods.pending) - pods.blocked + len(pods.placed) + pods.succeeded < pods.minimum
             for pods in self.sets.values()
@@ -294,7 +294,7 @@ class Job:
 
     @property
     def is_stale(self) -> bool:
-        """Whether it takes up room while it lacks pods that it cannot do without."""
+        """Whether it uses resources while it lacks pods that it cannot do without."""
         runs = lacks = False
         for pods in self.sets.values():
             if pods.succeeded:

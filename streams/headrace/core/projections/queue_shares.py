@@ -81,11 +81,11 @@ class QueueShares:
 
     @property
     def longest_min_runtime_ms(self) -> int:
-        """Of any that could protect its jobs, whoever wants their room."""
+        """Of any that could protect its jobs, whoever would evict them."""
         reclaim_ms = max(each.reclaim_min_runtime_ms for each in self.path)
         return max(self.preempt_min_runtime_ms, reclaim_ms)
 
-    def grant(self, fair_share: Resources, cluster: Resources) -> None:
+    def set_fair_share(self, fair_share: Resources, cluster: Resources) -> None:
         self.fair_share, self._last_measured = fair_share, (NOTHING.basic, 0)
         self.allocatable = least(most(self.deserved, fair_share), self.limit)
         self._yardstick = resources_of(

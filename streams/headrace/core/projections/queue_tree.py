@@ -171,7 +171,7 @@ class QueueTree:
             divide(whole.basic[resource], claimants, unit, usage_weight)
             by_resource.append(claimants)
         for shares, *claims in zip(siblings, *by_resource, strict=True):
-            shares.grant(resources_of(claim.share for claim in claims), self.cluster)
+            shares.set_fair_share(resources_of(claim.share for claim in claims), self.cluster)
 
 
 @dataclass(slots=True, eq=False)

@@ -22,8 +22,8 @@ from headrace.core.ledger.resources import RESOURCES, Resources, Shape, plus, to
 from headrace.core.messages import cause_wording, queue_amount
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_shares import QueueShares, within_share
-from headrace.core.rows import node_row, share, tree_rows
 from headrace.core.state import ClusterState
+from headrace.core.table_rows import node_row, share, tree_rows
 from headrace.history.explain.model import (
     CardOption,
     Eviction,
@@ -333,7 +333,7 @@ def _reclaimed(rule: Reclaim, group: Group, victim: Job, victims_leaf: QueueShar
     had, claim, gave_from = taker.allocated, plus(taker.allocated, rule.wanted), giver.allocated
     _replay_evictions(rule.cycle, group)
     evicted = {step.pod for step in group.steps if isinstance(step, Evict)}
-    lost = total(pod.amounts for key, pod in victim.pods.items() if key in evicted)
+    lost = total(pod.charge for key, pod in victim.pods.items() if key in evicted)
     fields: Fields = {
         "taker": _queue_figures(taker, had, claim),
         "giver": _queue_figures(giver, gave_from, giver.allocated),

@@ -190,7 +190,7 @@ class PodTracker:
         if tracked.followed and pod and pod.uid == tracked.pod.uid:
             tracked.queue = (pod.job or self._state.grouping_of(pod)).spec.queue
             if pod.node and not pod.nominated:
-                tracked.gpu_milli = pod.amounts[0]
+                tracked.gpu_milli = pod.charge.gpu
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from headrace.core.ledger.chain import Chain, Tenure
+from headrace.core.ledger.chain import Chain, Leader
 from headrace.kube.objects.kinds import SOURCES
 from headrace.log.fresh_starts import claim_in
 from headrace.log.interface import Entry, Message, MissingRecordError, Stream
@@ -54,7 +54,7 @@ class PoolWriter:
         self.publisher = Publisher(history, epoch, can_linger, clock)
         self.wake_ms: int | None = None
         self._superseded = False
-        self._chain = Chain(offset=epoch, format=FORMAT_VERSION, informer=Tenure(epoch))
+        self._chain = Chain(offset=epoch, format=FORMAT_VERSION, informer=Leader(epoch))
         """It judges what is read back just as the fold does."""
 
     async def follow_until_superseded(self) -> None:

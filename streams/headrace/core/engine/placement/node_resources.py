@@ -113,7 +113,10 @@ class NodeCost:
         # Counting is far quicker than choosing cards, and on most nodes it comes to the same.
         if counted := shape.is_simple and node.is_only_counted:
             tightest = bisect_left(cards, shape.card_milli)
-            if len(cards) - tightest < shape.card_count or left.cards_milli < shape.bulk.gpu:
+            if (
+                len(cards) - tightest < shape.card_count
+                or left.cards_milli < shape.min_resources.gpu
+            ):
                 return UNFIT
             first = cards[tightest]
         else:

@@ -12,7 +12,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from headrace.core.engine.cycle import Batch, bulk, cost
+from headrace.core.engine.cycle import Batch, cost, min_resources
 from headrace.core.engine.placement.affinity_and_spread import inter_pod_checks
 from headrace.core.engine.placement.node_resources import UNFIT, costs
 from headrace.core.engine.placement.search import Area
@@ -118,7 +118,7 @@ class Candidates:
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterator[int]:
         """In the order in which the candidates make them large enough."""
-        state, wanted = self._cycle.state, bulk(pods)
+        state, wanted = self._cycle.state, min_resources(pods)
         usable = state.columns.facts.admitting_any({pod.shape for pod in pods})
         usable = usable & domains.labelled & (True if area.nodes is None else area.nodes)
         free: dict[int, Resources] = {}
@@ -275,7 +275,7 @@ class _Ranked(Candidates):
                 if over_limit(leaf, wanted, wanted) != found:
                     break
                 self._cycle.effort += POD_EFFORT
-                if (pod := self._pod_at(index)).node is not None and pod.amounts[found.resource]:
+                if (pod := self._pod_at(index)).node is not None and pod.charge[found.resource]:
                     if self.failures == MAX_FAILED_FOR_LIMIT:
                         return
                     yield [pod]
@@ -314,7 +314,9 @@ class _Ranked(Candidates):
         columns, later = state.columns, View.LATER
         usable = (costs(columns, shape, View.EMPTY) != UNFIT) & _within_reach(state, pod, area)
         free = columns.free_gpu_milli(later), *(columns.free(r, later) for r in ("cpu", "memory"))
-        lacking = np.array([need - each for need, each in zip(shape.bulk.basic, free, strict=True)])
+        lacking = np.array(
+            [need - each for need, each in zip(shape.min_resources.basic, free, strict=True)]
+        )
         for row, picks, needed in self._cleared(np.arange(len(usable)), usable, lacking):
             victims = [self._pod_at(index) for index in picks.tolist()]
             yield state.allocations.rows[row], victims[:needed]

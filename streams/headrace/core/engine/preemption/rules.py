@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from headrace.core.engine.cycle import Cycle, bulk
+from headrace.core.engine.cycle import Cycle, min_resources
 from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.work_limits import POD_EFFORT, PODS_GLANCED_PER_EFFORT
@@ -73,7 +73,7 @@ class Loss(NamedTuple):
     """Pods that a queue loses at one stroke, and that are not placed elsewhere."""
 
     leaf: QueueShares
-    amounts: Resources
+    charge: Resources
     whole: bool = False
     """The job stops, so it will be waiting for just this much."""
     running: bool = False
@@ -276,7 +276,7 @@ class Reclaim(Rule):
         ours, theirs = self.sides(loss.leaf)
         multiplier = self.cycle.state.policy.saturation_multiplier_milli
         return any(
-            (self.wanted.basic[r] or loss.amounts.basic[r])
+            (self.wanted.basic[r] or loss.charge.basic[r])
             and ours.allocated.basic[r] > ours.fair_share.basic[r]
             and theirs.fair_share.basic[r] > 0
             and ours.allocated.basic[r] * theirs.fair_share.basic[r] * multiplier
@@ -300,7 +300,7 @@ class Consolidate(Rule):
             bool(self.max_jobs and state.catalog.queues)
             and preemptor.job.spec.preemptible
             and not preemptor.is_capped
-            and within(bulk(preemptor.batch), state.columns.free_in_all(self.cycle.later))
+            and within(min_resources(preemptor.batch), state.columns.free_in_all(self.cycle.later))
         )
 
     def leaves(self) -> Iterable[QueueShares]:

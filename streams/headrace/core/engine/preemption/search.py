@@ -7,7 +7,7 @@ pod in turn. Last, it reprieves every victim that the batch can do without.
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from headrace.core.engine.cycle import Batch, bulk
+from headrace.core.engine.cycle import Batch, min_resources
 from headrace.core.engine.decision_draft import Eviction
 from headrace.core.engine.gang_placement import GangPlacer
 from headrace.core.engine.placement.search import Area, NodeSearch, fits_any_node, placement_on
@@ -134,7 +134,7 @@ class VictimSearch:
             pods = [pod for pod in unit if pod not in self.victims]
             helps = leaf and found.queue in leaf.path
             helps = helps and not (found.of_quota and job.spec.preemptible)
-            if helps and any(pod.amounts[found.resource] for pod in pods):
+            if helps and any(pod.charge[found.resource] for pod in pods):
                 pods = [] if any(map(self._is_immune, pods)) else pods
                 is_taken = self._trial.attempt(self._evict, [job], pods)
                 candidates.failures = 0 if is_taken else candidates.failures + 1
@@ -247,9 +247,9 @@ class VictimSearch:
 
     def _losses(self, job: Job, leaf: QueueShares) -> Iterator[Loss]:
         together, singly = minimum_and_rest([v for v in self.victims.of(job) if v.lost])
-        yield from (Loss(leaf, victim.amounts, running=victim.running) for victim in singly)
+        yield from (Loss(leaf, victim.charge, running=victim.running) for victim in singly)
         if together:
-            amounts, running = total(v.amounts for v in together), any(v.running for v in together)
+            amounts, running = total(v.charge for v in together), any(v.running for v in together)
             yield Loss(leaf, amounts, self.victims.is_broken(job), running)
 
     def _is_immune(self, pod: PodState) -> bool:
@@ -320,7 +320,7 @@ class VictimSearch:
     def _can_stay(self, victims: list[Victim]) -> bool:
         state, batch = self._cycle.state, self._preemptor.batch
         lost = [victim.pod for victim in victims if victim.lost]
-        if not within(bulk(lost), state.columns.free_in_all(View.LATER)):
+        if not within(min_resources(lost), state.columns.free_in_all(View.LATER)):
             return False
         homes = {victim.home.node.name for victim in victims}
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.
@@ -343,4 +343,4 @@ class VictimSearch:
 def _could_free_enough(pod: PodState, node: NodeState, victims: Batch) -> bool:
     """A cheap test that rules out most nodes."""
     freed = total(victim.frees for victim in victims)
-    return within(pod.shape.bulk, plus(node.free_amounts(View.LATER), freed))
+    return within(pod.shape.min_resources, plus(node.free_amounts(View.LATER), freed))

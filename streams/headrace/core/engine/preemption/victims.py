@@ -29,7 +29,7 @@ class Victim:
     """What is booked elsewhere if it moves: a replacement if it is running, and else itself."""
 
     @property
-    def amounts(self) -> Resources:
+    def charge(self) -> Resources:
         """What it cost its queue at home."""
         node, allocation, _ = self.home
         return self.pod.shape.charge(allocation.charge, node.models_of(allocation.cards))
@@ -179,7 +179,7 @@ def reprieve_across_jobs(cycle: Cycle, evicted: Victims) -> None:
 def _can_stay(cycle: Cycle, evicted: Victims, victims: list[Victim]) -> bool:
     """Without sending any pod of this cycle to another node."""
     for victim in victims:
-        node, needs = victim.home.node, victim.pod.shape.bulk
+        node, needs = victim.home.node, victim.pod.shape.min_resources
         # A cheap test. Shares are left to the full one, since they take less on one card.
         if not (LOADED in node.nominated or within(needs, node.free_amounts(View.LATER))):
             return False
@@ -190,7 +190,7 @@ def _can_stay(cycle: Cycle, evicted: Victims, victims: list[Victim]) -> bool:
     # Nominated pods have whichever cards were free at the time, so they choose again.
     nominated = sorted((p for p in there if p.nominated and p.key in cycle.assumed), key=pod_order)
     return evicted.put_back_among(victims, nominated, cycle.place_on) and not any(
-        excess(leaf, victim.pod.amounts, job.spec.preemptible, NOTHING)
+        excess(leaf, victim.pod.charge, job.spec.preemptible, NOTHING)
         for victim in victims
         if (leaf := cycle.tree.charged_for(job := job_of(victim.pod)))
     )

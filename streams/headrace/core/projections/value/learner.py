@@ -97,7 +97,11 @@ class Mix:
 
     def add(self, shape: Shape, card_milli: int) -> None:
         cards, rules = min(shape.card_count, MAX_CARDS_PER_NODE), shape.needs.node_rules
-        demand, cpu, memory = cards * card_milli, shape.bulk.cpu, shape.bulk.memory
+        demand, cpu, memory = (
+            cards * card_milli,
+            shape.min_resources.cpu,
+            shape.min_resources.memory,
+        )
         self.pods += 1
         self.demand += demand
         tally(self.cpu, _rounded(cpu // cards), demand)
@@ -217,7 +221,7 @@ def is_sampled(pod: PodState) -> bool:
 def _card_milli(pod: PodState) -> int:
     """A fraction by memory counts for what its queue is charged."""
     shape = pod.shape
-    return shape.card_milli or max(1, min(pod.amounts.gpu // shape.card_count, WHOLE_CARD_MILLI))
+    return shape.card_milli or max(1, min(pod.charge.gpu // shape.card_count, WHOLE_CARD_MILLI))
 
 
 def has_plain_cards(node: NodeState) -> bool:
@@ -264,7 +268,7 @@ class _FreeResources:
         self.memory: Ints = columns.free("memory", view)[rows]
 
     def fitting(self, shape: Shape) -> Mask:
-        cpu, memory = shape.bulk.cpu, shape.bulk.memory
+        cpu, memory = shape.min_resources.cpu, shape.min_resources.memory
         fits = (self.idle_cards >= shape.card_count) & (self.cpu >= cpu) & (self.memory >= memory)
         return np.asarray(fits & self._facts.admission(shape).passes[self._rows])
 

@@ -64,7 +64,7 @@ class NodeValues:
 
         A fraction of several cards is judged by the best of them.
         """
-        name = shape.bulk.basic, shape.card_count, shape.card_mib, view
+        name = shape.min_resources.basic, shape.card_count, shape.card_mib, view
         return self._own.column(name, partial(self._compute, shape, view))
 
     def _compute(self, shape: Shape, view: View, rows: list[int]) -> Ints | list[int]:
@@ -182,8 +182,8 @@ def _tables(model: ValueModel) -> _Tables:
     for bit, (key, worth) in enumerate(model.large.items()):
         shape = shape_of(key)
         by_cards[shape.card_count :] |= 1 << bit
-        by_cpu[shape.bulk.cpu // model.cpu.step :] |= 1 << bit
-        by_memory[shape.bulk.memory // model.memory.step :] |= 1 << bit
+        by_cpu[shape.min_resources.cpu // model.cpu.step :] |= 1 << bit
+        by_memory[shape.min_resources.memory // model.memory.step :] |= 1 << bit
         large = np.concatenate([large, large + worth])
     card, parts = np.array([worths, unfilled])[:, levels]
     return _Tables(card, parts, with_cpu, with_memory, by_cards, by_cpu, by_memory, large)
@@ -225,7 +225,8 @@ class _ValueFunction:
         idle = idle - taken * (card == WHOLE_CARD_MILLI)
         unfilled = unfilled - taken * (tables.unfilled[card] - tables.unfilled[left])
         after = self.worth(
-            (cpu - shape.bulk.cpu, memory - shape.bulk.memory, idle, unfilled), admitted
+            (cpu - shape.min_resources.cpu, memory - shape.min_resources.memory, idle, unfilled),
+            admitted,
         )
         each = tables.card[card] - tables.card[left] + surcharge * milli
         return ((shape.card_count * each + before - after) << CARD_BITS) + card
@@ -233,7 +234,11 @@ class _ValueFunction:
 
 def _fits(shape: Shape, free: Figure) -> Figure:
     whole_cards = 0 if shape.is_fraction else shape.card_count
-    return (free[0] >= shape.bulk.cpu) & (free[1] >= shape.bulk.memory) & (free[2] >= whole_cards)
+    return (
+        (free[0] >= shape.min_resources.cpu)
+        & (free[1] >= shape.min_resources.memory)
+        & (free[2] >= whole_cards)
+    )
 
 
 def _card_mib(node: NodeState) -> int:

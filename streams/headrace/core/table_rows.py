@@ -91,7 +91,7 @@ def pod_row(pod: PodState) -> PodRow:
         node=pod.node,
         cards=pod.cards,
         portions=pod.allocation.portions,
-        gpu_milli=pod.amounts[0],
+        gpu_milli=pod.charge.gpu,
         requests=pod.shape.needs.requests,
         reason=pod.report.command.reason if pod.report else None,
         message=pod.report.command.message if pod.report else None,
