@@ -339,7 +339,8 @@ class RuleSet:
         """In the order in which they go. Ask first before the search has changed the trial."""
         named, effort = dict[Job, Rule](), self.cycle.effort
         for rule in self.rules:
-            named |= {job: rule for job in rule.jobs(self.running) if job not in named}
+            for job in rule.jobs(self.running):
+                named.setdefault(job, rule)
         named.pop(self.preemptor.job, None)
         self.naming_effort = self.cycle.effort - effort
         return named

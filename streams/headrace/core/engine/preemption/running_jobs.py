@@ -66,7 +66,7 @@ class RunningJobs:
         bound, assumed = self.bound_in(leaf), self._assumed.get(leaf.name, {})
         if priority is None:
             return bool(bound or assumed)
-        if any(job.spec.priority < priority for job in assumed.values()):
+        if assumed and any(job.spec.priority < priority for job in assumed.values()):
             return True
         if leaf.name not in self._lowest and bound:
             self._cycle.shared_effort += len(bound) // PODS_GLANCED_PER_EFFORT

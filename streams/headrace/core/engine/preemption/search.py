@@ -19,7 +19,7 @@ from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, SEARC
 from headrace.core.ledger.devices.partitioning import empties_other_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import plus, total, within
+from headrace.core.ledger.resources import Resources, plus, total, within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
 from headrace.core.projections.queue_shares import QueueShares
 
@@ -142,10 +142,10 @@ class VictimSearch:
 
     def _clear(self, pod: PodState, node: NodeState, candidates: Batch) -> bool:
         self._cycle.effort += POD_EFFORT * len(candidates)
-        if not _could_free_enough(pod, node, candidates):
+        if not within(pod.shape.min_resources, _most_free(node, candidates)):
             return False
         removable = [each for each in candidates if each.node == node.name and self._may_go(each)]
-        if not removable or not _could_free_enough(pod, node, removable):
+        if not removable or not within(pod.shape.min_resources, _most_free(node, removable)):
             return False
         savepoint = self._trial.savepoint()
         jobs = self._select_victims(pod, node, removable)
@@ -177,19 +177,23 @@ class VictimSearch:
         fits = partial(placement_on, self._cycle.state, pod, node, View.LATER)
         # Last found, first to stay; but before them, those whose loss would not be allowed.
         stay_last = sorted(removable, key=lambda each: not self._rules.may_evict(job_of(each)))
+        frees, most = {each: each.frees for each in removable}, _most_free(node, removable)
         victims = [self.victims.take(each) for each in reversed(stay_last)]
-        if not fits():
+        if not (placement := fits()):
             return None
         needed: list[Victim] = []
         while victims:
             breaching = (v for v in victims if self._cycle.disruptions.is_breached(v.pod))
             victims.remove(victim := next(breaching, victims[0]))
-            savepoint = self._trial.savepoint()
-            self.victims.put_back(victim)
-            if not fits():
-                self._trial.roll_back(savepoint)
-                needed.append(victim)
-        self._cycle.place_on(pod, node)
+            savepoint, left = self._trial.savepoint(), plus(most, frees[victim.pod], -1)
+            if within(pod.shape.min_resources, left):
+                self.victims.put_back(victim)
+                if beside_it := fits():
+                    placement, most = beside_it, left
+                    continue
+            self._trial.roll_back(savepoint)
+            needed.append(victim)
+        self._trial.book(pod, placement, nominated=True)
         named = self._rules.named
         lost_milli = [v.home.allocation.charge for v in needed if job_of(v.pod) not in named]
         if empties_other_cards(node, pod.allocation.charge, lost_milli):
@@ -340,7 +344,6 @@ class VictimSearch:
         return fits and self._preemptor.is_within_limits()
 
 
-def _could_free_enough(pod: PodState, node: NodeState, victims: Batch) -> bool:
-    """A cheap test that rules out most nodes."""
-    freed = total(victim.frees for victim in victims)
-    return within(pod.shape.min_resources, plus(node.free_amounts(View.LATER), freed))
+def _most_free(node: NodeState, victims: Batch) -> Resources:
+    """Without these pods. It rules out most nodes, and most reprieves, with no trial."""
+    return plus(node.free_amounts(View.LATER), total(victim.frees for victim in victims))
