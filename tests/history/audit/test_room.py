@@ -194,4 +194,4 @@ T4 = Card(memory_mib=15_109, cores=100)
 def test_what_a_pod_costs_its_queue(host, needs, portions, milli):
     cards = range(needs.gpus.count if needs.gpus else 0)
 
-    assert usage(needs, Seat(node="n", cards=cards, portions=portions), host).charge.gpu == milli
+    assert usage(needs, Seat(node="n", cards=cards, portions=portions), host).charge[0] == milli
