@@ -88,10 +88,13 @@ class Allocator:
         if (decision := self._decide()) is None:
             return False
         check = DecisionCheck(world, decision) if decision.groups else None
+        failovers = world.failovers
         for _ in range(changes_in_flight):
             world.overtake(decision)
         folded = stories.append(world.sim, decision)
-        if changes_in_flight:
+        if world.failovers > failovers:
+            assert (bool(folded.rejection), folded.commands) == (True, ()), "it is not fenced"
+        elif changes_in_flight:
             assert_binds_fit(world, folded.commands)
         else:
             assert (folded.rejection, folded.refused_groups) == (None, ()), "refused at its basis"

@@ -20,7 +20,9 @@ class Feature(Flag):
     NODE_RULES = auto()
     """Selectors, taints, cordons, gates and few pod slots."""
     POD_RULES = auto()
-    """Affinity and spread, in and across namespaces."""
+    """Affinity and spread."""
+    NAMESPACES = auto()
+    """Two, whose labels change and are selected by affinity."""
     HOST_PORTS = auto()
     VOLUMES = auto()
     FRACTIONS = auto()
@@ -71,8 +73,10 @@ _BREAKING = F.POD_GROUPS | F.STARVATION | F.LOST_PODS | F.STUCK_PODS | F.FOREIGN
 BROKEN_GANGS = Profile(10, _BREAKING | F.QUEUES | F.LIMITS | F.CPU_QUOTAS | F.QUEUE_CHANGES)
 WITHOUT_QUEUES = Profile(10, _BREAKING)
 RACING = Profile(80, _CHANGES | F.SINGLE_PODS | F.FRACTIONS | F.RACES | F.FAILOVERS)
-AFFINITY = Profile(50, _CHANGES | F.SINGLE_PODS | F.NODE_RULES | F.POD_RULES)
-MIXED = Profile(40, _MIXED | F.QUEUES, _EXTRAS | F.POD_RULES | F.VOLUMES | F.CPU_QUOTAS)
+AFFINITY = Profile(50, _CHANGES | F.SINGLE_PODS | F.NODE_RULES | F.POD_RULES | F.NAMESPACES)
+MIXED = Profile(
+    40, _MIXED | F.QUEUES, _EXTRAS | F.POD_RULES | F.NAMESPACES | F.VOLUMES | F.CPU_QUOTAS
+)
 DEVICES = Profile(40, _MIXED | F.QUEUES | F.DEVICE_PLUGINS, _EXTRAS)
 # Between them, these worlds of `DEVICES` have nodes of every kind.
 EVERY_PLUGIN_SEEDS = (1, 2, 23)

@@ -23,6 +23,7 @@ class RandomWorld:
         """What the informer last said, by collection and key, apart from the core's own books."""
         self.evictions = Counter()
         """By pod, how often it has exited after an eviction."""
+        self.failovers = 0
         self._answered, self._jobs = [], 0
         self._changes = {
             c: weight for c, feature, weight in self._all_changes() if feature in self.features
@@ -108,8 +109,8 @@ class RandomWorld:
             (lambda: self._delete_one_of("Node"), F.NODE_CHANGES, 0.7),
             (self._edit_queue, F.QUEUE_CHANGES, 1),
             (lambda: self._delete_one_of("Queue"), F.QUEUE_CHANGES, 0.7),
-            (self._edit_namespace, F.POD_RULES, 2),
-            (lambda: self._delete_one_of("Namespace"), F.POD_RULES, 0.5),
+            (self._edit_namespace, F.NAMESPACES, 7),
+            (lambda: self._delete_one_of("Namespace"), F.NAMESPACES, 1),
             (self._edit_setting, F.SETTING_CHANGES, 3),
             (self._delete_setting, F.SETTING_CHANGES, 1),
             (self._change_policy, F.SETTING_CHANGES, 1),
@@ -119,7 +120,7 @@ class RandomWorld:
             (self._relist, F.RACES, 1),
             (lambda: self.tick(self.make.pick(-500, 500, 3000, 25_000, 70_000)), F.RACES, 6),
             (lambda: self.tick(160_000), F.STUCK_PODS, 2),
-            (lambda: stories.claim(self.sim, "allocator"), F.FAILOVERS, 4),
+            (self._fail_over, F.FAILOVERS, 4),
         )
 
     def _fill(self):
@@ -138,7 +139,7 @@ class RandomWorld:
         yield [make.priority_class(name) for name in PRIORITIES]
         if F.SINGLE_PODS in features:
             yield [make.replica_set(name) for name in APPS]
-        if F.POD_RULES in features:
+        if F.NAMESPACES in features:
             yield [make.namespace(name) for name in NAMESPACES]
         if F.TOPOLOGY in features:
             yield [make.topology()]
@@ -231,6 +232,10 @@ class RandomWorld:
 
     def _change_policy(self):
         self.sim.publish([schemas.PolicyChanged(policy=self.make.policy())])
+
+    def _fail_over(self):
+        self.failovers += 1
+        stories.claim(self.sim, "allocator")
 
     def _relist(self):
         kind = self.make.pick("Pod", "Pod", "Node", "Queue", GROUPS)

@@ -191,7 +191,7 @@ class RandomObjects:
         owner = self.pick(None, schemas.Owner(collection=OWNERS, name=app, uid=app))
         membership = schemas.Membership(owner=owner, wishes=wishes)
         pod = self._pod(f"p{self.chance.randrange(16)}", self.needs(), app, membership, wishes)
-        elsewhere = not owner and self.sometimes(0.6, F.POD_RULES)
+        elsewhere = not owner and self.sometimes(0.6, F.NAMESPACES)
         return edited(pod, namespace=NAMESPACES[1]) if elsewhere else pod
 
     def foreign_pod(self, node):
@@ -252,9 +252,9 @@ class RandomObjects:
             "selector": _selector("app", self.pick(*APPS)),
             "topology_key": self.pick("host", "zone"),
         }
-        where = self.pick(
-            {"namespaces": (NAMESPACE,)}, {"namespace_selector": _selector("team", "ml")}
-        )
+        where = {"namespaces": (NAMESPACE,)}
+        if self.sometimes(0.8, F.NAMESPACES):
+            where = {"namespace_selector": _selector("team", "ml")}
         term = schemas.PodTerm(**pods, **where)
         preference = schemas.PodPreference(weight=self.pick(-1, 1), term=term)
         spread = schemas.Spread(max_skew=1, required=self.sometimes(0.6), **pods)
