@@ -38,7 +38,7 @@ COUNTS = {
     "MIXED": 14,
     "DEVICES": 10,
 }
-# Worlds in which the rules alone lead in a circle, and those where one eviction outdoes another.
+# Worlds that have found faults before. In the last, the guard against eviction loops steps in.
 KNOWN_HARD = {"PLAIN": [148, 169, 470, 569], "STARVING": [594, 657, 843]}
 SEEDS = {name: sorted({*range(n * TIMES), *KNOWN_HARD.get(name, ())}) for name, n in COUNTS.items()}
 PAST_EVERY_TIMER_MS = 700_000
