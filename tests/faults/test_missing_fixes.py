@@ -105,6 +105,7 @@ def an_unreadable_batch_is_skipped(patch):
 def any_record_may_ask_for_an_upgrade(patch):
     class Versioned(Model):
         version: int
+        requires: tuple[str, ...] | None = None
 
     patch(records, "_Versioned", Versioned)
 
