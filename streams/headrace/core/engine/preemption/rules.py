@@ -275,7 +275,7 @@ class Reclaim(Rule):
         """Whether our side would end as far over its share as theirs, who would take it back."""
         ours, theirs = self.sides(loss.leaf)
         multiplier = self.cycle.state.policy.saturation_multiplier_milli
-        return any(
+        return not within(ours.allocated, ours.fair_share) and any(
             (self.wanted.basic[r] or loss.charge.basic[r])
             and ours.allocated.basic[r] > ours.fair_share.basic[r]
             and theirs.fair_share.basic[r] > 0
