@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.epochs_and_hashes import Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import ExportFile, import_records
 from headrace.log.address import parse_address

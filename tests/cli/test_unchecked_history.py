@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.ledger.chain import log_id
+from headrace.core.ledger.epochs_and_hashes import log_id
 from headrace.log.interface import Message
 from headrace.log.snapshots import label_in
 from headrace_schemas import Claimed, EventBatch, decode_record

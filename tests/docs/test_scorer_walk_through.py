@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from headrace.core.engine.placement import search
-from headrace.core.messages import wording
+from headrace.core.message_texts import wording
 from headrace.history.explain.explanation import explain
 from headrace.log.cursor import no_progress
 from headrace.log.opening import open_log

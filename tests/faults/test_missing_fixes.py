@@ -10,7 +10,7 @@ import pytest
 from headrace import clock
 from headrace.core.engine.preemption import rules
 from headrace.core.ledger import decisions, pod_events
-from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.epochs_and_hashes import Chain
 from headrace.kube.api import Api
 from headrace.kube.reflector import Reflector
 from headrace.pipeline.informer.monitors import LogClock
@@ -45,7 +45,7 @@ def log_time_is_the_informers_wall_clock(patch):
     patch(LogClock, "now_ms", lambda _: clock.now_ms())
     patch(LogClock, "start", lambda *_: 0)
     patch(LogClock, "compare", lambda *_: 0)
-    patch("headrace.core.ledger.clock.step_of", lambda *_: 0)
+    patch("headrace.core.ledger.clock_steps.step_of", lambda *_: 0)
 
 
 @bug("clocks", "is not bound")

@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 from prometheus_client import REGISTRY
 
-from headrace.core.ledger.chain import log_id
+from headrace.core.ledger.epochs_and_hashes import log_id
 from headrace.kube.api import connect
 from headrace.kube.binding import bind
 from headrace.kube.revocation import REVOKED

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, ConfigDict, Field
 
-from headrace.core.ledger.chain import Chain, Digest
 from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import lacks_reservation
+from headrace.core.ledger.epochs_and_hashes import Chain, Digest
 from headrace.core.ledger.nodes import PartitioningState
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
 from headrace.core.ledger.resources import Resources, Shape

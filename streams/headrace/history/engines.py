@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from headrace.core.ledger.chain import Chain, Leader
+from headrace.core.ledger.epochs_and_hashes import Chain, Leader
 from headrace_schemas.records import Claimed, Decision, Record
 
 MAX_RELEASE_CHARS = 40

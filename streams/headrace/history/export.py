@@ -10,7 +10,7 @@ from typing import Any, Literal, TextIO
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from headrace.core.ledger.chain import GENESIS, Chain
+from headrace.core.ledger.epochs_and_hashes import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.log.cursor import OnProgress, no_offset
 from headrace.log.fresh_starts import extend, extend_to

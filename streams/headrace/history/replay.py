@@ -12,7 +12,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from headrace.core.engine.decide import ENGINE_VERSION, decide
-from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.epochs_and_hashes import Chain
 from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES, EngineCheck

@@ -14,11 +14,11 @@ from typing import Literal
 from pydantic import BaseModel
 
 from headrace.core.engine.decide import decide
-from headrace.core.ledger.chain import Chain
-from headrace.core.ledger.clock import step_of
+from headrace.core.ledger.clock_steps import step_of
+from headrace.core.ledger.epochs_and_hashes import Chain
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
-from headrace.core.messages import gpus, wording
+from headrace.core.message_texts import gpus, wording
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS, is_marked, unmarked

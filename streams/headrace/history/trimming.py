@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from headrace.core.ledger.chain import GENESIS, Chain
+from headrace.core.ledger.epochs_and_hashes import GENESIS, Chain
 from headrace.errors import HeadraceError
 from headrace.history.export import ExportFile, lines_after
 from headrace.log.cursor import OnProgress, state_at

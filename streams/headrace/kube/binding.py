@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from functools import partial
 
-from headrace.core.ledger.selectors import reaches
+from headrace.core.ledger.label_selectors import reaches
 from headrace.kube.api import Api, ApiError, Json, Reply, cluster_scoped, namespaced
 from headrace.kube.objects.kinds import SOURCE_OF
 from headrace.kube.objects.storage import SELECTED_NODE_ANNOTATION

@@ -12,8 +12,8 @@ from functools import partial
 from http import HTTPStatus
 from typing import Final, get_args
 
+from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import FINISHED
-from headrace.core.ledger.selectors import matches
 from headrace.kube.api import (
     MERGE,
     Api,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from headrace.clock import now_ms, timestamp
-from headrace.core.messages import quantity
+from headrace.core.message_texts import quantity
 from headrace.kube.api import MERGE, Api, Json, cluster_scoped, namespaced
 from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
 from headrace.kube.objects.kinds import SOURCE_OF

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from headrace.clock import timestamp, to_ms
-from headrace.core.ledger.chain import GENESIS
+from headrace.core.ledger.epochs_and_hashes import GENESIS
 from headrace.core.ledger.fold import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError

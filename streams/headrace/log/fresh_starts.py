@@ -6,7 +6,7 @@ and a new hash. Nothing is decided until an informer has claimed and listed the 
 
 from contextlib import suppress
 
-from headrace.core.ledger.chain import GENESIS, Chain, log_id
+from headrace.core.ledger.epochs_and_hashes import GENESIS, Chain, log_id
 from headrace.core.state import ClusterState
 from headrace.log.interface import Entry, Message, Stream
 from headrace.log.records import command_in, record_in

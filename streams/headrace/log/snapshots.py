@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, ValidationError
 
 from headrace.clock import timestamp
-from headrace.core.ledger.chain import Chain, log_id
+from headrace.core.ledger.epochs_and_hashes import Chain, log_id
 from headrace.core.snapshot import SNAPSHOT_FORMAT, restore
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from pydantic import Field, StrictBool
 
-from headrace.core.ledger.selectors import matches
+from headrace.core.ledger.label_selectors import matches
 from headrace.errors import HeadraceError
 from headrace.kube.objects.metadata import Condition, Count, Metadata
 from headrace.kube.objects.owners import OWNER_KINDS, JobStatus, OwnedMetadata, OwnerReference

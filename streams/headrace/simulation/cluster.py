@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from headrace.core.engine.decide import decide
-from headrace.core.ledger.chain import Batches
+from headrace.core.ledger.epochs_and_hashes import Batches
 from headrace.core.ledger.fold import Folded, fold
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import ClusterState

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from headrace.core.ledger.fold import Folded
-from headrace.core.messages import spell_slices
+from headrace.core.message_texts import spell_slices
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.kube.device_plugins.mig_models import MIG_PREFIX

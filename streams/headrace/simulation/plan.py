@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from headrace.core.ledger.pods import PodState
-from headrace.core.messages import profile_name
+from headrace.core.message_texts import profile_name
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.simulation.cluster import Simulation

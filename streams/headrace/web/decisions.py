@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from headrace.core.messages import spell_slices, wording
+from headrace.core.message_texts import spell_slices, wording
 from headrace.history.explain.timeline import describe, job_title
 from headrace.log.interface import Entry, Log
 from headrace.web.queries import DecisionsQuery, Kind

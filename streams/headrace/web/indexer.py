@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import Folded
 from headrace.core.ledger.resources import UNLIMITED
 from headrace.core.state import ClusterState

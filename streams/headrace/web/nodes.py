@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from headrace.core.ledger.device_model import slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
-from headrace.core.messages import profile_name
+from headrace.core.message_texts import profile_name
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_row, pod_row
 from headrace.kube.device_plugins.nvidia import mps_memory_mib

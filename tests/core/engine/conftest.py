@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.core.engine.preemption.candidates import _Order
+from headrace.core.engine.preemption.candidate_nodes import _Order
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from headrace.clock import timestamp
 from headrace.core.engine.decide import decide
-from headrace.core.engine.preemption import candidates
+from headrace.core.engine.preemption import candidate_nodes
 from headrace.core.engine.preemption.running_jobs import MAX_SHIELDED_JOBS
 from testbed.manifests import node, pod
 from testbed.sharing import disruption_budget, queue
@@ -26,8 +26,10 @@ def test_one_short_search_answers_for_all_larger_jobs_that_a_budget_keeps_out(of
 
 
 def test_each_search_looks_only_at_the_placeholders_that_it_needs(monkeypatch):
-    looked_at, units = [], candidates.victim_units
-    monkeypatch.setattr(candidates, "victim_units", lambda job: looked_at.append(job) or units(job))
+    looked_at, units = [], candidate_nodes.victim_units
+    monkeypatch.setattr(
+        candidate_nodes, "victim_units", lambda job: looked_at.append(job) or units(job)
+    )
     world = World(*(node(f"n{i}", 1) for i in range(NODES)))
     for index in range(NODES):
         spare = pod(f"spare{index}", nodeName=f"n{index}", scheduler="other", priority=-1)

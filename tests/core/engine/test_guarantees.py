@@ -5,7 +5,7 @@ import json
 import pytest
 
 from headrace.clock import timestamp
-from headrace.core.engine.cycle import STUCK_AFTER_MS
+from headrace.core.engine.cycle_state import STUCK_AFTER_MS
 from headrace.core.table_rows import queue_rows
 from testbed.manifests import node, pod
 from testbed.sharing import queue

@@ -2,8 +2,8 @@
 
 import pytest
 
-from headrace.core.engine.preemption import candidates, search
-from headrace.core.engine.preemption.candidates import _Order
+from headrace.core.engine.preemption import candidate_nodes, search
+from headrace.core.engine.preemption.candidate_nodes import _Order
 from testbed.manifests import node
 from testbed.sharing import queue
 from tests.core.engine.world import World, pending, running
@@ -13,8 +13,8 @@ NODES = 6
 
 @pytest.fixture(autouse=True)
 def never_walk(monkeypatch):
-    monkeypatch.setattr(candidates, "MAX_PODS_TO_WALK", 0)
-    monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 0)
+    monkeypatch.setattr(candidate_nodes, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(candidate_nodes, "MAX_WALKED_IN_VAIN", 0)
 
 
 def striped(*queues, firm_on=()):
@@ -81,7 +81,7 @@ def test_later_searches_of_a_cycle_take_other_nodes():
 
 
 def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypatch):
-    monkeypatch.setattr(candidates, "MAX_FAILED_NODES", 0)
+    monkeypatch.setattr(candidate_nodes, "MAX_FAILED_NODES", 0)
     world = striped(queue("a"), queue("b", quota=1))
     term = {"labelSelector": {"matchLabels": {"app": "app1"}}, "topologyKey": "host"}
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
@@ -93,8 +93,8 @@ def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypat
 
 
 def test_young_jobs_are_spared_until_their_minimum_runtime_is_over(monkeypatch):
-    monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 2)
-    monkeypatch.setattr(candidates, "MAX_TOO_YOUNG_TO_WALK", 0)
+    monkeypatch.setattr(candidate_nodes, "MAX_WALKED_IN_VAIN", 2)
+    monkeypatch.setattr(candidate_nodes, "MAX_TOO_YOUNG_TO_WALK", 0)
     world = World(node("n", 2), queue("q", quota=-1, preemptMinRuntime="5m"), starvation_ms=-1)
     world.job("young", "q", pending(2))
     world.sim.schedule()

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from headrace.clock import timestamp
 from headrace.core.engine import work_limits
-from headrace.core.engine.preemption import candidates
+from headrace.core.engine.preemption import candidate_nodes
 from headrace.kube.objects.kinds import SOURCES
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import Policy, Ticked
@@ -119,8 +119,8 @@ class World:
 
 def as_if_large(monkeypatch):
     """Searches choose among nodes, and reviews take several decisions."""
-    monkeypatch.setattr(candidates, "MAX_PODS_TO_WALK", 0)
-    monkeypatch.setattr(candidates, "MAX_WALKED_IN_VAIN", 1)
+    monkeypatch.setattr(candidate_nodes, "MAX_PODS_TO_WALK", 0)
+    monkeypatch.setattr(candidate_nodes, "MAX_WALKED_IN_VAIN", 1)
     monkeypatch.setattr(work_limits, "MAX_REVIEW_EFFORT", 400)
     monkeypatch.setattr(work_limits, "MAX_NEWCOMER_EFFORT", 400)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import fold
 from headrace.log.interface import Message
 from headrace_schemas import EventBatch, NewerFormatError, ObjectUpserted

@@ -6,7 +6,7 @@ from itertools import product
 
 import pytest
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.placement.node_resources import (
     UNFIT,
     Costs,

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from headrace.core.ledger.resources import RESOURCES, UNLIMITED, resources_of
-from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares
-from headrace.core.projections.queue_tree import USAGE_SCALE, QueueTree
+from headrace.core.projections.fair_share_tree import USAGE_SCALE, QueueTree
+from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares
 from headrace_schemas.queues import Allowance, Queue
 
 CASES = json.loads((Path(__file__).parents[2] / "cases/fair-share-cases.json").read_text())["cases"]

@@ -9,7 +9,7 @@ import pytest
 from headrace.core.engine import work_limits
 from headrace.core.engine.decide import decide
 from headrace.core.engine.placement.search import NodeSearch
-from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import fold
 from headrace.core.projections.node_columns import Columns
 from headrace.core.state import ClusterState

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from headrace.core.engine.decide import decide
-from headrace.core.ledger.chain import Chain
+from headrace.core.ledger.epochs_and_hashes import Chain
 from headrace.history.audit import hash_chain
 from headrace.history.audit.auditor import audit
 from headrace.log.address import parse_address

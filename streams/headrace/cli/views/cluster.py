@@ -9,7 +9,7 @@ from rich.text import Text
 from headrace.cli.terminal import Cell, print_bytes, print_json, print_table, rounded, say, styled
 from headrace.cli.views.queues import figure, print_queues
 from headrace.clock import timestamp
-from headrace.core.messages import gpus, spell_slices
+from headrace.core.message_texts import gpus, spell_slices
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_rows, queue_rows
 from headrace.history.state_diff import Row, changed_fields, changed_rows, tables_of

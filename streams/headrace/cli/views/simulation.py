@@ -11,7 +11,7 @@ from headrace.cli.terminal import Cell, print_table, say, styled
 from headrace.cli.views.cluster import print_gpus, print_nodes, print_partitions
 from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
 from headrace.clock import timestamp
-from headrace.core.messages import spell_slices
+from headrace.core.message_texts import spell_slices
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.history.what_if.lifecycle import Figures, Outcome

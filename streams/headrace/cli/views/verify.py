@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from headrace.cli.terminal import OnProgress, csv_line, print_json, print_lines, print_table, say
 from headrace.clock import timestamp
-from headrace.core.messages import wording
+from headrace.core.message_texts import wording
 from headrace.history.audit import listings
 from headrace.history.audit.auditor import Audit
 from headrace.history.audit.findings import MAX_KEPT_OF_A_KIND, Findings

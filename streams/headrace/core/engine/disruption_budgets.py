@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from functools import cached_property
 
+from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.selectors import matches
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import DisruptionBudget
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from headrace.core.engine.cycle import Batch, Cycle
+from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View

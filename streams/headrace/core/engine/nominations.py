@@ -1,6 +1,6 @@
 """Pods that are nominated for a node: bind those that now fit, release those that never will."""
 
-from headrace.core.engine.cycle import Batch, Cycle, cost
+from headrace.core.engine.cycle_state import Batch, Cycle, cost
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
 from headrace.core.engine.placement.search import NodePlacement, fits_any_node, placement_on
 from headrace.core.ledger.device_model import ALL_MILLI
@@ -9,7 +9,7 @@ from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Shape, least, within
 from headrace.core.projections.jobs import Job
-from headrace.core.projections.queue_shares import QueueShares, excess
+from headrace.core.projections.queue_info import QueueShares, excess
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 

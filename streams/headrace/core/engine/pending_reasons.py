@@ -4,16 +4,16 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 
 from headrace.core.engine import decision_draft
-from headrace.core.engine.cycle import Batch, Cycle
+from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.messages import same_cause
+from headrace.core.message_texts import same_cause
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, Part, job_of
-from headrace.core.projections.queue_shares import excess, excess_verdict
+from headrace.core.projections.queue_info import excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict
 

@@ -4,14 +4,14 @@ from collections.abc import Hashable, Iterable, Iterator
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from headrace.core.engine.cycle import Batch, Cycle, cost
+from headrace.core.engine.cycle_state import Batch, Cycle, cost
 from headrace.core.engine.placement.affinity_and_spread import imposed_on
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import Resources, Shape
 from headrace.core.projections.job_index import ClassHead, ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Job, JobOrder
-from headrace.core.projections.queue_shares import QueueShares, Rank
+from headrace.core.projections.queue_info import QueueShares, Rank
 
 
 class Attempt(NamedTuple):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from headrace.core.engine.cycle import Batch, Cycle, StarvingJob, cost, min_resources
+from headrace.core.engine.cycle_state import Batch, Cycle, StarvingJob, cost, min_resources
 from headrace.core.engine.gang_placement import large_enough
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import ANYWHERE, blocker
@@ -13,7 +13,7 @@ from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import UNLIMITED, Resources, plus, within
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace.core.projections.queue_shares import QueueShares, excess, within_share
+from headrace.core.projections.queue_info import QueueShares, excess, within_share
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 # Of the jobs that are overdue, how many are looked at before the cycle gives up.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import open_cycle
 from headrace.core.engine.gang_placement import keeps_domains
 from headrace.core.engine.nominations import bind_nominated_of
@@ -20,7 +20,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_filters import Check
-from headrace.core.projections.queue_shares import excess
+from headrace.core.projections.queue_info import excess
 from headrace.core.state import ClusterState
 from headrace_schemas.commands import BindPod, EvictPod
 from headrace_schemas.rules import PodRules

@@ -12,7 +12,7 @@ never goes back and takes in no later job, so it ends, and has tried every job b
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState

@@ -6,8 +6,8 @@ from typing import assert_never
 
 from pydantic import ValidationError
 
-from headrace.core.ledger import clock, decisions, pod_events, repartitions
-from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger import clock_steps, decisions, pod_events, repartitions
+from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace_schemas.commands import Command
 from headrace_schemas.events import (
@@ -125,7 +125,7 @@ def _apply_batch(ledger: Ledger, batch: EventBatch) -> None:
 
 def _pass_time(ledger: Ledger, batch: EventBatch) -> None:
     if batch.stepped_ms or batch.time_ms < ledger.now_ms:
-        clock.follow_step(ledger, batch)
+        clock_steps.follow_step(ledger, batch)
     ledger.now_ms = max(ledger.now_ms, batch.time_ms)
     ledger.on_time_passed()
     if ledger.partitioning:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from headrace.core.ledger.allocations import Allocations
-from headrace.core.ledger.chain import Chain, Digest
+from headrace.core.ledger.epochs_and_hashes import Chain, Digest
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import Memberships, PodState
 from headrace.core.ledger.resources import Shapes

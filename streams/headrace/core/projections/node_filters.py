@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.ledger.label_selectors import holds, tolerates
 from headrace.core.ledger.resources import Shape
-from headrace.core.ledger.selectors import holds, tolerates
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.objects import Node
 from headrace_schemas.rules import NodeRules, NodeSelector, NodeTerm, Requirement, Selector, Taint

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from headrace.core.ledger.chain import Chain as Chain
+from headrace.core.ledger.epochs_and_hashes import Chain as Chain
 from headrace.core.ledger.fold import Folded as Folded
 from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import allocate, open_cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
@@ -19,9 +19,9 @@ from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores, dev
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, Shape, plus, total
-from headrace.core.messages import cause_wording, queue_amount
+from headrace.core.message_texts import cause_wording, queue_amount
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.queue_shares import QueueShares, within_share
+from headrace.core.projections.queue_info import QueueShares, within_share
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_row, share, tree_rows
 from headrace.history.explain.model import (

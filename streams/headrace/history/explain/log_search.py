@@ -12,7 +12,7 @@ from os.path import commonprefix
 import orjson
 
 from headrace.clock import to_ms
-from headrace.core.ledger.chain import GENESIS, Rejection
+from headrace.core.ledger.epochs_and_hashes import GENESIS, Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.explain.timeline import MAX_NAMED, PodHistory

@@ -6,13 +6,13 @@ A change is a remedy only if the real allocator, run on the changed state, then 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import decide
 from headrace.core.engine.placement.search import ANYWHERE, NodeSearch, blocker
 from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.ledger.fold import delete, fold, upsert
 from headrace.core.ledger.pods import PodState
-from headrace.core.messages import same_cause, wording
+from headrace.core.message_texts import same_cause, wording
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState
 from headrace.history.explain.decisions import common_fields, count_nodes, trial_cycle

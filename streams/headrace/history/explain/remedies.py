@@ -7,16 +7,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import NodeSearch, blocker
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, plus, total
-from headrace.core.messages import gpus, quantity, queue_amount
+from headrace.core.message_texts import gpus, quantity, queue_amount
 from headrace.core.projections.grouping import SYSTEM_CLASS_PREFIX
 from headrace.core.projections.jobs import job_of
-from headrace.core.projections.queue_shares import QueueShares, allowances, gpu_headroom
+from headrace.core.projections.queue_info import QueueShares, allowances, gpu_headroom
 from headrace.history.explain.model import Change
 from headrace.history.explain.timeline import some_of
 from headrace.simulation.objects import described

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable, Iterator, Set
 from dataclasses import dataclass
 from itertools import groupby
 
-from headrace.core.ledger.chain import Rejection
+from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.pods import PodState
-from headrace.core.messages import same_cause, wording
+from headrace.core.message_texts import same_cause, wording
 from headrace.core.state import ClusterState
 from headrace.history.explain.model import EventType, TimelineEntry
 from headrace.simulation.objects import described

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from headrace.core.ledger.chain import Chain, Leader
+from headrace.core.ledger.epochs_and_hashes import Chain, Leader
 from headrace.kube.objects.kinds import SOURCES
 from headrace.log.fresh_starts import claim_in
 from headrace.log.interface import Entry, Message, MissingRecordError, Stream

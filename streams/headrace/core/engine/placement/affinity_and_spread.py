@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.selectors import matches
 from headrace.core.projections.node_filters import Check, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.rules import PodRules, PodTerm, Spread

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.selectors import matches
 from headrace.core.projections.node_filters import Check, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import VolumeBinding

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from headrace.core.engine.cycle import Cycle, min_resources
+from headrace.core.engine.cycle_state import Cycle, min_resources
 from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.work_limits import POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, plus, within
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.queue_shares import (
+from headrace.core.projections.queue_info import (
     Excess,
     QueueShares,
     Rank,

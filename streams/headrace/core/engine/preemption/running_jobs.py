@@ -8,13 +8,13 @@ from operator import itemgetter
 
 import numpy as np
 
-from headrace.core.engine.cycle import Batch, Cycle
+from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.work_limits import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Shape
 from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace.core.projections.queue_shares import RATIO_SCALE, QueueShares, Rank
+from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares, Rank
 
 # Of each queue's jobs that budgets shield whole. They serve only to say what is in the way.
 MAX_SHIELDED_JOBS = 16

@@ -7,11 +7,11 @@ pod in turn. Last, it reprieves every victim that the batch can do without.
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from headrace.core.engine.cycle import Batch, min_resources
+from headrace.core.engine.cycle_state import Batch, min_resources
 from headrace.core.engine.decision_draft import Eviction
 from headrace.core.engine.gang_placement import GangPlacer
 from headrace.core.engine.placement.search import Area, NodeSearch, fits_any_node, placement_on
-from headrace.core.engine.preemption.candidates import find_candidates
+from headrace.core.engine.preemption.candidate_nodes import find_candidates
 from headrace.core.engine.preemption.rules import Loss, Rule, RuleSet, may_move
 from headrace.core.engine.preemption.running_jobs import is_daemon
 from headrace.core.engine.preemption.victims import Victim, Victims, minimum_and_rest
@@ -21,7 +21,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources, plus, total, within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
-from headrace.core.projections.queue_shares import QueueShares
+from headrace.core.projections.queue_info import QueueShares
 
 # Nodes that could be cleared only by moving pods, and then could not, in one attempt.
 MAX_FAILED_MOVES = 32

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from headrace.core.engine.cycle import Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.search import ANYWHERE, blocker, fits_any_node
-from headrace.core.engine.preemption.candidates import has_no_candidates
+from headrace.core.engine.preemption.candidate_nodes import has_no_candidates
 from headrace.core.engine.preemption.rules import (
     Backfill,
     Consolidate,
@@ -32,7 +32,7 @@ from headrace.core.engine.work_limits import (
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import plus
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.queue_shares import within_share
+from headrace.core.projections.queue_info import within_share
 
 Stage = tuple[type[Rule], ...]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from headrace.core.engine.cycle import Batch, Cycle
+from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.placement.search import NodePlacement
 from headrace.core.engine.work_limits import REMOVAL_EFFORT
 from headrace.core.ledger.device_model import LOADED
@@ -16,7 +16,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Resources, within
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.queue_shares import excess
+from headrace.core.projections.queue_info import excess
 
 
 @dataclass(slots=True, eq=False)

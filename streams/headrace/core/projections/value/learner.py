@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from headrace.core.ledger.allocations import Allocations
-from headrace.core.ledger.chain import Digest
+from headrace.core.ledger.epochs_and_hashes import Digest
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape, Shapes, tally

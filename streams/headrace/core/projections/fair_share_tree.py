@@ -12,7 +12,7 @@ from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus, 
 from headrace.core.projections.grouping import IMPLICIT_QUEUE
 from headrace.core.projections.job_index import Demand
 from headrace.core.projections.jobs import Job
-from headrace.core.projections.queue_shares import QueueShares
+from headrace.core.projections.queue_info import QueueShares
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy

@@ -15,7 +15,7 @@ from headrace.core.ledger.resources import (
     resources_of,
     within,
 )
-from headrace.core.messages import queue_amount
+from headrace.core.message_texts import queue_amount
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.queues import Allowance, Queue
 

@@ -12,7 +12,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from headrace.core.engine.cycle import Batch, cost, min_resources
+from headrace.core.engine.cycle_state import Batch, cost, min_resources
 from headrace.core.engine.placement.affinity_and_spread import inter_pod_checks
 from headrace.core.engine.placement.node_resources import UNFIT, costs
 from headrace.core.engine.placement.search import Area
@@ -33,7 +33,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, within
 from headrace.core.projections.jobs import Fill, Job, job_of
 from headrace.core.projections.node_filters import Domains, Ints, Mask, passing
-from headrace.core.projections.queue_shares import QueueShares, Rank, over_limit
+from headrace.core.projections.queue_info import QueueShares, Rank, over_limit
 from headrace.core.state import ClusterState
 
 # Up to this many possible victims, a search walks them all.
