@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from headrace_schemas.base import Model
+from headrace_schemas.base import Amount, Model
 from headrace_schemas.identity import Namespaced
 from headrace_schemas.rules import Selector
 
@@ -15,6 +15,7 @@ Minimum = Annotated[int, Field(ge=0, le=2**31)]
 
 class TopologyRule(Model):
     topology: str
+    """Empty if there is no Topology, and `required` is just a node label."""
     required: str | None = None
     preferred: str | None = None
 
@@ -29,12 +30,27 @@ class Wishes(Model):
     preemptible: bool | None = None
     topology: TopologyRule | None = None
     pool: str | None = None
+    preemption_delay_ms: Amount | None = None
+    """How long it waits before anybody is evicted for it."""
+    stale_grace_ms: Amount | Literal[-1] | None = None
+    """In the place of the policy's `stale_gang_grace_ms`."""
+    never_preempts: bool | None = None
+    evicted_whole: bool | None = None
+    """It loses all of its pods or none, even those above its minimum."""
+    needs_group: bool | None = None
+    """Its pods wait until they name a PodGroup."""
+    unsupported: str | None = None
+    """A request that cannot be honoured. Its pods then stay pending."""
+    ignored: tuple[str, ...] | None = None
+    """The fields of this one object that have no effect. Its pods are placed, and told of them."""
 
 
 class Subgroup(Model):
     name: str
     min_member: Minimum = 1
     """Counts only in a subgroup without children."""
+    min_subgroups: Minimum | None = None
+    """How many of its children must have their minimum. Null is all of them."""
     parent: str | None = None
     topology: TopologyRule | None = None
 
@@ -62,6 +78,9 @@ class Membership(Model):
     group: Reference | None = None
     owner: Owner | None = None
     subgroup: str | None = None
+    """Or, if the group has `parts`, which of those."""
+    replica: str | None = None
+    """Of that part. Each is a gang of its own."""
     wishes: Wishes | None = None
     leader: bool = False
     """A master, launcher or head: placed first, and its job is nothing without it."""
@@ -95,11 +114,21 @@ class PodGroup(Collected):
     kind: Literal["PodGroup"] = "PodGroup"
     min_member: Minimum = 1
     subgroups: Subgroups = ()
+    min_subgroups: Minimum | None = None
+    """How many of its topmost subgroups must have their minimum. Null is all of them."""
+    parts: dict[str, Minimum] | None = None
+    """If set, it is a list of separate groups, each with its minimum. 0 is as `basic`."""
+    basic: bool | None = None
+    """It only gives settings, and leaves grouping to its pods' owners."""
+    priority: int | None = None
+    owner: Owner | None = None
+    """Of Volcano's groups, which are there before their pods."""
     marks_unschedulable: bool = True
     gives_up: bool = False
     """It is not tried again in this pool, having once been found unschedulable here."""
     started_ms: int | None = None
     stale_since_ms: int | None = None
+    evicted_ms: int | None = None
 
 
 class Gang(Model):
@@ -111,6 +140,7 @@ class Gang(Model):
     min_member_by_part: dict[str, Minimum] = Field(default_factory=dict)
     """For values of that label, where it differs from `min_member`."""
     subgroups: Subgroups = ()
+    min_subgroups: Minimum | None = None
     subgroup_label: str | None = None
     """The pod label whose value is the name of its subgroup."""
     leader_first: bool = False
@@ -133,6 +163,8 @@ class Workload(Collected):
     """Of a Job's pods, by its status, which still counts those that have been deleted."""
     part: str | None = None
     """For a Job of a JobSet, the name of its replicated job."""
+    scheduler_names: tuple[str, ...] | None = None
+    """Of its pods, for the kinds that may make none until a Volcano PodGroup is admitted."""
 
 
 class DisruptionBudget(Namespaced):

@@ -43,3 +43,5 @@ class Topology(Listed):
     kind: Literal["Topology"] = "Topology"
     levels: tuple[str, ...]
     """Node labels, widest first."""
+    aliases: dict[str, str] | None = None
+    """Other names for those labels."""

@@ -127,7 +127,8 @@ def _meets_preconditions(item: Json, body: Json) -> bool:
 
 def _discovery(version: str | None) -> Answer:
     if version is None:
-        return HTTPStatus.OK, {"groups": [{"name": "scheduling.run.ai"}]}
+        versions = [{"groupVersion": each} for each in CUSTOM_RESOURCES]
+        return HTTPStatus.OK, {"groups": [{"name": "scheduling.run.ai", "versions": versions}]}
     if version not in CUSTOM_RESOURCES:
         return _refusal(HTTPStatus.NOT_FOUND, "no such group")
     return HTTPStatus.OK, {"resources": [{"name": CUSTOM_RESOURCES[version]}]}

@@ -6,7 +6,7 @@
   resources: [storageclasses]
   verbs: [list, watch]
 - apiGroups: [scheduling.k8s.io]
-  resources: [priorityclasses]
+  resources: [podgroups, priorityclasses, workloads]
   verbs: [list, watch]
 {{- if .Values.evictions }}
 - apiGroups: [policy]
@@ -28,6 +28,9 @@
   verbs: [list, watch]
 - apiGroups: [batch]
   resources: [cronjobs, jobs]
+  verbs: [list, watch]
+- apiGroups: [batch.volcano.sh]
+  resources: [jobs]
   verbs: [list, watch]
 - apiGroups: [kubeflow.org]
   resources: [jaxjobs, mpijobs, notebooks, pytorchjobs, tfjobs, xgboostjobs]
@@ -67,6 +70,10 @@
   verbs: [patch]
 - apiGroups: [scheduling.run.ai]
   resources: [podgroups/status, queues/status]
+  verbs: [get, patch]
+# For their phase. Volcano's CRD has no subresource for the status.
+- apiGroups: [scheduling.volcano.sh]
+  resources: [podgroups]
   verbs: [get, patch]
 {{- if .Values.evictions }}
 # To evict a pod without failing its job.

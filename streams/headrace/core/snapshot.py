@@ -70,6 +70,7 @@ class SavedLoop(Saved):
     changes: int = _stored_as("novelty", "changes")
     loops: int = _stored_as("comebacks", "loops")
     was_evicted: bool = _stored_as("beaten", "was_evicted")
+    delay_ms: int | None = None
 
 
 class SavedHistory(Saved):

@@ -14,7 +14,7 @@ from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.discovery import discover
 from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
 from headrace.kube.objects.kinds import SOURCES, sources_for
-from headrace.kube.objects.pod_groups import KAI
+from headrace.kube.objects.pod_groups import KAI, NATIVE, NATIVE_WORKLOAD
 from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, permits, require, spell_permissions
 from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.settings import Role, RunSettings
@@ -171,7 +171,7 @@ async def _pages(api: Api, path: str) -> AsyncIterator[Json]:
             return
 
 
-def _crds(served: Container[Kind], failures: Mapping[Kind, str]) -> list[Finding]:
+def _crds(served: Mapping[Kind, str], failures: Mapping[Kind, str]) -> list[Finding]:
     findings = []
     for source in SOURCES:
         check = f"crd {source.resource}.{source.group}"
@@ -186,6 +186,8 @@ def _crds(served: Container[Kind], failures: Mapping[Kind, str]) -> list[Finding
                 if source.kind in served
                 else Finding(check, "warning", lack, "kubectl apply -f deploy/crds")
             )
+        elif source.kind in (NATIVE, NATIVE_WORKLOAD) and source.kind in served:
+            findings.append(Finding(check, "ok", f"{served[source.kind]} is served"))
     return findings
 
 

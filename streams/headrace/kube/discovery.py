@@ -51,8 +51,9 @@ async def discover(api: Api, sources: Sequence[Source]) -> tuple[dict[Kind, str]
             cause = str(error) or "the API server did not answer in time"
             failures.update((each.kind, cause) for each in of_group)
 
-    groups = sorted({each.group for each in sources})
-    await asyncio.gather(*(ask([s for s in sources if s.group == name]) for name in groups))
+    # PriorityClasses share their group with kinds that are behind a feature gate.
+    groups = sorted({(each.group, each.optional) for each in sources})
+    await asyncio.gather(*(ask([s for s in sources if (s.group, s.optional) == g]) for g in groups))
     return served, failures
 
 
@@ -62,7 +63,7 @@ async def _resources(api: Api, api_version: str) -> set[str]:
 
 
 class CrdWatcher:
-    """One poll for all the kinds whose CRDs are not installed."""
+    """One poll for all the kinds that are not served."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
@@ -80,8 +81,8 @@ class CrdWatcher:
 
     async def _poll(self) -> None:
         listed = (await self._api.get("/apis")).json().get("groups") or ()
-        groups = {group["name"] for group in listed}
-        likely = [source for source in self._awaited if source.group in groups]
+        versions = {each["groupVersion"] for group in listed for each in group["versions"]}
+        likely = [each for each in self._awaited if versions.intersection(each.api_versions)]
         served, _ = await discover(self._api, likely)
         for source in likely:
             if source.kind in served:

@@ -58,6 +58,10 @@ async def record_events(
                 await _record_event(api, command, severity, reason, command.message, occasion)
 
 
+async def record_ignored(api: Api, command: BindPod, message: str) -> None:
+    await _record_event(api, command, "Warning", "IgnoredFields", message)
+
+
 def _geometries(command: PartitionNode) -> str:
     return "; ".join(
         f"card {index}: {count} x {resource}"

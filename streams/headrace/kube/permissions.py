@@ -10,8 +10,8 @@ import structlog
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError
 from headrace.kube.discovery import discover
-from headrace.kube.objects.kinds import SOURCES, Source
-from headrace.kube.objects.pod_groups import KAI
+from headrace.kube.objects.kinds import SOURCE_OF, SOURCES, Source
+from headrace.kube.objects.pod_groups import KAI, VOLCANO
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind
 
@@ -46,7 +46,7 @@ _EVICTING = (
     Permission("get", "jobs", "batch"),
     Permission("list", "poddisruptionbudgets", "policy"),
 )
-_CRD_GROUPS = {each.group for each in SOURCES if each.optional}
+_OPTIONAL = {(each.group, each.resource) for each in SOURCES if each.optional}
 _WITH_STATUS = ("Queue", KAI)
 
 Needs = Callable[[Policy, Container[Kind]], list[Permission]]
@@ -75,6 +75,10 @@ def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
         if source.kind in _WITH_STATUS and source.kind in served
         for verb in ("get", "patch")
     ]
+    if VOLCANO in served:
+        # Its CRD has no subresource for the status.
+        group = SOURCE_OF[VOLCANO].group
+        reporting += (Permission(verb, "podgroups", group) for verb in ("get", "patch"))
     return [*_BINDING, *evicting, *reporting]
 
 
@@ -125,7 +129,7 @@ async def require(
         lack = f"this user lacks permission to {spell_permissions(missing)}"
         remedy = f"Bind it to the ClusterRole in {role_file}."
         # Anybody may install a CRD, and that must not keep the scheduler from starting.
-        if any(each.group not in _CRD_GROUPS for each in missing):
+        if any((each.group, each.resource.partition("/")[0]) not in _OPTIONAL for each in missing):
             raise HeadraceError(lack, remedy)
         logger.error(lack, remedy=remedy)
 

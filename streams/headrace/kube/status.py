@@ -1,4 +1,4 @@
-"""The statuses of Queues and of KAI-Scheduler's PodGroups, which others may write too."""
+"""The statuses of Queues and of PodGroups, which others may write too."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,7 +9,7 @@ from headrace.kube.api import MERGE, Api, Json, cluster_scoped, namespaced
 from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
 from headrace.kube.objects.kinds import SOURCE_OF
 from headrace.kube.objects.metadata import DEFAULT_POOL_NAME, POOL_LABEL
-from headrace.kube.objects.pod_groups import KAI, RETRIES_FOREVER, SchedulingCondition
+from headrace.kube.objects.pod_groups import KAI, RETRIES_FOREVER, VOLCANO, SchedulingCondition
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.rows import JobRow, PodRow, QueueRow, Share
@@ -25,7 +25,7 @@ _NOT_UNSCHEDULABLE = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
 
 async def write_queue_status(api: Api, row: QueueRow) -> None:
     path = cluster_scoped("queues", row.name, SOURCE_OF["Queue"].api_version)
-    await _update_status(api, path, partial(_queue_fields, row))
+    await _update_status(api, f"{path}/status", partial(_queue_fields, row))
 
 
 def _queue_fields(row: QueueRow, queue: Json) -> Json:
@@ -67,7 +67,13 @@ async def write_group_status(
 ) -> None:
     """`job` is None once the group has no pods in this pool."""
     path = namespaced("podgroups", key, SOURCE_OF[KAI].api_version)
-    await _update_status(api, path, partial(_group_fields, job, queues, pool))
+    await _update_status(api, f"{path}/status", partial(_group_fields, job, queues, pool))
+
+
+async def write_volcano_status(api: Api, key: str, uid: str, fields: Json) -> None:
+    """To the object itself, since Volcano's CRD has no subresource for it."""
+    path = namespaced("podgroups", key, SOURCE_OF[VOLCANO].api_version)
+    await _update_status(api, path, lambda found: fields if found["metadata"]["uid"] == uid else {})
 
 
 def quoted_queues(job: JobRow) -> set[str]:
@@ -152,14 +158,14 @@ def _group_conditions(group: Json, pool: str, reasons: list[Json]) -> list[Json]
 
 async def _update_status(api: Api, path: str, fields_for: Callable[[Json], Json]) -> None:
     """Replace those fields that differ. None removes one, and the rest are left alone."""
-    while found := await api.find(f"{path}/status"):
+    while found := await api.find(path):
         old = found.get("status") or {}
         changes = {
             name: _replacing(old.get(name), value)
             for name, value in fields_for(found).items()
             if value != old.get(name)
         }
-        if not changes or await api.patch(f"{path}/status", found, {"status": changes}, MERGE):
+        if not changes or await api.patch(path, found, {"status": changes}, MERGE):
             return
 
 

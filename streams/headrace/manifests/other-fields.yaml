@@ -9,7 +9,7 @@ List: apiVersion kind metadata=ListMeta items
 
 # Kubernetes has dropped these.
 ObjectMeta: clusterName
-PodSpec: workloadRef
+PodSpec: workloadRef=WorkloadReference
 
 # KAI-Scheduler
 Queue.scheduling.run.ai: displayName parentQueue preemptMinRuntime priority reclaimMinRuntime
@@ -29,6 +29,16 @@ PodGroup.scheduling.x-k8s.io: minMember minResources scheduleTimeoutSeconds
 PodGroup.scheduling.volcano.sh: minMember minResources minTaskMember
   networkTopology=NetworkTopology priorityClassName queue subGroupPolicy
 NetworkTopology: highestTierAllowed highestTierName mode
+
+# Kubernetes' own gangs, in all their versions
+PodGroup.scheduling.k8s.io: disruptionMode=alpha3WorkloadPodGroupDisruptionMode
+  parentCompositePodGroupName podGroupTemplateRef preemptionPolicy priority priorityClassName
+  resourceClaims schedulingConstraints=alpha3WorkloadPodGroupSchedulingConstraints
+  schedulingPolicy=alpha3WorkloadPodGroupSchedulingPolicy workloadRef
+Workload.scheduling.k8s.io: compositePodGroupTemplates controllerRef podGroups=[]ListedPodGroup
+  podGroupTemplates
+ListedPodGroup: name policy=alpha3WorkloadPodGroupSchedulingPolicy
+WorkloadReference: name podGroup podGroupReplicaKey
 
 # Kubeflow
 PyTorchJob.kubeflow.org: elasticPolicy=ElasticPolicy nprocPerNode pytorchReplicaSpecs={}ReplicaSpec

@@ -87,7 +87,9 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
         placed = _placed(
             state, pod, "wait" if pod.nominated else "bind" if pod.command else "running"
         )
-        return placed.model_copy(update={"message": told and told.message})
+        ignored = state.grouping_of(pod).ignored() if pod.job else None
+        message = ". ".join(filter(None, (told and told.message, ignored)))
+        return placed.model_copy(update={"message": message or None})
     if told:
         return PodPlan(outcome="pending", reason=told.reason, message=told.message)
     if pod.stage == "pending":

@@ -42,7 +42,7 @@ ACCOUNTS = [
         JOB,
         [*SavedJob.model_fields, "pods"],
         "allocated evicting_count nominated_count listed_demand listed_class listed_order live "
-        "only_set "
+        "min_children only_set "
         "placed_count request sets strays unplaced_count",
     ),
     (

@@ -41,7 +41,13 @@ SPECS = {
     },
     "Topology": {"levels": [{"nodeLabel": "rack"}]},
     "DisruptionBudget": {"selector": SELECTOR, "minAvailable": 1},
+    "Workload": {"podGroups": [{"name": "a", "policy": {"gang": {"minCount": 2}}}]},
     "PodGroup": {
+        "schedulingPolicy": {"gang": {"minCount": 2}},
+        "schedulingConstraints": {"topology": [{"key": "rack"}]},
+        "disruptionMode": {"all": {}},
+        "minSubGroup": 1,
+        "stalenessGracePeriod": "-1s",
         "minMember": 2,
         "schedulingBackoff": 1,
         "subGroups": [{"name": "a", "minMember": 1, "topologyConstraint": {"topology": "t"}}],
@@ -114,11 +120,12 @@ def test_each_source_has_a_collection_of_its_own():
         assert slim.key == ("team/x" if source.namespaced else "x")
 
 
-def test_only_kinds_from_crds_are_optional():
+def test_only_kinds_from_crds_or_behind_a_feature_gate_are_optional():
     built_in = {"", "apps", "batch", "policy", "scheduling.k8s.io", "storage.k8s.io"}
 
     assert {source.group for source in SOURCES if not source.optional} == built_in
-    assert not built_in & {source.group for source in SOURCES if source.optional}
+    gated = [source.kind for source in SOURCES if source.optional and source.group in built_in]
+    assert gated == ["PodGroup.scheduling.k8s.io", "Workload.scheduling.k8s.io"]
 
 
 @pytest.mark.parametrize("kind", READERS)

@@ -37,7 +37,12 @@ spec:
                   description: None of its pods starts until this many can. 1 if left out.
                   type: integer
                   format: int32
-                  minimum: 1
+                  minimum: 0
+                minSubGroup:
+                  description: It starts once this many of its topmost subgroups can. All if left out.
+                  type: integer
+                  format: int32
+                  minimum: 0
                 queue:
                   description: The leaf queue that pays for it.
                   type: string
@@ -56,7 +61,7 @@ spec:
                       description: The name of a Topology.
                       type: string
                     requiredTopologyLevel:
-                      description: A node label of that Topology, whose value the pods must share.
+                      description: A level's node label or alias, whose value the pods must share.
                       type: string
                     preferredTopologyLevel:
                       description: A node label whose value they share if there is room.
@@ -71,9 +76,18 @@ spec:
                     required: [name]
                     properties:
                       name: {type: string, minLength: 1}
-                      minMember: {type: integer, format: int32, minimum: 1}
+                      minMember: {type: integer, format: int32, minimum: 0}
+                      minSubGroup: {type: integer, format: int32, minimum: 0}
                       parent: {type: string}
                       topologyConstraint: *topology
+                preemptionDelay:
+                  description: Nobody is evicted for it until it has waited this long, such as 5m.
+                  type: string
+                stalenessGracePeriod:
+                  description: >-
+                    How long it may run below its minimum before it can be evicted for that.
+                    A negative duration is for ever.
+                  type: string
                 markUnschedulable:
                   description: False keeps the Unschedulable condition off its pods.
                   type: boolean

@@ -37,3 +37,7 @@ spec:
                         description: Nodes with the same value of this label form one domain.
                         type: string
                         minLength: 1
+                      alias:
+                        description: Another name by which jobs may ask for this level.
+                        type: string
+                        minLength: 1

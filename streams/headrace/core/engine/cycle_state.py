@@ -17,17 +17,18 @@ from headrace.core.engine.placement.search import (
     NodeSearch,
     placement_on,
 )
+from headrace.core.engine.subgroup_choice import MAX_CHOICES, SubgroupChoice
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import UNLIMITED, Key, Resources, Shape, plus, total
-from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Fill, Job, JobSpec, PodSet, job_of
 from headrace.core.projections.node_filters import Mask
 from headrace.core.projections.queue_info import gpu_headroom
+from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER
@@ -96,9 +97,13 @@ class Cycle:
         watched = job.spec.unseen_owner in self.state.watches and not self.only
         return watched and not self.is_due(job.seen_ms + OWNER_GRACE_MS)
 
+    def stale_grace_ms(self, job: Job) -> int:
+        own_ms = job.spec.stale_grace_ms
+        return self.state.policy.stale_gang_grace_ms if own_ms is None else own_ms
+
     def is_stale(self, job: Job) -> bool:
         """Whether it is a gang that has been below its minimum for longer than it may."""
-        since_ms, grace_ms = job.stale_since_ms, self.state.policy.stale_gang_grace_ms
+        since_ms, grace_ms = job.stale_since_ms, self.stale_grace_ms(job)
         may_evict = grace_ms != NEVER and self.state.policy.evictions
         return since_ms is not None and may_evict and self.is_due(since_ms + grace_ms)
 
@@ -109,7 +114,18 @@ class Cycle:
     def batch_of(self, job: Job) -> Batch:
         if job in self.draft.too_large or (job.spec.unseen_owner and self.awaits_owner(job)):
             return []
-        return next_batch(job, self.state.now_ms)
+        return next_batch(self.state, job)
+
+    def batches_of(self, job: Job) -> list[Batch]:
+        """Its next batch, and then those of other subgroups that could take that one's place."""
+        if not (batch := self.batch_of(job)):
+            return []
+        if job.min_children:
+            return SubgroupChoice(self.state, job).batches()
+        is_forced = job.only_set or any(pods.missing and pods.pending for pods in job.sets.values())
+        return (
+            [batch] if is_forced else list(islice(_one_more(job, self.state.now_ms), MAX_CHOICES))
+        )
 
     def area_for(self, job: Job) -> Area:
         """Where it may go without borrowing a starving job's nodes."""
@@ -144,7 +160,7 @@ class Cycle:
 
     def wait_together(self, job: Job, pods: Iterable[PodState]) -> None:
         """No pod of a gang is bound while another that it needs has to wait."""
-        for pod in () if job.can_run else pods:
+        for pod in job.in_short_parts(pods, PodSet.can_run):
             if pod.node is not None and not pod.nominated:
                 placement = self.trial.placement_of(pod)
                 self.trial.release(pod)
@@ -328,7 +344,7 @@ class QuotaHeadroom:
     def _rest_of_gang(self, job: Job, pod: PodState) -> Batch:
         if job.fill is not Fill.BELOW_MINIMUM:
             return []
-        batch = next_batch(job, self._state.now_ms)
+        batch = next_batch(self._state, job)
         return [each for each in batch if each is not pod] if pod in batch else []
 
     def _least(self, pod: PodState) -> Resources:
@@ -364,28 +380,25 @@ class StarvingJob:
         return Area(~self.nodes & (not (same_queue and self.needs_own_quota)))
 
 
-def next_batch(job: Job, now_ms: int) -> Batch:
+def next_batch(state: ClusterState, job: Job) -> Batch:
     """The pods that bring every set to its minimum, or else one more. Empty if it must wait."""
     if job.spec.problem or not job.unplaced_count:
         return []
     only = job.only_set
     if only and only.minimum == len(only.pending) == 1 and only.pending[0].backoff is None:
         return only.pending[:]
+    if job.min_children:
+        return next(iter(SubgroupChoice(state, job).batches()), [])
     if not job.is_ready:
         return []
     batch: Batch = []
     for pods in job.sets.values():
         if wanted := min(pods.missing, len(pods.pending)):
-            taken = list(islice(_available(pods, now_ms), wanted))
+            taken = list(islice(pods.available(state.now_ms), wanted))
             if len(taken) < wanted:
                 return []
             batch += taken
-    if batch:
-        return batch
-    for pods in sorted((s for s in job.sets.values() if s.pending), key=_fullness):
-        for pod in _available(pods, now_ms):
-            return [pod]
-    return []
+    return batch or next(_one_more(job, state.now_ms), [])
 
 
 def cost(batch: Batch) -> Resources:
@@ -397,8 +410,10 @@ def min_resources(batch: Batch) -> Resources:
     return total(pod.shape.min_resources for pod in batch)
 
 
-def _available(pods: PodSet, now_ms: int) -> Iterator[PodState]:
-    return (pod for pod in pods.pending if not pod.backing_off(now_ms))
+def _one_more(job: Job, now_ms: int) -> Iterator[Batch]:
+    """The next pod of each set, the emptiest first."""
+    for pods in sorted((s for s in job.sets.values() if s.pending), key=_fullness):
+        yield from ([pod] for pod in islice(pods.available(now_ms), 1))
 
 
 def _fullness(pods: PodSet) -> tuple[Fraction, str]:

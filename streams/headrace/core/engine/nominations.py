@@ -8,7 +8,7 @@ from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Shape, least, within
-from headrace.core.projections.jobs import Job
+from headrace.core.projections.jobs import Job, PodSet
 from headrace.core.projections.queue_info import QueueShares, excess
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
@@ -22,12 +22,12 @@ def bind_nominated_of(cycle: Cycle, job: Job) -> None:
     leaf = cycle.tree.leaf(job.spec.queue)
     nominated = _nominated(job)
     _release(cycle, job, [pod for pod in nominated if _has_lapsed(cycle, job, pod)])
-    waiting = [pod for pod in nominated if pod.nominated and not pod.replaces]
-    complete = all(len(s.placed) + s.succeeded >= s.minimum for s in job.sets.values())
-    complete = complete or any(pod.replaces for pod in job.placed())
-    if leaf is None or job.spec.problem or not complete:
+    if leaf is None or job.spec.problem:
         _release(cycle, job, _nominated(job))
-    elif waiting:
+        return
+    if not any(pod.replaces for pod in job.placed()):
+        _release(cycle, job, job.in_short_parts(_nominated(job), PodSet.is_complete))
+    if waiting := [pod for pod in nominated if pod.nominated and not pod.replaces]:
         _bind_or_release(cycle, job, leaf, waiting)
 
 
@@ -90,7 +90,8 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     area = cycle.area_for(job)
     if allowed and (_place_on(cycle, job, places, NOW) or placer.place(batch, area)):
         # A replacement may still be nominated for a pod that the gang cannot start without.
-        may_start = job.can_run and cycle.charges.is_within_bounds(job, batch)
+        may_start = not job.in_short_parts(batch, PodSet.can_run)
+        may_start = may_start and cycle.charges.is_within_bounds(job, batch)
         if may_start and cycle.draft.record("allocate", job, released=batch, placed=batch):
             cycle.immune.add(job)
             return True

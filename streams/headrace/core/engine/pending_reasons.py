@@ -12,7 +12,7 @@ from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.message_texts import same_cause
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.jobs import Job, Part, job_of
+from headrace.core.projections.jobs import Job, Part, PodSet, job_of
 from headrace.core.projections.queue_info import excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict
@@ -159,7 +159,11 @@ def _pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
             f"Job {job.spec.title} needs each pod in a leaf subgroup, and this one names {named}"
         )
         return Verdict(reason="InvalidGroup", detail=detail)
-    return blocker(cycle.state, pod)
+    if (own := blocker(cycle.state, pod)) or not job.min_children:
+        return own
+    # The job may well run without this pod's subgroup.
+    short = job.short_part(job.set_of(pod), PodSet.is_ready)
+    return _too_few(job, short) if short else None
 
 
 def _job_reason(cycle: Cycle, job: Job) -> Verdict | None:
@@ -206,10 +210,24 @@ def _shortage(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
 
 
 def _not_ready(job: Job) -> Verdict:
-    short = next((pods for pods in job.sets.values() if not pods.ready), None)
-    if short is None:
+    if job.is_ready:
         detail = f"Job {job.spec.title} waits to retry the failed bind of another of its pods"
         return Verdict(reason="NotReady", detail=detail)
+    return _too_few(job, job.spec.layout)
+
+
+def _too_few(job: Job, part: Part) -> Verdict:
+    if job.needs_of(part) < len(part.children):
+        subject = f'Subgroup "{part.name}" of job' if part.name else "Job"
+        ready = sum(job.meets(PodSet.is_ready, child) for child in part.children)
+        return Verdict(
+            reason="NotReady",
+            detail=f"{subject} {job.spec.title} has fewer complete subgroups than its minSubGroup",
+            figures=f"{ready} of {job.needs_of(part)}",
+        )
+    if part.children:
+        return _too_few(job, next(c for c in part.children if not job.meets(PodSet.is_ready, c)))
+    short = job.sets[part.name]
     subject = f'Subgroup "{short.name}" of job' if short.name else "Job"
     present = len(short.placed) + len(short.pending) + short.succeeded
     gated = f", and {short.gated} more gated" if short.gated else ""

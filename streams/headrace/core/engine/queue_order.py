@@ -102,8 +102,11 @@ class ServingOrder:
             self._resume, self._disturbed = self._position + 1, False
             job = job_class[self._position]
             # Asked again, since an earlier attempt may have displaced some of its pods.
-            if batch := cycle.batch_of(job):
+            placed = job.placed_count
+            for batch in cycle.batches_of(job):
                 yield Attempt(job, batch, leaf)
+                if job.placed_count != placed:
+                    break
             if self._resume is not None:
                 self._push(leaf, job_class, self._resume)
             if self._disturbed:

@@ -22,6 +22,8 @@ class LoopRecord:
     loops: int = 0
     was_evicted: bool = True
     """It has been evicted since it last evicted anybody."""
+    delay_ms: int | None = None
+    """Its preemption delay, which counts from `last_ms`."""
 
 
 class EvictionLoops:
@@ -40,6 +42,7 @@ class EvictionLoops:
     def note_loss(self, victim: PodState, now_ms: int) -> None:
         record = self.by_lineage.setdefault(_lineage(victim), LoopRecord(now_ms, self.changes))
         record.was_evicted, record.last_ms, record.changes = True, now_ms, self.changes
+        record.delay_ms = victim.job.spec.preemption_delay_ms if victim.job else None
 
     def note_win(self, pod: PodState) -> None:
         if record := self.by_lineage.get(_lineage(pod)):
@@ -51,7 +54,8 @@ class EvictionLoops:
         old = [
             lineage
             for lineage, record in self.by_lineage.items()
-            if record.changes != self.changes and now_ms >= record.last_ms + BACKOFF_MS
+            if record.changes != self.changes
+            and now_ms >= record.last_ms + max(BACKOFF_MS, record.delay_ms or 0)
         ]
         return any([_is_spent(self.by_lineage.pop(lineage)) for lineage in old])  # noqa: C419
 

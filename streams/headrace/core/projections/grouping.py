@@ -1,6 +1,6 @@
 """Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
@@ -17,7 +17,6 @@ from headrace_schemas.groups import (
     Gang,
     Owner,
     PodGroup,
-    Subgroup,
     TopologyRule,
     Wishes,
     Workload,
@@ -41,6 +40,10 @@ Source = tuple[str, str]
 
 MAX_SUBGROUP_DEPTH = 16
 
+KAI_GROUPS = "PodGroup.scheduling.run.ai"
+# The collection of a source that is one of those, but that no pod has to wait for.
+LEFT_BY_KAI = "left by KAI"
+
 
 class Grouping:
     """Holds until one of `sources`, a priority class or a topology changes, or queues appear."""
@@ -56,11 +59,19 @@ class Grouping:
         """Topmost first."""
         self._unseen = self._climb() if pod.membership.owner else None
         self._wishes = pod.membership.wishes or _NO_WISHES
+        self._group: PodGroup | None = None
+        self._is_by_group = pod.membership.group is not None
         self._decider: Workload | None = None
         for owner in reversed(self._owners):
             self._wishes = _over(owner.wishes, self._wishes)
             self._decider = self._decider if owner.transparent else owner
-        self.spec = self._of_group() if pod.membership.group else self._of_owner()
+        self.spec = self._of_group_or_owner()
+        if self._wishes.unsupported:
+            detail = f"Its owner or its PodGroup cannot be used: {self._wishes.unsupported}"
+            self.spec = _refused(self.spec, "Unsupported", detail)
+        if self._wishes.needs_group and not (pod.membership.group or self._group):
+            detail = "It has kai.scheduler/skip-podgrouper, so it waits for pod-group-name"
+            self.spec = _refused(self.spec, "InvalidGroup", detail)
         if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
@@ -68,6 +79,20 @@ class Grouping:
             detail = f"It depends on {kind}, which cannot be read: {unavailable[kind]}"
             self.spec = _refused(self.spec, "NotReady", detail)
             self.spec.unavailable = True
+
+    def ignored(self) -> str | None:
+        """Tell of the fields that have no effect, in the pod, its owners and its group."""
+        own, group = self._pod.membership.wishes or _NO_WISHES, self._group
+        fields = dict.fromkeys(own.ignored or (), "")
+        for each in filter(None, (*self._owners, group)):
+            for field in each.wishes.ignored or ():
+                fields.setdefault(field, f' of {each.source.partition(".")[0]} "{each.name}"')
+        if group and group.priority not in (None, self.spec.priority):
+            fields["spec.priority"] = f' of PodGroup "{group.name}"'
+        if self._wishes.preemptible is False and self.spec.preemptible:
+            fields["its request not to be preempted"] = ", since the cluster has no Queues"
+        named = "; ".join(field + where for field, where in fields.items())
+        return f"Headrace does not honour {named}" if named else None
 
     def _kinds(self) -> Iterator[str]:
         """Those whose objects have a say in the job, or would have if they were there."""
@@ -83,7 +108,7 @@ class Grouping:
             return
         own, gang = self._owners[-1], self._decider and self._decider.gang
         jobs = [own]
-        if own.owner and gang and not self._pod.membership.group:
+        if own.owner and gang and not self._is_by_group:
             progressed = self._catalog.progressed.get(own.owner.uid, {})
             # A gang hears of all of them with its first pod, and then of each change.
             keys = [changed.key] if changed else sorted(progressed) if len(job.pods) == 1 else []
@@ -110,35 +135,92 @@ class Grouping:
                 owner = found.owner
         return None
 
-    def _of_group(self) -> JobSpec:
+    def _of_group_or_owner(self) -> JobSpec:
         reference = self._pod.membership.group
-        assert reference is not None
-        group = self._find(reference.collection, reference.name)
-        if not isinstance(group, PodGroup):
-            spec = self._shared(reference.name, self._pod.created_ms)
-            return _refused(spec, "InvalidGroup", f'PodGroup "{spec.title}" does not exist')
-        self._wishes = _over(group.wishes, self._wishes)
-        spec = self._shared(group.name, group.created_ms)
-        spec.group, spec.marks_unschedulable = group.source, group.marks_unschedulable
-        spec.started_ms, spec.stale_since_ms = group.started_ms, group.stale_since_ms
+        has_owner = self._format > 1 and (self._owners or self._unseen)
+        names = self._names_by_kai() if has_owner else []
+        if reference is None:
+            # KAI's pod grouper has stopped, but may have made a group for this pod's siblings.
+            self.sources += ((LEFT_BY_KAI, f"{self._pod.namespace}/{name}") for name in names)
+            left = (self._catalog.find(KAI_GROUPS, f"{self._pod.namespace}/{n}") for n in names)
+            group = next(filter(None, left), None)
+        else:
+            group = self._find(reference.collection, reference.name)
+        if isinstance(group, PodGroup):
+            self._group, self._wishes = group, _over(group.wishes, self._wishes)
+        is_kais = reference is None or (
+            reference.collection == KAI_GROUPS and reference.name in names
+        )
+        # Nothing keeps such a group up with its owner any more, or puts pods in its subgroups.
+        if is_kais and self._decider and self._decider.gang and not self._unseen:
+            return self._of_owner(self._group)
+        if self._group and (reference or not self._group.subgroups):
+            return self._of_group(self._group)
+        if reference is None:
+            return self._of_owner()
+        spec = self._shared(reference.name, self._pod.created_ms)
+        kind = reference.collection.partition(".")[0]
+        return _refused(spec, "InvalidGroup", f'{kind} "{spec.title}" does not exist')
+
+    def _names_by_kai(self) -> list[str]:
+        """Those that KAI-Scheduler's pod grouper may have given the pod's PodGroup."""
+        labels, gang = self._pod.labels, self._decider and self._decider.gang
+        names = [f"pg-{self._unseen.name}-{self._unseen.uid}"] if self._unseen else []
+        for owner in self._owners:
+            names.insert(0, f"pg-{owner.name}-{owner.uid}")
+            if owner is self._decider:
+                break
+        if gang and gang.split_by and (part := labels.get(gang.split_by)):
+            names[:0] = [f"{name}-{infix}{part}" for name in names for infix in ("group-", "")]
+        if spark_application := labels.get("spark-app-selector"):
+            names.append(spark_application)
+        return names
+
+    def _of_group(self, group: PodGroup) -> JobSpec:
+        name, minimum, membership = group.name, group.min_member, self._pod.membership
+        if group.parts is not None and not group.problem:
+            name = ".".join(filter(None, (name, self.subgroup, membership.replica)))
+            if self.subgroup not in group.parts:
+                detail = f'Workload "{group.key}" has no pod group "{self.subgroup}"'
+                return _refused(self._shared(name, group.created_ms), "InvalidGroup", detail)
+            minimum = group.parts[self.subgroup]
+        if (group.basic or (group.parts and not minimum)) and not group.problem:
+            return self._of_owner()
+        spec = self._shared(name, group.created_ms)
+        spec.group = group.source
+        _take_marks(spec, group)
         if group.gives_up:
             detail = "Its PodGroup has schedulingBackoff 1, and was already found unschedulable"
             spec = _refused(spec, "InvalidGroup", detail)
-        return self._laid_out(spec, group, group.min_member, group)
+        return self._laid_out(spec, group, minimum, group)
 
-    def _of_owner(self) -> JobSpec:
-        pod, owner = self._pod, self._decider
+    def _of_owner(self, left_by_kai: PodGroup | None = None) -> JobSpec:
+        pod, owner, self._is_by_group = self._pod, self._decider, False
         # Pods that must share a domain have to be one job, even if they need not start together.
         gang = owner and (owner.gang or (_ELASTIC if self._wishes.topology else None))
         if owner and gang:
             part = pod.labels.get(gang.split_by, "") if gang.split_by else ""
             name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
-            spec = self._shared(name, owner.created_ms)
+            # It goes on under the name of a group that was made for just this gang.
+            kept = (
+                left_by_kai
+                and left_by_kai.name.replace(f"{owner.uid}-group-", f"{owner.uid}-") == name
+            )
+            spec = self._shared(
+                left_by_kai.name if left_by_kai and kept else name, owner.created_ms
+            )
             spec.leader_first, spec.runs_in_part = gang.leader_first, bool(gang.runs_in_part)
             if gang.subgroup_label:
                 self.subgroup = pod.labels.get(gang.subgroup_label, self.subgroup)
             minimum = gang.min_member_by_part.get(part, gang.min_member)
-            spec = self._laid_out(spec, owner, pod.membership.gang_size or minimum, gang)
+            minimum = pod.membership.gang_size or minimum
+            if left_by_kai:
+                spec.group = left_by_kai.source if kept else None
+                _take_marks(spec, left_by_kai)
+                # A gang that KAI has let start with fewer pods must not count as broken.
+                if not left_by_kai.subgroups:
+                    minimum = min(minimum, left_by_kai.min_member)
+            spec = self._laid_out(spec, owner, minimum, gang)
         else:
             spec = self._spec(f"{pod.namespace}/{pod.name}/pod", pod.name, pod.created_ms)
             if self._wishes.topology or (owner and owner.problem):
@@ -155,12 +237,13 @@ class Grouping:
     def _laid_out(
         self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
     ) -> JobSpec:
-        self._needs_topology = any([self._wishes.topology, *(s.topology for s in shape.subgroups)])
+        rules = [self._wishes.topology, *(each.topology for each in shape.subgroups)]
+        self._needs_topology = any(rule and rule.topology for rule in rules)
         if source and source.problem:
             named = f'{source.source.partition(".")[0]} "{source.key}"'
             return _refused(spec, "InvalidGroup", f"{named} cannot be used: {source.problem}")
         try:
-            spec.layout = lay_out(self._catalog, minimum, shape.subgroups, self._wishes.topology)
+            spec.layout = lay_out(self._catalog, minimum, shape, self._wishes.topology)
         except LayoutError as error:
             return _refused(spec, "InvalidGroup", f"Job {spec.title} cannot be placed: {error}")
         return spec
@@ -172,7 +255,7 @@ class Grouping:
 
     def _spec(self, job_id: str, name: str, created_ms: int) -> JobSpec:
         pod, wishes, has_queues = self._pod, self._wishes, bool(self._catalog.queues)
-        preempts = not pod.membership.never_preempts
+        preempts = not (pod.membership.never_preempts or wishes.never_preempts)
         if has_queues or self._format == 1:
             priority_class = self._priority_class()
             if priority_class:
@@ -196,13 +279,16 @@ class Grouping:
             priority=priority,
             preemptible=preemptible,
             preempts=preempts,
+            preemption_delay_ms=wishes.preemption_delay_ms or None,
+            stale_grace_ms=wishes.stale_grace_ms,
+            evicted_whole=wishes.evicted_whole,
         )
 
     def _priority_class(self) -> PriorityClass | None:
         classes = self._catalog.priority_classes
         if not classes:
             return None
-        owner = None if self._pod.membership.group else self._decider
+        owner = None if self._is_by_group else self._decider
         named = self._wishes.priority_class or (owner and owner.default_priority_class)
         if named and named in classes and self._may_have(classes[named]):
             return classes[named]
@@ -224,6 +310,11 @@ class Grouping:
         return self._catalog.find(*self.sources[-1])
 
 
+def _take_marks(spec: JobSpec, group: PodGroup) -> None:
+    spec.marks_unschedulable, spec.evicted_ms = group.marks_unschedulable, group.evicted_ms
+    spec.started_ms, spec.stale_since_ms = group.started_ms, group.stale_since_ms
+
+
 def _refused(spec: JobSpec, reason: Reason, detail: str) -> JobSpec:
     spec.problem = Verdict(reason=reason, detail=detail)
     return spec
@@ -240,9 +331,9 @@ class LayoutError(Exception):
 
 
 def lay_out(
-    catalog: Catalog, minimum: int, subgroups: Sequence[Subgroup], rule: TopologyRule | None
+    catalog: Catalog, minimum: int, shape: PodGroup | Gang, rule: TopologyRule | None
 ) -> Part:
-    if not subgroups:
+    if not (subgroups := shape.subgroups):
         return Part("", max(minimum, 1), _topology_constraint(catalog, rule))
 
     def children(parent: str | None, depth: int) -> tuple[Part, ...]:
@@ -255,21 +346,27 @@ def lay_out(
                 each.min_member,
                 _topology_constraint(catalog, each.topology),
                 children(each.name, depth + 1),
+                each.min_subgroups,
             )
             for each in found
         )
 
-    return Part("", max(minimum, 1), _topology_constraint(catalog, rule), children(None, 1))
+    # A job that needs none of its subgroups still starts with one.
+    needed = None if shape.min_subgroups is None else max(shape.min_subgroups, 1)
+    return Part("", max(minimum, 1), _topology_constraint(catalog, rule), children(None, 1), needed)
 
 
 def _topology_constraint(catalog: Catalog, rule: TopologyRule | None) -> TopologyConstraint | None:
     if rule is None:
         return None
+    if rule.required and not rule.topology:
+        return TopologyConstraint((rule.required,), 1, 1)
     topology = catalog.topologies.get(rule.topology)
     if topology is None:
         raise LayoutError(f'Topology "{rule.topology}" does not exist')
 
     def depth(level: str | None) -> int:
+        level = (topology.aliases or {}).get(level or "", level)
         if level is not None and level not in topology.levels:
             raise LayoutError(f'Topology "{topology.name}" has no level {level}')
         return 0 if level is None else topology.levels.index(level) + 1

@@ -94,7 +94,8 @@ def _signature(job: Job) -> Hashable:
         return spec.id
     (pod,) = job.pods.values()
     layout = None if spec.layout is ONE_POD or spec.layout == ONE_POD else spec.layout
-    return spec.queue, spec.priority, spec.preemptible, spec.preempts, layout, pod.shape
+    evicts = spec.preempts, spec.preemption_delay_ms
+    return spec.queue, spec.priority, spec.preemptible, evicts, layout, pod.shape
 
 
 @dataclass(slots=True)

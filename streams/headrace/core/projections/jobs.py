@@ -1,7 +1,7 @@
 """A job: its spec, how many of its pods stand where, and what it remembers of those that went."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -30,6 +30,14 @@ class Part:
     minimum: int = 1
     confinement: TopologyConstraint | None = None
     children: tuple["Part", ...] = ()
+    min_children: int | None = None
+    """How many of them it needs. None is all."""
+
+    def parts(self) -> Iterator["Part"]:
+        """Itself, and all below it."""
+        yield self
+        for child in self.children:
+            yield from child.parts()
 
     def leaves(self) -> Iterator["Part"]:
         if not self.children:
@@ -68,11 +76,17 @@ class JobSpec:
     has_progress: bool = False
     """It is a gang whose start and successes are remembered, as they are from format 2."""
     runs_in_part: bool = False
+    preemption_delay_ms: int | None = None
+    stale_grace_ms: int | None = None
+    """None leaves it to the policy."""
+    evicted_whole: bool | None = None
     group: str | None = None
     """The collection of its PodGroup."""
     marks_unschedulable: bool = True
     started_ms: int | None = None
     stale_since_ms: int | None = None
+    evicted_ms: int | None = None
+    """These three are another scheduler's marks on its PodGroup."""
     unseen_owner: str | None = None
     """The collection of an owner whose own event may be just behind the pod's."""
     problem: Verdict | None = None
@@ -96,6 +110,8 @@ class Successes:
 class Progress:
     started_with: dict[str, int] | None = None
     """By subgroup, the minimum of the gang that is running."""
+    started_with_children: dict[str, int] | None = None
+    """And its `Job.min_children`."""
     successes: dict[str, dict[str, Successes]] = field(default_factory=dict)
     """By the owner's UID, and then by subgroup."""
 
@@ -148,10 +164,24 @@ class PodSet:
     def missing(self) -> int:
         return max(0, self.minimum - len(self.placed))
 
-    @property
-    def ready(self) -> bool:
+    def available(self, now_ms: int) -> Iterator[PodState]:
+        return (pod for pod in self.pending if not pod.backing_off(now_ms))
+
+    def is_ready(self) -> bool:
         # A pod that has done its part is not coming back, and is not waited for.
         return len(self.pending) + self.succeeded + len(self.placed) >= self.minimum
+
+    def is_placed(self) -> bool:
+        return len(self.placed) >= self.minimum
+
+    def is_complete(self) -> bool:
+        return len(self.placed) + self.succeeded >= self.minimum
+
+    def can_run(self) -> bool:
+        return len(self.placed) - self.nominated + self.succeeded >= self.minimum
+
+
+SetTest = Callable[[PodSet], bool]
 
 
 class Job:
@@ -183,6 +213,8 @@ class Job:
             if self.only_set
             else {part.name: PodSet(part.name, part.minimum) for part in layout.leaves()}
         )
+        self.min_children = _min_children(layout) if layout.children else None
+        """By part, if any of them can do without some of its subgroups."""
         self.strays: PodSet | None = None
         """The pods that name no leaf subgroup. They are charged, but never placed."""
         self.allocated = self.request = NOTHING
@@ -269,42 +301,89 @@ class Job:
     def is_placed(self) -> bool:
         return self.placed_count > 0
 
+    def meets(self, test: SetTest, part: Part | None = None) -> bool:
+        """Whether enough of its sets pass for the job, or that part of it, to have its minimum."""
+        if self.only_set:
+            return test(self.only_set)
+        if part is None and not self.min_children:
+            return all(map(test, self.sets.values()))
+        part = part or self.spec.layout
+        if not part.children:
+            return test(self.sets[part.name])
+        return sum(self.meets(test, child) for child in part.children) >= self.needs_of(part)
+
+    def needs_of(self, part: Part) -> int:
+        """How many of its children."""
+        return self.min_children[part.name] if self.min_children else len(part.children)
+
+    def short_part(self, pods: PodSet, test: SetTest) -> Part | None:
+        """The widest part that holds this set and lacks its minimum."""
+        part: Part | None = self.spec.layout
+        while part and self.meets(test, part):
+            below = (c for c in part.children if any(p.name == pods.name for p in c.leaves()))
+            part = next(below, None) if self.min_children else None
+        return part
+
+    def in_short_parts(self, pods: Iterable[PodState], test: SetTest) -> list[PodState]:
+        """Those of them whose job, or subgroup at any level, lacks its minimum."""
+        if not self.min_children:
+            return [] if self.meets(test) else list(pods)
+        short = {each for each in self.all_sets() if self.short_part(each, test)}
+        return [pod for pod in pods if self.set_of(pod) in short]
+
+    def spare_parts(self, part: Part | None = None) -> Iterator[Part]:
+        """The subgroups beyond those that it needs. Those that run count as needed first."""
+        if self.min_children:
+            part, tests = part or self.spec.layout, (PodSet.can_run, PodSet.is_complete)
+            ranked = sorted(part.children, key=lambda c: [not self.meets(t, c) for t in tests])
+            for rank, child in enumerate(ranked):
+                yield from self.spare_parts(child) if rank < self.needs_of(part) else (child,)
+
+    def needed_sets(self) -> list[PodSet]:
+        spare = {leaf.name for part in self.spare_parts() for leaf in part.leaves()}
+        return [pods for name, pods in self.sets.items() if name not in spare]
+
+    @property
+    def minimum(self) -> int:
+        if self.only_set:
+            return self.only_set.minimum
+        return sum(pods.minimum for pods in self.needed_sets())
+
     @property
     def is_ready(self) -> bool:
-        if self.only_set:
-            return self.only_set.ready
-        return all(pods.ready for pods in self.sets.values())
+        return self.meets(PodSet.is_ready)
 
     @property
     def is_blocked(self) -> bool:
         """Whether it cannot be placed as it stands, however much is free."""
-        return self.spec.problem is not None or any(
-            len(pods.pending) - pods.blocked + len(pods.placed) + pods.succeeded < pods.minimum
-            for pods in self.sets.values()
-            if pods.blocked
+        return self.spec.problem is not None or not self.meets(
+            lambda s: (
+                not s.blocked
+                or len(s.pending) - s.blocked + len(s.placed) + s.succeeded >= s.minimum
+            )
         )
 
     @property
     def can_run(self) -> bool:
         """Whether its minimum is there without any pod that has to wait."""
-        for pods in self.sets.values():
-            if len(pods.placed) - pods.nominated + pods.succeeded < pods.minimum:
-                return False
-        return True
+        return self.meets(PodSet.can_run)
 
     @property
     def is_stale(self) -> bool:
         """Whether it uses resources while it lacks pods that it cannot do without."""
-        runs = lacks = False
+        runs = False
         for pods in self.sets.values():
             if pods.succeeded:
                 return False
             runs |= len(pods.placed) > pods.nominated
-            lacks |= len(pods.placed) + pods.leaving < pods.minimum
-        return runs and lacks
+        return runs and not self.meets(lambda pods: len(pods.placed) + pods.leaving >= pods.minimum)
 
     @property
     def fill(self) -> Fill:
+        if self.min_children:
+            if not self.meets(PodSet.is_placed):
+                return BELOW_MINIMUM
+            return ABOVE_MINIMUM if self.placed_count > self.minimum else AT_MINIMUM
         fill = AT_MINIMUM
         for pods in self.sets.values():
             if len(pods.placed) < pods.minimum:
@@ -323,16 +402,13 @@ class Job:
         # An eviction may yet be refused.
         if self.placed_count == self.nominated_count and not self.evicting_count:
             if progress.started_with is not None:
-                progress.started_with = None
+                progress.started_with = progress.started_with_children = None
                 self._set_minimums()
         elif progress.started_with is None and not self.spec.problem:
             parts = self.spec.layout.leaves()
             needed = {each.name: 1 if self.spec.runs_in_part else each.minimum for each in parts}
-            if all(
-                len(pods.placed) - pods.nominated + pods.succeeded >= needed[name]
-                for name, pods in self.sets.items()
-            ):
-                progress.started_with = needed
+            if self.meets(lambda s: len(s.placed) - s.nominated + s.succeeded >= needed[s.name]):
+                progress.started_with, progress.started_with_children = needed, self.min_children
                 self._set_minimums()
 
     def note_deletion(self, pod: PodState) -> None:
@@ -372,14 +448,29 @@ class Job:
         spec, started_with = self.spec, self.progress.started_with if self.progress else None
         alone = spec.leader_first and len(self.pods) == 1
         leader = next(iter(self.pods.values())) if alone else None
+        if spec.layout.children:
+            kept = self.progress.started_with_children if self.progress else None
+            self.min_children = _min_children(spec.layout, kept)
         for part in spec.layout.leaves():
             pods = self.sets[part.name]
             pods.minimum = part.minimum
             if started_with is not None and not spec.problem:
-                pods.minimum = min(part.minimum, started_with.get(part.name, 0))
+                # A subgroup that is added later must not break the gang.
+                added = part.minimum if self.progress and self.progress.started_with_children else 0
+                pods.minimum = min(part.minimum, started_with.get(part.name, added))
                 started_with[part.name] = pods.minimum
             if leader:
                 pods.minimum = int(pods is self.set_of(leader))
+
+
+def _min_children(layout: Part, at_most: dict[str, int] | None = None) -> dict[str, int] | None:
+    needs, is_all = {}, True
+    for part in layout.parts():
+        if every := len(part.children):
+            stated = every if part.min_children is None else part.min_children
+            needs[part.name] = min(stated, (at_most or {}).get(part.name, every))
+            is_all &= needs[part.name] == every
+    return None if is_all else needs
 
 
 def job_of(pod: PodState) -> Job:

@@ -46,7 +46,7 @@ class Progress(NamedTuple):
     """What the present pods of a gang's subgroup do not show."""
 
     minimum: int
-    """For a running gang, the one that it started with."""
+    """For a running gang, the one that it started with. 0 if the gang can do without it."""
     succeeded: int
     """With those that have been deleted since."""
 
@@ -126,8 +126,11 @@ class FoldView:
         job = self._state.job_index.jobs.get(job_id)
         if not (job and job.spec.has_progress):
             return {}
+        needed = set(job.needed_sets())
         return {
-            None if job.only_set else name: Progress(pods.minimum, pods.succeeded)
+            None if job.only_set else name: Progress(
+                pods.minimum * (pods in needed), pods.succeeded
+            )
             for name, pods in job.sets.items()
         }
 

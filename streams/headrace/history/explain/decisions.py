@@ -282,13 +282,13 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
 
 def _stale(cycle: Cycle, job: Job) -> Fields:
     state, since_ms = cycle.state, job.stale_since_ms
-    placed, minimum = len(list(job.placed())), sum(pods.minimum for pods in job.sets.values())
+    placed, minimum = len(list(job.placed())), job.minimum
     stale_ms = 0 if since_ms is None else state.now_ms - since_ms
     return {
         "rule": "stale_gang",
         "message": f"Job {job.spec.title} had been below its minimum for {stale_ms // 1000} s, "
         f"with {placed} of {minimum} pods, and a gang is allowed "
-        f"{state.policy.stale_gang_grace_ms // 1000} s",
+        f"{cycle.stale_grace_ms(job) // 1000} s",
     }
 
 

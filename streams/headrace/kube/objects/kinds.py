@@ -46,8 +46,10 @@ class ApiKind:
 
     @property
     def optional(self) -> bool:
-        """It comes from a CRD, which a cluster may lack."""
-        return "." in self.group and not self.group.endswith(".k8s.io")
+        """A cluster may lack it: it comes from a CRD, or is behind a feature gate."""
+        if self.group.endswith(".k8s.io"):
+            return not self.api_version.endswith("/v1")
+        return "." in self.group
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,8 @@ SOURCES: tuple[Source, ...] = (
     _grouped(pod_groups.KAI, ["v2alpha2"], pod_groups.read_kai_group),
     _grouped(pod_groups.COSCHEDULING, ["v1alpha1"], pod_groups.read_coscheduling_group),
     _grouped(pod_groups.VOLCANO, ["v1beta1"], pod_groups.read_volcano_group),
+    _grouped(pod_groups.NATIVE, ["v1beta1", "v1alpha3", "v1alpha2"], pod_groups.read_native_group),
+    _grouped(pod_groups.NATIVE_WORKLOAD, ["v1alpha1"], pod_groups.read_native_workload),
     *(_grouped(key, row.versions, partial(read_workload, row)) for key, row in OWNER_KINDS.items()),
 )
 SOURCE_OF = {each.kind: each for each in SOURCES}

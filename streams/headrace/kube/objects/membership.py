@@ -1,9 +1,11 @@
 """What a pod says of the job that it belongs to."""
 
 import re
+from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
+from headrace.kube.objects.annotations import LABEL_KEYS, annotated, ignoring
 from headrace.kube.objects.disruptions import (
     DETACHED_ANNOTATION,
     SAFE_TO_EVICT_ANNOTATION,
@@ -25,13 +27,12 @@ from headrace.kube.objects.owners import (
     controller,
     controller_reference,
 )
-from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, VOLCANO
-from headrace.kube.objects.validation import Findings
+from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, NATIVE, NATIVE_WORKLOAD, VOLCANO
+from headrace.kube.objects.validation import Findings, Raw, Shape
 from headrace_schemas.groups import Membership, Reference
 
 SUBGROUP_LABEL = "kai.scheduler/subgroup-name"
 TASK_PRIORITY_LABEL = "kai.scheduler/task-priority"
-SEGMENT_ANNOTATION = "kai.scheduler/segment-topology-required-placement"
 VOLCANO_TASK_KEY = "volcano.sh/task-spec"
 
 _COSCHEDULING_LABELS = (
@@ -56,13 +57,12 @@ class PodAnnotations(TopologyAnnotations):
     volcano_group: Name = Field("", alias="scheduling.k8s.io/group-name")
     volcano_own_group: Name = Field("", alias="scheduling.volcano.sh/group-name")
     volcano_task: Name = Field("", alias=VOLCANO_TASK_KEY)
+    volcano_task_priority: Name = Field("", alias="volcano.sh/task-priority")
     gang_size: Name = Field("", alias="leaderworkerset.sigs.k8s.io/size")
     karpenter_do_not_disrupt: Name = Field("", alias="karpenter.sh/do-not-disrupt")
     karpenter_do_not_evict: Name = Field("", alias="karpenter.sh/do-not-evict")
     safe_to_evict: Name = Field("", alias=SAFE_TO_EVICT_ANNOTATION)
     detached: str = Field("", alias=DETACHED_ANNOTATION)
-    segment_placement: object = Field(None, alias=SEGMENT_ANNOTATION)
-    """Only its presence matters, so its value is neither checked nor quoted."""
 
     @property
     def do_not_disrupt(self) -> bool:
@@ -81,22 +81,53 @@ class PodMetadata(OwnedMetadata):
     annotations: PodAnnotations | None = None
 
 
+class SchedulingGroup(Shape):
+    pod_group_name: Name = Field(min_length=1)
+
+
+class WorkloadReference(Shape):
+    name: Name = Field(min_length=1)
+    pod_group: Name = Field(min_length=1)
+    pod_group_replica_key: Name = ""
+
+
+class MemberSpec(Shape):
+    priority_class_name: Name = ""
+    preemption_policy: Literal["", "PreemptLowerPriority", "Never"] = ""
+    scheduling_group: SchedulingGroup | None = None
+    workload_ref: WorkloadReference | None = None
+    eviction_responders: tuple[Shape, ...] = ()
+
+
 def membership(
-    metadata: PodMetadata, priority_class: str, never_preempts: bool, findings: Findings
+    raw: Raw, metadata: PodMetadata, spec: MemberSpec, findings: Findings
 ) -> Membership | None:
     labels, annotations = metadata.labels, metadata.annotations or _NO_ANNOTATIONS
-    group = _group(labels, annotations, findings)
+    group = _group(labels, annotations, spec, findings)
     # A pod that its Job has released for our eviction is that Job's until it is gone.
     detached = read_detached(annotations.detached)
     owner = controller(metadata, detached.released_by if detached else None)
     subgroup = name_in_label(labels, SUBGROUP_LABEL, findings)
     if group is not None and group.collection == VOLCANO:
         subgroup = annotations.volcano_task or name_in_label(labels, VOLCANO_TASK_KEY, findings)
+    listed = spec.workload_ref if group and group.collection == NATIVE_WORKLOAD else None
     kind = OWNER_KINDS.get(owner.collection) if owner else None
     rule = None if kind and kind.pods_annotate_subgroups else annotated_rule(annotations, findings)
-    settings = job_settings(labels, rule, findings, priority_class)
+    settings = job_settings(labels, rule, findings, spec.priority_class_name)
+    if metadata.annotations or not LABEL_KEYS.isdisjoint(labels):
+        settings = annotated(settings, raw, findings)
+        # It holds up this one pod, as its other faults do.
+        if settings.unsupported:
+            findings.note_unsupported(settings.unsupported)
+            settings = settings.model_copy(update={"unsupported": None})
+    if spec.eviction_responders:
+        settings = ignoring(settings, "spec.evictionResponders")
+    if (native := spec.scheduling_group or spec.workload_ref) and not _is_native(group):
+        field = "schedulingGroup" if isinstance(native, SchedulingGroup) else "workloadRef"
+        settings = ignoring(settings, f"spec.{field}")
+    never_preempts = spec.preemption_policy == "Never"
     leader = not _LEADER_LABELS.isdisjoint(labels.items())
-    rank = labels.get(TASK_PRIORITY_LABEL)
+    rank = labels.get(TASK_PRIORITY_LABEL) or annotations.volcano_task_priority
     task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
     has_settings = settings is not NO_SETTINGS and settings != NO_SETTINGS
     reference = controller_reference(metadata.owner_references)
@@ -109,7 +140,8 @@ def membership(
     return Membership(
         group=group,
         owner=owner,
-        subgroup=subgroup,
+        subgroup=listed.pod_group if listed else subgroup,
+        replica=(listed.pod_group_replica_key or None) if listed else None,
         wishes=settings if has_settings else None,
         leader=leader,
         task_priority=task_priority,
@@ -120,8 +152,12 @@ def membership(
     )
 
 
+def _is_native(group: Reference | None) -> bool:
+    return group is not None and group.collection in (NATIVE, NATIVE_WORKLOAD)
+
+
 def _group(
-    labels: dict[str, str], annotations: PodAnnotations, findings: Findings
+    labels: dict[str, str], annotations: PodAnnotations, spec: MemberSpec, findings: Findings
 ) -> Reference | None:
     if annotations.kai_group:
         return Reference(collection=KAI, name=annotations.kai_group)
@@ -130,4 +166,9 @@ def _group(
             return Reference(collection=COSCHEDULING, name=name)
     if name := annotations.volcano_group or annotations.volcano_own_group:
         return Reference(collection=VOLCANO, name=name)
+    # Last, since the Job controller may give every pod one of these.
+    if spec.scheduling_group:
+        return Reference(collection=NATIVE, name=spec.scheduling_group.pod_group_name)
+    if spec.workload_ref:
+        return Reference(collection=NATIVE_WORKLOAD, name=spec.workload_ref.name)
     return None

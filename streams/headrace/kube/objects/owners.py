@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from pydantic import Field, StrictBool
 
 from headrace.kube.objects import gangs
+from headrace.kube.objects.annotations import KAI_MIN_MEMBER, VOLCANO_MIN_MEMBER, annotated
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
     Count,
@@ -17,10 +18,12 @@ from headrace.kube.objects.metadata import (
     overruled,
     settings_of,
 )
+from headrace.kube.objects.native_policy import job_scheduling
 from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
-from headrace_schemas.groups import Gang, Owner, Workload
+from headrace_schemas.groups import MAX_SUBGROUPS, Gang, Owner, Wishes, Workload
 
 CACHED_OWNERS = 4096
+VOLCANO_SCHEDULER = "volcano"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,7 @@ class OwnerKind:
 
 
 _KUBEFLOW = "kubeflow.org"
+_VOLCANO = "batch.volcano.sh"
 _KNATIVE = "serving.knative.dev"
 _ray = partial(
     OwnerKind,
@@ -64,6 +68,7 @@ _ray = partial(
 
 _TABLE = (
     OwnerKind("Job", "batch", ("v1",)),
+    OwnerKind("Job", _VOLCANO, ("v1alpha1",)),
     OwnerKind("CronJob", "batch", ("v1",), transparent=True),
     OwnerKind("Deployment", "apps", ("v1",), priority_class="inference"),
     OwnerKind("ReplicaSet", "apps", ("v1",)),
@@ -165,6 +170,7 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
         own_class = name_in_label(metadata.labels, kind.priority_class_label, findings)
         settings = overruled(settings, priority_class=own_class)
     is_job = kind.collection == "Job.batch"
+    gang, settings = _gang_and_settings(kind, raw, settings, findings)
     part = name_in_label(metadata.labels, gangs.REPLICATED_JOB_LABEL, findings) if is_job else None
     slim = Workload(
         source=kind.collection,
@@ -174,14 +180,61 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
         created_ms=metadata.created_ms,
         wishes=settings,
         owner=controller(metadata),
-        gang=kind.gang(raw, findings) if kind.gang else None,
+        gang=gang,
         transparent=kind.transparent,
         default_priority_class=None if kind.transparent else kind.priority_class,
         succeeded=_succeeded(raw, part) if is_job and not metadata.deletion_timestamp else None,
         part=part,
+        scheduler_names=_scheduler_names(raw) if kind.group in (_VOLCANO, _KUBEFLOW) else None,
         problem=findings.any_fault,
     )
     return within_limit(slim, slim.problem, lambda why: [{"problem": why, "gang": Gang()}])
+
+
+class StatedMinimum(Shape):
+    kai: str | None = Field(None, alias=KAI_MIN_MEMBER, pattern=r"^[0-9]{1,9}$")
+    volcano: str | None = Field(None, alias=VOLCANO_MIN_MEMBER, pattern=r"^[0-9]{1,9}$")
+
+
+def _gang_and_settings(
+    kind: OwnerKind, raw: Raw, settings: Wishes, findings: Findings
+) -> tuple[Gang | None, Wishes]:
+    """An owner that is no gang by its kind may still ask to be one."""
+    if kind.gang or kind.transparent:
+        return kind.gang(raw, findings) if kind.gang else None, annotated(settings, raw, findings)
+    gang, settings = None, annotated(settings, raw, findings, (KAI_MIN_MEMBER, VOLCANO_MIN_MEMBER))
+    if kind.collection == "Job.batch":
+        gang, settings = job_scheduling(raw, settings, findings)
+    stated = validate(StatedMinimum, raw, findings, "metadata.annotations")
+    if (minimum := int(stated.kai or stated.volcano or 1)) > (gang.min_member if gang else 1):
+        # A Job's pods need one another. Replicas of anything else work singly once they run.
+        gang = Gang(min_member=minimum, runs_in_part=kind.kind != "Job" or None)
+    return gang, settings
+
+
+class ScheduledBy(Shape):
+    scheduler_name: Name = ""
+
+
+class RoleTemplate(Shape):
+    spec: ScheduledBy = ScheduledBy()
+
+
+class Role(Shape):
+    template: RoleTemplate = RoleTemplate()
+
+
+def _scheduler_names(raw: Raw) -> tuple[str, ...] | None:
+    """Of a Volcano Job's tasks or a Kubeflow job's replicas, as they are in Volcano's mode."""
+    spec, roles = raw.get("spec"), list[object]()
+    for key, value in spec.items() if isinstance(spec, dict) else ():
+        if key == "tasks" and isinstance(value, list):
+            roles += value
+        elif str(key).endswith("ReplicaSpecs") and isinstance(value, dict):
+            roles += value.values()
+    default = validate(ScheduledBy, raw, Findings(), "spec").scheduler_name or VOLCANO_SCHEDULER
+    read = (validate(Role, {"role": each}, Findings(), "role") for each in roles[:MAX_SUBGROUPS])
+    return tuple(sorted({each.template.spec.scheduler_name or default for each in read})) or None
 
 
 def _succeeded(raw: Raw, part: str | None) -> int | None:

@@ -21,8 +21,9 @@ from headrace.kube.objects.affinity import (
     node_rules,
     pod_rules,
 )
+from headrace.kube.objects.annotations import NO_DRA
 from headrace.kube.objects.containers import SizedSpec, SizedStatus, host_ports, pod_requests
-from headrace.kube.objects.membership import SEGMENT_ANNOTATION, PodMetadata, membership
+from headrace.kube.objects.membership import MemberSpec, PodMetadata, membership
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
 from headrace.kube.objects.quantities import ResourceList, amounts
 from headrace.kube.objects.validation import (
@@ -38,8 +39,18 @@ from headrace_schemas import ClaimUse, Needs, Obstacle, Pod
 from headrace_schemas.objects import Phase
 
 DEFAULT_SCHEDULER = "default-scheduler"
-_NO_DRA = "DRA (dynamic resource allocation) is not supported"
-_NO_SEGMENTS = "segments are not supported: give a PodGroup a subgroup for each"
+# Their device plugins wait for annotations that only Volcano's scheduler writes.
+_VOLCANO_GPUS = frozenset(
+    f"volcano.sh/{name}"
+    for name in (
+        "gpu-memory",
+        "gpu-number",
+        "vgpu-cores",
+        "vgpu-memory",
+        "vgpu-memory-percentage",
+        "vgpu-number",
+    )
+)
 
 
 class ClaimSource(Shape):
@@ -56,12 +67,10 @@ class Gate(Shape):
     name: str
 
 
-class PodSpec(SizedSpec):
+class PodSpec(SizedSpec, MemberSpec):
     scheduler_name: Name = ""
     node_name: Name = ""
     priority: Int32 = 0
-    priority_class_name: Name = ""
-    preemption_policy: Literal["", "PreemptLowerPriority", "Never"] = ""
     host_network: StrictBool = False
     node_selector: dict[str, str] | None = None
     affinity: Affinity = Affinity()
@@ -87,9 +96,8 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     findings = Findings()
     pod = validate(RawPod, raw, findings)
     metadata = pod.metadata
-    never_preempts = pod.spec.preemption_policy == "Never"
     # Before the needs, which take their obstacle from all that was found.
-    member = membership(metadata, pod.spec.priority_class_name, never_preempts, findings)
+    member = membership(raw, metadata, pod.spec, findings)
     requests, annotations = pod_requests(pod.spec, pod.status), annotations_as_granted(raw)
     gpus = NO_GPUS
     if mentions_gpus(requests, annotations):
@@ -152,9 +160,10 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
     if not spec.containers:
         findings.note_malformed("spec.containers is missing or empty")
     if spec.resource_claims:
-        findings.note_unsupported(f"spec.resourceClaims is set, and {_NO_DRA}")
-    if metadata.annotations and metadata.annotations.segment_placement not in (None, ""):
-        findings.note_unsupported(f"the annotation {SEGMENT_ANNOTATION} is set, and {_NO_SEGMENTS}")
+        findings.note_unsupported(f"spec.resourceClaims is set, and {NO_DRA}")
+    if not _VOLCANO_GPUS.isdisjoint(requests):
+        name = min(_VOLCANO_GPUS.intersection(requests))
+        findings.note_unsupported(f"it requests {name}, and Volcano's GPU sharing is not supported")
     if requests.pop("pods", 0):
         findings.note_malformed("resources.requests.pods is set, but only nodes have that resource")
     sidecars = [container for container in spec.init_containers if container.is_sidecar]

@@ -134,6 +134,7 @@ def read_priority_class(raw: Raw) -> Reading:
 
 class Level(Shape):
     node_label: str = Field(min_length=1)
+    alias: str = ""
 
 
 class TopologySpec(Shape):
@@ -144,15 +145,21 @@ def read_topology(raw: Raw) -> Reading:
     """An unreadable topology has no levels, so no job is placed by a part of it."""
     findings = Findings()
     metadata = validate(Metadata, raw, findings, "metadata")
-    levels = tuple(each.node_label for each in validate(TopologySpec, raw, findings, "spec").levels)
+    listed = validate(TopologySpec, raw, findings, "spec").levels
+    levels = tuple(each.node_label for each in listed)
+    aliases = [(each.alias, each.node_label) for each in listed if each.alias]
     if not levels:
         findings.note_malformed("spec.levels is missing or empty")
     elif len(set(levels)) < len(levels):
         findings.note_malformed("spec.levels names a node label twice")
+    elif len({*levels, *dict(aliases)}) < len(levels) + len(aliases):
+        findings.note_malformed("spec.levels has an alias that is already the name of a level")
+    if findings.any_fault:
+        levels, aliases = (), []
     slim = Topology(
-        name=metadata.name, uid=metadata.uid, levels=() if findings.any_fault else levels
+        name=metadata.name, uid=metadata.uid, levels=levels, aliases=dict(aliases) or None
     )
-    return within_limit(slim, findings.any_fault, lambda _: [{"levels": ()}])
+    return within_limit(slim, findings.any_fault, lambda _: [{"levels": (), "aliases": None}])
 
 
 def read_namespace(raw: Raw) -> Reading:

@@ -6,18 +6,26 @@ from collections.abc import Awaitable, Callable, Collection, Hashable
 from contextlib import aclosing
 from functools import partial
 from http import HTTPStatus
+from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
 import structlog
 from pydantic import ValidationError
 
 from headrace.backoff import Backoff
-from headrace.kube.api import Api, ApiError
-from headrace.kube.event_recorder import MOVING, record_events
-from headrace.kube.objects.pod_groups import KAI
-from headrace.kube.status import quoted_queues, write_group_status, write_queue_status
+from headrace.core.ledger.pods import NO_MEMBERSHIP
+from headrace.kube.api import Api, ApiError, Json
+from headrace.kube.event_recorder import MOVING, record_events, record_ignored
+from headrace.kube.objects.pod_groups import KAI, VOLCANO
+from headrace.kube.status import (
+    quoted_queues,
+    write_group_status,
+    write_queue_status,
+    write_volcano_status,
+)
 from headrace.log.interface import Log, Table
 from headrace.pipeline.binder.log_view import IDLE_POLL_S, LogView
+from headrace.pipeline.binder.volcano_phases import NO_PODS, volcano_status
 from headrace.pipeline.concurrency import BindLimiter, until_first_ends
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.rows import JobRow, QueueRow
@@ -30,6 +38,9 @@ Write = TypeVar("Write")
 EVENT_WRITERS = 16
 
 WRITERS = 4
+VOLCANO_POLL_S = 0.5
+# So often all are read again, in case a write was given up or somebody has undone it.
+VOLCANO_POLLS_PER_RESYNC = 600
 # Most rows are of lone pods, and this tells them apart unparsed. Inside a string, JSON would
 # escape its quotes.
 _GROUP_MARK = f'"group":"{KAI}"'.encode()
@@ -135,7 +146,15 @@ class EventRecorder:
         await write_with_retries(
             partial(record_events, self._api, command, failure, self._is_latest), subject
         )
+        if isinstance(command, BindPod) and (ignored := self._ignored(command)):
+            await write_with_retries(partial(record_ignored, self._api, command, ignored), subject)
         self._finish(offset)
+
+    def _ignored(self, command: BindPod) -> str | None:
+        state = self._view.state
+        pod = state.pods.get(command.pod)
+        says_any = pod and pod.uid == command.uid and pod.membership is not NO_MEMBERSHIP
+        return state.grouping_of(pod).ignored() if pod and says_any else None
 
     async def _is_latest(self, report: ReportPending) -> bool:
         """False once this pool has given another reason, or the next pool may have."""
@@ -167,7 +186,31 @@ class StatusUpdater:
             self._follow("jobs", self._take_job),
             self._writes.run(WRITERS),
             self._clear_empty_groups(),
+            self._follow_volcano_groups(),
         )
+
+    async def _follow_volcano_groups(self) -> None:
+        """From the log and not a table, since a group that has no pods yet has no row."""
+        written: dict[str, Json] = {}
+        for poll in count():
+            await asyncio.sleep(VOLCANO_POLL_S)
+            states = [view.state for view in self._views]
+            # The first pool's binder writes for all, since a group has no pool until it has pods.
+            if not (states and states[0].pool == self._log.name and all(s.current for s in states)):
+                continue
+            before, written = written, {}
+            for group in states[0].catalog.collections.get(VOLCANO, {}).values():
+                status = volcano_status(group, states)
+                # One whose pods have all gone is still ours.
+                if status is None and group.uid in before:
+                    status = NO_PODS
+                if status:
+                    written[group.uid] = status
+                    if status != before.get(group.uid) or not poll % VOLCANO_POLLS_PER_RESYNC:
+                        write = partial(
+                            write_volcano_status, self._api, group.key, group.uid, status
+                        )
+                        self._put(f"Volcano PodGroup {group.key}", write)
 
     async def _clear_empty_groups(self) -> None:
         """Their rows may have been deleted while no binder was following the table."""

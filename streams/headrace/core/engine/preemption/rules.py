@@ -370,7 +370,7 @@ def may_move(cycle: Cycle, pod: PodState) -> bool:
     job, owner = job_of(pod), pod.membership.owner
     return (
         bool(cycle.state.catalog.queues and cycle.tree.leaf(job.spec.queue))
-        and job.spec.problem is None
+        and not (job.spec.problem or job.spec.evicted_whole)
         and job.stale_since_ms is None
         and owner is not None
         and owner.collection in _REPLACING_OWNERS

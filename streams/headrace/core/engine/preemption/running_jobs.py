@@ -203,14 +203,19 @@ class PodColumns:
         ]
         for _, pods, fill in sorted(units, key=itemgetter(0)):
             if fill is Fill.ABOVE_MINIMUM:
-                extras.append(len(self.pods))
+                extras += range(len(self.pods), len(self.pods) + len(pods))
             self.pods += sorted(pods, key=pod_order)
 
 
 def victim_units(job: Job) -> list[tuple[Batch, Fill]]:
-    """Pods above a minimum one by one, then all the rest; each with the job's fill before it."""
+    """Pods above a minimum one by one, spare subgroups, then all the rest.
+
+    Each comes with the job's fill before it.
+    """
     if job.spec.lone:
         return [(placed, Fill.AT_MINIMUM)] if (placed := list(job.placed())) else []
+    if job.spec.evicted_whole:
+        return [(sorted(job.placed(), key=pod_order), Fill.AT_MINIMUM)] if job.is_placed else []
     extras, core = [], []
     for pods in job.all_sets():
         in_order = sorted(pods.placed.values(), key=pod_order)
@@ -218,6 +223,11 @@ def victim_units(job: Job) -> list[tuple[Batch, Fill]]:
         for size, pod in enumerate(in_order[pods.minimum :], pods.minimum + 1):
             extras.append((Fraction(size, max(pods.minimum, 1)), pods.name, pod.key, pod))
     units = [([pod], Fill.ABOVE_MINIMUM) for *_, pod in sorted(extras, reverse=True)]
+    for part in reversed(list(job.spare_parts())):
+        names = {leaf.name for leaf in part.leaves()}
+        if spare := [pod for pod in core if pod.subgroup in names]:
+            units.append((spare, Fill.ABOVE_MINIMUM))
+            core = [pod for pod in core if pod.subgroup not in names]
     return [*units, (core, min(job.fill, Fill.AT_MINIMUM))] if core else units
 
 

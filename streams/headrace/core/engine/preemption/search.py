@@ -18,7 +18,7 @@ from headrace.core.engine.preemption.victims import Victim, Victims, minimum_and
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, SEARCH_EFFORT
 from headrace.core.ledger.devices.partitioning import empties_other_cards
 from headrace.core.ledger.nodes import NodeState, View
-from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Resources, plus, total, within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
 from headrace.core.projections.queue_info import QueueShares
@@ -222,11 +222,13 @@ class VictimSearch:
             self.victims.take(pod)
         for job in filter(self.victims.is_broken, jobs):
             self.victims.cancel_moves(victims := self.victims.of(job))
-            rest = sorted(job.placed(), key=pod_order)
+            rest = self.victims.left_useless(job)
             # If it has lost no running pod, it was below its minimum before this search.
             if not any(victim.running for victim in victims):
                 rest = [pod for pod in rest if not self._cycle.has_started(pod)]
-            if any(map(self._objects, rest)) or job in self._rules.too_young:
+            # A minimum runtime protects only the subgroups that the job needs.
+            is_protected = job in self._rules.too_young and self.victims.stops(job)
+            if any(map(self._objects, rest)) or is_protected:
                 return False
             for pod in rest:
                 self.victims.take(pod)

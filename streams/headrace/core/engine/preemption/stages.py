@@ -32,6 +32,7 @@ from headrace.core.engine.work_limits import (
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import plus
 from headrace.core.projections.job_index import EquivalenceClass
+from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import within_share
 
 Stage = tuple[type[Rule], ...]
@@ -135,10 +136,27 @@ class Preemption:
         state, examples = self._cycle.state, {pod.shape: pod for pod in preemptor.batch}
         if any(pod.membership.never_preempts for pod in preemptor.job.live.values()):
             return False
+        if preemptor.job.spec.preemption_delay_ms and self._is_delayed(preemptor.job):
+            return False
         return all(rule.applies() for rule in rules) and all(
             fits_any_node(state, shape, View.EMPTY) and not blocker(state, pod)
             for shape, pod in examples.items()
         )
+
+    def _is_delayed(self, job: Job) -> bool:
+        """The delay counts from when the job was made or, if that is later, last evicted."""
+        cycle, spec, delay_ms = self._cycle, job.spec, job.spec.preemption_delay_ms or 0
+        made_ms = spec.created_ms if spec.group else min(p.created_ms for p in job.pods.values())
+        # Those two are by other clocks than ours.
+        since_ms = min(max(made_ms, spec.evicted_ms or 0), job.seen_ms)
+        if record := cycle.state.eviction_loops.by_lineage.get(spec.id):
+            since_ms = max(since_ms, record.last_ms)
+        if cycle.is_due(since_ms + delay_ms):
+            return False
+        cycle.notes[spec.id] = (
+            f"It evicts nobody within its preemption delay of {delay_ms / 1000:g} s"
+        )
+        return True
 
     def _is_only_kept_out(self, preemptor: Preemptor) -> bool:
         """Nobody is evicted for work with no guarantee that a starving job's nodes would hold."""

@@ -15,7 +15,7 @@ from headrace.core.ledger.device_model import LOADED
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Resources, within
-from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.jobs import Job, PodSet, job_of
 from headrace.core.projections.queue_info import excess
 
 
@@ -40,8 +40,12 @@ class Victim:
 
     @property
     def is_needed(self) -> bool:
-        """Whether its job cannot do without it."""
-        return job_of(self.pod).set_of(self.pod).missing > 0 or self.pod.membership.leader
+        """Whether its job, or its subgroup, cannot do without it."""
+        return job_of(self.pod).set_of(self.pod).missing > 0 or self.takes_all
+
+    @property
+    def takes_all(self) -> bool:
+        return self.pod.membership.leader or bool(job_of(self.pod).spec.evicted_whole)
 
 
 class Victims:
@@ -65,6 +69,21 @@ class Victims:
 
     def is_broken(self, job: Job) -> bool:
         return any(each.lost and each.is_needed for each in self.by_job.get(job, {}).values())
+
+    def stops(self, job: Job) -> bool:
+        """Of a broken job, whether it has lost more than subgroups that it can do without."""
+        goes_on = job.min_children and job.meets(PodSet.is_placed)
+        return not goes_on or any(v.lost and v.takes_all for v in self.by_job[job].values())
+
+    def left_useless(self, job: Job) -> Batch:
+        """The pods of a broken job that are still in place: all, unless only subgroups broke."""
+        pods = sorted(job.placed(), key=pod_order)
+        if self.stops(job):
+            return pods
+        lost = (victim for victim in self.by_job[job].values() if victim.lost)
+        broken = {job.short_part(job.set_of(victim.pod), PodSet.is_placed) for victim in lost}
+        names = {leaf.name for part in broken if part for leaf in part.leaves()}
+        return [pod for pod in pods if pod.subgroup in names]
 
     def add(self, victim: Victim) -> None:
         if (job := job_of(victim.pod)) not in self.by_job:
@@ -128,10 +147,8 @@ class Victims:
                 # Its minimum comes back whole or not at all.
                 core, rest = minimum_and_rest(victims)
                 if not attempt(can_stay, core):
-                    # A gang that was below its minimum already is no worse off with no new pods.
-                    running, rest = [victim for victim in victims if victim.running], []
-                    if job.stale_since_ms is not None and 0 < len(running) < len(victims):
-                        attempt(can_stay, running)
+                    rest = []
+                    self._reprieve_in_part(job, can_stay)
             for victim in rest:
                 attempt(can_stay, [victim])
         for job in jobs:
@@ -144,6 +161,32 @@ class Victims:
                     self._trial.roll_back(savepoint)
             if all(victim.lost for victim in self.of(job)):
                 move(job)
+
+    def _reprieve_in_part(self, job: Job, can_stay: Callable[[list[Victim]], bool]) -> None:
+        victims = self.of(job)
+        running = [victim for victim in victims if victim.running]
+        # A gang that was below its minimum already is no worse off with no new pods.
+        if job.stale_since_ms is not None and 0 < len(running) < len(victims):
+            self._trial.attempt(can_stay, running)
+        elif job.min_children and not any(each.takes_all for each in victims):
+            self._reprieve_subgroups(job, can_stay)
+
+    def _reprieve_subgroups(self, job: Job, can_stay: Callable[[list[Victim]], bool]) -> None:
+        """Put back whole subgroups, where the job can run without the others."""
+        trial = self._trial
+        core, rest = minimum_and_rest(self.of(job))
+        while core:
+            savepoint, by_set = trial.savepoint(), dict[PodSet, list[Victim]]()
+            for victim in core:
+                by_set.setdefault(job.set_of(victim.pod), []).append(victim)
+            back = [v for some in by_set.values() if trial.attempt(can_stay, some) for v in some]
+            if not (useless := job.in_short_parts((v.pod for v in back), PodSet.is_placed)):
+                break
+            trial.roll_back(savepoint)
+            core = [victim for victim in core if victim.pod not in useless]
+        for victim in rest:
+            if not job.in_short_parts([victim.pod], PodSet.is_placed):
+                trial.attempt(can_stay, [victim])
 
     def _set_evicted(self, pod: PodState, evicted: bool) -> None:
         disruptions, count = self._cycle.disruptions, +1 if evicted else -1
@@ -159,9 +202,12 @@ def minimum_and_rest(victims: list[Victim]) -> tuple[list[Victim], list[Victim]]
     first: list[Victim] = []
     beyond: list[Victim] = []
     for victim in victims:
-        pods = job_of(victim.pod).set_of(victim.pod)
+        job = job_of(victim.pod)
+        pods = job.set_of(victim.pod)
         seen[pods.name] = seen.get(pods.name, 0) + 1
-        (first if seen[pods.name] <= pods.minimum else beyond).append(victim)
+        (first if seen[pods.name] <= pods.minimum or job.spec.evicted_whole else beyond).append(
+            victim
+        )
     return first, beyond
 
 
