@@ -8,11 +8,11 @@ from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace.core.ledger.pods import PodState, Report
 from headrace.core.message_texts import eviction_wording, same_cause, wording
 from headrace.core.projections.eviction_loops import EvictionLoops
+from headrace.core.projections.fair_share_tree import QueueTree, UsageHistory
 from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping, Source
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.jobs import Job, JobSpec, job_of
 from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.queue_tree_tree import QueueTree, UsageHistory
 from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
 from headrace_schemas.commands import CommandId, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold

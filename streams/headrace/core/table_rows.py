@@ -4,9 +4,9 @@ from headrace.core.ledger.device_model import MILLI, Counters, Load, slices_char
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources
+from headrace.core.projections.fair_share_tree import IMPLICIT, USAGE_SCALE, QueueTree
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares
-from headrace.core.projections.queue_tree_tree import IMPLICIT, USAGE_SCALE, QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import Node

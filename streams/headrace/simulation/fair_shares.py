@@ -21,8 +21,8 @@ from pydantic import (
 
 from headrace.clock import to_ms, zoned_time
 from headrace.core.ledger.resources import RESOURCES, Resources, resources_of, total
+from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.queue_info import QueueShares
-from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace.core.table_rows import tree_rows
 from headrace.kube.objects.validation import Shape, quote, spell_path
 from headrace_schemas.base import MAX_AMOUNT

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Resources, plus
+from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.jobs import Job
-from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import share, tree_rows
 from headrace.web.nodes import fault_of, node_detail, node_map

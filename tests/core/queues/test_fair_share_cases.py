@@ -2,9 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
-from headrace.core.projections.queue_tree_tree import USAGE_SCALE, QueueTree
 
 from headrace.core.ledger.resources import RESOURCES, UNLIMITED, resources_of
+from headrace.core.projections.fair_share_tree import USAGE_SCALE, QueueTree
 from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares
 from headrace_schemas.queues import Allowance, Queue
 

@@ -24,11 +24,11 @@ from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import UNLIMITED, Key, Resources, Shape, plus, total
+from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Fill, Job, JobSpec, PodSet, job_of
 from headrace.core.projections.node_filters import Mask
 from headrace.core.projections.queue_info import gpu_headroom
-from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER

@@ -17,10 +17,10 @@ from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
 from headrace.core.engine.starvation import find_starving_job, may_backfill
 from headrace.core.engine.work_limits import Review, Round, is_review_due, next_review_ms
 from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
+from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import excess
-from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Partition, Pause
 from headrace_schemas.events import NEVER

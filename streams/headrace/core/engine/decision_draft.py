@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources
+from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares
-from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace_schemas.decisions import (
     Action,
     Bind,

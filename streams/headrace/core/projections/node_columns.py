@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import Resources, resources_of
+from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.node_filters import Ints, NodeFacts, keep
-from headrace.core.projections.queue_tree_tree import QueueTree
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.events import Policy
 
