@@ -33,14 +33,15 @@ class Broker:
         quorum: Quorum,
         node_id: int = 1,
         *,
+        host: str = HOST,
         protocols: Sequence[str] = (),
         settings: Mapping[str, object] = {},
         format_options: Sequence[str] = (),
     ) -> None:
         """Beside its plain listener, it has one for each of `protocols`."""
         names = ("PLAINTEXT", *protocols)
-        self._ports = free_ports(len(names))
-        self.addresses = {name: f"{HOST}:{self._ports[i]}" for i, name in enumerate(names)}
+        self._host, self._ports = host, free_ports(len(names))
+        self.addresses = {name: f"{host}:{self._ports[i]}" for i, name in enumerate(names)}
         self.address, self.node_id = self.addresses["PLAINTEXT"], node_id
         self._cleanup = cleanup
         self._log = folder / f"kafka-{node_id}.log"
@@ -72,7 +73,9 @@ class Broker:
 
     def start(self) -> None:
         self.process = self._run_java("kafka.Kafka", str(self._config))
-        self.process.wait_until(lambda: all(map(is_listening, self._ports)), timeout=120)
+        self.process.wait_until(
+            lambda: all(is_listening(port, self._host) for port in self._ports), timeout=120
+        )
 
     def kill(self) -> None:
         self.process.kill()

@@ -17,6 +17,7 @@ from testbed.ports import HOST, free_ports, is_listening
 from testbed.processes import Process, running
 
 ADMIN = "admin"  # In system:masters, so it skips RBAC and priority and fairness.
+SERVICE_HOST, SERVICE_PORT = "10.0.0.1", 443  # Of the Service `kubernetes`, which pods call.
 
 
 class ControlPlane:
@@ -26,10 +27,19 @@ class ControlPlane:
     apiserver: Process
 
     def __init__(
-        self, folder: Path, cleanup: ExitStack, users: Sequence[str], apiserver_args: Sequence[str]
+        self,
+        folder: Path,
+        cleanup: ExitStack,
+        users: Sequence[str],
+        apiserver_args: Sequence[str],
+        real_nodes: bool = False,
     ) -> None:
-        self._port, self._etcd_port, self._peer_port = free_ports(3)
-        self.url = f"https://{HOST}:{self._port}"
+        """`real_nodes` is for `testbed.cluster`, whose own network has the Service's address."""
+        port, self._etcd_port, self._peer_port = free_ports(3)
+        self._host, self._port = (SERVICE_HOST, SERVICE_PORT) if real_nodes else (HOST, port)
+        # Without controllers, nothing makes service accounts or lifts the not-ready taint.
+        self._disabled_plugins = "" if real_nodes else "ServiceAccount,TaintNodesByCondition"
+        self.url = f"https://{self._host}:{self._port}"
         self.etcd_url = f"http://{HOST}:{self._etcd_port}"
         self.folder = folder
         self.ca_file = folder / "tls.crt"
@@ -38,7 +48,7 @@ class ControlPlane:
         self._apiserver_args = apiserver_args
         self._key_file = folder / "tls.key"
         self._token_file = folder / "tokens.csv"
-        write_self_signed(HOST, self.ca_file, self._key_file)
+        write_self_signed(self._host, self.ca_file, self._key_file)
         self._write_credentials()
 
     @property
@@ -74,7 +84,7 @@ class ControlPlane:
 
     def connect(self, user: str = ADMIN, connections: int = 1) -> urllib3.HTTPSConnectionPool:
         return urllib3.HTTPSConnectionPool(
-            HOST,
+            self._host,
             self._port,
             ca_certs=str(self.ca_file),
             headers={"Authorization": f"Bearer {self.tokens[user]}"},
@@ -103,9 +113,9 @@ class ControlPlane:
         self.apiserver = self._run(
             programs.kube_apiserver(),
             f"--etcd-servers={self.etcd_url}",
-            f"--bind-address={HOST}",
+            f"--bind-address={self._host}",
             f"--secure-port={self._port}",
-            f"--advertise-address={HOST}",
+            f"--advertise-address={self._host}",
             "--endpoint-reconciler-type=none",
             f"--tls-cert-file={self.ca_file}",
             f"--tls-private-key-file={self._key_file}",
@@ -115,8 +125,7 @@ class ControlPlane:
             f"--service-account-key-file={self._key_file}",
             f"--service-account-signing-key-file={self._key_file}",
             "--service-cluster-ip-range=10.0.0.0/24",
-            # No controller is there to make service accounts or lift the not-ready taint.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            f"--disable-admission-plugins={self._disabled_plugins}",
             "--delete-collection-workers=16",
             *self._apiserver_args,
         )
@@ -182,11 +191,11 @@ class ControlPlane:
 
 @contextmanager
 def control_plane(
-    users: Sequence[str] = (), apiserver_args: Sequence[str] = ()
+    users: Sequence[str] = (), apiserver_args: Sequence[str] = (), *, real_nodes: bool = False
 ) -> Iterator[ControlPlane]:
     """Run a control plane. Each of `users` gets a token, and only what RBAC grants it."""
     with tempfile.TemporaryDirectory(prefix="control-plane-") as folder, ExitStack() as cleanup:
-        plane = ControlPlane(Path(folder), cleanup, users, apiserver_args)
+        plane = ControlPlane(Path(folder), cleanup, users, apiserver_args, real_nodes)
         plane.start_etcd()
         plane.start_apiserver()
         yield plane

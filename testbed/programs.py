@@ -51,6 +51,42 @@ def kube_controller_manager() -> Path:
     return _kubernetes() / "kube-controller-manager"
 
 
+def kubelet() -> Path:
+    specs = (f"kubernetes-{part}={KUBERNETES_VERSION}" for part in ("node", "client"))
+    return _conda_prefix("kubelet", *specs) / "bin/kubelet"
+
+
+def buildah() -> Path:
+    return _container_tools() / "bin/buildah"
+
+
+def netavark() -> Path:
+    """buildah does not start without it."""
+    return _container_runtime() / "usr/lib/podman/netavark"
+
+
+def cni_plugins() -> Path:
+    return _container_tools() / "lib/cni"
+
+
+def containerd() -> Path:
+    """Its shim and `ctr` lie beside it."""
+    return _container_runtime() / "usr/bin/containerd"
+
+
+def runc() -> Path:
+    return _container_runtime() / "usr/sbin/runc"
+
+
+def busybox() -> Path:
+    return _container_runtime() / "usr/bin/busybox"
+
+
+def python_root() -> Path:
+    """A root file system with Python, pip and a shell."""
+    return _debian_root("python", "python3", "python3-pip", "libstdc++6", "dash")
+
+
 def docker_compose() -> Path:
     return _conda_prefix("compose", "docker-compose>=2") / "bin/docker-compose"
 
@@ -73,6 +109,14 @@ def kafka_jars() -> Path:
 
 def _kubernetes() -> Path:
     return _conda_prefix("kubernetes", f"kubernetes-server={KUBERNETES_VERSION}") / "bin"
+
+
+def _container_tools() -> Path:
+    return _conda_prefix("buildah", "buildah=1.43", "cni-plugins=1.3")
+
+
+def _container_runtime() -> Path:
+    return _debian_root("containerd", "containerd", "runc", "busybox-static", "netavark")
 
 
 @cache
@@ -108,6 +152,35 @@ def _conda_prefix(name: str, *specs: str) -> Path:
             thread.submit(asyncio.run, install(prefix)).result()
 
     return cached_folder(name, " ".join(specs), fill)
+
+
+def _debian_root(name: str, *packages: str) -> Path:
+    """The packages and all that they depend on, unpacked. The machine gains no service."""
+
+    def fill(root: Path) -> None:
+        print(f"Fetching {', '.join(packages)} from Debian", file=sys.stderr)
+        for folder in ("bin", "sbin", "lib", "lib64"):
+            (root / "usr" / folder).mkdir(parents=True)
+            (root / folder).symlink_to(f"usr/{folder}")
+        with tempfile.TemporaryDirectory(prefix="apt-") as scratch:
+            apt = ["apt-get", "-qq", "--yes", "--no-install-recommends"]
+            for setting in (
+                f"Dir::State::lists={scratch}",
+                f"Dir::Cache::archives={scratch}",
+                "Dir::State::status=/dev/null",
+                "Debug::NoLocking=true",
+                "APT::Sandbox::User=root",
+                "Acquire::Retries=3",
+            ):
+                apt += ["-o", setting]
+            subprocess.run([*apt, "update"], check=True)
+            subprocess.run([*apt, "install", "--download-only", *packages], check=True)
+            for package in sorted(Path(scratch).glob("*.deb")):
+                files = subprocess.check_output(["dpkg-deb", "--fsys-tarfile", package])
+                unpack = ["tar", "--extract", "--keep-directory-symlink", f"--directory={root}"]
+                subprocess.run(unpack, input=files, check=True)
+
+    return cached_folder(name, " ".join(packages), fill)
 
 
 def _resolve_kafka_jars(jars: Path) -> None:

@@ -16,6 +16,9 @@ from testbed.chart import USER, authorize
 from testbed.control_plane import ControlPlane, control_plane
 from testbed.rollback import rolled_back
 
+# It needs root, and `python -m testbed.cluster` runs it.
+collect_ignore = ["cluster"]
+
 # The same examples on every run, however slow the machine.
 settings.register_profile(
     "seeded",
