@@ -98,9 +98,13 @@ def test_pod_group(cluster):
         parallelism=2,
         completions=2,
         backoffLimit=3,
+        minSubGroup=1,
+        preemptionDelay="5m",
+        stalenessGracePeriod="-1s",
         topologyConstraint=constraint,
         subGroups=[
-            {"name": "all"},
+            {"name": "all", "minSubGroup": 1},
+            {"name": "extra", "minMember": 0, "parent": "all"},
             {"name": "workers", "minMember": 2, "parent": "all", "topologyConstraint": constraint},
         ],
     )
@@ -137,25 +141,34 @@ def test_pod_group(cluster):
         True,
     )
     assert slim.wishes == Wishes(
-        queue="team", priority_class="build", preemptible=True, topology=rule
+        queue="team",
+        priority_class="build",
+        preemptible=True,
+        topology=rule,
+        preemption_delay_ms=300_000,
+        stale_grace_ms=-1,
     )
     assert slim.subgroups == (
-        Subgroup(name="all"),
+        Subgroup(name="all", min_subgroups=1),
+        Subgroup(name="extra", min_member=0, parent="all"),
         Subgroup(name="workers", min_member=2, parent="all", topology=rule),
     )
 
 
 def test_topology(cluster):
-    (stored,) = cluster.create(topology("t", "zone", "rack"))
+    manifest = topology("t", "zone", "rack")
+    manifest["spec"]["levels"][1]["alias"] = "row"
+    (stored,) = cluster.create(manifest)
 
-    assert READERS["Topology"](stored).object.levels == ("zone", "rack")
+    slim = READERS["Topology"](stored).object
+    assert (slim.levels, slim.aliases) == (("zone", "rack"), {"row": "rack"})
 
 
 @pytest.mark.parametrize(
     ("manifest", "field"),
     [
         (queue("q", quota="many"), "quota"),
-        (pod_group("g", "q", 0), "minMember"),
+        (pod_group("g", "q", -1), "minMember"),
         (topology("t"), "levels"),
     ],
 )

@@ -8,11 +8,12 @@ from testbed.sharing import install_crds, minimal_crd, queue, remove_crds, shipp
 from testbed.waiting import background, soon
 
 PYTORCH, COSCHEDULING = "kubeflow.org/v1", "scheduling.x-k8s.io/v1alpha1"
-VOLCANO = "scheduling.volcano.sh/v1beta1"
+VOLCANO, VOLCANO_JOB = "scheduling.volcano.sh/v1beta1", "batch.volcano.sh/v1alpha1"
 OTHERS = [
     minimal_crd("PyTorchJob", PYTORCH),
     minimal_crd("PodGroup", COSCHEDULING),
     minimal_crd("PodGroup", VOLCANO),
+    minimal_crd("Job", VOLCANO_JOB),
 ]
 
 
@@ -78,3 +79,45 @@ async def test_other_projects_gangs_start_whole(api, other_projects, all_roles):
         second = create_one_of_each("worker")
 
         await soon(lambda: all(node_of(api, name) == "n1" for name in first + second))
+
+
+async def test_volcanos_groups_get_their_phase_if_they_are_ours(api, other_projects, all_roles):
+    ours = {"template": {"spec": {"schedulerName": "headrace"}}}
+    owners = api.create(
+        custom("Job", VOLCANO_JOB, "theirs", schedulerName="volcano", tasks=[{}]),
+        custom("Job", VOLCANO_JOB, "mixed", schedulerName="volcano", tasks=[ours, {}]),
+        custom("Job", VOLCANO_JOB, "ours", schedulerName="headrace", tasks=[{}]),
+        custom("PyTorchJob", PYTORCH, "torch", pytorchReplicaSpecs={"Worker": ours}),
+    )
+    api.create(node("n1"), custom("PodGroup", VOLCANO, "nobodys", minMember=1))
+    for owner in owners:
+        name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
+        group = custom("PodGroup", VOLCANO, name, minMember=2, minResources={"cpu": "2"})
+        reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"controller": True}
+        group["metadata"]["ownerReferences"] = [reference | {"name": name, "uid": uid}]
+        api.create(group)
+
+    def status(name):
+        path = f"/apis/{VOLCANO}/namespaces/default/podgroups/{name}"
+        return api.request("GET", path).get("status")
+
+    async def becomes(expected, **phases):
+        for name, phase in phases.items():
+            api.patch("Pod", name, {"status": {"phase": phase}}, subresource="status")
+        await soon(lambda: status("ours") == expected)
+
+    async with background(all_roles()):
+        await soon(lambda: status("ours") == status("torch") == {"phase": "Inqueue"})
+
+        member = {"scheduling.k8s.io/group-name": "ours"}
+        api.create(*(with_metadata(name, annotations=member) for name in "ab"))
+        await soon(lambda: events(api, "a", "IgnoredFields") and node_of(api, "b"))
+        await becomes({"phase": "Running", "running": 2}, a="Running", b="Running")
+        await becomes(
+            {"phase": "Completed", "succeeded": 1, "failed": 1}, a="Succeeded", b="Failed"
+        )
+
+    assert [status(name) for name in ("theirs", "mixed", "nobodys")] == [None] * 3
+    assert events(api, "a", "IgnoredFields") == [
+        'Headrace does not honour spec.minResources of PodGroup "ours"'
+    ]

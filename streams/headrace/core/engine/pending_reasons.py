@@ -217,7 +217,7 @@ def _not_ready(job: Job) -> Verdict:
 
 
 def _too_few(job: Job, part: Part) -> Verdict:
-    if job.needs_of(part) < len(part.children):
+    if part.children and job.needs_of(part) < len(part.children):
         subject = f'Subgroup "{part.name}" of job' if part.name else "Job"
         ready = sum(job.meets(PodSet.is_ready, child) for child in part.children)
         return Verdict(
