@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from headrace.core.ledger.pods import PodState
@@ -36,11 +36,10 @@ _GROUP_BYTES = 72
 _STEP_BYTES = 78
 _RULE_BYTES = 32
 _CARD_BYTES = 5
-_CHARGE_BYTES = 190
-_AMOUNT_BYTES = 24
-_QUEUE_BYTES = 230
+_QUEUE_BYTES = 240
 # On top of that, since partitions come last and belong with the nominations that call for them.
 _PARTITIONS_BYTES = 64 * 1024
+MAX_CACHED_CHARGES = 8192
 
 
 class Eviction(NamedTuple):
@@ -50,44 +49,11 @@ class Eviction(NamedTuple):
     rule: VictimRule | None
 
 
-class _Cost(NamedTuple):
-    """Becomes one of the decision's charges."""
+_Cost = tuple[str | None, str | None, int, bool, Resources]
+"""A pod's job, queue, priority, whether it is preemptible, and its charge."""
 
-    job: str | None
-    queue: str | None
-    priority: int
-    preemptible: bool
-    resources: Resources
-    weighed: tuple[QueueShares, ...]
-
-    def size_bytes(self) -> int:
-        keys = [name for key in self.resources.keyed for name in key]
-        names = "".join([self.job or "", self.queue or "", *keys, *(q.name for q in self.weighed)])
-        figures = _AMOUNT_BYTES * len(self.resources.keyed) + _QUEUE_BYTES * len(self.weighed)
-        return _CHARGE_BYTES + len(names.encode()) + figures
-
-    def charge(self) -> Charge:
-        resources = self.resources
-        others = ((key.resource, n) for key, n in resources.keyed.items() if not key.flavor)
-        amounts = sorted([*zip(RESOURCES, resources.basic, strict=True), *others])
-        weighed = tuple(
-            QueueFigures(
-                name=queue.name,
-                allocated=queue.allocated.basic,
-                deserved=queue.deserved.as_written,
-                fair_share=queue.fair_share.basic,
-            )
-            for queue in self.weighed
-        )
-        return Charge(
-            job=self.job,
-            queue=self.queue,
-            priority=self.priority,
-            preemptible=self.preemptible,
-            resources={name: amount for name, amount in amounts if amount},
-            gpus_by_model=resources.gpus_by_model or None,
-            weighed=weighed or None,
-        )
+_Entry = tuple[_Cost, tuple[QueueShares, ...]]
+"""Becomes one of the decision's charges, with the figures of these queues."""
 
 
 @dataclass(slots=True, eq=False)
@@ -125,8 +91,8 @@ class DecisionDraft:
         self._bytes = self._binds = self._partition_bytes = 0
         self._groups: list[_Group] = []
         self._partitions: list[Partition] = []
-        self._sized: set[_Cost] = set()
-        self._positions: dict[_Cost, int] = {}
+        self._sized: set[_Entry] = set()
+        self._positions: dict[_Entry, int] = {}
 
     @property
     def has_released(self) -> bool:
@@ -159,16 +125,17 @@ class DecisionDraft:
     ) -> bool:
         """Keep what the trial has just done. If it does not fit, the caller takes it back."""
         pods = [*released, *[e.pod for e in evicted], *placed] if released or evicted else placed
-        costs = {self._cost(action, pod) for pod in pods}
         size_bytes = _group_bytes(job, pods)
-        if costs := costs - self._sized:
-            size_bytes += sum(cost.size_bytes() for cost in costs)
+        for cost, queues in (entries := {self._entry(action, pod) for pod in pods} - self._sized):
+            size_bytes += _charge_of(*cost)[1]
+            for queue in queues:
+                size_bytes += _QUEUE_BYTES + len(queue.name.encode())
         if not _fits(size_bytes):
             self.too_large.add(job)
             return False
         if not self.spend(size_bytes, len(placed)):
             return False
-        self._sized |= costs
+        self._sized |= entries
         self._groups.append(group := _Group(action, job, released, evicted))
         for pod in placed:
             # What was placed earlier and has moved must not be booked before its victims go.
@@ -210,19 +177,29 @@ class DecisionDraft:
 
     def charges(self) -> tuple[Charge, ...] | None:
         """Those that `groups` named. Call it after the rollback, for the figures at the basis."""
-        return tuple(cost.charge() for cost in self._positions) or None
+        charges = []
+        for cost, queues in self._positions:
+            charge = _charge_of(*cost)[0]
+            weighed = {"weighed": tuple(map(_figures_of, queues))} if queues else None
+            charges.append(charge.model_copy(update=weighed) if weighed else charge)
+        return tuple(charges) or None
 
-    def _cost(self, action: Action, pod: PodState) -> _Cost:
+    def _entry(self, action: Action, pod: PodState) -> _Entry:
         job = job_of(pod)
         spec, leaf = job.spec, self._tree.charged_for(job) if action == "reclaim" else None
         job_id, queue = None if spec.lone else spec.id, spec.queue if pod.ours else None
-        weighed = leaf.path if leaf else ()
-        return _Cost(job_id, queue, spec.priority, spec.preemptible, pod.charge, weighed)
+        return (
+            job_id,
+            queue,
+            spec.priority,
+            spec.preemptible,
+            pod.charge,
+        ), leaf.path if leaf else ()
 
     def _position(self, action: Action, pod: PodState) -> int | None:
         if self._level < 2:
             return None
-        return self._positions.setdefault(self._cost(action, pod), len(self._positions))
+        return self._positions.setdefault(self._entry(action, pod), len(self._positions))
 
     def _steps(self, group: _Group) -> Iterator[Step]:
         for pod in group.released:
@@ -261,6 +238,33 @@ class DecisionDraft:
         while found := [e for e in apart if e.released or not reached.isdisjoint(apart[e])]:
             reached.update(*map(apart.pop, found))
         return [group for group in concerns if group not in apart]
+
+
+@lru_cache(MAX_CACHED_CHARGES)
+def _charge_of(
+    job: str | None, queue: str | None, priority: int, preemptible: bool, resources: Resources
+) -> tuple[Charge, int]:
+    """With its size in bytes."""
+    others = ((key.resource, n) for key, n in resources.keyed.items() if not key.flavor)
+    amounts = sorted([*zip(RESOURCES, resources.basic, strict=True), *others])
+    charge = Charge(
+        job=job,
+        queue=queue,
+        priority=priority,
+        preemptible=preemptible,
+        resources={name: amount for name, amount in amounts if amount},
+        gpus_by_model=resources.gpus_by_model or None,
+    )
+    return charge, len(charge.encode()) + 1
+
+
+def _figures_of(queue: QueueShares) -> QueueFigures:
+    return QueueFigures(
+        name=queue.name,
+        allocated=queue.allocated.basic,
+        deserved=queue.deserved.as_written,
+        fair_share=queue.fair_share.basic,
+    )
 
 
 def _fits(size_bytes: int) -> bool:

@@ -98,8 +98,12 @@ def plus(a: Resources, b: Resources, times: int = 1) -> Resources:
     (gpu, cpu, memory, keyed), (more_gpu, more_cpu, more_memory, more) = a, b
     if more:
         keyed = {**keyed}
-        for key, amount in more.items():
-            tally(keyed, key, times * amount)
+        # `tally`, written out.
+        for key in more:
+            if amount := keyed.get(key, 0) + times * more[key]:
+                keyed[key] = amount
+            else:
+                keyed.pop(key, None)
     sums = gpu + times * more_gpu, cpu + times * more_cpu, memory + times * more_memory, keyed
     return _new(Resources, sums)
 
@@ -120,16 +124,16 @@ def within(a: Resources, bound: Resources) -> bool:
 
 
 def least(a: Resources, b: Resources) -> Resources:
-    return resources_of(map(min, a.basic, b.basic))
+    return _new(Resources, (min(a[0], b[0]), min(a[1], b[1]), min(a[2], b[2]), NOTHING.keyed))
 
 
 def most(a: Resources, b: Resources) -> Resources:
-    return resources_of(map(max, a.basic, b.basic))
+    return _new(Resources, (max(a[0], b[0]), max(a[1], b[1]), max(a[2], b[2]), NOTHING.keyed))
 
 
 def resources_of(basic: Iterable[int]) -> Resources:
     gpu, cpu, memory = basic
-    return Resources(gpu, cpu, memory)
+    return _new(Resources, (gpu, cpu, memory, NOTHING.keyed))
 
 
 def tally(totals: dict[Key, int], key: Key, change: int) -> None:

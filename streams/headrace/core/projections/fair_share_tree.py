@@ -60,10 +60,8 @@ class QueueTree:
         self.tops = below[None]
         reached = list(self.tops)
         for shares in reached:
-            shares.path = (shares, *(shares.parent.path if shares.parent else ()))
+            shares.attach(self._rooted.get(shares.queue.parent or ""))
             shares.children = below[shares.name]
-            for child in shares.children:
-                child.parent = shares
             reached += shares.children
             self._rooted[shares.name] = shares
         self.closed = {name: self._close(name) for name in closed}
@@ -81,8 +79,8 @@ class QueueTree:
             # Its guarantee is unknown, so nothing is taken from it.
             queue = queue.model_copy(update={"gpu": _ALL, "cpu": _ALL, "memory": _ALL})
         shares = QueueShares.of(queue)
-        shares.is_closed, shares.parent = True, parent
-        shares.path = (shares, *(parent.path if parent else ()))
+        shares.is_closed = True
+        shares.attach(parent)
         (parent.children if parent else self.tops).append(shares)
         return shares
 

@@ -41,6 +41,10 @@ class QueueShares:
     children: list["QueueShares"] = field(default_factory=list)
     path: tuple["QueueShares", ...] = ()
     """Itself, then its ancestors."""
+    preempt_min_runtime_ms: int = 0
+    reclaim_min_runtime_ms: int = 0
+    longest_min_runtime_ms: int = 0
+    """Of any that could protect its jobs, whoever would evict them."""
     is_closed: bool = False
     """It only accounts for pods that are left in a queue that can no longer run jobs."""
     allocated: Resources = NOTHING
@@ -71,19 +75,14 @@ class QueueShares:
     def requestable(self) -> Resources:
         return least(self.request, self.limit)
 
-    @property
-    def preempt_min_runtime_ms(self) -> int:
-        return _inherited(each.queue.preempt_min_runtime_ms for each in self.path)
-
-    @property
-    def reclaim_min_runtime_ms(self) -> int:
-        return _inherited(each.queue.reclaim_min_runtime_ms for each in self.path)
-
-    @property
-    def longest_min_runtime_ms(self) -> int:
-        """Of any that could protect its jobs, whoever would evict them."""
+    def attach(self, parent: "QueueShares | None") -> None:
+        """To its parent, which must have been attached already."""
+        self.parent, self.path = parent, (self, *(parent.path if parent else ()))
+        queues = [each.queue for each in self.path]
+        self.preempt_min_runtime_ms = _inherited(each.preempt_min_runtime_ms for each in queues)
+        self.reclaim_min_runtime_ms = _inherited(each.reclaim_min_runtime_ms for each in queues)
         reclaim_ms = max(each.reclaim_min_runtime_ms for each in self.path)
-        return max(self.preempt_min_runtime_ms, reclaim_ms)
+        self.longest_min_runtime_ms = max(self.preempt_min_runtime_ms, reclaim_ms)
 
     def set_fair_share(self, fair_share: Resources, cluster: Resources) -> None:
         self.fair_share, self._last_measured = fair_share, (NOTHING.basic, 0)
