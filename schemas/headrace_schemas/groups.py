@@ -87,6 +87,8 @@ class Membership(Model):
     task_priority: int | None = None
     gang_size: Minimum | None = None
     """The size that its gang was made with, which its owner may have changed since."""
+    exclusive_label: str | None = None
+    """It is a leader whose followers are made once it has a node, for its value of this label."""
     never_preempts: bool | None = None
     """Its `preemptionPolicy` is `Never`."""
     do_not_disrupt: bool | None = None
@@ -139,6 +141,12 @@ class Gang(Model):
     """A pod label. Each of its values is a gang of its own."""
     min_member_by_part: dict[str, Minimum] = Field(default_factory=dict)
     """For values of that label, where it differs from `min_member`."""
+    part_names: dict[str, str] | None = None
+    """For values of that label whose pods join the gang of another value."""
+    first_pods_by_part: dict[str, Minimum] | None = None
+    """How many pods are made at once, where the rest wait for leaders to have their nodes."""
+    pod_owners: tuple[str, ...] | None = None
+    """The collections that own its pods. Other pods below it are no members. Null is any."""
     subgroups: Subgroups = ()
     min_subgroups: Minimum | None = None
     subgroup_label: str | None = None
@@ -147,6 +155,10 @@ class Gang(Model):
     """The other pods are created only once the leader runs, so it may start alone."""
     runs_in_part: bool | None = None
     """Its pods work without one another, so its minimum only counts for starting."""
+
+    def part_of(self, value: str | None) -> str:
+        """The gang of the pods that have this value of `split_by`."""
+        return (self.part_names or {}).get(value, value) if self.split_by and value else ""
 
 
 class Workload(Collected):
@@ -163,6 +175,8 @@ class Workload(Collected):
     """Of a Job's pods, by its status, which still counts those that have been deleted."""
     part: str | None = None
     """For a Job of a JobSet, the name of its replicated job."""
+    pods: Minimum | None = None
+    """For the same, how many it runs at once."""
     scheduler_names: tuple[str, ...] | None = None
     """Of its pods, for the kinds that may make none until a Volcano PodGroup is admitted."""
 

@@ -95,6 +95,8 @@ class ClusterState(Ledger):
     def on_pod_updated(self, pod: PodState, *, relabelled: bool) -> None:
         if relabelled or (pod.job and pod.job.progress):
             self.regroup(pod)
+        if relabelled and self.chain.format >= 2:
+            self._regroup_dependents(("Pod", pod.key))
 
     def on_pod_ending(self, pod: PodState) -> None:
         if self.learner and pod.node is not None and not pod.nominated and is_sampled(pod):

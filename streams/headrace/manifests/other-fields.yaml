@@ -47,6 +47,9 @@ TFJob.kubeflow.org: enableDynamicWorker runPolicy=RunPolicy successPolicy
   tfReplicaSpecs={}ReplicaSpec
 XGBoostJob.kubeflow.org: runPolicy=RunPolicy xgbReplicaSpecs={}ReplicaSpec
 JAXJob.kubeflow.org: jaxReplicaSpecs={}ReplicaSpec runPolicy=RunPolicy
+PaddleJob.kubeflow.org: elasticPolicy=ElasticPolicy paddleReplicaSpecs={}ReplicaSpec
+  runPolicy=RunPolicy
+MXJob.kubeflow.org: jobMode mxReplicaSpecs={}ReplicaSpec runPolicy=RunPolicy
 MPIJob.kubeflow.org: cleanPodPolicy launcherCreationPolicy mainContainer mpiImplementation
   mpiReplicaSpecs={}ReplicaSpec runLauncherAsWorker runPolicy=RunPolicy slotsPerWorker
   sshAuthMountPath

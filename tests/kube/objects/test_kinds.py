@@ -58,6 +58,8 @@ SPECS = {
     "TFJob": {"tfReplicaSpecs": ROLES, "runPolicy": {"schedulingPolicy": {"minAvailable": 1}}},
     "XGBoostJob": {"xgbReplicaSpecs": ROLES},
     "JAXJob": {"jaxReplicaSpecs": ROLES},
+    "PaddleJob": {"paddleReplicaSpecs": ROLES},
+    "MXJob": {"mxReplicaSpecs": ROLES},
     "MPIJob": {"mpiReplicaSpecs": ROLES, "launcherCreationPolicy": "WaitForWorkersReady"},
     "RayCluster": {
         "workerGroupSpecs": [
@@ -159,6 +161,7 @@ def test_oversized_objects_are_cut_down(kind):
             "selector": {"matchLabels": dict.fromkeys(many, "")},
             "levels": [{"nodeLabel": each} for each in many],
             "replicatedJobs": [{"name": each} for each in many],
+            "startupPolicy": {"startupPolicyOrder": "InOrder"},
         },
         allowedTopologies=[{"matchLabelExpressions": [{"key": "zone", "values": many}]}],
     )

@@ -9,7 +9,8 @@ RAY = "RayCluster.ray.io"
 JOB_SET = "JobSet.jobset.x-k8s.io"
 LEADER_WORKER_SET = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
 REVISION = "Revision.serving.knative.dev"
-ANY_ORDER = {"startupPolicyOrder": "AnyOrder"}
+EXCLUSIVE = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "rack"}
+BY_SELECTOR = {"alpha.jobset.sigs.k8s.io/node-selector": "true"}
 
 
 def gang(kind, annotations=None, **spec):
@@ -76,6 +77,8 @@ def test_pytorch(replicas, policy, expected):
         ("TFJob", "tfReplicaSpecs"),
         ("XGBoostJob", "xgbReplicaSpecs"),
         ("JAXJob", "jaxReplicaSpecs"),
+        ("PaddleJob", "paddleReplicaSpecs"),
+        ("MXJob", "mxReplicaSpecs"),
         ("MPIJob", "mpiReplicaSpecs"),
     ],
 )
@@ -92,8 +95,18 @@ def test_delayed_launcher_is_not_waited_for():
         "launcherCreationPolicy": "WaitForWorkersReady",
     }
 
-    assert gang(MPI, **spec).min_member == 4
-    assert gang(MPI, **spec, **at_least(5)).min_member == 4
+    assert minimums(gang(MPI, **spec)) == {"launcher": 0, "worker": 4}
+    assert [gang(MPI, **spec, **at_least(n)).min_member for n in (3, 4, 5, 9)] == [3, 4, 4, 4]
+
+
+def test_mpi_has_no_workers_unless_it_says_how_many():
+    assert gang(MPI, mpiReplicaSpecs=roles(Launcher=None, Worker=None)).min_member == 1
+
+
+def test_an_elastic_paddle_job_needs_only_its_least():
+    spec = {"paddleReplicaSpecs": roles(Worker=8), "elasticPolicy": {"minReplicas": 2}}
+
+    assert gang("PaddleJob.kubeflow.org", **spec).min_member == 2
 
 
 def test_ray_has_a_subgroup_for_every_group_even_if_it_is_idle():
@@ -117,17 +130,62 @@ def test_rays_own_label_names_the_class():
     assert read("RayJob.ray.io", {"labels": labels}).object.wishes.priority_class == "high"
 
 
-def test_job_set_is_one_gang_only_if_all_its_jobs_start_together():
+def test_job_set_is_one_gang_unless_it_starts_in_order():
     jobs = [replicated("driver"), replicated("workers", 2, parallelism=4, completions=3)]
-    dependent = [jobs[0], jobs[1] | {"dependsOn": [{"name": "driver", "status": "Ready"}]}]
 
-    together = gang(JOB_SET, replicatedJobs=jobs, startupPolicy=ANY_ORDER)
-    in_order = gang(JOB_SET, replicatedJobs=jobs)
+    together = gang(JOB_SET, replicatedJobs=jobs)
+    in_order = gang(JOB_SET, replicatedJobs=jobs, startupPolicy={"startupPolicyOrder": "InOrder"})
 
     assert (together.min_member, together.split_by) == (7, None)
+    assert gang(JOB_SET, replicatedJobs=jobs, startupPolicy={}) == together
     assert in_order.split_by == "jobset.sigs.k8s.io/replicatedjob-name"
     assert in_order.min_member_by_part == {"driver": 1, "workers": 6}
-    assert gang(JOB_SET, replicatedJobs=dependent, startupPolicy=ANY_ORDER) == in_order
+
+
+@pytest.mark.parametrize(
+    ("waits", "stages"),
+    [
+        ({"c": {"a": "Ready"}, "d": {"a": "Ready"}}, ["ab", "cd"]),
+        ({"c": {"a": "Ready"}, "d": {"a": "Complete"}}, ["ab", "c", "d"]),
+        ({"c": {"a": "Ready"}, "d": {"b": "Ready"}}, ["ab", "c", "d"]),
+        ({"c": {"a": "Ready", "b": "Ready"}, "d": {"b": "Ready", "a": "Ready"}}, ["ab", "cd"]),
+        (
+            {"b": {"a": "Complete"}, "c": {"b": "Ready"}, "d": {"a": "Ready", "b": "Ready"}},
+            ["a", "b", "cd"],
+        ),
+        ({"b": {"none": "Complete"}, "d": {"c": "Ready"}}, ["abc", "d"]),
+        ({"c": {"d": "Ready"}}, ["abd", "c"]),
+    ],
+)
+def test_replicated_jobs_that_are_made_together_are_one_gang(waits, stages):
+    jobs = [replicated("none", 0), *map(replicated, "abcd")]
+    for job in jobs:
+        job["dependsOn"] = [{"name": n, "status": s} for n, s in waits.get(job["name"], {}).items()]
+
+    found = gang(JOB_SET, replicatedJobs=jobs)
+
+    for stage in stages:
+        (part,) = set(map(found.part_of, stage))
+        assert found.min_member_by_part[part] == len(stage)
+
+
+@pytest.mark.parametrize(
+    ("of_set", "of_workers", "first_pods"),
+    [
+        (None, None, None),
+        (EXCLUSIVE, None, {"": 3}),
+        (None, EXCLUSIVE, {"": 4}),
+        (EXCLUSIVE | BY_SELECTOR, None, None),
+        (EXCLUSIVE, EXCLUSIVE | BY_SELECTOR, {"": 9}),
+    ],
+)
+def test_an_exclusive_job_makes_its_leader_first(of_set, of_workers, first_pods):
+    jobs = [replicated("drivers", parallelism=2), replicated("workers", 2, parallelism=4)]
+    jobs[1]["template"]["metadata"] = {"annotations": of_workers}
+
+    found = gang(JOB_SET, of_set, replicatedJobs=jobs)
+
+    assert (found.min_member, found.first_pods_by_part) == (10, first_pods)
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def _place(cycle: Cycle, attempt: Attempt) -> bool:
 
 
 def _place_batch(cycle: Cycle, job: Job, batch: Batch, area: Area) -> bool:
-    if len(batch) == 1 and not (job.spec.layout.children or job.spec.layout.confinement):
+    if job.spec.lone and len(batch) == 1 and not job.spec.layout.confinement:
         return cycle.place_free(batch[0], area)
     return GangPlacer(cycle, job, FreeResources(cycle)).place(batch, area)
 

@@ -15,6 +15,7 @@ from headrace.core.ledger.resources import Shape
 from headrace.core.projections.jobs import Job, Part, TopologyConstraint
 from headrace.core.projections.node_filters import UNLABELLED, Domains, Ints, Mask
 from headrace.core.state import ClusterState
+from headrace_schemas.groups import Workload
 
 # Domains that looked large enough and then failed, for one batch. Subgroups multiply them.
 MAX_FAILED_DOMAINS = 64
@@ -106,7 +107,7 @@ class GangPlacer:
 
     def _fill(self, part: Part, pods: Batch, area: Area) -> bool:
         if not part.children:
-            return all(self._pod_placer.place_pod(pod, area) for pod in pods)
+            return all(self._pod_placer.place_pod(pod, self._leading(pod, area)) for pod in pods)
         shares = []
         for child in part.children:
             names = {leaf.name for leaf in child.leaves()}
@@ -115,6 +116,24 @@ class GangPlacer:
         # The largest pods choose first, or small ones could fragment what they need.
         shares.sort(key=lambda share: max(pod.charge.basic for pod in share[1]), reverse=True)
         return all(self._place_part(child, own, area) for child, own in shares)
+
+    def _leading(self, pod: PodState, area: Area) -> Area:
+        """A leader fixes the domain of followers that do not exist yet. They count as its like."""
+        state, membership = self._cycle.state, pod.membership
+        if not (membership.exclusive_label and (owner := membership.owner)):
+            return area
+        job = state.catalog.find(owner.collection, f"{pod.namespace}/{owner.name}")
+        size = membership.gang_size or (job.pods if isinstance(job, Workload) else None) or 1
+        domains = state.columns.facts.labels.domains(membership.exclusive_label)
+        ever, free = (
+            domains.sums(_slots_in(state, pod.shape, area, view))[domains.of_row]
+            for view in (View.EMPTY, self._cycle.later)
+        )
+        # The tightest of those that hold them all, and then the one that lacks least.
+        ranking = np.where(free >= size, free, free.max() + 1 + size - free)
+        # If none is large enough, an autoscaler may yet add to one for the followers.
+        nodes = ever >= size if ever.max() >= size else domains.labelled
+        return area.narrowed(nodes, membership.exclusive_label, ranking)
 
     def _areas(
         self, part: Part, rule: TopologyConstraint, pods: Batch, area: Area

@@ -78,7 +78,7 @@ def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
     # Once part of a gang is bound, binding all that can be is its best chance of becoming whole.
     is_unbound = job.placed_count - job.nominated_count == len(members)
     # A leader that starts alone is below the minimum as soon as its workers exist.
-    if is_unbound and (failed or not job.spec.leader_first):
+    if is_unbound and (failed or not (job.spec.leader_first or job.spec.first_pods)):
         with _without(job, faults):
             if not job.can_run:
                 lost = min((pod.key for pod in failed), default="a pod that has gone")

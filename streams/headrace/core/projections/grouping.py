@@ -29,6 +29,7 @@ IMPLICIT_QUEUE = "default"
 DEFAULT_QUEUE = "default-queue"
 DEFAULT_PRIORITY = 50
 SYSTEM_CLASS_PREFIX = "system-"
+PRIORITY_CLASS_LABEL = "priorityClassName"
 # Also ends a cycle of owner references.
 MAX_OWNER_DEPTH = 8
 
@@ -57,14 +58,13 @@ class Grouping:
         self.subgroup = pod.membership.subgroup or ""
         self._owners: list[Workload] = []
         """Topmost first."""
-        self._unseen = self._climb() if pod.membership.owner else None
         self._wishes = pod.membership.wishes or _NO_WISHES
+        self._decider: Workload | None = None
+        self._is_outsider = False
+        """It is below an owner that makes gangs, but is in none of them."""
+        self._unseen = self._climb(pod.membership.owner) if pod.membership.owner else None
         self._group: PodGroup | None = None
         self._is_by_group = pod.membership.group is not None
-        self._decider: Workload | None = None
-        for owner in reversed(self._owners):
-            self._wishes = _over(owner.wishes, self._wishes)
-            self._decider = self._decider if owner.transparent else owner
         self.spec = self._of_group_or_owner()
         if self._wishes.unsupported:
             detail = f"Its owner or its PodGroup cannot be used: {self._wishes.unsupported}"
@@ -113,31 +113,38 @@ class Grouping:
             # A gang hears of all of them with its first pod, and then of each change.
             keys = [changed.key] if changed else sorted(progressed) if len(job.pods) == 1 else []
             others = filter(None, map(progressed.get, keys))
-            jobs += (each for each in others if not gang.split_by or each.part == own.part)
+            jobs += (each for each in others if gang.part_of(each.part) == gang.part_of(own.part))
         for each in jobs:
             if each.succeeded:
                 job.note_reported(each.uid, self.subgroup, each.succeeded)
 
-    def _climb(self) -> Owner | None:
-        """Gather the owners, and return the first that is missing."""
-        owner = self._pod.membership.owner
+    def _climb(self, first: Owner) -> Owner | None:
+        """Gather the owners and what they say, and return the first that is missing."""
+        owner: Owner | None = first
         for _ in range(MAX_OWNER_DEPTH):
             if owner is None:
                 break
             found = self._find(owner.collection, owner.name)
             if not isinstance(found, Workload | PodState) or found.uid != owner.uid:
                 return owner
-            # A LeaderWorkerSet's workers hang from their leader pod.
+            # Spark's executors hang from their driver, and a LeaderWorkerSet's from their leader.
             if isinstance(found, PodState):
+                if self._format > 1:
+                    self._wishes = _over(_handed_down(found), self._wishes)
                 owner = found.membership.owner
-            else:
-                self._owners.insert(0, found)
-                owner = found.owner
+                continue
+            self._owners.insert(0, found)
+            self._wishes, owner = _over(found.wishes, self._wishes), found.owner
+            pod_owners = found.gang and found.gang.pod_owners
+            if pod_owners and first.collection not in pod_owners:
+                self._is_outsider = True
+            elif not found.transparent:
+                self._decider = found
         return None
 
     def _of_group_or_owner(self) -> JobSpec:
         reference = self._pod.membership.group
-        has_owner = self._format > 1 and (self._owners or self._unseen)
+        has_owner = self._format > 1 and (self._owners or self._unseen) and not self._is_outsider
         names = self._names_by_kai() if has_owner else []
         if reference is None:
             # KAI's pod grouper has stopped, but may have made a group for this pod's siblings.
@@ -199,7 +206,7 @@ class Grouping:
         # Pods that must share a domain have to be one job, even if they need not start together.
         gang = owner and (owner.gang or (_ELASTIC if self._wishes.topology else None))
         if owner and gang:
-            part = pod.labels.get(gang.split_by, "") if gang.split_by else ""
+            part = gang.part_of(pod.labels.get(gang.split_by or ""))
             name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
             # It goes on under the name of a group that was made for just this gang.
             kept = (
@@ -210,6 +217,7 @@ class Grouping:
                 left_by_kai.name if left_by_kai and kept else name, owner.created_ms
             )
             spec.leader_first, spec.runs_in_part = gang.leader_first, bool(gang.runs_in_part)
+            spec.first_pods = (gang.first_pods_by_part or {}).get(part)
             if gang.subgroup_label:
                 self.subgroup = pod.labels.get(gang.subgroup_label, self.subgroup)
             minimum = gang.min_member_by_part.get(part, gang.min_member)
@@ -324,6 +332,17 @@ def _over(first: Wishes, second: Wishes) -> Wishes:
     """The first to say a thing wins."""
     said = {name: wish for name, wish in vars(first).items() if wish is not None}
     return second.model_copy(update=said) if said else second
+
+
+def _handed_down(pod: PodState) -> Wishes:
+    """To the pods that it owns. The class in its spec is for itself alone."""
+    said = pod.membership.wishes or _NO_WISHES
+    return Wishes(
+        queue=said.queue,
+        project=said.project,
+        priority_class=said.priority_class if PRIORITY_CLASS_LABEL in pod.labels else None,
+        preemptible=said.preemptible,
+    )
 
 
 class LayoutError(Exception):

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import takewhile
 
 from headrace.core.ledger.pods import FINISHED, PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, plus
@@ -73,6 +74,8 @@ class JobSpec:
     lone: bool = True
     """It is one pod, and never more."""
     leader_first: bool = False
+    first_pods: int | None = None
+    """So many are made at once, and the rest only when their leaders have nodes."""
     has_progress: bool = False
     """It is a gang whose start and successes are remembered, as they are from format 2."""
     runs_in_part: bool = False
@@ -179,6 +182,14 @@ class PodSet:
 
     def can_run(self) -> bool:
         return len(self.placed) - self.nominated + self.succeeded >= self.minimum
+
+    def minimum_so_far(self, first_pods: int) -> int:
+        """Followers cannot be waited for while a leader has no node, since none is admitted."""
+        leaders = sum(1 for _ in takewhile(lambda pod: pod.membership.leader, self.pending))
+        present = len(self.placed) + self.succeeded
+        if leaders or self.nominated or present + len(self.pending) <= first_pods:
+            return min(self.minimum, max(first_pods, present + leaders))
+        return self.minimum
 
 
 SetTest = Callable[[PodSet], bool]
@@ -399,6 +410,8 @@ class Job:
 
     def track_start(self, progress: Progress) -> None:
         """Call after any change. A gang keeps the minimum that it started with until it stops."""
+        if self.spec.first_pods:
+            self._set_minimums()
         # An eviction may yet be refused.
         if self.placed_count == self.nominated_count and not self.evicting_count:
             if progress.started_with is not None:
@@ -461,6 +474,8 @@ class Job:
                 started_with[part.name] = pods.minimum
             if leader:
                 pods.minimum = int(pods is self.set_of(leader))
+            elif spec.first_pods:
+                pods.minimum = pods.minimum_so_far(spec.first_pods)
 
 
 def _min_children(layout: Part, at_most: dict[str, int] | None = None) -> dict[str, int] | None:

@@ -5,27 +5,35 @@ A minimum counts only pods that the controller creates without waiting for the o
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from graphlib import CycleError, TopologicalSorter
+from operator import or_
 from typing import Literal
 
 from pydantic import AliasChoices, Field, StrictBool
 
 from headrace.kube.objects.metadata import (
     MAX_COUNT,
+    MAX_LEVEL_CHARS,
     Count,
     Name,
     TopologyAnnotations,
     annotated_rule,
+    in_key_order,
 )
 from headrace.kube.objects.validation import Findings, Raw, Shape, quote, validate
 from headrace_schemas.groups import MAX_SUBGROUPS, Gang, Subgroup
 
 REPLICA_TYPE_LABEL = "training.kubeflow.org/replica-type"
+JOB_ROLE_LABEL = "training.kubeflow.org/job-role"
 RAY_GROUP_LABEL = "ray.io/group"
 RAY_HEAD_GROUP = "headgroup"
 REPLICATED_JOB_LABEL = "jobset.sigs.k8s.io/replicatedjob-name"
 GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
+EXCLUSIVE_JOB_ANNOTATION = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+EXCLUSIVE_GROUP_ANNOTATION = "leaderworkerset.sigs.k8s.io/exclusive-topology"
 MIN_SCALE_ANNOTATION = "autoscaling.knative.dev/min-scale"
+MAX_REPLICATED_JOBS = 8192
 
 _SCALE = re.compile(r"[0-9]{1,10}")
 
@@ -63,6 +71,8 @@ class TrainingSpec(Shape):
     tf_replica_specs: dict[Name, ReplicaSpec] | None = None
     xgb_replica_specs: dict[Name, ReplicaSpec] | None = None
     jax_replica_specs: dict[Name, ReplicaSpec] | None = None
+    paddle_replica_specs: dict[Name, ReplicaSpec] | None = None
+    mx_replica_specs: dict[Name, ReplicaSpec] | None = None
     mpi_replica_specs: dict[Name, ReplicaSpec] | None = None
     run_policy: RunPolicy = RunPolicy()
     elastic_policy: ElasticPolicy = ElasticPolicy()
@@ -73,17 +83,29 @@ class TrainingSpec(Shape):
         roles: dict[str, ReplicaSpec] = getattr(self, f"{framework}_replica_specs") or {}
         if not roles:
             findings.note_malformed(f"spec.{framework}ReplicaSpecs is missing or empty")
-        return {role.lower(): spec.replicas for role, spec in roles.items()}
+        replicas = {role.lower(): spec.replicas for role, spec in roles.items()}
+        # Unlike every other role, MPI's workers are none unless their number is stated.
+        if framework == "mpi" and (workers := roles.get("Worker")):
+            replicas["worker"] *= "replicas" in workers.model_fields_set
+        return replicas
+
+    def least_pods(self, replicas: dict[str, int]) -> int:
+        stated = self.run_policy.scheduling_policy.min_available, self.elastic_policy.min_replicas
+        return next((each for each in stated if each is not None), sum(replicas.values()))
 
 
 def training_job(framework: str, raw: Raw, findings: Findings) -> Gang:
     spec = validate(TrainingSpec, raw, findings, "spec")
     replicas = spec.replicas(framework, findings)
-    stated = spec.run_policy.scheduling_policy.min_available
-    pods = sum(replicas.values()) if stated is None else stated
-    if spec.launcher_creation_policy == "WaitForWorkersReady":
-        pods -= replicas.get("launcher", 0)
-    return Gang(min_member=_minimum(pods, findings))
+    pods = spec.least_pods(replicas)
+    if spec.launcher_creation_policy != "WaitForWorkersReady":
+        return Gang(min_member=_minimum(pods, findings))
+    if not (workers := replicas.get("worker")):
+        return Gang()
+    minimum = _minimum(min(pods, workers), findings)
+    # Apart, or the launcher would later count in the place of a worker.
+    roles = Subgroup(name="launcher", min_member=0), Subgroup(name="worker", min_member=minimum)
+    return Gang(min_member=minimum, subgroups=roles, subgroup_label=JOB_ROLE_LABEL)
 
 
 def pytorch_job(raw: Raw, findings: Findings) -> Gang:
@@ -93,9 +115,7 @@ def pytorch_job(raw: Raw, findings: Findings) -> Gang:
         findings.note_malformed(
             f"spec.pytorchReplicaSpecs has the role {quote(role)}, but takes only Master and Worker"
         )
-    stated = (spec.run_policy.scheduling_policy.min_available, spec.elastic_policy.min_replicas)
-    pods = next((each for each in stated if each is not None), sum(replicas.values()))
-    minimum = _minimum(pods, findings)
+    minimum = _minimum(spec.least_pods(replicas), findings)
     masters = min(replicas.get("master", 0), minimum)
     shares = {"master": masters, "worker": minimum - masters}
     return Gang(
@@ -171,45 +191,103 @@ class JobSpec(Shape):
     parallelism: Count = 1
     completions: Count = MAX_COUNT
 
+    @property
+    def pods(self) -> int:
+        """That run at once."""
+        return min(self.parallelism, self.completions)
+
+
+class ExclusiveAnnotations(Shape):
+    """Of a JobSet, of the template of one of its Jobs, and of that Job's pods."""
+
+    exclusive_label: str = Field("", alias=EXCLUSIVE_JOB_ANNOTATION, max_length=MAX_LEVEL_CHARS)
+    node_selector: object = Field(None, alias="alpha.jobset.sigs.k8s.io/node-selector")
+
+    @property
+    def followers_wait(self) -> bool:
+        """Whether JobSet refuses a Job's other pods until index 0 has a node."""
+        return bool(self.exclusive_label) and self.node_selector is None
+
+
+class JobTemplateMetadata(Shape):
+    annotations: ExclusiveAnnotations = ExclusiveAnnotations()
+
 
 class JobTemplate(Shape):
+    metadata: JobTemplateMetadata = JobTemplateMetadata()
     spec: JobSpec = JobSpec()
+
+
+class Dependency(Shape):
+    name: Name = ""
+    status: Literal["Ready", "Complete"] = "Ready"
 
 
 class ReplicatedJob(Shape):
     name: Name = Field(min_length=1)
     replicas: Count = 1
     template: JobTemplate = JobTemplate()
-    depends_on: tuple[Shape, ...] = ()
+    depends_on: tuple[Dependency, ...] = ()
 
     @property
     def pods(self) -> int:
-        return self.replicas * min(self.template.spec.parallelism, self.template.spec.completions)
+        return self.replicas * self.template.spec.pods
+
+    def first_pods(self, of_set: ExclusiveAnnotations) -> int:
+        """Those that are made before any has a node."""
+        said = [a for a in (of_set, self.template.metadata.annotations) if a.exclusive_label]
+        waits = said and all(each.followers_wait for each in said)
+        return min(self.replicas, self.pods) if waits else self.pods
 
 
 class StartupPolicy(Shape):
-    startup_policy_order: Literal["InOrder", "AnyOrder"] = "InOrder"
+    startup_policy_order: Literal["InOrder", "AnyOrder"] = "AnyOrder"
 
 
 class JobSetSpec(Shape):
-    replicated_jobs: tuple[ReplicatedJob, ...] = ()
+    replicated_jobs: tuple[ReplicatedJob, ...] = Field((), max_length=MAX_REPLICATED_JOBS)
     startup_policy: StartupPolicy = StartupPolicy()
+
+    def stages(self) -> list[list[ReplicatedJob]]:
+        """Jobs are made together if they wait for the same things, directly or through others."""
+        if self.startup_policy.startup_policy_order == "InOrder":
+            return [[job] for job in self.replicated_jobs]
+        stages: dict[int, list[ReplicatedJob]] = {}
+        # For each status of each job, a bit for itself and for all that comes before it.
+        implied: dict[tuple[str, str], int] = {}
+        for index, job in enumerate(self.replicated_jobs):
+            # JobSet admits only dependencies on earlier jobs.
+            own = 1 << 2 * index
+            awaited = reduce(or_, (implied.get((d.name, d.status), own) for d in job.depends_on), 0)
+            stages.setdefault(awaited, []).append(job)
+            # One without replicas has every status from the start.
+            implied[job.name, "Ready"] = awaited | own if job.replicas else 0
+            implied[job.name, "Complete"] = awaited | 3 * own if job.replicas else 0
+        return list(stages.values())
 
 
 def job_set(raw: Raw, findings: Findings) -> Gang:
-    spec = validate(JobSetSpec, raw, findings, "spec")
-    jobs = spec.replicated_jobs
-    in_order = spec.startup_policy.startup_policy_order == "InOrder"
-    if in_order or any(job.depends_on for job in jobs):
-        minimums = {job.name: _minimum(job.pods, findings) for job in jobs}
-        return Gang(
-            split_by=REPLICATED_JOB_LABEL, min_member_by_part=dict(sorted(minimums.items()))
-        )
-    return Gang(min_member=_minimum(sum(job.pods for job in jobs), findings))
+    stages = validate(JobSetSpec, raw, findings, "spec").stages()
+    annotations = validate(ExclusiveAnnotations, raw, findings, "metadata.annotations")
+    is_split = len(stages) > 1
+    minimums, first_pods, part_names = {}, {}, {}
+    for stage in stages:
+        part = stage[0].name if is_split else ""
+        part_names |= {job.name: part for job in stage[1:] if is_split}
+        minimums[part] = _minimum(sum(job.pods for job in stage), findings)
+        if 0 < (first := sum(job.first_pods(annotations) for job in stage)) < minimums[part]:
+            first_pods[part] = first
+    return Gang(
+        min_member=minimums.pop("", 1),
+        split_by=REPLICATED_JOB_LABEL if is_split else None,
+        min_member_by_part=in_key_order(minimums),
+        part_names=in_key_order(part_names) or None,
+        first_pods_by_part=in_key_order(first_pods) or None,
+    )
 
 
 class GangAnnotations(Shape):
-    exclusive_topology: str = Field("", alias="leaderworkerset.sigs.k8s.io/exclusive-topology")
+    exclusive_topology: str = Field("", alias=EXCLUSIVE_GROUP_ANNOTATION)
     min_scale: str = Field("", alias=MIN_SCALE_ANNOTATION)
     older_min_scale: str = Field("", alias="autoscaling.knative.dev/minScale")
 

@@ -12,7 +12,9 @@ from headrace.kube.objects.disruptions import (
     eviction_fails,
     read_detached,
 )
+from headrace.kube.objects.gangs import EXCLUSIVE_GROUP_ANNOTATION, ExclusiveAnnotations
 from headrace.kube.objects.metadata import (
+    MAX_LEVEL_CHARS,
     NO_SETTINGS,
     Int64,
     Name,
@@ -52,13 +54,15 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _SIZE = re.compile(r"[1-9][0-9]{0,8}")
 
 
-class PodAnnotations(TopologyAnnotations):
+class PodAnnotations(TopologyAnnotations, ExclusiveAnnotations):
     kai_group: Name = Field("", alias="pod-group-name")
     volcano_group: Name = Field("", alias="scheduling.k8s.io/group-name")
     volcano_own_group: Name = Field("", alias="scheduling.volcano.sh/group-name")
     volcano_task: Name = Field("", alias=VOLCANO_TASK_KEY)
     volcano_task_priority: Name = Field("", alias="volcano.sh/task-priority")
     gang_size: Name = Field("", alias="leaderworkerset.sigs.k8s.io/size")
+    group_label: str = Field("", alias=EXCLUSIVE_GROUP_ANNOTATION, max_length=MAX_LEVEL_CHARS)
+    job_index: Name = Field("", alias="batch.kubernetes.io/job-completion-index")
     karpenter_do_not_disrupt: Name = Field("", alias="karpenter.sh/do-not-disrupt")
     karpenter_do_not_evict: Name = Field("", alias="karpenter.sh/do-not-evict")
     safe_to_evict: Name = Field("", alias=SAFE_TO_EVICT_ANNOTATION)
@@ -126,7 +130,9 @@ def membership(
         field = "schedulingGroup" if isinstance(native, SchedulingGroup) else "workloadRef"
         settings = ignoring(settings, f"spec.{field}")
     never_preempts = spec.preemption_policy == "Never"
-    leader = not _LEADER_LABELS.isdisjoint(labels.items())
+    leads_job = annotations.job_index == "0" and annotations.followers_wait
+    leader = leads_job or not _LEADER_LABELS.isdisjoint(labels.items())
+    exclusive_label = annotations.exclusive_label if leads_job else annotations.group_label
     rank = labels.get(TASK_PRIORITY_LABEL) or annotations.volcano_task_priority
     task_priority = int(rank) if rank and _INTEGER.fullmatch(rank) else None
     has_settings = settings is not NO_SETTINGS and settings != NO_SETTINGS
@@ -146,6 +152,7 @@ def membership(
         leader=leader,
         task_priority=task_priority,
         gang_size=int(size) if _SIZE.fullmatch(size) else None,
+        exclusive_label=exclusive_label if leader and exclusive_label else None,
         never_preempts=never_preempts or None,
         do_not_disrupt=annotations.do_not_disrupt or None,
         eviction_fails_owner=fails_owner or None,

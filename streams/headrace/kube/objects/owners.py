@@ -43,6 +43,8 @@ class OwnerKind:
     """The kind's own label for the class, which wins over the usual one."""
     mark: str | None = None
     """A label on everything below it, where other owners stand between it and its pods."""
+    through: tuple[str, ...] = ()
+    """The other collections that own pods of its gangs."""
     pods_annotate_subgroups: bool = False
     """Its pods' topology annotations are about their subgroup, and not the whole job."""
 
@@ -77,17 +79,21 @@ _TABLE = (
     OwnerKind("TFJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "tf")),
     OwnerKind("XGBoostJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "xgb")),
     OwnerKind("JAXJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "jax")),
+    OwnerKind("PaddleJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "paddle")),
+    OwnerKind("MXJob", _KUBEFLOW, ("v1",), gang=partial(gangs.training_job, "mx")),
     OwnerKind(
         "MPIJob",
         _KUBEFLOW,
         ("v2beta1", "v1"),
         gang=partial(gangs.training_job, "mpi"),
         mark="training.kubeflow.org/job-name",
+        through=("Job.batch",),
     ),
     OwnerKind("Notebook", _KUBEFLOW, ("v1", "v1beta1"), priority_class="build"),
     OwnerKind("TrainJob", "trainer.kubeflow.org", ("v1alpha1",), transparent=True),
     _ray("RayCluster", gang=gangs.ray_cluster, pods_annotate_subgroups=True),
     _ray("RayJob", transparent=True),
+    _ray("RayCronJob", transparent=True),
     _ray("RayService", transparent=True),
     OwnerKind(
         "JobSet",
@@ -95,6 +101,7 @@ _TABLE = (
         ("v1alpha2",),
         gang=gangs.job_set,
         mark=gangs.REPLICATED_JOB_LABEL,
+        through=("Job.batch",),
     ),
     OwnerKind(
         "LeaderWorkerSet",
@@ -102,7 +109,9 @@ _TABLE = (
         ("v1",),
         gang=gangs.leader_worker_set,
         mark="leaderworkerset.sigs.k8s.io/name",
+        through=("StatefulSet.apps",),
     ),
+    OwnerKind("DisaggregatedSet", "disaggregatedset.x-k8s.io", ("v1",), transparent=True),
     OwnerKind("Service", _KNATIVE, ("v1",), transparent=True),
     OwnerKind("Configuration", _KNATIVE, ("v1",), transparent=True),
     OwnerKind(
@@ -112,6 +121,7 @@ _TABLE = (
         gang=gangs.knative_revision,
         priority_class="inference",
         mark="serving.knative.dev/revision",
+        through=("Deployment.apps", "ReplicaSet.apps"),
     ),
     OwnerKind("Workflow", "argoproj.io", ("v1alpha1",), transparent=True),
 )
@@ -171,6 +181,8 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
         settings = overruled(settings, priority_class=own_class)
     is_job = kind.collection == "Job.batch"
     gang, settings = _gang_and_settings(kind, raw, settings, findings)
+    if gang and kind.gang:
+        gang = gang.model_copy(update={"pod_owners": (kind.collection, *kind.through)})
     part = name_in_label(metadata.labels, gangs.REPLICATED_JOB_LABEL, findings) if is_job else None
     slim = Workload(
         source=kind.collection,
@@ -185,6 +197,7 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
         default_priority_class=None if kind.transparent else kind.priority_class,
         succeeded=_succeeded(raw, part) if is_job and not metadata.deletion_timestamp else None,
         part=part,
+        pods=validate(gangs.JobSpec, raw, Findings(), "spec").pods if part else None,
         scheduler_names=_scheduler_names(raw) if kind.group in (_VOLCANO, _KUBEFLOW) else None,
         problem=findings.any_fault,
     )

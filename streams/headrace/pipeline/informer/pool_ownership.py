@@ -92,7 +92,9 @@ class KnownObjects:
             if not (owner and isinstance(found, Workload | Pod) and found.uid == owner.uid):
                 break
             if isinstance(found, Pod):
-                owner = found.membership.owner if found.membership else None
+                above = found.membership or Membership()
+                # A pod that owns others may well be in another pool, so theirs comes first.
+                pool, owner = pool or (above.wishes and above.wishes.pool), above.owner
             else:
                 pool, owner = found.wishes.pool or pool, found.owner
         group = self._find(pod, membership.group)
