@@ -54,6 +54,28 @@ class Slice(Model):
     """Some container of the pod asks for more than one replica."""
 
 
+class MigInstance(Model):
+    """It takes `size` of a card's positions, from `start` on."""
+
+    profile: str
+    start: Annotated[int, Field(ge=0, lt=MAX_MIG_POSITIONS)]
+    size: Annotated[int, Field(ge=1, le=MAX_MIG_POSITIONS)]
+
+
+class InstanceProfile(Model):
+    """A kind of MIG instance that a device plugin makes when a container is given one."""
+
+    name: str
+    """Such as `1g.5gb`."""
+    memory_mib: Figure
+    cores: Figure
+    """In percent, as the plugin rounds them: a full card's add up to over 100."""
+    milli: Milli
+    """Its part of the GPU's compute slices, which it costs a queue."""
+    size: Annotated[int, Field(ge=1, le=MAX_MIG_POSITIONS)]
+    starts: tuple[Annotated[int, Field(ge=0, lt=MAX_MIG_POSITIONS)], ...]
+
+
 class Card(Model):
     """One GPU, or one of the equal parts that a node offers as if they were GPUs.
 
@@ -75,6 +97,23 @@ class Card(Model):
     """For a replica or an instance, the part of a GPU that it costs a queue."""
     slices: tuple[Slice, ...] | None = None
     """Its present geometry, on a node with `partitioning`."""
+    profiles: Annotated[tuple[InstanceProfile, ...], Field(max_length=MAX_MIG_PROFILES)] | None = (
+        None
+    )
+    """In HAMi's MIG mode, the smallest first. Each share of it is then an instance of one."""
+
+
+class UnhealthyDevices(Model):
+    """Those in a node's capacity, but not in its allocatable."""
+
+    gpus: Amount = 0
+    """Of `nvidia.com/gpu`."""
+    card: Card | None = None
+    """What each of those is, if the node's `cards` leave them out."""
+    dialect: Dialect | None = None
+    """What the node's would be with them."""
+    resources: dict[str, Amount] = Field(default_factory=dict)
+    """Slices, and TKE's resources."""
 
 
 class MigProfile(Model):
@@ -88,6 +127,8 @@ class MigProfile(Model):
     """Only these fill the room that nobody has asked for."""
     media: bool = False
     """It takes the media engines, as only one instance of a card can."""
+    fixed: bool | None = None
+    """The node's agent cannot make one. Those that are there can be used."""
 
 
 class Partitioning(Model):
@@ -164,6 +205,8 @@ class Portion(Model):
     passing: bool | None = None
     reservation: str | None = None
     """The GPU's UUID, or KAI-Scheduler's group: what ties a fraction to its reservation pod."""
+    instance: MigInstance | None = None
+    """On a card with `profiles`. The pod holds it until it ends, even for a `passing` container."""
 
 
 Geometry = dict[str, int]

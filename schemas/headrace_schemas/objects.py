@@ -19,6 +19,7 @@ from headrace_schemas.devices import (
     Partitioning,
     Portion,
     Slice,
+    UnhealthyDevices,
 )
 from headrace_schemas.groups import DisruptionBudget, Membership, PodGroup, Workload
 from headrace_schemas.identity import Listed, Namespaced
@@ -43,6 +44,9 @@ class Node(Listed):
     partitioning: Partitioning | None = None
     gpu_slots: Amount | None = None
     """The kubelet's `nvidia.com/gpu`, if that is less than the slots of its cards."""
+    unhealthy: UnhealthyDevices | None = None
+    unsupported_gpus: tuple[str, ...] | None = None
+    """GPU resources that it advertises, but that cannot be had beside its `dialect`."""
     gpu_problem: str | None = None
     """Why its GPUs could not be read. It then has none, but takes other pods."""
     taints: tuple[Taint, ...] = ()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Reason
-from headrace_schemas.devices import Dialect, Geometry, Portion, Slice
+from headrace_schemas.devices import Dialect, Geometry, MigInstance, Portion, Slice
 from headrace_schemas.rules import Taint
 
 Stage = Literal["pending", "waiting", "reserved", "bound", "terminating", "finished", "foreign"]
@@ -28,6 +28,8 @@ class CardRow(Model):
     used_slots: int | None = None
     slices: tuple[Slice, ...] | None = None
     """Its present geometry, as the node's agent reports it."""
+    instances: tuple[MigInstance, ...] | None = None
+    """In HAMi's MIG mode, those that pods have, by position."""
     wanted: Geometry | None = None
     """The geometry that it is being cut into."""
     pods: tuple[str, ...]

@@ -1,9 +1,9 @@
 """Pending reasons and evictions in words. The log keeps codes and figures, so these may change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
-from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
+from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry, MigInstance
 
 _PHRASES: dict[Constraint, str] = {
     "Unreadable": "could not be read",
@@ -45,6 +45,10 @@ _WITHOUT_SUBJECT = {
     "Taint": "with other untolerated taints",
     # A starving job's nodes are kept from others as a job is kept within its domain.
     "Topology": "set aside for a job that has waited longer",
+}
+_WITH_SUBJECT = {
+    "GpuFault": "with too few healthy cards, as some are {}",
+    "GpuMemory": "with no room for a MIG {} of enough GPU memory",
 }
 # By what the pod asks for.
 _DIALECT_PHRASES = {
@@ -99,6 +103,10 @@ def spell_slices(geometry: Geometry) -> str:
     return ", ".join(f"{count} x {profile}" for profile, count in counts) or "unpartitioned"
 
 
+def spell_instances(instances: Iterable[MigInstance]) -> str:
+    return ", ".join(f"{each.profile} at {each.start}" for each in instances)
+
+
 def profile_name(resource: str) -> str:
     """`1g.5gb` for `nvidia.com/mig-1g.5gb`, and `10gb` for `nvidia.com/gpu-10gb`.
 
@@ -133,7 +141,8 @@ def cause_wording(cause: Cause) -> str:
     subject = cause.subject
     if cause.constraint == "GpuDialect":
         subject = _DIALECT_PHRASES.get(subject, f"without {subject}")
-    phrase = _PHRASES[cause.constraint].format(subject)
+    form = _WITH_SUBJECT.get(cause.constraint) if subject else None
+    phrase = (form or _PHRASES[cause.constraint]).format(subject)
     if cause.needed is None or cause.most_free is None:
         return phrase
     needed, free = (_figure(cause, amount) for amount in (cause.needed, cause.most_free))

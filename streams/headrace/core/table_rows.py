@@ -8,7 +8,7 @@ from headrace.core.projections.fair_share_tree import IMPLICIT, USAGE_SCALE, Que
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares
 from headrace.core.state import ClusterState
-from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.devices import WHOLE_CARD_MILLI, MigInstance
 from headrace_schemas.objects import Node
 from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ratios, Share
 
@@ -69,9 +69,17 @@ def _card_row(node: NodeState, running: Counters, index: int, users: list[str]) 
         used_cores=load.cores if node.shares_by_container else None,
         used_slots=load.slots if node.shares_by_container else None,
         slices=card.slices,
+        instances=_instances(node, index, users) if card.profiles else None,
         wanted=wanted.cards[index] if wanted and index < len(wanted.cards) else None,
         pods=tuple(users),
     )
+
+
+def _instances(node: NodeState, index: int, users: list[str]) -> tuple[MigInstance, ...]:
+    held = (
+        each for key in users for at, each in node.pods[key].allocation.instances if at == index
+    )
+    return tuple(sorted(held, key=lambda each: each.start))
 
 
 def _partitioning_problem(node: NodeState) -> str | None:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
+from pydantic import Field
+
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import profile_name
 from headrace.core.state import ClusterState
@@ -11,7 +13,7 @@ from headrace.simulation.cluster import Simulation
 from headrace_schemas.base import Model
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.decisions import Reason
-from headrace_schemas.devices import WHOLE_CARD_CORES, WHOLE_CARD_MILLI, Card
+from headrace_schemas.devices import WHOLE_CARD_CORES, WHOLE_CARD_MILLI, Card, MigInstance
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject
 from headrace_schemas.rows import QueueRow
@@ -29,6 +31,8 @@ class Device(Model):
     """Percent of the card."""
     container: int | None = None
     """Its position among the containers that ask for GPUs, where the agent is told that."""
+    instance: MigInstance | None = Field(None, exclude_if=lambda instance: instance is None)
+    """In HAMi's MIG mode."""
 
 
 class PodPlan(Model):
@@ -120,6 +124,7 @@ def _devices(pod: PodState, cards: Mapping[int, Card]) -> Iterator[Device]:
                 memory_mib=portion.memory_mib,
                 cores=portion.cores,
                 container=portion.container,
+                instance=portion.instance,
             )
     for index in () if pod.allocation.portions else pod.cards:
         card = cards.get(index, Card())

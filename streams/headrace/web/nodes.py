@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import Literal, NamedTuple
 
 from headrace.core.ledger.device_model import slices_charge
+from headrace.core.ledger.mig_instances import profile_of
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import profile_name
@@ -152,7 +153,12 @@ def _shared_cards(node: NodeState, pods: list[PodState], named: bool) -> list[Dr
     for pod in pods:
         loads = pod.allocation.loads
         for position, index in enumerate(pod.allocation.cards):
-            if index < len(cards):
+            if index >= len(cards):
+                continue
+            held = (each for at, each in pod.allocation.instances if at == index)
+            if profiles := [known for each in held if (known := profile_of(each, cards[index]))]:
+                parts[index] += (_part(each.milli, pod, named, each.name) for each in profiles)
+            else:
                 milli = loads[position].milli_of(cards[index]) if loads else pod.allocation.milli
                 parts[index].append(_part(milli, pod, named))
     return [Drawing(tuple(each), card.fault) for each, card in zip(parts, cards, strict=True)]

@@ -65,7 +65,7 @@ def audited(world):
     auditor = auditor_of(world.sim.log)
     assert auditor.finish().report.violations.in_order() == []
     placed = (each for each in auditor.accounts.pods.values() if each.placement)
-    return {each.key.partition("/")[2]: each.usage.charge.gpu for each in placed}
+    return {each.key.partition("/")[2]: each.usage.charge[0] for each in placed}
 
 
 PAIRS = [

@@ -34,7 +34,7 @@ def test_register_cases(case):
     if case["expected"] == "error":
         assert f"{REGISTER} is garbled in devmem of entry 1" in gpu_problem(registered(text))
     else:
-        cards = [card.model_dump() for card in decode_register(text)]
+        cards = [card.model_dump(exclude={"mig_profiles"}) for card in decode_register(text)]
         assert [{"mib": card.pop("memory_mib")} | card for card in cards] == case["expected"]
 
 
@@ -95,7 +95,7 @@ def test_each_card_has_its_own_fault():
         None,
         "unhealthy",
         "cordoned",
-        "in HAMi's MIG mode",
+        "in the MIG mode of HAMi before 2.10",
         "not of type NVIDIA",
         "registered without memory",
     ]

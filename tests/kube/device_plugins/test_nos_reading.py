@@ -27,7 +27,13 @@ def test_mig_geometry_profiles_and_prices():
     ]
     assert (node.dialect, node.allocatable[MIG + "1g.5gb"]) == ("nos-mig", 3)
     assert node.partitioning.profiles[1] == MigProfile(
-        resource=MIG + "1g.5gb.me", size=1, starts=range(7), max_count=1, base=False, media=True
+        resource=MIG + "1g.5gb.me",
+        size=1,
+        starts=range(7),
+        max_count=1,
+        base=False,
+        media=True,
+        fixed=True,
     )
     assert node.slice_milli.keys() == {each.resource for each in node.partitioning.profiles}
     assert sorted(node.slice_milli.values()) == [142, 142, 142, 285, 428, 571, 1000]

@@ -9,7 +9,7 @@ from rich.text import Text
 from headrace.cli.terminal import Cell, print_bytes, print_json, print_table, rounded, say, styled
 from headrace.cli.views.queues import figure, print_queues
 from headrace.clock import timestamp
-from headrace.core.message_texts import gpus, spell_slices
+from headrace.core.message_texts import gpus, spell_instances, spell_slices
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_rows, queue_rows
 from headrace.history.state_diff import Row, changed_fields, changed_rows, tables_of
@@ -187,6 +187,10 @@ def _contents(card: Card | CardRow) -> str:
         changing = row and row.wanted not in (None, {s.resource: s.count for s in card.slices})
         coming = f" → {spell_slices(row.wanted or {})}" if row and changing else ""
         return (present or "unpartitioned") + coming
+    if row and row.instances is not None:
+        return f"MIG: {spell_instances(row.instances) or 'no instances'}"
+    if isinstance(card, Card) and card.profiles:
+        return f"MIG on demand: {', '.join(each.name for each in card.profiles)}"
     if card.milli is not None:
         return f"{gpus(card.milli)} GPU" + (", in use" if row and row.used_milli else "")
     figures = (

@@ -7,6 +7,7 @@ from rich.table import Column
 from headrace.cli.terminal import print_table, rounded, say
 from headrace.cli.views.queues import CLUSTER_SCALES
 from headrace.clock import timestamp
+from headrace.core.message_texts import spell_instances
 from headrace.history.explain import model
 from headrace.history.explain.timeline import some_of
 from headrace_schemas.devices import WHOLE_CARD_MILLI
@@ -115,6 +116,7 @@ def _card_cells(option: model.CardOption) -> dict[str, str]:
         "Slots used": used(card.used_slots, card.slots),
         "Score": _number(option.score),
         "Slices used": ", ".join(f"{s.used}/{s.count} {s.resource}" for s in card.slices or ()),
+        "Instances": spell_instances(card.instances or ()),
         "Fault": card.fault or "",
         "Pods": some_of(card.pods),
     }

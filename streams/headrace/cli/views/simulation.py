@@ -11,7 +11,7 @@ from headrace.cli.terminal import Cell, print_table, say, styled
 from headrace.cli.views.cluster import print_gpus, print_nodes, print_partitions
 from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
 from headrace.clock import timestamp
-from headrace.core.message_texts import spell_slices
+from headrace.core.message_texts import spell_instances, spell_slices
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.history.what_if.lifecycle import Figures, Outcome
@@ -96,7 +96,7 @@ def _devices(pod: PodPlan, needs: Needs) -> str:
     parts = [
         ",".join(str(device.index) for device in alike) + share
         for share, alike in groupby(
-            pod.devices or (), lambda device: _share(device) if shares else ""
+            pod.devices or (), lambda device: _share(device) if shares or device.instance else ""
         )
     ]
     if pod.slices:
@@ -105,6 +105,8 @@ def _devices(pod: PodPlan, needs: Needs) -> str:
 
 
 def _share(device: Device) -> str:
+    if device.instance:
+        return f" ({spell_instances([device.instance])})"
     memory = f"{device.memory_mib} MiB, " if device.memory_mib else ""
     return f" ({memory}{device.cores}%)"
 

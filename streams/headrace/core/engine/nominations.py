@@ -5,6 +5,7 @@ from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps
 from headrace.core.engine.placement.search import NodePlacement, fits_any_node, placement_on
 from headrace.core.ledger.device_model import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
+from headrace.core.ledger.mig_instances import can_deliver
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Shape, least, within
@@ -52,8 +53,7 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
 def _has_its_cards(node: NodeState, pod: PodState) -> bool:
     if pod.shape.wants_gpus and node.object and node.object.gpu_problem:
         return False
-    cards = (portion.card for portion in pod.allocation.portions or ())
-    return all(i is not None and i < node.card_count and not node.cards[i].fault for i in cards)
+    return all(can_deliver(share, node.cards) for share in pod.allocation.portions or ())
 
 
 def _bind_or_release(cycle: Cycle, job: Job, leaf: QueueShares, waiting: Batch) -> None:

@@ -16,6 +16,7 @@ from headrace.core.engine.placement.affinity_and_spread import imposed_on, inter
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.ledger.device_model import serves
 from headrace.core.ledger.devices.selection import delivery
+from headrace.core.ledger.mig_instances import can_deliver
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.projections.jobs import Job, job_of
@@ -132,7 +133,8 @@ def _card_fault(node: NodeState, pod: PodState, command: BindPod) -> str | None:
     # The agent is told which cards, so no others will do.
     if command.portions and (
         pod.cards != command.cards
-        or any(index >= node.card_count or node.cards[index].fault for index in pod.cards)
+        or any(index >= node.card_count for index in pod.cards)
+        or not all(can_deliver(share, node.cards) for share in pod.allocation.portions or ())
     ):
         return "has lost a card that the pod was given"
     is_served = not shape.card_count or serves(node.dialect, shape)

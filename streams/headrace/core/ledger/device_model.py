@@ -6,6 +6,7 @@ shares with others. Each way to ask for GPUs is translated here into amounts of 
     whole cards, replicas, fractions    MILLI of each card, and the shared ALL_MILLI
     fractions by memory                 MEMORY of each card
     HAMi and TKE shares                 SLOTS, CORES and MEMORY of each card
+    instances in HAMi's MIG mode        the same, and each of the POSITIONS that they take
     MIG, MPS, other vendors' GPUs       a resource of the node, since the kubelet picks the device
 """
 
@@ -15,9 +16,11 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from headrace.core.ledger.mig_instances import instance_users, profile_of, profiles_for
 from headrace.core.ledger.resources import UNLIMITED, Resources, Shape, tally
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.devices import (
+    MAX_MIG_POSITIONS,
     PARTITION_DIALECTS,
     REPLICA_DIALECTS,
     SHARE_DIALECTS,
@@ -26,6 +29,8 @@ from headrace_schemas.devices import (
     Card,
     ContainerGpus,
     Dialect,
+    InstanceProfile,
+    MigInstance,
     Portion,
     Slice,
 )
@@ -36,12 +41,15 @@ CounterId = str | tuple[int, str]
 Counters = dict[CounterId, int]
 
 MILLI, SLOTS, CORES, MEMORY = "milli", "slots", "cores", "memory_mib"
+POSITIONS = tuple(f"position {each}" for each in range(MAX_MIG_POSITIONS))
 # The index of a counter that all the cards share.
 SHARED = -1
 # It keeps the node from being overbooked when pods hold cards that it no longer has.
 ALL_MILLI = SHARED, MILLI
 # How many allocations consume other capacities than thousandths.
 LOADED = SHARED, "loads"
+
+UNHEALTHY = "unhealthy"
 
 MAX_CACHED = 4096
 _UNKNOWN_CARD = Card()
@@ -58,6 +66,11 @@ class Load(NamedTuple):
     def on(cls, index: int, used: Counters) -> "Load":
         get = used.get
         return cls(get((index, SLOTS), 0), get((index, CORES), 0), get((index, MEMORY), 0))
+
+    @classmethod
+    def of_instance(cls, profile: InstanceProfile) -> "Load":
+        """Its cores are rounded down, so that all of a card's instances fit in it."""
+        return cls(1, profile.milli * WHOLE_CARD_CORES // WHOLE_CARD_MILLI, profile.memory_mib)
 
     def plus(self, other: "Load", times: int = 1) -> "Load":
         return Load(
@@ -86,7 +99,21 @@ class DeviceAllocation(NamedTuple):
 
     @property
     def consumed(self) -> tuple[tuple[CounterId, int], ...]:
-        return _consumed(self.cards, self.milli, self.loads) if self.cards else ()
+        amounts = _consumed(self.cards, self.milli, self.loads) if self.cards else ()
+        if self.portions and (instances := self.instances):
+            taken = (
+                (i, name) for i, each in instances for name in POSITIONS[each.start :][: each.size]
+            )
+            return *amounts, *((counter, 1) for counter in dict.fromkeys(taken))
+        return amounts
+
+    @property
+    def instances(self) -> list[tuple[int, MigInstance]]:
+        """Each once, with its card's index."""
+        held = (
+            (s.card, s.instance) for s in self.portions or () if s.instance and s.card is not None
+        )
+        return list(dict.fromkeys(held))
 
 
 class Misfit(NamedTuple):
@@ -96,6 +123,12 @@ class Misfit(NamedTuple):
     subject: str = ""
     needed: int | None = None
     free: int | None = None
+
+    @classmethod
+    def of_faults(cls, cards: Iterable[Card]) -> "Misfit":
+        """It names the first fault, unless that is what the reason says anyway."""
+        fault = next((card.fault for card in cards if card.fault), UNHEALTHY)
+        return cls("GpuFault", "" if fault == UNHEALTHY else fault)
 
 
 NO_LOAD = Load()
@@ -120,6 +153,8 @@ def limits_of(node: Node) -> Counters:
     limits.update(node.allocatable.items())
     for index, card in enumerate(node.cards):
         limits |= _card_limits(index, card.slots, card.cores or 0, card.memory_mib or 0)
+        if card.profiles:
+            limits |= {(index, name): 1 for name in POSITIONS}
     return limits
 
 
@@ -145,8 +180,11 @@ class ChargeRates(NamedTuple):
     def of(cls, node: Node | None) -> "ChargeRates":
         if node is None:
             return cls()
-        sizes = {(card.memory_mib, card.cores, card.milli) for card in node.cards}
-        cards = (Card(memory_mib=mib, cores=cores, milli=milli) for mib, cores, milli in sizes)
+        sizes = {(card.memory_mib, card.cores, card.milli, card.profiles) for card in node.cards}
+        cards = (
+            Card(memory_mib=mib, cores=cores, milli=milli, profiles=profiles)
+            for mib, cores, milli, profiles in sizes
+        )
         return cls(node.dialect, frozenset(cards), frozenset((node.slice_milli or {}).items()))
 
 
@@ -171,6 +209,7 @@ def allocation_of_shares(cards: Sequence[Card], shares: Sequence[Portion]) -> De
     resolved = []
     by_card: defaultdict[int, list[tuple[Load, bool]]] = defaultdict(list)
     charges: dict[int, tuple[int, bool]] = {}
+    instances: set[tuple[int, MigInstance | None]] = set()
     for share in sorted(shares, key=lambda share: share.container):
         index = index_of.get(share.card_id) if share.card_id else share.card
         card, passing = _card(cards, index), bool(share.passing)
@@ -181,8 +220,19 @@ def allocation_of_shares(cards: Sequence[Card], shares: Sequence[Portion]) -> De
         if card is _UNKNOWN_CARD or index is None:
             charge = max(1, share.cores * WHOLE_CARD_MILLI // WHOLE_CARD_CORES)
             resolved.append(share.model_copy(update={"card": None}) if share.card_id else share)
+        elif profile := profile_of(share.instance, card):
+            charge, passing = 0, False
+            if (index, share.instance) not in instances:
+                instances.add((index, share.instance))
+                charge = profile.milli
+                by_card[index].append((Load.of_instance(profile), False))
+            figures = {"memory_mib": profile.memory_mib, "cores": profile.cores}
+            resolved.append(share.model_copy(update={"card": index, **figures}))
         else:
             charge = _share_charge(card, load)
+            if card.profiles and not share.instance:
+                # Its instance may be anywhere on the card, so no other can be made there.
+                load = load._replace(slots=card.slots or UNLIMITED)
             by_card[index].append((load, passing))
             if (share.card, share.memory_mib) != (index, memory_mib):
                 share = share.model_copy(update={"card": index, "memory_mib": memory_mib})
@@ -285,12 +335,27 @@ def _cards_charge(rates: ChargeRates, shape: Shape) -> int | None:
     if not (rates.cards and serves(rates.dialect, shape)):
         return None
     if rates.dialect in SHARE_DIALECTS:
-        each = [_highest({c: load_of(ask, c) for c in rates.cards}) for ask in shape.containers]
+        shared = [card for card in rates.cards if not card.profiles]
+        each = [_highest({c: load_of(ask, c) for c in shared}) for ask in shape.containers]
         pairs = zip(each, shape.containers, strict=True)
-        return peak((ask.count * n, ask.passing) for n, ask in pairs) if all(each) else None
+        as_shares = peak((ask.count * n, ask.passing) for n, ask in pairs) if all(each) else 0
+        return max(as_shares, _instances_charge(rates, shape)) or None
     if shape.card_mib:
         return shape.card_count * _by_memory(rates, shape.card_mib) or None
     return shape.card_count * max(card.milli or shape.card_milli for card in rates.cards)
+
+
+def _instances_charge(rates: ChargeRates, shape: Shape) -> int:
+    """0 if no card in MIG mode has profiles that are large enough."""
+    cards = [card for card in rates.cards if card.profiles]
+    charges = [
+        max(next((each.milli for each in profiles_for(asks, card)), 0) for card in cards)
+        for asks in (
+            [shape.containers[position] for position in users]
+            for users in instance_users(shape.containers, cards)
+        )
+    ]
+    return sum(charges) if all(charges) else 0
 
 
 def _slice_charge(rates: ChargeRates, wanted: Slice) -> int | None:

@@ -14,6 +14,7 @@ from headrace.core.ledger.device_model import (
     MEMORY,
     MILLI,
     NO_LOAD,
+    POSITIONS,
     ChargeRates,
     CounterId,
     Counters,
@@ -205,6 +206,7 @@ class NodeState:
         for index in cards_in(self.nominated):
             if self.shares_by_container or index >= count:
                 counters.update((index, name) for name in Load._fields)
+                counters.update(self.nominated.keys() & {(index, name) for name in POSITIONS})
             if not self.shares_by_container or index >= count:
                 # Another card stands for the thousandths of one that the node has lost.
                 limits[index, MILLI] = WHOLE_CARD_MILLI
@@ -278,6 +280,11 @@ class NodeState:
     def card_loads(self, view: View) -> list[Load]:
         booked = self._booked(view)
         return [Load.on(index, booked) for index in range(len(self.cards))]
+
+    def taken_positions(self, index: int, view: View) -> set[int]:
+        """Of a card in HAMi's MIG mode."""
+        booked = self._booked(view)
+        return {position for position, name in enumerate(POSITIONS) if (index, name) in booked}
 
     def has_gpus_in_all(self, shape: Shape, view: View) -> bool:
         # Memory is counted exactly on each card, but that cannot tell which one the node has lost.

@@ -283,7 +283,11 @@ def _infer_devices_again(ledger: Ledger, pod: PodState, hint: DeviceAllocation) 
         allocations.book(
             pod, node, infer_devices(node, pod, ledger.policy, hint), volumes, nominated
         )
-    return pod.allocation._replace(portions=None) != before._replace(portions=None)
+    after = pod.allocation
+    return (
+        after._replace(portions=None) != before._replace(portions=None)
+        or after.instances != before.instances
+    )
 
 
 def _displace_guesses(ledger: Ledger, pod: PodState) -> None:

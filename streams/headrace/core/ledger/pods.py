@@ -161,6 +161,8 @@ class PodState:
     def fingerprint(self, level: int) -> str:
         cards, loads = self.allocation.cards, self.allocation.loads
         shares = f" {[tuple(load) for load in loads]}" if loads else ""
+        if loads and (instances := self.allocation.instances):
+            shares += f" {[(index, each.start, each.size) for index, each in instances]}"
         place = f"{self.stage} {self.node} {cards}{shares}"
         if level < 2:
             return f"{self.uid} {self.updated_at} {place}"

@@ -277,9 +277,11 @@ def _without_open_binds(node: NodeAccount) -> NodeAccount:
 
 
 def _unedited(seen: Pod, placement: Seat | None) -> Pod:
-    """The card ids that a bound pod's annotations first named stand, unlike a decision's."""
-    first = [each.card_id for each in placement.portions or ()] if type(placement) is Seat else []
-    if first and all(first) and any(each.card_id not in first for each in seen.portions or ()):
+    """The cards and instances that a bound pod first named stand, unlike a decision's."""
+    portions = (placement.portions or ()) if type(placement) is Seat else ()
+    first = [(each.card_id, each.instance) for each in portions]
+    moved = any((each.card_id, each.instance) not in first for each in seen.portions or ())
+    if moved and first and all(card_id for card_id, _ in first):
         return seen.model_copy(update={"portions": None})
     return seen
 

@@ -13,6 +13,7 @@ from headrace_schemas.devices import (
     Card,
     ContainerGpus,
     GpuRequest,
+    MigInstance,
     Portion,
     Slice,
 )
@@ -24,6 +25,7 @@ Charge = tuple[int, int, int]
 """Thousandths of a GPU, millicores and bytes."""
 
 GPU_MILLI = "gpu_milli"
+_POSITION = "instances at MIG position "
 _UNLISTED = Card()
 
 
@@ -45,6 +47,8 @@ def capacity(node: Node | None, resource: Resource) -> int | None:
     card = node.cards[index]
     if name == "slots":
         return card.slots
+    if name.startswith(_POSITION):
+        return 1
     return WHOLE_CARD_MILLI if name == GPU_MILLI else int(getattr(card, name) or 0)
 
 
@@ -109,9 +113,13 @@ def _take_portions(
 ) -> int:
     uses: defaultdict[Resource, list[tuple[int, bool]]] = defaultdict(list)
     charges: dict[int, tuple[int, bool]] = {}
+    instances: dict[tuple[int, MigInstance], list[bool]] = {}
     for portion in sorted(portions, key=lambda portion: portion.container):
         index, passing = _index(portion, cards), bool(portion.passing)
         card = _card(cards, index)
+        if portion.instance and card.profiles:
+            instances.setdefault((index, portion.instance), []).append(passing)
+            continue
         by_percent = (card.memory_mib or 0) * (portion.memory_percent or 100) // 100
         memory_mib = by_percent if portion.memory_mib is None else portion.memory_mib
         uses[index, "slots"].append((1, passing))
@@ -125,7 +133,22 @@ def _take_portions(
     for resource, containers in uses.items():
         if amount := max(_moments(containers)):
             amounts[resource] = amount
-    return max(_moments(charges.values()), default=0)
+    return max(_moments(charges.values()), default=0) + sum(
+        _take_instance(amounts, index, instance, cards[index], users)
+        for (index, instance), users in instances.items()
+    )
+
+
+def _take_instance(
+    amounts: dict[Resource, int], index: int, instance: MigInstance, card: Card, users: list[bool]
+) -> int:
+    """`users` says of each container that is given it whether it passes. All but the last must."""
+    at_once = max(_moments((1, passing) for passing in users))
+    taken = {f"{_POSITION}{instance.start + each}": at_once for each in range(instance.size)}
+    for name, amount in (taken | {"slots": 1}).items():
+        amounts[index, name] = amounts.get((index, name), 0) + amount
+    charges = (each.milli for each in card.profiles or () if each.name == instance.profile)
+    return next(charges, 0)
 
 
 def _moments(containers: Iterable[tuple[int, bool]]) -> Iterator[int]:

@@ -19,7 +19,7 @@ from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores, dev
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, Shape, plus, total
-from headrace.core.message_texts import cause_wording, queue_amount
+from headrace.core.message_texts import cause_wording, queue_amount, spell_instances
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares, within_share
 from headrace.core.state import ClusterState
@@ -223,7 +223,11 @@ def _card_choice(
         )
         for row in node_row(node, node.object).cards
     ]
-    return {"cards": cards, "card_message": _card_rule(policy, node, shape)}
+    message = _card_rule(policy, node, shape)
+    if instances := [each.instance for each in recorded.portions or () if each.instance]:
+        given = spell_instances(dict.fromkeys(instances))
+        message = f"{message}. The smallest MIG profile with enough memory and room gave {given}"
+    return {"cards": cards, "card_message": message}
 
 
 def _card_rule(policy: Policy, node: NodeState, shape: Shape) -> str | None:

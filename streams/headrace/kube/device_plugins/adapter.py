@@ -28,6 +28,7 @@ from headrace_schemas.devices import (
     Partitioning,
     Portion,
     Slice,
+    UnhealthyDevices,
 )
 
 if TYPE_CHECKING:
@@ -126,6 +127,9 @@ class NodeGpus:
     slots: int | None = None
     single_replicas: bool = False
     problem: str | None = None
+    unhealthy: UnhealthyDevices | None = None
+    """An adapter says what such a card is. The registry counts them."""
+    unsupported: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

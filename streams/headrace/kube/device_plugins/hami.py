@@ -7,7 +7,8 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from headrace.kube.device_plugins import tke
+from headrace.core.ledger.device_model import UNHEALTHY
+from headrace.kube.device_plugins import hami_mig, tke
 from headrace.kube.device_plugins.adapter import (
     Adapter,
     Annotations,
@@ -31,6 +32,7 @@ from headrace.kube.objects.validation import MAX_NAME_CHARS, Findings, quote
 from headrace_schemas.devices import (
     MAX_CARD_FIGURE,
     MAX_CARDS_PER_NODE,
+    MAX_MIG_PROFILES,
     WHOLE_CARD_CORES,
     Card,
     CardKey,
@@ -38,6 +40,7 @@ from headrace_schemas.devices import (
     ContainerGpus,
     Figure,
     GpuRequest,
+    InstanceProfile,
     Portion,
 )
 
@@ -122,6 +125,13 @@ class Registered(BaseModel):
     healthy: bool = Field(False, alias="health")
     index: Figure = 0
     mode: str = ""
+    mig_profiles: list[hami_mig.RegisteredProfile] = Field(
+        [], alias="migProfiles", max_length=MAX_MIG_PROFILES
+    )
+
+    @property
+    def profiles(self) -> tuple[InstanceProfile, ...]:
+        return hami_mig.read_profiles(self.mig_profiles) if self.mode == hami_mig.MODE else ()
 
 
 _CARDS: TypeAdapter[list[Registered]] = TypeAdapter(
@@ -164,6 +174,7 @@ def read_node(node: GpuNode) -> NodeGpus | None:
             numa=each.numa,
             mode=each.mode or DEFAULT_MODE,
             fault=_fault(each, cordoned, node),
+            profiles=each.profiles or None,
         )
         # The plugin lists them in a different order from one scan to the next.
         for each in sorted(registered, key=lambda each: (each.index, each.id))
@@ -180,9 +191,9 @@ def _is_nvidias_plugin(node: GpuNode, cards: int, slots: int) -> bool:
 
 def _fault(card: Registered, cordoned: set[str], node: GpuNode) -> str | None:
     faults = {
-        "unhealthy": not card.healthy,
+        UNHEALTHY: not card.healthy,
         "cordoned": card.id in cordoned,
-        "in HAMi's MIG mode": card.mode == "mig",
+        "in the MIG mode of HAMi before 2.10": card.mode == hami_mig.MODE and not card.profiles,
         f"not of type {DEVICE_TYPE}": DEVICE_TYPE not in card.type,
         "registered without memory": not card.memory_mib,
         "not offered by the device plugin": GPU_RESOURCE not in node.allocatable,
@@ -290,18 +301,26 @@ def _read_shares(pod: GpuPod, requested: CardRequests) -> tuple[Portion, ...] | 
         served = [(position, ask) for position, ask in served if not ask[0].init]
     if not entries or list(map(len, entries)) != [gpus.count for _, (_, gpus) in served]:
         return None
+    given = [
+        (position, gpus, card.card_id)
+        for (position, (_, gpus)), entry in zip(served, entries, strict=True)
+        for card in entry
+    ]
+    text = annotation(pod.annotations, hami_mig.ALLOCATIONS_ANNOTATION)
+    instances = hami_mig.decode_instances(text, [card_id for *_, card_id in given])
     return tuple(
         Portion(
             container=position,
-            card_id=card.card_id,
+            card_id=card_id,
             memory_mib=gpus.memory_mib,
             memory_percent=gpus.memory_percent % _ALL_MEMORY_PERCENT or None,
             cores=gpus.cores,
             passing=gpus.passing or None,
+            instance=instances[at] if instances else None,
         )
-        for (position, (_, gpus)), entry in zip(served, entries, strict=True)
-        if not (gpus.passing and pod.initialised)
-        for card in entry
+        for at, (position, gpus, card_id) in enumerate(given)
+        # The plugin keeps an init container's instance.
+        if instances or not (gpus.passing and pod.initialised)
     )
 
 
@@ -370,7 +389,7 @@ def decode_allocation(text: str) -> list[list[Allocated]]:
 
 def _allocated(card: str) -> Allocated:
     values = card.split(",")
-    # A MIG instance is written as its card's id followed by `[template-slot]`.
+    # Before 2.10, a MIG instance is written as its card's id followed by `[template-slot]`.
     card_id = values[0].partition("[")[0]
     if len(values) < 4 or not 0 < len(card_id) <= MAX_NAME_CHARS:
         raise GarbledError(f"{_ALLOCATED} has the garbled entry {quote(card)}")

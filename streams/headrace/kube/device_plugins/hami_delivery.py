@@ -22,7 +22,7 @@ from headrace.kube.api import (
     pods_on,
 )
 from headrace.kube.binding import Outcome
-from headrace.kube.device_plugins import hami
+from headrace.kube.device_plugins import hami, hami_mig
 from headrace.kube.device_plugins.adapter import (
     MAX_LABEL_CHARS,
     NotYetError,
@@ -101,13 +101,18 @@ def _annotations(delivery: Delivery, pod: Json) -> dict[str, str]:
         for position in range(len(pod["spec"].get(field, ())))
     ]
     cards, now_s = hami.encode_allocation(shares, asking), str(int(_now(delivery.api).timestamp()))
-    return {
+    annotations = {
         hami.TIME_ANNOTATION: now_s,
         hami.TO_ALLOCATE_ANNOTATION: cards,
         hami.ALLOCATED_ANNOTATION: cards,
         hami.BIND_PHASE_ANNOTATION: ALLOCATING,
         hami.BIND_TIME_ANNOTATION: now_s,
     }
+    # One that came with the pod's manifest would be taken for the scheduler's.
+    key = hami_mig.ALLOCATIONS_ANNOTATION
+    if any(each.instance for each in shares) or key in annotations_of(pod):
+        annotations[key] = hami_mig.encode_instances(shares, asking)
+    return annotations
 
 
 async def _withdraw(api: Api, command: BindPod) -> None:

@@ -66,13 +66,31 @@ def read_node(node: GpuNode) -> NodeGpus | None:
     advertised = {each.resource for card in cards for each in card.slices or ()}
     advertised.update(filter(nvidia.is_slice, node.allocatable))
     model = find_model(product, models)
-    profiles = _as_advertised(model.profiles, advertised) if model else ()
+    profiles = tuple(
+        map(_as_nos_makes, _as_advertised(model.profiles, advertised) if model else ())
+    )
     wanted_plan = annotation(node.annotations, SPEC_PLAN_ANNOTATION)
     settled = wanted_plan in ("", annotation(node.annotations, STATUS_PLAN_ANNOTATION))
     charges = nvidia.slice_charges(
         advertised | {each.resource for each in profiles}, labels, models
     )
     return NodeGpus(cards, "nos-mig", charges, Partitioning(profiles=profiles, settled=settled))
+
+
+def should_offer(node: GpuNode, resource: str) -> bool:
+    """The kubelet keeps the slices of an earlier geometry in its capacity for some minutes."""
+    profile = re.escape(resource.removeprefix(MIG_PREFIX).removeprefix(nvidia.MPS_PREFIX))
+    planned = re.compile(rf"({SPEC_PREFIX}|{STATUS_PREFIX})[0-9]+-{profile}(-used|-free)?")
+    named = any(planned.fullmatch(str(key)) for key in node.annotations)
+    return nvidia.is_slice(resource) and (named or resource in node.allocatable)
+
+
+def _as_nos_makes(profile: MigProfile) -> MigProfile:
+    """The mig-agent gives NVML the name in its annotation's key, where `+me` can only be `.me`."""
+    parts = _PLAIN_PROFILE.fullmatch(profile.resource)
+    if parts and not parts[3]:
+        return profile
+    return profile.model_copy(update={"fixed": True, "base": False})
 
 
 def _is_out_of_mig_mode(node: GpuNode) -> bool:

@@ -28,7 +28,14 @@ from headrace.kube.device_plugins.mig_models import (
 )
 from headrace.kube.objects.quantities import whole_units
 from headrace.kube.objects.validation import Findings, quote
-from headrace_schemas.devices import MAX_CARD_FIGURE, WHOLE_CARD_MILLI, Card, Dialect, Slice
+from headrace_schemas.devices import (
+    MAX_CARD_FIGURE,
+    WHOLE_CARD_MILLI,
+    Card,
+    Dialect,
+    Slice,
+    UnhealthyDevices,
+)
 
 GPU_RESOURCE = "nvidia.com/gpu"
 # Followed by a profile such as `10gb`.
@@ -67,7 +74,8 @@ _AMD_PARTITION = re.compile(rf"amd\.com/({'|'.join(_AMD_PARTITIONS)})_nps[0-9]")
 
 def read_node(node: GpuNode) -> NodeGpus | None:
     labels, models = node.labels, node.mig_models
-    if PRODUCT_LABEL not in labels and not is_advertised(node):
+    listed = [name for name in node.capacity.keys() | node.allocatable.keys() if node.count(name)]
+    if PRODUCT_LABEL not in labels and not any(map(_is_nvidias, listed)):
         return None
     product = labels.get(PRODUCT_LABEL, "")
     memory_mib = _memory_mib(labels)
@@ -91,12 +99,22 @@ def read_node(node: GpuNode) -> NodeGpus | None:
         milli=part_milli(part, whole) if dialect else None,
     )
     cards = alike(card, node.allocatable.get(GPU_RESOURCE, 0), GPU_RESOURCE)
-    single = renamed and labels.get(SHARING_LABEL) == "mps"
-    return NodeGpus(cards, dialect if cards else None, charges, single_replicas=single)
+    has_renamed = any(name.endswith(SHARED_SUFFIX) for name in charges)
+    return NodeGpus(
+        cards,
+        dialect if cards else None,
+        charges,
+        single_replicas=has_renamed and labels.get(SHARING_LABEL) == "mps",
+        unhealthy=UnhealthyDevices(card=card, dialect=dialect),
+    )
 
 
 def is_advertised(node: GpuNode) -> bool:
-    return any(name == GPU_RESOURCE or is_slice(name) for name in node.allocatable)
+    return any(map(_is_nvidias, node.allocatable))
+
+
+def _is_nvidias(resource: str) -> bool:
+    return resource == GPU_RESOURCE or is_slice(resource)
 
 
 def has_replicas(node: GpuNode) -> bool:
@@ -170,7 +188,7 @@ def asked_slices(pod: GpuPod) -> tuple[Slice, ...]:
                 findings.note_unsupported(
                     f"the pod's total of {resource} is over the limit of {MAX_CARD_FIGURE:,}"
                 )
-            several = resource == SHARED_RESOURCE and any(
+            several = resource.endswith(SHARED_SUFFIX) and any(
                 (each.amount(resource) or 0) > 1 for each in gpu_containers(pod.spec)
             )
             slices.append(

@@ -22,13 +22,14 @@ from headrace.kube.device_plugins.adapter import (
 from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.quantities import MILLI, ResourceList, whole_units
 from headrace.kube.objects.validation import Findings
-from headrace_schemas.devices import GpuRequest, Slice
+from headrace_schemas.devices import PARTITION_DIALECTS, GpuRequest, Slice, UnhealthyDevices
 
 # The first that recognises a node or a pod reads it.
 ADAPTERS = (hami.ADAPTER, tke.ADAPTER, nos.ADAPTER, nvidia.ADAPTER, fractions.ADAPTER)
 
 NO_GPUS = PodGpus()
 _NO_CARDS = NodeGpus()
+_NO_WHOLE_CARDS = ("tke", *PARTITION_DIALECTS)
 _GPU_PREFIXES = ("nvidia.com/", *(name for each in ADAPTERS for name in each.resources))
 _READ_ANNOTATIONS = [key for each in ADAPTERS for key in each.annotations]
 
@@ -40,14 +41,38 @@ def read_node_gpus(node: GpuNode) -> NodeGpus:
         gpus = _with_other_vendors(next(filter(None, found), _NO_CARDS), node)
     except GarbledError as error:
         gpus = NodeGpus(problem=str(error))
-    node.allocatable.pop(GPU_RESOURCE, None)
+    if gpus is _NO_CARDS:
+        return gpus
+    unhealthy = _unhealthy(gpus, node)
+    has_whole_cards = node.allocatable.pop(GPU_RESOURCE, None)
+    unsupported = [GPU_RESOURCE] if has_whole_cards and gpus.dialect in _NO_WHOLE_CARDS else []
     # A slice without a charge would be free to every queue. The core charges nos's MPS by memory.
-    if gpus is not _NO_CARDS:
-        for resource in node.allocatable.keys() - gpus.slice_milli.keys():
-            by_memory = gpus.dialect == "nos-mps" and nvidia.mps_memory_mib(resource)
-            if (nvidia.is_slice(resource) or nvidia.is_other_gpu(resource)) and not by_memory:
-                del node.allocatable[resource]
-    return gpus
+    for resource in sorted(node.allocatable.keys() - gpus.slice_milli.keys()):
+        by_memory = gpus.dialect == "nos-mps" and nvidia.mps_memory_mib(resource)
+        if (nvidia.is_slice(resource) or nvidia.is_other_gpu(resource)) and not by_memory:
+            del node.allocatable[resource]
+            unsupported.append(resource)
+    if gpus.problem:
+        return gpus
+    return replace(gpus, unhealthy=unhealthy, unsupported=tuple(unsupported))
+
+
+def _unhealthy(gpus: NodeGpus, node: GpuNode) -> UnhealthyDevices | None:
+    """The kubelet keeps a device that its plugin calls unhealthy in the capacity alone."""
+    counts = {
+        resource: lacking
+        for resource in sorted(filter(is_gpu_resource, node.capacity))
+        if (lacking := node.count(resource) - node.allocatable.get(resource, 0)) > 0
+    }
+    whole = counts.pop(GPU_RESOURCE, 0)
+    if gpus.dialect == "hami":
+        counts = {name: n for name, n in counts.items() if nvidia.is_other_gpu(name)}
+    if gpus.partitioning:
+        counts = {name: n for name, n in counts.items() if nos.should_offer(node, name)}
+    if not (whole or counts):
+        return None
+    each = (whole and gpus.unhealthy) or UnhealthyDevices()
+    return each.model_copy(update={"gpus": whole, "resources": counts})
 
 
 def read_pod_gpus(pod: GpuPod) -> PodGpus:

@@ -65,6 +65,8 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
         partitioning=gpus.partitioning,
         single_replicas=gpus.single_replicas or None,
         gpu_slots=gpus.slots,
+        unhealthy=gpus.unhealthy,
+        unsupported_gpus=gpus.unsupported or None,
         gpu_problem=gpus.problem,
         taints=tuple(
             Taint(key=taint.key, value=taint.value, effect=taint.effect) for taint in spec.taints
@@ -82,6 +84,8 @@ def _cuts(node: Node, problem: str) -> Iterable[dict[str, object]]:
     return (
         {"problem": problem, "taints": ()},
         {"allocatable": main_resources(node.allocatable), "cards": (Card(),) * len(node.cards)}
-        | dict.fromkeys(("dialect", "slice_milli", "partitioning")),
+        | dict.fromkeys(
+            ("dialect", "slice_milli", "partitioning", "unhealthy", "unsupported_gpus")
+        ),
         {"labels": {}},
     )

@@ -17,6 +17,7 @@ from headrace.core.ledger.devices.selection import (
     node_score,
     summed,
 )
+from headrace.core.ledger.devices.unhealthy import fault_misfit, has_faults
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import POD_SLOTS, Shape
 from headrace.core.projections.node_columns import Columns
@@ -253,11 +254,14 @@ def gpu_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
     def misfit(node: NodeState) -> tuple[int, int, int]:
         # In a full cluster most nodes have the same left, and so the same reason.
         left, plain = node.available(view), shape.is_simple and node.is_only_counted
+        faulty = shape.wants_gpus and has_faults(node)
         alike = plain and not (
-            node.unreserved or left.resources.get(POD_SLOTS, 0) <= len(node.cards)
+            faulty or node.unreserved or left.resources.get(POD_SLOTS, 0) <= len(node.cards)
         )
         if (key := (left.cards_milli, *left.ascending) if alike else node.row) not in known:
             found, known[key] = allocate_devices(node, shape, columns.policy, view), (_FITS, 0, 0)
+            if faulty:
+                found = fault_misfit(node, shape, columns.policy, view) or found
             if isinstance(found, Misfit):
                 code = codes.setdefault(found[:2], len(codes))
                 known[key] = code, _figure(found.needed), _figure(found.free)

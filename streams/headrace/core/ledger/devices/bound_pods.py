@@ -58,16 +58,17 @@ def confirms(pod: PodState) -> bool:
         return tuple(None if each.card_id else each.card for each in said) == allocation.cards
     return len(said) == len(allocation.portions) and all(
         (a.card_id == b.card_id if a.card_id else a.card == b.card)
-        and (a.container, a.cores, a.memory_mib, a.passing)
-        == (b.container, b.cores, b.memory_mib, b.passing)
+        and (a.container, a.cores, a.memory_mib, a.passing, a.instance)
+        == (b.container, b.cores, b.memory_mib, b.passing, b.instance)
         for a, b in zip(said, allocation.portions, strict=True)
     )
 
 
 def names_other_cards(pod: PodState, said: tuple[Portion, ...] | None) -> bool:
-    """No plugin moves a pod from the cards that it names by id, so this is its author's edit."""
-    ids = {each.card_id for each in pod.portions or ()}
-    return bool(ids) and None not in ids and any(each.card_id not in ids for each in said or ())
+    """No plugin moves a pod from the cards and instances that it names, so its author did."""
+    named = {(each.card_id, each.instance) for each in pod.portions or ()}
+    moved = any((each.card_id, each.instance) not in named for each in said or ())
+    return moved and bool(named) and all(card_id is not None for card_id, _ in named)
 
 
 def _is_named(pod: PodState) -> bool:

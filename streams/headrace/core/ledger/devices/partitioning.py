@@ -29,6 +29,8 @@ from headrace_schemas.devices import (
 
 def slices_misfit(node: NodeState, slices: tuple[Slice, ...], view: View) -> Misfit | None:
     lacking = next((s for s in slices if s.count > node.free_slices(s.resource, view)), None)
+    if lacking and node.limits.get(lacking.resource) is None and lacking.resource in _fixed(node):
+        return Misfit("Other", f"where nos's agent cannot make {lacking.resource}")
     if lacking and (view is View.NOW or not _has_profiles_for(node, slices)):
         free = node.free_slices(lacking.resource, view)
         return Misfit("Resource", lacking.resource, lacking.count, free)
@@ -111,8 +113,12 @@ def _spec(node: NodeState) -> Partitioning:
 def _has_profiles_for(node: NodeState, slices: tuple[Slice, ...]) -> bool:
     if node.dialect == "nos-mps":
         return all(each.memory_mib for each in slices)
-    known = {profile.resource for profile in _spec(node).profiles}
+    known = {profile.resource for profile in _spec(node).profiles if not profile.fixed}
     return all(each.resource in known for each in slices)
+
+
+def _fixed(node: NodeState) -> set[str]:
+    return {profile.resource for profile in _spec(node).profiles if profile.fixed}
 
 
 def _nominated(node: NodeState) -> Counter[str]:

@@ -4,8 +4,10 @@ Cards are chosen by the placement policy, and each container's shares by the sco
 scheduler that the device plugin was written for: HAMi's or TKE's.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Literal
 
 from headrace.core.ledger.device_model import (
@@ -23,6 +25,12 @@ from headrace.core.ledger.device_model import (
     serves,
 )
 from headrace.core.ledger.devices.partitioning import most_slices, slices_misfit
+from headrace.core.ledger.mig_instances import (
+    free_instances,
+    instance_users,
+    memory_needed,
+    profiles_for,
+)
 from headrace.core.ledger.nodes import EMPTY, LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NO_RULES, POD_SLOTS, Shape
@@ -36,9 +44,12 @@ from headrace_schemas.devices import (
     CardRules,
     ContainerGpus,
     Dialect,
+    InstanceProfile,
+    MigInstance,
     Portion,
 )
 from headrace_schemas.events import Policy
+from headrace_schemas.objects import Node
 
 # HAMi's scores are floats. Ours are integers, this many to one of its points.
 SCORE_SCALE = 10**7
@@ -48,6 +59,7 @@ _EQUAL_WEIGHTS = (1000, 1000, 1000)
 _REQUESTED_TYPE = "NVIDIA"
 
 _SHARE_TESTS: tuple[Constraint, ...] = ("GpuSlots", "GpuMemory", "GpuCores", "GpuExclusive")
+_AGENTS = {"hami": "HAMi", "tke": "TKE's gpu-manager", "nos-mig": "nos", "nos-mps": "nos"}
 # The same few recur, and validating one is slow.
 _fraction = lru_cache(MAX_CACHED)(Portion)
 
@@ -118,10 +130,8 @@ def most_pods(node: NodeState, shape: Shape, policy: Policy, view: View) -> int:
 
 
 def _gpus(node: NodeState, shape: Shape, policy: Policy, view: View) -> DeviceAllocation | Misfit:
-    if node.object and node.object.gpu_problem:
-        return Misfit("GpuProblem")
-    if node.object and node.object.single_replicas and any(each.several for each in shape.slices):
-        return Misfit("GpuDialect", "several")
+    if node.object and (misfit := _unsupported(node.object, shape)):
+        return misfit
     if shape.slices and node.partitioning and (misfit := slices_misfit(node, shape.slices, view)):
         return misfit
     if not shape.card_count:
@@ -137,6 +147,23 @@ def _gpus(node: NodeState, shape: Shape, policy: Policy, view: View) -> DeviceAl
     if isinstance(shares := choose_shares(node, shape, policy, view), Misfit):
         return shares
     return _kubelets_refusal(node, shape, view) or allocation_of_shares(node.cards, shares)
+
+
+def _unsupported(node: Node, shape: Shape) -> Misfit | None:
+    if node.gpu_problem:
+        return Misfit("GpuProblem")
+    if node.single_replicas and any(each.several for each in shape.slices):
+        return Misfit("GpuDialect", "several")
+    if not node.unsupported_gpus:
+        return None
+    asked = [each.resource for each in shape.slices]
+    if shape.card_count and not (shape.dialect or shape.is_fraction):
+        asked.append("nvidia.com/gpu")
+    for resource in node.unsupported_gpus:
+        if resource in asked:
+            agent = _AGENTS.get(node.dialect or "", "their device plugin")
+            return Misfit("Other", f"whose {resource} is not supported beside {agent}")
+    return None
 
 
 def _choose_cards(
@@ -245,6 +272,103 @@ def _kubelets_refusal(node: NodeState, shape: Shape, view: View) -> Misfit | Non
 def choose_shares(
     node: NodeState, shape: Shape, policy: Policy, view: View
 ) -> list[Portion] | Misfit:
+    """HAMi's plugin gives a pod either shares of cards or MIG instances, never both."""
+    in_mig_mode = [card for card in node.cards if card.profiles]
+    if len(in_mig_mode) < len(node.cards) or not in_mig_mode:
+        found = _choose_card_shares(node, shape, policy, view)
+        accepted = any(accepts(shape.card_rules, card) for card in in_mig_mode)
+        if not (isinstance(found, Misfit) and accepted):
+            return found
+    indexes = [index for index, card in enumerate(node.cards) if card.profiles]
+    groups = [indexes]
+    if shape.card_rules.one_numa_node and any(ask.count > 1 for ask in shape.containers):
+        numas = sorted({card.numa or 0 for card in in_mig_mode})
+        groups = [[i for i in indexes if (node.cards[i].numa or 0) == numa] for numa in numas]
+    for group in groups:
+        if not isinstance(found := _choose_instances(node, group, shape, policy, view), Misfit):
+            return found
+    anywhere = _choose_instances(node, indexes, shape, policy, view) if groups[1:] else found
+    return anywhere if isinstance(anywhere, Misfit) else Misfit("GpuNuma")
+
+
+def _choose_instances(
+    node: NodeState, indexes: list[int], shape: Shape, policy: Policy, view: View
+) -> list[Portion] | Misfit:
+    """As in HAMi, a container's instances fill the best card before they take the next."""
+    cards, rules, loads = node.cards, shape.card_rules, node.card_loads(view)
+    taken = {index: node.taken_positions(index, view) for index in indexes}
+    shares: list[Portion] = []
+    wanted = instance_users(shape.containers, [card for card in cards if card.profiles])
+    for first, instances in groupby(wanted, itemgetter(0)):
+        ask = shape.containers[first]
+        order = hami_order(cards, card_scores(cards, loads, ask, rules, policy), rules, policy)
+        order, before = [index for index in order if index in taken], list(loads)
+        # Memory is left to the profiles.
+        one = ask.model_copy(update={"count": 1, "memory_mib": 0})
+        passing = [i for i in order if not isinstance(pick(cards, before, [i], one, rules), Misfit)]
+        for users in instances:
+            asks = [shape.containers[position] for position in users]
+            options = (
+                (index, *option)
+                for index in passing
+                for option in _instance_options(
+                    cards[index], profiles_for(asks, cards[index]), loads[index], taken[index]
+                )
+            )
+            if (best := next(options, None)) is None:
+                refusal = pick(cards, before, order, one, rules)
+                return _no_instance(node, shape, asks, loads, taken, refusal, passing)
+            index, profile, instance = best
+            loads[index] = loads[index].plus(Load.of_instance(profile))
+            taken[index].update(range(instance.start, instance.start + instance.size))
+            for position, user in zip(users, asks, strict=True):
+                share = _share(position, user, index, cards[index])
+                shares.append(share.model_copy(update={"instance": instance}))
+    return shares
+
+
+def _instance_options(
+    card: Card, profiles: Iterable[InstanceProfile], load: Load, taken: set[int]
+) -> Iterator[tuple[InstanceProfile, MigInstance]]:
+    """The best free place of each profile that has one."""
+    for profile in profiles:
+        after = load.plus(Load.of_instance(profile))
+        if min(capacity_of(card).plus(after, -1)) >= 0:
+            yield from ((profile, each) for each in islice(free_instances(profile, taken), 1))
+
+
+def _no_instance(
+    node: NodeState,
+    shape: Shape,
+    asks: list[ContainerGpus],
+    loads: list[Load],
+    taken: dict[int, set[int]],
+    refusal: list[int] | Misfit,
+    passing: list[int],
+) -> Misfit:
+    cards = node.cards
+    usable = [i for i in taken if accepts(shape.card_rules, cards[i]) and not cards[i].fault]
+    needed = {index: memory_needed(asks, cards[index]) for index in usable}
+    largest = {
+        i: max(
+            (
+                p.memory_mib
+                for p, _ in _instance_options(cards[i], cards[i].profiles or (), loads[i], taken[i])
+            ),
+            default=0,
+        )
+        for i in usable
+    }
+    # A lack of room says more than the lack of cores or slots that comes with it.
+    if isinstance(refusal, Misfit) and (not usable or any(needed[i] <= largest[i] for i in usable)):
+        return refusal
+    best = max(passing or usable, key=largest.__getitem__)
+    return Misfit("GpuMemory", "instance", needed[best], largest[best])
+
+
+def _choose_card_shares(
+    node: NodeState, shape: Shape, policy: Policy, view: View
+) -> list[Portion] | Misfit:
     cards, rules, before = node.cards, shape.card_rules, node.card_loads(view)
     # TKE's plugin knows nothing of nominations, and fails a pod that is not where it would put it.
     is_tke, running = node.dialect == "tke", None
@@ -262,9 +386,8 @@ def choose_shares(
         if is_tke:
             best_first = _tke_order(cards, loads)
         else:
-            best_first = hami_order(
-                cards, card_scores(cards, loads, ask, rules, policy), rules, policy
-            )
+            order = hami_order(cards, card_scores(cards, loads, ask, rules, policy), rules, policy)
+            best_first = [index for index in order if not cards[index].profiles]
         if ask.passing:
             best_first.sort(key=lambda index: all(each.card != index for each in shares))
         if isinstance(picked := pick(cards, loads, best_first, ask, rules), Misfit):
@@ -289,9 +412,9 @@ def pick(
     left = [index for index in best_first if accepts(rules, cards[index])]
     if len(left) < ask.count <= len(best_first):
         return Misfit("GpuFilter")
-    accepted, left = len(left), [index for index in left if not cards[index].fault]
-    if len(left) < ask.count <= accepted:
-        return Misfit("GpuFault")
+    accepted, left = left, [index for index in left if not cards[index].fault]
+    if len(left) < ask.count <= len(accepted):
+        return Misfit.of_faults(cards[index] for index in accepted)
     shortage, measured = None, {i: _needed_and_free(cards[i], loads[i], ask, rules) for i in left}
     for test, constraint in enumerate(_SHARE_TESTS):
         figures = {index: measured[index][test] for index in left}
@@ -336,7 +459,12 @@ def _on_one_numa_node(cards: Sequence[Card], best_first: list[int], count: int) 
 def _most_shares(node: NodeState, ask: ContainerGpus, shape: Shape, view: View) -> int:
     loads, one, places = node.card_loads(view), ask.model_copy(update={"count": 1}), 0
     for index, card in enumerate(node.cards):
-        if not isinstance(pick(node.cards, loads, [index], one, shape.card_rules), Misfit):
+        if card.profiles:
+            taken = node.taken_positions(index, view)
+            if not card.fault and accepts(shape.card_rules, card):
+                counts = (len(list(free_instances(p, taken))) for p in profiles_for([ask], card))
+                places += max(counts, default=0)
+        elif not isinstance(pick(node.cards, loads, [index], one, shape.card_rules), Misfit):
             figures = zip(capacity_of(card).plus(loads[index], -1), load_of(ask, card), strict=True)
             places += min((left // each for left, each in figures if left > 0 < each), default=1)
     return places
