@@ -213,6 +213,8 @@ class Trial:
 
     def __init__(self, allocations: Allocations, tree: QueueTree) -> None:
         self._allocations, self._tree = allocations, tree
+        self.keeps_queues = True
+        """Turn it off for the last rollback, if the tree is tallied before it is read again."""
         self._undo: list[Callable[[], object]] = []
         self.on_roll_back = self._undo.append
 
@@ -297,7 +299,7 @@ class Trial:
 
     def _count_placed(self, job: Job, pod: PodState, sign: int) -> None:
         job.count(pod, sign)
-        leaf = self._tree.charged_for(job)
+        leaf = self.keeps_queues and self._tree.charged_for(job)
         if leaf and not (pod.terminating or pod.evicted):
             for queue in leaf.path:
                 queue.allocated = plus(queue.allocated, pod.charge, sign)

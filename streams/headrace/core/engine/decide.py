@@ -51,6 +51,7 @@ def decide(
         if last or _has_pending(cycle) or cycle.nominated_pods():
             deferrals, pause = _review(cycle, last)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
+        cycle.trial.keeps_queues = False
     pauses = pause is not last and (pause is not None or bool(last and last.bookmark))
     wakes_earlier = wake_ms is not None and not state.now_ms < (state.wake_ms or 0) <= wake_ms
     if not (groups or deferrals or pauses or wakes_earlier):

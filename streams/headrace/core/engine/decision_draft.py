@@ -176,7 +176,7 @@ class DecisionDraft:
         return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)
 
     def charges(self) -> tuple[Charge, ...] | None:
-        """Those that `groups` named. Call it after the rollback, for the figures at the basis."""
+        """Those that `groups` named."""
         charges = []
         for cost, queues in self._positions:
             charge = _charge_of(*cost)[0]
@@ -261,7 +261,7 @@ def _charge_of(
 def _figures_of(queue: QueueShares) -> QueueFigures:
     return QueueFigures(
         name=queue.name,
-        allocated=queue.allocated.basic,
+        allocated=queue.allocated_at_first.basic,
         deserved=queue.deserved.as_written,
         fair_share=queue.fair_share.basic,
     )

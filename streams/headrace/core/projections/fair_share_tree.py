@@ -104,7 +104,7 @@ class QueueTree:
                 shares.allocated, shares.non_preemptible = own.allocated, own.non_preemptible
                 shares.request = own.allocated if shares.is_closed else own.request
                 shares.usage = used
-            shares.unevicted = shares.allocated
+            shares.unevicted = shares.allocated_at_first = shares.allocated
 
     def divide(self, usage_weight_milli: int) -> None:
         self._divide(self.cluster, self.tops, usage_weight_milli)
@@ -261,7 +261,7 @@ class UsageHistory:
         if self.sampled_ms is None:
             self.sampled_ms = now_ms
         elif bucket_ms and now_ms - self.sampled_ms >= SAMPLE_MS:
-            sample = {name: each.allocated for name, each in demand.items()}
+            sample = {name: each.allocated for name, each in demand.items() if any(each.request)}
             self._charge(self.sampled_ms, now_ms, sample | {_CAPACITY: capacity})
             self.sampled_ms = now_ms
             self.usage = self._weighed(now_ms // bucket_ms, policy.usage_half_life_ms)

@@ -8,10 +8,10 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import add, attrgetter, sub
 from typing import NamedTuple
 
-from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, tally
+from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, resources_of, tally
 from headrace.core.projections.jobs import BELOW_MINIMUM, ONE_POD, Job, JobOrder, JobSpec
 
 EquivalenceClass = list[Job]
@@ -205,10 +205,11 @@ class JobIndex:
             demand.allocated = _swap(demand.allocated, old_allocated, allocated)
             if not spec.preemptible:
                 demand.non_preemptible = _swap(demand.non_preemptible, old_allocated, allocated)
-        if request != old_request:
-            demand.request = _swap(demand.request, old_request, request)
-            if demand.request == NOTHING:
-                del self.demand[spec.queue]
+        # Which model a pending pod will get is open, so a request has only the basic resources.
+        if (new := request[:3]) != (old := old_request[:3]):
+            demand.request = resources_of(map(sub, map(add, demand.request[:3], new), old))
+        if not any(demand.request) and demand.allocated == NOTHING:
+            del self.demand[spec.queue]
 
 
 def _swap(whole: Resources, old: Resources, new: Resources) -> Resources:

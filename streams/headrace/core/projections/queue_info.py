@@ -48,14 +48,18 @@ class QueueShares:
     is_closed: bool = False
     """It only accounts for pods that are left in a queue that can no longer run jobs."""
     allocated: Resources = NOTHING
+    allocated_at_first: Resources = NOTHING
+    """When the cycle began."""
     unevicted: Resources = NOTHING
-    """What was allocated when the cycle began, less what it has evicted."""
+    """That, less what the cycle has evicted."""
     non_preemptible: Resources = NOTHING
     request: Resources = NOTHING
     usage: Resources = NOTHING
     fair_share: Resources = NOTHING
     allocatable: Resources = NOTHING
-    _yardstick: Resources = NOTHING
+    bounds: tuple[Basic, Basic, Basic] = (NOTHING.basic,) * 3
+    """Fair share, deserved and allocatable again, as plain tuples, which are quicker to read."""
+    _yardstick: Basic = NOTHING.basic
     _last_measured: tuple[Basic, int] = (NOTHING.basic, 0)
 
     @classmethod
@@ -90,13 +94,14 @@ class QueueShares:
         self._yardstick = resources_of(
             whole if own == UNLIMITED else own
             for own, whole in zip(self.allocatable.basic, cluster.basic, strict=True)
-        )
+        ).basic
+        self.bounds = fair_share.basic, self.deserved.basic, self.allocatable.basic
 
     def dominant_share(self, allocated: Basic) -> int:
         """In parts of `RATIO_SCALE`."""
         if allocated == self._last_measured[0]:
             return self._last_measured[1]
-        (gpu, cpu, memory), (gpu_part, cpu_part, memory_part, _) = allocated, self._yardstick
+        (gpu, cpu, memory), (gpu_part, cpu_part, memory_part) = allocated, self._yardstick
         share = max(
             gpu * RATIO_SCALE // gpu_part if gpu_part else gpu * _UNENTITLED_GPU,
             cpu * RATIO_SCALE // cpu_part if cpu_part else cpu * _UNENTITLED,
@@ -203,20 +208,20 @@ class Rank:
     def __init__(
         self, queue: QueueShares, allocated: Resources, gain: Resources, loss: Resources = NOTHING
     ) -> None:
-        gpu, cpu, memory, _ = allocated
-        after = gpu + gain.gpu, cpu + gain.cpu, memory + gain.memory
-        fair, deserved, may = queue.fair_share, queue.deserved, queue.allocatable
+        gpu, cpu, memory = now = allocated.gpu, allocated.cpu, allocated.memory
+        after = kept = gpu + gain.gpu, cpu + gain.cpu, memory + gain.memory
+        if loss is not NOTHING:
+            kept = after[0] - loss.gpu, after[1] - loss.cpu, after[2] - loss.memory
+        fair, deserved, may = queue.bounds
         # In this order, since what a queue has now is mostly what it was last to have after.
-        share_now = queue.dominant_share((gpu, cpu, memory))
+        share_now = queue.dominant_share(now)
         self.queue, self.gain = queue, gain
         self.key = (
             fair[0] < gpu and fair[1] < cpu and fair[2] < memory,
             after[0] > deserved[0] or after[1] > deserved[1] or after[2] > deserved[2],
             -queue.priority,
             0 in may and _uses_any_barred(after, may),
-            queue.dominant_share(
-                (after[0] - loss.gpu, after[1] - loss.cpu, after[2] - loss.memory)
-            ),
+            queue.dominant_share(kept),
             share_now,
         )
 
@@ -237,5 +242,5 @@ class Rank:
         return mine.seniority < theirs.seniority
 
 
-def _uses_any_barred(used: Basic, allowed: Resources) -> bool:
-    return any(amount and not limit for amount, limit in zip(used, allowed.basic, strict=True))
+def _uses_any_barred(used: Basic, allowed: Basic) -> bool:
+    return any(amount and not limit for amount, limit in zip(used, allowed, strict=True))
