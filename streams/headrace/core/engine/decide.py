@@ -88,7 +88,7 @@ def open_cycle(
     cycle, patience_ms = Cycle(state, tree, whole, only), state.policy.starvation_ms
     try:
         cycle.mark_stuck_pods()
-        waits = (job_class[0].waiting_since_ms for job_class in cycle.job_classes.values())
+        waits = {job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()}
         overdue_ms = state.now_ms - patience_ms
         if patience_ms != NEVER and any(ms is not None and ms <= overdue_ms for ms in waits):
             cycle.starving = find_starving_job(cycle)

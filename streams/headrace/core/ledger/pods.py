@@ -166,17 +166,18 @@ class PodState:
         place = f"{self.stage} {self.node} {cards}{shares}"
         if level < 2:
             return f"{self.uid} {self.updated_at} {place}"
-        bind, eviction, backoff, refusal = (
-            self.command,
-            self.eviction,
-            self.backoff,
-            self.eviction_backoff,
+        charge, bind = self.charge, self.command
+        text = (
+            f"{self.uid} {self.described_at} {place} {self.queue} "
+            f"{charge.gpu} {charge.cpu} {charge.memory} {bind.id.seq if bind else ''}"
         )
-        return (
-            f"{self.uid} {self.described_at} {place} {self.queue} {self.charge[:3]} "
-            f"{bind and bind.id.seq} {eviction and eviction.id.seq} {self.deletion_ms} "
-            f"{backoff and backoff.retry_ms} {refusal and refusal.retry_ms} {self.expires_ms}"
-        )
+        eviction, backoff, refusal = self.eviction, self.backoff, self.eviction_backoff
+        if eviction or backoff or refusal or self.deletion_ms or self.expires_ms:
+            retries = backoff and backoff.retry_ms, refusal and refusal.retry_ms
+            text += (
+                f" {eviction and eviction.id.seq} {retries} {self.deletion_ms} {self.expires_ms}"
+            )
+        return text
 
     def backing_off(self, now_ms: int) -> bool:
         return self.backoff is not None and now_ms < self.backoff.retry_ms
