@@ -67,6 +67,10 @@ class ReportPending(PodCommand):
     message: str
     marks_unschedulable: bool = True
     """False leaves the pod's condition alone, as its group asks."""
+    nominated_node: str | None = None
+    """For its `status.nominatedNodeName`, which null clears."""
+    blocking_queue: str | None = None
+    """The queue whose limit or quota would keep it waiting, however many nodes there were."""
 
 
 class PartitionNode(Model):

@@ -102,6 +102,8 @@ class Pod(Namespaced):
     grace_ms: int | None = None
     """Its `deletionGracePeriodSeconds`."""
     node: str | None = None
+    nominated_node: str | None = None
+    """The `status.nominatedNodeName` of another scheduler's pending pod."""
     started_ms: int | None = None
     needs: Needs = Needs()
     membership: Membership | None = None

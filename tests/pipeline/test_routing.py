@@ -61,6 +61,15 @@ def test_the_group_then_the_owner_then_the_pod_names_the_pool(objects, place):
     assert len(pools.stages("p")) == 1
 
 
+def test_another_schedulers_nominee_is_shown_to_the_pool_of_its_node():
+    theirs = stories.pod("theirs", scheduler_name="other", nominated_node="fast")
+    pools = RoutedPools(theirs, pod("p", "a100"))
+    pools.put(node("fast", gpus=1, pool="a100"))
+    pools.settle()
+
+    assert "another scheduler's nominated pod" in told(pools, "a100", "p")
+
+
 def test_commands_name_their_pool():
     pools = RoutedPools(node("fast", pool="a100"), pod("p", "a100"))
     pools.schedule("a100")

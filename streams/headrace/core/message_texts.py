@@ -77,7 +77,7 @@ _BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 def same_cause(old: Verdict, new: Verdict) -> bool:
     """Whether two pending reasons differ in their figures at most."""
     before, after = ([(c.constraint, c.subject) for c in each.causes] for each in (old, new))
-    return (old.reason, old.detail, before) == (new.reason, new.detail, after)
+    return (old.reason, old.detail, old.queue, before) == (new.reason, new.detail, new.queue, after)
 
 
 def wording(verdict: Verdict) -> str:
@@ -87,7 +87,10 @@ def wording(verdict: Verdict) -> str:
         total = sum(cause.nodes for cause in verdict.causes)
         counts = (f"{cause.nodes} {cause_wording(cause)}" for cause in verdict.causes)
         nodes = f"0/{total} nodes fit: " + "; ".join(counts)
-    return ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
+    text = ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
+    if verdict.queue and verdict.reason in ("PodSchedulingErrors", "HeldForAnother"):
+        text += f'. Pods ahead of it will use up the limit or quota of queue "{verdict.queue}"'
+    return text
 
 
 def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object]) -> str:

@@ -110,6 +110,7 @@ class SavedPod(Saved):
     portions: tuple[Portion, ...] | None = None
     unverified: bool = False
     deletion_ms: int | None = None
+    nominated_node: str | None = None
     described_at: int
     updated_at: int
     node: str | None = None
@@ -241,6 +242,8 @@ def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: li
         )
     state.note_sources(pod, sources)
     state.track_report(pod)
+    if pod.nominated_node:
+        state.track_nominee(pod)
 
 
 def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:

@@ -30,6 +30,8 @@ class ClusterState(Ledger):
         self.learner: Learner | None = None
         self.unreported: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
+        self.foreign_nominees: dict[str, dict[str, PodState]] = {}
+        """By node, the pending pods that other schedulers have nominated to it."""
         self._dependents: dict[Source, dict[str, PodState]] = {}
         self.sources: dict[str, list[Source]] = {}
         """By pod, the objects that decided its job."""
@@ -67,6 +69,8 @@ class ClusterState(Ledger):
         # A replacement brings no news of its job, even if that job's pods disagree about it.
         spec, pod.job = pod.job.spec if pod.job else None, None
         self.regroup(pod, spec)
+        if pod.nominated_node:
+            self.track_nominee(pod)
         if not pod.replaces:
             self._regroup_dependents(("Pod", pod.key))
             loops = self.eviction_loops
@@ -79,12 +83,16 @@ class ClusterState(Ledger):
     def on_pod_changing(self, pod: PodState) -> None:
         if pod.job:
             pod.job.count(pod, -1)
+        if pod.nominated_node:
+            self.track_nominee(pod, is_gone=True)
 
     def on_pod_changed(self, pod: PodState) -> None:
         if job := pod.job:
             job.count(pod, +1)
             self._update(job)
         self.track_report(pod)
+        if pod.nominated_node:
+            self.track_nominee(pod)
 
     def on_pod_touched(self, pod: PodState) -> None:
         if job := pod.job:
@@ -104,6 +112,8 @@ class ClusterState(Ledger):
             self._hash_learner(self.learner, refitted=False)
 
     def on_pod_removed(self, pod: PodState) -> None:
+        if pod.nominated_node:
+            self.track_nominee(pod, is_gone=True)
         self.unreported.pop(pod.key, None)
         if job := self._leave_job(pod):
             job.note_deletion(pod)
@@ -233,6 +243,8 @@ class ClusterState(Ledger):
                     reason=verdict.reason,
                     message=message,
                     marks_unschedulable=job_of(pod).spec.marks_unschedulable,
+                    nominated_node=pod.node if self.chain.format >= 2 else None,
+                    blocking_queue=verdict.queue if self.chain.format >= 2 else None,
                 )
                 last = pod.report
                 refreshes = last.refreshes + 1 if last and same_cause(last.verdict, verdict) else 0
@@ -261,6 +273,18 @@ class ClusterState(Ledger):
             self.unreported[pod.key] = pod
         else:
             self.unreported.pop(pod.key, None)
+
+    def track_nominee(self, pod: PodState, *, is_gone: bool = False) -> None:
+        name = pod.nominated_node or ""
+        nominees = self.foreign_nominees.setdefault(name, {})
+        if pod.stage == "foreign" and not is_gone:
+            nominees[pod.key] = pod
+        else:
+            nominees.pop(pod.key, None)
+        if not nominees:
+            del self.foreign_nominees[name]
+        if node := self.nodes.get(name):
+            self.allocations.changed_nodes.note(node.row)
 
     def grouping_of(self, pod: PodState) -> Grouping:
         return Grouping(self.catalog, pod, self.chain.format, self.unavailable)

@@ -1,4 +1,4 @@
-"""What `kubectl describe` shows: a pod's PodScheduled condition, and Events."""
+"""What `kubectl describe` shows: a pod's PodScheduled condition and nominated node, and Events."""
 
 from collections.abc import Awaitable, Callable
 from hashlib import blake2b
@@ -18,11 +18,12 @@ _MAX_NAME_PREFIX = 200
 # come last. So it is only ever an Event.
 MOVING = "It is moving to node pool"
 
+UNSCHEDULABLE = "Unschedulable"
 # Autoscalers add nodes for "Unschedulable", so it is kept for what a new node would cure. A reason
 # that is not here goes into the condition under its own name.
 _CONDITION_REASONS: dict[Reason, str] = {
-    "PodSchedulingErrors": "Unschedulable",
-    "HeldForAnother": "Unschedulable",
+    "PodSchedulingErrors": UNSCHEDULABLE,
+    "HeldForAnother": UNSCHEDULABLE,
     "Gated": "SchedulingGated",
     "BindFailed": "SchedulerError",
 }
@@ -62,6 +63,22 @@ async def record_ignored(api: Api, command: BindPod, message: str) -> None:
     await _record_event(api, command, "Warning", "IgnoredFields", message)
 
 
+async def clear_nomination(api: Api, command: BindPod) -> None:
+    """Older API servers leave it on a bound pod."""
+    while (pod := await read_pod(api, command)) and pod["status"].get("nominatedNodeName"):
+        if await patch_pod_status(api, pod, {"status": {"nominatedNodeName": None}}):
+            return
+
+
+def asks_for_node(report: ReportPending) -> bool:
+    return report.marks_unschedulable and _condition_reason(report) == UNSCHEDULABLE
+
+
+def _condition_reason(report: ReportPending) -> str:
+    reason = _CONDITION_REASONS.get(report.reason, report.reason)
+    return "WaitingForQuota" if reason == UNSCHEDULABLE and report.blocking_queue else reason
+
+
 def _geometries(command: PartitionNode) -> str:
     return "; ".join(
         f"card {index}: {count} x {resource}"
@@ -75,19 +92,23 @@ async def _mark_pending(api: Api, command: ReportPending, is_latest: IsLatest | 
     condition = {
         "type": "PodScheduled",
         "status": "False",
-        "reason": _CONDITION_REASONS.get(command.reason, command.reason),
+        "reason": _condition_reason(command),
         "message": command.message[:MAX_MESSAGE_CHARS],
     }
-    marks = command.marks_unschedulable and not command.message.startswith(MOVING)
     while (pod := await read_pod(api, command)) and not pod["spec"].get("nodeName"):
-        old = _scheduled_condition(pod)
-        if not marks or condition.items() <= old.items():
+        old, old_node = _scheduled_condition(pod), pod.get("status", {}).get("nominatedNodeName")
+        # One write for both, so that no autoscaler sees a nominated pod as unschedulable.
+        status: Json = {}
+        if command.nominated_node != old_node:
+            status["nominatedNodeName"] = command.nominated_node
+        if command.marks_unschedulable and not condition.items() <= old.items():
+            since = old.get("lastTransitionTime") or timestamp(now_ms())
+            status["conditions"] = [condition | {"lastTransitionTime": since}]
+        if not status or command.message.startswith(MOVING):
             return True
         # Asked after the read, so that a later reason either shows in the log or fails the patch.
-        if old and is_latest and not await is_latest(command):
+        if (old or old_node) and is_latest and not await is_latest(command):
             return False
-        since = old.get("lastTransitionTime") or timestamp(now_ms())
-        status = {"conditions": [condition | {"lastTransitionTime": since}]}
         # Under a precondition, so that a pod bound meanwhile is never called unschedulable.
         if await patch_pod_status(api, pod, {"status": status}):
             return True

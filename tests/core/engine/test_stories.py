@@ -119,6 +119,7 @@ class Commands:
         avoids=None,
         owned_by=None,
         annotations=None,
+        nominated=None,
         **spec,
     ):
         """`avoids=APP/LABEL` is anti-affinity, and `owned_by` is `[API_VERSION/]KIND/NAME`."""
@@ -137,6 +138,8 @@ class Commands:
             made["spec"]["affinity"] = {"podAntiAffinity": required}
         if on or leaving:
             made["spec"]["nodeName"], made["status"] = on or leaving, {"phase": phase}
+        if nominated:
+            made.setdefault("status", {})["nominatedNodeName"] = nominated
         if leaving:
             metadata["deletionTimestamp"] = self._in(0)
         return made

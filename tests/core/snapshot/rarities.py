@@ -91,7 +91,17 @@ def a_mix_that_is_learned():
     return sim.log
 
 
+def another_schedulers_nominee():
+    theirs = pod("theirs", scheduler_name="other", nominated_node="n1")
+    sim = stories.cluster(node("n1", gpus=1), theirs, pod("ours"))
+    sim.schedule()
+    sim.delete([theirs])
+    sim.schedule()
+    return sim.log
+
+
 RARITIES = (
+    another_schedulers_nominee,
     a_mix_that_is_learned,
     a_share_and_a_partition_that_first_fails,
     a_move_that_first_fails,

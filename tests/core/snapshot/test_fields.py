@@ -35,7 +35,7 @@ ACCOUNTS = [
             "sources",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
-        "unreported",
+        "unreported foreign_nominees",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "charge job stuck"),
     (

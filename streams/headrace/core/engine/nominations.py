@@ -78,6 +78,8 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     # Once nobody is leaving these nodes, something else may have come to stand in the way.
     distinct = {place.node for place in places.values()}
     are_vacating = all(any(pod.vacates for pod in node.pods.values()) for node in distinct)
+    # Another scheduler may have claimed what they leave.
+    are_vacating &= not any(node.name in cycle.state.foreign_nominees for node in distinct)
     if are_vacating and _plainly_waits(cycle, job, leaf, batch[0].shape, distinct):
         return False
     savepoint, as_nominated = trial.savepoint(), cost(batch)

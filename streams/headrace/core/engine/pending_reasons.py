@@ -7,6 +7,7 @@ from headrace.core.engine import decision_draft
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
+from headrace.core.engine.scale_up import ScaleUpBounds
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
@@ -37,7 +38,9 @@ def pending_reasons(cycle: Cycle, job_classes: Iterable[EquivalenceClass]) -> tu
     news: dict[Verdict, list[str]] = {}
     # A class's pods share their reason, and mostly their last report's too.
     last, due_ms, pods = None, None, list[str]()
-    for pod, found in chain(_pending(cycle, job_classes), _nominated(cycle)):
+    bounds = ScaleUpBounds(cycle)
+    for pod, unqualified in chain(_pending(cycle, job_classes), _nominated(cycle)):
+        found = bounds.qualify(pod, unqualified)
         report = pod.report
         case = id(found), report and (id(report.verdict), report.time_ms, report.refreshes)
         if last is None or case != last[0]:
@@ -119,7 +122,7 @@ def _reason_key(
     if pod.shape.needs.claims or job.spec.layout.confinement:
         return pod.key
     if fits_any_node(cycle.state, pod.shape, cycle.later):
-        return (pod.namespace, *pod.labels.items())
+        return (pod.namespace, pod.priority, *pod.labels.items())
     return None
 
 

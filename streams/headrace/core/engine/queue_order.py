@@ -191,5 +191,5 @@ class Failures:
         own = (tied or job.is_placed or spec.id in self._privileged) and spec.id
         # Work that a budget covers may not be backfilled.
         covered = any(map(self._cycle.disruptions.covering, batch))
-        pods = tuple((pod.subgroup, pod.shape.unsized) for pod in batch)
+        pods = tuple((pod.subgroup, pod.priority, pod.shape.unsized) for pod in batch)
         return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, own, covered

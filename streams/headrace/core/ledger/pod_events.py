@@ -114,6 +114,7 @@ def _add(ledger: Ledger, key: str, seen: Pod, shape: Shape, membership: Membersh
         charge=allocations.charges.estimate(shape),
         portions=seen.portions,
         unverified=bool(seen.unverified),
+        nominated_node=seen.nominated_node,
     )
     if seen.deletion_ms is not None:
         _note_deadline(ledger, pod, seen, seen.deletion_ms)
@@ -180,7 +181,7 @@ def _update(ledger: Ledger, pod: PodState, seen: Pod, shape: Shape, membership: 
             _end(ledger, pod)
         with ledger.editing(pod):
             _redescribe(ledger, pod, seen, shape, annotated)
-            pod.membership = membership
+            pod.membership, pod.nominated_node = membership, seen.nominated_node
         ledger.revision += 1
     elif annotated and not confirms(pod):
         pod.phase = seen.phase

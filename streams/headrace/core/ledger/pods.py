@@ -80,6 +80,8 @@ class PodState:
     """Only its annotations say that it has a fraction."""
     deletion_ms: int | None = None
     """When it should be gone, in the log's time."""
+    nominated_node: str | None = None
+    """Where another scheduler means to put it. Nothing is booked for that."""
     updated_at: int = 0
     """The offset at which anything last changed it."""
 

@@ -45,6 +45,19 @@ PRIORITY_CLASS = "headrace-reservation"
 # index or a path, and CDI leaves it out.
 _IDENTIFY = "nvidia-smi --query-gpu=uuid --format=csv,noheader >/dev/termination-log"
 _NOBODY = 65534
+# The namespace enforces the restricted Pod Security Standard.
+RESTRICTED_POD: Json = {
+    "automountServiceAccountToken": False,
+    "enableServiceLinks": False,
+    "securityContext": {
+        "runAsNonRoot": True,
+        "runAsUser": _NOBODY,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    },
+}
+RESTRICTED_CONTAINER: Json = {
+    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+}
 
 _MAX_INDEX_DIGITS = 4
 
@@ -306,13 +319,7 @@ def manifest(agents: AgentSettings, node: Json, name: str, card: int) -> Json:
             "priorityClassName": PRIORITY_CLASS,
             "tolerations": [{"operator": "Exists"}],
             "terminationGracePeriodSeconds": 0,
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": _NOBODY,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            **RESTRICTED_POD,
         },
     }
 
@@ -325,7 +332,7 @@ def _container(agents: AgentSettings, name: str, command: list[str]) -> Json:
         # No CPU or memory: the decision kept none for it, and the sharer may need all that is left.
         "resources": {"limits": {GPU_RESOURCE: "1"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        **RESTRICTED_CONTAINER,
     }
 
 

@@ -1,6 +1,6 @@
 """The kinds that we read, and where the API serves each."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -86,10 +86,10 @@ SOURCES: tuple[Source, ...] = (
 SOURCE_OF = {each.kind: each for each in SOURCES}
 
 
-def sources_for(agents: AgentSettings) -> dict[Kind, Source]:
+def sources_for(agents: AgentSettings, scheduler_names: Container[str] = ()) -> dict[Kind, Source]:
     """`SOURCES` as this installation reads them. Raises `HeadraceError` for a bad file."""
     readers: dict[Kind, Callable[[Raw], Reading]] = {
         "Node": partial(read_node, mig_models=load_mig_models(agents.mig_profiles)),
-        "Pod": partial(read_pod, agents=agents),
+        "Pod": partial(read_pod, agents=agents, scheduler_names=scheduler_names),
     }
     return {each.kind: replace(each, read=readers.get(each.kind, each.read)) for each in SOURCES}

@@ -1,6 +1,6 @@
 """Pods, cut down to what scheduling needs. The informer runs this for every change to one."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Final, Literal
 
 from pydantic import AwareDatetime, Field, StrictBool
@@ -84,6 +84,7 @@ class PodSpec(SizedSpec, MemberSpec):
 class PodStatus(SizedStatus):
     phase: Literal["", Phase] = ""
     start_time: AwareDatetime | None = None
+    nominated_node_name: Name = ""
 
 
 class RawPod(Shape):
@@ -92,7 +93,9 @@ class RawPod(Shape):
     status: PodStatus = PodStatus()
 
 
-def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
+def read_pod(
+    raw: Raw, agents: AgentSettings = DEFAULT_AGENTS, scheduler_names: Container[str] = ()
+) -> Reading:
     findings = Findings()
     pod = validate(RawPod, raw, findings)
     metadata = pod.metadata
@@ -103,6 +106,9 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
     if mentions_gpus(requests, annotations):
         gpus = read_pod_gpus(_gpu_pod(raw, pod, annotations, requests, findings, agents))
     grace_s = metadata.deletion_grace_period_seconds
+    scheduler_name = pod.spec.scheduler_name or DEFAULT_SCHEDULER
+    # Our own nomination, coming back as a change, would void the decisions made meanwhile.
+    is_foreign_pending = not pod.spec.node_name and scheduler_name not in scheduler_names
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
@@ -110,13 +116,14 @@ def read_pod(raw: Raw, agents: AgentSettings = DEFAULT_AGENTS) -> Reading:
         resource_version=metadata.resource_version,
         created_ms=metadata.created_ms,
         labels=in_key_order(metadata.labels),
-        scheduler_name=pod.spec.scheduler_name or DEFAULT_SCHEDULER,
+        scheduler_name=scheduler_name,
         priority=pod.spec.priority,
         phase=pod.status.phase or "Pending",
         terminating=bool(metadata.deletion_timestamp),
         deletion_ms=epoch_ms(metadata.deletion_deadline),
         grace_ms=None if grace_s is None else grace_s * 1000,
         node=pod.spec.node_name or None,
+        nominated_node=(is_foreign_pending and pod.status.nominated_node_name) or None,
         started_ms=epoch_ms(pod.status.start_time),
         needs=_needs(pod, requests, gpus, findings),
         membership=member,

@@ -17,6 +17,7 @@ from headrace.log.interface import Log
 from headrace.log.records import command_in
 from headrace.log.snapshots import id_of
 from headrace.pipeline import metrics
+from headrace.pipeline.binder.autoscalers import AutoscalerHints
 from headrace.pipeline.binder.executor import ClusterCommand, Executor, subject
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.status_updater import EventRecorder, StatusUpdater
@@ -97,6 +98,7 @@ class Binder:
         self._progress = CommitTracker()
         self._recorder = EventRecorder(api, view, limiter, self._progress.finish)
         self._statuses = StatusUpdater(api, log, limiter, context.views.values())
+        self._hints = AutoscalerHints(api, context.views, context.agents, log.name)
         self._applying: set[CommandId] = set()
         self._locking = 0
         self._in_follow_up: set[int] = set()
@@ -116,6 +118,7 @@ class Binder:
                 self._outcomes.run(),
                 self._recorder.run(),
                 self._statuses.run(),
+                self._hints.run(),
                 self._keep_committing(),
             )
         finally:

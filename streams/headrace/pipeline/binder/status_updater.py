@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from headrace.backoff import Backoff
 from headrace.core.ledger.pods import NO_MEMBERSHIP
 from headrace.kube.api import Api, ApiError, Json
-from headrace.kube.event_recorder import MOVING, record_events, record_ignored
+from headrace.kube.event_recorder import MOVING, clear_nomination, record_events, record_ignored
 from headrace.kube.objects.pod_groups import KAI, VOLCANO
 from headrace.kube.status import (
     quoted_queues,
@@ -36,6 +36,8 @@ MAX_SERVER_ERRORS = 8
 Write = TypeVar("Write")
 
 EVENT_WRITERS = 16
+# Pods may be deleted while they are nominated, so the oldest are forgotten.
+MAX_REMEMBERED_NOMINATIONS = 50_000
 
 WRITERS = 4
 VOLCANO_POLL_S = 0.5
@@ -120,6 +122,8 @@ class EventRecorder:
     ) -> None:
         self._api, self._view, self._finish = api, view, finish
         self._queue = WorkQueue[_Notice](limiter, self._write)
+        self._nominated: OrderedDict[str, str] = OrderedDict()
+        """By UID, the nodes that pods were told of. Other pods need no read after their bind."""
 
     def add(self, offset: int, command: Command, failure: str | None = None) -> None:
         """Take what `record_events` can tell. `finish(offset)` follows when it is told."""
@@ -143,6 +147,12 @@ class EventRecorder:
         subject = (
             f"Node {command.node}" if isinstance(command, PartitionNode) else f"Pod {command.pod}"
         )
+        if isinstance(command, ReportPending) and command.nominated_node:
+            self._nominated[command.uid] = command.nominated_node
+            if len(self._nominated) > MAX_REMEMBERED_NOMINATIONS:
+                self._nominated.popitem(last=False)
+        elif isinstance(command, BindPod) and self._nominated.pop(command.uid, None):
+            await write_with_retries(partial(clear_nomination, self._api, command), subject)
         await write_with_retries(
             partial(record_events, self._api, command, failure, self._is_latest), subject
         )

@@ -82,8 +82,8 @@ class KnownObjects:
     def trace(self, pod: Pod) -> str:
         """Note what the pod depends on. Return the pool that its group, owners or labels name."""
         self.forget(pod.key)
-        if pod.node:
-            self._depend(pod, ("Node", pod.node))
+        if node := pod.node or pod.nominated_node:
+            self._depend(pod, ("Node", node))
         if (membership := pod.membership) is None:
             return DEFAULT_POOL
         pool, owner = membership.wishes and membership.wishes.pool, membership.owner
@@ -225,7 +225,8 @@ class Ownership:
 
     def _pool_views(self, pod: Pod) -> dict[str, PoolView]:
         wanted, pod_pools = self._seen.trace(pod), self._pod_pools[pod.uid]
-        target, node_pools = self._serving(wanted), sorted(self._node_pools.get(pod.node or "", ()))
+        node = pod.node or pod.nominated_node or ""
+        target, node_pools = self._serving(wanted), sorted(self._node_pools.get(node, ()))
         if pod.scheduler_name not in self._scheduler_names:
             return dict.fromkeys(
                 [*node_pools, *sorted(pod_pools)] or [self._serving(DEFAULT_POOL)], PLAIN

@@ -52,7 +52,7 @@ class Informer:
         self, api: Api, log: Log, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
     ) -> None:
         self._api, self._log, self._policy = api, log, policy
-        self._sources = sources_for(agents)
+        self._sources = sources_for(agents, policy.scheduler_names)
         self._pools = {pool: log.pool(pool) for pool in log.pools}
         # A shadow judges the cluster as a whole.
         if is_marked(policy):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from headrace.core.engine.placement.other_schedulers import nominees_on
 from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
@@ -36,6 +37,23 @@ def inter_pod_checks(
             barring[term.topology_key] = near + barring.get(term.topology_key, 0)
     for topology_key in sorted(barring):
         yield Check("OthersAntiAffinity", topology_key, barring[topology_key] == 0)
+
+
+def nominee_affinity_check(state: ClusterState, pod: PodState) -> Check:
+    """As in kube-scheduler, another scheduler's nominee counts on its own node alone."""
+    passes = np.ones(len(state.allocations.rows), np.bool_)
+    for name, nominees in state.foreign_nominees.items():
+        if (node := state.nodes.get(name)) and node.object:
+            passes[node.row] = not any(
+                weight is None
+                and term.topology_key in node.object.labels
+                and _selects(state, term, other)
+                for nominee in nominees.values()
+                if nominee.priority >= pod.priority
+                for one, other in ((pod, nominee), (nominee, pod))
+                for term, weight in one.shape.imposed
+            )
+    return Check("Other", "barred by anti-affinity with another scheduler's nominated pod", passes)
 
 
 def affinity_weights(
@@ -110,6 +128,14 @@ def spread_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
         )
         emptiest = int(counts[counted].min()) if enough_domains else 0
         skew = counts + matches(rule.selector, pod.labels) - emptiest
+        if state.foreign_nominees:
+            nominees = _nominated_peers(state, pod, rule) * counted
+            skew = skew + nominees
+            # In the one emptiest domain they also raise the minimum, up to that of the others.
+            if enough_domains:
+                first = domains.of_row == domains.of_row[counted][counts[counted].argmin()]
+                gap = counts.min(where=counted & ~first, initial=UNLABELLED_SCORE) - emptiest
+                skew -= np.minimum(nominees, gap) * first
         yield Check("TopologySpread", rule.topology_key, domains.labelled & (skew <= rule.max_skew))
 
 
@@ -154,3 +180,14 @@ def _peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
             for other in node.pods.values()
         ),
     )
+
+
+def _nominated_peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
+    def count(node: NodeState) -> int:
+        return sum(
+            other.namespace == pod.namespace and matches(rule.selector, other.labels)
+            for other in nominees_on(state, node, pod.priority)
+        )
+
+    name = "nominated peers", pod.namespace, rule.selector, pod.priority
+    return state.columns.per_node(name, count)

@@ -16,6 +16,7 @@ from headrace.core.engine.placement.affinity_and_spread import (
     affinity_weights,
     imposed_on,
     inter_pod_checks,
+    nominee_affinity_check,
     spread_checks,
     spread_scores,
 )
@@ -30,6 +31,7 @@ from headrace.core.engine.placement.node_resources import (
     kind_of_gpu,
     resource_checks,
 )
+from headrace.core.engine.placement.other_schedulers import devices_beside_nominees, nominee_check
 from headrace.core.engine.placement.volumes import VolumePlan, plan_volumes, unready_claim
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit
 from headrace.core.ledger.devices.selection import allocate_devices
@@ -120,6 +122,9 @@ class NodeSearch:
         assert isinstance(allocation, DeviceAllocation), f"{node.name} has a cost, but {allocation}"
         if VALUE in scores:
             allocation = best_card(node, shape, view, int(scores[VALUE][row]), allocation)
+        # A fraction must not open the card that a nominee needs whole.
+        if shape.is_fraction and node.name in self.state.foreign_nominees:
+            allocation = devices_beside_nominees(self.state, self.pod, node, view) or allocation
         volumes = self.volumes.bindings(row) if shape.needs.claims else ()
         return NodePlacement(node, allocation, volumes)
 
@@ -263,6 +268,10 @@ FILTERS = [
     Filter(
         lambda s: inter_pod_checks(s.state, s.pod, s.rules or _NO_POD_RULES, s.imposed, s.view),
         lambda s: s.rules or s.state.allocations.imposed,
+    ),
+    Filter(
+        lambda s: [nominee_check(s.state, s.pod, s.view), nominee_affinity_check(s.state, s.pod)],
+        lambda s: s.state.foreign_nominees,
     ),
 ]
 
