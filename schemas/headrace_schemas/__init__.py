@@ -75,6 +75,10 @@ from headrace_schemas.groups import (
 )
 from headrace_schemas.objects import (
     ClaimUse,
+    CSIDriver,
+    CSINode,
+    CSIStorageCapacity,
+    InlineDisk,
     Namespace,
     Needs,
     Node,
@@ -82,6 +86,7 @@ from headrace_schemas.objects import (
     Pod,
     StorageClass,
     Volume,
+    VolumeAttachment,
     VolumeClaim,
 )
 from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
@@ -119,6 +124,9 @@ __all__ = [
     "BindPod",
     "BindSucceeded",
     "Bookmark",
+    "CSIDriver",
+    "CSINode",
+    "CSIStorageCapacity",
     "Card",
     "CardRow",
     "CardRules",
@@ -143,6 +151,7 @@ __all__ = [
     "Group",
     "Hold",
     "HostPort",
+    "InlineDisk",
     "InstanceProfile",
     "JobRow",
     "Membership",
@@ -203,6 +212,7 @@ __all__ = [
     "UnhealthyDevices",
     "Verdict",
     "Volume",
+    "VolumeAttachment",
     "VolumeBinding",
     "VolumeClaim",
     "WatchLost",

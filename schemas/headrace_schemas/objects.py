@@ -64,6 +64,16 @@ class ClaimUse(Model):
     """An ephemeral volume's claim counts only if this very pod owns it."""
 
 
+class InlineDisk(Model):
+    """A disk that a pod names itself, without a claim."""
+
+    handle: str
+    driver: str | None = None
+    """The CSI driver against whose attach limit it counts."""
+    exclusive: bool = False
+    """No other pod of the node may name it."""
+
+
 class Obstacle(Model):
     """Something in the pod itself that keeps it pending, whatever the cluster holds."""
 
@@ -83,6 +93,7 @@ class Needs(Model):
     pod_rules: PodRules | None = None
     host_ports: tuple[HostPort, ...] | None = None
     claims: tuple[ClaimUse, ...] | None = None
+    disks: tuple[InlineDisk, ...] | None = None
     gates: tuple[str, ...] | None = None
     obstacle: Obstacle | None = None
 
@@ -161,6 +172,9 @@ class Volume(Listed):
     claim: str | None = None
     """The `namespace/name` of the claim that it is kept for."""
     claim_uid: str | None = None
+    driver: str | None = None
+    """The CSI driver that attaches it, and knows it by `handle`."""
+    handle: str | None = None
 
 
 class StorageClass(Listed):
@@ -169,6 +183,42 @@ class StorageClass(Listed):
     provisions: bool = True
     topologies: NodeSelector | None = None
     """Where it can provision. Null allows every node."""
+    provisioner: str | None = None
+    migrated_to: str | None = None
+    """The CSI driver that has taken over from an in-tree provisioner."""
+
+
+class CSINode(Listed):
+    """It has the name of its node."""
+
+    kind: Literal["CSINode"] = "CSINode"
+    attach_limits: dict[str, Amount] = Field(default_factory=dict)
+    """By driver. One that is not here has no limit."""
+    problem: str | None = None
+    """Why it could not be read in full. Its node then takes no more CSI volumes."""
+
+
+class CSIDriver(Listed):
+    kind: Literal["CSIDriver"] = "CSIDriver"
+    publishes_capacity: bool = False
+    """If so, it provisions only where a `CSIStorageCapacity` says that it can."""
+
+
+class CSIStorageCapacity(Namespaced):
+    kind: Literal["CSIStorageCapacity"] = "CSIStorageCapacity"
+    storage_class: str = ""
+    topology: Selector | None = None
+    """Null is no node."""
+    largest_bytes: Amount = 0
+    """Its `maximumVolumeSize`, or else its `capacity`."""
+
+
+class VolumeAttachment(Listed):
+    kind: Literal["VolumeAttachment"] = "VolumeAttachment"
+    node: str
+    driver: str
+    volume: str | None = None
+    """Null for an inline disk."""
 
 
 AnyObject = (
@@ -178,6 +228,10 @@ AnyObject = (
     | VolumeClaim
     | Volume
     | StorageClass
+    | CSINode
+    | CSIDriver
+    | CSIStorageCapacity
+    | VolumeAttachment
     | Queue
     | PriorityClass
     | Topology

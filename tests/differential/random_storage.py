@@ -1,5 +1,6 @@
 """Random storage classes, volumes and claims, as the volume controller would have left them."""
 
+from tests.core.placement.storage import DRIVER, attachment, capacity, csi_driver, csi_node
 from tests.differential import random_nodes
 from tests.differential.random_nodes import BETA_ZONE, HOSTNAME, LABELS, REGION, ZONE
 
@@ -10,6 +11,14 @@ FAULTY_CLAIMS = ["missing", "immediate", "classless", "leaving", "lost", "orphan
 DELETED = {"deletionTimestamp": "2030-01-01T00:00:00Z"}
 
 _STATIC_VOLUMES = 16
+# Each in-tree source with the field that names its disk, and the driver that has taken it over.
+_IN_TREE = {
+    "awsElasticBlockStore": ("volumeID", "ebs.csi.aws.com"),
+    "azureDisk": ("diskURI", "disk.csi.azure.com"),
+    "cinder": ("volumeID", "cinder.csi.openstack.org"),
+    "gcePersistentDisk": ("pdName", "pd.csi.storage.gke.io"),
+    "portworxVolume": ("volumeID", "pxd.portworx.com"),
+}
 _ACCESS_MODES = ("ReadWriteOnce", "ReadWriteMany")
 _MEDIA = ("fast", "slow")
 
@@ -17,9 +26,9 @@ _MEDIA = ("fast", "slow")
 def storage(dice):
     objects = [
         _storage_class("local", "kubernetes.io/no-provisioner"),
-        _storage_class("anywhere", "example.com/disk"),
-        _storage_class("zonal", "example.com/disk", allowedTopologies=_topologies(dice)),
-        _storage_class("eager", "example.com/disk", volumeBindingMode="Immediate"),
+        _storage_class("anywhere", dice.pick(DRIVER, DRIVER, "kubernetes.io/aws-ebs")),
+        _storage_class("zonal", DRIVER, allowedTopologies=_topologies(dice)),
+        _storage_class("eager", DRIVER, volumeBindingMode="Immediate"),
     ]
     for name in BOUND_CLAIMS:
         objects += _bound_pair(dice, name)
@@ -29,7 +38,58 @@ def storage(dice):
     reserved_for = dice.sample(WAITING_CLAIMS, 2)
     for size in sizes:
         objects.append(_static_volume(dice, size, reserved_for.pop() if reserved_for else None))
-    return objects + _faulty_claims(dice)
+    return objects + _faulty_claims(dice) + _csi_objects(dice)
+
+
+def inline_disk(dice):
+    """One of so few that pods often name the same."""
+    source, name = dice.choice([*_IN_TREE, "iscsi", "rbd"]), dice.pick("vol-1", "vol-2")
+    if source == "iscsi":
+        disk = {"targetPortal": "portal", "iqn": f"iqn.2001-04.com.example:{name}", "lun": 0}
+    elif source == "rbd":
+        disk = {"monitors": dice.some(("m1", "m2", "m3")), "image": name}
+        disk |= dice.fields(0.3, pool=dice.pick("rbd", "other"))
+    else:
+        disk = _in_tree(source, name)
+    return {source: disk | dice.fields(0.4, readOnly=True)}
+
+
+def _in_tree(source, name):
+    if source == "azureDisk":
+        uri = f"/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/{name}"
+        return {"diskName": name, "diskURI": uri, "kind": "Managed"}
+    return {_IN_TREE[source][0]: name}
+
+
+def _csi_objects(dice):
+    objects = [csi_driver(dice.chance(0.8))]
+    for name in random_nodes.NAMES:
+        if dice.chance(0.85):
+            made = csi_node(name, dice.pick(None, 0, 1, 1, 2, 2, 3))
+            for _, driver in dice.some(_IN_TREE.values(), least=0, most=4):
+                made["spec"]["drivers"] += csi_node(name, dice.pick(0, 1), driver)["spec"][
+                    "drivers"
+                ]
+            objects.append(made)
+        if dice.chance(0.4):
+            objects.append(attachment(f"for-{dice.choice([*BOUND_CLAIMS, 'lost'])}", name))
+    return objects + [_capacity(dice, f"capacity-{index}") for index in range(10)]
+
+
+def _capacity(dice, name):
+    labels = {key: dice.choice(LABELS[key]) for key in dice.some((ZONE, REGION, "rack"))}
+    zones = {"key": ZONE, "operator": dice.pick("In", "NotIn"), "values": dice.some(LABELS[ZONE])}
+    host = {HOSTNAME: dice.choice(random_nodes.NAMES)}
+    topologies = {"matchLabels": labels}, {"matchLabels": host}, {"matchExpressions": [zones]}
+    made = capacity(
+        name,
+        dice.pick(*topologies, *topologies, {}, None),
+        dice.pick(None, "1Gi", "4Gi", "4095Mi", "1Ti"),
+        storageClassName=dice.pick("zonal", "zonal", "anywhere"),
+        **dice.fields(0.3, maximumVolumeSize=dice.pick("0", "4Gi", "12Gi")),
+    )
+    made["metadata"]["namespace"] = NAMESPACE
+    return made
 
 
 def _storage_class(name, provisioner, **fields):
@@ -79,7 +139,7 @@ def _volume(name, storage_class, size, phase, **spec):
             "storageClassName": storage_class,
             "accessModes": ["ReadWriteOnce"],
             "capacity": {"storage": f"{size * 1024}Mi"},
-            "csi": {"driver": "disk.example.com", "volumeHandle": name},
+            "csi": {"driver": DRIVER, "volumeHandle": name},
             **spec,
         },
         "status": {"phase": phase},
@@ -96,6 +156,13 @@ def _bound_pair(dice, name):
     modes = ["ReadWriteOncePod" if dice.chance(0.3) else "ReadWriteMany"]
     owner = {"namespace": NAMESPACE, "name": name}
     volume = _volume(f"for-{name}", "eager", 1, "Bound", accessModes=modes, claimRef=owner)
+    if dice.chance(0.2):
+        source = dice.choice(list(_IN_TREE))
+        del volume["spec"]["csi"]
+        volume["spec"][source] = _in_tree(source, f"vol-{name}")
+        return [volume, _bound_claim(name, accessModes=modes)]
+    if dice.chance(0.2):
+        volume["spec"]["csi"]["volumeHandle"] = "shared"
     if dice.chance(0.5):
         volume["spec"]["nodeAffinity"] = {"required": random_nodes.selector_terms(dice)}
     places = {ZONE: LABELS[ZONE], BETA_ZONE: LABELS[ZONE], REGION: LABELS[REGION]}

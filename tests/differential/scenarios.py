@@ -19,7 +19,8 @@ _TRAITS = {
     "affinity": 3,
     "anti-affinity": 2,
     "spread": 5,
-    "claims": 5,
+    "claims": 7,
+    "disk": 2,
 }
 
 
@@ -60,8 +61,10 @@ def _resident(dice, name):
         _add_trait(dice, pod, "anti-affinity")
     if dice.chance(0.05):
         _add_trait(dice, pod, "affinity")
-    if dice.chance(0.15):
-        _mount(pod, [dice.choice(random_storage.BOUND_CLAIMS)])
+    if dice.chance(0.25):
+        _mount(pod, [dice.choice(random_storage.BOUND_CLAIMS + random_storage.WAITING_CLAIMS[:3])])
+    if dice.chance(0.5):
+        _add_trait(dice, pod, "disk")
     if dice.chance(0.05):
         spec["schedulerName"] = "another-scheduler"
         return pod
@@ -118,6 +121,9 @@ def _add_trait(dice, pod, trait):
             spec["topologySpreadConstraints"] = random_neighbours.spread_constraints(dice)
         case "claims":
             _mount(pod, _claims(dice))
+        case "disk":
+            disk = {"name": "inline", **random_storage.inline_disk(dice)}
+            spec.setdefault("volumes", []).append(disk)
 
 
 def _require(spec, kind, terms):

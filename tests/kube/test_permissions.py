@@ -4,6 +4,8 @@ from headrace.errors import HeadraceError
 from headrace.kube.api import connect
 from headrace.kube.permissions import binder_needs, informer_needs, require
 from headrace_schemas.events import Policy
+from testbed.chart import create_accounts
+from testbed.manifests import grant
 from testbed.sharing import install_crds
 
 
@@ -55,3 +57,24 @@ async def test_kube_schedulers_own_roles_do_not_suffice(lacks):
     assert (
         "permission to create pods/eviction; get jobs.batch; get, patch queues/status" in complaint
     )
+
+
+async def test_a_role_from_before_an_upgrade_is_told_what_to_apply(api, plane):
+    others = ["", "apps", "batch", "policy", "scheduling.k8s.io"]
+    rules = [
+        {"apiGroups": groups, "resources": resources, "verbs": ["list", "watch"]}
+        for groups, resources in ((others, ["*"]), (["storage.k8s.io"], ["storageclasses"]))
+    ]
+    role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "rules": rules}
+    who = {"name": "upgraded", "namespace": "default"}
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": who}
+    binding = grant("upgraded", "old") | {"subjects": [{"kind": "ServiceAccount", **who}]}
+    create_accounts(plane, [account, role | {"metadata": {"name": "old"}}, binding])
+
+    async with connect(str(plane.kubeconfig_for("upgraded")), None) as client:
+        with pytest.raises(HeadraceError, match="after an upgrade, apply that file") as raised:
+            await require(client, Policy(), [informer_needs])
+
+    for resource in ("csinodes", "csidrivers", "csistoragecapacities", "volumeattachments"):
+        assert f"list, watch {resource}.storage.k8s.io" in str(raised.value)
+    assert "storageclasses" not in str(raised.value)

@@ -27,7 +27,7 @@ def test_generated_names_differ(tmp_path):
 
 
 def test_other_kinds_are_skipped(tmp_path):
-    kinds = ["Service", "DaemonSet", "PodTemplate", "CSINode", "RoleList", "ServiceList", "Binding"]
+    kinds = ["Service", "DaemonSet", "PodTemplate", "Lease", "RoleList", "ServiceList", "Binding"]
     manifests = read(
         tmp_path,
         *[manifest(kind, "x") for kind in kinds],

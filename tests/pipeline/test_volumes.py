@@ -6,6 +6,7 @@ from testbed.controllers import controllers
 from testbed.manifests import node, pod
 from testbed.notices import events, node_of, told
 from testbed.waiting import background, soon
+from tests.core.placement import storage
 
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 CLAIM = "PersistentVolumeClaim"
@@ -112,3 +113,18 @@ async def test_a_pod_is_never_bound_out_of_its_volumes_reach(api, all_roles):
         provision(api, other)
 
         assert await soon(lambda: node_of(api, "train")) == other
+
+
+async def test_a_pod_waits_for_storage_capacity_and_then_for_an_attachment(api, all_roles):
+    create_consumer(api, storage.DRIVER)
+    left, lingering = storage.csi_disk("left")[0], storage.attachment("left", "n2")
+    api.create(storage.csi_driver(), storage.csi_node("n2", 1), left, lingering)
+    async with background(all_roles()):
+        await soon(lambda: told(api, "train", "2 with insufficient storage capacity"))
+
+        topology = {"matchLabels": {"kubernetes.io/hostname": "n2"}}
+        api.create(storage.capacity("pool", topology, "1Ti", storageClassName="late"))
+        await soon(lambda: told(api, "train", "1 with insufficient volume attachments"))
+
+        api.delete("VolumeAttachment", lingering["metadata"]["name"])
+        assert await soon(lambda: selected_node(api)) == "n2"

@@ -41,6 +41,10 @@ OBJECTS = [
     schemas.VolumeClaim(namespace="ns", name="data", uid="4"),
     schemas.Volume(name="disk", uid="5", affinity=()),
     schemas.StorageClass(name="fast", uid="6"),
+    schemas.CSINode(name="n1", uid="6a", attach_limits={"disks": 0}),
+    schemas.CSIDriver(name="disks", uid="6b", publishes_capacity=True),
+    schemas.CSIStorageCapacity(namespace="ns", name="pool", uid="6c", topology=()),
+    schemas.VolumeAttachment(name="csi-1", uid="6d", node="n1", driver="disks", volume="disk"),
     # A limit of null allows nothing, and one of -1 everything.
     schemas.Queue(name="team", uid="7", gpu=schemas.Allowance(quota=500, limit=-1)),
     schemas.PriorityClass(name="train", uid="8", value=50),

@@ -3,7 +3,7 @@
   resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods]
   verbs: [list, watch]
 - apiGroups: [storage.k8s.io]
-  resources: [storageclasses]
+  resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
   verbs: [list, watch]
 - apiGroups: [scheduling.k8s.io]
   resources: [podgroups, priorityclasses, workloads]

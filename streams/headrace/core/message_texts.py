@@ -35,6 +35,9 @@ _PHRASES: dict[Constraint, str] = {
     "HostPort": "with host port {} in use",
     "VolumeAffinity": "outside the node affinity of the volume of claim {}",
     "VolumeSupply": "with no volume to bind or provision for claim {}",
+    "StorageCapacity": "with insufficient storage capacity for claim {}",
+    "DiskConflict": "where another pod uses the disk {}",
+    "AttachLimit": "with insufficient volume attachments of {}",
     "TopologySpread": "breaking the topology spread constraint over {}",
     "PodAffinity": "not matching the pod affinity over {}",
     "PodAntiAffinity": "breaking the pod anti-affinity over {}",
@@ -71,6 +74,8 @@ _BY_VICTIM_RULE: dict[VictimRule, str] = {
     "negative_priority": "Preempted by job {job}, since its own priority is negative",
     "stale_gang": "Evicted for job {job}, since its own gang has stayed below its minimum of pods",
 }
+# How the cause begins of a bind that was withdrawn for another pod's sake.
+GANG_CANNOT_START = "its gang cannot start without"
 _BINARY_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 
 
@@ -155,4 +160,6 @@ def cause_wording(cause: Cause) -> str:
 def _figure(cause: Cause, amount: int) -> str:
     if cause.constraint in ("GpuMemory", "MpsMemory"):
         return f"{amount} MiB"
+    if cause.constraint == "StorageCapacity":
+        return quantity("ephemeral-storage", amount)
     return gpus(amount) if cause.constraint == "Gpus" else quantity(cause.subject, amount)

@@ -140,6 +140,7 @@ class SavedJob(Saved):
     stale_since_ms: int | None = None
     was_whole: bool
     backfill_for: str | None = None
+    failed_nodes: tuple[str, ...] | None = None
     updated_at: int
 
 
@@ -158,6 +159,7 @@ class Line(Saved):
     """Each with the keys of its pods."""
     outstanding: tuple[str, ...] | None = None
     partitioning: tuple[str, ...] | None = None
+    detaching: tuple[tuple[str, int], ...] | None = None
     loops: tuple[tuple[str, SavedLoop], ...] | None = _stored_as("feuds", "loops", None)
     buckets: tuple[tuple[int, dict[str, Resources]], ...] | None = None
     usage: tuple[tuple[str, Resources], ...] | None = None
@@ -191,6 +193,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "jobs", ((job, tuple(job.pods)) for job in state.job_index.jobs.values())
     yield "outstanding", state.outstanding
     yield "partitioning", state.partitioning
+    yield "detaching", sorted(state.detaching.items())
     yield "loops", loops.by_lineage.items()
     # These take their order from an index, and a rebuilt index has another.
     yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
@@ -263,6 +266,7 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.catalog.budget_offsets.update(line.budget_offsets or ())
     state.outstanding.update((key, state.pods[key]) for key in line.outstanding or ())
     state.partitioning.update((name, state.nodes[name]) for name in line.partitioning or ())
+    state.detaching.update(line.detaching or ())
     for lineage, loop in line.loops or ():
         state.eviction_loops.by_lineage[lineage] = LoopRecord(**vars(loop))
     state.history.buckets.update(line.buckets or ())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from headrace.core.ledger.clock_steps import Move, move_fields
 from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace.core.ledger.pods import PodState, Report
-from headrace.core.message_texts import eviction_wording, same_cause, wording
+from headrace.core.message_texts import GANG_CANNOT_START, eviction_wording, same_cause, wording
 from headrace.core.projections.eviction_loops import EvictionLoops
 from headrace.core.projections.fair_share_tree import QueueTree, UsageHistory
 from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping, Source
@@ -19,6 +19,11 @@ from headrace_schemas.decisions import Bind, Evict, Group, Hold
 from headrace_schemas.groups import Workload
 from headrace_schemas.objects import AnyObject
 from headrace_schemas.records import Decision
+
+# After a pod has gone. An attachment that lasts longer is no longer expected to go.
+DETACH_WAIT_MS = 2 * 60_000
+# These also change because of our own evictions.
+_FOLLOW_PODS = ("DisruptionBudget", "VolumeAttachment", "CSIStorageCapacity")
 
 
 class ClusterState(Ledger):
@@ -35,6 +40,8 @@ class ClusterState(Ledger):
         self._dependents: dict[Source, dict[str, PodState]] = {}
         self.sources: dict[str, list[Source]] = {}
         """By pod, the objects that decided its job."""
+        self.detaching: dict[str, int] = {}
+        """The VolumeAttachments whose pod has gone, each with the `steady_ms` when it is due."""
         self.columns = Columns(self.allocations, self.policy)
         """A cache for `decide`. No result depends on what it holds."""
 
@@ -107,6 +114,12 @@ class ClusterState(Ledger):
             self._regroup_dependents(("Pod", pod.key))
 
     def on_pod_ending(self, pod: PodState) -> None:
+        if pod.shape.needs.claims and not pod.nominated:
+            claims = {f"{pod.namespace}/{use.name}" for use in pod.shape.needs.claims}
+            for each in self.catalog.attachments.get(pod.node or "", {}).values():
+                volume = self.catalog.volumes.get(each.volume or "")
+                if volume and volume.claim in claims:
+                    self.detaching[each.name] = self.steady_ms + DETACH_WAIT_MS
         if self.learner and pod.node is not None and not pod.nominated and is_sampled(pod):
             self.learner.mix.departures += 1
             self._hash_learner(self.learner, refitted=False)
@@ -134,6 +147,14 @@ class ClusterState(Ledger):
         # A stale gang is left alone while a bind is open, and a budget counts only bound pods.
         self.revision += bool(self.job_index.stale or self.catalog.budgets)
 
+    def on_bind_failed(self, pod: PodState, cause: str) -> None:
+        if (job := pod.job) and self.chain.format >= 2:
+            is_retry = any(each.backoff for each in job.pods.values())
+            failed = [name for name in job.failed_nodes or () if is_retry and name in self.nodes]
+            if pod.node and not cause.startswith(GANG_CANNOT_START):
+                failed = [*(name for name in failed if name != pod.node), pod.node]
+            job.failed_nodes = tuple(failed)
+
     def on_object_changed(self, before: AnyObject | None, after: AnyObject | None) -> None:
         item = after or before
         assert item is not None
@@ -149,13 +170,14 @@ class ClusterState(Ledger):
             if before == after.model_copy(update={"succeeded": getattr(before, "succeeded", None)}):
                 return
         self.revision += 1
-        # Budgets also change because of our own evictions.
-        if not is_budget:
+        if kind not in _FOLLOW_PODS:
             self.eviction_loops.note_change()
+        if kind == "VolumeAttachment":
+            self.detaching.pop(item.key, None)
+        for each in filter(None, (before, after)):
+            self.columns.note_object(each)
         queues = len(self.catalog.queues)
-        if kind == "Namespace":
-            self.columns.note_namespace(item.key)
-        elif kind in ("PriorityClass", "Topology") or (
+        if kind in ("PriorityClass", "Topology") or (
             kind == "Queue" and (not queues or (queues == 1 and before is None))
         ):
             self.on_grouping_changed()
@@ -189,6 +211,10 @@ class ClusterState(Ledger):
         self.revision += self.history.advance(self.now_ms, self.policy, demand, capacity)
         if self.now_ms >= self.eviction_loops.next_sweep_ms:
             self.revision += self.eviction_loops.forget_old(self.now_ms)
+        for name in [name for name, due_ms in self.detaching.items() if due_ms <= self.steady_ms]:
+            del self.detaching[name]
+            self.columns.note_object(self.catalog.collections["VolumeAttachment"][name])
+            self.revision += 1
 
     def on_clock_set(self, move: Move, by_ms: int, *, corrected: bool) -> None:
         for job in self.job_index.jobs.values():

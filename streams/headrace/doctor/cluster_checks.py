@@ -15,7 +15,14 @@ from headrace.kube.discovery import discover
 from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
 from headrace.kube.objects.kinds import SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI, NATIVE, NATIVE_WORKLOAD
-from headrace.kube.permissions import NEEDS_OF_ROLE, Permission, permits, require, spell_permissions
+from headrace.kube.permissions import (
+    NEEDS_OF_ROLE,
+    Permission,
+    permits,
+    require,
+    role_remedy,
+    spell_permissions,
+)
 from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.objects import Kind, Node
@@ -49,7 +56,7 @@ def _role_permissions(
     settings: RunSettings, served: Container[Kind], namespace: str
 ) -> Iterator[PermissionSet]:
     roles = [role for role in NEEDS_OF_ROLE if role in settings.roles]
-    remedy = f"Bind it to the ClusterRole in deploy/rbac{'-shadow' * settings.shadow}.yaml."
+    remedy = role_remedy(f"deploy/rbac{'-shadow' * settings.shadow}.yaml")
     for role in roles:
         yield PermissionSet(role, NEEDS_OF_ROLE[role](settings.policy, served), remedy)
     if prefix := settings.lease_prefix:

@@ -94,6 +94,13 @@ def spell_permissions(permissions: Iterable[Permission]) -> str:
     return "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())
 
 
+def role_remedy(role_file: str) -> str:
+    return (
+        f"Bind it to the ClusterRole in {role_file}. A new release may need more permissions: "
+        "after an upgrade, apply that file again, or run helm upgrade with the new chart."
+    )
+
+
 @asynccontextmanager
 async def _asking(api: Api) -> AsyncIterator[None]:
     try:
@@ -127,7 +134,7 @@ async def require(
         answers = await asyncio.gather(*(_allowed(api, each) for each in needed))
     if missing := [each for each, allowed in zip(needed, answers, strict=True) if not allowed]:
         lack = f"this user lacks permission to {spell_permissions(missing)}"
-        remedy = f"Bind it to the ClusterRole in {role_file}."
+        remedy = role_remedy(role_file)
         # Anybody may install a CRD, and that must not keep the scheduler from starting.
         if any((each.group, each.resource.partition("/")[0]) not in _OPTIONAL for each in missing):
             raise HeadraceError(lack, remedy)

@@ -6,10 +6,20 @@ AttachedVolume: devicePath name
 AzureDiskVolumeSource: cachingMode diskName diskURI fsType kind readOnly
 AzureFilePersistentVolumeSource: readOnly secretName secretNamespace shareName
 AzureFileVolumeSource: readOnly secretName shareName
+CSIDriver: apiVersion kind metadata=ObjectMeta spec=CSIDriverSpec
+CSIDriverSpec: attachRequired fsGroupPolicy nodeAllocatableUpdatePeriodSeconds podInfoOnMount
+  preventPodSchedulingIfMissing requiresRepublish seLinuxMount serviceAccountTokenInSecrets
+  storageCapacity tokenRequests=[]StorageV1TokenRequest volumeLifecycleModes
+CSINode: apiVersion kind metadata=ObjectMeta spec=CSINodeSpec status=CSINodeStatus
+CSINodeDriver: allocatable=VolumeNodeResources name nodeID topologyKeys
+CSINodeSpec: drivers=[]CSINodeDriver
+CSINodeStatus: storageHealth=[]StorageHealth
 CSIPersistentVolumeSource: controllerExpandSecretRef=SecretReference
   controllerPublishSecretRef=SecretReference driver fsType nodeExpandSecretRef=SecretReference
   nodePublishSecretRef=SecretReference nodeStageSecretRef=SecretReference readOnly volumeAttributes
   volumeHandle
+CSIStorageCapacity: apiVersion capacity kind maximumVolumeSize metadata=ObjectMeta
+  nodeTopology=LabelSelector storageClassName
 CSIVolumeSource: driver fsType nodePublishSecretRef=LocalObjectReference readOnly volumeAttributes
 Capabilities: add drop
 CephFSPersistentVolumeSource: monitors path readOnly secretFile secretRef=SecretReference user
@@ -305,9 +315,12 @@ StatefulSetStatus: availableReplicas collisionCount conditions=[]StatefulSetCond
 StatefulSetUpdateStrategy: rollingUpdate=RollingUpdateStatefulSetStrategy type
 StorageClass: allowVolumeExpansion allowedTopologies=[]TopologySelectorTerm apiVersion kind
   metadata=ObjectMeta mountOptions parameters provisioner reclaimPolicy volumeBindingMode
+StorageHealth: healthConditions=[]StorageHealthCondition name
+StorageHealthCondition: accessMode lastTransitionTime message reason status volumeMode
 StorageOSPersistentVolumeSource: fsType readOnly secretRef=ObjectReference volumeName
   volumeNamespace
 StorageOSVolumeSource: fsType readOnly secretRef=LocalObjectReference volumeName volumeNamespace
+StorageV1TokenRequest: audience expirationSeconds
 SuccessPolicy: rules=[]SuccessPolicyRule
 SuccessPolicyRule: succeededCount succeededIndexes
 Sysctl: name value
@@ -334,13 +347,20 @@ Volume: awsElasticBlockStore=AWSElasticBlockStoreVolumeSource azureDisk=AzureDis
   projected=ProjectedVolumeSource quobyte=QuobyteVolumeSource rbd=RBDVolumeSource
   scaleIO=ScaleIOVolumeSource secret=SecretVolumeSource storageos=StorageOSVolumeSource
   vsphereVolume=VsphereVirtualDiskVolumeSource
+VolumeAttachment: apiVersion kind metadata=ObjectMeta spec=VolumeAttachmentSpec
+  status=VolumeAttachmentStatus
+VolumeAttachmentSource: inlineVolumeSpec=PersistentVolumeSpec persistentVolumeName
+VolumeAttachmentSpec: attacher nodeName source=VolumeAttachmentSource
+VolumeAttachmentStatus: attachError=VolumeError attached attachmentMetadata detachError=VolumeError
 VolumeDevice: devicePath name
+VolumeError: errorCode message time
 VolumeHealthCondition: message reason status
 VolumeHealthStatus: healthConditions=[]VolumeHealthCondition lastTransitionTime
 VolumeMount: bindMountOptions mountPath mountPropagation name readOnly recursiveReadOnly subPath
   subPathExpr
 VolumeMountStatus: mountPath name readOnly recursiveReadOnly volumeStatus=VolumeStatus
 VolumeNodeAffinity: required=NodeSelector
+VolumeNodeResources: count
 VolumeProjection: clusterTrustBundle=ClusterTrustBundleProjection configMap=ConfigMapProjection
   downwardAPI=DownwardAPIProjection podCertificate=PodCertificateProjection secret=SecretProjection
   serviceAccountToken=ServiceAccountTokenProjection

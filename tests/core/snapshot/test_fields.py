@@ -33,6 +33,7 @@ ACCOUNTS = [
             "outstanding",
             "partitioning",
             "sources",
+            "detaching",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
         "unreported foreign_nominees",
@@ -73,7 +74,7 @@ ACCOUNTS = [
         STATE.catalog,
         ["collections", "budget_offsets"],
         "_pods budgets claims namespaces priority_classes queues storage_classes topologies "
-        "progressed volumes",
+        "progressed volumes attachments capacities csi_drivers csi_nodes",
     ),
     (STATE.digest, ["_parts"], "_chain _total changed"),
     (STATE.learner, SavedLearner.model_fields, ""),

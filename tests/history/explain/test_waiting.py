@@ -4,6 +4,7 @@ from headrace_schemas import WatchLost
 from testbed import manifests, sharing
 from tests.core.engine.world import World, pending, running
 from tests.core.fold.stories import cluster, node, pod
+from tests.core.placement.storage import csi_disk, csi_node, mounts
 from tests.history.explain.sharing import share, shared
 
 TAINT = {"key": "pool", "value": "x", "effect": "NoSchedule"}
@@ -37,6 +38,16 @@ async def test_what_bars_a_pod_from_the_nodes_is_lifted(ask, of_node, of_pod, re
     world.settle()
 
     assert remedies(await ask(world.sim, "default/a")) == [remedy]
+
+
+@pytest.mark.parametrize(("wanted", "offered"), [("y", [["Add 1 node like n1"]]), ("yz", [])])
+async def test_a_new_node_would_have_the_attach_limit_of_its_like(ask, wanted, offered):
+    world = World(manifests.node("n1"), csi_node("n1", 1), *(o for n in "xyz" for o in csi_disk(n)))
+    world.add(manifests.pod("resident", nodeName="n1", volumes=mounts("x")))
+    world.add(manifests.pod("a", volumes=mounts(*wanted)))
+    world.settle()
+
+    assert remedies(await ask(world.sim, "default/a")) == offered
 
 
 async def test_a_limit_is_raised_far_enough_for_the_jobs_ahead_too(ask):

@@ -31,6 +31,7 @@ METADATA = {
         {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "v", "controller": True}
     ],
 }
+IMAGE = {"monitors": ["m"], "image": "i"}
 ROLES = {"Worker": {"replicas": 2}}
 SPECS = {
     "Queue": {
@@ -75,6 +76,7 @@ SPECS = {
     "LeaderWorkerSet": {"leaderWorkerTemplate": {"size": 2}, "startupPolicy": "LeaderReady"},
 }
 PLACEMENT_KINDS = ["Node", "Pod", "Namespace", "VolumeClaim", "Volume", "StorageClass"]
+PLACEMENT_KINDS += ["CSINode", "CSIDriver", "CSIStorageCapacity", "VolumeAttachment"]
 # Each reader takes its own fields from this and passes over the rest.
 PLACEMENT_KINDS_AT_ONCE = {
     "metadata": METADATA,
@@ -87,12 +89,18 @@ PLACEMENT_KINDS_AT_ONCE = {
         },
         "topologySpreadConstraints": [POD_TERM | {"maxSkew": 1}],
         "tolerations": [{"key": "a", "operator": "Exists", "effect": "NoSchedule"}],
-        "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}],
+        "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}, "rbd": IMAGE}],
+        "csi": {"driver": "d", "volumeHandle": "h"},
+        "drivers": [{"name": "d", "allocatable": {"count": 1}}],
+        "storageCapacity": True,
+        "source": {"persistentVolumeName": "v"},
         "taints": [{"key": "a", "effect": "NoSchedule"}],
         "selector": SELECTOR,
         "nodeAffinity": {"required": TERMS},
     },
     "status": {"phase": "Pending", "capacity": {"nvidia.com/gpu": "1"}},
+    "nodeTopology": SELECTOR,
+    "capacity": "1Gi",
     "allowedTopologies": [{"matchLabelExpressions": [{"key": "zone", "values": ["a"]}]}],
 }
 JUNK = [None, True, -1, 10**5000, float("nan"), "", "a\nb", "\ud800", [], [None], [[]], {}, {1: {}}]

@@ -82,7 +82,8 @@ class Cycle:
     def later(self) -> View:
         """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
         allocations = self.state.allocations
-        return LATER if allocations.leaving or allocations.charges.has_partitioning else NOW
+        changes = allocations.leaving or allocations.charges.has_partitioning
+        return LATER if changes or self.state.detaching else NOW
 
     def wake_at(self, time_ms: int) -> None:
         self.wake_ms = time_ms if self.wake_ms is None else min(self.wake_ms, time_ms)

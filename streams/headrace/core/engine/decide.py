@@ -4,6 +4,7 @@ It binds nominated pods, allocates free resources in the queues' order, evicts f
 are left, and gives the rest their reasons.
 """
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.pending_reasons import pending_reasons
-from headrace.core.engine.placement.search import ANYWHERE, Area, fits_any_node
+from headrace.core.engine.placement.search import ANYWHERE, Area, failure_ranks, fits_any_node
 from headrace.core.engine.preemption.stages import REASONS_STAGE, Preemption
 from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
 from headrace.core.engine.starvation import find_starving_job, may_backfill
@@ -50,6 +51,8 @@ def decide(
         _place_jobs(cycle)
         if last or _has_pending(cycle) or cycle.nominated_pods():
             deferrals, pause = _review(cycle, last)
+        if state.detaching and cycle.nominated_pods():
+            cycle.wake_at(min(state.detaching.values()) + state.stepped_ms)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
         cycle.trial.keeps_queues = False
     pauses = pause is not last and (pause is not None or bool(last and last.bookmark))
@@ -153,7 +156,21 @@ def _place(cycle: Cycle, attempt: Attempt) -> bool:
 def _place_batch(cycle: Cycle, job: Job, batch: Batch, area: Area) -> bool:
     if job.spec.lone and len(batch) == 1 and not job.spec.layout.confinement:
         return cycle.place_free(batch[0], area)
-    return GangPlacer(cycle, job, FreeResources(cycle)).place(batch, area)
+
+    def place(within: Area) -> bool:
+        return GangPlacer(cycle, job, FreeResources(cycle)).place(batch, within)
+
+    if (retrying := next((pod for pod in batch if pod.backoff), None)) is None:
+        return place(area)
+    # A topology domain is chosen before any node is scored, so it would be the same one for ever.
+    ranks, savepoint = failure_ranks(cycle.state, retrying), cycle.trial.savepoint()
+
+    def fits_up_to(rank: int) -> bool:
+        fits = place(area.narrowed(ranks <= rank))
+        cycle.trial.roll_back(savepoint)
+        return fits
+
+    return place(area.narrowed(ranks <= bisect_left(range(ranks.max()), True, key=fits_up_to)))
 
 
 def _has_pending(cycle: Cycle) -> bool:

@@ -6,6 +6,7 @@ from itertools import chain
 from headrace.core.engine import decision_draft
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
+from headrace.core.engine.placement.attachments import awaits_detachment
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
 from headrace.core.engine.scale_up import ScaleUpBounds
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
@@ -134,6 +135,8 @@ def _nominated(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
             until = "the pods in its way have left"
             if not node.leaving and job_of(pod).nominated_count > 1:
                 until = "the rest of its gang can start"
+            if not node.leaving and awaits_detachment(cycle.state, pod, node):
+                until = "the volumes in its way have been detached"
             if partitioning and (partitioning.wanted or needs_repartition(node)):
                 until = "its GPUs have been partitioned anew"
             detail = f"Nominated to {pod.node}, until {until}"

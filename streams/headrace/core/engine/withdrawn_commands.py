@@ -13,12 +13,14 @@ from headrace.core.engine.decide import open_cycle
 from headrace.core.engine.gang_placement import keeps_domains
 from headrace.core.engine.nominations import bind_nominated_of
 from headrace.core.engine.placement.affinity_and_spread import imposed_on, inter_pod_checks
+from headrace.core.engine.placement.attachments import attachment_checks
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.ledger.device_model import serves
 from headrace.core.ledger.devices.selection import delivery
 from headrace.core.ledger.mig_instances import can_deliver
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.message_texts import GANG_CANNOT_START
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_filters import Check
 from headrace.core.projections.queue_info import excess
@@ -35,6 +37,8 @@ _FAULTS = {
     "Unreadable": "can no longer be read",
     "NodePool": "has moved to another pool",
     "Taint": "has a taint that the pod does not tolerate",
+    "DiskConflict": "now has another pod that uses its disk",
+    "AttachLimit": "can no longer attach its volumes",
     "PodAntiAffinity": "now has a pod nearby that this one's anti-affinity rules out",
     "OthersAntiAffinity": "now has a pod nearby whose anti-affinity rules this one out",
 }
@@ -83,7 +87,7 @@ def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
         with _without(job, faults):
             if not job.can_run:
                 lost = min((pod.key for pod in failed), default="a pod that has gone")
-                return dict.fromkeys(nodes, f"its gang cannot start without {lost}") | faults
+                return dict.fromkeys(nodes, f"{GANG_CANNOT_START} {lost}") | faults
     return faults
 
 
@@ -170,6 +174,8 @@ def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
     if needs.claims and not unready_claim(state, pod):
         checks = plan_volumes(state, pod).checks
         yield from (check for check in checks if check.constraint == "VolumeAffinity")
+    if needs.claims or needs.disks:
+        yield from attachment_checks(state, pod, View.NOW)
 
 
 def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:

@@ -232,6 +232,7 @@ def _undo(
     failed = pod.node or "", failure.cause, time_ms
     with ledger.editing(pod):
         if failure.type == "BindFailed":
+            ledger.on_bind_failed(pod, failure.cause)
             pod.backoff, pod.command = next_backoff(pod.backoff, *failed, FIRST_BIND_RETRY_MS), None
             ledger.allocations.release(pod)
         else:

@@ -17,7 +17,18 @@ from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNod
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Pause
 from headrace_schemas.events import Policy
 from headrace_schemas.groups import DisruptionBudget, Workload
-from headrace_schemas.objects import AnyObject, Kind, Namespace, StorageClass, Volume, VolumeClaim
+from headrace_schemas.objects import (
+    AnyObject,
+    CSIDriver,
+    CSINode,
+    CSIStorageCapacity,
+    Kind,
+    Namespace,
+    StorageClass,
+    Volume,
+    VolumeAttachment,
+    VolumeClaim,
+)
 from headrace_schemas.queues import PriorityClass, Queue, Topology
 from headrace_schemas.records import Decision
 
@@ -34,6 +45,11 @@ class Catalog:
         self.claims: dict[str, VolumeClaim] = self.collections["VolumeClaim"]
         self.volumes: dict[str, Volume] = self.collections["Volume"]
         self.storage_classes: dict[str, StorageClass] = self.collections["StorageClass"]
+        self.csi_nodes: dict[str, CSINode] = self.collections["CSINode"]
+        self.csi_drivers: dict[str, CSIDriver] = self.collections["CSIDriver"]
+        self.capacities: dict[str, CSIStorageCapacity] = self.collections["CSIStorageCapacity"]
+        self.attachments: dict[str, dict[str, VolumeAttachment]] = {}
+        """By node, and then by their own names."""
         self.queues: dict[str, Queue] = self.collections["Queue"]
         self.priority_classes: dict[str, PriorityClass] = self.collections["PriorityClass"]
         self.topologies: dict[str, Topology] = self.collections["Topology"]
@@ -50,6 +66,8 @@ class Catalog:
         self.collections[item.collection][item.key] = item
         if isinstance(item, Workload) and item.succeeded and item.part and item.owner:
             self.progressed.setdefault(item.owner.uid, {})[item.key] = item
+        if isinstance(item, VolumeAttachment):
+            self.attachments.setdefault(item.node, {})[item.name] = item
         return before
 
     def remove(self, collection: str, key: str) -> AnyObject:
@@ -64,6 +82,10 @@ class Catalog:
             del self.progressed[item.owner.uid][item.key]
             if not self.progressed[item.owner.uid]:
                 del self.progressed[item.owner.uid]
+        if isinstance(item, VolumeAttachment):
+            del self.attachments[item.node][item.name]
+            if not self.attachments[item.node]:
+                del self.attachments[item.node]
 
     def find(self, collection: str, key: str) -> object | None:
         """Pods can be found too, since they may own things."""
@@ -252,6 +274,9 @@ class Ledger:
         """In the place of `on_pod_changed`, if only the models that it is charged for have."""
 
     def on_command_succeeded(self) -> None: ...
+
+    def on_bind_failed(self, pod: PodState, cause: str) -> None:
+        """Before it backs off and gives up its place."""
 
     def on_object_changed(self, before: AnyObject | None, after: AnyObject | None) -> None:
         """Of any kind but pods."""

@@ -208,6 +208,8 @@ class Job:
         self.stale_since_ms: int | None = None
         self.was_whole = False
         self.backfill_for: str | None = None
+        self.failed_nodes: tuple[str, ...] | None = None
+        """Where its binds have failed since no pod was retrying one, the latest last."""
         self.updated_at = 0
 
         # How the job index has it filed.

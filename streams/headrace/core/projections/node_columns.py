@@ -14,6 +14,7 @@ from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.node_filters import Ints, NodeFacts, keep
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.events import Policy
+from headrace_schemas.objects import AnyObject, Kind
 
 Compute = Callable[[list[int]], ArrayLike]
 
@@ -26,8 +27,8 @@ class Columns:
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
         """Stand for reasons in a column. Their values mean nothing."""
         self.cached: dict[Hashable, Any] = {}
-        self.rows_by_namespace: defaultdict[str, set[int]] = defaultdict(set)
-        """Where some column's value depends on that namespace's labels."""
+        self.rows_by_object: defaultdict[tuple[Kind, str], set[int]] = defaultdict(set)
+        """Where some column's value depends on that object, such as a namespace or a claim."""
         self._facts, self._facts_mark = NodeFacts(0), -1
 
     @property
@@ -40,10 +41,16 @@ class Columns:
             self._facts_mark = described.mark
         return self._facts
 
-    def note_namespace(self, name: str) -> None:
-        """Its labels decide which pods an affinity term matches."""
-        for row in self.rows_by_namespace.pop(name, ()):
+    def note_object(self, item: AnyObject) -> None:
+        """It has come, changed or gone."""
+        for row in self.rows_by_object.pop((item.collection, item.key), ()):
             self.changed_nodes.note(row)
+        if item.kind == "CSIStorageCapacity":
+            self.cached.pop(("capacity", item.storage_class), None)
+        elif item.kind == "CSINode" or item.kind == "VolumeAttachment":
+            name = item.name if item.kind == "CSINode" else item.node
+            if node := self.allocations.nodes.get(name):
+                self.changed_nodes.note(node.row)
 
     @property
     def has_only_plain_cards(self) -> bool:

@@ -323,9 +323,14 @@ def _more_nodes(pending: PendingJob) -> Degrees:
         node.model_copy(update={"name": name, "labels": node.labels | {HOSTNAME: name}})
         for name in names
     ]
+    csi_node = state.catalog.csi_nodes.get(node.name)
+    limits = [csi_node.model_copy(update={"name": name}) for name in names] if csi_node else []
     return [
         Edit.of(
-            "add_nodes", f"Add {count} node{'s' * (count > 1)} like {node.name}", *copies[:count]
+            "add_nodes",
+            f"Add {count} node{'s' * (count > 1)} like {node.name}",
+            *copies[:count],
+            *limits[:count],
         )
         for count in sorted({1, len(copies)})
     ]

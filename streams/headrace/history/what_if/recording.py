@@ -233,7 +233,8 @@ class Recording:
 
     def _pass_on(self, event: Event) -> None:
         match event:
-            case ObjectUpserted():
+            # An attachment followed its pod, which the rerun may put on another node.
+            case ObjectUpserted() if event.object.kind != "VolumeAttachment":
                 self._remember(event.object)
                 self._add_step(event)
             case ObjectDeleted():

@@ -7,6 +7,7 @@ from functools import partial
 from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.device_plugins.mig_models import load_mig_models
 from headrace.kube.objects import pod_groups
+from headrace.kube.objects.csi import read_attachment, read_capacity, read_csi_driver, read_csi_node
 from headrace.kube.objects.disruptions import read_budget
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.owners import OWNER_KINDS, read_workload
@@ -64,6 +65,7 @@ def _grouped(collection: str, versions: Iterable[str], read: Callable[[Raw], Rea
 
 
 _cluster_wide = partial(Source, namespaced=False)
+_STORAGE = ("storage.k8s.io/v1",)
 
 SOURCES: tuple[Source, ...] = (
     _cluster_wide("Node", "Node", ("v1",), read_node),
@@ -71,7 +73,11 @@ SOURCES: tuple[Source, ...] = (
     _cluster_wide("Namespace", "Namespace", ("v1",), read_namespace),
     Source("VolumeClaim", "PersistentVolumeClaim", ("v1",), read_claim),
     _cluster_wide("Volume", "PersistentVolume", ("v1",), read_volume),
-    _cluster_wide("StorageClass", "StorageClass", ("storage.k8s.io/v1",), read_class),
+    _cluster_wide("StorageClass", "StorageClass", _STORAGE, read_class),
+    _cluster_wide("CSINode", "CSINode", _STORAGE, read_csi_node),
+    _cluster_wide("CSIDriver", "CSIDriver", _STORAGE, read_csi_driver),
+    Source("CSIStorageCapacity", "CSIStorageCapacity", _STORAGE, read_capacity),
+    _cluster_wide("VolumeAttachment", "VolumeAttachment", _STORAGE, read_attachment),
     _cluster_wide("PriorityClass", "PriorityClass", ("scheduling.k8s.io/v1",), read_priority_class),
     Source("DisruptionBudget", "PodDisruptionBudget", ("policy/v1",), read_budget),
     _cluster_wide("Queue", "Queue", ("scheduling.run.ai/v2",), read_queue),

@@ -23,6 +23,7 @@ from headrace.kube.objects.affinity import (
 )
 from headrace.kube.objects.annotations import NO_DRA
 from headrace.kube.objects.containers import SizedSpec, SizedStatus, host_ports, pod_requests
+from headrace.kube.objects.csi import DiskSources
 from headrace.kube.objects.membership import MemberSpec, PodMetadata, membership
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Int32, Name, epoch_ms, in_key_order
 from headrace.kube.objects.quantities import ResourceList, amounts
@@ -57,7 +58,7 @@ class ClaimSource(Shape):
     claim_name: str = Field(min_length=1)
 
 
-class PodVolume(Shape):
+class PodVolume(DiskSources):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Shape | None = None
@@ -187,6 +188,7 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
         pod_rules=on_pods,
         host_ports=host_ports((*sidecars, *spec.containers), spec.host_network) or None,
         claims=_claims(metadata.name, spec.volumes) or None,
+        disks=tuple([disk for volume in spec.volumes for disk in volume.disks()]) or None,
         gates=tuple([gate.name for gate in spec.scheduling_gates]) or None,
         obstacle=Obstacle(reason=reason, detail=fault) if (fault := findings.any_fault) else None,
     )
@@ -214,5 +216,5 @@ def _cuts(needs: Needs, problem: str) -> Iterator[dict[str, object]]:
     needs = needs.model_copy(update={"pod_rules": None})
     yield {"needs": needs}
     yield {"labels": {}}
-    needs = needs.model_copy(update={"host_ports": None, "requests": requests, "slices": slices})
-    yield {"needs": needs, "portions": None}
+    held = {"host_ports": None, "disks": None, "requests": requests, "slices": slices}
+    yield {"needs": needs.model_copy(update=held), "portions": None}

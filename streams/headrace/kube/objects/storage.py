@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, StrictBool
 
 from headrace.kube.objects.containers import Resources
+from headrace.kube.objects.csi import MIGRATED_TO, DiskSources
 from headrace.kube.objects.metadata import DEFAULT_NAMESPACE, Metadata, Name, in_key_order
 from headrace.kube.objects.quantities import ResourceList, whole_units
 from headrace.kube.objects.selectors import (
@@ -80,7 +81,13 @@ class VolumeAffinity(Shape):
     required: SelectorTerms | None = None
 
 
-class VolumeSpec(StorageSpec):
+class CSISource(Shape):
+    driver: Name
+    volume_handle: str
+
+
+class VolumeSpec(StorageSpec, DiskSources):
+    csi: CSISource | None = None
     capacity: ResourceList = Field(default_factory=dict)
     claim_ref: ClaimReference | None = None
     node_affinity: VolumeAffinity = VolumeAffinity()
@@ -97,7 +104,7 @@ class TopologyTerm(Shape):
 
 class RawClass(Shape):
     metadata: Metadata
-    provisioner: str = ""
+    provisioner: Name = ""
     volume_binding_mode: Literal["Immediate", "WaitForFirstConsumer"] = "Immediate"
     allowed_topologies: tuple[TopologyTerm, ...] = ()
 
@@ -137,7 +144,7 @@ def read_volume(raw: Raw) -> Reading:
     spec = validate(VolumeSpec, raw, findings, "spec")
     phase = validate(StorageStatus, raw, findings, "status").phase
     claim, affinity = spec.claim_ref, _volume_affinity(spec.node_affinity, findings)
-    problem = findings.any_fault
+    problem, (driver, handle) = findings.any_fault, _driver_and_handle(spec)
     slim = Volume(
         name=metadata.name,
         uid=metadata.uid,
@@ -153,9 +160,17 @@ def read_volume(raw: Raw) -> Reading:
         terminating=bool(metadata.deletion_timestamp),
         claim=f"{claim.namespace}/{claim.name}" if claim else None,
         claim_uid=claim.uid if claim and claim.uid else None,
+        driver=driver,
+        handle=handle,
     )
     unusable = {"affinity": (), "available": False, "labels": {}, "zones": (), "access_modes": ()}
-    return within_limit(slim, problem, lambda _: [unusable])
+    return within_limit(slim, problem, lambda _: [unusable, {"handle": metadata.name}])
+
+
+def _driver_and_handle(spec: VolumeSpec) -> tuple[str | None, str | None]:
+    if spec.csi:
+        return spec.csi.driver, spec.csi.volume_handle
+    return next(((disk.driver, disk.handle) for disk in spec.disks() if disk.driver), (None, None))
 
 
 def _volume_affinity(raw: VolumeAffinity, findings: Findings) -> NodeSelector | None:
@@ -181,6 +196,8 @@ def read_class(raw: Raw) -> Reading:
         waits_for_consumer=storage_class.volume_binding_mode == "WaitForFirstConsumer",
         provisions=not problem and storage_class.provisioner not in ("", NO_PROVISIONER),
         topologies=() if problem else _topologies(storage_class.allowed_topologies),
+        provisioner=storage_class.provisioner or None,
+        migrated_to=MIGRATED_TO.get(storage_class.provisioner),
     )
     return within_limit(slim, problem, lambda _: [{"provisions": False, "topologies": ()}])
 

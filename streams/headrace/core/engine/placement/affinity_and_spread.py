@@ -100,7 +100,7 @@ def _selected(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> In
     def count(node: NodeState) -> int:
         pods = list(node.pods_in(view))
         for pod in pods if reads_namespaces else ():
-            state.columns.rows_by_namespace[pod.namespace].add(node.row)
+            state.columns.rows_by_object["Namespace", pod.namespace].add(node.row)
         return sum(all(_selects(state, term, pod) for term in terms) for pod in pods)
 
     return state.columns.per_node(("selected", terms, view), count)

@@ -20,6 +20,7 @@ from headrace.core.engine.placement.affinity_and_spread import (
     spread_checks,
     spread_scores,
 )
+from headrace.core.engine.placement.attachments import attachment_checks
 from headrace.core.engine.placement.node_resources import (
     KIND_OF_GPU,
     UNFIT,
@@ -256,6 +257,11 @@ def _within_quota(search: NodeSearch) -> Iterable[Check]:
         yield Check("GpuPrice", "", search.area.affordable)
 
 
+def _volume_checks(search: NodeSearch) -> Iterable[Check]:
+    yield from search.volumes.checks
+    yield from attachment_checks(search.state, search.pod, search.view)
+
+
 # A pending reason counts each node under the first check that it fails.
 FILTERS = [
     Filter(lambda s: s.admission.checks, in_costs=True),
@@ -263,7 +269,7 @@ FILTERS = [
     Filter(lambda s: gpu_checks(s.columns, s.shape, s.view), in_costs=True),
     Filter(lambda s: resource_checks(s.columns, s.shape, s.view), in_costs=True),
     Filter(_within_quota, lambda s: s.area is not ANYWHERE),
-    Filter(lambda s: s.volumes.checks, lambda s: s.shape.needs.claims),
+    Filter(_volume_checks, lambda s: s.shape.needs.claims or s.shape.needs.disks),
     Filter(lambda s: spread_checks(s.state, s.pod), lambda s: s.rules),
     Filter(
         lambda s: inter_pod_checks(s.state, s.pod, s.rules or _NO_POD_RULES, s.imposed, s.view),
@@ -278,9 +284,20 @@ FILTERS = [
 
 def _failed_bind(search: NodeSearch) -> Ints | None:
     """Whatever failed there may fail again, so any other node comes first."""
-    if backoff := search.pod.backoff:
-        return search.columns.facts.labels.named(backoff.node).astype(np.int64)
-    return None
+    return failure_ranks(search.state, search.pod) if search.pod.backoff else None
+
+
+def failure_ranks(state: ClusterState, pod: PodState) -> Ints:
+    """Of a pod that retries its bind: 0 where none of its job's failed, else from 1, by age."""
+    ranks = np.zeros(len(state.allocations.rows), np.int64)
+    failed = pod.job.failed_nodes if pod.job else None
+    # Level 1 keeps only the pod's last, and a pod may have come from another job.
+    if failed is None:
+        failed = (pod.backoff.node,) if pod.backoff else ()
+    for rank, name in enumerate(failed, 1):
+        if node := state.nodes.get(name):
+            ranks[node.row] = rank
+    return ranks
 
 
 def _preferences(search: NodeSearch) -> Ints | None:

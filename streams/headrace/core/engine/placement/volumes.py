@@ -1,15 +1,16 @@
 """Where a pod's volumes let it go, and how to bind the claims that wait for it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_filters import Check, Ints, Mask
+from headrace.core.projections.node_filters import Check, Ints, Mask, NodeLabels, keep
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import VolumeBinding
-from headrace_schemas.objects import ClaimUse, Volume, VolumeClaim
+from headrace_schemas.objects import ClaimUse, CSIStorageCapacity, Volume, VolumeClaim
 
 # Keeps one pod's bind well within a decision.
 MAX_CLAIMS_PER_POD = 256
@@ -72,7 +73,46 @@ def plan_volumes(state: ClusterState, pod: PodState) -> VolumePlan:
             supplied = (supply.choice != _NO_VOLUME) | provisionable
             plan.supplies.append(supply)
             plan.checks.append(Check("VolumeSupply", claim.name, supplied))
+            if (largest := _largest_volume(state, claim)) is not None:
+                fits = (supply.choice != _NO_VOLUME) | (largest >= claim.size_bytes)
+                check = Check("StorageCapacity", claim.name, fits, claim.size_bytes, largest)
+                plan.checks.append(check)
     return plan
+
+
+def _largest_volume(state: ClusterState, claim: VolumeClaim) -> Ints | None:
+    """That the claim's driver can provision for each node. None if it does not say."""
+    catalog, columns, name = state.catalog, state.columns, ("capacity", claim.storage_class)
+    driver = catalog.csi_drivers.get(catalog.storage_classes[claim.storage_class].provisioner or "")
+    if not (driver and driver.publishes_capacity):
+        return None
+    largest: Ints | None
+    mark, largest = columns.cached.pop(name, (0, None))
+    if largest is None or mark != state.allocations.described_nodes.mark:
+        own = (c for c in catalog.capacities.values() if c.storage_class == claim.storage_class)
+        largest = _largest_by_node(columns.facts.labels, own)
+    keep(columns.cached, name, (state.allocations.described_nodes.mark, largest))
+    return largest
+
+
+def _largest_by_node(labels: NodeLabels, capacities: Iterable[CSIStorageCapacity]) -> Ints:
+    largest = np.zeros(len(labels.present), np.int64)
+    # Local storage has one for each node, so those that name one domain are looked up by it.
+    by_domain: dict[tuple[str, ...], dict[str | None, int]] = {}
+    for each in capacities:
+        if (selector := each.topology) is None:
+            continue
+        if selector and all(r.operator == "In" and len(r.values) == 1 for r in selector):
+            sizes = by_domain.setdefault(tuple(r.key for r in selector), {})
+            path = "/".join(r.values[0] for r in selector)
+            sizes[path] = max(each.largest_bytes, sizes.get(path, 0))
+        else:
+            np.maximum(largest, each.largest_bytes * labels.matching(selector), out=largest)
+    for keys, sizes in by_domain.items():
+        domains = labels.nested(keys, len(keys))
+        by_id = np.array([sizes.get(path, 0) for path in domains.ids], np.int64)
+        np.maximum(largest, by_id[domains.of_row], out=largest)
+    return largest
 
 
 def _fault(state: ClusterState, pod: PodState, use: ClaimUse) -> str | None:

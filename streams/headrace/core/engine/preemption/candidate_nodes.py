@@ -407,4 +407,5 @@ def _within_reach(state: ClusterState, pod: PodState, area: Area) -> Mask:
     checks = list(plan_volumes(state, pod).checks) if needs.claims else []
     if needs.pod_rules:
         checks += inter_pod_checks(state, pod, needs.pod_rules, [], View.LATER)
-    return passing(reach, (c for c in checks if c.constraint in ("VolumeAffinity", "PodAffinity")))
+    lasting = ("VolumeAffinity", "StorageCapacity", "PodAffinity")
+    return passing(reach, (c for c in checks if c.constraint in lasting))
