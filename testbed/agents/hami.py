@@ -38,7 +38,7 @@ def hami_node(name: str, cards: int) -> Json:
     alike = {"count": CARD_SLOTS, "devmem": CARD_MIB, "devcore": 100, "health": True}
     register = [
         {"id": uuid, "index": index, "type": "NVIDIA-Tesla T4", "mode": "hami-core", **alike}
-        for index, uuid in enumerate(_uuids(name, cards))
+        for index, uuid in enumerate(card_uuids(name, cards))
     ]
     manifest = node(name, gpus=cards * CARD_SLOTS)
     manifest["metadata"]["annotations"] = {REGISTER: json.dumps(register)}
@@ -52,9 +52,12 @@ class HamiAgent(Kubelet):
         super().__init__(api, name)
         self.fails: set[str] = set()
         """The names of pods for which the plugin meets an error of its own."""
-        self.uuids = _uuids(name, cards)
+        self.uuids = card_uuids(name, cards)
         self._booked: dict[str, list[Share]] = {}
-        api.create(hami_node(name, cards))
+        api.create(self.manifest(cards))
+
+    def manifest(self, cards: int) -> Json:
+        return hami_node(self.node, cards)
 
     @property
     def lock(self) -> str | None:
@@ -79,11 +82,20 @@ class HamiAgent(Kubelet):
         if holder["metadata"]["name"] in self.fails:
             self._finish(holder, "failed")
             raise AllocateError("a card fell off the bus")
+        try:
+            prepared = self.prepare(holder, position, shares)
+        except AllocateError:
+            self._finish(holder, "failed")
+            raise
         entries[position] = ""
         self.annotate(holder, {TO_ALLOCATE: ";".join(entries)})
         if not any(entries):
             self._finish(holder, "success")
-        return {"shares": shares, "for": (holder["metadata"]["uid"], position)}
+        return {"shares": shares, "for": (holder["metadata"]["uid"], position), **prepared}
+
+    def prepare(self, holder: Json, position: int, shares: list[Share]) -> Json:
+        """Make the devices of the container at this position. Shares need none."""
+        return {}
 
     def start(self, pod: Json) -> None:
         """Check what the real plugin takes on trust."""
@@ -102,8 +114,8 @@ class HamiAgent(Kubelet):
                     self.violation(f"{name} got the cards of another container")
                 elif shares != shares_in(annotations[ALLOCATED].split(";")[position]):
                     self.violation(f"{name} got other cards than it is charged for")
-                self._check_request(name, limits(container), shares)
-                self._check_cards(lasting + shares)
+                self.check_request(name, limits(container), shares)
+                self.check_cards(lasting + shares)
                 if container in pod["spec"]["containers"] or "restartPolicy" in container:
                     lasting += shares
         self._booked[metadata["uid"]] = lasting
@@ -133,14 +145,14 @@ class HamiAgent(Kubelet):
                 }
                 self.api.patch("Node", self.node, {"metadata": unlock})
 
-    def _check_request(self, name: str, asked: Counter[str], shares: list[Share]) -> None:
+    def check_request(self, name: str, asked: Counter[str], shares: list[Share]) -> None:
         mib = asked[MEMORY] or CARD_MIB
         cores = asked[CORES] or (0 if asked[MEMORY] else 100)
         distinct = {uuid for uuid, *_ in shares} & set(self.uuids)
         if len(distinct) != len(shares) or {share[1:] for share in shares} != {(mib, cores)}:
             self.violation(f"{name} asks for {dict(asked)}, and got {shares}")
 
-    def _check_cards(self, added: list[Share]) -> None:
+    def check_cards(self, added: list[Share]) -> None:
         shares = added + [share for booked in self._booked.values() for share in booked]
         for uuid in self.uuids:
             on_card = [share[1:] for share in shares if share[0] == uuid]
@@ -149,7 +161,7 @@ class HamiAgent(Kubelet):
                 self.violation(f"{uuid} is overbooked: {on_card}")
 
 
-def _uuids(node: str, cards: int) -> list[str]:
+def card_uuids(node: str, cards: int) -> list[str]:
     return [f"GPU-{node}-{index}" for index in range(cards)]
 
 

@@ -4,12 +4,16 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from headrace.cli import logs
 from headrace.cli.main import main
+from tests.cli.inputs import manifests
 from tests.cli.morning import morning_log
+
+FAULTS = Path(__file__).parents[1] / "cases/faults"
 
 
 @dataclass
@@ -71,3 +75,17 @@ def on_terminal(headrace, monkeypatch):
 def demo_log():
     asyncio.run(logs.record("demo.db", morning_log()))
     return "demo.db"
+
+
+@pytest.fixture
+def plan(headrace):
+    """Plans manifests, or the fault case of a name. Pods are keyed by their names."""
+
+    def run(*objects):
+        file = FAULTS / f"{objects[0]}.yaml" if isinstance(objects[0], str) else manifests(*objects)
+        result = headrace("plan", file, "--now", "2026-06-01T12:00:00Z", "--json")
+        assert result.status == 0
+        made = result.json
+        return made | {"pods": {key.partition("/")[2]: pod for key, pod in made["pods"].items()}}
+
+    return run

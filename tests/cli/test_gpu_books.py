@@ -1,11 +1,8 @@
 """What counts as a GPU, and as in use: from manifests through `plan`."""
 
-from pathlib import Path
-
 import pytest
 
 from testbed.sharing import queue
-from tests.cli.inputs import manifests
 from tests.cli.test_plan_devices import outcomes, running
 from tests.kube.device_plugins.readings import (
     ALLOCATED,
@@ -24,23 +21,10 @@ from tests.kube.device_plugins.readings import (
     nos_node,
 )
 
-FAULTS = Path(__file__).parents[1] / "cases/faults"
 AMD = "amd.com/gpu"
 IN_Q = {"labels": {"kai.scheduler/queue": "q"}}
 EIGHT_CARDS = {"gpu-fraction": "0.001", "gpu-fraction-num-devices": "8"}
 SHARE = {GPU: 1, MEMORY: 2048}
-
-
-@pytest.fixture
-def plan(headrace):
-    def run(*objects):
-        file = FAULTS / f"{objects[0]}.yaml" if isinstance(objects[0], str) else manifests(*objects)
-        result = headrace("plan", file, "--now", "2026-06-01T12:00:00Z", "--json")
-        assert result.status == 0
-        made = result.json
-        return made | {"pods": {key.partition("/")[2]: pod for key, pod in made["pods"].items()}}
-
-    return run
 
 
 def stored(pod):

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from headrace.core.ledger.device_model import Load, Misfit, allocation_of_shares, load_of
-from headrace.core.ledger.devices import selection
-from headrace.core.ledger.devices.selection import pick
+from headrace.core.ledger.devices import shares
 from headrace.core.table_rows import node_rows
 from headrace.kube.objects.pods import read_pod
 from headrace.simulation.plan import make_plan
@@ -66,21 +65,21 @@ def test_a_card_scores_as_in_hami(given, expected):
         # We have one vendor, so a request's type is told by the card that it meets.
         alike = each.get("type", "NVIDIA") == card.model
         met = card.model_copy(update={"model": "NVIDIA" if alike else "another"})
-        load = load.plus(selection.anticipated(met, asked, classic))
+        load = load.plus(shares.anticipated(met, asked, classic))
     weights = [1000 * weight for weight in given.get("weights", (1, 1, 1))]
 
-    found = selection.score(selection.capacity_of(card), load, weights)
+    found = shares.score(shares.capacity_of(card), load, weights)
 
-    assert found / selection.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
+    assert found / shares.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
 
 
 @cases_of("hami_node_score")
 def test_a_node_scores_as_in_hami(given, expected):
     cards = given["cards"]
 
-    found = selection.node_score([card_of(c) for c in cards], [used_of(c) for c in cards])
+    found = shares.node_score([card_of(c) for c in cards], [used_of(c) for c in cards])
 
-    assert found / selection.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
+    assert found / shares.SCORE_SCALE == pytest.approx(expected, abs=0.0001)
 
 
 @cases_of("hami_node_order")
@@ -102,7 +101,7 @@ def test_cards_are_taken_in_hamis_order(given, expected):
     listed = sorted(given["cards"], key=lambda card: card.get("index", 0))
     rules = CardRules(card_order=given["policy"].split(","), one_numa_node="numa_bind" in given)
 
-    order = selection.hami_order(
+    order = shares.hami_order(
         [card_of(c) for c in listed], [c["score"] for c in listed], rules, policy_of(given)
     )
 
@@ -140,7 +139,7 @@ def test_a_request_fits_as_in_hami(given, expected):
     (asked,), cards = wanted.containers, [card_of(card) for card in given["cards"]]
     loads = [used_of(card) for card in given["cards"]]
 
-    picked = pick(cards, loads, list(range(len(cards))), asked, wanted.rules or CardRules())
+    picked = shares.pick(cards, loads, list(range(len(cards))), asked, wanted.rules or CardRules())
 
     if isinstance(picked, Misfit):
         assert expected is None

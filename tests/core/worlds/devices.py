@@ -8,9 +8,9 @@ PLUGINS = ("plain", "time-slicing", "hami", "tke", "mig", "mps")
 
 
 class RandomDevices:
-    def __init__(self, make):
+    def __init__(self, make, plugins=None):
         self._make, pick = make, make.pick
-        self._plugins = make.chance.sample(PLUGINS, pick(1, 1, 2, 3))
+        self._plugins = plugins or make.chance.sample(PLUGINS, pick(1, 1, 2, 3))
         self._plugin_of = {name: pick(*self._plugins) for name in make.gpus}
         self._instances = {name: [[] for _ in range(pick(1, 2))] for name in make.gpus}
         """For each card of a node that is partitioned on demand, its slices as [profile, user]."""
@@ -23,7 +23,7 @@ class RandomDevices:
             case "time-slicing":
                 node = pick(gear.sliced_node(name, 2, 2), gear.plain_node(name, 2))
             case "hami":
-                node = gear.hami_node(name, cards=[self._hami_card(name, i) for i in range(count)])
+                node = gear.hami_node(name, cards=[self.hami_card(name, i) for i in range(count)])
             case "tke":
                 node = gear.tke_node(name, count, pick(8192, 16_384))
             case _:
@@ -95,7 +95,7 @@ class RandomDevices:
         ]
         return (gear.mig_node if self._plugin_of[name] == "mig" else gear.mps_node)(name, *cards)
 
-    def _hami_card(self, node, index):
+    def hami_card(self, node, index):
         fault = "unhealthy" if self._make.sometimes(0.05) else None
         mib, slots = self._make.pick(8000, 16_000, 16_000), self._make.pick(2, 10)
         return gear.hami_card(f"{node}-{index}", mib, slots=slots, numa=index % 2, fault=fault)

@@ -49,9 +49,13 @@ def _assert_request_is_met(node, pod):
     assert gpus.containers or len(set(pod.cards)) == gpus.count
     for position, ask in enumerate(gpus.containers or ()):
         own = [each for each in pod.portions if each.container == position]
-        assert len({each.card for each in own}) == ask.count
-        assert all(each.cores == ask.cores for each in own)
-        assert all(each.memory_mib == ask.memory_mib for each in own if ask.memory_mib)
+        assert len({(each.card, each.instance) for each in own}) == ask.count
+        for each in own:
+            if each.instance:
+                assert each.memory_mib >= (ask.memory_mib or 1)
+            else:
+                assert each.cores == ask.cores
+                assert ask.memory_mib in (None, each.memory_mib)
         if gpus.rules and gpus.rules.one_numa_node:
             assert len({node.cards[each.card].numa for each in own}) == 1
 
@@ -72,12 +76,28 @@ def _assert_cards_fit(node, pod, pods):
 def _assert_shares_fit(node, pod, pods):
     for index in pod.cards:
         card = node.cards[index]
+        assert not card.fault, f"{pod.key} is on a faulty card"
+        if card.profiles:
+            _assert_instances_fit(card, index, pod, pods)
+            continue
         loads = [_most_at_once(each.portions, index) for each in pods]
         slots, cores, mib = map(sum, zip(*loads, strict=True))
         assert slots <= (card.slots or slots), f"{pod.key} takes a slot too many"
         assert cores <= card.cores, f"{pod.key} overbooks cores"
         assert mib <= card.memory_mib, f"{pod.key} overbooks memory"
-        assert not card.fault, f"{pod.key} is on a faulty card"
+
+
+def _assert_instances_fit(card, index, pod, pods):
+    def instances(holder):
+        return {share.instance for share in holder.portions if share.card == index}
+
+    held = [each for holder in pods for each in instances(holder)]
+    assert None not in held, f"{pod.key} is beside an instance that could be anywhere"
+    taken = Counter(each.start + offset for each in held for offset in range(each.size))
+    legal = {(each.name, start, each.size) for each in card.profiles for start in each.starts}
+    for each in instances(pod):
+        assert (each.profile, each.start, each.size) in legal
+        assert all(taken[each.start + offset] == 1 for offset in range(each.size)), pod.key
 
 
 def _most_at_once(portions, index):

@@ -12,6 +12,8 @@ from headrace_schemas import (
 )
 from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
+from tests.core.devices import gear
+from tests.core.devices.test_mig_instances import mig_node, tenant
 from tests.core.engine.world import World, pending, running
 from tests.core.fold.stories import cluster, fail, node, pod, tick
 from tests.history.explain.sharing import share, shared
@@ -117,6 +119,19 @@ async def test_a_fraction_goes_by_the_fullest_card(ask):
 
     assert ranking(found) == [("n2", None), ("n1", "free_on_card")]
     assert [(each.chosen, each.free_milli) for each in found.placement.cards] == [(True, 400)]
+
+
+async def test_a_mig_instance_is_named_beside_those_that_were_there(ask):
+    new = pod("new", needs=gear.shares(gear.ask(9000)))
+    sim = cluster(mig_node(), tenant("old", "1g.5gb", 1), new)
+    sim.schedule()
+
+    placement = (await ask(sim, "ns/new")).placement
+
+    assert [(each.profile, each.start) for each in placement.cards[0].card.instances] == [
+        ("1g.5gb", 1)
+    ]
+    assert placement.card_message.endswith("with enough memory and room gave 2g.10gb at 2")
 
 
 async def test_hami_nodes_and_cards_go_by_their_scores(ask):

@@ -9,7 +9,7 @@ from headrace.clock import now_ms
 from headrace.kube.api import connect
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.kube.device_plugins.hami_delivery import unlock_when_served
-from headrace_schemas.devices import Portion
+from headrace_schemas.devices import MigInstance, Portion
 from testbed.agents.hami import (
     ALLOCATED,
     NODE,
@@ -19,6 +19,7 @@ from testbed.agents.hami import (
     hami_container,
     hami_pod,
 )
+from testbed.agents.hami_mig import INSTANCES, HamiMigAgent
 from testbed.commands import LIFETIME_MS, bind_pod, until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
@@ -82,6 +83,40 @@ async def test_each_container_gets_its_own_cards(api, client, agent):
     assert agent.lock.endswith("Z,default,train")
     agent.step()
     assert (api.get("Pod", "train")["status"]["phase"], agent.lock) == ("Running", None)
+
+
+async def test_the_emulated_plugin_makes_each_instance_once_and_where_it_is_told(api, client):
+    agent = HamiMigAgent(api)
+    apps = [hami_container("logs", 0), hami_container("main", 2, 4096)]
+    two, overlapping = api.create(pod("two", containers=apps), hami_pod("overlapping"))
+
+    def at(start):
+        instance = MigInstance(profile="1g.5gb", start=start, size=1)
+        return share(mib=4864, cores=15).model_copy(update={"instance": instance})
+
+    await send(client, command_for(two, at(6), at(5)))
+    written = api.get("Pod", "two")["metadata"]["annotations"]
+    agent.step()
+
+    entry = '"gpuUUID":"GPU-n1-0","profile":"1g.5gb","placement":{"start":%d,"size":1}}'
+    assert written[INSTANCES] == (
+        f'[{{"containerIndex":1,"deviceIndex":0,{entry % 6},'
+        f'{{"containerIndex":1,"deviceIndex":1,{entry % 5}]'
+    )
+    assert written[ALLOCATED] == ";GPU-n1-0,NVIDIA,4864,15:GPU-n1-0,NVIDIA,4864,15:;"
+    assert (api.get("Pod", "two")["status"]["phase"], agent.violations) == ("Running", [])
+    await send(client, command_for(overlapping, at(5)))
+    agent.step()
+    assert api.get("Pod", "overlapping")["status"]["phase"] == "Failed"
+
+
+async def test_instances_that_came_with_the_manifest_are_blanked(api, client, agent):
+    copied = hami_pod("copied")
+    copied["metadata"]["annotations"] = {INSTANCES: '[{"gpuUUID":"GPU-n1-0"}]'}
+
+    await send(client, command_for(*api.create(copied)))
+
+    assert api.get("Pod", "copied")["metadata"]["annotations"][INSTANCES] == "[]"
 
 
 async def test_a_command_that_is_read_again_writes_nothing(api, client, agent):

@@ -117,7 +117,7 @@ def _take_portions(
     for portion in sorted(portions, key=lambda portion: portion.container):
         index, passing = _index(portion, cards), bool(portion.passing)
         card = _card(cards, index)
-        if portion.instance and card.profiles:
+        if portion.instance and portion.instance.profile in _profile_milli(card):
             instances.setdefault((index, portion.instance), []).append(passing)
             continue
         by_percent = (card.memory_mib or 0) * (portion.memory_percent or 100) // 100
@@ -147,8 +147,11 @@ def _take_instance(
     taken = {f"{_POSITION}{instance.start + each}": at_once for each in range(instance.size)}
     for name, amount in (taken | {"slots": 1}).items():
         amounts[index, name] = amounts.get((index, name), 0) + amount
-    charges = (each.milli for each in card.profiles or () if each.name == instance.profile)
-    return next(charges, 0)
+    return _profile_milli(card)[instance.profile]
+
+
+def _profile_milli(card: Card) -> dict[str, int]:
+    return {each.name: each.milli for each in card.profiles or ()}
 
 
 def _moments(containers: Iterable[tuple[int, bool]]) -> Iterator[int]:

@@ -15,7 +15,8 @@ from headrace.core.engine.placement.search import ANYWHERE, SCORERS, Area, NodeP
 from headrace.core.engine.preemption.rules import Consolidate, Preempt, Preemptor, Reclaim
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.ledger.decisions import pod_of
-from headrace.core.ledger.devices.selection import SCORE_SCALE, card_scores, devices_at
+from headrace.core.ledger.devices.selection import devices_at
+from headrace.core.ledger.devices.shares import SCORE_SCALE, card_scores
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, Shape, plus, total

@@ -9,14 +9,8 @@ import numpy as np
 
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit, charge_on
 from headrace.core.ledger.devices.partitioning import slices_misfit
-from headrace.core.ledger.devices.selection import (
-    SCORE_SCALE,
-    allocate_devices,
-    capacity_of,
-    most_pods,
-    node_score,
-    summed,
-)
+from headrace.core.ledger.devices.selection import allocate_devices, most_pods
+from headrace.core.ledger.devices.shares import SCORE_SCALE, capacity_of, node_score, summed
 from headrace.core.ledger.devices.unhealthy import fault_misfit, has_faults
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import POD_SLOTS, Shape

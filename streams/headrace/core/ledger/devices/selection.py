@@ -1,64 +1,39 @@
 """The devices that one node would give a pod, or the reason that it has none.
 
-Cards are chosen by the placement policy, and each container's shares by the scores of the
-scheduler that the device plugin was written for: HAMi's or TKE's.
+Cards are chosen here by the placement policy. `shares.py` and `instances.py` choose for device
+plugins that are told each container's devices.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import groupby, islice
-from operator import itemgetter
 from typing import Literal
 
 from headrace.core.ledger.device_model import (
-    LOADED,
     MAX_CACHED,
     NO_DEVICES,
-    NO_LOAD,
     DeviceAllocation,
-    Load,
     Misfit,
     allocation_of_cards,
     allocation_of_shares,
     cards_in,
-    load_of,
     serves,
 )
+from headrace.core.ledger.devices.instances import choose_instances
 from headrace.core.ledger.devices.partitioning import most_slices, slices_misfit
-from headrace.core.ledger.mig_instances import (
-    free_instances,
-    instance_users,
-    memory_needed,
-    profiles_for,
-)
+from headrace.core.ledger.devices.shares import accepts, choose_card_shares, most_shares
 from headrace.core.ledger.nodes import EMPTY, LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NO_RULES, POD_SLOTS, Shape
-from headrace_schemas.decisions import Constraint, Seat
+from headrace.core.ledger.resources import POD_SLOTS, Shape
+from headrace_schemas.decisions import Seat
 from headrace_schemas.devices import (
     MAX_CARD_FIGURE,
-    WHOLE_CARD_CORES,
     WHOLE_CARD_MILLI,
-    Card,
-    CardKey,
-    CardRules,
-    ContainerGpus,
     Dialect,
-    InstanceProfile,
-    MigInstance,
     Portion,
 )
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Node
 
-# HAMi's scores are floats. Ours are integers, this many to one of its points.
-SCORE_SCALE = 10**7
-_POINTS_PER_TERM = 10
-_EQUAL_WEIGHTS = (1000, 1000, 1000)
-# Requests always name this type, and real cards never do.
-_REQUESTED_TYPE = "NVIDIA"
-
-_SHARE_TESTS: tuple[Constraint, ...] = ("GpuSlots", "GpuMemory", "GpuCores", "GpuExclusive")
 _AGENTS = {"hami": "HAMi", "tke": "TKE's gpu-manager", "nos-mig": "nos", "nos-mps": "nos"}
 # The same few recur, and validating one is slow.
 _fraction = lru_cache(MAX_CACHED)(Portion)
@@ -122,7 +97,7 @@ def most_pods(node: NodeState, shape: Shape, policy: Policy, view: View) -> int:
     if node.partitioning:
         bounds += (most_slices(node, each, view) // each.count for each in shape.slices)
     if shape.card_count and node.shares_by_container:
-        bounds += (_most_shares(node, ask, shape, view) // ask.count for ask in shape.containers)
+        bounds += (most_shares(node, ask, shape, view) // ask.count for ask in shape.containers)
     elif shape.card_count:
         needed, free = _per_card(node, shape, view)
         bounds.append(sum(max(0, left) // needed for left in free) // shape.card_count)
@@ -217,20 +192,6 @@ def _shortage(node: NodeState, shape: Shape, view: View, free: list[int]) -> Mis
     return Misfit("Gpus", "", shape.gpu_milli, min(usable, node.available(view).cards_milli))
 
 
-def accepts(rules: CardRules, card: Card) -> bool:
-    if rules is NO_RULES:
-        return True
-    model = (card.model or "").upper()
-    return (
-        (not rules.models or any(part in model for part in rules.models))
-        and not any(part in model for part in rules.barred_models)
-        and (not rules.ids or card.id in rules.ids)
-        # Where the kubelet picks the card, it might pick a barred one.
-        and not (rules.barred_ids and card.id in (None, *rules.barred_ids))
-        and (not rules.modes or card.mode in rules.modes)
-    )
-
-
 def _pod_slot_misfit(node: NodeState, shared: Iterable[int], view: View) -> Misfit | None:
     """For a pod that would share these cards, or none. Each reservation pod takes a slot too.
 
@@ -275,283 +236,8 @@ def choose_shares(
     """HAMi's plugin gives a pod either shares of cards or MIG instances, never both."""
     in_mig_mode = [card for card in node.cards if card.profiles]
     if len(in_mig_mode) < len(node.cards) or not in_mig_mode:
-        found = _choose_card_shares(node, shape, policy, view)
+        found = choose_card_shares(node, shape, policy, view)
         accepted = any(accepts(shape.card_rules, card) for card in in_mig_mode)
         if not (isinstance(found, Misfit) and accepted):
             return found
-    indexes = [index for index, card in enumerate(node.cards) if card.profiles]
-    groups = [indexes]
-    if shape.card_rules.one_numa_node and any(ask.count > 1 for ask in shape.containers):
-        numas = sorted({card.numa or 0 for card in in_mig_mode})
-        groups = [[i for i in indexes if (node.cards[i].numa or 0) == numa] for numa in numas]
-    for group in groups:
-        if not isinstance(found := _choose_instances(node, group, shape, policy, view), Misfit):
-            return found
-    anywhere = _choose_instances(node, indexes, shape, policy, view) if groups[1:] else found
-    return anywhere if isinstance(anywhere, Misfit) else Misfit("GpuNuma")
-
-
-def _choose_instances(
-    node: NodeState, indexes: list[int], shape: Shape, policy: Policy, view: View
-) -> list[Portion] | Misfit:
-    """As in HAMi, a container's instances fill the best card before they take the next."""
-    cards, rules, loads = node.cards, shape.card_rules, node.card_loads(view)
-    taken = {index: node.taken_positions(index, view) for index in indexes}
-    shares: list[Portion] = []
-    wanted = instance_users(shape.containers, [card for card in cards if card.profiles])
-    for first, instances in groupby(wanted, itemgetter(0)):
-        ask = shape.containers[first]
-        order = hami_order(cards, card_scores(cards, loads, ask, rules, policy), rules, policy)
-        order, before = [index for index in order if index in taken], list(loads)
-        # Memory is left to the profiles.
-        one = ask.model_copy(update={"count": 1, "memory_mib": 0})
-        passing = [i for i in order if not isinstance(pick(cards, before, [i], one, rules), Misfit)]
-        for users in instances:
-            asks = [shape.containers[position] for position in users]
-            options = (
-                (index, *option)
-                for index in passing
-                for option in _instance_options(
-                    cards[index], profiles_for(asks, cards[index]), loads[index], taken[index]
-                )
-            )
-            if (best := next(options, None)) is None:
-                refusal = pick(cards, before, order, one, rules)
-                return _no_instance(node, shape, asks, loads, taken, refusal, passing)
-            index, profile, instance = best
-            loads[index] = loads[index].plus(Load.of_instance(profile))
-            taken[index].update(range(instance.start, instance.start + instance.size))
-            for position, user in zip(users, asks, strict=True):
-                share = _share(position, user, index, cards[index])
-                shares.append(share.model_copy(update={"instance": instance}))
-    return shares
-
-
-def _instance_options(
-    card: Card, profiles: Iterable[InstanceProfile], load: Load, taken: set[int]
-) -> Iterator[tuple[InstanceProfile, MigInstance]]:
-    """The best free place of each profile that has one."""
-    for profile in profiles:
-        after = load.plus(Load.of_instance(profile))
-        if min(capacity_of(card).plus(after, -1)) >= 0:
-            yield from ((profile, each) for each in islice(free_instances(profile, taken), 1))
-
-
-def _no_instance(
-    node: NodeState,
-    shape: Shape,
-    asks: list[ContainerGpus],
-    loads: list[Load],
-    taken: dict[int, set[int]],
-    refusal: list[int] | Misfit,
-    passing: list[int],
-) -> Misfit:
-    cards = node.cards
-    usable = [i for i in taken if accepts(shape.card_rules, cards[i]) and not cards[i].fault]
-    needed = {index: memory_needed(asks, cards[index]) for index in usable}
-    largest = {
-        i: max(
-            (
-                p.memory_mib
-                for p, _ in _instance_options(cards[i], cards[i].profiles or (), loads[i], taken[i])
-            ),
-            default=0,
-        )
-        for i in usable
-    }
-    # A lack of room says more than the lack of cores or slots that comes with it.
-    if isinstance(refusal, Misfit) and (not usable or any(needed[i] <= largest[i] for i in usable)):
-        return refusal
-    best = max(passing or usable, key=largest.__getitem__)
-    return Misfit("GpuMemory", "instance", needed[best], largest[best])
-
-
-def _choose_card_shares(
-    node: NodeState, shape: Shape, policy: Policy, view: View
-) -> list[Portion] | Misfit:
-    cards, rules, before = node.cards, shape.card_rules, node.card_loads(view)
-    # TKE's plugin knows nothing of nominations, and fails a pod that is not where it would put it.
-    is_tke, running = node.dialect == "tke", None
-    if (
-        is_tke
-        and LOADED in node.nominated
-        and (view is NOW or (view is LATER and LOADED not in node.leaving))
-    ):
-        running = [Load.on(index, node.running()) for index in range(len(cards))]
-    shares: list[Portion] = []
-    # Init containers come last, so that they can reuse the cards that the pod has anyway.
-    for position, ask in sorted(enumerate(shape.containers), key=lambda each: each[1].passing):
-        beside = [s for s in shares if not (s.passing or (ask.passing and s.container > position))]
-        loads = _with(before, beside)
-        if is_tke:
-            best_first = _tke_order(cards, loads)
-        else:
-            order = hami_order(cards, card_scores(cards, loads, ask, rules, policy), rules, policy)
-            best_first = [index for index in order if not cards[index].profiles]
-        if ask.passing:
-            best_first.sort(key=lambda index: all(each.card != index for each in shares))
-        if isinstance(picked := pick(cards, loads, best_first, ask, rules), Misfit):
-            return picked
-        if running and ask.cores < WHOLE_CARD_CORES:
-            seen = _with(running, beside)
-            picked = pick(cards, seen, _tke_order(cards, seen), ask, rules)
-            if isinstance(picked, Misfit) or picked != pick(cards, loads, picked, ask, rules):
-                return Misfit("GpuAgentChoice")
-        shares += (_share(position, ask, index, cards[index]) for index in picked)
-    return shares
-
-
-def pick(
-    cards: Sequence[Card],
-    loads: Sequence[Load],
-    best_first: list[int],
-    ask: ContainerGpus,
-    rules: CardRules,
-) -> list[int] | Misfit:
-    """The first cards that will do, or the test at which too few were left."""
-    left = [index for index in best_first if accepts(rules, cards[index])]
-    if len(left) < ask.count <= len(best_first):
-        return Misfit("GpuFilter")
-    accepted, left = left, [index for index in left if not cards[index].fault]
-    if len(left) < ask.count <= len(accepted):
-        return Misfit.of_faults(cards[index] for index in accepted)
-    shortage, measured = None, {i: _needed_and_free(cards[i], loads[i], ask, rules) for i in left}
-    for test, constraint in enumerate(_SHARE_TESTS):
-        figures = {index: measured[index][test] for index in left}
-        enough = len(left) >= ask.count
-        left = [index for index, (needed, free) in figures.items() if needed <= free]
-        if enough and len(left) < ask.count:
-            free, needed = max((free, needed) for needed, free in figures.values() if needed > free)
-            shortage = Misfit(constraint, "", needed, max(0, free))
-    if len(left) < ask.count:
-        whole = (ask.memory_mib, ask.memory_percent, ask.cores) == (None, 100, WHOLE_CARD_CORES)
-        if shortage is None or whole:
-            return Misfit("Gpus", "", ask.count * WHOLE_CARD_MILLI, len(left) * WHOLE_CARD_MILLI)
-        return Misfit("GpuExclusive") if shortage.constraint == "GpuExclusive" else shortage
-    if rules.one_numa_node:
-        left = _on_one_numa_node(cards, left, ask.count)
-    return left[: ask.count] or Misfit("GpuNuma")
-
-
-def _needed_and_free(
-    card: Card, load: Load, ask: ContainerGpus, rules: CardRules
-) -> tuple[tuple[int, int], ...]:
-    """For each of `_SHARE_TESTS`."""
-    alone = rules.idle_only or ask.cores == card.cores == WHOLE_CARD_CORES
-    return (
-        (1, 1 if card.slots is None else card.slots - load.slots),
-        (load_of(ask, card).memory_mib, (card.memory_mib or 0) - load.memory_mib),
-        # A container that reserves no cores still needs some to be unreserved.
-        (max(ask.cores, bool(card.cores)), (card.cores or 0) - load.cores),
-        (int(alone), int(not load.slots)),
-    )
-
-
-def _on_one_numa_node(cards: Sequence[Card], best_first: list[int], count: int) -> list[int]:
-    """Those of the first NUMA node that has enough of them, or none."""
-    by_node: dict[int | None, list[int]] = {}
-    for index in best_first:
-        by_node.setdefault(cards[index].numa, []).append(index)
-    known = (each for numa, each in by_node.items() if numa is not None or count == 1)
-    return next((each for each in known if len(each) >= count), [])
-
-
-def _most_shares(node: NodeState, ask: ContainerGpus, shape: Shape, view: View) -> int:
-    loads, one, places = node.card_loads(view), ask.model_copy(update={"count": 1}), 0
-    for index, card in enumerate(node.cards):
-        if card.profiles:
-            taken = node.taken_positions(index, view)
-            if not card.fault and accepts(shape.card_rules, card):
-                counts = (len(list(free_instances(p, taken))) for p in profiles_for([ask], card))
-                places += max(counts, default=0)
-        elif not isinstance(pick(node.cards, loads, [index], one, shape.card_rules), Misfit):
-            figures = zip(capacity_of(card).plus(loads[index], -1), load_of(ask, card), strict=True)
-            places += min((left // each for left, each in figures if left > 0 < each), default=1)
-    return places
-
-
-def _with(loads: list[Load], shares: list[Portion]) -> list[Load]:
-    loads = list(loads)
-    for each in shares:
-        assert each.card is not None
-        loads[each.card] = loads[each.card].plus(Load(1, each.cores, each.memory_mib or 0))
-    return loads
-
-
-def _share(position: int, ask: ContainerGpus, index: int, card: Card) -> Portion:
-    return Portion(
-        container=position,
-        card=index,
-        card_id=card.id,
-        memory_mib=min(load_of(ask, card).memory_mib, MAX_CARD_FIGURE),
-        cores=ask.cores,
-        passing=ask.passing or None,
-    )
-
-
-def _tke_order(cards: Sequence[Card], loads: Sequence[Load]) -> list[int]:
-    """The plugin's own, which it holds a share to: least free cores, then memory, then index."""
-    return sorted(range(len(cards)), key=lambda i: capacity_of(cards[i]).plus(loads[i], -1)[1:])
-
-
-def hami_order(
-    cards: Sequence[Card], scores: Sequence[int], rules: CardRules, policy: Policy
-) -> list[int]:
-    """Card indexes, best first."""
-    chain: tuple[CardKey, ...] = rules.card_order or (policy.hami_card_order,)
-    numa_first = rules.one_numa_node or policy.hami_scoring == "classic"
-
-    def rank(index: int) -> tuple[int, ...]:
-        numa = cards[index].numa or 0
-        keys = {"binpack": -scores[index], "spread": scores[index], "numa": -numa}
-        if len(chain) > 1 or chain == ("numa",):
-            return *(keys[key] for key in chain), -index
-        if numa_first:
-            return numa if chain == ("binpack",) else -numa, keys[chain[0]], index
-        return keys[chain[0]], -numa, index
-
-    return sorted(range(len(cards)), key=rank)
-
-
-def card_scores(
-    cards: Sequence[Card],
-    loads: Sequence[Load],
-    ask: ContainerGpus,
-    rules: CardRules,
-    policy: Policy,
-) -> list[int]:
-    classic = policy.hami_scoring == "classic"
-    weights = rules.weights_milli or _EQUAL_WEIGHTS
-    return [
-        score(capacity_of(card), load.plus(anticipated(card, ask, classic)), weights)
-        for card, load in zip(cards, loads, strict=True)
-    ]
-
-
-def anticipated(card: Card, ask: ContainerGpus, classic: bool) -> Load:
-    """What a request adds to a card's use before that is scored, with HAMi's own oddities."""
-    if not classic:
-        return load_of(ask, card) if card.model == _REQUESTED_TYPE else NO_LOAD
-    if ask.memory_mib is not None and ask.memory_percent == 100:
-        return Load(ask.count, ask.cores, ask.memory_mib)
-    return Load(ask.count, ask.cores, (card.memory_mib or 0) * (ask.memory_percent // 100))
-
-
-def node_score(cards: Sequence[Card], loads: Sequence[Load]) -> int:
-    return score(summed([capacity_of(card) for card in cards]), summed(loads))
-
-
-def score(capacity: Load, used: Load, weights_milli: Sequence[int] = _EQUAL_WEIGHTS) -> int:
-    if not all(capacity):
-        return 0
-    scale = _POINTS_PER_TERM * SCORE_SCALE // 1000
-    terms = zip(used, capacity, weights_milli, strict=True)
-    return sum(scale * weight * part // whole for part, whole, weight in terms)
-
-
-def capacity_of(card: Card) -> Load:
-    return Load(card.slots or 0, card.cores or 0, card.memory_mib or 0)
-
-
-def summed(loads: Sequence[Load]) -> Load:
-    return Load(*map(sum, zip(NO_LOAD, *loads, strict=True)))
+    return choose_instances(node, shape, policy, view)
