@@ -154,7 +154,7 @@ def test_every_dialect_runs_its_pods_and_is_rebuilt_from_the_cluster(
     assert bookings(after) == bookings(before)
     assert [each for each in api.list("Pod") if each["metadata"]["name"] != "late"] == placed
     assert [each for agent in agents for each in agent.violations] == []
-    # The init container's instance passes to the sidecar.
+    # The init container's instance passes to the main container.
     made = sorted(profile for _, profile, *_ in on_demand.instances)
     assert made == ["1g.5gb"] * 3 + ["3g.20gb"] * 2
     assert tke.grants["exclusive"]["main"]["cards"] == [4, 5]
