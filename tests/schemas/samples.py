@@ -123,7 +123,15 @@ COMMANDS = [
     ),
     schemas.ReportPending(id=COMMAND_ID, pod="ns/b", uid="3", reason="Gated", message="Waiting"),
 ]
-_MAPS = ("labels", "allocatable", "requests", "used", "min_member_by_part", "slice_milli")
+_MAPS = (
+    "attach_limits",
+    "labels",
+    "allocatable",
+    "requests",
+    "used",
+    "min_member_by_part",
+    "slice_milli",
+)
 
 
 def with_added_fields(value):

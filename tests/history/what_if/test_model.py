@@ -11,6 +11,7 @@ from headrace.simulation.objects import deletion
 from headrace_schemas import (
     BindFailed,
     Claimed,
+    ClaimUse,
     EventBatch,
     ObjectUpserted,
     Policy,
@@ -21,6 +22,8 @@ from headrace_schemas import (
 )
 from headrace_schemas.groups import Membership, Owner, PodGroup, Reference, Wishes, Workload
 from headrace_schemas.queues import Allowance, Queue
+from tests.core.placement import storage
+from tests.core.placement.cluster import slim
 from tests.history.small_objects import GROUPS, changed, node, pod
 from tests.history.what_if.asking import ask
 
@@ -302,3 +305,19 @@ async def test_pods_on_a_removed_node_start_a_later_period_pending(asked):
 
     assert (result.reproduced, summary(result.recorded)) == (True, (0, 0, 0, 0, 5))
     assert summary(result.rerun) == (1, 0, 2, 0, 5)
+
+
+async def test_a_volume_is_attached_where_the_rerun_puts_its_pod(asked):
+    def user(name):
+        needs = changed(pod(name).needs, claims=(ClaimUse(name=name),))
+        return changed(pod(name), namespace="default", needs=needs)
+
+    objects = *storage.csi_disk("a"), *storage.csi_disk("b"), storage.csi_node("n1", 1)
+    history = History(node("n1"), *map(slim, objects))
+    history.at(1, user("a"))
+    history.at(2, slim(storage.attachment("a", "n1")), user("b"))
+    history.at(3)
+
+    result = await asked(history, applied=[node("n0")])
+
+    assert (result.recorded.total.never_started, result.rerun.total.never_started) == (1, 0)
