@@ -294,3 +294,30 @@ def test_volcanos_annotations_name_a_queue_and_protect_a_pod(plan):
     )
 
     assert having("evict", pods) == ["low"]
+
+
+@pytest.mark.parametrize(
+    ("of_set", "of_job", "gpus", "bound"),
+    [
+        (None, None, 3, 0),
+        ("1", None, 3, 2),
+        ("2", None, 3, 0),
+        (None, "1", 1, 0),
+        (None, "1", 3, 3),
+    ],
+)
+def test_kais_minimum_counts_a_jobsets_jobs_or_a_jobs_pods(plan, of_set, of_job, gpus, bound):
+    def said(value):
+        return {"kai.scheduler/batch-min-member": value} if value else {}
+
+    template = {"metadata": {"annotations": said(of_job)}, "spec": {"parallelism": 2}}
+    listed = [{"name": name, "template": template} for name in "ab"]
+    job_set = made("jobset.x-k8s.io/v1alpha2", "JobSet", "s", replicatedJobs=listed)
+    members = [
+        marked(pod(name), labels={"jobset.sigs.k8s.io/replicatedjob-name": name[0]}, owner=job_set)
+        for name in ("a0", "a1", "b0", "b1")
+    ]
+
+    pods = plan(node("n1", gpus), marked(job_set, said(of_set)), *members)
+
+    assert [pods[name].get("message") for name in having("bind", pods)] == [None] * bound

@@ -189,7 +189,9 @@ class DecisionCheck:
         young = runtime_ms and job.started_ms and self._state.now_ms < job.started_ms + runtime_ms
         if young and job.backfill_for != group.job:
             pods = job.set_of(victim)
-            assert len(pods.placed.keys() - self._evicted) >= pods.minimum, (
+            left = {name: len(s.placed.keys() - self._evicted) for name, s in job.sets.items()}
+            is_spare = job.min_children and _is_whole(job, job.spec.layout, left)
+            assert is_spare or len(pods.placed.keys() - self._evicted) >= pods.minimum, (
                 f"{victim.key} is too young"
             )
 
@@ -288,17 +290,24 @@ class DecisionCheck:
         def is_whole(found):
             if job.only_set:
                 found = Counter({job.only_set.name: found.total()})
-            return all(found[name] + s.succeeded >= s.minimum for name, s in job.sets.items())
+            return _is_whole(job, job.spec.layout, found)
 
         if job is None:
             return
         before, after = (
             members(p, lambda pod: not pod.leaving) for p in (self._before, self._after)
         )
+        own = self._state.pods[step.pod].subgroup
+        parts = (part for child in job.spec.layout.children for part in child.parts())
+        subgroups = [part for part in parts if any(leaf.name == own for leaf in part.leaves())]
         if step.step == "evict":
             assert is_whole(after) or not after or not is_whole(before), (
                 f"{step.pod} breaks its gang"
             )
+            for part in subgroups:
+                left = sum(after[leaf.name] for leaf in part.leaves())
+                kept = _is_whole(job, part, after) or not _is_whole(job, part, before)
+                assert kept or not left, f"{step.pod} breaks its subgroup"
             return
         assert not job.spec.problem
         assert job.set_of(self._state.pods[step.pod]) is not job.strays, (
@@ -306,6 +315,7 @@ class DecisionCheck:
         )
         started = members(self._after, lambda pod: pod.runs) if step.step == "bind" else after
         assert is_whole(started), f"{step.pod} starts a partial gang"
+        assert all(_is_whole(job, part, started) for part in subgroups), "a partial subgroup"
 
     # Placement rules.
 
@@ -372,3 +382,11 @@ class DecisionCheck:
 
 def _matches(selector, labels):
     return all(labels.get(each.key) in each.values for each in selector)
+
+
+def _is_whole(job, part, counts):
+    if not part.children:
+        pods = job.sets[part.name]
+        return counts[part.name] + pods.succeeded >= pods.minimum
+    whole = sum(_is_whole(job, child, counts) for child in part.children)
+    return whole >= (part.min_children or len(part.children))

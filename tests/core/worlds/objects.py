@@ -161,6 +161,9 @@ class RandomObjects:
             )
             for each in ("xy" if self.sometimes(0.5, F.SUBGROUPS) else ())
         )
+        needed = None
+        if self.sometimes(0.7, F.SPARE_SUBGROUPS):
+            subgroups, needed = self._subgroup_tree(), self.pick(1, 2, 2, None)
         return schemas.PodGroup(
             source=GROUPS,
             namespace=NAMESPACE,
@@ -168,8 +171,23 @@ class RandomObjects:
             wishes=self._wishes(queue, self._priority_class()),
             min_member=minimum,
             subgroups=subgroups,
+            min_subgroups=needed,
             **self.identity(),
         )
+
+    def _subgroup_tree(self):
+        parent = self.pick(None, "zw")
+        leaves = (
+            schemas.Subgroup(
+                name=name,
+                min_member=self.pick(1, 1, 2),
+                parent=parent if name in "zw" else None,
+                topology=self._topology_rule(),
+            )
+            for name in "xyzw"
+        )
+        inner = [schemas.Subgroup(name=parent, min_subgroups=self.pick(1, None))] if parent else []
+        return *inner, *leaves
 
     def members(self, group):
         reference = schemas.Reference(collection=GROUPS, name=group.name)
@@ -177,6 +195,8 @@ class RandomObjects:
         if self.sometimes(0.4, F.SINGLE_PODS):
             owner = None
         for part in group.subgroups or [schemas.Subgroup(name="", min_member=group.min_member)]:
+            if any(each.parent == part.name for each in group.subgroups):
+                continue
             needs, app = self.needs(), self._app()
             for index in range(part.min_member + self.pick(0, 0, 1, 3)):
                 leader = index == 0 and self.sometimes(0.3, F.SUBGROUPS)

@@ -33,6 +33,7 @@ COUNTS = {
     "PLAIN": 33,
     "STARVING": 17,
     "BROKEN_GANGS": 15,
+    "SPARE": 2,
     "WITHOUT_QUEUES": 4,
     "RACING": 16,
     "MIXED": 14,

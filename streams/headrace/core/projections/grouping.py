@@ -64,7 +64,7 @@ class Grouping:
         """It is below an owner that makes gangs, but is in none of them."""
         self._unseen = self._climb(pod.membership.owner) if pod.membership.owner else None
         self._group: PodGroup | None = None
-        self._is_by_group = pod.membership.group is not None
+        self._is_by_group = True
         self.spec = self._of_group_or_owner()
         if self._wishes.unsupported:
             detail = f"Its owner or its PodGroup cannot be used: {self._wishes.unsupported}"
@@ -116,7 +116,8 @@ class Grouping:
             jobs += (each for each in others if gang.part_of(each.part) == gang.part_of(own.part))
         for each in jobs:
             if each.succeeded:
-                job.note_reported(each.uid, self.subgroup, each.succeeded)
+                by_part = gang and gang.subgroup_label and not self._is_by_group and each.part
+                job.note_reported(each.uid, by_part or self.subgroup, each.succeeded)
 
     def _climb(self, first: Owner) -> Owner | None:
         """Gather the owners and what they say, and return the first that is missing."""
@@ -159,7 +160,8 @@ class Grouping:
             reference.collection == KAI_GROUPS and reference.name in names
         )
         # Nothing keeps such a group up with its owner any more, or puts pods in its subgroups.
-        if is_kais and self._decider and self._decider.gang and not self._unseen:
+        follows_owner = self._decider and self._decider.gang and not self._unseen
+        if is_kais and follows_owner and not (self._group and self._group.gives_up):
             return self._of_owner(self._group)
         if self._group and (reference or not self._group.subgroups):
             return self._of_group(self._group)
@@ -209,13 +211,9 @@ class Grouping:
             part = gang.part_of(pod.labels.get(gang.split_by or ""))
             name = "-".join(filter(None, ("pg", owner.name, owner.uid, part)))
             # It goes on under the name of a group that was made for just this gang.
-            kept = (
-                left_by_kai
-                and left_by_kai.name.replace(f"{owner.uid}-group-", f"{owner.uid}-") == name
-            )
-            spec = self._shared(
-                left_by_kai.name if left_by_kai and kept else name, owner.created_ms
-            )
+            kais = left_by_kai.name if left_by_kai else ""
+            kept = kais.replace(f"{owner.uid}-group-", f"{owner.uid}-") == name
+            spec = self._shared(kais if kept else name, owner.created_ms)
             spec.leader_first, spec.runs_in_part = gang.leader_first, bool(gang.runs_in_part)
             spec.first_pods = (gang.first_pods_by_part or {}).get(part)
             if gang.subgroup_label:

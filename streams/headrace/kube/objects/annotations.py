@@ -66,6 +66,11 @@ def _grace_ms(value: object) -> int:
 GraceMs = Annotated[int, PlainValidator(_grace_ms)]
 
 
+class StatedMinimum(Shape):
+    kai_minimum: str | None = Field(None, alias=KAI_MIN_MEMBER, pattern=r"^[0-9]{1,9}$")
+    volcano_minimum: str | None = Field(None, alias=VOLCANO_MIN_MEMBER, pattern=r"^[0-9]{1,9}$")
+
+
 class Honoured(Shape):
     preemption_delay: DurationMs | None = Field(None, alias="kai.scheduler/preemption-delay")
     staleness_grace: GraceMs | None = Field(None, alias="kai.scheduler/staleness-grace-period")

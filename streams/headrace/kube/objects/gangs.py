@@ -12,6 +12,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, StrictBool
 
+from headrace.kube.objects.annotations import StatedMinimum
 from headrace.kube.objects.metadata import (
     MAX_COUNT,
     MAX_LEVEL_CHARS,
@@ -209,8 +210,12 @@ class ExclusiveAnnotations(Shape):
         return bool(self.exclusive_label) and self.node_selector is None
 
 
+class JobSetAnnotations(ExclusiveAnnotations, StatedMinimum):
+    """KAI-Scheduler's minimum counts replicated jobs on a JobSet, and pods on a Job's template."""
+
+
 class JobTemplateMetadata(Shape):
-    annotations: ExclusiveAnnotations = ExclusiveAnnotations()
+    annotations: JobSetAnnotations = JobSetAnnotations()
 
 
 class JobTemplate(Shape):
@@ -231,7 +236,9 @@ class ReplicatedJob(Shape):
 
     @property
     def pods(self) -> int:
-        return self.replicas * self.template.spec.pods
+        """That it needs."""
+        stated = self.template.metadata.annotations.kai_minimum
+        return self.replicas * (self.template.spec.pods if stated is None else int(stated))
 
     def first_pods(self, of_set: ExclusiveAnnotations) -> int:
         """Those that are made before any has a node."""
@@ -268,7 +275,7 @@ class JobSetSpec(Shape):
 
 def job_set(raw: Raw, findings: Findings) -> Gang:
     stages = validate(JobSetSpec, raw, findings, "spec").stages()
-    annotations = validate(ExclusiveAnnotations, raw, findings, "metadata.annotations")
+    annotations = validate(JobSetAnnotations, raw, findings, "metadata.annotations")
     is_split = len(stages) > 1
     minimums, first_pods, part_names = {}, {}, {}
     for stage in stages:
@@ -277,6 +284,17 @@ def job_set(raw: Raw, findings: Findings) -> Gang:
         minimums[part] = _minimum(sum(job.pods for job in stage), findings)
         if 0 < (first := sum(job.first_pods(annotations) for job in stage)) < minimums[part]:
             first_pods[part] = first
+    if annotations.kai_minimum and len(stages) == 1 and not first_pods:
+        listed = [
+            Subgroup(name=job.name, min_member=_capped(job.pods, findings))
+            for job in stages[0]
+            if job.pods
+        ]
+        return Gang(
+            subgroups=checked_subgroups(listed, "spec.replicatedJobs", findings),
+            min_subgroups=min(int(annotations.kai_minimum), len(listed)),
+            subgroup_label=REPLICATED_JOB_LABEL,
+        )
     return Gang(
         min_member=minimums.pop("", 1),
         split_by=REPLICATED_JOB_LABEL if is_split else None,

@@ -7,7 +7,12 @@ from functools import lru_cache, partial
 from pydantic import Field, StrictBool
 
 from headrace.kube.objects import gangs
-from headrace.kube.objects.annotations import KAI_MIN_MEMBER, VOLCANO_MIN_MEMBER, annotated
+from headrace.kube.objects.annotations import (
+    KAI_MIN_MEMBER,
+    VOLCANO_MIN_MEMBER,
+    StatedMinimum,
+    annotated,
+)
 from headrace.kube.objects.metadata import (
     DEFAULT_NAMESPACE,
     Count,
@@ -204,22 +209,20 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
     return within_limit(slim, slim.problem, lambda why: [{"problem": why, "gang": Gang()}])
 
 
-class StatedMinimum(Shape):
-    kai: str | None = Field(None, alias=KAI_MIN_MEMBER, pattern=r"^[0-9]{1,9}$")
-    volcano: str | None = Field(None, alias=VOLCANO_MIN_MEMBER, pattern=r"^[0-9]{1,9}$")
-
-
 def _gang_and_settings(
     kind: OwnerKind, raw: Raw, settings: Wishes, findings: Findings
 ) -> tuple[Gang | None, Wishes]:
     """An owner that is no gang by its kind may still ask to be one."""
     if kind.gang or kind.transparent:
-        return kind.gang(raw, findings) if kind.gang else None, annotated(settings, raw, findings)
+        gang = kind.gang(raw, findings) if kind.gang else None
+        read = [KAI_MIN_MEMBER] if gang and gang.min_subgroups is not None else []
+        return gang, annotated(settings, raw, findings, read)
     gang, settings = None, annotated(settings, raw, findings, (KAI_MIN_MEMBER, VOLCANO_MIN_MEMBER))
     if kind.collection == "Job.batch":
         gang, settings = job_scheduling(raw, settings, findings)
     stated = validate(StatedMinimum, raw, findings, "metadata.annotations")
-    if (minimum := int(stated.kai or stated.volcano or 1)) > (gang.min_member if gang else 1):
+    minimum = int(stated.kai_minimum or stated.volcano_minimum or 1)
+    if minimum > (gang.min_member if gang else 1):
         # A Job's pods need one another. Replicas of anything else work singly once they run.
         gang = Gang(min_member=minimum, runs_in_part=kind.kind != "Job" or None)
     return gang, settings
