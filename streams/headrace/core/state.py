@@ -106,6 +106,8 @@ class ClusterState(Ledger):
             job.updated_at = self.chain.offset
             if job.stale_since_ms is not None:
                 self._update(job)
+                # A gang that has recovered may be moved again.
+                self.revision += job.stale_since_ms is None
 
     def on_pod_updated(self, pod: PodState, *, relabelled: bool) -> None:
         if relabelled or (pod.job and pod.job.progress):

@@ -40,7 +40,7 @@ COUNTS = {
     "DEVICES": 10,
 }
 # Worlds that have found faults before. In the last, the guard against eviction loops steps in.
-KNOWN_HARD = {"PLAIN": [148, 169, 470, 569], "STARVING": [594, 657, 843]}
+KNOWN_HARD = {"SPARE": [12], "PLAIN": [148, 169, 470, 569], "STARVING": [594, 657, 843]}
 SEEDS = {name: sorted({*range(n * TIMES), *KNOWN_HARD.get(name, ())}) for name, n in COUNTS.items()}
 PAST_EVERY_TIMER_MS = 700_000
 # The replay decides less often than the allocator did, so it shows any trace that deciding leaves.
