@@ -14,6 +14,7 @@ NOTICE = "# Generated from the chart by deploy/generate.py.\n"
 ROLES = {
     "headrace": "What the informer and the binder need for whole cards. The others are optional.",
     "headrace-leases": "For standbys, on Kafka. Bind it with a RoleBinding in --lease-namespace.",
+    "headrace-karpenter": "For Karpenter.",
     "headrace-hami": "For HAMi.",
     "headrace-nos": "For nos.",
     "headrace-nos-mps": "For nos with MPS. Bind it with a RoleBinding beside --mps-config-map.",
@@ -61,7 +62,9 @@ def _cluster_roles(comments: dict[str, str], *modes: dict[str, object]) -> list[
 
 def _documents(values: dict[str, object], template: str) -> list[str]:
     """As text, which keeps the comments."""
-    text = render_text(values, f"--show-only=templates/{template}")
+    text = render_text(
+        values, f"--show-only=templates/{template}", "--api-versions=karpenter.sh/v1"
+    )
     return [each.strip() + "\n" for each in re.split(r"---\n# Source: .*\n", text)[1:]]
 
 

@@ -99,6 +99,17 @@ rules:
     resources: [leases]
     verbs: [create, get, patch]
 ---
+# For Karpenter.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-karpenter
+rules:
+  # To keep it from removing a node that a pod is nominated to.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+---
 # For HAMi.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -46,6 +46,7 @@ def sharing_nodes(api):
     nodes = {"hami": hami_node({}), "mps": nos_node("mps", "T4", 16384), "plain": node("plain")}
     for name, each in nodes.items():
         each["metadata"] |= {"name": name, "uid": None}
+    nodes["plain"]["metadata"]["labels"]["karpenter.sh/nodepool"] = "gpus"
     api.create(*nodes.values())
 
 
@@ -91,7 +92,16 @@ def test_a_sound_installation(doctor, sharing_nodes, kafka_url):
     assert "pool a100 has 0 records" in found["log"]
     assert "1 hami, 1 nos-mps, 1 nvidia" in found["nodes"]
     asked = {check.removeprefix("permissions for ") for check in found if "permissions" in check}
-    assert asked == {"informer", "binder", "leases", "hami", "nos", "nos-mps", "fractions"}
+    assert asked == {
+        "informer",
+        "binder",
+        "leases",
+        "hami",
+        "nos",
+        "nos-mps",
+        "fractions",
+        "karpenter",
+    }
 
 
 def test_before_the_first_run_it_warns_and_creates_nothing(doctor, api, broker, kafka_url):
@@ -118,6 +128,7 @@ def test_each_account_lacks_what_is_not_its_own(doctor, sharing_nodes, kubeconfi
     for purpose, part in {
         "binder": "fault: this user may not create pods/binding",
         "hami": "may not patch nodes. Set gpuSharing.hami=true",
+        "karpenter": "warning: this user may not patch nodes, so Karpenter may remove",
         "nos-mps": "may not get, patch configmaps in nebuly-nvidia",
         "fractions": "warning: this user may not create, delete pods in headrace-reservations",
     }.items():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import urllib3
+import yaml
 
 from headrace.doctor.cluster_checks import device_plugin_permissions
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
@@ -15,7 +16,7 @@ from headrace.kube.objects.kinds import SOURCES
 from headrace.kube.permissions import binder_needs, informer_needs
 from headrace_schemas.events import Policy
 from testbed.api import Api, ApiError
-from testbed.chart import ALL_SHARING, KAFKA, create_accounts, may, of_kind, render
+from testbed.chart import ALL_SHARING, KAFKA, create_accounts, may, of_kind, render, render_text
 from testbed.controllers import start_pod, terminating
 from testbed.headrace_run import BYTECODE, PROGRAM
 from testbed.manifests import node, pod
@@ -133,6 +134,19 @@ def test_a_sharing_value_grants_just_what_the_doctor_asks_for(dialect):
             rule["verbs"], rule["resources"], rule["apiGroups"], rule.get("resourceNames", [""])
         )
     }
+
+
+@pytest.mark.parametrize(
+    ("values", "accounts"), [(KAFKA, ["headrace-binder"]), ({"shadow": True}, [])]
+)
+def test_where_karpenter_is_served_the_binder_may_patch_nodes(values, accounts):
+    objects = yaml.safe_load_all(render_text(values, "--api-versions=karpenter.sh/v1"))
+    added = [each for each in objects if each["metadata"]["name"] == "headrace-karpenter"]
+
+    assert [to["name"] for each in added for to in each.get("subjects", ())] == accounts
+    assert [rule for each in added for rule in each.get("rules", ())] == [
+        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]} for _ in accounts
+    ]
 
 
 def test_a_shadow_reads_and_cannot_write(api, accounts, rights):

@@ -140,6 +140,13 @@
   verbs: [get, patch]
 {{- end }}
 
+{{- define "headrace.rules.karpenter" -}}
+# To keep it from removing a node that a pod is nominated to.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [patch]
+{{- end }}
+
 {{- define "headrace.rules.sharers" -}}
 # For fractions: who shares each card, and which reservations are left over.
 - apiGroups: [""]

@@ -15,6 +15,9 @@
 {{- $grants = append $grants (dict "role" . "to" $binder) }}
 {{- end }}
 {{- end }}
+{{- if and (.Capabilities.APIVersions.Has "karpenter.sh/v1") (not .Values.shadow) }}
+{{- $grants = append $grants (dict "role" "karpenter" "to" $binder) }}
+{{- end }}
 {{- if $sharing.nosMps }}
 {{- $grants = append $grants (dict "role" "nos-mps" "to" $binder "in" (dir $sharing.mpsConfigMap)) }}
 {{- end }}

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError, Json, collection, connect, namespaced
+from headrace.kube.autoscalers import KARPENTER_LABEL
 from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.discovery import discover
 from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
@@ -50,6 +51,14 @@ class PermissionSet:
     remedy: str
     loss: str | None = None
     """What is lost without it, if Headrace can do without."""
+
+
+_FOR_KARPENTER = PermissionSet(
+    "karpenter",
+    [_PATCH_NODES],
+    "Upgrade the chart, or bind headrace-karpenter of deploy/rbac.yaml.",
+    "Karpenter may remove a node that was cleared for a pod",
+)
 
 
 def _role_permissions(
@@ -144,6 +153,8 @@ async def _check_within(api: Api, settings: RunSettings) -> AsyncIterator[Findin
     sets = list(_role_permissions(settings, served, settings.lease_namespace or api.namespace))
     if Role.BINDER in settings.roles:
         sets += device_plugin_permissions(nodes, settings.agents)
+        if any(KARPENTER_LABEL in each.labels for each in nodes):
+            sets.append(_FOR_KARPENTER)
     for wanted in sets:
         yield await _permissions(api, wanted)
 
