@@ -81,6 +81,7 @@ def test_a_pod_kept_out_by_an_unhealthy_device_is_told_so(plan, kind):
         ((losing(GPU, 2, 1), gpu_pod({GPU: 1, "cpu": 9000})), "insufficient cpu"),
         ((losing(GPU, 2, 1), gpu_pod({AMD: 1})), f"insufficient {AMD}"),
         ((losing(GPU, 4, 0, gfd("T4", replicas=4)), fraction(gpu_fraction="0.5")), "insufficient"),
+        ((losing(SMALL, 7, 0, node=gpu_node(TKE)), gpu_pod({SMALL: 1})), f"insufficient {SMALL}"),
         ((hami_node({}, SICK), gpu_pod(mib(17_000))), "insufficient GPU memory"),
     ],
 )

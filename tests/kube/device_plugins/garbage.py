@@ -1,6 +1,7 @@
 """Nodes and pods of every dialect, and pieces to garble them with."""
 
 from headrace.kube.device_plugins import fractions, hami
+from testbed.agents.hami_mig import CARD, INSTANCES
 from tests.kube.device_plugins.readings import (
     ALLOCATED,
     CORES,
@@ -26,12 +27,15 @@ USUAL = {
     if name.endswith("_ANNOTATION")
 } | {
     ALLOCATED: "a,NVIDIA,5,5:;b[0-1],NVIDIA,5,5:;",
+    INSTANCES: '[{"containerIndex":0,"deviceIndex":0,"gpuUUID":"a","profile":"1g.5gb",'
+    '"placement":{"start":6,"size":1}}]',
     hami.WEIGHTS_ANNOTATION: "slot=1,core=1,memory=1",
 }
 RULES = {key: value for key, value in USUAL.items() if not key.startswith("gpu-")}
 PLANS = {NOS + "spec-partitioning-plan": "1", "headrace.io/mps-reserved-mib": "1"}
 NODES = [
     hami_node({}, {}, annotations={hami.CORDON_ANNOTATION: "GPU-0"}),
+    hami_node(CARD),
     gpu_node({GPU: 1}, None, {REGISTER: "GPU-a,10,7680,100,NVIDIA-P4,0,true,1,mps:"}),
     gpu_node({VCUDA_CORES: 200, VCUDA_MEMORY: 8}),
     gpu_node(

@@ -22,7 +22,13 @@ from headrace.kube.device_plugins.adapter import (
 from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.quantities import MILLI, ResourceList, whole_units
 from headrace.kube.objects.validation import Findings
-from headrace_schemas.devices import PARTITION_DIALECTS, GpuRequest, Slice, UnhealthyDevices
+from headrace_schemas.devices import (
+    PARTITION_DIALECTS,
+    SHARE_DIALECTS,
+    GpuRequest,
+    Slice,
+    UnhealthyDevices,
+)
 
 # The first that recognises a node or a pod reads it.
 ADAPTERS = (hami.ADAPTER, tke.ADAPTER, nos.ADAPTER, nvidia.ADAPTER, fractions.ADAPTER)
@@ -65,8 +71,9 @@ def _unhealthy(gpus: NodeGpus, node: GpuNode) -> UnhealthyDevices | None:
         if (lacking := node.count(resource) - node.allocatable.get(resource, 0)) > 0
     }
     whole = counts.pop(GPU_RESOURCE, 0)
-    if gpus.dialect == "hami":
-        counts = {name: n for name, n in counts.items() if nvidia.is_other_gpu(name)}
+    # Those that could not be used if they were healthy keep nobody out.
+    if gpus.dialect in SHARE_DIALECTS:
+        counts = {name: n for name, n in counts.items() if not nvidia.is_slice(name)}
     if gpus.partitioning:
         counts = {name: n for name, n in counts.items() if nos.should_offer(node, name)}
     if not (whole or counts):
