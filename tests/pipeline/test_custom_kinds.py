@@ -110,6 +110,7 @@ async def test_volcanos_groups_get_their_phase_if_they_are_ours(api, other_proje
         await soon(lambda: status("ours") == status("torch") == {"phase": "Inqueue"})
 
         member = {"scheduling.k8s.io/group-name": "ours"}
+        api.create(with_metadata("m", annotations={"scheduling.k8s.io/group-name": "mixed"}))
         api.create(*(with_metadata(name, annotations=member) for name in "ab"))
         await soon(lambda: events(api, "a", "IgnoredFields") and node_of(api, "b"))
         await becomes({"phase": "Running", "running": 2}, a="Running", b="Running")

@@ -92,7 +92,7 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
             state, pod, "wait" if pod.nominated else "bind" if pod.command else "running"
         )
         ignored = state.grouping_of(pod).ignored() if pod.job else None
-        message = ". ".join(filter(None, (told and told.message, ignored)))
+        message = ". ".join(filter(None, (told.message if told else None, ignored)))
         return placed.model_copy(update={"message": message or None})
     if told:
         return PodPlan(outcome="pending", reason=told.reason, message=told.message)

@@ -277,7 +277,7 @@ def job_set(raw: Raw, findings: Findings) -> Gang:
     stages = validate(JobSetSpec, raw, findings, "spec").stages()
     annotations = validate(JobSetAnnotations, raw, findings, "metadata.annotations")
     is_split = len(stages) > 1
-    minimums, first_pods, part_names = {}, {}, {}
+    minimums, first_pods, part_names = {}, {}, dict[str, str]()
     for stage in stages:
         part = stage[0].name if is_split else ""
         part_names |= {job.name: part for job in stage[1:] if is_split}

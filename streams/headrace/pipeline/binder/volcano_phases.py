@@ -22,7 +22,9 @@ def volcano_status(group: PodGroup, states: Sequence[ClusterState]) -> Json | No
         for pod in job.pods.values()
         if (named := pod.membership.group) and named.collection == VOLCANO and not pod.replaces
     ]
-    if not (pods or _will_be_ours(group, states[0])):
+    named_by_owner, ours = _schedulers(group, states[0]), set(states[0].policy.scheduler_names)
+    # A Volcano that has some of its pods writes the phase itself.
+    if not (pods or named_by_owner & ours) or VOLCANO_SCHEDULER in named_by_owner - ours:
         return None
     phases = Counter(pod.phase for pod in pods)
     ended = sum(pod.phase in FINISHED for pod in pods)
@@ -36,12 +38,11 @@ def volcano_status(group: PodGroup, states: Sequence[ClusterState]) -> Json | No
     return {"phase": phase, **counts}
 
 
-def _will_be_ours(group: PodGroup, state: ClusterState) -> bool:
-    """Whether its owner's pods will name us, and none of them a Volcano that is still at work."""
+def _schedulers(group: PodGroup, state: ClusterState) -> set[str]:
+    """Those that its owner's pods will name."""
     if (owner := group.owner) is None:
-        return False
+        return set()
     found = state.catalog.find(owner.collection, f"{group.namespace}/{owner.name}")
-    if not isinstance(found, Workload) or found.uid != owner.uid:
-        return False
-    names, ours = set(found.scheduler_names or ()), set(state.policy.scheduler_names)
-    return bool(names & ours) and VOLCANO_SCHEDULER not in names - ours
+    if isinstance(found, Workload) and found.uid == owner.uid:
+        return set(found.scheduler_names or ())
+    return set()
