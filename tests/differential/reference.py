@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from testbed import manifests
 from testbed.kube_scheduler import kube_scheduler
 from tests.differential.extender import refusing_extender
 from tests.differential.scenarios import SCHEDULER, key
@@ -18,13 +19,15 @@ class Opinion:
     """Why the other nodes were ruled out."""
 
 
-def ask_kube_scheduler(plane, api, scenario):
-    """Create the probes on a cluster that is already staged."""
+def ask_kube_scheduler(plane, api, scenario, nominees=()):
+    """Create the probes on a cluster that is already staged. `nominees` are gated pods of it."""
     volumes = sum(item["kind"] in _VOLUME_KINDS for item in scenario.cluster)
     # A fresh process schedules nothing until it has taken in its first lists. Only the volume
     # binder's cache is left out of that wait, so its progress is read from the log.
     with refusing_extender() as (extender, offers), _start(plane, extender) as process:
         process.wait_until(lambda: process.output().count(_VOLUME_CACHED) >= volumes)
+        if nominees:
+            _nominate(api, process, nominees)
         api.create(*scenario.probes)
         conditions = {key(probe): _condition(api, process, probe) for probe in scenario.probes}
     for pod, condition in conditions.items():
@@ -32,6 +35,15 @@ def ask_kube_scheduler(plane, api, scenario):
             f"seed {scenario.seed}: kube-scheduler could not judge {pod}: {condition}"
         )
     return {pod: Opinion(offers.get(pod, []), conditions[pod]["message"]) for pod in conditions}
+
+
+def _nominate(api, process, nominees):
+    """It takes note of a gated pod's nomination only from a change, so after its first list."""
+    api.create(first := manifests.pod("first", scheduler=SCHEDULER))
+    _condition(api, process, first)
+    for pod in nominees:
+        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+        api.patch("Pod", name, {"status": pod["status"]}, namespace, "status")
 
 
 def _condition(api, process, probe):

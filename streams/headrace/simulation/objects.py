@@ -50,6 +50,7 @@ def described(pod: PodState) -> Pod:
         phase=pod.phase,
         terminating=pod.terminating,
         deletion_ms=pod.deletion_ms,
+        nominated_node=pod.nominated_node,
         started_ms=pod.started_ms,
         needs=pod.shape.needs,
         membership=pod.membership,

@@ -1,5 +1,7 @@
 import pytest
 
+from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
+from headrace.kube.objects.kinds import sources_for
 from headrace.kube.objects.validation import MAX_OBJECT_BYTES
 from headrace_schemas import ClaimUse, HostPort, Needs, Obstacle, Pod
 from tests.kube.objects.raw import container, needs, read_pod, sidecar
@@ -148,3 +150,19 @@ def test_pod_with_endless_resources_keeps_its_cpu():
 
     assert len(pod.encode()) <= MAX_OBJECT_BYTES
     assert pod.needs.requests["cpu"] == 1000
+
+
+@pytest.mark.parametrize(
+    ("spec", "logged"),
+    [({}, "n1"), ({"schedulerName": "ours"}, None), ({"nodeName": "n2"}, None)],
+)
+def test_only_another_schedulers_pending_pod_has_its_nomination_logged(spec, logged):
+    raw = {
+        "metadata": {"name": "x", "uid": "u"},
+        "spec": {"containers": [container()], **spec},
+        "status": {"nominatedNodeName": "n1"},
+    }
+
+    pod, _ = sources_for(DEFAULT_AGENTS, ["ours"])["Pod"].read(raw)
+
+    assert pod.nominated_node == logged

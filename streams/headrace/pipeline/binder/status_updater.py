@@ -151,7 +151,7 @@ class EventRecorder:
             self._nominated[command.uid] = command.nominated_node
             if len(self._nominated) > MAX_REMEMBERED_NOMINATIONS:
                 self._nominated.popitem(last=False)
-        elif isinstance(command, BindPod) and self._nominated.pop(command.uid, None):
+        elif isinstance(command, BindPod) and self._nominated.pop(command.uid, ""):
             await write_with_retries(partial(clear_nomination, self._api, command), subject)
         await write_with_retries(
             partial(record_events, self._api, command, failure, self._is_latest), subject
