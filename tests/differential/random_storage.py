@@ -1,5 +1,6 @@
 """Random storage classes, volumes and claims, as the volume controller would have left them."""
 
+from headrace.kube.objects.csi import MIGRATED_TO
 from tests.core.placement.storage import DRIVER, attachment, capacity, csi_driver, csi_node
 from tests.differential import random_nodes
 from tests.differential.random_nodes import BETA_ZONE, HOSTNAME, LABELS, REGION, ZONE
@@ -19,6 +20,8 @@ _IN_TREE = {
     "gcePersistentDisk": ("pdName", "pd.csi.storage.gke.io"),
     "portworxVolume": ("volumeID", "pxd.portworx.com"),
 }
+# As a kubelet writes it. Without it kube-scheduler 1.34 counts no Portworx disk.
+_MIGRATED = {"storage.alpha.kubernetes.io/migrated-plugins": ",".join(MIGRATED_TO)}
 _ACCESS_MODES = ("ReadWriteOnce", "ReadWriteMany")
 _MEDIA = ("fast", "slow")
 
@@ -70,6 +73,7 @@ def _csi_objects(dice):
                 made["spec"]["drivers"] += csi_node(name, dice.pick(0, 1), driver)["spec"][
                     "drivers"
                 ]
+            made["metadata"]["annotations"] = _MIGRATED
             objects.append(made)
         if dice.chance(0.4):
             objects.append(attachment(f"for-{dice.choice([*BOUND_CLAIMS, 'lost'])}", name))

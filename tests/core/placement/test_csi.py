@@ -98,7 +98,7 @@ def test_an_in_tree_disk_counts_against_the_driver_that_took_it_over():
         ("delete", [csi_node("a", 2)]),
         ("delete", [attachment("left", "a")]),
         ("delete", csi_disk("left")[:1]),
-        ("delete", csi_disk("x")[1:]),
+        ("delete", [*csi_disk("x")[1:], attachment("x", "a")]),
         ("create", csi_disk("x", handle="left")),
     ],
     ids=["raised", "no-limits", "detached", "volume-gone", "claim-gone", "same-handle"],
@@ -110,19 +110,19 @@ def test_a_waiting_pod_starts_as_soon_as_a_storage_object_lets_it(change, object
     assert cluster.place(waiting) == [None]
 
     getattr(cluster, change)(*objects)
-    if objects == csi_disk("x")[1:]:
-        cluster.delete(attachment("x", "a"))
 
     assert cluster.place(waiting) == ["a"]
 
 
-def test_a_bind_is_withdrawn_when_another_scheduler_takes_the_last_attachment():
+@pytest.mark.parametrize(
+    "change", [user("theirs", "y", nodeName="a"), csi_node("a", 0), attachment("y", "a")]
+)
+def test_a_bind_is_withdrawn_when_the_last_attachment_is_lost(change):
     cluster = Cluster(node("a"), csi_node("a", 1), *disks("x", "y"), user("ours", "x"))
     (bind,), state = cluster.simulation.reserve(), cluster.simulation.state
-    cluster.create(pod("harmless", nodeName="a"))
     assert Withdrawals(state).cause(state.pods[bind.pod], bind) is None
 
-    cluster.create(user("theirs", "y", nodeName="a"))
+    cluster.create(change)
 
     cause = Withdrawals(state).cause(state.pods[bind.pod], bind)
     assert cause == f"the node a can no longer attach its volumes ({DRIVER})"

@@ -8,6 +8,7 @@ from testbed.workload.fleet import make_nodes
 from tests.core.engine.world import World, pending, running
 from tests.core.fold import stories
 from tests.core.fold.stories import node, pod
+from tests.core.placement import storage as csi
 
 
 def a_move_that_first_fails():
@@ -60,6 +61,16 @@ def a_volume_a_stranger_and_a_list_cut_short():
     return sim.log
 
 
+def a_victims_volume_that_stays_attached():
+    world = World(manifests.node("n1"), csi.csi_node("n1", 1), csi.attachment("x", "n1"))
+    world.add(*csi.csi_disk("x"), manifests.pod("low", nodeName="n1", volumes=csi.mounts("x")))
+    world.add(*csi.csi_disk("y"), manifests.pod("urgent", priority=9, volumes=csi.mounts("y")))
+    world.settle(recreate=False)
+    world.tick(120)
+    world.settle()
+    return world.sim.log
+
+
 def a_share_and_a_partition_that_first_fails():
     _, hami, _, mig, _ = make_nodes(5)
     resource = "nvidia.com/mig-1g.5gb"
@@ -103,6 +114,7 @@ def another_schedulers_nominee():
 RARITIES = (
     another_schedulers_nominee,
     a_mix_that_is_learned,
+    a_victims_volume_that_stays_attached,
     a_share_and_a_partition_that_first_fails,
     a_move_that_first_fails,
     a_starving_gang_and_a_stale_one,

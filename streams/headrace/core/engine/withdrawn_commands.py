@@ -37,6 +37,7 @@ _FAULTS = {
     "Unreadable": "can no longer be read",
     "NodePool": "has moved to another pool",
     "Taint": "has a taint that the pod does not tolerate",
+    "VolumeAffinity": "cannot reach the volume of a claim",
     "DiskConflict": "now has another pod that uses its disk",
     "AttachLimit": "can no longer attach its volumes",
     "PodAntiAffinity": "now has a pod nearby that this one's anti-affinity rules out",
@@ -108,7 +109,10 @@ def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
         fault: str | None = "is gone"
     elif command.node_uid not in (None, node.object.uid):
         fault = "was replaced by another of that name"
-    elif max(node.updated_at, node.described_at) <= _decided_at(pod):
+    # What it can attach also changes with other objects than the node and its pods.
+    elif max(node.updated_at, node.described_at) <= _decided_at(pod) and not (
+        pod.shape.needs.claims or pod.shape.needs.disks
+    ):
         return None
     else:
         admission = state.columns.facts.admission(pod.shape).checks
