@@ -1,7 +1,6 @@
 """One `headrace run` on a cluster that mixes every GPU dialect, and its restart on an empty log."""
 
 from testbed.agents.hami import HamiAgent, hami_container, hami_pod
-from testbed.agents.hami_mig import HamiMigAgent
 from testbed.agents.kubelet import kubelets
 from testbed.agents.nos_mig import MigAgent
 from testbed.agents.nos_mps import MpsAgent
@@ -15,15 +14,7 @@ from testbed.waiting import eventually
 
 # It covers the start of the process too.
 PATIENCE_S = 120
-BOOKING = (
-    "used_milli",
-    "used_memory_mib",
-    "used_cores",
-    "used_slots",
-    "slices",
-    "instances",
-    "pods",
-)
+BOOKING = ("used_milli", "used_memory_mib", "used_cores", "used_slots", "slices", "pods")
 
 
 def on(node, *pods):
@@ -32,11 +23,11 @@ def on(node, *pods):
     return pods
 
 
-def staged_pod(name="staged"):
+def staged_pod():
     init = hami_container("warm", 1, 12288, 60)
     sidecar = hami_container("proxy", 1, 1024, 10, restartPolicy="Always")
     apps = [hami_container("logs", 0), hami_container("main", 2, 4096, 20)]
-    return pod(name, initContainers=[init, sidecar], containers=apps)
+    return pod("staged", initContainers=[init, sidecar], containers=apps)
 
 
 def workload():
@@ -44,7 +35,6 @@ def workload():
         *on("hami-1", *(hami_pod(f"share-{n}") for n in range(5))),
         *on("hami-2", staged_pod(), pod("bare")),
         *on("hami-3", hami_pod("rejected")),
-        *on("hami-mig", staged_pod("staged-mig"), hami_pod("small"), hami_pod("large", mib=16384)),
         # Those that name no node must find the ones that speak their dialect.
         *(tke_pod(f"vcuda-{n}", cores) for n, cores in enumerate((60, 60, 30))),
         tke_pod("exclusive", 200),
@@ -87,14 +77,6 @@ def users(nodes, node):
     return [sorted(card["pods"]) for card in nodes[node]["cards"]]
 
 
-def instances(row):
-    return {
-        (card["id"], each["profile"], each["start"], each["size"])
-        for card in row["cards"]
-        for each in card["instances"]
-    }
-
-
 def true_users(agent, cards):
     """By the agent's own grants. An init container has ended, so it holds nothing."""
     found = [set() for _ in cards]
@@ -114,8 +96,7 @@ def test_every_dialect_runs_its_pods_and_is_rebuilt_from_the_cluster(
     tke, plain = TkeAgent(api, "tke", cards=6), NvidiaNode(api, "plain")
     mig, mps = MigAgent(api, "mig", {"7g.40gb": 1}), MpsAgent(api, "mps", {})
     counted = NvidiaNode(api, "replicas", 1, 4), NvidiaNode(api, "static", 1, mig={"1g.5gb": 7})
-    on_demand = HamiMigAgent(api, "hami-mig", 2)
-    agents = [*hami, on_demand, tke, plain, mig, mps, *counted]
+    agents = [*hami, tke, plain, mig, mps, *counted]
     hami[2].rejects.add("rejected")
     api.create(*workload(), ordered=True)
 
@@ -123,7 +104,6 @@ def test_every_dialect_runs_its_pods_and_is_rebuilt_from_the_cluster(
         return (
             nodes.keys() == {agent.node for agent in agents}
             and all(users(nodes, each.node) == true_users(each, each.uuids) for each in hami)
-            and instances(nodes["hami-mig"]) == on_demand.instances.keys()
             and users(nodes, "tke") == true_users(tke, range(6))
             and all(
                 sum(each["used"] for each in nodes[name]["cards"][0]["slices"]) == 1
@@ -154,9 +134,6 @@ def test_every_dialect_runs_its_pods_and_is_rebuilt_from_the_cluster(
     assert bookings(after) == bookings(before)
     assert [each for each in api.list("Pod") if each["metadata"]["name"] != "late"] == placed
     assert [each for agent in agents for each in agent.violations] == []
-    # The init container's instance passes to the main container.
-    made = sorted(profile for _, profile, *_ in on_demand.instances)
-    assert made == ["1g.5gb"] * 3 + ["3g.20gb"] * 2
     assert tke.grants["exclusive"]["main"]["cards"] == [4, 5]
     assert len({*plain.cards_of("half-0"), *plain.cards_of("half-1")}) == 1
     replay = report("replay", kafka_url)

@@ -6,9 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from headrace.clock import now_ms
+from headrace.core.table_rows import node_rows
 from headrace.kube.api import connect
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.kube.device_plugins.hami_delivery import unlock_when_served
+from headrace.kube.objects.nodes import read_node
+from headrace.kube.objects.pods import read_pod
 from headrace_schemas.devices import MigInstance, Portion
 from testbed.agents.hami import (
     ALLOCATED,
@@ -24,6 +27,7 @@ from testbed.commands import LIFETIME_MS, bind_pod, until_expiry
 from testbed.manifests import pod
 from testbed.notices import node_of
 from testbed.waiting import soon
+from tests.core.fold.stories import cluster
 from tests.kube.device_plugins.deliveries import deliver
 
 
@@ -108,6 +112,35 @@ async def test_the_emulated_plugin_makes_each_instance_once_and_where_it_is_told
     await send(client, command_for(overlapping, at(5)))
     agent.step()
     assert api.get("Pod", "overlapping")["status"]["phase"] == "Failed"
+
+
+async def test_decided_instances_are_made_by_the_emulated_plugin_and_read_back(api, client):
+    agent = HamiMigAgent(api, cards=2)
+    init = [
+        hami_container("warm", 1, 12288),
+        hami_container("proxy", 1, 1024, restartPolicy="Always"),
+    ]
+    apps = [hami_container("logs", 0), hami_container("main", 2, 4096)]
+    staged = pod("staged", initContainers=init, containers=apps)
+    api.create(staged, hami_pod("small"), hami_pod("large", mib=16384), ordered=True)
+
+    def as_listed():
+        pods = (read_pod(each)[0] for each in api.list("Pod"))
+        return cluster(read_node(api.get("Node", "n1"))[0], *pods)
+
+    decided = as_listed()
+    for bind in decided.reserve():
+        await send(client, command_for(api.get("Pod", bind.pod.partition("/")[2]), *bind.portions))
+        agent.step()
+
+    assert agent.violations == []
+    assert [each["status"]["phase"] for each in api.list("Pod")] == ["Running"] * 3
+    # The init container's instance passes to the main container.
+    assert sorted(profile for _, profile, *_ in agent.instances) == ["1g.5gb"] * 3 + ["3g.20gb"] * 2
+    cards = node_rows(as_listed().state)["n1"].cards
+    assert cards == node_rows(decided.state)["n1"].cards
+    held = {(c.id, each.profile, each.start, each.size) for c in cards for each in c.instances}
+    assert held == agent.instances.keys()
 
 
 async def test_instances_that_came_with_the_manifest_are_blanked(api, client, agent):
