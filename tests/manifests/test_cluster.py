@@ -31,7 +31,7 @@ def test_other_kinds_are_skipped(tmp_path):
     manifests = read(
         tmp_path,
         *[manifest(kind, "x") for kind in kinds],
-        manifest("Job", "x", apiVersion="batch.volcano.sh/v1alpha1"),
+        manifest("Job", "x", apiVersion="batch.example.com/v1"),
         manifest("Node", "x", apiVersion="longhorn.io/v1beta2"),
         manifest("Service", "x", apiVersion="v1"),
         manifest("Queue", "x", apiVersion="scheduling.volcano.sh/v1beta1"),

@@ -190,12 +190,13 @@ def no_offset(offset: int, end: int, alternative: str = "") -> HeadraceError:
 def break_cycles(state: ClusterState) -> None:
     """Let a state's memory be freed at once. The state is of no use afterwards.
 
-    Pods and their jobs refer to each other. Left to the garbage collector, many dead states would
-    pile up, and then every thread would stop for seconds while it went through them.
+    Pods and their jobs refer to each other, as do the ledger and its digest. Left to the garbage
+    collector, dead states would pile up, and then stop every thread for seconds.
     """
     for job in state.job_index.jobs.values():
         for pod in job.pods.values():
             pod.job = None
+    state.digest.clear()
 
 
 class _BatchTime(Model):

@@ -17,8 +17,11 @@ TIMES = {
     "BindPod": ("expires_ms", ""),
     "Bookmark": ("began_ms", ""),
     "EvictPod": ("expires_ms", ""),
-    "SavedLoop": ("last_ms", ""),
-    "JobSpec": ("", "created_ms stale_since_ms started_ms"),
+    "SavedLoop": ("last_ms", "delay_ms"),
+    "JobSpec": (
+        "",
+        "created_ms evicted_ms preemption_delay_ms stale_grace_ms stale_since_ms started_ms",
+    ),
     "PartitionNode": ("expires_ms", ""),
     "PartitioningState": ("report_due_ms", ""),
     "Pause": ("until_ms", ""),
@@ -30,7 +33,7 @@ TIMES = {
     "SavedState": ("now_ms wake_ms", "stepped_ms"),
     "Backoff": ("retry_ms", ""),
 }
-AS_LOGGED = {"Pod", "PodGroup", "Policy", "Queue", "Workload"}
+AS_LOGGED = {"Pod", "PodGroup", "Policy", "Queue", "Wishes", "Workload"}
 
 
 def test_every_time_in_a_snapshot_is_accounted_for():
