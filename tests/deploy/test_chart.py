@@ -86,7 +86,7 @@ def test_values_reach_the_options(tmp_path):
         assert list(read[role]["role"]) == [role]
         assert parse_address(read[role]["log"]).servers == ("a.example:9093", "[fd00::1]:9093")
         assert read[role]["scheduler_names"] == read["webhook"]["scheduler_name"]
-        assert (read[role]["policy"], read[role]["usage_window"]) == ("value", "7d")
+        assert (read[role]["placement"], read[role]["usage_window_ms"]) == ("value", "7d")
         assert read[role]["mps_config_map"] == DEFAULT_AGENTS.mps_config_map
         assert read[role]["reservation_namespace"] == DEFAULT_AGENTS.reservation_namespace
 
