@@ -76,7 +76,8 @@ SPECS = {
     "LeaderWorkerSet": {"leaderWorkerTemplate": {"size": 2}, "startupPolicy": "LeaderReady"},
 }
 PLACEMENT_KINDS = ["Node", "Pod", "Namespace", "VolumeClaim", "Volume", "StorageClass"]
-PLACEMENT_KINDS += ["CSINode", "CSIDriver", "CSIStorageCapacity", "VolumeAttachment"]
+PLACEMENT_KINDS += ["CSINode", "CSIStorageCapacity"]
+NEVER_LARGE = ["CSIDriver", "VolumeAttachment"]
 # Each reader takes its own fields from this and passes over the rest.
 PLACEMENT_KINDS_AT_ONCE = {
     "metadata": METADATA,
@@ -140,7 +141,8 @@ def test_only_kinds_from_crds_or_behind_a_feature_gate_are_optional():
 
 @pytest.mark.parametrize("kind", READERS)
 def test_no_damage_makes_a_reader_raise(kind):
-    sample = PLACEMENT_KINDS_AT_ONCE if kind in PLACEMENT_KINDS else sharing_sample(kind)
+    for_placement = kind in PLACEMENT_KINDS + NEVER_LARGE
+    sample = PLACEMENT_KINDS_AT_ONCE if for_placement else sharing_sample(kind)
     before = copy.deepcopy(sample)
     assert read(kind, **sample).problem is None
 
@@ -166,12 +168,14 @@ def test_oversized_objects_are_cut_down(kind):
         {"labels": dict.fromkeys(many, "")},
         spec={
             "accessModes": many,
+            "drivers": [{"name": each, "allocatable": {"count": 1}} for each in many],
             "selector": {"matchLabels": dict.fromkeys(many, "")},
             "levels": [{"nodeLabel": each} for each in many],
             "replicatedJobs": [{"name": each} for each in many],
             "startupPolicy": {"startupPolicyOrder": "InOrder"},
         },
         allowedTopologies=[{"matchLabelExpressions": [{"key": "zone", "values": many}]}],
+        nodeTopology={"matchLabels": dict.fromkeys(many, "")},
     )
 
     assert "limit of 256 KiB" in problem
