@@ -14,9 +14,9 @@ import pytest
 from headrace.cli.commands.ui import TOKEN_VARIABLE, _token, ui
 from headrace.errors import HeadraceError
 from headrace.web.server import PAGE_FOLDER
-from testbed.headrace_run import BYTECODE
+from testbed.headrace_run import BYTECODE, PROGRAM
 from testbed.processes import running
-from tests.web.dashboard import fetch
+from tests.web.dashboard import dashboard, fetch
 
 TOKEN = "0123456789abcdef"
 
@@ -142,3 +142,25 @@ def test_the_wheel_serves_the_dashboard_outside_the_checkout(serve, told, tmp_pa
             "Sign in with any name, and the token as the password.",
             "Ctrl-C stops it.",
         ]
+
+
+def test_it_can_wait_for_a_log_that_is_missing_and_then_half_made(told, tmp_path):
+    # Closed, so that all of it is in the one file.
+    with dashboard(tmp_path / "log.db", told.sim.log):
+        pass
+    late = tmp_path / "late.db"
+    command = [PROGRAM, "ui", "--log", late, "--port", "0", "--wait"]
+
+    with (
+        running(command, tmp_path / "output", BYTECODE) as server,
+        running(command, tmp_path / "other", BYTECODE) as stopped,
+    ):
+        stopped.wait_until(lambda: "Waiting for the log: there is no log" in stopped.output())
+        assert stopped.stop() == 0
+        server.wait_until(lambda: "Waiting" in server.output())
+        late.touch()
+        server.wait_until(lambda: server.output().count("Waiting") == 2)
+        (tmp_path / "log.db").replace(late)
+
+        url = server.wait_until(lambda: re.search(r"http://127\.0\.0\.1:\d+/", server.output()))[0]
+        assert b'"name":"n1"' in fetch(url, "/api/nodes").body

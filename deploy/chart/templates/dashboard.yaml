@@ -10,6 +10,8 @@ args:
   - --pool={{ . }}
   {{- end }}
   - --port=8080
+  {{- /* At the first install, the scheduler has yet to make the log. */}}
+  - --wait
   - --token-file=/etc/headrace/dashboard/token
 ports:
   - {name: dashboard, containerPort: 8080}

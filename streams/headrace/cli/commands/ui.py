@@ -13,12 +13,13 @@ from typing import Annotated
 
 from headrace.cli import logs, options
 from headrace.cli.options import option
-from headrace.cli.terminal import say
+from headrace.cli.terminal import complain, say
 from headrace.errors import HeadraceError
-from headrace.log.address import MAX_PORT
+from headrace.log.address import MAX_PORT, parse_address
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8642
+LOG_POLL_S = 0.5
 # No flag gives the token itself, since anybody on the machine can read a command line.
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 MIN_TOKEN_CHARS = 16
@@ -39,6 +40,7 @@ def ui(
         Path | None, option("token-file", f"Holds the token. Or set {TOKEN_VARIABLE}.", "FILE")
     ] = None,
     open_browser: Annotated[bool, option("open", "Open the page in a browser.")] = False,
+    wait: Annotated[bool, option("wait", "Wait for a log that cannot be opened yet.")] = False,
 ) -> None:
     from headrace.web.server import is_loopback
 
@@ -48,6 +50,8 @@ def ui(
             f"other machines could reach --host {host!r}, so it needs a token",
             f"Give --token-file or set {TOKEN_VARIABLE}; `openssl rand -hex 16` makes one.",
         )
+    if wait and not asyncio.run(_wait_for_log(log, pool)):
+        return
     asyncio.run(_serve(log, pool, host, port, token, open_browser))
 
 
@@ -61,14 +65,34 @@ def serve_dashboard(log: str, *, open_browser: bool) -> None:
         asyncio.run(_serve(log, None, LOOPBACK, 0, None, open_browser))
 
 
+async def _wait_for_log(log: str, pool: str | None) -> bool:
+    """False if a signal comes first. A log that is half made fails in many ways, so any will do."""
+    parse_address(log)
+    stop, said = _stop_signal(), ""
+    while not stop.is_set():
+        try:
+            async with logs.reading(log, pool):
+                return not stop.is_set()
+        except HeadraceError as error:
+            if error.cause != said:
+                complain(f"Waiting for the log: {(said := error.cause)}")
+        await asyncio.sleep(LOG_POLL_S)
+    return False
+
+
+def _stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
 async def _serve(
     log: str, pool: str | None, host: str, port: int, token: str | None, open_browser: bool
 ) -> None:
     from headrace.web.server import serving
 
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = _stop_signal()
     async with serving(partial(logs.reading, log, pool), host, port, token) as url:
         say(f"The dashboard is at {url}", "bold")
         if token:
