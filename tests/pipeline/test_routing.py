@@ -19,6 +19,7 @@ from tests.pipeline.routed_pools import GROUPS, JOBS, KINDS, POOLS, RoutedPools
 
 IN_GROUP = Reference(collection=GROUPS, name="gang")
 OF_JOB = Owner(collection=JOBS, name="job", uid="uid-job")
+OF_DRIVER = Owner(collection="Pod", name="driver", uid=stories.pod("driver").uid)
 
 
 def pod(name, pool=None, group=None, owner=None, queue=None, **fields):
@@ -49,6 +50,8 @@ def told(pools, pool, name):
         ([pod("p", "a100")], "fast"),
         ([pod("p", owner=OF_JOB), job("a100")], "fast"),
         ([pod("p", "a100", owner=OF_JOB), job("default")], "plain"),
+        ([pod("p", owner=OF_DRIVER), pod("driver", "a100", gpus=0)], "fast"),
+        ([pod("p", "default", owner=OF_DRIVER), pod("driver", "a100", gpus=0)], "plain"),
         ([pod("p", "a100", group=IN_GROUP), group(None)], "fast"),
         ([pod("p", group=IN_GROUP, owner=OF_JOB), job("default"), group("a100")], "fast"),
     ],

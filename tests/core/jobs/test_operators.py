@@ -6,6 +6,7 @@ from headrace.core.snapshot import encode, restore
 from testbed.manifests import node, pod
 from testbed.sharing import priority_class, queue
 from tests.core.engine.world import World, owner
+from tests.history.audit.planting import report_of
 
 JOB_SET, RAY = "jobset.x-k8s.io/v1alpha2", "ray.io/v1"
 PART = "jobset.sigs.k8s.io/replicatedjob-name"
@@ -90,6 +91,7 @@ def test_a_new_leader_starts_without_the_followers_that_cannot_be_made_before_it
     (restored,) = restore(encode(world.state)).job_index.jobs.values()
     assert restored.only_set.minimum == 4 + left
     assert [bind.pod for bind in world.sim.schedule()] == ["default/j1-0"]
+    assert report_of(world.sim).violations.in_order() == []
 
 
 def test_a_leader_makes_room_for_itself_and_starts_there():
@@ -134,6 +136,17 @@ def test_so_does_the_leader_of_a_leader_worker_set():
     world.settle()
 
     assert world.nodes_of("llm") == ["b0"]
+
+
+def test_a_worker_whose_leader_is_gone_does_not_start_alone():
+    labels = {"leaderworkerset.sigs.k8s.io/name": "llm"}
+    workers = workload("apps/v1", "StatefulSet", "llm-0", pod("llm-0"), labels)
+    world = World(node("n1"), workers, below(workers, pod("llm-0-1", labels=labels)))
+
+    world.tick(600)
+
+    assert world.sim.schedule() == []
+    assert 'Pod "llm-0", has not been seen' in world.told("llm-0-1").message
 
 
 def test_a_job_of_the_same_stage_that_has_finished_is_not_waited_for():

@@ -98,9 +98,10 @@ class Accountant:
         accounts.regroup(self._view.regrouped())
         self._open(folded.commands)
         self._check_queues(_RACED if limits_raced else None)
+        led = {pod.job for pod in self._charged if pod.leader}
         for job, starts in self._started.items():
             if starts or job in whole:
-                found = partial_gang(accounts.now.offset, job, starts)
+                found = partial_gang(accounts.now.offset, job, starts, job in led)
                 self._report.add(*found, excuse=_RACED if job in raced else None)
 
     def _open(self, commands: Iterable[Command]) -> None:

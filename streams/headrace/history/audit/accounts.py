@@ -57,6 +57,7 @@ class PodAccount:
     needs: Needs
     owner_uid: str | None = None
     priority: int = 0
+    leader: bool = False
     phase: Phase = "Pending"
     terminating: bool = False
     evicted: bool = False

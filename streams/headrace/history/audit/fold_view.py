@@ -40,6 +40,7 @@ class Spec(NamedTuple):
     minimums: tuple[tuple[str | None, int], ...]
     """By subgroup, or under None for the whole job. Empty for a job that is always one pod."""
     leader_first: bool
+    first_pods: int | None = None
 
 
 class Progress(NamedTuple):
@@ -216,4 +217,4 @@ def _spec_of(spec: JobSpec) -> Spec:
     layout = spec.layout
     parts = () if spec.lone else layout.leaves()
     minimums = tuple((part.name if layout.children else None, part.minimum) for part in parts)
-    return Spec(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first)
+    return Spec(spec.id, spec.queue, spec.preemptible, minimums, spec.leader_first, spec.first_pods)

@@ -80,10 +80,13 @@ def forbidden_eviction(offset: int, pod: PodAccount) -> Iterator[Finding]:
         yield Finding(offset, "ForbiddenEviction", pod.key, message, {"priority": pod.priority})
 
 
-def partial_gang(offset: int, job: JobAccount, starts: bool) -> Iterator[Finding]:
-    """After a decision that has bound some of its pods, or else evicted some."""
+def partial_gang(offset: int, job: JobAccount, starts: bool, leads: bool) -> Iterator[Finding]:
+    """After a decision that has bound some of its pods, perhaps a leader, or else evicted some."""
     if starts:
-        if short := job.shortfall("running", "succeeded"):
+        short = job.shortfall("running", "succeeded")
+        # Followers that are made only once their leader has a node cannot start with it.
+        first_pods = job.spec.first_pods if leads else None
+        if short and short.present < (first_pods or short.minimum):
             yield _gang_finding(offset, job, short, "It was started")
     # The nomination of a moved pod's replacement counts, since the gang will be whole again.
     elif _runs(job) and (short := job.shortfall("running", "nominated", "succeeded")):

@@ -131,8 +131,9 @@ class ObservedEvents:
         if pod is None:
             owner = seen.membership.owner if seen.membership else None
             owner_uid = owner.uid if owner else None
+            leader = bool(seen.membership and seen.membership.leader)
             pod = accounts.pods[key] = PodAccount(
-                key, seen.uid, seen.needs, owner_uid, seen.priority
+                key, seen.uid, seen.needs, owner_uid, seen.priority, leader
             )
             self._arrivals.append(pod)
             for each in seen.needs.slices or ():

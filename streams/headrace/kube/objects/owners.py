@@ -166,6 +166,8 @@ def _owner(api_version: str, kind: str, name: str, uid: str, marked: bool) -> Ow
     known = OWNER_KINDS.get(collection)
     # Watches run apart: without the mark, a JobSet's pod seen before its Job would start alone.
     makes_gangs = known is not None and (known.gang is not None or (marked and not known.from_crd))
+    # A LeaderWorkerSet's workers outlive their leader for a moment, and must not start without it.
+    makes_gangs |= marked and collection == "Pod"
     return Owner(collection=collection, name=name, uid=uid, makes_gangs=makes_gangs)
 
 
