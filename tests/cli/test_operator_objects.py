@@ -43,7 +43,8 @@ def plan(headrace, fixture, open_nodes=ALL, *more):
         each["spec"]["unschedulable"] = each["metadata"]["name"] not in open_nodes
     Path("cluster.yaml").write_text(yaml.safe_dump_all([*objects, *more]))
     files = "cluster.yaml", FIXTURES / f"{fixture}.yaml"
-    pods = headrace("plan", *files, "--stale-gang-grace", "0s", "--json").json["pods"]
+    options = "--now", "2040-01-01T00:00:00Z", "--stale-gang-grace", "0s", "--json"
+    pods = headrace("plan", *files, *options).json["pods"]
     # Less those that have ended.
     return [each for each in pods.values() if each["outcome"] != "ignored"]
 
