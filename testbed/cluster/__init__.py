@@ -1,0 +1,1 @@
+"""A cluster of real kubelets, in namespaces of its own. It needs root."""
