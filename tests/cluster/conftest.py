@@ -59,7 +59,7 @@ def workloads(cluster: Cluster, release: Release) -> Iterator[Workloads]:
     binds = release.binds()
     for uid, run in workloads.runs().items():
         bind = binds[uid]
-        assert len(set(run.cards)) == len(bind.portions or bind.cards), run
+        assert len(set(run.cards)) == len(bind.cards), run
         assert set(run.cards) <= set(cluster.nodes[bind.node].plugin.uuids), run
         # Only HAMi's plugin is told which cards to give.
         if chosen := [each.card_id for each in bind.portions or () if each.card_id]:

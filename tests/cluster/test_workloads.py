@@ -134,7 +134,7 @@ def test_fractions_share_the_reserved_card_and_give_it_back(cluster, release, wo
     }
     binds = release.binds()
     for uid, run in workloads.runs().items():
-        assert run.cards == reserved[binds[uid].node, binds[uid].portions[0].card]
+        assert run.cards == reserved[binds[uid].node, binds[uid].cards[0]]
 
     cluster.api.create(job("whole", 6, workloads.pod("whole"), backoffLimit=0))
     workloads.wait_running("whole", 4)
