@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Context
 from fractions import Fraction
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, repeat
 
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus, resources_of, total
 from headrace.core.projections.grouping import IMPLICIT_QUEUE
@@ -152,24 +152,11 @@ class QueueTree:
         if not siblings or self._divided.get(siblings[0].name) == given:
             return
         self._divided[siblings[0].name] = given
-        requestable = [shares.requestable for shares in siblings]
-        by_resource = []
-        for resource, unit in enumerate(_UNITS):
-            claimants = [
-                Claimant(
-                    shares.deserved.basic[resource],
-                    wanted.basic[resource],
-                    shares.weight_milli.basic[resource],
-                    shares.usage.basic[resource],
-                    shares.priority,
-                    shares.seniority,
-                )
-                for shares, wanted in zip(siblings, requestable, strict=True)
-            ]
-            divide(whole.basic[resource], claimants, unit, usage_weight)
-            by_resource.append(claimants)
-        for shares, *claims in zip(siblings, *by_resource, strict=True):
-            shares.set_fair_share(resources_of(claim.share for claim in claims), self.cluster)
+        claims = [_claimants(shares) for shares in siblings]
+        for resource, (amount, unit) in enumerate(zip(whole.basic, _UNITS, strict=True)):
+            divide(amount, [each[resource] for each in claims], unit, usage_weight)
+        for shares, (gpu, cpu, memory) in zip(siblings, claims, strict=True):
+            shares.set_fair_share(Resources(gpu.share, cpu.share, memory.share), self.cluster)
 
 
 @dataclass(slots=True, eq=False)
@@ -187,6 +174,12 @@ class Claimant:
     @property
     def want(self) -> int:
         return self.requestable - self.share
+
+
+def _claimants(shares: QueueShares) -> list[Claimant]:
+    """One for each resource."""
+    figures = shares.deserved[:3], shares.requestable[:3], shares.weight_milli[:3], shares.usage[:3]
+    return list(map(Claimant, *figures, repeat(shares.priority), repeat(shares.seniority)))
 
 
 def divide(total: int, claimants: Sequence[Claimant], unit: int, usage_weight_milli: int) -> int:

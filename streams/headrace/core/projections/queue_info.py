@@ -59,6 +59,7 @@ class QueueShares:
     allocatable: Resources = NOTHING
     bounds: tuple[Basic, Basic, Basic] = (NOTHING.basic,) * 3
     """Fair share, deserved and allocatable again, as plain tuples, which are quicker to read."""
+    _measured_in: Resources | None = None
     _yardstick: Basic = NOTHING.basic
     _last_measured: tuple[Basic, int] = (NOTHING.basic, 0)
 
@@ -89,6 +90,9 @@ class QueueShares:
         self.longest_min_runtime_ms = max(self.preempt_min_runtime_ms, reclaim_ms)
 
     def set_fair_share(self, fair_share: Resources, cluster: Resources) -> None:
+        if self._measured_in == cluster and self.fair_share == fair_share:
+            return
+        self._measured_in = cluster
         self.fair_share, self._last_measured = fair_share, (NOTHING.basic, 0)
         self.allocatable = least(most(self.deserved, fair_share), self.limit)
         self._yardstick = resources_of(
