@@ -48,6 +48,7 @@ def folder(played, monkeypatch):
     Path("examples").symlink_to(ROOT / "examples")
     shutil.copy(played, LIVE_LOG)
     write("cluster.json", json.dumps([node("n1"), pod("train", scheduler="kai-scheduler")]))
+    write("storage.json", json.dumps({"apiVersion": "v1", "kind": "List", "items": []}))
     write("queues.yaml", json.dumps(queue("vision", "science", quota=16)))
 
 

@@ -111,10 +111,11 @@ def plus(a: Resources, b: Resources, times: int = 1) -> Resources:
 def total(parts: Iterable[Resources]) -> Resources:
     gpu = cpu = memory = 0
     keyed: dict[FlavorResource, int] = {}
-    for more_gpu, more_cpu, more_memory, more in parts:
-        gpu, cpu, memory = gpu + more_gpu, cpu + more_cpu, memory + more_memory
-        for key in more:
-            keyed[key] = keyed.get(key, 0) + more[key]
+    for part in parts:
+        if part is not NOTHING:
+            gpu, cpu, memory = gpu + part.gpu, cpu + part.cpu, memory + part.memory
+            for key, amount in part.keyed.items():
+                keyed[key] = keyed.get(key, 0) + amount
     return _new(Resources, (gpu, cpu, memory, keyed))
 
 

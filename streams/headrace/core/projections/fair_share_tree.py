@@ -89,7 +89,7 @@ class QueueTree:
         closed = sorted(
             name
             for name, own in demand.items()
-            if any(own.allocated.basic) and self.leaf(name) is None
+            if self.leaf(name) is None and any(own.allocated.basic)
         )
         if closed != list(self.closed):
             self._link(closed)
