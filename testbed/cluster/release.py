@@ -66,13 +66,17 @@ class Release:
     def deploy(self, image: str = images.CURRENT, chart: Path = CHART, **values: Json) -> None:
         """Install or upgrade, and wait until only the new pods are left and the webhook answers."""
         wanted = self._values | values | {"image": image}
-        self._helm("upgrade", "--install", RELEASE, chart, values=wanted)
+        self._helm("upgrade", "--install", RELEASE, chart, "--wait", values=wanted)
         wait_for(lambda: {pod["spec"]["containers"][0]["image"] for pod in self.pods()} == {image})
         wait_for(self.webhook_answers)
 
     def uninstall(self) -> None:
-        self._helm("uninstall", RELEASE, "--ignore-not-found", "--cascade=foreground")
-        self._cluster.kubectl("delete", "jobs,pvc,secrets", "--all", f"--namespace={NAMESPACE}")
+        # Helm's own wait can give up on an object that is still being deleted.
+        self._helm("uninstall", RELEASE, "--ignore-not-found")
+        kubectl = self._cluster.kubectl
+        kubectl("delete", "jobs,pvc,secrets", "--all", f"--namespace={NAMESPACE}")
+        wait_for(lambda: not self._cluster.pods(NAMESPACE))
+        wait_for(lambda: "Terminating" not in kubectl("get", "namespaces"))
 
     def pods(self) -> list[Json]:
         return self._cluster.pods(NAMESPACE, "!batch.kubernetes.io/job-name")
@@ -106,7 +110,7 @@ class Release:
 
     def _helm(self, *words: str | Path, values: Json | None = None) -> None:
         where = (f"--kubeconfig={self._cluster.plane.kubeconfig}", f"--namespace={NAMESPACE}")
-        helm(*words, *where, "--wait", f"--timeout={DEADLINE_S}s", values=values)
+        helm(*words, *where, f"--timeout={DEADLINE_S}s", values=values)
 
 
 @contextmanager
