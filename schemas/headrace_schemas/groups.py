@@ -34,6 +34,10 @@ class Wishes(Model):
     """How long it waits before anybody is evicted for it."""
     stale_grace_ms: Amount | Literal[-1] | None = None
     """In the place of the policy's `stale_gang_grace_ms`."""
+    time_limit_ms: Amount | None = None
+    """How long it says that it runs. After that it may be evicted for a job that it delays."""
+    deadline_ms: Amount | None = None
+    """How long Kubernetes, an operator or Kueue lets it run. Of several, the shortest holds."""
     never_preempts: bool | None = None
     evicted_whole: bool | None = None
     """It loses all of its pods or none, even those above its minimum."""

@@ -120,6 +120,8 @@ class SavedPod(Saved):
     evicted: bool
     queue: str | None = None
     subgroup: str
+    limit_ms: int | None = None
+    annotated_limit_ms: int | None = None
     is_preemptor: bool = _stored_as("earned", "is_preemptor")
     replaces: str | None = _stored_as("stands_in_for", "replaces", None)
     expires_ms: int | None = None

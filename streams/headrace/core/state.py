@@ -13,6 +13,7 @@ from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.jobs import Job, JobSpec, job_of
 from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.run_times import RunTimes
 from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
 from headrace_schemas.commands import CommandId, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold
@@ -32,6 +33,7 @@ class ClusterState(Ledger):
         self.job_index = JobIndex()
         self.history = UsageHistory()
         self.eviction_loops = EvictionLoops()
+        self.run_times = RunTimes()
         self.learner: Learner | None = None
         self.unreported: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
@@ -328,6 +330,7 @@ class ClusterState(Ledger):
             spec = gang.spec if gang and gang.live else spec
             job = pod.job = self.job_index.open(spec or grouping.spec, self.now_ms)
             pod.subgroup = grouping.subgroup
+            grouping.assign_limits()
             job.add(pod)
             grouping.report_successes(job)
             self._update(job)

@@ -36,7 +36,7 @@ ACCOUNTS = [
             "detaching",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
-        "unreported foreign_nominees",
+        "run_times unreported foreign_nominees",
     ),
     (STATE.pods["ns/a"], [*SavedPod.model_fields, "shape"], "charge job stuck"),
     (

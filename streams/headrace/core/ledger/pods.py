@@ -115,6 +115,10 @@ class PodState:
     job: "Job | None" = None
     """Another scheduler's pod has none."""
     subgroup: str = ""
+    limit_ms: int | None = None
+    """The shortest time limit that it, its owners or its group declare."""
+    annotated_limit_ms: int | None = None
+    """By `headrace.io/time-limit` alone, which nobody else enforces."""
     is_preemptor: bool = False
     """Others were evicted for its nomination, so nobody may take that away."""
     report: Report | None = None

@@ -80,6 +80,12 @@ class Grouping:
             self.spec = _refused(self.spec, "NotReady", detail)
             self.spec.unavailable = True
 
+    def assign_limits(self) -> None:
+        """They are kept by pod, since those of one gang may have different owners."""
+        pod, annotated, enforced = self._pod, self._wishes.time_limit_ms, self._wishes.deadline_ms
+        pod.annotated_limit_ms = annotated
+        pod.limit_ms = min(annotated, enforced) if annotated and enforced else annotated or enforced
+
     def ignored(self) -> str | None:
         """Tell of the fields that have no effect, in the pod, its owners and its group."""
         own, group = self._pod.membership.wishes or _NO_WISHES, self._group
@@ -329,6 +335,8 @@ def _refused(spec: JobSpec, reason: Reason, detail: str) -> JobSpec:
 def _over(first: Wishes, second: Wishes) -> Wishes:
     """The first to say a thing wins."""
     said = {name: wish for name, wish in vars(first).items() if wish is not None}
+    if first.deadline_ms and second.deadline_ms:
+        said["deadline_ms"] = min(first.deadline_ms, second.deadline_ms)
     return second.model_copy(update=said) if said else second
 
 

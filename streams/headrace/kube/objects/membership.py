@@ -30,6 +30,7 @@ from headrace.kube.objects.owners import (
     controller_reference,
 )
 from headrace.kube.objects.pod_groups import COSCHEDULING, KAI, NATIVE, NATIVE_WORKLOAD, VOLCANO
+from headrace.kube.objects.time_limits import Deadline, with_time_limits
 from headrace.kube.objects.validation import Findings, Raw, Shape
 from headrace_schemas.groups import Membership, Reference
 
@@ -95,7 +96,7 @@ class WorkloadReference(Shape):
     pod_group_replica_key: Name = ""
 
 
-class MemberSpec(Shape):
+class MemberSpec(Deadline):
     priority_class_name: Name = ""
     preemption_policy: Literal["", "PreemptLowerPriority", "Never"] = ""
     scheduling_group: SchedulingGroup | None = None
@@ -124,6 +125,7 @@ def membership(
         if settings.unsupported:
             findings.note_unsupported(settings.unsupported)
             settings = settings.model_copy(update={"unsupported": None})
+    settings = with_time_limits(settings, raw, labels, spec.active_deadline_seconds, findings)
     if spec.eviction_responders:
         settings = ignoring(settings, "spec.evictionResponders")
     if (native := spec.scheduling_group or spec.workload_ref) and not _is_native(group):

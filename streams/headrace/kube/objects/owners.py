@@ -24,6 +24,7 @@ from headrace.kube.objects.metadata import (
     settings_of,
 )
 from headrace.kube.objects.native_policy import job_scheduling
+from headrace.kube.objects.time_limits import owner_deadline_s, with_time_limits
 from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas.groups import MAX_SUBGROUPS, Gang, Owner, Wishes, Workload
 
@@ -183,6 +184,8 @@ def read_workload(kind: OwnerKind, raw: Raw) -> Reading:
     findings = Findings()
     metadata = validate(WorkloadMetadata, raw, findings, "metadata")
     settings = settings_of(metadata, findings)
+    deadline_s = owner_deadline_s(raw, findings)
+    settings = with_time_limits(settings, raw, metadata.labels, deadline_s, findings)
     if kind.priority_class_label:
         own_class = name_in_label(metadata.labels, kind.priority_class_label, findings)
         settings = overruled(settings, priority_class=own_class)

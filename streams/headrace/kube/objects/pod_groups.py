@@ -32,6 +32,7 @@ from headrace.kube.objects.metadata import (
 from headrace.kube.objects.native_policy import GroupPolicy, Scheduling
 from headrace.kube.objects.owners import WorkloadMetadata, controller
 from headrace.kube.objects.quantities import DurationMs
+from headrace.kube.objects.time_limits import with_time_limits
 from headrace.kube.objects.validation import Findings, Raw, Reading, Shape, validate, within_limit
 from headrace_schemas.groups import MAX_SUBGROUPS, PodGroup, Subgroup, TopologyRule, Wishes
 
@@ -300,7 +301,8 @@ def read_native_workload(raw: Raw) -> Reading:
 def _settings(metadata: JobMetadata, raw: Raw, findings: Findings) -> Wishes:
     # Controllers copy these from the owner, whose minimum is then in the group's spec.
     copied = KAI_MIN_MEMBER, VOLCANO_MIN_MEMBER
-    return annotated(settings_of(metadata, findings), raw, findings, copied)
+    settings = annotated(settings_of(metadata, findings), raw, findings, copied)
+    return with_time_limits(settings, raw, metadata.labels, None, findings)
 
 
 def _group(
