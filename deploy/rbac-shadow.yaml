@@ -28,6 +28,9 @@ rules:
   - apiGroups: [kai.scheduler]
     resources: [topologies]
     verbs: [list, watch]
+  - apiGroups: [headrace.io]
+    resources: [queuepolicies]
+    verbs: [list, watch]
   # The owners of pods.
   - apiGroups: [apps]
     resources: [deployments, replicasets, statefulsets]

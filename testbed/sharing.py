@@ -37,6 +37,15 @@ def queue(
     }
 
 
+def queue_policy(name: str, **spec: Any) -> Json:
+    return {
+        "apiVersion": "headrace.io/v1alpha1",
+        "kind": "QueuePolicy",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
 def pod_group(
     name: str,
     queue: str | None,

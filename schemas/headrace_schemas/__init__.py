@@ -89,7 +89,15 @@ from headrace_schemas.objects import (
     VolumeAttachment,
     VolumeClaim,
 )
-from headrace_schemas.queues import Allowance, PriorityClass, Queue, Topology
+from headrace_schemas.queues import (
+    Allowance,
+    Budget,
+    ModelAllowance,
+    PriorityClass,
+    Queue,
+    QueuePolicy,
+    Topology,
+)
 from headrace_schemas.records import (
     FORMAT_VERSION,
     Claimed,
@@ -124,6 +132,7 @@ __all__ = [
     "BindPod",
     "BindSucceeded",
     "Bookmark",
+    "Budget",
     "CSIDriver",
     "CSINode",
     "CSIStorageCapacity",
@@ -157,6 +166,7 @@ __all__ = [
     "Membership",
     "MigInstance",
     "MigProfile",
+    "ModelAllowance",
     "Namespace",
     "Needs",
     "NewerFormatError",
@@ -188,6 +198,7 @@ __all__ = [
     "PriorityClass",
     "Queue",
     "QueueFigures",
+    "QueuePolicy",
     "QueueRow",
     "Ratios",
     "Record",

@@ -23,7 +23,7 @@ from headrace_schemas.devices import (
 )
 from headrace_schemas.groups import DisruptionBudget, Membership, PodGroup, Workload
 from headrace_schemas.identity import Listed, Namespaced
-from headrace_schemas.queues import PriorityClass, Queue, Topology
+from headrace_schemas.queues import PriorityClass, Queue, QueuePolicy, Topology
 from headrace_schemas.rules import HostPort, NodeRules, NodeSelector, PodRules, Selector, Taint
 
 # The name of a collection: `Listed.collection`.
@@ -233,6 +233,7 @@ AnyObject = (
     | CSIStorageCapacity
     | VolumeAttachment
     | Queue
+    | QueuePolicy
     | PriorityClass
     | Topology
     | PodGroup

@@ -47,6 +47,15 @@ OBJECTS = [
     schemas.VolumeAttachment(name="csi-1", uid="6d", node="n1", driver="disks", volume="disk"),
     # A limit of null allows nothing, and one of -1 everything.
     schemas.Queue(name="team", uid="7", gpu=schemas.Allowance(quota=500, limit=-1)),
+    # An empty list of namespaces admits none, and a null one all.
+    schemas.QueuePolicy(
+        name="team",
+        uid="7a",
+        namespaces=(),
+        models=(schemas.ModelAllowance(pattern="*H100*", quota=0),),
+        limits={"rdma/hca": 0},
+        budget=schemas.Budget(gpu_hours_milli=1500, per="month"),
+    ),
     schemas.PriorityClass(name="train", uid="8", value=50),
     schemas.Topology(name="racks", uid="9", levels=("zone", "rack")),
     schemas.PodGroup(
@@ -126,6 +135,7 @@ COMMANDS = [
 _MAPS = (
     "attach_limits",
     "labels",
+    "limits",
     "allocatable",
     "requests",
     "used",

@@ -22,6 +22,9 @@
 - apiGroups: [kai.scheduler]
   resources: [topologies]
   verbs: [list, watch]
+- apiGroups: [headrace.io]
+  resources: [queuepolicies]
+  verbs: [list, watch]
 # The owners of pods.
 - apiGroups: [apps]
   resources: [deployments, replicasets, statefulsets]

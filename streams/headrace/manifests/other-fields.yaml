@@ -11,6 +11,13 @@ List: apiVersion kind metadata=ListMeta items
 ObjectMeta: clusterName
 PodSpec: workloadRef=WorkloadReference
 
+# Headrace
+QueuePolicy.headrace.io: budget=QueueBudget models={}ModelAllowance namespaceSelector=LabelSelector
+  namespaces order paused resources={}ResourceLimit
+QueueBudget: gpuHours per
+ModelAllowance: limit quota
+ResourceLimit: limit
+
 # KAI-Scheduler
 Queue.scheduling.run.ai: displayName parentQueue preemptMinRuntime priority reclaimMinRuntime
   resources=QueueResources

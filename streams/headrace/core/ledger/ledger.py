@@ -29,7 +29,7 @@ from headrace_schemas.objects import (
     VolumeAttachment,
     VolumeClaim,
 )
-from headrace_schemas.queues import PriorityClass, Queue, Topology
+from headrace_schemas.queues import PriorityClass, Queue, QueuePolicy, Topology
 from headrace_schemas.records import Decision
 
 DEFAULT_POOL = "default"
@@ -51,6 +51,7 @@ class Catalog:
         self.attachments: dict[str, dict[str, VolumeAttachment]] = {}
         """By node, and then by their own names."""
         self.queues: dict[str, Queue] = self.collections["Queue"]
+        self.queue_policies: dict[str, QueuePolicy] = self.collections["QueuePolicy"]
         self.priority_classes: dict[str, PriorityClass] = self.collections["PriorityClass"]
         self.topologies: dict[str, Topology] = self.collections["Topology"]
         self.budgets: dict[str, DisruptionBudget] = self.collections["DisruptionBudget"]

@@ -11,7 +11,7 @@ from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Kind
 from headrace_schemas.queues import Queue
 
-CHANGEABLE_KINDS = ("Node", "Queue", "PriorityClass", "Topology")
+CHANGEABLE_KINDS = ("Node", "Queue", "QueuePolicy", "PriorityClass", "Topology")
 
 Recorded = Mapping[tuple[Kind, str], AnyObject]
 

@@ -12,6 +12,7 @@ from headrace.kube.objects.disruptions import read_budget
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.owners import OWNER_KINDS, read_workload
 from headrace.kube.objects.pods import read_pod
+from headrace.kube.objects.queue_policies import read_queue_policy
 from headrace.kube.objects.queues import (
     read_namespace,
     read_priority_class,
@@ -81,6 +82,7 @@ SOURCES: tuple[Source, ...] = (
     _cluster_wide("PriorityClass", "PriorityClass", ("scheduling.k8s.io/v1",), read_priority_class),
     Source("DisruptionBudget", "PodDisruptionBudget", ("policy/v1",), read_budget),
     _cluster_wide("Queue", "Queue", ("scheduling.run.ai/v2",), read_queue),
+    _cluster_wide("QueuePolicy", "QueuePolicy", ("headrace.io/v1alpha1",), read_queue_policy),
     _cluster_wide("Topology", "Topology", ("kai.scheduler/v1alpha1",), read_topology),
     _grouped(pod_groups.KAI, ["v2alpha2"], pod_groups.read_kai_group),
     _grouped(pod_groups.COSCHEDULING, ["v1alpha1"], pod_groups.read_coscheduling_group),

@@ -39,7 +39,7 @@ def _number(value: object) -> Fraction:
     raise ValueError("should be a number, without quotes or a unit")
 
 
-def _weight(value: object) -> Fraction:
+def _not_negative(value: object) -> Fraction:
     if (number := _number(value)) < 0:
         raise ValueError("should not be negative")
     return number
@@ -52,12 +52,13 @@ def _bound(value: object) -> Fraction:
 
 
 Bound = Annotated[Fraction, PlainValidator(_bound)]
+NotNegative = Annotated[Fraction, PlainValidator(_not_negative)]
 
 
 class RawAllowance(Shape):
     quota: Bound = Fraction(0)
     limit: Bound | None = None
-    over_quota_weight: Annotated[Fraction, PlainValidator(_weight)] = Fraction(0)
+    over_quota_weight: NotNegative = Fraction(0)
 
 
 class QueueResources(Shape):
@@ -101,14 +102,14 @@ def _allowance(raw: RawAllowance, scale: int, unnamed: Allowance) -> Allowance:
     if not raw.model_fields_set:
         return unnamed
     return Allowance(
-        quota=_scaled(raw.quota, scale),
-        limit=UNLIMITED if raw.limit is None else _scaled(raw.limit, scale),
+        quota=scaled(raw.quota, scale),
+        limit=UNLIMITED if raw.limit is None else scaled(raw.limit, scale),
         # Rounded up, since a weight of zero gives up all claim on surplus.
         weight_milli=min(math.ceil(raw.over_quota_weight * MILLI), MAX_AMOUNT),
     )
 
 
-def _scaled(bound: Fraction, scale: int) -> int:
+def scaled(bound: Fraction, scale: int) -> int:
     return UNLIMITED if bound == UNLIMITED else min(round(bound * scale), MAX_AMOUNT)
 
 

@@ -138,6 +138,8 @@ def describe(error: ErrorDetails) -> str:
     path = error["loc"]
     if error["type"] == "missing":
         return f"{spell_path(path)} is missing"
+    if error["type"] == "extra_forbidden":
+        return f"{spell_path(path)} is an unknown field"
     if path[-1:] == ("[key]",):
         return f"a key of {spell_path(path[:-2])} {_complaint(error)}"
     return f"{spell_path(path) or 'it'} {_complaint(error)}"
