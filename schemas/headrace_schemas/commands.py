@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Action, Reason, VolumeBinding
 from headrace_schemas.devices import Dialect, Geometry, Portion
+from headrace_schemas.dra import ClaimAllocation
 
 # No pod can have this name.
 FENCE_POD = "-/-"
@@ -41,6 +42,8 @@ class BindPod(PodCommand):
     portions: tuple[Portion, ...] | None = None
     """For `hami`, `tke` and `fraction`."""
     volumes: tuple[VolumeBinding, ...] | None = None
+    claims: tuple[ClaimAllocation, ...] | None = None
+    """Each is allocated as it says, and reserved for the pod, before the Binding."""
     expires_ms: int
     """In log time. Later than this the command fails instead of starting."""
 

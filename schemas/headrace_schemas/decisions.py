@@ -6,6 +6,7 @@ from pydantic import Field
 
 from headrace_schemas.base import Model
 from headrace_schemas.devices import Geometry, Portion
+from headrace_schemas.dra import ClaimAllocation
 
 Reason = Literal[
     "PodSchedulingErrors",
@@ -19,6 +20,7 @@ Reason = Literal[
     "HeldForAnother",
     "Gated",
     "VolumeNotReady",
+    "ClaimNotReady",
     "BindFailed",
     "Unsupported",
     "Malformed",
@@ -56,6 +58,7 @@ Constraint = Literal[
     "MpsMemory",
     "Partitioning",
     "ReservationSlot",
+    "Devices",
     "Resource",
     "HostPort",
     "VolumeAffinity",
@@ -115,6 +118,8 @@ class Seat(Model):
     cards: tuple[Position, ...] = ()
     portions: tuple[Portion, ...] | None = None
     """On nodes whose agent is told each container's cards."""
+    claims: tuple[ClaimAllocation, ...] | None = None
+    """One for each of the pod's ResourceClaims, in order, and then any for extended resources."""
 
 
 class Bind(Seat):

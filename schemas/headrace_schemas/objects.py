@@ -21,6 +21,15 @@ from headrace_schemas.devices import (
     Slice,
     UnhealthyDevices,
 )
+from headrace_schemas.dra import (
+    DeviceClass,
+    DeviceNeeds,
+    DeviceTaintRule,
+    PodClaim,
+    ResourceClaim,
+    ResourceSlice,
+    SelectorResults,
+)
 from headrace_schemas.groups import DisruptionBudget, Membership, PodGroup, Workload
 from headrace_schemas.identity import Listed, Namespaced
 from headrace_schemas.queues import PriorityClass, Queue, QueuePolicy, Topology
@@ -77,7 +86,8 @@ class InlineDisk(Model):
 class Obstacle(Model):
     """Something in the pod itself that keeps it pending, whatever the cluster holds."""
 
-    reason: Literal["Unsupported", "Malformed"]
+    reason: Literal["Unsupported", "Malformed", "ClaimNotReady"]
+    """Only the ledger sets `ClaimNotReady`."""
     detail: str
 
 
@@ -96,6 +106,8 @@ class Needs(Model):
     disks: tuple[InlineDisk, ...] | None = None
     gates: tuple[str, ...] | None = None
     obstacle: Obstacle | None = None
+    devices: DeviceNeeds | None = None
+    """Only the ledger sets it."""
 
 
 class Pod(Namespaced):
@@ -117,6 +129,10 @@ class Pod(Namespaced):
     """The `status.nominatedNodeName` of another scheduler's pending pod."""
     started_ms: int | None = None
     needs: Needs = Needs()
+    resource_claims: tuple[PodClaim, ...] | None = None
+    """Apart from its `needs`, since replicas have claims of different names."""
+    extended_claim: str | None = None
+    """The claim in its `status.extendedResourceClaimStatus`."""
     membership: Membership | None = None
     portions: tuple[Portion, ...] | None = None
     """What its annotations say that it has on its node, by container, without those that ended."""
@@ -232,6 +248,11 @@ AnyObject = (
     | CSIDriver
     | CSIStorageCapacity
     | VolumeAttachment
+    | ResourceSlice
+    | DeviceClass
+    | DeviceTaintRule
+    | ResourceClaim
+    | SelectorResults
     | Queue
     | QueuePolicy
     | PriorityClass

@@ -56,6 +56,33 @@ OBJECTS = [
         limits={"rdma/hca": 0},
         budget=schemas.Budget(gpu_hours_milli=1500, per="month"),
     ),
+    schemas.ResourceSlice(
+        name="n1-gpus",
+        uid="7b",
+        driver="gpu.nvidia.com",
+        pool="n1",
+        node_selector=(),
+        devices=(schemas.Device(name="gpu-0", gpu=schemas.DeviceGpu(card="GPU-a")),),
+    ),
+    schemas.DeviceClass(name="gpu", uid="7c", selectors=("ab",)),
+    schemas.DeviceTaintRule(name="drain", uid="7d", pool="n1"),
+    # A share of a device with no capacities consumes an empty map, and a whole device null.
+    schemas.ResourceClaim(
+        namespace="ns",
+        name="gpu",
+        uid="7e",
+        spec=schemas.ClaimSpec(requests=((schemas.DeviceRequest(name="a", device_class="gpu"),),)),
+        allocation=schemas.Allocation(
+            devices=(
+                schemas.AllocatedDevice(request="a", driver="d", pool="p", device="0", consumed={}),
+            )
+        ),
+    ),
+    schemas.SelectorResults(
+        name="1",
+        uid="7f",
+        results=(schemas.SelectorResult(selectors=("ab",), contents=("cd",), verdicts="10e"),),
+    ),
     schemas.PriorityClass(name="train", uid="8", value=50),
     schemas.Topology(name="racks", uid="9", levels=("zone", "rack")),
     schemas.PodGroup(

@@ -31,6 +31,7 @@ _PHRASES: dict[Constraint, str] = {
     "MpsMemory": "with insufficient GPU memory beside the {} MiB reserved for the MPS server",
     "Partitioning": "whose GPUs cannot be partitioned anew for now",
     "ReservationSlot": "with too few pod slots for it and the reservation pods of shared cards",
+    "Devices": "with too few free devices for {}",
     "Resource": "with insufficient {}",
     "HostPort": "with host port {} in use",
     "VolumeAffinity": "outside the node affinity of the volume of claim {}",
