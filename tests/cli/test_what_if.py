@@ -1,12 +1,21 @@
 """`headrace what-if`"""
 
+import asyncio
+import csv
 import random
+from pathlib import Path
 
 import pytest
 
+from headrace.simulation.objects import gpu_queue
+from headrace_schemas.groups import Membership, Wishes
 from testbed.manifests import node, pod
 from testbed.sharing import queue
 from tests.cli.inputs import RECLAIMED_AT, manifests, trace, write
+from tests.history.small_objects import node as small_node
+from tests.history.small_objects import pod as small_pod
+from tests.history.stored import store
+from tests.history.what_if.asking import History
 
 
 @pytest.fixture
@@ -19,14 +28,14 @@ def test_the_demo_is_reproduced_exactly(what_if):
 
     assert result["reproduced"]
     assert result["recorded"] == result["baseline"] == result["rerun"]
-    assert result["rerun"]["queues"]["vision"] == {
+    assert {
         "pods": 14,
         "never_started": 2,
         "wait_p50_s": 0,
         "wait_p95_s": 1800,
         "evictions": 4,
         "gpu_hours": 6.667,
-    }
+    }.items() <= result["rerun"]["queues"]["vision"].items()
     assert "reproduces the record exactly" in what_if().out
 
 
@@ -57,6 +66,37 @@ def test_another_node_spares_the_victims(what_if):
     assert all(word in table for word in ("Recorded", "What if", "vision", "Assumptions"))
 
 
+def test_csv_has_the_figures_of_the_json(what_if):
+    rows = list(csv.DictReader(what_if("--remove", "node/a100-3", "--csv").out.splitlines()))
+    result = what_if("--remove", "node/a100-3", "--json").json
+
+    for row in rows:
+        run = result[row["run"]]
+        figures = (run["queues"] | run["parents"] | {"": run["total"]})[row["queue"]]
+        assert {name: float(row[name]) if row[name] else None for name in figures} == figures
+    assert {(row["run"], row["queue"]) for row in rows} >= {("rerun", ""), ("recorded", "vision")}
+
+
+def test_a_queue_that_is_named_like_a_formula_stays_text_in_csv(headrace):
+    named = Membership(wishes=Wishes(queue="=1+1"))
+    history = History(small_node("n1"), gpu_queue("=1+1", 1000), small_pod("a", membership=named))
+    asyncio.run(store(Path("log.db"), history.log))
+
+    assert "\nrerun,'=1+1,0,1," in headrace("what-if", "--log=log.db", "--csv").out
+
+
+def test_a_search_says_how_many_nodes_and_what_it_tried(what_if):
+    search = "--more-like", "a100-3", "--in-queue", "vision"
+
+    answer = what_if(*search, "--json").json["search"]
+    rows = list(csv.DictReader(what_if(*search, "--csv").out.splitlines()))
+
+    assert answer["target_s"] == answer["baseline_s"] / 2 > 0
+    met = {int(row["nodes"]): row["meets_target"] for row in rows}
+    assert (met[answer["nodes"] - 1], met[answer["nodes"]]) == ("0", "1")
+    assert f"With {answer['nodes']} more, the p95 wait of jobs in" in what_if(*search).out
+
+
 def test_a_period_starts_from_the_state_at_its_beginning(what_if):
     result = what_if("--since", RECLAIMED_AT - 2, "--until", RECLAIMED_AT + 1, "--json").json
 
@@ -71,6 +111,13 @@ def test_a_period_starts_from_the_state_at_its_beginning(what_if):
         (("--remove", "a100-1"), "is not KIND/NAME"),
         (("--remove", "node/h100-*"), "no Node h100-* to remove"),
         (("--apply", "absent.yaml"), "absent.yaml"),
+        (("--more-like", "h100-1"), "no Node h100-1 to add more of"),
+        (("--more-like", "a100-1", "--in-queue", "vison"), "in the queue vison. These queues"),
+        (("--more-like", "a100-1", "--target", "150%"), "neither a wait nor a share"),
+        (("--more-like", "a100-1", "--target", "never"), "neither a wait nor a share"),
+        (("--more-like", "a100-1", "--target", "-5m"), "--target"),
+        (("--target", "5m"), "Add --more-like"),
+        (("--json", "--csv"), "both given"),
         (("--since", "9", "--until", "3"), "--since is later than --until"),
         (("--until", "2020-01-01T00:00:00Z"), "the log starts at"),
     ],

@@ -71,6 +71,9 @@ EXAMPLES = {
     "Another policy, and all else as recorded": f"headrace what-if {_DEMO} --policy spread",
     "Other quotas": f"headrace what-if {_KAFKA} --apply quotas.yaml",
     "Fewer nodes": f"headrace what-if {_DEMO} --remove 'node/t4-*'",
+    "How many more nodes halve a queue's p95 wait": (
+        f"headrace what-if {_DEMO} --more-like a100-3 --in-queue vision"
+    ),
     "The last ten differences": "headrace shadow --log shadow.db --latest 10",
     "Pods come and go as recorded": "headrace simulate --nodes nodes.csv --pods pods.csv",
     "See how tightly a policy packs": (

@@ -6,11 +6,8 @@ import pytest
 
 from headrace.history.shadow_policy import marked
 from headrace.log.interface import Message
-from headrace.simulation.cluster import Simulation
-from headrace.simulation.objects import deletion
 from headrace_schemas import (
     BindFailed,
-    Claimed,
     ClaimUse,
     EventBatch,
     ObjectUpserted,
@@ -18,33 +15,15 @@ from headrace_schemas import (
     PolicyChanged,
     SyncFinished,
     SyncStarted,
-    Ticked,
 )
 from headrace_schemas.groups import Membership, Owner, PodGroup, Reference, Wishes, Workload
 from headrace_schemas.queues import Allowance, Queue
 from tests.core.placement import storage
 from tests.core.placement.cluster import slim
 from tests.history.small_objects import GROUPS, changed, node, pod
-from tests.history.what_if.asking import ask
+from tests.history.what_if.asking import HOUR_S, History, ask
 
-HOUR_S = 3600
 URGENT = 90
-
-
-class History(Simulation):
-    def __init__(self, *objects, policy=None):
-        super().__init__(policy or Policy(), HOUR_S * 1000, keep_log=True)
-        self.at(0, *objects)
-
-    def at(self, hours, *objects, gone=()):
-        self.now_ms = round((1 + hours) * HOUR_S * 1000)
-        upserts = [ObjectUpserted(object=each) for each in objects]
-        self.publish([Ticked(), *map(deletion, gone), *upserts])
-        self.schedule()
-
-    def go_live(self):
-        self.append(Message.of(Claimed(version=2, role="informer", owner="host-1")))
-        self.publish([SyncStarted(kind="Topology"), SyncFinished(kind="Topology")])
 
 
 @pytest.fixture

@@ -3,12 +3,13 @@
 import asyncio
 import csv
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -40,6 +41,7 @@ _KINDS = ", ".join(CHANGEABLE_KINDS)
 _APPLIED_MS = 2**53
 
 MAX_DEMAND_PERCENT = 1000
+MAX_MORE_NODES = 4096
 
 
 def demo(
@@ -123,13 +125,42 @@ def what_if(
     ] = None,
     since: Annotated[str | None, option("since", "Start from the state here.", MOMENT)] = None,
     until: Annotated[str | None, option("until", "Default: the end.", MOMENT)] = None,
+    more_like: Annotated[
+        str | None,
+        option("more-like", "Find how many more nodes like this one reach --target.", "NODE"),
+    ] = None,
+    target: Annotated[
+        str,
+        option("target", "For --more-like: a wait such as 30m, or a share of today's.", "WAIT"),
+    ] = "50%",
+    of: Annotated[
+        Literal["mean", "p50", "p95"], option("of", "For --more-like: which figure of jobs' waits.")
+    ] = "p95",
+    in_queue: Annotated[
+        str | None, option("in-queue", "For --more-like: whose waits. Default: all.", "QUEUE")
+    ] = None,
+    max_nodes: Annotated[
+        int,
+        option("max-nodes", "For --more-like: the most to try.", "N", min=1, max=MAX_MORE_NODES),
+    ] = 256,
     policy: dict[str, Any],
     pool: options.Pool = None,
     json: options.Json = False,
+    csv: Annotated[bool, option("csv", "Print CSV instead of tables.")] = False,
 ) -> None:
-    from headrace.cli.views.simulation import print_comparison
+    from headrace.cli.views.what_if import print_comparison, print_comparison_csv, print_search_csv
     from headrace.history.what_if import rerun
+    from headrace.history.what_if.node_search import Question
 
+    if json and csv:
+        raise HeadraceError("--json and --csv are both given", "Drop one of them.")
+    question = Question(more_like or "", in_queue, of, *_parse_target(target), max_nodes)
+    if not more_like and question != Question(""):
+        raise HeadraceError(
+            "--target, --of, --in-queue and --max-nodes belong to a search for nodes",
+            "Add --more-like NODE.",
+        )
+    asked = question if more_like else None
     start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
     scenario = Scenario(
         applied=_read_applied(apply) if apply else (),
@@ -141,13 +172,29 @@ def what_if(
         log,
         pool,
         None,
-        lambda opened, _: rerun.what_if(opened, scenario, start, end, progress),
+        lambda opened, _: rerun.what_if(opened, scenario, start, end, progress, asked),
         from_origin=start is None,
     )
     if json:
         print_json(asdict(result))
-    else:
+    elif not csv:
         print_comparison(result)
+    elif result.search:
+        print_search_csv(result.search)
+    else:
+        print_comparison_csv(result)
+
+
+def _parse_target(text: str) -> tuple[float, int | None]:
+    """A percentage, or else a wait."""
+    if share := re.fullmatch(r"(100|[0-9]{1,2}(?:\.[0-9]+)?) ?%", text.strip()):
+        return float(share[1]), None
+    if "%" in text or (wait_ms := options.duration_ms(text, "--target")) is None or wait_ms < 0:
+        raise HeadraceError(
+            f"--target {quote(text)} is neither a wait nor a share of today's",
+            "Write it as 30m, or as a percentage from 0% to 100%.",
+        )
+    return 0, wait_ms
 
 
 def _read_applied(files: list[str]) -> list[AnyObject]:

@@ -1,8 +1,8 @@
-"""The results of `demo`, `plan` and `what-if`, for people."""
+"""The results of `demo` and `plan`, for people."""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from rich.text import Text
@@ -14,8 +14,6 @@ from headrace.clock import timestamp
 from headrace.core.message_texts import spell_instances, spell_slices
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
-from headrace.history.what_if.lifecycle import Figures, Outcome
-from headrace.history.what_if.rerun import Comparison
 from headrace.simulation.demo import Scene
 from headrace.simulation.plan import Device, Plan, PodPlan
 from headrace_schemas.commands import EvictPod
@@ -30,11 +28,6 @@ _COLOURS = {
     "pending": "yellow",
     "ignored": "dim",
 }
-
-MAX_CHANGES_SHOWN = 10
-
-_FIGURES = ("Pods", "Never started", "Wait p50", "Wait p95", "Evictions", "GPU-hours")
-_NOTHING = Figures(0, 0, None, None, 0, 0.0)
 
 
 def print_demo(scenes: Sequence[Scene], state: ClusterState, log: str) -> None:
@@ -109,71 +102,3 @@ def _share(device: Device) -> str:
         return f" ({spell_instances([device.instance])})"
     memory = f"{device.memory_mib} MiB, " if device.memory_mib else ""
     return f" ({memory}{device.cores}%)"
-
-
-def print_comparison(result: Comparison) -> None:
-    say(f"From {timestamp(result.since_ms)} to {timestamp(result.until_ms)}")
-    for change in result.changes[:MAX_CHANGES_SHOWN]:
-        say(f"  {change}")
-    if more := result.changes[MAX_CHANGES_SHOWN:]:
-        say(f"  and {len(more)} more changes")
-    say()
-    runs = {"Recorded": result.recorded}
-    if not (result.reproduced and result.changes):
-        runs["Baseline"] = result.baseline
-    if result.changes:
-        runs["What if"] = result.rerun
-    names = (*_FIGURES, "Mean allocation", "Final allocation")
-    rows = zip(names, *map(_overall, runs.values()), strict=True)
-    print_table("Overall", ("", *runs), rows)
-    print_table("By queue", ("Queue", "Run", *_FIGURES), _queue_rows(runs))
-    if result.reproduced:
-        say(
-            "A rerun with no change reproduces the record exactly: the same placements and "
-            "evictions at the same times.",
-            "green",
-        )
-    elif result.other_scheduler:
-        say("Another scheduler made the record. The baseline is Headrace in its place.", "yellow")
-    else:
-        say(
-            "The baseline is a rerun with no change. Its distance from the record is the model's "
-            "error, so measure a change against the baseline.",
-            "yellow",
-        )
-    say()
-    say("Assumptions", "bold")
-    for assumption in result.assumptions:
-        say(f"- {assumption}")
-
-
-def _overall(outcome: Outcome) -> tuple[str, ...]:
-    shares = outcome.allocation_percent, outcome.final_allocation_percent
-    return *_figure_cells(outcome.total), *(f"{share:.1f}%" for share in shares)
-
-
-def _queue_rows(runs: Mapping[str, Outcome]) -> Iterator[tuple[str, ...]]:
-    for queue in sorted({name for outcome in runs.values() for name in outcome.queues}):
-        for run, outcome in runs.items():
-            yield queue, run, *_figure_cells(outcome.queues.get(queue, _NOTHING))
-
-
-def _figure_cells(figures: Figures) -> tuple[str, ...]:
-    return (
-        str(figures.pods),
-        str(figures.never_started),
-        _length(figures.wait_p50_s),
-        _length(figures.wait_p95_s),
-        str(figures.evictions),
-        f"{figures.gpu_hours:.1f}",
-    )
-
-
-def _length(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    if seconds < 60:
-        return f"{seconds:.3g}s"
-    minutes, whole_seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole_seconds:02}s"

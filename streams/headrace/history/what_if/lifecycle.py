@@ -1,22 +1,15 @@
-"""Following each pod through folded records, and the figures that this comes to.
+"""Following each pod through folded records. The record and its reruns are read alike."""
 
-The record and its reruns are read alike.
-"""
-
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from hashlib import sha256
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from headrace.core.ledger.fold import Folded
+from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace.history.shadow_policy import unmarked
 from headrace.simulation.objects import deletion, described
-from headrace.simulation.runs import percent, percentile
 from headrace_schemas.commands import BindPod, Command, EvictPod, PodCommand
-from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import (
     BindSucceeded,
     Event,
@@ -32,10 +25,6 @@ from headrace_schemas.records import EventBatch
 Ending = Literal["terminating", "Succeeded", "Failed", "gone"]
 Change = Literal["arrived", "updated", "started", "evicted"] | Ending
 
-_GPU_HOUR = WHOLE_CARD_MILLI * 3_600_000
-# For a pod that was gone again before the state could be asked.
-_UNKNOWN_QUEUE = "(unknown)"
-
 
 @dataclass(slots=True, eq=False)
 class TrackedPod:
@@ -46,6 +35,9 @@ class TrackedPod:
     """False for another scheduler's pod, and for one that was ending when it was first seen."""
     came_placed: bool
     queue: str = ""
+    job: str = ""
+    minimum: int = 1
+    """How many pods of its job must start. One, if we have placed all that it needs."""
     gpu_milli: int = 0
     bind: BindPod | None = None
     started_ms: int | None = None
@@ -58,28 +50,6 @@ class TrackedPod:
 class Transition(NamedTuple):
     tracked: TrackedPod
     change: Change
-
-
-@dataclass(frozen=True, slots=True)
-class Figures:
-    pods: int
-    """Those that had to be scheduled. A replacement is a pod of its own."""
-    never_started: int
-    wait_p50_s: float | None
-    wait_p95_s: float | None
-    evictions: int
-    gpu_hours: float
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    total: Figures
-    queues: dict[str, Figures]
-    allocation_percent: float
-    """The mean over time, of all the nodes' GPUs."""
-    final_allocation_percent: float
-    placements_hash: str
-    """Covers the time, pod, node and cards of every start, and the time of every eviction."""
 
 
 class PodTracker:
@@ -188,95 +158,11 @@ class PodTracker:
         """Its owner may come after it, and what it costs depends on its place."""
         pod = self._state.pods.get(tracked.pod.key)
         if tracked.followed and pod and pod.uid == tracked.pod.uid:
-            tracked.queue = (pod.job or self._state.grouping_of(pod)).spec.queue
+            job = pod.job or Job(self._state.grouping_of(pod).spec, 0)
+            tracked.queue, tracked.job = job.spec.queue, job.spec.id
+            tracked.minimum = 1 if job.can_run else job.minimum
             if pod.node and not pod.nominated:
                 tracked.gpu_milli = pod.charge.gpu
-
-
-@dataclass(slots=True)
-class _Counts:
-    waits_ms: "array[int]" = field(default_factory=lambda: array("q"))
-    never_started: int = 0
-    evictions: int = 0
-    gpu_milli_ms: int = 0
-
-
-class Meter:
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
-        self._counts: defaultdict[str, _Counts] = defaultdict(_Counts)
-        self._waiting: set[TrackedPod] = set()
-        self._running: dict[TrackedPod, tuple[int, int]] = {}
-        """Since when each holds how much."""
-        self._placements = sha256()
-        self._last_ms, self._node_revision = state.steady_ms, -1
-        self._capacity_milli = self._capacity_milli_ms = 0
-        self.advance()
-
-    def advance(self) -> None:
-        """Call after every record."""
-        now_ms, allocations = self._state.steady_ms, self._state.allocations
-        self._capacity_milli_ms += self._capacity_milli * (now_ms - self._last_ms)
-        self._last_ms = now_ms
-        if allocations.described_nodes.mark != self._node_revision:
-            self._node_revision = allocations.described_nodes.mark
-            self._capacity_milli = sum(node.capacity.gpu for node in allocations.nodes.values())
-
-    def count(self, transition: Transition) -> None:
-        tracked, change = transition
-        if not tracked.followed:
-            return
-        if change == "arrived" and not tracked.came_placed:
-            self._waiting.add(tracked)
-        elif change == "started":
-            self._running[tracked] = self._state.steady_ms, tracked.gpu_milli
-            if tracked in self._waiting:
-                self._stop_waiting(tracked)
-                self._note(
-                    tracked,
-                    (tracked.bind.node, tracked.bind.cards) if tracked.bind else tracked.pod.node,
-                )
-        elif change == "evicted":
-            self._counts_of(tracked).evictions += 1
-            self._note(tracked, change)
-        elif change == "terminating":
-            self._stop_waiting(tracked)
-        elif change in ("Succeeded", "Failed", "gone"):
-            self._stop_waiting(tracked)
-            self._release(tracked)
-
-    def close(self) -> Outcome:
-        """Whatever still waits or runs is counted up to now."""
-        allocated_milli = sum(milli for _, milli in self._running.values())
-        for tracked in (*self._waiting, *self._running):
-            self._stop_waiting(tracked)
-            self._release(tracked)
-        used = sum(counts.gpu_milli_ms for counts in self._counts.values())
-        return Outcome(
-            total=_figures(self._counts.values()),
-            queues={name: _figures([counts]) for name, counts in sorted(self._counts.items())},
-            allocation_percent=round(percent(used, self._capacity_milli_ms), 2),
-            final_allocation_percent=round(percent(allocated_milli, self._capacity_milli), 2),
-            placements_hash=self._placements.hexdigest(),
-        )
-
-    def _counts_of(self, tracked: TrackedPod) -> _Counts:
-        return self._counts[tracked.queue or _UNKNOWN_QUEUE]
-
-    def _note(self, tracked: TrackedPod, what: object) -> None:
-        self._placements.update(f"{self._state.steady_ms} {tracked.pod.uid} {what}\n".encode())
-
-    def _stop_waiting(self, tracked: TrackedPod) -> None:
-        if tracked in self._waiting:
-            self._waiting.remove(tracked)
-            counts = self._counts_of(tracked)
-            counts.waits_ms.append(self._state.steady_ms - tracked.arrived_ms)
-            counts.never_started += tracked.started_ms is None
-
-    def _release(self, tracked: TrackedPod) -> None:
-        if held := self._running.pop(tracked, None):
-            since_ms, milli = held
-            self._counts_of(tracked).gpu_milli_ms += milli * (self._state.steady_ms - since_ms)
 
 
 def is_reservation(pod: Pod) -> bool:
@@ -286,17 +172,3 @@ def is_reservation(pod: Pod) -> bool:
 
 def _asks(pod: Pod) -> tuple[object, ...]:
     return pod.needs, pod.labels, pod.membership, pod.priority
-
-
-def _figures(parts: Iterable[_Counts]) -> Figures:
-    counted = list(parts)
-    waits_ms = [wait for counts in counted for wait in counts.waits_ms]
-    p50, p95 = (percentile(waits_ms, rank) for rank in (50, 95))
-    return Figures(
-        pods=len(waits_ms),
-        never_started=sum(counts.never_started for counts in counted),
-        wait_p50_s=None if p50 is None else p50 / 1000,
-        wait_p95_s=None if p95 is None else p95 / 1000,
-        evictions=sum(counts.evictions for counts in counted),
-        gpu_hours=round(sum(counts.gpu_milli_ms for counts in counted) / _GPU_HOUR, 3),
-    )

@@ -21,10 +21,9 @@ from typing import IO, NamedTuple
 
 from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
+from headrace.history.what_if.figures import Meter, Outcome
 from headrace.history.what_if.lifecycle import (
     Ending,
-    Meter,
-    Outcome,
     PodTracker,
     TrackedPod,
     Transition,

@@ -1,9 +1,10 @@
 """The record, beside its rerun as it was and its rerun as it might have been."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import chain
 from tempfile import TemporaryFile
 
 from headrace.core.engine.decide import wake_is_due
@@ -12,13 +13,13 @@ from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.what_if.controllers import LAST, Controllers, Finalizers, Timers
+from headrace.history.what_if.figures import Meter, Outcome
 from headrace.history.what_if.lifecycle import (
-    Meter,
-    Outcome,
     PodTracker,
     Transition,
     is_reservation,
 )
+from headrace.history.what_if.node_search import Answer, NodeTemplate, Question, search
 from headrace.history.what_if.recording import Arrival, Decided, Recording, Script, Step, Update
 from headrace.history.what_if.scenario import Recorded, Scenario
 from headrace.log.cursor import Cursor, Moment, OnProgress, refuse_fresh_start, state_at
@@ -46,10 +47,17 @@ class Comparison:
     """Rerun with no change. How far it is from the record is the model's error."""
     rerun: Outcome
     assumptions: list[str]
+    search: Answer | None = None
+    """With it, `rerun` has the nodes that were found, or else the most that were tried."""
 
 
 async def what_if(
-    log: Log, scenario: Scenario, since: Moment, until: Moment, progress: Progress
+    log: Log,
+    scenario: Scenario,
+    since: Moment,
+    until: Moment,
+    progress: Progress,
+    question: Question | None = None,
 ) -> Comparison:
     async def read_state(moment: int | datetime) -> ClusterState:
         with progress("Reading") as on_progress:
@@ -84,20 +92,42 @@ async def what_if(
             with progress(label) as on_progress:
                 return player.play(since_ms, recording.overridden, on_progress)
 
+        def with_more(count: int) -> Outcome:
+            more = template.copies(count) if template else ()
+            under = replace(scenario, applied=[*scenario.applied, *more])
+            label = f"Rerunning with {count} more nodes" if count else "Rerunning with the changes"
+            return rerun(label, under) if under.changes_anything else baseline
+
+        template = question and NodeTemplate(question.like, _versions(opening, script, scenario))
         baseline = rerun("Rerunning", Scenario(scheduler_names=scenario.scheduler_names))
-        changed = scenario.changes_anything
+        changes = scenario.in_words(recording.overridden)
+        if question:
+            answer, count, changed = search(question, baseline, with_more)
+            changes += [f"add {count} more of Node {question.like}"] if count else []
+        else:
+            answer, changed = None, with_more(0)
         followed = scenario.policy_from(state.policy).scheduler_names
         return Comparison(
             since_ms=since_ms,
             until_ms=state.now_ms,
-            changes=scenario.in_words(recording.overridden),
+            changes=changes,
             reproduced=baseline == recorded,
             other_scheduler=not set(followed) <= set(state.policy.scheduler_names),
             recorded=recorded,
             baseline=baseline,
-            rerun=rerun("Rerunning with the changes", scenario) if changed else baseline,
+            rerun=changed,
             assumptions=_assumptions(script),
+            search=answer,
         )
+
+
+def _versions(opening: ClusterState, script: Script, scenario: Scenario) -> Iterator[AnyObject]:
+    applied = {(item.collection, item.key) for item in scenario.applied}
+    logged = (step.what.object for step in script.steps() if isinstance(step.what, ObjectUpserted))
+    for item in chain(objects_besides_pods(opening), logged):
+        if (item.collection, item.key) not in applied:
+            yield item
+    yield from scenario.applied
 
 
 def _assumptions(script: Script) -> list[str]:
@@ -114,7 +144,8 @@ def _assumptions(script: Script) -> list[str]:
         "even if that overfills the node. Volumes and disruption budgets stay as recorded.",
         "Binds and partitions take no time, and never fail.",
         "A wait runs from when the pod was first seen in this period. A pod that never started "
-        "counts with its wait up to its deletion or the period's end.",
+        "counts with its wait up to its deletion or the period's end. A job waits from its first "
+        "pod's arrival until its minimum of pods has started.",
     ]
 
 
