@@ -17,6 +17,7 @@ from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
 from headrace.cli.logs import collect_seldom
 from headrace.core.engine.decide import decide
+from headrace.core.engine.demand import queue_tree
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
@@ -111,7 +112,7 @@ def one_gang(nodes: int, gang_gpus: int, pod_gpus: int, rounds: int) -> None:
 def uneven_cluster(nodes: int) -> Simulation:
     cluster, chance = Cluster(nodes, QUEUES, Policy()), random.Random(0)
     state, gpus = cluster.state, nodes * GPUS_PER_NODE
-    teams = [name for name, each in state.queue_tree().queues.items() if not each.children]
+    teams = [name for name, each in queue_tree(state).queues.items() if not each.children]
     owners = chance.choices(teams, [chance.uniform(LEAST_USE, MOST_USE) for _ in teams], k=gpus)
     members = {team: Membership(wishes=Wishes(queue=team)) for team in teams}
     names, ages = sorted(state.nodes), chance.sample(range(gpus), gpus)

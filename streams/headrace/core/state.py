@@ -8,7 +8,7 @@ from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace.core.ledger.pods import PodState, Report
 from headrace.core.message_texts import GANG_CANNOT_START, eviction_wording, same_cause, wording
 from headrace.core.projections.eviction_loops import EvictionLoops
-from headrace.core.projections.fair_share_tree import QueueTree, UsageHistory
+from headrace.core.projections.fair_share_tree import UsageHistory
 from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping, Source
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.jobs import Job, JobSpec, job_of
@@ -58,17 +58,6 @@ class ClusterState(Ledger):
             and any(pod.node for pod in pods.values())
             for source, pods in self._dependents.items()
         )
-
-    def queue_tree(self, *, reuse: bool = False) -> QueueTree:
-        """One that is reused is divided only where something changed, and spoils the last one."""
-        queues, tree = tuple(self.catalog.queues.values()), self.columns.tree if reuse else None
-        if tree is None or tree.made_from != queues:
-            tree = QueueTree(queues, self.allocations.shareable)
-        if reuse:
-            tree.cluster, self.columns.tree = self.allocations.shareable, tree
-        tree.tally(self.job_index.demand, self.history.usage)
-        tree.divide(self.policy.usage_weight_milli)
-        return tree
 
     def reports(self) -> Iterator[ReportPending]:
         """The last word to each pod that has no place yet."""

@@ -1,5 +1,6 @@
 """The state as table rows, for the processors and for the commands that show it."""
 
+from headrace.core.engine.demand import queue_tree
 from headrace.core.ledger.device_model import MILLI, Counters, Load, slices_charge
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
@@ -134,7 +135,7 @@ def job_row(job: Job) -> JobRow:
 
 
 def queue_rows(state: ClusterState) -> dict[str, QueueRow]:
-    return tree_rows(state.queue_tree(), state.chain.offset)
+    return tree_rows(queue_tree(state), state.chain.offset)
 
 
 def tree_rows(tree: QueueTree, offset: int) -> dict[str, QueueRow]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.engine.demand import queue_tree
 from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import Folded
 from headrace.core.ledger.resources import UNLIMITED
@@ -66,7 +67,7 @@ class Timeline:
 
     def add(self, state: ClusterState) -> None:
         """One that is not due stays only until the next comes."""
-        tree = state.queue_tree(reuse=True)
+        tree = queue_tree(state, reuse=True)
         rows = {name: row for row, name in enumerate(tree.queues)}
         leaves = tuple(name for name in self._colours.of(tree) if name in rows)
         last = self._samples[-1] if self._samples else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import orjson
 from pydantic import BaseModel
 
+from headrace.core.engine.demand import queue_tree
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Resources, plus
 from headrace.core.projections.fair_share_tree import QueueTree
@@ -100,7 +101,7 @@ def _key(offset: int, query: MomentQuery) -> _Key:
 
 
 def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
-    tree = state.queue_tree()
+    tree = queue_tree(state)
     nodes = [node.object for node in state.nodes.values() if node.object]
     allocated, request = totals(state)
     return {

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.withdrawn_commands import Withdrawals
 from headrace.core.snapshot import encode, restore
 from headrace.kube.device_plugins.adapter import AgentSettings
@@ -240,7 +241,7 @@ def test_a_fraction_without_the_webhooks_variables_asks_nothing_of_anybody():
 
     assert (world.evictions, world.names("pending")) == ({}, ["unprepared"])
     assert "Then create the pod again" in world.told("unprepared").message
-    assert world.state.queue_tree().queues["owed"].request.basic == (0, 0, 0)
+    assert queue_tree(world.state).queues["owed"].request.basic == (0, 0, 0)
 
 
 def test_a_shadow_asks_for_no_variables_since_it_binds_nothing():

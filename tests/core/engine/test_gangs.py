@@ -1,5 +1,6 @@
 from headrace.core.engine.decide import decide
 from headrace.core.engine.decision_draft import MAX_DECISION_BINDS
+from headrace.core.engine.demand import queue_tree
 from headrace_schemas import BindPod
 from testbed.manifests import node
 from testbed.sharing import queue
@@ -20,7 +21,7 @@ def test_gang_waits_for_its_missing_and_gated_pods_and_says_how_many():
     assert world.told("gang-0").reason == "NotReady"
     assert world.told("gang-0").message.endswith("2 of 4, and 1 more gated")
     assert world.told("gang-2").reason == "Gated"
-    assert world.state.queue_tree().queues["q"].request[0] == 2000
+    assert queue_tree(world.state).queues["q"].request[0] == 2000
 
 
 def test_gang_is_not_split_across_decisions():

@@ -6,6 +6,7 @@ import pytest
 
 from headrace.clock import timestamp
 from headrace.core.engine.cycle_state import STUCK_AFTER_MS
+from headrace.core.engine.demand import queue_tree
 from headrace.core.table_rows import queue_rows
 from testbed.manifests import node, pod
 from testbed.sharing import queue
@@ -112,10 +113,10 @@ def test_cap_on_one_resource_does_not_freeze_the_share_of_another():
     for name, cores, gib in (("a", 80, 40), ("b", 20, 60)):
         capped = with_allowance(queue(name), "cpu", 0, cores * 1000)
         world.add(with_allowance(capped, "memory", 0, gib * 2**30 / 10**6))
-        world.job(name, name, pending(2, gpus=0, cpu="100", memory="100Gi"))
+        world.job(name, name, pending(20, gpus=0, cpu="10", memory="10Gi"))
 
     shares = {
-        name: each.fair_share.basic[1:] for name, each in world.state.queue_tree().queues.items()
+        name: each.fair_share.basic[1:] for name, each in queue_tree(world.state).queues.items()
     }
 
     assert shares == {"a": (80_000, 40 * 2**30), "b": (20_000, 60 * 2**30)}

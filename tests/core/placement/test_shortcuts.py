@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 
 from headrace.core.engine.cycle_state import Cycle
+from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.placement.node_resources import (
     UNFIT,
     Costs,
@@ -98,7 +99,7 @@ def test_counters_that_are_not_reconciled_give_the_same_fit(profile, seed, monke
 @WORLDS
 def test_fronts_give_the_turns_that_a_look_at_every_line_would(profile, seed):
     for state in states_of(RandomWorld(seed, profile)):
-        cycle = Cycle(state, state.queue_tree())
+        cycle = Cycle(state, queue_tree(state))
         looked_at = classes_that_fit(cycle, cycle.job_classes.values(), View.NOW)
 
         assert list(ServingOrder(cycle, fitting=View.NOW)) == list(ServingOrder(cycle, looked_at))
@@ -125,7 +126,7 @@ def test_a_line_of_gated_pods_is_passed_over_without_a_look_at_each(monkeypatch)
     monkeypatch.setattr(Cycle, "batch_of", lambda _, job: looked_at.append(job))
 
     assert (
-        list(ServingOrder(Cycle(sim.state, sim.state.queue_tree()), fitting=View.NOW))
+        list(ServingOrder(Cycle(sim.state, queue_tree(sim.state)), fitting=View.NOW))
         == looked_at
         == []
     )

@@ -1,5 +1,6 @@
 """Nodes, pods and queues keep GPUs by model, and other resources by name."""
 
+from headrace.core.engine.demand import queue_tree
 from headrace.core.ledger.resources import NOTHING, FlavorResource
 from headrace.core.table_rows import queue_rows
 from headrace_schemas import Card, GpuRequest, Needs
@@ -46,9 +47,9 @@ def test_other_resources_are_summed_by_name_and_leave_no_trace():
     sim = cluster(machine, *pods)
     sim.schedule()
 
-    assert sim.state.queue_tree().queues["default"].allocated.keyed[NIC] == 2
+    assert queue_tree(sim.state).queues["default"].allocated.keyed[NIC] == 2
     assert sim.state.allocations.shareable.keyed[NIC] == 4
 
     sim.delete([*pods, machine])
-    assert sim.state.queue_tree().queues["default"].allocated == NOTHING
+    assert queue_tree(sim.state).queues["default"].allocated == NOTHING
     assert sim.state.allocations.shareable == NOTHING

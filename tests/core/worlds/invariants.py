@@ -7,6 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import headrace_schemas as schemas
+from headrace.core.engine.demand import queue_tree
 from tests.core.worlds.features import PLAIN
 from tests.core.worlds.objects import GROUPS
 from tests.core.worlds.overbooking import assert_fits, assert_partition_is_legal
@@ -178,7 +179,7 @@ class DecisionCheck:
             self._check_min_runtime(group, victim)
             queue = state.job_index.jobs[group.job].spec.queue
             if victim.charge.gpu and victim.job.spec.queue != queue and not step.move_to:
-                path = state.queue_tree().charged_for(victim.job).path
+                path = queue_tree(state).charged_for(victim.job).path
                 assert any(q.request.gpu > q.deserved.gpu for q in path), (
                     "GPUs within quota are taken"
                 )

@@ -8,6 +8,7 @@ import pytest
 
 from headrace.core.engine import work_limits
 from headrace.core.engine.decide import decide
+from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.placement.search import NodeSearch
 from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import fold
@@ -98,7 +99,7 @@ def assert_settles(allocator, within):
     assert (world.pods("waiting"), state.replacements) == ([], {}), "a nomination lasts for ever"
     unbounded = decide(state, whole_cycle=True)
     assert not (unbounded and unbounded.groups), "a job was never tried"
-    for queue in state.queue_tree().queues.values():
+    for queue in queue_tree(state).queues.values():
         assert all(a <= b for a, b in zip(queue.fair_share.basic, queue.limit.basic, strict=True))
 
 

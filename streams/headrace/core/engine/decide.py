@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from headrace.core.engine.cycle_state import Batch, Cycle
+from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.pending_reasons import pending_reasons
@@ -47,7 +48,7 @@ def decide(
         return None
     last = pause = None if whole_cycle else state.pause
     deferrals: tuple[Deferral, ...] = ()
-    with open_cycle(state, state.queue_tree(reuse=True), whole_cycle, only) as cycle:
+    with open_cycle(state, queue_tree(state, reuse=True), whole_cycle, only) as cycle:
         _place_jobs(cycle)
         if last or _has_pending(cycle) or cycle.nominated_pods():
             deferrals, pause = _review(cycle, last)

@@ -50,10 +50,12 @@ class ScaleUpBounds:
 
     def _is_bounded(self, job: Job) -> bool:
         if (key := (job.spec.queue, job.spec.preemptible)) not in self._bounded:
+            # New nodes may be just what the infeasible ones need.
+            asked = ((q, plus(q.request, q.infeasible)) for q in self._leaf(job).path)
             self._bounded[key] = not all(
-                within(queue.request, queue.limit)
-                and (job.spec.preemptible or within(queue.request, queue.deserved))
-                for queue in self._leaf(job).path
+                within(request, queue.limit)
+                and (job.spec.preemptible or within(request, queue.deserved))
+                for queue, request in asked
             )
         return self._bounded[key]
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import open_cycle
+from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.gang_placement import keeps_domains
 from headrace.core.engine.nominations import bind_nominated_of
 from headrace.core.engine.placement.affinity_and_spread import imposed_on, inter_pod_checks
@@ -191,7 +192,7 @@ def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
     ]
     needless, victims = {pod for pod in theirs if not pod.node}, [pod for pod in theirs if pod.node]
     preemptor = state.job_index.jobs.get(job_id or "")
-    with open_cycle(state, state.queue_tree(reuse=True)) as cycle:
+    with open_cycle(state, queue_tree(state, reuse=True)) as cycle:
         by_job: dict[Job, list[PodState]] = {}
         for pod in victims:
             by_job.setdefault(pod.job or cycle.lend_job(pod), []).append(pod)

@@ -84,7 +84,12 @@ class QueueTree:
         (parent.children if parent else self.tops).append(shares)
         return shares
 
-    def tally(self, demand: Mapping[str, Demand], usage: Mapping[str, Resources]) -> None:
+    def tally(
+        self,
+        demand: Mapping[str, Demand],
+        usage: Mapping[str, Resources],
+        infeasible: Mapping[str, Resources],
+    ) -> None:
         """Add up each subtree."""
         closed = sorted(
             name
@@ -99,11 +104,15 @@ class QueueTree:
                 shares.allocated = total([each.allocated for each in below])
                 shares.non_preemptible = total([each.non_preemptible for each in below])
                 shares.request = total([each.request for each in below])
+                shares.infeasible = total([each.infeasible for each in below if infeasible])
                 shares.usage = total([used, *[each.usage for each in below if not each.is_closed]])
             else:
                 shares.allocated, shares.non_preemptible = own.allocated, own.non_preemptible
                 shares.request = own.allocated if shares.is_closed else own.request
-                shares.usage = used
+                shares.usage, shares.infeasible = used, NOTHING
+                if not shares.is_closed and (left_out := infeasible.get(shares.name)):
+                    shares.infeasible = resources_of(left_out.basic)
+                    shares.request = plus(own.request, shares.infeasible, -1)
             shares.unevicted = shares.allocated_at_first = shares.allocated
 
     def divide(self, usage_weight_milli: int) -> None:

@@ -54,6 +54,8 @@ class QueueShares:
     """That, less what the cycle has evicted."""
     non_preemptible: Resources = NOTHING
     request: Resources = NOTHING
+    infeasible: Resources = NOTHING
+    """What is asked for besides, by pods that could not run even in an empty cluster."""
     usage: Resources = NOTHING
     fair_share: Resources = NOTHING
     allocatable: Resources = NOTHING

@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import allocate, open_cycle
+from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.placement.node_resources import Criterion, spreads
@@ -379,7 +380,7 @@ def _queue_figures(queue: QueueShares, before: Resources, after: Resources) -> Q
 
 
 def trial_cycle(state: ClusterState) -> AbstractContextManager[Cycle]:
-    return open_cycle(state, state.queue_tree())
+    return open_cycle(state, queue_tree(state))
 
 
 def _replay(cycle: Cycle, groups: Iterable[Group]) -> None:

@@ -20,15 +20,15 @@ Imposed = tuple[PodTerm, int | None]
 
 def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
     """The placed pods' terms that speak of this pod."""
-    return [imposed for imposed in state.allocations.imposed if _selects(state, imposed[0], pod)]
+    return [imposed for imposed in state.allocations.imposed if selects(state, imposed[0], pod)]
 
 
 def inter_pod_checks(
     state: ClusterState, pod: PodState, rules: PodRules, imposed: list[Imposed], view: View
 ) -> Iterator[Check]:
-    yield from _affinity_checks(state, pod, rules.affinity, view)
+    yield from affinity_checks(state, pod, rules.affinity, view)
     for term in rules.anti_affinity:
-        near = _near(state, term, _selected(state, (term,), view))
+        near = _near(state, term, selected_pods(state, (term,), view))
         yield Check("PodAntiAffinity", term.topology_key, near == 0)
     barring: dict[str, Ints] = {}
     for term, weight in imposed:
@@ -47,7 +47,7 @@ def nominee_affinity_check(state: ClusterState, pod: PodState) -> Check:
             passes[node.row] = not any(
                 weight is None
                 and term.topology_key in node.object.labels
-                and _selects(state, term, other)
+                and selects(state, term, other)
                 for nominee in nominees.values()
                 if nominee.priority >= pod.priority
                 for one, other in ((pod, nominee), (nominee, pod))
@@ -63,45 +63,45 @@ def affinity_weights(
     total = np.zeros(len(state.allocations.rows), np.int64)
     for preference in rules.preferences:
         term = preference.term
-        total += preference.weight * _near(state, term, _selected(state, (term,), view))
+        total += preference.weight * _near(state, term, selected_pods(state, (term,), view))
     for term, weight in imposed:
         if weight is not None:
             total += weight * _near(state, term, _imposing(state, (term, weight), view))
     return total
 
 
-def _affinity_checks(
+def affinity_checks(
     state: ClusterState, pod: PodState, terms: tuple[PodTerm, ...], view: View
 ) -> Iterator[Check]:
     if not terms:
         return
     # As in kube-scheduler, a neighbour counts only if it matches all of the terms.
-    neighbours = _selected(state, terms, view)
+    neighbours = selected_pods(state, terms, view)
     nearby = [_near(state, term, neighbours) for term in terms]
     # The first of a set of pods that want one another has nobody to join.
     is_first = not any(near.any() for near in nearby) and all(
-        _selects(state, term, pod) for term in terms
+        selects(state, term, pod) for term in terms
     )
     for term, near in zip(terms, nearby, strict=True):
         labelled = state.columns.facts.labels.domains(term.topology_key).labelled
         yield Check("PodAffinity", term.topology_key, labelled if is_first else near > 0)
 
 
-def _selects(state: ClusterState, term: PodTerm, pod: PodState) -> bool:
+def selects(state: ClusterState, term: PodTerm, pod: PodState) -> bool:
     return (
         pod.namespace in term.namespaces
         or matches(term.namespace_selector, state.catalog.namespace_labels(pod.namespace))
     ) and matches(term.selector, pod.labels)
 
 
-def _selected(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> Ints:
+def selected_pods(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -> Ints:
     reads_namespaces = any(term.namespace_selector for term in terms)
 
     def count(node: NodeState) -> int:
         pods = list(node.pods_in(view))
         for pod in pods if reads_namespaces else ():
             state.columns.rows_by_object["Namespace", pod.namespace].add(node.row)
-        return sum(all(_selects(state, term, pod) for term in terms) for pod in pods)
+        return sum(all(selects(state, term, pod) for term in terms) for pod in pods)
 
     return state.columns.per_node(("selected", terms, view), count)
 

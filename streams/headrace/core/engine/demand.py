@@ -1,0 +1,131 @@
+"""The queues' demand and fair shares, without the pods that could not run in an empty cluster.
+
+A share that its queue can never use would be lost to the queues that could.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from headrace.core.engine.cycle_state import QuotaHeadroom, next_batch
+from headrace.core.engine.empty_cluster import EmptyCluster
+from headrace.core.engine.placement.search import fits_any_node
+from headrace.core.ledger.nodes import EMPTY, NOW
+from headrace.core.ledger.resources import NOTHING, Resources, Shape, least, plus, total, within
+from headrace.core.projections.fair_share_tree import QueueTree
+from headrace.core.projections.job_index import ClassHead, EquivalenceClass
+from headrace.core.projections.jobs import Job
+from headrace.core.projections.queue_info import QueueShares
+from headrace.core.state import ClusterState
+
+
+def queue_tree(state: ClusterState, *, reuse: bool = False) -> QueueTree:
+    """One that is reused is divided only where something changed, and spoils the last one."""
+    queues, tree = tuple(state.catalog.queues.values()), state.columns.tree if reuse else None
+    if tree is None or tree.made_from != queues:
+        tree = QueueTree(queues, state.allocations.shareable)
+    if reuse:
+        tree.cluster, state.columns.tree = state.allocations.shareable, tree
+    tree.tally(state.job_index.demand, state.history.usage, _infeasible_demand(state, tree))
+    tree.divide(state.policy.usage_weight_milli)
+    return tree
+
+
+@dataclass(slots=True)
+class _Feasibility:
+    """Of one job."""
+
+    head: ClassHead | None
+    """Made anew whenever the job changes. None if more than the job and the nodes had a say."""
+    infeasible: Resources
+    """The part of its request that the nodes could never hold."""
+    next_cost: Resources
+    """The least that its next pods would cost."""
+
+
+@dataclass(slots=True)
+class _Cache:
+    nodes_mark: int
+    jobs: dict[Job, _Feasibility] = field(default_factory=dict)
+
+
+def _infeasible_demand(state: ClusterState, tree: QueueTree) -> dict[str, Resources]:
+    """By queue. An equivalence class is judged by its first job."""
+    mark, cached = state.allocations.described_nodes.mark, state.columns.cached
+    last: _Cache = cached.pop("feasibility", None) or _Cache(mark)
+    known, empty = last.jobs if last.nodes_mark == mark else {}, None
+    cache = cached["feasibility"] = _Cache(mark)
+    by_queue: dict[str, Resources] = {}
+    for queue, heads in state.job_index.class_heads.by_queue.items():
+        leaf, infeasible = tree.leaf(queue), []
+        bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
+        for head in heads:
+            job = (jobs := head.job_class)[0]
+            if (found := known.get(job)) is None or found.head is not head:
+                empty = empty or EmptyCluster(state)
+                found = _feasibility(empty, tree, head)
+            cache.jobs[job] = found
+            if bounds and not within(found.next_cost, bounds[job.spec.preemptible]):
+                infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), len(jobs)))
+            elif found.infeasible is not NOTHING:
+                count = len(jobs) if found.head else _count_alike(state, jobs)
+                infeasible.append(plus(NOTHING, found.infeasible, count))
+        if infeasible:
+            by_queue[queue] = total(infeasible)
+    return by_queue
+
+
+def _feasibility(empty: EmptyCluster, tree: QueueTree, head: ClassHead) -> _Feasibility:
+    state, job = empty.state, head.job_class[0]
+    # Such a job's request is not counted in the first place.
+    if job.is_blocked:
+        return _Feasibility(head, NOTHING, NOTHING)
+    pods = [pod for pods in job.sets.values() for pod in pods.pending]
+    is_stable = all(_depends_on_nodes_alone(pod.shape) for pod in pods)
+    if is_stable and job.spec.lone and len(pods) == 1 and not job.spec.layout.confinement:
+        # The columns of what is free now are there already, and mostly settle it.
+        shape = pods[0].shape
+        fits = fits_any_node(state, shape, NOW) or fits_any_node(state, shape, EMPTY)
+        unfit = [] if fits else pods
+    else:
+        unfit = empty.infeasible_pods(job)
+    infeasible = [pod.charge for pod in unfit if not pod.shape.needs.obstacle]
+    # Where it may choose its pods, those of its next batch need not be the cheapest.
+    has_choice = job.min_children or len({pod.shape for pod in pods}) > 1
+    batch = next_batch(state, job) if not any(pod.backoff for pod in pods) else []
+    if has_choice and len(batch) < len(pods):
+        batch = []
+    return _Feasibility(
+        head if is_stable else None,
+        total(infeasible) if infeasible else NOTHING,
+        QuotaHeadroom(state, tree).least_cost(batch),
+    )
+
+
+def _depends_on_nodes_alone(shape: Shape) -> bool:
+    is_plain = shape.is_simple or not shape.wants_gpus
+    return is_plain and not (shape.needs.pod_rules or shape.needs.claims)
+
+
+def _count_alike(state: ClusterState, jobs: EquivalenceClass) -> int:
+    """The jobs that are as infeasible as the first. Their namespaces and labels may differ."""
+    if len(jobs) == 1:
+        return 1
+    empty, alike = EmptyCluster(state), Counter[object]()
+    example: dict[object, Job] = {}
+    for job in jobs:
+        (pod,) = job.pods.values()
+        has_affinity = pod.shape.needs.pod_rules and pod.shape.needs.pod_rules.affinity
+        key = pod.namespace, has_affinity and empty.selects_itself(pod)
+        example.setdefault(key, job)
+        alike[key] += 1
+    return sum(alike[key] for key, job in example.items() if empty.infeasible_pods(job))
+
+
+def most_for_one_job(leaf: QueueShares, preemptible: bool) -> Resources:
+    """If its queues had nothing else."""
+    most = leaf.limit
+    for queue in leaf.path:
+        most = least(most, queue.limit)
+        if not preemptible:
+            most = most._replace(gpu=min(most.gpu, queue.deserved.gpu))
+    return most
