@@ -30,6 +30,8 @@ OWNER = "simulation"
 
 
 class Simulation:
+    gives_reasons = True
+
     def __init__(
         self,
         policy: Policy,
@@ -75,7 +77,7 @@ class Simulation:
 
     def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
         """Decide once and fold the decision. None if there was nothing to decide."""
-        decision = decide(self.state, whole_cycle=whole)
+        decision = decide(self.state, whole_cycle=whole, reasons=self.gives_reasons)
         if decision is None:
             return None
         folded = self.append(Message.of(decision))

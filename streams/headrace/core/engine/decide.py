@@ -36,12 +36,13 @@ MAX_PASSES = 4
 
 
 def decide(
-    state: ClusterState, *, whole_cycle: bool = False, only: Job | None = None
+    state: ClusterState, *, whole_cycle: bool = False, only: Job | None = None, reasons: bool = True
 ) -> Decision | None:
     """Return the next decision, or None if there is nothing to say. The state is left as it was.
 
     A decision is cut short to fit in a log and to come soon, unless the `whole_cycle` is asked for.
     With `only`, no other pending job is tried, and the answer is given even on a stale view.
+    Without `reasons`, pending pods are not told why they wait, which is much of a cycle's work.
     """
     job_index = state.job_index
     if not (state.current or only) or not (job_index.job_classes or job_index.nominated):
@@ -51,7 +52,7 @@ def decide(
     with open_cycle(state, queue_tree(state, reuse=True), whole_cycle, only) as cycle:
         _place_jobs(cycle)
         if last or _has_pending(cycle) or cycle.nominated_pods():
-            deferrals, pause = _review(cycle, last)
+            deferrals, pause = _review(cycle, last, reasons)
         if state.detaching and cycle.nominated_pods():
             cycle.wake_at(min(state.detaching.values()) + state.stepped_ms)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
@@ -178,7 +179,9 @@ def _has_pending(cycle: Cycle) -> bool:
     return any(job.unplaced_count for jobs in cycle.job_classes.values() for job in jobs)
 
 
-def _review(cycle: Cycle, pause: Pause | None) -> tuple[tuple[Deferral, ...], Pause | None]:
+def _review(
+    cycle: Cycle, pause: Pause | None, reasons: bool
+) -> tuple[tuple[Deferral, ...], Pause | None]:
     """Victims and reasons for the jobs that are left: for all, or during a pause for new ones."""
     state, draft, deferrals = cycle.state, cycle.draft, tuple[Deferral, ...]()
     review = Review(cycle, pause) if pause is None or is_review_due(state, pause) else None
@@ -187,7 +190,7 @@ def _review(cycle: Cycle, pause: Pause | None) -> tuple[tuple[Deferral, ...], Pa
             _preempt(cycle, review)
         _repartition(cycle)
         # Reasons are worked out on the cluster as it will be, so they wait for the last placement.
-        if not draft.is_full:
+        if reasons and not draft.is_full:
             deferrals = pending_reasons(cycle, _classes_to_report(cycle, review))
     if review:
         return deferrals, None if draft.whole_cycle else review.pause()
