@@ -29,7 +29,7 @@ rules:
     resources: [topologies]
     verbs: [list, watch]
   - apiGroups: [headrace.io]
-    resources: [queuepolicies]
+    resources: [nextjobs, queuepolicies, reservations]
     verbs: [list, watch]
   # The owners of pods.
   - apiGroups: [apps]

@@ -28,7 +28,7 @@ rules:
     resources: [topologies]
     verbs: [list, watch]
   - apiGroups: [headrace.io]
-    resources: [queuepolicies]
+    resources: [nextjobs, queuepolicies, reservations]
     verbs: [list, watch]
   # The owners of pods.
   - apiGroups: [apps]
@@ -79,6 +79,9 @@ rules:
     verbs: [patch]
   - apiGroups: [scheduling.run.ai]
     resources: [podgroups/status, queues/status]
+    verbs: [get, patch]
+  - apiGroups: [headrace.io]
+    resources: [nextjobs/status, reservations/status]
     verbs: [get, patch]
   # For their phase. Volcano's CRD has no subresource for the status.
   - apiGroups: [scheduling.volcano.sh]

@@ -38,9 +38,21 @@ def queue(
 
 
 def queue_policy(name: str, **spec: Any) -> Json:
+    return _ours("QueuePolicy", name, spec)
+
+
+def reservation(name: str, start: str, end: str, **spec: Any) -> Json:
+    return _ours("Reservation", name, {"start": start, "end": end, **spec})
+
+
+def next_job(name: str, job: str) -> Json:
+    return _ours("NextJob", name, {"job": job})
+
+
+def _ours(kind: str, name: str, spec: Json) -> Json:
     return {
         "apiVersion": "headrace.io/v1alpha1",
-        "kind": "QueuePolicy",
+        "kind": kind,
         "metadata": {"name": name},
         "spec": spec,
     }

@@ -23,6 +23,7 @@ from headrace_schemas.decisions import (
     Pause,
     QueueFigures,
     Release,
+    ReservedNodes,
     Seat,
     Step,
     Verdict,
@@ -127,6 +128,7 @@ from headrace_schemas.records import (
     Record,
     decode_record,
 )
+from headrace_schemas.reservations import NextJob, Reservation
 from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ratios, Share
 from headrace_schemas.rules import (
     HostPort,
@@ -203,6 +205,7 @@ __all__ = [
     "Namespace",
     "Needs",
     "NewerFormatError",
+    "NextJob",
     "Node",
     "NodePreference",
     "NodeRow",
@@ -240,6 +243,8 @@ __all__ = [
     "Release",
     "ReportPending",
     "Requirement",
+    "Reservation",
+    "ReservedNodes",
     "ResourceClaim",
     "ResourceSlice",
     "Seat",

@@ -44,6 +44,8 @@ class BindPod(PodCommand):
     volumes: tuple[VolumeBinding, ...] | None = None
     claims: tuple[ClaimAllocation, ...] | None = None
     """Each is allocated as it says, and reserved for the pod, before the Binding."""
+    yields_to: tuple[str, ...] | None = None
+    """The Reservations at whose start it will be evicted."""
     expires_ms: int
     """In log time. Later than this the command fails instead of starting."""
 

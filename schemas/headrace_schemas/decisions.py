@@ -27,7 +27,15 @@ Reason = Literal[
 ]
 
 Action = Literal[
-    "allocate", "consolidate", "reclaim", "preempt", "evict_stale", "release", "partition"
+    "allocate",
+    "consolidate",
+    "reclaim",
+    "preempt",
+    "evict_stale",
+    "release",
+    "partition",
+    # From level 2. The group's job is the one that loses pods.
+    "evict_for_reservation",
 ]
 
 VictimRule = Literal["backfill", "negative_priority", "stale_gang"]
@@ -131,6 +139,8 @@ class Bind(Seat):
     volumes: tuple[VolumeBinding, ...] | None = None
     backfill_for: str | None = None
     """It borrows room that is kept for this starving job, which may evict it at any time."""
+    yields_to: tuple[str, ...] | None = None
+    """It is placed as a last resort, and is evicted when the first of these Reservations starts."""
 
 
 class Hold(Seat):
@@ -160,6 +170,8 @@ class Evict(Model):
     """Room to hold for its replacement."""
     rule: VictimRule | None = None
     """Why it may be evicted, if not by the group's `action`."""
+    reservation: str | None = None
+    """With `evict_for_reservation`, the one that has started."""
 
 
 class Partition(Model):
@@ -184,6 +196,14 @@ class Group(Model):
     steps: tuple[Step, ...]
     joins_previous: bool | None = None
     """True if it is accepted or refused together with the group before it."""
+
+
+class ReservedNodes(Model):
+    """The nodes that a Reservation with a `count` has from now on."""
+
+    reservation: str
+    uid: str
+    nodes: tuple[str, ...]
 
 
 class Cause(Model):

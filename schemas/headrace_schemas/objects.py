@@ -33,6 +33,7 @@ from headrace_schemas.dra import (
 from headrace_schemas.groups import DisruptionBudget, Membership, PodGroup, Workload
 from headrace_schemas.identity import Listed, Namespaced
 from headrace_schemas.queues import PriorityClass, Queue, QueuePolicy, Topology
+from headrace_schemas.reservations import NextJob, Reservation
 from headrace_schemas.rules import HostPort, NodeRules, NodeSelector, PodRules, Selector, Taint
 
 # The name of a collection: `Listed.collection`.
@@ -141,6 +142,8 @@ class Pod(Namespaced):
 
     It holds and costs no GPU until a reservation pod of its node has been seen for each portion.
     """
+    yields_to: tuple[str, ...] | None = None
+    """As the binder annotated it. That counts only for a pod that is first seen on its node."""
 
 
 class Namespace(Listed):
@@ -255,6 +258,8 @@ AnyObject = (
     | SelectorResults
     | Queue
     | QueuePolicy
+    | Reservation
+    | NextJob
     | PriorityClass
     | Topology
     | PodGroup

@@ -5,7 +5,16 @@ from typing import Annotated, Final, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from headrace_schemas.base import Model
-from headrace_schemas.decisions import Bind, Charge, Deferral, Evict, Group, Hold, Pause
+from headrace_schemas.decisions import (
+    Bind,
+    Charge,
+    Deferral,
+    Evict,
+    Group,
+    Hold,
+    Pause,
+    ReservedNodes,
+)
 from headrace_schemas.events import Event
 
 # The format level that this release writes at. A claim raises a log to its own version, and no
@@ -80,6 +89,8 @@ class Decision(_Record):
     wake_ms: int | None = None
     """Something waits for this time, so the informer ticks each second until then."""
     pause: Pause | None = None
+    reserved_nodes: tuple[ReservedNodes, ...] | None = None
+    """Only the choices that are new."""
 
     def charge_of(self, step: Bind | Hold | Evict) -> Charge | None:
         charges, position = self.charges or (), step.charge

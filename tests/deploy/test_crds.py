@@ -10,7 +10,16 @@ from headrace.kube.objects.pod_groups import KAI
 from headrace_schemas.groups import Subgroup, TopologyRule, Wishes
 from headrace_schemas.queues import Allowance
 from testbed.api import ApiError
-from testbed.sharing import CRD_FOLDER, disruption_budget, install_crds, pod_group, queue, topology
+from testbed.sharing import (
+    CRD_FOLDER,
+    disruption_budget,
+    install_crds,
+    next_job,
+    pod_group,
+    queue,
+    reservation,
+    topology,
+)
 
 READERS = {source.kind: source.read for source in SOURCES}
 MOMENT = "2025-01-01T00:00:00Z"
@@ -214,3 +223,33 @@ def test_role_allows_watching_every_source_evicting_and_writing_status():
         ("patch", "scheduling.run.ai", "queues/status"),
         ("patch", "scheduling.run.ai", "podgroups/status"),
     }
+
+
+LATER = "2025-01-01T08:00:00Z"
+
+
+def test_reservation(cluster):
+    spec = {"nodeSelector": {"gpu": "h100"}, "count": 1, "queues": ["a"]}
+    status = {"phase": "Active", "nodes": ["n1"], "inTheWay": [{"job": "a/b", "node": "n1"}]}
+
+    stored = stored_whole(cluster, reservation("demo", MOMENT, LATER, **spec), status)
+
+    slim, problem = READERS["Reservation"](stored)
+    assert (problem, slim.count, slim.last_chosen) == (None, 1, ("n1",))
+
+
+def test_the_server_refuses_a_reservation_that_contradicts_itself(cluster):
+    for manifest, why in (
+        (reservation("r", LATER, MOMENT, nodes=["n1"]), "end should be later"),
+        (reservation("r", MOMENT, LATER), "either nodes or nodeSelector"),
+        (reservation("r", MOMENT, LATER, nodes=["n1"], count=1), "count goes with"),
+    ):
+        with pytest.raises(ApiError, match=why):
+            cluster.create(manifest)
+
+
+def test_a_next_job_keeps_its_job(cluster):
+    stored_whole(cluster, next_job("paper", "a/b"), {"phase": "Waiting", "message": "m"})
+
+    with pytest.raises(ApiError, match="make another NextJob"):
+        cluster.patch("NextJob", "paper", {"spec": {"job": "a/c"}})

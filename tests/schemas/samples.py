@@ -83,6 +83,9 @@ OBJECTS = [
         uid="7f",
         results=(schemas.SelectorResult(selectors=("ab",), contents=("cd",), verdicts="10e"),),
     ),
+    # An empty selector matches every node, and a null one none.
+    schemas.Reservation(name="demo", uid="7b", start_ms=1, end_ms=2, selector=(), count=2),
+    schemas.NextJob(name="paper", uid="7c", job="team/train"),
     schemas.PriorityClass(name="train", uid="8", value=50),
     schemas.Topology(name="racks", uid="9", levels=("zone", "rack")),
     schemas.PodGroup(

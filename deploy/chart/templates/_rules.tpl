@@ -23,7 +23,7 @@
   resources: [topologies]
   verbs: [list, watch]
 - apiGroups: [headrace.io]
-  resources: [queuepolicies]
+  resources: [nextjobs, queuepolicies, reservations]
   verbs: [list, watch]
 # The owners of pods.
 - apiGroups: [apps]
@@ -76,6 +76,9 @@
   verbs: [patch]
 - apiGroups: [scheduling.run.ai]
   resources: [podgroups/status, queues/status]
+  verbs: [get, patch]
+- apiGroups: [headrace.io]
+  resources: [nextjobs/status, reservations/status]
   verbs: [get, patch]
 # For their phase. Volcano's CRD has no subresource for the status.
 - apiGroups: [scheduling.volcano.sh]

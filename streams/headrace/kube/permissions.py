@@ -47,7 +47,7 @@ _EVICTING = (
     Permission("list", "poddisruptionbudgets", "policy"),
 )
 _OPTIONAL = {(each.group, each.resource) for each in SOURCES if each.optional}
-_WITH_STATUS = ("Queue", KAI)
+_WITH_STATUS = ("Queue", KAI, "Reservation", "NextJob")
 
 Needs = Callable[[Policy, Container[Kind]], list[Permission]]
 """Of one role, given the kinds that are served."""

@@ -20,7 +20,7 @@ from headrace.manifests.entries import (
     read_documents,
 )
 from headrace.manifests.workloads import expand_workloads, note_childless_owners, resolve_references
-from headrace_schemas import Node, Obstacle, Pod, Volume, VolumeClaim
+from headrace_schemas import NextJob, Node, Obstacle, Pod, Reservation, Volume, VolumeClaim
 from headrace_schemas.groups import Collected
 from headrace_schemas.objects import AnyObject
 from headrace_schemas.queues import Queue
@@ -119,7 +119,9 @@ class _Defaults:
     def fill(self, entry: Entry, slim: AnyObject, problem: str | None) -> AnyObject:
         changes: dict[str, object] = {}
         match slim:
-            case Pod() | Queue() | Collected() if entry.identity in self._created_ms:
+            case Pod() | Queue() | Collected() | Reservation() | NextJob() if (
+                entry.identity in self._created_ms
+            ):
                 changes = {"created_ms": self._created_ms[entry.identity]}
             case Node() if entry.hand_written:
                 changes = _for_node(entry, slim)

@@ -27,7 +27,7 @@ _MAX_ADDED_CHARS = 2
 # Their fields have such common names that a stray one is seldom meant for them.
 _UNLIKELY_HOMES = frozenset(("ownerReferences", "managedFields"))
 # We know these CRDs in full. Operators add fields to theirs at any time.
-_FULLY_KNOWN_KINDS = ("Queue", "QueuePolicy", "Topology", "PodGroup")
+_FULLY_KNOWN_KINDS = ("Queue", "QueuePolicy", "Reservation", "NextJob", "Topology", "PodGroup")
 _READERS = ("headrace.kube.", "headrace.manifests.")
 _READ_WITHOUT_A_SHAPE = ("generateName", "items")
 

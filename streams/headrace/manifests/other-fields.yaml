@@ -17,6 +17,8 @@ QueuePolicy.headrace.io: budget=QueueBudget models={}ModelAllowance namespaceSel
 QueueBudget: gpuHours per
 ModelAllowance: limit quota
 ResourceLimit: limit
+Reservation.headrace.io: count end nodeSelector nodes queues start
+NextJob.headrace.io: job
 
 # KAI-Scheduler
 Queue.scheduling.run.ai: displayName parentQueue preemptMinRuntime priority reclaimMinRuntime

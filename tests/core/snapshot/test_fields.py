@@ -74,7 +74,8 @@ ACCOUNTS = [
         STATE.catalog,
         ["collections", "budget_offsets"],
         "_pods budgets claims namespaces priority_classes queues storage_classes topologies "
-        "progressed volumes attachments capacities csi_drivers csi_nodes queue_policies",
+        "progressed volumes attachments capacities csi_drivers csi_nodes queue_policies "
+        "reservations next_jobs",
     ),
     (STATE.digest, ["_parts"], "_chain _total changed"),
     (STATE.learner, SavedLearner.model_fields, ""),

@@ -31,6 +31,7 @@ from headrace_schemas.objects import (
 )
 from headrace_schemas.queues import PriorityClass, Queue, QueuePolicy, Topology
 from headrace_schemas.records import Decision
+from headrace_schemas.reservations import NextJob, Reservation
 
 DEFAULT_POOL = "default"
 
@@ -52,6 +53,8 @@ class Catalog:
         """By node, and then by their own names."""
         self.queues: dict[str, Queue] = self.collections["Queue"]
         self.queue_policies: dict[str, QueuePolicy] = self.collections["QueuePolicy"]
+        self.reservations: dict[str, Reservation] = self.collections["Reservation"]
+        self.next_jobs: dict[str, NextJob] = self.collections["NextJob"]
         self.priority_classes: dict[str, PriorityClass] = self.collections["PriorityClass"]
         self.topologies: dict[str, Topology] = self.collections["Topology"]
         self.budgets: dict[str, DisruptionBudget] = self.collections["DisruptionBudget"]

@@ -11,7 +11,15 @@ from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Kind
 from headrace_schemas.queues import Queue
 
-CHANGEABLE_KINDS = ("Node", "Queue", "QueuePolicy", "PriorityClass", "Topology")
+CHANGEABLE_KINDS = (
+    "Node",
+    "Queue",
+    "QueuePolicy",
+    "Reservation",
+    "NextJob",
+    "PriorityClass",
+    "Topology",
+)
 
 Recorded = Mapping[tuple[Kind, str], AnyObject]
 

@@ -19,6 +19,7 @@ from headrace.kube.objects.queues import (
     read_queue,
     read_topology,
 )
+from headrace.kube.objects.reservations import read_next_job, read_reservation
 from headrace.kube.objects.storage import read_claim, read_class, read_volume
 from headrace.kube.objects.validation import Raw, Reading
 from headrace_schemas.objects import Kind
@@ -66,6 +67,7 @@ def _grouped(collection: str, versions: Iterable[str], read: Callable[[Raw], Rea
 
 
 _cluster_wide = partial(Source, namespaced=False)
+_OURS = ("headrace.io/v1alpha1",)
 _STORAGE = ("storage.k8s.io/v1",)
 
 SOURCES: tuple[Source, ...] = (
@@ -82,7 +84,9 @@ SOURCES: tuple[Source, ...] = (
     _cluster_wide("PriorityClass", "PriorityClass", ("scheduling.k8s.io/v1",), read_priority_class),
     Source("DisruptionBudget", "PodDisruptionBudget", ("policy/v1",), read_budget),
     _cluster_wide("Queue", "Queue", ("scheduling.run.ai/v2",), read_queue),
-    _cluster_wide("QueuePolicy", "QueuePolicy", ("headrace.io/v1alpha1",), read_queue_policy),
+    _cluster_wide("QueuePolicy", "QueuePolicy", _OURS, read_queue_policy),
+    _cluster_wide("Reservation", "Reservation", _OURS, read_reservation),
+    _cluster_wide("NextJob", "NextJob", _OURS, read_next_job),
     _cluster_wide("Topology", "Topology", ("kai.scheduler/v1alpha1",), read_topology),
     _grouped(pod_groups.KAI, ["v2alpha2"], pod_groups.read_kai_group),
     _grouped(pod_groups.COSCHEDULING, ["v1alpha1"], pod_groups.read_coscheduling_group),

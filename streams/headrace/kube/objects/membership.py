@@ -37,6 +37,7 @@ from headrace_schemas.groups import Membership, Reference
 SUBGROUP_LABEL = "kai.scheduler/subgroup-name"
 TASK_PRIORITY_LABEL = "kai.scheduler/task-priority"
 VOLCANO_TASK_KEY = "volcano.sh/task-spec"
+YIELDS_TO_ANNOTATION = "headrace.io/yields-to"
 
 _COSCHEDULING_LABELS = (
     "scheduling.x-k8s.io/pod-group",
@@ -68,6 +69,7 @@ class PodAnnotations(TopologyAnnotations, ExclusiveAnnotations):
     karpenter_do_not_evict: Name = Field("", alias="karpenter.sh/do-not-evict")
     safe_to_evict: Name = Field("", alias=SAFE_TO_EVICT_ANNOTATION)
     detached: str = Field("", alias=DETACHED_ANNOTATION)
+    yields_to: str = Field("", alias=YIELDS_TO_ANNOTATION, max_length=1024)
 
     @property
     def do_not_disrupt(self) -> bool:

@@ -110,6 +110,7 @@ def read_pod(
     scheduler_name = pod.spec.scheduler_name or DEFAULT_SCHEDULER
     # Our own nomination, coming back as a change, would void the decisions made meanwhile.
     is_foreign_pending = not pod.spec.node_name and scheduler_name not in scheduler_names
+    yields_to = pod.spec.node_name and metadata.annotations and metadata.annotations.yields_to
     slim = Pod(
         namespace=metadata.namespace or DEFAULT_NAMESPACE,
         name=metadata.name,
@@ -130,6 +131,7 @@ def read_pod(
         membership=member,
         portions=gpus.portions,
         unverified=gpus.unverified,
+        yields_to=tuple(yields_to.split(",")) if yields_to else None,
     )
     return within_limit(slim, findings.malformed, lambda why: _cuts(slim.needs, why))
 

@@ -3,19 +3,19 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictBool
+from pydantic import AfterValidator, Field, StrictBool
 
 from headrace.kube.device_plugins import hami
 from headrace.kube.objects.metadata import Metadata
 from headrace.kube.objects.quantities import MILLI, Milli, amounts
 from headrace.kube.objects.queues import UNLIMITED, Bound, NotNegative, scaled
-from headrace.kube.objects.selectors import Expression, LabelSelector, label_selector
+from headrace.kube.objects.selectors import StrictSelector, label_selector
 from headrace.kube.objects.validation import (
     MAX_NAME_CHARS,
     Findings,
     Raw,
     Reading,
-    Shape,
+    StrictShape,
     quote,
     validate,
     within_limit,
@@ -47,35 +47,23 @@ def _resource(name: str) -> str:
 Key = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 
 
-class _Strict(Shape):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Expression(Expression, _Strict):
-    pass
-
-
-class _Selector(LabelSelector, _Strict):
-    match_expressions: tuple[_Expression, ...] = ()
-
-
-class RawModelAllowance(_Strict):
+class RawModelAllowance(StrictShape):
     quota: Bound | None = None
     limit: Bound | None = None
 
 
-class RawResourceLimit(_Strict):
+class RawResourceLimit(StrictShape):
     limit: Milli
 
 
-class RawBudget(_Strict):
+class RawBudget(StrictShape):
     gpu_hours: NotNegative
     per: Period
 
 
-class PolicySpec(_Strict):
+class PolicySpec(StrictShape):
     namespaces: tuple[Annotated[str, AfterValidator(_namespace)], ...] | None = None
-    namespace_selector: _Selector | None = None
+    namespace_selector: StrictSelector | None = None
     paused: StrictBool = False
     models: dict[Key, RawModelAllowance] = Field(default_factory=dict, max_length=MAX_MODELS)
     resources: dict[Annotated[Key, AfterValidator(_resource)], RawResourceLimit] = Field(

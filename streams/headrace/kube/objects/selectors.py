@@ -6,7 +6,7 @@ from typing import cast, get_args
 
 from pydantic import Field
 
-from headrace.kube.objects.validation import Findings, Shape, quote
+from headrace.kube.objects.validation import Findings, Shape, StrictShape, quote
 from headrace_schemas import NodeTerm, Requirement
 from headrace_schemas.rules import NodeSelector, Operator, Selector
 
@@ -27,6 +27,14 @@ class Expression(Shape):
 class LabelSelector(Shape):
     match_labels: dict[str, str] = Field(default_factory=dict)
     match_expressions: tuple[Expression, ...] = ()
+
+
+class _StrictExpression(Expression, StrictShape):
+    pass
+
+
+class StrictSelector(LabelSelector, StrictShape):
+    match_expressions: tuple[_StrictExpression, ...] = ()
 
 
 class SelectorTerm(Shape):

@@ -42,6 +42,12 @@ class Shape(BaseModel):
     )
 
 
+class StrictShape(Shape):
+    """A part of one of Headrace's own kinds, all of whose fields are known."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
 ShapeT = TypeVar("ShapeT", bound=Shape)
 
 

@@ -21,6 +21,7 @@ from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
 from headrace_schemas.groups import Collected, Membership, Reference, Workload
 from headrace_schemas.objects import AnyObject, Kind, Node, Obstacle, Pod
 from headrace_schemas.queues import Queue
+from headrace_schemas.reservations import Reservation
 
 WithSettings = TypeVar("WithSettings", bound=Collected | Membership)
 
@@ -54,7 +55,7 @@ def shown_pod(pod: Pod, pool_view: PoolView) -> Pod:
 
 def shown_to(pool: str, item: AnyObject) -> AnyObject:
     """For the kinds that every pool is told of."""
-    if isinstance(item, Queue):
+    if isinstance(item, Queue | Reservation):
         its = item.pool or DEFAULT_POOL
         return item.model_copy(update={"pool": None if its == pool else its})
     return _without_pool(item) if isinstance(item, Collected) else item

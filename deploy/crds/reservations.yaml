@@ -1,0 +1,1 @@
+../chart/files/crds/reservations.yaml
