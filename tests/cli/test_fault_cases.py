@@ -37,6 +37,7 @@ OUTCOMES = {
     "cpu-share-voids-gpu-quota": {"borrower": "evict", "claim": "wait n1"},
     "deleted-queue-keeps-gpus": {"old": "evict", "new": "wait n1"},
     "system-class-by-label": {"old": RUNNING, "new": "pending"},
+    "impossible-job-share": {"huge": "pending", "b1": RUNNING, "b2": "evict", "c1": "wait n1"},
     "stuck-terminating": {"stuck": RUNNING, "low": "evict", "urgent": "wait n2"},
 }
 # It could use any GPU, so a gang that counted as broken would be evicted for it.
@@ -80,3 +81,9 @@ def test_a_gang_that_still_works_is_not_evicted_for_a_waiting_job(headrace, case
     Path("rival.yaml").write_text(RIVAL % gpus)
 
     assert outcomes(headrace, case, "rival.yaml") == OUTCOMES[case] | {"rival": "pending"}
+
+
+def test_the_reason_names_a_topology_label_that_no_node_has(headrace):
+    pods = headrace("plan", CASES / "topology-reason.yaml", "--json").json["pods"]
+
+    assert pods["default/train-0"]["message"].startswith("No node has the label example.com/rack,")

@@ -7,10 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from headrace.core.engine.cycle_state import QuotaHeadroom, next_batch
-from headrace.core.engine.empty_cluster import EmptyCluster
-from headrace.core.engine.placement.search import fits_any_node
-from headrace.core.ledger.nodes import EMPTY, NOW
-from headrace.core.ledger.resources import NOTHING, Resources, Shape, least, plus, total, within
+from headrace.core.engine.empty_cluster import EmptyCluster, depends_on_nodes_alone
+from headrace.core.ledger.resources import NOTHING, Resources, least, plus, total, within
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHead, EquivalenceClass
 from headrace.core.projections.jobs import Job
@@ -80,14 +78,8 @@ def _feasibility(empty: EmptyCluster, tree: QueueTree, head: ClassHead) -> _Feas
     if job.is_blocked:
         return _Feasibility(head, NOTHING, NOTHING)
     pods = [pod for pods in job.sets.values() for pod in pods.pending]
-    is_stable = all(_depends_on_nodes_alone(pod.shape) for pod in pods)
-    if is_stable and job.spec.lone and len(pods) == 1 and not job.spec.layout.confinement:
-        # The columns of what is free now are there already, and mostly settle it.
-        shape = pods[0].shape
-        fits = fits_any_node(state, shape, NOW) or fits_any_node(state, shape, EMPTY)
-        unfit = [] if fits else pods
-    else:
-        unfit = empty.infeasible_pods(job)
+    is_stable = all(depends_on_nodes_alone(pod.shape) for pod in pods)
+    unfit = empty.infeasible_pods(job)
     infeasible = [pod.charge for pod in unfit if not pod.shape.needs.obstacle]
     # Where it may choose its pods, those of its next batch need not be the cheapest.
     has_choice = job.min_children or len({pod.shape for pod in pods}) > 1
@@ -99,11 +91,6 @@ def _feasibility(empty: EmptyCluster, tree: QueueTree, head: ClassHead) -> _Feas
         total(infeasible) if infeasible else NOTHING,
         QuotaHeadroom(state, tree).least_cost(batch),
     )
-
-
-def _depends_on_nodes_alone(shape: Shape) -> bool:
-    is_plain = shape.is_simple or not shape.wants_gpus
-    return is_plain and not (shape.needs.pod_rules or shape.needs.claims)
 
 
 def _count_alike(state: ClusterState, jobs: EquivalenceClass) -> int:

@@ -15,7 +15,7 @@ from headrace.core.engine.placement.affinity_and_spread import (
     selects,
 )
 from headrace.core.engine.placement.node_resources import slots
-from headrace.core.engine.placement.search import blocker
+from headrace.core.engine.placement.search import blocker, fits_any_node
 from headrace.core.engine.placement.volumes import plan_volumes
 from headrace.core.ledger.nodes import EMPTY, NOW
 from headrace.core.ledger.pods import PodState
@@ -41,6 +41,12 @@ class EmptyCluster:
 
     def infeasible_pods(self, job: Job) -> list[PodState]:
         """All that are pending if it could never have its minimum, else those that never fit."""
+        state, pods = self.state, job.only_set.pending if job.only_set else []
+        is_alone = len(pods) == 1 and not job.spec.layout.confinement
+        if is_alone and depends_on_nodes_alone(shape := pods[0].shape):
+            # The columns of what is free now are there already, and mostly settle it.
+            fits = fits_any_node(state, shape, NOW) or fits_any_node(state, shape, EMPTY)
+            return [] if fits else pods[:]
         gang = _Gang(self, job)
         everywhere = self.state.columns.facts.labels.nested((), 0)
         if not gang.fits(job.spec.layout, everywhere).any():
@@ -194,6 +200,11 @@ def _most_cards_used(pods: list[PodState], cards: Ints) -> Ints:
     for pod in pods:
         sums |= (sums << min(pod.shape.card_count, most + 1)) & ((2 << most) - 1)
     return np.array([(sums & ((2 << n) - 1)).bit_length() - 1 for n in range(most + 1)])[cards]
+
+
+def depends_on_nodes_alone(shape: Shape) -> bool:
+    is_plain = shape.is_simple or not shape.wants_gpus
+    return is_plain and not (shape.needs.pod_rules or shape.needs.claims)
 
 
 def _affinity(shape: Shape) -> tuple[PodTerm, ...]:

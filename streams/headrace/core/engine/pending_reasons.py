@@ -3,18 +3,24 @@
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 
+import numpy as np
+
 from headrace.core.engine import decision_draft
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.attachments import awaits_detachment
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
+from headrace.core.engine.preemption.refusals import Refusals
+from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.scale_up import ScaleUpBounds
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.message_texts import same_cause
+from headrace.core.message_texts import same_cause, wording
+from headrace.core.projections.grouping import KAI_GROUPS, PREEMPTIBILITY_LABEL
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.jobs import Job, Part, PodSet, job_of
+from headrace.core.projections.jobs import NON_PREEMPTIBLE_PRIORITY, Job, Part, PodSet, job_of
+from headrace.core.projections.node_filters import Check
 from headrace.core.projections.queue_info import excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict
@@ -33,6 +39,7 @@ _FAILS_OWNER = (
     "It is non-preemptible because an eviction would fail its owner. If that can bear one, "
     'annotate the pod with cluster-autoscaler.kubernetes.io/safe-to-evict: "true"'
 )
+_TO_BORROW = "To let it go beyond the quota, at the risk of eviction"
 
 
 def pending_reasons(cycle: Cycle, job_classes: Iterable[EquivalenceClass]) -> tuple[Deferral, ...]:
@@ -70,9 +77,7 @@ def _within_limits(reason: Verdict) -> Verdict:
 def _pending(
     cycle: Cycle, job_classes: Iterable[EquivalenceClass]
 ) -> Iterator[tuple[PodState, Verdict]]:
-    state, barred = cycle.state, None
-    if state.policy.evictions and state.charges_are_unknown:
-        barred = f"Nobody is evicted while {', '.join(sorted(state.unavailable))} cannot be read"
+    refusals = Refusals(cycle)
     for job_class in job_classes:
         known: dict[Hashable, Verdict | None] = {}
         note = _STILL_SEARCHING if job_class[0] in cycle.still_searching else None
@@ -83,22 +88,50 @@ def _pending(
                 yield plain, shared
                 continue
             # A search that failed for one job of a class would have failed for those behind it.
-            note = cycle.notes.get(job.spec.id, note)
+            note, batch = cycle.notes.get(job.spec.id, note), cycle.batch_of(job)
             for pod in _unplaced(job):
                 cycle.effort += POD_EFFORT
                 if own := _pod_reason(cycle, job, pod):
                     yield pod, own
                     continue
-                key = _reason_key(cycle, job, pod, known)
+                # Pods that start one by one each have a reason of their own.
+                is_apart = len(batch) == 1 and pod.shape is not batch[0].shape
+                key = pod.shape if is_apart else _reason_key(cycle, job, pod, known)
                 if key not in known:
                     cycle.effort += REASON_EFFORT
-                    found = _job_reason(cycle, job)
-                    fits_no_node = found and found.reason == "PodSchedulingErrors"
-                    obstacle = (barred or _stuck_note(cycle, pod)) if fits_no_node else None
-                    said = {"note": note or obstacle or (found and found.note)}
-                    known[key] = found.model_copy(update=said) if found else None
+                    tried = [pod] if is_apart else batch
+                    if found := _job_reason(cycle, job, tried):
+                        found = _with_note(cycle, refusals, job, tried, found, note)
+                    elif is_apart:
+                        found = _behind_sibling(cycle, job, batch[0])
+                    known[key] = found
                 if reason := known[key]:
                     yield pod, reason
+
+
+def _with_note(
+    cycle: Cycle, refusals: Refusals, job: Job, batch: Batch, found: Verdict, met: str | None
+) -> Verdict:
+    """Say why nobody is evicted for it. `met` is what a search for victims ran into."""
+    state, leaf, note = cycle.state, cycle.tree.leaf(job.spec.queue), met
+    fits_no_node = found.reason == "PodSchedulingErrors"
+    if leaf and batch and (fits_no_node or found.reason == "OverLimit"):
+        if fits_no_node:
+            note = refusals.infeasible(job, batch) or note
+        if not note and state.policy.evictions and state.charges_are_unknown:
+            note = f"Nobody is evicted while {', '.join(sorted(state.unavailable))} cannot be read"
+        if not note and fits_no_node:
+            note = _stuck_note(cycle, batch[0])
+        note = note or refusals.of(Attempt(job, batch, leaf))
+    return found.model_copy(update={"note": ". ".join(filter(None, (found.note, note))) or None})
+
+
+def _behind_sibling(cycle: Cycle, job: Job, first: PodState) -> Verdict | None:
+    """For a pod that would fit, while the one that has to start before it does not."""
+    if (found := _job_reason(cycle, job, [first])) is None:
+        return None
+    detail = f"It would fit, but job {job.spec.title} must start its pod {first.name} first"
+    return Verdict(reason="NotReady", detail=detail, figures=wording(found))
 
 
 def _plain_pod(job: Job) -> PodState | None:
@@ -172,7 +205,7 @@ def _pod_reason(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     return _too_few(job, short) if short else None
 
 
-def _job_reason(cycle: Cycle, job: Job) -> Verdict | None:
+def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
     """None if it has come to fit since it was tried, so that the next cycle will place it."""
     spec, leaf = job.spec, cycle.tree.leaf(job.spec.queue)
     if spec.problem:
@@ -185,12 +218,11 @@ def _job_reason(cycle: Cycle, job: Job) -> Verdict | None:
         )
     if leaf is None:
         return cycle.tree.refusal(spec.queue)
-    batch = cycle.batch_of(job)
     if not batch:
         return None if cycle.awaits_owner(job) else _not_ready(job)
     wanted = cycle.charges.least_cost(batch)
     if over := excess(leaf, wanted, spec.preemptible):
-        note = _FAILS_OWNER if over.of_quota and batch[0].membership.eviction_fails_owner else None
+        note = _why_not_preemptible(job, batch[0]) if over.of_quota else None
         return excess_verdict(over, wanted).model_copy(update={"note": note})
     if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
         return found
@@ -200,6 +232,20 @@ def _job_reason(cycle: Cycle, job: Job) -> Verdict | None:
         )
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
     return None
+
+
+def _why_not_preemptible(job: Job, pod: PodState) -> str:
+    if pod.membership.eviction_fails_owner:
+        return _FAILS_OWNER
+    priority, cause = job.spec.priority, "it is marked so"
+    if priority >= NON_PREEMPTIBLE_PRIORITY:
+        cause = f"its priority, {priority}, is {NON_PREEMPTIBLE_PRIORITY} or more"
+    if job.spec.group == KAI_GROUPS:
+        setting = "set spec.preemptibility: preemptible in its PodGroup"
+    else:
+        where = "its PodGroup" if job.spec.group else "its top owner, or the pod if it has none,"
+        setting = f"label {where} with {PREEMPTIBILITY_LABEL}: preemptible"
+    return f"It is non-preemptible because {cause}. {_TO_BORROW}, {setting}"
 
 
 def _shortage(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
@@ -291,15 +337,29 @@ def _no_domain(cycle: Cycle, job: Job, batch: Batch, part: Part) -> Verdict:
     assert part.confinement is not None
     names = {leaf.name for leaf in part.leaves()}
     pods = [pod for pod in batch if job.set_of(pod).name in names]
-    level = part.confinement.levels[part.confinement.required_depth - 1]
+    levels, depth = part.confinement.levels, part.confinement.required_depth
+    labels = cycle.state.columns.facts.labels
     subject = f'subgroup "{part.name}" of job' if part.name else "job"
+    subject += f" {job.spec.title}"
+    # A node that lacks the label of any level is outside the topology.
+    labelled = [
+        Check("Other", f"without the topology label {key}", labels.domains(key).labelled)
+        for key in levels
+    ]
+    for key, check in zip(levels, labelled, strict=True):
+        if labels.present.any() and not check.passes.any():
+            detail = f"No node has the label {key}, which the topology of {subject} needs"
+            return Verdict(reason="PodSchedulingErrors", detail=detail)
     joined = "that it is already in " if job.is_placed else ""
-    alone = NodeSearch(cycle.state, pods[0], cycle.later).verdict()
+    examples = {pod.shape: pod for pod in pods}.values()
+    searches = [NodeSearch(cycle.state, pod, cycle.later) for pod in examples]
+    hardest = min(searches, key=lambda search: len(search.feasible_rows()))
+    rest = f"in a domain {'that it is not in, or one ' if joined else ''}without room for all"
     return Verdict(
         reason="PodSchedulingErrors",
-        detail=f"No topology domain of {level} {joined}has room for {subject} {job.spec.title}",
-        figures=f"{len(pods)} pods must share one",
-        causes=alone.causes if alone else (),
+        detail=f"No topology domain of {levels[depth - 1]} {joined}has room for {subject}",
+        figures=f"{len(pods)} pods must share one" if len(pods) > 1 else None,
+        causes=hardest.causes(labelled, [Check("Other", rest, np.zeros_like(labels.present))]),
     )
 
 

@@ -30,6 +30,7 @@ DEFAULT_QUEUE = "default-queue"
 DEFAULT_PRIORITY = 50
 SYSTEM_CLASS_PREFIX = "system-"
 PRIORITY_CLASS_LABEL = "priorityClassName"
+PREEMPTIBILITY_LABEL = "kai.scheduler/preemptibility"
 # Also ends a cycle of owner references.
 MAX_OWNER_DEPTH = 8
 

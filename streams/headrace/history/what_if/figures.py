@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from headrace.core.engine.demand import queue_tree
 from headrace.core.state import ClusterState
 from headrace.history.what_if.lifecycle import TrackedPod, Transition
 from headrace.simulation.runs import percent, percentile
@@ -195,7 +196,7 @@ class Meter:
 
     def _by_parent(self) -> dict[str, list[_Counts]]:
         """By the tree of queues at the end of the period."""
-        queues, below = self._state.queue_tree().queues, defaultdict(list)
+        queues, below = queue_tree(self._state).queues, defaultdict(list)
         for name, counts in self._counts.items():
             for queue in queues[name].path if name in queues else ():
                 if queue.children:

@@ -142,11 +142,12 @@ class NodeSearch:
             reason="PodSchedulingErrors", causes=self.causes()
         )
 
-    def causes(self) -> tuple[Cause, ...]:
+    def causes(self, first: Iterable[Check] = (), last: Iterable[Check] = ()) -> tuple[Cause, ...]:
         """Count each node that does not fit under the first check that it fails."""
         nodes = self.columns.facts.labels.present
         found: dict[tuple[Constraint, str], Cause] = {}
-        for check in (c for each in FILTERS if each.applies(self) for c in each.checks(self)):
+        own = (check for each in FILTERS if each.applies(self) for check in each.checks(self))
+        for check in (*first, *own, *last):
             failing = nodes & ~check.passes
             if count := int(np.count_nonzero(failing)):
                 needed, most_free = _figures(check, failing)
