@@ -38,7 +38,7 @@ Action = Literal[
     "evict_for_reservation",
 ]
 
-VictimRule = Literal["backfill", "negative_priority", "stale_gang"]
+VictimRule = Literal["backfill", "negative_priority", "stale_gang", "preempt", "consolidate"]
 
 Constraint = Literal[
     "Unreadable",
@@ -196,6 +196,12 @@ class Group(Model):
     steps: tuple[Step, ...]
     joins_previous: bool | None = None
     """True if it is accepted or refused together with the group before it."""
+
+    def action_for(self, step: Evict) -> Action:
+        """Its own, unless that victim goes under the rule of another."""
+        if step.rule == "preempt" or step.rule == "consolidate":
+            return step.rule
+        return "evict_stale" if step.rule == "stale_gang" else self.action
 
 
 class ReservedNodes(Model):

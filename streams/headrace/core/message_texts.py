@@ -71,6 +71,8 @@ _EVICTIONS: dict[Action, str] = {
     "evict_stale": "Evicted because job {job} has stayed below its minimum of pods",
 }
 _BY_VICTIM_RULE: dict[VictimRule, str] = {
+    "consolidate": _EVICTIONS["consolidate"],
+    "preempt": _EVICTIONS["preempt"],
     "backfill": "Evicted for job {job}, since it ran on nodes that were set aside for that job",
     "negative_priority": "Preempted by job {job}, since its own priority is negative",
     "stale_gang": "Evicted for job {job}, since its own gang has stayed below its minimum of pods",

@@ -53,7 +53,7 @@ def test_an_action_ends_as_in_kai_scheduler(case, monkeypatch):
         world.settle()
     else:
         monkeypatch.setattr(deciding, "_place_jobs", ACTIONS[case["run"]])
-        monkeypatch.setattr(deciding, "_review", lambda cycle, pause: ((), pause))
+        monkeypatch.setattr(deciding, "_review", lambda cycle, pause, _: ((), pause))
         world.cycle()
 
     wanted = expected(case) | DIFFERENCES.get(case["id"], {})

@@ -196,7 +196,7 @@ def _evict(
             id=command_id,
             pod=pod.key,
             uid=pod.uid,
-            action="evict_stale" if step.rule == "stale_gang" else group.action,
+            action=group.action_for(step),
             message=ledger.eviction_message(group, step),
             job=group.job if ledger.chain.format >= 2 else None,
             expires_ms=ledger.now_ms + EVICTION_LIFETIME_MS,

@@ -179,8 +179,7 @@ def _row(view: FoldView, decision: Decision, group: Group, step: Step, accepted:
     if isinstance(step, Evict):
         if (assignment := view.assignment(pod)) and assignment.uid == step.uid:
             row = row._replace(node=assignment.placement.node, cards=assignment.placement.cards)
-        if step.rule == "stale_gang":
-            row = row._replace(action="evict_stale")
+        row = row._replace(action=group.action_for(step))
         return row._replace(moves_to=step.move_to.node if step.move_to else None)
     return row
 

@@ -36,7 +36,7 @@ from headrace.history.explain.model import (
     QueueFigures,
 )
 from headrace.history.explain.timeline import DecidedGroup, Note, job_title, some_of
-from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat
+from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat, Step
 from headrace_schemas.events import Policy
 from headrace_schemas.records import Decision
 
@@ -279,7 +279,7 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
         offset=decided.offset,
         uid=pod.uid,
         node=pod.node,
-        action=group.action,
+        action=group.action_for(step),
         outcome="open" if not outcome else "evicted" if outcome.event == "evicted" else "failed",
         victims=tuple(sorted(each.pod for each in group.steps if isinstance(each, Evict))),
         moved_to=step.move_to.node if step.move_to else None,
@@ -307,7 +307,10 @@ def _for_another(
     unknown = {"rule": "unknown", "message": f"Evicted for job {title} ({group.action})"}
     if not (job and leaf and victims_leaf and group.action in _RULES):
         return unknown | {"for_job": title}
-    rule = _RULES[group.action](Preemptor(cycle, Attempt(job, cycle.batch_of(job), leaf)))
+    own = (cycle.state.pods[each.pod] for each in group.steps if _is_preempted(each))
+    attempt = Attempt(job, cycle.batch_of(job), leaf)
+    preemptor = Preemptor(cycle, attempt, total(pod.charge for pod in own))
+    rule = _RULES[group.action_for(step)](preemptor)
     started_ms = victim.running_since_ms
     fields: Fields = {
         "for_job": title,
@@ -334,9 +337,14 @@ def _for_another(
     }
 
 
+def _is_preempted(step: Step) -> bool:
+    """Whether it takes from the job's own queue, in a group that also reclaims."""
+    return isinstance(step, Evict) and step.rule == "preempt" and not step.move_to
+
+
 def _reclaimed(rule: Reclaim, group: Group, victim: Job, victims_leaf: QueueShares) -> Fields:
     taker, giver = rule.sides(victims_leaf)
-    had, claim, gave_from = taker.allocated, plus(taker.allocated, rule.wanted), giver.allocated
+    had, claim, gave_from = taker.allocated, rule.preemptor.claim[taker], giver.allocated
     _replay_evictions(rule.cycle, group)
     evicted = {step.pod for step in group.steps if isinstance(step, Evict)}
     lost = total(pod.charge for key, pod in victim.pods.items() if key in evicted)

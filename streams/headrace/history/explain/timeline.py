@@ -323,7 +323,7 @@ def describe(step: PodStep, group: Group, repartitioned: Container[str]) -> tupl
     if isinstance(step, Hold):
         meanwhile = ", while its cards are repartitioned" if step.node in repartitioned else ""
         return "held", f"nominate to {_placement_wording(step)}{_evictions(group)}{meanwhile}"
-    why = f"for {job_title(group.job)} ({group.action})"
+    why = f"for {job_title(group.job)} ({group.action_for(step)})"
     if step.rule == "stale_gang":
         why = f"for {job_title(group.job)}, since its own gang has stayed below its minimum"
     elif group.action == "evict_stale":

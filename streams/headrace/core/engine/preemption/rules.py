@@ -13,7 +13,7 @@ from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.work_limits import POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, plus, within
+from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, most, plus, within
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import (
     Excess,
@@ -42,9 +42,16 @@ _REPLACING_OWNERS = frozenset(
 class Preemptor:
     """A pending job's next batch, for which victims are sought."""
 
-    def __init__(self, cycle: Cycle, attempt: Attempt) -> None:
+    def __init__(self, cycle: Cycle, attempt: Attempt, given_up: Resources = NOTHING) -> None:
         self.cycle, (self.job, self.batch, self.leaf) = cycle, attempt
         self.wanted = cycle.charges.least_cost(self.batch)
+        self.given_up = given_up
+        """What its own queue must lose by preemption, for the job to be within a share."""
+        self.claim = {
+            queue: plus(plus(queue.allocated, self.wanted), given_up, -1)
+            for queue in self.leaf.path
+        }
+        """What each queue above it would have with it, before any other queue loses anything."""
         self.is_capped = self.excess(self.wanted) is not None
         """A limit or quota is in its way, so it needs victims even where a node has space."""
         self.by_pod = not cycle.state.catalog.queues
@@ -55,7 +62,23 @@ class Preemptor:
 
     def excess(self, unplaced: Resources) -> Excess | None:
         """What the job would pass, if this much of it were added to its queues."""
+        for resource, amount in enumerate(self.given_up.basic):
+            used = self.leaf.allocated.basic[resource] + unplaced.basic[resource]
+            if amount and used > self.claim[self.leaf].basic[resource]:
+                return Excess(self.leaf, resource, of_quota=False)
         return excess(self.leaf, self.wanted, self.job.spec.preemptible, unplaced)
+
+    def amounts_to_give_up(self) -> list[Resources]:
+        """To end within its queue's fair share, and then within each quota above it."""
+
+        def above(queue: QueueShares, share: Resources) -> Resources:
+            gpu, cpu, memory = most(plus(self.claim[queue], share, -1), NOTHING).basic
+            return Resources(gpu) if self.wanted.gpu else Resources(0, cpu, memory)
+
+        first = above(self.leaf, self.leaf.fair_share)
+        amounts = {first, *(most(first, above(queue, queue.deserved)) for queue in self.leaf.path)}
+        spare = plus(self.leaf.allocated, self.leaf.non_preemptible, -1)
+        return sorted(each for each in amounts if within(each, spare))
 
     def is_within_limits(self) -> bool:
         """Whether its queues can take it beside all that is placed now."""
@@ -202,8 +225,7 @@ class Reclaim(Rule):
 
     def __init__(self, preemptor: Preemptor) -> None:
         super().__init__(preemptor)
-        self._claim = {queue: plus(queue.allocated, self.wanted) for queue in self.leaf.path}
-        """For each queue above the job, what it would have with it, before anybody is evicted."""
+        self._claim = preemptor.claim
 
     def applies(self) -> bool:
         fair = within_share(self.wanted, self._claim[self.leaf], self.leaf.fair_share)
@@ -275,11 +297,14 @@ class Reclaim(Rule):
         """Whether our side would end as far over its share as theirs, who would take it back."""
         ours, theirs = self.sides(loss.leaf)
         multiplier = self.cycle.state.policy.saturation_multiplier_milli
-        return not within(ours.allocated, ours.fair_share) and any(
+        has = ours.allocated
+        if self.preemptor.given_up != NOTHING:
+            has = least(has, self._claim[ours])
+        return not within(has, ours.fair_share) and any(
             (self.wanted.basic[r] or loss.charge.basic[r])
-            and ours.allocated.basic[r] > ours.fair_share.basic[r]
+            and has.basic[r] > ours.fair_share.basic[r]
             and theirs.fair_share.basic[r] > 0
-            and ours.allocated.basic[r] * theirs.fair_share.basic[r] * multiplier
+            and has.basic[r] * theirs.fair_share.basic[r] * multiplier
             >= theirs.allocated.basic[r] * ours.fair_share.basic[r] * _MILLI
             for r in range(1 if self.wanted.gpu else len(self.wanted.basic))
         )
@@ -295,13 +320,18 @@ class Consolidate(Rule):
         self.max_jobs = self.cycle.state.policy.max_moved_jobs
 
     def applies(self) -> bool:
-        preemptor, state = self.preemptor, self.cycle.state
-        return (
-            bool(self.max_jobs and state.catalog.queues)
-            and preemptor.job.spec.preemptible
-            and not preemptor.is_capped
-            and within(min_resources(preemptor.batch), state.columns.free_in_all(self.cycle.later))
+        needs = min_resources(self.preemptor.batch)
+        return self.can_help() and not self.preemptor.is_capped and within(needs, self._free())
+
+    def can_help(self) -> bool:
+        """Whether moves could make a part of the room, and other rules' victims the rest."""
+        may_move = self.max_jobs and self.cycle.state.catalog.queues
+        return bool(may_move and self.preemptor.job.spec.preemptible) and (
+            self._free().gpu > 0 or not self.wanted.gpu
         )
+
+    def _free(self) -> Resources:
+        return self.cycle.state.columns.free_in_all(self.cycle.later)
 
     def leaves(self) -> Iterable[QueueShares]:
         return (queue for queue in self.cycle.tree.queues.values() if not queue.children)
@@ -328,7 +358,9 @@ class RuleSet:
     ) -> None:
         self.preemptor, self.cycle, self.running = preemptor, preemptor.cycle, running
         self.rules = [kind(preemptor) for kind in kinds]
-        self.action = self.rules[-1].action
+        self.mover = next((rule for rule in self.rules if isinstance(rule, Consolidate)), None)
+        evicting = [rule for rule in self.rules if not (rule.name or rule is self.mover)]
+        self.action = (evicting or self.rules)[-1].action
         self.naming_effort = 0
         self.too_young: set[Job] = set()
         """Jobs within their minimum runtime, which lose only the pods above their minimum."""
@@ -352,7 +384,18 @@ class RuleSet:
     def queue_rule(self, job: Job) -> tuple[QueueShares, Rule] | None:
         """A candidate's queue and the rule that opens it. None if it is named, and so just goes."""
         leaf = None if job in self.named else self.cycle.tree.charged_for(job)
-        return (leaf, self.by_leaf[leaf]) if leaf else None
+        if leaf is None:
+            return None
+        rule = self.by_leaf[leaf]
+        return leaf, self.mover if self.mover and not rule.outranks(job) else rule
+
+    def name_for(self, job: Job) -> VictimRule | None:
+        """What its evictions record, if the search's action is not the reason for them."""
+        if (found := self.queue_rule(job)) is None:
+            return self.named[job].name if job in self.named else None
+        if found[1].action == self.action or self.cycle.state.chain.format < 2:
+            return None
+        return "consolidate" if found[1] is self.mover else "preempt"
 
     def may_evict(self, job: Job) -> bool:
         """If not, this candidate can only be moved."""

@@ -82,8 +82,8 @@ class VictimSearch:
         unstarted = [victim for victim in victims if not victim.running]
         moved = [victim.pod for victim in unstarted if not victim.lost]
         placed = [*preemptor.batch, *moved]
-        named, jobs = self._rules.named, dict.fromkeys(job_of(victim.pod) for victim in victims)
-        names = {job: named[job].name if job in named else None for job in jobs}
+        jobs = dict.fromkeys(job_of(victim.pod) for victim in victims)
+        names = {job: self._rules.name_for(job) for job in jobs}
         for job in jobs:
             # What else it was given in this cycle now stands or falls with this group.
             siblings = [pod for pod in job.placed() if pod.key in cycle.assumed]
@@ -242,14 +242,17 @@ class VictimSearch:
             if found := self._rules.queue_rule(job):
                 losses[found[1]] += self._losses(job, found[0])
         for rule, its in losses.items():
-            too_many = rule.max_jobs and sum(map(bool, by_job.values())) > rule.max_jobs
-            if too_many or not rule.allows(its):
+            if (rule.max_jobs and self._jobs_under(rule) > rule.max_jobs) or not rule.allows(its):
                 return False
         for victim in (each for job in jobs for each in by_job.get(job, {}).values()):
             if victim.running and disruptions.is_breached(victim.pod):
                 self._object(disruptions.objection(victim.pod))
                 return False
         return True
+
+    def _jobs_under(self, rule: Rule) -> int:
+        found = (self._rules.queue_rule(job) for job, pods in self.victims.by_job.items() if pods)
+        return sum(each is not None and each[1] is rule for each in found)
 
     def _losses(self, job: Job, leaf: QueueShares) -> Iterator[Loss]:
         together, singly = minimum_and_rest([v for v in self.victims.of(job) if v.lost])

@@ -1,6 +1,7 @@
 """Which pending jobs seek victims, in what order, and under which rules."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Literal
 
 from headrace.core.engine.cycle_state import Cycle
@@ -30,12 +31,13 @@ from headrace.core.engine.work_limits import (
     Round,
 )
 from headrace.core.ledger.nodes import View
-from headrace.core.ledger.resources import plus
+from headrace.core.ledger.resources import NOTHING, plus
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import within_share
 
 Stage = tuple[type[Rule], ...]
+_Result = Literal["served", "postponed", "failed"]
 
 # Nobody's work is disturbed while a broken gang or a placeholder could go instead.
 UNPROTECTED: Stage = NegativePriority, StaleGang
@@ -68,20 +70,27 @@ class Preemption:
             if attempts.enter(number) and (has_unprotected or stage is not UNPROTECTED):
                 is_late = number >= _FIRST_FOR_POSTPONED
                 theirs = _only(job_classes, attempts.postponed) if is_late else job_classes
-                self.run_stage(stage, theirs, attempts)
+                self.run_stage(stage, theirs, attempts, or_mixed=stage is PREEMPT)
         if attempts.is_cut_short:
             cycle.still_searching.update(job_class[0] for job_class in job_classes)
 
     def finish(self) -> None:
         reprieve_across_jobs(self._cycle, self._evicted)
 
-    def run_stage(self, stage: Stage, job_classes: list[EquivalenceClass], attempts: Round) -> None:
+    def run_stage(
+        self,
+        stage: Stage,
+        job_classes: list[EquivalenceClass],
+        attempts: Round,
+        or_mixed: bool = False,
+    ) -> None:
         """Each job gets one batch. One that is too large holds up nobody behind it."""
         cycle, failures = self._cycle, Failures(self._cycle)
         due = [jobs for jobs in job_classes if len(jobs) > 1 or not attempts.has_passed(jobs[0])]
         order = ServingOrder(cycle, due)
         for attempt in self._due(order, attempts):
             job, rules = attempt.job, RuleSet(Preemptor(cycle, attempt), stage, self._running)
+            rule_sets = chain([rules], self._mixed(attempt, rules) if or_mixed else ())
             cycle.effort += ATTEMPT_EFFORT
             if not self._may_use(rules.preemptor, rules.rules):
                 order.skip_class()
@@ -93,7 +102,7 @@ class Preemption:
                 order.skip_class()
             elif self._is_only_kept_out(rules.preemptor):
                 order.skip_class()
-            elif (result := self._serve(rules, attempts.stage)) == "failed":
+            elif (result := self._serve_any(rule_sets, attempts.stage)) == "failed":
                 failures.add(attempt)
                 order.skip_class()
             elif result == "postponed":
@@ -119,7 +128,27 @@ class Preemption:
         evicting = (job_class for job_class in job_classes if job_class[0].spec.preempts)
         return classes_that_fit(self._cycle, evicting, View.EMPTY)
 
-    def _serve(self, rules: RuleSet, stage: int) -> Literal["served", "postponed", "failed"]:
+    def _mixed(self, attempt: Attempt, preempting: RuleSet) -> Iterator[RuleSet]:
+        """For a job that neither a reclaim, a preemption nor moves could serve alone."""
+        preemptor, running = preempting.preemptor, self._running
+        moves = CONSOLIDATE if Consolidate(preemptor).can_help() else ()
+        has_lower = running.has_any_below(preemptor.leaf, preemptor.priority)
+        evicts = has_lower or preempting.named
+        for amounts in preemptor.amounts_to_give_up() if evicts or moves else ():
+            # With nothing to give up and no rule to add, this would be the plain reclaim again.
+            if (has_lower or moves) if amounts == NOTHING else evicts:
+                claimant = Preemptor(self._cycle, attempt, amounts)
+                alone = RuleSet(claimant, [Reclaim], running)
+                if alone.rules[0].applies() and not has_no_candidates(alone):
+                    yield RuleSet(claimant, (*PREEMPT, Reclaim, *moves), running)
+        if moves and evicts:
+            yield RuleSet(preemptor, (*PREEMPT, *moves), running)
+
+    def _serve_any(self, rule_sets: Iterable[RuleSet], stage: int) -> _Result:
+        results = (self._serve(rules, stage) for rules in rule_sets)
+        return next((result for result in results if result != "failed"), "failed")
+
+    def _serve(self, rules: RuleSet, stage: int) -> _Result:
         savepoint = self._cycle.trial.savepoint()
         if has_no_candidates(rules) or not (search := VictimSearch(rules)).solve():
             return "failed"
