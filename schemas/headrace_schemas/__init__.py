@@ -82,6 +82,7 @@ from headrace_schemas.events import (
     WatchLost,
     WatchResumed,
 )
+from headrace_schemas.forecasts import Forecast, JobForecast, StartsForecast
 from headrace_schemas.groups import (
     DisruptionBudget,
     Gang,
@@ -190,6 +191,7 @@ __all__ = [
     "EvictPod",
     "EvictionFailed",
     "EvictionSucceeded",
+    "Forecast",
     "Gang",
     "GpuRequest",
     "Group",
@@ -197,6 +199,7 @@ __all__ = [
     "HostPort",
     "InlineDisk",
     "InstanceProfile",
+    "JobForecast",
     "JobRow",
     "Membership",
     "MigInstance",
@@ -253,6 +256,7 @@ __all__ = [
     "Share",
     "Slice",
     "Spread",
+    "StartsForecast",
     "Step",
     "StorageClass",
     "Subgroup",

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from headrace_schemas.base import Model
 from headrace_schemas.commands import CommandId
+from headrace_schemas.forecasts import StartsForecast
 from headrace_schemas.objects import AnyObject, Kind
 
 Placement = Literal["binpack", "spread", "value"]
@@ -148,7 +149,6 @@ class PartitionFailed(Model):
     cause: str
 
 
-# All that a batch with no epoch may hold.
 OUTCOMES = (
     BindSucceeded,
     BindFailed,
@@ -157,6 +157,8 @@ OUTCOMES = (
     PartitionSucceeded,
     PartitionFailed,
 )
+# All that a batch with no epoch may hold.
+BINDER_EVENTS = (*OUTCOMES, StartsForecast)
 
 Event = Annotated[
     PolicyChanged
@@ -173,6 +175,7 @@ Event = Annotated[
     | EvictionSucceeded
     | EvictionFailed
     | PartitionSucceeded
-    | PartitionFailed,
+    | PartitionFailed
+    | StartsForecast,
     Field(discriminator="type"),
 ]

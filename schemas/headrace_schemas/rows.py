@@ -5,6 +5,7 @@ from typing import Literal
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import Dialect, Geometry, MigInstance, Portion, Slice
+from headrace_schemas.forecasts import Forecast
 from headrace_schemas.rules import Taint
 
 Stage = Literal["pending", "waiting", "reserved", "bound", "terminating", "finished", "foreign"]
@@ -112,6 +113,8 @@ class JobRow(Model):
     allocated: Share
     request: Share
     pods: tuple[PodRow, ...]
+    forecast: Forecast | None = None
+    """The latest that was logged, while any of its pods waits."""
 
 
 class QueueRow(Model):

@@ -116,6 +116,9 @@ EVENTS = (
     schemas.EvictionFailed(command=COMMAND_ID, pod="ns/a", cause="refused"),
     schemas.PartitionSucceeded(command=COMMAND_ID, node="n1"),
     schemas.PartitionFailed(command=COMMAND_ID, node="n1", cause="timed out"),
+    schemas.StartsForecast(
+        jobs=(schemas.JobForecast(job="ns/a", forecast=schemas.Forecast(made_ms=5)),)
+    ),
 )
 VERDICT = schemas.Verdict(
     reason="PodSchedulingErrors", causes=(schemas.Cause(constraint="Gpus", nodes=1, most_free=0),)

@@ -13,6 +13,7 @@ from headrace.core.ledger.nodes import PartitioningState
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
 from headrace.core.ledger.resources import Resources, Shape
 from headrace.core.projections.eviction_loops import LoopRecord
+from headrace.core.projections.forecast_errors import Sample
 from headrace.core.projections.grouping import Source
 from headrace.core.projections.jobs import Job, JobSpec, Progress
 from headrace.core.projections.node_columns import Columns
@@ -23,6 +24,7 @@ from headrace_schemas.commands import BindPod, EvictPod
 from headrace_schemas.decisions import Pause, VolumeBinding
 from headrace_schemas.devices import Portion
 from headrace_schemas.events import Policy
+from headrace_schemas.forecasts import Forecast
 from headrace_schemas.groups import Membership
 from headrace_schemas.objects import AnyObject, Kind, Needs, Node, Phase
 
@@ -143,6 +145,8 @@ class SavedJob(Saved):
     was_whole: bool
     backfill_for: str | None = None
     failed_nodes: tuple[str, ...] | None = None
+    forecast: Forecast | None = None
+    past_forecasts: tuple[tuple[int, int], ...] | None = None
     updated_at: int
 
 
@@ -166,6 +170,7 @@ class Line(Saved):
     buckets: tuple[tuple[int, dict[str, Resources]], ...] | None = None
     usage: tuple[tuple[str, Resources], ...] | None = None
     learner: tuple[SavedLearner, ...] | None = None
+    forecast_samples: tuple[Sample, ...] | None = None
     digest: tuple[tuple[str, int], ...] | None = None
 
 
@@ -201,6 +206,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
     yield "usage", sorted(history.usage.items())
     yield "learner", filter(None, [state.learner])
+    yield "forecast_samples", state.forecast_samples
     yield "digest", state.digest.hashes() if state.chain.format < 2 else ()
 
 
@@ -275,6 +281,7 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.history.usage.update(line.usage or ())
     for saved in line.learner or ():
         state.learner = Learner(**vars(saved))
+    state.forecast_samples += line.forecast_samples or ()
     for name, part in line.digest or ():
         state.digest.put_hash(name, part)
 

@@ -7,6 +7,7 @@ from headrace.core.ledger.clock_steps import Move, move_fields
 from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace.core.ledger.pods import PodState, Report
 from headrace.core.message_texts import GANG_CANNOT_START, eviction_wording, same_cause, wording
+from headrace.core.projections import forecast_errors
 from headrace.core.projections.eviction_loops import EvictionLoops
 from headrace.core.projections.fair_share_tree import UsageHistory
 from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping, Source
@@ -17,6 +18,7 @@ from headrace.core.projections.run_times import RunTimes
 from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
 from headrace_schemas.commands import CommandId, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold
+from headrace_schemas.forecasts import Forecast
 from headrace_schemas.groups import Workload
 from headrace_schemas.objects import AnyObject
 from headrace_schemas.records import Decision
@@ -35,6 +37,7 @@ class ClusterState(Ledger):
         self.eviction_loops = EvictionLoops()
         self.run_times = RunTimes()
         self.learner: Learner | None = None
+        self.forecast_samples: list[forecast_errors.Sample] = []
         self.unreported: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
         self.foreign_nominees: dict[str, dict[str, PodState]] = {}
@@ -209,13 +212,19 @@ class ClusterState(Ledger):
             self.columns.note_object(self.catalog.collections["VolumeAttachment"][name])
             self.revision += 1
 
+    def on_forecasts(self, by_job: dict[str, Forecast]) -> None:
+        for name, forecast in by_job.items():
+            if job := self.job_index.jobs.get(name):
+                forecast_errors.note_forecast(job, forecast)
+                job.updated_at = self.chain.offset
+
     def on_clock_set(self, move: Move, by_ms: int, *, corrected: bool) -> None:
         for job in self.job_index.jobs.values():
             # Objects keep the timestamps of the old clock, so the job's start must become our own.
             if job.placed_count and not corrected:
                 job.started_ms = job.running_since_ms
             move_fields(job, move, "seen_ms", "started_ms", "waiting_since_ms", "stale_since_ms")
-            job.updated_at = self.chain.offset
+            job.updated_at, job.forecast, job.past_forecasts = self.chain.offset, None, None
         for pod in (self.pods | self.replacements).values():
             pod.report = pod.report and replace(pod.report, time_ms=move(pod.report.time_ms))
         move_fields(self.eviction_loops, move, "next_sweep_ms")
@@ -240,6 +249,8 @@ class ClusterState(Ledger):
             return
         if job.started_ms is None and job.placed_count == job.nominated_count:
             job.started_ms = self.now_ms
+        if job.forecast:
+            forecast_errors.note_start(self.forecast_samples, job, self.now_ms)
         if self.learner:
             self._learn(self.learner, pod, arrived=False)
 

@@ -131,6 +131,7 @@ def job_row(job: Job) -> JobRow:
         allocated=share(job.allocated),
         request=share(job.request),
         pods=tuple(map(pod_row, pods)),
+        forecast=job.forecast if job.is_waiting else None,
     )
 
 

@@ -14,6 +14,7 @@ from headrace.log.interface import Entry, Log, LostLogError
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import last_command, nearest, origin
 from headrace_schemas.commands import CommandId
+from headrace_schemas.events import OUTCOMES
 from headrace_schemas.records import Decision, EventBatch
 
 DIVERGED_AT: dict[str, int] = {}
@@ -129,4 +130,7 @@ class Follower:
 
 def has_outcomes(folded: Folded) -> bool:
     record = folded.record
-    return isinstance(record, EventBatch) and record.epoch is None and not folded.rejection
+    if not isinstance(record, EventBatch) or record.epoch is not None or folded.rejection:
+        return False
+    # Forecasts go on while binds are stuck.
+    return any(isinstance(event, OUTCOMES) for event in record.events)

@@ -2,6 +2,7 @@
 
 import headrace_schemas as schemas
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.forecasts import forecast_record
 from headrace.simulation.objects import gpu_queue
 from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
@@ -111,7 +112,19 @@ def another_schedulers_nominee():
     return sim.log
 
 
+def a_forecast_that_comes_true():
+    sim = stories.cluster(node("n1", gpus=1), pod("first"), pod("second"))
+    sim.schedule()
+    told = schemas.Forecast(made_ms=sim.now_ms, simulated_ms=sim.now_ms + 5_000)
+    sim.append(forecast_record({sim.state.pods["ns/second"].job.spec.id: told}, sim.now_ms))
+    stories.tick(sim, 7_000)
+    sim.delete([pod("first")])
+    sim.schedule()
+    return sim.log
+
+
 RARITIES = (
+    a_forecast_that_comes_true,
     another_schedulers_nominee,
     a_mix_that_is_learned,
     a_victims_volume_that_stays_attached,

@@ -34,6 +34,7 @@ ACCOUNTS = [
             "partitioning",
             "sources",
             "detaching",
+            "forecast_samples",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
         "run_times unreported foreign_nominees",

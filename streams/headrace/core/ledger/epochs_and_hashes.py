@@ -14,7 +14,7 @@ from typing import Protocol
 from pydantic import ValidationError
 
 from headrace_schemas.base import Model
-from headrace_schemas.events import OUTCOMES
+from headrace_schemas.events import BINDER_EVENTS
 from headrace_schemas.records import Claimed, Decision, EventBatch, Version
 
 GENESIS = bytes(32)
@@ -100,7 +100,7 @@ class Chain:
         """Count the batch, or say why its events do not count."""
         if batch.epoch is not None:
             return self.admit_numbered(batch.epoch, batch.seq)
-        if self.format >= 2 and not all(isinstance(event, OUTCOMES) for event in batch.events):
+        if self.format >= 2 and not all(isinstance(each, BINDER_EVENTS) for each in batch.events):
             return Rejection.FENCED
         return None
 

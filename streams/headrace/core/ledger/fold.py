@@ -117,6 +117,8 @@ def _apply_batch(ledger: Ledger, batch: EventBatch) -> None:
                 repartitions.apply_outcome(ledger, event, time_ms)
             case "PolicyChanged":
                 _change_policy(ledger, event.policy)
+            case "StartsForecast":
+                ledger.on_forecasts(event.by_job)
             case "Ticked":
                 pass
             case _:

@@ -16,6 +16,7 @@ from headrace.core.ledger.resources import Shapes
 from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Pause
 from headrace_schemas.events import Policy
+from headrace_schemas.forecasts import Forecast
 from headrace_schemas.groups import DisruptionBudget, Workload
 from headrace_schemas.objects import (
     AnyObject,
@@ -293,6 +294,9 @@ class Ledger:
     def on_list_finished(self) -> None: ...
 
     def on_time_passed(self) -> None: ...
+
+    def on_forecasts(self, by_job: dict[str, Forecast]) -> None:
+        """They only inform, so the ledger keeps none."""
 
     def on_clock_set(self, move: Callable[[int], int], by_ms: int, *, corrected: bool) -> None:
         """Before `now_ms` moves. `corrected` if only the times that lie in the future move."""

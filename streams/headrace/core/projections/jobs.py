@@ -9,6 +9,7 @@ from itertools import takewhile
 from headrace.core.ledger.pods import FINISHED, PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, plus
 from headrace_schemas.decisions import Verdict
+from headrace_schemas.forecasts import Forecast
 
 # As in KAI-Scheduler: work below this priority is preemptible unless it says otherwise.
 NON_PREEMPTIBLE_PRIORITY = 100
@@ -210,6 +211,9 @@ class Job:
         self.backfill_for: str | None = None
         self.failed_nodes: tuple[str, ...] | None = None
         """Where its binds have failed since no pod was retrying one, the latest last."""
+        self.forecast: Forecast | None = None
+        self.past_forecasts: tuple[tuple[int, int], ...] | None = None
+        """The `made_ms` and `simulated_ms` of those that its start will be compared with."""
         self.updated_at = 0
 
         # How the job index has it filed.
@@ -313,6 +317,11 @@ class Job:
     @property
     def is_placed(self) -> bool:
         return self.placed_count > 0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether any of its pods has yet to be bound."""
+        return self.unplaced_count + self.nominated_count > 0
 
     def meets(self, test: SetTest, part: Part | None = None) -> bool:
         """Whether enough of its sets pass for the job, or that part of it, to have its minimum."""
