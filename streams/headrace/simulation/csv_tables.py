@@ -72,6 +72,16 @@ class Row:
             )
         return number
 
+    def signed_number(self, column: str, most: int) -> int | None:
+        cell = self.text(column) or ""
+        if not cell.startswith(("-", "\N{MINUS SIGN}")):
+            return self.optional_number(column, most)
+        number = self._whole_number(column, cell[1:]) if len(cell) <= MAX_NUMBER_CHARS else None
+        if number is None or number > most:
+            complaint = f"is not a whole number from -{most:,} to {most:,}"
+            raise self.fault(column, complaint, "Write it in plain digits, with no unit.")
+        return -number
+
     def _whole_number(self, column: str, cell: str) -> int | None:
         if cell.isascii() and cell.isdigit():
             return int(cell)

@@ -50,7 +50,7 @@ def read_pods(path: Path) -> list[TracePod]:
     for row in read_table(path, _POD_COLUMNS, _OPTIONAL_POD_COLUMNS):
         count, milli = _gpus(row)
         needs = shared_needs(*_cpu_and_memory(row), count, milli, _models(row) if count else ())
-        pods.append(TracePod(_name(row, "name"), needs, *_lifetime(row), row.text("qos") or ""))
+        pods.append(TracePod(name_in(row, "name"), needs, *_lifetime(row), row.text("qos") or ""))
     return pods
 
 
@@ -99,7 +99,7 @@ def resample(pods: Sequence[TracePod], seed: int, target_milli: int | None) -> l
 
 
 def _node(row: Row) -> Node:
-    name = _name(row, "sn")
+    name = name_in(row, "sn")
     count = row.number("gpu", MAX_CARDS_PER_NODE)
     model = row.text("model") if count else None
     labels = {"kubernetes.io/hostname": name}
@@ -114,7 +114,7 @@ def _node(row: Row) -> Node:
     )
 
 
-def _name(row: Row, column: str) -> str:
+def name_in(row: Row, column: str) -> str:
     if not _NAME.fullmatch(row.cells[column]):
         raise row.fault(column, "is no name", "Use up to 253 characters on one line, and no slash.")
     return row.cells[column]

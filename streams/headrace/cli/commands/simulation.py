@@ -27,7 +27,7 @@ from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
 from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.objects.validation import quote
 from headrace.log.address import parse_address
-from headrace_schemas.commands import BindPod
+from headrace_schemas.commands import BindPod, ReportPending
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Kind
 
@@ -238,7 +238,10 @@ def _kind_and_name(text: str) -> tuple[Kind, str]:
 def simulate(
     context: typer.Context,
     nodes: Annotated[Path, option("nodes", "The node list, in openb format.", "CSV")],
-    pods: Annotated[Path, option("pods", "The pod list, in openb format.", "CSV")],
+    pods: Annotated[Path | None, option("pods", "The pod list, in openb format.", "CSV")] = None,
+    jobs: Annotated[
+        Path | None, option("jobs", "Or jobs that queue, and then run for their duration.", "CSV")
+    ] = None,
     fill: Annotated[bool, option("fill", "Pods come one at a time, and never leave.")] = False,
     seed: Annotated[
         int | None, option("seed", "With --fill: shuffle the pods first.", min=0)
@@ -254,6 +257,9 @@ def simulate(
     placements: Annotated[
         Path | None, option("placements", "Write pod,node,gpus for each placed pod.", "CSV")
     ] = None,
+    schedule: Annotated[
+        Path | None, option("schedule", "With --jobs: write job,node,gpus,start,end.", "CSV")
+    ] = None,
     plot: Annotated[
         Path | None, option("plot", "Draw the run, as SVG, PNG or PDF.", "FILE")
     ] = None,
@@ -262,45 +268,80 @@ def simulate(
 ) -> None:
     from headrace.simulation import plots, runs
     from headrace.simulation.cluster import Simulation
+    from headrace.simulation.jobs import PodRun, queued, read_jobs
     from headrace.simulation.trace import read_nodes, read_pods, resample, wanting_absent_models
 
+    of_pods = {"--fill": fill, "--preempt": preempt, "--placements": placements}
+    of_pods |= {"--seed": seed is not None, "--demand": demand is not None}
+    _check_trace(pods, jobs, schedule, [flag for flag, given in of_pods.items() if given])
     _check_mode(fill, preempt, seed, demand)
-    cluster, arrivals = read_nodes(nodes), read_pods(pods)
+    cluster = read_nodes(nodes)
+    arrivals, submitted = read_pods(pods) if pods else [], read_jobs(jobs, cluster) if jobs else []
     if not fill:
         runs.check_timed(arrivals, evictions=preempt)
     if seed is not None or demand is not None:
         target_milli = _target_milli(runs.capacity_milli(cluster), demand)
         arrivals = resample(arrivals, seed or 0, target_milli)
     # Finds out that an output is unusable before the run, not after it.
-    inputs = {"--nodes": nodes, "--pods": pods, "--config": context.meta.get("--config")}
-    _check_outputs({"--placements": placements, "--plot": plot}, inputs, log)
+    inputs = {"--nodes": nodes, "--pods": pods, "--jobs": jobs}
+    outputs = {"--placements": placements, "--schedule": schedule, "--plot": plot}
+    _check_outputs(outputs, {**inputs, "--config": context.meta.get("--config")}, log)
     if plot:
         plots.check_drawable(plot)
     if log is not None:
         asyncio.run(logs.record(log, []))
-    if stranded := wanting_absent_models(cluster, arrivals):
-        complain(
-            f"no node has a model in the gpu_spec of {len(stranded)} of the pods, such as "
-            f"{stranded[0].name}. Check the model column of {nodes}."
-        )
+    _note_absent_models([pod.name for pod in wanting_absent_models(cluster, arrivals)], nodes)
     # Nothing in a trace says which pods could be moved.
-    settings = Policy(placement=policy, evictions=preempt, max_moved_jobs=0)
+    settings = Policy(placement=policy, evictions=preempt or bool(jobs), max_moved_jobs=0)
     simulation = Simulation(settings, keep_log=log is not None)
     with progress("Simulating") as on_progress:
-        run = (runs.fill if fill else runs.timed)(simulation, cluster, arrivals, on_progress)
+        if jobs:
+            run, pod_runs = queued(simulation, cluster, submitted, on_progress)
+        else:
+            run = (runs.fill if fill else runs.timed)(simulation, cluster, arrivals, on_progress)
+    _note_never_started(run, simulation.state.reports())
+    if schedule:
+        _write_csv(schedule, "--schedule", PodRun._fields, pod_runs)
     if placements:
-        _write_placements(placements, run.binds)
+        _write_csv(placements, "--placements", ("pod", "node", "gpus"), map(_placement, run.binds))
     if log is not None:
         asyncio.run(logs.record(log, simulation.log))
     if plot:
         _draw(plot, policy, run)
-    figures = {"policy": policy, **run.figures, "decisions": simulation.state.chain.seq}
+    _print_figures({"policy": policy, **run.figures, "decisions": simulation.state.chain.seq}, json)
+
+
+def _note_absent_models(pods: list[str], nodes: Path) -> None:
+    if pods:
+        complain(
+            f"no node has a model in the gpu_spec of {len(pods)} of the pods, such as "
+            f"{pods[0]}. Check the model column of {nodes}."
+        )
+
+
+def _note_never_started(run: "Run", reports: Iterator[ReportPending]) -> None:
+    if (count := run.figures.get("never_started")) and (report := next(reports, None)):
+        complain(f"{count} of the jobs never started. {report.pod}: {report.message}")
+
+
+def _print_figures(figures: Mapping[str, object], json: bool) -> None:
     if json:
         print_json(figures)
     else:
         plain = {k: v for k, v in figures.items() if isinstance(v, str | int | float)}
         rows = ((name.replace("_", " "), str(value)) for name, value in plain.items())
         print_table("Result", ("Figure", "Value"), rows)
+
+
+def _check_trace(
+    pods: Path | None, jobs: Path | None, schedule: Path | None, flags_of_pods: list[str]
+) -> None:
+    if bool(pods) == bool(jobs):
+        raise HeadraceError("simulate takes one trace", "Give either --pods or --jobs.")
+    if jobs and flags_of_pods:
+        raise HeadraceError(f"{flags_of_pods[0]} is for --pods, and not for --jobs", "Drop it.")
+    if pods and schedule:
+        raise HeadraceError("--schedule is for --jobs", "With --pods, use --placements.")
 
 
 def _check_mode(fill: bool, preempt: bool, seed: int | None, demand: float | None) -> None:
@@ -351,19 +392,24 @@ def _writing(path: Path, flag: str) -> Iterator[None]:
         ) from None
 
 
-def _write_placements(path: Path, binds: Iterable[BindPod]) -> None:
-    with _writing(path, "--placements"), path.open("w", newline="", encoding="utf-8") as file:
+def _write_csv(
+    path: Path, flag: str, header: Iterable[str], rows: Iterable[Iterable[str | int]]
+) -> None:
+    with _writing(path, flag), path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(("pod", "node", "gpus"))
-        for bind in binds:
-            name, cards = bind.pod.partition("/")[2], "|".join(map(str, bind.cards))
-            writer.writerow((as_text(name), as_text(bind.node), cards))
+        writer.writerow(header)
+        writer.writerows([as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+
+
+def _placement(bind: BindPod) -> tuple[str, str, str]:
+    return bind.pod.partition("/")[2], bind.node, "|".join(map(str, bind.cards))
 
 
 def _draw(plot: Path, policy: str, run: "Run") -> None:
     from headrace.simulation import plots
 
-    title = f"{run.figures['pods']:,} pods on {run.figures['gpus']:,} GPUs, under {policy}"
+    work = "jobs" if "jobs" in run.figures else "pods"
+    title = f"{run.figures[work]:,} {work} on {run.figures['gpus']:,} GPUs, under {policy}"
     with _writing(plot, "--plot"):
         if isinstance(curve := run.figures.get("allocation_at_demand"), dict):
             plots.draw_fill(plot, title, {policy: curve})
