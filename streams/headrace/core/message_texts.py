@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry, MigInstance
+from headrace_schemas.reservations import Reservation
 
 _PHRASES: dict[Constraint, str] = {
     "Unreadable": "could not be read",
@@ -103,10 +106,31 @@ def wording(verdict: Verdict) -> str:
 
 def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object]) -> str:
     """`gainer` has the `job`, `queue` and `priority` that it is for, if that job is still there."""
+    if step.reservation:
+        return f"Evicted because Reservation {step.reservation} has started"
     text, move_to = "Evicted", step.move_to
     if gainer and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
         text = form.format_map(gainer)
     return f"{text}. Its replacement is nominated to {move_to.node}" if move_to else text
+
+
+def reservation_title(reservation: Reservation) -> str:
+    return f"Reservation {reservation.name}{'' if reservation.queues else ' (maintenance)'}"
+
+
+def yield_wording(names: Iterable[str], reservations: Mapping[str, Reservation]) -> str | None:
+    """What a pod that yields to these is told beforehand. None if all have been deleted."""
+    found = (each for each in map(reservations.get, names) if each and not each.problem)
+    first = min(found, key=lambda each: each.start_ms, default=None)
+    return first and (
+        f"It was placed as a last resort, and will be evicted at {time_text(first.start_ms)}, "
+        f"when {reservation_title(first)} starts"
+    )
+
+
+def time_text(time_ms: int) -> str:
+    """RFC 3339, to the second."""
+    return f"{np.datetime64(time_ms // 1000, 's')}Z"
 
 
 def spell_slices(geometry: Geometry) -> str:

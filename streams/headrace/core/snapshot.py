@@ -124,6 +124,7 @@ class SavedPod(Saved):
     subgroup: str
     limit_ms: int | None = None
     annotated_limit_ms: int | None = None
+    yields_to: tuple[str, ...] | None = None
     is_preemptor: bool = _stored_as("earned", "is_preemptor")
     replaces: str | None = _stored_as("stands_in_for", "replaces", None)
     expires_ms: int | None = None
@@ -171,6 +172,7 @@ class Line(Saved):
     usage: tuple[tuple[str, Resources], ...] | None = None
     learner: tuple[SavedLearner, ...] | None = None
     forecast_samples: tuple[Sample, ...] | None = None
+    chosen_nodes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
     digest: tuple[tuple[str, int], ...] | None = None
 
 
@@ -207,6 +209,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "usage", sorted(history.usage.items())
     yield "learner", filter(None, [state.learner])
     yield "forecast_samples", state.forecast_samples
+    yield "chosen_nodes", state.chosen_nodes.items()
     yield "digest", state.digest.hashes() if state.chain.format < 2 else ()
 
 
@@ -282,6 +285,7 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     for saved in line.learner or ():
         state.learner = Learner(**vars(saved))
     state.forecast_samples += line.forecast_samples or ()
+    state.chosen_nodes = {**state.chosen_nodes, **dict(line.chosen_nodes or ())}
     for name, part in line.digest or ():
         state.digest.put_hash(name, part)
 

@@ -14,6 +14,7 @@ from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.jobs import Job, JobSpec, job_of
 from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.reserved_nodes import Choices, ReservedNodes
 from headrace.core.projections.run_times import RunTimes
 from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
 from headrace_schemas.commands import CommandId, ReportPending
@@ -38,6 +39,8 @@ class ClusterState(Ledger):
         self.run_times = RunTimes()
         self.learner: Learner | None = None
         self.forecast_samples: list[forecast_errors.Sample] = []
+        self.chosen_nodes: Choices = {}
+        """Replaced, and never changed, since `reservations` is cached by it."""
         self.unreported: dict[str, PodState] = {}
         """Our pending pods that have been given no reason since they last had a place."""
         self.foreign_nominees: dict[str, dict[str, PodState]] = {}
@@ -61,6 +64,10 @@ class ClusterState(Ledger):
             and any(pod.node for pod in pods.values())
             for source, pods in self._dependents.items()
         )
+
+    @property
+    def reservations(self) -> ReservedNodes:
+        return ReservedNodes.of(self.catalog, self.columns, self.chosen_nodes, self.now_ms)
 
     def reports(self) -> Iterator[ReportPending]:
         """The last word to each pod that has no place yet."""
@@ -140,8 +147,10 @@ class ClusterState(Ledger):
             self.job_index.update(job, job.updated_at, self.now_ms)
 
     def on_command_succeeded(self) -> None:
-        # A stale gang is left alone while a bind is open, and a budget counts only bound pods.
-        self.revision += bool(self.job_index.stale or self.catalog.budgets)
+        # A job whose bind is open is evicted neither as stale nor for a Reservation.
+        # And a budget counts only bound pods.
+        catalog = self.catalog
+        self.revision += bool(self.job_index.stale or catalog.reservations or catalog.budgets)
 
     def on_bind_failed(self, pod: PodState, cause: str) -> None:
         if (job := pod.job) and self.chain.format >= 2:
@@ -247,6 +256,7 @@ class ClusterState(Ledger):
             if pod.is_preemptor:
                 self.eviction_loops.note_win(pod)
             return
+        pod.yields_to = step.yields_to
         if job.started_ms is None and job.placed_count == job.nominated_count:
             job.started_ms = self.now_ms
         if job.forecast:
@@ -260,6 +270,10 @@ class ClusterState(Ledger):
             pod.job.backfill_for = replacement.job.backfill_for
 
     def on_decision(self, decision: Decision, ids: Iterator[CommandId]) -> Iterator[ReportPending]:
+        if decision.reserved_nodes:
+            known = {each.uid for each in self.catalog.reservations.values()}
+            chosen = {**self.chosen_nodes, **{e.uid: e.nodes for e in decision.reserved_nodes}}
+            self.chosen_nodes = {uid: nodes for uid, nodes in chosen.items() if uid in known}
         for deferral in decision.deferrals:
             verdict, message = deferral.verdict, wording(deferral.verdict)
             stage = "waiting" if verdict.reason == "WaitingForRoom" else "pending"

@@ -15,6 +15,7 @@ _UNPLACED = {
     "started_ms": None,
     "portions": None,
     "unverified": None,
+    "yields_to": None,
 }
 
 
@@ -54,6 +55,7 @@ def described(pod: PodState) -> Pod:
         started_ms=pod.started_ms,
         needs=pod.shape.needs,
         membership=pod.membership,
+        yields_to=pod.yields_to,
     )
 
 

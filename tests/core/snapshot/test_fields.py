@@ -34,6 +34,7 @@ ACCOUNTS = [
             "partitioning",
             "sources",
             "detaching",
+            "chosen_nodes",
             "forecast_samples",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "

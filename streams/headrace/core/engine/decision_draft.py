@@ -20,6 +20,7 @@ from headrace_schemas.decisions import (
     Partition,
     QueueFigures,
     Release,
+    ReservedNodes,
     Seat,
     Step,
     VictimRule,
@@ -68,7 +69,8 @@ class _Group:
 
     @property
     def evicts(self) -> bool:
-        return self.action not in ("allocate", "release")
+        """For its job, by a search for victims."""
+        return self.action not in ("allocate", "release", "evict_for_reservation")
 
     def concerns(self) -> set[str | Job]:
         """The nodes and the jobs that it changes, apart from what it releases."""
@@ -85,6 +87,11 @@ class DecisionDraft:
         self.assumed: dict[str, _Group] = {}
         """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
         self.backfill: dict[Job, str] = {}
+        self.reserved_nodes: list[ReservedNodes] = []
+        self.yields_to: dict[PodState, tuple[str, ...]] = {}
+        """The Reservations at whose start a pod will be evicted, or the one for which it now is."""
+        self.yield_bytes = 0
+        """The most that this can add to a step."""
         self.too_large: set[Job] = set()
         """Jobs whose steps no decision could hold."""
         self.is_full = False
@@ -125,7 +132,7 @@ class DecisionDraft:
     ) -> bool:
         """Keep what the trial has just done. If it does not fit, the caller takes it back."""
         pods = [*released, *[e.pod for e in evicted], *placed] if released or evicted else placed
-        size_bytes = _group_bytes(job, pods)
+        size_bytes = _group_bytes(job, pods) + self.yield_bytes * len(pods)
         for cost, queues in (entries := {self._entry(action, pod) for pod in pods} - self._sized):
             size_bytes += _charge_of(*cost)[1]
             for queue in queues:
@@ -211,10 +218,20 @@ class DecisionDraft:
                     node=moved.node, cards=moved.cards, portions=moved.allocation.portions
                 )
             charge = self._position(group.action, pod)
-            yield Evict(pod=pod.key, uid=pod.uid, charge=charge, move_to=move_to, rule=rule)
+            (reservation,) = self.yields_to.get(pod, (None,))
+            yield Evict(
+                pod=pod.key,
+                uid=pod.uid,
+                charge=charge,
+                move_to=move_to,
+                rule=rule,
+                reservation=reservation,
+            )
         for pod in group.placed.values():
             if pod.node is not None:
                 bind = partial(Bind, volumes=pod.volumes) if pod.volumes else Bind
+                if self.yields_to and pod in self.yields_to:
+                    bind = partial(bind, yields_to=self.yields_to[pod])
                 yield (Hold if pod.nominated else bind)(
                     pod=pod.key,
                     uid=pod.uid,

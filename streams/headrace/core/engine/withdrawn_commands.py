@@ -16,6 +16,7 @@ from headrace.core.engine.nominations import bind_nominated_of
 from headrace.core.engine.placement.affinity_and_spread import imposed_on, inter_pod_checks
 from headrace.core.engine.placement.attachments import attachment_checks
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
+from headrace.core.engine.reservations import reservation_fault, still_yields
 from headrace.core.ledger.device_model import serves
 from headrace.core.ledger.devices.selection import delivery
 from headrace.core.ledger.mig_instances import can_deliver
@@ -49,8 +50,9 @@ _FAULTS = {
 class Withdrawals:
     """A job's commands are judged together, at the first question about any of them."""
 
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
+    def __init__(self, state: ClusterState, now_ms: int = 0) -> None:
+        """`now_ms` may be later than the log's time, which stops with the informer."""
+        self._state, self._now_ms = state, max(now_ms, state.now_ms)
         self._binds: dict[Job, dict[PodState, str]] = {}
         self._needless: dict[str | None, set[PodState]] = {}
 
@@ -59,10 +61,12 @@ class Withdrawals:
         state = self._state
         if isinstance(command, BindPod):
             if pod.job is None or pod.job.spec.lone:
-                return _bind_fault(state, pod)
+                return _bind_fault(state, pod, self._now_ms)
             if pod.job not in self._binds:
-                self._binds[pod.job] = _gang_faults(state, pod.job)
+                self._binds[pod.job] = _gang_faults(state, pod.job, self._now_ms)
             return self._binds[pod.job].get(pod)
+        if command.action == "evict_for_reservation":
+            return None if still_yields(state, pod) else "its Reservation no longer needs it"
         if state.changed_at <= pod.evicted_at:
             return None
         if command.job not in self._needless:
@@ -72,9 +76,9 @@ class Withdrawals:
         return None
 
 
-def _gang_faults(state: ClusterState, job: Job) -> dict[PodState, str]:
+def _gang_faults(state: ClusterState, job: Job, now_ms: int) -> dict[PodState, str]:
     nodes = {pod: _node(state, pod) for pod in job.pods.values() if pod.command}
-    faults = {pod: fault for pod in nodes if (fault := _bind_fault(state, pod))}
+    faults = {pod: fault for pod in nodes if (fault := _bind_fault(state, pod, now_ms))}
     members = {pod: node for pod, node in nodes.items() if not pod.leaving}
     if any(node.described_at > _decided_at(pod) for pod, node in members.items()):
         with _without(job, members):
@@ -102,7 +106,7 @@ def _without(job: Job, pods: Iterable[PodState]) -> Iterator[None]:
         yield
 
 
-def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
+def _bind_fault(state: ClusterState, pod: PodState, now_ms: int) -> str | None:
     """What has become of its node."""
     node, command = _node(state, pod), pod.command
     assert command is not None
@@ -110,6 +114,8 @@ def _bind_fault(state: ClusterState, pod: PodState) -> str | None:
         fault: str | None = "is gone"
     elif command.node_uid not in (None, node.object.uid):
         fault = "was replaced by another of that name"
+    elif state.catalog.reservations and (reserved := reservation_fault(state, pod, now_ms)):
+        fault = reserved
     # What it can attach also changes with other objects than the node and its pods.
     elif max(node.updated_at, node.described_at) <= _decided_at(pod) and not (
         pod.shape.needs.claims or pod.shape.needs.disks
@@ -188,7 +194,10 @@ def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
     theirs = [
         pod
         for _, pod in sorted(state.outstanding.items())
-        if pod.eviction and pod.eviction.job == job_id and not pod.terminating
+        if pod.eviction
+        and pod.eviction.job == job_id
+        and not pod.terminating
+        and pod.eviction.action != "evict_for_reservation"
     ]
     needless, victims = {pod for pod in theirs if not pod.node}, [pod for pod in theirs if pod.node]
     preemptor = state.job_index.jobs.get(job_id or "")

@@ -175,6 +175,7 @@ def _bind(ledger: Ledger, pod: PodState, step: Bind, command_id: CommandId) -> B
         dialect=dialect,
         portions=portions,
         volumes=step.volumes,
+        yields_to=step.yields_to,
         expires_ms=ledger.now_ms + BIND_LIFETIME_MS,
     )
 

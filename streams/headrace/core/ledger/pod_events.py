@@ -115,6 +115,7 @@ def _add(ledger: Ledger, key: str, seen: Pod, shape: Shape, membership: Membersh
         portions=seen.portions,
         unverified=bool(seen.unverified),
         nominated_node=seen.nominated_node,
+        yields_to=seen.yields_to,
     )
     if seen.deletion_ms is not None:
         _note_deadline(ledger, pod, seen, seen.deletion_ms)

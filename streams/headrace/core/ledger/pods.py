@@ -119,6 +119,8 @@ class PodState:
     """The shortest time limit that it, its owners or its group declare."""
     annotated_limit_ms: int | None = None
     """By `headrace.io/time-limit` alone, which nobody else enforces."""
+    yields_to: tuple[str, ...] | None = None
+    """The Reservations at whose start it is evicted, as its bind said."""
     is_preemptor: bool = False
     """Others were evicted for its nomination, so nobody may take that away."""
     report: Report | None = None

@@ -87,6 +87,13 @@ class Grouping:
         pod.annotated_limit_ms = annotated
         pod.limit_ms = min(annotated, enforced) if annotated and enforced else annotated or enforced
 
+    def is_preemptible_at(self, priority: int) -> bool:
+        """By KAI-Scheduler's rule."""
+        said = self._wishes.preemptible
+        preemptible = priority < NON_PREEMPTIBLE_PRIORITY if said is None else said
+        # What cannot be evicted must not borrow what is guaranteed to others.
+        return preemptible and not self._pod.membership.eviction_fails_owner
+
     def ignored(self) -> str | None:
         """Tell of the fields that have no effect, in the pod, its owners and its group."""
         own, group = self._pod.membership.wishes or _NO_WISHES, self._group
@@ -275,10 +282,7 @@ class Grouping:
                 priority, preempts = priority_class.value, preempts and priority_class.preempts
             else:
                 priority = pod.priority or (DEFAULT_PRIORITY if has_queues else 0)
-            below = priority < NON_PREEMPTIBLE_PRIORITY
-            preemptible = below if wishes.preemptible is None else wishes.preemptible
-            # What cannot be evicted must not borrow what is guaranteed to others.
-            preemptible &= not pod.membership.eviction_fails_owner
+            preemptible = self.is_preemptible_at(priority)
         else:
             # Nobody has chosen KAI-Scheduler's rules, so kube-scheduler's hold.
             priority, preemptible = pod.priority, True

@@ -181,7 +181,7 @@ class NodeFacts:
         self._names = [_NO_NAME] * size
         self.rows_by_name = self.name_rank = np.arange(size)
         """Both are replaced when a node comes or goes. Rows without a node come last."""
-        self._unreadable, self._in_other_pool, self._gpu_problem = np.zeros((3, size), np.bool_)
+        self._unreadable, self.in_other_pool, self._gpu_problem = np.zeros((3, size), np.bool_)
         self._cordoned, self._unready = np.zeros((2, size), np.bool_)
         self._cards = np.zeros(size, np.int64)
         self._tainted: dict[Taint, set[int]] = {}
@@ -206,7 +206,7 @@ class NodeFacts:
             self.name_rank = np.argsort(self.rows_by_name, kind="stable")
         self.labels.update(rows, nodes)
         self._unreadable[rows] = [bool(node and node.problem) for node in nodes]
-        self._in_other_pool[rows] = [bool(node and node.pool) for node in nodes]
+        self.in_other_pool[rows] = [bool(node and node.pool) for node in nodes]
         self._gpu_problem[rows] = [bool(node and node.gpu_problem) for node in nodes]
         self._cordoned[rows] = [bool(node and node.cordoned) for node in nodes]
         self._unready[rows] = [bool(node and not node.ready) for node in nodes]
@@ -215,6 +215,10 @@ class NodeFacts:
         self.most_cards = int(self._cards.max(initial=1))
         # Each is a few operations on the columns above, which take as long for one row as for all.
         self._admissions.clear()
+
+    @property
+    def healthy(self) -> Mask:
+        return ~(self._unreadable | self._gpu_problem | self._cordoned | self._unready)
 
     def admission(self, shape: Shape) -> Admission:
         if (found := self._admissions.get(shape.unsized)) is None:
@@ -239,7 +243,7 @@ class NodeFacts:
 
     def _health_checks(self, rules: NodeRules) -> Iterator[Check]:
         yield Check("Unreadable", "", ~self._unreadable)
-        yield Check("NodePool", "", ~self._in_other_pool)
+        yield Check("NodePool", "", ~self.in_other_pool)
         if not tolerates(rules.tolerations, _CORDON):
             yield Check("Cordoned", "", ~self._cordoned)
         if not tolerates(rules.tolerations, _NOT_READY):

@@ -127,8 +127,8 @@ class LogView:
             )
         await self._follower.reach(end - 1)
         # Before the poll counts, since a new time may have been logged before it began.
-        self.now_ms()
-        self._polled_s, self.withdrawals = began_s, Withdrawals(self.state)
+        self.withdrawals = Withdrawals(self.state, self.now_ms())
+        self._polled_s = began_s
         return time.monotonic() - began_s
 
     async def _keep_polling(self) -> None:

@@ -1,0 +1,121 @@
+"""Which reserved nodes a pod may go to.
+
+Before a Reservation for others starts, its nodes take a pod whose declared time limit ends by then.
+As a last resort they take one that can be evicted, which then *yields to* that Reservation.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from headrace.core.engine.disruption_budgets import Disruptions
+from headrace.core.ledger.pods import PodState
+from headrace.core.message_texts import reservation_title, time_text
+from headrace.core.projections.jobs import job_of
+from headrace.core.projections.node_filters import Check, Ints, Mask
+from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, ancestry, is_exempt
+from headrace.core.state import ClusterState
+from headrace_schemas.reservations import Reservation
+
+# A pod that waits for evictions must still end in time when its victims have gone.
+EVICTION_MARGIN_MS = 5 * 60_000
+# Nobody is evicted for a pod that would itself be evicted sooner than this.
+MIN_RUN_FOR_EVICTIONS_MS = 60 * 60_000
+
+
+def reservation_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
+    if pod.job is None or is_exempt(pod):
+        return
+    firsts = state.reservations.closures(pod.job.spec.queue).firsts
+    # A move must not cost the pod its place a second time.
+    until_ms = _end_ms(state, pod, evicts=True) if pod.replaces else None
+    for reservation, nodes in firsts:
+        until_ms = until_ms or _needed_until_ms(state, pod)
+        if reservation.start_ms < until_ms:
+            yield Check("Other", _wording(state, pod, reservation), ~nodes)
+
+
+def last_resort_ranks(state: ClusterState, pod: PodState) -> Ints | None:
+    """0 where it can run to its end, and higher the sooner it would be evicted."""
+    if pod.job is None or is_exempt(pod):
+        return None
+    from_ms = state.reservations.closures(pod.job.spec.queue).from_ms
+    cut_short = from_ms < _end_ms(state, pod)
+    return np.where(cut_short, FOREVER_MS - from_ms, 0) if cut_short.any() else None
+
+
+def outside_own_reservation(state: ClusterState, pod: PodState) -> Ints | None:
+    """A queue fills the nodes that nobody else may use before it takes those that others may."""
+    own = [
+        nodes
+        for each, nodes in state.reservations.by_start
+        if each.start_ms <= state.now_ms and each.queues and admits(state.catalog, each, pod)
+    ]
+    return (~np.logical_or.reduce(own)).astype(np.int64) if own else None
+
+
+def open_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = False) -> Mask:
+    """Those that any of these pods of one job may go to, if only as a last resort."""
+    alike = {(pod.limit_ms, is_exempt(pod)): pod for pod in pods}.values()
+    until_ms = min(0 if is_exempt(p) else _needed_until_ms(state, p, evicts) for p in alike)
+    return state.reservations.closures(job_of(pods[0]).spec.queue).from_ms >= until_ms
+
+
+def lasting_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = False) -> Mask:
+    """Those on which all of these pods of one job could run to their ends."""
+    until_ms = max(0 if is_exempt(pod) else _end_ms(state, pod, evicts) for pod in pods)
+    return state.reservations.closures(job_of(pods[0]).spec.queue).from_ms >= until_ms
+
+
+def conflicts(state: ClusterState, pod: PodState, now_ms: int) -> Iterator[Reservation]:
+    """Those that would find the pod on its node if it started then, the earliest first."""
+    row = state.nodes[pod.node or ""].row
+    for each, nodes in state.reservations.by_start:
+        if pod.limit_ms and each.start_ms >= now_ms + pod.limit_ms:
+            return
+        if nodes[row] and now_ms < each.end_ms and not admits(state.catalog, each, pod):
+            yield each
+
+
+def _end_ms(state: ClusterState, pod: PodState, evicts: bool = False) -> int:
+    """If it started now. A run time that is only expected promises nothing, and does not count."""
+    if not pod.limit_ms:
+        return FOREVER_MS
+    return min(FOREVER_MS, state.now_ms + pod.limit_ms + evicts * EVICTION_MARGIN_MS)
+
+
+def _needed_until_ms(state: ClusterState, pod: PodState, evicts: bool = False) -> int:
+    end_ms = _end_ms(state, pod, evicts)
+    if _why_not_evictable(state, pod):
+        return end_ms
+    least_ms = max(1, _min_runtime_ms(state, pod), evicts * MIN_RUN_FOR_EVICTIONS_MS)
+    return min(end_ms, state.now_ms + least_ms)
+
+
+def _why_not_evictable(state: ClusterState, pod: PodState) -> str | None:
+    # Without queues every job counts as preemptible, which means only by a higher priority.
+    is_preemptible = state.catalog.queues or state.grouping_of(pod).is_preemptible_at(pod.priority)
+    if not (is_preemptible and job_of(pod).spec.preemptible):
+        return "it is not preemptible"
+    if not state.policy.evictions:
+        return "evictions are turned off"
+    if state.catalog.budgets and Disruptions(state, ()).covering(pod):
+        return "a PodDisruptionBudget covers it"
+    return None
+
+
+def _min_runtime_ms(state: ClusterState, pod: PodState) -> int:
+    """The longest that could protect it, whoever would evict it."""
+    names = ancestry(state.catalog.queues, job_of(pod).spec.queue)
+    path = list(filter(None, map(state.catalog.queues.get, names)))
+    nearest = next((ms for q in path if (ms := q.preempt_min_runtime_ms) is not None), 0)
+    return max([nearest, *(queue.reclaim_min_runtime_ms or 0 for queue in path)])
+
+
+def _wording(state: ClusterState, pod: PodState, reservation: Reservation) -> str:
+    title = reservation_title(reservation)
+    if reservation.start_ms <= state.now_ms:
+        return f"in {title} until {time_text(reservation.end_ms)}"
+    limit = "its time limit does not end by then" if pod.limit_ms else "it has no time limit"
+    stays = _why_not_evictable(state, pod) or "it would be within its minimum runtime"
+    return f"in {title} from {time_text(reservation.start_ms)} ({limit}, and {stays})"
