@@ -52,8 +52,11 @@ def kube_controller_manager() -> Path:
 
 
 def kubelet() -> Path:
-    specs = (f"kubernetes-{part}={KUBERNETES_VERSION}" for part in ("node", "client"))
-    return _conda_prefix("kubelet", *specs) / "bin/kubelet"
+    return _conda_prefix("kubelet", f"kubernetes-node={KUBERNETES_VERSION}") / "bin/kubelet"
+
+
+def kubectl() -> Path:
+    return _conda_prefix("kubectl", f"kubernetes-client={KUBERNETES_VERSION}") / "bin/kubectl"
 
 
 def buildah() -> Path:
@@ -223,6 +226,7 @@ if __name__ == "__main__":
         kube_apiserver,
         kube_scheduler,
         kube_controller_manager,
+        kubectl,
         docker_compose,
         helm,
         prometheus,

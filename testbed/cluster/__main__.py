@@ -16,6 +16,7 @@ NEEDED = (
     programs.etcd,
     programs.kube_apiserver,
     programs.kubelet,
+    programs.kubectl,
     programs.containerd,
     programs.cni_plugins,
     programs.helm,

@@ -188,7 +188,7 @@ class Cluster:
     nodes: dict[str, Node]
 
     def kubectl(self, *words: str | Path) -> str:
-        kubectl, folder = programs.kubelet().with_name("kubectl"), self.plane.folder
+        kubectl, folder = programs.kubectl(), self.plane.folder
         return _run(
             kubectl, f"--kubeconfig={self.plane.kubeconfig}", f"--cache-dir={folder}", *words
         )

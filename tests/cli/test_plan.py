@@ -18,7 +18,8 @@ def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(hea
     assert pods.pop("research/finetune") == {
         "outcome": "pending",
         "reason": "PodSchedulingErrors",
-        "message": "0/3 nodes fit: 3 with insufficient GPUs (8 needed, at most 4 free)",
+        "message": "0/3 nodes fit: 3 with insufficient GPUs (8 needed, at most 4 free). "
+        "Nobody is evicted for it: none of Headrace's running pods is below its priority of 0",
     }
     assert {key: (each["outcome"], each["node"]) for key, each in pods.items()} == {
         "research/train-0": ("bind", "a100-1"),

@@ -68,7 +68,7 @@ def test_free_memory_is_no_room_where_running_instances_are_in_the_way(plan):
     made = plan(hami_node(CARD), *olds, gpu_pod(mib(10_000)), gpu_pod(mib(9000), name="q"))
 
     assert given(made, "q") == [(0, "2g.10gb", 0)]
-    assert made["pods"]["p"]["message"] == (
+    assert made["pods"]["p"]["message"].startswith(
         "0/1 nodes fit: 1 with no room for a MIG instance of enough GPU memory "
         "(10000 MiB needed, at most 4864 MiB free)"
     )

@@ -32,7 +32,9 @@ def test_each_storage_rule_gives_its_own_reason(headrace, tmp_path):
 
     assert (result.status, result.err) == (0, "")
     said = {key: each.get("node") or each["message"] for key, each in result.json["pods"].items()}
-    assert {key: text.removeprefix("0/1 nodes fit: 1 ") for key, text in said.items()} == {
+    assert {
+        key: text.removeprefix("0/1 nodes fit: 1 ").partition(". ")[0] for key, text in said.items()
+    } == {
         "default/x": "a",
         "default/y": f"with insufficient volume attachments of {DRIVER} (1 needed, at most 0 free)",
         "default/new": "with insufficient storage capacity for claim new "

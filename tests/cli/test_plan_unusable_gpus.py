@@ -37,7 +37,7 @@ def fraction(**annotations):
 
 
 def message(plan, *objects):
-    return plan(*objects)["pods"]["p"]["message"]
+    return plan(*objects)["pods"]["p"]["message"].partition(". ")[0]
 
 
 KEPT_OUT = {

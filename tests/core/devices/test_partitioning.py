@@ -205,7 +205,7 @@ def test_nodes_of_two_kinds_that_lack_a_slice_are_one_cause():
 
     sim.reserve()
 
-    assert told(sim, "a").message == (
+    assert told(sim, "a").message.startswith(
         "0/2 nodes fit: 2 with insufficient nvidia.com/mig-1g.7gb (1 needed, at most 0 free)"
     )
 
@@ -261,4 +261,4 @@ def test_an_mps_server_with_all_its_clients_is_not_said_to_lack_memory():
 
     sim.reserve()
 
-    assert told(sim, "a").message.endswith("1 with insufficient free slots on their cards")
+    assert "1 with insufficient free slots on their cards. " in told(sim, "a").message

@@ -1,8 +1,12 @@
+import json
+import shlex
+
 import pytest
 
 from headrace_schemas import WatchLost
 from testbed import manifests, sharing
-from tests.core.engine.world import World, pending, running
+from testbed.jobs import job
+from tests.core.engine.world import World, owner, pending, running
 from tests.core.fold.stories import cluster, node, pod
 from tests.core.placement.storage import csi_disk, csi_node, mounts
 from tests.history.explain.sharing import share, shared
@@ -10,6 +14,11 @@ from tests.history.explain.sharing import share, shared
 TAINT = {"key": "pool", "value": "x", "effect": "NoSchedule"}
 NOWHERE = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}
 AFFINITY = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [NOWHERE]}}
+STATEFUL_SET = {
+    "apiVersion": "apps/v1",
+    "kind": "StatefulSet",
+    "metadata": {"name": "new", "uid": "new"},
+}
 
 
 def remedies(found):
@@ -102,7 +111,7 @@ async def test_a_quota_that_would_free_nothing_is_not_offered(ask):
     [
         ("missing", {}, ["create_queue"]),
         ("q", {"priority": 100}, ["raise_quota", "preemptible"]),
-        ("q", {"minimum": 3}, ["lower_minimum"]),
+        ("q", {"minimum": 3}, ["add_pods", "lower_minimum"]),
     ],
 )
 async def test_a_jobs_own_standing_is_changed(ask, queue, job, kinds):
@@ -130,11 +139,92 @@ async def test_a_gang_may_fit_without_its_topology_rule_or_with_a_larger_domain(
 
 async def test_a_higher_priority_class_is_tried(ask):
     world = World(manifests.node("n1", 1), sharing.priority_class("urgent", 80))
+    world.add(STATEFUL_SET)
     world.job("old", None, running("n1"))
     world.job("new", None, pending())
     world.settle()
 
-    assert remedies(await ask(world.sim, "default/new"))[0] == ['Use priority class "urgent" (80)']
+    (change,) = (await ask(world.sim, "default/new")).waiting.remedies[0].changes
+
+    assert change.message == "Run it with priorityClassName: urgent, for priority 80"
+    assert (change.how, change.command) == ('Change the pod template of StatefulSet "new"', None)
+
+
+def owned(name, by, **spec):
+    made = manifests.pod(name, labels={"kai.scheduler/queue": "q"}, **spec)
+    made["metadata"]["ownerReferences"] = [owner("Job", by, "batch/v1")]
+    return made
+
+
+def plain_job(name):
+    made = job(name, 2)
+    made["metadata"]["uid"] = name
+    return made
+
+
+@pytest.mark.parametrize("queues", [[], [sharing.queue("q", quota=8)]], ids=["plain", "queues"])
+@pytest.mark.parametrize(("of_running", "evicted"), [("other", ["default/old"]), ("sweep", [])])
+async def test_no_remedy_evicts_a_pod_of_the_same_workload(ask, queues, of_running, evicted):
+    world = World(manifests.node("n1", 1), sharing.priority_class("urgent", 80), *queues)
+    world.add(plain_job("sweep"), plain_job("other"))
+    world.add(owned("old", of_running, nodeName="n1"), owned("new", "sweep"))
+    world.settle()
+
+    found = await ask(world.sim, "default/new")
+
+    assert [key for remedy in found.waiting.remedies for key in remedy.evicts] == evicted
+
+
+async def test_a_jobs_pods_change_only_by_submitting_it_again(ask):
+    world = World(manifests.node("n1"), plain_job("sweep"), owned("new", "sweep", gpus=16))
+    world.settle()
+
+    (change,) = (await ask(world.sim, "default/new")).waiting.remedies[0].changes
+
+    assert change.how == 'Delete Job "sweep", and submit it again with this change'
+
+
+async def test_a_gang_that_lacks_pods_has_a_next_step_in_a_full_cluster_too(ask):
+    world = World(manifests.node("n1", 1), sharing.queue("q"))
+    world.job("old", "q", running("n1"))
+    world.job("gang", "q", pending(gpus=16), minimum=3)
+    world.settle()
+
+    waiting = (await ask(world.sim, "default/gang")).waiting
+
+    assert [step.message for step in waiting.next_steps] == [
+        "Create the 2 pods that its gang lacks"
+    ]
+
+
+async def test_a_job_far_back_in_line_is_told_how_to_move_up(ask):
+    world = World(manifests.node("n1", 1), sharing.queue("q", quota=1))
+    world.add(sharing.priority_class("urgent", 80))
+    world.job("serving", "q", running("n1"), priority=100)
+    for n in range(5):
+        world.job(f"j{n}", "q", pending())
+    world.settle()
+
+    waiting = (await ask(world.sim, "default/j4")).waiting
+
+    assert waiting.line.position == 5
+    assert [each.changes[0].message for each in waiting.remedies] == ["Add 5 nodes like n1"]
+    assert waiting.next_steps[0].message == (
+        'Set spec.priorityClassName of PodGroup "j4" to urgent, for priority 80: '
+        "it is then number 1 in its queue"
+    )
+
+
+async def test_a_name_stays_one_word_in_a_command(ask):
+    world = World(manifests.node("n1"), sharing.queue("q"))
+    world.job("j", "it's; $(gone)", pending())
+    world.settle()
+
+    command = (await ask(world.sim, "default/j")).waiting.remedies[0].changes[0].command
+
+    printing, _, applying = command.rpartition(" | ")
+    assert json.loads(shlex.split(printing)[2])["metadata"] == {"name": "it's; $(gone)"}
+    assert (len(shlex.split(printing)), applying) == (3, "kubectl create -f -")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +260,8 @@ async def test_no_remedy_is_made_up(ask):
 
     waiting = (await ask(sim, "ns/a")).waiting
 
-    assert (waiting.message, waiting.remedies) == ("0/1 nodes fit: 1 without HAMi", ())
+    assert waiting.message.startswith("0/1 nodes fit: 1 without HAMi. ")
+    assert waiting.remedies == ()
 
 
 async def test_a_pod_that_only_awaits_the_allocator_is_told_so(ask):

@@ -1,6 +1,7 @@
 """An explanation, for people."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from rich.table import Column
 
@@ -132,18 +133,36 @@ def _print_waiting(found: model.Waiting) -> None:
     if found.nodes:
         _print_nodes(found.nodes, " this pod by itself")
     _print_shares(found)
+    _print_remedies(found)
+
+
+def _print_remedies(found: model.Waiting) -> None:
     if found.remedies:
         say("What would place it, as found by running the allocator again", "bold")
         for remedy in found.remedies:
             say(f"  {_remedy(remedy)}.", "green")
+            _print_instructions(remedy.changes)
     elif found.reason not in (None, "WaitingForRoom"):
         say("No remedy was found that makes the allocator place it", "bold")
+    if found.next_steps:
+        say("Next steps, though they do not place it at once", "bold")
+    for change in found.next_steps:
+        say(f"  {change.message}.")
+        _print_instructions([change])
     if found.tried:
         say("Tried too, and not enough", "bold")
     for change in found.tried:
         say(f"  {change.message}.", "dim")
     if found.search_cut_short:
         say("  The search stopped at its limit, with changes left untried.", "dim")
+
+
+def _print_instructions(changes: Sequence[model.Change]) -> None:
+    for how in dict.fromkeys(change.how for change in changes if change.how):
+        say(f"    {how}.")
+    for change in changes:
+        if change.command:
+            say(f"    $ {change.command}")
 
 
 def _position(place: model.QueuePosition, queue: str) -> str:

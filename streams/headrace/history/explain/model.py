@@ -143,6 +143,10 @@ class QueuePosition(Model):
 class Change(Model):
     kind: str
     message: str
+    how: str | None = None
+    """What to do to which object, unless the message says so."""
+    command: str | None = None
+    """A shell command that does it."""
 
 
 class Remedy(Model):
@@ -161,6 +165,8 @@ class Waiting(Finding):
     tried: tuple[Change, ...] = ()
     """Changes after which the allocator still did not place it."""
     search_cut_short: bool = False
+    next_steps: tuple[Change, ...] = ()
+    """Where nothing would place it now, what would bring it nearer."""
 
 
 class Explanation(Model):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import decide
+from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.placement.search import ANYWHERE, NodeSearch, blocker
 from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.ledger.fold import delete, fold, upsert
@@ -16,8 +17,16 @@ from headrace.core.message_texts import same_cause, wording
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.state import ClusterState
 from headrace.history.explain.decisions import common_fields, count_nodes, trial_cycle
+from headrace.history.explain.edits import Degrees, Edit, PendingJob
+from headrace.history.explain.instructions import Holders
 from headrace.history.explain.model import Change, QueuePosition, Remedy, Waiting
-from headrace.history.explain.remedies import Degrees, Edit, PendingJob, pod_edits, queue_edits
+from headrace.history.explain.queue_remedies import (
+    for_unusable_queue,
+    higher_priorities,
+    next_in_line,
+    queue_edits,
+)
+from headrace.history.explain.remedies import missing_pods, pod_edits
 from headrace.history.explain.timeline import MAX_NAMED, some_of
 from headrace.log.cursor import OnProgress
 from headrace.simulation.objects import described, objects_of_kind
@@ -142,11 +151,34 @@ class _RemedySearch:
         for _ in range(MAX_CHANGES_TOGETHER):
             if not self._remedies:
                 fixes = [further for fix in fixes for further in self._follow(*fix)]
+        # More nodes are an answer for whoever runs the cluster, and seldom for the job's owner.
+        is_solved = any(r.changes[-1].kind != "add_nodes" for r in self._remedies)
+        next_steps = () if is_solved else tuple(self._next_steps(verdict))
         return {
             "remedies": tuple(self._remedies),
             "tried": tuple(self._tried),
             "search_cut_short": self._cut_short,
+            "next_steps": next_steps,
         }
+
+    def _next_steps(self, verdict: Verdict) -> Iterator[Change]:
+        """Changes that would not place it now, but without which it goes on waiting as it does."""
+        with trial_cycle(self._state) as cycle:
+            pending = PendingJob(cycle, self._pod, verdict)
+            if verdict.reason == "NotReady":
+                yield from (edit.change for edit in missing_pods(pending))
+            elif verdict.reason in ("QueueDoesNotExist", "InvalidQueue"):
+                yield from (each[0].change for each in for_unusable_queue(pending) if each)
+            ahead = [] if blocker(self._state, self._pod) else pending.ahead[:-1]
+            if not ahead or EmptyCluster(self._state).infeasible_pods(pending.job):
+                return
+            edits = [*higher_priorities(pending, ahead[0].spec.priority)[:1], next_in_line(pending)]
+        for edit in edits:
+            with self._changed([edit]), trial_cycle(self._state) as cycle:
+                line = _queue_position(cycle, job_of(self._pod))
+            if line and line.position <= len(ahead):
+                message = f"{edit.change.message}: it is then number {line.position} in its queue"
+                yield edit.change.model_copy(update={"message": message})
 
     def _follow(self, made: tuple[Edit, ...], verdict: Verdict) -> list[PartialFix]:
         with self._changed(made):
@@ -167,6 +199,8 @@ class _RemedySearch:
             with self._changed([edit]):
                 result = self._run() or verdict
             self._on_progress(len(self._trials), MAX_TRIALS)
+            if isinstance(result, Remedy) and self._evicts_a_sibling(result):
+                continue
             if isinstance(result, Remedy):
                 self._remedies.append(result.model_copy(update={"changes": changes}))
                 return None
@@ -175,6 +209,11 @@ class _RemedySearch:
                 fix = (*made, edit), result
         self._tried += [] if made else failed
         return fix
+
+    def _evicts_a_sibling(self, remedy: Remedy) -> bool:
+        """The workload would gain nothing."""
+        state, family = self._state, Holders(self._state, self._pod).family
+        return any(Holders(state, state.pods[key]).family == family for key in remedy.evicts)
 
     def _may_go_on(self) -> bool:
         self._cut_short = (
@@ -206,5 +245,5 @@ class _RemedySearch:
 
 def _present(state: ClusterState, item: AnyObject) -> AnyObject | None:
     if item.collection == "Pod":
-        return described(state.pods[item.key])
+        return described(state.pods[item.key]) if item.key in state.pods else None
     return objects_of_kind(state, item.collection).get(item.key)

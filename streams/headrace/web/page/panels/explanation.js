@@ -54,6 +54,13 @@ export function explanation(found, state) {
 
 function waiting(found, isJob, state) {
   const { line, remedies, tried, reason } = found;
+  const instructions = (changes) => [
+    [...new Set(changes.map((change) => change.how))].map(
+      (how) => how && html("p.quiet", `${how}.`),
+    ),
+    changes.map(({ command }) => command && html("code.command", command)),
+  ];
+  const nextStep = (change) => html("li", `${change.message}.`, instructions([change]));
   const remedy = ({ changes, node, evicts }) =>
     html(
       "li",
@@ -61,6 +68,7 @@ function waiting(found, isJob, state) {
       `: it gets ${node}`,
       evicts.length > 0 && [", evicting ", named(evicts)],
       ".",
+      instructions(changes),
     );
   const isStuck = !remedies.length && reason && reason !== "WaitingForRoom";
   return section(
@@ -78,6 +86,10 @@ function waiting(found, isJob, state) {
       html("ul.remedies", remedies.map(remedy)),
     ],
     isStuck && html("p.quiet", "No remedy was found that makes the allocator place it."),
+    found.next_steps.length > 0 && [
+      html("h4", "Next steps, though they do not place it at once"),
+      html("ul.remedies", found.next_steps.map(nextStep)),
+    ],
     tried.map((change) => html("p.quiet", `Not enough: ${change.message}.`)),
     found.search_cut_short &&
       html("p.quiet", "The search stopped at its limit, with changes left untried."),
