@@ -1,7 +1,6 @@
 """Kubernetes quantities and Go durations, read exactly.
 
-`kubernetes.utils.parse_quantity` takes "1K", "1_0" and "NaN", which the API server refuses, and
-rounds to 28 digits. Its `parse_duration` refuses "1.5s", and durationpy takes "1d".
+`kubernetes.utils.parse_duration` refuses "1.5s", and durationpy takes "1d".
 """
 
 import math
@@ -12,23 +11,12 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
+from headrace.kube.objects.quantity_syntax import NOT_A_QUANTITY, parse_quantity
 from headrace_schemas.base import MAX_AMOUNT
 
 MILLI = 1000
 MAX_MILLI = MAX_AMOUNT * MILLI
-MAX_QUANTITY_CHARS = 256
-# Beyond this power of ten, any digits that fit the length limit are capped or round up to 1m.
-MAX_EXPONENT = 2 * MAX_QUANTITY_CHARS
 CACHED_QUANTITIES = 8192
-
-_POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
-_POWERS_OF_TWO = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
-_SPELLING = re.compile(
-    r"(?P<sign>[+-]?)(?=\.?\d)(?P<whole>\d*)(?:\.(?P<fraction>\d*))?"
-    r"(?:[eE](?P<exponent>[+-]?\d+)|(?P<suffix>[KMGTPE]i|[numkMGTPE]))?",
-    re.ASCII,
-)
-_NOT_A_QUANTITY = "should be a quantity such as 2, 500m or 16Gi"
 
 MAX_DURATION_CHARS = 256
 # Go counts nanoseconds in 64 bits.
@@ -58,25 +46,14 @@ def parse_milli(value: object) -> int:
         return _parse_text(value)
     if isinstance(value, int | float):
         return _parse_text(repr(value))
-    raise ValueError(_NOT_A_QUANTITY)
+    raise ValueError(NOT_A_QUANTITY)
 
 
 @lru_cache(maxsize=CACHED_QUANTITIES)
 def _parse_text(text: str) -> int:
-    if len(text) > MAX_QUANTITY_CHARS:
-        raise ValueError(f"should have at most {MAX_QUANTITY_CHARS} characters")
-    parts = _SPELLING.fullmatch(text.strip())
-    if parts is None:
-        raise ValueError(_NOT_A_QUANTITY)
-    fraction = parts["fraction"] or ""
-    digits = int(parts["whole"] + fraction) << _POWERS_OF_TWO.get(parts["suffix"], 0)
-    if digits and parts["sign"] == "-":
+    if (value := parse_quantity(text)) < 0:
         raise ValueError("should not be negative")
-    exponent = int(parts["exponent"] or _POWERS_OF_TEN.get(parts["suffix"], 0))
-    exponent = max(-MAX_EXPONENT, min(exponent, MAX_EXPONENT))
-    numerator: int = digits * MILLI * 10 ** max(exponent, 0)
-    denominator: int = 10 ** (len(fraction) + max(-exponent, 0))
-    return min(-(-numerator // denominator), MAX_MILLI)
+    return min(math.ceil(value * MILLI), MAX_MILLI)
 
 
 Milli = Annotated[int, PlainValidator(parse_milli)]
