@@ -15,7 +15,9 @@ _TYPE = re.compile(r"(?:(?P<list>List\[)|(?P<map>Dict\[str, ))?(?P<model>\w+)\]?
 
 
 def table() -> str:
-    models = [f"V1{kind.api_kind}" for kind in KINDS if not kind.optional] + ["V1ListMeta"]
+    # A container's resources have a ResourceClaim too.
+    models = [f"V1{kind.api_kind}" for kind in KINDS if kind.built_in] + ["V1ListMeta"]
+    models[models.index("V1ResourceClaim")] = "ResourceV1ResourceClaim"
     rows = {}
     while models:
         model = getattr(kubernetes.client, name := models.pop())
@@ -27,7 +29,7 @@ def table() -> str:
                 field += f"={container}{parts['model'].removeprefix('V1')}"
                 models.append(parts["model"])
             fields.append(field)
-        rows[name.removeprefix("V1")] = " ".join(fields)
+        rows[re.sub("^(Resource)?V1", "", name)] = " ".join(fields)
     lines = (
         textwrap.fill(f"{name}: {row}", 100, subsequent_indent="  ", break_long_words=False)
         for name, row in sorted(rows.items())

@@ -111,6 +111,8 @@ class SelectorResults(Listed):
 
     kind: Literal["SelectorResults"] = "SelectorResults"
     results: tuple[SelectorResult, ...] = ()
+    expressions: dict[str, str] | None = None
+    """By selector id, beside its first results. `what-if` evaluates them on the slices it adds."""
 
 
 class DeviceClass(Listed):

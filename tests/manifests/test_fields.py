@@ -252,7 +252,7 @@ def differences(struct, schema, schemas, path):
 
 def test_the_table_has_every_field_of_the_real_api_server(api):
     published = {}
-    for kind in (each for each in KINDS if not each.optional):
+    for kind in (each for each in KINDS if each.built_in and each.kind != "DeviceTaintRule"):
         path = f"/openapi/v3/{'apis' if kind.group else 'api'}/{kind.api_version}"
         published[path] = published.get(path) or api.request("GET", path)
         schemas = published[path]["components"]["schemas"]

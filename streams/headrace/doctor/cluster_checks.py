@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mappin
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import TypeVar
 
 from headrace.doctor.findings import Finding, failed
 from headrace.errors import HeadraceError
@@ -14,7 +15,7 @@ from headrace.kube.autoscalers import KARPENTER_LABEL
 from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.discovery import discover
 from headrace.kube.leases import DURATION_S, GROUP, lease_name, lease_needs
-from headrace.kube.objects.kinds import SOURCES, sources_for
+from headrace.kube.objects.kinds import DRA_GROUP, DRA_KINDS, SOURCES, sources_for
 from headrace.kube.objects.pod_groups import KAI, NATIVE, NATIVE_WORKLOAD
 from headrace.kube.permissions import (
     NEEDS_OF_ROLE,
@@ -26,7 +27,10 @@ from headrace.kube.permissions import (
 )
 from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.settings import Role, RunSettings
+from headrace_schemas.dra import ResourceSlice
 from headrace_schemas.objects import Kind, Node
+
+Slim = TypeVar("Slim")
 
 _LIST_PODS, _PATCH_NODES = Permission("list", "pods"), Permission("patch", "nodes")
 
@@ -66,8 +70,13 @@ def _role_permissions(
 ) -> Iterator[PermissionSet]:
     roles = [role for role in NEEDS_OF_ROLE if role in settings.roles]
     remedy = role_remedy(f"deploy/rbac{'-shadow' * settings.shadow}.yaml")
+    for_claims: list[Permission] = []
     for role in roles:
-        yield PermissionSet(role, NEEDS_OF_ROLE[role](settings.policy, served), remedy)
+        needed = NEEDS_OF_ROLE[role](settings.policy, served)
+        for_claims += [each for each in needed if each.group == DRA_GROUP]
+        yield PermissionSet(role, [each for each in needed if each.group != DRA_GROUP], remedy)
+    if for_claims:
+        yield PermissionSet("dra", for_claims, remedy, "pods with ResourceClaims stay pending")
     if prefix := settings.lease_prefix:
         needed = [
             each for role in roles for each in lease_needs(namespace, lease_name(prefix, role))
@@ -140,10 +149,15 @@ async def _check_within(api: Api, settings: RunSettings) -> AsyncIterator[Findin
         failures |= await _list_failures(api, served)
     for finding in _crds(served, failures):
         yield finding
-    nodes = []
+    nodes, slices = [], []
+    # The check of the permissions tells of this.
+    with suppress(ApiError):
+        slices = await _read_all(api, "ResourceSlice", ResourceSlice, settings.agents)
+    if slices:
+        yield _devices(slices)
     try:
-        nodes = await _nodes(api, settings.agents)
-        yield _gpus(nodes)
+        nodes = await _read_all(api, "Node", Node, settings.agents)
+        yield _gpus(nodes, slices)
     except ApiError as error:
         yield (
             Finding("nodes", "skipped", "this user may not list them to see their device plugins")
@@ -168,7 +182,8 @@ async def _list_failures(api: Api, served: Mapping[Kind, str]) -> dict[Kind, str
             async for _ in _pages(api, collection(served[kind], resource)):
                 pass
         except ApiError as error:
-            failures[kind] = str(error)
+            if kind not in DRA_KINDS or error.status != HTTPStatus.FORBIDDEN:
+                failures[kind] = str(error)
 
     custom = (each for each in SOURCES if each.optional and each.kind in served)
     await asyncio.gather(*(read(each.kind, each.resource) for each in custom))
@@ -209,15 +224,28 @@ def _crds(served: Mapping[Kind, str], failures: Mapping[Kind, str]) -> list[Find
     return findings
 
 
-async def _nodes(api: Api, agents: AgentSettings) -> list[Node]:
-    read = sources_for(agents)["Node"].read
-    nodes: list[Node] = []
-    async for page in _pages(api, collection("v1", "nodes")):
-        nodes += [n for raw in page["items"] or () if isinstance(n := read(raw).object, Node)]
-    return nodes
+async def _read_all(api: Api, kind: Kind, model: type[Slim], agents: AgentSettings) -> list[Slim]:
+    source = sources_for(agents)[kind]
+    found: list[Slim] = []
+    async for page in _pages(api, collection(source.api_version, source.resource)):
+        read = (source.read(raw).object for raw in page["items"] or ())
+        found += [each for each in read if isinstance(each, model)]
+    return found
 
 
-def _gpus(nodes: list[Node]) -> Finding:
+def _devices(slices: list[ResourceSlice]) -> Finding:
+    for each in slices:
+        if problem := each.problem or next((d.problem for d in each.devices if d.problem), None):
+            message = (
+                f"the ResourceSlice {each.name} has devices that are never allocated: {problem}"
+            )
+            return Finding("dra", "warning", message, "See what is supported in docs/dra.md.")
+    counts = sorted(Counter(each.driver for each in slices for _ in each.devices).items())
+    drivers = ", ".join(f"{count} of {driver}" for driver, count in counts)
+    return Finding("dra", "ok", f"slices offer these devices: {drivers or 'none'}")
+
+
+def _gpus(nodes: list[Node], slices: list[ResourceSlice]) -> Finding:
     if troubled := [each for each in nodes if each.problem or each.gpu_problem]:
         first = troubled[0]
         return Finding(
@@ -227,11 +255,16 @@ def _gpus(nodes: list[Node]) -> Finding:
             f"{first.problem or first.gpu_problem}",
             "Check the GPU agent there. See docs/gpu-sharing.md.",
         )
-    with_gpus = [each for each in nodes if each.cards or each.slice_milli]
+    by_dra = {each.node or device.node for each in slices for device in each.devices if device.gpu}
+    with_gpus = [
+        each.dialect or "nvidia" if each.cards or each.slice_milli else "dra"
+        for each in nodes
+        if each.cards or each.slice_milli or each.name in by_dra
+    ]
     if not with_gpus:
-        remedy = "Install NVIDIA's device plugin, HAMi, TKE's agent or nos on the GPU nodes."
+        remedy = "Install a DRA driver, NVIDIA's device plugin, HAMi, TKE's agent or nos."
         return Finding("nodes", "warning", f"none of {len(nodes)} offers a GPU", remedy)
-    counts = sorted(Counter(each.dialect or "nvidia" for each in with_gpus).items())
+    counts = sorted(Counter(with_gpus).items())
     kinds = ", ".join(f"{count} {dialect}" for dialect, count in counts)
     return Finding("nodes", "ok", f"{len(with_gpus)} of {len(nodes)} have GPUs: {kinds}")
 

@@ -10,7 +10,7 @@ import structlog
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError
 from headrace.kube.discovery import discover
-from headrace.kube.objects.kinds import SOURCE_OF, SOURCES, Source
+from headrace.kube.objects.kinds import DRA_GROUP, SOURCE_OF, SOURCES, Source
 from headrace.kube.objects.pod_groups import KAI, VOLCANO
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind
@@ -46,6 +46,15 @@ _EVICTING = (
     Permission("get", "jobs", "batch"),
     Permission("list", "poddisruptionbudgets", "policy"),
 )
+_ALLOCATING = (
+    Permission("get", "deviceclasses", DRA_GROUP),
+    *(
+        Permission(verb, "resourceclaims", DRA_GROUP)
+        for verb in ("get", "patch", "update", "create", "delete")
+    ),
+    Permission("update", "resourceclaims/status", DRA_GROUP),
+    Permission("update", "resourceclaims/binding", DRA_GROUP),
+)
 _OPTIONAL = {(each.group, each.resource) for each in SOURCES if each.optional}
 _WITH_STATUS = ("Queue", KAI, "Reservation", "NextJob")
 
@@ -79,7 +88,8 @@ def binder_needs(policy: Policy, served: Container[Kind]) -> list[Permission]:
         # Its CRD has no subresource for the status.
         group = SOURCE_OF[VOLCANO].group
         reporting += (Permission(verb, "podgroups", group) for verb in ("get", "patch"))
-    return [*_BINDING, *evicting, *reporting]
+    allocating = _ALLOCATING if "ResourceClaim" in served else ()
+    return [*_BINDING, *evicting, *reporting, *allocating]
 
 
 NEEDS_OF_ROLE: dict[str, Needs] = {"informer": informer_needs, "binder": binder_needs}

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from pydantic import AwareDatetime, Field
 
+from headrace.kube.cel.results import selector_results
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.objects.kinds import sources_for
 from headrace.kube.objects.metadata import in_key_order
 from headrace.kube.objects.storage import BETA_CLASS_ANNOTATION
 from headrace.kube.objects.validation import Findings, Shape, validate
 from headrace.manifests.admission import admit, implied_classes
+from headrace.manifests.claims import expand_claims
 from headrace.manifests.entries import (
     Entry,
     Remarks,
@@ -32,7 +34,7 @@ HOSTNAME_LABEL = "kubernetes.io/hostname"
 @dataclass(frozen=True, slots=True)
 class Manifests:
     objects: list[AnyObject]
-    """In file order, followed by the priority classes and namespaces that were only implied."""
+    """In file order, followed by those that were only implied, and the selectors' results."""
     problems: list[str]
     """One line for each fault, naming the file, the object and the cause."""
     notes: list[str]
@@ -45,10 +47,11 @@ def read_cluster(
     paths: Sequence[str], now_ms: int, agents: AgentSettings = DEFAULT_AGENTS
 ) -> Manifests:
     """Read files, folders and `-`. Raises `HeadraceError` if one is missing or cannot be parsed."""
-    remarks, sources = Remarks(), sources_for(agents)
+    expressions: dict[str, str] = {}
+    remarks, sources = Remarks(), sources_for(agents, expressions=expressions)
     entries = resolve_references(collect_entries(read_documents(paths, remarks), remarks))
     note_childless_owners(entries, remarks)
-    entries = expand_workloads(entries, remarks)
+    entries = expand_claims(expand_workloads(entries, remarks), remarks)
     entries += implied_classes(entries)
     admitting = [entry for entry in entries if entry.kind not in sources]
     entries = admit(entries, remarks)
@@ -65,7 +68,7 @@ def read_cluster(
         objects.append(defaults.fill(entry, slim, problem))
     # A fault in a template is met once for each replica.
     return Manifests(
-        objects=_with_volumes_claimed(objects),
+        objects=[*_with_volumes_claimed(objects), *selector_results(objects, expressions)],
         problems=list(dict.fromkeys(remarks.problems)),
         notes=list(dict.fromkeys(remarks.notes)),
         admission_rules=[f"{entry.kind} {entry.name}" for entry in admitting],

@@ -107,7 +107,7 @@ class Entry:
     hand_written: bool
     """It came with no UID, so no API server or controller has seen it."""
     made_from: "Entry | None" = None
-    """For a pod that is not in the input, the workload whose template it follows."""
+    """For a pod or a claim that is not in the input, the object whose template it follows."""
     fault: str | None = None
     """Why the API server would refuse it, where its reader cannot tell."""
 
@@ -126,7 +126,8 @@ class Entry:
 
     def describe(self, remark: str) -> str:
         if self.made_from is not None:
-            return self.made_from.describe(f"in spec.template, {remark}")
+            part = "spec.template" if self.kind == "Pod" else "spec"
+            return self.made_from.describe(f"in {part}, {remark}")
         return f"{self.title}: {remark}"
 
 

@@ -74,7 +74,7 @@ def _structs() -> dict[str, Struct]:
 def struct_of(kind: ApiKind | None) -> Struct:
     """None is a list of objects."""
     structs = _structs()
-    if kind is None or not kind.optional:
+    if kind is None or kind.built_in:
         return structs[kind.api_kind if kind else "List"]
     nested = {"metadata": ("", structs["ObjectMeta"])}
     if spec := structs.get(f"{kind.api_kind}.{kind.group}"):
@@ -85,9 +85,7 @@ def struct_of(kind: ApiKind | None) -> Struct:
 def unknown_fields(kind: ApiKind | None, raw: Raw, *, stored: bool) -> Iterator[UnknownField]:
     """`stored` objects come from an API server, which may be newer than our tables."""
     root = struct_of(kind)
-    complete = not stored and (
-        kind is None or not kind.optional or kind.api_kind in _FULLY_KNOWN_KINDS
-    )
+    complete = not stored and (kind is None or kind.built_in or kind.api_kind in _FULLY_KNOWN_KINDS)
     for place in islice(_unknown(root, raw, (), ()), MAX_NAMED_FIELDS):
         guess = _guess(root, place.names, str(place.key))
         is_fault = place.mapping[place.key] is not None and (

@@ -6,11 +6,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from headrace.kube.documents import closest
-from headrace.kube.objects.kinds import SOURCES, ApiKind
+from headrace.kube.objects.kinds import DRA_VERSION, SOURCES, ApiKind
 from headrace.kube.objects.validation import MAX_NAME_CHARS, quote
 
 LIMIT_RANGE = "LimitRange"
 RUNTIME_CLASS = "RuntimeClass"
+CLAIM_TEMPLATE = "ResourceClaimTemplate"
 
 # "Pods" is this much like "Pod", and no other kind that Kubernetes has comes as close to ours.
 _MISSPELLING_LIKENESS = 0.85
@@ -20,6 +21,7 @@ _SHADOWED = {"Service.serving.knative.dev"}
 
 KINDS = (
     *SOURCES,
+    ApiKind(CLAIM_TEMPLATE, CLAIM_TEMPLATE, (DRA_VERSION,)),
     ApiKind(LIMIT_RANGE, LIMIT_RANGE, ("v1",)),
     ApiKind(RUNTIME_CLASS, RUNTIME_CLASS, ("node.k8s.io/v1",), namespaced=False),
 )

@@ -94,12 +94,52 @@ SPECS = {
 }
 PLACEMENT_KINDS = ["Node", "Pod", "Namespace", "VolumeClaim", "Volume", "StorageClass"]
 PLACEMENT_KINDS += ["CSINode", "CSIStorageCapacity"]
+TOLERATION = {"key": "a", "operator": "Exists", "effect": "NoSchedule"}
+CEL = [{"cel": {"expression": "true"}}]
+REQUEST = {"deviceClassName": "c", "selectors": CEL, "count": 1, "tolerations": [TOLERATION]}
+COUNTERS = {"counters": {"a": {"value": "1"}}}
+POLICY = {"default": "1", "validValues": ["1"], "validRange": {"min": "1", "step": "1"}}
+DEVICE = {
+    "name": "a",
+    "attributes": {"profile": {"string": "1g"}, "b": {"int": 1}, "c": {"bool": True}},
+    "capacity": {"memory": {"value": "1Gi", "requestPolicy": POLICY}},
+    "consumesCounters": [{"counterSet": "s"} | COUNTERS],
+    "taints": [TOLERATION],
+}
+RESULT = {"driver": "d", "pool": "p", "device": "a", "shareID": "s", "bindingConditions": ["c"]}
+DRA_SAMPLES = {
+    "DeviceClass": {"spec": {"selectors": CEL, "config": [{}], "extendedResourceName": "a/b"}},
+    "DeviceTaintRule": {"spec": {"deviceSelector": {"selectors": CEL}, "taint": TOLERATION}},
+    "ResourceSlice": {
+        "spec": {
+            "driver": "gpu.example.com",
+            "pool": {"name": "p", "generation": 1, "resourceSliceCount": 1},
+            "nodeSelector": TERMS,
+            "sharedCounters": [{"name": "s"} | COUNTERS],
+            "devices": [DEVICE],
+        }
+    },
+    "ResourceClaim": {
+        "spec": {
+            "devices": {
+                "requests": [{"name": "r", "firstAvailable": [{"name": "s"} | REQUEST]}],
+                "constraints": [{"requests": ["r/s"], "matchAttribute": "a/b"}],
+            }
+        },
+        "status": {
+            "allocation": {"devices": {"results": [RESULT]}, "nodeSelector": TERMS},
+            "reservedFor": [{"uid": "u"}],
+            "devices": [RESULT | {"conditions": [{"type": "c", "status": "True"}]}],
+        },
+    },
+}
 NEVER_LARGE = ["CSIDriver", "VolumeAttachment"]
 # Each reader takes its own fields from this and passes over the rest.
 PLACEMENT_KINDS_AT_ONCE = {
     "metadata": METADATA,
     "spec": {
         "priority": 1,
+        "resourceClaims": [{"name": "a", "resourceClaimTemplateName": "t"}],
         "containers": [container({"cpu": "1", "nvidia.com/gpu": 1}, ports=[{"hostPort": 80}])],
         "affinity": {
             "nodeAffinity": {REQUIRED: TERMS},
@@ -160,6 +200,7 @@ def test_only_kinds_from_crds_or_behind_a_feature_gate_are_optional():
 def test_no_damage_makes_a_reader_raise(kind):
     for_placement = kind in PLACEMENT_KINDS + NEVER_LARGE
     sample = PLACEMENT_KINDS_AT_ONCE if for_placement else sharing_sample(kind)
+    sample = DRA_SAMPLES.get(kind, sample)
     before = copy.deepcopy(sample)
     assert read(kind, **sample).problem is None
 

@@ -75,7 +75,7 @@ def test_claims_and_gates():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"resourceClaims": [{"name": "gpu"}]}, "spec.resourceClaims is set, and DRA"),
+        ({"resourceClaims": [{"name": "gpu"}]}, "[0] should have either resourceClaimName or"),
         (
             {
                 "metadata": {

@@ -71,14 +71,15 @@ class _Worker:
 
 def _start() -> Popen[bytes]:
     command = [sys.executable, "-P", "-m", "headrace.kube.cel.worker"]
-    process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
-    if not (process.stdout and process.stdout.readline()):
+    with suppress(OSError):
+        process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        if process.stdout and process.stdout.readline():
+            return process
         process.communicate()
-        raise HeadraceError(
-            "the process that evaluates CEL selectors does not start",
-            f"Run `{' '.join(command)}` to see why.",
-        )
-    return process
+    raise HeadraceError(
+        "the process that evaluates CEL selectors does not start",
+        f"Run `{' '.join(command)}` to see why.",
+    )
 
 
 _WORKER = _Worker()

@@ -76,7 +76,7 @@ def node_rules(
             path = f"{_PATH}.{PREFERRED}[{index}].preference"
             if term := node_term(weighted.preference, path, findings):
                 preferences.append(NodePreference(weight=weighted.weight, term=term))
-    tolerations = _tolerations(raw_tolerations, findings)
+    tolerations = read_tolerations(raw_tolerations, "spec", findings)
     if not (selector or preferences or tolerations) and required is None:
         return None
     return NodeRules(
@@ -87,11 +87,13 @@ def node_rules(
     )
 
 
-def _tolerations(listed: tuple[RawToleration, ...], findings: Findings) -> tuple[Toleration, ...]:
+def read_tolerations(
+    listed: tuple[RawToleration, ...], above: str, findings: Findings
+) -> tuple[Toleration, ...]:
     readable = []
     for index, raw in enumerate(listed):
         if raw.operator and raw.operator not in _TOLERATION_OPERATORS:
-            path = f"spec.tolerations[{index}]"
+            path = f"{above}.tolerations[{index}]"
             note_unknown_operator(raw.operator, _TOLERATION_OPERATORS, path, findings)
         else:
             value = None if raw.operator == "Exists" else raw.value

@@ -20,9 +20,18 @@ from headrace.kube.objects.queues import (
     read_topology,
 )
 from headrace.kube.objects.reservations import read_next_job, read_reservation
+from headrace.kube.objects.resource_claims import (
+    Expressions,
+    read_device_class,
+    read_resource_claim,
+)
+from headrace.kube.objects.resource_slices import read_slice, read_taint_rule
 from headrace.kube.objects.storage import read_claim, read_class, read_volume
 from headrace.kube.objects.validation import Raw, Reading
 from headrace_schemas.objects import Kind
+
+DRA_GROUP = "resource.k8s.io"
+DRA_VERSION = f"{DRA_GROUP}/v1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +57,16 @@ class ApiKind:
         return singular[:-1] + {"s": "ses", "y": "ies"}.get(singular[-1], singular[-1] + "s")
 
     @property
-    def optional(self) -> bool:
-        """A cluster may lack it: it comes from a CRD, or is behind a feature gate."""
+    def built_in(self) -> bool:
+        """It comes from no CRD, and has a stable version."""
         if self.group.endswith(".k8s.io"):
-            return not self.api_version.endswith("/v1")
-        return "." in self.group
+            return self.api_version.endswith("/v1")
+        return "." not in self.group
+
+    @property
+    def optional(self) -> bool:
+        """A cluster may lack it, or may not let us read it."""
+        return not self.built_in or self.group == DRA_GROUP
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +83,8 @@ def _grouped(collection: str, versions: Iterable[str], read: Callable[[Raw], Rea
 _cluster_wide = partial(Source, namespaced=False)
 _OURS = ("headrace.io/v1alpha1",)
 _STORAGE = ("storage.k8s.io/v1",)
+_DRA = (DRA_VERSION,)
+_TAINT_RULES = (DRA_VERSION, f"{DRA_GROUP}/v1beta2", f"{DRA_GROUP}/v1alpha3")
 
 SOURCES: tuple[Source, ...] = (
     _cluster_wide("Node", "Node", ("v1",), read_node),
@@ -81,6 +97,10 @@ SOURCES: tuple[Source, ...] = (
     _cluster_wide("CSIDriver", "CSIDriver", _STORAGE, read_csi_driver),
     Source("CSIStorageCapacity", "CSIStorageCapacity", _STORAGE, read_capacity),
     _cluster_wide("VolumeAttachment", "VolumeAttachment", _STORAGE, read_attachment),
+    _cluster_wide("ResourceSlice", "ResourceSlice", _DRA, read_slice),
+    _cluster_wide("DeviceClass", "DeviceClass", _DRA, read_device_class),
+    _cluster_wide("DeviceTaintRule", "DeviceTaintRule", _TAINT_RULES, read_taint_rule),
+    Source("ResourceClaim", "ResourceClaim", _DRA, read_resource_claim),
     _cluster_wide("PriorityClass", "PriorityClass", ("scheduling.k8s.io/v1",), read_priority_class),
     Source("DisruptionBudget", "PodDisruptionBudget", ("policy/v1",), read_budget),
     _cluster_wide("Queue", "Queue", ("scheduling.run.ai/v2",), read_queue),
@@ -96,12 +116,22 @@ SOURCES: tuple[Source, ...] = (
     *(_grouped(key, row.versions, partial(read_workload, row)) for key, row in OWNER_KINDS.items()),
 )
 SOURCE_OF = {each.kind: each for each in SOURCES}
+DRA_KINDS = tuple(each.kind for each in SOURCES if each.group == DRA_GROUP)
 
 
-def sources_for(agents: AgentSettings, scheduler_names: Container[str] = ()) -> dict[Kind, Source]:
+def sources_for(
+    agents: AgentSettings,
+    scheduler_names: Container[str] = (),
+    expressions: Expressions | None = None,
+) -> dict[Kind, Source]:
     """`SOURCES` as this installation reads them. Raises `HeadraceError` for a bad file."""
+    mig_models = load_mig_models(agents.mig_profiles)
     readers: dict[Kind, Callable[[Raw], Reading]] = {
-        "Node": partial(read_node, mig_models=load_mig_models(agents.mig_profiles)),
+        "Node": partial(read_node, mig_models=mig_models),
+        "ResourceSlice": partial(read_slice, mig_models=mig_models),
+        "DeviceClass": partial(read_device_class, expressions=expressions),
+        "DeviceTaintRule": partial(read_taint_rule, expressions=expressions),
+        "ResourceClaim": partial(read_resource_claim, expressions=expressions),
         "Pod": partial(read_pod, agents=agents, scheduler_names=scheduler_names),
     }
     return {each.kind: replace(each, read=readers.get(each.kind, each.read)) for each in SOURCES}

@@ -2,7 +2,6 @@
 
 from pydantic import Field
 
-from headrace.kube.objects.annotations import NO_DRA
 from headrace.kube.objects.metadata import MAX_LEVEL_CHARS, Count, overruled
 from headrace.kube.objects.validation import Findings, Raw, Shape, validate
 from headrace_schemas.groups import Gang, TopologyRule, Wishes
@@ -53,7 +52,9 @@ class Scheduling(Shape):
                 f"{path}.schedulingConstraints.topology has several keys, and only one is supported"
             )
         if self.resource_claims:
-            findings.note_unsupported(f"{path}.resourceClaims is set, and {NO_DRA}")
+            findings.note_unsupported(
+                f"{path}.resourceClaims is set, and claims of a whole group are not supported"
+            )
         return overruled(
             settings,
             topology=TopologyRule(topology="", required=keys[0]) if keys else None,

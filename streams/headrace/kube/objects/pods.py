@@ -37,6 +37,7 @@ from headrace.kube.objects.validation import (
     within_limit,
 )
 from headrace_schemas import ClaimUse, Needs, Obstacle, Pod
+from headrace_schemas.dra import PodClaim
 from headrace_schemas.objects import Phase
 
 DEFAULT_SCHEDULER = "default-scheduler"
@@ -68,6 +69,14 @@ class Gate(Shape):
     name: str
 
 
+class ClaimEntry(Shape):
+    """In a pod's spec, or in its status."""
+
+    name: Name = ""
+    resource_claim_name: Name = ""
+    resource_claim_template_name: Name = ""
+
+
 class PodSpec(SizedSpec, MemberSpec):
     scheduler_name: Name = ""
     node_name: Name = ""
@@ -79,13 +88,15 @@ class PodSpec(SizedSpec, MemberSpec):
     topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
     scheduling_gates: tuple[Gate, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
-    resource_claims: tuple[Shape, ...] = ()
+    resource_claims: tuple[ClaimEntry, ...] = ()
 
 
 class PodStatus(SizedStatus):
     phase: Literal["", Phase] = ""
     start_time: AwareDatetime | None = None
     nominated_node_name: Name = ""
+    resource_claim_statuses: tuple[ClaimEntry, ...] = ()
+    extended_resource_claim_status: ClaimEntry | None = None
 
 
 class RawPod(Shape):
@@ -100,8 +111,10 @@ def read_pod(
     findings = Findings()
     pod = validate(RawPod, raw, findings)
     metadata = pod.metadata
+    extended = pod.status.extended_resource_claim_status
     # Before the needs, which take their obstacle from all that was found.
     member = membership(raw, metadata, pod.spec, findings)
+    claims = tuple(_resource_claims(pod, findings)) if pod.spec.resource_claims else None
     requests, annotations = pod_requests(pod.spec, pod.status), annotations_as_granted(raw)
     gpus = NO_GPUS
     if mentions_gpus(requests, annotations):
@@ -131,6 +144,8 @@ def read_pod(
         membership=member,
         portions=gpus.portions,
         unverified=gpus.unverified,
+        resource_claims=claims or None,
+        extended_claim=(extended and extended.resource_claim_name) or None,
         yields_to=tuple(yields_to.split(",")) if yields_to else None,
     )
     return within_limit(slim, findings.malformed, lambda why: _cuts(slim.needs, why))
@@ -206,6 +221,21 @@ def _claims(pod_name: str, volumes: tuple[PodVolume, ...]) -> tuple[ClaimUse, ..
     return tuple(dict.fromkeys(uses))
 
 
+def _resource_claims(pod: RawPod, findings: Findings) -> Iterator[PodClaim]:
+    made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+    for index, each in enumerate(pod.spec.resource_claims):
+        if bool(each.resource_claim_name) == bool(each.resource_claim_template_name):
+            findings.note_unsupported(
+                f"spec.resourceClaims[{index}] should have either resourceClaimName "
+                "or resourceClaimTemplateName"
+            )
+        elif each.resource_claim_name:
+            yield PodClaim(entry=each.name, claim=each.resource_claim_name)
+        # A status with no name says that no claim is needed.
+        elif made.get(each.name) != "":
+            yield PodClaim(entry=each.name, claim=made.get(each.name), generated=True)
+
+
 def _cuts(needs: Needs, problem: str) -> Iterator[dict[str, object]]:
     """First what matters only to this pod, and last the resources that it holds."""
     gpus = needs.gpus and needs.gpus.model_copy(update={"rules": None})
@@ -220,3 +250,4 @@ def _cuts(needs: Needs, problem: str) -> Iterator[dict[str, object]]:
     yield {"labels": {}}
     held = {"host_ports": None, "disks": None, "requests": requests, "slices": slices}
     yield {"needs": needs.model_copy(update=held), "portions": None}
+    yield {"resource_claims": None}

@@ -48,6 +48,12 @@ class StrictShape(Shape):
     model_config = ConfigDict(extra="forbid")
 
 
+class WholeShape(Shape):
+    """A part in which any field may change what is meant, so one that we do not know is named."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 ShapeT = TypeVar("ShapeT", bound=Shape)
 
 
@@ -98,6 +104,20 @@ def validate(shape: type[ShapeT], raw: Raw, findings: Findings, at: str = "") ->
             if () in repairs:
                 raise
             raw = _repaired(raw, repairs.items())
+
+
+def note_unknown_fields(part: object, path: str, findings: Findings) -> None:
+    if isinstance(part, WholeShape):
+        for key, value in (part.model_extra or {}).items():
+            if value not in (None, "", [], {}):
+                findings.note_unsupported(f"{path}{_spell_step(key)} is not supported")
+        for name, field in type(part).model_fields.items():
+            if name in part.model_fields_set:
+                note_unknown_fields(getattr(part, name), f"{path}.{field.alias}", findings)
+    elif isinstance(part, tuple | dict):
+        for step, child in part.items() if isinstance(part, dict) else enumerate(part):
+            if isinstance(child, WholeShape):
+                note_unknown_fields(child, path + _spell_step(step), findings)
 
 
 def within_limit(
@@ -178,8 +198,11 @@ def quote(value: object) -> str:
 
 
 def spell_path(path: FieldPath) -> str:
-    steps = (f"[{step}]" if isinstance(step, int) else "." + quote(step)[1:-1] for step in path)
-    return "".join(steps).removeprefix(".")
+    return "".join(map(_spell_step, path)).removeprefix(".")
+
+
+def _spell_step(step: object) -> str:
+    return f"[{step}]" if isinstance(step, int) else "." + quote(step)[1:-1]
 
 
 def _repaired(value: Any, repairs: Iterable[tuple[FieldPath, object]]) -> Any:

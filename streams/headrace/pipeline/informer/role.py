@@ -13,7 +13,7 @@ from headrace.history.shadow_policy import is_marked
 from headrace.kube.api import Api, ApiError
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS, AgentSettings
 from headrace.kube.discovery import CrdWatcher, Probe, probe
-from headrace.kube.objects.kinds import SOURCES, sources_for
+from headrace.kube.objects.kinds import DRA_KINDS, SOURCES, sources_for
 from headrace.kube.permissions import watched_sources
 from headrace.kube.reflector import Reflector
 from headrace.log.interface import Log, Stream
@@ -23,6 +23,7 @@ from headrace.pipeline.health import HEALTH
 from headrace.pipeline.informer.monitors import CrdIsolation, LogClock, keep_probing
 from headrace.pipeline.informer.pool_router import PoolDispatcher
 from headrace.pipeline.informer.pool_writer import MustListAgainError, PoolWriter, claim_epoch
+from headrace.pipeline.informer.selectors import SelectorRunner
 from headrace.pipeline.recovery import old_commands_settled
 from headrace.pipeline.settings import Role
 from headrace_schemas.events import (
@@ -52,7 +53,8 @@ class Informer:
         self, api: Api, log: Log, policy: Policy, agents: AgentSettings = DEFAULT_AGENTS
     ) -> None:
         self._api, self._log, self._policy = api, log, policy
-        self._sources = sources_for(agents, policy.scheduler_names)
+        self._expressions: dict[str, str] = {}
+        self._sources = sources_for(agents, policy.scheduler_names, self._expressions)
         self._pools = {pool: log.pool(pool) for pool in log.pools}
         # A shadow judges the cluster as a whole.
         if is_marked(policy):
@@ -142,8 +144,11 @@ class Informer:
             # A watch that waits for one pool's full queue brings no events for any pool.
             return not held_up and isolation.all_others_are_healthy
 
+        selectors = SelectorRunner(pass_on, self._expressions)
+        emits = dict.fromkeys(DRA_KINDS, selectors.emit)
         reflectors = [
-            Reflector(self._api, self._sources[each.kind], pass_on, crd_watcher) for each in watched
+            Reflector(self._api, self._sources[s.kind], emits.get(s.kind, pass_on), crd_watcher)
+            for s in watched
         ]
         isolation = CrdIsolation(reflectors, pass_on)
         pods = next(each for each in reflectors if each.source.kind == "Pod")
@@ -165,6 +170,7 @@ class Informer:
                 self._clock.report_own_clock(),
                 *(reflector.run() for reflector in reflectors),
                 isolation.run(),
+                selectors.run(),
                 keep_probing(self._api, pods, self._compare_clocks, pass_on),
                 *(run() for run in beside),
             )

@@ -1,0 +1,245 @@
+"""Which selectors have been evaluated on which slices, and the objects that log their results."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from headrace.kube.cel.evaluator import CelDevice, TooCostlyError, evaluate
+from headrace.kube.objects.resource_claims import Expressions, short_hash
+from headrace.kube.objects.validation import MAX_OBJECT_BYTES, quote
+from headrace_schemas.dra import (
+    Device,
+    DeviceClass,
+    DeviceTaintRule,
+    ResourceClaim,
+    ResourceSlice,
+    SelectorResult,
+    SelectorResults,
+)
+from headrace_schemas.objects import AnyObject, Kind
+
+HASHES_PER_RESULT = 1_000
+# Results that nothing uses are kept, since the next job may well have the same selectors.
+MAX_SPARE_RESULTS = 10_000
+MAX_SPARE_OBJECTS = 1_000
+
+
+class Verdicts(NamedTuple):
+    """Of one selector on one slice."""
+
+    letters: str
+    error: str | None = None
+
+
+class Selector:
+    def __init__(self, selector_id: str, expression: str) -> None:
+        self.id, self.expression = selector_id, expression
+        self.logged: dict[str, Verdicts] = {}
+        self.new: dict[str, Verdicts] = {}
+        """Like `logged` and `missing`, by the slices' content."""
+        self.missing: dict[str, None] = {}
+        self.spent_s = 0.0
+        self._too_costly: str | None = None
+
+    def evaluate(self, resource_slice: ResourceSlice) -> Verdicts:
+        """It blocks, and may be called in another thread."""
+        devices, began = resource_slice.devices, time.monotonic()
+        answers: Sequence[bool | str] = ()
+        if not self._too_costly:
+            try:
+                answers = evaluate(self.expression, [_seen(resource_slice, d) for d in devices])
+            except TooCostlyError as error:
+                self._too_costly = str(error)
+        self.spent_s += time.monotonic() - began
+        if self._too_costly:
+            answers = [self._too_costly] * len(devices)
+        # A device that is not understood is never allocated, and must not stop a pod either.
+        answers = [bool(a) if d.problem else a for a, d in zip(answers, devices, strict=True)]
+        cause = next((each for each in answers if isinstance(each, str)), None)
+        letters = "".join("e" if isinstance(each, str) else "01"[each] for each in answers)
+        return Verdicts(letters, cause and f"{cause}, in {quote(self.expression)}")
+
+
+def _seen(resource_slice: ResourceSlice, device: Device) -> CelDevice:
+    tagged = (resource_slice.attributes or {}) | (device.attributes or {})
+    return CelDevice(
+        resource_slice.driver,
+        {name: _untagged(value) for name, value in tagged.items() if value[0] != "v"},
+        {name: value[2:] for name, value in tagged.items() if value[0] == "v"},
+        {name: f"{each.value}m" for name, each in (device.capacity or {}).items()},
+        bool(device.shareable),
+    )
+
+
+def _untagged(value: str) -> bool | int | str:
+    tag, text = value[0], value[2:]
+    return int(text) if tag == "i" else text == "true" if tag == "b" else text
+
+
+def _selector_ids(item: AnyObject) -> set[str]:
+    if isinstance(item, DeviceClass | DeviceTaintRule):
+        return set(item.selectors)
+    options = item.spec.requests if isinstance(item, ResourceClaim) else ()
+    return {each for requests in options for request in requests for each in request.selectors}
+
+
+class SelectorCache:
+    """It is told of the objects, and knows what is left to evaluate."""
+
+    def __init__(self, expressions: Expressions) -> None:
+        self._expressions = expressions
+        self._selectors: dict[str, Selector] = {}
+        self._slices: dict[str, ResourceSlice] = {}
+        """One of each content."""
+        self._uses: defaultdict[Kind, dict[str, set[str]]] = defaultdict(dict)
+        """By each object's key, its selector ids or its content."""
+        self._users = Counter[str]()
+        self._unfinished: dict[str, Selector] = {}
+        self._spare_objects = 0
+
+    def put(self, item: AnyObject) -> None:
+        if isinstance(item, ResourceSlice):
+            self._put_slice(item)
+            return
+        ids = _selector_ids(item)
+        for each in sorted(ids):
+            if each not in self._users:
+                selector = self._selectors.setdefault(each, Selector(each, self._expressions[each]))
+                selector.missing = dict.fromkeys(
+                    c for c in self._slices if c not in selector.logged
+                )
+                self._unfinished[each] = selector
+        self._use(item.collection, item.key, ids)
+
+    def _put_slice(self, item: ResourceSlice) -> None:
+        if item.content not in self._slices:
+            self._slices[item.content] = item
+            for each, selector in self._selectors.items():
+                if each in self._users and item.content not in selector.logged:
+                    selector.missing[item.content] = None
+                    self._unfinished[each] = selector
+        self._use(item.collection, item.key, {item.content})
+
+    def remove(self, kind: Kind, key: str) -> None:
+        self._use(kind, key, set())
+
+    def keep_only(self, kind: Kind, keys: set[str]) -> None:
+        for key in sorted(self._uses[kind].keys() - keys):
+            self.remove(kind, key)
+
+    def _use(self, kind: Kind, key: str, hashes: set[str]) -> None:
+        self._users.update(hashes)
+        for each in self._uses[kind].pop(key, ()):
+            self._users[each] -= 1
+            if not self._users[each]:
+                del self._users[each]
+                self._slices.pop(each, None)
+                self._unfinished.pop(each, None)
+        if hashes:
+            self._uses[kind][key] = hashes
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every result has been taken."""
+        return not self._unfinished
+
+    def next_pair(self) -> tuple[Selector, ResourceSlice] | None:
+        """The selector that has cost the least goes first, so a slow one delays only itself."""
+        while waiting := [each for each in self._unfinished.values() if each.missing]:
+            selector = min(waiting, key=lambda each: each.spent_s)
+            if (content := next(iter(selector.missing))) in self._slices:
+                return selector, self._slices[content]
+            del selector.missing[content]
+        return None
+
+    def note(self, selector: Selector, content: str, verdicts: Verdicts) -> None:
+        selector.missing.pop(content, None)
+        selector.new[content] = verdicts
+
+    def take_new(self) -> list[SelectorResults]:
+        """A selector's results come all at once. With only some, its pods might evict in vain."""
+        done = [each for each in self._unfinished.values() if not each.missing]
+        first_time = [each for each in done if each.new and not each.logged]
+        objects = list(_objects({each.id: each.new for each in done}, first_time))
+        for selector in done:
+            del self._unfinished[selector.id]
+            selector.logged, selector.new = selector.logged | selector.new, {}
+        self._spare_objects += len(objects)
+        return objects
+
+    @property
+    def is_cluttered(self) -> bool:
+        used = len(self._slices) * (len(self._users) - len(self._slices))
+        kept = sum(len(each.logged) + 1 for each in self._selectors.values())
+        return kept > 2 * used + MAX_SPARE_RESULTS or self._spare_objects > MAX_SPARE_OBJECTS
+
+    def take_all(self) -> list[SelectorResults]:
+        """To replace all that were taken before. What nothing uses is forgotten."""
+        self._selectors = {k: each for k, each in self._selectors.items() if k in self._users}
+        for each in self._expressions.keys() - self._selectors.keys():
+            del self._expressions[each]
+        selectors = self._selectors.values()
+        for selector in selectors:
+            selector.logged = {c: v for c, v in selector.logged.items() if c in self._slices}
+        self._spare_objects = 0
+        results = {each.id: each.logged for each in selectors}
+        return list(_objects(results, [each for each in selectors if each.logged]))
+
+
+def _objects(
+    results: Mapping[str, Mapping[str, Verdicts]], introduced: Iterable[Selector]
+) -> Iterator[SelectorResults]:
+    page: list[SelectorResult] = []
+    texts: dict[str, str] = {}
+    size = 0
+    parts: list[Selector | SelectorResult] = [*introduced, *_rectangles(results)]
+    for part in parts:
+        if isinstance(part, Selector):
+            texts[part.id] = part.expression
+            size += len(ascii(part.expression))
+        else:
+            page.append(part)
+            size += len(part.encode())
+        if size > MAX_OBJECT_BYTES // 2:
+            yield _named(page, texts)
+            page, texts, size = [], {}, 0
+    if page or texts:
+        yield _named(page, texts)
+
+
+def _rectangles(results: Mapping[str, Mapping[str, Verdicts]]) -> Iterator[SelectorResult]:
+    selectors: dict[tuple[Verdicts, tuple[str, ...]], list[str]] = {}
+    for selector_id, by_content in results.items():
+        contents: dict[Verdicts, list[str]] = {}
+        for content, verdicts in by_content.items():
+            contents.setdefault(verdicts, []).append(content)
+        for verdicts, alike in contents.items():
+            for some in _chunks(alike):
+                selectors.setdefault((verdicts, some), []).append(selector_id)
+    for ((letters, error), some), ids in selectors.items():
+        for chunk in _chunks(ids):
+            yield SelectorResult(selectors=chunk, contents=some, verdicts=letters, error=error)
+
+
+def _chunks(hashes: list[str]) -> Iterator[tuple[str, ...]]:
+    starts = range(0, len(hashes), HASHES_PER_RESULT)
+    return (tuple(hashes[start : start + HASHES_PER_RESULT]) for start in starts)
+
+
+def _named(results: list[SelectorResult], texts: dict[str, str]) -> SelectorResults:
+    made = SelectorResults(name="", uid="", results=tuple(results), expressions=texts or None)
+    return made.model_copy(update=dict.fromkeys(("name", "uid"), short_hash(made.encode())))
+
+
+def selector_results(
+    objects: Iterable[AnyObject], expressions: Expressions
+) -> list[SelectorResults]:
+    """Evaluate the selectors among these objects on the slices among them."""
+    cache = SelectorCache(expressions)
+    for item in objects:
+        cache.put(item)
+    while pair := cache.next_pair():
+        selector, resource_slice = pair
+        cache.note(selector, resource_slice.content, selector.evaluate(resource_slice))
+    return cache.take_new()
