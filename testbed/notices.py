@@ -1,5 +1,6 @@
 """What a pod's owner has been told."""
 
+from headrace.kube.event_recorder import FORECAST
 from testbed.api import Api
 from testbed.manifests import Json
 
@@ -28,5 +29,6 @@ def told(api: Api, pod: str, words: str) -> bool:
     return (
         now.get("status") == "False"
         and words in now["message"]
-        and events(api, pod, "FailedScheduling")[-1:] == [now["message"]]
+        and events(api, pod, "FailedScheduling")[-1:]
+        == [now["message"].partition(f". {FORECAST}")[0]]
     )

@@ -70,6 +70,16 @@ def rounded(number: float, decimals: int) -> str:
     return digits.rstrip("0").rstrip(".") if decimals else digits
 
 
+def length(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole_seconds:02}s"
+
+
 def styled(text: str, style: str) -> Text:
     return Text(inert(text), style)
 

@@ -5,7 +5,7 @@ from hashlib import blake2b
 from http import HTTPStatus
 
 from headrace.clock import now_ms, timestamp
-from headrace.kube.api import Api, Json, cluster_scoped, patch_pod_status
+from headrace.kube.api import Api, Json, cluster_scoped, namespaced, patch_pod_status
 from headrace.kube.revocation import read_pod
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
 from headrace_schemas.decisions import Reason
@@ -17,6 +17,8 @@ _MAX_NAME_PREFIX = 200
 # The pool that a pod is leaving says this just as the next gives its own reason, and either may
 # come last. So it is only ever an Event.
 MOVING = "It is moving to node pool"
+# In the condition's message, a forecast follows the reason and begins with this.
+FORECAST = "Forecast as of"
 
 UNSCHEDULABLE = "Unschedulable"
 # Autoscalers add nodes for "Unschedulable", so it is kept for what a new node would cure. A reason
@@ -70,6 +72,28 @@ async def clear_nomination(api: Api, command: BindPod) -> None:
             return
 
 
+async def write_forecast(api: Api, key: str, uid: str, words: str) -> None:
+    """Also as the pod's own message, since `kubectl describe` leaves out those of conditions."""
+    message = f"{FORECAST} {words}"[:MAX_MESSAGE_CHARS]
+    while pod := await api.find(namespaced("pods", key)):
+        old_message = pod.get("status", {}).get("message") or FORECAST
+        is_waiting = pod["metadata"]["uid"] == uid and not pod["spec"].get("nodeName")
+        # Another program's message is left alone.
+        if not (is_waiting and old_message.startswith(FORECAST)) or old_message == message:
+            return
+        status: Json = {"message": message}
+        if reason := (old := _scheduled_condition(pod)).get("message"):
+            both = f"{reason.partition(f'. {FORECAST}')[0]}. {message}"
+            status["conditions"] = [old | {"message": both}]
+        if await patch_pod_status(api, pod, {"status": status}):
+            return
+
+
+def _with_forecast(reason: str, pod: Json) -> str:
+    message = pod.get("status", {}).get("message", "")
+    return f"{reason}. {message}" if message.startswith(FORECAST) else reason
+
+
 def asks_for_node(report: ReportPending) -> bool:
     return report.marks_unschedulable and _condition_reason(report) == UNSCHEDULABLE
 
@@ -93,10 +117,10 @@ async def _mark_pending(api: Api, command: ReportPending, is_latest: IsLatest | 
         "type": "PodScheduled",
         "status": "False",
         "reason": _condition_reason(command),
-        "message": command.message[:MAX_MESSAGE_CHARS],
     }
     while (pod := await read_pod(api, command)) and not pod["spec"].get("nodeName"):
         old, old_node = _scheduled_condition(pod), pod.get("status", {}).get("nominatedNodeName")
+        condition["message"] = _with_forecast(command.message[:MAX_MESSAGE_CHARS], pod)
         # One write for both, so that no autoscaler sees a nominated pod as unschedulable.
         status: Json = {}
         if command.nominated_node != old_node:

@@ -51,12 +51,19 @@ class Security:
 
 
 _in_use = Security()
+_config_file: str | None = None
 
 
 def use_config(file: str | None) -> None:
     """A process speaks to one Kafka cluster, so every client that it makes from now on follows."""
-    global _in_use
+    global _in_use, _config_file
+    _config_file = file
     _in_use = Security() if file is None else read_config(_expanded(file))
+
+
+def config_file() -> str | None:
+    """For a child process to follow too."""
+    return _config_file
 
 
 def in_use() -> Security:

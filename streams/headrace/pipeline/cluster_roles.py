@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import structlog
 
@@ -15,6 +14,7 @@ from headrace.kube.leases import DURATION_S, Lease, lease_name, lease_needs
 from headrace.kube.permissions import NEEDS_OF_ROLE, permits, require, spell_permissions
 from headrace.log.interface import Log
 from headrace.pipeline.allocator import NONE_SHARED, SharedFollowers
+from headrace.pipeline.binder.forecaster import Forecaster
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.role import BinderContext, run_binders
 from headrace.pipeline.concurrency import BindLimiter, Loop, until_first_ends
@@ -135,7 +135,15 @@ async def start(
         views = {pool: LogView(log.pool(pool), shared.get(pool)) for pool in log.pools}
         loops += (view.run() for view in views.values())
         context = BinderContext(api, settings.policy, settings.agents, limiter, views)
-        bind = partial(run_binders, context, [log.pool(pool) for pool in log.pools])
+        logs = [log.pool(pool) for pool in log.pools]
+
+        async def bind() -> None:
+            forecasters = (
+                Forecaster(api, settings.log, each, views[each.name], limiter).run()
+                for each in (logs if settings.forecasts else ())
+            )
+            await until_first_ends(run_binders(context, logs), *forecasters)
+
         election = elections.get(Role.BINDER)
         loops.append(election.run(log, bind) if election else bind())
     return loops

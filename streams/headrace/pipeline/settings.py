@@ -31,6 +31,7 @@ class RunSettings:
     context: str | None = None
     agents: AgentSettings = DEFAULT_AGENTS
     shadow: bool = False
+    forecasts: bool = False
     pools: Sequence[str] = ()
     """With none, the log keeps those that it has."""
     lease_namespace: str | None = None

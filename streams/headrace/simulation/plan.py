@@ -5,16 +5,19 @@ from typing import Literal
 
 from pydantic import Field
 
+from headrace.clock import timestamp
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import profile_name
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.forecasts import forecast, in_words
 from headrace_schemas.base import Model
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import WHOLE_CARD_CORES, WHOLE_CARD_MILLI, Card, MigInstance
 from headrace_schemas.events import Policy
+from headrace_schemas.forecasts import Forecast, NoBasis
 from headrace_schemas.objects import AnyObject
 from headrace_schemas.rows import QueueRow
 
@@ -47,6 +50,21 @@ class PodPlan(Model):
     """What it costs its queue."""
     reason: Reason | None = None
     message: str | None = None
+    position: int | None = None
+    """From 1, in its queue's serving order."""
+    expected_start: str | None = None
+    earliest_start: str | None = None
+    latest_start: str | None = None
+    """Four starts in five are meant to fall between these two."""
+    no_basis: NoBasis | None = None
+    forecast: str | None = None
+    """All that in words."""
+
+    def document(self) -> dict[str, object]:
+        """Without what does not apply. A pending pod says even that it has no expected start."""
+        kept = ("position", "expected_start") if self.outcome == "pending" else ()
+        fields = self.model_dump().items()
+        return {name: value for name, value in fields if value is not None or name in kept}
 
 
 class Plan(Model):
@@ -67,7 +85,22 @@ def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan
         name: row.model_copy(update={figure: getattr(shares[name], figure) for figure in _DIVIDED})
         for name, row in queue_rows(state).items()
     }
-    return Plan(pods=pods, queues=queues, partitions=_partitions(state))
+    partitions = _partitions(state)
+    # Last, since it uses the state up.
+    for key, found in forecast(state, resubmits=False).pods.items():
+        pods[key] = _with_forecast(pods[key], found)
+    return Plan(pods=pods, queues=queues, partitions=partitions)
+
+
+def _with_forecast(pod: PodPlan, found: Forecast) -> PodPlan:
+    times = {
+        "expected_start": found.expected_ms,
+        "earliest_start": found.earliest_ms,
+        "latest_start": found.latest_ms,
+    }
+    fields = {"position": found.position, "no_basis": found.no_basis, "forecast": in_words(found)}
+    spelled = {name: timestamp(time_ms) for name, time_ms in times.items() if time_ms is not None}
+    return pod.model_copy(update=fields | spelled)
 
 
 def _partitions(state: ClusterState) -> dict[str, dict[int, dict[str, int]]]:

@@ -172,6 +172,7 @@ def _job_row(pending: _PendingJob) -> dict[str, object]:
         "wanted": share(wanted),
         "reason": pending.reason,
         "message": pending.message,
+        "forecast": pending.job.forecast,
         "pod_count": len(pending.pods),
         "pods": [pod.key for pod in pending.pods[:MAX_PODS_NAMED]],
     }

@@ -54,6 +54,9 @@ def run(
         list[str] | None,
         option("pools", "Node pools, in a fixed order. Default: the log's.", "A,B"),
     ] = None,
+    forecasts: Annotated[
+        bool, option("forecasts/--no-forecasts", "Tell waiting jobs when they should start.")
+    ] = True,
     lease_namespace: LeaseNamespaceOption = None,
     policy: Policy,
     agents: AgentSettings,
@@ -77,6 +80,7 @@ def run(
         log=parse_address(log),
         roles=_roles(role),
         shadow=shadow,
+        forecasts=forecasts,
         pools=words(pools),
         lease_namespace=lease_namespace,
         metrics_address=_host_and_port(metrics_address) if metrics_address else None,

@@ -98,10 +98,7 @@ def plan(
     with progress("Planning"):
         made = make_plan(manifests.objects, policy, time_ms)
     if json:
-        pods = {
-            key: {name: value for name, value in pod.model_dump().items() if value is not None}
-            for key, pod in made.pods.items()
-        }
+        pods = {key: pod.document() for key, pod in made.pods.items()}
         print_json(made.model_dump(exclude={"pods"}) | {"pods": pods})
     else:
         print_plan(made, manifests.objects)

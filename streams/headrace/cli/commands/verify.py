@@ -1,4 +1,4 @@
-"""The commands that check recorded decisions: `audit`, `replay` and `shadow`."""
+"""The commands that check what was recorded: `audit`, `replay`, `shadow` and `forecasts`."""
 
 import re
 from dataclasses import asdict
@@ -186,3 +186,30 @@ def shadow(
         print_json(asdict(found))
     else:
         print_shadow(found)
+
+
+def forecasts(
+    log: options.Log,
+    since: Annotated[str | None, option("since", "Judge those made after this.", MOMENT)] = None,
+    every: Annotated[
+        int | None,
+        option("every", "Compute them again, each time N more jobs have had to wait.", "N", min=1),
+    ] = None,
+    pool: options.Pool = None,
+    json: options.Json = False,
+) -> None:
+    from headrace.cli.views.forecasts import print_report
+    from headrace.history.forecast_report import report
+
+    start = parse_moment(since, "--since")
+    result = logs.read(
+        log,
+        pool,
+        "Reading",
+        lambda opened, tell: report(opened, start, every, tell),
+        from_origin=start is None,
+    )
+    if json:
+        print_json(asdict(result))
+    else:
+        print_report(result)

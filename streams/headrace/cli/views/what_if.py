@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple, fields
 
-from headrace.cli.terminal import csv_line, print_lines, print_table, say
+from headrace.cli.terminal import csv_line, length, print_lines, print_table, say
 from headrace.clock import timestamp
 from headrace.history.what_if.figures import Figures, Outcome
 from headrace.history.what_if.node_search import Answer
@@ -78,13 +78,13 @@ def print_comparison(result: Comparison) -> None:
 
 def _print_search(answer: Answer) -> None:
     rows = (
-        (str(each.nodes), _length(each.wait_s), f"{each.allocation_percent:.1f}%")
+        (str(each.nodes), length(each.wait_s), f"{each.allocation_percent:.1f}%")
         for each in answer.trials
     )
     headings = "More nodes", f"Job wait {answer.statistic}", "Mean allocation"
     print_table(f"Nodes like {answer.like}", headings, rows)
     where = "all queues" if answer.queue is None else f"the queue {answer.queue}"
-    wait, target = f"the {answer.statistic} wait of jobs in {where}", _length(answer.target_s)
+    wait, target = f"the {answer.statistic} wait of jobs in {where}", length(answer.target_s)
     if answer.nodes is None:
         say(
             f"Even {answer.trials[-1].nodes} more do not bring {wait} to {target}. A queue's "
@@ -94,8 +94,8 @@ def _print_search(answer: Answer) -> None:
     elif answer.nodes:
         reached = next(each.wait_s for each in answer.trials if each.nodes == answer.nodes)
         say(
-            f"With {answer.nodes} more, {wait} falls from {_length(answer.baseline_s)} to "
-            f"{_length(reached)}. The target is {target}.",
+            f"With {answer.nodes} more, {wait} falls from {length(answer.baseline_s)} to "
+            f"{length(reached)}. The target is {target}.",
             "green",
         )
     else:
@@ -120,8 +120,8 @@ def _figure_cells(figures: Figures) -> tuple[str, ...]:
     return (
         str(figures.pods),
         str(figures.never_started),
-        _length(figures.wait_p50_s),
-        _length(figures.wait_p95_s),
+        length(figures.wait_p50_s),
+        length(figures.wait_p95_s),
         str(figures.evictions),
         f"{figures.gpu_hours:.1f}",
     )
@@ -129,14 +129,4 @@ def _figure_cells(figures: Figures) -> tuple[str, ...]:
 
 def _job_cells(figures: Figures) -> tuple[str, ...]:
     waits = figures.job_wait_mean_s, figures.job_wait_p50_s, figures.job_wait_p95_s
-    return str(figures.jobs), str(figures.jobs_never_started), *map(_length, waits)
-
-
-def _length(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    if seconds < 60:
-        return f"{seconds:.3g}s"
-    minutes, whole_seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole_seconds:02}s"
+    return str(figures.jobs), str(figures.jobs_never_started), *map(length, waits)

@@ -4,6 +4,7 @@ import { go } from "../address.js";
 import { fill, html } from "../dom.js";
 import { amount, count, duration, number } from "../format.js";
 import { searchField } from "../parts/fields.js";
+import { start } from "../parts/forecast.js";
 import {
   card,
   jobLink,
@@ -19,7 +20,7 @@ import { get } from "../requests.js";
 
 const PAGE = 50;
 const PODS_SHOWN = 3;
-const HEADINGS = ["Job", "Queue", "#Pods", "#GPUs", "#Priority", "#Age", "Reason"];
+const HEADINGS = ["Job", "Queue", "#Pods", "#GPUs", "#Priority", "#Age", "Starts", "Reason"];
 
 const reasons = html("div.choice", { role: "group", "aria-label": "Reason" });
 const list = html("div.scroll.pending");
@@ -86,6 +87,7 @@ function cells(job, state) {
     job.wanted.gpu ? amount("gpu", job.wanted.gpu) : "–",
     number(job.priority),
     duration(state.time_ms - job.since_ms),
+    start(job.forecast, state.time_ms),
     job.reason
       ? [tag(job.reason === "WaitingForRoom" ? "info" : "warn", job.reason), " ", job.message]
       : html("span.quiet", "Not yet considered"),
