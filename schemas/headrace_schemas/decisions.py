@@ -24,6 +24,10 @@ Reason = Literal[
     "BindFailed",
     "Unsupported",
     "Malformed",
+    # From level 2.
+    "NamespaceNotAllowed",
+    "QueuePaused",
+    "BudgetSpent",
 ]
 
 Action = Literal[

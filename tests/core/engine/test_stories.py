@@ -14,6 +14,7 @@ import yaml
 
 from headrace.clock import timestamp
 from headrace.core.engine.decide import decide
+from headrace.kube.device_plugins.nvidia import PRODUCT_LABEL
 from headrace_schemas import EventBatch, EvictionFailed, WatchLost, WatchResumed, decode_record
 from testbed import manifests, sharing
 from tests.core.engine.world import World, as_if_large, owner
@@ -40,8 +41,12 @@ class Commands:
 
     # Objects. Each is younger than those before it.
 
-    def node(self, *names, gpus, cpu=96, **spec):
-        self._world.add(*(manifests.node(name, gpus, str(cpu), **spec) for name in names))
+    def node(self, *names, gpus, cpu=96, model=None, resources=None, **spec):
+        spec |= {"labels": {PRODUCT_LABEL: model}} if model else {}
+        made = [manifests.node(name, gpus, str(cpu), **spec) for name in names]
+        for each in made:
+            each["status"]["allocatable"] |= resources or {}
+        self._world.add(*made)
 
     def racks(self, **gpus):
         """Nodes in the Topology `dc`. One named a1x is in zone a, rack 1."""
@@ -58,6 +63,9 @@ class Commands:
         for resource, allowance in (("cpu", cpu), ("memory", memory)):
             made["spec"]["resources"][resource] |= allowance or {}
         self._world.add(made)
+
+    def policy(self, name, **spec):
+        self._world.add(sharing.queue_policy(name, **spec))
 
     def priority_class(self, name, value, **fields):
         self._world.add(sharing.priority_class(name, value) | fields)
@@ -120,10 +128,14 @@ class Commands:
         owned_by=None,
         annotations=None,
         nominated=None,
+        model=None,
+        resources=None,
         **spec,
     ):
         """`avoids=APP/LABEL` is anti-affinity, and `owned_by` is `[API_VERSION/]KIND/NAME`."""
+        spec |= {"nodeSelector": {PRODUCT_LABEL: model}} if model else {}
         made = manifests.pod(name, cpu=str(cpu), **spec)
+        made["spec"]["containers"][0]["resources"]["requests"] |= resources or {}
         metadata = made["metadata"]
         metadata["annotations"] = dict(annotations or {})
         if app:

@@ -9,6 +9,8 @@ from typing import ParamSpec, TypeVar
 
 from headrace.core.engine.decision_draft import DecisionDraft
 from headrace.core.engine.disruption_budgets import Disruptions
+from headrace.core.engine.gpu_models import GpuModels
+from headrace.core.engine.model_shares import ModelShares, model_shares
 from headrace.core.engine.placement.node_resources import NOT_OFFERED, node_charges
 from headrace.core.engine.placement.search import (
     ANYWHERE,
@@ -28,7 +30,7 @@ from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Fill, Job, JobSpec, PodSet, job_of
 from headrace.core.projections.node_filters import Mask
-from headrace.core.projections.queue_info import gpu_headroom
+from headrace.core.projections.queue_info import QueueShares, gpu_headroom
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER
@@ -78,6 +80,11 @@ class Cycle:
     def disruptions(self) -> Disruptions:
         return Disruptions(self.state, self.assumed)
 
+    @cached_property
+    def model_shares(self) -> ModelShares:
+        models = self.charges.models
+        return model_shares(self.state, self.tree, models) if models else {}
+
     @property
     def later(self) -> View:
         """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
@@ -115,7 +122,16 @@ class Cycle:
     def batch_of(self, job: Job) -> Batch:
         if job in self.draft.too_large or (job.spec.unseen_owner and self.awaits_owner(job)):
             return []
-        return next_batch(self.state, job)
+        batch = next_batch(self.state, job)
+        return [] if self.tree.exhausted and self.lacks_budget(job, batch) else batch
+
+    def lacks_budget(self, job: Job, batch: Batch) -> bool:
+        """Non-preemptible work needs a guarantee. A gang that has started may be made whole."""
+        leaf = self.tree.leaf(job.spec.queue)
+        if job.spec.preemptible or not (leaf and leaf.is_spent):
+            return False
+        is_mended = job.allocated.gpu and job.fill is Fill.BELOW_MINIMUM
+        return not is_mended and any(pod.charge.gpu or pod.shape.wants_gpus for pod in batch)
 
     def batches_of(self, job: Job) -> list[Batch]:
         """Its next batch, and then those of other subgroups that could take that one's place."""
@@ -311,9 +327,12 @@ class Trial:
 class QuotaHeadroom:
     def __init__(self, state: ClusterState, tree: QueueTree) -> None:
         self._state, self._tree, self._charges = state, tree, state.allocations.charges
+        self.models = GpuModels(state, tree) if tree.has_models else None
+        """Only if some queue has a quota or a limit by GPU model."""
 
     def varies(self, pods: Iterable[PodState]) -> bool:
-        return any(self._charges.varies(pod.shape) for pod in pods)
+        """Whether it depends on their nodes if their queues can pay for them."""
+        return any(self._charges.varies(pod.shape) or self._has_model(pod) for pod in pods)
 
     def least_cost(self, pods: Batch) -> Resources:
         """Of pods that have no place, if each got the cheapest node that it may go to."""
@@ -325,6 +344,11 @@ class QuotaHeadroom:
 
     def narrow(self, area: Area, pod: PodState, allowance: int = UNLIMITED) -> Area:
         """To the nodes at whose charge its queue can still pay for the rest of its gang."""
+        if self.models and self._has_model(pod):
+            job = job_of(pod)
+            if leaf := self._tree.charged_for(job):
+                rest = self.least_cost(self._rest_of_gang(job, pod))
+                area = self.models.narrow(area, pod, leaf, rest)
         if not self._charges.varies(pod.shape):
             return area
         job = job_of(pod)
@@ -336,13 +360,30 @@ class QuotaHeadroom:
         if allowance >= max(self._charges.estimate(pod.shape).gpu, pod.shape.min_resources.gpu):
             return area
         charges = node_charges(self._state.columns, pod.shape)
-        return replace(area, affordable=(charges <= max(-1, allowance)) | (charges == NOT_OFFERED))
+        nodes = (charges <= max(-1, allowance)) | (charges == NOT_OFFERED)
+        return replace(
+            area, affordable=nodes if area.affordable is None else nodes & area.affordable
+        )
 
     def is_within_bounds(self, job: Job, placed: Batch) -> bool:
         leaf = self._tree.charged_for(job)
-        return (
-            leaf is None or not self.varies(placed) or gpu_headroom(leaf, job.spec.preemptible) >= 0
-        )
+        if leaf is None or not self.varies(placed):
+            return True
+        by_model = not self.models or self.models.are_within_bounds(job, leaf, placed)
+        return by_model and gpu_headroom(leaf, job.spec.preemptible) >= 0
+
+    def refusal_by_model(
+        self, batch: Batch, leaf: QueueShares, wanted: Resources
+    ) -> Verdict | None:
+        """If its queues have too little left of the models that it could use."""
+        pods = [pod for pod in batch if self._has_model(pod)]
+        if not (self.models and pods):
+            return None
+        smallest = min(self._least(pod).gpu for pod in {p.shape: p for p in pods}.values())
+        return self.models.refusal(pods, leaf, wanted, max(smallest, 1))
+
+    def _has_model(self, pod: PodState) -> bool:
+        return self.models is not None and self.models.concerns(pod)
 
     def _rest_of_gang(self, job: Job, pod: PodState) -> Batch:
         if job.fill is not Fill.BELOW_MINIMUM:
@@ -351,12 +392,13 @@ class QuotaHeadroom:
         return [each for each in batch if each is not pod] if pod in batch else []
 
     def _least(self, pod: PodState) -> Resources:
-        if not self._charges.varies(pod.shape):
-            return pod.charge
-        columns = self._state.columns
-        admitted = columns.facts.admission(pod.shape).passes
-        charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
-        return pod.charge if charge == NOT_OFFERED else pod.shape.min_resources.with_gpus(charge)
+        least = pod.charge
+        if self._charges.varies(pod.shape):
+            columns = self._state.columns
+            admitted = columns.facts.admission(pod.shape).passes
+            charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
+            least = least if charge == NOT_OFFERED else pod.shape.min_resources.with_gpus(charge)
+        return self.models.with_choices(least, pod) if self.models else least
 
 
 @dataclass(frozen=True, slots=True)

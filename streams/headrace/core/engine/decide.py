@@ -19,9 +19,10 @@ from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
 from headrace.core.engine.starvation import find_starving_job, may_backfill
 from headrace.core.engine.work_limits import Review, Round, is_review_due, next_review_ms
 from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
+from headrace.core.ledger.pods import PodState
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.jobs import ONE_POD, Job, job_of
 from headrace.core.projections.queue_info import excess
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Partition, Pause
@@ -132,7 +133,7 @@ def _allocate_once(cycle: Cycle) -> bool:
         if not hopeless and cycle.trial.attempt(_place, cycle, attempt):
             order.serve_again()
             worth_another = passed_over
-        elif not fits_any_node(cycle.state, batch[0].shape, cycle.later):
+        elif not _fits_any_node(cycle, batch[0]):
             order.skip_class()
         else:
             passed_over |= any(pod.shape.needs.pod_rules for pod in batch)
@@ -141,18 +142,37 @@ def _allocate_once(cycle: Cycle) -> bool:
     return worth_another
 
 
+def _fits_any_node(cycle: Cycle, pod: PodState) -> bool:
+    """Of those whose GPU models its queue may have more of."""
+    if models := cycle.charges.models:
+        return models.can_afford_any(pod, cycle.charges.narrow(ANYWHERE, pod), cycle.later)
+    return fits_any_node(cycle.state, pod.shape, cycle.later)
+
+
 def _place(cycle: Cycle, attempt: Attempt) -> bool:
     job, batch, _ = attempt
     area, lender = cycle.area_for(job), None
-    if not _place_batch(cycle, job, batch, area):
+    is_placed = cycle.tree.has_model_quotas and _place_in_quota(cycle, attempt, area)
+    if not (is_placed or _place_batch(cycle, job, batch, area)):
         lender = cycle.starving if area is not ANYWHERE else None
         may_borrow = lender and may_backfill(cycle, lender.job, attempt)
         if not (may_borrow and _place_batch(cycle, job, batch, ANYWHERE)):
             return False
     cycle.wait_together(job, batch)
+    if cycle.charges.models and not cycle.charges.is_within_bounds(job, batch):
+        return False
     if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:
         cycle.draft.backfill[job] = lender.job.spec.id
     return recorded
+
+
+def _place_in_quota(cycle: Cycle, attempt: Attempt, area: Area) -> bool:
+    """A gang's nodes, or its topology domain, are chosen before any pod's node is scored."""
+    (job, batch, leaf), models = attempt, cycle.charges.models
+    if models is None or (len(batch) == 1 and job.spec.layout is ONE_POD):
+        return False
+    nodes = models.nodes_in_quota(batch, leaf, cycle.charges.least_cost(batch).gpu)
+    return nodes is not None and _place_batch(cycle, job, batch, area.narrowed(nodes))
 
 
 def _place_batch(cycle: Cycle, job: Job, batch: Batch, area: Area) -> bool:

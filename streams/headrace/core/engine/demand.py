@@ -13,14 +13,16 @@ from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHead, EquivalenceClass
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import QueueShares
+from headrace.core.projections.queue_policies import Bound
 from headrace.core.state import ClusterState
 
 
 def queue_tree(state: ClusterState, *, reuse: bool = False) -> QueueTree:
     """One that is reused is divided only where something changed, and spoils the last one."""
     queues, tree = tuple(state.catalog.queues.values()), state.columns.tree if reuse else None
-    if tree is None or tree.made_from != queues:
-        tree = QueueTree(queues, state.allocations.shareable)
+    rules = tuple(state.catalog.queue_policies.values()), ()
+    if tree is None or tree.made_from != queues or tree.made_under != rules:
+        tree = QueueTree(queues, state.allocations.shareable, *rules)
     if reuse:
         tree.cluster, state.columns.tree = state.allocations.shareable, tree
     tree.tally(state.job_index.demand, state.history.usage, _infeasible_demand(state, tree))
@@ -42,37 +44,58 @@ class _Feasibility:
 
 @dataclass(slots=True)
 class _Cache:
-    nodes_mark: int
+    nodes_mark: tuple[int, bool]
+    """With whether costs are keyed by model."""
     jobs: dict[Job, _Feasibility] = field(default_factory=dict)
 
 
 def _infeasible_demand(state: ClusterState, tree: QueueTree) -> dict[str, Resources]:
     """By queue. An equivalence class is judged by its first job."""
-    mark, cached = state.allocations.described_nodes.mark, state.columns.cached
+    mark, cached = (state.allocations.described_nodes.mark, tree.has_models), state.columns.cached
     last: _Cache = cached.pop("feasibility", None) or _Cache(mark)
     known, empty = last.jobs if last.nodes_mark == mark else {}, None
     cache = cached["feasibility"] = _Cache(mark)
     by_queue: dict[str, Resources] = {}
+    charges = QuotaHeadroom(state, tree)
     for queue, heads in state.job_index.class_heads.by_queue.items():
         leaf, infeasible = tree.leaf(queue), []
         bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
+        left = _left_under_policies(state, leaf) if leaf and leaf.has_bounds else None
         for head in heads:
             job = (jobs := head.job_class)[0]
             if (found := known.get(job)) is None or found.head is not head:
                 empty = empty or EmptyCluster(state)
-                found = _feasibility(empty, tree, head)
+                found = _feasibility(empty, charges, head)
             cache.jobs[job] = found
             if bounds and not within(found.next_cost, bounds[job.spec.preemptible]):
                 infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), len(jobs)))
             elif found.infeasible is not NOTHING:
                 count = len(jobs) if found.head else _count_alike(state, jobs)
                 infeasible.append(plus(NOTHING, found.infeasible, count))
+            elif left and (beyond := _count_beyond(left, found.next_cost, len(jobs))):
+                infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), beyond))
         if infeasible:
             by_queue[queue] = total(infeasible)
     return by_queue
 
 
-def _feasibility(empty: EmptyCluster, tree: QueueTree, head: ClassHead) -> _Feasibility:
+def _left_under_policies(state: ClusterState, leaf: QueueShares) -> dict[Bound, int]:
+    """Of each limit that a QueuePolicy sets on it, if it had those to itself."""
+    own = state.job_index.demand.get(leaf.name)
+    limits = (limit for queue in leaf.path for limit in queue.limits)
+    return {each: each.amount - (each.part_of(own.allocated) if own else 0) for each in limits}
+
+
+def _count_beyond(left: dict[Bound, int], cost: Resources, count: int) -> int:
+    """Of so many alike jobs, those that the limits leave no room for. The others use it up."""
+    parts = {limit: part for limit in left if (part := limit.part_of(cost))}
+    fitting = max(0, min([count, *(left[limit] // part for limit, part in parts.items())]))
+    for limit, part in parts.items():
+        left[limit] -= fitting * part
+    return count - fitting
+
+
+def _feasibility(empty: EmptyCluster, charges: QuotaHeadroom, head: ClassHead) -> _Feasibility:
     state, job = empty.state, head.job_class[0]
     # Such a job's request is not counted in the first place.
     if job.is_blocked:
@@ -89,7 +112,7 @@ def _feasibility(empty: EmptyCluster, tree: QueueTree, head: ClassHead) -> _Feas
     return _Feasibility(
         head if is_stable else None,
         total(infeasible) if infeasible else NOTHING,
-        QuotaHeadroom(state, tree).least_cost(batch),
+        charges.least_cost(batch),
     )
 
 
@@ -114,5 +137,5 @@ def most_for_one_job(leaf: QueueShares, preemptible: bool) -> Resources:
     for queue in leaf.path:
         most = least(most, queue.limit)
         if not preemptible:
-            most = most._replace(gpu=min(most.gpu, queue.deserved.gpu))
+            most = most._replace(gpu=min(most.gpu, queue.quota.gpu))
     return most

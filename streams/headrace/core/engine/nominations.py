@@ -8,7 +8,7 @@ from headrace.core.ledger.devices.partitioning import can_supply_nominated
 from headrace.core.ledger.mig_instances import can_deliver
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import Shape, least, within
+from headrace.core.ledger.resources import Shape, within
 from headrace.core.projections.jobs import Job, PodSet
 from headrace.core.projections.queue_info import QueueShares, excess
 from headrace_schemas.devices import WHOLE_CARD_MILLI
@@ -86,7 +86,7 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     for pod in batch:
         trial.release(pod)
     # The least cost goes by each node's dearest cards, and the nominated ones may be cheaper.
-    cheapest = least(as_nominated, cycle.charges.least_cost(batch))
+    cheapest = min(cycle.charges.least_cost(batch), as_nominated, key=lambda each: each.gpu)
     allowed = not excess(leaf, cheapest, job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
     area = cycle.area_for(job)
@@ -111,8 +111,8 @@ def _plainly_waits(
 ) -> bool:
     """Whether a trial would neither start the job nor give it up. Most cycles need none."""
     for queue in leaf.path:
-        within_quota = job.spec.preemptible or within(queue.non_preemptible, queue.deserved)
-        if not (within_quota and within(queue.allocated, queue.limit)):
+        within_quota = job.spec.preemptible or within(queue.non_preemptible, queue.quota)
+        if queue.has_bounds or not (within_quota and within(queue.allocated, queue.limit)):
             return False
     taken = all(_is_still_taken(node, shape) for node in nodes)
     return taken and not fits_any_node(cycle.state, shape, NOW)

@@ -224,7 +224,12 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
     if over := excess(leaf, wanted, spec.preemptible):
         note = _why_not_preemptible(job, batch[0]) if over.of_quota else None
         return excess_verdict(over, wanted).model_copy(update={"note": note})
+    if barred := cycle.charges.refusal_by_model(batch, leaf, wanted):
+        return barred
     if found := _shortage(cycle, job, batch[0]) or _misfit(cycle, job, batch):
+        models = cycle.charges.models
+        if models and any(cause.constraint == "GpuPrice" for cause in found.causes):
+            return found.model_copy(update={"note": models.obstacles(batch, leaf, wanted)})
         return found
     if cycle.starving and cycle.area_for(job) is not ANYWHERE:
         detail = (

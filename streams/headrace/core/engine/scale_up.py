@@ -52,9 +52,9 @@ class ScaleUpBounds:
         if (key := (job.spec.queue, job.spec.preemptible)) not in self._bounded:
             # New nodes may be just what the infeasible ones need.
             asked = ((q, plus(q.request, q.infeasible)) for q in self._leaf(job).path)
-            self._bounded[key] = not all(
+            self._bounded[key] = self._leaf(job).has_bounds or not all(
                 within(request, queue.limit)
-                and (job.spec.preemptible or within(request, queue.deserved))
+                and (job.spec.preemptible or within(request, queue.quota))
                 for queue, request in asked
             )
         return self._bounded[key]
@@ -80,6 +80,8 @@ class ScaleUpBounds:
             asked = plus(asked, self._cycle.charges.least_cost(batch))
             if found := excess(leaf, asked, like.spec.preemptible):
                 return allowed, found.queue.name
+            if barred := self._cycle.charges.refusal_by_model(batch, leaf, asked):
+                return allowed, barred.queue
             allowed.update(batch)
         return allowed, None
 

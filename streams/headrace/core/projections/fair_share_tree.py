@@ -13,10 +13,11 @@ from headrace.core.projections.grouping import IMPLICIT_QUEUE
 from headrace.core.projections.job_index import Demand
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import QueueShares
+from headrace.core.projections.queue_policies import BARRED
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.events import Policy
-from headrace_schemas.queues import Allowance, Queue
+from headrace_schemas.queues import Allowance, Queue, QueuePolicy
 
 MAX_NAMED_IN_CYCLE = 8
 
@@ -40,12 +41,24 @@ _CAPACITY = ""
 
 
 class QueueTree:
-    def __init__(self, queues: Iterable[Queue], cluster: Resources) -> None:
+    def __init__(
+        self,
+        queues: Iterable[Queue],
+        cluster: Resources,
+        policies: tuple[QueuePolicy, ...] = (),
+        exhausted: tuple[str, ...] = (),
+    ) -> None:
+        """`exhausted` are the queues that have spent their budgets."""
         self.cluster, self.made_from = cluster, tuple(queues)
+        self.made_under, self.exhausted = (policies, exhausted), exhausted
         self.declared = {
             queue.name: queue for queue in sorted(self.made_from, key=lambda q: q.name)
         }
         self.declared = self.declared or {IMPLICIT.name: IMPLICIT}
+        self.policies = {policy.name: policy for policy in policies if policy.name in self.declared}
+        by_model = [each for policy in self.policies.values() for each in policy.models]
+        self.has_models = bool(by_model)
+        self.has_model_quotas = any(each.quota is not None for each in by_model)
         self._link(closed=[])
 
     def _link(self, closed: list[str]) -> None:
@@ -56,11 +69,13 @@ class QueueTree:
         below: defaultdict[str | None, list[QueueShares]] = defaultdict(list)
         for queue in self.declared.values():
             if not (queue.problem or queue.pool):
-                below[queue.parent].append(QueueShares.of(queue))
+                below[queue.parent].append(QueueShares.of(queue, self.policies.get(queue.name)))
         self.tops = below[None]
         reached = list(self.tops)
         for shares in reached:
-            shares.attach(self._rooted.get(shares.queue.parent or ""))
+            shares.attach(
+                self._rooted.get(shares.queue.parent or ""), shares.name in self.exhausted
+            )
             shares.children = below[shares.name]
             reached += shares.children
             self._rooted[shares.name] = shares
@@ -78,9 +93,10 @@ class QueueTree:
         elif queue.problem:
             # Its guarantee is unknown, so nothing is taken from it.
             queue = queue.model_copy(update={"gpu": _ALL, "cpu": _ALL, "memory": _ALL})
-        shares = QueueShares.of(queue)
+        is_own = queue is self.declared.get(name)
+        shares = QueueShares.of(queue, self.policies.get(name) if is_own else None)
         shares.is_closed = True
-        shares.attach(parent)
+        shares.attach(parent, is_own and name in self.exhausted)
         (parent.children if parent else self.tops).append(shares)
         return shares
 
@@ -139,6 +155,9 @@ class QueueTree:
 
     def fault(self, name: str) -> str | None:
         """Why a queue is outside the tree, if it is."""
+        if name.endswith(BARRED):
+            queue_name = name.removesuffix(BARRED)
+            return f'these pods\' namespaces may not use queue "{queue_name}", nor its guarantee'
         if name not in self.declared:
             return f'queue "{name}" does not exist, so it guarantees its pods nothing'
         trail: dict[str, None] = {}
@@ -158,6 +177,8 @@ class QueueTree:
 
     def _divide(self, whole: Resources, siblings: list[QueueShares], usage_weight: int) -> None:
         given = whole, self.cluster, usage_weight, [(each.request, each.usage) for each in siblings]
+        if self.exhausted:
+            given[-1].extend((each.non_preemptible, NOTHING) for each in siblings)
         if not siblings or self._divided.get(siblings[0].name) == given:
             return
         self._divided[siblings[0].name] = given
@@ -187,7 +208,11 @@ class Claimant:
 
 def _claimants(shares: QueueShares) -> list[Claimant]:
     """One for each resource."""
-    figures = shares.deserved[:3], shares.requestable[:3], shares.weight_milli[:3], shares.usage[:3]
+    deserved = shares.deserved
+    # Nobody else can have what its non-preemptible work still holds.
+    if shares.is_spent:
+        deserved = deserved._replace(gpu=shares.non_preemptible.gpu)
+    figures = deserved[:3], shares.requestable[:3], shares.weight_milli[:3], shares.usage[:3]
     return list(map(Claimant, *figures, repeat(shares.priority), repeat(shares.seniority)))
 
 

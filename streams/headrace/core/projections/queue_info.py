@@ -16,8 +16,15 @@ from headrace.core.ledger.resources import (
     within,
 )
 from headrace.core.message_texts import queue_amount
+from headrace.core.projections.queue_policies import (
+    Bound,
+    gpus_by_flavor,
+    guaranteed_in_all,
+    limits_of,
+    model_quotas_of,
+)
 from headrace_schemas.decisions import Verdict
-from headrace_schemas.queues import Allowance, Queue
+from headrace_schemas.queues import Allowance, Queue, QueuePolicy
 
 # Ratios are compared as integers with this many parts to the whole.
 RATIO_SCALE = 1 << 64
@@ -34,9 +41,21 @@ class QueueShares:
     name: str
     priority: int
     seniority: tuple[int, str]
+    quota: Resources
+    """What its non-preemptible work has to stay within."""
     deserved: Resources
+    """What it is guaranteed: its quota, but no GPUs once it has spent its budget."""
     limit: Resources
     weight_milli: Resources
+    policy: QueuePolicy | None = None
+    limits: tuple[Bound, ...] = ()
+    model_quotas: tuple[Bound, ...] = ()
+    gpu_quotas: tuple[Bound, ...] = ()
+    """Those, and last its general quota, for all other models."""
+    has_bounds: bool = False
+    """It or a queue above it has `limits` or `model_quotas`."""
+    is_spent: bool = False
+    """It or a queue above it has spent its budget."""
     parent: "QueueShares | None" = None
     children: list["QueueShares"] = field(default_factory=list)
     path: tuple["QueueShares", ...] = ()
@@ -66,25 +85,38 @@ class QueueShares:
     _last_measured: tuple[Basic, int] = (NOTHING.basic, 0)
 
     @classmethod
-    def of(cls, queue: Queue) -> "QueueShares":
-        each = allowances(queue)
+    def of(cls, queue: Queue, policy: QueuePolicy | None = None) -> "QueueShares":
+        each, by_model = allowances(queue), model_quotas_of(policy) if policy else ()
+        quota = resources_of(_bound(allowance.quota) for allowance in each)
+        general, named = quota.gpu, guaranteed_in_all(by_model)
+        if by_model and general != UNLIMITED:
+            quota, general = quota._replace(gpu=max(general, named)), max(0, general - named)
         return cls(
             queue,
             queue.name,
             queue.priority,
             seniority=(queue.created_ms, queue.name),
-            deserved=resources_of(_bound(allowance.quota) for allowance in each),
+            quota=quota,
+            deserved=quota,
             limit=resources_of(_bound(allowance.limit or 0) for allowance in each),
             weight_milli=resources_of(allowance.weight_milli for allowance in each),
+            policy=policy,
+            limits=limits_of(policy) if policy else (),
+            model_quotas=by_model,
+            gpu_quotas=(*by_model, Bound(general, excepted=tuple(q.pattern for q in by_model))),
         )
 
     @property
     def requestable(self) -> Resources:
         return least(self.request, self.limit)
 
-    def attach(self, parent: "QueueShares | None") -> None:
+    def attach(self, parent: "QueueShares | None", is_spent: bool = False) -> None:
         """To its parent, which must have been attached already."""
         self.parent, self.path = parent, (self, *(parent.path if parent else ()))
+        self.has_bounds = bool(self.limits or self.model_quotas or (parent and parent.has_bounds))
+        if is_spent or (parent and parent.is_spent):
+            self.is_spent, self.deserved = True, self.quota._replace(gpu=0)
+            self.weight_milli = self.weight_milli._replace(gpu=0)
         queues = [each.queue for each in self.path]
         self.preempt_min_runtime_ms = _inherited(each.preempt_min_runtime_ms for each in queues)
         self.reclaim_min_runtime_ms = _inherited(each.reclaim_min_runtime_ms for each in queues)
@@ -133,6 +165,21 @@ class Excess(NamedTuple):
     queue: QueueShares
     resource: int
     of_quota: bool
+    bound: Bound | None = None
+    """Of the queue's policy, in the place of `resource`."""
+
+    def amount(self, resources: Resources) -> int:
+        """How much of these counts."""
+        return self.bound.part_of(resources) if self.bound else resources.basic[self.resource]
+
+    @property
+    def most(self) -> int:
+        own = self.queue.quota if self.of_quota else self.queue.limit
+        return self.bound.amount if self.bound else own.basic[self.resource]
+
+    @property
+    def used(self) -> int:
+        return self.amount(self.queue.non_preemptible if self.of_quota else self.queue.allocated)
 
 
 def within_share(job: Resources, allocated: Resources, share: Resources) -> bool:
@@ -142,9 +189,25 @@ def within_share(job: Resources, allocated: Resources, share: Resources) -> bool
     return allocated[1] <= share[1] and allocated[2] <= share[2]
 
 
+def is_guaranteed(queue: QueueShares, job: Resources, allocated: Resources) -> bool:
+    """`allocated` includes the job. One that has a choice of models may get a guaranteed one."""
+    if not (job.gpu and queue.model_quotas) or queue.is_spent:
+        return within_share(job, allocated, queue.deserved)
+    flavors = [flavor for flavor, _ in gpus_by_flavor(job)]
+    quotas = (quota for quota in queue.gpu_quotas if any(map(quota.covers, flavors)))
+    return all(quota.part_of(allocated) <= quota.amount for quota in quotas)
+
+
+def _passed(bounds: Iterable[Bound], wanted: Resources, *used: Resources) -> Bound | None:
+    concerned = (bound for bound in bounds if bound.part_of(wanted))
+    return next((each for each in concerned if sum(map(each.part_of, used)) > each.amount), None)
+
+
 def over_limit(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING) -> Excess | None:
     """Only the resources that are `wanted` count. `extra` is what is not allocated yet."""
     for queue in leaf.path:
+        if queue.limits and (bound := _passed(queue.limits, wanted, queue.allocated, extra)):
+            return Excess(queue, 0, False, bound)
         if queue.limit == _NO_LIMITS:
             continue
         used, more, limit = queue.allocated.basic, extra.basic, queue.limit.basic
@@ -159,8 +222,11 @@ def over_quota(leaf: QueueShares, wanted: Resources, extra: Resources = NOTHING)
     for queue in leaf.path:
         for resource, amount in enumerate([wanted.gpu] if wanted.gpu else wanted.basic):
             used = queue.non_preemptible.basic[resource] + extra.basic[resource]
-            if amount and used > queue.deserved.basic[resource]:
+            if amount and used > queue.quota.basic[resource]:
                 return Excess(queue, resource, of_quota=True)
+        by_model = queue.gpu_quotas if queue.model_quotas else None
+        if by_model and (bound := _passed(by_model, wanted, queue.non_preemptible, extra)):
+            return Excess(queue, 0, True, bound)
     return None
 
 
@@ -168,7 +234,7 @@ def gpu_headroom(leaf: QueueShares, preemptible: bool) -> int:
     """Negative if the queue has too much already."""
     rooms = [queue.limit[0] - queue.allocated[0] for queue in leaf.path]
     if not preemptible:
-        rooms += (queue.deserved[0] - queue.non_preemptible[0] for queue in leaf.path)
+        rooms += (queue.quota[0] - queue.non_preemptible[0] for queue in leaf.path)
     return min(rooms)
 
 
@@ -181,17 +247,12 @@ def excess(
     return found or (None if preemptible else over_quota(leaf, wanted, extra))
 
 
-def excess_verdict(found: Excess, wanted: Resources) -> Verdict:
-    queue, index = found.queue, found.resource
-    resource = RESOURCES[index]
-    used, bound = (
-        (queue.non_preemptible, queue.deserved)
-        if found.of_quota
-        else (queue.allocated, queue.limit)
-    )
-    needed, used_text, bound_text = (
-        queue_amount(resource, a.basic[index]) for a in (wanted, used, bound)
-    )
+def excess_verdict(found: Excess, wanted: Resources, used: int | None = None) -> Verdict:
+    queue, index, bound = found.queue, found.resource, found.bound
+    unit, resource = (bound.resource, bound.subject) if bound else (RESOURCES[index],) * 2
+    # A job that has a choice of models counts against none of them.
+    figures = found.amount(wanted) or wanted.gpu, found.used if used is None else used, found.most
+    needed, used_text, bound_text = (queue_amount(unit, amount) for amount in figures)
     if found.of_quota:
         return Verdict(
             reason="NonPreemptibleOverQuota",
@@ -200,10 +261,10 @@ def excess_verdict(found: Excess, wanted: Resources) -> Verdict:
             figures=f"{needed} needed, {used_text} non-preemptible in use, quota {bound_text}",
         )
     detail = f'It would pass the {resource} limit of queue "{queue.name}"'
-    if allowances(queue.queue)[index].limit is None:
+    if not bound and allowances(queue.queue)[index].limit is None:
         detail += f", which has no resources.{resource} with a quota or a limit, and so allows 0"
-    figures = f"{needed} needed, {used_text} allocated, limit {bound_text}"
-    return Verdict(reason="OverLimit", detail=detail, figures=figures, queue=queue.name)
+    said = f"{needed} needed, {used_text} allocated, limit {bound_text}"
+    return Verdict(reason="OverLimit", detail=detail, figures=said, queue=queue.name)
 
 
 class Rank:

@@ -49,6 +49,9 @@ from headrace_schemas.rules import PodRules
 # Bounds a verdict's size for a pod with hundreds of gates or ports.
 MAX_LISTED = 32
 
+# From here up, a model's rank says that the pod's queue would borrow it.
+BORROWS = 1 << 32
+
 _NO_POD_RULES = PodRules()
 
 
@@ -68,11 +71,13 @@ class Area:
     level: str = ""
     affordable: Mask | None = None
     """Where its queue can pay for it."""
+    model_ranks: Ints | None = None
+    """By its queue's quotas for their GPU models. Lower goes first."""
 
     def narrowed(self, nodes: Mask, level: str = "", ranking: Ints | None = None) -> "Area":
         nodes = nodes if self.nodes is None else nodes & self.nodes
         ranking = self.ranking if ranking is None else ranking
-        return Area(nodes, ranking, level or self.level, self.affordable)
+        return Area(nodes, ranking, level or self.level, self.affordable, self.model_ranks)
 
     def includes(self, node: NodeState) -> bool:
         return all(mask is None or mask[node.row] for mask in (self.nodes, self.affordable))
@@ -343,6 +348,10 @@ VALUE = Scorer(
 SCORERS = [
     Scorer(Criterion("failed_bind", "a bind to {other} had failed"), _failed_bind),
     Scorer(
+        Criterion("quota", "its queue had quota for its GPU model, and would borrow on {other}"),
+        lambda s: None if s.area.model_ranks is None else s.area.model_ranks // BORROWS,
+    ),
+    Scorer(
         Criterion("preferences", "it met the pod's preferences better than {other}"), _preferences
     ),
     Scorer(
@@ -352,6 +361,10 @@ SCORERS = [
     Scorer(
         Criterion("topology", "its topology domain could hold more of the job than {other}'s"),
         lambda s: s.area.ranking,
+    ),
+    Scorer(
+        Criterion("model", "its GPU model suited the queues' quotas better than that of {other}"),
+        lambda s: s.area.model_ranks,
     ),
     Scorer(KIND_OF_GPU, _kinds_of_gpu, in_costs=True),
     VALUE,

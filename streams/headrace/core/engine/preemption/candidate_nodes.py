@@ -275,7 +275,7 @@ class _Ranked(Candidates):
                 if over_limit(leaf, wanted, wanted) != found:
                     break
                 self._cycle.effort += POD_EFFORT
-                if (pod := self._pod_at(index)).node is not None and pod.charge[found.resource]:
+                if (pod := self._pod_at(index)).node is not None and found.amount(pod.charge):
                     if self.failures == MAX_FAILED_FOR_LIMIT:
                         return
                     yield [pod]

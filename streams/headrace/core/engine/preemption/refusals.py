@@ -72,9 +72,14 @@ class Refusals:
     def _by_share(self, preemptor: Preemptor) -> str | None:
         """None if there is no other queue to reclaim from, or a limit is in the way."""
         leaf, wanted = preemptor.leaf, preemptor.wanted
-        if preemptor.is_capped or not any(each is not leaf for each in self._using):
+        is_capped = preemptor.is_capped or self._cycle.charges.refusal_by_model(
+            preemptor.batch, leaf, wanted
+        )
+        if is_capped or not any(each is not leaf for each in self._using):
             return None
         rule = Reclaim(preemptor)
+        if rule.own_models and not rule.applies():
+            return rule.own_models.shortfall()
         if not rule.applies():
             after, share = plus(leaf.allocated, wanted).basic, leaf.fair_share.basic
             for index in range(1) if wanted.gpu else range(1, len(RESOURCES)):

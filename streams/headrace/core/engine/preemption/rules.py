@@ -4,11 +4,12 @@ A rule either names jobs, which cost nobody a guarantee and so go first, or open
 preemptible jobs go in the reverse of serving order. A search works under a `RuleSet` of several.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from headrace.core.engine.cycle_state import Cycle, min_resources
+from headrace.core.engine.preemption.reclaim_by_model import Claim, ReclaimByModel
 from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.work_limits import POD_EFFORT, PODS_GLANCED_PER_EFFORT
@@ -21,9 +22,11 @@ from headrace.core.projections.queue_info import (
     Rank,
     excess,
     gpu_headroom,
+    is_guaranteed,
     over_quota,
     within_share,
 )
+from headrace.core.projections.queue_policies import gpus_by_flavor
 from headrace_schemas.decisions import Action, VictimRule
 
 _MILLI = 1000
@@ -89,7 +92,8 @@ class Preemptor:
             self.leaf, self.job.spec.preemptible
         ):
             return False
-        return not self.excess(unplaced)
+        placed = [pod for pod in self.batch if pod.node is not None]
+        return not self.excess(unplaced) and self.cycle.charges.is_within_bounds(self.job, placed)
 
 
 class Loss(NamedTuple):
@@ -123,6 +127,10 @@ class Rule:
 
     def gpu_allowance(self) -> int:
         """How much more the preemptor may come to cost by this rule, whatever its limits allow."""
+        return UNLIMITED
+
+    def model_allowance(self, model: str) -> int:
+        """The same, of one GPU model."""
         return UNLIMITED
 
     def jobs(self, running: RunningJobs) -> Iterable[Job]:
@@ -195,7 +203,7 @@ class Backfill(Rule):
             if (leaf := cycle.tree.charged_for(job)) and job.spec.preemptible:
                 allocated = left.get(leaf, leaf.allocated)
                 is_due = cycle.is_due((job.running_since_ms or 0) + leaf.longest_min_runtime_ms)
-                if is_due and not within_share(job.allocated, allocated, leaf.deserved):
+                if is_due and not is_guaranteed(leaf, job.allocated, allocated):
                     left[leaf] = plus(allocated, job.allocated, -1)
                     yield job
 
@@ -225,14 +233,30 @@ class Reclaim(Rule):
 
     def __init__(self, preemptor: Preemptor) -> None:
         super().__init__(preemptor)
-        self._claim = preemptor.claim
+        self._claim, has_gpus = preemptor.claim, self.wanted.gpu > 0
+        self._is_mended = has_gpus and self.leaf.is_spent and not preemptor.job.spec.preemptible
+        """It is a gang that was guaranteed when it started, and has lost pods since."""
+        self._models = None
+        if self.cycle.tree.has_model_quotas:
+            self._models = ReclaimByModel(self.cycle, self.leaf, preemptor.batch, self.wanted)
+        has_own = has_gpus and any(queue.model_quotas for queue in self.leaf.path)
+        self.own_models = self._models if has_own and not self._is_mended else None
+        """Set if its own share is judged model by model."""
 
     def applies(self) -> bool:
-        fair = within_share(self.wanted, self._claim[self.leaf], self.leaf.fair_share)
-        return fair and super().applies()
+        if self.own_models:
+            fair = self.own_models.is_within_share()
+        else:
+            fair = within_share(self.wanted, self._claim[self.leaf], self.leaf.fair_share)
+        return (fair or self._is_mended) and super().applies()
 
     def gpu_allowance(self) -> int:
+        if self.own_models or self._is_mended:
+            return UNLIMITED
         return self.leaf.fair_share.gpu - self.leaf.allocated.gpu
+
+    def model_allowance(self, model: str) -> int:
+        return self.own_models.headroom(model) if self.own_models else UNLIMITED
 
     def leaves(self) -> Iterable[QueueShares]:
         return (q for q in self.cycle.tree.queues.values() if not q.children and q is not self.leaf)
@@ -240,21 +264,26 @@ class Reclaim(Rule):
     def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         ours, theirs = self.sides(leaf)
         with_gpus = victim is not None and any(p.shape.wants_gpus for p in victim.pods.values())
-        return self._has_too_much(ours, theirs, theirs.allocated, with_gpus)
+        lost = victim.allocated if victim else NOTHING
+        return self._has_too_much(ours, theirs, theirs.allocated, with_gpus, lost)
 
     def is_promising(self, leaf: QueueShares) -> bool:
         return self.may_take_from(leaf) and not self._oversaturates(Loss(leaf, NOTHING))
 
     def allows(self, losses: Sequence[Loss]) -> bool:
         """Each queue had too much until its last loss, which may be any one of them."""
-        excused: dict[tuple[QueueShares, bool, bool], bool] = {}
+        excused: dict[Hashable, bool] = {}
         for leaf, amounts, whole, running in losses:
             ours, theirs = self.sides(leaf)
             # What this cycle has given the queue may yet be taken back, so it condemns nobody.
             left = least(theirs.allocated, theirs.unevicted) if running else theirs.allocated
             before, with_gpus = plus(left, amounts), amounts.gpu > 0
-            excused[theirs, with_gpus, running] = excused.get((theirs, with_gpus, running)) or (
-                self._has_too_much(ours, theirs, before, with_gpus)
+            key: Hashable = theirs, with_gpus, running
+            if self._is_by_model(ours, theirs):
+                key = key, frozenset(dict(gpus_by_flavor(amounts)))
+                before = plus(_least_by_model(theirs) if running else left, amounts)
+            excused[key] = excused.get(key) or (
+                self._has_too_much(ours, theirs, before, with_gpus, amounts, is_placed=True)
                 and not (whole and self._comes_first(ours, theirs, amounts))
             )
         return all(excused.values()) and not any(map(self._oversaturates, set(losses)))
@@ -271,16 +300,29 @@ class Reclaim(Rule):
         return ours[depth], theirs[depth]
 
     def _is_guaranteed(self, ours: QueueShares) -> bool:
-        return within_share(self.wanted, self._claim[ours], ours.deserved)
+        return self._is_mended or within_share(self.wanted, self._claim[ours], ours.deserved)
+
+    def _is_by_model(self, ours: QueueShares, theirs: QueueShares) -> bool:
+        return bool(ours.model_quotas or theirs.model_quotas)
 
     def _has_too_much(
-        self, ours: QueueShares, theirs: QueueShares, allocated: Resources, with_gpus: bool
+        self,
+        ours: QueueShares,
+        theirs: QueueShares,
+        allocated: Resources,
+        with_gpus: bool,
+        lost: Resources,
+        is_placed: bool = False,
     ) -> bool:
         """Work with GPUs is only ever taken from a queue that has too many GPUs."""
         bound = theirs.allocatable
         if self._is_guaranteed(ours):
             bound = least(bound, theirs.deserved)
         gpus = allocated.gpu > bound.gpu
+        if self._models and self._is_by_model(ours, theirs):
+            claim = Claim.GENERAL_QUOTA if self._is_guaranteed(ours) else Claim.FAIR_SHARE
+            fixed = claim if self._is_mended or not self.wanted.gpu else None
+            gpus = self._models.has_too_many(ours, theirs, allocated, lost, fixed, is_placed)
         others = allocated.cpu > bound.cpu or allocated.memory > bound.memory
         if with_gpus and not gpus:
             return False
@@ -290,12 +332,16 @@ class Reclaim(Rule):
         """Whether the stopped job would be served before ours, and so be owed the same GPUs."""
         if theirs.is_closed or (self.wanted.gpu and self._is_guaranteed(ours)):
             return False
+        if self.wanted.gpu and self._is_by_model(ours, theirs):
+            return False
         mine = Rank(ours, plus(self._claim[ours], self.wanted, -1), self.wanted)
         return Rank(theirs, theirs.allocated, lost).standing < mine.standing
 
     def _oversaturates(self, loss: Loss) -> bool:
         """Whether our side would end as far over its share as theirs, who would take it back."""
         ours, theirs = self.sides(loss.leaf)
+        if self._is_mended or (self.wanted.gpu and self._is_by_model(ours, theirs)):
+            return False
         multiplier = self.cycle.state.policy.saturation_multiplier_milli
         has = ours.allocated
         if self.preemptor.given_up != NOTHING:
@@ -402,8 +448,19 @@ class RuleSet:
         found = self.queue_rule(job)
         return found is None or found[1].may_take_from(found[0], job)
 
+    def model_allowance(self, model: str) -> int:
+        return min(rule.model_allowance(model) for rule in self.rules)
+
     def note_protection(self, until_ms: int) -> None:
         self.protected_until_ms = min(until_ms, self.protected_until_ms or until_ms)
+
+
+def _least_by_model(queue: QueueShares) -> Resources:
+    """Of what it has in the trial, and what is left of what it had at first."""
+    now, left = queue.allocated, queue.unevicted
+    first = dict(gpus_by_flavor(left))
+    models = [(model, min(n, first.get(model, 0))) for model, n in gpus_by_flavor(now)]
+    return least(now, left).with_gpus(sum(amount for _, amount in models), models)
 
 
 def may_move(cycle: Cycle, pod: PodState) -> bool:

@@ -134,7 +134,7 @@ class VictimSearch:
             pods = [pod for pod in unit if pod not in self.victims]
             helps = leaf and found.queue in leaf.path
             helps = helps and not (found.of_quota and job.spec.preemptible)
-            if helps and any(pod.charge[found.resource] for pod in pods):
+            if helps and any(found.amount(pod.charge) for pod in pods):
                 pods = [] if any(map(self._is_immune, pods)) else pods
                 is_taken = self._trial.attempt(self._evict, [job], pods)
                 candidates.failures = 0 if is_taken else candidates.failures + 1

@@ -6,6 +6,7 @@ from typing import Literal
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
+from headrace.core.engine.gpu_models import GpuModels
 from headrace.core.engine.placement.search import ANYWHERE, blocker, fits_any_node
 from headrace.core.engine.preemption.candidate_nodes import has_no_candidates
 from headrace.core.engine.preemption.rules import (
@@ -33,8 +34,8 @@ from headrace.core.engine.work_limits import (
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import NOTHING, plus
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.jobs import Job
-from headrace.core.projections.queue_info import within_share
+from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.queue_info import is_guaranteed
 
 Stage = tuple[type[Rule], ...]
 _Result = Literal["served", "postponed", "failed"]
@@ -90,7 +91,6 @@ class Preemption:
         order = ServingOrder(cycle, due)
         for attempt in self._due(order, attempts):
             job, rules = attempt.job, RuleSet(Preemptor(cycle, attempt), stage, self._running)
-            rule_sets = chain([rules], self._mixed(attempt, rules) if or_mixed else ())
             cycle.effort += ATTEMPT_EFFORT
             if not self._may_use(rules.preemptor, rules.rules):
                 order.skip_class()
@@ -102,7 +102,7 @@ class Preemption:
                 order.skip_class()
             elif self._is_only_kept_out(rules.preemptor):
                 order.skip_class()
-            elif (result := self._serve_any(rule_sets, attempts.stage)) == "failed":
+            elif (result := self._serve_job(attempt, rules, attempts.stage, or_mixed)) == "failed":
                 failures.add(attempt)
                 order.skip_class()
             elif result == "postponed":
@@ -144,13 +144,31 @@ class Preemption:
         if moves and evicts:
             yield RuleSet(preemptor, (*PREEMPT, *moves), running)
 
-    def _serve_any(self, rule_sets: Iterable[RuleSet], stage: int) -> _Result:
-        results = (self._serve(rules, stage) for rules in rule_sets)
+    def _serve_job(self, attempt: Attempt, rules: RuleSet, stage: int, or_mixed: bool) -> _Result:
+        rule_sets = chain([rules], self._mixed(attempt, rules) if or_mixed else ())
+        results: Iterator[_Result] = (self._serve(each, stage) for each in rule_sets)
+        if models := self._cycle.charges.models:
+            results = chain(results, self._serve_by_model(models, attempt, rules, stage))
         return next((result for result in results if result != "failed"), "failed")
+
+    def _serve_by_model(
+        self, models: GpuModels, attempt: Attempt, rules: RuleSet, stage: int
+    ) -> Iterator[_Result]:
+        """A search keeps off the models that are used up, unless the job can have no other."""
+        job, batch, leaf = attempt
+        if len(models.choices(batch)) > 1:
+            for model in models.short_of(batch, leaf, rules.preemptor.wanted):
+                with models.only(job, model):
+                    kinds = map(type, rules.rules)
+                    its = RuleSet(Preemptor(self._cycle, attempt), kinds, self._running)
+                    may_use = its.preemptor.is_capped and all(r.applies() for r in its.rules)
+                    result = self._serve(its, stage) if may_use else "failed"
+                yield result
 
     def _serve(self, rules: RuleSet, stage: int) -> _Result:
         savepoint = self._cycle.trial.savepoint()
-        if has_no_candidates(rules) or not (search := VictimSearch(rules)).solve():
+        if has_no_candidates(rules) or not self._solve(search := VictimSearch(rules), rules):
+            self._cycle.trial.roll_back(savepoint)
             return "failed"
         contested = stage in _POSTPONING_STAGES and self._is_contested(rules.preemptor)
         if contested or not search.record():
@@ -160,6 +178,17 @@ class Preemption:
             if victim.running:
                 self._evicted.add(victim)
         return "served"
+
+    def _solve(self, search: VictimSearch, rules: RuleSet) -> bool:
+        charges = self._cycle.charges
+        if charges.models is None:
+            return search.solve()
+        with charges.models.allowing(rules.preemptor.job, rules.model_allowance):
+            if not search.solve():
+                return False
+        # A moved pod may have taken what its queue had left of a model before another was put back.
+        moved = (victim.successor for victim in search.victims if not victim.lost)
+        return all(charges.is_within_bounds(job_of(pod), [pod]) for pod in moved if pod)
 
     def _may_use(self, preemptor: Preemptor, rules: Iterable[Rule]) -> bool:
         state, examples = self._cycle.state, {pod.shape: pod for pod in preemptor.batch}
@@ -193,7 +222,7 @@ class Preemption:
         if preemptor.is_capped or cycle.area_for(job) is ANYWHERE or not job.spec.preemptible:
             return False
         # It may not borrow those nodes, so its quota has to come from elsewhere.
-        if within_share(wanted, plus(leaf.allocated, wanted), leaf.deserved):
+        if is_guaranteed(leaf, wanted, plus(leaf.allocated, wanted)):
             return False
         cycle.effort += PLACEMENT_EFFORT * len(preemptor.batch)
         savepoint = cycle.trial.savepoint()
