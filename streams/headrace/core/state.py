@@ -22,6 +22,7 @@ from headrace_schemas.decisions import Bind, Evict, Group, Hold
 from headrace_schemas.forecasts import Forecast
 from headrace_schemas.groups import Workload
 from headrace_schemas.objects import AnyObject
+from headrace_schemas.queues import Queue
 from headrace_schemas.records import Decision
 
 # After a pod has gone. An attachment that lasts longer is no longer expected to go.
@@ -182,8 +183,11 @@ class ClusterState(Ledger):
         for each in filter(None, (before, after)):
             self.columns.note_object(each)
         queues = len(self.catalog.queues)
-        if kind in ("PriorityClass", "Topology") or (
-            kind == "Queue" and (not queues or (queues == 1 and before is None))
+        is_moved = kind == "Queue" and _parent_of(before) != _parent_of(after)
+        if (
+            kind in ("PriorityClass", "Topology", "QueuePolicy")
+            or (kind == "Queue" and (not queues or (queues == 1 and before is None)))
+            or (is_moved and self.catalog.queue_policies)
         ):
             self.on_grouping_changed()
         else:
@@ -423,3 +427,7 @@ class ClusterState(Ledger):
     def _hash_learner(self, learner: Learner, *, refitted: bool) -> None:
         if self.chain.format < 2:
             learner.hash_at_level_1(self.digest, refitted)
+
+
+def _parent_of(item: AnyObject | None) -> str | None:
+    return item.parent if isinstance(item, Queue) else None

@@ -67,6 +67,10 @@ class Commands:
     def policy(self, name, **spec):
         self._world.add(sharing.queue_policy(name, **spec))
 
+    def namespace(self, name, **labels):
+        metadata = {"name": name, "labels": labels}
+        self._world.add({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+
     def priority_class(self, name, value, **fields):
         self._world.add(sharing.priority_class(name, value) | fields)
 

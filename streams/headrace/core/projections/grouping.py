@@ -11,6 +11,7 @@ from headrace.core.projections.jobs import (
     Part,
     TopologyConstraint,
 )
+from headrace.core.projections.queue_policies import BARRED, policies_over, refusal
 from headrace_schemas.decisions import Reason, Verdict
 from headrace_schemas.groups import (
     Collected,
@@ -48,7 +49,7 @@ LEFT_BY_KAI = "left by KAI"
 
 
 class Grouping:
-    """Holds until one of `sources`, a priority class or a topology changes, or queues appear."""
+    """Holds until one of `sources`, a class, a topology, a policy or the queues' tree changes."""
 
     def __init__(
         self, catalog: Catalog, pod: PodState, log_format: int, unavailable: Mapping[str, str]
@@ -76,6 +77,9 @@ class Grouping:
         if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
+        self._has_policies = False
+        if catalog.queue_policies:
+            self._apply_policies()
         if unavailable and (kind := next(filter(unavailable.get, self._kinds()), None)):
             detail = f"It depends on {kind}, which cannot be read: {unavailable[kind]}"
             self.spec = _refused(self.spec, "NotReady", detail)
@@ -108,6 +112,21 @@ class Grouping:
         named = "; ".join(field + where for field, where in fields.items())
         return f"Headrace does not honour {named}" if named else None
 
+    def _apply_policies(self) -> None:
+        spec, policies = self.spec, policies_over(self._catalog, self.spec.queue)
+        self._has_policies = bool(policies)
+        if any(policy.namespace_selector is not None for policy in policies):
+            self.sources.append(("Namespace", spec.namespace))
+        if (refused := refusal(self._catalog, policies, spec.namespace)) is None:
+            return
+        if refused.reason == "NamespaceNotAllowed":
+            # A pod can get a node without us, or be relabelled once it runs.
+            spec.queue += BARRED
+        # What the policy guarantees is unknown, so nothing is taken from its queue.
+        spec.unavailable = refused.reason == "InvalidQueue"
+        if spec.problem is None:
+            spec.problem, spec.is_refused = refused, True
+
     def _kinds(self) -> Iterator[str]:
         """Those whose objects have a say in the job, or would have if they were there."""
         yield from (collection for collection, _ in self.sources)
@@ -115,6 +134,8 @@ class Grouping:
             yield "Topology"
         if self._catalog.queues or self._wishes.queue or self._wishes.project:
             yield "Queue"
+        if self._has_policies:
+            yield "QueuePolicy"
 
     def report_successes(self, job: Job, changed: Workload | None = None) -> None:
         """Tell a gang what the pod's Job has completed, and the other Jobs of its JobSet."""

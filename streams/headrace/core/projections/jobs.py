@@ -95,7 +95,13 @@ class JobSpec:
     """The collection of an owner whose own event may be just behind the pod's."""
     problem: Verdict | None = None
     unavailable: bool = False
-    """It depends on a kind that cannot be followed, so it is neither placed nor evicted."""
+    """It depends on an object that cannot be read, so it is neither placed nor evicted."""
+    is_refused: bool | None = None
+    """Its `problem` is only that a QueuePolicy starts none of its pods."""
+
+    @property
+    def has_layout(self) -> bool:
+        return self.problem is None or bool(self.is_refused)
 
     @property
     def title(self) -> str:
@@ -393,6 +399,9 @@ class Job:
     @property
     def is_stale(self) -> bool:
         """Whether it uses resources while it lacks pods that it cannot do without."""
+        # It cannot be made whole during a pause, and must lose nothing by that.
+        if self.spec.problem and self.spec.problem.reason == "QueuePaused":
+            return False
         runs = False
         for pods in self.sets.values():
             if pods.succeeded:
@@ -428,7 +437,7 @@ class Job:
             if progress.started_with is not None:
                 progress.started_with = progress.started_with_children = None
                 self._set_minimums()
-        elif progress.started_with is None and not self.spec.problem:
+        elif progress.started_with is None and self.spec.has_layout:
             parts = self.spec.layout.leaves()
             needed = {each.name: 1 if self.spec.runs_in_part else each.minimum for each in parts}
             if self.meets(lambda s: len(s.placed) - s.nominated + s.succeeded >= needed[s.name]):
@@ -478,7 +487,7 @@ class Job:
         for part in spec.layout.leaves():
             pods = self.sets[part.name]
             pods.minimum = part.minimum
-            if started_with is not None and not spec.problem:
+            if started_with is not None and spec.has_layout:
                 # A subgroup that is added later must not break the gang.
                 added = part.minimum if self.progress and self.progress.started_with_children else 0
                 pods.minimum = min(part.minimum, started_with.get(part.name, added))
