@@ -61,6 +61,8 @@ def _idle_jobs(store: Store, live: list[Json], kept_out: Collection[str]) -> Ite
         job
         for job, group in store.objects["podgroups"].items()
         if sum(job_of(each) == job for each in placed) < group["spec"]["minMember"]
+        # That pod has done its part all the same, and the scheduler may have seen so.
+        and job not in store.lost_successes
     }
     waiting = {job: pods for job, pods in waiting.items() if pods and _has_a_queue(store, pods[0])}
     has_shares = any(0 < gpus_of(each) < 1 for each in live)

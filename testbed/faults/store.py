@@ -46,6 +46,8 @@ class Store(Server):
         self.observers: list[Callable[[Change], None]] = []
         self.skew_s = 0.0
         """How far its clock is ahead of the true time."""
+        self.lost_successes: set[str] = set()
+        """The jobs of pods that have succeeded, although a restore has erased that."""
         self._uids = count(1)
 
     @property
@@ -104,6 +106,8 @@ class Store(Server):
             for name in sorted(items.keys() | self.objects[resource].keys()):
                 old, new = items.get(name), self.objects[resource].get(name)
                 if old is not new:
+                    if resource == "pods" and old and old["status"].get("phase") == "Succeeded":
+                        self.lost_successes.add(job_of(old))
                     self._tell(Change(self.version, resource, old, new, restored=True))
 
     def now_s(self) -> int:
