@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from unittest.mock import ANY
 
 import pytest
 
@@ -20,6 +21,10 @@ def test_example_binds_the_job_and_the_deployment_and_leaves_one_pod_pending(hea
         "reason": "PodSchedulingErrors",
         "message": "0/3 nodes fit: 3 with insufficient GPUs (8 needed, at most 4 free). "
         "Nobody is evicted for it: none of Headrace's running pods is below its priority of 0",
+        "position": 1,
+        "expected_start": None,
+        "no_basis": "UnknownRunTimes",
+        "forecast": ANY,
     }
     assert {key: (each["outcome"], each["node"]) for key, each in pods.items()} == {
         "research/train-0": ("bind", "a100-1"),
