@@ -200,6 +200,8 @@ class Group(Model):
     steps: tuple[Step, ...]
     joins_previous: bool | None = None
     """True if it is accepted or refused together with the group before it."""
+    next_job: str | None = None
+    """The NextJob that put its job ahead of all others."""
 
     def action_for(self, step: Evict) -> Action:
         """Its own, unless that victim goes under the rule of another."""

@@ -87,7 +87,7 @@ class Decision(_Record):
     """Each once, since most pods have their like. Steps name them by position."""
     deferrals: tuple[Deferral, ...] = ()
     wake_ms: int | None = None
-    """Something waits for this time, so the informer ticks each second until then."""
+    """Something waits for this time, so the informer ticks each second in the minute before."""
     pause: Pause | None = None
     reserved_nodes: tuple[ReservedNodes, ...] | None = None
     """Only the choices that are new."""

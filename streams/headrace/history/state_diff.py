@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.core.next_job_status import next_job_statuses
+from headrace.core.reservation_status import reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import job_key, job_row, node_rows, pod_row, queue_rows
 from headrace_schemas.base import Model
@@ -18,6 +20,8 @@ def tables_of(state: ClusterState) -> Tables:
         "pods": {key: pod_row(pod) for key, pod in sorted(state.pods.items())},
         "jobs": dict(sorted(jobs.items())),
         "queues": queue_rows(state),
+        "reservations": reservation_statuses(state),
+        "next_jobs": next_job_statuses(state),
     }
     return {
         name: {key: row.model_dump(exclude_none=True) for key, row in rows.items()}

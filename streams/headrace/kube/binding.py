@@ -7,6 +7,7 @@ from functools import partial
 from headrace.core.ledger.label_selectors import reaches
 from headrace.kube.api import Api, ApiError, Json, Reply, cluster_scoped, namespaced
 from headrace.kube.objects.kinds import SOURCE_OF
+from headrace.kube.objects.membership import YIELDS_TO_ANNOTATION
 from headrace.kube.objects.storage import SELECTED_NODE_ANNOTATION
 from headrace.kube.revocation import EXPIRED, REVOKED, Recheck, is_revoked, read_pod, revoke
 from headrace_schemas.commands import BindPod
@@ -78,6 +79,9 @@ async def _post_binding(
     api: Api, command: BindPod, version: str, annotations: Mapping[str, str]
 ) -> Reply:
     name = command.pod.partition("/")[2]
+    if command.yields_to:
+        # So that it is known to whoever lacks this log, as `plan` does.
+        annotations = {**annotations, YIELDS_TO_ANNOTATION: ",".join(command.yields_to)}
     binding = {
         "metadata": {
             "name": name,

@@ -61,8 +61,8 @@ async def record_events(
                 await _record_event(api, command, severity, reason, command.message, occasion)
 
 
-async def record_ignored(api: Api, command: BindPod, message: str) -> None:
-    await _record_event(api, command, "Warning", "IgnoredFields", message)
+async def record_warning(api: Api, command: BindPod, reason: str, message: str) -> None:
+    await _record_event(api, command, "Warning", reason, message)
 
 
 async def clear_nomination(api: Api, command: BindPod) -> None:

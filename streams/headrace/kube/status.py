@@ -1,17 +1,21 @@
-"""The statuses of Queues and of PodGroups, which others may write too."""
+"""The statuses of Queues, PodGroups, Reservations and NextJobs, which others may write too."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from headrace.clock import now_ms, timestamp
 from headrace.core.message_texts import quantity
+from headrace.core.next_job_status import NextJobStatus
+from headrace.core.reservation_status import ReservationStatus
 from headrace.kube.api import MERGE, Api, Json, cluster_scoped, namespaced
 from headrace.kube.event_recorder import MAX_MESSAGE_CHARS
 from headrace.kube.objects.kinds import SOURCE_OF
 from headrace.kube.objects.metadata import DEFAULT_POOL_NAME, POOL_LABEL
 from headrace.kube.objects.pod_groups import KAI, RETRIES_FOREVER, VOLCANO, SchedulingCondition
+from headrace.kube.objects.reservations import MAX_NODES
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace_schemas.reservations import NextJob, Reservation
 from headrace_schemas.rows import JobRow, PodRow, QueueRow, Share
 
 GPU = "nvidia.com/gpu"
@@ -74,6 +78,38 @@ async def write_volcano_status(api: Api, key: str, uid: str, fields: Json) -> No
     """To the object itself, since Volcano's CRD has no subresource for it."""
     path = namespaced("podgroups", key, SOURCE_OF[VOLCANO].api_version)
     await _update_status(api, path, lambda found: fields if found["metadata"]["uid"] == uid else {})
+
+
+async def write_own_status(api: Api, item: Reservation | NextJob, fields: Json) -> None:
+    source = SOURCE_OF[item.kind]
+    path = f"{cluster_scoped(source.resource, item.name, source.api_version)}/status"
+    await _update_status(api, path, lambda it: fields if it["metadata"]["uid"] == item.uid else {})
+
+
+def reservation_fields(status: ReservationStatus) -> Json:
+    jobs = (
+        {"job": each.job, "queue": each.queue, "node": each.node, "expectedEnd": each.expected_end}
+        for each in status.in_the_way
+    )
+    lists = {
+        "nodes": list(status.nodes[:MAX_NODES]),
+        "inTheWay": [{name: value for name, value in job.items() if value} for job in jobs],
+        "overlaps": list(status.overlaps),
+        "unknownNodes": list(status.unknown_nodes),
+        "unknownQueues": list(status.unknown_queues),
+    }
+    is_open = status.phase in ("Scheduled", "Active")
+    return {name: each or None for name, each in lists.items()} | {
+        "phase": status.phase,
+        "message": status.message[:MAX_MESSAGE_CHARS],
+        "nodeCount": len(status.nodes) if is_open else None,
+        "jobsInTheWay": status.jobs_in_the_way if is_open else None,
+        "expectedFree": status.expected_free,
+    }
+
+
+def next_job_fields(status: NextJobStatus) -> Json:
+    return {"phase": status.phase, "message": status.message[:MAX_MESSAGE_CHARS]}
 
 
 def quoted_queues(job: JobRow) -> set[str]:

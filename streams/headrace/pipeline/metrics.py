@@ -50,7 +50,7 @@ def start_at_zero(pool: str) -> None:
     """Prometheus sees no increase in a counter's first sample."""
     for failure in ("BindFailed", "EvictionFailed", "PartitionFailed"):
         OUTCOMES.labels(pool, failure)
-    for action in ("consolidate", "reclaim", "preempt", "evict_stale"):
+    for action in ("consolidate", "reclaim", "preempt", "evict_stale", "evict_for_reservation"):
         EVICTIONS.labels(pool, action)
 
 

@@ -7,7 +7,9 @@ from pydantic import Field
 
 from headrace.clock import timestamp
 from headrace.core.ledger.pods import PodState
-from headrace.core.message_texts import profile_name
+from headrace.core.message_texts import profile_name, yield_wording
+from headrace.core.next_job_status import NextJobStatus, next_job_statuses
+from headrace.core.reservation_status import ReservationStatus, reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.simulation.cluster import Simulation
@@ -71,6 +73,8 @@ class Plan(Model):
     pods: dict[str, PodPlan]
     queues: dict[str, QueueRow]
     partitions: dict[str, dict[int, dict[str, int]]]
+    reservations: dict[str, ReservationStatus]
+    next_jobs: dict[str, NextJobStatus]
 
 
 def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan:
@@ -86,10 +90,17 @@ def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan
         for name, row in queue_rows(state).items()
     }
     partitions = _partitions(state)
+    reservations, next_jobs = reservation_statuses(state), next_job_statuses(state)
     # Last, since it uses the state up.
     for key, found in forecast(state, resubmits=False).pods.items():
         pods[key] = _with_forecast(pods[key], found)
-    return Plan(pods=pods, queues=queues, partitions=partitions)
+    return Plan(
+        pods=pods,
+        queues=queues,
+        partitions=partitions,
+        reservations=reservations,
+        next_jobs=next_jobs,
+    )
 
 
 def _with_forecast(pod: PodPlan, found: Forecast) -> PodPlan:
@@ -125,7 +136,8 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
             state, pod, "wait" if pod.nominated else "bind" if pod.command else "running"
         )
         ignored = state.grouping_of(pod).ignored() if pod.job else None
-        message = ". ".join(filter(None, (told.message if told else None, ignored)))
+        warning = yield_wording(pod.yields_to or (), state.catalog.reservations)
+        message = ". ".join(filter(None, (told.message if told else None, warning, ignored)))
         return placed.model_copy(update={"message": message or None})
     if told:
         return PodPlan(outcome="pending", reason=told.reason, message=told.message)

@@ -77,7 +77,13 @@ def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
         for key, pod in sorted(node.pods.items())
     ]
     cards = list(map(_card, drawings(node, named=True)))
-    return {"node": node_row(node, node.object), "cards": cards, "pods": pods}
+    reservations = [
+        {"name": r.name, "start_ms": r.start_ms, "end_ms": r.end_ms, "queues": r.queues}
+        for r, nodes in (state.reservations.by_start if state.catalog.reservations else ())
+        if nodes[node.row]
+    ]
+    row = node_row(node, node.object)
+    return {"node": row, "cards": cards, "pods": pods, "reservations": reservations}
 
 
 def fault_of(node: Node) -> str | None:

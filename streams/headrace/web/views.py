@@ -12,8 +12,10 @@ from pydantic import BaseModel
 from headrace.core.engine.demand import queue_tree
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import NOTHING, Resources, plus
+from headrace.core.next_job_status import next_job_statuses
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.jobs import Job
+from headrace.core.reservation_status import reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import share, tree_rows
 from headrace.web.nodes import fault_of, node_detail, node_map
@@ -115,6 +117,8 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
         "request": share(request),
         "queues": list(tree_rows(tree, state.chain.offset).values()),
         "colours": colours.of(tree),
+        "reservations": reservation_statuses(state),
+        "next_jobs": next_job_statuses(state),
     }
 
 

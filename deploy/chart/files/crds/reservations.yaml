@@ -70,7 +70,6 @@ spec:
                   description: Scheduled, Active, Ended or Invalid.
                   type: string
                 message: {type: string}
-                observedGeneration: {type: integer}
                 nodeCount: {type: integer}
                 nodes:
                   description: The first 1,000.

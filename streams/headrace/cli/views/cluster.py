@@ -10,8 +10,11 @@ from headrace.cli.terminal import Cell, print_bytes, print_json, print_table, ro
 from headrace.cli.views.queues import figure, print_queues
 from headrace.clock import timestamp
 from headrace.core.message_texts import gpus, spell_instances, spell_slices
+from headrace.core.next_job_status import NextJobStatus, next_job_statuses
+from headrace.core.reservation_status import ReservationStatus, reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_rows, queue_rows
+from headrace.history.explain.timeline import some_of
 from headrace.history.state_diff import Row, changed_fields, changed_rows, tables_of
 from headrace.kube.device_plugins.nvidia import charge_milli, is_other_gpu, is_slice
 from headrace_schemas import Card, CardRow, Node, NodeRow
@@ -28,6 +31,7 @@ def print_state(state: ClusterState, json: bool) -> None:
     elif _print_heading(state):
         print_nodes(state)
         print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
+        print_reservations(reservation_statuses(state), next_job_statuses(state))
         print_table("Leaving", ("Pod", "Node", "Why"), _leaving(state))
         print_table("Nominated", ("For", "Node", "Cards", "Why"), _nominated(state))
         print_table("Pending", ("Pod", "Why"), _pending(state))
@@ -46,6 +50,28 @@ def print_nodes(state: ClusterState) -> None:
     nodes = list(node_rows(state).values())
     print_table("Nodes", headings, map(_node_cells, nodes))
     print_gpus(nodes)
+
+
+def print_reservations(
+    reservations: Mapping[str, ReservationStatus], next_jobs: Mapping[str, NextJobStatus]
+) -> None:
+    rows = (
+        (
+            name,
+            each.phase,
+            each.start or "",
+            each.end or "",
+            ", ".join(each.queues) or ("(maintenance)" if each.start else ""),
+            some_of(each.nodes),
+            each.message,
+        )
+        for name, each in reservations.items()
+    )
+    print_table(
+        "Reservations", ("Name", "Phase", "Start", "End", "Queues", "Nodes", "Status"), rows
+    )
+    jobs = ((name, each.job, each.phase, each.message) for name, each in next_jobs.items())
+    print_table("Next in line", ("NextJob", "Job", "Phase", "Status"), jobs)
 
 
 def _print_tables(document: dict[str, object]) -> None:
@@ -215,9 +241,9 @@ def print_changes(earlier: ClusterState, later: ClusterState, json: bool) -> Non
         return
     say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
     say()
-    for name in ("nodes", "queues", "jobs"):
+    for name in ("nodes", "queues", "reservations", "next_jobs", "jobs"):
         rows = ((key, _summary(before[name].get(key), row)) for key, row in changed[name].items())
-        print_table(name.title(), ("Name", "Change"), rows)
+        print_table(name.replace("_", " ").capitalize(), ("Name", "Change"), rows)
     pods = (
         (key, _status(before["pods"].get(key)), _status(row))
         for key, row in changed["pods"].items()

@@ -8,7 +8,7 @@ from itertools import groupby
 from rich.text import Text
 
 from headrace.cli.terminal import Cell, print_table, say, styled
-from headrace.cli.views.cluster import print_gpus, print_nodes, print_partitions
+from headrace.cli.views.cluster import print_gpus, print_nodes, print_partitions, print_reservations
 from headrace.cli.views.queues import CLUSTER_SCALES, print_queues
 from headrace.clock import timestamp
 from headrace.core.message_texts import spell_instances, spell_slices
@@ -70,6 +70,7 @@ def print_plan(made: Plan, objects: list[AnyObject]) -> None:
     print_table("Pods", ("Pod", "Outcome", "Node", "Cards", "Why"), rows)
     print_partitions(nodes, made.partitions)
     print_queues(made.queues)
+    print_reservations(made.reservations, made.next_jobs)
     counts = Counter(pod.outcome for pod in made.pods.values())
     say(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "No pods")
 

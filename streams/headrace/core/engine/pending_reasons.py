@@ -9,6 +9,7 @@ from headrace.core.engine import decision_draft
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.attachments import awaits_detachment
+from headrace.core.engine.placement.reservations import standing
 from headrace.core.engine.placement.search import ANYWHERE, Area, NodeSearch, blocker, fits_any_node
 from headrace.core.engine.preemption.refusals import Refusals
 from headrace.core.engine.queue_order import Attempt
@@ -155,9 +156,10 @@ def _reason_key(
         return None
     if pod.shape.needs.claims or job.spec.layout.confinement:
         return pod.key
+    reserved = standing(cycle.state, pod) if cycle.state.catalog.reservations else None
     if fits_any_node(cycle.state, pod.shape, cycle.later):
-        return (pod.namespace, pod.priority, *pod.labels.items())
-    return None
+        return (reserved, pod.namespace, pod.priority, *pod.labels.items())
+    return reserved
 
 
 def _nominated(cycle: Cycle) -> Iterator[tuple[PodState, Verdict]]:
@@ -257,6 +259,8 @@ def _shortage(cycle: Cycle, job: Job, pod: PodState) -> Verdict | None:
     """For a lone pod that fits no node. It holds for all of its shape, in any queue."""
     shape = pod.shape
     if not job.spec.lone or job.spec.layout.confinement or shape.needs.claims:
+        return None
+    if cycle.state.catalog.reservations:
         return None
     if shape not in cycle.shortages:
         fits = fits_any_node(cycle.state, shape, cycle.later)

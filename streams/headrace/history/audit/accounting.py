@@ -10,8 +10,9 @@ from headrace.history.audit.accounts import (
     OpenCommand,
     PodAccount,
     Point,
+    ancestry,
 )
-from headrace.history.audit.findings import Report
+from headrace.history.audit.findings import Finding, Report
 from headrace.history.audit.fold_view import Folded, FoldView
 from headrace.history.audit.invariants import (
     EvictionLoops,
@@ -29,6 +30,7 @@ from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Rele
 from headrace_schemas.records import Claimed, Decision, EventBatch
 
 _RACED = "events overtook the decision"
+_FOR_NO_JOB = ("evict_stale", "evict_for_reservation")
 
 
 class Accountant:
@@ -62,6 +64,8 @@ class Accountant:
         for item in view.objects():
             self._events.upsert(item)
         accounts.policy, accounts.policy_ms = view.policy, view.steady_ms
+        accounts.reservations.chosen.update(view.chosen_nodes)
+        accounts.reservations.next_jobs.update(view.next_jobs)
         for moved, key, name in view.moves():
             left = accounts.node(name) if name else NodeAccount("")
             accounts.moves[key] = PodAccount(key, moved.uid, moved.needs, moves_from=left)
@@ -90,6 +94,7 @@ class Accountant:
         raced = {job for job in gangs if refused or job.changed.offset > basis}
         whole = {job for job in gangs if not job.shortfall("running")}
         self._charged, self._released, self._started = [], set(), {}
+        accounts.reservations.chosen.update((e.uid, e.nodes) for e in decision.reserved_nodes or ())
         for position, group in enumerate(decision.groups):
             if position not in refused:
                 self._carry_out(decision, group, folded)
@@ -138,10 +143,41 @@ class Accountant:
                         self._release(pod)
                     case Evict():
                         self._evict(pod, step, group)
+                if isinstance(step, Bind | Evict):
+                    self._check_reservations(decision, group, pod, step)
+        found = accounts.reservations.next_job_faults(accounts.now.offset, group)
+        self._report.add(*found, excuse=self._changed_since(decision))
         job = accounts.jobs.get(group.job)
-        if job and group.action != "evict_stale" and any(isinstance(s, Evict) for s in group.steps):
+        gains = group.action not in _FOR_NO_JOB
+        if job and gains and any(isinstance(step, Evict) for step in group.steps):
             workload = next(iter(job.pods.values())).workload
             self._report.add(*self._loops.note_preemption(accounts.now, workload, group.job))
+
+    def _check_reservations(
+        self, decision: Decision, group: Group, pod: PodAccount, step: Bind | Evict
+    ) -> None:
+        accounts, found = self._accounts, list[Finding]()
+        offset, reservations = accounts.now.offset, accounts.reservations
+        if isinstance(step, Evict):
+            if group.action == "evict_for_reservation":
+                found += reservations.eviction_faults(offset, decision.time_ms, step, pod.yields_to)
+        else:
+            pod.yields_to, node = step.yields_to, accounts.node_objects.get(step.node)
+            is_exempt = pod.is_daemon and pod.usage and not pod.usage.charge[0]
+            if reservations.declared and pod.job and node and not is_exempt:
+                spec, limit_ms = pod.job.spec, self._view.limit_ms_of(pod.key)
+                queues = ancestry(accounts.queues.declared, spec.queue)
+                found += reservations.bind_faults(
+                    offset, decision, step, node, spec, queues, limit_ms
+                )
+        if found:
+            is_regrouped = pod.regrouped_at > decision.basis_offset
+            self._report.add(
+                *found, excuse=_RACED if is_regrouped else self._changed_since(decision)
+            )
+
+    def _changed_since(self, decision: Decision) -> str | None:
+        return _RACED if self._accounts.objects_changed_at > decision.basis_offset else None
 
     def _partition(self, step: Partition, basis: int) -> None:
         node = self._accounts.node(step.node)
@@ -188,7 +224,8 @@ class Accountant:
             move = accounts.moves[key] = PodAccount(key, pod.uid, pod.needs, moves_from=origin)
             accounts.place(move, step.move_to, nominated=True)
         accounts.mark_evicted(pod, True)
-        if pod.job and pod.job.spec.minimums:
+        # The pods of its gang that were not told beforehand are not evicted for a Reservation.
+        if pod.job and pod.job.spec.minimums and not step.reservation:
             self._started.setdefault(pod.job, False)
         is_stale = group.action == "evict_stale" or step.rule == "stale_gang"
         excuse = "its gang keeps losing pods" if is_stale else None
@@ -198,7 +235,7 @@ class Accountant:
     def _cause(self, group: Group) -> str:
         """The oldest pod that waits in the job. Its nomination may come in a later group."""
         job = self._accounts.jobs.get(group.job)
-        if job is None or group.action == "evict_stale":
+        if job is None or group.action in _FOR_NO_JOB:
             return group.job
         waiting = (t.uid for t in job.pods.values() if t.stage in ("unplaced", "nominated"))
         return next(waiting, group.job)

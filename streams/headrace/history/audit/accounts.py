@@ -15,6 +15,7 @@ from headrace.history.audit.pod_usage import (
     has_container_shares,
     usage,
 )
+from headrace.history.audit.reservations import ReservationAccounts
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.decisions import Seat
 from headrace_schemas.devices import MAX_CARDS_PER_NODE
@@ -58,6 +59,8 @@ class PodAccount:
     owner_uid: str | None = None
     priority: int = 0
     leader: bool = False
+    is_daemon: bool = False
+    yields_to: tuple[str, ...] | None = None
     phase: Phase = "Pending"
     terminating: bool = False
     evicted: bool = False
@@ -240,6 +243,9 @@ class Accounts:
         self.jobs: dict[str, JobAccount] = {}
         self.queues = QueueAccounts()
         self.budgets: dict[str, DisruptionBudget] = {}
+        self.reservations = ReservationAccounts()
+        self.objects_changed_at = -1
+        """The last record that changed anything but a pod."""
         self.slice_mib: dict[str, int] = {}
         """By resource. Only the pods know the size of an MPS slice that no card has yet."""
         self._on_occupy = on_occupy
@@ -255,6 +261,8 @@ class Accounts:
             "Node": self.node_objects,
             "Queue": self.queues.declared,
             "DisruptionBudget": self.budgets,
+            "Reservation": self.reservations.declared,
+            "NextJob": self.reservations.next_jobs,
         }
         return kept.get(kind, {})
 
@@ -265,6 +273,10 @@ class Accounts:
             self.describe(key, None)
         elif kind == "Queue":
             self.queues.declare(self.now.offset, key, None)
+        elif kind == "Reservation":
+            del self.reservations.declared[key]
+        elif kind == "NextJob":
+            del self.reservations.next_jobs[key]
         else:
             del self.budgets[key]
 

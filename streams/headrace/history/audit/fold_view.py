@@ -5,7 +5,7 @@ which job a pod is in, and how far a gang has come.
 No amount, sum or judgement of room comes through it.
 """
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from headrace_schemas.decisions import Seat
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Pod
 from headrace_schemas.queues import Queue
+from headrace_schemas.reservations import NextJob
 
 
 class Spec(NamedTuple):
@@ -122,6 +123,11 @@ class FoldView:
         pod = self._state.pods.get(key)
         return pod.job.spec.queue if pod and pod.job else None
 
+    def limit_ms_of(self, key: str) -> int | None:
+        """Like its job, this depends on the pod's owners."""
+        pod = self._state.pods.get(key)
+        return pod.limit_ms if pod else None
+
     def progress_of(self, job_id: str) -> dict[str | None, Progress]:
         """Keyed as the minimums are. Empty at level 1."""
         job = self._state.job_index.jobs.get(job_id)
@@ -178,7 +184,16 @@ class FoldView:
         yield from (node.object for node in state.nodes.values() if node.object)
         yield from state.catalog.queues.values()
         yield from state.catalog.budgets.values()
+        yield from state.catalog.reservations.values()
         yield from map(described, state.pods.values())
+
+    @property
+    def next_jobs(self) -> Mapping[str, NextJob]:
+        return self._state.catalog.next_jobs
+
+    @property
+    def chosen_nodes(self) -> Mapping[str, tuple[str, ...]]:
+        return self._state.chosen_nodes
 
     def moves(self) -> Iterator[tuple[Pod, str, str | None]]:
         """Each moved pod as it was, the key of its replacement, and the node it leaves."""

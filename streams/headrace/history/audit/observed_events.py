@@ -14,6 +14,7 @@ from headrace_schemas.groups import DisruptionBudget
 from headrace_schemas.objects import AnyObject, Node, Pod
 from headrace_schemas.queues import Queue
 from headrace_schemas.records import EventBatch
+from headrace_schemas.reservations import NextJob, Reservation
 
 # The binder looks at the log just before it writes, and a watch that lags by 5 s counts as lost.
 IN_FLIGHT_MS = 10_000
@@ -36,6 +37,8 @@ class ObservedEvents:
             if isinstance(event, events.ObjectUpserted):
                 self.upsert(event.object)
             elif isinstance(event, events.ObjectDeleted):
+                if event.kind != "Pod":
+                    self._accounts.objects_changed_at = self._accounts.now.offset
                 # A late deletion must not take the object's namesake with it.
                 found = self._accounts.collection(event.kind).get(event.key)
                 if found and found.uid == event.uid:
@@ -54,12 +57,19 @@ class ObservedEvents:
             self.listed[item.collection].add(item.key)
         if isinstance(item, Pod):
             self._see_pod(item)
-        elif isinstance(item, Node):
+            return
+        accounts.objects_changed_at = accounts.now.offset
+        if isinstance(item, Node):
             self._see_node(item)
         elif isinstance(item, Queue):
             accounts.queues.declare(accounts.now.offset, item.name, item)
         elif isinstance(item, DisruptionBudget):
             accounts.budgets[item.key] = item
+        elif isinstance(item, Reservation):
+            accounts.reservations.declared[item.name] = item
+        elif isinstance(item, NextJob):
+            for notice in accounts.reservations.see_next_job(accounts.now.offset, item):
+                self._report.notices.add(notice)
 
     def _enter_what_was_undone(self, batch: EventBatch) -> None:
         """By a restore of etcd. The list must show it, and the fold must find the list younger."""
@@ -96,6 +106,7 @@ class ObservedEvents:
             case events.ObjectsConfirmed() if event.kind in self.listed:
                 self.listed[event.kind].update(event.keys)
             case events.SyncFinished() if event.kind in self.listed:
+                accounts.objects_changed_at = accounts.now.offset
                 for key in accounts.collection(event.kind).keys() - self.listed.pop(event.kind):
                     accounts.drop(event.kind, key)
 
@@ -135,6 +146,8 @@ class ObservedEvents:
             pod = accounts.pods[key] = PodAccount(
                 key, seen.uid, seen.needs, owner_uid, seen.priority, leader
             )
+            pod.is_daemon = bool(owner and owner.collection == "DaemonSet.apps")
+            pod.yields_to = seen.yields_to
             self._arrivals.append(pod)
             for each in seen.needs.slices or ():
                 accounts.slice_mib[each.resource] = each.memory_mib or 0

@@ -21,7 +21,7 @@ from headrace.core.ledger.devices.shares import SCORE_SCALE, card_scores
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, Shape, plus, total
-from headrace.core.message_texts import cause_wording, queue_amount, spell_instances
+from headrace.core.message_texts import cause_wording, queue_amount, spell_instances, yield_wording
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares, within_share
 from headrace.core.state import ClusterState
@@ -66,6 +66,9 @@ def explain_placement(
         for position, each in enumerate(groups):
             if (recorded := _placements_in(state, each).get(pod)) and recorded.node == step.node:
                 findings = _retrace(state, groups, position, pod)
+    if isinstance(step, Bind) and step.yields_to:
+        warning = yield_wording(step.yields_to, state.catalog.reservations)
+        findings["message"] += f". {warning}"
     return Placement(
         **findings,
         offset=decided.offset,
@@ -269,6 +272,10 @@ def explain_eviction(state: ClusterState, decision: Decision, note: Note) -> Evi
         elif step.rule == "stale_gang":
             reasons = _stale(cycle, job_of(pod)) | {"for_job": job_title(group.job)}
             reasons["message"] += f". Job {job_title(group.job)} was waiting for its resources"
+        elif step.reservation:
+            message = f"Reservation {step.reservation} had started, and the pod had been placed"
+            message += " as a last resort, to run only until then"
+            reasons = {"rule": "reservation", "message": message}
         elif group.action == "evict_stale":
             reasons = _stale(cycle, job_of(pod))
         else:

@@ -27,7 +27,14 @@ EventType = Literal[
     "unconfirmed",
 ]
 EvictionRule = Literal[
-    "over_fair_share", "over_quota", "priority", "move", "backfill", "stale_gang", "unknown"
+    "over_fair_share",
+    "over_quota",
+    "priority",
+    "move",
+    "backfill",
+    "stale_gang",
+    "reservation",
+    "unknown",
 ]
 
 

@@ -317,17 +317,25 @@ def _repartitioned_nodes(decision: Decision) -> set[str]:
 def describe(step: PodStep, group: Group, repartitioned: Container[str]) -> tuple[EventType, str]:
     if isinstance(step, Release):
         return "released", "give up its nomination"
+    first = f", as NextJob {group.next_job} had put it next in line" if group.next_job else ""
     if isinstance(step, Bind):
         borrowed = f", as backfill for {job_title(step.backfill_for)}" if step.backfill_for else ""
-        return "placed", f"bind to {_placement_wording(step)}{borrowed}"
+        if step.yields_to:
+            borrowed += f", as a last resort until Reservation {step.yields_to[0]} starts"
+        return "placed", f"bind to {_placement_wording(step)}{borrowed}{first}"
     if isinstance(step, Hold):
         meanwhile = ", while its cards are repartitioned" if step.node in repartitioned else ""
-        return "held", f"nominate to {_placement_wording(step)}{_evictions(group)}{meanwhile}"
+        return (
+            "held",
+            f"nominate to {_placement_wording(step)}{_evictions(group)}{meanwhile}{first}",
+        )
     why = f"for {job_title(group.job)} ({group.action_for(step)})"
     if step.rule == "stale_gang":
         why = f"for {job_title(group.job)}, since its own gang has stayed below its minimum"
     elif group.action == "evict_stale":
         why = "since its gang has stayed below its minimum"
+    elif step.reservation:
+        why = f"since Reservation {step.reservation} has started"
     if step.move_to:
         return "moving", f"move to {step.move_to.node} {why}"
     return "evicting", f"evict {why}"

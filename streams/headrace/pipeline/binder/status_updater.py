@@ -1,6 +1,7 @@
-"""Writing Events, pod conditions and the status of Queues and PodGroups, behind the binds."""
+"""Writing Events, pod conditions and the statuses of objects, behind the binds."""
 
 import asyncio
+import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from contextlib import aclosing
@@ -14,17 +15,21 @@ from pydantic import ValidationError
 
 from headrace.backoff import Backoff
 from headrace.core.ledger.pods import NO_MEMBERSHIP
+from headrace.core.message_texts import yield_wording
+from headrace.core.state import ClusterState
 from headrace.kube.api import Api, ApiError, Json
-from headrace.kube.event_recorder import MOVING, clear_nomination, record_events, record_ignored
+from headrace.kube.event_recorder import MOVING, clear_nomination, record_events, record_warning
 from headrace.kube.objects.pod_groups import KAI, VOLCANO
 from headrace.kube.status import (
     quoted_queues,
     write_group_status,
+    write_own_status,
     write_queue_status,
     write_volcano_status,
 )
 from headrace.log.interface import Log, Table
 from headrace.pipeline.binder.log_view import IDLE_POLL_S, LogView
+from headrace.pipeline.binder.reservation_statuses import ReservationStatuses
 from headrace.pipeline.binder.volcano_phases import NO_PODS, volcano_status
 from headrace.pipeline.concurrency import BindLimiter, until_first_ends
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode, ReportPending
@@ -40,7 +45,7 @@ EVENT_WRITERS = 16
 MAX_REMEMBERED_NOMINATIONS = 50_000
 
 WRITERS = 4
-VOLCANO_POLL_S = 0.5
+LOG_POLL_S = 0.5
 # So often all are read again, in case a write was given up or somebody has undone it.
 VOLCANO_POLLS_PER_RESYNC = 600
 # Most rows are of lone pods, and this tells them apart unparsed. Inside a string, JSON would
@@ -156,8 +161,17 @@ class EventRecorder:
         await write_with_retries(
             partial(record_events, self._api, command, failure, self._is_latest), subject
         )
-        if isinstance(command, BindPod) and (ignored := self._ignored(command)):
-            await write_with_retries(partial(record_ignored, self._api, command, ignored), subject)
+        if isinstance(command, BindPod):
+            reservations = self._view.state.catalog.reservations
+            warnings = {
+                "IgnoredFields": self._ignored(command),
+                "WillBeEvicted": command.yields_to
+                and yield_wording(command.yields_to, reservations),
+            }
+            for reason, message in warnings.items():
+                if message:
+                    warn = partial(record_warning, self._api, command, reason, message)
+                    await write_with_retries(warn, subject)
         self._finish(offset)
 
     def _ignored(self, command: BindPod) -> str | None:
@@ -197,16 +211,30 @@ class StatusUpdater:
             self._writes.run(WRITERS),
             self._clear_empty_groups(),
             self._follow_volcano_groups(),
+            self._follow_reservations(),
         )
+
+    def _states_to_report(self) -> list[ClusterState]:
+        """The first pool's binder writes for the kinds that belong to no one pool."""
+        states = [view.state for view in self._views]
+        is_ours = states and states[0].pool == self._log.name
+        return states if is_ours and all(state.current for state in states) else []
+
+    async def _follow_reservations(self) -> None:
+        statuses = ReservationStatuses()
+        while True:
+            await asyncio.sleep(LOG_POLL_S)
+            states = self._states_to_report()
+            for item, fields in statuses.due(states, time.monotonic()) if states else ():
+                write = partial(write_own_status, self._api, item, fields)
+                self._put(f"{item.kind} {item.name}", write)
 
     async def _follow_volcano_groups(self) -> None:
         """From the log and not a table, since a group that has no pods yet has no row."""
         written: dict[str, Json] = {}
         for poll in count():
-            await asyncio.sleep(VOLCANO_POLL_S)
-            states = [view.state for view in self._views]
-            # The first pool's binder writes for all, since a group has no pool until it has pods.
-            if not (states and states[0].pool == self._log.name and all(s.current for s in states)):
+            await asyncio.sleep(LOG_POLL_S)
+            if not (states := self._states_to_report()):
                 continue
             before, written = written, {}
             for group in states[0].catalog.collections.get(VOLCANO, {}).values():

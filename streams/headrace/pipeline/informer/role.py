@@ -1,6 +1,7 @@
 """The informer role: the cluster's changes, and the passing of time, go into the log."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -227,7 +228,9 @@ async def _tick(writer: PoolWriter, clock: LogClock, view_is_fresh: Callable[[],
         await asyncio.sleep(BUSY_TICK_S)
         silent_s = time.monotonic() - last
         wake_ms = writer.wake_ms
-        awaited = wake_ms is not None and clock.now_ms() - silent_s * 1000 < wake_ms + 1
+        # A Reservation may be weeks away, and a record each second until then would fill the log.
+        left_ms = math.inf if wake_ms is None else wake_ms - clock.now_ms()
+        awaited = -silent_s * 1000 - 1 < left_ms < IDLE_TICK_S * 1000
         if (awaited or silent_s >= IDLE_TICK_S) and view_is_fresh():
             last = time.monotonic()
             await writer.publisher.emit(Ticked())

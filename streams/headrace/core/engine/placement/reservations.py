@@ -4,7 +4,7 @@ Before a Reservation for others starts, its nodes take a pod whose declared time
 As a last resort they take one that can be evicted, which then *yields to* that Reservation.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -65,6 +65,11 @@ def lasting_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = 
     """Those on which all of these pods of one job could run to their ends."""
     until_ms = max(0 if is_exempt(pod) else _end_ms(state, pod, evicts) for pod in pods)
     return state.reservations.closures(job_of(pods[0]).spec.queue).from_ms >= until_ms
+
+
+def standing(state: ClusterState, pod: PodState) -> Hashable:
+    """Equal for the pods of one queue that Reservations treat alike."""
+    return pod.limit_ms, is_exempt(pod), _why_not_evictable(state, pod)
 
 
 def conflicts(state: ClusterState, pod: PodState, now_ms: int) -> Iterator[Reservation]:

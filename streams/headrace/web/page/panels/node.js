@@ -2,13 +2,13 @@
 
 import { queueColour } from "../colours.js";
 import { html } from "../dom.js";
-import { amount, number, sentence } from "../format.js";
+import { amount, number, sentence, timestamp } from "../format.js";
 import { partBoxes } from "../map/tiles.js";
 import { WHOLE_MILLI, gpusIn, usedParts } from "../map/use.js";
 import { podLink, queueName, stageTag, table, tag } from "../parts/pieces.js";
 import { facts, section } from "./sections.js";
 
-export function nodeDetail({ node, cards, pods }, state) {
+export function nodeDetail({ node, cards, pods, reservations }, state) {
   const used = (resource, unit) =>
     `${amount(resource, node.used[resource] ?? 0)} of ${amount(resource, node.allocatable[resource] ?? 0)} ${unit}`;
   const models = [...new Set(node.cards.map((card) => card.model).filter(Boolean))];
@@ -53,6 +53,11 @@ export function nodeDetail({ node, cards, pods }, state) {
           )
         : html("p.quiet", "None."),
     ),
+    reservations.length > 0 &&
+      section(
+        "Reservations",
+        table(["Name", "From", "Until", "For"], reservations.map(reservationCells)),
+      ),
     taints.length > 0 && section("Taints", chips(taints)),
     labels.length > 0 && section("Labels", chips(labels)),
   ];
@@ -90,6 +95,10 @@ function cardRow(card, index, state) {
     html("span.strip", parts),
     html("span.quiet", note),
   );
+}
+
+function reservationCells({ name, start_ms: startMs, end_ms: endMs, queues }) {
+  return [name, timestamp(startMs), timestamp(endMs), queues.join(", ") || "Maintenance"];
 }
 
 function podCells(pod, state) {

@@ -12,7 +12,12 @@ const KINDS = {
   partition: ["info", "Repartition"],
   pending: ["warn", "Pending"],
 };
-const EVICTIONS = { reclaim: "Reclaim", preempt: "Preempt", consolidate: "Move" };
+const EVICTIONS = {
+  reclaim: "Reclaim",
+  preempt: "Preempt",
+  consolidate: "Move",
+  evict_for_reservation: "Reservation",
+};
 
 export function kindTag({ kind, action, took_effect: tookEffect }) {
   const [tone, name] = KINDS[kind];
