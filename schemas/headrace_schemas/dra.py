@@ -243,3 +243,8 @@ class DeviceNeeds(Model):
     claims: tuple[ClaimNeed, ...] = ()
     extended: tuple[DeviceRequest, ...] = ()
     """Each is named for a resource, and counts on the nodes that do not advertise that."""
+    whole_gpu_milli: int = 0
+    """The least that its claims take in whole cards."""
+    counted_gpu_milli: int = 0
+    most_gpu_milli: int = 0
+    """The most that those which are `counted` could cost, and that all could."""

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from headrace.core.ledger.device_model import DeviceAllocation
+from headrace.core.ledger.dra.inventory import Cache
 from headrace.core.ledger.pods import Memberships, PodState
 from headrace.core.ledger.resources import Resources, Shapes
 from headrace.core.projections.jobs import Job, PodSet
@@ -38,6 +39,7 @@ def fork(state: ClusterState) -> ClusterState:
 class _Copier:
     def __init__(self, state: ClusterState) -> None:
         self._copies: dict[int, Any] = {id(state.columns): None}
+        self._copies[id(state.allocations.inventory.cache)] = Cache()
         pods = *state.pods.values(), *state.replacements.values()
         self._twins: dict[Any, Any] = {pod: PodState(*_POD_FIELDS(pod)) for pod in pods}
         for job in state.job_index.jobs.values():

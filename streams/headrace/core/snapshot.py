@@ -4,10 +4,19 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import (
+    AliasChoices,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_serializer,
+)
 
+from headrace.core.ledger import claim_events
+from headrace.core.ledger.allocations import DRA_KINDS
 from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import lacks_reservation
+from headrace.core.ledger.dra.claims import NO_LAG, Lag
 from headrace.core.ledger.epochs_and_hashes import Chain, Digest
 from headrace.core.ledger.nodes import PartitioningState
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
@@ -23,6 +32,7 @@ from headrace_schemas.base import Model
 from headrace_schemas.commands import BindPod, EvictPod
 from headrace_schemas.decisions import Pause, VolumeBinding
 from headrace_schemas.devices import Portion
+from headrace_schemas.dra import PodClaim
 from headrace_schemas.events import Policy
 from headrace_schemas.forecasts import Forecast
 from headrace_schemas.groups import Membership
@@ -113,6 +123,8 @@ class SavedPod(Saved):
     unverified: bool = False
     deletion_ms: int | None = None
     nominated_node: str | None = None
+    resource_claims: tuple[PodClaim, ...] | None = None
+    extended_claim: str | None = None
     described_at: int
     updated_at: int
     node: str | None = None
@@ -134,6 +146,11 @@ class SavedPod(Saved):
     report: Report | None = None
     backoff: Backoff | None = _stored_as("setback", "backoff", None)
     eviction_backoff: Backoff | None = _stored_as("reprieve", "eviction_backoff", None)
+
+    @field_serializer("allocation", mode="wrap")
+    def _as_released(self, value: DeviceAllocation, write: SerializerFunctionWrapHandler) -> Any:
+        """Without claims, it has the fields that the first release wrote."""
+        return write(value) if value.claims else write(value)[:-1]
 
 
 class SavedJob(Saved):
@@ -166,6 +183,7 @@ class Line(Saved):
     """Each with the keys of its pods."""
     outstanding: tuple[str, ...] | None = None
     partitioning: tuple[str, ...] | None = None
+    lags: tuple[tuple[str, Lag], ...] | None = None
     detaching: tuple[tuple[str, int], ...] | None = None
     loops: tuple[tuple[str, SavedLoop], ...] | None = _stored_as("feuds", "loops", None)
     buckets: tuple[tuple[int, dict[str, Resources]], ...] | None = None
@@ -202,6 +220,8 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "jobs", ((job, tuple(job.pods)) for job in state.job_index.jobs.values())
     yield "outstanding", state.outstanding
     yield "partitioning", state.partitioning
+    claims = sorted(state.allocations.claims.by_key.items())
+    yield "lags", ((key, claim.lag) for key, claim in claims if claim.lag != NO_LAG)
     yield "detaching", sorted(state.detaching.items())
     yield "loops", loops.by_lineage.items()
     # These take their order from an index, and a rebuilt index has another.
@@ -233,6 +253,7 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         _restore_tallies(state, line)
     for node in state.nodes.values():
         node.unreserved = lacks_reservation(node)
+    claim_events.finish_restore(state)
     state.columns = Columns(state.allocations, state.policy)
     state.hash_all()
     return state
@@ -241,6 +262,8 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
 def _restore_objects(state: ClusterState, line: Line) -> None:
     for item in line.objects or ():
         state.catalog.put(item)
+        if item.kind in DRA_KINDS:
+            state.allocations.change_dra(None, item)
     for saved in line.nodes or ():
         _copy_fields(saved, state.allocations.describe(saved.object.name, saved.object))
 
@@ -277,6 +300,8 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.catalog.budget_offsets.update(line.budget_offsets or ())
     state.outstanding.update((key, state.pods[key]) for key in line.outstanding or ())
     state.partitioning.update((name, state.nodes[name]) for name in line.partitioning or ())
+    for key, lag in line.lags or ():
+        state.allocations.set_lag(key, lag)
     state.detaching.update(line.detaching or ())
     for lineage, loop in line.loops or ():
         state.eviction_loops.by_lineage[lineage] = LoopRecord(**vars(loop))

@@ -10,6 +10,7 @@ from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
 from headrace.log.records import batches, new_claim
+from headrace.simulation.claims import released_claims, reserved_claims
 from headrace.simulation.objects import deletion
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import Card, Geometry, Slice
@@ -97,8 +98,13 @@ class Simulation:
         """Evicted pods go on holding their room until they are deleted. Partitions are instant."""
         binds: list[BindPod] = []
         self._report_slices()
+        if self.state.allocations.claims.leaving:
+            self.publish(list(released_claims(self.state)))
         while True:
             binds += self.reserve()
+            if self.state.allocations.claims.by_key:
+                opened = (each for each in self.state.open_commands() if isinstance(each, BindPod))
+                self.publish(reserved_claims(self.state, opened))
             outcomes = list(map(_success, self.state.open_commands()))
             for message in batches(outcomes, None, self.now_ms):
                 self.append(message)

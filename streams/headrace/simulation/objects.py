@@ -15,6 +15,7 @@ _UNPLACED = {
     "started_ms": None,
     "portions": None,
     "unverified": None,
+    "extended_claim": None,
     "yields_to": None,
 }
 
@@ -53,7 +54,9 @@ def described(pod: PodState) -> Pod:
         deletion_ms=pod.deletion_ms,
         nominated_node=pod.nominated_node,
         started_ms=pod.started_ms,
-        needs=pod.shape.needs,
+        needs=(pod.shape.plain or pod.shape).needs,
+        resource_claims=pod.resource_claims,
+        extended_claim=pod.extended_claim,
         membership=pod.membership,
         yields_to=pod.yields_to,
     )

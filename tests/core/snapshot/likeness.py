@@ -16,7 +16,9 @@ NOT_KEPT = {
     "ClusterState": {"revision", "columns", "shapes", "memberships"},
     "Allocations": {"rows", "changed_nodes", "described_nodes", "_spare_rows"},
     "QuotaCharges": {"revision", "_estimates"},
-    "NodeState": {"row", "available_in"},
+    "NodeState": {"row", "available_in", "dra"},
+    "Inventory": {"cache"},
+    "Claims": {"_relied_on"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))
 

@@ -58,13 +58,13 @@ ACCOUNTS = [
         STATE.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
-        "other_gpus unreserved capacity models limits shares_by_container",
+        "other_gpus unreserved capacity models limits shares_by_container published",
     ),
     (
         STATE.allocations,
         ["nodes"],
         "claim_users foreign_victims imposed kept_volumes leaving charges shareable sharing "
-        "deadlines _deadline_of",
+        "deadlines _deadline_of inventory claims dra",
     ),
     (STATE.allocations.charges, [], "has_dialects has_partitioning has_subdivided rates_in_use"),
     (

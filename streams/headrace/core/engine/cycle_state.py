@@ -58,7 +58,7 @@ class Cycle:
         self.class_heads = ClassHeads([[only]]) if only else state.job_index.class_heads
         self.trial = Trial(state.allocations, tree)
         self.charges = QuotaHeadroom(state, tree)
-        self.draft = DecisionDraft(tree, state.chain.format, whole)
+        self.draft = DecisionDraft(tree, state, whole)
         self.assumed = self.draft.assumed
         self.starving: StarvingJob | None = None
         self.stuck: list[PodState] = []
@@ -90,7 +90,7 @@ class Cycle:
         """`View.LATER`, unless it equals `View.NOW`, whose columns then serve for both."""
         allocations = self.state.allocations
         changes = allocations.leaving or allocations.charges.has_partitioning
-        return LATER if changes or self.state.detaching else NOW
+        return LATER if changes or self.state.detaching or allocations.claims.leaving else NOW
 
     def wake_at(self, time_ms: int) -> None:
         self.wake_ms = time_ms if self.wake_ms is None else min(self.wake_ms, time_ms)
@@ -267,14 +267,20 @@ class Trial:
     def book(self, pod: PodState, placement: NodePlacement, nominated: bool) -> None:
         self._book(pod, placement, nominated)
         self.on_roll_back(partial(self._release, pod))
+        if pod.resource_claims:
+            self._change_payers(pod)
 
     def release(self, pod: PodState) -> None:
         self.on_roll_back(partial(self._book, pod, self.placement_of(pod), pod.nominated))
         self._release(pod)
+        if pod.resource_claims:
+            self._change_payers(pod)
 
     def set_evicted(self, pod: PodState, evicted: bool) -> None:
         self.on_roll_back(partial(self._set_evicted, pod, pod.evicted))
         self._set_evicted(pod, evicted)
+        if pod.resource_claims:
+            self._change_payers(pod)
 
     def set_stuck(self, pod: PodState) -> None:
         self.on_roll_back(partial(self._set_stuck, pod, False))
@@ -313,6 +319,19 @@ class Trial:
         self._allocations.set_stuck(pod, stuck)
         if pod.job:
             pod.job.count(pod, +1)
+
+    def _change_payers(self, pod: PodState) -> None:
+        """Evicting one pod of a shared claim gives its queue nothing back, while another stays."""
+        for each, allocation in self._allocations.claims.changes_of_payer(pod):
+            self.on_roll_back(partial(self._charge_again, each, each.allocation))
+            self._charge_again(each, allocation)
+
+    def _charge_again(self, pod: PodState, allocation: DeviceAllocation) -> None:
+        if pod.job:
+            self._count_placed(pod.job, pod, -1)
+        self._allocations.charge_again(pod, allocation)
+        if pod.job:
+            self._count_placed(pod.job, pod, +1)
 
     def _count_placed(self, job: Job, pod: PodState, sign: int) -> None:
         job.count(pod, sign)

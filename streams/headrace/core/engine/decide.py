@@ -56,6 +56,8 @@ def decide(
             deferrals, pause = _review(cycle, last, reasons)
         if state.detaching and cycle.nominated_pods():
             cycle.wake_at(min(state.detaching.values()) + state.stepped_ms)
+        if (expiring := state.allocations.claims.expiring) and cycle.nominated_pods():
+            cycle.wake_at(min(expiring.values()) + state.stepped_ms)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
         cycle.trial.keeps_queues = False
     pauses = pause is not last and (pause is not None or bool(last and last.bookmark))
@@ -159,6 +161,11 @@ def _place(cycle: Cycle, attempt: Attempt) -> bool:
         if not (may_borrow and _place_batch(cycle, job, batch, ANYWHERE)):
             return False
     cycle.wait_together(job, batch)
+    # Which devices a claim gets, and which of its pods pays, shows only now.
+    if any(pod.allocation.claims for pod in batch) and not cycle.charges.is_within_bounds(
+        job, batch
+    ):
+        return False
     if cycle.charges.models and not cycle.charges.is_within_bounds(job, batch):
         return False
     if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:

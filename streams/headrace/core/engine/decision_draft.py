@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+from headrace.core.ledger.claim_events import claim_allocations
+from headrace.core.ledger.ledger import Ledger
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources
 from headrace.core.projections.fair_share_tree import QueueTree
@@ -25,6 +27,7 @@ from headrace_schemas.decisions import (
     Step,
     VictimRule,
 )
+from headrace_schemas.dra import ClaimAllocation
 
 # Kafka refuses records over 1 MB.
 MAX_DECISION_BYTES = 576 * 1024
@@ -37,6 +40,7 @@ _GROUP_BYTES = 72
 _STEP_BYTES = 78
 _RULE_BYTES = 32
 _CARD_BYTES = 5
+_CLAIM_BYTES = 96
 _QUEUE_BYTES = 240
 # On top of that, since partitions come last and belong with the nominations that call for them.
 _PARTITIONS_BYTES = 64 * 1024
@@ -80,8 +84,8 @@ class _Group:
 
 
 class DecisionDraft:
-    def __init__(self, tree: QueueTree, level: int, whole_cycle: bool) -> None:
-        self._tree, self._level = tree, level
+    def __init__(self, tree: QueueTree, ledger: Ledger, whole_cycle: bool) -> None:
+        self._tree, self._level, self._allocations = tree, ledger.chain.format, ledger.allocations
         self.whole_cycle = whole_cycle
         """It is never cut short, and so may not fit in a log."""
         self.assumed: dict[str, _Group] = {}
@@ -215,7 +219,10 @@ class DecisionDraft:
             move_to = None
             if moved and moved.node:
                 move_to = Seat(
-                    node=moved.node, cards=moved.cards, portions=moved.allocation.portions
+                    node=moved.node,
+                    cards=moved.cards,
+                    portions=moved.allocation.portions,
+                    claims=self._claims(moved),
                 )
             charge = self._position(group.action, pod)
             (reservation,) = self.yields_to.get(pod, (None,))
@@ -239,8 +246,12 @@ class DecisionDraft:
                     node=pod.node,
                     cards=pod.allocation.cards,
                     portions=pod.allocation.portions,
+                    claims=self._claims(pod),
                     backfill_for=self.backfill_of(job_of(pod)),
                 )
+
+    def _claims(self, pod: PodState) -> tuple[ClaimAllocation, ...] | None:
+        return claim_allocations(self._allocations, pod) if pod.allocation.claims else None
 
     def _entangled_with(self, pods: Sequence[PodState]) -> list[_Group]:
         """Those that evict or nominate on these pods' nodes, or share a node or job with one."""
@@ -295,6 +306,10 @@ def _group_bytes(job: Job, pods: Sequence[PodState]) -> int:
         groups, allocation = 2 if pod.nominated else groups, pod.allocation
         size_bytes += _STEP_BYTES + len(f"{pod.key}{pod.uid}{pod.node}".encode())
         size_bytes += _CARD_BYTES * len(allocation.cards) + _RULE_BYTES * pod.evicted
+        for held in allocation.claims:
+            size_bytes += _CLAIM_BYTES + len(held.key) + len(held.allocation.encode())
+        if allocation.claims:
+            size_bytes += sum(len(e.name) + len(e.device_class) + 6 for e in pod.shape.extended)
         if pod.volumes or allocation.portions:
             details = *pod.volumes, *(allocation.portions or ())
             size_bytes += _STEP_BYTES + sum(len(each.encode()) + 1 for each in details)

@@ -204,7 +204,7 @@ def _most_cards_used(pods: list[PodState], cards: Ints) -> Ints:
 
 def depends_on_nodes_alone(shape: Shape) -> bool:
     is_plain = shape.is_simple or not shape.wants_gpus
-    return is_plain and not (shape.needs.pod_rules or shape.needs.claims)
+    return is_plain and not (shape.needs.pod_rules or shape.needs.claims or shape.needs.devices)
 
 
 def _affinity(shape: Shape) -> tuple[PodTerm, ...]:

@@ -53,6 +53,12 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
 def _has_its_cards(node: NodeState, pod: PodState) -> bool:
     if pod.shape.wants_gpus and node.object and node.object.gpu_problem:
         return False
+    if (
+        pod.allocation.claims
+        and node.dra
+        and node.dra.fault(node, pod.shape, pod.allocation, LATER)
+    ):
+        return False
     return all(can_deliver(share, node.cards) for share in pod.allocation.portions or ())
 
 
@@ -122,7 +128,7 @@ def _is_still_taken(node: NodeState, shape: Shape) -> bool:
     """Whether the pods that are on it today leave too little, whoever is nominated to it."""
     running = node.running()
     gpu_milli = running.get(ALL_MILLI, 0) + shape.gpu_milli
-    counted = bool(shape.card_count and shape.gpu_milli)
+    counted = bool(shape.card_count and shape.gpu_milli and node.cards)
     return (counted and gpu_milli > node.card_count * WHOLE_CARD_MILLI) or any(
         running.get(name, 0) + amount > node.free(name, View.EMPTY)
         for name, amount in shape.requests

@@ -116,9 +116,9 @@ def _bind_fault(state: ClusterState, pod: PodState, now_ms: int) -> str | None:
         fault = "was replaced by another of that name"
     elif state.catalog.reservations and (reserved := reservation_fault(state, pod, now_ms)):
         fault = reserved
-    # What it can attach also changes with other objects than the node and its pods.
+    # What it can attach or claim also changes with other objects than the node and its pods.
     elif max(node.updated_at, node.described_at) <= _decided_at(pod) and not (
-        pod.shape.needs.claims or pod.shape.needs.disks
+        pod.shape.needs.claims or pod.shape.needs.disks or command.claims
     ):
         return None
     else:
@@ -126,6 +126,7 @@ def _bind_fault(state: ClusterState, pod: PodState, now_ms: int) -> str | None:
         fault = (
             _filter_fault(node, admission)
             or _card_fault(node, pod, command)
+            or _claim_fault(state, pod, command)
             or _resource_fault(state, node, pod)
         )
     return fault and f"the node {node.name} {fault}"
@@ -158,6 +159,14 @@ def _card_fault(node: NodeState, pod: PodState, command: BindPod) -> str | None:
     return None
 
 
+def _claim_fault(state: ClusterState, pod: PodState, command: BindPod) -> str | None:
+    for each in command.claims or ():
+        claim = state.catalog.collections["ResourceClaim"].get(f"{pod.namespace}/{each.claim}")
+        if each.uid and (claim is None or claim.uid != each.uid or claim.terminating):
+            return f"cannot take the pod, since its ResourceClaim {each.claim} has been deleted"
+    return None
+
+
 def _resource_fault(state: ClusterState, node: NodeState, pod: PodState) -> str | None:
     allocations, shape, allocation = state.allocations, pod.shape, pod.allocation
     with ExitStack() as undo:
@@ -171,6 +180,10 @@ def _resource_fault(state: ClusterState, node: NodeState, pod: PodState) -> str 
             # A later partition waits for this bind, and keeps its slices.
             undo.callback(setattr, node, "partitioning", node.partitioning)
             node.partitioning = replace(node.partitioning, wanted=None)
+        if allocation.claims and (
+            fault := allocations.dra.fault(node, shape, allocation, View.NOW)
+        ):
+            return fault
         if not node.can_fit(shape, allocation, View.NOW):
             return "no longer has room for the pod"
         return _filter_fault(node, _lasting_checks(state, pod))

@@ -3,16 +3,23 @@
 from bisect import bisect_left, insort
 
 from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation, QuotaCharges
+from headrace.core.ledger.dra.allocator import Allocator
+from headrace.core.ledger.dra.claims import Claims, Lag
+from headrace.core.ledger.dra.inventory import Inventory
 from headrace.core.ledger.nodes import NodeState, consume
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, plus, tally
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.devices import WHOLE_CARD_MILLI
-from headrace_schemas.objects import Node
+from headrace_schemas.objects import AnyObject, Node
 from headrace_schemas.rules import PodTerm
 
 # Growing resizes every column, so it happens a block at a time.
 ROWS_PER_BLOCK = 64
+
+DRA_KINDS = frozenset(
+    ("ResourceSlice", "DeviceClass", "DeviceTaintRule", "ResourceClaim", "SelectorResults")
+)
 
 _Deadline = tuple[int, str, PodState]
 
@@ -68,6 +75,9 @@ class Allocations:
         self.shareable = NOTHING
         """What the queues divide among them."""
         self.charges = QuotaCharges()
+        self.inventory = Inventory()
+        self.claims = Claims(self.inventory)
+        self.dra = Allocator(self.inventory, self.claims)
         self._spare_rows: list[int] = []
         self._grow()
 
@@ -75,6 +85,8 @@ class Allocations:
         """Set or, with None, remove a node's description. Its pods stay booked on it."""
         node = self.node(name)
         before, was, rates = node.shareable(), node.object, node.rates
+        if self.inventory.pools or node.published:
+            node.published = self.inventory.published(name, described)
         node.describe(described)
         # In this order, so that rates that stay are never seen to go.
         if described:
@@ -92,8 +104,48 @@ class Allocations:
             if not self._spare_rows:
                 self._grow()
             node = self.nodes[name] = self.rows[self._spare_rows.pop()]
-            node.name = name
+            node.name, node.dra = name, self.dra
         return node
+
+    def change_dra(self, before: AnyObject | None, after: AnyObject | None) -> list[NodeState]:
+        """For an object of `DRA_KINDS`. Return the nodes that this has described anew."""
+        inventory, claims, unattached = self.inventory, self.claims, self.inventory.unattached
+        names: set[str] = set()
+        for item, is_gone in ((before, True), (after, False)):
+            if item is None:
+                continue
+            if item.kind == "ResourceSlice":
+                with claims.rebooking((item.driver, item.pool)):
+                    names |= inventory.change_slice(item, is_gone=is_gone)
+            elif item.kind == "DeviceClass":
+                inventory.change_class(item, is_gone=is_gone)
+                names.add("")
+            elif item.kind == "DeviceTaintRule":
+                inventory.change_rule(item, is_gone=is_gone)
+                names.add("")
+            elif item.kind == "SelectorResults":
+                claims.touched |= inventory.change_results(item, is_gone=is_gone)
+            elif item.kind == "ResourceClaim" and not (is_gone and after):
+                with claims.editing(item.key) as claim:
+                    claim.object = None if is_gone else item
+        if inventory.unattached is not unattached:
+            self.shareable = plus(plus(self.shareable, unattached, -1), inventory.unattached)
+        self._note_claims()
+        known = self.nodes.keys() if "" in names else names & self.nodes.keys()
+        described = [(name, self.nodes[name].object) for name in sorted(known)]
+        return [self.describe(name, node) for name, node in described if node]
+
+    def set_user(self, key: str, pod: PodState, *, is_user: bool) -> None:
+        with self.claims.editing(key) as claim:
+            if is_user:
+                claim.users[pod.key] = pod
+            else:
+                del claim.users[pod.key]
+        self._note_claims()
+
+    def set_lag(self, key: str, lag: Lag) -> None:
+        self.claims.set_lag(key, lag)
+        self._note_claims()
 
     def book(
         self,
@@ -105,8 +157,10 @@ class Allocations:
     ) -> None:
         assert pod.node is None, f"{pod.key} is booked twice"
         pod.node, pod.nominated = node.name, nominated
+        if allocation.claims:
+            allocation = self.claims.named(pod, allocation)
         pod.allocation, pod.volumes = allocation, volumes
-        pod.charge = pod.shape.charge(allocation.charge, node.models_of(allocation.cards))
+        pod.charge = node.charge_of(pod.shape, allocation)
         node.pods[pod.key] = pod
         self._charge(pod, node, +1)
         if pod.terminating:
@@ -156,10 +210,12 @@ class Allocations:
         pod.stuck = stuck
         self._charge(pod, node, +1)
 
-    def charge_again(self, pod: PodState) -> None:
+    def charge_again(self, pod: PodState, allocation: DeviceAllocation | None = None) -> None:
+        """As its node now has it, or for the same devices at another charge."""
         node = self.nodes[pod.node or ""]
         self._charge(pod, node, -1)
-        pod.charge = pod.shape.charge(pod.allocation.charge, node.models_of(pod.cards))
+        pod.allocation = allocation or pod.allocation
+        pod.charge = node.charge_of(pod.shape, pod.allocation)
         self._charge(pod, node, +1)
 
     def _charge(self, pod: PodState, node: NodeState, sign: int) -> None:
@@ -178,7 +234,21 @@ class Allocations:
         for binding in pod.volumes:
             if binding.volume is not None:
                 tally(self.kept_volumes, binding.volume, sign)
+        if pod.allocation.claims:
+            self.claims.count(pod, sign)
+            self._note_claims()
         self._changed(node)
+
+    def _note_claims(self) -> None:
+        """A claim's devices concern every node that reaches them."""
+        touched = self.claims.touched
+        if "" in touched:
+            self.changed_nodes.note_all()
+        for name in touched:
+            if node := self.nodes.get(name):
+                self.changed_nodes.note(node.row)
+                node.available_in.clear()
+        touched.clear()
 
     def _changed(self, node: NodeState) -> None:
         self.changed_nodes.note(node.row)

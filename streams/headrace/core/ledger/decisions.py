@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count, pairwise
 
-from headrace.core.ledger import repartitions
+from headrace.core.ledger import claim_events, repartitions
 from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.selection import delivery, devices_at
 from headrace.core.ledger.ledger import Ledger
@@ -148,6 +148,8 @@ def _carry_out(
                 pod.command = _bind(ledger, pod, step, next(ids)) if step.step == "bind" else None
                 ledger.on_step(group, step, pod)
             if pod.command:
+                if pod.allocation.claims:
+                    claim_events.note_bind(ledger, pod)
                 yield pod.command
 
 
@@ -175,6 +177,7 @@ def _bind(ledger: Ledger, pod: PodState, step: Bind, command_id: CommandId) -> B
         dialect=dialect,
         portions=portions,
         volumes=step.volumes,
+        claims=step.claims,
         yields_to=step.yields_to,
         expires_ms=ledger.now_ms + BIND_LIFETIME_MS,
     )
@@ -234,6 +237,8 @@ def _undo(
     with ledger.editing(pod):
         if failure.type == "BindFailed":
             ledger.on_bind_failed(pod, failure.cause)
+            if pod.allocation.claims:
+                claim_events.note_failure(ledger, pod)
             pod.backoff, pod.command = next_backoff(pod.backoff, *failed, FIRST_BIND_RETRY_MS), None
             ledger.allocations.release(pod)
         else:

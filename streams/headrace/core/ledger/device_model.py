@@ -8,6 +8,7 @@ shares with others. Each way to ask for GPUs is translated here into amounts of 
     HAMi and TKE shares                 SLOTS, CORES and MEMORY of each card
     instances in HAMi's MIG mode        the same, and each of the POSITIONS that they take
     MIG, MPS, other vendors' GPUs       a resource of the node, since the kubelet picks the device
+    ResourceClaims                      counters of their devices' pools, as `dra/pools.py` has it
 """
 
 from collections import defaultdict
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from headrace.core.ledger.mig_instances import instance_users, profile_of, profiles_for
-from headrace.core.ledger.resources import UNLIMITED, Resources, Shape, tally
+from headrace.core.ledger.resources import UNLIMITED, GpusByModel, Resources, Shape, tally
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.devices import (
     MAX_MIG_POSITIONS,
@@ -34,6 +35,7 @@ from headrace_schemas.devices import (
     Portion,
     Slice,
 )
+from headrace_schemas.dra import Allocation
 from headrace_schemas.objects import Node
 
 CounterId = str | tuple[int, str]
@@ -84,6 +86,20 @@ class Load(NamedTuple):
         return max(_part(self.memory_mib, card.memory_mib), _part(self.cores, card.cores))
 
 
+class ClaimDevices(NamedTuple):
+    """What one of a pod's ResourceClaims holds."""
+
+    allocation: Allocation
+    gpus: GpusByModel = ()
+    """What each device that is a GPU, or a part of one, costs."""
+    replaces: bool = False
+    """The claim has another allocation, which the binder clears first."""
+    key: str = ""
+    """Of the claim. It is set when the pod is booked."""
+    pays: bool = True
+    """False if the claim is charged to another of its pods."""
+
+
 class DeviceAllocation(NamedTuple):
     """Fixed when it is made, so that releasing it undoes exactly what booking it did."""
 
@@ -96,6 +112,18 @@ class DeviceAllocation(NamedTuple):
     """One for each card, or none."""
     portions: tuple[Portion, ...] | None = None
     """Each container's shares, where the device plugin is told them."""
+    claims: tuple[ClaimDevices, ...] = ()
+    """In the order of its shape's, and then the one for its extended resources."""
+
+    @property
+    def paid_for_claims(self) -> GpusByModel:
+        """It is part of `charge`."""
+        return tuple(gpu for held in self.claims if held.pays for gpu in held.gpus)
+
+    def with_claims(self, claims: tuple[ClaimDevices, ...]) -> "DeviceAllocation":
+        before = sum(milli for _, milli in self.paid_for_claims)
+        after = sum(milli for held in claims if held.pays for _, milli in held.gpus)
+        return self._replace(claims=claims, charge=self.charge - before + after)
 
     @property
     def consumed(self) -> tuple[tuple[CounterId, int], ...]:
@@ -312,9 +340,9 @@ class QuotaCharges:
             return shape.min_resources
         if shape not in self._estimates:
             charge = max((charge_on(rates, shape) or 0 for rates in self.rates_in_use), default=0)
-            self._estimates[shape] = shape.min_resources.with_gpus(
-                charge or shape.min_resources.gpu
-            )
+            charge = charge or (shape.plain or shape).min_resources.gpu
+            by_claims = shape.needs.devices.counted_gpu_milli if shape.needs.devices else 0
+            self._estimates[shape] = shape.min_resources.with_gpus(charge + by_claims)
         return self._estimates[shape]
 
 

@@ -6,7 +6,8 @@ from typing import assert_never
 
 from pydantic import ValidationError
 
-from headrace.core.ledger import clock_steps, decisions, pod_events, repartitions
+from headrace.core.ledger import claim_events, clock_steps, decisions, pod_events, repartitions
+from headrace.core.ledger.allocations import DRA_KINDS
 from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace_schemas.commands import Command
@@ -46,10 +47,21 @@ def fold(ledger: Ledger, offset: int, value: bytes) -> Folded:
     chain.extend(offset, value)
     was_whole = chain.batches.whole
     folded = _apply(ledger, record, value)
+    settle(ledger)
     ledger.revision += chain.batches.whole != was_whole
     if chain.format >= 2:
         ledger.digest.changed["Ledger"] = ledger
     return folded
+
+
+def settle(ledger: Ledger) -> None:
+    """Ends a record. Call it too after any `upsert` or `delete` that is outside the log."""
+    if ledger.allocations.claims.unsettled:
+        revision = ledger.revision
+        pod_events.take_over_nominations(ledger, claim_events.settle(ledger))
+        ledger.allocations.claims.unsettled.clear()
+        if ledger.revision != revision:
+            ledger.changed_at = ledger.chain.offset
 
 
 def _apply(ledger: Ledger, record: Record | None, value: bytes) -> Folded:
@@ -93,6 +105,7 @@ def _apply_claim(ledger: Ledger, claim: Claimed) -> None:
         ledger.listed.clear()
         if ledger.unavailable:
             ledger.unavailable.clear()
+            claim_events.note_watches(ledger)
             ledger.on_grouping_changed()
         # The new informer has not read it, so the next decision must say it again.
         ledger.wake_ms = None
@@ -132,6 +145,8 @@ def _pass_time(ledger: Ledger, batch: EventBatch) -> None:
     ledger.on_time_passed()
     if ledger.partitioning:
         repartitions.pass_time(ledger)
+    if ledger.allocations.claims.expiring:
+        claim_events.pass_time(ledger)
 
 
 def upsert(ledger: Ledger, item: AnyObject) -> None:
@@ -146,7 +161,7 @@ def upsert(ledger: Ledger, item: AnyObject) -> None:
     if item.kind == "Node":
         ledger.on_object_changed(_describe_node(ledger, item.name, item), item)
     else:
-        ledger.on_object_changed(ledger.catalog.put(item), item)
+        _note_object(ledger, ledger.catalog.put(item), item)
 
 
 def delete(ledger: Ledger, kind: Kind, key: str, uid: str) -> None:
@@ -159,7 +174,13 @@ def delete(ledger: Ledger, kind: Kind, key: str, uid: str) -> None:
         return
     ledger.digest.drop(f"{kind} {key}")
     gone = _describe_node(ledger, key, None) if kind == "Node" else ledger.catalog.remove(kind, key)
-    ledger.on_object_changed(gone, None)
+    _note_object(ledger, gone, None)
+
+
+def _note_object(ledger: Ledger, before: AnyObject | None, after: AnyObject | None) -> None:
+    if (item := after or before) and item.kind in DRA_KINDS:
+        claim_events.change_object(ledger, before, after)
+    ledger.on_object_changed(before, after)
 
 
 def _uid(ledger: Ledger, kind: Kind, key: str) -> str | None:
@@ -237,6 +258,7 @@ def _track_watch(ledger: Ledger, event: WatchEvent) -> None:
                 ledger.on_grouping_changed()
         case _:
             assert_never(event)
+    claim_events.note_watches(ledger)
 
 
 def _finish_list(ledger: Ledger, kind: Kind) -> None:

@@ -38,6 +38,13 @@ def reaches(selector: NodeSelector | None, labels: Mapping[str, str]) -> bool:
     return selector is None or any(matches(term.labels, labels) for term in selector)
 
 
+def selects_node(selector: NodeSelector | None, name: str, labels: Mapping[str, str]) -> bool:
+    return selector is None or any(
+        matches(term.labels, labels) and all(holds(each, name) for each in term.fields)
+        for term in selector
+    )
+
+
 def tolerates(tolerations: Iterable[Toleration], taint: Taint) -> bool:
     return any(
         toleration.key in (None, taint.key)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from headrace.core.ledger.allocations import Allocations
+from headrace.core.ledger.dra.claims import NO_LAG, Lag
 from headrace.core.ledger.epochs_and_hashes import Chain, Digest
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import Memberships, PodState
@@ -202,6 +203,8 @@ class Ledger:
         elif key in self.outstanding:
             del self.outstanding[key]
         self.digest.changed[key] = pod
+        if pod.shape.plain or self.allocations.inventory.extended:
+            self.allocations.claims.unsettled.add(key)
 
     def hash_object(self, item: AnyObject) -> None:
         """The log's own hash covers what it says, so this need only tell which ones are there."""
@@ -219,6 +222,14 @@ class Ledger:
                 self.hash_object(item)
         for node in self.nodes.values():
             self.hash_node(node)
+        for key, claim in self.allocations.claims.by_key.items():
+            self.hash_lag(key, claim.lag)
+
+    def hash_lag(self, key: str, lag: Lag) -> None:
+        if lag == NO_LAG:
+            self.digest.drop(f"Lag {key}")
+        else:
+            self.digest.put(f"Lag {key}", f"{lag.departed} {bool(lag.unwritten)} {lag.until_ms}")
 
     def hash_node(self, node: NodeState) -> None:
         if self.chain.format < 2:

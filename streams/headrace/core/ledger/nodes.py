@@ -1,10 +1,10 @@
 """A node, the pods that are on it, and what they leave free: now, later, or if it were empty."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field
 
@@ -16,17 +16,29 @@ from headrace.core.ledger.device_model import (
     NO_LOAD,
     POSITIONS,
     ChargeRates,
+    ClaimDevices,
     CounterId,
     Counters,
     DeviceAllocation,
     Load,
+    Misfit,
     cards_in,
     limits_of,
 )
 from headrace.core.ledger.pods import Backoff, PodState
-from headrace.core.ledger.resources import NOTHING, POD_SLOTS, UNLIMITED, Resources, Shape, plus
+from headrace.core.ledger.resources import (
+    NOTHING,
+    POD_SLOTS,
+    UNLIMITED,
+    WHOLE_GPUS,
+    GpusByModel,
+    Resources,
+    Shape,
+    plus,
+)
 from headrace_schemas.commands import PartitionNode
 from headrace_schemas.devices import (
+    MAX_CARD_FIGURE,
     MAX_CARDS_PER_NODE,
     SHARE_DIALECTS,
     WHOLE_CARD_MILLI,
@@ -34,6 +46,7 @@ from headrace_schemas.devices import (
     Dialect,
     Geometry,
 )
+from headrace_schemas.dra import ClaimAllocation, DeviceRequest
 from headrace_schemas.objects import Node
 from headrace_schemas.rules import HostPort
 
@@ -57,6 +70,37 @@ class View(IntEnum):
 NOW, LATER, EMPTY = View
 
 
+class Published(NamedTuple):
+    """What the DRA devices that a node reaches add to its description."""
+
+    gpus: GpusByModel
+    """Its own cards."""
+    models: tuple[str | None, ...]
+    """Of all the cards that it reaches."""
+    resources: frozenset[str]
+    """The extended resources that a class serves and that it does not advertise."""
+
+
+class ClaimAllocator(Protocol):
+    """It is in `dra/allocator.py`, which says what each of these does."""
+
+    def allocate(
+        self, node: "NodeState", shape: Shape, view: View
+    ) -> tuple[ClaimDevices, ...] | Misfit: ...
+
+    def given(
+        self, node: "NodeState", shape: Shape, step: Iterable[ClaimAllocation]
+    ) -> tuple[ClaimDevices, ...]: ...
+
+    def fault(
+        self, node: "NodeState", shape: Shape, allocation: DeviceAllocation, view: View
+    ) -> str | None: ...
+
+    def free_cards(self, node: "NodeState", view: View) -> list[int]: ...
+
+    def most_pods(self, node: "NodeState", shape: Shape, view: View) -> int: ...
+
+
 @dataclass(slots=True)
 class FreeAmounts:
     resources: dict[str, int]
@@ -70,6 +114,8 @@ class FreeAmounts:
     ascending: list[int]
     """`per_card`, sorted."""
     used: Counters
+    dra_cards: Sequence[int] = ()
+    """As `per_card`, of the GPUs that claims can have."""
 
 
 @dataclass(slots=True)
@@ -139,6 +185,11 @@ class NodeState:
     rates: ChargeRates = _NO_RATES
     partitioning: PartitioningState | None = None
 
+    published: Published | None = None
+    """Set before it is described. None if it reaches no DRA device."""
+    dra: ClaimAllocator | None = None
+    """The cluster's one. None in a spare row."""
+
     pods: dict[str, PodState] = field(default_factory=dict)
     staying: Counters = field(default_factory=dict)
     leaving: Counters = field(default_factory=dict)
@@ -168,7 +219,26 @@ class NodeState:
             self.partitioning = None
             gpus += ((self.models[0], milli * self.free(r, EMPTY)) for r, milli in charges)
         allocatable = Resources.of(0, node.allocatable if node else {})
+        if published := self.published:
+            gpus += published.gpus
+            own = self.models if self.cards or charges or not published.models else ()
+            self.models = tuple(dict.fromkeys((*own, *published.models)))
+            self.is_only_counted &= bool(self.cards)
+            # The claim that serves such a resource is what limits it.
+            self.limits |= dict.fromkeys(published.resources - {WHOLE_GPUS}, MAX_CARD_FIGURE)
         self.capacity = allocatable.with_gpus(sum(milli for _, milli in gpus), gpus)
+
+    def served_by_claim(self, shape: Shape) -> tuple[DeviceRequest, ...]:
+        """The pod's extended resources that it would get here from DRA devices."""
+        served = self.published.resources if self.published else ()
+        return tuple(each for each in shape.extended if each.name in served)
+
+    def serves_gpus_by_claim(self, shape: Shape) -> bool:
+        return any(each.name == WHOLE_GPUS for each in self.served_by_claim(shape))
+
+    def charge_of(self, shape: Shape, allocation: DeviceAllocation) -> Resources:
+        by_claims = allocation.paid_for_claims if allocation.claims else ()
+        return shape.charge(allocation.charge, self.models_of(allocation.cards), by_claims)
 
     def can_fit(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
         """The one check that a pod fits, for the engine and for the fold."""
@@ -191,7 +261,15 @@ class NodeState:
         ports = shape.needs.host_ports
         if ports and any(self.port_taken(port, view) for port in ports):
             return False
+        return self._has_all_devices(shape, allocation, view)
+
+    def _has_all_devices(self, shape: Shape, allocation: DeviceAllocation, view: View) -> bool:
         cards = allocation.cards
+        if allocation.claims or shape.claims or (shape.extended and self.served_by_claim(shape)):
+            if self.dra is None or self.dra.fault(self, shape, allocation, view):
+                return False
+            if self.serves_gpus_by_claim(shape):
+                return not cards
         if cards and self.shares_by_container:
             placed = sum(share.card is not None for share in allocation.portions or ())
             return placed == sum(ask.count for ask in shape.containers)
@@ -239,7 +317,7 @@ class NodeState:
 
     def running(self) -> Counters:
         """What its pods consume today, without the nominated."""
-        return _sum(self.staying, self.leaving)
+        return added(self.staying, self.leaving)
 
     def free(self, counter: CounterId, view: View) -> int:
         return max(0, self.limits.get(counter, 0) - self.used(view).get(counter, 0))
@@ -333,7 +411,12 @@ class NodeState:
         in_all = cards_milli = max(0, self.limits.get(ALL_MILLI, 0) - used.get(ALL_MILLI, 0))
         for name, milli in self.other_gpus:
             in_all = min(in_all + milli * max(0, free.get(name, 0)), _MOST_MILLI)
-        return FreeAmounts(free, in_all, cards_milli, cards, sorted(cards), used)
+        left = FreeAmounts(free, in_all, cards_milli, cards, sorted(cards), used)
+        if self.published and self.dra:
+            free |= {name: self.limits.get(name, 0) for name in self.published.resources}
+            left.dra_cards = self.dra.free_cards(self, view)
+            left.gpu_milli = min(in_all + sum(left.dra_cards), _MOST_MILLI)
+        return left
 
     def _booked(self, view: View) -> Counters:
         if view is EMPTY:
@@ -341,7 +424,7 @@ class NodeState:
         passing = self.nominated
         if self.leaving and view is NOW:
             passing = self.leaving | {c: max(n, self.leaving.get(c, 0)) for c, n in passing.items()}
-        return _sum(self.staying, passing) if passing else self.staying
+        return added(self.staying, passing) if passing else self.staying
 
     def _used_by_memory(self, view: View) -> Counters:
         """`used` leaves the memory of fractions out for as long as no pod is counted by it."""
@@ -378,7 +461,7 @@ def consume(used: Counters, shape: Shape, allocation: DeviceAllocation, sign: in
             del used[counter]
 
 
-def _sum(used: Counters, more: Counters) -> Counters:
+def added(used: Counters, more: Counters) -> Counters:
     total = used.copy()
     for counter, amount in more.items():
         total[counter] = total.get(counter, 0) + amount

@@ -5,7 +5,7 @@ tells of that. A list of pods does: an informer that numbers its batches asks fo
 `SyncStarted` is in the log, so the list is younger than every outcome before that.
 """
 
-from headrace.core.ledger import repartitions
+from headrace.core.ledger import claim_events, repartitions
 from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation
 from headrace.core.ledger.devices.bound_pods import (
     confirms,
@@ -34,6 +34,9 @@ def upsert(ledger: Ledger, seen: Pod) -> None:
     if pod is not None and pod.uid != seen.uid:
         delete(ledger, pod)
         pod = None
+    uses_dra = seen.resource_claims or seen.extended_claim or ledger.allocations.inventory.extended
+    if uses_dra or shape.plain or (pod and pod.shape.plain):
+        shape = claim_events.shape_of(ledger, seen, shape.plain or shape, pod)
     if pod is None:
         pod = _add(ledger, key, seen, shape, membership)
     else:
@@ -43,12 +46,16 @@ def upsert(ledger: Ledger, seen: Pod) -> None:
         _update(ledger, pod, seen, shape, membership)
     if pod.portions:
         _match_reservation_pods(ledger, seen.node, pod)
+    if uses_dra:
+        claim_events.note_pod(ledger, pod, seen)
 
 
 def delete(ledger: Ledger, pod: PodState) -> None:
     node_name = pod.node
     _end(ledger, pod)
     ledger.remove_pod(pod)
+    if pod.resource_claims or pod.extended_claim:
+        claim_events.note_pod(ledger, pod, None)
     if pod.portions:
         _match_reservation_pods(ledger, node_name, pod)
     ledger.revision += 1
@@ -115,6 +122,7 @@ def _add(ledger: Ledger, key: str, seen: Pod, shape: Shape, membership: Membersh
         portions=seen.portions,
         unverified=bool(seen.unverified),
         nominated_node=seen.nominated_node,
+        resource_claims=seen.resource_claims,
         yields_to=seen.yields_to,
     )
     if seen.deletion_ms is not None:
@@ -233,6 +241,8 @@ def _end(ledger: Ledger, pod: PodState) -> None:
     """Call before it gives up its place. A finalizer may keep a finished pod for ever."""
     if pod.shape.slices:
         repartitions.note_departure(ledger, pod)
+    if pod.resource_claims or pod.allocation.claims:
+        claim_events.note_departure(ledger, pod)
     if ledger.replacements and (replacement := ledger.replacements.get(pod.replacement_key)):
         replacement.expires_ms = ledger.now_ms + REPLACEMENT_WAIT_MS
         ledger.digest.changed[replacement.key] = replacement
@@ -327,6 +337,12 @@ def _match_reservation_pods(ledger: Ledger, node_name: str | None, changed: PodS
         ledger.revision += ledger.chain.format >= 2
 
 
+def take_over_nominations(ledger: Ledger, pods: list[PodState]) -> None:
+    """For pods whose claims have come after them."""
+    for pod in pods if ledger.replacements else ():
+        _take_over_nomination(ledger, pod)
+
+
 def _take_over_nomination(ledger: Ledger, pod: PodState) -> None:
     """If a new pod replaces one that was moved, the node that was nominated is now its own."""
     if pod.stage != "pending" or pod.shape.needs.gates:
@@ -348,6 +364,8 @@ def _take_over_nomination(ledger: Ledger, pod: PodState) -> None:
 def _replaces(ledger: Ledger, pod: PodState, replacement: PodState) -> bool:
     shape, other = pod.shape, replacement.shape
     if (shape.requests, shape.needs.gpus) != (other.requests, other.needs.gpus):
+        return False
+    if shape.needs.devices != other.needs.devices:
         return False
     ours, theirs = pod.membership, replacement.membership
     related = pod.key == replacement.replaces or bool(ours.owner and ours.owner == theirs.owner)

@@ -8,6 +8,7 @@ from headrace.core.ledger.resources import Resources, Shape
 from headrace_schemas.commands import BindPod, EvictPod, ReportPending
 from headrace_schemas.decisions import Verdict, VolumeBinding
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Portion
+from headrace_schemas.dra import PodClaim
 from headrace_schemas.groups import Membership
 from headrace_schemas.objects import Phase
 from headrace_schemas.rows import Stage
@@ -82,6 +83,8 @@ class PodState:
     """When it should be gone, in the log's time."""
     nominated_node: str | None = None
     """Where another scheduler means to put it. Nothing is booked for that."""
+    resource_claims: tuple[PodClaim, ...] | None = None
+    extended_claim: str | None = None
     updated_at: int = 0
     """The offset at which anything last changed it."""
 
@@ -150,6 +153,9 @@ class PodState:
     def frees(self) -> Resources:
         """The most that its going could free. A share may be all that keeps a card busy."""
         min_resources, cards = self.shape.min_resources, self.allocation.cards
+        if claims := self.allocation.claims:
+            devices = len(cards) + sum(len(held.gpus) for held in claims)
+            return min_resources.with_gpus(max(min_resources.gpu, devices * WHOLE_CARD_MILLI))
         return (
             min_resources.with_gpus(len(cards) * WHOLE_CARD_MILLI)
             if self.allocation.loads
@@ -171,6 +177,8 @@ class PodState:
         shares = f" {[tuple(load) for load in loads]}" if loads else ""
         if loads and (instances := self.allocation.instances):
             shares += f" {[(index, each.start, each.size) for index, each in instances]}"
+        for held in self.allocation.claims:
+            shares += f" {held.key} {[(d.pool, d.device) for d in held.allocation.devices]}"
         place = f"{self.stage} {self.node} {cards}{shares}"
         if level < 2:
             return f"{self.uid} {self.updated_at} {place}"

@@ -18,6 +18,7 @@ from headrace_schemas.devices import (
     GpuRequest,
     Slice,
 )
+from headrace_schemas.dra import ClaimNeed, DeviceNeeds, DeviceRequest
 from headrace_schemas.objects import Needs
 from headrace_schemas.rules import NodeRules, PodTerm
 
@@ -29,9 +30,13 @@ UNLIMITED = 1 << 100
 Basic = tuple[int, int, int]
 """The amounts of `RESOURCES`."""
 
+GpusByModel = tuple[tuple[str | None, int], ...]
+"""Thousandths. A model may come more than once."""
+
 Key = TypeVar("Key")
 
 POD_SLOTS = "pods"
+WHOLE_GPUS = "nvidia.com/gpu"
 NO_RULES = CardRules()
 
 
@@ -174,20 +179,28 @@ class Shape:
     is_placeholder: bool = False
     is_simple: bool = False
     """It asks for so many thousandths of so many cards, and nothing else."""
+    claims: tuple[ClaimNeed, ...] = ()
+    """ResourceClaims. Those of volumes are in its `needs`."""
+    extended: tuple[DeviceRequest, ...] = ()
+    plain: "Shape | None" = None
+    """As the informer reported it, if the ledger has added to that from DRA's objects."""
     _charges: dict[object, Resources] = field(default_factory=dict, init=False)
 
     @property
     def gpu_milli(self) -> int:
         return self.min_resources.gpu
 
-    def charge(self, gpu_milli: int, models: tuple[str | None, ...]) -> Resources:
-        """With that much GPU, in equal parts on cards of these models. Its pods share the one."""
-        if (charge := self._charges.get((gpu_milli, models))) is None:
-            each, odd = divmod(gpu_milli, len(models))
-            parts = [(models[0], odd), *((model, each) for model in models)]
-            charge = self._charges[gpu_milli, models] = self.min_resources.with_gpus(
-                gpu_milli, parts
-            )
+    def charge(
+        self, gpu_milli: int, models: tuple[str | None, ...], by_claims: GpusByModel = ()
+    ) -> Resources:
+        """With that much GPU. What is not `by_claims` is in equal parts on cards of these models.
+
+        Its pods share the one.
+        """
+        if (charge := self._charges.get(key := (gpu_milli, models, by_claims))) is None:
+            each, odd = divmod(gpu_milli - sum(milli for _, milli in by_claims), len(models))
+            parts = [(models[0], odd), *((model, each) for model in models), *by_claims]
+            charge = self._charges[key] = self.min_resources.with_gpus(gpu_milli, parts)
         return charge
 
     def has_slice(self, resource: str) -> bool:
@@ -215,7 +228,13 @@ class Shapes:
         key = needs.encode()
         shape = self._known.get(key)
         if shape is None:
-            shape = self._known[key] = _build(needs)
+            shape = _build(needs)
+            is_unready = needs.obstacle and needs.obstacle.reason == "ClaimNotReady"
+            if needs.devices or is_unready:
+                added = {"devices": None} | ({"obstacle": None} if is_unready else {})
+                plain = self.of(needs.model_copy(update=added))
+                shape = _with_claims(replace(shape, plain=plain), needs.devices or DeviceNeeds())
+            self._known[key] = shape
         return shape
 
 
@@ -240,6 +259,23 @@ def _build(needs: Needs) -> Shape:
         is_charged_by_card=bool(slices),
     )
     return _with_cards(shape, gpus) if gpus else shape
+
+
+def _with_claims(shape: Shape, devices: DeviceNeeds) -> Shape:
+    whole, most = devices.whole_gpu_milli, devices.most_gpu_milli
+    # On a node that advertises its GPUs, such a pod is like any other.
+    only_gpus = not devices.claims and [each.name for each in devices.extended] == [WHOLE_GPUS]
+    return replace(
+        shape,
+        min_resources=shape.min_resources.with_gpus(shape.min_resources.gpu + whole),
+        unsized=shape.plain.unsized if only_gpus and shape.plain else shape.unsized,
+        gpu_needs=(*shape.gpu_needs, devices.encode()),
+        wants_gpus=shape.wants_gpus or most > 0,
+        is_charged_by_card=shape.is_charged_by_card or whole != most,
+        is_simple=shape.is_simple and only_gpus,
+        claims=devices.claims,
+        extended=devices.extended,
+    )
 
 
 def _with_cards(shape: Shape, gpus: GpuRequest) -> Shape:

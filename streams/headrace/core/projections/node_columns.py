@@ -54,7 +54,8 @@ class Columns:
 
     @property
     def has_only_plain_cards(self) -> bool:
-        return not (self.allocations.charges.has_dialects or self.facts.has_gpu_problems)
+        has_others = self.allocations.charges.has_dialects or self.allocations.inventory.pools
+        return not (has_others or self.facts.has_gpu_problems)
 
     def column(self, name: Hashable, compute: Compute) -> NDArray[Any]:
         """The column of this name, brought up to date by `compute(changed rows)`.

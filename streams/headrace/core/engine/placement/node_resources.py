@@ -7,6 +7,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from headrace.core.engine.placement.claims import charge_with_claims
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit, charge_on
 from headrace.core.ledger.devices.partitioning import slices_misfit
 from headrace.core.ledger.devices.selection import allocate_devices, most_pods
@@ -121,7 +122,8 @@ class NodeCost:
         # `is_short_of_slots`, written out, since this runs for every node that changes.
         guarded = node.unreserved or (cards and free.get(POD_SLOTS, 0) <= len(cards))
         by_first, by_gpus, by_cpu = self._weights
-        if (by_devices := shape.wants_gpus and not counted) or guarded:
+        by_devices = shape.wants_gpus and not counted
+        if by_devices or guarded or (shape.plain and not counted):
             allocation = allocate_devices(node, shape, self._policy, self._view)
             if isinstance(allocation, Misfit):
                 return UNFIT
@@ -289,7 +291,7 @@ def slots(columns: Columns, shape: Shape, view: View) -> Ints:
         if shape.has_slice(resource):
             each = np.where(columns.is_partitioned(), _MANY, each)
         most = np.minimum(most, each)
-    if shape.wants_gpus and not (shape.is_simple and columns.has_only_plain_cards):
+    if (shape.wants_gpus or shape.plain) and not (shape.is_simple and columns.has_only_plain_cards):
         measure = partial(most_pods, shape=shape, policy=columns.policy, view=view)
         most = np.minimum(most, columns.per_node(("most pods", shape.gpu_needs, view), measure))
     elif shape.card_count:
@@ -304,9 +306,11 @@ def node_charges(columns: Columns, shape: Shape) -> Ints:
     def compute(rows: list[int]) -> list[int]:
         rates_in_use = [columns.nodes[row].rates for row in rows]
         charges = {rates: charge_on(rates, shape) for rates in set(rates_in_use)}
-        return [
-            NOT_OFFERED if (p := charges[each]) is None else min(p, _MOST) for each in rates_in_use
-        ]
+        found = [charges[each] for each in rates_in_use]
+        for at, node in enumerate(columns.nodes[row] for row in rows) if shape.plain else ():
+            if shape.claims or node.served_by_claim(shape):
+                found[at] = charge_with_claims(columns, node, shape)
+        return [NOT_OFFERED if charge is None else min(charge, _MOST) for charge in found]
 
     return columns.column(("quotes", shape.gpu_needs), compute)
 

@@ -21,6 +21,7 @@ from headrace.core.engine.placement.affinity_and_spread import (
     spread_scores,
 )
 from headrace.core.engine.placement.attachments import attachment_checks
+from headrace.core.engine.placement.claims import claim_ranks, selector_error
 from headrace.core.engine.placement.node_resources import (
     KIND_OF_GPU,
     UNFIT,
@@ -221,6 +222,8 @@ def blocker(state: ClusterState, pod: PodState) -> Verdict | None:
         return Verdict(reason=needs.obstacle.reason, detail=needs.obstacle.detail)
     if needs.claims and (detail := unready_claim(state, pod)):
         return Verdict(reason="VolumeNotReady", detail=detail)
+    if pod.shape.claims and (detail := selector_error(state.columns, pod.shape)):
+        return Verdict(reason="ClaimNotReady", detail=detail)
     return None
 
 
@@ -365,6 +368,10 @@ SCORERS = [
     Scorer(
         Criterion("model", "its GPU model suited the queues' quotas better than that of {other}"),
         lambda s: s.area.model_ranks,
+    ),
+    Scorer(
+        Criterion("claims", "it had devices that the pod's claims prefer to those of {other}"),
+        lambda s: claim_ranks(s.columns, s.shape, s.view) if s.shape.claims else None,
     ),
     Scorer(KIND_OF_GPU, _kinds_of_gpu, in_costs=True),
     VALUE,

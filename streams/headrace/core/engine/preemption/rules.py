@@ -475,4 +475,6 @@ def may_move(cycle: Cycle, pod: PodState) -> bool:
         and owner is not None
         and owner.collection in _REPLACING_OWNERS
         and not pod.membership.do_not_disrupt
+        # Any other claim would keep its replacement to the devices that it has.
+        and all(each.generated for each in pod.resource_claims or ())
     )

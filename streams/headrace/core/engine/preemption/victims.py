@@ -32,7 +32,7 @@ class Victim:
     def charge(self) -> Resources:
         """What it cost its queue at home."""
         node, allocation, _ = self.home
-        return self.pod.shape.charge(allocation.charge, node.models_of(allocation.cards))
+        return node.charge_of(self.pod.shape, allocation)
 
     @property
     def lost(self) -> bool:

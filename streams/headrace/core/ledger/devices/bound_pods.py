@@ -16,7 +16,7 @@ from headrace.core.ledger.device_model import (
     allocation_of_shares,
     cards_in,
 )
-from headrace.core.ledger.devices.selection import choose_shares, groups_by_card
+from headrace.core.ledger.devices.selection import choose_shares, groups_by_card, without_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace_schemas.devices import (
@@ -32,6 +32,17 @@ def infer_devices(
     node: NodeState, pod: PodState, policy: Policy, before: DeviceAllocation = NO_DEVICES
 ) -> DeviceAllocation:
     """The pod holds nothing meanwhile. What it had `before` stands, where it was our own choice."""
+    if not before.claims:
+        return _infer_cards(node, pod, policy, before)
+    # `claim_events` keeps its claims in step. Without cards, it has its whole GPUs by one.
+    if before.cards or before.portions:
+        return _infer_cards(node, pod, policy, before).with_claims(before.claims)
+    return without_cards(node, pod.shape).with_claims(before.claims)
+
+
+def _infer_cards(
+    node: NodeState, pod: PodState, policy: Policy, before: DeviceAllocation
+) -> DeviceAllocation:
     shape = pod.shape
     if not shape.wants_gpus:
         return NO_DEVICES

@@ -17,6 +17,7 @@ from headrace.core.ledger.device_model import (
     allocation_of_shares,
     cards_in,
     serves,
+    slices_charge,
 )
 from headrace.core.ledger.devices.instances import choose_instances
 from headrace.core.ledger.devices.partitioning import most_slices, slices_misfit
@@ -43,21 +44,40 @@ def allocate_devices(
     node: NodeState, shape: Shape, policy: Policy, view: View
 ) -> DeviceAllocation | Misfit:
     """Slices that are never repartitioned are left to the count of the node's resources."""
-    found = _gpus(node, shape, policy, view) if shape.wants_gpus else NO_DEVICES
+    if shape.extended and node.serves_gpus_by_claim(shape):
+        found: DeviceAllocation | Misfit = without_cards(node, shape)
+    else:
+        found = _gpus(node, shape, policy, view) if shape.wants_gpus else NO_DEVICES
     if isinstance(found, Misfit):
         return found
+    if shape.claims or (shape.extended and node.served_by_claim(shape)):
+        claims = node.dra.allocate(node, shape, view) if node.dra else Misfit("Devices")
+        if isinstance(claims, Misfit):
+            return claims
+        found = found.with_claims(claims)
     return _pod_slot_misfit(node, found.cards if shape.is_fraction else (), view) or found
 
 
 def devices_at(node: NodeState, shape: Shape, step: Seat) -> DeviceAllocation:
     """What a decision's step has given."""
     if step.portions is not None:
-        return allocation_of_shares(node.cards, step.portions)
-    return (
-        allocation_of_cards(node.cards, node.rates, shape, step.cards)
-        if shape.wants_gpus or step.cards
-        else NO_DEVICES
-    )
+        found = allocation_of_shares(node.cards, step.portions)
+    elif step.claims and not step.cards:
+        found = without_cards(node, shape)
+    elif shape.wants_gpus or step.cards:
+        found = allocation_of_cards(node.cards, node.rates, shape, step.cards)
+    else:
+        found = NO_DEVICES
+    if step.claims and node.dra:
+        return found.with_claims(node.dra.given(node, shape, step.claims))
+    return found
+
+
+def without_cards(node: NodeState, shape: Shape) -> DeviceAllocation:
+    """For a pod that has all its whole GPUs from claims."""
+    if not shape.slices:
+        return NO_DEVICES
+    return DeviceAllocation(charge=slices_charge(node.rates, shape.slices) or 0)
 
 
 def delivery(
@@ -93,12 +113,14 @@ def most_pods(node: NodeState, shape: Shape, policy: Policy, view: View) -> int:
     """At most how many such pods the node has GPUs for. Exact if one container asks for them."""
     if isinstance(allocate_devices(node, shape, policy, view), Misfit):
         return 0
-    bounds = [MAX_CARD_FIGURE]
+    bounds = [
+        node.dra.most_pods(node, shape, view) if shape.plain and node.dra else MAX_CARD_FIGURE
+    ]
     if node.partitioning:
         bounds += (most_slices(node, each, view) // each.count for each in shape.slices)
     if shape.card_count and node.shares_by_container:
         bounds += (most_shares(node, ask, shape, view) // ask.count for ask in shape.containers)
-    elif shape.card_count:
+    elif shape.card_count and node.cards:
         needed, free = _per_card(node, shape, view)
         bounds.append(sum(max(0, left) // needed for left in free) // shape.card_count)
     return min(bounds)

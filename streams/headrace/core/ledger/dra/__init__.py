@@ -1,0 +1,1 @@
+"""Dynamic Resource Allocation: pools of devices, the claims that hold them, and the allocator."""
