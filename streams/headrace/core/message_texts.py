@@ -121,8 +121,9 @@ def reservation_title(reservation: Reservation) -> str:
 def yield_wording(names: Iterable[str], reservations: Mapping[str, Reservation]) -> str | None:
     """What a pod that yields to these is told beforehand. None if all have been deleted."""
     found = (each for each in map(reservations.get, names) if each and not each.problem)
-    first = min(found, key=lambda each: each.start_ms, default=None)
-    return first and (
+    if (first := min(found, key=lambda each: each.start_ms, default=None)) is None:
+        return None
+    return (
         f"It was placed as a last resort, and will be evicted at {time_text(first.start_ms)}, "
         f"when {reservation_title(first)} starts"
     )

@@ -14,6 +14,9 @@ import yaml
 
 from headrace.clock import timestamp
 from headrace.core.engine.decide import decide
+from headrace.core.engine.withdrawn_commands import Withdrawals
+from headrace.core.next_job_status import next_job_statuses
+from headrace.core.reservation_status import reservation_statuses
 from headrace.kube.device_plugins.nvidia import PRODUCT_LABEL
 from headrace_schemas import EventBatch, EvictionFailed, WatchLost, WatchResumed, decode_record
 from testbed import manifests, sharing
@@ -78,6 +81,13 @@ class Commands:
         """A PodDisruptionBudget for the pods with this `app` label."""
         made = sharing.disruption_budget(name, {"app": app}, **spec)
         self._world.add(made | {"status": status} if status else made)
+
+    def reservation(self, name, start, end, **spec):
+        """Its times are in seconds from now."""
+        self._world.add(sharing.reservation(name, self._in(start), self._in(end), **spec))
+
+    def next_job(self, name, job):
+        self._world.add(sharing.next_job(name, f"default/{job}"))
 
     def pod(self, name, **options):
         """One with no PodGroup. See `_pod` for the options."""
@@ -179,6 +189,9 @@ class Commands:
     def delete(self, *pods):
         self._world.remove(*pods)
 
+    def unreserve(self, name):
+        self._world.remove(sharing.reservation(name, "", ""))
+
     def refuse_evictions(self):
         sim = self._world.sim
         for each in sim.state.open_commands():
@@ -223,6 +236,21 @@ class Commands:
         command = self._world.pod(name).eviction or self._world.told(name)
         self._shown.append(f"{name} is told: {command.message}")
 
+    def status(self, name):
+        """Of a Reservation or a NextJob."""
+        state = self._world.state
+        found = (reservation_statuses(state) | next_job_statuses(state))[name]
+        nodes = "".join(f" {node}" for node in getattr(found, "nodes", ()))
+        self._shown.append(f"{name} is {found.phase}{nodes and ' on'}{nodes}: {found.message}")
+
+    def withdrawn(self, later=0):
+        """The open commands that a binder would not carry out, `later` seconds after log time."""
+        state = self._world.state
+        withdrawals = Withdrawals(state, state.now_ms + 1000 * later)
+        for _, pod in sorted(state.outstanding.items()):
+            if cause := withdrawals.cause(pod, pod.eviction or pod.command):
+                self._shown.append(f"{pod.name} is withdrawn: {cause}")
+
     def timer(self):
         wake_ms, now_ms = self._world.state.wake_ms, self._world.sim.now_ms
         self._shown.append(f"next timer: {wake_ms and f'in {(wake_ms - now_ms) / 1000:g} s'}")
@@ -263,7 +291,7 @@ def describe(world):
 
 def _cause(group, eviction):
     action = "/".join(filter(None, (group.action, eviction.rule)))
-    return f"{action} for {group.job.split('/')[1]}"
+    return f"{action} for {eviction.reservation or group.job.split('/')[1]}"
 
 
 def _job_and_index(name):
@@ -280,7 +308,8 @@ def _standing(world, name, causes):
     if pod.evicted and pod.stage != "finished":
         return f"evicted ({causes[pod.uid]}){past}"
     if pod.node:
-        return f"{pod.stage} on {pod.node}{past}"
+        until = f" until {', '.join(pod.yields_to)}" if pod.yields_to else ""
+        return f"{pod.stage} on {pod.node}{until}{past}"
     if not pod.report:
         return f"{pod.stage}{past}"
     verdict = pod.report.verdict

@@ -9,7 +9,7 @@ from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace_schemas.queues import Queue
+from headrace.core.projections.queue_policies import ancestry
 from headrace_schemas.reservations import Reservation
 
 # Later than any timestamp, with room to add a duration.
@@ -44,10 +44,11 @@ class ReservedNodes:
     ) -> "ReservedNodes":
         open_ones = [each for each in catalog.reservations.values() if each.end_ms > now_ms]
         basis = columns.allocations.described_nodes.mark, open_ones, choices
-        made_from, found = columns.cached.get(cls, (None, None))
+        found: ReservedNodes | None
+        made_from, found = columns.cached.get("reserved nodes", (None, None))
         if found is None or made_from != basis:
             nodes = {each.name: nodes_of(each, columns, choices) for each in open_ones}
-            columns.cached[cls] = basis, (found := cls(catalog, columns, nodes))
+            columns.cached["reserved nodes"] = basis, (found := cls(catalog, columns, nodes))
         return found
 
     def closures(self, queue: str) -> Closures:
@@ -97,12 +98,3 @@ def is_exempt(pod: PodState) -> bool:
 def overlap(one: Reservation, other: Reservation) -> bool:
     """In time."""
     return one is not other and one.start_ms < other.end_ms and other.start_ms < one.end_ms
-
-
-def ancestry(queues: Mapping[str, Queue], queue: str) -> list[str]:
-    path: dict[str, None] = {}
-    name: str | None = queue
-    while name is not None and name not in path:
-        path[name], declared = None, queues.get(name)
-        name = declared.parent if declared else None
-    return list(path)

@@ -13,7 +13,8 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import reservation_title, time_text
 from headrace.core.projections.jobs import job_of
 from headrace.core.projections.node_filters import Check, Ints, Mask
-from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, ancestry, is_exempt
+from headrace.core.projections.queue_policies import ancestry
+from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, is_exempt
 from headrace.core.state import ClusterState
 from headrace_schemas.reservations import Reservation
 
