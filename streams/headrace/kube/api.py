@@ -30,6 +30,7 @@ JSON = "application/json"
 STRATEGIC = "application/strategic-merge-patch+json"
 # The only one of the two that custom resources take. It replaces lists whole.
 MERGE = "application/merge-patch+json"
+PROTOBUF = "application/vnd.kubernetes.protobuf"
 
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
 _CALL_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, total=SILENCE_TIMEOUT_S)
@@ -126,7 +127,7 @@ class Api:
         return time.time_ns() + ahead_s * 10**9
 
     async def get(self, path: str, **query: str | int) -> Reply:
-        return await self._call("GET", f"{path}?{urlencode(query)}" if query else path)
+        return await self.call("GET", f"{path}?{urlencode(query)}" if query else path)
 
     async def find(self, path: str) -> Json | None:
         reply = await self.get(path)
@@ -137,17 +138,17 @@ class Api:
         return (await self.get(path, **query)).json().get("items") or []
 
     async def post(self, path: str, body: Json) -> Reply:
-        return await self._call("POST", path, body)
+        return await self.call("POST", path, body)
 
     async def patch(self, path: str, seen: Json, changes: Json, style: str = STRATEGIC) -> bool:
         """Change the object if it is still as it was seen. False means that it is not."""
         unchanged = {key: seen["metadata"][key] for key in ("uid", "resourceVersion")}
         body = changes | {"metadata": changes.get("metadata", {}) | unchanged}
-        return _took_effect(await self._call("PATCH", path, body, style))
+        return _took_effect(await self.call("PATCH", path, body, style))
 
     async def delete(self, path: str, uid: str) -> bool:
         """Delete this very object, and never a namesake. False means that it is gone."""
-        return _took_effect(await self._call("DELETE", path, {"preconditions": {"uid": uid}}))
+        return _took_effect(await self.call("DELETE", path, {"preconditions": {"uid": uid}}))
 
     @asynccontextmanager
     async def watch(self, path: str, **query: str | int) -> AsyncIterator[AsyncGenerator[Json]]:
@@ -164,9 +165,10 @@ class Api:
                     Reply(response.status, await response.read()).raise_for_status()
                 yield events()
 
-    async def _call(
-        self, method: str, path: str, body: Json | None = None, content: str = JSON
+    async def call(
+        self, method: str, path: str, body: Json | bytes | None = None, content: str = JSON
     ) -> Reply:
+        """`content` is the type of the body, or for a GET that of the answer."""
         with _translated():
             async with (
                 self._slot,
@@ -184,17 +186,19 @@ class Api:
         method: str,
         path: str,
         limit: aiohttp.ClientTimeout,
-        body: Json | None = None,
+        body: Json | bytes | None = None,
         content: str = JSON,
     ) -> aiohttp.ClientResponse:
         headers = {"User-Agent": "headrace", "Accept-Encoding": "identity", "Content-Type": content}
+        if content == PROTOBUF:
+            headers["Accept"] = content if method == "GET" else JSON
 
         async def attempt(access: Access) -> aiohttp.ClientResponse:
             return await self.transport.request(
                 method,
                 self.host + path,
                 headers=[*headers.items(), *access.headers],
-                data=None if body is None else orjson.dumps(body),
+                data=orjson.dumps(body) if isinstance(body, dict) else body,
                 timeout=limit,
                 proxy=access.proxy,
                 ssl=access.tls,

@@ -70,12 +70,12 @@ class BindLimiter:
                     await self._quiet.wait()
 
 
-class NodeLocks:
-    """One thing at a time on each node whose agent takes part, and all nodes side by side."""
+class KeyedLocks:
+    """One thing at a time for each key, such as a node whose agent takes part."""
 
     def __init__(self) -> None:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
-    def lock(self, node: str) -> asyncio.Lock:
+    def lock(self, key: str) -> asyncio.Lock:
         """It is granted in the order in which it was asked for."""
-        return self._locks.setdefault(node, asyncio.Lock())
+        return self._locks.setdefault(key, asyncio.Lock())

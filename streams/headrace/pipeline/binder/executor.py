@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -16,15 +17,17 @@ from headrace.kube.device_plugins.delivery import DELIVERERS, Delivery
 from headrace.kube.device_plugins.nos_delivery import partition
 from headrace.kube.objects.kinds import sources_for
 from headrace.kube.revocation import EXPIRED, REVOKED, Recheck, mark_pending_pods
+from headrace.pipeline.binder.claims import ClaimBinder
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.status_updater import write_with_retries
 from headrace.pipeline.concurrency import AGENT_CALLS_IN_FLIGHT, BindLimiter
 from headrace_schemas.commands import BindPod, CommandId, EvictPod, PartitionNode
-from headrace_schemas.events import PartitionFailed, PartitionSucceeded
+from headrace_schemas.events import BindFailed, PartitionFailed, PartitionSucceeded
 from headrace_schemas.objects import Node
 
 ClusterCommand = BindPod | EvictPod | PartitionNode
 Outcome = binding.Outcome | eviction.Outcome | PartitionSucceeded | PartitionFailed
+Lock = AbstractAsyncContextManager[None]
 T = TypeVar("T")
 
 
@@ -49,10 +52,23 @@ class Executor:
         self._api, self._limiter, self._agents, self._evictions = api, limiter, agents, evictions
         self.agent_api = api.limited(AGENT_CALLS_IN_FLIGHT)
         self._rechecks = Rechecks(self.agent_api, view, agents)
+        self.claims = ClaimBinder(api, view, limiter)
         self._preparing: dict[tuple[int, str | None], _Preparing] = {}
 
-    async def outcome(self, command: ClusterCommand) -> Outcome:
-        return await _until_known(command, partial(self._attempt, command))
+    async def outcome(self, command: ClusterCommand, node_lock: Lock) -> Outcome:
+        attempt = partial(_until_known, command, partial(self._attempt, command))
+        if not (isinstance(command, BindPod) and command.claims):
+            async with node_lock:
+                return await attempt()
+        async with self.claims.using_devices(command):
+            # Outside the lock, whose holder may be a pod of its gang that waits for these claims.
+            outcome = await _until_known(command, partial(self._write_claims, command))
+            if outcome is None:
+                async with node_lock:
+                    outcome = await attempt()
+            if isinstance(outcome, BindFailed):
+                await self.claims.undo(command)
+        return outcome
 
     async def revoke(self, command: BindPod | EvictPod) -> None:
         async def attempt() -> Outcome:
@@ -62,6 +78,8 @@ class Executor:
                 return await eviction.give_up(self._api, command, REVOKED)
 
         await _until_known(command, attempt)
+        if isinstance(command, BindPod):
+            await self.claims.revoke(command)
 
     async def revoke_unknown_binds(self, fence: CommandId, schedulers: Collection[str]) -> None:
         for name in schedulers:
@@ -76,9 +94,18 @@ class Executor:
             return await self._evict(command, recheck)
         return await partition(self.agent_api, command, recheck, self._agents)
 
+    async def _write_claims(self, command: BindPod) -> Outcome | None:
+        recheck = partial(self._rechecks.why_withdrawn, command)
+        if cause := await self.claims.write(command, recheck):
+            async with self._limiter.bind():
+                return await binding.give_up(self._api, command, cause)
+        return None
+
     async def _bind(self, command: BindPod, recheck: Recheck) -> Outcome:
-        # Provisioning takes minutes, so it does not count as a bind in flight.
-        cause = await bind_volumes(self._api, command, recheck) if command.volumes else None
+        # Drivers and provisioning take minutes, so they do not count as a bind in flight.
+        cause = await self.claims.until_ready(command, recheck)
+        if command.volumes and not cause:
+            cause = await bind_volumes(self._api, command, recheck)
         if not cause and (deliver := DELIVERERS.get(command.dialect)):
             return await deliver(Delivery(self.agent_api, command, recheck, self._agents))
         async with self._limiter.bind():
@@ -111,7 +138,7 @@ class Executor:
         return await attempt(eviction.evict)
 
 
-async def _until_known(command: ClusterCommand, call: Callable[[], Awaitable[Outcome]]) -> Outcome:
+async def _until_known(command: ClusterCommand, call: Callable[[], Awaitable[T]]) -> T:
     # A time-out alone settles nothing: the call may have landed, or may yet.
     return await retry(call, ApiError, f"{command.type} has no outcome yet", **subject(command))
 

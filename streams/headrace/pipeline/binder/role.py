@@ -21,7 +21,7 @@ from headrace.pipeline.binder.autoscalers import AutoscalerHints
 from headrace.pipeline.binder.executor import ClusterCommand, Executor, subject
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.status_updater import EventRecorder, StatusUpdater
-from headrace.pipeline.concurrency import BindLimiter, NodeLocks, until_first_ends
+from headrace.pipeline.concurrency import BindLimiter, KeyedLocks, until_first_ends
 from headrace.pipeline.health import HEALTH
 from headrace.pipeline.publisher import Publisher
 from headrace.pipeline.settings import Role
@@ -35,8 +35,8 @@ from headrace_schemas.events import (
     Policy,
 )
 
-# Past either limit, commands wait in the topic. Those that need a node's lock count only towards
-# the second, so that a stuck node holds no other node up.
+# Past either limit, commands wait in the topic. Those that need a node's lock or wait for their
+# claims count only towards the second, so that a stuck node or driver holds up no other.
 MAX_AWAITED_OUTCOMES = 4_096
 MAX_OPEN_COMMANDS = 200_000
 COMMIT_INTERVAL_S = 1.0
@@ -77,7 +77,7 @@ class BinderContext:
     agents: AgentSettings
     limiter: BindLimiter
     views: Mapping[str, LogView]
-    node_locks: NodeLocks = field(default_factory=NodeLocks)
+    node_locks: KeyedLocks = field(default_factory=KeyedLocks)
 
 
 async def run_binders(context: BinderContext, logs: Sequence[Log]) -> None:
@@ -119,6 +119,7 @@ class Binder:
                 self._recorder.run(),
                 self._statuses.run(),
                 self._hints.run(),
+                self._executor.claims.sweep(),
                 self._keep_committing(),
             )
         finally:
@@ -178,15 +179,16 @@ class Binder:
 
     async def _wait_below_limits(self) -> None:
         while (  # noqa: ASYNC110 (only in a flood)
-            len(self._applying) - self._locking >= MAX_AWAITED_OUTCOMES
+            len(self._applying) - self._locking - self._executor.claims.waiting
+            >= MAX_AWAITED_OUTCOMES
             or len(self._progress) >= MAX_OPEN_COMMANDS
         ):
             await asyncio.sleep(0.05)
 
     async def _carry_out(self, offset: int, command: ClusterCommand) -> None:
         began, node = time.monotonic(), _node_to_lock(command)
-        async with self._context.node_locks.lock(node) if node else nullcontext():
-            outcome = await self._executor.outcome(command)
+        lock = self._context.node_locks.lock(node) if node else nullcontext()
+        outcome = await self._executor.outcome(command, lock)
         metrics.OUTCOMES.labels(self._log.name, outcome.type).inc()
         if isinstance(outcome, BindSucceeded):
             metrics.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)

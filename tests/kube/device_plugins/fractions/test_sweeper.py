@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from headrace.kube.api import ApiError, connect
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
 from headrace.kube.device_plugins.reservation_sweeper import _Sweeper, sweep_forever
-from headrace.pipeline.concurrency import NodeLocks
+from headrace.pipeline.concurrency import KeyedLocks
 from testbed.agents.nvidia import reservations
 from testbed.manifests import grant, pod
 from testbed.waiting import background, soon
@@ -24,7 +24,7 @@ WATCHER = {
 
 @pytest.fixture
 def turns():
-    return NodeLocks()
+    return KeyedLocks()
 
 
 @pytest.fixture
