@@ -59,6 +59,12 @@ class Node(Listed):
     """GPU resources that it advertises, but that cannot be had beside its `dialect`."""
     gpu_problem: str | None = None
     """Why its GPUs could not be read. It then has none, but takes other pods."""
+    gpu_model: str | None = None
+    """Of its slices, if it has no cards to tell."""
+    cordoned_gpus: tuple[str, ...] | None = None
+    """Indexes, ids or DRA devices' names, from its annotation. Such a card has a `fault` too."""
+    cordon_problem: str | None = None
+    """Why some of those may still be given to pods."""
     taints: tuple[Taint, ...] = ()
     cordoned: bool = False
     ready: bool = True

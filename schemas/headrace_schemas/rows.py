@@ -6,7 +6,8 @@ from headrace_schemas.base import Model
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import Dialect, Geometry, MigInstance, Portion, Slice
 from headrace_schemas.forecasts import Forecast
-from headrace_schemas.rules import Taint
+from headrace_schemas.queues import Period
+from headrace_schemas.rules import Selector, Taint
 
 Stage = Literal["pending", "waiting", "reserved", "bound", "terminating", "finished", "foreign"]
 
@@ -47,11 +48,17 @@ class NodeRow(Model):
     dialect: Dialect | None = None
     gpu_problem: str | None = None
     """Why its GPUs are out of use, or cannot be cut anew for now."""
+    cordon_problem: str | None = None
+    """Why a GPU that its annotation cordons may still be given to pods."""
+    models: tuple[str, ...] | None = None
+    """Of its GPUs, as quotas name them."""
     labels: dict[str, str]
     taints: tuple[Taint, ...]
     allocatable: dict[str, int]
     used: dict[str, int]
     cards: tuple[CardRow, ...]
+    beyond_cards_milli: int | None = None
+    """What its pods have besides, in thousandths of a card, when it has lost cards under them."""
     pods: tuple[str, ...]
     """The `namespace/name` of each pod that holds room here, whoever placed it."""
     held_for: tuple[str, ...] = ()
@@ -117,6 +124,36 @@ class JobRow(Model):
     """The latest that was logged, while any of its pods waits."""
 
 
+class ModelRow(Model):
+    """In GPUs, of all the models that one pattern of a QueuePolicy matches."""
+
+    quota: float | None = None
+    """-1 is unlimited. Null leaves it to the Queue's quota."""
+    limit: float | None = None
+    fair_share: float
+    allocated: float
+    non_preemptible: float
+
+
+class LimitRow(Model):
+    """In the units of a pod's `requests`."""
+
+    limit: int
+    allocated: int
+
+
+class BudgetRow(Model):
+    """In GPU-hours, with those of the queues below."""
+
+    gpu_hours: float
+    per: Period
+    spent: float
+    left: float
+    renews_ms: int
+    standing: Literal["ok", "low", "spent"]
+    """`low` from 80% on."""
+
+
 class QueueRow(Model):
     version: Literal[1] = 1
     offset: int
@@ -143,5 +180,13 @@ class QueueRow(Model):
     usage: Ratios
     """Past use, as a part of the cluster's capacity over the same time."""
     dominant_share: float
+    paused: bool | None = None
+    policy_problem: str | None = None
+    """These two may come from the QueuePolicy of a queue above it. The rest are its own."""
+    namespaces: tuple[str, ...] | None = None
+    namespace_selector: Selector | None = None
+    models: dict[str, ModelRow] | None = None
+    resources: dict[str, LimitRow] | None = None
+    budget: BudgetRow | None = None
     omitted: dict[str, int] | None = None
     """In a row that would be too large for its table: by field, how many entries were left out."""

@@ -5,6 +5,7 @@ from headrace.core.ledger.device_model import MILLI, Counters, Load, slices_char
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources
+from headrace.core.policy_rows import with_policies
 from headrace.core.projections.fair_share_tree import IMPLICIT, USAGE_SCALE, QueueTree
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares
@@ -37,14 +38,32 @@ def node_row(node: NodeState, described: Node) -> NodeRow:
         problem=described.problem,
         dialect=described.dialect,
         gpu_problem=described.gpu_problem or _partitioning_problem(node),
+        cordon_problem=described.cordon_problem,
+        models=tuple(filter(None, node.models)) or None,
         labels=described.labels,
         taints=described.taints,
         allocatable=described.allocatable,
         used=dict(sorted((name, n) for name, n in running.items() if isinstance(name, str))),
         cards=tuple(cards),
+        beyond_cards_milli=beyond_cards_milli(node) or None,
         pods=tuple(keys),
         held_for=tuple(sorted(p.replaces or p.key for p in node.pods.values() if p.nominated)),
     )
+
+
+def beyond_cards_milli(node: NodeState) -> int:
+    """What its pods have of cards that it does not list."""
+    milli = 0
+    for pod in node.pods.values():
+        allocation = pod.allocation
+        if not (pod.nominated or pod.shape.is_placeholder):
+            lost = sum(index >= node.card_count for index in allocation.cards)
+            milli += lost and lost * (
+                allocation.milli or allocation.charge // len(allocation.cards)
+            )
+            shares = allocation.portions or ()
+            milli += allocation.charge * sum(s.card is None for s in shares) // max(len(shares), 1)
+    return milli
 
 
 def _card_row(node: NodeState, running: Counters, index: int, users: list[str]) -> CardRow:
@@ -135,8 +154,10 @@ def job_row(job: Job) -> JobRow:
     )
 
 
-def queue_rows(state: ClusterState) -> dict[str, QueueRow]:
-    return tree_rows(queue_tree(state), state.chain.offset)
+def queue_rows(state: ClusterState, tree: QueueTree | None = None) -> dict[str, QueueRow]:
+    tree = tree or queue_tree(state)
+    rows = tree_rows(tree, state.chain.offset)
+    return with_policies(rows, state, tree) if tree.policies else rows
 
 
 def tree_rows(tree: QueueTree, offset: int) -> dict[str, QueueRow]:

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import TypeVar
 
 from headrace.doctor.findings import Finding, failed
+from headrace.doctor.queue_checks import check_queues
 from headrace.errors import HeadraceError
 from headrace.kube.api import Api, ApiError, Json, collection, connect, namespaced
 from headrace.kube.autoscalers import KARPENTER_LABEL
@@ -29,6 +30,7 @@ from headrace.kube.reflector import PAGE_SIZE
 from headrace.pipeline.settings import Role, RunSettings
 from headrace_schemas.dra import ResourceSlice
 from headrace_schemas.objects import Kind, Node
+from headrace_schemas.queues import Queue, QueuePolicy
 
 Slim = TypeVar("Slim")
 
@@ -36,7 +38,9 @@ _LIST_PODS, _PATCH_NODES = Permission("list", "pods"), Permission("patch", "node
 
 PAGE_TIMEOUT_S = 15
 _TRY_AGAIN = "Check the API server's health, and try again."
+_SEE_CORDONS = "See docs/gpu-sharing.md."
 _WITHOUT = {
+    "QueuePolicy": "queues have no quotas by model, budgets or lists of namespaces",
     "Queue": "all jobs share one queue",
     KAI: "gangs come only from other kinds of PodGroup and from workloads",
     "Topology": "no job can ask for a rack or a zone",
@@ -158,6 +162,11 @@ async def _check_within(api: Api, settings: RunSettings) -> AsyncIterator[Findin
     try:
         nodes = await _read_all(api, "Node", Node, settings.agents)
         yield _gpus(nodes, slices)
+        for each in (node for node in nodes if node.cordon_problem):
+            yield Finding(f"node {each.name}", "warning", each.cordon_problem or "", _SEE_CORDONS)
+        rules = await _queue_objects(api, served.keys() - failures.keys(), settings.agents)
+        for finding in check_queues([*nodes, *slices, *rules] if rules else []):
+            yield finding
     except ApiError as error:
         yield (
             Finding("nodes", "skipped", "this user may not list them to see their device plugins")
@@ -210,6 +219,8 @@ def _crds(served: Mapping[Kind, str], failures: Mapping[Kind, str]) -> list[Find
         check = f"crd {source.resource}.{source.group}"
         if cause := failures.get(source.kind):
             message = f"{source.kind} cannot be listed, so the pods that depend on it wait: {cause}"
+            if source.kind == "QueuePolicy":
+                message += ". A policy that is not in the log yet has no effect"
             remedy = "Check its conversion webhook, and that this user may list and watch it."
             findings.append(Finding(check, "fault", message, remedy))
         elif source.kind in _WITHOUT:
@@ -230,6 +241,18 @@ async def _read_all(api: Api, kind: Kind, model: type[Slim], agents: AgentSettin
     async for page in _pages(api, collection(source.api_version, source.resource)):
         read = (source.read(raw).object for raw in page["items"] or ())
         found += [each for each in read if isinstance(each, model)]
+    return found
+
+
+async def _queue_objects(
+    api: Api, readable: Container[Kind], agents: AgentSettings
+) -> list[Queue | QueuePolicy]:
+    found: list[Queue | QueuePolicy] = []
+    # The checks of the CRDs and of the permissions tell of this.
+    with suppress(ApiError):
+        found += await _read_all(api, "Queue", Queue, agents) if "Queue" in readable else []
+        if "QueuePolicy" in readable:
+            found += await _read_all(api, "QueuePolicy", QueuePolicy, agents)
     return found
 
 

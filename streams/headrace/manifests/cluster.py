@@ -63,6 +63,8 @@ def read_cluster(
             remarks.problems.append(entry.describe(problem))
         if isinstance(slim, Node) and slim.gpu_problem:
             remarks.notes.append(entry.describe(f"its GPUs are out of use: {slim.gpu_problem}"))
+        if isinstance(slim, Node) and slim.cordon_problem:
+            remarks.notes.append(entry.describe(slim.cordon_problem))
         if fault := entry.fault or (entry.made_from and entry.made_from.fault):
             slim = _marked_malformed(slim, fault)
         objects.append(defaults.fill(entry, slim, problem))

@@ -1,18 +1,21 @@
 """The tree of queues, for people: one table with bars for each resource."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rich.table import Column, Table
 from rich.text import Text
 
 from headrace.cli.terminal import Cell, print_table, rounded, say, styled
-from headrace_schemas.rows import QueueRow
+from headrace.clock import timestamp
+from headrace.core.message_texts import quantity
+from headrace_schemas.rows import BudgetRow, QueueRow
 
 BAR_CELLS = 10
 # Deeper queues show their level as a number, which leaves room for their names.
 MAX_LEVELS_DRAWN = 4
 MAX_DIGITS_SHOWN = 5
+MAX_NAMESPACES_NAMED = 8
 
 _HEADINGS = ("Alloc", "Fair", "Quota", "Limit", "Request", "Non-pre")
 _LEGEND = "█ allocated  ▓ over fair share  ░ unused fair share  | quota  ] limit"
@@ -43,7 +46,58 @@ def print_queues(
         say(_LEGEND, "dim")
         say()
     outside = ((name, queue.problem) for name, queue in queues.items() if queue.problem)
+    print_policies(queues.values())
     print_table("Queues outside the tree", ("Queue", "Why it runs no jobs"), outside)
+
+
+def print_policies(queues: Collection[QueueRow]) -> None:
+    def right(*headings: str) -> Iterator[Column]:
+        return (Column(heading, justify="right", no_wrap=True) for heading in headings)
+
+    by_model = (
+        (queue.name, pattern, *("" if each is None else figure(each) for each in amounts))
+        for queue in queues
+        for pattern, row in (queue.models or {}).items()
+        for amounts in [(row.allocated, row.fair_share, row.quota, row.limit, row.non_preemptible)]
+    )
+    headings = right("Alloc", "Fair", "Quota", "Limit", "Non-pre")
+    print_table("Queues: GPUs by model", ("Queue", "Model", *headings), by_model)
+    others = (
+        (queue.name, name, quantity(name, row.allocated), quantity(name, row.limit))
+        for queue in queues
+        for name, row in (queue.resources or {}).items()
+    )
+    print_table("Queues: other limits", ("Queue", "Resource", *right("Alloc", "Limit")), others)
+    budgets = ((queue.name, *_budget_cells(queue.budget)) for queue in queues if queue.budget)
+    headings = right("Budget", "Spent", "Left")
+    print_table("Queues: GPU-hours", ("Queue", "Per", *headings, "Renews", ""), budgets)
+    closed = ((queue.name, cell) for queue in queues for cell in _restrictions(queue))
+    print_table("Queues: restrictions", ("Queue", "Restriction"), closed)
+
+
+def _budget_cells(budget: BudgetRow) -> Iterator[Cell]:
+    yield budget.per
+    yield from map(figure, (budget.gpu_hours, budget.spent, budget.left))
+    yield timestamp(budget.renews_ms).partition("T")[0]
+    if budget.standing == "low":
+        yield styled(f"{int(100 * budget.spent / budget.gpu_hours)}% spent", "yellow")
+    else:
+        yield styled("spent: no guarantee", "red") if budget.standing == "spent" else ""
+
+
+def _restrictions(queue: QueueRow) -> Iterator[Cell]:
+    if queue.policy_problem:
+        yield styled(f"Starts no jobs. {queue.policy_problem}", "red")
+    if queue.paused:
+        yield styled("Paused", "yellow")
+    if queue.namespaces is not None or queue.namespace_selector is not None:
+        listed = queue.namespaces or ()
+        ways = [", ".join(listed[:MAX_NAMESPACES_NAMED])] if listed else []
+        if (more := len(listed) - MAX_NAMESPACES_NAMED) > 0:
+            ways.append(f"{more} more")
+        if queue.namespace_selector is not None:
+            ways.append("those that its namespaceSelector matches")
+        yield f"Namespaces: {' and '.join(ways) or 'none'}"
 
 
 def _branches(queues: Mapping[str, QueueRow]) -> Iterator[tuple[str, QueueRow]]:

@@ -6,7 +6,9 @@ from functools import partial
 from pydantic import Field, StrictBool
 
 from headrace.kube.device_plugins.adapter import GpuNode, annotations_of
+from headrace.kube.device_plugins.cordons import read_cordon
 from headrace.kube.device_plugins.mig_models import BUILT_IN_MODELS, MigModels
+from headrace.kube.device_plugins.nvidia import PRODUCT_LABEL
 from headrace.kube.device_plugins.registry import check_whole_numbers, read_node_gpus
 from headrace.kube.objects.metadata import Condition, Metadata, in_key_order, pool_in_label
 from headrace.kube.objects.quantities import ResourceList, amounts
@@ -22,6 +24,8 @@ from headrace.kube.objects.validation import (
 )
 from headrace_schemas import Card, Node, Taint
 from headrace_schemas.rules import TaintEffect
+
+_MODEL_LABELS = PRODUCT_LABEL, "amd.com/gpu.product-name", "gpu.intel.com/product"
 
 
 class RawTaint(Shape):
@@ -54,12 +58,13 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     gpus = read_node_gpus(
         GpuNode(metadata.labels, annotations_of(raw), allocatable, capacity, mig_models)
     )
+    cordon = read_cordon(annotations_of(raw), gpus)
     slim = Node(
         name=metadata.name,
         uid=metadata.uid,
         labels=in_key_order(metadata.labels),
         allocatable=allocatable,
-        cards=gpus.cards,
+        cards=cordon.cards,
         dialect=gpus.dialect,
         slice_milli=gpus.slice_milli or None,
         partitioning=gpus.partitioning,
@@ -68,6 +73,9 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
         unhealthy=gpus.unhealthy,
         unsupported_gpus=gpus.unsupported or None,
         gpu_problem=gpus.problem,
+        gpu_model=None if gpus.cards else _model_in(metadata.labels),
+        cordoned_gpus=cordon.names or None,
+        cordon_problem=cordon.problem,
         taints=tuple(
             Taint(key=taint.key, value=taint.value, effect=taint.effect) for taint in spec.taints
         ),
@@ -79,6 +87,10 @@ def read_node(raw: Raw, mig_models: MigModels = BUILT_IN_MODELS) -> Reading:
     return within_limit(slim, slim.problem, partial(_cuts, slim))
 
 
+def _model_in(labels: dict[str, str]) -> str | None:
+    return next(filter(None, map(labels.get, _MODEL_LABELS)), None)
+
+
 def _cuts(node: Node, problem: str) -> Iterable[dict[str, object]]:
     """Labels go last: they place the node's pods in topology domains."""
     return (
@@ -87,5 +99,5 @@ def _cuts(node: Node, problem: str) -> Iterable[dict[str, object]]:
         | dict.fromkeys(
             ("dialect", "slice_milli", "partitioning", "unhealthy", "unsupported_gpus")
         ),
-        {"labels": {}},
+        {"labels": {}, "gpu_model": None},
     )
