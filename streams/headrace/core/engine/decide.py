@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+from headrace.core.engine import reservations
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
@@ -45,8 +46,9 @@ def decide(
     With `only`, no other pending job is tried, and the answer is given even on a stale view.
     Without `reasons`, pending pods are not told why they wait, which is much of a cycle's work.
     """
-    job_index = state.job_index
-    if not (state.current or only) or not (job_index.job_classes or job_index.nominated):
+    job_index, has_reservations = state.job_index, bool(state.catalog.reservations)
+    has_work = job_index.job_classes or job_index.nominated or has_reservations
+    if not (state.current or only) or not has_work:
         return None
     last = pause = None if whole_cycle else state.pause
     deferrals: tuple[Deferral, ...] = ()
@@ -58,11 +60,13 @@ def decide(
             cycle.wake_at(min(state.detaching.values()) + state.stepped_ms)
         if (expiring := state.allocations.claims.expiring) and cycle.nominated_pods():
             cycle.wake_at(min(expiring.values()) + state.stepped_ms)
+        if has_reservations:
+            reservations.note_last_resorts(cycle)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
         cycle.trial.keeps_queues = False
     pauses = pause is not last and (pause is not None or bool(last and last.bookmark))
     wakes_earlier = wake_ms is not None and not state.now_ms < (state.wake_ms or 0) <= wake_ms
-    if not (groups or deferrals or pauses or wakes_earlier):
+    if not (groups or deferrals or pauses or wakes_earlier or cycle.draft.reserved_nodes):
         return None
     chain = state.chain
     return Decision(
@@ -80,6 +84,7 @@ def decide(
         deferrals=deferrals,
         wake_ms=wake_ms,
         pause=pause,
+        reserved_nodes=tuple(cycle.draft.reserved_nodes) or None,
     )
 
 
@@ -96,6 +101,8 @@ def open_cycle(
     cycle, patience_ms = Cycle(state, tree, whole, only), state.policy.starvation_ms
     try:
         cycle.mark_stuck_pods()
+        if state.catalog.reservations:
+            reservations.prepare(cycle)
         waits = {job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()}
         overdue_ms = state.now_ms - patience_ms
         if patience_ms != NEVER and any(ms is not None and ms <= overdue_ms for ms in waits):
@@ -106,6 +113,8 @@ def open_cycle(
 
 
 def _place_jobs(cycle: Cycle) -> None:
+    if cycle.state.catalog.reservations:
+        reservations.evict_at_start(cycle)
     if cycle.state.job_index.nominated:
         bind_nominated(cycle)
     # Jobs that lost their nominations are pending only once that is folded, and they come first.
@@ -145,20 +154,22 @@ def _allocate_once(cycle: Cycle) -> bool:
 
 
 def _fits_any_node(cycle: Cycle, pod: PodState) -> bool:
-    """Of those whose GPU models its queue may have more of."""
+    """Of those that are not reserved against it, and whose GPU models its queue may have."""
+    state = cycle.state
+    if state.catalog.reservations and not reservations.fits_open_node(state, pod, cycle.later):
+        return False
     if models := cycle.charges.models:
         return models.can_afford_any(pod, cycle.charges.narrow(ANYWHERE, pod), cycle.later)
-    return fits_any_node(cycle.state, pod.shape, cycle.later)
+    return fits_any_node(state, pod.shape, cycle.later)
 
 
 def _place(cycle: Cycle, attempt: Attempt) -> bool:
     job, batch, _ = attempt
     area, lender = cycle.area_for(job), None
-    is_placed = cycle.tree.has_model_quotas and _place_in_quota(cycle, attempt, area)
-    if not (is_placed or _place_batch(cycle, job, batch, area)):
+    if not _place_in(cycle, attempt, area):
         lender = cycle.starving if area is not ANYWHERE else None
         may_borrow = lender and may_backfill(cycle, lender.job, attempt)
-        if not (may_borrow and _place_batch(cycle, job, batch, ANYWHERE)):
+        if not (may_borrow and _place_in(cycle, attempt, ANYWHERE)):
             return False
     cycle.wait_together(job, batch)
     # Which devices a claim gets, and which of its pods pays, shows only now.
@@ -171,6 +182,17 @@ def _place(cycle: Cycle, attempt: Attempt) -> bool:
     if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:
         cycle.draft.backfill[job] = lender.job.spec.id
     return recorded
+
+
+def _place_in(cycle: Cycle, attempt: Attempt, area: Area) -> bool:
+    state, (job, batch, _) = cycle.state, attempt
+    for each in (
+        reservations.lasting_first(state, batch, area) if state.catalog.reservations else (area,)
+    ):
+        is_placed = cycle.tree.has_model_quotas and _place_in_quota(cycle, attempt, each)
+        if is_placed or _place_batch(cycle, job, batch, each):
+            return True
+    return False
 
 
 def _place_in_quota(cycle: Cycle, attempt: Attempt, area: Area) -> bool:

@@ -2,6 +2,7 @@
 
 from headrace.core.engine.cycle_state import Batch, Cycle, cost
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer, keeps_domains
+from headrace.core.engine.placement.reservations import lasting_nodes, open_nodes
 from headrace.core.engine.placement.search import NodePlacement, fits_any_node, placement_on
 from headrace.core.ledger.device_model import ALL_MILLI
 from headrace.core.ledger.devices.partitioning import can_supply_nominated
@@ -46,6 +47,8 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
         return True
     node = cycle.trial.placement_of(pod).node
     if not cycle.state.columns.facts.admission(pod.shape).passes[node.row]:
+        return True
+    if cycle.state.catalog.reservations and not open_nodes(cycle.state, [pod])[node.row]:
         return True
     return node.is_overcommitted or not (_has_its_cards(node, pod) and can_supply_nominated(node))
 
@@ -96,6 +99,9 @@ def _start(cycle: Cycle, job: Job, leaf: QueueShares, batch: Batch) -> bool:
     allowed = not excess(leaf, cheapest, job.spec.preemptible)
     placer = GangPlacer(cycle, job, FreeResources(cycle, may_wait=False))
     area = cycle.area_for(job)
+    if cycle.state.catalog.reservations:
+        # It has a place coming, and so no need of a last resort.
+        area = area.narrowed(lasting_nodes(cycle.state, batch))
     if allowed and (_place_on(cycle, job, places, NOW) or placer.place(batch, area)):
         # A replacement may still be nominated for a pod that the gang cannot start without.
         may_start = not job.in_short_parts(batch, PodSet.can_run)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from headrace.core.engine.cycle_state import Batch, Cycle, cost
 from headrace.core.engine.placement.affinity_and_spread import imposed_on
+from headrace.core.engine.placement.reservations import next_with_more_nodes, standing
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import Resources, Shape
@@ -85,6 +86,7 @@ class ServingOrder:
         self._ranks: dict[QueueShares | None, list[tuple[object, Rank]]] = {}
         """Each with its key, which settles nearly every comparison without calling Python."""
         self._position, self._disturbed = 0, False
+        self._class: EquivalenceClass = []
         self._resume: int | None = None
         heads = cycle.class_heads if job_classes is None else ClassHeads(job_classes)
         by_queue = heads.by_queue if fitting is None else _heads_that_fit(cycle, fitting)
@@ -99,7 +101,7 @@ class ServingOrder:
             while (leaf := heappop(ranks)[1].queue).children:
                 ranks = self._ranks[leaf]
             _, self._position, job_class, _ = heappop(self._heads[leaf])
-            self._resume, self._disturbed = self._position + 1, False
+            self._class, self._resume, self._disturbed = job_class, self._position + 1, False
             job = job_class[self._position]
             # Asked again, since an earlier attempt may have displaced some of its pods.
             placed = job.placed_count
@@ -120,8 +122,10 @@ class ServingOrder:
         self._resume = self._position
 
     def skip_class(self) -> None:
-        """The jobs behind this one would fail as it did."""
-        self._resume = None
+        """The jobs behind this one would fail as it did, unless Reservations leave them more."""
+        state, self._resume = self._cycle.state, None
+        if state.catalog.reservations and len(self._class) > 1:
+            self._resume = next_with_more_nodes(state, self._class, self._position)
 
     def after_evictions(self) -> None:
         """Other queues' figures have changed too."""
@@ -192,4 +196,14 @@ class Failures:
         # Work that a budget covers may not be backfilled.
         covered = any(map(self._cycle.disruptions.covering, batch))
         pods = tuple((pod.subgroup, pod.priority, pod.shape.unsized) for pod in batch)
-        return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, own, covered
+        reserved = state.catalog.reservations and tuple(standing(state, pod) for pod in batch)
+        return (
+            spec.queue,
+            spec.priority,
+            spec.preemptible,
+            spec.layout,
+            pods,
+            own,
+            covered,
+            reserved or None,
+        )

@@ -10,9 +10,10 @@ import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.decision_draft import Eviction
+from headrace.core.engine.placement.node_resources import UNFIT, costs
 from headrace.core.engine.placement.reservations import conflicts, lasting_nodes, open_nodes
 from headrace.core.engine.placement.search import Area
-from headrace.core.ledger.nodes import NodeState
+from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.message_texts import reservation_title
 from headrace.core.projections.jobs import Job, PodSet, job_of
@@ -96,6 +97,11 @@ def lasting_first(
     yield area.narrowed(lasting)
     if ((allowed := open_nodes(state, batch, evicts)) != lasting).any():
         yield area.narrowed(allowed)
+
+
+def fits_open_node(state: ClusterState, pod: PodState, view: View, evicts: bool = False) -> bool:
+    fitting = costs(state.columns, pod.shape, view) != UNFIT
+    return bool((fitting & open_nodes(state, [pod], evicts)).any())
 
 
 def note_last_resorts(cycle: Cycle) -> None:

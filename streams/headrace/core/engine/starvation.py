@@ -7,7 +7,8 @@ import numpy as np
 from headrace.core.engine.cycle_state import Batch, Cycle, StarvingJob, cost, min_resources
 from headrace.core.engine.gang_placement import large_enough
 from headrace.core.engine.placement.node_resources import slots
-from headrace.core.engine.placement.search import ANYWHERE, blocker
+from headrace.core.engine.placement.reservations import open_nodes
+from headrace.core.engine.placement.search import Area, blocker
 from headrace.core.engine.queue_order import Attempt, classes_that_fit
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import UNLIMITED, Resources, plus, within
@@ -92,17 +93,17 @@ def _nodes_to_drain(cycle: Cycle, job: Job, batch: Batch) -> Mask | None:
     free = state.columns.free_gpu_milli(cycle.later).copy()
     for pod in (pod for borrower in cycle.borrowers_of(job) for pod in borrower.placed()):
         free[cycle.trial.placement_of(pod).node.row] += max(pod.shape.gpu_milli, pod.charge.gpu)
-    open_nodes = _best_domain(cycle, job, batch, free)
+    candidates = _best_domain(cycle, job, batch, free)
     freest_first = np.lexsort((state.columns.facts.name_rank, -free))
-    chosen = np.zeros_like(open_nodes)
+    chosen = np.zeros_like(candidates)
     for shape, count in Counter(pod.shape for pod in batch).items():
-        each = (slots(state.columns, shape, View.EMPTY) * open_nodes)[freest_first]
+        each = (slots(state.columns, shape, View.EMPTY) * candidates)[freest_first]
         if each.sum() < count:
             return None
         needed = (np.cumsum(each) - each < count) & (each > 0)
         chosen[freest_first[needed]] = True
     # Together they need at least their sum, whatever each would do with alone.
-    capacity = (state.columns.free_gpu_milli(View.EMPTY) * open_nodes)[freest_first]
+    capacity = (state.columns.free_gpu_milli(View.EMPTY) * candidates)[freest_first]
     short = min_resources(batch).gpu - int(capacity[chosen[freest_first]].sum())
     spare = capacity * ~chosen[freest_first]
     if spare.sum() < short:
@@ -115,10 +116,14 @@ def _best_domain(cycle: Cycle, job: Job, batch: Batch, free: Ints) -> Mask:
     state, rule = cycle.state, job.spec.layout.confinement
     facts = state.columns.facts
     admitted = facts.admitting_any({pod.shape for pod in batch})
+    if state.catalog.reservations:
+        admitted = admitted & open_nodes(state, batch)
     if rule is None or not rule.required_depth:
         return admitted
     domains = facts.labels.nested(rule.levels, rule.required_depth)
-    fitting = np.flatnonzero(large_enough(state, batch, domains, ANYWHERE, View.EMPTY)).tolist()
+    fitting = np.flatnonzero(
+        large_enough(state, batch, domains, Area(admitted), View.EMPTY)
+    ).tolist()
     names, sums = list(domains.ids), domains.sums(free)
     best = min(fitting, key=lambda i: (-sums[i], names[i]), default=-1)
     return np.asarray(domains.only(best) & admitted)

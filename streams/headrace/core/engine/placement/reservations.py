@@ -11,7 +11,7 @@ import numpy as np
 from headrace.core.engine.disruption_budgets import Disruptions
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import reservation_title, time_text
-from headrace.core.projections.jobs import job_of
+from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_filters import Check, Ints, Mask
 from headrace.core.projections.queue_policies import ancestry
 from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, is_exempt
@@ -71,6 +71,19 @@ def lasting_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = 
 def standing(state: ClusterState, pod: PodState) -> Hashable:
     """Equal for the pods of one queue that Reservations treat alike."""
     return pod.limit_ms, is_exempt(pod), _why_not_evictable(state, pod)
+
+
+def next_with_more_nodes(state: ClusterState, jobs: Sequence[Job], position: int) -> int | None:
+    """Of an equivalence class, the next job that may go to nodes that this one may not."""
+
+    def until_ms(job: Job) -> int:
+        return _needed_until_ms(state, next(iter(job.pods.values())))
+
+    own_ms = until_ms(jobs[position])
+    firsts = state.reservations.closures(jobs[position].spec.queue).firsts
+    starts = [each.start_ms for each, _ in firsts if state.now_ms < each.start_ms < own_ms]
+    later = range(position + 1, len(jobs)) if starts else ()
+    return next((index for index in later if until_ms(jobs[index]) <= starts[-1]), None)
 
 
 def conflicts(state: ClusterState, pod: PodState, now_ms: int) -> Iterator[Reservation]:

@@ -34,6 +34,11 @@ from headrace.core.engine.placement.node_resources import (
     resource_checks,
 )
 from headrace.core.engine.placement.other_schedulers import devices_beside_nominees, nominee_check
+from headrace.core.engine.placement.reservations import (
+    last_resort_ranks,
+    outside_own_reservation,
+    reservation_checks,
+)
 from headrace.core.engine.placement.volumes import VolumePlan, plan_volumes, unready_claim
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit
 from headrace.core.ledger.devices.selection import allocate_devices
@@ -274,6 +279,7 @@ def _volume_checks(search: NodeSearch) -> Iterable[Check]:
 # A pending reason counts each node under the first check that it fails.
 FILTERS = [
     Filter(lambda s: s.admission.checks, in_costs=True),
+    Filter(lambda s: reservation_checks(s.state, s.pod), lambda s: s.state.catalog.reservations),
     Filter(_in_area, lambda s: s.area is not ANYWHERE),
     Filter(lambda s: gpu_checks(s.columns, s.shape, s.view), in_costs=True),
     Filter(lambda s: resource_checks(s.columns, s.shape, s.view), in_costs=True),
@@ -351,6 +357,10 @@ VALUE = Scorer(
 SCORERS = [
     Scorer(Criterion("failed_bind", "a bind to {other} had failed"), _failed_bind),
     Scorer(
+        Criterion("last_resort", "a Reservation would have had it evicted sooner from {other}"),
+        lambda s: last_resort_ranks(s.state, s.pod) if s.state.catalog.reservations else None,
+    ),
+    Scorer(
         Criterion("quota", "its queue had quota for its GPU model, and would borrow on {other}"),
         lambda s: None if s.area.model_ranks is None else s.area.model_ranks // BORROWS,
     ),
@@ -364,6 +374,10 @@ SCORERS = [
     Scorer(
         Criterion("topology", "its topology domain could hold more of the job than {other}'s"),
         lambda s: s.area.ranking,
+    ),
+    Scorer(
+        Criterion("reserved", "it was reserved for the pod's queue, and {other} was not"),
+        lambda s: outside_own_reservation(s.state, s.pod) if s.state.catalog.reservations else None,
     ),
     Scorer(
         Criterion("model", "its GPU model suited the queues' quotas better than that of {other}"),

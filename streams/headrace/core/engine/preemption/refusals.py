@@ -7,7 +7,9 @@ from headrace.core.engine.demand import most_for_one_job
 from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.preemption.rules import Preemptor, Reclaim
 from headrace.core.engine.queue_order import Attempt
+from headrace.core.engine.reservations import fits_open_node
 from headrace.core.engine.work_limits import PODS_GLANCED_PER_EFFORT
+from headrace.core.ledger.nodes import EMPTY
 from headrace.core.ledger.resources import RESOURCES, plus, within
 from headrace.core.message_texts import queue_amount
 from headrace.core.projections.grouping import PREEMPTIBILITY_LABEL
@@ -37,7 +39,7 @@ class Refusals:
         return None
 
     def of(self, attempt: Attempt) -> str:
-        state, (job, _batch, leaf) = self._cycle.state, attempt
+        state, (job, batch, leaf) = self._cycle.state, attempt
         if not state.policy.evictions:
             return f"{_LEAD}, since evictions are turned off"
         if not job.spec.preempts or any(p.membership.never_preempts for p in job.live.values()):
@@ -45,6 +47,8 @@ class Refusals:
         preemptor = Preemptor(self._cycle, attempt)
         if not within(preemptor.wanted, most_for_one_job(leaf, job.spec.preemptible)):
             return f"{_LEAD}, since it is too large for its queue by itself"
+        if state.catalog.reservations and not fits_open_node(state, batch[0], EMPTY, evicts=True):
+            return f"{_LEAD}, since the nodes that it could use are reserved, or soon will be"
         grounds = self._by_priority(preemptor), self._by_share(preemptor)
         return f"{_LEAD}: {'; '.join(filter(None, grounds))}"
 
