@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from headrace.kube import api as headrace_api
+from testbed import dra
 from testbed.api import Api
 from testbed.broker import Broker, kafka_broker
 from testbed.chart import USER, authorize
@@ -50,7 +51,9 @@ def kafka_url(broker: Broker) -> str:
 
 @pytest.fixture(scope="session")
 def _shared_plane() -> Iterator[ControlPlane]:
-    with control_plane(users=["system:kube-scheduler", "headrace", "nobody"]) as started:
+    with control_plane(
+        ["system:kube-scheduler", "headrace", "nobody"], dra.SERVER_FLAGS
+    ) as started:
         authorize(started)
         yield started
 

@@ -39,14 +39,6 @@ async def test_a_gate_holds_its_pod_until_it_is_lifted(api, all_roles):
         assert await soon(lambda: node_of(api, "gated")) == "n1"
 
 
-async def test_a_dra_claim_keeps_its_pod_pending(api, all_roles):
-    api.create(node("n1"), pod("dra", resourceClaims=[{"name": "gpu", "resourceClaimName": "c"}]))
-    async with background(all_roles()):
-        await soon(lambda: told(api, "dra", "DRA (dynamic resource allocation) is not supported"))
-
-    assert node_of(api, "dra") is None
-
-
 async def test_foreign_and_terminating_pods_hold_room_until_they_end(api, all_roles):
     api.create(node("n1", gpus=2), pod("unplaced", scheduler="other"))
     api.create(pod("theirs", scheduler="other", nodeName="n1"), pod("leaving", nodeName="n1"))

@@ -69,12 +69,12 @@ async def discard(
     path = claim_path(key)
     while True:
         pod, claim = await api.find(namespaced("pods", pod_key)), await api.find(path)
-        if not (claim and _is_owned(claim, pod_uid) and await is_abandoned()):
+        if not await is_abandoned():
             return
         names_it = pod and pod["metadata"]["uid"] == pod_uid and _STATUS in pod["status"]
         if pod and names_it and not await patch_pod_status(api, pod, {"status": {_STATUS: None}}):
             continue
-        if await _delete(api, path, claim):
+        if not (claim and _is_owned(claim, pod_uid)) or await _delete(api, path, claim):
             return
 
 

@@ -153,7 +153,7 @@ def test_unready_node_takes_only_pods_that_tolerate_its_own_taint(status, taint,
     ("fields", "reason", "mention"),
     [
         ({"schedulingGates": [{"name": "quota"}, {"name": "data"}]}, "Gated", "quota, data"),
-        ({"resourceClaims": [{"name": "gpu"}]}, "Unsupported", "DRA"),
+        ({"resourceClaims": [{"name": "gpu"}]}, "Unsupported", "resourceClaimName"),
         ({"cpu": "plenty"}, "Malformed", "plenty"),
         ({"volumes": [{"name": "tmp", "ephemeral": {}}]}, "VolumeNotReady", '"p-tmp" has not been'),
     ],

@@ -19,7 +19,6 @@ KAI_MIN_MEMBER = "kai.scheduler/batch-min-member"
 VOLCANO_MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 # Volcano fills this in for every group that names no queue.
 VOLCANO_DEFAULT_QUEUE = "default"
-NO_DRA = "DRA (dynamic resource allocation) is not supported"
 NO_HYPERNODES = "Volcano's HyperNodes are not supported"
 
 _NETWORK_MODE = "volcano.sh/network-topology-mode"

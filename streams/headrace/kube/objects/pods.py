@@ -21,7 +21,6 @@ from headrace.kube.objects.affinity import (
     node_rules,
     pod_rules,
 )
-from headrace.kube.objects.annotations import NO_DRA
 from headrace.kube.objects.containers import SizedSpec, SizedStatus, host_ports, pod_requests
 from headrace.kube.objects.csi import DiskSources
 from headrace.kube.objects.membership import MemberSpec, PodMetadata, membership
@@ -184,8 +183,6 @@ def _needs(pod: RawPod, requests: ResourceList, gpus: PodGpus, findings: Finding
     metadata, spec = pod.metadata, pod.spec
     if not spec.containers:
         findings.note_malformed("spec.containers is missing or empty")
-    if spec.resource_claims:
-        findings.note_unsupported(f"spec.resourceClaims is set, and {NO_DRA}")
     if not _VOLCANO_GPUS.isdisjoint(requests):
         name = min(_VOLCANO_GPUS.intersection(requests))
         findings.note_unsupported(f"it requests {name}, and Volcano's GPU sharing is not supported")

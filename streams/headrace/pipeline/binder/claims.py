@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+from headrace.core.ledger.dra.claims import extended_key, same_devices
 from headrace.core.ledger.pods import PodState
 from headrace.core.state import ClusterState
 from headrace.kube import claims, extended_claims
@@ -89,9 +90,13 @@ class ClaimBinder:
     async def until_ready(self, command: BindPod, recheck: Recheck) -> str | None:
         """Return once all of its gang's claims are ready, or with the reason to give up."""
         view = self._view
+        await view.refresh(command.id.seq)
+        pod = view.state.outstanding.get(command.pod)
+        if pod and pod.extended_claim and all(each.uid for each in command.claims or ()):
+            # It is left from a place on another node, and this node's kubelet would wait for it.
+            await self._discard(command, extended_key(pod))
         started = written = time.monotonic()
         while True:
-            await view.refresh(command.id.seq)
             if failure := next(_failures(view.state, command), None):
                 return failure
             awaited = next(_awaited(view.state, command), None)
@@ -108,6 +113,7 @@ class ClaimBinder:
             self.waiting += 1
             await pause(started)
             self.waiting -= 1
+            await view.refresh()
 
     async def _awaited_by_gang(self, command: BindPod) -> str | None:
         """Judged once for each look at the log."""
@@ -140,23 +146,26 @@ class ClaimBinder:
         await write_with_retries(partial(self._release, command), f"the claims of {command.pod}")
 
     async def _release(self, command: BindPod) -> None:
-        async def is_abandoned() -> bool:
-            """While the log has this command open, no later one exists for its pod."""
-            await self._view.refresh(max_age_s=0)
-            is_open, pod = self._is_open(command), await read_pod(self._api, command)
-            if pod and pod["spec"].get("nodeName"):
-                return False
-            return is_open or pod is None or "deletionTimestamp" in pod["metadata"]
-
+        is_abandoned = partial(self._is_abandoned, command)
         for wanted in command.claims or ():
             key = claim_key(command, wanted)
             async with self._claim_locks.lock(key), self._writing:
                 if wanted.uid is None:
-                    await extended_claims.discard(
-                        self._api, key, command.pod, command.uid, is_abandoned
-                    )
+                    await self._discard(command, key)
                 else:
                     await claims.release(self._api, key, command.uid, is_abandoned)
+
+    async def _discard(self, command: BindPod, key: str) -> None:
+        is_abandoned = partial(self._is_abandoned, command)
+        await extended_claims.discard(self._api, key, command.pod, command.uid, is_abandoned)
+
+    async def _is_abandoned(self, command: BindPod) -> bool:
+        """While the log has this command open, no later one exists for its pod."""
+        await self._view.refresh(max_age_s=0)
+        is_open, pod = self._is_open(command), await read_pod(self._api, command)
+        if pod and pod["spec"].get("nodeName"):
+            return False
+        return is_open or pod is None or "deletionTimestamp" in pod["metadata"]
 
     def _is_open(self, command: BindPod) -> bool:
         pod = self._view.state.outstanding.get(command.pod)
@@ -199,11 +208,7 @@ def _logged(state: ClusterState, command: BindPod, wanted: ClaimAllocation) -> R
         claim_key(command, wanted)
     )
     is_reserved = claim and command.uid in claim.reserved_for
-    return (
-        claim
-        if claim and is_reserved and claim.allocation and _ids(claim.allocation) == _ids(wanted)
-        else None
-    )
+    return claim if claim and is_reserved and same_devices(wanted, claim.allocation) else None
 
 
 def _is_logged(state: ClusterState, command: BindPod) -> bool:
