@@ -293,6 +293,15 @@ def test_a_tainted_device_needs_a_toleration(by_rule):
     assert "with the untolerated device taint ecc:NoSchedule" in told(sim, "a").message
 
 
+@pytest.mark.parametrize("name", ["0", "GPU-0", "gpu-0", "gpu-0-mig-1g-3"])
+def test_a_cordoned_gpu_gives_none_of_its_devices_and_no_share(name):
+    cards = dra_node("n1", partitionable(1) + partitionable(0), cordoned_gpus=(name,))
+    sim = scheduled(cards, templated("a"), templated("b"), templated("c", request(of="mig")))
+
+    assert [devices(sim, name) for name in "abc"] == [("n1", "gpu-1"), None, None]
+    assert sim.state.allocations.shareable.gpu == 1000
+
+
 def test_a_device_with_binding_conditions_is_taken_last():
     slow = {"binding_conditions": ("attached",), "binding_failure_conditions": ("failed",)}
     sim = cluster(dra_node("n1", [gpu(0, **slow)]), dra_node("n2", [gpu(0, **slow), gpu(1)]))

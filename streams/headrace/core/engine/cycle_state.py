@@ -329,9 +329,13 @@ class Trial:
     def _charge_again(self, pod: PodState, allocation: DeviceAllocation) -> None:
         if pod.job:
             self._count_placed(pod.job, pod, -1)
+        before = pod.charge
         self._allocations.charge_again(pod, allocation)
         if pod.job:
             self._count_placed(pod.job, pod, +1)
+            leaf = None if pod.leaving else self._tree.charged_for(pod.job)
+            for queue in leaf.path if leaf else ():
+                queue.unevicted = plus(plus(queue.unevicted, before, -1), pod.charge)
 
     def _count_placed(self, job: Job, pod: PodState, sign: int) -> None:
         job.count(pod, sign)

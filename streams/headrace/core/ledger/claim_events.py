@@ -10,6 +10,7 @@ from dataclasses import replace
 from headrace.core.ledger.allocations import DRA_KINDS, Allocations
 from headrace.core.ledger.device_model import ClaimDevices, DeviceAllocation
 from headrace.core.ledger.devices.selection import without_cards
+from headrace.core.ledger.dra.allocator import extended_milli
 from headrace.core.ledger.dra.claims import NO_LAG, Lag, claims_by_key, extended_key, same_devices
 from headrace.core.ledger.dra.inventory import Inventory
 from headrace.core.ledger.ledger import Ledger
@@ -257,7 +258,7 @@ def _specs(shape: Shape) -> tuple[list[ClaimSpec], tuple[DeviceRequest, ...]]:
 
 def _as_written(ledger: Ledger, pod: PodState) -> DeviceAllocation:
     """A bound pod has what its claims say. If one says nothing, the pod keeps what it had."""
-    allocations, before = ledger.allocations, pod.allocation
+    allocations, before, node = ledger.allocations, pod.allocation, ledger.nodes[pod.node or ""]
     known = {held.key: held for held in before.claims}
     keys = list(claims_by_key(pod.namespace, pod.resource_claims))
     if is_extended := bool(pod.extended_claim or len(before.claims) > len(keys)):
@@ -266,7 +267,8 @@ def _as_written(ledger: Ledger, pod: PodState) -> DeviceAllocation:
     for key in keys:
         claim, held = allocations.claims.by_key.get(key), known.get(key)
         written = claim.written if claim and not claim.lag.unwritten else None
-        found = allocations.dra.held(written or (held.allocation if held else Allocation()))
+        least = extended_milli(node, pod.shape) if is_extended and key == keys[-1] else 0
+        found = allocations.dra.held(written or (held.allocation if held else Allocation()), least)
         # It goes on paying for a device that is no longer published.
         if held is None or not same_devices(held.allocation, found.allocation):
             held = found._replace(key=key, pays=held.pays) if held else found
@@ -279,7 +281,6 @@ def _as_written(ledger: Ledger, pod: PodState) -> DeviceAllocation:
         known
     ):
         return before
-    node = ledger.nodes[pod.node or ""]
     if is_extended and not node.cards:
         # It was taken for a pod with cards, until its claim was known.
         before = without_cards(node, pod.shape)

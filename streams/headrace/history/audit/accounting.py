@@ -73,8 +73,9 @@ class Accountant:
         for assignment in view.assignments():
             if pod := accounts.find(assignment.pod, assignment.uid):
                 gpus, placement = pod.needs.gpus, assignment.placement
-                has_cards = placement.cards or placement.portions
+                has_cards = placement.cards or placement.portions or placement.claims
                 pod.unbacked = bool(gpus and not (gpus.dialect or has_cards))
+                self._events.claims.give(pod, placement)
                 accounts.place(pod, placement, nominated=assignment.nominated)
                 accounts.mark_evicted(pod, assignment.evicted)
         self._open(view.open_commands())
@@ -102,6 +103,7 @@ class Accountant:
                 self._report.add(*faults_of_refused(accounts, group))
         accounts.regroup(self._view.regrouped())
         self._open(folded.commands)
+        self._events.claims.settle()
         self._check_queues(_RACED if limits_raced else None)
         led = {pod.job for pod in self._charged if pod.leader}
         for job, starts in self._started.items():
@@ -187,16 +189,22 @@ class Accountant:
 
     def _bind(self, pod: PodAccount, step: Bind, decision: Decision) -> None:
         accounts = self._accounts
+        self._events.claims.give(pod, step)
         accounts.place(pod, step)
+        self._report.add(*self._events.claims.bind_faults(pod, step))
         node = accounts.node(step.node)
         assert pod.usage is not None
         self._report.add(*overcommits(accounts.now.offset, node, pod.usage.amounts, pod.key))
         self._report.add(*untimely_slices(accounts.now.offset, node, pod))
         if charge := decision.charge_of(step):
             gpu_milli = charge.resources.get("gpu", 0)
-            self._report.add(*wrong_charge(accounts.now.offset, pod, gpu_milli))
+            # Which pod pays for a shared claim depends on those that came and went meanwhile.
+            raced = pod.claims and decision.basis_offset < accounts.now.offset - 1
+            found = wrong_charge(accounts.now.offset, pod, gpu_milli)
+            self._report.add(*found, excuse=_RACED if raced else None)
             # An event may have moved it to another queue while the decision was on its way.
             if charge.queue is not None and pod.regrouped_at <= decision.basis_offset:
+                gpu_milli = pod.usage.charge[0] if raced else gpu_milli
                 accounts.record_bill(pod, Bill(charge.queue, gpu_milli))
         self._loops.note_bind(pod.workload)
         self._charged.append(pod)
@@ -204,6 +212,7 @@ class Accountant:
             self._started[pod.job] = True
 
     def _nominate(self, pod: PodAccount, step: Hold) -> None:
+        self._events.claims.give(pod, step)
         self._accounts.place(pod, step, nominated=True)
         # A nomination that only moves was within the limits when it was first given.
         if pod.key not in self._released:
@@ -222,6 +231,7 @@ class Accountant:
         if step.move_to and pod.placement:
             key, origin = f"{pod.key}#{pod.uid}", accounts.node(pod.placement.node)
             move = accounts.moves[key] = PodAccount(key, pod.uid, pod.needs, moves_from=origin)
+            self._events.claims.give(move, step.move_to)
             accounts.place(move, step.move_to, nominated=True)
         accounts.mark_evicted(pod, True)
         # The pods of its gang that were not told beforehand are not evicted for a Reservation.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from headrace.history.audit.claims import ClaimAccounts, Holding
 from headrace.history.audit.findings import Finding, FindingKind
 from headrace.history.audit.fold_view import Member, Progress, Spec
 from headrace.history.audit.pod_usage import (
@@ -14,6 +15,7 @@ from headrace.history.audit.pod_usage import (
     capacity,
     has_container_shares,
     usage,
+    without_extended,
 )
 from headrace.history.audit.reservations import ReservationAccounts
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
@@ -73,6 +75,10 @@ class PodAccount:
     nominated: bool = False
     unbacked: bool = False
     """Its fraction is only an annotation, which no reservation backs."""
+    claim_keys: tuple[str, ...] = ()
+    """The ResourceClaims that it names."""
+    extended_claim: str | None = None
+    claims: dict[str, Holding] = field(default_factory=dict)
     usage: Usage | None = None
     placed: Point | None = None
     """When a decision gave it its place. None if it was found there."""
@@ -100,6 +106,16 @@ class PodAccount:
         if self.nominated:
             return "nominated"
         return "leaving" if self.terminating or self.evicted else "running"
+
+    def usage_at(self, placement: Seat, node: Node | None) -> Usage:
+        needs = self.needs.model_copy(update={"gpus": None}) if self.unbacked else self.needs
+        has_extended = self.extended_claim or any(c.classes for c in placement.claims or ())
+        found = usage(without_extended(needs, node) if has_extended else needs, placement, node)
+        if not self.claims:
+            return found
+        gpu_milli, cpu, memory = found.charge
+        gpu_milli += sum(each.gpu_milli for each in self.claims.values() if each.pays)
+        return Usage(found.amounts, (gpu_milli, cpu, memory))
 
     @property
     def bill(self) -> Bill | None:
@@ -244,6 +260,10 @@ class Accounts:
         self.queues = QueueAccounts()
         self.budgets: dict[str, DisruptionBudget] = {}
         self.reservations = ReservationAccounts()
+        self.claims = ClaimAccounts()
+        self.claim_users: dict[str, dict[str, PodAccount]] = {}
+        """By claim, the placed pods that name it or have it."""
+        self.unsettled_claims: set[str] = set()
         self.objects_changed_at = -1
         """The last record that changed anything but a pod."""
         self.slice_mib: dict[str, int] = {}
@@ -262,6 +282,8 @@ class Accounts:
             "Queue": self.queues.declared,
             "DisruptionBudget": self.budgets,
             "Reservation": self.reservations.declared,
+            "ResourceSlice": self.claims.slices,
+            "ResourceClaim": self.claims.claims,
             "NextJob": self.reservations.next_jobs,
         }
         return kept.get(kind, {})
@@ -275,6 +297,10 @@ class Accounts:
             self.queues.declare(self.now.offset, key, None)
         elif kind == "Reservation":
             del self.reservations.declared[key]
+        elif kind == "ResourceSlice":
+            self.claims.see_slice(key, None)
+        elif kind == "ResourceClaim":
+            self.claims.see_claim(key, None)
         elif kind == "NextJob":
             del self.reservations.next_jobs[key]
         else:
@@ -295,11 +321,11 @@ class Accounts:
         node = self.node(placement.node)
         if sign > 0:
             node.pods[pod.key] = pod
-            needs = pod.needs
-            needs = needs.model_copy(update={"gpus": None}) if pod.unbacked else needs
-            pod.usage = usage(needs, placement, node.object)
+            pod.usage = pod.usage_at(placement, node.object)
         else:
             del node.pods[pod.key]
+        if pod.claims or pod.claim_keys or pod.extended_claim:
+            self._count_claims(pod, sign)
         assert pod.usage is not None
         if not pod.nominated:
             node.charge(pod.usage.amounts, sign)
@@ -311,8 +337,25 @@ class Accounts:
             self.queues.charge(self.now.offset, job.spec, pod.usage.charge, sign)
         self._forget_if_empty(node)
 
+    def _count_claims(self, pod: PodAccount, sign: int) -> None:
+        for key in {*pod.claims, *pod.claim_keys, *filter(None, [pod.extended_claim])}:
+            self.unsettled_claims.add(key)
+            users = self.claim_users.setdefault(key, {})
+            if sign > 0:
+                users[pod.key] = pod
+            elif users.pop(pod.key) and not users:
+                del self.claim_users[key]
+        for key, holding in pod.claims.items() if not pod.nominated else ():
+            self.claims.hold(key, pod.key, holding.devices, sign)
+
+    def claim_overcommits(self, pod: PodAccount) -> Iterator[Finding]:
+        for key, holding in pod.claims.items():
+            yield from self.claims.overcommits(self.now.offset, key, holding.devices)
+
     def place(self, pod: PodAccount, placement: Seat | None, *, nominated: bool = False) -> None:
         self.count(pod, -1)
+        if placement is None:
+            pod.claims, pod.extended_claim = {}, None
         pod.placement, pod.nominated, pod.placed = placement, nominated, self.now
         pod.overtaken = pod.recorded = None
         self.count(pod, +1)
@@ -379,7 +422,7 @@ class Accounts:
             job = self.jobs.get(spec.job) or self.jobs.setdefault(spec.job, JobAccount(spec))
             pod.job, job.pods[pod.key] = job, pod
         elif pod.nominated:
-            pod.placement, pod.nominated = None, False
+            pod.placement, pod.nominated, pod.claims, pod.extended_claim = None, False, {}, None
         self.count(pod, +1)
 
     def _change_spec(self, job: JobAccount, spec: Spec) -> None:

@@ -22,6 +22,7 @@ FindingKind = Literal[
     "WrongCharge",
     "RefusedGroup",
     "Overcommit",
+    "UnallocatedClaim",
     "SliceDuringPartition",
     "IllegalPartition",
     "UsedSliceDropped",

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
+from headrace.core.ledger.claim_events import claim_allocations
 from headrace.core.ledger.epochs_and_hashes import Chain as Chain
 from headrace.core.ledger.fold import Folded as Folded
 from headrace.core.ledger.fold import fold
@@ -169,8 +170,18 @@ class FoldView:
         pod = self._state.pods.get(key) or self._state.replacements.get(key)
         if pod is None or pod.node is None:
             return None
-        placement = Seat(node=pod.node, cards=pod.cards, portions=pod.allocation.portions)
+        claims = claim_allocations(self._state.allocations, pod) if pod.allocation.claims else None
+        portions = pod.allocation.portions
+        placement = Seat(node=pod.node, cards=pod.cards, portions=portions, claims=claims)
         return Assignment(key, pod.uid, placement, pod.nominated, pod.updated_at, pod.evicted)
+
+    def claims_unpaid_by(self, key: str) -> set[str]:
+        """Those of its claims that are charged to another of their pods."""
+        pod = self._state.pods.get(key)
+        return {held.key for held in pod.allocation.claims if not held.pays} if pod else set()
+
+    def is_placed(self, key: str) -> bool:
+        return key in self._state.pods and self._state.pods[key].node is not None
 
     def has_replacement(self, move: str) -> bool:
         return move in self._state.replacements
@@ -185,6 +196,8 @@ class FoldView:
         yield from state.catalog.queues.values()
         yield from state.catalog.budgets.values()
         yield from state.catalog.reservations.values()
+        for kind in ("ResourceSlice", "ResourceClaim"):
+            yield from state.catalog.collections.get(kind, {}).values()
         yield from map(described, state.pods.values())
 
     @property

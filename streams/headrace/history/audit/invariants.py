@@ -16,7 +16,7 @@ from headrace.history.audit.accounts import (
 )
 from headrace.history.audit.findings import Finding, FindingKind, Report
 from headrace.history.audit.fold_view import FoldView
-from headrace.history.audit.pod_usage import GPU_MILLI, Resource, usage
+from headrace.history.audit.pod_usage import GPU_MILLI, Resource
 from headrace_schemas.commands import Command, PartitionNode
 from headrace_schemas.decisions import Bind, Group, Partition
 from headrace_schemas.devices import MAX_MIG_POSITIONS, Card, Geometry, MigProfile
@@ -113,17 +113,28 @@ def faults_of_refused(accounts: Accounts, group: Group) -> list[Finding]:
             faults += partition_faults(accounts, accounts.node(step.node), step.cards)
         elif isinstance(step, Bind) and (pod := accounts.find(step.pod, step.uid)):
             node = accounts.nodes.get(step.node) or NodeAccount(step.node)
-            amounts = usage(pod.needs, step, node.object).amounts
+            amounts = pod.usage_at(step, node.object).amounts
             node.charge(amounts, +1)
             tried.append((node, amounts))
             faults += overcommits(offset, node, amounts, pod.key)
             faults += untimely_slices(offset, node, pod)
+            faults += _faults_of_claims(accounts, pod, step)
     for node, amounts in tried:
         node.charge(amounts, -1)
     message = f"Its {group.action} group does not fit the very state that it was decided on"
     faults = faults or [Finding(offset, "RefusedGroup", group.job, message, {})]
     refusal = "the fold refused the group, so no command was sent"
     return [replace(each, message=f"{each.message}; {refusal}") for each in faults]
+
+
+def _faults_of_claims(accounts: Accounts, pod: PodAccount, step: Bind) -> Iterator[Finding]:
+    books, offset = accounts.claims, accounts.now.offset
+    for each in step.claims or ():
+        key = f"{pod.key.partition('/')[0]}/{each.claim}"
+        books.hold(key, pod.key, each.devices, +1)
+        found = [*books.overcommits(offset, key, each.devices)]
+        books.hold(key, pod.key, each.devices, -1)
+        yield from (*books.unpublished(offset, key, each.devices), *found)
 
 
 def partition_faults(
@@ -354,7 +365,7 @@ def _is_clearing(node: NodeAccount) -> bool:
 
 
 def _has_ties(pod: PodAccount) -> bool:
-    return bool(pod.needs.pod_rules or pod.needs.claims)
+    return bool(pod.needs.pod_rules or pod.needs.claims or pod.claims)
 
 
 def _stale_gangs(accounts: Accounts, view: FoldView) -> Iterator[tuple[Finding, str | None]]:

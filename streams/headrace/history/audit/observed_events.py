@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from headrace.history.audit.accounts import Accounts, NodeAccount, OpenCommand, PodAccount
+from headrace.history.audit.claim_holders import ClaimHolders
 from headrace.history.audit.findings import Report
 from headrace.history.audit.fold_view import FoldView
 from headrace.history.audit.invariants import late_outcome, overcommits, shows
@@ -10,6 +11,7 @@ from headrace.history.audit.pod_usage import Resource, capacity
 from headrace_schemas import events
 from headrace_schemas.commands import CommandId
 from headrace_schemas.decisions import Seat
+from headrace_schemas.dra import ResourceClaim, ResourceSlice
 from headrace_schemas.groups import DisruptionBudget
 from headrace_schemas.objects import AnyObject, Node, Pod
 from headrace_schemas.queues import Queue
@@ -29,6 +31,7 @@ class ObservedEvents:
         """The keys seen so far by each list that is under way."""
         self._arrivals: list[PodAccount] = []
         self._late_binds = LateBinds(accounts, report)
+        self.claims = ClaimHolders(accounts, view, report)
 
     def enter(self, batch: EventBatch) -> None:
         if batch.seq is not None and "Pod" in self.listed:
@@ -50,16 +53,24 @@ class ObservedEvents:
         if self._accounts.moves:
             self._end_moves()
         self._arrivals.clear()
+        self.claims.settle()
 
     def upsert(self, item: AnyObject) -> None:
-        accounts = self._accounts
         if self.listed and item.collection in self.listed:
             self.listed[item.collection].add(item.key)
         if isinstance(item, Pod):
             self._see_pod(item)
-            return
+        elif isinstance(item, ResourceClaim):
+            self.claims.see_claim(item)
+        else:
+            self._see_other(item)
+
+    def _see_other(self, item: AnyObject) -> None:
+        accounts = self._accounts
         accounts.objects_changed_at = accounts.now.offset
-        if isinstance(item, Node):
+        if isinstance(item, ResourceSlice):
+            self.claims.see_slice(item)
+        elif isinstance(item, Node):
             self._see_node(item)
         elif isinstance(item, Queue):
             accounts.queues.declare(accounts.now.offset, item.name, item)
@@ -151,6 +162,7 @@ class ObservedEvents:
             self._arrivals.append(pod)
             for each in seen.needs.slices or ():
                 accounts.slice_mib[each.resource] = each.memory_mib or 0
+        self.claims.see_names(pod, seen)
         finished = seen.phase in ("Succeeded", "Failed")
         if seen.node or finished:
             was_open = pod.bind is not None
@@ -171,6 +183,7 @@ class ObservedEvents:
             or seen.needs != pod.needs
         ):
             self._change(pod, seen, placement, nominated)
+        self.claims.follow_status(pod)
         if placement and seen.needs.gpus and seen.needs.gpus.placeholder:
             neighbours = accounts.node(placement.node).pods.values()
             for other in [each for each in neighbours if each.unbacked]:
@@ -191,6 +204,9 @@ class ObservedEvents:
         before = pod.usage.amounts if stays and pod.usage else {}
         accounts.count(pod, -1)
         pod.needs, pod.phase, pod.terminating = seen.needs, seen.phase, seen.terminating
+        if placement is None or (placement is not old and not stays):
+            pod.claims = {}
+            pod.extended_claim = pod.extended_claim if placement and seen.extended_claim else None
         pod.placement, pod.nominated = placement, nominated
         accounts.count(pod, +1)
         if placement is None or nominated or (node := accounts.node(placement.node)).object is None:
@@ -231,11 +247,15 @@ class ObservedEvents:
     def _end_moves(self) -> None:
         """Which new pod replaces a moved one is the fold's choice, like the pod's job."""
         accounts, view = self._accounts, self._view
-        for move in [move for key, move in accounts.moves.items() if not view.has_replacement(key)]:
+        ended = [move for key, move in accounts.moves.items() if not view.has_replacement(key)]
+        for move in ended:
             accounts.remove(move)
-        for pod in self._arrivals:
+        # A pod takes its nomination over only once its claims are there.
+        unplaced = (pod for pod in accounts.pods.values() if pod.claim_keys and not pod.placement)
+        for pod in dict.fromkeys([*self._arrivals, *(unplaced if ended else ())]):
             found = view.assignment(pod.key)
             if found and found.nominated and accounts.find(found.pod, found.uid) is pod:
+                self.claims.give(pod, found.placement)
                 accounts.place(pod, found.placement, nominated=True)
 
 
@@ -273,7 +293,8 @@ class LateBinds:
         if not (is_late or is_first_news):
             return
         node = _without_open_binds(self._accounts.node(pod.placement.node))
-        for found in overcommits(now.offset, node, pod.usage.amounts, pod.key):
+        on_node = overcommits(now.offset, node, pod.usage.amounts, pod.key)
+        for found in (*on_node, *self._accounts.claim_overcommits(pod)):
             shown = f"the log had shown no room for it since offset {since.offset}"
             figures = {**found.figures, "overtaken_at": since.offset, "late_ms": late_ms}
             self._report.add(

@@ -57,6 +57,23 @@ def has_container_shares(node: Node | None) -> bool:
     return node is not None and node.dialect in SHARE_DIALECTS
 
 
+def without_extended(needs: Needs, node: Node | None) -> Needs:
+    """For a pod with a claim for them: without the extended resources that its node lacks."""
+    offered = node.allocatable if node else {}
+    requests = {r: n for r, n in needs.requests.items() if offered.get(r) or "/" not in r}
+    slices = tuple(each for each in needs.slices or () if each.resource in requests)
+    gpus = needs.gpus if node and node.cards else None
+    return needs.model_copy(update={"requests": requests, "slices": slices, "gpus": gpus})
+
+
+def extended_gpu_milli(needs: Needs, node: Node | None) -> int:
+    """The least that such a claim costs, whatever its devices are."""
+    left = without_extended(needs, node)
+    cards = needs.gpus.count * WHOLE_CARD_MILLI if needs.gpus and not left.gpus else 0
+    others = (each for each in needs.slices or () if each.resource not in left.requests)
+    return cards + sum(each.count * (each.milli or 0) for each in others)
+
+
 def usage(needs: Needs, placement: Seat, node: Node | None) -> Usage:
     amounts: dict[Resource, int] = {(None, name): n for name, n in needs.requests.items() if n}
     amounts[None, "pods"] = 1

@@ -68,7 +68,7 @@ class Allocator:
         return tuple(
             self.held(
                 Allocation(devices=each.devices, node_selector=each.node_selector),
-                _least_milli(node, shape) if each.classes else 0,
+                extended_milli(node, shape) if each.classes else 0,
             )._replace(replaces=bool(each.replaces))
             for each in step
         )
@@ -235,7 +235,7 @@ class Allocator:
                     "Other", f"where no devices were found for it within {MAX_STEPS} steps"
                 )
             return Misfit("Other", "whose free devices cannot meet all its requests together")
-        extra = _least_milli(node, shape) if len(specs) > len(shape.claims) else 0
+        extra = extended_milli(node, shape) if len(specs) > len(shape.claims) else 0
         return tuple(
             self.held(_allocation(node, picks, claim), extra * (claim == len(shape.claims)))
             for claim in range(len(specs))
@@ -284,7 +284,7 @@ def _specs(node: NodeState, shape: Shape) -> list[ClaimSpec]:
     return specs
 
 
-def _least_milli(node: NodeState, shape: Shape) -> int:
+def extended_milli(node: NodeState, shape: Shape) -> int:
     """A pod that asks for GPUs by a resource pays for them, whatever its devices say they are."""
     names = {each.name for each in node.served_by_claim(shape)}
     others = sum(each.count * (each.milli or 0) for each in shape.slices if each.resource in names)

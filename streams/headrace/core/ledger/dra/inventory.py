@@ -1,7 +1,7 @@
 """The devices that drivers publish: which nodes reach them, and which requests they would serve."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from headrace.core.ledger.dra.pools import Amounts, DevicePool, PoolDevice, PoolId, cards_of
@@ -35,6 +35,12 @@ class Reach:
     devices: tuple[PoolDevice, ...]
     pools: tuple[PoolId, ...]
     cards: tuple[tuple[PoolDevice, int], ...]
+    """Its own first. Their positions are the indexes that users see."""
+    cordoned: frozenset[tuple[PoolId, str]] = frozenset()
+    """The devices that the node's annotation keeps new pods off, by name."""
+
+    def is_cordoned(self, device: PoolDevice) -> bool:
+        return (device.pool, device.object.name) in self.cordoned
 
 
 class Candidate(NamedTuple):
@@ -115,7 +121,7 @@ class Inventory:
             *[WHOLE_GPUS][: len(node.cards)],
         }
         return Published(
-            gpus=tuple((device.model, milli) for device, milli in reach.cards if device.node),
+            gpus=tuple((d.model, n) for d, n in reach.cards if d.node and not reach.is_cordoned(d)),
             models=tuple(dict.fromkeys(device.model for device, _ in reach.cards)),
             resources=frozenset(self.extended.keys() - advertised),
         )
@@ -140,7 +146,14 @@ class Inventory:
             pool_ids.append(pool_id)
             pool.nodes.add(name)
         if pool_ids:
-            self._reach[name] = Reach(tuple(devices), tuple(pool_ids), tuple(cards_of(devices)))
+            cards = tuple(sorted(cards_of(devices), key=lambda card: not card[0].node))
+            reach = self._reach[name] = Reach(tuple(devices), tuple(pool_ids), cards)
+            if node and node.cordoned_gpus:
+                named = (
+                    each for name in node.cordoned_gpus for each in named_by(name, reach, node)
+                )
+                cordoned = frozenset((each.pool, each.object.name) for each in named)
+                self._reach[name] = replace(reach, cordoned=cordoned)
         return self.reach(name)
 
     def change_slice(self, item: ResourceSlice, *, is_gone: bool) -> set[str]:
@@ -270,7 +283,7 @@ class Inventory:
                 is_unknown |= verdict == _UNKNOWN
                 error = error or (None if verdict == _UNKNOWN else verdict)
             elif candidate := _candidate(device, request):
-                if obstacle := self._obstacle(device, request):
+                if obstacle := self._obstacle(reach, device, request):
                     barred = barred or obstacle
                 else:
                     candidates.append(candidate)
@@ -291,7 +304,9 @@ class Inventory:
                 return f"{'/'.join(device.pool)}/{device.object.name}: {result.error}"
         return _TRUE
 
-    def _obstacle(self, device: PoolDevice, request: DeviceRequest) -> str | None:
+    def _obstacle(self, reach: Reach, device: PoolDevice, request: DeviceRequest) -> str | None:
+        if reach.is_cordoned(device) and not request.admin_access:
+            return "with too few healthy cards, as some are cordoned"
         if device.object.problem:
             return f"with a device that is not understood ({device.object.problem})"
         by_rules = (
@@ -340,6 +355,16 @@ class Cache:
         self.shapes.clear()
         for each in self.quotes.values():
             each.stale.update(pool_ids)
+
+
+def named_by(name: str, reach: Reach, node: Node) -> list[PoolDevice]:
+    """The node's own devices that this index, UUID or device's name means: all of one GPU's."""
+    own = [each for each in reach.devices if each.node]
+    indexes = enumerate((device for device, _ in reach.cards if device.node), len(node.cards))
+    named = [device for index, device in indexes if name == str(index)]
+    named += (d for d in own if name in (d.object.name, d.object.gpu and d.object.gpu.card))
+    cards = {(each.pool, each.card) for each in named if each.card}
+    return [each for each in own if each in named or (each.pool, each.card) in cards]
 
 
 def _homes(pool: DevicePool) -> set[str]:

@@ -8,8 +8,9 @@
 The counters belong to the pool and not to a node, since many nodes may reach one device.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from headrace.core.ledger.device_model import SLOTS, CounterId, Counters
 from headrace.core.ledger.nodes import EMPTY, NOW, View, added
@@ -242,11 +243,21 @@ def count(used: Counters, amounts: Amounts, sign: int) -> None:
             used.pop(counter, None)
 
 
-def cards_of(devices: Iterable[PoolDevice]) -> Iterator[tuple[PoolDevice, int]]:
-    """Each GPU's first device, and how many thousandths of the GPU these devices offer."""
-    cards: dict[tuple[PoolId, str], tuple[PoolDevice, int]] = {}
+def cards_of(devices: Iterable[PoolDevice]) -> list[tuple[PoolDevice, int]]:
+    """Each GPU's largest device, and how many thousandths of the GPU its devices offer.
+
+    They are in the order of their names, with gpu-9 before gpu-10.
+    """
+    cards: dict[tuple[PoolId, str], list[tuple[int, PoolDevice]]] = {}
     for device in devices:
         if gpu := device.object.gpu:
-            first, milli = cards.get(key := (device.pool, gpu.card), (device, 0))
-            cards[key] = first, min(WHOLE_CARD_MILLI, milli + gpu.milli)
-    return iter(cards.values())
+            cards.setdefault((device.pool, gpu.card), []).append((gpu.milli, device))
+    found = [
+        (max(parts, key=itemgetter(0))[1], min(WHOLE_CARD_MILLI, sum(n for n, _ in parts)))
+        for parts in cards.values()
+    ]
+    return sorted(found, key=lambda each: (each[0].pool, _natural(each[0].object.name)))
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    return [(len(part) * part.isdigit(), part) for part in name.split("-")]

@@ -1,0 +1,283 @@
+"""Which devices count as taken, and who pays for them, as claims and pods come and go."""
+
+import pytest
+
+from headrace.core.engine.decide import decide
+from headrace.core.engine.withdrawn_commands import Withdrawals
+from headrace.core.fork import fork
+from headrace.core.ledger.claim_events import UNWRITTEN_WAIT_MS
+from headrace.core.snapshot import encode, restore
+from headrace.simulation.objects import gpu_queue
+from headrace_schemas import DeviceTaintRule, Membership, Taint, Wishes
+from tests.core.dra.objects import (
+    add,
+    allocation,
+    changed,
+    claim,
+    cluster,
+    device,
+    devices,
+    dra_node,
+    gpu,
+    partitionable,
+    request,
+    resource_slice,
+    stored,
+    templated,
+    user,
+)
+from tests.core.fold.stories import append, fail, places, succeed, tick, told, tracked
+from tests.core.snapshot.likeness import likeness
+from tests.history.audit import planting
+from tests.history.audit.planting import report_of
+
+
+def in_queue(name, preemptible=True):
+    return {"membership": Membership(wishes=Wishes(queue=name, preemptible=preemptible))}
+
+
+def gpus_of(sim, queue):
+    demand = sim.state.job_index.demand.get(queue)
+    return demand.allocated.gpu if demand else 0
+
+
+def withdrawn(sim, bind):
+    return Withdrawals(sim.state).cause(sim.state.pods[bind.pod], bind)
+
+
+@pytest.fixture
+def start():
+    """Whatever the story, its log audits clean, and its last state restores and forks whole."""
+    sims = []
+    yield lambda *objects: sims.append(cluster(*objects)) or sims[-1]
+    for sim in sims:
+        assert report_of(sim).violations.in_order() == []
+        assert (
+            likeness(restore(encode(sim.state))) == likeness(sim.state) == likeness(fork(sim.state))
+        )
+
+
+def test_a_claim_holds_its_device_though_nobody_reserves_it(start):
+    idle = claim("idle", allocation=allocation("n1", "gpu-0"))
+    sim = start(dra_node("n1", 2), idle, templated("a"), templated("b"))
+    sim.schedule()
+    assert [devices(sim, name) for name in "ab"] == [("n1", "gpu-1"), None]
+
+    sim.delete([idle])
+    sim.schedule()
+    assert devices(sim, "b") == ("n1", "gpu-0")
+
+
+def test_a_decision_is_refused_if_another_scheduler_took_its_device_meanwhile(start):
+    sim = start(dra_node("n1", 2), templated("a"))
+    late = decide(sim.state)
+
+    add(sim, claim("theirs", allocation=allocation("n1", "gpu-0")))
+
+    assert append(sim, late).refused_groups == (0,)
+    sim.schedule()
+    assert devices(sim, "a") == ("n1", "gpu-1")
+
+
+EVENTS = {
+    "in another claim too": lambda sim: add(sim, claim("x", allocation=allocation("n1", "gpu-0"))),
+    "no longer has the device n1/gpu-0": lambda sim: add(sim, resource_slice("n1", [gpu(1)])),
+    "now allocated otherwise": lambda sim: add(
+        sim, changed(stored(sim, "a-devices"), allocation=allocation("n1", "gpu-1"))
+    ),
+    "has been deleted": lambda sim: add(sim, changed(stored(sim, "a-devices"), uid="another")),
+    "can no longer give the device": lambda sim: add(
+        sim, DeviceTaintRule(name="r", uid="r", taint=Taint(key="k", effect="NoSchedule"))
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", EVENTS)
+def test_an_event_refuses_a_decision_on_its_way_and_withdraws_an_open_bind(start, cause):
+    early, late = (start(dra_node("n1", 2), templated("a")) for _ in range(2))
+
+    decision = decide(early.state)
+    EVENTS[cause](early)
+    assert append(early, decision).refused_groups == (0,)
+
+    (bind,) = late.reserve()
+    assert withdrawn(late, bind) is None
+    EVENTS[cause](late)
+    assert cause in withdrawn(late, bind)
+
+
+def test_our_own_write_neither_withdraws_its_bind_nor_counts_twice(start):
+    sim = start(dra_node("n1", 2), templated("a"))
+    (bind,) = sim.reserve()
+
+    status = {"allocation": allocation("n1", "gpu-0"), "reserved_for": ("uid-a",)}
+    add(sim, changed(stored(sim, "a-devices"), **status), templated("b"))
+
+    assert withdrawn(sim, bind) is None
+    assert [each.pod for each in sim.reserve()] == ["ns/b"]
+
+
+def test_a_failed_bind_frees_its_device_at_once(start):
+    sim = start(dra_node("n1"), templated("a"), templated("b"))
+    (bind,) = sim.reserve()
+
+    fail(sim, bind)
+
+    assert [each.pod for each in sim.reserve()] == ["ns/b"]
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_device_stays_taken_while_the_write_for_a_deleted_pod_may_still_show(start, is_written):
+    first, its_claim = templated("a")
+    sim = start(dra_node("n1"), first, its_claim, templated("b"))
+    succeed(sim, *sim.reserve())
+
+    sim.delete([first])
+    assert sim.reserve() == []
+    assert tracked(sim, "b").nominated
+    assert sim.state.wake_ms == sim.now_ms + UNWRITTEN_WAIT_MS
+
+    if is_written:
+        add(sim, changed(its_claim, allocation=allocation("n1", "gpu-0"), reserved_for=("uid-a",)))
+    tick(sim, UNWRITTEN_WAIT_MS)
+    assert len(sim.reserve()) == (not is_written)
+    assert tracked(sim, "b").node == "n1"
+
+
+def test_a_running_pod_keeps_its_device_when_its_claim_is_forced_away(start):
+    sim = start(dra_node("n1"), templated("a"), templated("b"))
+    sim.schedule()
+
+    sim.delete([stored(sim, "a-devices")])
+
+    assert sim.schedule() == []
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2), (1, 2, 0)])
+def test_a_pod_that_is_found_running_is_charged_whichever_object_is_listed_first(start, order):
+    status = {"allocation": allocation("n1", "gpu-0-mig-2g-0"), "reserved_for": ("uid-a",)}
+    objects = [
+        dra_node("n1", partitionable(0)),
+        user("a", "c", node="n1", **in_queue("team")),
+        claim("c", request(of="mig"), **status),
+    ]
+    sim = start(gpu_queue("team", 1000))
+    for index in order:
+        add(sim, objects[index])
+
+    assert tracked(sim, "a").charge.gpus_by_model == {"H100": 500}
+    assert gpus_of(sim, "team") == 500
+
+
+def test_a_shared_claim_is_charged_once_for_as_long_as_any_of_its_pods_stays(start):
+    pods = [user(name, "c", **in_queue("team")) for name in "abc"]
+    sim = start(gpu_queue("team", 0, limit_milli=1000), dra_node("n1", 1), dra_node("n2", 2))
+    add(sim, claim("c"), pods)
+    assert sim.state.job_index.demand["team"].request.gpu == 1000
+
+    sim.schedule()
+    assert {devices(sim, name) for name in "abc"} == {("n1", "gpu-0")}
+
+    for leaving in ([changed(pods[0], node="n1", terminating=True)], []):
+        add(sim, leaving) if leaving else sim.delete(pods[:2])
+        assert gpus_of(sim, "team") == sum(p.charge.gpu for p in sim.state.pods.values()) == 1000
+
+
+def test_a_gang_may_share_a_claim_that_takes_all_of_its_limit(start):
+    group, *pods = planting.gang(3, gpus=0, resource_claims=user("p", "c").resource_claims)
+    team = changed(group, wishes=Wishes(queue="team"))
+    sim = start(gpu_queue("team", 0, limit_milli=2000), dra_node("n1", 2), team, pods)
+    add(sim, claim("c", request(count=2)))
+
+    assert len(sim.schedule()) == 3
+    assert gpus_of(sim, "team") == 2000
+
+
+def test_a_claim_takes_no_more_consumers_than_the_api_server_allows(start):
+    others = tuple(f"other-{n}" for n in range(255))
+    shared = claim("c", allocation=allocation("n1", "gpu-0"), reserved_for=others)
+    sim = start(dra_node("n1", 2), shared, user("a", "c"), user("b", "c"))
+
+    sim.schedule()
+
+    assert places(sim) == {"a": "n1"}
+    assert "since claim c has 256 consumers" in told(sim, "b").message
+
+
+@pytest.mark.parametrize(
+    ("cpu", "reserved_for", "given"),
+    [
+        (1000, (), ("n1", "gpu-1")),
+        (1, (), ("n2", "gpu-0")),
+        (1, ("uid-p",), ("n2", "gpu-0")),
+        (1, ("uid-other",), None),
+    ],
+)
+def test_an_allocation_is_replaced_only_if_it_is_of_no_use_to_any_pod(
+    start, cpu, reserved_for, given
+):
+    held = claim("c", allocation=allocation("n1", "gpu-1"), reserved_for=reserved_for)
+    sim = start(dra_node("n1", 4, cpu=cpu), dra_node("n2", 1), held, user("p", "c"))
+
+    binds = sim.schedule()
+
+    assert devices(sim, "p") == given
+    assert [bool(bind.claims[0].replaces) for bind in binds] == [cpu == 1] * len(binds)
+
+
+def test_a_limit_counts_the_devices_that_a_claim_gets_and_not_the_dearest(start):
+    pods = [templated(name, request(of="mig"), **in_queue("team")) for name in "abcd"]
+    sim = start(gpu_queue("team", 0, limit_milli=750), dra_node("n1", partitionable(0)), *pods)
+
+    sim.schedule()
+
+    assert (len(places(sim)), gpus_of(sim, "team")) == (3, 750)
+    assert told(sim, "d").reason == "OverLimit"
+
+
+def test_a_gang_gets_all_its_claims_or_none(start):
+    group, *pods = planting.gang(3, gpus=0)
+    members = [templated(each.name, membership=each.membership) for each in pods]
+    sim = start(dra_node("n1", 2), group, *members)
+    assert sim.schedule() == []
+    assert "room for 2 of 3" in told(sim, "g0").message
+
+    add(sim, dra_node("n2", 1))
+    assert len(sim.schedule()) == 3
+
+
+def test_a_gang_with_gpus_and_channels_reclaims_and_starts_once_the_claims_are_cleared(start):
+    nodes = [
+        dra_node(n, [gpu(0), gpu(1), device("channel-0", "channel")]) for n in ("n1", "n2", "n3")
+    ]
+    borrowers = [templated(f"old-{n}", **in_queue("over")) for n in range(6)]
+    sim = start(gpu_queue("over", 0), gpu_queue("under", 4000), *nodes, *borrowers)
+    sim.schedule()
+    group, *pods = planting.gang(2, gpus=0)
+    wanted = request(count=2), request("imex", of="channel")
+    add(sim, changed(group, wishes=Wishes(queue="under")))
+    add(sim, *(templated(each.name, *wanted, membership=each.membership) for each in pods))
+
+    sim.schedule()
+    victims = [pod for pod, _ in borrowers if tracked(sim, pod.name).evicted]
+    assert len(victims) == 4
+
+    # Their claims are still allocated, and nobody else is evicted for that.
+    sim.delete(victims)
+    assert sim.reserve() == []
+    assert not any(pod.evicted for pod in sim.state.pods.values())
+
+    binds = sim.schedule()
+    assert {devices(sim, bind.pod[3:])[1:] for bind in binds} == {("gpu-0", "gpu-1", "channel-0")}
+    assert (len(binds), gpus_of(sim, "under")) == (2, 4000)
+
+
+def test_nobody_is_evicted_for_a_device_that_another_consumer_would_keep(start):
+    status = {"allocation": allocation("n1", "gpu-0"), "reserved_for": ("uid-a", "elsewhere")}
+    old = user("a", "c", node="n1", **in_queue("over"))
+    sim = start(gpu_queue("over", 0), gpu_queue("under", 1000), dra_node("n1"), old)
+    add(sim, claim("c", **status), templated("new", **in_queue("under")))
+
+    sim.schedule()
+
+    assert not tracked(sim, "a").evicted
