@@ -96,6 +96,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Queue {{ $labels.queue }} wants its whole quota, and has under half.
+      - alert: HeadraceBudgetIsLow
+        expr: headrace_queue_spent_gpu_hours >= 0.8 * (headrace_queue_budget_gpu_hours > 0)
+        labels: {severity: warning}
+        annotations:
+          summary: Queue {{ $labels.queue }} has spent 80% of its GPU-hours, or more.
       - alert: HeadraceRecordsAreUnreadable
         expr: increase(headrace_unreadable_records_total[1h]) > 0
         labels: {severity: warning}

@@ -3,13 +3,16 @@
 from headrace.core.engine.gpu_models import GpuModels
 from headrace.core.engine.model_shares import ModelShares, model_shares
 from headrace.core.ledger.resources import UNLIMITED
+from headrace.core.projections.budgets import HOUR_MS, period_around
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.queue_info import QueueShares
 from headrace.core.projections.queue_policies import Bound, policies_over
 from headrace.core.state import ClusterState
 from headrace_schemas.devices import WHOLE_CARD_MILLI
-from headrace_schemas.queues import ModelAllowance
-from headrace_schemas.rows import LimitRow, ModelRow, QueueRow
+from headrace_schemas.queues import Budget, ModelAllowance
+from headrace_schemas.rows import BudgetRow, LimitRow, ModelRow, QueueRow
+
+LOW_PERCENT = 80
 
 
 def with_policies(
@@ -44,7 +47,22 @@ def _fields(
         "namespace_selector": own.namespace_selector,
         "models": {each.pattern: _model_row(queue, each, shares) for each in own.models} or None,
         "resources": limits or None,
+        "budget": own.budget and _budget_row(state, name, own.budget),
     }
+
+
+def _budget_row(state: ClusterState, queue: str, budget: Budget) -> BudgetRow:
+    spent, whole = state.spending.spent(queue, budget), budget.gpu_hours_milli * HOUR_MS
+    hours = [round(n / (WHOLE_CARD_MILLI * HOUR_MS), 6) for n in (whole, spent, whole - spent)]
+    is_low = spent * 100 >= whole * LOW_PERCENT
+    return BudgetRow(
+        gpu_hours=hours[0],
+        per=budget.per,
+        spent=hours[1],
+        left=max(0, hours[2]),
+        renews_ms=period_around(budget.per, state.now_ms)[1],
+        standing="spent" if spent >= whole else "low" if is_low else "ok",
+    )
 
 
 def _model_row(queue: QueueShares, allowance: ModelAllowance, shares: ModelShares) -> ModelRow:

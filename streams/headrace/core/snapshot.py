@@ -21,6 +21,7 @@ from headrace.core.ledger.epochs_and_hashes import Chain, Digest
 from headrace.core.ledger.nodes import PartitioningState
 from headrace.core.ledger.pods import NO_MEMBERSHIP, Backoff, PodState, Report
 from headrace.core.ledger.resources import Resources, Shape
+from headrace.core.projections.budgets import Spending
 from headrace.core.projections.eviction_loops import LoopRecord
 from headrace.core.projections.forecast_errors import Sample
 from headrace.core.projections.grouping import Source
@@ -190,6 +191,7 @@ class Line(Saved):
     usage: tuple[tuple[str, Resources], ...] | None = None
     learner: tuple[SavedLearner, ...] | None = None
     forecast_samples: tuple[Sample, ...] | None = None
+    spending: tuple[Spending, ...] | None = None
     chosen_nodes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
     digest: tuple[tuple[str, int], ...] | None = None
 
@@ -229,6 +231,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "usage", sorted(history.usage.items())
     yield "learner", filter(None, [state.learner])
     yield "forecast_samples", state.forecast_samples
+    yield "spending", [state.spending.in_order()] if state.chain.format >= 2 else ()
     yield "chosen_nodes", state.chosen_nodes.items()
     yield "digest", state.digest.hashes() if state.chain.format < 2 else ()
 
@@ -291,6 +294,7 @@ def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) ->
         job.add(pod)
     job.backfill_for = saved.backfill_for
     state.job_index.update(job, saved.updated_at, state.now_ms)
+    state.meter(job)
     # Last, since the job index starts the job's clocks.
     _copy_fields(saved, job)
 
@@ -309,6 +313,8 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
     state.history.usage.update(line.usage or ())
     for saved in line.learner or ():
         state.learner = Learner(**vars(saved))
+    for spending in line.spending or ():
+        state.spending = spending
     state.forecast_samples += line.forecast_samples or ()
     state.chosen_nodes = {**state.chosen_nodes, **dict(line.chosen_nodes or ())}
     for name, part in line.digest or ():

@@ -1,13 +1,16 @@
 """ClusterState: the ledger, with the projections that follow its changes."""
 
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from headrace.core.ledger.clock_steps import Move, move_fields
 from headrace.core.ledger.ledger import DEFAULT_POOL, Ledger
 from headrace.core.ledger.pods import PodState, Report
+from headrace.core.ledger.resources import tally
 from headrace.core.message_texts import GANG_CANNOT_START, eviction_wording, same_cause, wording
 from headrace.core.projections import forecast_errors
+from headrace.core.projections.budgets import Spending
 from headrace.core.projections.eviction_loops import EvictionLoops
 from headrace.core.projections.fair_share_tree import UsageHistory
 from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping, Source
@@ -36,6 +39,7 @@ class ClusterState(Ledger):
         super().__init__(pool)
         self.job_index = JobIndex()
         self.history = UsageHistory()
+        self.spending = Spending()
         self.eviction_loops = EvictionLoops()
         self.run_times = RunTimes()
         self.learner: Learner | None = None
@@ -146,6 +150,7 @@ class ClusterState(Ledger):
         if job := pod.job:
             job.count(pod, +1)
             self.job_index.update(job, job.updated_at, self.now_ms)
+            self.meter(job)
 
     def on_command_succeeded(self) -> None:
         # A job whose bind is open is evicted neither as stale nor for a Reservation.
@@ -183,7 +188,7 @@ class ClusterState(Ledger):
         for each in filter(None, (before, after)):
             self.columns.note_object(each)
         queues = len(self.catalog.queues)
-        is_moved = kind == "Queue" and _parent_of(before) != _parent_of(after)
+        is_moved = kind == "Queue" and self._follow_parent(item.key, before, after)
         if (
             kind in ("PriorityClass", "Topology", "QueuePolicy")
             or (kind == "Queue" and (not queues or (queues == 1 and before is None)))
@@ -195,7 +200,18 @@ class ClusterState(Ledger):
             if kind == KAI_GROUPS:
                 self._regroup_dependents((LEFT_BY_KAI, item.key))
 
+    def _follow_parent(self, name: str, before: AnyObject | None, after: AnyObject | None) -> bool:
+        """Return whether the queue has another. What it has used stays with the former one."""
+        old, new = (
+            e if isinstance(e, Queue) else Queue(name=name, uid="") for e in (before, after)
+        )
+        if old.parent != new.parent:
+            self.settle_budgets(ChainMap({name: old}, self.catalog.queues))
+        return old.parent != new.parent
+
     def on_grouping_changed(self) -> None:
+        # GPU time is counted from when the log reaches level 2.
+        self.settle_budgets()
         for _, pod in sorted((self.pods | self.replacements).items()):
             if pod.ours or pod.job:
                 self.regroup(pod)
@@ -218,6 +234,8 @@ class ClusterState(Ledger):
     def on_time_passed(self) -> None:
         demand, capacity = self.job_index.demand, self.allocations.shareable
         self.revision += self.history.advance(self.now_ms, self.policy, demand, capacity)
+        if self.now_ms >= self.spending.due_ms:
+            self.settle_budgets()
         if self.now_ms >= self.eviction_loops.next_sweep_ms:
             self.revision += self.eviction_loops.forget_old(self.now_ms)
         for name in [name for name, due_ms in self.detaching.items() if due_ms <= self.steady_ms]:
@@ -243,6 +261,8 @@ class ClusterState(Ledger):
         move_fields(self.eviction_loops, move, "next_sweep_ms")
         for record in self.eviction_loops.by_lineage.values():
             move_fields(record, move, "last_ms")
+        self.settle_budgets()
+        self.spending.set_clock(by_ms)
         move_fields(self.history, move, "sampled_ms")
         if corrected:
             self.history.forget_after(self.now_ms + by_ms)
@@ -391,6 +411,25 @@ class ClusterState(Ledger):
 
     def _update(self, job: Job) -> None:
         self.job_index.update(job, self.chain.offset, self.now_ms)
+        if job.bound_milli or job.metered[1]:
+            self.meter(job)
+
+    def meter(self, job: Job) -> None:
+        """From now on, count its GPU time at what it has now."""
+        before, spending = job.metered, self.spending
+        now = (job.spec.queue, job.bound_milli) if job.bound_milli else ("", 0)
+        if now != before and self.chain.format >= 2:
+            job.metered, passed_ms = now, self.now_ms - spending.settled_ms
+            for queue, milli in ((before[0], -before[1]), now):
+                if milli:
+                    tally(spending.milli, queue, milli)
+                    tally(spending.offsets, queue, -milli * passed_ms)
+
+    def settle_budgets(self, queues: Mapping[str, Queue] | None = None) -> None:
+        """By this tree of queues, if it has only just changed."""
+        if self.chain.format >= 2:
+            self.spending.settle(self.now_ms, self.catalog.queues if queues is None else queues)
+            self.revision += self.spending.judge(self.catalog.queue_policies.values())
 
     def _count_successes(self, owner: Workload, *, is_gone: bool = False) -> None:
         """In the gangs of its own pods or, once those are gone, of the rest of its JobSet."""
@@ -427,7 +466,3 @@ class ClusterState(Ledger):
     def _hash_learner(self, learner: Learner, *, refitted: bool) -> None:
         if self.chain.format < 2:
             learner.hash_at_level_1(self.digest, refitted)
-
-
-def _parent_of(item: AnyObject | None) -> str | None:
-    return item.parent if isinstance(item, Queue) else None

@@ -42,21 +42,27 @@ def check_queues(objects: Sequence[AnyObject]) -> list[Finding]:
         if policy.problem
     ]
     for pool in sorted({DEFAULT_POOL, *(queue.pool or DEFAULT_POOL for queue in queues)}):
-        simulation = Simulation(Policy())
-        simulation.create(filter(None, (_in_pool(each, pool) for each in objects)))
-        found += _check_pool(simulation.state, pool, {queue.name for queue in queues})
+        found += _check_pool(_state_of(objects, pool), pool, {queue.name for queue in queues})
     if found or not (queues or policies):
         return found
     return [Finding("queues", "ok", f"all {len(queues) or 1} can run jobs, and their quotas fit")]
 
 
-def idle_rules(state: ClusterState, elsewhere: Container[str] = ()) -> Iterator[Finding]:
-    """The policies, and the patterns in them, that bind nothing."""
+def idle_rules(objects: Sequence[AnyObject]) -> list[str]:
+    """For `plan`: the policies, and the patterns in them, that bind nothing."""
+    if not any(isinstance(each, QueuePolicy) for each in objects):
+        return []
+    state = _state_of([each for each in objects if each.kind != "Pod"], DEFAULT_POOL)
+    found = _idle_rules(state, {each.name for each in objects if isinstance(each, Queue)})
+    return [f"{each.check}: {each.message}. {each.remedy}" for each in found]
+
+
+def _idle_rules(state: ClusterState, all_queues: Container[str]) -> Iterator[Finding]:
     tree, models = queue_tree(state), _models(state)
     for name, policy in sorted(state.catalog.queue_policies.items()):
         check = f"queue policy {name}"
         if name not in tree.declared:
-            if name not in elsewhere:
+            if name not in all_queues:
                 lack = f'there is no Queue "{name}", so it has no effect'
                 yield Finding(check, "warning", lack, "Give it the name of its Queue.")
             continue
@@ -65,6 +71,12 @@ def idle_rules(state: ClusterState, elsewhere: Container[str] = ()) -> Iterator[
                 known = ", ".join(list(filter(None, models))[:MAX_MODELS_NAMED]) or "none"
                 lack = f'no node has a GPU model that matches "{each.pattern}"'
                 yield Finding(check, "warning", lack, f"The models there are: {known}.")
+
+
+def _state_of(objects: Sequence[AnyObject], pool: str) -> ClusterState:
+    simulation = Simulation(Policy())
+    simulation.create(filter(None, (_in_pool(each, pool) for each in objects)))
+    return simulation.state
 
 
 def _in_pool(item: AnyObject, pool: str) -> AnyObject | None:
@@ -84,7 +96,7 @@ def _models(state: ClusterState) -> list[str]:
 
 def _check_pool(state: ClusterState, pool: str, all_queues: set[str]) -> Iterator[Finding]:
     tree, models = queue_tree(state), _models(state)
-    for finding in idle_rules(state, all_queues):
+    for finding in _idle_rules(state, all_queues):
         # Every pool is told of a policy that has no Queue.
         if pool == DEFAULT_POOL or finding.check.rpartition(" ")[2] in tree.declared:
             yield finding

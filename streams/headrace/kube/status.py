@@ -16,15 +16,25 @@ from headrace.kube.objects.reservations import MAX_NODES
 from headrace_schemas.decisions import Reason
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.reservations import NextJob, Reservation
-from headrace_schemas.rows import JobRow, PodRow, QueueRow, Share
+from headrace_schemas.rows import BudgetRow, JobRow, PodRow, QueueRow, Share
 
 GPU = "nvidia.com/gpu"
 # KAI-Scheduler's CRD prunes the fields that it does not know, and keeps any condition.
 CONDITION_TYPE = "FairShare"
+BUDGET_CONDITION_TYPE = "WithinBudget"
+_BUDGET_REASONS = {"ok": "BudgetLeft", "low": "BudgetLow", "spent": "BudgetSpent"}
 
 _PLACED = ("waiting", "reserved", "bound")
 # The job has not been tried, or did fit. A condition would use up a schedulingBackoff of 1.
-_NOT_UNSCHEDULABLE = (None, "NotReady", "Gated", "WaitingForRoom", "BindFailed")
+_NOT_UNSCHEDULABLE = (
+    None,
+    "NotReady",
+    "Gated",
+    "WaitingForRoom",
+    "BindFailed",
+    "QueuePaused",
+    "BudgetSpent",
+)
 
 
 async def write_queue_status(api: Api, row: QueueRow) -> None:
@@ -51,14 +61,33 @@ def _queue_fields(row: QueueRow, queue: Json) -> Json:
 
 
 def _queue_conditions(row: QueueRow, old: list[Json]) -> list[Json]:
-    if row.problem:
-        ours = {"status": "False", "reason": "InvalidQueue", "message": row.problem}
+    if problem := row.problem or row.policy_problem:
+        ours = {"status": "False", "reason": "InvalidQueue", "message": problem}
     else:
         amounts = (f"{name}: {amount}" for name, amount in _resource_list(row.fair_share).items())
         ours = {"status": "True", "reason": "Computed", "message": ", ".join(amounts)}
-    last = next((each for each in old if each["type"] == CONDITION_TYPE), {})
+    conditions = _with_condition(old, CONDITION_TYPE, ours)
+    if row.budget is None:
+        return [each for each in conditions if each["type"] != BUDGET_CONDITION_TYPE]
+    return _with_condition(conditions, BUDGET_CONDITION_TYPE, _budget_condition(row.budget))
+
+
+def _budget_condition(budget: BudgetRow) -> Json:
+    """In whole percent, so that it is seldom written."""
+    is_spent = budget.standing == "spent"
+    percent = 100 if is_spent else int(100 * budget.spent / budget.gpu_hours)
+    return {
+        "status": str(not is_spent),
+        "reason": _BUDGET_REASONS[budget.standing],
+        "message": f"{percent}% of {budget.gpu_hours:.15g} GPU-hours are spent. "
+        f"The budget is renewed at {timestamp(budget.renews_ms)}",
+    }
+
+
+def _with_condition(old: list[Json], kind: str, ours: Json) -> list[Json]:
+    last = next((each for each in old if each["type"] == kind), {})
     since = last.get("lastTransitionTime") if last.get("status") == ours["status"] else None
-    ours |= {"type": CONDITION_TYPE, "lastTransitionTime": since or timestamp(now_ms())}
+    ours = ours | {"type": kind, "lastTransitionTime": since or timestamp(now_ms())}
     return [ours if each is last else each for each in old] if last else [*old, ours]
 
 

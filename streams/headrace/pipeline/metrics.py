@@ -167,6 +167,15 @@ def _of_the_queues(states: Mapping[str, ClusterState]) -> Iterator[Metric]:
                 if amount >= 0:
                     gauge.add_metric((pool, row.name, resource), amount)
         yield gauge
+    budgets = [(pool, row.name, row.budget) for pool, row in queues if row.budget]
+    for name, field, about in (
+        ("queue_budget_gpu_hours", "gpu_hours", "A queue's budget for one period."),
+        ("queue_spent_gpu_hours", "spent", "What it has spent in the present period."),
+    ):
+        gauge = _gauge(name, about, "pool", "queue")
+        for pool, queue, budget in budgets:
+            gauge.add_metric((pool, queue), getattr(budget, field))
+        yield gauge
 
 
 def _own_queues(state: ClusterState) -> Iterator[QueueRow]:

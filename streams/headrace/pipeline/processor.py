@@ -116,7 +116,7 @@ class Processor:
         objects = {name: node.object for name, node in nodes.items() if node.object}
         # A Queue that was made anew has lost its status, so its row must be written again.
         queue_stamps = {
-            name: (state.catalog.queues.get(name), row.model_dump(exclude={"offset"}))
+            name: (state.catalog.queues.get(name), _queue_stamp(row))
             for name, row in queues.items()
         }
         tables: dict[Table, tuple[Mapping[str, object], Callable[[str], Row]]] = {
@@ -142,6 +142,13 @@ class Processor:
                 if (value := row_value(row(key))) != recovered.get(key):
                     yield table, key, value
                 written[key] = stamps[key]
+
+
+def _queue_stamp(row: QueueRow) -> object:
+    """What is spent of a budget changes all the time, so only each thousandth of it counts."""
+    budget = row.budget
+    spent = budget and int(1000 * budget.spent / (budget.gpu_hours or 1))
+    return row.model_dump(exclude={"offset": True, "budget": {"spent", "left"}}), spent
 
 
 async def run_processor(log: SqliteLog, limiter: BindLimiter) -> None:

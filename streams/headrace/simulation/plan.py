@@ -81,14 +81,12 @@ def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan
     simulation = Simulation(policy, now_ms)
     simulation.create(objects)
     state = simulation.state
+    _count_time_run(state)
     # A cycle divides the shares before it acts.
     shares = queue_rows(state)
     simulation.cycle(whole=True)
     pods = {key: _pod_plan(state, pod) for key, pod in state.pods.items()}
-    queues = {
-        name: row.model_copy(update={figure: getattr(shares[name], figure) for figure in _DIVIDED})
-        for name, row in queue_rows(state).items()
-    }
+    queues = {name: _as_divided(row, shares[name]) for name, row in queue_rows(state).items()}
     partitions = _partitions(state)
     reservations, next_jobs = reservation_statuses(state), next_job_statuses(state)
     # Last, since it uses the state up.
@@ -101,6 +99,24 @@ def make_plan(objects: Sequence[AnyObject], policy: Policy, now_ms: int) -> Plan
         reservations=reservations,
         next_jobs=next_jobs,
     )
+
+
+def _count_time_run(state: ClusterState) -> None:
+    """Manifests have no history, so the running pods are all that can have spent a budget."""
+    for pod in state.pods.values() if state.catalog.queue_policies else ():
+        if pod.job and pod.node and pod.started_ms:
+            queue, queues = pod.job.spec.queue, state.catalog.queues
+            state.spending.count_earlier(queue, pod.charge.gpu, pod.started_ms, queues)
+    state.settle_budgets()
+
+
+def _as_divided(row: QueueRow, first: QueueRow) -> QueueRow:
+    models = row.models and {
+        pattern: each.model_copy(update={"fair_share": (first.models or {})[pattern].fair_share})
+        for pattern, each in row.models.items()
+    }
+    shares = {figure: getattr(first, figure) for figure in _DIVIDED}
+    return row.model_copy(update=shares | {"models": models})
 
 
 def _with_forecast(pod: PodPlan, found: Forecast) -> PodPlan:

@@ -10,7 +10,7 @@ from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import profile_name
 from headrace.core.state import ClusterState
-from headrace.core.table_rows import node_row, pod_row
+from headrace.core.table_rows import beyond_cards_milli, node_row, pod_row
 from headrace.kube.device_plugins.nvidia import mps_memory_mib
 from headrace.web.queries import NodeQuery, NodesQuery, RefusalError
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Slice
@@ -51,9 +51,9 @@ def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
     entries = [
         {
             "name": described.name,
-            "model": described.cards[0].model if described.cards else None,
+            "model": node.models[0],
             "dialect": described.dialect,
-            "fault": fault_of(described),
+            "fault": _fault_with_pods(node, described),
             "cpu": _percent_used(node, described, "cpu"),
             "memory": _percent_used(node, described, "memory"),
             "cards": [cards.setdefault(each, len(cards)) for each in drawings(node, named=named)],
@@ -92,6 +92,10 @@ def fault_of(node: Node) -> str | None:
     return "GPU fault" if node.gpu_problem or any(card.fault for card in node.cards) else None
 
 
+def _fault_with_pods(node: NodeState, described: Node) -> str | None:
+    return fault_of(described) or ("more pods than cards" if beyond_cards_milli(node) else None)
+
+
 def _card(drawing: Drawing) -> dict[str, object]:
     parts = [{k: v for k, v in part._asdict().items() if v is not None} for part in drawing.parts]
     return drawing._asdict() | {"parts": parts}
@@ -103,7 +107,7 @@ def _percent_used(node: NodeState, described: Node, resource: str) -> int:
 
 
 def _texts(node: NodeState, described: Node) -> Iterator[str | None]:
-    yield from (described.name, described.dialect, fault_of(described))
+    yield from (described.name, described.dialect, _fault_with_pods(node, described))
     yield from {card.model for card in described.cards}
     yield from (f"{key}={value}" for key, value in described.labels.items())
     for key, pod in node.pods.items():
@@ -113,7 +117,7 @@ def _texts(node: NodeState, described: Node) -> Iterator[str | None]:
 def _is_of_kind(node: NodeState, described: Node, query: NodesQuery) -> bool:
     match query.only:
         case "faulty":
-            return fault_of(described) is not None
+            return _fault_with_pods(node, described) is not None
         case "changing":
             wanted = node.partitioning and node.partitioning.wanted
             return bool(wanted) or any(pod.nominated or pod.leaving for pod in node.pods.values())

@@ -17,7 +17,7 @@ from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.jobs import Job
 from headrace.core.reservation_status import reservation_statuses
 from headrace.core.state import ClusterState
-from headrace.core.table_rows import share, tree_rows
+from headrace.core.table_rows import queue_rows, share
 from headrace.web.nodes import fault_of, node_detail, node_map
 from headrace.web.queries import MomentQuery, NodeQuery, NodesQuery, PendingQuery
 from headrace_schemas.decisions import Reason
@@ -115,7 +115,7 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
         "capacity": share(state.allocations.shareable),
         "allocated": share(allocated),
         "request": share(request),
-        "queues": list(tree_rows(tree, state.chain.offset).values()),
+        "queues": list(queue_rows(state, tree).values()),
         "colours": colours.of(tree),
         "reservations": reservation_statuses(state),
         "next_jobs": next_job_statuses(state),

@@ -123,7 +123,24 @@ def a_forecast_that_comes_true():
     return sim.log
 
 
+def a_budget_that_runs_out_and_is_renewed():
+    budget = {"gpuHours": 3, "per": "day"}
+    world = World(manifests.node("n1", 4), sharing.queue("org", quota=4))
+    world.add(sharing.queue("q", "org", 4), sharing.queue_policy("org", budget=budget))
+    world.job("first", "q", pending(4))
+    world.settle()
+    world.tick(3600)
+    world.remove("first-0")
+    world.job("firm", "q", pending(), priority=100)
+    world.settle()
+    world.add(sharing.queue_policy("q", paused=True))
+    world.tick(3600)
+    world.settle()
+    return world.sim.log
+
+
 RARITIES = (
+    a_budget_that_runs_out_and_is_renewed,
     a_forecast_that_comes_true,
     another_schedulers_nominee,
     a_mix_that_is_learned,

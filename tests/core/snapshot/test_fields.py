@@ -35,6 +35,7 @@ ACCOUNTS = [
             "sources",
             "detaching",
             "chosen_nodes",
+            "spending",
             "forecast_samples",
         ],
         "_dependents allocations catalog digest eviction_loops history job_index learner nodes "
@@ -45,7 +46,7 @@ ACCOUNTS = [
         JOB,
         [*SavedJob.model_fields, "pods"],
         "allocated evicting_count nominated_count listed_demand listed_class listed_order live "
-        "min_children only_set "
+        "min_children only_set bound_milli metered "
         "placed_count request sets strays unplaced_count",
     ),
     (

@@ -89,6 +89,7 @@ def plan(
     json: options.Json = False,
 ) -> None:
     from headrace.cli.views.simulation import print_plan
+    from headrace.doctor.queue_checks import idle_rules
     from headrace.manifests.cluster import read_cluster
     from headrace.simulation.plan import make_plan
 
@@ -102,7 +103,7 @@ def plan(
         print_json(made.model_dump(exclude={"pods"}) | {"pods": pods})
     else:
         print_plan(made, manifests.objects)
-    for line in (*manifests.notes, *manifests.problems):
+    for line in (*manifests.notes, *idle_rules(manifests.objects), *manifests.problems):
         complain(line)
     if manifests.problems:
         raise typer.Exit(BAD_INPUT)

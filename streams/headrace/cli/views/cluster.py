@@ -49,6 +49,13 @@ def print_nodes(state: ClusterState) -> None:
     headings = ("Node", "Cards", "GPUs", "CPU", "Memory GiB", "Pods")
     nodes = list(node_rows(state).values())
     print_table("Nodes", headings, map(_node_cells, nodes))
+    by_model: dict[str, list[str]] = {}
+    for node in nodes:
+        for model in node.models or ():
+            by_model.setdefault(model, []).append(node.name)
+    print_table(
+        "GPU models", ("Model", "Nodes"), ((m, some_of(by_model[m])) for m in sorted(by_model))
+    )
     print_gpus(nodes)
 
 
@@ -129,12 +136,14 @@ def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
         return f"{rounded(used / unit, 2)}/{rounded(total / unit, 2)}"
 
     troubles = {"unreadable": node.problem, "not ready": not node.ready, "cordoned": node.cordoned}
+    troubles["more pods than cards"] = bool(node.beyond_cards_milli)
     remark = "".join(f" ({trouble})" for trouble, applies in troubles.items() if applies)
     more = len(node.pods) - MAX_PODS_NAMED
     # A replica or an instance is only a part of a GPU.
     sizes = [(card.used_milli, card.milli or WHOLE_CARD_MILLI) for card in node.cards]
-    used_milli = sum(used * size // WHOLE_CARD_MILLI for used, size in sizes)
     total_milli = sum(size for _, size in sizes)
+    sizes.append((node.beyond_cards_milli or 0, sizes[0][1] if sizes else WHOLE_CARD_MILLI))
+    used_milli = sum(used * size // WHOLE_CARD_MILLI for used, size in sizes)
     for resource in filter(is_other_gpu, node.allocatable):
         used_milli += charge_milli(resource) * node.used.get(resource, 0)
         total_milli += charge_milli(resource) * node.allocatable[resource]
@@ -160,7 +169,11 @@ def print_gpus(nodes: Sequence[Node | NodeRow]) -> None:
     """A `NodeRow` shows what is in use too."""
     rows = (row for node in nodes for row in _gpu_rows(node))
     print_table("Shared GPUs", ("Node", "Sharing", "Cards", "Model", "Each"), rows)
-    problems = ((node.name, styled(node.gpu_problem, "red")) for node in nodes if node.gpu_problem)
+    problems = (
+        (node.name, styled(problem, "red"))
+        for node in nodes
+        for problem in filter(None, (node.gpu_problem, node.cordon_problem))
+    )
     print_table("GPU problems", ("Node", "Why"), problems)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.table import Column
 
 from headrace.cli.terminal import print_table, rounded, say
-from headrace.cli.views.queues import CLUSTER_SCALES
+from headrace.cli.views.queues import CLUSTER_SCALES, print_policies
 from headrace.clock import timestamp
 from headrace.core.message_texts import spell_instances
 from headrace.history.explain import model
@@ -200,6 +200,7 @@ def _print_shares(found: model.Finding) -> None:
     headings = ("Allocated", "Fair", "Quota", "Limit", "Request")
     columns = (Column(each, justify="right") for each in headings)
     print_table("Its queue's shares then", ("Queue", "Resource", *columns), rows)
+    print_policies(found.queues)
 
 
 def _number(value: float | None) -> str:

@@ -20,7 +20,7 @@ from headrace.core.state import ClusterState
 def queue_tree(state: ClusterState, *, reuse: bool = False) -> QueueTree:
     """One that is reused is divided only where something changed, and spoils the last one."""
     queues, tree = tuple(state.catalog.queues.values()), state.columns.tree if reuse else None
-    rules = tuple(state.catalog.queue_policies.values()), ()
+    rules = tuple(state.catalog.queue_policies.values()), state.spending.exhausted
     if tree is None or tree.made_from != queues or tree.made_under != rules:
         tree = QueueTree(queues, state.allocations.shareable, *rules)
     if reuse:

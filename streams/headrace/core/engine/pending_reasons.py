@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from headrace.core.engine import decision_draft
-from headrace.core.engine.cycle_state import Batch, Cycle
+from headrace.core.engine.cycle_state import Batch, Cycle, next_batch
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.attachments import awaits_detachment
 from headrace.core.engine.placement.reservations import standing
@@ -17,12 +17,13 @@ from headrace.core.engine.scale_up import ScaleUpBounds
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, REASON_EFFORT
 from headrace.core.ledger.devices.partitioning import needs_repartition
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.message_texts import same_cause, wording
+from headrace.core.message_texts import gpus, same_cause, wording
+from headrace.core.projections.budgets import day_of, period_around
 from headrace.core.projections.grouping import KAI_GROUPS, PREEMPTIBILITY_LABEL
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import NON_PREEMPTIBLE_PRIORITY, Job, Part, PodSet, job_of
 from headrace.core.projections.node_filters import Check
-from headrace.core.projections.queue_info import excess, excess_verdict
+from headrace.core.projections.queue_info import QueueShares, excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict
 
@@ -221,7 +222,9 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
     if leaf is None:
         return cycle.tree.refusal(spec.queue)
     if not batch:
-        return None if cycle.awaits_owner(job) else _not_ready(job)
+        return (
+            None if cycle.awaits_owner(job) else _budget_spent(cycle, job, leaf) or _not_ready(job)
+        )
     wanted = cycle.charges.least_cost(batch)
     if over := excess(leaf, wanted, spec.preemptible):
         note = _why_not_preemptible(job, batch[0]) if over.of_quota else None
@@ -239,6 +242,25 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
         )
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
     return None
+
+
+def _budget_spent(cycle: Cycle, job: Job, leaf: QueueShares) -> Verdict | None:
+    """It gives no figure of what has been spent, which would change with every second."""
+    if not (leaf.is_spent and cycle.lacks_budget(job, batch := next_batch(cycle.state, job))):
+        return None
+    over = (queue.policy for queue in leaf.path if queue.name in cycle.tree.exhausted)
+    budgets = [(policy.name, policy.budget) for policy in over if policy and policy.budget]
+    renews_ms, name, budget = max(
+        (period_around(budget.per, cycle.state.now_ms)[1], name, budget) for name, budget in budgets
+    )
+    return Verdict(
+        reason="BudgetSpent",
+        queue=name,
+        detail=f'Queue "{name}" has spent its budget, and guarantees no GPUs to new work',
+        figures=f"{gpus(budget.gpu_hours_milli)} GPU-hours a {budget.per}, "
+        f"renewed on {day_of(renews_ms)} (UTC)",
+        note=_why_not_preemptible(job, batch[0]),
+    )
 
 
 def _why_not_preemptible(job: Job, pod: PodState) -> str:

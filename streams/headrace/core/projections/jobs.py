@@ -226,6 +226,8 @@ class Job:
         self.listed_class: Hashable | None = None
         self.listed_order: JobOrder | None = None
         self.listed_demand = _NO_DEMAND
+        self.metered = "", 0
+        """The queue that its GPU time counts in, and the `bound_milli` that it counts at."""
         self.respecify(spec)
 
     def respecify(self, spec: JobSpec) -> None:
@@ -241,6 +243,8 @@ class Job:
         self.strays: PodSet | None = None
         """The pods that name no leaf subgroup. They are charged, but never placed."""
         self.allocated = self.request = NOTHING
+        self.bound_milli = 0
+        """The GPUs of its pods from their bind until they are gone."""
         self.placed_count = self.nominated_count = self.unplaced_count = self.evicting_count = 0
         for pod in self.pods.values():
             self.count(pod, +1)
@@ -280,6 +284,8 @@ class Job:
         elif pod.terminating or pod.evicted:
             pods.leaving += sign * (pod.node is not None and not pod.stuck)
             self.evicting_count += sign * (not pod.terminating)
+            if pod.node is not None and not pod.nominated:
+                self.bound_milli += sign * pod.charge.gpu
         elif pod.node is not None:
             if sign > 0:
                 pods.placed[pod.key] = pod
@@ -289,6 +295,8 @@ class Job:
             if pod.nominated:
                 pods.nominated += sign
                 self.nominated_count += sign
+            else:
+                self.bound_milli += sign * pod.charge.gpu
             self.allocated = plus(self.allocated, pod.charge, sign)
             self.request = plus(self.request, pod.charge, sign)
         elif pod.shape.needs.gates:

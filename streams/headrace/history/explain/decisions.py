@@ -25,7 +25,7 @@ from headrace.core.message_texts import cause_wording, queue_amount, spell_insta
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares, within_share
 from headrace.core.state import ClusterState
-from headrace.core.table_rows import node_row, share, tree_rows
+from headrace.core.table_rows import node_row, queue_rows, share
 from headrace.history.explain.model import (
     CardOption,
     Eviction,
@@ -439,7 +439,7 @@ def _book(cycle: Cycle, pod: PodState, recorded: Seat) -> None:
 def common_fields(cycle: Cycle, pod: PodState) -> Fields:
     """The fields that every `Finding` has, with the queues' figures as they stand in the trial."""
     state, spec = cycle.state, pod.job and pod.job.spec
-    rows = tree_rows(cycle.tree, state.chain.offset)
+    rows = queue_rows(state, cycle.tree)
     path = [spec.queue] if spec else []
     if spec and (shares := cycle.tree.queues.get(spec.queue)):
         path = [queue.name for queue in shares.path]

@@ -82,6 +82,8 @@ class Refusals:
         if is_capped or not any(each is not leaf for each in self._using):
             return None
         rule = Reclaim(preemptor)
+        if leaf.is_spent and wanted.gpu and not rule.applies():
+            return "its queue's budget is spent, so it gets only idle GPUs"
         if rule.own_models and not rule.applies():
             return rule.own_models.shortfall()
         if not rule.applies():

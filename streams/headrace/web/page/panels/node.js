@@ -26,8 +26,9 @@ export function nodeDetail({ node, cards, pods, reservations }, state) {
       "p.status",
       node.ready ? tag("good", "Ready") : tag("bad", "Not ready"),
       node.cordoned && tag("warn", "Cordoned"),
+      Boolean(node.beyond_cards_milli) && tag("bad", "More pods than cards"),
     ),
-    [node.problem, node.gpu_problem]
+    [node.problem, node.gpu_problem, node.cordon_problem]
       .filter(Boolean)
       .map((problem) => html("p.problem", sentence(problem))),
     facts({
