@@ -36,6 +36,8 @@ class ForwardRun(Simulation):
         """
         super().__init__(state.policy)
         self.resume(state)
+        # A log that has ended, or has lost a watch, is taken as it stands.
+        state.watches = {kind: kind not in state.unavailable for kind in ("Node", *state.watches)}
         self.starts_ms: dict[str, int] = {}
         self.is_cut_short = False
         """Time or steps ran out. Otherwise the pods that did not start would wait for ever."""
@@ -88,7 +90,7 @@ class ForwardRun(Simulation):
 
     def _plan_end(self, pod: PodState) -> None:
         now_ms, name = self.now_ms, pod.job.spec.id if pod.job else ""
-        end_ms = limit_end_ms(pod, now_ms)
+        end_ms = limit_end_ms(pod, now_ms) if pod.job else _foreign_end_ms(pod)
         if pod.terminating:
             end_ms = pod.deletion_ms or now_ms
         elif name in self._run_times_ms:
@@ -126,3 +128,10 @@ class ForwardRun(Simulation):
                 again.append(ObjectUpserted(object=new))
         self._evicted = []
         return gone + again
+
+
+def _foreign_end_ms(pod: PodState) -> int | None:
+    """Another scheduler's pod is in no job, so only what it says itself is known."""
+    said = pod.membership.wishes
+    limit_ms = said and min(filter(None, (said.deadline_ms, said.time_limit_ms)), default=None)
+    return pod.started_ms + limit_ms if limit_ms and pod.started_ms else None

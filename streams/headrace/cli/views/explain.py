@@ -11,6 +11,7 @@ from headrace.clock import timestamp
 from headrace.core.message_texts import spell_instances
 from headrace.history.explain import model
 from headrace.history.explain.timeline import some_of
+from headrace.simulation.forecasts import in_words
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 _STAGES = {
@@ -129,6 +130,7 @@ def _print_waiting(found: model.Waiting) -> None:
     say(f"{found.message}.")
     if found.line:
         say(_position(found.line, found.queues[0].name))
+    say(f"{in_words(found.forecast)}.")
     say()
     if found.nodes:
         _print_nodes(found.nodes, " this pod by itself")

@@ -30,6 +30,9 @@ _COLOURS = {
 }
 
 
+_FORECAST_HEADINGS = ("Pod", "Position", "Expected start", "80% range")
+
+
 def print_demo(scenes: Sequence[Scene], state: ClusterState, log: str) -> None:
     print_table("A day in a simulated cluster", ("UTC", "What happened"), map(_scene_cells, scenes))
     print_nodes(state)
@@ -68,11 +71,19 @@ def print_plan(made: Plan, objects: list[AnyObject]) -> None:
     print_gpus(nodes)
     rows = (_pod_cells(key, pod, needs[key]) for key, pod in made.pods.items())
     print_table("Pods", ("Pod", "Outcome", "Node", "Cards", "Why"), rows)
+    print_table("Forecasts", _FORECAST_HEADINGS, _forecast_rows(made))
     print_partitions(nodes, made.partitions)
     print_queues(made.queues)
     print_reservations(made.reservations, made.next_jobs)
     counts = Counter(pod.outcome for pod in made.pods.values())
     say(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "No pods")
+
+
+def _forecast_rows(made: Plan) -> Iterator[tuple[str, ...]]:
+    for key, pod in made.pods.items():
+        if pod.outcome == "pending" and pod.forecast:
+            span = f"{pod.earliest_start} to {pod.latest_start}" if pod.expected_start else ""
+            yield key, str(pod.position), pod.expected_start or pod.forecast, span
 
 
 def _pod_cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:

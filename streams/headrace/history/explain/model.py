@@ -4,6 +4,7 @@ from typing import Literal
 
 from headrace_schemas.base import Model
 from headrace_schemas.decisions import Action, Cause, Reason, Seat
+from headrace_schemas.forecasts import Forecast
 from headrace_schemas.rows import CardRow, QueueRow, Share, Stage
 
 EventType = Literal[
@@ -168,6 +169,7 @@ class Waiting(Finding):
     message: str
     nodes: NodeCount | None = None
     line: QueuePosition | None = None
+    forecast: Forecast
     remedies: tuple[Remedy, ...] = ()
     tried: tuple[Change, ...] = ()
     """Changes after which the allocator still did not place it."""

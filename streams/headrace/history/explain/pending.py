@@ -11,6 +11,7 @@ from headrace.core.engine.decide import decide
 from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.placement.search import ANYWHERE, NodeSearch, blocker
 from headrace.core.engine.queue_order import ServingOrder
+from headrace.core.fork import fork
 from headrace.core.ledger.fold import delete, fold, upsert
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import same_cause, wording
@@ -28,7 +29,8 @@ from headrace.history.explain.queue_remedies import (
 )
 from headrace.history.explain.remedies import missing_pods, pod_edits
 from headrace.history.explain.timeline import MAX_NAMED, some_of
-from headrace.log.cursor import OnProgress
+from headrace.log.cursor import OnProgress, break_cycles
+from headrace.simulation.forecasts import forecast
 from headrace.simulation.objects import described, objects_of_kind
 from headrace_schemas.decisions import Bind, Evict, Hold, Verdict
 from headrace_schemas.objects import AnyObject
@@ -50,10 +52,13 @@ PartialFix = tuple[tuple[Edit, ...], Verdict]
 
 def explain_waiting(state: ClusterState, pod: PodState, on_progress: OnProgress) -> Waiting:
     """It spoils the state, which goes on past the log."""
-    reported = pod.report.verdict if pod.report else None
+    reported, twin = pod.report.verdict if pod.report else None, fork(state)
+    expected = forecast(twin, only=job_of(twin.pods[pod.key])).pods[pod.key]
+    break_cycles(twin)
     with trial_cycle(state) as cycle:
         found = Waiting(
             **common_fields(cycle, pod),
+            forecast=expected,
             reason=reported.reason if reported else None,
             message=wording(reported)
             if reported

@@ -8,12 +8,14 @@ from headrace.errors import HeadraceError
 from headrace.history.what_if.figures import Outcome
 from headrace.manifests.cluster import HOSTNAME_LABEL
 from headrace_schemas.devices import Card
+from headrace_schemas.dra import ResourceSlice
 from headrace_schemas.objects import AnyObject, Node
 
 Statistic = Literal["mean", "p50", "p95"]
 
 # Kubernetes sets these for a node's condition, which a new node would not share.
 _CONDITION_TAINTS = "node.kubernetes.io/"
+_SLICE_NAMES = ("name", "uid", "pool", "node")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +97,11 @@ class NodeTemplate:
 
     def __init__(self, name: str, objects: Iterable[AnyObject]) -> None:
         """From every version of every object, in order."""
-        named = [item for item in objects if item.key == name]
+        named = [
+            item
+            for item in objects
+            if name == (item.node if isinstance(item, ResourceSlice) else item.key)
+        ]
         versions = [item for item in named if isinstance(item, Node) and not item.problem]
         if not versions:
             raise HeadraceError(
@@ -109,6 +115,8 @@ class NodeTemplate:
         new = {"ready": True, "cordoned": False, "taints": taints, "cards": cards}
         self._node = node.model_copy(update=new)
         self._drivers = [item for item in named if item.collection == "CSINode"][-1:]
+        # Those of a pool's older generations are passed over when they are folded.
+        self._slices = {item.name: item for item in named if isinstance(item, ResourceSlice)}
 
     def copies(self, count: int) -> Iterator[AnyObject]:
         for number in range(1, count + 1):
@@ -117,6 +125,9 @@ class NodeTemplate:
             labels = self._node.labels | {HOSTNAME_LABEL: names["name"]}
             yield self._node.model_copy(update={**names, "labels": labels})
             yield from (item.model_copy(update=names) for item in self._drivers)
+            for item in self._slices.values():
+                own = {field: f"{getattr(item, field)}+{number}" for field in _SLICE_NAMES}
+                yield item.model_copy(update=own)
 
 
 def _unused(card: Card) -> Card:

@@ -2,6 +2,7 @@
 
 import { html } from "../dom.js";
 import { amount, count, duration, label, number, sentence, timestamp } from "../format.js";
+import { start } from "../parts/forecast.js";
 import {
   jobLink,
   nodeLink,
@@ -78,6 +79,7 @@ function waiting(found, isJob, state) {
       Reason: reason && tag("warn", reason),
       Pod: isJob && podLink(found.pod),
       Position: line && `${number(line.position)} of ${number(line.length)} in its queue`,
+      Starts: start({ ...found.forecast, position: null }, found.time_ms),
       Behind: line && named(line.ahead, jobLink),
       "Served first": line && named(line.queues_ahead, String),
     }),
