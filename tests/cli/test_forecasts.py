@@ -3,11 +3,12 @@
 import pytest
 
 from testbed.manifests import node, pod
-from testbed.sharing import queue
+from testbed.sharing import queue, queue_policy, reservation
 from tests.cli.inputs import NODE_HEADER, manifests, write
 
 NOW = "2026-06-01T12:00:00Z"
 HOUR_S = 3600
+TEAM = "default-queue"
 
 
 def at(clock):
@@ -82,12 +83,46 @@ def test_a_pod_that_has_outlived_its_limit_gives_no_basis(plan):
     ],
 )
 def test_a_pod_that_no_end_would_help_is_not_blamed_on_run_times(plan, hopeless):
-    queues = queue("default-queue", quota=8), queue("small", limit=2)
+    queues = queue(TEAM, quota=8), queue("small", limit=2)
 
     found = plan(node("n1"), *queues, since("11:00", pod("endless", 8)), hopeless)["a"]
 
     assert (found["position"], found["expected_start"]) == (1, None)
     assert found["no_basis"] == "NeedsChange"
+
+
+def test_a_job_that_would_run_into_a_maintenance_window_starts_after_it(plan):
+    window = reservation("window", at("15:00"), at("17:00"), nodes=["n1"])
+    running = since("11:00", limited("running", 2))
+    long = limited("long", 4)
+    long["metadata"]["labels"] = {"kai.scheduler/preemptibility": "non-preemptible"}
+
+    pods = plan(node("n1", gpus=1), queue(TEAM, quota=1), window, running, limited("a", 1), long)
+
+    assert (pods["a"]["expected_start"], pods["long"]["expected_start"]) == (
+        at("13:00"),
+        at("17:00"),
+    )
+
+
+def test_protected_work_starts_when_a_spent_budget_is_renewed(plan):
+    budget = queue_policy(TEAM, budget={"gpuHours": 2, "per": "day"})
+    protected = pod("a", labels={"kai.scheduler/preemptibility": "non-preemptible"})
+    running = since("11:00", limited("running", 3))
+
+    pods = plan(node("n1", gpus=1), queue(TEAM, quota=1), budget, running, protected)
+
+    assert pods["a"]["expected_start"] == "2026-06-02T00:00:00Z"
+
+
+def test_a_queue_is_reclaimed_from_when_its_budget_runs_out(plan):
+    budget = queue_policy("rich", budget={"gpuHours": 3, "per": "day"})
+    running = since("11:00", pod("running", labels={"kai.scheduler/queue": "rich"}))
+    queues = queue("rich", quota=1, weight=0), queue(TEAM, quota=0)
+
+    assert plan(node("n1", gpus=1), *queues, budget, running, pod("a"))["a"][
+        "expected_start"
+    ] == at("14:00")
 
 
 @pytest.mark.parametrize(("has_controller", "start"), [(False, "13:00"), (True, "16:00")])

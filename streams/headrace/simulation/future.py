@@ -1,6 +1,6 @@
 """Running the real engine forward: pods end when they are expected to, and no new job arrives."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from heapq import heappop, heappush
 
 from headrace.core.ledger.pods import PodState
@@ -46,6 +46,7 @@ class ForwardRun(Simulation):
         self._evicted: list[str] = []
         self._ends: list[tuple[int, str, str]] = []
         """The time, key and UID of each pod's end."""
+        self._retries_ms = {pod.backoff.retry_ms for pod in state.pods.values() if pod.backoff}
         self._run_times_ms = dict(remaining_ms)
         self._job_ends_ms: dict[str, int] = {}
         for name, left_ms in remaining_ms.items():
@@ -64,12 +65,13 @@ class ForwardRun(Simulation):
             self.publish([*self._replace_evicted(), *self._end_pods()] or [Ticked()])
             self.schedule()
             if not self._evicted:
-                wake_ms = self.state.wake_ms or 0
-                times_ms = [wake_ms] if wake_ms > self.now_ms else []
-                if not (times_ms := times_ms + [end[0] for end in self._ends[:1]]):
+                if (next_ms := min(self._next_times_ms(), default=None)) is None:
                     return
-                self.now_ms = min(times_ms)
-                self.is_cut_short |= self.now_ms > horizon_ms
+                if next_ms > horizon_ms:
+                    # A pod with no end would spend one budget after another for ever.
+                    self.is_cut_short = bool(self._ends) or next_ms == self.state.wake_ms
+                    return
+                self.now_ms = next_ms
 
     def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
         state = self.state
@@ -87,6 +89,15 @@ class ForwardRun(Simulation):
                 self._awaited.discard(command.pod)
                 self.starts_ms.setdefault(command.pod, self.now_ms)
         return commands
+
+    def _next_times_ms(self) -> Iterator[int]:
+        """A live informer also ticks each minute, which is how a budget is seen to change."""
+        state, catalog = self.state, self.state.catalog
+        if self._ends:
+            yield self._ends[0][0]
+        yield from (ms for ms in (state.wake_ms, *self._retries_ms) if ms and ms > self.now_ms)
+        policies = catalog.queue_policies.values()
+        yield from state.spending.next_changes_ms(policies, catalog.queues)
 
     def _plan_end(self, pod: PodState) -> None:
         now_ms, name = self.now_ms, pod.job.spec.id if pod.job else ""

@@ -6,6 +6,7 @@ from headrace.history.what_if.node_search import Question
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.rules import Taint
+from tests.core.dra import objects as dra
 from tests.history.small_objects import GROUPS, changed, node, pod
 from tests.history.what_if.asking import HOUR_S, History, ask
 
@@ -100,6 +101,17 @@ async def test_copies_of_a_node_are_in_working_order(tmp_path):
     result = await ask(tmp_path / "log.db", history.log, question=Question("n1", wait_ms=0))
 
     assert (result.search.nodes, result.changes) == (3, ["add 3 more of Node n1"])
+
+
+async def test_copies_of_a_node_have_its_dra_devices(tmp_path):
+    history = History()
+    dra.add(history, dra.CLASSES, dra.dra_node("n1"), *map(dra.templated, "abc"))
+    history.at(0)
+    history.at(1)
+
+    result = await ask(tmp_path / "log.db", history.log, question=Question("n1", wait_ms=0))
+
+    assert result.search.nodes == 2
 
 
 async def test_no_nodes_help_a_queue_at_its_limit_until_that_is_raised(tmp_path):

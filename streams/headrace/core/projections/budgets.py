@@ -4,7 +4,7 @@ It is kept for every queue, so that a budget made in the middle of a period coun
 counts from its bind until it is gone, as in the audit's GPU-hours.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, get_args
@@ -113,6 +113,17 @@ class Spending:
             if self.spent(name, budget) >= budget.gpu_hours_milli * HOUR_MS
         )
         return self.exhausted != before
+
+    def next_changes_ms(
+        self, policies: Iterable[QueuePolicy], queues: Mapping[str, Queue]
+    ) -> Iterator[int]:
+        """Call after settling. When each budget is renewed, or else runs out at today's rate."""
+        milli = _with_ancestors(self.milli, queues)
+        for name, budget in ((policy.name, policy.budget) for policy in policies if policy.budget):
+            if (left := budget.gpu_hours_milli * HOUR_MS - self.spent(name, budget)) <= 0:
+                yield period_around(budget.per, self.settled_ms)[1]
+            elif rate := milli.get(name):
+                yield self.settled_ms - -left // rate
 
     def set_clock(self, by_ms: int) -> None:
         """Call after settling. If it is set back into a leap, that much of it never passed."""
