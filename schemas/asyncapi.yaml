@@ -259,6 +259,42 @@ channels:
             key:
               type: string
               description: The queue's name.
+  runs:
+    address: '{prefix}.runs'
+    description: Each pod's time on a node, once it has ended. Delivery is at least
+      once.
+    parameters:
+      prefix:
+        description: The prefix in --log.
+        default: headrace
+    bindings:
+      kafka:
+        partitions: 1
+        topicConfiguration:
+          cleanup.policy:
+          - delete
+          retention.ms: -1
+          retention.bytes: -1
+    messages:
+      Run:
+        name: Run
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: ./json/Run.json
+        headers:
+          type: object
+          properties:
+            type:
+              type: string
+              const: Run
+          required:
+          - type
+        bindings:
+          kafka:
+            key:
+              type: string
+              description: The run's id.
 operations:
   write_log:
     action: send
@@ -280,3 +316,7 @@ operations:
     action: send
     channel:
       $ref: '#/channels/queues'
+  write_runs:
+    action: send
+    channel:
+      $ref: '#/channels/runs'

@@ -11,7 +11,7 @@ import yaml
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from headrace_schemas import FORMAT_VERSION, Command, JobRow, NodeRow, QueueRow, Record
+from headrace_schemas import FORMAT_VERSION, Command, JobRow, NodeRow, QueueRow, Record, Run
 from headrace_schemas.base import Model
 
 FOLDER = Path(__file__).parent
@@ -47,6 +47,12 @@ TOPICS = {
     "nodes": Topic((NodeRow,), "The node's name.", _TABLE, _COMPACTED),
     "jobs": Topic((JobRow,), "The job's namespace/name.", _TABLE, _COMPACTED),
     "queues": Topic((QueueRow,), "The queue's name.", _TABLE, _COMPACTED),
+    "runs": Topic(
+        (Run,),
+        "The run's id.",
+        "Each pod's time on a node, once it has ended. Delivery is at least once.",
+        {"cleanup.policy": ["delete"], "retention.ms": -1, "retention.bytes": -1},
+    ),
 }
 
 

@@ -144,6 +144,7 @@ from headrace_schemas.rules import (
     Taint,
     Toleration,
 )
+from headrace_schemas.runs import Run
 
 __all__ = [
     "FENCE_POD",
@@ -250,6 +251,7 @@ __all__ = [
     "ReservedNodes",
     "ResourceClaim",
     "ResourceSlice",
+    "Run",
     "Seat",
     "SelectorResult",
     "SelectorResults",

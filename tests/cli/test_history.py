@@ -158,7 +158,7 @@ def test_replay_of_an_edited_log_finds_a_fault(headrace, demo_log, old, new):
 def misplaced(**changes):
     """A log whose one decision binds pod a to n2, where this engine chooses n1."""
     sim = cluster(node("n1"), node("n2", gpus=2), pod("a"))
-    elsewhere = Group(job="ns/a/pod", steps=(Bind(pod="ns/a", uid="uid-a", node="n2", cards=(1,)),))
+    elsewhere = Group(job="ns/a", steps=(Bind(pod="ns/a", uid="uid-a", node="n2", cards=(1,)),))
     append(sim, decide(sim.state).model_copy(update={"groups": (elsewhere,), **changes}))
     return log_of(sim.log)
 

@@ -106,8 +106,8 @@ async def test_difference_names_each_pod_with_its_steps_and_verdicts(replayed):
     honest = decide(sim.state)
     (deferral,) = honest.deferrals
     swapped = (
-        Group(job="ns/b/pod", steps=(Bind(pod="ns/b", uid="uid-b", node="n1", cards=(0,)),)),
-        *(group for group in honest.groups if group.job == "ns/c/pod"),
+        Group(job="ns/b", steps=(Bind(pod="ns/b", uid="uid-b", node="n1", cards=(0,)),)),
+        *(group for group in honest.groups if group.job == "ns/c"),
     )
     deferrals = (deferral.model_copy(update={"pods": ("ns/a",)}),)
     append(sim, honest.model_copy(update={"groups": swapped, "deferrals": deferrals, "wake_ms": 7}))

@@ -4,13 +4,14 @@ import asyncio
 import gc
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, TypeVar
 
 from headrace.cli.terminal import OnProgress, complain, progress
 from headrace.errors import HeadraceError
+from headrace.history.moments import before, parse_moment
 from headrace.log.address import parse_address
-from headrace.log.interface import Log, Message
+from headrace.log.interface import Log, Message, chosen_pool
 from headrace.log.opening import open_log
 
 if TYPE_CHECKING:
@@ -64,12 +65,12 @@ async def reading(address: str, pool: str | None) -> AsyncIterator[Log]:
         yield chosen_pool(log, pool)
 
 
-def chosen_pool(log: Log, pool: str | None) -> Log:
-    if pool is None and len(log.pools) > 1:
-        raise HeadraceError(
-            f"the log has the pools {', '.join(log.pools)}", "Choose one with --pool."
-        )
-    return log if pool is None else log.pool(pool)
+def moment(address: str, pool: str | None, text: str | None, flag: str) -> int | datetime | None:
+    """Only a length of time, which counts back from the log's end, takes a look at the log."""
+    written = None if text is None else parse_moment(text, flag)
+    if isinstance(written, timedelta):
+        return before(read_state(address, pool, None).now_ms, written)
+    return written
 
 
 def say_origin(first_offset: int) -> None:

@@ -1,33 +1,23 @@
 """The options that commands share. Each is also a HEADRACE_* variable and a key of --config."""
 
-import re
-from datetime import datetime
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
 from typing import Annotated, Any
 
 import typer
 
-from headrace.clock import zoned_time
 from headrace.errors import HeadraceError
-from headrace.kube.objects.quantities import parse_duration_ms
+from headrace.history.moments import MAX_OFFSET, length_ms
 from headrace.kube.objects.validation import quote
 from headrace_schemas.events import Placement
 
 MAX_CONFIG_BYTES = 2**20
-MAX_OFFSET = 2**63 - 1
-MAX_OFFSET_DIGITS = len(str(MAX_OFFSET))
 MAX_FACTOR = 1_000_000
 MILLI = 1000
 NEVER_SPELLED = "never"
 MOMENT = "OFFSET|TIME"
 LOG_HELP = "An SQLite file, or kafka://HOST:PORT[/PREFIX]."
 PLACEMENT_HELP = "How to choose among the nodes that fit."
-
-# Go's durations stop at hours.
-_DAYS_IN = {"d": 1, "w": 7}
-_LONG_TERM = re.compile(r"(?<![0-9.])([0-9.]++)([dw])")
-_SPACE_AFTER_UNIT = re.compile(r"(?<=[a-z])\s+")
 
 
 def option(name: str, about: str, metavar: str | None = None, **details: Any) -> Any:
@@ -62,32 +52,11 @@ def check_range(start: int | None, last: int | None) -> None:
         raise HeadraceError("--from is later than --to", "Swap them.")
 
 
-def parse_moment(text: str | None, flag: str) -> int | datetime | None:
-    if text is None:
-        return None
-    if text.strip().isdecimal() and len(text) <= MAX_OFFSET_DIGITS:
-        return int(text)
-    return parse_time(text, flag, ", or give an offset")
-
-
-def parse_time(text: str, flag: str, alternative: str = "") -> datetime:
-    if (moment := zoned_time(text)) is None:
-        raise HeadraceError(
-            f"{flag} {quote(text)} is not a time with a zone",
-            f"Write it as 2026-01-15T10:00:00Z or 2026-01-15T11:00:00+01:00{alternative}.",
-        )
-    return moment
-
-
 def duration_ms(text: str, flag: str, never: int | None = None) -> int | None:
-    def in_milliseconds(term: re.Match[str]) -> str:
-        return f"{parse_duration_ms(f'{term[1]}h') * 24 * _DAYS_IN[term[2]]}ms"
-
-    written = _SPACE_AFTER_UNIT.sub("", text.strip())
-    if written.lower() == NEVER_SPELLED:
+    if text.strip().lower() == NEVER_SPELLED:
         return never
     try:
-        return parse_duration_ms(_LONG_TERM.sub(in_milliseconds, written))
+        return length_ms(text)
     except ValueError:
         raise HeadraceError(
             f"{flag} {quote(text)} is not a length of time",

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import typer
 from rich import box
@@ -136,6 +137,15 @@ def csv_line(cells: Iterable[str]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(as_text(inert(cell)) for cell in cells)
     return line.getvalue()
+
+
+def csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    """As `csv_line`, for many rows, whose numbers stay numbers. None is an empty cell."""
+    lines: list[str] = []
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="")
+    for row in rows:
+        writer.writerow([as_text(inert(c)) if isinstance(c, str) else c for c in row])
+        yield lines.pop()
 
 
 def log_to_stderr(form: str = "text", *, verbose: bool = False) -> None:

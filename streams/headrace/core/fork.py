@@ -33,6 +33,7 @@ def fork(state: ClusterState) -> ClusterState:
     """It shares all that never changes with the original, and starts with empty caches."""
     twin: ClusterState = _Copier(state).copy(state)
     twin.columns = Columns(twin.allocations, twin.policy)
+    twin.changed_pods = None
     return twin
 
 

@@ -147,6 +147,8 @@ class ClusterState(Ledger):
         self._regroup_dependents(("Pod", key))
 
     def on_pod_recharged(self, pod: PodState) -> None:
+        if self.changed_pods is not None:
+            self.changed_pods[pod] = None
         if job := pod.job:
             job.count(pod, +1)
             self.job_index.update(job, job.updated_at, self.now_ms)
@@ -355,15 +357,27 @@ class ClusterState(Ledger):
             self.allocations.changed_nodes.note(node.row)
 
     def grouping_of(self, pod: PodState) -> Grouping:
-        return Grouping(self.catalog, pod, self.chain.format, self.unavailable)
+        grouping = Grouping(self.catalog, pod, self.chain.format, self.unavailable)
+        spec = grouping.spec
+        # From level 2 a job's id is its name, unless it is a lone pod and a gang has that name.
+        if spec.lone and self.chain.format >= 2:
+            namesake = self.job_index.jobs.get(name := spec.title)
+            if namesake is None or namesake.spec.lone:
+                spec.id = name
+        return grouping
 
     def regroup(self, pod: PodState, spec: JobSpec | None = None) -> None:
         """Put the pod in the job that it belongs to now."""
         grouping = self.grouping_of(pod) if pod.ours else None
+        if grouping and (own := pod.job) and own.spec.id != grouping.spec.id:
+            is_alone = own.spec.lone and grouping.spec.lone
+            if is_alone and grouping.spec.id not in self.job_index.jobs:
+                self._rename(own, grouping.spec.id)
         left = self._leave_job(pod)
         if left and not (grouping and left.spec.id == grouping.spec.id):
             self._update(left)
         if grouping:
+            renamed = [] if grouping.spec.lone else self._free_name(grouping.spec.id)
             gang = None if pod.is_live else self.job_index.jobs.get(grouping.spec.id)
             spec = gang.spec if gang and gang.live else spec
             job = pod.job = self.job_index.open(spec or grouping.spec, self.now_ms)
@@ -373,10 +387,32 @@ class ClusterState(Ledger):
             grouping.report_successes(job)
             self._update(job)
             self.note_sources(pod, grouping.sources)
+            for each in renamed:
+                self.regroup(each)
         self.stamp(pod)
         self.track_report(pod)
         if left and not (left is pod.job and pod.is_live):
             self._respecify(left)
+
+    def _free_name(self, name: str) -> list[PodState]:
+        """For a gang. The lone pod's job that has it goes on as `namespace/name/pod`."""
+        job = self.job_index.jobs.get(name)
+        if pods := list(job.pods.values()) if job and job.spec.lone else []:
+            self._rename(job_of(pods[0]), f"{name}/pod")
+        return pods
+
+    def _rename(self, job: Job, job_id: str) -> None:
+        """Of a lone pod, which keeps all that is known of its past."""
+        pods, past = list(job.pods.values()), vars(job).copy()
+        for pod in pods:
+            job.remove(pod)
+        self._update(job)
+        job.respecify(replace(job.spec, id=job_id))
+        self.job_index.jobs[job_id] = job
+        for pod in pods:
+            job.add(pod)
+        vars(job).update({name: past[name] for name in past if name.endswith("_ms")})
+        self._update(job)
 
     def _respecify(self, job: Job) -> None:
         """Where a gang's pods disagree the last one decides, of those that have not ended."""

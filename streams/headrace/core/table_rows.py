@@ -128,9 +128,9 @@ def pod_row(pod: PodState) -> PodRow:
 
 
 def job_key(state: ClusterState, job: Job) -> str:
-    """`namespace/name`. A lone pod gives way to a group that has the same name."""
+    """Its id, but at level 1 a lone pod's has a suffix even if no gang has the same name."""
     title = job.spec.title
-    return job.spec.id if job.spec.id != title and title in state.job_index.jobs else title
+    return job.spec.id if state.chain.format >= 2 or title in state.job_index.jobs else title
 
 
 def job_row(job: Job) -> JobRow:

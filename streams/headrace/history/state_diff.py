@@ -13,6 +13,19 @@ Row = dict[str, Any]
 Tables = dict[str, dict[str, Row | None]]
 
 
+def heading_of(state: ClusterState) -> Row:
+    return {
+        "pool": state.pool,
+        "offset": state.chain.offset,
+        "time_ms": state.now_ms,
+        "current": state.current,
+    }
+
+
+def state_document(state: ClusterState) -> Row:
+    return heading_of(state) | tables_of(state)
+
+
 def tables_of(state: ClusterState) -> Tables:
     jobs = {job_key(state, job): job_row(job) for job in state.job_index.jobs.values()}
     tables: dict[str, Mapping[str, Model]] = {

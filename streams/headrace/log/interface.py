@@ -171,6 +171,8 @@ class Log(Protocol):
     """In the order of their partitions, as they were when the log was opened."""
     history: Stream
     commands: Stream
+    runs: Stream | None = None
+    """For consumers, so only Kafka has it."""
     snapshots: SnapshotStore
     health: Health
     """Of the whole log, with all its pools."""
@@ -193,6 +195,14 @@ class Log(Protocol):
 
     async def drop_before(self, record: int, command: int, label: bytes, chunk: int) -> None:
         """Records go first, so that an interruption leaves none without its snapshot."""
+
+
+def chosen_pool(log: Log, pool: str | None) -> Log:
+    if pool is None and len(log.pools) > 1:
+        raise HeadraceError(
+            f"the log has the pools {', '.join(log.pools)}", "Choose one with --pool."
+        )
+    return log if pool is None else log.pool(pool)
 
 
 async def entry_at(stream: Stream, offset: int) -> Entry:

@@ -24,7 +24,7 @@ from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.errors import HeadraceError
 from headrace.log.address import KafkaAddress, check_pool_names, partition_of
 from headrace.log.interface import Entry, Log, Message, MissingRecordError, Table, refuse_oversized
-from headrace.log.kafka_admin import POOLS, SNAPSHOT_PARTITIONS, SNAPSHOTS, Admin, KafkaHealth
+from headrace.log.kafka_admin import POOLS, RUNS, SNAPSHOT_PARTITIONS, SNAPSHOTS, Admin, KafkaHealth
 from headrace.log.kafka_clients import CONNECT_TIMEOUT_S, Clients, first_contact
 from headrace.log.records import is_unused
 
@@ -193,6 +193,7 @@ class _Shared:
     probe: AIOKafkaConsumer
     pools: tuple[str, ...]
     snapshot_partitions: int
+    run_partitions: int
     views: dict[str, "KafkaLog"] = field(default_factory=dict)
 
 
@@ -209,6 +210,8 @@ class KafkaLog(Log):
         self._committer: AIOKafkaConsumer | None = None
         self.history = self._stream("log", self.partition)
         self.commands = self._stream("commands", self.partition)
+        has_runs = self.partition < shared.run_partitions
+        self.runs = self._stream(RUNS, self.partition) if has_runs else None
         first = self.partition * SNAPSHOT_PARTITIONS
         self.snapshots = (
             KafkaSnapshotStore(self._stream(SNAPSHOTS, first), self._stream(SNAPSHOTS, first + 1))
@@ -279,10 +282,10 @@ async def open_kafka(
 ) -> AsyncIterator[KafkaLog]:
     async def connect() -> KafkaLog:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            names, snapshot_partitions = await _prepare_topics(address, pools, write=write)
+            names, *partitions = await _prepare_topics(address, pools, write=write)
             producer = await clients.producer() if write else None
             probe = await clients.consumer()
-        return KafkaLog(_Shared(clients, producer, probe, names, snapshot_partitions), names[0])
+        return KafkaLog(_Shared(clients, producer, probe, names, *partitions), names[0])
 
     async with aclosing(Clients(address, retries=write)) as clients:
         yield await first_contact(address, connect)
@@ -290,8 +293,8 @@ async def open_kafka(
 
 async def _prepare_topics(
     address: KafkaAddress, wanted: Sequence[str], *, write: bool
-) -> tuple[tuple[str, ...], int]:
-    """Return the pools, and how many partitions there are for snapshots."""
+) -> tuple[tuple[str, ...], int, int]:
+    """Return the pools, and how many partitions there are for snapshots and for runs."""
     # Clients of its own, since they remember how many partitions a topic had.
     async with aclosing(Clients(address, retries=write)) as clients:
         admin = await Admin.connect(clients)
@@ -300,7 +303,7 @@ async def _prepare_topics(
         else:
             pools = await _stored_pools(clients, admin) or (DEFAULT_POOL,)
         await (admin.create_for(len(pools)) if write else admin.require_log())
-        return pools, len(await admin.partitions(SNAPSHOTS))
+        return pools, len(await admin.partitions(SNAPSHOTS)), len(await admin.partitions(RUNS))
 
 
 async def _stored_pools(clients: Clients, admin: Admin) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ TABLE_SEGMENT_BYTES = 64 * 2**20
 LEADER_POLL_S = 0.05
 POOLS = "pools"
 SNAPSHOTS = "snapshots"
+RUNS = "runs"
 # For each pool, the labels and then the chunks: a search for a snapshot reads the first alone.
 SNAPSHOT_PARTITIONS = 2
 
@@ -38,7 +39,7 @@ _NEVER_EXPIRES = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.b
 _COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(TABLE_SEGMENT_BYTES)}
 SETTINGS: dict[str, dict[str, str]] = {"log": _NEVER_EXPIRES, "commands": {}}
 SETTINGS.update(dict.fromkeys((*TABLES, POOLS), _COMPACTED))
-SETTINGS[SNAPSHOTS] = _NEVER_EXPIRES
+SETTINGS[SNAPSHOTS] = SETTINGS[RUNS] = _NEVER_EXPIRES
 # Kafka's own default, for brokers that have a lower one.
 _MESSAGE_LIMIT = {"max.message.bytes": "1048588"}
 # Kafka 4 refuses a record that its writer's clock puts over an hour ahead.
@@ -107,9 +108,9 @@ class Admin:
 
     async def create_for(self, pools: int) -> None:
         await self.create(dict.fromkeys(("log", "commands", *TABLES), pools))
-        # A client that may not create topics can still schedule, without snapshots.
+        # A client that may not create topics can still schedule, without these.
         with suppress(HeadraceError):
-            await self.create({SNAPSHOTS: pools * SNAPSHOT_PARTITIONS})
+            await self.create({SNAPSHOTS: pools * SNAPSHOT_PARTITIONS, RUNS: pools})
         settings = await self._settings(ConfigResourceType.TOPIC, log := self._address.topic("log"))
         for key, wanted in _NEVER_EXPIRES.items():
             if settings.get(key, wanted) != wanted:

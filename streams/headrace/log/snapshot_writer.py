@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from collections.abc import Iterable
 from contextlib import aclosing
 from hashlib import sha256
 
@@ -10,7 +11,17 @@ from headrace.core.state import ClusterState
 from headrace.log.cursor import Cursor, OnProgress
 from headrace.log.interface import Entry, Log
 from headrace.log.records import this_release
-from headrace.log.snapshots import Label, Start, labels_on, nearest, verified_lines
+from headrace.log.runs import RunRecorder, encode_ended
+from headrace.log.snapshots import (
+    Label,
+    Start,
+    Stored,
+    StoredRuns,
+    labels_on,
+    nearest,
+    under_way_at,
+    verified_lines,
+)
 
 # About 6,000 events, which is all that a reader then has to fold.
 MIN_SPACING_BYTES = 2 * 2**20
@@ -20,14 +31,20 @@ LOG_BYTES_PER_SNAPSHOT_BYTE = 3
 RECORD_OVERHEAD_BYTES = 200
 CHUNK_BYTES = 512 * 1024
 COMPRESSION_LEVEL = 3
+# If so many could not be stored, they are let go, and reports fold the log instead.
+MAX_UNSTORED_RUNS = 200_000
 
 
 class SnapshotWriter:
-    def __init__(self, log: Log, start: Start) -> None:
+    def __init__(self, log: Log, start: Start, under_way: bytes | None = None) -> None:
+        """`under_way` is what `under_way_at` gives for the start."""
         self._log = log
-        self.begin(start)
+        self.begin(start, under_way)
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: Start, under_way: bytes | None = None) -> None:
+        self.runs = RunRecorder(start.state, under_way)
+        """Call its `observe` after each record."""
+        self._runs_after = start.state.chain.offset, start.state.chain.log_hash.hex()
         self._state, self._began_at = start.state, start.began_at
         self._stepped_ms = start.state.stepped_ms
         self._begin_span(start.label.stored_bytes if start.label else 0)
@@ -49,6 +66,8 @@ class SnapshotWriter:
             stored_bytes = (await self._already_there() or await self._store()).stored_bytes
         finally:
             self._begin_span(stored_bytes)
+            if stored_bytes or len(self.runs.ended) > MAX_UNSTORED_RUNS:
+                self.runs.ended, self._runs_after = [], self._here
 
     def _begin_span(self, stored_bytes: int) -> None:
         chain = self._state.chain
@@ -57,25 +76,24 @@ class SnapshotWriter:
 
     async def _already_there(self) -> Label | None:
         """A worker that takes the pool over comes by the same points as the last one did."""
-        here = self._state.chain.offset, self._state.chain.log_hash.hex()
         for label in await labels_on(self._log.snapshots):
-            if (label.offset, label.log_hash) == here and await verified_lines(self._log, label):
+            runs, is_here = label.runs, (label.offset, label.log_hash) == self._here
+            is_alike = is_here and runs and runs.since_offset == self.runs.since_offset
+            if is_alike and await verified_lines(self._log, label):
                 return label
         return None
 
+    @property
+    def _here(self) -> tuple[int, str]:
+        return self._state.chain.offset, self._state.chain.log_hash.hex()
+
     async def _store(self) -> Label:
-        state, snapshot_store = self._state, self._log.snapshots
-        state_hash, packer, packed = sha256(), zlib.compressobj(COMPRESSION_LEVEL), bytearray()
-        for line in encode(state):
-            state_hash.update(line)
-            packed += packer.compress(line)
-            # The allocator may share this process.
-            await asyncio.sleep(0)
-        packed += packer.flush()
-        starts = range(0, len(packed), CHUNK_BYTES)
-        chunks = [
-            await snapshot_store.add_chunk(bytes(packed[at : at + CHUNK_BYTES])) for at in starts
-        ]
+        state = self._state
+        stored, stored_bytes = await self._store_chunks(encode(state))
+        # After the state's, so that a trim which keeps those keeps these.
+        ended, _ = await self._store_chunks([encode_ended(self.runs.ended)])
+        under_way, more_bytes = await self._store_chunks([self.runs.under_way()])
+        after_offset, after_hash = self._runs_after
         label = Label(
             format=SNAPSHOT_FORMAT,
             release=this_release(),
@@ -86,22 +104,43 @@ class SnapshotWriter:
             log_hash=state.chain.log_hash.hex(),
             span_start=self._span_start,
             span_hash=self._span_hash.hex(),
-            state_hash=state_hash.hexdigest(),
-            chunks=tuple(chunks),
-            stored_bytes=len(packed),
+            state_hash=stored.hash,
+            chunks=stored.chunks,
+            stored_bytes=stored_bytes + more_bytes,
+            runs=StoredRuns(
+                since_offset=self.runs.since_offset,
+                after_offset=after_offset,
+                after_hash=after_hash,
+                ended=ended,
+                under_way=under_way,
+            ),
         )
-        await snapshot_store.add_label(label.encode())
+        await self._log.snapshots.add_label(label.encode())
         return label
+
+    async def _store_chunks(self, parts: Iterable[bytes]) -> tuple[Stored, int]:
+        """With how many bytes they take."""
+        digest, packer, packed = sha256(), zlib.compressobj(COMPRESSION_LEVEL), bytearray()
+        for part in parts:
+            digest.update(part)
+            packed += packer.compress(part)
+            # The allocator may share this process.
+            await asyncio.sleep(0)
+        packed += packer.flush()
+        add, starts = self._log.snapshots.add_chunk, range(0, len(packed), CHUNK_BYTES)
+        chunks = [await add(bytes(packed[at : at + CHUNK_BYTES])) for at in starts]
+        return Stored(hash=digest.hexdigest(), chunks=tuple(chunks)), len(packed)
 
 
 async def write_snapshots(log: Log, on_progress: OnProgress) -> ClusterState:
     """For a log that no processor has followed. Returns the state at its end."""
     end = await log.history.end()
     start = await nearest(log, end)
-    writer = SnapshotWriter(log, start)
+    writer = SnapshotWriter(log, start, await under_way_at(log, start.label))
     cursor = Cursor(log, start, writer.begin)
     async with aclosing(cursor.read(end, on_progress)) as records:
         async for entry, _ in records:
+            writer.runs.observe()
             if writer.is_due_after(entry):
                 await writer.write()
     return cursor.state

@@ -36,6 +36,23 @@ Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 MAX_STATE_BYTES = 2**30
 
 
+class Stored(Model):
+    """Bytes that the chunks hold as one zlib stream."""
+
+    hash: Hash
+    chunks: tuple[Amount, ...]
+
+
+class StoredRuns(Model):
+    since_offset: int
+    """Where the first of an unbroken line of recorders began."""
+    after_offset: int
+    after_hash: Hash
+    """The last record, and the log's hash, of the snapshot whose runs these follow."""
+    ended: Stored
+    under_way: Stored
+
+
 class Label(Model):
     """It is stored after its chunks, so a snapshot that was cut short has none."""
 
@@ -55,6 +72,7 @@ class Label(Model):
     """Of its lines, which the chunks hold as one zlib stream."""
     chunks: tuple[Amount, ...]
     stored_bytes: Amount
+    runs: StoredRuns | None = None
 
 
 def label_in(text: bytes) -> Label | None:
@@ -249,12 +267,24 @@ async def last_command(commands: Stream) -> tuple[int, Command] | None:
 
 async def verified_lines(log: Log, label: Label) -> bytes | None:
     """None if they are another log's, damaged, incomplete or of a newer format."""
-    with suppress(MissingRecordError, zlib.error):
+    with suppress(MissingRecordError):
         if label.format <= SNAPSHOT_FORMAT and await _belongs(log, label):
-            packed = b"".join([await log.snapshots.chunk(position) for position in label.chunks])
-            lines = zlib.decompressobj().decompress(packed, MAX_STATE_BYTES)
-            if sha256(lines).hexdigest() == label.state_hash:
-                return lines
+            return await stored_bytes(log, Stored(hash=label.state_hash, chunks=label.chunks))
+    return None
+
+
+async def under_way_at(log: Log, label: Label | None) -> bytes | None:
+    """What a recorder of runs needs to go on from this snapshot, if it has that."""
+    return await stored_bytes(log, label.runs.under_way) if label and label.runs else None
+
+
+async def stored_bytes(log: Log, stored: Stored) -> bytes | None:
+    """None if they are damaged or incomplete."""
+    with suppress(MissingRecordError, zlib.error):
+        packed = b"".join([await log.snapshots.chunk(position) for position in stored.chunks])
+        found = zlib.decompressobj().decompress(packed, MAX_STATE_BYTES)
+        if sha256(found).hexdigest() == stored.hash:
+            return found
     return None
 
 

@@ -12,7 +12,8 @@ from headrace.errors import HeadraceError
 from headrace.log.cursor import Cursor, DivergedError
 from headrace.log.interface import Entry, Log, LostLogError
 from headrace.log.snapshot_writer import SnapshotWriter
-from headrace.log.snapshots import last_command, nearest, origin
+from headrace.log.snapshots import last_command, nearest, origin, under_way_at
+from headrace.pipeline.run_publisher import RunPublisher
 from headrace_schemas.commands import CommandId
 from headrace_schemas.events import OUTCOMES
 from headrace_schemas.records import Decision, EventBatch
@@ -32,6 +33,7 @@ class Follower:
         self._filling = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._snapshots: SnapshotWriter | None = None
+        self._runs: RunPublisher | None = None
         self._last_sent: tuple[int, CommandId] | None = None
         """The last command, and the offset by which its decision must be in the log."""
         self._diverged: DivergedError | LostLogError | None = None
@@ -46,15 +48,19 @@ class Follower:
     def applied(self) -> int:
         return self.cursor.offset
 
-    async def resume(self, *, write_snapshots: bool = False) -> None:
+    async def resume(
+        self, *, write_snapshots: bool = False, runs: RunPublisher | None = None
+    ) -> None:
         """Take the state of the newest valid snapshot. Call it before anything is folded."""
+        self._runs = runs
         log = self._log
         sent, end = await last_command(log.commands), await log.history.end()
         start = await nearest(log, end)
         # The difference may have come from any snapshot, since each is folded on from an earlier.
         if start.state.chain.log_id in DIVERGED_AT:
             start = await origin(log, end)
-        self._snapshots = SnapshotWriter(log, start) if write_snapshots else None
+        if write_snapshots:
+            self._snapshots = SnapshotWriter(log, start, await under_way_at(log, start.label))
         self.cursor = Cursor(log, start, self._snapshots.begin if self._snapshots else None)
         self._last_sent = (end - 1, sent[1].id) if sent else None
         self._check_nothing_was_cut_off()
@@ -90,8 +96,16 @@ class Follower:
                 return
             self._fold(entry)
             self._check_nothing_was_cut_off()
-            if self._snapshots and self._snapshots.is_due_after(entry):
+            if self._snapshots is None:
+                return
+            ended = self._snapshots.runs.observe()
+            if self._runs:
+                self._runs.note(self.cursor.state, self._snapshots.runs.started, ended)
+            if self._snapshots.is_due_after(entry):
                 try:
+                    # Whoever goes on from the snapshot knows of no run that ended before it.
+                    if self._runs:
+                        await self._runs.publish()
                     await self._snapshots.write()
                 except HeadraceError as error:
                     logger.warning("a snapshot was not stored", cause=str(error))

@@ -35,6 +35,17 @@ BIND_SECONDS = Histogram(
 )
 OUTCOMES = Counter("headrace_outcomes", "Commands that have ended.", ["pool", "outcome"])
 EVICTIONS = Counter("headrace_evictions", "Evictions that were ordered.", ["pool", "action"])
+WAIT_SECONDS = Histogram(
+    "headrace_pod_wait_seconds",
+    "From a pod's creation to the decision that binds it.",
+    ["pool", "queue"],
+    buckets=(1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86_400, 3 * 86_400),
+)
+EVICTED_GPU_SECONDS = Counter(
+    "headrace_evicted_gpu_seconds",
+    "GPU-time that pods had used when they were evicted.",
+    ["pool", "queue"],
+)
 
 logger = structlog.get_logger()
 

@@ -13,6 +13,7 @@ from headrace.log.sqlite import SqliteLog
 from headrace.pipeline.concurrency import BindLimiter
 from headrace.pipeline.follower import Follower
 from headrace.pipeline.health import HEALTH
+from headrace.pipeline.run_publisher import RunPublisher
 from headrace.pipeline.settings import Role
 from headrace_schemas.rows import JobRow, NodeRow, PodRow, QueueRow
 
@@ -74,9 +75,10 @@ class Processor:
         self._written: dict[Table, dict[str, object]] = {}
         """For each row, a stamp that differs whenever the row would."""
         self._next_write = 0.0
+        self._runs = RunPublisher(log)
 
     async def load(self) -> None:
-        await self.follower.resume(write_snapshots=True)
+        await self.follower.resume(write_snapshots=True, runs=self._runs)
         HEALTH.followers[Role.PROCESSOR, self.log.name] = self.follower
 
     def forget_tables(self) -> None:
@@ -87,12 +89,15 @@ class Processor:
         """Fold this record and all that follow it so far. False if there is nothing to write."""
         if entry.offset <= self.follower.applied and self._written:
             return False
+        if not self._written:
+            await self._runs.take_over()
         await self.follower.advance(entry)
         # Waiting here, not on a timer, because Faust lets only an agent's handler write to a table.
         loop = asyncio.get_running_loop()
         await asyncio.sleep(max(0, self._next_write - loop.time()))
         self.throttle.begin()
         await self._catch_up()
+        await self._runs.publish()
         self._next_write = loop.time() + WRITE_INTERVAL_S
         return True
 

@@ -32,7 +32,7 @@ def test_a_pod_starts_on_its_nominated_card_if_its_queue_cannot_pay_for_a_better
     )
     on_large = (Portion(card=0, card_id="large", memory_mib=4000),)
     nomination = Hold(pod="ns/a", uid="uid-a", node="n1", cards=(0,), portions=on_large)
-    groups = (Group(action="preempt", job="ns/a/pod", steps=(nomination,)),)
+    groups = (Group(action="preempt", job="ns/a", steps=(nomination,)),)
     append(sim, decide(sim.state).model_copy(update={"groups": groups, "deferrals": ()}))
 
     (bind,) = sim.schedule()

@@ -13,7 +13,7 @@ from headrace.core.state import ClusterState
 
 # Caches and their counters. No result may depend on these.
 NOT_KEPT = {
-    "ClusterState": {"revision", "columns", "shapes", "memberships"},
+    "ClusterState": {"changed_pods", "revision", "columns", "shapes", "memberships"},
     "Allocations": {"rows", "changed_nodes", "described_nodes", "_spare_rows"},
     "QuotaCharges": {"revision", "_estimates"},
     "NodeState": {"row", "available_in", "dra"},

@@ -29,7 +29,7 @@ async def log(tmp_path, monkeypatch):
     append(sim, again)
     tick(sim, HOUR_MS)
     move = evict("a", move_to=Seat(node="m", cards=(2, 3)))
-    plant(sim, move, hold("c", 0, 1), action="consolidate", job="ns/c/pod")
+    plant(sim, move, hold("c", 0, 1), action="consolidate", job="ns/c")
     tick(sim, HOUR_MS)
     plant(sim, bind("nobody", 0))
     relist(sim, "Pod", b, c, other)
@@ -57,8 +57,8 @@ async def test_a_row_says_who_where_and_for_whom(log):
 
     head = 11, "2023-11-15T00:13:20Z", 4, "consolidate"
     assert rows[:2] == [
-        (*head, "evict", "ns/a", "x", "n", (0, 1), "m", "ns/c/pod", True),
-        (*head, "hold", "ns/c", "y", "n", (0, 1), None, "ns/c/pod", True),
+        (*head, "evict", "ns/a", "x", "n", (0, 1), "m", "ns/c", True),
+        (*head, "hold", "ns/c", "y", "n", (0, 1), None, "ns/c", True),
     ]
     assert [(row.pod, row.accepted) for row in rows[2:]] == [("ns/nobody", False)]
 

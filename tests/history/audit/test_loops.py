@@ -14,7 +14,7 @@ def start(sim, name):
 def oust(sim, victim, winner):
     """The victim's controller replaces it."""
     step = Evict(pod=f"ns/{victim}", uid=sim.state.pods[f"ns/{victim}"].uid)
-    offset = plant(sim, step, action="reclaim", job=f"ns/{winner}/pod")
+    offset = plant(sim, step, action="reclaim", job=f"ns/{winner}")
     sim.create([pod(victim, uid=f"after-{offset}")])
     return offset
 
@@ -28,7 +28,7 @@ def test_two_jobs_evict_each_other_in_turn(pause_ms):
         offsets.append(oust(sim, victim, winner))
         tick(sim, pause_ms)
 
-    loops = [(offsets[-1], "EvictionLoop", "ns/a/pod")]
+    loops = [(offsets[-1], "EvictionLoop", "ns/a")]
     assert violations(sim) == (loops if pause_ms < LOOP_WINDOW_MS else [])
 
 

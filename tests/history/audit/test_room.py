@@ -142,9 +142,9 @@ def test_a_bind_that_a_race_made_the_fold_refuse_is_no_fault():
 def test_a_group_that_is_refused_with_no_race_is_the_allocators_fault():
     sim = cluster(node("n"))
 
-    offset = plant(sim, bind("nobody", 0), job="ns/nobody/pod")
+    offset = plant(sim, bind("nobody", 0), job="ns/nobody")
 
-    assert violations(sim) == [(offset, "RefusedGroup", "ns/nobody/pod")]
+    assert violations(sim) == [(offset, "RefusedGroup", "ns/nobody")]
 
 
 def test_overcommit_by_others_or_by_a_shrinking_node_is_shown_apart():

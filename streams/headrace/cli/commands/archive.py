@@ -17,7 +17,7 @@ from headrace.cli.options import check_range, duration_ms, option
 from headrace.cli.terminal import OnProgress, complain, print_bytes, print_json, progress, say
 from headrace.errors import HeadraceError
 from headrace.log.address import Address, parse_address
-from headrace.log.interface import Log, NoLogError
+from headrace.log.interface import Log, NoLogError, chosen_pool
 from headrace.log.opening import open_log
 from headrace_schemas.records import NewerFormatError
 
@@ -109,7 +109,7 @@ async def _import(files: "list[ExportFile]", address: Address, pool: str | None)
     if pool and pool not in pools:
         pools += (pool,)
     async with open_log(address, write=True, pools=pools) as whole:
-        log = logs.chosen_pool(whole, pool)
+        log = chosen_pool(whole, pool)
         chain, added = await oldest_chain(log), 0
         for file in files:
             with progress("Importing") as on_progress:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from headrace.cli import logs, options
-from headrace.cli.options import LOG_HELP, MOMENT, option, parse_moment
+from headrace.cli.options import LOG_HELP, MOMENT, option
 from headrace.cli.terminal import complain, print_json, print_lines
 from headrace.cli.views.queues import Scale, print_queues
 from headrace.errors import HeadraceError
@@ -32,7 +32,7 @@ def state(
 ) -> None:
     from headrace.cli.views.cluster import print_changes, print_state
 
-    end, start = parse_moment(at, "--at"), parse_moment(since, "--since")
+    end, start = logs.moment(log, pool, at, "--at"), logs.moment(log, pool, since, "--since")
     # The earlier first, since the log may be growing.
     earlier = None if start is None else logs.read_state(log, pool, start)
     found = logs.read_state(log, pool, end)
@@ -69,7 +69,7 @@ def queues(
     elif log is not None:
         from headrace.cli.views.cluster import print_shares
 
-        print_shares(logs.read_state(log, pool, parse_moment(at, "--at")), json)
+        print_shares(logs.read_state(log, pool, logs.moment(log, pool, at, "--at")), json)
     else:
         raise HeadraceError("there are no queues to show", "Give --log LOG or --simulate FILE.")
 
@@ -119,7 +119,7 @@ def explain(
     from headrace.cli.views.explain import print_explanation
     from headrace.history.explain.explanation import explain as explain_history
 
-    moment = parse_moment(at, "--at")
+    moment = logs.moment(log, pool, at, "--at")
     found = logs.read(
         log,
         pool,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from headrace.cli import logs, options
-from headrace.cli.options import MOMENT, option, parse_moment, parse_time
+from headrace.cli.options import MOMENT, option
 from headrace.cli.scheduler_options import (
     with_agent_options,
     with_policy_changes,
@@ -23,6 +23,7 @@ from headrace.cli.scheduler_options import (
 from headrace.cli.terminal import as_text, complain, print_json, print_table, progress
 from headrace.clock import now_ms, to_ms
 from headrace.errors import BAD_INPUT, HeadraceError
+from headrace.history.moments import parse_time
 from headrace.history.what_if.scenario import CHANGEABLE_KINDS, Scenario
 from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.objects.validation import quote
@@ -159,7 +160,7 @@ def what_if(
             "Add --more-like NODE.",
         )
     asked = question if more_like else None
-    start, end = parse_moment(since, "--since"), parse_moment(until, "--until")
+    start, end = logs.moment(log, pool, since, "--since"), logs.moment(log, pool, until, "--until")
     scenario = Scenario(
         applied=_read_applied(apply) if apply else (),
         removed=[_kind_and_name(each) for each in remove or ()],

@@ -9,16 +9,15 @@ import typer
 
 from headrace.cli import logs, options
 from headrace.cli.options import (
-    MAX_OFFSET_DIGITS,
     MOMENT,
     check_range,
     duration_ms,
     option,
-    parse_moment,
     words,
 )
 from headrace.cli.terminal import complain, print_json
 from headrace.errors import FOUND_A_FAULT, HeadraceError
+from headrace.history.moments import MAX_OFFSET_DIGITS
 from headrace.history.shadow_policy import DEFAULT_PATIENCE_MS
 from headrace.kube.objects.validation import quote
 from headrace.log.interface import MissingRecordError
@@ -52,7 +51,7 @@ def audit(
     listing: Annotated[Listing | None, option("list", "List these, and check nothing.")] = None,
     queue: Annotated[list[str] | None, _filter("queue", "this queue and those below.")] = None,
     namespace: Annotated[list[str] | None, _filter("namespace", "pods in this one.")] = None,
-    node: Annotated[list[str] | None, _filter("node", "what is on this node.")] = None,
+    node: Annotated[list[str] | None, _filter("node", "on this node; * matches anything.")] = None,
     action: Annotated[list[str] | None, _filter("action", f"{', '.join(_ACTIONS)}.")] = None,
     since: Annotated[str | None, option("since", "For --list: from then.", MOMENT)] = None,
     until: Annotated[str | None, option("until", "For --list: to then.", MOMENT)] = None,
@@ -61,7 +60,7 @@ def audit(
     csv: Annotated[bool, option("csv", "For --list: print CSV instead of a table.")] = False,
 ) -> None:
     from headrace.cli.views.verify import Format, print_decisions, print_gpu_hours
-    from headrace.history.audit.listings import Selection
+    from headrace.history.audit.listings import Selection, check_actions
 
     if listing is None:
         given = {"queue": queue, "namespace": namespace, "node": node, "action": action}
@@ -78,11 +77,17 @@ def audit(
     if json and csv:
         raise HeadraceError("--json and --csv are both given", "Drop one of them.")
     selection = Selection(*(frozenset(words(each)) for each in (queue, namespace, node, action)))
-    _check_actions(selection.actions, listing)
+    if selection.actions and listing == "gpu-hours":
+        raise HeadraceError("GPU-hours do not go by action", "Drop --action.")
+    check_actions(selection.actions)
+    if selection.queues:
+        from headrace.api import check_queues
+
+        logs.read(log, pool, None, lambda opened, _: check_queues([opened], selection.queues))
     show = print_decisions if listing == "decisions" else print_gpu_hours
     form: Format = "json" if json else "csv" if csv else "table"
     read = partial(logs.read, log, pool, "Reading", from_origin=not since)
-    show(read, _parse_period(since, until), selection, form)
+    show(read, _parse_period(log, pool, since, until), selection, form)
 
 
 def _run_checks(log: str, pool: str | None, head: str | None, known: list[str], json: bool) -> None:
@@ -111,23 +116,16 @@ def _offset_and_hash(flag: str, text: str, digits: int) -> tuple[int, str]:
     )
 
 
-def _parse_period(since: str | None, until: str | None) -> "Period":
+def _parse_period(log: str, pool: str | None, since: str | None, until: str | None) -> "Period":
     from headrace.history.audit.listings import Period
 
-    period = Period(parse_moment(since, "--since"), parse_moment(until, "--until"))
+    period = Period(
+        logs.moment(log, pool, since, "--since"), logs.moment(log, pool, until, "--until")
+    )
     for ends in ((period.since, period.until), (period.since_ms, period.until_ms)):
         if isinstance(ends[0], int) and isinstance(ends[1], int) and ends[0] > ends[1]:
             raise HeadraceError("--since is later than --until", "Swap them.")
     return period
-
-
-def _check_actions(actions: frozenset[str], listing: Listing) -> None:
-    if actions and listing == "gpu-hours":
-        raise HeadraceError("GPU-hours do not go by action", "Drop --action.")
-    if unknown := sorted(actions.difference(_ACTIONS)):
-        raise HeadraceError(
-            f"there is no action {quote(unknown[0])}", f"Give one of {', '.join(_ACTIONS)}."
-        )
 
 
 def replay(
@@ -201,7 +199,7 @@ def forecasts(
     from headrace.cli.views.forecasts import print_report
     from headrace.history.forecast_report import report
 
-    start = parse_moment(since, "--since")
+    start = logs.moment(log, pool, since, "--since")
     result = logs.read(
         log,
         pool,

@@ -15,7 +15,14 @@ from headrace.core.reservation_status import ReservationStatus, reservation_stat
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_rows, queue_rows
 from headrace.history.explain.timeline import some_of
-from headrace.history.state_diff import Row, changed_fields, changed_rows, tables_of
+from headrace.history.state_diff import (
+    Row,
+    changed_fields,
+    changed_rows,
+    heading_of,
+    state_document,
+    tables_of,
+)
 from headrace.kube.device_plugins.nvidia import charge_milli, is_other_gpu, is_slice
 from headrace_schemas import Card, CardRow, Node, NodeRow
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry
@@ -27,7 +34,7 @@ _GIB = 2**30
 
 def print_state(state: ClusterState, json: bool) -> None:
     if json:
-        _print_tables(_heading(state) | tables_of(state))
+        _print_tables(state_document(state))
     elif _print_heading(state):
         print_nodes(state)
         print_queues(queue_rows(state), with_usage=state.policy.usage_window_ms is not None)
@@ -84,15 +91,6 @@ def print_reservations(
 def _print_tables(document: dict[str, object]) -> None:
     # Python's own encoder takes a second to indent ten thousand pods.
     print_bytes([to_json(document, indent=2, ensure_ascii=True)])
-
-
-def _heading(found: ClusterState) -> dict[str, object]:
-    return {
-        "pool": found.pool,
-        "offset": found.chain.offset,
-        "time_ms": found.now_ms,
-        "current": found.current,
-    }
 
 
 def _print_heading(found: ClusterState) -> bool:
@@ -249,8 +247,8 @@ def print_changes(earlier: ClusterState, later: ClusterState, json: bool) -> Non
     before, after = tables_of(earlier), tables_of(later)
     changed = changed_rows(after, before)
     if json:
-        since = _heading(earlier) | changed_rows(before, after)
-        _print_tables(_heading(later) | changed | {"since": since})
+        since = heading_of(earlier) | changed_rows(before, after)
+        _print_tables(heading_of(later) | changed | {"since": since})
         return
     say(f"From offset {earlier.chain.offset} to {later.chain.offset}")
     say()

@@ -138,6 +138,9 @@ class Ledger:
         self.partitioning: dict[str, NodeState] = {}
         """The nodes that are being repartitioned, or that back off after a failure."""
 
+        self.changed_pods: dict[PodState, None] | None = None
+        """Those that changed or went, for a reader that sets it, and empties it."""
+
         # Projections add to these two, so they are outside the digest.
         self.revision = 0
         """Grows with every change that could alter a decision, apart from time passing."""
@@ -176,6 +179,8 @@ class Ledger:
         self.outstanding.pop(pod.key, None)
         self.unconfirmed.pop(pod.key, None)
         self.digest.drop(pod.key)
+        if self.changed_pods is not None:
+            self.changed_pods[pod] = None
         self.on_pod_removed(pod)
         if pod.node is not None:
             self.nodes[pod.node].updated_at = self.chain.offset
@@ -203,6 +208,8 @@ class Ledger:
         elif key in self.outstanding:
             del self.outstanding[key]
         self.digest.changed[key] = pod
+        if self.changed_pods is not None:
+            self.changed_pods[pod] = None
         if pod.shape.plain or self.allocations.inventory.extended:
             self.allocations.claims.unsettled.add(key)
 

@@ -73,4 +73,4 @@ def _lineage(pod: PodState) -> str:
     spec, owner = pod.job.spec if pod.job else None, pod.membership.owner
     if spec and not spec.lone:
         return spec.id
-    return owner.uid if owner else f"{pod.key}/pod"
+    return owner.uid if owner else spec.id if spec else f"{pod.key}/pod"

@@ -5,9 +5,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from fnmatch import fnmatchcase
+from typing import NamedTuple, get_args
 
 from headrace.clock import timestamp, to_ms
+from headrace.errors import HeadraceError
 from headrace.history.audit.accounting import Accountant
 from headrace.history.audit.accounts import Accounts, PodAccount, ancestry
 from headrace.history.audit.findings import Report
@@ -19,8 +21,9 @@ from headrace.history.audit.fold_view import (
     reached_by,
     view_at,
 )
+from headrace.kube.objects.validation import quote
 from headrace.log.interface import Log, TrimmedError
-from headrace_schemas.decisions import Evict, Group, Partition, Release, Seat, Step
+from headrace_schemas.decisions import Action, Evict, Group, Partition, Release, Seat, Step
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.queues import Queue
 from headrace_schemas.records import Decision
@@ -55,7 +58,10 @@ class Period:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """An empty set lets everything through. A queue stands for those below it too."""
+    """An empty set lets everything through. A queue stands for those below it too.
+
+    In a node's name, `*` matches anything.
+    """
 
     queues: frozenset[str] = frozenset()
     namespaces: frozenset[str] = frozenset()
@@ -67,7 +73,16 @@ class Selection:
 
     def has_place(self, pod: str | None, *nodes: str | None) -> bool:
         return (not self.namespaces or (pod or "").partition("/")[0] in self.namespaces) and (
-            not self.nodes or not self.nodes.isdisjoint(nodes)
+            not self.nodes
+            or any(fnmatchcase(n, p) for n in filter(None, nodes) for p in self.nodes)
+        )
+
+
+def check_actions(actions: frozenset[str]) -> None:
+    known = sorted({*get_args(Action), "bind", "hold", "evict"})
+    if unknown := sorted(actions.difference(known)):
+        raise HeadraceError(
+            f"there is no action {quote(unknown[0])}", f"Give one of {', '.join(known)}."
         )
 
 
@@ -167,7 +182,9 @@ def _is_past(until_ms: int | None, view: FoldView) -> bool:
 
 def _row(view: FoldView, decision: Decision, group: Group, step: Step, accepted: bool) -> StepRow:
     head = view.chain.offset, timestamp(view.now_ms), decision.seq
-    row = StepRow(*head, group.action, step.step, None, None, None, (), None, group.job, accepted)
+    # At level 1 every lone pod's job has a suffix, which no table shows.
+    job = group.job if decision.version > 1 else "/".join(group.job.split("/")[:2])
+    row = StepRow(*head, group.action, step.step, None, None, None, (), None, job, accepted)
     if isinstance(step, Partition):
         return row._replace(node=step.node)
     # A moved pod's replacement goes by the pod's key, `#` and its UID.

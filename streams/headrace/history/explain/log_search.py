@@ -6,7 +6,7 @@ from contextlib import ExitStack, aclosing
 from copy import copy
 from datetime import datetime
 from difflib import get_close_matches
-from itertools import groupby
+from itertools import groupby, islice
 from os.path import commonprefix
 
 import orjson
@@ -16,6 +16,7 @@ from headrace.core.ledger.epochs_and_hashes import GENESIS, Rejection
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.explain.timeline import MAX_NAMED, PodHistory
+from headrace.history.reports.pool_runs import is_of_workload, read_runs
 from headrace.log.cursor import Moment, OnProgress, break_cycles, state_at, stop_after
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log, Stream, TrimmedError
@@ -40,6 +41,7 @@ _LIST_MARK = b'{"type":"Sync'
 # A namespace, a slash, and a job's name made of two objects' names and a UID.
 MAX_NAME_CHARS = 1024
 MIN_LIKENESS = 0.75
+MAX_PODS_OF_WORKLOAD = 1024
 
 
 class NameMatcher:
@@ -166,9 +168,17 @@ async def find_history(
             states.callback(break_cycles, state)
             job = state.job_index.jobs.get(name) if "/" in name else None
             members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
+            members = members or await _pods_of_workload(log, name, found.offset + 1, on_progress)
             if not members:
                 raise _unknown(state, name, as_job, moment is not None)
         return await follow(members, found.offset + 1, start), True
+
+
+async def _pods_of_workload(log: Log, name: str, stop: int, on_progress: OnProgress) -> set[str]:
+    """The latest, of an owner that makes no gang."""
+    runs = (await read_runs(log, on_progress, stop=stop)).runs if "/" in name else []
+    pods = dict.fromkeys(run.pod for run, _ in reversed(runs) if is_of_workload(run, name))
+    return set(islice(pods, MAX_PODS_OF_WORKLOAD))
 
 
 async def _span(

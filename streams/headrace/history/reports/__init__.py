@@ -1,0 +1,1 @@
+"""Reports from the runs of pods: `jobs` and `usage`."""
