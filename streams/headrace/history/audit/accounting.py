@@ -53,6 +53,8 @@ class Accountant:
         self._accounts.now = Point(offset, self._view.steady_ms)
         match record := folded.record:
             case EventBatch():
+                policies, times = self._accounts.queues.policies, self._view
+                policies.pass_time(offset, times.now_ms, times.steady_ms)
                 self._events.enter(record)
             case Decision():
                 self._enter_decision(record, folded)
@@ -105,6 +107,8 @@ class Accountant:
         self._open(folded.commands)
         self._events.claims.settle()
         self._check_queues(_RACED if limits_raced else None)
+        if accounts.queues.policies.declared:
+            self._check_policies(decision, limits_raced)
         led = {pod.job for pod in self._charged if pod.leader}
         for job, starts in self._started.items():
             if starts or job in whole:
@@ -249,6 +253,27 @@ class Accountant:
             return group.job
         waiting = (t.uid for t in job.pods.values() if t.stage in ("unplaced", "nominated"))
         return next(waiting, group.job)
+
+    def _check_policies(self, decision: Decision, limits_raced: bool) -> None:
+        accounts, basis = self._accounts, decision.basis_offset
+        policies, offset, told = accounts.queues.policies, accounts.now.offset, set()
+        for pod in reversed(self._charged):
+            if not (pod.job and pod.placement and pod.usage):
+                continue
+            spec, others = pod.job.spec, pod.job.pods.values()
+            needs_guarantee = bool(pod.usage.charge[0]) and not spec.preemptible
+            is_new = needs_guarantee and pod.key not in self._released
+            is_new = is_new and all(p.placed == accounts.now for p in others if p.placement)
+            added = tuple(what for what, amount in pod.by_model.items() if amount)
+            case = spec.queue, spec.preemptible, pod.key.partition("/")[0], is_new, added
+            if case in told:
+                continue
+            told.add(case)
+            raced = _RACED if pod.regrouped_at > basis else self._changed_since(decision)
+            found = policies.start_faults(offset, basis, pod.key, spec.named_queue, is_new)
+            self._report.add(*found, excuse=raced)
+            found = policies.breaches(offset, pod.key, spec, pod.by_model)
+            self._report.add(*found, excuse=_RACED if limits_raced else raced)
 
     def _check_queues(self, excuse: str | None) -> None:
         accounts, asked, told = self._accounts, set(), set()

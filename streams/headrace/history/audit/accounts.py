@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 from headrace.history.audit.claims import ClaimAccounts, Holding
@@ -13,10 +14,12 @@ from headrace.history.audit.pod_usage import (
     Resource,
     Usage,
     capacity,
+    card_models,
     has_container_shares,
     usage,
     without_extended,
 )
+from headrace.history.audit.policies import GPU, Amounts, PolicyAccounts
 from headrace.history.audit.reservations import ReservationAccounts
 from headrace_schemas.commands import BindPod, EvictPod, PartitionNode
 from headrace_schemas.decisions import Seat
@@ -80,6 +83,8 @@ class PodAccount:
     extended_claim: str | None = None
     claims: dict[str, Holding] = field(default_factory=dict)
     usage: Usage | None = None
+    by_model: Amounts = field(default_factory=dict)
+    """All that it costs its queue."""
     placed: Point | None = None
     """When a decision gave it its place. None if it was found there."""
     recorded: tuple[Bill, Bill] | None = None
@@ -203,6 +208,7 @@ class QueueAccounts:
         self._given: defaultdict[tuple[str, bool], list[int]] = defaultdict(lambda: [0, 0, 0])
         """By the queue that the pods name, and by whether it may go beyond the quota."""
         self._subtrees: dict[str, list[str]] | None = None
+        self.policies = PolicyAccounts(partial(ancestry, self.declared))
 
     def declare(self, offset: int, name: str, queue: Queue | None) -> None:
         self.declared.pop(name, None)
@@ -226,7 +232,9 @@ class QueueAccounts:
                     ("PassedLimit", "limit", allowance.limit or 0, (True, False))
                 ]
                 if not _may_pass_quota(spec, charge, index):
-                    bounds.append(("PassedQuota", "quota", allowance.quota, (False,)))
+                    quota = allowance.quota
+                    quota = quota if index else self.policies.gpu_quota(queue.name, quota)
+                    bounds.append(("PassedQuota", "quota", quota, (False,)))
                 for kind, name, bound, classes in bounds:
                     if not charge[index] or bound == UNLIMITED:
                         continue
@@ -280,6 +288,8 @@ class Accounts:
             "Pod": self.pods,
             "Node": self.node_objects,
             "Queue": self.queues.declared,
+            "QueuePolicy": self.queues.policies.declared,
+            "Namespace": self.queues.policies.namespaces,
             "DisruptionBudget": self.budgets,
             "Reservation": self.reservations.declared,
             "ResourceSlice": self.claims.slices,
@@ -295,6 +305,11 @@ class Accounts:
             self.describe(key, None)
         elif kind == "Queue":
             self.queues.declare(self.now.offset, key, None)
+        elif kind == "QueuePolicy":
+            self.queues.tightened_at = self.now.offset
+            del self.queues.policies.declared[key]
+        elif kind == "Namespace":
+            del self.queues.policies.namespaces[key]
         elif kind == "Reservation":
             del self.reservations.declared[key]
         elif kind == "ResourceSlice":
@@ -335,7 +350,28 @@ class Accounts:
             node.cleared_ms = self.now.time_ms
         elif job:
             self.queues.charge(self.now.offset, job.spec, pod.usage.charge, sign)
+        if job:
+            self._count_for_policies(pod, job.spec, node, sign)
         self._forget_if_empty(node)
+
+    def _count_for_policies(
+        self, pod: PodAccount, spec: Spec, node: NodeAccount, sign: int
+    ) -> None:
+        assert pod.usage
+        assert pod.placement
+        policies, milli = self.queues.policies, pod.usage.charge[0]
+        if not pod.nominated:
+            policies.bound_milli[spec.queue] += sign * milli
+        if sign > 0:
+            amounts = pod.by_model = {(name, ""): n for name, n in pod.needs.requests.items()}
+            paid = (held.devices for held in pod.claims.values() if held.pays)
+            parts = [part for devices in paid for part in self.claims.gpus_by_model(devices)]
+            models = card_models(pod.placement, node.object)
+            each, odd = divmod(milli - sum(amount for _, amount in parts), len(models))
+            for model, amount in (*parts, (models[0], odd), *((model, each) for model in models)):
+                amounts[GPU, model] = amounts.get((GPU, model), 0) + amount
+        if pod.stage != "leaving":
+            policies.charge(spec, pod.by_model, sign)
 
     def _count_claims(self, pod: PodAccount, sign: int) -> None:
         for key in {*pod.claims, *pod.claim_keys, *filter(None, [pod.extended_claim])}:
@@ -388,6 +424,11 @@ class Accounts:
                 self.count(pod, -1)
                 self.count(pod, +1)
             self.forget_cards(node, range(MAX_CARDS_PER_NODE))
+        elif seen is None or (before and before.gpu_model != seen.gpu_model):
+            for pod in (each for each in node.pods.values() if each.job):
+                assert pod.job
+                self._count_for_policies(pod, pod.job.spec, node, -1)
+                self._count_for_policies(pod, pod.job.spec, node, +1)
         self._forget_if_empty(node)
 
     def forget_cards(self, node: NodeAccount, indexes: Container[int]) -> None:

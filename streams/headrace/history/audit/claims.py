@@ -73,6 +73,11 @@ class ClaimAccounts:
                 total += min(device.gpu.milli, max([1, *shares])) if shares else device.gpu.milli
         return total
 
+    def gpus_by_model(self, devices: Devices) -> Iterator[tuple[str, int]]:
+        for each in devices:
+            if (device := self._device(each)) and device.gpu:
+                yield device.gpu.model or "", self.gpu_milli((each,))
+
     def overcommits(self, offset: int, key: str, devices: Devices) -> Iterator[Finding]:
         """One at most: for the first of these devices that the claims, all together, overdraw."""
         for own in (each for each in devices if not each.admin_access):

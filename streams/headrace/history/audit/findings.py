@@ -28,6 +28,7 @@ FindingKind = Literal[
     "UsedSliceDropped",
     "PassedLimit",
     "PassedQuota",
+    "ClosedQueue",
     "PartialGang",
     "ForbiddenEviction",
     "ReservedNode",

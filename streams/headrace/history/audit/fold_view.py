@@ -16,6 +16,7 @@ from headrace.core.ledger.fold import Folded as Folded
 from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.jobs import Job, JobSpec
+from headrace.core.projections.queue_policies import BARRED
 from headrace.core.state import ClusterState
 from headrace.log.cursor import Cursor, TooEarlyError, refuse_fresh_start, state_at
 from headrace.log.cursor import Moment as Moment
@@ -43,6 +44,11 @@ class Spec(NamedTuple):
     """By subgroup, or under None for the whole job. Empty for a job that is always one pod."""
     leader_first: bool
     first_pods: int | None = None
+
+    @property
+    def named_queue(self) -> str:
+        """Even if the fold has found that its namespace may not use it."""
+        return self.queue.removesuffix(BARRED)
 
 
 class Progress(NamedTuple):
@@ -196,7 +202,7 @@ class FoldView:
         yield from state.catalog.queues.values()
         yield from state.catalog.budgets.values()
         yield from state.catalog.reservations.values()
-        for kind in ("ResourceSlice", "ResourceClaim"):
+        for kind in ("QueuePolicy", "Namespace", "ResourceSlice", "ResourceClaim"):
             yield from state.catalog.collections.get(kind, {}).values()
         yield from map(described, state.pods.values())
 

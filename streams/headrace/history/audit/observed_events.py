@@ -13,8 +13,8 @@ from headrace_schemas.commands import CommandId
 from headrace_schemas.decisions import Seat
 from headrace_schemas.dra import ResourceClaim, ResourceSlice
 from headrace_schemas.groups import DisruptionBudget
-from headrace_schemas.objects import AnyObject, Node, Pod
-from headrace_schemas.queues import Queue
+from headrace_schemas.objects import AnyObject, Namespace, Node, Pod
+from headrace_schemas.queues import Queue, QueuePolicy
 from headrace_schemas.records import EventBatch
 from headrace_schemas.reservations import NextJob, Reservation
 
@@ -74,6 +74,11 @@ class ObservedEvents:
             self._see_node(item)
         elif isinstance(item, Queue):
             accounts.queues.declare(accounts.now.offset, item.name, item)
+        elif isinstance(item, QueuePolicy):
+            accounts.queues.policies.declared[item.name] = item
+            accounts.queues.tightened_at = accounts.now.offset
+        elif isinstance(item, Namespace):
+            accounts.queues.policies.namespaces[item.name] = item
         elif isinstance(item, DisruptionBudget):
             accounts.budgets[item.key] = item
         elif isinstance(item, Reservation):

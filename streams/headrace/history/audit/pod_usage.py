@@ -94,6 +94,15 @@ def usage(needs: Needs, placement: Seat, node: Node | None) -> Usage:
     return Usage(amounts, (milli, needs.requests.get("cpu", 0), needs.requests.get("memory", 0)))
 
 
+def card_models(placement: Seat, node: Node | None) -> list[str]:
+    """One for each of its cards, or the node's if it has none. An unknown one is empty."""
+    if node is None or not node.cards:
+        return [(node and node.gpu_model) or ""]
+    named = sorted({_index(each, node.cards) for each in placement.portions or ()})
+    known = [index for index in named or placement.cards if index < len(node.cards)]
+    return [node.cards[index].model or "" for index in known or [0]]
+
+
 def _take_cards(
     amounts: dict[Resource, int], gpus: GpuRequest, chosen: Sequence[int], cards: Sequence[Card]
 ) -> int:

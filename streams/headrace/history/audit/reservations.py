@@ -82,10 +82,10 @@ class ReservationAccounts:
             return not reservation.pool and node.name in chosen
         if reservation.selector is None:
             return node.name in reservation.nodes
-        return all(_holds(each, node.labels) for each in reservation.selector)
+        return all(holds(each, node.labels) for each in reservation.selector)
 
 
-def _holds(requirement: Requirement, labels: dict[str, str]) -> bool:
+def holds(requirement: Requirement, labels: dict[str, str]) -> bool:
     if requirement.operator in ("In", "NotIn"):
         return (labels.get(requirement.key) in requirement.values) == (requirement.operator == "In")
     return (requirement.key in labels) == (requirement.operator == "Exists")
