@@ -11,6 +11,7 @@ from tests.core.worlds.features import SAMPLES, F
 from tests.core.worlds.generator import RandomWorld
 from tests.core.worlds.indexes import indexes_of
 from tests.core.worlds.invariants import DecisionCheck, assert_binds_fit
+from tests.core.worlds.reservations import assert_those_that_yield_have_gone
 
 MAX_DECISIONS_IN_A_ROW = 60
 MAX_STEPS_TO_SETTLE = 200
@@ -75,6 +76,7 @@ class Allocator:
 
     def decide_all(self):
         assert not all(self.decide_once() for _ in range(MAX_DECISIONS_IN_A_ROW)), "it never stops"
+        assert_those_that_yield_have_gone(self.world)
         for pod in self.state.pods.values():
             if pod.stage in ("pending", "waiting") and not pod.job.spec.unseen_owner:
                 assert pod.report, f"{pod.key} has no reason"
@@ -127,12 +129,14 @@ class Allocator:
             seen[command.type] += 1
             if command.type == "BindPod":
                 seen[self.world.objects["Node", command.node].dialect] += 1
+        seen["chosen nodes"] += bool(decision.reserved_nodes)
         seen.update(each.verdict.reason for each in decision.deferrals)
         seen["eviction loop"] += any(
             "keeps being evicted" in (each.verdict.note or "") for each in decision.deferrals
         )
         for group in decision.groups:
             seen[group.action] += 1
+            seen["next in line"] += bool(group.next_job)
             seen["joined groups"] += bool(group.joins_previous)
             for step in (each for each in group.steps if each.step == "evict"):
                 seen["move" if step.move_to else step.rule] += 1

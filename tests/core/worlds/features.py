@@ -32,6 +32,9 @@ class Feature(Flag):
     """Time-slicing, HAMi, TKE, MIG and MPS."""
     STARVATION = auto()
     """Nodes are kept for a job that has waited for a minute."""
+    RESERVATIONS = auto()
+    """They come, change and go, and some pods have time limits."""
+    NEXT_JOBS = auto()
 
     # What happens to them.
     NODE_CHANGES = auto()
@@ -75,6 +78,12 @@ _BREAKING = F.POD_GROUPS | F.STARVATION | F.LOST_PODS | F.STUCK_PODS | F.FOREIGN
 BROKEN_GANGS = Profile(10, _BREAKING | F.QUEUES | F.LIMITS | F.CPU_QUOTAS | F.QUEUE_CHANGES)
 SPARE = Profile(12, _BREAKING | F.QUEUES | F.SPARE_SUBGROUPS, F.MIN_RUNTIMES | F.TOPOLOGY | F.RACES)
 WITHOUT_QUEUES = Profile(10, _BREAKING)
+RESERVED = Profile(
+    12,
+    _BREAKING | F.RESERVATIONS,
+    F.QUEUES | F.NEXT_JOBS | F.SUBGROUPS | F.TOPOLOGY | F.MIN_RUNTIMES | F.SINGLE_PODS | F.BUDGETS,
+)
+RESERVED_RACING = Profile(50, _MIXED | F.QUEUES | F.RESERVATIONS, F.NEXT_JOBS | F.NODE_RULES)
 RACING = Profile(80, _CHANGES | F.SINGLE_PODS | F.FRACTIONS | F.RACES | F.FAILOVERS)
 AFFINITY = Profile(50, _CHANGES | F.SINGLE_PODS | F.NODE_RULES | F.POD_RULES | F.NAMESPACES)
 MIXED = Profile(

@@ -7,6 +7,7 @@ from headrace.simulation.cluster import Simulation
 from tests.core.fold import stories
 from tests.core.worlds.features import F
 from tests.core.worlds.objects import APPS, GROUPS, NAMESPACES, PRIORITIES, RandomObjects, edited
+from tests.core.worlds.reservations import random_next_job, random_reservation
 
 REUSED_JOB_NAMES = 8
 GRACE_MS = 30_000
@@ -121,6 +122,10 @@ class RandomWorld:
             (lambda: self.tick(self.make.pick(-500, 500, 3000, 25_000, 70_000)), F.RACES, 6),
             (lambda: self.tick(160_000), F.STUCK_PODS, 2),
             (self._fail_over, F.FAILOVERS, 4),
+            (lambda: self.put(random_reservation(self)), F.RESERVATIONS, 4),
+            (lambda: self._delete_one_of("Reservation"), F.RESERVATIONS, 0.5),
+            (lambda: self.put(random_next_job(self)), F.NEXT_JOBS, 3),
+            (lambda: self._delete_one_of("NextJob"), F.NEXT_JOBS, 0.5),
         )
 
     def _fill(self):

@@ -11,6 +11,7 @@ from headrace.core.engine.demand import queue_tree
 from tests.core.worlds.features import PLAIN
 from tests.core.worlds.objects import GROUPS
 from tests.core.worlds.overbooking import assert_fits, assert_partition_is_legal
+from tests.core.worlds.reservations import assert_respects_reservations, assert_was_told
 
 
 class Placed(NamedTuple):
@@ -102,7 +103,11 @@ class DecisionCheck:
                 assert_partition_is_legal(self._world.objects["Node", step.node], step, here)
             elif step.step != "release":
                 self._check_job(self._state.pods[step.pod])
-                self._check_gang(step, self._state.pods[step.pod].job)
+                # Of its gang, only the pods that were told beforehand go for a Reservation.
+                if not getattr(step, "reservation", None):
+                    self._check_gang(step, self._state.pods[step.pod].job)
+                if step.step != "evict" or step.move_to:
+                    assert_respects_reservations(self._world, step)
             if step.step == "bind":
                 pod = self._state.pods[step.pod]
                 self._check_topology(pod, pod.job.spec.layout)
@@ -140,7 +145,7 @@ class DecisionCheck:
             runs[-1].append(group)
         for run in runs:
             for group in run:
-                if any(step.step == "evict" for step in group.steps):
+                if any(step.step == "evict" and not step.reservation for step in group.steps):
                     assert self._nominees(group.job, run), "somebody is evicted for nobody"
 
     def _nominees(self, job, groups):
@@ -163,6 +168,9 @@ class DecisionCheck:
         state, victim = self._state, self._state.pods[step.pod]
         assert state.policy.evictions
         assert group.action != "consolidate" or step.move_to, f"{step.pod} is not moved"
+        if step.reservation:
+            assert_was_told(self._world, step)
+            return
         if not victim.ours:
             assert (victim.priority < 0, step.move_to) == (True, None)
             return

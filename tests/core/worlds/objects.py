@@ -295,7 +295,10 @@ class RandomObjects:
 
     def _wishes(self, queue, priority_class):
         topology = self._topology_rule()
-        return schemas.Wishes(queue=queue, priority_class=priority_class, topology=topology)
+        limit_ms = self.pick(15_000, 50_000) if self.sometimes(0.3, F.RESERVATIONS) else None
+        return schemas.Wishes(
+            queue=queue, priority_class=priority_class, topology=topology, deadline_ms=limit_ms
+        )
 
     def _topology_rule(self):
         if not self.sometimes(0.4, F.TOPOLOGY):

@@ -36,6 +36,8 @@ COUNTS = {
     "BROKEN_GANGS": 15,
     "SPARE": 2,
     "WITHOUT_QUEUES": 4,
+    "RESERVED": 8,
+    "RESERVED_RACING": 3,
     "RACING": 16,
     "MIXED": 14,
     "DEVICES": 10,
@@ -126,6 +128,7 @@ def test_every_decision_keeps_the_invariants_and_a_steady_workload_settles(name,
         ("STARVING", {"HeldForAnother", "eviction loop"}),
         ("BROKEN_GANGS", {"negative_priority", "stale_gang", "reclaim", "preempt"}),
         ("WITHOUT_QUEUES", {"negative_priority", "preempt"}),
+        ("RESERVED", {"evict_for_reservation", "chosen nodes", "preempt"}),
         ("RACING", {"BindPod", "refused", Rejection.FENCED, Rejection.STALE_PARENT}),
         ("MIXED", {"consolidate", "reclaim", "preempt", "release", "refused"}),
         ("DEVICES", {"partition", "reclaim", "preempt", "release", "refused"}),
@@ -156,7 +159,7 @@ def test_the_seeds_that_stand_for_every_plugin_have_them_all():
     assert dialects == {None, "time-slicing", "hami", "tke", "nos-mig", "nos-mps"}
 
 
-@worlds("PLAIN", "STARVING", "RACING", most=5)
+@worlds("PLAIN", "STARVING", "RACING", "RESERVED", most=5)
 async def test_the_history_replays(name, seed, tmp_path, monkeypatch):
     log, _, _ = checked(name, seed)
     resize(monkeypatch, name, seed)
@@ -167,7 +170,7 @@ async def test_the_history_replays(name, seed, tmp_path, monkeypatch):
     assert result.diverged == 0
 
 
-@worlds("MIXED", "DEVICES")
+@worlds("MIXED", "DEVICES", "RESERVED_RACING")
 def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, monkeypatch):
     log, _, _ = checked(name, seed)
     resize(monkeypatch, name, seed)
@@ -183,7 +186,7 @@ def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, 
             assert decide(state) == made_at[offset]
 
 
-@worlds("BROKEN_GANGS", "WITHOUT_QUEUES", most=4)
+@worlds("BROKEN_GANGS", "WITHOUT_QUEUES", "RESERVED", most=4)
 async def test_every_eviction_survives_a_restore_an_audit_and_explain(
     name, seed, tmp_path, monkeypatch
 ):
@@ -197,6 +200,15 @@ async def test_every_eviction_survives_a_restore_an_audit_and_explain(
         for key in victims[:3]:
             found = await explain(opened, key, None, no_progress)
             assert found.eviction is None or found.eviction.rule != "unknown"
+
+
+@worlds("RESERVED_RACING")
+def test_the_audit_takes_no_race_for_a_broken_reservation(name, seed):
+    log, _, _ = checked(name, seed)
+
+    found = auditor_of(log).finish().report.violations.counts
+
+    assert found.keys().isdisjoint(("ReservedNode", "ForbiddenEviction", "NotNext"))
 
 
 def feasible_nodes(state):
