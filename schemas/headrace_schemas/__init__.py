@@ -130,7 +130,16 @@ from headrace_schemas.records import (
     decode_record,
 )
 from headrace_schemas.reservations import NextJob, Reservation
-from headrace_schemas.rows import CardRow, JobRow, NodeRow, PodRow, QueueRow, Ratios, Share
+from headrace_schemas.rows import (
+    CardRow,
+    DeviceCount,
+    JobRow,
+    NodeRow,
+    PodRow,
+    QueueRow,
+    Ratios,
+    Share,
+)
 from headrace_schemas.rules import (
     HostPort,
     NodePreference,
@@ -181,6 +190,7 @@ __all__ = [
     "Device",
     "DeviceClass",
     "DeviceConstraint",
+    "DeviceCount",
     "DeviceGpu",
     "DeviceNeeds",
     "DeviceRequest",

@@ -34,8 +34,18 @@ class CardRow(Model):
     """In HAMi's MIG mode, those that pods have, by position."""
     wanted: Geometry | None = None
     """The geometry that it is being cut into."""
+    device: str | None = None
+    """For a GPU that a DRA driver publishes, the name of its largest device."""
+    claims: dict[str, tuple[str, ...]] | None = None
+    """By `namespace/name`, the ResourceClaims that have it or parts of it, with their devices."""
     pods: tuple[str, ...]
     """Pods with slices are the node's only, since the kubelet picks their card."""
+
+
+class DeviceCount(Model):
+    driver: str
+    count: int
+    used: int
 
 
 class NodeRow(Model):
@@ -57,6 +67,8 @@ class NodeRow(Model):
     allocatable: dict[str, int]
     used: dict[str, int]
     cards: tuple[CardRow, ...]
+    devices: tuple[DeviceCount, ...] | None = None
+    """Its DRA devices that are no GPUs, such as channels and NICs."""
     beyond_cards_milli: int | None = None
     """What its pods have besides, in thousandths of a card, when it has lost cards under them."""
     pods: tuple[str, ...]
@@ -74,6 +86,8 @@ class PodRow(Model):
     node: str | None = None
     cards: tuple[int, ...] = ()
     portions: tuple[Portion, ...] | None = None
+    claims: dict[str, tuple[str, ...]] | None = None
+    """Once it has a place, the devices of each of its ResourceClaims."""
     gpu_milli: int = 0
     """What it costs its queue, over all its cards. An estimate until it has a place."""
     requests: dict[str, int]

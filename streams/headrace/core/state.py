@@ -93,6 +93,10 @@ class ClusterState(Ledger):
         if self.learner:
             self._learn(self.learner, pod, arrived=True)
 
+    def on_claims_ready(self, pod: PodState) -> None:
+        if not pod.shape.card_count:
+            self.on_pod_admitted(pod)
+
     def on_pod_changing(self, pod: PodState) -> None:
         if pod.job:
             pod.job.count(pod, -1)

@@ -6,6 +6,7 @@ from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources
 from headrace.core.policy_rows import with_policies
+from headrace.core.projections.device_use import card_rows, claims_of, cordon_problem, other_devices
 from headrace.core.projections.fair_share_tree import IMPLICIT, USAGE_SCALE, QueueTree
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares
@@ -38,13 +39,14 @@ def node_row(node: NodeState, described: Node) -> NodeRow:
         problem=described.problem,
         dialect=described.dialect,
         gpu_problem=described.gpu_problem or _partitioning_problem(node),
-        cordon_problem=described.cordon_problem,
+        cordon_problem=described.cordon_problem or cordon_problem(node),
         models=tuple(filter(None, node.models)) or None,
         labels=described.labels,
         taints=described.taints,
         allocatable=described.allocatable,
         used=dict(sorted((name, n) for name, n in running.items() if isinstance(name, str))),
-        cards=tuple(cards),
+        cards=(*cards, *card_rows(node)),
+        devices=other_devices(node),
         beyond_cards_milli=beyond_cards_milli(node) or None,
         pods=tuple(keys),
         held_for=tuple(sorted(p.replaces or p.key for p in node.pods.values() if p.nominated)),
@@ -119,6 +121,7 @@ def pod_row(pod: PodState) -> PodRow:
         node=pod.node,
         cards=pod.cards,
         portions=pod.allocation.portions,
+        claims=claims_of(pod),
         gpu_milli=pod.charge.gpu,
         requests=pod.shape.needs.requests,
         reason=pod.report.command.reason if pod.report else None,

@@ -28,6 +28,7 @@ from headrace.log.records import record_in
 from headrace.log.snapshots import earliest
 from headrace.simulation.cluster import Simulation
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Reason, Step
+from headrace_schemas.dra import ResourceClaim
 from headrace_schemas.events import Event, ObjectUpserted, Policy, PolicyChanged, Ticked
 from headrace_schemas.objects import Pod
 from headrace_schemas.records import Claimed, EventBatch
@@ -189,10 +190,24 @@ class ShadowScheduler:
         # A watch shows each pod unbound first, unless it was created with its node already named.
         elif pod and pod.uid == seen.uid and pod.stage == "pending":
             self.counts.placed += 1
-            if difference := _compare_placement(state, pod, node):
+            # The other scheduler writes its choice of devices before it binds.
+            written = list(_claims_of_one(state, seen))
+            cleared = {"allocation": None, "reserved_for": ()}
+            self._simulation.create(each.model_copy(update=cleared) for each in written)
+            difference = _compare_placement(state, pod, node)
+            self._simulation.create(written)
+            if difference:
                 yield difference
             else:
                 self.counts.agreed += 1
+
+
+def _claims_of_one(state: ClusterState, pod: Pod) -> Iterator[ResourceClaim]:
+    """Those that are reserved for this pod alone."""
+    for name in (*(each.claim for each in pod.resource_claims or ()), pod.extended_claim):
+        claim = state.catalog.find("ResourceClaim", f"{pod.namespace}/{name}")
+        if isinstance(claim, ResourceClaim) and claim.reserved_for == (pod.uid,):
+            yield claim
 
 
 def _compare_placement(state: ClusterState, pod: PodState, node: str) -> Difference | None:

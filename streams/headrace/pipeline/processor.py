@@ -227,7 +227,7 @@ def _shortened_node(node: NodeRow) -> NodeRow:
     }
     omitted = Counter({name: len(getattr(node, name)) - len(part) for name, part in kept.items()})
     omitted["cards.pods"] = sum(len(card.pods) for card in node.cards)
-    cards = tuple(card.model_copy(update={"pods": ()}) for card in node.cards)
+    cards = tuple(card.model_copy(update={"pods": (), "claims": None}) for card in node.cards)
     return node.model_copy(update=kept | {"cards": cards, "omitted": dict(+omitted)})
 
 

@@ -98,7 +98,7 @@ class Simulation:
         """Evicted pods go on holding their room until they are deleted. Partitions are instant."""
         binds: list[BindPod] = []
         self._report_slices()
-        if self.state.allocations.claims.leaving:
+        if self.state.allocations.claims.lagging:
             self.publish(list(released_claims(self.state)))
         while True:
             binds += self.reserve()

@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.run_times import limit_end_ms
 from headrace.core.state import ClusterState
+from headrace.simulation.claims import template_specs, with_new_claims
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import described, unplaced
 from headrace_schemas.commands import BindPod, Command, EvictPod
@@ -136,7 +137,8 @@ class ForwardRun(Simulation):
                     self._job_ends_ms.pop(pod.job.spec.id, None)
                 created_ms = self.now_ms if pod.membership.owner else pod.created_ms
                 new = unplaced(described(pod), uid=f"{pod.uid}+", created_ms=created_ms)
-                again.append(ObjectUpserted(object=new))
+                new, claims = with_new_claims(new, template_specs(self.state, new))
+                again += (ObjectUpserted(object=each) for each in (*claims, new))
         self._evicted = []
         return gone + again
 

@@ -6,9 +6,11 @@ from typing import Literal
 from pydantic import Field
 
 from headrace.clock import timestamp
+from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import profile_name, yield_wording
 from headrace.core.next_job_status import NextJobStatus, next_job_statuses
+from headrace.core.projections.device_use import card_parts, claims_of
 from headrace.core.reservation_status import ReservationStatus, reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
@@ -38,6 +40,8 @@ class Device(Model):
     """Its position among the containers that ask for GPUs, where the agent is told that."""
     instance: MigInstance | None = Field(None, exclude_if=lambda instance: instance is None)
     """In HAMi's MIG mode."""
+    device: str | None = Field(None, exclude_if=lambda name: name is None)
+    """Its name, if a ResourceClaim has it."""
 
 
 class PodPlan(Model):
@@ -48,6 +52,8 @@ class PodPlan(Model):
     devices: tuple[Device, ...] | None = None
     slices: dict[str, int] | None = None
     """By resource. The kubelet picks their cards."""
+    claims: dict[str, tuple[str, ...]] | None = None
+    """The names of the devices of each ResourceClaim. Those that are GPUs are in `devices` too."""
     gpus: float | None = None
     """What it costs its queue."""
     reason: Reason | None = None
@@ -166,14 +172,29 @@ def _pod_plan(state: ClusterState, pod: PodState) -> PodPlan:
 
 
 def _placed(state: ClusterState, pod: PodState, outcome: Outcome) -> PodPlan:
-    cards = state.nodes[pod.node or ""].cards
+    node = state.nodes[pod.node or ""]
     return PodPlan(
         outcome=outcome,
         node=pod.node,
-        devices=tuple(_devices(pod, dict(enumerate(cards)))),
+        devices=(*_devices(pod, dict(enumerate(node.cards))), *_claimed_gpus(pod, node)),
+        claims=claims_of(pod),
         slices={profile_name(each.resource): each.count for each in pod.shape.slices} or None,
         gpus=pod.charge.gpu / WHOLE_CARD_MILLI,
     )
+
+
+def _claimed_gpus(pod: PodState, node: NodeState) -> Iterator[Device]:
+    results = [each for held in pod.allocation.claims for each in held.allocation.devices]
+    for index, device, milli in card_parts(node, results) if results else ():
+        gpu = device.object.gpu
+        assert gpu is not None
+        yield Device(
+            index=index,
+            id=gpu.card,
+            device=device.object.name,
+            memory_mib=gpu.memory_mib and gpu.memory_mib * milli // gpu.milli,
+            cores=WHOLE_CARD_CORES * milli // WHOLE_CARD_MILLI,
+        )
 
 
 def _devices(pod: PodState, cards: Mapping[int, Card]) -> Iterator[Device]:

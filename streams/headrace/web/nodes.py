@@ -9,6 +9,7 @@ from headrace.core.ledger.mig_instances import profile_of
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import profile_name
+from headrace.core.projections.device_use import DraCard, dra_cards
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import beyond_cards_milli, node_row, pod_row
 from headrace.kube.device_plugins.nvidia import mps_memory_mib
@@ -108,7 +109,7 @@ def _percent_used(node: NodeState, described: Node, resource: str) -> int:
 
 def _texts(node: NodeState, described: Node) -> Iterator[str | None]:
     yield from (described.name, described.dialect, _fault_with_pods(node, described))
-    yield from {card.model for card in described.cards}
+    yield from (*node.models, "dra" if node.published else None)
     yield from (f"{key}={value}" for key, value in described.labels.items())
     for key, pod in node.pods.items():
         yield from (key, pod.job.spec.queue if pod.job else None)
@@ -145,7 +146,18 @@ def drawings(node: NodeState, *, named: bool) -> list[Drawing]:
     cards = _shared_cards(node, pods, named)
     if node.cards and (milli := node.cards[0].milli):
         cards = _gathered(cards, milli)
-    return cards + _fixed_slices(node, users, named) if node.rates.slice_milli else cards
+    cards += _fixed_slices(node, users, named) if node.rates.slice_milli else []
+    return cards + [_dra_card(each, named) for each in dra_cards(node)]
+
+
+def _dra_card(card: DraCard, named: bool) -> Drawing:
+    parts = []
+    for use in card.uses:
+        profile = (use.device.attribute("profile") or "")[2:] or None
+        # A claim that no pod has still keeps its device from others.
+        idle = Part(use.gpu_milli, "used", profile=profile)
+        parts.append(_part(use.gpu_milli, use.pods[0], named, profile) if use.pods else idle)
+    return Drawing(tuple(parts), "cordoned" if card.is_cordoned else None)
 
 
 def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = None) -> Part:

@@ -372,3 +372,27 @@ def test_only_pods_with_claims_wait_while_claims_cannot_be_followed():
     sim.publish([WatchResumed(kind="ResourceClaim")])
     sim.schedule()
     assert places(sim) == {"a": "n1", "b": "n2"}
+
+
+def test_value_places_claims_of_whole_gpus_as_it_places_plain_requests():
+    sizes = {
+        f"n{n}": (gpus, cpu) for n, (gpus, cpu) in enumerate([(8, 96), (4, 8), (4, 48), (2, 6)])
+    }
+    asked = [(1, 2), (1, 12), (2, 4), (1, 1), (4, 40), (1, 12), (2, 2), (1, 6)]
+
+    def nodes_under(placement, by_claim):
+        sim = cluster(placement=placement)
+        for name, (gpus, cpu) in sizes.items():
+            add(sim, (dra_node if by_claim else node)(name, gpus, cpu=cpu * 1000))
+        for n, (gpus, cpu) in enumerate(asked):
+            name, cpu = f"p{n}", cpu * 1000
+            add(
+                sim,
+                templated(name, request(count=gpus), cpu=cpu)
+                if by_claim
+                else pod(name, gpus, cpu=cpu),
+            )
+            sim.schedule()
+        return places(sim)
+
+    assert nodes_under("value", True) == nodes_under("value", False) != nodes_under("binpack", True)

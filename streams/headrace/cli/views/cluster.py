@@ -11,6 +11,7 @@ from headrace.cli.views.queues import figure, print_queues
 from headrace.clock import timestamp
 from headrace.core.message_texts import gpus, spell_instances, spell_slices
 from headrace.core.next_job_status import NextJobStatus, next_job_statuses
+from headrace.core.projections.device_use import claims_of, spell_devices
 from headrace.core.reservation_status import ReservationStatus, reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import node_rows, queue_rows
@@ -64,6 +65,7 @@ def print_nodes(state: ClusterState) -> None:
         "GPU models", ("Model", "Nodes"), ((m, some_of(by_model[m])) for m in sorted(by_model))
     )
     print_gpus(nodes)
+    print_table("Claims", ("ResourceClaim", "Node", "Devices", "Pods"), _claims(state))
 
 
 def print_reservations(
@@ -111,6 +113,17 @@ def _pending(state: ClusterState) -> Iterator[tuple[str, ...]]:
             yield key, pod.report.command.message if pod.report else "Not considered yet"
 
 
+def _claims(state: ClusterState) -> Iterator[tuple[str, ...]]:
+    """Those that hold devices."""
+    for key, claim in sorted(state.allocations.claims.by_key.items()):
+        pods = sorted(name for name, pod in claim.holders.items() if not pod.nominated)
+        held = [each.allocation for each in claim.bookings if each.stages != ("nominated",)]
+        if held:
+            devices = (state.allocations.inventory.find(d) for each in held for d in each.devices)
+            nodes = sorted({each.node or "(many)" for each in devices if each})
+            yield key, ", ".join(nodes), spell_devices(held), some_of(pods) or "(none)"
+
+
 def _leaving(state: ClusterState) -> Iterator[tuple[str, ...]]:
     for key, pod in sorted(state.pods.items()):
         if pod.stage == "terminating" and pod.node is not None:
@@ -125,7 +138,13 @@ def _nominated(state: ClusterState) -> Iterator[tuple[str, ...]]:
                 why = "It was moved, and its replacement is awaited"
             else:
                 why = pod.report.command.message if pod.report else "Waiting for others to leave"
-            yield pod.replaces or key, pod.node or "", ",".join(map(str, pod.cards)), why
+            claimed = (name for names in (claims_of(pod) or {}).values() for name in names)
+            yield (
+                pod.replaces or key,
+                pod.node or "",
+                ",".join([*map(str, pod.cards), *claimed]),
+                why,
+            )
 
 
 def _node_cells(node: NodeRow) -> tuple[str | Text, ...]:
@@ -187,7 +206,8 @@ def print_partitions(nodes: Iterable[Node], wanted: Mapping[str, Mapping[int, Ge
 
 
 def _gpu_rows(node: Node | NodeRow) -> Iterator[tuple[Cell, ...]]:
-    cards: Sequence[Card | CardRow] = node.cards
+    # Those of DRA are in the table of claims.
+    cards: Sequence[Card | CardRow] = [c for c in node.cards if not getattr(c, "device", None)]
     if node.dialect or any(map(_has_a_fraction, cards)):
         first = 0
         for (model, text, fault), alike in groupby((c.model, _contents(c), c.fault) for c in cards):

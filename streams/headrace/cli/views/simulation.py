@@ -96,17 +96,18 @@ def _pod_cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:
 
 
 def _devices(pod: PodPlan, needs: Needs) -> str:
-    asked = needs.gpus
+    asked, claimed = needs.gpus, [", ".join(each) for each in (pod.claims or {}).values() if each]
     shares = asked and (asked.dialect or asked.memory_mib or asked.milli < WHOLE_CARD_MILLI)
     parts = [
         ",".join(str(device.index) for device in alike) + share
         for share, alike in groupby(
-            pod.devices or (), lambda device: _share(device) if shares or device.instance else ""
+            (each for each in pod.devices or () if not each.device),
+            lambda device: _share(device) if shares or device.instance else "",
         )
     ]
     if pod.slices:
         parts.append(spell_slices(pod.slices))
-    return "; ".join(parts)
+    return "; ".join(parts + claimed)
 
 
 def _share(device: Device) -> str:

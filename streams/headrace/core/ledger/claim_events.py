@@ -99,7 +99,9 @@ def settle(ledger: Ledger) -> list[PodState]:
 def pass_time(ledger: Ledger) -> None:
     claims = ledger.allocations.claims
     for key in sorted(key for key, ms in claims.expiring.items() if ms <= ledger.steady_ms):
-        _set_lag(ledger, key, Lag(claims.by_key[key].lag.departed))
+        lag = claims.by_key[key].lag
+        _stamp_nodes(ledger, filter(None, [lag.unwritten]))
+        _set_lag(ledger, key, Lag(lag.departed))
         ledger.revision += 1
 
 
@@ -184,6 +186,7 @@ def _follow_claim(
     ledger: Ledger, key: str, before: AnyObject | None, after: AnyObject | None
 ) -> None:
     old, new = (each if isinstance(each, ResourceClaim) else None for each in (before, after))
+    _stamp_nodes(ledger, (each.allocation for each in (old, new) if each and each.allocation))
     if (claim := ledger.allocations.claims.by_key.get(key)) is None:
         return
     lag, is_another = claim.lag, not new or bool(old and old.uid != new.uid)
@@ -201,6 +204,14 @@ def _follow_claim(
     _set_lag(ledger, key, lag)
     if not (old and new and old == new.model_copy(update={"reserved_for": old.reserved_for})):
         _unsettle_users(ledger, key)
+
+
+def _stamp_nodes(ledger: Ledger, allocations: Iterable[Allocation]) -> None:
+    """Their rows show who has each device."""
+    for result in (result for each in allocations for result in each.devices):
+        device = ledger.allocations.inventory.find(result)
+        if device and (node := ledger.nodes.get(device.node or "")):
+            node.updated_at = ledger.chain.offset
 
 
 def _set_lag(ledger: Ledger, key: str, lag: Lag) -> None:
@@ -233,7 +244,7 @@ def _refresh(ledger: Ledger, pod: PodState) -> bool:
     # What an open command says must stay, so that it can be judged by that.
     shape = pod.shape if pod.command else _resolve(ledger, pod, plain, is_placed=is_placed)
     allocation = _as_written(ledger, pod) if is_placed and not pod.command else pod.allocation
-    is_reshaped = shape is not pod.shape
+    is_reshaped, lacked_claims = shape is not pod.shape, not pod.shape.claims
     if not is_reshaped and allocation is pod.allocation:
         return False
     with ledger.editing(pod):
@@ -249,6 +260,8 @@ def _refresh(ledger: Ledger, pod: PodState) -> bool:
         if not is_placed:
             pod.described_at = ledger.chain.offset
     ledger.revision += 1
+    if lacked_claims and shape.claims:
+        ledger.on_claims_ready(pod)
     return is_reshaped
 
 

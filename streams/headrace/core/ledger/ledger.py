@@ -275,6 +275,9 @@ class Ledger:
     def on_pod_admitted(self, pod: PodState) -> None:
         """A pod that the informer has reported for the first time has all that was kept for it."""
 
+    def on_claims_ready(self, pod: PodState) -> None:
+        """Its shape now says what its ResourceClaims ask for, and did not before."""
+
     def on_pod_changing(self, pod: PodState) -> None: ...
 
     def on_pod_changed(self, pod: PodState) -> None: ...

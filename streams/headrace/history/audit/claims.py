@@ -120,12 +120,14 @@ class ClaimAccounts:
         for other, its_home in in_use:
             for name, amounts in (other.consumes or {}).items():
                 owner = self._owner(pool, its_home, name)
-                drawn.update({(owner and owner.name, name, c): n for c, n in amounts.items()})
+                drawn.update(
+                    {(owner.name if owner else None, name, c): n for c, n in amounts.items()}
+                )
         for name, amounts in (device.consumes or {}).items():
             owner = self._owner(pool, home, name)
             for counter in amounts:
                 limit = (owner.counters or {})[name].get(counter, 0) if owner else 0
-                if (used := drawn[owner and owner.name, name, counter]) > limit:
+                if (used := drawn[owner.name if owner else None, name, counter]) > limit:
                     return f"the counter {name}/{counter}, in thousandths", used, limit
         return None
 

@@ -257,7 +257,7 @@ class ObservedEvents:
             accounts.remove(move)
         # A pod takes its nomination over only once its claims are there.
         unplaced = (pod for pod in accounts.pods.values() if pod.claim_keys and not pod.placement)
-        for pod in dict.fromkeys([*self._arrivals, *(unplaced if ended else ())]):
+        for pod in [*self._arrivals, *(unplaced if ended else ())]:
             found = view.assignment(pod.key)
             if found and found.nominated and accounts.find(found.pod, found.uid) is pod:
                 self.claims.give(pod, found.placement)

@@ -22,6 +22,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources, Shape, plus, total
 from headrace.core.message_texts import cause_wording, queue_amount, spell_instances, yield_wording
+from headrace.core.projections.device_use import card_parts, card_rows, spell_devices
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares, within_share
 from headrace.core.state import ClusterState
@@ -37,6 +38,7 @@ from headrace.history.explain.model import (
 )
 from headrace.history.explain.timeline import DecidedGroup, Note, job_title, some_of
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat, Step
+from headrace_schemas.dra import ClaimAllocation
 from headrace_schemas.events import Policy
 from headrace_schemas.records import Decision
 
@@ -74,7 +76,7 @@ def explain_placement(
         offset=decided.offset,
         action=group.action,
         held=isinstance(step, Hold),
-        seat=Seat(node=step.node, cards=step.cards, portions=step.portions),
+        seat=Seat(node=step.node, cards=step.cards, portions=step.portions, claims=step.claims),
     )
 
 
@@ -211,8 +213,10 @@ def _card_choice(
     policy: Policy, node: NodeState, shape: Shape, recorded: Seat, view: View
 ) -> Fields:
     """The `cards` and `card_message` of a placement."""
-    if node.object is None or not shape.wants_gpus:
+    if node.object is None or not (shape.wants_gpus or recorded.claims):
         return {}
+    if recorded.claims and not recorded.cards:
+        return _device_choice(node, recorded.claims, view)
     scores = None
     if node.dialect == "hami" and shape.card_count:
         # Each container is scored apart. This is the first to choose.
@@ -226,13 +230,25 @@ def _card_choice(
             free_milli=None if shape.slices else max(0, free[row.index]),
             score=scores[row.index] / SCORE_SCALE if scores else None,
         )
-        for row in node_row(node, node.object).cards
+        for row in node_row(node, node.object).cards[: node.card_count]
     ]
     message = _card_rule(policy, node, shape)
     if instances := [each.instance for each in recorded.portions or () if each.instance]:
         given = spell_instances(dict.fromkeys(instances))
         message = f"{message}. The smallest MIG profile with enough memory and room gave {given}"
     return {"cards": cards, "card_message": message}
+
+
+def _device_choice(node: NodeState, claims: Sequence[ClaimAllocation], view: View) -> Fields:
+    results = [device for each in claims for device in each.devices]
+    chosen, free = {index for index, _, _ in card_parts(node, results)}, node.available(view)
+    cards = [
+        CardOption(card=row, chosen=row.index in chosen, free_milli=milli)
+        for row, milli in zip(card_rows(node), free.dra_cards, strict=False)
+    ]
+    given = "; ".join(f"{each.claim} has {spell_devices([each])}" for each in claims)
+    rule = "A claim keeps its devices, or takes the smallest free ones that match, in order"
+    return {"cards": cards, "card_message": f"{rule}: {given}"}
 
 
 def _card_rule(policy: Policy, node: NodeState, shape: Shape) -> str | None:

@@ -8,6 +8,7 @@ from itertools import groupby
 from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import same_cause, wording
+from headrace.core.projections.device_use import spell_devices
 from headrace.core.state import ClusterState
 from headrace.history.explain.model import EventType, TimelineEntry
 from headrace.simulation.objects import described
@@ -342,10 +343,11 @@ def describe(step: PodStep, group: Group, repartitioned: Container[str]) -> tupl
 
 
 def _placement_wording(step: Seat) -> str:
+    devices = f", {spell_devices(step.claims)}" if step.claims else ""
     if not step.cards:
-        return step.node
+        return step.node + devices
     plural = "s" if len(step.cards) > 1 else ""
-    return f"{step.node}, card{plural} {','.join(map(str, step.cards))}"
+    return f"{step.node}, card{plural} {','.join(map(str, step.cards))}{devices}"
 
 
 def job_title(job_id: str) -> str:

@@ -6,14 +6,16 @@ A rerun that decides as the record did therefore meets the very same events in t
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 from headrace.history.what_if.lifecycle import Ending
 from headrace.history.what_if.recording import Eviction, Reaction, Script, Task
+from headrace.simulation.claims import with_new_claims
 from headrace.simulation.objects import deletion, unplaced
+from headrace_schemas.dra import ResourceClaim
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted
 from headrace_schemas.groups import Reference, Workload
 from headrace_schemas.objects import AnyObject, Kind, Pod, VolumeClaim
@@ -95,6 +97,8 @@ class _Attempt:
     started_ms: int | None = None
     evicted: bool = False
     replaced: bool = False
+    claims: Sequence[ResourceClaim] = ()
+    """Those that the rerun has made for it."""
 
 
 class Controllers:
@@ -108,7 +112,11 @@ class Controllers:
 
     def adopt(self, number: int, pod: Pod) -> None:
         """Take on a pod that the state has already."""
-        self._register(self._new_task(number, pod), pod)
+        task = self._new_task(number, pod)
+        if any(each.claim is None for each in pod.resource_claims or ()):
+            self._create(task, pod)
+        else:
+            self._register(task, pod)
 
     def create(self, number: int, pod: Pod) -> None:
         self._create(self._new_task(number, pod), pod)
@@ -179,8 +187,11 @@ class Controllers:
         # Its namesake had gone by now in the record, but is late here.
         if pod.key in self._by_key:
             pod = pod.model_copy(update={"name": f"{pod.name}~{next(self._numbers)}"})
+        pod, claims = with_new_claims(pod, {} if pod.node else task.recorded.claim_specs)
         self._register(task, pod)
-        self._emit(ObjectUpserted(object=pod))
+        self._by_key[pod.key].claims = claims
+        for item in (*claims, pod):
+            self._emit(ObjectUpserted(object=item))
 
     def _register(self, task: _RunningTask, pod: Pod) -> None:
         # Later upserts name no node, and so leave the pod wherever the rerun has it.
@@ -221,6 +232,8 @@ class Controllers:
     def _remove(self, attempt: _Attempt) -> None:
         del self._by_key[attempt.pod.key]
         self._emit(deletion(attempt.pod))
+        for claim in attempt.claims:
+            self._emit(deletion(claim))
         if not attempt.replaced:
             del self._by_task[attempt.task.recorded.number]
             for postponed in self._finalizers.release(attempt.task.recorded.number):
@@ -231,6 +244,8 @@ def _references(item: AnyObject) -> Iterator[_Name]:
     references: tuple[Reference | None, ...] = ()
     if isinstance(item, Pod):
         yield from (("VolumeClaim", f"{item.namespace}/{c.name}") for c in item.needs.claims or ())
+        names = (*(each.claim for each in item.resource_claims or ()), item.extended_claim)
+        yield from (("ResourceClaim", f"{item.namespace}/{name}") for name in names if name)
         if item.membership:
             references = item.membership.group, item.membership.owner
     elif isinstance(item, Workload):

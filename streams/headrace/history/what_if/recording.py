@@ -21,6 +21,7 @@ from typing import IO, NamedTuple
 
 from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
+from headrace.history.what_if.claims import RecordedClaims
 from headrace.history.what_if.figures import Meter, Outcome
 from headrace.history.what_if.lifecycle import (
     Ending,
@@ -30,6 +31,7 @@ from headrace.history.what_if.lifecycle import (
 )
 from headrace.history.what_if.scenario import Scenario
 from headrace.simulation.objects import deletion, objects_besides_pods, objects_of_kind
+from headrace_schemas.dra import ClaimSpec, ResourceClaim
 from headrace_schemas.events import (
     Event,
     ObjectDeleted,
@@ -104,6 +106,8 @@ class Task:
     """When it ended while it was pending."""
     endings: list[Reaction] = field(default_factory=list)
     evictions: list[Eviction] = field(default_factory=list)
+    claim_specs: dict[str, ClaimSpec] = field(default_factory=dict)
+    """Of the entries of its pods that have a template."""
     open_parts: int = 0
     """While it is recorded: its pods that are still there, and a replacement that may yet come."""
 
@@ -170,6 +174,7 @@ class Recording:
         self._state, self._scenario, self._script = state, scenario, script
         self._tracker = PodTracker(state, scenario.scheduler_names)
         self._meter, self._tasks = Meter(state), TaskRecorder(script)
+        self._claims = RecordedClaims(state)
         self._serials = count()
         self._uids: dict[Kind, dict[str, str]] = {}
         """Of the objects other than pods, to tell which of them a list has dropped."""
@@ -183,6 +188,7 @@ class Recording:
             self._remember(item)
         for transition in self._tracker.inherit():
             self._follow(transition, inherited=True)
+        self._note_specs()
 
     def read(self, folded: Folded) -> None:
         self._meter.advance()
@@ -190,6 +196,7 @@ class Recording:
             self._now_ms = now_ms
             self._add_step(Ticked())
         self._read_folded(folded)
+        self._note_specs()
         for event in self._watch_changes():
             self._add_step(event)
 
@@ -207,6 +214,10 @@ class Recording:
             else:
                 self._pass_on(item)
 
+    def _note_specs(self) -> None:
+        for tracked, specs in self._claims.new_specs():
+            self._tasks.note_specs(tracked, specs)
+
     def _add_step(self, what: Arrival | Update | Decided | Event) -> None:
         if self.start_ms is None:
             self.start_ms = self._now_ms
@@ -220,6 +231,7 @@ class Recording:
                 pod = tracked.pod
                 self._add_step(deletion(pod) if change == "gone" else ObjectUpserted(object=pod))
         elif change == "arrived":
+            self._claims.follow(tracked)
             if tasks.arrive(tracked, self._now_ms, next(self._serials)):
                 self._add_step(Arrival(tasks.task_of(tracked), tracked.pod, inherited))
         elif change == "updated":
@@ -229,9 +241,19 @@ class Recording:
             tasks.evict(tracked, self._now_ms)
         elif change != "started":
             tasks.end(tracked, change, self._now_ms, next(self._serials))
+        if change == "gone":
+            self._claims.forget(tracked)
 
     def _pass_on(self, event: Event) -> None:
         match event:
+            case ObjectUpserted(object=ResourceClaim() as claim):
+                is_new = self._uids.get(claim.collection, {}).get(claim.key) != claim.uid
+                self._remember(claim)
+                if kept := self._claims.for_rerun(claim, is_new=is_new):
+                    self._add_step(ObjectUpserted(object=kept))
+            # A pod may need them for longer than it did, and they are never out of date.
+            case ObjectDeleted(kind="SelectorResults") | SyncFinished(kind="SelectorResults"):
+                pass
             # An attachment followed its pod, which the rerun may put on another node.
             case ObjectUpserted() if event.object.kind != "VolumeAttachment":
                 self._remember(event.object)
@@ -239,6 +261,7 @@ class Recording:
             case ObjectDeleted():
                 if self._uids.get(event.kind, {}).get(event.key) == event.uid:
                     del self._uids[event.kind][event.key]
+                    self._claims.note_deletion(event.uid)
                     self._add_step(event)
             case SyncFinished(kind=kind):
                 uids = self._uids.get(kind, {})
@@ -294,6 +317,9 @@ class TaskRecorder:
 
     def task_of(self, tracked: TrackedPod) -> int:
         return self._attempts[tracked].task.number
+
+    def note_specs(self, tracked: TrackedPod, specs: dict[str, ClaimSpec]) -> None:
+        self._attempts[tracked].task.claim_specs = specs
 
     def arrive(self, tracked: TrackedPod, now_ms: int, serial: int) -> bool:
         """Return whether it is a new task, and not the replacement of an evicted pod."""

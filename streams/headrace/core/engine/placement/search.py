@@ -47,6 +47,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
 from headrace.core.projections.node_filters import Check, Ints, Mask, passing
 from headrace.core.projections.value.card_prices import CARD_WORTH
+from headrace.core.projections.value.learner import as_cards
 from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED, NodeValues, best_card
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Cause, Constraint, Verdict, VolumeBinding
@@ -332,6 +333,8 @@ def _losses(search: NodeSearch) -> Ints | None:
     """None where an agent's order, or the pod's own, holds."""
     learner, shape = search.state.learner, search.shape
     if learner is None or shape.dialect or shape.slices or shape.card_rules.node_order:
+        return None
+    if shape.claims and (shape := as_cards(shape)).wants_gpus and not shape.card_count:
         return None
     return NodeValues.of(learner.model, search.columns).losses(shape, search.view)
 

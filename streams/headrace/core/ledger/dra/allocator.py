@@ -28,7 +28,7 @@ class Allocator:
     """It is each node's `dra`."""
 
     def __init__(self, inventory: Inventory, claims: Claims) -> None:
-        self._inventory, self._claims = inventory, claims
+        self.inventory, self.claims = inventory, claims
         self.is_blind = False
         """One of DRA's kinds cannot be followed, so any device may be taken."""
 
@@ -39,9 +39,9 @@ class Allocator:
             return Misfit("Other", "whose DRA devices cannot be followed for now")
         keys = [need.key for need in shape.claims]
         if not any(keys):
-            return self._search(node, shape, specs, Usage(self._inventory.pools, view), view)
+            return self._search(node, shape, specs, Usage(self.inventory.pools, view), view)
         standings = {
-            position: self._claims.standing(key, is_cached=True)
+            position: self.claims.standing(key, is_cached=True)
             for position, key in enumerate(keys)
             if key
         }
@@ -79,7 +79,7 @@ class Allocator:
             (device.model, milli)
             for result in allocation.devices
             if not result.admin_access
-            and (device := self._inventory.find(result))
+            and (device := self.inventory.find(result))
             and (milli := device.gpu_milli(result.consumed))
         ]
         if (lacking := least_milli - sum(milli for _, milli in gpus)) > 0:
@@ -97,7 +97,7 @@ class Allocator:
         keyed = [(held.key or key or "", held) for key, held in zip(keys, claims, strict=False)]
         usage = self._usage_without(((key, held.allocation) for key, held in keyed), view)
         for position, ((key, held), spec) in enumerate(zip(keyed, specs, strict=True)):
-            standing = self._claims.standing(key)
+            standing = self.claims.standing(key)
             is_written = same_devices(held.allocation, standing.written)
             # A claim for extended resources is made anew by each bind.
             if position < len(shape.claims) and not _allows(standing, held, is_written):
@@ -110,7 +110,7 @@ class Allocator:
 
     def free_cards(self, node: NodeState, view: View) -> list[int]:
         """The thousandths that are free of each GPU that it reaches."""
-        reach, pools = self._inventory.reach(node.name), self._inventory.pools
+        reach, pools = self.inventory.reach(node.name), self.inventory.pools
         moments = {pool_id: pools[pool_id].moments(view) for pool_id in reach.pools}
         return [
             max(0, milli - max([used.get(device.card, 0) for used in moments[device.pool]]))
@@ -119,7 +119,7 @@ class Allocator:
 
     def most_pods(self, node: NodeState, shape: Shape, view: View) -> int:
         """At most how many such pods it has devices for, given that it has them for one."""
-        usage, bounds = Usage(self._inventory.pools, view), [MAX_CARD_FIGURE]
+        usage, bounds = Usage(self.inventory.pools, view), [MAX_CARD_FIGURE]
         shared = {position for position, need in enumerate(shape.claims) if need.key}
         for position, spec in enumerate(_specs(node, shape)):
             for alternatives in spec.requests if position not in shared else ():
@@ -129,15 +129,15 @@ class Allocator:
     def selector_error(self, node: NodeState, shape: Shape) -> str | None:
         """The first that any of its devices gives, for a claim that is yet to be allocated."""
         for need in shape.claims:
-            standing = self._claims.standing(need.key, is_cached=True) if need.key else Standing()
+            standing = self.claims.standing(need.key, is_cached=True) if need.key else Standing()
             for alternatives in () if standing.written or standing.assumed else need.spec.requests:
                 for request in alternatives:
-                    if error := self._inventory.matches(node.name, request).error:
+                    if error := self.inventory.matches(node.name, request).error:
                         return f'A selector of request "{request.name}" fails on device {error}'
         return None
 
     def _times(self, node: NodeState, request: DeviceRequest, usage: Usage) -> int:
-        candidates = self._inventory.matches(node.name, request).candidates
+        candidates = self.inventory.matches(node.name, request).candidates
         if request.admin_access:
             return MAX_CARD_FIGURE
         times = [usage.times(each.device, each.amounts) for each in candidates]
@@ -178,9 +178,9 @@ class Allocator:
         return tuple(kept.get(at, held) for at, held in enumerate(found))
 
     def _usage_without(self, held: Iterable[tuple[str, Allocation]], view: View) -> Usage:
-        held, pools = list(held), self._inventory.pools
+        held, pools = list(held), self.inventory.pools
         usage = Usage(pools, view)
-        with self._claims.without(held):
+        with self.claims.without(held):
             for result in (result for _, allocation in held for result in allocation.devices):
                 if (result.driver, result.pool) in pools:
                     usage.of((result.driver, result.pool))
@@ -190,7 +190,7 @@ class Allocator:
         if not selects_node(allocation.node_selector, node.name, _labels(node)):
             return "no longer reaches the devices of its claim"
         for result in allocation.devices:
-            if (device := self._inventory.find(result)) is None:
+            if (device := self.inventory.find(result)) is None:
                 return f"no longer has the device {result.pool}/{result.device}"
             if not result.admin_access:
                 if not usage.fits(device, amounts := device.amounts(result.consumed)):
@@ -201,8 +201,8 @@ class Allocator:
     def _unsuited(self, node: NodeState, spec: ClaimSpec, allocation: Allocation) -> str | None:
         requests = {each.name: each for alternatives in spec.requests for each in alternatives}
         for result in allocation.devices:
-            request, device = requests.get(result.request), self._inventory.find(result)
-            candidates = self._inventory.matches(node.name, request).candidates if request else ()
+            request, device = requests.get(result.request), self.inventory.find(result)
+            candidates = self.inventory.matches(node.name, request).candidates if request else ()
             if not any(each.device is device for each in candidates):
                 return f"can no longer give the device {result.pool}/{result.device} to its claim"
         return None
@@ -215,7 +215,7 @@ class Allocator:
             for alternatives in spec.requests:
                 options, misfit = [], None
                 for rank, request in enumerate(alternatives):
-                    matches = self._inventory.matches(node.name, request)
+                    matches = self.inventory.matches(node.name, request)
                     if matches.error:
                         return Misfit("Other", f"where a selector of {_title(request)} fails")
                     if matches.is_unknown:
@@ -251,7 +251,7 @@ class Allocator:
         view: View,
         request: DeviceRequest,
     ) -> Option | Misfit:
-        candidates, barred, _, _ = self._inventory.matches(node.name, request)
+        candidates, barred, _, _ = self.inventory.matches(node.name, request)
         names = request.name, request.name.partition("/")[0]
         constraints = tuple(
             (position, each)
@@ -271,8 +271,8 @@ class Allocator:
         if len(free) < count:
             return _shortage(request, count, len(candidates), len(suited), len(free))
         # A pod that has to wait anyway takes the devices being vacated, and leaves the idle ones.
-        if view is LATER and self._claims.leaving:
-            pools = self._inventory.pools
+        if view is LATER and self.claims.leaving:
+            pools = self.inventory.pools
             free.sort(key=lambda c: c.device.slot not in pools[c.device.pool].leaving)
         return Option(claim, rank, request, count, free, constraints)
 

@@ -78,6 +78,7 @@ class Claims:
         self.by_key: dict[str, ClaimState] = {}
         self.leaving = 0
         """How many hold devices that are on their way to being free."""
+        self.lagging: set[str] = set()
         self.expiring: dict[str, int] = {}
         """Each lag's `until_ms`."""
         self.touched: set[str] = set()
@@ -97,6 +98,7 @@ class Claims:
     def set_lag(self, key: str, lag: Lag) -> None:
         with self.editing(key) as claim:
             claim.lag = lag
+        (self.lagging.discard if lag == NO_LAG else self.lagging.add)(key)
         if lag.until_ms is None:
             self.expiring.pop(key, None)
         else:
@@ -166,10 +168,13 @@ class Claims:
             self._relied_on[key] = standing
         return standing
 
+    def in_pool(self, pool_id: PoolId) -> list[str]:
+        return sorted(self._in_pool.get(pool_id, ()))
+
     @contextmanager
     def rebooking(self, pool_id: PoolId) -> Iterator[None]:
         """Its claims hold nothing meanwhile, so the pool may change."""
-        keys = sorted(self._in_pool.get(pool_id, ()))
+        keys = self.in_pool(pool_id)
         for key in keys:
             self._set_bookings(key, self.by_key[key], ())
         yield

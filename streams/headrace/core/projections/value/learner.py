@@ -17,7 +17,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape, Shapes, tally
 from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Ints, Mask
+from headrace.core.projections.node_filters import MAX_CACHED_SHAPES, Ints, Mask
 from headrace.core.projections.value.card_prices import (
     CARD_WORTH,
     FRACTION_BITS,
@@ -181,7 +181,7 @@ class Learner:
         """The pods that are there stand for all that came before."""
         mix = Mix()
         for pod in sorted(filter(is_sampled, pods), key=lambda pod: (pod.created_ms, pod.key)):
-            mix.add(pod.shape, _card_milli(pod))
+            mix.add(as_cards(pod.shape), _card_milli(pod))
         mix.trim()
         return cls(mix, _fit_model(mix, columns, {}), allocations.shareable.gpu)
 
@@ -189,7 +189,7 @@ class Learner:
         """A bind leaves the mix as it is, but it takes resources that the model counted on."""
         self.events += 1
         if arrived:
-            self.mix.add(pod.shape, _card_milli(pod))
+            self.mix.add(as_cards(pod.shape), _card_milli(pod))
 
     def refit_if_due(self, allocations: Allocations, columns: Columns) -> bool:
         """Return whether it was."""
@@ -214,18 +214,45 @@ class Learner:
 
 def is_sampled(pod: PodState) -> bool:
     """Whether it is ours, and could use plain cards."""
-    shape = pod.shape
+    shape = as_cards(pod.shape) if pod.shape.claims else pod.shape
     return pod.ours and bool(shape.card_count) and not (shape.dialect or shape.is_placeholder)
 
 
 def _card_milli(pod: PodState) -> int:
     """A fraction by memory counts for what its queue is charged."""
-    shape = pod.shape
+    shape = as_cards(pod.shape)
     return shape.card_milli or max(1, min(pod.charge.gpu // shape.card_count, WHOLE_CARD_MILLI))
 
 
 def has_plain_cards(node: NodeState) -> bool:
-    return bool(node.cards) and node.dialect is None
+    return node.dialect is None if node.cards else bool(node.published and node.published.gpus)
+
+
+def as_cards(shape: Shape) -> Shape:
+    """A pod whose claims take so many whole GPUs is worth as much as one that asks for those."""
+    if not (shape.claims and shape.gpu_milli) or shape.card_count or shape.is_charged_by_card:
+        return shape
+    return _with_cards(shape, shape.gpu_milli // WHOLE_CARD_MILLI)
+
+
+@lru_cache(MAX_CACHED_SHAPES)
+def _with_cards(shape: Shape, count: int) -> Shape:
+    changes = {"gpus": GpuRequest(count=count), "devices": None}
+    return Shapes().of(shape.needs.model_copy(update=changes))
+
+
+def free_cards(node: NodeState, view: View) -> list[int]:
+    """In thousandths. No fraction can have a part of a DRA device, so only idle ones count."""
+    left = node.available(view)
+    return left.per_card or [each * (each == WHOLE_CARD_MILLI) for each in left.dra_cards]
+
+
+def most_cards(columns: Columns) -> int:
+    """On one node."""
+    if not columns.allocations.inventory.pools:
+        return columns.facts.most_cards
+    counts = columns.per_node("card count", lambda node: len(free_cards(node, View.EMPTY)))
+    return int(counts.max(initial=1))
 
 
 @lru_cache(2 * (MAX_RULES + MAX_LARGE_SHAPES))
@@ -261,7 +288,12 @@ class _FreeResources:
     def __init__(self, columns: Columns, view: View) -> None:
         self._facts = columns.facts
         self._rows = rows = np.flatnonzero(columns.per_node("is plain", has_plain_cards))
-        self.cards: Ints = np.maximum(columns.free_per_card(view)[rows], 0)
+        width = most_cards(columns)
+        cards = columns.per_node(
+            ("valued cards", width, view),
+            lambda node: (free_cards(node, view) + [0] * width)[:width],
+        )
+        self.cards: Ints = np.maximum(cards[rows], 0)
         self.milli: Ints = self.cards.sum(axis=1)
         self.idle_cards: Ints = (self.cards == WHOLE_CARD_MILLI).sum(axis=1)
         self.cpu: Ints = columns.free("cpu", view)[rows]

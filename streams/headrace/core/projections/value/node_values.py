@@ -22,7 +22,9 @@ from headrace.core.projections.value.learner import (
     PARTS,
     STEPS,
     ValueModel,
+    free_cards,
     has_plain_cards,
+    most_cards,
     shape_of,
 )
 from headrace_schemas.devices import MAX_CARDS_PER_NODE, WHOLE_CARD_MILLI
@@ -103,7 +105,7 @@ class NodeValues:
 
     def _many(self, shape: Shape, view: View, rows: Ints, demand: Ints) -> Ints:
         """It works on pairs of a node and what is free on one of its cards."""
-        function, width = self._of_columns, self._columns.facts.most_cards
+        function, width = self._of_columns, most_cards(self._columns)
 
         def padded(node: NodeState) -> list[int]:
             free, cards = self._free(node, view)
@@ -128,9 +130,10 @@ class NodeValues:
         """Its CPU, memory, idle and unfilled cards; and what is free on any of its plain cards."""
         left, parts = node.available(view), self._unfilled
         cpu, memory = left.resources.get("cpu", 0), left.resources.get("memory", 0)
-        unfilled = sum([parts[card] for card in left.ascending if card > 0])
-        free = max(0, cpu), max(0, memory), left.ascending.count(WHOLE_CARD_MILLI), unfilled
-        return free, set(left.ascending if has_plain_cards(node) else ())
+        cards = left.per_card or free_cards(node, view)
+        unfilled = sum([parts[card] for card in cards if card > 0])
+        free = max(0, cpu), max(0, memory), cards.count(WHOLE_CARD_MILLI), unfilled
+        return free, set(cards if has_plain_cards(node) else ())
 
 
 def best_card(

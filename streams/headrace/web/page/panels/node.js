@@ -33,7 +33,10 @@ export function nodeDetail({ node, cards, pods, reservations }, state) {
       .map((problem) => html("p.problem", sentence(problem))),
     facts({
       Model: models.join(", "),
-      Sharing: node.dialect,
+      Sharing: node.dialect ?? (node.cards.some((card) => card.device) ? "DRA" : undefined),
+      "Other devices": node.devices
+        ?.map(({ driver, count, used }) => `${driver}: ${used} of ${count} in use`)
+        .join("; "),
       CPU: used("cpu", "cores"),
       Memory: used("memory", "GiB"),
     }),
