@@ -10,7 +10,7 @@ from headrace.core.ledger.ledger import Ledger
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import RESOURCES, Resources
 from headrace.core.projections.fair_share_tree import QueueTree
-from headrace.core.projections.jobs import Job, job_of
+from headrace.core.projections.jobs import NEXT_IN_LINE, Job, job_of
 from headrace.core.projections.queue_info import QueueShares
 from headrace_schemas.decisions import (
     Action,
@@ -180,8 +180,16 @@ class DecisionDraft:
         for group in self._groups:
             if steps := tuple(self._steps(group)):
                 job, joins = group.job.spec.id, (follows_joint and group.is_joint) or None
+                order = group.job.listed_order
+                is_next = group.placed and order and order[0] < NEXT_IN_LINE
                 groups.append(
-                    Group(action=group.action, job=job, steps=steps, joins_previous=joins)
+                    Group(
+                        action=group.action,
+                        job=job,
+                        steps=steps,
+                        joins_previous=joins,
+                        next_job=group.job.spec.next_job if is_next else None,
+                    )
                 )
                 follows_joint = group.is_joint
         return *groups, *(Group(action="partition", steps=(step,)) for step in self._partitions)

@@ -21,7 +21,14 @@ from headrace.core.message_texts import gpus, same_cause, wording
 from headrace.core.projections.budgets import day_of, period_around
 from headrace.core.projections.grouping import KAI_GROUPS, PREEMPTIBILITY_LABEL
 from headrace.core.projections.job_index import EquivalenceClass
-from headrace.core.projections.jobs import NON_PREEMPTIBLE_PRIORITY, Job, Part, PodSet, job_of
+from headrace.core.projections.jobs import (
+    BELOW_MINIMUM,
+    NON_PREEMPTIBLE_PRIORITY,
+    Job,
+    Part,
+    PodSet,
+    job_of,
+)
 from headrace.core.projections.node_filters import Check
 from headrace.core.projections.queue_info import QueueShares, excess, excess_verdict
 from headrace.core.state import ClusterState
@@ -125,7 +132,9 @@ def _with_note(
         if not note and fits_no_node:
             note = _stuck_note(cycle, batch[0])
         note = note or refusals.of(Attempt(job, batch, leaf))
-    return found.model_copy(update={"note": ". ".join(filter(None, (found.note, note))) or None})
+    is_next = job.spec.next_job and job.fill is BELOW_MINIMUM
+    notes = found.note, note, is_next and f"NextJob {job.spec.next_job} has put it next in line"
+    return found.model_copy(update={"note": ". ".join(filter(None, notes)) or None})
 
 
 def _behind_sibling(cycle: Cycle, job: Job, first: PodState) -> Verdict | None:
@@ -240,7 +249,8 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
         detail = (
             f"The nodes that it would fit are set aside for job {cycle.starving.job.spec.title}"
         )
-        return Verdict(reason="HeldForAnother", detail=f"{detail}, which has waited longer")
+        why = "is next in line" if cycle.starving.job.spec.next_job else "has waited longer"
+        return Verdict(reason="HeldForAnother", detail=f"{detail}, which {why}")
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from heapq import heappop, heappush
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.core.engine.cycle_state import Batch, Cycle, cost
 from headrace.core.engine.placement.affinity_and_spread import imposed_on
@@ -11,7 +11,7 @@ from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import Resources, Shape
 from headrace.core.projections.job_index import ClassHead, ClassHeads, EquivalenceClass
-from headrace.core.projections.jobs import Job, JobOrder
+from headrace.core.projections.jobs import NEXT_IN_LINE, Job, JobOrder
 from headrace.core.projections.queue_info import QueueShares, Rank
 
 
@@ -83,7 +83,7 @@ class ServingOrder:
         self._unseen: dict[QueueShares, list[ClassHead]] = {}
         """By leaf, the classes that have not been looked at yet, the earliest last."""
         self._heads: dict[QueueShares, list[_Head]] = {}
-        self._ranks: dict[QueueShares | None, list[tuple[object, Rank]]] = {}
+        self._ranks: dict[QueueShares | None, list[tuple[Any, Rank]]] = {}
         """Each with its key, which settles nearly every comparison without calling Python."""
         self._position, self._disturbed = 0, False
         self._class: EquivalenceClass = []
@@ -155,7 +155,11 @@ class ServingOrder:
             gain = self._next_cost(queue)
         if gain is not None:
             rank = Rank(queue, queue.allocated, gain)
-            heappush(self._ranks[queue.parent], (rank.key, rank))
+            key: Any = rank.key
+            if self._cycle.state.catalog.next_jobs:
+                first = below[0][0][0] if queue.children else self._heads[queue][0][0][0]
+                key = first if first < NEXT_IN_LINE else 0, key
+            heappush(self._ranks[queue.parent], (key, rank))
 
     def _next_cost(self, leaf: QueueShares) -> Resources | None:
         heads, unseen = self._heads[leaf], self._unseen[leaf]

@@ -11,6 +11,7 @@ from headrace.core.projections.jobs import (
     Part,
     TopologyConstraint,
 )
+from headrace.core.projections.next_jobs import next_job_for
 from headrace.core.projections.queue_policies import BARRED, policies_over, refusal
 from headrace_schemas.decisions import Reason, Verdict
 from headrace_schemas.groups import (
@@ -77,6 +78,8 @@ class Grouping:
         if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
+        if catalog.next_jobs and (first := next_job_for(catalog.next_jobs, self.spec)):
+            self.spec.next_job, self.spec.next_since_ms = first.name, first.created_ms
         self._has_policies = False
         if catalog.queue_policies:
             self._apply_policies()

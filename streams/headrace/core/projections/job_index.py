@@ -90,7 +90,7 @@ def reclassify(
 
 def _signature(job: Job) -> Hashable:
     spec = job.spec
-    if not spec.lone or spec.problem or spec.unseen_owner or len(job.pods) > 1:
+    if not spec.lone or spec.problem or spec.unseen_owner or spec.next_job or len(job.pods) > 1:
         return spec.id
     (pod,) = job.pods.values()
     layout = None if spec.layout is ONE_POD or spec.layout == ONE_POD else spec.layout

@@ -103,6 +103,10 @@ class JobSpec:
     def has_layout(self) -> bool:
         return self.problem is None or bool(self.is_refused)
 
+    next_job: str | None = None
+    next_since_ms: int | None = None
+    """The name and the age of the NextJob that puts it ahead of all others."""
+
     @property
     def title(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -142,6 +146,9 @@ class Fill(IntEnum):
 BELOW_MINIMUM, AT_MINIMUM, ABOVE_MINIMUM = Fill
 
 JobOrder = tuple[int, Fill, int, str, str, str]
+
+# In the place of a priority: a job that is next in line has an order that begins below this.
+NEXT_IN_LINE = -(1 << 60)
 
 _NO_DEMAND = NOTHING, NOTHING
 
@@ -434,7 +441,10 @@ class Job:
     def order(self, fill: Fill | None = None) -> JobOrder:
         """Sorts a queue's jobs into the order in which they are served. They go in the reverse."""
         spec, fill = self.spec, self.fill if fill is None else fill
-        return -spec.priority, fill, spec.created_ms, spec.namespace, spec.name, spec.id
+        first = -spec.priority
+        if spec.next_job and fill is BELOW_MINIMUM:
+            first = 2 * NEXT_IN_LINE + (spec.next_since_ms or 0)
+        return first, fill, spec.created_ms, spec.namespace, spec.name, spec.id
 
     def track_start(self, progress: Progress) -> None:
         """Call after any change. A gang keeps the minimum that it started with until it stops."""
