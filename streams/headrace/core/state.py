@@ -196,7 +196,7 @@ class ClusterState(Ledger):
         queues = len(self.catalog.queues)
         is_moved = kind == "Queue" and self._follow_parent(item.key, before, after)
         if (
-            kind in ("PriorityClass", "Topology", "QueuePolicy")
+            kind in ("PriorityClass", "Topology", "QueuePolicy", "NextJob")
             or (kind == "Queue" and (not queues or (queues == 1 and before is None)))
             or (is_moved and self.catalog.queue_policies)
         ):
