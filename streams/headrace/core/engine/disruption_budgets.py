@@ -50,9 +50,10 @@ class Disruptions:
 
     def shields(self, pod: PodState) -> bool:
         """Whether the pod is running, and one more eviction would breach its budget."""
-        budgets = self.covering(pod)
-        running = not pod.nominated and pod.key not in self._assumed
-        return bool(budgets) and running and (len(budgets) > 1 or self._left(pod) <= 0)
+        return not pod.nominated and pod.key not in self._assumed and self.is_spent(pod)
+
+    def is_spent(self, pod: PodState) -> bool:
+        return len(self.covering(pod)) > 1 or self._left(pod) <= 0
 
     def allowed(self, budget: DisruptionBudget) -> int:
         if budget.key not in self._allowed:

@@ -376,9 +376,7 @@ class NodeState:
 
     def port_taken(self, wanted: HostPort, view: View) -> bool:
         return any(
-            used.port == wanted.port
-            and used.protocol == wanted.protocol
-            and (used.ip is None or wanted.ip is None or used.ip == wanted.ip)
+            ports_clash(used, wanted)
             for pod in self.pods_in(view)
             for used in pod.shape.needs.host_ports or ()
         )
@@ -449,6 +447,11 @@ class NodeState:
     def _lost_cards(self, used: Counters) -> int:
         """How many cards that pods have are past the last one. Others stand for them."""
         return sum(index >= len(self.cards) for index in cards_in(used.keys() - self.limits.keys()))
+
+
+def ports_clash(one: HostPort, other: HostPort) -> bool:
+    is_same_ip = one.ip is None or other.ip is None or one.ip == other.ip
+    return one.port == other.port and one.protocol == other.protocol and is_same_ip
 
 
 def consume(used: Counters, shape: Shape, allocation: DeviceAllocation, sign: int) -> None:

@@ -1,21 +1,36 @@
 """Constraints between pods: affinity and anti-affinity, placed pods' too, and topology spread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.core.engine.placement.other_schedulers import nominees_on
 from headrace.core.ledger.label_selectors import matches
-from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.nodes import NodeState, View, ports_clash
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.node_filters import Check, Ints, Mask
 from headrace.core.state import ClusterState
-from headrace_schemas.rules import PodRules, PodTerm, Spread
+from headrace_schemas.rules import HostPort, PodRules, PodTerm, Selector, Spread
 
 # More than any count of pods, so that a node outside every domain comes last.
 UNLABELLED_SCORE = 1 << 32
 
 Imposed = tuple[PodTerm, int | None]
+
+
+class Conflict(NamedTuple):
+    """Placed pods that keep a pod out of their domain: by anti-affinity, spread or a host port."""
+
+    key: Hashable
+    domain: Ints
+    """Of each node."""
+    counts: Ints
+    """How many of them each node has."""
+    excess: Ints
+    """How many of them would have to leave each node's domain."""
+    is_with: Callable[[PodState], bool]
 
 
 def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
@@ -118,11 +133,18 @@ def _near(state: ClusterState, term: PodTerm, per_node: Ints) -> Ints:
 
 
 def spread_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
+    for rule, _, skew in _skews(state, pod):
+        labelled = state.columns.facts.labels.domains(rule.topology_key).labelled
+        yield Check("TopologySpread", rule.topology_key, labelled & (skew <= rule.max_skew))
+
+
+def _skews(state: ClusterState, pod: PodState) -> Iterator[tuple[Spread, Ints, Ints]]:
+    """Each required rule, with every node's peers that count, and the skew with the pod there."""
     required = _spread_rules(pod, required=True)
     for rule in required:
         domains = state.columns.facts.labels.domains(rule.topology_key)
         counted = _counted_nodes(state, pod, rule, required)
-        counts = domains.totals(_peers(state, pod, rule) * counted)
+        counts = domains.totals(peers := _peers(state, pod, rule) * counted)
         enough_domains = np.count_nonzero(np.bincount(domains.of_row[counted])) >= max(
             rule.min_domains, 1
         )
@@ -136,7 +158,53 @@ def spread_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
                 first = domains.of_row == domains.of_row[counted][counts[counted].argmin()]
                 gap = counts.min(where=counted & ~first, initial=UNLABELLED_SCORE) - emptiest
                 skew -= np.minimum(nominees, gap) * first
-        yield Check("TopologySpread", rule.topology_key, domains.labelled & (skew <= rule.max_skew))
+        yield rule, peers, skew
+
+
+def conflicts_of(state: ClusterState, pod: PodState) -> list[Conflict]:
+    """Those that keep it off some node, once the pods that are leaving have left."""
+    needs = pod.shape.needs
+    if not (needs.pod_rules or needs.host_ports or state.allocations.imposed):
+        return []
+    return [each for each in _conflicts(state, pod) if (each.excess > 0).any()]
+
+
+def _conflicts(state: ClusterState, pod: PodState) -> Iterator[Conflict]:
+    labels, rules, view = state.columns.facts.labels, pod.shape.needs.pod_rules, View.LATER
+    for term in rules.anti_affinity if rules else ():
+        domains, counts = labels.domains(term.topology_key), selected_pods(state, (term,), view)
+        is_with = partial(selects, state, term)
+        yield Conflict(term, domains.of_row, counts, domains.totals(counts), is_with)
+    for imposed in imposed_on(state, pod):
+        if imposed[1] is None:
+            domains = labels.domains(imposed[0].topology_key)
+            counts, is_with = _imposing(state, imposed, view), partial(_imposes, imposed)
+            yield Conflict(imposed, domains.of_row, counts, domains.totals(counts), is_with)
+    for rule, peers, skew in _skews(state, pod):
+        domains = labels.domains(rule.topology_key)
+        excess = np.where(domains.labelled, skew - rule.max_skew, UNLABELLED_SCORE)
+        is_with = partial(_is_peer, pod.namespace, rule.selector or None)
+        yield Conflict((pod.shape, rule), domains.of_row, peers, excess, is_with)
+    for port in pod.shape.needs.host_ports or ():
+        is_with = partial(_uses_port, port)
+        users = state.columns.per_node(("users", port), partial(_count_staying, is_with))
+        yield Conflict(port, np.arange(len(users)), users, users, is_with)
+
+
+def _imposes(imposed: Imposed, pod: PodState) -> bool:
+    return imposed in pod.shape.imposed
+
+
+def _is_peer(namespace: str, selector: Selector | None, pod: PodState) -> bool:
+    return pod.namespace == namespace and matches(selector, pod.labels)
+
+
+def _uses_port(port: HostPort, pod: PodState) -> bool:
+    return any(ports_clash(port, used) for used in pod.shape.needs.host_ports or ())
+
+
+def _count_staying(counts: Callable[[PodState], bool], node: NodeState) -> int:
+    return sum(map(counts, node.pods_in(View.LATER)))
 
 
 def spread_scores(state: ClusterState, pod: PodState) -> Ints:
@@ -176,7 +244,7 @@ def _peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
     return state.columns.per_node(
         ("peers", namespace, selector),
         lambda node: sum(
-            other.namespace == namespace and not other.leaving and matches(selector, other.labels)
+            not other.leaving and _is_peer(namespace, selector, other)
             for other in node.pods.values()
         ),
     )

@@ -1,7 +1,7 @@
 """The rules that say who may be a victim of a pending job, and at what cost.
 
 A rule either names jobs, which cost nobody a guarantee and so go first, or opens queues, whose
-preemptible jobs go in the reverse of serving order. A search works under a `RuleSet` of several.
+preemptible jobs then go by what they would lose. A search works under a `RuleSet` of several.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -61,7 +61,7 @@ class Preemptor:
         """Without queues each pod has its own priority, even in a gang."""
         own = [pod.priority for pod in self.batch] if self.by_pod else []
         self.priority = min(own, default=self.job.spec.priority)
-        self._charge_varies = cycle.charges.varies(self.batch)
+        self.charge_varies = cycle.charges.varies(self.batch)
 
     def excess(self, unplaced: Resources) -> Excess | None:
         """What the job would pass, if this much of it were added to its queues."""
@@ -70,6 +70,18 @@ class Preemptor:
             if amount and used > self.claim[self.leaf].basic[resource]:
                 return Excess(self.leaf, resource, of_quota=False)
         return excess(self.leaf, self.wanted, self.job.spec.preemptible, unplaced)
+
+    def shortfall(self) -> tuple[Excess, int] | None:
+        """What it would pass beside all that is placed now, and by how much."""
+        if not (self.is_capped or self.charge_varies):
+            return None
+        unplaced = self.cycle.charges.least_cost([pod for pod in self.batch if pod.node is None])
+        if (found := self.excess(unplaced)) is None:
+            return None
+        most, is_own = found.most, found == Excess(self.leaf, found.resource, of_quota=False)
+        if is_own and found.amount(self.given_up):
+            most = min(most, found.amount(self.claim[self.leaf]))
+        return found, found.used + found.amount(unplaced) - most
 
     def amounts_to_give_up(self) -> list[Resources]:
         """To end within its queue's fair share, and then within each quota above it."""
@@ -85,12 +97,10 @@ class Preemptor:
 
     def is_within_limits(self) -> bool:
         """Whether its queues can take it beside all that is placed now."""
-        if not (self.is_capped or self._charge_varies):
+        if not (self.is_capped or self.charge_varies):
             return True
         unplaced = self.cycle.charges.least_cost([pod for pod in self.batch if pod.node is None])
-        if self._charge_varies and unplaced.gpu > gpu_headroom(
-            self.leaf, self.job.spec.preemptible
-        ):
+        if self.charge_varies and unplaced.gpu > gpu_headroom(self.leaf, self.job.spec.preemptible):
             return False
         placed = [pod for pod in self.batch if pod.node is not None]
         return not self.excess(unplaced) and self.cycle.charges.is_within_bounds(self.job, placed)
@@ -134,7 +144,7 @@ class Rule:
         return UNLIMITED
 
     def jobs(self, running: RunningJobs) -> Iterable[Job]:
-        """Those that it names, the first to go first."""
+        """Those that it names."""
         return ()
 
     def leaves(self) -> Iterable[QueueShares]:
@@ -152,8 +162,16 @@ class Rule:
         return True
 
     def is_promising(self, leaf: QueueShares) -> bool:
-        """If not, that queue's losses are so seldom allowed that a large search looks elsewhere."""
+        """If not, that queue's losses are so seldom allowed that a search looks elsewhere first."""
         return self.may_take_from(leaf)
+
+    def is_last_resort(self, leaf: QueueShares) -> bool:
+        """If so, that queue loses nothing while the others would do."""
+        return False
+
+    def spare_gpus(self, leaf: QueueShares) -> int:
+        """That queue's losses before its last come to fewer GPUs than this."""
+        return UNLIMITED
 
     def allows(self, losses: Sequence[Loss]) -> bool:
         return True
@@ -270,6 +288,18 @@ class Reclaim(Rule):
     def is_promising(self, leaf: QueueShares) -> bool:
         return self.may_take_from(leaf) and not self._oversaturates(Loss(leaf, NOTHING))
 
+    def is_last_resort(self, leaf: QueueShares) -> bool:
+        # One that is within its fair share would only reclaim in its turn.
+        ours, theirs = self.sides(leaf)
+        is_fair = within_share(self.wanted, theirs.allocated, theirs.allocatable)
+        return is_fair and not self._is_by_model(ours, theirs)
+
+    def spare_gpus(self, leaf: QueueShares) -> int:
+        ours, theirs = self.sides(leaf)
+        if self._is_by_model(ours, theirs):
+            return UNLIMITED
+        return theirs.allocated.gpu - self._bound(ours, theirs).gpu
+
     def allows(self, losses: Sequence[Loss]) -> bool:
         """Each queue had too much until its last loss, which may be any one of them."""
         excused: dict[Hashable, bool] = {}
@@ -305,6 +335,11 @@ class Reclaim(Rule):
     def _is_by_model(self, ours: QueueShares, theirs: QueueShares) -> bool:
         return bool(ours.model_quotas or theirs.model_quotas)
 
+    def _bound(self, ours: QueueShares, theirs: QueueShares) -> Resources:
+        """What their side keeps."""
+        bound = theirs.allocatable
+        return least(bound, theirs.deserved) if self._is_guaranteed(ours) else bound
+
     def _has_too_much(
         self,
         ours: QueueShares,
@@ -315,9 +350,7 @@ class Reclaim(Rule):
         is_placed: bool = False,
     ) -> bool:
         """Work with GPUs is only ever taken from a queue that has too many GPUs."""
-        bound = theirs.allocatable
-        if self._is_guaranteed(ours):
-            bound = least(bound, theirs.deserved)
+        bound = self._bound(ours, theirs)
         gpus = allocated.gpu > bound.gpu
         if self._models and self._is_by_model(ours, theirs):
             claim = Claim.GENERAL_QUOTA if self._is_guaranteed(ours) else Claim.FAIR_SHARE
@@ -388,6 +421,9 @@ class Consolidate(Rule):
     def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         return False
 
+    def spare_gpus(self, leaf: QueueShares) -> int:
+        return 0
+
     def allows(self, losses: Sequence[Loss]) -> bool:
         return not losses
 
@@ -409,12 +445,11 @@ class RuleSet:
         self.action = (evicting or self.rules)[-1].action
         self.naming_effort = 0
         self.too_young: set[Job] = set()
-        """Jobs within their minimum runtime, which lose only the pods above their minimum."""
         self.protected_until_ms: int | None = None
 
     @cached_property
     def named(self) -> dict[Job, Rule]:
-        """In the order in which they go. Ask first before the search has changed the trial."""
+        """Ask first before the search has changed the trial."""
         named, effort = dict[Job, Rule](), self.cycle.effort
         for rule in self.rules:
             for job in rule.jobs(self.running):
