@@ -72,6 +72,8 @@ def main() -> None:
     offsets = [*random.Random(0).sample(range(len(entries)), samples), len(entries) - 1]
     questions = {
         "state --at": [("state", f"--at={offset}") for offset in offsets],
+        "jobs --all": [("jobs", "--all")] * 3,
+        "usage": [("usage", f"--by={by}") for by in ("queue", "queue,model", "label:app")],
         "explain, placed, at the time": [
             ("explain", pod, f"--at={at}") for pod, at in subjects(entries, "bind", samples)
         ],

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, TypeVar
 
+from pydantic_core import to_jsonable_python
+
 from headrace.clock import to_ms
 from headrace.errors import HeadraceError
 from headrace.history import moments
@@ -23,6 +25,7 @@ from headrace.log import opening
 from headrace.log.address import parse_address
 from headrace.log.cursor import Moment, OnProgress, no_progress, state_at
 from headrace.log.interface import Log, chosen_pool
+from headrace.log.kafka_security import use_config
 
 Row = dict[str, Any]
 When = str | int | date | timedelta | None
@@ -36,10 +39,12 @@ def open_log(
     address: str | os.PathLike[str],
     pool: str | None = None,
     *,
-    on_progress: OnProgress = no_progress,
+    kafka_config: str | os.PathLike[str] | None = None,
 ) -> "LogReader":
     """`address` is an SQLite file, or kafka://HOST:PORT[/PREFIX]. Raises `HeadraceError`."""
-    reader = LogReader(os.fspath(address), pool, on_progress)
+    if kafka_config:
+        use_config(os.fspath(kafka_config))
+    reader = LogReader(os.fspath(address), pool, no_progress)
     reader.pools()
     return reader
 
@@ -150,7 +155,8 @@ class LogReader:
         async def document(log: Log) -> Row:
             pool = chosen_pool(log, self._pool)
             moment = await moment_in(pool, at, "at")
-            return state_document(await state_at(pool, moment, self._on_progress))
+            found = state_document(await state_at(pool, moment, self._on_progress))
+            return dict(to_jsonable_python(found))
 
         return self._read(document)
 

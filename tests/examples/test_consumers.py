@@ -1,11 +1,13 @@
 """The example consumers, on tables that the real processor writes to a real broker."""
 
+import asyncio
 import json
 import sys
 
 import pytest
 from aiokafka import AIOKafkaConsumer
 
+import headrace
 from examples.consumers import chargeback, queue_shares
 from headrace.core.engine.decide import decide
 from headrace.core.table_rows import queue_rows
@@ -75,6 +77,7 @@ def story(sim):
     sim.create([MIG_NODE, whole, share, sliced])
     assert len(sim.schedule()) == 3
     yield
+    sim.now_ms += 2 * 3_600_000
     sim.delete([whole, sliced])
     sim.create([share.model_copy(update={"node": "n1", "phase": "Succeeded"})])
     sim.create([pod("last", gpus=GpuRequest(count=1))])
@@ -104,6 +107,24 @@ async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
             await log.history.append(sim.log[await log.history.end() :])
             await soon(tables_are_current)
     await soon(faust_has_stopped)
+    # Another processor folds the same records, and publishes only what is new.
+    async with (
+        open_log(address, write=True) as log,
+        background(run_processor(address, log, BindLimiter())),
+    ):
+        sim.now_ms += 3_600_000
+        sim.delete([pod("last")])
+        await log.history.append(sim.log[await log.history.end() :])
+        await soon(tables_are_current)
+        runs = [json.loads(each.value) async for each in log.runs.read(0, await log.runs.end())]
+    await soon(faust_has_stopped)
+    assert [(run["job"], run["ending"]) for run in runs] == [
+        ("ns/never", "Deleted"),
+        ("ns/slice", "Deleted"),
+        ("ns/whole", "Deleted"),
+        ("ns/share", "Succeeded"),
+        ("ns/last", "Deleted"),
+    ]
     capsys.readouterr()
 
     async with AIOKafkaConsumer(
@@ -116,14 +137,8 @@ async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
 
     lines = []
     async with background(chargeback.main()):
-        await soon(lambda: lines.extend(capsys.readouterr().out.splitlines()) or len(lines) >= 3)
-    charges = {charge["job"]: charge for charge in map(json.loads, lines)}
-    assert {job: each["gpus"] for job, each in charges.items()} == {
-        "ns/whole": 2,
-        "ns/share": 0.25,
-        "ns/slice": 0.429,
-    }
-    for each in charges.values():
-        hours = (each["end_ms"] - each["start_ms"]) / 3_600_000
-        assert (each["queue"], each["gpu_hours"]) == ("team", pytest.approx(each["gpus"] * hours))
-        assert hours > 0
+        await soon(lambda: lines.extend(capsys.readouterr().out.splitlines()) or len(lines) >= 5)
+    hours = {charge["job"]: charge["gpu_hours"] for charge in map(json.loads, lines)}
+    assert hours == {"ns/never": 0, "ns/whole": 4, "ns/share": 0.5, "ns/slice": 0.858, "ns/last": 1}
+    billed = await asyncio.to_thread(lambda: headrace.open_log(kafka_url).usage())
+    assert billed[0]["gpu_hours"] == pytest.approx(sum(hours.values()))

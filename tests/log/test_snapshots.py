@@ -17,7 +17,7 @@ from headrace.log.snapshot_writer import (
     SnapshotWriter,
     write_snapshots,
 )
-from headrace.log.snapshots import Start, labels_on, nearest
+from headrace.log.snapshots import Start, labels_on, nearest, under_way_at
 from testbed.waiting import background
 from tests.core.fold.stories import START_MS, cluster, node, pod, tick
 from tests.history.stored import no_progress, store, store_with_snapshots
@@ -139,7 +139,8 @@ async def test_a_writer_replaces_a_damaged_one_and_repeats_no_good_one(path, db)
     FAULTS["lost chunk"](db)
     async with open_log(path, write=True) as log:
         state = await write_snapshots(log, no_progress)
-        await SnapshotWriter(log, Start(state)).write()
+        under_way = await under_way_at(log, (await labels_on(log.snapshots))[0])
+        await SnapshotWriter(log, Start(state), under_way).write()
 
         offsets = [label.offset for label in await labels_on(log.snapshots)]
 

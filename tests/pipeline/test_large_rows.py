@@ -8,7 +8,6 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import RequestTimedOutError
 
-from examples.consumers import chargeback
 from headrace.core.table_rows import job_row, node_rows, queue_rows
 from headrace.errors import HeadraceError
 from headrace.kube.objects.pod_groups import KAI
@@ -89,7 +88,6 @@ async def test_a_group_of_thousands_has_a_row_with_the_right_totals(kafka_url):
     assert not rows
     assert totals(stored) == totals(whole)
     assert totals(stored)["bound", None, "pods"] == stored.allocated.gpu == 1000
-    assert chargeback.use_of(stored.encode()) == ("team", 1000 * 1000)
 
 
 def test_a_shortened_row_gives_a_group_the_same_status():

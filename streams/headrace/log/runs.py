@@ -109,7 +109,8 @@ class RunRecorder:
     def so_far(self) -> list[tuple[PodRun, Labels]]:
         """The pods that run or wait now, each with its duration up to now and no ending."""
         pods = self._state.pods
-        return [(self._until_now(each, None), pods[key].labels) for key, each in self._pods.items()]
+        tracked = sorted(self._pods.items())
+        return [(self._until_now(each, None), pods[key].labels) for key, each in tracked]
 
     def under_way(self) -> bytes:
         pods = [(tuple(each.run), each.steady_ms) for _, each in sorted(self._pods.items())]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import Protocol
 
 import structlog
 
@@ -11,9 +12,9 @@ from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.log.cursor import Cursor, DivergedError
 from headrace.log.interface import Entry, Log, LostLogError
+from headrace.log.runs import Labels, PodRun
 from headrace.log.snapshot_writer import SnapshotWriter
 from headrace.log.snapshots import last_command, nearest, origin, under_way_at
-from headrace.pipeline.run_publisher import RunPublisher
 from headrace_schemas.commands import CommandId
 from headrace_schemas.events import OUTCOMES
 from headrace_schemas.records import Decision, EventBatch
@@ -22,6 +23,14 @@ DIVERGED_AT: dict[str, int] = {}
 """By a log's id, the last decision that a follower of this process differed from."""
 
 logger = structlog.get_logger()
+
+
+class RunHandler(Protocol):
+    def note(
+        self, state: ClusterState, started: list[PodRun], ended: list[tuple[PodRun, Labels]]
+    ) -> None: ...
+
+    async def publish(self) -> None: ...
 
 
 class Follower:
@@ -33,7 +42,7 @@ class Follower:
         self._filling = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._snapshots: SnapshotWriter | None = None
-        self._runs: RunPublisher | None = None
+        self._runs: RunHandler | None = None
         self._last_sent: tuple[int, CommandId] | None = None
         """The last command, and the offset by which its decision must be in the log."""
         self._diverged: DivergedError | LostLogError | None = None
@@ -49,7 +58,7 @@ class Follower:
         return self.cursor.offset
 
     async def resume(
-        self, *, write_snapshots: bool = False, runs: RunPublisher | None = None
+        self, *, write_snapshots: bool = False, runs: RunHandler | None = None
     ) -> None:
         """Take the state of the newest valid snapshot. Call it before anything is folded."""
         self._runs = runs

@@ -1,7 +1,9 @@
+from headrace.core.snapshot import encode, restore
 from headrace.core.table_rows import job_key
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group, priority_class, queue
 from tests.core.engine.world import World, running
+from tests.core.snapshot.likeness import likeness
 
 KUBEFLOW, APPS, LWS = "kubeflow.org/v1", "apps/v1", "leaderworkerset.x-k8s.io/v1"
 QUEUE = "kai.scheduler/queue"
@@ -99,6 +101,20 @@ def test_lone_pod_and_group_of_one_name_keep_a_row_each():
     keys = {job_key(world.state, job) for job in world.state.job_index.jobs.values()}
 
     assert keys == {"default/x", "default/x/pod", "default/y"}
+
+
+def test_a_lone_pod_that_gives_up_its_name_keeps_its_past():
+    world = World(node("n1"), pod("x"))
+    world.settle()
+    started_ms = world.pod("x").job.started_ms
+    world.tick(60)
+
+    world.add(pod_group("x", None), member(pod("x-0"), "x"))
+
+    ids = [world.pod(name).job.spec.id for name in ("x", "x-0")]
+    assert ids == ["default/x/pod", "default/x"]
+    assert world.pod("x").job.started_ms == started_ms is not None
+    assert likeness(restore(encode(world.state))) == likeness(world.state)
 
 
 def test_unknown_class_gives_the_global_default_or_else_fifty():

@@ -78,23 +78,22 @@ async def _stored(
     log: Log, newest_first: list[Label], first_offset: int, with_labels: bool
 ) -> tuple[Runs, int] | None:
     """All that ended up to the first label, and where they begin. None if any are missing."""
-    by_place = {(label.offset, label.log_hash): label for label in reversed(newest_first)}
+    since_offset = newest_first[0].runs.since_offset if newest_first[0].runs else -1
+    by_place = {
+        (label.offset, label.log_hash): label
+        for label in newest_first
+        if label.runs and label.runs.since_offset == since_offset
+    }
     label, parts = newest_first[0], list[Runs]()
     while kept := label.runs:
         if (ended := await stored_bytes(log, kept.ended)) is None:
             return None
         parts.append(decode_ended(ended, with_labels=with_labels))
-        if kept.after_offset <= max(kept.since_offset, first_offset - 1):
+        if kept.after_offset <= max(since_offset, first_offset - 1):
             every = (each for part in reversed(parts) for each in part)
-            return [each for each in every if each[0].end_offset >= first_offset], kept.since_offset
+            return [each for each in every if each[0].end_offset >= first_offset], since_offset
         earlier = by_place.get((kept.after_offset, kept.after_hash))
-        is_earlier = earlier and earlier.offset < label.offset
-        if not (
-            is_earlier
-            and earlier
-            and earlier.runs
-            and earlier.runs.since_offset == kept.since_offset
-        ):
+        if earlier is None or earlier.offset >= label.offset:
             return None
         label = earlier
     return None
