@@ -20,7 +20,7 @@ from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuRequest, Slice
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
-from headrace_schemas.queues import Queue
+from headrace_schemas.queues import Budget, ModelAllowance, Queue, QueuePolicy
 from headrace_schemas.rules import NodeRules, Requirement, Taint, Toleration
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -93,6 +93,9 @@ def cluster() -> list[AnyObject]:
         queue("product", 10),
         queue("serving", 6, parent="product"),
         queue("notebooks", 4, parent="product"),
+        policy("research", A100=16),
+        policy("speech", monthly_gpu_hours=60, H100=16),
+        policy("notebooks", monthly_gpu_hours=16),
     ]
 
 
@@ -214,6 +217,17 @@ def _listed(names: Iterable[str]) -> str:
 
 def queue(name: str, gpus: int, parent: str | None = None) -> Queue:
     return gpu_queue(name, gpus * WHOLE_CARD_MILLI, parent)
+
+
+def policy(name: str, monthly_gpu_hours: int = 0, **quotas: int) -> QueuePolicy:
+    models = (ModelAllowance(pattern=m, quota=n * WHOLE_CARD_MILLI) for m, n in quotas.items())
+    budget = Budget(gpu_hours_milli=monthly_gpu_hours * 1000, per="month")
+    return QueuePolicy(
+        name=name,
+        uid=f"uid-{name}",
+        models=tuple(models),
+        budget=budget if monthly_gpu_hours else None,
+    )
 
 
 def node(name: str, cores: int, cards: tuple[Card, ...], *taints: Taint) -> Node:

@@ -168,16 +168,25 @@ class GpuModels:
         fits = costs(self._state.columns, pod.shape, view) != UNFIT
         return area.affordable is None or bool((fits & area.affordable).any())
 
-    def nodes_within_bounds(self, pod: PodState, leaf: QueueShares) -> Mask:
-        """Without those whose models it could not have even if its queues had nothing else."""
+    def nodes_within_bounds(self, pods: list[PodState], leaf: QueueShares) -> Mask:
+        """Without models that could not hold them even if their queues had nothing else.
+
+        If a gang fits within no one model's bounds, those stay that could hold a pod of it.
+        """
         bounds = [bound for queue in leaf.path for bound in queue.limits]
-        if not job_of(pod).spec.preemptible:
+        if not job_of(pods[0]).spec.preemptible:
             bounds += (bound for queue in leaf.path for bound in queue.gpu_quotas)
-        charges, barred = node_charges(self._state.columns, pod.shape), []
-        for models, nodes in self._of(pod).items():
-            amounts = (each.amount for each in bounds if any(map(each.covers, models)))
-            barred.append(nodes & (charges > min([_MOST, *amounts])))
-        return ~_union(barred, charges)
+        rooms = [
+            (min([_MOST, *(b.amount for b in bounds if any(map(b.covers, models)))]), nodes)
+            for pod in {pod.shape: pod for pod in pods}.values()
+            for models, nodes in self._of(pod).items()
+        ]
+        sizes = [size for pod in pods if (size := pod.shape.min_resources.gpu)]
+        there = self._state.columns.free_gpu_milli(EMPTY)
+        is_whole = any(min(room, there[nodes].sum()) >= sum(sizes) for room, nodes in rooms)
+        needed = sum(sizes) if is_whole else min(sizes, default=0)
+        barred = (nodes for room, nodes in rooms if room < needed)
+        return ~_union(barred, there)
 
     def are_within_bounds(self, job: Job, leaf: QueueShares, placed: Iterable[PodState]) -> bool:
         models = {model for pod in placed for model, _ in gpus_by_flavor(pod.charge)}

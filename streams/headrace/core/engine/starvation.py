@@ -14,7 +14,7 @@ from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import UNLIMITED, Resources, plus, within
 from headrace.core.projections.jobs import Job
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace.core.projections.queue_info import QueueShares, excess, within_share
+from headrace.core.projections.queue_info import QueueShares, excess, is_guaranteed, within_share
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 # Of the jobs that are overdue, how many are looked at before the cycle gives up.
@@ -31,7 +31,7 @@ def may_backfill(cycle: Cycle, starving: Job, attempt: Attempt) -> bool:
         and theirs.preempts
         and job.spec.preemptible
         and not leaf.longest_min_runtime_ms
-        and (outranked or not within_share(wanted, plus(leaf.allocated, wanted), leaf.deserved))
+        and (outranked or not is_guaranteed(leaf, wanted, plus(leaf.allocated, wanted)))
         and (not job.is_placed or cycle.draft.backfill_of(job) == theirs.id)
         and not any(map(cycle.disruptions.covering, batch))
     )
@@ -69,7 +69,8 @@ def find_starving_job(cycle: Cycle) -> StarvingJob | None:
                 if next_due_ms:
                     cycle.wake_at(min(next_due_ms))
                 fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
-                is_capped = excess(leaf, wanted, job.spec.preemptible) is not None
+                cap = excess(leaf, wanted, job.spec.preemptible)
+                is_capped = bool(cap or cycle.charges.refusal_by_model(batch, leaf, wanted))
                 return StarvingJob(job, nodes, fair, is_capped)
             if (looked_at := looked_at + 1) == MAX_CANDIDATES:
                 break
@@ -80,7 +81,8 @@ def _is_entitled(job: Job, wanted: Resources, leaf: QueueShares) -> bool:
     """Whether it could start within its share if its queue ran nothing else."""
     return within_share(wanted, wanted, leaf.fair_share) and all(
         within(wanted, queue.limit)
-        and (job.spec.preemptible or within_share(wanted, wanted, queue.deserved))
+        and all(limit.part_of(wanted) <= limit.amount for limit in queue.limits)
+        and (job.spec.preemptible or is_guaranteed(queue, wanted, wanted))
         for queue in leaf.path
     )
 
@@ -118,6 +120,8 @@ def _best_domain(cycle: Cycle, job: Job, batch: Batch, free: Ints) -> Mask:
     admitted = facts.admitting_any({pod.shape for pod in batch})
     if state.catalog.reservations:
         admitted = admitted & open_nodes(state, batch)
+    if (models := cycle.charges.models) and (leaf := cycle.tree.leaf(job.spec.queue)):
+        admitted = admitted & models.nodes_within_bounds(batch, leaf)
     if rule is None or not rule.required_depth:
         return admitted
     domains = facts.labels.nested(rule.levels, rule.required_depth)

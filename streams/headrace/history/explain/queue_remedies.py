@@ -12,6 +12,7 @@ from headrace.core.projections.queue_info import QueueShares, allowances
 from headrace.core.table_rows import job_key
 from headrace.history.explain.edits import Degrees, Edit, PendingJob
 from headrace.history.explain.instructions import QUEUES, create, in_turn, patch
+from headrace.history.explain.policy_remedies import policy_edits
 from headrace.kube.objects.queues import BYTES_PER_MEGABYTE
 from headrace.simulation.objects import described, gpu_queue
 from headrace_schemas.devices import WHOLE_CARD_MILLI
@@ -27,6 +28,7 @@ _NO_RESOURCES = ("PodSchedulingErrors", "HeldForAnother")
 def queue_edits(pending: PendingJob) -> Iterator[Degrees]:
     if pending.reason in ("QueueDoesNotExist", "InvalidQueue"):
         yield from for_unusable_queue(pending)
+    yield from policy_edits(pending)
     if pending.leaf is None:
         return
     too_costly = any(cause.constraint == "GpuPrice" for cause in pending.causes)
@@ -34,7 +36,7 @@ def queue_edits(pending: PendingJob) -> Iterator[Degrees]:
         yield _raised(pending, pending.leaf, "limit")
     if pending.reason in ("NonPreemptibleOverQuota", *_NO_RESOURCES):
         yield _raised(pending, pending.leaf, "quota")
-    if pending.reason == "NonPreemptibleOverQuota":
+    if pending.reason in ("NonPreemptibleOverQuota", "BudgetSpent"):
         purpose = "which lets it borrow and be evicted"
         yield pending.with_setting("preemptible", purpose, "preemptible", True, "preemptible")
     if pending.reason in ("OverLimit", *_NO_RESOURCES):
@@ -109,7 +111,7 @@ def _raise(pending: PendingJob, leaf: QueueShares, field: str, wanted: Resources
     for shares in leaf.path:
         firm = field == "quota" and pending.reason == "NonPreemptibleOverQuota"
         needed = plus(shares.non_preemptible if firm else shares.allocated, wanted)
-        bounds = shares.limit if field == "limit" else shares.deserved
+        bounds = shares.limit if field == "limit" else shares.quota
         raised, written = {}, {}
         for index, allowance in enumerate(allowances(shares.queue)):
             # Work with GPUs is judged by the GPU quota alone.
