@@ -124,6 +124,25 @@ async def test_a_jobs_own_standing_is_changed(ask, queue, job, kinds):
     assert [remedy.changes[0].kind for remedy in found.waiting.remedies] == kinds
 
 
+@pytest.mark.parametrize(
+    ("spec", "remedy"),
+    [
+        ({"paused": True}, 'Resume queue "top"'),
+        ({"namespaces": ["other"]}, 'Admit namespace "default" to queue "top"'),
+        ({"models": {"*": {"limit": 0}}}, 'Raise the "*" gpu limit from 0 to 1 in the policy of'),
+        ({"resources": {"cpu": {"limit": "500m"}}}, "Raise the cpu limit from 500m to 1"),
+        ({"budget": {"gpuHours": 0, "per": "day"}}, "which lets it borrow and be evicted"),
+    ],
+)
+async def test_what_a_policy_refuses_has_a_remedy(ask, spec, remedy):
+    queues = sharing.queue("top", quota=8), sharing.queue("q", "top", quota=8)
+    world = World(manifests.node("n1"), *queues, sharing.queue_policy("top", **spec))
+    world.job("j", "q", pending(), priority=100)
+    world.settle()
+
+    assert remedy in remedies(await ask(world.sim, "default/j-0"))[0][0]
+
+
 async def test_a_gang_may_fit_without_its_topology_rule_or_with_a_larger_domain(ask):
     nodes = (manifests.node(name, 1, labels={"rack": name}) for name in ("n1", "n2"))
     world = World(*nodes, sharing.topology("t", "rack"))

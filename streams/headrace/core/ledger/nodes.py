@@ -210,7 +210,8 @@ class NodeState:
         charges = self.rates.slice_milli
         self.other_gpus = tuple(sorted(p for p in charges if not p[0].startswith("nvidia.com/")))
         self.is_only_counted = bool(node and not (node.dialect or node.gpu_problem))
-        self.models = tuple(dict.fromkeys(card.model for card in self.cards)) or (None,)
+        of_cards = tuple(dict.fromkeys(card.model for card in self.cards))
+        self.models = of_cards or (node.gpu_model if node else None,)
         gpus = [(c.model, c.milli or WHOLE_CARD_MILLI) for c in self.cards if not c.fault]
         if node and node.partitioning:
             self.partitioning = self.partitioning or PartitioningState()
