@@ -68,6 +68,8 @@ class Cycle:
         """Steps spent on victims and reasons."""
         self.shared_effort = 0
         """Spent once for all searches. It is no part of their budget, which it might use up."""
+        self.gang_steps = 0
+        """Taken by the searches that place gangs on free resources."""
         self.notes: dict[str, str] = {}
         """By job, what stood in the way of evicting for it."""
         self.still_searching: set[Job] = set()
@@ -133,16 +135,19 @@ class Cycle:
         is_mended = job.allocated.gpu and job.fill is Fill.BELOW_MINIMUM
         return not is_mended and any(pod.charge.gpu or pod.shape.wants_gpus for pod in batch)
 
-    def batches_of(self, job: Job) -> list[Batch]:
-        """Its next batch, and then those of other subgroups that could take that one's place."""
+    def batches_of(self, job: Job) -> Iterable[Batch]:
+        """Its next batch, and then those of other subgroups or pods that could take its place."""
         if not (batch := self.batch_of(job)):
             return []
+        if job.unplaced_count == len(batch) and not job.min_children:
+            return [batch]
         if job.min_children:
-            return SubgroupChoice(self.state, job).batches()
-        is_forced = job.only_set or any(pods.missing and pods.pending for pods in job.sets.values())
-        return (
-            [batch] if is_forced else list(islice(_one_more(job, self.state.now_ms), MAX_CHOICES))
-        )
+            batches = SubgroupChoice(self.state, job).batches()
+        elif job.only_set or any(pods.missing and pods.pending for pods in job.sets.values()):
+            batches = [batch]
+        else:
+            batches = list(islice(_one_more(job, self.state.now_ms), MAX_CHOICES))
+        return SubgroupChoice(self.state, job).with_other_pods(batches)
 
     def area_for(self, job: Job) -> Area:
         """Where it may go without borrowing a starving job's nodes."""

@@ -1,14 +1,23 @@
-"""Placing a batch whole or not at all, subgroup by subgroup, within its topology domains."""
+"""Placing a batch whole or not at all, subgroup by subgroup, within its topology domains.
+
+One pass, in the order of the pods, places most batches. If it fails where the order could matter, a
+search follows. That takes the hardest pods first, and goes back to earlier choices at a dead end.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, Cycle
+from headrace.core.engine.gang_backtracking import Backtracking
+from headrace.core.engine.gang_roles import Role, hardest_first, roles_of, wanted_first
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
+from headrace.core.engine.work_limits import BACKTRACKING_EFFORT, is_review_due
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
@@ -21,12 +30,27 @@ from headrace_schemas.groups import Workload
 MAX_FAILED_DOMAINS = 64
 
 
+# A step is one choice of a node, a card or a domain. A search may take this many at first.
+FIRST_STEPS, FIRST_STEPS_PER_POD = 24, 3
+# It then starts again in another order, each time with so many steps more.
+RESTART_STEPS = (100, 300)
+# Once a cycle's searches have taken this many steps, none starts again, and then none starts.
+MAX_STEPS_FOR_RESTART, MAX_STEPS_FOR_START = 1_000, 3_000
+
+Step = Callable[[], Iterator[object]]
+"""Makes one choice for each item that it yields, and undoes it before the next."""
+
+
 class PodPlacer(Protocol):
     """How each pod gets its node: from what is free, or by evictions."""
 
     honours_preferences: bool
 
-    def place_pod(self, pod: PodState, area: Area) -> bool: ...
+    def placements(self, pod: PodState, area: Area) -> Iterator[object]:
+        """Book the pod in each way, best first. Each is rolled back when the next is asked for.
+
+        It is the placer that bounds a search, by yielding no more pods and domains.
+        """
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
         """The ids of those that might hold all of these pods, best first."""
@@ -44,6 +68,13 @@ class FreeResources:
     def place_pod(self, pod: PodState, area: Area) -> bool:
         return self._cycle.place_free(pod, area, self.view is LATER)
 
+    def placements(self, pod: PodState, area: Area) -> Iterator[object]:
+        """Only the best."""
+        savepoint = self._cycle.trial.savepoint()
+        if self.place_pod(pod, area):
+            yield None
+            self._cycle.trial.roll_back(savepoint)
+
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
         state = self._cycle.state
         enough = large_enough(state, pods, domains, area, self.view)
@@ -52,6 +83,31 @@ class FreeResources:
         names = list(domains.ids)
         # The tightest first, which keeps the emptier ones for larger jobs.
         return sorted(np.flatnonzero(enough).tolist(), key=lambda i: (waits[i], free[i], names[i]))
+
+
+class _Search(FreeResources):
+    """Every way to place each pod on free resources, until its steps are spent."""
+
+    def __init__(self, cycle: Cycle, roles: list[Role], view: View, steps: int) -> None:
+        super().__init__(cycle, may_wait=view is LATER)
+        self.choices = Backtracking(cycle, roles, view, steps)
+        self._pods = sum(len(role.pods) for role in roles)
+
+    def placements(self, pod: PodState, area: Area) -> Iterator[object]:
+        return self.choices.placements(pod, area)
+
+    def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterator[int]:
+        choices, last_step = self.choices, self.choices.last_step
+        found = list(super().domains(pods, domains, area))
+        for domain in found:
+            if not choices.take_step():
+                return
+            # One that only seems large enough must leave steps for the others.
+            if domain != found[-1]:
+                its_part = max((last_step - choices.steps) // 2, 2 * self._pods)
+                choices.last_step = min(last_step, choices.steps + its_part)
+            yield domain
+            choices.last_step = last_step
 
 
 def large_enough(
@@ -93,7 +149,72 @@ class GangPlacer:
         """The last part for which no domain would do."""
 
     def place(self, batch: Batch, area: Area) -> bool:
+        return self.place_in_order(batch, area) or self.search(batch, area)
+
+    def place_in_order(self, batch: Batch, area: Area) -> bool:
+        """Each pod takes its best node, and keeps it."""
         return self._cycle.trial.attempt(self._place_part, self._job.spec.layout, batch, area)
+
+    def placements(self, batch: Batch, area: Area) -> Iterator[None]:
+        """Every way that the pod placer allows. The trial holds each until the next."""
+        state = self._cycle.state
+        roles = hardest_first(state, roles_of(state, self._job, batch, area), View.EMPTY)
+        return self._placements(wanted_first(roles))
+
+    def search(self, batch: Batch, area: Area) -> bool:
+        """For free resources, once `place_in_order` has failed."""
+        cycle, job, placer = self._cycle, self._job, self._pod_placer
+        if not (isinstance(placer, FreeResources) and _order_matters(cycle.state, job, batch)):
+            return False
+        if cycle.gang_steps >= MAX_STEPS_FOR_START or not _is_due(cycle, batch):
+            return False
+        roles = hardest_first(cycle.state, roles_of(cycle.state, job, batch, area), placer.view)
+        for extra in (0, *RESTART_STEPS):
+            if extra and cycle.gang_steps >= MAX_STEPS_FOR_RESTART:
+                break
+            roles, steps = wanted_first(roles), FIRST_STEPS + FIRST_STEPS_PER_POD * len(batch)
+            search = _Search(cycle, roles, placer.view, steps + extra)
+            # A restart spends nothing on domains that are only preferred.
+            search.honours_preferences = not extra
+            is_placed = _has_any(GangPlacer(cycle, job, search)._placements(roles))
+            choices = search.choices
+            cycle.shared_effort += BACKTRACKING_EFFORT * choices.steps
+            cycle.gang_steps += choices.steps
+            if is_placed or not choices.gave_up:
+                return is_placed
+            culprit = max(roles, key=choices.dead_ends.__getitem__)
+            roles.sort(key=lambda role: (role is not culprit, role.parts != culprit.parts))
+        return False
+
+    def _placements(self, roles: list[Role]) -> Iterator[None]:
+        """A domain is chosen just before the first pod that it is to hold."""
+        steps: list[Step] = []
+        in_part: dict[str, list[Role]] = {}
+        for role in roles:
+            for part in role.parts:
+                in_part.setdefault(part.name, []).append(role)
+        groups = {role.rules.affinity: role.companions for role in roles if role.companions}
+        for role in roles:
+            for part in role.parts:
+                if members := in_part.pop(part.name, None):
+                    steps.append(partial(self._choose_area, part, members))
+            for terms in [terms for terms, group in groups.items() if role in group]:
+                group = groups.pop(terms)
+                steps += (partial(self._choose_domain, t.topology_key, group) for t in terms)
+            steps += (partial(self._choose_node, pod, role) for pod in role.pods)
+        return _depth_first(steps)
+
+    def _choose_area(self, part: Part, roles: list[Role]) -> Iterator[None]:
+        assert part.confinement is not None
+        return _confined(roles, self._areas(part, part.confinement, _pods(roles), _area(roles)))
+
+    def _choose_domain(self, label: str, roles: list[Role]) -> Iterator[None]:
+        area, domains = _area(roles), self._cycle.state.columns.facts.labels.domains(label)
+        chosen = self._pod_placer.domains(_pods(roles), domains, area)
+        return _confined(roles, (Area(domains.only(domain), level=label) for domain in chosen))
+
+    def _choose_node(self, pod: PodState, role: Role) -> Iterator[object]:
+        return self._pod_placer.placements(pod, self._leading(pod, role.area))
 
     def _place_part(self, part: Part, pods: Batch, area: Area) -> bool:
         if part.confinement is None:
@@ -107,7 +228,7 @@ class GangPlacer:
 
     def _fill(self, part: Part, pods: Batch, area: Area) -> bool:
         if not part.children:
-            return all(self._pod_placer.place_pod(pod, self._leading(pod, area)) for pod in pods)
+            return all(self._pod_placer.place_pod(pod, self._leading(pod, area)) for pod in pods)  # type: ignore
         shares = []
         for child in part.children:
             names = {leaf.name for leaf in child.leaves()}
@@ -167,6 +288,67 @@ class GangPlacer:
         rank = np.zeros(len(names), np.int64)
         rank[order] = np.arange(len(names))
         return rank[domains.of_row]
+
+
+def _order_matters(state: ClusterState, job: Job, batch: Batch) -> bool:
+    """If not, the one pass has found room for as many pods as any other would."""
+    shape = batch[0].shape
+    if any(pod.shape is not shape for pod in batch) or job.spec.layout.children:
+        return len(batch) > 1
+    return len(batch) > 1 and bool(shape.needs.pod_rules or state.allocations.imposed)
+
+
+def _is_due(cycle: Cycle, batch: Batch) -> bool:
+    """During a pause only new pods are searched for. The others wait for the next review."""
+    state, pause = cycle.state, None if cycle.draft.whole_cycle else cycle.state.pause
+    is_new = any(pod.key in state.unreported for pod in batch)
+    return pause is None or is_new or is_review_due(state, pause)
+
+
+def _depth_first(steps: Sequence[Step]) -> Iterator[None]:
+    """Without recursion, since a gang may have thousands of pods."""
+    stack = [steps[0]()]
+    while stack:
+        if not _has_any(stack[-1]):
+            stack.pop()
+        elif len(stack) == len(steps):
+            yield
+        else:
+            stack.append(steps[len(stack)]())
+
+
+def _has_any(choices: Iterator[object]) -> bool:
+    """It makes the next one."""
+    for _ in choices:
+        return True
+    return False
+
+
+def _confined(roles: list[Role], areas: Iterable[Area]) -> Iterator[None]:
+    """To each of these areas in turn."""
+    before = [(role, role.area) for role in roles]
+    for area in areas:
+        for role, own in before:
+            nodes = own.nodes if area.nodes is None else area.nodes
+            role.area = (
+                replace(own, ranking=area.ranking)
+                if nodes is None
+                else own.narrowed(nodes, area.level, area.ranking)
+            )
+        yield
+        for role, own in before:
+            role.area = own
+
+
+def _pods(roles: list[Role]) -> Batch:
+    return [pod for role in roles for pod in role.pods]
+
+
+def _area(roles: list[Role]) -> Area:
+    """What is open to any of them."""
+    masks = [nodes for role in roles if (nodes := role.area.nodes) is not None]
+    nodes = np.logical_or.reduce(masks) if len(masks) == len(roles) else None
+    return replace(roles[0].area, nodes=nodes)
 
 
 def _slots_in(state: ClusterState, shape: Shape, area: Area, view: View) -> Ints:

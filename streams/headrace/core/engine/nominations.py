@@ -143,22 +143,36 @@ def _is_still_taken(node: NodeState, shape: Shape) -> bool:
 
 
 def _place_on(cycle: Cycle, job: Job, places: dict[PodState, NodePlacement], view: View) -> bool:
-    """On the cards that are best now or, if the queue cannot pay for those, the nominated ones."""
+    """On the cards that are best now or, if those cost too much or leave no room, the nominated."""
+
+    def book_one(pod: PodState, keep_cards: bool) -> bool:
+        node, cards, _ = places[pod]
+        found = placement_on(cycle.state, pod, node, view)
+        if found is None or (keep_cards and not node.can_fit(pod.shape, cards, view)):
+            return False
+        found = found._replace(allocation=cards) if keep_cards else found
+        cycle.trial.book(pod, found, nominated=view is LATER)
+        return True
 
     def book(keep_cards: bool) -> bool:
-        for pod, (node, cards, _) in places.items():
-            found = placement_on(cycle.state, pod, node, view)
-            if found is None or (keep_cards and not node.can_fit(pod.shape, cards, view)):
+        left = list(places)
+        while left:
+            tried, left = left, []
+            for pod in tried:
+                if not book_one(pod, keep_cards):
+                    # Its affinity or its spread may be met once a later pod is there.
+                    if not pod.shape.needs.pod_rules:
+                        return False
+                    left.append(pod)
+            if len(left) == len(tried):
                 return False
-            found = found._replace(allocation=cards) if keep_cards else found
-            cycle.trial.book(pod, found, nominated=view is LATER)
         return cycle.charges.is_within_bounds(job, list(places))
 
     # The job's rules, or the nodes' labels, may have changed since the nodes were chosen.
     nodes = {pod: place.node for pod, place in places.items()}
+    cards_matter = cycle.charges.varies(places) or any(pod.shape.is_fraction for pod in places)
     return keeps_domains(cycle.state, job, job.spec.layout, nodes) and (
-        cycle.trial.attempt(book, False)
-        or (cycle.charges.varies(places) and cycle.trial.attempt(book, True))
+        cycle.trial.attempt(book, False) or (cards_matter and cycle.trial.attempt(book, True))
     )
 
 

@@ -43,7 +43,10 @@ class _Fits(dict[Shape, bool]):
     def for_next_of(self, job_class: EquivalenceClass) -> bool:
         pods = job_class[0].only_set
         if pods and pods.pending and pods.pending[0].backoff is None:
-            return self[pods.pending[0].shape]
+            has_spares = len(pods.pending) > max(pods.missing, 1)
+            return self[pods.pending[0].shape] or (
+                has_spares and any(self[pod.shape] for pod in pods.pending)
+            )
         return True
 
 

@@ -27,6 +27,7 @@ PLACEMENT_EFFORT = 25
 REASON_EFFORT = 40
 REMOVAL_EFFORT = 60
 SEARCH_EFFORT = 100
+BACKTRACKING_EFFORT = 100
 # Of every search, and of the ranking that follows a success, for each queue.
 QUEUE_EFFORT = 4
 PODS_GLANCED_PER_EFFORT = 5

@@ -46,6 +46,9 @@ MAX_RUNNERS_UP = 3
 
 _ONLY_FIT = Criterion("only_fit", "it was the only node that fitted")
 _NOMINATED = Criterion("held", "it had been nominated to that node")
+_SEARCHED = Criterion(
+    "gang", "its whole gang fitted that way, and not with each pod on its best node"
+)
 _UNKNOWN = Criterion("unknown", "of something that the present engine does not reproduce")
 
 _HAMI_KEYS = {"binpack": "the highest score", "spread": "the lowest score", "numa": "NUMA node"}
@@ -91,9 +94,23 @@ def _retrace(state: ClusterState, groups: Sequence[Group], position: int, pod: P
         placer = _RecordedPlacer(cycle, placements, pod, nominated_to)
         if group.action != "allocate":
             placer.follow_evictions(groups, group, area)
-        elif not GangPlacer(cycle, job, placer).place(list(placements), area):
+        elif not nominated_to and _needed_search(cycle, placements, area):
+            placer.compare_nodes(area, _SEARCHED)
+        elif not GangPlacer(cycle, job, placer).place_in_order(list(placements), area):
             placer.compare_nodes(ANYWHERE)
     return common | placer.findings
+
+
+def _needed_search(cycle: Cycle, placements: Mapping[PodState, Bind | Hold], area: Area) -> bool:
+    """Whether these are the nodes that a search finds, after the pods' best ones have failed."""
+    batch, savepoint = list(placements), cycle.trial.savepoint()
+    placer = GangPlacer(cycle, job_of(batch[0]), FreeResources(cycle))
+    is_found = (
+        len(batch) > 1 and not placer.place_in_order(batch, area) and placer.search(batch, area)
+    )
+    is_same = is_found and all(pod.node == step.node for pod, step in placements.items())
+    cycle.trial.roll_back(savepoint)
+    return is_same
 
 
 def _before_evictions(state: ClusterState) -> tuple[Group, ...]:
@@ -155,20 +172,22 @@ class _RecordedPlacer(FreeResources):
             "options": [self.findings["options"][0]],
         }
 
-    def compare_nodes(self, area: Area) -> None:
+    def compare_nodes(self, area: Area, given: Criterion | None = None) -> None:
         cycle, pod, node = self._cycle, self._pod, self._node
         area = cycle.charges.narrow(area, pod)
         # Resources that are free now go before those that will be.
         search = NodeSearch(cycle.state, pod, View.NOW, area)
         if isinstance(self._placements[pod], Hold) and node.row not in search.feasible_rows():
             search = NodeSearch(cycle.state, pod, View.LATER, area)
-        self.findings = _node_choice(search, node, self._nominated_to == node.name)
+        self.findings = _node_choice(
+            search, node, _NOMINATED if self._nominated_to == node.name else given
+        )
         self.findings |= _card_choice(
             cycle.state.policy, node, pod.shape, self._placements[pod], search.view
         )
 
 
-def _node_choice(search: NodeSearch, chosen: NodeState, was_nominated: bool) -> Fields:
+def _node_choice(search: NodeSearch, chosen: NodeState, given: Criterion | None) -> Fields:
     """The fields of a placement that compare nodes, from the allocator's own scorers."""
     scores = {each: found for each in SCORERS if (found := each.scores(search)) is not None}
     rows = search.feasible_rows()
@@ -192,7 +211,7 @@ def _node_choice(search: NodeSearch, chosen: NodeState, was_nominated: bool) -> 
         named = {criterion.name: figure for criterion, figure in figures(node).items()}
         return NodeOption(node=node.name, figures=named, lost_on=lost_on)
 
-    criterion = _NOMINATED if was_nominated else _ONLY_FIT if ranked[:1] == [chosen] else _UNKNOWN
+    criterion = given or (_ONLY_FIT if ranked[:1] == [chosen] else _UNKNOWN)
     others, reason = ranked[1:] if criterion is _ONLY_FIT else [], criterion.reason
     if others:
         criterion, ours, theirs = difference(others[0])
