@@ -103,11 +103,11 @@ def wishes_of(holder: Holder) -> Wishes:
 
 
 def title(holder: Holder) -> str:
-    return f'{_collection(holder).partition(".")[0]} "{holder.name}"'
+    return f'{collection_of(holder).partition(".")[0]} "{holder.name}"'
 
 
 def set_on(holder: Holder, setting: str, value: str) -> Instruction:
-    collection, names = _collection(holder), [holder.name]
+    collection, names = collection_of(holder), [holder.name]
     if field := _SPEC_FIELDS.get((collection, setting)):
         command = patch(collection, names, {"spec": {field: value}}, holder.namespace)
         return Instruction(f"Set spec.{field} of {title(holder)} to {value}", command)
@@ -155,5 +155,5 @@ def _json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _collection(holder: Holder) -> str:
+def collection_of(holder: Holder) -> str:
     return "Pod" if isinstance(holder, PodState) else holder.source

@@ -6,12 +6,20 @@ from functools import partial
 import numpy as np
 
 from headrace.core.engine.placement.node_resources import slots
+from headrace.core.engine.placement.reservations import open_nodes
 from headrace.core.ledger.nodes import View
 from headrace.core.message_texts import gpus, quantity
 from headrace.core.projections.queue_info import gpu_headroom
 from headrace.history.explain.edits import Degrees, Edit, PendingJob, with_wishes
-from headrace.history.explain.instructions import GROUPS_WITH_MIN_MEMBER, patch, title, uncordon
+from headrace.history.explain.instructions import (
+    GROUPS_WITH_MIN_MEMBER,
+    collection_of,
+    patch,
+    title,
+    uncordon,
+)
 from headrace.history.explain.timeline import some_of
+from headrace.kube.objects.time_limits import TIME_LIMIT_ANNOTATION
 from headrace.simulation.objects import described, unplaced
 from headrace_schemas.decisions import Cause, Constraint
 from headrace_schemas.devices import WHOLE_CARD_MILLI, ContainerGpus
@@ -20,6 +28,8 @@ from headrace_schemas.rules import NodeRules, Toleration
 
 MAX_NEW_NODES = 64
 MAX_NEW_PODS = 1024
+# A time limit that is offered still ends in time this much later.
+TIME_TO_ACT_MS = 10 * 60_000
 
 HOSTNAME = "kubernetes.io/hostname"
 
@@ -49,6 +59,8 @@ def pod_edits(pending: PendingJob) -> Iterator[Degrees]:
         yield _lower_minimum(pending)
     if pending.reason == "PodSchedulingErrors":
         yield _without_topology(pending)
+        if pending.state.catalog.reservations:
+            yield from _before_reservation(pending)
         yield _more_nodes(pending)
 
 
@@ -154,6 +166,25 @@ def _less_gpu(field: str, most: int, needs: Needs) -> Needs:
             for each in asked.containers
         )
     return _amended("gpus", update, needs)
+
+
+def _before_reservation(pending: PendingJob) -> Iterator[Degrees]:
+    """The two ways onto nodes that it fits, and that will be reserved for others."""
+    state, pod = pending.state, pending.pod
+    fitting = slots(state.columns, pod.shape, pending.cycle.later) > 0
+    closed = fitting & ~open_nodes(state, [pod])
+    from_ms = state.reservations.closures(pending.job.spec.queue).from_ms
+    if (left_ms := int(from_ms.max(where=closed, initial=0)) - state.now_ms) <= 0:
+        return
+    minutes = (left_ms - TIME_TO_ACT_MS) // 60_000
+    if minutes > 0 and (holder := pending.holders.for_setting("time_limit_ms")):
+        annotation = {"metadata": {"annotations": {TIME_LIMIT_ANNOTATION: f"{minutes}m"}}}
+        command = patch(collection_of(holder), [holder.name], annotation, holder.namespace)
+        message = f"If it needs no more, declare a time limit of {minutes}m on {title(holder)}"
+        limited = with_wishes(holder, time_limit_ms=minutes * 60_000)
+        yield [Edit.of("time_limit", message, limited, command=command)]
+    purpose = "so that it may run until the Reservation starts"
+    yield pending.with_setting("preemptible", purpose, "preemptible", True, "preemptible")
 
 
 def _without_topology(pending: PendingJob) -> Degrees:

@@ -202,6 +202,10 @@ class Rerun:
             self._emit(PolicyChanged(policy=policy))
         for item in scenario.objects(overridden):
             self._emit(ObjectUpserted(object=item))
+            # The clock must stop at these even if the record's did not.
+            for time_ms in (item.start_ms, item.end_ms) if item.kind == "Reservation" else ():
+                if time_ms > self._simulation.now_ms:
+                    self._timers.add(time_ms, LAST, self._flush)
 
     def _catch_up(self, time_ms: int, serial: int) -> bool:
         """Do all that comes before this place. Return whether there was anything."""
