@@ -133,7 +133,7 @@ async def test_examples_read_what_took_effect(kafka_url, monkeypatch, capsys):
         assert (await consumer.getone()).headers == (("type", b"JobRow"),)
 
     await queue_shares.main()
-    assert capsys.readouterr().out.split()[5:] == ["team", "1", "1", "3"]
+    assert capsys.readouterr().out.split()[5:] == ["team", "0", "0", "3"]
 
     lines = []
     async with background(chargeback.main()):

@@ -81,9 +81,10 @@ def label_in(text: bytes) -> Label | None:
     return None
 
 
-async def labels_on(snapshot_store: SnapshotStore) -> list[Label]:
-    """Those that can be read, newest in the log first."""
-    labels = filter(None, map(label_in, await snapshot_store.labels()))
+async def labels_on(snapshot_store: SnapshotStore, *, thinned: bool = False) -> list[Label]:
+    """Those that can be read, newest in the log first. A `thinned` one has only its ended runs."""
+    read = filter(None, map(label_in, await snapshot_store.labels()))
+    labels = (label for label in read if thinned or label.chunks)
     return sorted(labels, key=lambda label: label.offset)[::-1]
 
 

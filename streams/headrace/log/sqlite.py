@@ -143,7 +143,8 @@ class _SnapshotStore:
 
 def _thin_snapshots(db: sqlite3.Connection) -> None:
     stored = db.execute("SELECT position, CAST(value AS BLOB) FROM snapshot_labels ORDER BY 1")
-    labels = {position: label for position, value in stored if (label := label_in(value))}
+    read = ((position, label_in(value)) for position, value in stored)
+    labels = {position: label for position, label in read if label and label.chunks}
     # The first of each history tells where it begins, and in a trimmed log holds its oldest state.
     firsts = {(label.log, label.began_at): position for position, label in reversed(labels.items())}
     needed, newer_bytes, spare = set(firsts.values()), 0, []
@@ -153,8 +154,17 @@ def _thin_snapshots(db: sqlite3.Connection) -> None:
             spare.append(position)
         newer_bytes += label.stored_bytes
     for position in spare[-MAX_SNAPSHOTS_DROPPED_AT_ONCE:]:
-        db.execute("DELETE FROM snapshot_labels WHERE position = ?", (position,))
-        chunks = [(chunk,) for chunk in labels[position].chunks]
+        label = labels[position]
+        # Reports still need the runs that ended before it.
+        if label.runs:
+            thinned = label.model_copy(update={"chunks": ()}).encode()
+            db.execute(
+                "UPDATE snapshot_labels SET value = ? WHERE position = ?", (thinned, position)
+            )
+        else:
+            db.execute("DELETE FROM snapshot_labels WHERE position = ?", (position,))
+        under_way = label.runs.under_way.chunks if label.runs else ()
+        chunks = [(chunk,) for chunk in (*label.chunks, *under_way)]
         db.executemany("DELETE FROM snapshot_chunks WHERE position = ?", chunks)
 
 

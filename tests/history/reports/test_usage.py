@@ -14,7 +14,7 @@ from headrace.history.trimming import trim
 from headrace.log.cursor import Cursor
 from headrace.log.opening import open_log
 from headrace.log.snapshot_writer import write_snapshots
-from headrace.log.snapshots import labels_on
+from headrace.log.snapshots import label_in, labels_on
 from headrace_schemas import EventBatch
 from tests.core.fold.stories import append, cluster, node, pod, tick
 from tests.core.worlds import features
@@ -109,6 +109,21 @@ def test_only_the_records_after_the_last_snapshot_are_folded(path, monkeypatch):
 
     assert found == hours
     assert offsets == list(range(last + 1, len(history().log)))
+
+
+def test_snapshots_that_were_thinned_out_keep_their_runs(tmp_path, monkeypatch):
+    path = tmp_path / "log.db"
+    monkeypatch.setattr("headrace.log.sqlite.DENSE_SNAPSHOTS", 2)
+    asyncio.run(store_with_snapshots(path, history().log, monkeypatch, SPACING))
+    hours, last = audited(path)[0], asyncio.run(newest_label(path)).offset
+
+    found, offsets = records_folded(monkeypatch, lambda: by_queue(path))
+
+    assert found == hours
+    assert offsets == list(range(last + 1, len(history().log)))
+    with sqlite3.connect(path) as db:
+        labels = [label_in(value) for (value,) in db.execute("SELECT value FROM snapshot_labels")]
+    assert sum(bool(label.chunks) for label in labels) == 3 < len(labels)
 
 
 @pytest.mark.parametrize(

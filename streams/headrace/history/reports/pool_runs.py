@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
+from itertools import dropwhile
 from typing import NamedTuple
 
 from headrace.core.projections.grouping import IMPLICIT_QUEUE
@@ -14,7 +15,7 @@ from headrace.log.runs import Labels, PodRun, RunRecorder, decode_ended
 from headrace.log.snapshots import (
     Label,
     Start,
-    labels_before,
+    labels_on,
     origin,
     restored,
     stored_bytes,
@@ -53,11 +54,13 @@ async def read_runs(
     stop = await log.history.end() if stop is None else stop
     oldest = await origin(log, stop)
     first_offset, trimmed_ms = oldest.first_offset, oldest.state.now_ms if oldest.label else None
+    every = await labels_on(log.snapshots, thinned=True)
     labels = [
         label
-        for label in await labels_before(log, stop)
-        if label.runs and label.offset >= first_offset and label.began_at == oldest.began_at
+        for label in every
+        if label.runs and first_offset <= label.offset < stop and label.began_at == oldest.began_at
     ]
+    labels = list(dropwhile(lambda label: not label.chunks, labels))
     start, runs = oldest, Runs()
     if labels and (stored := await _stored(log, labels, first_offset, with_labels)):
         (runs, since_offset), newest = stored, await restored(log, labels[0])
