@@ -105,6 +105,15 @@ def test_a_job_that_would_run_into_a_maintenance_window_starts_after_it(plan):
     )
 
 
+def test_the_end_of_a_window_is_certain(plan):
+    window = reservation("window", at("11:00"), at("17:00"), nodes=["n1"])
+
+    found = plan(node("n1"), window, limited("a", 1))["a"]
+
+    assert found["earliest_start"] == found["expected_start"] == at("17:00")
+    assert found["latest_start"] < at("18:00")
+
+
 def test_protected_work_starts_when_a_spent_budget_is_renewed(plan):
     budget = queue_policy(TEAM, budget={"gpuHours": 2, "per": "day"})
     protected = pod("a", labels={"kai.scheduler/preemptibility": "non-preemptible"})

@@ -8,6 +8,7 @@ from headrace.clock import timestamp
 from headrace.core.engine.cycle_state import QuotaHeadroom, next_batch
 from headrace.core.engine.demand import most_for_one_job, queue_tree
 from headrace.core.engine.empty_cluster import EmptyCluster
+from headrace.core.fork import fork
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import within
 from headrace.core.projections.jobs import Job
@@ -47,19 +48,22 @@ def forecast(
     calibration = Calibration(state, learns=not limits_alone)
     if resubmits is None:
         resubmits = state.chain.informer.owner == OWNER
+    awaited = [pod.key for pods in waiting.values() for pod in pods if pod not in hopeless]
+    soonest_ms = _soonest_ms(state, awaited)
     run = ForwardRun(state, {} if limits_alone else _learned_ms(state), resubmits=resubmits)
-    run.until_started(pod.key for pods in waiting.values() for pod in pods if pod not in hopeless)
+    run.until_started(awaited)
     blockers = _blockers(state)
 
     def of_pod(job: Job, pod: PodState) -> Forecast:
         if (start_ms := run.starts_ms.get(pod.key)) is not None:
-            earliest, expected, latest = calibration.waits_ms(job, start_ms - now_ms)
+            from_ms = min(start_ms, soonest_ms.get(pod.key, now_ms))
+            earliest, expected, latest = calibration.waits_ms(job, start_ms - from_ms)
             return Forecast(
                 made_ms=now_ms,
                 position=positions.get(job),
-                expected_ms=now_ms + expected,
-                earliest_ms=now_ms + earliest,
-                latest_ms=now_ms + latest,
+                expected_ms=from_ms + expected,
+                earliest_ms=from_ms + earliest,
+                latest_ms=from_ms + latest,
                 simulated_ms=start_ms,
             )
         why: NoBasis = "NeedsChange"
@@ -146,6 +150,15 @@ def _hopeless(state: ClusterState, waiting: dict[Job, list[PodState]]) -> Iterat
             known[job.listed_class] = bool(unfit)
             yield from unfit
         yield from (pod for pod in pods if pod.shape.needs.gates)
+
+
+def _soonest_ms(state: ClusterState, pods: list[str]) -> dict[str, int]:
+    """Their starts if every job ended at once. What the calendar decides is not uncertain."""
+    if not (pods and (state.catalog.reservations or state.spending.exhausted)):
+        return {}
+    run = ForwardRun(fork(state), dict.fromkeys(state.job_index.jobs, 0), resubmits=False)
+    run.until_started(pods)
+    return run.starts_ms
 
 
 def _learned_ms(state: ClusterState) -> dict[str, int]:
