@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from headrace.core.ledger.fold import Folded
 from headrace.core.message_texts import spell_slices
+from headrace.core.reservation_status import reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows
 from headrace.kube.device_plugins.mig_models import MIG_PREFIX
@@ -21,6 +22,7 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuR
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
 from headrace_schemas.queues import Budget, ModelAllowance, Queue, QueuePolicy
+from headrace_schemas.reservations import Reservation
 from headrace_schemas.rules import NodeRules, Requirement, Taint, Toleration
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -44,6 +46,8 @@ class Job:
     is_gang: bool = False
     story: str = ""
     """Jobs without one come and go in the background."""
+    reserves: tuple[int, int] | None = None
+    """Before any pod, a node that suits them is reserved for its team between these minutes."""
 
 
 @dataclass(slots=True)
@@ -112,8 +116,12 @@ def _jobs_with_stories() -> Iterator[Job]:
     yield Job(185, "serving/rerank", 7, mig_slice("1g.10gb"), 150, story=story)
     story = "Research submits a gang of two 4-GPU workers"
     yield Job(305, "research/finetune", 2, whole(4, _A100S), is_gang=True, story=story)
+    story = "An administrator reserves an H100 node for serving's launch"
+    yield Job(325, "serving/launch", 0, whole(4, _H100S), story=story, reserves=(505, 565))
     story = "Serving now wants three large MIG slices"
     yield Job(365, "serving/summarize", 3, mig_slice("3g.40gb"), story=story)
+    story = "The Reservation starts, and serving launches two 4-GPU replicas"
+    yield Job(505, "serving/launch", 2, whole(4, _H100S), 55, story=story)
     story = "Serving asks for 20,000 MiB of a T4"
     yield Job(545, "serving/translate", 1, hami_share(20_000, 50, _T4S), story=story)
 
@@ -158,7 +166,7 @@ class _Day:
         created = pods(job.key, job.replicas, job.needs, now_ms, as_gang=job.is_gang)
         self._live |= {pod.key: (pod, job) for pod in created}
         group = [gang(job.key, job.replicas, now_ms)] if job.is_gang else []
-        self._simulation.create([*group, *created])
+        self._simulation.create([*group, *_reservations(job, now_ms), *created])
 
     def _replace_the_evicted(self) -> None:
         simulation = self._simulation
@@ -169,12 +177,33 @@ class _Day:
         simulation.create(self._live[pod.key][0] for pod, _ in evicted)
 
 
+def _reservations(job: Job, now_ms: int) -> Iterator[Reservation]:
+    if job.reserves and job.needs.node_rules:
+        team, _, name = job.key.partition("/")
+        start_ms, end_ms = (now_ms + (each - job.minute) * MINUTE_MS for each in job.reserves)
+        yield Reservation(
+            name=name,
+            uid=f"uid-{name}",
+            created_ms=now_ms,
+            start_ms=start_ms,
+            end_ms=end_ms,
+            selector=job.needs.node_rules.selector,
+            count=1,
+            queues=(team,),
+        )
+
+
 def _outcome(scene: Scene, state: ClusterState) -> Iterator[str]:
     job, commands = scene.job, [command for _, command in scene.commands]
 
     def is_its_own(pod: str) -> bool:
         return pod.rpartition("-")[0] == job.key
 
+    if job.reserves:
+        status = reservation_statuses(state)[job.key.partition("/")[2]]
+        start, end = ((time or "")[11:16] for time in (status.start, status.end))
+        yield f"Reserved {_listed(status.nodes)} from {start} to {end}. {status.message}."
+        return
     evictions = [each for each in commands if isinstance(each, EvictPod)]
     for why in dict.fromkeys(each.message for each in evictions):
         yield f"{why}: {_listed(each.pod for each in evictions if each.message == why)}."

@@ -5,6 +5,8 @@ from collections import Counter
 import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, Cycle, StarvingJob, cost, min_resources
+from headrace.core.engine.demand import most_for_one_job
+from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.gang_placement import large_enough
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.reservations import open_nodes
@@ -29,6 +31,7 @@ def may_backfill(cycle: Cycle, starving: Job, attempt: Attempt) -> bool:
     return (
         cycle.state.policy.evictions
         and theirs.preempts
+        and not theirs.next_job
         and job.spec.preemptible
         and not leaf.longest_min_runtime_ms
         and (outranked or not is_guaranteed(leaf, wanted, plus(leaf.allocated, wanted)))
@@ -74,6 +77,23 @@ def find_starving_job(cycle: Cycle) -> StarvingJob | None:
                 return StarvingJob(job, nodes, fair, is_capped)
             if (looked_at := looked_at + 1) == MAX_CANDIDATES:
                 break
+    return None
+
+
+def find_next_job(cycle: Cycle) -> StarvingJob | None:
+    """The first that a NextJob names, and that could start once nodes have drained."""
+    heads = (jobs[0] for jobs in cycle.state.job_index.job_classes.values())
+    named = (job for job in heads if job.spec.next_job and job.waiting_since_ms is not None)
+    for job in sorted(named, key=Job.order):
+        batch, leaf = cycle.batch_of(job), cycle.tree.leaf(job.spec.queue)
+        if not (batch and leaf) or batch[0] in EmptyCluster(cycle.state).infeasible_pods(job):
+            continue
+        wanted = cycle.charges.least_cost(batch)
+        if within(wanted, most_for_one_job(leaf, job.spec.preemptible)) and (
+            (nodes := _nodes_to_drain(cycle, job, batch)) is not None
+        ):
+            is_capped = excess(leaf, wanted, job.spec.preemptible) is not None
+            return StarvingJob(job, nodes, True, is_capped)
     return None
 
 

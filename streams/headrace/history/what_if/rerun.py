@@ -201,11 +201,14 @@ class Rerun:
         if (policy := scenario.policy_from(state.policy)) != state.policy:
             self._emit(PolicyChanged(policy=policy))
         for item in scenario.objects(overridden):
-            self._emit(ObjectUpserted(object=item))
-            # The clock must stop at these even if the record's did not.
-            for time_ms in (item.start_ms, item.end_ms) if item.kind == "Reservation" else ():
-                if time_ms > self._simulation.now_ms:
-                    self._timers.add(time_ms, LAST, self._flush)
+            self._apply(item)
+
+    def _apply(self, item: AnyObject) -> None:
+        self._emit(ObjectUpserted(object=item))
+        # The clock must stop at these even if the record's did not.
+        for time_ms in (item.start_ms, item.end_ms) if item.kind == "Reservation" else ():
+            if time_ms > self._simulation.now_ms:
+                self._timers.add(time_ms, LAST, self._flush)
 
     def _catch_up(self, time_ms: int, serial: int) -> bool:
         """Do all that comes before this place. Return whether there was anything."""

@@ -155,7 +155,11 @@ class Rule:
         return self.below_priority is None or victim.spec.priority < self.below_priority
 
     def spares(self, victim: Job) -> bool:
-        return victim is self.preemptor.job
+        job = self.preemptor.job
+        if victim.spec.next_job and job.seen_ms <= (victim.running_since_ms or job.seen_ms):
+            # It was put ahead of this job, which would otherwise take its place back at once.
+            return True
+        return victim is job
 
     def may_take_from(self, leaf: QueueShares, victim: Job | None = None) -> bool:
         """If not, that queue's pods, or this job's, can only be moved."""
