@@ -15,7 +15,7 @@ from pydantic import (
 from headrace.core.ledger import claim_events
 from headrace.core.ledger.allocations import DRA_KINDS
 from headrace.core.ledger.device_model import DeviceAllocation
-from headrace.core.ledger.devices.bound_pods import lacks_reservation
+from headrace.core.ledger.devices.bound_pods import lacks_reservation_pod
 from headrace.core.ledger.dra.claims import NO_LAG, Lag
 from headrace.core.ledger.epochs_and_hashes import Chain, Digest
 from headrace.core.ledger.nodes import PartitioningState
@@ -255,7 +255,7 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
             _restore_job(state, job, keys)
         _restore_tallies(state, line)
     for node in state.nodes.values():
-        node.unreserved = lacks_reservation(node)
+        node.lost_reservation_pod = lacks_reservation_pod(node)
     claim_events.finish_restore(state)
     state.columns = Columns(state.allocations, state.policy)
     state.hash_all()

@@ -59,7 +59,8 @@ ACCOUNTS = [
         STATE.nodes["n1"],
         SavedNode.model_fields,
         "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
-        "other_gpus unreserved capacity models limits shares_by_container published",
+        "other_gpus lost_reservation_pod "
+        "capacity models limits shares_by_container published",
     ),
     (
         STATE.allocations,

@@ -144,7 +144,7 @@ def _card_fault(node: NodeState, pod: PodState, command: BindPod) -> str | None:
     shape = pod.shape
     if shape.wants_gpus and node.object and node.object.gpu_problem:
         return f"has GPUs that cannot be read: {node.object.gpu_problem}"
-    if shape.card_count and node.unreserved:
+    if shape.card_count and node.lost_reservation_pod:
         return "has a shared card that has lost its reservation pod"
     # The agent is told which cards, so no others will do.
     if command.portions and (

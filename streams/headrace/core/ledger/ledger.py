@@ -328,7 +328,7 @@ class Ledger:
     def on_replaced(self, replacement: PodState, pod: PodState) -> None: ...
 
     def on_decision(self, decision: Decision, ids: Iterator[CommandId]) -> Iterable[ReportPending]:
-        """Return what to tell pending pods. That reserves nothing, so it is not the ledger's."""
+        """Return what to tell pending pods. That books nothing, so it is not the ledger's."""
         return []
 
     def eviction_message(self, group: Group, step: Evict) -> str:

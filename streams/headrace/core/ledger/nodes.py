@@ -196,7 +196,7 @@ class NodeState:
     nominated: Counters = field(default_factory=dict)
     """It may overlap `leaving`, whose place it takes."""
     foreign: Resources = NOTHING
-    unreserved: bool = False
+    lost_reservation_pod: bool = False
     """The kubelet may take a shared card for a free one. Only the fold sets this, no trial."""
     available_in: dict[View, FreeAmounts] = field(default_factory=dict)
     """A cache, which the ledger empties at every change."""

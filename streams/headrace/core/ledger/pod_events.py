@@ -12,7 +12,7 @@ from headrace.core.ledger.devices.bound_pods import (
     infer_devices,
     is_backed,
     is_pinned,
-    lacks_reservation,
+    lacks_reservation_pod,
     names_other_cards,
 )
 from headrace.core.ledger.ledger import Ledger
@@ -268,7 +268,7 @@ def _in_place_and_unchanged(pod: PodState, seen: Pod, shape: Shape) -> bool:
 def _redescribe(ledger: Ledger, pod: PodState, seen: Pod, shape: Shape, annotated: bool) -> None:
     allocations = ledger.allocations
     nominated = pod.nominated and seen.node is None and shape is pod.shape and not seen.terminating
-    # A stale "pending" never undoes a reservation.
+    # A stale "pending" never undoes a bind.
     node_name = seen.node or (pod.node if nominated or not pod.nominated else None)
     stays = node_name == pod.node and nominated == pod.nominated
     keeps_devices = stays and shape.gpu_needs == pod.shape.gpu_needs
@@ -324,15 +324,15 @@ def _match_reservation_pods(ledger: Ledger, node_name: str | None, changed: PodS
     """Keep a node's fractions in step with its reservation pods, whichever come first."""
     node = ledger.nodes.get(node_name) if node_name else None
     is_tied = changed.shape.is_placeholder or any(p.reservation for p in changed.portions or ())
-    if node is None or not (node.unreserved or is_tied):
+    if node is None or not (node.lost_reservation_pod or is_tied):
         return
     waiting = (key for key, pod in node.pods.items() if pod.unverified and not pod.cards)
     for pod in [node.pods[key] for key in sorted(waiting)]:
         if is_backed(node, pod):
             _infer_devices_again(ledger, pod, NO_DEVICES)
             ledger.revision += 1
-    if node.unreserved != lacks_reservation(node):
-        node.unreserved = not node.unreserved
+    if node.lost_reservation_pod != lacks_reservation_pod(node):
+        node.lost_reservation_pod = not node.lost_reservation_pod
         ledger.allocations.changed_nodes.note(node.row)
         ledger.revision += ledger.chain.format >= 2
 

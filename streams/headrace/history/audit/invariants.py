@@ -290,7 +290,7 @@ def late_outcome(opened: OpenCommand, now: Point) -> Finding | None:
 
 
 def report_loose_ends(accounts: Accounts, view: FoldView, report: Report) -> None:
-    report.add(*_open_commands(accounts), *_unbound_reservations(accounts))
+    report.add(*_open_commands(accounts), *_lost_bindings(accounts))
     report.add(*_idle_nominations(accounts), *_unaccounted(accounts, view))
     for finding, excuse in _stale_gangs(accounts, view):
         report.add(finding, excuse=excuse)
@@ -307,7 +307,7 @@ def _open_commands(accounts: Accounts) -> Iterator[Finding]:
             yield Finding(opened.since.offset, "NoOutcome", _subject(opened), message, figures)
 
 
-def _unbound_reservations(accounts: Accounts) -> Iterator[Finding]:
+def _lost_bindings(accounts: Accounts) -> Iterator[Finding]:
     """A pod that lost its binding, as in a restore of etcd, keeps its room and is never placed."""
     for pod in accounts.pods.values():
         if pod.denied and pod.unconfirmed_ms is not None and pod.placement and pod.placed:

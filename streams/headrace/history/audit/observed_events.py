@@ -195,7 +195,7 @@ class ObservedEvents:
                 self._note_backing(other)
 
     def _note_backing(self, pod: PodAccount) -> None:
-        """Which reservation backs a fraction is the fold's finding, like the pod's job."""
+        """Which reservation pod backs a fraction is the fold's finding, like the pod's job."""
         assignment = self._view.assignment(pod.key)
         unbacked = not (assignment and assignment.placement.cards)
         if unbacked != pod.unbacked:
@@ -332,7 +332,7 @@ def _place(pod: PodAccount, seen: Pod) -> tuple[Seat | None, bool]:
     if seen.node is None:
         if pod.nominated and (seen.terminating or seen.needs != pod.needs):
             return None, False
-        # A stale "pending" never undoes a reservation.
+        # A stale "pending" never undoes a bind.
         return placement, pod.nominated
     if placement and placement.node == seen.node and not pod.nominated:
         same_shares = seen.portions in (None, placement.portions)

@@ -127,7 +127,7 @@ class PodTracker:
     def _arrive(self, pod: Pod) -> Iterator[Transition]:
         names = self._names or unmarked(self._state.policy).scheduler_names
         over = pod.terminating or pod.phase in ("Succeeded", "Failed")
-        followed = pod.scheduler_name in names and not over and not is_reservation(pod)
+        followed = pod.scheduler_name in names and not over and not is_reservation_pod(pod)
         tracked = self.by_key[pod.key] = TrackedPod(
             pod, self._state.steady_ms, followed, pod.node is not None
         )
@@ -165,7 +165,7 @@ class PodTracker:
                 tracked.gpu_milli = pod.charge.gpu
 
 
-def is_reservation(pod: Pod) -> bool:
+def is_reservation_pod(pod: Pod) -> bool:
     """It keeps a card for the fractions that were put there, so it follows from a decision."""
     return bool(pod.needs.gpus and pod.needs.gpus.placeholder)
 

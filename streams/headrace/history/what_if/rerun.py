@@ -17,7 +17,7 @@ from headrace.history.what_if.figures import Meter, Outcome
 from headrace.history.what_if.lifecycle import (
     PodTracker,
     Transition,
-    is_reservation,
+    is_reservation_pod,
 )
 from headrace.history.what_if.node_search import Answer, NodeTemplate, Question, search
 from headrace.history.what_if.recording import Arrival, Decided, Recording, Script, Step, Update
@@ -252,7 +252,7 @@ class Rerun:
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, ObjectUpserted) and isinstance(pod := event.object, Pod):
-            event = ObjectUpserted(object=_without_reservations(pod)) if pod.portions else event
+            event = ObjectUpserted(object=_without_reservation_pods(pod)) if pod.portions else event
         self._unsent.append(event)
         self._has_news = True
 
@@ -318,13 +318,13 @@ class Rerun:
         self._emit(ObjectUpserted(object=item))
 
     def _is_left_out(self, pod: Pod) -> bool:
-        return is_reservation(pod) or self._is_on_removed_node(pod)
+        return is_reservation_pod(pod) or self._is_on_removed_node(pod)
 
     def _is_on_removed_node(self, pod: Pod) -> bool:
         return pod.node is not None and self._scenario.removes("Node", pod.node)
 
 
-def _without_reservations(pod: Pod) -> Pod:
+def _without_reservation_pods(pod: Pod) -> Pod:
     """A rerun has no reservation pods, so it takes the cards that a fraction names as reserved."""
     portions = tuple(each.model_copy(update={"reservation": None}) for each in pod.portions or ())
     return pod.model_copy(update={"portions": portions, "unverified": None})

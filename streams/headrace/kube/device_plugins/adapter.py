@@ -180,7 +180,7 @@ class GpuPod:
     stored: bool
     """An API server has admitted it, so any webhook has had its turn."""
     initialised: bool
-    may_be_reservation: bool
+    may_be_reservation_pod: bool
 
     def listed(self, requested: CardRequests) -> tuple[ContainerGpus, ...]:
         """Past the limit, the last entry holds whole cards for all the rest."""

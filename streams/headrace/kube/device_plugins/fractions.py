@@ -85,7 +85,7 @@ def read_pod(pod: GpuPod) -> PodGpus | None:
 
 def as_reservation(pod: GpuPod, request: GpuRequest | None) -> PodGpus | None:
     """If this pod, which asks for `nvidia.com/gpu`, keeps its card for fractions."""
-    if not (pod.may_be_reservation and request and request.count == 1) or request.dialect:
+    if not (pod.may_be_reservation_pod and request and request.count == 1) or request.dialect:
         return None
     card = pod.if_bound(
         partial(_reserved_card, pod.raw, pod.metadata, pod.agents.reservation_namespace)

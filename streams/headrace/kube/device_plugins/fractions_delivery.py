@@ -14,7 +14,11 @@ from headrace.kube.binding import Outcome, bind, give_up, settled
 from headrace.kube.device_plugins import fractions
 from headrace.kube.device_plugins.adapter import UndeliverableError, has_ended
 from headrace.kube.device_plugins.delivery import Delivery, refusal_is_final
-from headrace.kube.device_plugins.reservation_pods import WATCHED_LABEL, Reservations, set_condition
+from headrace.kube.device_plugins.reservation_pods import (
+    WATCHED_LABEL,
+    ReservationPods,
+    set_condition,
+)
 from headrace.kube.objects.pods import read_pod
 from headrace.kube.objects.validation import quote
 from headrace_schemas.devices import WHOLE_CARD_MILLI
@@ -28,7 +32,7 @@ logger = structlog.get_logger()
 
 async def deliver(delivery: Delivery) -> Outcome:
     api, command = delivery.api, delivery.command
-    reservations = Reservations(api, delivery.agents, command.node)
+    reservations = ReservationPods(api, delivery.agents, command.node)
     try:
         with refusal_is_final():
             annotations = await _prepare(delivery, reservations)
@@ -45,7 +49,7 @@ async def deliver(delivery: Delivery) -> Outcome:
     return outcome
 
 
-async def _prepare(delivery: Delivery, reservations: Reservations) -> dict[str, str]:
+async def _prepare(delivery: Delivery, reservations: ReservationPods) -> dict[str, str]:
     """The annotations for the Binding."""
     shares = delivery.command.portions or ()
     cards = [each.card for each in shares if each.card is not None]
@@ -144,7 +148,7 @@ async def _label(delivery: Delivery, pod: Json, labels: dict[str, str]) -> bool:
     return present == labels or await delivery.patch_metadata(pod, changes)
 
 
-async def _clean_up(delivery: Delivery, reservations: Reservations) -> None:
+async def _clean_up(delivery: Delivery, reservations: ReservationPods) -> None:
     """Before the failure is reported, since the core then gives the cards to others."""
     api, command = delivery.api, delivery.command
     await reservations.release_unused()

@@ -138,7 +138,7 @@ def _is_one_bare_count(pod: GpuPod, milli: int) -> bool:
     return (
         len(pod.spec.containers) == 1
         and not (pod.spec.init_containers or pod.spec.overhead)
-        and not pod.may_be_reservation
+        and not pod.may_be_reservation_pod
         and milli > 0
         and milli % MILLI == 0
         and list(filter(is_gpu_resource, pod.requests)) == [GPU_RESOURCE]

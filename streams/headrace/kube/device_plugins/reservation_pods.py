@@ -70,7 +70,7 @@ logger = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class Reservation:
+class ReservationPod:
     key: str
     uid: str
     card: int
@@ -98,13 +98,13 @@ class Sharer:
     """Its status has a binder's record of its fraction."""
 
 
-Holder = Reservation | Sharer
+Holder = ReservationPod | Sharer
 
 
 def read_holder(pod: Json, agents: AgentSettings) -> Holder | None:
     if not pod["spec"].get("nodeName"):
         return None
-    return read_reservation(pod, agents) or _read_sharer(pod)
+    return read_reservation_pod(pod, agents) or _read_sharer(pod)
 
 
 def _read_sharer(pod: Json) -> Sharer | None:
@@ -126,7 +126,7 @@ def _read_sharer(pod: Json) -> Sharer | None:
 class SharedCards:
     def __init__(self, holders: Iterable[Holder | None]) -> None:
         holders = list(holders)
-        self.reservations = [each for each in holders if isinstance(each, Reservation)]
+        self.reservations = [each for each in holders if isinstance(each, ReservationPod)]
         live = {(r.card, r.uuid) for r in self.reservations if not (r.ended or r.leaving)}
         # Anybody can write annotations, so by themselves they count only where they are borne out.
         self.sharers = [
@@ -138,12 +138,12 @@ class SharedCards:
         self.uuids = {card: uuid for each in self.sharers for card, uuid in each.uuids.items()}
         """The UUID of each card that has sharers."""
 
-    def reservation(self, card: int, newest: str | None) -> Reservation | None:
+    def reservation(self, card: int, newest: str | None) -> ReservationPod | None:
         """The one that serves the card, or else the one with the UID `newest`, or else any."""
         named = [each for each in self.reservations if each.card == card]
         return max(named, key=lambda each: (self._serves(each), each.uid == newest), default=None)
 
-    def misnamed(self) -> list[tuple[Reservation, int]]:
+    def misnamed(self) -> list[tuple[ReservationPod, int]]:
         """Those that were given the GPU of another card's sharers, each with that card."""
         cards: dict[str | None, int] = {uuid: card for card, uuid in self.uuids.items()}
         return [
@@ -152,7 +152,7 @@ class SharedCards:
             if each.uuid in cards and not (self._serves(each) or each.ended or each.leaving)
         ]
 
-    def unused(self) -> list[Reservation]:
+    def unused(self) -> list[ReservationPod]:
         return [each for each in self.reservations if not (each.leaving or self._serves(each))]
 
     def lost(self) -> set[int]:
@@ -168,7 +168,7 @@ class SharedCards:
     def unrecorded(self) -> list[Sharer]:
         return [each for each in self.sharers if not each.recorded]
 
-    def _serves(self, reservation: Reservation) -> bool:
+    def _serves(self, reservation: ReservationPod) -> bool:
         return (
             not (reservation.ended or reservation.leaving)
             and reservation.card in self.uuids
@@ -176,7 +176,7 @@ class SharedCards:
         )
 
 
-class Reservations:
+class ReservationPods:
     """Those of one node. Every call needs that node's lock."""
 
     def __init__(self, api: Api, agents: AgentSettings, node: str) -> None:
@@ -262,13 +262,13 @@ class Reservations:
             raise self._failure(card, f"{reply.message}. {remedy}")
         return str(reply.json()["metadata"]["uid"])
 
-    async def _rename(self, reservation: Reservation, card: int) -> None:
+    async def _rename(self, reservation: ReservationPod, card: int) -> None:
         pod = await self._api.find(namespaced("pods", reservation.key))
         if pod and pod["metadata"]["uid"] == reservation.uid:
             labels = {fractions.RESERVED_CARD_LABEL: str(card)}
             await patch_pod_status(self._api, pod, {"metadata": {"labels": labels}})
 
-    async def _delete(self, reservation: Reservation) -> None:
+    async def _delete(self, reservation: ReservationPod) -> None:
         if await self._api.delete(namespaced("pods", reservation.key), reservation.uid):
             logger.info("released a shared card", node=self._node, card=reservation.card)
 
@@ -276,7 +276,7 @@ class Reservations:
         return UndeliverableError(f"cannot reserve card {card} of {self._node}: {cause}")
 
 
-def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
+def read_reservation_pod(pod: Json, agents: AgentSettings) -> ReservationPod | None:
     metadata, status = pod["metadata"], pod["status"]
     card = metadata.get("labels", {}).get(fractions.RESERVED_CARD_LABEL, "")
     if metadata["namespace"] != agents.reservation_namespace or not card.isdecimal():
@@ -289,7 +289,7 @@ def read_reservation(pod: Json, agents: AgentSettings) -> Reservation | None:
         news = f"it said {quote(ending.get('message', '').strip())} instead of one GPU's UUID"
     else:
         news = f"it is still {state.get('waiting', {}).get('reason', status['phase'])}"
-    return Reservation(
+    return ReservationPod(
         key=key_of(pod),
         uid=metadata["uid"],
         card=int(card),

@@ -24,7 +24,7 @@ from headrace.kube.device_plugins.reservation_pods import (
     PODS,
     WATCHED_LABEL,
     Holder,
-    Reservations,
+    ReservationPods,
     SharedCards,
     Sharer,
     read_holder,
@@ -140,7 +140,10 @@ class _Sweeper:
 
     async def _reconcile(self, node: str) -> None:
         changed, backoff = self._changed[node], Backoff()
-        loop, reservations = asyncio.get_running_loop(), Reservations(self._api, self._agents, node)
+        loop, reservations = (
+            asyncio.get_running_loop(),
+            ReservationPods(self._api, self._agents, node),
+        )
         retry_at = loop.time()
         while self._is_out_of_step(node):
             # An attempt changes pods itself, which must not set off the next one.
@@ -163,7 +166,7 @@ class _Sweeper:
         del self._changed[node]
 
 
-async def _restore_lost(api: Api, reservations: Reservations, *, again: bool) -> None:
+async def _restore_lost(api: Api, reservations: ReservationPods, *, again: bool) -> None:
     """Needs the node's lock. Only `again` tries for a card whose sharers have all been warned."""
     shared = await reservations.read()
     for sharer in shared.unrecorded():

@@ -175,7 +175,7 @@ def _gpu_pod(
         bound=bool(spec.node_name),
         stored=bool(pod.metadata.resource_version),
         initialised=initialised,
-        may_be_reservation=bool(may_reserve),
+        may_be_reservation_pod=bool(may_reserve),
     )
 
 

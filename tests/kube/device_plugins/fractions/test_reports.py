@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.kube.device_plugins.adapter import DEFAULT_AGENTS
-from headrace.kube.device_plugins.reservation_pods import manifest, read_reservation
+from headrace.kube.device_plugins.reservation_pods import manifest, read_reservation_pod
 
 UUID = "GPU-fef8089b-4820-abfc-e83e-94318197576e"
 
@@ -20,7 +20,7 @@ def read(identify):
     pod = manifest(DEFAULT_AGENTS, {"metadata": {"name": "n1", "uid": "1"}}, "card", 3)
     pod["metadata"] |= {"namespace": DEFAULT_AGENTS.reservation_namespace, "uid": "2"}
     status = {"phase": "Pending", "initContainerStatuses": [identify]}
-    return read_reservation(pod | {"status": status}, DEFAULT_AGENTS)
+    return read_reservation_pod(pod | {"status": status}, DEFAULT_AGENTS)
 
 
 @pytest.mark.parametrize(

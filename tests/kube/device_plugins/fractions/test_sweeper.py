@@ -1,4 +1,4 @@
-"""Reservations go with their last sharer, and come back if they are lost under one."""
+"""Reservation pods go with their last sharer, and come back if they are lost under one."""
 
 import asyncio
 

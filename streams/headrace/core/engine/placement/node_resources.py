@@ -120,7 +120,7 @@ class NodeCost:
         cpu = free.get("cpu", 0)
         cpu = 0 if cpu < 0 else cpu if cpu < _GPUS else _GPUS - 1
         # `is_short_of_slots`, written out, since this runs for every node that changes.
-        guarded = node.unreserved or (cards and free.get(POD_SLOTS, 0) <= len(cards))
+        guarded = node.lost_reservation_pod or (cards and free.get(POD_SLOTS, 0) <= len(cards))
         by_first, by_gpus, by_cpu = self._weights
         by_devices = shape.wants_gpus and not counted
         if by_devices or guarded or (shape.plain and not counted):
@@ -252,7 +252,9 @@ def gpu_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
         left, plain = node.available(view), shape.is_simple and node.is_only_counted
         faulty = shape.wants_gpus and has_faults(node)
         alike = plain and not (
-            faulty or node.unreserved or left.resources.get(POD_SLOTS, 0) <= len(node.cards)
+            faulty
+            or node.lost_reservation_pod
+            or left.resources.get(POD_SLOTS, 0) <= len(node.cards)
         )
         if (key := (left.cards_milli, *left.ascending) if alike else node.row) not in known:
             found, known[key] = allocate_devices(node, shape, columns.policy, view), (_FITS, 0, 0)

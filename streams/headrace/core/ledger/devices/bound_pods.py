@@ -46,7 +46,7 @@ def _infer_cards(
     shape = pod.shape
     if not shape.wants_gpus:
         return NO_DEVICES
-    # A manifest that no API server has stored need not list the reservations of our own pods.
+    # A manifest that no API server has stored need not list reservation pods for our own.
     if pod.unverified and (pod.resource_version or not pod.ours) and not is_backed(node, pod):
         kept = before.cards
         return allocation_of_cards(node.cards, node.rates, shape, kept) if kept else NO_DEVICES
@@ -88,7 +88,7 @@ def _is_named(pod: PodState) -> bool:
 
 
 def is_pinned(pod: PodState) -> bool:
-    """Whether its cards' indexes name their reservations. Any other index is only our own count."""
+    """Whether its cards' indexes name their reservation pods. Any other is only our own count."""
     by_index = _is_named(pod) and not any(share.card_id for share in pod.portions or ())
     return by_index or (pod.command is not None and pod.command.dialect == "fraction")
 
@@ -141,10 +141,10 @@ def _guessed_shares(node: NodeState, pod: PodState, policy: Policy) -> list[Port
 def is_backed(node: NodeState, pod: PodState) -> bool:
     """Whether each card that the fraction names has its reservation pod on the node."""
     named = {each.reservation or each.card_id for each in pod.portions or ()}
-    return bool(named) and named <= _reserved(node)
+    return bool(named) and named <= _held_cards(node)
 
 
-def lacks_reservation(node: NodeState) -> bool:
+def lacks_reservation_pod(node: NodeState) -> bool:
     """Whether the kubelet's idea of which cards are free may differ from ours.
 
     It does while a shared card is not reserved, and while the binder, looking for that card,
@@ -153,10 +153,10 @@ def lacks_reservation(node: NodeState) -> bool:
     pods = [pod for pod in node.pods.values() if pod.portions and pod.cards and not pod.nominated]
     shared = {p.reservation for pod in pods if pod.shape.is_fraction for p in pod.portions or ()}
     indexes = [pod.cards for pod in pods if pod.shape.is_placeholder]
-    return not shared - {None} <= _reserved(node) or len(indexes) > len(set(indexes))
+    return not shared - {None} <= _held_cards(node) or len(indexes) > len(set(indexes))
 
 
-def _reserved(node: NodeState) -> set[str]:
+def _held_cards(node: NodeState) -> set[str]:
     return {
         key
         for pod in node.pods.values()

@@ -135,7 +135,7 @@ def _gpus(node: NodeState, shape: Shape, policy: Policy, view: View) -> DeviceAl
         return allocation_of_cards(node.cards, node.rates, shape, ())
     if not serves(node.dialect, shape):
         return Misfit("GpuDialect", shape.dialect or ("fraction" if shape.is_fraction else "whole"))
-    if node.unreserved and view is not EMPTY:
+    if node.lost_reservation_pod and view is not EMPTY:
         return Misfit("GpuUnreserved")
     if not node.shares_by_container:
         return _choose_cards(node, shape, policy, view)
@@ -180,7 +180,9 @@ def _choose_cards(
     # A pod's own order is one of nodes. Among a node's cards, the policy alone counts.
     fitting.sort(key=free.__getitem__, reverse=policy.placement == "spread")
     if shape.is_fraction and node.is_short_of_slots(view):
-        fitting.sort(key=_reserved_cards(node.pods_in(view)).__contains__, reverse=True)
+        fitting.sort(
+            key=_cards_with_reservation_pods(node.pods_in(view)).__contains__, reverse=True
+        )
     chosen = tuple(sorted(fitting[: shape.card_count]))
     return allocation_of_cards(node.cards, node.rates, shape, chosen)
 
@@ -221,13 +223,13 @@ def _pod_slot_misfit(node: NodeState, shared: Iterable[int], view: View) -> Misf
     """
     if not (node.is_short_of_slots(view) and node.free(POD_SLOTS, view)):
         return None
-    # A reservation goes with its last sharer, so later only the cards that are shared count.
+    # A reservation pod goes with its last sharer, so later only the shared cards count.
     later = node.pods_in(LATER if view is NOW else view)
     moments = [[pod for pod in later if not pod.shape.is_placeholder]]
     if view is NOW:
         moments.append([pod for pod in node.pods.values() if not pod.nominated])
     for pods in moments:
-        reserved = _reserved_cards(pods)
+        reserved = _cards_with_reservation_pods(pods)
         others = sum(not pod.shape.is_placeholder for pod in pods)
         free = node.free(POD_SLOTS, EMPTY) - others - len(reserved)
         if (needed := 1 + len(set(shared) - reserved)) > free:
@@ -235,7 +237,7 @@ def _pod_slot_misfit(node: NodeState, shared: Iterable[int], view: View) -> Misf
     return None
 
 
-def _reserved_cards(pods: Iterable[PodState]) -> set[int]:
+def _cards_with_reservation_pods(pods: Iterable[PodState]) -> set[int]:
     """Those that have a reservation pod, which keeps them from the kubelet, or are about to."""
     sharing = (pod for pod in pods if pod.shape.is_fraction or pod.shape.is_placeholder)
     return {index for pod in sharing for index in pod.cards}

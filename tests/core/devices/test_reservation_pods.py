@@ -108,7 +108,7 @@ def test_a_node_gives_out_no_card_while_a_reservation_is_lost(pair, newcomer):
     world.settle()
     assert world.names("pending") == ["new"]
     assert LOST in world.told("new").message
-    assert restore(encode(world.state)).nodes["n1"].unreserved
+    assert restore(encode(world.state)).nodes["n1"].lost_reservation_pod
     assert audited(world)["sharer"] == 500
 
     revision = world.state.revision
