@@ -193,6 +193,15 @@ def test_a_gang_may_share_a_claim_that_takes_all_of_its_limit(start):
     assert gpus_of(sim, "team") == 2000
 
 
+def test_the_pod_that_comes_to_pay_for_a_shared_claim_is_held_to_its_limit(start):
+    first = user("a", "c", **in_queue("missing"))
+    sim = start(gpu_queue("team", 0, limit_milli=500), dra_node("n1"), claim("c"), first)
+    add(sim, user("b", "c", **in_queue("team")))
+
+    assert sim.schedule() == []
+    assert told(sim, "b").reason == "OverLimit"
+
+
 def test_a_claim_takes_no_more_consumers_than_the_api_server_allows(start):
     others = tuple(f"other-{n}" for n in range(255))
     shared = claim("c", allocation=allocation("n1", "gpu-0"), reserved_for=others)

@@ -7,6 +7,7 @@ import pytest
 
 from headrace.core.engine.decide import decide, wake_is_due
 from tests.core.fold import stories
+from tests.core.worlds.claims import ClaimWorld
 from tests.core.worlds.features import SAMPLES, F
 from tests.core.worlds.generator import RandomWorld
 from tests.core.worlds.indexes import indexes_of
@@ -18,7 +19,9 @@ MAX_STEPS_TO_SETTLE = 200
 
 
 def play(seed, profile, rounds=None):
-    allocator = Allocator(RandomWorld(seed, profile))
+    allocator = Allocator(
+        (ClaimWorld if F.CLAIMS in profile.always else RandomWorld)(seed, profile)
+    )
     for _ in range(rounds or profile.rounds):
         allocator.play_round()
     return allocator

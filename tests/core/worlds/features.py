@@ -35,6 +35,8 @@ class Feature(Flag):
     RESERVATIONS = auto()
     """They come, change and go, and some pods have time limits."""
     NEXT_JOBS = auto()
+    CLAIMS = auto()
+    """Most nodes publish their GPUs by DRA: whole, in partitions and in shares."""
 
     # What happens to them.
     NODE_CHANGES = auto()
@@ -90,6 +92,8 @@ MIXED = Profile(
     40, _MIXED | F.QUEUES, _EXTRAS | F.POD_RULES | F.NAMESPACES | F.VOLUMES | F.CPU_QUOTAS
 )
 DEVICES = Profile(40, _MIXED | F.QUEUES | F.DEVICE_PLUGINS, _EXTRAS)
+CLAIMS = Profile(8, PLAIN.always | F.CLAIMS | F.LOST_PODS, F.TOPOLOGY | F.STARVATION | F.SUBGROUPS)
+CLAIMS_RACING = Profile(40, _MIXED | F.QUEUES | F.CLAIMS, _EXTRAS)
 # Between them, these worlds of `DEVICES` have nodes of every kind.
 EVERY_PLUGIN_SEEDS = (1, 2, 23)
 # Short worlds that between them have every kind of record, as a profile and a seed.

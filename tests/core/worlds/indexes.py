@@ -4,7 +4,7 @@ from copy import copy, deepcopy
 from dataclasses import fields
 from operator import attrgetter
 
-from headrace.core.ledger.allocations import Allocations
+from headrace.core.ledger.allocations import DRA_KINDS, Allocations
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.job_index import JobIndex
 from headrace.core.projections.jobs import Job
@@ -41,6 +41,9 @@ def reverse_indexes(state):
         job_index.backfilling,
         *job_index.preemptible.values(),
         *allocations.claim_users.values(),
+        allocations.claims.by_key,
+        allocations.inventory.pools,
+        *(pods for c in allocations.claims.by_key.values() for pods in (c.users, c.holders)),
         *(node.pods for node in allocations.rows),
         *(pods.placed for job in job_index.jobs.values() for pods in job.all_sets()),
     ):
@@ -50,6 +53,11 @@ def reverse_indexes(state):
 
 def assert_indexes_match_rebuilt_ones(state):
     allocations, job_index = Allocations(), JobIndex()
+    for kind in sorted(DRA_KINDS):
+        for item in state.catalog.collections.get(kind, {}).values():
+            allocations.change_dra(None, item)
+    for key in state.allocations.claims.lagging:
+        allocations.set_lag(key, state.allocations.claims.by_key[key].lag)
     for name, node in state.nodes.items():
         if node.object:
             allocations.describe(name, node.object)
@@ -94,7 +102,11 @@ def _allocations(allocations):
     kept = dict(allocations.kept_volumes)
     deadlines = [entry[:2] for entry in allocations.deadlines]
     totals = dict(allocations.imposed), allocations.leaving, allocations.shareable
-    return nodes, users, kept, deadlines, totals
+    pools = {
+        name: (set(pool.nodes), *map(dict, (pool.staying, pool.leaving, pool.nominated)))
+        for name, pool in allocations.inventory.pools.items()
+    }
+    return nodes, users, kept, deadlines, totals, pools, allocations.claims.leaving
 
 
 def _job_index(job_index):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import headrace_schemas as schemas
 from headrace.core.engine.demand import queue_tree
-from tests.core.worlds.features import PLAIN
-from tests.core.worlds.objects import GROUPS
+from tests.core.worlds.features import PLAIN, F
+from tests.core.worlds.objects import GROUPS, edited
 from tests.core.worlds.overbooking import assert_fits, assert_partition_is_legal
 from tests.core.worlds.reservations import assert_respects_reservations, assert_was_told
 
@@ -42,7 +42,7 @@ def placements(world):
             pod.node,
             pod.cards,
             pod.allocation.portions or (),
-            world.objects["Pod", key].needs if key in state.pods else pod.shape.needs,
+            _needs_of(world, key, pod),
             pod.charge.gpu,
             pod.job and pod.job.spec.id,
             pod.subgroup,
@@ -52,6 +52,12 @@ def placements(world):
         for key, pod in (state.pods | state.replacements).items()
         if pod.node
     }
+
+
+def _needs_of(world, key, pod):
+    """Without the GPUs that it has by a claim, which the world itself checks as it is written."""
+    needs = world.objects["Pod", key].needs if key in world.state.pods else pod.shape.needs
+    return edited(needs, gpus=None) if pod.allocation.claims and not pod.cards else needs
 
 
 def assert_binds_fit(world, commands):
@@ -91,7 +97,7 @@ class DecisionCheck:
     def finish(self):
         """Only for a decision that was folded at its own basis."""
         self._after = placements(self._world)
-        placed = dict(self._before)
+        placed = {key: self._recharged(pod) for key, pod in self._before.items()}
         for group in self._groups:
             for pod in self._follow(group, placed):
                 _assert_has_room(self._world, pod, placed)
@@ -116,6 +122,12 @@ class DecisionCheck:
         # The nodes that are kept for a starving job are not free to others, for one.
         if self._world.features in PLAIN.always:
             self._check_victims_were_needed()
+
+    def _recharged(self, placed):
+        """The charge for a shared claim may have passed to another of its pods."""
+        pod = self._state.pods.get(placed.key)
+        is_shared = pod and pod.allocation.claims
+        return placed._replace(charge_milli=pod.charge.gpu) if is_shared else placed
 
     def _follow(self, group, placed):
         """Apply its steps, and return the pods that it places."""
@@ -257,7 +269,7 @@ class DecisionCheck:
 
     def _check_limits(self, pod, placed):
         gpus, was = pod.needs.gpus, self._before.get(pod.key)
-        if not self._world.make.devices:
+        if not (self._world.make.devices or F.CLAIMS in self._world.features):
             assert pod.charge_milli == (gpus.count * gpus.milli if gpus else 0)
         is_new = pod.key in self._state.pods and not (was and pod.nominated)
         if is_new and pod.charge_milli:

@@ -10,6 +10,7 @@ from headrace.core.engine import work_limits
 from headrace.core.engine.decide import decide
 from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.placement.search import NodeSearch
+from headrace.core.ledger.dra.inventory import Cache
 from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import fold
 from headrace.core.projections.node_columns import Columns
@@ -41,6 +42,8 @@ COUNTS = {
     "RACING": 16,
     "MIXED": 14,
     "DEVICES": 10,
+    "CLAIMS": 1,
+    "CLAIMS_RACING": 1,
 }
 # Worlds that have found faults before. In the last, the guard against eviction loops steps in.
 KNOWN_HARD = {"SPARE": [12], "PLAIN": [148, 169, 470, 569], "STARVING": [594, 657, 843]}
@@ -170,7 +173,7 @@ async def test_the_history_replays(name, seed, tmp_path, monkeypatch):
     assert result.diverged == 0
 
 
-@worlds("MIXED", "DEVICES", "RESERVED_RACING")
+@worlds("MIXED", "DEVICES", "RESERVED_RACING", "CLAIMS_RACING")
 def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, monkeypatch):
     log, _, _ = checked(name, seed)
     resize(monkeypatch, name, seed)
@@ -182,11 +185,12 @@ def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, 
         fold(state, offset, message.value)
         if offset in made_at:
             state.columns = Columns(state.allocations, state.policy)
+            state.allocations.inventory.cache = Cache()
             reverse_indexes(state)
             assert decide(state) == made_at[offset]
 
 
-@worlds("BROKEN_GANGS", "WITHOUT_QUEUES", "RESERVED", most=4)
+@worlds("BROKEN_GANGS", "WITHOUT_QUEUES", "RESERVED", "CLAIMS", "CLAIMS_RACING", most=4)
 async def test_every_eviction_survives_a_restore_an_audit_and_explain(
     name, seed, tmp_path, monkeypatch
 ):

@@ -362,20 +362,30 @@ class QuotaHeadroom:
         """Whether it depends on their nodes if their queues can pay for them."""
         return any(self._charges.varies(pod.shape) or self._has_model(pod) for pod in pods)
 
-    def least_cost(self, pods: Batch) -> Resources:
-        """Of pods that have no place, if each got the cheapest node that it may go to."""
-        if len(pods) == 1:
+    def least_cost(self, pods: Batch, beside: PodState | None = None) -> Resources:
+        """Of pods that have no place, if each got the cheapest node that it may go to.
+
+        A claim that they share costs once, and nothing if the pod `beside` them shares it too.
+        """
+        if len(pods) == 1 and beside is None:
             return self._least(pods[0])
         alike = {pod.shape: pod for pod in pods}
         least = {shape: self._least(pod) for shape, pod in alike.items()}
-        return total(least[pod.shape] for pod in pods)
+        if not any(shape.claims for shape in alike):
+            return total(least[pod.shape] for pod in pods)
+        costs, paid = [], {need.key for need in beside.shape.claims} if beside else set()
+        for shape in (pod.shape for pod in pods):
+            keys = {need.key for need in shape.claims if need.key}
+            costs.append(least[shape] if paid.isdisjoint(keys) else shape.min_resources)
+            paid |= keys
+        return total(costs)
 
     def narrow(self, area: Area, pod: PodState, allowance: int = UNLIMITED) -> Area:
         """To the nodes at whose charge its queue can still pay for the rest of its gang."""
         if self.models and self._has_model(pod):
             job = job_of(pod)
             if leaf := self._tree.charged_for(job):
-                rest = self.least_cost(self._rest_of_gang(job, pod))
+                rest = self.least_cost(self._rest_of_gang(job, pod), pod)
                 area = self.models.narrow(area, pod, leaf, rest)
         if not self._charges.varies(pod.shape):
             return area
@@ -384,8 +394,11 @@ class QuotaHeadroom:
             allowance = min(allowance, gpu_headroom(leaf, job.spec.preemptible))
         if allowance > UNLIMITED // 2:
             return area
-        allowance -= self.least_cost(self._rest_of_gang(job, pod)).gpu
-        if allowance >= max(self._charges.estimate(pod.shape).gpu, pod.shape.min_resources.gpu):
+        allowance -= self.least_cost(self._rest_of_gang(job, pod), pod).gpu
+        most = max(self._charges.estimate(pod.shape).gpu, pod.shape.min_resources.gpu)
+        if devices := pod.shape.needs.devices:
+            most += devices.most_gpu_milli - devices.counted_gpu_milli
+        if allowance >= most:
             return area
         charges = node_charges(self._state.columns, pod.shape)
         nodes = (charges <= max(-1, allowance)) | (charges == NOT_OFFERED)

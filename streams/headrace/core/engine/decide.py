@@ -172,11 +172,6 @@ def _place(cycle: Cycle, attempt: Attempt) -> bool:
         if not (may_borrow and _place_in(cycle, attempt, ANYWHERE)):
             return False
     cycle.wait_together(job, batch)
-    # Which devices a claim gets, and which of its pods pays, shows only now.
-    if any(pod.allocation.claims for pod in batch) and not cycle.charges.is_within_bounds(
-        job, batch
-    ):
-        return False
     if cycle.charges.models and not cycle.charges.is_within_bounds(job, batch):
         return False
     if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:

@@ -99,9 +99,8 @@ def settle(ledger: Ledger) -> list[PodState]:
 def pass_time(ledger: Ledger) -> None:
     claims = ledger.allocations.claims
     for key in sorted(key for key, ms in claims.expiring.items() if ms <= ledger.steady_ms):
-        lag = claims.by_key[key].lag
-        _stamp_nodes(ledger, filter(None, [lag.unwritten]))
-        _set_lag(ledger, key, Lag(lag.departed))
+        _stamp_nodes(ledger, filter(None, [claims.by_key[key].lag.unwritten]))
+        _stop_awaiting(ledger, key)
         ledger.revision += 1
 
 
@@ -143,7 +142,7 @@ def note_failure(ledger: Ledger, pod: PodState) -> None:
     claims = ledger.allocations.claims.by_key
     for held in pod.allocation.claims:
         if len(claims[held.key].holders) == 1:
-            _set_lag(ledger, held.key, Lag(claims[held.key].lag.departed))
+            _stop_awaiting(ledger, held.key)
 
 
 def note_departure(ledger: Ledger, pod: PodState) -> None:
@@ -212,6 +211,12 @@ def _stamp_nodes(ledger: Ledger, allocations: Iterable[Allocation]) -> None:
         device = ledger.allocations.inventory.find(result)
         if device and (node := ledger.nodes.get(device.node or "")):
             node.updated_at = ledger.chain.offset
+
+
+def _stop_awaiting(ledger: Ledger, key: str) -> None:
+    claim = ledger.allocations.claims.by_key[key]
+    reserved = claim.object.reserved_for if claim.object else ()
+    _set_lag(ledger, key, Lag(tuple(uid for uid in claim.lag.departed if uid in reserved)))
 
 
 def _set_lag(ledger: Ledger, key: str, lag: Lag) -> None:

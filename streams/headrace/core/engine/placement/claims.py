@@ -49,17 +49,9 @@ def claim_ranks(columns: Columns, shape: Shape, view: View) -> Ints | None:
 
 
 def charge_with_claims(columns: Columns, node: NodeState, shape: Shape) -> int | None:
-    """The most that it would cost there, for the devices that it would get. None if it gets none.
-
-    A shared claim counts only for the pod in whose demand it does.
-    """
+    """The most that it would cost there, for the devices that it would get, if it gets any."""
     for views in ((NOW, LATER), (EMPTY,)):
         found = (allocate_devices(node, shape, columns.policy, view) for view in views)
         if fitting := [each for each in found if isinstance(each, DeviceAllocation)]:
-            return max(each.charge - _uncounted(shape, each) for each in fitting)
+            return max(each.charge for each in fitting)
     return None
-
-
-def _uncounted(shape: Shape, allocation: DeviceAllocation) -> int:
-    claims = zip(shape.claims, allocation.claims, strict=False)
-    return sum(n for need, held in claims if held.pays and not need.counted for _, n in held.gpus)

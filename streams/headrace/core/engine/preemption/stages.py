@@ -170,6 +170,12 @@ class Preemption:
         if has_no_candidates(rules) or not self._solve(search := VictimSearch(rules), rules):
             self._cycle.trial.roll_back(savepoint)
             return "failed"
+        # Which devices a claim gets, and so what it costs, shows only once the victims have gone.
+        job, batch = rules.preemptor.job, rules.preemptor.batch
+        has_claims = any(pod.allocation.claims for pod in batch)
+        if has_claims and not self._cycle.charges.is_within_bounds(job, batch):
+            self._cycle.trial.roll_back(savepoint)
+            return "failed"
         contested = stage in _POSTPONING_STAGES and self._is_contested(rules.preemptor)
         if contested or not search.record():
             self._cycle.trial.roll_back(savepoint)

@@ -134,7 +134,7 @@ class Claims:
             holders = [each for _, each in sorted(claim.holders.items())] if claim else []
             payer = min(
                 holders,
-                key=lambda p: (p.leaving, p.nominated, not held_by(p, key).pays),
+                key=lambda p: (p.leaving, not held_by(p, key).pays),
                 default=None,
             )
             for each in holders:
@@ -162,7 +162,7 @@ class Claims:
                 is_replaceable=reserved <= own and len(unwritten) == len(given),
                 has_failed=bool(claim.object.failed),
                 is_full=len(consumers) >= MAX_CLAIM_CONSUMERS,
-                is_paid=bool(claim.holders),
+                is_paid=not all(pod.leaving for pod in claim.holders.values()),
             )
         if is_cached:
             self._relied_on[key] = standing
