@@ -17,6 +17,7 @@ from testbed.sharing import (
     next_job,
     pod_group,
     queue,
+    queue_policy,
     reservation,
     topology,
 )
@@ -179,6 +180,8 @@ def test_topology(cluster):
         (queue("q", quota="many"), "quota"),
         (pod_group("g", "q", -1), "minMember"),
         (topology("t"), "levels"),
+        (queue_policy("q", paused="yes"), "paused"),
+        (queue_policy("q", budget={"gpuHours": 1, "per": "age"}), "per"),
     ],
 )
 def test_server_refuses_nonsense(cluster, manifest, field):
