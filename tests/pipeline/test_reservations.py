@@ -1,8 +1,12 @@
 """A Reservation and a NextJob on a real API server, with no more rights than the chart gives."""
 
+from contextlib import suppress
+from types import SimpleNamespace
+
 from headrace.clock import now_ms, timestamp
 from headrace.core.fork import fork
 from headrace.pipeline.binder.reservation_statuses import REFRESH_S, RESYNC_S, ReservationStatuses
+from headrace.pipeline.informer import role
 from testbed.controllers import start_pod, terminating
 from testbed.headrace_run import headrace_run, report, stop_cleanly
 from testbed.manifests import node, pod
@@ -98,3 +102,24 @@ def test_a_status_is_written_when_it_changes_and_seldom_for_a_pod():
     world.tick(60)
     assert written(2 * REFRESH_S + 2) == [("Active", 1)]
     assert written(RESYNC_S) == [("Active", 1)]
+
+
+async def test_the_log_ticks_each_second_only_in_the_last_minute_before_a_start(monkeypatch):
+    now_s, ticks = 0, []
+
+    async def sleep(seconds):
+        nonlocal now_s
+        if (now_s := now_s + seconds) > 700:
+            raise TimeoutError
+
+    async def emit(_):
+        ticks.append(now_s)
+
+    monkeypatch.setattr(role, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(role, "time", SimpleNamespace(monotonic=lambda: now_s))
+    writer = SimpleNamespace(wake_ms=600_000, publisher=SimpleNamespace(emit=emit))
+
+    with suppress(TimeoutError):
+        await role._tick(writer, SimpleNamespace(now_ms=lambda: now_s * 1000), lambda: True)
+
+    assert ticks == [*range(60, 541, 60), *range(541, 602), 661]

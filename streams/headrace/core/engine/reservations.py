@@ -11,7 +11,12 @@ import numpy as np
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.decision_draft import Eviction
 from headrace.core.engine.placement.node_resources import UNFIT, costs
-from headrace.core.engine.placement.reservations import conflicts, lasting_nodes, open_nodes
+from headrace.core.engine.placement.reservations import (
+    conflicts,
+    lasting_nodes,
+    open_nodes,
+    why_not_evictable,
+)
 from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
@@ -116,7 +121,11 @@ def note_last_resorts(cycle: Cycle) -> None:
             yielding = (p for p in started if each.name in own.get(p, p.yields_to or ()))
             for pod in _with_dependents(job, list(_among(state, nodes, yielding))):
                 earlier = draft.yields_to.get(pod, ())
-                if pod in own and len(earlier) < MAX_YIELDED_TO:
+                if (
+                    pod in own
+                    and len(earlier) < MAX_YIELDED_TO
+                    and not why_not_evictable(state, pod)
+                ):
                     draft.yields_to[pod] = *earlier, each.name
 
 

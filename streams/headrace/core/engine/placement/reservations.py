@@ -70,7 +70,7 @@ def lasting_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = 
 
 def standing(state: ClusterState, pod: PodState) -> Hashable:
     """Equal for the pods of one queue that Reservations treat alike."""
-    return pod.limit_ms, is_exempt(pod), _why_not_evictable(state, pod)
+    return pod.limit_ms, is_exempt(pod), why_not_evictable(state, pod)
 
 
 def next_with_more_nodes(state: ClusterState, jobs: Sequence[Job], position: int) -> int | None:
@@ -105,13 +105,13 @@ def _end_ms(state: ClusterState, pod: PodState, evicts: bool = False) -> int:
 
 def _needed_until_ms(state: ClusterState, pod: PodState, evicts: bool = False) -> int:
     end_ms = _end_ms(state, pod, evicts)
-    if _why_not_evictable(state, pod):
+    if why_not_evictable(state, pod):
         return end_ms
     least_ms = max(1, _min_runtime_ms(state, pod), evicts * MIN_RUN_FOR_EVICTIONS_MS)
     return min(end_ms, state.now_ms + least_ms)
 
 
-def _why_not_evictable(state: ClusterState, pod: PodState) -> str | None:
+def why_not_evictable(state: ClusterState, pod: PodState) -> str | None:
     # Without queues every job counts as preemptible, which means only by a higher priority.
     is_preemptible = state.catalog.queues or state.grouping_of(pod).is_preemptible_at(pod.priority)
     if not (is_preemptible and job_of(pod).spec.preemptible):
@@ -136,5 +136,5 @@ def _wording(state: ClusterState, pod: PodState, reservation: Reservation) -> st
     if reservation.start_ms <= state.now_ms:
         return f"in {title} until {time_text(reservation.end_ms)}"
     limit = "its time limit does not end by then" if pod.limit_ms else "it has no time limit"
-    stays = _why_not_evictable(state, pod) or "it would be within its minimum runtime"
+    stays = why_not_evictable(state, pod) or "it would be within its minimum runtime"
     return f"in {title} from {time_text(reservation.start_ms)} ({limit}, and {stays})"
