@@ -186,7 +186,7 @@ class LogReader:
             moment = moments.before(max(pool.state.now_ms for pool in pools), moment)
         if isinstance(moment, int):
             return (await state_at(chosen_pool(log, self._pool), moment)).now_ms
-        return moment and to_ms(moment)
+        return to_ms(moment) if moment else None
 
     def _read(self, work: Callable[[Log], Awaitable[_Result]]) -> _Result:
         async def run() -> _Result:

@@ -282,10 +282,10 @@ async def open_kafka(
 ) -> AsyncIterator[KafkaLog]:
     async def connect() -> KafkaLog:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            names, *partitions = await _prepare_topics(address, pools, write=write)
+            names, for_snapshots, for_runs = await _prepare_topics(address, pools, write=write)
             producer = await clients.producer() if write else None
             probe = await clients.consumer()
-        return KafkaLog(_Shared(clients, producer, probe, names, *partitions), names[0])
+        return KafkaLog(_Shared(clients, producer, probe, names, for_snapshots, for_runs), names[0])
 
     async with aclosing(Clients(address, retries=write)) as clients:
         yield await first_contact(address, connect)

@@ -177,7 +177,7 @@ class RunRecorder:
     def _until_now(self, tracked: _Tracked, ending: Ending | Literal["Cancelled"] | None) -> PodRun:
         state, run = self._state, tracked.run
         duration_ms = max(0, state.steady_ms - tracked.steady_ms) if run.node else 0
-        return PodRun(*run[:_BEGUN], state.chain.offset, state.now_ms, duration_ms, ending)
+        return PodRun._make((*run[:_BEGUN], state.chain.offset, state.now_ms, duration_ms, ending))
 
     def _note_time(self) -> None:
         """If log time is set back into a leap, then that much of the leap never passed."""

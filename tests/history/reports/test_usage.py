@@ -17,19 +17,15 @@ from headrace.log.snapshot_writer import write_snapshots
 from headrace.log.snapshots import label_in, labels_on
 from headrace_schemas import EventBatch
 from tests.core.fold.stories import append, cluster, node, pod, tick
-from tests.core.worlds import features
 from tests.core.worlds.allocator import play
+from tests.core.worlds.features import BROKEN_GANGS, MIXED, F, Profile
 from tests.history.stored import no_progress, space_snapshots, store, store_with_snapshots
 
 HOUR_MS = 3_600_000
 SPACING = 8000
-# The two guess differently at a share that was put on a node without its agent, and never ran.
-_MISPLACING = features.F.NODE_CHANGES | features.F.FOREIGN_PODS | features.F.POD_CHANGES
-PROFILES = {
-    "MIXED": features.MIXED,
-    "DEVICES": features.DEVICES._replace(always=features.DEVICES.always & ~_MISPLACING),
-    "BROKEN_GANGS": features.BROKEN_GANGS,
-}
+# The two guess differently at a share on a node that lacks its agent, so here nodes only fill up.
+_DEVICES = F.POD_GROUPS | F.SINGLE_PODS | F.QUEUES | F.DEVICE_PLUGINS | F.FRACTIONS | F.LOST_PODS
+PROFILES = {"MIXED": MIXED, "DEVICES": Profile(6, _DEVICES), "BROKEN_GANGS": BROKEN_GANGS}
 
 
 @cache
