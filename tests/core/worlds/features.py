@@ -35,6 +35,8 @@ class Feature(Flag):
     RESERVATIONS = auto()
     """They come, change and go, and some pods have time limits."""
     NEXT_JOBS = auto()
+    QUEUE_POLICIES = auto()
+    """Nodes have GPU models, which some pods select."""
     CLAIMS = auto()
     """Most nodes publish their GPUs by DRA: whole, in partitions and in shares."""
 
@@ -86,6 +88,12 @@ RESERVED = Profile(
     F.QUEUES | F.NEXT_JOBS | F.SUBGROUPS | F.TOPOLOGY | F.MIN_RUNTIMES | F.SINGLE_PODS | F.BUDGETS,
 )
 RESERVED_RACING = Profile(50, _MIXED | F.QUEUES | F.RESERVATIONS, F.NEXT_JOBS | F.NODE_RULES)
+POLICIES = Profile(
+    10,
+    PLAIN.always | F.QUEUE_POLICIES,
+    F.STARVATION | F.LOST_PODS | F.FRACTIONS | F.SUBGROUPS | F.MIN_RUNTIMES | F.QUEUE_CHANGES,
+)
+POLICIES_RACING = Profile(40, _MIXED | F.QUEUES | F.QUEUE_POLICIES, _EXTRAS | F.DEVICE_PLUGINS)
 RACING = Profile(80, _CHANGES | F.SINGLE_PODS | F.FRACTIONS | F.RACES | F.FAILOVERS)
 AFFINITY = Profile(50, _CHANGES | F.SINGLE_PODS | F.NODE_RULES | F.POD_RULES | F.NAMESPACES)
 MIXED = Profile(

@@ -7,6 +7,7 @@ from headrace.simulation.cluster import Simulation
 from tests.core.fold import stories
 from tests.core.worlds.features import F
 from tests.core.worlds.objects import APPS, GROUPS, NAMESPACES, PRIORITIES, RandomObjects, edited
+from tests.core.worlds.policies import random_policy
 from tests.core.worlds.reservations import random_next_job, random_reservation
 
 REUSED_JOB_NAMES = 8
@@ -110,6 +111,7 @@ class RandomWorld:
             (lambda: self._delete_one_of("Node"), F.NODE_CHANGES, 0.7),
             (self._edit_queue, F.QUEUE_CHANGES, 1),
             (lambda: self._delete_one_of("Queue"), F.QUEUE_CHANGES, 0.7),
+            (self._edit_setting, F.QUEUE_POLICIES | F.QUEUE_CHANGES, 4),
             (self._edit_namespace, F.NAMESPACES, 7),
             (lambda: self._delete_one_of("Namespace"), F.NAMESPACES, 1),
             (self._edit_setting, F.SETTING_CHANGES, 3),
@@ -152,6 +154,9 @@ class RandomWorld:
             yield [make.budget(app) for app in APPS[:2]]
         if F.VOLUMES in features:
             yield list(make.storage())
+        if F.QUEUE_POLICIES in features and make.parents:
+            named = [name for name in make.parents if make.sometimes(0.7)]
+            yield [random_policy(make, name) for name in named or make.parents]
         if groups := self.all_of(GROUPS):
             yield [make.pod_group(make.pick(*groups).name)]
 

@@ -11,6 +11,7 @@ from headrace.core.engine.demand import queue_tree
 from tests.core.worlds.features import PLAIN, F
 from tests.core.worlds.objects import GROUPS, edited
 from tests.core.worlds.overbooking import assert_fits, assert_partition_is_legal
+from tests.core.worlds.policies import assert_keeps_to_policies, by_model, may_lose_gpus
 from tests.core.worlds.reservations import assert_respects_reservations, assert_was_told
 
 
@@ -200,9 +201,7 @@ class DecisionCheck:
             queue = state.job_index.jobs[group.job].spec.queue
             if victim.charge.gpu and victim.job.spec.queue != queue and not step.move_to:
                 path = queue_tree(state).charged_for(victim.job).path
-                assert any(q.request.gpu > q.deserved.gpu for q in path), (
-                    "GPUs within quota are taken"
-                )
+                assert may_lose_gpus(self._world, victim, path), "GPUs within quota are taken"
 
     def _check_min_runtime(self, group, victim):
         job, queue = victim.job, self._queues.get(victim.job.spec.queue)
@@ -262,7 +261,10 @@ class DecisionCheck:
         group = reference and objects.get((GROUPS, f"{pod.namespace}/{reference.name}"))
         if group and self._queues and pod.job:
             spec, given = pod.job.spec, objects.get(("PriorityClass", group.wishes.priority_class))
-            assert (spec.id, spec.queue) == (group.key, group.wishes.queue)
+            assert (spec.id, spec.queue.removesuffix(" (barred)")) == (
+                group.key,
+                group.wishes.queue,
+            )
             assert not given or spec.priority == given.value
             assert spec.preemptible == (spec.priority < 100)
             assert spec.problem or spec.layout.minimum == group.min_member
@@ -272,12 +274,22 @@ class DecisionCheck:
         if not (self._world.make.devices or F.CLAIMS in self._world.features):
             assert pod.charge_milli == (gpus.count * gpus.milli if gpus else 0)
         is_new = pod.key in self._state.pods and not (was and pod.nominated)
+        if is_new and self._world.all_of("QueuePolicy"):
+            self._check_policies(pod, placed)
         if is_new and pod.charge_milli:
             spec = self._spec(pod)
             staying = [each for each in placed.values() if each.job and not each.leaving]
             passed = set(self._excesses(self._path(spec.queue), staying))
             assert "limit" not in passed, f"{pod.key} passes a limit"
             assert spec.preemptible or "quota" not in passed, f"{pod.key} passes a quota"
+
+    def _check_policies(self, pod, placed):
+        staying = [(p, self._spec(p)) for p in placed.values() if p.job and not p.leaving]
+
+        def below(name):
+            return [(each, spec) for each, spec in staying if name in self._path(spec.queue)]
+
+        assert_keeps_to_policies(self._world, pod, self._path(self._spec(pod).queue), below)
 
     def _excesses(self, queues, placed):
         used, non_preemptible = Counter(), Counter()
@@ -289,7 +301,7 @@ class DecisionCheck:
         for name in queues:
             if 0 <= self._queues[name].gpu.limit < used[name]:
                 yield "limit"
-            if non_preemptible[name] > self._queues[name].gpu.quota:
+            if non_preemptible[name] > self._queues[name].gpu.quota + by_model(self._world, name):
                 yield "quota"
 
     def _spec(self, pod):

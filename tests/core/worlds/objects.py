@@ -7,6 +7,7 @@ import headrace_schemas as schemas
 from headrace_schemas import NEVER
 from tests.core.worlds.devices import RandomDevices
 from tests.core.worlds.features import F
+from tests.core.worlds.policies import MODELS, with_model
 
 NAMESPACE = "ns"
 NAMESPACES = (NAMESPACE, "other")
@@ -82,7 +83,8 @@ class RandomObjects:
         else:
             node = schemas.Node(name=name, uid=name, cards=(schemas.Card(),) * gpus)
         rules = {"labels": labels, "taints": taints, "cordoned": self.sometimes(0.1, F.NODE_RULES)}
-        return edited(node, allocatable=node.allocatable | room, **rules)
+        node = edited(node, allocatable=node.allocatable | room, **rules)
+        return with_model(node) if F.QUEUE_POLICIES in self.features else node
 
     def queue_tree(self):
         for index in range(self.chance.randint(2, 7)):
@@ -244,6 +246,9 @@ class RandomObjects:
         )
 
     def placement_rules(self):
+        if self.sometimes(0.4, F.QUEUE_POLICIES):
+            selector = _selector("model", self.pick(*MODELS[: len(self.gpus)]))
+            return {"node_rules": schemas.NodeRules(selector=selector)}
         return {
             "node_rules": self._node_rules() if self.sometimes(0.2, F.NODE_RULES) else None,
             "pod_rules": self._pod_rules() if self.sometimes(0.5, F.POD_RULES) else None,

@@ -16,10 +16,11 @@ from headrace.core.ledger.fold import fold
 from headrace.core.projections.node_columns import Columns
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import job_row, node_rows, queue_rows
+from headrace.history.audit.listings import Period, Selection, gpu_hours
 from headrace.history.explain.explanation import explain
 from headrace.history.replay import replay
 from headrace.log.opening import open_log
-from headrace_schemas import decode_record
+from headrace_schemas import Budget, decode_record
 from tests.core.engine.world import as_if_large
 from tests.core.placement.cluster import feasible_nodes_of
 from tests.core.snapshot.test_restore import assert_restores
@@ -39,6 +40,8 @@ COUNTS = {
     "WITHOUT_QUEUES": 4,
     "RESERVED": 8,
     "RESERVED_RACING": 3,
+    "POLICIES": 6,
+    "POLICIES_RACING": 2,
     "RACING": 16,
     "MIXED": 14,
     "DEVICES": 10,
@@ -132,6 +135,7 @@ def test_every_decision_keeps_the_invariants_and_a_steady_workload_settles(name,
         ("BROKEN_GANGS", {"negative_priority", "stale_gang", "reclaim", "preempt"}),
         ("WITHOUT_QUEUES", {"negative_priority", "preempt"}),
         ("RESERVED", {"evict_for_reservation", "chosen nodes", "preempt"}),
+        ("POLICIES", {"reclaim", "OverLimit", "BudgetSpent"}),
         ("RACING", {"BindPod", "refused", Rejection.FENCED, Rejection.STALE_PARENT}),
         ("MIXED", {"consolidate", "reclaim", "preempt", "release", "refused"}),
         ("DEVICES", {"partition", "reclaim", "preempt", "release", "refused"}),
@@ -173,7 +177,7 @@ async def test_the_history_replays(name, seed, tmp_path, monkeypatch):
     assert result.diverged == 0
 
 
-@worlds("MIXED", "DEVICES", "RESERVED_RACING", "CLAIMS_RACING")
+@worlds("MIXED", "DEVICES", "POLICIES_RACING", "RESERVED_RACING", "CLAIMS_RACING")
 def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, monkeypatch):
     log, _, _ = checked(name, seed)
     resize(monkeypatch, name, seed)
@@ -190,7 +194,7 @@ def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, 
             assert decide(state) == made_at[offset]
 
 
-@worlds("BROKEN_GANGS", "WITHOUT_QUEUES", "RESERVED", "CLAIMS", "CLAIMS_RACING", most=4)
+@worlds("BROKEN_GANGS", "POLICIES", "WITHOUT_QUEUES", "RESERVED", "CLAIMS", "CLAIMS_RACING", most=4)
 async def test_every_eviction_survives_a_restore_an_audit_and_explain(
     name, seed, tmp_path, monkeypatch
 ):
@@ -213,6 +217,25 @@ def test_the_audit_takes_no_race_for_a_broken_reservation(name, seed):
     found = auditor_of(log).finish().report.violations.counts
 
     assert found.keys().isdisjoint(("ReservedNode", "ForbiddenEviction", "NotNext"))
+
+
+@worlds("POLICIES", most=3)
+async def test_what_queues_have_spent_is_what_the_audit_counts(name, seed, tmp_path):
+    log, _, _ = checked(name, seed)
+    state, parents = ClusterState(), set()
+    for offset, message in enumerate(log):
+        fold(state, offset, message.value)
+        parents |= {queue.parent for queue in state.catalog.queues.values()}
+    await store(tmp_path / "log.db", log)
+
+    async with open_log(tmp_path / "log.db") as opened:
+        audited = await gpu_hours(opened, Period(), Selection(), no_progress)
+
+    state.spending.settle(state.now_ms, state.catalog.queues)
+    yearly = Budget(gpu_hours_milli=1, per="year")
+    for row in (each for each in audited.queues if each.queue not in parents):
+        spent = state.spending.spent(row.queue, yearly) / 3_600_000_000
+        assert spent == pytest.approx(row.gpu_hours, abs=0.001), row.queue
 
 
 def feasible_nodes(state):
