@@ -456,9 +456,11 @@ class StarvingJob:
     def leaves_to(self, other: Job) -> Area:
         mine, theirs = self.job.spec, other.spec
         same_queue = mine.queue == theirs.queue
+        # A job that is next in line still lets the cluster's own pods in, which need no GPUs.
+        outranks = theirs.priority > mine.priority and not (mine.next_job and other.request.gpu)
         if (
             other is self.job
-            or theirs.priority > mine.priority
+            or outranks
             or not (same_queue or self.binds_other_queues)
             or self.job.fill is not Fill.BELOW_MINIMUM
         ):

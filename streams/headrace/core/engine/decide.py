@@ -17,7 +17,7 @@ from headrace.core.engine.pending_reasons import pending_reasons
 from headrace.core.engine.placement.search import ANYWHERE, Area, failure_ranks, fits_any_node
 from headrace.core.engine.preemption.stages import REASONS_STAGE, Preemption
 from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
-from headrace.core.engine.starvation import find_starving_job, may_backfill
+from headrace.core.engine.starvation import find_next_job, find_starving_job, may_backfill
 from headrace.core.engine.work_limits import Review, Round, is_review_due, next_review_ms
 from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
 from headrace.core.ledger.pods import PodState
@@ -105,7 +105,13 @@ def open_cycle(
             reservations.prepare(cycle)
         waits = {job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()}
         overdue_ms = state.now_ms - patience_ms
-        if patience_ms != NEVER and any(ms is not None and ms <= overdue_ms for ms in waits):
+        if state.catalog.next_jobs:
+            cycle.starving = find_next_job(cycle)
+        if (
+            not cycle.starving
+            and patience_ms != NEVER
+            and any(ms is not None and ms <= overdue_ms for ms in waits)
+        ):
             cycle.starving = find_starving_job(cycle)
         yield cycle
     finally:
