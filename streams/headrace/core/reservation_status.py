@@ -111,7 +111,6 @@ def _status(pools: Sequence[ClusterState], name: str) -> ReservationStatus:
                 jobs[title] = max(last_ms, end_ms or FOREVER_MS), min(first, node.name), queue
     latest = sorted(jobs.items(), key=lambda job: (-job[1][0], job[0]))[:MAX_LISTED_JOBS]
     free_ms = max([reservation.start_ms, *(end_ms for end_ms, _, _ in jobs.values())])
-    # A cluster without Queues has the one queue, which no Reservation can usefully name.
     unknown_queues = tuple(each for each in reservation.queues if each not in state.catalog.queues)
     fields = {
         "phase": "Scheduled" if state.now_ms < reservation.start_ms else "Active",

@@ -113,7 +113,7 @@ def note_last_resorts(cycle: Cycle) -> None:
     """Last in a cycle: say of each pod that it binds at whose start that pod will be evicted."""
     state, draft = cycle.state, cycle.draft
     bound = [pod for key in cycle.assumed if (pod := state.pods[key]).node and not pod.nominated]
-    own = {pod: set(map(_name, conflicts(state, pod, state.now_ms))) for pod in bound}
+    own = {pod: {each.name for each in conflicts(state, pod, state.now_ms)} for pod in bound}
     for job in dict.fromkeys(map(job_of, bound)):
         started = [pod for pod in job.placed() if not pod.nominated]
         names = {name for pod in started for name in own.get(pod, pod.yields_to or ())}
@@ -148,7 +148,7 @@ def evict_at_start(cycle: Cycle) -> None:
                     by_job.setdefault(job_of(pod), []).append(pod)
         for job in sorted(by_job, key=lambda job: job.spec.id):
             # The binder withdraws a bind that comes too late, and that costs the pod nothing.
-            if not any(pod.command for pod in job.placed()):
+            if not (job.spec.unavailable or any(pod.command for pod in job.placed())):
                 cycle.trial.attempt(_evict, cycle, each, job, by_job[job])
 
 
@@ -166,13 +166,15 @@ def _evict(cycle: Cycle, reservation: Reservation, job: Job, pods: Batch) -> boo
                 victims.append(pod)
 
     take(pods)
-    rest = (pod for pod in _with_dependents(job, victims) if pod not in pods and not pod.nominated)
-    take([pod for pod in rest if _yields(cycle.state, pod, reservation)])
+    rest = set(_with_dependents(job, victims)).difference(pods)
+    take([pod for pod in rest if _yields(cycle.state, pod, reservation) and not pod.nominated])
     for pod in victims:
         cycle.trial.set_evicted(pod, True)
-        cycle.draft.yields_to[pod] = (reservation.name,)
     evicted = [Eviction(pod, None, None) for pod in victims]
-    return bool(evicted) and cycle.draft.record("evict_for_reservation", job, evicted=evicted)
+    if not (evicted and cycle.draft.record("evict_for_reservation", job, evicted=evicted)):
+        return False
+    cycle.draft.yields_to |= dict.fromkeys(victims, (reservation.name,))
+    return True
 
 
 def _with_dependents(job: Job, pods: Batch) -> Batch:
@@ -222,7 +224,3 @@ def _among(state: ClusterState, nodes: Mask, pods: Iterable[PodState]) -> Iterat
 
 def _has_yielding_pods(node: NodeState) -> bool:
     return any(pod.yields_to for pod in node.pods.values())
-
-
-def _name(reservation: Reservation) -> str:
-    return reservation.name
