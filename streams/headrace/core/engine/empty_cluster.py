@@ -47,6 +47,9 @@ class EmptyCluster:
             # The columns of what is free now are there already, and mostly settle it.
             fits = fits_any_node(state, shape, NOW) or fits_any_node(state, shape, EMPTY)
             return [] if fits else pods[:]
+        has_devices = is_alone and shape.plain and not (shape.needs.pod_rules or shape.needs.claims)
+        if has_devices and fits_any_node(state, shape, NOW) and not blocker(state, pods[0]):
+            return []
         gang = _Gang(self, job)
         everywhere = self.state.columns.facts.labels.nested((), 0)
         if not gang.fits(job.spec.layout, everywhere).any():

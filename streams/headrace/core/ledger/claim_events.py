@@ -201,8 +201,20 @@ def _follow_claim(
             pod.described_at = ledger.chain.offset
             ledger.touch(pod)
     _set_lag(ledger, key, lag)
-    if not (old and new and old == new.model_copy(update={"reserved_for": old.reserved_for})):
+    if not (old and new) or _matters(old) != _matters(new):
         _unsettle_users(ledger, key)
+
+
+def _matters(claim: ResourceClaim) -> tuple[object, ...]:
+    """To its pods' shapes and devices. A shared claim's consumers change far more often."""
+    return (
+        claim.allocation,
+        claim.uid,
+        claim.terminating,
+        claim.problem,
+        claim.owner_uid,
+        claim.spec,
+    )
 
 
 def _stamp_nodes(ledger: Ledger, allocations: Iterable[Allocation]) -> None:
@@ -242,13 +254,13 @@ def _unsettle_all(ledger: Ledger) -> None:
 
 def _refresh(ledger: Ledger, pod: PodState) -> bool:
     """Return whether its shape has changed."""
-    if pod.finished:
+    # What an open command says must stay, so that it can be judged by that.
+    if pod.finished or pod.command:
         return False
     allocations, is_placed = ledger.allocations, pod.node is not None and not pod.nominated
     plain = pod.shape.plain or pod.shape
-    # What an open command says must stay, so that it can be judged by that.
-    shape = pod.shape if pod.command else _resolve(ledger, pod, plain, is_placed=is_placed)
-    allocation = _as_written(ledger, pod) if is_placed and not pod.command else pod.allocation
+    shape = _resolve(ledger, pod, plain, is_placed=is_placed)
+    allocation = _as_written(ledger, pod) if is_placed else pod.allocation
     is_reshaped, lacked_claims = shape is not pod.shape, not pod.shape.claims
     if not is_reshaped and allocation is pod.allocation:
         return False

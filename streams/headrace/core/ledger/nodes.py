@@ -116,6 +116,8 @@ class FreeAmounts:
     used: Counters
     dra_cards: Sequence[int] = ()
     """As `per_card`, of the GPUs that claims can have."""
+    allocated: tuple[Shape, tuple[ClaimDevices, ...] | Misfit] | None = None
+    """What the last shape's claims would get of it."""
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from headrace.core.ledger.device_model import ClaimDevices, DeviceAllocation, Misfit
 from headrace.core.ledger.dra.claims import Claims, Standing, same_devices
-from headrace.core.ledger.dra.inventory import Inventory
+from headrace.core.ledger.dra.inventory import Inventory, Matches
 from headrace.core.ledger.dra.pools import PoolDevice, Usage
 from headrace.core.ledger.dra.search import MAX_STEPS, Option, Pick, Search
 from headrace.core.ledger.label_selectors import selects_node
@@ -34,34 +34,33 @@ class Allocator:
 
     def allocate(self, node: NodeState, shape: Shape, view: View) -> _Held | Misfit:
         """One for each claim, and then one for the extended resources that the node lacks."""
-        specs = _specs(node, shape)
-        if specs and self.is_blind:
+        if self.is_blind:
             return Misfit("Other", "whose DRA devices cannot be followed for now")
-        keys = [need.key for need in shape.claims]
-        if not any(keys):
-            return self._search(node, shape, specs, Usage(self.inventory.pools, view), view)
-        standings = {
-            position: self.claims.standing(key, is_cached=True)
-            for position, key in enumerate(keys)
-            if key
+        if any(need.key for need in shape.claims):
+            return self._with_named(node, shape, view)
+        # A node is costed first, and asked again if it is chosen.
+        known = node.available(view).allocated
+        if known is None or known[0] is not shape:
+            usage = Usage(self.inventory.pools, view)
+            known = shape, self._search(node, shape, _specs(node, shape), usage, view)
+            node.available(view).allocated = known
+        return known[1]
+
+    def _with_named(self, node: NodeState, shape: Shape, view: View) -> _Held | Misfit:
+        """As kube-scheduler does, it gives up an allocation that no pod uses rather than wait."""
+        keys = {at: need.key for at, need in enumerate(shape.claims) if need.key}
+        standings = {at: self.claims.standing(key, is_cached=True) for at, key in keys.items()}
+        found = self._beside(node, shape, standings, view)
+        unused = {
+            at: each._replace(written=None)
+            for at, each in standings.items()
+            if each.written and each.is_replaceable and not each.assumed
         }
-        found = self._beside(node, shape, specs, standings, view)
-        # As kube-scheduler does, it gives up an allocation that no pod uses, rather than wait.
-        kept = {at: s for at, s in standings.items() if s.assumed or not s.is_replaceable}
-        if isinstance(found, Misfit) and any(
-            standings[at].written for at in standings.keys() - kept
-        ):
-            unused = {at: s._replace(written=None) for at, s in standings.items()}
-            if not isinstance(
-                anew := self._beside(node, shape, specs, unused | kept, view), Misfit
-            ):
-                return tuple(
-                    held._replace(replaces=True)
-                    if at in standings and at not in kept and standings[at].written
-                    else held
-                    for at, held in enumerate(anew)
-                )
-        return found
+        if not (unused and isinstance(found, Misfit)):
+            return found
+        if isinstance(anew := self._beside(node, shape, standings | unused, view), Misfit):
+            return found
+        return tuple(h._replace(replaces=True) if at in unused else h for at, h in enumerate(anew))
 
     def given(self, node: NodeState, shape: Shape, step: Iterable[ClaimAllocation]) -> _Held:
         """What a decision's step has given."""
@@ -112,10 +111,13 @@ class Allocator:
         """The thousandths that are free of each GPU that it reaches."""
         reach, pools = self.inventory.reach(node.name), self.inventory.pools
         moments = {pool_id: pools[pool_id].moments(view) for pool_id in reach.pools}
-        return [
-            max(0, milli - max([used.get(device.card, 0) for used in moments[device.pool]]))
-            for device, milli in reach.cards
-        ]
+        free = []
+        for device, milli in reach.cards:
+            now, *others = moments[device.pool]
+            used = now.get(device.card, 0)
+            used = max(used, others[0].get(device.card, 0)) if others else used
+            free.append(milli - used if used < milli else 0)
+        return free
 
     def most_pods(self, node: NodeState, shape: Shape, view: View) -> int:
         """At most how many such pods it has devices for, given that it has them for one."""
@@ -144,12 +146,7 @@ class Allocator:
         return min(times, default=0) if request.all else sum(times) // request.count
 
     def _beside(
-        self,
-        node: NodeState,
-        shape: Shape,
-        specs: list[ClaimSpec],
-        standings: dict[int, Standing],
-        view: View,
+        self, node: NodeState, shape: Shape, standings: dict[int, Standing], view: View
     ) -> _Held | Misfit:
         """The claims that have their devices keep them, and the others get theirs beside those."""
         keys = {at: shape.claims[at].key or "" for at in standings}
@@ -171,7 +168,7 @@ class Allocator:
                 return Misfit("Other", f"out of reach of the devices that claim {name} has")
             if self._take(node, allocation, usage):
                 return Misfit("Other", f"where the devices of claim {name} are gone or taken")
-        rest = [ClaimSpec() if at in kept else spec for at, spec in enumerate(specs)]
+        rest = [ClaimSpec() if at in kept else spec for at, spec in enumerate(_specs(node, shape))]
         found = self._search(node, shape, rest, usage, view)
         if isinstance(found, Misfit):
             return found
@@ -214,13 +211,13 @@ class Allocator:
         for claim, spec in enumerate(specs):
             for alternatives in spec.requests:
                 options, misfit = [], None
-                for rank, request in enumerate(alternatives):
+                for request in alternatives:
                     matches = self.inventory.matches(node.name, request)
                     if matches.error:
                         return Misfit("Other", f"where a selector of {_title(request)} fails")
                     if matches.is_unknown:
                         return Misfit("Other", "whose devices have not met its selectors yet")
-                    found = self._option(node, claim, spec, rank, usage, view, request)
+                    found = self._option(claim, spec, request, matches, usage, view)
                     if isinstance(found, Misfit):
                         misfit = found if misfit is None or misfit.free is None else misfit
                     else:
@@ -243,15 +240,14 @@ class Allocator:
 
     def _option(
         self,
-        node: NodeState,
         claim: int,
         spec: ClaimSpec,
-        rank: int,
+        request: DeviceRequest,
+        matches: Matches,
         usage: Usage,
         view: View,
-        request: DeviceRequest,
     ) -> Option | Misfit:
-        candidates, barred, _, _ = self.inventory.matches(node.name, request)
+        candidates, barred, _, _ = matches
         names = request.name, request.name.partition("/")[0]
         constraints = tuple(
             (position, each)
@@ -274,12 +270,12 @@ class Allocator:
         if view is LATER and self.claims.leaving:
             pools = self.inventory.pools
             free.sort(key=lambda c: c.device.slot not in pools[c.device.pool].leaving)
-        return Option(claim, rank, request, count, free, constraints)
+        return Option(claim, request, count, free, constraints)
 
 
 def _specs(node: NodeState, shape: Shape) -> list[ClaimSpec]:
     specs = [need.spec for need in shape.claims]
-    if extended := node.served_by_claim(shape):
+    if shape.extended and (extended := node.served_by_claim(shape)):
         specs.append(ClaimSpec(requests=tuple((each,) for each in extended)))
     return specs
 

@@ -96,8 +96,11 @@ class Claims:
         self._rebook(key, claim)
 
     def set_lag(self, key: str, lag: Lag) -> None:
-        with self.editing(key) as claim:
-            claim.lag = lag
+        claim = self.by_key.get(key) or self.by_key.setdefault(key, ClaimState())
+        before, claim.lag = claim.lag, lag
+        # Most are of a bind whose pod is there, and so holds the devices itself.
+        if not claim.holders or lag.until_ms or before.until_ms or lag.departed != before.departed:
+            self._rebook(key, claim)
         (self.lagging.discard if lag == NO_LAG else self.lagging.add)(key)
         if lag.until_ms is None:
             self.expiring.pop(key, None)
@@ -129,9 +132,11 @@ class Claims:
 
         One pod pays for a claim: one that stays, if any does.
         """
-        for key in _keys_with_extended(pod):
+        for key in claims_by_key(pod.namespace, pod.resource_claims):
             claim = self.by_key.get(key)
-            holders = [each for _, each in sorted(claim.holders.items())] if claim else []
+            if claim is None or (len(claim.holders) < 2 and _are_all_paying(claim, key)):
+                continue
+            holders = [each for _, each in sorted(claim.holders.items())]
             payer = min(
                 holders,
                 key=lambda p: (p.leaving, not held_by(p, key).pays),
@@ -235,6 +240,10 @@ class Claims:
             for pool_id, amounts in booking.amounts:
                 for stage in booking.stages if amounts else ():
                     count(getattr(self._inventory.pools[pool_id], stage), amounts, sign)
+
+
+def _are_all_paying(claim: ClaimState, key: str) -> bool:
+    return all(held_by(pod, key).pays for pod in claim.holders.values())
 
 
 def _counts_alike(a: _Booking, b: _Booking) -> bool:

@@ -36,15 +36,9 @@ class PoolDevice:
     """In its slice."""
     draws: Amounts
     """On the pool's counter sets."""
-
-    @property
-    def slot(self) -> CounterId:
-        return self.index, SLOTS
-
-    @property
-    def card(self) -> str:
-        """The counter of the GPU that it is a part of."""
-        return f"gpu {self.object.gpu.card}" if self.object.gpu else ""
+    slot: CounterId
+    card: str
+    """The counter of the GPU that it is a part of, if it is of any."""
 
     @property
     def model(self) -> str | None:
@@ -88,8 +82,10 @@ class PoolDevice:
         """A share costs its part of the scarcest capacity. Rounded down, as other shares are."""
         if (gpu := self.object.gpu) is None:
             return 0
+        if not share:
+            return gpu.milli
         capacities = (self.object.capacity or {}).items()
-        parts = [gpu.milli * share.get(k, 0) // c.value for k, c in capacities if share and c.value]
+        parts = [gpu.milli * share.get(name, 0) // c.value for name, c in capacities if c.value]
         return max(1, min(gpu.milli, max(parts, default=gpu.milli)))
 
     def amounts(self, share: Mapping[str, int] | None) -> Amounts:
@@ -171,7 +167,8 @@ class DevicePool:
             for name, counters in sorted((device.consumes or {}).items())
             for counter, amount in sorted(counters.items())
         )
-        new = PoolDevice(self.id, len(self.devices), device, home, position, draws)
+        index, card = len(self.devices), f"gpu {device.gpu.card}" if device.gpu else ""
+        new = PoolDevice(self.id, index, device, home, position, draws, (index, SLOTS), card)
         self.devices[device.name] = new
         self.limits[new.slot] = _MANY_SHARES if device.shareable else 1
         if device.shareable:
@@ -184,6 +181,8 @@ class DevicePool:
         """What is in use at each time when an allocation must fit. Callers never write to them."""
         if view is EMPTY:
             return [{}]
+        if not (self.leaving or self.nominated or self.has_partitions):
+            return [self.staying]
         passing = (
             [self.nominated, self.leaving] if view is NOW and self.leaving else [self.nominated]
         )

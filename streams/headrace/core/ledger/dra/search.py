@@ -16,8 +16,6 @@ class Option(NamedTuple):
     """A request, or one of its alternatives, for which enough devices are free."""
 
     claim: int
-    rank: int
-    """Among the request's alternatives."""
     request: DeviceRequest
     needed: int
     free: Sequence[Candidate]
@@ -48,7 +46,8 @@ class Search:
             if self.gave_up:
                 return None
             if _may_suffice(options) and (picks := self._pick(options)) is not None:
-                return sorted(picks, key=lambda pick: _position(options, pick[0]))
+                positions = {id(option): position for position, option in enumerate(options)}
+                return sorted(picks, key=lambda pick: positions[id(pick[0])])
         return None
 
     def _pick(self, options: Sequence[Option]) -> list[Pick] | None:
@@ -121,7 +120,3 @@ def _may_suffice(options: Sequence[Option]) -> bool:
         sum(o.needed for o, own in zip(exclusive, pools, strict=True) if own <= some) <= len(some)
         for some in (*pools, set().union(*pools))
     )
-
-
-def _position(options: Sequence[Option], option: Option) -> int:
-    return next(position for position, each in enumerate(options) if each is option)
