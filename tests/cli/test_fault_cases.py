@@ -39,6 +39,12 @@ OUTCOMES = {
     "system-class-by-label": {"old": RUNNING, "new": "pending"},
     "impossible-job-share": {"huge": "pending", "b1": RUNNING, "b2": "evict", "c1": "wait n1"},
     "stuck-terminating": {"stuck": RUNNING, "low": "evict", "urgent": "wait n2"},
+    "anti-affinity-beyond-node": {"low": "evict", "urgent": "wait gpu"},
+    "large-gang-victim": {
+        **{f"big-{index}": RUNNING for index in range(4)},
+        "small": "evict",
+        "urgent": "wait n5",
+    },
     "reclaim-plus-preempt": {"borrower": "evict", "low": "evict", "urgent": "wait n1"},
 }
 # It could use any GPU, so a gang that counted as broken would be evicted for it.

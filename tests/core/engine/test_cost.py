@@ -1,17 +1,28 @@
 """Jobs that cannot be helped must not each pay for a walk over the whole cluster."""
 
+import pytest
+
 from headrace.clock import timestamp
 from headrace.core.engine.decide import decide
-from headrace.core.engine.preemption import candidate_nodes
-from headrace.core.engine.preemption.running_jobs import MAX_SHIELDED_JOBS
+from headrace.core.engine.preemption.victim_sets import VictimSets
 from testbed.manifests import node, pod
 from testbed.sharing import disruption_budget, queue
 from tests.core.engine.world import World, pending, running
 
-NODES = 3 * MAX_SHIELDED_JOBS
+NODES = 48
 
 
-def test_one_short_search_answers_for_all_larger_jobs_that_a_budget_keeps_out(offered):
+@pytest.fixture
+def looked_at(monkeypatch):
+    """Every node whose victims any search has worked out."""
+    nodes, on = [], VictimSets.on
+    monkeypatch.setattr(
+        VictimSets, "on", lambda self, node, *rest: nodes.append(node.name) or on(self, node, *rest)
+    )
+    return nodes
+
+
+def test_no_node_is_looked_at_for_the_jobs_that_a_budget_keeps_out(looked_at):
     budget = disruption_budget("web", {"app": "web"}, maxUnavailable=0)
     world = World(*(node(f"n{i}", 1) for i in range(NODES)), queue("q", quota=-1), budget)
     for index in range(NODES):
@@ -21,15 +32,11 @@ def test_one_short_search_answers_for_all_larger_jobs_that_a_budget_keeps_out(of
 
     world.cycle()
 
-    assert len(offered) == MAX_SHIELDED_JOBS
+    assert looked_at == []
     assert "allows too few evictions" in world.told("urgent4-0").message
 
 
-def test_each_search_looks_only_at_the_placeholders_that_it_needs(monkeypatch):
-    looked_at, units = [], candidate_nodes.victim_units
-    monkeypatch.setattr(
-        candidate_nodes, "victim_units", lambda job: looked_at.append(job) or units(job)
-    )
+def test_each_search_looks_only_at_the_placeholders_that_it_needs(looked_at):
     world = World(*(node(f"n{i}", 1) for i in range(NODES)))
     for index in range(NODES):
         spare = pod(f"spare{index}", nodeName=f"n{index}", scheduler="other", priority=-1)

@@ -1,9 +1,9 @@
-"""Among many victims, a search chooses among nodes and does not walk them all."""
+"""Among many nodes, a search goes by estimates for all of them. Here it has nothing else."""
 
 import pytest
 
-from headrace.core.engine.preemption import candidate_nodes, search
-from headrace.core.engine.preemption.candidate_nodes import _Order
+from headrace.core.engine.preemption import node_ranking, search, victim_placer
+from headrace.core.engine.preemption.victim_sets import VictimSets
 from testbed.manifests import node
 from testbed.sharing import queue
 from tests.core.engine.world import World, pending, running
@@ -12,9 +12,11 @@ NODES = 6
 
 
 @pytest.fixture(autouse=True)
-def never_walk(monkeypatch):
-    monkeypatch.setattr(candidate_nodes, "MAX_PODS_TO_WALK", 0)
-    monkeypatch.setattr(candidate_nodes, "MAX_WALKED_IN_VAIN", 0)
+def trust_the_estimates(monkeypatch):
+    monkeypatch.setattr(victim_placer, "MAX_UNRANKED_NODES", 0)
+    monkeypatch.setattr(victim_placer, "MAX_COMPARED_DOMAINS", 0)
+    monkeypatch.setattr(node_ranking, "MAX_COMPARED_NODES", 1)
+    monkeypatch.setattr(search, "MAX_EFFORT_TO_IMPROVE", 0)
 
 
 def striped(*queues, firm_on=()):
@@ -29,13 +31,13 @@ def striped(*queues, firm_on=()):
     return world
 
 
-def test_the_node_is_the_one_that_a_walk_would_clear_first(offered):
+def test_among_equals_the_youngest_go():
     world = striped(queue("a"), queue("b", quota=2), firm_on=[5])
     world.job("large", "b", pending(gpus=2))
 
     world.cycle()
 
-    assert (world.evicted(), offered) == (["small04-0", "small14-0"], [])
+    assert world.evicted() == ["small04-0", "small14-0"]
 
 
 def test_the_queue_that_is_furthest_over_its_share_pays():
@@ -52,7 +54,7 @@ def test_the_queue_that_is_furthest_over_its_share_pays():
 def test_a_search_that_no_node_would_serve_lifts_nobody(monkeypatch):
     world = striped(queue("a"), queue("b", quota=2), firm_on=range(NODES))
     world.job("large", "b", pending(gpus=2))
-    monkeypatch.setattr(search.VictimSearch, "_clear", lambda *_: pytest.fail("a node was tried"))
+    monkeypatch.setattr(VictimSets, "on", lambda *_: pytest.fail("a node was tried"))
 
     world.cycle()
 
@@ -81,7 +83,7 @@ def test_later_searches_of_a_cycle_take_other_nodes():
 
 
 def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypatch):
-    monkeypatch.setattr(candidate_nodes, "MAX_FAILED_NODES", 0)
+    monkeypatch.setattr(node_ranking, "MAX_FAILED_NODES", 0)
     world = striped(queue("a"), queue("b", quota=1))
     term = {"labelSelector": {"matchLabels": {"app": "app1"}}, "topologyKey": "host"}
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
@@ -93,15 +95,13 @@ def test_nodes_that_its_affinity_rules_out_are_not_among_those_sampled(monkeypat
 
 
 def test_young_jobs_are_spared_until_their_minimum_runtime_is_over(monkeypatch):
-    monkeypatch.setattr(candidate_nodes, "MAX_WALKED_IN_VAIN", 2)
-    monkeypatch.setattr(candidate_nodes, "MAX_TOO_YOUNG_TO_WALK", 0)
     world = World(node("n", 2), queue("q", quota=-1, preemptMinRuntime="5m"), starvation_ms=-1)
     world.job("young", "q", pending(2))
     world.sim.schedule()
     world.job("urgent", "q", pending(gpus=2), priority=75)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_Order, "_next_job", lambda *_: pytest.fail("it walked"))
+        patch.setattr(VictimSets, "on", lambda *_: pytest.fail("a node was tried"))
         world.sim.schedule()
     assert (world.evicted(), world.state.wake_ms) == ([], world.state.now_ms + 300_000)
     assert "minimum runtime" in world.told("urgent-0").message

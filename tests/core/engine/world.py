@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from headrace.clock import timestamp
 from headrace.core.engine import work_limits
-from headrace.core.engine.preemption import candidate_nodes
+from headrace.core.engine.preemption import victim_placer
 from headrace.kube.objects.kinds import SOURCES
 from headrace.simulation.cluster import Simulation
 from headrace_schemas import Policy, Ticked
@@ -119,8 +119,7 @@ class World:
 
 def as_if_large(monkeypatch):
     """Searches choose among nodes, and reviews take several decisions."""
-    monkeypatch.setattr(candidate_nodes, "MAX_PODS_TO_WALK", 0)
-    monkeypatch.setattr(candidate_nodes, "MAX_WALKED_IN_VAIN", 1)
+    monkeypatch.setattr(victim_placer, "MAX_UNRANKED_NODES", 0)
     monkeypatch.setattr(work_limits, "MAX_REVIEW_EFFORT", 400)
     monkeypatch.setattr(work_limits, "MAX_NEWCOMER_EFFORT", 400)
 

@@ -229,8 +229,21 @@ class DecisionCheck:
                 others = [pod for key, pod in staying.items() if key not in gone]
                 back = [self._before[step.pod] for step in unit]
                 needless = self._can_place([staying[key] for key in free], others + back)
+                if any(getattr(step, "rule", None) == "preempt" for step in unit):
+                    needless &= not self._is_above_a_share(back, staying)
                 assert not needless, f"{[pod.key for pod in back]} went needlessly"
                 self.needed_victims += 1
+
+    def _is_above_a_share(self, back, staying):
+        """A job's own queue loses pods too if, with them, the job could not reclaim as much."""
+        pods, tree = [*staying.values(), *back], queue_tree(self._state)
+        path = self._path(self._spec(back[0]).queue)
+        used = {
+            name: sum(p.charge_milli for p in pods if name in self._path(self._spec(p).queue))
+            for name in path
+        }
+        is_fair = used[path[0]] <= tree.leaf(path[0]).fair_share.gpu
+        return not is_fair or any(used[name] > self._queues[name].gpu.quota for name in path)
 
     def _victim_units(self, losses, staying):
         """One pod at a time from a job that carries on, and otherwise the whole job."""

@@ -448,7 +448,6 @@ class RuleSet:
         evicting = [rule for rule in self.rules if not (rule.name or rule is self.mover)]
         self.action = (evicting or self.rules)[-1].action
         self.naming_effort = 0
-        self.too_young: set[Job] = set()
         self.protected_until_ms: int | None = None
 
     @cached_property

@@ -1,69 +1,40 @@
 """The running jobs, indexed once in a cycle for all of its victim searches."""
 
-from bisect import insort
-from collections.abc import Mapping
-from fractions import Fraction
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
-from operator import itemgetter
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from headrace.core.engine.cycle_state import Batch, Cycle
+from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.work_limits import JOB_EFFORT, POD_EFFORT, PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import NOTHING, Shape
-from headrace.core.projections.jobs import Fill, Job, JobOrder, job_of
+from headrace.core.ledger.resources import Resources
+from headrace.core.projections.jobs import Job, PodSet, job_of
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace.core.projections.queue_info import RATIO_SCALE, QueueShares, Rank
+from headrace.core.projections.queue_info import QueueShares
 
-# Of each queue's jobs that budgets shield whole. They serve only to say what is in the way.
-MAX_SHIELDED_JOBS = 16
-
+# Amounts are cut down to this, so that no sum over a million pods overflows.
+MOST_AMOUNT = 1 << 42
 _NEVER_STARTED = -(1 << 62)
-
-# A place times a share stays below a tier, and some thousands of tiers fit an integer.
-_PLACES = 1 << 20
-_SHARE_SCALE = 1 << 16
-_MOST_SHARE = 1 << 26
-_TIER = 1 << 47
-
-_Entry = tuple[JobOrder, Job]
+_ALL = 1 << 40
 
 
 class RunningJobs:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
-        self._sorted: dict[str, list[_Entry]] = {}
-        self._pod_counts: dict[str, int] = {}
         self._lowest: dict[str, int] = {}
         self._foreign_below: dict[int, dict[Job, None]] = {}
         self._columns: PodColumns | None = None
-        self.walked_in_vain: set[tuple[str, Shape]] = set()
-        """By action. Later searches for these shapes go straight to the columns."""
+        self._included: set[QueueShares] = set()
         self._assumed: dict[str, dict[str, Job]] = {}
         for key in cycle.assumed:
-            self._add(job_of(cycle.state.pods[key]))
-
-    def of(self, leaf: QueueShares) -> list[_Entry]:
-        """Its preemptible jobs, in serving order."""
-        if leaf.name not in self._sorted:
-            jobs = (self.bound_in(leaf) | self._assumed.get(leaf.name, {})).values()
-            self._cycle.shared_effort += POD_EFFORT * len(jobs)
-            entries = sorted([(job.order(), job) for job in jobs], key=itemgetter(0))
-            if self._cycle.state.catalog.budgets:
-                shields = self._cycle.disruptions.shields
-                shielded = [job for _, job in entries if all(map(shields, job.placed()))]
-                left_out = set(shielded[:-MAX_SHIELDED_JOBS])
-                entries = [entry for entry in entries if entry[1] not in left_out]
-            self._sorted[leaf.name] = entries
-        return self._sorted[leaf.name]
-
-    def bound_in(self, leaf: QueueShares) -> dict[str, Job]:
-        """Its preemptible jobs that were placed before this cycle."""
-        return self._cycle.state.job_index.preemptible.get(leaf.name, {})
+            if (job := job_of(cycle.state.pods[key])).spec.preemptible:
+                self._assumed.setdefault(job.spec.queue, {})[job.spec.id] = job
 
     def has_any_below(self, leaf: QueueShares, priority: int | None) -> bool:
-        bound, assumed = self.bound_in(leaf), self._assumed.get(leaf.name, {})
+        bound, assumed = self._bound_in(leaf), self._assumed.get(leaf.name, {})
         if priority is None:
             return bool(bound or assumed)
         if assumed and any(job.spec.priority < priority for job in assumed.values()):
@@ -73,14 +44,13 @@ class RunningJobs:
             self._lowest[leaf.name] = min([job.spec.priority for job in bound.values()])
         return self._lowest.get(leaf.name, priority) < priority
 
-    def pod_count(self, leaf: QueueShares) -> int:
-        if leaf.name not in self._pod_counts:
-            self._pod_counts[leaf.name] = sum([job.placed_count for _, job in self.of(leaf)])
-        return self._pod_counts[leaf.name]
-
-    def columns(self) -> "PodColumns":
-        """Ask first before the trial holds any part of the search that needs them."""
-        self._columns = self._columns or PodColumns(self._cycle, self)
+    def columns(self, leaves: Iterable[QueueShares], jobs: Iterable[Job]) -> "PodColumns":
+        """With these queues' preemptible jobs, and these others. Ask before a search begins."""
+        self._columns = self._columns or PodColumns(self._cycle)
+        new = [leaf for leaf in leaves if leaf not in self._included]
+        self._included.update(new)
+        of_leaves = (self._bound_in(leaf) | self._assumed.get(leaf.name, {}) for leaf in new)
+        self._columns.include(chain(jobs, *(each.values() for each in of_leaves)))
         return self._columns
 
     @cached_property
@@ -103,26 +73,18 @@ class RunningJobs:
             self._foreign_below[priority] = dict.fromkeys(jobs)
         return self._foreign_below[priority]
 
-    def note_preemption(self, preemptor: Job, rows: Mapping[PodState, int]) -> None:
-        """Drop the victims, given with their nodes' rows, so that no search steps over them."""
-        for job in map(job_of, rows):
-            known = self._sorted.get(job.spec.queue)
-            while known and not known[-1][1].is_placed:
-                known.pop()
-            for jobs in self._foreign_below.values():
-                jobs.pop(job, None)
-        self._add(preemptor)
+    def note_preemption(self, victims: list[PodState], immune: Iterable[Job]) -> None:
+        """No later search of this cycle counts on these."""
+        for jobs in self._foreign_below.values():
+            for pod in victims:
+                jobs.pop(job_of(pod), None)
         if columns := self._columns:
-            for row in set(rows.values()):
-                for index in np.flatnonzero(columns.row == row).tolist():
-                    columns.in_place[index] &= columns.pods[index] not in rows
+            columns.in_place[columns.positions(victims)] = False
+            columns.is_immune[columns.of_jobs(immune)] = True
 
-    def _add(self, job: Job) -> None:
-        if job.spec.preemptible:
-            self._assumed.setdefault(job.spec.queue, {})[job.spec.id] = job
-            if (known := self._sorted.get(job.spec.queue)) is not None:
-                known[:] = [entry for entry in known if entry[1] is not job]
-                insort(known, (job.order(), job), key=itemgetter(0))
+    def _bound_in(self, leaf: QueueShares) -> dict[str, Job]:
+        """Its preemptible jobs that were placed before this cycle."""
+        return self._cycle.state.job_index.preemptible.get(leaf.name, {})
 
     def _can_make_way(self, pod: PodState) -> bool:
         owner = pod.membership.owner
@@ -134,103 +96,188 @@ class RunningJobs:
 
 
 class PodColumns:
-    """All preemptible pods. It may overstate what can be had, so it only says where to look."""
+    """The pods of possible victims. Jobs come in no particular order, so no result may show it."""
 
-    def __init__(self, cycle: Cycle, running: RunningJobs) -> None:
+    row: Ints
+    leaf: Ints
+    """A position in `leaves`, or one past them."""
+    priority: Ints
+    kind: Ints
+    """A position in `examples`. Pods of one kind have the same shape, charge and budgets."""
+    started_ms: Ints
+    created_ms: Ints
+    """Of its job."""
+    job: Ints
+    pod_set: Ints
+    unit: Ints
+    """Shared by the pods that go together once their set is below its minimum.
+
+    These three are each the position of the first such pod.
+    """
+    minimum: Ints
+    """Of its set. More than any set has, if its job cannot do without this very pod."""
+    seniority: Ints
+    """How many of its set are to go before it."""
+    is_spare: Mask
+    """Its job may be able to do without its subgroup."""
+    is_preemptible: Mask
+    has_started: Mask
+    is_daemon: Mask
+    is_immune: Mask
+    in_place: Mask
+
+    def __init__(self, cycle: Cycle) -> None:
+        self._cycle = cycle
         self.leaves = [queue for queue in cycle.tree.queues.values() if not queue.children]
         self.pods: list[PodState] = []
-        """Leaf by leaf, in serving order."""
-        extras: list[int] = []
-        ends = [0]
-        for leaf in self.leaves:
-            self._add(running.of(leaf), extras)
-            ends.append(len(self.pods))
-        pods, sizes, nodes = self.pods, np.diff(ends), cycle.state.allocations.nodes
-        cycle.shared_effort += POD_EFFORT * len(pods)
-        self.leaf = np.repeat(np.arange(len(sizes)), sizes)
-        self.row = np.array([nodes[pod.node or ""].row for pod in pods], np.int64)
-        self.in_place = np.ones(len(pods), np.bool_)
-        self.above_minimum = np.isin(np.arange(len(pods)), extras)
-        self.most_amount = np.iinfo(np.int64).max // (len(pods) + len(cycle.state.pods) + 1)
-        """Amounts are cut down to this, so that no sum of them overflows."""
-        kinds = {NOTHING.basic: 0}
-        kind = [kinds.setdefault(pod.frees.basic, len(kinds)) for pod in pods]
-        frees = np.array([[min(amount, self.most_amount) for amount in each] for each in kinds])
-        self.frees: Ints = frees.T.take(np.array(kind, np.intp), axis=1)
-        """A row for each resource."""
-        position = np.arange(len(pods)) - np.array(ends)[self.leaf]
-        self._place = (position + 1) * _PLACES // sizes[self.leaf]
+        self.position: dict[PodState, int] = {}
+        self.examples: list[PodState] = []
+        self.charges: list[Resources] = []
+        """Of the examples, where they were when they were included."""
+        self.derived: dict[Hashable, Any] = {}
+        """What others have worked out from the columns. It is dropped when they grow."""
+        self.has_gangs = False
+        self._first: dict[Job, int] = {}
+        self._kinds: dict[Hashable, int] = {}
+        self._amounts: list[tuple[int, ...]] = []
+        self._append([], [])
 
-    @cached_property
-    def priority(self) -> Ints:
-        return np.array([pod.job.spec.priority for pod in self.pods if pod.job], np.int64)
+    def include(self, jobs: Iterable[Job]) -> None:
+        if new := [job for job in dict.fromkeys(jobs) if job not in self._first]:
+            lone, others = list[Job](), list[Job]()
+            for job in new:
+                is_lone = job.only_set and job.placed_count == 1 == job.only_set.minimum
+                (lone if is_lone else others).append(job)
+            self._append(lone, others)
 
-    @cached_property
-    def started_ms(self) -> Ints:
-        jobs = [pod.job for pod in self.pods if pod.job]
-        times = {job: job.running_since_ms for job in dict.fromkeys(jobs)}
-        each = (times[job] for job in jobs)
-        return np.array([_NEVER_STARTED if ms is None else ms for ms in each], np.int64)
+    def positions(self, pods: Iterable[PodState]) -> list[int]:
+        return [at for at in map(self.position.get, pods) if at is not None]
 
-    @cached_property
-    def _is_daemon(self) -> Mask:
-        return np.array([is_daemon(pod) for pod in self.pods], np.bool_)
+    def of_jobs(self, jobs: Iterable[Job]) -> Mask:
+        firsts = np.zeros(len(self.pods) + 1, np.bool_)
+        firsts[[self._first.get(job, -1) for job in jobs]] = True
+        return firsts[self.job]
 
-    def exposure(self) -> Ints:
-        """The higher, the sooner it goes: roughly the share that its queue has up to this pod.
+    def by_row(self) -> Ints:
+        """All positions, node by node. On each, the pods of a set or a unit stay together."""
+        if "by row" not in self.derived:
+            self.derived["by row"] = np.argsort(self.row, kind="stable")
+        return np.asarray(self.derived["by row"])
 
-        That is close to the order of `Candidates`, which takes from whichever queue has most.
-        """
-        queues = {queue for leaf in self.leaves for queue in leaf.path}
-        standing = {queue: Rank(queue, queue.allocated, NOTHING).standing for queue in queues}
-        paths = [tuple(standing[queue] for queue in reversed(leaf.path)) for leaf in self.leaves]
-        tiers = {path: tier * _TIER for tier, path in enumerate(sorted(set(paths)))}
-        dominant = (leaf.dominant_share(leaf.allocated.basic) for leaf in self.leaves)
-        shares = [min(share * _SHARE_SCALE // RATIO_SCALE + 1, _MOST_SHARE) for share in dominant]
-        tier = np.array([tiers[path] for path in paths], np.int64)
-        exposure = tier[self.leaf] + np.array(shares, np.int64)[self.leaf] * self._place
-        return np.where(self._is_daemon, -1, exposure)
+    def running_since_ms(self) -> Ints:
+        """Of each pod's job. Ask first before a search begins."""
+        if "since" not in self.derived:
+            times = {job: job.running_since_ms for job in self._first}
+            each = (times[job_of(pod)] for pod in self.pods)
+            self.derived["since"] = _ints([_NEVER_STARTED if ms is None else ms for ms in each])
+        return np.asarray(self.derived["since"])
 
-    def _add(self, entries: list[_Entry], extras: list[int]) -> None:
+    def _append(self, lone: list[Job], others: list[Job]) -> None:
+        cycle, start = self._cycle, len(self.pods)
         # The common case, at a fraction of the cost.
-        if all(job.spec.lone and job.placed_count <= 1 for _, job in entries):
-            self.pods += [pod for _, job in entries for pod in job.placed()]
-            return
-        units = [
-            (job.order(fill), pods, fill)
-            for _, job in entries
-            for pods, fill in reversed(victim_units(job))
-        ]
-        for _, pods, fill in sorted(units, key=itemgetter(0)):
-            if fill is Fill.ABOVE_MINIMUM:
-                extras += range(len(self.pods), len(self.pods) + len(pods))
-            self.pods += sorted(pods, key=pod_order)
+        pods = [pod for job in lone if job.only_set for pod in job.only_set.placed.values()]
+        own, ones = np.arange(start, start + len(pods)), np.ones(len(pods), np.int64)
+        self._first.update(zip(lone, own.tolist(), strict=True))
+        members = _ints([each for job in others for each in self._members(job, pods, start)])
+        job, pod_set, unit, minimum, seniority, is_spare = np.concatenate(
+            [[own, own, own, ones, 0 * ones, 0 * ones], members.reshape(-1, 6).T], axis=1
+        )
+        cycle.shared_effort += JOB_EFFORT * len(pods)
+        self.pods += pods
+        self.position.update(zip(pods, range(start, len(self.pods)), strict=True))
+        jobs, nodes = [job_of(pod) for pod in pods], cycle.state.allocations.nodes
+        leaves = {leaf.name: at for at, leaf in enumerate(self.leaves)}
+        priority = _ints([each.spec.priority for each in jobs])
+        if not cycle.state.catalog.queues:
+            # A gang is preempted by its highest priority.
+            np.maximum.at(priority, job - start, _ints([pod.priority for pod in pods]))
+            priority = priority[job - start]
+        now_ms = cycle.state.now_ms
+        since = zip(pods, jobs, strict=True)
+        new = {
+            "row": _ints([nodes[pod.node or ""].row for pod in pods]),
+            "leaf": _ints([leaves.get(each.spec.queue, len(leaves)) for each in jobs]),
+            "priority": priority,
+            "kind": _ints([self._kind_of(pod) for pod in pods]),
+            "started_ms": _ints(
+                [p.started_ms or j.started_ms or j.spec.started_ms or now_ms for p, j in since]
+            ),
+            "created_ms": _ints([each.spec.created_ms for each in jobs]),
+            "job": job,
+            "pod_set": pod_set,
+            "unit": unit,
+            "minimum": minimum,
+            "seniority": seniority,
+            "is_spare": is_spare > 0,
+            "is_preemptible": np.array([each.spec.preemptible for each in jobs], np.bool_),
+            "has_started": np.array(list(map(cycle.has_started, pods)), np.bool_),
+            "is_daemon": np.array(list(map(is_daemon, pods)), np.bool_),
+            "is_immune": np.array([is_immune(cycle, pod) for pod in pods], np.bool_),
+            "in_place": np.ones(len(pods), np.bool_),
+        }
+        for name, values in new.items():
+            setattr(self, name, np.concatenate([getattr(self, name), values]) if start else values)
+        amounts = _ints(self._amounts).reshape(-1, 4).T.take(self.kind, axis=1)
+        self.gpus: Ints = amounts[0]
+        """What its queue is charged."""
+        self.frees: Ints = amounts[1:]
+        """A row for each resource."""
+        self.has_gangs |= bool(others)
+        self.derived.clear()
+
+    def _members(self, job: Job, pods: list[PodState], start: int) -> list[tuple[int, ...]]:
+        """Add its pods to these. Return their columns from `job` to `is_spare`."""
+        self._cycle.shared_effort += POD_EFFORT * job.placed_count
+        first, members, units = start + len(pods), list[tuple[int, ...]](), dict[Hashable, int]()
+        self._first[job] = first if job.placed_count else -1
+        for each in job.all_sets():
+            first_of_set = start + len(pods)
+            is_spare = _can_do_without(job, each)
+            in_order = sorted(each.placed.values(), key=pod_order, reverse=True)
+            for seniority, pod in enumerate(in_order):
+                takes_all = pod.membership.leader or job.spec.evicted_whole
+                part = each if is_spare and not takes_all else None
+                unit = units.setdefault((part, self._cycle.has_started(pod)), start + len(pods))
+                minimum = _ALL if takes_all else each.minimum
+                members.append((first, first_of_set, unit, minimum, seniority, part is not None))
+                pods.append(pod)
+        return members
+
+    def _kind_of(self, pod: PodState) -> int:
+        cards = pod.allocation.loads and len(pod.allocation.cards)
+        # Pods of one shape share equal charges, and the models in them take long to compare.
+        key: Hashable = pod.shape, id(pod.charge), cards
+        if self._cycle.state.catalog.budgets:
+            key = key, *(budget.key for budget in self._cycle.disruptions.covering(pod))
+        if (kind := self._kinds.get(key)) is None:
+            kind = self._kinds[key] = len(self.examples)
+            self.examples.append(pod)
+            self.charges.append(pod.charge)
+            amounts = pod.charge.gpu, *pod.frees.basic
+            self._amounts.append(tuple(min(amount, MOST_AMOUNT) for amount in amounts))
+        return kind
 
 
-def victim_units(job: Job) -> list[tuple[Batch, Fill]]:
-    """Pods above a minimum one by one, spare subgroups, then all the rest.
+def _can_do_without(job: Job, pods: PodSet) -> bool:
+    return bool(job.min_children) and job.meets(lambda each: each is not pods and each.is_placed())
 
-    Each comes with the job's fill before it.
-    """
-    if job.spec.lone:
-        return [(placed, Fill.AT_MINIMUM)] if (placed := list(job.placed())) else []
-    if job.spec.evicted_whole:
-        return [(sorted(job.placed(), key=pod_order), Fill.AT_MINIMUM)] if job.is_placed else []
-    extras, core = [], []
-    for pods in job.all_sets():
-        in_order = sorted(pods.placed.values(), key=pod_order)
-        core += in_order[: pods.minimum]
-        for size, pod in enumerate(in_order[pods.minimum :], pods.minimum + 1):
-            extras.append((Fraction(size, max(pods.minimum, 1)), pods.name, pod.key, pod))
-    units = [([pod], Fill.ABOVE_MINIMUM) for *_, pod in sorted(extras, reverse=True)]
-    for part in reversed(list(job.spare_parts())):
-        names = {leaf.name for leaf in part.leaves()}
-        if spare := [pod for pod in core if pod.subgroup in names]:
-            units.append((spare, Fill.ABOVE_MINIMUM))
-            core = [pod for pod in core if pod.subgroup not in names]
-    return [*units, (core, min(job.fill, Fill.AT_MINIMUM))] if core else units
+
+def _ints(values: list[Any]) -> Ints:
+    return np.array(values, np.int64)
 
 
 def is_daemon(pod: PodState) -> bool:
     owner = pod.membership.owner
     return owner is not None and owner.collection == "DaemonSet.apps"
+
+
+def is_immune(cycle: Cycle, pod: PodState) -> bool:
+    """Whether no rule may take it."""
+    job = job_of(pod)
+    if job in cycle.immune or job.spec.unavailable or (pod.nominated and pod.is_preemptor):
+        return True
+    return pod.refused_eviction(cycle.state.now_ms) or fails_owner(cycle, pod)
+
+
+def fails_owner(cycle: Cycle, pod: PodState) -> bool:
+    return bool(pod.membership.eviction_fails_owner) and cycle.has_started(pod)

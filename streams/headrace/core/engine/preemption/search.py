@@ -1,80 +1,83 @@
 """The victim search: one job's batch, under any set of rules. It evicts nobody unless all fits.
 
-It takes victims until the job's queues are within their limits, and then clears a node for each
-pod in turn. Last, it reprieves every victim that the batch can do without.
+A greedy pass gives each pod its cheapest victims. Unless nothing could cost less, a second pass
+backtracks, and leaves every branch that cannot beat the best so far. Both are repeated with fewer
+candidates while a queue could lose lower priorities instead. Last comes the reprieve.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from bisect import bisect_left
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, min_resources
 from headrace.core.engine.decision_draft import Eviction
 from headrace.core.engine.gang_placement import GangPlacer
-from headrace.core.engine.placement.search import Area, NodeSearch, fits_any_node, placement_on
-from headrace.core.engine.preemption.candidate_nodes import find_candidates
-from headrace.core.engine.preemption.rules import Loss, Rule, RuleSet, may_move
+from headrace.core.engine.placement.affinity_and_spread import conflicts_of
+from headrace.core.engine.placement.search import Area, NodePlacement
+from headrace.core.engine.preemption.candidate_nodes import Estimates
+from headrace.core.engine.preemption.candidates import Candidates, Pool
+from headrace.core.engine.preemption.losses import Losses
+from headrace.core.engine.preemption.queue_limits import QueueLimits
+from headrace.core.engine.preemption.rules import RuleSet
 from headrace.core.engine.preemption.running_jobs import is_daemon
-from headrace.core.engine.preemption.victims import Victim, Victims, minimum_and_rest
-from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT, SEARCH_EFFORT
-from headrace.core.ledger.devices.partitioning import empties_other_cards
+from headrace.core.engine.preemption.victim_placer import VictimPlacer
+from headrace.core.engine.preemption.victims import Victim, Victims
+from headrace.core.engine.reservations import lasting_first
+from headrace.core.engine.work_limits import PLACEMENT_EFFORT, SEARCH_EFFORT
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import Resources, plus, total, within
+from headrace.core.ledger.resources import within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
-from headrace.core.projections.queue_info import QueueShares
+from headrace.core.projections.node_filters import Mask
 
-# Nodes that could be cleared only by moving pods, and then could not, in one attempt.
-MAX_FAILED_MOVES = 32
-# For one reclaim. Each leaves out the first victim of the one before.
-MAX_ATTEMPTS = 4
-# An attempt is never cut short, but none follows once the search has cost this much.
-MAX_EFFORT_FOR_RETRY = 50_000
+# For a pass that backtracks: while it has no placement, and once it has one.
+MAX_EFFORT_TO_FIND = 20_000
+MAX_EFFORT_TO_IMPROVE = 10_000
+# A greedy pass is never cut short, but no other begins once the search has cost this much.
+MAX_SEARCH_EFFORT = 100_000
 # Up to this size a reprieve also places the batch afresh, in case it fits some other way.
 MAX_REPACKED_PODS = 16
+# Of the pods that are in the way and protected. They serve only to say why nobody is evicted.
+MAX_OBJECTING_PODS = 16
+
+
+class _Plan(NamedTuple):
+    cost: tuple[int, ...]
+    victims: list[PodState]
+    moves: list[tuple[PodState, PodState, NodePlacement]]
+    """A victim, its successor, and where that goes."""
+    placed: dict[PodState, tuple[NodePlacement, Area]]
 
 
 class VictimSearch:
-    """It is the `PodPlacer` of its batch."""
-
-    # Nobody is evicted for a mere preference.
-    honours_preferences = False
-
     def __init__(self, rules: RuleSet) -> None:
         self._rules, self._preemptor = rules, rules.preemptor
         self._cycle, self._trial = rules.cycle, rules.cycle.trial
         self._cycle.effort += SEARCH_EFFORT + rules.naming_effort
         self.victims = Victims(rules.cycle)
-        self._candidates = find_candidates(rules, self.victims)
-        self.domains = self._candidates.domains
-        self._areas: dict[PodState, Area] = {}
-        """Where each pod of the batch was allowed to go."""
-        self._failed_moves = 0
-        self._first_victim: Job | None = None
-        self._passed_over: set[Job] = set()
-        """Jobs whose loss led an earlier attempt to a dead end."""
-        self._objection: str | None = None
-        """The first thing that forbade an eviction that would have served."""
+        self._candidates = Candidates(rules, self.victims)
+        self._losses = Losses(rules, self.victims, self._candidates)
+        self._limits = QueueLimits(rules.preemptor, self._candidates, self._losses)
+        self._savepoint = self._trial.savepoint()
+        self._last_effort = self._cycle.effort + MAX_SEARCH_EFFORT
+        self._held: _Plan | None = None
+        """The one that the trial holds."""
 
     def solve(self) -> bool:
         """On success the trial holds the result, for the caller to `record` or take back."""
-        cycle, action = self._cycle, self._rules.action
-        last_retry_at = cycle.effort + MAX_EFFORT_FOR_RETRY
-        for _ in range(MAX_ATTEMPTS if self._candidates.exist() else 0):
-            is_placed = self._trial.attempt(self._place_batch)
-            self._candidates.scan, self._candidates.failures, self._failed_moves = None, 0, 0
-            if is_placed:
-                return True
-            # A small victim may have used up all that its queue can lose, where a larger would do.
-            if self._first_victim is None or action != "reclaim" or cycle.effort > last_retry_at:
-                break
-            self._passed_over.add(self._first_victim)
-            self._first_victim = None
-        if (until_ms := self._rules.protected_until_ms) is not None:
-            cycle.wake_at(until_ms)
-            if action != "consolidate":
-                self._object("Some jobs that could make room are within their minimum runtime")
-        if self._objection:
-            cycle.notes.setdefault(self._preemptor.job.spec.id, self._objection)
+        cycle, job, batch = self._cycle, self._preemptor.job, self._preemptor.batch
+        whole, pods = cycle.area_for(job), np.zeros_like(self._candidates.named)
+        reserves = cycle.state.catalog.reservations
+        for area in list(lasting_first(cycle.state, batch, whole, True)) if reserves else [whole]:
+            for pods in self._candidates.pools():
+                if (plan := self._in_order(pods, area)) and self._reprieve(plan):
+                    return True
+                self._hold(None)
+                if cycle.effort > self._last_effort:
+                    break
+        self._say_why_not(pods, whole)
         return False
 
     def record(self) -> bool:
@@ -103,231 +106,199 @@ class VictimSearch:
             placed=list(dict.fromkeys(placed)),
         )
         if recorded:
-            cycle.immune.update(map(job_of, (*preemptor.batch, *moved)))
-            rows = {victim.pod: victim.home.node.row for victim in victims}
-            self._rules.running.note_preemption(preemptor.job, rows)
+            cycle.immune.update(gainers := set(map(job_of, (*preemptor.batch, *moved))))
+            self._rules.running.note_preemption([victim.pod for victim in victims], gainers)
         return recorded
 
-    def place_pod(self, pod: PodState, area: Area) -> bool:
-        self._cycle.effort += PLACEMENT_EFFORT
-        allowance = min(rule.gpu_allowance() for rule in self._rules.rules)
-        self._areas[pod] = area = self._cycle.charges.narrow(area, pod, allowance)
-        return self._cycle.place_in(pod, area) or any(
-            self._clear(pod, node, found) for node, found in self._candidates.nodes(pod, area)
-        )
+    def _in_order(self, pods: Mask, area: Area) -> _Plan | None:
+        """The cheapest plan in which no queue could lose lower priorities instead."""
+        columns, settled = self._candidates.columns, set[int]()
+        counted = columns.has_started & ~self._candidates.named
+        plan = self._cheapest(pods, area)
+        while plan and (unsettled := sorted((tops := self._tops(plan)).keys() - settled)):
+            settled.add(leaf := unsettled[0])
+            its = counted & (columns.leaf == leaf)
+            if not (lower := pods & its & (columns.priority < tops[leaf])).any():
+                continue
+            ceilings = np.full(len(columns.leaves) + 1, np.iinfo(np.int64).min)
+            ceilings[list(tops)] = list(tops.values())
+            others = pods & ~its & (~counted | (columns.priority <= ceilings[columns.leaf]))
 
-    def _place_batch(self) -> bool:
-        cycle, job, victims = self._cycle, self._preemptor.job, self.victims
-        if self._preemptor.is_capped and not self._get_within_limits():
-            return False
-        if not GangPlacer(cycle, job, self).place(self._preemptor.batch, cycle.area_for(job)):
-            return False
-        victims.reprieve(sorted(victims.by_job, key=self._order), self._can_stay, self._move_lost)
-        return self._are_allowed([job for job, pods in victims.by_job.items() if pods])
+            @cache
+            def up_to(
+                level: int, leaf: int = leaf, own: Mask = lower, rest: Mask = others
+            ) -> _Plan | None:
+                if self._cycle.effort > self._last_effort:
+                    return None
+                found = self._cheapest(rest | own & (columns.priority <= level), area)
+                takes_none = found and leaf not in (its := self._tops(found)) and its
+                return None if takes_none else found
 
-    def _get_within_limits(self) -> bool:
-        preemptor, candidates = self._preemptor, self._candidates
-        for unit in candidates.for_limits():
-            if (found := preemptor.excess(preemptor.wanted)) is None:
-                break
-            leaf = self._cycle.tree.charged_for(job := job_of(unit[0]))
-            pods = [pod for pod in unit if pod not in self.victims]
-            helps = leaf and found.queue in leaf.path
-            helps = helps and not (found.of_quota and job.spec.preemptible)
-            if helps and any(found.amount(pod.charge) for pod in pods):
-                pods = [] if any(map(self._is_immune, pods)) else pods
-                is_taken = self._trial.attempt(self._evict, [job], pods)
-                candidates.failures = 0 if is_taken else candidates.failures + 1
-        return preemptor.is_within_limits()
+            levels = np.unique(columns.priority[lower]).tolist()
+            if up_to(levels[-1]):
+                level = levels[bisect_left(levels, True, key=lambda each: bool(up_to(each)))]
+                plan, pods = up_to(level), pods & ~(its & (columns.priority > level))
+                if (pods & ~its & ~others).any() and self._cycle.effort <= self._last_effort:
+                    plan = self._cheapest(pods, area) or plan
+        return plan
 
-    def _clear(self, pod: PodState, node: NodeState, candidates: Batch) -> bool:
-        self._cycle.effort += POD_EFFORT * len(candidates)
-        if not within(pod.shape.min_resources, _most_free(node, candidates)):
-            return False
-        removable = [each for each in candidates if each.node == node.name and self._may_go(each)]
-        if not removable or not within(pod.shape.min_resources, _most_free(node, removable)):
-            return False
-        savepoint = self._trial.savepoint()
-        jobs = self._select_victims(pod, node, removable)
-        if jobs is not None and self._evict_or_move(jobs):
-            self._first_victim = self._first_victim or next(iter(jobs), None)
-            return True
-        self._trial.roll_back(savepoint)
-        self._candidates.failures += 1
-        return False
+    def _tops(self, plan: _Plan) -> dict[int, int]:
+        """By leaf, the highest priority that loses work."""
+        columns, tops = self._candidates.columns, dict[int, int]()
+        at = np.array(columns.positions(plan.victims), np.intp)
+        at = at[columns.has_started[at] & ~self._candidates.named[at]]
+        for leaf, priority in zip(
+            columns.leaf[at].tolist(), columns.priority[at].tolist(), strict=True
+        ):
+            tops[leaf] = max(priority, tops.get(leaf, priority))
+        return tops
 
-    def _may_go(self, pod: PodState) -> bool:
-        cycle, job = self._cycle, job_of(pod)
-        if not self.victims.is_in_place(pod) or job in self._passed_over:
-            return False
-        if ((found := self._rules.queue_rule(job)) and found[1].spares(job)) or self._objects(pod):
-            return False
-        may_go = self._rules.may_evict(job) or (
-            self._failed_moves < MAX_FAILED_MOVES
-            and may_move(cycle, pod)
-            and fits_any_node(cycle.state, pod.shape, View.LATER)
-        )
-        if may_go and cycle.disruptions.shields(pod):
-            self._object(cycle.disruptions.objection(pod))
-            return False
-        return may_go
-
-    def _select_victims(self, pod: PodState, node: NodeState, removable: Batch) -> list[Job] | None:
-        """Place the pod at the cost of as few of these as will do. Return the jobs that pay."""
-        fits = partial(placement_on, self._cycle.state, pod, node, View.LATER)
-        # Last found, first to stay; but before them, those whose loss would not be allowed.
-        stay_last = sorted(removable, key=lambda each: not self._rules.may_evict(job_of(each)))
-        frees, most = {each: each.frees for each in removable}, _most_free(node, removable)
-        victims = [self.victims.take(each) for each in reversed(stay_last)]
-        if not (placement := fits()):
+    def _cheapest(self, pods: Mask, area: Area) -> _Plan | None:
+        self._hold(None)
+        if not self._could_do(pods, area):
             return None
-        needed: list[Victim] = []
-        while victims:
-            breaching = (v for v in victims if self._cycle.disruptions.is_breached(v.pod))
-            victims.remove(victim := next(breaching, victims[0]))
-            savepoint, left = self._trial.savepoint(), plus(most, frees[victim.pod], -1)
-            if within(pod.shape.min_resources, left):
-                self.victims.put_back(victim)
-                if beside_it := fits():
-                    placement, most = beside_it, left
-                    continue
-            self._trial.roll_back(savepoint)
-            needed.append(victim)
-        self._trial.book(pod, placement, nominated=True)
-        named = self._rules.named
-        lost_milli = [v.home.allocation.charge for v in needed if job_of(v.pod) not in named]
-        if empties_other_cards(node, pod.allocation.charge, lost_milli):
-            self._object(
-                f"Clearing a card of {node.name} would take {len(lost_milli)} pods, "
-                "since its agent does not say which of them are on which card"
-            )
-            return None
-        return list(dict.fromkeys(job_of(victim.pod) for victim in needed))
-
-    def _evict_or_move(self, jobs: list[Job]) -> bool:
-        """Whether these jobs may lose their displaced pods or, failing that, can move them."""
-        if self._trial.attempt(self._evict, jobs):
-            return True
-        if self._failed_moves >= MAX_FAILED_MOVES:
-            return False
-        for job in jobs:
-            self._move_lost(job)
-        is_allowed = self._evict(jobs)
-        self._failed_moves += not is_allowed
-        return is_allowed
-
-    def _evict(self, jobs: list[Job], pods: Sequence[PodState] = ()) -> bool:
-        """Take these pods too, and all of each gang that is then broken. False if not allowed."""
-        for pod in pods:
-            self.victims.take(pod)
-        for job in filter(self.victims.is_broken, jobs):
-            self.victims.cancel_moves(victims := self.victims.of(job))
-            rest = self.victims.left_useless(job)
-            # If it has lost no running pod, it was below its minimum before this search.
-            if not any(victim.running for victim in victims):
-                rest = [pod for pod in rest if not self._cycle.has_started(pod)]
-            # A minimum runtime protects only the subgroups that the job needs.
-            is_protected = job in self._rules.too_young and self.victims.stops(job)
-            if any(map(self._objects, rest)) or is_protected:
-                return False
-            for pod in rest:
-                self.victims.take(pod)
-        return self._are_allowed(jobs)
-
-    def _are_allowed(self, jobs: list[Job]) -> bool:
-        """Whether these jobs' losses, on top of all others', are within the rules and budgets."""
-        by_job, disruptions = self.victims.by_job, self._cycle.disruptions
-        losses: dict[Rule, list[Loss]] = {rule: [] for rule in self._rules.rules}
-        for job in jobs:
-            if found := self._rules.queue_rule(job):
-                losses[found[1]] += self._losses(job, found[0])
-        for rule, its in losses.items():
-            if (rule.max_jobs and self._jobs_under(rule) > rule.max_jobs) or not rule.allows(its):
-                return False
-        for victim in (each for job in jobs for each in by_job.get(job, {}).values()):
-            if victim.running and disruptions.is_breached(victim.pod):
-                self._object(disruptions.objection(victim.pod))
-                return False
-        return True
-
-    def _jobs_under(self, rule: Rule) -> int:
-        found = (self._rules.queue_rule(job) for job, pods in self.victims.by_job.items() if pods)
-        return sum(each is not None and each[1] is rule for each in found)
-
-    def _losses(self, job: Job, leaf: QueueShares) -> Iterator[Loss]:
-        together, singly = minimum_and_rest([v for v in self.victims.of(job) if v.lost])
-        yield from (Loss(leaf, victim.charge, running=victim.running) for victim in singly)
-        if together:
-            amounts, running = total(v.charge for v in together), any(v.running for v in together)
-            yield Loss(leaf, amounts, self.victims.is_broken(job), running)
-
-    def _is_immune(self, pod: PodState) -> bool:
-        cycle, job = self._cycle, job_of(pod)
-        is_safe = (
-            job in cycle.immune or job.spec.unavailable or (pod.nominated and pod.is_preemptor)
+        cycle, preemptor, pool = self._cycle, self._preemptor, self._candidates.draw_up(pods)
+        began, greedy = cycle.effort, self._placer(pool)
+        is_confined = any(part.confinement for part in preemptor.job.spec.layout.parts())
+        least = max(greedy.least_gpus(area), self._limits.least_gpus(pool))
+        is_plain = len(preemptor.batch) == 1 and not preemptor.is_capped
+        # Among domains that cost as many GPUs, one may still lose less.
+        best = self._pass(
+            greedy, pool, area, None, -1 if is_confined else None if is_plain else least
         )
-        return is_safe or pod.refused_eviction(cycle.state.now_ms) or self._fails_owner(pod)
+        steps = MAX_EFFORT_TO_IMPROVE if best else MAX_EFFORT_TO_FIND
+        if self._held or not greedy.has_placed or (best and best.cost[0] <= least):
+            return best
+        if cycle.effort - began > steps or cycle.effort > self._last_effort:
+            return best
+        placer = self._placer(pool)
+        placer.is_greedy, placer.last_effort = False, cycle.effort + steps
+        return self._pass(placer, pool, area, best, least)
 
-    def _fails_owner(self, pod: PodState) -> bool:
-        return bool(pod.membership.eviction_fails_owner) and self._cycle.has_started(pod)
+    def _placer(self, pool: Pool) -> VictimPlacer:
+        self._losses.failed_moves = 0
+        placer = VictimPlacer(self._rules, self.victims, self._candidates, self._losses, pool)
+        placer.last_effort = max(self._last_effort, self._cycle.effort + MAX_EFFORT_TO_FIND)
+        return placer
 
-    def _objects(self, pod: PodState) -> bool:
-        """Whether it is immune. If a user can do something about that, note why."""
-        if not self._is_immune(pod):
-            return False
-        if self._fails_owner(pod):
-            whole = "its application"
-            if owner := pod.membership.owner:
-                whole = f"{owner.collection.partition('.')[0]} {owner.name}"
-            self._object(f"Evicting {pod.key} would fail {whole}")
-        elif pod.eviction_backoff and not self._cycle.is_due(pod.eviction_backoff.retry_ms):
-            self._object(f"Evicting {pod.key} failed: {pod.eviction_backoff.cause}")
-        return True
+    def _pass(
+        self, placer: VictimPlacer, pool: Pool, area: Area, best: _Plan | None, enough: int | None
+    ) -> _Plan | None:
+        """It stops, and leaves the plan in the trial, at one that costs only `enough` GPUs."""
+        cycle, trial, preemptor = self._cycle, self._trial, self._preemptor
+        if best:
+            placer.most_gpus = best.cost[0] - 1
+        # Where a pod may go then depends on what its queue has left.
+        if preemptor.charge_varies and not self._limits.meet(pool.pods):
+            trial.roll_back(self._savepoint)
+            return best
+        for _ in GangPlacer(cycle, preemptor.job, placer).placements(preemptor.batch, area):
+            savepoint = trial.savepoint()
+            if (plan := self._complete(placer, pool)) and (best is None or plan.cost < best.cost):
+                best = plan
+                if enough is None or plan.cost[0] <= enough:
+                    self._held = plan
+                    return plan
+                placer.most_gpus = plan.cost[0] - (not placer.is_greedy)
+                placer.last_effort = min(placer.last_effort, cycle.effort + MAX_EFFORT_TO_IMPROVE)
+            trial.roll_back(savepoint)
+        trial.roll_back(self._savepoint)
+        return best
 
-    def _object(self, objection: str) -> None:
-        self._objection = self._objection or objection
+    def _complete(self, placer: VictimPlacer, pool: Pool) -> _Plan | None:
+        """Of the batch that the trial holds, if all is then allowed."""
+        trial, victims = self._trial, self.victims
+        if not (self._limits.meet(pool.pods) and self._losses.all_allowed()):
+            return None
+        batch = list(placer.areas)
+        # A later victim may be a pod that an earlier one needed near it, or that evened its spread.
+        if placer.by_labels and not victims.put_back_among([], batch, self._cycle.place_on):
+            return None
+        taken = [victim for pods in victims.by_job.values() for victim in pods.values()]
+        pods = [victim.pod for victim in taken]
+        moved = ((v.pod, v.successor) for v in taken if v.successor and not v.lost)
+        return _Plan(
+            pool.costs.total(self._candidates.columns.positions(pods)),
+            pods,
+            [(pod, successor, trial.placement_of(successor)) for pod, successor in moved],
+            {pod: (trial.placement_of(pod), placer.areas[pod]) for pod in batch},
+        )
 
-    def _move_lost(self, job: Job) -> None:
-        """Find other nodes for what the job has lost: for its minimum, or else for one pod."""
-        savepoint, broken, moved = self._trial.savepoint(), self.victims.is_broken(job), False
-        area = self._cycle.area_for(job)
-        for victim in self.victims.of(job):
-            if victim.lost and (victim.is_needed or not (moved or broken)):
-                moved |= self._trial.attempt(self._move, victim, area)
-        if self.victims.is_broken(job):
-            self._trial.roll_back(savepoint)
+    def _hold(self, plan: _Plan | None) -> None:
+        if plan is None or plan is not self._held:
+            self._trial.roll_back(self._savepoint)
+            self._held = plan
+            if plan:
+                taken = {pod: self.victims.take(pod) for pod in plan.victims}
+                for pod, successor, placement in plan.moves:
+                    taken[pod].successor = successor
+                    self._trial.book(successor, placement, nominated=True)
+                for pod, (placement, _) in plan.placed.items():
+                    self._trial.book(pod, placement, nominated=True)
 
-    def _move(self, victim: Victim, area: Area) -> bool:
-        cycle, home, job = self._cycle, victim.home.node, job_of(victim.pod)
-        if victim.running and not may_move(cycle, victim.pod):
-            return False
-        cycle.effort += PLACEMENT_EFFORT
-        pod = victim.successor = victim.successor or victim.pod.replacement()
-        labels = cycle.state.columns.facts.labels
-        # It stays in the domains that its job requires, where the others are.
-        for rule in job.spec.layout.confinements_of(job.set_of(pod).name):
-            if rule.required_depth:
-                domains = labels.nested(rule.levels, rule.required_depth)
-                area = area.narrowed(domains.labelled)
-                if not job.spec.lone:
-                    area = area.narrowed(domains.only(domains.of_row[home.row]))
-        area, placement = cycle.charges.narrow(area, pod), None
-        # Restarting it on the same node would only be an eviction by another name,
-        # unless it is a share, which can make way by going to another card.
-        if victim.running and not (pod.shape.is_fraction or pod.shape.dialect):
-            area = area.narrowed(~labels.named(home.name))
-        elif not victim.running and (area.affordable is None or area.affordable[home.row]):
-            placement = placement_on(cycle.state, pod, home, View.LATER)
-        if placement := placement or NodeSearch(cycle.state, pod, View.LATER, area).best():
-            self._trial.book(pod, placement._replace(volumes=()), nominated=True)
-        return placement is not None and self._preemptor.is_within_limits()
-
-    def _order(self, job: Job) -> tuple[bool, bool, JobOrder]:
-        """Of reprieves: the reverse of the order in which candidates go."""
-        return not any(map(is_daemon, job.pods.values())), job in self._rules.named, job.order()
-
-    def _can_stay(self, victims: list[Victim]) -> bool:
+    def _could_do(self, pods: Mask, area: Area) -> bool:
+        """By counting. It spares most searches that would fail."""
         state, batch = self._cycle.state, self._preemptor.batch
+        lacking = min_resources(batch).gpu - state.columns.free_in_all(View.LATER).gpu
+        if lacking > 0 and self._candidates.most_gpus(pods) < lacking:
+            return False
+        everywhere = np.zeros(len(state.allocations.rows), np.int64)
+        estimates = Estimates(state, self._candidates, pods)
+        return estimates.large_enough(batch, area, everywhere, 1)[0] and self._limits.could_be_met(
+            pods
+        )
+
+    def _say_why_not(self, pods: Mask, area: Area) -> None:
+        cycle, losses = self._cycle, self._losses
+        for pod in self._protected_in_the_way(pods, area):
+            if not losses.objects(pod) and cycle.disruptions.shields(pod):
+                losses.note(cycle.disruptions.objection(pod))
+        if (until_ms := self._rules.protected_until_ms) is not None:
+            cycle.wake_at(until_ms)
+            if self._rules.action != "consolidate":
+                losses.note("Some jobs that could make room are within their minimum runtime")
+        if losses.objection:
+            cycle.notes.setdefault(self._preemptor.job.spec.id, losses.objection)
+
+    def _protected_in_the_way(self, pods: Mask, area: Area) -> Batch:
+        state, candidates, batch = self._cycle.state, self._candidates, self._preemptor.batch
+        columns, protected = candidates.columns, candidates.protected_victims()
+        if not protected.any() or not self._could_do(pods | protected, area):
+            return []
+        without, with_them = (
+            Estimates(state, candidates, each) for each in (pods, pods | protected)
+        )
+        helps = np.zeros_like(protected)
+        for shape, pod in {pod.shape: pod for pod in batch}.items():
+            most = with_them.slots(shape, area, len(batch))
+            helps |= (most > without.slots(shape, area, len(batch)))[columns.row]
+            for conflict in conflicts_of(state, pod):
+                helps |= candidates.rivals(conflict)
+        if found := self._preemptor.shortfall():
+            helps |= self._limits.amounts(found[0]) > 0
+        # Counting does not see what else may be in the way, such as a share of a card.
+        if not (helps := helps & protected).any() and not all(p.shape.is_simple for p in batch):
+            helps = protected & (most > 0)[columns.row]
+        at = np.flatnonzero(helps)
+        if len(at) > MAX_OBJECTING_PODS:
+            rank = state.columns.facts.name_rank[columns.row[at]]
+            at = at[rank <= np.partition(rank, MAX_OBJECTING_PODS)[MAX_OBJECTING_PODS]]
+        return sorted((columns.pods[each] for each in at.tolist()), key=lambda pod: pod.key)
+
+    def _reprieve(self, plan: _Plan) -> bool:
+        self._hold(plan)
+        victims, can_stay = self.victims, partial(self._can_stay, plan)
+        victims.reprieve(sorted(victims.by_job, key=self._order), can_stay, self._losses.move_lost)
+        return self._losses.all_allowed()
+
+    def _order(self, job: Job) -> tuple[bool, bool, int, int, JobOrder]:
+        """Of reprieves: first those that would lose most."""
+        gpus = sum(victim.charge.gpu for victim in self.victims.by_job[job].values())
+        is_work = not any(map(is_daemon, job.pods.values()))
+        return is_work, job in self._rules.named, -job.spec.priority, -gpus, job.order()
+
+    def _can_stay(self, plan: _Plan, victims: list[Victim]) -> bool:
+        state, batch = self._cycle.state, list(plan.placed)
         lost = [victim.pod for victim in victims if victim.lost]
         if not within(min_resources(lost), state.columns.free_in_all(View.LATER)):
             return False
@@ -335,20 +306,15 @@ class VictimSearch:
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.
         reaches_far = state.allocations.imposed or any(pod.shape.needs.pod_rules for pod in batch)
         concerned = batch if reaches_far else [pod for pod in batch if pod.node in homes]
-        return self._trial.attempt(self._place_around, victims, concerned, False) or (
-            1 < len(batch) <= MAX_REPACKED_PODS and self._place_around(victims, batch, True)
+        return self._trial.attempt(self._place_around, plan, victims, concerned, False) or (
+            1 < len(batch) <= MAX_REPACKED_PODS and self._place_around(plan, victims, batch, True)
         )
 
-    def _place_around(self, victims: list[Victim], pods: Batch, afresh: bool) -> bool:
+    def _place_around(self, plan: _Plan, victims: list[Victim], pods: Batch, afresh: bool) -> bool:
         def place(pod: PodState, node: NodeState) -> bool:
             stays = not afresh and self._cycle.place_on(pod, node)
-            return stays or self._cycle.place_in(pod, self._areas[pod])
+            return stays or self._cycle.place_in(pod, plan.placed[pod][1])
 
         self._cycle.effort += PLACEMENT_EFFORT * len(pods)
         fits = self.victims.put_back_among(victims, pods, place)
         return fits and self._preemptor.is_within_limits()
-
-
-def _most_free(node: NodeState, victims: Batch) -> Resources:
-    """Without these pods. It rules out most nodes, and most reprieves, with no trial."""
-    return plus(node.free_amounts(View.LATER), total(victim.frees for victim in victims))

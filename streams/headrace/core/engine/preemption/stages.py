@@ -8,7 +8,7 @@ from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.gpu_models import GpuModels
 from headrace.core.engine.placement.search import ANYWHERE, blocker, fits_any_node
-from headrace.core.engine.preemption.candidate_nodes import has_no_candidates
+from headrace.core.engine.preemption.candidates import has_no_candidates
 from headrace.core.engine.preemption.rules import (
     Backfill,
     Consolidate,

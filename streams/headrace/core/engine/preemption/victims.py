@@ -4,6 +4,7 @@ The reprieve follows each job's search. It runs once more over the whole cycle's
 later eviction may free so much that an earlier victim can stay after all.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -70,20 +71,11 @@ class Victims:
     def is_broken(self, job: Job) -> bool:
         return any(each.lost and each.is_needed for each in self.by_job.get(job, {}).values())
 
-    def stops(self, job: Job) -> bool:
-        """Of a broken job, whether it has lost more than subgroups that it can do without."""
-        goes_on = job.min_children and job.meets(PodSet.is_placed)
-        return not goes_on or any(v.lost and v.takes_all for v in self.by_job[job].values())
-
-    def left_useless(self, job: Job) -> Batch:
-        """The pods of a broken job that are still in place: all, unless only subgroups broke."""
-        pods = sorted(job.placed(), key=pod_order)
-        if self.stops(job):
-            return pods
-        lost = (victim for victim in self.by_job[job].values() if victim.lost)
-        broken = {job.short_part(job.set_of(victim.pod), PodSet.is_placed) for victim in lost}
-        names = {leaf.name for part in broken if part for leaf in part.leaves()}
-        return [pod for pod in pods if pod.subgroup in names]
+    def left_useless(self, job: Job) -> tuple[Batch, bool]:
+        """The pods of a broken job that are still in place, and whether it stops."""
+        lost = [victim for victim in self.by_job[job].values() if victim.lost]
+        runs = any(victim.running for victim in lost)
+        return useless_without(self._cycle, job, [victim.pod for victim in lost], runs)
 
     def add(self, victim: Victim) -> None:
         if (job := job_of(victim.pod)) not in self.by_job:
@@ -194,6 +186,29 @@ class Victims:
             disruptions.spend(pod, count)
             self._trial.on_roll_back(partial(disruptions.spend, pod, -count))
         self._trial.set_evicted(pod, evicted)
+
+
+def useless_without(cycle: Cycle, job: Job, lost: Batch, runs: bool) -> tuple[Batch, bool]:
+    """The placed pods that would go with these, of which some may `run`; and whether it stops.
+
+    That is all of them, unless the job keeps its minimum or loses only subgroups that it can spare.
+    """
+    going = Counter(pods for pod in lost if pod.key in (pods := job.set_of(pod)).placed)
+
+    def is_placed(pods: PodSet) -> bool:
+        return len(pods.placed) - going[pods] >= pods.minimum
+
+    stops = bool(job.spec.evicted_whole) or any(pod.membership.leader for pod in lost)
+    short = [pods for pods in set(map(job.set_of, lost)) if not is_placed(pods)]
+    if not (stops or short):
+        return [], False
+    rest = sorted(job.placed(), key=pod_order)
+    if not (stops := stops or not (job.min_children and job.meets(is_placed))):
+        broken = (job.short_part(pods, is_placed) for pods in short)
+        names = {leaf.name for part in broken if part for leaf in part.leaves()}
+        rest = [pod for pod in rest if pod.subgroup in names]
+    # If it loses no running pod, it was below its minimum before.
+    return [pod for pod in rest if runs or not cycle.has_started(pod)], stops
 
 
 def minimum_and_rest(victims: list[Victim]) -> tuple[list[Victim], list[Victim]]:
