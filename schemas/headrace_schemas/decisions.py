@@ -42,7 +42,9 @@ Action = Literal[
     "evict_for_reservation",
 ]
 
-VictimRule = Literal["backfill", "negative_priority", "stale_gang", "preempt", "consolidate"]
+VictimRule = Literal[
+    "backfill", "time_limit", "negative_priority", "stale_gang", "preempt", "consolidate"
+]
 
 Constraint = Literal[
     "Unreadable",
@@ -142,7 +144,7 @@ class Bind(Seat):
     """Among the decision's `charges`. Null at format level 1."""
     volumes: tuple[VolumeBinding, ...] | None = None
     backfill_for: str | None = None
-    """It borrows room that is kept for this starving job, which may evict it at any time."""
+    """It borrows nodes of this job, which may evict it at any time. Only before engine 4."""
     yields_to: tuple[str, ...] | None = None
     """It is placed as a last resort, and is evicted when the first of these Reservations starts."""
 

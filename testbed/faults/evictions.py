@@ -43,23 +43,17 @@ class ClusterCommand(NamedTuple):
 class Evictions:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._borrowers: set[tuple[str, str]] = set()
-        """Jobs that were placed on nodes set aside for a starving job, each with that job."""
 
     def judge(
         self, pool: str, decision: Json, state: ClusterState
     ) -> Iterator[tuple[Json, ClusterCommand, str | None]]:
         """Each eviction that the fold has accepted, its rule, and what is wrong with it."""
         steps = [(group, step) for group in decision["groups"] for step in group["steps"]]
-        for _, step in steps:
-            if lender := step.get("backfill_for"):
-                borrower = job_of(self._timeline.latest("pods", _name(step["pod"])))
-                self._borrowers.add((borrower, _name(lender)))
         case = None
         for group, step in steps:
             pod = state.pods.get(step["pod"]) if step["step"] == "evict" else None
             if pod and pod.eviction and pod.eviction.id.seq == decision["seq"]:
-                case = case or _Case(self._timeline, pool, decision, state, self._borrowers)
+                case = case or _Case(self._timeline, pool, decision, state)
                 job, (rule, fault) = _name(group["job"]), case.judge(group, step)
                 yield step, ClusterCommand(rule, job, _minimum(self._timeline, job)), fault
 
@@ -83,10 +77,9 @@ class _Case:
         pool: str,
         decision: Json,
         state: ClusterState,
-        borrowers: set[tuple[str, str]],
     ) -> None:
         basis = decision["basis_offset"]
-        self._timeline, self._pool, self._borrowers = timeline, pool, borrowers
+        self._timeline, self._pool = timeline, pool
         self._groups, self._policy = decision["groups"], state.policy
         self._past, self._after = timeline.moments[pool][: basis + 1], timeline.moments[pool][-1]
         self._horizon = timeline.horizon(pool, basis)
@@ -113,8 +106,6 @@ class _Case:
         match rule:
             case "move":
                 return self._not_movable(victim)
-            case "backfill":
-                return self._not_borrowed(victim, job_of(gainers[0]))
             case "preempt":
                 return self._not_outranked(victim, gainers[0])
             case "reclaim":
@@ -141,13 +132,6 @@ class _Case:
         if name_of(victim) not in self._after.places:
             return "no place for its replacement was accepted with it"
         return None if any(map(self._exists, self._queues(victim))) else "it has no queue"
-
-    def _not_borrowed(self, victim: Json, lender: str) -> str | None:
-        if (job_of(victim), lender) not in self._borrowers:
-            return f"it has borrowed no room from {lender}"
-        if all(self._most(each) <= self._least_quota(each) for each in self._queues(victim)):
-            return "its queue is within its quota"
-        return None
 
     def _not_outranked(self, victim: Json, gainer: Json) -> str | None:
         if priority_of(victim) >= priority_of(gainer):

@@ -50,8 +50,8 @@ _PHRASES: dict[Constraint, str] = {
 }
 _WITHOUT_SUBJECT = {
     "Taint": "with other untolerated taints",
-    # A starving job's nodes are kept from others as a job is kept within its domain.
-    "Topology": "set aside for a job that has waited longer",
+    # A large job's nodes are kept from others as a job is kept within its domain.
+    "Topology": "set aside for a job that is ahead of it",
 }
 _WITH_SUBJECT = {
     "GpuFault": "with too few healthy cards, as some are {}",
@@ -77,6 +77,7 @@ _BY_VICTIM_RULE: dict[VictimRule, str] = {
     "consolidate": _EVICTIONS["consolidate"],
     "preempt": _EVICTIONS["preempt"],
     "backfill": "Evicted for job {job}, since it ran on nodes that were set aside for that job",
+    "time_limit": "Evicted for job {job}, which it delayed by overrunning its time limit",
     "negative_priority": "Preempted by job {job}, since its own priority is negative",
     "stale_gang": "Evicted for job {job}, since its own gang has stayed below its minimum of pods",
 }

@@ -27,6 +27,7 @@ from headrace.core.projections.forecast_errors import Sample
 from headrace.core.projections.grouping import Source
 from headrace.core.projections.jobs import Job, JobSpec, Progress
 from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.run_times import Samples
 from headrace.core.projections.value.learner import Learner, Mix, ValueModel
 from headrace.core.state import ClusterState
 from headrace_schemas.base import Model
@@ -177,6 +178,10 @@ class Line(Saved):
     objects: tuple[Annotated[AnyObject, Field(discriminator="kind")], ...] | None = None
     budget_offsets: tuple[tuple[str, int], ...] | None = None
     nodes: tuple[SavedNode, ...] | None = None
+    run_times: tuple[tuple[str, tuple[int, ...]], ...] | None = None
+    ended: tuple[tuple[tuple[str, int], ...], ...] | None = None
+    ends_to_learn: tuple[int, ...] | None = None
+    overruns: tuple[tuple[str, int], ...] | None = None
     needs: tuple[Needs, ...] | None = None
     pods: tuple[tuple[SavedPod, int, list[Source]], ...] | None = None
     """Each with its position among the `needs`, and the objects that decide its job."""
@@ -215,6 +220,11 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "objects", chain.from_iterable(collections)
     yield "budget_offsets", catalog.budget_offsets.items()
     yield "nodes", (node for _, node in sorted(state.nodes.items()) if node.object)
+    run_times = state.run_times
+    yield "run_times", ((kind, each.recent) for kind, each in run_times.by_kind.items())
+    yield "ended", run_times.ended
+    yield "ends_to_learn", [run_times.ends_to_learn] if run_times.ends_to_learn > 1 else ()
+    yield "overruns", run_times.overruns.items()
     pods = [*state.pods.values(), *state.replacements.values()]
     shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
     yield "needs", (shape.needs for shape in shapes)
@@ -247,7 +257,9 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
             state.digest = Digest(state.chain)
             _copy_fields(loops, state.eviction_loops)
             _copy_fields(history, state.history)
+            state.job_index.rank_anew(state.now_ms)
         _restore_objects(state, line)
+        _restore_run_times(state, line)
         shapes += map(state.shapes.of, line.needs or ())
         for pod, position, sources in line.pods or ():
             _restore_pod(state, pod, shapes[position], sources)
@@ -271,6 +283,14 @@ def _restore_objects(state: ClusterState, line: Line) -> None:
         _copy_fields(saved, state.allocations.describe(saved.object.name, saved.object))
 
 
+def _restore_run_times(state: ClusterState, line: Line) -> None:
+    run_times = state.run_times
+    run_times.by_kind.update((kind, Samples.of(recent)) for kind, recent in line.run_times or ())
+    run_times.ended += line.ended or ()
+    (run_times.ends_to_learn,) = line.ends_to_learn or (run_times.ends_to_learn,)
+    run_times.overruns.update(line.overruns or ())
+
+
 def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
     pod = PodState(**vars(saved), shape=shape, charge=state.allocations.charges.estimate(shape))
     pod.membership = state.memberships.of(pod.membership)
@@ -292,7 +312,6 @@ def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) ->
         pod = state.pods.get(key) or state.replacements[key]
         pod.job = job
         job.add(pod)
-    job.backfill_for = saved.backfill_for
     state.job_index.update(job, saved.updated_at, state.now_ms)
     state.meter(job)
     # Last, since the job index starts the job's clocks.

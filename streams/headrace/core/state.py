@@ -11,10 +11,10 @@ from headrace.core.ledger.resources import tally
 from headrace.core.message_texts import GANG_CANNOT_START, eviction_wording, same_cause, wording
 from headrace.core.projections import forecast_errors
 from headrace.core.projections.budgets import Spending
-from headrace.core.projections.eviction_loops import EvictionLoops
+from headrace.core.projections.eviction_loops import EvictionLoops, lineage_of
 from headrace.core.projections.fair_share_tree import UsageHistory
 from headrace.core.projections.grouping import KAI_GROUPS, LEFT_BY_KAI, Grouping, Source
-from headrace.core.projections.job_index import JobIndex
+from headrace.core.projections.job_index import HOUR_MS, JobIndex
 from headrace.core.projections.jobs import Job, JobSpec, job_of
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.reserved_nodes import Choices, ReservedNodes
@@ -37,11 +37,11 @@ _FOLLOW_PODS = ("DisruptionBudget", "VolumeAttachment", "CSIStorageCapacity")
 class ClusterState(Ledger):
     def __init__(self, pool: str = DEFAULT_POOL) -> None:
         super().__init__(pool)
-        self.job_index = JobIndex()
+        self.run_times = RunTimes()
+        self.job_index = JobIndex(self.run_times)
         self.history = UsageHistory()
         self.spending = Spending()
         self.eviction_loops = EvictionLoops()
-        self.run_times = RunTimes()
         self.learner: Learner | None = None
         self.forecast_samples: list[forecast_errors.Sample] = []
         self.chosen_nodes: Choices = {}
@@ -132,6 +132,8 @@ class ClusterState(Ledger):
                 volume = self.catalog.volumes.get(each.volume or "")
                 if volume and volume.claim in claims:
                     self.detaching[each.name] = self.steady_ms + DETACH_WAIT_MS
+        if pod.job and pod.node is not None and not (pod.nominated or pod.evicted):
+            self._note_run_time(pod.job, pod)
         if self.learner and pod.node is not None and not pod.nominated and is_sampled(pod):
             self.learner.mix.departures += 1
             self._hash_learner(self.learner, refitted=False)
@@ -242,6 +244,8 @@ class ClusterState(Ledger):
         self.revision += self.history.advance(self.now_ms, self.policy, demand, capacity)
         if self.now_ms >= self.spending.due_ms:
             self.settle_budgets()
+        if not 0 <= self.now_ms - self.job_index.hour_ms < HOUR_MS:
+            self.revision += self.job_index.rank_anew(self.now_ms)
         if self.now_ms >= self.eviction_loops.next_sweep_ms:
             self.revision += self.eviction_loops.forget_old(self.now_ms)
         for name in [name for name, due_ms in self.detaching.items() if due_ms <= self.steady_ms]:
@@ -278,6 +282,8 @@ class ClusterState(Ledger):
     def on_step(self, group: Group, step: Bind | Hold | Evict, pod: PodState) -> None:
         if step.step == "evict":
             self.eviction_loops.note_loss(pod, self.now_ms)
+            if step.rule == "time_limit" and pod.annotated_limit_ms:
+                self.run_times.note_overrun(lineage_of(pod), pod.annotated_limit_ms)
             return
         job = job_of(pod)
         job.backfill_for = step.backfill_for or job.backfill_for
@@ -386,7 +392,7 @@ class ClusterState(Ledger):
             spec = gang.spec if gang and gang.live else spec
             job = pod.job = self.job_index.open(spec or grouping.spec, self.now_ms)
             pod.subgroup = grouping.subgroup
-            grouping.assign_limits()
+            grouping.assign_limits(self.run_times.overruns)
             job.add(pod)
             grouping.report_successes(job)
             self._update(job)
@@ -490,6 +496,15 @@ class ClusterState(Ledger):
                 self.revision += 1
             if gangs:
                 return
+
+    def _note_run_time(self, job: Job, pod: PodState) -> None:
+        """A job has ended when the last of its pods gives up its node."""
+        since_ms = pod.started_ms if (ours := job.running_since_ms) is None else ours
+        on_nodes = job.placed_count + sum(pods.leaving for pods in job.all_sets())
+        if on_nodes == 1 and since_ms is not None and self.chain.format >= 2:
+            self.run_times.note_end(job, max(0, self.now_ms - since_ms))
+            if len(self.run_times.ended) >= self.run_times.ends_to_learn:
+                self.revision += self.job_index.rank_anew(self.now_ms)
 
     def _learn(self, learner: Learner, pod: PodState, *, arrived: bool) -> None:
         """Fits fall due by counts of pods, so the batching of events makes no difference."""

@@ -238,14 +238,14 @@ class _Cluster:
         return submission.pods
 
     def _finish(self, submission: _Submission) -> list[Event]:
-        job, pods = submission.job, submission.pods
+        job, pods, group = submission.job, submission.pods, submission.group
         self.waits_s[job] = self._simulation.now_ms // 1000 - job.duration_s - job.submitted_s
         ended = [
             pod.model_copy(update={"phase": "Succeeded", "node": submission.nodes[pod.key]})
             for pod in pods
         ]
         self._stop(submission)
-        return [*_upserts(ended), *map(deletion, [*pods, *filter(None, [submission.group])])]
+        return [*_upserts(ended), *map(deletion, pods), *([deletion(group)] if group else [])]
 
     def _restart(self, submission: _Submission) -> list[Event]:
         self.evictions += 1

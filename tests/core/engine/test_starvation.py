@@ -35,6 +35,7 @@ def test_big_gang_starts_by_minute_eight(small_queue, small):
     eight_minutes(world, small_queue, **small)
 
     assert world.names("bound") == [f"gang-{index}" for index in range(8)]
+    assert not world.evictions
 
 
 def test_without_the_setting_it_starves():
@@ -43,33 +44,3 @@ def test_without_the_setting_it_starves():
     eight_minutes(world, "q", **FIRM)
 
     assert world.nodes_of("gang") == []
-
-
-def after_a_minute(**policy):
-    world = crowded("other", **policy)
-    world.tick(60)
-    world.remove("old0-0")
-    return world
-
-
-def over_quota(world):
-    """The next job of the queue "other" then has no guarantee."""
-    world.add(queue("other", quota=7))
-    return world
-
-
-@pytest.mark.parametrize("guarantee", [{"quota": 8}, {"reclaimMinRuntime": "1h"}])
-@pytest.mark.parametrize("given", ["before", "after"])
-def test_a_guarantee_is_never_broken_for_having_borrowed(guarantee, given):
-    world = over_quota(after_a_minute())
-    if given == "before":
-        world.add(queue("other", **guarantee))
-    world.job("loose", "other", pending())
-    world.settle()
-    world.add(queue("other", **guarantee))
-
-    world.remove(*(f"old{index}-0" for index in range(1, 8)))
-    world.settle()
-
-    assert world.evictions.total() == 0
-    assert len(world.placed()) == (8 if given == "before" else 1)

@@ -141,17 +141,24 @@ class Commands:
         avoids=None,
         owned_by=None,
         annotations=None,
+        limit=None,
+        ran=None,
         nominated=None,
         model=None,
         resources=None,
         **spec,
     ):
-        """`avoids=APP/LABEL` is anti-affinity, and `owned_by` is `[API_VERSION/]KIND/NAME`."""
+        """`avoids=APP/LABEL` is anti-affinity, and `owned_by` is `[API_VERSION/]KIND/NAME`.
+
+        `limit` is its annotated time limit, and a running pod `ran` for so many seconds so far.
+        """
         spec |= {"nodeSelector": {PRODUCT_LABEL: model}} if model else {}
         made = manifests.pod(name, cpu=str(cpu), **spec)
         made["spec"]["containers"][0]["resources"]["requests"] |= resources or {}
         metadata = made["metadata"]
         metadata["annotations"] = dict(annotations or {})
+        if limit:
+            metadata["annotations"]["headrace.io/time-limit"] = limit
         if app:
             metadata["labels"]["app"] = app
         if owned_by:
@@ -164,6 +171,8 @@ class Commands:
             made["spec"]["affinity"] = {"podAntiAffinity": required}
         if on or leaving:
             made["spec"]["nodeName"], made["status"] = on or leaving, {"phase": phase}
+        if ran is not None:
+            made["status"]["startTime"] = self._in(-ran)
         if nominated:
             made.setdefault("status", {})["nominatedNodeName"] = nominated
         if leaving:

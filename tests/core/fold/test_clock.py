@@ -29,7 +29,7 @@ TIMES = {
     "SavedEvictionLoops": ("next_sweep_ms", ""),
     "SavedHistory": ("sampled_ms", "bucket_ms"),
     "SavedJob": ("seen_ms stale_since_ms started_ms waiting_since_ms", ""),
-    "SavedPod": ("deletion_ms expires_ms", "created_ms started_ms"),
+    "SavedPod": ("deletion_ms expires_ms", "annotated_limit_ms created_ms limit_ms started_ms"),
     "SavedState": ("now_ms wake_ms", "stepped_ms"),
     "Backoff": ("retry_ms", ""),
 }

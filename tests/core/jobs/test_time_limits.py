@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from headrace.core.projections.run_times import limit_end_ms, limit_ms
+from headrace.core.projections.run_times import limit_end_ms
 from headrace.manifests.cluster import read_cluster
 from tests.core.fold.stories import START_MS, cluster, node
 
@@ -73,7 +73,7 @@ def simulate(tmp_path):
 def test_a_jobs_limit(simulate, documents, hours):
     (found,) = simulate(documents).state.job_index.jobs.values()
 
-    assert limit_ms(found) == (hours and hours * HOUR_MS)
+    assert found.limit_ms == (hours and hours * HOUR_MS)
 
 
 def test_a_running_pod_began_at_its_start_time(simulate):

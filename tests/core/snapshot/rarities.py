@@ -1,6 +1,7 @@
 """Short histories that between them pass through every part of the state."""
 
 import headrace_schemas as schemas
+from headrace.core.engine.decide import decide
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.forecasts import forecast_record
 from headrace.simulation.objects import gpu_queue
@@ -139,7 +140,33 @@ def a_budget_that_runs_out_and_is_renewed():
     return world.sim.log
 
 
+def run_times_that_are_learned_and_a_limit_that_is_overrun():
+    def limited(name, **limit):
+        return pod(name, membership=schemas.Membership(wishes=schemas.Wishes(**limit)))
+
+    short = [limited(f"short-{index}", deadline_ms=9_000) for index in range(40)]
+    sim = stories.cluster(node("n1", gpus=4), limited("a-slow", time_limit_ms=1_000), *short)
+    sim.schedule()
+    for each in short[:2]:
+        stories.tick(sim, 35_000)
+        sim.delete([each])
+        sim.schedule()
+    return sim.log
+
+
+def a_loan_by_an_earlier_engine():
+    sim = stories.cluster(node("n1"), pod("borrower"))
+    decision = decide(sim.state)
+    (group,) = decision.groups
+    steps = (group.steps[0].model_copy(update={"backfill_for": "ns/gang"}),)
+    groups = (group.model_copy(update={"steps": steps}),)
+    stories.append(sim, decision.model_copy(update={"groups": groups}))
+    return sim.log
+
+
 RARITIES = (
+    run_times_that_are_learned_and_a_limit_that_is_overrun,
+    a_loan_by_an_earlier_engine,
     a_budget_that_runs_out_and_is_renewed,
     a_forecast_that_comes_true,
     another_schedulers_nominee,

@@ -46,7 +46,8 @@ ACCOUNTS = [
         JOB,
         [*SavedJob.model_fields, "pods"],
         "allocated evicting_count nominated_count listed_demand listed_class listed_order live "
-        "min_children only_set bound_milli metered "
+        "min_children only_set expected_ms setback_ms limited_count longest_limit_ms "
+        "bound_milli metered "
         "placed_count request sets strays unplaced_count",
     ),
     (
@@ -72,7 +73,8 @@ ACCOUNTS = [
     (
         STATE.job_index,
         ["jobs"],
-        "_job_classes backfilling demand class_heads nominated preemptible shrinking stale",
+        "_job_classes _run_times hour_ms limited "
+        "demand class_heads nominated preemptible shrinking stale",
     ),
     (
         STATE.catalog,

@@ -54,6 +54,8 @@ class Feature(Flag):
     """Events land between a decision's basis and the decision. Commands fail, or end late."""
     FAILOVERS = auto()
     """Decisions are fenced or sent twice."""
+    TIME_LIMITS = auto()
+    """Most jobs are new, and declare limits, which some overrun."""
 
 
 class Profile(NamedTuple):
@@ -81,6 +83,9 @@ STARVING = Profile(8, PLAIN.always | F.STARVATION)
 _BREAKING = F.POD_GROUPS | F.STARVATION | F.LOST_PODS | F.STUCK_PODS | F.FOREIGN_PODS
 BROKEN_GANGS = Profile(10, _BREAKING | F.QUEUES | F.LIMITS | F.CPU_QUOTAS | F.QUEUE_CHANGES)
 SPARE = Profile(12, _BREAKING | F.QUEUES | F.SPARE_SUBGROUPS, F.MIN_RUNTIMES | F.TOPOLOGY | F.RACES)
+TIMED = Profile(
+    14, _BREAKING | F.TIME_LIMITS, F.QUEUES | F.LIMITS | F.MIN_RUNTIMES | F.SINGLE_PODS | F.TOPOLOGY
+)
 WITHOUT_QUEUES = Profile(10, _BREAKING)
 RESERVED = Profile(
     12,

@@ -38,7 +38,7 @@ def reverse_indexes(state):
         job_index.class_heads.by_queue,
         job_index.nominated,
         job_index.stale,
-        job_index.backfilling,
+        job_index.limited,
         *job_index.preemptible.values(),
         *allocations.claim_users.values(),
         allocations.claims.by_key,
@@ -52,7 +52,8 @@ def reverse_indexes(state):
 
 
 def assert_indexes_match_rebuilt_ones(state):
-    allocations, job_index = Allocations(), JobIndex()
+    allocations, job_index = Allocations(), JobIndex(state.run_times)
+    job_index.hour_ms = state.job_index.hour_ms
     for kind in sorted(DRA_KINDS):
         for item in state.catalog.collections.get(kind, {}).values():
             allocations.change_dra(None, item)
@@ -78,7 +79,6 @@ def assert_indexes_match_rebuilt_ones(state):
             job = job_index.jobs.setdefault(
                 pod.job.spec.id, Job(pod.job.spec, 0, deepcopy(pod.job.progress))
             )
-            job.backfill_for = pod.job.backfill_for
             job.add(pod)
     for job in job_index.jobs.values():
         job_index.update(job, 0, 0)
@@ -120,7 +120,7 @@ def _job_index(job_index):
         dict(job_index.class_heads.shapes),
         {queue: copy(demand) for queue, demand in job_index.demand.items()},
         {queue: set(jobs) for queue, jobs in job_index.preemptible.items()},
-        [set(index) for index in (job_index.nominated, job_index.stale, job_index.backfilling)],
+        [set(index) for index in (job_index.nominated, job_index.stale, job_index.limited)],
         set(job_index.shrinking),
     )
 

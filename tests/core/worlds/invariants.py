@@ -188,11 +188,16 @@ class DecisionCheck:
             assert (victim.priority < 0, step.move_to) == (True, None)
             return
         ours = min(state.pods[key].priority for key in self._nominees(group.job, self._groups))
+        if step.rule == "time_limit":
+            since_ms = victim.started_ms or victim.job.running_since_ms
+            assert since_ms + victim.annotated_limit_ms < state.now_ms, "within its time limit"
         if step.rule == "stale_gang":
             deadlines = [pod.deletion_ms for pod in victim.job.pods.values() if pod.deletion_ms]
             since_ms = victim.job.stale_since_ms or min(deadlines)
             assert 0 <= state.policy.stale_gang_grace_ms <= state.now_ms - since_ms, "in its grace"
             assert self._queues or victim.priority <= ours
+        elif not self._queues and step.rule == "time_limit":
+            assert victim.priority <= ours
         elif not self._queues:
             assert (victim.priority < ours, step.move_to) == (True, None)
         else:
@@ -207,7 +212,7 @@ class DecisionCheck:
         job, queue = victim.job, self._queues.get(victim.job.spec.queue)
         runtime_ms = queue and group.action != "reclaim" and queue.preempt_min_runtime_ms
         young = runtime_ms and job.started_ms and self._state.now_ms < job.started_ms + runtime_ms
-        if young and job.backfill_for != group.job:
+        if young:
             pods = job.set_of(victim)
             left = {name: len(s.placed.keys() - self._evicted) for name, s in job.sets.items()}
             is_spare = job.min_children and _is_whole(job, job.spec.layout, left)

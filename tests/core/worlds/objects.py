@@ -5,6 +5,7 @@ from random import Random
 
 import headrace_schemas as schemas
 from headrace_schemas import NEVER
+from tests.core.fold.stories import START_MS
 from tests.core.worlds.devices import RandomDevices
 from tests.core.worlds.features import F
 from tests.core.worlds.policies import MODELS, with_model
@@ -42,7 +43,9 @@ class RandomObjects:
 
     def identity(self):
         serial = next(self._serials)
-        return {"uid": f"u{serial}", "created_ms": serial}
+        # Old jobs are served in the order of arrival.
+        since_ms = START_MS if F.TIME_LIMITS in self.features else 0
+        return {"uid": f"u{serial}", "created_ms": since_ms + serial}
 
     def policy(self):
         fields = {
@@ -301,8 +304,13 @@ class RandomObjects:
     def _wishes(self, queue, priority_class):
         topology = self._topology_rule()
         limit_ms = self.pick(15_000, 50_000) if self.sometimes(0.3, F.RESERVATIONS) else None
+        own_ms = self.pick(1_000, 90_000, 900_000) if self.sometimes(0.8, F.TIME_LIMITS) else None
         return schemas.Wishes(
-            queue=queue, priority_class=priority_class, topology=topology, deadline_ms=limit_ms
+            queue=queue,
+            priority_class=priority_class,
+            topology=topology,
+            deadline_ms=limit_ms,
+            time_limit_ms=own_ms,
         )
 
     def _topology_rule(self):

@@ -38,6 +38,7 @@ COUNTS = {
     "BROKEN_GANGS": 15,
     "SPARE": 2,
     "WITHOUT_QUEUES": 4,
+    "TIMED": 8,
     "RESERVED": 8,
     "RESERVED_RACING": 3,
     "POLICIES": 6,
@@ -80,7 +81,8 @@ def checked(name, seed):
         allocator = play(seed, getattr(features, name))
         world = allocator.world
         assert_state_is_consistent(world)
-        assert_settles(allocator, within=1 if name in ("PLAIN", "STARVING") else 3)
+        # Each job may overrun once, and the one that then starts may too.
+        assert_settles(allocator, within={"PLAIN": 1, "STARVING": 1, "TIMED": 8}.get(name, 3))
         log = list(world.sim.log)
         assert_nothing_is_left(allocator)
     return log, +allocator.seen, sorted(+world.evictions)
@@ -133,6 +135,7 @@ def test_every_decision_keeps_the_invariants_and_a_steady_workload_settles(name,
         ("PLAIN", {"joined groups"}),
         ("STARVING", {"HeldForAnother", "eviction loop"}),
         ("BROKEN_GANGS", {"negative_priority", "stale_gang", "reclaim", "preempt"}),
+        ("TIMED", {"time_limit", "HeldForAnother"}),
         ("WITHOUT_QUEUES", {"negative_priority", "preempt"}),
         ("RESERVED", {"evict_for_reservation", "chosen nodes", "preempt"}),
         ("POLICIES", {"reclaim", "OverLimit", "BudgetSpent"}),

@@ -96,17 +96,17 @@ async def test_another_schedulers_pod_is_told_of_its_negative_priority(ask):
     assert (await ask(world.sim, "default/new")).placement.pod == "default/new"
 
 
-async def test_a_borrower_goes_when_the_starving_job_can_start(ask):
+async def test_a_job_that_overran_is_told_its_limit(ask):
     world = World(manifests.node("n1", 2), sharing.queue("q", quota=0))
-    world.job("old", "q", running("n1"))
-    world.job("big", "q", pending(gpus=2))
-    world.tick(70)
-    world.job("small", "q", pending())
+    (small,) = pending()
+    small["metadata"]["annotations"] = {"headrace.io/time-limit": "1h"}
+    world.job("small", "q", [small])
     world.settle()
-    world.remove("old-0")
+    world.job("big", "q", pending(gpus=2))
+    world.tick(3700)
     world.settle()
 
     found = await ask(world.sim, "default/small-0")
 
-    assert (found.eviction.rule, found.eviction.for_job) == ("backfill", "default/big")
-    assert found.timeline[1].message.endswith("as backfill for default/big")
+    assert (found.eviction.rule, found.eviction.for_job) == ("time_limit", "default/big")
+    assert "overrun its time limit of 3,600 s" in found.eviction.message

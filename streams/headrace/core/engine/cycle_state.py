@@ -1,11 +1,11 @@
 """One scheduling cycle's working state: the cluster as it would be after the steps so far."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from itertools import islice
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from headrace.core.engine.decision_draft import DecisionDraft
 from headrace.core.engine.disruption_budgets import Disruptions
@@ -29,11 +29,13 @@ from headrace.core.ledger.resources import UNLIMITED, Key, Resources, Shape, plu
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Fill, Job, JobSpec, PodSet, job_of
-from headrace.core.projections.node_filters import Mask
 from headrace.core.projections.queue_info import QueueShares, gpu_headroom
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER
+
+if TYPE_CHECKING:
+    from headrace.core.engine.backfill import Backfill
 
 Batch = list[PodState]
 """Pods of one job that are placed, or evicted, together."""
@@ -60,7 +62,7 @@ class Cycle:
         self.charges = QuotaHeadroom(state, tree)
         self.draft = DecisionDraft(tree, state, whole)
         self.assumed = self.draft.assumed
-        self.starving: StarvingJob | None = None
+        self.backfill: Backfill | None = None
         self.stuck: list[PodState] = []
         self.immune: set[Job] = set()
         """Jobs that gained by evictions or nominations in this cycle. They lose nothing."""
@@ -150,12 +152,8 @@ class Cycle:
         return SubgroupChoice(self.state, job).with_other_pods(batches)
 
     def area_for(self, job: Job) -> Area:
-        """Where it may go without borrowing a starving job's nodes."""
-        return self.starving.leaves_to(job) if self.starving else ANYWHERE
-
-    def borrowers_of(self, starving: Job) -> set[Job]:
-        jobs = (*self.state.job_index.backfilling.values(), *self.draft.backfill)
-        return {job for job in jobs if self.draft.backfill_of(job) == starving.spec.id}
+        """Where it may go without delaying the job that nodes are kept for."""
+        return self.backfill.area_for(job) if self.backfill else ANYWHERE
 
     def nominated_pods(self) -> list[PodState]:
         """Replacements too, apart from those of this cycle."""
@@ -440,32 +438,6 @@ class QuotaHeadroom:
             charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
             least = least if charge == NOT_OFFERED else pod.shape.min_resources.with_gpus(charge)
         return self.models.with_choices(least, pod) if self.models else least
-
-
-@dataclass(frozen=True, slots=True)
-class StarvingJob:
-    """Nodes are set aside for one at a time, since two would split what each is gathering."""
-
-    job: Job
-    nodes: Mask
-    binds_other_queues: bool
-    """False while its own queue is using the share that it needs."""
-    needs_own_quota: bool
-    """Its queue's limit or quota is in its way, wherever the queue's other jobs run."""
-
-    def leaves_to(self, other: Job) -> Area:
-        mine, theirs = self.job.spec, other.spec
-        same_queue = mine.queue == theirs.queue
-        # A job that is next in line still lets the cluster's own pods in, which need no GPUs.
-        outranks = theirs.priority > mine.priority and not (mine.next_job and other.request.gpu)
-        if (
-            other is self.job
-            or outranks
-            or not (same_queue or self.binds_other_queues)
-            or self.job.fill is not Fill.BELOW_MINIMUM
-        ):
-            return ANYWHERE
-        return Area(~self.nodes & (not (same_queue and self.needs_own_quota)))
 
 
 def next_batch(state: ClusterState, job: Job) -> Batch:

@@ -9,15 +9,16 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from headrace.core.engine import reservations
+from headrace.core.engine.backfill import Backfill
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.nominations import bind_nominated
 from headrace.core.engine.pending_reasons import pending_reasons
+from headrace.core.engine.placement.node_resources import UNFIT, costs
 from headrace.core.engine.placement.search import ANYWHERE, Area, failure_ranks, fits_any_node
 from headrace.core.engine.preemption.stages import REASONS_STAGE, Preemption
 from headrace.core.engine.queue_order import Attempt, Failures, ServingOrder
-from headrace.core.engine.starvation import find_next_job, find_starving_job, may_backfill
 from headrace.core.engine.work_limits import Review, Round, is_review_due, next_review_ms
 from headrace.core.ledger.devices.partitioning import geometry_for_nominated, needs_repartition
 from headrace.core.ledger.pods import PodState
@@ -104,15 +105,11 @@ def open_cycle(
         if state.catalog.reservations:
             reservations.prepare(cycle)
         waits = {job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()}
-        overdue_ms = state.now_ms - patience_ms
-        if state.catalog.next_jobs:
-            cycle.starving = find_next_job(cycle)
-        if (
-            not cycle.starving
-            and patience_ms != NEVER
-            and any(ms is not None and ms <= overdue_ms for ms in waits)
-        ):
-            cycle.starving = find_starving_job(cycle)
+        # Where limits say when nodes will be free, no job has to wait before they are kept.
+        due_ms = state.now_ms - (0 if state.job_index.limited else patience_ms)
+        is_due = patience_ms != NEVER and any(ms is not None and ms <= due_ms for ms in waits)
+        if is_due or state.catalog.next_jobs:
+            cycle.backfill = Backfill(cycle)
         yield cycle
     finally:
         cycle.trial.roll_back()
@@ -150,8 +147,12 @@ def _allocate_once(cycle: Cycle) -> bool:
         if not hopeless and cycle.trial.attempt(_place, cycle, attempt):
             order.serve_again()
             worth_another = passed_over
+            if cycle.backfill:
+                cycle.backfill.note_placed(job)
         elif not _fits_any_node(cycle, batch[0]):
             order.skip_class()
+        elif cycle.backfill and _fits_only_kept_nodes(cycle, attempt):
+            order.skip_to(cycle.backfill.ends_in_time)
         else:
             passed_over |= any(pod.shape.needs.pod_rules for pod in batch)
             if not (hopeless or job.spec.lone):
@@ -169,20 +170,21 @@ def _fits_any_node(cycle: Cycle, pod: PodState) -> bool:
     return fits_any_node(state, pod.shape, cycle.later)
 
 
+def _fits_only_kept_nodes(cycle: Cycle, attempt: Attempt) -> bool:
+    (job, batch, _), columns = attempt, cycle.state.columns
+    if not job.spec.lone or (nodes := cycle.area_for(job).nodes) is None:
+        return False
+    return bool((costs(columns, batch[0].shape, cycle.later)[nodes] == UNFIT).all())
+
+
 def _place(cycle: Cycle, attempt: Attempt) -> bool:
     job, batch, _ = attempt
-    area, lender = cycle.area_for(job), None
-    if not _place_in(cycle, attempt, area):
-        lender = cycle.starving if area is not ANYWHERE else None
-        may_borrow = lender and may_backfill(cycle, lender.job, attempt)
-        if not (may_borrow and _place_in(cycle, attempt, ANYWHERE)):
-            return False
+    if not _place_in(cycle, attempt, cycle.area_for(job)):
+        return False
     cycle.wait_together(job, batch)
     if cycle.charges.models and not cycle.charges.is_within_bounds(job, batch):
         return False
-    if (recorded := cycle.draft.record("allocate", job, placed=batch)) and lender:
-        cycle.draft.backfill[job] = lender.job.spec.id
-    return recorded
+    return cycle.draft.record("allocate", job, placed=batch)
 
 
 def _place_in(cycle: Cycle, attempt: Attempt, area: Area) -> bool:

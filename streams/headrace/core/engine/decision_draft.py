@@ -90,7 +90,6 @@ class DecisionDraft:
         """It is never cut short, and so may not fit in a log."""
         self.assumed: dict[str, _Group] = {}
         """Pods placed in this cycle. They have not started, so displacing them evicts nobody."""
-        self.backfill: dict[Job, str] = {}
         self.reserved_nodes: list[ReservedNodes] = []
         self.yields_to: dict[PodState, tuple[str, ...]] = {}
         """The Reservations at whose start a pod will be evicted, or the one for which it now is."""
@@ -112,10 +111,6 @@ class DecisionDraft:
     @property
     def evicting_groups(self) -> int:
         return sum(group.evicts for group in self._groups)
-
-    def backfill_of(self, job: Job) -> str | None:
-        """The starving job whose nodes it borrows."""
-        return self.backfill.get(job) or job.backfill_for
 
     def spend(self, size_bytes: int, binds: int = 0) -> bool:
         """Take this much if it is there. After one refusal, everything is refused."""
@@ -255,7 +250,6 @@ class DecisionDraft:
                     cards=pod.allocation.cards,
                     portions=pod.allocation.portions,
                     claims=self._claims(pod),
-                    backfill_for=self.backfill_of(job_of(pod)),
                 )
 
     def _claims(self, pod: PodState) -> tuple[ClaimAllocation, ...] | None:

@@ -44,6 +44,8 @@ MAX_TEXT_CHARS = 2_000
 _FRAMING_BYTES = 32
 
 _STILL_SEARCHING = "Victims are still being sought for the pending jobs, one after another"
+_NOT_IN_TIME = "It is not known to end before that job can start"
+_NO_LIMIT = f"{_NOT_IN_TIME}, and has no time limit"
 _FAILS_OWNER = (
     "It is non-preemptible because an eviction would fail its owner. If that can bear one, "
     'annotate the pod with cluster-autoscaler.kubernetes.io/safe-to-evict: "true"'
@@ -168,7 +170,7 @@ def _reason_key(
         return pod.key
     reserved = standing(cycle.state, pod) if cycle.state.catalog.reservations else None
     if fits_any_node(cycle.state, pod.shape, cycle.later):
-        return (reserved, pod.namespace, pod.priority, *pod.labels.items())
+        return (reserved, not pod.limit_ms, pod.namespace, pod.priority, *pod.labels.items())
     return reserved
 
 
@@ -245,12 +247,11 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
         if models and any(cause.constraint == "GpuPrice" for cause in found.causes):
             return found.model_copy(update={"note": models.obstacles(batch, leaf, wanted)})
         return found
-    if cycle.starving and cycle.area_for(job) is not ANYWHERE:
-        detail = (
-            f"The nodes that it would fit are set aside for job {cycle.starving.job.spec.title}"
-        )
-        why = "is next in line" if cycle.starving.job.spec.next_job else "has waited longer"
-        return Verdict(reason="HeldForAnother", detail=f"{detail}, which {why}")
+    if cycle.backfill and cycle.area_for(job) is not ANYWHERE and (kept := cycle.backfill.kept):
+        detail = f"The nodes that it would fit are set aside for job {kept.job.spec.title}"
+        why = "is next in line" if kept.job.spec.next_job else "is ahead of it"
+        note = _NOT_IN_TIME if job.limit_ms else _NO_LIMIT
+        return Verdict(reason="HeldForAnother", detail=f"{detail}, which {why}", note=note)
     return None
 
 

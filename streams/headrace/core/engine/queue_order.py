@@ -1,13 +1,13 @@
 """The order in which pending jobs are served: down the tree of queues, then within the leaf."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from headrace.core.engine.cycle_state import Batch, Cycle, cost
 from headrace.core.engine.placement.affinity_and_spread import imposed_on
 from headrace.core.engine.placement.reservations import next_with_more_nodes, standing
-from headrace.core.engine.placement.search import fits_any_node
+from headrace.core.engine.placement.search import ANYWHERE, fits_any_node
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import Resources, Shape
 from headrace.core.projections.job_index import ClassHead, ClassHeads, EquivalenceClass
@@ -130,6 +130,11 @@ class ServingOrder:
         if state.catalog.reservations and len(self._class) > 1:
             self._resume = next_with_more_nodes(state, self._class, self._position)
 
+    def skip_to(self, may_succeed: Callable[[Job], bool]) -> None:
+        """Of the jobs behind this one, the others would fail as it did."""
+        behind = range(self._position + 1, len(self._class))
+        self._resume = next((at for at in behind if may_succeed(self._class[at])), None)
+
     def after_evictions(self) -> None:
         """Other queues' figures have changed too."""
         self._disturbed = True
@@ -177,19 +182,18 @@ class Failures:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
         self._attempts: dict[Hashable, list[Attempt]] = {}
-        # These have nodes, or victims, that are open to nobody else.
-        self._privileged = {job.backfill_for for job in cycle.state.job_index.backfilling.values()}
-        if cycle.starving:
-            self._privileged.add(cycle.starving.job.spec.id)
 
     def add(self, attempt: Attempt) -> None:
         self._attempts.setdefault(self._signature(attempt), []).append(attempt)
 
     def precedent(self, attempt: Attempt) -> Job | None:
-        """A job that failed although it asked for no more."""
+        """A job that failed although it asked for no more, and could go to as many nodes."""
+        area_for = self._cycle.area_for
         for failed in self._attempts.get(self._signature(attempt), ()) if self._attempts else ():
             pairs = zip(attempt.batch, failed.batch, strict=True)
-            if all(pod.shape.is_at_least(other.shape) for pod, other in pairs):
+            if all(pod.shape.is_at_least(other.shape) for pod, other in pairs) and (
+                area_for(failed.job) is ANYWHERE or area_for(attempt.job) is not ANYWHERE
+            ):
                 return failed.job
         return None
 
@@ -199,18 +203,7 @@ class Failures:
         tied = any(
             p.shape.needs.pod_rules or p.shape.needs.claims or imposed_on(state, p) for p in batch
         )
-        own = (tied or job.is_placed or spec.id in self._privileged) and spec.id
-        # Work that a budget covers may not be backfilled.
-        covered = any(map(self._cycle.disruptions.covering, batch))
+        own = (tied or job.is_placed) and spec.id
         pods = tuple((pod.subgroup, pod.priority, pod.shape.unsized) for pod in batch)
         reserved = state.catalog.reservations and tuple(standing(state, pod) for pod in batch)
-        return (
-            spec.queue,
-            spec.priority,
-            spec.preemptible,
-            spec.layout,
-            pods,
-            own,
-            covered,
-            reserved or None,
-        )
+        return spec.queue, spec.priority, spec.preemptible, spec.layout, pods, own, reserved or None

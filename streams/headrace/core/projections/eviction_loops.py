@@ -37,15 +37,15 @@ class EvictionLoops:
 
     def knows(self, pod: PodState) -> bool:
         """Whether it may have come because of an eviction of ours."""
-        return _lineage(pod) in self.by_lineage
+        return lineage_of(pod) in self.by_lineage
 
     def note_loss(self, victim: PodState, now_ms: int) -> None:
-        record = self.by_lineage.setdefault(_lineage(victim), LoopRecord(now_ms, self.changes))
+        record = self.by_lineage.setdefault(lineage_of(victim), LoopRecord(now_ms, self.changes))
         record.was_evicted, record.last_ms, record.changes = True, now_ms, self.changes
         record.delay_ms = victim.job.spec.preemption_delay_ms if victim.job else None
 
     def note_win(self, pod: PodState) -> None:
-        if record := self.by_lineage.get(_lineage(pod)):
+        if record := self.by_lineage.get(lineage_of(pod)):
             record.loops, record.was_evicted = record.loops + record.was_evicted, False
 
     def forget_old(self, now_ms: int) -> bool:
@@ -60,7 +60,7 @@ class EvictionLoops:
         return any([_is_spent(self.by_lineage.pop(lineage)) for lineage in old])  # noqa: C419
 
     def bars(self, pod: PodState) -> bool:
-        record = self.by_lineage.get(_lineage(pod))
+        record = self.by_lineage.get(lineage_of(pod))
         return record is not None and _is_spent(record)
 
 
@@ -68,7 +68,7 @@ def _is_spent(record: LoopRecord) -> bool:
     return record.was_evicted and record.loops >= MAX_LOOPS
 
 
-def _lineage(pod: PodState) -> str:
+def lineage_of(pod: PodState) -> str:
     """The same for a pod and its replacement."""
     spec, owner = pod.job.spec if pod.job else None, pod.membership.owner
     if spec and not spec.lone:

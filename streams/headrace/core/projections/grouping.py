@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
+from headrace.core.projections.eviction_loops import lineage_of
 from headrace.core.projections.jobs import (
     NON_PREEMPTIBLE_PRIORITY,
     Job,
@@ -88,9 +89,12 @@ class Grouping:
             self.spec = _refused(self.spec, "NotReady", detail)
             self.spec.unavailable = True
 
-    def assign_limits(self) -> None:
+    def assign_limits(self, overruns: Mapping[str, int]) -> None:
         """They are kept by pod, since those of one gang may have different owners."""
         pod, annotated, enforced = self._pod, self._wishes.time_limit_ms, self._wishes.deadline_ms
+        # A limit that has proved wrong would have it evicted again and again.
+        if annotated and overruns.get(lineage_of(pod)) == annotated:
+            annotated = None
         pod.annotated_limit_ms = annotated
         pod.limit_ms = min(annotated, enforced) if annotated and enforced else annotated or enforced
 
@@ -118,6 +122,7 @@ class Grouping:
     def _apply_policies(self) -> None:
         spec, policies = self.spec, policies_over(self._catalog, self.spec.queue)
         self._has_policies = bool(policies)
+        spec.fifo = any(policy.order == "fifo" for policy in policies) or None
         if any(policy.namespace_selector is not None for policy in policies):
             self.sources.append(("Namespace", spec.namespace))
         if (refused := refusal(self._catalog, policies, spec.namespace)) is None:

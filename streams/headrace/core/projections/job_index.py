@@ -2,6 +2,9 @@
 
 Pending jobs that ask for the same form an equivalence class, and are checked once: if the first
 does not fit, the rest are skipped.
+
+Waiting is least if short jobs go first. So a job is set back in its queue by the GPU-time that it
+is expected to take. Jobs that come later than that cannot pass it, and in the end none can.
 """
 
 from bisect import bisect_left, insort
@@ -13,8 +16,20 @@ from typing import NamedTuple
 
 from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, resources_of, tally
 from headrace.core.projections.jobs import BELOW_MINIMUM, ONE_POD, Job, JobOrder, JobSpec
+from headrace.core.projections.run_times import RunTimes
+from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 EquivalenceClass = list[Job]
+
+HOUR_MS = 3_600_000
+# In hours for each GPU-hour.
+SETBACK = 2
+# A job of which nothing is known counts as one GPU-hour, so such jobs keep their order.
+UNKNOWN_SETBACK_MS = SETBACK * HOUR_MS
+# A gang also has to wait for all of its nodes at once, so its size counts for no more than this.
+MAX_GANG_MILLI = 4 * WHOLE_CARD_MILLI
+# At this age a job loses its setback.
+MAX_PASSED_MS = 5 * 24 * HOUR_MS
 
 _LISTED_ORDER = attrgetter("listed_order")
 
@@ -108,7 +123,10 @@ class Demand:
 
 
 class JobIndex:
-    def __init__(self) -> None:
+    def __init__(self, run_times: RunTimes) -> None:
+        self._run_times = run_times
+        self.hour_ms = 0
+        """The start of the hour in which the waiting jobs were last ranked."""
         self.jobs: dict[str, Job] = {}
         self.job_classes = {}
         self.demand: dict[str, Demand] = {}
@@ -118,7 +136,8 @@ class JobIndex:
         self.stale: dict[str, Job] = {}
         self.shrinking: dict[str, Job] = {}
         """Gangs that have pods in place, and others that are leaving."""
-        self.backfilling: dict[str, Job] = {}
+        self.limited: dict[str, Job] = {}
+        """Those with pods in place, and with time limits."""
 
     @property
     def job_classes(self) -> dict[Hashable, EquivalenceClass]:
@@ -156,8 +175,8 @@ class JobIndex:
             self._unlist_preemptible(job)
         elif spec.preemptible:
             self.preemptible[spec.queue][spec.id] = job
-        if job.backfill_for or self.backfilling:
-            _index(self.backfilling, job, bool(job.backfill_for))
+        if job.limited_count or self.limited:
+            _index(self.limited, job, job.is_placed and job.limit_ms is not None)
         if job.nominated_count or self.nominated:
             _index(self.nominated, job, job.nominated_count > 0)
         if not spec.lone:
@@ -169,7 +188,33 @@ class JobIndex:
         elif not spec.lone:
             self._track_staleness(job, now_ms)
 
+    def rank_anew(self, now_ms: int) -> bool:
+        """Learn from the jobs that have ended. Return whether a waiting job is judged otherwise."""
+        waiting = [job for job_class in self._job_classes.values() for job in job_class]
+        self._run_times.learn(len(waiting))
+        self.hour_ms, has_changed = now_ms - now_ms % HOUR_MS, False
+        for job in waiting:
+            setback_ms, expected_ms = job.setback_ms, job.expected_ms
+            self._estimate(job)
+            if job.setback_ms != setback_ms:
+                reclassify(self._job_classes, self.class_heads, job)
+            has_changed |= (job.setback_ms, job.expected_ms) != (setback_ms, expected_ms)
+        return has_changed
+
+    def _estimate(self, job: Job) -> None:
+        job.setback_ms, job.expected_ms = 0, None
+        if not job.unplaced_count:
+            return
+        setback_ms, has_basis = UNKNOWN_SETBACK_MS, job.limited_count or self._run_times.by_kind
+        if has_basis and (found := self._run_times.mean_and_median_ms(job)):
+            (mean_ms, job.expected_ms), milli = found, job.request.gpu or WHOLE_CARD_MILLI
+            milli = milli if len(job.pods) == 1 else min(milli, MAX_GANG_MILLI)
+            setback_ms = SETBACK * mean_ms * milli // WHOLE_CARD_MILLI
+        if not job.spec.fifo and job.spec.created_ms + MAX_PASSED_MS > self.hour_ms:
+            job.setback_ms = setback_ms
+
     def _reclassify(self, job: Job, now_ms: int) -> None:
+        self._estimate(job)
         reclassify(self._job_classes, self.class_heads, job)
         if not (job.listed_order and job.listed_order[1] is BELOW_MINIMUM and job.is_ready):
             job.waiting_since_ms = None

@@ -84,6 +84,8 @@ class JobSpec:
     stale_grace_ms: int | None = None
     """None leaves it to the policy."""
     evicted_whole: bool | None = None
+    fifo: bool | None = None
+    """Its queue keeps the order of arrival."""
     group: str | None = None
     """The collection of its PodGroup."""
     marks_unschedulable: bool = True
@@ -222,6 +224,7 @@ class Job:
         self.stale_since_ms: int | None = None
         self.was_whole = False
         self.backfill_for: str | None = None
+        """Only engines before the fourth lent nodes, and took them back by eviction."""
         self.failed_nodes: tuple[str, ...] | None = None
         """Where its binds have failed since no pod was retrying one, the latest last."""
         self.forecast: Forecast | None = None
@@ -229,7 +232,14 @@ class Job:
         """The `made_ms` and `simulated_ms` of those that its start will be compared with."""
         self.updated_at = 0
 
+        self.limited_count = self.longest_limit_ms = 0
+        """Of its pods that have time limits."""
+
         # How the job index has it filed.
+        self.expected_ms: int | None = None
+        """Its median run time, while it has pods to place. None if there is no basis."""
+        self.setback_ms = 0
+        """Until it starts, it is served as if it had been created so much later."""
         self.listed_class: Hashable | None = None
         self.listed_order: JobOrder | None = None
         self.listed_demand = _NO_DEMAND
@@ -266,6 +276,9 @@ class Job:
         self.pods[pod.key] = pod
         if self.progress and pod.is_live:
             self.live[pod.key] = pod
+        if pod.limit_ms:
+            self.limited_count += 1
+            self.longest_limit_ms = max(self.longest_limit_ms, pod.limit_ms)
         self.count(pod, +1)
         if self.spec.leader_first:
             self._set_minimums()
@@ -274,6 +287,11 @@ class Job:
         self.count(pod, -1)
         del self.pods[pod.key]
         self.live.pop(pod.key, None)
+        if limit_ms := pod.limit_ms:
+            self.limited_count -= 1
+            others = self.pods.values()
+            if limit_ms == self.longest_limit_ms and all(p.limit_ms != limit_ms for p in others):
+                self.longest_limit_ms = max((p.limit_ms or 0 for p in others), default=0)
         if self.spec.leader_first:
             self._set_minimums()
 
@@ -326,6 +344,11 @@ class Job:
         # Anybody may write a PodGroup's mark, by any clock.
         marked = self.spec.started_ms and min(self.spec.started_ms, self.seen_ms)
         return max(filter(None, (marked, by_pods)), default=None)
+
+    @property
+    def limit_ms(self) -> int | None:
+        """The longest of its pods' time limits. It has none if one of them has none."""
+        return (self.limited_count == len(self.pods) and self.longest_limit_ms) or None
 
     def all_sets(self) -> list[PodSet]:
         return [*self.sets.values(), self.strays] if self.strays else list(self.sets.values())
@@ -444,7 +467,8 @@ class Job:
         first = -spec.priority
         if spec.next_job and fill is BELOW_MINIMUM:
             first = 2 * NEXT_IN_LINE + (spec.next_since_ms or 0)
-        return first, fill, spec.created_ms, spec.namespace, spec.name, spec.id
+        rank_ms = spec.created_ms + self.setback_ms if fill is BELOW_MINIMUM else spec.created_ms
+        return first, fill, rank_ms, spec.namespace, spec.name, spec.id
 
     def track_start(self, progress: Progress) -> None:
         """Call after any change. A gang keeps the minimum that it started with until it stops."""

@@ -366,6 +366,10 @@ def _for_another(
     if step.rule == "backfill" or (borrowed and decision.version == 1):
         message = f"It was backfilled on nodes set aside for job {title}, which could now start"
         return fields | {"rule": "backfill", "message": message}
+    if step.rule == "time_limit":
+        limit_s = (cycle.state.pods[step.pod].annotated_limit_ms or 0) // 1000
+        message = f"It had overrun its time limit of {limit_s:,} s, and was delaying job {title}"
+        return fields | {"rule": "time_limit", "message": message}
     fields["min_runtime_ms"] = rule.min_runtime_ms(victims_leaf)
     if step.move_to:
         message = f"Moved to make room for job {title}, since it fitted on {step.move_to.node}"

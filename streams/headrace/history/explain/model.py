@@ -33,6 +33,7 @@ EvictionRule = Literal[
     "priority",
     "move",
     "backfill",
+    "time_limit",
     "stale_gang",
     "reservation",
     "unknown",

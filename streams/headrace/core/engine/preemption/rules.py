@@ -214,20 +214,27 @@ class StaleGang(Rule):
         )
 
 
-class Backfill(Rule):
-    """Jobs that borrowed a starving job's nodes, as far as their queues' guarantees let them go."""
+class Overrun(Rule):
+    """Jobs that are past their `headrace.io/time-limit`, where no guarantee protects them."""
 
-    name = "backfill"
+    name = "time_limit"
 
     def jobs(self, running: RunningJobs) -> Iterable[Job]:
-        cycle, left = self.cycle, dict[QueueShares, Resources]()
-        for job in sorted(cycle.borrowers_of(self.preemptor.job), key=Job.order, reverse=True):
-            if (leaf := cycle.tree.charged_for(job)) and job.spec.preemptible:
-                allocated = left.get(leaf, leaf.allocated)
-                is_due = cycle.is_due((job.running_since_ms or 0) + leaf.longest_min_runtime_ms)
-                if is_due and not is_guaranteed(leaf, job.allocated, allocated):
-                    left[leaf] = plus(allocated, job.allocated, -1)
-                    yield job
+        cycle, preemptor, left = self.cycle, self.preemptor, dict[QueueShares, Resources]()
+        cycle.effort += POD_EFFORT * len(running.overrunning)
+        for job in running.overrunning:
+            leaf = cycle.tree.charged_for(job)
+            priorities = [p.priority for p in job.placed()] if preemptor.by_pod else []
+            if not leaf or max(priorities, default=job.spec.priority) > preemptor.priority:
+                continue
+            allocated = left.get(leaf, leaf.allocated)
+            if leaf is self.leaf or (
+                within_share(self.wanted, preemptor.claim[self.leaf], self.leaf.fair_share)
+                and not is_guaranteed(leaf, job.allocated, allocated)
+                and leaf.parent is self.leaf.parent
+            ):
+                left[leaf] = plus(allocated, job.allocated, -1)
+                yield job
 
 
 class Preempt(Rule):

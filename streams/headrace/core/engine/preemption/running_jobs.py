@@ -14,9 +14,12 @@ from headrace.core.ledger.resources import Resources
 from headrace.core.projections.jobs import Job, PodSet, job_of
 from headrace.core.projections.node_filters import Ints, Mask
 from headrace.core.projections.queue_info import QueueShares
+from headrace.core.projections.run_times import started_ms
 
 # Amounts are cut down to this, so that no sum over a million pods overflows.
 MOST_AMOUNT = 1 << 42
+# A job's start is taken before its image is pulled, and its end is heard of late.
+OVERRUN_GRACE_MS = 60_000
 _NEVER_STARTED = -(1 << 62)
 _ALL = 1 << 40
 
@@ -32,6 +35,19 @@ class RunningJobs:
         for key in cycle.assumed:
             if (job := job_of(cycle.state.pods[key])).spec.preemptible:
                 self._assumed.setdefault(job.spec.queue, {})[job.spec.id] = job
+
+    @cached_property
+    def overrunning(self) -> list[Job]:
+        """Preemptible, and past their annotated limits and minimum runtimes. The newest first."""
+        cycle, found = self._cycle, list[Job]()
+        limited = cycle.state.job_index.limited.values() if cycle.state.chain.format >= 2 else ()
+        cycle.shared_effort += len(limited) // PODS_GLANCED_PER_EFFORT
+        for job in limited:
+            if job.spec.preemptible and (due_ms := _overrun_ms(job)) and cycle.is_due(due_ms):
+                leaf = cycle.tree.charged_for(job)
+                if leaf and cycle.is_due((job.running_since_ms or 0) + leaf.longest_min_runtime_ms):
+                    found.append(job)
+        return sorted(found, key=Job.order, reverse=True)
 
     def has_any_below(self, leaf: QueueShares, priority: int | None) -> bool:
         bound, assumed = self._bound_in(leaf), self._assumed.get(leaf.name, {})
@@ -264,6 +280,16 @@ def _can_do_without(job: Job, pods: PodSet) -> bool:
 
 def _ints(values: list[Any]) -> Ints:
     return np.array(values, np.int64)
+
+
+def _overrun_ms(job: Job) -> int | None:
+    """When all of its running pods will have overrun their annotated limits."""
+    due_ms = None
+    for pod in job.placed():
+        if pod.annotated_limit_ms is None or (since_ms := started_ms(pod)) is None:
+            return None
+        due_ms = max(due_ms or 0, since_ms + pod.annotated_limit_ms + OVERRUN_GRACE_MS)
+    return due_ms
 
 
 def is_daemon(pod: PodState) -> bool:

@@ -10,9 +10,9 @@ from headrace.core.engine.gpu_models import GpuModels
 from headrace.core.engine.placement.search import ANYWHERE, blocker, fits_any_node
 from headrace.core.engine.preemption.candidates import has_no_candidates
 from headrace.core.engine.preemption.rules import (
-    Backfill,
     Consolidate,
     NegativePriority,
+    Overrun,
     Preempt,
     Preemptor,
     Reclaim,
@@ -43,8 +43,8 @@ _Result = Literal["served", "postponed", "failed"]
 # Nobody's work is disturbed while a broken gang or a placeholder could go instead.
 UNPROTECTED: Stage = NegativePriority, StaleGang
 CONSOLIDATE: Stage = (Consolidate,)
-RECLAIM: Stage = *UNPROTECTED, Backfill, Reclaim
-PREEMPT: Stage = *UNPROTECTED, Backfill, Preempt
+RECLAIM: Stage = *UNPROTECTED, Overrun, Reclaim
+PREEMPT: Stage = *UNPROTECTED, Overrun, Preempt
 
 # A preemptor is safe from others, so those who could evict it go first. The first two stages
 # find the jobs that must wait for them, and the last four are for those jobs.
@@ -223,12 +223,14 @@ class Preemption:
         return True
 
     def _is_only_kept_out(self, preemptor: Preemptor) -> bool:
-        """Nobody is evicted for work with no guarantee that a starving job's nodes would hold."""
+        """Nobody is evicted for work with no guarantee that would fit on kept nodes."""
         cycle, job, leaf, wanted = self._cycle, preemptor.job, preemptor.leaf, preemptor.wanted
-        if preemptor.is_capped or cycle.area_for(job) is ANYWHERE or not job.spec.preemptible:
+        if preemptor.is_capped or not cycle.backfill or not job.spec.preemptible:
             return False
-        # It may not borrow those nodes, so its quota has to come from elsewhere.
+        # It may not use those nodes, so its quota has to come from elsewhere.
         if is_guaranteed(leaf, wanted, plus(leaf.allocated, wanted)):
+            return False
+        if cycle.area_for(job) is ANYWHERE:
             return False
         cycle.effort += PLACEMENT_EFFORT * len(preemptor.batch)
         savepoint = cycle.trial.savepoint()
