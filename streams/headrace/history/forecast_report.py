@@ -143,14 +143,15 @@ class Judge:
 
     def read(self, folded: Folded) -> None:
         state, record = self._state, folded.record
-        # A simulation keeps no forecasts.
-        if self._every is None and state.chain.informer.owner == OWNER:
-            self._every = SIMULATED_EVERY
         if self._every is None and isinstance(record, EventBatch) and not folded.rejection:
             for event in record.events:
                 if isinstance(event, StartsForecast):
                     self._note(event.by_job, {})
         self._follow(folded.commands)
+        # A simulated trace has logged none.
+        is_unlogged = state.chain.informer.owner == OWNER and not self._rounds
+        if self._every is None and is_unlogged and self._newly_waiting >= SIMULATED_EVERY:
+            self._every = SIMULATED_EVERY
         if self._every and self._newly_waiting >= self._every:
             self._recompute()
 
