@@ -37,6 +37,7 @@ def test_it_tells_the_whole_story(headrace, policy):
         "Bound 6 pods to t4-1",
         "from 1 x 7g.80gb into 7 x 1g.10gb.",
         "Bound 3 pods to mig-1.",
+        "Bound 2 pods together to gb200-1, gb200-2, with channel-0, gpu-0, gpu-1, gpu-2, gpu-3",
         "Reserved h100-",
         "Evicted because Reservation launch has started: speech/",
         "Bound 2 pods to h100-",

@@ -15,10 +15,13 @@ from headrace.kube.device_plugins.nvidia import COUNT_LABEL, PRODUCT_LABEL
 from headrace.kube.objects.nodes import read_node
 from headrace.kube.objects.pod_groups import KAI
 from headrace.log.interface import Message
+from headrace.simulation.claims import with_new_claims
 from headrace.simulation.cluster import Simulation
+from headrace.simulation.demo_devices import dra_objects, gpu_claim
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuRequest, Slice
+from headrace_schemas.dra import ClaimSpec, PodClaim
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
 from headrace_schemas.queues import Budget, ModelAllowance, Queue, QueuePolicy
@@ -48,6 +51,8 @@ class Job:
     """Jobs without one come and go in the background."""
     reserves: tuple[int, int] | None = None
     """Before any pod, a node that suits them is reserved for its team between these minutes."""
+    template: ClaimSpec | None = None
+    """Of each pod's ResourceClaim."""
 
 
 @dataclass(slots=True)
@@ -87,6 +92,8 @@ def cluster() -> list[AnyObject]:
         *(node(f"a100-{i}", 96, (a100,) * 8) for i in (1, 2, 3)),
         *(node(f"h100-{i}", 96, (h100,) * 8) for i in (1, 2)),
         *(hami_node(f"t4-{i}", 32, t4, 2, SERVING_ONLY) for i in (1, 2)),
+        *(node(name, 144, ()) for name in _GB200S),
+        *dra_objects(_GB200S, "GB200", 4),
         node("a10-1", 48, (a10,) * 4),
         mig_node("mig-1", 2),
         node("cpu-1", 64, ()),
@@ -97,6 +104,8 @@ def cluster() -> list[AnyObject]:
         queue("product", 10),
         queue("serving", 6, parent="product"),
         queue("notebooks", 4, parent="product"),
+        queue("robotics", 8),
+        policy("robotics", GB200=8),
         policy("research", A100=16),
         policy("speech", monthly_gpu_hours=60, H100=16),
         policy("notebooks", monthly_gpu_hours=16),
@@ -120,6 +129,9 @@ def _jobs_with_stories() -> Iterator[Job]:
     yield Job(325, "serving/launch", 0, whole(4, _H100S), story=story, reserves=(505, 565))
     story = "Serving now wants three large MIG slices"
     yield Job(365, "serving/summarize", 3, mig_slice("3g.40gb"), story=story)
+    story = "Robotics submits a gang of two, each claiming four GB200s and an NVLink channel by DRA"
+    claim = gpu_claim(4, with_channel=True)
+    yield Job(465, "robotics/policy", 2, whole(0), is_gang=True, story=story, template=claim)
     story = "The Reservation starts, and serving launches two 4-GPU replicas"
     yield Job(505, "serving/launch", 2, whole(4, _H100S), 55, story=story)
     story = "Serving asks for 20,000 MiB of a T4"
@@ -128,6 +140,7 @@ def _jobs_with_stories() -> Iterator[Job]:
 
 def _background_jobs() -> Iterator[Job]:
     yield Job(5, "research/loader", 1, whole(0))
+    yield Job(5, "robotics/sim", 8, whole(0), 455, template=gpu_claim(1))
     yield Job(210, "serving/embed", 4, hami_share(3000, 20, _T4S), 220)
     yield Job(400, "speech/distill", 2, whole(4, _H100S), 120, is_gang=True)
     yield Job(570, "serving/spell", 1, mig_slice("2g.20gb"))
@@ -164,17 +177,24 @@ class _Day:
     def _submit(self, job: Job) -> None:
         now_ms = self._simulation.now_ms
         created = pods(job.key, job.replicas, job.needs, now_ms, as_gang=job.is_gang)
-        self._live |= {pod.key: (pod, job) for pod in created}
+        objects = [each for pod in created for each in self._admit(pod, job)]
         group = [gang(job.key, job.replicas, now_ms)] if job.is_gang else []
-        self._simulation.create([*group, *_reservations(job, now_ms), *created])
+        self._simulation.create([*group, *_reservations(job, now_ms), *objects])
 
     def _replace_the_evicted(self) -> None:
         simulation = self._simulation
         evicted = [self._live[key] for key, pod in simulation.state.pods.items() if pod.evicted]
         simulation.delete(pod for pod, _ in evicted)
-        for pod, job in evicted:
-            self._live[pod.key] = replacement(pod, simulation.now_ms), job
-        simulation.create(self._live[pod.key][0] for pod, _ in evicted)
+        again = [(replacement(pod, simulation.now_ms), job) for pod, job in evicted]
+        simulation.create(each for pod, job in again for each in self._admit(pod, job))
+
+    def _admit(self, pod: Pod, job: Job) -> list[AnyObject]:
+        """With the claim that a controller would make for it."""
+        specs = {"devices": job.template} if job.template else {}
+        entries = tuple(PodClaim(entry=name, generated=True) for name in specs) or None
+        pod, claims = with_new_claims(pod.model_copy(update={"resource_claims": entries}), specs)
+        self._live[pod.key] = pod, job
+        return [*claims, pod]
 
 
 def _reservations(job: Job, now_ms: int) -> Iterator[Reservation]:
@@ -233,6 +253,10 @@ def _placement(job: Job, binds: list[BindPod]) -> str:
     cards = [(each.node, card) for each in binds for card in each.cards]
     shared = f", sharing {len(set(cards))} cards" if len(set(cards)) < len(cards) else ""
     nodes = _listed(each.node for each in binds)
+    if claimed := [
+        d.device for each in binds for claim in each.claims or () for d in claim.devices
+    ]:
+        shared = f", with {_listed(claimed)} of each"
     return f"Bound {_count_pods(len(binds))}{together} to {nodes}{shared}."
 
 
@@ -367,4 +391,5 @@ def _requests(cores: int) -> dict[str, int]:
     return {"cpu": cores * 1000, "memory": cores * 4 * _GIB}
 
 
+_GB200S = ["gb200-1", "gb200-2"]
 _A100S, _H100S, _A10S, _T4S = on("A100"), on("H100"), on("A10"), on("T4", SERVING_ONLY)
