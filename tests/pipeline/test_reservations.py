@@ -5,8 +5,13 @@ from types import SimpleNamespace
 
 from headrace.clock import now_ms, timestamp
 from headrace.core.fork import fork
+from headrace.core.reservation_status import reservation_statuses
 from headrace.pipeline.binder.reservation_statuses import REFRESH_S, RESYNC_S, ReservationStatuses
 from headrace.pipeline.informer import role
+from headrace.pipeline.informer.pool_ownership import shown_to
+from headrace.web.nodes import node_detail
+from headrace.web.queries import NodeQuery
+from headrace_schemas import Reservation
 from testbed.controllers import start_pod, terminating
 from testbed.headrace_run import headrace_run, report, stop_cleanly
 from testbed.manifests import node, pod
@@ -123,3 +128,20 @@ async def test_the_log_ticks_each_second_only_in_the_last_minute_before_a_start(
         await role._tick(writer, SimpleNamespace(now_ms=lambda: now_s * 1000), lambda: True)
 
     assert ticks == [*range(60, 541, 60), *range(541, 602), 661]
+
+
+def test_pools_share_named_nodes_and_one_of_them_chooses_for_a_count():
+    window = {"start_ms": START_MS, "end_ms": START_MS + HOUR_MS}
+    named = Reservation(name="named", uid="1", nodes=("a1", "b1", "c1"), **window)
+    counted = Reservation(name="counted", uid="2", selector=(), count=1, pool="b", **window)
+    worlds = {pool: World(node(f"{pool}1"), node(f"{pool}2")) for pool in "ab"}
+    for pool, world in worlds.items():
+        world.sim.create([shown_to(pool, named), shown_to(pool, counted)])
+        world.settle()
+
+    found = reservation_statuses(*(world.state for world in worlds.values()))
+
+    assert (found["named"].nodes, found["named"].unknown_nodes) == (("a1", "b1"), ("c1",))
+    assert found["counted"].nodes == ("b2",)
+    detail = node_detail(worlds["b"].state, NodeQuery(name="b2"))
+    assert [each["name"] for each in detail["reservations"]] == ["counted"]
