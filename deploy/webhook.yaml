@@ -130,8 +130,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: headrace
-  annotations:
-    cert-manager.io/inject-ca-from: headrace/headrace-webhook
+  annotations: {"cert-manager.io/inject-ca-from":"headrace/headrace-webhook"}
 webhooks:
   - name: pods.headrace.io
     clientConfig:

@@ -125,6 +125,20 @@ dashboard:
   resources:
     requests: {cpu: 100m, memory: 1Gi}
 
+# Serves `kubectl headrace`, as an extension of the API server. While such an extension is down,
+# Kubernetes cannot finish deleting namespaces.
+reports:
+  enabled: false
+  # With Kafka. On SQLite it runs in the scheduler's pod.
+  replicas: 2
+  # As the webhook's.
+  certificate:
+    source: generated
+    secretName: ""
+    caBundle: ""
+  resources:
+    requests: {cpu: 100m, memory: 1Gi}
+
 # Archive and trim the log on a schedule.
 trim:
   enabled: false

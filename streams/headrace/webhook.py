@@ -1,20 +1,15 @@
 """The optional admission webhook, which fills in what the node agents need. It denies no pod."""
 
-import asyncio
-import signal
-import ssl
 from base64 import b64encode
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import orjson
 import structlog
 from aiohttp import web
 
-from headrace.errors import HeadraceError
 from headrace.kube.device_plugins import fractions
 from headrace.kube.device_plugins.fractions import asking_annotation
 from headrace.kube.device_plugins.hami import PRIORITY_RESOURCE, SHARE_RESOURCES
@@ -22,7 +17,7 @@ from headrace.kube.device_plugins.mig_models import MIG_PREFIX
 from headrace.kube.device_plugins.nvidia import GPU_RESOURCE
 from headrace.kube.objects.quantities import parse_milli, whole_units
 from headrace.kube.objects.validation import Raw
-from headrace.listening import listening
+from headrace.listening import Certificate, listening
 
 # The API server takes bodies of up to 3 MiB, and adds its defaults.
 MAX_REVIEW_BYTES = 8 * 2**20
@@ -80,56 +75,6 @@ class Mutation:
 def _limits(container: Raw) -> Raw:
     limits: Raw = container.get("resources", {}).get("limits", {})
     return limits
-
-
-class Certificate:
-    """The server's certificate, read again whenever its files change."""
-
-    def __init__(self, certificate_file: Path, key_file: Path) -> None:
-        self._files = certificate_file, key_file
-        self._stamps = self._read_stamps()
-        self.context = self._load()
-
-    def _read_stamps(self) -> list[tuple[int, int]]:
-        with suppress(OSError):
-            return [(each.st_ino, each.st_mtime_ns) for each in map(Path.stat, self._files)]
-        return []
-
-    def _load(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            # Without a password, an encrypted key would prompt for one.
-            context.load_cert_chain(*self._files, password="")
-        except OSError as error:
-            raise HeadraceError(
-                f"cannot use the certificate {self._files[0]} and the key {self._files[1]}: "
-                f"{error.strerror}",
-                "Give --tls-cert and --tls-key a matching pair of unencrypted PEM files.",
-            ) from None
-        context.sni_callback = self._on_handshake
-        return context
-
-    def _on_handshake(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        if self._stamps != (stamps := self._read_stamps()):
-            self._stamps = stamps
-            try:
-                self.context = self._load()
-                logger.info("loaded a new certificate")
-            except HeadraceError as error:
-                # Such as between the writing of the two files.
-                logger.warning("kept the old certificate", cause=str(error))
-        connection.context = self.context
-
-
-async def serve_until_signalled(
-    mutation: Mutation, certificate: Certificate, host: str, port: int
-) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(mutation, certificate, host, port):
-        await stop.wait()
-    logger.info("stopped")
 
 
 @asynccontextmanager

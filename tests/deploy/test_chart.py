@@ -170,7 +170,7 @@ def test_trim_runs_beside_an_sqlite_log():
 def test_the_shared_objects_can_be_left_out():
     kinds = ("CustomResourceDefinition", "PriorityClass")
 
-    assert len(of_kind(render({}), *kinds)) == 7
+    assert len(of_kind(render({}), *kinds)) == 10
     assert of_kind(render({"crds": False, "priorityClasses": False}), *kinds) == []
 
 

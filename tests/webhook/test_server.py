@@ -11,7 +11,8 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.kube.device_plugins.fractions import unreachable
-from headrace.webhook import MAX_REVIEW_BYTES, Certificate, Mutation, serving
+from headrace.listening import Certificate
+from headrace.webhook import MAX_REVIEW_BYTES, Mutation, serving
 from testbed.agents.nvidia import fraction_pod
 from testbed.certificates import write_self_signed
 from testbed.manifests import pod

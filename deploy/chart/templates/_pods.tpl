@@ -2,7 +2,7 @@
 {{- define "headrace.podBasics" -}}
 {{- $values := (first .).Values -}}
 serviceAccountName: {{ include "headrace.nameOf" . }}
-automountServiceAccountToken: {{ include "headrace.callers" (first .) | splitList " " | has (last .) }}
+automountServiceAccountToken: {{ append (include "headrace.callers" (first .) | splitList " ") "reports" | has (last .) }}
 # A Service named `headrace` would set HEADRACE_PORT.
 enableServiceLinks: false
 {{- with $values.imagePullSecrets }}

@@ -1,6 +1,5 @@
 {{- /* What values.schema.json cannot say, or would say badly. It renders nothing. */}}
 {{- $sharing := .Values.gpuSharing }}
-{{- $certificate := .Values.webhook.certificate }}
 
 {{- if not .Values.image }}
 {{- fail "image is required. None is published: build deploy/Dockerfile, push it, and give --set image=REGISTRY/headrace:TAG." }}
@@ -61,12 +60,18 @@
 {{- fail "trim.enabled needs trim.archiveClaim, a PersistentVolumeClaim for what is trimmed." }}
 {{- end }}
 
+{{- range $component := list "webhook" "reports" }}
+{{- $certificate := (get $.Values $component).certificate }}
 {{- if eq $certificate.source "secret" }}
 {{- if not (and $certificate.secretName (contains "BEGIN CERTIFICATE" $certificate.caBundle)) }}
-{{- fail "webhook.certificate.source=secret needs secretName, and the authority's PEM text in caBundle." }}
+{{- fail (print $component ".certificate.source=secret needs secretName, and the authority's PEM text in caBundle.") }}
 {{- end }}
 {{- else if or $certificate.secretName $certificate.caBundle }}
-{{- fail "webhook.certificate.secretName and caBundle need webhook.certificate.source=secret." }}
+{{- fail (print $component ".certificate.secretName and caBundle need " $component ".certificate.source=secret.") }}
+{{- end }}
+{{- end }}
+{{- if and .Values.reports.enabled (not .Values.kafka.brokers) (eq (int .Values.metrics.port) 8444) }}
+{{- fail "metrics.port 8444 is that of the reports, in the same pod. Choose another." }}
 {{- end }}
 
 {{- /* The rights, mounts and probes follow the values, and would not follow these. */}}

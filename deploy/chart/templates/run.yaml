@@ -4,6 +4,7 @@
 {{- $sqlite := not $.Values.kafka.brokers }}
 {{- /* An SQLite log can be read only beside its writer. */}}
 {{- $sidecar := and $sqlite $.Values.dashboard.enabled }}
+{{- $reports := and $sqlite $.Values.reports.enabled }}
 ---
 {{ include "headrace.account" $it }}
 ---
@@ -35,8 +36,14 @@ spec:
         {{- if $sidecar }}
         - {{ include "headrace.dashboardContainer" $ | indent 10 | trim }}
         {{- end }}
+        {{- if $reports }}
+        - {{ include "headrace.reportsContainer" $ | indent 10 | trim }}
+        {{- end }}
       volumes:
         {{- include "headrace.runVolumes" $it | nindent 8 }}
+        {{- if $reports }}
+        {{- include "headrace.reportsVolume" $ | nindent 8 }}
+        {{- end }}
         {{- if $sidecar }}
         {{- include "headrace.dashboardVolume" $ | nindent 8 }}
         {{- end }}

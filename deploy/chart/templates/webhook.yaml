@@ -1,43 +1,9 @@
 {{- if .Values.webhook.enabled }}
 {{- $it := list . "webhook" }}
 {{- $name := include "headrace.nameOf" $it }}
-{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
 {{- $names := .Values.schedulerNames | default (list "headrace") }}
-{{- $certificate := .Values.webhook.certificate }}
-{{- $issued := eq $certificate.source "certManager" }}
-{{- $secret := $certificate.secretName | default (print $name (ternary "-issued" "-tls" $issued)) }}
-{{- $authority := b64enc $certificate.caBundle }}
-{{- if eq $certificate.source "generated" }}
-{{- /* A new authority would not match the old pods, and pods would go unmutated meanwhile. */}}
-{{- $files := (lookup "v1" "Secret" .Release.Namespace $secret).data }}
-{{- if not $files }}
-{{- $ca := genCA (print $name "-authority") 3650 }}
-{{- $leaf := genSignedCert $name nil (list $host) 3650 $ca }}
-{{- $files = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $leaf.Cert) "tls.key" (b64enc $leaf.Key) }}
-{{- end }}
-{{- $authority = get $files "ca.crt" }}
-apiVersion: v1
-kind: Secret
-{{ include "headrace.metadata" (list . "webhook-tls") }}
-type: kubernetes.io/tls
-data: {{ toJson $files }}
----
-{{- else if $issued }}
-apiVersion: cert-manager.io/v1
-kind: Issuer
-{{ include "headrace.metadata" $it }}
-spec:
-  selfSigned: {}
----
-apiVersion: cert-manager.io/v1
-kind: Certificate
-{{ include "headrace.metadata" $it }}
-spec:
-  secretName: {{ $secret }}
-  dnsNames: [{{ $host }}]
-  issuerRef: {name: {{ $name }}}
----
-{{- end }}
+{{- $tls := dict }}
+{{- include "headrace.certificate" (list . "webhook" $tls) }}
 {{ include "headrace.account" $it }}
 ---
 apiVersion: apps/v1
@@ -85,7 +51,7 @@ spec:
       volumes:
         - {name: tmp, emptyDir: {}}
         - name: tls
-          secret: {secretName: {{ quote $secret }}}
+          secret: {secretName: {{ include "headrace.tlsSecret" $it | quote }}}
 ---
 {{ include "headrace.budget" $it }}
 ---
@@ -102,15 +68,14 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: {{ include "headrace.name" . }}
-  {{- if $issued }}
-  annotations:
-    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
+  {{- with $tls.annotations }}
+  annotations: {{ toJson . }}
   {{- end }}
 webhooks:
   - name: pods.headrace.io
     clientConfig:
       service: {namespace: {{ quote .Release.Namespace }}, name: {{ $name }}, path: /mutate}
-      {{- with $authority }}
+      {{- with $tls.authority }}
       caBundle: {{ . }}
       {{- end }}
     rules:

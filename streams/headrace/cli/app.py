@@ -39,12 +39,12 @@ def _before_any_command(
     pass
 
 
-def exit_status_of_command() -> int:
+def exit_status_of_command(program: typer.Typer = app, name: str = "headrace") -> int:
     # Client libraries log each failed attempt, which would bury our one line about it.
     logging.basicConfig(handlers=[logging.NullHandler()])
     arguments = sys.argv[1:]
     try:
-        status = app(arguments or ["--help"], prog_name="headrace", standalone_mode=False)
+        status = program(arguments or ["--help"], prog_name=name, standalone_mode=False)
         return (status or 0) if arguments else BAD_INPUT
     except HeadraceError as error:
         complain(str(error))

@@ -37,6 +37,7 @@ COMMANDS = {
         "Print the script that completes commands and options in a shell.",
     ),
     "webhook": ("scheduler", "Give new pods what fractions and HAMi need."),
+    "serve-reports": ("scheduler", "Answer `kubectl headrace`, as an extension of the API server."),
 }
 
 _KAFKA = "--log kafka://localhost:9092"
@@ -96,6 +97,9 @@ EXAMPLES = {
     "In ~/.zshrc, after compinit": "source <(headrace completion zsh)",
     "In ~/.config/fish/config.fish": "headrace completion fish | source",
     "Serve on 127.0.0.1:8443": "headrace webhook --tls-cert tls.crt --tls-key tls.key",
+    "Serve on 127.0.0.1:8444": (
+        f"headrace serve-reports {_KAFKA} --tls-cert tls.crt --tls-key tls.key"
+    ),
 }
 
 

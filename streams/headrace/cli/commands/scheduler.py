@@ -34,6 +34,10 @@ RoleOption = Annotated[
 LeaseNamespaceOption = Annotated[
     str | None, option("lease-namespace", "Where the Leases go. Default: our own.", "NAME")
 ]
+TlsCertOption = Annotated[Path, option("tls-cert", "The PEM certificate.", "FILE")]
+TlsKeyOption = Annotated[Path, option("tls-key", "Its PEM key. Both may rotate.", "FILE")]
+HostOption = Annotated[str, option("host", "The address to listen on.")]
+PortOption = Annotated[int, option("port", "The port to listen on.", min=1, max=MAX_PORT)]
 LogFormatOption = Annotated[
     Literal["text", "json"], option("log-format", "Of the lines on standard error.")
 ]
@@ -167,10 +171,10 @@ def _show(finding: Finding) -> None:
 
 
 def webhook(
-    tls_cert: Annotated[Path, option("tls-cert", "The PEM certificate.", "FILE")],
-    tls_key: Annotated[Path, option("tls-key", "Its PEM key. Both may rotate.", "FILE")],
-    host: Annotated[str, option("host", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, option("port", "The port to listen on.", min=1, max=MAX_PORT)] = 8443,
+    tls_cert: TlsCertOption,
+    tls_key: TlsKeyOption,
+    host: HostOption = "127.0.0.1",
+    port: PortOption = 8443,
     scheduler_name: Annotated[
         list[str] | None,
         option(
@@ -185,9 +189,34 @@ def webhook(
 ) -> None:
     import uvloop
 
-    from headrace.webhook import Certificate, Mutation, serve_until_signalled
+    from headrace.listening import Certificate, until_signalled
+    from headrace.webhook import Mutation, serving
 
     names = tuple(words(scheduler_name)) or Policy().scheduler_names
     mutation, certificate = Mutation(names, runtime_class, cdi), Certificate(tls_cert, tls_key)
     log_to_stderr(log_format)
-    uvloop.run(serve_until_signalled(mutation, certificate, host, port))
+    uvloop.run(until_signalled(serving(mutation, certificate, host, port)))
+
+
+def serve_reports(
+    log: options.Log,
+    tls_cert: TlsCertOption,
+    tls_key: TlsKeyOption,
+    host: HostOption = "127.0.0.1",
+    port: PortOption = 8444,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+    log_format: LogFormatOption = "text",
+) -> None:
+    import uvloop
+
+    from headrace.kube.api import connect
+    from headrace.listening import until_signalled
+    from headrace.report_server.routes import serving
+
+    async def serve() -> None:
+        async with connect(kubeconfig, context) as api:
+            await until_signalled(serving(log, api, (tls_cert, tls_key), host, port))
+
+    log_to_stderr(log_format)
+    uvloop.run(serve())

@@ -124,7 +124,7 @@ class QueueFigures(Model):
 class Eviction(Finding):
     offset: int
     uid: str
-    node: str | None
+    node: str | None = None
     action: Action
     outcome: Literal["evicted", "failed", "open"]
     rule: EvictionRule
@@ -166,7 +166,7 @@ class Remedy(Model):
 
 
 class Waiting(Finding):
-    reason: Reason | None
+    reason: Reason | None = None
     message: str
     nodes: NodeCount | None = None
     line: QueuePosition | None = None
@@ -187,6 +187,6 @@ class Explanation(Model):
     pods: tuple[PodStatus, ...]
     timeline: tuple[TimelineEntry, ...]
     timeline_truncated: bool
-    eviction: Eviction | None
-    placement: Placement | None
-    waiting: Waiting | None
+    eviction: Eviction | None = None
+    placement: Placement | None = None
+    waiting: Waiting | None = None

@@ -1,0 +1,1 @@
+"""The extension API server behind `kubectl headrace`."""
