@@ -225,12 +225,16 @@ class Preemption:
     def _is_only_kept_out(self, preemptor: Preemptor) -> bool:
         """Nobody is evicted for work with no guarantee that would fit on kept nodes."""
         cycle, job, leaf, wanted = self._cycle, preemptor.job, preemptor.leaf, preemptor.wanted
-        if preemptor.is_capped or not cycle.backfill or not job.spec.preemptible:
+        if preemptor.is_capped or not cycle.backfill:
             return False
         # It may not use those nodes, so its quota has to come from elsewhere.
-        if is_guaranteed(leaf, wanted, plus(leaf.allocated, wanted)):
+        is_owed = not job.spec.preemptible or is_guaranteed(
+            leaf, wanted, plus(leaf.allocated, wanted)
+        )
+        if (is_owed and not cycle.state.catalog.next_jobs) or cycle.area_for(job) is ANYWHERE:
             return False
-        if cycle.area_for(job) is ANYWHERE:
+        # But nobody loses work because a job was put next in line.
+        if is_owed and not ((kept := cycle.backfill.kept) and kept.job.spec.next_job):
             return False
         cycle.effort += PLACEMENT_EFFORT * len(preemptor.batch)
         savepoint = cycle.trial.savepoint()
