@@ -21,17 +21,21 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="*", choices=KINDS, help="give every seed these mishaps, and no others"
     )
+    parser.add_argument("--claims", action="store_true", help="let DRA serve all the GPUs")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
     options = parser.parse_args()
     if options.seed is not None:
-        print(f"The log's hash is {run_seed(options.seed, print, options.only).log_hash}")
+        report = run_seed(options.seed, print, options.only, options.claims)
+        print(f"The log's hash is {report.log_hash}")
         return 0
     # Or every full collection would walk all that the imports have made.
     gc.freeze()
     counts, seeds_with, failed = Counter[str](), Counter[str](), 0
     seeds = range(options.first, options.first + options.seeds)
     with ProcessPoolExecutor(options.jobs, get_context("fork")) as processes:
-        for outcome in processes.map(partial(_outcome, only=options.only), seeds):
+        for outcome in processes.map(
+            partial(_outcome, only=options.only, claims=options.claims), seeds
+        ):
             if isinstance(outcome, str):
                 failed += 1
                 print(outcome, flush=True)
@@ -45,9 +49,9 @@ def main() -> int:
     return FOUND_A_FAULT if failed else 0
 
 
-def _outcome(seed: int, only: list[str] | None) -> Counter[str] | str:
+def _outcome(seed: int, only: list[str] | None, claims: bool) -> Counter[str] | str:
     try:
-        return run_seed(seed, only=only).counts
+        return run_seed(seed, only=only, claims=claims).counts
     except Exception as error:
         return "".join(traceback.format_exception_only(error))
 

@@ -26,8 +26,8 @@ class SimulatedApi(Api):
         self._slot = nullcontext()
 
     async def _send(self, method, path, limit, body=None, content=None) -> "_Response":
-        request, store = Request.of(method, path, body), self._store
-        if method == "POST" and request.part and self._server.intercept:
+        request, store = Request.of(method, path, orjson.loads(orjson.dumps(body))), self._store
+        if method in ("POST", "PUT") and request.part and self._server.intercept:
             await self._server.intercept(request)
 
         def respond() -> _Response:

@@ -8,7 +8,8 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from testbed.faults.store import ENDED, Store, is_leaving, merged, name_of, node_of
+from testbed import dra
+from testbed.faults.store import CLAIMS, ENDED, Store, is_leaving, merged, name_of, node_of
 from testbed.manifests import Json
 
 CUSTOM_RESOURCES = {"scheduling.run.ai/v2": "queues", "scheduling.run.ai/v2alpha2": "podgroups"}
@@ -57,7 +58,8 @@ class ApiServer:
 
     def answer(self, request: Request) -> Answer:
         if request.resource is None:
-            return _discovery(request.version)
+            has_dra = bool(self.store.objects["deviceclasses"])
+            return _discovery(request.version, has_dra)
         if self.broken[request.resource]:
             return _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "its conversion webhook is down")
         stored = self.store.objects[request.resource]
@@ -83,9 +85,24 @@ class ApiServer:
                 self.store.update("pods", request.name, {"status": {"conditions": [target]}})
                 self.store.delete_pod(request.name)
                 return HTTPStatus.CREATED, {}
+            case "PUT", "status":
+                return self._put_claim_status(item, merged({}, request.body["status"]))
+            case "DELETE", None if not item["metadata"].get("finalizers"):
+                self.store.remove(request.resource, request.name)
+                return HTTPStatus.OK, {}
+            case "DELETE", None:
+                changes = {"metadata": {"deletionTimestamp": item["metadata"]["creationTimestamp"]}}
+                return HTTPStatus.OK, self.store.put(request.resource, merged(item, changes))
             case "PATCH", _:
                 return HTTPStatus.OK, self.store.put(request.resource, merged(item, request.body))
         raise NotImplementedError(f"the simulation has no answer to {request}")
+
+    def _put_claim_status(self, claim: Json, status: Json) -> Answer:
+        """Whether its devices are free, or even exist, is not asked."""
+        old, new = claim.get("status", {}).get("allocation"), status.get("allocation")
+        if (old and new and old != new) or (status.get("reservedFor") and not new):
+            return _refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "the status is invalid")
+        return HTTPStatus.OK, self.store.put(CLAIMS, claim | {"status": status})
 
     def _list(self, request: Request) -> Answer:
         if int(request.query.get("resourceVersion") or 0) > self.store.version:
@@ -120,12 +137,15 @@ def _parsed(url: str) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _meets_preconditions(item: Json, body: Json) -> bool:
-    stated = body.get("deleteOptions", {}).get("preconditions") or body.get("metadata", {})
+    stated = body.get("deleteOptions", body).get("preconditions") or body.get("metadata", {})
     actual = item["metadata"]
     return all(stated.get(key) in (None, "", actual[key]) for key in ("uid", "resourceVersion"))
 
 
-def _discovery(version: str | None) -> Answer:
+def _discovery(version: str | None, has_dra: bool) -> Answer:
+    if has_dra and version == dra.VERSION:
+        served = (CLAIMS, "deviceclasses", "resourceslices")
+        return HTTPStatus.OK, {"resources": [{"name": each} for each in served]}
     if version is None:
         versions = [{"groupVersion": each} for each in CUSTOM_RESOURCES]
         return HTTPStatus.OK, {"groups": [{"name": "scheduling.run.ai", "versions": versions}]}

@@ -101,6 +101,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
         heapq.heappush(self._timers, (when, next(self._order), timer))
         return timer
 
+    def run_in_executor(self, executor, func, *args) -> asyncio.Future:
+        """At once, since a thread would finish at a moment of its own choosing."""
+        (future := self.create_future()).set_result(func(*args))
+        return future
+
     def create_task(self, coro, **options) -> asyncio.Task:
         self._tasks.append(task := super().create_task(coro, **options))
         return task

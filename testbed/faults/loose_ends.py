@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from headrace.core.state import ClusterState
+from testbed.faults.claims import abandoned_claims
 from testbed.faults.room import closure, free_room, gpus_of, places_for
 from testbed.faults.store import (
     ENDED,
@@ -33,6 +34,7 @@ def loose_ends(store: Store, states: Collection[ClusterState]) -> Iterator[str]:
         yield from (f"{command.type} has no outcome" for command in state.open_commands())
         yield from (f"the replacement of {key} is still nominated" for key in state.replacements)
     yield from _disagreements(live, states)
+    yield from abandoned_claims(store)
     kept_out = {
         pod.name
         for state in states

@@ -10,13 +10,14 @@ from headrace.clock import now_ms
 from headrace.log.interface import Message
 from testbed.agents.hami import REGISTER
 from testbed.faults.api_server import CUSTOM_RESOURCES, Request
+from testbed.faults.claims import with_template
 from testbed.faults.loop import PROCESS, Process, delayed
 from testbed.faults.network import spread
 from testbed.faults.room import free_room
-from testbed.faults.store import PINNED, Store, merged, name_of, node_of, pool_of, uid_of
+from testbed.faults.store import CLAIMS, PINNED, Store, merged, name_of, node_of, pool_of, uid_of
 from testbed.faults.workload import QUEUES, Workload, labelled, ranked
 from testbed.faults.world import World
-from testbed.manifests import Json, node, pod
+from testbed.manifests import Json, pod
 
 KINDS = ("clocks", "crds", "foreign", "races", "restores", "strays", "queues")
 DAY_S = 86_400
@@ -110,7 +111,7 @@ class Mishaps:
 
     def _break_crd(self) -> None:
         world, seconds = self._world, spread(self._chance, 3, 30)
-        resource = self._chance.choice(list(CUSTOM_RESOURCES.values()))
+        resource = self._chance.choice([*CUSTOM_RESOURCES.values(), *[CLAIMS] * bool(world.claims)])
         world.note_fault("unlistable CRD", f"{resource}, for {seconds:.2f} s")
         world.api_server.broken[resource] += 1
         self._later(seconds, world.api_server.broken.subtract, [resource])
@@ -148,7 +149,14 @@ class Mishaps:
         gpus = chance.choice((free["gpus"], free["gpus"], 1)) if free["gpus"] > 0 else 0
         manifest = pod(name, gpus, cpu="1" if gpus else str(max(1, free["cpu"])), scheduler="other")
         target = {"spec": {"nodeName": name_of(host)}}
-        if chance.random() < 0.5:
+        if world.claims and gpus:
+            world.note_fault("claim of another scheduler", f"{name} on {name_of(host)}")
+            stored = self._store.create(with_template(manifest))
+            if not world.claims.allocate(stored, name_of(host), gpus):
+                self._store.remove("pods", name)
+                return
+            self._store.update("pods", name, target)
+        elif chance.random() < 0.5:
             world.note_fault("pod with a nodeName", f"{name} on {name_of(host)}")
             if chance.random() < 0.5:
                 pool, pinned = pool_of(host), {"annotations": {PINNED: "yes"}}
@@ -185,7 +193,7 @@ class Mishaps:
         for each in [each for each in self._store.pods.values() if node_of(each) == name]:
             self._store.remove("pods", name_of(each))
         self._store.remove("nodes", name)
-        smaller = node(name, gpus=self._chance.choice((1, 1, 2)), cpu="4")
+        smaller = self._workload.node(name, gpus=self._chance.choice((1, 1, 2)), cpu="4")
         self._world.create(merged(smaller, labelled(pool_of(host))))
 
     def _race(self, decision: Json) -> None:
@@ -217,8 +225,10 @@ class Mishaps:
             world.note_fault("stranded binder", f"with the {request.part} of {request.name}")
             world.freeze(stranded, seconds)
             world.start("binder")
-            self.denied.add(request.name)
-            self._later(seconds - 0.1, self.denied.discard, request.name)
+            consumers = request.body.get("status", {}).get("reservedFor")
+            name = consumers[-1]["name"] if consumers else request.name
+            self.denied.add(name)
+            self._later(seconds - 0.1, self.denied.discard, name)
             self._later(seconds + 1, self._end_if_replaced, stranded)
             await asyncio.sleep(0)
 

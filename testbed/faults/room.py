@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import orjson
 
 from testbed.agents.hami import ALLOCATED, CARD_MIB, CORES, MEMORY, REGISTER, shares_in
-from testbed.faults.store import ENDED, name_of, node_of
+from testbed.faults.store import DRA_GPUS, ENDED, name_of, node_of
 from testbed.manifests import GPU, Json
 
 Amounts = Counter[str]
@@ -15,7 +15,7 @@ Amounts = Counter[str]
 def free_room(node: Json, pods: Iterable[Json]) -> Amounts:
     """Below zero where it is overbooked. A terminating pod still has its room."""
     allocatable, cards = node["status"]["allocatable"], _cards(node)
-    free = Counter(cpu=int(allocatable["cpu"]), gpus=0 if cards else int(allocatable.get(GPU, 0)))
+    free = Counter(cpu=int(allocatable["cpu"]), gpus=0 if cards else card_count(node))
     for card in cards:
         free.update(_on_card(card["id"], card["devmem"], card["devcore"]))
     for pod in pods:
@@ -46,7 +46,7 @@ def closure(node: Json) -> str | None:
 
 
 def card_count(node: Json) -> int:
-    return len(_cards(node)) or int(node["status"]["allocatable"].get(GPU, 0))
+    return len(_cards(node)) or int(node["status"]["allocatable"].get(GPU, _by_dra(node)))
 
 
 def gpus_of(pod: Json) -> float:
@@ -83,7 +83,12 @@ def _taken(pod: Json, by_card: bool) -> Amounts:
 def _asked(pod: Json) -> Amounts:
     (container,) = pod["spec"]["containers"]
     stated = container["resources"].get("requests", {}) | container["resources"]["limits"]
+    stated = {GPU: _by_dra(pod)} | stated
     return Counter({name: int(text) for name, text in stated.items() if name != "memory"})
+
+
+def _by_dra(item: Json) -> int:
+    return int(item["metadata"].get("annotations", {}).get(DRA_GPUS, 0))
 
 
 def _cards(node: Json) -> list[Json]:

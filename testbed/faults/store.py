@@ -16,6 +16,9 @@ ENDED = ("Succeeded", "Failed")
 QUEUE_LABEL = "kai.scheduler/queue"
 # Marks a pod of ours that was made with a `nodeName`, and so never bound.
 PINNED = "pinned"
+CLAIMS = "resourceclaims"
+# How many GPUs a node's slice has, or a pod's claim asks for. The referee then counts as ever.
+DRA_GPUS = "dra-gpus"
 # For `etcdutl snapshot restore --bump-revision`: past any version that a client has seen.
 REVISION_BUMP = 1_000_000_000
 

@@ -27,6 +27,7 @@ MEAN_STEP_S = 2
 FAULT_CHANCE = 0.25
 MISHAP_CHANCE = 0.35
 MISDELIVERY = 0.05
+BROKEN_LINK_CHANCE = 0.2
 LONG_S = 15
 # Past the lifetime of every command, and of HAMi's lock.
 VERY_LONG_S = 330
@@ -39,14 +40,20 @@ class Report(NamedTuple):
     """Of each kind of fault, and of what the scheduler did."""
 
 
-def run_seed(seed: int, trace: Trace | None = None, only: Collection[str] | None = None) -> Report:
-    """`only` names the kinds of mishap. What it raises has a note on how to see it again."""
+def run_seed(
+    seed: int, trace: Trace | None = None, only: Collection[str] | None = None, claims: bool = False
+) -> Report:
+    """`only` names the kinds of mishap. With `claims`, DRA serves all the GPUs.
+
+    What it raises has a note on how to see it again.
+    """
     pools = (DEFAULT_POOL, "other") if seed % TWO_POOLS_EVERY == 0 else (DEFAULT_POOL,)
     steps = QUICK_STEPS if seed < QUICK_SEEDS else STEPS
     try:
-        return simulate(lambda world: Storm(world).run(steps, only), seed, pools, trace)
+        return simulate(lambda world: Storm(world).run(steps, only, claims), seed, pools, trace)
     except Exception as error:
         options = f"--seed {seed}" + ("" if only is None else " ".join(["", "--only", *only]))
+        options += " --claims" * claims
         error.add_note(f"Seed {seed} failed. Reproduce it: python -m testbed.faults {options}")
         raise
 
@@ -57,8 +64,10 @@ class Storm:
         self._calm_at = 0.0
         self._denial = self._chance.choice((0, 0.1, 0.3))
 
-    async def run(self, steps: int, only: Collection[str] | None) -> Report:
+    async def run(self, steps: int, only: Collection[str] | None, claims: bool) -> Report:
         world, chance = self._world, self._chance
+        if claims:
+            world.serve_dra().failure_chance = BROKEN_LINK_CHANCE
         world.policy = Policy(
             placement=chance.choice(("binpack", "spread")),
             stale_gang_grace_ms=10_000,

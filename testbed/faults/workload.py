@@ -6,7 +6,9 @@ from itertools import count, product
 
 from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.kube.objects.metadata import POOL_LABEL
+from testbed import dra
 from testbed.agents.hami import hami_node, hami_pod
+from testbed.faults.claims import with_driver, with_link, with_template
 from testbed.faults.room import card_count, gpus_of
 from testbed.faults.store import QUEUE_LABEL, merged, name_of, node_of, pool_of, uid_of
 from testbed.faults.world import World
@@ -30,15 +32,19 @@ class Workload:
         self._jobs: dict[str, list[str]] = {}
         chance = world.chance
         self._plain = [
-            node(f"n{index}", gpus=chance.choice((2, 4)), cpu="8")
+            self.node(f"n{index}", gpus=chance.choice((2, 4)), cpu="8")
             for index in range(chance.choice((1, 1, 2, 2, 3)))
         ]
-        self._shares = chance.random() < 0.35
+        self._shares = chance.random() < 0.35 and not world.claims
         world.create(*self._plain, *[hami_node("shared", cards=2)] * self._shares)
         for pool, letter in product(world.pools, QUEUES):
             self.add_queue(pool, letter)
         self._move_node()
         world.create(*(priority_class(name, value) for name, value in PRIORITIES.items()))
+
+    def node(self, name: str, gpus: int, cpu: str) -> Json:
+        manifest = node(name, gpus=gpus, cpu=cpu)
+        return with_driver(manifest) if self._world.claims else manifest
 
     def add_queue(self, pool: str, letter: str) -> None:
         runtime = f"{self._chance.choice(MIN_RUNTIMES_S)}s"
@@ -93,6 +99,8 @@ class Workload:
         template = pod(name, gpus=chance.choice((1, 1, 2)), cpu=chance.choice("123"))
         if self._shares and chance.random() < 0.6:
             template = hami_pod(name, mib=chance.choice((4096, 8192, 12288)))
+        if self._world.claims:
+            template = self._with_claims(template, name)
         template = merged(template, {"spec": ranked(priority)})
         if chance.random() < OWNED_CHANCE:
             template = merged(template, {"metadata": {"ownerReferences": [self._owner(name)]}})
@@ -103,6 +111,15 @@ class Workload:
             pods = [merged(template, labelled(pool, in_queue))]
         self._jobs[name] = [name_of(each) for each in pods]
         self._world.cluster.keep(*pods)
+
+    def _with_claims(self, template: Json, job: str) -> Json:
+        """Slices serve its GPUs either way. A link is shared by all of the job's pods."""
+        if self._chance.random() < 0.7:
+            template = with_template(template)
+        if self._chance.random() < 0.3:
+            self._world.create(link := dra.claim(f"{job}-link", driver=dra.CHANNELS))
+            template = with_link(template, link)
+        return template
 
     def _owner(self, name: str) -> Json:
         kind = {"apiVersion": "apps/v1", "kind": "StatefulSet"}

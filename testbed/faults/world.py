@@ -20,6 +20,7 @@ from headrace.log.interface import Entry
 from headrace_schemas.events import Policy
 from testbed.faults.api_client import SimulatedApi
 from testbed.faults.api_server import ApiServer
+from testbed.faults.claims import ClaimControllers, ClaimReferee
 from testbed.faults.cluster import Cluster
 from testbed.faults.log import Broker, MemoryLog
 from testbed.faults.loop import PROCESS, Period, Process, VirtualLoop, sealed_off
@@ -52,6 +53,7 @@ class World:
         self.broker.on_fetch = self._see_fetch
         self.partition = self.broker.partitions[DEFAULT_POOL]
         self.cluster = Cluster(loop, self.chance, self.store, self.referee)
+        self.claims: ClaimControllers | None = None
         self.network = Network(loop, self.chance, self.note_fault)
         self.faults = Counter[str]()
         self.running: dict[Process, str] = {}
@@ -69,6 +71,12 @@ class World:
 
     def connect(self) -> tuple[SimulatedApi, MemoryLog]:
         return SimulatedApi(self.api_server, self.network), MemoryLog(self.broker, self.network)
+
+    def serve_dra(self) -> ClaimControllers:
+        """Call before the roles start."""
+        ClaimReferee(self.store, self.referee)
+        self.claims = ClaimControllers(self.loop, self.chance, self.store)
+        return self.claims
 
     def create(self, *manifests: Json) -> None:
         for manifest in manifests:
