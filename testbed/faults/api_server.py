@@ -50,7 +50,7 @@ class ApiServer:
     def __init__(self, store: Store, on_eviction: Callable[[Json], None]) -> None:
         self.store, self._on_eviction = store, on_eviction
         self.webhook: Callable[[Request], str | None] = lambda _: None
-        """Why a Binding or an Eviction is denied, if it is."""
+        """Why a Binding, an Eviction or an allocation is denied, if it is."""
         self.broken = Counter[str]()
         """The custom resources that cannot be read for now. Open watches go on."""
         self.intercept: Callable[[Request], Awaitable[None]] | None = None
@@ -65,7 +65,8 @@ class ApiServer:
         stored = self.store.objects[request.resource]
         if request.name is None:
             return self._create(request) if request.method == "POST" else self._list(request)
-        if request.method == "POST" and (denial := self.webhook(request)):
+        allocates = request.method == "PUT" and "allocation" in request.body["status"]
+        if (request.method == "POST" or allocates) and (denial := self.webhook(request)):
             return _refusal(HTTPStatus.FORBIDDEN, denial)
         if (item := stored.get(request.name)) is None:
             return _refusal(HTTPStatus.NOT_FOUND, f'"{request.name}" not found')

@@ -170,10 +170,12 @@ class ClaimReferee:
 
     def _see_allocation(self, claim: Json, restored: bool) -> None:
         # A restore undoes the marks that fence a paused binder, so it counts as another scheduler.
-        is_ours = self._store.serving and not (restored or self._store.restarts)
+        is_ours = (
+            self._store.serving and dra.results(claim) and not (restored or self._store.restarts)
+        )
         pool = claim["metadata"]["annotations"][_STAMP].split("/")[1] if is_ours else None
         self._allocated[uid_of(claim)] = next(self._ranks), pool
-        self._referee.counts["allocations"] += bool(pool and dra.results(claim))
+        self._referee.counts["allocations"] += bool(pool)
         for rival in self._rivals(claim):
             if pool and self._allocated[uid_of(rival)][1] == pool:
                 raise Violation(f"{name_of(claim)} was given a device of {name_of(rival)}")

@@ -7,7 +7,7 @@ Every earlier write to any claim is then in the log too, and a duplicate withdra
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from headrace.core.ledger.dra.claims import extended_key, same_devices
@@ -17,18 +17,24 @@ from headrace.kube import claims, extended_claims
 from headrace.kube.api import Api, ApiError, namespaced
 from headrace.kube.claims import ClaimError, claim_key, named
 from headrace.kube.device_plugins.delivery import pause
+from headrace.kube.event_recorder import record_events
 from headrace.kube.revocation import EXPIRED, Recheck, read_pod
 from headrace.pipeline.binder.log_view import LogView
 from headrace.pipeline.binder.status_updater import write_with_retries
 from headrace.pipeline.concurrency import BINDS_IN_FLIGHT, BindLimiter, KeyedLocks
-from headrace_schemas.commands import BindPod
+from headrace_schemas.commands import BindPod, ReportPending
 from headrace_schemas.dra import Allocation, ClaimAllocation, ResourceClaim
 
 # The log shows most claims sooner, and the Binding has a recheck of its own.
 RECHECK_AFTER_S = 0.5
 # A claim that the log does not show by then may have been cleared, as by a restore of etcd.
 WRITE_AGAIN_S = 10.0
+# A pod that waits for the log is told late, since telling it adds to the load that it waits for.
+TELL_AFTER_S = 1.0
+TELL_OF_LOG_AFTER_S = 30.0
 SWEEP_S = 5.0
+
+_LOG = "the log"
 
 DeviceId = tuple[str, str, str]
 
@@ -96,6 +102,7 @@ class ClaimBinder:
             # It is left from a place on another node, and this node's kubelet would wait for it.
             await self._discard(command, extended_key(pod))
         started = written = time.monotonic()
+        told = False
         while True:
             if failure := next(_failures(view.state, command), None):
                 return failure
@@ -110,10 +117,31 @@ class ClaimBinder:
                 if cause := await self.write(command, recheck):
                     return cause
                 written = time.monotonic()
+            if not told and now - started > (
+                TELL_OF_LOG_AFTER_S if awaited.startswith(_LOG) else TELL_AFTER_S
+            ):
+                told = True
+                await self._tell(command, awaited)
             self.waiting += 1
             await pause(started)
             self.waiting -= 1
             await view.refresh()
+
+    async def _tell(self, command: BindPod, awaited: str) -> None:
+        async def is_latest(_: ReportPending) -> bool:
+            await self._view.refresh(max_age_s=0)
+            return self._is_open(command)
+
+        report = ReportPending(
+            id=command.id,
+            pod=command.pod,
+            uid=command.uid,
+            reason="ClaimNotReady",
+            message=f"It has its place on {command.node}, and waits for {awaited}",
+        )
+        async with self._writing:
+            with suppress(ApiError):
+                await record_events(self._api, report, is_latest=is_latest)
 
     async def _awaited_by_gang(self, command: BindPod) -> str | None:
         """Judged once for each look at the log."""
@@ -218,7 +246,7 @@ def _is_logged(state: ClusterState, command: BindPod) -> bool:
 def _awaited(state: ClusterState, command: BindPod) -> Iterator[str]:
     for wanted in command.claims or ():
         if (claim := _logged(state, command, wanted)) is None:
-            yield f"the log to show the allocation of {named(wanted)}"
+            yield f"{_LOG} to show the allocation of {named(wanted)}"
         elif condition := claim.awaited or claim.failed:
             yield f"the condition {condition} of {named(wanted)}"
 
