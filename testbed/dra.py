@@ -11,7 +11,7 @@ GPUS, CHANNELS = "gpu.nvidia.com", "compute-domain.nvidia.com"
 """Each is a driver, and the name of its class."""
 FINALIZER = "resource.kubernetes.io/delete-protection"
 VERSION = "resource.k8s.io/v1"
-GATES = "--feature-gates=" + ",".join(
+_GATES = "--feature-gates=" + ",".join(
     f"DRA{gate}=true"
     for gate in (
         "ConsumableCapacity",
@@ -21,7 +21,7 @@ GATES = "--feature-gates=" + ",".join(
         "PartitionableDevices",
     )
 )
-SERVER_FLAGS = (GATES, "--runtime-config=resource.k8s.io/v1alpha3=true")
+SERVER_FLAGS = (_GATES, "--runtime-config=resource.k8s.io/v1alpha3=true")
 
 _TYPES = {GPUS: "gpu", CHANNELS: "channel"}
 

@@ -19,19 +19,23 @@ class Opinion:
     """Why the other nodes were ruled out."""
 
 
-def ask_kube_scheduler(plane, api, scenario, nominees=()):
-    """Create the probes on a cluster that is already staged. `nominees` are gated pods of it."""
+def ask_kube_scheduler(plane, api, scenario, nominees=(), flags=(), may_fail=False):
+    """Create the probes on a cluster that is already staged. `nominees` are gated pods of it.
+
+    With `may_fail`, a CEL selector's error counts as finding no node.
+    """
     volumes = sum(item["kind"] in _VOLUME_KINDS for item in scenario.cluster)
     # A fresh process schedules nothing until it has taken in its first lists. Only the volume
     # binder's cache is left out of that wait, so its progress is read from the log.
-    with refusing_extender() as (extender, offers), _start(plane, extender) as process:
+    with refusing_extender() as (extender, offers), _start(plane, extender, flags) as process:
         process.wait_until(lambda: process.output().count(_VOLUME_CACHED) >= volumes)
         if nominees:
             _nominate(api, process, nominees)
         api.create(*scenario.probes)
         conditions = {key(probe): _condition(api, process, probe) for probe in scenario.probes}
     for pod, condition in conditions.items():
-        assert condition["reason"] in ("Unschedulable", "SchedulingGated"), (
+        has_failed = may_fail and "CEL runtime error" in condition["message"]
+        assert has_failed or condition["reason"] in ("Unschedulable", "SchedulingGated"), (
             f"seed {scenario.seed}: kube-scheduler could not judge {pod}: {condition}"
         )
     return {pod: Opinion(offers.get(pod, []), conditions[pod]["message"]) for pod in conditions}
@@ -55,7 +59,7 @@ def _condition(api, process, probe):
     return scheduled
 
 
-def _start(plane, extender):
+def _start(plane, extender, more_flags):
     settings = {
         # Pods that the extender refused are tried again, which is of no use here.
         "podInitialBackoffSeconds": _NO_RETRY_SECONDS,
@@ -65,4 +69,4 @@ def _start(plane, extender):
     }
     profile = {"plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}
     flags = ("--vmodule=assume_cache=10", "--feature-gates=SchedulerPopFromBackoffQ=false")
-    return kube_scheduler(plane, SCHEDULER, profile, flags, settings)
+    return kube_scheduler(plane, SCHEDULER, profile, (*flags, *more_flags), settings)

@@ -1,10 +1,11 @@
 """Bringing a scenario's cluster about on a real API server."""
 
-from headrace.kube.objects.kinds import SOURCES
+from headrace.kube.objects.kinds import SOURCE_OF, SOURCES
 from testbed.waiting import eventually
 
 # No kubelet or controller is running, so whatever is given time to go stays for good.
 BUILT_IN = [source for source in SOURCES if not source.optional]
+DRA_STABLE = ("DeviceClass", "ResourceClaim", "ResourceSlice")
 GRACE_SECONDS = 3600
 
 
@@ -19,7 +20,7 @@ def stage(api, cluster):
             api.patch(kind, name, {"status": item["status"]}, namespace, "status")
         if "deletionTimestamp" in metadata:
             api.delete(kind, name, namespace, GRACE_SECONDS)
-    for source in BUILT_IN:
+    for source in (*BUILT_IN, *(SOURCE_OF[kind] for kind in DRA_STABLE)):
         _await_watch_cache(api, source)
 
 
