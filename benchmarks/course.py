@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from benchmarks.contenders import SCHEDULER_NAME
-from testbed import manifests
+from testbed import dra, manifests
 from testbed.api import Api
 from testbed.control_plane import ControlPlane, control_plane
 from testbed.kube_scheduler import USER
@@ -20,6 +20,8 @@ class Workload:
     pods: int
     steady_pods_per_s: float | None
     timeout_s: float
+    claims: bool = False
+    """The GPUs are DRA devices, and each pod has a claim of its own."""
 
     @property
     def total_pods(self) -> int:
@@ -30,22 +32,28 @@ class Workload:
     def title(self) -> str:
         rate = self.steady_pods_per_s
         arrival = f"arriving at {rate:g} a second" if rate else "as a backlog"
-        return f"{self.nodes:,} nodes, {self.pods:,} pods {arrival}"
+        return f"{self.nodes:,} nodes, {self.pods:,} pods{' with claims' * self.claims} {arrival}"
 
 
 class Course:
     def __init__(self, workload: Workload, plane: ControlPlane) -> None:
         self.workload, self._plane = workload, plane
         self._data, self._saved = plane.folder / "etcd", plane.folder / "etcd-at-the-start"
+        plain, api = not workload.claims, Api(plane)
         pods = [
-            manifests.pod(f"pod-{i}", cpu="4", memory="32Gi", scheduler=SCHEDULER_NAME)
+            manifests.pod(f"pod-{i}", int(plain), cpu="4", memory="32Gi", scheduler=SCHEDULER_NAME)
             for i in range(workload.total_pods)
         ]
+        nodes = [f"node-{i}" for i in range(workload.nodes)]
+        if workload.claims:
+            claims = [dra.claim(each["metadata"]["name"]) for each in pods]
+            pods = [dra.claiming(*each) for each in zip(pods, claims, strict=True)]
+            slices = (dra.resource_slice(name, GPUS_PER_NODE) for name in nodes)
+            api.create(dra.device_class(), *slices, *claims)
         waiting = 1 if workload.steady_pods_per_s else len(pods)
         self.backlog, self.arrivals = pods[:waiting], pods[waiting:]
-        api = Api(plane)
         api.create(manifests.grant(USER, "cluster-admin"))
-        api.create(*(manifests.node(f"node-{i}", GPUS_PER_NODE) for i in range(workload.nodes)))
+        api.create(*(manifests.node(name, GPUS_PER_NODE * plain) for name in nodes))
         api.create(*self.backlog)
         self._stop()
         shutil.copytree(self._data, self._saved)
@@ -61,6 +69,7 @@ class Course:
         api = Api(self._plane)
         assert len(api.list("Node")) == self.workload.nodes
         assert len(api.list("Pod")) == len(self.backlog)
+        assert len(api.list("ResourceClaim")) == self.workload.total_pods * self.workload.claims
         yield self._plane
         self._stop()
 

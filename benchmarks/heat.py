@@ -129,10 +129,13 @@ class _Heat:
         }
 
     def _inspect_placement(self) -> Figures:
-        used = judge.gpus_used(self._api.list("Pod"))
+        used = judge.gpus_used(pods := self._api.list("Pod"))
+        faulty = judge.badly_allocated(pods, self._api.list("ResourceClaim"))
         return {
             "nodes_used": len(used),
-            "overcommitted_nodes": len(judge.overcommitted(self._api.list("Node"), used)),
+            "overcommitted_nodes": len(
+                faulty.union(judge.overcommitted(self._api.list("Node"), used))
+            ),
         }
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 
 import orjson
 
+from testbed import dra
 from testbed.api import Api
 from testbed.control_plane import ControlPlane
 from testbed.manifests import GPU, Json
@@ -70,7 +71,24 @@ def gpus_used(pods: list[Json]) -> Counter[str]:
     return used
 
 
+def badly_allocated(pods: list[Json], claims: list[Json]) -> set[str]:
+    """Nodes with a device in two claims, or a pod whose claim holds no device of theirs for it."""
+    by_name = {claim["metadata"]["name"]: claim for claim in claims}
+    nodes = {pool for _, pool, *_ in dra.doubled(claims)}
+    for pod in pods:
+        for claim in map(by_name.get, dra.claim_names(pod)):
+            node, is_reserved = (
+                pod["spec"]["nodeName"],
+                pod["metadata"]["uid"] in dra.consumers(claim),
+            )
+            if not is_reserved or [each["pool"] for each in dra.results(claim)] != [node]:
+                nodes.add(node)
+    return nodes
+
+
 def overcommitted(nodes: list[Json], used: Counter[str]) -> list[str]:
     """Nodes that were given more GPUs than they have. A node that does not exist has none."""
-    room = {node["metadata"]["name"]: int(node["status"]["allocatable"][GPU]) for node in nodes}
+    room = {
+        node["metadata"]["name"]: int(node["status"]["allocatable"].get(GPU, 0)) for node in nodes
+    }
     return sorted(name for name, gpus in used.items() if gpus > room.get(name, 0))

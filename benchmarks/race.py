@@ -17,6 +17,7 @@ from benchmarks.heat import Figures, HeatError, run_heat
 BACKLOG_PODS = 5000
 STEADY_PODS = 500
 NODES = 1000
+DRA_NODES, DRA_PODS = 500, 3000
 # Nodes, pods and pods a second.
 WHOLE_TABLE = ((NODES, BACKLOG_PODS, None), (5000, 10_000, None), (NODES, STEADY_PODS, 20))
 
@@ -33,6 +34,10 @@ def main(
         float | None,
         Option(min=0.1, help="Create this many pods a second, instead of a backlog beforehand."),
     ] = None,
+    dra: Annotated[
+        bool,
+        Option("--dra", help=f"One-GPU claims: {DRA_PODS} on {DRA_NODES} nodes, unless told."),
+    ] = False,
     rounds: Annotated[int, Option(min=1, help="Heats for each scheduler.")] = 2,
     process_per_role: Annotated[
         bool, Option("--process-per-role", help="Run Headrace as four processes.")
@@ -46,14 +51,13 @@ def main(
 ) -> None:
     """Race Headrace against a tuned kube-scheduler, each heat on a fresh control plane.
 
-    With none of --nodes, --pods and --steady, it runs two backlogs and a steady flow.
+    With none of --nodes, --pods, --steady and --dra, it runs two backlogs and a steady flow.
     Fails if a pod is left unbound or without its Event, or if a node is overcommitted.
     """
-    pods_by_default = STEADY_PODS if steady else BACKLOG_PODS
-    chosen = [(nodes or NODES, pods or pods_by_default, steady)]
-    workloads = [
-        Workload(*each, timeout) for each in (chosen if nodes or pods or steady else WHOLE_TABLE)
-    ]
+    pods_by_default = STEADY_PODS if steady else DRA_PODS if dra else BACKLOG_PODS
+    chosen = [(nodes or (DRA_NODES if dra else NODES), pods or pods_by_default, steady)]
+    table = chosen if nodes or pods or steady or dra else WHOLE_TABLE
+    workloads = [Workload(*each, timeout, dra) for each in table]
     if any(each.total_pods > each.nodes * GPUS_PER_NODE for each in workloads):
         raise typer.BadParameter(f"the pods do not fit on nodes of {GPUS_PER_NODE} GPUs")
     if sqlite and process_per_role:
