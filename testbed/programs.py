@@ -20,6 +20,10 @@ from testbed.certificates import write_java_trust_store
 KUBERNETES_VERSION = "1.34"
 KAFKA_VERSION = "4.3.2"
 OLDEST_JAVA_FOR_KAFKA = 17
+DEBIAN_SOURCE = (
+    "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] "
+    "http://deb.debian.org/debian {} main"
+)
 
 KAFKA_POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
@@ -75,6 +79,11 @@ def cni_plugins() -> Path:
 def containerd() -> Path:
     """Its shim and `ctr` lie beside it."""
     return _container_runtime() / "usr/bin/containerd"
+
+
+def containerd_with_cdi() -> Path:
+    """Debian 12's is too old to give a container the devices that a DRA driver has prepared."""
+    return _debian_root("containerd-cdi", "containerd", suite="trixie") / "usr/bin/containerd"
 
 
 def runc() -> Path:
@@ -157,7 +166,7 @@ def _conda_prefix(name: str, *specs: str) -> Path:
     return cached_folder(name, " ".join(specs), fill)
 
 
-def _debian_root(name: str, *packages: str) -> Path:
+def _debian_root(name: str, *packages: str, suite: str | None = None) -> Path:
     """The packages and all that they depend on, unpacked. The machine gains no service."""
 
     def fill(root: Path) -> None:
@@ -167,6 +176,11 @@ def _debian_root(name: str, *packages: str) -> Path:
             (root / folder).symlink_to(f"usr/{folder}")
         with tempfile.TemporaryDirectory(prefix="apt-") as scratch:
             apt = ["apt-get", "-qq", "--yes", "--no-install-recommends"]
+            if suite:
+                (sources := root / "sources").mkdir()
+                (sources / "debian.list").write_text(DEBIAN_SOURCE.format(suite))
+                apt += ["-o", f"Dir::Etc::sourceparts={sources}"]
+                apt += ["-o", "Dir::Etc::sourcelist=/dev/null"]
             for setting in (
                 f"Dir::State::lists={scratch}",
                 f"Dir::Cache::archives={scratch}",

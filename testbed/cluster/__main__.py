@@ -18,6 +18,7 @@ NEEDED = (
     programs.kubelet,
     programs.kubectl,
     programs.containerd,
+    programs.containerd_with_cdi,
     programs.cni_plugins,
     programs.helm,
     programs.java,

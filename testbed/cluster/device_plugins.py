@@ -51,7 +51,7 @@ class WholeCards:
         try:
             options = [("grpc.default_authority", "localhost")]
             with grpc.insecure_channel(f"unix:{folder / 'kubelet.sock'}", options) as kubelet:
-                request = _field(1, "v1beta1") + _field(2, _SOCKET) + _field(3, GPU)
+                request = field(1, "v1beta1") + field(2, _SOCKET) + field(3, GPU)
                 register = kubelet.unary_unary("/v1beta1.Registration/Register")
                 register(request, timeout=deadline_s, wait_for_ready=True)
             yield
@@ -61,19 +61,15 @@ class WholeCards:
     def _list_and_watch(self, _: bytes, call: grpc.ServicerContext) -> Iterator[bytes]:
         ended = threading.Event()
         if call.add_callback(ended.set):
-            yield b"".join(
-                _field(1, _field(1, id_), _field(2, "Healthy")) for id_ in self.devices()
-            )
+            yield b"".join(field(1, field(1, id_), field(2, "Healthy")) for id_ in self.devices())
             ended.wait()
 
     def _allocate(self, request: bytes, _: grpc.ServicerContext) -> bytes:
         response = b""
-        for container in _values(request):
-            variables = self.environment([each.decode() for each in _values(container)])
-            entries = (
-                _field(1, _field(1, key), _field(2, text)) for key, text in variables.items()
-            )
-            response += _field(1, *entries)
+        for container in values(request):
+            variables = self.environment([each.decode() for each in values(container)])
+            entries = (field(1, field(1, key), field(2, text)) for key, text in variables.items())
+            response += field(1, *entries)
         return response
 
 
@@ -127,7 +123,7 @@ class HamiShares(WholeCards):
 # bytes. So they need no compiler.
 
 
-def _field(number: int, *parts: bytes | str) -> bytes:
+def field(number: int, *parts: bytes | str) -> bytes:
     value = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
     head, length = [number << 3 | 2], len(value)
     while length > 127:
@@ -136,8 +132,8 @@ def _field(number: int, *parts: bytes | str) -> bytes:
     return bytes([*head, length]) + value
 
 
-def _values(message: bytes) -> Iterator[bytes]:
-    """Of a message that has one repeated field."""
+def values(message: bytes) -> Iterator[bytes]:
+    """Of all its fields, in order."""
     data = iter(message)
     for _tag in data:
         length = 0

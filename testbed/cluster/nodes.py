@@ -24,6 +24,7 @@ from testbed.api import Api
 from testbed.cluster import images
 from testbed.cluster.confinement import check_confined
 from testbed.cluster.device_plugins import HamiShares, WholeCards
+from testbed.cluster.dra_driver import DraDriver
 from testbed.control_plane import SERVICE_HOST, ControlPlane, control_plane
 from testbed.controllers import controllers
 from testbed.kube_scheduler import USER as KUBE_SCHEDULER
@@ -56,12 +57,18 @@ class Node:
     kubelet: Process
 
     def __init__(self, plane: ControlPlane, name: str, number: int, folder: Path) -> None:
-        self.name, self.folder, self.plugin = name, folder, PLUGINS[name](Api(plane), name)
+        """One that is not among `PLUGINS` has a DRA driver."""
+        self.name, self.folder, self._api = name, folder, Api(plane)
+        if name in PLUGINS:
+            self.plugin, self._runtime = PLUGINS[name](self._api, name), programs.containerd()
+        else:
+            self.plugin = DraDriver(self._api, name, folder / "cdi")
+            self._runtime = programs.containerd_with_cdi()
         self._plane, self._subnet = plane, f"10.0.{number}"
         self._address, self._socket = f"{self._subnet}.1", folder / "containerd.sock"
 
     def start(self, cleanup: ExitStack, archives: Sequence[Path]) -> None:
-        for name in ("lib", "log", "cni"):
+        for name in ("lib", "log", "cni", "cdi"):
             (self.folder / name).mkdir(parents=True)
         (self.folder / "cni/pods.conflist").write_text(json.dumps(self._pod_network()))
         (self.folder / "containerd.toml").write_text(self._containerd_settings())
@@ -69,7 +76,7 @@ class Node:
         _ip("address", "add", f"{self._address}/16", "dev", _BRIDGE)
 
         command = ["unshare", "--mount", "sh", "-c", _OWN_FOLDERS, self.folder]
-        command += [programs.containerd(), f"--config={self.folder}/containerd.toml"]
+        command += [self._runtime, f"--config={self.folder}/containerd.toml"]
         # It finds its shim by the PATH.
         path = {"PATH": f"{self._links()}:{os.environ['PATH']}"}
         self.containerd = cleanup.enter_context(
@@ -88,8 +95,13 @@ class Node:
         self.kubelet = cleanup.enter_context(running(command, self.folder / "kubelet.log"))
         sockets = self.folder / "lib/kubelet/device-plugins"
         self.kubelet.wait_until((sockets / "kubelet.sock").exists, DEADLINE_S)
+        if isinstance(self.plugin, DraDriver):
+            self.kubelet.wait_until(lambda: self._is_ready(gpus=0), DEADLINE_S)
+            registry = sockets.with_name("plugins_registry")
+            cleanup.enter_context(self.plugin.registered(registry, DEADLINE_S))
+            return
         cleanup.enter_context(self.plugin.registered(sockets, DEADLINE_S))
-        self.kubelet.wait_until(self._is_ready, DEADLINE_S)
+        self.kubelet.wait_until(lambda: self._is_ready(len(self.plugin.devices())), DEADLINE_S)
         self.plugin.api.patch("Node", self.name, {"metadata": self.plugin.node_metadata()})
         if self.name in SYSTEM_NODES:
             self.plugin.api.patch("Node", self.name, {"metadata": {"labels": SYSTEM_LABEL}})
@@ -111,24 +123,24 @@ class Node:
         ]
 
     def _ctr(self, *words: str | Path) -> None:
-        ctr = programs.containerd().with_name("ctr")
+        ctr = self._runtime.with_name("ctr")
         _run(ctr, f"--address={self._socket}", "--namespace=k8s.io", "--timeout=5m", *words)
 
-    def _is_ready(self) -> bool:
+    def _is_ready(self, gpus: int) -> bool:
         return any(
             node["metadata"]["name"] == self.name
-            and node["status"]["allocatable"].get(GPU) == str(len(self.plugin.devices()))
+            and node["status"]["allocatable"].get(GPU, "0") == str(gpus)
             and any(
                 (c["type"], c["status"]) == ("Ready", "True") for c in node["status"]["conditions"]
             )
             and not node["spec"].get("taints")
-            for node in self.plugin.api.list("Node")
+            for node in self._api.list("Node")
         )
 
     def _links(self) -> Path:
         (folder := self.folder / "bin").mkdir()
         for program in (
-            programs.containerd().with_name("containerd-shim-runc-v2"),
+            self._runtime.with_name("containerd-shim-runc-v2"),
             programs.runc(),
         ):
             (folder / program.name).symlink_to(program)
@@ -152,6 +164,8 @@ class Node:
             disable_apparmor = true
             disable_hugetlb_controller = true
             restrict_oom_score_adj = true
+            enable_cdi = true
+            cdi_spec_dirs = ["{self.folder}/cdi"]
             cni.bin_dir = "{programs.cni_plugins()}"
             cni.conf_dir = "{self.folder}/cni"
         """
@@ -248,6 +262,24 @@ def real_cluster(*archives: Path) -> Iterator[Cluster]:
         # No pod is admitted before its account is there.
         wait_for(lambda: api.request("GET", "/api/v1/namespaces/default/serviceaccounts")["items"])
         yield Cluster(plane, api, nodes)
+
+
+@contextmanager
+def dra_node(cluster: Cluster) -> Iterator[DraDriver]:
+    """One more node for a while. Its driver's slice is left for the test to publish."""
+    name, folder = f"n{len(cluster.nodes) + 1}", Path(tempfile.mkdtemp(prefix="dra-"))
+    node = cluster.nodes[name] = Node(cluster.plane, name, len(cluster.nodes) + 1, folder)
+    kinds = "resourceslices,deviceclasses,resourceclaimtemplates"
+    with ExitStack() as cleanup:
+        cleanup.callback(cluster.kubectl, "delete", kinds, "--all")
+        cleanup.callback(cluster.kubectl, "delete", "node", name, "--ignore-not-found")
+        cleanup.callback(cluster.nodes.pop, name)
+        node.start(cleanup, [images.busybox_archive()])
+        try:
+            yield node.plugin
+        except AssertionError as failure:
+            failure.add_note(node.kubelet.log_tail())
+            raise
 
 
 def _ip(*words: str) -> None:
