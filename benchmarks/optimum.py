@@ -2,6 +2,7 @@
 
     uv run python -m benchmarks.optimum --seeds 2000 --cache /tmp/optimum
     uv run python -m benchmarks.optimum --show 17
+    uv run python -m benchmarks.optimum --tight 12 --seeds 30
 
 `testbed/optimum/` draws the worlds, solves them exactly, and checks that each outcome is legal.
 """
@@ -11,6 +12,7 @@ import hashlib
 import json
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import yaml
 from testbed import optimum
 from testbed.optimum.engine import manifests_of, schedule
 from testbed.optimum.generator import draw_world
+from testbed.optimum.tight_gangs import KINDS, draw_tight_gang
 from testbed.optimum.world import GPU, Optimum, Outcome, Place, World, violations
 
 MAX_LISTED = 40
@@ -123,6 +126,19 @@ def report(results: list[Result]) -> bool:
     return not (illegal or beaten)
 
 
+def report_tight(seeds: Sequence[int], node_count: int) -> bool:
+    """Of gangs that fill the cluster. Return whether every outcome was legal."""
+    is_legal = True
+    for kind in KINDS:
+        worlds = [draw_tight_gang(seed, kind, node_count) for seed in seeds]
+        outcomes = [(world, schedule(world)) for world in worlds]
+        placed = sum(outcome.places_all(world.first) for world, outcome in outcomes)
+        pods = sum(len(world.first.pods) for world in worlds) / len(worlds)
+        print(f"{kind}: placed {_part(placed, len(worlds))}, with {pods:.0f} pods on average")
+        is_legal &= not any(violations(*each) for each in outcomes)
+    return is_legal
+
+
 def show(result: Result) -> None:
     world = result.world
     for node in world.nodes:
@@ -163,13 +179,16 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a folder for the solver's answers")
     parser.add_argument("--show", type=int, metavar="SEED", help="print a world and both answers")
     parser.add_argument("--manifest", type=int, metavar="SEED", help="print a world for `plan`")
+    parser.add_argument("--tight", type=int, metavar="NODES", help="gangs that fill so many nodes")
     options = parser.parse_args()
+    seeds = options.only or range(options.first, options.first + options.seeds)
     if options.manifest is not None:
         yaml.safe_dump_all(manifests_of(draw_world(options.manifest)), sys.stdout)
     elif options.show is not None:
         show(measure(options.show, options.cache))
+    elif options.tight:
+        sys.exit(not report_tight(seeds, options.tight))
     else:
-        seeds = options.only or range(options.first, options.first + options.seeds)
         sys.exit(not report([measure(seed, options.cache) for seed in seeds]))
 
 

@@ -38,6 +38,9 @@ OUTCOMES = {
     "deleted-queue-keeps-gpus": {"old": "evict", "new": "wait n1"},
     "system-class-by-label": {"old": RUNNING, "new": "pending"},
     "impossible-job-share": {"huge": "pending", "b1": RUNNING, "b2": "evict", "c1": "wait n1"},
+    "gang-pod-order": {f"train-{i}": f"bind {n}" for i, n in enumerate(("n1", "n2", "n2", "n1"))},
+    "gang-pod-affinity": {"train-0": "bind b1", "train-1": "bind b2"},
+    "gang-head-of-line": {"train-0": RUNNING, "train-1": "pending", "train-2": "bind n1"},
     "stuck-terminating": {"stuck": RUNNING, "low": "evict", "urgent": "wait n2"},
     "anti-affinity-beyond-node": {"low": "evict", "urgent": "wait gpu"},
     "large-gang-victim": {

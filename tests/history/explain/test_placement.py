@@ -111,6 +111,17 @@ async def test_a_pod_that_the_cycle_displaced_later_still_counts_where_it_first_
     assert "n2 was where it went to make way for job default/picky" in first.placement.message
 
 
+async def test_a_pod_that_a_search_placed_is_told_that_its_gang_decided(ask):
+    world = World(manifests.node("n1"), manifests.node("n2"))
+    world.job("gang", None, *(pending(gpus=size) for size in (2, 3, 5, 6)), minimum=4)
+    world.cycle()
+
+    found = (await ask(world.sim, "default/gang-1")).placement
+
+    assert (found.seat.node, found.decided_by) == ("n2", "gang")
+    assert found.message.startswith("n2 was chosen because its whole gang fitted that way")
+
+
 async def test_a_fraction_goes_by_the_fullest_card(ask):
     sim = cluster(node("n1", 2), node("n2", 1), pod("a", milli=600), pod("b", milli=300))
     sim.schedule()

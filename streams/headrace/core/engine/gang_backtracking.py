@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.gang_roles import Role
-from headrace.core.engine.placement.affinity_and_spread import selected_pods, selects
+from headrace.core.engine.placement.affinity_and_spread import domain_limits, selected_pods
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import FILTERS, Area, NodeSearch
 from headrace.core.ledger.device_model import allocation_of_cards
@@ -49,21 +49,22 @@ class Backtracking:
         role, savepoint = roles[0], cycle.trial.savepoint()
         if not (room := self._room(roles)):
             return
-        before, untried, traits = self._untried[role], room.places[0] > 0, None
+        before, untried, kinds = self._untried[role], room.places[0] > 0, None
+        # Thousands of pods may be waiting here, and each would hold a row for every node.
+        del room
         while untried.any() and self.take_step():
             if not cycle.place_free(pod, area.narrowed(untried), self._view is LATER):
                 self.dead_ends[role] += 1
                 break
-            self._untried[role] = untried
-            row = cycle.trial.placement_of(pod).node.row
+            self._untried[role], row = untried, cycle.trial.placement_of(pod).node.row
             yield
             if pod.shape.is_fraction:
                 yield from self._on_other_cards(pod)
             cycle.trial.roll_back(savepoint)
+            self._untried[role] = before
             if self.steps < self.last_step:
-                traits = self._traits(roles, room) if traits is None else traits
-                untried = untried & (traits != traits[:, row, None]).any(axis=0)
-        self._untried[role] = before
+                kinds = self._kinds_of_node(roles) if kinds is None else kinds
+                untried = untried & (kinds != kinds[row])
 
     def _on_other_cards(self, pod: PodState) -> Iterator[None]:
         """Of the node that it is on: one card for each amount that is free, the fullest first."""
@@ -95,12 +96,13 @@ class Backtracking:
                 return None
             places.append(each)
         room = _Room(self._cycle, self._view, roles, np.array(places), counts)
-        return room if room.is_enough() else None
+        self.dead_ends[roles[0]] += not (is_enough := room.is_enough())
+        return room if is_enough else None
 
     def _places(self, role: Role, count: int) -> Ints | None:
         """At most how many more of its pods each node could take. None if that is too few."""
         state, pod = self._state, role.pods[-1]
-        labels, search = state.columns.facts.labels, NodeSearch(state, pod, self._view, role.area)
+        search = NodeSearch(state, pod, self._view, role.area)
         places = np.minimum(slots(state.columns, role.shape, self._view), count)
         places = places * self._untried[role]
         if role.shape.needs.host_ports:
@@ -113,13 +115,12 @@ class Backtracking:
                 places = places if check.constraint in may_open else places * check.passes
         for domains in self._shared_domains(role):
             places = places * (domains.totals(places) >= count)
-        for term in role.rules.anti_affinity:
-            if selects(state, term, pod):
-                domains = labels.domains(term.topology_key)
-                places = np.where(domains.labelled, np.minimum(places, 1), places)
-                outside = places.sum(where=~domains.labelled)
-                if np.count_nonzero(domains.sums(places)) + outside < count:
-                    return None
+        others = [each.pods[-1] for each in self._roles if each is not role] if search.rules else []
+        for domains, most in domain_limits(state, pod, count, places, others):
+            places = np.minimum(places, most[domains.of_row])
+            outside = places[~domains.labelled].sum()
+            if np.minimum(domains.sums(places), most).sum() + outside < count:
+                return None
         return places if places.sum() >= count else None
 
     def _shared_domains(self, role: Role) -> Iterator[Domains]:
@@ -131,9 +132,10 @@ class Backtracking:
         for term in role.rules.affinity if role.companions else ():
             yield labels.domains(term.topology_key)
 
-    def _traits(self, roles: list[Role], room: "_Room") -> Ints:
-        """A column for each node. Nodes with equal columns would serve the pods left equally."""
-        state, view = self._state, self._view
+    def _kinds_of_node(self, roles: list[Role]) -> Ints:
+        """Equal for nodes that would serve the pods that are left equally."""
+        state, view, room = self._state, self._view, self._room(roles)
+        assert room is not None
         labels = state.columns.facts.labels
         traits = [*room.places, *room.usable]
         for role in roles:
@@ -150,7 +152,11 @@ class Backtracking:
                 )
         if any(role.shape.is_fraction for role in roles):
             traits += list(np.sort(state.columns.free_per_card(view)).T)
-        return np.array(traits)
+        table = np.array(traits)
+        order = np.lexsort(table)
+        kinds = np.zeros_like(order)
+        kinds[order[1:]] = np.diff(table[:, order]).any(axis=0).cumsum()
+        return kinds
 
 
 class _Room:

@@ -5,7 +5,7 @@ search follows. That takes the hardest pods first, and goes back to earlier choi
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -14,10 +14,16 @@ import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, Cycle
 from headrace.core.engine.gang_backtracking import Backtracking
-from headrace.core.engine.gang_roles import Role, hardest_first, roles_of, wanted_first
+from headrace.core.engine.gang_roles import (
+    Role,
+    hardest_first,
+    order_matters,
+    roles_of,
+    wanted_first,
+)
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
-from headrace.core.engine.work_limits import BACKTRACKING_EFFORT, is_review_due
+from headrace.core.engine.work_limits import backtracking_effort, is_review_due
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
@@ -29,13 +35,13 @@ from headrace_schemas.groups import Workload
 # Domains that looked large enough and then failed, for one batch. Subgroups multiply them.
 MAX_FAILED_DOMAINS = 64
 
-
-# A step is one choice of a node, a card or a domain. A search may take this many at first.
-FIRST_STEPS, FIRST_STEPS_PER_POD = 24, 3
-# It then starts again in another order, each time with so many steps more.
-RESTART_STEPS = (100, 300)
+# A step is one choice of a node, a card or a domain. A search has one for each pod, as many again
+# up to this many, and a few more.
+MAX_SPARE_STEPS, FEW_STEPS = 256, 24
+# It then starts again in other orders, each time with so many steps on top of that.
+RESTART_STEPS = (0, 0, 50, 50, 300)
 # Once a cycle's searches have taken this many steps, none starts again, and then none starts.
-MAX_STEPS_FOR_RESTART, MAX_STEPS_FOR_START = 1_000, 3_000
+MAX_STEPS_FOR_RESTART, MAX_STEPS_FOR_START = 1_000, 2_000
 
 Step = Callable[[], Iterator[object]]
 """Makes one choice for each item that it yields, and undoes it before the next."""
@@ -163,26 +169,29 @@ class GangPlacer:
 
     def search(self, batch: Batch, area: Area) -> bool:
         """For free resources, once `place_in_order` has failed."""
-        cycle, job, placer = self._cycle, self._job, self._pod_placer
-        if not (isinstance(placer, FreeResources) and _order_matters(cycle.state, job, batch)):
+        cycle, placer = self._cycle, self._pod_placer
+        assert isinstance(placer, FreeResources)
+        if len(batch) == 1 or cycle.gang_steps >= MAX_STEPS_FOR_START or not _is_due(cycle, batch):
             return False
-        if cycle.gang_steps >= MAX_STEPS_FOR_START or not _is_due(cycle, batch):
+        if not order_matters(roles := roles_of(cycle.state, self._job, batch, area)):
             return False
-        roles = hardest_first(cycle.state, roles_of(cycle.state, job, batch, area), placer.view)
+        roles, tried = hardest_first(cycle.state, roles, placer.view), set[Hashable]()
+        steps = len(batch) + min(len(batch), MAX_SPARE_STEPS) + FEW_STEPS
         for extra in (0, *RESTART_STEPS):
-            if extra and cycle.gang_steps >= MAX_STEPS_FOR_RESTART:
-                break
-            roles, steps = wanted_first(roles), FIRST_STEPS + FIRST_STEPS_PER_POD * len(batch)
+            roles = wanted_first(roles)
+            if (attempt := (extra, *roles)) in tried:
+                continue
             search = _Search(cycle, roles, placer.view, steps + extra)
             # A restart spends nothing on domains that are only preferred.
-            search.honours_preferences = not extra
-            is_placed = _has_any(GangPlacer(cycle, job, search)._placements(roles))
+            search.honours_preferences = not tried
+            tried.add(attempt)
+            is_placed = _has_any(GangPlacer(cycle, self._job, search)._placements(roles))
             choices = search.choices
-            cycle.shared_effort += BACKTRACKING_EFFORT * choices.steps
             cycle.gang_steps += choices.steps
-            if is_placed or not choices.gave_up:
+            cycle.shared_effort += choices.steps * backtracking_effort(cycle.state)
+            if is_placed or not choices.gave_up or cycle.gang_steps >= MAX_STEPS_FOR_RESTART:
                 return is_placed
-            culprit = max(roles, key=choices.dead_ends.__getitem__)
+            culprit = max(roles[1:] or roles, key=choices.dead_ends.__getitem__)
             roles.sort(key=lambda role: (role is not culprit, role.parts != culprit.parts))
         return False
 
@@ -228,7 +237,8 @@ class GangPlacer:
 
     def _fill(self, part: Part, pods: Batch, area: Area) -> bool:
         if not part.children:
-            return all(self._pod_placer.place_pod(pod, self._leading(pod, area)) for pod in pods)  # type: ignore
+            placements = self._pod_placer.placements
+            return all(_has_any(placements(pod, self._leading(pod, area))) for pod in pods)
         shares = []
         for child in part.children:
             names = {leaf.name for leaf in child.leaves()}
@@ -288,14 +298,6 @@ class GangPlacer:
         rank = np.zeros(len(names), np.int64)
         rank[order] = np.arange(len(names))
         return rank[domains.of_row]
-
-
-def _order_matters(state: ClusterState, job: Job, batch: Batch) -> bool:
-    """If not, the one pass has found room for as many pods as any other would."""
-    shape = batch[0].shape
-    if any(pod.shape is not shape for pod in batch) or job.spec.layout.children:
-        return len(batch) > 1
-    return len(batch) > 1 and bool(shape.needs.pod_rules or state.allocations.imposed)
 
 
 def _is_due(cycle: Cycle, batch: Batch) -> bool:

@@ -1,10 +1,13 @@
 """A batch as roles, whose pods could swap places, in the order in which a search places them."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from headrace.core.engine.cycle_state import Batch
-from headrace.core.engine.placement.affinity_and_spread import selected_pods, selects
+from headrace.core.engine.placement.affinity_and_spread import domain_limits, selected_pods, selects
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.label_selectors import matches
@@ -36,7 +39,8 @@ class Role:
 
     @property
     def unplaced(self) -> int:
-        return sum(pod.node is None for pod in self.pods)
+        """Its pods are placed in order."""
+        return len(self.pods) - bisect_left(self.pods, True, key=lambda pod: pod.node is None)
 
 
 def roles_of(state: ClusterState, job: Job, batch: Batch, area: Area) -> list[Role]:
@@ -86,6 +90,13 @@ def _link(state: ClusterState, roles: list[Role], terms: tuple[PodTerm, ...]) ->
         role.wanted, role.companions = others if role in matching else matching, companions
 
 
+def order_matters(roles: list[Role]) -> bool:
+    """If not, placing each pod on its best node finds room for as many as any way would."""
+    rules = roles[0].rules
+    limits = len(rules.anti_affinity) + sum(rule.required for rule in rules.spread)
+    return len(roles) > 1 or bool(rules.affinity) or limits > 1
+
+
 def hardest_first(state: ClusterState, roles: list[Role], view: View) -> list[Role]:
     """Those for which the nodes have the fewest places, and among those the largest.
 
@@ -94,7 +105,10 @@ def hardest_first(state: ClusterState, roles: list[Role], view: View) -> list[Ro
     places = {}
     for role in roles:
         each, nodes = slots(state.columns, role.shape, view), role.area.nodes
-        places[role] = int(each.sum(where=True if nodes is None else nodes))
+        each = each if nodes is None else each * nodes
+        limits = domain_limits(state, role.pods[0], len(role.pods), each, ())
+        in_limits = (np.minimum(domains.sums(each), most).sum() for domains, most in limits)
+        places[role] = int(min((each.sum(), *in_limits)))
     members: dict[str, list[Role]] = {}
     for role in roles:
         for part in role.parts:

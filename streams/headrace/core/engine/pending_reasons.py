@@ -356,7 +356,9 @@ class _FurthestAttempt(FreeResources):
 def _misfit(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
     savepoint, furthest = cycle.trial.savepoint(), _FurthestAttempt(cycle, batch)
     placer = GangPlacer(cycle, job, furthest)
-    if placer.place(batch, ANYWHERE):
+    # Where it may go anywhere, this cycle's search has failed already.
+    place = placer.place_in_order if cycle.area_for(job) is ANYWHERE else placer.place
+    if place(batch, ANYWHERE):
         cycle.trial.roll_back(savepoint)
         return None
     if furthest.failure is None:

@@ -28,6 +28,7 @@ REASON_EFFORT = 40
 REMOVAL_EFFORT = 60
 SEARCH_EFFORT = 100
 BACKTRACKING_EFFORT = 100
+NODES_COUNTED_PER_EFFORT = 16
 # Of every search, and of the ranking that follows a success, for each queue.
 QUEUE_EFFORT = 4
 PODS_GLANCED_PER_EFFORT = 5
@@ -46,6 +47,11 @@ MAX_NEWCOMER_EFFORT = 25_000
 MAX_BOOKMARK_BYTES = 256 * 1024
 # Any more are forgotten: the notes for good, and the jobs until the next review.
 MAX_BOOKMARKED_JOBS = 128
+
+
+def backtracking_effort(state: ClusterState) -> int:
+    """Of each step of a gang's search, which counts what every node has free."""
+    return BACKTRACKING_EFFORT + len(state.nodes) // NODES_COUNTED_PER_EFFORT
 
 
 def is_review_due(state: ClusterState, pause: Pause) -> bool:

@@ -10,7 +10,7 @@ from headrace.core.engine.placement.other_schedulers import nominees_on
 from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.nodes import NodeState, View, ports_clash
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_filters import Check, Ints, Mask
+from headrace.core.projections.node_filters import UNLABELLED, Check, Domains, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.rules import HostPort, PodRules, PodTerm, Selector, Spread
 
@@ -159,6 +159,37 @@ def _skews(state: ClusterState, pod: PodState) -> Iterator[tuple[Spread, Ints, I
                 gap = counts.min(where=counted & ~first, initial=UNLABELLED_SCORE) - emptiest
                 skew -= np.minimum(nominees, gap) * first
         yield rule, peers, skew
+
+
+def domain_limits(
+    state: ClusterState, pod: PodState, count: int, places: Ints, others: Sequence[PodState]
+) -> Iterator[tuple[Domains, Ints]]:
+    """By domain id, at most how many of `count` such pods their own rules let in.
+
+    Each node has `places` for so many, and `others` stand for any other pods that are yet to come.
+    """
+    labels, rules = state.columns.facts.labels, pod.shape.needs.pod_rules
+    for term in rules.anti_affinity if rules else ():
+        if selects(state, term, pod):
+            domains = labels.domains(term.topology_key)
+            yield domains, np.where(np.arange(len(domains.ids)) == UNLABELLED, count, 1)
+    required = _spread_rules(pod, required=True)
+    for rule in required:
+        is_peer = partial(_is_peer, pod.namespace, rule.selector or None)
+        domains, counted = (
+            labels.domains(rule.topology_key),
+            _counted_nodes(state, pod, rule, required),
+        )
+        if is_peer(pod) and counted.any() and not any(map(is_peer, others)):
+            peers, ids = (
+                domains.sums(_peers(state, pod, rule) * counted),
+                np.unique(domains.of_row[counted]),
+            )
+            # The emptiest domain ends with no more than it can hold, nor than the mean.
+            emptiest = min(
+                (peers + domains.sums(places))[ids].min(), (peers[ids].sum() + count) // len(ids)
+            )
+            yield domains, np.maximum(emptiest + rule.max_skew - peers, 0)
 
 
 def conflicts_of(state: ClusterState, pod: PodState) -> list[Conflict]:
