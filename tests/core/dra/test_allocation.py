@@ -71,6 +71,7 @@ def test_pods_of_one_template_share_a_shape_and_get_a_device_each():
         ([user("p", "c"), claim("c", terminating=True)], '"c" is being deleted'),
         ([user("p", "c"), claim("c", problem="it has a novelty")], "supported: it has a novelty"),
         ([user("p", "c"), claim("c", request(of="tpu"))], 'DeviceClass "tpu", which does not'),
+        ([user("p", "c"), claim("c", *map(request, map(str, range(65))))], "the limit is 64"),
         ([templated("p")[0], claim("p-devices")], "was not created for this pod"),
         ([pod("p", 0, resource_claims=(PodClaim(entry="e"),))], "from its template yet"),
     ],
@@ -193,17 +194,21 @@ def test_distinct_attribute_keeps_two_shares_off_one_device():
     assert devices(sim, "q") == ("n1", "gpu-0", "gpu-1")
 
 
-def test_a_search_that_is_too_long_gives_up_and_holds_up_nobody():
+def test_a_search_that_is_too_long_gives_up_once_for_alike_nodes_and_holds_up_nobody(monkeypatch):
+    searched, solve = [], search.Search.solve
+    monkeypatch.setattr(search.Search, "solve", lambda *a: searched.append(a[0]) or solve(*a))
     cards = [gpu(index, attributes={"socket": index % 15}) for index in range(60)]
     apart = [DeviceConstraint(attribute=f"{DRIVER}/socket", distinct=True)]
     sim = scheduled(
-        dra_node("n1", cards),
+        *(dra_node(f"n{n}", cards) for n in range(1, 7)),
         templated("hard", request(count=16), constraints=apart),
         templated("z"),
     )
 
     assert f"within {search.MAX_STEPS} steps" in told(sim, "hard").message
     assert places(sim) == {"z": "n1"}
+    # Once for an empty node, and once for the node that has a pod.
+    assert sum(each.gave_up for each in searched) == 2
 
 
 def test_a_claim_holds_at_most_32_devices():

@@ -111,10 +111,26 @@ class GpuModels:
             found = self._nodes[shape] = {}
             usable = slots(self._state.columns, shape, EMPTY) > 0
             for models, nodes in self._by_models().items() if shape.wants_gpus else ():
-                if (nodes := nodes & usable).any():
-                    key = _accepted(models, shape.card_rules)
-                    found[key] = found[key] | nodes if key in found else nodes
+                for key, some in self._accepted_on(shape, models, nodes & usable):
+                    found[key] = found[key] | some if key in found else some
         return found
+
+    def _accepted_on(
+        self, shape: Shape, models: tuple[str, ...], nodes: Mask
+    ) -> Iterator[tuple[tuple[str, ...], Mask]]:
+        """These nodes have these models, of which a claim's selectors may match only some."""
+        allocations = self._state.allocations
+        if len(models) == 1 or not shape.claims or shape.card_count or shape.slices:
+            if nodes.any():
+                yield _accepted(models, shape.card_rules), nodes
+            return
+        rows: dict[tuple[str, ...], list[int]] = {}
+        for row in np.flatnonzero(nodes).tolist():
+            matched = allocations.dra.models(allocations.rows[row], shape)
+            key = tuple(sorted({model or UNKNOWN_MODEL for model in matched})) or models
+            rows.setdefault(key, []).append(row)
+        for key, some in sorted(rows.items()):
+            yield key, np.isin(np.arange(len(nodes)), some)
 
     def choices(self, pods: Iterable[PodState]) -> list[str]:
         """The models that any of these pods, which are of one job, might get."""

@@ -32,6 +32,7 @@ from headrace_schemas.objects import AnyObject, Obstacle, Pod
 UNWRITTEN_WAIT_MS = 10_000
 # Keeps one pod's bind well within a decision, and its search short.
 MAX_CLAIMS_PER_POD = 32
+MAX_REQUESTS_PER_POD = 64
 MAX_CACHED_SHAPES = 4096
 
 _Want = tuple[bytes, str | None, bool]
@@ -369,12 +370,16 @@ def _unready(ledger: Ledger, pod: Pod | PodState, entries: dict[str, PodClaim]) 
         return f"It uses {len(entries)} ResourceClaims, and the limit is {MAX_CLAIMS_PER_POD}"
     if ledger.allocations.dra.is_blind:
         return "Its ResourceClaims wait until all of DRA's objects can be read again"
+    requests = 0
     for key, entry in entries.items():
         if entry.claim is None:
             return f'The ResourceClaim for "{entry.entry}" has not been made from its template yet'
         claim = ledger.catalog.collections["ResourceClaim"].get(key)
         if fault := _fault(ledger.allocations.inventory, claim, entry, pod.uid):
             return f'ResourceClaim "{entry.claim}" {fault}'
+        requests += sum(map(len, claim.spec.requests)) if claim else 0
+    if requests > MAX_REQUESTS_PER_POD:
+        return f"Its claims have {requests} requests, and the limit is {MAX_REQUESTS_PER_POD}"
     return None
 
 

@@ -6,7 +6,7 @@ from headrace.core.ledger.device_model import ClaimDevices, DeviceAllocation, Mi
 from headrace.core.ledger.dra.claims import Claims, Standing, same_devices
 from headrace.core.ledger.dra.inventory import Inventory, Matches
 from headrace.core.ledger.dra.pools import PoolDevice, Usage
-from headrace.core.ledger.dra.search import MAX_STEPS, Option, Pick, Search
+from headrace.core.ledger.dra.search import MAX_STEPS, Option, Pick, Search, likeness
 from headrace.core.ledger.label_selectors import selects_node
 from headrace.core.ledger.nodes import EMPTY, LATER, NodeState, View
 from headrace.core.ledger.resources import WHOLE_GPUS, Shape
@@ -21,7 +21,10 @@ from headrace_schemas.dra import (
 )
 from headrace_schemas.rules import NodeSelector, NodeTerm, Requirement
 
+MAX_REMEMBERED_SEARCHES = 1024
+
 _Held = tuple[ClaimDevices, ...]
+_GAVE_UP = Misfit("Other", f"where no devices were found for it within {MAX_STEPS} steps")
 
 
 class Allocator:
@@ -128,6 +131,12 @@ class Allocator:
                 bounds.append(sum(self._times(node, each, usage) for each in alternatives))
         return min(bounds)
 
+    def models(self, node: NodeState, shape: Shape) -> set[str | None]:
+        """Of the GPUs there that its requests match."""
+        requests = (r for spec in _specs(node, shape) for options in spec.requests for r in options)
+        matches = (self.inventory.matches(node.name, request) for request in requests)
+        return {c.device.model for each in matches for c in each.candidates if c.gpu_milli}
+
     def selector_error(self, node: NodeState, shape: Shape) -> str | None:
         """The first that any of its devices gives, for a claim that is yet to be allocated."""
         for need in shape.claims:
@@ -225,18 +234,30 @@ class Allocator:
                 if misfit and not options:
                     return misfit
                 requests.append(options)
-        search = Search(usage)
-        if (picks := search.solve(requests)) is None:
-            if search.gave_up:
-                return Misfit(
-                    "Other", f"where no devices were found for it within {MAX_STEPS} steps"
-                )
-            return Misfit("Other", "whose free devices cannot meet all its requests together")
+        if isinstance(picks := self._solve(shape, requests, usage), Misfit):
+            return picks
         extra = extended_milli(node, shape) if len(specs) > len(shape.claims) else 0
         return tuple(
             self.held(_allocation(node, picks, claim), extra * (claim == len(shape.claims)))
             for claim in range(len(specs))
         )
+
+    def _solve(
+        self, shape: Shape, requests: list[list[Option]], usage: Usage
+    ) -> list[Pick] | Misfit:
+        """Most nodes are alike, so a search that runs out of steps is not repeated on each."""
+        too_long = self.inventory.cache.too_long
+        if shape in too_long and likeness(requests, usage) in too_long[shape]:
+            return _GAVE_UP
+        search = Search(usage)
+        if (picks := search.solve(requests)) is not None:
+            return picks
+        if not search.gave_up:
+            return Misfit("Other", "whose free devices cannot meet all its requests together")
+        if sum(map(len, too_long.values())) >= MAX_REMEMBERED_SEARCHES:
+            too_long.clear()
+        too_long.setdefault(shape, set()).add(likeness(requests, usage))
+        return _GAVE_UP
 
     def _option(
         self,
@@ -247,7 +268,7 @@ class Allocator:
         usage: Usage,
         view: View,
     ) -> Option | Misfit:
-        candidates, barred, _, _ = matches
+        candidates, barred = matches.candidates, matches.barred
         names = request.name, request.name.partition("/")[0]
         constraints = tuple(
             (position, each)

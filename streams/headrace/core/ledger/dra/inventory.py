@@ -60,6 +60,7 @@ class Matches(NamedTuple):
     is_unknown: bool
     """Some selector's result has not been logged yet."""
     error: str | None
+    selectors: tuple[str, ...]
 
 
 class Quote(NamedTuple):
@@ -221,10 +222,14 @@ class Inventory:
                     del self._results[selector]
         contents = (content for result in item.results for content in result.contents)
         pool_ids = {pool_id for each in contents for pool_id in self._pools_with.get(each, ())}
-        self.cache.forget_quotes(pool_ids)
+        selectors = {selector for result in item.results for selector in result.selectors}
+        self.cache.forget_quotes(pool_ids, selectors)
         names = {name for pool_id in pool_ids for name in self.pools[pool_id].nodes}
-        for name in names:
-            self.cache.matches.pop(name, None)
+        taints = any(rule.selectors or rule.device_class for rule in self._rules.values())
+        for known in filter(None, map(self.cache.matches.get, names)):
+            for key, matches in list(known.items()):
+                if taints or not selectors.isdisjoint(matches.selectors):
+                    del known[key]
         return names
 
     def matches(self, node_name: str, request: DeviceRequest) -> Matches:
@@ -243,8 +248,8 @@ class Inventory:
         if key not in quotes:
             if len(quotes) >= MAX_CACHED_REQUESTS:
                 del quotes[next(iter(quotes))]
-            quotes[key] = _Quotes({}, {}, set(self.pools))
-        by_pool, counts, stale = quotes[key]
+            quotes[key] = _Quotes({}, {}, set(self.pools), request.selectors)
+        by_pool, counts, stale, _ = quotes[key]
         while stale:
             if old := by_pool.pop(pool_id := stale.pop(), None):
                 tally(counts, old, -1)
@@ -289,7 +294,7 @@ class Inventory:
                     candidates.append(candidate)
         # A pod waits for a device with binding conditions. The smallest leave most to others.
         candidates.sort(key=lambda each: (bool(each.result.binding_conditions), each.gpu_milli))
-        return Matches(tuple(candidates), barred, is_unknown, error)
+        return Matches(tuple(candidates), barred, is_unknown, error, request.selectors)
 
     def _verdict(self, selectors: Iterable[str], device: PoolDevice) -> str:
         """The first that is not true decides. An error is given in words."""
@@ -341,6 +346,7 @@ class _Quotes(NamedTuple):
     by_pool: dict[PoolId, Quote]
     counts: dict[Quote, int]
     stale: set[PoolId]
+    selectors: tuple[str, ...]
 
 
 class Cache:
@@ -350,11 +356,15 @@ class Cache:
         self.quotes: dict[bytes, _Quotes] = {}
         self.shapes: dict[Hashable, Shape] = {}
         """What a pod's own needs and its claims come to."""
+        self.too_long: dict[Shape, set[Hashable]] = {}
+        """The `likeness` of each search that ran out of steps."""
 
-    def forget_quotes(self, pool_ids: Iterable[PoolId]) -> None:
+    def forget_quotes(self, pool_ids: Iterable[PoolId], selectors: set[str] | None = None) -> None:
+        """Of the requests with any of these selectors, or else of all."""
         self.shapes.clear()
         for each in self.quotes.values():
-            each.stale.update(pool_ids)
+            if selectors is None or not selectors.isdisjoint(each.selectors):
+                each.stale.update(pool_ids)
 
 
 def named_by(name: str, reach: Reach, node: Node) -> list[PoolDevice]:

@@ -227,6 +227,11 @@ class Usage:
             if device.draws and was_idle != (device.slot not in used):
                 count(used, device.draws, sign)
 
+    def figures(self, pool: PoolId, counter: CounterId) -> tuple[int, ...]:
+        """Its limit, and what is in use at each moment."""
+        limit = self._pools[pool].limits.get(counter, 0)
+        return limit, *(used.get(counter, 0) for used in self.of(pool))
+
     def times(self, device: PoolDevice, amounts: Amounts) -> int:
         """At most how many more such allocations the device could take."""
         limits, moments = self._pools[device.pool].limits, self.of(device.pool)

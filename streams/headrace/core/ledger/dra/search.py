@@ -1,6 +1,6 @@
 """The depth-first search for the devices of all of one pod's requests, on one node."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ class Search:
                 chosen.append(index)
                 # One request's devices ascend, so no set is tried in two orders.
                 start = index + 1 if left > 1 else 0
-            elif chosen and not self.gave_up:
+            elif chosen:
                 index, (option, _) = chosen.pop(), slots[len(chosen)]
                 self._take(option, option.free[index], -1)
                 start = index + 1
@@ -100,6 +100,28 @@ class Search:
                 values.append(device.attribute(constraint.attribute) or "")
             else:
                 values.pop()
+
+
+def likeness(requests: Sequence[Sequence[Option]], usage: Usage) -> Hashable:
+    """Equal for the searches of one shape that would take the same steps, on whichever nodes."""
+    numbers: dict[object, int] = {}
+
+    def number(*thing: object) -> int:
+        return numbers.setdefault(thing, len(numbers))
+
+    def of(option: Option, candidate: Candidate) -> Hashable:
+        device, amounts = candidate.device, candidate.amounts
+        values = tuple(number(device.attribute(each.attribute)) for _, each in option.constraints)
+        counters = tuple(
+            (number(device.pool, counter), amount, usage.figures(device.pool, counter))
+            for counter, amount in amounts + device.draws
+        )
+        return number(device), device.object.shareable, len(amounts), values, counters
+
+    return tuple(
+        tuple((o.claim, o.request.name, o.needed, *(of(o, each) for each in o.free)) for o in options)
+        for options in requests
+    )
 
 
 def _may_suffice(options: Sequence[Option]) -> bool:
