@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
 from headrace_schemas.decisions import Action, Cause, Constraint, Evict, Verdict, VictimRule
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Geometry, MigInstance
 from headrace_schemas.reservations import Reservation
@@ -132,6 +130,9 @@ def yield_wording(names: Iterable[str], reservations: Mapping[str, Reservation])
 
 def time_text(time_ms: int) -> str:
     """RFC 3339, to the second."""
+    # The core has no datetime, and a command's help must not wait for numpy to load.
+    import numpy as np
+
     return f"{np.datetime64(time_ms // 1000, 's')}Z"
 
 
