@@ -3,12 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from headrace.manifests.cluster import read_cluster
 from testbed import dra
 from testbed.jobs import job
 from testbed.manifests import node, pod
-from tests.cli.inputs import manifests
+from tests.cli.inputs import log_of, manifests
+from tests.history.what_if.asking import History
 
 CASES = json.loads((Path(__file__).parents[1] / "cases/dra-cases.json").read_text())["cases"]
+UUID = f"device.attributes['{dra.GPUS}'].uuid"
 CLUSTER = node("n1", gpus=0), dra.device_class(), dra.resource_slice("n1", 2)
 
 
@@ -77,3 +80,33 @@ def test_a_fault_in_a_template_is_told_once_and_keeps_its_pods_pending(headrace,
     assert "ResourceClaimTemplate default/gpu" in result.err
     assert result.err.count(complaint) == 1
     assert {each["outcome"] for each in result.json["pods"].values()} == {"pending"}
+
+
+@pytest.mark.parametrize(
+    ("applied", "waiting"),
+    [
+        ([node("n2", gpus=0), dra.resource_slice("n2", 1)], 0),
+        (
+            [node("n2", gpus=0), dra.resource_slice("n2", 1, attributes={"type": {"string": "x"}})],
+            1,
+        ),
+        ([dra.device_class(selectors=dra.selectors(f"{UUID}.endsWith('0')"))], 2),
+    ],
+)
+def test_what_if_evaluates_recorded_selectors_on_new_slices_and_the_reverse(
+    headrace, applied, waiting
+):
+    template = dra.template(dra.claim("gpu"))
+    pods = (dra.claiming(pod(name, gpus=0), template) for name in "abc")
+    history = History(*read_cluster([manifests(*CLUSTER, template, *pods)], 0).objects)
+    history.at(1)
+
+    result = headrace(
+        "what-if", "--log", log_of(history.log), "--apply", manifests(*applied), "--json"
+    )
+
+    never_started = [
+        result.json[run]["total"]["jobs_never_started"] for run in ("baseline", "rerun")
+    ]
+    assert never_started == [1, waiting]
+    assert len(result.json["changes"]) == len(applied)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from headrace.kube.cel import results
@@ -167,7 +169,25 @@ def test_results_tell_a_match_from_an_error_and_spare_a_device_that_is_never_all
     assert logged.expressions == expressions
 
 
-def test_a_costly_selector_is_tried_once_and_delays_no_other(monkeypatch):
+def test_a_slow_selector_gives_way_to_a_quick_one(monkeypatch):
+    now, asked, expressions = [0], [], {}
+
+    def evaluate(expression, devices):
+        asked.append(expression)
+        now[0] += results.TURN_S * (expression == "slow")
+        return [True] * len(devices)
+
+    monkeypatch.setattr(results, "evaluate", evaluate)
+    monkeypatch.setattr(results, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for name in ("slow", "quick"):
+        selecting(name, name, expressions)
+
+    selector_results([read_slice(device(uuid=uuid)) for uuid in "abc"], expressions)
+
+    assert "quick" not in asked[4:]
+
+
+def test_a_costly_selector_is_tried_once_and_fails_on_every_slice(monkeypatch):
     asked, expressions = [], {}
 
     def evaluate(expression, devices):

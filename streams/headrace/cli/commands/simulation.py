@@ -212,7 +212,7 @@ def _read_applied(files: list[str]) -> list[AnyObject]:
             f"Give only {_KINDS}. `headrace plan` applies it to new pods.",
         )
     for item in manifests.objects:
-        if item.collection not in CHANGEABLE_KINDS:
+        if item.collection not in (*CHANGEABLE_KINDS, "SelectorResults"):
             raise HeadraceError(
                 f"--apply cannot change {item.collection} {item.key}", f"Give only {_KINDS}."
             )

@@ -85,6 +85,7 @@ async def what_if(
                 "no cluster has been recorded up to this point", "Give a log with some history."
             )
         scenario.check_against(recording.overridden)
+        scenario = scenario.with_selector_results(_versions(opening, script, scenario))
         keeps_time = state.chain.informer.owner != OWNER
 
         def rerun(label: str, under: Scenario) -> Outcome:

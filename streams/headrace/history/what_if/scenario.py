@@ -1,12 +1,14 @@
 """What a rerun changes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from headrace.errors import HeadraceError
 from headrace.history.shadow_policy import unmarked
+from headrace.kube.cel.results import selector_results
+from headrace_schemas.dra import ResourceSlice, SelectorResults
 from headrace_schemas.events import Policy
 from headrace_schemas.objects import AnyObject, Kind
 from headrace_schemas.queues import Queue
@@ -19,6 +21,9 @@ CHANGEABLE_KINDS = (
     "NextJob",
     "PriorityClass",
     "Topology",
+    "ResourceSlice",
+    "DeviceClass",
+    "DeviceTaintRule",
 )
 
 Recorded = Mapping[tuple[Kind, str], AnyObject]
@@ -64,6 +69,16 @@ class Scenario:
             for item in self.applied
         ]
 
+    def with_selector_results(self, versions: Iterable[AnyObject]) -> "Scenario":
+        """Each selector meets each slice, where one is recorded and the other applied."""
+        slices = [item for item in self.applied if isinstance(item, ResourceSlice)]
+        applied = _expressions(self.applied)
+        if not (slices or applied):
+            return self
+        known = [item for item in versions if isinstance(item, ResourceSlice | SelectorResults)]
+        results = selector_results(slices, _expressions(known)) + selector_results(known, applied)
+        return replace(self, applied=[*results, *self.applied])
+
     def check_against(self, overridden: Recorded) -> None:
         for named, pattern in self.removed:
             if not any(kind == named and fnmatchcase(key, pattern) for kind, key in overridden):
@@ -77,6 +92,12 @@ class Scenario:
             f"{'replace' if (item.collection, item.key) in overridden else 'add'} "
             f"{item.collection} {item.key}"
             for item in self.applied
+            if item.collection in CHANGEABLE_KINDS
         ]
         removed = [f"remove {kind} {key}" for kind, key in overridden if self.removes(kind, key)]
         return applied + removed + [f"set {name} to {value}" for name, value in self.policy.items()]
+
+
+def _expressions(objects: Iterable[AnyObject]) -> dict[str, str]:
+    texts = (item.expressions or {} for item in objects if isinstance(item, SelectorResults))
+    return {selector: text for each in texts for selector, text in each.items()}

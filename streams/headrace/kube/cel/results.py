@@ -19,6 +19,7 @@ from headrace_schemas.dra import (
 )
 from headrace_schemas.objects import AnyObject, Kind
 
+TURN_S = 0.2
 HASHES_PER_RESULT = 1_000
 # Results that nothing uses are kept, since the next job may well have the same selectors.
 MAX_SPARE_RESULTS = 10_000
@@ -40,7 +41,12 @@ class Selector:
         """Like `logged` and `missing`, by the slices' content."""
         self.missing: dict[str, None] = {}
         self.spent_s = 0.0
+        """On those that are new."""
         self._too_costly: str | None = None
+
+    @property
+    def turns(self) -> int:
+        return int(self.spent_s / TURN_S)
 
     def evaluate(self, resource_slice: ResourceSlice) -> Verdicts:
         """It blocks, and may be called in another thread."""
@@ -96,7 +102,8 @@ class SelectorCache:
         """By each object's key, its selector ids or its content."""
         self._users = Counter[str]()
         self._unfinished: dict[str, Selector] = {}
-        self._spare_objects = 0
+        self._current: Selector | None = None
+        self._turn = self._spare_objects = 0
 
     def put(self, item: AnyObject) -> None:
         if isinstance(item, ResourceSlice):
@@ -135,7 +142,8 @@ class SelectorCache:
             if not self._users[each]:
                 del self._users[each]
                 self._slices.pop(each, None)
-                self._unfinished.pop(each, None)
+                if dropped := self._unfinished.pop(each, None):
+                    dropped.missing = {}
         if hashes:
             self._uses[kind][key] = hashes
 
@@ -145,13 +153,18 @@ class SelectorCache:
         return not self._unfinished
 
     def next_pair(self) -> tuple[Selector, ResourceSlice] | None:
-        """The selector that has cost the least goes first, so a slow one delays only itself."""
-        while waiting := [each for each in self._unfinished.values() if each.missing]:
-            selector = min(waiting, key=lambda each: each.spent_s)
+        """The selector that has had the fewest turns goes on, so a slow one delays only itself."""
+        while True:
+            selector = self._current
+            if not (selector and selector.missing and selector.turns == self._turn):
+                waiting = (each for each in self._unfinished.values() if each.missing)
+                selector = min(waiting, key=lambda s: (s.turns, len(s.missing)), default=None)
+            if selector is None:
+                return None
+            self._current, self._turn = selector, selector.turns
             if (content := next(iter(selector.missing))) in self._slices:
                 return selector, self._slices[content]
             del selector.missing[content]
-        return None
 
     def note(self, selector: Selector, content: str, verdicts: Verdicts) -> None:
         selector.missing.pop(content, None)
@@ -160,11 +173,12 @@ class SelectorCache:
     def take_new(self) -> list[SelectorResults]:
         """A selector's results come all at once. With only some, its pods might evict in vain."""
         done = [each for each in self._unfinished.values() if not each.missing]
-        first_time = [each for each in done if each.new and not each.logged]
+        first_time = [each for each in done if not each.logged]
         objects = list(_objects({each.id: each.new for each in done}, first_time))
         for selector in done:
             del self._unfinished[selector.id]
-            selector.logged, selector.new = selector.logged | selector.new, {}
+            selector.logged |= selector.new
+            selector.new, selector.spent_s = {}, 0
         self._spare_objects += len(objects)
         return objects
 
@@ -184,7 +198,7 @@ class SelectorCache:
             selector.logged = {c: v for c, v in selector.logged.items() if c in self._slices}
         self._spare_objects = 0
         results = {each.id: each.logged for each in selectors}
-        return list(_objects(results, [each for each in selectors if each.logged]))
+        return list(_objects(results, selectors))
 
 
 def _objects(
@@ -235,10 +249,12 @@ def _named(results: list[SelectorResult], texts: dict[str, str]) -> SelectorResu
 def selector_results(
     objects: Iterable[AnyObject], expressions: Expressions
 ) -> list[SelectorResults]:
-    """Evaluate the selectors among these objects on the slices among them."""
+    """Evaluate the expressions on the slices among these objects, which may be of several ages."""
     cache = SelectorCache(expressions)
+    cache.put(DeviceClass(name="", uid="", selectors=tuple(expressions)))
     for item in objects:
-        cache.put(item)
+        if isinstance(item, ResourceSlice):
+            cache.put(item.model_copy(update={"name": item.content}))
     while pair := cache.next_pair():
         selector, resource_slice = pair
         cache.note(selector, resource_slice.content, selector.evaluate(resource_slice))

@@ -99,6 +99,8 @@ class ClaimBinder:
         await view.refresh(command.id.seq)
         pod = view.state.outstanding.get(command.pod)
         if pod and pod.extended_claim and all(each.uid for each in command.claims or ()):
+            if cause := await recheck():
+                return cause
             # It is left from a place on another node, and this node's kubelet would wait for it.
             await self._discard(command, extended_key(pod))
         started = written = time.monotonic()

@@ -119,7 +119,9 @@ def likeness(requests: Sequence[Sequence[Option]], usage: Usage) -> Hashable:
         return number(device), device.object.shareable, len(amounts), values, counters
 
     return tuple(
-        tuple((o.claim, o.request.name, o.needed, *(of(o, each) for each in o.free)) for o in options)
+        tuple(
+            (o.claim, o.request.name, o.needed, *(of(o, each) for each in o.free)) for o in options
+        )
         for options in requests
     )
 
