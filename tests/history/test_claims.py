@@ -23,6 +23,7 @@ from tests.core.dra.objects import (
     user,
 )
 from tests.core.fold.stories import pod
+from tests.history.audit.planting import gang
 from tests.history.stored import no_progress, store
 from tests.history.test_shadow import Watched
 from tests.history.what_if.asking import History, ask
@@ -61,6 +62,20 @@ async def test_explain_shows_the_cards_that_a_claim_could_choose_from(tmp_path):
         (False, ("ns/a",)),
         (True, ()),
     ]
+
+
+async def test_a_remedy_adds_a_node_with_its_devices_and_a_pod_with_its_claim(tmp_path):
+    group, first, _ = gang(2, gpus=0)
+    sim = cluster(dra_node("n1", 2), group, templated("g0", membership=first.membership))
+    add(sim, dra_node("n2", 3), templated("a", request(count=3)), templated("b", request(count=3)))
+    sim.schedule()
+    await store(tmp_path / "log.db", sim.log)
+
+    async with open_log(tmp_path / "log.db") as log:
+        found = [await explain(log, f"ns/{name}", None, no_progress) for name in ("b", "g0")]
+
+    offered = [{r.changes[0].kind for r in each.waiting.remedies} for each in found]
+    assert ("add_nodes" in offered[0], "add_pods" in offered[1]) == (True, True)
 
 
 def two_in_turn(first, second, *claims):

@@ -12,7 +12,7 @@ from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.placement.search import ANYWHERE, NodeSearch, blocker
 from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.fork import fork
-from headrace.core.ledger.fold import delete, fold, upsert
+from headrace.core.ledger.fold import delete, fold, settle, upsert
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import same_cause, wording
 from headrace.core.projections.jobs import Job, job_of
@@ -239,12 +239,14 @@ class _RemedySearch:
         """Through the fold, and back again, which is far cheaper than a copy of the state."""
         state = self._state
         with ExitStack() as undo:
+            undo.callback(settle, state)
             for item in (item for edit in edits for item in edit.objects):
                 if before := _present(state, item):
                     undo.callback(upsert, state, before)
                 else:
                     undo.callback(delete, state, item.collection, item.key, item.uid)
                 upsert(state, item)
+            settle(state)
             yield
 
 

@@ -20,6 +20,7 @@ from headrace.history.explain.instructions import (
 )
 from headrace.history.explain.timeline import some_of
 from headrace.kube.objects.time_limits import TIME_LIMIT_ANNOTATION
+from headrace.simulation.claims import template_specs, with_new_claims
 from headrace.simulation.objects import described, unplaced
 from headrace_schemas.decisions import Cause, Constraint
 from headrace_schemas.devices import WHOLE_CARD_MILLI, ContainerGpus
@@ -202,6 +203,7 @@ def _without_topology(pending: PendingJob) -> Degrees:
 def missing_pods(pending: PendingJob) -> Degrees:
     """Those that its gang lacks, each like the last of its subgroup, or else like this one."""
     job, count, pods = pending.job, 0, list[AnyObject]()
+    claims: list[AnyObject] = []
     for each in job.needed_sets():
         present = len(each.pending) + len(each.placed) + each.succeeded + each.gated
         count += (lacking := max(0, each.minimum - present))
@@ -210,7 +212,10 @@ def missing_pods(pending: PendingJob) -> Degrees:
         membership = like.membership.model_copy(update={"subgroup": subgroup, "leader": False})
         for _ in range(min(lacking, MAX_NEW_PODS - len(pods))):
             name = f"{like.name}-new-{len(pods) + 1}"
-            pods.append(unplaced(described(like), name=name, uid=name, membership=membership))
+            pod = unplaced(described(like), name=name, uid=name, membership=membership)
+            pod, own = with_new_claims(pod, template_specs(pending.state, pod))
+            pods.append(pod)
+            claims += own
     if not count:
         return []
     message = f"Create the {count} pod{'s' * (count > 1)} that its gang lacks"
@@ -220,7 +225,7 @@ def missing_pods(pending: PendingJob) -> Degrees:
             f"{title(workload)} has to make {'them' if count > 1 else 'it'}: check how many it "
             "runs at once, and look in its Events for a ResourceQuota or a webhook that refuses"
         )
-    return [Edit.of("add_pods", message, *pods, how=how)]
+    return [Edit.of("add_pods", message, *claims, *pods, how=how)]
 
 
 def _lower_minimum(pending: PendingJob) -> Degrees:
@@ -257,12 +262,21 @@ def _more_nodes(pending: PendingJob) -> Degrees:
     ]
     csi_node = state.catalog.csi_nodes.get(node.name)
     limits = [csi_node.model_copy(update={"name": name}) for name in names] if csi_node else []
+    own = [s for s in state.catalog.collections["ResourceSlice"].values() if s.node == node.name]
+    slices = [
+        each.model_copy(
+            update={"name": f"{each.name}/{name}", "node": name, "pool": f"{each.pool}/{name}"}
+        )
+        for name in names
+        for each in own
+    ]
     return [
         Edit.of(
             "add_nodes",
             f"Add {count} node{'s' * (count > 1)} like {node.name}",
             *copies[:count],
             *limits[:count],
+            *slices[: count * len(own)],
         )
         for count in sorted(counts)
     ]
