@@ -154,8 +154,9 @@ def note_departure(ledger: Ledger, pod: PodState) -> None:
         if (claim := claims.get(key)) is None:
             continue
         _unsettle_users(ledger, key)
-        lag = claim.lag
-        if pod.uid not in lag.departed and (claim.written or lag.unwritten):
+        lag, reserved = claim.lag, claim.object.reserved_for if claim.object else ()
+        is_consumer = pod.uid in reserved or (pod.key in claim.holders and not pod.nominated)
+        if is_consumer and pod.uid not in lag.departed and (claim.written or lag.unwritten):
             lag = replace(lag, departed=(*lag.departed, pod.uid))
         if lag.unwritten and claim.holders.get(pod.key) is pod:
             lag = replace(lag, until_ms=ledger.steady_ms + UNWRITTEN_WAIT_MS)
@@ -283,8 +284,8 @@ def _refresh(ledger: Ledger, pod: PodState) -> bool:
     return is_reshaped
 
 
-def _specs(shape: Shape) -> tuple[list[ClaimSpec], tuple[DeviceRequest, ...]]:
-    return [need.spec for need in shape.claims], shape.extended
+def _specs(shape: Shape) -> list[ClaimSpec]:
+    return [need.spec for need in shape.claims]
 
 
 def _as_written(ledger: Ledger, pod: PodState) -> DeviceAllocation:
