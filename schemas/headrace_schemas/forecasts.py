@@ -12,17 +12,16 @@ NoBasis = Literal["UnknownRunTimes", "NeedsChange", "TooFarAhead"]
 
 
 class Forecast(Model):
-    """It has all four times, or else `no_basis`."""
+    """It has all three times, or else `no_basis`."""
 
     made_ms: Amount
     position: Amount | None = None
     """From 1, in its queue's serving order. Null once all its pods are nominated."""
     expected_ms: Amount | None = None
+    """Its start if no other job arrives, and each runs as long as expected."""
     earliest_ms: Amount | None = None
     latest_ms: Amount | None = None
     """Four starts in five are meant to fall between these two."""
-    simulated_ms: Amount | None = None
-    """Its start if no other job arrives, and each runs as long as expected."""
     no_basis: NoBasis | None = None
     blocker: str | None = None
     """With `UnknownRunTimes`, one of the pods whose end is unknown."""

@@ -66,8 +66,7 @@ def test_a_pod_behind_one_with_no_limit_is_told_which_that_is(plan):
 
 
 def test_a_pod_that_has_outlived_its_limit_gives_no_basis(plan):
-    overdue = since("08:00", pod("overdue"))
-    overdue["metadata"]["annotations"] = {"headrace.io/time-limit": "1h"}
+    overdue = since("08:00", limited("overdue", 1))
 
     assert plan(node("n1", gpus=1), overdue, pod("a"))["a"]["no_basis"] == "UnknownRunTimes"
 

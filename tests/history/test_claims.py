@@ -144,5 +144,5 @@ def test_a_forecast_follows_a_device_from_one_pod_to_the_next():
 
     found = forecast(fork(sim.state)).pods
 
-    waits = [found[f"ns/{name}"].simulated_ms - sim.now_ms for name in "bc"]
+    waits = [found[f"ns/{name}"].expected_ms - sim.now_ms for name in "bc"]
     assert waits == [hour_ms, 2 * hour_ms]

@@ -7,15 +7,20 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.core.fork import fork
+from headrace.core.projections.forecast_errors import Sample
 from headrace.core.snapshot import encode
+from headrace.core.state import ClusterState
 from headrace.simulation import future
+from headrace.simulation.calibration import Calibration
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.forecasts import forecast, forecast_record
 from headrace.simulation.jobs import TraceJob, queued
-from headrace_schemas import BindPod, Policy
-from tests.history.small_objects import node
+from headrace_schemas import BindPod, Forecast, Policy
+from tests.history.small_objects import node, pod
+from tests.history.what_if.asking import History
 
 MINUTE_MS = 60_000
+HOUR_MS = 60 * MINUTE_MS
 SEEDS = range(2 * int(os.environ.get("HEADRACE_TEST_WORLDS", "1")))
 NODES = [node(f"n{number}", 8) for number in range(4)]
 LAST_ARRIVAL_S = 7200
@@ -110,3 +115,40 @@ def test_what_lies_past_the_limits_of_a_run_is_said_to(busy, monkeypatch, limit,
 
     assert {each.no_basis for each in cut.values()} == {None, "TooFarAhead"}
     assert all(each == whole[name] for name, each in cut.items() if not each.no_basis)
+
+
+def calibrated(ratios, expected_ms=10 * HOUR_MS):
+    state = ClusterState()
+    state.forecast_samples = [Sample(expected_ms, round(expected_ms * each)) for each in ratios]
+    return state
+
+
+def range_in_hours(state, wait_ms=10 * HOUR_MS):
+    return pytest.approx([ms / HOUR_MS for ms in Calibration(state).range_ms(wait_ms)], abs=0.25)
+
+
+def test_the_range_is_learned_from_past_errors():
+    assert range_in_hours(calibrated([])) == [5, 25.25]
+    assert range_in_hours(calibrated([1] * 200)) == [10, 10]
+    assert range_in_hours(calibrated(n / 500 for n in range(1000))) == [2, 18]
+    assert range_in_hours(calibrated([3] * 200)) == [10, 30]
+
+
+def test_errors_of_like_waits_count_most():
+    state = calibrated([1] * 500)
+    state.forecast_samples += calibrated([20] * 200, MINUTE_MS).forecast_samples
+
+    assert range_in_hours(state) == [10, 10]
+    assert Calibration(state).range_ms(MINUTE_MS) == (MINUTE_MS, 20 * MINUTE_MS)
+
+
+def test_jobs_that_still_wait_long_after_their_forecasts_widen_the_range():
+    history = History(node("n1"), *(pod(f"p{n}") for n in range(101)))
+    history.state.forecast_samples = calibrated([1] * 200).forecast_samples
+    told = Forecast(made_ms=history.now_ms, expected_ms=history.now_ms + 10 * HOUR_MS)
+    history.append(forecast_record(dict.fromkeys(history.state.job_index.jobs, told), 0))
+    assert range_in_hours(history.state) == [10, 10]
+
+    history.at(40)
+
+    assert range_in_hours(history.state) == [10, 40]

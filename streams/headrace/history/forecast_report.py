@@ -208,7 +208,7 @@ class Judge:
                 continue
             recent_ms = self._recent_ms[job.spec.queue]
             guess_ms = max(found.made_ms, job.seen_ms + sum(recent_ms) // max(1, len(recent_ms)))
-            limits_ms = by_limits[name].simulated_ms if name in by_limits else None
+            limits_ms = by_limits[name].expected_ms if name in by_limits else None
             self._waiting.setdefault(job, []).append(_Told(found, guess_ms, limits_ms))
 
     def _start(self, job: Job) -> None:

@@ -39,13 +39,13 @@ def forecast(
     """For every waiting job, or `only` for one. It uses the state up, so give it a fork.
 
     `resubmits` is whether an evicted pod comes back without a controller, as a simulation's do.
-    `limits_alone` leaves out all that was learned, to show what that is worth.
+    `limits_alone` leaves out the run times that were learned, to show what they are worth.
     """
     now_ms, positions = state.now_ms, _positions(state)
     jobs = [only] if only else [*positions, *state.job_index.nominated.values()]
     waiting = {job: list(waiting_pods(job)) for job in jobs}
     hopeless = set(_hopeless(state, waiting))
-    calibration = Calibration(state, learns=not limits_alone)
+    calibration = Calibration(state)
     if resubmits is None:
         resubmits = state.chain.informer.owner == OWNER
     awaited = [pod.key for pods in waiting.values() for pod in pods if pod not in hopeless]
@@ -57,14 +57,13 @@ def forecast(
     def of_pod(job: Job, pod: PodState) -> Forecast:
         if (start_ms := run.starts_ms.get(pod.key)) is not None:
             from_ms = min(start_ms, soonest_ms.get(pod.key, now_ms))
-            earliest, expected, latest = calibration.waits_ms(job, start_ms - from_ms)
+            earliest, latest = calibration.range_ms(start_ms - from_ms)
             return Forecast(
                 made_ms=now_ms,
                 position=positions.get(job),
-                expected_ms=from_ms + expected,
+                expected_ms=start_ms,
                 earliest_ms=from_ms + earliest,
                 latest_ms=from_ms + latest,
-                simulated_ms=start_ms,
             )
         why: NoBasis = "NeedsChange"
         blocker = None
@@ -114,7 +113,7 @@ def in_words(found: Forecast) -> str:
 
 
 def _soonest_first(found: Forecast) -> tuple[bool, int, bool]:
-    return found.simulated_ms is None, found.simulated_ms or 0, found.no_basis == "NeedsChange"
+    return found.expected_ms is None, found.expected_ms or 0, found.no_basis == "NeedsChange"
 
 
 def _positions(state: ClusterState) -> dict[Job, int]:

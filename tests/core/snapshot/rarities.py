@@ -116,7 +116,7 @@ def another_schedulers_nominee():
 def a_forecast_that_comes_true():
     sim = stories.cluster(node("n1", gpus=1), pod("first"), pod("second"))
     sim.schedule()
-    told = schemas.Forecast(made_ms=sim.now_ms, simulated_ms=sim.now_ms + 5_000)
+    told = schemas.Forecast(made_ms=sim.now_ms, expected_ms=sim.now_ms + 5_000)
     sim.append(forecast_record({sim.state.pods["ns/second"].job.spec.id: told}, sim.now_ms))
     stories.tick(sim, 7_000)
     sim.delete([pod("first")])

@@ -1,4 +1,4 @@
-"""How far past forecasts were from the starts that followed. Later forecasts are corrected by it.
+"""How far past forecasts were from the starts that followed. Later ones take their range from it.
 
 No decision reads any of this.
 """
@@ -13,11 +13,9 @@ MAX_KEPT_OF_A_JOB = 16
 
 
 class Sample(NamedTuple):
-    """All three count from the moment of the forecast."""
+    """Two waits, from the moment of the forecast."""
 
-    waited_ms: int
-    """How long the job had waited by then."""
-    simulated_ms: int
+    expected_ms: int
     actual_ms: int
 
 
@@ -27,16 +25,16 @@ def note_forecast(job: Job, forecast: Forecast) -> None:
     if not job.is_waiting or job.seen_ms > forecast.made_ms:
         return
     job.forecast, kept = forecast, job.past_forecasts or ()
-    if forecast.simulated_ms is None or len(kept) >= MAX_KEPT_OF_A_JOB:
+    if forecast.expected_ms is None or len(kept) >= MAX_KEPT_OF_A_JOB:
         return
     if not kept or forecast.made_ms - job.seen_ms >= 2 * (kept[-1][0] - job.seen_ms):
-        job.past_forecasts = (*kept, (forecast.made_ms, forecast.simulated_ms))
+        job.past_forecasts = (*kept, (forecast.made_ms, forecast.expected_ms))
 
 
 def samples_of(job: Job, start_ms: int) -> list[Sample]:
     return [
-        Sample(made_ms - job.seen_ms, max(0, simulated_ms - made_ms), max(0, start_ms - made_ms))
-        for made_ms, simulated_ms in job.past_forecasts or ()
+        Sample(max(0, expected_ms - made_ms), max(0, start_ms - made_ms))
+        for made_ms, expected_ms in job.past_forecasts or ()
     ]
 
 

@@ -229,7 +229,7 @@ class Job:
         """Where its binds have failed since no pod was retrying one, the latest last."""
         self.forecast: Forecast | None = None
         self.past_forecasts: tuple[tuple[int, int], ...] | None = None
-        """The `made_ms` and `simulated_ms` of those that its start will be compared with."""
+        """The `made_ms` and `expected_ms` of those that its start will be compared with."""
         self.updated_at = 0
 
         self.limited_count = self.longest_limit_ms = 0

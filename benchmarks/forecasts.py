@@ -1,0 +1,83 @@
+"""How right the forecasts of starts are, on traces of jobs that really queue.
+
+    uv run python -m benchmarks.forecasts cluster02.csv:16 cluster03.csv:26 cluster06.csv:16
+
+Each trace is simulated on so many nodes of 8 GPUs, with and without time limits, and is judged as
+`headrace forecasts --every N` would judge its log.
+"""
+
+import argparse
+import math
+import random
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from headrace.cli.logs import collect_seldom
+from headrace.history.forecast_report import Accuracy, Judge, Report
+from headrace.log.cursor import no_progress
+from headrace.simulation.cluster import Simulation
+from headrace.simulation.jobs import TraceJob, queued, read_jobs
+from headrace_schemas import Card, Node, Policy
+
+CARDS = 8
+QUARTER_HOUR_S = 900
+HOUR_S = 3600
+
+
+def with_limits(jobs: list[TraceJob]) -> list[TraceJob]:
+    """One to three times the run time, in whole quarter hours."""
+    chance = random.Random(0)
+    quarters = (math.ceil(job.duration_s * chance.uniform(1, 3) / QUARTER_HOUR_S) for job in jobs)
+    return [replace(j, limit_s=n * QUARTER_HOUR_S) for j, n in zip(jobs, quarters, strict=True)]
+
+
+def judged(trace: Path, count: int, has_limits: bool, every: int) -> Report:
+    nodes = [
+        Node(name=f"n{n:03}", uid=f"n{n}", allocatable={"pods": 10**6}, cards=(Card(),) * CARDS)
+        for n in range(count)
+    ]
+    jobs = read_jobs(trace, nodes)
+    jobs = with_limits(jobs) if has_limits else jobs
+    simulation = Simulation(Policy())
+    judge = Judge(simulation.state, every)
+    simulation.on_append = lambda _, folded: judge.read(folded)
+    queued(simulation, nodes, [j for j in jobs if sum(j.pod_gpus) <= count * CARDS], no_progress)
+    return judge.close()
+
+
+def cells(found: Accuracy) -> str:
+    lengths_s = (
+        found.median_range_s,
+        found.median_error_s,
+        found.limits_alone_error_s,
+        found.recent_mean_error_s,
+    )
+    hours = " | ".join("-" if each is None else f"{each / HOUR_S:.1f}" for each in lengths_s)
+    shares = f"{found.in_range_percent}% | {found.early_percent}% | {found.late_percent}%"
+    return f"{found.forecasts} | {shares} | {hours}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="+", metavar="CSV:NODES")
+    parser.add_argument("--every", type=int, default=40, help="jobs that wait between two rounds")
+    parser.add_argument("--limits", choices=("yes", "no"), help="only this half of the runs")
+    options = parser.parse_args()
+    collect_seldom()
+    print("Of | Forecasts | In range | Early | Late | Range | Error | Limits alone | Recent mean")
+    for limits in [options.limits] if options.limits else ("yes", "no"):
+        for trace, _, count in (each.rpartition(":") for each in options.traces):
+            began_s = time.process_time()
+            report = judged(Path(trace), int(count), limits == "yes", options.every)
+            print(
+                f"{Path(trace).stem}, limits: {limits}. {report.jobs_that_waited} jobs waited and "
+                f"{report.jobs_started_at_once} did not, {report.rounds} rounds, no basis: "
+                f"{report.no_basis}, {time.process_time() - began_s:.0f} CPU s"
+            )
+            for name in ("first", "every", "long_waits"):
+                print(f"{name} | {cells(getattr(report, name))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
