@@ -144,6 +144,9 @@ class Backfill:
         if opening is None or not (is_planned or self._due_ms(job) <= state.now_ms):
             self._refused += 1
             return None
+        if is_planned:
+            # If a pod overruns its limit, other nodes may be free sooner, and these open again.
+            cycle.wake_at(opening.start_ms + 1)
         elsewhere = own = Area(~opening.nodes)
         is_capped = excess(leaf, wanted, job.spec.preemptible) is not None
         if is_capped or cycle.charges.refusal_by_model(batch, leaf, wanted):
