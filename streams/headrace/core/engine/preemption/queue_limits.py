@@ -52,7 +52,7 @@ class QueueLimits:
         """Return whether anybody went."""
         sets, pods = VictimSets(self._cycle, self._candidates, pool), self._few(found, amount, pool)
         shortage = Shortage(amount, lambda pod: found.amount(pod.charge))
-        if any(self._take(each.pods) for each in sets.covering([shortage], pods)[:MAX_FAILED_SETS]):
+        if any(self._take(each.pods) for each in sets.covering(shortage, pods)[:MAX_FAILED_SETS]):
             return True
         is_eased = False
         for pod in sets.cheapest_first(pods):

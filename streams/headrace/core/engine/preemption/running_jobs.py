@@ -1,5 +1,6 @@
 """The running jobs, indexed once in a cycle for all of its victim searches."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from itertools import chain
@@ -27,6 +28,8 @@ _ALL = 1 << 40
 class RunningJobs:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
+        self.effort_of = Counter[Job]()
+        """By pending job, what its searches have spent in vain."""
         self._lowest: dict[str, int] = {}
         self._foreign_below: dict[int, dict[Job, None]] = {}
         self._columns: PodColumns | None = None

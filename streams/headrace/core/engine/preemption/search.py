@@ -1,12 +1,13 @@
 """The victim search: one job's batch, under any set of rules. It evicts nobody unless all fits.
 
-A greedy pass gives each pod its cheapest victims. Unless nothing could cost less, a second pass
-backtracks, and leaves every branch that cannot beat the best so far. Both are repeated with fewer
-candidates while a queue could lose lower priorities instead. Last comes the reprieve.
+A greedy pass gives each pod its cheapest victims. It is repeated with fewer candidates while a queue
+could lose lower priorities instead. Unless nothing could cost less, further passes then depart from
+the greedy choices, and leave every branch that cannot beat the best. Last comes the reprieve.
 """
 
 from bisect import bisect_left
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,15 +29,19 @@ from headrace.core.engine.reservations import lasting_first
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, SEARCH_EFFORT
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import within
+from headrace.core.ledger.resources import UNLIMITED, within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
 from headrace.core.projections.node_filters import Mask
 
-# For a pass that backtracks: while it has no placement, and once it has one.
-MAX_EFFORT_TO_FIND = 20_000
-MAX_EFFORT_TO_IMPROVE = 10_000
-# A greedy pass is never cut short, but no other begins once the search has cost this much.
-MAX_SEARCH_EFFORT = 100_000
+# For backtracking among one set of candidates: until it has a plan, and to find a cheaper one.
+MAX_EFFORT_TO_FIND = 25_000
+MAX_EFFORT_TO_IMPROVE = 25_000
+# For one job in one cycle. Each later search still has as much as one of the above.
+MAX_JOB_EFFORT = 150_000
+# How often each pass may depart from the greedy choice, on its way to a plan.
+DEPARTURES = 1, 2, 3, 5, UNLIMITED
+# A larger batch could not be placed twice within those steps.
+MAX_BACKTRACKED_PODS = 64
 # Up to this size a reprieve also places the batch afresh, in case it fits some other way.
 MAX_REPACKED_PODS = 16
 # Of the pods that are in the way and protected. They serve only to say why nobody is evicted.
@@ -49,6 +54,8 @@ class _Plan(NamedTuple):
     moves: list[tuple[PodState, PodState, NodePlacement]]
     """A victim, its successor, and where that goes."""
     placed: dict[PodState, tuple[NodePlacement, Area]]
+    is_least: bool
+    """None of the candidates that it was chosen from could cost fewer GPUs."""
 
 
 class VictimSearch:
@@ -61,7 +68,17 @@ class VictimSearch:
         self._losses = Losses(rules, self.victims, self._candidates)
         self._limits = QueueLimits(rules.preemptor, self._candidates, self._losses)
         self._savepoint = self._trial.savepoint()
-        self._last_effort = self._cycle.effort + MAX_SEARCH_EFFORT
+        self._began, spent = self._cycle.effort, rules.running.effort_of[rules.preemptor.job]
+        self._last_effort = self._began + max(MAX_JOB_EFFORT - spent, MAX_EFFORT_TO_FIND)
+        self._counted = self._candidates.columns.has_started & ~self._candidates.named
+        """The pods whose priority counts."""
+        job, batch = rules.preemptor.job, rules.preemptor.batch
+        self._chooses_domains = any(part.confinement for part in job.spec.layout.parts()) or any(
+            (pod_rules := pod.shape.needs.pod_rules) and pod_rules.affinity for pod in batch
+        )
+        is_plain = not (rules.preemptor.is_capped or self._chooses_domains)
+        self._greedy_is_least = len(batch) == 1 and is_plain
+        self._found: dict[tuple[bytes, Area], _Plan | None] = {}
         self._held: _Plan | None = None
         """The one that the trial holds."""
 
@@ -72,12 +89,13 @@ class VictimSearch:
         reserves = cycle.state.catalog.reservations
         for area in list(lasting_first(cycle.state, batch, whole, True)) if reserves else [whole]:
             for pods in self._candidates.pools():
-                if (plan := self._in_order(pods, area)) and self._reprieve(plan):
+                if (plan := self._cheapest(pods, area)) and self._reprieve(plan):
                     return True
                 self._hold(None)
-                if cycle.effort > self._last_effort:
+                if not self._has_steps():
                     break
         self._say_why_not(pods, whole)
+        self._rules.running.effort_of[job] += cycle.effort - self._began
         return False
 
     def record(self) -> bool:
@@ -110,104 +128,146 @@ class VictimSearch:
             self._rules.running.note_preemption([victim.pod for victim in victims], gainers)
         return recorded
 
-    def _in_order(self, pods: Mask, area: Area) -> _Plan | None:
-        """The cheapest plan in which no queue could lose lower priorities instead."""
-        columns, settled = self._candidates.columns, set[int]()
-        counted = columns.has_started & ~self._candidates.named
-        plan = self._cheapest(pods, area)
-        while plan and (unsettled := sorted((tops := self._tops(plan)).keys() - settled)):
+    def _cheapest(self, pods: Mask, area: Area) -> _Plan | None:
+        """Of the plans in which no queue could lose lower priorities instead."""
+        if (first := self._find(pods, area)) is None:
+            return None
+        if (best := self._in_order(first, pods, area)) is first and first.is_least:
+            return best
+        waiting = self._no_higher(pods, best)
+        if best is first:
+            self._found.setdefault((waiting[0].tobytes(), area), first)
+        while waiting and self._has_steps():
+            if plan := self._improve(some := waiting.pop(0), area, best):
+                if (in_order := self._in_order(plan, pods, area)) is not plan:
+                    fewer = self._no_higher(some, in_order)
+                    waiting += (each for each in fewer if (each != some).any())
+                best = min(best, in_order, key=lambda each: each.cost)
+        return best
+
+    def _in_order(self, plan: _Plan, pods: Mask, area: Area) -> _Plan:
+        """This plan, or one that takes lower priorities from the same queues."""
+        priorities, settled = self._candidates.columns.priority, set[int]()
+
+        def find(leaf: int, tops: dict[int, int], level: int) -> _Plan | None:
+            some = self._up_to(pods, tops | {leaf: level}, only=True)
+            is_known = (some.tobytes(), area) in self._found
+            found = self._find(some, area) if is_known or self._has_steps() else None
+            takes_from_others = found and (its := self._tops(found)) and leaf not in its
+            return None if takes_from_others else found
+
+        while unsettled := sorted((tops := self._tops(plan)).keys() - settled):
             settled.add(leaf := unsettled[0])
-            its = counted & (columns.leaf == leaf)
-            if not (lower := pods & its & (columns.priority < tops[leaf])).any():
-                continue
-            ceilings = np.full(len(columns.leaves) + 1, np.iinfo(np.int64).min)
-            ceilings[list(tops)] = list(tops.values())
-            others = pods & ~its & (~counted | (columns.priority <= ceilings[columns.leaf]))
-
-            @cache
-            def up_to(
-                level: int, leaf: int = leaf, own: Mask = lower, rest: Mask = others
-            ) -> _Plan | None:
-                if self._cycle.effort > self._last_effort:
-                    return None
-                found = self._cheapest(rest | own & (columns.priority <= level), area)
-                takes_none = found and leaf not in (its := self._tops(found)) and its
-                return None if takes_none else found
-
-            levels = np.unique(columns.priority[lower]).tolist()
-            if up_to(levels[-1]):
-                level = levels[bisect_left(levels, True, key=lambda each: bool(up_to(each)))]
-                plan, pods = up_to(level), pods & ~(its & (columns.priority > level))
-                if (pods & ~its & ~others).any() and self._cycle.effort <= self._last_effort:
-                    plan = self._cheapest(pods, area) or plan
+            lower = self._up_to(pods, {leaf: tops[leaf] - 1}, only=True) & self._counted
+            levels, up_to = sorted(set(priorities[lower].tolist())), partial(find, leaf, tops)
+            if levels and up_to(levels[-1]):
+                lowest = bisect_left(levels[:-1], True, key=partial(_has_plan, up_to))
+                plan = up_to(levels[lowest]) or plan
         return plan
+
+    def _no_higher(self, pods: Mask, plan: _Plan) -> list[Mask]:
+        """Each plan that this one does not put out of order is within one of these."""
+        tops = self._tops(plan)
+        same = self._up_to(pods, tops)
+        lower = (self._up_to(pods, {leaf: top - 1}) for leaf, top in sorted(tops.items()))
+        return [same, *(each for each in lower if (each & ~same).any())]
+
+    def _up_to(self, pods: Mask, tops: dict[int, int], only: bool = False) -> Mask:
+        """Without the work above these priorities in these leaves, or `only` with that below."""
+        columns, limits = self._candidates.columns, np.iinfo(np.int64)
+        self._candidates.spend()
+        ceilings = np.full(len(columns.leaves) + 1, limits.min if only else limits.max)
+        ceilings[list(tops)] = list(tops.values())
+        return pods & ~(self._counted & (columns.priority > ceilings[columns.leaf]))
 
     def _tops(self, plan: _Plan) -> dict[int, int]:
         """By leaf, the highest priority that loses work."""
         columns, tops = self._candidates.columns, dict[int, int]()
         at = np.array(columns.positions(plan.victims), np.intp)
-        at = at[columns.has_started[at] & ~self._candidates.named[at]]
+        at = at[self._counted[at]]
         for leaf, priority in zip(
             columns.leaf[at].tolist(), columns.priority[at].tolist(), strict=True
         ):
             tops[leaf] = max(priority, tops.get(leaf, priority))
         return tops
 
-    def _cheapest(self, pods: Mask, area: Area) -> _Plan | None:
-        self._hold(None)
-        if not self._could_do(pods, area):
+    def _find(self, pods: Mask, area: Area) -> _Plan | None:
+        """The greedy plan or, if there is none, the first that backtracking finds."""
+        if (key := (pods.tobytes(), area)) not in self._found:
+            plan, began = None, self._cycle.effort
+            if pool := self._draw_up(pods, area):
+                plan = self._pass(placer := self._placer(pool), area, None)
+                is_short = self._cycle.effort - began < MAX_EFFORT_TO_FIND
+                if not plan and placer.has_placed and is_short:
+                    plan = self._backtrack(pool, area, None, MAX_EFFORT_TO_FIND)
+            self._found[key] = plan
+        return self._found[key]
+
+    def _improve(self, pods: Mask, area: Area, best: _Plan) -> _Plan | None:
+        """A plan that costs less."""
+        if not (pool := self._draw_up(pods, area)):
             return None
-        cycle, preemptor, pool = self._cycle, self._preemptor, self._candidates.draw_up(pods)
-        began, greedy = cycle.effort, self._placer(pool)
-        is_confined = any(part.confinement for part in preemptor.job.spec.layout.parts())
-        least = max(greedy.least_gpus(area), self._limits.least_gpus(pool))
-        is_plain = len(preemptor.batch) == 1 and not preemptor.is_capped
-        # Among domains that cost as many GPUs, one may still lose less.
-        best = self._pass(
-            greedy, pool, area, None, -1 if is_confined else None if is_plain else least
-        )
-        steps = MAX_EFFORT_TO_IMPROVE if best else MAX_EFFORT_TO_FIND
-        if self._held or not greedy.has_placed or (best and best.cost[0] <= least):
-            return best
-        if cycle.effort - began > steps or cycle.effort > self._last_effort:
-            return best
-        placer = self._placer(pool)
-        placer.is_greedy, placer.last_effort = False, cycle.effort + steps
-        return self._pass(placer, pool, area, best, least)
+        plan, is_new = None, (pods.tobytes(), area) not in self._found
+        if is_new:
+            plan = self._pass(self._placer(pool), area, best)
+        if not self._greedy_is_least and len(best.placed) <= MAX_BACKTRACKED_PODS:
+            plan = self._backtrack(pool, area, plan or best, MAX_EFFORT_TO_IMPROVE) or plan
+        return plan
+
+    def _has_steps(self) -> bool:
+        return self._cycle.effort <= self._last_effort
+
+    def _draw_up(self, pods: Mask, area: Area) -> Pool | None:
+        self._hold(None)
+        return self._candidates.draw_up(pods) if self._could_do(pods, area) else None
+
+    def _backtrack(self, pool: Pool, area: Area, best: _Plan | None, steps: int) -> _Plan | None:
+        """Each pass allows more departures from the greedy choices than the one before."""
+        last_effort, found = self._cycle.effort + steps, None
+        for departures in DEPARTURES:
+            self._hold(None)
+            placer = self._placer(pool)
+            placer.departures, placer.last_effort = departures, last_effort
+            found = self._pass(placer, area, found or best) or found
+            is_done = found and (found.is_least or not best)
+            if is_done or not placer.was_cut_short or self._cycle.effort > last_effort:
+                break
+        return found
 
     def _placer(self, pool: Pool) -> VictimPlacer:
         self._losses.failed_moves = 0
         placer = VictimPlacer(self._rules, self.victims, self._candidates, self._losses, pool)
-        placer.last_effort = max(self._last_effort, self._cycle.effort + MAX_EFFORT_TO_FIND)
+        placer.last_effort = self._cycle.effort + MAX_EFFORT_TO_FIND
         return placer
 
-    def _pass(
-        self, placer: VictimPlacer, pool: Pool, area: Area, best: _Plan | None, enough: int | None
-    ) -> _Plan | None:
-        """It stops, and leaves the plan in the trial, at one that costs only `enough` GPUs."""
-        cycle, trial, preemptor = self._cycle, self._trial, self._preemptor
-        if best:
-            placer.most_gpus = best.cost[0] - 1
-        # Where a pod may go then depends on what its queue has left.
-        if preemptor.charge_varies and not self._limits.meet(pool.pods):
-            trial.roll_back(self._savepoint)
-            return best
-        for _ in GangPlacer(cycle, preemptor.job, placer).placements(preemptor.batch, area):
-            savepoint = trial.savepoint()
-            if (plan := self._complete(placer, pool)) and (best is None or plan.cost < best.cost):
-                best = plan
-                if enough is None or plan.cost[0] <= enough:
-                    self._held = plan
-                    return plan
-                placer.most_gpus = plan.cost[0] - (not placer.is_greedy)
-                placer.last_effort = min(placer.last_effort, cycle.effort + MAX_EFFORT_TO_IMPROVE)
+    def _pass(self, placer: VictimPlacer, area: Area, best: _Plan | None) -> _Plan | None:
+        """A plan that costs less than `best`, if it finds one. The trial may still hold it."""
+        trial, found, is_greedy = self._trial, None, placer.is_greedy
+        least = max(placer.least_gpus(area), self._limits.least_gpus(placer.pool))
+        # A greedy pass also takes as many GPUs, in case they lose less.
+        placer.most_gpus = best.cost[0] - (not is_greedy) if best else UNLIMITED
+        for _ in self._placements(placer, area) if least <= placer.most_gpus else ():
+            savepoint, plan, known = trial.savepoint(), self._complete(placer), found or best
+            if plan and (known is None or plan.cost < known.cost):
+                found = plan._replace(is_least=plan.cost[0] <= least or self._greedy_is_least)
+                if not self._chooses_domains if is_greedy else found.is_least or not best:
+                    self._held = found
+                    return found
+                placer.most_gpus = plan.cost[0] - (not is_greedy)
             trial.roll_back(savepoint)
         trial.roll_back(self._savepoint)
-        return best
+        return found
 
-    def _complete(self, placer: VictimPlacer, pool: Pool) -> _Plan | None:
+    def _placements(self, placer: VictimPlacer, area: Area) -> Iterable[None]:
+        preemptor = self._preemptor
+        # Where a pod may go then depends on what its queue has left.
+        if preemptor.charge_varies and not self._limits.meet(placer.pool.pods):
+            return ()
+        return GangPlacer(self._cycle, preemptor.job, placer).placements(preemptor.batch, area)
+
+    def _complete(self, placer: VictimPlacer) -> _Plan | None:
         """Of the batch that the trial holds, if all is then allowed."""
-        trial, victims = self._trial, self.victims
+        trial, victims, pool = self._trial, self.victims, placer.pool
         if not (self._limits.meet(pool.pods) and self._losses.all_allowed()):
             return None
         batch = list(placer.areas)
@@ -222,6 +282,7 @@ class VictimSearch:
             pods,
             [(pod, successor, trial.placement_of(successor)) for pod, successor in moved],
             {pod: (trial.placement_of(pod), placer.areas[pod]) for pod in batch},
+            is_least=False,
         )
 
     def _hold(self, plan: _Plan | None) -> None:
@@ -318,3 +379,7 @@ class VictimSearch:
         self._cycle.effort += PLACEMENT_EFFORT * len(pods)
         fits = self.victims.put_back_among(victims, pods, place)
         return fits and self._preemptor.is_within_limits()
+
+
+def _has_plan(find: Callable[[int], _Plan | None], level: int) -> bool:
+    return find(level) is not None

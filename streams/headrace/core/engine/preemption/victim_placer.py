@@ -33,12 +33,14 @@ from headrace.core.projections.node_filters import Domains, Ints
 MAX_UNRANKED_NODES = 16
 # For one batch, so that its victims come from whichever queue has most by then.
 MAX_RANKINGS = 16
+# So many of a pod's next best placements count as one departure from the greedy choice.
+WAYS_PER_DEPARTURE = 8
 # After one that will do.
 MAX_COMPARED_DOMAINS = 8
 
 
 class VictimPlacer:
-    """The `PodPlacer` of one pass. A greedy pass gives each pod only its cheapest placement."""
+    """The `PodPlacer` of one pass. With no `departures`, each pod gets only its cheapest way."""
 
     # Nobody is evicted for a mere preference.
     honours_preferences = False
@@ -50,7 +52,9 @@ class VictimPlacer:
         self._rules, self._victims, self._candidates = rules, victims, candidates
         self._cycle, self._trial, self._losses = rules.cycle, rules.cycle.trial, losses
         self._batch = batch = rules.preemptor.batch
-        self.is_greedy, self.most_gpus, self.last_effort = True, UNLIMITED, UNLIMITED
+        self.pool, self.departures, self.was_cut_short = pool, 0, False
+        """Whether some placement was left out for lack of `departures`."""
+        self.most_gpus = self.last_effort = UNLIMITED
         """It gives no placement that would cost more GPUs, nor any after that many steps."""
         self.has_placed = False
         self.areas: dict[PodState, Area] = {}
@@ -60,9 +64,14 @@ class VictimPlacer:
         self._rankings_left = MAX_RANKINGS
         columns = candidates.columns
         self._costless = int(columns.frees[0][pool.pods & (pool.costs.gpus == 0)].sum())
-        # These four follow the trial.
+        # These follow the trial.
+        self._departed = 0
         self._pool, self._rankings = pool, dict[tuple[Shape, Area], Ranking]()
         self._unplaced, self._drawn_up_at = (len(batch), min_resources(batch).gpu), len(batch)
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.departures
 
     def placements(self, pod: PodState, area: Area) -> Iterator[None]:
         cycle, trial = self._cycle, self._trial
@@ -75,13 +84,19 @@ class VictimPlacer:
             return
         savepoint, (count, gpus) = trial.savepoint(), self._unplaced
         narrowed = self._narrow(area, pod)
-        for _ in self._ways(pod, area, narrowed):
+        departed = self._departed
+        for index, _ in enumerate(self._ways(pod, area, narrowed)):
             self.has_placed = True
+            if index:
+                trial.assign(self, "_departed", departed + -(-index // WAYS_PER_DEPARTURE))
             self.areas.pop(pod, None)
             self.areas[pod] = narrowed
             trial.assign(self, "_unplaced", (count - 1, gpus - pod.shape.gpu_milli))
             yield
-            if self.is_greedy or cycle.effort > self.last_effort:
+            if departed + index // WAYS_PER_DEPARTURE >= self.departures:
+                self.was_cut_short = True
+                break
+            if cycle.effort > self.last_effort:
                 break
         trial.roll_back(savepoint)
 

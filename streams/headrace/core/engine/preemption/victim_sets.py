@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,11 @@ from headrace.core.ledger.nodes import LATER, NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Shape, plus, total, within
 from headrace.core.projections.jobs import Job, job_of
-from headrace_schemas.devices import WHOLE_CARD_MILLI
 
 # Partial sets that are looked at for one node, on top of one for each kind of victim.
 MAX_PARTIAL_SETS = 256
+# Of each number of shared cards that could be cleared.
+MAX_CHOICES_OF_CARDS = 10
 
 
 class Shortage(NamedTuple):
@@ -54,30 +56,78 @@ class VictimSets:
         self._cycle.effort += POD_EFFORT * len(node.pods)
         may_go, pool, shape = self._candidates.may_go, self._pool, pod.shape
         pods = [each for each in node.pods.values() if may_go(each, pool)]
-        is_countable = _is_countable(node, shape)
-        shortages = _shortages(node, shape, is_countable)
+        shortages = _shortages(node, shape)
         for conflict in conflicts:
             if (excess := conflict.excess.item(node.row)) > 0:
                 rivals = dict.fromkeys(self._rivals(conflict, node))
                 shortages.append(Shortage(excess, rivals.__contains__))
                 pods = list(dict.fromkeys([*pods, *rivals]))
-        found = self.covering(shortages, pods)
-        if found and (by_trial or not is_countable):
-            return self._priced(self._tried(node, pod, pods, found[0].pods))
+        pods = self.cheapest_first(pods)
+        if not by_trial and (counted := self._counted(node, shape, shortages, pods)) is not None:
+            return self._priced(counted)
+        found = self._priced(self._covers([*_in_all(node, shape), *shortages], pods))
+        return self._priced(self._tried(node, pod, pods, found[0].pods)) if found else []
+
+    def covering(self, shortage: Shortage, pods: Batch) -> list[VictimSet]:
+        """The sets of these that end it, the cheapest first."""
+        return self._priced(self._covers([shortage], self.cheapest_first(pods)))
+
+    def _counted(
+        self, node: NodeState, shape: Shape, shortages: list[Shortage], pods: Batch
+    ) -> list[Batch] | None:
+        """None if only a trial can tell whether the node would have the devices."""
+        if not shape.card_count:
+            is_partitioned = shape.slices and node.partitioning
+            return None if is_partitioned else self._covers(shortages, pods)
+        if not (shape.is_simple and node.is_only_counted) or LOADED in node.used(LATER):
+            return None
+        shares = [pod for pod in node.pods.values() if pod.shape.is_fraction and not pod.vacates]
+        if not shares:
+            return self._covers([*_in_all(node, shape), *shortages], pods)
+        free = node.free_per_card(LATER)
+        if (lacking := shape.card_count - sum(each >= shape.card_milli for each in free)) <= 0:
+            return self._covers(shortages, pods)
+        if shape.card_count == 1:
+            cards = (
+                Shortage(shape.card_milli - left, partial(_milli_of, node.name, index))
+                for index, left in enumerate(free)
+            )
+            return [each for card in cards for each in self._covers([card, *shortages], pods)]
+        if shape.is_fraction or any(len(pod.cards) > 1 for pod in shares):
+            return None
+        return list(self._with_cards(node, lacking, shares, shortages, pods))
+
+    def _with_cards(
+        self, node: NodeState, lacking: int, shares: Batch, shortages: list[Shortage], pods: Batch
+    ) -> Iterator[Batch]:
+        """Each clears some shared cards, and takes the rest of the whole ones from other pods."""
+        kept = {pod.cards for pod in shares if pod not in pods}
+        by_card: dict[tuple[int, ...], Batch] = {}
+        for pod in pods:
+            if pod in shares and pod.cards not in kept:
+                by_card.setdefault(pod.cards, []).append(pod)
+        cards, whole = sorted(by_card.values(), key=self._gpus_of), partial(_cards_of, node.name)
+        for count in range(max(0, lacking - sum(map(whole, pods))), min(lacking, len(cards)) + 1):
+            for some in islice(combinations(cards, count), MAX_CHOICES_OF_CARDS):
+                gone = [pod for card in some for pod in card]
+                left = [Shortage(n - sum(map(eased, gone)), eased) for n, eased in shortages]
+                left = [s for s in (Shortage(lacking - count, whole), *left) if s.amount > 0]
+                rest = [pod for pod in pods if pod not in gone]
+                yield from (gone + each for each in self._covers(left, rest))
+
+    def _covers(self, shortages: Sequence[Shortage], pods: Batch) -> list[Batch]:
+        """Of these, which are the cheapest first."""
+        alike: dict[tuple[tuple[int, ...], Hashable], Batch] = {}
+        for pod in pods if shortages else ():
+            if any(amounts := tuple([each.eased_by(pod) for each in shortages])):
+                alike.setdefault((amounts, self._likeness(pod)), []).append(pod)
+        needs = tuple([each.amount for each in shortages])
+        found = _covers(needs, list(alike.values()), [amounts for amounts, _ in alike])
+        self._cycle.effort += POD_EFFORT * (len(pods) + len(found))
         return found
 
-    def covering(self, shortages: Sequence[Shortage], pods: Batch) -> list[VictimSet]:
-        """The sets of these that end every shortage, the cheapest first."""
-        alike: dict[Hashable, Batch] = {}
-        eased: dict[Hashable, tuple[int, ...]] = {}
-        for pod in self.cheapest_first(pods) if shortages else ():
-            if any(amounts := tuple([each.eased_by(pod) for each in shortages])):
-                alike.setdefault(key := (amounts, self._likeness(pod)), []).append(pod)
-                eased[key] = amounts
-        needs = tuple([each.amount for each in shortages])
-        found = _covers(needs, list(alike.values()), list(eased.values()))
-        self._cycle.effort += POD_EFFORT * (len(pods) + len(found))
-        return self._priced(found)
+    def _gpus_of(self, pods: Batch) -> int:
+        return sum(self._gpus[self._position[pod]] for pod in pods)
 
     def cheapest_first(self, pods: Batch) -> Batch:
         position, gpus, ties = self._position, self._gpus, self._ties
@@ -132,7 +182,6 @@ class VictimSets:
 
     def _tried(self, node: NodeState, pod: PodState, pods: Batch, least: Batch) -> Iterator[Batch]:
         """Those that are needed of `least` and a card's pods, for each card; or else of all."""
-        pods = self.cheapest_first(pods)
         cards = [
             [each for each in pods if each.node == node.name and index in each.cards]
             for index in range(node.card_count if pod.shape.card_count else 0)
@@ -140,7 +189,7 @@ class VictimSets:
         if pod.shape.card_count > 1:
             busy = Counter(index for each in node.pods_in(LATER) for index in each.cards)
             cards = [each for index, each in enumerate(cards) if len(each) == busy[index]]
-            cards.sort(key=lambda each: sum(self._gpus[self._position[p]] for p in each))
+            cards.sort(key=self._gpus_of)
             cards = [[each for card in cards[: pod.shape.card_count] for each in card]]
         elsewhere = [each for each in least if each.node != node.name]
         is_found = False
@@ -188,28 +237,28 @@ class VictimSets:
         return needed
 
 
-def _is_countable(node: NodeState, shape: Shape) -> bool:
-    """Whether enough of each resource, in all, means that the node has the devices for it."""
-    if not shape.card_count:
-        return not (shape.slices and node.partitioning)
-    if not (shape.is_simple and node.is_only_counted) or LOADED in node.used(LATER):
-        return False
-    shares = (
-        pod.allocation.charge % WHOLE_CARD_MILLI or pod.shape.is_fraction
-        for pod in node.pods.values()
-    )
-    return not any(shares)
-
-
-def _shortages(node: NodeState, shape: Shape, is_countable: bool) -> list[Shortage]:
-    free, shortages = node.available(LATER), []
-    if (gpus := shape.gpu_milli - free.gpu_milli) > 0:
-        shortages.append(Shortage(gpus, partial(_gpus_of, node.name)))
+def _shortages(node: NodeState, shape: Shape) -> list[Shortage]:
+    """Of all but cards, and slices that could yet be made."""
+    free, shortages = node.available(LATER).resources, []
     for resource, amount in shape.requests:
-        lacking = amount - free.resources.get(resource, 0)
-        if lacking > 0 and (is_countable or not shape.has_slice(resource)):
+        lacking = amount - free.get(resource, 0)
+        if lacking > 0 and not (node.partitioning and shape.has_slice(resource)):
             shortages.append(Shortage(lacking, partial(_request_of, node.name, resource)))
     return shortages
+
+
+def _in_all(node: NodeState, shape: Shape) -> list[Shortage]:
+    """Of GPUs, whichever cards they are on."""
+    lacking = shape.gpu_milli - node.free_gpu_milli(LATER)
+    return [Shortage(lacking, partial(_gpus_of, node.name))] if lacking > 0 else []
+
+
+def _milli_of(node: str, card: int, pod: PodState) -> int:
+    return pod.allocation.milli if pod.node == node and card in pod.cards else 0
+
+
+def _cards_of(node: str, pod: PodState) -> int:
+    return len(pod.cards) if pod.node == node and not pod.shape.is_fraction else 0
 
 
 def _gpus_of(node: str, pod: PodState) -> int:
@@ -240,7 +289,7 @@ def _covers(
         kind, left, chosen = stack.pop()
         if max(left, default=0) <= 0:
             spare = any(max(map(int.__add__, left, eased[each])) <= 0 for each, _ in chosen)
-            (others if spare else minimal).append([p for k, n in chosen for p in kinds[k][:n]])
+            (others if spare else minimal).append([pod for each, count in chosen for pod in kinds[each][:count]])
         elif all(map(int.__le__, left, most[kind])):
             pairs = list(zip(left, eased[kind], most[kind + 1], strict=True))
             enough = max([-(-need // amount) for need, amount, _ in pairs if amount])
