@@ -23,7 +23,6 @@ _LOWEST, _HIGHEST = -(1 << 62), 1 << 62
 # These keep every product and every sum of costs within an integer.
 _MOST_GPUS = 1 << 20
 _MOST_SECONDS = 1 << 28
-_MOST_AGE_MS = 1 << 44
 _MOST_TIE_BITS = 45
 
 
@@ -64,7 +63,7 @@ class Costs:
             # A pod that has not started loses no work, and a named one none that a rule protects.
             ~works * (gpus + 1) * priority,
             np.where(works, 0, gpus),
-            np.minimum(columns.created_ms.max(initial=0) - columns.created_ms, _MOST_AGE_MS),
+            columns.age_rank() + 1,
             columns.seniority,
         ]
         self.gpus = lost
@@ -207,7 +206,7 @@ class Candidates:
 
     def may_go(self, pod: PodState, pool: Pool) -> bool:
         at = self.columns.position.get(pod)
-        if at is None or not pool.pods[at] or not self._victims.is_in_place(pod):
+        if at is None or not pool.pods.item(at) or not self._victims.is_in_place(pod):
             return False
         if (spared := self._spared.get(job := job_of(pod))) is None:
             found = self._rules.queue_rule(job)

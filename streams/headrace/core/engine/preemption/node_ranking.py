@@ -32,6 +32,8 @@ class Ranking:
         self._changed, self._mark = columns.changed_nodes, columns.changed_nodes.mark
         self._name_rank = columns.facts.name_rank
         self._scores = scores.take(columns.facts.rows_by_name)
+        self.known_sets: dict[int, list[VictimSet]] = {}
+        """By row, of nodes whose sets depend on no other node. Call `scores` first."""
 
     def scores(self) -> Ints:
         """A node that has changed may cost anything, so it is the first to be looked at."""
@@ -40,6 +42,7 @@ class Ranking:
             for row in range(len(self.nodes)) if rows is None else rows:
                 if self.nodes[row]:
                     self._scores[self._name_rank[row]] = 0
+                    self.known_sets.pop(row, None)
         return self._scores
 
     def note(self, name_rank: int, score: int) -> None:

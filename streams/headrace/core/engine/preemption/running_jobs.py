@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -124,8 +125,6 @@ class PodColumns:
     kind: Ints
     """A position in `examples`. Pods of one kind have the same shape, charge and budgets."""
     started_ms: Ints
-    created_ms: Ints
-    """Of its job."""
     job: Ints
     pod_set: Ints
     unit: Ints
@@ -183,6 +182,17 @@ class PodColumns:
             self.derived["by row"] = np.argsort(self.row, kind="stable")
         return np.asarray(self.derived["by row"])
 
+    def age_rank(self) -> Ints:
+        """Of each pod's job, from 0 for the youngest."""
+        if "age" not in self.derived:
+            jobs = sorted(self._first, key=attrgetter("spec.id"), reverse=True)
+            created_ms = _ints([job.spec.created_ms for job in jobs])
+            firsts = _ints([self._first[job] for job in jobs])
+            ranks = np.zeros(len(self.pods) + 1, np.int64)
+            ranks[firsts[np.argsort(-created_ms, kind="stable")]] = np.arange(len(jobs))
+            self.derived["age"] = ranks[self.job]
+        return np.asarray(self.derived["age"])
+
     def running_since_ms(self) -> Ints:
         """Of each pod's job. Ask first before a search begins."""
         if "since" not in self.derived:
@@ -221,7 +231,6 @@ class PodColumns:
             "started_ms": _ints(
                 [p.started_ms or j.started_ms or j.spec.started_ms or now_ms for p, j in since]
             ),
-            "created_ms": _ints([each.spec.created_ms for each in jobs]),
             "job": job,
             "pod_set": pod_set,
             "unit": unit,

@@ -1,8 +1,8 @@
 """The victim search: one job's batch, under any set of rules. It evicts nobody unless all fits.
 
-A greedy pass gives each pod its cheapest victims. It is repeated with fewer candidates while a queue
-could lose lower priorities instead. Unless nothing could cost less, further passes then depart from
-the greedy choices, and leave every branch that cannot beat the best. Last comes the reprieve.
+A greedy pass gives each pod its cheapest victims. It is repeated with fewer candidates while a
+queue could lose lower priorities instead. Unless nothing could cost less, further passes depart
+from the greedy choices, and leave every branch that cannot beat the best. Last comes the reprieve.
 """
 
 from bisect import bisect_left

@@ -169,7 +169,12 @@ class VictimPlacer:
         sets = VictimSets(self._cycle, self._candidates, ranking.pool, self.by_labels)
 
         def sets_on(node: NodeState, by_trial: bool) -> list[tuple[int, VictimSet]]:
-            found = sets.on(node, pod, conflicts, by_trial)
+            ranking.scores()
+            if by_trial or conflicts or (found := ranking.known_sets.get(node.row)) is None:
+                found = sets.on(node, pod, conflicts, by_trial)
+                others = (p.job for p in node.pods.values() if p.job and p.job is not pod.job)
+                if not (by_trial or conflicts) and all(job.spec.lone for job in others):
+                    ranking.known_sets[node.row] = found
             return [(self._score(ranking, each, node, pod.shape), each) for each in found]
 
         scores = self._scores(ranking, pod, narrowed, conflicts)
@@ -273,7 +278,8 @@ class VictimPlacer:
     def _score(self, ranking: Ranking, victims: VictimSet, node: NodeState, shape: Shape) -> int:
         """Its cost, shared among the pods that are left and that it would make room for."""
         pods, count = 0, self._count(shape)
-        if count > 1:
+        # One pod's like can make room for only one more.
+        if count > 1 and not (len(victims.lost) == 1 and victims.lost[0].shape is shape):
             freed: dict[str | None, Resources] = {}
             for pod in victims.lost:
                 freed[pod.node] = plus(freed.get(pod.node, NOTHING), pod.frees)

@@ -289,7 +289,9 @@ def _covers(
         kind, left, chosen = stack.pop()
         if max(left, default=0) <= 0:
             spare = any(max(map(int.__add__, left, eased[each])) <= 0 for each, _ in chosen)
-            (others if spare else minimal).append([pod for each, count in chosen for pod in kinds[each][:count]])
+            (others if spare else minimal).append(
+                [pod for each, count in chosen for pod in kinds[each][:count]]
+            )
         elif all(map(int.__le__, left, most[kind])):
             pairs = list(zip(left, eased[kind], most[kind + 1], strict=True))
             enough = max([-(-need // amount) for need, amount, _ in pairs if amount])
