@@ -117,7 +117,10 @@ class ReclaimByModel:
         return min([own, *(each.bound.amount - each.used(ALLOCATED) for each in unpromised)])
 
     def _share_left(self, queue: QueueShares, model: str) -> int:
-        return self._shares.get((queue, model), NO_SHARE).fair - _amount(queue.allocated, model)
+        """A quota over several models is in the share of each, until one of them uses it."""
+        share, has = self._shares.get((queue, model), NO_SHARE), _amount(queue.allocated, model)
+        deserved = max(0, has + self._models.own_quota_left(queue, model, queue.allocated))
+        return min(share.fair, deserved + max(0, share.fair - share.deserved)) - has
 
 
 def _amount(resources: Resources, model: str) -> int:
