@@ -26,7 +26,7 @@ from tests.core.dra.objects import (
     templated,
     user,
 )
-from tests.core.fold.stories import append, fail, places, succeed, tick, told, tracked
+from tests.core.fold.stories import append, fail, places, pod, succeed, tick, told, tracked
 from tests.core.snapshot.likeness import likeness
 from tests.history.audit import planting
 from tests.history.audit.planting import report_of
@@ -169,6 +169,13 @@ def test_a_pod_that_is_found_running_is_charged_whichever_object_is_listed_first
     assert gpus_of(sim, "team") == 500
 
 
+def test_a_pod_of_a_plugin_that_has_gone_is_not_charged_for_the_drivers_model(start):
+    sim = start(dra_node("n1"), pod("old", node="n1"))
+    assert (tracked(sim, "old").charge.gpu, tracked(sim, "old").charge.gpus_by_model) == (1000, {})
+
+    sim.delete([resource_slice("n1", [])])
+
+
 def test_a_shared_claim_is_charged_once_for_as_long_as_any_of_its_pods_stays(start):
     pods = [user(name, "c", **in_queue("team")) for name in "abc"]
     sim = start(gpu_queue("team", 0, limit_milli=1000), dra_node("n1", 1), dra_node("n2", 2))
@@ -268,7 +275,7 @@ def test_a_gang_with_gpus_and_channels_reclaims_and_starts_once_the_claims_are_c
     add(sim, *(templated(each.name, *wanted, membership=each.membership) for each in pods))
 
     sim.schedule()
-    victims = [pod for pod, _ in borrowers if tracked(sim, pod.name).evicted]
+    victims = [each for each, _ in borrowers if tracked(sim, each.name).evicted]
     assert len(victims) == 4
 
     # Their claims are still allocated, and nobody else is evicted for that.

@@ -61,7 +61,7 @@ ACCOUNTS = [
         SavedNode.model_fields,
         "cards dialect foreign nominated is_only_counted leaving name pods staying rates "
         "other_gpus lost_reservation_pod "
-        "capacity models limits shares_by_container published",
+        "capacity models limits shares_by_container published plugin_models",
     ),
     (
         STATE.allocations,

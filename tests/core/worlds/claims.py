@@ -121,7 +121,7 @@ class ClaimWorld(RandomWorld):
         return bool(unseen)
 
     def _answer(self, command, succeeds):
-        if succeeds and getattr(command, "claims", None) and command in self.state.open_commands():
+        if succeeds and command.type == "BindPod" and command in self.state.open_commands():
             withdrawn = Withdrawals(self.state).cause(self.state.pods[command.pod], command)
             succeeds = not withdrawn and self._reserve(command)
         super()._answer(command, succeeds)
@@ -129,7 +129,7 @@ class ClaimWorld(RandomWorld):
     def _reserve(self, bind):
         """As the binder, with all of the claims or none."""
         namespace, written = bind.pod.partition("/")[0], []
-        for each in bind.claims:
+        for each in bind.claims or ():
             made = schemas.ResourceClaim(namespace=namespace, name=each.claim, uid=f"x-{bind.uid}")
             claim = self.claims.get(made.key) if each.uid else edited(made, owner_uid=bind.uid)
             wanted = schemas.Allocation(devices=each.devices, node_selector=each.node_selector)

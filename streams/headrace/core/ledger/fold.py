@@ -199,7 +199,7 @@ def _describe_node(ledger: Ledger, name: str, described: Node | None) -> Node | 
     allocations = ledger.allocations
     node, charges_revision = allocations.node(name), allocations.charges.revision
     before, rates, cards = node.object, node.rates, node.cards
-    models = [card.model for card in cards] or node.models
+    models = [card.model for card in cards] or node.plugin_models
     allocations.describe(name, described)
     if described:
         node.described_at = node.updated_at = ledger.chain.offset
@@ -210,7 +210,7 @@ def _describe_node(ledger: Ledger, name: str, described: Node | None) -> Node | 
         and (rates, [c.id for c in cards]) != (node.rates, [c.id for c in node.cards])
     ):
         pod_events.infer_devices_on(ledger, node, was_plain=before is None or not before.dialect)
-    if node.pods and models != ([card.model for card in node.cards] or node.models):
+    if node.pods and models != ([card.model for card in node.cards] or node.plugin_models):
         for pod in node.pods.values():
             ledger.on_pod_changing(pod)
             allocations.charge_again(pod)

@@ -175,6 +175,8 @@ class NodeState:
     capacity: Resources = NOTHING
     """With all its GPUs that can be used, at the charges that queues pay."""
     cards: tuple[Card, ...] = ()
+    plugin_models: tuple[str | None, ...] = (None,)
+    """Those of `models` that pods without claims are charged for."""
     models: tuple[str | None, ...] = (None,)
     """Of its cards, each once."""
     other_gpus: tuple[tuple[str, int], ...] = ()
@@ -213,7 +215,7 @@ class NodeState:
         self.other_gpus = tuple(sorted(p for p in charges if not p[0].startswith("nvidia.com/")))
         self.is_only_counted = bool(node and not (node.dialect or node.gpu_problem))
         of_cards = tuple(dict.fromkeys(card.model for card in self.cards))
-        self.models = of_cards or (node.gpu_model if node else None,)
+        self.models = self.plugin_models = of_cards or (node.gpu_model if node else None,)
         gpus = [(c.model, c.milli or WHOLE_CARD_MILLI) for c in self.cards if not c.fault]
         if node and node.partitioning:
             self.partitioning = self.partitioning or PartitioningState()
@@ -395,8 +397,8 @@ class NodeState:
 
     def models_of(self, cards: tuple[int, ...]) -> tuple[str | None, ...]:
         """Of each of these cards, or only one if that says the same."""
-        if len(self.models) == 1 or not cards:
-            return self.models[:1]
+        if len(self.plugin_models) == 1 or not cards:
+            return self.plugin_models[:1]
         return tuple(self.cards[i].model if i < len(self.cards) else None for i in cards)
 
     def _available(self, view: View) -> FreeAmounts:
