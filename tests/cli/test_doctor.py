@@ -16,6 +16,7 @@ from headrace.log.address import parse_address
 from headrace.log.interface import Disk
 from headrace.log.kafka_admin import Partition, Topic, TopicReport
 from headrace.log.opening import open_log
+from testbed import dra
 from testbed.chart import kubeconfig_of
 from testbed.manifests import node
 from testbed.sharing import install_crds, remove_crds, shipped_crds
@@ -95,6 +96,7 @@ def test_a_sound_installation(doctor, sharing_nodes, kafka_url):
     assert asked == {
         "informer",
         "binder",
+        "dra",
         "leases",
         "hami",
         "nos",
@@ -102,6 +104,20 @@ def test_a_sound_installation(doctor, sharing_nodes, kafka_url):
         "fractions",
         "karpenter",
     }
+
+
+def test_it_counts_dra_devices_and_only_warns_of_their_permissions(doctor, api, kubeconfig):
+    api.create(
+        node("n1", gpus=0), dra.resource_slice("n1", 2), dra.resource_slice("n1", 1, dra.CHANNELS)
+    )
+
+    _, found = doctor("new.db")
+    _, of_informer = doctor("new.db", user=kubeconfig_of("informer", kubeconfig))
+
+    assert "1 of compute-domain.nvidia.com, 2 of gpu.nvidia.com" in found["dra"]
+    assert "1 of 1 have GPUs: 1 dra" in found["nodes"]
+    assert of_informer["permissions for dra"].startswith("warning: this user may not get devicec")
+    assert "resource.k8s.io" not in of_informer["permissions for binder"]
 
 
 def test_before_the_first_run_it_warns_and_creates_nothing(doctor, api, broker, kafka_url):

@@ -9,6 +9,7 @@ import pytest
 from headrace.kube import claims
 from headrace.log.interface import Message
 from headrace.pipeline.binder.claims import ClaimBinder
+from headrace.pipeline.health import SLOW_COMMAND_S, Cause, symptoms_of
 from testbed import dra
 from testbed.faults.claims import BROKEN, with_driver, with_link, with_template
 from testbed.faults.referee import Violation
@@ -249,6 +250,10 @@ async def test_a_bind_waits_for_its_binding_condition_says_so_and_gives_up_in_th
     await asyncio.sleep(20)
     assert 'waits for the condition Attached of ResourceClaim "link"' in told(world, "train")
     assert uid_of(world.store.pods["train"]) in dra.consumers(world.store.objects[CLAIMS]["link"])
+
+    symptoms = symptoms_of(world.state(), outcomes_at=0)
+    patience = [each.after_s for each in symptoms if each.cause == Cause.COMMANDS_WITHOUT_OUTCOME]
+    assert patience == [SLOW_COMMAND_S]
 
     await asyncio.sleep(275)
     failures = await outcomes(world, "BindFailed")

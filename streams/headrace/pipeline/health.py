@@ -29,7 +29,7 @@ BRIEF_S = 10
 STALL_S = 30
 # The informer ticks each minute.
 SILENCE_S = 90
-# A command that waits for a volume or a node's agent ends within its five minutes.
+# A command that waits for a volume, a driver or a node's agent ends within its five minutes.
 SLOW_COMMAND_S = 330
 MAX_NAMED_KINDS = 3
 
@@ -103,8 +103,11 @@ def symptoms_of(state: ClusterState, outcomes_at: int) -> Iterator[Symptom]:
             yield Symptom(Cause.PODS_UNDECIDED, message, STALL_S, (oldest, state.chain.seq))
     # One command may be stuck by itself, but not while no other ends.
     commands = state.open_commands()
+    # A whole gang waits for the driver of any one of its claims.
+    waiting = {each.id.seq for each in commands if _has_binding_conditions(each)}
     for is_slow, after_s in (False, STALL_S), (True, SLOW_COMMAND_S):
-        if first := next((each for each in commands if _is_slow(each) == is_slow), None):
+        alike = (c for c in commands if (_is_slow(c) or c.id.seq in waiting) == is_slow)
+        if first := next(alike, None):
             subject = first.node if isinstance(first, PartitionNode) else first.pod
             message = (
                 f"no command has ended, of {len(commands):,} such as the {first.type} of {subject},"
@@ -116,6 +119,11 @@ def _is_slow(command: Command) -> bool:
     if isinstance(command, BindPod):
         return bool(command.volumes or command.dialect)
     return isinstance(command, PartitionNode)
+
+
+def _has_binding_conditions(command: Command) -> bool:
+    claims = command.claims or () if isinstance(command, BindPod) else ()
+    return any(device.binding_conditions for claim in claims for device in claim.devices)
 
 
 def _lack(state: ClusterState) -> str:
