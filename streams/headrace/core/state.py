@@ -31,7 +31,13 @@ from headrace_schemas.records import Decision
 # After a pod has gone. An attachment that lasts longer is no longer expected to go.
 DETACH_WAIT_MS = 2 * 60_000
 # These also change because of our own evictions.
-_FOLLOW_PODS = ("DisruptionBudget", "VolumeAttachment", "CSIStorageCapacity")
+_FOLLOW_PODS = (
+    "ResourceClaim",
+    "SelectorResults",
+    "DisruptionBudget",
+    "VolumeAttachment",
+    "CSIStorageCapacity",
+)
 
 
 class ClusterState(Ledger):

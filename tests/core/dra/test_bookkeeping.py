@@ -8,7 +8,18 @@ from headrace.core.fork import fork
 from headrace.core.ledger.claim_events import UNWRITTEN_WAIT_MS
 from headrace.core.snapshot import encode, restore
 from headrace.simulation.objects import gpu_queue
-from headrace_schemas import DeviceTaintRule, Membership, Taint, Wishes
+from headrace_schemas import (
+    DeviceTaintRule,
+    Membership,
+    ModelAllowance,
+    Owner,
+    PodClaim,
+    QueuePolicy,
+    Taint,
+    Topology,
+    TopologyRule,
+    Wishes,
+)
 from tests.core.dra.objects import (
     add,
     allocation,
@@ -297,3 +308,101 @@ def test_nobody_is_evicted_for_a_device_that_another_consumer_would_keep(start):
     sim.schedule()
 
     assert not tracked(sim, "a").evicted
+
+
+def test_a_shared_device_is_reclaimed_only_with_all_of_its_pods(start):
+    sharers = [user(name, "c", **in_queue("over")) for name in "ab"]
+    sim = start(gpu_queue("over", 0), gpu_queue("under", 1000), dra_node("n1"), claim("c"), sharers)
+    sim.schedule()
+
+    add(sim, templated("new", **in_queue("under")))
+    sim.schedule()
+
+    assert [tracked(sim, name).evicted for name in "ab"] == [True, True]
+    sim.delete(sharers)
+    assert [bind.pod for bind in sim.schedule()] == ["ns/new"]
+
+
+def test_a_whole_gpu_is_cleared_of_the_partitions_that_lose_least(start):
+    def running(name, device):
+        status = {"allocation": allocation("n1", device), "reserved_for": (f"uid-{name}",)}
+        return user(name, name, node="n1", **in_queue("over")), claim(name, **status)
+
+    parts = {"a": "0-mig-2g-0", "b": "0-mig-1g-2", "c": "1-mig-1g-0", "d": "1-mig-1g-1"}
+    parts |= {"e": "1-mig-1g-2", "f": "1-mig-1g-3"}
+    cards = dra_node("n1", partitionable(0) + partitionable(1))
+    sim = start(gpu_queue("over", 0), gpu_queue("under", 1000), cards)
+    add(sim, *(each for name, part in parts.items() for each in running(name, f"gpu-{part}")))
+
+    add(sim, templated("new", **in_queue("under")))
+    sim.schedule()
+
+    assert [name for name in parts if tracked(sim, name).evicted] == ["a", "b"]
+
+
+def test_what_becomes_of_a_victims_claim_is_no_news_to_the_guard_against_eviction_loops(start):
+    sim = start(dra_node("n1"), templated("a"))
+    changes = sim.state.eviction_loops.changes
+
+    sim.schedule()
+    sim.delete([stored(sim, "a-devices")])
+
+    assert sim.state.eviction_loops.changes == changes
+
+
+def test_a_moved_pods_replacement_takes_its_nomination_over_once_its_claim_is_made(start):
+    owner = Owner(collection="StatefulSet.apps", name="web", uid="web")
+    movable = {"membership": Membership(owner=owner, wishes=Wishes(queue="team"))}
+    old, its = templated("web-0", **movable)
+    sim = start(gpu_queue("team", 3000), dra_node("n1", 2), old, its)
+    sim.schedule()
+    add(sim, dra_node("n2", 1), templated("big", request(count=2), **in_queue("team")))
+    tick(sim, 10_000)
+    sim.schedule()
+    assert [pod.node for pod in sim.state.replacements.values()] == ["n2"]
+
+    sim.delete([old, stored(sim, "web-0-devices")])
+    again = changed(old, uid="again")
+    add(sim, changed(again, resource_claims=(PodClaim(entry="devices", generated=True),)))
+    add(sim, again, changed(its, uid="new", owner_uid="again"))
+
+    assert (sim.state.replacements, devices(sim, "web-0")) == ({}, ("n2", "gpu-0"))
+    assert len(sim.schedule()) == 2
+
+
+def test_a_gang_with_claims_keeps_to_a_domain_that_has_devices_for_it_all(start):
+    racks = {"n1": "a", "n2": "a", "n3": "b", "n4": "b"}
+    channel = device("channel-0", "channel")
+    nodes = [
+        dra_node(name, [gpu(0), gpu(1), *[channel][: name != "n2"]], labels={"clique": rack})
+        for name, rack in racks.items()
+    ]
+    group, *pods = planting.gang(2, gpus=0)
+    rule = Wishes(topology=TopologyRule(topology="nvlink", required="clique"))
+    wanted = request(), request("imex", of="channel")
+    sim = start(Topology(name="nvlink", uid="t", levels=("clique",)), changed(group, wishes=rule))
+    add(sim, *nodes, *(templated(p.name, *wanted, membership=p.membership) for p in pods))
+
+    assert {bind.node for bind in sim.schedule()} == {"n3", "n4"}
+
+
+def test_a_limit_by_model_sends_a_claim_to_another_model(start):
+    limit = QueuePolicy(name="team", uid="p", models=(ModelAllowance(pattern="H100", limit=1000),))
+    nodes = dra_node("n1", 2), dra_node("n2", [gpu(i, "L4") for i in range(4)])
+    pods = [templated(name, **in_queue("team")) for name in "abc"]
+    sim = start(gpu_queue("team", 8000), limit, *nodes, *pods)
+
+    sim.schedule()
+
+    assert sim.state.job_index.demand["team"].allocated.gpus_by_model == {"H100": 1000, "L4": 2000}
+
+
+def test_a_claim_for_one_of_a_nodes_models_is_not_held_to_the_limit_of_another(start):
+    limit = QueuePolicy(name="team", uid="p", models=(ModelAllowance(pattern="H100", limit=0),))
+    small = templated("a", request("gpu", "model=L4"), **in_queue("team"))
+    sim = start(gpu_queue("team", 8000), limit, dra_node("n1", [gpu(0), gpu(1, "L4")]), small)
+    add(sim, templated("b", request("gpu", "model=H100"), **in_queue("team")))
+
+    sim.schedule()
+
+    assert [devices(sim, name) for name in "ab"] == [("n1", "gpu-1"), None]

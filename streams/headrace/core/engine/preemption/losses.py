@@ -10,7 +10,7 @@ from headrace.core.engine.preemption.victims import Victim, Victims, minimum_and
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT
 from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import total
+from headrace.core.ledger.resources import Resources, total
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares
 
@@ -142,7 +142,23 @@ class Losses:
         lost = [victim for victim in self._victims.of(job) if victim.lost]
         together, singly = minimum_and_rest(lost) if len(lost) > 1 else (lost, [])
         singly += [victim for victim in together if not victim.is_needed]
-        yield from (Loss(leaf, victim.charge, running=victim.running) for victim in singly)
+        charges = self._charges(lost)
+        yield from (Loss(leaf, charges[victim], running=victim.running) for victim in singly)
         if together := [victim for victim in together if victim.is_needed]:
-            amounts, running = total(v.charge for v in together), any(v.running for v in together)
-            yield Loss(leaf, amounts, True, running)
+            amounts = total(charges[victim] for victim in together)
+            yield Loss(leaf, amounts, True, any(victim.running for victim in together))
+
+    def _charges(self, lost: list[Victim]) -> dict[Victim, Resources]:
+        """A shared claim is lost only with the last of its pods, which may be any of them."""
+        known, charges, counted = self._cycle.state.allocations.claims.by_key, {}, set[str]()
+        for victim in lost:
+            node, allocation, _ = victim.home
+            claims = []
+            for held in allocation.claims:
+                holders = known[held.key].holders.values() if held.key in known else ()
+                stays = any(not pod.leaving and pod is not victim.pod for pod in holders)
+                claims.append(held._replace(pays=not (stays or held.key in counted)))
+                counted.add(held.key)
+            allocation = allocation.with_claims(tuple(claims)) if claims else allocation
+            charges[victim] = node.charge_of(victim.pod.shape, allocation)
+        return charges

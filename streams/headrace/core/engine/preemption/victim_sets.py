@@ -18,6 +18,7 @@ from headrace.core.ledger.device_model import LOADED
 from headrace.core.ledger.nodes import LATER, NodeState
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Shape, plus, total, within
+from headrace.core.projections.device_use import dra_cards
 from headrace.core.projections.jobs import Job, job_of
 
 # Partial sets that are looked at for one node, on top of one for each kind of victim.
@@ -76,6 +77,8 @@ class VictimSets:
         self, node: NodeState, shape: Shape, shortages: list[Shortage], pods: Batch
     ) -> list[Batch] | None:
         """None if only a trial can tell whether the node would have the devices."""
+        if shape.claims or (shape.extended and node.served_by_claim(shape)):
+            return None
         if not shape.card_count:
             is_partitioned = shape.slices and node.partitioning
             return None if is_partitioned else self._covers(shortages, pods)
@@ -191,6 +194,9 @@ class VictimSets:
             cards = [each for index, each in enumerate(cards) if len(each) == busy[index]]
             cards.sort(key=self._gpus_of)
             cards = [[each for card in cards[: pod.shape.card_count] for each in card]]
+        if pod.shape.plain and node.published:
+            users = [{p for use in card.uses for p in use.pods} for card in dra_cards(node)]
+            cards += [least, *([each for each in pods if each in some] for some in users)]
         elsewhere = [each for each in least if each.node != node.name]
         is_found = False
         for card in filter(None, cards):
