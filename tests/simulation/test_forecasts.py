@@ -106,7 +106,7 @@ def test_a_forecast_leaves_the_forked_state_alone_and_a_logged_one_changes_no_de
     assert (simulation.state.revision, decide(simulation.state)) == (busy.revision, None)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_STEPS", 400), ("HORIZON_MS", 4 * 3_600_000)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_STEPS", 8000), ("HORIZON_MS", 4 * 3_600_000)])
 def test_what_lies_past_the_limits_of_a_run_is_said_to(busy, monkeypatch, limit, value):
     whole = forecast(fork(busy)).jobs
     monkeypatch.setattr(future, limit, value)

@@ -26,13 +26,12 @@ from headrace_schemas.events import (
     SyncStarted,
 )
 from headrace_schemas.objects import AnyObject, Node
+from headrace_schemas.records import Decision
 
 OWNER = "simulation"
 
 
 class Simulation:
-    gives_reasons = True
-
     def __init__(
         self,
         policy: Policy,
@@ -76,9 +75,12 @@ class Simulation:
     def delete(self, objects: Iterable[AnyObject]) -> None:
         self.publish([deletion(item) for item in objects])
 
+    def next_decision(self, whole: bool) -> Decision | None:
+        return decide(self.state, whole_cycle=whole)
+
     def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
         """Decide once and fold the decision. None if there was nothing to decide."""
-        decision = decide(self.state, whole_cycle=whole, reasons=self.gives_reasons)
+        decision = self.next_decision(whole)
         if decision is None:
             return None
         folded = self.append(Message.of(decision))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from heapq import heappop, heappush
 
+from headrace.core.engine.decide import decide
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.run_times import limit_end_ms
 from headrace.core.state import ClusterState
@@ -11,22 +12,23 @@ from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import described, unplaced
 from headrace_schemas.commands import BindPod, Command, EvictPod
 from headrace_schemas.events import Event, ObjectDeleted, ObjectUpserted, Ticked
+from headrace_schemas.records import Decision
 
 HORIZON_MS = 30 * 24 * 3_600_000
 # A pod is still expected to go for this long after its limit or its termination grace has run out.
 OVERDUE_MS = 2 * 60_000
 
-# The limit is in steps, so that the same state always gives the same forecast.
-MAX_STEPS = 250_000
-CYCLE_STEPS = 10
-COMMAND_STEPS = 15
-NODES_PER_STEP = 100
+# In the engine's own steps, so that the same state always gives the same forecast. The others are
+# for the work that it does not count.
+MAX_STEPS = 2_500_000
+CYCLE_STEPS = 100
+CLASS_STEPS = 5
+COMMAND_STEPS = 150
+NODES_PER_STEP = 10
 
 
 class ForwardRun(Simulation):
     """It uses the state up, and leaves it as it stands when the run ends."""
-
-    gives_reasons = False
 
     def __init__(
         self, state: ClusterState, remaining_ms: Mapping[str, int], *, resubmits: bool
@@ -74,14 +76,21 @@ class ForwardRun(Simulation):
                     return
                 self.now_ms = next_ms
 
-    def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
+    def next_decision(self, whole: bool) -> Decision | None:
         state = self.state
         self.is_cut_short |= self._steps > MAX_STEPS
         if self.is_cut_short or not self._awaited:
             return None
-        commands = super().cycle(whole=whole)
-        self._steps += CYCLE_STEPS + COMMAND_STEPS * len(commands or ())
-        self._steps += len(state.job_index.job_classes) + len(state.nodes) // NODES_PER_STEP
+        classes = len(state.job_index.job_classes)
+        self._spend(CYCLE_STEPS + CLASS_STEPS * classes + len(state.nodes) // NODES_PER_STEP)
+        return decide(state, whole_cycle=whole, reasons=False, on_effort=self._spend)
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+
+    def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
+        state, commands = self.state, super().cycle(whole=whole)
+        self._spend(COMMAND_STEPS * len(commands or ()))
         for command in commands or ():
             if isinstance(command, EvictPod):
                 self._evicted.append(command.pod)

@@ -5,7 +5,7 @@ are left, and gives the rest their reasons.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from headrace.core.engine import reservations
@@ -39,13 +39,19 @@ MAX_PASSES = 4
 
 
 def decide(
-    state: ClusterState, *, whole_cycle: bool = False, only: Job | None = None, reasons: bool = True
+    state: ClusterState,
+    *,
+    whole_cycle: bool = False,
+    only: Job | None = None,
+    reasons: bool = True,
+    on_effort: Callable[[int], None] | None = None,
 ) -> Decision | None:
     """Return the next decision, or None if there is nothing to say. The state is left as it was.
 
     A decision is cut short to fit in a log and to come soon, unless the `whole_cycle` is asked for.
     With `only`, no other pending job is tried, and the answer is given even on a stale view.
     Without `reasons`, pending pods are not told why they wait, which is much of a cycle's work.
+    `on_effort` is told how many steps the cycle has spent.
     """
     job_index, has_reservations = state.job_index, bool(state.catalog.reservations)
     has_work = job_index.job_classes or job_index.nominated or has_reservations
@@ -65,6 +71,8 @@ def decide(
             reservations.note_last_resorts(cycle)
         groups, wake_ms = cycle.draft.groups(), cycle.wake_ms
         cycle.trial.keeps_queues = False
+    if on_effort:
+        on_effort(cycle.effort + cycle.shared_effort)
     pauses = pause is not last and (pause is not None or bool(last and last.bookmark))
     wakes_earlier = wake_ms is not None and not state.now_ms < (state.wake_ms or 0) <= wake_ms
     if not (groups or deferrals or pauses or wakes_earlier or cycle.draft.reserved_nodes):
