@@ -57,7 +57,7 @@ _POLICY_OPTIONS = {
         "stale-gang-grace", "After this, a gang below its minimum may be evicted."
     ),
     "starvation_ms": _Option(
-        "starvation-after", "Keep freed resources for a job that waits this long."
+        "starvation-after", "Keep nodes for a large job that waits this long, or sooner by limits."
     ),
     "max_moved_jobs": _Option(
         "max-moved-jobs", "How many jobs one consolidation may move. 0 turns it off."

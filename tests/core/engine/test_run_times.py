@@ -184,6 +184,22 @@ def test_a_guess_lets_in_only_a_peer():
         assert c.start() == ([] if c is peer else ["declared"])
 
 
+@pytest.mark.parametrize(
+    ("old_h", "new_h", "starts"), [(2, 3, []), (None, None, []), (None, 3, ["new"])]
+)
+def test_a_newer_job_passes_on_kept_nodes_only_if_it_is_shorter_and_spoils_no_plan(
+    old_h, new_h, starts
+):
+    c = Cluster(gpu_queue("default-queue", 8000))
+    c.submit("old", limit_h=old_h)
+    c.start()
+    large = c.submit("large", gpus=8, limit_h=10)
+    tick(c.sim, HOUR_MS)
+
+    assert c.submit("new", limit_h=new_h).order() < large.order()
+    assert c.start() == starts
+
+
 def test_jobs_that_cannot_be_let_in_are_not_tried_one_by_one(monkeypatch):
     c = kept_for_a_large_job(60)
     for index in range(200):

@@ -36,6 +36,8 @@ MAX_GUESSING_MS = 2 * MAX_PASSED_MS
 class KeptNodes(NamedTuple):
     job: Job
     opening: Opening
+    is_planned: bool
+    """It cannot start yet, and time limits say when it can."""
     for_own_queue: Area
     """It is empty if the queue's limit or quota is in the way, wherever its other jobs run."""
     for_other_queues: Area
@@ -52,12 +54,15 @@ class Backfill:
         self._next = next(self._candidates, None)
 
     def area_for(self, job: Job) -> Area:
-        while (first := self._next) and self.kept is None and _comes_after(job, first):
+        has_limits = bool(self._cycle.state.job_index.limited)
+        while (first := self._next) and self.kept is None and _yields(job, first, has_limits):
             self.kept = self._keep_for(first)
             if self.kept is None:
                 self._next = next(self._candidates, None)
         kept, spec = self.kept, job.spec
-        if kept is None or kept.job.fill is not BELOW_MINIMUM or not _comes_after(job, kept.job):
+        if kept is None or kept.job.fill is not BELOW_MINIMUM:
+            return ANYWHERE
+        if not _yields(job, kept.job, kept.is_planned):
             return ANYWHERE
         if self.ends_in_time(job):
             return ANYWHERE
@@ -140,7 +145,7 @@ class Backfill:
             allowed &= models.nodes_within_bounds(batch, leaf)
         guesses = not self._has_waited(job, MAX_GUESSING_MS)
         opening = soonest_nodes(cycle, job, batch, allowed, guesses=guesses)
-        is_planned = opening and opening.is_declared and opening.start_ms > state.now_ms
+        is_planned = opening is not None and opening.is_declared and opening.start_ms > state.now_ms
         if opening is None or not (is_planned or self._due_ms(job) <= state.now_ms):
             self._refused += 1
             return None
@@ -156,7 +161,9 @@ class Backfill:
             opening = opening._replace(start_ms=start_ms)
         is_fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
         self._wake_for_those_before(job)
-        return KeptNodes(job, opening, own, elsewhere if is_fair or job.spec.next_job else ANYWHERE)
+        return KeptNodes(
+            job, opening, is_planned, own, elsewhere if is_fair or job.spec.next_job else ANYWHERE
+        )
 
     def _is_owed_nodes(self, job: Job, batch: Batch, wanted: Resources, leaf: QueueShares) -> bool:
         if job.spec.next_job:
@@ -175,15 +182,19 @@ class Backfill:
                 cycle.is_due(self._due_ms(other))
 
 
-def _comes_after(job: Job, first: Job) -> bool:
+def _yields(job: Job, first: Job, is_planned: bool) -> bool:
+    """Whether it has to leave the first job its nodes."""
     if job.spec.next_job or first.spec.next_job:
         # The cluster's own pods, which need no GPUs, are still let in.
         is_exempt = job.spec.priority > first.spec.priority and not job.request.gpu
         return job.order() > first.order() and not is_exempt
+    ours, theirs = job.spec, first.spec
     # One that is being moved had its place elsewhere, whatever its age.
-    if job.spec.queue == first.spec.queue and not job.evicting_count:
-        return job.order() > first.order()
-    return job.spec.priority <= first.spec.priority
+    if ours.queue != theirs.queue or ours.priority != theirs.priority or job.evicting_count:
+        return ours.priority <= theirs.priority
+    # A newer job that is served first may not spoil a plan, nor pass with nothing known of it.
+    is_newer = ours.created_ms > theirs.created_ms and (is_planned or job.expected_ms is None)
+    return is_newer or job.order() > first.order()
 
 
 def _is_entitled(job: Job, wanted: Resources, leaf: QueueShares) -> bool:

@@ -225,6 +225,9 @@ class Overrun(Rule):
         for job in running.overrunning:
             leaf = cycle.tree.charged_for(job)
             priorities = [p.priority for p in job.placed()] if preemptor.by_pod else []
+            if cycle.state.catalog.reservations and self._is_on_reserved_node(job):
+                yield job
+                continue
             if not leaf or max(priorities, default=job.spec.priority) > preemptor.priority:
                 continue
             allocated = left.get(leaf, leaf.allocated)
@@ -235,6 +238,16 @@ class Overrun(Rule):
             ):
                 left[leaf] = plus(allocated, job.allocated, -1)
                 yield job
+
+    def _is_on_reserved_node(self, job: Job) -> bool:
+        """One that is reserved now for the preemptor's queue, and not for the job's."""
+        state = self.cycle.state
+        rows = [state.nodes[pod.node or ""].row for pod in job.placed()]
+        ours, theirs = (
+            state.reservations.closures(each.spec.queue).from_ms[rows] <= state.now_ms
+            for each in (self.preemptor.job, job)
+        )
+        return bool((theirs & ~ours).any())
 
 
 class Preempt(Rule):
