@@ -23,6 +23,7 @@ from benchmarks import machine
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.jobs import TraceJob, queued, read_jobs
 from headrace_schemas import Card, Node, Policy
+from headrace_schemas.events import DEFAULT_PLACEMENT
 
 NODES = {"cluster02": 16, "cluster03": 26, "cluster06": 16}
 CARDS = 8
@@ -124,7 +125,12 @@ def main() -> None:
             if limits == "yes":
                 jobs = list(with_limits(jobs, arguments.looseness, arguments.seed))
             began_s = time.process_time()
-            run, schedule = queued(Simulation(Policy()), nodes, jobs, lambda done, total: None)
+            run, schedule = queued(
+                Simulation(Policy(placement=DEFAULT_PLACEMENT)),
+                nodes,
+                jobs,
+                lambda done, total: None,
+            )
             cpu_s, lost = time.process_time() - began_s, run.figures["lost_gpu_hours"]
             ours = waits_h(jobs, {each.job: each.start for each in schedule})
             theirs = waits_h(jobs, Textbook(len(nodes)).run(jobs))

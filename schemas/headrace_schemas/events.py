@@ -9,7 +9,9 @@ from headrace_schemas.commands import CommandId
 from headrace_schemas.forecasts import StartsForecast
 from headrace_schemas.objects import AnyObject, Kind
 
-Placement = Literal["binpack", "spread", "value"]
+Placement = Literal["auto", "binpack", "spread", "value"]
+# Of the commands. A record that names none means `binpack`, as it did at level 1.
+DEFAULT_PLACEMENT: Placement = "auto"
 # Not null, which is left out of a record and would read back as the default.
 NEVER = -1
 

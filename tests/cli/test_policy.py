@@ -59,11 +59,11 @@ def test_never_for_each_duration(policy_of_run):
 
     policy = policy_of_run(*(f"--{flag}=never" for flag in flags))
 
-    assert policy == Policy(stale_gang_grace_ms=NEVER, starvation_ms=NEVER)
+    assert policy == Policy(placement="auto", stale_gang_grace_ms=NEVER, starvation_ms=NEVER)
 
 
 def test_defaults_are_the_policys_own(policy_of_run):
-    assert policy_of_run() == Policy()
+    assert policy_of_run() == Policy(placement="auto")
 
 
 def test_a_shadow_follows_the_default_scheduler_unless_told_otherwise(policy_of_run):

@@ -85,6 +85,24 @@ def test_timed_run_overcommits_nothing_at_any_moment(headrace, policy):
     assert headrace("replay", "--log", "log.db", "--json").json["diverged"] == 0
 
 
+@pytest.mark.parametrize("strands", [True, False])
+def test_the_default_is_binpack_until_the_pods_show_that_value_can_do_better(headrace, strands):
+    chance = random.Random(3)
+    nodes = [f"n{i},{chance.choice([32000, 96000])},262144,8,T4" for i in range(40)]
+    asks = ["1000,1,1,300", "1000,1,1,700", "12000,1,1,1000", "2000,1,2,1000"]
+    asks = asks if strands else ["0,0,1,1000", "0,0,2,1000", "0,0,3,1000"]
+    command = trace(nodes, [f"p{i},{chance.choice(asks)},,0," for i in range(330)])
+
+    def run(*policy):
+        figures = headrace(*command, "--fill", *policy, "--placements", "out.csv", "--json").json
+        return figures["allocated_gpus"], Path("out.csv").read_text().splitlines()
+
+    (ours, rows), (binpacks, binpack_rows) = run(), run("--policy", "binpack")
+
+    assert rows[:64] == binpack_rows[:64]
+    assert ours > binpacks if strands else rows == binpack_rows
+
+
 def test_nobody_is_moved_to_make_room(headrace):
     nodes = ("n1,8000,8192,2,T4", "n2,8000,8192,2,T4")
     pods = ("a,1,1,1,1000,,0,9", "b,1,1,1,1000,,1,9", "big,1,1,2,1000,,2,5")

@@ -24,11 +24,11 @@ from headrace.cli.options import (
 from headrace.cli.terminal import complain
 from headrace.errors import HeadraceError
 from headrace.kube.device_plugins.adapter import AgentSettings
-from headrace_schemas.events import NEVER, Policy
+from headrace_schemas.events import DEFAULT_PLACEMENT, NEVER, Policy
 
 MAX_MOVED_JOBS = 1_000_000
 
-_DEFAULT = Policy()
+_DEFAULT = Policy(placement=DEFAULT_PLACEMENT)
 _NAMESPACE = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 

@@ -19,7 +19,7 @@ from headrace.core.projections.jobs import Job, JobSpec, job_of
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.reserved_nodes import Choices, ReservedNodes
 from headrace.core.projections.run_times import RunTimes
-from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, is_sampled
+from headrace.core.projections.value.learner import DIGEST_PARTS, Learner, ValueModel, is_sampled
 from headrace_schemas.commands import CommandId, ReportPending
 from headrace_schemas.decisions import Bind, Evict, Group, Hold
 from headrace_schemas.forecasts import Forecast
@@ -79,6 +79,12 @@ class ClusterState(Ledger):
     @property
     def reservations(self) -> ReservedNodes:
         return ReservedNodes.of(self.catalog, self.columns, self.chosen_nodes, self.now_ms)
+
+    @property
+    def value_model(self) -> ValueModel | None:
+        """If nodes are ranked by it."""
+        learner, is_asked = self.learner, self.policy.placement == "value"
+        return learner.model if learner and (is_asked or learner.mix.is_telling) else None
 
     def reports(self) -> Iterator[ReportPending]:
         """The last word to each pod that has no place yet."""
@@ -233,7 +239,7 @@ class ClusterState(Ledger):
     def on_policy_changed(self) -> None:
         self.columns = Columns(self.allocations, self.policy)
         self.eviction_loops.note_change()
-        if self.policy.placement != "value":
+        if self.policy.placement not in ("value", "auto"):
             self.learner = None
             for part in DIGEST_PARTS:
                 self.digest.drop(part)

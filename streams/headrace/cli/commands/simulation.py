@@ -29,7 +29,7 @@ from headrace.kube.device_plugins.adapter import AgentSettings
 from headrace.kube.objects.validation import quote
 from headrace.log.address import parse_address
 from headrace_schemas.commands import BindPod, ReportPending
-from headrace_schemas.events import Policy
+from headrace_schemas.events import DEFAULT_PLACEMENT, Policy
 from headrace_schemas.objects import AnyObject, Kind
 
 if TYPE_CHECKING:
@@ -252,7 +252,7 @@ def simulate(
     preempt: Annotated[
         bool, option("preempt", "Take the qos column for priority, and let pods evict lower ones.")
     ] = False,
-    policy: options.PlacementPolicy = "binpack",
+    policy: options.PlacementPolicy = DEFAULT_PLACEMENT,
     placements: Annotated[
         Path | None, option("placements", "Write pod,node,gpus for each placed pod.", "CSV")
     ] = None,

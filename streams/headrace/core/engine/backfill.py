@@ -53,6 +53,10 @@ class Backfill:
         self._candidates = self._large_jobs()
         self._next = next(self._candidates, None)
 
+    @property
+    def kept_for(self) -> Job | None:
+        return self.kept.job if self.kept else None
+
     def area_for(self, job: Job) -> Area:
         has_limits = bool(self._cycle.state.job_index.limited)
         while (first := self._next) and self.kept is None and _yields(job, first, has_limits):
@@ -64,11 +68,11 @@ class Backfill:
             return ANYWHERE
         if not _yields(job, kept.job, kept.is_planned):
             return ANYWHERE
-        if self.ends_in_time(job):
+        if self._ends_in_time(job):
             return ANYWHERE
         return kept.for_own_queue if spec.queue == kept.job.spec.queue else kept.for_other_queues
 
-    def ends_in_time(self, job: Job) -> bool:
+    def _ends_in_time(self, job: Job) -> bool:
         """A guess will do only where passing is a matter of the queue's own order."""
         if self.kept is None or job.expected_ms is None:
             return False

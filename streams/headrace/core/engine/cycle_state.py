@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 from headrace.core.engine.decision_draft import DecisionDraft
 from headrace.core.engine.disruption_budgets import Disruptions
@@ -34,9 +34,6 @@ from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER
 
-if TYPE_CHECKING:
-    from headrace.core.engine.backfill import Backfill
-
 Batch = list[PodState]
 """Pods of one job that are placed, or evicted, together."""
 
@@ -47,6 +44,17 @@ STUCK_AFTER_MS = 2 * 60_000
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
+
+
+class NodeKeeper(Protocol):
+    """What a cycle needs of `backfill.py`."""
+
+    @property
+    def kept_for(self) -> Job | None: ...
+
+    def area_for(self, job: Job) -> Area: ...
+
+    def note_placed(self, job: Job) -> None: ...
 
 
 class Cycle:
@@ -62,7 +70,7 @@ class Cycle:
         self.charges = QuotaHeadroom(state, tree)
         self.draft = DecisionDraft(tree, state, whole)
         self.assumed = self.draft.assumed
-        self.backfill: Backfill | None = None
+        self.backfill: NodeKeeper | None = None
         self.stuck: list[PodState] = []
         self.immune: set[Job] = set()
         """Jobs that gained by evictions or nominations in this cycle. They lose nothing."""

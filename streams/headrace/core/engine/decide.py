@@ -160,7 +160,7 @@ def _allocate_once(cycle: Cycle) -> bool:
         elif not _fits_any_node(cycle, batch[0]):
             order.skip_class()
         elif cycle.backfill and _fits_only_kept_nodes(cycle, attempt):
-            order.skip_to(cycle.backfill.ends_in_time)
+            order.skip_to(lambda other: cycle.area_for(other) is ANYWHERE)
         else:
             passed_over |= any(pod.shape.needs.pod_rules for pod in batch)
             if not (hopeless or job.spec.lone):

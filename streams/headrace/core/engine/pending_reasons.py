@@ -247,9 +247,13 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
         if models and any(cause.constraint == "GpuPrice" for cause in found.causes):
             return found.model_copy(update={"note": models.obstacles(batch, leaf, wanted)})
         return found
-    if cycle.backfill and cycle.area_for(job) is not ANYWHERE and (kept := cycle.backfill.kept):
-        detail = f"The nodes that it would fit are set aside for job {kept.job.spec.title}"
-        why = "is next in line" if kept.job.spec.next_job else "is ahead of it"
+    if (
+        cycle.backfill
+        and cycle.area_for(job) is not ANYWHERE
+        and (first := cycle.backfill.kept_for)
+    ):
+        detail = f"The nodes that it would fit are set aside for job {first.spec.title}"
+        why = "is next in line" if first.spec.next_job else "is ahead of it"
         note = _NOT_IN_TIME if job.limit_ms else _NO_LIMIT
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which {why}", note=note)
     return None

@@ -39,7 +39,6 @@ from headrace.history.explain.model import (
 from headrace.history.explain.timeline import DecidedGroup, Note, job_title, some_of
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Release, Seat, Step
 from headrace_schemas.dra import ClaimAllocation
-from headrace_schemas.events import Policy
 from headrace_schemas.records import Decision
 
 MAX_RUNNERS_UP = 3
@@ -183,7 +182,7 @@ class _RecordedPlacer(FreeResources):
             search, node, _NOMINATED if self._nominated_to == node.name else given
         )
         self.findings |= _card_choice(
-            cycle.state.policy, node, pod.shape, self._placements[pod], search.view
+            cycle.state, node, pod.shape, self._placements[pod], search.view
         )
 
 
@@ -229,9 +228,10 @@ def _node_choice(search: NodeSearch, chosen: NodeState, given: Criterion | None)
 
 
 def _card_choice(
-    policy: Policy, node: NodeState, shape: Shape, recorded: Seat, view: View
+    state: ClusterState, node: NodeState, shape: Shape, recorded: Seat, view: View
 ) -> Fields:
     """The `cards` and `card_message` of a placement."""
+    policy = state.policy
     if node.object is None or not (shape.wants_gpus or recorded.claims):
         return {}
     if recorded.claims and not recorded.cards:
@@ -251,7 +251,7 @@ def _card_choice(
         )
         for row in node_row(node, node.object).cards[: node.card_count]
     ]
-    message = _card_rule(policy, node, shape)
+    message = _card_rule(state, node, shape)
     if instances := [each.instance for each in recorded.portions or () if each.instance]:
         given = spell_instances(dict.fromkeys(instances))
         message = f"{message}. The smallest MIG profile with enough memory and room gave {given}"
@@ -270,8 +270,9 @@ def _device_choice(node: NodeState, claims: Sequence[ClaimAllocation], view: Vie
     return {"cards": cards, "card_message": f"{rule}: {given}"}
 
 
-def _card_rule(policy: Policy, node: NodeState, shape: Shape) -> str | None:
+def _card_rule(state: ClusterState, node: NodeState, shape: Shape) -> str | None:
     """None for whole cards, which are alike, and which the kubelet picks."""
+    policy = state.policy
     if not shape.card_count:
         return "The kubelet picks the card of each slice"
     if node.dialect == "tke":
@@ -283,11 +284,13 @@ def _card_rule(policy: Policy, node: NodeState, shape: Shape) -> str | None:
         if by_numa and chain in (("binpack",), ("spread",)):
             keys = f"NUMA node, then {keys}"
         return f"Among the cards that fit, HAMi's {','.join(chain)} goes by {keys}"
-    if shape.is_fraction and shape.card_count == 1 and policy.placement == "value":
+    if shape.is_fraction and shape.card_count == 1 and state.value_model:
         return "value takes the card that loses the least worth to later pods"
     if shape.is_fraction:
-        which = "emptiest" if policy.placement == "spread" else "fullest"
-        return f"{policy.placement} takes the {which} card that fits, then the lowest index"
+        name, which = (
+            ("spread", "emptiest") if policy.placement == "spread" else ("binpack", "fullest")
+        )
+        return f"{name} takes the {which} card that fits, then the lowest index"
     return None
 
 

@@ -331,12 +331,12 @@ def _kinds_of_gpu(search: NodeSearch) -> Ints | None:
 
 def _losses(search: NodeSearch) -> Ints | None:
     """None where an agent's order, or the pod's own, holds."""
-    learner, shape = search.state.learner, search.shape
-    if learner is None or shape.dialect or shape.slices or shape.card_rules.node_order:
+    model, shape = search.state.learner and search.state.value_model, search.shape
+    if model is None or shape.dialect or shape.slices or shape.card_rules.node_order:
         return None
     if shape.claims and (shape := as_cards(shape)).wants_gpus and not shape.card_count:
         return None
-    return NodeValues.of(learner.model, search.columns).losses(shape, search.view)
+    return NodeValues.of(model, search.columns).losses(shape, search.view)
 
 
 def _loss_in_gpus(search: NodeSearch, node: NodeState) -> dict[Criterion, float]:

@@ -234,7 +234,7 @@ class Preemption:
         if (is_owed and not cycle.state.catalog.next_jobs) or cycle.area_for(job) is ANYWHERE:
             return False
         # But nobody loses work because a job was put next in line.
-        if is_owed and not ((kept := cycle.backfill.kept) and kept.job.spec.next_job):
+        if is_owed and not ((first := cycle.backfill.kept_for) and first.spec.next_job):
             return False
         cycle.effort += PLACEMENT_EFFORT * len(preemptor.batch)
         savepoint = cycle.trial.savepoint()

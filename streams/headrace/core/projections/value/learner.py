@@ -43,6 +43,8 @@ _RESIZED_ONE_IN = 8
 # At this many pods every tally is halved, so that old pods count for less.
 HALF_LIFE_PODS = 4096
 MAX_RULES = 32
+# Until so many have been seen, `auto` is `binpack`, which is easier to foresee.
+MIN_TELLING_PODS = 64
 MAX_LARGE_SHAPES = 64
 # What one pod adds to a count of pods. It takes ten halvings to forget it.
 POD_WEIGHT = 1000
@@ -116,6 +118,12 @@ class Mix:
             self.demand //= 2
             self.shares, self.cpu, self.memory = map(_halved, (self.shares, self.cpu, self.memory))
             self.rules, self.large = _halved(self.rules), _halved(self.large)
+
+    @property
+    def is_telling(self) -> bool:
+        """Pods that ask for whole cards and nothing else strand none, so `binpack` will do."""
+        can_strand = bool(self.shares) or any(self.cpu) or any(self.memory)
+        return can_strand and self.pods >= MIN_TELLING_PODS
 
     def trim(self) -> None:
         self.rules = _heaviest(self.rules, MAX_RULES)
