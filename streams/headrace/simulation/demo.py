@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from headrace.core.fork import fork
 from headrace.core.ledger.fold import Folded
 from headrace.core.message_texts import spell_slices
 from headrace.core.reservation_status import reservation_statuses
@@ -18,6 +19,7 @@ from headrace.log.interface import Message
 from headrace.simulation.claims import with_new_claims
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.demo_devices import dra_objects, gpu_claim
+from headrace.simulation.forecasts import forecast, forecast_record
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuRequest, Slice
@@ -34,6 +36,7 @@ SERVING_ONLY = Taint(key="pool", value="serving", effect="NoSchedule")
 _GIB = 2**30
 
 MINUTE_MS = 60_000
+FORECAST_MINUTES = 120
 DAY_MINUTES = 600
 # Time enough for victims to leave.
 SCENE_MS = 2 * MINUTE_MS
@@ -82,6 +85,10 @@ def play_demo(simulation: Simulation) -> list[Scene]:
             if simulation.now_ms == scene.time_ms + SCENE_MS:
                 scene.outcome = list(_outcome(scene, simulation.state))
         day.play(minute)
+        # As a binder would, though less often.
+        is_due = (DAY_MINUTES - 1 - minute) % FORECAST_MINUTES == 0
+        if is_due and (made := forecast(fork(simulation.state)).jobs):
+            simulation.append(forecast_record(made, simulation.now_ms))
     return scenes
 
 

@@ -82,8 +82,8 @@ def print_plan(made: Plan, objects: list[AnyObject]) -> None:
 def _forecast_rows(made: Plan) -> Iterator[tuple[str, ...]]:
     for key, pod in made.pods.items():
         if pod.outcome == "pending" and pod.forecast:
-            span = f"{pod.earliest_start} to {pod.latest_start}" if pod.expected_start else ""
-            yield key, str(pod.position), pod.expected_start or pod.forecast, span
+            span = pod.expected_start and f"{pod.earliest_start} to {pod.latest_start}"
+            yield key, str(pod.position), pod.expected_start or "-", span or pod.forecast
 
 
 def _pod_cells(key: str, pod: PodPlan, needs: Needs) -> tuple[Cell, ...]:
