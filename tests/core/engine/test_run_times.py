@@ -200,6 +200,16 @@ def test_a_newer_job_passes_on_kept_nodes_only_if_it_is_shorter_and_spoils_no_pl
     assert c.start() == starts
 
 
+@pytest.mark.parametrize("names", [("short", "large", "long"), ("large", "short", "long")])
+def test_nodes_are_kept_even_in_the_cycle_that_puts_a_job_in_the_way(names):
+    c, asks = Cluster(), {"short": (1, 1), "large": (8, 2), "long": (1, 20)}
+    for name in names:
+        c.submit(name, *asks[name])
+        tick(c.sim, 1000)
+
+    assert c.start() == ["short"]
+
+
 def test_jobs_that_cannot_be_let_in_are_not_tried_one_by_one(monkeypatch):
     c = kept_for_a_large_job(60)
     for index in range(200):

@@ -47,22 +47,29 @@ class KeptNodes(NamedTuple):
 class Backfill:
     """Nodes are chosen only when some job that comes later asks where it may go."""
 
-    def __init__(self, cycle: Cycle) -> None:
-        self._cycle, self._refused = cycle, 0
-        self.kept: KeptNodes | None = None
+    def __init__(self, cycle: Cycle, has_limits: bool) -> None:
+        self._cycle, self._has_limits, self._refused = cycle, has_limits, 0
         self._candidates = self._large_jobs()
-        self._next = next(self._candidates, None)
+        self._take_next()
+
+    def _take_next(self) -> None:
+        self.kept: KeptNodes | None = None
+        self._next, self._may_be_planned = next(self._candidates, None), self._has_limits
 
     @property
     def kept_for(self) -> Job | None:
         return self.kept.job if self.kept else None
 
     def area_for(self, job: Job) -> Area:
-        has_limits = bool(self._cycle.state.job_index.limited)
-        while (first := self._next) and self.kept is None and _yields(job, first, has_limits):
-            self.kept = self._keep_for(first)
-            if self.kept is None:
-                self._next = next(self._candidates, None)
+        while not self.kept and (first := self._next) and _yields(job, first, self._may_be_planned):
+            kept = self._keep_for(first)
+            if not ((kept and kept.is_planned) or _yields(job, first, is_planned=False)):
+                # Its nodes are chosen once the jobs before it have had theirs.
+                self._may_be_planned = False
+            elif kept:
+                self.kept = kept
+            else:
+                self._take_next()
         kept, spec = self.kept, job.spec
         if kept is None or kept.job.fill is not BELOW_MINIMUM:
             return ANYWHERE
@@ -79,15 +86,14 @@ class Backfill:
         first, ours = self.kept.job, job.spec
         time_left_ms = self.kept.opening.start_ms - self._cycle.state.now_ms
         is_peer = (ours.queue, ours.priority) == (first.spec.queue, first.spec.priority)
-        if is_peer and not (
-            ours.fifo or first.spec.next_job or self._has_waited(first, MAX_GUESSING_MS)
-        ):
+        is_promised = ours.fifo or first.spec.next_job or self._has_waited(first, MAX_GUESSING_MS)
+        if is_peer and not is_promised:
             return job.expected_ms <= time_left_ms
         return job.limit_ms is not None and max(job.limit_ms, job.expected_ms) <= time_left_ms
 
     def note_placed(self, job: Job) -> None:
         if job is self._next:
-            self.kept, self._next = None, next(self._candidates, None)
+            self._take_next()
 
     def _large_jobs(self) -> Iterator[Job]:
         """Those that nodes may be kept for, in order. A class's next comes once one has started."""
@@ -113,7 +119,7 @@ class Backfill:
         if job.spec.next_job or state.policy.starvation_ms == NEVER:
             return bool(job.spec.next_job)
         if self._is_large(job.request, len(job.pods)):
-            return bool(state.job_index.limited) or self._due_ms(job) <= state.now_ms
+            return self._has_limits or self._due_ms(job) <= state.now_ms
         return self._has_waited(job, MAX_PASSED_MS)
 
     def _is_large(self, wanted: Resources, pods: int) -> bool:
@@ -172,15 +178,13 @@ class Backfill:
     def _is_owed_nodes(self, job: Job, batch: Batch, wanted: Resources, leaf: QueueShares) -> bool:
         if job.spec.next_job:
             return within(wanted, most_for_one_job(leaf, job.spec.preemptible))
-        is_large = self._is_large(cost(batch), len(batch))
-        return (is_large or self._has_waited(job, MAX_PASSED_MS)) and _is_entitled(
-            job, wanted, leaf
-        )
+        may_starve = self._is_large(cost(batch), len(batch)) or self._has_waited(job, MAX_PASSED_MS)
+        return may_starve and _is_entitled(job, wanted, leaf)
 
     def _wake_for_those_before(self, job: Job) -> None:
         """One of them takes the nodes over in time, which may let others in."""
         cycle, order = self._cycle, job.order()
-        for other, *_ in (job_class[:1] for job_class in cycle.job_classes.values()):
+        for other in (job_class[0] for job_class in cycle.job_classes.values()):
             is_before = other.waiting_since_ms is not None and other.order() < order
             if is_before and self._is_large(other.request, len(other.pods)):
                 cycle.is_due(self._due_ms(other))

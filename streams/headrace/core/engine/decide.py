@@ -114,10 +114,12 @@ def open_cycle(
             reservations.prepare(cycle)
         waits = {job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()}
         # Where limits say when nodes will be free, no job has to wait before they are kept.
-        due_ms = state.now_ms - (0 if state.job_index.limited else patience_ms)
+        heads = (job_class[0] for job_class in cycle.job_classes.values())
+        has_limits = bool(state.job_index.limited) or any(job.limited_count for job in heads)
+        due_ms = state.now_ms - (0 if has_limits else patience_ms)
         is_due = patience_ms != NEVER and any(ms is not None and ms <= due_ms for ms in waits)
         if is_due or state.catalog.next_jobs:
-            cycle.backfill = Backfill(cycle)
+            cycle.backfill = Backfill(cycle, has_limits)
         yield cycle
     finally:
         cycle.trial.roll_back()
