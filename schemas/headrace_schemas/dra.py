@@ -226,6 +226,8 @@ class ClaimAllocation(Allocation):
     """For that claim, the class of each resource. Its devices' `request` is the resource's name."""
     replaces: bool | None = None
     """It has another allocation, which no other pod reserves. That is cleared first."""
+    paid_by_another: bool | None = None
+    """It is shared, and is in the charge of another of its pods."""
 
 
 class ClaimNeed(Model):

@@ -50,7 +50,13 @@ COUNTS = {
     "CLAIMS_RACING": 1,
 }
 # Worlds that have found faults before. In the last, the guard against eviction loops steps in.
-KNOWN_HARD = {"SPARE": [12], "PLAIN": [148, 169, 470, 569], "STARVING": [594, 657, 843]}
+KNOWN_HARD = {
+    "CLAIMS": [16],
+    "CLAIMS_RACING": [28],
+    "SPARE": [12],
+    "PLAIN": [148, 169, 470, 569],
+    "STARVING": [594, 657, 843],
+}
 SEEDS = {name: sorted({*range(n * TIMES), *KNOWN_HARD.get(name, ())}) for name, n in COUNTS.items()}
 PAST_EVERY_TIMER_MS = 700_000
 # The replay decides less often than the allocator did, so it shows any trace that deciding leaves.
@@ -139,6 +145,8 @@ def test_every_decision_keeps_the_invariants_and_a_steady_workload_settles(name,
         ("WITHOUT_QUEUES", {"negative_priority", "preempt"}),
         ("RESERVED", {"evict_for_reservation", "chosen nodes", "next in line"}),
         ("POLICIES", {"reclaim", "OverLimit", "BudgetSpent"}),
+        ("CLAIMS", {"reclaim"}),
+        ("CLAIMS_RACING", {"ClaimNotReady", "BindFailed", "refused"}),
         ("RACING", {"BindPod", "refused", Rejection.FENCED, Rejection.STALE_PARENT}),
         ("MIXED", {"consolidate", "reclaim", "preempt", "release", "refused"}),
         ("DEVICES", {"partition", "reclaim", "preempt", "release", "refused"}),

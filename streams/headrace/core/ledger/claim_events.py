@@ -178,6 +178,7 @@ def claim_allocations(books: Allocations, pod: PodState) -> tuple[ClaimAllocatio
                 uid=claim.uid if claim else None,
                 classes=classes if is_extended else None,
                 replaces=held.replaces or None,
+                paid_by_another=not held.pays or None,
             )
         )
     return tuple(allocations)
@@ -303,7 +304,8 @@ def _as_written(ledger: Ledger, pod: PodState) -> DeviceAllocation:
         found = allocations.dra.held(written or (held.allocation if held else Allocation()), least)
         # It goes on paying for a device that is no longer published.
         if held is None or not same_devices(held.allocation, found.allocation):
-            held = found._replace(key=key, pays=held.pays) if held else found
+            pays = held.pays if held else not (claim and claim.holders)
+            held = found._replace(key=key, pays=pays)
         elif _milli(found) >= _milli(held) and sorted(found.gpus, key=str) != sorted(
             held.gpus, key=str
         ):

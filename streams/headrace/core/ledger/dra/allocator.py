@@ -71,7 +71,7 @@ class Allocator:
             self.held(
                 Allocation(devices=each.devices, node_selector=each.node_selector),
                 extended_milli(node, shape) if each.classes else 0,
-            )._replace(replaces=bool(each.replaces))
+            )._replace(replaces=bool(each.replaces), pays=not each.paid_by_another)
             for each in step
         )
 

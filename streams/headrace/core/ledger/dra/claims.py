@@ -7,6 +7,7 @@ its status says, whoever wrote that, and what accepted steps have given its pods
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from headrace.core.ledger.device_model import ClaimDevices, DeviceAllocation
@@ -119,13 +120,8 @@ class Claims:
 
     def named(self, pod: PodState, allocation: DeviceAllocation) -> DeviceAllocation:
         """The allocation, with the keys of this pod's claims."""
-        claims = []
-        for held, key in zip(allocation.claims, _keys_with_extended(pod), strict=False):
-            if held.key != key:
-                known = self.by_key.get(key)
-                held = held._replace(key=key, pays=not (known and known.holders))
-            claims.append(held)
-        return allocation.with_claims(tuple(claims))
+        pairs = zip(allocation.claims, _keys_with_extended(pod), strict=False)
+        return allocation._replace(claims=tuple(held._replace(key=key) for held, key in pairs))
 
     def changes_of_payer(self, pod: PodState) -> Iterator[tuple[PodState, DeviceAllocation]]:
         """For its claims, once it has come, gone or been evicted. Apply each before the next.
@@ -137,11 +133,7 @@ class Claims:
             if claim is None or (len(claim.holders) < 2 and _are_all_paying(claim, key)):
                 continue
             holders = [each for _, each in sorted(claim.holders.items())]
-            payer = min(
-                holders,
-                key=lambda p: (p.leaving, not held_by(p, key).pays),
-                default=None,
-            )
+            payer = min(holders, key=partial(_payer_order, key))
             for each in holders:
                 if held_by(each, key).pays != (each is payer):
                     claims = (
@@ -240,6 +232,12 @@ class Claims:
             for pool_id, amounts in booking.amounts:
                 for stage in booking.stages if amounts else ():
                     count(getattr(self._inventory.pools[pool_id], stage), amounts, sign)
+
+
+def _payer_order(key: str, pod: PodState) -> tuple[bool, bool, int]:
+    """Ties go so that what the latest bind recorded holds, whether or not that was to pay."""
+    pays, seq = held_by(pod, key).pays, pod.command.id.seq if pod.command else 0
+    return pod.leaving, not pays, -seq if pays else seq
 
 
 def _are_all_paying(claim: ClaimState, key: str) -> bool:
