@@ -67,18 +67,13 @@ class Costs:
             columns.seniority,
         ]
         self.gpus = lost
-        self.ties, self._tie_bits = np.zeros_like(lost), 0
-        """The other fields in one integer, the last of them rounded or left out to make it fit."""
         most_pods = int(np.bincount(columns.job).max() + np.bincount(columns.row).max())
         self._most_gpus = int(lost.max()) * most_pods
         room = min(_MOST_TIE_BITS, 60 - self._most_gpus.bit_length())
-        for field in self.fields[1:]:
-            if room and (most := int(field.max())):
-                unit = 1000 if not (field % 1000).any() else 1
-                needed = (most // unit * most_pods).bit_length()
-                bits = min(needed, room)
-                self.ties = self.ties << bits | field // unit >> needed - bits
-                room, self._tie_bits = room - bits, self._tie_bits + bits
+        self.ties, self._tie_bits, left_out = _packed(self.fields[1:], most_pods, room)
+        """With `gpus`, it makes a score that fits one integer."""
+        self.last_ties = _packed(left_out, most_pods, 62)[0] if left_out else np.zeros_like(lost)
+        """It decides between equal scores."""
 
     def score(self, gpus: int, ties: int) -> int:
         bits = self._tie_bits
@@ -98,6 +93,23 @@ class Costs:
     def total(self, positions: list[int]) -> tuple[int, ...]:
         at = np.array(positions, np.intp)
         return tuple(sum(field[at].tolist()) for field in self.fields)
+
+
+def _packed(fields: list[Ints], most_pods: int, room: int) -> tuple[Ints, int, list[Ints]]:
+    """In one integer, in which sums over so many pods keep their order. Also its bits.
+
+    A field that finds too little `room` is rounded, and is returned with those that found none.
+    """
+    packed, used = np.zeros_like(fields[0]), 0
+    for index, field in enumerate(fields):
+        if most := int(field.max()):
+            unit = 1 if (field % 1000).any() else 1000
+            needed = (most // unit * most_pods).bit_length()
+            bits = min(needed, room - used)
+            packed, used = packed << bits | field // unit >> needed - bits, used + bits
+            if bits < needed:
+                return packed, used, fields[index:]
+    return packed, used, []
 
 
 class Pool(NamedTuple):
@@ -174,7 +186,7 @@ class Candidates:
         columns, disruptions = self.columns, self._cycle.disruptions
         protected = columns.is_immune
         if self._cycle.state.catalog.budgets:
-            spent = np.array([disruptions.is_spent(pod) for pod in columns.examples])
+            spent = np.array([disruptions.is_spent(pod) for pod in columns.examples], np.bool_)
             protected = protected | spent[columns.kind] & columns.has_started
         return protected & self._open
 

@@ -53,6 +53,7 @@ class Ranking:
 
 class Option(NamedTuple):
     score: int
+    last_ties: int
     name_rank: int
     serial: int
     node: NodeState
@@ -84,10 +85,12 @@ class Options:
         while (score := scores.item(rank := int(scores.argmin()))) < NO_VICTIMS:
             if self._ranking.pool.costs.gpus_in(score) > most_gpus:
                 break
-            if heap and (score, rank) > heap[0][:2]:
+            if heap and (score, 0, rank) > heap[0][:3]:
                 break
             is_enough = heap and (compared >= MAX_COMPARED_NODES or cycle.effort > last_effort)
-            self.is_misled = bool(is_enough) or self._misses >= MAX_FAILED_NODES
+            self.is_misled = (
+                score < heap[0].score if is_enough else self._misses >= MAX_FAILED_NODES
+            )
             if self.is_misled and not patient:
                 return None
             if is_enough:
@@ -116,7 +119,9 @@ class Options:
         node = columns.nodes[columns.facts.rows_by_name[rank]]
         for score, victims in self._sets_on(node, by_trial):
             self._serial += 1
-            heappush(self._heap, Option(score, rank, self._serial, node, victims))
+            heappush(
+                self._heap, Option(score, victims.last_ties, rank, self._serial, node, victims)
+            )
 
     def _note(self, rank: int) -> None:
         score = min((o.score for o in self._heap if o.name_rank == rank), default=NO_VICTIMS)

@@ -38,6 +38,7 @@ class VictimSet(NamedTuple):
     """Those, and the pods of their gangs that go with them."""
     gpus: int
     ties: int
+    last_ties: int
 
 
 class VictimSets:
@@ -47,6 +48,7 @@ class VictimSets:
         self._cycle, self._candidates, self._pool = cycle, candidates, pool
         self._position = candidates.columns.position
         self._gpus, self._ties = pool.costs.gpus.data, pool.costs.ties.data
+        self._last_ties = pool.costs.last_ties.data
         self._by_labels = by_labels
         """The preemptor may need one victim's labels and not another's."""
 
@@ -133,9 +135,9 @@ class VictimSets:
         return sum(self._gpus[self._position[pod]] for pod in pods)
 
     def cheapest_first(self, pods: Batch) -> Batch:
-        position, gpus, ties = self._position, self._gpus, self._ties
+        position, gpus, ties, last = self._position, self._gpus, self._ties, self._last_ties
         in_order = sorted(pods, key=pod_order, reverse=True)
-        return sorted(in_order, key=lambda pod: (gpus[at := position[pod]], ties[at]))
+        return sorted(in_order, key=lambda pod: (gpus[at := position[pod]], ties[at], last[at]))
 
     def _likeness(self, pod: PodState) -> Hashable:
         """Equal for pods of which, by every rule, the cheapest will do as well as any."""
@@ -152,11 +154,12 @@ class VictimSets:
         for pods in sets:
             if (lost := self._lost_with(pods)) is not None:
                 self._cycle.effort += POD_EFFORT * len(lost)
-                gpus = ties = 0
+                gpus = ties = last = 0
                 for at in self._candidates.columns.positions(lost):
                     gpus, ties = gpus + self._gpus[at], ties + self._ties[at]
-                priced.setdefault(frozenset(lost), VictimSet(pods, lost, gpus, ties))
-        return sorted(priced.values(), key=lambda each: (each.gpus, each.ties))
+                    last += self._last_ties[at]
+                priced.setdefault(frozenset(lost), VictimSet(pods, lost, gpus, ties, last))
+        return sorted(priced.values(), key=lambda each: (each.gpus, each.ties, each.last_ties))
 
     def _lost_with(self, pods: Batch) -> Batch | None:
         """None if that would stop a job within its minimum runtime."""
