@@ -1,14 +1,14 @@
 """The pods that one search may take, in which order of precedence, and what each would lose."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.engine.cycle_state import min_resources
+from headrace.core.engine.cycle_state import Batch, min_resources
 from headrace.core.engine.placement.affinity_and_spread import Conflict
 from headrace.core.engine.placement.search import fits_any_node
-from headrace.core.engine.preemption.rules import RuleSet, may_move
+from headrace.core.engine.preemption.rules import Rule, RuleSet, may_move
 from headrace.core.engine.preemption.running_jobs import PodColumns
 from headrace.core.engine.preemption.victims import Victims
 from headrace.core.engine.work_limits import POD_EFFORT, PODS_RANKED_PER_EFFORT, QUEUE_EFFORT
@@ -17,7 +17,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, within
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_filters import Ints, Mask
-from headrace.core.projections.queue_info import Rank
+from headrace.core.projections.queue_info import QueueShares, Rank
 
 _LOWEST, _HIGHEST = -(1 << 62), 1 << 62
 # These keep every product and every sum of costs within an integer.
@@ -127,7 +127,6 @@ class Candidates:
         self.columns = columns = rules.running.columns(rules.by_leaf, rules.named)
         self._rule_of = [rules.by_leaf.get(leaf) for leaf in columns.leaves]
         self.spend()
-        self._cycle.effort += QUEUE_EFFORT * len(rules.by_leaf)
         self.named = columns.of_jobs(rules.named)
         below = [
             _LOWEST
@@ -138,29 +137,28 @@ class Candidates:
             for rule in self._rule_of
         ]
         self._outranked = columns.priority < np.array([*below, _LOWEST])[columns.leaf]
-        opened = self._by_leaf(self._rule_of) if rules.mover else self._outranked
+        opened = columns.leaf < len(columns.leaves) if rules.mover else self._outranked
         opened = opened & columns.is_preemptible | self.named
         self._open = opened & columns.in_place & ~columns.of_jobs([rules.preemptor.job])
         self._too_young = self._find_young()
-        self._evictable = self.named | self._promising()
+        self._evictable = self.named | self._promising(self._open & self._outranked)
         self._spared: dict[Job, bool] = {}
         self._rivals: dict[Hashable, Mask] = {}
 
     def pools(self) -> Iterator[Mask]:
         """Each has the one before it and more, and is tried only if that one has failed."""
-        columns, rules = self.columns, zip(self.columns.leaves, self._rule_of, strict=True)
+        columns, evictable = self.columns, self._evictable
         able = self._open & ~self.protected() & ~(self._too_young & ~self._can_shrink())
-        last_resort = self._by_leaf(rule and rule.is_last_resort(leaf) for leaf, rule in rules)
         # A DaemonSet's pod serves its whole node, and can run nowhere else.
         work, last = able & ~columns.is_daemon, np.zeros_like(able)
-        free = self._movable(work & ~self._evictable & ~columns.has_started)
+        unstarted = self._movable(work & ~evictable & ~columns.has_started)
 
         def each_pool() -> Iterator[Mask]:
-            yield free | work & self._evictable & (self.named | ~last_resort | ~columns.has_started)
-            yield free | work & self._evictable
-            rules = zip(columns.leaves, self._rule_of, strict=True)
-            takeable = self._by_leaf(rule and rule.may_take_from(leaf) for leaf, rule in rules)
-            takeable = self._evictable | takeable & self._outranked
+            last_resort = self._where(work & evictable, lambda rule, q: rule.is_last_resort(q))
+            yield unstarted | work & evictable & ~(last_resort & columns.has_started & ~self.named)
+            yield unstarted | work & evictable
+            unlikely = able & ~evictable & self._outranked
+            takeable = evictable | self._where(unlikely, lambda rule, q: rule.may_take_from(q))
             yield (movable := work & takeable | self._movable(work & ~takeable))
             yield movable | able & takeable
 
@@ -178,7 +176,8 @@ class Candidates:
             known = columns.derived["costs"] = key, costs
         if not self._victims.by_job:
             return Pool(pods, known[1], pods)
-        spent = self._evictable & ~self.named & ~self._promising() | self.protected()
+        of_queues = pods & self._evictable & ~self.named
+        spent = of_queues & ~self._promising(of_queues) | self.protected()
         return Pool(pods, known[1], pods & ~spent)
 
     def protected(self) -> Mask:
@@ -216,14 +215,20 @@ class Candidates:
             rivals[picks] = [conflict.is_with(columns.pods[at]) for at in picks.tolist()]
         return rivals
 
-    def may_go(self, pod: PodState, pool: Pool) -> bool:
-        at = self.columns.position.get(pod)
-        if at is None or not pool.pods.item(at) or not self._victims.is_in_place(pod):
-            return False
-        if (spared := self._spared.get(job := job_of(pod))) is None:
-            found = self._rules.queue_rule(job)
-            spared = self._spared[job] = found is not None and found[1].spares(job)
-        return not spared
+    def among(self, pods: Iterable[PodState], pool: Pool) -> Batch:
+        """Those of these that are in the pool, and still in place."""
+        position, in_pool, taken = self.columns.position, pool.pods.data, self._victims.by_job
+        found = []
+        for pod in pods:
+            if (at := position.get(pod)) is not None and in_pool[at] and (job := pod.job):
+                if (spared := self._spared.get(job)) is None:
+                    leaf_and_rule = self._rules.queue_rule(job)
+                    spared = self._spared[job] = bool(
+                        leaf_and_rule and leaf_and_rule[1].spares(job)
+                    )
+                if not (spared or pod in taken.get(job, ())):
+                    found.append(pod)
+        return found
 
     def may_evict(self, pod: PodState) -> bool:
         """If not, it can only be moved."""
@@ -243,7 +248,7 @@ class Candidates:
     def most_gpus(self, pods: Mask) -> int:
         """An upper bound on those that the rules could let these lose."""
         columns, charged = self.columns, pods & ~self.named
-        if (columns.frees[0] != columns.gpus)[pods].any():
+        if ((columns.frees[0] != columns.gpus) & pods).any():
             return UNLIMITED
         by_job, sums = np.zeros_like(columns.gpus), np.zeros(len(columns.leaves) + 1, np.int64)
         largest = np.zeros_like(sums)
@@ -260,14 +265,18 @@ class Candidates:
         """For some passes over the columns."""
         self._cycle.effort += len(self.columns.pods) // PODS_RANKED_PER_EFFORT
 
-    def _by_leaf(self, values: Iterable[object]) -> Mask:
-        return np.array([*map(bool, values), False])[self.columns.leaf]
+    def _where(self, pods: Mask, holds: Callable[[Rule, QueueShares], bool]) -> Mask:
+        """Those of these whose queue passes this test of its rule."""
+        columns, passes = self.columns, np.zeros(len(self._rule_of) + 1, np.bool_)
+        passes[columns.leaf[pods]] = True
+        for at in np.flatnonzero(passes).tolist():
+            self._cycle.effort += POD_EFFORT
+            rule = self._rule_of[at] if at < len(self._rule_of) else None
+            passes[at] = rule is not None and holds(rule, columns.leaves[at])
+        return pods & passes[columns.leaf]
 
-    def _promising(self) -> Mask:
-        rules = zip(self.columns.leaves, self._rule_of, strict=True)
-        self._cycle.effort += QUEUE_EFFORT * len(self._rules.by_leaf)
-        promising = self._by_leaf(rule and rule.is_promising(leaf) for leaf, rule in rules)
-        return promising & self._outranked
+    def _promising(self, pods: Mask) -> Mask:
+        return self._where(pods, lambda rule, leaf: rule.is_promising(leaf))
 
     def _can_shrink(self) -> Mask:
         if not self._too_young.any():
@@ -291,11 +300,11 @@ class Candidates:
 
     def _find_young(self) -> Mask:
         columns, mover = self.columns, self._rules.mover
+        if not any(leaf.longest_min_runtime_ms for leaf in columns.leaves):
+            return np.zeros_like(self._open)
         rules = list(zip(columns.leaves, self._rule_of, strict=True))
         evicting = [rule.min_runtime_ms(leaf) if rule else 0 for leaf, rule in rules]
         moving = [mover.min_runtime_ms(leaf) if mover else 0 for leaf, _ in rules]
-        if not any(evicting) and not any(moving):
-            return np.zeros_like(self._open)
         evicting_ms, moving_ms = (np.array([*ms, 0])[columns.leaf] for ms in (evicting, moving))
         runtime_ms = np.where(self._outranked, evicting_ms, moving_ms)
         until_ms = columns.running_since_ms() + runtime_ms

@@ -140,7 +140,10 @@ class Losses:
     def _losses(self, job: Job, leaf: QueueShares) -> Iterator[Loss]:
         """A minimum goes at one stroke, and the pods above it one by one."""
         lost = [victim for victim in self._victims.of(job) if victim.lost]
-        together, singly = minimum_and_rest(lost) if len(lost) > 1 else (lost, [])
+        if len(lost) == 1:
+            yield Loss(leaf, lost[0].charge, lost[0].is_needed, lost[0].running)
+            return
+        together, singly = minimum_and_rest(lost)
         singly += [victim for victim in together if not victim.is_needed]
         charges = self._charges(lost)
         yield from (Loss(leaf, charges[victim], running=victim.running) for victim in singly)

@@ -57,7 +57,7 @@ class QueueLimits:
         is_eased = False
         for pod in sets.cheapest_first(pods):
             if (now := self._preemptor.shortfall()) and now[0] == found:
-                is_eased |= self._candidates.may_go(pod, pool) and self._take([pod])
+                is_eased |= bool(self._candidates.among([pod], pool)) and self._take([pod])
         return is_eased
 
     def _few(self, found: Excess, amount: int, pool: Pool) -> Batch:
@@ -74,8 +74,7 @@ class QueueLimits:
             rank = positions_in_runs(sizes)
             rank -= positions_in_runs(np.cumsum((np.diff(scores, prepend=-1) != 0) | (rank == 0)))
             picks = picks[rank < amount // amounts[picks] + MAX_SPARE_VICTIMS]
-        pods = (candidates.columns.pods[at] for at in picks.tolist())
-        return [pod for pod in pods if candidates.may_go(pod, pool)]
+        return candidates.among((candidates.columns.pods[at] for at in picks.tolist()), pool)
 
     def _take(self, pods: Batch) -> bool:
         jobs = list(dict.fromkeys(map(job_of, pods)))

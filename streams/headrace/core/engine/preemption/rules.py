@@ -278,6 +278,7 @@ class Reclaim(Rule):
         self._claim, has_gpus = preemptor.claim, self.wanted.gpu > 0
         self._is_mended = has_gpus and self.leaf.is_spent and not preemptor.job.spec.preemptible
         """It is a gang that was guaranteed when it started, and has lost pods since."""
+        self._bounds: dict[QueueShares, Resources] = {}
         self._models = None
         if self.cycle.tree.has_model_quotas:
             self._models = ReclaimByModel(self.cycle, self.leaf, preemptor.batch, self.wanted)
@@ -361,8 +362,11 @@ class Reclaim(Rule):
 
     def _bound(self, ours: QueueShares, theirs: QueueShares) -> Resources:
         """What their side keeps."""
-        bound = theirs.allocatable
-        return least(bound, theirs.deserved) if self._is_guaranteed(ours) else bound
+        if (bound := self._bounds.get(theirs)) is None:
+            bound = theirs.allocatable
+            bound = least(bound, theirs.deserved) if self._is_guaranteed(ours) else bound
+            self._bounds[theirs] = bound
+        return bound
 
     def _has_too_much(
         self,

@@ -214,7 +214,7 @@ class PodColumns:
         cycle.shared_effort += JOB_EFFORT * len(pods)
         self.pods += pods
         self.position.update(zip(pods, range(start, len(self.pods)), strict=True))
-        jobs, nodes = [job_of(pod) for pod in pods], cycle.state.allocations.nodes
+        jobs, nodes = [pod.job for pod in pods if pod.job], cycle.state.allocations.nodes
         leaves = {leaf.name: at for at, leaf in enumerate(self.leaves)}
         priority = _ints([each.spec.priority for each in jobs])
         if not cycle.state.catalog.queues:
@@ -227,7 +227,7 @@ class PodColumns:
             "row": _ints([nodes[pod.node or ""].row for pod in pods]),
             "leaf": _ints([leaves.get(each.spec.queue, len(leaves)) for each in jobs]),
             "priority": priority,
-            "kind": _ints([self._kind_of(pod) for pod in pods]),
+            "kind": self._kinds_of(pods),
             "started_ms": _ints(
                 [p.started_ms or j.started_ms or j.spec.started_ms or now_ms for p, j in since]
             ),
@@ -237,10 +237,10 @@ class PodColumns:
             "minimum": minimum,
             "seniority": seniority,
             "is_spare": is_spare > 0,
-            "is_preemptible": np.array([each.spec.preemptible for each in jobs], np.bool_),
-            "has_started": np.array(list(map(cycle.has_started, pods)), np.bool_),
-            "is_daemon": np.array(list(map(is_daemon, pods)), np.bool_),
-            "is_immune": np.array([is_immune(cycle, pod) for pod in pods], np.bool_),
+            "is_preemptible": _mask([each.spec.preemptible for each in jobs]),
+            "has_started": _mask([not (p.nominated or p.key in cycle.assumed) for p in pods]),
+            "is_daemon": _mask([pod.membership.owner and is_daemon(pod) for pod in pods]),
+            "is_immune": _mask([is_immune(cycle, pod) for pod in pods]),
             "in_place": np.ones(len(pods), np.bool_),
         }
         for name, values in new.items():
@@ -271,23 +271,30 @@ class PodColumns:
                 pods.append(pod)
         return members
 
-    def _kind_of(self, pod: PodState) -> int:
-        cards = pod.allocation.loads and len(pod.allocation.cards)
+    def _kinds_of(self, pods: list[PodState]) -> Ints:
         # Pods of one shape share equal charges, and the models in them take long to compare.
-        key: Hashable = pod.shape, id(pod.charge), cards
+        keys: list[Hashable] = [
+            (pod.shape, id(pod.charge), len(pod.allocation.loads)) for pod in pods
+        ]
         if self._cycle.state.catalog.budgets:
-            key = key, *(budget.key for budget in self._cycle.disruptions.covering(pod))
-        if (kind := self._kinds.get(key)) is None:
-            kind = self._kinds[key] = len(self.examples)
-            self.examples.append(pod)
-            self.charges.append(pod.charge)
-            amounts = pod.charge.gpu, *pod.frees.basic
-            self._amounts.append(tuple(min(amount, MOST_AMOUNT) for amount in amounts))
-        return kind
+            budgets = map(self._cycle.disruptions.covering, pods)
+            keys = [(key, *(b.key for b in its)) for key, its in zip(keys, budgets, strict=True)]
+        for key, pod in dict(zip(keys, pods, strict=True)).items():
+            if key not in self._kinds:
+                self._kinds[key] = len(self.examples)
+                self.examples.append(pod)
+                self.charges.append(pod.charge)
+                amounts = pod.charge.gpu, *pod.frees.basic
+                self._amounts.append(tuple(min(amount, MOST_AMOUNT) for amount in amounts))
+        return _ints([self._kinds[key] for key in keys])
 
 
 def _can_do_without(job: Job, pods: PodSet) -> bool:
     return bool(job.min_children) and job.meets(lambda each: each is not pods and each.is_placed())
+
+
+def _mask(values: list[Any]) -> Mask:
+    return np.fromiter(map(bool, values), np.bool_, len(values))
 
 
 def _ints(values: list[Any]) -> Ints:
@@ -311,10 +318,12 @@ def is_daemon(pod: PodState) -> bool:
 
 def is_immune(cycle: Cycle, pod: PodState) -> bool:
     """Whether no rule may take it."""
-    job = job_of(pod)
-    if job in cycle.immune or job.spec.unavailable or (pod.nominated and pod.is_preemptor):
+    job = pod.job
+    if not job or job in cycle.immune or job.spec.unavailable:
         return True
-    return pod.refused_eviction(cycle.state.now_ms) or fails_owner(cycle, pod)
+    if pod.eviction_backoff and pod.refused_eviction(cycle.state.now_ms):
+        return True
+    return pod.is_preemptor if pod.nominated else fails_owner(cycle, pod)
 
 
 def fails_owner(cycle: Cycle, pod: PodState) -> bool:

@@ -29,7 +29,7 @@ from headrace.core.engine.reservations import lasting_first
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, SEARCH_EFFORT
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import UNLIMITED, within
+from headrace.core.ledger.resources import UNLIMITED, Resources, within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
 from headrace.core.projections.node_filters import Mask
 
@@ -79,6 +79,8 @@ class VictimSearch:
         is_plain = not (rules.preemptor.is_capped or self._chooses_domains)
         self._greedy_is_least = len(batch) == 1 and is_plain
         self._found: dict[tuple[bytes, Area], _Plan | None] = {}
+        self._free: tuple[int, Resources] | None = None
+        """In all, when the nodes last changed."""
         self._held: _Plan | None = None
         """The one that the trial holds."""
 
@@ -349,8 +351,9 @@ class VictimSearch:
     def _reprieve(self, plan: _Plan) -> bool:
         self._hold(plan)
         victims, can_stay = self.victims, partial(self._can_stay, plan)
+        savepoint = self._trial.savepoint()
         victims.reprieve(sorted(victims.by_job, key=self._order), can_stay, self._losses.move_lost)
-        return self._losses.all_allowed()
+        return self._trial.savepoint() == savepoint or self._losses.all_allowed()
 
     def _order(self, job: Job) -> tuple[bool, bool, int, int, JobOrder]:
         """Of reprieves: first those that would lose most."""
@@ -361,7 +364,9 @@ class VictimSearch:
     def _can_stay(self, plan: _Plan, victims: list[Victim]) -> bool:
         state, batch = self._cycle.state, list(plan.placed)
         lost = [victim.pod for victim in victims if victim.lost]
-        if not within(min_resources(lost), state.columns.free_in_all(View.LATER)):
+        if self._free is None or self._free[0] != state.columns.changed_nodes.mark:
+            self._free = state.columns.changed_nodes.mark, state.columns.free_in_all(View.LATER)
+        if not within(min_resources(lost), self._free[1]):
             return False
         homes = {victim.home.node.name for victim in victims}
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.

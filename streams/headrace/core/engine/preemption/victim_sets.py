@@ -16,7 +16,7 @@ from headrace.core.engine.preemption.victims import Victim, Victims, useless_wit
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT
 from headrace.core.ledger.device_model import LOADED
 from headrace.core.ledger.nodes import LATER, NodeState
-from headrace.core.ledger.pods import PodState, pod_order
+from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape, plus, total, within
 from headrace.core.projections.device_use import dra_cards
 from headrace.core.projections.jobs import Job, job_of
@@ -57,8 +57,7 @@ class VictimSets:
     ) -> list[VictimSet]:
         """Counted, where counting can tell. The pod may then still not fit, for other reasons."""
         self._cycle.effort += POD_EFFORT * len(node.pods)
-        may_go, pool, shape = self._candidates.may_go, self._pool, pod.shape
-        pods = [each for each in node.pods.values() if may_go(each, pool)]
+        pods, shape = self._candidates.among(node.pods.values(), self._pool), pod.shape
         shortages = _shortages(node, shape)
         for conflict in conflicts:
             if (excess := conflict.excess.item(node.row)) > 0:
@@ -136,8 +135,9 @@ class VictimSets:
 
     def cheapest_first(self, pods: Batch) -> Batch:
         position, gpus, ties, last = self._position, self._gpus, self._ties, self._last_ties
-        in_order = sorted(pods, key=pod_order, reverse=True)
-        return sorted(in_order, key=lambda pod: (gpus[at := position[pod]], ties[at], last[at]))
+        return sorted(
+            pods, key=lambda pod: (gpus[at := position[pod]], ties[at], last[at], pod.key)
+        )
 
     def _likeness(self, pod: PodState) -> Hashable:
         """Equal for pods of which, by every rule, the cheapest will do as well as any."""
@@ -182,9 +182,7 @@ class VictimSets:
         for row in np.flatnonzero(near).tolist():
             pods = self._cycle.state.allocations.rows[row].pods.values()
             self._cycle.effort += POD_EFFORT * len(pods)
-            for pod in pods:
-                if self._candidates.may_go(pod, self._pool) and conflict.is_with(pod):
-                    yield pod
+            yield from filter(conflict.is_with, self._candidates.among(pods, self._pool))
 
     def _tried(self, node: NodeState, pod: PodState, pods: Batch, least: Batch) -> Iterator[Batch]:
         """Those that are needed of `least` and a card's pods, for each card; or else of all."""
@@ -285,6 +283,9 @@ def _covers(
 
     If the limit leaves none of those, it gives the ones with some to spare.
     """
+    if len(kinds) == 1 == len(needs):
+        count = -(-needs[0] // eased[0][0])
+        return [kinds[0][:count]] if count <= len(kinds[0]) else []
     most = [(0,) * len(needs)]
     for pods, amounts in zip(reversed(kinds), reversed(eased), strict=True):
         most.append(tuple([m + a * len(pods) for m, a in zip(most[-1], amounts, strict=True)]))

@@ -65,9 +65,6 @@ class Victims:
     def __contains__(self, pod: PodState) -> bool:
         return pod in self.by_job.get(job_of(pod), ())
 
-    def is_in_place(self, pod: PodState) -> bool:
-        return pod.node is not None and not pod.leaving and pod not in self
-
     def is_broken(self, job: Job) -> bool:
         return any(each.lost and each.is_needed for each in self.by_job.get(job, {}).values())
 
