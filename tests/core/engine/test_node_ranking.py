@@ -5,7 +5,7 @@ import pytest
 from headrace.core.engine.preemption import node_ranking, search, victim_placer
 from headrace.core.engine.preemption.victim_sets import VictimSets
 from testbed.manifests import node
-from testbed.sharing import queue
+from testbed.sharing import queue, topology
 from tests.core.engine.world import World, pending, running
 
 NODES = 6
@@ -109,3 +109,81 @@ def test_young_jobs_are_spared_until_their_minimum_runtime_is_over(monkeypatch):
     world.sim.schedule()
 
     assert world.evicted() == ["young-0", "young-1"]
+
+
+def cluster_of(*nodes):
+    """Each node is a list of its jobs' GPUs. Its jobs are younger than those of the one before."""
+    world = World(queue("q", quota=-1), starvation_ms=-1, max_moved_jobs=0)
+    for index, sizes in enumerate(nodes):
+        world.add(node(f"n{index}", 8, labels={"rack": f"r{index // 2}"}))
+        for each, gpus in enumerate(sizes):
+            world.job(f"n{index}j{each}", "q", running(f"n{index}", gpus=gpus))
+    return world
+
+
+def test_the_node_whose_victims_add_up_exactly_is_found():
+    world = cluster_of([4, 4], [1, 5, 2], [4, 4], [2, 2, 2, 2])
+    world.job("urgent", "q", pending(gpus=5), priority=75)
+
+    world.cycle()
+
+    assert world.evicted() == ["n1j1-0"]
+
+
+@pytest.mark.parametrize(("pods", "evicted"), [(1, "n0j0"), (3, "gang")])
+def test_a_gang_costs_all_its_gpus_and_is_worth_all_the_nodes_that_it_clears(pods, evicted):
+    world = cluster_of([5], [6], [6], [], [], [])
+    world.job("gang", "q", *(running(f"n{i}", gpus=4) for i in (3, 4, 5)), minimum=3)
+    world.job("urgent", "q", pending(pods, gpus=8), minimum=pods, priority=75)
+
+    world.cycle()
+
+    assert {name.partition("-")[0] for name in world.evicted()} == {evicted}
+
+
+def test_an_elastic_job_costs_only_the_pods_above_its_minimum_until_those_are_gone():
+    world = cluster_of([], [], [], [7])
+    world.job("elastic", "q", *(running(f"n{i}", gpus=5) for i in range(3)), minimum=2)
+    world.job("urgent", "q", pending(2, gpus=8), minimum=2, priority=75)
+
+    world.cycle()
+
+    assert world.evicted() == ["elastic-2", "n3j0-0"]
+
+
+def test_the_rack_that_costs_least_is_found_though_another_has_more_free():
+    world = cluster_of([5], [5], [3], [8], [6], [6])
+    world.add(topology("dc", "rack"))
+    rule = {"topology": "dc", "requiredTopologyLevel": "rack"}
+    world.job("urgent", "q", pending(gpus=8), priority=75, topologyConstraint=rule)
+
+    world.cycle()
+
+    assert world.evicted() == ["n2j0-0"]
+
+
+def test_the_user_of_a_host_port_that_loses_least_goes():
+    def with_port(pods):
+        pods[0]["spec"]["containers"][0]["ports"] = [{"containerPort": 80, "hostPort": 80}]
+        return pods
+
+    world = cluster_of([], [1], [])
+    for index, gpus in enumerate((3, 2, 4)):
+        world.job(f"web{index}", "q", with_port(running(f"n{index}", gpus=gpus)))
+    world.job("urgent", "q", with_port(pending()), priority=75)
+
+    world.cycle()
+
+    assert world.evicted() == ["web1-0"]
+
+
+def test_a_gang_takes_from_each_queue_no_more_than_it_has_too_much():
+    queues = [queue(name, quota=2, weight=0) for name in "abc"]
+    world = World(*(node(f"n{i}", 1) for i in range(12)), *queues, queue("owner", quota=6))
+    for index in range(12):
+        world.job(f"{'abc'[index % 3]}{index}", "abc"[index % 3], running(f"n{index}"))
+    world.job("gang", "owner", pending(6), minimum=6)
+
+    world.cycle()
+
+    assert "".join(name[0] for name in world.evicted()) == "aabbcc"

@@ -141,7 +141,7 @@ class Losses:
         """A minimum goes at one stroke, and the pods above it one by one."""
         lost = [victim for victim in self._victims.of(job) if victim.lost]
         if len(lost) == 1:
-            yield Loss(leaf, lost[0].charge, lost[0].is_needed, lost[0].running)
+            yield Loss(leaf, self._charges(lost)[lost[0]], lost[0].is_needed, lost[0].running)
             return
         together, singly = minimum_and_rest(lost)
         singly += [victim for victim in together if not victim.is_needed]
@@ -153,6 +153,8 @@ class Losses:
 
     def _charges(self, lost: list[Victim]) -> dict[Victim, Resources]:
         """A shared claim is lost only with the last of its pods, which may be any of them."""
+        if not any(victim.home.allocation.claims for victim in lost):
+            return {victim: victim.charge for victim in lost}
         known, charges, counted = self._cycle.state.allocations.claims.by_key, {}, set[str]()
         for victim in lost:
             node, allocation, _ = victim.home

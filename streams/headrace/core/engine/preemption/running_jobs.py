@@ -214,34 +214,26 @@ class PodColumns:
         cycle.shared_effort += JOB_EFFORT * len(pods)
         self.pods += pods
         self.position.update(zip(pods, range(start, len(self.pods)), strict=True))
-        jobs, nodes = [pod.job for pod in pods if pod.job], cycle.state.allocations.nodes
-        leaves = {leaf.name: at for at, leaf in enumerate(self.leaves)}
-        priority = _ints([each.spec.priority for each in jobs])
+        row, started_ms, leaf, priority, kind, *flags = self._read(pods)
         if not cycle.state.catalog.queues:
             # A gang is preempted by its highest priority.
-            np.maximum.at(priority, job - start, _ints([pod.priority for pod in pods]))
+            np.maximum.at(priority, job - start, priority.copy())
             priority = priority[job - start]
-        now_ms = cycle.state.now_ms
-        since = zip(pods, jobs, strict=True)
+        masks = ("is_preemptible", "has_started", "is_daemon", "is_immune")
         new = {
-            "row": _ints([nodes[pod.node or ""].row for pod in pods]),
-            "leaf": _ints([leaves.get(each.spec.queue, len(leaves)) for each in jobs]),
+            "row": row,
+            "leaf": leaf,
             "priority": priority,
-            "kind": self._kinds_of(pods),
-            "started_ms": _ints(
-                [p.started_ms or j.started_ms or j.spec.started_ms or now_ms for p, j in since]
-            ),
+            "kind": kind,
+            "started_ms": started_ms,
             "job": job,
             "pod_set": pod_set,
             "unit": unit,
             "minimum": minimum,
             "seniority": seniority,
             "is_spare": is_spare > 0,
-            "is_preemptible": _mask([each.spec.preemptible for each in jobs]),
-            "has_started": _mask([not (p.nominated or p.key in cycle.assumed) for p in pods]),
-            "is_daemon": _mask([pod.membership.owner and is_daemon(pod) for pod in pods]),
-            "is_immune": _mask([is_immune(cycle, pod) for pod in pods]),
             "in_place": np.ones(len(pods), np.bool_),
+            **{name: values > 0 for name, values in zip(masks, flags, strict=True)},
         }
         for name, values in new.items():
             setattr(self, name, np.concatenate([getattr(self, name), values]) if start else values)
@@ -271,30 +263,51 @@ class PodColumns:
                 pods.append(pod)
         return members
 
-    def _kinds_of(self, pods: list[PodState]) -> Ints:
-        # Pods of one shape share equal charges, and the models in them take long to compare.
-        keys: list[Hashable] = [
-            (pod.shape, id(pod.charge), len(pod.allocation.loads)) for pod in pods
-        ]
-        if self._cycle.state.catalog.budgets:
-            budgets = map(self._cycle.disruptions.covering, pods)
-            keys = [(key, *(b.key for b in its)) for key, its in zip(keys, budgets, strict=True)]
-        for key, pod in dict(zip(keys, pods, strict=True)).items():
-            if key not in self._kinds:
-                self._kinds[key] = len(self.examples)
-                self.examples.append(pod)
-                self.charges.append(pod.charge)
-                amounts = pod.charge.gpu, *pod.frees.basic
-                self._amounts.append(tuple(min(amount, MOST_AMOUNT) for amount in amounts))
-        return _ints([self._kinds[key] for key in keys])
+    def _read(self, pods: list[PodState]) -> list[Ints]:
+        """In one pass, since it takes longest to reach each pod. Most of them are alike."""
+        cycle, state = self._cycle, self._cycle.state
+        nodes, assumed, now_ms = state.allocations.nodes, cycle.assumed, state.now_ms
+        leaves = {leaf.name: at for at, leaf in enumerate(self.leaves)}
+        covering = cycle.disruptions.covering if state.catalog.budgets else None
+        known, traits, values = dict[Hashable, int](), list[tuple[int, ...]](), list[int]()
+        for pod in pods:
+            job = job_of(pod)
+            spec, owner = job.spec, pod.membership.owner
+            flags = (
+                spec.preemptible,
+                not (pod.nominated or pod.key in assumed),
+                owner is not None and is_daemon(pod),
+                is_immune(cycle, pod),
+            )
+            # Pods of one shape share equal charges, and the models in them take long to compare.
+            budgets = covering and tuple(budget.key for budget in covering(pod))
+            kind = pod.shape, id(pod.charge), len(pod.allocation.loads), budgets
+            if (
+                at := known.get(key := (kind, spec.queue, spec.priority, pod.priority, flags))
+            ) is None:
+                at = known[key] = len(traits)
+                priority = (
+                    spec.priority if state.catalog.queues else max(spec.priority, pod.priority)
+                )
+                leaf = leaves.get(spec.queue, len(leaves))
+                traits.append((leaf, priority, self._kind_of(pod, budgets), *flags))
+            started_ms = pod.started_ms or job.started_ms or spec.started_ms or now_ms
+            values += nodes[pod.node or ""].row, started_ms, at
+        row, started, alike = _ints(values).reshape(-1, 3).T.copy()
+        return [row, started, *_ints(traits).reshape(-1, 7).T.take(alike, axis=1)]
+
+    def _kind_of(self, pod: PodState, budgets: Hashable) -> int:
+        if (key := (pod.shape, pod.charge, len(pod.allocation.loads), budgets)) not in self._kinds:
+            self._kinds[key] = len(self.examples)
+            self.examples.append(pod)
+            self.charges.append(pod.charge)
+            amounts = pod.charge.gpu, *pod.frees.basic
+            self._amounts.append(tuple(min(amount, MOST_AMOUNT) for amount in amounts))
+        return self._kinds[key]
 
 
 def _can_do_without(job: Job, pods: PodSet) -> bool:
     return bool(job.min_children) and job.meets(lambda each: each is not pods and each.is_placed())
-
-
-def _mask(values: list[Any]) -> Mask:
-    return np.fromiter(map(bool, values), np.bool_, len(values))
 
 
 def _ints(values: list[Any]) -> Ints:
@@ -323,7 +336,9 @@ def is_immune(cycle: Cycle, pod: PodState) -> bool:
         return True
     if pod.eviction_backoff and pod.refused_eviction(cycle.state.now_ms):
         return True
-    return pod.is_preemptor if pod.nominated else fails_owner(cycle, pod)
+    if pod.nominated:
+        return pod.is_preemptor
+    return bool(pod.membership.eviction_fails_owner) and fails_owner(cycle, pod)
 
 
 def fails_owner(cycle: Cycle, pod: PodState) -> bool:
