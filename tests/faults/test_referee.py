@@ -135,7 +135,7 @@ def test_a_bare_pod_that_is_moved_is_a_violation(monkeypatch):
         await begin(world, pod("a", nodeName="n1"), pod("b", nodeName="n2"), pod("big", gpus=2))
 
     simulate(tell)
-    for module in ("rules", "search"):
+    for module in ("rules", "candidates", "losses"):
         monkeypatch.setattr(f"headrace.core.engine.preemption.{module}.may_move", lambda *_: True)
     with pytest.raises(Violation, match="by move, but nothing would replace it"):
         simulate(tell)
