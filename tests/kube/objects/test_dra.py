@@ -169,6 +169,16 @@ def test_results_tell_a_match_from_an_error_and_spare_a_device_that_is_never_all
     assert logged.expressions == expressions
 
 
+def test_slices_that_share_a_call_each_get_their_own_results():
+    expressions = {}
+    slices = [read_slice(*(device(type=kind) for kind in kinds)) for kinds in ("ab", "", "bba")]
+    wanted = selecting("a", "device.attributes['gpu.nvidia.com'].type == 'a'", expressions)
+
+    logged = verdicts(selector_results(slices, expressions))
+
+    assert [logged[wanted.selectors[0], each.content] for each in slices] == ["10", "", "001"]
+
+
 def test_a_slow_selector_gives_way_to_a_quick_one(monkeypatch):
     now, asked, expressions = [0], [], {}
 
@@ -179,6 +189,7 @@ def test_a_slow_selector_gives_way_to_a_quick_one(monkeypatch):
 
     monkeypatch.setattr(results, "evaluate", evaluate)
     monkeypatch.setattr(results, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(results, "DEVICES_PER_CALL", 1)
     for name in ("slow", "quick"):
         selecting(name, name, expressions)
 
@@ -197,6 +208,7 @@ def test_a_costly_selector_is_tried_once_and_fails_on_every_slice(monkeypatch):
         return [True] * len(devices)
 
     monkeypatch.setattr(results, "evaluate", evaluate)
+    monkeypatch.setattr(results, "DEVICES_PER_CALL", 1)
     slices = [read_slice(device(uuid=name), name=name) for name in "abc"]
     classes = [selecting(name, name, expressions) for name in ("costly", "cheap")]
 
@@ -217,8 +229,8 @@ def test_the_cache_evaluates_only_what_is_new_and_forgets_what_nothing_uses():
     def evaluated(*objects):
         for each in objects:
             cache.put(each)
-        while pair := cache.next_pair():
-            cache.note(pair[0], pair[1].content, pair[0].evaluate(pair[1]))
+        while call := cache.next_call():
+            cache.note(call[0], call[0].evaluate(call[1]))
         return verdicts(cache.take_new())
 
     assert len(evaluated(old, kept, dropped)) == 2

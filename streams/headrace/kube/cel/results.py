@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from headrace.kube.cel.evaluator import CelDevice, TooCostlyError, evaluate
@@ -20,6 +21,8 @@ from headrace_schemas.dra import (
 from headrace_schemas.objects import AnyObject, Kind
 
 TURN_S = 0.2
+# While the informer is busy, each call waits milliseconds for the interpreter's lock.
+DEVICES_PER_CALL = 256
 HASHES_PER_RESULT = 1_000
 # Results that nothing uses are kept, since the next job may well have the same selectors.
 MAX_SPARE_RESULTS = 10_000
@@ -48,22 +51,25 @@ class Selector:
     def turns(self) -> int:
         return int(self.spent_s / TURN_S)
 
-    def evaluate(self, resource_slice: ResourceSlice) -> Verdicts:
-        """It blocks, and may be called in another thread."""
-        devices, began = resource_slice.devices, time.monotonic()
-        answers: Sequence[bool | str] = ()
+    def evaluate(self, slices: Sequence[ResourceSlice]) -> dict[str, Verdicts]:
+        """By content. It blocks, and may be called in another thread."""
+        devices, began = [_seen(s, each) for s in slices for each in s.devices], time.monotonic()
+        answers: Iterator[bool | str] = iter(())
         if not self._too_costly:
             try:
-                answers = evaluate(self.expression, [_seen(resource_slice, d) for d in devices])
+                answers = iter(evaluate(self.expression, devices))
             except TooCostlyError as error:
                 self._too_costly = str(error)
         self.spent_s += time.monotonic() - began
         if self._too_costly:
-            answers = [self._too_costly] * len(devices)
+            answers = repeat(self._too_costly)
+        return {each.content: self._verdicts(each.devices, answers) for each in slices}
+
+    def _verdicts(self, devices: Sequence[Device], answers: Iterator[bool | str]) -> Verdicts:
         # A device that is not understood is never allocated, and must not stop a pod either.
-        answers = [bool(a) if d.problem else a for a, d in zip(answers, devices, strict=True)]
-        cause = next((each for each in answers if isinstance(each, str)), None)
-        letters = "".join("e" if isinstance(each, str) else "01"[each] for each in answers)
+        own = [bool(next(answers)) if each.problem else next(answers) for each in devices]
+        cause = next((each for each in own if isinstance(each, str)), None)
+        letters = "".join("e" if isinstance(each, str) else "01"[each] for each in own)
         return Verdicts(letters, cause and f"{cause}, in {quote(self.expression)}")
 
 
@@ -141,7 +147,9 @@ class SelectorCache:
             self._users[each] -= 1
             if not self._users[each]:
                 del self._users[each]
-                self._slices.pop(each, None)
+                if self._slices.pop(each, None):
+                    for selector in self._unfinished.values():
+                        selector.missing.pop(each, None)
                 if dropped := self._unfinished.pop(each, None):
                     dropped.missing = {}
         if hashes:
@@ -152,23 +160,26 @@ class SelectorCache:
         """Whether every result has been taken."""
         return not self._unfinished
 
-    def next_pair(self) -> tuple[Selector, ResourceSlice] | None:
+    def next_call(self) -> tuple[Selector, list[ResourceSlice]] | None:
         """The selector that has had the fewest turns goes on, so a slow one delays only itself."""
-        while True:
-            selector = self._current
-            if not (selector and selector.missing and selector.turns == self._turn):
-                waiting = (each for each in self._unfinished.values() if each.missing)
-                selector = min(waiting, key=lambda s: (s.turns, len(s.missing)), default=None)
-            if selector is None:
-                return None
-            self._current, self._turn = selector, selector.turns
-            if (content := next(iter(selector.missing))) in self._slices:
-                return selector, self._slices[content]
-            del selector.missing[content]
+        selector = self._current
+        if not (selector and selector.missing and selector.turns == self._turn):
+            waiting = (each for each in self._unfinished.values() if each.missing)
+            selector = min(waiting, key=lambda each: (each.turns, len(each.missing)), default=None)
+        if selector is None:
+            return None
+        self._current, self._turn = selector, selector.turns
+        slices, devices = [], 0
+        for content in selector.missing:
+            slices.append(self._slices[content])
+            if (devices := devices + len(slices[-1].devices)) >= DEVICES_PER_CALL:
+                break
+        return selector, slices
 
-    def note(self, selector: Selector, content: str, verdicts: Verdicts) -> None:
-        selector.missing.pop(content, None)
-        selector.new[content] = verdicts
+    def note(self, selector: Selector, verdicts: dict[str, Verdicts]) -> None:
+        selector.new |= verdicts
+        for content in verdicts:
+            selector.missing.pop(content, None)
 
     def take_new(self) -> list[SelectorResults]:
         """A selector's results come all at once. With only some, its pods might evict in vain."""
@@ -255,7 +266,7 @@ def selector_results(
     for item in objects:
         if isinstance(item, ResourceSlice):
             cache.put(item.model_copy(update={"name": item.content}))
-    while pair := cache.next_pair():
-        selector, resource_slice = pair
-        cache.note(selector, resource_slice.content, selector.evaluate(resource_slice))
+    while call := cache.next_call():
+        selector, slices = call
+        cache.note(selector, selector.evaluate(slices))
     return cache.take_new()

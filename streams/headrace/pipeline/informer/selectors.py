@@ -89,11 +89,11 @@ class SelectorRunner:
 
     async def _evaluate_for(self, seconds: float) -> None:
         until = time.monotonic() + seconds
-        while time.monotonic() < until and (pair := self._cache.next_pair()):
-            selector, resource_slice = pair
-            attempt = partial(asyncio.to_thread, selector.evaluate, resource_slice)
+        while time.monotonic() < until and (call := self._cache.next_call()):
+            selector, slices = call
+            attempt = partial(asyncio.to_thread, selector.evaluate, slices)
             verdicts = await retry(attempt, HeadraceError, "pods with claims wait")
-            self._cache.note(selector, resource_slice.content, verdicts)
+            self._cache.note(selector, verdicts)
 
     async def _replace_all(self) -> None:
         self._has_replaced_old, objects = True, self._cache.take_all()
