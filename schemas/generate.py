@@ -15,6 +15,9 @@ from headrace_schemas import FORMAT_VERSION, Command, JobRow, NodeRow, QueueRow,
 from headrace_schemas.base import Model
 
 FOLDER = Path(__file__).parent
+DESCRIPTIONS: dict[str, dict[str, str]] = yaml.safe_load(
+    (FOLDER / "descriptions.yaml").read_bytes()
+)
 
 
 class Topic(NamedTuple):
@@ -75,13 +78,19 @@ class _Draft7(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         made, docs = super().model_schema(schema), _field_docs(schema["cls"])
         for name, field in made["properties"].items():
-            if name in docs:
-                field["description"] = docs[name]
+            field["description"] = docs.get(name) or _description(schema["cls"], name)
             # A tag has a default only so that writers need not repeat it.
             if ("const" in field or name == "version") and "default" in field:
                 del field["default"]
                 made.setdefault("required", []).append(name)
         return made
+
+
+def _description(model: type, field: str) -> str:
+    for name in (*(each.__name__ for each in model.__mro__), "any"):
+        if text := DESCRIPTIONS.get(name, {}).get(field):
+            return text
+    raise LookupError(f"give {model.__name__}.{field} a docstring, or a line in descriptions.yaml")
 
 
 def _field_docs(model: type) -> dict[str, str]:
