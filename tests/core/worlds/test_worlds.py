@@ -205,7 +205,7 @@ def test_no_decision_depends_on_a_cache_or_on_the_order_of_an_index(name, seed, 
             assert decide(state) == made_at[offset]
 
 
-@worlds("BROKEN_GANGS", "POLICIES", "WITHOUT_QUEUES", "RESERVED", "CLAIMS", "CLAIMS_RACING", most=4)
+@worlds("BROKEN_GANGS", "POLICIES", "WITHOUT_QUEUES", "RESERVED", most=4)
 async def test_every_eviction_survives_a_restore_an_audit_and_explain(
     name, seed, tmp_path, monkeypatch
 ):
@@ -247,6 +247,14 @@ async def test_what_queues_have_spent_is_what_the_audit_counts(name, seed, tmp_p
     for row in (each for each in audited.queues if each.queue not in parents):
         spent = state.spending.spent(row.queue, yearly) / 3_600_000_000
         assert spent == pytest.approx(row.gpu_hours, abs=0.001), row.queue
+
+
+@worlds("CLAIMS", "CLAIMS_RACING")
+def test_a_history_with_claims_audits_clean_and_restores(name, seed):
+    log, _, _ = checked(name, seed)
+
+    assert auditor_of(log).finish().report.violations.in_order() == []
+    assert_restores(log, 150)
 
 
 def feasible_nodes(state):

@@ -55,7 +55,7 @@ def change_object(ledger: Ledger, before: AnyObject | None, after: AnyObject | N
     if item.kind == "DeviceClass":
         _unsettle_all(ledger)
     allocations.inventory.has_changed = True
-    settle_soon(ledger)
+    _settle_soon(ledger)
 
 
 def note_watches(ledger: Ledger) -> None:
@@ -65,7 +65,7 @@ def note_watches(ledger: Ledger) -> None:
         allocations.dra.is_blind = is_blind
         allocations.changed_nodes.note_all()
         _unsettle_all(ledger)
-        settle_soon(ledger)
+        _settle_soon(ledger)
 
 
 def finish_restore(ledger: Ledger) -> None:
@@ -78,7 +78,8 @@ def finish_restore(ledger: Ledger) -> None:
     allocations.claims.unsettled.clear()
 
 
-def settle_soon(ledger: Ledger) -> None:
+def _settle_soon(ledger: Ledger) -> None:
+    """The fold looks only at whether any pod is unsettled, and none has the empty key."""
     ledger.allocations.claims.unsettled.add("")
 
 

@@ -256,8 +256,11 @@ class ObservedEvents:
         for move in ended:
             accounts.remove(move)
         # A pod takes its nomination over only once its claims are there.
-        unplaced = (pod for pod in accounts.pods.values() if pod.claim_keys and not pod.placement)
-        for pod in [*self._arrivals, *(unplaced if ended else ())]:
+        if ended:
+            self._arrivals += (
+                p for p in accounts.pods.values() if p.claim_keys and not p.placement
+            )
+        for pod in self._arrivals:
             found = view.assignment(pod.key)
             if found and found.nominated and accounts.find(found.pod, found.uid) is pod:
                 self.claims.give(pod, found.placement)

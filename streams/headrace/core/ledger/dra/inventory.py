@@ -226,10 +226,10 @@ class Inventory:
         self.cache.forget_quotes(pool_ids, selectors)
         names = {name for pool_id in pool_ids for name in self.pools[pool_id].nodes}
         taints = any(rule.selectors or rule.device_class for rule in self._rules.values())
-        for known in filter(None, map(self.cache.matches.get, names)):
-            for key, matches in list(known.items()):
+        for cached in filter(None, map(self.cache.matches.get, names)):
+            for key, matches in list(cached.items()):
                 if taints or not selectors.isdisjoint(matches.selectors):
-                    del known[key]
+                    del cached[key]
         return names
 
     def matches(self, node_name: str, request: DeviceRequest) -> Matches:
