@@ -8,6 +8,7 @@ from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import job_row, node_rows, queue_rows
 from headrace.log.interface import TABLES
+from headrace.log.runs import RunRecorder, published
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.demo import play_demo
 from headrace_schemas import Policy
@@ -35,10 +36,13 @@ def validators(channels):
 def demo_messages():
     simulation, state = Simulation(Policy(), keep_log=True), ClusterState()
     play_demo(simulation)
+    recorder = RunRecorder(state)
     for offset, message in enumerate(simulation.log):
         yield "log", message.type, message.value
         for command in fold(state, offset, message.value).commands:
             yield "commands", command.type, command.encode()
+        runs = (published(run, labels, state) for run, labels in recorder.observe())
+        yield from (("runs", "Run", run.encode()) for run in runs if run)
     tables = {
         "nodes": node_rows(state).values(),
         "jobs": map(job_row, state.job_index.jobs.values()),
