@@ -7,29 +7,19 @@ Each trace is simulated on so many nodes of 8 GPUs, with and without time limits
 """
 
 import argparse
-import math
-import random
 import time
-from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.queueing import CARDS, with_limits
 from headrace.cli.logs import collect_seldom
 from headrace.history.forecast_report import Accuracy, Judge, Report
 from headrace.log.cursor import no_progress
 from headrace.simulation.cluster import Simulation
-from headrace.simulation.jobs import TraceJob, queued, read_jobs
+from headrace.simulation.jobs import queued, read_jobs
 from headrace_schemas import Card, Node, Policy
 
-CARDS = 8
-QUARTER_HOUR_S = 900
+LOOSENESS = 3
 HOUR_S = 3600
-
-
-def with_limits(jobs: list[TraceJob]) -> list[TraceJob]:
-    """One to three times the run time, in whole quarter hours."""
-    chance = random.Random(0)
-    quarters = (math.ceil(job.duration_s * chance.uniform(1, 3) / QUARTER_HOUR_S) for job in jobs)
-    return [replace(j, limit_s=n * QUARTER_HOUR_S) for j, n in zip(jobs, quarters, strict=True)]
 
 
 def judged(trace: Path, count: int, has_limits: bool, every: int) -> Report:
@@ -38,7 +28,7 @@ def judged(trace: Path, count: int, has_limits: bool, every: int) -> Report:
         for n in range(count)
     ]
     jobs = read_jobs(trace, nodes)
-    jobs = with_limits(jobs) if has_limits else jobs
+    jobs = list(with_limits(jobs, LOOSENESS, seed=0)) if has_limits else jobs
     simulation = Simulation(Policy())
     judge = Judge(simulation.state, every)
     simulation.on_append = lambda _, folded: judge.read(folded)
