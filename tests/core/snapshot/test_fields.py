@@ -67,6 +67,7 @@ ACCOUNTS = [
         STATE.allocations,
         ["nodes"],
         "claim_users foreign_victims imposed kept_volumes leaving charges shareable sharing "
+        "nominated_with_spread "
         "deadlines _deadline_of inventory claims dra",
     ),
     (STATE.allocations.charges, [], "has_dialects has_partitioning has_subdivided rates_in_use"),

@@ -61,6 +61,7 @@ class Allocations:
         """Only the changes to their own objects."""
         self.imposed: dict[tuple[PodTerm, int | None], int] = {}
         """How many placed pods impose each term on later ones."""
+        self.nominated_with_spread: dict[PodState, int] = {}
         self.claim_users: dict[str, dict[str, PodState]] = {}
         self.kept_volumes: dict[str, int] = {}
         self.leaving = 0
@@ -231,6 +232,8 @@ class Allocations:
             self.shareable = plus(plus(self.shareable, before, -1), node.shareable())
         for term in pod.shape.imposed:
             tally(self.imposed, term, sign)
+        if pod.nominated and (rules := pod.shape.needs.pod_rules) and rules.spread:
+            tally(self.nominated_with_spread, pod, sign)
         for binding in pod.volumes:
             if binding.volume is not None:
                 tally(self.kept_volumes, binding.volume, sign)

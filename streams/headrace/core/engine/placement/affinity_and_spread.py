@@ -10,6 +10,7 @@ from headrace.core.engine.placement.other_schedulers import nominees_on
 from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.nodes import NodeState, View, ports_clash
 from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.resources import Shape
 from headrace.core.projections.node_filters import UNLABELLED, Check, Domains, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.rules import HostPort, PodRules, PodTerm, Selector, Spread
@@ -136,6 +137,27 @@ def spread_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
     for rule, _, skew in _skews(state, pod):
         labelled = state.columns.facts.labels.domains(rule.topology_key).labelled
         yield Check("TopologySpread", rule.topology_key, labelled & (skew <= rule.max_skew))
+
+
+def nominated_spread_check(state: ClusterState, pod: PodState) -> Check:
+    """Or a victim's replacement would take back the place that its eviction freed, and go again."""
+    passes = np.ones(len(state.allocations.rows), np.bool_)
+    alike: dict[tuple[Shape, str], list[PodState]] = {}
+    for each in state.allocations.nominated_with_spread:
+        if each.job is not pod.job:
+            alike.setdefault((each.shape, each.namespace), []).append(each)
+    for (_, namespace), waiting in alike.items():
+        first = min(waiting, key=lambda each: each.key)
+        required = _spread_rules(first, required=True)
+        rows = np.array([state.nodes[each.node or ""].row for each in waiting])
+        for rule, _, skew in _skews(state, first):
+            if _is_peer(namespace, rule.selector or None, pod):
+                # The skew counts the waiting pod once more, although it is booked already.
+                full = rows[skew[rows] - matches(rule.selector, first.labels) == rule.max_skew]
+                of_row = state.columns.facts.labels.domains(rule.topology_key).of_row
+                counted = _counted_nodes(state, first, rule, required)
+                passes &= ~(np.isin(of_row, of_row[full]) & counted)
+    return Check("Other", "where it would break the topology spread of a nominated pod", passes)
 
 
 def _skews(state: ClusterState, pod: PodState) -> Iterator[tuple[Spread, Ints, Ints]]:

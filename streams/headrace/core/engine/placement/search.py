@@ -16,6 +16,7 @@ from headrace.core.engine.placement.affinity_and_spread import (
     affinity_weights,
     imposed_on,
     inter_pod_checks,
+    nominated_spread_check,
     nominee_affinity_check,
     spread_checks,
     spread_scores,
@@ -287,6 +288,10 @@ FILTERS = [
     Filter(_within_quota, lambda s: s.area is not ANYWHERE),
     Filter(_volume_checks, lambda s: s.shape.needs.claims or s.shape.needs.disks),
     Filter(lambda s: spread_checks(s.state, s.pod), lambda s: s.rules),
+    Filter(
+        lambda s: [nominated_spread_check(s.state, s.pod)],
+        lambda s: s.state.allocations.nominated_with_spread,
+    ),
     Filter(
         lambda s: inter_pod_checks(s.state, s.pod, s.rules or _NO_POD_RULES, s.imposed, s.view),
         lambda s: s.rules or s.state.allocations.imposed,
