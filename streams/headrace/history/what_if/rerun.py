@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 
 from headrace.core.engine.decide import wake_is_due
 from headrace.core.fork import fork
-from headrace.core.ledger.fold import Folded
+from headrace.core.ledger.fold import Folded, fold
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.what_if.controllers import LAST, Controllers, Finalizers, Timers
@@ -24,6 +24,7 @@ from headrace.history.what_if.recording import Arrival, Decided, Recording, Scri
 from headrace.history.what_if.scenario import Recorded, Scenario
 from headrace.log.cursor import Cursor, Moment, OnProgress, refuse_fresh_start, state_at
 from headrace.log.interface import Log, Message
+from headrace.log.records import new_claim
 from headrace.log.snapshots import Start, origin
 from headrace.simulation.cluster import OWNER, Simulation
 from headrace.simulation.objects import deletion, described, objects_besides_pods, unplaced
@@ -86,6 +87,8 @@ async def what_if(
             )
         scenario.check_against(recording.overridden)
         scenario = scenario.with_selector_results(_versions(opening, script, scenario))
+        if opening.chain.format < state.chain.format and not opening.watches:
+            _raise_level(opening, state.pool)
         keeps_time = state.chain.informer.owner != OWNER
 
         def rerun(label: str, under: Scenario) -> Outcome:
@@ -120,6 +123,12 @@ async def what_if(
             assumptions=_assumptions(script),
             search=answer,
         )
+
+
+def _raise_level(opening: ClusterState, pool: str) -> None:
+    """A script has no claims, so a rerun from a log's start would be made under level 1's rules."""
+    for claim in new_claim("informer", pool, OWNER), new_claim("allocator", pool, OWNER):
+        fold(opening, opening.chain.offset + 1, claim.encode())
 
 
 def _versions(opening: ClusterState, script: Script, scenario: Scenario) -> Iterator[AnyObject]:
