@@ -156,7 +156,13 @@ def a_binding_has_no_precondition(patch):
 
 @bug("", "by preempt, but its priority is no lower")
 def equals_are_preempted(patch):
-    patch(rules.Preempt, "outranks", lambda *_: True)
+    make = rules.Preempt.__init__
+
+    def up_to_its_own(rule, preemptor):
+        make(rule, preemptor)
+        rule.below_priority += 1
+
+    patch(rules.Preempt, "__init__", up_to_its_own)
 
 
 @bug("", "by reclaim, but the queue")
@@ -164,6 +170,7 @@ def any_queue_is_reclaimed_from(patch):
     patch(rules.Reclaim, "_has_too_much", lambda *_: True)
     patch(rules.Reclaim, "allows", lambda *_: True)
     patch(rules.Reclaim, "applies", lambda *_: True)
+    patch(rules.Reclaim, "spare_gpus", rules.Rule.spare_gpus)
 
 
 @bug("", "has run for less than")

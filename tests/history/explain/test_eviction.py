@@ -110,3 +110,18 @@ async def test_a_job_that_overran_is_told_its_limit(ask):
 
     assert (found.eviction.rule, found.eviction.for_job) == ("time_limit", "default/big")
     assert "overrun its time limit of 3,600 s" in found.eviction.message
+
+
+async def test_each_victim_of_a_job_that_needed_two_rules_is_told_its_own(ask):
+    world = World(manifests.node("n1", 8), sharing.queue("owner", quota=8), sharing.queue("guest"))
+    world.job("low", "owner", running("n1", gpus=4))
+    world.job("borrower", "guest", running("n1", gpus=4))
+    world.job("urgent", "owner", pending(gpus=8), priority=75)
+    world.settle()
+
+    low = (await ask(world.sim, "default/low-0")).eviction
+    borrower = (await ask(world.sim, "default/borrower-0")).eviction
+
+    assert (low.action, low.rule) == ("preempt", "priority")
+    assert borrower.action == "reclaim"
+    assert borrower.message.endswith('queue "owner" would have 8, of a fair share of 8')
