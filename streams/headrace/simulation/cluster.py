@@ -43,7 +43,7 @@ class Simulation:
         self.state = ClusterState()
         self.now_ms = now_ms
         self.log: list[Message] = []
-        self.on_append, self._keep_log = on_append, keep_log
+        self.on_append, self.keeps_log = on_append, keep_log
         self._reported_at = -1
         self.append(Message.of(new_claim("informer", owner=OWNER)))
         self.append(Message.of(new_claim("allocator", owner=OWNER)))
@@ -58,7 +58,7 @@ class Simulation:
         state.chain.batches = Batches()
 
     def append(self, message: Message) -> Folded:
-        if self._keep_log:
+        if self.keeps_log:
             self.log.append(message)
         folded = fold(self.state, self.state.chain.offset + 1, message.value)
         if self.on_append:

@@ -88,6 +88,8 @@ def queued(
     simulation.create([*nodes, *_queues_and_classes(jobs, capacity_milli(nodes))])
     cluster, capacity = _Cluster(simulation, jobs), capacity_milli(nodes)
     run = Run()
+    # They are most of the work, and only a log would keep them.
+    simulation.gives_reasons = simulation.keeps_log
     by_time = groupby(sorted(jobs, key=lambda job: job.submitted_s), lambda job: job.submitted_s)
     arrivals = [(time_s, list(arriving)) for time_s, arriving in by_time][::-1]
     while (time_s := cluster.next_time_s(arrivals[-1][0] if arrivals else None)) is not None:
@@ -95,6 +97,8 @@ def queued(
         allocation = percent(cluster.busy_gpus * WHOLE_CARD_MILLI, capacity)
         run.timeline.append(Sample(time_s, allocation, cluster.waiting, cluster.evictions))
         on_progress(len(cluster.waits_s), len(jobs))
+    simulation.gives_reasons = True
+    simulation.cycle(whole=True)
     run.waits_s = list(cluster.waits_s.values())
     of_gangs = [wait_s for job, wait_s in cluster.waits_s.items() if len(job.pod_gpus) > 1]
     run.figures = {
