@@ -44,7 +44,7 @@ class Simulation:
         self.now_ms = now_ms
         self.log: list[Message] = []
         self.on_append, self.keeps_log = on_append, keep_log
-        self._reported_at = -1
+        self._reported_at, self.gives_reasons = -1, True
         self.append(Message.of(new_claim("informer", owner=OWNER)))
         self.append(Message.of(new_claim("allocator", owner=OWNER)))
         self.publish(
@@ -76,7 +76,7 @@ class Simulation:
         self.publish([deletion(item) for item in objects])
 
     def next_decision(self, whole: bool) -> Decision | None:
-        return decide(self.state, whole_cycle=whole)
+        return decide(self.state, whole_cycle=whole, reasons=self.gives_reasons)
 
     def cycle(self, *, whole: bool = False) -> tuple[Command, ...] | None:
         """Decide once and fold the decision. None if there was nothing to decide."""

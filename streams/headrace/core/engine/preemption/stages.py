@@ -67,6 +67,8 @@ class Preemption:
         has_unprotected = bool(self._running.foreign or self._running.stale)
         if not (has_unprotected or cycle.state.job_index.preemptible or cycle.assumed):
             return
+        if not (has_unprotected or cycle.state.catalog.queues or self._any_outranks(job_classes)):
+            return
         for number, stage in enumerate(_STAGES):
             if attempts.enter(number) and (has_unprotected or stage is not UNPROTECTED):
                 is_late = number >= _FIRST_FOR_POSTPONED
@@ -74,6 +76,12 @@ class Preemption:
                 self.run_stage(stage, theirs, attempts, or_mixed=stage is PREEMPT)
         if attempts.is_cut_short:
             cycle.still_searching.update(job_class[0] for job_class in job_classes)
+
+    def _any_outranks(self, job_classes: list[EquivalenceClass]) -> bool:
+        """Without queues, only a lower priority or an overrun makes a victim of our own pods."""
+        highest = max(pod.priority for jobs in job_classes for pod in jobs[0].pods.values())
+        leaves, running = self._cycle.tree.queues.values(), self._running
+        return bool(running.overrunning) or any(running.has_any_below(q, highest) for q in leaves)
 
     def finish(self) -> None:
         reprieve_across_jobs(self._cycle, self._evicted)
