@@ -38,7 +38,8 @@ def test_every_setting_is_there_with_its_default(command):
 
 @pytest.mark.parametrize("page", ["commands.md", "configuration.md"])
 def test_every_option_that_it_names_exists(page):
-    existing = {"--help", "--no-evictions"}.union(*map(defaults_of, COMMANDS))
+    options = [each for command in COMMANDS for each in Commands.load(command).params]
+    existing = {"--help"}.union(*((*each.opts, *each.secondary_opts) for each in options))
 
     assert set(re.findall(r"--[a-z][a-z-]+", (DOCS / page).read_text())) <= existing
 
