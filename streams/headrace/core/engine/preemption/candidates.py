@@ -230,6 +230,10 @@ class Candidates:
                     found.append(pod)
         return found
 
+    def not_taken(self, pods: Batch) -> Batch:
+        taken = self._victims.by_job
+        return [pod for pod in pods if pod.job not in taken or pod not in taken[pod.job]]
+
     def may_evict(self, pod: PodState) -> bool:
         """If not, it can only be moved."""
         # A queue that has lost enough may yet lose more, if a larger loss counts as its last.

@@ -1,6 +1,5 @@
 """One pod's sets of victims on all nodes, the cheapest first, with a look at as few as will do."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
@@ -9,8 +8,7 @@ import numpy as np
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.preemption.candidate_nodes import NO_VICTIMS
-from headrace.core.engine.preemption.candidates import Pool
-from headrace.core.engine.preemption.victim_sets import VictimSet
+from headrace.core.engine.preemption.victim_sets import VictimSet, VictimSets
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.projections.node_filters import Ints, Mask
 
@@ -26,9 +24,11 @@ MAX_FAILED_SETS = 16
 class Ranking:
     """For one shape in one area, each node's true score or an estimate, in the order of names."""
 
-    def __init__(self, cycle: Cycle, pool: Pool, scores: Ints, nodes: Mask, unplaced: int) -> None:
+    def __init__(
+        self, cycle: Cycle, sets: VictimSets, scores: Ints, nodes: Mask, unplaced: int
+    ) -> None:
         columns, self._trial = cycle.state.columns, cycle.trial
-        self.pool, self.nodes, self.unplaced = pool, nodes, unplaced
+        self.sets, self.pool, self.nodes, self.unplaced = sets, sets.pool, nodes, unplaced
         self._changed, self._mark = columns.changed_nodes, columns.changed_nodes.mark
         self._name_rank = columns.facts.name_rank
         self._scores = scores.take(columns.facts.rows_by_name)
@@ -73,7 +73,8 @@ class Options:
         self._cycle, self._scores, self._sets_on = cycle, scores, sets_on
         self._ranking, self._keeps_scores = ranking, keeps_scores
         self._heap: list[Option] = []
-        self._failures, self._tried = Counter[int](), set[int]()
+        self._failures: dict[int, int] = {}
+        self._tried: set[int] = set()
         self._serial = self._misses = 0
         self.is_misled = False
         """The estimates have proved to be of little use."""
@@ -106,7 +107,7 @@ class Options:
 
     def failed(self, option: Option, fitted: bool) -> None:
         rank = option.name_rank
-        self._failures[rank] += 1
+        self._failures[rank] = self._failures.get(rank, 0) + 1
         if self._failures[rank] >= MAX_FAILED_SETS or self._misses >= MAX_FAILED_NODES:
             self._heap[:] = sorted(each for each in self._heap if each.name_rank != rank)
         elif not fitted and rank not in self._tried:

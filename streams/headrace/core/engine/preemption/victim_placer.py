@@ -60,12 +60,14 @@ class VictimPlacer:
         self.areas: dict[PodState, Area] = {}
         """Where each pod was allowed to go, in the order in which they were placed."""
         self.by_labels = any(pod.shape.needs.pod_rules for pod in batch)
+        self._are_unrelated = not (self.by_labels or rules.cycle.state.allocations.imposed)
         self._visited: set[Hashable] = set()
         self._rankings_left = MAX_RANKINGS
         columns = candidates.columns
         self._costless = int(columns.frees[0][pool.pods & (pool.costs.gpus == 0)].sum())
         # These follow the trial.
         self._departed = 0
+        self._full_for: tuple[Shape, Area, int] | None = None
         self._pool, self._rankings = pool, dict[tuple[Shape, Area], Ranking]()
         self._unplaced, self._drawn_up_at = (len(batch), min_resources(batch).gpu), len(batch)
 
@@ -133,7 +135,8 @@ class VictimPlacer:
 
     def _ways(self, pod: PodState, area: Area, narrowed: Area) -> Iterator[None]:
         savepoint = self._trial.savepoint()
-        if self._cycle.place_in(pod, narrowed):
+        is_full = self._full_for == (pod.shape, narrowed, self._unplaced[0])
+        if not is_full and self._cycle.place_in(pod, narrowed):
             if self._is_new(pod, pod.node, []):
                 yield
             self._trial.roll_back(savepoint)
@@ -141,13 +144,17 @@ class VictimPlacer:
             self._draw_up()
         options = self._options(pod, area, narrowed)
         is_stale = self._rankings[pod.shape, area].unplaced != self._unplaced[0]
-        yield from self._by_evictions(pod, options, not (is_stale and self._rankings_left))
+        yield from self._by_evictions(
+            pod, narrowed, options, not (is_stale and self._rankings_left)
+        )
         if options.is_misled:
             self._rankings_left -= 1
             self._draw_up(anew=True)
-            yield from self._by_evictions(pod, self._options(pod, area, narrowed), patient=True)
+            yield from self._by_evictions(pod, narrowed, self._options(pod, area, narrowed), True)
 
-    def _by_evictions(self, pod: PodState, options: Options, patient: bool) -> Iterator[None]:
+    def _by_evictions(
+        self, pod: PodState, narrowed: Area, options: Options, patient: bool
+    ) -> Iterator[None]:
         cycle, trial = self._cycle, self._trial
         while self.is_greedy or cycle.effort <= self.last_effort:
             room = self.most_gpus - self._spent() if self.most_gpus < UNLIMITED else UNLIMITED
@@ -157,6 +164,10 @@ class VictimPlacer:
             if victims.gpus > room or not self._is_new(pod, node.name, victims.lost):
                 continue
             if (fits := self._clear(pod, node, victims)) and self._is_allowed(pod, node, victims):
+                # Only this node can have room for the next, and it is the first to be looked at.
+                if self.is_greedy and victims.lost is victims.pods and self._are_unrelated:
+                    full_for = pod.shape, narrowed, self._unplaced[0] - 1
+                    trial.assign(self, "_full_for", full_for)
                 yield
                 trial.roll_back(savepoint)
                 options.succeeded()
@@ -166,12 +177,11 @@ class VictimPlacer:
 
     def _options(self, pod: PodState, area: Area, narrowed: Area) -> Options:
         conflicts, ranking = conflicts_of(self._cycle.state, pod), self._ranking(pod, area)
-        sets = VictimSets(self._cycle, self._candidates, ranking.pool, self.by_labels)
 
         def sets_on(node: NodeState, by_trial: bool) -> list[tuple[int, VictimSet]]:
             ranking.scores()
             if by_trial or conflicts or (found := ranking.known_sets.get(node.row)) is None:
-                found = sets.on(node, pod, conflicts, by_trial)
+                found = ranking.sets.on(node, pod, conflicts, by_trial)
                 others = (p.job for p in node.pods.values() if p.job and p.job is not pod.job)
                 if not (by_trial or conflicts) and all(job.spec.lone for job in others):
                     ranking.known_sets[node.row] = found
@@ -215,8 +225,7 @@ class VictimPlacer:
         return len(self._visited) > known
 
     def _labels(self, pod: PodState) -> Hashable:
-        is_read = self.by_labels or self._cycle.state.allocations.imposed
-        return frozenset(pod.labels.items()) if is_read else None
+        return None if self._are_unrelated else frozenset(pod.labels.items())
 
     def _queues_have_changed(self) -> bool:
         """Enough for another queue to be the one that should pay."""
@@ -248,7 +257,8 @@ class VictimPlacer:
             else:
                 estimates = Estimates(state, self._candidates, pool.promising)
                 scores = estimates.of_nodes(shape, nodes, self._count(shape), pool)
-            ranking = Ranking(self._cycle, pool, scores, nodes, self._unplaced[0])
+            sets = VictimSets(self._cycle, self._candidates, pool, self.by_labels)
+            ranking = Ranking(self._cycle, sets, scores, nodes, self._unplaced[0])
             self._trial.put(self._rankings, (shape, area), ranking)
         return ranking
 

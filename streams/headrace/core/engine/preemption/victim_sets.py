@@ -45,10 +45,12 @@ class VictimSets:
     def __init__(
         self, cycle: Cycle, candidates: Candidates, pool: Pool, by_labels: bool = False
     ) -> None:
-        self._cycle, self._candidates, self._pool = cycle, candidates, pool
+        self._cycle, self._candidates, self.pool = cycle, candidates, pool
         self._position = candidates.columns.position
         self._gpus, self._ties = pool.costs.gpus.data, pool.costs.ties.data
         self._last_ties = pool.costs.last_ties.data
+        self._in_order: dict[NodeState, Batch] = {}
+        """Each node's candidates, with those that have been taken since."""
         self._by_labels = by_labels
         """The preemptor may need one victim's labels and not another's."""
 
@@ -57,14 +59,13 @@ class VictimSets:
     ) -> list[VictimSet]:
         """Counted, where counting can tell. The pod may then still not fit, for other reasons."""
         self._cycle.effort += POD_EFFORT * len(node.pods)
-        pods, shape = self._candidates.among(node.pods.values(), self._pool), pod.shape
+        pods, shape = self._candidates_on(node), pod.shape
         shortages = _shortages(node, shape)
         for conflict in conflicts:
             if (excess := conflict.excess.item(node.row)) > 0:
                 rivals = dict.fromkeys(self._rivals(conflict, node))
                 shortages.append(Shortage(excess, rivals.__contains__))
-                pods = list(dict.fromkeys([*pods, *rivals]))
-        pods = self.cheapest_first(pods)
+                pods = self.cheapest_first(list({*pods, *rivals}))
         if not by_trial and (counted := self._counted(node, shape, shortages, pods)) is not None:
             return self._priced(counted)
         found = self._priced(self._covers([*_in_all(node, shape), *shortages], pods))
@@ -73,6 +74,13 @@ class VictimSets:
     def covering(self, shortage: Shortage, pods: Batch) -> list[VictimSet]:
         """The sets of these that end it, the cheapest first."""
         return self._priced(self._covers([shortage], self.cheapest_first(pods)))
+
+    def _candidates_on(self, node: NodeState) -> Batch:
+        if (pods := self._in_order.get(node)) is not None:
+            return self._candidates.not_taken(pods)
+        pods = self.cheapest_first(self._candidates.among(node.pods.values(), self.pool))
+        self._cycle.trial.put(self._in_order, node, pods)
+        return pods
 
     def _counted(
         self, node: NodeState, shape: Shape, shortages: list[Shortage], pods: Batch
@@ -182,7 +190,7 @@ class VictimSets:
         for row in np.flatnonzero(near).tolist():
             pods = self._cycle.state.allocations.rows[row].pods.values()
             self._cycle.effort += POD_EFFORT * len(pods)
-            yield from filter(conflict.is_with, self._candidates.among(pods, self._pool))
+            yield from filter(conflict.is_with, self._candidates.among(pods, self.pool))
 
     def _tried(self, node: NodeState, pod: PodState, pods: Batch, least: Batch) -> Iterator[Batch]:
         """Those that are needed of `least` and a card's pods, for each card; or else of all."""
