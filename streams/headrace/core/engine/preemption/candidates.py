@@ -64,7 +64,8 @@ class Costs:
             ~works * (gpus + 1) * priority,
             np.where(works, 0, gpus),
             columns.age_rank() + 1,
-            columns.seniority,
+            # A job's later subgroups go first, and in each its later pods.
+            columns.pod_set - columns.job + columns.seniority,
         ]
         self.gpus = lost
         most_pods = int(np.bincount(columns.job).max() + np.bincount(columns.row).max())

@@ -250,7 +250,7 @@ class PodColumns:
         self._cycle.shared_effort += POD_EFFORT * job.placed_count
         first, members, units = start + len(pods), list[tuple[int, ...]](), dict[Hashable, int]()
         self._first[job] = first if job.placed_count else -1
-        for each in job.all_sets():
+        for each in reversed(job.all_sets()):
             first_of_set = start + len(pods)
             is_spare = _can_do_without(job, each)
             in_order = sorted(each.placed.values(), key=pod_order, reverse=True)
