@@ -65,6 +65,19 @@ def test_a_pod_behind_one_with_no_limit_is_told_which_that_is(plan):
     assert "such as default/a," in pods["b"]["forecast"]
 
 
+def test_the_pod_that_is_named_is_in_its_way(plan):
+    nodes = node("n1", 2), node("n2", 8), node("n3", 4)
+    queues = queue(TEAM, quota=16), queue("small", quota=1, limit=1)
+    small, on_n1 = {"kai.scheduler/queue": "small"}, {"kubernetes.io/hostname": "n1"}
+    running = pod("here", 2, nodeName="n1"), pod("large", 8, nodeName="n2")
+    limited_ones = pod("ours", nodeName="n3", labels=small), pod("b", labels=small)
+
+    pods = plan(*nodes, *queues, *running, *limited_ones, pod("a", nodeSelector=on_n1))
+
+    assert "such as default/here," in pods["a"]["forecast"]
+    assert "such as default/ours," in pods["b"]["forecast"]
+
+
 def test_a_pod_that_has_outlived_its_limit_gives_no_basis(plan):
     overdue = since("08:00", limited("overdue", 1))
 

@@ -10,8 +10,9 @@ from headrace.core.engine.demand import most_for_one_job, queue_tree
 from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.fork import fork
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import within
+from headrace.core.ledger.resources import Shape, within
 from headrace.core.projections.jobs import Job
+from headrace.core.projections.queue_policies import ancestry
 from headrace.core.state import ClusterState
 from headrace.log.interface import Message
 from headrace.simulation.calibration import Calibration
@@ -52,7 +53,7 @@ def forecast(
     soonest_ms = _soonest_ms(state, awaited)
     run = ForwardRun(state, {} if limits_alone else _learned_ms(state), resubmits=resubmits)
     run.until_started(awaited)
-    blockers = _blockers(state)
+    blockers = _Blockers(state)
 
     def of_pod(job: Job, pod: PodState) -> Forecast:
         if (start_ms := run.starts_ms.get(pod.key)) is not None:
@@ -69,7 +70,7 @@ def forecast(
         blocker = None
         if pod not in hopeless and run.is_cut_short:
             why = "TooFarAhead"
-        elif pod not in hopeless and (blocker := blockers.get(pod.shape.wants_gpus)):
+        elif pod not in hopeless and (blocker := blockers.of(pod)):
             why = "UnknownRunTimes"
         return Forecast(made_ms=now_ms, position=positions.get(job), no_basis=why, blocker=blocker)
 
@@ -169,10 +170,29 @@ def _learned_ms(state: ClusterState) -> dict[str, int]:
     return {name: e.quantile_ms(50) for name, e in estimates if e and e.basis == "history"}
 
 
-def _blockers(state: ClusterState) -> dict[bool, str]:
-    """Of the pods that never ended, the largest: for a pod that wants GPUs, and for any other."""
-    placed = (pod for pod in state.pods.values() if pod.node and not pod.nominated)
-    largest = max(placed, key=lambda pod: (pod.frees.basic, pod.key), default=None)
-    if largest is None:
-        return {}
-    return {False: largest.key} | ({True: largest.key} if largest.shape.wants_gpus else {})
+class _Blockers:
+    """The pods that never ended in a forward run."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state, self._empty = state, EmptyCluster(state)
+        placed = (pod for pod in state.pods.values() if pod.node and not pod.nominated)
+        self._pods = sorted(placed, key=lambda pod: (pod.frees.basic, pod.key), reverse=True)
+        self._known: dict[tuple[Shape, str | None], str | None] = {}
+
+    def of(self, waiting: PodState) -> str | None:
+        """The largest of its like, by preference on a node that would suit it."""
+        shape, verdict = waiting.shape, waiting.report and waiting.report.verdict
+        queue = verdict.queue if verdict else None
+        if (shape, queue) not in self._known:
+            slots, nodes = self._empty.slots(shape), self._state.nodes
+            alike = [pod for pod in self._pods if pod.shape.wants_gpus or not shape.wants_gpus]
+
+            def rank(pod: PodState) -> tuple[bool, bool]:
+                # If a queue's limit holds it back, only that queue's pods do.
+                path = ancestry(self._state.catalog.queues, pod.job.spec.queue) if pod.job else ()
+                return queue is None or queue in path, bool(slots[nodes[pod.node or ""].row])
+
+            best = next((pod for pod in alike if all(rank(pod))), None)
+            best = best or max(alike, key=rank, default=None)
+            self._known[shape, queue] = best.key if best else None
+        return self._known[shape, queue]
