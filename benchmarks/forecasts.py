@@ -17,6 +17,7 @@ from headrace.log.cursor import no_progress
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.jobs import queued, read_jobs
 from headrace_schemas import Card, Node, Policy
+from headrace_schemas.events import DEFAULT_PLACEMENT
 
 LOOSENESS = 3
 HOUR_S = 3600
@@ -29,7 +30,8 @@ def judged(trace: Path, count: int, has_limits: bool, every: int) -> Report:
     ]
     jobs = read_jobs(trace, nodes)
     jobs = list(with_limits(jobs, LOOSENESS, seed=0)) if has_limits else jobs
-    simulation = Simulation(Policy())
+    # With a log, pods get their reasons, which is how the judge sees that a job has to wait.
+    simulation = Simulation(Policy(placement=DEFAULT_PLACEMENT), keep_log=True)
     judge = Judge(simulation.state, every)
     simulation.on_append = lambda _, folded: judge.read(folded)
     queued(simulation, nodes, [j for j in jobs if sum(j.pod_gpus) <= count * CARDS], no_progress)
