@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 
+from headrace.cli.views.explain import print_explanation
 from headrace_schemas import WatchLost
 from testbed import manifests, sharing
 from testbed.jobs import job
@@ -291,7 +292,7 @@ async def test_a_pod_that_only_awaits_the_allocator_is_told_so(ask):
     assert (await ask(sim, "ns/a")).waiting.message.endswith("a watch is lost")
 
 
-async def test_a_pod_that_was_deleted_while_pending_is_explained_as_it_last_was(ask):
+async def test_a_pod_that_was_deleted_while_pending_is_explained_as_it_last_was(ask, capsys):
     sim = cluster(node("n1"), pod("a", gpus=2))
     sim.schedule()
     sim.create([pod("a", gpus=2, terminating=True)])
@@ -301,3 +302,8 @@ async def test_a_pod_that_was_deleted_while_pending_is_explained_as_it_last_was(
 
     assert (found.pods[0].stage, found.waiting.basis_offset) == ("deleted", 4)
     assert remedies(found) == [["Ask for 1 GPU"]]
+    print_explanation(found)
+    said = capsys.readouterr().out
+    assert "Deleted before it started: ns/a" in said
+    assert "waiting" not in said.lower()
+    assert await ask(sim, "NS/A") == found

@@ -32,7 +32,9 @@ def print_explanation(found: model.Explanation) -> None:
         _print_eviction(found.eviction)
     if found.placement:
         _print_placement(found.placement)
-    if found.waiting:
+    if found.waiting and all(pod.stage == "deleted" for pod in found.pods):
+        _print_last_wait(found.waiting)
+    elif found.waiting:
         _print_waiting(found.waiting)
 
 
@@ -66,7 +68,7 @@ def _print_eviction(found: model.Eviction) -> None:
     say(f"{what}, decided at offset {found.offset}, {timestamp(found.time_ms)}", "bold")
     say(f"{found.message}.")
     if others := [key for key in found.victims if key != found.pod]:
-        say(f"With it went {some_of(others)}.")
+        say(f"With it went {', '.join(others)}.")
     if found.min_runtime_ms and found.ran_ms is not None:
         ran_s, least_s = found.ran_ms // 1000, found.min_runtime_ms // 1000
         say(f"Its job had run for {ran_s} s, and its minimum runtime is {least_s} s.")
@@ -122,6 +124,23 @@ def _card_cells(option: model.CardOption) -> dict[str, str]:
         "Fault": card.fault or "",
         "Pods": some_of(card.pods),
     }
+
+
+def _print_last_wait(found: model.Waiting) -> None:
+    """It has no place in line, no start to expect and nothing left to change."""
+    reason = f" ({found.reason})" if found.reason else ""
+    say(
+        f"Deleted before it started: {found.pod}{reason}, as of offset {found.basis_offset}", "bold"
+    )
+    say(f"{found.message}.")
+    say()
+    if found.nodes:
+        _print_nodes(found.nodes, " this pod by itself")
+    _print_shares(found)
+    if found.remedies:
+        say("What would have placed it", "bold")
+    for remedy in found.remedies:
+        say(f"  {_remedy(remedy)}.")
 
 
 def _print_waiting(found: model.Waiting) -> None:

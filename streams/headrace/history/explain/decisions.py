@@ -375,7 +375,7 @@ def _for_another(
         return fields | {"rule": "time_limit", "message": message}
     fields["min_runtime_ms"] = rule.min_runtime_ms(victims_leaf)
     if step.move_to:
-        message = f"Moved to make room for job {title}, since it fitted on {step.move_to.node}"
+        message = f"Evicted to make room for job {title}, and to restart on {step.move_to.node}"
         return fields | {"rule": "move", "message": message}
     if isinstance(rule, Reclaim):
         return fields | unknown | _reclaimed(rule, group, victim, victims_leaf)

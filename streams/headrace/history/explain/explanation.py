@@ -8,7 +8,7 @@ from headrace.core.ledger.pods import pod_order
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.explain.decisions import explain_eviction, explain_placement
-from headrace.history.explain.log_search import find_history
+from headrace.history.explain.log_search import UnknownNameError, find_history
 from headrace.history.explain.model import Eviction, Explanation, Placement, PodStatus, Waiting
 from headrace.history.explain.pending import explain_waiting
 from headrace.history.explain.timeline import (
@@ -36,7 +36,13 @@ async def explain(
     log: Log, name: str, moment: Moment, on_progress: OnProgress, *, as_job: bool = False
 ) -> Explanation:
     """Raises `UnknownNameError` if the log has no such pod or job up to the moment."""
-    history, is_job = await find_history(log, name, moment, on_progress, as_job)
+    try:
+        history, is_job = await find_history(log, name, moment, on_progress, as_job)
+    except UnknownNameError:
+        # Kubernetes' names are in lower case. A trace's need not be, so it is tried as given first.
+        if name == name.lower():
+            raise
+        return await explain(log, name.lower(), moment, on_progress, as_job=as_job)
     with closing(Cursor(log)) as cursor:
         seek = partial(cursor.seek, on_progress=on_progress)
         await _confirm_groups(log, cursor, seek, history)

@@ -338,7 +338,7 @@ def describe(step: PodStep, group: Group, repartitioned: Container[str]) -> tupl
     elif step.reservation:
         why = f"since Reservation {step.reservation} has started"
     if step.move_to:
-        return "moving", f"move to {step.move_to.node} {why}"
+        return "moving", f"evict {why}, to restart on {step.move_to.node}"
     return "evicting", f"evict {why}"
 
 
