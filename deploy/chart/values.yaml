@@ -120,7 +120,7 @@ dashboard:
   enabled: false
   # Required: a Secret with the key `token`, of at least 16 characters. It is the password.
   tokenSecret: ""
-  # Which of kafka.pools it shows. Empty means the first.
+  # To show only this one of kafka.pools. Empty means all.
   pool: ""
   resources:
     requests: {cpu: 100m, memory: 1Gi}

@@ -81,7 +81,7 @@ def test_values_reach_the_options(tmp_path):
     read = {each["name"]: options(each, tmp_path) for each in containers(render(EVERYTHING))}
 
     assert set(read) == {*ROLES, "webhook", "dashboard", "trim"}
-    assert read["dashboard"]["pool"] == "default"
+    assert read["dashboard"]["pool"] is None
     for role in ROLES:
         assert list(read[role]["role"]) == [role]
         assert parse_address(read[role]["log"]).servers == ("a.example:9093", "[fd00::1]:9093")

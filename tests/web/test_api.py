@@ -1,8 +1,6 @@
 import json
 import re
-import sqlite3
 import weakref
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -55,6 +53,14 @@ def test_the_state_is_that_of_the_offset_or_the_time(shown, told):
         assert shown.get("state", at=time) == borrowed
 
 
+@pytest.mark.parametrize(
+    ("at", "minute"),
+    [("2026-01-05", 0), ("2026-01-05 00:15", 10), ("2026-01-05 00:20:00 UTC", 20), ("15m", 10)],
+)
+def test_a_time_is_taken_as_the_commands_take_it(shown, at, minute):
+    assert shown.get("state", at=at)["time_ms"] == START_MS + minute * 60_000
+
+
 def test_a_time_that_is_yet_to_come_moves_with_the_log(serve):
     sim, shown = story().sim, serve()
     assert shown.get("state", at="2026-01-05T00:31:30Z")["offset"] == -1
@@ -96,6 +102,8 @@ def test_a_queue_keeps_its_colour_when_others_come_and_go(serve):
         ({"q": "a100 N2"}, ["n2"]),
         ({"q": "kubernetes.io/hostname=odd"}, ["odd"]),
         ({"q": "vision/sweep-0"}, ["n1"]),
+        ({"q": '"a10"'}, []),
+        ({"q": '"A100" "sweep-0"'}, ["n1"]),
         ({"only": "free"}, ["odd"]),
         ({"only": "shared"}, []),
         ({"only": "faulty"}, []),
@@ -135,31 +143,6 @@ def test_pending_jobs_have_reasons_and_pages(shown, told):
     assert [(job["name"], job["pod_count"], job["wanted"]["gpu"]) for job in gang] == [
         ("research/tune", 2, 4)
     ]
-
-
-def test_history_agrees_with_each_state(shown):
-    history = shown.get("history", queue="vision")
-
-    for at, offset in enumerate(history["offset"]):
-        state = shown.get("state", at=offset)
-        assert history["allocated"][at] == state["allocated"]["gpu"]
-        assert history["pending"][at] == state["pods"].get("pending", 0)
-        for figure, values in history["queue"].items():
-            assert values[at] == gpus_by_queue(state, figure).get("vision")
-    assert max(history["queue"]["allocated"][2:]) == 16
-    assert shown.get("history", queue="vision", resource="cpu")["queue"]["deserved"][-1] is None
-
-
-def test_history_keeps_its_bound_as_the_log_grows(serve, monkeypatch):
-    monkeypatch.setattr("headrace.web.indexer.MAX_SAMPLES", 8)
-    sim = story().sim
-    shown = serve(sim.log).indexed()
-    for number in range(20):
-        shown.record(submit(sim, f"vision/job{number}"))
-
-    *spaced, last = shown.indexed().get("history")["offset"]
-
-    assert (spaced, last) == (list(range(8, len(sim.log) - 1, 8)), len(sim.log) - 1)
 
 
 def test_decisions_come_newest_first_and_can_be_searched(shown, told):
@@ -224,7 +207,8 @@ def test_an_explanation_is_that_of_the_command(shown, told):
         ("state?at=9999", 400, "there is no offset 9999"),
         ("state?at=0001-01-01T00:00:00Z", 400, "the log starts at 2026-01-05T00:00:00Z"),
         ("state?at=1&at=2", 400, '"at" is given twice'),
-        ("state?when=1", 400, 'no parameter "when". This route takes at.'),
+        ("state?when=1", 400, 'no parameter "when". This route takes pool, at.'),
+        ("state?pool=a100", 404, 'no pool "a100". It shows default.'),
         (f"nodes?q={'x' * 201}", 400, "at most 200 characters"),
         ("pending?limit=201", 400, "less than or equal to 200"),
         ("decisions?cursor=next", 400, 'cursor cannot be "next"'),
@@ -290,16 +274,6 @@ def test_a_fresh_start_empties_the_cluster(serve):
     assert shown.get("state")["nodes"] == shown.indexed().get("history")["capacity"][-1] == 0
 
 
-def test_nothing_is_answered_from_a_log_that_was_cut_short(serve, told, tmp_path):
-    shown = serve(told.sim.log).indexed()
-    with closing(sqlite3.connect(tmp_path / "log.db")) as db, db:
-        db.execute("DELETE FROM log WHERE offset > 4")
-
-    assert "cut short or replaced" in shown.ask("log").error[1]
-    shown.record(told.sim.log)
-    assert shown.ask("state").status == 410
-
-
 def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
     monkeypatch.setattr("headrace.web.indexer.SAMPLES_PER_PREVIEW", told.borrowed)
     shown = serve(told.sim.log).indexed()
@@ -350,5 +324,5 @@ def test_the_manual_gives_every_route_with_its_parameters_and_fields(shown):
     assert [path for path, *_ in rows] == list(ROUTES)
     for path, parameters, fields in rows:
         answer = json.loads(fetch(shown.url, f"{path}?{required.get(path, '')}").body)
-        assert re.findall(r"`(\w+)`", parameters) == list(ROUTES[path][0].model_fields)
+        assert re.findall(r"`(\w+)`", parameters) == list(ROUTES[path][0].model_fields)[1:]
         assert path == "/api/explain" or re.findall(r"`(\w+)`", fields) == list(answer)

@@ -88,6 +88,21 @@ def test_a_faulty_card_says_so():
     assert [card.fault for card in cards] == [None, "unhealthy"]
 
 
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"ready": False}, "not ready"),
+        ({"cordoned": True}, "cordoned"),
+        ({"problem": "bad"}, "unreadable"),
+        ({"gpu_problem": "bad"}, "GPU fault"),
+    ],
+)
+def test_no_card_of_a_node_that_takes_no_pods_is_free(change, fault):
+    cards = placed(gear.plain_node("n", 2).model_copy(update=change))
+
+    assert [card.fault for card in cards] == [fault] * 2
+
+
 def test_every_pod_with_gpus_is_drawn_in_every_dialect():
     worlds = [RandomWorld(seed, DEVICES) for seed in EVERY_PLUGIN_SEEDS]
 

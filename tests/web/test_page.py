@@ -1,18 +1,16 @@
 """The page in a real browser. Any console error or outside request fails the test."""
 
-import re
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from testbed.browser import headless_browser
 from testbed.waiting import eventually
 from tests.history.explain.shortened import trim_to
 from tests.history.stored import space_snapshots
+from tests.web.browsing import address, enter, is_loaded, shows_offset
 from tests.web.story import MARKUP, SCENE_MS, crowd, story, submit
 
-DEADLINE_MS = 60_000
 # The colours of the story's two queues.
 RESEARCH, VISION = "0,114,178", "230,159,0"
 COLOURS_ON_THE_MAP = """canvas => {
@@ -53,22 +51,6 @@ DELAY = """text => {
 }"""
 
 
-class Faults:
-    """What went wrong in the browser, and patterns for what a test causes on purpose."""
-
-    def __init__(self):
-        self.found, self.expected = [], []
-
-    def watch(self, page, url):
-        def on_console(said):
-            if said.type == "error":
-                self.found.append(f"{said.text}: {said.location['url']}")
-
-        page.on("console", on_console)
-        page.on("pageerror", lambda error: self.found.append(error.stack))
-        page.on("request", lambda call: call.url.startswith(url) or self.found.append(call.url))
-
-
 class Delay:
     def __init__(self, page, text):
         self._handle = page.evaluate_handle(DELAY, text)
@@ -80,60 +62,6 @@ class Delay:
         """It returns when the page has dealt with the answers."""
         self.wait()
         self._handle.evaluate("delay => delay.release()")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=DEADLINE_MS)
-    with headless_browser() as started:
-        yield started
-
-
-@pytest.fixture
-def faults():
-    """They are judged after the pages have closed, since one may come late."""
-    faults = Faults()
-    yield faults
-    matched = {each: [f for f in faults.found if re.search(each, f)] for each in faults.expected}
-    assert set(faults.found).difference(*matched.values()) == set()
-    assert all(matched.values())
-
-
-@pytest.fixture
-def visit(browser, faults, serve):
-    """It takes `serve`, so that pages close before their servers stop."""
-
-    def open_page(served, query="", script="", **options):
-        page = browser.new_page(**{"viewport": {"width": 1400, "height": 900}} | options)
-        page.set_default_timeout(DEADLINE_MS)
-        page.add_init_script(script)
-        faults.watch(page, served.url)
-        page.goto(served.url + query)
-        is_loaded(page)
-        return page
-
-    yield open_page
-    for context in browser.contexts:
-        context.close()
-
-
-def is_loaded(page):
-    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
-
-
-def enter(page, key, text):
-    page.keyboard.press(key)
-    page.keyboard.press("ControlOrMeta+a")
-    page.keyboard.type(f"{text}\n")
-    page.evaluate("document.activeElement.blur()")
-
-
-def address(page):
-    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))
-
-
-def shows_offset(page, offset):
-    expect(page.locator("#slider")).to_have_attribute("aria-valuetext", re.compile(rf" {offset},"))
 
 
 def queues_on_the_map(page):
@@ -197,7 +125,7 @@ def test_a_search_leads_to_an_explanation_whose_url_can_be_shared(visit, shown):
 
     expect(page.locator("#panel")).to_contain_text("Why it is being evicted")
     expect(page.locator("#panel .lead").first).to_contain_text("research/tune")
-    assert address(page).keys() == {"view", "q", "at", "pod"}
+    assert address(page).keys() == {"view", "q", "at", "pod", "asof"}
     other = visit(shown, f"?{urlsplit(page.url).query}")
     expect(other.get_by_role("searchbox", name="Search pods")).to_have_value("reclaim")
     for part in ("#panel", ".feed", "#summary", "#time"):

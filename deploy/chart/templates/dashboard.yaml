@@ -6,7 +6,7 @@ args:
   - ui
   {{- include "headrace.logArgs" $it | nindent 2 }}
   - {{ print "--host=" .Values.listenAddress | quote }}
-  {{- with .Values.dashboard.pool | default (first .Values.kafka.pools) }}
+  {{- with .Values.dashboard.pool }}
   - --pool={{ . }}
   {{- end }}
   - --port=8080

@@ -1,21 +1,24 @@
 """The JSON API: what each route answers, and which thread works it out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
-from datetime import datetime
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from datetime import datetime, timedelta
 from functools import partial
 from http import HTTPStatus
+from secrets import token_hex
 from typing import Any, NamedTuple
 
 from headrace.core.state import ClusterState
+from headrace.errors import HeadraceError
 from headrace.history.explain.explanation import explain
+from headrace.history.moments import before
 from headrace.log.cursor import Cursor, TooEarlyError, no_offset, no_progress
 from headrace.log.interface import Log, TrimmedError
 from headrace.log.snapshots import labels_before
 from headrace.web import queries
 from headrace.web.decisions import decisions, neighbour
-from headrace.web.indexer import LogIndexer, Timeline
+from headrace.web.indexer import LogIndexer
 from headrace.web.queries import MomentQuery, Query, RefusalError
 from headrace.web.views import MAX_RECENT, Answers, Colours, encode, view_of
 from headrace.web.workers import Opener, Worker, working
@@ -30,28 +33,58 @@ class Extent(NamedTuple):
     """-1 in an empty log."""
 
 
+class ReplacedError(HeadraceError):
+    """The log's offsets are being used again, so all that is kept is of another history."""
+
+
 class Api:
+    """Of one pool."""
+
     def __init__(self, log: Log, folder: Worker, searcher: Worker, explainer: Worker) -> None:
         self._log, self._folder, self._searcher, self._explainer = log, folder, searcher, explainer
         self._colours, self._states = Colours(), States()
-        self._timeline, self._answers = Timeline(self._colours), Answers(self._colours)
+        self._answers = Answers(self._colours)
         self._times: dict[datetime, tuple[int, int]] = {}
         """The offset that each was found at, and the log's last one then."""
-        self._has_shrunk = False
+        self._last, self._has_shrunk, self._session = -1, False, token_hex(8)
+        self._users, self._unused = 0, asyncio.Event()
         self.indexer = LogIndexer(
-            self._timeline, self._answers, lambda: bool(folder.jobs or explainer.jobs)
+            self._colours, self._answers, lambda: bool(folder.jobs or explainer.jobs)
         )
 
-    async def answer(self, path: str, parameters: Iterable[tuple[str, str]]) -> bytes:
-        query, answer = ROUTES[path]
-        return await answer(self, query.read(parameters))
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        self._unused.clear()
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._unused.set()
 
-    async def log(self, _: Query) -> bytes:
+    async def until_unused(self) -> None:
+        if self._users:
+            await self._unused.wait()
+
+    @property
+    def is_replaced(self) -> bool:
+        return self._has_shrunk or self.indexer.is_replaced
+
+    async def shows(self, log: Log) -> bool:
+        """Whether a log that has just been opened is the one that it has been reading."""
+        seen, end = self._last, await log.history.end()
+        return seen < end <= await self._log.history.end() and await self.indexer.has_read(log)
+
+    async def log(self, _: Query) -> dict[str, object]:
         indexed, previews = self.indexer.offset, self._answers.previews
         extent = await self._extent()
-        ready = [offset for offset in previews if offset >= extent.first]
-        progress = {"surveyed": indexed, "previews": ready, "problem": self.indexer.problem}
-        return encode(extent._asdict() | progress)
+        return extent._asdict() | {
+            "surveyed": indexed,
+            "previews": [offset for offset in previews if offset >= extent.first],
+            "problem": self.indexer.problem,
+            "session": self._session,
+        }
 
     async def view(self, query: MomentQuery) -> bytes:
         async def read(log: Log, offset: int) -> bytes:
@@ -60,16 +93,17 @@ class Api:
         return await self._cached(self._folder, read, query)
 
     async def history(self, query: queries.HistoryQuery) -> bytes:
-        async def read(log: Log) -> bytes:
-            return encode(self._timeline.series(query, (await extent_of(log)).first))
+        first = (await self._extent()).first
+
+        async def read(_: Log) -> bytes:
+            return encode(self.indexer.timeline.series(query, first))
 
         return await self._searcher.run(read)
 
     async def decisions(self, query: queries.DecisionsQuery) -> bytes:
         extent, offset = await self._locate(query)
-        first, took_effect = extent.first, self.indexer.took_effect
         found = await self._searcher.run(
-            lambda log: decisions(log, first, offset, query, took_effect)
+            lambda log: decisions(log, extent.first, offset, query, self.indexer)
         )
         return encode({"offset": offset} | found)
 
@@ -97,6 +131,10 @@ class Api:
 
     async def _locate(self, query: MomentQuery) -> tuple[Extent, int]:
         extent, at = await self._extent(), query.at
+        if isinstance(at, timedelta):
+            at = before(
+                await self._folder.run(partial(self._states.time_at, offset=extent.last)), at
+            )
         if isinstance(at, datetime):
             offset = await self._offset_at(at, extent.last)
             # It is past the extent if the log has grown meanwhile.
@@ -119,20 +157,18 @@ class Api:
         return offset
 
     async def _extent(self) -> Extent:
-        indexed = self.indexer.offset
+        seen = max(self._last, self.indexer.offset)
         extent = await extent_of(self._log)
-        # Its offsets are being used again, so all that is kept would be of another history.
-        self._has_shrunk |= extent.last < indexed
-        if self._has_shrunk:
-            raise RefusalError(
-                HTTPStatus.GONE,
-                "the log was cut short or replaced while the dashboard followed it",
-                "Start the dashboard again.",
-            )
+        self._has_shrunk |= extent.last < seen
+        self._last = max(self._last, extent.last)
+        if self.is_replaced:
+            raise ReplacedError("the log is being replaced", "Try again in a moment.")
         return extent
 
 
-ROUTES: dict[str, tuple[type[Query], Callable[[Api, Any], Awaitable[bytes]]]] = {
+ROUTES: dict[
+    str, tuple[type[Query], Callable[[Api, Any], Awaitable[bytes | dict[str, object]]]]
+] = {
     "/api/log": (Query, Api.log),
     "/api/state": (MomentQuery, Api.view),
     "/api/nodes": (queries.NodesQuery, Api.view),
@@ -183,6 +219,9 @@ class States:
         self._kept.append(cursor)
         # A request that is dropped half way leaves the state nearer to the next one.
         return await cursor.seek(offset)
+
+    async def time_at(self, log: Log, offset: int) -> int:
+        return (await self.at_offset(log, offset)).now_ms
 
     async def offset_at(self, log: Log, time: datetime) -> int:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -9,17 +10,18 @@ from pydantic import ValidationError
 from headrace.core.message_texts import spell_slices, wording
 from headrace.history.explain.timeline import describe, job_title
 from headrace.log.interface import Entry, Log
+from headrace.web.indexer import LogIndexer
 from headrace.web.queries import DecisionsQuery, Kind
 from headrace_schemas.decisions import Bind, Deferral, Group, Hold, Partition
+from headrace_schemas.devices import Geometry
 from headrace_schemas.records import Decision, decode_record
 
 RECORDS_PER_READ = 32
 # A request that has looked this far answers with what it has, and says where to go on.
 MAX_RECORDS_SEARCHED = 10_000
 MAX_DECISION_BYTES_SEARCHED = 4 * 2**20
-MAX_STEPS_SHOWN = 8
 
-TookEffect = Callable[[int, int], bool | None]
+_GeometryBefore = Callable[[str], tuple[Geometry, ...] | None]
 
 # A group is known by the weightiest of its steps.
 _KINDS: tuple[Kind, ...] = ("evict", "partition", "bind", "hold", "release")
@@ -33,7 +35,7 @@ class _Step(NamedTuple):
 
 
 async def decisions(
-    log: Log, oldest: int, start: int, query: DecisionsQuery, took_effect: TookEffect
+    log: Log, oldest: int, start: int, query: DecisionsQuery, indexer: LogIndexer
 ) -> dict[str, object]:
     """From `start` back. A cursor is an offset, and a position in its decision."""
     skip = 0
@@ -46,10 +48,14 @@ async def decisions(
             if size_bytes > MAX_DECISION_BYTES_SEARCHED:
                 return {"decisions": rows, "cursor": f"{offset}.0"}
             size_bytes += len(value)
-            for position, row in _rows(value, query, skip if offset == start else 0):
+            before = partial(indexer.geometry_before, offset)
+            for position, row in _rows(value, query, skip if offset == start else 0, before):
                 if len(rows) == query.limit:
                     return {"decisions": rows, "cursor": f"{offset}.{position}"}
-                rows.append({"offset": offset, "took_effect": took_effect(offset, position)} | row)
+                took_effect = indexer.took_effect(offset, position)
+                rows.append(
+                    {"offset": offset, "position": position, "took_effect": took_effect} | row
+                )
     return {"decisions": rows, "cursor": f"{first - 1}.0" if first > oldest else None}
 
 
@@ -78,7 +84,7 @@ async def _backwards(log: Log, first: int, last: int) -> AsyncGenerator[Entry]:
 
 
 def _rows(
-    value: bytes, query: DecisionsQuery, skip: int
+    value: bytes, query: DecisionsQuery, skip: int, before: _GeometryBefore
 ) -> Iterator[tuple[int, dict[str, object]]]:
     decision = None
     with suppress(ValidationError):
@@ -92,7 +98,7 @@ def _rows(
     for position, part in enumerate(parts[skip:], skip):
         if isinstance(part, Group):
             steps, action, job = (
-                list(_steps(part, repartitioned)),
+                list(_steps(part, repartitioned, before)),
                 str(part.action),
                 job_title(part.job),
             )
@@ -110,18 +116,28 @@ def _rows(
                 "action": action,
                 "job": job or None,
                 "step_count": len(steps),
-                "steps": [each._asdict() for each in steps[:MAX_STEPS_SHOWN]],
+                "steps": [each._asdict() for each in steps[:query.steps]],
             }  # fmt: skip
 
 
-def _steps(group: Group, repartitioned: set[str]) -> Iterator[_Step]:
+def _steps(group: Group, repartitioned: set[str], before: _GeometryBefore) -> Iterator[_Step]:
     """A pod that is placed gives up its earlier nomination, which goes without saying."""
     placed = {step.pod for step in group.steps if isinstance(step, Bind | Hold)}
     for step in group.steps:
         if isinstance(step, Partition):
-            cards = ((n, card) for n, card in enumerate(step.cards) if card)
-            changes = "; ".join(f"card {n} into {spell_slices(card)}" for n, card in cards)
-            yield _Step("partition", None, step.node, f"repartition {changes}")
+            yield _Step("partition", None, step.node, _repartition(step, before(step.node)))
         elif not (step.step == "release" and step.pod in placed):
             message = describe(step, group, repartitioned)[1]
             yield _Step(step.step, step.pod, getattr(step, "node", None), message)
+
+
+def _repartition(step: Partition, before: tuple[Geometry, ...] | None) -> str:
+    """The record has every card, and only the fold knows which of them change."""
+    if before is None:
+        return "repartition its cards"
+    changes = (
+        f"card {index} from {spell_slices(old)} to {spell_slices(new)}"
+        for index, (old, new) in enumerate(zip(before, step.cards, strict=False))
+        if old != new
+    )
+    return f"repartition {'; '.join(changes) or 'its cards'}"

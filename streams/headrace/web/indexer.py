@@ -1,145 +1,58 @@
 """Folding the whole log in the background and then following it, for the charts and previews."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from typing import NamedTuple, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-
-from headrace.core.engine.demand import queue_tree
 from headrace.core.ledger.epochs_and_hashes import Rejection
 from headrace.core.ledger.fold import Folded
-from headrace.core.ledger.resources import UNLIMITED
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
-from headrace.log.cursor import Cursor
-from headrace.log.interface import Log
+from headrace.log.cursor import Cursor, DivergedError
+from headrace.log.interface import Entry, Log, entry_at
 from headrace.log.snapshots import origin
-from headrace.web.queries import HistoryQuery, Resource, report_bug
-from headrace.web.views import Answers, Colours, totals
-from headrace_schemas.devices import WHOLE_CARD_MILLI
+from headrace.web.queries import report_bug
+from headrace.web.timeline import Timeline
+from headrace.web.views import Answers, Colours
+from headrace_schemas.commands import EvictPod
+from headrace_schemas.decisions import Partition
+from headrace_schemas.devices import Geometry
 from headrace_schemas.records import Decision, NewerFormatError
-
-MAX_SAMPLES = 600
-MAX_QUEUES_STACKED = 10
-
-_TOTALS = ("capacity", "allocated", "request")
-_SHARES = ("allocated", "request", "fair_share", "deserved")
 
 POLL_S = 0.25
 # Threads share one interpreter, so without rests this one would halve the others' speed.
 REST_PER_WORK = 9
 RETRY_S = 2
 MAX_REFUSALS = 100_000
-SAMPLES_PER_PREVIEW = 16
+MAX_REPARTITIONS = 100_000
+SAMPLES_PER_PREVIEW = 8
 
-
-class _Sample(NamedTuple):
-    offset: int
-    time_ms: int
-    pending: int
-    totals: NDArray[np.float64]
-    """By `_TOTALS`, then by resource."""
-    rows: dict[str, int]
-    leaves: tuple[str, ...]
-    shares: NDArray[np.float64]
-    """By row, then by `_SHARES`, then by resource."""
-
-
-class Timeline:
-    """One thread adds to it. Others may read meanwhile, since the list is replaced whole."""
-
-    def __init__(self, colours: Colours) -> None:
-        self._colours = colours
-        self._samples: list[_Sample] = []
-        self._stride = 1
-
-    def cover(self, records: int) -> None:
-        """Space the samples for a log that has grown to this length."""
-        while records > self._stride * MAX_SAMPLES:
-            self._stride *= 2
-
-    def is_due(self, offset: int, every: int = 1) -> bool:
-        return offset % (self._stride * every) == 0
-
-    def add(self, state: ClusterState) -> None:
-        """One that is not due stays only until the next comes."""
-        tree = queue_tree(state, reuse=True)
-        rows = {name: row for row, name in enumerate(tree.queues)}
-        leaves = tuple(name for name in self._colours.of(tree) if name in rows)
-        last = self._samples[-1] if self._samples else None
-        if last and (last.rows, last.leaves) == (rows, leaves):
-            rows, leaves = last.rows, last.leaves
-        shares = [
-            [getattr(queue, name).basic for name in _SHARES] for queue in tree.queues.values()
-        ]
-        sample = _Sample(
-            state.chain.offset,
-            state.now_ms,
-            sum(
-                job.unplaced_count for line in state.job_index.job_classes.values() for job in line
-            ),
-            np.array(
-                [each.basic for each in (state.allocations.shareable, *totals(state))], np.float64
-            ),
-            rows,
-            leaves,
-            np.array(shares, np.float64),
-        )
-        kept = (each for each in self._samples[1:] if self.is_due(each.offset))
-        self._samples = [*self._samples[:1], *kept, sample]
-
-    def series(self, query: HistoryQuery, first: int) -> dict[str, object]:
-        samples = [each for each in self._samples if each.offset >= first and each.time_ms]
-        resource = get_args(Resource).index(query.resource)
-        unit = WHOLE_CARD_MILLI if query.resource == "gpu" else 1
-
-        def of_queue(name: str, figure: int) -> list[float | None]:
-            """None while there was no such queue, and for an unlimited quota."""
-            amounts = (
-                each.shares[each.rows[name], figure, resource] if name in each.rows else UNLIMITED
-                for each in samples
-            )
-            return [None if amount >= UNLIMITED else float(amount) / unit for amount in amounts]
-
-        names = sorted({name for leaves in {each.leaves for each in samples} for name in leaves})
-        used = {name: of_queue(name, 0) for name in names}
-        ever_used = (name for name in names if any(used[name]))
-        largest = sorted(ever_used, key=lambda name: -sum(filter(None, used[name])))
-        queue = query.queue
-        return {
-            "offset": [each.offset for each in samples],
-            "time_ms": [each.time_ms for each in samples],
-            "pending": [each.pending for each in samples],
-            **{
-                name: [float(each.totals[figure, resource]) / unit for each in samples]
-                for figure, name in enumerate(_TOTALS)
-            },
-            "queues": [
-                {"name": name, "colour": self._colours.number(name), "allocated": used[name]}
-                for name in sorted(largest[:MAX_QUEUES_STACKED], key=self._colours.number)
-            ],
-            "queue": queue and {name: of_queue(queue, at) for at, name in enumerate(_SHARES)},
-        }
+# Only a hint of when to take a sample, so it does no harm if the fold goes on to ignore the batch.
+_BATCH_TIME = re.compile(rb'\{"type":"EventBatch",[^\[]*?"time_ms":(\d{1,18})')
 
 
 class LogIndexer:
-    """It fills in the timeline and the previews, and learns which decisions took effect."""
+    """It fills in the timeline and the previews, and learns what became of each decision."""
 
     def __init__(
-        self, timeline: Timeline, answers: Answers, is_somebody_waiting: Callable[[], bool]
+        self, colours: Colours, answers: Answers, is_somebody_waiting: Callable[[], bool]
     ) -> None:
-        self._timeline, self._answers = timeline, answers
+        self._colours, self._answers = colours, answers
         self._is_somebody_waiting = is_somebody_waiting
         self._cursor: Cursor | None = None
+        self._start = 0
+        self._last: Entry | None = None
         self._refusals: dict[int, Rejection | frozenset[int]] = {}
+        self._geometries: dict[tuple[int, str], tuple[Geometry, ...]] = {}
         self._known_after = -1
+        self.timeline = Timeline(colours)
         self.offset = -1
         """How far it has come."""
         self.problem: str | None = None
+        self.is_replaced = False
+        """The log is no longer the one that it has read."""
 
     def took_effect(self, offset: int, position: int) -> bool | None:
         """Of a decision's group. None if that is not known."""
@@ -148,13 +61,26 @@ class LogIndexer:
             return None
         return not isinstance(refusal, Rejection) and position not in refusal
 
+    def geometry_before(self, offset: int, node: str) -> tuple[Geometry, ...] | None:
+        """Of each card of a node that this decision repartitions, if that is known."""
+        return self._geometries.get((offset, node))
+
+    async def has_read(self, log: Log) -> bool:
+        """Whether this log has what was read last. Decisions hash all that came before them."""
+        if (last := self._last) is None or last.offset < await log.history.start():
+            return True
+        is_there = last.offset < await log.history.end()
+        return is_there and await entry_at(log.history, last.offset) == last
+
     async def run(self, log: Log) -> None:
-        while True:
+        while not self.is_replaced:
             try:
                 await self._catch_up(log)
                 self.problem = None
             except (HeadraceError, NewerFormatError) as error:
                 self.problem = str(error)
+                if isinstance(error, DivergedError):
+                    return
             except Exception as error:
                 self.problem = report_bug(error)
                 return
@@ -162,33 +88,56 @@ class LogIndexer:
 
     async def _catch_up(self, log: Log) -> None:
         start, last = await log.history.start(), await log.history.end() - 1
-        if last <= self.offset:
+        if (start, last) == (self._start, self.offset):
             return
-        self._timeline.cover(last + 1 - start)
-        if self._cursor is None or self.offset + 1 < start:
-            self._cursor = Cursor(log, await origin(log))
+        if not await self.has_read(log):
+            self.is_replaced = True
+            return
+        # After a trim, the hours must be those of what is left.
+        if self._cursor is None or start != self._start:
+            self._cursor, self._start = Cursor(log, await origin(log)), start
+            timeline = Timeline(self._colours)
+            timeline.take(self._cursor.state, is_last=True)
             self._known_after = self.offset = self._cursor.offset
-            self._timeline.add(self._cursor.state)
-        began_s = time.thread_time()
-        async with aclosing(self._cursor.read(last + 1)) as records:
-            async for entry, folded in records:
-                self._take(self._cursor.state, folded, is_last=entry.offset == last)
+            self.timeline = timeline
+        self.timeline.cover(last + 1 - start)
+        cursor, began_s = self._cursor, time.thread_time()
+        async with aclosing(log.history.read(cursor.offset + 1, last + 1)) as entries:
+            async for entry in entries:
+                if batch := _BATCH_TIME.match(entry.value):
+                    self.timeline.before_time_passes(cursor.state, int(batch[1]))
+                folded, self._last = cursor.apply(entry), entry
+                if folded.diverged:
+                    raise DivergedError(cursor.state.chain.log_id, entry.offset)
+                self._take(cursor.state, folded, is_last=entry.offset == last)
                 rest_s = REST_PER_WORK * (time.thread_time() - began_s)
                 await asyncio.sleep(rest_s if self._is_somebody_waiting() else 0)
                 began_s = time.thread_time()
 
     def _take(self, state: ClusterState, folded: Folded, *, is_last: bool) -> None:
         offset = state.chain.offset
-        if isinstance(folded.record, Decision) and (folded.rejection or folded.refused_groups):
-            self._refusals[offset] = folded.rejection or frozenset(folded.refused_groups)
-            if len(self._refusals) > MAX_REFUSALS:
-                self._known_after = next(iter(self._refusals))
-                del self._refusals[self._known_after]
-        if is_last or self._timeline.is_due(offset):
-            self._timeline.add(state)
+        if isinstance(folded.record, Decision):
+            self._take_decision(state, folded.record, folded)
+        self.timeline.take(state, is_last=is_last)
         if self._has_preview(offset):
             self._answers.add_preview(state, self._has_preview)
         self.offset = offset
 
+    def _take_decision(self, state: ClusterState, decision: Decision, folded: Folded) -> None:
+        offset = state.chain.offset
+        if folded.rejection or folded.refused_groups:
+            self._refusals[offset] = folded.rejection or frozenset(folded.refused_groups)
+            if len(self._refusals) > MAX_REFUSALS:
+                self._known_after = next(iter(self._refusals))
+                del self._refusals[self._known_after]
+        if evicted := sum(isinstance(command, EvictPod) for command in folded.commands):
+            self.timeline.note_evictions(offset, evicted)
+        for step in (step for group in decision.groups for step in group.steps):
+            node = state.nodes.get(step.node) if isinstance(step, Partition) else None
+            if node and node.partitioning:
+                self._geometries[offset, node.name] = node.partitioning.present
+                if len(self._geometries) > MAX_REPARTITIONS:
+                    del self._geometries[next(iter(self._geometries))]
+
     def _has_preview(self, offset: int) -> bool:
-        return self._timeline.is_due(offset, SAMPLES_PER_PREVIEW)
+        return self.timeline.is_due(offset, SAMPLES_PER_PREVIEW)

@@ -31,11 +31,14 @@ class Part(NamedTuple):
     queue: str | None = None
     pod: str | None = None
     profile: str | None = None
+    replacement: bool | None = None
+    """It is held for the pod that will take the place of the one named."""
 
 
 class Drawing(NamedTuple):
     parts: tuple[Part, ...]
     fault: str | None = None
+    """Why it takes no new pods: its own fault, or its node's."""
     cutting: bool = False
     """Its parts are the slices that it is being repartitioned into."""
 
@@ -49,12 +52,15 @@ def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
     ]
     named = len(found) <= MAX_NAMED_NODES
     cards: dict[Drawing, int] = {}
+    windows = state.reservations.by_start if state.catalog.reservations else ()
+    active = [(r.name, rows) for r, rows in windows if r.start_ms <= state.now_ms < r.end_ms]
     entries = [
         {
             "name": described.name,
             "model": node.models[0],
             "dialect": described.dialect,
             "fault": _fault_with_pods(node, described),
+            "reservation": next((name for name, rows in active if rows[node.row]), None),
             "cpu": _percent_used(node, described, "cpu"),
             "memory": _percent_used(node, described, "memory"),
             "cards": [cards.setdefault(each, len(cards)) for each in drawings(node, named=named)],
@@ -75,6 +81,7 @@ def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
     pods = [
         pod_row(pod).model_dump(exclude_none=True)
         | {"name": pod.replaces or key, "queue": pod.job.spec.queue if pod.job else None}
+        | {"replacement": bool(pod.replaces)}
         for key, pod in sorted(node.pods.items())
     ]
     cards = list(map(_card, drawings(node, named=True)))
@@ -87,9 +94,16 @@ def node_detail(state: ClusterState, query: NodeQuery) -> dict[str, object]:
     return {"node": row, "cards": cards, "pods": pods, "reservations": reservations}
 
 
-def fault_of(node: Node) -> str | None:
+def closure_of(node: Node) -> str | None:
+    """Why it takes no new pods."""
     if node.problem or not node.ready or node.cordoned:
         return "unreadable" if node.problem else "cordoned" if node.ready else "not ready"
+    return None
+
+
+def fault_of(node: Node) -> str | None:
+    if closure := closure_of(node):
+        return closure
     return "GPU fault" if node.gpu_problem or any(card.fault for card in node.cards) else None
 
 
@@ -127,14 +141,18 @@ def _is_of_kind(node: NodeState, described: Node, query: NodesQuery) -> bool:
             return any(part.milli < WHOLE_CARD_MILLI for card in cards for part in card.parts)
         case "free":
             usable = (card for card in drawings(node, named=False) if not card.fault)
-            idle = any(all(part.state == "free" for part in card.parts) for card in usable)
-            is_closed = described.cordoned or described.problem or described.gpu_problem
-            return idle and described.ready and not is_closed
+            return any(all(part.state == "free" for part in card.parts) for card in usable)
     return True
 
 
 def drawings(node: NodeState, *, named: bool) -> list[Drawing]:
     """Without names, cards that look alike are equal."""
+    cards, described = _cards(node, named), node.object
+    fault = described and (closure_of(described) or (described.gpu_problem and "GPU fault"))
+    return [card._replace(fault=card.fault or fault) for card in cards] if fault else cards
+
+
+def _cards(node: NodeState, named: bool) -> list[Drawing]:
     pods = [pod for _, pod in sorted(node.pods.items()) if not pod.shape.is_placeholder]
     users: dict[str, list[PodState]] = {}
     # Nominated pods last, since they get the slices that the others leave over.
@@ -166,7 +184,10 @@ def _part(milli: int, pod: PodState | None, named: bool, profile: str | None = N
     state: Literal["used", "leaving", "held"]
     state = "held" if pod.nominated else "leaving" if pod.leaving else "used"
     name = (pod.replaces or pod.key) if named else None
-    return Part(milli, state, pod.job.spec.queue if pod.job else None, name, profile)
+    is_replacement = bool(name and pod.replaces) or None
+    return Part(
+        milli, state, pod.job.spec.queue if pod.job else None, name, profile, is_replacement
+    )
 
 
 def _shared_cards(node: NodeState, pods: list[PodState], named: bool) -> list[Drawing]:

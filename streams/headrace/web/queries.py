@@ -3,20 +3,24 @@
 import re
 import traceback
 from collections.abc import Iterable
-from datetime import datetime
+from contextlib import suppress
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
-from headrace.clock import zoned_time
 from headrace.errors import HeadraceError
 from headrace.history.explain.log_search import MAX_NAME_CHARS
+from headrace.history.moments import Written, parse_moment
 from headrace.kube.objects.validation import quote
 from headrace_schemas.decisions import Reason
 
 MAX_SEARCH_CHARS = 200
 MAX_PAGE_ROWS = 200
+# More than a record can hold.
+MAX_STEPS = 100_000
+MAX_MOMENT_CHARS = 64
 
 Resource = Literal["gpu", "cpu", "memory"]
 Kind = Literal["bind", "evict", "hold", "release", "partition", "pending"]
@@ -34,13 +38,29 @@ def report_bug(error: Exception) -> str:
     return f"an internal error, {type(error).__name__}. Report it, with the server's output."
 
 
-def _moment(text: str) -> int | datetime:
-    if re.fullmatch("[0-9]{1,18}", text):
-        return int(text)
-    # An unescaped plus arrives as a space.
-    if (time := zoned_time(re.sub(r" (?=\d\d:\d\d$)", "+", text))) is None:
-        raise ValueError("it should be an offset, or a time such as 2026-01-15T10:00:00Z")
-    return time
+def _moment(text: str) -> Written:
+    if len(text) <= MAX_MOMENT_CHARS:
+        with suppress(HeadraceError):
+            # An unescaped plus arrives as a space.
+            written = re.sub(r"(?i)(t[0-9:.]+) (?=\d\d:\d\d$)", r"\1+", text)
+            return parse_moment(written, "at")
+    raise ValueError(
+        "it should be an offset, or a time such as 2026-01-15T10:00:00Z, 2026-01-15 or 7d"
+    )
+
+
+@lru_cache(maxsize=16)
+def _patterns(search: str) -> list[re.Pattern[str]]:
+    patterns = []
+    for word in search.lower().split():
+        bare = re.escape(word.strip('"').rstrip("*"))
+        if word[0] == word[-1] == '"':
+            bare = rf"(?<![\w.-]){bare}(?![\w-]|\.\w)"
+        # So that train-1 leaves out train-10.
+        elif re.search(r"-\d+$", word):
+            bare += r"(?!\d)"
+        patterns.append(re.compile(bare))
+    return patterns
 
 
 def _printable(text: str) -> str:
@@ -55,6 +75,8 @@ Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_ROWS)]
 
 class Query(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    pool: Name | None = None
 
     @classmethod
     def read(cls, pairs: Iterable[tuple[str, str]]) -> Self:
@@ -77,12 +99,12 @@ class Query(BaseModel):
 
     @classmethod
     def _refusal(cls, cause: str) -> RefusalError:
-        taken = ", ".join(cls.model_fields) or "no parameters"
+        taken = ", ".join(cls.model_fields)
         return RefusalError(HTTPStatus.BAD_REQUEST, cause, f"This route takes {taken}.")
 
 
 class MomentQuery(Query):
-    at: Annotated[int | datetime | None, BeforeValidator(_moment)] = None
+    at: Annotated[Written | None, PlainValidator(_moment)] = None
 
 
 class SearchQuery(MomentQuery):
@@ -93,7 +115,7 @@ class SearchQuery(MomentQuery):
         if not self.q:
             return True
         text = "\n".join(filter(None, texts)).lower()
-        return all(word in text for word in self.q.lower().split())
+        return all(pattern.search(text) for pattern in _patterns(self.q))
 
 
 class NodesQuery(SearchQuery):
@@ -114,6 +136,7 @@ class DecisionsQuery(SearchQuery):
     kind: Kind | None = None
     cursor: Annotated[str, Field(pattern=r"^[0-9]{1,18}\.[0-9]{1,9}$")] | None = None
     limit: Limit = 50
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 8
 
 
 class StepQuery(MomentQuery):

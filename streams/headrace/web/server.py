@@ -18,7 +18,8 @@ from headrace.errors import HeadraceError
 from headrace.history.explain.log_search import UnknownNameError
 from headrace.listening import listening
 from headrace.log.interface import MissingRecordError, TrimmedError
-from headrace.web.api import ROUTES, Api, open_api
+from headrace.web.api import ROUTES
+from headrace.web.pools import Pools, open_pools
 from headrace.web.queries import RefusalError, report_bug
 from headrace.web.workers import Opener
 from headrace_schemas.records import NewerFormatError
@@ -31,6 +32,7 @@ _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
     ".css": "text/css",
+    ".txt": "text/plain",
     ".svg": "image/svg+xml",
 }
 _HEADERS = {
@@ -49,11 +51,13 @@ _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::[0-9]*)?")
 
 
 @asynccontextmanager
-async def serving(opener: Opener, host: str, port: int, token: str | None) -> AsyncIterator[str]:
-    """Yield the page's URL."""
-    async with open_api(opener) as api:
+async def serving(
+    opener: Opener, host: str, port: int, token: str | None, pool: str | None = None
+) -> AsyncIterator[str]:
+    """Yield the page's URL. It shows all the log's pools, unless one is named."""
+    async with open_pools(opener, pool) as pools:
         app = web.Application()
-        app.router.add_route("*", "/{path:.*}", partial(_respond, api, _page_files(), token))
+        app.router.add_route("*", "/{path:.*}", partial(_respond, pools, _page_files(), token))
         async with listening(app, host, port, "--host and --port") as url:
             yield url
 
@@ -68,15 +72,18 @@ def _page_files() -> dict[str, tuple[bytes, str]]:
 
 
 async def _respond(
-    api: Api, files: dict[str, tuple[bytes, str]], token: str | None, call: web.Request
+    pools: Pools, files: dict[str, tuple[bytes, str]], token: str | None, call: web.Request
 ) -> web.Response:
     status, headers, kind = HTTPStatus.OK, _HEADERS, "application/json"
     try:
         _admit(call, token)
+        if call.path == "/healthz" and not pools.is_healthy:
+            # Anybody may ask, so the cause is left to the other routes.
+            raise HeadraceError("the log cannot be read", "/api/log says why.")
         if call.path in files:
             body, kind = files[call.path]
         elif call.path in ROUTES:
-            body = await api.answer(call.path, call.query.items())
+            body = await pools.answer(call.path, call.query.items())
         else:
             routes = ", ".join(ROUTES)
             raise RefusalError(HTTPStatus.NOT_FOUND, "there is no such route", f"Try {routes}.")

@@ -10,15 +10,16 @@ import orjson
 from pydantic import BaseModel
 
 from headrace.core.engine.demand import queue_tree
+from headrace.core.ledger.nodes import NodeState
 from headrace.core.ledger.pods import PodState, pod_order
-from headrace.core.ledger.resources import NOTHING, Resources, plus
+from headrace.core.ledger.resources import NOTHING, Resources, plus, resources_of
 from headrace.core.next_job_status import next_job_statuses
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.jobs import Job
 from headrace.core.reservation_status import reservation_statuses
 from headrace.core.state import ClusterState
 from headrace.core.table_rows import queue_rows, share
-from headrace.web.nodes import fault_of, node_detail, node_map
+from headrace.web.nodes import closure_of, fault_of, node_detail, node_map
 from headrace.web.queries import MomentQuery, NodeQuery, NodesQuery, PendingQuery
 from headrace_schemas.decisions import Reason
 
@@ -99,7 +100,7 @@ class Answers:
 
 
 def _key(offset: int, query: MomentQuery) -> _Key:
-    return offset, type(query), *(value for name, value in query if name != "at")
+    return offset, type(query), *(value for name, value in query if name not in ("at", "pool"))
 
 
 def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
@@ -112,7 +113,8 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
         "nodes": len(nodes),
         "faulty_nodes": sum(fault_of(described) is not None for described in nodes),
         "pods": Counter(pod.stage for pod in state.pods.values()),
-        "capacity": share(state.allocations.shareable),
+        "capacity": share(capacity(state, closed_nodes(state))),
+        "schedulable": share(state.allocations.shareable),
         "allocated": share(allocated),
         "request": share(request),
         "queues": list(queue_rows(state, tree).values()),
@@ -120,6 +122,20 @@ def overview(state: ClusterState, colours: Colours) -> dict[str, object]:
         "reservations": reservation_statuses(state),
         "next_jobs": next_job_statuses(state),
     }
+
+
+def closed_nodes(state: ClusterState) -> list[NodeState]:
+    """Those of this pool that take no new pods, and so add nothing to what the queues divide."""
+    nodes = state.nodes.values()
+    return [n for n in nodes if n.object and not n.object.pool and closure_of(n.object)]
+
+
+def capacity(state: ClusterState, closed: list[NodeState]) -> Resources:
+    """What `allocated` is a part of. Pods run on in closed nodes, and outlast a card or a node."""
+    left = (plus(node.capacity, node.foreign, -1).basic for node in closed)
+    rows = zip(state.allocations.shareable.basic, *left, strict=True)
+    installed = (sum(max(0, amount) for amount in row) for row in rows)
+    return resources_of(map(max, installed, totals(state)[0].basic))
 
 
 def totals(state: ClusterState) -> tuple[Resources, Resources]:

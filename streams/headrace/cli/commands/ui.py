@@ -16,6 +16,7 @@ from headrace.cli.options import option
 from headrace.cli.terminal import complain, say
 from headrace.errors import HeadraceError
 from headrace.log.address import MAX_PORT, parse_address
+from headrace.log.opening import open_log
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8642
@@ -29,7 +30,9 @@ MAX_TOKEN_FILE_BYTES = 4096
 
 def ui(
     log: options.Log,
-    pool: options.Pool = None,
+    pool: Annotated[
+        str | None, option("pool", "Show only this pool. Default: all.", "NAME")
+    ] = None,
     host: Annotated[
         str, option("host", "The address to listen on. Any but loopback needs a token.")
     ] = LOOPBACK,
@@ -67,11 +70,11 @@ def serve_dashboard(log: str, *, open_browser: bool) -> None:
 
 async def _wait_for_log(log: str, pool: str | None) -> bool:
     """False if a signal comes first. A log that is half made fails in many ways, so any will do."""
-    parse_address(log)
-    stop, said = _stop_signal(), ""
+    address, stop, said = parse_address(log), _stop_signal(), ""
     while not stop.is_set():
         try:
-            async with logs.reading(log, pool):
+            async with open_log(address) as opened:
+                opened.pool(pool or opened.name)
                 return not stop.is_set()
         except HeadraceError as error:
             if error.cause != said:
@@ -93,7 +96,8 @@ async def _serve(
     from headrace.web.server import serving
 
     stop = _stop_signal()
-    async with serving(partial(logs.reading, log, pool), host, port, token) as url:
+    logs.collect_seldom()
+    async with serving(partial(open_log, parse_address(log)), host, port, token, pool) as url:
         say(f"The dashboard is at {url}", "bold")
         if token:
             say("Sign in with any name, and the token as the password.")

@@ -40,10 +40,12 @@ export function hrefOf(changes) {
 }
 
 /** The changes that go to an offset or a time. Null follows the log's end. */
-export const moment = (at) => ({ at, cursor: null, skip: null });
+export const moment = (at) => ({ at, cursor: null, skip: null, asof: null });
 
-/** The changes that open the panel on a pod, a job or a node. */
-export const subject = (kind, name) => ({ pod: null, job: null, node: null, [kind]: name });
+/** The changes that open the panel on a pod, a job or a node: as of a decision, if one is given. */
+export function subject(kind, name, asof = null) {
+  return { pod: null, job: null, node: null, [kind]: name, asof };
+}
 
 function changed(changes) {
   const entries = Object.entries({ ...address, ...changes });

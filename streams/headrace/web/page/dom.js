@@ -15,13 +15,16 @@ export function svg(selector, ...rest) {
   return build((tag) => document.createElementNS(SVG, tag), selector, rest);
 }
 
-/** Replace the children, and keep the focus on the one that has the same `data-key`. */
+/** Replace the children, and keep the focus on the one that has the same `data-key`.
+ *  What the user has opened stays open. */
 export function fill(parent, ...children) {
   const withKey = (key) => [...parent.querySelectorAll(`[data-key="${CSS.escape(key)}"]`)];
   const focused = document.activeElement;
   const key = parent.contains(focused) ? focused.dataset.key : undefined;
   const rank = key && withKey(key).indexOf(focused);
+  const opened = [...parent.querySelectorAll("details[open]")].map((each) => each.dataset.key);
   parent.replaceChildren(...present(children));
+  for (const each of opened.flatMap(withKey)) each.open = true;
   if (key) withKey(key)[rank]?.focus({ preventScroll: true });
 }
 
@@ -47,7 +50,7 @@ function present(children) {
 }
 
 addEventListener("pointerdown", ({ button, target }) => {
-  if (button === 0 && target.closest("a, button")) click ??= Promise.withResolvers();
+  if (button === 0 && target.closest("a, button, summary")) click ??= Promise.withResolvers();
 });
 for (const type of ["pointerup", "pointercancel", "contextmenu", "blur"]) {
   addEventListener(type, () => {

@@ -3,9 +3,10 @@
 import { address, moment, onMove } from "./address.js";
 import { byId, fill } from "./dom.js";
 import { link, message } from "./parts/pieces.js";
-import { ApiError, Latest, get } from "./requests.js";
+import { ApiError, Latest, OtherPoolError, get, mayPass } from "./requests.js";
 import { showBackdrop, showExtent, showMoment } from "./shell/dock.js";
-import { showPanel, showPanelError } from "./shell/panel.js";
+import { forgetPanel, showPanel, showPanelError } from "./shell/panel.js";
+import { showPools } from "./shell/pools.js";
 import "./shell/shortcuts.js";
 import { showSummary } from "./shell/summary.js";
 import { currentView, showTabs } from "./shell/tabs.js";
@@ -18,6 +19,7 @@ const PREVIEW_PATIENCE_MS = 3000;
 const TITLES = {
   0: "No connection",
   400: "That cannot be shown",
+  404: "Not found",
   410: "That part of the log is gone",
 };
 
@@ -26,6 +28,8 @@ let failure = null;
 let onShow = Infinity;
 let isSlow = false;
 let stillness = null;
+let polling = null;
+let lacksBackdrop = false;
 
 const page = new Latest(() => address, load, showError);
 
@@ -39,8 +43,8 @@ const preview = new Latest(
 
 const backdrop = new Latest(
   () => log,
-  async (extent, signal) => showBackdrop(await get("history", {}, signal), extent),
-  showBanner,
+  async (extent, signal) => extent && showBackdrop(await get("history", {}, signal), extent),
+  () => (lacksBackdrop = true),
 );
 
 const isBusy = () => byId("main").ariaBusy === "true";
@@ -71,6 +75,7 @@ function showError(error, asked) {
   showPanelError(error);
   const start = error.status === 410 && log && link(moment(log.first), "Go to the start");
   const reset = Object.fromEntries(Object.keys(address).map((name) => [name, null]));
+  if (error.status !== 404) reset.pool = address.pool;
   notify(
     TITLES[error.status] ?? "The log cannot be read",
     error.message,
@@ -142,28 +147,42 @@ function showBanner(error) {
 
 async function poll() {
   try {
-    const before = log;
-    log = await get("log");
-    showBanner(null);
-    showExtent(log);
-    const isIndexed = log.surveyed !== before?.surveyed;
-    const hasGrown = before?.last !== log.last;
-    if (isIndexed || hasGrown || before.first !== log.first) backdrop.soon();
-    const mayHavePassed = failure && (hasGrown || ![400, 404, 410].includes(failure.status));
-    if (mayHavePassed || (hasGrown && !address.at) || (isIndexed && currentView().followsIndex))
-      page.soon();
+    showLog(await get("log"));
   } catch (error) {
-    if (!(error instanceof ApiError)) throw error;
-    showBanner(error);
+    if (error instanceof ApiError) showBanner(error);
+    else if (!(error instanceof OtherPoolError)) throw error;
   } finally {
-    setTimeout(poll, POLL_MS);
+    clearTimeout(polling);
+    polling = setTimeout(poll, POLL_MS);
   }
+}
+
+function showLog(latest) {
+  // With a new session the log may be another one, in which the same offsets mean something else.
+  const isAnother = log && log.session !== latest.session;
+  const before = isAnother ? null : log;
+  log = latest;
+  if (isAnother) forgetPanel();
+  showBanner(null);
+  showPools(log.pools);
+  showExtent(log);
+  const isIndexed = log.surveyed !== before?.surveyed;
+  const hasGrown = before?.last !== log.last;
+  if (isIndexed || hasGrown || before.first !== log.first || lacksBackdrop) backdrop.soon();
+  lacksBackdrop = false;
+  const isNews = (hasGrown && !address.at) || (isIndexed && currentView().followsIndex);
+  if (isAnother || isNews || (failure && (hasGrown || mayPass(failure)))) page.soon();
 }
 
 function move(before) {
   byId("main").ariaBusy = "true";
   showTabs();
   clearTimeout(stillness);
+  if (before.pool !== address.pool) {
+    [log, onShow] = [null, Infinity];
+    forgetPanel();
+    poll();
+  }
   if (!isSlow || before.at === address.at) return page.now();
   // Restoring a state cannot be cut short, so it waits for the slider to rest.
   preview.now();

@@ -1,5 +1,6 @@
 // Asking the server, and dropping what has gone stale.
 
+import { address } from "./address.js";
 import { betweenClicks } from "./dom.js";
 
 // A drag shows each answer that comes this soon, and gives up on slower ones.
@@ -15,9 +16,17 @@ export class ApiError extends Error {
   }
 }
 
+/** The answer is of a pool that the page has left. That move has asked for all that it needs. */
+export class OtherPoolError extends Error {}
+
+/** Whether the same request may go better later. */
+export const mayPass = (error) => ![400, 404, 410].includes(error.status);
+
 export async function get(route, parameters = {}, signal = undefined) {
   // An empty log's last offset is -1, which is no offset to ask for.
-  const given = Object.entries(parameters).filter(([, value]) => value != null && value !== -1);
+  const { pool } = address;
+  const all = Object.entries({ ...parameters, pool });
+  const given = all.filter(([, value]) => value != null && value !== -1);
   // Without the credentials of a URL that has them, which `fetch` would refuse.
   const url = new URL(
     `api/${route}?${new URLSearchParams(given)}`,
@@ -31,6 +40,7 @@ export async function get(route, parameters = {}, signal = undefined) {
     throw signal?.aborted ? error : new ApiError(0, "The dashboard's server does not answer.");
   }
   await betweenClicks();
+  if (pool !== address.pool) throw new OtherPoolError();
   if (!response.headers.get("Content-Type")?.startsWith("application/json")) {
     throw new ApiError(response.status, `The server answered with status ${response.status}.`);
   }
@@ -91,7 +101,7 @@ export class Latest {
       await this.#task(input, signal);
     } catch (error) {
       if (error instanceof ApiError) this.#onError(error, input);
-      else if (!signal.aborted) throw error;
+      else if (!(signal.aborted || error instanceof OtherPoolError)) throw error;
     } finally {
       this.#controller = null;
       if (this.#restUntil) this.#restUntil += (1 + REST_PER_WORK) * (performance.now() - started);

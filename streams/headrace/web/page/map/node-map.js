@@ -6,9 +6,10 @@ import { count, number, sentence } from "../format.js";
 import { queueName } from "../parts/pieces.js";
 import { hideTip, showTip } from "../parts/tip.js";
 import { Layout, MARGIN } from "./layout.js";
+import { Names } from "./names.js";
 import { Painter } from "./painter.js";
 import { SIZES, cardBoxes, contains, partBoxes, sizeFor } from "./tiles.js";
-import { gpusIn, usedParts } from "./use.js";
+import { bareName, gpusIn, usedParts } from "./use.js";
 
 const STATES = { used: "", leaving: ", leaving", held: ", nominated", free: ", free" };
 
@@ -41,7 +42,11 @@ export class NodeMap {
   );
 
   constructor() {
-    new ResizeObserver(() => this.#arrange()).observe(this.element);
+    new ResizeObserver(() => {
+      this.#arrange();
+      const opened = this.#view && this.#tileOf(this.#view.opened);
+      if (opened) this.#moveTo(opened);
+    }).observe(this.element);
     addEventListener("themechange", () => this.#paint());
   }
 
@@ -52,6 +57,10 @@ export class NodeMap {
       nodes: nodes.map((node) => ({ ...node, cards: node.cards.map((index) => cards[index]) })),
       size: sizeFor(zoom, nodes.length),
       picked: queue ? subtree(state, queue) : null,
+      names: {
+        nodes: new Names(nodes.map((node) => node.name)),
+        pods: new Names(cards.flatMap((card) => card.parts.map(bareName).filter(Boolean))),
+      },
       state,
       opened,
     };
@@ -79,7 +88,7 @@ export class NodeMap {
   #paint() {
     const { clientWidth: width, clientHeight, scrollTop: top } = this.element;
     if (!this.#view || !width) return;
-    const [{ size, state, picked, opened }, layout] = [this.#view, this.#layout];
+    const [{ size, state, picked, names, opened }, layout] = [this.#view, this.#layout];
     const height = Math.min(clientHeight, layout.height);
     Object.assign(this.#canvas, {
       width: width * devicePixelRatio,
@@ -89,7 +98,7 @@ export class NodeMap {
     const context = this.#canvas.getContext("2d");
     context.scale(devicePixelRatio, devicePixelRatio);
     context.translate(0, -Math.round(top));
-    const painter = new Painter(context, size, state, picked);
+    const painter = new Painter(context, size, state, picked, names);
     for (const heading of layout.headings) {
       if (heading.y > top - MARGIN && heading.y < top + height + MARGIN)
         painter.heading(heading, MARGIN, width - 2 * MARGIN);
@@ -111,11 +120,12 @@ export class NodeMap {
     const parts = cardBoxes(size, tile, cards.length).flatMap((box, at) =>
       partBoxes(cards[at], box, true),
     );
-    return { node: tile.node, part: parts.find(({ box }) => contains(box, point))?.part };
+    const [part, next] = parts.filter(({ box }) => contains(box, point)).map((each) => each.part);
+    return { node: tile.node, part, next };
   }
 
   #point(event) {
-    const { node, part } = this.#hit(event);
+    const { node, part, next } = this.#hit(event);
     this.element.style.cursor = node ? "pointer" : "";
     if (!node) return hideTip();
     if (!part) return showTip(event, html("strong", node.name), html("p", describe(node)));
@@ -124,8 +134,9 @@ export class NodeMap {
     showTip(
       event,
       html("strong", part.pod ?? node.name),
-      html("p", size + STATES[part.state]),
+      html("p", size + (part.state === "free" && node.fault ? "" : STATES[part.state])),
       owner,
+      next?.pod && html("p", `Then held for ${next.pod}`),
     );
   }
 
@@ -176,11 +187,13 @@ export class NodeMap {
   }
 }
 
-function describe({ cards, fault, model, dialect }) {
+function describe({ cards, fault, model, dialect, reservation }) {
   const gpus = cards.length
     ? `${number(gpusIn(usedParts(cards)))} of ${count(cards.length, "GPU")} in use`
     : "No GPUs";
-  return [fault && sentence(fault), gpus, model, dialect].filter(Boolean).join(" · ");
+  const held = gpusIn(cards.flatMap(({ parts }) => parts.filter((part) => part.state === "held")));
+  const promised = [held && `${number(held)} held`, reservation && `reserved by ${reservation}`];
+  return [fault && sentence(fault), gpus, ...promised, model, dialect].filter(Boolean).join(" · ");
 }
 
 function subtree(state, name) {

@@ -3,15 +3,17 @@
 import { queueVariable } from "../colours.js";
 import { count, percent } from "../format.js";
 import { kindOf } from "./layout.js";
+import { Names } from "./names.js";
 import { Palette } from "./palette.js";
 import { SIZES, cardBoxes, partBoxes } from "./tiles.js";
-import { WHOLE_MILLI, asOneCard, gpusIn, usedParts } from "./use.js";
+import { WHOLE_MILLI, asOneCard, bareName, gpusIn, usedParts } from "./use.js";
 
 const DIMMED = 0.15;
 const MIN_LABEL_WIDTH = 24;
 const MIN_NAME_WIDTH = 46;
-const MIN_CHARS_KEPT = 5;
 const HATCH_SPACING = 5;
+const NO_NAMES = new Names([]);
+const MIN_CHARS_KEPT = 5;
 
 export class Painter {
   #palette = new Palette();
@@ -19,9 +21,11 @@ export class Painter {
   #size;
   #state;
   #picked;
+  #names;
 
   /** `picked` is the set of queues that stand out, or null for all. */
-  constructor(context, size, state, picked) {
+  constructor(context, size, state, picked, names) {
+    this.#names = names;
     [this.#context, this.#size, this.#state, this.#picked] = [context, size, state, picked];
     context.textBaseline = "middle";
   }
@@ -67,19 +71,19 @@ export class Painter {
     const { node } = tile;
     const { padding, isLabelled, radius, top } = this.#size;
     this.#fill(tile, "--tile", radius * 2);
-    this.#outline(tile, node.fault ? "--bad" : "--line", 1, radius * 2);
+    this.#outline(tile, node.fault ? "--bad" : node.reservation ? "--accent" : "--line", 1, radius * 2);
     const [left, y, room] = [tile.x + padding, tile.y + top / 2 + 1, tile.width - 2 * padding];
     const font = isLabelled ? this.#palette.font(13, 600) : this.#palette.font(11, 500);
-    const taken = this.#text(node.name, left, y, room, font, this.#palette.of("--ink")) + 12;
+    const taken = this.#text(this.#names.nodes.forms(node.name), left, y, room, font, this.#palette.of("--ink")) + 12;
     if (!isLabelled) return;
     const [small, quiet] = [this.#palette.font(11), this.#palette.of("--quiet")];
     this.#text(
-      node.fault ?? kindOf(node),
+      node.fault ?? (node.reservation ? "reserved" : kindOf(node)),
       left + room,
       y,
       room - taken,
       small,
-      node.fault ? this.#palette.of("--bad") : quiet,
+      node.fault ? this.#palette.of("--bad") : node.reservation ? this.#palette.of("--accent") : quiet,
       "right",
     );
     if (!node.cards.length)
@@ -109,16 +113,24 @@ export class Painter {
     const isCut = card.parts.some((part) => part.state === "free");
     this.#fill(box, "--free", radius);
     const seam = card.parts.length > 1 || isCut ? radius / 3 : 0;
-    for (const { part, box: whole } of partBoxes(card, box, isLabelled)) {
+    if (card.fault) this.#hatch(box, "--bad");
+    const boxes = partBoxes(card, box, isLabelled);
+    const taken = boxes.filter(({ part }) => part.state === "used" || part.state === "leaving");
+    for (const { part, box: whole } of boxes) {
+      if (card.fault && part.state === "free") continue;
       const shorter = (length) => Math.max(1, length - seam);
+      // A pod that is still on the card keeps its name there.
+      const isOver = ({ box: { x, width } }) =>
+        Math.min(x + width, whole.x + whole.width) - Math.max(x, whole.x) > 1;
       this.#part(
         part,
         isLabelled
           ? { ...whole, width: shorter(whole.width) }
           : { ...whole, height: shorter(whole.height) },
+        isLabelled && !(part.state === "held" && taken.some(isOver)),
       );
     }
-    if (card.fault) this.#hatch(box, "--bad");
+    if (card.fault) this.#outline(box, "--bad", isLabelled ? 2 : 1, radius);
     if (card.cutting) {
       this.#context.setLineDash([4, 3]);
       this.#outline(box, "--ink", 1.5, radius);
@@ -126,7 +138,7 @@ export class Painter {
     }
   }
 
-  #part(part, box) {
+  #part(part, box, hasLabel) {
     const [context, { radius, isLabelled }] = [this.#context, this.#size];
     const variable = queueVariable(this.#state, part.queue);
     const alpha =
@@ -138,9 +150,10 @@ export class Painter {
     } else if (part.state !== "held") this.#fill(box, variable, radius);
     context.globalAlpha = alpha;
     if (part.state === "held") this.#outline(box, variable, isLabelled ? 3 : 1.5, radius);
+    context.globalAlpha = alpha * 0.45;
     if (part.state === "leaving") this.#hatch(box, variable);
     context.globalAlpha = 1;
-    if (isLabelled && alpha === 1 && part.state !== "leaving") this.#label(part, box, variable);
+    if (hasLabel && alpha === 1) this.#label(part, box, variable);
   }
 
   #label(part, box, variable) {
@@ -149,11 +162,12 @@ export class Painter {
     const ink =
       part.state === "used"
         ? palette.inkOn(palette.of(variable))
-        : palette.of(part.state === "held" ? "--ink" : "--quiet");
+        : palette.of(part.state === "free" ? "--quiet" : "--ink");
     const profile = box.width < MIN_NAME_WIDTH ? part.profile?.split(".")[0] : part.profile;
     const size = profile ?? (part.milli < WHOLE_MILLI && percent(part.milli, WHOLE_MILLI));
-    const name = box.width >= MIN_NAME_WIDTH && part.pod?.slice(part.pod.indexOf("/") + 1);
-    const lines = [name, size].filter(Boolean);
+    const name = box.width >= MIN_NAME_WIDTH && bareName(part);
+    const note = (name && { leaving: "leaving", held: "next" }[part.state]) || size;
+    const lines = [name && this.#names.pods.forms(name), note].filter(Boolean);
     lines.forEach((line, index) => {
       const y = box.y + box.height / 2 + (index - (lines.length - 1) / 2) * 13 + 0.5;
       this.#text(
@@ -161,27 +175,24 @@ export class Painter {
         box.x + box.width / 2,
         y,
         box.width - 5,
-        line === size ? palette.font(10) : palette.font(11, 500),
+        line === note ? palette.font(10) : palette.font(11, 500),
         ink,
         "center",
       );
     });
   }
 
-  /** It loses its middle if it must, since names differ most at their ends. Returns its width. */
+  /** The first of its forms that fits. A plain text loses its middle. Returns the width. */
   #text(text, x, y, room, font, colour, align = "left") {
     const context = Object.assign(this.#context, { font, fillStyle: colour, textAlign: align });
-    let shown = text;
-    for (
-      let kept = Math.min(text.length - 1, Math.floor(room / 4));
-      context.measureText(shown).width > room;
-      kept--
-    ) {
-      if (kept < MIN_CHARS_KEPT) return 0;
-      shown = `${text.slice(0, Math.ceil(kept / 2))}…${text.slice(-Math.floor(kept / 2))}`;
+    const isPlain = typeof text === "string";
+    for (const form of isPlain ? NO_NAMES.forms(text) : text) {
+      const { width } = context.measureText(form);
+      if (width > room || (isPlain && form !== text && form.length <= MIN_CHARS_KEPT)) continue;
+      context.fillText(form, x, y);
+      return width;
     }
-    context.fillText(shown, x, y);
-    return context.measureText(shown).width;
+    return 0;
   }
 
   #fill({ x, y, width, height }, variable, radius) {

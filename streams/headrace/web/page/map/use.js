@@ -9,6 +9,8 @@ export const usedParts = (cards) =>
 
 export const gpusIn = (parts) => parts.reduce((sum, part) => sum + part.milli, 0) / WHOLE_MILLI;
 
+export const isIdle = (card) => !card.fault && card.parts.every((part) => part.state === "free");
+
 /** A whole node as one card with a part for each queue, for where single cards would be specks. */
 export function asOneCard(cards) {
   const byQueue = [...Map.groupBy(usedParts(cards), (part) => part.queue)].sort(([a], [b]) =>
@@ -19,3 +21,6 @@ export function asOneCard(cards) {
     parts: byQueue.map(([queue, parts]) => ({ queue, state: "used", milli: milliOf(parts) })),
   };
 }
+
+/** Of a part's pod, without its namespace. */
+export const bareName = ({ pod }) => pod?.slice(pod.indexOf("/") + 1);

@@ -4,12 +4,13 @@ import { html } from "../dom.js";
 import { amount, count, duration, label, number, sentence, timestamp } from "../format.js";
 import { start } from "../parts/forecast.js";
 import {
+  allOf,
   jobLink,
   nodeLink,
   offsetLink,
   podLink,
+  podLinkAsOf,
   queueName,
-  someOf,
   stageTag,
   table,
   tag,
@@ -26,12 +27,13 @@ const OUTCOMES = {
 
 const lead = (text) => html("p.lead", `${text}.`);
 const named = (names, make = podLink) =>
-  names.length > 0 && someOf(names.slice(0, MAX_NAMED).map(make), names.length);
+  names.length > 0 && allOf(`${names[0]} ${names.length}`, names.map(make), MAX_NAMED);
 const decided = (found) => [`${timestamp(found.time_ms)}, offset `, offsetLink(found.offset)];
 
 export function explanation(found, state) {
   const isJob = found.kind === "job";
   const [pod] = found.pods;
+  const isGone = found.pods.every((each) => each.stage === "deleted");
   return [
     !isJob &&
       html(
@@ -39,7 +41,7 @@ export function explanation(found, state) {
         stageTag(pod.stage),
         pod.node && pod.stage !== "deleted" && html("span", "on ", nodeLink(pod.node)),
       ),
-    found.waiting && waiting(found.waiting, isJob, state),
+    found.waiting && (isGone ? lastWait : waiting)(found.waiting, isJob, state),
     found.eviction && eviction(found.eviction, isJob, state),
     found.placement && placement(found.placement, isJob, state),
     isJob && members(found.pods),
@@ -53,6 +55,36 @@ export function explanation(found, state) {
   ];
 }
 
+function remedyText({ changes, node, evicts }) {
+  return [
+    sentence(changes.map((change) => change.message).join("; and ")),
+    `: it gets ${node}`,
+    evicts.length ? [", evicting ", named(evicts)] : ".",
+  ];
+}
+
+/** A pod that has gone has no place in line, no start to expect and nothing left to change. */
+function lastWait(found, isJob, state) {
+  return section(
+    "Why it had not started when it was deleted",
+    lead(found.message),
+    facts({
+      Reason: found.reason && tag("plain", found.reason),
+      Pod: isJob && podLink(found.pod),
+      "As of": decided({ ...found, offset: found.basis_offset }),
+    }),
+    found.remedies.length > 0 && [
+      html("h4", "What would have placed it"),
+      html(
+        "ul.remedies",
+        found.remedies.map((each) => html("li", remedyText(each))),
+      ),
+    ],
+    found.nodes && nodeCounts(found.nodes),
+    shares(found, state),
+  );
+}
+
 function waiting(found, isJob, state) {
   const { line, remedies, tried, reason } = found;
   const instructions = (changes) => [
@@ -62,15 +94,7 @@ function waiting(found, isJob, state) {
     changes.map(({ command }) => command && html("code.command", command)),
   ];
   const nextStep = (change) => html("li", `${change.message}.`, instructions([change]));
-  const remedy = ({ changes, node, evicts }) =>
-    html(
-      "li",
-      sentence(changes.map((change) => change.message).join("; and ")),
-      `: it gets ${node}`,
-      evicts.length > 0 && [", evicting ", named(evicts)],
-      ".",
-      instructions(changes),
-    );
+  const remedy = (each) => html("li", remedyText(each), instructions(each.changes));
   const isStuck = !remedies.length && reason && reason !== "WaitingForRoom";
   return section(
     "Why it waits",
@@ -108,9 +132,12 @@ function eviction(found, isJob, state) {
       Decided: decided(found),
       Pod: isJob && podLink(found.pod),
       From: found.node && nodeLink(found.node),
-      "Moved to": found.moved_to && nodeLink(found.moved_to),
+      "To restart on": found.moved_to && nodeLink(found.moved_to),
       For: found.for_job && podLink(found.for_job),
-      "With it went": named(found.victims.filter((name) => name !== found.pod)),
+      "With it went": named(
+        found.victims.filter((name) => name !== found.pod),
+        podLinkAsOf(found.offset),
+      ),
       "Had run for": found.ran_ms != null && duration(found.ran_ms),
       "Minimum runtime": found.min_runtime_ms && duration(found.min_runtime_ms),
     }),
@@ -181,14 +208,17 @@ function shares({ queues }, state) {
 }
 
 function members(pods) {
-  const rows = pods
-    .slice(0, MAX_PODS_LISTED)
-    .map((pod) => [podLink(pod.name), stageTag(pod.stage), pod.node && nodeLink(pod.node)]);
-  const rest = pods.length - rows.length;
+  const listed = (some) =>
+    table(
+      ["Pod", "Stage", "Node"],
+      some.map((pod) => [podLink(pod.name), stageTag(pod.stage), pod.node && nodeLink(pod.node)]),
+    );
+  const rest = pods.slice(MAX_PODS_LISTED);
+  const more = html("summary", `and ${count(rest.length, "more pod")}`);
   return section(
     "Pods",
-    table(["Pod", "Stage", "Node"], rows),
-    rest > 0 && html("p.quiet", `and ${count(rest, "more pod")}`),
+    listed(pods.slice(0, MAX_PODS_LISTED)),
+    rest.length > 0 && html("details", { "data-key": "pods" }, more, listed(rest)),
   );
 }
 
@@ -199,6 +229,6 @@ function happening(entry, isJob) {
     { "data-event": entry.event },
     when,
     html("p", entry.message),
-    isJob && html("p", named(entry.pods)),
+    isJob && html("div", named(entry.pods)),
   );
 }

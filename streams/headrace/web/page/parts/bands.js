@@ -11,7 +11,7 @@ export function stacked(history) {
   const band = (name, variable, values) => {
     const made = {
       name,
-      colour: `var(${variable})`,
+      variable,
       values,
       lower,
       upper: lower.map((base, at) => base + values[at]),
@@ -26,17 +26,9 @@ export function stacked(history) {
   return rest.some((value) => value > DUST) ? [...bands, band("Other queues", OTHER, rest)] : bands;
 }
 
-/** A null leaves a gap. Of the samples of one instant only the last counts, or each would be a spike. */
-export function linePath(xs, end, values, y) {
-  const lasting = [...xs.keys()].filter((at) => xs[at + 1] !== xs[at]);
-  const steps = lasting.map((at, index) => {
-    const start = values[lasting[index - 1]] == null ? `M${xs[at]},` : "V";
-    return values[at] == null ? "" : `${start}${y(values[at])}H${xs[at + 1] ?? end}`;
-  });
-  return steps.join("");
-}
-
-export function bandPath(xs, end, lower, upper, y) {
+/** For the slider's track, whose scale is of offsets. */
+export function bandPath(xs, lower, upper, y) {
+  const forth = upper.map((value, at) => `V${y(value)}H${xs[at + 1] ?? xs[at]}`);
   const back = lower.map((value, at) => `V${y(value)}H${xs[at]}`).reverse();
-  return xs.length ? `${linePath(xs, end, upper, y)}${back.join("")}Z` : "";
+  return xs.length ? `M${xs[0]},${y(lower[0])}${forth.join("")}${back.join("")}Z` : "";
 }

@@ -2,36 +2,46 @@
 
 import { go, moment } from "../address.js";
 import { fill, html, svg } from "../dom.js";
-import { brief, number, tickTime, timestamp } from "../format.js";
-import { bandPath, linePath } from "./bands.js";
+import { brief, duration, number, tickTime, timestamp } from "../format.js";
+import { Palette } from "../map/palette.js";
+import uPlot from "../uplot/uPlot.esm.js";
 import { key, message, swatch } from "./pieces.js";
 import { hideTip, showTip } from "./tip.js";
 
-const MARGIN = { left: 56, right: 16, top: 12, bottom: 24 };
 // The last sample holds for a while too, or it could not be seen.
-const OVERHANG = 0.04;
+const OVERHANG = 0.02;
 const HEADROOM = 1.08;
-const MIN_TICK_WIDTH = 96;
-const TIME_STEPS_S = [
-  1, 5, 15, 30, 60, 300, 600, 900, 1800, 3600, 10800, 21600, 43200, 86400, 604800,
-];
+const STROKES = {
+  solid: ["--ink", []],
+  dashed: ["--ink", [6, 4]],
+  dotted: ["--bad", [2, 2.5]],
+};
 
 export class Chart {
-  #plot = html("div.plot");
+  #plot = html("div.plot", {
+    role: "img",
+    onpointermove: (event) => this.#point(event),
+    onpointerleave: hideTip,
+    onclick: (event) => this.#click(event),
+  });
   #legend = html("ul.legend");
   #content = null;
+  #drawn = null;
   element = html("div.chart", this.#plot, this.#legend);
 
   constructor() {
     new ResizeObserver(() => this.#draw()).observe(this.#plot);
+    addEventListener("themechange", () => this.#draw());
   }
 
   /**
-   * `bands` have a name, a colour, `values`, `lower` and `upper`. `lines` have a name, `values`
-   * and the class of their `stroke`. `scale` takes a value to the unit that is shown.
+   * `bands` lie one on another, and have a name, the `variable` of their colour, `values` and
+   * `upper`. `lines` have a name, `values` and a `stroke`. `scale` gives the unit that is shown,
+   * and `figure` says what a value is of the time that it stands for.
    */
-  show({ title, history, state, bands, lines = [], scale = (value) => value }) {
-    this.#content = { title, history, state, bands, lines, scale };
+  show({ title, history, state, bands, lines = [], scale = (value) => value, figure = "Mean" }) {
+    this.#content = { history, state, bands, lines, scale, figure };
+    this.#plot.ariaLabel = title;
     fill(
       this.#legend,
       [...bands, ...lines].map((each) => key(mark(each), each.name)),
@@ -42,101 +52,96 @@ export class Chart {
   #draw() {
     const { clientWidth: width, clientHeight: height } = this.#plot;
     if (!this.#content || !width) return;
-    const { title, history, state, bands, lines, scale } = this.#content;
-    const times = history.time_ms;
-    if (!times.length)
-      return fill(this.#plot, message("No history yet", "It fills in as the log is read."));
+    const { history, state, bands, lines, scale } = this.#content;
+    const [times, palette] = [history.time_ms, new Palette()];
+    this.#drawn?.destroy();
+    this.#drawn = null;
+    fill(this.#plot, !times.length && message("No history yet", "It fills in as the log is read."));
+    if (!times.length) return;
 
-    const [start, right, bottom] = [times[0], width - MARGIN.right, height - MARGIN.bottom];
-    const span = Math.max(times.at(-1), state.time_ms) - start || 1000;
-    const x = (time) =>
-      MARGIN.left + ((right - MARGIN.left) * (time - start)) / (span * (1 + OVERHANG));
-    const peaks = [...bands.map((band) => band.upper), ...lines.map((line) => line.values)];
-    const lasting = (values) => values.filter((_, at) => times[at + 1] !== times[at]);
-    const peak = scale(Math.max(0, ...peaks.map((values) => Math.max(...lasting(values))))) || 1;
-    const level = (value) => bottom - ((bottom - MARGIN.top) * value) / (HEADROOM * peak);
-    const y = (value) => level(scale(value));
-    const xs = times.map(x);
-    const end = state.time_ms <= times.at(-1) ? right : xs.at(-1);
-    const upright = (name, at) =>
-      svg(`line.${name}`, { x1: at, x2: at, y1: MARGIN.top - 6, y2: bottom });
-    const sampleAt = (event) => {
-      const pointer = event.clientX - this.#plot.getBoundingClientRect().left;
-      return Math.max(
-        0,
-        xs.findLastIndex((each) => each <= pointer),
-      );
+    // Of the samples of one instant only the last counts, or each would be a spike.
+    const lasting = [...times.keys()].filter((at) => times[at + 1] !== times[at]);
+    const span = times.at(-1) - times[0] || 1000;
+    const column = (values) =>
+      [...lasting, lasting.at(-1)].map((at) => (values[at] == null ? null : scale(values[at])));
+    const common = { paths: uPlot.paths.stepped({ align: 1 }), points: { show: false } };
+    const axis = {
+      stroke: palette.of("--quiet"),
+      font: palette.font(11),
+      grid: { stroke: palette.of("--line"), width: 1 },
+      ticks: { show: false },
     };
-    const attributes = {
+    const downwards = bands.toReversed();
+    const options = {
       width,
       height,
-      role: "img",
-      "aria-label": title,
-      onpointermove: (event) => showTip(event, this.#reading(sampleAt(event))),
-      onpointerleave: hideTip,
-      onclick: (event) => go(moment(history.offset[sampleAt(event)])),
+      ms: 1,
+      tzDate: (time) => uPlot.tzDate(new Date(time), "Etc/UTC"),
+      padding: [10, 24, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, drag: { x: false }, points: { show: false } },
+      scales: { y: { range: (_, least, most) => [0, HEADROOM * (most || 1)] } },
+      axes: [
+        { ...axis, size: 26, space: 96, values: (_, all) => all.map((at) => tickTime(at, span)) },
+        { ...axis, size: 56, values: (_, all) => all.map(brief) },
+      ],
+      series: [
+        {},
+        ...downwards.map(({ variable }) => ({ ...common, width: 0, fill: palette.of(variable) })),
+        ...lines.map(({ stroke }) => {
+          const [variable, dash] = STROKES[stroke];
+          return { ...common, width: 1.5, stroke: palette.of(variable), dash };
+        }),
+      ],
+      hooks: { draw: [(plot) => markMoment(plot, state.time_ms)] },
     };
-    fill(
-      this.#plot,
-      svg(
-        "svg",
-        attributes,
-        levelsUpTo(peak, height).map((value) => [
-          svg("line.grid", { x1: MARGIN.left, x2: right, y1: level(value), y2: level(value) }),
-          svg("text.level", { x: MARGIN.left - 8, y: level(value) + 4 }, brief(value)),
-        ]),
-        timesWithin(start, span, width).map((time) =>
-          svg("text.time", { x: x(time), y: height - 6 }, tickTime(time, span)),
-        ),
-        bands.map(({ colour, lower, upper }) =>
-          svg("path.band", { d: bandPath(xs, end, lower, upper, y), style: { fill: colour } }),
-        ),
-        lines.map(({ stroke, values }) =>
-          svg(`path.line.${stroke}`, { d: linePath(xs, end, values, y) }),
-        ),
-        state.time_ms >= start && upright("now", x(state.time_ms)),
-      ),
+    const data = [
+      [...lasting.map((at) => times[at]), times.at(-1) + span * OVERHANG],
+      ...downwards.map((band) => column(band.upper)),
+      ...lines.map((line) => column(line.values)),
+    ];
+    this.#drawn = new uPlot(options, data, this.#plot);
+  }
+
+  #sampleAt({ clientX }) {
+    const time = this.#drawn.posToVal(clientX - this.#drawn.over.getBoundingClientRect().left, "x");
+    return Math.max(
+      0,
+      this.#content.history.time_ms.findLastIndex((each) => each <= time),
     );
   }
 
-  #reading(sample) {
-    const { history, bands, lines, scale } = this.#content;
+  #click(event) {
+    if (this.#drawn) go(moment(this.#content.history.offset[this.#sampleAt(event)]));
+  }
+
+  #point(event) {
+    if (!this.#drawn) return;
+    const [{ history, bands, lines, scale, figure }, sample] = [this.#content, this.#sampleAt(event)];
+    const [from, until] = history.time_ms.slice(sample, sample + 2);
     const rows = [...lines, ...bands.toReversed()].filter((each) => each.values[sample] != null);
-    return [
-      html("strong", timestamp(history.time_ms[sample])),
+    showTip(
+      event,
+      html("strong", timestamp(from)),
+      until - from >= 1000 && html("p.quiet", `${figure} of the next ${duration(until - from)}`),
       html(
         "ul",
         rows.map((each) =>
           key(mark(each), [each.name, html("b", number(scale(each.values[sample])))]),
         ),
       ),
-    ];
+    );
   }
 }
 
-function mark({ colour, stroke }) {
-  return colour
-    ? swatch(colour)
+function markMoment(plot, timeMs) {
+  const left = plot.valToPos(Math.min(timeMs, plot.scales.x.max), "x");
+  plot.over.querySelector(".now")?.remove();
+  if (left >= 0) plot.over.append(html("span.now", { style: { left: `${left}px` } }));
+}
+
+function mark({ variable, stroke }) {
+  return variable
+    ? swatch(`var(${variable})`)
     : svg("svg.stroke", { width: 18, height: 8 }, svg(`path.line.${stroke}`, { d: "M0,4H18" }));
-}
-
-function levelsUpTo(peak, height) {
-  const top = HEADROOM * peak;
-  const rough = top / Math.max(3, Math.min(8, Math.floor(height / 36)));
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = Math.max(
-    peak > 2 || Number.isInteger(peak) ? 1 : 0,
-    [1, 2, 5, 10].find((each) => each * power >= rough) * power,
-  );
-  return Array.from({ length: Math.floor(top / step) + 1 }, (_, index) => index * step);
-}
-
-function timesWithin(start, span, width) {
-  const rough = span / Math.max(1, (width - MARGIN.left) / MIN_TICK_WIDTH);
-  const step = TIME_STEPS_S.map((seconds) => seconds * 1000).find((each) => each >= rough) ?? rough;
-  const first = Math.ceil(start / step) * step;
-  return Array.from(
-    { length: Math.floor((start + span - first) / step) + 1 },
-    (_, index) => first + index * step,
-  );
 }

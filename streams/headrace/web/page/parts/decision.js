@@ -1,8 +1,9 @@
 // One row of the feed in words, for the feed itself and for the latest few beside the map.
 
+import { address } from "../address.js";
 import { html } from "../dom.js";
 import { count, sentence } from "../format.js";
-import { nodeLink, podLink, someOf, tag } from "./pieces.js";
+import { link, nodeLink, podLinkAsOf, someOf, tag } from "./pieces.js";
 
 const KINDS = {
   bind: ["good", "Bind"],
@@ -12,10 +13,11 @@ const KINDS = {
   partition: ["info", "Repartition"],
   pending: ["warn", "Pending"],
 };
+const FEED = { view: "decisions", q: null, only: null };
 const EVICTIONS = {
   reclaim: "Reclaim",
   preempt: "Preempt",
-  consolidate: "Move",
+  consolidate: "Evict to move",
   evict_for_reservation: "Reservation",
 };
 
@@ -28,11 +30,11 @@ export function kindTag({ kind, action, took_effect: tookEffect }) {
 }
 
 /** Steps that say the same of several pods share a line. */
-export function stepLines({ steps, step_count: total }, most = steps.length) {
+export function stepLines({ offset, position, steps, step_count: total }, most = steps.length) {
   const shown = steps.slice(0, most);
   const lines = [...Map.groupBy(shown, (step) => `${step.node} ${step.message}`).values()].map(
     (alike) => {
-      const names = alike.map(({ pod, node }) => (pod ? podLink(pod) : nodeLink(node)));
+      const names = alike.map(({ pod, node }) => (pod ? podLinkAsOf(offset)(pod) : nodeLink(node)));
       return html(
         "p.step",
         html("span.names", someOf(names)),
@@ -41,8 +43,8 @@ export function stepLines({ steps, step_count: total }, most = steps.length) {
       );
     },
   );
-  return [
-    lines,
-    total > shown.length && html("p.quiet", `and ${count(total - shown.length, "more step")}`),
-  ];
+  const full = `${offset}.${position}`;
+  const inFeed = address.view === "decisions" ? {} : { ...FEED, cursor: full };
+  const more = `and ${count(total - shown.length, "more step")}`;
+  return [lines, total > shown.length && html("p", link({ ...inFeed, full }, more))];
 }

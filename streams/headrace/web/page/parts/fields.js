@@ -11,6 +11,7 @@ export function searchField(placeholder) {
     type: "search",
     placeholder,
     "aria-label": placeholder,
+    title: 'Every word must occur. train-1 leaves out train-10, and "train" finds only that name',
     maxlength: MAX_SEARCH_CHARS,
     spellcheck: false,
     oninput: () => go({ q: field.value, ...FIRST_PAGE }, { fleeting: true }),

@@ -5,12 +5,12 @@ import { duration, number, timestamp } from "../format.js";
 
 const NO_BASIS = {
   UnknownRunTimes: "Run times unknown",
-  NeedsChange: "Not by waiting",
+  NeedsChange: "Not without a change",
   TooFarAhead: "Too far ahead",
 };
 
 export function start(forecast, nowMs) {
-  if (!forecast) return html("span.quiet", "–");
+  if (!forecast) return html("span.quiet", "No forecast yet");
   const { expected_ms: expected, earliest_ms: earliest, latest_ms: latest, position } = forecast;
   const place = position && html("p.members", `Number ${number(position)} in its queue`);
   if (expected == null) return [html("span.quiet", NO_BASIS[forecast.no_basis]), place];
@@ -20,7 +20,7 @@ export function start(forecast, nowMs) {
       { title: `${timestamp(expected)}, as forecast at ${timestamp(forecast.made_ms)}` },
       expected > nowMs ? `In ${duration(expected - nowMs)}` : "Due",
     ),
-    html("p.members", `80%: ${duration(earliest - nowMs)} to ${duration(latest - nowMs)}`),
+    html("p.members", `${duration(earliest - nowMs)} to ${duration(latest - nowMs)}, 80% likely`),
     place,
   ];
 }

@@ -29,6 +29,7 @@ export function link(changes, ...children) {
 }
 
 export const podLink = (name) => link(subject("pod", name), name);
+export const podLinkAsOf = (offset) => (name) => link(subject("pod", name, offset), name);
 export const jobLink = (name) => link(subject("job", name), name);
 export const nodeLink = (name) => link(subject("node", name), name);
 export const offsetLink = (offset) => link(moment(offset), number(offset));
@@ -52,6 +53,16 @@ export function someOf(items, total = items.length) {
   return [items.map((item, index) => [index > 0 && ", ", item]), rest];
 }
 
+/** The first few, and the rest at a click. `title` tells it from the other lists around it. */
+export function allOf(title, items, most) {
+  const rest = items.slice(most);
+  const more = html("summary", `and ${number(rest.length)} more`);
+  return [
+    someOf(items.slice(0, most)),
+    rest.length > 0 && html("details", { "data-key": title }, more, someOf(rest)),
+  ];
+}
+
 /** For an empty, a waiting or a failed state. Backquotes in the text mark code. */
 export function message(title, text = "", ...actions) {
   const words = sentence(text)
@@ -63,7 +74,11 @@ export function message(title, text = "", ...actions) {
 /** A heading that starts with `#` is that of a column of figures. A row is its cells. */
 export function table(headings, rows) {
   const cell = (name, index, content) =>
-    html(headings[index].startsWith("#") ? `${name}.figure` : name, content);
+    html(
+      headings[index].startsWith("#") ? `${name}.figure` : name,
+      { "data-label": headings[index].replace(/^#/, "") },
+      content,
+    );
   return html(
     "table",
     html(

@@ -2,9 +2,10 @@
 
 import { address, go, moment, onMove } from "../address.js";
 import { byId, fill, html, svg } from "../dom.js";
-import { number, percent, tickTime, timestamp } from "../format.js";
+import { count, number, percent, tickTime, timestamp } from "../format.js";
 import { bandPath, stacked } from "../parts/bands.js";
-import { ApiError, get } from "../requests.js";
+import { link } from "../parts/pieces.js";
+import { ApiError, OtherPoolError, get } from "../requests.js";
 
 const TICKS = 6;
 const WIDTH = 1000;
@@ -14,6 +15,7 @@ let extent = { first: 0, last: -1 };
 /** The offset of the address's moment, once that has been read. */
 let shown = null;
 let drawn = null;
+let drawnMs = 0;
 /** The presses that wait, and the moment that they have reached. */
 let steps = null;
 
@@ -27,7 +29,7 @@ export function showExtent(log) {
 /** The moment on show may trail the one that the address names. */
 export function showMoment(state, isLatest) {
   if (isLatest) shown = state.offset;
-  drawn = state.offset;
+  [drawn, drawnMs] = [state.offset, state.time_ms];
   byId("time").textContent = state.time_ms ? `${timestamp(state.time_ms)} UTC` : "No time yet";
   slider.ariaValueText = `Offset ${state.offset}, ${byId("time").textContent}`;
   place();
@@ -37,10 +39,10 @@ export function showMoment(state, isLatest) {
 export function showBackdrop(history, { first, last, surveyed }) {
   const xs = history.offset.map((offset) => (WIDTH * (offset - first)) / Math.max(1, last - first));
   const most = Math.max(...history.capacity, ...history.allocated) || 1;
-  const bands = stacked(history).map(({ colour, lower, upper }) =>
+  const bands = stacked(history).map(({ variable, lower, upper }) =>
     svg("path", {
-      d: bandPath(xs, xs.at(-1), lower, upper, (value) => 100 - (100 * value) / most),
-      style: { fill: colour },
+      d: bandPath(xs, lower, upper, (value) => 100 - (100 * value) / most),
+      style: { fill: `var(${variable})` },
     }),
   );
   const read = percent(surveyed + 1 - first, last + 1 - first);
@@ -50,6 +52,15 @@ export function showBackdrop(history, { first, last, surveyed }) {
     svg("svg", { viewBox: `0 0 ${WIDTH} 100`, preserveAspectRatio: "none" }, bands),
     isBehind && html("span.reading", `Reading history, ${read}`),
   );
+  const mark = ({ offset, pods }) => {
+    const element = link(moment(offset));
+    element.title = element.ariaLabel = `${count(pods, "pod")} evicted, from offset ${number(offset)}`;
+    // There may be hundreds, and the keyboard has the list of decisions.
+    element.tabIndex = -1;
+    element.style.left = `${(100 * (offset - first)) / Math.max(1, last - first)}%`;
+    return element;
+  };
+  fill(byId("marks"), history.evictions.map(mark));
   const span = history.time_ms.at(-1) - history.time_ms[0];
   const ticks = Array.from({ length: TICKS + 1 }, (_, tick) => {
     const offset = first + ((last - first) * tick) / TICKS;
@@ -78,7 +89,7 @@ export function step(to) {
       go(moment(offset));
     } catch (error) {
       // The page already says why this moment cannot be read.
-      if (!(error instanceof ApiError)) throw error;
+      if (!(error instanceof ApiError || error instanceof OtherPoolError)) throw error;
     }
   });
 }
@@ -109,20 +120,25 @@ function place() {
   byId("live").ariaPressed = String(!address.at);
 }
 
+/** The server reads times. These forms are the page's own, in which no zone means UTC. */
+function asAddress(text) {
+  if (/^\d\d:\d\d(:\d\d)?$/.test(text)) return `${timestamp(drawnMs).slice(0, 10)} ${text}`;
+  if (/^\d{4}-\d\d-\d\d[ T][\d:.]+$/i.test(text)) return `${text.replace(" ", "T")}Z`;
+  return text.replace(/^offset\s*|,/gi, "");
+}
+
 slider.addEventListener("input", () => go(moment(slider.value), { fleeting: true }));
 byId("previous").addEventListener("click", () => step("previous"));
 byId("next").addEventListener("click", () => step("next"));
 byId("live").addEventListener("click", toggleLive);
 byId("jump").addEventListener("keydown", ({ key, target }) => {
-  const text = target.value.trim().replace(/\s*UTC$/i, "");
-  if (key !== "Enter" || !text) return;
-  // The page shows UTC, so that is what a time without a zone means here.
-  const isBareTime = /^\d{4}-\d\d-\d\d[ T][\d:.]+$/i.test(text);
-  go(moment(isBareTime ? `${text.replace(" ", "T")}Z` : text.replaceAll(",", "")));
+  if (key !== "Enter" || !target.value.trim()) return;
+  go(moment(asAddress(target.value.trim())));
   target.value = "";
 });
 onMove((before) => {
-  if (before.at !== address.at) shown = null;
-  if (steps?.at !== address.at) steps = null;
+  const isOtherPool = before.pool !== address.pool;
+  if (isOtherPool || before.at !== address.at) shown = null;
+  if (isOtherPool || steps?.at !== address.at) steps = null;
   place();
 });

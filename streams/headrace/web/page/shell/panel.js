@@ -1,11 +1,15 @@
 // The side panel, which shows a node, or the explanation of a pod or a job.
 
 import { address, go, onMove, subject } from "../address.js";
-import { byId, fill } from "../dom.js";
+import { byId, fill, html } from "../dom.js";
+import { number } from "../format.js";
 import { explanation } from "../panels/explanation.js";
 import { nodeDetail } from "../panels/node.js";
-import { message } from "../parts/pieces.js";
-import { Latest, get } from "../requests.js";
+import { link, message } from "../parts/pieces.js";
+import { Latest, get, mayPass } from "../requests.js";
+import { inPool, otherPools } from "./pools.js";
+
+const RETRY_MS = 2000;
 
 const panel = byId("panel");
 const body = byId("panel-body");
@@ -14,7 +18,7 @@ let wanted = null;
 let opener = null;
 
 const kindOf = (place) => ["pod", "job", "node"].find((kind) => place[kind]);
-const nameOf = (place) => `${kindOf(place)} ${place[kindOf(place)]}`;
+const nameOf = (place) => `${kindOf(place)} ${place[kindOf(place)]} ${place.asof}`;
 const keyOf = ({ asked, state }) => JSON.stringify([nameOf(asked), asked.at, state.offset]);
 
 const loader = new Latest(() => wanted, load, fail);
@@ -23,6 +27,11 @@ const loader = new Latest(() => wanted, load, fail);
 export function showPanelError(error) {
   wanted = null;
   showError(error);
+}
+
+/** So that the next state is asked about, even at the same offset. */
+export function forgetPanel() {
+  wanted = null;
 }
 
 /** Call with each state that the page shows, and the address that it was read for. */
@@ -42,10 +51,10 @@ export function closePanel() {
 }
 
 async function load(request, signal) {
-  if (!request) return;
+  if (!request || request.asked.pool !== address.pool) return;
   const { asked, state } = request;
   const kind = kindOf(asked);
-  const query = { name: asked[kind], at: state.offset };
+  const query = { name: asked[kind], at: asked.asof ?? state.offset };
   const content =
     kind === "node"
       ? nodeDetail(await get("node", query, signal), state)
@@ -53,19 +62,33 @@ async function load(request, signal) {
   // As in the views, a moment that the slider has just left is shown until the next one comes.
   if (!wanted || nameOf(asked) !== nameOf(address)) return;
   body.ariaBusy = "false";
-  fill(body, content);
+  const later = link({ asof: null }, "Show what came after");
+  const isPast = Number(asked.asof) < state.offset;
+  const note = `As of the decision at offset ${number(Number(asked.asof))}. `;
+  fill(body, isPast && html("p.quiet", note, later), content);
 }
 
 function fail(error, request) {
   const { asked } = request;
   if (wanted && nameOf(asked) === nameOf(address) && asked.at === address.at) showError(error);
-  // So that the next state is asked about, even if it is the same.
-  if (wanted === request) wanted = null;
+  if (wanted !== request) return;
+  if (mayPass(error)) setTimeout(() => wanted === request && loader.soon(), RETRY_MS);
+  else forgetPanel();
 }
 
-function showError({ status, message: cause }) {
+function showError(error) {
+  const [isAbsent, kind] = [error.status === 404, kindOf(address)];
+  const elsewhere = (pool) =>
+    link({ ...inPool(pool), ...subject(kind, address[kind]) }, `Look in pool ${pool}`);
   body.ariaBusy = "false";
-  fill(body, message(status === 404 ? "Not found at this moment" : "That cannot be shown", cause));
+  fill(
+    body,
+    message(
+      isAbsent ? "Not found at this moment" : "That cannot be shown",
+      mayPass(error) ? `${error.message} Trying again…` : error.message,
+      isAbsent && kind && otherPools().map(elsewhere),
+    ),
+  );
 }
 
 function open(before) {
@@ -80,6 +103,8 @@ function open(before) {
   byId("panel-title").textContent = address[kind];
   fill(body, message(kind === "node" ? "Reading…" : "Working it out…"));
   panel.focus();
+  // The view has just lost room to the panel.
+  if (byId("main").contains(opener)) opener.scrollIntoView({ block: "nearest" });
 }
 
 function refocus() {

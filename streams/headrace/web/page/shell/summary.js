@@ -8,11 +8,11 @@ export function showSummary(state) {
   const pods = (...stages) => stages.reduce((sum, stage) => sum + (state.pods[stage] ?? 0), 0);
   const used = (title, resource) => {
     const [part, whole] = [state.allocated[resource], state.capacity[resource]];
-    return figure(
-      title,
-      amount(resource, part),
+    const closed = whole - state.schedulable[resource];
+    return figure(title, amount(resource, part), [
       `of ${amount(resource, whole)} · ${percent(part, whole)}`,
-    );
+      resource === "gpu" && closed > 0 && [" ", tag("warn", `${amount(resource, closed)} unschedulable`)],
+    ]);
   };
   const faulty = state.faulty_nodes
     ? tag("warn", `${number(state.faulty_nodes)} with faults`)

@@ -1,13 +1,13 @@
 // The map of nodes and cards, with the queues as its legend and the latest decisions beside it.
 
-import { address, go } from "../address.js";
+import { address, go, moment } from "../address.js";
 import { queueColour } from "../colours.js";
 import { fill, html } from "../dom.js";
 import { amount, clock, count, number } from "../format.js";
 import { NodeMap } from "../map/node-map.js";
 import { kindTag, stepLines } from "../parts/decision.js";
 import { choice, searchField } from "../parts/fields.js";
-import { card, key, message, swatch } from "../parts/pieces.js";
+import { card, key, link, message, swatch } from "../parts/pieces.js";
 import { barScale, inTreeOrder, shareBar, shareLegend } from "../parts/shares.js";
 import { get } from "../requests.js";
 
@@ -21,6 +21,8 @@ const queues = html("div.queue-list");
 const latest = html("ol.latest");
 
 export const title = "Cluster";
+/** Until the server's fold has come by, it cannot say what a decision changed. */
+export let followsIndex = false;
 export const element = html(
   "div.cluster",
   card(
@@ -45,9 +47,9 @@ export const element = html(
       key("free", "Free"),
       key("slice", "Free slice"),
       key("leaving", "Leaving"),
-      key("held", "Nominated"),
+      key("held", "Held for a nominated pod"),
       key("cutting", "Being repartitioned"),
-      key("fault", "Out of use"),
+      key("fault", "Takes no new pods"),
     ),
   ),
   html(
@@ -64,6 +66,7 @@ export async function load({ q, only, zoom, queue, node }, state, signal) {
     get("decisions", { at, limit: LATEST_DECISIONS }, signal),
   ]);
   return () => {
+    followsIndex = feed.decisions.some((row) => row.took_effect === null);
     const shown = found.nodes.length;
     tally.textContent =
       shown === found.total ? number(shown) : `${number(shown)} of ${number(found.total)}`;
@@ -110,9 +113,11 @@ function queueRow(state, { queue, depth }, scale) {
 }
 
 function decisionRow(row) {
+  const toMoment = link(moment(row.offset), html("time", clock(row.time_ms)));
+  toMoment.title = "Go to this moment";
   return html(
     "li",
-    html("div", kindTag(row), html("time.quiet", clock(row.time_ms))),
+    html("div", kindTag(row), toMoment),
     html("div", stepLines(row, STEPS_SHOWN)),
   );
 }

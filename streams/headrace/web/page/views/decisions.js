@@ -1,15 +1,17 @@
 // The feed of decisions, from the page's moment back.
 
+import { subject } from "../address.js";
 import { fill, html } from "../dom.js";
 import { count, number, timestamp } from "../format.js";
 import { kindTag, stepLines } from "../parts/decision.js";
 import { choice, searchField } from "../parts/fields.js";
-import { card, jobLink, link, message, offsetLink, table } from "../parts/pieces.js";
+import { card, link, message, offsetLink, table } from "../parts/pieces.js";
 import { get } from "../requests.js";
 
 const PAGE = 50;
 // The server searches only so far for one request. After this many, the user says whether to go on.
 const MAX_REQUESTS = 8;
+const ALL_STEPS = 100_000;
 const KINDS = {
   all: "All",
   bind: "Bind",
@@ -20,7 +22,7 @@ const KINDS = {
 };
 const HEADINGS = ["#Offset", "Time, UTC", "Decision", "For", "Steps"];
 
-const list = html("div.scroll.feed");
+const list = html("div.scroll.folding.feed");
 const pager = html("footer.pager");
 let shownPage = null;
 
@@ -37,7 +39,7 @@ export const element = html(
   ),
 );
 
-export async function load({ q, kind, cursor }, state, signal) {
+export async function load({ q, kind, cursor, full }, state, signal) {
   const rows = [];
   let next = cursor;
   for (let made = 0; made < MAX_REQUESTS && rows.length < PAGE && next !== null; made++) {
@@ -48,6 +50,11 @@ export async function load({ q, kind, cursor }, state, signal) {
     );
     rows.push(...found.decisions);
     next = found.cursor;
+  }
+  const opened = rows.find((row) => `${row.offset}.${row.position}` === full);
+  if (opened) {
+    const whole = { at: state.offset, q, cursor: full, limit: 1, steps: ALL_STEPS };
+    [{ steps: opened.steps }] = (await get("decisions", whole, signal)).decisions;
   }
   return () => {
     followsIndex = rows.some((row) => row.took_effect === null);
@@ -81,7 +88,7 @@ function cells(row) {
       ? html("span.quiet", row.action)
       : isLone
         ? row.job
-        : row.job && jobLink(row.job),
+        : row.job && link(subject("job", row.job, row.offset), row.job),
     stepLines(row),
   ];
 }

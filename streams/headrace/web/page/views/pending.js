@@ -16,6 +16,7 @@ import {
   table,
   tag,
 } from "../parts/pieces.js";
+import { plans } from "../parts/plans.js";
 import { get } from "../requests.js";
 
 const PAGE = 50;
@@ -23,18 +24,21 @@ const PODS_SHOWN = 3;
 const HEADINGS = ["Job", "Queue", "#Pods", "#GPUs", "#Priority", "#Age", "Starts", "Reason"];
 
 const reasons = html("div.choice", { role: "group", "aria-label": "Reason" });
-const list = html("div.scroll.pending");
+const list = html("div.scroll.folding.pending");
+const arranged = html("div.plans");
 const pager = html("footer.pager");
 
 export const title = "Pending";
 export const element = html(
   "div.stack",
+  arranged,
   card("Pending jobs", [searchField("Search jobs, queues and reasons"), reasons], list, pager),
 );
 
 export async function load({ q, reason, skip }, state, signal) {
   const found = await get("pending", { at: state.offset, q, reason, skip, limit: PAGE }, signal);
   return () => {
+    fill(arranged, plans(state));
     const counts = { ...(reason && { [reason]: 0 }), ...found.reasons };
     const button = (value, text) =>
       html(

@@ -1,8 +1,8 @@
 // The tree of queues with their shares, and the history of one of them.
 
-import { queueColour } from "../colours.js";
+import { queueColour, queueVariable } from "../colours.js";
 import { fill, html } from "../dom.js";
-import { RESOURCES, amount, number, scaled } from "../format.js";
+import { RESOURCES, amount, number, scaled, timestamp } from "../format.js";
 import { Chart } from "../parts/chart.js";
 import { choice } from "../parts/fields.js";
 import { card, link, swatch, table, tag } from "../parts/pieces.js";
@@ -20,6 +20,7 @@ const HEADINGS = [
   "#Weight",
   "Standing",
 ];
+const BUDGET_TONES = { ok: "plain", low: "warn", spent: "bad" };
 
 const tree = html("div.scroll.tree");
 const heading = html("span");
@@ -60,9 +61,8 @@ export async function load({ resource = "gpu", queue }, state, signal) {
       bands: [
         {
           name: "In use",
-          colour: queueColour(state, name),
+          variable: queueVariable(state, name),
           values: allocated,
-          lower: upper.map(() => 0),
           upper,
         },
       ],
@@ -91,7 +91,7 @@ function cells(state, { queue, depth }, resource, scale) {
     shareBar(state, queue, resource, scale),
     ...figures.map((figure) => amount(resource, queue[figure][resource])),
     number(queue.over_quota_weight[resource]),
-    standing(queue, resource),
+    [standing(queue, resource), policy(queue, resource)],
   ];
 }
 
@@ -107,5 +107,28 @@ function standing(queue, resource) {
     use > Math.max(fair, quota) && quota >= 0 && tag("bad", "Over fair share"),
     use > quota && quota >= 0 && tag("info", `Borrows ${amount(resource, use - quota)}`),
     demand > use && tag("warn", `Waits for ${amount(resource, demand - use)}`),
+  ];
+}
+
+/** What its QueuePolicy says. */
+function policy({ paused, policy_problem: problem, models, resources, budget, namespaces }, resource) {
+  const line = (...content) => html("p.policy", content);
+  const bound = (name, value) => (value == null ? "" : `, ${name} ${amount("gpu", value)}`);
+  const model = ([pattern, { allocated, quota, limit }]) =>
+    line(`${pattern}: ${number(allocated)} in use${bound("quota", quota)}${bound("limit", limit)}`);
+  const other = ([name, { allocated, limit }]) =>
+    line(`${name}: ${number(allocated)} in use, limit ${number(limit)}`);
+  const spending = () => {
+    const { spent, gpu_hours: hours, standing: level, renews_ms: renewsMs } = budget;
+    const used = `${number(spent)} of ${number(hours)} GPU-hours`;
+    const name = { ok: "Budget", low: "Budget low", spent: "Budget spent" }[level];
+    return line(tag(BUDGET_TONES[level], name), ` ${used}, until ${timestamp(renewsMs).slice(0, 10)}`);
+  };
+  return [
+    paused && tag("warn", "Paused"),
+    problem && line(tag("bad", "Invalid policy"), " ", problem),
+    resource === "gpu" && [Object.entries(models ?? {}).map(model), budget && spending()],
+    Object.entries(resources ?? {}).map(other),
+    namespaces && line(`Open to ${namespaces.join(", ") || "no namespace by name"}`),
   ];
 }
