@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -352,7 +352,7 @@ def _for_another(
     unknown = {"rule": "unknown", "message": f"Evicted for job {title} ({group.action})"}
     if not (job and leaf and victims_leaf and group.action in _RULES):
         return unknown | {"for_job": title}
-    own = (cycle.state.pods[each.pod] for each in group.steps if _is_preempted(each))
+    own = (cycle.state.pods[each.pod] for each in filter(_is_preempted, group.steps))
     attempt = Attempt(job, cycle.batch_of(job), leaf)
     preemptor = Preemptor(cycle, attempt, total(pod.charge for pod in own))
     rule = _RULES[group.action_for(step)](preemptor)
@@ -386,7 +386,7 @@ def _for_another(
     }
 
 
-def _is_preempted(step: Step) -> bool:
+def _is_preempted(step: Step) -> TypeGuard[Evict]:
     """Whether it takes from the job's own queue, in a group that also reclaims."""
     return isinstance(step, Evict) and step.rule == "preempt" and not step.move_to
 
