@@ -54,6 +54,8 @@ class LogReader:
 
     def __init__(self, address: str, pool: str | None, on_progress: OnProgress) -> None:
         self._address, self._pool, self._on_progress = parse_address(address), pool, on_progress
+        self.first_offset = 0
+        """Above 0 if the last report began after a trim or a fresh start."""
 
     def pools(self) -> list[str]:
         """The node pools that `jobs`, `usage` and `decisions` cover."""
@@ -178,6 +180,7 @@ class LogReader:
         logs = self._pools_of(log)
         pools = [await read_runs(each, self._on_progress, with_labels=labels) for each in logs]
         refuse_unknown_queues(chosen.queues, pools)
+        self.first_offset = max(pool.first_offset for pool in pools)
         return pools
 
     async def _time_ms(self, log: Log, pools: list[PoolRuns], when: When, name: str) -> int | None:

@@ -199,7 +199,7 @@ def test_partitions_on_three_brokers(partition, pools, said):
     log, *others = check_topics(parse_address("kafka://127.0.0.1:1"), survey, pools)
 
     assert f"{log.status}: {log.message}".startswith(said)
-    assert [each.message for each in others] == ["it is missing"] * 5
+    assert [each.message for each in others] == ["it is missing"] * 6
 
 
 @pytest.mark.parametrize(

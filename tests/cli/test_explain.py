@@ -67,7 +67,7 @@ def test_what_cannot_be_explained_is_refused(headrace, demo_log):
         (["vision/sweep-3", "--at", "5"], "vision/sweep-3 up to offset 5"),
         (["vision/sweep-3", "--at", "500"], "there is no offset 500"),
         (["vision/sweep-3", "--at", "2001-01-01T00:00:00Z"], "the log starts at"),
-        (["vision/sweep-3", "--job"], "no job vision/sweep-3"),
+        (["vision/swep-3", "--job"], "no job vision/swep-3"),
         (["a/" + "b" * 2000], "cannot be a pod's or a job's name"),
         (["a/\udcff"], "cannot be a pod's or a job's name"),
     ):

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.errors import HeadraceError
-from headrace.history.explain.log_search import NameMatcher, UnknownNameError
+from headrace.history.explain.log_search import NameMatcher
 from headrace.log.interface import Message
 from headrace_schemas import (
     EventBatch,
@@ -188,8 +188,7 @@ async def test_an_owners_gang_is_found_by_its_jobs_name(ask):
     found = await ask(sim, "ns/pg-j-u")
 
     assert [each.name for each in found.pods] == ["ns/master", "ns/worker"]
-    with pytest.raises(UnknownNameError, match="Did you mean ns/pg-j-u"):
-        await ask(sim, "ns/j")
+    assert (await ask(sim, "ns/j")).pods == found.pods
 
 
 async def test_a_pod_goes_before_a_job_of_its_name_unless_the_job_is_asked_for(ask):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli import options
+from headrace.cli import logs, options
 from headrace.cli.options import MOMENT, option, words
 from headrace.cli.terminal import progress
 from headrace.errors import HeadraceError
@@ -41,13 +41,14 @@ def jobs(
 
     _check_form(json, csv)
     with progress("Reading") as on_progress:
-        rows = LogReader(log, pool, on_progress).jobs(
+        rows = (reader := LogReader(log, pool, on_progress)).jobs(
             name and name.strip(),
             all=ended,
             queue=words(queue),
             namespace=words(namespace),
             since=since,
         )
+    logs.say_origin(reader.first_offset)
     if json:
         print_rows("jobs", rows)
     elif csv:
@@ -83,7 +84,7 @@ def usage(
     _check_form(json, csv)
     columns = list(dict.fromkeys(words(by))) or ["queue"]
     with progress("Reading") as on_progress:
-        rows = LogReader(log, pool, on_progress).usage(
+        rows = (reader := LogReader(log, pool, on_progress)).usage(
             columns,
             queue=words(queue),
             namespace=words(namespace),
@@ -91,6 +92,7 @@ def usage(
             since=since,
             until=until,
         )
+    logs.say_origin(reader.first_offset)
     if json:
         print_rows("rows", rows)
     elif csv:

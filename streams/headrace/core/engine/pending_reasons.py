@@ -126,7 +126,7 @@ def _with_note(
     """Say why nobody is evicted for it. `met` is what a search for victims ran into."""
     state, leaf, note = cycle.state, cycle.tree.leaf(job.spec.queue), met
     fits_no_node = found.reason == "PodSchedulingErrors"
-    if leaf and batch and (fits_no_node or found.reason == "OverLimit"):
+    if leaf and batch and state.nodes and (fits_no_node or found.reason == "OverLimit"):
         if fits_no_node:
             note = refusals.infeasible(job, batch) or note
         if not note and state.policy.evictions and state.charges_are_unknown:

@@ -9,7 +9,7 @@ from headrace.core.projections.grouping import IMPLICIT_QUEUE
 from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.kube.objects.validation import quote
-from headrace.log.cursor import Cursor, OnProgress, refuse_fresh_start
+from headrace.log.cursor import Cursor, OnProgress
 from headrace.log.interface import Log
 from headrace.log.runs import Labels, PodRun, RunRecorder, decode_ended
 from headrace.log.snapshots import (
@@ -73,8 +73,10 @@ async def read_runs(
                 log, on_progress, with_labels=with_labels, stop=since_offset + 1
             )
             runs = [*_cut_off(before.runs), *runs]
-    state, folded = await _fold(log, start, stop, on_progress)
-    return PoolRuns(state, first_offset, trimmed_ms, runs + folded)
+    reached, folded = await _fold(log, start, stop, on_progress)
+    if reached is not start:
+        return PoolRuns(reached.state, reached.began_at, None, folded)
+    return PoolRuns(start.state, first_offset, trimmed_ms, runs + folded)
 
 
 async def _stored(
@@ -109,13 +111,13 @@ def _cut_off(runs: Runs) -> Iterator[tuple[PodRun, Labels]]:
             yield run if run.ending else run._replace(ending="Changed"), labels
 
 
-async def _fold(
-    log: Log, start: Start, stop: int, on_progress: OnProgress
-) -> tuple[ClusterState, Runs]:
-    recorder = RunRecorder(start.state, await under_way_at(log, start.label))
-    async for _ in Cursor(log, start, refuse_fresh_start).read(stop, on_progress):
-        recorder.observe()
-    return start.state, recorder.ended + recorder.so_far()
+async def _fold(log: Log, start: Start, stop: int, on_progress: OnProgress) -> tuple[Start, Runs]:
+    """After a fresh start that no snapshot told of, it has another start and only later runs."""
+    recorders = [RunRecorder(start.state, await under_way_at(log, start.label))]
+    cursor = Cursor(log, start, lambda afresh: recorders.append(RunRecorder(afresh.state)))
+    async for _ in cursor.read(stop, on_progress):
+        recorders[-1].observe()
+    return cursor.start, recorders[-1].ended + recorders[-1].so_far()
 
 
 def refuse_unknown_queues(names: Collection[str], pools: Sequence[PoolRuns]) -> None:
