@@ -336,7 +336,7 @@ def _kinds_of_gpu(search: NodeSearch) -> Ints | None:
 
 def _losses(search: NodeSearch) -> Ints | None:
     """None where an agent's order, or the pod's own, holds."""
-    model, shape = search.state.learner and search.state.value_model, search.shape
+    model, shape = search.state.value_model, search.shape
     if model is None or shape.dialect or shape.slices or shape.card_rules.node_order:
         return None
     if shape.claims and (shape := as_cards(shape)).wants_gpus and not shape.card_count:
