@@ -7,6 +7,7 @@ import pytest
 
 from headrace.kube.api import ApiError
 from testbed.faults.api_client import SimulatedApi
+from testbed.faults.api_server import CUSTOM_RESOURCES
 from testbed.faults.world import simulate
 from testbed.manifests import node, pod
 from testbed.sharing import member, pod_group
@@ -56,3 +57,36 @@ def test_only_its_pods_wait_and_only_while_it_fails(monkeypatch, calls, hangs, p
 
     monkeypatch.setattr(SimulatedApi, "_send", failing)
     simulate(tell, pools=pools)
+
+
+@pytest.mark.parametrize(
+    ("resource", "status", "place"),
+    [
+        ("queuepolicies", HTTPStatus.INTERNAL_SERVER_ERROR, None),
+        ("reservations", HTTPStatus.INTERNAL_SERVER_ERROR, None),
+        ("queuepolicies", HTTPStatus.FORBIDDEN, "n1"),
+    ],
+)
+def test_all_wait_for_a_first_list_of_restrictions_unless_it_is_forbidden(
+    monkeypatch, resource, status, place
+):
+    send, mended = SimulatedApi._send, asyncio.Event()
+
+    async def failing(api, method, path, *others):
+        if f"/{resource}?" in path and not mended.is_set():
+            raise ApiError("no list", status)
+        return await send(api, method, path, *others)
+
+    async def tell(world):
+        world.create(node("n1"), pod("plain"))
+        world.start_all()
+        await asyncio.sleep(15)
+        assert world.places() == {"plain": place}
+
+        mended.set()
+        await world.settle(limit_s=30)
+        assert world.places() == {"plain": "n1"}
+
+    monkeypatch.setitem(CUSTOM_RESOURCES, "headrace.io/v1alpha1", resource)
+    monkeypatch.setattr(SimulatedApi, "_send", failing)
+    simulate(tell)

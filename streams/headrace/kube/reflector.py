@@ -65,6 +65,9 @@ class Reflector:
         self.healthy = False
         self.failure: str | None = None
         """Why the last attempt failed."""
+        self.is_forbidden = False
+        """That was for lack of the permission."""
+        self.has_listed = False
 
     @property
     def is_watching(self) -> bool:
@@ -90,6 +93,7 @@ class Reflector:
                 if error.status == HTTPStatus.NOT_FOUND:
                     self._path = ""
                 self.failure, self.watching_since, self._absent = str(error), math.inf, False
+                self.is_forbidden = error.status == HTTPStatus.FORBIDDEN
                 logger.warning("lost the watch of " + self.source.kind, cause=self.failure)
                 if self.healthy:
                     self.healthy = False
@@ -139,6 +143,7 @@ class Reflector:
                 break
         self._logged = {key: self._logged[key] for key in seen}
         self.version, self.healthy = page["metadata"]["resourceVersion"], True
+        self.has_listed = True
         await self._emit(SyncFinished(kind=kind))
 
     async def _follow(self) -> None:

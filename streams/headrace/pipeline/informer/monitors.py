@@ -160,7 +160,7 @@ class CrdIsolation:
             for each in custom:
                 if each.is_settled:
                     await self._readmit(each.source.kind)
-                elif server_is_healthy and not each.is_watching:
+                elif server_is_healthy and not each.is_watching and _may_isolate(each):
                     await self._note_miss(each.source.kind, each.failure or UNFINISHED)
 
     async def _note_miss(self, kind: Kind, cause: str) -> None:
@@ -177,3 +177,12 @@ class CrdIsolation:
         if self._causes.pop(kind, None):
             logger.info(f"following {kind} again")
             await self._emit(WatchResumed(kind=kind))
+
+
+def _may_isolate(reflector: Reflector) -> bool:
+    """No pod names a policy or a Reservation, so until those are listed any may depend on one.
+
+    A cluster that has not granted the permission runs as one without them.
+    """
+    restricts = reflector.source.kind in ("QueuePolicy", "Reservation")
+    return not restricts or reflector.has_listed or reflector.is_forbidden
