@@ -9,6 +9,7 @@ from headrace.core.ledger.claim_events import UNWRITTEN_WAIT_MS
 from headrace.core.snapshot import encode, restore
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas import (
+    Budget,
     DeviceTaintRule,
     Membership,
     ModelAllowance,
@@ -406,3 +407,71 @@ def test_a_claim_for_one_of_a_nodes_models_is_not_held_to_the_limit_of_another(s
     sim.schedule()
 
     assert [devices(sim, name) for name in "ab"] == [("n1", "gpu-1"), None]
+
+
+def test_a_non_preemptible_pod_does_not_keep_a_borrowed_device_by_sharing_its_claim(start):
+    sim = start(gpu_queue("over", 0), gpu_queue("under", 1000), dra_node("n1"), claim("c"))
+    add(sim, user("payer", "c", **in_queue("over")))
+    sim.schedule()
+
+    add(sim, user("firm", "c", **in_queue("over", preemptible=False)))
+    sim.schedule()
+    assert told(sim, "firm").reason == "NonPreemptibleOverQuota"
+
+    add(sim, templated("owed", **in_queue("under")))
+    sim.schedule()
+    assert tracked(sim, "payer").evicted
+
+
+def test_claims_that_others_pay_for_use_up_the_quota_of_non_preemptible_work(start):
+    firm = in_queue("team", preemptible=False)
+    sim = start(gpu_queue("team", 1000), dra_node("n1", 3), claim("c"), claim("d"))
+    add(sim, [user(f"pays-{name}", name, **in_queue("team")) for name in "cd"])
+    sim.schedule()
+
+    add(sim, user("a", "c", **firm), user("b", "c", **firm), user("other", "d", **firm))
+    sim.schedule()
+    add(sim, templated("own", **firm))
+    sim.schedule()
+
+    assert set(places(sim)) == {"pays-c", "pays-d", "a", "b"}
+    assert {told(sim, name).reason for name in ("other", "own")} == {"NonPreemptibleOverQuota"}
+
+
+def test_a_shared_claim_does_not_bring_a_queue_onto_a_model_that_it_may_not_have(start):
+    limit = QueuePolicy(name="y", uid="p", models=(ModelAllowance(pattern="H100", limit=0),))
+    sim = start(*(gpu_queue(name, 1000) for name in "xyz"), limit, dra_node("n1"), claim("c"))
+    add(sim, user("x", "c", **in_queue("x")))
+    sim.schedule()
+
+    add(sim, [user(name, "c", **in_queue(name)) for name in "yz"])
+    sim.schedule()
+
+    assert set(places(sim)) == {"x", "z"}
+    assert 'the "H100" gpu limit of queue "y"' in told(sim, "y").message
+
+
+def test_a_quota_by_model_reclaims_a_claims_device_of_that_model(start):
+    quota = QueuePolicy(name="team", uid="p", models=(ModelAllowance(pattern="H100", quota=1000),))
+    nodes = dra_node("n1"), dra_node("n2", [gpu(0, "L4")])
+    sim = start(gpu_queue("team", 0), gpu_queue("over", 0), quota, *nodes)
+    add(sim, *(templated(name, **in_queue("over")) for name in "ab"))
+    sim.schedule()
+
+    add(sim, *(templated(name, **in_queue("team", preemptible=False)) for name in "cd"))
+    sim.schedule()
+
+    assert [pod.node for pod in sim.state.pods.values() if pod.evicted] == ["n1"]
+    assert told(sim, "d").reason == "NonPreemptibleOverQuota"
+
+
+def test_a_shared_claim_spends_a_budget_once(start):
+    policy = QueuePolicy(name="team", uid="p", budget=Budget(gpu_hours_milli=1000, per="year"))
+    sharers = [user(name, "c", **in_queue("team")) for name in "ab"]
+    sim = start(gpu_queue("team", 1000), policy, dra_node("n1"), claim("c"), sharers)
+    sim.schedule()
+
+    tick(sim, 59 * 60_000)
+    assert sim.state.spending.exhausted == ()
+    tick(sim, 60_000)
+    assert sim.state.spending.exhausted == ("team",)

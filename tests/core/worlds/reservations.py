@@ -49,11 +49,20 @@ def assert_respects_reservations(world, step):
     """After the fold of a bind, a nomination or a move."""
     pod, now_ms = world.state.pods[step.pod], world.state.now_ms
     node = step.move_to.node if step.step == "evict" else step.node
-    if met := in_force_against(world, pod, node, now_ms + (pod.limit_ms or 2**62)):
+    met = in_force_against(world, pod, node, now_ms + (pod.limit_ms or 2**62))
+    if met := [each for each in met if not _replaces_a_pod_in_its_way(world, pod, each)]:
         assert now_ms < met[0].start_ms, f"{pod.key} is put on a reserved node"
         assert step.step != "evict", f"{pod.key} is moved to where it cannot stay"
         assert pod.job.spec.preemptible, f"{pod.key} could not be evicted at the start"
         assert step.step == "hold" or met[0].name in step.yields_to, f"{pod.key} is not told"
+
+
+def _replaces_a_pod_in_its_way(world, pod, reservation):
+    return world.state.now_ms < reservation.start_ms and any(
+        reservation in in_force_against(world, other, other.node, 2**62)
+        for other in pod.job.placed()
+        if other is not pod and other.stage == "bound" and not other.yields_to
+    )
 
 
 def assert_was_told(world, step):

@@ -148,13 +148,7 @@ class Backfill:
         wanted = cycle.charges.least_cost(batch)
         if not (self._is_owed_nodes(job, batch, wanted, leaf) and _could_run(cycle, job, batch)):
             return None
-        allowed = np.ones(len(state.allocations.rows), np.bool_)
-        if state.catalog.reservations:
-            allowed &= open_nodes(state, batch)
-        if models := cycle.charges.models:
-            allowed &= models.nodes_within_bounds(batch, leaf)
-        guesses = not self._has_waited(job, MAX_GUESSING_MS)
-        opening = soonest_nodes(cycle, job, batch, allowed, guesses=guesses)
+        opening = self._opening(job, batch, leaf)
         is_planned = opening is not None and opening.is_declared and opening.start_ms > state.now_ms
         if opening is None or not (is_planned or self._due_ms(job) <= state.now_ms):
             self._refused += 1
@@ -164,16 +158,33 @@ class Backfill:
             cycle.wake_at(opening.start_ms + 1)
         elsewhere = own = Area(~opening.nodes)
         is_capped = excess(leaf, wanted, job.spec.preemptible) is not None
-        if is_capped or cycle.charges.refusal_by_model(batch, leaf, wanted):
+        lacks_headroom = is_capped or cycle.charges.refusal_by_model(batch, leaf, wanted)
+        if lacks_headroom:
             own = Area(np.zeros_like(opening.nodes))
         if is_capped:
             start_ms = max(opening.start_ms, _within_limits_ms(cycle, job, wanted, leaf))
             opening = opening._replace(start_ms=start_ms)
         is_fair = within_share(wanted, plus(leaf.allocated, wanted), leaf.fair_share)
         self._wake_for_those_before(job)
-        return KeptNodes(
-            job, opening, is_planned, own, elsewhere if is_fair or job.spec.next_job else ANYWHERE
-        )
+        # Idle nodes do nothing for a job that is waiting for its own queue's jobs to end.
+        holds_others = is_fair or (job.spec.next_job and not lacks_headroom)
+        return KeptNodes(job, opening, is_planned, own, elsewhere if holds_others else ANYWHERE)
+
+    def _opening(self, job: Job, batch: Batch, leaf: QueueShares) -> Opening | None:
+        cycle, state = self._cycle, self._cycle.state
+        allowed = np.ones(len(state.allocations.rows), np.bool_)
+        if state.catalog.reservations:
+            allowed &= open_nodes(state, batch)
+        if models := cycle.charges.models:
+            allowed &= models.nodes_within_bounds(batch, leaf)
+        guesses = not self._has_waited(job, MAX_GUESSING_MS)
+        opening = soonest_nodes(cycle, job, batch, allowed, guesses=guesses)
+        if opening and state.catalog.reservations:
+            # A Reservation may have closed them by the time they are free.
+            allowed &= open_nodes(state, batch, after_ms=opening.start_ms - state.now_ms)
+            if (opening.nodes & ~allowed).any():
+                return soonest_nodes(cycle, job, batch, allowed, guesses=guesses) or opening
+        return opening
 
     def _is_owed_nodes(self, job: Job, batch: Batch, wanted: Resources, leaf: QueueShares) -> bool:
         if job.spec.next_job:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import ParamSpec, Protocol, TypeVar
 
+from headrace.core.engine import shared_claims
 from headrace.core.engine.decision_draft import DecisionDraft
 from headrace.core.engine.disruption_budgets import Disruptions
 from headrace.core.engine.gpu_models import GpuModels
@@ -23,13 +24,14 @@ from headrace.core.engine.subgroup_choice import MAX_CHOICES, SubgroupChoice
 from headrace.core.ledger.allocations import Allocations
 from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.selection import allocate_devices
+from headrace.core.ledger.dra.claims import claims_by_key
 from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import UNLIMITED, Key, Resources, Shape, plus, total
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHeads, EquivalenceClass
 from headrace.core.projections.jobs import Fill, Job, JobSpec, PodSet, job_of
-from headrace.core.projections.queue_info import QueueShares, gpu_headroom
+from headrace.core.projections.queue_info import Excess, QueueShares, gpu_headroom
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Verdict
 from headrace_schemas.events import NEVER
@@ -135,7 +137,16 @@ class Cycle:
         if job in self.draft.too_large or (job.spec.unseen_owner and self.awaits_owner(job)):
             return []
         batch = next_batch(self.state, job)
+        if self.state.allocations.claims.by_key and self.excess_by_sharing(job, batch):
+            return []
         return [] if self.tree.exhausted and self.lacks_budget(job, batch) else batch
+
+    def excess_by_sharing(self, job: Job, batch: Batch) -> tuple[Excess, Resources] | None:
+        """What it would pass with the GPUs of the claims that others pay for, and those GPUs."""
+        leaf, claims = self.tree.leaf(job.spec.queue), self.state.allocations.claims
+        if leaf is None or not any(need.key for pod in batch for need in pod.shape.claims):
+            return None
+        return next(shared_claims.excesses(claims, self.tree, batch, leaf), None)
 
     def lacks_budget(self, job: Job, batch: Batch) -> bool:
         """Non-preemptible work needs a guarantee. A gang that has started may be made whole."""
@@ -333,9 +344,15 @@ class Trial:
 
     def _change_payers(self, pod: PodState) -> None:
         """Evicting one pod of a shared claim gives its queue nothing back, while another stays."""
-        for each, allocation in self._allocations.claims.changes_of_payer(pod):
+        claims, tree = self._allocations.claims, self._tree
+        for each, allocation in claims.changes_of_payer(pod):
             self.on_roll_back(partial(self._charge_again, each, each.allocation))
             self._charge_again(each, allocation)
+        for key in claims_by_key(pod.namespace, pod.resource_claims):
+            before, after = tree.unpaid.get(key, {}), shared_claims.unpaid(claims, tree, key)
+            if before != after:
+                self.on_roll_back(partial(shared_claims.set_unpaid, tree, key, before))
+                shared_claims.set_unpaid(tree, key, after)
 
     def _charge_again(self, pod: PodState, allocation: DeviceAllocation) -> None:
         if pod.job:

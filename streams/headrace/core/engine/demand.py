@@ -6,8 +6,11 @@ A share that its queue can never use would be lost to the queues that could.
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from headrace.core.engine.cycle_state import QuotaHeadroom, next_batch
 from headrace.core.engine.empty_cluster import EmptyCluster, depends_on_nodes_alone
+from headrace.core.engine.shared_claims import count_all_unpaid
 from headrace.core.ledger.resources import NOTHING, Resources, least, plus, total, within
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHead, EquivalenceClass
@@ -26,8 +29,40 @@ def queue_tree(state: ClusterState, *, reuse: bool = False) -> QueueTree:
     if reuse:
         tree.cluster, state.columns.tree = state.allocations.shareable, tree
     tree.tally(state.job_index.demand, state.history.usage, _infeasible_demand(state, tree))
+    if state.catalog.queues and state.allocations.claims.by_key:
+        count_all_unpaid(state.allocations.claims, tree)
+    if state.catalog.queues and state.catalog.reservations:
+        _set_reserved_nodes_aside(state, tree)
     tree.divide(state.policy.usage_weight_milli)
     return tree
+
+
+def _set_reserved_nodes_aside(state: ClusterState, tree: QueueTree) -> None:
+    """A share of nodes that a queue may not use would let another keep all of the open ones."""
+    by_row: dict[int, list[tuple[str, ...]]] = {}
+    for each, nodes in state.reservations.by_start:
+        for row in np.flatnonzero(nodes).tolist() if each.start_ms <= state.now_ms else ():
+            by_row.setdefault(row, []).append(each.queues)
+    waiting = {q.name for q in tree.queues.values() if q.request.gpu > q.allocated.gpu}
+    held: dict[QueueShares, list[Resources]] = {}
+    idle = []
+    for row, admitted in by_row.items():
+        node, used = state.allocations.rows[row], []
+        for pod in node.pods.values():
+            if pod.job and not pod.leaving and (leaf := tree.charged_for(pod.job)):
+                used.append(pod.charge)
+                if all(any(q.name in names for q in leaf.path) for names in admitted):
+                    held.setdefault(leaf, []).append(pod.charge)
+        # A queue that they are for needs its share of them to evict what is in its way.
+        if any(map(waiting.isdisjoint, admitted)):
+            left = plus(node.shareable(), total(used), -1)
+            keyed = {key: amount for key, amount in left.keyed.items() if amount > 0}
+            idle.append(Resources(max(0, left.gpu), max(0, left.cpu), max(0, left.memory), keyed))
+    tree.cluster = plus(tree.cluster, total(idle), -1)
+    for leaf, charges in held.items():
+        amounts = total(charges)
+        for queue in leaf.path:
+            queue.reserved = plus(queue.reserved, amounts)
 
 
 @dataclass(slots=True)

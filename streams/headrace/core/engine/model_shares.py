@@ -65,7 +65,8 @@ def _requests(
 def _claimant(models: GpuModels, queue: QueueShares, model: str, request: int) -> Claimant:
     allocated = queue.allocated_at_first
     own = dict(gpus_by_flavor(allocated)).get(model, 0)
-    deserved = max(0, own + models.own_quota_left(queue, model, allocated))
+    reserved = dict(gpus_by_flavor(queue.reserved)).get(model, 0)
+    deserved = max(reserved, own + models.own_quota_left(queue, model, allocated))
     rooms = [
         limit.amount - limit.part_of(allocated) for limit in queue.limits if limit.covers(model)
     ]

@@ -135,7 +135,11 @@ def _with_note(
             note = _stuck_note(cycle, batch[0])
         note = note or refusals.of(Attempt(job, batch, leaf))
     is_next = job.spec.next_job and job.fill is BELOW_MINIMUM
-    notes = found.note, note, is_next and f"NextJob {job.spec.next_job} has put it next in line"
+    notes = (
+        found.note,
+        note,
+        f"NextJob {job.spec.next_job} has put it next in line" if is_next else None,
+    )
     return found.model_copy(update={"note": ". ".join(filter(None, notes)) or None})
 
 
@@ -233,9 +237,8 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
     if leaf is None:
         return cycle.tree.refusal(spec.queue)
     if not batch:
-        return (
-            None if cycle.awaits_owner(job) else _budget_spent(cycle, job, leaf) or _not_ready(job)
-        )
+        barred = _budget_spent(cycle, job, leaf) or _over_by_sharing(cycle, job)
+        return None if cycle.awaits_owner(job) else barred or _not_ready(job)
     wanted = cycle.charges.least_cost(batch)
     if over := excess(leaf, wanted, spec.preemptible):
         note = _why_not_preemptible(job, batch[0]) if over.of_quota else None
@@ -257,6 +260,13 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
         note = _NOT_IN_TIME if job.limit_ms else _NO_LIMIT
         return Verdict(reason="HeldForAnother", detail=f"{detail}, which {why}", note=note)
     return None
+
+
+def _over_by_sharing(cycle: Cycle, job: Job) -> Verdict | None:
+    if (found := cycle.excess_by_sharing(job, next_batch(cycle.state, job))) is None:
+        return None
+    note = "Another pod pays for its shared claim, but it would keep those GPUs in use"
+    return excess_verdict(*found).model_copy(update={"note": note})
 
 
 def _budget_spent(cycle: Cycle, job: Job, leaf: QueueShares) -> Verdict | None:

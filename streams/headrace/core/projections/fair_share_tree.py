@@ -8,7 +8,15 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import groupby, repeat
 
-from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, plus, resources_of, total
+from headrace.core.ledger.resources import (
+    NOTHING,
+    UNLIMITED,
+    Resources,
+    most,
+    plus,
+    resources_of,
+    total,
+)
 from headrace.core.projections.grouping import IMPLICIT_QUEUE
 from headrace.core.projections.job_index import Demand
 from headrace.core.projections.jobs import Job
@@ -59,6 +67,8 @@ class QueueTree:
         by_model = [each for policy in self.policies.values() for each in policy.models]
         self.has_models = bool(by_model)
         self.has_model_quotas = any(each.quota is not None for each in by_model)
+        self.unpaid: dict[str, dict[QueueShares, Resources]] = {}
+        """By shared claim, what `non_preemptible` has of it beyond the pods' own charges."""
         self._link(closed=[])
 
     def _link(self, closed: list[str]) -> None:
@@ -114,6 +124,7 @@ class QueueTree:
         )
         if closed != list(self.closed):
             self._link(closed)
+        self.unpaid = {}
         for shares in reversed(self.queues.values()):
             own, used = demand.get(shares.name, _NO_DEMAND), usage.get(shares.name, NOTHING)
             if below := shares.children:
@@ -130,6 +141,7 @@ class QueueTree:
                     shares.infeasible = resources_of(left_out.basic)
                     shares.request = plus(own.request, shares.infeasible, -1)
             shares.unevicted = shares.allocated_at_first = shares.allocated
+            shares.reserved = NOTHING
 
     def divide(self, usage_weight_milli: int) -> None:
         self._divide(self.cluster, self.tops, usage_weight_milli)
@@ -176,9 +188,9 @@ class QueueTree:
         return None
 
     def _divide(self, whole: Resources, siblings: list[QueueShares], usage_weight: int) -> None:
-        given = whole, self.cluster, usage_weight, [(each.request, each.usage) for each in siblings]
-        if self.exhausted:
-            given[-1].extend((each.non_preemptible, NOTHING) for each in siblings)
+        figures = [(each.request, each.usage, each.reserved) for each in siblings]
+        spent = [each.non_preemptible for each in siblings] if self.exhausted else None
+        given = whole, self.cluster, usage_weight, figures, spent
         if not siblings or self._divided.get(siblings[0].name) == given:
             return
         self._divided[siblings[0].name] = given
@@ -212,6 +224,8 @@ def _claimants(shares: QueueShares) -> list[Claimant]:
     # Nobody else can have what its non-preemptible work still holds.
     if shares.is_spent:
         deserved = deserved._replace(gpu=shares.non_preemptible.gpu)
+    if shares.reserved is not NOTHING:
+        deserved = most(deserved, shares.reserved)
     figures = deserved[:3], shares.requestable[:3], shares.weight_milli[:3], shares.usage[:3]
     return list(map(Claimant, *figures, repeat(shares.priority), repeat(shares.seniority)))
 

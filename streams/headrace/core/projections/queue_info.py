@@ -72,6 +72,8 @@ class QueueShares:
     unevicted: Resources = NOTHING
     """That, less what the cycle has evicted."""
     non_preemptible: Resources = NOTHING
+    reserved: Resources = NOTHING
+    """What it has on nodes that are reserved for it now, and so is no other queue's to have."""
     request: Resources = NOTHING
     infeasible: Resources = NOTHING
     """What is asked for besides, by pods that could not run even in an empty cluster."""

@@ -36,7 +36,7 @@ class ReservedNodes:
         ordered = sorted(nodes, key=lambda name: (catalog.reservations[name].start_ms, name))
         self.by_start = [(catalog.reservations[name], nodes[name]) for name in ordered]
         self._named = {queue for each, _ in self.by_start for queue in each.queues}
-        self._closures: dict[frozenset[str], Closures] = {}
+        self._closures: dict[tuple[frozenset[str], frozenset[str]], Closures] = {}
 
     @classmethod
     def of(
@@ -51,17 +51,18 @@ class ReservedNodes:
             columns.cached["reserved nodes"] = basis, (found := cls(catalog, columns, nodes))
         return found
 
-    def closures(self, queue: str) -> Closures:
+    def closures(self, queue: str, excepted: frozenset[str] = frozenset()) -> Closures:
+        """By all but the Reservations of the `excepted` names."""
         path = frozenset(self._named.intersection(ancestry(self._catalog.queues, queue)))
-        if path not in self._closures:
+        if (path, excepted) not in self._closures:
             from_ms, firsts = np.full(self._size, FOREVER_MS), []
             for each, nodes in self.by_start:
                 is_first = nodes & (from_ms == FOREVER_MS)
-                if path.isdisjoint(each.queues) and is_first.any():
+                if path.isdisjoint(each.queues) and each.name not in excepted and is_first.any():
                     from_ms[is_first] = each.start_ms
                     firsts.append((each, is_first))
-            self._closures[path] = Closures(from_ms, firsts)
-        return self._closures[path]
+            self._closures[path, excepted] = Closures(from_ms, firsts)
+        return self._closures[path, excepted]
 
 
 def nodes_of(reservation: Reservation, columns: Columns, choices: Choices) -> Mask:

@@ -173,8 +173,15 @@ class Accountant:
             if reservations.declared and pod.job and node and not is_exempt:
                 spec, limit_ms = pod.job.spec, self._view.limit_ms_of(pod.key)
                 queues = ancestry(accounts.queues.declared, spec.queue)
+                gang_nodes = (
+                    accounts.node_objects[each.placement.node]
+                    for each in pod.job.pods.values()
+                    if each.placement and each.placement.node in accounts.node_objects
+                    if each.placed and each.placed.offset < offset and not each.yields_to
+                    if not each.nominated
+                )
                 found += reservations.bind_faults(
-                    offset, decision, step, node, spec, queues, limit_ms
+                    offset, decision, step, node, spec, queues, limit_ms, gang_nodes
                 )
         if found:
             is_regrouped = pod.regrouped_at > decision.basis_offset

@@ -1,6 +1,6 @@
 """The audit's own account of Reservations and NextJobs, and the steps that they forbid."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from headrace.history.audit.findings import Finding
 from headrace.history.audit.fold_view import Spec
@@ -34,8 +34,9 @@ class ReservationAccounts:
         spec: Spec,
         queues: list[str],
         limit_ms: int | None,
+        gang_nodes: Iterable[Node],
     ) -> Iterator[Finding]:
-        """`queues` are the pod's own and those above it."""
+        """`queues` are the pod's own and those above it. Its gang ran on `gang_nodes` before."""
         now_ms = decision.time_ms
         if step.yields_to and not spec.preemptible:
             message = f"It is not preemptible, and is to be evicted for {step.yields_to[0]}"
@@ -48,6 +49,11 @@ class ReservationAccounts:
             and set(queues).isdisjoint(each.queues)
             and self._has(each, node)
         ]
+        if met and (earlier := list(gang_nodes)):
+            # A gang that is in the way already may replace the pods that it loses.
+            met = [
+                e for e in met if e.start_ms <= now_ms or not any(self._has(e, n) for n in earlier)
+            ]
         if first := min(met, key=lambda each: (each.start_ms, each.name), default=None):
             where = f"It was bound to {node.name}, which Reservation {first.name}"
             if first.start_ms <= now_ms:

@@ -14,7 +14,8 @@ from headrace.core.message_texts import reservation_title, time_text
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.node_filters import Check, Ints, Mask
 from headrace.core.projections.queue_policies import ancestry
-from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, is_exempt
+from headrace.core.projections.reserved_nodes import FOREVER_MS, Closures, admits, is_exempt
+from headrace.core.projections.run_times import limit_end_ms
 from headrace.core.state import ClusterState
 from headrace_schemas.reservations import Reservation
 
@@ -27,7 +28,7 @@ MIN_RUN_FOR_EVICTIONS_MS = 60 * 60_000
 def reservation_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
     if pod.job is None or is_exempt(pod):
         return
-    firsts = state.reservations.closures(pod.job.spec.queue).firsts
+    firsts = _closures(state, pod).firsts
     # A move must not cost the pod its place a second time.
     until_ms = _end_ms(state, pod, evicts=True) if pod.replaces else None
     for reservation, nodes in firsts:
@@ -40,7 +41,7 @@ def last_resort_ranks(state: ClusterState, pod: PodState) -> Ints | None:
     """0 where it can run to its end, and higher the sooner it would be evicted."""
     if pod.job is None or is_exempt(pod):
         return None
-    from_ms = state.reservations.closures(pod.job.spec.queue).from_ms
+    from_ms = _closures(state, pod).from_ms
     cut_short = from_ms < _end_ms(state, pod)
     return np.where(cut_short, FOREVER_MS - from_ms, 0) if cut_short.any() else None
 
@@ -55,17 +56,19 @@ def outside_own_reservation(state: ClusterState, pod: PodState) -> Ints | None:
     return (~np.logical_or.reduce(own)).astype(np.int64) if own else None
 
 
-def open_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = False) -> Mask:
+def open_nodes(
+    state: ClusterState, pods: Sequence[PodState], evicts: bool = False, after_ms: int = 0
+) -> Mask:
     """Those that any of these pods of one job may go to, if only as a last resort."""
     alike = {(pod.limit_ms, is_exempt(pod)): pod for pod in pods}.values()
     until_ms = min(0 if is_exempt(p) else _needed_until_ms(state, p, evicts) for p in alike)
-    return state.reservations.closures(job_of(pods[0]).spec.queue).from_ms >= until_ms
+    return _closures(state, pods[0]).from_ms >= min(FOREVER_MS, until_ms + after_ms)
 
 
 def lasting_nodes(state: ClusterState, pods: Sequence[PodState], evicts: bool = False) -> Mask:
     """Those on which all of these pods of one job could run to their ends."""
     until_ms = max(0 if is_exempt(pod) else _end_ms(state, pod, evicts) for pod in pods)
-    return state.reservations.closures(job_of(pods[0]).spec.queue).from_ms >= until_ms
+    return _closures(state, pods[0]).from_ms >= until_ms
 
 
 def standing(state: ClusterState, pod: PodState) -> Hashable:
@@ -92,8 +95,36 @@ def conflicts(state: ClusterState, pod: PodState, now_ms: int) -> Iterator[Reser
     for each, nodes in state.reservations.by_start:
         if pod.limit_ms and each.start_ms >= now_ms + pod.limit_ms:
             return
-        if nodes[row] and now_ms < each.end_ms and not admits(state.catalog, each, pod):
+        is_met = nodes[row] and now_ms < each.end_ms and not admits(state.catalog, each, pod)
+        if is_met and each.name not in _delayed_by_its_gang(state, pod, now_ms):
             yield each
+
+
+def _closures(state: ClusterState, pod: PodState) -> Closures:
+    """A gang that could not replace a lost pod would be evicted as broken, long before a start."""
+    job = job_of(pod)
+    is_broken = job.is_placed and not job.can_run
+    delayed = _delayed_by_its_gang(state, pod, state.now_ms) if is_broken else frozenset()
+    return state.reservations.closures(job.spec.queue, delayed)
+
+
+def _delayed_by_its_gang(state: ClusterState, pod: PodState, now_ms: int) -> frozenset[str]:
+    """The Reservations yet to start in whose way its gang is, unless it could be a last resort."""
+    job = pod.job
+    if not (job and job.progress and job.progress.started_with and why_not_evictable(state, pod)):
+        return frozenset()
+    return frozenset(
+        each.name
+        for each, nodes in state.reservations.by_start
+        if now_ms < each.start_ms
+        and any(
+            other.stage == "bound"
+            and nodes[state.nodes[other.node or ""].row]
+            and each.name not in (other.yields_to or ())
+            and (limit_end_ms(other, now_ms) or FOREVER_MS) > each.start_ms
+            for other in job.placed()
+        )
+    )
 
 
 def _end_ms(state: ClusterState, pod: PodState, evicts: bool = False) -> int:

@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from headrace.core.engine.cycle_state import Cycle, min_resources
+from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.preemption.reclaim_by_model import Claim, ReclaimByModel
 from headrace.core.engine.preemption.running_jobs import RunningJobs
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.work_limits import POD_EFFORT, PODS_GLANCED_PER_EFFORT
+from headrace.core.ledger.nodes import EMPTY
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, least, most, plus, within
 from headrace.core.projections.jobs import Job, job_of
@@ -240,14 +242,16 @@ class Overrun(Rule):
                 yield job
 
     def _is_on_reserved_node(self, job: Job) -> bool:
-        """One that is reserved now for the preemptor's queue, and not for the job's."""
+        """One that the preemptor could use, and that is reserved now for its queue alone."""
         state = self.cycle.state
         rows = [state.nodes[pod.node or ""].row for pod in job.placed()]
         ours, theirs = (
             state.reservations.closures(each.spec.queue).from_ms[rows] <= state.now_ms
             for each in (self.preemptor.job, job)
         )
-        return bool((theirs & ~ours).any())
+        reserved = [row for row, is_ours in zip(rows, theirs & ~ours, strict=True) if is_ours]
+        shapes = {pod.shape for pod in self.preemptor.batch} if reserved else ()
+        return any(slots(state.columns, shape, EMPTY)[reserved].any() for shape in shapes)
 
 
 class Preempt(Rule):
