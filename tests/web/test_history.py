@@ -138,7 +138,6 @@ def test_after_a_trim_the_hours_are_those_of_what_is_left(serve, told, tmp_path,
     first = shown.run(trim_to(shown.log, tmp_path, SCENE_MS))
 
     eventually(lambda: shown.indexed().get("history")["offset"][0] == first)
-    eventually(lambda: shown.get("history")["offset"][-1] == told.settled)
     assert agrees_with_the_audit(shown) == {"vision": pytest.approx(16 / 6, abs=1e-6)}
 
 

@@ -47,7 +47,8 @@ class LogIndexer:
         self._refusals: dict[int, Rejection | frozenset[int]] = {}
         self._geometries: dict[tuple[int, str], tuple[Geometry, ...]] = {}
         self._known_after = -1
-        self.timeline = Timeline(colours)
+        self._growing = self.timeline = Timeline(colours)
+        """After a trim, the former one is shown until the new one has come as far."""
         self.offset = -1
         """How far it has come."""
         self.problem: str | None = None
@@ -88,7 +89,7 @@ class LogIndexer:
 
     async def _catch_up(self, log: Log) -> None:
         start, last = await log.history.start(), await log.history.end() - 1
-        if (start, last) == (self._start, self.offset):
+        if self._cursor and (start, last) == (self._start, self._cursor.offset):
             return
         if not await self.has_read(log):
             self.is_replaced = True
@@ -96,16 +97,17 @@ class LogIndexer:
         # After a trim, the hours must be those of what is left.
         if self._cursor is None or start != self._start:
             self._cursor, self._start = Cursor(log, await origin(log)), start
-            timeline = Timeline(self._colours)
-            timeline.take(self._cursor.state, is_last=True)
-            self._known_after = self.offset = self._cursor.offset
-            self.timeline = timeline
-        self.timeline.cover(last + 1 - start)
+            self._growing = Timeline(self._colours)
+            self._growing.take(self._cursor.state, is_last=True)
+            if self._cursor.offset > self.offset:
+                self._known_after = self._cursor.offset
+            self._reach(self._cursor.offset)
+        self._growing.cover(last + 1 - start)
         cursor, began_s = self._cursor, time.thread_time()
         async with aclosing(log.history.read(cursor.offset + 1, last + 1)) as entries:
             async for entry in entries:
                 if batch := _BATCH_TIME.match(entry.value):
-                    self.timeline.before_time_passes(cursor.state, int(batch[1]))
+                    self._growing.before_time_passes(cursor.state, int(batch[1]))
                 folded, self._last = cursor.apply(entry), entry
                 if folded.diverged:
                     raise DivergedError(cursor.state.chain.log_id, entry.offset)
@@ -118,10 +120,14 @@ class LogIndexer:
         offset = state.chain.offset
         if isinstance(folded.record, Decision):
             self._take_decision(state, folded.record, folded)
-        self.timeline.take(state, is_last=is_last)
+        self._growing.take(state, is_last=is_last)
         if self._has_preview(offset):
             self._answers.add_preview(state, self._has_preview)
-        self.offset = offset
+        self._reach(offset)
+
+    def _reach(self, offset: int) -> None:
+        if offset >= self.offset:
+            self.timeline, self.offset = self._growing, offset
 
     def _take_decision(self, state: ClusterState, decision: Decision, folded: Folded) -> None:
         offset = state.chain.offset
@@ -131,7 +137,7 @@ class LogIndexer:
                 self._known_after = next(iter(self._refusals))
                 del self._refusals[self._known_after]
         if evicted := sum(isinstance(command, EvictPod) for command in folded.commands):
-            self.timeline.note_evictions(offset, evicted)
+            self._growing.note_evictions(offset, evicted)
         for step in (step for group in decision.groups for step in group.steps):
             node = state.nodes.get(step.node) if isinstance(step, Partition) else None
             if node and node.partitioning:
@@ -140,4 +146,4 @@ class LogIndexer:
                     del self._geometries[next(iter(self._geometries))]
 
     def _has_preview(self, offset: int) -> bool:
-        return self.timeline.is_due(offset, SAMPLES_PER_PREVIEW)
+        return self._growing.is_due(offset, SAMPLES_PER_PREVIEW)

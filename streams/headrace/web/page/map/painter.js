@@ -12,8 +12,6 @@ const DIMMED = 0.15;
 const MIN_LABEL_WIDTH = 24;
 const MIN_NAME_WIDTH = 46;
 const HATCH_SPACING = 5;
-const NO_NAMES = new Names([]);
-const MIN_CHARS_KEPT = 5;
 
 export class Painter {
   #palette = new Palette();
@@ -22,6 +20,7 @@ export class Painter {
   #state;
   #picked;
   #names;
+  #plain = new Names([]);
 
   /** `picked` is the set of queues that stand out, or null for all. */
   constructor(context, size, state, picked, names) {
@@ -70,11 +69,13 @@ export class Painter {
   #frame(tile) {
     const { node } = tile;
     const { padding, isLabelled, radius, top } = this.#size;
+    const tone = node.fault ? "--bad" : node.reservation && "--accent";
     this.#fill(tile, "--tile", radius * 2);
-    this.#outline(tile, node.fault ? "--bad" : node.reservation ? "--accent" : "--line", 1, radius * 2);
+    this.#outline(tile, tone ?? "--line", 1, radius * 2);
     const [left, y, room] = [tile.x + padding, tile.y + top / 2 + 1, tile.width - 2 * padding];
     const font = isLabelled ? this.#palette.font(13, 600) : this.#palette.font(11, 500);
-    const taken = this.#text(this.#names.nodes.forms(node.name), left, y, room, font, this.#palette.of("--ink")) + 12;
+    const ink = this.#palette.of("--ink");
+    const taken = this.#text(node.name, left, y, room, font, ink, "left", this.#names.nodes) + 12;
     if (!isLabelled) return;
     const [small, quiet] = [this.#palette.font(11), this.#palette.of("--quiet")];
     this.#text(
@@ -83,7 +84,7 @@ export class Painter {
       y,
       room - taken,
       small,
-      node.fault ? this.#palette.of("--bad") : node.reservation ? this.#palette.of("--accent") : quiet,
+      tone ? this.#palette.of(tone) : quiet,
       "right",
     );
     if (!node.cards.length)
@@ -167,7 +168,7 @@ export class Painter {
     const size = profile ?? (part.milli < WHOLE_MILLI && percent(part.milli, WHOLE_MILLI));
     const name = box.width >= MIN_NAME_WIDTH && bareName(part);
     const note = (name && { leaving: "leaving", held: "next" }[part.state]) || size;
-    const lines = [name && this.#names.pods.forms(name), note].filter(Boolean);
+    const lines = [name, note].filter(Boolean);
     lines.forEach((line, index) => {
       const y = box.y + box.height / 2 + (index - (lines.length - 1) / 2) * 13 + 0.5;
       this.#text(
@@ -178,21 +179,18 @@ export class Painter {
         line === note ? palette.font(10) : palette.font(11, 500),
         ink,
         "center",
+        line === name ? this.#names.pods : this.#plain,
       );
     });
   }
 
-  /** The first of its forms that fits. A plain text loses its middle. Returns the width. */
-  #text(text, x, y, room, font, colour, align = "left") {
+  /** It is shortened if it must be, as one among `names`. Returns its width. */
+  #text(text, x, y, room, font, colour, align = "left", names = this.#plain) {
     const context = Object.assign(this.#context, { font, fillStyle: colour, textAlign: align });
-    const isPlain = typeof text === "string";
-    for (const form of isPlain ? NO_NAMES.forms(text) : text) {
-      const { width } = context.measureText(form);
-      if (width > room || (isPlain && form !== text && form.length <= MIN_CHARS_KEPT)) continue;
-      context.fillText(form, x, y);
-      return width;
-    }
-    return 0;
+    const widthOf = (form) => context.measureText(form).width;
+    const shown = names.fit(text, room, widthOf);
+    context.fillText(shown, x, y);
+    return widthOf(shown);
   }
 
   #fill({ x, y, width, height }, variable, radius) {

@@ -117,7 +117,10 @@ export class Chart {
 
   #point(event) {
     if (!this.#drawn) return;
-    const [{ history, bands, lines, scale, figure }, sample] = [this.#content, this.#sampleAt(event)];
+    const [{ history, bands, lines, scale, figure }, sample] = [
+      this.#content,
+      this.#sampleAt(event),
+    ];
     const [from, until] = history.time_ms.slice(sample, sample + 2);
     const rows = [...lines, ...bands.toReversed()].filter((each) => each.values[sample] != null);
     showTip(

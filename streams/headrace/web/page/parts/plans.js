@@ -6,7 +6,8 @@ import { card, nodeLink, podLink, someOf, table, tag } from "./pieces.js";
 const MAX_NODES_NAMED = 4;
 const TONES = { Active: "good", Started: "good", Scheduled: "info", Waiting: "info" };
 
-const phase = ({ phase: name }) => tag(TONES[name] ?? "bad", name === "NotFound" ? "Not found" : name);
+const phase = ({ phase: name }) =>
+  tag(TONES[name] ?? "bad", name === "NotFound" ? "Not found" : name);
 const when = (time) => (time ? html("time", time.slice(0, 16).replace("T", " ")) : "");
 
 export function plans({ reservations, next_jobs: nextJobs }) {

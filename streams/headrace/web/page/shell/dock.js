@@ -54,7 +54,8 @@ export function showBackdrop(history, { first, last, surveyed }) {
   );
   const mark = ({ offset, pods }) => {
     const element = link(moment(offset));
-    element.title = element.ariaLabel = `${count(pods, "pod")} evicted, from offset ${number(offset)}`;
+    element.title =
+      element.ariaLabel = `${count(pods, "pod")} evicted, from offset ${number(offset)}`;
     // There may be hundreds, and the keyboard has the list of decisions.
     element.tabIndex = -1;
     element.style.left = `${(100 * (offset - first)) / Math.max(1, last - first)}%`;

@@ -11,7 +11,8 @@ export function showSummary(state) {
     const closed = whole - state.schedulable[resource];
     return figure(title, amount(resource, part), [
       `of ${amount(resource, whole)} · ${percent(part, whole)}`,
-      resource === "gpu" && closed > 0 && [" ", tag("warn", `${amount(resource, closed)} unschedulable`)],
+      resource === "gpu" &&
+        closed > 0 && [" ", tag("warn", `${amount(resource, closed)} unschedulable`)],
     ]);
   };
   const faulty = state.faulty_nodes

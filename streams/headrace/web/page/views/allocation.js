@@ -23,7 +23,10 @@ export const element = html(
   "div.stack.allocation",
   card(
     "Allocation by queue",
-    [html("span.quiet", "Click a chart to go to that moment"), choice("resource", "Resource", RESOURCES)],
+    [
+      html("span.quiet", "Click a chart to go to that moment"),
+      choice("resource", "Resource", RESOURCES),
+    ],
     html("div.beside", allocation.element, totals),
   ),
   card("Pods pending", peak, backlog.element),
@@ -62,7 +65,8 @@ export async function load({ resource = "gpu" }, state, signal) {
 function totalsTable(queues, resource) {
   const all = queues.reduce((sum, queue) => sum + queue.hours, 0);
   const row = (name, hours) => [name, number(scaled(resource, hours)), percent(hours, all)];
-  const named = ({ name, colour }) => html("span.queue", swatch(`var(${variableOf(colour)})`), name);
+  const named = ({ name, colour }) =>
+    html("span.queue", swatch(`var(${variableOf(colour)})`), name);
   return table(
     ["Whole log", `#${HOURS[resource]}`, "#Part"],
     [row(html("b", "All queues"), all), ...queues.map((queue) => row(named(queue), queue.hours))],

@@ -115,9 +115,5 @@ function queueRow(state, { queue, depth }, scale) {
 function decisionRow(row) {
   const toMoment = link(moment(row.offset), html("time", clock(row.time_ms)));
   toMoment.title = "Go to this moment";
-  return html(
-    "li",
-    html("div", kindTag(row), toMoment),
-    html("div", stepLines(row, STEPS_SHOWN)),
-  );
+  return html("li", html("div", kindTag(row), toMoment), html("div", stepLines(row, STEPS_SHOWN)));
 }

@@ -111,7 +111,10 @@ function standing(queue, resource) {
 }
 
 /** What its QueuePolicy says. */
-function policy({ paused, policy_problem: problem, models, resources, budget, namespaces }, resource) {
+function policy(
+  { paused, policy_problem: problem, models, resources, budget, namespaces },
+  resource,
+) {
   const line = (...content) => html("p.policy", content);
   const bound = (name, value) => (value == null ? "" : `, ${name} ${amount("gpu", value)}`);
   const model = ([pattern, { allocated, quota, limit }]) =>
@@ -122,7 +125,10 @@ function policy({ paused, policy_problem: problem, models, resources, budget, na
     const { spent, gpu_hours: hours, standing: level, renews_ms: renewsMs } = budget;
     const used = `${number(spent)} of ${number(hours)} GPU-hours`;
     const name = { ok: "Budget", low: "Budget low", spent: "Budget spent" }[level];
-    return line(tag(BUDGET_TONES[level], name), ` ${used}, until ${timestamp(renewsMs).slice(0, 10)}`);
+    return line(
+      tag(BUDGET_TONES[level], name),
+      ` ${used}, until ${timestamp(renewsMs).slice(0, 10)}`,
+    );
   };
   return [
     paused && tag("warn", "Paused"),
