@@ -61,7 +61,8 @@ def _replaces_a_pod_in_its_way(world, pod, reservation):
     return world.state.now_ms < reservation.start_ms and any(
         reservation in in_force_against(world, other, other.node, 2**62)
         for other in pod.job.placed()
-        if other is not pod and other.stage == "bound" and not other.yields_to
+        if other is not pod and other.stage == "bound"
+        if reservation.name not in (other.yields_to or ())
     )
 
 

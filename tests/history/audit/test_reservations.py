@@ -9,6 +9,7 @@ from tests.history.audit.planting import (
     bind,
     decision,
     evict,
+    gang,
     notices,
     plant,
     queue,
@@ -106,3 +107,14 @@ def test_only_the_job_that_a_next_job_names_is_served_for_it(sim, named):
     offset = plant(sim, groups=(group,))
 
     assert violations(sim) == [(offset, "NotNext", "ns/a")] * (named != "ns/a")
+
+
+@pytest.mark.parametrize("earlier_node", ["n", "other"])
+def test_only_a_gang_that_is_in_the_way_may_add_a_pod_before_the_start(sim, earlier_node):
+    group, first, second = gang(2)
+    nodes = stories.node("n", gpus=2), stories.node("other")
+    sim.create([*nodes, group, first.model_copy(update={"node": earlier_node}), second, window()])
+
+    offset = plant(sim, groups=(Group(job="ns/g", steps=(bind("g1", 1),)),))
+
+    assert violations(sim) == [(offset, "ReservedNode", "ns/g1")] * (earlier_node != "n")

@@ -79,7 +79,7 @@ class Grouping:
         if pool := self._wishes.pool:
             detail = f'It is for node pool "{pool}", and only the default pool is served'
             self.spec = _refused(self.spec, "Unsupported", detail)
-        if catalog.next_jobs and (first := next_job_for(catalog.next_jobs, self.spec)):
+        if catalog.next_jobs and (first := next_job_for(catalog.next_jobs, self.names())):
             self.spec.next_job, self.spec.next_since_ms = first.name, first.created_ms
         self._has_policies = False
         if catalog.queue_policies:
@@ -88,6 +88,17 @@ class Grouping:
             detail = f"It depends on {kind}, which cannot be read: {unavailable[kind]}"
             self.spec = _refused(self.spec, "NotReady", detail)
             self.spec.unavailable = True
+
+    def names(self) -> dict[str, int]:
+        """The job's own and its workloads', each with when the job was made under that name."""
+        spec, owners = self.spec, self._owners
+        if self._decider and not spec.lone:
+            # Those below have only a part of the gang.
+            owners = owners[: owners.index(self._decider) + 1]
+        # A Job's later pods are the same work, but a CronJob's later Jobs are not.
+        made_ms = min(spec.created_ms, owners[-1].created_ms) if owners else spec.created_ms
+        workloads = (each.name for each in (*owners, self._unseen) if each)
+        return {spec.title: spec.created_ms} | {f"{spec.namespace}/{n}": made_ms for n in workloads}
 
     def assign_limits(self, overruns: Mapping[str, int]) -> None:
         """They are kept by pod, since those of one gang may have different owners."""

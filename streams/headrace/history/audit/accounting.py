@@ -151,7 +151,8 @@ class Accountant:
                         self._evict(pod, step, group)
                 if isinstance(step, Bind | Evict):
                     self._check_reservations(decision, group, pod, step)
-        found = accounts.reservations.next_job_faults(accounts.now.offset, group)
+        names = self._view.names_of(group.job)
+        found = accounts.reservations.next_job_faults(accounts.now.offset, group, names)
         self._report.add(*found, excuse=self._changed_since(decision))
         job = accounts.jobs.get(group.job)
         gains = group.action not in _FOR_NO_JOB
@@ -174,11 +175,10 @@ class Accountant:
                 spec, limit_ms = pod.job.spec, self._view.limit_ms_of(pod.key)
                 queues = ancestry(accounts.queues.declared, spec.queue)
                 gang_nodes = (
-                    accounts.node_objects[each.placement.node]
+                    (accounts.node_objects[each.placement.node], each.yields_to or ())
                     for each in pod.job.pods.values()
                     if each.placement and each.placement.node in accounts.node_objects
-                    if each.placed and each.placed.offset < offset and not each.yields_to
-                    if not each.nominated
+                    if not (each.nominated or (each.placed and each.placed.offset == offset))
                 )
                 found += reservations.bind_faults(
                     offset, decision, step, node, spec, queues, limit_ms, gang_nodes

@@ -186,6 +186,12 @@ class FoldView:
         pod = self._state.pods.get(key)
         return {held.key for held in pod.allocation.claims if not held.pays} if pod else set()
 
+    def names_of(self, job_id: str) -> Iterator[str]:
+        """Its own, and those of the workloads that it is of."""
+        job = self._state.job_index.jobs.get(job_id)
+        for pod in job.pods.values() if job else ():
+            yield from self._state.grouping_of(pod).names()
+
     def is_placed(self, key: str) -> bool:
         return key in self._state.pods and self._state.pods[key].node is not None
 

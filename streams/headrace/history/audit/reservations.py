@@ -21,7 +21,7 @@ class ReservationAccounts:
     def see_next_job(self, offset: int, seen: NextJob) -> Iterator[Finding]:
         """It is no fault, but whoever audits should know who was favoured."""
         if seen != self.next_jobs.get(seen.name) and not seen.problem:
-            message = f"NextJob {seen.name} put it next in line"
+            message = f"NextJob {seen.name} asks that any job of this name be next in line"
             yield Finding(offset, "PutNext", seen.job, message, {"next_job": seen.name})
         self.next_jobs[seen.name] = seen
 
@@ -34,9 +34,12 @@ class ReservationAccounts:
         spec: Spec,
         queues: list[str],
         limit_ms: int | None,
-        gang_nodes: Iterable[Node],
+        gang_nodes: Iterable[tuple[Node, tuple[str, ...]]],
     ) -> Iterator[Finding]:
-        """`queues` are the pod's own and those above it. Its gang ran on `gang_nodes` before."""
+        """`queues` are the pod's own and those above it.
+
+        `gang_nodes` has the node and the `yields_to` of each of its gang's earlier pods.
+        """
         now_ms = decision.time_ms
         if step.yields_to and not spec.preemptible:
             message = f"It is not preemptible, and is to be evicted for {step.yields_to[0]}"
@@ -52,7 +55,10 @@ class ReservationAccounts:
         if met and (earlier := list(gang_nodes)):
             # A gang that is in the way already may replace the pods that it loses.
             met = [
-                e for e in met if e.start_ms <= now_ms or not any(self._has(e, n) for n in earlier)
+                each
+                for each in met
+                if each.start_ms <= now_ms
+                or not any(self._has(each, n) and each.name not in told for n, told in earlier)
             ]
         if first := min(met, key=lambda each: (each.start_ms, each.name), default=None):
             where = f"It was bound to {node.name}, which Reservation {first.name}"
@@ -74,11 +80,10 @@ class ReservationAccounts:
             figures = {"reservation": step.reservation}
             yield Finding(offset, "ForbiddenEviction", step.pod, message, figures)
 
-    def next_job_faults(self, offset: int, group: Group) -> Iterator[Finding]:
+    def next_job_faults(self, offset: int, group: Group, names: Iterable[str]) -> Iterator[Finding]:
         name, job = group.next_job, group.job
-        if name and not (
-            (found := self.next_jobs.get(name)) and f"{job}/".startswith(f"{found.job}/")
-        ):
+        found = self.next_jobs.get(name or "")
+        if name and not (found and (f"{job}/".startswith(f"{found.job}/") or found.job in names)):
             message = f"It was served first for NextJob {name}, which does not name it"
             yield Finding(offset, "NotNext", job, message, {"next_job": name})
 
