@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from headrace.manifests.cluster import read_cluster
 from testbed.manifests import node, pod
 from testbed.sharing import queue
 from tests.cli import shell
@@ -57,6 +58,10 @@ def calls_of(page):
     return [filled_in(line) for line in shell_lines(page) if shell.calls_in(filled_in(line))]
 
 
+def manifests(page):
+    return [text for language, text in blocks(page) if language == "yaml" and "apiVersion:" in text]
+
+
 def transcripts(page):
     return [
         step
@@ -85,6 +90,31 @@ def test_commands_succeed_in_order_or_parse_if_they_need_a_server(page, reader):
 def test_each_line_of_a_transcript_is_printed(page, reader):
     for typed, shown in transcripts(page):
         assert not_printed(shown, shell.run(typed, reader)[-1].out) == []
+
+
+@pytest.mark.usefixtures("folder")
+def test_the_python_examples_print_what_is_shown(capsys):
+    found = blocks("docs/python.md")
+    assert [language for language, _ in found] == ["python", "text"] * 2
+
+    for (_, program), (_, shown) in zip(found[::2], found[1::2], strict=True):
+        exec(program, {})
+        assert not_printed(shown.splitlines(), capsys.readouterr().out) == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if manifests(page)])
+def test_whole_manifests_have_no_unknown_fields_or_bad_values(page):
+    for text in manifests(page):
+        found = read_cluster([str(write("shown.yaml", text))], DEMO_END_MS)
+
+        assert found.problems == []
+        assert [note for note in found.notes if "unknown field" in note] == []
+
+
+def test_every_page_is_in_the_index():
+    linked = re.findall(r"\]\(([\w/-]+\.md)", (ROOT / "docs/README.md").read_text())
+
+    assert {f"docs/{name}" for name in linked} == set(PAGES[2:]) - {"docs/README.md"}
 
 
 def test_the_readme_leads_from_the_demo_to_an_explanation():
