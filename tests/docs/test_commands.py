@@ -32,7 +32,7 @@ STAND_INS = {
     r"NAMESPACE/(NAME|POD)": "vision/sweep-7",
     r"--from \d{4,}": "--from 100",
     r"--keep \d+d": "--keep 2h",
-    r"--since [\d-]+T00": "--since 2026-01-15T10",
+    r"--since [\d-]+T00": "--since 2026-01-15T14",
 }
 
 

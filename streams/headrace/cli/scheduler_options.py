@@ -60,7 +60,7 @@ _POLICY_OPTIONS = {
         "starvation-after", "Keep nodes for a large job that waits this long, or sooner by limits."
     ),
     "max_moved_jobs": _Option(
-        "max-moved-jobs", "How many jobs one consolidation may move. 0 turns it off."
+        "max-moved-jobs", "How many jobs may be evicted and restarted elsewhere so that one fits."
     ),
     "saturation_multiplier_milli": _Option(
         "saturation-multiplier",

@@ -66,10 +66,15 @@ _DIALECT_PHRASES = {
     "memory": "whose cards' memory is not known (label nvidia.com/gpu.memory)",
 }
 _EVICTIONS: dict[Action, str] = {
-    "consolidate": "Moved to make room for job {job}",
+    "consolidate": "Evicted to make room for job {job}, and to restart from nothing",
     "reclaim": 'Reclaimed for job {job}, since queue "{queue}" is below its share',
     "preempt": "Preempted by job {job}, of priority {priority}",
     "evict_stale": "Evicted because job {job} has stayed below its minimum of pods",
+}
+# A level 1 log folds to the same commands in every release.
+_EVICTIONS_AT_LEVEL_1: dict[Action, str] = {
+    **_EVICTIONS,
+    "consolidate": "Moved to make room for job {job}",
 }
 _BY_VICTIM_RULE: dict[VictimRule, str] = {
     "consolidate": _EVICTIONS["consolidate"],
@@ -103,12 +108,13 @@ def wording(verdict: Verdict) -> str:
     return text
 
 
-def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object]) -> str:
+def eviction_wording(action: Action, step: Evict, gainer: Mapping[str, object], level: int) -> str:
     """`gainer` has the `job`, `queue` and `priority` that it is for, if that job is still there."""
     if step.reservation:
         return f"Evicted because Reservation {step.reservation} has started"
     text, move_to = "Evicted", step.move_to
-    if gainer and (form := _BY_VICTIM_RULE[step.rule] if step.rule else _EVICTIONS.get(action)):
+    by_action = _EVICTIONS if level >= 2 else _EVICTIONS_AT_LEVEL_1
+    if gainer and (form := _BY_VICTIM_RULE[step.rule] if step.rule else by_action.get(action)):
         text = form.format_map(gainer)
     return f"{text}. Its replacement is nominated to {move_to.node}" if move_to else text
 

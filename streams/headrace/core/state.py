@@ -349,7 +349,7 @@ class ClusterState(Ledger):
         job = self.job_index.jobs.get(group.job)
         spec = job.spec if job else None
         gainer = {"job": spec.title, "queue": spec.queue, "priority": spec.priority} if spec else {}
-        return eviction_wording(group.action, step, gainer)
+        return eviction_wording(group.action, step, gainer, self.chain.format)
 
     def replaces_at_level_1(self, pod: PodState, replacement: PodState, related: bool) -> bool:
         return (related or pod.job is replacement.job) and pod.subgroup == replacement.subgroup

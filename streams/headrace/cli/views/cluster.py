@@ -135,7 +135,7 @@ def _nominated(state: ClusterState) -> Iterator[tuple[str, ...]]:
     for key, pod in sorted((state.pods | state.replacements).items()):
         if pod.nominated:
             if pod.replaces:
-                why = "It was moved, and its replacement is awaited"
+                why = "It was evicted to restart here, and its replacement is awaited"
             else:
                 why = pod.report.command.message if pod.report else "Waiting for others to leave"
             claimed = (name for names in (claims_of(pod) or {}).values() for name in names)

@@ -39,7 +39,7 @@ _WHY_UNCHECKED = {
 # The first of these that differs explains the rest.
 _CAUSES_OF_DIVERGENCE = {
     "log_hash": "A record before it has been altered, dropped or inserted.",
-    "existence": "There was nothing to decide at the offset that it names as its basis.",
+    "existence": "There was nothing to decide at the offset at which it says it was made.",
 }
 _SHADOW_COUNTS = {
     "placed": "Pods that it placed",
