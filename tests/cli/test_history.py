@@ -122,7 +122,7 @@ def test_state_says_when_it_cannot_be_trusted(headrace):
         (("--at", LAST_OFFSET + 1), f"no offset {LAST_OFFSET + 1}"),
         (("--at", -1), "or give an offset"),
         (("--at", "9" * 5000), "or give an offset"),
-        (("--at", "2026-01-15"), "with a zone"),
+        (("--at", "2026-01-15"), "the log starts at 2"),
         (("--at", "0001-01-01T00:00:00+23:00"), "the log starts at 2"),
         (("--since", "soon"), "--since"),
         (("--since", 9, "--at", 8), "later than --at"),
