@@ -260,6 +260,8 @@ class ClusterState(Ledger):
             self.revision += self.job_index.rank_anew(self.now_ms)
         if self.now_ms >= self.eviction_loops.next_sweep_ms:
             self.revision += self.eviction_loops.forget_old(self.now_ms)
+            # The longer jobs have run the longer they have left, so another may come to backfill.
+            self.revision += bool(self.run_times.by_kind and self.job_index.job_classes)
         for name in [name for name, due_ms in self.detaching.items() if due_ms <= self.steady_ms]:
             del self.detaching[name]
             self.columns.note_object(self.catalog.collections["VolumeAttachment"][name])
