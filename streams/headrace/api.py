@@ -56,6 +56,8 @@ class LogReader:
         self._address, self._pool, self._on_progress = parse_address(address), pool, on_progress
         self.first_offset = 0
         """Above 0 if the last report began after a trim or a fresh start."""
+        self.time_ms = 0
+        """The log time up to which the last report went."""
 
     def pools(self) -> list[str]:
         """The node pools that `jobs`, `usage` and `decisions` cover."""
@@ -181,6 +183,7 @@ class LogReader:
         pools = [await read_runs(each, self._on_progress, with_labels=labels) for each in logs]
         refuse_unknown_queues(chosen.queues, pools)
         self.first_offset = max(pool.first_offset for pool in pools)
+        self.time_ms = max(pool.state.now_ms for pool in pools)
         return pools
 
     async def _time_ms(self, log: Log, pools: list[PoolRuns], when: When, name: str) -> int | None:

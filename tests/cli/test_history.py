@@ -67,7 +67,9 @@ def test_state_shows_room_held_for_the_replacement_of_a_moved_pod(headrace):
     sim.schedule()
     log = log_of(sim.log)
 
-    assert "ns/small n2 0 It was evicted to restart here" in " ".join(headrace("state", "--log", log).out.split())
+    assert "ns/small n2 0 It was evicted to restart here" in " ".join(
+        headrace("state", "--log", log).out.split()
+    )
     jobs = headrace("state", "--log", log, "--json").json["jobs"]
     assert [each["stage"] for each in jobs["ns/small"]["pods"]] == ["terminating"]
 

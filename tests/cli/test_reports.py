@@ -108,6 +108,24 @@ def test_all_adds_those_that_ended_and_how(headrace):
     assert {j["started"]: j["wait_s"] for j in jobs}[None] == HOUR_S
 
 
+def test_an_evicted_gang_waits_from_when_its_new_pods_were_made(headrace):
+    world = Cluster(manifests.node("n1", 2), sharing.queue("q"))
+    world.job("gang", "q", pending(2), minimum=2)
+    world.run_for(1)
+    world.job("urgent", "q", pending(gpus=2), priority=80)
+    world.sim.schedule()
+    world.add(*(sharing.member(pod(f"again-{n}", "q"), "gang") for n in "ab"))
+    world.tick(20)
+    asyncio.run(store(Path("evicted.db"), world.sim.log))
+
+    jobs = headrace("jobs", "--log", "evicted.db", "--json").json["jobs"]
+
+    assert world.names("terminating") == ["gang-0", "gang-1"]
+    assert columns(jobs[1:], "name", "status", "position", "gpus", "wait_s") == [
+        ("default/gang", "waiting", 1, 2, 20)
+    ]
+
+
 def test_a_job_has_one_name_in_decisions_tables_and_reports(headrace):
     log = api.open_log("log.db")
     names = {each["name"] for each in log.jobs(all=True)}

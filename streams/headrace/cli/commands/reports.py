@@ -6,7 +6,8 @@ import typer
 
 from headrace.cli import logs, options
 from headrace.cli.options import MOMENT, option, words
-from headrace.cli.terminal import progress
+from headrace.cli.terminal import progress, say
+from headrace.clock import timestamp
 from headrace.errors import HeadraceError
 
 _Queues = Annotated[
@@ -55,6 +56,8 @@ def jobs(
         print_csv(COLUMNS, rows)
     else:
         print_jobs(rows, with_ended=ended or since is not None)
+        if reader.time_ms:
+            say(f"As of {timestamp(reader.time_ms)}, the log's last record.")
 
 
 def usage(

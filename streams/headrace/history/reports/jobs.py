@@ -99,7 +99,7 @@ def _row(state: ClusterState, name: str, runs: list[PodRun]) -> Row:
         gpu_milli, milli_ms = last.gpu_milli, last.gpu_milli * last.duration_ms
         is_running, outcome = last.node is not None, _OUTCOMES.get(last.ending or "", "cancelled")
     else:
-        submitted_ms, latest = min(run.created_ms for run in runs), _latest(runs)
+        submitted_ms, latest = min(run.created_ms for run in runs), _latest(state, runs)
         ran = [run for run in runs if run.node and run.ending != "Unbound"]
         started_ms = min((run.bound_ms for run in ran), default=None)
         evictions = sum(run.ending == "Evicted" for run in runs)
@@ -108,6 +108,9 @@ def _row(state: ClusterState, name: str, runs: list[PodRun]) -> Row:
         is_running, endings = any(run.node for run in latest), {run.ending for run in latest}
         outcome = next((_OUTCOMES[each] for each in _OUTCOMES if each in endings), "cancelled")
     has_ended = last.ending is not None
+    wait_ms = (last.end_ms if started_ms is None else started_ms) - submitted_ms
+    if started_ms is not None and not (has_ended or is_running):
+        wait_ms = last.end_ms - min(run.created_ms for run in latest)
     return {
         "name": name,
         "pool": state.pool,
@@ -124,7 +127,7 @@ def _row(state: ClusterState, name: str, runs: list[PodRun]) -> Row:
         "started": None if started_ms is None else _time(started_ms),
         "ended": _time(last.end_ms) if has_ended else None,
         "expected_start": None,
-        "wait_s": max(0, (last.end_ms if started_ms is None else started_ms) - submitted_ms) / 1000,
+        "wait_s": max(0, wait_ms) / 1000,
         "gpu_hours": hours(milli_ms),
         "evictions": evictions,
         "reason": None,
@@ -132,10 +135,11 @@ def _row(state: ClusterState, name: str, runs: list[PodRun]) -> Row:
     }
 
 
-def _latest(runs: list[PodRun]) -> list[PodRun]:
-    """Of the pods that it has now, or else of those that it had when it last got a node."""
+def _latest(state: ClusterState, runs: list[PodRun]) -> list[PodRun]:
+    """Of its pods, without those that are being replaced. Or of those that it last ran with."""
     if runs[-1].ending is None:
-        return [run for run in runs if run.ending is None]
+        present = [run for run in runs if run.ending is None]
+        return [run for run in present if not state.pods[run.pod].leaving] or present
     final = [run for run in runs if run.ending not in ("Changed", "Unbound")]
     if not (ran := [run for run in final if run.node]):
         return final
