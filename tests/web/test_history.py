@@ -18,7 +18,7 @@ from tests.history.stored import no_progress, space_snapshots
 from tests.web.story import SCENE_MS, START_MS, story, submit, troubles
 
 HOUR_MS = 3_600_000
-NIGHTS = 20
+NIGHTS = 26
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_nightly_batches_are_neither_missed_nor_smeared_over_the_day(serve):
     assert max(history["pending"]) == 50
     assert area(history, history["queue"]["allocated"]) == pytest.approx(sum(billed.values()))
     assert area(history, [value == 64 for value in history["allocated"]]) == NIGHTS * 6
-    assert area(history, history["request"]) == pytest.approx(7680 + 42 * 8 * 6, rel=0.01)
+    assert area(history, history["request"]) == pytest.approx((NIGHTS * 8 + 42) * 8 * 6, rel=0.01)
 
 
 @pytest.mark.usefixtures("_few_samples")

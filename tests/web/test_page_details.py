@@ -52,8 +52,9 @@ def test_cards_that_nobody_can_have_are_not_called_free(visit, shown, told):
     expect(notes).to_have_text(["Not ready"] * 2)
     expect(fact(page, "Free")).to_have_text("0 of 2 cards")
 
-    page.goto(f"{shown.url}?node=spare")
+    page.goto(f"{shown.url}?node=spare&only=free")
     expect(notes).to_have_text(["Reserved by firmware"] * 2)
+    expect(page.locator(".tally")).to_have_text("1 of 8")
 
     page.goto(f"{shown.url}?node=big&at={told.held}")
     expect(notes).to_have_text(["Held"] + ["100% in use"] * 11)

@@ -45,22 +45,28 @@ class Drawing(NamedTuple):
 
 def node_map(state: ClusterState, query: NodesQuery) -> dict[str, object]:
     nodes = [(node, node.object) for _, node in sorted(state.nodes.items()) if node.object]
+    windows = state.reservations.by_start if state.catalog.reservations else ()
+    active = [(r.name, rows) for r, rows in windows if r.start_ms <= state.now_ms < r.end_ms]
+
+    def reservation_of(node: NodeState) -> str | None:
+        return next((name for name, rows in active if rows[node.row]), None)
+
     found = [
         (node, described)
         for node, described in nodes
-        if query.finds(_texts(node, described)) and _is_of_kind(node, described, query)
+        if query.finds(_texts(node, described))
+        and _is_of_kind(node, described, query)
+        and not (query.only == "free" and reservation_of(node))
     ]
     named = len(found) <= MAX_NAMED_NODES
     cards: dict[Drawing, int] = {}
-    windows = state.reservations.by_start if state.catalog.reservations else ()
-    active = [(r.name, rows) for r, rows in windows if r.start_ms <= state.now_ms < r.end_ms]
     entries = [
         {
             "name": described.name,
             "model": node.models[0],
             "dialect": described.dialect,
             "fault": _fault_with_pods(node, described),
-            "reservation": next((name for name, rows in active if rows[node.row]), None),
+            "reservation": reservation_of(node),
             "cpu": _percent_used(node, described, "cpu"),
             "memory": _percent_used(node, described, "memory"),
             "cards": [cards.setdefault(each, len(cards)) for each in drawings(node, named=named)],

@@ -14,13 +14,14 @@ export function start(forecast, nowMs) {
   const { expected_ms: expected, earliest_ms: earliest, latest_ms: latest, position } = forecast;
   const place = position && html("p.members", `Number ${number(position)} in its queue`);
   if (expected == null) return [html("span.quiet", NO_BASIS[forecast.no_basis]), place];
+  const soonest = earliest > nowMs ? duration(earliest - nowMs) : "Now";
   return [
     html(
       "span",
       { title: `${timestamp(expected)}, as forecast at ${timestamp(forecast.made_ms)}` },
       expected > nowMs ? `In ${duration(expected - nowMs)}` : "Due",
     ),
-    html("p.members", `${duration(earliest - nowMs)} to ${duration(latest - nowMs)}, 80% likely`),
+    latest > nowMs && html("p.members", `${soonest} to ${duration(latest - nowMs)}, 80% likely`),
     place,
   ];
 }
