@@ -120,13 +120,16 @@ class Preemption:
                 order.after_evictions()
 
     def _due(self, order: ServingOrder, attempts: Round) -> Iterator[Attempt]:
+        taken = None
         for attempt in order:
             job = attempt.job
             if attempts.stage < _FIRST_FOR_POSTPONED and job.spec.id in attempts.postponed:
                 continue
             if not attempts.has_passed(job):
-                if not attempts.take(job):
+                # A bookmark names jobs, so a stop between one's batches would lose the later ones.
+                if job is not taken and not attempts.take(job):
                     return
+                taken = job
                 yield attempt
             # It still waits, so it has failed, and those behind it would too.
             elif not self._cycle.state.eviction_loops.bars(attempt.batch[0]):
