@@ -14,7 +14,7 @@ from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.gang_roles import Role
 from headrace.core.engine.placement.affinity_and_spread import domain_limits, selected_pods
 from headrace.core.engine.placement.node_resources import slots
-from headrace.core.engine.placement.search import FILTERS, Area, NodeSearch
+from headrace.core.engine.placement.search import FILTERS, Area, NodeSearch, blocker
 from headrace.core.ledger.device_model import allocation_of_cards
 from headrace.core.ledger.nodes import LATER, NOW, View
 from headrace.core.ledger.pods import PodState
@@ -102,6 +102,8 @@ class Backtracking:
     def _places(self, role: Role, count: int) -> Ints | None:
         """At most how many more of its pods each node could take. None if that is too few."""
         state, pod = self._state, role.pods[-1]
+        if blocker(state, pod):
+            return None
         search = NodeSearch(state, pod, self._view, role.area)
         places = np.minimum(slots(state.columns, role.shape, self._view), count)
         places = places * self._untried[role]
