@@ -87,9 +87,9 @@ class Reports:
         query = request.query
         name, namespaces = query.get("name"), query.getall("namespace", [])
         await self._require(user, [*namespaces, *([name.partition("/")[0]] if name else ())])
-        options = {"queue": query.getall("queue", []), "since": query.get("since")}
+        queues, since, ended = query.getall("queue", []), query.get("since"), "all" in query
         rows = await self._read(
-            partial(self._log.jobs, name, all="all" in query, namespace=namespaces, **options)
+            lambda: self._log.jobs(name, all=ended, queue=queues, namespace=namespaces, since=since)
         )
         named = namespaces_in([row["message"] for row in rows]) | {r["namespace"] for r in rows}
         visible = await listable(self._api, user, named)

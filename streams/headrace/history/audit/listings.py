@@ -182,9 +182,7 @@ def _is_past(until_ms: int | None, view: FoldView) -> bool:
 
 def _row(view: FoldView, decision: Decision, group: Group, step: Step, accepted: bool) -> StepRow:
     head = view.chain.offset, timestamp(view.now_ms), decision.seq
-    # At level 1 every lone pod's job has a suffix, which no table shows.
-    job = group.job if decision.version > 1 else "/".join(group.job.split("/")[:2])
-    row = StepRow(*head, group.action, step.step, None, None, None, (), None, job, accepted)
+    row = StepRow(*head, group.action, step.step, None, None, None, (), None, group.job, accepted)
     if isinstance(step, Partition):
         return row._replace(node=step.node)
     # A moved pod's replacement goes by the pod's key, `#` and its UID.
