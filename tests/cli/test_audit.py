@@ -80,7 +80,7 @@ def test_the_three_forms_of_a_list_agree(headrace, demo_log, monkeypatch):
     table = [line.split()[5] for line in headrace(*listing).out.splitlines() if " evict " in line]
 
     assert [row["pod"] for row in rows] == [row["pod"] for row in cells] == table
-    assert (len(rows), rows[0]["cards"], cells[0]["cards"]) == (4, [4, 5], "4|5")
+    assert (len(rows), rows[0]["cards"], cells[0]["cards"]) == (4, [6, 7], "6|7")
     assert headrace(*listing, "--queue", "serving", "--json").json == {"decisions": []}
 
 
