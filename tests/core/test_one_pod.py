@@ -8,7 +8,7 @@ from headrace.simulation.objects import gpu_queue
 from headrace_schemas import Membership, Wishes
 from tests.core.fold.stories import cluster, node, pod
 
-MAX_FILES = 27
+MAX_FILES = 25
 
 
 def test_placing_one_pod_runs_through_few_files_of_the_core():

@@ -20,8 +20,7 @@ from headrace.core.ledger.allocations import ROWS_PER_BLOCK
 from headrace.core.ledger.device_model import allocation_of_cards
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View
-from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import passing
+from headrace.core.projections.node_columns import Columns, passing
 from headrace_schemas import Needs
 from tests.core.devices import gear
 from tests.core.fold import stories

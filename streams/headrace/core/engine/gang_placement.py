@@ -28,7 +28,7 @@ from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
 from headrace.core.projections.jobs import Job, Part, TopologyConstraint
-from headrace.core.projections.node_filters import UNLABELLED, Domains, Ints, Mask
+from headrace.core.projections.node_columns import UNLABELLED, Domains, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import Workload
 

@@ -29,7 +29,7 @@ from headrace.core.projections.jobs import (
     PodSet,
     job_of,
 )
-from headrace.core.projections.node_filters import Check
+from headrace.core.projections.node_columns import Check
 from headrace.core.projections.queue_info import QueueShares, excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict

@@ -22,7 +22,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.message_texts import reservation_title
 from headrace.core.projections.jobs import Job, PodSet, job_of
-from headrace.core.projections.node_filters import Mask
+from headrace.core.projections.node_columns import Mask
 from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, names_in, overlap
 from headrace.core.reservation_status import pods_in_the_way
 from headrace.core.state import ClusterState

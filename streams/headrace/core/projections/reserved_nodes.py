@@ -7,8 +7,7 @@ import numpy as np
 
 from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Ints, Mask
+from headrace.core.projections.node_columns import Columns, Ints, Mask
 from headrace.core.projections.queue_policies import ancestry
 from headrace_schemas.reservations import Reservation
 

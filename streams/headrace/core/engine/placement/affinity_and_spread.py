@@ -11,7 +11,7 @@ from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.nodes import NodeState, View, ports_clash
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_filters import UNLABELLED, Check, Domains, Ints, Mask
+from headrace.core.projections.node_columns import UNLABELLED, Check, Domains, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.rules import HostPort, PodRules, PodTerm, Selector, Spread
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.core.ledger.nodes import EMPTY, LATER, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_filters import Check
+from headrace.core.projections.node_columns import Check
 from headrace.core.state import ClusterState
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.objects import InlineDisk

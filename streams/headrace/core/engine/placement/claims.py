@@ -6,8 +6,7 @@ from headrace.core.ledger.device_model import DeviceAllocation
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import EMPTY, LATER, NOW, NodeState, View
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Ints
+from headrace.core.projections.node_columns import Columns, Ints
 
 # A rank's fields, compared in turn. A pod has at most 2**10 requests, each of 8 alternatives.
 _REPLACES = 1 << 40

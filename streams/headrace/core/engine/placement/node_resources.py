@@ -15,8 +15,7 @@ from headrace.core.ledger.devices.shares import SCORE_SCALE, capacity_of, node_s
 from headrace.core.ledger.devices.unhealthy import fault_misfit, has_faults
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import POD_SLOTS, Shape
-from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Check, Ints, keep, passing
+from headrace.core.projections.node_columns import Check, Columns, Ints, keep, passing
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.devices import REPLICA_DIALECTS
 from headrace_schemas.events import Policy

@@ -11,7 +11,7 @@ from headrace.core.ledger.devices.bound_pods import infer_devices
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View, consume
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_filters import Check
+from headrace.core.projections.node_columns import Check
 from headrace.core.state import ClusterState
 
 _PROMISED = "whose free resources are promised to another scheduler's nominated pod"

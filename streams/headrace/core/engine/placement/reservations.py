@@ -12,7 +12,7 @@ from headrace.core.engine.disruption_budgets import Disruptions
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import reservation_title, time_text
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.node_filters import Check, Ints, Mask
+from headrace.core.projections.node_columns import Check, Ints, Mask
 from headrace.core.projections.queue_policies import ancestry
 from headrace.core.projections.reserved_nodes import FOREVER_MS, Closures, admits, is_exempt
 from headrace.core.projections.run_times import limit_end_ms

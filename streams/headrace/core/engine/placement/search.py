@@ -46,7 +46,7 @@ from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_filters import Check, Ints, Mask, passing
+from headrace.core.projections.node_columns import Check, Ints, Mask, passing
 from headrace.core.projections.value.card_prices import CARD_WORTH
 from headrace.core.projections.value.learner import as_cards
 from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED, NodeValues, best_card

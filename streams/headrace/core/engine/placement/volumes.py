@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_filters import Check, Ints, Mask, NodeLabels, keep
+from headrace.core.projections.node_columns import Check, Ints, Mask, NodeLabels, keep
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.objects import ClaimUse, CSIStorageCapacity, Volume, VolumeClaim

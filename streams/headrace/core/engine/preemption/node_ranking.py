@@ -10,7 +10,7 @@ from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.preemption.candidate_nodes import NO_VICTIMS
 from headrace.core.engine.preemption.victim_sets import VictimSet, VictimSets
 from headrace.core.ledger.nodes import NodeState
-from headrace.core.projections.node_filters import Ints, Mask
+from headrace.core.projections.node_columns import Ints, Mask
 
 # For one pod. Past these, the cheapest so far is taken, though another might be cheaper.
 MAX_COMPARED_NODES = 16

@@ -27,7 +27,7 @@ from headrace.core.ledger.nodes import EMPTY, LATER, NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, Shape, plus
 from headrace.core.projections.jobs import job_of
-from headrace.core.projections.node_filters import Domains, Ints
+from headrace.core.projections.node_columns import Domains, Ints
 
 # Up to this many nodes, each is looked at and none is estimated.
 MAX_UNRANKED_NODES = 16

@@ -16,8 +16,7 @@ from headrace.core.ledger.epochs_and_hashes import Digest
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape, Shapes, tally
-from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import MAX_CACHED_SHAPES, Ints, Mask
+from headrace.core.projections.node_columns import MAX_CACHED_SHAPES, Columns, Ints, Mask
 from headrace.core.projections.value.card_prices import (
     CARD_WORTH,
     FRACTION_BITS,

@@ -10,8 +10,7 @@ import numpy as np
 from headrace.core.ledger.device_model import MILLI, DeviceAllocation, allocation_of_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_columns import Columns
-from headrace.core.projections.node_filters import Ints, keep
+from headrace.core.projections.node_columns import Columns, Ints, keep
 from headrace.core.projections.value.card_prices import (
     CARD_WORTH,
     MILLI_PER_LEVEL,
