@@ -247,6 +247,26 @@ async def test_a_live_rerun_wakes_when_the_allocator_asks(asked):
     assert (result.recorded.total.gpu_hours, round(result.rerun.total.gpu_hours)) == (10, 3 + 14)
 
 
+@pytest.mark.parametrize(("listed", "pods", "hours"), [(True, 2, 1), (False, 1, 4)])
+async def test_a_list_ends_the_run_of_a_pod_whose_bind_was_undone(asked, listed, pods, hours):
+    history = History(node("n1"), pod("a"))
+    history.at(0, pod("a", node="n1"))
+    events = [
+        ObjectUpserted(object=changed(node("n1"), cordoned=True)),
+        ObjectUpserted(object=pod("a")),
+    ]
+    # Outside a list, it is a watch that lags.
+    events = [SyncStarted(kind="Pod"), *events, SyncFinished(kind="Pod")] if listed else events
+    epoch = history.state.chain.informer.epoch
+    for seq, (time_ms, batch) in enumerate([(2 * HOUR_S * 1000, events), (5 * HOUR_S * 1000, [])]):
+        history.append(Message.of(EventBatch(epoch=epoch, seq=seq, time_ms=time_ms, events=batch)))
+
+    result = await asked(history)
+
+    assert (result.recorded.total.pods, result.recorded.total.gpu_hours) == (pods, hours)
+    assert result.baseline.total.gpu_hours == hours
+
+
 async def test_what_a_list_drops_is_gone_in_the_rerun_too(asked):
     history = History(node("n1"), node("n2"), pod("a"), pod("b"), pod("c"))
     history.now_ms += HOUR_S * 1000

@@ -108,7 +108,7 @@ class PodTracker:
 
     def _see(self, pod: Pod) -> Iterator[Transition]:
         tracked = self.by_key.get(pod.key)
-        if tracked and tracked.pod.uid != pod.uid:
+        if tracked and (tracked.pod.uid != pod.uid or self._was_unbound(tracked, pod)):
             yield from self._end(self.by_key.pop(pod.key), "gone")
             tracked = None
         if tracked is None:
@@ -123,6 +123,13 @@ class PodTracker:
             yield from self._end(tracked, "terminating")
         if pod.phase != before.phase and pod.phase in ("Succeeded", "Failed"):
             yield from self._end(tracked, pod.phase)
+
+    def _was_unbound(self, tracked: TrackedPod, seen: Pod) -> bool:
+        """By a restore of etcd. Only the ledger can tell that from a watch that lags."""
+        if tracked.started_ms is None or seen.node:
+            return False
+        pod = self._state.pods.get(seen.key)
+        return pod is not None and pod.uid == seen.uid and pod.node is None and pod.is_live
 
     def _arrive(self, pod: Pod) -> Iterator[Transition]:
         names = self._names or unmarked(self._state.policy).scheduler_names
