@@ -45,7 +45,9 @@ def test_long_names_leave_cards_and_figures_whole(on_terminal):
 def test_in_a_pipe_a_row_is_one_plain_line(headrace):
     out = headrace("plan", EXAMPLE).out
 
-    assert re.search(r"^research/finetune +pending .*at most 4 free\).*\.$", out, re.MULTILINE)
+    assert re.search(
+        r"^research/finetune +pending .*at most 4 free\).* priority of 0$", out, re.MULTILINE
+    )
     assert not re.search(r"\x1b| $", out, re.MULTILINE)
 
 

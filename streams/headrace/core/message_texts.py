@@ -102,7 +102,8 @@ def wording(verdict: Verdict) -> str:
         total = sum(cause.nodes for cause in verdict.causes)
         counts = (f"{cause.nodes} {cause_wording(cause)}" for cause in verdict.causes)
         nodes = f"0/{total} nodes fit: " + "; ".join(counts)
-    text = ". ".join(filter(None, (lead, nodes, verdict.note))) or "The cluster has no nodes"
+    parts = (lead, nodes, verdict.note) if lead or nodes else ("The cluster has no nodes",)
+    text = ". ".join(filter(None, parts))
     if verdict.queue and verdict.reason in ("PodSchedulingErrors", "HeldForAnother"):
         text += f'. Pods ahead of it will use up the limit or quota of queue "{verdict.queue}"'
     return text

@@ -66,7 +66,7 @@ def test_a_queue_pays_for_the_part_of_the_card_that_its_pod_gets(node, needs, gp
 
 
 def test_a_pending_pod_asks_for_what_it_would_cost_on_the_smallest_card_that_holds_it():
-    sim = cluster(queue("q", limit=0), member("p", fraction(mib=4000)))
+    sim = cluster(queue("q"), member("p", fraction(mib=4000)))
     asked = []
     for name, mib in (("large", 40_000), ("small", 8000), ("tiny", 2000)):
         sim.create([gear.plain_node(name, mib=mib)])

@@ -113,7 +113,8 @@ CAUSES = [
 def test_verdict_names_the_constraint(expected, objects, fields):
     verdict = Cluster(*objects).verdict(pod("p", **fields))
 
-    assert verdict == Verdict(reason="PodSchedulingErrors", causes=(expected,))
+    assert (verdict.reason, verdict.causes) == ("PodSchedulingErrors", (expected,))
+    assert (verdict.detail, verdict.figures, verdict.queue) == ("", None, None)
 
 
 def test_node_counts_once_and_a_cordoned_one_adds_nothing_to_the_figures():
