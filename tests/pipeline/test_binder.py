@@ -38,6 +38,8 @@ def no_rechecks(monkeypatch):
     """No decision is behind these commands, so the log has none of them open."""
     monkeypatch.setattr(Rechecks, "why_withdrawn", lambda _, command: until_expiry(command)())
     monkeypatch.setattr(LogView, "run", lambda _: asyncio.Event().wait())
+    # Every bind looks at the log for its gang's claims, and would wait for the view to run.
+    monkeypatch.setattr(LogView, "refresh", AsyncMock())
 
 
 @pytest.fixture
