@@ -73,7 +73,11 @@ def test_a_run_tells_what_it_has_done_and_the_rules_alert_on_it(
             == 1
         )
         assert metric(url, "queue_allocated", resource="gpu") == 1
-        assert metric(url, "queue_request", resource="gpu") == 9
+        # A pod that no node could ever hold is no demand. One that waits for room is.
+        assert metric(url, "queue_request", resource="gpu") == 1
+        api.create(pod("large", gpus=2))
+        eventually(lambda: metric(url, "queue_request", resource="gpu") == 3)
+        assert metric(url, "queue_allocated", resource="gpu") == 1
         assert metric(url, "stalled") == 0
         eventually(lambda: metric(url, "log_free_bytes") > 0)
         assert "too few replicas" in run.output()

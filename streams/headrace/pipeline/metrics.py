@@ -53,7 +53,7 @@ _SHARES = {
     "deserved": "The queue's quota",
     "fair_share": "The queue's fair share",
     "allocated": "What the queue's pods have",
-    "request": "What the queue's pods have or ask for",
+    "request": "What the queue's pods have or ask for, without those that could never run",
 }
 
 
