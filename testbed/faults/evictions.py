@@ -87,6 +87,9 @@ class _Case:
     def judge(self, group: Json, step: Json) -> tuple[str, str | None]:
         victim, gainer = self._pod(step["pod"]), _name(group["job"])
         rule = step.get("rule") or ("move" if step.get("move_to") else group["action"])
+        if rule == "consolidate" and step.get("move_to"):
+            # A move names its rule when the group's other victims go under another action.
+            rule = "move"
         if fault := self._lack_of_gain(gainer):
             return rule, fault
         gainers = [self._pod(each["pod"]) for each in self._placements(gainer)]
