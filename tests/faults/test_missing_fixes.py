@@ -87,7 +87,7 @@ def a_batch_with_no_epoch_may_say_anything(patch):
     patch(Chain, "admit", lambda chain, batch: (batch.epoch and admit(chain, batch)) or None)
 
 
-@bug("strays", "only the|is overbooked|is not bound|is stale")
+@bug("strays", "only the|is overbooked|is gone|is not bound|is stale")
 def an_unreadable_batch_is_skipped(patch):
     admit = Chain.admit_numbered
 
