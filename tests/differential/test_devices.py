@@ -41,3 +41,5 @@ def test_feasible_nodes_are_those_of_kube_scheduler(api, plane, seed, tmp_path):
         pytest.fail("\n".join([f"{len(differences)} differ", *differences[:3]]), pytrace=False)
     telling = sum(0 < len(each.feasible) < len(NODES) for each in theirs.values())
     assert telling > len(theirs) / 3
+    verdicts = [each.verdict for each in ours.values() if each.verdict]
+    assert "Devices" in {cause.constraint for verdict in verdicts for cause in verdict.causes}

@@ -115,7 +115,9 @@ def test_headrace_ruled_nodes_out_by_every_constraint(probes):
     of_devices = {name for name in get_args(Constraint) if name.startswith("Gpu")} - {"Gpus"}
     of_devices |= {"MigGeometry", "MpsMemory", "Partitioning", "ReservationSlot"}
     ours_alone = {"Unreadable", "NodePool", "Topology", "Other", *of_devices}
-    assert {cause.constraint for cause in causes} == {*get_args(Constraint)} - ours_alone
+    # These clusters have no ResourceClaims: test_devices.py sees to "Devices".
+    expected = {*get_args(Constraint)} - ours_alone - {"Devices"}
+    assert {cause.constraint for cause in causes} == expected
     assert {c.subject for c in causes if c.constraint == "Resource"} == {*RESOURCES, "pods"}
     assert {verdict.reason for verdict in verdicts} == {
         "PodSchedulingErrors",
