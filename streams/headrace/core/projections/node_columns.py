@@ -76,6 +76,10 @@ class Domains:
     def labelled(self) -> Mask:
         return np.not_equal(self.of_row, UNLABELLED)
 
+    def count(self) -> int:
+        """Those with a node, and the unlabelled. `ids` has more the longer it has been cached."""
+        return 1 + int(np.count_nonzero(np.bincount(self.of_row[self.labelled])))
+
     def sums(self, per_node: Ints) -> Ints:
         """The sum over each domain, by its id. Unlabelled nodes are in none."""
         sums = np.zeros(len(self.ids), np.int64)

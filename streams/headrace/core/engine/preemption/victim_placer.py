@@ -103,7 +103,7 @@ class VictimPlacer:
         trial.roll_back(savepoint)
 
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterator[int]:
-        self._cycle.effort += PLACEMENT_EFFORT + POD_EFFORT * len(domains.ids)
+        self._cycle.effort += PLACEMENT_EFFORT + POD_EFFORT * domains.count()
         estimates = Estimates(self._cycle.state, self._candidates, self._pool.pods)
         compared = 0
         for gpus, domain in estimates.of_domains(pods, domains, area, self._pool):
