@@ -37,7 +37,10 @@ def follow_step(ledger: Ledger, batch: EventBatch) -> None:
     ledger.now_ms, ledger.stepped_ms = now_ms, ledger.stepped_ms + by_ms
     ledger.revision += 1
     for pod in ledger.pods.values():
-        if by_ms < 0 and pod.started_ms and pod.started_ms > now_ms:
+        if ledger.chain.format >= 2:
+            # Time limits and learned run times count from it.
+            move_fields(pod, move, "started_ms")
+        elif by_ms < 0 and pod.started_ms and pod.started_ms > now_ms:
             pod.started_ms += by_ms
     ledger.hash_all()
 

@@ -221,7 +221,8 @@ def _start_of(ledger: Ledger, seen: Pod, known_ms: int | None) -> int | None:
     """A kubelet whose clock is ahead would otherwise lengthen the pod's minimum runtime."""
     if seen.started_ms is None or ledger.chain.format < 2 or not ledger.now_ms:
         return seen.started_ms
-    return min(seen.started_ms, known_ms or ledger.now_ms)
+    # The one that is known has followed the clock's steps, and the object's has not.
+    return known_ms or min(seen.started_ms, ledger.now_ms)
 
 
 def _note_deadline(ledger: Ledger, pod: PodState, seen: Pod, stated_ms: int) -> None:
