@@ -1,12 +1,16 @@
 """Short histories that between them pass through every part of the state."""
 
 import headrace_schemas as schemas
-from headrace.core.engine.decide import decide
+from headrace.clock import timestamp
+from headrace.core.engine.decide import ENGINE_VERSION, decide
+from headrace.core.ledger.claim_events import UNWRITTEN_WAIT_MS
+from headrace.log.records import new_claim
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.forecasts import forecast_record
 from headrace.simulation.objects import gpu_queue
 from testbed import manifests, sharing
 from testbed.workload.fleet import make_nodes
+from tests.core.dra import objects as dra
 from tests.core.engine.world import World, pending, running
 from tests.core.fold import stories
 from tests.core.fold.stories import node, pod
@@ -156,7 +160,9 @@ def run_times_that_are_learned_and_a_limit_that_is_overrun():
 
 def a_loan_by_an_earlier_engine():
     sim = stories.cluster(node("n1"), pod("borrower"))
-    decision = decide(sim.state)
+    earlier = {"engine_version": ENGINE_VERSION - 1}
+    stories.append(sim, new_claim("allocator", owner="earlier").model_copy(update=earlier))
+    decision = decide(sim.state).model_copy(update=earlier)
     (group,) = decision.groups
     steps = (group.steps[0].model_copy(update={"backfill_for": "ns/gang"}),)
     groups = (group.model_copy(update={"steps": steps}),)
@@ -164,7 +170,41 @@ def a_loan_by_an_earlier_engine():
     return sim.log
 
 
+def a_claim_whose_write_never_shows():
+    first, its_claim = dra.templated("a")
+    sim = dra.cluster(dra.dra_node("n1"), first, its_claim, dra.templated("b"))
+    stories.succeed(sim, *sim.reserve())
+    sim.delete([first])
+    sim.reserve()
+    stories.tick(sim, UNWRITTEN_WAIT_MS)
+    sim.reserve()
+    return sim.log
+
+
+def a_claim_that_another_scheduler_made_for_an_extended_resource():
+    made = dra.claim("made", allocation=dra.allocation("n1", "gpu-0"))
+    theirs = pod("theirs", gpus=0, node="n1", scheduler_name="other", extended_claim="made")
+    sim = dra.cluster(dra.dra_node("n1", 2), made, theirs, dra.templated("ours"))
+    sim.schedule()
+    return sim.log
+
+
+def a_reservation_whose_node_is_chosen():
+    world = World(manifests.node("n1", 1), manifests.node("n2", 1), sharing.queue("q", quota=2))
+    start, end = (timestamp(world.sim.now_ms + ms) for ms in (3_600_000, 7_200_000))
+    world.add(sharing.reservation("work", start, end, nodeSelector={}, count=1))
+    world.job("spot", "q", pending(2))
+    world.settle()
+    for _ in range(2):
+        world.tick(3601)
+        world.settle()
+    return world.sim.log
+
+
 RARITIES = (
+    a_claim_that_another_scheduler_made_for_an_extended_resource,
+    a_claim_whose_write_never_shows,
+    a_reservation_whose_node_is_chosen,
     run_times_that_are_learned_and_a_limit_that_is_overrun,
     a_loan_by_an_earlier_engine,
     a_budget_that_runs_out_and_is_renewed,

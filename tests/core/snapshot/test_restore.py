@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.engine.decide import decide
+from headrace.core.engine.decide import ENGINE_VERSION, decide
+from headrace.core.fork import fork
 from headrace.core.ledger.fold import fold
 from headrace.core.snapshot import Line, SavedJob, SavedPod, encode, restore
 from headrace.core.state import ClusterState
@@ -36,8 +37,10 @@ def assert_restores(log, one_in):
             assert lines == list(encode(folded))
             restored = restore(lines)
             assert likeness(restored) == likeness(folded), offset
-        if offset in made_at:
-            assert decide(restored) == made_at[offset]
+        if made := made_at.get(offset):
+            # This engine need not decide as an earlier one did.
+            is_ours = made.engine_version == ENGINE_VERSION
+            assert decide(restored) == (made if is_ours else decide(fork(folded)))
     assert tables_of(restored) == tables_of(folded)
 
 
