@@ -97,13 +97,16 @@ def test_a_forecast_leaves_the_forked_state_alone_and_a_logged_one_changes_no_de
     before, simulation = list(encode(busy)), Simulation(busy.policy)
     made = forecast(fork(busy)).jobs
     simulation.resume(fork(busy))
+    # The trace's run gave no pending reasons.
+    simulation.schedule()
+    revision = simulation.state.revision
 
     folded = simulation.append(forecast_record(made, busy.now_ms))
 
     assert list(encode(busy)) == before
     assert not folded.rejection
     assert {name: simulation.state.job_index.jobs[name].forecast for name in made} == made
-    assert (simulation.state.revision, decide(simulation.state)) == (busy.revision, None)
+    assert (simulation.state.revision, decide(simulation.state)) == (revision, None)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_STEPS", 8000), ("HORIZON_MS", 4 * 3_600_000)])
