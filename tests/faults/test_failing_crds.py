@@ -6,6 +6,7 @@ from http import HTTPStatus
 import pytest
 
 from headrace.kube.api import ApiError
+from headrace.pipeline.health import symptoms_of
 from testbed.faults.api_client import SimulatedApi
 from testbed.faults.api_server import CUSTOM_RESOURCES
 from testbed.faults.world import simulate
@@ -14,6 +15,7 @@ from testbed.sharing import member, pod_group
 from tests.faults.stories import events, told
 
 A100 = {"kai.scheduler/node-pool": "a100"}
+RESTRICTIONS = {"queuepolicies": "QueuePolicy", "reservations": "Reservation"}
 CALLS = {
     "every call": lambda path: "/podgroups?" in path,
     "the watch": lambda path: "/podgroups?watch" in path,
@@ -59,17 +61,9 @@ def test_only_its_pods_wait_and_only_while_it_fails(monkeypatch, calls, hangs, p
     simulate(tell, pools=pools)
 
 
-@pytest.mark.parametrize(
-    ("resource", "status", "place"),
-    [
-        ("queuepolicies", HTTPStatus.INTERNAL_SERVER_ERROR, None),
-        ("reservations", HTTPStatus.INTERNAL_SERVER_ERROR, None),
-        ("queuepolicies", HTTPStatus.FORBIDDEN, "n1"),
-    ],
-)
-def test_all_wait_for_a_first_list_of_restrictions_unless_it_is_forbidden(
-    monkeypatch, resource, status, place
-):
+@pytest.mark.parametrize("resource", RESTRICTIONS)
+@pytest.mark.parametrize("status", [HTTPStatus.INTERNAL_SERVER_ERROR, HTTPStatus.FORBIDDEN])
+def test_all_wait_for_a_first_list_of_restrictions(monkeypatch, resource, status):
     send, mended = SimulatedApi._send, asyncio.Event()
 
     async def failing(api, method, path, *others):
@@ -81,7 +75,9 @@ def test_all_wait_for_a_first_list_of_restrictions_unless_it_is_forbidden(
         world.create(node("n1"), pod("plain"))
         world.start_all()
         await asyncio.sleep(15)
-        assert world.places() == {"plain": place}
+        assert world.places() == {"plain": None}
+        [symptom] = symptoms_of(world.state(), outcomes_at=0)
+        assert f"no watch of {RESTRICTIONS[resource]}" in symptom.message
 
         mended.set()
         await world.settle(limit_s=30)

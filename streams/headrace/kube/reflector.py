@@ -65,8 +65,6 @@ class Reflector:
         self.healthy = False
         self.failure: str | None = None
         """Why the last attempt failed."""
-        self.is_forbidden = False
-        """That was for lack of the permission."""
         self.has_listed = False
 
     @property
@@ -93,7 +91,6 @@ class Reflector:
                 if error.status == HTTPStatus.NOT_FOUND:
                     self._path = ""
                 self.failure, self.watching_since, self._absent = str(error), math.inf, False
-                self.is_forbidden = error.status == HTTPStatus.FORBIDDEN
                 logger.warning("lost the watch of " + self.source.kind, cause=self.failure)
                 if self.healthy:
                     self.healthy = False

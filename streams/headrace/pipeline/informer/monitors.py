@@ -180,9 +180,6 @@ class CrdIsolation:
 
 
 def _may_isolate(reflector: Reflector) -> bool:
-    """No pod names a policy or a Reservation, so until those are listed any may depend on one.
-
-    A cluster that has not granted the permission runs as one without them.
-    """
+    """No pod names a policy or a Reservation, so until those are listed any may depend on one."""
     restricts = reflector.source.kind in ("QueuePolicy", "Reservation")
-    return not restricts or reflector.has_listed or reflector.is_forbidden
+    return not restricts or reflector.has_listed
