@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from headrace.cli.commands.simulation import demo
+from headrace.cli.commands.demo import demo
 from tests.cli import conftest as cli
 from tests.cli.conftest import _own_folder_and_settings, headrace  # noqa: F401 (fixtures)
 from tests.docs.pages import DEMO_END_MS
@@ -14,7 +14,7 @@ def played(tmp_path_factory):
     """The demo's log, with snapshots close enough together for `trim` to have work."""
     log = tmp_path_factory.mktemp("demo") / "headrace-demo.db"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("headrace.cli.commands.simulation.now_ms", lambda: DEMO_END_MS)
+        patch.setattr("headrace.cli.commands.demo.now_ms", lambda: DEMO_END_MS)
         space_snapshots(patch, 20_000)
         demo(str(log))
     return log

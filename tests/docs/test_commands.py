@@ -38,7 +38,8 @@ STAND_INS = {
 
 @pytest.fixture
 def folder(played, monkeypatch):
-    monkeypatch.setattr("headrace.cli.commands.simulation.now_ms", lambda: DEMO_END_MS)
+    for command in ("demo", "plan"):
+        monkeypatch.setattr(f"headrace.cli.commands.{command}.now_ms", lambda: DEMO_END_MS)
     Path("examples").symlink_to(ROOT / "examples")
     shutil.copy(played, LIVE_LOG)
     shutil.copy(played, "headrace-demo.db")

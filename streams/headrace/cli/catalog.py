@@ -12,8 +12,8 @@ from typer.core import TyperCommand, TyperGroup
 
 # Each one's module in `commands/`, where a function has its name, and its summary.
 COMMANDS = {
-    "demo": ("simulation", "Schedule a simulated cluster, and leave its log to explore."),
-    "plan": ("simulation", "Show what one cycle would do with manifests or kubectl dumps."),
+    "demo": ("demo", "Schedule a simulated cluster, and leave its log to explore."),
+    "plan": ("plan", "Show what one cycle would do with manifests or kubectl dumps."),
     "run": ("scheduler", "Schedule a live cluster, until SIGTERM or Ctrl-C."),
     "doctor": ("scheduler", "Check the log, the cluster and the permissions, and change nothing."),
     "ui": ("ui", "Serve a read-only dashboard of a live or recorded log."),
@@ -26,9 +26,9 @@ COMMANDS = {
     "replay": ("verify", "Make every recorded decision again, and compare the results."),
     "audit": ("verify", "Check a log, or list its decisions or GPU-hours."),
     "forecasts": ("verify", "Say how right the forecasts of starts have been."),
-    "what-if": ("simulation", "Rerun a history under other queues, nodes or policy."),
+    "what-if": ("what_if", "Rerun a history under other queues, nodes or policy."),
     "shadow": ("verify", "Show where `run --shadow` would have decided otherwise."),
-    "simulate": ("simulation", "Run a trace through the real scheduler core."),
+    "simulate": ("simulate", "Run a trace through the real scheduler core."),
     "export": ("archive", "Print the log's records as JSON Lines, for `import`."),
     "import": ("archive", "Start or continue a log with an export's records."),
     "trim": ("archive", "Archive a log's old records, and then delete them from it."),

@@ -1,4 +1,4 @@
-"""The commands, in groups. catalog.py lists them with their help.
+"""The commands, alone or in groups. catalog.py lists them with their help.
 
 A command imports the core and the clients only when it runs, so that its help is quick.
 """
