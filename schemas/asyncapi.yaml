@@ -65,6 +65,20 @@ channels:
               const: Decision
           required:
           - type
+      DecisionPart:
+        name: DecisionPart
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: ./json/DecisionPart.json
+        headers:
+          type: object
+          properties:
+            type:
+              type: string
+              const: DecisionPart
+          required:
+          - type
   commands:
     address: '{prefix}.commands'
     description: What the binder is told to do. Delivery is at least once; repeats

@@ -1,5 +1,6 @@
-"""The three records of the log topic."""
+"""The records of the log topic."""
 
+from collections.abc import Mapping
 from typing import Annotated, Final, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -68,6 +69,29 @@ class EventBatch(_Record):
     events: tuple[Event, ...]
 
 
+class DecisionPart(_Record):
+    """Some of a decision that is too large for one record. By itself it changes nothing."""
+
+    type: Literal["DecisionPart"] = "DecisionPart"
+    version: Literal[2] = 2
+    epoch: int
+    """Its decision's."""
+    seq: int
+    """Its decision's."""
+    basis_offset: int
+    """Its decision's."""
+    index: int
+    """Its position among that decision's `parts`."""
+    continues: bool | None = None
+    """True if its first group is more of the last group of the part before."""
+    groups: tuple[Group, ...] = ()
+    """The next of the decision's."""
+    charges: tuple[Charge, ...] = ()
+    """The next of the decision's. Steps name them by their position in the whole."""
+    deferrals: tuple[Deferral, ...] = ()
+    """The next of the decision's."""
+
+
 class Decision(_Record):
     type: Literal["Decision"] = "Decision"
     version: Version = 1
@@ -82,6 +106,8 @@ class Decision(_Record):
     """The hash of the last accepted decision."""
     engine_version: int
     time_ms: int
+    parts: tuple[str, ...] | None = None
+    """The SHA-256 of each `DecisionPart` that has its groups, charges and deferrals, in order."""
     groups: tuple[Group, ...] = ()
     charges: tuple[Charge, ...] | None = None
     """Each once, since most pods have their like. Steps name them by position."""
@@ -96,8 +122,33 @@ class Decision(_Record):
         charges, position = self.charges or (), step.charge
         return charges[position] if position is not None and position < len(charges) else None
 
+    def with_parts(self, by_hash: Mapping[str, DecisionPart]) -> "Decision | None":
+        """The whole decision, or None if one of its parts is not among these."""
+        if not self.parts:
+            return self
+        parts = [by_hash[name] for name in dict.fromkeys(self.parts) if name in by_hash]
+        if len(parts) < len(self.parts):
+            return None
+        groups: list[Group] = []
+        for part in parts:
+            more = list(part.groups)
+            if part.continues and groups and more:
+                steps = groups[-1].steps + more.pop(0).steps
+                groups[-1] = groups[-1].model_copy(update={"steps": steps})
+            groups += more
+        contents = {
+            "groups": tuple(groups),
+            "charges": tuple(each for part in parts for each in part.charges) or None,
+            "deferrals": tuple(each for part in parts for each in part.deferrals),
+        }
+        return self.model_copy(update=contents)
 
-Record = Claimed | EventBatch | Decision
+    def follows_its_basis(self, offset: int) -> bool:
+        """Whether, at this offset, nothing but its own parts has come since its basis."""
+        return offset == self.basis_offset + len(self.parts or ()) + 1
+
+
+Record = Claimed | EventBatch | Decision | DecisionPart
 
 
 class NewerFormatError(Exception):
@@ -107,7 +158,7 @@ class NewerFormatError(Exception):
 class _Versioned(_Record):
     """A new type follows a claim of its version, so an unknown one is another program's."""
 
-    type: Literal["Claimed", "EventBatch", "Decision"]
+    type: Literal["Claimed", "EventBatch", "Decision", "DecisionPart"]
     version: int
 
 

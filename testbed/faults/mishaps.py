@@ -41,7 +41,12 @@ STRAYS = (
     ("BindPod", b'{"type":"BindPod","version":1}'),
 )
 
-_KINDS_OF_RECORD = {"EventBatch": "batch", "Decision": "decision", "Claimed": "claim"}
+_KINDS_OF_RECORD = {
+    "EventBatch": "batch",
+    "Decision": "decision",
+    "DecisionPart": "part",
+    "Claimed": "claim",
+}
 
 Later = Callable[..., None]
 

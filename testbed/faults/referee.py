@@ -42,6 +42,7 @@ class Referee:
         self._epochs: dict[str, int] = {}
         self._digests: dict[str, tuple[str, int]] = {}
         self._seqs = Counter[str]()
+        self._parts: dict[tuple[object, ...], Json] = {}
         self._warrants: defaultdict[str, dict[tuple[str, int], Warrant]] = defaultdict(dict)
         """By pod, then pool and decision."""
         self._arrivals: dict[str, Version] = {}
@@ -66,6 +67,12 @@ class Referee:
                 raise Violation(f"the stray record {state.chain.offset} has changed the state")
             case {"type": "Claimed", "role": "allocator"}:
                 self._epochs[pool] = state.chain.offset
+            case {"type": "DecisionPart", "index": index}:
+                if before != self._digests[pool]:
+                    raise Violation(f"the part at {state.chain.offset} has changed the state")
+                self._parts[*_origin(pool, record), index] = record
+            case {"type": "Decision", "parts": hashes}:
+                self._see_parts(pool, record, len(hashes), state)
             case {"type": "Decision"}:
                 self._see_decision(pool, record, state)
             case {"events": events}:
@@ -91,6 +98,12 @@ class Referee:
 
     def excuses(self, finding: Finding) -> bool:
         return "overtaken_at" in finding.figures and finding.figures["pod"] in self.excused
+
+    def _see_parts(self, pool: str, decision: Json, count: int, state: ClusterState) -> None:
+        parts = [self._parts.get((*_origin(pool, decision), index)) for index in range(count)]
+        self.counts["decisions in parts" if all(parts) else "incomplete decisions"] += 1
+        if all(parts):
+            self._see_decision(pool, decision | _joined(parts), state)
 
     def _see_decision(self, pool: str, decision: Json, state: ClusterState) -> None:
         if decision["epoch"] != self._epochs.get(pool):
@@ -182,6 +195,19 @@ class Referee:
     @property
     def _now(self) -> float:
         return self._loop.time()
+
+
+def _origin(pool: str, record: Json) -> tuple[object, ...]:
+    return pool, record["epoch"], record["seq"], record["basis_offset"]
+
+
+def _joined(parts: list[Json]) -> Json:
+    groups: list[Json] = []
+    for part in parts:
+        for position, group in enumerate(part["groups"]):
+            earlier = groups.pop()["steps"] if part.get("continues") and not position else []
+            groups.append(group | {"steps": earlier + group["steps"]})
+    return {"groups": groups, "charges": [each for part in parts for each in part["charges"]]}
 
 
 def _harm(pod: Json, node: Json | None, pods: list[Json]) -> str | None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection
 from dataclasses import fields
 from hashlib import sha256
 from typing import NamedTuple
+from unittest.mock import patch
 
 from headrace.core.ledger.ledger import DEFAULT_POOL
+from headrace.log import decision_parts
 from headrace.log.interface import Message
 from headrace_schemas.events import Policy
 from testbed.faults.api_server import Request
@@ -23,6 +25,9 @@ TWO_POOLS_EVERY = 4
 # The seeds that the tests run must be quick. Later ones go on for longer.
 QUICK_SEEDS = 100
 QUICK_STEPS, STEPS = 11, 25
+# In one of so many later seeds, nearly every decision spans records.
+SMALL_PARTS_EVERY = 5
+SMALL_PART_BYTES = 256
 MEAN_STEP_S = 2
 FAULT_CHANCE = 0.25
 MISHAP_CHANCE = 0.35
@@ -49,8 +54,11 @@ def run_seed(
     """
     pools = (DEFAULT_POOL, "other") if seed % TWO_POOLS_EVERY == 0 else (DEFAULT_POOL,)
     steps = QUICK_STEPS if seed < QUICK_SEEDS else STEPS
+    has_small_parts = seed >= QUICK_SEEDS and seed % SMALL_PARTS_EVERY == 0
+    part_bytes = SMALL_PART_BYTES if has_small_parts else decision_parts.MAX_PART_BYTES
     try:
-        return simulate(lambda world: Storm(world).run(steps, only, claims), seed, pools, trace)
+        with patch.object(decision_parts, "MAX_PART_BYTES", part_bytes):
+            return simulate(lambda world: Storm(world).run(steps, only, claims), seed, pools, trace)
     except Exception as error:
         options = f"--seed {seed}" + ("" if only is None else " ".join(["", "--only", *only]))
         options += " --claims" * claims

@@ -15,6 +15,7 @@ from headrace.core.ledger.fold import fold
 from headrace.core.ledger.ledger import DEFAULT_POOL
 from headrace.core.state import ClusterState
 from headrace.history.audit.auditor import audit
+from headrace.history.audit.findings import Finding
 from headrace.history.replay import replay
 from headrace.log.interface import Entry
 from headrace_schemas.events import Policy
@@ -142,6 +143,7 @@ class World:
             found = (await audit(log, None, lambda *_: None)).report.violations.in_order()
             # The audit cannot see that a binder was frozen between its last look and its write.
             found = [each for each in found if not self.referee.excuses(each)]
+            found = [each for each in found if not _lacks_a_damaged_part(each, strays)]
             if findings := [each for each in found if each.offset not in strays]:
                 raise Violation(f"the audit of the pool {pool} finds {findings}")
             replayed = await replay(log, lambda *_: None)
@@ -176,6 +178,12 @@ class World:
         if change.resource == "pods" and change.new:
             what = f"{item['status']['phase']} on {node_of(item)}" + ", leaving" * is_leaving(item)
         self.note(f"api {change.version}: {change.resource}/{name_of(item)} {uid_of(item)} {what}")
+
+
+def _lacks_a_damaged_part(finding: Finding, strays: set[int]) -> bool:
+    return finding.kind == "MissingPart" and any(
+        finding.figures["basis_offset"] < offset < finding.offset for offset in strays
+    )
 
 
 def simulate(

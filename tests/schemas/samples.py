@@ -146,6 +146,14 @@ RECORDS = [
         deferrals=(schemas.Deferral(verdict=VERDICT, pods=("ns/b",)),),
         wake_ms=0,
     ),
+    schemas.DecisionPart(
+        epoch=1,
+        seq=2,
+        basis_offset=4,
+        index=1,
+        continues=True,
+        groups=(schemas.Group(steps=STEPS),),
+    ),
 ]
 COMMANDS = [
     schemas.BindPod(

@@ -45,7 +45,7 @@ def test_added_fields_are_tolerated_at_every_depth(message, decode):
     assert decode(json.dumps(later).encode()) == message
 
 
-@pytest.mark.parametrize("kind", ["Claimed", "EventBatch", "Decision"])
+@pytest.mark.parametrize("kind", ["Claimed", "EventBatch", "Decision", "DecisionPart"])
 def test_newer_format_is_told_from_damage(kind):
     value = {"type": kind, "version": schemas.FORMAT_VERSION + 1, "role": "informer", "owner": "x"}
 

@@ -17,6 +17,7 @@ from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.history.engines import ENGINES, EngineCheck
 from headrace.log.cursor import Cursor, OnProgress, no_offset, refuse_fresh_start
+from headrace.log.decision_parts import read_whole
 from headrace.log.interface import Entry, Log, TrimmedError
 from headrace.log.records import record_in
 from headrace.log.snapshots import Label, labels_on, nearest, origin, restored
@@ -112,7 +113,7 @@ class Replay:
     other_engines: OtherEngines = field(default_factory=OtherEngines)
     first_offset: int = 0
     unchecked: int = 0
-    """Decisions that were made in the part of the log that was trimmed or lost."""
+    """Decisions whose basis, or one of whose parts, was trimmed or lost."""
     from_snapshot: int | None = None
     """The offset of the snapshot that was trusted, if one was."""
     snapshots: SnapshotFindings = field(default_factory=SnapshotFindings)
@@ -162,10 +163,15 @@ async def replay(
                 sealed = max(sealed, basis + 1 if again else 0)
                 # An allocator has folded its claim and its last decision before it makes the next.
                 is_possible = folded.rejection or basis >= max(record.epoch, last_accepted)
-                if 0 <= basis < earliest_basis and is_possible and not engine_fault:
+                is_trimmed = 0 <= basis < earliest_basis and is_possible and not engine_fault
+                # The fold keeps no parts for a decision that it rejects.
+                whole = (
+                    await read_whole(history, entry.offset, record) if folded.rejection else record
+                )
+                if is_trimmed or whole is None:
                     result.unchecked += 1
                 else:
-                    _compare(result, state.chain, record, again, engine_fault)
+                    _compare(result, state.chain, whole, again, engine_fault)
             if isinstance(record, Decision) and not folded.rejection:
                 last_accepted = entry.offset
     result.unsealed = stop - sealed
@@ -258,7 +264,8 @@ def _compare(
     result.decisions += 1
     remade = again and again.decision
     if remade:
-        remade = remade.model_copy(update={"engine_version": decision.engine_version})
+        as_recorded = {"engine_version": decision.engine_version, "parts": decision.parts}
+        remade = remade.model_copy(update=as_recorded)
         fields = [name for name, value in decision if value != getattr(remade, name)]
     else:
         fields = ["existence"]

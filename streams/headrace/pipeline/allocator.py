@@ -10,6 +10,7 @@ from headrace.backoff import Backoff
 from headrace.core.engine.decide import decide, wake_is_due
 from headrace.core.ledger.fold import Folded
 from headrace.core.state import ClusterState
+from headrace.log.decision_parts import decision_messages
 from headrace.log.interface import Log, Message
 from headrace.log.records import new_claim
 from headrace.pipeline import metrics
@@ -107,7 +108,7 @@ class Allocator:
         return [*state.open_commands(), *reports]
 
     async def _serve(self) -> None:
-        seen_revision, last_cycle_ms = -1, 0
+        seen_revision, last_cycle_ms, backoff = -1, 0, Backoff()
         while self._is_owner:
             state = self._state
             self._folded.clear()
@@ -118,20 +119,27 @@ class Allocator:
                 seen_revision, last_cycle_ms = state.revision, state.now_ms
                 with metrics.CYCLE_SECONDS.labels(self._log.name).time():
                     decision = decide(state)
-                if decision:
-                    await self._append(decision)
+                if decision is None or await self._append(decision):
+                    backoff.reset()
+                elif self._is_owner:
+                    logger.warning("a decision was lost or damaged in the log", seq=decision.seq)
+                    seen_revision = -1
+                    await backoff.pause()
             else:
                 await self._folded.wait()
 
-    async def _append(self, decision: Decision) -> None:
-        # Nothing is reserved or sent until the fold has met the decision in its place in the log.
-        offset = await self._log.history.append([Message.of(decision)])
+    async def _append(self, decision: Decision) -> bool:
+        """Return whether the fold has accepted it. Until then, nothing is reserved or sent."""
+        # One by one, so that no retry can put the decision before one of its parts.
+        for message in decision_messages(decision):
+            offset = await self._log.history.append([message])
         with suppress(TimeoutError):
             async with asyncio.timeout(DELIVERY_TIMEOUT_S):
                 while self.follower.applied < offset:
                     self._folded.clear()
                     await self._folded.wait()
         await self.follower.reach(offset)
+        return self._state.chain.seq >= decision.seq
 
     async def _send(self, commands: Sequence[Command]) -> None:
         await self._log.commands.append([Message.of(each, key=_key(each)) for each in commands])

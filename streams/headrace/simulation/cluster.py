@@ -8,6 +8,7 @@ from headrace.core.ledger.epochs_and_hashes import Batches
 from headrace.core.ledger.fold import Folded, fold
 from headrace.core.ledger.nodes import NodeState
 from headrace.core.state import ClusterState
+from headrace.log.decision_parts import decision_messages
 from headrace.log.interface import Message
 from headrace.log.records import batches, new_claim
 from headrace.simulation.claims import released_claims, reserved_claims
@@ -65,6 +66,10 @@ class Simulation:
             self.on_append(message, folded)
         return folded
 
+    def append_decision(self, decision: Decision) -> Folded:
+        *_, folded = map(self.append, decision_messages(decision))
+        return folded
+
     def publish(self, events: Sequence[Event]) -> None:
         for message in batches(events, self.state.chain.informer.epoch, self.now_ms):
             self.append(message)
@@ -83,7 +88,8 @@ class Simulation:
         decision = self.next_decision(whole)
         if decision is None:
             return None
-        folded = self.append(Message.of(decision))
+        # A whole cycle has no limit, not even that on the number of parts.
+        folded = self.append(Message.of(decision)) if whole else self.append_decision(decision)
         # The same decision would be made again, for ever.
         if folded.rejection or folded.refused_groups:
             raise AssertionError(f"the fold refused decision {decision.seq} at its own basis")

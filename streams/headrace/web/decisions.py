@@ -8,7 +8,8 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from headrace.core.message_texts import spell_slices, wording
-from headrace.history.explain.timeline import describe, job_title
+from headrace.history.explain.timeline import PodStep, describe, job_title
+from headrace.log.decision_parts import MAX_PART_BYTES, read_whole
 from headrace.log.interface import Entry, Log
 from headrace.web.indexer import LogIndexer
 from headrace.web.queries import DecisionsQuery, Kind
@@ -48,8 +49,11 @@ async def decisions(
             if size_bytes > MAX_DECISION_BYTES_SEARCHED:
                 return {"decisions": rows, "cursor": f"{offset}.0"}
             size_bytes += len(value)
+            if (decision := await _decision_at(log, offset, value)) is None:
+                continue
+            size_bytes += MAX_PART_BYTES * len(decision.parts or ())
             before = partial(indexer.geometry_before, offset)
-            for position, row in _rows(value, query, skip if offset == start else 0, before):
+            for position, row in _rows(decision, query, skip if offset == start else 0, before):
                 if len(rows) == query.limit:
                     return {"decisions": rows, "cursor": f"{offset}.{position}"}
                 took_effect = indexer.took_effect(offset, position)
@@ -83,14 +87,16 @@ async def _backwards(log: Log, first: int, last: int) -> AsyncGenerator[Entry]:
             yield entry
 
 
-def _rows(
-    value: bytes, query: DecisionsQuery, skip: int, before: _GeometryBefore
-) -> Iterator[tuple[int, dict[str, object]]]:
-    decision = None
+async def _decision_at(log: Log, offset: int, value: bytes) -> Decision | None:
     with suppress(ValidationError):
-        decision = decode_record(value)
-    if not isinstance(decision, Decision):
-        return
+        if isinstance(record := decode_record(value), Decision):
+            return await read_whole(log.history, offset, record)
+    return None
+
+
+def _rows(
+    decision: Decision, query: DecisionsQuery, skip: int, before: _GeometryBefore
+) -> Iterator[tuple[int, dict[str, object]]]:
     repartitioned = {
         s.node for group in decision.groups for s in group.steps if isinstance(s, Partition)
     }
@@ -123,12 +129,14 @@ def _rows(
 def _steps(group: Group, repartitioned: set[str], before: _GeometryBefore) -> Iterator[_Step]:
     """A pod that is placed gives up its earlier nomination, which goes without saying."""
     placed = {step.pod for step in group.steps if isinstance(step, Bind | Hold)}
-    for step in group.steps:
-        if isinstance(step, Partition):
-            yield _Step("partition", None, step.node, _repartition(step, before(step.node)))
-        elif not (step.step == "release" and step.pod in placed):
-            message = describe(step, group, repartitioned)[1]
-            yield _Step(step.step, step.pod, getattr(step, "node", None), message)
+    news: list[PodStep] = []
+    for each in group.steps:
+        if isinstance(each, Partition):
+            yield _Step("partition", None, each.node, _repartition(each, before(each.node)))
+        elif not (each.step == "release" and each.pod in placed):
+            news.append(each)
+    for step, _, message in describe(news, group, repartitioned):
+        yield _Step(step.step, step.pod, getattr(step, "node", None), message)
 
 
 def _repartition(step: Partition, before: tuple[Geometry, ...] | None) -> str:

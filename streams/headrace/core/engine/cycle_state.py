@@ -137,6 +137,8 @@ class Cycle:
         if job in self.draft.too_large or (job.spec.unseen_owner and self.awaits_owner(job)):
             return []
         batch = next_batch(self.state, job)
+        if len(batch) > 1 and self.draft.has_too_many_pods(job, batch):
+            return []
         if self.state.allocations.claims.by_key and self.excess_by_sharing(job, batch):
             return []
         return [] if self.tree.exhausted and self.lacks_budget(job, batch) else batch

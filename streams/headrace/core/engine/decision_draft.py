@@ -29,8 +29,12 @@ from headrace_schemas.decisions import (
 )
 from headrace_schemas.dra import ClaimAllocation
 
-# Kafka refuses records over 1 MB.
+# Kafka refuses records over 1 MB. From level 2 one group may pass this, and then spans records.
 MAX_DECISION_BYTES = 576 * 1024
+# Of one gang's pods that start together, of their victims, and of the steps of both.
+MAX_GANG_PODS = 16_384
+MAX_VICTIMS = 16_384
+MAX_GANG_BYTES = 64 * 2**20
 # A backlog's first binds start while the rest is still being decided. A gang may pass this.
 MAX_DECISION_BINDS = 500
 
@@ -95,8 +99,8 @@ class DecisionDraft:
         """The Reservations at whose start a pod will be evicted, or the one for which it now is."""
         self.yield_bytes = 0
         """The most that this can add to a step."""
-        self.too_large: set[Job] = set()
-        """Jobs whose steps no decision could hold."""
+        self.too_large: dict[Job, str] = {}
+        """Jobs whose steps no decision could hold, and why."""
         self.is_full = False
         self._bytes = self._binds = self._partition_bytes = 0
         self._groups: list[_Group] = []
@@ -111,6 +115,15 @@ class DecisionDraft:
     @property
     def evicting_groups(self) -> int:
         return sum(group.evicts for group in self._groups)
+
+    def has_too_many_pods(self, job: Job, batch: Sequence[PodState]) -> bool:
+        """Asked before any search for it."""
+        if len(batch) > MAX_GANG_PODS and self._level >= 2:
+            self.too_large[job] = (
+                f"Job {job.spec.title} needs {len(batch):,} pods to start together, "
+                f"and the limit is {MAX_GANG_PODS:,}"
+            )
+        return job in self.too_large
 
     def spend(self, size_bytes: int, binds: int = 0) -> bool:
         """Take this much if it is there. After one refusal, everything is refused."""
@@ -136,11 +149,15 @@ class DecisionDraft:
             size_bytes += _charge_of(*cost)[1]
             for queue in queues:
                 size_bytes += _QUEUE_BYTES + len(queue.name.encode())
-        if not _fits(size_bytes):
-            self.too_large.add(job)
+        spans_records = not _fits(size_bytes)
+        if spans_records and (why := self._why_too_large(job, pods, size_bytes, bool(released))):
+            self.too_large[job] = why
             return False
-        if not self.spend(size_bytes, len(placed)):
+        # It needs no room beside the earlier groups, and leaves none for later ones.
+        if not self.spend(0 if spans_records else size_bytes, len(placed)):
             return False
+        if spans_records:
+            self.spend(size_bytes)
         self._sized |= entries
         self._groups.append(group := _Group(action, job, released, evicted))
         for pod in placed:
@@ -197,6 +214,23 @@ class DecisionDraft:
             weighed = {"weighed": tuple(map(_figures_of, queues))} if queues else None
             charges.append(charge.model_copy(update=weighed) if weighed else charge)
         return tuple(charges) or None
+
+    def _why_too_large(
+        self, job: Job, pods: Sequence[PodState], size_bytes: int, releases: bool
+    ) -> str | None:
+        if self._level < 2:
+            limit = f"{MAX_DECISION_BYTES // 1024} KiB"
+        # A gang that could be nominated must be able to start, which takes two steps for each pod.
+        elif size_bytes > MAX_GANG_BYTES * (1 + releases):
+            limit = f"{MAX_GANG_BYTES // 2**20} MiB"
+        elif huge := next((pod for pod in pods if not _fits(_group_bytes(job, [pod]))), None):
+            return f"The devices and volumes of pod {huge.key} are too many for one record"
+        else:
+            return None
+        return (
+            f"Job {job.spec.title} and its victims have too many pods for one decision, "
+            f"which is limited to {limit}"
+        )
 
     def _entry(self, action: Action, pod: PodState) -> _Entry:
         job = job_of(pod)

@@ -5,7 +5,6 @@ from itertools import chain
 
 import numpy as np
 
-from headrace.core.engine import decision_draft
 from headrace.core.engine.cycle_state import Batch, Cycle, next_batch
 from headrace.core.engine.gang_placement import FreeResources, GangPlacer
 from headrace.core.engine.placement.attachments import awaits_detachment
@@ -228,12 +227,8 @@ def _job_reason(cycle: Cycle, job: Job, batch: Batch) -> Verdict | None:
     spec, leaf = job.spec, cycle.tree.leaf(job.spec.queue)
     if spec.problem:
         return spec.problem
-    if job in cycle.draft.too_large:
-        return Verdict(
-            reason="Unsupported",
-            detail=f"Job {spec.title} and its victims have too many pods for one decision, "
-            f"which is limited to {decision_draft.MAX_DECISION_BYTES // 1024} KiB",
-        )
+    if why := cycle.draft.too_large.get(job):
+        return Verdict(reason="Unsupported", detail=why)
     if leaf is None:
         return cycle.tree.refusal(spec.queue)
     if not batch:

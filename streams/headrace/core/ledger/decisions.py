@@ -22,6 +22,10 @@ from headrace_schemas.records import Decision
 BIND_LIFETIME_MS = 5 * 60_000
 # Log time can be a minute behind the clock. Later than this, the reason may no longer hold.
 EVICTION_LIFETIME_MS = 2 * 60_000
+# A decision's commands get one more lifetime for every so many, since the last wait for the first.
+COMMANDS_PER_LIFETIME = 2_048
+# In a larger group, a victim that has ended meanwhile is left out. Among thousands one always has.
+MAX_STRICT_STEPS = 256
 FIRST_BIND_RETRY_MS = 1_000
 FIRST_EVICTION_RETRY_MS = 10_000
 
@@ -39,11 +43,18 @@ def apply_decision(
     commands: list[Command] = []
     refused: list[int] = []
     refused_jobs: set[str] = set()
+    is_level_2, lifetimes = ledger.chain.format >= 2, 1
+    if is_level_2:
+        kinds = [step.step for group in decision.groups for step in group.steps]
+        lifetimes += (kinds.count("bind") + kinds.count("evict")) // COMMANDS_PER_LIFETIME
     for start, groups in _joined(decision.groups):
         jobs, steps = {group.job for group in groups}, [s for g in groups for s in g.steps]
+        if len(steps) > MAX_STRICT_STEPS and is_level_2:
+            groups = _without_ended_victims(ledger, groups)
+            steps = [step for group in groups for step in group.steps]
         if jobs.isdisjoint(refused_jobs) and recheck(ledger, steps, decision.basis_offset):
             for group in groups:
-                commands += _carry_out(ledger, decision, group, ids)
+                commands += _carry_out(ledger, decision, group, ids, lifetimes)
         else:
             refused += range(start, start + len(groups))
             # Its pods above the minimum would otherwise start without the minimum.
@@ -60,6 +71,17 @@ def _joined(groups: tuple[Group, ...]) -> Iterator[tuple[int, tuple[Group, ...]]
     """The runs of groups that are accepted as one, each with the position of its first."""
     starts = [i for i, group in enumerate(groups) if not (i and group.joins_previous)]
     return ((start, groups[start:end]) for start, end in pairwise([*starts, len(groups)]))
+
+
+def _without_ended_victims(ledger: Ledger, groups: tuple[Group, ...]) -> tuple[Group, ...]:
+    def counts(step: Step) -> bool:
+        return step.step != "evict" or _can_be_evicted(pod_of(ledger, step))
+
+    return tuple(g.model_copy(update={"steps": tuple(filter(counts, g.steps))}) for g in groups)
+
+
+def _can_be_evicted(pod: PodState | None) -> bool:
+    return pod is not None and pod.stage in ("reserved", "bound")
 
 
 def pod_of(ledger: Ledger, step: Bind | Hold | Release | Evict) -> PodState | None:
@@ -97,7 +119,7 @@ def _try(ledger: Ledger, step: Step, basis: int, undo: ExitStack) -> bool:
         return False
     if step.step == "evict":
         may_go = pod.ours or (step.rule == "negative_priority" and pod.priority < 0)
-        if pod.stage not in ("reserved", "bound") or not may_go:
+        if not (may_go and _can_be_evicted(pod)):
             return False
         books.set_evicted(pod, True)
         undo.callback(books.set_evicted, pod, False)
@@ -128,7 +150,7 @@ def _fit_at(
 
 
 def _carry_out(
-    ledger: Ledger, decision: Decision, group: Group, ids: Iterator[CommandId]
+    ledger: Ledger, decision: Decision, group: Group, ids: Iterator[CommandId], lifetimes: int
 ) -> Iterator[Command]:
     for step in group.steps:
         if step.step == "partition":
@@ -138,14 +160,16 @@ def _carry_out(
         elif step.step == "release":
             _release(ledger, pod)
         elif step.step == "evict":
-            yield _evict(ledger, pod, step, group, next(ids))
+            yield _evict(ledger, pod, step, group, next(ids), lifetimes)
         else:
             node, charge = ledger.nodes[step.node], decision.charge_of(step)
             allocation, volumes = devices_at(node, pod.shape, step), getattr(step, "volumes", None)
             with ledger.editing(pod):
                 ledger.allocations.book(pod, node, allocation, volumes or (), step.step == "hold")
                 pod.queue = charge.queue if charge else None
-                pod.command = _bind(ledger, pod, step, next(ids)) if step.step == "bind" else None
+                pod.command = (
+                    _bind(ledger, pod, step, next(ids), lifetimes) if step.step == "bind" else None
+                )
                 ledger.on_step(group, step, pod)
             if pod.command:
                 if pod.allocation.claims:
@@ -162,7 +186,9 @@ def _release(ledger: Ledger, pod: PodState) -> None:
             pod.is_preemptor = False
 
 
-def _bind(ledger: Ledger, pod: PodState, step: Bind, command_id: CommandId) -> BindPod:
+def _bind(
+    ledger: Ledger, pod: PodState, step: Bind, command_id: CommandId, lifetimes: int
+) -> BindPod:
     node, is_level_2 = ledger.nodes[step.node], ledger.chain.format >= 2
     dialect, portions = delivery(node, pod)
     return BindPod(
@@ -179,12 +205,12 @@ def _bind(ledger: Ledger, pod: PodState, step: Bind, command_id: CommandId) -> B
         volumes=step.volumes,
         claims=step.claims,
         yields_to=step.yields_to,
-        expires_ms=ledger.now_ms + BIND_LIFETIME_MS,
+        expires_ms=ledger.now_ms + BIND_LIFETIME_MS * lifetimes,
     )
 
 
 def _evict(
-    ledger: Ledger, pod: PodState, step: Evict, group: Group, command_id: CommandId
+    ledger: Ledger, pod: PodState, step: Evict, group: Group, command_id: CommandId, lifetimes: int
 ) -> EvictPod:
     ledger.on_step(group, step, pod)
     # First, so that a job whose only pod is moved never looks as if it had stopped.
@@ -203,7 +229,7 @@ def _evict(
             action=group.action_for(step),
             message=ledger.eviction_message(group, step),
             job=group.job if ledger.chain.format >= 2 else None,
-            expires_ms=ledger.now_ms + EVICTION_LIFETIME_MS,
+            expires_ms=ledger.now_ms + EVICTION_LIFETIME_MS * lifetimes,
         )
     return pod.eviction
 

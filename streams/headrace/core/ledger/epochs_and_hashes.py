@@ -1,12 +1,13 @@
 """Epochs and hashes.
 
-The chain makes a deposed writer's record, or a resend, a no-op for every reader. The digest shows
-whether two readers have the same ledger.
+The chain makes a deposed writer's record, or a resend, a no-op for every reader. It keeps a large
+decision's parts until the decision comes. The digest shows whether two readers have the same
+ledger.
 """
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from hashlib import blake2b, sha256
 from typing import Protocol
@@ -15,13 +16,15 @@ from pydantic import ValidationError
 
 from headrace_schemas.base import Model
 from headrace_schemas.events import BINDER_EVENTS
-from headrace_schemas.records import Claimed, Decision, EventBatch, Version
+from headrace_schemas.records import Claimed, Decision, DecisionPart, EventBatch, Version
 
 GENESIS = bytes(32)
 LOG_ID_DIGITS = 16
 # After a record has proved to be another program's, its like raise no doubt for so many batches.
 STRAY_MEMORY_BATCHES = 100
 DIGEST_BYTES = 16
+# The newest are kept. Older ones are of an attempt whose last record was lost.
+MAX_DECISION_PARTS = 512
 
 # Quicker to copy than to make.
 _UNFED = blake2b(digest_size=DIGEST_BYTES)
@@ -32,6 +35,7 @@ class Rejection(StrEnum):
     STALE_PARENT = "StaleParent"
     UNREADABLE = "Unreadable"
     RESENT = "Resent"
+    INCOMPLETE = "Incomplete"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,8 @@ class Chain:
     seq: int = 0
     """The last decision accepted."""
     head_hash: str = GENESIS.hex()
+    parts: dict[str, DecisionPart] = field(default_factory=dict)
+    """Of the next decision, by hash. Replaced and never changed, since copies share it."""
 
     def extend(self, offset: int, value: bytes) -> None:
         if offset != self.offset + 1:
@@ -94,7 +100,7 @@ class Chain:
         if claimed.role == "informer":
             self.informer, self.batches = leader, Batches()
         else:
-            self.allocator = leader
+            self.allocator, self.parts = leader, {}
 
     def admit(self, batch: EventBatch) -> Rejection | None:
         """Count the batch, or say why its events do not count."""
@@ -133,6 +139,17 @@ class Chain:
         else:
             self.batches = replace(seen, in_doubt=True)
 
+    def admit_part(self, part: DecisionPart, value: bytes) -> Rejection | None:
+        """Keep it for its decision, or say why that cannot come."""
+        if part.epoch != self.allocator.epoch or self.format < 2:
+            return Rejection.FENCED
+        if part.seq != self.seq + 1:
+            return Rejection.STALE_PARENT
+        if (name := sha256(value).hexdigest()) in self.parts:
+            return Rejection.RESENT
+        self.parts = dict([*self.parts.items(), (name, part)][-MAX_DECISION_PARTS:])
+        return None
+
     def rejection(self, decision: Decision) -> Rejection | None:
         """Say why a decision does not extend the chain, if it does not."""
         if decision.epoch != self.allocator.epoch:
@@ -142,9 +159,16 @@ class Chain:
             return Rejection.STALE_PARENT
         return None
 
-    def accept(self, value: bytes) -> None:
+    def admit_decision(self, decision: Decision, value: bytes) -> Decision | Rejection:
+        """Extend the chain and return the decision with its parts, or say why it does not count."""
+        if rejection := self.rejection(decision):
+            return rejection
+        whole, self.parts = decision.with_parts(self.parts), {}
+        if whole is None:
+            return Rejection.INCOMPLETE
         self.seq += 1
         self.head_hash = sha256(value).hexdigest()
+        return whole
 
 
 class Part(Protocol):

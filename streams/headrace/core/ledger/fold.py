@@ -20,7 +20,14 @@ from headrace_schemas.events import (
     WatchResumed,
 )
 from headrace_schemas.objects import AnyObject, Kind, Node
-from headrace_schemas.records import Claimed, Decision, EventBatch, Record, decode_record
+from headrace_schemas.records import (
+    Claimed,
+    Decision,
+    DecisionPart,
+    EventBatch,
+    Record,
+    decode_record,
+)
 
 WatchEvent = SyncStarted | ObjectsConfirmed | SyncFinished | WatchLost | WatchResumed
 
@@ -28,6 +35,7 @@ WatchEvent = SyncStarted | ObjectsConfirmed | SyncFinished | WatchLost | WatchRe
 @dataclass(frozen=True, slots=True)
 class Folded:
     record: Record | None
+    """An accepted decision has the contents of its parts."""
     rejection: Rejection | None = None
     """Set if the record changed nothing but the chain."""
     commands: tuple[Command, ...] = ()
@@ -77,13 +85,14 @@ def _apply(ledger: Ledger, record: Record | None, value: bytes) -> Folded:
             if ledger.revision != revision:
                 ledger.changed_at = chain.offset
         case Decision():
-            if rejection := chain.rejection(record):
-                return Folded(record, rejection)
+            if isinstance(whole := chain.admit_decision(record, value), Rejection):
+                return Folded(record, whole)
             # A difference lasts, so the decisions that come straight after their basis suffice.
             comparable = chain.format >= 2 and record.basis_offset == chain.offset - 1
             diverged = comparable and record.state_digest != ledger.digest.hex()
-            chain.accept(value)
-            return Folded(record, None, *decisions.apply_decision(ledger, record), diverged)
+            return Folded(whole, None, *decisions.apply_decision(ledger, whole), diverged)
+        case DecisionPart():
+            return Folded(record, chain.admit_part(record, value))
         case None:
             chain.pass_over(value)
             return Folded(None, Rejection.UNREADABLE)

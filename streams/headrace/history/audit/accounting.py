@@ -27,6 +27,7 @@ from headrace.history.audit.invariants import (
 from headrace.history.audit.observed_events import ObservedEvents
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.decisions import Bind, Evict, Group, Hold, Partition, Release
+from headrace_schemas.objects import Node
 from headrace_schemas.records import Claimed, Decision, EventBatch
 
 _RACED = "events overtook the decision"
@@ -41,6 +42,9 @@ class Accountant:
         self._loops = EvictionLoops()
         self._charged: list[PodAccount] = []
         self._released: set[str] = set()
+        self._victims: set[str] = set()
+        self._earlier: dict[JobAccount, list[tuple[Node, tuple[str, ...]]]] = {}
+        """The nodes that the present decision's gangs had before it, each with a `yields_to`."""
         self._started: dict[JobAccount, bool] = {}
         """The gangs that the present decision binds or evicts pods of, and whether it binds any."""
         accounts.now = Point(view.chain.offset, view.steady_ms)
@@ -96,12 +100,13 @@ class Accountant:
             job.progress = self._view.progress_of(job.spec.job)
         raced = {job for job in gangs if refused or job.changed.offset > basis}
         whole = {job for job in gangs if not job.shortfall("running")}
-        self._charged, self._released, self._started = [], set(), {}
+        self._charged, self._released, self._started, self._earlier = [], set(), {}, {}
+        self._victims = {each.pod for each in folded.commands if isinstance(each, EvictPod)}
         accounts.reservations.chosen.update((e.uid, e.nodes) for e in decision.reserved_nodes or ())
         for position, group in enumerate(decision.groups):
             if position not in refused:
                 self._carry_out(decision, group, folded)
-            elif position == refused[0] and basis == accounts.now.offset - 1:
+            elif position == refused[0] and decision.follows_its_basis(accounts.now.offset):
                 self._report.add(*faults_of_refused(accounts, group))
         accounts.regroup(self._view.regrouped())
         self._open(folded.commands)
@@ -132,14 +137,14 @@ class Accountant:
         return list(filter(None, map(self._accounts.pods.get, keys)))
 
     def _carry_out(self, decision: Decision, group: Group, folded: Folded) -> None:
-        accounts = self._accounts
+        accounts, cause = self._accounts, None
         for step in group.steps:
             if isinstance(step, Partition):
                 self._partition(step, decision.basis_offset)
                 # At once, since a later step of this very decision may bind a slice there.
                 commands = (each for each in folded.commands if isinstance(each, PartitionNode))
                 self._open(each for each in commands if each.node == step.node)
-            elif pod := accounts.find(step.pod, step.uid):
+            elif (pod := accounts.find(step.pod, step.uid)) and self._counts(step):
                 match step:
                     case Bind():
                         self._bind(pod, step, decision)
@@ -148,7 +153,7 @@ class Accountant:
                     case Release():
                         self._release(pod)
                     case Evict():
-                        self._evict(pod, step, group)
+                        self._evict(pod, step, group, cause := cause or self._cause(group))
                 if isinstance(step, Bind | Evict):
                     self._check_reservations(decision, group, pod, step)
         names = self._view.names_of(group.job)
@@ -159,6 +164,10 @@ class Accountant:
         if job and gains and any(isinstance(step, Evict) for step in group.steps):
             workload = next(iter(job.pods.values())).workload
             self._report.add(*self._loops.note_preemption(accounts.now, workload, group.job))
+
+    def _counts(self, step: Bind | Hold | Release | Evict) -> bool:
+        """The fold leaves a victim that has ended out of a large group."""
+        return not isinstance(step, Evict) or step.pod in self._victims
 
     def _check_reservations(
         self, decision: Decision, group: Group, pod: PodAccount, step: Bind | Evict
@@ -174,14 +183,15 @@ class Accountant:
             if reservations.declared and pod.job and node and not is_exempt:
                 spec, limit_ms = pod.job.spec, self._view.limit_ms_of(pod.key)
                 queues = ancestry(accounts.queues.declared, spec.queue)
-                gang_nodes = (
-                    (accounts.node_objects[each.placement.node], each.yields_to or ())
-                    for each in pod.job.pods.values()
-                    if each.placement and each.placement.node in accounts.node_objects
-                    if not (each.nominated or (each.placed and each.placed.offset == offset))
-                )
+                if pod.job not in self._earlier:
+                    self._earlier[pod.job] = [
+                        (accounts.node_objects[each.placement.node], each.yields_to or ())
+                        for each in pod.job.pods.values()
+                        if each.placement and each.placement.node in accounts.node_objects
+                        if not (each.nominated or (each.placed and each.placed.offset == offset))
+                    ]
                 found += reservations.bind_faults(
-                    offset, decision, step, node, spec, queues, limit_ms, gang_nodes
+                    offset, decision, step, node, spec, queues, limit_ms, self._earlier[pod.job]
                 )
         if found:
             is_regrouped = pod.regrouped_at > decision.basis_offset
@@ -210,7 +220,7 @@ class Accountant:
         if charge := decision.charge_of(step):
             gpu_milli = charge.resources.get("gpu", 0)
             # Which pod pays for a shared claim depends on those that came and went meanwhile.
-            raced = pod.claims and decision.basis_offset < accounts.now.offset - 1
+            raced = pod.claims and not decision.follows_its_basis(accounts.now.offset)
             found = wrong_charge(accounts.now.offset, pod, gpu_milli)
             self._report.add(*found, excuse=_RACED if raced else None)
             # An event may have moved it to another queue while the decision was on its way.
@@ -236,7 +246,7 @@ class Accountant:
             self._accounts.place(pod, None)
             self._released.add(pod.key)
 
-    def _evict(self, pod: PodAccount, step: Evict, group: Group) -> None:
+    def _evict(self, pod: PodAccount, step: Evict, group: Group, cause: str) -> None:
         accounts = self._accounts
         self._report.add(*forbidden_eviction(accounts.now.offset, pod))
         if step.move_to and pod.placement:
@@ -250,7 +260,7 @@ class Accountant:
             self._started.setdefault(pod.job, False)
         is_stale = group.action == "evict_stale" or step.rule == "stale_gang"
         excuse = "its gang keeps losing pods" if is_stale else None
-        found = self._loops.note_eviction(accounts.now, pod.workload, pod.key, self._cause(group))
+        found = self._loops.note_eviction(accounts.now, pod.workload, pod.key, cause)
         self._report.add(*found, excuse=excuse)
 
     def _cause(self, group: Group) -> str:
@@ -264,13 +274,17 @@ class Accountant:
     def _check_policies(self, decision: Decision, limits_raced: bool) -> None:
         accounts, basis = self._accounts, decision.basis_offset
         policies, offset, told = accounts.queues.policies, accounts.now.offset, set()
+        new_jobs = {
+            job
+            for job in {pod.job for pod in self._charged if pod.job}
+            if all(each.placed == accounts.now for each in job.pods.values() if each.placement)
+        }
         for pod in reversed(self._charged):
             if not (pod.job and pod.placement and pod.usage):
                 continue
-            spec, others = pod.job.spec, pod.job.pods.values()
+            spec = pod.job.spec
             needs_guarantee = bool(pod.usage.charge[0]) and not spec.preemptible
-            is_new = needs_guarantee and pod.key not in self._released
-            is_new = is_new and all(p.placed == accounts.now for p in others if p.placement)
+            is_new = needs_guarantee and pod.key not in self._released and pod.job in new_jobs
             added = tuple(what for what, amount in pod.by_model.items() if amount)
             case = spec.queue, spec.preemptible, pod.key.partition("/")[0], is_new, added
             if case in told:

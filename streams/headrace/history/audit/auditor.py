@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from headrace.history.audit.accounting import Accountant
 from headrace.history.audit.accounts import Accounts
 from headrace.history.audit.findings import Finding, FindingKind, Report
-from headrace.history.audit.fold_view import FoldView, OnProgress, earliest_view, view_at
+from headrace.history.audit.fold_view import FoldView, OnProgress, Rejection, earliest_view, view_at
 from headrace.history.audit.hash_chain import HashChain, Head
 from headrace.history.audit.invariants import report_loose_ends
 from headrace.history.engines import EngineCheck
@@ -141,6 +141,9 @@ class Auditor:
                 result.passed_over += 1
             else:
                 self._check_fence(entry, record)
+            if folded.rejection is Rejection.INCOMPLETE:
+                message = "One of its parts was lost or altered, so none of it took effect"
+                self._add(offset, "MissingPart", message, basis_offset=record.basis_offset)
             if folded.diverged:
                 self._note_divergence(offset)
         elif isinstance(record, Claimed) and record.role == "allocator":

@@ -13,6 +13,7 @@ FindingKind = Literal[
     "MissingRecord",
     "UnreadableRecord",
     "WrongHeader",
+    "MissingPart",
     "HeadMismatch",
     "Truncated",
     "FreshStart",

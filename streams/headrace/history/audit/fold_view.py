@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from headrace.core.ledger.claim_events import claim_allocations
 from headrace.core.ledger.epochs_and_hashes import Chain as Chain
+from headrace.core.ledger.epochs_and_hashes import Rejection as Rejection
 from headrace.core.ledger.fold import Folded as Folded
 from headrace.core.ledger.fold import fold
 from headrace.core.ledger.pods import PodState

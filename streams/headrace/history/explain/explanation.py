@@ -20,6 +20,7 @@ from headrace.history.explain.timeline import (
     entries_of,
 )
 from headrace.log.cursor import Cursor, Moment, OnProgress
+from headrace.log.decision_parts import read_whole
 from headrace.log.interface import Log, entry_at
 from headrace_schemas.decisions import Bind, Evict, Hold
 from headrace_schemas.records import Decision, decode_record
@@ -92,12 +93,11 @@ async def _decisions(
         # The state that it was decided from has been trimmed.
         if 0 <= note.decided.basis_offset < history.start_offset:
             continue
-        decision = decode_record((await entry_at(log.history, note.offset)).value)
-        assert isinstance(decision, Decision)
-        state = (
-            await seek(decision.basis_offset) if 0 <= decision.basis_offset < note.offset else None
-        )
-        if state is None or state.chain.log_hash.hex() != decision.log_hash:
+        record = decode_record((await entry_at(log.history, note.offset)).value)
+        assert isinstance(record, Decision)
+        decision = await read_whole(log.history, note.offset, record)
+        state = await seek(record.basis_offset) if 0 <= record.basis_offset < note.offset else None
+        if not (decision and state) or state.chain.log_hash.hex() != decision.log_hash:
             raise HeadraceError(
                 f"the decision at offset {note.offset} was not made from the records before it",
                 "The log has been altered; `headrace audit` shows where.",

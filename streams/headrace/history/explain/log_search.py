@@ -22,7 +22,7 @@ from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log, Stream, TrimmedError
 from headrace.log.records import record_in
 from headrace.log.snapshots import afresh, origin, reached_by
-from headrace_schemas.records import Claimed, Decision, EventBatch
+from headrace_schemas.records import Claimed, Decision, DecisionPart, EventBatch
 
 # Names that agree this far are searched for as one.
 MIN_STEM_CHARS = 4
@@ -107,10 +107,13 @@ class LogScan:
             case Decision() as decision:
                 # A repeat of the last decision is no news.
                 is_repeat = (decision.epoch, decision.seq) == (chain.allocator.epoch, chain.seq)
-                if (rejection := chain.rejection(decision)) is None:
-                    chain.accept(value)
-                if not is_repeat and self._names.found_in(value):
-                    self._hand_over(entry, rejection)
+                whole = chain.admit_decision(decision, value)
+                if decision.parts and isinstance(whole, Decision):
+                    self.found.take(entry.offset, whole, None)
+                elif not is_repeat and self._names.found_in(value):
+                    self._hand_over(entry, whole if isinstance(whole, Rejection) else None)
+            case DecisionPart() as part:
+                chain.admit_part(part, value)
         return True
 
     def _take_batch(self, entry: Entry, epoch: int | None, seq: int | None, time_ms: int) -> bool:
@@ -129,7 +132,7 @@ class LogScan:
         record = record_in(entry.value)
         if isinstance(record, EventBatch) and record.epoch is None and self._chain.admit(record):
             return
-        if record:
+        if isinstance(record, EventBatch | Decision):
             self.found.take(entry.offset, record, rejection)
 
 

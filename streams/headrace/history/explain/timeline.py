@@ -1,7 +1,7 @@
 """What happened to some pods, by the records that name them, from one UID to the next."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -36,7 +36,7 @@ from headrace_schemas.events import (
     SyncStarted,
 )
 from headrace_schemas.objects import Pod
-from headrace_schemas.records import Claimed, Decision, EventBatch, Record
+from headrace_schemas.records import Claimed, Decision, EventBatch
 
 # The oldest are dropped first.
 MAX_NOTES = 50_000
@@ -48,6 +48,7 @@ PodStep = Bind | Hold | Release | Evict
 _WHY_IGNORED = {
     Rejection.FENCED: "its allocator had been replaced",
     Rejection.STALE_PARENT: "it did not follow the last decision",
+    Rejection.INCOMPLETE: "a part of it was lost",
     None: "events had overtaken it",
 }
 
@@ -125,7 +126,9 @@ class PodHistory:
     def needs_lists(self) -> bool:
         return bool(self._alive)
 
-    def take(self, offset: int, record: Record, rejection: Rejection | None) -> None:
+    def take(
+        self, offset: int, record: Claimed | EventBatch | Decision, rejection: Rejection | None
+    ) -> None:
         if isinstance(record, Claimed):
             if record.role == "informer":
                 self._listed = None
@@ -252,14 +255,15 @@ class PodHistory:
         if group.job in self.keys and group.action in own:
             self.decided_for.update(step.pod for step in steps)
         # With no record since its basis, the fold finds what the allocator did.
-        certain = True if decision.basis_offset == self.offset - 1 else None
+        certain = True if decision.follows_its_basis(self.offset) else None
         took_effect = False if rejection else certain
         decided = DecidedGroup(self.offset, decision.basis_offset, position, took_effect, rejection)
         ours = [step for step in steps if step.pod in self.keys]
         released = {step.pod for step in ours if isinstance(step, Release)}
         # Of a release and the bind that follows it, only the bind is news.
-        for step in {step.pod: step for step in ours}.values():
-            event, message = describe(step, group, _repartitioned_nodes(decision))
+        news = list({step.pod: step for step in ours}.values())
+        repartitioned = _repartitioned_nodes(decision) if news else ()
+        for step, event, message in describe(news, group, repartitioned):
             note = self._note(event, step, message)
             note.decided, note.step, note.was_nominated = decided, step, step.pod in released
             if not rejection:
@@ -315,7 +319,17 @@ def _repartitioned_nodes(decision: Decision) -> set[str]:
     return {step.node for group in groups for step in group.steps if isinstance(step, Partition)}
 
 
-def describe(step: PodStep, group: Group, repartitioned: Container[str]) -> tuple[EventType, str]:
+def describe(
+    steps: Sequence[PodStep], group: Group, repartitioned: Container[str]
+) -> Iterator[tuple[PodStep, EventType, str]]:
+    """Some of the group's steps, each with its words."""
+    evictions = _evictions(group) if steps else ""
+    return ((step, *_step_wording(step, group, repartitioned, evictions)) for step in steps)
+
+
+def _step_wording(
+    step: PodStep, group: Group, repartitioned: Container[str], evictions: str
+) -> tuple[EventType, str]:
     if isinstance(step, Release):
         return "released", "give up its nomination"
     first = f", as NextJob {group.next_job} had put it next in line" if group.next_job else ""
@@ -326,10 +340,7 @@ def describe(step: PodStep, group: Group, repartitioned: Container[str]) -> tupl
         return "placed", f"bind to {_placement_wording(step)}{borrowed}{first}"
     if isinstance(step, Hold):
         meanwhile = ", while its cards are repartitioned" if step.node in repartitioned else ""
-        return (
-            "held",
-            f"nominate to {_placement_wording(step)}{_evictions(group)}{meanwhile}{first}",
-        )
+        return "held", f"nominate to {_placement_wording(step)}{evictions}{meanwhile}{first}"
     why = f"for {job_title(group.job)} ({group.action_for(step)})"
     if step.rule == "stale_gang":
         why = f"for {job_title(group.job)}, since its own gang has stayed below its minimum"

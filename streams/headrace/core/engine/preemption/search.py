@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, min_resources
-from headrace.core.engine.decision_draft import Eviction
+from headrace.core.engine.decision_draft import MAX_VICTIMS, Eviction
 from headrace.core.engine.gang_placement import GangPlacer
 from headrace.core.engine.placement.affinity_and_spread import conflicts_of
 from headrace.core.engine.placement.search import Area, NodePlacement
@@ -103,6 +103,8 @@ class VictimSearch:
     def record(self) -> bool:
         cycle, preemptor, victims = self._cycle, self._preemptor, list(self.victims)
         unstarted = [victim for victim in victims if not victim.running]
+        if self._are_too_many(len(victims) - len(unstarted)):
+            return False
         moved = [victim.pod for victim in unstarted if not victim.lost]
         placed = [*preemptor.batch, *moved]
         jobs = dict.fromkeys(job_of(victim.pod) for victim in victims)
@@ -129,6 +131,16 @@ class VictimSearch:
             cycle.immune.update(gainers := set(map(job_of, (*preemptor.batch, *moved))))
             self._rules.running.note_preemption([victim.pod for victim in victims], gainers)
         return recorded
+
+    def _are_too_many(self, victims: int) -> bool:
+        """If so, the job is told."""
+        cycle = self._cycle
+        if too_many := victims > MAX_VICTIMS and cycle.state.chain.format >= 2:
+            cycle.notes[self._preemptor.job.spec.id] = (
+                f"Nobody is evicted for it, since that would take {victims:,} victims or more, "
+                f"and the limit is {MAX_VICTIMS:,}"
+            )
+        return too_many
 
     def _cheapest(self, pods: Mask, area: Area) -> _Plan | None:
         """Of the plans in which no queue could lose lower priorities instead."""
@@ -305,6 +317,10 @@ class VictimSearch:
         lacking = min_resources(batch).gpu - state.columns.free_in_all(View.LATER).gpu
         if lacking > 0 and self._candidates.most_gpus(pods) < lacking:
             return False
+        if lacking > 0 and np.count_nonzero(pods) > MAX_VICTIMS:
+            freed = np.sort(self._candidates.columns.frees[0][pods])[::-1].cumsum()
+            if self._are_too_many(int(freed.searchsorted(lacking)) + 1):
+                return False
         everywhere = np.zeros(len(state.allocations.rows), np.int64)
         estimates = Estimates(state, self._candidates, pods)
         return estimates.large_enough(batch, area, everywhere, 1)[0] and self._limits.could_be_met(
