@@ -1,5 +1,7 @@
 """Real servers, started once and only if a test asks for them."""
 
+import gc
+import os
 import signal
 import uuid
 from collections.abc import AsyncIterator, Iterator
@@ -35,6 +37,14 @@ settings.load_profile("seeded")
 def pytest_sessionstart() -> None:
     # A terminated run unwinds like an interrupted one, and so stops its servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The servers that are written in Go trade memory for CPU.
+    os.environ.setdefault("GOGC", "400")
+
+
+def pytest_collection_finish() -> None:
+    # Otherwise each full collection would walk all modules and thousands of tests again.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -28,19 +28,21 @@ class Bug(NamedTuple):
     plant: Callable
     mishaps: tuple[str, ...]
     complaint: str
+    try_first: int
+    """A seed that has shown it before. That only shortens the search."""
 
 
 BUGS = {}
 
 
-def bug(mishaps, complaint):
+def bug(mishaps, complaint, try_first=0):
     def register(plant):
-        BUGS[plant.__name__] = Bug(plant, tuple(mishaps.split()), complaint)
+        BUGS[plant.__name__] = Bug(plant, tuple(mishaps.split()), complaint, try_first)
 
     return register
 
 
-@bug("clocks", "minimum|fits, and is not bound|could evict")
+@bug("clocks", "minimum|fits, and is not bound|could evict", try_first=8)
 def log_time_is_the_informers_wall_clock(patch):
     patch(LogClock, "now_ms", lambda _: clock.now_ms())
     patch(LogClock, "start", lambda *_: 0)
@@ -48,7 +50,7 @@ def log_time_is_the_informers_wall_clock(patch):
     patch("headrace.core.ledger.clock_steps.step_of", lambda *_: 0)
 
 
-@bug("clocks", "is not bound")
+@bug("clocks", "is not bound", try_first=17)
 def commands_expire_by_the_binders_wall_clock(patch):
     patch("headrace.pipeline.binder.log_view.LogView.now_ms", lambda _: clock.now_ms())
 
@@ -58,7 +60,7 @@ def an_overtaken_bind_goes_through(patch):
     patch("headrace.core.engine.withdrawn_commands._bind_fault", lambda *_: None)
 
 
-@bug("races", "which had lost its place")
+@bug("races", "which had lost its place", try_first=3)
 def an_overtaken_eviction_goes_through(patch):
     patch("headrace.core.engine.withdrawn_commands._needless_victims", lambda *_: set())
 
@@ -87,7 +89,7 @@ def a_batch_with_no_epoch_may_say_anything(patch):
     patch(Chain, "admit", lambda chain, batch: (batch.epoch and admit(chain, batch)) or None)
 
 
-@bug("strays", "only the|is overbooked|is gone|is not bound|is stale")
+@bug("strays", "only the|is overbooked|is gone|is not bound|is stale", try_first=6)
 def an_unreadable_batch_is_skipped(patch):
     admit = Chain.admit_numbered
 
@@ -110,13 +112,13 @@ def any_record_may_ask_for_an_upgrade(patch):
     patch(records, "_Versioned", Versioned)
 
 
-@bug("queues", "could evict the pods of a deleted queue")
+@bug("queues", "could evict the pods of a deleted queue", try_first=6)
 def a_deleted_queue_keeps_its_gpus(patch):
     leaves = rules.Reclaim.leaves
     patch(rules.Reclaim, "leaves", lambda rule: (q for q in leaves(rule) if not q.is_closed))
 
 
-@bug("races", "no place for .* was accepted with it|has too few places")
+@bug("races", "no place for .* was accepted with it|has too few places", try_first=3)
 def evictions_are_accepted_without_their_holds(patch):
     apply = decisions.apply_decision
 
@@ -132,7 +134,7 @@ def evictions_are_accepted_without_their_holds(patch):
     patch("headrace.core.ledger.decisions.apply_decision", apart)
 
 
-@bug("races", "by no decision in force|Unfenced")
+@bug("races", "by no decision in force|Unfenced", try_first=9)
 def an_allocator_is_not_fenced(patch):
     judge = Chain.rejection
 
@@ -142,7 +144,7 @@ def an_allocator_is_not_fenced(patch):
     patch(Chain, "rejection", whatever_the_epoch)
 
 
-@bug("races", "was bound to|is overbooked|while its lock")
+@bug("races", "was bound to|is overbooked|while its lock", try_first=6)
 def a_binding_has_no_precondition(patch):
     post = Api.post
 
@@ -154,7 +156,7 @@ def a_binding_has_no_precondition(patch):
     patch(Api, "post", whatever_the_version)
 
 
-@bug("", "by preempt, but its priority is no lower")
+@bug("", "by preempt, but its priority is no lower", try_first=2)
 def equals_are_preempted(patch):
     make = rules.Preempt.__init__
 
@@ -173,14 +175,14 @@ def any_queue_is_reclaimed_from(patch):
     patch(rules.Reclaim, "spare_gpus", rules.Rule.spare_gpus)
 
 
-@bug("", "has run for less than")
+@bug("", "has run for less than", try_first=8)
 def minimum_runtimes_are_ignored(patch):
     patch(rules.Rule, "min_runtime_ms", lambda *_: 0)
     patch(rules.Reclaim, "min_runtime_ms", lambda *_: 0)
 
 
-def first_failure(mishaps):
-    for seed in range(SEEDS):
+def first_failure(mishaps, try_first):
+    for seed in dict.fromkeys((try_first, *range(SEEDS))):
         try:
             run_seed(seed, only=mishaps)
         except (Violation, records.NewerFormatError) as error:
@@ -190,10 +192,10 @@ def first_failure(mishaps):
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_storm_catches_it(name, monkeypatch):
-    plant, mishaps, complaint = BUGS[name]
+    plant, mishaps, complaint, try_first = BUGS[name]
     plant(monkeypatch.setattr)
 
-    seed, error = first_failure(mishaps)
+    seed, error = first_failure(mishaps, try_first)
 
     assert re.search(complaint, str(error))
     assert " ".join([f"testbed.faults --seed {seed} --only", *mishaps]) in error.__notes__[0]
