@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 from headrace.log.opening import open_log
@@ -13,8 +13,7 @@ RECORDINGS = sorted(GOLDEN.glob("*/*.tar.xz"))
 
 def unpack(recording, folder):
     """Put `log.db` in the folder, and return what was said of it."""
-    with tarfile.open(recording) as packed:
-        packed.extractall(folder, filter="data")
+    shutil.unpack_archive(recording, folder)
     return json.loads((folder / "said.json").read_text())
 
 
