@@ -13,11 +13,15 @@ from headrace_schemas.devices import WHOLE_CARD_MILLI
 from testbed.workload.history import generate
 
 
-def ensure(path: Path, nodes: int, events: int, policy: Policy) -> list[Entry]:
+def ensure(
+    path: Path, nodes: int, events: int, policy: Policy, span_ms: int | None = None
+) -> list[Entry]:
     """Write the log, with its snapshots, unless an earlier run has left it there."""
     if not path.exists():
         messages: list[Message] = []
-        generate(messages.append, seed=1, nodes=nodes, events=events, policy=policy)
+        generate(
+            messages.append, seed=1, nodes=nodes, events=events, policy=policy, span_ms=span_ms
+        )
         asyncio.run(logs.record(str(path), messages))
     return read(path)
 

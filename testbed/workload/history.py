@@ -27,10 +27,13 @@ def generate(
     nodes: int,
     events: int,
     policy: Policy = _DEFAULT_POLICY,
+    span_ms: int | None = None,
 ) -> ClusterState:
     """Pass each record to the sink until there are at least this many events. Return the state.
 
-    A node carries about ten pods.
+    A node carries about ten pods. Each step of their lives takes a minute, and its events share
+    records. With `span_ms` the events are spread evenly over that time instead, each in a record of
+    its own as at a light load, and decisions are made each minute.
     """
     fleet = make_nodes(nodes)
     capacity_milli: Counter[Family] = Counter()
@@ -51,7 +54,16 @@ def generate(
     simulation = Simulation(policy, START_MS, tap)
     simulation.create([*fleet, *make_queues(capacity_milli.total())])
     while written < events:
-        simulation.now_ms += STEP_MS
-        simulation.publish(traffic.step(simulation.now_ms) or [Ticked()])
+        if span_ms is None:
+            traffic.now_ms = simulation.now_ms = simulation.now_ms + STEP_MS
+            simulation.publish(list(traffic.step()) or [Ticked()])
+        else:
+            traffic.now_ms = simulation.now_ms
+            for event in traffic.step():
+                simulation.publish([event])
+                now_ms = START_MS + span_ms * written // events
+                if now_ms // STEP_MS != simulation.now_ms // STEP_MS:
+                    simulation.schedule()
+                traffic.now_ms = simulation.now_ms = now_ms
         simulation.schedule()
     return simulation.state

@@ -60,12 +60,13 @@ class Traffic:
         self._tasks: dict[str, _Task] = {}
         self._agenda: defaultdict[int, list[_Chore]] = defaultdict(list)
         self._numbers = count()
-        self._step = self._now_ms = 0
+        self._step = self.now_ms = 0
 
-    def step(self, now_ms: int) -> list[Event]:
-        """All that an informer would report in the next `STEP_MS`."""
-        self._step, self._now_ms = self._step + 1, now_ms
-        events = [event for chore in self._agenda.pop(self._step, ()) for event in chore()]
+    def step(self) -> Iterator[Event]:
+        """What an informer would report next. Each event is made when it is asked for."""
+        self._step += 1
+        for chore in self._agenda.pop(self._step, ()):
+            yield from chore()
         season, age = divmod(self._step, _SEASON)
         busy = TEAMS[season % len(TEAMS)]
         for family, capacity in self._capacity_milli.items():
@@ -76,8 +77,7 @@ class Traffic:
                 wanted = capacity + (_RUSH_EXCESS_MILLI if age else 0)
                 teams = TEAMS if age else (busy,)
             while self._asked_milli[family] < wanted:
-                events += self._submit(family, self._chance.choice(teams))
-        return events
+                yield from self._submit(family, self._chance.choice(teams))
 
     def obey(self, command: Command) -> None:
         if isinstance(command, BindPod):
@@ -106,7 +106,7 @@ class Traffic:
                 name=name,
                 uid=f"uid-{name}",
                 source=KAI,
-                created_ms=self._now_ms,
+                created_ms=self.now_ms,
                 min_member=kind.pods,
             )
             yield ObjectUpserted(object=group)
@@ -128,7 +128,7 @@ class Traffic:
         """A gang's controller makes up a name each time. A lone pod comes back under its own."""
         number = next(self._numbers)
         name = f"{job.group.name}-{number}" if job.group else template.name
-        pod = unplaced(template, name=name, uid=f"uid-{number}", created_ms=self._now_ms)
+        pod = unplaced(template, name=name, uid=f"uid-{number}", created_ms=self.now_ms)
         task = self._tasks[pod.uid] = _Task(job, pod)
         self._later(_PATIENCE, partial(self._give_up, task))
         return ObjectUpserted(object=pod)
@@ -139,7 +139,7 @@ class Traffic:
 
     def _start(self, task: _Task, bind: BindPod) -> Iterator[Event]:
         yield from self._change(
-            task, phase="Running", node=bind.node, portions=bind.portions, started_ms=self._now_ms
+            task, phase="Running", node=bind.node, portions=bind.portions, started_ms=self.now_ms
         )
 
     def _succeed(self, task: _Task) -> Iterator[Event]:
