@@ -6,6 +6,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from headrace import open_log
 from headrace.simulation import demo as demo_story
 from tests.cli.inputs import write
 
@@ -110,3 +111,15 @@ def test_ui_opens_the_dashboard_on_its_log(headrace, monkeypatch):
 
     assert (result.status, b"Headrace" in pages[0]) == (0, True)
     assert result.out.index("Explore it") < result.out.index("The dashboard is at")
+
+
+def test_its_jobs_succeed_and_the_one_that_no_card_can_hold_asks_for_a_gpu(headrace):
+    headrace("demo", "--log", "demo.db")
+
+    jobs = {job["name"]: job for job in open_log("demo.db").jobs(all=True)}
+
+    assert jobs["research/pretrain-0"]["outcome"] == "succeeded"
+    assert jobs["speech/distill"]["outcome"] == "succeeded"
+    assert "deleted" not in {job["outcome"] for job in jobs.values()}
+    translate = jobs["serving/translate-0"]
+    assert (translate["status"], translate["gpus"], translate["gpu_hours"]) == ("waiting", 1, 0)

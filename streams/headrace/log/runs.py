@@ -153,7 +153,7 @@ class RunRecorder:
             spec.priority,
             before.created_ms if before else min(pod.created_ms or now_ms, now_ms),
             node,
-            charge.gpu,
+            pod.asked_gpu_milli,
             charge.gpus_by_model,
             charge.cpu,
             charge.memory,

@@ -20,10 +20,11 @@ from headrace.simulation.claims import with_new_claims
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.demo_devices import dra_objects, gpu_claim
 from headrace.simulation.forecasts import forecast, forecast_record
-from headrace.simulation.objects import gpu_queue
+from headrace.simulation.objects import deletion, gpu_queue
 from headrace_schemas.commands import BindPod, Command, EvictPod, PartitionNode
 from headrace_schemas.devices import WHOLE_CARD_MILLI, Card, ContainerGpus, GpuRequest, Slice
 from headrace_schemas.dra import ClaimSpec, PodClaim
+from headrace_schemas.events import ObjectUpserted
 from headrace_schemas.groups import Membership, PodGroup, Reference, Wishes
 from headrace_schemas.objects import AnyObject, Needs, Node, Pod
 from headrace_schemas.queues import Budget, ModelAllowance, Queue, QueuePolicy
@@ -172,7 +173,7 @@ class _Day:
         offset = simulation.state.chain.offset
         self._replace_the_evicted()
         # One that was evicted since has a successor, with an end of its own.
-        simulation.delete(p for p in self._ending.pop(minute, []) if self._live[p.key][0] is p)
+        self._finish([p for p in self._ending.pop(minute, []) if self._live[p.key][0] is p])
         for job in self._jobs:
             if job.minute == minute:
                 self._submit(job)
@@ -180,6 +181,15 @@ class _Day:
             for bind in simulation.schedule():
                 pod, job = self._live[bind.pod]
                 self._ending[minute + job.run_minutes].append(pod)
+
+    def _finish(self, done: list[Pod]) -> None:
+        known = self._simulation.state.pods
+        ended = (
+            pod.model_copy(update={"phase": "Succeeded", "node": known[pod.key].node})
+            for pod in done
+        )
+        succeeded = (ObjectUpserted(object=pod) for pod in ended)
+        self._simulation.publish([*succeeded, *map(deletion, done)])
 
     def _submit(self, job: Job) -> None:
         now_ms = self._simulation.now_ms

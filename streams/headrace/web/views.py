@@ -183,6 +183,7 @@ def _pending_job(job: Job) -> _PendingJob | None:
 def _job_row(pending: _PendingJob) -> dict[str, object]:
     spec = pending.job.spec
     wanted = reduce(plus, (pod.charge for pod in pending.pods), NOTHING)
+    wanted = wanted._replace(gpu=sum(pod.asked_gpu_milli for pod in pending.pods))
     return {
         "name": spec.title,
         "lone": spec.lone,

@@ -150,6 +150,14 @@ class PodState:
         return self.allocation.cards
 
     @property
+    def asked_gpu_milli(self) -> int:
+        """What no node could serve has no charge, so each of its cards or slices counts whole."""
+        if self.charge.gpu or self.node is not None or self.shape.is_placeholder:
+            return self.charge.gpu
+        slices = sum(each.count for each in self.shape.slices)
+        return (self.shape.card_count + slices) * WHOLE_CARD_MILLI
+
+    @property
     def frees(self) -> Resources:
         """The most that its going could free. A share may be all that keeps a card busy."""
         min_resources, cards = self.shape.min_resources, self.allocation.cards
