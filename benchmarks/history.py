@@ -8,6 +8,7 @@ and the processor's own code stores the snapshots. Commands are timed whole, wit
 
 import argparse
 import json
+import os
 import random
 import resource
 import statistics
@@ -145,6 +146,9 @@ def main() -> None:
     entries = long_logs.ensure(log, arguments.nodes, arguments.events, Policy(), span_ms)
     print(*machine.describe_host().values(), sep="\n")
     print(f"{describe(entries)}, {log.stat().st_size >> 20} MiB", flush=True)
+    # An installed program has its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    run(log, "usage")
     if "reports" in parts:
         print_times(log, reports())
     if "moments" in parts:

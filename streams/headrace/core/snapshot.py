@@ -1,16 +1,12 @@
 """A state as lines of JSON, and back. Indexes are not stored: the core's own code rebuilds them."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from dataclasses import MISSING, fields
+from itertools import chain, islice, repeat
 from typing import Annotated, Any
 
-from pydantic import (
-    AliasChoices,
-    ConfigDict,
-    Field,
-    SerializerFunctionWrapHandler,
-    field_serializer,
-)
+from pydantic import AliasChoices, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 from headrace.core.ledger import claim_events
 from headrace.core.ledger.allocations import DRA_KINDS
@@ -29,6 +25,7 @@ from headrace.core.projections.jobs import Job, JobSpec, Progress
 from headrace.core.projections.node_columns import Columns
 from headrace.core.projections.run_times import Samples
 from headrace.core.projections.value.learner import Learner, Mix, ValueModel
+from headrace.core.snapshot_tables import ByField, Table, pack, unpack
 from headrace.core.state import ClusterState
 from headrace_schemas.base import Model
 from headrace_schemas.commands import BindPod, EvictPod
@@ -46,6 +43,7 @@ SNAPSHOT_FORMAT = 2
 
 # A line takes a few milliseconds to make, and its caller can do other work before the next.
 ENTRIES_PER_LINE = 128
+ROWS_PER_LINE = 512
 
 
 def _stored_as(stored: str, attribute: str, default: Any = ...) -> Any:
@@ -149,11 +147,6 @@ class SavedPod(Saved):
     backoff: Backoff | None = _stored_as("setback", "backoff", None)
     eviction_backoff: Backoff | None = _stored_as("reprieve", "eviction_backoff", None)
 
-    @field_serializer("allocation", mode="wrap")
-    def _as_released(self, value: DeviceAllocation, write: SerializerFunctionWrapHandler) -> Any:
-        """Without claims, it has the fields that the first release wrote."""
-        return write(value) if value.claims else write(value)[:-1]
-
 
 class SavedJob(Saved):
     spec: JobSpec
@@ -170,6 +163,34 @@ class SavedJob(Saved):
     updated_at: int
 
 
+_PODS = Table(Saved, SavedPod.model_fields)
+_JOBS = Table(Saved, {n: f for n, f in SavedJob.model_fields.items() if n != "spec"}, {"progress"})
+_SPECS = Table(
+    Saved,
+    {
+        each.name: FieldInfo(
+            annotation=each.type, default=... if each.default is MISSING else each.default
+        )  # type: ignore[arg-type]
+        for each in fields(JobSpec)
+    },
+)
+
+
+class SavedPods(Saved):
+    pods: _PODS.model  # type: ignore[name-defined]
+    needs: tuple[list[int], list[int]]
+    """Each one's position among the `needs`."""
+    sources: tuple[list[list[Source]], list[int]]
+    """The objects that decide its job."""
+
+
+class SavedJobs(Saved):
+    jobs: _JOBS.model  # type: ignore[name-defined]
+    specs: _SPECS.model  # type: ignore[name-defined]
+    pods: list[tuple[str, ...]]
+    """The keys of each one's."""
+
+
 class Line(Saved):
     """One of these fields, or a part of one. What an entry refers to comes on an earlier line."""
 
@@ -183,10 +204,11 @@ class Line(Saved):
     ends_to_learn: tuple[int, ...] | None = None
     overruns: tuple[tuple[str, int], ...] | None = None
     needs: tuple[Needs, ...] | None = None
+    pod_table: SavedPods | None = None
+    job_table: SavedJobs | None = None
     pods: tuple[tuple[SavedPod, int, list[Source]], ...] | None = None
-    """Each with its position among the `needs`, and the objects that decide its job."""
     jobs: tuple[tuple[SavedJob, tuple[str, ...]], ...] | None = None
-    """Each with the keys of its pods."""
+    """Format 1 has these two, by row, in the place of the tables."""
     outstanding: tuple[str, ...] | None = None
     partitioning: tuple[str, ...] | None = None
     lags: tuple[tuple[str, Lag], ...] | None = None
@@ -207,9 +229,36 @@ def encode(state: ClusterState) -> Iterator[bytes]:
     The same log gives the same bytes, whether or not `decide` has tried things on the state.
     """
     for name, section in _sections(state):
-        entries = iter(section)
-        while part := tuple(islice(entries, ENTRIES_PER_LINE)):
+        parts = section if name.endswith("_table") else _parts(section, ENTRIES_PER_LINE)
+        for part in parts:
             yield Line.model_validate({name: part}, from_attributes=True).encode() + b"\n"
+
+
+def _parts(entries: Iterable[Any], size: int) -> Iterator[tuple[Any, ...]]:
+    rest = iter(entries)
+    while part := tuple(islice(rest, size)):
+        yield part
+
+
+def _pod_tables(
+    state: ClusterState, pods: list[PodState], shapes: dict[Shape, int]
+) -> Iterator[dict[str, object]]:
+    none = list[Source]()
+    for part in _parts(pods, ROWS_PER_LINE):
+        yield {
+            "pods": _PODS.pack(part),
+            "needs": pack([shapes[pod.shape] for pod in part]),
+            "sources": pack([state.sources.get(pod.key, none) for pod in part]),
+        }
+
+
+def _job_tables(state: ClusterState) -> Iterator[dict[str, object]]:
+    for part in _parts(state.job_index.jobs.values(), ROWS_PER_LINE):
+        yield {
+            "jobs": _JOBS.pack(part),
+            "specs": _SPECS.pack([job.spec for job in part]),
+            "pods": [tuple(job.pods) for job in part],
+        }
 
 
 def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
@@ -228,8 +277,8 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     pods = [*state.pods.values(), *state.replacements.values()]
     shapes = {shape: at for at, shape in enumerate(dict.fromkeys(pod.shape for pod in pods))}
     yield "needs", (shape.needs for shape in shapes)
-    yield "pods", ((pod, shapes[pod.shape], state.sources.get(pod.key, [])) for pod in pods)
-    yield "jobs", ((job, tuple(job.pods)) for job in state.job_index.jobs.values())
+    yield "pod_table", _pod_tables(state, pods, shapes)
+    yield "job_table", _job_tables(state)
     yield "outstanding", state.outstanding
     yield "partitioning", state.partitioning
     claims = sorted(state.allocations.claims.by_key.items())
@@ -261,10 +310,7 @@ def restore(lines: Iterable[bytes]) -> ClusterState:
         _restore_objects(state, line)
         _restore_run_times(state, line)
         shapes += map(state.shapes.of, line.needs or ())
-        for pod, position, sources in line.pods or ():
-            _restore_pod(state, pod, shapes[position], sources)
-        for job, keys in line.jobs or ():
-            _restore_job(state, job, keys)
+        _restore_tables(state, line, shapes)
         _restore_tallies(state, line)
     for node in state.nodes.values():
         node.lost_reservation_pod = lacks_reservation_pod(node)
@@ -291,31 +337,62 @@ def _restore_run_times(state: ClusterState, line: Line) -> None:
     run_times.overruns.update(line.overruns or ())
 
 
-def _restore_pod(state: ClusterState, saved: SavedPod, shape: Shape, sources: list[Source]) -> None:
-    pod = PodState(**vars(saved), shape=shape, charge=state.allocations.charges.estimate(shape))
-    pod.membership = state.memberships.of(pod.membership)
-    (state.replacements if pod.replaces else state.pods)[pod.key] = pod
-    if saved.node is not None:
-        pod.node = None
-        state.allocations.book(
-            pod, state.allocations.node(saved.node), pod.allocation, pod.volumes, pod.nominated
+def _restore_tables(state: ClusterState, line: Line, shapes: list[Shape]) -> None:
+    if table := line.pod_table:
+        needs, sources = (unpack(each, table.pods.rows) for each in (table.needs, table.sources))
+        _restore_pods(state, _PODS.unpack(table.pods), [shapes[at] for at in needs], sources)
+    if jobs := line.job_table:
+        specs = map(JobSpec, *_SPECS.unpack(jobs.specs).values())
+        _restore_jobs(state, _JOBS.unpack(jobs.jobs), specs, jobs.pods)
+    if line.pods:
+        saved, needs, sources = zip(*line.pods, strict=True)
+        _restore_pods(
+            state, ByField(_PODS.columns_of(saved)), [shapes[at] for at in needs], sources
         )
-    state.note_sources(pod, sources)
-    state.track_report(pod)
-    if pod.nominated_node:
-        state.track_nominee(pod)
+    if line.jobs:
+        saved, keys = zip(*line.jobs, strict=True)
+        _restore_jobs(state, ByField(_JOBS.columns_of(saved)), (job.spec for job in saved), keys)
 
 
-def _restore_job(state: ClusterState, saved: SavedJob, keys: tuple[str, ...]) -> None:
-    job = state.job_index.jobs[saved.spec.id] = Job(saved.spec, saved.seen_ms, saved.progress)
-    for key in keys:
-        pod = state.pods.get(key) or state.replacements[key]
-        pod.job = job
-        job.add(pod)
-    state.job_index.update(job, saved.updated_at, state.now_ms)
-    state.meter(job)
-    # Last, since the job index starts the job's clocks.
-    _copy_fields(saved, job)
+def _restore_pods(
+    state: ClusterState, saved: ByField, shapes: list[Shape], sources: Iterable[list[Source]]
+) -> None:
+    allocations, nodes, memberships = state.allocations, saved.pop("node"), [*saved["membership"]]
+    known = {key: state.memberships.of(m) for key, m in {id(m): m for m in memberships}.items()}
+    saved["membership"] = map(known.__getitem__, map(id, memberships))
+    saved["shape"], saved["charge"] = shapes, map(allocations.charges.estimate, shapes)
+    pods = map(PodState, *(saved.get(each.name, repeat(each.default)) for each in fields(PodState)))
+    for pod, node, own in zip(pods, nodes, sources, strict=True):
+        (state.replacements if pod.replaces else state.pods)[pod.key] = pod
+        if node is not None:
+            allocations.book(
+                pod, allocations.node(node), pod.allocation, pod.volumes, pod.nominated
+            )
+        state.note_sources(pod, own)
+        state.track_report(pod)
+        if pod.nominated_node:
+            state.track_nominee(pod)
+
+
+def _restore_jobs(
+    state: ClusterState, saved: ByField, specs: Iterable[JobSpec], pods: Iterable[tuple[str, ...]]
+) -> None:
+    index, jobs = (
+        state.job_index,
+        list(map(Job, specs, saved.pop("seen_ms"), saved.pop("progress"))),
+    )
+    for job, keys, updated_at in zip(jobs, pods, saved.pop("updated_at"), strict=True):
+        index.jobs[job.spec.id] = job
+        for key in keys:
+            pod = state.pods.get(key) or state.replacements[key]
+            pod.job = job
+            job.add(pod)
+        index.update(job, updated_at, state.now_ms)
+        state.meter(job)
+    # Last, since the job index starts the jobs' clocks.
+    for name, values in saved.items():
+        for job, value in zip(jobs, values, strict=True):
+            setattr(job, name, value)
 
 
 def _restore_tallies(state: ClusterState, line: Line) -> None:

@@ -10,6 +10,7 @@ from headrace.core.snapshot import SNAPSHOT_FORMAT, encode
 from headrace.core.state import ClusterState
 from headrace.log.cursor import Cursor, OnProgress
 from headrace.log.interface import Entry, Log
+from headrace.log.name_index import NameIndex
 from headrace.log.records import this_release
 from headrace.log.runs import RunRecorder, encode_ended
 from headrace.log.snapshots import (
@@ -54,6 +55,7 @@ class SnapshotWriter:
 
     def is_due_after(self, entry: Entry) -> bool:
         """Call once for each record that is folded."""
+        self._names.add(entry.value)
         self._bytes_to_go -= len(entry.value) + RECORD_OVERHEAD_BYTES
         was_ms, self._stepped_ms = self._stepped_ms, self._state.stepped_ms
         # A search by time stops at the first record that is later, so it must start after those.
@@ -72,6 +74,7 @@ class SnapshotWriter:
     def _begin_span(self, stored_bytes: int) -> None:
         chain = self._state.chain
         self._span_start, self._span_hash = chain.offset + 1, chain.log_hash
+        self._names = NameIndex()
         self._bytes_to_go = max(MIN_SPACING_BYTES, stored_bytes * LOG_BYTES_PER_SNAPSHOT_BYTE)
 
     async def _already_there(self) -> Label | None:
@@ -93,6 +96,7 @@ class SnapshotWriter:
         # After the state's, so that a trim which keeps those keeps these.
         ended, _ = await self._store_chunks([encode_ended(self.runs.ended)])
         under_way, more_bytes = await self._store_chunks([self.runs.under_way()])
+        names, _ = await self._store_chunks([self._names.encode(state.chain)])
         after_offset, after_hash = self._runs_after
         label = Label(
             format=SNAPSHOT_FORMAT,
@@ -114,6 +118,7 @@ class SnapshotWriter:
                 ended=ended,
                 under_way=under_way,
             ),
+            names=names,
         )
         await self._log.snapshots.add_label(label.encode())
         return label

@@ -73,6 +73,8 @@ class Label(Model):
     chunks: tuple[Amount, ...]
     stored_bytes: Amount
     runs: StoredRuns | None = None
+    names: Stored | None = None
+    """The index of those in the records from `span_start`."""
 
 
 def label_in(text: bytes) -> Label | None:
@@ -82,7 +84,7 @@ def label_in(text: bytes) -> Label | None:
 
 
 async def labels_on(snapshot_store: SnapshotStore, *, thinned: bool = False) -> list[Label]:
-    """Those that can be read, newest in the log first. A `thinned` one has only its ended runs."""
+    """Those that can be read, newest in the log first. A `thinned` one has no state."""
     read = filter(None, map(label_in, await snapshot_store.labels()))
     labels = (label for label in read if thinned or label.chunks)
     return sorted(labels, key=lambda label: label.offset)[::-1]
@@ -195,6 +197,20 @@ async def labels_before(log: Log, stop: int) -> list[Label]:
     """Those that the kept records can be folded on from, newest first."""
     start = await log.history.start()
     return [label for label in await labels_on(log.snapshots) if start <= label.offset + 1 <= stop]
+
+
+async def belonging(log: Log, first: int, stop: int) -> list[Label]:
+    """This log's that index names, with spans within these offsets and apart, oldest first."""
+    found, link = list[Label](), None
+    for label in await labels_on(log.snapshots, thinned=True):
+        is_within = first <= label.span_start <= label.offset < stop
+        if label.names and is_within and label.format <= SNAPSHOT_FORMAT:
+            with suppress(MissingRecordError):
+                # Each vouches for the one that its span leads on from.
+                if (label.offset, label.log_hash) == link or await _belongs(log, label):
+                    found.append(label)
+                    stop, link = label.span_start, (label.span_start - 1, label.span_hash)
+    return found[::-1]
 
 
 async def restored(log: Log, label: Label) -> Start | None:

@@ -11,6 +11,7 @@ from headrace.core.engine.decide import ENGINE_VERSION, decide
 from headrace.core.fork import fork
 from headrace.core.ledger.fold import fold
 from headrace.core.snapshot import Line, SavedJob, SavedPod, encode, restore
+from headrace.core.snapshot_tables import unpack
 from headrace.core.state import ClusterState
 from headrace.history.state_diff import tables_of
 from headrace_schemas import Decision, decode_record
@@ -48,6 +49,7 @@ def assert_restores(log, one_in):
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_a_restored_state_folds_and_decides_like_the_folded_one(kind, variant, monkeypatch):
     monkeypatch.setattr("headrace.core.snapshot.ENTRIES_PER_LINE", 7)
+    monkeypatch.setattr("headrace.core.snapshot.ROWS_PER_LINE", 7)
 
     log = sample_log(kind, variant)
 
@@ -64,13 +66,13 @@ def test_the_rare_stories_vary_every_section_and_field():
     for line in map(json.loads, lines_of_rare_states()):
         sections |= line.keys()
         for name, model in (("pods", SavedPod), ("jobs", SavedJob)):
-            for saved, *_ in line.get(name, ()):
+            for saved, *_ in by_row(line).get(name, ()):
                 for field, info in model.model_fields.items():
                     values[name, field].add(str(saved.get(info.serialization_alias or field)))
 
     stored = {info.serialization_alias or name for name, info in Line.model_fields.items()}
-    # Only level 1 stores its digest.
-    assert sections == stored - {"digest"}
+    # Only level 1 stores its digest, and only format 1 has rows.
+    assert sections == stored - {"digest", "pods", "jobs"}
     assert [field for field, seen in values.items() if len(seen) < 2] == []
 
 
@@ -96,7 +98,28 @@ def leaves(lines):
         else:
             yield path, value
 
-    return {leaf for line in lines for leaf in walk(json.loads(line), ())}
+    return {leaf for line in lines for leaf in walk(by_row(json.loads(line)), ())}
+
+
+def by_row(line):
+    """As format 1 would have it."""
+
+    def rows(table, model=None):
+        fields = model.model_fields if model else {}
+        stored = {name: info.serialization_alias or name for name, info in fields.items()}
+        columns = {
+            stored.get(n, n): unpack(c, table["rows"]) for n, c in table.items() if n != "rows"
+        }
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    if table := line.get("pod_table"):
+        pods = rows(table["pods"], SavedPod)
+        more = (unpack(table[name], len(pods)) for name in ("needs", "sources"))
+        return {"pods": list(map(list, zip(pods, *more, strict=True)))}
+    if table := line.get("job_table"):
+        parts = zip(rows(table["jobs"], SavedJob), rows(table["specs"]), table["pods"], strict=True)
+        return {"jobs": [[job | {"spec": spec}, keys] for job, spec, keys in parts]}
+    return line
 
 
 def lines_of_rare_states():

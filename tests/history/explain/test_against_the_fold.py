@@ -1,6 +1,8 @@
 """Every pod of a random history, explained and compared with a fold of the whole log."""
 
+import sqlite3
 from collections import Counter, defaultdict
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +10,12 @@ import pytest
 from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace.history.explain.explanation import explain
+from headrace.history.explain.log_search import LogScan
 from headrace.log.opening import open_log
 from headrace_schemas import BindPod, Decision, EvictPod, Hold, ReportPending
 from tests.core.worlds.allocator import random_log
 from tests.core.worlds.features import DEVICES, EVERY_PLUGIN_SEEDS, MIXED
-from tests.history.stored import store
+from tests.history.stored import no_progress, store, store_with_snapshots
 
 SEEDS = range(2)
 PODS_PER_LOG = 8
@@ -96,3 +99,38 @@ async def test_choices_in_every_dialect_are_the_allocators(tmp_path, seed):
 
     assert seen["placed"]
     assert seen["held"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        None,
+        "DELETE FROM snapshot_labels WHERE rowid % 5 = 0",
+        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 8 = 0",
+    ],
+)
+async def test_records_without_the_name_are_skipped_and_nothing_is_missed(
+    tmp_path, monkeypatch, damage
+):
+    messages, read, take = random_log(0, MIXED), [], LogScan._take
+    facts = facts_of(messages)
+    keys = sorted({*facts.state.pods, *facts.gone}, key=lambda k: (-len(facts.done[k]), k))[:4]
+    await store(tmp_path / "plain.db", messages)
+    await store_with_snapshots(tmp_path / "indexed.db", messages, monkeypatch, 4000)
+    if damage:
+        with closing(sqlite3.connect(tmp_path / "indexed.db")) as db, db:
+            assert db.execute(damage).rowcount
+    monkeypatch.setattr(LogScan, "_take", lambda scan, e: read.append(e) or take(scan, e))
+
+    async def explained(name):
+        read.clear()
+        async with open_log(tmp_path / name) as log:
+            return [await explain(log, key, None, no_progress) for key in keys], len(read)
+
+    (plain, all_records), (indexed, fewer) = (
+        await explained("plain.db"),
+        await explained("indexed.db"),
+    )
+
+    assert indexed == plain
+    assert fewer < all_records

@@ -126,9 +126,9 @@ def test_snapshots_that_were_thinned_out_keep_their_runs(tmp_path, monkeypatch):
     "damage",
     [
         "DELETE FROM snapshot_labels WHERE rowid = 3",
-        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 3 = 2",
-        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 3 = 1",
-        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 3 = 0",
+        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 4 = 2",
+        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 4 = 1",
+        "UPDATE snapshot_chunks SET value = x'00' WHERE rowid % 4 = 3",
     ],
 )
 def test_what_snapshots_have_lost_is_folded_again(path, damage):

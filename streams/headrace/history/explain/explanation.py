@@ -37,14 +37,15 @@ async def explain(
     log: Log, name: str, moment: Moment, on_progress: OnProgress, *, as_job: bool = False
 ) -> Explanation:
     """Raises `UnknownNameError` if the log has no such pod or job up to the moment."""
-    try:
-        history, is_job = await find_history(log, name, moment, on_progress, as_job)
-    except UnknownNameError:
-        # Kubernetes' names are in lower case. A trace's need not be, so it is tried as given first.
-        if name == name.lower():
-            raise
-        return await explain(log, name.lower(), moment, on_progress, as_job=as_job)
     with closing(Cursor(log)) as cursor:
+        try:
+            history, is_job = await find_history(log, cursor, name, moment, on_progress, as_job)
+        except UnknownNameError:
+            # Kubernetes' names are in lower case. A trace's need not be, so it is tried as given.
+            if name == name.lower():
+                raise
+            name = name.lower()
+            history, is_job = await find_history(log, cursor, name, moment, on_progress, as_job)
         seek = partial(cursor.seek, on_progress=on_progress)
         await _confirm_groups(log, cursor, seek, history)
         eviction, placement = await _decisions(log, seek, history)

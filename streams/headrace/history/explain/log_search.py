@@ -17,9 +17,10 @@ from headrace.core.state import ClusterState
 from headrace.errors import HeadraceError
 from headrace.history.explain.timeline import MAX_NAMED, PodHistory
 from headrace.history.reports.pool_runs import is_of_workload, read_runs
-from headrace.log.cursor import Moment, OnProgress, break_cycles, state_at, stop_after
+from headrace.log.cursor import Cursor, Moment, OnProgress, break_cycles, stop_after
 from headrace.log.fresh_starts import is_fresh_start
 from headrace.log.interface import Entry, Log, Stream, TrimmedError
+from headrace.log.name_index import LIST_MARK, spans_without
 from headrace.log.records import record_in
 from headrace.log.snapshots import afresh, origin, reached_by
 from headrace_schemas.records import Claimed, Decision, DecisionPart, EventBatch
@@ -36,7 +37,6 @@ _BATCH_HEAD = re.compile(
 _DECISION_HEAD = re.compile(
     rb'\{"type":"Decision","version":[12],[^\[]*"time_ms":\d+(?=,"groups":)'
 )
-_LIST_MARK = b'{"type":"Sync'
 
 # A namespace, a slash, and a job's name made of two objects' names and a UID.
 MAX_NAME_CHARS = 1024
@@ -71,16 +71,35 @@ class LogScan:
         self, namespace: str, keys: Set[str], start: ClusterState, until_ms: int | None
     ) -> None:
         self.found, self._until_ms = PodHistory(keys, start), until_ms
-        self._names = NameMatcher(namespace, [key.partition("/")[2] for key in keys])
+        self._sought = [key.partition("/")[2] for key in keys]
+        self._names = NameMatcher(namespace, self._sought)
         self._chain, self._now_ms = copy(start.chain), start.now_ms
         self._opening = start.chain.offset + 1 if start.chain.log_hash == GENESIS else None
         """The record that an empty state was made for."""
         self.fresh_start: Entry | None = None
         """Set if it stopped at one, after which nothing that it has read counts."""
 
-    async def run(self, history: Stream, end: int, on_progress: OnProgress) -> None:
+    async def run(self, log: Log, end: int, on_progress: OnProgress) -> None:
         """Read up to the record before `end`, or the last one up to the time."""
-        async with aclosing(history.read(self._chain.offset + 1, end)) as entries:
+        # A time is given only if it is before the first snapshot.
+        indexed_to = end if self._until_ms is None else 0
+        for span in await spans_without(log, self._sought, self._chain.offset + 1, indexed_to):
+            await self._read(log.history, span.label.span_start, end, on_progress)
+            if self.fresh_start:
+                return
+            # These matter without the name: a fresh start, the end of a decision, and a list.
+            opens_afresh = span.label.span_start == span.label.began_at
+            if not (
+                opens_afresh or self._chain.parts or (span.has_lists and self.found.needs_lists)
+            ):
+                self._chain, self._now_ms = span.chain, span.label.time_ms
+        await self._read(log.history, end, end, on_progress)
+        self.found.offset, self.found.time_ms = self._chain.offset, self._now_ms
+
+    async def _read(self, history: Stream, stop: int, end: int, on_progress: OnProgress) -> None:
+        if stop <= self._chain.offset + 1:
+            return
+        async with aclosing(history.read(self._chain.offset + 1, stop)) as entries:
             async for entry in entries:
                 if is_fresh_start(entry) and entry.offset != self._opening:
                     self.fresh_start = entry
@@ -89,7 +108,6 @@ class LogScan:
                 self._chain.offset = entry.offset
                 if entry.offset % RECORDS_PER_PROGRESS == 0:
                     on_progress(entry.offset + 1, end)
-        self.found.offset, self.found.time_ms = self._chain.offset, self._now_ms
 
     def _take(self, entry: Entry) -> bool:
         value, chain = entry.value, self._chain
@@ -124,7 +142,7 @@ class LogScan:
                 return False
             self._now_ms = max(self._now_ms, time_ms) if seq is None else time_ms
         value = entry.value
-        if self._names.found_in(value) or (self.found.needs_lists and _LIST_MARK in value):
+        if self._names.found_in(value) or (self.found.needs_lists and LIST_MARK in value):
             self._hand_over(entry, None)
         return True
 
@@ -145,16 +163,16 @@ class UnknownNameError(HeadraceError):
 
 
 async def find_history(
-    log: Log, name: str, moment: Moment, on_progress: OnProgress, as_job: bool
+    log: Log, cursor: Cursor, name: str, moment: Moment, on_progress: OnProgress, as_job: bool
 ) -> tuple[PodHistory, bool]:
-    """And whether the name is a job's."""
+    """And whether the name is a job's. It moves the cursor if it needs a state."""
     if len(name) > MAX_NAME_CHARS or not name.isprintable():
         raise HeadraceError("that cannot be a pod's or a job's name", "Give it as NAMESPACE/NAME.")
-    start, stop, until_ms = await _span(log, moment, on_progress)
+    start, stop, until_ms = await _span(log, cursor, moment, on_progress)
 
     async def follow(keys: Set[str], stop: int, oldest: ClusterState) -> PodHistory:
         scan = LogScan(name.partition("/")[0], keys, oldest, until_ms)
-        await scan.run(log.history, stop, on_progress)
+        await scan.run(log, stop, on_progress)
         if scan.fresh_start:
             return await follow(keys, stop, afresh(log, scan.fresh_start).state)
         return scan.found
@@ -167,8 +185,7 @@ async def find_history(
         members = found.members
         if not members:
             # An owner's pods do not name their job. Only the state knows those never placed.
-            state = await state_at(log, moment, on_progress)
-            states.callback(break_cycles, state)
+            state = await cursor.seek(moment if until_ms is not None else stop - 1, on_progress)
             job = state.job_index.jobs.get(name) if "/" in name else None
             members = found.decided_for | (job.pods.keys() & state.pods.keys() if job else set())
             members = members or await _pods_of_workload(log, name, found.offset + 1, on_progress)
@@ -185,7 +202,7 @@ async def _pods_of_workload(log: Log, name: str, stop: int, on_progress: OnProgr
 
 
 async def _span(
-    log: Log, moment: Moment, on_progress: OnProgress
+    log: Log, cursor: Cursor, moment: Moment, on_progress: OnProgress
 ) -> tuple[ClusterState, int, int | None]:
     """The oldest state that leads to the moment, and the offset and the time at which to stop."""
     stop = await stop_after(log, moment)
@@ -196,9 +213,8 @@ async def _span(
         return start.state, stop, None
     if start.first_offset or await reached_by(log, to_ms(moment)) >= 0:
         # Only a fold tells whether the time is before a trim, a fresh start or a clock's step.
-        return await _span(
-            log, (await state_at(log, moment, on_progress)).chain.offset, on_progress
-        )
+        await cursor.seek(moment, on_progress)
+        return await _span(log, cursor, cursor.offset, on_progress)
     return start.state, stop, to_ms(moment)
 
 
