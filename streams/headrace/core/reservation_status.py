@@ -98,11 +98,9 @@ def _status(pools: Sequence[ClusterState], name: str) -> ReservationStatus:
         own = pool.catalog.reservations[name]
         mask = nodes_of(own, pool.columns, pool.chosen_nodes)
         named.update(names_in(own, pool.chosen_nodes))
-        for other, theirs in pool.reservations.by_start:
-            if overlap(own, other) and (mask & theirs).any():
-                overlaps.add(other.name)
         for node in (pool.allocations.rows[row] for row in np.flatnonzero(mask)):
             nodes.add(node.name)
+            overlaps.update(o.name for o in pool.reservations.on(node.row) if overlap(own, o))
             for pod, end_ms in pods_in_the_way(pool, own, node):
                 title, queue = (
                     (pod.job.spec.title, pod.job.spec.queue) if pod.job else (pod.key, None)

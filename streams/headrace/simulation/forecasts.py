@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from headrace.clock import timestamp
 from headrace.core.engine.cycle_state import QuotaHeadroom, next_batch
-from headrace.core.engine.demand import EmptyCluster, most_for_one_job, queue_tree
+from headrace.core.engine.demand import most_for_one_job, queue_tree
+from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.fork import fork
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape, within

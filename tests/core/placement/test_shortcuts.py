@@ -20,7 +20,8 @@ from headrace.core.ledger.allocations import ROWS_PER_BLOCK
 from headrace.core.ledger.device_model import allocation_of_cards
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View
-from headrace.core.projections.node_columns import Columns, passing
+from headrace.core.projections.node_columns import Columns
+from headrace.core.projections.node_masks import passing
 from headrace_schemas import Needs
 from tests.core.devices import gear
 from tests.core.fold import stories
@@ -51,7 +52,7 @@ def assert_costs_are_right(state, shape, view):
     kept = Costs.of(state.columns, shape, view)
 
     assert [cost != UNFIT for cost in expected] == list(
-        passing(plain.facts.admission(shape).passes, checks)
+        passing(plain.admission(shape).passes, checks)
     )
     assert kept.can_fit() == bool(fitting)
     assert kept.cheapest_row() == (min(fitting)[-1] if fitting else None)

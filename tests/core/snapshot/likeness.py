@@ -18,7 +18,7 @@ NOT_KEPT = {
     "QuotaCharges": {"revision", "_estimates"},
     "NodeState": {"row", "available_in", "dra"},
     "Inventory": {"cache"},
-    "Claims": {"_relied_on"},
+    "Claims": {"_standings"},
 }
 _VALUES = (str, int, bytes, Enum, BaseModel, type(None))
 

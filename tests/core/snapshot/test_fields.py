@@ -66,7 +66,7 @@ ACCOUNTS = [
     (
         STATE.allocations,
         ["nodes"],
-        "claim_users foreign_victims imposed kept_volumes leaving charges shareable sharing "
+        "claim_users foreign_victims imposed leaving charges shareable sharing "
         "nominated_with_spread "
         "deadlines _deadline_of inventory claims dra",
     ),

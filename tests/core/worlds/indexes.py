@@ -99,14 +99,13 @@ def _allocations(allocations):
         for name, node in allocations.nodes.items()
     }
     users = {claim: set(pods) for claim, pods in allocations.claim_users.items()}
-    kept = dict(allocations.kept_volumes)
     deadlines = [entry[:2] for entry in allocations.deadlines]
     totals = dict(allocations.imposed), allocations.leaving, allocations.shareable
     pools = {
         name: (set(pool.nodes), *map(dict, (pool.staying, pool.leaving, pool.nominated)))
         for name, pool in allocations.inventory.pools.items()
     }
-    return nodes, users, kept, deadlines, totals, pools, allocations.claims.leaving
+    return nodes, users, deadlines, totals, pools, allocations.claims.leaving
 
 
 def _job_index(job_index):

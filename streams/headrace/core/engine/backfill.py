@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.engine.cycle_state import Batch, Cycle, cost
-from headrace.core.engine.demand import EmptyCluster, most_for_one_job
+from headrace.core.engine.demand import most_for_one_job
+from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.placement.reservations import open_nodes
 from headrace.core.engine.placement.search import ANYWHERE, Area, blocker, fits_any_node
 from headrace.core.engine.soonest_nodes import Opening, soonest_nodes

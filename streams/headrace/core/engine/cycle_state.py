@@ -461,7 +461,7 @@ class QuotaHeadroom:
         least = pod.charge
         if self._charges.varies(pod.shape):
             columns = self._state.columns
-            admitted = columns.facts.admission(pod.shape).passes
+            admitted = columns.admission(pod.shape).passes
             charge = int(node_charges(columns, pod.shape).min(where=admitted, initial=NOT_OFFERED))
             least = least if charge == NOT_OFFERED else pod.shape.min_resources.with_gpus(charge)
         return self.models.with_choices(least, pod) if self.models else least

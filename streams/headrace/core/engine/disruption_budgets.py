@@ -6,6 +6,7 @@ from functools import cached_property
 
 from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import PodState
+from headrace.core.projections.selector_index import SelectorIndex
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import DisruptionBudget
 
@@ -15,18 +16,20 @@ class Disruptions:
 
     def __init__(self, state: ClusterState, assumed: Container[str]) -> None:
         self._state, self._assumed = state, assumed
-        self._by_namespace: defaultdict[str, list[DisruptionBudget]] = defaultdict(list)
-        for _, budget in sorted(state.catalog.budgets.items()):
-            self._by_namespace[budget.namespace].append(budget)
+        self._budgets = state.catalog.budgets
+        self._covered: dict[str, dict[str, list[PodState]]] = {}
+        """By namespace, and then by budget."""
         self._covering: dict[str, list[DisruptionBudget]] = {}
         self._allowed: dict[str, int] = {}
         self._spent = Counter[str]()
 
     def covering(self, pod: PodState) -> list[DisruptionBudget]:
-        budgets = self._by_namespace.get(pod.namespace)
-        if budgets and pod.key not in self._covering:
-            self._covering[pod.key] = [b for b in budgets if matches(b.selector, pod.labels)]
-        return self._covering[pod.key] if budgets else []
+        if not self._budgets:
+            return []
+        if (found := self._covering.get(pod.key)) is None:
+            near = (self._budgets[key] for key in sorted(self._index.that_may_select(pod)))
+            found = self._covering[pod.key] = [b for b in near if matches(b.selector, pod.labels)]
+        return found
 
     def spend(self, pod: PodState, count: int) -> None:
         for budget in self.covering(pod):
@@ -61,15 +64,32 @@ class Disruptions:
         return self._allowed[budget.key]
 
     @cached_property
-    def _pods(self) -> dict[str, list[PodState]]:
+    def _index(self) -> SelectorIndex[str]:
+        def make() -> SelectorIndex[str]:
+            index = SelectorIndex[str]()
+            for key, budget in self._budgets.items():
+                index.add(key, [budget.namespace], budget.selector)
+            return index
+
+        return self._state.columns.remembered("budgets", make)
+
+    @cached_property
+    def _by_namespace(self) -> dict[str, list[PodState]]:
         pods = defaultdict(list)
         for pod in self._state.pods.values():
-            if pod.namespace in self._by_namespace and not pod.finished:
-                pods[pod.namespace].append(pod)
+            pods[pod.namespace].append(pod)
         return pods
 
+    def _pods_of(self, budget: DisruptionBudget) -> list[PodState]:
+        if (covered := self._covered.get(budget.namespace)) is None:
+            covered = self._covered[budget.namespace] = defaultdict(list)
+            for pod in self._by_namespace[budget.namespace]:
+                for each in () if pod.finished else self.covering(pod):
+                    covered[each.key].append(pod)
+        return covered[budget.key]
+
     def _work_out(self, budget: DisruptionBudget) -> int:
-        pods = [pod for pod in self._pods[budget.namespace] if matches(budget.selector, pod.labels)]
+        pods = self._pods_of(budget)
         if budget.allowed is not None:
             since = self._state.catalog.budget_offsets[budget.key]
             unreported = sum(p.evicted and (p.evicted_at > since or bool(p.eviction)) for p in pods)

@@ -18,7 +18,8 @@ from headrace.core.engine.placement.search import FILTERS, Area, NodeSearch, blo
 from headrace.core.ledger.device_model import allocation_of_cards
 from headrace.core.ledger.nodes import LATER, NOW, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_columns import Domains, Ints, Mask
+from headrace.core.projections.node_labels import Domains
+from headrace.core.projections.node_masks import Ints, Mask
 
 # The next so many roles are counted before each pod.
 MAX_COUNTED_ROLES = 12

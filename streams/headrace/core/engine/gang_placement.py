@@ -28,7 +28,8 @@ from headrace.core.ledger.nodes import LATER, NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
 from headrace.core.projections.jobs import Job, Part, TopologyConstraint
-from headrace.core.projections.node_columns import UNLABELLED, Domains, Ints, Mask
+from headrace.core.projections.node_labels import UNLABELLED, Domains
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.groups import Workload
 
@@ -84,11 +85,10 @@ class FreeResources:
     def domains(self, pods: Batch, domains: Domains, area: Area) -> Iterable[int]:
         state = self._cycle.state
         enough = large_enough(state, pods, domains, area, self.view)
-        waits = ~large_enough(state, pods, domains, area, NOW)
+        waits = ~(enough if self.view is NOW else large_enough(state, pods, domains, area, NOW))
         free = domains.sums(_slots_in(state, pods[0].shape, area, self.view))
-        names = list(domains.ids)
         # The tightest first, which keeps the emptier ones for larger jobs.
-        return sorted(np.flatnonzero(enough).tolist(), key=lambda i: (waits[i], free[i], names[i]))
+        return domains.in_order(enough, waits, free)
 
 
 class _Search(FreeResources):
@@ -239,11 +239,14 @@ class GangPlacer:
         if not part.children:
             placements = self._pod_placer.placements
             return all(_has_any(placements(pod, self._leading(pod, area))) for pod in pods)
-        shares = []
-        for child in part.children:
-            names = {leaf.name for leaf in child.leaves()}
-            if own := [pod for pod in pods if pod.subgroup in names]:
-                shares.append((child, own))
+        child_of = {
+            leaf.name: at for at, each in enumerate(part.children) for leaf in each.leaves()
+        }
+        by_child: dict[int, Batch] = {}
+        for pod in pods:
+            if pod.subgroup in child_of:
+                by_child.setdefault(child_of[pod.subgroup], []).append(pod)
+        shares = [(part.children[at], own) for at, own in sorted(by_child.items())]
         # The largest pods choose first, or small ones could fragment what they need.
         shares.sort(key=lambda share: max(pod.charge.basic for pod in share[1]), reverse=True)
         return all(self._place_part(child, own, area) for child, own in shares)
@@ -293,10 +296,9 @@ class GangPlacer:
         state = self._cycle.state
         domains = state.columns.facts.labels.nested(rule.levels, rule.preferred_depth)
         free = domains.sums(_slots_in(state, pods[0].shape, area, self._cycle.later))
-        names = [name or "" for name in domains.ids]
-        order = sorted(range(len(names)), key=lambda i: (i == UNLABELLED, -free[i], names[i]))
-        rank = np.zeros(len(names), np.int64)
-        rank[order] = np.arange(len(names))
+        order = np.lexsort((domains.name_rank, -free, np.arange(len(free)) == UNLABELLED))
+        rank = np.empty_like(order)
+        rank[order] = np.arange(len(order))
         return rank[domains.of_row]
 
 

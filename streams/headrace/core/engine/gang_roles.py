@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.core.engine.cycle_state import Batch
-from headrace.core.engine.placement.affinity_and_spread import domain_limits, selected_pods, selects
+from headrace.core.engine.placement.affinity_and_spread import (
+    domain_limits,
+    imposed_on,
+    selected_pods,
+    selects,
+)
 from headrace.core.engine.placement.node_resources import slots
 from headrace.core.engine.placement.search import Area
 from headrace.core.ledger.label_selectors import matches
@@ -47,8 +52,7 @@ def roles_of(state: ClusterState, job: Job, batch: Batch, area: Area) -> list[Ro
     rules = [
         rules for shape in dict.fromkeys(p.shape for p in batch) if (rules := shape.needs.pod_rules)
     ]
-    terms = dict.fromkeys(term for term, weight in state.allocations.imposed if weight is None)
-    terms |= dict.fromkeys(term for each in rules for term in each.affinity + each.anti_affinity)
+    terms = dict.fromkeys(term for each in rules for term in each.affinity + each.anti_affinity)
     selectors = dict.fromkeys(rule.selector for each in rules for rule in each.spread)
     parts = dict(_confined_parts(job.spec.layout, ()))
     roles: dict[Hashable, Role] = {}
@@ -58,7 +62,8 @@ def roles_of(state: ClusterState, job: Job, batch: Batch, area: Area) -> list[Ro
         labels = [selects(state, term, pod) for term in terms]
         labels += (matches(selector, pod.labels) for selector in selectors)
         innermost = own[-1].name if own else None
-        key = pod.shape, innermost, pod.membership.exclusive_label, *labels
+        barring = tuple(term for term, weight in imposed_on(state, pod) if weight is None)
+        key = pod.shape, innermost, pod.membership.exclusive_label, barring, *labels
         roles.setdefault(key, Role(pod.shape, own, area)).pods.append(pod)
     found = list(roles.values())
     for terms_of_some in dict.fromkeys(each.affinity for each in rules if each.affinity):

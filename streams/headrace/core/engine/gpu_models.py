@@ -26,7 +26,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, FlavorResource, Resources, Shape
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.node_columns import Ints, Mask
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.queue_info import Excess, QueueShares, excess_verdict
 from headrace.core.projections.queue_policies import (
     ANY_MODEL,

@@ -46,7 +46,7 @@ def _has_lapsed(cycle: Cycle, job: Job, pod: PodState) -> bool:
     if pod.expires_ms is not None and cycle.is_due(pod.expires_ms):
         return True
     node = cycle.trial.placement_of(pod).node
-    if not cycle.state.columns.facts.admission(pod.shape).passes[node.row]:
+    if not cycle.state.columns.admission(pod.shape).passes[node.row]:
         return True
     if cycle.state.catalog.reservations and not open_nodes(cycle.state, [pod])[node.row]:
         return True

@@ -28,7 +28,7 @@ from headrace.core.projections.jobs import (
     PodSet,
     job_of,
 )
-from headrace.core.projections.node_columns import Check
+from headrace.core.projections.node_masks import Check
 from headrace.core.projections.queue_info import QueueShares, excess, excess_verdict
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import Deferral, Verdict
@@ -420,7 +420,7 @@ def _stuck_note(cycle: Cycle, waiting: PodState) -> str | None:
     """Names the first that has what the pod needs, on a node that the pod could use."""
     for pod in cycle.stuck:
         node = cycle.trial.placement_of(pod).node
-        admitted = cycle.state.columns.facts.admission(waiting.shape).passes
+        admitted = cycle.state.columns.admission(waiting.shape).passes
         if admitted[node.row] and pod.shape.wants_gpus >= waiting.shape.wants_gpus:
             return (
                 f"Pod {pod.key} on {node.name} is still terminating long after its deadline, "

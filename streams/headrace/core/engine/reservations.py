@@ -22,7 +22,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.message_texts import reservation_title
 from headrace.core.projections.jobs import Job, PodSet, job_of
-from headrace.core.projections.node_columns import Mask
+from headrace.core.projections.node_masks import Mask
 from headrace.core.projections.reserved_nodes import FOREVER_MS, admits, names_in, overlap
 from headrace.core.reservation_status import pods_in_the_way
 from headrace.core.state import ClusterState
@@ -111,13 +111,14 @@ def fits_open_node(state: ClusterState, pod: PodState, view: View, evicts: bool 
 
 def note_last_resorts(cycle: Cycle) -> None:
     """Last in a cycle: say of each pod that it binds at whose start that pod will be evicted."""
-    state, draft = cycle.state, cycle.draft
+    state, draft, reserved = cycle.state, cycle.draft, cycle.state.reservations
     bound = [pod for key in cycle.assumed if (pod := state.pods[key]).node and not pod.nominated]
     own = {pod: {each.name for each in conflicts(state, pod, state.now_ms)} for pod in bound}
     for job in dict.fromkeys(map(job_of, bound)):
         started = [pod for pod in job.placed() if not pod.nominated]
         names = {name for pod in started for name in own.get(pod, pod.yields_to or ())}
-        for each, nodes in state.reservations.by_start if names else ():
+        for at in sorted(reserved.position[name] for name in names if name in reserved.position):
+            each, nodes = reserved.by_start[at]
             yielding = (p for p in started if each.name in own.get(p, p.yields_to or ()))
             for pod in _with_dependents(job, list(_among(state, nodes, yielding))):
                 earlier = draft.yields_to.get(pod, ())

@@ -17,7 +17,7 @@ from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, within
 from headrace.core.projections.job_index import HOUR_MS
 from headrace.core.projections.jobs import Job
-from headrace.core.projections.node_columns import Ints, Mask
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.run_times import is_service, started_ms
 
 # Beyond the freest that would do. Any other is looked at once it has come to be as free.

@@ -24,7 +24,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.message_texts import GANG_CANNOT_START
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.node_columns import Check
+from headrace.core.projections.node_masks import Check
 from headrace.core.projections.queue_info import excess
 from headrace.core.state import ClusterState
 from headrace_schemas.commands import BindPod, EvictPod
@@ -122,7 +122,7 @@ def _bind_fault(state: ClusterState, pod: PodState, now_ms: int) -> str | None:
     ):
         return None
     else:
-        admission = state.columns.facts.admission(pod.shape).checks
+        admission = state.columns.admission(pod.shape).checks
         fault = (
             _filter_fault(node, admission)
             or _card_fault(node, pod, command)

@@ -1,4 +1,4 @@
-"""Who holds what: nodes, the pods placed on them, and the volumes kept for those pods."""
+"""Who holds what: nodes, the pods placed on them, and the claims that those pods use."""
 
 from bisect import bisect_left, insort
 
@@ -8,7 +8,7 @@ from headrace.core.ledger.dra.claims import Claims, Lag
 from headrace.core.ledger.dra.inventory import Inventory
 from headrace.core.ledger.nodes import NodeState, consume
 from headrace.core.ledger.pods import PodState
-from headrace.core.ledger.resources import NOTHING, plus, tally
+from headrace.core.ledger.resources import NOTHING, UNLIMITED, plus, tally
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.objects import AnyObject, Node
@@ -40,14 +40,16 @@ class ChangedNodes:
     def note_all(self) -> None:
         self.mark = self._all_changed_at = self.mark + 1
 
-    def since(self, mark: int) -> list[int] | None:
-        """The rows changed after `mark`, or None if all have."""
+    def since(self, mark: int, most: int = UNLIMITED) -> list[int] | None:
+        """The rows changed after `mark`, or None if all have, or more than `most`."""
         if mark < self._all_changed_at:
             return None
-        rows = []
+        rows: list[int] = []
         for row, changed_at in reversed(self._changed_at.items()):
             if changed_at <= mark:
                 break
+            if len(rows) == most:
+                return None
             rows.append(row)
         return rows
 
@@ -63,7 +65,6 @@ class Allocations:
         """How many placed pods impose each term on later ones."""
         self.nominated_with_spread: dict[PodState, int] = {}
         self.claim_users: dict[str, dict[str, PodState]] = {}
-        self.kept_volumes: dict[str, int] = {}
         self.leaving = 0
         """How many pods are on their way out."""
         self.deadlines: list[_Deadline] = []
@@ -234,9 +235,6 @@ class Allocations:
             tally(self.imposed, term, sign)
         if pod.nominated and (rules := pod.shape.needs.pod_rules) and rules.spread:
             tally(self.nominated_with_spread, pod, sign)
-        for binding in pod.volumes:
-            if binding.volume is not None:
-                tally(self.kept_volumes, binding.volume, sign)
         if pod.allocation.claims:
             self.claims.count(pod, sign)
             self._note_claims()
@@ -245,8 +243,6 @@ class Allocations:
     def _note_claims(self) -> None:
         """A claim's devices concern every node that reaches them."""
         touched = self.claims.touched
-        if "" in touched:
-            self.changed_nodes.note_all()
         for name in touched:
             if node := self.nodes.get(name):
                 self.changed_nodes.note(node.row)

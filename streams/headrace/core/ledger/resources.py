@@ -38,6 +38,7 @@ Key = TypeVar("Key")
 POD_SLOTS = "pods"
 WHOLE_GPUS = "nvidia.com/gpu"
 NO_RULES = CardRules()
+_NOT_IN_FOOTPRINT = dict.fromkeys(("pod_rules", "claims", "disks"))
 
 
 class FlavorResource(NamedTuple):
@@ -158,10 +159,13 @@ class Shape:
     min_resources: Resources
     """The least that it takes of a node. Also its charge, unless that depends on its cards."""
     node_rules: NodeRules
+    node_rules_key: bytes
     imposed: tuple[tuple[PodTerm, int | None], ...]
     """What a placed pod asks of later ones: a weight, or None where they must keep away."""
     unsized: bytes
     """Equal for shapes that differ only in how much they ask for."""
+    footprint: bytes
+    """Equal for shapes that differ only in their volumes, and in their rules about other pods."""
 
     gpu_needs: tuple[bytes, ...]
     """Equal for shapes that ask the same of cards and slices."""
@@ -181,6 +185,8 @@ class Shape:
     """It asks for so many thousandths of so many cards, and nothing else."""
     claims: tuple[ClaimNeed, ...] = ()
     """ResourceClaims. Those of volumes are in its `needs`."""
+    unnamed_gpu_needs: tuple[bytes, ...] | None = None
+    """Set if it names a claim: as `gpu_needs`, whatever those claims are called."""
     extended: tuple[DeviceRequest, ...] = ()
     plain: "Shape | None" = None
     """As the informer reported it, if the ledger has added to that from DRA's objects."""
@@ -189,6 +195,12 @@ class Shape:
     @property
     def gpu_milli(self) -> int:
         return self.min_resources.gpu
+
+    @property
+    def depends_on_nodes_alone(self) -> bool:
+        """Whether nothing but the nodes' own objects says if it would fit an empty cluster."""
+        needs, is_plain = self.needs, self.is_simple or not self.wants_gpus
+        return is_plain and not (needs.pod_rules or needs.claims or needs.devices)
 
     def charge(
         self, gpu_milli: int, models: tuple[str | None, ...], by_claims: GpusByModel = ()
@@ -251,8 +263,10 @@ def _build(needs: Needs) -> Shape:
         requests=tuple(sorted((requests | {POD_SLOTS: 1}).items())),
         min_resources=Resources.of(other_milli, requests),
         node_rules=needs.node_rules or NodeRules(),
+        node_rules_key=needs.node_rules.encode() if needs.node_rules else b"",
         imposed=tuple(imposed),
         unsized=needs.model_copy(update={"requests": {}, "gpus": None}).encode(),
+        footprint=needs.model_copy(update=_NOT_IN_FOOTPRINT).encode(),
         gpu_needs=tuple(each.encode() for each in (gpus, *slices) if each),
         wants_gpus=bool(gpus or slices),
         slices=slices,
@@ -265,6 +279,11 @@ def _with_claims(shape: Shape, devices: DeviceNeeds) -> Shape:
     whole, most = devices.whole_gpu_milli, devices.most_gpu_milli
     # On a node that advertises its GPUs, such a pod is like any other.
     only_gpus = not devices.claims and [each.name for each in devices.extended] == [WHOLE_GPUS]
+    unnamed = None
+    if any(need.key for need in devices.claims):
+        claims = tuple(ClaimNeed(spec=need.spec, key=need.key and "") for need in devices.claims)
+        alike = devices.model_copy(update={"claims": claims, "counted_gpu_milli": 0})
+        unnamed = *shape.gpu_needs, alike.encode()
     return replace(
         shape,
         min_resources=shape.min_resources.with_gpus(shape.min_resources.gpu + whole),
@@ -274,6 +293,7 @@ def _with_claims(shape: Shape, devices: DeviceNeeds) -> Shape:
         is_charged_by_card=shape.is_charged_by_card or whole != most,
         is_simple=shape.is_simple and only_gpus,
         claims=devices.claims,
+        unnamed_gpu_needs=unnamed,
         extended=devices.extended,
     )
 

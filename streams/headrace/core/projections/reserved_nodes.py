@@ -1,13 +1,15 @@
 """Which nodes each Reservation has, and from when they are closed to a queue."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_columns import Columns, Ints, Mask
+from headrace.core.projections.node_columns import Columns, keep
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.queue_policies import ancestry
 from headrace_schemas.reservations import Reservation
 
@@ -23,45 +25,85 @@ class Closures(NamedTuple):
 
     from_ms: Ints
     """By row, the start of the first Reservation for others, which may be past."""
-    firsts: list[tuple[Reservation, Mask]]
-    """Each with the nodes on which it is that first one."""
+    first: Ints
+    """Its position in `by_start`, or one past them."""
 
 
 class ReservedNodes:
     """Of the Reservations that have not ended. It is a cache, which `of` keeps current."""
 
-    def __init__(self, catalog: Catalog, columns: Columns, nodes: dict[str, Mask]) -> None:
+    def __init__(self, catalog: Catalog, columns: Columns, choices: Choices, now_ms: int) -> None:
         self._catalog, self._size = catalog, len(columns.nodes)
-        ordered = sorted(nodes, key=lambda name: (catalog.reservations[name].start_ms, name))
-        self.by_start = [(catalog.reservations[name], nodes[name]) for name in ordered]
-        self._named = {queue for each, _ in self.by_start for queue in each.queues}
-        self._closures: dict[tuple[frozenset[str], frozenset[str]], Closures] = {}
+        open_ones = (each for each in catalog.reservations.values() if each.end_ms > now_ms)
+        ordered = sorted(open_ones, key=lambda each: (each.start_ms, each.name))
+        self.by_start = [(each, nodes_of(each, columns, choices)) for each in ordered]
+        self.position = {each.name: at for at, each in enumerate(ordered)}
+        times = [
+            ms for each in catalog.reservations.values() for ms in (each.start_ms, each.end_ms)
+        ]
+        self._from_ms = max((ms for ms in times if ms <= now_ms), default=-FOREVER_MS)
+        self._until_ms = min((ms for ms in times if ms > now_ms), default=FOREVER_MS)
+        """Between these two, none starts or ends."""
+        self._starts_ms = np.array([*(each.start_ms for each in ordered), FOREVER_MS])
+        self._first = np.full(self._size, len(ordered))
+        for at, (_, nodes) in reversed(list(enumerate(self.by_start))):
+            self._first[nodes] = at
+        self._for_queue: dict[str, list[int]] = {}
+        for at, each in enumerate(ordered):
+            for queue in each.queues:
+                self._for_queue.setdefault(queue, []).append(at)
+        self._closures: dict[frozenset[int], Closures] = {}
+        self._own: dict[frozenset[int] | None, Mask | None] = {}
 
     @classmethod
     def of(
         cls, catalog: Catalog, columns: Columns, choices: Choices, now_ms: int
     ) -> "ReservedNodes":
-        open_ones = [each for each in catalog.reservations.values() if each.end_ms > now_ms]
-        basis = columns.allocations.described_nodes.mark, open_ones, choices
+        basis = columns.allocations.described_nodes.mark, choices
         found: ReservedNodes | None
-        made_from, found = columns.cached.get("reserved nodes", (None, None))
-        if found is None or made_from != basis:
-            nodes = {each.name: nodes_of(each, columns, choices) for each in open_ones}
-            columns.cached["reserved nodes"] = basis, (found := cls(catalog, columns, nodes))
+        made_from, found = columns.cached.pop("reserved nodes", (None, None))
+        if found is None or made_from != basis or not found._from_ms <= now_ms < found._until_ms:
+            found = cls(catalog, columns, choices, now_ms)
+        keep(columns.cached, "reserved nodes", (basis, found))
         return found
+
+    def on(self, row: int) -> list[Reservation]:
+        """Those that have this node, the earliest first."""
+        return [self.by_start[at][0] for at in self._positions_on.get(row, ())]
+
+    @cached_property
+    def _positions_on(self) -> dict[int, list[int]]:
+        by_row: dict[int, list[int]] = {}
+        for at, (_, nodes) in enumerate(self.by_start):
+            for row in np.flatnonzero(nodes).tolist():
+                by_row.setdefault(row, []).append(at)
+        return by_row
 
     def closures(self, queue: str, excepted: frozenset[str] = frozenset()) -> Closures:
         """By all but the Reservations of the `excepted` names."""
-        path = frozenset(self._named.intersection(ancestry(self._catalog.queues, queue)))
-        if (path, excepted) not in self._closures:
-            from_ms, firsts = np.full(self._size, FOREVER_MS), []
-            for each, nodes in self.by_start:
-                is_first = nodes & (from_ms == FOREVER_MS)
-                if path.isdisjoint(each.queues) and each.name not in excepted and is_first.any():
-                    from_ms[is_first] = each.start_ms
-                    firsts.append((each, is_first))
-            self._closures[path, excepted] = Closures(from_ms, firsts)
-        return self._closures[path, excepted]
+        passed = self._admitting(queue).union(map(self.position.__getitem__, excepted))
+        if passed not in self._closures:
+            first = self._first.copy()
+            for row in np.flatnonzero(np.isin(first, list(passed))).tolist():
+                others = (at for at in self._positions_on[row] if at not in passed)
+                first[row] = next(others, len(self.by_start))
+            self._closures[passed] = Closures(self._starts_ms[first], first)
+        return self._closures[passed]
+
+    def own_nodes(self, queue: str | None) -> Mask | None:
+        """Those that are reserved for it now; or with None, for any queue."""
+        own = None if queue is None else self._admitting(queue)
+        if own not in self._own:
+            chosen = self.by_start if own is None else map(self.by_start.__getitem__, own)
+            masks = [
+                nodes for each, nodes in chosen if each.queues and each.start_ms <= self._from_ms
+            ]
+            self._own[own] = np.logical_or.reduce(masks) if masks else None
+        return self._own[own]
+
+    def _admitting(self, queue: str) -> frozenset[int]:
+        path = ancestry(self._catalog.queues, queue)
+        return frozenset(at for name in path for at in self._for_queue.get(name, ()))
 
 
 def nodes_of(reservation: Reservation, columns: Columns, choices: Choices) -> Mask:

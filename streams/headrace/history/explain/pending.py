@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import decide
-from headrace.core.engine.demand import EmptyCluster
+from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.placement.search import ANYWHERE, NodeSearch, blocker
 from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.fork import fork

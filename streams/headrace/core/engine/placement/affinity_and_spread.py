@@ -1,24 +1,30 @@
 """Constraints between pods: affinity and anti-affinity, placed pods' too, and topology spread."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.engine.placement.other_schedulers import nominees_on
+from headrace.core.engine.placement.node_resources import port_users, uses_port
+from headrace.core.engine.placement.other_schedulers import nominated_rows, nominees_on
 from headrace.core.ledger.label_selectors import matches
-from headrace.core.ledger.nodes import NodeState, View, ports_clash
+from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_columns import UNLABELLED, Check, Domains, Ints, Mask
+from headrace.core.projections.node_labels import UNLABELLED, Domains
+from headrace.core.projections.node_masks import Check, Ints, Mask
+from headrace.core.projections.placed_pods import (
+    Imposed,
+    ImposedTerms,
+    namespaces_of,
+    rows_selected,
+)
 from headrace.core.state import ClusterState
-from headrace_schemas.rules import HostPort, PodRules, PodTerm, Selector, Spread
+from headrace_schemas.rules import PodRules, PodTerm, Selector, Spread
 
 # More than any count of pods, so that a node outside every domain comes last.
 UNLABELLED_SCORE = 1 << 32
-
-Imposed = tuple[PodTerm, int | None]
 
 
 class Conflict(NamedTuple):
@@ -36,7 +42,16 @@ class Conflict(NamedTuple):
 
 def imposed_on(state: ClusterState, pod: PodState) -> list[Imposed]:
     """The placed pods' terms that speak of this pod."""
-    return [imposed for imposed in state.allocations.imposed if selects(state, imposed[0], pod)]
+    if not state.allocations.imposed:
+        return []
+    terms = ImposedTerms.of(state.columns).that_may_select(pod)
+    found = [imposed for imposed in terms if selects(state, imposed[0], pod)]
+    return sorted(found, key=_imposed_order) if len(found) > 1 else found
+
+
+def _imposed_order(imposed: Imposed) -> tuple[bytes, bool, int]:
+    term, weight = imposed
+    return term.encode(), weight is None, weight or 0
 
 
 def inter_pod_checks(
@@ -119,13 +134,18 @@ def selected_pods(state: ClusterState, terms: tuple[PodTerm, ...], view: View) -
             state.columns.rows_by_object["Namespace", pod.namespace].add(node.row)
         return sum(all(selects(state, term, pod) for term in terms) for pod in pods)
 
-    return state.columns.per_node(("selected", terms, view), count)
+    def find() -> tuple[Set[int], int]:
+        rows = (rows_selected(state.columns, namespaces_of(term), term.selector) for term in terms)
+        return min(rows, key=len), 0
+
+    return state.columns.sparse(("selected", terms, view), count, find)
 
 
 def _imposing(state: ClusterState, imposed: Imposed, view: View) -> Ints:
-    return state.columns.per_node(
+    return state.columns.sparse(
         ("imposing", imposed, view),
         lambda node: sum(imposed in pod.shape.imposed for pod in node.pods_in(view)),
+        lambda: (ImposedTerms.of(state.columns).rows(imposed), 0),
     )
 
 
@@ -239,9 +259,8 @@ def _conflicts(state: ClusterState, pod: PodState) -> Iterator[Conflict]:
         is_with = partial(_is_peer, pod.namespace, rule.selector or None)
         yield Conflict((pod.shape, rule), domains.of_row, peers, excess, is_with)
     for port in pod.shape.needs.host_ports or ():
-        is_with = partial(_uses_port, port)
-        users = state.columns.per_node(("users", port), partial(_count_staying, is_with))
-        yield Conflict(port, np.arange(len(users)), users, users, is_with)
+        users = port_users(state.columns, port, view)
+        yield Conflict(port, np.arange(len(users)), users, users, partial(uses_port, port))
 
 
 def _imposes(imposed: Imposed, pod: PodState) -> bool:
@@ -250,14 +269,6 @@ def _imposes(imposed: Imposed, pod: PodState) -> bool:
 
 def _is_peer(namespace: str, selector: Selector | None, pod: PodState) -> bool:
     return pod.namespace == namespace and matches(selector, pod.labels)
-
-
-def _uses_port(port: HostPort, pod: PodState) -> bool:
-    return any(ports_clash(port, used) for used in pod.shape.needs.host_ports or ())
-
-
-def _count_staying(counts: Callable[[PodState], bool], node: NodeState) -> int:
-    return sum(map(counts, node.pods_in(View.LATER)))
 
 
 def spread_scores(state: ClusterState, pod: PodState) -> Ints:
@@ -281,8 +292,7 @@ def _spread_rules(pod: PodState, required: bool) -> list[Spread]:
 def _counted_nodes(
     state: ClusterState, pod: PodState, rule: Spread, siblings: Sequence[Spread]
 ) -> Mask:
-    facts = state.columns.facts
-    admission = facts.admission(pod.shape)
+    facts, admission = state.columns.facts, state.columns.admission(pod.shape)
     counted = admission.selected if rule.honors_affinity else facts.labels.present
     if rule.honors_taints:
         counted = counted & admission.tolerated
@@ -294,12 +304,13 @@ def _counted_nodes(
 def _peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
     # Here alone an empty selector counts nobody, as in kube-scheduler.
     selector, namespace = rule.selector or None, pod.namespace
-    return state.columns.per_node(
+    return state.columns.sparse(
         ("peers", namespace, selector),
         lambda node: sum(
             not other.leaving and _is_peer(namespace, selector, other)
             for other in node.pods.values()
         ),
+        lambda: (rows_selected(state.columns, [namespace], selector), 0),
     )
 
 
@@ -311,4 +322,4 @@ def _nominated_peers(state: ClusterState, pod: PodState, rule: Spread) -> Ints:
         )
 
     name = "nominated peers", pod.namespace, rule.selector, pod.priority
-    return state.columns.per_node(name, count)
+    return state.columns.sparse(name, count, lambda: (nominated_rows(state), 0))

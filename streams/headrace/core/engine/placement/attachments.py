@@ -7,7 +7,8 @@ import numpy as np
 
 from headrace.core.ledger.nodes import EMPTY, LATER, NodeState, View
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_columns import Check
+from headrace.core.projections.node_masks import Check
+from headrace.core.projections.placed_pods import rows_with
 from headrace.core.state import ClusterState
 from headrace_schemas.base import MAX_AMOUNT
 from headrace_schemas.objects import InlineDisk
@@ -35,21 +36,21 @@ def awaits_detachment(state: ClusterState, pod: PodState, node: NodeState) -> bo
 def _disk_conflicts(
     state: ClusterState, disks: tuple[InlineDisk, ...], view: View
 ) -> Iterator[Check]:
-    def mounted(node: NodeState) -> frozenset[InlineDisk]:
-        return frozenset(d for pod in node.pods_in(view) for d in pod.shape.needs.disks or ())
-
-    column = state.columns.per_node(("disks", view), mounted)
-    exclusive = {(disk.driver, disk.handle) for disk in disks if disk.exclusive}
-    ours = {(disk.driver, disk.handle) for disk in disks}
-    conflicts: dict[str, list[int]] = {}
-    for row in np.flatnonzero(column).tolist():
-        for disk in column[row]:
-            if (disk.driver, disk.handle) in (ours if disk.exclusive else exclusive):
+    nodes, conflicts = state.allocations.rows, dict[str, list[int]]()
+    for disk in disks:
+        for row in rows_with(state.columns, _handles, disk.handle):
+            mounted = (d for pod in nodes[row].pods_in(view) for d in pod.shape.needs.disks or ())
+            same = (d for d in mounted if (d.driver, d.handle) == (disk.driver, disk.handle))
+            if any(disk.exclusive or other.exclusive for other in same):
                 conflicts.setdefault(disk.handle, []).append(row)
     for handle in sorted(conflicts):
-        passes = np.ones(len(column), np.bool_)
+        passes = np.ones(len(nodes), np.bool_)
         passes[conflicts[handle]] = False
         yield Check("DiskConflict", handle, passes)
+
+
+def _handles(pod: PodState) -> Iterator[str]:
+    return (disk.handle for disk in pod.shape.needs.disks or ())
 
 
 def _attach_limit(state: ClusterState, driver: str, handles: set[str], view: View) -> Check:
@@ -58,12 +59,14 @@ def _attach_limit(state: ClusterState, driver: str, handles: set[str], view: Vie
     # On a node that is past its limit, a pod that attaches nothing more still fits.
     free = np.maximum(free, 0)
     needed = np.full(len(free), len(handles), np.int64)
-    if short := np.flatnonzero(free < needed).tolist():
-        # A volume that a pod of the node uses already is not attached again.
+    # A volume that a pod of the node uses already is not attached again.
+    if (short := free < needed).any():
         in_use = columns.per_node(
             ("attached", driver, view), lambda node: _in_use(state, node, driver, view)
         )
-        needed[short] = [len(handles - in_use[row]) for row in short]
+        apart = np.fromiter(map(handles.isdisjoint, in_use[short].tolist()), np.bool_)
+        rows = np.flatnonzero(short)[~apart]
+        needed[rows] = [len(handles - each) for each in in_use[rows]]
     return Check("AttachLimit", driver, needed <= free, needed, free)
 
 

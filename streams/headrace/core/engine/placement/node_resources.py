@@ -7,18 +7,22 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from headrace.core.engine.placement.claims import charge_with_claims
+from headrace.core.engine.placement.claims import charge_with_claims, devices_column, devices_key
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit, charge_on
 from headrace.core.ledger.devices.partitioning import slices_misfit
 from headrace.core.ledger.devices.selection import allocate_devices, most_pods
 from headrace.core.ledger.devices.shares import SCORE_SCALE, capacity_of, node_score, summed
 from headrace.core.ledger.devices.unhealthy import fault_misfit, has_faults
-from headrace.core.ledger.nodes import NodeState, View
+from headrace.core.ledger.nodes import NodeState, View, ports_clash
+from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import POD_SLOTS, Shape
-from headrace.core.projections.node_columns import Check, Columns, Ints, keep, passing
+from headrace.core.projections.node_columns import Columns, keep
+from headrace.core.projections.node_masks import Check, Ints, passing
+from headrace.core.projections.placed_pods import rows_with
 from headrace_schemas.decisions import Constraint
 from headrace_schemas.devices import REPLICA_DIALECTS
 from headrace_schemas.events import Policy
+from headrace_schemas.rules import HostPort
 
 UNFIT = NOT_OFFERED = int(np.iinfo(np.int64).max)
 # Up to this many changed nodes, numpy's cost for each call outweighs its speed.
@@ -160,7 +164,7 @@ class NodeCost:
 
 
 class Costs:
-    """A cache of one shape's costs, with `UNFIT` where a node bars it or lacks its resources."""
+    """A cache of one footprint's costs, with `UNFIT` where a node bars it or lacks resources."""
 
     def __init__(self, columns: Columns, shape: Shape, view: View) -> None:
         self._columns, self._shape, self._view = columns, shape, view
@@ -173,7 +177,7 @@ class Costs:
 
     @classmethod
     def of(cls, columns: Columns, shape: Shape, view: View) -> "Costs":
-        key = shape, view
+        key = shape.footprint, view, shape.unnamed_gpu_needs and devices_key(columns, shape)
         found: Costs = columns.cached.pop(key, None) or cls(columns, shape, view)
         keep(columns.cached, key, found)
         return found
@@ -198,22 +202,22 @@ class Costs:
         columns, changed = self._columns, self._columns.changed_nodes
         if self._mark == changed.mark:
             return
-        rows, self._mark = changed.since(self._mark), changed.mark
-        if rows is None or len(rows) > FEW_ROWS or not self._update_cells(rows):
+        rows, self._mark = changed.since(self._mark, FEW_ROWS), changed.mark
+        if rows is None or not self._update_cells(rows):
             facts, shape, view = columns.facts, self._shape, self._view
-            by_row = columns.per_node(("cost", shape.gpu_needs, view), self._node_cost)
-            fits = passing(facts.admission(shape).passes, resource_checks(columns, shape, view))
+            by_row = devices_column(columns, ("cost", view), shape, self._node_cost)
+            fits = passing(columns.admission(shape).passes, resource_checks(columns, shape, view))
             self._by_name = np.where(fits, by_row, UNFIT).take(facts.rows_by_name)
             # Python reads and writes single cells of these views twice as fast as those of arrays.
             self._name_rank, self._cells = facts.name_rank, self._by_name.data
             self._ranks, self._rows_by_name = facts.name_rank.data, facts.rows_by_name.data
 
     def _update_cells(self, rows: list[int]) -> bool:
-        """One node at a time. False if it takes the columns: for ports, or a new order of names."""
-        shape, facts, nodes = self._shape, self._columns.facts, self._columns.nodes
-        if shape.needs.host_ports or self._name_rank is not facts.name_rank:
+        """One node at a time. False if it takes the columns, for a new order of names."""
+        shape, columns, nodes = self._shape, self._columns, self._columns.nodes
+        if self._name_rank is not columns.facts.name_rank:
             return False
-        admits, node_cost, view = facts.admission(shape).passes.item, self._node_cost, self._view
+        admits, node_cost, view = columns.admission(shape).passes.item, self._node_cost, self._view
         cells, ranks = self._cells, self._ranks
         for row in rows:
             node = nodes[row]
@@ -224,6 +228,8 @@ class Costs:
                         node.partitioning and shape.has_slice(name)
                     ):
                         cost = UNFIT
+                for port in shape.needs.host_ports or ():
+                    cost = UNFIT if node.port_taken(port, view) else cost
             cells[ranks[row]] = cost
         return True
 
@@ -260,13 +266,15 @@ def gpu_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
             if faulty:
                 found = fault_misfit(node, shape, columns.policy, view) or found
             if isinstance(found, Misfit):
-                code = codes.setdefault(found[:2], len(codes))
+                if (code := codes.setdefault(found[:2], len(codes))) == len(columns.misfits):
+                    columns.misfits.append(found[:2])
                 known[key] = code, _figure(found.needed), _figure(found.free)
         return known[key]
 
-    code, needed, free = columns.per_node(("misfits", shape.gpu_needs, view), misfit).T
-    for reason in sorted(codes, key=lambda each: (_CONSTRAINTS.index(each[0]), each[1])):
-        yield Check(*reason, code != codes[reason], needed, free)
+    code, needed, free = devices_column(columns, ("misfits", view), shape, misfit).T
+    given = [columns.misfits[each] for each in np.unique(code[code != _FITS]).tolist()]
+    for reason in sorted(given, key=lambda each: (_CONSTRAINTS.index(each[0]), each[1])):
+        yield Check(reason[0], reason[1], code != codes[reason], needed, free)
 
 
 def resource_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Check]:
@@ -278,15 +286,29 @@ def resource_checks(columns: Columns, shape: Shape, view: View) -> Iterator[Chec
             passes |= columns.is_partitioned()
         yield Check("Resource", resource, passes, amount, free)
     for port in shape.needs.host_ports or ():
-        taken = columns.per_node(
-            (port, view), partial(NodeState.port_taken, wanted=port, view=view)
+        yield Check(
+            "HostPort", f"{port.port}/{port.protocol}", port_users(columns, port, view) == 0
         )
-        yield Check("HostPort", f"{port.port}/{port.protocol}", ~taken)
+
+
+def port_users(columns: Columns, port: HostPort, view: View) -> Ints:
+    def count(node: NodeState) -> int:
+        return sum(uses_port(port, pod) for pod in node.pods_in(view))
+
+    return columns.sparse((port, view), count, lambda: (rows_with(columns, _ports, port.port), 0))
+
+
+def uses_port(port: HostPort, pod: PodState) -> bool:
+    return any(ports_clash(port, used) for used in pod.shape.needs.host_ports or ())
+
+
+def _ports(pod: PodState) -> Iterator[int]:
+    return (each.port for each in pod.shape.needs.host_ports or ())
 
 
 def slots(columns: Columns, shape: Shape, view: View) -> Ints:
     """At most how many pods of this shape each node could take."""
-    most = columns.facts.admission(shape).passes * np.int64(_MANY)
+    most = columns.admission(shape).passes * np.int64(_MANY)
     for resource, amount in shape.requests:
         each = columns.free(resource, view) // amount
         if shape.has_slice(resource):
@@ -294,9 +316,12 @@ def slots(columns: Columns, shape: Shape, view: View) -> Ints:
         most = np.minimum(most, each)
     if (shape.wants_gpus or shape.plain) and not (shape.is_simple and columns.has_only_plain_cards):
         measure = partial(most_pods, shape=shape, policy=columns.policy, view=view)
-        most = np.minimum(most, columns.per_node(("most pods", shape.gpu_needs, view), measure))
+        most = np.minimum(most, devices_column(columns, ("most pods", view), shape, measure))
     elif shape.card_count:
-        shares = (np.maximum(columns.free_per_card(view), 0) // shape.card_milli).sum(axis=1)
+        shares = columns.column(
+            ("shares", milli := shape.card_milli, view),
+            lambda rows: (np.maximum(columns.free_per_card(view)[rows], 0) // milli).sum(axis=1),
+        )
         most = np.minimum(most, shares // shape.card_count)
     return np.asarray(most)
 
@@ -304,16 +329,26 @@ def slots(columns: Columns, shape: Shape, view: View) -> Ints:
 def node_charges(columns: Columns, shape: Shape) -> Ints:
     """The most that it could cost on each node, or `NOT_OFFERED`."""
 
-    def compute(rows: list[int]) -> list[int]:
-        rates_in_use = [columns.nodes[row].rates for row in rows]
-        charges = {rates: charge_on(rates, shape) for rates in set(rates_in_use)}
-        found = [charges[each] for each in rates_in_use]
-        for at, node in enumerate(columns.nodes[row] for row in rows) if shape.plain else ():
-            if shape.claims or node.served_by_claim(shape):
-                found[at] = charge_with_claims(columns, node, shape)
-        return [NOT_OFFERED if charge is None else min(charge, _MOST) for charge in found]
+    def with_claims(node: NodeState) -> int:
+        return _offered(charge_with_claims(columns, node, shape))
 
+    def compute(rows: list[int]) -> list[int]:
+        nodes = [columns.nodes[row] for row in rows]
+        by_rates = {rates: _offered(charge_on(rates, shape)) for rates in {n.rates for n in nodes}}
+        return [
+            with_claims(node)
+            if shape.plain and node.served_by_claim(shape)
+            else by_rates[node.rates]
+            for node in nodes
+        ]
+
+    if shape.claims:
+        return devices_column(columns, "quotes", shape, with_claims)
     return columns.column(("quotes", shape.gpu_needs), compute)
+
+
+def _offered(charge: int | None) -> int:
+    return NOT_OFFERED if charge is None else min(charge, _MOST)
 
 
 def _figure(value: int | None) -> int:

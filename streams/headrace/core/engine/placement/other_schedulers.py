@@ -6,12 +6,13 @@ were running on it. They are booked on a copy, since they bind only some of our 
 
 from dataclasses import replace
 
+from headrace.core.engine.placement.claims import devices_key
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit
 from headrace.core.ledger.devices.bound_pods import infer_devices
 from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NodeState, View, consume
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_columns import Check
+from headrace.core.projections.node_masks import Check
 from headrace.core.state import ClusterState
 
 _PROMISED = "whose free resources are promised to another scheduler's nominated pod"
@@ -23,13 +24,19 @@ def nominees_on(state: ClusterState, node: NodeState, priority: int) -> list[Pod
     return [pod for _, pod in sorted(pods.items()) if pod.priority >= priority] if pods else []
 
 
+def nominated_rows(state: ClusterState) -> list[int]:
+    return [node.row for node in map(state.nodes.get, state.foreign_nominees) if node]
+
+
 def nominee_check(state: ClusterState, pod: PodState, view: View) -> Check:
     def fits(node: NodeState) -> bool:
         nominees = nominees_on(state, node, pod.priority)
         return not nominees or devices_beside_nominees(state, pod, node, view) is not None
 
-    name = "beside nominees", pod.shape, pod.priority, view
-    return Check("Other", _PROMISED, state.columns.per_node(name, fits))
+    devices = devices_key(state.columns, pod.shape)
+    name = "beside nominees", pod.shape.footprint, devices, pod.priority, view
+    passes = state.columns.sparse(name, fits, lambda: (nominated_rows(state), True))
+    return Check("Other", _PROMISED, passes)
 
 
 def devices_beside_nominees(

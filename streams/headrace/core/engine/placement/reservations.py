@@ -12,7 +12,7 @@ from headrace.core.engine.disruption_budgets import Disruptions
 from headrace.core.ledger.pods import PodState
 from headrace.core.message_texts import reservation_title, time_text
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.node_columns import Check, Ints, Mask
+from headrace.core.projections.node_masks import Check, Ints, Mask
 from headrace.core.projections.queue_policies import ancestry
 from headrace.core.projections.reserved_nodes import FOREVER_MS, Closures, admits, is_exempt
 from headrace.core.projections.run_times import limit_end_ms
@@ -26,15 +26,21 @@ MIN_RUN_FOR_EVICTIONS_MS = 60 * 60_000
 
 
 def reservation_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
-    if pod.job is None or is_exempt(pod):
-        return
-    firsts = _closures(state, pod).firsts
-    # A move must not cost the pod its place a second time.
-    until_ms = _end_ms(state, pod, evicts=True) if pod.replaces else None
-    for reservation, nodes in firsts:
-        until_ms = until_ms or _needed_until_ms(state, pod)
-        if reservation.start_ms < until_ms:
-            yield Check("Other", _wording(state, pod, reservation), ~nodes)
+    if pod.job and not is_exempt(pod):
+        # A move must not cost the pod its place a second time.
+        until_ms = (
+            _end_ms(state, pod, evicts=True) if pod.replaces else _needed_until_ms(state, pod)
+        )
+        yield Check("Other", "reserved", _closures(state, pod).from_ms >= min(until_ms, FOREVER_MS))
+
+
+def reservation_reasons(state: ClusterState, pod: PodState) -> Iterator[Check]:
+    """One for each Reservation that is the first to close some node."""
+    for check in reservation_checks(state, pod):
+        first = _closures(state, pod).first
+        for at in np.unique(first[~check.passes]).tolist():
+            reservation, _ = state.reservations.by_start[at]
+            yield Check("Other", _wording(state, pod, reservation), first != at)
 
 
 def last_resort_ranks(state: ClusterState, pod: PodState) -> Ints | None:
@@ -48,12 +54,10 @@ def last_resort_ranks(state: ClusterState, pod: PodState) -> Ints | None:
 
 def outside_own_reservation(state: ClusterState, pod: PodState) -> Ints | None:
     """A queue fills the nodes that nobody else may use before it takes those that others may."""
-    own = [
-        nodes
-        for each, nodes in state.reservations.by_start
-        if each.start_ms <= state.now_ms and each.queues and admits(state.catalog, each, pod)
-    ]
-    return (~np.logical_or.reduce(own)).astype(np.int64) if own else None
+    if not (pod.job or is_exempt(pod)):
+        return None
+    own = state.reservations.own_nodes(None if is_exempt(pod) else job_of(pod).spec.queue)
+    return None if own is None else (~own).astype(np.int64)
 
 
 def open_nodes(
@@ -83,19 +87,18 @@ def next_with_more_nodes(state: ClusterState, jobs: Sequence[Job], position: int
         return _needed_until_ms(state, next(iter(job.pods.values())))
 
     own_ms = until_ms(jobs[position])
-    firsts = state.reservations.closures(jobs[position].spec.queue).firsts
-    starts = [each.start_ms for each, _ in firsts if state.now_ms < each.start_ms < own_ms]
-    later = range(position + 1, len(jobs)) if starts else ()
-    return next((index for index in later if until_ms(jobs[index]) <= starts[-1]), None)
+    from_ms = state.reservations.closures(jobs[position].spec.queue).from_ms
+    last_ms = from_ms.max(where=from_ms < min(own_ms, FOREVER_MS), initial=state.now_ms)
+    later = range(position + 1, len(jobs)) if last_ms > state.now_ms else ()
+    return next((index for index in later if until_ms(jobs[index]) <= last_ms), None)
 
 
 def conflicts(state: ClusterState, pod: PodState, now_ms: int) -> Iterator[Reservation]:
     """Those that would find the pod on its node if it started then, the earliest first."""
-    row = state.nodes[pod.node or ""].row
-    for each, nodes in state.reservations.by_start:
+    for each in state.reservations.on(state.nodes[pod.node or ""].row):
         if pod.limit_ms and each.start_ms >= now_ms + pod.limit_ms:
             return
-        is_met = nodes[row] and now_ms < each.end_ms and not admits(state.catalog, each, pod)
+        is_met = now_ms < each.end_ms and not admits(state.catalog, each, pod)
         if is_met and each.name not in _delayed_by_its_gang(state, pod, now_ms):
             yield each
 
@@ -115,15 +118,11 @@ def _delayed_by_its_gang(state: ClusterState, pod: PodState, now_ms: int) -> fro
         return frozenset()
     return frozenset(
         each.name
-        for each, nodes in state.reservations.by_start
-        if now_ms < each.start_ms
-        and any(
-            other.stage == "bound"
-            and nodes[state.nodes[other.node or ""].row]
-            and each.name not in (other.yields_to or ())
-            and (limit_end_ms(other, now_ms) or FOREVER_MS) > each.start_ms
-            for other in job.placed()
-        )
+        for other in job.placed()
+        if other.stage == "bound"
+        for each in state.reservations.on(state.nodes[other.node or ""].row)
+        if now_ms < each.start_ms < (limit_end_ms(other, now_ms) or FOREVER_MS)
+        and each.name not in (other.yields_to or ())
     )
 
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.engine.placement.affinity_and_spread import (
-    Imposed,
     affinity_weights,
     imposed_on,
     inter_pod_checks,
@@ -39,6 +38,7 @@ from headrace.core.engine.placement.reservations import (
     last_resort_ranks,
     outside_own_reservation,
     reservation_checks,
+    reservation_reasons,
 )
 from headrace.core.engine.placement.volumes import VolumePlan, plan_volumes, unready_claim
 from headrace.core.ledger.device_model import DeviceAllocation, Misfit
@@ -46,7 +46,8 @@ from headrace.core.ledger.devices.selection import allocate_devices
 from headrace.core.ledger.nodes import NOW, NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_columns import Check, Ints, Mask, passing
+from headrace.core.projections.node_masks import Check, Ints, Mask, passing
+from headrace.core.projections.placed_pods import Imposed
 from headrace.core.projections.value.card_prices import CARD_WORTH
 from headrace.core.projections.value.learner import as_cards
 from headrace.core.projections.value.node_values import CARD_BITS, UNVALUED, NodeValues, best_card
@@ -103,7 +104,7 @@ class NodeSearch:
         self.state, self.pod, self.view, self.area = state, pod, view, area
         self.columns, self.shape = state.columns, pod.shape
         self.rules = pod.shape.needs.pod_rules
-        self.admission = state.columns.facts.admission(pod.shape)
+        self.admission = state.columns.admission(pod.shape)
 
     @cached_property
     def costs(self) -> Ints:
@@ -159,7 +160,8 @@ class NodeSearch:
         """Count each node that does not fit under the first check that it fails."""
         nodes = self.columns.facts.labels.present
         found: dict[tuple[Constraint, str], Cause] = {}
-        own = (check for each in FILTERS if each.applies(self) for check in each.checks(self))
+        filters = (each.reasons or each.checks for each in FILTERS if each.applies(self))
+        own = (check for checks in filters for check in checks(self))
         for check in (*first, *own, *last):
             failing = nodes & ~check.passes
             if count := int(np.count_nonzero(failing)):
@@ -251,6 +253,8 @@ class Filter:
     applies: Callable[[NodeSearch], object] = lambda _: True
     in_costs: bool = False
     """The shape's cached `Costs` cover it, so it runs only to give a reason."""
+    reasons: Callable[[NodeSearch], Iterable[Check]] | None = None
+    """Finer checks, which together pass the same nodes, where there may be very many."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -281,7 +285,11 @@ def _volume_checks(search: NodeSearch) -> Iterable[Check]:
 # A pending reason counts each node under the first check that it fails.
 FILTERS = [
     Filter(lambda s: s.admission.checks, in_costs=True),
-    Filter(lambda s: reservation_checks(s.state, s.pod), lambda s: s.state.catalog.reservations),
+    Filter(
+        lambda s: reservation_checks(s.state, s.pod),
+        lambda s: s.state.catalog.reservations,
+        reasons=lambda s: reservation_reasons(s.state, s.pod),
+    ),
     Filter(_in_area, lambda s: s.area is not ANYWHERE),
     Filter(lambda s: gpu_checks(s.columns, s.shape, s.view), in_costs=True),
     Filter(lambda s: resource_checks(s.columns, s.shape, s.view), in_costs=True),

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from headrace.core.ledger.label_selectors import matches
 from headrace.core.ledger.pods import PodState
-from headrace.core.projections.node_columns import Check, Ints, Mask, NodeLabels, keep
+from headrace.core.projections.available_volumes import NO_VOLUME, AvailableVolumes
+from headrace.core.projections.node_columns import keep
+from headrace.core.projections.node_labels import NodeLabels
+from headrace.core.projections.node_masks import Check, Ints, Mask
 from headrace.core.state import ClusterState
 from headrace_schemas.decisions import VolumeBinding
 from headrace_schemas.objects import ClaimUse, CSIStorageCapacity, Volume, VolumeClaim
 
 # Keeps one pod's bind well within a decision.
 MAX_CLAIMS_PER_POD = 256
-_NO_VOLUME = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,9 @@ class _Supply:
     claim: VolumeClaim
     volumes: list[Volume]
     choice: Ints
-    """For each node, a position in `volumes`, or `_NO_VOLUME` to provision one."""
+    """For each node, a position in `volumes`, or `NO_VOLUME` to provision one."""
+    is_open: bool = False
+    """They are all the available ones of its class, of which no claim has one yet."""
 
 
 @dataclass(slots=True)
@@ -35,9 +38,7 @@ class VolumePlan:
             VolumeBinding(
                 claim=supply.claim.name,
                 claim_uid=supply.claim.uid,
-                volume=None
-                if (at := supply.choice[row]) == _NO_VOLUME
-                else supply.volumes[at].name,
+                volume=None if (at := supply.choice[row]) == NO_VOLUME else supply.volumes[at].name,
             )
             for supply in self.supplies
         )
@@ -68,13 +69,12 @@ def plan_volumes(state: ClusterState, pod: PodState) -> VolumePlan:
                 reach = reach & labels.matching_any(zone)
             plan.checks.append(Check("VolumeAffinity", claim.name, reach))
         else:
-            volumes, provisionable = _options(state, claim)
-            supply = _Supply(claim, volumes, _choose(state, volumes, plan.supplies))
-            supplied = (supply.choice != _NO_VOLUME) | provisionable
+            supply, provisionable = _supply(state, claim, plan.supplies)
+            supplied = (supply.choice != NO_VOLUME) | provisionable
             plan.supplies.append(supply)
             plan.checks.append(Check("VolumeSupply", claim.name, supplied))
             if (largest := _largest_volume(state, claim)) is not None:
-                fits = (supply.choice != _NO_VOLUME) | (largest >= claim.size_bytes)
+                fits = (supply.choice != NO_VOLUME) | (largest >= claim.size_bytes)
                 check = Check("StorageCapacity", claim.name, fits, claim.size_bytes, largest)
                 plan.checks.append(check)
     return plan
@@ -142,8 +142,10 @@ def _fault(state: ClusterState, pod: PodState, use: ClaimUse) -> str | None:
     return next((fault for applies, fault in faults if applies), None)
 
 
-def _options(state: ClusterState, claim: VolumeClaim) -> tuple[list[Volume], Mask]:
-    """The volumes that an unbound claim may take, best first, and where one can be made."""
+def _supply(
+    state: ClusterState, claim: VolumeClaim, earlier: list[_Supply]
+) -> tuple[_Supply, Mask]:
+    """The volume that an unbound claim would take on each node, and where one can be made."""
     labels = state.columns.facts.labels
     storage_class = state.catalog.storage_classes[claim.storage_class]
     nowhere = np.zeros_like(labels.present)
@@ -157,51 +159,26 @@ def _options(state: ClusterState, claim: VolumeClaim) -> tuple[list[Volume], Mas
             if binding.claim_uid == claim.uid:
                 if binding.volume is not None:
                     kept = state.catalog.volumes.get(binding.volume)
-                    return [kept] if kept else [], nowhere
+                    return _only(labels, claim, kept, earlier), nowhere
                 selected_node = user.node
     if selected_node is not None:
-        return [], provisionable & labels.named(selected_node)
-    return _candidates(state, claim), provisionable
+        return _only(labels, claim, None, earlier), provisionable & labels.named(selected_node)
+    available = AvailableVolumes.of(state.catalog, state.columns, claim.storage_class)
+    if kept := available.kept_for(claim):
+        return _only(labels, claim, kept, earlier), provisionable
+    rivals = (each for each in earlier if each.claim.storage_class == claim.storage_class)
+    taken = [each.choice for each in rivals if each.is_open]
+    return _Supply(claim, available.volumes, available.choices(claim, taken), True), provisionable
 
 
-def _candidates(state: ClusterState, claim: VolumeClaim) -> list[Volume]:
-    suitable = [
-        volume
-        for volume in state.catalog.volumes.values()
-        if volume.storage_class == claim.storage_class
-        and volume.size_bytes >= claim.size_bytes
-        and (volume.volume_mode, volume.attributes_class)
-        == (claim.volume_mode, claim.attributes_class)
-        and not volume.terminating
-    ]
-    suitable.sort(key=lambda volume: (volume.size_bytes, volume.name))
-    for volume in suitable:
-        if volume.claim == claim.key and volume.claim_uid in (None, claim.uid):
-            return [volume]
-    return [
-        volume
-        for volume in suitable
-        if volume.claim is None
-        and volume.available
-        and volume.name not in state.allocations.kept_volumes
-        and set(claim.access_modes) <= set(volume.access_modes)
-        and matches(claim.selector, volume.labels)
-    ]
-
-
-def _choose(state: ClusterState, volumes: list[Volume], earlier: list[_Supply]) -> Ints:
-    """For each node, the first volume that it can reach and that no earlier claim took there."""
-    labels = state.columns.facts.labels
-    positions = [{v.name: at for at, v in enumerate(supply.volumes)} for supply in earlier]
-    choice = np.full(len(labels.present), _NO_VOLUME, np.int64)
-    lacking = labels.present
-    for at, volume in enumerate(volumes):
-        takers = lacking & labels.matching_any(volume.affinity)
-        for supply, position in zip(earlier, positions, strict=True):
-            if volume.name in position:
-                takers &= supply.choice != position[volume.name]
-        choice[takers] = at
-        lacking = lacking & ~takers
-        if not lacking.any():
-            break
-    return choice
+def _only(
+    labels: NodeLabels, claim: VolumeClaim, volume: Volume | None, earlier: list[_Supply]
+) -> _Supply:
+    """On the nodes that reach it, unless an earlier claim takes it there."""
+    if volume is None:
+        return _Supply(claim, [], np.full(len(labels.present), NO_VOLUME))
+    takers = labels.matching_any(volume.affinity)
+    for supply in earlier:
+        if not supply.is_open and supply.volumes == [volume]:
+            takers = takers & (supply.choice == NO_VOLUME)
+    return _Supply(claim, [volume], np.where(takers, 0, NO_VOLUME))

@@ -16,7 +16,8 @@ from headrace.core.engine.preemption.running_jobs import MOST_AMOUNT
 from headrace.core.ledger.nodes import EMPTY, LATER
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_columns import UNLABELLED, Domains, Ints, Mask, passing
+from headrace.core.projections.node_labels import UNLABELLED, Domains
+from headrace.core.projections.node_masks import Ints, Mask, passing
 from headrace.core.state import ClusterState
 
 NO_VICTIMS = 1 << 62

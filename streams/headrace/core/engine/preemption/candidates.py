@@ -16,7 +16,7 @@ from headrace.core.ledger.nodes import View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, within
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.node_columns import Ints, Mask
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.queue_info import QueueShares, Rank
 
 _LOWEST, _HIGHEST = -(1 << 62), 1 << 62

@@ -1,16 +1,19 @@
 """One pod's sets of victims on all nodes, the cheapest first, with a look at as few as will do."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
 
 from headrace.core.engine.cycle_state import Cycle
+from headrace.core.engine.placement.claims import devices_key
 from headrace.core.engine.preemption.candidate_nodes import NO_VICTIMS
 from headrace.core.engine.preemption.victim_sets import VictimSet, VictimSets
 from headrace.core.ledger.nodes import NodeState
-from headrace.core.projections.node_columns import Ints, Mask
+from headrace.core.ledger.resources import Shape
+from headrace.core.projections.node_masks import Ints, Mask
 
 # For one pod. Past these, the cheapest so far is taken, though another might be cheaper.
 MAX_COMPARED_NODES = 16
@@ -25,11 +28,13 @@ class Ranking:
     """For one shape in one area, each node's true score or an estimate, in the order of names."""
 
     def __init__(
-        self, cycle: Cycle, sets: VictimSets, scores: Ints, nodes: Mask, unplaced: int
+        self, cycle: Cycle, shape: Shape, sets: VictimSets, scores: Ints, nodes: Mask, unplaced: int
     ) -> None:
         columns, self._trial = cycle.state.columns, cycle.trial
         self.sets, self.pool, self.nodes, self.unplaced = sets, sets.pool, nodes, unplaced
         self._changed, self._mark = columns.changed_nodes, columns.changed_nodes.mark
+        self._devices_now = partial(devices_key, columns, shape)
+        self._devices = self._devices_now()
         self._name_rank = columns.facts.name_rank
         self._scores = scores.take(columns.facts.rows_by_name)
         self.known_sets: dict[int, list[VictimSet]] = {}
@@ -39,6 +44,9 @@ class Ranking:
         """A node that has changed may cost anything, so it is the first to be looked at."""
         if self._mark != self._changed.mark:
             rows, self._mark = self._changed.since(self._mark), self._changed.mark
+            # What a shared claim has been given matters on every node.
+            if self._devices != (devices := self._devices_now()):
+                rows, self._devices = None, devices
             for row in range(len(self.nodes)) if rows is None else rows:
                 if self.nodes[row]:
                     self._scores[self._name_rank[row]] = 0

@@ -10,7 +10,7 @@ from headrace.core.engine.preemption.rules import Preemptor
 from headrace.core.engine.preemption.running_jobs import MOST_AMOUNT
 from headrace.core.engine.preemption.victim_sets import Shortage, VictimSets
 from headrace.core.projections.jobs import job_of
-from headrace.core.projections.node_columns import Ints, Mask
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.queue_info import Excess
 
 # Of the victims of each size, beyond those that would do by themselves.

@@ -3,7 +3,8 @@
 from functools import cached_property
 
 from headrace.core.engine.cycle_state import Batch, Cycle
-from headrace.core.engine.demand import EmptyCluster, most_for_one_job
+from headrace.core.engine.demand import most_for_one_job
+from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.preemption.rules import Preemptor, Reclaim
 from headrace.core.engine.queue_order import Attempt
 from headrace.core.engine.reservations import fits_open_node

@@ -14,7 +14,7 @@ from headrace.core.engine.work_limits import JOB_EFFORT, POD_EFFORT, PODS_GLANCE
 from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources
 from headrace.core.projections.jobs import Job, PodSet, job_of
-from headrace.core.projections.node_columns import Ints, Mask
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.queue_info import QueueShares
 from headrace.core.projections.run_times import started_ms
 

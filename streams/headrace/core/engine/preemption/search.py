@@ -31,7 +31,7 @@ from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import UNLIMITED, Resources, within
 from headrace.core.projections.jobs import Job, JobOrder, job_of
-from headrace.core.projections.node_columns import Mask
+from headrace.core.projections.node_masks import Mask
 
 # For backtracking among one set of candidates: until it has a plan, and to find a cheaper one.
 MAX_EFFORT_TO_FIND = 25_000

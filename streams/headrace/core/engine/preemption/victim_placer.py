@@ -27,7 +27,8 @@ from headrace.core.ledger.nodes import EMPTY, LATER, NodeState
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import NOTHING, UNLIMITED, Resources, Shape, plus
 from headrace.core.projections.jobs import job_of
-from headrace.core.projections.node_columns import Domains, Ints
+from headrace.core.projections.node_labels import Domains
+from headrace.core.projections.node_masks import Ints
 
 # Up to this many nodes, each is looked at and none is estimated.
 MAX_UNRANKED_NODES = 16
@@ -118,7 +119,7 @@ class VictimPlacer:
     def least_gpus(self, area: Area) -> int:
         """That the whole batch can cost from here on. Each pod uses what is free on one node."""
         columns, (count, gpus) = self._cycle.state.columns, self._unplaced
-        nodes = columns.facts.admitting_any({pod.shape for pod in self._batch})
+        nodes = columns.admitting_any({pod.shape for pod in self._batch})
         nodes = passing_area(
             nodes, ANYWHERE if self._rules.preemptor.job.sets.keys() - {""} else area
         )
@@ -258,7 +259,7 @@ class VictimPlacer:
                 estimates = Estimates(state, self._candidates, pool.promising)
                 scores = estimates.of_nodes(shape, nodes, self._count(shape), pool)
             sets = VictimSets(self._cycle, self._candidates, pool, self.by_labels)
-            ranking = Ranking(self._cycle, sets, scores, nodes, self._unplaced[0])
+            ranking = Ranking(self._cycle, shape, sets, scores, nodes, self._unplaced[0])
             self._trial.put(self._rankings, (shape, area), ranking)
         return ranking
 

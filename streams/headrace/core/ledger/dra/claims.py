@@ -83,12 +83,12 @@ class Claims:
         self.expiring: dict[str, int] = {}
         """Each lag's `until_ms`."""
         self.touched: set[str] = set()
-        """The nodes for which something has changed, with "" for all. `Allocations` empties it."""
+        """The nodes for which something has changed. `Allocations` empties it."""
         self.unsettled: set[str] = set()
         """The pods to look at again when the record ends."""
         self._in_pool: dict[PoolId, set[str]] = {}
-        self._relied_on: dict[str, Standing] = {}
-        """As some cached column may have it."""
+        self._standings: dict[str, Standing] = {}
+        """A cache, since a search asks again for every node."""
 
     @contextmanager
     def editing(self, key: str) -> Iterator[ClaimState]:
@@ -143,7 +143,9 @@ class Claims:
                     yield each, each.allocation.with_claims(tuple(claims))
 
     def standing(self, key: str, *, is_cached: bool = False) -> Standing:
-        """With `is_cached`, every node counts as changed once this has."""
+        """The fold does without the cache."""
+        if is_cached and key in self._standings:
+            return self._standings[key]
         claim, standing = self.by_key.get(key), Standing()
         if claim and claim.object:
             written, reserved = claim.written, set(claim.object.reserved_for)
@@ -161,8 +163,8 @@ class Claims:
                 is_full=len(consumers) >= MAX_CLAIM_CONSUMERS,
                 is_paid=not all(pod.leaving for pod in claim.holders.values()),
             )
-        if is_cached:
-            self._relied_on[key] = standing
+        if is_cached and claim:
+            self._standings[key] = standing
         return standing
 
     def in_pool(self, pool_id: PoolId) -> list[str]:
@@ -197,9 +199,7 @@ class Claims:
     def _rebook(self, key: str, claim: ClaimState) -> None:
         wanted = _stages_of(key, claim)
         self._set_bookings(key, claim, tuple(self._booking(*each) for each in wanted))
-        if key in self._relied_on and self._relied_on[key] != self.standing(key):
-            del self._relied_on[key]
-            self.touched.add("")
+        self._standings.pop(key, None)
         if not (claim.object or claim.users or claim.holders or claim.lag != NO_LAG):
             del self.by_key[key]
 

@@ -16,7 +16,8 @@ from headrace.core.ledger.epochs_and_hashes import Digest
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import Shape, Shapes, tally
-from headrace.core.projections.node_columns import MAX_CACHED_SHAPES, Columns, Ints, Mask
+from headrace.core.projections.node_columns import MAX_CACHED_SHAPES, Columns
+from headrace.core.projections.node_masks import Ints, Mask
 from headrace.core.projections.value.card_prices import (
     CARD_WORTH,
     FRACTION_BITS,
@@ -293,7 +294,7 @@ class _FreeResources:
     """What the nodes with plain cards have free."""
 
     def __init__(self, columns: Columns, view: View) -> None:
-        self._facts = columns.facts
+        self._columns = columns
         self._rows = rows = np.flatnonzero(columns.per_node("is plain", has_plain_cards))
         width = most_cards(columns)
         cards = columns.per_node(
@@ -309,7 +310,7 @@ class _FreeResources:
     def fitting(self, shape: Shape) -> Mask:
         cpu, memory = shape.min_resources.cpu, shape.min_resources.memory
         fits = (self.idle_cards >= shape.card_count) & (self.cpu >= cpu) & (self.memory >= memory)
-        return np.asarray(fits & self._facts.admission(shape).passes[self._rows])
+        return np.asarray(fits & self._columns.admission(shape).passes[self._rows])
 
 
 def _demand_per_card(seen: dict[int, int], on_nodes: Ints, whole: _FreeResources) -> DemandPerCard:

@@ -10,7 +10,8 @@ import numpy as np
 from headrace.core.ledger.device_model import MILLI, DeviceAllocation, allocation_of_cards
 from headrace.core.ledger.nodes import NodeState, View
 from headrace.core.ledger.resources import Shape
-from headrace.core.projections.node_columns import Columns, Ints, keep
+from headrace.core.projections.node_columns import Columns, keep
+from headrace.core.projections.node_masks import Ints
 from headrace.core.projections.value.card_prices import (
     CARD_WORTH,
     MILLI_PER_LEVEL,
@@ -79,12 +80,12 @@ class NodeValues:
 
     def _demand_by_node(self) -> Ints:
         """For each node, the set of large shapes that it admits, and its surcharge."""
-        facts = self._columns.facts
+        admission = self._columns.admission
         admitted, surcharge = np.zeros((2, len(self._columns.nodes)), np.int64)
         for bit, key in enumerate(self._model.large):
-            admitted[facts.admission(shape_of(key)).passes] |= 1 << bit
+            admitted[admission(shape_of(key)).passes] |= 1 << bit
         for key, amount in self._model.surcharges.items():
-            surcharge[facts.admission(shape_of(key)).passes] += amount
+            surcharge[admission(shape_of(key)).passes] += amount
         return np.column_stack([admitted, np.minimum(surcharge, MAX_SURCHARGE)])
 
     def _one(self, shape: Shape, view: View, node: NodeState, demand: list[int]) -> int:
