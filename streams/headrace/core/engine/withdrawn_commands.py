@@ -4,9 +4,10 @@ The binder asks just before it writes. Nothing here changes the state: a withdra
 its resources until the binder has revoked it and reported the failure.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 from headrace.core.engine.cycle_state import Cycle
 from headrace.core.engine.decide import open_cycle
@@ -17,6 +18,7 @@ from headrace.core.engine.placement.affinity_and_spread import imposed_on, inter
 from headrace.core.engine.placement.attachments import attachment_checks
 from headrace.core.engine.placement.volumes import plan_volumes, unready_claim
 from headrace.core.engine.reservations import reservation_fault, still_yields
+from headrace.core.engine.work_limits import PODS_GLANCED_PER_EFFORT
 from headrace.core.ledger.device_model import serves
 from headrace.core.ledger.devices.selection import delivery
 from headrace.core.ledger.mig_instances import can_deliver
@@ -32,6 +34,11 @@ from headrace_schemas.rules import PodRules
 
 # In one look at a job's evictions. Those that are left go ahead as they were decided.
 MAX_NOMINATIONS_TRIED = 1_000
+# A verdict on a whole job stands this long for every so many of its pods and victims.
+STANDING_MS = 100
+PODS_PER_STANDING = 512
+
+_Verdict = TypeVar("_Verdict")
 
 _FAULTS = {
     "Cordoned": "is cordoned",
@@ -48,53 +55,86 @@ _FAULTS = {
 
 
 class Withdrawals:
-    """A job's commands are judged together, at the first question about any of them."""
+    """One look at the log. A job's commands are judged together, at the first question about one.
 
-    def __init__(self, state: ClusterState, now_ms: int = 0) -> None:
+    That costs as much as the job is large, and its commands need as many more looks. So the verdict
+    on a large job stands for later looks too, while each bind's own node is always judged anew.
+    """
+
+    def __init__(
+        self, state: ClusterState, now_ms: int = 0, earlier: "Withdrawals | None" = None
+    ) -> None:
         """`now_ms` may be later than the log's time, which stops with the informer."""
         self._state, self._now_ms = state, max(now_ms, state.now_ms)
-        self._binds: dict[Job, dict[PodState, str]] = {}
-        self._needless: dict[str | None, set[PodState]] = {}
+        kept = earlier._verdicts if earlier and earlier._state is state else {}
+        self._verdicts: dict[Hashable, tuple[Any, range]] = {
+            key: each for key, each in kept.items() if self._now_ms in each[1]
+        }
+        """Each with the times at which it stands."""
+        self._inherited = set(self._verdicts)
 
     def cause(self, pod: PodState, command: BindPod | EvictPod) -> str | None:
         """Why this open command of the pod's is withdrawn, if it is."""
-        state = self._state
         if isinstance(command, BindPod):
-            if pod.job is None or pod.job.spec.lone:
-                return _bind_fault(state, pod, self._now_ms)
-            if pod.job not in self._binds:
-                self._binds[pod.job] = _gang_faults(state, pod.job, self._now_ms)
-            return self._binds[pod.job].get(pod)
+            return self._bind_cause(pod, command)
+        state = self._state
         if command.action == "evict_for_reservation":
             return None if still_yields(state, pod) else "its Reservation no longer needs it"
         if state.changed_at <= pod.evicted_at:
             return None
-        if command.job not in self._needless:
-            self._needless[command.job] = _needless_victims(state, command.job)
-        if pod in self._needless[command.job]:
-            return "the job that it was for no longer needs it"
-        return None
+        preemptor = state.job_index.jobs.get(command.job or "")
+        # A verdict is for as long as the job has the places that it had.
+        key = "victims", command.job, preemptor and preemptor.nominated_count, command.id.seq
+
+        def judge() -> tuple[set[PodState], int]:
+            victims = _victims_for(state, command.job)
+            pods = len(victims) + (len(preemptor.pods) if preemptor else 0)
+            return _needless_victims(state, command.job, victims), pods
+
+        is_needless = pod in self.verdict(key, judge)
+        return "the job that it was for no longer needs it" if is_needless else None
+
+    def verdict(self, key: Hashable, judge: Callable[[], tuple[_Verdict, int]]) -> _Verdict:
+        """`judge` also says how many pods it had to look at."""
+        if key not in self._verdicts:
+            found, pods = judge()
+            until_ms = self._now_ms + pods // PODS_PER_STANDING * STANDING_MS
+            self._verdicts[key] = found, range(self._now_ms, until_ms)
+        return cast(_Verdict, self._verdicts[key][0])
+
+    def _bind_cause(self, pod: PodState, command: BindPod) -> str | None:
+        state, now_ms, job = self._state, self._now_ms, pod.job
+        fault = _bind_fault(state, pod, now_ms)
+        if job is None or job.spec.lone:
+            return fault
+        key = "gang", job, command.id.seq
+        # The rest of its gang must hear of it at once.
+        if fault and key in self._inherited and self._verdicts[key][0] is None:
+            self._inherited.remove(key)
+            del self._verdicts[key]
+        return fault or self.verdict(key, lambda: (_gang_fault(state, job, now_ms), len(job.pods)))
 
 
-def _gang_faults(state: ClusterState, job: Job, now_ms: int) -> dict[PodState, str]:
+def _gang_fault(state: ClusterState, job: Job, now_ms: int) -> str | None:
+    """Why all of its binds are withdrawn, if they are."""
     nodes = {pod: _node(state, pod) for pod in job.pods.values() if pod.command}
-    faults = {pod: fault for pod in nodes if (fault := _bind_fault(state, pod, now_ms))}
     members = {pod: node for pod, node in nodes.items() if not pod.leaving}
     if any(node.described_at > _decided_at(pod) for pod, node in members.items()):
         with _without(job, members):
             if not keeps_domains(state, job, job.spec.layout, members):
-                cause = "the nodes of its job are no longer in one topology domain"
-                return dict.fromkeys(nodes, cause) | faults
-    failed = [*faults, *(pod for pod in job.pods.values() if pod.backoff and pod.node is None)]
+                return "the nodes of its job are no longer in one topology domain"
     # Once part of a gang is bound, binding all that can be is its best chance of becoming whole.
-    is_unbound = job.placed_count - job.nominated_count == len(members)
+    if job.placed_count - job.nominated_count != len(members):
+        return None
+    faulty = [pod for pod in nodes if _bind_fault(state, pod, now_ms)]
+    failed = [*faulty, *(pod for pod in job.pods.values() if pod.backoff and pod.node is None)]
     # A leader that starts alone is below the minimum as soon as its workers exist.
-    if is_unbound and (failed or not (job.spec.leader_first or job.spec.first_pods)):
-        with _without(job, faults):
+    if failed or not (job.spec.leader_first or job.spec.first_pods):
+        with _without(job, faulty):
             if not job.can_run:
                 lost = min((pod.key for pod in failed), default="a pod that has gone")
-                return dict.fromkeys(nodes, f"{GANG_CANNOT_START} {lost}") | faults
-    return faults
+                return f"{GANG_CANNOT_START} {lost}"
+    return None
 
 
 @contextmanager
@@ -202,9 +242,9 @@ def _lasting_checks(state: ClusterState, pod: PodState) -> Iterator[Check]:
         yield from attachment_checks(state, pod, View.NOW)
 
 
-def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
-    """Of the open evictions for this job. One from a level 1 log does not say for which."""
-    theirs = [
+def _victims_for(state: ClusterState, job_id: str | None) -> list[PodState]:
+    """Those whose evictions are open. One from a level 1 log does not say for which job."""
+    return [
         pod
         for _, pod in sorted(state.outstanding.items())
         if pod.eviction
@@ -212,6 +252,11 @@ def _needless_victims(state: ClusterState, job_id: str | None) -> set[PodState]:
         and not pod.terminating
         and pod.eviction.action != "evict_for_reservation"
     ]
+
+
+def _needless_victims(
+    state: ClusterState, job_id: str | None, theirs: list[PodState]
+) -> set[PodState]:
     needless, victims = {pod for pod in theirs if not pod.node}, [pod for pod in theirs if pod.node]
     preemptor = state.job_index.jobs.get(job_id or "")
     with open_cycle(state, queue_tree(state, reuse=True)) as cycle:
@@ -237,8 +282,8 @@ def _can_stay(cycle: Cycle, victims: Sequence[PodState], preemptor: Job | None) 
         cycle.trial.set_evicted(pod, False)
         if (replacement := cycle.state.replacements.get(pod.replacement_key)) and replacement.node:
             cycle.trial.release(replacement)
-    jobs = {job_of(pod) for pod in victims}
-    return not any(map(_is_lost, jobs)) and _nominate_again(cycle, victims, preemptor)
+    is_lost = any(_is_lost(cycle, job) for job in dict.fromkeys(map(job_of, victims)))
+    return not is_lost and _nominate_again(cycle, victims, preemptor)
 
 
 def _passes_a_limit(cycle: Cycle, victim: PodState, preemptor: Job | None) -> bool:
@@ -250,8 +295,9 @@ def _passes_a_limit(cycle: Cycle, victim: PodState, preemptor: Job | None) -> bo
     return any(excess(queue, victim.charge, spec.preemptible) for queue in shared)
 
 
-def _is_lost(job: Job) -> bool:
+def _is_lost(cycle: Cycle, job: Job) -> bool:
     """Whether evictions that go ahead, or have, leave the rest of it with nothing to do."""
+    cycle.effort += len(job.pods) // PODS_GLANCED_PER_EFFORT
     evicted = [pod for pod in job.pods.values() if pod.evicted]
     return any(pod.membership.leader for pod in evicted) or bool(evicted and not job.can_run)
 

@@ -48,8 +48,6 @@ class ClaimBinder:
         self._writing = asyncio.Semaphore(BINDS_IN_FLIGHT)
         self._claim_locks = KeyedLocks()
         self._users: dict[DeviceId, dict[asyncio.Event, BindPod]] = {}
-        self._gangs: dict[object, str | None] = {}
-        self._gangs_as_of: object = None
 
     @asynccontextmanager
     async def using_devices(self, command: BindPod) -> AsyncIterator[None]:
@@ -146,18 +144,17 @@ class ClaimBinder:
                 await record_events(self._api, report, is_latest=is_latest)
 
     async def _awaited_by_gang(self, command: BindPod) -> str | None:
-        """Judged once for each look at the log."""
         view = self._view
         pod = view.state.outstanding.get(command.pod)
-        if pod is None or pod.job is None or pod.job.spec.lone:
+        if pod is None or (job := pod.job) is None or job.spec.lone:
             return None
-        if self._gangs_as_of is not view.withdrawals:
-            self._gangs, self._gangs_as_of = {}, view.withdrawals
-        if (gang := (pod.job, command.id.seq)) not in self._gangs:
-            commands = (each.command for each in pod.job.pods.values() if each.command)
-            fellows = [each for each in commands if each.id.seq == command.id.seq]
-            self._gangs[gang] = next((a for c in fellows for a in _awaited(view.state, c)), None)
-        awaited = self._gangs[gang]
+
+        def judge() -> tuple[str | None, int]:
+            commands = (each.command for each in job.pods.values() if each.command)
+            fellows = (each for each in commands if each.id.seq == command.id.seq)
+            return next((a for c in fellows for a in _awaited(view.state, c)), None), len(job.pods)
+
+        awaited = view.withdrawals.verdict(("claims", job, command.id.seq), judge)
         if not awaited and (command.claims or view.state.catalog.collections["DeviceClass"]):
             # The gang may have been judged before the record that has just ended this wait.
             await view.refresh(max_age_s=0)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,8 +31,10 @@ Lock = AbstractAsyncContextManager[None]
 T = TypeVar("T")
 
 
-# For so long, what the API server has confirmed is not asked again.
+# For so long, what the API server has confirmed is not asked again. It is as long again for every
+# so many pods of a gang, or the asking would leave no time for its commands.
 CONFIRMED_S = 1.0
+PODS_PER_CONFIRMED_S = 512
 
 _CLOSED = "the log no longer has this command open"
 
@@ -162,8 +164,8 @@ class Rechecks:
         self._api, self._view = api, view
         self._read_node = sources_for(agents)["Node"].read
         self._asking = asyncio.Lock()
-        self._confirmed: dict[str, float] = {}
-        """By a node's name or a pod's key, until when."""
+        self._confirmed: dict[Hashable, float] = {}
+        """By a node's name, a pod's key, or a decision and a job, until when."""
 
     async def why_withdrawn(self, command: ClusterCommand) -> str | None:
         """Why it must go no further. Raises `ApiError` if that cannot be told yet."""
@@ -205,6 +207,9 @@ class Rechecks:
             state, now_s = self._view.state, time.monotonic()
             if self._view.is_live or (pod := state.pods.get(command.pod)) is None:
                 return
+            gang = command.id.seq, pod.job if isinstance(command, BindPod) else command.job
+            if all(self._confirmed.get(key, 0) > now_s for key in (gang, pod.node)):
+                return
             self._confirmed = {key: end for key, end in self._confirmed.items() if end > now_s}
             # All of a gang's, or it could be left half bound.
             if isinstance(command, BindPod):
@@ -212,16 +217,20 @@ class Rechecks:
             else:
                 preemptor = state.job_index.jobs.get(command.job or "")
                 pods = [p for p in preemptor.placed() if p.nominated] if preemptor else []
-            await self._ask(self._confirm_node, {p.node for p in (pod, *pods) if p.node})
+            more_s = CONFIRMED_S * (len(pods) // PODS_PER_CONFIRMED_S)
+            await self._ask(self._confirm_node, {p.node for p in (pod, *pods) if p.node}, more_s)
             waiting = (p.key for p in pods if p.nominated and not p.replaces)
-            await self._ask(self._confirm_pod, waiting)
+            await self._ask(self._confirm_pod, waiting, more_s)
+            self._confirmed.setdefault(gang, time.monotonic() + more_s)
 
-    async def _ask(self, confirm: Callable[[str], Awaitable[None]], keys: Iterable[str]) -> None:
+    async def _ask(
+        self, confirm: Callable[[str], Awaitable[None]], keys: Iterable[str], more_s: float
+    ) -> None:
         due = sorted(key for key in keys if key not in self._confirmed)
         for answer in await asyncio.gather(*map(confirm, due), return_exceptions=True):
             if isinstance(answer, BaseException):
                 raise answer
-        self._confirmed |= dict.fromkeys(due, time.monotonic() + CONFIRMED_S)
+        self._confirmed |= dict.fromkeys(due, time.monotonic() + CONFIRMED_S + more_s)
 
     async def _confirm_node(self, name: str) -> None:
         raw = await self._api.find(cluster_scoped("nodes", name))

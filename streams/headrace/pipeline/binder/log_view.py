@@ -127,7 +127,7 @@ class LogView:
             )
         await self._follower.reach(end - 1)
         # Before the poll counts, since a new time may have been logged before it began.
-        self.withdrawals = Withdrawals(self.state, self.now_ms())
+        self.withdrawals = Withdrawals(self.state, self.now_ms(), self.withdrawals)
         self._polled_s = began_s
         return time.monotonic() - began_s
 

@@ -36,7 +36,8 @@ from headrace_schemas.events import (
 )
 
 # Past either limit, commands wait in the topic. Those that need a node's lock or wait for their
-# claims count only towards the second, so that a stuck node or driver holds up no other.
+# claims count only towards the second, so that a stuck node or driver holds up no other. So do
+# evictions, since all of a job's victims are detached before any goes.
 MAX_AWAITED_OUTCOMES = 4_096
 MAX_OPEN_COMMANDS = 200_000
 COMMIT_INTERVAL_S = 1.0
@@ -100,7 +101,8 @@ class Binder:
         self._statuses = StatusUpdater(api, log, limiter, context.views.values())
         self._hints = AutoscalerHints(api, context.views, context.agents, log.name)
         self._applying: set[CommandId] = set()
-        self._locking = 0
+        self._unlimited = 0
+        """How many of those do not count towards `MAX_AWAITED_OUTCOMES`."""
         self._in_follow_up: set[int] = set()
         """The offsets of binds whose follow-up a restart would have to make again."""
         self._committed = 0
@@ -161,7 +163,7 @@ class Binder:
             self._recorder.add(offset, command)
         else:
             self._applying.add(command.id)
-            self._locking += _node_to_lock(command) is not None
+            self._unlimited += _is_unlimited(command)
             # Tasks start in the order in which they are made, and so ask for locks in it.
             tasks.create_task(self._carry_out(offset, command))
 
@@ -179,7 +181,7 @@ class Binder:
 
     async def _wait_below_limits(self) -> None:
         while (  # noqa: ASYNC110 (only in a flood)
-            len(self._applying) - self._locking - self._executor.claims.waiting
+            len(self._applying) - self._unlimited - self._executor.claims.waiting
             >= MAX_AWAITED_OUTCOMES
             or len(self._progress) >= MAX_OPEN_COMMANDS
         ):
@@ -194,7 +196,7 @@ class Binder:
             metrics.BIND_SECONDS.labels(self._log.name).observe(time.monotonic() - began)
         await self._outcomes.publish(outcome)
         self._applying.remove(command.id)
-        self._locking -= node is not None
+        self._unlimited -= _is_unlimited(command)
         if isinstance(outcome, BindFailed | EvictionFailed):
             logger.warning(f"{command.type} failed", **subject(command), cause=outcome.cause)
             self._progress.finish(offset)
@@ -222,6 +224,10 @@ class Binder:
 def _confirms_a_bind(outcome: Event) -> bool:
     """Its resources have been reserved since the decision, so nothing waits for it."""
     return isinstance(outcome, BindSucceeded)
+
+
+def _is_unlimited(command: ClusterCommand) -> bool:
+    return isinstance(command, EvictPod) or _node_to_lock(command) is not None
 
 
 def _node_to_lock(command: ClusterCommand) -> str | None:

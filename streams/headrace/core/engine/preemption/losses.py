@@ -1,6 +1,7 @@
 """Whether the rules and the budgets allow a search's victims, each being evicted or else moved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 
 from headrace.core.engine.placement.search import Area, NodeSearch, placement_on
 from headrace.core.engine.preemption.candidates import Candidates
@@ -9,13 +10,15 @@ from headrace.core.engine.preemption.running_jobs import fails_owner, is_immune
 from headrace.core.engine.preemption.victims import Victim, Victims, minimum_and_rest
 from headrace.core.engine.work_limits import PLACEMENT_EFFORT, POD_EFFORT
 from headrace.core.ledger.nodes import View
-from headrace.core.ledger.pods import PodState
+from headrace.core.ledger.pods import PodState, pod_order
 from headrace.core.ledger.resources import Resources, total
 from headrace.core.projections.jobs import Job, job_of
 from headrace.core.projections.queue_info import QueueShares
 
 # Sets of victims that could only be moved, and then could not, in one pass.
 MAX_FAILED_MOVES = 32
+# Of a job that loses pods one by one. All are judged if these fail, and at the end of a pass.
+MAX_REJUDGED_VICTIMS = 16
 
 
 class Losses:
@@ -58,24 +61,34 @@ class Losses:
                 for pod in rest:
                     victims.take(pod)
         # A queue's last loss may be any of them, and the latest is the quickest to try.
-        return self.are_allowed(jobs) or (len(victims.by_job) > len(jobs) and self.all_allowed())
+        latest = {job: self._latest(job) for job in jobs}
+        if self._are_allowed(latest):
+            return True
+        has_others = any(len(latest.get(job, ())) < len(its) for job, its in victims.by_job.items())
+        return (has_others or len(victims.by_job) > len(jobs)) and self.all_allowed()
 
     def all_allowed(self) -> bool:
-        jobs = [job for job, pods in self._victims.by_job.items() if pods]
-        self._cycle.effort += POD_EFFORT * len(jobs)
-        return self.are_allowed(jobs)
+        by_job = {job: pods.values() for job, pods in self._victims.by_job.items() if pods}
+        self._cycle.effort += POD_EFFORT * len(by_job)
+        return self._are_allowed(by_job)
 
-    def are_allowed(self, jobs: list[Job]) -> bool:
-        """Whether these jobs' losses, on top of all others', are within the rules and budgets."""
-        by_job, disruptions = self._victims.by_job, self._cycle.disruptions
+    def _latest(self, job: Job) -> Collection[Victim]:
+        victims = self._victims.by_job[job].values()
+        if len(victims) <= MAX_REJUDGED_VICTIMS or self._victims.is_broken(job):
+            return victims
+        return list(islice(reversed(victims), MAX_REJUDGED_VICTIMS))
+
+    def _are_allowed(self, by_job: Mapping[Job, Collection[Victim]]) -> bool:
+        """Whether these losses, on top of all others, are within the rules and budgets."""
+        disruptions = self._cycle.disruptions
         losses: dict[Rule, list[Loss]] = {rule: [] for rule in self._rules.rules}
-        for job in jobs:
+        for job, victims in by_job.items():
             if found := self._rules.queue_rule(job):
-                losses[found[1]] += self._losses(job, found[0])
+                losses[found[1]] += self._losses(victims, found[0])
         for rule, its in losses.items():
             if (rule.max_jobs and self._jobs_under(rule) > rule.max_jobs) or not rule.allows(its):
                 return False
-        for victim in (each for job in jobs for each in by_job[job].values()):
+        for victim in (each for victims in by_job.values() for each in victims):
             if victim.running and disruptions.is_breached(victim.pod):
                 self.note(disruptions.objection(victim.pod))
                 return False
@@ -137,9 +150,9 @@ class Losses:
         found = (self._rules.queue_rule(job) for job, pods in self._victims.by_job.items() if pods)
         return sum(each is not None and each[1] is rule for each in found)
 
-    def _losses(self, job: Job, leaf: QueueShares) -> Iterator[Loss]:
+    def _losses(self, victims: Collection[Victim], leaf: QueueShares) -> Iterator[Loss]:
         """A minimum goes at one stroke, and the pods above it one by one."""
-        lost = [victim for victim in self._victims.of(job) if victim.lost]
+        lost = sorted((each for each in victims if each.lost), key=lambda each: pod_order(each.pod))
         if len(lost) == 1:
             yield Loss(leaf, self._charges(lost)[lost[0]], lost[0].is_needed, lost[0].running)
             return

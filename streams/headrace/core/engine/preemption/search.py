@@ -76,6 +76,7 @@ class VictimSearch:
         self._chooses_domains = any(part.confinement for part in job.spec.layout.parts()) or any(
             (pod_rules := pod.shape.needs.pod_rules) and pod_rules.affinity for pod in batch
         )
+        self._has_pod_rules = any(pod.shape.needs.pod_rules for pod in batch)
         is_plain = not (rules.preemptor.is_capped or self._chooses_domains)
         self._greedy_is_least = len(batch) == 1 and is_plain
         self._found: dict[tuple[bytes, Area], _Plan | None] = {}
@@ -366,7 +367,8 @@ class VictimSearch:
 
     def _reprieve(self, plan: _Plan) -> bool:
         self._hold(plan)
-        victims, can_stay = self.victims, partial(self._can_stay, plan)
+        turns = {pod: turn for turn, pod in enumerate(plan.placed)}
+        victims, can_stay = self.victims, partial(self._can_stay, plan, turns)
         savepoint = self._trial.savepoint()
         victims.reprieve(sorted(victims.by_job, key=self._order), can_stay, self._losses.move_lost)
         return self._trial.savepoint() == savepoint or self._losses.all_allowed()
@@ -377,19 +379,30 @@ class VictimSearch:
         is_work = not any(map(is_daemon, job.pods.values()))
         return is_work, job in self._rules.named, -job.spec.priority, -gpus, job.order()
 
-    def _can_stay(self, plan: _Plan, victims: list[Victim]) -> bool:
-        state, batch = self._cycle.state, list(plan.placed)
+    def _can_stay(self, plan: _Plan, turns: dict[PodState, int], victims: list[Victim]) -> bool:
+        state, trial = self._cycle.state, self._trial
         lost = [victim.pod for victim in victims if victim.lost]
         if self._free is None or self._free[0] != state.columns.changed_nodes.mark:
             self._free = state.columns.changed_nodes.mark, state.columns.free_in_all(View.LATER)
         if not within(min_resources(lost), self._free[1]):
             return False
-        homes = {victim.home.node.name for victim in victims}
+        homes = {victim.home.node for victim in victims}
+        there = (pod for node in homes for pod in node.pods.values() if pod in turns)
+        concerned = sorted(there, key=turns.__getitem__)
         # Pod affinity reaches beyond the node, so any pod of the batch may be concerned.
-        reaches_far = state.allocations.imposed or any(pod.shape.needs.pod_rules for pod in batch)
-        concerned = batch if reaches_far else [pod for pod in batch if pod.node in homes]
-        return self._trial.attempt(self._place_around, plan, victims, concerned, False) or (
-            1 < len(batch) <= MAX_REPACKED_PODS and self._place_around(plan, victims, batch, True)
+        reaches_far = self._has_pod_rules or bool(state.allocations.imposed)
+        if reaches_far and len(turns) > MAX_BACKTRACKED_PODS:
+            # All of a large batch are placed again only for victims that could otherwise stay.
+            savepoint = trial.savepoint()
+            fits = self._place_around(plan, victims, concerned, False)
+            trial.roll_back(savepoint)
+            if not fits:
+                return False
+            reaches_far = self._has_pod_rules or any(each.pod.shape.imposed for each in victims)
+        concerned = list(turns) if reaches_far else concerned
+        return trial.attempt(self._place_around, plan, victims, concerned, False) or (
+            1 < len(turns) <= MAX_REPACKED_PODS
+            and self._place_around(plan, victims, list(turns), True)
         )
 
     def _place_around(self, plan: _Plan, victims: list[Victim], pods: Batch, afresh: bool) -> bool:

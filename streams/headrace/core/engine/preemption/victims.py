@@ -55,6 +55,8 @@ class Victims:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle, self._trial = cycle, cycle.trial
         self.by_job: dict[Job, dict[PodState, Victim]] = {}
+        self._lost_a_leader: set[Job] = set()
+        """At any time. It only spares `is_broken` a look at every victim."""
 
     def of(self, job: Job) -> list[Victim]:
         return sorted(self.by_job.get(job, {}).values(), key=lambda victim: pod_order(victim.pod))
@@ -66,7 +68,11 @@ class Victims:
         return pod in self.by_job.get(job_of(pod), ())
 
     def is_broken(self, job: Job) -> bool:
-        return any(each.lost and each.is_needed for each in self.by_job.get(job, {}).values())
+        victims, pods = self.by_job.get(job, {}).values(), job.all_sets()
+        is_exposed = job.spec.evicted_whole or job in self._lost_a_leader
+        if len(victims) > len(pods) and not (is_exposed or any(each.missing for each in pods)):
+            return False
+        return any(each.lost and each.is_needed for each in victims)
 
     def left_useless(self, job: Job) -> tuple[Batch, bool]:
         """The pods of a broken job that are still in place, and whether it stops."""
@@ -78,6 +84,8 @@ class Victims:
         if (job := job_of(victim.pod)) not in self.by_job:
             self._trial.put(self.by_job, job, {})
         self._trial.put(self.by_job[job], victim.pod, victim)
+        if victim.pod.membership.leader:
+            self._lost_a_leader.add(job)
 
     def take(self, pod: PodState) -> Victim:
         self._cycle.effort += REMOVAL_EFFORT
