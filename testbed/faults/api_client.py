@@ -12,6 +12,7 @@ from operator import attrgetter
 import orjson
 
 from headrace.kube.api import Api
+from headrace.kube.liveness import Liveness
 from testbed.faults.api_server import ApiServer, Request
 from testbed.faults.network import Network
 from testbed.faults.store import Change, merged
@@ -23,7 +24,7 @@ _VERSION = attrgetter("version")
 class SimulatedApi(Api):
     def __init__(self, server: ApiServer, network: Network) -> None:
         self._server, self._store, self._network = server, server.store, network
-        self._slot = nullcontext()
+        self._slot, self.liveness = nullcontext(), Liveness()
 
     async def _send(self, method, path, limit, body=None, content=None) -> "_Response":
         request, store = Request.of(method, path, orjson.loads(orjson.dumps(body))), self._store

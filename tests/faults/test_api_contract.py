@@ -68,7 +68,7 @@ async def interview(api):
 async def _watch_until_last(api, start):
     seen = []
     async with (
-        api.watch(PODS, resourceVersion=start, timeoutSeconds=60) as watch,
+        api.watch(PODS, 60, resourceVersion=start) as watch,
         aclosing(watch) as changes,
     ):
         async for change in changes:

@@ -69,7 +69,7 @@ async def test_lists_writes_and_watches_have_only_the_impersonated_users_rights(
         assert refused in (await client.get("/api/v1/nodes")).message
         assert refused in (await client.limited(1).post("/api/v1/nodes", {})).message
         with pytest.raises(ApiError, match=f"{refused} watch"):
-            async with client.watch("/api/v1/nodes"):
+            async with client.watch("/api/v1/nodes", 60):
                 pass
 
 

@@ -7,7 +7,13 @@ import asyncio
 import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -16,12 +22,15 @@ import aiohttp
 import orjson
 
 from headrace.kube.credentials import Access, Credentials, Kubeconfig
+from headrace.kube.liveness import Liveness
 
 Json = dict[str, Any]
 
 CONNECT_TIMEOUT_S = 10
-# Above the server's own limit on a call, and on the watches that we ask for.
-SILENCE_TIMEOUT_S = 75
+# Above the server's own limit on a call.
+CALL_TIMEOUT_S = 75
+# A watch is given up once it has been silent for this much longer than it was to last.
+WATCH_OVERRUN_S = 5
 MAX_MESSAGE_CHARS = 500
 # A watch's line is a whole object, and JSON may take six bytes for each of etcd's 1.5 MiB.
 READ_BUFFER_BYTES = 16 * 2**20
@@ -32,8 +41,7 @@ STRATEGIC = "application/strategic-merge-patch+json"
 MERGE = "application/merge-patch+json"
 PROTOBUF = "application/vnd.kubernetes.protobuf"
 
-_WATCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
-_CALL_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, total=SILENCE_TIMEOUT_S)
+_CALL_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, total=CALL_TIMEOUT_S)
 _TRY_AGAIN = (401, 429)
 
 
@@ -113,6 +121,7 @@ class Api:
             read_bufsize=READ_BUFFER_BYTES,
         )
         self._slot: AbstractAsyncContextManager[None] = nullcontext()
+        self.liveness = Liveness()
 
     def limited(self, calls: int) -> "Api":
         """A client on the same connections that makes no more than so many calls at once."""
@@ -151,19 +160,26 @@ class Api:
         return _took_effect(await self.call("DELETE", path, {"preconditions": {"uid": uid}}))
 
     @asynccontextmanager
-    async def watch(self, path: str, **query: str | int) -> AsyncIterator[AsyncGenerator[Json]]:
+    async def watch(
+        self, path: str, seconds: int, **query: str | int
+    ) -> AsyncIterator[AsyncGenerator[Json]]:
+        """The server ends it after so many `seconds`."""
+
         async def events() -> AsyncGenerator[Json]:
             async for line in response.content:
+                self.liveness.note_answer()
                 yield _decode(line)
 
+        query = {"watch": 1, "timeoutSeconds": seconds} | query
+        silence_s = seconds + WATCH_OVERRUN_S
+        limit = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=silence_s)
         with _translated():
-            response = await self._send(
-                "GET", f"{path}?{urlencode({'watch': 1} | query)}", _WATCH_TIMEOUT
-            )
+            response = await self._send("GET", f"{path}?{urlencode(query)}", limit)
             async with response:
                 if response.status != 200:
                     Reply(response.status, await response.read()).raise_for_status()
-                yield events()
+                with self.liveness.guarding(lambda error: response.content.set_exception(error)):
+                    yield events()
 
     async def call(
         self, method: str, path: str, body: Json | bytes | None = None, content: str = JSON
@@ -206,6 +222,7 @@ class Api:
             )
 
         response = await attempt(access := self._credentials.current())
+        self.liveness.note_answer()
         if response.status == 401:
             await response.read()
             # The call was refused before it had any effect, so making it again is safe.
@@ -217,9 +234,17 @@ class Api:
 @asynccontextmanager
 async def connect(kubeconfig: str | None, context: str | None) -> AsyncIterator[Api]:
     api = Api(Credentials(Kubeconfig(kubeconfig, context)))
+
+    async def ping() -> None:
+        # Flow control exempts this path, so an overloaded server answers too. Any status will do.
+        with suppress(ApiError):
+            await api.get("/livez")
+
+    monitor = asyncio.create_task(api.liveness.run(ping))
     try:
         yield api
     finally:
+        monitor.cancel()
         await api.transport.close()
 
 

@@ -150,9 +150,9 @@ class Reflector:
             asked = loop.time()
             async with self._api.watch(
                 self._path,
+                WATCH_TIMEOUT_S,
                 resourceVersion=self.version,
                 allowWatchBookmarks="true",
-                timeoutSeconds=WATCH_TIMEOUT_S,
             ) as changes:
                 self._require_no_gap()
                 self._continues_at = loop.time() + WATCH_TIMEOUT_S

@@ -101,10 +101,10 @@ class _Sweeper:
     async def _watch(self, version: str) -> str:
         async with self._api.watch(
             PODS,
+            WATCH_TIMEOUT_S,
             labelSelector=WATCHED_LABEL,
             resourceVersion=version,
             allowWatchBookmarks="true",
-            timeoutSeconds=WATCH_TIMEOUT_S,
         ) as changes:
             async for change in changes:
                 if change["type"] == "ERROR":
