@@ -16,7 +16,7 @@ from os import getpid
 
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace.core.engine.decide import decide
 from headrace.core.fork import fork
 from headrace.core.snapshot import encode, restore

@@ -20,7 +20,7 @@ from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks import long_logs, machine
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace_schemas import Policy
 from testbed.headrace_run import PROGRAM
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks import long_logs, machine
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace.core.ledger.fold import fold
 from headrace.core.state import ClusterState
 from headrace_schemas import Policy

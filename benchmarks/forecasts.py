@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.queueing import CARDS, with_limits
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace.history.forecast_report import Accuracy, Judge, Report
 from headrace.log.cursor import no_progress
 from headrace.simulation.cluster import Simulation

@@ -23,7 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import long_logs, machine
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace.log.interface import Entry
 from headrace_schemas import Policy
 from testbed.headrace_run import PROGRAM

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import machine
 from benchmarks.clusters import GPUS_PER_NODE, Cluster
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace.core.engine.decide import decide
 from headrace.core.engine.demand import queue_tree
 from headrace.kube.objects.pod_groups import KAI

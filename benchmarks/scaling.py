@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from benchmarks import machine
 from benchmarks.scaling_cases import CASES, NOW_MS
-from headrace.cli.logs import collect_seldom
+from headrace.cli.main import collect_seldom
 from headrace.manifests.cluster import read_cluster
 from headrace.simulation.plan import make_plan
 from headrace_schemas import Policy

@@ -1,7 +1,6 @@
 """Opening and reading a log for a command."""
 
 import asyncio
-import gc
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime, timedelta
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
     from headrace.core.state import ClusterState
 
 RECORDS_PER_APPEND = 1_000
-# At Python's default, looking for garbage takes longer than restoring a large state.
-ALLOCATIONS_PER_COLLECTION = 100_000
 
 Result = TypeVar("Result")
 
@@ -60,7 +57,6 @@ def read_state(address: str, pool: str | None, moment: int | datetime | None) ->
 
 @asynccontextmanager
 async def reading(address: str, pool: str | None) -> AsyncIterator[Log]:
-    collect_seldom()
     async with open_log(parse_address(address)) as log:
         yield chosen_pool(log, pool)
 
@@ -91,8 +87,3 @@ async def record(address: str, messages: Sequence[Message]) -> None:
             await log.history.append(messages[start : start + RECORDS_PER_APPEND])
         with progress("Taking snapshots") as on_progress:
             await write_snapshots(log, on_progress)
-
-
-def collect_seldom() -> None:
-    """A state is large and long-lived, and what dies young is freed by its reference count."""
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)

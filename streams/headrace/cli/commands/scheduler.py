@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from headrace.cli import logs, options
+from headrace.cli import options
 from headrace.cli.options import option, words
 from headrace.cli.scheduler_options import with_agent_options, with_policy_options
 from headrace.cli.terminal import log_to_stderr, print_json, say
@@ -94,7 +94,6 @@ def run(
         agents=agents,
     )
     log_to_stderr(log_format, verbose=verbose)
-    logs.collect_seldom()
     run_process(settings)
 
 

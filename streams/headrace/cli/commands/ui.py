@@ -1,7 +1,6 @@
 """The command that serves the dashboard: `ui`."""
 
 import asyncio
-import gc
 import os
 import re
 import signal
@@ -11,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from headrace.cli import logs, options
+from headrace.cli import options
 from headrace.cli.options import option
 from headrace.cli.terminal import complain, say
 from headrace.errors import HeadraceError
@@ -96,7 +95,6 @@ async def _serve(
     from headrace.web.server import serving
 
     stop = _stop_signal()
-    logs.collect_seldom()
     async with serving(partial(open_log, parse_address(log)), host, port, token, pool) as url:
         say(f"The dashboard is at {url}", "bold")
         if token:
@@ -106,8 +104,6 @@ async def _serve(
             # Some browsers do not return until they are closed.
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
         await stop.wait()
-    # Or Python would take seconds to collect large states, only to exit.
-    gc.freeze()
 
 
 def _token(file: Path | None) -> str | None:
