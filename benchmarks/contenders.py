@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from testbed.broker import Broker
 from testbed.control_plane import ControlPlane
 from testbed.headrace_run import BYTECODE, PROGRAM, ROLES
 from testbed.kube_scheduler import USER, kube_scheduler
@@ -20,6 +19,8 @@ SCHEDULER_NAME = "headrace"
 class Headrace:
     sqlite: bool = False
     process_per_role: bool = False
+    warm_broker: bool = False
+    """It has served an earlier run, and has this run's topics."""
 
     name = "headrace"
 
@@ -30,12 +31,13 @@ class Headrace:
     @property
     def setup(self) -> str:
         processes = "one process per role" if self.process_per_role else "one process"
-        return f"{processes}, on {'SQLite' if self.sqlite else 'Kafka'}"
+        kafka = "a warm Kafka" if self.warm_broker else "a new Kafka"
+        return f"{processes}, on {'SQLite' if self.sqlite else kafka}"
 
     @contextmanager
-    def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
+    def start(self, plane: ControlPlane, log: str | None) -> Iterator[list[Process]]:
         folder = Path(tempfile.mkdtemp(prefix="headrace-", dir=plane.folder))
-        log = f"kafka://{broker.address}" if broker else str(folder / "headrace.db")
+        log = log or str(folder / "headrace.db")
         # As kube-scheduler's user, so that the API server's flow control treats both alike.
         kubeconfig = plane.kubeconfig_for(USER)
         command = [str(PROGRAM), "run", "--log", log, "--kubeconfig", str(kubeconfig)]
@@ -53,11 +55,11 @@ class Headrace:
 
 class KubeScheduler:
     name = "kube-scheduler"
-    needs_broker = False
+    needs_broker = warm_broker = False
     setup = "default profile, rate limits lifted"
 
     @contextmanager
-    def start(self, plane: ControlPlane, broker: Broker | None) -> Iterator[list[Process]]:
+    def start(self, plane: ControlPlane, log: str | None) -> Iterator[list[Process]]:
         with kube_scheduler(plane, SCHEDULER_NAME) as process:
             yield [process]
 

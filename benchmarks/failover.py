@@ -1,6 +1,7 @@
-"""How long scheduling stops when an allocator dies: `python -m benchmarks.failover --help`."""
+"""How long scheduling stops when a role is lost: `python -m benchmarks.failover --help`."""
 
 import asyncio
+import os
 import signal
 import tempfile
 import time
@@ -24,6 +25,7 @@ from headrace_schemas.records import EventBatch, decode_record
 from testbed import manifests
 from testbed.api import Api
 from testbed.broker import kafka_broker
+from testbed.chaos.kafka import Kafka
 from testbed.chart import authorize
 from testbed.control_plane import control_plane
 from testbed.headrace_run import headrace_run, pools_of
@@ -34,7 +36,8 @@ from testbed.waiting import eventually
 LARGE, SMALL = POOLS = ("default", "a100")
 GPUS_PER_NODE = 8
 MAX_PODS_PER_NODE = 90
-TARGET_S = 15
+TARGETS_S = {signal.SIGKILL: 4, signal.SIGTERM: 1}
+LOST_PODS = "lost the watch of Pod "
 PATIENCE_S = 300
 CREATED_AT_ONCE = 5000
 
@@ -45,6 +48,7 @@ class Deployment:
     def __init__(self, api: Api, log: str, kubeconfig: Path, stack: ExitStack) -> None:
         self._api, self._log, self._kubeconfig, self._stack = api, log, kubeconfig, stack
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="failover-")))
+        self._kafka = Kafka(parse_address(log))
         self._informer, _ = self._start("informer", "binder")
         self._allocators = self._start("allocator")
 
@@ -56,6 +60,8 @@ class Deployment:
 
     def add_standby(self) -> None:
         """Return when each allocator has one pool, and is binding in it."""
+        # One that was killed stays in the group for a while, and would be given a pool.
+        eventually(lambda: self._kafka.members("allocator") == 1, PATIENCE_S)
         self._allocators += self._start("allocator")
         self._allocators[-1].wait_until(
             lambda: sorted(map(sorted, map(pools_of, self._allocators))) == [[SMALL], [LARGE]],
@@ -63,15 +69,35 @@ class Deployment:
         )
         self._first_binds(time.monotonic())
 
-    def kill_owner_of(self, pool: str) -> dict[str, float]:
-        """Seconds from the SIGKILL to the bind of a pod made just after it, for each pool."""
+    def end_owner_of(self, pool: str, how: signal.Signals) -> dict[str, float]:
+        """Seconds from the signal to the bind of a pod made just after it, for each pool."""
         (owner,) = (each for each in self._allocators if pool in pools_of(each))
         self._allocators.remove(owner)
-        killed = time.monotonic()
-        owner.kill()
-        waits = self._first_binds(killed)
+        waits = self._end(owner, how)
         assert pools_of(self._allocators[0]) == set(POOLS)
         return waits
+
+    def end_informer(self, how: signal.Signals) -> dict[str, float]:
+        active, (self._informer,) = self._informer, self._start("informer")
+        self._informer.wait_until(lambda: "standing by" in self._informer.output(), PATIENCE_S)
+        return self._end(active, how)
+
+    def freeze(self, pid: int) -> float:
+        """Seconds until the informer has given up its watch of pods."""
+        before, frozen = self._informer.output().count(LOST_PODS), time.monotonic()
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            eventually(lambda: self._informer.output().count(LOST_PODS) > before, PATIENCE_S)
+            return time.monotonic() - frozen
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def _end(self, process: Process, how: signal.Signals) -> dict[str, float]:
+        ended = time.monotonic()
+        process.send_signal(how)
+        # One that is stopping could still bind the pods itself.
+        process.wait(PATIENCE_S)
+        return self._first_binds(ended)
 
     def _first_binds(self, since: float) -> dict[str, float]:
         probes = {pool: f"probe-{uuid.uuid4().hex[:8]}" for pool in POOLS}
@@ -126,11 +152,12 @@ async def megabytes_in(address: str) -> float:
 def main(
     nodes: Annotated[int, Option(min=1, help=f"Nodes of the pool {LARGE}.")] = 5000,
     pods: Annotated[int, Option(min=0, help="Pods that already run on them.")] = 50_000,
-    longer: Annotated[int, Option(min=2, help="Times that the long log holds each pod.")] = 4,
+    longer: Annotated[int, Option(min=1, help="Times that the long log holds each pod.")] = 4,
 ) -> None:
-    """Kill one of two allocators that have a pool each, and time the other's first binds.
+    """End one of two allocators that have a pool each, and time the other's first binds.
 
-    Fails if a pool waits for more than 15 s. No processor runs, so there are no snapshots.
+    Then the same for one of two informers, and last the API server is frozen. Fails if an
+    allocator's pool waits for over 4 s after SIGKILL, or 1 s after SIGTERM. No processor runs.
     """
     if pods > nodes * MAX_PODS_PER_NODE:
         raise typer.BadParameter(f"a node takes at most {MAX_PODS_PER_NODE} of the pods")
@@ -141,13 +168,18 @@ def main(
 
     print(*(f"{key}: {value}" for key, value in machine.describe().items()), sep="\n")
     with control_plane() as plane, ExitStack() as stack:
-        api, objects, longest_s = Api(plane), [*cluster(nodes, pods)], 0.0
+        api, objects, is_late = Api(plane), [*cluster(nodes, pods)], False
         for start in range(0, len(objects), CREATED_AT_ONCE):
             say(f"creating nodes and pods: {start:,} of {len(objects):,}")
             api.create(*objects[start : start + CREATED_AT_ONCE])
         log = f"kafka://{stack.enter_context(kafka_broker()).address}"
         deployment = Deployment(api, log, authorize(plane), stack)
-        for victim, copies in ((LARGE, 0), (SMALL, 0), (LARGE, longer - 1)):
+        for victim, how, copies in (
+            (LARGE, signal.SIGTERM, 0),
+            (LARGE, signal.SIGKILL, 0),
+            (SMALL, signal.SIGKILL, 0),
+            *([(LARGE, signal.SIGKILL, longer - 1)] if longer > 1 else []),
+        ):
             if copies:
                 say("lengthening the log")
                 deployment.lengthen(copies)
@@ -155,13 +187,18 @@ def main(
             deployment.add_standby()
             size = asyncio.run(megabytes_in(log))
             say(f"each allocator has one pool; the log of {LARGE} holds {size:.1f} MB")
-            waits = deployment.kill_owner_of(victim)
-            binds = ", ".join(f"in {pool} after {waits[pool]:.1f} s" for pool in POOLS)
-            say(f"killed the owner of {victim}; the other has both, and bound {binds}")
-            longest_s = max(longest_s, *waits.values())
-    say(f"{nodes:,} nodes, {pods:,} pods: the longest wait was {longest_s:.1f} s")
-    if longest_s > TARGET_S:
-        raise SystemExit(f"That is over the target of {TARGET_S} s.")
+            waits = deployment.end_owner_of(victim, how)
+            say(f"{how.name} to the owner of {victim}: {_spell(waits)}")
+            is_late |= max(waits.values()) > TARGETS_S[how]
+        for how in TARGETS_S:
+            say(f"{how.name} to the informer: {_spell(deployment.end_informer(how))}")
+        say(f"a frozen API server was noticed after {deployment.freeze(plane.apiserver_pid):.1f} s")
+    if is_late:
+        raise SystemExit("An allocator's takeover was over its target.")
+
+
+def _spell(waits: dict[str, float]) -> str:
+    return "bound " + ", ".join(f"in {pool} after {waits[pool]:.1f} s" for pool in POOLS)
 
 
 if __name__ == "__main__":

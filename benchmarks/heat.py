@@ -1,5 +1,6 @@
 """One scheduler, one workload, on servers that nothing else has used."""
 
+import asyncio
 import math
 import os
 import time
@@ -10,10 +11,13 @@ from contextlib import nullcontext
 from benchmarks import judge, machine
 from benchmarks.contenders import Contender
 from benchmarks.course import Course
+from headrace.log.address import parse_address
+from headrace.log.opening import open_log
 from testbed import manifests
 from testbed.api import REQUESTS_IN_FLIGHT, Api
 from testbed.broker import Broker, kafka_broker
 from testbed.control_plane import ControlPlane
+from testbed.headrace_run import table
 from testbed.processes import Process
 
 POLL_SECONDS = 0.1
@@ -29,11 +33,28 @@ class HeatError(Exception):
 
 
 def run_heat(contender: Contender, course: Course) -> Figures:
-    with (
-        kafka_broker() if contender.needs_broker else nullcontext() as broker,
-        course.afresh() as plane,
-    ):
-        return _Heat(contender, course, plane, broker).run()
+    with kafka_broker() if contender.needs_broker else nullcontext() as broker:
+        if contender.warm_broker:
+            _warm_up(contender, course, broker)
+        with course.afresh() as plane:
+            return _Heat(contender, course, plane, broker).run()
+
+
+def _warm_up(contender: Contender, course: Course, broker: Broker) -> None:
+    """Schedule on another log until its tables are written, and create the heat's own topics."""
+
+    async def create_topics() -> None:
+        async with open_log(parse_address(f"kafka://{broker.address}"), write=True):
+            pass
+
+    other = f"kafka://{broker.address}/warm-up"
+    with course.afresh() as plane:
+        watch = judge.BindWatch(plane)
+        with contender.start(plane, other) as (process, *_):
+            process.wait_until(
+                lambda: watch.count() and table(other, "nodes"), course.workload.timeout_s
+            )
+    asyncio.run(create_topics())
 
 
 class _Heat:
@@ -51,9 +72,10 @@ class _Heat:
     def run(self) -> Figures:
         rate, pods = self._workload.steady_pods_per_s, self._workload.total_pods
         watch = judge.BindWatch(self._plane)
+        log = self._broker and f"kafka://{self._broker.address}"
 
         before, started = self._cpu_seconds(), time.monotonic()
-        with self._contender.start(self._plane, self._broker) as self._schedulers:
+        with self._contender.start(self._plane, log) as self._schedulers:
             self._wait_for(len(self._course.backlog), "binds", watch.count)
             if rate:
                 time.sleep(SETTLE_SECONDS)

@@ -43,6 +43,9 @@ def main(
         bool, Option("--process-per-role", help="Run Headrace as four processes.")
     ] = False,
     sqlite: Annotated[bool, Option("--sqlite", help="Keep Headrace's log in a file.")] = False,
+    warm_broker: Annotated[
+        bool, Option("--warm-broker", help="Use a broker that has served, and has the topics.")
+    ] = False,
     only: Annotated[
         Literal["headrace", "kube-scheduler"] | None, Option(help="Run just this scheduler.")
     ] = None,
@@ -62,7 +65,9 @@ def main(
         raise typer.BadParameter(f"the pods do not fit on nodes of {GPUS_PER_NODE} GPUs")
     if sqlite and process_per_role:
         raise typer.BadParameter("on SQLite, one process runs all roles")
-    both: list[Contender] = [Headrace(sqlite, process_per_role), KubeScheduler()]
+    if sqlite and warm_broker:
+        raise typer.BadParameter("SQLite has no broker")
+    both: list[Contender] = [Headrace(sqlite, process_per_role, warm_broker), KubeScheduler()]
     contenders = [contender for contender in both if only in (None, contender.name)]
     conditions = machine.describe() | {each.name: each.setup for each in contenders}
 

@@ -1,7 +1,7 @@
 """The allocator role: claim the pool, decide, and send the commands that the fold accepts."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import structlog
@@ -54,8 +54,8 @@ class Allocator:
         if self._log.name in shared:
             shared[self._log.name].set_result(self.follower)
 
-    async def own(self) -> None:
-        """Run for as long as the pool is assigned to this worker."""
+    async def own(self, is_assigned: Callable[[], bool] = lambda: True) -> None:
+        """Return once another has claimed the pool, unless it is assigned to this worker."""
         backoff = Backoff(FIRST_RECLAIM_PAUSE_S)
         while True:
             await self._claim()
@@ -66,13 +66,10 @@ class Allocator:
                     self._poll_for_gaps(),
                     self._ask_for_lists(),
                 )
+            if not is_assigned():
+                return
             logger.warning("another allocator claimed the pool; claiming it back")
             await backoff.pause()
-
-    async def stand_by(self) -> None:
-        """Keep folding while another has the pool, so that taking over has nothing to read."""
-        self._owner = None
-        await self._poll_for_gaps()
 
     @property
     def _state(self) -> ClusterState:

@@ -39,6 +39,24 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
         task.result()
 
 
+class Flag:
+    """Like `asyncio.Event`, but either value can be waited for."""
+
+    def __init__(self) -> None:
+        self._events = {False: asyncio.Event(), True: asyncio.Event()}
+        self.set(False)
+
+    def is_set(self) -> bool:
+        return self._events[True].is_set()
+
+    def set(self, value: bool) -> None:
+        self._events[value].set()
+        self._events[not value].clear()
+
+    async def until(self, value: bool) -> None:
+        await self._events[value].wait()
+
+
 class BindLimiter:
     """Lets many binds go at once, and makes other work wait behind them."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import faust
 import structlog
+from faust.tables import TableManager
 from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread, Consumer
 from faust.types import TP
 
@@ -19,13 +20,16 @@ from headrace.log.interface import TABLES, Entry, Log, Table
 from headrace.log.kafka import TYPE_HEADER, type_header
 from headrace.log.kafka_clients import is_retriable
 from headrace.pipeline.allocator import Allocator, SharedFollowers
-from headrace.pipeline.concurrency import BindLimiter, until_first_ends
+from headrace.pipeline.concurrency import BindLimiter, Flag, until_first_ends
 from headrace.pipeline.health import HEALTH
 from headrace.pipeline.processor import Processor
 from headrace.pipeline.settings import Role
+from headrace.pipeline.standby import serve_pool
 
-# The broker's minimum, and so the shortest time for which a dead worker can hold the pool.
+# The broker's minimum, and so the shortest time for which a dead worker stays in its group.
 SESSION_TIMEOUT_S = 6
+# Only a heartbeat tells a standby that the owner has left.
+HEARTBEAT_S = {"allocator": 0.4, "processor": SESSION_TIMEOUT_S / 3}
 STOP_TIMEOUT_S = 5
 FETCH_PAUSE_S = 0.5
 ROW_LINGER_S = 0.05
@@ -47,18 +51,25 @@ async def run_allocator(address: KafkaAddress, log: Log, shared: SharedFollowers
         # Before joining the group, which may take a pool from a worker that is serving it.
         await allocator.load(shared)
 
-    async def own_while_assigned(pool: str) -> None:
-        allocator, assignment = allocators[pool], worker.assignments[pool]
+    async def follow_while_faust_does_not(pool: str) -> None:
+        """As a standby, and while the app starts or rebalances."""
+        delivering = worker.delivering[pool]
         while True:
-            await until_first_ends(allocator.stand_by(), assignment.ours.wait())
-            await until_first_ends(allocator.own(), assignment.not_ours.wait())
-            logger.info("the pool has moved to another allocator", pool=pool)
+            await until_first_ends(allocators[pool].follower.follow(), delivering.until(True))
+            await delivering.until(False)
 
+    is_alone = await log.health.has_allocator() is False
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         # Catching up is far quicker without Faust, so it need only deliver what is new.
         worker = Worker(address, log.pools, "allocator", folder, reset="latest")
-        handlers = [allocator.follower.advance for allocator in allocators.values()]
-        await until_first_ends(worker.run(handlers), *map(own_while_assigned, log.pools))
+        await until_first_ends(
+            worker.run([allocator.follower.advance for allocator in allocators.values()]),
+            *map(follow_while_faust_does_not, log.pools),
+            *(
+                serve_pool(allocator, log.pool(pool), worker.assigned[pool], is_alone)
+                for pool, allocator in allocators.items()
+            ),
+        )
 
 
 async def run_processor(address: KafkaAddress, log: Log, limiter: BindLimiter) -> None:
@@ -72,9 +83,9 @@ async def run_processor(address: KafkaAddress, log: Log, limiter: BindLimiter) -
 
     async def report_assignment(pool: str) -> None:
         while True:
-            await worker.assignments[pool].ours.wait()
+            await worker.assigned[pool].until(True)
             with HEALTH.active_as(Role.PROCESSOR, pool):
-                await worker.assignments[pool].not_ours.wait()
+                await worker.assigned[pool].until(False)
 
     timeout_s = FIRST_STALL_S
     while True:
@@ -93,17 +104,6 @@ async def run_processor(address: KafkaAddress, log: Log, limiter: BindLimiter) -
         logger.warning("the processor stalled; starting its Faust app again", after_s=timeout_s)
         # A recovery that is merely long must get to finish in the end.
         timeout_s *= 2
-
-
-class _Assignment:
-    """Whether one pool is this worker's."""
-
-    def __init__(self) -> None:
-        self.ours, self.not_ours = asyncio.Event(), asyncio.Event()
-
-    def set(self, ours: bool) -> None:
-        (self.ours if ours else self.not_ours).set()
-        (self.not_ours if ours else self.ours).clear()
 
 
 class Worker:
@@ -130,11 +130,15 @@ class Worker:
             producer_linger=ROW_LINGER_S,
             consumer_auto_offset_reset=reset,
             broker_session_timeout=SESSION_TIMEOUT_S,
-            broker_heartbeat_interval=SESSION_TIMEOUT_S / 3,
+            broker_heartbeat_interval=HEARTBEAT_S[role],
+            TableManager=_TableManager,
         )
         app.transport.Consumer = _SlowPollConsumer
         self.app, self._topic = app, address.topic("log")
-        self.assignments = {pool: _Assignment() for pool in pools}
+        self.assigned = {pool: Flag() for pool in pools}
+        self.delivering = {pool: Flag() for pool in pools}
+        """A record has come since the last rebalance began."""
+        self.app.on_partitions_revoked.connect(self._on_revoked)
         self.app.on_partitions_assigned.connect(self._on_assigned)
         self._send_errors = _SendErrors()
 
@@ -162,7 +166,7 @@ class Worker:
         async def follow_log(stream: Any) -> None:
             try:
                 # Faust's stop waits for the handler, which may itself be waiting for the broker.
-                await until_first_ends(_deliver(stream, handlers), stopping.wait())
+                await until_first_ends(self._deliver(stream, handlers), stopping.wait())
             except Exception as error:
                 # A stop has cancelled it, and a crash now would restart the agent under that stop.
                 if not failure.done():
@@ -207,10 +211,23 @@ class Worker:
             "Start it again, with --verbose if this repeats.",
         )
 
+    async def _deliver(self, stream: Any, handlers: Sequence[Handler]) -> None:
+        async for event in stream.events():
+            message = event.message
+            if message.partition < len(handlers):
+                self.delivering[self._pools[message.partition]].set(not self.app.rebalancing)
+                kind = type_header(message.headers or ())
+                await handlers[message.partition](Entry(message.offset, kind, message.value or b""))
+
+    async def _on_revoked(self, app: Any, partitions: set[Any], **_: Any) -> None:
+        for flag in self.delivering.values():
+            flag.set(False)
+
     async def _on_assigned(self, app: Any, partitions: set[Any], **_: Any) -> None:
         # This fires on every rebalance, even when nothing has moved.
         for partition, pool in enumerate(self._pools):
-            self.assignments[pool].set((self._topic, partition) in partitions)
+            self.assigned[pool].set((self._topic, partition) in partitions)
+            self.delivering[pool].set(False)
 
 
 class _SendErrors(faust.Sensor):
@@ -227,6 +244,13 @@ class _SendErrors(faust.Sensor):
     def on_send_error(self, producer: Any, exc: BaseException, state: str) -> None:
         if not self.failure.done():
             self.failure.set_result((state, exc))
+
+
+class _TableManager(TableManager):
+    async def on_start(self) -> None:
+        """Faust's own first waits a second for tables to be declared. Ours have been."""
+        await self._update_channels()
+        await self.recovery.start()
 
 
 def _credentials() -> Any:
@@ -265,14 +289,6 @@ class _BatchingConsumer(_SlowPollConsumer):
             yield partition, message
         if at_end:
             await self.sleep(FETCH_PAUSE_S)
-
-
-async def _deliver(stream: Any, handlers: Sequence[Handler]) -> None:
-    async for event in stream.events():
-        message = event.message
-        if message.partition < len(handlers):
-            kind = type_header(message.headers or ())
-            await handlers[message.partition](Entry(message.offset, kind, message.value or b""))
 
 
 class TableWriter:
@@ -316,9 +332,9 @@ class TableWriter:
 
     async def until_stalled(self, timeout_s: float, writers: Sequence["TableWriter"]) -> None:
         """Return when this pool is behind, and none of `writers` is getting anywhere."""
-        assigned = self._worker.assignments[self._log.name].ours
+        assigned = self._worker.assigned[self._log.name]
         while True:
-            await assigned.wait()
+            await assigned.until(True)
             last, before = await self._log.history.end() - 1, [each._progress for each in writers]
             await asyncio.sleep(timeout_s)
             behind = assigned.is_set() and self._written_through < last
