@@ -169,8 +169,9 @@ _SPECS = Table(
     Saved,
     {
         each.name: FieldInfo(
-            annotation=each.type, default=... if each.default is MISSING else each.default
-        )  # type: ignore[arg-type]
+            annotation=each.type,  # type: ignore[arg-type]
+            default=... if each.default is MISSING else each.default,
+        )
         for each in fields(JobSpec)
     },
 )
