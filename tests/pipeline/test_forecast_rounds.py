@@ -76,7 +76,7 @@ def test_a_forecast_that_comes_after_the_start_is_dropped():
     history.append(late)
 
     assert history.state.pods["ns/p00"].job.forecast is None
-    assert history.state.forecast_samples == []
+    assert history.state.forecast_samples == {}
     assert not has_outcomes(Folded(decode_record(late.value)))
 
 

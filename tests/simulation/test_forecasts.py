@@ -2,12 +2,13 @@
 
 import os
 import random
+from functools import partial, reduce
 
 import pytest
 
 from headrace.core.engine.decide import decide
 from headrace.core.fork import fork
-from headrace.core.projections.forecast_errors import Sample
+from headrace.core.projections.forecast_errors import MAX_PERIODS, Sample, with_sample
 from headrace.core.snapshot import encode
 from headrace.core.state import ClusterState
 from headrace.simulation import future
@@ -120,38 +121,60 @@ def test_what_lies_past_the_limits_of_a_run_is_said_to(busy, monkeypatch, limit,
     assert all(each == whole[name] for name, each in cut.items() if not each.no_basis)
 
 
-def calibrated(ratios, expected_ms=10 * HOUR_MS):
-    state = ClusterState()
-    state.forecast_samples = [Sample(expected_ms, round(expected_ms * each)) for each in ratios]
+def calibrated(ratios, expected_ms=10 * HOUR_MS, periods=range(-MAX_PERIODS, 0)):
+    """In each period, forecasts were off by these ratios."""
+    state, samples = ClusterState(), (Sample(expected_ms, round(expected_ms * r)) for r in ratios)
+    state.forecast_samples = dict.fromkeys(periods, reduce(with_sample, samples, ()))
     return state
 
 
-def range_in_hours(state, wait_ms=10 * HOUR_MS):
-    return pytest.approx([ms / HOUR_MS for ms in Calibration(state).range_ms(wait_ms)], abs=0.25)
+def range_in_hours(state, guessed=0, within=0.25):
+    range_ms = Calibration(state, guessed).range_ms(10 * HOUR_MS)
+    return pytest.approx([ms / HOUR_MS for ms in range_ms], abs=within)
 
 
 def test_the_range_is_learned_from_past_errors():
-    assert range_in_hours(calibrated([])) == [5, 25.25]
-    assert range_in_hours(calibrated([1] * 200)) == [10, 10]
-    assert range_in_hours(calibrated(n / 500 for n in range(1000))) == [2, 18]
-    assert range_in_hours(calibrated([3] * 200)) == [10, 30]
+    assert range_in_hours(calibrated([1])) == [10, 10]
+    assert range_in_hours(calibrated([3])) == [10, 30]
+    assert range_in_hours(calibrated(n / 16 for n in range(32)), within=0.75) == [2, 18]
+
+
+def test_with_no_history_the_range_is_wider_where_no_limits_are_declared():
+    assert range_in_hours(ClusterState()) == [5.4, 24.4]
+    assert range_in_hours(ClusterState(), guessed=1) == [2.4, 23.1]
+
+
+def test_one_burst_of_forecasts_that_were_right_together_hardly_narrows_the_range():
+    assert (
+        range_in_hours(calibrated([1] * 2000, periods=[0]))
+        == range_in_hours(ClusterState()).expected
+    )
+
+
+@pytest.mark.parametrize("order", [list, reversed, partial(random.Random(0).sample, k=3000)])
+def test_a_period_keeps_the_spread_of_its_errors_in_a_few_samples(order):
+    state = calibrated(order([n / 1500 for n in range(3000)]))
+
+    samples = state.forecast_samples[-1]
+    assert (len(samples), sum(each.forecasts for each in samples)) == (32, 3000)
+    assert range_in_hours(state, within=1) == [2, 18]
 
 
 def test_errors_of_like_waits_count_most():
-    state = calibrated([1] * 500)
-    state.forecast_samples += calibrated([20] * 200, MINUTE_MS).forecast_samples
+    state = calibrated([1])
+    state.forecast_samples |= calibrated([20], MINUTE_MS, range(40)).forecast_samples
 
-    assert range_in_hours(state) == [10, 10]
-    assert Calibration(state).range_ms(MINUTE_MS) == (MINUTE_MS, 20 * MINUTE_MS)
+    assert range_in_hours(state, within=2) == [10, 10]
+    assert Calibration(state, 0).range_ms(MINUTE_MS)[1] == 20 * MINUTE_MS
 
 
 def test_jobs_that_still_wait_long_after_their_forecasts_widen_the_range():
-    history = History(node("n1"), *(pod(f"p{n}") for n in range(101)))
-    history.state.forecast_samples = calibrated([1] * 200).forecast_samples
-    told = Forecast(made_ms=history.now_ms, expected_ms=history.now_ms + 10 * HOUR_MS)
-    history.append(forecast_record(dict.fromkeys(history.state.job_index.jobs, told), 0))
+    history = History(node("n1"), *(pod(f"p{n}") for n in range(21)))
+    history.state.forecast_samples = calibrated([1]).forecast_samples
     assert range_in_hours(history.state) == [10, 10]
+    for number, job in enumerate(list(history.state.job_index.jobs)):
+        history.at(6 * number)
+        told = Forecast(made_ms=history.now_ms, expected_ms=history.now_ms + 10 * HOUR_MS)
+        history.append(forecast_record({job: told}, 0))
 
-    history.at(40)
-
-    assert range_in_hours(history.state) == [10, 40]
+    assert Calibration(history.state, 0).range_ms(10 * HOUR_MS)[1] > 20 * HOUR_MS

@@ -218,7 +218,7 @@ class Line(Saved):
     buckets: tuple[tuple[int, dict[str, Resources]], ...] | None = None
     usage: tuple[tuple[str, Resources], ...] | None = None
     learner: tuple[SavedLearner, ...] | None = None
-    forecast_samples: tuple[Sample, ...] | None = None
+    forecast_samples: tuple[tuple[int, tuple[Sample, ...]], ...] | None = None
     spending: tuple[Spending, ...] | None = None
     chosen_nodes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
     digest: tuple[tuple[str, int], ...] | None = None
@@ -290,7 +290,7 @@ def _sections(state: ClusterState) -> Iterator[tuple[str, Iterable[object]]]:
     yield "buckets", ((at, dict(sorted(each.items()))) for at, each in history.buckets.items())
     yield "usage", sorted(history.usage.items())
     yield "learner", filter(None, [state.learner])
-    yield "forecast_samples", state.forecast_samples
+    yield "forecast_samples", state.forecast_samples.items()
     yield "spending", [state.spending.in_order()] if state.chain.format >= 2 else ()
     yield "chosen_nodes", state.chosen_nodes.items()
     yield "digest", state.digest.hashes() if state.chain.format < 2 else ()
@@ -412,7 +412,7 @@ def _restore_tallies(state: ClusterState, line: Line) -> None:
         state.learner = Learner(**vars(saved))
     for spending in line.spending or ():
         state.spending = spending
-    state.forecast_samples += line.forecast_samples or ()
+    state.forecast_samples.update(line.forecast_samples or ())
     state.chosen_nodes = {**state.chosen_nodes, **dict(line.chosen_nodes or ())}
     for name, part in line.digest or ():
         state.digest.put_hash(name, part)

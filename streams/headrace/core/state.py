@@ -49,7 +49,7 @@ class ClusterState(Ledger):
         self.spending = Spending()
         self.eviction_loops = EvictionLoops()
         self.learner: Learner | None = None
-        self.forecast_samples: list[forecast_errors.Sample] = []
+        self.forecast_samples: forecast_errors.ByPeriod = {}
         self.chosen_nodes: Choices = {}
         """Replaced, and never changed, since `reservations` is cached by it."""
         self.unreported: dict[str, PodState] = {}

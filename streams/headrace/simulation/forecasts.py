@@ -46,12 +46,13 @@ def forecast(
     jobs = [only] if only else [*positions, *state.job_index.nominated.values()]
     waiting = {job: list(waiting_pods(job)) for job in jobs}
     hopeless = set(_hopeless(state, waiting))
-    calibration = Calibration(state)
+    learned_ms = {} if limits_alone else _learned_ms(state)
+    calibration = Calibration(state, _guessed_share(state, learned_ms))
     if resubmits is None:
         resubmits = state.chain.informer.owner == OWNER
     awaited = [pod.key for pods in waiting.values() for pod in pods if pod not in hopeless]
     soonest_ms = _soonest_ms(state, awaited)
-    run = ForwardRun(state, {} if limits_alone else _learned_ms(state), resubmits=resubmits)
+    run = ForwardRun(state, learned_ms, resubmits=resubmits)
     run.until_started(awaited)
     blockers = _Blockers(state)
 
@@ -168,6 +169,13 @@ def _learned_ms(state: ClusterState) -> dict[str, int]:
         for name, job in state.job_index.jobs.items()
     )
     return {name: e.quantile_ms(50) for name, e in estimates if e and e.basis == "history"}
+
+
+def _guessed_share(state: ClusterState, learned_ms: dict[str, int]) -> float:
+    """Of the jobs that are expected to end, those with no limit."""
+    jobs = state.job_index.jobs
+    guessed = sum(not jobs[name].limit_ms for name in learned_ms)
+    return guessed and guessed / (guessed + sum(bool(job.limit_ms) for job in jobs.values()))
 
 
 class _Blockers:
