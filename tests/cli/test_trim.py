@@ -141,12 +141,13 @@ def test_a_log_with_nothing_old_enough_is_left_whole(whole, trim):
 
 
 def test_a_snapshot_that_does_not_restore_is_not_trimmed_to(whole, trim):
-    sql("UPDATE snapshot_chunks SET value = 'x' WHERE position > 9")
+    # Each has four chunks: its state, its names, and its runs that have and have not ended.
+    sql("UPDATE snapshot_chunks SET value = 'x' WHERE position > 12")
 
     (result,) = trim("0s", "--json").json["pools"]
 
     assert result["snapshots"] == 2
-    assert sql("SELECT min(position) FROM snapshot_chunks") == [(7,)]
+    assert sql("SELECT min(position) FROM snapshot_chunks") == [(9,)]
 
 
 def test_an_interrupted_trim_goes_on_where_it_stopped(whole, trim, monkeypatch):

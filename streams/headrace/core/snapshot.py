@@ -163,9 +163,12 @@ class SavedJob(Saved):
     updated_at: int
 
 
-_PODS = Table(Saved, SavedPod.model_fields)
-_JOBS = Table(Saved, {n: f for n, f in SavedJob.model_fields.items() if n != "spec"}, {"progress"})
+_PODS = Table("PodTable", Saved, SavedPod.model_fields)
+_JOBS = Table(
+    "JobTable", Saved, {n: f for n, f in SavedJob.model_fields.items() if n != "spec"}, {"progress"}
+)
 _SPECS = Table(
+    "SpecTable",
     Saved,
     {
         each.name: FieldInfo(

@@ -25,7 +25,11 @@ _SCALARS = frozenset((str, int, bool, type(None)))
 
 class Table:
     def __init__(
-        self, base: type[Model], fields: Mapping[str, FieldInfo], mutable: Collection[str] = ()
+        self,
+        title: str,
+        base: type[Model],
+        fields: Mapping[str, FieldInfo],
+        mutable: Collection[str] = (),
     ) -> None:
         """Rows never share a value of a field that is `mutable`."""
         self._fields, self._mutable = fields, mutable
@@ -34,7 +38,7 @@ class Table:
             name: (tuple[list[field.annotation], list[int]] | None, None)  # type: ignore[name-defined]
             for name, field in fields.items()
         }
-        self.model: type[Model] = create_model("Table", __base__=base, rows=(int, ...), **columns)
+        self.model: type[Model] = create_model(title, __base__=base, rows=(int, ...), **columns)
 
     def columns_of(self, rows: Iterable[object]) -> dict[str, Sequence[Any]]:
         return dict(zip(self._fields, zip(*map(self._values_of, rows), strict=True), strict=True))

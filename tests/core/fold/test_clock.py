@@ -6,6 +6,7 @@ import pytest
 
 from headrace.core.ledger.fold import fold
 from headrace.core.snapshot import Line, encode, restore
+from headrace.core.snapshot_tables import unpack
 from headrace.core.state import ClusterState
 from headrace_schemas import EventBatch
 from tests.core.fold.stories import START_MS, append, cluster, node, pod, tick, tracked
@@ -42,6 +43,11 @@ TIMES = {
     # A step drops it, since the reservations and budgets that it rests on keep to the calendar.
     "Forecast": ("", "earliest_ms expected_ms latest_ms made_ms"),
 }
+TIMES |= {
+    "JobTable": TIMES["SavedJob"],
+    "PodTable": TIMES["SavedPod"],
+    "SpecTable": TIMES["JobSpec"],
+}
 AS_LOGGED = {"Pod", "PodGroup", "Policy", "Queue", "Wishes", "Workload"}
 
 
@@ -60,12 +66,14 @@ def test_every_time_in_a_snapshot_is_accounted_for():
 def log_times(value, name=""):
     if isinstance(value, dict):
         for key, each in value.items():
-            if key not in ("objects", "spec", "created_ms", "lags", "forecast"):
-                yield from log_times(each, key)
+            if key not in ("objects", "specs", "created_ms", "lags", "forecast", "rows"):
+                yield from log_times(
+                    [*unpack(each, value["rows"])] if "rows" in value else each, key
+                )
     elif isinstance(value, list):
         for each in value:
             yield from log_times(each, name)
-    elif name.endswith("_ms") and value >= START_MS:
+    elif name.endswith("_ms") and (value or 0) >= START_MS:
         yield name, value
 
 
