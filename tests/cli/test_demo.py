@@ -119,7 +119,7 @@ def test_its_jobs_succeed_and_the_one_that_no_card_can_hold_asks_for_a_gpu(headr
     jobs = {job["name"]: job for job in open_log("demo.db").jobs(all=True)}
 
     assert jobs["research/pretrain-0"]["outcome"] == "succeeded"
-    assert jobs["speech/distill"]["outcome"] == "succeeded"
+    assert jobs["speech/train1-0"]["outcome"] == "succeeded"
     assert "deleted" not in {job["outcome"] for job in jobs.values()}
     translate = jobs["serving/translate-0"]
     assert (translate["status"], translate["gpus"], translate["gpu_hours"]) == ("waiting", 1, 0)

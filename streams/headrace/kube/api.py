@@ -170,7 +170,7 @@ class Api:
                 self.liveness.note_answer()
                 yield _decode(line)
 
-        query = {"watch": 1, "timeoutSeconds": seconds} | query
+        query = {"watch": 1, **query, "timeoutSeconds": seconds}
         silence_s = seconds + WATCH_OVERRUN_S
         limit = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=silence_s)
         with _translated():

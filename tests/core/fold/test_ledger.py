@@ -32,11 +32,11 @@ def test_a_ledger_without_projections_has_the_allocators_digest(kind):
 @pytest.mark.parametrize(
     ("stored", "altered"),
     [
-        (b'"queue":"default","subgroup"', b'"queue":"other","subgroup"'),
+        (b'"queue":[["default"]', b'"queue":[["other"]'),
         (b"[0],1000,1000,", b"[0],1000,500,"),
         (b'"cpu":1000', b'"cpu":2000'),
         (b'"cpu":64000', b'"cpu":63000'),
-        (b'"evicted":false', b'"evicted":true'),
+        (b'"evicted":[[false]', b'"evicted":[[true]'),
         (b'"now_ms":17', b'"now_ms":18'),
     ],
 )

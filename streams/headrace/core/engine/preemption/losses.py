@@ -62,15 +62,15 @@ class Losses:
                     victims.take(pod)
         # A queue's last loss may be any of them, and the latest is the quickest to try.
         latest = {job: self._latest(job) for job in jobs}
-        if self._are_allowed(latest):
-            return True
+        if self._rules_allow(latest):
+            return self._budgets_allow(latest)
         has_others = any(len(latest.get(job, ())) < len(its) for job, its in victims.by_job.items())
         return (has_others or len(victims.by_job) > len(jobs)) and self.all_allowed()
 
     def all_allowed(self) -> bool:
         by_job = {job: pods.values() for job, pods in self._victims.by_job.items() if pods}
         self._cycle.effort += POD_EFFORT * len(by_job)
-        return self._are_allowed(by_job)
+        return self._rules_allow(by_job) and self._budgets_allow(by_job)
 
     def _latest(self, job: Job) -> Collection[Victim]:
         victims = self._victims.by_job[job].values()
@@ -78,9 +78,8 @@ class Losses:
             return victims
         return list(islice(reversed(victims), MAX_REJUDGED_VICTIMS))
 
-    def _are_allowed(self, by_job: Mapping[Job, Collection[Victim]]) -> bool:
-        """Whether these losses, on top of all others, are within the rules and budgets."""
-        disruptions = self._cycle.disruptions
+    def _rules_allow(self, by_job: Mapping[Job, Collection[Victim]]) -> bool:
+        """These losses, on top of all others."""
         losses: dict[Rule, list[Loss]] = {rule: [] for rule in self._rules.rules}
         for job, victims in by_job.items():
             if found := self._rules.queue_rule(job):
@@ -88,6 +87,10 @@ class Losses:
         for rule, its in losses.items():
             if (rule.max_jobs and self._jobs_under(rule) > rule.max_jobs) or not rule.allows(its):
                 return False
+        return True
+
+    def _budgets_allow(self, by_job: Mapping[Job, Collection[Victim]]) -> bool:
+        disruptions = self._cycle.disruptions
         for victim in (each for victims in by_job.values() for each in victims):
             if victim.running and disruptions.is_breached(victim.pod):
                 self.note(disruptions.objection(victim.pod))
