@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -39,6 +40,17 @@ def pytest_sessionstart() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The servers that are written in Go trade memory for CPU.
     os.environ.setdefault("GOGC", "400")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Idle servers cost CPU, so their files come last. So do small files, to end all at once."""
+    sizes = Counter(item.path for item in items)
+    served = {
+        item.path
+        for item in items
+        if {"broker", "_shared_plane"} & {*item.fixturenames} or "kafka" in item.name
+    }
+    items.sort(key=lambda item: (item.path in served, -sizes[item.path], item.path))
 
 
 def pytest_collection_finish() -> None:

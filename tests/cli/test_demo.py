@@ -9,6 +9,13 @@ import pytest
 from headrace import open_log
 from headrace.simulation import demo as demo_story
 from tests.cli.inputs import write
+from tests.docs.pages import DEMO_END_MS
+
+
+@pytest.fixture(autouse=True)
+def _in_the_middle_of_a_month(monkeypatch):
+    """A new month would renew the budgets, and the day would go otherwise."""
+    monkeypatch.setattr("headrace.cli.commands.demo.now_ms", lambda: DEMO_END_MS)
 
 
 def test_commands_that_it_suggests_all_work(headrace):

@@ -51,7 +51,7 @@ def faults(case, prefix, pods, claims):
         reserved = {found["metadata"]["uid"] in dra.consumers(claim) for claim in mine}
         is_astray = host and host not in [prefix + each for each in want.get("nodes", [])]
         if want and ((want["outcome"] == "bind") != bool(host) or ("nodes" in want and is_astray)):
-            yield f"{name} is on {host}"
+            yield f"{name} is on {host}: {found['status'].get('conditions')}"
         if devices not in want.get("devices", [devices]) or config != want.get("config", config):
             yield f"{name} has {devices} and {config}"
         if reserved - {bool(host or "devices" in want)} or not found["status"].get("conditions"):
@@ -72,7 +72,8 @@ async def test_every_case_ends_as_under_kube_scheduler(api, all_roles):
 
     def is_settled():
         said = [each["status"].get("conditions") for each in api.list("Pod")]
-        return all(said) and "have not met its selectors yet" not in str(said)
+        passing = ("have not met its selectors yet", "has not finished listing it")
+        return all(said) and not any(each in str(said) for each in passing)
 
     async with background(all_roles()):
         await soon(is_settled, 180)
@@ -154,6 +155,7 @@ def test_a_gang_with_gpus_and_channels_reclaims_its_quota(
             assert [node_of(api, each) for each in gang] == [None, None]
             api.delete("Pod", name)
         eventually(lambda: all(node_of(api, name) for name in gang))
+        eventually(lambda: "speech" in table(kafka_url, "queues"))
         eventually(lambda: table(kafka_url, "queues")["speech"]["allocated"]["gpu"] == 4)
         stop_cleanly(*processes)
 

@@ -32,7 +32,7 @@ def test_a_ledger_without_projections_has_the_allocators_digest(kind):
 @pytest.mark.parametrize(
     ("stored", "altered"),
     [
-        (b'"queue":[["default"]', b'"queue":[["other"]'),
+        (b'"queue":[["default",null]', b'"queue":[["other",null]'),
         (b"[0],1000,1000,", b"[0],1000,500,"),
         (b'"cpu":1000', b'"cpu":2000'),
         (b'"cpu":64000', b'"cpu":63000'),

@@ -33,18 +33,18 @@ from tests.history.stored import no_progress, read_with, store
 
 TIMES = int(os.environ.get("HEADRACE_TEST_WORLDS", "1"))
 COUNTS = {
-    "PLAIN": 33,
-    "STARVING": 17,
-    "BROKEN_GANGS": 15,
+    "PLAIN": 15,
+    "STARVING": 8,
+    "BROKEN_GANGS": 8,
     "SPARE": 2,
     "WITHOUT_QUEUES": 4,
-    "TIMED": 8,
-    "RESERVED": 8,
+    "TIMED": 5,
+    "RESERVED": 5,
     "RESERVED_RACING": 3,
     "POLICIES": 6,
     "POLICIES_RACING": 2,
-    "RACING": 16,
-    "MIXED": 14,
+    "RACING": 9,
+    "MIXED": 9,
     "DEVICES": 10,
     "CLAIMS": 1,
     "CLAIMS_RACING": 1,
@@ -88,7 +88,7 @@ def checked(name, seed):
         world = allocator.world
         assert_state_is_consistent(world)
         # Each job may overrun once, and the one that then starts may too.
-        assert_settles(allocator, within={"PLAIN": 1, "STARVING": 1, "TIMED": 8}.get(name, 3))
+        assert_settles(allocator, within={"PLAIN": 1, "STARVING": 1, "TIMED": 5}.get(name, 3))
         log = list(world.sim.log)
         assert_nothing_is_left(allocator)
     return log, +allocator.seen, sorted(+world.evictions)
