@@ -19,7 +19,6 @@ from headrace.cli.main import collect_seldom
 from headrace.core.engine.decide import decide
 from headrace.core.engine.demand import queue_tree
 from headrace.kube.objects.pod_groups import KAI
-from headrace.log.interface import Message
 from headrace.simulation.cluster import Simulation
 from headrace.simulation.objects import gpu_queue
 from headrace_schemas import Card, GpuRequest, Needs, Node, Pod, Policy
@@ -84,8 +83,7 @@ def measure(nodes: int, gang_gpus: int, pod_gpus: int, seed: int) -> Timing:
     decision = decide(simulation.state)
     decided = time.process_time()
     assert decision is not None
-    message = Message.of(decision)
-    commands = simulation.append(message).commands
+    commands = simulation.append_decision(decision).commands
     folded = time.process_time()
     evicted = sum(isinstance(command, EvictPod) for command in commands)
     held = (
@@ -94,7 +92,7 @@ def measure(nodes: int, gang_gpus: int, pod_gpus: int, seed: int) -> Timing:
     )
     if not evicted == held == gang_gpus:
         raise SystemExit(f"{evicted} evicted and {held} GPUs held, for a gang of {gang_gpus}")
-    return Timing(decided - started, folded - decided, len(message.value))
+    return Timing(decided - started, folded - decided, len(decision.encode()))
 
 
 def one_gang(nodes: int, gang_gpus: int, pod_gpus: int, rounds: int) -> None:
@@ -137,7 +135,7 @@ def many_jobs(nodes: int) -> None:
         spent_s.append(time.process_time() - started)
         if decision is None:
             break
-        commands = simulation.append(Message.of(decision)).commands
+        commands = simulation.append_decision(decision).commands
         evicted += sum(isinstance(command, EvictPod) for command in commands)
         if len(spent_s) % DECISIONS_PER_LINE == 1:
             print(f"  decision {len(spent_s)}: {spent_s[-1]:.2f} s, {evicted:,} gone", flush=True)
