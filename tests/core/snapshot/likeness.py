@@ -17,6 +17,7 @@ NOT_KEPT = {
     "Allocations": {"rows", "changed_nodes", "described_nodes", "_spare_rows"},
     "QuotaCharges": {"revision", "_estimates"},
     "NodeState": {"row", "available_in", "dra"},
+    "Catalog": {"layouts"},
     "Inventory": {"cache"},
     "Claims": {"_standings"},
 }

@@ -64,6 +64,8 @@ class Catalog:
         """When each last changed. Evictions decided since are not in its status yet."""
         self.progressed: dict[str, dict[str, Workload]] = {}
         """By the UID of a JobSet, those of its Jobs that have pods that succeeded."""
+        self.layouts: dict[int, Any] = {}
+        """A cache, which any change of an object empties."""
 
     def put(self, item: AnyObject) -> AnyObject | None:
         """Return the object that it replaces."""
@@ -84,6 +86,7 @@ class Catalog:
         return item
 
     def _unindex(self, item: AnyObject | None) -> None:
+        self.layouts.clear()
         if isinstance(item, Workload) and item.succeeded and item.part and item.owner:
             del self.progressed[item.owner.uid][item.key]
             if not self.progressed[item.owner.uid]:

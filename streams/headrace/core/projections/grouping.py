@@ -1,6 +1,7 @@
 """Which job a pod belongs to: the PodGroup that it names, its owner's gang, or one of its own."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from headrace.core.ledger.ledger import Catalog
 from headrace.core.ledger.pods import PodState
@@ -9,9 +10,8 @@ from headrace.core.projections.jobs import (
     NON_PREEMPTIBLE_PRIORITY,
     Job,
     JobSpec,
-    Part,
-    TopologyConstraint,
 )
+from headrace.core.projections.layouts import LayoutError, lay_out
 from headrace.core.projections.next_jobs import next_job_for
 from headrace.core.projections.queue_policies import BARRED, policies_over, refusal
 from headrace_schemas.decisions import Reason, Verdict
@@ -20,7 +20,6 @@ from headrace_schemas.groups import (
     Gang,
     Owner,
     PodGroup,
-    TopologyRule,
     Wishes,
     Workload,
 )
@@ -42,8 +41,6 @@ _ELASTIC = Gang()
 
 Source = tuple[str, str]
 """The collection and key of an object that was looked for, whether or not it was there."""
-
-MAX_SUBGROUP_DEPTH = 16
 
 KAI_GROUPS = "PodGroup.scheduling.run.ai"
 # The collection of a source that is one of those, but that no pod has to wait for.
@@ -297,7 +294,7 @@ class Grouping:
     def _laid_out(
         self, spec: JobSpec, source: Collected | None, minimum: int, shape: PodGroup | Gang
     ) -> JobSpec:
-        rules = [self._wishes.topology, *(each.topology for each in shape.subgroups)]
+        rules = chain([self._wishes.topology], (each.topology for each in shape.subgroups))
         self._needs_topology = any(rule and rule.topology for rule in rules)
         if source and source.problem:
             named = f'{source.source.partition(".")[0]} "{source.key}"'
@@ -394,54 +391,3 @@ def _handed_down(pod: PodState) -> Wishes:
         priority_class=said.priority_class if PRIORITY_CLASS_LABEL in pod.labels else None,
         preemptible=said.preemptible,
     )
-
-
-class LayoutError(Exception):
-    """The job cannot be laid out as it asks."""
-
-
-def lay_out(
-    catalog: Catalog, minimum: int, shape: PodGroup | Gang, rule: TopologyRule | None
-) -> Part:
-    if not (subgroups := shape.subgroups):
-        return Part("", max(minimum, 1), _topology_constraint(catalog, rule))
-
-    def children(parent: str | None, depth: int) -> tuple[Part, ...]:
-        found = sorted((each for each in subgroups if each.parent == parent), key=lambda s: s.name)
-        if found and depth > MAX_SUBGROUP_DEPTH:
-            raise LayoutError(f"its subgroups nest deeper than the limit of {MAX_SUBGROUP_DEPTH}")
-        return tuple(
-            Part(
-                each.name,
-                each.min_member,
-                _topology_constraint(catalog, each.topology),
-                children(each.name, depth + 1),
-                each.min_subgroups,
-            )
-            for each in found
-        )
-
-    # A job that needs none of its subgroups still starts with one.
-    needed = None if shape.min_subgroups is None else max(shape.min_subgroups, 1)
-    return Part("", max(minimum, 1), _topology_constraint(catalog, rule), children(None, 1), needed)
-
-
-def _topology_constraint(catalog: Catalog, rule: TopologyRule | None) -> TopologyConstraint | None:
-    if rule is None:
-        return None
-    if rule.required and not rule.topology:
-        return TopologyConstraint((rule.required,), 1, 1)
-    topology = catalog.topologies.get(rule.topology)
-    if topology is None:
-        raise LayoutError(f'Topology "{rule.topology}" does not exist')
-
-    def depth(level: str | None) -> int:
-        level = (topology.aliases or {}).get(level or "", level)
-        if level is not None and level not in topology.levels:
-            raise LayoutError(f'Topology "{topology.name}" has no level {level}')
-        return 0 if level is None else topology.levels.index(level) + 1
-
-    required, preferred = depth(rule.required), depth(rule.preferred)
-    if not (required or preferred):
-        return None
-    return TopologyConstraint(topology.levels, required, max(required, preferred))
