@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError
 from headrace.history import moments
 from headrace.history.audit import listings
 from headrace.history.explain.explanation import explain
-from headrace.history.reports.jobs import job_rows, workload_rows
+from headrace.history.reports.jobs import JobListing, list_jobs, workload_rows
 from headrace.history.reports.pool_runs import PoolRuns, read_runs, refuse_unknown_queues
 from headrace.history.reports.usage import LABEL, Filter, check_columns, usage_rows
 from headrace.history.state_diff import state_document
@@ -80,21 +80,28 @@ class LogReader:
 
         `name` is `namespace/name` of a job or a workload, whose row sums up its pods.
         """
+        with collecting_seldom():
+            return list(self.job_listing(name, all, queue, namespace, since).rows())
+
+    def job_listing(
+        self, name: str | None, has_all: bool, queue: Names, namespace: Names, since: When
+    ) -> JobListing:
+        """What `jobs` and the command make their rows from."""
         chosen = Filter(_names(queue), _names(namespace))
 
-        async def rows(log: Log) -> list[Row]:
+        async def listing(log: Log) -> JobListing:
             pools = await self._runs(log, chosen)
             if name is None:
                 since_ms = await self._time_ms(log, pools, since, "since")
-                with_ended = all or since is not None
-                return job_rows(pools, chosen, with_ended=with_ended, since_ms=since_ms)
+                with_ended = has_all or since is not None
+                return list_jobs(pools, chosen, with_ended=with_ended, since_ms=since_ms)
             if not (found := workload_rows(pools, name, chosen)):
                 raise HeadraceError(
                     f"the log has no job or workload {quote(name)}", "Give it as NAMESPACE/NAME."
                 )
-            return found
+            return JobListing(found)
 
-        return self._read(rows)
+        return self._read(listing)
 
     def usage(
         self,
@@ -199,7 +206,7 @@ class LogReader:
             async with opening.open_log(self._address) as log:
                 return await work(log)
 
-        with _without_collection():
+        with collecting_seldom():
             try:
                 asyncio.get_running_loop()
             except RuntimeError:
@@ -243,10 +250,10 @@ def _names(given: Names) -> frozenset[str]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def collecting_seldom() -> Iterator[None]:
     """Looking for garbage among a long history's rows would take longer than making them."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(3_000_000)
     try:
         yield
     finally:

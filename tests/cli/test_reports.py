@@ -108,6 +108,29 @@ def test_all_adds_those_that_ended_and_how(headrace):
     assert {j["started"]: j["wait_s"] for j in jobs}[None] == HOUR_S
 
 
+def test_a_long_table_shows_the_last_to_end_and_counts_the_rest(headrace, monkeypatch):
+    ended = [row for row in headrace("jobs", *LOG, "--all", "--json").json["jobs"] if row["ended"]]
+    monkeypatch.setattr("headrace.cli.views.reports.MAX_ROWS_SHOWN", 1)
+
+    table = headrace("jobs", *LOG, "--all").out.partition("Ended\n")[2]
+
+    assert [row["name"] for row in ended if f"{row['name']} " in table] == [ended[-1]["name"]]
+    assert f"{len(ended) - 1} more are ended" in table
+
+
+@pytest.mark.parametrize("form", ["--json", "--csv"])
+def test_output_in_many_blocks_is_the_same(headrace, monkeypatch, form):
+    def rows():
+        printed = headrace("jobs", *LOG, "--all", form)
+        return printed.json["jobs"] if form == "--json" else printed.out.splitlines()
+
+    whole = rows()
+    monkeypatch.setattr("headrace.cli.terminal.BLOCK_ROWS", 2)
+
+    assert rows() == whole
+    assert len(whole) > 4
+
+
 def test_an_evicted_gang_waits_from_when_its_new_pods_were_made(headrace):
     world = Cluster(manifests.node("n1", 2), sharing.queue("q"))
     world.job("gang", "q", pending(2), minimum=2)

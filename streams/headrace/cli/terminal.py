@@ -9,7 +9,9 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import typer
 from rich import box
@@ -29,6 +31,8 @@ Cell = str | Text | Table
 OnProgress = Callable[[int, int], None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+BLOCK_ROWS = 1000
+_Row = TypeVar("_Row")
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -139,13 +143,24 @@ def csv_line(cells: Iterable[str]) -> str:
     return line.getvalue()
 
 
-def csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
-    """As `csv_line`, for many rows, whose numbers stay numbers. None is an empty cell."""
+def blocks_of(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    """Long output is made and written by blocks, which is quick and takes little memory."""
+    rest = iter(rows)
+    return iter(lambda: list(islice(rest, BLOCK_ROWS)), [])
+
+
+def csv_lines(rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    """As `csv_line`, in blocks of lines. Numbers stay numbers, and None is an empty cell."""
     lines: list[str] = []
     writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="")
-    for row in rows:
-        writer.writerow([as_text(inert(c)) if isinstance(c, str) else c for c in row])
-        yield lines.pop()
+    for block in blocks_of(rows):
+        # Most of the texts come many times.
+        texts = {c: as_text(inert(c)) for c in {*chain(*block)} if isinstance(c, str)}
+        if any(cell != text for cell, text in texts.items()):
+            block = [[texts.get(cell, cell) for cell in row] for row in block]
+        writer.writerows(block)
+        yield "\n".join(lines)
+        lines.clear()
 
 
 def log_to_stderr(form: str = "text", *, verbose: bool = False) -> None:

@@ -12,6 +12,7 @@ import orjson
 from headrace.core.ledger.pods import PodState
 from headrace.core.projections.grouping import MAX_OWNER_DEPTH
 from headrace.core.projections.jobs import JobSpec
+from headrace.core.snapshot_tables import pack, unpack
 from headrace.core.state import ClusterState
 from headrace_schemas.devices import WHOLE_CARD_MILLI
 from headrace_schemas.groups import Workload
@@ -26,7 +27,7 @@ Labels = dict[str, str]
 
 
 class PodRun(NamedTuple):
-    """Snapshots store these as lists, so a new field goes last and has a default."""
+    """Snapshots store their fields by position, so a new field goes last and has a default."""
 
     pod: str
     uid: str
@@ -202,15 +203,17 @@ def order(run: PodRun) -> tuple[int, str, int]:
 
 
 def encode_ended(ended: list[tuple[PodRun, Labels]]) -> bytes:
-    """The labels have a line of their own, since most reports can do without them."""
-    runs, labels = [tuple(run) for run, _ in ended], [labels for _, labels in ended]
-    return orjson.dumps(runs) + b"\n" + orjson.dumps(labels)
+    """By column. The labels have a line of their own, since most reports can do without them."""
+    columns = [pack(column) for column in zip(*(run for run, _ in ended), strict=True)]
+    labels = pack([labels for _, labels in ended])
+    return orjson.dumps((len(ended), columns)) + b"\n" + orjson.dumps(labels)
 
 
 def decode_ended(stored: bytes, *, with_labels: bool) -> list[tuple[PodRun, Labels]]:
     first, _, second = stored.partition(b"\n")
-    runs, none = [PodRun(*fields) for fields in orjson.loads(first)], Labels()
-    labels = orjson.loads(second) if with_labels else [none] * len(runs)
+    count, columns = orjson.loads(first)
+    runs = map(PodRun, *(unpack(column, count) for column in columns)) if count else ()
+    labels = unpack(orjson.loads(second) if with_labels else ([Labels()], []), count)
     return list(zip(runs, labels, strict=True))
 
 

@@ -1,13 +1,16 @@
 """Jobs and GPU-hours, for people and for programs."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from pydantic_core import to_json
 from rich.table import Column
 
 from headrace.cli.terminal import (
+    blocks_of,
     csv_lines,
     length,
     print_bytes,
@@ -23,15 +26,24 @@ MAX_ROWS_SHOWN = 500
 Row = dict[str, Any]
 
 
-def print_rows(name: str, rows: list[Row]) -> None:
-    print_bytes([to_json({name: rows}, ensure_ascii=True)])
+def print_rows(name: str, rows: Iterable[Row]) -> None:
+    """One JSON document, with a line for each block of rows."""
+
+    def lines() -> Iterator[bytes]:
+        yield b'{"%s":[' % name.encode()
+        for index, block in enumerate(blocks_of(rows)):
+            yield b"," * (index > 0) + to_json(block, ensure_ascii=True)[1:-1]
+        yield b"]}"
+
+    print_bytes(lines())
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:
-    print_lines(csv_lines([columns, *([row[name] for name in columns] for row in rows)]))
+    print_lines(csv_lines(chain([columns], map(itemgetter(*columns), rows))))
 
 
-def print_jobs(rows: list[Row], *, with_ended: bool) -> None:
+def print_jobs(rows: list[Row], *, with_ended: bool, ended_before: int = 0) -> None:
+    """`ended_before` counts the jobs that ended before these, and have no rows."""
     for whole in (row for row in rows if len(row.get("jobs", ())) > 1):
         counts = Counter(part["outcome"] or part["status"] for part in whole["jobs"])
         parts = ", ".join(f"{count} {what}" for what, count in counts.items())
@@ -52,7 +64,7 @@ def print_jobs(rows: list[Row], *, with_ended: bool) -> None:
         title = "Waiting, in serving order" if status == "waiting" else status.capitalize()
         cells = ([_cell(name, row[name]) for name in columns] for row in shown)
         print_table(title, [_heading(name) for name in columns], cells)
-        if more := len(found) - len(shown):
+        if more := len(found) - len(shown) + ended_before * (status == "ended"):
             say(f"{more:,} more are {status}. Narrow them down, or give --csv.", "yellow")
     if not rows:
         say("No jobs." if with_ended else "No job waits or runs. --all lists those that ended.")

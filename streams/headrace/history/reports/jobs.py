@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.clock import timestamp
 from headrace.core.engine.cycle_state import cost
@@ -34,14 +35,28 @@ _OUTCOMES = {
     "Succeeded": "succeeded",
     "Deleted": "deleted",
 }
-_DAY_S = 86_400
+_HOUR_MS = 3_600_000
+_WITHIN_HOUR = [f":{minute:02}:{second:02}Z" for minute in range(60) for second in range(60)]
 
 
-def job_rows(
+class JobListing(NamedTuple):
+    """A long history's rows take more time and memory than its runs, so they are made on demand."""
+
+    first_rows: list[Row]
+    ended: Sequence[tuple[ClusterState, list[PodRun]]] = ()
+    """Each job's runs. The last to end comes last."""
+
+    def rows(self, left_out: int = 0) -> Iterator[Row]:
+        """Without so many of the first to end."""
+        ended = (_row(state, runs[-1].job, runs) for state, runs in self.ended[left_out:])
+        return chain(self.first_rows, ended)
+
+
+def list_jobs(
     pools: Sequence[PoolRuns], chosen: Filter, *, with_ended: bool, since_ms: int | None = None
-) -> list[Row]:
+) -> JobListing:
     """`since_ms` leaves out the jobs that had ended by then."""
-    waiting, running, ended = list[Row](), list[Row](), list[tuple[int, Row]]()
+    waiting, running, ended = list[Row](), list[Row](), list[tuple[ClusterState, list[PodRun]]]()
     for pool in pools:
         jobs = _by_job(run for run, _ in chosen.select(pool))
         live = {}
@@ -49,7 +64,7 @@ def job_rows(
             if runs[-1].ending is None:
                 live[runs[-1].pod] = runs
             elif with_ended and (since_ms is None or runs[-1].end_ms >= since_ms):
-                ended.append((runs[-1].end_ms, _row(pool.state, runs[-1].job, runs)))
+                ended.append((pool.state, runs))
         rows = {
             pool.state.pods[key].job: _row(pool.state, runs[-1].job, runs)
             for key, runs in live.items()
@@ -57,8 +72,8 @@ def job_rows(
         running += (row for row in rows.values() if row["status"] == "running")
         waiting += _in_serving_order(pool.state, rows)
     running.sort(key=itemgetter("started", "name"))
-    ended.sort(key=itemgetter(0))
-    return [*waiting, *running, *map(itemgetter(1), ended)]
+    ended.sort(key=lambda each: each[1][-1].end_ms)
+    return JobListing([*waiting, *running], ended)
 
 
 def workload_rows(pools: Sequence[PoolRuns], name: str, chosen: Filter) -> list[Row]:
@@ -67,7 +82,8 @@ def workload_rows(pools: Sequence[PoolRuns], name: str, chosen: Filter) -> list[
     for pool in pools:
         if not (runs := [run for run, _ in chosen.select(pool) if is_of_workload(run, name)]):
             continue
-        parts = job_rows([pool._replace(runs=[(run, {}) for run in runs])], chosen, with_ended=True)
+        own = pool._replace(runs=[(run, {}) for run in runs])
+        parts = list(list_jobs([own], chosen, with_ended=True).rows())
         row = _row(pool.state, name, runs) | {"jobs": parts}
         if len(parts) > 1:
             row |= {key: sum(part[key] for part in parts) for key in ("pods", "gpus")}
@@ -182,15 +198,9 @@ def _turns(state: ClusterState) -> dict[Job, None]:
 
 def _time(time_ms: int) -> str:
     """As `timestamp`, which would take longer than all the rest of a row."""
-    day, second = divmod(time_ms // 1000, _DAY_S)
-    return _date(day) + _time_of_day(second)
+    return _hour(time_ms // _HOUR_MS) + _WITHIN_HOUR[time_ms % _HOUR_MS // 1000]
 
 
 @lru_cache(4096)
-def _date(day: int) -> str:
-    return timestamp(day * _DAY_S * 1000).partition("T")[0]
-
-
-@lru_cache(_DAY_S)
-def _time_of_day(second: int) -> str:
-    return f"T{second // 3600:02}:{second // 60 % 60:02}:{second % 60:02}Z"
+def _hour(hour: int) -> str:
+    return timestamp(hour * _HOUR_MS).partition(":")[0]
