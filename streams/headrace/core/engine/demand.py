@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from operator import attrgetter, is_
 
 import numpy as np
 
@@ -82,40 +83,68 @@ class _Feasibility:
 
 
 @dataclass(slots=True)
+class _JudgedQueue:
+    leaf: QueueShares | None
+    sizes: list[int]
+    """Of its classes."""
+    jobs: dict[Job, _Feasibility] = field(default_factory=dict)
+    """The first of each class, in order."""
+    infeasible: Resources | None = None
+
+    def holds_for(self, leaf: QueueShares | None, heads: list[ClassHead], sizes: list[int]) -> bool:
+        # What is left under a policy's limits changes with what runs.
+        is_alike = leaf is self.leaf and sizes == self.sizes and not (leaf and leaf.has_bounds)
+        return is_alike and all(map(is_, heads, map(attrgetter("head"), self.jobs.values())))
+
+
+@dataclass(slots=True)
 class _Cache:
     nodes_mark: tuple[int, bool]
     """With whether costs are keyed by model."""
-    jobs: dict[Job, _Feasibility] = field(default_factory=dict)
+    queues: dict[str, _JudgedQueue] = field(default_factory=dict)
 
 
 def _infeasible_demand(state: ClusterState, tree: QueueTree) -> dict[str, Resources]:
     """By queue. An equivalence class is judged by its first job."""
     mark, cached = (state.allocations.described_nodes.mark, tree.has_models), state.columns.cached
     last: _Cache = cached.pop("feasibility", None) or _Cache(mark)
-    known, empty = last.jobs if last.nodes_mark == mark else {}, cache(partial(EmptyCluster, state))
-    judged = _Cache(mark)
-    by_queue: dict[str, Resources] = {}
-    charges = QuotaHeadroom(state, tree)
+    known, judged = last.queues if last.nodes_mark == mark else {}, _Cache(mark)
+    empty, charges = cache(partial(EmptyCluster, state)), QuotaHeadroom(state, tree)
     for queue, heads in state.job_index.class_heads.by_queue.items():
-        leaf, infeasible = tree.leaf(queue), []
-        bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
-        left = _left_under_policies(state, leaf) if leaf and leaf.has_bounds else None
+        leaf, sizes = tree.leaf(queue), [len(head.job_class) for head in heads]
+        if (before := known.get(queue)) and before.holds_for(leaf, heads, sizes):
+            judged.queues[queue] = before
+            continue
+        now = judged.queues[queue] = _JudgedQueue(leaf, sizes)
         for head in heads:
-            job = (jobs := head.job_class)[0]
-            if (found := known.get(job)) is None or found.head is not head:
+            found = before.jobs.get(head.job_class[0]) if before else None
+            if found is None or found.head is not head:
                 found = _feasibility(state, empty, charges, head)
-            judged.jobs[job] = found
-            if bounds and not within(found.next_cost, bounds[job.spec.preemptible]):
-                infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), len(jobs)))
-            elif found.infeasible is not NOTHING:
-                count = len(jobs) if found.head else _count_alike(state, jobs)
-                infeasible.append(plus(NOTHING, found.infeasible, count))
-            elif left and (beyond := _count_beyond(left, found.next_cost, len(jobs))):
-                infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), beyond))
-        if infeasible:
-            by_queue[queue] = total(infeasible)
+            now.jobs[head.job_class[0]] = found
+        now.infeasible = _infeasible_in(state, leaf, heads, now.jobs)
     cached["feasibility"] = judged
-    return by_queue
+    return {name: each.infeasible for name, each in judged.queues.items() if each.infeasible}
+
+
+def _infeasible_in(
+    state: ClusterState,
+    leaf: QueueShares | None,
+    heads: list[ClassHead],
+    judged: dict[Job, _Feasibility],
+) -> Resources | None:
+    bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
+    left = _left_under_policies(state, leaf) if leaf and leaf.has_bounds else None
+    infeasible = []
+    for head, (job, found) in zip(heads, judged.items(), strict=True):
+        jobs = head.job_class
+        if bounds and not within(found.next_cost, bounds[job.spec.preemptible]):
+            infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), len(jobs)))
+        elif found.infeasible is not NOTHING:
+            count = len(jobs) if found.head else _count_alike(state, jobs)
+            infeasible.append(plus(NOTHING, found.infeasible, count))
+        elif left and (beyond := _count_beyond(left, found.next_cost, len(jobs))):
+            infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), beyond))
+    return total(infeasible) if infeasible else None
 
 
 def _left_under_policies(state: ClusterState, leaf: QueueShares) -> dict[Bound, int]:
