@@ -140,3 +140,8 @@ def implicit_options(
     kafka_config: Annotated[str | None, _KAFKA_CONFIG] = None,
 ) -> None:
     """Commands get these without naming them, since each acts through its callback."""
+
+
+def check_form(json: bool, csv: bool) -> None:
+    if json and csv:
+        raise HeadraceError("--json and --csv are both given", "Drop one of them.")

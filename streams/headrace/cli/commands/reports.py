@@ -8,7 +8,6 @@ from headrace.cli import logs, options
 from headrace.cli.options import MOMENT, option, words
 from headrace.cli.terminal import progress, say
 from headrace.clock import timestamp
-from headrace.errors import HeadraceError
 
 _Queues = Annotated[
     list[str] | None, option("queue", "Only this queue and those below it. Repeatable.", "NAME")
@@ -40,7 +39,7 @@ def jobs(
     from headrace.cli.views.reports import MAX_ROWS_SHOWN, print_csv, print_jobs, print_rows
     from headrace.history.reports.jobs import COLUMNS
 
-    _check_form(json, csv)
+    options.check_form(json, csv)
     with collecting_seldom():
         with progress("Reading") as on_progress:
             listing = (reader := LogReader(log, pool, on_progress)).job_listing(
@@ -83,7 +82,7 @@ def usage(
     from headrace.api import LogReader
     from headrace.cli.views.reports import print_csv, print_rows, print_usage
 
-    _check_form(json, csv)
+    options.check_form(json, csv)
     columns = list(dict.fromkeys(words(by))) or ["queue"]
     with progress("Reading") as on_progress:
         rows = (reader := LogReader(log, pool, on_progress)).usage(
@@ -102,8 +101,3 @@ def usage(
         print_csv([*columns, *path, "gpu_hours", "evicted_gpu_hours"], rows)
     else:
         print_usage(columns, rows)
-
-
-def _check_form(json: bool, csv: bool) -> None:
-    if json and csv:
-        raise HeadraceError("--json and --csv are both given", "Drop one of them.")

@@ -74,8 +74,7 @@ def audit(
         return
     if head is not None:
         raise HeadraceError("--list checks nothing, so it takes no --head", "Drop one of them.")
-    if json and csv:
-        raise HeadraceError("--json and --csv are both given", "Drop one of them.")
+    options.check_form(json, csv)
     selection = Selection(*(frozenset(words(each)) for each in (queue, namespace, node, action)))
     if selection.actions and listing == "gpu-hours":
         raise HeadraceError("GPU-hours do not go by action", "Drop --action.")

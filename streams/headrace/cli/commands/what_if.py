@@ -61,8 +61,7 @@ def what_if(
     from headrace.history.what_if import rerun
     from headrace.history.what_if.node_search import Question
 
-    if json and csv:
-        raise HeadraceError("--json and --csv are both given", "Drop one of them.")
+    options.check_form(json, csv)
     question = Question(more_like or "", in_queue, of, *_parse_target(target), max_nodes)
     if not more_like and question != Question(""):
         raise HeadraceError(

@@ -14,6 +14,7 @@ from headrace.core.engine.demand import queue_tree
 from headrace.core.engine.queue_order import ServingOrder
 from headrace.core.ledger.pods import pod_order
 from headrace.core.ledger.resources import plus
+from headrace.core.projections.job_index import HOUR_MS
 from headrace.core.projections.jobs import Job
 from headrace.core.state import ClusterState
 from headrace.history.reports.pool_runs import PoolRuns, is_of_workload
@@ -35,7 +36,6 @@ _OUTCOMES = {
     "Succeeded": "succeeded",
     "Deleted": "deleted",
 }
-_HOUR_MS = 3_600_000
 _WITHIN_HOUR = [f":{minute:02}:{second:02}Z" for minute in range(60) for second in range(60)]
 
 
@@ -198,9 +198,9 @@ def _turns(state: ClusterState) -> dict[Job, None]:
 
 def _time(time_ms: int) -> str:
     """As `timestamp`, which would take longer than all the rest of a row."""
-    return _hour(time_ms // _HOUR_MS) + _WITHIN_HOUR[time_ms % _HOUR_MS // 1000]
+    return _hour(time_ms // HOUR_MS) + _WITHIN_HOUR[time_ms % HOUR_MS // 1000]
 
 
 @lru_cache(4096)
 def _hour(hour: int) -> str:
-    return timestamp(hour * _HOUR_MS).partition(":")[0]
+    return timestamp(hour * HOUR_MS).partition(":")[0]
