@@ -60,7 +60,8 @@ class Reflector:
         self.watching_since = math.inf
         """Since when one watch has followed another without a break."""
         self._continues_at = math.inf
-        """When the last page came, or the last watch was to end."""
+        """When the last page was asked for, or the last watch was to end."""
+        self._allowed_gap_s = MAX_GAP_S
         self.version = ""
         self.healthy = False
         self.failure: str | None = None
@@ -113,12 +114,14 @@ class Reflector:
     async def _page(self, token: str, size: int = PAGE_SIZE) -> Json:
         if token:
             self._require_no_gap()
-        reply = await self._api.get(self._path, limit=size, **{"continue": token})
+        # Not when it came: a reply can wait, on its way or while we are paused, through a restore.
         self._continues_at = asyncio.get_running_loop().time()
-        return reply.json()
+        return (await self._api.get(self._path, limit=size, **{"continue": token})).json()
 
     def _require_no_gap(self) -> None:
-        if asyncio.get_running_loop().time() > self._continues_at + MAX_GAP_S:
+        if asyncio.get_running_loop().time() > self._continues_at + self._allowed_gap_s:
+            # Or a server that is always slow could never be listed.
+            self._allowed_gap_s *= 2
             raise ApiError("too long has passed to go on from the last version")
 
     async def _list(self) -> None:
@@ -155,7 +158,7 @@ class Reflector:
                 allowWatchBookmarks="true",
             ) as changes:
                 self._require_no_gap()
-                self._continues_at = loop.time() + WATCH_TIMEOUT_S
+                self._continues_at, self._allowed_gap_s = loop.time() + WATCH_TIMEOUT_S, MAX_GAP_S
                 self.watching_since = min(self.watching_since, loop.time())
                 async for change in changes:
                     taken = loop.time()
