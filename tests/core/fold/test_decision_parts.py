@@ -59,6 +59,15 @@ def test_the_parts_add_up_to_the_decision_wherever_it_is_cut(monkeypatch, part_b
     assert (len(evictions(folded)), world.state.chain.parts) == (SIZE, {})
 
 
+def test_its_digest_is_compared_like_any_other(world):
+    decision = decide(world.state).model_copy(update={"state_digest": "0" * 32})
+
+    folded = [world.sim.append(each) for each in decision_messages(decision)]
+
+    assert folded[-1].record.parts
+    assert folded[-1].diverged
+
+
 def test_a_level_1_decision_has_no_parts(world):
     decision = decide(world.state).model_copy(update={"version": 1})
 

@@ -88,7 +88,7 @@ def _apply(ledger: Ledger, record: Record | None, value: bytes) -> Folded:
             if isinstance(whole := chain.admit_decision(record, value), Rejection):
                 return Folded(record, whole)
             # A difference lasts, so the decisions that come straight after their basis suffice.
-            comparable = chain.format >= 2 and record.basis_offset == chain.offset - 1
+            comparable = chain.format >= 2 and record.follows_its_basis(chain.offset)
             diverged = comparable and record.state_digest != ledger.digest.hex()
             return Folded(whole, None, *decisions.apply_decision(ledger, whole), diverged)
         case DecisionPart():
