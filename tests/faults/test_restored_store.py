@@ -8,6 +8,7 @@ import pytest
 from testbed.faults.api_client import SimulatedApi
 from testbed.faults.world import simulate
 from testbed.manifests import node, pod
+from testbed.sharing import member, pod_group
 from tests.faults.stories import events, ranked, story
 
 A100 = {"kai.scheduler/node-pool": "a100"}
@@ -70,6 +71,41 @@ async def test_a_restore_that_breaks_no_watch_of_pods(world, monkeypatch, watche
     await asyncio.sleep(60)
 
     assert "default/new" in world.state().pods
+
+
+@story
+async def test_a_restore_while_a_list_is_on_its_way(world, monkeypatch):
+    send, lists = SimulatedApi._send, count()
+    backup = world.store.back_up()
+    world.create(node("lost"))
+
+    async def restore_behind_it(api, method, path, *others):
+        reply = await send(api, method, path, *others)
+        if path.startswith("/api/v1/nodes?limit=500") and not next(lists):
+            world.restore(backup)
+            move_on(world, 500)
+            await asyncio.sleep(8)
+        return reply
+
+    monkeypatch.setattr(SimulatedApi, "_send", restore_behind_it)
+    world.start_all()
+    await asyncio.sleep(20)
+
+    assert not world.state().nodes
+
+
+@story
+async def test_a_server_that_is_always_slow_is_listed_in_the_end(world, monkeypatch):
+    send = SimulatedApi._send
+
+    async def slowly(api, method, path, *others):
+        await asyncio.sleep(15 if path.startswith("/api/v1/nodes?limit=500") else 0)
+        return await send(api, method, path, *others)
+
+    monkeypatch.setattr(SimulatedApi, "_send", slowly)
+    await begin(world, node("n1"), pod("train"))
+
+    assert world.places() == {"train": "n1"}
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["", "new informer"])
@@ -160,6 +196,26 @@ async def test_a_victim_that_came_back_is_evicted_again(world):
     await asyncio.sleep(45)
 
     assert (world.places(), world.referee.evictions) == ({"high": "n1"}, {"low": 2})
+
+
+@story
+async def test_the_audit_follows_a_victim_whose_deletion_was_undone(world):
+    world.cluster.exit_s = {"a": 30, "b": 30}
+    gang = [member(ranked(name, 1), "low") for name in "ab"]
+    await begin(world, pod_group("low", None, 2), *gang)
+    backup = world.store.back_up()
+    world.create(node("n1", gpus=2))
+    await world.settle()
+    world.create(ranked("high", 9))
+    await asyncio.sleep(5)
+    assert world.referee.evictions == {"a": 1, "b": 1}
+
+    world.restore(backup)
+    world.create(node("n1", gpus=2))
+    await world.settle()
+
+    assert world.places() == {"a": "n1", "b": "n1"}
+    await world.check_logs()
 
 
 @story

@@ -35,7 +35,7 @@ class ObservedEvents:
 
     def enter(self, batch: EventBatch) -> None:
         if batch.seq is not None and "Pod" in self.listed:
-            self._enter_what_was_undone(batch)
+            self._enter_undone_binds(batch)
         for event in batch.events:
             if isinstance(event, events.ObjectUpserted):
                 self.upsert(event.object)
@@ -87,7 +87,7 @@ class ObservedEvents:
             for notice in accounts.reservations.see_next_job(accounts.now.offset, item):
                 self._report.notices.add(notice)
 
-    def _enter_what_was_undone(self, batch: EventBatch) -> None:
+    def _enter_undone_binds(self, batch: EventBatch) -> None:
         """By a restore of etcd. The list must show it, and the fold must find the list younger."""
         accounts, view = self._accounts, self._view
         for event in batch.events:
@@ -98,11 +98,13 @@ class ObservedEvents:
                     if pod and is_bound and not view.assignment(pod.key):
                         pod.unconfirmed_ms = pod.denied = None
                         accounts.place(pod, None)
-                case events.SyncFinished(kind="Pod"):
-                    for pod in accounts.pods.values():
-                        if pod.evicted and not (pod.eviction or pod.terminating):
-                            assignment = view.assignment(pod.key)
-                            accounts.mark_evicted(pod, bool(assignment and assignment.evicted))
+
+    def _revive_victims(self) -> None:
+        """As a list of pods ends: those that it showed alive, if the fold finds it younger."""
+        for pod in self._accounts.pods.values():
+            if pod.evicted and not (pod.eviction or pod.terminating):
+                assignment = self._view.assignment(pod.key)
+                self._accounts.mark_evicted(pod, bool(assignment and assignment.evicted))
 
     def _enter_other(self, event: events.Event) -> None:
         accounts = self._accounts
@@ -123,6 +125,8 @@ class ObservedEvents:
                 self.listed[event.kind].update(event.keys)
             case events.SyncFinished() if event.kind in self.listed:
                 accounts.objects_changed_at = accounts.now.offset
+                if event.kind == "Pod":
+                    self._revive_victims()
                 for key in accounts.collection(event.kind).keys() - self.listed.pop(event.kind):
                     accounts.drop(event.kind, key)
 
