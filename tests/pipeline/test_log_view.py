@@ -47,6 +47,12 @@ def test_it_follows_a_step_at_once(look, state):
     assert look(1, 1 - DAY_S) - (1 - DAY_S) <= 1
 
 
+def test_it_follows_a_step_that_it_reads_after_a_long_pause(look, state):
+    state.stepped_ms = -360_000
+
+    assert look(330, 300 - 360) == 330 - 360
+
+
 def test_it_follows_a_log_that_stays_behind(look):
     times = [look(second, second - 500) for second in range(1000, 1040)]
 

@@ -40,6 +40,7 @@ class LogTimeEstimate:
         """Until the log's time is seen to move, nothing says how long ago it last did."""
         self._logged_ms: int | None = None
         self._source: Hashable = None
+        self._log_id, self._stepped_ms = "", 0
         self._ahead_ms = -math.inf
         self._behind_since_ms = math.inf
 
@@ -48,6 +49,9 @@ class LogTimeEstimate:
         monotonic_ms = time.monotonic() * 1000
         if state.now_ms != self._logged_ms:
             earliest_ms = monotonic_ms if polled_s is None else polled_s * 1000
+            if state.chain.log_id == self._log_id:
+                self._ahead_ms += min(0, state.stepped_ms - self._stepped_ms)
+            self._log_id, self._stepped_ms = state.chain.log_id, state.stepped_ms
             # The old estimate stands if it can: a binder that was paused reads old records late.
             self._ahead_ms = max(self._ahead_ms, state.now_ms - monotonic_ms)
             self._go_back_to(state.now_ms - earliest_ms, state, monotonic_ms)
