@@ -26,6 +26,7 @@ _SHARED = (
     *(Model, Resources, DeviceAllocation, Shapes, Memberships),
 )
 _POD_FIELDS = attrgetter(*(each.name for each in fields(PodState)))
+_JOB_FIELDS = attrgetter(*Job.__slots__)
 _SET_FIELDS = attrgetter(*(each.name for each in fields(PodSet)))
 
 
@@ -81,7 +82,8 @@ class _Copier:
 
     def _job(self, old: Job) -> Job:
         twins, new = self._twins, object.__new__(Job)
-        new.__dict__ = vars(old).copy()
+        for name, value in zip(Job.__slots__, _JOB_FIELDS(old), strict=True):
+            setattr(new, name, value)
         new.pods = {key: twins[pod] for key, pod in old.pods.items()}
         new.live = {key: twins[pod] for key, pod in old.live.items()} if old.live else {}
         new.sets = {name: self._pod_set(pods) for name, pods in old.sets.items()}

@@ -427,7 +427,8 @@ class ClusterState(Ledger):
 
     def _rename(self, job: Job, job_id: str) -> None:
         """Of a lone pod, which keeps all that is known of its past."""
-        pods, past = list(job.pods.values()), vars(job).copy()
+        pods = list(job.pods.values())
+        past = {name: getattr(job, name) for name in Job.__slots__ if name.endswith("_ms")}
         for pod in pods:
             job.remove(pod)
         self._update(job)
@@ -435,7 +436,8 @@ class ClusterState(Ledger):
         self.job_index.jobs[job_id] = job
         for pod in pods:
             job.add(pod)
-        vars(job).update({name: past[name] for name in past if name.endswith("_ms")})
+        for name, value in past.items():
+            setattr(job, name, value)
         self._update(job)
 
     def _respecify(self, job: Job) -> None:

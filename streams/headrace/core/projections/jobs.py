@@ -212,6 +212,16 @@ SetTest = Callable[[PodSet], bool]
 
 
 class Job:
+    # With this many attributes, each job would otherwise have a dict of 1.6 KB.
+    __slots__ = (
+        "allocated", "backfill_for", "bound_milli", "evicting_count", "expected_ms", "failed_nodes",
+        "forecast", "limited_count", "listed_class", "listed_demand", "listed_order", "live",
+        "longest_limit_ms", "metered", "min_children", "nominated_count", "only_set",
+        "past_forecasts", "placed_count", "pods", "progress", "request", "seen_ms", "setback_ms",
+        "sets", "spec", "stale_since_ms", "started_ms", "strays", "unplaced_count", "updated_at",
+        "waiting_since_ms", "was_whole",
+    )  # fmt: skip
+
     def __init__(self, spec: JobSpec, now_ms: int, progress: Progress | None = None) -> None:
         self.pods: dict[str, PodState] = {}
         """The one that was grouped last comes last."""
