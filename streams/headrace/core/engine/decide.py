@@ -7,6 +7,7 @@ are left, and gives the rest their reasons.
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 
 from headrace.core.engine import reservations
 from headrace.core.engine.backfill import Backfill
@@ -112,10 +113,11 @@ def open_cycle(
         cycle.mark_stuck_pods()
         if state.catalog.reservations:
             reservations.prepare(cycle)
-        waits = {job_class[0].waiting_since_ms for job_class in cycle.job_classes.values()}
+        first_jobs = cycle.class_heads.by_first
+        waits = set(map(attrgetter("waiting_since_ms"), first_jobs))
         # Where limits say when nodes will be free, no job has to wait before they are kept.
-        heads = (job_class[0] for job_class in cycle.job_classes.values())
-        has_limits = bool(state.job_index.limited) or any(job.limited_count for job in heads)
+        limits = map(attrgetter("limited_count"), first_jobs)
+        has_limits = bool(state.job_index.limited) or any(limits)
         due_ms = state.now_ms - (0 if has_limits else patience_ms)
         is_due = patience_ms != NEVER and any(ms is not None and ms <= due_ms for ms in waits)
         if is_due or state.catalog.next_jobs:

@@ -35,7 +35,8 @@ MAX_DECISION_BYTES = 576 * 1024
 MAX_GANG_PODS = 16_384
 MAX_VICTIMS = 16_384
 MAX_GANG_BYTES = 64 * 2**20
-# A backlog's first binds start while the rest is still being decided. A gang may pass this.
+# A backlog's first binds start while the rest is still being decided. A gang may pass this. So may
+# a decision whose binds have to wait behind more than these, since larger ones cost less in all.
 MAX_DECISION_BINDS = 500
 
 _HEADER_BYTES = 1024
@@ -102,6 +103,7 @@ class DecisionDraft:
         self.too_large: dict[Job, str] = {}
         """Jobs whose steps no decision could hold, and why."""
         self.is_full = False
+        self._most_binds = max(MAX_DECISION_BINDS, len(ledger.outstanding))
         self._bytes = self._binds = self._partition_bytes = 0
         self._groups: list[_Group] = []
         self._partitions: list[Partition] = []
@@ -128,7 +130,7 @@ class DecisionDraft:
     def spend(self, size_bytes: int, binds: int = 0) -> bool:
         """Take this much if it is there. After one refusal, everything is refused."""
         self._bytes += size_bytes
-        enough_binds = self._binds >= MAX_DECISION_BINDS and binds > 0
+        enough_binds = self._binds >= self._most_binds and binds > 0
         self.is_full |= (enough_binds or not _fits(self._bytes)) and not self.whole_cycle
         self._binds += binds
         return not self.is_full

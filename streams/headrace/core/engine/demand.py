@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from operator import attrgetter, is_
+from itertools import filterfalse
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,12 +71,11 @@ def _set_reserved_nodes_aside(state: ClusterState, tree: QueueTree) -> None:
             queue.reserved = plus(queue.reserved, amounts)
 
 
-@dataclass(slots=True)
-class _Feasibility:
+class _Feasibility(NamedTuple):
     """Of one job."""
 
-    head: ClassHead | None
-    """Made anew whenever the job changes. None if more than the job and the nodes had a say."""
+    is_stable: bool
+    """Nothing but the job and the nodes' own objects had a say."""
     infeasible: Resources
     """The part of its request that the nodes could never hold."""
     next_cost: Resources
@@ -84,67 +84,79 @@ class _Feasibility:
 
 @dataclass(slots=True)
 class _JudgedQueue:
-    leaf: QueueShares | None
-    sizes: list[int]
-    """Of its classes."""
-    jobs: dict[Job, _Feasibility] = field(default_factory=dict)
-    """The first of each class, in order."""
+    """What is known of a queue's classes, so that a cycle looks only at those that changed."""
+
+    leaf: QueueShares | None = None
+    stable: dict[ClassHead, _Feasibility] = field(default_factory=dict)
+    feasible: set[ClassHead] = field(default_factory=set)
+    """Those of them that add nothing to `infeasible`, under that leaf's bounds."""
+    others: list[tuple[ClassHead, int]] | None = None
+    """With their classes' sizes, if `infeasible` holds for as long as these stay."""
     infeasible: Resources | None = None
 
-    def holds_for(self, leaf: QueueShares | None, heads: list[ClassHead], sizes: list[int]) -> bool:
+    def update(
+        self,
+        state: ClusterState,
+        leaf: QueueShares | None,
+        heads: list[ClassHead],
+        judge: Callable[[ClassHead], _Feasibility],
+    ) -> None:
+        if leaf is not self.leaf:
+            self.leaf, self.feasible, self.others = leaf, set(), None
+        if len(self.stable) > 2 * len(heads):
+            self.stable = {head: self.stable[head] for head in heads if head in self.stable}
+            self.feasible.intersection_update(heads)
+        unsure = filterfalse(self.feasible.__contains__, heads)
+        if (others := [(head, len(head.job_class)) for head in unsure]) == self.others:
+            return
+        bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
         # What is left under a policy's limits changes with what runs.
-        is_alike = leaf is self.leaf and sizes == self.sizes and not (leaf and leaf.has_bounds)
-        return is_alike and all(map(is_, heads, map(attrgetter("head"), self.jobs.values())))
-
-
-@dataclass(slots=True)
-class _Cache:
-    nodes_mark: tuple[int, bool]
-    """With whether costs are keyed by model."""
-    queues: dict[str, _JudgedQueue] = field(default_factory=dict)
+        left = _left_under_policies(state, leaf) if leaf and leaf.has_bounds else None
+        parts, holds = [], left is None
+        for head, _ in others:
+            found = self.stable.get(head) or judge(head)
+            if part := _infeasible_of(state, head.job_class, found, bounds, left):
+                parts.append(part)
+            if found.is_stable:
+                self.stable[head] = found
+                if not part and left is None:
+                    self.feasible.add(head)
+            holds &= found.is_stable
+        self.others = [each for each in others if each[0] not in self.feasible] if holds else None
+        self.infeasible = total(parts) if parts else None
 
 
 def _infeasible_demand(state: ClusterState, tree: QueueTree) -> dict[str, Resources]:
     """By queue. An equivalence class is judged by its first job."""
+    # Costs are keyed by model only in a tree that has some.
     mark, cached = (state.allocations.described_nodes.mark, tree.has_models), state.columns.cached
-    last: _Cache = cached.pop("feasibility", None) or _Cache(mark)
-    known, judged = last.queues if last.nodes_mark == mark else {}, _Cache(mark)
-    empty, charges = cache(partial(EmptyCluster, state)), QuotaHeadroom(state, tree)
+    last_mark, known = cached.pop("feasibility", (mark, {}))
+    judged: dict[str, _JudgedQueue] = {}
+    empty = cache(partial(EmptyCluster, state))
+    judge = partial(_feasibility, state, empty, QuotaHeadroom(state, tree))
     for queue, heads in state.job_index.class_heads.by_queue.items():
-        leaf, sizes = tree.leaf(queue), [len(head.job_class) for head in heads]
-        if (before := known.get(queue)) and before.holds_for(leaf, heads, sizes):
-            judged.queues[queue] = before
-            continue
-        now = judged.queues[queue] = _JudgedQueue(leaf, sizes)
-        for head in heads:
-            found = before.jobs.get(head.job_class[0]) if before else None
-            if found is None or found.head is not head:
-                found = _feasibility(state, empty, charges, head)
-            now.jobs[head.job_class[0]] = found
-        now.infeasible = _infeasible_in(state, leaf, heads, now.jobs)
-    cached["feasibility"] = judged
-    return {name: each.infeasible for name, each in judged.queues.items() if each.infeasible}
+        judged[queue] = (last_mark == mark and known.get(queue)) or _JudgedQueue()
+        judged[queue].update(state, tree.leaf(queue), heads, judge)
+    cached["feasibility"] = mark, judged
+    return {name: each.infeasible for name, each in judged.items() if each.infeasible}
 
 
-def _infeasible_in(
+def _infeasible_of(
     state: ClusterState,
-    leaf: QueueShares | None,
-    heads: list[ClassHead],
-    judged: dict[Job, _Feasibility],
+    jobs: EquivalenceClass,
+    found: _Feasibility,
+    bounds: tuple[Resources, Resources] | None,
+    left: dict[Bound, int] | None,
 ) -> Resources | None:
-    bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
-    left = _left_under_policies(state, leaf) if leaf and leaf.has_bounds else None
-    infeasible = []
-    for head, (job, found) in zip(heads, judged.items(), strict=True):
-        jobs = head.job_class
-        if bounds and not within(found.next_cost, bounds[job.spec.preemptible]):
-            infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), len(jobs)))
-        elif found.infeasible is not NOTHING:
-            count = len(jobs) if found.head else _count_alike(state, jobs)
-            infeasible.append(plus(NOTHING, found.infeasible, count))
-        elif left and (beyond := _count_beyond(left, found.next_cost, len(jobs))):
-            infeasible.append(plus(NOTHING, plus(job.request, job.allocated, -1), beyond))
-    return total(infeasible) if infeasible else None
+    job = jobs[0]
+    if bounds and not within(found.next_cost, bounds[job.spec.preemptible]):
+        return plus(NOTHING, plus(job.request, job.allocated, -1), len(jobs))
+    if found.infeasible is not NOTHING:
+        count = len(jobs) if found.is_stable else _count_alike(state, jobs)
+        return plus(NOTHING, found.infeasible, count)
+    if left and (beyond := _count_beyond(left, found.next_cost, len(jobs))):
+        return plus(NOTHING, plus(job.request, job.allocated, -1), beyond)
+    return None
 
 
 def _left_under_policies(state: ClusterState, leaf: QueueShares) -> dict[Bound, int]:
@@ -169,7 +181,7 @@ def _feasibility(
     job = head.job_class[0]
     # Such a job's request is not counted in the first place.
     if job.is_blocked:
-        return _Feasibility(head, NOTHING, NOTHING)
+        return _Feasibility(True, NOTHING, NOTHING)
     pods = [pod for pods in job.sets.values() for pod in pods.pending]
     is_stable = all(pod.shape.depends_on_nodes_alone for pod in pods)
     # The columns of what is free now are there already, and mostly settle it.
@@ -182,11 +194,8 @@ def _feasibility(
     batch = next_batch(state, job) if not any(pod.backoff for pod in pods) else []
     if has_choice and len(batch) < len(pods):
         batch = []
-    return _Feasibility(
-        head if is_stable else None,
-        total(infeasible) if infeasible else NOTHING,
-        charges.least_cost(batch),
-    )
+    never_held = total(infeasible) if infeasible else NOTHING
+    return _Feasibility(is_stable, never_held, charges.least_cost(batch))
 
 
 def _count_alike(state: ClusterState, jobs: EquivalenceClass) -> int:

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from operator import add, attrgetter, sub
-from typing import NamedTuple
 
 from headrace.core.ledger.resources import NOTHING, Resources, Shape, plus, resources_of, tally
 from headrace.core.projections.jobs import BELOW_MINIMUM, ONE_POD, Job, JobOrder, JobSpec
@@ -32,10 +31,15 @@ MAX_GANG_MILLI = 4 * WHOLE_CARD_MILLI
 MAX_PASSED_MS = 5 * 24 * HOUR_MS
 
 _LISTED_ORDER = attrgetter("listed_order")
+_EARLIEST = attrgetter("earliest")
 
 
-class ClassHead(NamedTuple):
-    """What a cycle must know of a class to order it, or to pass it over, without a look at it."""
+@dataclass(slots=True, eq=False)
+class ClassHead:
+    """What a cycle must know of a class to order it, or to pass it over, without a look at it.
+
+    It is made anew whenever the class's first job changes.
+    """
 
     earliest: JobOrder
     """None of its jobs is served before this."""
@@ -59,19 +63,19 @@ class ClassHeads:
         """In order."""
         self.shapes: dict[Shape | None, int] = {}
         """How many have each."""
-        self._by_first: dict[Job, ClassHead] = {}
+        self.by_first: dict[Job, ClassHead] = {}
         for job_class in job_classes:
             self.add(job_class)
 
     def add(self, job_class: EquivalenceClass) -> None:
-        class_head = self._by_first[job_class[0]] = ClassHead.of(job_class)
-        insort(self.by_queue.setdefault(class_head.queue, []), class_head)
+        class_head = self.by_first[job_class[0]] = ClassHead.of(job_class)
+        insort(self.by_queue.setdefault(class_head.queue, []), class_head, key=_EARLIEST)
         tally(self.shapes, class_head.shape, +1)
 
     def remove(self, first: Job) -> None:
-        class_head = self._by_first.pop(first)
+        class_head = self.by_first.pop(first)
         class_heads = self.by_queue[class_head.queue]
-        del class_heads[0 if class_heads[0] is class_head else bisect_left(class_heads, class_head)]
+        del class_heads[bisect_left(class_heads, class_head.earliest, key=_EARLIEST)]
         if not class_heads:
             del self.by_queue[class_head.queue]
         tally(self.shapes, class_head.shape, -1)
