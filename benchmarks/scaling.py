@@ -28,6 +28,8 @@ from headrace_schemas.objects import AnyObject
 GROWTH, MOST_COST = 10, 15
 # The smaller size is the less steady, and costs little to repeat.
 SMALL_ROUNDS = 3
+# A machine's speed drifts. A case that seems to pass the bound is measured again, at both sizes.
+MOST_ROUNDS = 3
 # Every case has whole racks, and at least two of them.
 NODES_STEP = 20
 
@@ -66,16 +68,27 @@ def measure(case: str, nodes: int) -> Timing:
     return Timing(read_s, plan_s, outcomes, sha256(plan.encode()).hexdigest()[:8])
 
 
+def median_of(timings: list[Timing]) -> Timing:
+    return timings[0]._replace(
+        read_s=statistics.median(each.read_s for each in timings),
+        plan_s=statistics.median(each.plan_s for each in timings),
+    )
+
+
 def compare(case: str, nodes: int) -> bool:
-    """Print its row, and return whether it is within the bound."""
-    small = [measure(case, nodes) for _ in range(SMALL_ROUNDS)]
-    large = measure(case, GROWTH * nodes)
-    read_s = statistics.median(each.read_s for each in small)
-    plan_s = statistics.median(each.plan_s for each in small)
-    ratios = large.read_s / read_s, large.plan_s / plan_s
+    """Print its row, of medians, and return whether it is within the bound."""
+    smalls, larges = [], []
+    for rounds in (1, MOST_ROUNDS):
+        while len(larges) < rounds:
+            smalls += (measure(case, nodes) for _ in range(SMALL_ROUNDS))
+            larges.append(measure(case, GROWTH * nodes))
+        small, large = median_of(smalls), median_of(larges)
+        if max(ratios := (large.read_s / small.read_s, large.plan_s / small.plan_s)) <= MOST_COST:
+            break
     print(
-        f"| {case} | {large.outcomes.total():,} | {read_s:.2f} | {large.read_s:.2f} | "
-        f"{ratios[0]:.1f} | {plan_s:.2f} | {large.plan_s:.2f} | {ratios[1]:.1f} | {large.digest} |",
+        f"| {case} | {large.outcomes.total():,} | {small.read_s:.2f} | {large.read_s:.2f} | "
+        f"{ratios[0]:.1f} | {small.plan_s:.2f} | {large.plan_s:.2f} | {ratios[1]:.1f} | "
+        f"{len(larges)} | {large.digest} |",
         flush=True,
     )
     return max(ratios) <= MOST_COST
@@ -93,8 +106,8 @@ def main() -> None:
     collect_seldom()
     print(*machine.describe_host().values(), sep="\n")
     print(f"CPU seconds on {arguments.nodes:,} nodes, and on {GROWTH * arguments.nodes:,}.\n")
-    print("| Case | Pods at 10 | Read at 1 | At 10 | Ratio | Plan at 1 | At 10 | Ratio | Digest |")
-    print("|---|---|---|---|---|---|---|---|---|", flush=True)
+    print("| Case | Pods | Read 1 | 10 | Ratio | Plan 1 | 10 | Ratio | Rounds | Digest |")
+    print("|---|---|---|---|---|---|---|---|---|---|", flush=True)
     if over := [case for case in arguments.cases or CASES if not compare(case, arguments.nodes)]:
         raise SystemExit(f"More than {MOST_COST} times the cost: {', '.join(over)}")
 

@@ -7,7 +7,8 @@ the models that none of them names, as far as its siblings' quotas by model leav
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, is_not
 from typing import NamedTuple
 
 import numpy as np
@@ -53,15 +54,22 @@ _RANKS_PER_LEVEL = 6
 _MOST = 1 << 61
 
 
-class Unpromised(NamedTuple):
+class Unpromised:
     """What siblings' quotas by model leave of some models, for all their general quotas."""
 
-    bound: Bound
-    general: dict[QueueShares, Bound]
-    """Each queue's general quota, over just these models."""
+    def __init__(self, bound: Bound, general: dict[QueueShares, Bound]) -> None:
+        """`general` has each queue's general quota, over just these models."""
+        self.bound, self.general = bound, general
+        self._quotas = list(general.values())
+        self._figures, self._parts = [NOTHING] * len(general), [0] * len(general)
 
     def used(self, figure: Figure) -> int:
-        return sum(min(own.amount, own.part_of(figure(q))) for q, own in self.general.items())
+        # It is asked for each pod, and by then one queue's figure has changed.
+        figures = list(map(figure, self.general))
+        for at in compress(count(), map(is_not, figures, self._figures)):
+            self._parts[at] = min(self._quotas[at].amount, self._quotas[at].part_of(figures[at]))
+        self._figures = figures
+        return sum(self._parts)
 
 
 class _Room(NamedTuple):

@@ -24,6 +24,9 @@ _Entry = TypeVar("_Entry")
 # At 5,000 nodes, a column takes 40 KB.
 MAX_CACHED = 2048
 MAX_CACHED_SHAPES = 1024
+# A pod may be tied to nodes of its own. Their list is small, so that of every such pod is kept.
+MAX_LISTED_NODES = 16
+MAX_CACHED_LISTS = 65_536
 # So many changed nodes are measured sooner than an index is asked where to look.
 _FEW_CHANGES = 4
 
@@ -38,7 +41,7 @@ def keep(cache: dict[Any, Any], name: Hashable, entry: object, limit: int = MAX_
 class Columns:
     def __init__(self, allocations: Allocations, policy: Policy) -> None:
         self.allocations, self.nodes, self.policy = allocations, allocations.rows, policy
-        self.changed_nodes = allocations.changed_nodes
+        self.changed_nodes, self._described = allocations.changed_nodes, allocations.described_nodes
         self.tree: QueueTree | None = None
         self.misfit_codes: dict[tuple[Constraint, str], int] = {}
         self.misfits: list[tuple[Constraint, str]] = []
@@ -48,10 +51,11 @@ class Columns:
         """Where some column's value depends on that object, such as a namespace or a claim."""
         self._facts, self._facts_mark = NodeFacts(0), -1
         self._admissions: dict[bytes, Admission] = {}
+        self._few_admitting: dict[bytes, list[int] | None] = {}
 
     @property
     def facts(self) -> NodeFacts:
-        described = self.allocations.described_nodes
+        described = self._described
         if self._facts_mark != described.mark:
             if (rows := described.since(self._facts_mark)) is None:
                 self._facts, rows = NodeFacts(len(self.nodes)), list(range(len(self.nodes)))
@@ -59,14 +63,24 @@ class Columns:
             self._facts_mark = described.mark
             # Each is a few operations on columns, which take as long for one row as for all.
             self._admissions.clear()
+            self._few_admitting.clear()
         return self._facts
 
     def admission(self, shape: Shape) -> Admission:
         facts = self.facts
         if (found := self._admissions.get(shape.node_rules_key)) is None:
-            found = facts.admission(shape.node_rules)
+            found = Admission(facts, shape.node_rules)
             keep(self._admissions, shape.node_rules_key, found, MAX_CACHED_SHAPES)
         return found
+
+    def few_admitting(self, shape: Shape) -> list[int] | None:
+        """The rows that admit it, if looking at each is quicker than looking at all nodes."""
+        key, is_current = shape.node_rules_key, self._facts_mark == self._described.mark
+        if not (is_current and key in self._few_admitting):
+            (rows,) = self.admission(shape).passes.nonzero()
+            few = rows.tolist() if len(rows) <= MAX_LISTED_NODES else None
+            keep(self._few_admitting, key, few, MAX_CACHED_LISTS)
+        return self._few_admitting[key]
 
     def admitting_any(self, shapes: Set[Shape]) -> Mask:
         return np.asarray(np.logical_or.reduce([self.admission(each).passes for each in shapes]))

@@ -1,11 +1,11 @@
 """Which nodes admit a pod by their own objects: their condition, taints and labels."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice, product
+from functools import cached_property, lru_cache
+from itertools import chain, islice, product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.core.ledger.label_selectors import tolerates
 from headrace.core.projections.node_labels import NodeLabels
@@ -16,7 +16,7 @@ from headrace_schemas.rules import NodeRules, Taint, Toleration
 # After every name.
 _NO_NAME = "\U0010ffff"
 
-MAX_CACHED_TOLERATIONS = 256
+MAX_CACHED_TOLERATIONS = 32
 # Bounds a verdict's size where every node has a taint of its own.
 MAX_NAMED_TAINTS = 8
 # More than any sum of weights, so that no preference outweighs a PreferNoSchedule taint.
@@ -26,18 +26,6 @@ SOFT_TAINT_PENALTY = 1 << 40
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 _NOT_READY = Taint(key="node.kubernetes.io/not-ready", effect="NoSchedule")
 _UNREACHABLE = Taint(key="node.kubernetes.io/unreachable", effect="NoSchedule")
-
-
-@dataclass(frozen=True, slots=True)
-class Admission:
-    checks: tuple[Check, ...]
-    """Only those that some node fails."""
-    passes: Mask
-    selected: Mask
-    """The nodes that match the selector and the required affinity."""
-    tolerated: Mask
-    penalty: Ints | None
-    """None where the pod likes every node equally."""
 
 
 class NodeFacts:
@@ -53,13 +41,14 @@ class NodeFacts:
         self._cordoned, self._unready = np.zeros((2, size), np.bool_)
         self._cards = np.zeros(size, np.int64)
         self._tainted: dict[Taint, set[int]] = {}
+        self._health: dict[tuple[bool, ...], tuple[list[Check], Mask]] = {}
 
     def update(self, changed: Mapping[int, Node | None]) -> None:
         rows, nodes, renamed = list(changed), list(changed.values()), False
         for row, node in changed.items():
             before, self._nodes[row] = self._nodes[row], node
             if (before.taints if before else ()) != (node.taints if node else ()):
-                vars(self).pop("_taints", None)
+                vars(self).pop("taints", None)
             for taint in set(before.taints) if before else ():
                 self._tainted[taint].remove(row)
                 if not self._tainted[taint]:
@@ -75,6 +64,7 @@ class NodeFacts:
             )
             self.name_rank = np.argsort(self.rows_by_name, kind="stable")
         self.labels.update(rows, nodes)
+        self._health.clear()
         self._unreadable[rows] = [bool(node and node.problem) for node in nodes]
         self.in_other_pool[rows] = [bool(node and node.pool) for node in nodes]
         self.gpu_problem[rows] = [bool(node and node.gpu_problem) for node in nodes]
@@ -88,51 +78,85 @@ class NodeFacts:
     def healthy(self) -> Mask:
         return ~(self._unreadable | self.gpu_problem | self._cordoned | self._unready)
 
-    def admission(self, rules: NodeRules) -> Admission:
-        """`Columns.admission` remembers it."""
-        present, (taints, penalty) = self.labels.present, self._taints.against(rules.tolerations)
-        selectors = list(self._selector_checks(rules))
-        checks = [*self._health_checks(rules), *taints, *selectors]
-        for preference in rules.preferences:
-            penalty = penalty - preference.weight * self.labels.matching_term(preference.term)
-        return Admission(
-            checks=tuple(check for check in checks if (present & ~check.passes).any()),
-            passes=passing(present, checks),
-            selected=passing(present, selectors),
-            tolerated=passing(present, taints),
-            penalty=penalty if penalty.any() else None,
-        )
-
     @cached_property
-    def _taints(self) -> "_Taints":
-        return _Taints(self._tainted, len(self._nodes))
+    def taints(self) -> "Taints":
+        return Taints(self._tainted, len(self._nodes))
 
-    def _health_checks(self, rules: NodeRules) -> Iterator[Check]:
+    def health(self, tolerations: tuple[Toleration, ...]) -> tuple[list[Check], Mask]:
+        """The checks of the nodes' condition, and the nodes that pass them."""
+        key = tuple(tolerates(tolerations, each) for each in (_CORDON, _NOT_READY, _UNREACHABLE))
+        if key not in self._health:
+            checks = list(self._health_checks(*key))
+            self._health[key] = checks, passing(self.labels.present, checks)
+        return self._health[key]
+
+    def _health_checks(self, cordon: bool, not_ready: bool, unreachable: bool) -> Iterator[Check]:
+        """For a pod that tolerates these."""
         yield Check("Unreadable", "", ~self._unreadable)
         yield Check("NodePool", "", ~self.in_other_pool)
-        if not tolerates(rules.tolerations, _CORDON):
+        if not cordon:
             yield Check("Cordoned", "", ~self._cordoned)
-        if not tolerates(rules.tolerations, _NOT_READY):
+        if not not_ready:
             # A node that has gone silent gets this taint instead of the not-ready one.
-            excused = tolerates(rules.tolerations, _UNREACHABLE) and self._tainted.get(_UNREACHABLE)
-            unexcused = _all_but(excused or (), len(self._nodes))
-            yield Check("NotReady", "", ~(self._unready & unexcused))
+            excused = self._tainted.get(_UNREACHABLE, ()) if unreachable else ()
+            yield Check("NotReady", "", ~(self._unready & _all_but(excused, len(self._nodes))))
 
-    def _selector_checks(self, rules: NodeRules) -> Iterator[Check]:
+
+class Admission:
+    """Of one set of rules, until a node changes. Every pod may have its own, so all is lazy."""
+
+    def __init__(self, facts: NodeFacts, rules: NodeRules) -> None:
+        self._facts, self._rules = facts, rules
+
+    @cached_property
+    def passes(self) -> Mask:
+        facts, tolerations = self._facts, self._rules.tolerations
+        usable = facts.health(tolerations)[1] & facts.taints.tolerated_nodes(tolerations)
+        return passing(usable, self._selector_checks())
+
+    @cached_property
+    def checks(self) -> tuple[Check, ...]:
+        """Only those that some node fails."""
+        facts, tolerations = self._facts, self._rules.tolerations
+        every = facts.health(tolerations)[0], facts.taints.checks(tolerations)
+        checks = chain(*every, self._selector_checks())
+        return tuple(check for check in checks if (facts.labels.present & ~check.passes).any())
+
+    @cached_property
+    def selected(self) -> Mask:
+        """The nodes that match the selector and the required affinity."""
+        return passing(self._facts.labels.present, self._selector_checks())
+
+    @cached_property
+    def tolerated(self) -> Mask:
+        facts = self._facts
+        return facts.labels.present & facts.taints.tolerated_nodes(self._rules.tolerations)
+
+    @cached_property
+    def penalty(self) -> Ints | None:
+        """None where the pod likes every node equally."""
+        labels, rules = self._facts.labels, self._rules
+        penalty = self._facts.taints.penalty(rules.tolerations)
+        for preference in rules.preferences:
+            penalty[labels.matching_term(preference.term)] -= preference.weight
+        return penalty if np.count_nonzero(penalty) else None
+
+    def _selector_checks(self) -> Iterator[Check]:
+        labels, rules = self._facts.labels, self._rules
         for requirement in rules.selector:
             subject = f"{requirement.key}={'|'.join(requirement.values)}"
-            yield Check("NodeSelector", subject, self.labels.matching((requirement,)))
+            yield Check("NodeSelector", subject, labels.matching((requirement,)))
         if rules.affinity is not None:
-            yield Check("NodeAffinity", "", self.labels.matching_any(rules.affinity))
+            yield Check("NodeAffinity", "", labels.matching_any(rules.affinity))
 
 
-class _Taints:
+class Taints:
     """Every node may have one of its own, so only those that a pod tolerates are looked at."""
 
     def __init__(self, rows: Mapping[Taint, set[int]], size: int) -> None:
-        self._rows = {taint: list(each) for taint, each in rows.items()}
+        self._rows = {taint: np.fromiter(each, np.int64) for taint, each in rows.items()}
         self._barring = sorted((taint for taint in rows if not _is_soft(taint)), key=_spelling)
-        self._counts = np.zeros((2, size), np.int64)
+        self._counts = np.zeros((2, size), np.int32)
         """Of each node: the taints that bar pods, and then those that are only preferences."""
         self._named: dict[tuple[str | None, str | None], list[Taint]] = {}
         """By the key and the value of a toleration."""
@@ -140,31 +164,40 @@ class _Taints:
             self._counts[_is_soft(taint), each] += 1
             for name in product((taint.key, None), (taint.value, None)):
                 self._named.setdefault(name, []).append(taint)
-        self._known: dict[tuple[Toleration, ...], tuple[list[Check], Ints]] = {}
+        # One that names no key or no value may tolerate as many as there are nodes.
+        self._tolerated = lru_cache(MAX_CACHED_TOLERATIONS)(self._find_tolerated)
 
-    def against(self, tolerations: tuple[Toleration, ...]) -> tuple[list[Check], Ints]:
-        """The checks of the untolerated taints, and each node's penalty for its soft ones."""
-        if (found := self._known.get(tolerations)) is None:
-            if len(self._known) >= MAX_CACHED_TOLERATIONS:
-                self._known.clear()
-            found = self._known[tolerations] = self._against(tolerations)
-        return found
+    def tolerated_nodes(self, tolerations: tuple[Toleration, ...]) -> Mask:
+        return np.equal(self._tolerated(tolerations)[1][0], 0)
 
-    def _against(self, tolerations: tuple[Toleration, ...]) -> tuple[list[Check], Ints]:
+    def penalty(self, tolerations: tuple[Toleration, ...]) -> Ints:
+        """Of each node, for its soft ones that are not tolerated. The caller may change it."""
+        if len(self._barring) == len(self._rows):
+            return np.zeros(self._counts.shape[1], np.int64)
+        return np.multiply(self._tolerated(tolerations)[1][1], SOFT_TAINT_PENALTY, dtype=np.int64)
+
+    def checks(self, tolerations: tuple[Toleration, ...]) -> Iterator[Check]:
+        tolerated, counts = self._tolerated(tolerations)
+        others = counts[0].copy()
+        for taint in islice((t for t in self._barring if t not in tolerated), MAX_NAMED_TAINTS):
+            others[self._rows[taint]] -= 1
+            yield Check("Taint", _spelling(taint), _all_but(self._rows[taint], len(others)))
+        yield Check("Taint", "", others == 0)
+
+    def _find_tolerated(
+        self, tolerations: tuple[Toleration, ...]
+    ) -> tuple[set[Taint], NDArray[np.int32]]:
+        """With the counts of the others."""
         tolerated = {
             taint
             for each in tolerations
             for taint in self._named.get((each.key, each.value), ())
             if tolerates((each,), taint)
         }
-        named = list(islice((t for t in self._barring if t not in tolerated), MAX_NAMED_TAINTS))
-        others, soft = counts = self._counts.copy()
-        for taint in (*tolerated, *named):
+        counts = self._counts.copy()
+        for taint in tolerated:
             counts[_is_soft(taint), self._rows[taint]] -= 1
-        checks = [Check("Taint", _spelling(t), _all_but(self._rows[t], len(soft))) for t in named]
-        if others.any():
-            checks.append(Check("Taint", "", others == 0))
-        return checks, soft * SOFT_TAINT_PENALTY
+        return tolerated, counts
 
 
 def _is_soft(taint: Taint) -> int:

@@ -16,7 +16,7 @@ from headrace.core.ledger.devices.unhealthy import fault_misfit, has_faults
 from headrace.core.ledger.nodes import NodeState, View, ports_clash
 from headrace.core.ledger.pods import PodState
 from headrace.core.ledger.resources import POD_SLOTS, Shape
-from headrace.core.projections.node_columns import Columns, keep
+from headrace.core.projections.node_columns import MAX_CACHED, Columns, keep
 from headrace.core.projections.node_masks import Check, Ints, passing
 from headrace.core.projections.placed_pods import rows_with
 from headrace_schemas.decisions import Constraint
@@ -178,7 +178,12 @@ class Costs:
     @classmethod
     def of(cls, columns: Columns, shape: Shape, view: View) -> "Costs":
         key = shape.footprint, view, shape.unnamed_gpu_needs and devices_key(columns, shape)
-        found: Costs = columns.cached.pop(key, None) or cls(columns, shape, view)
+        found: Costs | None = columns.cached.pop(key, None)
+        if found is None:
+            found = cls(columns, shape, view)
+            # Those of few nodes are quick to make, and thousands would push out all others.
+            if len(columns.cached) > MAX_CACHED // 2 and columns.few_admitting(shape) is not None:
+                return found
         keep(columns.cached, key, found)
         return found
 
@@ -202,23 +207,31 @@ class Costs:
         columns, changed = self._columns, self._columns.changed_nodes
         if self._mark == changed.mark:
             return
-        rows, self._mark = changed.since(self._mark, FEW_ROWS), changed.mark
-        if rows is None or not self._update_cells(rows):
-            facts, shape, view = columns.facts, self._shape, self._view
+        shape, view, few = self._shape, self._view, columns.few_admitting(self._shape)
+        rows = changed.since(self._mark, FEW_ROWS if few is None else len(few))
+        self._mark = changed.mark
+        if rows is not None and self._update_cells(rows):
+            return
+        facts = columns.facts
+        if few is None:
             by_row = devices_column(columns, ("cost", view), shape, self._node_cost)
             fits = passing(columns.admission(shape).passes, resource_checks(columns, shape, view))
             self._by_name = np.where(fits, by_row, UNFIT).take(facts.rows_by_name)
-            # Python reads and writes single cells of these views twice as fast as those of arrays.
-            self._name_rank, self._cells = facts.name_rank, self._by_name.data
-            self._ranks, self._rows_by_name = facts.name_rank.data, facts.rows_by_name.data
+        else:
+            self._by_name = np.full(len(columns.nodes), UNFIT)
+        # Python reads and writes single cells of these views twice as fast as those of arrays.
+        self._name_rank, self._cells = facts.name_rank, self._by_name.data
+        self._ranks, self._rows_by_name = facts.name_rank.data, facts.rows_by_name.data
+        self._update_cells(few or [])
 
     def _update_cells(self, rows: list[int]) -> bool:
         """One node at a time. False if it takes the columns, for a new order of names."""
         shape, columns, nodes = self._shape, self._columns, self._columns.nodes
         if self._name_rank is not columns.facts.name_rank:
             return False
-        admits, node_cost, view = columns.admission(shape).passes.item, self._node_cost, self._view
-        cells, ranks = self._cells, self._ranks
+        few = columns.few_admitting(shape)
+        admits = columns.admission(shape).passes.item if few is None else few.__contains__
+        cells, ranks, node_cost, view = self._cells, self._ranks, self._node_cost, self._view
         for row in rows:
             node = nodes[row]
             if (cost := node_cost(node) if admits(row) else UNFIT) != UNFIT:
