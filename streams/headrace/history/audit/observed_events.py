@@ -124,11 +124,15 @@ class ObservedEvents:
             case events.ObjectsConfirmed() if event.kind in self.listed:
                 self.listed[event.kind].update(event.keys)
             case events.SyncFinished() if event.kind in self.listed:
-                accounts.objects_changed_at = accounts.now.offset
-                if event.kind == "Pod":
-                    self._revive_victims()
-                for key in accounts.collection(event.kind).keys() - self.listed.pop(event.kind):
-                    accounts.drop(event.kind, key)
+                self._finish_list(event.kind)
+
+    def _finish_list(self, kind: str) -> None:
+        accounts = self._accounts
+        accounts.objects_changed_at = accounts.now.offset
+        if kind == "Pod":
+            self._revive_victims()
+        for key in accounts.collection(kind).keys() - self.listed.pop(kind):
+            accounts.drop(kind, key)
 
     def _see_node(self, seen: Node) -> None:
         accounts = self._accounts
