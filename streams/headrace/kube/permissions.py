@@ -16,6 +16,8 @@ from headrace_schemas.events import Policy
 from headrace_schemas.objects import Kind
 
 CHECK_TIMEOUT_S = 15
+# Each call in flight needs a connection, whose handshake costs more than several calls.
+CALLS_IN_FLIGHT = 16
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 logger = structlog.get_logger()
@@ -136,6 +138,7 @@ async def permits(api: Api, wanted: Iterable[Permission]) -> bool:
 async def require(
     api: Api, policy: Policy, roles: Sequence[Needs], role_file: str = "deploy/rbac.yaml"
 ) -> None:
+    api = api.limited(CALLS_IN_FLIGHT)
     async with _asking(api):
         # Only this failure is the server's. A group that fails holds up just its own pods.
         (await api.get("/apis")).json()

@@ -1,6 +1,7 @@
 """The log on Kafka, through aiokafka: its partitions, its snapshots and its pools."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import (
     AsyncGenerator,
@@ -31,6 +32,8 @@ from headrace.log.records import is_unused
 TYPE_HEADER = "type"
 FOLLOWER_SILENCE_MS = 5_000
 READER_SILENCE_MS = 500
+# A listener that is further behind misses some, and has to fetch those.
+MAX_UNHEARD_APPENDS = 16
 
 # Records, and the offset to go on from.
 _Page = tuple[list[ConsumerRecord], int]
@@ -51,13 +54,33 @@ class KafkaStream:
     ) -> None:
         self._clients, self._producer, self._probe = clients, producer, probe
         self.partition = TopicPartition(clients.address.topic(name), partition)
+        self._listeners: list[asyncio.Queue[tuple[Entry, float]]] = []
 
     async def append(self, messages: Sequence[Message]) -> int:
         refuse_oversized(messages)
+        sent_s = time.monotonic()
         with self._clients.appends.in_flight():
             offset = await self._clients.call(partial(self._send, messages))
         # A broker that has seen a retry before may acknowledge it without saying where it went.
-        return offset if offset >= 0 else await self.end() - 1
+        if offset < 0:
+            return await self.end() - 1
+        for listener in self._listeners:
+            with suppress(asyncio.QueueFull):
+                listener.put_nowait((Entry(offset, messages[-1].type, messages[-1].value), sent_s))
+        return offset
+
+    async def own_appends(self) -> AsyncGenerator[tuple[Entry, float]]:
+        """This process's records as they are acknowledged, which is sooner than a fetch has them.
+
+        Each comes with the monotonic time at which it was sent. All that was in the log then is
+        before it.
+        """
+        self._listeners.append(listener := asyncio.Queue[tuple[Entry, float]](MAX_UNHEARD_APPENDS))
+        try:
+            while True:
+                yield await listener.get()
+        finally:
+            self._listeners.remove(listener)
 
     async def start(self) -> int:
         return await self._offset(self._probe.beginning_offsets)
@@ -198,6 +221,7 @@ class _Shared:
 
 
 class KafkaLog(Log):
+    history: KafkaStream
     commands: KafkaStream
 
     def __init__(self, shared: _Shared, name: str) -> None:

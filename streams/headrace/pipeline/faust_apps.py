@@ -1,9 +1,11 @@
 """The allocator and the processor as Faust apps, which assign the pools and deliver records."""
 
 import asyncio
+import math
 import tempfile
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,7 @@ from headrace.errors import HeadraceError
 from headrace.log import kafka_security
 from headrace.log.address import KafkaAddress
 from headrace.log.interface import TABLES, Entry, Log, Table
-from headrace.log.kafka import TYPE_HEADER, type_header
+from headrace.log.kafka import TYPE_HEADER, KafkaLog, type_header
 from headrace.log.kafka_clients import is_retriable
 from headrace.pipeline.allocator import Allocator, SharedFollowers
 from headrace.pipeline.concurrency import BindLimiter, Flag, until_first_ends
@@ -44,7 +46,7 @@ Handler = Callable[[Entry], Awaitable[None]]
 logger = structlog.get_logger()
 
 
-async def run_allocator(address: KafkaAddress, log: Log, shared: SharedFollowers) -> None:
+async def run_allocator(address: KafkaAddress, log: KafkaLog, shared: SharedFollowers) -> None:
     """It has no tables, so that a slow or hung table recovery never stops scheduling."""
     allocators = {pool: Allocator(log.pool(pool)) for pool in log.pools}
     for allocator in allocators.values():
@@ -58,6 +60,16 @@ async def run_allocator(address: KafkaAddress, log: Log, shared: SharedFollowers
             await until_first_ends(allocators[pool].follower.follow(), delivering.until(True))
             await delivering.until(False)
 
+    async def follow_own_appends(pool: str) -> None:
+        follower = allocators[pool].follower
+        async with aclosing(log.pool(pool).history.own_appends()) as appends:
+            async for entry, sent_s in appends:
+                batches = follower.state.chain.batches
+                await follower.take_own(entry, sent_s)
+                # The informer is in this process, so Faust has little to deliver that is news.
+                if follower.state.chain.batches != batches:
+                    worker.fetch_in_batches_for(FETCH_PAUSE_S)
+
     is_alone = await log.health.has_allocator() is False
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         # Catching up is far quicker without Faust, so it need only deliver what is new.
@@ -65,6 +77,7 @@ async def run_allocator(address: KafkaAddress, log: Log, shared: SharedFollowers
         await until_first_ends(
             worker.run([allocator.follower.advance for allocator in allocators.values()]),
             *map(follow_while_faust_does_not, log.pools),
+            *map(follow_own_appends, log.pools),
             *(
                 serve_pool(allocator, log.pool(pool), worker.assigned[pool], is_alone)
                 for pool, allocator in allocators.items()
@@ -92,6 +105,8 @@ async def run_processor(address: KafkaAddress, log: Log, limiter: BindLimiter) -
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             worker = Worker(address, log.pools, "processor", folder, reset="earliest")
             worker.create_tables()
+            # Rows are not urgent.
+            worker.fetch_in_batches_for(math.inf)
             writers = [TableWriter(worker, processor) for processor in processors]
             await until_first_ends(
                 worker.run([writer.handle for writer in writers]),
@@ -133,7 +148,7 @@ class Worker:
             broker_heartbeat_interval=HEARTBEAT_S[role],
             TableManager=_TableManager,
         )
-        app.transport.Consumer = _SlowPollConsumer
+        app.transport.Consumer = _BatchingConsumer
         self.app, self._topic = app, address.topic("log")
         self.assigned = {pool: Flag() for pool in pools}
         self.delivering = {pool: Flag() for pool in pools}
@@ -145,9 +160,11 @@ class Worker:
     def _topic_named(self, name: str, **options: Any) -> Any:
         return self.app.topic(name, key_type=bytes, value_type=bytes, allow_empty=True, **options)
 
+    def fetch_in_batches_for(self, seconds: float) -> None:
+        self.app.consumer.batches_until_s = time.monotonic() + seconds
+
     def create_tables(self) -> None:
-        """Call once, before `run`. Rows are not urgent, so the log is then read in batches."""
-        self.app.transport.Consumer = _BatchingConsumer
+        """Call once, before `run`."""
         self.app.sensors.add(self._send_errors)
         for table in TABLES:
             topic = self._topic_named(self._address.topic(table), acks=False, maxsize=1 << 17)
@@ -274,20 +291,20 @@ class _SlowPollThread(AIOKafkaConsumerThread):
         return consumer
 
 
-class _SlowPollConsumer(Consumer):
+class _BatchingConsumer(Consumer):
+    """It can let records gather once it has met a topic's end. Faust has no setting for that."""
+
+    batches_until_s = -math.inf
+
     def _new_consumer_thread(self) -> AIOKafkaConsumerThread:
         return _SlowPollThread(self, loop=self.loop, beacon=self.beacon)
-
-
-class _BatchingConsumer(_SlowPollConsumer):
-    """Lets records gather once it has met a topic's end. Faust has no setting for that."""
 
     async def getmany(self, timeout: float) -> AsyncIterator[Any]:  # noqa: ASYNC109
         at_end = False
         async for partition, message in super().getmany(timeout):
             at_end = message.offset + 1 >= (self.highwater(partition) or 0)
             yield partition, message
-        if at_end:
+        if at_end and time.monotonic() < self.batches_until_s:
             await self.sleep(FETCH_PAUSE_S)
 
 

@@ -1,6 +1,7 @@
 """A state that keeps up with the log, whatever Faust skips or repeats."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Protocol
@@ -39,6 +40,8 @@ class Follower:
         self.cursor = Cursor(log)
         self.outcomes_at = -1
         """The offset of the binder's last record."""
+        self.complete_at_s = -math.inf
+        """All that was in the log at this monotonic time is known to have been folded."""
         self._filling = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._snapshots: SnapshotWriter | None = None
@@ -86,6 +89,13 @@ class Follower:
         """Fold every record up to this one, once and in order."""
         await self.reach(entry.offset - 1)
         await self._apply(entry.within_limits())
+
+    async def take_own(self, entry: Entry, sent_s: float) -> None:
+        """A record that this process sent at that time, and that the log has acknowledged."""
+        await self.advance(entry)
+        # In a log that was made anew, its offset says nothing of the records that we have.
+        if self.applied == entry.offset:
+            self.complete_at_s = sent_s
 
     async def catch_up(self) -> None:
         await self.reach(await self._log.history.end() - 1)

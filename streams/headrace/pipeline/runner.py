@@ -1,6 +1,7 @@
 """Starting the roles in one process, and stopping them."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -46,6 +47,8 @@ def run_process(settings: RunSettings) -> None:
             deadlines.callback(_start_deadline(failure).cancel)
             raise failure from failure.__cause__
 
+    # The modules stay for good, so no search for garbage need look at them.
+    gc.freeze()
     with deadlines:
         uvloop.run(run())
 
@@ -142,8 +145,10 @@ def _folding_loops(
             yield run_allocator(log, shared)
         yield run_processor(log, limiter)
     elif isinstance(address, KafkaAddress) and roles & {Role.ALLOCATOR, Role.PROCESSOR}:
+        from headrace.log.kafka import KafkaLog
         from headrace.pipeline import faust_apps
 
+        assert isinstance(log, KafkaLog)
         if Role.ALLOCATOR in roles:
             yield faust_apps.run_allocator(address, log, shared)
         if Role.PROCESSOR in roles:

@@ -111,14 +111,16 @@ class LogView:
         """Fold all that was in the log a moment ago, and at least the decision `seq`."""
         asked_s = time.monotonic()
 
-        def is_fresh() -> bool:
+        def is_fresh(time_s: float | None) -> bool:
             since_s = asked_s - max_age_s if self.state.chain.seq >= seq else asked_s
-            return self._polled_s is not None and self._polled_s > since_s
+            return time_s is not None and time_s > since_s
 
-        if not is_fresh():
+        if not is_fresh(self._polled_s) and is_fresh(self._follower.complete_at_s):
+            self._note_complete(self._follower.complete_at_s)
+        if not is_fresh(self._polled_s):
             await self._has_follower.wait()
             async with self._polling:
-                if not is_fresh() and await self._poll() > SLOW_POLL_S:
+                if not is_fresh(self._polled_s) and await self._poll() > SLOW_POLL_S:
                     await self._poll()
 
     async def _poll(self) -> float:
@@ -130,10 +132,13 @@ class LogView:
                 "`headrace run` rebuilds the state from the cluster.",
             )
         await self._follower.reach(end - 1)
+        self._note_complete(began_s)
+        return time.monotonic() - began_s
+
+    def _note_complete(self, time_s: float) -> None:
         # Before the poll counts, since a new time may have been logged before it began.
         self.withdrawals = Withdrawals(self.state, self.now_ms(), self.withdrawals)
-        self._polled_s = began_s
-        return time.monotonic() - began_s
+        self._polled_s = time_s
 
     async def _keep_polling(self) -> None:
         while True:
