@@ -24,6 +24,7 @@ POLL_SECONDS = 0.1
 SETTLE_SECONDS = 1
 WIND_DOWN_SECONDS = 4
 IDLE_SECONDS = 10
+QUIET_SECONDS, QUIET_LOAD = 1, 0.1
 
 Figures = dict[str, float]
 
@@ -84,7 +85,7 @@ class _Heat:
                 self._wait_for(pods, "binds", watch.count)
             # Events may trail the binds, but their cost counts.
             self._wait_for(pods, "Events", lambda: judge.count_events(self._api))
-            after, finished = self._cpu_seconds(), time.monotonic()
+            finished, after = time.monotonic(), self._cpu_seconds_once_quiet()
             # That count included Events of any reason.
             self._wait_for(pods, "Events", lambda: judge.count_scheduled_events(self._api))
             idle = self._idle_load() if rate else {}
@@ -124,17 +125,20 @@ class _Heat:
     def _wait_for(self, wanted: int, what: str, count: Callable[[], int]) -> None:
         deadline = time.monotonic() + self._workload.timeout_s
         while True:
-            for process in self._schedulers:
-                if process.poll() is not None:
-                    raise HeatError(f"exit status {process.returncode}; {process.log_tail()}")
-            resident = machine.resident_mib(process.pid for process in self._schedulers)
-            self._peak_mib = max(self._peak_mib, resident)
+            self._check_schedulers()
             if (seen := count()) >= wanted:
                 return
             if time.monotonic() > deadline:
                 logs = "\n".join(process.log_tail() for process in self._schedulers)
                 raise HeatError(f"only {seen} of {wanted} {what} in time; {logs}")
             time.sleep(POLL_SECONDS)
+
+    def _check_schedulers(self) -> None:
+        for process in self._schedulers:
+            if process.poll() is not None:
+                raise HeatError(f"exit status {process.returncode}; {process.log_tail()}")
+        resident = machine.resident_mib(process.pid for process in self._schedulers)
+        self._peak_mib = max(self._peak_mib, resident)
 
     def _cpu_seconds(self) -> Figures:
         pids = {
@@ -149,6 +153,16 @@ class _Heat:
             "scheduler_and_broker": used["scheduler"] + used["broker"],
             "other": machine.busy_seconds() - sum(used.values()),
         }
+
+    def _cpu_seconds_once_quiet(self) -> Figures:
+        """Headrace's tables and snapshots trail its Events, and their cost counts too."""
+        used = self._cpu_seconds()
+        while True:
+            time.sleep(QUIET_SECONDS)
+            self._check_schedulers()
+            before, used = used, self._cpu_seconds()
+            if used["scheduler"] - before["scheduler"] < QUIET_LOAD * QUIET_SECONDS:
+                return used
 
     def _inspect_placement(self) -> Figures:
         used = judge.gpus_used(pods := self._api.list("Pod"))

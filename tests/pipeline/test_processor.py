@@ -112,6 +112,20 @@ async def test_time_spent_working_is_not_taken_from_the_binds(monkeypatch):
             await asyncio.wait_for(throttle.yield_to_binds(), 0.05)
 
 
+async def test_tables_wait_for_a_backlog_of_events_while_it_moves(monkeypatch):
+    limiter = BindLimiter()
+    throttle = Throttle(limiter)
+    throttle.begin()
+    monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_EVENTS_S", 600)
+    limiter.note_event_backlog()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(throttle.yield_to_binds(), 0.05)
+
+    monkeypatch.setattr("headrace.pipeline.concurrency.SLOW_EVENTS_S", 0.01)
+    limiter.note_event_backlog()
+    await throttle.yield_to_binds()
+
+
 async def test_a_fold_that_raises_stops_the_role(kafka_url, monkeypatch):
     def broken(*_):
         raise AssertionError("a broken invariant")

@@ -17,6 +17,8 @@ BINDS_IN_FLIGHT = 32
 AGENT_CALLS_IN_FLIGHT = 32
 # A bind that hangs on a webhook for longer than this no longer holds other writes back.
 SLOW_BIND_S = 1.0
+# The same for a backlog of Events, none of which has been written for this long.
+SLOW_EVENTS_S = 0.25
 
 
 async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
@@ -63,7 +65,7 @@ class BindLimiter:
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(BINDS_IN_FLIGHT)
         self._binds = 0
-        self._last_start = 0.0
+        self._last_start = self._events_until_s = 0.0
         self._quiet = asyncio.Event()
 
     @asynccontextmanager
@@ -86,6 +88,16 @@ class BindLimiter:
             with suppress(TimeoutError):
                 async with asyncio.timeout(left_s):
                     await self._quiet.wait()
+
+    def note_event_backlog(self) -> None:
+        """An Event has been written, and many more are waiting."""
+        self._events_until_s = time.monotonic() + SLOW_EVENTS_S
+
+    async def wait_for_binds_and_events(self) -> None:
+        await self.wait_for_binds()
+        while (left_s := self._events_until_s - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+            await self.wait_for_binds()
 
 
 class KeyedLocks:

@@ -41,7 +41,7 @@ Row = JobRow | NodeRow | QueueRow
 
 
 class Throttle:
-    """Cuts long work into slices, and lets binds go first between them."""
+    """Cuts long work into slices, and lets binds and their Events go first between them."""
 
     def __init__(self, limiter: BindLimiter) -> None:
         self._limiter = limiter
@@ -61,7 +61,7 @@ class Throttle:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._may_defer_s):
-                    await self._limiter.wait_for_binds()
+                    await self._limiter.wait_for_binds_and_events()
         finally:
             self.deferring = False
         self._may_defer_s -= time.monotonic() - since

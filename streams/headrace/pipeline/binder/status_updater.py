@@ -65,6 +65,9 @@ class WorkQueue(Generic[Write]):
         self._in_flight: set[Hashable] = set()
         self._wanted = asyncio.Event()
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     def waiting(self, key: Hashable) -> Write | None:
         return self._waiting.get(key)
 
@@ -125,7 +128,7 @@ class EventRecorder:
     def __init__(
         self, api: Api, view: LogView, limiter: BindLimiter, finish: Callable[[int], None]
     ) -> None:
-        self._api, self._view, self._finish = api, view, finish
+        self._api, self._view, self._limiter, self._finish = api, view, limiter, finish
         self._queue = WorkQueue[_Notice](limiter, self._write)
         self._nominated: OrderedDict[str, str] = OrderedDict()
         """By UID, the nodes that pods were told of. Other pods need no read after their bind."""
@@ -173,6 +176,8 @@ class EventRecorder:
                     warn = partial(record_warning, self._api, command, reason, message)
                     await write_with_retries(warn, subject)
         self._finish(offset)
+        if len(self._queue) > EVENT_WRITERS:
+            self._limiter.note_event_backlog()
 
     def _ignored(self, command: BindPod) -> str | None:
         state = self._view.state
