@@ -11,7 +11,7 @@ from headrace.core.engine.placement.volumes import plan_volumes
 from headrace.core.ledger.label_selectors import matches, reaches, tolerates
 from headrace.core.ledger.nodes import View
 from headrace.core.projections import placed_pods
-from headrace.core.projections.node_facts import SOFT_TAINT_PENALTY
+from headrace.core.projections.node_facts import SOFT_TAINT_PENALTY, Admission
 from headrace_schemas import DisruptionBudget, Needs, Requirement
 from headrace_schemas.rules import NodeRules, PodRules, PodTerm, Taint, Toleration
 from testbed.manifests import node, pod
@@ -99,7 +99,7 @@ def test_a_node_admits_a_pod_that_tolerates_all_of_its_many_taints(seed):
             for _ in range(chance.randrange(4))
         ]
 
-        found = sim.state.columns.facts.admission(NodeRules(tolerations=tolerations))
+        found = Admission(sim.state.columns.facts, NodeRules(tolerations=tolerations))
 
         for each in sim.state.nodes.values():
             left = [
@@ -109,6 +109,28 @@ def test_a_node_admits_a_pod_that_tolerates_all_of_its_many_taints(seed):
             assert found.passes[each.row] == (len(left) == soft)
             penalty = 0 if found.penalty is None else found.penalty[each.row]
             assert penalty == soft * SOFT_TAINT_PENALTY
+
+
+@SEEDS
+def test_pods_that_are_tied_to_few_nodes_go_where_a_look_at_all_would_put_them(seed, monkeypatch):
+    def places():
+        chance, sim = Random(seed), stories.cluster(*(stories.node(n, gpus=2) for n in NODES))
+        for number in range(40):
+            sim.create([stories.node(chance.choice(NODES), gpus=2, labels=random_labels(chance))])
+            rules = NodeRules(selector=random_selector(chance) or ())
+            made = stories.pod(f"p{number}", gpus=chance.randint(1, 2))
+            needs = made.needs.model_copy(update={"node_rules": rules})
+            sim.create([made.model_copy(update={"needs": needs})])
+            sim.schedule()
+        return {key: each.node for key, each in sim.state.pods.items()}
+
+    listed = places()
+    monkeypatch.setattr("headrace.core.engine.placement.node_resources.MAX_CACHED", 0)
+    uncached = places()
+    monkeypatch.setattr("headrace.core.projections.node_columns.MAX_LISTED_NODES", -1)
+
+    assert listed == uncached == places()
+    assert {None} < set(listed.values())
 
 
 def first_volumes(state, claims, on):
