@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from headrace.cli import terminal
 from headrace.manifests.cluster import read_cluster
 from headrace_schemas import Queue
 from testbed.manifests import node as raw_node
@@ -21,6 +22,24 @@ def scheduled(*objects):
     sim = cluster(*objects)
     sim.schedule()
     return log_of(sim.log)
+
+
+@pytest.mark.parametrize("tight", [False, True])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_table_looks_like_a_short_one(monkeypatch, capsys, tight, is_terminal):
+    rows = [("数据", terminal.styled("a\tb", "red"), ""), (AWKWARD, "", "last")]
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    printed = []
+    for fitted_rows in (len(rows), 0):
+        monkeypatch.setattr(terminal, "MAX_FITTED_ROWS", fitted_rows)
+        terminal.print_table("Title", ("One", "Two", "Three"), rows, tight=tight)
+        plain = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
+        printed.append([line.rstrip() for line in plain.splitlines()])
+
+    assert printed[0] == printed[1]
+    assert SPELLED_OUT in printed[1][4]
 
 
 @pytest.mark.parametrize("arguments", [("demo",), ("plan", EXAMPLE)])

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import typer
 from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.table import Column, Table
@@ -32,6 +33,8 @@ OnProgress = Callable[[int, int], None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 BLOCK_ROWS = 1000
+# Fitting the columns to the terminal takes half a millisecond for each row.
+MAX_FITTED_ROWS = 200
 _Row = TypeVar("_Row")
 
 
@@ -108,17 +111,40 @@ def print_table(
     *,
     tight: bool = False,
 ) -> None:
-    columns = (
-        Column(each, overflow="fold") if isinstance(each, str) else each for each in headings
-    )
-    padding = (0, 1, 0, 0) if tight else (0, 1)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
-    for row in rows:
-        table.add_row(*(styled(cell, "") if isinstance(cell, str) else cell for cell in row))
-    if table.row_count:
-        say(title, "bold")
+    if not (cells := list(rows)):
+        return
+    say(title, "bold")
+    lines: list[Any] = [headings, *cells]
+    if len(cells) > MAX_FITTED_ROWS and all(isinstance(c, str | Text) for c in chain(*lines)):
+        _show_aligned(lines, gap=2 if tight else 3)
+    else:
+        columns = (Column(c, overflow="fold") if isinstance(c, str) else c for c in headings)
+        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table.padding = (0, 1, 0, 0) if tight else (0, 1)
+        for row in cells:
+            table.add_row(*(styled(cell, "") if isinstance(cell, str) else cell for cell in row))
         _show(table)
-        say()
+    say()
+
+
+def _show_aligned(rows: Sequence[Sequence[str | Text]], gap: int) -> None:
+    """Headings and rows as a table has them, but a line that is too wide is left to wrap."""
+    texts = [[inert(c) if isinstance(c, str) else c.plain for c in row] for row in rows]
+    widths = [max(map(cell_len, column)) + gap for column in zip(*texts, strict=True)]
+    lines = ["".join(map(set_cell_size, row, widths)).rstrip() for row in texts]
+    lines.insert(1, box.SIMPLE_HEAD.head_row_horizontal * (sum(widths) - gap))
+    if not sys.stdout.isatty():
+        print_lines(lines)
+        return
+    drawn = [Text(lines[0], "bold"), Text(lines[1][: Console().width])]
+    for row, plain in zip(rows[1:], texts[1:], strict=True):
+        drawn.append(line := Text())
+        for cell, text, width in zip(row, plain, widths, strict=True):
+            line.append(text if isinstance(cell, str) else cell).append(
+                " " * (width - cell_len(text))
+            )
+        line.rstrip()
+    _show(Text("\n").join(drawn), soft_wrap=True)
 
 
 @contextmanager
