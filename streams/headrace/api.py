@@ -80,7 +80,7 @@ class LogReader:
 
         `name` is `namespace/name` of a job or a workload, whose row sums up its pods.
         """
-        with collecting_seldom():
+        with _garbage_kept():
             return list(self.job_listing(name, all, queue, namespace, since).rows())
 
     def job_listing(
@@ -206,7 +206,7 @@ class LogReader:
             async with opening.open_log(self._address) as log:
                 return await work(log)
 
-        with collecting_seldom():
+        with _garbage_kept():
             try:
                 asyncio.get_running_loop()
             except RuntimeError:
@@ -250,7 +250,7 @@ def _names(given: Names) -> frozenset[str]:
 
 
 @contextmanager
-def collecting_seldom() -> Iterator[None]:
+def _garbage_kept() -> Iterator[None]:
     """Looking for garbage among a long history's rows would take longer than making them."""
     thresholds = gc.get_threshold()
     gc.set_threshold(3_000_000)

@@ -12,6 +12,8 @@ from headrace.errors import FOUND_A_FAULT
 from testbed.faults.mishaps import KINDS
 from testbed.faults.storm import QUICK_SEEDS, run_seed
 
+SEEDS_PER_LINE = 250
+
 
 def main() -> int:
     parser = ArgumentParser("python -m testbed.faults", description="Run seeded faults.")
@@ -33,15 +35,16 @@ def main() -> int:
     counts, seeds_with, failed = Counter[str](), Counter[str](), 0
     seeds = range(options.first, options.first + options.seeds)
     with ProcessPoolExecutor(options.jobs, get_context("fork")) as processes:
-        for outcome in processes.map(
-            partial(_outcome, only=options.only, claims=options.claims), seeds
-        ):
+        outcomes = processes.map(partial(_outcome, only=options.only, claims=options.claims), seeds)
+        for done, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, str):
                 failed += 1
                 print(outcome, flush=True)
             else:
                 counts += outcome
                 seeds_with.update(outcome.keys())
+            if not done % SEEDS_PER_LINE:
+                print(f"{done:,} seeds have run, and {failed:,} failed", flush=True)
     print(f"{'times':>10} {'seeds':>7}")
     for name, count in sorted(counts.items()):
         print(f"{count:10,} {seeds_with[name]:7,} {name}")

@@ -12,6 +12,9 @@ INTERRUPTED = 128 + signal.SIGINT
 THREAD_PATIENCE_S = 2
 # At Python's default, looking for garbage takes longer than restoring a large state.
 ALLOCATIONS_PER_COLLECTION = 100_000
+# These keep nearly all that they make until they end, a few seconds later.
+QUICK_QUERIES = ("state", "queues", "explain", "jobs")
+ALLOCATIONS_OF_A_QUERY = 3_000_000
 
 
 def main() -> None:
@@ -35,6 +38,8 @@ def main() -> None:
 
 def _cut_fixed_costs() -> None:
     collect_seldom()
+    if sys.argv[1:2] and sys.argv[1] in QUICK_QUERIES:
+        gc.set_threshold(ALLOCATIONS_OF_A_QUERY)
     # Python would otherwise take every module and state apart, which can outlast the command.
     atexit.register(gc.freeze)
     # numpy would start a thread for each core, and they spin. Integers never go to them.

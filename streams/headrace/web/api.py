@@ -24,6 +24,8 @@ from headrace.web.views import MAX_RECENT, Answers, Colours, encode, view_of
 from headrace.web.workers import Opener, Worker, working
 
 MAX_STATES = 3
+# In all of them together, unless there is only one. A pod takes about 4 KB.
+MAX_PODS_KEPT = 150_000
 
 
 class Extent(NamedTuple):
@@ -230,7 +232,9 @@ class States:
             raise RefusalError(HTTPStatus.BAD_REQUEST, error.cause, error.remedy) from None
 
     async def _restore(self, log: Log, moment: int | datetime) -> ClusterState:
-        if len(self._kept) == MAX_STATES:
+        # First, so that the new one can have their memory. It is about as large as the last.
+        pods = len(self._kept[-1].state.pods) if self._kept else 0
+        while len(self._kept) >= max(1, min(MAX_STATES, MAX_PODS_KEPT // max(pods, 1))):
             self._kept.pop(0).close()
         state = await (cursor := Cursor(log)).seek(moment)
         self._kept.append(cursor)

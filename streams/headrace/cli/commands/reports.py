@@ -35,27 +35,26 @@ def jobs(
     json: options.Json = False,
     csv: _Csv = False,
 ) -> None:
-    from headrace.api import LogReader, collecting_seldom
+    from headrace.api import LogReader
     from headrace.cli.views.reports import MAX_ROWS_SHOWN, print_csv, print_jobs, print_rows
     from headrace.history.reports.jobs import COLUMNS
 
     options.check_form(json, csv)
-    with collecting_seldom():
-        with progress("Reading") as on_progress:
-            listing = (reader := LogReader(log, pool, on_progress)).job_listing(
-                name and name.strip(), ended, words(queue), words(namespace), since
-            )
-        logs.say_origin(reader.first_offset)
-        if json:
-            print_rows("jobs", listing.rows())
-        elif csv:
-            print_csv(COLUMNS, listing.rows())
-        else:
-            left_out = max(0, len(listing.ended) - MAX_ROWS_SHOWN)
-            rows = list(listing.rows(left_out))
-            print_jobs(rows, with_ended=ended or since is not None, ended_before=left_out)
-            if reader.time_ms:
-                say(f"As of {timestamp(reader.time_ms)}, the log's last record.")
+    with progress("Reading") as on_progress:
+        listing = (reader := LogReader(log, pool, on_progress)).job_listing(
+            name and name.strip(), ended, words(queue), words(namespace), since
+        )
+    logs.say_origin(reader.first_offset)
+    if json:
+        print_rows("jobs", listing.rows())
+    elif csv:
+        print_csv(COLUMNS, listing.rows())
+    else:
+        left_out = max(0, len(listing.ended) - MAX_ROWS_SHOWN)
+        rows = list(listing.rows(left_out))
+        print_jobs(rows, with_ended=ended or since is not None, ended_before=left_out)
+        if reader.time_ms:
+            say(f"As of {timestamp(reader.time_ms)}, the log's last record.")
 
 
 def usage(

@@ -14,6 +14,7 @@ shares with others. Each way to ask for GPUs is translated here into amounts of 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -209,11 +210,19 @@ class ChargeRates(NamedTuple):
         if node is None:
             return cls()
         sizes = {(card.memory_mib, card.cores, card.milli, card.profiles) for card in node.cards}
-        cards = (
-            Card(memory_mib=mib, cores=cores, milli=milli, profiles=profiles)
-            for mib, cores, milli, profiles in sizes
-        )
-        return cls(node.dialect, frozenset(cards), frozenset((node.slice_milli or {}).items()))
+        cards = frozenset(starmap(_card_of_size, sizes))
+        return cls(node.dialect, cards, frozenset((node.slice_milli or {}).items()))
+
+
+@lru_cache(MAX_CACHED)
+def _card_of_size(
+    mib: int | None,
+    cores: int | None,
+    milli: int | None,
+    profiles: tuple[InstanceProfile, ...] | None,
+) -> Card:
+    """Cached so that nodes share it, and compare it by identity."""
+    return Card(memory_mib=mib, cores=cores, milli=milli, profiles=profiles)
 
 
 def allocation_of_cards(
