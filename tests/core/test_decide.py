@@ -93,6 +93,15 @@ def test_backlog_of_binds_goes_on_in_the_next_decision():
     assert [len(each.groups) for each in decisions(sim)] == [MAX_DECISION_BINDS, 1]
 
 
+def test_a_decision_may_have_as_many_binds_as_it_waits_behind(monkeypatch):
+    monkeypatch.setattr("headrace.core.engine.decision_draft.MAX_DECISION_BINDS", 2)
+    sim = cluster(node("n1"), *(pod(f"p{i}", gpus=0, cpu=1) for i in range(17)))
+
+    sim.reserve()
+
+    assert [len(each.groups) for each in decisions(sim)] == [2, 2, 4, 8, 1]
+
+
 @pytest.mark.parametrize("gpus", [0, 8], ids=["binds", "reasons"])
 def test_decision_stays_under_its_size_cap(gpus):
     name_bytes = MAX_DECISION_BYTES // 100

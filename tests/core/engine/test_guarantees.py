@@ -120,3 +120,21 @@ def test_cap_on_one_resource_does_not_freeze_the_share_of_another():
     }
 
     assert shares == {"a": (80_000, 40 * 2**30), "b": (20_000, 60 * 2**30)}
+
+
+def test_no_reprieve_takes_a_queue_over_the_quota_that_it_reclaimed_for():
+    """The other queue is within its fair share, and loses only to one that is within its quota."""
+    world = World(node("n1", 4), node("n2", 8), queue("ours", quota=4), queue("theirs"))
+    world.job("borrower", "theirs", running("n1", gpus=4))
+    for name in ("low-a", "low-b"):
+        world.job(name, "ours", running("n2", gpus=4), priority=20)
+    on_n1 = {"kubernetes.io/hostname": "n1"}
+    world.job("urgent", "ours", pending(gpus=4, nodeSelector=on_n1), priority=90)
+    # The reprieve over a whole cycle needs a second job that evicts.
+    world.add(node("n3", 1), queue("third", quota=1, limit=1))
+    world.job("old", "third", running("n3"), priority=20)
+    world.job("new", "third", pending(nodeSelector={"kubernetes.io/hostname": "n3"}), priority=90)
+
+    world.cycle()
+
+    assert world.evicted() == ["borrower-0", "low-a-0", "low-b-0", "old-0"]

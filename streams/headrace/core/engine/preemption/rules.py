@@ -4,7 +4,7 @@ A rule either names jobs, which cost nobody a guarantee and so go first, or open
 preemptible jobs then go by what they would lose. A search works under a `RuleSet` of several.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -346,6 +346,17 @@ class Reclaim(Rule):
                 and not (whole and self._comes_first(ours, theirs, amounts))
             )
         return all(excused.values()) and not any(map(self._oversaturates, set(losses)))
+
+    def needs_own_losses(self, leaf: QueueShares) -> Iterator[QueueShares]:
+        """Once it has taken from this leaf: our queues whose claim rests on what they have lost."""
+        for ours in (self.leaf, self.sides(leaf)[0]):
+            whole = plus(ours.allocated, plus(ours.allocated_at_first, ours.unevicted, -1))
+            if ours.model_quotas or any(
+                within_share(self.wanted, self._claim[ours], share)
+                and not within_share(self.wanted, whole, share)
+                for share in (ours.deserved, ours.fair_share)
+            ):
+                yield ours
 
     def min_runtime_ms(self, leaf: QueueShares) -> int:
         by_side = self.cycle.state.policy.reclaim_min_runtime_from == "lca"

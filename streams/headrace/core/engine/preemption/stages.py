@@ -35,7 +35,7 @@ from headrace.core.ledger.nodes import View
 from headrace.core.ledger.resources import NOTHING, plus
 from headrace.core.projections.job_index import EquivalenceClass
 from headrace.core.projections.jobs import Job, job_of
-from headrace.core.projections.queue_info import is_guaranteed
+from headrace.core.projections.queue_info import QueueShares, is_guaranteed
 
 Stage = tuple[type[Rule], ...]
 _Result = Literal["served", "postponed", "failed"]
@@ -59,6 +59,8 @@ _IN_A_LOOP = "It evicts nobody for now, since it keeps being evicted itself"
 class Preemption:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle, self._running, self._evicted = cycle, RunningJobs(cycle), Victims(cycle)
+        self._final: set[Job] = set()
+        """Victims that a reclaim by their own side counted on, and that so get no reprieve."""
 
     def run(self, job_classes: Iterable[EquivalenceClass], attempts: Round) -> None:
         cycle, job_classes = self._cycle, self._hopeful(job_classes)
@@ -84,7 +86,7 @@ class Preemption:
         return bool(running.overrunning) or any(running.has_any_below(q, highest) for q in leaves)
 
     def finish(self) -> None:
-        reprieve_across_jobs(self._cycle, self._evicted)
+        reprieve_across_jobs(self._cycle, self._evicted, self._final)
 
     def run_stage(
         self,
@@ -194,7 +196,18 @@ class Preemption:
         for victim in search.victims:
             if victim.running:
                 self._evicted.add(victim)
+        self._note_final(rules, search.victims)
         return "served"
+
+    def _note_final(self, rules: RuleSet, victims: Victims) -> None:
+        tree, queues = self._cycle.tree, set[QueueShares]()
+        for leaf, rule in set(filter(None, map(rules.queue_rule, victims.by_job))):
+            if isinstance(rule, Reclaim):
+                queues.update(rule.needs_own_losses(leaf))
+        if queues := {each for each in queues if each.unevicted != each.allocated_at_first}:
+            for job in self._evicted.by_job:
+                if (its := tree.charged_for(job)) and not queues.isdisjoint(its.path):
+                    self._final.add(job)
 
     def _solve(self, search: VictimSearch, rules: RuleSet) -> bool:
         charges = self._cycle.charges

@@ -5,7 +5,7 @@ later eviction may free so much that an earlier victim can stay after all.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -231,13 +231,14 @@ def minimum_and_rest(victims: list[Victim]) -> tuple[list[Victim], list[Victim]]
     return first, beyond
 
 
-def reprieve_across_jobs(cycle: Cycle, evicted: Victims) -> None:
+def reprieve_across_jobs(cycle: Cycle, evicted: Victims, final: Set[Job]) -> None:
     state = cycle.state
     # Only resources are judged here, so a pod that was evicted for its labels must stay evicted.
     by_labels = any(state.pods[key].shape.needs.pod_rules for key in cycle.assumed)
     if cycle.draft.evicting_groups > 1 and not (by_labels or state.allocations.imposed):
         pods = [victim.pod for victim in evicted]
-        evicted.reprieve(sorted(evicted.by_job, key=Job.order), partial(_can_stay, cycle, evicted))
+        jobs = sorted(evicted.by_job.keys() - final, key=Job.order)
+        evicted.reprieve(jobs, partial(_can_stay, cycle, evicted))
         if reprieved := [pod for pod in pods if not pod.evicted]:
             cycle.draft.cancel_evictions(reprieved)
 
