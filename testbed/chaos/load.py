@@ -14,13 +14,16 @@ from headrace.kube.objects.metadata import POOL_LABEL
 from testbed.api import Api, ApiError
 from testbed.chaos.watch import PodWatch, SeenPod, used_gpus
 from testbed.manifests import Json, node, pod
-from testbed.sharing import member, pod_group, queue
+from testbed.sharing import member, pod_group, priority_class, queue
 
 NODES_IN_A_POOL = 4
 NODE_GPUS = 4
 WAITING_JOBS = 4
 STEP_S = 0.2
+# A job that has no pods so many jobs later was evicted.
+SEEN_AFTER_JOBS = 5
 # Pods, and the GPUs of each.
+PRIORITIES = {"low": 10, "middle": 50, "high": 90}
 SHAPES = ((1, 1), (1, 1), (1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1))
 
 
@@ -57,8 +60,9 @@ def nodes_of(pool: str) -> list[str]:
 
 
 class Load:
-    def __init__(self, api: Api, watch: PodWatch, pools: Sequence[str]) -> None:
-        self._api, self._watch, self._pools = api, watch, pools
+    def __init__(self, api: Api, watch: PodWatch, pools: Sequence[str], evicts: bool) -> None:
+        """If it `evicts`, its jobs have priorities, and each pool has two queues with quotas."""
+        self._api, self._watch, self._pools, self._evicts = api, watch, pools, evicts
         self._random = random.Random(0)
         self._jobs: tuple[Job, ...] = ()
         self.submitted = 0
@@ -66,7 +70,11 @@ class Load:
         """Nothing comes or goes while another thread holds it."""
         for pool in pools:
             nodes = (node(name, NODE_GPUS) for name in nodes_of(pool))
-            api.create(*(_in_pool(each, pool) for each in (queue(pool), *nodes)))
+            quota = NODES_IN_A_POOL * NODE_GPUS // 2 if evicts else 0
+            queues = (queue(name, quota=quota) for name in self._queues_of(pool))
+            api.create(*(_in_pool(each, pool) for each in (*queues, *nodes)))
+        if evicts:
+            api.create(*itertools.starmap(priority_class, PRIORITIES.items()))
 
     def run(self, stop: threading.Event) -> None:
         for pool in itertools.cycle(self._pools):
@@ -84,10 +92,16 @@ class Load:
         newer = (job for job in self._jobs if job.number >= submitted)
         return {job.pool for job in newer if any(job.nodes(self._watch.pods))}
 
+    def _queues_of(self, pool: str) -> list[str]:
+        return [pool, f"{pool}-other"] if self._evicts else [pool]
+
     def _step(self, pool: str) -> None:
         pods, jobs = self._watch.pods, [job for job in self._jobs if job.pool == pool]
         waiting = [job for job in jobs if job.waits(pods)]
         others = [job for job in jobs if job not in waiting]
+        for job in others if self._evicts else ():
+            if job.number < self.submitted - SEEN_AFTER_JOBS and not job.nodes(pods):
+                self._remove(job)
         # Room is freed only as fast as it is taken, so the nodes stay near full in an outage.
         is_full = not any(job.is_owed_a_bind(pods) for job in waiting)
         if len(waiting) < WAITING_JOBS:
@@ -101,11 +115,17 @@ class Load:
     def _submit(self, job: Job) -> None:
         self._jobs += (job,)
         self.submitted += 1
-        labels = {"kai.scheduler/queue": job.pool}
-        objects = [pod(name, job.gpus, labels=labels) for name in job.pods]
+        team, priority, spec = job.pool, None, {}
+        if self._evicts:
+            team = self._random.choice(self._queues_of(job.pool))
+            priority = self._random.choice(list(PRIORITIES))
+            # No kubelet would end a victim.
+            spec = {"priorityClassName": priority, "terminationGracePeriodSeconds": 0}
+        labels = {"kai.scheduler/queue": team}
+        objects = [pod(name, job.gpus, labels=labels, **spec) for name in job.pods]
         if job.size > 1:
             members = (member(each, job.name) for each in objects)
-            objects = [pod_group(job.name, job.pool, job.size), *members]
+            objects = [pod_group(job.name, team, job.size, priority), *members]
         self._api.create(*(_in_pool(each, job.pool) for each in objects), ordered=True)
 
     def _remove(self, job: Job) -> None:

@@ -36,24 +36,30 @@ FALSE_ALARMS = ("trimmed or lost", "changed beneath the roles")
 
 class Trial:
     def __init__(
-        self, plane: ControlPlane, log: str, folder: Path, pools: Sequence[str], cleanup: ExitStack
+        self,
+        plane: ControlPlane,
+        log: str,
+        folder: Path,
+        pools: Sequence[str],
+        evicts: bool,
+        cleanup: ExitStack,
     ) -> None:
         self.api, self.log, self.pools = Api(plane), log, pools
         self._kubeconfig, self._folder, self._cleanup = plane.kubeconfig_for(USER), folder, cleanup
         install_crds(self.api)
         self.gpus = {name: NODE_GPUS for pool in pools for name in nodes_of(pool)}
         self.watch = PodWatch(plane, self.gpus)
-        self.load = Load(self.api, self.watch, pools)
+        self.load = Load(self.api, self.watch, pools, evicts)
         self.kafka = Kafka(parse_address(log))
         self.alive: list[Process] = []
 
-    def start(self, role: str, *more: str) -> Process:
-        """One process, with the first role's account."""
+    def start(self, *roles: str) -> Process:
+        """One process, with the first role's account. With no roles named, it has them all."""
         options = [f"--pools={','.join(self.pools)}", "--metrics-address=0"]
         # No controller replaces a moved pod here, so its room would be held for a minute.
         options.append("--max-moved-jobs=0")
-        options += (f"--role={each}" for each in more)
-        run = headrace_run(self.log, self._kubeconfig, self._folder, role, options=options)
+        options += (f"--role={each}" for each in roles[1:])
+        run = headrace_run(self.log, self._kubeconfig, self._folder, *roles[:1], options=options)
         (process,) = self._cleanup.enter_context(run)
         self.alive.append(process)
         return process
@@ -130,12 +136,16 @@ def _has_turn(process: Process, role: str, pool: str) -> bool:
 
 @contextmanager
 def under_load(
-    plane: ControlPlane, log: str, folder: Path, pools: Sequence[str] = ("default",)
+    plane: ControlPlane,
+    log: str,
+    folder: Path,
+    pools: Sequence[str] = ("default",),
+    evicts: bool = False,
 ) -> Iterator[Trial]:
     """The plane must be empty, and have the chart's accounts."""
     stop = threading.Event()
     with ExitStack() as cleanup, ThreadPoolExecutor() as threads:
-        trial = Trial(plane, log, folder, pools, cleanup)
+        trial = Trial(plane, log, folder, pools, evicts, cleanup)
         loops = [threads.submit(each.run, stop) for each in (trial.watch, trial.load)]
         try:
             yield trial
