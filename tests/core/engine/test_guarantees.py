@@ -125,10 +125,10 @@ def test_cap_on_one_resource_does_not_freeze_the_share_of_another():
 def test_no_reprieve_takes_a_queue_over_the_quota_that_it_reclaimed_for():
     """The other queue is within its fair share, and loses only to one that is within its quota."""
     world = World(node("n1", 4), node("n2", 8), queue("ours", quota=4), queue("theirs"))
-    world.job("borrower", "theirs", running("n1", gpus=4))
+    on_n1 = {"kubernetes.io/hostname": "n1"}
+    world.job("borrower", "theirs", running("n1", gpus=4, nodeSelector=on_n1))
     for name in ("low-a", "low-b"):
         world.job(name, "ours", running("n2", gpus=4), priority=20)
-    on_n1 = {"kubernetes.io/hostname": "n1"}
     world.job("urgent", "ours", pending(gpus=4, nodeSelector=on_n1), priority=90)
     # The reprieve over a whole cycle needs a second job that evicts.
     world.add(node("n3", 1), queue("third", quota=1, limit=1))

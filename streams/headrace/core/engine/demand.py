@@ -109,7 +109,7 @@ class _JudgedQueue:
         unsure = filterfalse(self.feasible.__contains__, heads)
         if (others := [(head, len(head.job_class)) for head in unsure]) == self.others:
             return
-        bounds = leaf and (most_for_one_job(leaf, False), most_for_one_job(leaf, True))
+        bounds = (most_for_one_job(leaf, False), most_for_one_job(leaf, True)) if leaf else None
         # What is left under a policy's limits changes with what runs.
         left = _left_under_policies(state, leaf) if leaf and leaf.has_bounds else None
         parts, holds = [], left is None

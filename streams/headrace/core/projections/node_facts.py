@@ -168,13 +168,13 @@ class Taints:
         self._tolerated = lru_cache(MAX_CACHED_TOLERATIONS)(self._find_tolerated)
 
     def tolerated_nodes(self, tolerations: tuple[Toleration, ...]) -> Mask:
-        return np.equal(self._tolerated(tolerations)[1][0], 0)
+        return np.asarray(self._tolerated(tolerations)[1][0] == 0)
 
     def penalty(self, tolerations: tuple[Toleration, ...]) -> Ints:
         """Of each node, for its soft ones that are not tolerated. The caller may change it."""
         if len(self._barring) == len(self._rows):
             return np.zeros(self._counts.shape[1], np.int64)
-        return np.multiply(self._tolerated(tolerations)[1][1], SOFT_TAINT_PENALTY, dtype=np.int64)
+        return np.asarray(self._tolerated(tolerations)[1][1], np.int64) * SOFT_TAINT_PENALTY
 
     def checks(self, tolerations: tuple[Toleration, ...]) -> Iterator[Check]:
         tolerated, counts = self._tolerated(tolerations)
