@@ -33,7 +33,7 @@ async def check_tables(log: Log, patience_s: float) -> None:
             "queues": {
                 name: row
                 for name, row in queue_rows(state).items()
-                if name not in log.pools or name == log.name
+                if getattr(state.catalog.queues.get(name), "pool", None) not in log.pools
             },
         }
         wrong.clear()
