@@ -1,13 +1,16 @@
 """A role's failure ends the process with its cause, whatever the others do about it."""
 
 import asyncio
+import gc
 import sys
+import weakref
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from headrace.log.address import parse_address
 from headrace.pipeline.faust_apps import Worker
+from headrace.pipeline.runner import keep_collecting_garbage
 from testbed.headrace_run import BYTECODE
 from testbed.processes import running
 from testbed.waiting import background, soon
@@ -75,3 +78,20 @@ async def test_a_handler_that_fails_during_a_stop_does_not_make_faust_restart_it
     broken = Mock(events=Mock(side_effect=RuntimeError("the topic has 0 partitions")))
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(agents[0](broken), 0.1)
+
+
+async def test_garbage_that_had_lived_long_is_collected_in_time(monkeypatch):
+    class Connection:
+        pass
+
+    monkeypatch.setattr("headrace.pipeline.runner.MIN_COLLECTION_PAUSE_S", 0.01)
+    connection = Connection()
+    connection.itself, is_alive = connection, weakref.ref(connection)
+    gc.collect()
+    del connection
+    assert is_alive()
+
+    async with background(keep_collecting_garbage()):
+        await asyncio.sleep(0.05)
+
+    assert not is_alive()

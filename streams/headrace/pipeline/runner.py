@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Set
 from contextlib import AsyncExitStack, ExitStack
@@ -30,6 +31,9 @@ from headrace_schemas.records import NewerFormatError
 
 # Within the 10 s that Docker allows before SIGKILL.
 STOP_DEADLINE_S = 8
+MIN_COLLECTION_PAUSE_S = 60
+# Nothing else runs during a collection, which takes a second or two in the largest clusters.
+PAUSE_PER_COLLECTION = 1000
 
 logger = structlog.get_logger()
 
@@ -62,10 +66,20 @@ async def run_until_signalled(settings: RunSettings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    await until_first_ends(_run_with_probes(settings), stop.wait())
+    await until_first_ends(_run_with_probes(settings), keep_collecting_garbage(), stop.wait())
     if not stop.is_set():
         raise AssertionError("a role ended although nobody stopped it")
     logger.info("stopped")
+
+
+async def keep_collecting_garbage() -> None:
+    """Python goes by counts of objects, and would leave old connections' buffers for days."""
+    pause_s: float = MIN_COLLECTION_PAUSE_S
+    while True:
+        await asyncio.sleep(pause_s)
+        began_s = time.thread_time()
+        gc.collect()
+        pause_s = max(MIN_COLLECTION_PAUSE_S, PAUSE_PER_COLLECTION * (time.thread_time() - began_s))
 
 
 def _start_deadline(failure: Exception | None) -> threading.Timer:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from headrace.core.ledger.device_model import NO_DEVICES, DeviceAllocation
 from headrace.core.ledger.resources import Resources, Shape
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 NO_MEMBERSHIP = Membership()
 MAX_RETRY_DOUBLINGS = 6
 FINISHED: frozenset[Phase] = frozenset(("Succeeded", "Failed"))
-
-MAX_REMEMBERED = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,13 +237,12 @@ def pod_order(pod: PodState) -> tuple[bool, bool, int, int, str]:
 
 
 class Memberships:
+    """Hands out one of all that are equal, for as long as any pod has it."""
+
     def __init__(self) -> None:
-        self._known: dict[bytes, Membership] = {}
+        self._known: WeakValueDictionary[bytes, Membership] = WeakValueDictionary()
 
     def of(self, membership: Membership | None) -> Membership:
-        """Usually, but not always, the very one that it gave for an equal one before."""
         if membership is None:
             return NO_MEMBERSHIP
-        if len(self._known) >= MAX_REMEMBERED:
-            self._known.clear()
         return self._known.setdefault(membership.encode(), membership)
