@@ -17,7 +17,7 @@ from headrace.core.engine.empty_cluster import EmptyCluster
 from headrace.core.engine.placement.search import fits_any_node
 from headrace.core.engine.shared_claims import count_all_unpaid
 from headrace.core.ledger.nodes import NOW
-from headrace.core.ledger.resources import NOTHING, Resources, least, plus, total, within
+from headrace.core.ledger.resources import NOTHING, Resources, Shape, least, plus, total, within
 from headrace.core.projections.fair_share_tree import QueueTree
 from headrace.core.projections.job_index import ClassHead, EquivalenceClass
 from headrace.core.projections.jobs import Job
@@ -133,7 +133,17 @@ def _infeasible_demand(state: ClusterState, tree: QueueTree) -> dict[str, Resour
     last_mark, known = cached.pop("feasibility", (mark, {}))
     judged: dict[str, _JudgedQueue] = {}
     empty = cache(partial(EmptyCluster, state))
-    judge = partial(_feasibility, state, empty, QuotaHeadroom(state, tree))
+    charges, by_shape = QuotaHeadroom(state, tree), dict[Shape, _Feasibility]()
+
+    def judge(head: ClassHead) -> _Feasibility:
+        spec, shape = head.job_class[0].spec, head.shape
+        if not (shape and shape.depends_on_nodes_alone) or spec.problem or spec.layout.confinement:
+            return _feasibility(state, empty, charges, head)
+        # Nothing else of one such pod has a say, and in a backlog each queue has its like.
+        if shape not in by_shape:
+            by_shape[shape] = _feasibility(state, empty, charges, head)
+        return by_shape[shape]
+
     for queue, heads in state.job_index.class_heads.by_queue.items():
         judged[queue] = (last_mark == mark and known.get(queue)) or _JudgedQueue()
         judged[queue].update(state, tree.leaf(queue), heads, judge)
