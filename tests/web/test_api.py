@@ -291,12 +291,15 @@ def test_previews_are_answered_without_a_state(serve, told, monkeypatch):
 
 def test_a_state_that_is_let_go_leaves_nothing_for_the_collector():
     state = restore(encode(story().sim.state))
-    job = weakref.ref(state.pods["vision/sweep-0"].job)
+    job = state.pods["vision/sweep-0"].job
+    # A job takes no weak reference, so one goes to something that only it holds.
+    job.failed_nodes = set()
+    held = weakref.ref(job.failed_nodes)
 
     break_cycles(state)
-    del state
+    del state, job
 
-    assert job() is None
+    assert held() is None
 
 
 def test_a_growing_pool_on_kafka_is_followed(serve, kafka_url):
